@@ -1,0 +1,125 @@
+//! One forward pass as plain data: what the scheduler decides and a back end runs.
+//!
+//! There is no prefill phase and no decode phase. A [`Chunk`] is some consecutive tokens of one sequence, whether that
+//! is one sampled token or part of a prompt. A batch says everything, so a rank remembers nothing of a sequence.
+
+use baton_hicache::{PageId, PerGroup, Tag};
+use baton_request::TokenId;
+use serde::{Deserialize, Serialize};
+
+/// The work of one step. It may have stamps and no chunks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// At most one for each sequence. No two write the same page, and none reads a page that another writes.
+    pub chunks: Vec<Chunk>,
+    /// Pages whose trailers are written in this step, layer by layer, after the chunks' K and V are stored.
+    pub stamps: Vec<Stamp>,
+}
+
+impl Batch {
+    /// Tokens in all the chunks.
+    pub fn rows(&self) -> usize {
+        self.chunks.iter().map(Chunk::rows).sum()
+    }
+
+    /// The step's picks in order: a step yields one scored token for each.
+    pub fn picks(&self) -> impl Iterator<Item = &Pick> {
+        self.chunks.iter().flat_map(|chunk| &chunk.picks)
+    }
+}
+
+/// Consecutive tokens of one sequence, whose earlier tokens are all in the cache.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Chunk {
+    /// The position of the first token in its sequence.
+    pub start: u32,
+    /// At least one token.
+    pub input: Input,
+    /// The sequence's pages from its start to at least the chunk's end. Rows past the end hold anything, NaN included.
+    pub pages: PerGroup<Vec<PageId>>,
+    /// The rows whose logits are needed, in ascending order.
+    pub picks: Vec<Pick>,
+}
+
+impl Chunk {
+    /// How many tokens it has.
+    pub fn rows(&self) -> usize {
+        match &self.input {
+            Input::Known(tokens) => tokens.len(),
+            Input::SampledBy { .. } => 1,
+        }
+    }
+}
+
+/// The tokens of a chunk.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Input {
+    /// Tokens that the scheduler knows.
+    Known(Vec<TokenId>),
+    /// One token that the step just before this one chooses, so that this step can be issued before that one ends.
+    SampledBy {
+        /// Its index among that step's picks.
+        pick: u32,
+    },
+}
+
+/// What to do with the logits of one row, which predict the token after it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pick {
+    /// Within the chunk.
+    pub row: u32,
+    /// Which token follows.
+    pub choice: Choice,
+    /// `Some(k)` asks for the token's logprob and the `k` likeliest tokens, all from the unadjusted logits.
+    pub logprobs: Option<u32>,
+}
+
+/// Where a pick's token comes from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Choice {
+    /// It is the next token of the prompt, and is only scored.
+    Given(TokenId),
+    /// It is sampled.
+    Draw(Draw),
+}
+
+/// One draw: nudges, then temperature, top-k, top-p and min-p, in that order. Ties go to the lowest id.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Draw {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    /// Keeps the fewest likeliest tokens that hold this share of what top-k left.
+    pub top_p: f32,
+    /// Keeps the tokens that are at least this likely, relative to the likeliest.
+    pub min_p: f32,
+    /// The randomness is a function of `seed`, `sample` and the position of the row in its sequence, and nothing else.
+    pub seed: u64,
+    /// See `seed`.
+    pub sample: u32,
+    /// Ascending by token, each at most once.
+    pub nudges: Vec<Nudge>,
+}
+
+/// A change to one logit, which covers penalties, bias and bans: `(if x > 0 { x / penalty } else { x * penalty }) + add`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Nudge {
+    /// Whose logit.
+    pub token: TokenId,
+    /// The repetition penalty, or 1.
+    pub penalty: f32,
+    /// Negative infinity bans the token.
+    pub add: f32,
+}
+
+/// A page to finish: its unused rows are zeroed, so that no earlier owner's bytes remain, and each tile gets its trailer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    /// The page in each layer group.
+    pub pages: PerGroup<PageId>,
+    /// How many of its rows hold tokens.
+    pub rows: u32,
+    /// Its identity.
+    pub tag: Tag,
+}

@@ -1,0 +1,1 @@
+//! Carries out the scheduler's decisions.

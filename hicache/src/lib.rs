@@ -1,0 +1,16 @@
+//! Names, places and keeps KV pages.
+//!
+//! - A page is `Free`, then `Filling` (one writer), then `Sealed` (immutable and shared). Only sealed pages can be found.
+//! - A [`PageKey`] covers the weights, the numerics, the namespace and every token up to the page's end.
+//! - Every tile of a page ends in a [`trailer`] that says what it is, and is checked wherever it arrives.
+
+mod group;
+mod key;
+mod layout;
+mod memory;
+pub mod trailer;
+
+pub use group::{MAX_GROUPS, PageId, PerGroup};
+pub use key::{KeyChain, KeyRoot, PageKey, Tag};
+pub use layout::{Layout, Run};
+pub use memory::{HostArena, KvMemory, Sink, Source, Span};

@@ -1,0 +1,97 @@
+//! The memory that holds a pool's pages, as transports and tiers see it: a region and offsets, never one slice.
+
+use std::io;
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::Layout;
+
+/// Bytes of an arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// From the arena's start.
+    pub offset: usize,
+    /// In bytes.
+    pub len: usize,
+}
+
+/// Takes the bytes of consecutive spans, one slice each.
+pub type Sink<'a> = dyn FnMut(&[&[u8]]) -> io::Result<()> + 'a;
+/// Fills the bytes of consecutive spans, one slice each.
+pub type Source<'a> = dyn FnMut(&mut [&mut [u8]]) -> io::Result<()> + 'a;
+
+/// One rank's arena for one layer group. Host memory lends its own bytes; device memory lends a staging buffer, so it
+/// may take the spans in several calls. Both block, and both panic on a span that is not inside one page of the arena.
+pub trait KvMemory: Send + Sync {
+    /// The layout of its pages.
+    fn layout(&self) -> &Layout;
+
+    /// How many pages it has, the scratch page included.
+    fn pages(&self) -> usize;
+
+    /// Shows `sink` the bytes of `spans`, in order.
+    ///
+    /// # Safety
+    /// Nothing may write to the spans until this returns. A lease on finished tiles ensures that.
+    unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()>;
+
+    /// Has `source` fill `spans`, in order. On success, any step issued afterwards sees the bytes.
+    ///
+    /// # Safety
+    /// The spans must not overlap, and nothing else may use them until this returns.
+    unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()>;
+}
+
+/// An arena in ordinary memory. It starts as zeros, and the system backs a page only once it is used.
+pub struct HostArena {
+    layout: Layout,
+    pages: usize,
+    map: MmapRaw,
+}
+
+impl HostArena {
+    /// Reserves `pages` pages, the scratch page included.
+    pub fn new(layout: Layout, pages: usize) -> io::Result<Self> {
+        let bytes = pages.checked_mul(layout.page_bytes()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let map = MmapMut::map_anon(bytes)?;
+        // Attention strides across pages, so small TLB entries are costly. The advice is only a hint.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self { layout, pages, map: map.into() })
+    }
+
+    /// Its first byte, aligned for any vector. Kernels reach the pages of their step through this.
+    pub fn base(&self) -> *mut u8 {
+        self.map.as_mut_ptr()
+    }
+
+    fn start_of(&self, span: &Span) -> *mut u8 {
+        assert!(
+            span.offset.checked_add(span.len).is_some_and(|end| end <= self.map.len()),
+            "{span:?} is outside the arena"
+        );
+        self.base().wrapping_add(span.offset)
+    }
+}
+
+impl KvMemory for HostArena {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn pages(&self) -> usize {
+        self.pages
+    }
+
+    unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
+        // SAFETY: the span is inside the mapping, and the caller promises that nothing writes to it.
+        let slice = |span: &Span| unsafe { std::slice::from_raw_parts(self.start_of(span).cast_const(), span.len) };
+        sink(&spans.iter().map(slice).collect::<Vec<_>>())
+    }
+
+    unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()> {
+        // SAFETY: the span is inside the mapping, and the caller promises that it has the span to itself.
+        let slice = |span: &Span| unsafe { std::slice::from_raw_parts_mut(self.start_of(span), span.len) };
+        source(&mut spans.iter().map(slice).collect::<Vec<_>>())
+    }
+}

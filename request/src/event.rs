@@ -1,0 +1,106 @@
+//! The stream that answers a request: `Started`, any number of `Token`s, then `Finished`. `Failed` can end it anywhere.
+
+use serde::{Deserialize, Serialize};
+
+use crate::TokenId;
+
+/// One item of an answer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// The prompt has been processed, and its whole pages are in this worker's cache.
+    Started(Started),
+    /// An output token. A token that stops the answer is sent too.
+    Token(Scored),
+    /// The answer is complete.
+    Finished(Finish),
+    /// The answer will not be completed.
+    Failed(Failure),
+}
+
+/// Where the prompt's KV came from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Started {
+    /// Prompt tokens that no worker had to compute.
+    pub cached: CachedTokens,
+    /// Prompt tokens whose KV was pulled from a prefill worker.
+    pub transferred_tokens: u32,
+    /// Why a hand-off was given up and the prompt computed locally, if it was.
+    pub fallback: Option<String>,
+    /// One for each prompt token from [`PromptScoring::from`](crate::PromptScoring) on.
+    pub prompt_scores: Vec<Scored>,
+}
+
+/// Cached prompt tokens, by the tier that held them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CachedTokens {
+    /// L1, the attention arena.
+    pub device: u32,
+    /// L2, the host pool.
+    pub host: u32,
+    /// L3, a store.
+    pub storage: u32,
+    /// Another worker's cache.
+    pub peer: u32,
+}
+
+impl CachedTokens {
+    /// Over all tiers.
+    pub fn total(&self) -> u32 {
+        self.device + self.host + self.storage + self.peer
+    }
+}
+
+/// A token and, if they were asked for, its logprob and its likeliest alternatives.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scored {
+    /// The token.
+    pub id: TokenId,
+    /// Always finite.
+    pub logprob: Option<f32>,
+    /// Likeliest first; ties go to the lowest id.
+    pub top: Vec<Logprob>,
+}
+
+/// An alternative token.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logprob {
+    /// The token.
+    pub id: TokenId,
+    /// Always finite.
+    pub logprob: f32,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finish {
+    /// The last token was this stop token.
+    Stop(TokenId),
+    /// It reached its token limit.
+    Length,
+}
+
+/// Why a request was refused or given up.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    /// The request is at fault, and sending it again will not help (400).
+    #[error("{message}")]
+    Invalid {
+        /// The field at fault.
+        field: String,
+        /// What was wrong, and what to do.
+        message: String,
+    },
+    /// The queue is full (429).
+    #[error("{0}")]
+    Overloaded(String),
+    /// No worker can serve it now (503).
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl Failure {
+    /// A request that is at fault in `field`.
+    pub fn invalid(field: &str, message: impl Into<String>) -> Self {
+        Self::Invalid { field: field.to_owned(), message: message.into() }
+    }
+}

@@ -1,0 +1,17 @@
+//! A tokenized request and the stream that answers it: all that the HTTP edge and an engine say to each other.
+//!
+//! A [`Request`] is one sample of one prompt, and it is complete: every default has been filled in and it has a
+//! seed, so any worker with the same weights answers it with the same [`Event`]s.
+
+mod card;
+mod event;
+mod namespace;
+mod request;
+
+pub use card::{ModelCard, SamplingDefaults};
+pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Scored, Started};
+pub use namespace::Namespace;
+pub use request::{MAX_TOP_LOGPROBS, PromptScoring, Request, Sampling, Stop};
+
+/// An index into the model's vocabulary.
+pub type TokenId = u32;

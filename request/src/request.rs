@@ -1,0 +1,157 @@
+//! A request and the limits on its fields.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Failure, Namespace, TokenId};
+
+/// The most alternatives that a request may ask for at one position.
+pub const MAX_TOP_LOGPROBS: u32 = 128;
+
+/// One sample of one prompt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// For logs. It need not be unique.
+    pub id: String,
+    /// At least one token.
+    pub prompt: Vec<TokenId>,
+    /// Whose cache it may use.
+    pub namespace: Namespace,
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// When the answer ends. Stop strings are the edge's business: it drops the stream.
+    pub stop: Stop,
+    /// `Some(k)` gives each output token its logprob and the `k` likeliest alternatives.
+    pub logprobs: Option<u32>,
+    /// Asks for the logprobs of prompt tokens.
+    pub prompt_scoring: Option<PromptScoring>,
+}
+
+/// Which prompt tokens are given logprobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PromptScoring {
+    /// The first position to score: at least 1, because nothing predicts the first token.
+    pub from: u32,
+    /// Alternatives at each position.
+    pub top: u32,
+}
+
+/// How a token is chosen from the logits. Logprobs are always those of the model, before any of this.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    /// In (0, 1].
+    pub top_p: f32,
+    /// In [0, 1].
+    pub min_p: f32,
+    /// Subtracted once for each time that a token is in the output.
+    pub frequency_penalty: f32,
+    /// Subtracted if a token is in the output.
+    pub presence_penalty: f32,
+    /// Divides a positive logit and multiplies a negative one, if the token is in the prompt or the output.
+    pub repetition_penalty: f32,
+    /// Added to the logits.
+    pub logit_bias: Vec<(TokenId, f32)>,
+    /// With `sample` and the position, it fixes every random draw.
+    pub seed: u64,
+    /// Which of a prompt's `n` samples this is.
+    pub sample: u32,
+}
+
+/// Greedy, with no penalties.
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
+            seed: 0,
+            sample: 0,
+        }
+    }
+}
+
+/// When an answer ends.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stop {
+    /// `None` allows as many as the context and the worker's pool can hold. 0 only scores the prompt.
+    pub max_tokens: Option<u32>,
+    /// No token of `ids` is chosen before the output is this long.
+    pub min_tokens: u32,
+    /// The model's end-of-sequence tokens, unless they are ignored, and the request's own.
+    pub ids: Vec<TokenId>,
+}
+
+impl Request {
+    /// Checks every field against its range and the model's limits. The edge calls this to refuse early, and an engine
+    /// calls it again, because nothing that arrives over a socket may break a step that others share.
+    pub fn validate(&self, vocab_size: u32, context_length: u32) -> Result<(), Failure> {
+        self.validate_length(context_length as usize)?;
+        self.sampling.validate()?;
+        known_tokens("prompt", self.prompt.iter().copied(), vocab_size)?;
+        known_tokens("stop_token_ids", self.stop.ids.iter().copied(), vocab_size)?;
+        known_tokens("logit_bias", self.sampling.logit_bias.iter().map(|&(id, _)| id), vocab_size)?;
+        let top = self.logprobs.max(self.prompt_scoring.map(|scoring| scoring.top)).unwrap_or(0);
+        let most = MAX_TOP_LOGPROBS.min(vocab_size);
+        require("top_logprobs", top, top <= most, &format!("at most {most}"))?;
+        match self.prompt_scoring {
+            Some(PromptScoring { from, .. }) => require("logprob_start_len", from, from >= 1, "at least 1"),
+            None => Ok(()),
+        }
+    }
+
+    fn validate_length(&self, context_length: usize) -> Result<(), Failure> {
+        let (prompt, output) = (self.prompt.len(), self.stop.max_tokens.unwrap_or(1) as usize);
+        if prompt == 0 {
+            return Err(Failure::invalid("prompt", "the prompt has no tokens"));
+        }
+        if prompt + output > context_length {
+            let message = format!(
+                "the model's maximum context length is {context_length} tokens, but the prompt has {prompt} and the \
+                 answer may have {output}; shorten the prompt or lower max_tokens"
+            );
+            return Err(Failure::invalid(if prompt < context_length { "max_tokens" } else { "prompt" }, message));
+        }
+        let Stop { min_tokens, max_tokens, .. } = self.stop;
+        require("min_tokens", min_tokens, max_tokens.is_none_or(|most| min_tokens <= most), "at most max_tokens")
+    }
+}
+
+impl Sampling {
+    fn validate(&self) -> Result<(), Failure> {
+        let Self { temperature, top_p, min_p, repetition_penalty: repetition, .. } = *self;
+        require("temperature", temperature, temperature >= 0.0 && temperature.is_finite(), "0 or more")?;
+        require("top_p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1")?;
+        require("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
+        require("repetition_penalty", repetition, repetition > 0.0 && repetition <= 2.0, "above 0 and at most 2")?;
+        for (field, penalty) in
+            [("frequency_penalty", self.frequency_penalty), ("presence_penalty", self.presence_penalty)]
+        {
+            require(field, penalty, (-2.0..=2.0).contains(&penalty), "from -2 to 2")?;
+        }
+        self.logit_bias.iter().try_for_each(|&(_, bias)| {
+            require("logit_bias", bias, (-100.0..=100.0).contains(&bias), "from -100 to 100")
+        })
+    }
+}
+
+fn require(field: &str, value: impl std::fmt::Display, holds: bool, range: &str) -> Result<(), Failure> {
+    if holds { Ok(()) } else { Err(Failure::invalid(field, format!("{field} must be {range}, but it is {value}"))) }
+}
+
+fn known_tokens(field: &str, mut ids: impl Iterator<Item = TokenId>, vocab_size: u32) -> Result<(), Failure> {
+    match ids.find(|&id| id >= vocab_size) {
+        Some(id) => Err(Failure::invalid(
+            field,
+            format!("{field} has token id {id}, but the vocabulary has {vocab_size} tokens"),
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,1 @@
+//! Chooses workers and watches their health.

@@ -1,0 +1,1 @@
+//! Decides each step, with no I/O and no clock.

@@ -1,0 +1,1 @@
+//! Moves KV pages between workers.

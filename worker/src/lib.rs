@@ -1,0 +1,1 @@
+//! Joins an engine to the HTTP edge: the flags and wiring that both roles share.
