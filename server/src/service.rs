@@ -1,0 +1,60 @@
+//! What the edge needs of whatever is behind it.
+
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use baton_request::{Event, Failure, ModelCard, Request};
+use futures_util::Stream;
+
+use crate::ClusterStatus;
+
+/// The answer to one request. Dropping it aborts the request.
+pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
+
+/// A worker, as one [`Service`] numbers them. A service that is itself a worker uses the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WorkerId(pub usize);
+
+/// Where a request should run. Nothing in a public request sets it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// For a router: the worker that has just processed this prompt for an earlier sample.
+    pub beside: Option<WorkerId>,
+    /// For a worker: the control address of the prefill worker that should compute the prompt.
+    pub prefill: Option<SocketAddr>,
+}
+
+/// A request that has been admitted.
+pub struct Generation {
+    /// Its answer.
+    pub events: Events,
+    /// Where it runs.
+    pub worker: WorkerId,
+}
+
+/// A tokenized request in, a stream of tokens out. A worker implements it with its engine, a router with the cluster.
+#[async_trait]
+pub trait Service: Send + Sync + 'static {
+    /// The model, or none while a router has heard from no worker. The edge loads the tokenizer again whenever this is
+    /// a different `Arc`, so keep one and clone it.
+    fn card(&self) -> Option<Arc<ModelCard>>;
+
+    /// Returns once the request is in a queue.
+    async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure>;
+
+    /// Every worker as it is now. A worker lists only itself.
+    async fn status(&self) -> ClusterStatus;
+
+    /// Succeeds only when requests can be served.
+    async fn health(&self) -> Result<(), Failure>;
+
+    /// Empties L1 and L2. A service that is busy refuses with [`Failure::Invalid`].
+    async fn flush_cache(&self) -> Result<(), Failure>;
+
+    /// Whether routers may send it work over the link. A router says no.
+    fn is_worker(&self) -> bool {
+        true
+    }
+}
