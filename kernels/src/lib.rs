@@ -4,5 +4,6 @@
 //! position. Work is divided among outputs freely; a reduction is never divided by anything known only at run time.
 
 mod backend;
+pub mod reference;
 
 pub use backend::*;
