@@ -1,1 +1,88 @@
 //! Finds, downloads and reads model checkpoints.
+//!
+//! - A model that would be computed wrongly is refused by name, before its weights are downloaded.
+//! - A file in the cache is whole and checked, or it is not there under its name.
+//! - Weights are resident only while a [`Tensor`] holds them.
+//! - Fingerprints depend on content alone: not on sharding, key order or white space.
+
+mod card;
+mod config;
+mod error;
+mod family;
+mod fingerprint;
+mod hub;
+mod json;
+mod rope;
+mod weights;
+
+use std::path::{Path, PathBuf};
+
+use baton_request::ModelCard;
+
+pub use config::ModelConfig;
+pub use error::CheckpointError;
+pub use hub::Hub;
+pub use weights::{Dtype, Tensor};
+
+use weights::Weights;
+
+/// The folder that holds `model_path`, which is a folder itself or a hub name (`owner/name[@revision]`).
+///
+/// A hub name is downloaded as the environment says ([`Hub::from_env`]), unless it is cached already.
+pub async fn locate(model_path: &str) -> Result<PathBuf, CheckpointError> {
+    let path = Path::new(model_path);
+    if path.is_dir() {
+        Ok(path.to_owned())
+    } else if path.exists() {
+        Err(weights::foreign_format(path).unwrap_or_else(|| CheckpointError::NotAFolder(path.to_owned())))
+    } else {
+        Hub::from_env().fetch(model_path).await
+    }
+}
+
+/// A supported model on disk, whose config and tensor directory have been checked.
+#[derive(Debug)]
+pub struct Checkpoint {
+    folder: PathBuf,
+    config: ModelConfig,
+    weights: Weights,
+}
+
+impl Checkpoint {
+    /// Reads the config and the headers of the weight files, and none of the weights.
+    pub fn open(folder: &Path) -> Result<Checkpoint, CheckpointError> {
+        if !folder.is_dir() {
+            return Err(CheckpointError::NoFolder(folder.to_owned()));
+        }
+        let config = ModelConfig::read(folder).map_err(|error| match error {
+            CheckpointError::MissingFile { .. } => weights::foreign_format_in(folder).unwrap_or(error),
+            error => error,
+        })?;
+        Ok(Checkpoint { folder: folder.to_owned(), config, weights: Weights::open(folder)? })
+    }
+
+    /// The model's shape.
+    pub fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
+    /// What the edge needs to serve this model as `name`.
+    pub fn card(&self, name: &str) -> Result<ModelCard, CheckpointError> {
+        card::read(&self.folder, &self.config, name)
+    }
+
+    /// Maps the tensor `name`, which must have this shape.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, CheckpointError> {
+        self.weights.tensor(name, shape)
+    }
+
+    /// BLAKE3, in hex, of every tensor and of the config values that affect the arithmetic. Reads all weights.
+    pub fn fingerprint(&self) -> Result<String, CheckpointError> {
+        fingerprint::of_model(&self.config, &self.weights)
+    }
+
+    /// BLAKE3, in hex, of what `tokenizer.json` says.
+    pub fn tokenizer_fingerprint(&self) -> Result<String, CheckpointError> {
+        fingerprint::of_json_file(&self.folder.join(card::TOKENIZER))
+    }
+}

@@ -1,0 +1,139 @@
+//! Gathers the tokenizer, chat template, special tokens and generation defaults from the files that may hold them.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use baton_request::{ModelCard, SamplingDefaults, TokenId};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::config::{CONFIG, ModelConfig};
+use crate::error::{CheckpointError, Result};
+use crate::json::{self, Object};
+
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const TEMPLATE_JINJA: &str = "chat_template.jinja";
+const TEMPLATE_JSON: &str = "chat_template.json";
+
+/// Read if they are there.
+pub(crate) const OPTIONAL_FILES: [&str; 5] =
+    [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_JINJA, TEMPLATE_JSON];
+
+pub(crate) fn read(folder: &Path, config: &ModelConfig, name: &str) -> Result<ModelCard> {
+    let optional = |file| Object::read_optional(&folder.join(file));
+    let tokenizer_path = folder.join(TOKENIZER);
+    let tokenizer = json::read_text(&tokenizer_path)?;
+    let (tokenizer_config, generation) = (optional(TOKENIZER_CONFIG)?, optional(GENERATION_CONFIG)?);
+
+    let mut special_tokens = special_tokens_in(&optional(SPECIAL_TOKENS)?);
+    special_tokens.extend(special_tokens_in(&tokenizer_config));
+
+    let mut eos_ids = [eos_ids_in(&optional(CONFIG)?)?, eos_ids_in(&generation)?].concat();
+    if let Some(eos) = special_tokens.get("eos_token") {
+        eos_ids.extend(token_id(&tokenizer_path, &tokenizer, eos)?);
+    }
+    // An id outside the vocabulary can never be sampled.
+    eos_ids.retain(|&id| (id as usize) < config.vocab);
+    eos_ids.sort_unstable();
+    eos_ids.dedup();
+
+    let chat_template = match json::read_text(&folder.join(TEMPLATE_JINJA)) {
+        Err(CheckpointError::MissingFile { .. }) => {
+            template_in(&optional(TEMPLATE_JSON)?)?.or(template_in(&tokenizer_config)?)
+        }
+        text => Some(text?),
+    };
+    Ok(ModelCard {
+        name: name.to_owned(),
+        tokenizer,
+        chat_template,
+        special_tokens,
+        eos_ids,
+        vocab_size: config.vocab as u32,
+        context_length: config.context_length as u32,
+        sampling: sampling_in(&generation)?,
+    })
+}
+
+/// A token is its text, or an object whose `content` is its text. That leaves out flags such as `add_bos_token`.
+fn special_tokens_in(json: &Object) -> BTreeMap<String, String> {
+    let tokens = json.fields().iter().filter(|(key, _)| key.ends_with("_token"));
+    let text = |value: &Value| Some(value.get("content").unwrap_or(value).as_str()?.to_owned());
+    tokens.filter_map(|(key, value)| Some((key.clone(), text(value)?))).collect()
+}
+
+fn eos_ids_in(json: &Object) -> Result<Vec<TokenId>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a token id or a list of them")]
+    enum Ids {
+        One(i64),
+        Many(Vec<i64>),
+    }
+    let ids = match json.get("eos_token_id")? {
+        Some(Ids::One(id)) => vec![id],
+        Some(Ids::Many(ids)) => ids,
+        None => Vec::new(),
+    };
+    // Some configs write -1 for "none".
+    Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
+}
+
+fn token_id(path: &Path, tokenizer: &str, token: &str) -> Result<Option<TokenId>> {
+    #[derive(Deserialize)]
+    struct Added {
+        id: TokenId,
+        content: String,
+    }
+    #[derive(Deserialize)]
+    struct AddedOnly {
+        #[serde(default)]
+        added_tokens: Vec<Added>,
+    }
+    // Nearly always enough, and it skips over the vocabulary without building it.
+    let added = json::parse::<AddedOnly>(path, tokenizer)?.added_tokens;
+    if let Some(found) = added.iter().find(|added| added.content == token) {
+        return Ok(Some(found.id));
+    }
+    let id = match &json::parse::<Value>(path, tokenizer)?["model"]["vocab"] {
+        Value::Array(scored) => scored.iter().position(|entry| entry[0] == token).map(|index| index as u64),
+        ids => ids[token].as_u64(),
+    };
+    Ok(id.and_then(|id| id.try_into().ok()))
+}
+
+fn template_in(json: &Object) -> Result<Option<String>> {
+    #[derive(Deserialize)]
+    struct Named {
+        name: String,
+        template: String,
+    }
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a template or a list of named templates")]
+    enum Templates {
+        One(String),
+        Many(Vec<Named>),
+    }
+    Ok(json.get("chat_template")?.and_then(|templates| match templates {
+        Templates::One(template) => Some(template),
+        Templates::Many(all) => all.into_iter().find(|named| named.name == "default").map(|named| named.template),
+    }))
+}
+
+fn sampling_in(json: &Object) -> Result<SamplingDefaults> {
+    let within = |key, range: RangeInclusive<f32>| match json.get::<f32>(key)? {
+        Some(value) if !range.contains(&value) => Err(json.invalid(format!("{key} cannot be {value}"))),
+        value => Ok(value),
+    };
+    Ok(SamplingDefaults {
+        temperature: within("temperature", 0.0..=f32::MAX)?,
+        // Both 0 and -1 are written for "off".
+        top_k: json.get::<i64>("top_k")?.and_then(|k| k.try_into().ok()).filter(|&k| k > 0),
+        top_p: within("top_p", f32::MIN_POSITIVE..=1.0)?,
+        min_p: within("min_p", 0.0..=1.0)?,
+        repetition_penalty: within("repetition_penalty", f32::MIN_POSITIVE..=f32::MAX)?,
+    })
+}

@@ -1,0 +1,72 @@
+//! Everything that can go wrong with a checkpoint.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why a checkpoint cannot be found, fetched or read. Each message is complete: none has a `source`.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum CheckpointError {
+    #[error("there is no folder {0:?}; give a checkpoint's folder, or a hub name of the form owner/name")]
+    NoFolder(PathBuf),
+    #[error("{0:?} is a file; give the folder that holds config.json, tokenizer.json and the safetensors files")]
+    NotAFolder(PathBuf),
+    #[error(
+        "{repo:?} is neither a folder here nor a model on {hub}; check the spelling, or set HF_TOKEN if it is private"
+    )]
+    UnknownRepo { repo: String, hub: String },
+    #[error("{hub} has no revision {revision:?} of {repo}")]
+    UnknownRevision { repo: String, revision: String, hub: String },
+    #[error("access to {repo} is gated or denied; accept its terms at {hub}/{repo} and set HF_TOKEN to your token")]
+    Gated { repo: String, hub: String },
+    #[error("{repo:?} is neither a folder here nor complete in the cache {cache:?}, and HF_HUB_OFFLINE is set")]
+    Offline { repo: String, cache: PathBuf },
+    #[error("cannot download {what}: {cause}; check the network and HF_ENDPOINT, or give a local folder")]
+    Network { what: String, cause: String },
+    #[error("cannot download {what}: {problem}")]
+    BadDownload { what: String, problem: String },
+    #[error("{place} has no {file}; a checkpoint needs config.json, tokenizer.json and safetensors weights")]
+    MissingFile { place: String, file: String },
+    #[error("{place} holds {format} weights, which are not supported; use the model's safetensors release")]
+    ForeignFormat { place: String, format: &'static str },
+    #[error("{0:?} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")]
+    LfsPointer(PathBuf),
+    #[error("{path:?} is truncated: it has {found} bytes of {expected}; download it again")]
+    Truncated { path: PathBuf, found: u64, expected: u64 },
+    #[error("{path:?} is invalid: {problem}")]
+    Invalid { path: PathBuf, problem: String },
+    #[error("this model uses {what}, which is not supported (supported: {supported})")]
+    Unsupported { what: String, supported: String },
+    #[error("the checkpoint has no tensor {0}")]
+    MissingTensor(String),
+    #[error("tensor {name} has shape {found:?}, but config.json implies {expected:?}")]
+    WrongShape { name: String, found: Vec<usize>, expected: Vec<usize> },
+    #[error("cannot use {path:?}: {cause}")]
+    Io { path: PathBuf, cause: io::Error },
+}
+
+pub(crate) type Result<T> = std::result::Result<T, CheckpointError>;
+
+impl CheckpointError {
+    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+
+    /// For opening a file that a checkpoint must have.
+    pub(crate) fn opening(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| match (cause.kind(), path.parent(), path.file_name()) {
+            (io::ErrorKind::NotFound, Some(folder), Some(file)) => {
+                Self::MissingFile { place: format!("{folder:?}"), file: file.to_string_lossy().into_owned() }
+            }
+            _ => Self::io(path)(cause),
+        }
+    }
+
+    pub(crate) fn invalid(path: &Path, problem: impl ToString) -> Self {
+        Self::Invalid { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn unsupported(what: impl Into<String>, supported: impl Into<String>) -> Self {
+        Self::Unsupported { what: what.into(), supported: supported.into() }
+    }
+}

@@ -1,0 +1,188 @@
+//! Fetches a model from a Hugging Face hub into the cache that the hub's own tools use.
+
+mod cache;
+mod client;
+mod download;
+mod progress;
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use crate::card::{OPTIONAL_FILES, TOKENIZER};
+use crate::config::{CONFIG, ModelConfig};
+use crate::error::{CheckpointError, Result};
+use crate::weights::{INDEX, PYTORCH, SINGLE, is_plain_name, shard_names};
+use cache::{RepoCache, Snapshot};
+use client::Client;
+
+/// Where models come from and where they are kept. It has no `Debug`, because of the token.
+#[derive(Clone)]
+pub struct Hub {
+    /// The hub's URL.
+    pub endpoint: String,
+    /// The folder that holds the `models--OWNER--NAME` folders.
+    pub cache: PathBuf,
+    /// Sent to the hub, and to no host that it redirects to.
+    pub token: Option<String>,
+    /// Use the cache alone.
+    pub offline: bool,
+    /// How long the hub may stay silent.
+    pub timeout: Duration,
+}
+
+impl Hub {
+    /// Follows the `HF_*` variables and the token file, as `huggingface_hub` does.
+    pub fn from_env() -> Hub {
+        Hub::from_variables(|name| env::var(name).ok())
+    }
+
+    fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Hub {
+        let variable = |name: &str| lookup(name).filter(|value| !value.is_empty());
+        let user_home = env::home_dir().unwrap_or_default();
+        let path = |name: &str| {
+            variable(name).map(|path| path.strip_prefix("~/").map_or((&path).into(), |rest| user_home.join(rest)))
+        };
+        let home = path("HF_HOME")
+            .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or_else(|| user_home.join(".cache")).join("huggingface"));
+        let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
+        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok());
+        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        Hub {
+            endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
+            cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
+            token: token.map(|it| it.trim_start_matches('\u{feff}').trim().to_owned()).filter(|it| !it.is_empty()),
+            offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            timeout: Duration::from_secs(timeout.unwrap_or(30).into()),
+        }
+    }
+
+    /// The cached folder of `owner/name[@revision]`. The network is used only if something is missing from it.
+    pub async fn fetch(&self, name: &str) -> std::result::Result<PathBuf, CheckpointError> {
+        let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
+        if repo.split('/').count() != 2 || !repo.split('/').chain(revision.split('/')).all(is_plain_name) {
+            return Err(CheckpointError::NoFolder(name.into()));
+        }
+        let cache = RepoCache::new(&self.cache, repo);
+        let cached = cache.resolve(revision).filter(has_required_files);
+        // Another tool may have fetched the weights without ever asking for, say, the chat template.
+        let is_complete = |snapshot: &Snapshot| OPTIONAL_FILES.iter().all(|file| snapshot.is_settled(file));
+        match cached {
+            Some(snapshot) if self.offline || is_complete(&snapshot) => Ok(snapshot.folder),
+            None if self.offline => Err(CheckpointError::Offline { repo: name.to_owned(), cache: self.cache.clone() }),
+            cached => match (fetch_snapshot(&Client::new(self, repo)?, &cache, revision).await, cached) {
+                (Err(error @ (CheckpointError::Network { .. } | CheckpointError::Gated { .. })), Some(snapshot)) => {
+                    progress::say(format_args!("Using {name} as it is cached ({error})"));
+                    Ok(snapshot.folder)
+                }
+                (result, _) => result,
+            },
+        }
+    }
+}
+
+fn has_required_files(snapshot: &Snapshot) -> bool {
+    let has_shards =
+        || shard_names(&snapshot.folder.join(INDEX)).is_ok_and(|shards| shards.iter().all(|it| snapshot.has(it)));
+    snapshot.has(CONFIG) && snapshot.has(TOKENIZER) && (snapshot.has(SINGLE) || has_shards())
+}
+
+/// Small files come first, so that a model that cannot be served is refused before its weights are fetched.
+async fn fetch_snapshot(client: &Client, cache: &RepoCache, revision: &str) -> Result<PathBuf> {
+    // The rest is fetched by commit, so that a push meanwhile cannot mix two versions.
+    let commit = client.resolve(revision).await?;
+    let snapshot = cache.snapshot(&commit);
+    let fetch = Fetch { client, cache, commit: &commit, snapshot: &snapshot };
+    fetch.required(CONFIG).await?;
+    ModelConfig::read(&snapshot.folder)?;
+    fetch.required(TOKENIZER).await?;
+    for file in OPTIONAL_FILES {
+        fetch.optional(file).await?;
+    }
+    fetch.weights().await?;
+    cache.set_ref(revision, &commit)?;
+    Ok(snapshot.folder)
+}
+
+/// Fills one snapshot.
+struct Fetch<'a> {
+    client: &'a Client,
+    cache: &'a RepoCache,
+    commit: &'a str,
+    snapshot: &'a Snapshot,
+}
+
+impl Fetch<'_> {
+    /// Whether the repository has the file.
+    async fn optional(&self, file: &str) -> Result<bool> {
+        if !self.snapshot.is_settled(file) {
+            match self.client.describe(self.commit, file).await? {
+                Some(remote) => {
+                    download::to_blob(self.client, self.cache, &remote).await?;
+                    self.snapshot.link(file, &remote.etag)?;
+                }
+                None => self.snapshot.mark_absent(file)?,
+            }
+        }
+        Ok(self.snapshot.has(file))
+    }
+
+    async fn required(&self, file: &str) -> Result<()> {
+        if self.optional(file).await? { Ok(()) } else { Err(self.client.missing(file)) }
+    }
+
+    async fn weights(&self) -> Result<()> {
+        if self.optional(SINGLE).await? {
+            return Ok(());
+        }
+        if self.optional(INDEX).await? {
+            for shard in shard_names(&self.snapshot.folder.join(INDEX))? {
+                self.required(&shard).await?;
+            }
+            return Ok(());
+        }
+        for file in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
+            if self.client.describe(self.commit, file).await?.is_some() {
+                return Err(CheckpointError::ForeignFormat { place: self.client.repo.clone(), format: PYTORCH });
+            }
+        }
+        Err(self.client.missing(SINGLE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    fn hub_with(variables: &[(&str, &str)]) -> Hub {
+        Hub::from_variables(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string()))
+    }
+
+    #[test]
+    fn the_most_specific_variable_places_the_cache() {
+        let variables = [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c")];
+        for (skipped, expected) in ["/a", "/b/hub", "/c/huggingface/hub"].into_iter().enumerate() {
+            assert_eq!(hub_with(&variables[skipped..]).cache, Path::new(expected));
+        }
+    }
+
+    #[test]
+    fn the_token_comes_from_the_variable_or_else_from_its_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = ("HF_HOME", folder.path().to_str().unwrap());
+        assert_eq!(hub_with(&[home]).token, None);
+        fs::write(folder.path().join("token"), "\u{feff}from-file\r\n").unwrap();
+        assert_eq!(hub_with(&[home, ("HF_TOKEN", "")]).token.unwrap(), "from-file");
+        assert_eq!(hub_with(&[home, ("HF_TOKEN", "from-variable")]).token.unwrap(), "from-variable");
+    }
+
+    #[test]
+    fn offline_mode_needs_a_true_value() {
+        for (value, offline) in [("1", true), ("True", true), ("0", false), ("", false)] {
+            assert_eq!(hub_with(&[("HF_HOME", "/nonexistent"), ("HF_HUB_OFFLINE", value)]).offline, offline);
+        }
+    }
+}

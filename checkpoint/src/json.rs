@@ -1,0 +1,87 @@
+//! The one place that reads a checkpoint's text files, so that all of them get the same leniency and errors.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{CheckpointError, Result};
+
+/// Several times the largest published tokenizer.
+pub(crate) const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// How a file starts when its repository was cloned without Git LFS.
+pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
+
+/// A file's text, with no byte-order mark and with Unix line ends.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let file = File::open(path).map_err(CheckpointError::opening(path))?;
+    if file.metadata().map_err(CheckpointError::io(path))?.len() > MAX_TEXT_BYTES {
+        return Err(CheckpointError::invalid(path, format!("it is larger than {} MiB", MAX_TEXT_BYTES >> 20)));
+    }
+    let mut bytes = Vec::new();
+    file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes).map_err(CheckpointError::io(path))?;
+    let text = decode(bytes).ok_or_else(|| CheckpointError::invalid(path, "it is not UTF-8 text"))?;
+    if text.starts_with(LFS_POINTER) {
+        return Err(CheckpointError::LfsPointer(path.to_owned()));
+    }
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+fn decode(bytes: Vec<u8>) -> Option<String> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).ok(),
+    };
+    let (pairs, []) = bytes.as_chunks() else { return None };
+    char::decode_utf16(pairs.iter().copied().map(unit)).map(std::result::Result::ok).collect()
+}
+
+/// Parses `text`, which came from `path`.
+pub(crate) fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| CheckpointError::invalid(path, error))
+}
+
+/// A JSON object that remembers its file, so that errors name the file and the key. `null` counts as absent.
+pub(crate) struct Object {
+    path: PathBuf,
+    fields: Map<String, Value>,
+}
+
+impl Object {
+    pub(crate) fn read(path: &Path) -> Result<Object> {
+        Ok(Object { path: path.to_owned(), fields: parse(path, &read_text(path)?)? })
+    }
+
+    /// An absent file reads as an empty object.
+    pub(crate) fn read_optional(path: &Path) -> Result<Object> {
+        match Object::read(path) {
+            Err(CheckpointError::MissingFile { .. }) => Ok(Object { path: path.to_owned(), fields: Map::new() }),
+            result => result,
+        }
+    }
+
+    pub(crate) fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let Some(value) = self.fields.get(key) else { return Ok(None) };
+        serde::Deserialize::deserialize(value).map_err(|error| self.invalid(format!("{key}: {error}")))
+    }
+
+    pub(crate) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.invalid(format!("{key} is missing")))
+    }
+
+    pub(crate) fn object(&self, key: &str) -> Result<Option<Object>> {
+        Ok(self.get(key)?.map(|fields| Object { path: self.path.clone(), fields }))
+    }
+
+    pub(crate) fn invalid(&self, problem: impl ToString) -> CheckpointError {
+        CheckpointError::invalid(&self.path, problem)
+    }
+}
