@@ -1,0 +1,79 @@
+use std::collections::BTreeMap;
+
+use baton_request::{ModelCard, SamplingDefaults};
+use serde_json::{Value, json};
+
+use crate::assert_refused;
+use crate::folder::{Folder, TOKENIZER, config};
+
+fn card(folder: &Folder) -> ModelCard {
+    folder.open().unwrap().card("model").unwrap()
+}
+
+#[test]
+fn the_template_comes_from_the_most_specific_file() {
+    let folder = Folder::new();
+    assert_eq!(card(&folder).chat_template, None);
+    let named = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]);
+    let folder = folder.with_json("tokenizer_config.json", json!({"chat_template": named}));
+    assert_eq!(card(&folder).chat_template.unwrap(), "listed");
+    let folder = folder.with_json("chat_template.json", json!({"chat_template": "json"}));
+    assert_eq!(card(&folder).chat_template.unwrap(), "json");
+    assert_eq!(card(&folder.with("chat_template.jinja", "jinja")).chat_template.unwrap(), "jinja");
+}
+
+#[test]
+fn special_tokens_may_be_strings_or_objects_in_either_file() {
+    let folder = Folder::new()
+        .with_json("special_tokens_map.json", json!({"bos_token": "old", "unk_token": {"content": "?"}}))
+        .with_json("tokenizer_config.json", json!({"bos_token": "<s>", "pad_token": null, "add_bos_token": true}));
+    let expected = [("bos_token", "<s>"), ("unk_token", "?")].map(|(key, text)| (key.to_owned(), text.to_owned()));
+    assert_eq!(card(&folder).special_tokens, BTreeMap::from(expected));
+}
+
+#[test]
+fn every_file_adds_its_end_tokens() {
+    for (eos_token, expected) in [("</s>", [1, 2, 7]), ("<end>", [1, 2, 5])] {
+        let folder = Folder::new()
+            .with_config(json!({"eos_token_id": 2}))
+            .with_json("generation_config.json", json!({"eos_token_id": [2, 1, -1, 32000]}))
+            .with_json("tokenizer_config.json", json!({"eos_token": {"content": eos_token}}));
+        assert_eq!(card(&folder).eos_ids, expected);
+    }
+}
+
+#[test]
+fn sampling_defaults_come_from_the_generation_config_and_are_checked() {
+    let with = |generation| Folder::new().with_json("generation_config.json", generation);
+    let expected = SamplingDefaults { temperature: Some(0.6), top_p: Some(0.9), ..Default::default() };
+    assert_eq!(card(&with(json!({"temperature": 0.6, "top_p": 0.9, "top_k": 0}))).sampling, expected);
+    assert_refused(with(json!({"top_p": 1.5})).open().unwrap().card("model"), "top_p cannot be 1.5");
+}
+
+#[test]
+fn files_saved_on_windows_read_like_clean_ones() {
+    let saved_as = |save: fn(&str) -> Vec<u8>| {
+        let folder = Folder::new()
+            .with("config.json", save(&config(json!({})).replace(',', ",\n")))
+            .with("tokenizer.json", save(&TOKENIZER.replace(',', ",\n")))
+            .with("chat_template.jinja", save("é\n{{ messages }}\n"));
+        card(&folder)
+    };
+    let clean = saved_as(|text| text.into());
+    assert_eq!(saved_as(|text| format!("\u{feff}{}", text.replace('\n', "\r\n")).into()), clean);
+    assert_eq!(saved_as(|text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()), clean);
+}
+
+#[test]
+fn the_tokenizer_fingerprint_follows_content_and_not_formatting() {
+    let of = |text: &str| Folder::new().with("tokenizer.json", text).open().unwrap().tokenizer_fingerprint().unwrap();
+    let mut reordered: Value = serde_json::from_str(TOKENIZER).unwrap();
+    reordered["model"]["vocab"] = json!({"<end>": 5, "a": 0});
+    assert_eq!(of(&format!("{reordered:#}").replace("<end>", "\\u003cend>")), of(TOKENIZER));
+    assert_ne!(of(&TOKENIZER.replace('5', "6")), of(TOKENIZER));
+}
+
+#[test]
+fn a_missing_tokenizer_is_named() {
+    assert_refused(Folder::new().without("tokenizer.json").open().unwrap().card("model"), "has no tokenizer.json");
+}
