@@ -4,6 +4,9 @@
 //! position. Work is divided among outputs freely; a reduction is never divided by anything known only at run time.
 
 mod backend;
+pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 pub mod reference;
 
 pub use backend::*;

@@ -16,6 +16,7 @@ pub const KEY_BLOCK: usize = 256;
 /// Adding this to a small number rounds it to an integer, and leaves that integer's biased exponent in the low bits.
 pub const EXP2_ROUNDER: f32 = 12_582_912.0 + 127.0;
 /// Minimax for 2^r on [-0.5, 0.5], highest power first.
+#[allow(clippy::approx_constant, reason = "the fit moves it off ln 2")]
 pub const EXP2_POLYNOMIAL: [f32; 6] = [0.001_326_472_5, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
 /// [`exp2`] clamps its argument to plus or minus this.
 pub const EXP2_LIMIT: f32 = 127.0;

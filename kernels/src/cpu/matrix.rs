@@ -1,0 +1,154 @@
+//! Weights, packed for the matmul.
+//!
+//! A matrix is a run of panels. A panel is two registers' worth of outputs, low and high: `[input][2 * lanes]` 16-bit
+//! values, with the inputs padded to whole blocks. A gated matrix has gate outputs low and the same up outputs high.
+
+use half::{bf16, f16};
+
+use super::memory::{Address, BLOCK, Memory};
+use super::pool::Pool;
+use crate::{BackendError, Dtype, Tensor};
+
+/// Inputs that are packed at a time, so that what is being transposed stays in the first cache.
+const PACK_INPUTS: usize = 128;
+
+/// A packed matrix. It lives as long as the [`Memory`] that it was packed into.
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    data: Address<u16>,
+    lanes: usize,
+    /// Otherwise the values are bf16.
+    pub is_f16: bool,
+    pub is_gated: bool,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+impl Matrix {
+    /// Packs `parts` one after another or, if `is_gated`, the gate and the up matrix side by side.
+    pub fn pack(
+        parts: &[Tensor<'_>],
+        is_gated: bool,
+        lanes: usize,
+        memory: &mut Memory,
+        pool: &mut Pool,
+    ) -> Result<Self, BackendError> {
+        check_parts(parts, is_gated)?;
+        let outputs = if is_gated { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
+        let (inputs, is_f16) = (parts[0].columns, parts[0].dtype == Dtype::F16);
+        let mut matrix = Self { data: Address(std::ptr::null_mut()), lanes, is_f16, is_gated, inputs, outputs };
+        matrix.data = memory.take(matrix.panels() * matrix.panel_len())?;
+        pool.run(matrix.panels(), 4, &|panels| panels.for_each(|panel| matrix.pack_panel(parts, panel)));
+        Ok(matrix)
+    }
+
+    /// Outputs that a panel yields.
+    pub fn panel_outputs(&self) -> usize {
+        if self.is_gated { self.lanes } else { 2 * self.lanes }
+    }
+
+    /// They yield whole blocks, and the padding is zero.
+    pub fn panels(&self) -> usize {
+        self.outputs.next_multiple_of(BLOCK).div_ceil(self.panel_outputs())
+    }
+
+    /// Values in a panel.
+    pub fn panel_len(&self) -> usize {
+        self.inputs.next_multiple_of(BLOCK) * 2 * self.lanes
+    }
+
+    pub fn panel(&self, panel: usize) -> *mut u16 {
+        self.data.at(panel * self.panel_len())
+    }
+
+    /// The weights of one output of a matrix that is not gated.
+    pub fn read_output(&self, output: usize, weights: &mut [f32]) {
+        assert!(!self.is_gated && output < self.outputs && weights.len() == self.inputs);
+        let width = 2 * self.lanes;
+        let first = self.panel(output / width).wrapping_add(self.slot(output % width));
+        for (input, weight) in weights.iter_mut().enumerate() {
+            // SAFETY: the output and the input are in the matrix.
+            let bits = unsafe { first.add(input * width).read() };
+            *weight = if self.is_f16 { f16::from_bits(bits).to_f32() } else { f32::from_bits(u32::from(bits) << 16) };
+        }
+    }
+
+    /// Where a panel keeps a column. For bf16 a low and a high column share each 32-bit lane, so that one load, one
+    /// shift and one mask widen both.
+    fn slot(&self, column: usize) -> usize {
+        if self.is_f16 { column } else { column % self.lanes * 2 + column / self.lanes }
+    }
+
+    /// The tensor and the row that a column of a panel comes from, unless it is padding.
+    fn source<'a>(&self, parts: &[Tensor<'a>], panel: usize, column: usize) -> Option<(Tensor<'a>, usize)> {
+        let mut row = panel * self.panel_outputs() + column % self.panel_outputs();
+        if self.is_gated {
+            return (row < self.outputs).then(|| (parts[column / self.lanes], row));
+        }
+        for &part in parts {
+            if row < part.rows {
+                return Some((part, row));
+            }
+            row -= part.rows;
+        }
+        None
+    }
+
+    fn pack_panel(&self, parts: &[Tensor<'_>], panel: usize) {
+        // SAFETY: the panel is in the matrix, and only this task has it.
+        let packed = unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.panel_len()) };
+        let width = 2 * self.lanes;
+        let sources: Vec<_> =
+            (0..width).filter_map(|column| Some((self.slot(column), self.source(parts, panel, column)?))).collect();
+        for (index, packed) in packed[..self.inputs * width].chunks_mut(PACK_INPUTS * width).enumerate() {
+            for &(slot, (part, row)) in &sources {
+                let bytes = &part.bytes[(row * self.inputs + index * PACK_INPUTS) * value_bytes(part.dtype)..];
+                let slots = packed.chunks_exact_mut(width).map(|input| &mut input[slot]);
+                if part.dtype == Dtype::F32 {
+                    let round = |bytes| bf16::from_f32(f32::from_le_bytes(bytes)).to_bits();
+                    slots.zip(bytes.as_chunks().0).for_each(|(slot, &bytes)| *slot = round(bytes));
+                } else {
+                    slots.zip(bytes.as_chunks().0).for_each(|(slot, &bytes)| *slot = u16::from_le_bytes(bytes));
+                }
+            }
+        }
+    }
+}
+
+/// The exact values of `vector`, padded with zeros to whole blocks.
+pub fn widen(vector: Tensor<'_>) -> Result<Vec<f32>, BackendError> {
+    check_size(&vector)?;
+    let halves = vector.bytes.as_chunks().0.iter();
+    let mut values: Vec<f32> = match vector.dtype {
+        Dtype::Bf16 => halves.map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
+        Dtype::F16 => halves.map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
+        Dtype::F32 => vector.bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
+    };
+    values.resize(values.len().next_multiple_of(BLOCK), 0.0);
+    Ok(values)
+}
+
+fn value_bytes(dtype: Dtype) -> usize {
+    if dtype == Dtype::F32 { 4 } else { 2 }
+}
+
+fn check_size(&Tensor { dtype, rows, columns, bytes }: &Tensor<'_>) -> Result<(), BackendError> {
+    if bytes.is_empty() || rows.saturating_mul(columns).saturating_mul(value_bytes(dtype)) != bytes.len() {
+        let len = bytes.len();
+        return Err(BackendError::Unsupported(format!("a {rows} x {columns} tensor of {dtype:?} has {len} bytes")));
+    }
+    Ok(())
+}
+
+fn check_parts(parts: &[Tensor<'_>], is_gated: bool) -> Result<(), BackendError> {
+    let first = parts.first().ok_or_else(|| BackendError::Unsupported("a matrix has no parts".to_owned()))?;
+    parts.iter().try_for_each(|part| {
+        check_size(part)?;
+        let same_shape = part.columns == first.columns && (!is_gated || part.rows == first.rows);
+        if same_shape && (part.dtype == Dtype::F16) == (first.dtype == Dtype::F16) {
+            return Ok(());
+        }
+        let name = |part: &Tensor<'_>| format!("{} x {} of {:?}", part.rows, part.columns, part.dtype);
+        Err(BackendError::Unsupported(format!("one matrix cannot have both {} and {}", name(first), name(part))))
+    })
+}

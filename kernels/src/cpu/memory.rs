@@ -1,0 +1,127 @@
+//! Memory for weights and buffers, and the two ways that a buffer is laid out.
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::vector::LINE;
+use crate::BackendError;
+
+/// Allocations share mappings of at least this size, so that only the end of a mapping leaves a huge page part empty.
+const MAPPING_BYTES: usize = 1 << 30;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Values in a block, which is one cache line.
+pub const BLOCK: usize = LINE / size_of::<f32>();
+
+/// Hands out zeroed memory that lives as long as it does. The system backs it only once it is used.
+#[derive(Default)]
+pub struct Memory {
+    mappings: Vec<MmapRaw>,
+    /// Bytes taken from the last mapping.
+    used: usize,
+}
+
+impl Memory {
+    /// Room for `count` values, aligned to a cache line.
+    pub fn take<T>(&mut self, count: usize) -> Result<Address<T>, BackendError> {
+        let refuse = |cause: &dyn std::fmt::Display| {
+            BackendError::OutOfMemory(format!("cannot map {count} values of {} bytes: {cause}", size_of::<T>()))
+        };
+        let bytes = std::alloc::Layout::array::<T>(count).map_err(|error| refuse(&error))?.size();
+        if self.mappings.last().is_none_or(|last| last.len() - self.used < bytes) {
+            let len = bytes.next_multiple_of(HUGE_PAGE_BYTES).max(MAPPING_BYTES);
+            let mapping = MmapOptions::new().len(len).no_reserve_swap().map_anon().map_err(|error| refuse(&error))?;
+            // Every step reads every weight, so small TLB entries are costly. The advice is only a hint.
+            #[cfg(target_os = "linux")]
+            let _ = mapping.advise(memmap2::Advice::HugePage);
+            self.mappings.push(mapping.into());
+            self.used = 0;
+        }
+        let start = self.mappings[self.mappings.len() - 1].as_mut_ptr().wrapping_add(self.used);
+        self.used += bytes.next_multiple_of(LINE);
+        Ok(Address(start.cast()))
+    }
+}
+
+/// A pointer that the tasks of a job share. Each writes only to the part that its items name.
+#[derive(Clone, Copy)]
+pub struct Address<T>(pub *mut T);
+
+// SAFETY: it is only an address, and each use of it is `unsafe`.
+unsafe impl<T> Send for Address<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Address<T> {}
+
+impl<T> Address<T> {
+    /// The address of value `index`.
+    #[inline(always)]
+    pub fn at(&self, index: usize) -> *mut T {
+        self.0.wrapping_add(index)
+    }
+}
+
+/// Rows of f32 values, in blocks. A row is padded to whole panels of any path.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    base: Address<f32>,
+    /// From a value to the one below it.
+    pub row_stride: usize,
+    /// From a block to the next one of its row.
+    pub block_stride: usize,
+}
+
+impl Grid {
+    /// Values that either layout needs for up to `rows` rows.
+    pub fn capacity(rows: usize, width: usize) -> usize {
+        (rows | 1).saturating_mul(Self::padded(width))
+    }
+
+    /// `[row][column]`.
+    pub fn by_row(base: Address<f32>, width: usize) -> Self {
+        Self { base, row_stride: Self::padded(width), block_stride: BLOCK }
+    }
+
+    /// `[block][row][column]`, for the inputs of a matrix: any tile's rows lie at constant offsets, and threads that
+    /// write different columns share no cache line.
+    pub fn by_block(base: Address<f32>, rows: usize) -> Self {
+        Self { base, row_stride: BLOCK, block_stride: (rows | 1) * BLOCK }
+    }
+
+    /// Strides are odd numbers of cache lines, so that they spread over the cache's sets.
+    fn padded(width: usize) -> usize {
+        width.next_multiple_of(2 * BLOCK) + BLOCK
+    }
+
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> *mut f32 {
+        self.base.at(row * self.row_stride + column / BLOCK * self.block_stride + column % BLOCK)
+    }
+
+    /// The first `len` values of a row of a grid that is laid out [`by_row`](Self::by_row).
+    ///
+    /// # Safety
+    /// The grid must have them, and nothing else may use them meanwhile.
+    #[inline(always)]
+    pub unsafe fn row<'a>(self, row: usize, len: usize) -> &'a mut [f32] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), len) }
+    }
+
+    /// Sets the values of `row` from `column` on.
+    ///
+    /// # Safety
+    /// The grid must have them, and nothing else may use them meanwhile.
+    #[inline(always)]
+    pub unsafe fn write(self, row: usize, column: usize, values: &[f32]) {
+        let (blocks, _) = values.as_chunks::<BLOCK>();
+        let blocks = if column.is_multiple_of(BLOCK) { blocks } else { &[] };
+        // SAFETY: the caller's promise.
+        unsafe {
+            for (index, &block) in blocks.iter().enumerate() {
+                self.at(row, column + index * BLOCK).cast::<[f32; BLOCK]>().write(block);
+            }
+            for (index, &value) in values.iter().enumerate().skip(blocks.len() * BLOCK) {
+                self.at(row, column + index).write(value);
+            }
+        }
+    }
+}

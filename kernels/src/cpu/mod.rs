@@ -1,0 +1,172 @@
+//! The CPU back end: one generic source, compiled for each [`Isa`], that gives the bits of [`crate::reference`].
+
+mod attention;
+mod isa;
+mod kv;
+mod matmul;
+mod matrix;
+mod memory;
+mod norm;
+mod pass;
+mod plan;
+mod pool;
+mod sample;
+mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::sync::Arc;
+
+use baton_batch::Batch;
+use baton_hicache::{KvMemory, MAX_GROUPS, PerGroup};
+use baton_request::{Scored, TokenId};
+
+pub use self::isa::Isa;
+use self::kv::Cache;
+use self::matrix::Matrix;
+use self::memory::{Grid, Memory};
+use self::pass::Buffers;
+use self::pool::Pool;
+use self::vector::Vector;
+use crate::reference::sample::MAX_VOCAB;
+use crate::{Backend, BackendError, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Tensor, VectorId};
+
+/// Changes whenever the reference's bits or the inside of a KV tile do.
+const NUMERICS: &str = "cpu-1";
+/// A value's pairs fill the widest register.
+const MIN_HEAD_DIM: usize = 32;
+const MAX_HEAD_DIM: usize = 256;
+
+/// How a [`Cpu`] runs. None of it changes a bit of the results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CpuOptions {
+    /// Threads that compute, the one that calls [`Backend::step`] included.
+    pub threads: usize,
+    /// Whether a waiting thread stays awake for some microseconds. It pays only if each thread has a core to itself.
+    pub spin: bool,
+    /// `None` is the best that the machine has.
+    pub isa: Option<Isa>,
+}
+
+/// A back end that runs each step before it returns, and calls back on the calling thread.
+pub struct Cpu {
+    shape: Shape,
+    path: Path,
+    pool: Pool,
+    /// Holds the buffers and the matrices.
+    memory: Memory,
+    buffers: Buffers,
+    matrices: Vec<Matrix>,
+    vectors: Vec<Vec<f32>>,
+    caches: Vec<Cache>,
+    partials: Vec<attention::Partial>,
+    /// What the last step chose.
+    picked: Vec<TokenId>,
+}
+
+type RunPass = fn(&mut Cpu, &Batch, &dyn Fn(&mut dyn Forward), LayersDone) -> Result<Vec<Scored>, BackendError>;
+
+/// The kernels of an instruction set that this machine has.
+struct Path {
+    isa: Isa,
+    lanes: usize,
+    run: RunPass,
+}
+
+impl Path {
+    fn choose(wanted: Option<Isa>) -> Result<Self, BackendError> {
+        let available = Isa::available();
+        match available.iter().copied().rfind(|&isa| wanted.is_none_or(|wanted| wanted == isa)) {
+            Some(isa @ Isa::Portable) => Ok(Self::of::<vector::Portable>(isa)),
+            #[cfg(target_arch = "x86_64")]
+            Some(isa @ Isa::Avx2) => Ok(Self::of::<x86::Avx2>(isa)),
+            #[cfg(target_arch = "x86_64")]
+            Some(isa @ Isa::Avx512) => Ok(Self::of::<x86::Avx512>(isa)),
+            _ => {
+                let names: Vec<_> = available.iter().map(Isa::to_string).collect();
+                let (wanted, names) = (wanted.unwrap_or(Isa::Portable), names.join(" or "));
+                Err(BackendError::Unsupported(format!("this processor cannot run the {wanted} kernels; use {names}")))
+            }
+        }
+    }
+
+    fn of<V: Vector>(isa: Isa) -> Self {
+        Self { isa, lanes: V::LANES, run: pass::run::<V> }
+    }
+}
+
+impl Cpu {
+    /// Starts the threads and reserves the buffers, which take memory only as steps use them.
+    pub fn new(shape: Shape, options: CpuOptions) -> Result<Self, BackendError> {
+        check_shape(&shape)?;
+        let path = Path::choose(options.isa)?;
+        let threads = options.threads.max(1);
+        let pool = Pool::new(threads, options.spin)
+            .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))?;
+        let mut memory = Memory::default();
+        let buffers = Buffers::new(&shape, &mut memory)?;
+        let (matrices, vectors, caches, partials, picked) = Default::default();
+        Ok(Self { shape, path, pool, memory, buffers, matrices, vectors, caches, partials, picked })
+    }
+
+    fn pack(&mut self, parts: &[Tensor<'_>], is_gated: bool) -> Result<usize, BackendError> {
+        self.matrices.push(Matrix::pack(parts, is_gated, self.path.lanes, &mut self.memory, &mut self.pool)?);
+        Ok(self.matrices.len() - 1)
+    }
+}
+
+impl Backend for Cpu {
+    fn numerics(&self) -> String {
+        NUMERICS.to_owned()
+    }
+
+    fn describe(&self) -> String {
+        let threads = self.pool.threads();
+        format!("CPU ({}, {threads} thread{})", self.path.isa, if threads == 1 { "" } else { "s" })
+    }
+
+    fn load_matrix(&mut self, parts: &[Tensor<'_>]) -> Result<MatrixId, BackendError> {
+        self.pack(parts, false).map(MatrixId)
+    }
+
+    fn load_gated(&mut self, gate: Tensor<'_>, up: Tensor<'_>) -> Result<GatedId, BackendError> {
+        self.pack(&[gate, up], true).map(GatedId)
+    }
+
+    fn load_vector(&mut self, vector: Tensor<'_>) -> Result<VectorId, BackendError> {
+        self.vectors.push(matrix::widen(vector)?);
+        Ok(VectorId(self.vectors.len() - 1))
+    }
+
+    fn allocate_kv(&mut self, groups: &[Group]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
+        assert!(self.caches.is_empty() && groups.len() <= MAX_GROUPS, "there are too many layer groups");
+        let Shape { max_rows, head_dim, .. } = self.shape;
+        for group in groups {
+            let angles = Grid::by_row(self.memory.take(Grid::capacity(max_rows, head_dim))?, head_dim);
+            self.caches.push(Cache::new(group, &self.shape, angles)?);
+        }
+        Ok(self.caches.iter().map(|cache| Arc::clone(&cache.arena) as Arc<dyn KvMemory>).collect())
+    }
+
+    fn step(&mut self, batch: &Batch, model: &dyn Fn(&mut dyn Forward), progress: LayersDone, done: StepDone) {
+        let scored = (self.path.run)(self, batch, model, progress);
+        self.picked = scored.iter().flatten().map(|scored| scored.id).collect();
+        done(scored);
+    }
+}
+
+fn check_shape(shape: &Shape) -> Result<(), BackendError> {
+    let &Shape { hidden, intermediate, heads, kv_heads, head_dim, vocab, max_rows, .. } = shape;
+    let needed = if [hidden, intermediate, heads, kv_heads, vocab, max_rows].contains(&0) {
+        format!("sizes above zero, but the model has {shape:?}")
+    } else if !(MIN_HEAD_DIM..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+        format!("an even head_dim from {MIN_HEAD_DIM} to {MAX_HEAD_DIM}, but it is {head_dim}")
+    } else if !heads.is_multiple_of(kv_heads) {
+        format!("KV heads that divide the query heads, but there are {kv_heads} and {heads}")
+    } else if vocab >= MAX_VOCAB {
+        format!("a vocabulary below {MAX_VOCAB}, but it has {vocab} tokens")
+    } else {
+        return Ok(());
+    };
+    Err(BackendError::Unsupported(format!("the CPU back end needs {needed}")))
+}

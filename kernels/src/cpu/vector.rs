@@ -1,0 +1,215 @@
+//! The few vector operations that the kernels are written in, and their portable form.
+
+use std::array;
+use std::ops::{Add, Div, Mul, Sub};
+
+use half::f16;
+
+use crate::reference::{EXP2_LIMIT, EXP2_POLYNOMIAL, EXP2_ROUNDER};
+
+/// A register of f32 values. Each operation acts on every lane exactly as its scalar form does.
+pub trait Vector:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> + 'static
+{
+    /// Values in a register: 8 or 16.
+    const LANES: usize;
+    /// Rows in the largest tile. Two registers a row, and the operands, fill the register file.
+    const ROWS: usize;
+
+    /// Runs `body` as a function of its own, compiled for this instruction set. `body` must be `#[inline(always)]`, as
+    /// must all that it calls, or it is compiled for the baseline.
+    fn compiled<T>(body: impl FnOnce() -> T) -> T;
+
+    fn splat(x: f32) -> Self;
+    /// `self * factor + addend`, rounded once.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `if self > other { self } else { other }`
+    fn greater(self, other: Self) -> Self;
+    /// `if self < other { self } else { other }`
+    fn lesser(self, other: Self) -> Self;
+    /// Shifts the low bits into the exponent.
+    fn shift_to_exponent(self) -> Self;
+    /// Each lane's bits are two bf16 values: this is the low one.
+    fn low_bf16(self) -> Self;
+    /// And this is the high one.
+    fn high_bf16(self) -> Self;
+
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load(from: *const f32) -> Self;
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load_f16(from: *const u16) -> Self;
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store(self, to: *mut f32);
+
+    /// The first `LANES` of `values`.
+    #[inline(always)]
+    fn read(values: &[f32]) -> Self {
+        // SAFETY: the slice has `LANES` values.
+        unsafe { Self::load(values[..Self::LANES].as_ptr()) }
+    }
+
+    /// Sets the first `LANES` of `values`.
+    #[inline(always)]
+    fn write(self, values: &mut [f32]) {
+        // SAFETY: the slice has `LANES` values.
+        unsafe { self.store(values[..Self::LANES].as_mut_ptr()) }
+    }
+
+    /// The greatest of the lanes, none of which is NaN.
+    #[inline(always)]
+    fn greatest(self) -> f32 {
+        let mut lanes = [f32::NEG_INFINITY; 16];
+        self.write(&mut lanes);
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                lanes[lane] = if lanes[lane] > lanes[lane + half] { lanes[lane] } else { lanes[lane + half] };
+            }
+        }
+        lanes[0]
+    }
+
+    /// [`crate::reference::exp2`], for lanes that are at most [`EXP2_LIMIT`], or NaN.
+    #[inline(always)]
+    fn exp2(self) -> Self {
+        let x = self.greater(Self::splat(-EXP2_LIMIT));
+        let rounded = x + Self::splat(EXP2_ROUNDER);
+        let fraction = x - (rounded - Self::splat(EXP2_ROUNDER));
+        let mut power = Self::splat(EXP2_POLYNOMIAL[0]);
+        for &coefficient in &EXP2_POLYNOMIAL[1..] {
+            power = power.mul_add(fraction, Self::splat(coefficient));
+        }
+        power * rounded.shift_to_exponent()
+    }
+}
+
+/// Bytes of a cache line.
+pub const LINE: usize = 64;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of the baseline.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Calls `$kernel` with the run-time row count `$rows`, from 1 to `$vector::ROWS`, as the constant `$name`.
+macro_rules! with_rows {
+    ($vector:ty, $rows:expr, $name:ident => $kernel:expr) => {
+        with_rows!(@ $vector, $rows, $name, $kernel, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    (@ $vector:ty, $rows:expr, $name:ident, $kernel:expr, $($count:literal)*) => {
+        match $rows {
+            $($count => if const { $count <= <$vector>::ROWS } {
+                const $name: usize = $count;
+                $kernel
+            } else {
+                unreachable!("a tile has too many rows")
+            })*
+            _ => unreachable!("a tile has too many rows"),
+        }
+    };
+}
+pub(super) use with_rows;
+
+/// The largest [`Vector::ROWS`].
+pub const MAX_ROWS: usize = 12;
+
+/// An array that the compiler vectorizes as the target allows.
+#[derive(Clone, Copy)]
+pub struct Portable([f32; 8]);
+
+impl Portable {
+    #[inline(always)]
+    fn each(mut self, operation: impl Fn(usize, f32) -> f32) -> Self {
+        for lane in 0..Self::LANES {
+            self.0[lane] = operation(lane, self.0[lane]);
+        }
+        self
+    }
+}
+
+macro_rules! portable_operator {
+    ($($operator:ident $method:ident),*) => {$(
+        impl $operator for Portable {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                self.each(|lane, x| x.$method(other.0[lane]))
+            }
+        }
+    )*};
+}
+portable_operator!(Add add, Sub sub, Mul mul, Div div);
+
+impl Vector for Portable {
+    const LANES: usize = 8;
+    const ROWS: usize = 4;
+
+    #[inline(never)]
+    fn compiled<T>(body: impl FnOnce() -> T) -> T {
+        body()
+    }
+
+    #[inline(always)]
+    fn splat(x: f32) -> Self {
+        Self([x; 8])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self.each(|lane, x| x.mul_add(factor.0[lane], addend.0[lane]))
+    }
+
+    #[inline(always)]
+    fn greater(self, other: Self) -> Self {
+        self.each(|lane, x| if x > other.0[lane] { x } else { other.0[lane] })
+    }
+
+    #[inline(always)]
+    fn lesser(self, other: Self) -> Self {
+        self.each(|lane, x| if x < other.0[lane] { x } else { other.0[lane] })
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self) -> Self {
+        self.each(|_, x| f32::from_bits(x.to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn low_bf16(self) -> Self {
+        self.each(|_, x| f32::from_bits(x.to_bits() << 16))
+    }
+
+    #[inline(always)]
+    fn high_bf16(self) -> Self {
+        self.each(|_, x| f32::from_bits(x.to_bits() & 0xffff_0000))
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller promises that they are readable.
+        Self(unsafe { from.cast::<[f32; 8]>().read() })
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u16) -> Self {
+        // SAFETY: the caller promises that they are readable.
+        let halves = unsafe { from.cast::<[f16; 8]>().read() };
+        Self(array::from_fn(|lane| halves[lane].to_f32_const()))
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller promises that they are writable.
+        unsafe { to.cast::<[f32; 8]>().write(self.0) }
+    }
+}

@@ -1,0 +1,107 @@
+//! [`Vector`] for AVX2 and AVX-512.
+//!
+//! The methods are safe to call only because these types are named in one place, after [`super::Isa::available`].
+
+use std::arch::x86_64::*;
+use std::ops::{Add, Div, Mul, Sub};
+
+use super::vector::Vector;
+
+/// Defines methods that are one intrinsic expression each.
+macro_rules! intrinsics {
+    ($(fn $method:ident($($parameters:tt)*) = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $method($($parameters)*) -> Self {
+            // SAFETY: the machine has this instruction set, as the module says.
+            Self(unsafe { $body })
+        }
+    )*};
+}
+
+macro_rules! operators {
+    ($vector:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
+        impl $operator for $vector {
+            type Output = Self;
+            intrinsics!(fn $method(self, other: Self) = $intrinsic(self.0, other.0););
+        }
+    )*};
+}
+
+/// Defines the methods that differ only in the names of their intrinsics.
+macro_rules! unchecked_methods {
+    ($features:literal, $load:ident, $load_halves:ident, $widen:ident, $store:ident) => {
+        #[inline(always)]
+        fn compiled<T>(body: impl FnOnce() -> T) -> T {
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            fn enabled<T>(body: impl FnOnce() -> T) -> T {
+                body()
+            }
+            // SAFETY: the machine has this instruction set, as the module says.
+            unsafe { enabled(body) }
+        }
+
+        #[inline(always)]
+        unsafe fn load(from: *const f32) -> Self {
+            // SAFETY: the caller promises that they are readable.
+            Self(unsafe { $load(from) })
+        }
+
+        #[inline(always)]
+        unsafe fn load_f16(from: *const u16) -> Self {
+            // SAFETY: the caller promises that they are readable.
+            Self(unsafe { $widen($load_halves(from.cast())) })
+        }
+
+        #[inline(always)]
+        unsafe fn store(self, to: *mut f32) {
+            // SAFETY: the caller promises that they are writable.
+            unsafe { $store(to, self.0) }
+        }
+    };
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx2(__m256);
+
+operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const ROWS: usize = 6;
+
+    unchecked_methods!("avx2,fma,f16c", _mm256_loadu_ps, _mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps);
+
+    intrinsics! {
+        fn splat(x: f32) = _mm256_set1_ps(x);
+        fn mul_add(self, factor: Self, addend: Self) = _mm256_fmadd_ps(self.0, factor.0, addend.0);
+        fn greater(self, other: Self) = _mm256_max_ps(self.0, other.0);
+        fn lesser(self, other: Self) = _mm256_min_ps(self.0, other.0);
+        fn shift_to_exponent(self) = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)));
+        fn low_bf16(self) = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(self.0)));
+        fn high_bf16(self) = _mm256_and_ps(self.0, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)));
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Avx512(__m512);
+
+operators!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+
+impl Vector for Avx512 {
+    const LANES: usize = 16;
+    const ROWS: usize = 12;
+
+    unchecked_methods!("avx512f,avx2,fma,f16c", _mm512_loadu_ps, _mm256_loadu_si256, _mm512_cvtph_ps, _mm512_storeu_ps);
+
+    intrinsics! {
+        fn splat(x: f32) = _mm512_set1_ps(x);
+        fn mul_add(self, factor: Self, addend: Self) = _mm512_fmadd_ps(self.0, factor.0, addend.0);
+        fn greater(self, other: Self) = _mm512_max_ps(self.0, other.0);
+        fn lesser(self, other: Self) = _mm512_min_ps(self.0, other.0);
+        fn shift_to_exponent(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)));
+        fn low_bf16(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self.0)));
+        fn high_bf16(self) =
+            _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(!0xffff)));
+    }
+}

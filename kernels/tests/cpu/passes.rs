@@ -1,0 +1,187 @@
+//! Whole forward passes give the reference's bits, however they are run.
+
+use std::ops::Range;
+
+use baton_batch::{Batch, Choice, Chunk, Input, Pick, Stamp};
+use baton_hicache::{PageId, Tag, trailer};
+use baton_kernels::Dtype;
+use baton_kernels::reference::sample;
+use baton_request::Scored;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::model::{LAYERS, Model};
+use crate::rig::{Rig, SEQUENCES, paths};
+use crate::sampling::UNFILTERED;
+
+const SMALL: [usize; 6] = [32, 24, 3, 1, 32, 40];
+
+/// A sequence, and what the reference makes of each of its rows.
+struct Text {
+    tokens: Vec<u32>,
+    expected: Vec<Scored>,
+}
+
+fn pick(row: usize) -> Pick {
+    Pick { row: row as u32, choice: Choice::Draw(UNFILTERED), logprobs: Some(128) }
+}
+
+impl Text {
+    fn new(model: &Model, len: usize, seed: u64) -> Self {
+        let tokens = model.tokens(len, seed);
+        let logits = model.logits(&tokens);
+        assert!(logits.iter().flatten().all(|logit| logit.is_finite()));
+        let expected = logits.iter().zip(0..).map(|(logits, position)| sample::pick(logits, &pick(0), position));
+        Self { expected: expected.collect(), tokens }
+    }
+
+    /// The chunk of `rows` that picks every `stride`th position, and what it should yield.
+    fn chunk(&self, rig: &Rig, sequence: usize, rows: Range<usize>, stride: usize) -> (Chunk, Vec<Scored>) {
+        let picked = rows.clone().filter(|position| position.is_multiple_of(stride));
+        let picks = picked.clone().map(|position| pick(position - rows.start)).collect();
+        let chunk = rig.chunk(sequence, rows.start, Input::Known(self.tokens[rows].to_vec()), picks);
+        (chunk, picked.map(|position| self.expected[position].clone()).collect())
+    }
+
+    /// Runs it alone, in chunks of `sizes` in turn.
+    fn check(&self, rig: &mut Rig, sizes: impl IntoIterator<Item = usize>, case: &str) {
+        let (mut start, mut sizes) = (0, sizes.into_iter());
+        while start < self.tokens.len() {
+            let rows = start..self.tokens.len().min(start + sizes.next().unwrap_or(1));
+            let (chunk, expected) = self.chunk(rig, 0, rows.clone(), 1);
+            assert!(rig.run(vec![chunk]) == expected, "rows {rows:?} differ: {case}");
+            start = rows.end;
+        }
+    }
+}
+
+#[test]
+fn every_path_gives_the_bits_of_the_reference_for_any_shape_and_tile() {
+    let cases = [
+        ([64, 96, 9, 3, 64, 100], Dtype::Bf16),
+        ([50, 37, 2, 2, 80, 33], Dtype::F16),
+        ([17, 130, 7, 1, 32, 203], Dtype::F32),
+        ([72, 8, 4, 2, 96, 64], Dtype::Bf16),
+        ([33, 49, 1, 1, 256, 17], Dtype::F16),
+        ([24, 16, 13, 1, 34, 2], Dtype::Bf16),
+        ([20, 1500, 3, 3, 100, 5], Dtype::Bf16),
+    ];
+    for (sizes, dtype) in cases {
+        let model = Model::new(sizes, dtype, None);
+        let text = Text::new(&model, 150, 0);
+        for isa in paths() {
+            text.check(&mut Rig::new(&model, isa, 2, 16), (1..=13).chain([59]), &format!("{sizes:?} on {isa}"));
+        }
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_threads_page_size_or_chunking_with_or_without_a_window() {
+    for window in [None, Some(1), Some(21), Some(300)] {
+        let model = Model::new(SMALL, Dtype::Bf16, window);
+        let text = Text::new(&model, 530, 0);
+        let cases: [(usize, usize, &[usize]); 6] = [
+            (1, 16, &[530]),
+            (2, 16, &[250, 3, 7, 245]),
+            (3, 1, &[255, 2, 270]),
+            (2, 7, &[100, 411]),
+            (5, 24, &[511, 2, 5]),
+            (1, 512, &[257, 250]),
+        ];
+        for (isa, (threads, page, sizes)) in paths().into_iter().flat_map(|isa| cases.map(|case| (isa, case))) {
+            let case = format!("{isa}, window {window:?}, {threads} threads, pages of {page}");
+            text.check(&mut Rig::new(&model, isa, threads, page), sizes.iter().copied(), &case);
+        }
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_batch_mates_or_on_which_rows_are_picked() {
+    let model = Model::new(SMALL, Dtype::Bf16, Some(40));
+    let texts: Vec<_> = (0..SEQUENCES).map(|sequence| Text::new(&model, 280, sequence as u64)).collect();
+    for isa in paths() {
+        let (mut rig, mut rng, mut done) = (Rig::new(&model, isa, 2, 16), SmallRng::seed_from_u64(2), [0; SEQUENCES]);
+        while done.iter().any(|&done| done < 280) {
+            let (mut chunks, mut expected) = (Vec::new(), Vec::new());
+            for (sequence, done) in done.iter_mut().enumerate() {
+                let end = (*done + [0, 1, 1, 5, 90][rng.random_range(0..5)]).min(280);
+                if end > *done {
+                    let (chunk, scored) =
+                        texts[sequence].chunk(&rig, sequence, *done..end, [1, 3, 50][rng.random_range(0..3)]);
+                    chunks.push(chunk);
+                    expected.extend(scored);
+                }
+                *done = end;
+            }
+            assert!(rig.run(chunks) == expected, "{isa} at {done:?}");
+        }
+    }
+}
+
+#[test]
+fn pages_before_the_window_are_never_used() {
+    let model = Model::new(SMALL, Dtype::Bf16, Some(20));
+    let text = Text::new(&model, 80, 0);
+    for (isa, page_tokens) in paths().into_iter().flat_map(|isa| [(isa, 16), (isa, 3)]) {
+        let mut rig = Rig::new(&model, isa, 2, page_tokens);
+        for rows in [0..35, 35..36, 36..67, 67..80] {
+            let (mut chunk, expected) = text.chunk(&rig, 0, rows.clone(), 1);
+            chunk.pages[1][..(rows.start + 1).saturating_sub(20) / page_tokens].fill(PageId::SCRATCH);
+            assert!(rig.run(vec![chunk]) == expected, "{isa}, pages of {page_tokens}, rows {rows:?}");
+        }
+    }
+}
+
+#[test]
+fn more_picks_than_one_slab_of_logits_holds_are_all_made() {
+    let model = Model::new([4, 8, 1, 1, 32, 200_003], Dtype::Bf16, None);
+    let isa = *paths().last().unwrap();
+    Text::new(&model, 17, 0).check(&mut Rig::new(&model, isa, 2, 16), [17], "a large vocabulary");
+}
+
+#[test]
+fn a_sampled_input_is_the_pick_of_the_step_before() {
+    let model = Model::new(SMALL, Dtype::Bf16, None);
+    let mut rig = Rig::new(&model, *paths().last().unwrap(), 1, 16);
+    let prompts = [model.tokens(5, 1), model.tokens(5, 2)];
+    let first = rig.run([0, 1].map(|at| rig.chunk(at, 0, Input::Known(prompts[at].clone()), vec![pick(4)])).into());
+    assert_ne!(first[0].id, first[1].id);
+    let second = rig.run([1, 0].map(|at| rig.chunk(at, 5, Input::SampledBy { pick: at as u32 }, vec![pick(0)])).into());
+    for (at, scored) in [1, 0].into_iter().zip(second) {
+        let logits = model.logits(&[&prompts[at][..], &[first[at].id]].concat());
+        assert_eq!(scored, sample::pick(&logits[5], &pick(0), 5));
+    }
+}
+
+#[test]
+fn stamped_pages_check_out_hold_zeros_past_their_rows_and_are_the_same_on_every_path() {
+    let model = Model::new([32, 24, 4, 2, 32, 40], Dtype::Bf16, None);
+    let text = Text::new(&model, 30, 0);
+    let stamped = |isa| {
+        let mut rig = Rig::new(&model, isa, 2, 16);
+        let stamps = [(0, 16), (1, 5)].map(|(index, rows)| Stamp {
+            pages: rig.page(0, index),
+            rows,
+            tag: Tag([rows as u8; 16]),
+        });
+        let (chunk, _) = text.chunk(&rig, 0, 0..21, 100);
+        rig.step(&Batch { chunks: vec![chunk], stamps: stamps[..1].to_vec() }).unwrap();
+        assert_eq!(rig.step(&Batch { chunks: Vec::new(), stamps: stamps[1..].to_vec() }), Ok(Vec::new()));
+        assert_eq!(rig.progress, [1, 2]);
+        let mut pages = Vec::new();
+        for (stamp, group) in stamps.iter().flat_map(|stamp| (0..LAYERS).map(move |group| (stamp, group))) {
+            let (layout, page) = (rig.arenas[group].layout(), rig.bytes(group, stamp.pages[group]));
+            assert_eq!(trailer::check(layout, stamp.tag, 0, &page), Ok(()));
+            for tile in page.chunks(layout.tile_bytes()) {
+                let zeros = tile[..layout.body_bytes()].chunks(2).filter(|value| value == &[0, 0]).count();
+                assert_eq!(zeros, 2 * (16 - stamp.rows as usize) * layout.head_dim);
+            }
+            pages.push(page);
+        }
+        let (chunk, expected) = text.chunk(&rig, 0, 21..30, 1);
+        assert!(rig.run(vec![chunk]) == expected, "stamping spoiled a row on {isa}");
+        pages
+    };
+    let pages: Vec<_> = paths().into_iter().map(stamped).collect();
+    assert!(pages.iter().all(|other| *other == pages[0]));
+}

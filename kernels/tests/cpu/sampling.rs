@@ -1,0 +1,137 @@
+//! The sampler's definition does what its settings say, and the back end follows it on any logits.
+
+use baton_batch::{Choice, Draw, Input, Nudge, Pick};
+use baton_kernels::Dtype;
+use baton_kernels::reference::sample;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use crate::model::{Model, Weights};
+use crate::rig::{Rig, paths};
+
+pub const UNFILTERED: Draw =
+    Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 7, sample: 0, nudges: Vec::new() };
+const ODDS: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
+const BAN: f32 = f32::NEG_INFINITY;
+
+fn drawn(logits: &[f32], draw: Draw, position: u32) -> usize {
+    sample::pick(logits, &Pick { row: 0, choice: Choice::Draw(draw), logprobs: None }, position).id as usize
+}
+
+/// `draw` makes 10,000 draws in the proportions of `expected`, to within four standard deviations.
+#[track_caller]
+fn assert_odds(expected: [f32; 5], draw: impl Fn(u32) -> usize) {
+    let mut counts = [0.0_f32; 5];
+    (0..10_000).for_each(|index| counts[draw(index)] += 1.0);
+    for (count, weight) in counts.into_iter().zip(expected) {
+        let odds = weight / expected.iter().sum::<f32>();
+        assert!((count - 1e4 * odds).abs() <= 4.0 * (1e4 * odds * (1.0 - odds)).sqrt(), "{counts:?} for {expected:?}");
+    }
+}
+
+#[test]
+fn draws_follow_the_softmax_across_positions_seeds_and_samples() {
+    let logits = ODDS.map(f32::ln);
+    assert_odds(ODDS, |position| drawn(&logits, UNFILTERED, position));
+    assert_odds(ODDS, |seed| drawn(&logits, Draw { seed: seed.into(), ..UNFILTERED }, 0));
+    assert_odds(ODDS, |sample| drawn(&logits, Draw { sample, ..UNFILTERED }, 0));
+}
+
+#[test]
+fn filters_apply_in_order_and_keep_what_they_say() {
+    let nudge = |token, penalty, add| vec![Nudge { token, penalty, add }];
+    let cases = [
+        (Draw { temperature: 0.5, ..UNFILTERED }, ODDS.map(|odds| odds * odds)),
+        (Draw { temperature: 1e-30, ..UNFILTERED }, [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (Draw { temperature: 1e30, nudges: nudge(1, 1.0, BAN), ..UNFILTERED }, [1.0, 0.0, 1.0, 1.0, 1.0]),
+        (Draw { top_k: 3, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.15]),
+        (Draw { top_p: 0.8, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.15]),
+        (Draw { top_k: 3, top_p: 0.8, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+        (Draw { top_p: 1e-9, ..UNFILTERED }, [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (Draw { min_p: 0.2, ..UNFILTERED }, [0.1, 0.4, 0.0, 0.3, 0.15]),
+        (Draw { nudges: nudge(1, 2.0, 0.0), ..UNFILTERED }, [0.1, 0.16, 0.05, 0.3, 0.15]),
+    ];
+    for (draw, expected) in cases {
+        assert_odds(expected, |position| drawn(&ODDS.map(f32::ln), draw.clone(), position));
+    }
+}
+
+#[test]
+fn ties_go_to_the_lowest_id() {
+    let logits = [-1.0, -0.0, 0.0, f32::NAN, 0.0];
+    assert_eq!(drawn(&logits, Draw { temperature: 0.0, ..UNFILTERED }, 0), 1);
+    assert_odds([0.0, 1.0, 1.0, 0.0, 0.0], |position| drawn(&logits, Draw { top_k: 2, ..UNFILTERED }, position));
+}
+
+#[test]
+fn logprobs_ignore_the_settings_of_the_draw() {
+    let draw =
+        Draw { temperature: 0.3, top_k: 1, nudges: vec![Nudge { token: 2, penalty: 1.0, add: 50.0 }], ..UNFILTERED };
+    let score = |choice| sample::pick(&ODDS.map(f32::ln), &Pick { row: 0, choice, logprobs: Some(2) }, 0);
+    assert_eq!(score(Choice::Draw(draw)), score(Choice::Given(2)));
+}
+
+fn random_pick(rng: &mut SmallRng, vocab: u32) -> Pick {
+    let nudged = *[0.0, 0.0, 0.01, 1.0].choose(rng).unwrap();
+    let add = *[BAN, 3.0, -100.0].choose(rng).unwrap();
+    let draw = Draw {
+        temperature: *[0.0, 1e-45, 1e-30, 0.7, 1.0, 1.0, 4.0, 1e30, f32::MAX].choose(rng).unwrap(),
+        top_k: *[0, 0, 0, 1, 5, 40, vocab, u32::MAX].choose(rng).unwrap(),
+        top_p: *[1.0, 1.0, 1e-9, 0.5, 0.9, 0.999_999].choose(rng).unwrap(),
+        min_p: *[0.0, 0.0, 0.05, 1.0].choose(rng).unwrap(),
+        seed: rng.random(),
+        sample: rng.random(),
+        nudges: (0..vocab)
+            .filter(|_| rng.random_bool(nudged))
+            .map(|token| Nudge { token, penalty: 1.3, add })
+            .collect(),
+    };
+    let choice = if rng.random_bool(0.1) { Choice::Given(rng.random_range(0..vocab)) } else { Choice::Draw(draw) };
+    Pick { row: 0, choice, logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
+}
+
+#[test]
+fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
+    const VOCAB: u32 = 1003;
+    let tables: [fn(&mut SmallRng) -> f32; 6] = [
+        |rng| rng.random_range(-0.1..0.1),
+        |rng| rng.random_range(-8.0..8.0),
+        |rng| f32::from(rng.random_range(-1_i8..=1)),
+        |rng| *[f32::NAN, BAN, f32::INFINITY, f32::MAX, 1.0, -2.0].choose(rng).unwrap(),
+        |_| 0.0,
+        |_| f32::NAN,
+    ];
+    let mut rng = SmallRng::seed_from_u64(3);
+    for table in tables {
+        // The table is also the head, so it shapes the logits. Token 0 is the input, and is kept ordinary.
+        let (mut model, mut ordinary) =
+            (Model::new([2, 8, 1, 1, 32, VOCAB as usize], Dtype::Bf16, None), [1.0, -0.5].into_iter());
+        model.table =
+            Weights::new(Dtype::Bf16, VOCAB as usize, 2, || ordinary.next().unwrap_or_else(|| table(&mut rng)));
+        let logits = &model.logits(&[0])[0];
+        let picks: Vec<_> = (0..300).map(|_| random_pick(&mut rng, VOCAB)).collect();
+        let expected: Vec<_> = picks.iter().map(|pick| sample::pick(logits, pick, 0)).collect();
+        for scored in &expected {
+            assert!(scored.id < VOCAB && scored.logprob.is_none_or(f32::is_finite));
+            assert!(scored.top.iter().all(|top| top.id < VOCAB && top.logprob.is_finite()));
+        }
+        for isa in paths() {
+            let mut rig = Rig::new(&model, isa, 2, 16);
+            let found = rig.run(vec![rig.chunk(0, 0, Input::Known(vec![0]), picks.clone())]);
+            assert_eq!(found.len(), picks.len());
+            for ((found, expected), pick) in found.iter().zip(&expected).zip(&picks) {
+                assert_eq!(found, expected, "{isa}, {pick:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_with_no_usable_logit_gives_the_first_token_and_finite_logprobs() {
+    for logit in [f32::NAN, BAN] {
+        let scored =
+            sample::pick(&[logit; 3], &Pick { row: 0, choice: Choice::Draw(UNFILTERED), logprobs: Some(1) }, 0);
+        assert_eq!((scored.id, scored.logprob, scored.top[0].logprob), (0, Some(f32::MIN), f32::MIN));
+    }
+}
