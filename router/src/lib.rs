@@ -1,80 +1,81 @@
 //! Chooses workers for each request and watches their health.
+//!
+//! - A request goes to one decode worker, with the address of a prefill worker of the same format if there is one.
+//! - All requests are tokenized one way, so a decode worker with another tokenizer gets none.
+//! - Load is counted only by guards, so no way of leaving can skew it.
+
+mod cluster;
+mod config;
+mod dispatch;
+mod policy;
+mod roster;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use baton_request::{Failure, ModelCard, Request};
-use baton_server::{ClusterStatus, Generation, Placement, Service, async_trait};
+use baton_server::{ClusterStatus, Generation, LinkError, Placement, Service, async_trait};
+use futures_util::future::join_all;
 pub use reqwest::Url;
+use tokio::task::JoinSet;
 
-/// The cluster that a router serves.
-#[derive(Clone)]
-pub struct RouterConfig {
-    /// Prefill workers. With none, decode workers compute their own prompts.
-    pub prefill: Vec<Url>,
-    /// Decode workers: at least one.
-    pub decode: Vec<Url>,
-    /// What the workers were given as [`baton_server::Options::link_token`].
-    pub link_token: String,
-    /// How often a healthy worker is asked for its status.
-    pub poll_interval: Duration,
-    /// How long a worker has to accept a connection or to give its status.
-    pub deadline: Duration,
-}
-
-impl Default for RouterConfig {
-    fn default() -> Self {
-        Self {
-            prefill: Vec::new(),
-            decode: Vec::new(),
-            link_token: String::new(),
-            poll_interval: Duration::from_secs(1),
-            deadline: Duration::from_secs(2),
-        }
-    }
-}
-
-/// A [`RouterConfig`] that cannot work.
-#[derive(Debug, thiserror::Error)]
-pub enum ConfigError {
-    /// Nothing could generate.
-    #[error("a router needs at least one --decode URL")]
-    NoDecodeWorker,
-}
+use crate::cluster::Cluster;
+pub use crate::config::{ConfigError, RouterConfig};
 
 /// The cluster as one [`Service`].
-pub struct Router {}
+pub struct Router {
+    cluster: Arc<Cluster>,
+    /// Dropping it ends them.
+    _watchers: JoinSet<()>,
+}
 
 impl Router {
     /// Starts watching the workers, on the current tokio runtime, until the router is dropped.
-    pub fn new(_config: RouterConfig) -> Result<Self, ConfigError> {
-        Ok(Self {})
+    pub fn new(config: RouterConfig) -> Result<Self, ConfigError> {
+        let cluster = Arc::new(Cluster::new(&config)?);
+        let watch = |index| Arc::clone(&cluster).watch(index, config.poll_interval);
+        Ok(Self { _watchers: (0..cluster.workers.len()).map(watch).collect(), cluster })
     }
 
     /// Waits until requests can be served and every configured worker is healthy.
-    pub async fn all_healthy(&self) {}
+    pub async fn all_healthy(&self) {
+        self.cluster.until(|roster| roster.health().is_ok() && roster.workers().iter().all(|w| w.healthy)).await;
+    }
 }
 
 #[async_trait]
 impl Service for Router {
     fn card(&self) -> Option<Arc<ModelCard>> {
-        None
+        self.cluster.roster().card()
     }
 
-    async fn generate(&self, _: Request, _: Placement) -> Result<Generation, Failure> {
-        Err(Failure::Unavailable("no worker has answered".into()))
+    async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
+        dispatch::generate(Arc::clone(&self.cluster), request, placement.beside).await
     }
 
     async fn status(&self) -> ClusterStatus {
-        ClusterStatus::default()
+        join_all((0..self.cluster.workers.len()).map(|index| self.cluster.refresh(index))).await;
+        let mut workers = self.cluster.roster().workers().to_vec();
+        for (status, worker) in workers.iter_mut().zip(&self.cluster.workers) {
+            status.load = Some(worker.load());
+        }
+        ClusterStatus { workers }
     }
 
     async fn health(&self) -> Result<(), Failure> {
-        Err(Failure::Unavailable("no worker has answered".into()))
+        self.cluster.roster().health()
     }
 
     async fn flush_cache(&self) -> Result<(), Failure> {
-        self.health().await
+        let flushes = self.cluster.workers.iter().map(|worker| async {
+            worker.link.flush_cache().await.map_err(|error| {
+                let message = format!("{} was not flushed: {error}", worker.link.url());
+                match error {
+                    LinkError::Refused(Failure::Invalid { field, .. }) => Failure::Invalid { field, message },
+                    _ => Failure::Unavailable(message),
+                }
+            })
+        });
+        join_all(flushes).await.into_iter().collect()
     }
 
     fn is_worker(&self) -> bool {

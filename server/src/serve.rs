@@ -1,11 +1,29 @@
-//! The listener and its routes.
+//! The listener, and the routes that do not generate.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::routing::get;
+use axum::extract::State;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::IntoResponse;
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use futures_util::FutureExt;
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 
-use crate::{Service, telemetry};
+use crate::api::{Chat, Completions, Dialect, Native, generate};
+use crate::error::ApiError;
+use crate::fields::shorten;
+use crate::model::{self, ModelSlot};
+use crate::{ClusterStatus, Service, link, telemetry};
+
+/// Bodies that are tokenized, or replies that are written, on other threads at once. It bounds their memory.
+const LONG_JOBS: usize = 4;
+/// How long replies in progress have to end after shutdown.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// How to serve.
 #[derive(Clone, Default)]
@@ -14,18 +32,90 @@ pub struct Options {
     pub link_token: String,
 }
 
-/// Serves HTTP until `shutdown` completes.
+/// What handlers share.
+pub(crate) struct Edge {
+    pub service: Arc<dyn Service>,
+    pub model: ModelSlot,
+    pub long_jobs: Arc<Semaphore>,
+}
+
+/// Serves HTTP until `shutdown` completes, and then for at most a second while replies in progress end.
 pub async fn serve(
     listener: TcpListener,
     service: Arc<dyn Service>,
-    _options: Options,
+    options: Options,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> std::io::Result<()> {
-    let routes = axum::Router::new()
-        .route("/status", get(|| async move { axum::Json(service.status().await) }))
-        .route("/metrics", get(|| async { telemetry::render() }));
+    let listener = listener.tap_io(|connection| {
+        if let Err(error) = connection.set_nodelay(true) {
+            tracing::debug!(%error, "cannot set TCP_NODELAY");
+        }
+    });
+    let shutdown = shutdown.shared();
     tokio::select! {
-        result = axum::serve(listener, routes).with_graceful_shutdown(shutdown) => result,
+        result = axum::serve(listener, routes(service, &options)).with_graceful_shutdown(shutdown.clone()) => result,
+        () = shutdown.then(|()| tokio::time::sleep(GRACE)) => Ok(()),
         never = telemetry::keep_up() => never,
     }
+}
+
+fn routes(service: Arc<dyn Service>, options: &Options) -> Router {
+    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &options.link_token));
+    let edge = Edge { service, model: ModelSlot::default(), long_jobs: Arc::new(Semaphore::new(LONG_JOBS)) };
+    Router::new()
+        .route(Chat::ROUTE, post(generate::<Chat>))
+        .route(Completions::ROUTE, post(generate::<Completions>))
+        .route(Native::ROUTE, post(generate::<Native>).put(generate::<Native>))
+        .route("/v1/models", get(models))
+        .route("/health", get(health))
+        .route("/flush_cache", get(flush_cache).post(flush_cache))
+        .route("/metrics", get(metrics))
+        .route("/status", get(status))
+        .with_state(Arc::new(edge))
+        .merge(link.unwrap_or_default())
+        .method_not_allowed_fallback(wrong_method)
+        .fallback(no_route)
+}
+
+async fn models(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*edge.service).await?;
+    let model = json!({
+        "id": card.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "baton",
+        "root": card.name,
+        "max_model_len": card.context_length,
+    });
+    Ok(Json(json!({"object": "list", "data": [model]})))
+}
+
+/// Loads the tokenizer too: without it nothing can be served, and whoever waited for health expects no more delay.
+async fn health(State(edge): State<Arc<Edge>>) -> Result<(), ApiError> {
+    let checks = async {
+        edge.service.health().await?;
+        edge.model.get(&*edge.service).await.map(drop)
+    };
+    checks.await.map_err(|failure| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, failure.to_string()))
+}
+
+async fn flush_cache(State(edge): State<Arc<Edge>>) -> Result<&'static str, ApiError> {
+    edge.service.flush_cache().await?;
+    Ok("Cache flushed.\n")
+}
+
+async fn metrics() -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], telemetry::render())
+}
+
+async fn status(State(edge): State<Arc<Edge>>) -> Json<ClusterStatus> {
+    Json(edge.service.status().await)
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+}
+
+async fn no_route(uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", shorten(uri.path())))
 }

@@ -1,0 +1,77 @@
+//! What a router is given.
+
+use std::time::Duration;
+
+use baton_server::{Link, Role};
+use reqwest::Url;
+
+/// The cluster that a router serves.
+#[derive(Clone)]
+pub struct RouterConfig {
+    /// Prefill workers. With none, decode workers compute their own prompts.
+    pub prefill: Vec<Url>,
+    /// Decode workers: at least one.
+    pub decode: Vec<Url>,
+    /// What the workers were given as [`baton_server::Options::link_token`].
+    pub link_token: String,
+    /// How often a healthy worker is asked for its status.
+    pub poll_interval: Duration,
+    /// How long a worker has to accept a connection or to give its status.
+    pub deadline: Duration,
+}
+
+impl Default for RouterConfig {
+    fn default() -> Self {
+        Self {
+            prefill: Vec::new(),
+            decode: Vec::new(),
+            link_token: String::new(),
+            poll_interval: Duration::from_secs(1),
+            deadline: Duration::from_secs(3),
+        }
+    }
+}
+
+/// A [`RouterConfig`] that cannot work.
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    /// Nothing could generate.
+    #[error("a router needs at least one --decode URL")]
+    NoDecodeWorker,
+    /// One worker's URL is at fault.
+    #[error("--{role} {url}: {why}")]
+    Worker {
+        /// The list that it is in.
+        role: Role,
+        /// The URL, without any password.
+        url: String,
+        /// What is wrong with it.
+        why: String,
+    },
+}
+
+impl RouterConfig {
+    /// A link to each worker, prefill workers first.
+    pub(crate) fn links(&self) -> Result<Vec<(Role, Link)>, ConfigError> {
+        if self.decode.is_empty() {
+            return Err(ConfigError::NoDecodeWorker);
+        }
+        let prefill = self.prefill.iter().map(|url| (Role::Prefill, url));
+        let mut links: Vec<(Role, Link)> = Vec::new();
+        for (role, url) in prefill.chain(self.decode.iter().map(|url| (Role::Decode, url))) {
+            let mut shown = url.clone();
+            shown.set_password(None).ok();
+            let refuse = |why: &str| ConfigError::Worker { role, url: shown.to_string(), why: why.to_owned() };
+            let extras = url.password().or(url.query()).or(url.fragment()).is_some() || !url.username().is_empty();
+            if url.scheme() != "http" || extras {
+                return Err(refuse("a worker's URL has the form http://HOST:PORT"));
+            }
+            let link = Link::new(url, &self.link_token, self.deadline).map_err(|error| refuse(&error.to_string()))?;
+            if links.iter().any(|(_, other)| other.url() == link.url()) {
+                return Err(refuse("this worker is given twice"));
+            }
+            links.push((role, link));
+        }
+        Ok(links)
+    }
+}

@@ -1,0 +1,140 @@
+//! The routes that generate. They differ only in their JSON, which is a [`Dialect`].
+
+mod chat;
+mod completions;
+mod native;
+mod openai;
+mod params;
+mod sse;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use axum::response::{IntoResponse, Response};
+use baton_request::Failure;
+use serde::Serialize;
+
+pub(crate) use self::chat::Chat;
+pub(crate) use self::completions::Completions;
+pub(crate) use self::native::Native;
+use crate::body;
+use crate::choice::{Choice, Mark, Prompt};
+use crate::error::ApiError;
+use crate::fields::Fields;
+use crate::model::Model;
+use crate::reply::Reply;
+use crate::serve::Edge;
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_ID_BYTES: usize = 128;
+/// A body up to this size is read, and a reply with up to this many tokens and alternatives is written, on the
+/// runtime's own thread: that takes about as long as waking another.
+const INLINE_SIZE: usize = 1024;
+
+/// One route's way to write requests and replies. A value holds what a request said about its reply.
+pub(crate) trait Dialect: Sized + Send + 'static {
+    const ROUTE: &'static str;
+    /// Whether each event repeats all before it, so that only the latest need be sent.
+    const CUMULATIVE: bool = false;
+
+    fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure>;
+
+    /// This route's name for a field of a [`baton_request::Request`], if it has its own.
+    fn rename(field: &str) -> Option<&'static str>;
+
+    /// The event that brings a client from `sent` up to date with `choice`.
+    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Mark) -> impl Serialize;
+
+    /// An event that follows those of all the choices.
+    fn last_event(&self, choices: &[Choice]) -> Option<impl Serialize>;
+
+    fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize;
+}
+
+pub(crate) async fn generate<D: Dialect>(State(edge): State<Arc<Edge>>, headers: HeaderMap, body: Body) -> Response {
+    let arrived = Instant::now();
+    let id = request_id(&headers);
+    let mut response = respond::<D>(&edge, id.clone(), body).await.unwrap_or_else(IntoResponse::into_response);
+    let status = response.status().as_u16();
+    tracing::debug!(id, route = D::ROUTE, status, "answered");
+    metrics::counter!("baton_http_requests_total", "route" => D::ROUTE, "status" => status.to_string()).increment(1);
+    metrics::histogram!("baton_http_response_seconds", "route" => D::ROUTE).record(arrived.elapsed());
+    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));
+    response
+}
+
+async fn respond<D: Dialect>(edge: &Edge, id: String, body: Body) -> Result<Response, ApiError> {
+    let body = body::read(body).await?;
+    let model = edge.model.get(&*edge.service).await?;
+    let reader = Arc::clone(&model);
+    let (dialect, prompts, stream) =
+        compute(edge, body.len(), move || read::<D>(&body, &reader, &id)).await?.map_err(refusal::<D>)?;
+    let mut reply = Reply::start(Arc::clone(&edge.service), model, prompts).await.map_err(refusal::<D>)?;
+    if stream {
+        let moved = reply.advance().await.map_err(refusal::<D>)?;
+        return Ok(sse::respond(dialect, reply, moved));
+    }
+    while reply.advance().await.map_err(refusal::<D>)?.is_some() {}
+    let scores = reply.choices.iter().flat_map(|choice| choice.tokens.iter().chain(&choice.started.prompt_scores));
+    let size = scores.map(|scored| 1 + scored.top.len()).sum();
+    Ok(compute(edge, size, move || Json(dialect.whole(&reply.model, &reply.choices)).into_response()).await?)
+}
+
+fn read<D: Dialect>(body: &[u8], model: &Model, id: &str) -> Result<(D, Vec<Prompt>, bool), Failure> {
+    let mut fields = Fields::of_body(body)?;
+    let stream = fields.flag("stream")?;
+    let (dialect, prompts) = D::read(&mut fields, model, id)?;
+    params::check_totals(&prompts, &model.card)?;
+    Ok((dialect, prompts, stream))
+}
+
+/// Runs `work` where it cannot hold up other clients' streams.
+async fn compute<T: Send + 'static>(
+    edge: &Edge,
+    size: usize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Failure> {
+    if size <= INLINE_SIZE {
+        return Ok(work());
+    }
+    let permit = Arc::clone(&edge.long_jobs).acquire_owned().await;
+    let job = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        work()
+    });
+    job.await.map_err(|error| Failure::Unavailable(error.to_string()))
+}
+
+fn refusal<D: Dialect>(mut failure: Failure) -> ApiError {
+    if let Failure::Invalid { field, .. } = &mut failure
+        && let Some(name) = D::rename(field)
+    {
+        name.clone_into(field);
+    }
+    failure.into()
+}
+
+fn request_id(headers: &HeaderMap) -> String {
+    match headers.get(REQUEST_ID).and_then(|value| value.to_str().ok()) {
+        Some(id) if is_valid_id(id) => id.to_owned(),
+        _ => format!("{:016x}{:016x}", random(), random()),
+    }
+}
+
+/// An id goes into headers and logs as it is.
+fn is_valid_id(id: &str) -> bool {
+    (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+fn random() -> u64 {
+    getrandom::u64().expect("the system has a source of randomness")
+}
+
+/// A logprob is printed as the f64 of the same value, so that a reader gets its bits back at either width.
+fn widen(logprob: f32) -> f64 {
+    logprob.into()
+}

@@ -1,0 +1,233 @@
+//! `/generate`, in SGLang's shapes.
+
+use std::borrow::Cow;
+use std::time::Instant;
+
+use baton_request::{CachedTokens, Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::params::{Input, MAX_CHOICES, Names, Params, UNSUPPORTED, check_choices, namespace};
+use super::{Dialect, MAX_ID_BYTES, is_valid_id, widen};
+use crate::choice::{Choice, Ending, Mark, Prompt};
+use crate::fields::Fields;
+use crate::model::Model;
+use crate::text::Vocabulary;
+
+const NAMES: Names =
+    Names { max_tokens: &["max_new_tokens"], min_tokens: "min_new_tokens", default_max_tokens: Some(128) };
+
+pub(crate) struct Native {
+    /// Whether the reply is a list, and events carry an index.
+    many: bool,
+    /// Whether logprobs carry their tokens' text.
+    with_text: bool,
+    /// By prompt: the first position in `input_token_logprobs`.
+    score_from: Vec<Option<u32>>,
+    arrived: Instant,
+}
+
+impl Dialect for Native {
+    const ROUTE: &'static str = "/generate";
+    const CUMULATIVE: bool = true;
+
+    fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
+        let arrived = Instant::now();
+        fields.refuse(UNSUPPORTED)?;
+        fields.refuse(&["audio_data", "image_data", "input_embeds", "token_ids_logprob", "video_data"])?;
+        let with_text = fields.flag("return_text_in_logprobs")?;
+        let name = match (fields.peek("text"), fields.peek("input_ids")) {
+            (Some(_), None) => "text",
+            (None, Some(_)) => "input_ids",
+            _ => return Err(Failure::invalid("text", "give either text or input_ids")),
+        };
+        let (inputs, batch) = Input::read(fields, name)?;
+        let params = read_params(fields, model, inputs.len())?;
+        let choices = params.iter().map(|params| params.samples as usize).sum();
+        check_choices(choices)?;
+        let ids: Vec<Option<String>> = each(fields, "rid", inputs.len())?;
+        if !ids.iter().flatten().all(|id| is_valid_id(id)) {
+            return Err(Failure::invalid("rid", format!("rid must be 1 to {MAX_ID_BYTES} visible ASCII characters")));
+        }
+        let prompts = inputs.iter().zip(&params).zip(&ids).map(|((input, params), rid)| {
+            params.prompt(rid.as_deref().unwrap_or(id), input.tokens(model)?, &model.card)
+        });
+        let prompts = prompts.collect::<Result<_, _>>().map_err(|failure| match failure {
+            Failure::Invalid { field, message } if field == "prompt" => Failure::invalid(name, message),
+            other => other,
+        })?;
+        let score_from = params.iter().map(|params| params.score_from).collect();
+        Ok((Self { many: batch || choices > 1, with_text, score_from, arrived }, prompts))
+    }
+
+    fn rename(field: &str) -> Option<&'static str> {
+        match field {
+            "max_tokens" => Some("max_new_tokens"),
+            "min_tokens" => Some("min_new_tokens"),
+            "top_logprobs" => Some("top_logprobs_num"),
+            _ => None,
+        }
+    }
+
+    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, _: Mark) -> impl Serialize {
+        Output { index: self.many.then_some(choice.index), ..self.view(&model.vocabulary, choice) }
+    }
+
+    fn last_event(&self, _: &[Choice]) -> Option<impl Serialize> {
+        None::<()>
+    }
+
+    fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
+        match choices {
+            [only] if !self.many => Whole::One(Box::new(self.view(&model.vocabulary, only))),
+            _ => Whole::Many(choices.iter().map(|choice| self.view(&model.vocabulary, choice)).collect()),
+        }
+    }
+}
+
+/// A field that is one value for the whole batch, or a list with one for each prompt.
+fn each<'a, T>(fields: &mut Fields<'a>, name: &str, prompts: usize) -> Result<Vec<Option<T>>, Failure>
+where
+    T: Deserialize<'a> + Clone,
+{
+    let is_list = fields.peek(name).is_some_and(|json| json.starts_with('['));
+    let mut values: Vec<Option<T>> = fields.list(name, MAX_CHOICES)?;
+    if !is_list {
+        return Ok(vec![values.pop().flatten(); prompts]);
+    }
+    if values.len() != prompts {
+        return Err(Failure::invalid(name, format!("{name} has {} items for {prompts} prompts", values.len())));
+    }
+    Ok(values)
+}
+
+/// One for each prompt.
+fn read_params(fields: &mut Fields, model: &Model, prompts: usize) -> Result<Vec<Params>, Failure> {
+    let mut all: Vec<Params> = Vec::new();
+    let shared = !fields.peek("sampling_params").is_some_and(|json| json.starts_with('['));
+    for raw in each::<&RawValue>(fields, "sampling_params", prompts)? {
+        all.push(match all.first() {
+            Some(first) if shared => first.clone(),
+            _ => read_sampling_params(raw.unwrap_or(RawValue::NULL), model)?,
+        });
+    }
+    let (mut salts, mut keys) = (each(fields, "cache_salt", prompts)?, each(fields, "extra_key", prompts)?);
+    let wanted: Vec<Option<bool>> = each(fields, "return_logprob", prompts)?;
+    let tops: Vec<Option<u32>> = each(fields, "top_logprobs_num", prompts)?;
+    let starts: Vec<Option<i32>> = each(fields, "logprob_start_len", prompts)?;
+    for (i, params) in all.iter_mut().enumerate() {
+        let (top, start) = (tops[i].unwrap_or(0), starts[i].unwrap_or(-1));
+        if top > MAX_TOP_LOGPROBS {
+            let message = format!("top_logprobs_num must be at most {MAX_TOP_LOGPROBS}, but it is {top}");
+            return Err(Failure::invalid("top_logprobs_num", message));
+        }
+        if start < -1 {
+            let message = format!("logprob_start_len must be -1 or more, but it is {start}");
+            return Err(Failure::invalid("logprob_start_len", message));
+        }
+        params.namespace = namespace(salts[i].take(), keys[i].take())?;
+        params.logprobs = (wanted[i] == Some(true)).then_some(top);
+        params.score_from = u32::try_from(start).ok();
+    }
+    Ok(all)
+}
+
+fn read_sampling_params(raw: &RawValue, model: &Model) -> Result<Params, Failure> {
+    let mut fields = Fields::of_value("sampling_params", raw)?;
+    let params = Params::read(&mut fields, &NAMES, &model.card)?;
+    // SGLang's clients send these, and neither changes the tokens.
+    fields.flag("spaces_between_special_tokens")?;
+    fields.integer("stream_interval", 0..=u32::MAX)?;
+    fields.refuse_unknown("sampling_params")?;
+    Ok(params)
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Whole<'a> {
+    One(Box<Output<'a>>),
+    Many(Vec<Output<'a>>),
+}
+
+#[derive(Serialize)]
+struct Output<'a> {
+    text: &'a str,
+    output_ids: Vec<TokenId>,
+    meta_info: MetaInfo<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct MetaInfo<'a> {
+    id: &'a str,
+    finish_reason: Option<Value>,
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    cached_tokens: u32,
+    cached_tokens_details: CachedTokens,
+    transferred_tokens: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    handoff_fallback: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    e2e_latency: Option<f64>,
+    #[serde(flatten)]
+    logprobs: Option<Logprobs<'a>>,
+}
+
+/// `[logprob, token id, text]`.
+type Triple<'a> = (Option<f64>, TokenId, Option<Cow<'a, str>>);
+
+#[derive(Serialize)]
+struct Logprobs<'a> {
+    input_token_logprobs: Vec<Triple<'a>>,
+    output_token_logprobs: Vec<Triple<'a>>,
+    output_token_logprobs_length: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_top_logprobs: Option<Vec<Option<Vec<Triple<'a>>>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output_top_logprobs: Option<Vec<Vec<Triple<'a>>>>,
+}
+
+impl Native {
+    fn view<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice) -> Output<'a> {
+        let (request, started) = (&choice.prompt.request, &choice.started);
+        let finish_reason = choice.ending.as_ref().map(|ending| match ending {
+            Ending::StopToken(id) => json!({"type": "stop", "matched": id}),
+            Ending::StopString(text) => json!({"type": "stop", "matched": text}),
+            Ending::Length => json!({"type": "length", "length": choice.tokens.len()}),
+        });
+        let meta_info = MetaInfo {
+            id: &request.id,
+            e2e_latency: finish_reason.is_some().then(|| self.arrived.elapsed().as_secs_f64()),
+            finish_reason,
+            prompt_tokens: request.prompt.len(),
+            completion_tokens: choice.tokens.len(),
+            cached_tokens: started.cached.total(),
+            cached_tokens_details: started.cached,
+            transferred_tokens: started.transferred_tokens,
+            handoff_fallback: started.fallback.as_deref(),
+            logprobs: request.logprobs.map(|top| self.logprobs(vocabulary, choice, top > 0)),
+        };
+        let output_ids = choice.tokens.iter().map(|token| token.id).collect();
+        Output { text: choice.text(), output_ids, meta_info, index: None }
+    }
+
+    fn logprobs<'a>(&self, vocabulary: &'a Vocabulary, choice: &Choice, with_top: bool) -> Logprobs<'a> {
+        let triple = |id, logprob: Option<f32>| (logprob.map(widen), id, self.with_text.then(|| vocabulary.text(id)));
+        let own = |token: &Scored| triple(token.id, token.logprob);
+        let top = |token: &Scored| token.top.iter().map(|other| triple(other.id, Some(other.logprob))).collect();
+        // Nothing predicts the first token, so its entry is made here.
+        let first = (self.score_from[choice.prompt_index] == Some(0)).then(|| choice.prompt.request.prompt[0]);
+        let (input, output) = (&choice.started.prompt_scores, &choice.tokens);
+        Logprobs {
+            input_token_logprobs: first.iter().map(|&id| triple(id, None)).chain(input.iter().map(own)).collect(),
+            output_token_logprobs: output.iter().map(own).collect(),
+            output_token_logprobs_length: output.len(),
+            input_top_logprobs: with_top
+                .then(|| first.iter().map(|_| None).chain(input.iter().map(top).map(Some)).collect()),
+            output_top_logprobs: with_top.then(|| output.iter().map(top).collect()),
+        }
+    }
+}

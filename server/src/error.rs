@@ -1,0 +1,52 @@
+//! Errors in OpenAI's shape.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use baton_request::Failure;
+use serde_json::{Value, json};
+
+/// An error as a client sees it.
+pub(crate) struct ApiError {
+    status: StatusCode,
+    message: String,
+    param: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), param: None }
+    }
+
+    pub fn to_json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        let code = self.status.canonical_reason().map(|reason| reason.to_lowercase().replace(' ', "_"));
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": code}})
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Invalid { field, message } => {
+                Self { status: StatusCode::BAD_REQUEST, message, param: Some(field).filter(|field| !field.is_empty()) }
+            }
+            Failure::Overloaded(message) => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
+            Failure::Unavailable(message) => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.to_json())).into_response();
+        if self.status == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

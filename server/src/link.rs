@@ -1,0 +1,253 @@
+//! Both ends of the link from a router to a worker: JSON over HTTP, under `/internal/`.
+//!
+//! An answer is one [`Event`] a line. A refusal is status 422 with the [`Failure`] as its body. Every call carries
+//! a digest of the link token, because a job names an address that the worker will dial.
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use baton_request::{Event, Failure, ModelCard, Request};
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, Stream, StreamExt};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::ApiError;
+use crate::{Events, Placement, Service, WorkerStatus, body, model};
+
+const CARD: &str = "/internal/card";
+const STATUS: &str = "/internal/status";
+const GENERATE: &str = "/internal/generate";
+const FLUSH_CACHE: &str = "/internal/flush_cache";
+const TOKEN_HEADER: &str = "x-baton-link";
+const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
+/// Events that are ready together share a write, up to about this size.
+const WRITE_BYTES: usize = 16 << 10;
+
+#[derive(Serialize, Deserialize)]
+struct Job<R> {
+    request: R,
+    prefill: Option<SocketAddr>,
+}
+
+/// Any token fits in a header this way, and two digests compare in constant time.
+fn digest(token: &str) -> blake3::Hash {
+    blake3::derive_key("baton link token, as sent in a header", token.as_bytes()).into()
+}
+
+/// The worker's end.
+pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
+    Router::new()
+        .route(CARD, get(card))
+        .route(STATUS, get(status))
+        .route(GENERATE, post(generate))
+        .route(FLUSH_CACHE, post(flush_cache))
+        .route_layer(middleware::from_fn_with_state(digest(token), guard))
+        .with_state(service)
+}
+
+async fn guard(State(expected): State<blake3::Hash>, request: axum::extract::Request, next: Next) -> Response {
+    match request.headers().get(TOKEN_HEADER).map(blake3::Hash::from_hex) {
+        Some(Ok(given)) if given == expected => next.run(request).await,
+        _ => {
+            ApiError::new(StatusCode::UNAUTHORIZED, "this route is for routers with the cluster secret").into_response()
+        }
+    }
+}
+
+struct Refusal(Failure);
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (REFUSED, Json(self.0)).into_response()
+    }
+}
+
+async fn card(State(service): State<Arc<dyn Service>>) -> Result<Json<Arc<ModelCard>>, Refusal> {
+    model::card(&*service).await.map(Json).map_err(Refusal)
+}
+
+async fn status(State(service): State<Arc<dyn Service>>) -> Json<WorkerStatus> {
+    Json(service.status().await.workers.pop().unwrap_or_default())
+}
+
+async fn flush_cache(State(service): State<Arc<dyn Service>>) -> Result<(), Refusal> {
+    service.flush_cache().await.map_err(Refusal)
+}
+
+async fn generate(State(service): State<Arc<dyn Service>>, body: Body) -> axum::response::Result<Response> {
+    let Job { request, prefill } = serde_json::from_slice(&body::read(body).await?).map_err(|error| {
+        Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
+    })?;
+    let generation = service.generate(request, Placement { beside: None, prefill }).await.map_err(Refusal)?;
+    let writes = futures_util::stream::unfold(generation.events.fuse(), |mut events| async {
+        let mut lines = Vec::with_capacity(128);
+        let mut next = Some(events.next().await?);
+        while let Some(event) = next {
+            serde_json::to_writer(&mut lines, &event).expect("events are plain data, written to memory");
+            lines.push(b'\n');
+            next = if lines.len() < WRITE_BYTES { events.next().now_or_never().flatten() } else { None };
+        }
+        Some((Ok::<_, Infallible>(lines), events))
+    });
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(writes)).into_response())
+}
+
+/// Why a call to a worker failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LinkError {
+    /// No connection, or no whole answer in time.
+    #[error("it cannot be reached: {0}")]
+    Unreachable(String),
+    /// The link tokens differ.
+    #[error("it refused the cluster secret; give the router and its workers the same one")]
+    SecretRefused,
+    /// Something else answers at that address.
+    #[error("it does not answer like a Baton worker of this version: {0}")]
+    Stranger(String),
+    /// The worker understood, and said no.
+    #[error(transparent)]
+    Refused(Failure),
+}
+
+/// Reqwest's own text only says which step failed; the last cause says why.
+impl From<reqwest::Error> for LinkError {
+    fn from(error: reqwest::Error) -> Self {
+        let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+        Self::Unreachable(causes.last().unwrap_or(&error).to_string())
+    }
+}
+
+/// A router's end of the link to one worker.
+pub struct Link {
+    client: reqwest::Client,
+    url: String,
+    token: String,
+    deadline: Duration,
+}
+
+impl Link {
+    /// Dials nothing yet. `deadline` bounds connecting, and every call but [`generate`](Self::generate).
+    pub fn new(url: &reqwest::Url, token: &str, deadline: Duration) -> Result<Self, LinkError> {
+        // An error here means that the process has a provider already, and any will do.
+        #[allow(deprecated, reason = "ring is the provider that builds with only a C compiler")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            // The link is plain HTTP, so it must not wait for the system's certificates or need them.
+            .tls_certs_only([])
+            .connect_timeout(deadline)
+            .build()?;
+        let url = url.as_str().trim_end_matches('/').to_owned();
+        Ok(Self { client, url, token: digest(token).to_string(), deadline })
+    }
+
+    /// The worker's address, with no trailing slash.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// The worker's model.
+    pub async fn card(&self) -> Result<ModelCard, LinkError> {
+        decode(self.get(CARD).await?).await
+    }
+
+    /// The worker's own account of itself.
+    pub async fn status(&self) -> Result<WorkerStatus, LinkError> {
+        let response = self.get(STATUS).await?;
+        let reached = response.remote_addr();
+        let mut status: WorkerStatus = decode(response).await?;
+        // A worker that listens on every interface does not know which address others reach it by.
+        if let (Some(control), Some(reached)) = (&mut status.control, reached)
+            && control.ip().is_unspecified()
+        {
+            control.set_ip(reached.ip());
+        }
+        Ok(status)
+    }
+
+    /// Empties the worker's cache.
+    pub async fn flush_cache(&self) -> Result<(), LinkError> {
+        self.send(self.client.post(self.url.clone() + FLUSH_CACHE).timeout(self.deadline)).await.map(drop)
+    }
+
+    /// Returns once the worker has queued the request. The events always end with `Finished` or `Failed`.
+    pub async fn generate(&self, request: &Request, prefill: Option<SocketAddr>) -> Result<Events, LinkError> {
+        let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&Job { request, prefill })).await?;
+        let chunks = response.bytes_stream().boxed();
+        Ok(Box::pin(Lines { chunks, buffer: Vec::new(), start: 0, searched: 0, ended: false }))
+    }
+
+    async fn get(&self, path: &str) -> Result<reqwest::Response, LinkError> {
+        self.send(self.client.get(self.url.clone() + path).timeout(self.deadline)).await
+    }
+
+    async fn send(&self, call: reqwest::RequestBuilder) -> Result<reqwest::Response, LinkError> {
+        let response = call.header(TOKEN_HEADER, &self.token).send().await?;
+        match response.status() {
+            StatusCode::OK => Ok(response),
+            StatusCode::UNAUTHORIZED => Err(LinkError::SecretRefused),
+            REFUSED => Err(LinkError::Refused(decode(response).await?)),
+            status => Err(LinkError::Stranger(format!("HTTP {status}"))),
+        }
+    }
+}
+
+async fn decode<T: DeserializeOwned>(response: reqwest::Response) -> Result<T, LinkError> {
+    serde_json::from_slice(&response.bytes().await?).map_err(|error| LinkError::Stranger(error.to_string()))
+}
+
+/// The events in a worker's answer.
+struct Lines {
+    chunks: BoxStream<'static, reqwest::Result<Bytes>>,
+    /// `buffer[start..]` is unread, and `buffer[start..searched]` has no end of line.
+    buffer: Vec<u8>,
+    start: usize,
+    searched: usize,
+    ended: bool,
+}
+
+impl Lines {
+    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Result<Event, LinkError>> {
+        loop {
+            if let Some(length) = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n') {
+                self.searched += length + 1;
+                let line = &self.buffer[std::mem::replace(&mut self.start, self.searched)..self.searched];
+                return Poll::Ready(serde_json::from_slice(line).map_err(|e| LinkError::Stranger(e.to_string())));
+            }
+            self.buffer.drain(..std::mem::take(&mut self.start));
+            self.searched = self.buffer.len();
+            let chunk = ready!(self.chunks.poll_next_unpin(context));
+            self.buffer.extend_from_slice(&chunk.ok_or_else(|| LinkError::Unreachable("it hung up".into()))??);
+        }
+    }
+}
+
+impl Stream for Lines {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        if self.ended {
+            return Poll::Ready(None);
+        }
+        let event = ready!(self.poll_event(context)).unwrap_or_else(|error| {
+            Event::Failed(Failure::Unavailable(format!("the worker's answer broke off: {error}")))
+        });
+        self.ended = matches!(event, Event::Finished(_) | Event::Failed(_));
+        Poll::Ready(Some(event))
+    }
+}
