@@ -94,7 +94,7 @@ impl Roster {
         self.judge();
     }
 
-    /// The worker whose card should be fetched, if any should. The tokenizer changes only when no worker has the old one.
+    /// The worker whose card should be fetched, if any. The tokenizer changes only when no worker has the old one.
     pub fn card_wanted(&self) -> Option<usize> {
         if self.adopted.as_ref().is_some_and(|adopted| adopted.source.is_some()) {
             return None;

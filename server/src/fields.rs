@@ -99,7 +99,7 @@ impl<'a> Fields<'a> {
     /// Refuses any field of the object `name` that has not been read.
     pub fn refuse_unknown(self, name: &str) -> Result<(), Failure> {
         match self.0.keys().next().map(|key| shorten(key)) {
-            Some(key) => Err(Failure::invalid(key, format!("{name} has no field {key:?}"))),
+            Some(key) => Err(Failure::invalid(name, format!("{name} has no field {key:?}"))),
             None => Ok(()),
         }
     }
