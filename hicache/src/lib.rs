@@ -2,15 +2,21 @@
 //!
 //! - A page is `Free`, then `Filling` (one writer), then `Sealed` (immutable and shared). Only sealed pages can be found.
 //! - A [`PageKey`] covers the weights, the numerics, the namespace and every token up to the page's end.
+//! - Whatever uses a page holds a [`Lease`] of its own, and a page is reused only when none remains.
 //! - Every tile of a page ends in a [`trailer`] that says what it is, and is checked wherever it arrives.
 
+mod cache;
 mod group;
 mod key;
 mod layout;
 mod memory;
+mod pool;
 pub mod trailer;
+mod tree;
 
+pub use cache::{Cache, Lease, PageCounts};
 pub use group::{MAX_GROUPS, PageId, PerGroup};
 pub use key::{KeyChain, KeyRoot, PageKey, Tag};
 pub use layout::{Layout, Run};
 pub use memory::{HostArena, KvMemory, Sink, Source, Span};
+pub use pool::Block;
