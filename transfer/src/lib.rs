@@ -1,1 +1,19 @@
-//! Moves KV pages between workers.
+//! Moves KV pages between workers. Decode dials, and decode pulls: no peer ever writes a worker's memory.
+//!
+//! - [`protocol`] is what the two leaders say, as plain data. [`Control`] carries it over QUIC, one stream a room.
+//! - A [`Transport`] moves the bytes, rank to rank, and checks every tile as it arrives.
+//! - Both ends of every connection prove the [`ClusterSecret`], and workers of different [`Format`]s refuse each other.
+
+mod codec;
+mod control;
+mod format;
+pub mod protocol;
+mod secret;
+mod tcp;
+mod transport;
+
+pub use control::{Control, ControlConfig, Incoming};
+pub use format::{Format, Mismatch};
+pub use secret::ClusterSecret;
+pub use tcp::TcpTransport;
+pub use transport::{PageRead, Read, ReadDone, ReadError, Transport, TransportConfig};

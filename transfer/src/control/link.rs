@@ -1,0 +1,122 @@
+//! Connections between workers: dialled once, authenticated, and checked for format.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use quinn::{Connection, ConnectionError, Endpoint};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use super::{ControlConfig, quic, room};
+use crate::secret::Side;
+use crate::{Format, codec};
+
+/// Nothing refuses a UDP packet, so this is how long it takes to learn that nobody is there.
+const DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// The first frame each way. Its encoding is the same in every version, so that any two can name their difference.
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    proof: [u8; 32],
+    format: Format,
+}
+
+/// One dial, whose outcome every room that waited for it shares.
+type Dial = Arc<OnceCell<Result<Connection, String>>>;
+
+pub struct Links {
+    config: ControlConfig,
+    endpoint: Endpoint,
+    address: SocketAddr,
+    dials: Mutex<HashMap<SocketAddr, Dial>>,
+}
+
+impl Links {
+    pub fn bind(config: ControlConfig) -> io::Result<Self> {
+        let endpoint = quic::endpoint(config.bind, config.silence)?;
+        Ok(Self { address: endpoint.local_addr()?, config, endpoint, dials: Mutex::default() })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub async fn close(&self) {
+        self.endpoint.close(0u32.into(), b"the worker is stopping");
+        let _ = tokio::time::timeout(Duration::from_millis(100), self.endpoint.wait_idle()).await;
+    }
+
+    pub async fn open_stream(&self, peer: SocketAddr) -> io::Result<room::Stream> {
+        let dial = {
+            let mut dials = self.dials.lock().unwrap();
+            let alive =
+                |outcome: &Result<Connection, _>| outcome.as_ref().is_ok_and(|link| link.close_reason().is_none());
+            dials.retain(|_, dial| dial.get().is_none_or(alive));
+            Arc::clone(dials.entry(peer).or_default())
+        };
+        let outcome = dial.get_or_init(async || within(DIAL_TIMEOUT, self.dial(peer)).await.map_err(|e| e.to_string()));
+        match outcome.await {
+            Ok(connection) => Ok(connection.open_bi().await?),
+            Err(reason) => Err(io::Error::other(reason.clone())),
+        }
+    }
+
+    async fn dial(&self, peer: SocketAddr) -> io::Result<Connection> {
+        let connection = self.endpoint.connect(peer, quic::SERVER_NAME).map_err(io::Error::other)?.await?;
+        let challenge = quic::binding(&connection)?;
+        let (mut send, mut receive) = connection.open_bi().await?;
+        send.write_all(&self.hello(Side::Dialer, &challenge)).await?;
+        let hello: Hello = codec::read_async(&mut receive, codec::MAX_HELLO_BYTES).await.map_err(|error| {
+            match connection.close_reason() {
+                Some(ConnectionError::ApplicationClosed(close)) => {
+                    io::Error::other(format!("it refused us: {}", close.reason.escape_ascii()))
+                }
+                _ => error,
+            }
+        })?;
+        self.config.secret.verify(Side::Listener, &challenge, hello.proof)?;
+        self.config.format.check(&hello.format).map_err(io::Error::other)?;
+        Ok(connection)
+    }
+
+    pub async fn next_dialer(&self) -> Option<quinn::Incoming> {
+        self.endpoint.accept().await
+    }
+
+    /// The connection, if the dialer is a member with our format.
+    pub async fn admit(&self, incoming: quinn::Incoming) -> Option<Connection> {
+        let peer = incoming.remote_address();
+        let admitted = within(self.config.silence, async { self.greet(incoming.await?).await }).await;
+        admitted.inspect_err(|error| tracing::warn!("refused the worker at {peer}: {error}")).ok()
+    }
+
+    async fn greet(&self, connection: Connection) -> io::Result<Connection> {
+        let challenge = quic::binding(&connection)?;
+        let (mut send, mut receive) = connection.accept_bi().await?;
+        let hello: Hello = codec::read_async(&mut receive, codec::MAX_HELLO_BYTES).await?;
+        if let Err(error) = self.config.secret.verify(Side::Dialer, &challenge, hello.proof) {
+            connection.close(1u32.into(), error.to_string().as_bytes());
+            return Err(error);
+        }
+        quic::trust(&connection);
+        send.write_all(&self.hello(Side::Listener, &challenge)).await?;
+        if let Err(mismatch) = self.config.format.check(&hello.format) {
+            // The dialer hangs up once it has read our format and named the difference for itself.
+            let _ = tokio::time::timeout(self.config.silence / 2, connection.closed()).await;
+            return Err(io::Error::other(mismatch));
+        }
+        Ok(connection)
+    }
+
+    fn hello(&self, side: Side, challenge: &[u8]) -> Vec<u8> {
+        codec::encode(&Hello { proof: self.config.secret.proof(side, challenge), format: self.config.format.clone() })
+    }
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let late = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"));
+    tokio::time::timeout(limit, work).await.map_err(late)?
+}

@@ -1,0 +1,132 @@
+//! The control channel: one QUIC connection for each pair of workers, and one stream for each room.
+
+mod link;
+mod quic;
+mod room;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use self::link::Links;
+use self::room::Rooms;
+use crate::protocol::{RoomId, ToDecode, ToPrefill};
+use crate::{ClusterSecret, Format};
+
+/// What a control channel is started with.
+#[derive(Clone, Debug)]
+pub struct ControlConfig {
+    /// The UDP address that it listens on and dials from.
+    pub bind: SocketAddr,
+    /// Proved on every connection.
+    pub secret: ClusterSecret,
+    /// Compared on every connection.
+    pub format: Format,
+    /// A peer that is silent for this long is dead. Live peers send keep-alives.
+    pub silence: Duration,
+}
+
+/// A message from a peer. Every room ends with a message that ends it, from one side or the other: if the link breaks,
+/// the channel makes one up.
+#[derive(Debug, PartialEq)]
+pub enum Incoming {
+    /// In a room that this worker opened.
+    FromPrefill(RoomId, ToDecode),
+    /// In a room that a peer opened.
+    FromDecode(RoomId, ToPrefill),
+}
+
+/// One worker's end of every hand-off. No method blocks.
+pub struct Control {
+    shared: Arc<Shared>,
+    runtime: tokio::runtime::Handle,
+}
+
+struct Shared {
+    links: Links,
+    imports: Rooms<ToPrefill>,
+    exports: Rooms<ToDecode>,
+    next_export: AtomicU64,
+    deliver: Box<dyn Fn(Incoming) + Send + Sync>,
+}
+
+impl Control {
+    /// Binds the port and starts accepting, on the current tokio runtime.
+    pub fn start(config: ControlConfig, deliver: impl Fn(Incoming) + Send + Sync + 'static) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            links: Links::bind(config)?,
+            imports: Rooms(Mutex::new(HashMap::new())),
+            exports: Rooms(Mutex::new(HashMap::new())),
+            next_export: AtomicU64::new(0),
+            deliver: Box::new(deliver),
+        });
+        tokio::spawn(Arc::clone(&shared).accept_links());
+        Ok(Self { shared, runtime: tokio::runtime::Handle::current() })
+    }
+
+    /// Where peers dial.
+    pub fn address(&self) -> SocketAddr {
+        self.shared.links.address()
+    }
+
+    /// Opens `room` with the worker at `peer`.
+    pub fn open(&self, room: RoomId, peer: SocketAddr) {
+        let (shared, outgoing) = (Arc::clone(&self.shared), self.shared.imports.open(room));
+        self.runtime.spawn(async move {
+            let deliver = |mut message: ToDecode| {
+                if let ToDecode::Offer(offer) = &mut message {
+                    let unnamed = offer.holders.iter_mut().filter(|holder| holder.address.ip().is_unspecified());
+                    unnamed.for_each(|holder| holder.address.set_ip(peer.ip()));
+                }
+                (shared.deliver)(Incoming::FromPrefill(room, message));
+            };
+            let result = async { room::run(shared.links.open_stream(peer).await?, outgoing, deliver).await }.await;
+            shared.imports.close(room);
+            if let Err(error) = result {
+                deliver(ToDecode::Revoked(format!("the link to {peer} failed: {error}")));
+            }
+        });
+    }
+
+    /// Sends in a room that this worker opened. It does nothing once the room has ended.
+    pub fn to_prefill(&self, room: RoomId, message: ToPrefill) {
+        self.shared.imports.send(room, message);
+    }
+
+    /// Sends in a room that a peer opened. It does nothing once the room has ended.
+    pub fn to_decode(&self, room: RoomId, message: ToDecode) {
+        self.shared.exports.send(room, message);
+    }
+
+    /// Tells every peer that this worker is going, so that none waits for it.
+    pub async fn close(&self) {
+        self.shared.links.close().await;
+    }
+}
+
+impl Shared {
+    async fn accept_links(self: Arc<Self>) {
+        while let Some(incoming) = self.links.next_dialer().await {
+            let shared = Arc::clone(&self);
+            tokio::spawn(async move {
+                let Some(connection) = shared.links.admit(incoming).await else { return };
+                while let Ok(stream) = connection.accept_bi().await {
+                    tokio::spawn(Arc::clone(&shared).host_room(stream));
+                }
+            });
+        }
+    }
+
+    async fn host_room(self: Arc<Self>, stream: room::Stream) {
+        let room = RoomId(self.next_export.fetch_add(1, Ordering::Relaxed));
+        let deliver = |message| (self.deliver)(Incoming::FromDecode(room, message));
+        let result = room::run(stream, self.exports.open(room), deliver).await;
+        self.exports.close(room);
+        if result.is_err() {
+            deliver(ToPrefill::Cancel);
+        }
+    }
+}

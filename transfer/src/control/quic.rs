@@ -1,0 +1,103 @@
+//! QUIC endpoints whose identity is the cluster secret, not a certificate.
+//!
+//! Each endpoint makes up a certificate, and nobody checks whose it is. Instead each end proves the secret over a value
+//! exported from the TLS session. A machine in the middle has two sessions, so it cannot pass a proof along.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::crypto::rustls::QuicClientConfig;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::WebPkiSupportedAlgorithms;
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
+use rustls::{DigitallySignedStruct, SignatureScheme};
+
+pub const SERVER_NAME: &str = "baton";
+/// Rooms that one peer may have open.
+const MAX_ROOMS: u32 = 4096;
+
+pub fn endpoint(bind: SocketAddr, silence: Duration) -> io::Result<quinn::Endpoint> {
+    let mut transport = quinn::TransportConfig::default();
+    transport
+        .max_idle_timeout(Some(silence.try_into().map_err(io::Error::other)?))
+        .keep_alive_interval(Some(silence / 4))
+        .initial_rtt(Duration::from_millis(10))
+        .max_concurrent_bidi_streams(1u32.into())
+        .max_concurrent_uni_streams(0u32.into())
+        .datagram_receive_buffer_size(None);
+    let transport = Arc::new(transport);
+
+    let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()]).map_err(io::Error::other)?;
+    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+    let mut server =
+        quinn::ServerConfig::with_single_cert(vec![identity.cert.into()], key.into()).map_err(io::Error::other)?;
+    server.transport_config(Arc::clone(&transport));
+
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let verifier = Arc::new(AnyCertificate(provider.signature_verification_algorithms));
+    let tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .map_err(io::Error::other)?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth();
+    let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(io::Error::other)?));
+    client.transport_config(transport);
+
+    let mut endpoint = quinn::Endpoint::server(server, bind)?;
+    endpoint.set_default_client_config(client);
+    Ok(endpoint)
+}
+
+/// A value that only the two ends of this TLS session share.
+pub fn binding(connection: &quinn::Connection) -> io::Result<[u8; 32]> {
+    let mut value = [0; 32];
+    let exported = connection.export_keying_material(&mut value, b"baton cluster membership", b"");
+    exported.map(|()| value).map_err(|_| io::Error::other("the TLS session has no keys"))
+}
+
+/// Lets a peer that has proved the secret open rooms. Until then it has one stream, for its hello.
+pub fn trust(connection: &quinn::Connection) {
+    connection.set_max_concurrent_bi_streams(MAX_ROOMS.into());
+}
+
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        rustls::crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

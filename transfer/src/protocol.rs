@@ -1,0 +1,105 @@
+//! The hand-off, as the two leaders speak it.
+//!
+//! ```text
+//! D -> P  Claim             the prompt, and how many of its pages decode already has; it has reserved the rest
+//! P -> D  Offer             prefill has reserved the whole prompt, and its ranks will serve these pages
+//! P -> D  Ready, Scores ... as layer blocks and chunks finish
+//! D -> P  Release           every read has completed, on every rank
+//! P -> D  Intact            the pages were held throughout; only now may decode seal them and run
+//! ```
+//!
+//! Either side can end a room at any time, with `Cancel` or `Revoked`. A broken link is delivered as one of those.
+//! Prefill computes all but the last prompt token and decode samples every token, so no sampler state crosses the wire.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+
+use baton_hicache::{Layout, PageId, PerGroup};
+use baton_request::{CachedTokens, Namespace, PromptScoring, Scored, TokenId};
+use serde::{Deserialize, Serialize};
+
+/// Changes with any change to the messages, their encoding or the page layout.
+pub const VERSION: u32 = 1;
+
+/// One hand-off. Each side numbers its own rooms; the stream is what joins the two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RoomId(pub u64);
+
+/// Names the pages of one offer to the ranks that serve them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ExportId {
+    /// Drawn when the worker starts, so that an offer from before a restart names nothing.
+    pub boot: u64,
+    /// The prefill side's room.
+    pub room: RoomId,
+}
+
+/// From decode to prefill.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToPrefill {
+    /// Opens the room.
+    Claim(Claim),
+    /// Every read has completed.
+    Release,
+    /// Ends the room: decode no longer wants the pages.
+    Cancel,
+}
+
+/// From prefill to decode.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToDecode {
+    /// Where the pages will be.
+    Offer(Box<Offer>),
+    /// These tiles can be read.
+    Ready(Ready),
+    /// The logprobs of the next prompt tokens.
+    Scores(Vec<Scored>),
+    /// Ends the room: what decode read was what prefill wrote.
+    Intact,
+    /// Ends the room, and says why. Nothing that was read may be used.
+    Revoked(String),
+}
+
+/// Asks for the KV of all but the last token of a prompt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    /// The whole prompt.
+    pub prompt: Vec<TokenId>,
+    /// Whose it is.
+    pub namespace: Namespace,
+    /// The leading pages that decode found in its own cache.
+    pub have_pages: u32,
+    /// Prompt logprobs come from whoever computes the prompt.
+    pub scoring: Option<PromptScoring>,
+}
+
+/// Answers a claim.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    /// To be shown with each read.
+    pub export: ExportId,
+    /// Prefill's ranks.
+    pub holders: Vec<Holder>,
+    /// Prefill's ids for the pages that decode lacks.
+    pub pages: PerGroup<Vec<PageId>>,
+    /// What prefill did not have to compute.
+    pub cached: CachedTokens,
+}
+
+/// A rank that serves part of each page.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    /// Of its transport. An unspecified IP means the host that the room was opened with.
+    pub address: SocketAddr,
+    /// Its part.
+    pub layouts: PerGroup<Layout>,
+}
+
+/// A rectangle of finished tiles. They come in order: every layer of some pages, then every layer of the next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ready {
+    /// Counted from the prompt's first page.
+    pub pages: Range<u32>,
+    /// The model's layers.
+    pub layers: Range<u32>,
+}
