@@ -1,1 +1,22 @@
-//! Decides each step, with no I/O and no clock.
+//! Decides each step of one worker. It is a pure state machine: [`Event`]s in, [`Action`]s out, no I/O and no clock.
+//!
+//! - A sequence is its tokens and how many have KV. There is no prefill phase and no decode phase, and a role is data on
+//!   a sequence: its KV is computed here or pulled from a peer, and it ends in an answer or in an export.
+//! - Requests, steps, reads and exports each hold their own lease. Ending a request releases its lease and issues no
+//!   more work for it, and that is the whole abort path. A timeout starts a fence; it never frees a page.
+//! - Every rank gets the same numbered [`Command`]s, and an operation ends when all have reported.
+//! - Whatever goes wrong with a hand-off, the worker computes the prompt itself, and the answer is the same.
+
+mod answer;
+mod api;
+mod exports;
+mod imports;
+mod queue;
+mod ranks;
+mod scheduler;
+mod sequence;
+mod steps;
+
+pub use api::{Action, Config, Counters, Event, RequestId, Stats, Tick};
+pub use ranks::{Command, CommandId, Outcome, Report};
+pub use scheduler::Scheduler;

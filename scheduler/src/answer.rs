@@ -1,0 +1,113 @@
+//! The state of one answer: how its next token is drawn, and when it ends.
+
+use std::collections::{BTreeMap, HashSet};
+
+use baton_batch::{Draw, Nudge};
+use baton_request::{CachedTokens, Event, Finish, Request, Sampling, Scored, Started, TokenId};
+
+use crate::ranks::Worker;
+use crate::{Action, RequestId};
+
+/// All that changes one token's logit.
+#[derive(Default)]
+struct Tally {
+    bias: f32,
+    in_prompt: bool,
+    in_output: u32,
+}
+
+pub(crate) struct Answer {
+    pub id: RequestId,
+    pub logprobs: Option<u32>,
+    /// What is known of the prompt, until it is sent with the first token.
+    pub started: Option<Started>,
+    /// Whether `started` has its cached tokens. After a preemption, a sequence finds pages that it computed itself.
+    counted: bool,
+    sampling: Sampling,
+    stop_ids: HashSet<TokenId>,
+    min_tokens: usize,
+    max_tokens: usize,
+    sent: usize,
+    tallies: BTreeMap<TokenId, Tally>,
+}
+
+impl Answer {
+    pub fn new(id: RequestId, request: &Request, max_tokens: usize) -> Self {
+        let mut tallies = BTreeMap::<TokenId, Tally>::new();
+        for &(token, bias) in &request.sampling.logit_bias {
+            tallies.entry(token).or_default().bias = bias;
+        }
+        if request.sampling.repetition_penalty != 1.0 {
+            request.prompt.iter().for_each(|&token| tallies.entry(token).or_default().in_prompt = true);
+        }
+        if request.stop.min_tokens > 0 {
+            request.stop.ids.iter().for_each(|&token| _ = tallies.entry(token).or_default());
+        }
+        Self {
+            id,
+            logprobs: request.logprobs,
+            started: Some(Started::default()),
+            counted: false,
+            sampling: request.sampling.clone(),
+            stop_ids: request.stop.ids.iter().copied().collect(),
+            min_tokens: request.stop.min_tokens as usize,
+            max_tokens,
+            sent: 0,
+            tallies,
+        }
+    }
+
+    /// Notes what was found in the cache by the first worker to compute the prompt.
+    pub fn count_cached(&mut self, cached: CachedTokens) {
+        if let Some(started) = self.started.as_mut().filter(|_| !self.counted) {
+            started.cached = cached;
+        }
+        self.counted = true;
+    }
+
+    /// Whether a draw depends on the tokens before it, so that it cannot be planned until they are known.
+    pub fn needs_history(&self) -> bool {
+        let Sampling { frequency_penalty, presence_penalty, repetition_penalty, .. } = self.sampling;
+        frequency_penalty != 0.0 || presence_penalty != 0.0 || repetition_penalty != 1.0
+    }
+
+    /// Whether the answer may have a token at `index`.
+    pub fn allows(&self, index: usize) -> bool {
+        index < self.max_tokens
+    }
+
+    /// How to choose the answer's token at `index`.
+    pub fn draw(&self, index: usize) -> Draw {
+        let Sampling { temperature, top_k, top_p, min_p, seed, sample, .. } = self.sampling;
+        let nudge = |(&token, tally): (&TokenId, &Tally)| {
+            let seen = tally.in_prompt || tally.in_output > 0;
+            let presence = if tally.in_output > 0 { self.sampling.presence_penalty } else { 0.0 };
+            let add = tally.bias - self.sampling.frequency_penalty * tally.in_output as f32 - presence;
+            let banned = index < self.min_tokens && self.stop_ids.contains(&token);
+            Nudge {
+                token,
+                penalty: if seen { self.sampling.repetition_penalty } else { 1.0 },
+                add: if banned { f32::NEG_INFINITY } else { add },
+            }
+        };
+        Draw { temperature, top_k, top_p, min_p, seed, sample, nudges: self.tallies.iter().map(nudge).collect() }
+    }
+
+    /// Sends the next token, and says whether the answer has ended.
+    pub fn accept(&mut self, token: Scored, worker: &mut Worker) -> bool {
+        if let Some(started) = self.started.take() {
+            worker.act(Action::Output(self.id, Event::Started(started)));
+        }
+        let stop = (self.allows(self.sent) && self.stop_ids.contains(&token.id)).then_some(Finish::Stop(token.id));
+        if self.allows(self.sent) {
+            if self.needs_history() {
+                self.tallies.entry(token.id).or_default().in_output += 1;
+            }
+            self.sent += 1;
+            worker.counters.generated_tokens += 1;
+            worker.act(Action::Output(self.id, Event::Token(token)));
+        }
+        let finish = stop.or((!self.allows(self.sent)).then_some(Finish::Length));
+        finish.inspect(|&finish| worker.act(Action::Output(self.id, Event::Finished(finish)))).is_some()
+    }
+}

@@ -1,0 +1,176 @@
+//! What goes into a scheduler and what comes out.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_hicache::{KeyRoot, PageCounts, PerGroup};
+use baton_request::{Failure, Request};
+use baton_transfer::protocol::{Holder, RoomId, ToDecode, ToPrefill};
+
+use crate::{Command, CommandId, Report};
+
+/// Time since any fixed moment. Only deadlines use it; recency is a logical counter.
+pub type Tick = Duration;
+
+/// Chosen by whoever submits a request, and never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// A worker's limits and identity.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Roots every page key.
+    pub key_root: KeyRoot,
+    /// The model's.
+    pub vocab_size: u32,
+    /// The model's.
+    pub context_length: u32,
+    /// The model's.
+    pub layers: u32,
+    /// Tokens in a page.
+    pub page_tokens: usize,
+    /// Pages in each layer group's pool, without the scratch page.
+    pub pages: PerGroup<usize>,
+    /// The most sequences that hold pages at once.
+    pub max_running: usize,
+    /// How many more are accepted, to wait for their turn.
+    pub max_queued: usize,
+    /// The most prompt tokens in a step. Decode tokens come on top.
+    pub chunk_tokens: usize,
+    /// How many steps may be issued before the first has finished.
+    pub steps_in_flight: usize,
+    /// One for each rank.
+    pub ranks: Vec<Holder>,
+    /// Drawn at start; see [`ExportId`](baton_transfer::protocol::ExportId).
+    pub boot: u64,
+    /// Whether peers may claim prompts here.
+    pub accepts_claims: bool,
+    /// A prompt that lacks fewer tokens than this is computed here, even if a prefill worker is named.
+    pub min_handoff_tokens: usize,
+    /// How long a hand-off may wait for bytes, for a release or for a verdict.
+    pub handoff_timeout: Duration,
+}
+
+impl Config {
+    /// Pages that hold `tokens` tokens.
+    pub(crate) fn pages_for(&self, tokens: usize) -> usize {
+        tokens.div_ceil(self.page_tokens)
+    }
+
+    /// The longest sequence that the pool can hold.
+    pub(crate) fn pool_tokens(&self) -> usize {
+        self.pages.iter().min().map_or(0, |pages| pages * self.page_tokens)
+    }
+}
+
+/// Something that happened.
+#[derive(Debug)]
+pub enum Event {
+    /// A request that [`Scheduler::check`](crate::Scheduler::check) has just accepted.
+    Submit {
+        /// Its name from now on.
+        id: RequestId,
+        /// What it asks.
+        request: Box<Request>,
+        /// The worker that computes what the cache lacks of its prompt.
+        prefill: Option<SocketAddr>,
+    },
+    /// Its client has left. Unknown and finished requests are ignored.
+    Abort(RequestId),
+    /// From the rank with this index.
+    Rank(usize, Report),
+    /// In a room that this worker opened.
+    FromPrefill(RoomId, ToDecode),
+    /// In a room that a peer opened.
+    FromDecode(RoomId, ToPrefill),
+    /// [`Scheduler::deadline`](crate::Scheduler::deadline) may have passed.
+    Timeout,
+}
+
+/// Something to do.
+#[derive(Debug)]
+pub enum Action {
+    /// Send this to every rank, in order.
+    ToRanks(CommandId, Arc<Command>),
+    /// Open a room with the worker at this address.
+    Open(RoomId, SocketAddr),
+    /// Send this in a room that this worker opened.
+    ToPrefill(RoomId, ToPrefill),
+    /// Send this in a room that a peer opened.
+    ToDecode(RoomId, ToDecode),
+    /// The next item of an answer.
+    Output(RequestId, baton_request::Event),
+}
+
+/// A snapshot. The worker is clean when `requests`, `rooms` and `pages.held` are zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    /// Answers that have not ended.
+    pub requests: usize,
+    /// Open hand-offs, in either direction.
+    pub rooms: usize,
+    /// Sequences that hold pages.
+    pub running: usize,
+    /// Sequences that wait for their turn.
+    pub waiting: usize,
+    /// The L1 pool.
+    pub pages: PageCounts,
+    /// Since the start.
+    pub counters: Counters,
+}
+
+impl Stats {
+    /// Whether nothing is in progress.
+    pub fn is_clean(&self) -> bool {
+        self.requests == 0 && self.rooms == 0 && self.pages.held == 0
+    }
+}
+
+/// Totals that only grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Steps issued.
+    pub steps: u64,
+    /// Steps that had both a prompt chunk and a decode token.
+    pub mixed_steps: u64,
+    /// Tokens whose KV was computed here.
+    pub computed_tokens: u64,
+    /// Tokens whose KV was found in this worker's cache when their sequence was admitted.
+    pub cached_tokens: u64,
+    /// Tokens sent to clients.
+    pub generated_tokens: u64,
+    /// Sequences that gave their pages back, to be computed again.
+    pub preemptions: u64,
+    /// Requests whose client left.
+    pub aborts: u64,
+    /// Pages evicted to make room.
+    pub evicted_pages: u64,
+    /// Hand-offs that this worker pulled.
+    pub imports: u64,
+    /// Tokens whose KV they brought.
+    pub imported_tokens: u64,
+    /// Hand-offs that failed, so that the prompt was computed here.
+    pub failed_imports: u64,
+    /// Hand-offs that a peer pulled from this worker.
+    pub exports: u64,
+}
+
+/// Checks `request` against the model and the pool, and gives the most tokens that its answer may have.
+pub(crate) fn token_limit(config: &Config, request: &Request) -> Result<usize, Failure> {
+    request.validate(config.vocab_size, config.context_length)?;
+    let (prompt, pool) = (request.prompt.len(), config.pool_tokens());
+    // The last token of an answer needs no KV.
+    let most = (pool + 1).saturating_sub(prompt);
+    let limit =
+        request.stop.max_tokens.map_or(most.min(config.context_length as usize - prompt), |asked| asked as usize);
+    if limit.max(1) > most {
+        let message = format!(
+            "this worker's KV pool holds {pool} tokens, but the prompt has {prompt} and the answer may have {}; \
+             shorten the prompt, lower max_tokens or raise --max-total-tokens",
+            limit.max(1)
+        );
+        return Err(Failure::invalid(if most == 0 { "prompt" } else { "max_tokens" }, message));
+    }
+    Ok(limit)
+}

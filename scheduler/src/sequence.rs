@@ -1,0 +1,231 @@
+//! One sequence: its tokens, how many of them have KV, and what its next chunk is.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+
+use baton_batch::{Choice, Chunk, Input, Pick, Stamp};
+use baton_hicache::{KeyChain, Lease, PageKey};
+use baton_request::{Namespace, PromptScoring, Request, Scored, Started, TokenId};
+use baton_transfer::protocol::RoomId;
+
+use crate::Config;
+use crate::answer::Answer;
+use crate::imports::Landed;
+use crate::ranks::Worker;
+
+/// Sequences are numbered as they arrive, and a lower number goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SeqId(pub u64);
+
+pub(crate) enum Goal {
+    Generate(Box<Answer>),
+    /// The KV of all but the last token, for a peer.
+    Export(RoomId),
+}
+
+pub(crate) struct Sequence {
+    /// The prompt, then the answer so far.
+    pub tokens: Vec<TokenId>,
+    pub chain: KeyChain,
+    /// The prompt tokens that still need logprobs.
+    pub scoring: Option<PromptScoring>,
+    pub goal: Goal,
+    /// Who computes the prompt, until that has been done or has failed, with the claim's namespace.
+    pub prefill: Option<(SocketAddr, Namespace)>,
+    prompt_len: usize,
+    page_tokens: usize,
+}
+
+/// A sequence that holds pages.
+pub(crate) struct Resident {
+    pub sequence: Sequence,
+    pub lease: Lease,
+    /// The room that its KV is arriving through. Until that ends, it takes no part in steps.
+    pub import: Option<RoomId>,
+    /// Tokens whose KV is there or is in a step. It passes `tokens.len()` when a step takes a token not yet drawn.
+    planned: usize,
+    /// Pages that are stamped or are in a step's stamps.
+    stamped: usize,
+    /// The number of the step that has its latest draw, and the draw's index among that step's picks.
+    last_draw: (u64, u32),
+}
+
+impl Sequence {
+    pub fn new(request: Request, goal: Goal, prefill: Option<SocketAddr>, config: &Config) -> Self {
+        let mut chain = KeyChain::new(&config.key_root, &request.namespace, config.page_tokens);
+        chain.extend(&request.prompt);
+        Self {
+            chain,
+            scoring: request.prompt_scoring.filter(|scoring| (scoring.from as usize) < request.prompt.len()),
+            goal,
+            prefill: prefill.map(|address| (address, request.namespace)),
+            prompt_len: request.prompt.len(),
+            page_tokens: config.page_tokens,
+            tokens: request.prompt,
+        }
+    }
+
+    /// The tokens whose KV is wanted, as far as is known.
+    pub fn wanted(&self) -> &[TokenId] {
+        match self.goal {
+            Goal::Generate(_) => &self.tokens,
+            Goal::Export(_) => self.all_but_last(),
+        }
+    }
+
+    pub fn all_but_last(&self) -> &[TokenId] {
+        &self.tokens[..self.tokens.len() - 1]
+    }
+
+    /// The pages that a cache could supply. The last token is always computed, for its logits.
+    pub fn cacheable(&self) -> &[PageKey] {
+        &self.chain.keys()[..self.all_but_last().len() / self.page_tokens]
+    }
+
+    /// As [`cacheable`](Self::cacheable), for the worker that computes the prompt: logprobs cannot come from cached KV.
+    pub fn skippable(&self) -> &[PageKey] {
+        self.scoring
+            .map_or(self.cacheable(), |scoring| &self.chain.keys()[..(scoring.from as usize - 1) / self.page_tokens])
+    }
+
+    pub fn answer(&self) -> Option<&Answer> {
+        match &self.goal {
+            Goal::Generate(answer) => Some(answer),
+            Goal::Export(_) => None,
+        }
+    }
+
+    /// What will be said of the prompt, unless it has been said.
+    fn started(&mut self) -> Option<&mut Started> {
+        match &mut self.goal {
+            Goal::Generate(answer) => answer.started.as_mut(),
+            Goal::Export(_) => None,
+        }
+    }
+
+    /// Gives up on the prefill worker, so that the prompt is computed here.
+    pub fn fall_back(&mut self, reason: String) {
+        self.prefill = None;
+        if let Some(started) = self.started() {
+            started.fallback = Some(reason);
+        }
+    }
+
+    /// Notes the logprobs of the next prompt tokens.
+    pub fn scored(&mut self, scores: Vec<Scored>) {
+        let rest = self.scoring.map(|scoring| PromptScoring { from: scoring.from + scores.len() as u32, ..scoring });
+        self.scoring = rest.filter(|scoring| (scoring.from as usize) < self.prompt_len);
+        if let Some(started) = self.started() {
+            started.prompt_scores.extend(scores);
+        }
+    }
+
+    /// Takes a drawn token, and says whether the answer has ended.
+    pub fn drawn(&mut self, token: Scored, worker: &mut Worker) -> bool {
+        let Goal::Generate(answer) = &mut self.goal else { unreachable!("an export draws nothing") };
+        self.tokens.push(token.id);
+        self.chain.extend(&self.tokens);
+        answer.accept(token, worker)
+    }
+}
+
+impl Resident {
+    /// `sequence`, whose first `cached_pages` pages were found in the cache.
+    pub fn new(sequence: Sequence, lease: Lease, cached_pages: usize) -> Self {
+        let planned = cached_pages * sequence.page_tokens;
+        Self { sequence, lease, import: None, planned, stamped: cached_pages, last_draw: (0, 0) }
+    }
+
+    /// Seals the pages that a hand-off has filled. The partly filled last one stays private.
+    pub fn imported(&mut self, Landed { cached, tokens, scores }: Landed, worker: &mut Worker) {
+        if let Goal::Generate(answer) = &mut self.sequence.goal {
+            answer.count_cached(cached);
+        }
+        if let Some(started) = self.sequence.started() {
+            started.transferred_tokens = tokens as u32;
+        }
+        self.sequence.scored(scores);
+        let keys = self.sequence.cacheable();
+        worker.cache.seal(&self.lease, &keys[self.stamped..]);
+        (self.planned, self.stamped) = (self.sequence.all_but_last().len(), keys.len());
+        (self.import, self.sequence.prefill) = (None, None);
+    }
+
+    /// Known tokens that this worker has yet to put in a step.
+    pub fn backlog(&self) -> usize {
+        if self.import.is_some() { 0 } else { self.sequence.wanted().len().saturating_sub(self.planned) }
+    }
+
+    /// The answer, if its next input is a token that a step in flight is drawing.
+    fn awaiting_draw(&self) -> Option<&Answer> {
+        let next = (self.planned + 1).checked_sub(self.sequence.prompt_len)?;
+        self.sequence.answer().filter(|answer| self.planned >= self.sequence.tokens.len() && answer.allows(next))
+    }
+
+    /// Whether it could go on, but only once the steps in flight have finished.
+    pub fn waits_for_steps(&self) -> bool {
+        self.awaiting_draw().is_some_and(Answer::needs_history)
+    }
+
+    /// The most tokens that it can put in step number `step`.
+    pub fn ready_rows(&self, step: u64) -> usize {
+        let runs_ahead = self.awaiting_draw().is_some() && self.last_draw.0 + 1 == step;
+        if runs_ahead { 1 } else { self.backlog() }
+    }
+
+    /// Pages that it needs before it can put `rows` more tokens in a step.
+    pub fn pages_after(&self, rows: usize) -> usize {
+        (self.planned + rows).div_ceil(self.sequence.page_tokens)
+    }
+
+    /// Its next `rows` tokens, for step number `step`, which has `picks_before` picks so far.
+    pub fn take_chunk(&mut self, rows: usize, step: u64, picks_before: usize, worker: &Worker) -> Chunk {
+        let sequence = &self.sequence;
+        let (start, end) = (self.planned, self.planned + rows);
+        let input = match sequence.tokens.get(start..end) {
+            Some(tokens) => Input::Known(tokens.to_vec()),
+            None => Input::SampledBy { pick: self.last_draw.1 },
+        };
+        let pick = |position: usize, choice, logprobs| Pick { row: (position - start) as u32, choice, logprobs };
+        let mut picks = Vec::new();
+        if let Some(PromptScoring { from, top }) = sequence.scoring {
+            let positions = start.max(from as usize - 1)..end.min(sequence.prompt_len - 1);
+            picks.extend(positions.map(|at| pick(at, Choice::Given(sequence.tokens[at + 1]), Some(top))));
+        }
+        if let Some(answer) = sequence.answer().filter(|_| end >= sequence.tokens.len()) {
+            self.last_draw = (step, (picks_before + picks.len()) as u32);
+            picks.push(pick(end - 1, Choice::Draw(answer.draw(end - sequence.prompt_len)), answer.logprobs));
+        }
+        let pages = worker.cache.pages(&self.lease, 0..self.pages_after(rows));
+        self.planned = end;
+        Chunk { start: start as u32, input, pages, picks }
+    }
+
+    /// Adds to `stamps` the pages that will be finished once its planned tokens have KV, and says which they are. A page
+    /// whose last token is still being drawn has no key yet, so it waits for a later step.
+    pub fn take_stamps(&mut self, stamps: &mut Vec<Stamp>, worker: &Worker) -> Range<usize> {
+        let Sequence { chain, page_tokens, .. } = &self.sequence;
+        let wanted = self.sequence.wanted();
+        let tokens = &wanted[..self.planned.min(wanted.len())];
+        let whole = tokens.len() / page_tokens;
+        let pages = self.stamped..if self.is_planned_export() { tokens.len().div_ceil(*page_tokens) } else { whole };
+        stamps.extend(pages.clone().map(|page| Stamp {
+            pages: worker.cache.block(&self.lease, page),
+            rows: (tokens.len() - page * page_tokens).min(*page_tokens) as u32,
+            tag: chain.tag(page, tokens),
+        }));
+        self.stamped = pages.end;
+        pages
+    }
+
+    /// The keys of those of `pages` that are full.
+    pub fn whole_keys(&self, pages: &Range<usize>) -> Vec<PageKey> {
+        let whole = self.sequence.wanted().len() / self.sequence.page_tokens;
+        self.sequence.chain.keys()[pages.start.min(whole)..pages.end.min(whole)].to_vec()
+    }
+
+    /// Whether it is an export that needs no further step.
+    pub fn is_planned_export(&self) -> bool {
+        matches!(self.sequence.goal, Goal::Export(_)) && self.backlog() == 0
+    }
+}

@@ -1,0 +1,172 @@
+//! Plans steps, and takes their results.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use baton_batch::{Batch, Choice};
+use baton_hicache::{Lease, PageKey};
+use baton_request::Scored;
+use baton_transfer::protocol::RoomId;
+
+use crate::exports::Exports;
+use crate::imports::Imports;
+use crate::queue::Queue;
+use crate::ranks::{Purpose, Worker};
+use crate::sequence::{Goal, Resident, SeqId};
+use crate::{Command, CommandId};
+
+/// One sequence's share of a step. It outlives the sequence, so even an aborted request's pages are sealed.
+struct Part {
+    sequence: SeqId,
+    lease: Lease,
+    /// The pages that the step stamps.
+    pages: Range<usize>,
+    /// Those of them that can be sealed.
+    keys: Vec<PageKey>,
+    /// Its picks: prompt scores, then perhaps a draw.
+    scores: usize,
+    draws: bool,
+    export: Option<RoomId>,
+    /// Whether it is an export's last.
+    completes: bool,
+}
+
+struct Step {
+    command: CommandId,
+    parts: Vec<Part>,
+    /// The layers that peers have been told of.
+    announced: u32,
+}
+
+/// The steps in flight, oldest first.
+#[derive(Default)]
+pub(crate) struct Steps(VecDeque<Step>);
+
+impl Steps {
+    /// Issues a step, if one can be issued and has work.
+    pub fn plan(&mut self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
+        let blocked =
+            self.0.len() >= worker.config.steps_in_flight || queue.running.values().any(Resident::waits_for_steps);
+        if blocked || !self.make_room(queue, imports, worker) {
+            return false;
+        }
+        let mut draft = Draft { batch: Batch::default(), picks: 0, prompt_budget: worker.config.chunk_tokens };
+        let parts: Vec<Part> = (queue.running.iter_mut())
+            .filter(|(_, resident)| resident.import.is_none())
+            .filter_map(|(&id, resident)| draft.add(id, resident, worker))
+            .collect();
+        if parts.is_empty() {
+            return false;
+        }
+        let Draft { batch, prompt_budget, .. } = draft;
+        let prompt_rows = worker.config.chunk_tokens - prompt_budget;
+        worker.counters.steps += 1;
+        worker.counters.mixed_steps += u64::from(prompt_rows > 0 && batch.rows() > prompt_rows);
+        worker.counters.computed_tokens += batch.rows() as u64;
+        let streams = parts.iter().any(|part| part.export.is_some());
+        let command = worker.issue(Command::Step { batch, streams }, Purpose::Step);
+        self.0.push_back(Step { command, parts, announced: 0 });
+        true
+    }
+
+    /// Grows every table for its next token, preempting if it must. Fails if pages that are on their way back should
+    /// be waited for first.
+    fn make_room(&self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
+        loop {
+            let fits = queue.running.values().all(|resident| {
+                worker.cache.drop_duplicates(&resident.lease);
+                let pages = resident.pages_after(resident.ready_rows(worker.counters.steps));
+                worker.cache.grow(&resident.lease, pages)
+            });
+            if fits || !self.0.is_empty() || imports.is_draining() {
+                return fits;
+            }
+            queue.preempt(imports, worker);
+        }
+    }
+
+    /// Tells peers of the tiles that the oldest step has finished on every rank.
+    pub fn announce(&mut self, exports: &mut Exports, worker: &mut Worker) {
+        let Some(step) = self.0.front_mut() else { return };
+        let layers = step.announced..worker.layers_done(step.command);
+        if layers.is_empty() {
+            return;
+        }
+        step.announced = layers.end;
+        for part in &step.parts {
+            if let Some(room) = part.export {
+                exports.ready(room, part.pages.clone(), layers.clone(), worker);
+            }
+        }
+    }
+
+    /// Takes the oldest step's picks, and returns the sequences that have ended.
+    pub fn finish(
+        &mut self,
+        command: CommandId,
+        picks: Vec<Scored>,
+        queue: &mut Queue,
+        exports: &mut Exports,
+        worker: &mut Worker,
+    ) -> Vec<SeqId> {
+        self.announce(exports, worker);
+        let step = self.0.pop_front().filter(|step| step.command == command).expect("steps finish in order");
+        assert_eq!(picks.len(), step.parts.iter().map(|part| part.scores + usize::from(part.draws)).sum::<usize>());
+        let mut picks = picks.into_iter();
+        let mut ended = Vec::new();
+        for part in step.parts {
+            worker.cache.seal(&part.lease, &part.keys);
+            worker.cache.release(part.lease);
+            let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
+            let drawn = if part.draws { picks.next() } else { None };
+            let Some(Resident { sequence, .. }) = queue.running.get_mut(&part.sequence) else { continue };
+            match part.export {
+                Some(room) => exports.scores(room, &scores, worker),
+                None => sequence.scored(scores),
+            }
+            if part.completes || drawn.is_some_and(|token| sequence.drawn(token, worker)) {
+                ended.push(part.sequence);
+            }
+        }
+        ended
+    }
+}
+
+/// A step that is being planned.
+struct Draft {
+    batch: Batch,
+    picks: usize,
+    prompt_budget: usize,
+}
+
+impl Draft {
+    fn add(&mut self, id: SeqId, resident: &mut Resident, worker: &mut Worker) -> Option<Part> {
+        let step = worker.counters.steps;
+        let mut rows = resident.ready_rows(step);
+        // A single token is a decode token, which no prompt may crowd out.
+        if rows > 1 {
+            rows = rows.min(self.prompt_budget);
+            self.prompt_budget -= rows;
+        }
+        let chunk = (rows > 0).then(|| resident.take_chunk(rows, step, self.picks, worker));
+        let pages = resident.take_stamps(&mut self.batch.stamps, worker);
+        if chunk.is_none() && pages.is_empty() {
+            return None;
+        }
+        let picks = chunk.as_ref().map_or(&[][..], |chunk| &chunk.picks);
+        let draws = picks.last().is_some_and(|pick| matches!(pick.choice, Choice::Draw(_)));
+        let part = Part {
+            sequence: id,
+            lease: worker.cache.share(&resident.lease),
+            keys: resident.whole_keys(&pages),
+            pages,
+            scores: picks.len() - usize::from(draws),
+            draws,
+            export: if let Goal::Export(room) = resident.sequence.goal { Some(room) } else { None },
+            completes: resident.is_planned_export(),
+        };
+        self.picks += picks.len();
+        self.batch.chunks.extend(chunk);
+        Some(part)
+    }
+}
