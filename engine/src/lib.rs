@@ -1,1 +1,18 @@
-//! Carries out the scheduler's decisions.
+//! Carries out the scheduler's decisions: loads the model, runs the rank, and connects both to peers and to clients.
+//!
+//! - The `sched` thread owns the scheduler and takes no lock. The `rank` thread runs forward passes. Transfers have
+//!   threads of their own, so aborts, probes and reads never wait for a forward pass.
+//! - Every thread sleeps when it has nothing to do.
+
+mod config;
+mod device;
+mod driver;
+mod engine;
+mod model;
+mod rank;
+mod telemetry;
+
+pub use baton_kernels::cpu::Isa;
+pub use baton_scheduler::Stats;
+pub use config::{Device, EngineConfig, EngineError};
+pub use engine::{Answer, Engine};

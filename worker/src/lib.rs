@@ -1,1 +1,15 @@
-//! Joins an engine to the HTTP edge: the flags and wiring that both roles share.
+//! Joins an engine to the HTTP edge: the flags and the wiring that both roles share.
+//!
+//! Both roles run the same engine and answer the same routes. A [`RoleSettings`] is all that differs.
+
+mod flags;
+mod process;
+mod run;
+mod secret;
+mod service;
+
+pub use baton_server::Role;
+pub use flags::{WorkerFlags, parse_host};
+pub use process::{init_logging, shutdown_signal};
+pub use run::{RoleSettings, run};
+pub use secret::SecretFlags;

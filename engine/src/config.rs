@@ -1,0 +1,88 @@
+//! What an engine is started with, and why it may not start.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use baton_checkpoint::CheckpointError;
+use baton_kernels::BackendError;
+use baton_kernels::cpu::Isa;
+use baton_transfer::ClusterSecret;
+
+/// Where the forward pass runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    /// The best that the machine has.
+    Auto,
+    /// The CPU.
+    Cpu,
+}
+
+/// A worker's settings. `None` leaves the choice to the device or the model.
+#[derive(Clone, Debug)]
+pub struct EngineConfig {
+    /// Where to compute.
+    pub device: Device,
+    /// Compute threads on the CPU.
+    pub threads: usize,
+    /// Whether those may spin, which only helps when each has a core.
+    pub spin: bool,
+    /// The CPU's instruction set.
+    pub isa: Option<Isa>,
+    /// The most tokens in a sequence; at most the model's own limit.
+    pub context_length: usize,
+    /// Tokens in a page.
+    pub page_tokens: Option<usize>,
+    /// The size of L1.
+    pub pool_tokens: Option<usize>,
+    /// The most sequences that hold pages at once.
+    pub max_running: Option<usize>,
+    /// How many more may wait.
+    pub max_queued: usize,
+    /// The most prompt tokens in a step.
+    pub chunk_tokens: Option<usize>,
+    /// How many steps may be issued before the first has finished.
+    pub steps_in_flight: Option<usize>,
+    /// Whether peers may have prompts computed here.
+    pub accepts_claims: bool,
+    /// A prompt that lacks fewer tokens than this is computed here. The default is a page.
+    pub min_handoff_tokens: Option<usize>,
+    /// How long a hand-off may stall.
+    pub handoff_timeout: Duration,
+    /// The address that the control and KV ports bind.
+    pub host: IpAddr,
+    /// The address that peers are told, if it is not `host`.
+    pub advertised_host: Option<IpAddr>,
+    /// UDP ports to try for the control channel, in order. 0 is any.
+    pub control_ports: Vec<u16>,
+    /// What peers must prove.
+    pub secret: ClusterSecret,
+}
+
+/// Why an engine cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum EngineError {
+    /// The model cannot be read.
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    /// The device cannot run it.
+    #[error(transparent)]
+    Backend(#[from] BackendError),
+    /// The pool is too small to hold anything.
+    #[error("--max-total-tokens {pool_tokens} is less than one page of {page_tokens} tokens")]
+    EmptyPool {
+        /// As asked.
+        pool_tokens: usize,
+        /// As asked.
+        page_tokens: usize,
+    },
+    /// A port cannot be bound.
+    #[error("cannot listen on {address} for {purpose}: {cause}")]
+    Listen {
+        /// What the port is for.
+        purpose: &'static str,
+        /// As asked.
+        address: SocketAddr,
+        /// From the system.
+        cause: std::io::Error,
+    },
+}

@@ -1,0 +1,108 @@
+//! Chooses the back end, loads the model onto it, and sizes its batches and its pool.
+
+use std::sync::Arc;
+
+use baton_checkpoint::{Checkpoint, ModelConfig};
+use baton_hicache::{KvMemory, PerGroup};
+use baton_kernels::cpu::{Cpu, CpuOptions};
+use baton_kernels::{Backend, Group, Shape};
+
+use crate::model::{self, Model};
+use crate::{Device, EngineConfig, EngineError};
+
+/// The sizes that a device runs with.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub page_tokens: usize,
+    pub max_running: usize,
+    pub chunk_tokens: usize,
+    pub steps_in_flight: usize,
+}
+
+/// A CPU gains nothing from planning ahead: the planning would run on the same cores.
+const CPU_LIMITS: Limits = Limits { page_tokens: 16, max_running: 64, chunk_tokens: 512, steps_in_flight: 1 };
+/// The default L1 on a CPU, unless one context needs more or the machine has too little.
+const CPU_POOL_BYTES: usize = 2 << 30;
+
+impl Limits {
+    fn overridden_by(self, config: &EngineConfig) -> Self {
+        Self {
+            page_tokens: config.page_tokens.unwrap_or(self.page_tokens),
+            max_running: config.max_running.unwrap_or(self.max_running),
+            chunk_tokens: config.chunk_tokens.unwrap_or(self.chunk_tokens).min(config.context_length),
+            steps_in_flight: config.steps_in_flight.unwrap_or(self.steps_in_flight),
+        }
+    }
+
+    fn shape(&self, model: &ModelConfig, config: &EngineConfig) -> Shape {
+        Shape {
+            hidden: model.hidden,
+            intermediate: model.intermediate,
+            heads: model.heads,
+            kv_heads: model.kv_heads,
+            head_dim: model.head_dim,
+            vocab: model.vocab,
+            norm_epsilon: model.norm_epsilon,
+            attention_scale: 1.0 / (model.head_dim as f32).sqrt(),
+            max_rows: self.chunk_tokens + self.max_running,
+            max_chunks: self.max_running,
+            max_context: config.context_length,
+        }
+    }
+}
+
+/// A device that is ready to run steps.
+pub(crate) struct Loaded {
+    pub backend: Box<dyn Backend>,
+    pub model: Model,
+    pub memory: PerGroup<Arc<dyn KvMemory>>,
+    pub limits: Limits,
+}
+
+pub(crate) fn load(checkpoint: &Checkpoint, config: &EngineConfig) -> Result<Loaded, EngineError> {
+    match config.device {
+        Device::Auto | Device::Cpu => load_cpu(checkpoint, config),
+    }
+}
+
+fn load_cpu(checkpoint: &Checkpoint, config: &EngineConfig) -> Result<Loaded, EngineError> {
+    let limits = CPU_LIMITS.overridden_by(config);
+    let options = CpuOptions { threads: config.threads, spin: config.spin, isa: config.isa };
+    let backend = Cpu::new(limits.shape(checkpoint.config(), config), options)?;
+    finish(backend, checkpoint, config, limits, |_, page_bytes| {
+        let context_pages = config.context_length.div_ceil(limits.page_tokens);
+        let wanted = (CPU_POOL_BYTES / page_bytes).clamp(context_pages, context_pages * limits.max_running.max(64));
+        Ok(wanted.min(host_memory_bytes().map_or(usize::MAX, |bytes| bytes / 4 / page_bytes)))
+    })
+}
+
+/// Loads the weights, then allocates the pool. `default_pages` is given the bytes of a page over all layer groups.
+fn finish<B: Backend + 'static>(
+    mut backend: B,
+    checkpoint: &Checkpoint,
+    config: &EngineConfig,
+    limits: Limits,
+    default_pages: impl FnOnce(&B, usize) -> Result<usize, EngineError>,
+) -> Result<Loaded, EngineError> {
+    let page_tokens = limits.page_tokens;
+    if let Some(pool_tokens) = config.pool_tokens.filter(|&tokens| tokens < page_tokens) {
+        return Err(EngineError::EmptyPool { pool_tokens, page_tokens });
+    }
+    let model = Model::load(checkpoint, &mut backend)?;
+    let groups = model::groups(checkpoint.config(), page_tokens);
+    let pages = match config.pool_tokens {
+        Some(tokens) => tokens / page_tokens,
+        None => default_pages(&backend, groups.iter().map(|group| group.layout.page_bytes()).sum())?.max(1),
+    };
+    let groups: Vec<Group> = groups.into_iter().map(|group| Group { pages: pages + 1, ..group }).collect();
+    let memory = backend.allocate_kv(&groups)?;
+    Ok(Loaded { backend: Box::new(backend), model, memory, limits })
+}
+
+/// The machine's memory, or the container's limit if that is lower. Unknown outside Linux.
+fn host_memory_bytes() -> Option<usize> {
+    let machine = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kibibytes: usize = machine.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse().ok()?;
+    let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    Some((kibibytes << 10).min(container.unwrap_or(usize::MAX)))
+}

@@ -1,0 +1,89 @@
+//! A rank: it carries out commands and reports, and decides nothing.
+
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use baton_kernels::{Backend, LayersDone, StepDone};
+use baton_scheduler::{Command, CommandId, Report};
+use baton_transfer::Transport;
+
+use crate::model::Model;
+
+/// A step's pages are announced in about this many blocks of layers. More would hide a little more of the transfer, at
+/// the price of more and smaller reads.
+const LAYER_BLOCKS: u32 = 8;
+
+type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
+
+pub(crate) struct Rank {
+    /// The scheduler's limit on steps in flight bounds it.
+    steps: mpsc::Sender<(CommandId, Arc<Command>)>,
+    transport: Box<dyn Transport>,
+    report: Reporter,
+}
+
+impl Rank {
+    /// Starts the `rank` thread, which ends when the rank is dropped.
+    pub fn start(
+        mut backend: Box<dyn Backend>,
+        model: Model,
+        transport: Box<dyn Transport>,
+        report: impl Fn(Report) + Send + Sync + 'static,
+    ) -> Self {
+        let report: Reporter = Arc::new(report);
+        let (steps, queue) = mpsc::channel::<(CommandId, Arc<Command>)>();
+        let reporter = Arc::clone(&report);
+        let run = move || {
+            for (id, command) in queue {
+                let Command::Step { batch, streams } = &*command else { unreachable!("only steps are queued") };
+                let progress = if *streams { progress(id, model.layers(), &reporter) } else { Box::new(|_| {}) };
+                backend.step(batch, &|pass| model.forward(pass), progress, done(id, &reporter));
+            }
+        };
+        std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
+        Self { steps, transport, report }
+    }
+
+    /// Starts `command` without waiting for it.
+    pub fn run(&self, id: CommandId, command: Arc<Command>) {
+        let report = Arc::clone(&self.report);
+        let finish = move |outcome: Result<(), String>| report(Report::Finished(id, outcome.map(|()| Vec::new())));
+        match &*command {
+            Command::Step { .. } => self.steps.send((id, command)).expect("the rank thread outlives its rank"),
+            Command::Grant(export, pages) => {
+                self.transport.grant(*export, pages.clone());
+                finish(Ok(()));
+            }
+            Command::Revoke(export) => self.transport.revoke(*export, Box::new(move || finish(Ok(())))),
+            Command::Read(read) => self.transport.read(
+                read.clone(),
+                Box::new(move |result| {
+                    finish(result.map(crate::telemetry::count_read).map_err(|error| error.to_string()))
+                }),
+            ),
+            Command::Fence(room) => {
+                self.transport.fence(*room);
+                finish(Ok(()));
+            }
+        }
+    }
+}
+
+fn progress(id: CommandId, layers: u32, report: &Reporter) -> LayersDone {
+    let (report, block) = (Arc::clone(report), layers.div_ceil(LAYER_BLOCKS));
+    let mut reported = 0;
+    Box::new(move |done| {
+        if done >= reported + block || done == layers {
+            reported = done;
+            report(Report::Layers(id, done));
+        }
+    })
+}
+
+fn done(id: CommandId, report: &Reporter) -> StepDone {
+    let (report, issued) = (Arc::clone(report), Instant::now());
+    Box::new(move |picks| {
+        crate::telemetry::time_step(issued.elapsed());
+        report(Report::Finished(id, Ok(picks.unwrap_or_else(|error| panic!("a step failed: {error}")))));
+    })
+}

@@ -1,0 +1,73 @@
+//! The engine's metrics.
+
+use std::time::Duration;
+
+use baton_scheduler::Stats;
+use metrics::{Counter, Gauge};
+
+/// A name, its help text, and where its value is.
+type Source<T> = (&'static str, &'static str, fn(&Stats) -> T);
+
+const GAUGES: &[Source<usize>] = &[
+    ("baton_running_sequences", "Sequences that hold pages", |stats| stats.running),
+    ("baton_waiting_sequences", "Sequences that wait for their turn", |stats| stats.waiting),
+    ("baton_rooms", "Hand-offs in progress", |stats| stats.rooms),
+    ("baton_kv_free_pages", "L1 pages that hold nothing", |stats| stats.pages.free),
+    ("baton_kv_cached_pages", "L1 pages that can be reused or evicted", |stats| stats.pages.cached),
+    ("baton_kv_held_pages", "L1 pages under a lease", |stats| stats.pages.held),
+];
+
+const COUNTERS: &[Source<u64>] = &[
+    ("baton_steps_total", "Forward passes", |stats| stats.counters.steps),
+    ("baton_mixed_steps_total", "Forward passes with both prompt and decode tokens", |stats| {
+        stats.counters.mixed_steps
+    }),
+    ("baton_computed_tokens_total", "Tokens whose KV was computed here", |stats| stats.counters.computed_tokens),
+    ("baton_cache_hit_tokens_total", "Tokens found in this worker's cache", |stats| stats.counters.cached_tokens),
+    ("baton_sampled_tokens_total", "Output tokens", |stats| stats.counters.generated_tokens),
+    ("baton_preemptions_total", "Sequences that had to give their pages back", |stats| stats.counters.preemptions),
+    ("baton_aborts_total", "Requests dropped before their end", |stats| stats.counters.aborts),
+    ("baton_evicted_pages_total", "Cached pages evicted to make room", |stats| stats.counters.evicted_pages),
+    ("baton_handoffs_pulled_total", "Hand-offs that this worker pulled", |stats| stats.counters.imports),
+    ("baton_handoffs_failed_total", "Hand-offs given up for computing here", |stats| stats.counters.failed_imports),
+    ("baton_handoffs_served_total", "Hand-offs that peers pulled from here", |stats| stats.counters.exports),
+    ("baton_handoff_tokens_total", "Tokens whose KV this worker pulled", |stats| stats.counters.imported_tokens),
+];
+
+const READ_BYTES: &str = "baton_handoff_bytes_total";
+const STEP_SECONDS: &str = "baton_step_seconds";
+
+/// Handles for what the scheduler counts, so that publishing it after every event costs a few stores.
+pub(crate) struct Telemetry {
+    gauges: Vec<Gauge>,
+    counters: Vec<Counter>,
+}
+
+impl Telemetry {
+    pub fn new() -> Self {
+        metrics::describe_counter!(READ_BYTES, "Bytes of KV that this worker pulled and checked");
+        metrics::describe_histogram!(STEP_SECONDS, "From a forward pass's start to its tokens");
+        let gauge = |&(name, help, _): &Source<usize>| {
+            metrics::describe_gauge!(name, help);
+            metrics::gauge!(name)
+        };
+        let counter = |&(name, help, _): &Source<u64>| {
+            metrics::describe_counter!(name, help);
+            metrics::counter!(name)
+        };
+        Self { gauges: GAUGES.iter().map(gauge).collect(), counters: COUNTERS.iter().map(counter).collect() }
+    }
+
+    pub fn publish(&self, stats: &Stats) {
+        self.gauges.iter().zip(GAUGES).for_each(|(gauge, (.., value))| gauge.set(value(stats) as f64));
+        self.counters.iter().zip(COUNTERS).for_each(|(counter, (.., value))| counter.absolute(value(stats)));
+    }
+}
+
+pub(crate) fn count_read(bytes: usize) {
+    metrics::counter!(READ_BYTES).increment(bytes as u64);
+}
+
+pub(crate) fn time_step(time: Duration) {
+    metrics::histogram!(STEP_SECONDS).record(time);
+}

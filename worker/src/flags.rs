@@ -1,0 +1,157 @@
+//! A worker's flags. They have SGLang's names and meanings wherever it has the option.
+
+use std::net::{IpAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use baton_engine::{Device, EngineConfig, Isa};
+use baton_transfer::ClusterSecret;
+use clap::builder::RangedU64ValueParser;
+
+use crate::{RoleSettings, SecretFlags};
+
+/// Every flag of a worker, in either role.
+#[derive(Clone, Debug, clap::Args)]
+pub struct WorkerFlags {
+    /// A model on the Hugging Face hub (owner/name, or owner/name@revision), or a folder
+    #[arg(long, alias = "model", value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model_path: String,
+    /// The name that clients see [default: the model path]
+    #[arg(long, value_name = "NAME")]
+    pub served_model_name: Option<String>,
+    /// The most tokens in a prompt and its answer together [default: the model's limit]
+    #[arg(long, value_name = "TOKENS", value_parser = count(2, 1 << 24))]
+    pub context_length: Option<usize>,
+
+    /// The address to bind
+    #[arg(long, default_value = "127.0.0.1", value_parser = parse_host)]
+    pub host: IpAddr,
+    /// The HTTP port; 0 takes a free one
+    #[arg(long, default_value_t = 30000)]
+    pub port: u16,
+    /// The address that other workers reach this one at [default: the one that they dial]
+    #[arg(long, value_name = "HOST", value_parser = parse_host)]
+    pub advertise_host: Option<IpAddr>,
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a doc comment would become the command's help")]
+    pub secret: SecretFlags,
+    /// The least severe messages to log; RUST_LOG overrides it
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
+    #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]
+    pub log_level: String,
+
+    /// Where to compute
+    #[arg(long, value_enum, default_value_t = DeviceFlag::Auto, help_heading = "Compute")]
+    device: DeviceFlag,
+    /// Compute threads on the CPU [default: one for each core]
+    #[arg(long, value_parser = count(1, 1024), help_heading = "Compute")]
+    pub threads: Option<usize>,
+    /// The CPU kernels: portable, avx2 or avx512. All give the same bits [default: the fastest that the CPU has]
+    #[arg(long, value_name = "KIND", help_heading = "Compute")]
+    cpu_kernels: Option<Isa>,
+    /// Give the same bits in any batch. The CPU always does
+    #[arg(long, help_heading = "Compute")]
+    enable_deterministic_inference: bool,
+
+    /// Tokens in a KV page [default: 16]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, 4096), help_heading = "Scheduling")]
+    page_size: Option<usize>,
+    /// The size of the KV pool [default on the CPU: 2 GiB or one context, within a quarter of the memory]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, 1 << 30), help_heading = "Scheduling")]
+    max_total_tokens: Option<usize>,
+    /// Requests that hold pages at once [default on the CPU: 64]
+    #[arg(long, value_name = "COUNT", value_parser = count(1, 4096), help_heading = "Scheduling")]
+    max_running_requests: Option<usize>,
+    /// Requests that may wait beyond those; more get a 429
+    #[arg(long, value_name = "COUNT", default_value_t = 4096, value_parser = count(0, 1 << 20), help_heading = "Scheduling")]
+    max_queued_requests: usize,
+    /// Prompt tokens in one step; -1 is a whole context [default on the CPU: 512]
+    #[arg(long, value_name = "TOKENS", allow_negative_numbers = true, value_parser = parse_chunk, help_heading = "Scheduling")]
+    chunked_prefill_size: Option<usize>,
+    /// Steps that may be issued before the first has finished [default on the CPU: 1]
+    #[arg(long, value_name = "COUNT", value_parser = count(1, 2), help_heading = "Scheduling")]
+    steps_in_flight: Option<usize>,
+
+    /// How KV pages travel
+    #[arg(long, default_value = "auto", value_parser = ["auto", "tcp"], help_heading = "Hand-off")]
+    transport: String,
+    /// The UDP port that decode workers dial [default: 8998 on a prefill worker if it is free, else any]
+    #[arg(long, value_name = "PORT", help_heading = "Hand-off")]
+    disaggregation_bootstrap_port: Option<u16>,
+    /// Decode computes a prompt itself when it lacks fewer tokens than this [default: one page]
+    #[arg(long, value_name = "TOKENS", help_heading = "Hand-off")]
+    disaggregation_min_tokens: Option<usize>,
+    /// How long a transfer may stall before decode computes the prompt itself
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, help_heading = "Hand-off")]
+    disaggregation_timeout: Duration,
+
+    /// End when standard input closes, as it does when the parent dies
+    #[arg(long, hide = true)]
+    pub(crate) exit_with_stdin: bool,
+    /// Other workers use the same cores, so never spin
+    #[arg(long, hide = true)]
+    shared_cores: bool,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum DeviceFlag {
+    Auto,
+    Cpu,
+}
+
+impl WorkerFlags {
+    pub(crate) fn engine_config(
+        &self,
+        role: &RoleSettings,
+        context_length: usize,
+        secret: ClusterSecret,
+    ) -> EngineConfig {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = self.threads.unwrap_or(cores);
+        EngineConfig {
+            device: match self.device {
+                DeviceFlag::Auto => Device::Auto,
+                DeviceFlag::Cpu => Device::Cpu,
+            },
+            threads,
+            spin: !self.shared_cores && threads <= cores,
+            isa: self.cpu_kernels,
+            context_length,
+            page_tokens: self.page_size,
+            pool_tokens: self.max_total_tokens,
+            max_running: self.max_running_requests,
+            max_queued: self.max_queued_requests,
+            chunk_tokens: self.chunked_prefill_size,
+            steps_in_flight: self.steps_in_flight,
+            accepts_claims: role.role == crate::Role::Prefill,
+            min_handoff_tokens: self.disaggregation_min_tokens,
+            handoff_timeout: self.disaggregation_timeout,
+            host: self.host,
+            advertised_host: self.advertise_host,
+            control_ports: self.disaggregation_bootstrap_port.map_or(vec![role.control_port, 0], |port| vec![port]),
+            secret,
+        }
+    }
+}
+
+fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+/// An IP address, or a name that resolves to one. IPv4 is preferred.
+pub fn parse_host(text: &str) -> Result<IpAddr, String> {
+    let addresses = (text.trim_matches(['[', ']']), 0).to_socket_addrs().map_err(|error| error.to_string())?;
+    addresses.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6).ok_or_else(|| "it has no address".into())
+}
+
+fn parse_chunk(text: &str) -> Result<usize, String> {
+    match text.parse() {
+        _ if text == "-1" => Ok(usize::MAX),
+        Ok(tokens) if tokens > 0 => Ok(tokens),
+        _ => Err("it must be a positive number of tokens, or -1".into()),
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it must be from 0.001 to 86400 seconds".into())
+}

@@ -1,0 +1,71 @@
+//! Where the cluster secret comes from.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use baton_transfer::ClusterSecret;
+
+const MIN_BYTES: usize = 16;
+const MAX_BYTES: usize = 4096;
+
+/// The flag, and the environment variable behind it.
+#[derive(Clone, Debug, clap::Args)]
+pub struct SecretFlags {
+    /// File holding the secret that routers and workers prove to each other. Without it, BATON_CLUSTER_SECRET is read.
+    /// A worker needs one to bind anything but loopback
+    #[arg(long, value_name = "FILE")]
+    pub cluster_secret_file: Option<PathBuf>,
+}
+
+impl SecretFlags {
+    /// The variable that holds the secret's text.
+    pub const VARIABLE: &str = "BATON_CLUSTER_SECRET";
+
+    /// The secret, which is empty if none was given.
+    pub fn load(&self) -> anyhow::Result<ClusterSecret> {
+        match (&self.cluster_secret_file, std::env::var_os(Self::VARIABLE)) {
+            (Some(path), _) => from_file(path).with_context(|| format!("cannot use the cluster secret in {path:?}")),
+            (None, Some(text)) if !text.is_empty() => {
+                parse(text.as_encoded_bytes()).with_context(|| format!("cannot use {}", Self::VARIABLE))
+            }
+            (None, _) => Ok(ClusterSecret::default()),
+        }
+    }
+}
+
+fn from_file(path: &Path) -> anyhow::Result<ClusterSecret> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    parse(&bytes)
+}
+
+/// What an editor adds around the text is not part of it.
+fn parse(bytes: &[u8]) -> anyhow::Result<ClusterSecret> {
+    ensure!(bytes.len() <= MAX_BYTES, "it is longer than {MAX_BYTES} bytes");
+    let text = std::str::from_utf8(bytes).ok().context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').trim();
+    ensure!(
+        text.len() >= MIN_BYTES,
+        "it has {} bytes, and needs at least {MIN_BYTES}; `openssl rand -hex 32` makes a good one",
+        text.len()
+    );
+    Ok(ClusterSecret::new(text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_reads_the_same_however_its_file_was_saved() {
+        let token = |text: &str| parse(text.as_bytes()).unwrap().link_token();
+        assert_eq!(token("\u{feff}\r\n0123456789abcdef \r\n\r\n"), token("0123456789abcdef"));
+        assert_ne!(token("0123456789abcdeF"), token("0123456789abcdef"));
+    }
+
+    #[test]
+    fn an_empty_or_short_secret_is_refused() {
+        assert!(parse(b"\n").is_err());
+        assert!(parse(b"hunter2").unwrap_err().to_string().contains("at least 16"));
+    }
+}

@@ -1,0 +1,71 @@
+//! The edge's [`Service`], answered by this worker's engine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_engine::Engine;
+use baton_request::{Failure, ModelCard, Request};
+use baton_server::{ClusterStatus, Generation, Pages, Placement, Role, Service, WorkerId, WorkerStatus, async_trait};
+
+/// A request whose client has just left is gone within a step, so a flush waits a little before it refuses.
+const FLUSH_TRIES: u32 = 50;
+const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
+
+pub(crate) struct Worker {
+    pub engine: Engine,
+    pub card: Arc<ModelCard>,
+    pub role: Role,
+    pub url: String,
+}
+
+#[async_trait]
+impl Service for Worker {
+    fn card(&self) -> Option<Arc<ModelCard>> {
+        Some(Arc::clone(&self.card))
+    }
+
+    async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
+        let mut answer = self.engine.submit(request, placement.prefill).await?;
+        let events = Box::pin(futures_util::stream::poll_fn(move |context| answer.poll_next(context)));
+        Ok(Generation { events, worker: WorkerId::default() })
+    }
+
+    async fn status(&self) -> ClusterStatus {
+        let stats = self.engine.stats().await;
+        let error = stats.as_ref().err().map(Failure::to_string);
+        let stats = stats.unwrap_or_default();
+        let pages = stats.pages;
+        let status = WorkerStatus {
+            url: self.url.clone(),
+            role: self.role,
+            pid: Some(std::process::id()),
+            healthy: error.is_none(),
+            error,
+            model: self.card.name.clone(),
+            device: self.engine.device().to_owned(),
+            requests: stats.requests,
+            running: stats.running,
+            waiting: stats.waiting,
+            rooms: stats.rooms,
+            pages: Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held },
+            control: (self.role == Role::Prefill).then(|| self.engine.control_address()),
+            format: self.engine.format().fields().clone(),
+            ..WorkerStatus::default()
+        };
+        ClusterStatus { workers: vec![status] }
+    }
+
+    async fn health(&self) -> Result<(), Failure> {
+        self.engine.stats().await.map(drop)
+    }
+
+    async fn flush_cache(&self) -> Result<(), Failure> {
+        for _ in 0..FLUSH_TRIES {
+            if self.engine.flush().await? {
+                return Ok(());
+            }
+            tokio::time::sleep(FLUSH_INTERVAL).await;
+        }
+        Err(Failure::invalid("", "the cache was not flushed, because requests are in progress"))
+    }
+}
