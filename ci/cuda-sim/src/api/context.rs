@@ -1,0 +1,156 @@
+//! Initialisation, the device's description, its primary context and error names.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::kernels::{
+    DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, SM_SHARED_BYTES, SM_THREADS,
+};
+use super::{Out, put, report, with_context};
+use crate::device::{Device, Handle};
+use crate::fault::{Code, Result, ensure, fault};
+use crate::memory::Memory;
+
+const NAME: &CStr = c"Baton stand-in GPU";
+const PRIMARY_CONTEXT: Handle = 0x100;
+
+static INITIALISED: AtomicBool = AtomicBool::new(false);
+thread_local!(static CURRENT: Cell<Handle> = const { Cell::new(0) });
+
+pub fn require_current() -> Result {
+    ensure!(CURRENT.get() == PRIMARY_CONTEXT, InvalidContext, "no context is current on this thread");
+    Ok(())
+}
+
+fn about(ordinal: c_int, call: impl FnOnce() -> Result) -> Code {
+    report(match ordinal {
+        _ if !INITIALISED.load(Ordering::Relaxed) => Err(fault!(NotInitialized, "cuInit has not been called")),
+        0 => call(),
+        _ => Err(fault!(InvalidDevice, "there is no device {ordinal}")),
+    })
+}
+
+/// By `CUdevice_attribute`.
+fn attribute(number: c_uint) -> Result<usize> {
+    Ok(match number {
+        1 => MAX_THREADS as usize,
+        2..=4 => MAX_BLOCK[number as usize - 2] as usize,
+        5..=7 => MAX_GRID[number as usize - 5] as usize,
+        8 => DEFAULT_SHARED_BYTES,
+        10 => 32,         // warp size
+        12 | 82 => 65536, // registers per block and per SM
+        16 => 4,          // SMs
+        38 => 1 << 20,    // L2 bytes
+        39 => SM_THREADS,
+        75 => 8, // compute capability, major
+        76 => 0, // and minor
+        81 => SM_SHARED_BYTES,
+        97 => MAX_SHARED_BYTES,
+        41 | 78 | 115 => 1,  // unified addressing, stream priorities, memory pools
+        18 | 116 | 124 => 0, // integrated, GPUDirect RDMA, dma-buf
+        _ => return Err(fault!(InvalidValue, "device attribute {number} is not modelled")),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(_flags: c_uint) -> Code {
+    INITIALISED.store(true, Ordering::Relaxed);
+    Code::Success
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: Out<c_int>) -> Code {
+    report(put(version, 13000))
+}
+
+/// NVRTC opens the driver for itself, and crashes unless this exists.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetExportTable(_table: *mut *const c_void, _id: *const c_void) -> Code {
+    Code::NotSupported
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(code: c_int, name: Out<*const c_char>) -> Code {
+    let known = Code::name_of(code).ok_or_else(|| fault!(InvalidValue, "{code} is not a result code"));
+    report(known.and_then(|known| put(name, known.as_ptr())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorString(code: c_int, text: Out<*const c_char>) -> Code {
+    cuGetErrorName(code, text)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(count: Out<c_int>) -> Code {
+    about(0, || put(count, 1))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGet(device: Out<c_int>, ordinal: c_int) -> Code {
+    about(ordinal, || put(device, ordinal))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetName(name: *mut c_char, len: c_int, device: c_int) -> Code {
+    about(device, || {
+        ensure!(!name.is_null() && len > NAME.count_bytes() as c_int, InvalidValue, "no room for the device's name");
+        // SAFETY: the caller has room for `len` bytes, which is enough for the name and its NUL.
+        unsafe { name.copy_from(NAME.as_ptr(), NAME.count_bytes() + 1) };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetAttribute(value: Out<c_int>, number: c_uint, device: c_int) -> Code {
+    about(device, || put(value, attribute(number)? as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: c_int) -> Code {
+    about(device, || put(bytes, Memory::total()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: c_int) -> Code {
+    about(device, || {
+        let mut device = Device::lock();
+        if device.retains == 0 {
+            device.reset();
+        }
+        device.retains += 1;
+        put(context, PRIMARY_CONTEXT)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Code {
+    about(device, || {
+        let mut device = Device::lock();
+        ensure!(device.retains > 0, InvalidContext, "the primary context is not retained");
+        device.retains -= 1;
+        if device.retains == 0 {
+            device.reset();
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> Code {
+    about(0, || put(context, CURRENT.get()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSetCurrent(context: Handle) -> Code {
+    about(0, || {
+        ensure!(matches!(context, 0 | PRIMARY_CONTEXT), InvalidContext, "{context:#x} is not a context");
+        CURRENT.set(context);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSynchronize() -> Code {
+    with_context(|device| device.refuse_in_any_capture("synchronising the context").and_then(|()| device.drain()))
+}

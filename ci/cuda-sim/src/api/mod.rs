@@ -1,0 +1,53 @@
+//! The C functions, under the names and signatures of `cuda.h` and `cublas_api.h`.
+//!
+//! A function that is `unsafe` trusts its pointers as far as those headers do.
+
+mod blas;
+mod context;
+mod graphs;
+mod kernels;
+mod memory;
+mod probes;
+mod streams;
+
+use std::mem::MaybeUninit;
+
+use crate::device::Device;
+use crate::fault::{Code, Result, fault};
+
+/// Where the caller wants an answer written.
+type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+fn put<T>(out: Out<T>, value: T) -> Result {
+    out.ok_or_else(|| fault!(InvalidValue, "an output pointer is null"))?.write(value);
+    Ok(())
+}
+
+/// Prints the cause of a failure, since the caller gets only its code.
+fn report(result: Result) -> Code {
+    let Err(fault) = result else { return Code::Success };
+    // These two are answers that callers probe for, not mistakes.
+    if !matches!(fault.code, Code::NotReady | Code::InvalidImage) {
+        eprintln!("cuda-sim: {:?}: {}", fault.code, fault.cause);
+    }
+    probes::remember(fault.cause);
+    fault.code
+}
+
+/// A call on a handle, which finds its own context.
+fn with_device(call: impl FnOnce(&mut Device) -> Result) -> Code {
+    let device = &mut *Device::lock();
+    match &device.sticky {
+        Some(fault) => {
+            probes::remember(fault.cause.clone());
+            fault.code
+        }
+        None if device.retains == 0 => report(Err(fault!(InvalidContext, "the primary context is not retained"))),
+        None => report(call(device)),
+    }
+}
+
+/// A call that needs the context to be current on this thread.
+fn with_context(call: impl FnOnce(&mut Device) -> Result) -> Code {
+    with_device(|device| context::require_current().and_then(|()| call(device)))
+}

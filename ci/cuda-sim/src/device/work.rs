@@ -1,0 +1,60 @@
+//! The things that a stream does. Each finds its memory when it runs, not when it is submitted.
+
+use std::sync::Arc;
+
+use super::Gemm;
+use crate::fault::{Result, ensure};
+use crate::memory::Memory;
+use crate::ptx::{Kernel, Shape};
+
+pub enum Work {
+    Kernel {
+        kernel: Arc<Kernel>,
+        shape: Shape,
+        params: Vec<u8>,
+    },
+    Gemm(Gemm),
+    Copy {
+        to: u64,
+        from: u64,
+        len: usize,
+    },
+    /// Pageable memory is staged at submission.
+    Upload {
+        to: u64,
+        bytes: Vec<u8>,
+    },
+    Fill {
+        to: u64,
+        pattern: Vec<u8>,
+        count: usize,
+    },
+    Allocate(u64),
+    Free(u64),
+}
+
+impl Work {
+    pub fn run(&self, memory: &mut Memory) -> Result {
+        match self {
+            Self::Kernel { kernel, shape, params } => kernel.run(*shape, params, memory)?,
+            Self::Gemm(gemm) => gemm.run(memory).map_err(|fault| fault.within("cublasGemmEx"))?,
+            &Self::Copy { to, from, len } => {
+                ensure!(to.abs_diff(from) >= len as u64, LaunchFailed, "a copy overlaps its own source");
+                let (to, from) = (memory.locate(to, len)?, memory.locate(from, len)?);
+                // SAFETY: both ranges are live for `len` bytes.
+                unsafe { to.copy_from(from, len) };
+            }
+            Self::Upload { to, bytes } => memory.bytes_mut(*to, bytes.len())?.copy_from_slice(bytes),
+            Self::Fill { to, pattern, count } => {
+                let bytes = memory.bytes_mut(*to, pattern.len() * count)?;
+                match pattern[..] {
+                    [byte] => bytes.fill(byte),
+                    _ => bytes.chunks_exact_mut(pattern.len()).for_each(|element| element.copy_from_slice(pattern)),
+                }
+            }
+            Self::Allocate(base) => memory.make_usable(*base),
+            Self::Free(base) => memory.free(*base),
+        }
+        Ok(())
+    }
+}

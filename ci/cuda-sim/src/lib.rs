@@ -1,0 +1,14 @@
+//! A stand-in for `libcuda` and `libcublas` that interprets PTX, so that the CUDA back end runs unchanged with no GPU.
+//!
+//! It takes every liberty that CUDA allows a device, and reports what CUDA leaves undefined:
+//! - work runs only when the host waits for it, and only what that wait depends on;
+//! - memory starts as NaN, its addresses are never reused, and every access is checked;
+//! - PTX that it does not know is refused by name when a module loads, never guessed at.
+//!
+//! `api` is the C surface, `device` orders the work, and `ptx` runs kernels. Nothing is exported to Rust.
+
+mod api;
+mod device;
+mod fault;
+mod memory;
+mod ptx;
