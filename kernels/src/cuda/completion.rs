@@ -1,0 +1,107 @@
+//! The thread that waits for the device, so that the thread which issues steps never does.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::{self, JoinHandle};
+
+use baton_request::Scored;
+
+use super::driver::{Context, Event, Pinned, Result, Stream};
+use super::picks::Expected;
+use crate::{BackendError, LayersDone, StepDone};
+
+/// One runs while the next is planned and waits behind it.
+const STEPS_IN_FLIGHT: usize = 2;
+
+/// The host's side of one step in flight.
+pub(super) struct Slot {
+    pub plan: Pinned,
+    pub results: Pinned,
+    pub marks: Marks,
+    pub finished: Event,
+}
+
+/// Points in a step at which its stamps are written below some layer.
+#[derive(Default)]
+pub(super) struct Marks {
+    events: Vec<Event>,
+    layers: Vec<u32>,
+}
+
+impl Marks {
+    pub fn record(&mut self, stream: &Stream, layer: u32) -> Result<()> {
+        if self.events.len() == self.layers.len() {
+            self.events.push(Event::new(&stream.context)?);
+        }
+        stream.record(&self.events[self.layers.len()])?;
+        self.layers.push(layer);
+        Ok(())
+    }
+}
+
+/// A step that is on the device, or that failed on its way there.
+pub(super) struct Issued {
+    pub slot: Slot,
+    pub expected: Result<Expected>,
+    pub progress: LayersDone,
+    pub done: StepDone,
+}
+
+pub(super) struct Completion {
+    free: Receiver<Slot>,
+    running: Option<(Sender<Issued>, JoinHandle<()>)>,
+}
+
+impl Completion {
+    pub fn start(context: &Arc<Context>, plan_bytes: usize, result_bytes: usize) -> Result<Self> {
+        let ((release, free), (issued, steps)) = (channel(), channel::<Issued>());
+        for _ in 0..STEPS_IN_FLIGHT {
+            let (plan, results) = (Pinned::new(context, plan_bytes)?, Pinned::new(context, result_bytes)?);
+            let _ = release.send(Slot { plan, results, marks: Marks::default(), finished: Event::new(context)? });
+        }
+        let context = context.clone();
+        let complete = move || {
+            for Issued { mut slot, expected, mut progress, done } in steps {
+                let result = expected.and_then(|expected| finish(&context, &slot, &expected, &mut progress));
+                slot.marks.layers.clear();
+                // Before `done`, which may lead straight to the next step.
+                let _ = release.send(slot);
+                done(result);
+            }
+        };
+        let thread = thread::Builder::new().name("cuda-completion".to_owned()).spawn(complete);
+        let thread = thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))?;
+        Ok(Self { free, running: Some((issued, thread)) })
+    }
+
+    /// Waits only if [`STEPS_IN_FLIGHT`] steps have not finished.
+    pub fn slot(&self) -> Slot {
+        self.free.recv().expect("a step's callback panicked")
+    }
+
+    pub fn watch(&self, step: Issued) {
+        let sent = self.running.as_ref().is_some_and(|(steps, _)| steps.send(step).is_ok());
+        assert!(sent, "a step's callback panicked");
+    }
+}
+
+fn finish(context: &Context, slot: &Slot, expected: &Expected, progress: &mut LayersDone) -> Result<Vec<Scored>> {
+    context.bind()?;
+    for (event, &layer) in slot.marks.events.iter().zip(&slot.marks.layers) {
+        event.wait()?;
+        progress(layer);
+    }
+    slot.finished.wait()?;
+    Ok(expected.read(&slot.results[..expected.bytes()]))
+}
+
+impl Drop for Completion {
+    /// Lets the steps in flight finish and call back.
+    fn drop(&mut self) {
+        let Some((steps, thread)) = self.running.take() else { return };
+        drop(steps);
+        if thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}

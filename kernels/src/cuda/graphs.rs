@@ -1,0 +1,96 @@
+//! Which steps run from graphs, and the graphs that they have made so far.
+
+use std::collections::HashMap;
+
+use baton_batch::Batch;
+
+use super::CudaOptions;
+use super::driver::{Graph, Result, Stream};
+use super::operation::Operation;
+use super::pass::Pass;
+use crate::Shape;
+
+/// Past this many tokens a kernel takes far longer than its launch, and padding would cost more than a graph saves.
+const MOST_PIECEWISE_ROWS: usize = 1024;
+
+/// How a step is launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Mode {
+    /// Kernel by kernel.
+    Eager,
+    /// A graph for each stretch between two attentions, whose own launches depend on more than the number of rows.
+    Piecewise,
+    /// As one graph. Each chunk has one token.
+    Whole,
+}
+
+impl Mode {
+    /// The mode for `batch`, and the rows to pad it to.
+    pub fn of(batch: &Batch, shape: &Shape, options: &CudaOptions) -> (Self, usize) {
+        let rows = batch.rows();
+        let is_decode = rows == batch.chunks.len();
+        let (mode, padded) = match rows {
+            0 => (Self::Eager, 0),
+            1..=8 if is_decode && options.decode_graphs => (Self::Whole, rows.next_power_of_two()),
+            _ if is_decode && options.decode_graphs => (Self::Whole, bucket(rows, 8)),
+            ..=MOST_PIECEWISE_ROWS if !is_decode && options.prefill_graphs => (Self::Piecewise, bucket(rows, 16)),
+            _ => (Self::Eager, rows),
+        };
+        (mode, padded.min(shape.max_rows))
+    }
+}
+
+/// Buckets are `least_step` apart, and from eight such steps on there are four to each doubling.
+fn bucket(rows: usize, least_step: usize) -> usize {
+    rows.next_multiple_of(least_step.max(rows.next_power_of_two() / 8))
+}
+
+pub(super) struct Graphs {
+    /// Capture has a stream to itself, so the one that runs steps is never in a state in which waiting is an error.
+    recorder: Stream,
+    /// By mode, rows and piece.
+    captured: HashMap<(Mode, usize, usize), Graph>,
+}
+
+impl Graphs {
+    pub fn new(recorder: Stream) -> Self {
+        Self { recorder, captured: HashMap::new() }
+    }
+
+    /// Runs `operations`, which are piece number `piece` of the pass.
+    ///
+    /// The first time, it launches them one by one, which lets cuBLAS and the driver load what they need, and captures
+    /// them while the device is busy with that.
+    pub fn run(&mut self, pass: &Pass<'_>, mode: Mode, piece: usize, operations: &[Operation]) -> Result<()> {
+        if mode == Mode::Eager || operations.is_empty() {
+            return pass.run(operations);
+        }
+        let key = (mode, pass.rows, piece);
+        if let Some(graph) = self.captured.get(&key) {
+            return pass.stream.replay(graph);
+        }
+        pass.run(operations)?;
+        let graph = self.recorder.capture(|| Pass { stream: &self.recorder, ..*pass }.run(operations))?;
+        self.captured.insert(key, graph);
+        Ok(())
+    }
+
+    /// For when the operations, or an address that they use, have changed. The driver keeps a graph until it has run.
+    pub fn forget(&mut self) {
+        self.captured.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_holds_its_rows_wastes_under_a_step_or_a_quarter_and_is_its_own_bucket() {
+        for (rows, step) in (1..=4096).flat_map(|rows| [(rows, 8), (rows, 16)]) {
+            let padded = bucket(rows, step);
+            assert!(padded >= rows && padded - rows < step.max(rows / 4 + 1), "{rows} to {padded}");
+            assert_eq!(bucket(padded, step), padded);
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The host's side of pick.cu: what a step's picks ask for, and what comes back.
+//!
+//! Results are (token, logprob) pairs: one for each pick, then the alternatives of each pick that has any.
+
+use baton_batch::{Batch, Choice, Draw};
+use baton_request::{Logprob, MAX_TOP_LOGPROBS, Scored};
+
+use super::compiler::Source;
+use super::plan::{NONE, Plan, Section};
+use super::weights::ROW_MULTIPLE;
+use crate::Shape;
+use crate::reference::sample::{FULL_WEIGHT, random, share, sharpness};
+
+pub(super) const RECORD_WORDS: usize = 16;
+const PAIR_BYTES: usize = 8;
+
+/// A block's size. Any gives the same results.
+pub(super) fn threads(shape: &Shape) -> usize {
+    (shape.vocab / 16).next_power_of_two().clamp(MAX_TOP_LOGPROBS as usize, 1024)
+}
+
+pub(super) fn source(shape: &Shape) -> Source {
+    let defines = vec![
+        ("VOCAB", shape.vocab),
+        ("PITCH", shape.vocab.next_multiple_of(ROW_MULTIPLE)),
+        ("MAX_TOP", MAX_TOP_LOGPROBS as usize),
+        ("RADIX_BITS", threads(shape).ilog2() as usize),
+    ];
+    Source { name: "pick", text: include_str!("../../cuda/pick.cu"), defines }
+}
+
+/// The most that a step's results can take.
+pub(super) fn most_result_bytes(shape: &Shape) -> usize {
+    shape.max_rows * (1 + MAX_TOP_LOGPROBS as usize) * PAIR_BYTES
+}
+
+/// For each pick of a step, how many alternatives it has, if it has a logprob.
+pub(super) struct Expected(Vec<Option<u32>>);
+
+/// Adds the picks of `batch` to its plan.
+pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
+    let most = MAX_TOP_LOGPROBS.min(shape.vocab as u32);
+    let expected: Vec<_> = batch.picks().map(|pick| pick.logprobs.map(|count| count.min(most))).collect();
+    let mut records: Vec<[u32; RECORD_WORDS]> = Vec::with_capacity(expected.len());
+    let mut top = expected.len() as u32;
+    for (index, chunk) in batch.chunks.iter().enumerate() {
+        assert!(chunk.picks.len() <= chunk.rows(), "a chunk has more picks than rows");
+        for pick in &chunk.picks {
+            assert!((pick.row as usize) < chunk.rows(), "a pick is outside its chunk");
+            let alternatives = expected[records.len()];
+            let mut record = [0; RECORD_WORDS];
+            record[..4].copy_from_slice(&[plan.qo_indptr[index] + pick.row, NONE, alternatives.unwrap_or(NONE), top]);
+            match &pick.choice {
+                Choice::Given(token) => record[1] = known(*token, shape),
+                Choice::Draw(draw) => {
+                    record[4..13].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row, shape))
+                }
+            }
+            top += alternatives.unwrap_or(0);
+            records.push(record);
+        }
+    }
+    plan.set(Section::Picks, &records);
+    Expected(expected)
+}
+
+fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32, shape: &Shape) -> [u32; 9] {
+    let nudges = draw.nudges.iter().flat_map(|x| [known(x.token, shape), x.penalty.to_bits(), x.add.to_bits(), 0]);
+    let sharpness = if draw.temperature == 0.0 { 0.0 } else { sharpness(draw.temperature) };
+    let (random, least_weight) = (random(draw.seed, draw.sample, position), share(FULL_WEIGHT, draw.min_p));
+    [
+        sharpness.to_bits(),
+        draw.top_k,
+        draw.top_p.to_bits(),
+        draw.nudges.len() as u32,
+        random as u32,
+        (random >> 32) as u32,
+        least_weight as u32,
+        (least_weight >> 32) as u32,
+        plan.append(nudges),
+    ]
+}
+
+fn known(token: u32, shape: &Shape) -> u32 {
+    assert!((token as usize) < shape.vocab, "token {token} is past the vocabulary");
+    token
+}
+
+impl Expected {
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|alternatives| 1 + alternatives.unwrap_or(0) as usize).sum::<usize>() * PAIR_BYTES
+    }
+
+    pub fn read(&self, results: &[u8]) -> Vec<Scored> {
+        let pair = |&[a, b, c, d, e, f, g, h]: &[u8; PAIR_BYTES]| Logprob {
+            id: u32::from_le_bytes([a, b, c, d]),
+            logprob: f32::from_le_bytes([e, f, g, h]),
+        };
+        let (chosen, others) = results.as_chunks().0.split_at(self.0.len());
+        let mut others = others.iter().map(pair);
+        let scored = |(Logprob { id, logprob }, alternatives): (Logprob, &Option<u32>)| Scored {
+            id,
+            logprob: alternatives.map(|_| logprob),
+            top: others.by_ref().take(alternatives.unwrap_or(0) as usize).collect(),
+        };
+        chosen.iter().map(pair).zip(&self.0).map(scored).collect()
+    }
+}

@@ -1,0 +1,123 @@
+//! Everything that kernels need to know of a step, as one run of words for one upload. common.cuh has the other side.
+//!
+//! It starts with the place and count of each section, then one record for each row. Kernels find all that varies from
+//! step to step through those, so a graph that holds only the plan's address serves any batch of its bucket.
+
+use baton_batch::{Batch, Chunk, Input};
+use baton_hicache::{MAX_GROUPS, PageId};
+
+use crate::{Group, Shape};
+
+/// No page, slot, token or count.
+pub(super) const NONE: u32 = u32::MAX;
+const SAMPLED: u32 = 1 << 31;
+const SECTIONS: usize = 2 + 3 * MAX_GROUPS;
+/// Records are read 16 bytes at a time.
+const ALIGNMENT_WORDS: usize = 4;
+
+/// A list of records. Attention's are for one layer group.
+#[derive(Clone, Copy)]
+pub(super) enum Section {
+    Picks,
+    Stamps,
+    NarrowTiles(usize),
+    WideTiles(usize),
+    SplitTokens(usize),
+}
+
+impl Section {
+    pub fn index(self) -> u32 {
+        (match self {
+            Self::Picks => 0,
+            Self::Stamps => 1,
+            Self::NarrowTiles(group) => 2 + 3 * group,
+            Self::WideTiles(group) => 3 + 3 * group,
+            Self::SplitTokens(group) => 4 + 3 * group,
+        }) as u32
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Plan {
+    words: Vec<u32>,
+    /// Chunk `i` has the rows from `qo_indptr[i]` to `qo_indptr[i + 1]`. If the step is padded, the dummy chunk is last.
+    pub qo_indptr: Vec<u32>,
+}
+
+impl Plan {
+    /// Starts afresh with the rows of `batch`, and pads them to `rows` with one dummy chunk on the scratch page.
+    pub fn start(&mut self, batch: &Batch, rows: usize, shape: &Shape, groups: &[Group]) {
+        self.words.clear();
+        self.words.resize(2 * SECTIONS, 0);
+        self.qo_indptr.clear();
+        self.qo_indptr.push(0);
+        let mut filled = 0;
+        for chunk in &batch.chunks {
+            assert!(chunk.start as usize + chunk.rows() <= shape.max_context, "a chunk ends past the context");
+            self.add_rows(chunk, shape, groups);
+            filled += chunk.rows();
+            self.qo_indptr.push(filled as u32);
+        }
+        if filled < rows {
+            let scratch = PageId::SCRATCH.0;
+            self.words.extend((0..(rows - filled) as u32).flat_map(|position| [0, position, scratch, scratch]));
+            self.qo_indptr.push(rows as u32);
+        }
+    }
+
+    fn add_rows(&mut self, chunk: &Chunk, shape: &Shape, groups: &[Group]) {
+        let tokens = match &chunk.input {
+            Input::Known(tokens) => {
+                assert!(tokens.iter().all(|&token| (token as usize) < shape.vocab), "a token is past the vocabulary");
+                tokens.as_slice()
+            }
+            Input::SampledBy { pick } => {
+                assert!((*pick as usize) < shape.max_rows, "no step has a pick {pick}");
+                &[SAMPLED | pick]
+            }
+        };
+        for (position, &token) in (chunk.start..).zip(tokens) {
+            let mut row: [u32; 2 + MAX_GROUPS] = [token, position, 0, 0];
+            for ((page, group), table) in row[2..].iter_mut().zip(groups).zip(&chunk.pages) {
+                *page = checked(table[position as usize / group.layout.page_tokens], group);
+            }
+            self.words.extend(row);
+        }
+    }
+
+    /// Adds words that a record will point to, and returns their place.
+    pub fn append(&mut self, words: impl IntoIterator<Item = u32>) -> u32 {
+        let at = self.words.len().next_multiple_of(ALIGNMENT_WORDS);
+        self.words.resize(at, 0);
+        self.words.extend(words);
+        at as u32
+    }
+
+    pub fn set<const WORDS: usize>(&mut self, section: Section, records: &[[u32; WORDS]]) {
+        let at = self.append(records.as_flattened().iter().copied());
+        self.words[2 * section.index() as usize..][..2].copy_from_slice(&[at, records.len() as u32]);
+    }
+
+    pub fn count(&self, section: Section) -> usize {
+        self.words[2 * section.index() as usize + 1] as usize
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: any word is four bytes.
+        unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), size_of_val(self.words.as_slice())) }
+    }
+
+    /// Bytes that hold the plan of any usual step. A larger one makes its buffers grow.
+    pub fn usual_bytes(shape: &Shape, groups: &[Group]) -> usize {
+        const MOST: usize = 16 << 20;
+        let table = |group: &Group| shape.max_context.div_ceil(group.layout.page_tokens).min(group.pages);
+        let tables = 4 * shape.max_chunks * groups.iter().map(table).sum::<usize>();
+        (256 * shape.max_rows + 16_384 * shape.max_chunks + 2 * tables).min(MOST)
+    }
+}
+
+/// A page's number, which must be in the arena.
+pub(super) fn checked(page: PageId, group: &Group) -> u32 {
+    assert!(page.index() < group.pages, "{page:?} is outside the arena");
+    page.0
+}

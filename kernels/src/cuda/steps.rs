@@ -1,0 +1,178 @@
+//! Issues a step: one upload, the kernels, one download, and no wait.
+
+use baton_batch::Batch;
+
+use super::CudaOptions;
+use super::attention::Attention;
+use super::completion::{Completion, Issued, Marks, Slot};
+use super::driver::{Memory, Pinned, Result, Stream};
+use super::gpu::Gpu;
+use super::graphs::{Graphs, Mode};
+use super::operation::Operation;
+use super::pages::Pages;
+use super::pass::{Dense, Pass, Scope};
+use super::picks::{self, Expected};
+use super::plan::{Plan, Section};
+use crate::{Group, LayersDone, Shape, StepDone};
+
+/// A prompt's stamps are written, and reported, in about this many blocks of layers.
+const LAYER_BLOCKS: usize = 8;
+
+pub(super) struct Steps {
+    /// First, so that the steps in flight end before anything that they use is freed.
+    completion: Completion,
+    graphs: Graphs,
+    options: CudaOptions,
+    operations: Vec<Operation>,
+    plan: Plan,
+    /// One is enough: a step's upload is behind the last kernel of the step before.
+    device_plan: Memory,
+    attention: Attention,
+    pub pages: Pages,
+}
+
+impl Steps {
+    pub fn new(gpu: &Gpu, stream: &Stream, shape: &Shape, groups: &[Group], options: CudaOptions) -> Result<Self> {
+        let plan_bytes = Plan::usual_bytes(shape, groups);
+        Ok(Self {
+            completion: Completion::start(&gpu.context, plan_bytes, picks::most_result_bytes(shape))?,
+            graphs: Graphs::new(Stream::new(&gpu.context, false)?),
+            options,
+            operations: Vec::new(),
+            plan: Plan::default(),
+            device_plan: Memory::new(&gpu.context, plan_bytes, "a step's plan")?,
+            attention: Attention::new(gpu, stream, shape, groups)?,
+            pages: Pages::new(gpu, stream, shape, groups)?,
+        })
+    }
+
+    pub fn set_model(&mut self, operations: Vec<Operation>) {
+        if operations != self.operations {
+            self.graphs.forget();
+            self.operations = operations;
+        }
+    }
+
+    pub fn step(&mut self, dense: &Dense, stream: &Stream, batch: &Batch, progress: LayersDone, done: StepDone) {
+        let shape = &dense.shape;
+        assert!(batch.rows() <= shape.max_rows && batch.chunks.len() <= shape.max_chunks, "the batch is too large");
+        let (mode, rows) = Mode::of(batch, shape, &self.options);
+        self.plan.start(batch, rows, shape, &self.pages.groups);
+        self.pages.plan_stamps(&mut self.plan, batch);
+        for (index, group) in self.pages.groups.iter().enumerate() {
+            self.attention.plan(&mut self.plan, batch, index, group);
+        }
+        let expected = picks::plan(&mut self.plan, batch, shape);
+
+        let mut slot = self.completion.slot();
+        let issued = self.issue(dense, stream, mode, &mut slot, &expected);
+        if issued.is_err() {
+            // No event covers the copies that did start, and the slot is about to be used again.
+            let _ = stream.wait();
+        }
+        self.completion.watch(Issued { slot, expected: issued.map(|()| expected), progress, done });
+    }
+
+    fn issue(
+        &mut self,
+        dense: &Dense,
+        stream: &Stream,
+        mode: Mode,
+        slot: &mut Slot,
+        expected: &Expected,
+    ) -> Result<()> {
+        stream.context.bind()?;
+        self.make_room(stream, slot)?;
+        let (plan, bytes) = (self.device_plan.address(), self.plan.bytes());
+        slot.plan[..bytes.len()].copy_from_slice(bytes);
+        // SAFETY: the slot comes back only once `finished` has passed.
+        unsafe { stream.start_upload(plan, &slot.plan[..bytes.len()]) }?;
+
+        let rows = self.plan.qo_indptr.last().map_or(0, |&rows| rows as usize);
+        let scope = if mode == Mode::Whole { Scope::AnyDecode } else { Scope::Only(&self.plan) };
+        let pass = Pass { dense, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
+        let mut stamper = Stamper { pass, stamps: self.plan.count(Section::Stamps), below: 0, marks: &mut slot.marks };
+        if mode == Mode::Whole {
+            self.graphs.run(&pass, mode, 0, &self.operations)?;
+        } else if rows > 0 {
+            let has_picks = self.plan.count(Section::Picks) > 0;
+            run_in_pieces(&mut self.graphs, mode, &self.operations, has_picks, &mut stamper)?;
+        }
+        stamper.write_below(u32::MAX)?;
+
+        if expected.bytes() > 0 {
+            // SAFETY: the results are read only once `finished` has passed.
+            unsafe { stream.start_download(&mut slot.results[..expected.bytes()], dense.results.address()) }?;
+        }
+        stream.record(&slot.finished)
+    }
+
+    /// Grows the buffers for a plan that is larger than any before. Only this makes a step wait for the device.
+    fn make_room(&mut self, stream: &Stream, slot: &mut Slot) -> Result<()> {
+        let needed = self.plan.bytes().len();
+        if needed > self.device_plan.bytes {
+            stream.wait()?;
+            self.graphs.forget();
+            self.device_plan = Memory::new(&stream.context, 2 * needed, "a step's plan")?;
+        }
+        if needed > slot.plan.len() {
+            slot.plan = Pinned::new(&stream.context, self.device_plan.bytes)?;
+        }
+        Ok(())
+    }
+}
+
+/// Runs a pass in pieces that each end where the launches depend on the batch, and stamps between the pieces.
+fn run_in_pieces(
+    graphs: &mut Graphs,
+    mode: Mode,
+    operations: &[Operation],
+    has_picks: bool,
+    stamper: &mut Stamper<'_>,
+) -> Result<()> {
+    let pass = stamper.pass;
+    let block = pass.pages.layer_count().div_ceil(LAYER_BLOCKS) as u32;
+    let ends_piece = |x: &Operation| matches!(x, Operation::Attend(_) | Operation::KeepPickedRows | Operation::Pick(_));
+    let mut stored = 0;
+    for (index, piece) in operations.split_inclusive(ends_piece).enumerate() {
+        let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
+        graphs.run(&pass, mode, index, fixed)?;
+        for operation in fixed {
+            if let Operation::RopeAndStore(layer) = operation {
+                stored = stored.max(layer + 1);
+            }
+        }
+        let is_all_stored = end == [Operation::KeepPickedRows];
+        if is_all_stored || stored >= stamper.below + block {
+            stamper.report_below(stored)?;
+        }
+        if is_all_stored && !has_picks {
+            break;
+        }
+        pass.run(end)?;
+    }
+    Ok(())
+}
+
+/// Writes a step's stamps, lowest layers first.
+struct Stamper<'a> {
+    pass: Pass<'a>,
+    stamps: usize,
+    below: u32,
+    marks: &'a mut Marks,
+}
+
+impl Stamper<'_> {
+    fn write_below(&mut self, layer: u32) -> Result<()> {
+        let first = std::mem::replace(&mut self.below, layer);
+        self.pass.pages.stamp(self.pass.stream, self.pass.plan, self.stamps, first..layer)
+    }
+
+    fn report_below(&mut self, layer: u32) -> Result<()> {
+        if layer == self.below {
+            return Ok(());
+        }
+        self.write_below(layer)?;
+        if self.stamps > 0 { self.marks.record(self.pass.stream, layer) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,137 @@
+//! Attention alone, over caches of random K and V. RoPE's frequencies are zero, so it changes nothing.
+
+use std::ops::Range;
+
+use baton_kernels::Shape;
+use baton_kernels::cuda::Buffer;
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+
+use crate::model;
+use crate::rig::{self, BF16_ERROR, EAGER, Rig, assert_close, bits};
+
+const SPLIT: usize = 512;
+
+/// Gives two tokens one key and, in every other place, huge opposite values. The results there are what is left of a
+/// cancellation, so a change to the last bit of an f32 sum survives the rounding to bf16.
+fn cancel(pair: &mut [Vec<f32>], keys_at: usize, values_at: usize) {
+    let [first, second] = pair else { unreachable!() };
+    second[keys_at..values_at].copy_from_slice(&first[keys_at..values_at]);
+    for at in (values_at..first.len()).step_by(2) {
+        first[at] *= 2f32.powi(24);
+        second[at] = -first[at];
+    }
+}
+
+/// Layer 0 sees the whole context, and layer 1 has the window.
+struct Cached {
+    rig: Rig,
+    /// For each sequence, a row of Q, K and V for each token.
+    sequences: Vec<Vec<Vec<f32>>>,
+}
+
+impl Cached {
+    fn new([heads, kv_heads, head_dim]: [usize; 3], page_tokens: usize, window: usize, lengths: &[usize]) -> Self {
+        let max_context = lengths.iter().copied().max().unwrap();
+        let shape = model::shape([8, 8, heads, kv_heads, head_dim, 8]);
+        // Scores spread over several powers of two, so that maxima differ from block to block.
+        let attention_scale = 8.0 * shape.attention_scale;
+        let shape = Shape { max_rows: max_context.max(256), max_chunks: 32, max_context, attention_scale, ..shape };
+        let mut groups = rig::groups(&shape, 2, page_tokens);
+        groups[1].window = Some(window);
+        let (mut rig, mut rng) = (Rig::new(&shape, EAGER, groups), SmallRng::seed_from_u64(1));
+        let mut sequences = Vec::new();
+        for (sequence, &length) in lengths.iter().enumerate() {
+            let mut rows: Vec<_> = (0..length).map(|_| rig::random(&mut rng, (heads + 2 * kv_heads) * head_dim)).collect();
+            for split in (SPLIT..length).step_by(SPLIT) {
+                cancel(&mut rows[split - 1..=split], heads * head_dim, (heads + kv_heads) * head_dim);
+            }
+            rig.cuda.write(Buffer::Qkv, &rows.concat()).unwrap();
+            rig.run(vec![rig.rows(sequence, 0, length)], &|pass| (0..2).for_each(|layer| pass.rope_and_store(layer)));
+            sequences.push(rows);
+        }
+        Self { rig, sequences }
+    }
+
+    /// A row for each token of each chunk.
+    fn attend(&mut self, layer: u32, chunks: &[(usize, Range<usize>)]) -> Vec<Vec<f32>> {
+        let rows = chunks.iter().flat_map(|(sequence, tokens)| &self.sequences[*sequence][tokens.clone()]);
+        let (count, width) = (rows.clone().count(), self.rig.shape.heads * self.rig.shape.head_dim);
+        self.rig.cuda.write(Buffer::Qkv, &rows.flatten().copied().collect::<Vec<_>>()).unwrap();
+        self.rig.cuda.write(Buffer::Attended, &vec![f32::NAN; count * width]).unwrap();
+        let chunks = chunks.iter().map(|(sequence, tokens)| self.rig.rows(*sequence, tokens.start, tokens.len()));
+        self.rig.run(chunks.collect(), &|pass| pass.attend(layer));
+        self.rig.cuda.read(Buffer::Attended, count).unwrap().chunks(width).map(<[f32]>::to_vec).collect()
+    }
+
+    /// Weights and the result are each rounded to bf16 once, which bounds the error by the weighted mean of |V|.
+    fn check(&self, layer: u32, sequence: usize, position: usize, got: &[f32]) {
+        let Shape { heads, kv_heads, head_dim, attention_scale, .. } = self.rig.shape;
+        let window = self.rig.groups[layer as usize].window.unwrap_or(usize::MAX);
+        let seen = &self.sequences[sequence][(position + 1).saturating_sub(window)..=position];
+        for (head, got) in got.chunks(head_dim).enumerate() {
+            let query = &seen[seen.len() - 1][head * head_dim..][..head_dim];
+            let key_at = (heads + head / (heads / kv_heads)) * head_dim;
+            let score = |row: &[f32]| query.iter().zip(&row[key_at..]).map(|(&q, &k)| f64::from(q * k)).sum::<f64>();
+            let weights: Vec<_> = seen.iter().map(|row| (score(row) * f64::from(attention_scale)).exp()).collect();
+            let total: f64 = weights.iter().sum();
+            for (index, &got) in got.iter().enumerate() {
+                let value_at = key_at + kv_heads * head_dim + index;
+                let terms = seen.iter().zip(&weights).map(|(row, weight)| weight / total * f64::from(row[value_at]));
+                let tolerance = 2.0 * BF16_ERROR * terms.clone().map(f64::abs).sum::<f64>();
+                assert_close(got, terms.sum(), tolerance, (head_dim, layer, sequence, position, head));
+            }
+        }
+    }
+
+    fn attend_and_check(&mut self, layer: u32, chunks: &[(usize, Range<usize>)]) -> Vec<Vec<f32>> {
+        let rows = self.attend(layer, chunks);
+        let tokens = chunks.iter().flat_map(|(sequence, tokens)| tokens.clone().map(|position| (*sequence, position)));
+        tokens.zip(&rows).for_each(|((sequence, position), row)| self.check(layer, sequence, position, row));
+        rows
+    }
+}
+
+#[test]
+fn attention_matches_f64_for_every_head_size_grouping_page_size_and_window() {
+    needs_gpu!();
+    let sweep = [
+        ([20, 1, 16], 5, 1),
+        ([8, 4, 32], 16, 70),
+        ([9, 3, 64], 1, 33),
+        ([2, 2, 80], 7, 64),
+        ([4, 1, 96], 64, 100),
+        ([7, 1, 128], 16, 17),
+        ([2, 1, 144], 3, 40),
+        ([2, 1, 256], 128, 50),
+    ];
+    for (heads, page_tokens, window) in sweep {
+        let mut cached = Cached::new(heads, page_tokens, window, &[530, 70, 3]);
+        for layer in 0..2 {
+            cached.attend_and_check(layer, &[(2, 0..3), (0, 529..530), (1, 0..70)]);
+            cached.attend_and_check(layer, &[(1, 63..65), (2, 0..1), (0, 505..530)]);
+        }
+    }
+}
+
+#[test]
+fn a_token_has_the_same_bits_decoded_or_prefilled_in_any_batch_with_any_page_size() {
+    needs_gpu!();
+    // Both ranges cross the end of a split, and the window's far edge crosses one in the second.
+    for (heads, tokens) in [([4, 1, 32], 500..532), ([4, 1, 32], 1010..1042), ([3, 1, 144], 1010..1042)] {
+        let mut rigs = [16, 3].map(|page_tokens| Cached::new(heads, page_tokens, 510, &[1042, 90]));
+        for layer in 0..2 {
+            let decoded = tokens.clone().flat_map(|at| rigs[0].attend_and_check(layer, &[(0, at..at + 1)]));
+            let decoded: Vec<_> = decoded.map(|row| bits(&row)).collect();
+            let pieces = |size| tokens.clone().step_by(size).map(move |at| (0, at..tokens.end.min(at + size)));
+            // The workspace has 80 slots. So the splits of the larger pieces, and of some of the single tokens, are
+            // merged where they are computed, and the others by the merge kernel.
+            for (size, rig) in [(32, 0), (1, 1), (5, 1), (13, 0)] {
+                let rows = rigs[rig].attend(layer, &pieces(size).collect::<Vec<_>>());
+                assert!(rows.iter().map(|row| bits(row)).eq(decoded.iter().cloned()), "pieces of {size}, {tokens:?}");
+            }
+            let rows = rigs[1].attend(layer, &[(1, 0..90), (0, tokens.start - 45..tokens.end), (1, 89..90)]);
+            assert!(rows[135..167].iter().map(|row| bits(row)).eq(decoded), "in a longer chunk, {tokens:?}");
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The machine code, as NVIDIA's `cuobjdump` shows it.
+
+use std::collections::HashSet;
+use std::process::Command;
+
+use baton_kernels::cuda;
+
+use crate::{model, rig};
+
+fn dump(option: &str, cubin: &[u8]) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, cubin).unwrap();
+    let output = Command::new("cuobjdump").arg(option).arg(file.path()).output().expect("cuobjdump is on PATH");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores() {
+    needs_gpu!();
+    // Head size, heads, KV heads and page size. The odd ones need the most registers for addresses.
+    let models = [(32, 8, 4, 16), (64, 9, 3, 16), (80, 32, 32, 1), (96, 32, 8, 64), (128, 32, 8, 16), (128, 28, 4, 3)];
+    let mut seen = HashSet::new();
+    for (head_dim, heads, kv_heads, page_tokens) in models.into_iter().chain([(192, 16, 2, 32), (256, 16, 8, 16)]) {
+        let shape = model::shape([4096, 14336, heads, kv_heads, head_dim, 128_256]);
+        let layout = &rig::groups(&shape, 2, page_tokens)[0].layout;
+        for generation in [80, 90] {
+            let cubins = cuda::compile(&shape, layout, generation).unwrap();
+            for (name, cubin) in cubins.iter().filter(|&file| seen.insert(file.clone())) {
+                let context = format!("{name}.cu for sm_{generation}, head size {head_dim}");
+                let usage = dump("--dump-resource-usage", cubin);
+                let kernels: Vec<_> = usage.lines().filter(|line| line.contains("REG:")).collect();
+                let is_in_registers = |line: &&str| line.contains(" STACK:0 ") && line.contains(" LOCAL:0 ");
+                assert!(!kernels.is_empty() && kernels.iter().all(is_in_registers), "{context}: {usage}");
+                if let Some(prefix) = [("attention", "attend_"), ("matmul", "matmul_")].iter().find(|x| x.0 == *name) {
+                    let code = dump("--dump-sass", cubin);
+                    let kernels: Vec<_> = code.split("Function : ").filter(|code| code.starts_with(prefix.1)).collect();
+                    let is_fast =
+                        |code: &&str| ["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"].iter().all(|x| code.contains(x));
+                    assert!(kernels.len() >= 2 && kernels.iter().all(is_fast), "{context}");
+                }
+            }
+        }
+    }
+}

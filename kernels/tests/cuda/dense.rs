@@ -1,0 +1,138 @@
+//! The operations that do not read the cache, one at a time, against f64.
+
+use baton_batch::Input;
+use baton_kernels::cuda::{Buffer, CudaOptions};
+use baton_kernels::{Backend, Dtype, Projection, Shape, Tensor};
+use half::{bf16, f16};
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+
+use crate::model::shape;
+use crate::rig::{self, BF16_ERROR, EAGER, Rig, assert_close, bits, random};
+
+/// Tensor cores truncate as they add, so a sum can be off by more than rounding to nearest would leave it.
+const SUM_ERROR: f64 = 4e-6;
+
+#[test]
+fn embedding_gives_the_rows_of_a_table_of_any_type_rounded_to_bf16() {
+    needs_gpu!();
+    let mut rig = Rig::plain(&shape([2056, 8, 1, 1, 32, 5]), EAGER);
+    let values: Vec<f32> = (0..5 * 2056).map(|at| f16::from_f32((at as f32).sin()).to_f32()).collect();
+    let encodings = [
+        (Dtype::Bf16, rig::bf16_bytes(&values)),
+        (Dtype::F16, values.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect()),
+        (Dtype::F32, values.iter().flat_map(|x| x.to_le_bytes()).collect()),
+    ];
+    let tokens = [4, 0, 4, 2];
+    let rows = tokens.iter().flat_map(|&token| &values[token as usize * 2056..][..2056]);
+    let expected: Vec<_> = rows.map(|&x| bf16::from_f32(x).to_f32()).collect();
+    for (dtype, bytes) in encodings {
+        let (first, rest) = bytes.split_at(bytes.len() / 5);
+        let parts = [(1, first), (4, rest)].map(|(rows, bytes)| Tensor { dtype, rows, columns: 2056, bytes });
+        let table = rig.cuda.load_matrix(&parts).unwrap();
+        rig.cuda.write(Buffer::Residual, &vec![f32::NAN; expected.len()]).unwrap();
+        rig.run(vec![rig.chunk(0, 0, Input::Known(tokens.to_vec()))], &|pass| pass.embed(table));
+        assert_eq!(rig.cuda.read(Buffer::Residual, 4).unwrap(), expected, "{dtype:?}");
+    }
+}
+
+#[test]
+fn norms_match_f64_with_and_without_the_addition() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(1);
+    for (hidden, adds) in [(8, true), (576, false), (576, true), (4104, true)] {
+        let mut rig = Rig::plain(&Shape { max_rows: 3, norm_epsilon: 0.05, ..shape([hidden, 8, 1, 1, 32, 8]) }, EAGER);
+        let [residual, delta, weights] = [3, 3, 1].map(|rows| random(&mut rng, rows * hidden));
+        let weight = rig.cuda.load_vector(rig::tensor(&rig::bf16_bytes(&weights), hidden)).unwrap();
+        rig.cuda.write(Buffer::Residual, &residual).unwrap();
+        rig.cuda.write(Buffer::Delta, &delta).unwrap();
+        rig.run(vec![rig.rows(0, 0, 3)], &|pass| if adds { pass.add_and_norm(weight) } else { pass.norm(weight) });
+        let sums: Vec<_> = residual.iter().zip(delta).map(|(&x, delta)| if adds { x + delta } else { x }).collect();
+        assert_eq!(rig.cuda.read(Buffer::Residual, 3).unwrap(), sums);
+        for (row, got) in sums.chunks(hidden).zip(rig.cuda.read(Buffer::Normed, 3).unwrap().chunks(hidden)) {
+            let mean_square = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / hidden as f64;
+            for ((&x, &weight), &got) in row.iter().zip(&weights).zip(got) {
+                let exact = f64::from(x) * f64::from(weight) / (mean_square + 0.05).sqrt();
+                assert_close(got, exact, (BF16_ERROR + SUM_ERROR) * exact.abs(), hidden);
+            }
+        }
+    }
+}
+
+/// Checks that `got` is `inputs` times `weights` transposed, rounded by at most `rounding` of itself.
+fn check_product(inputs: &[f32], weights: &[f32], width: usize, got: &[f32], rounding: f64) {
+    let pairs = inputs.chunks(width).flat_map(|input| weights.chunks(width).map(move |weights| (input, weights)));
+    assert_eq!(pairs.clone().count(), got.len());
+    for (at, ((input, weights), &got)) in pairs.zip(got).enumerate() {
+        let terms = input.iter().zip(weights).map(|(&x, &weight)| f64::from(x) * f64::from(weight));
+        let (exact, size) = (terms.clone().sum::<f64>(), terms.map(f64::abs).sum::<f64>());
+        assert_close(got, exact, rounding * exact.abs() + SUM_ERROR * size, (width, at));
+    }
+}
+
+#[test]
+fn products_match_f64_by_cublas_and_by_our_kernels() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(2);
+    let sweep = [(1, 8, 8), (17, 40, 1000), (33, 136, 520), (130, 264, 200), (2200, 8, 24)];
+    for ((rows, hidden, intermediate), deterministic) in sweep.into_iter().flat_map(|x| [(x, false), (x, true)]) {
+        let shape = Shape { max_rows: rows, max_context: rows, ..shape([hidden, intermediate, 1, 1, 32, 8]) };
+        let mut rig = Rig::plain(&shape, CudaOptions { deterministic, ..EAGER });
+        for (projection, from, to, [inputs, outputs], rounding) in [
+            (Projection::Qkv, Buffer::Normed, Buffer::Qkv, [hidden, 96], BF16_ERROR),
+            (Projection::AttentionOutput, Buffer::Attended, Buffer::Delta, [32, hidden], 0.0),
+            (Projection::Down, Buffer::Activated, Buffer::Delta, [intermediate, hidden], 0.0),
+        ] {
+            let [input, weights] = [rows, outputs].map(|rows| random(&mut rng, rows * inputs));
+            let matrix = rig.matrix(&weights, inputs);
+            rig.cuda.write(from, &input).unwrap();
+            rig.run(vec![rig.rows(0, 0, rows)], &|pass| pass.linear(projection, matrix));
+            check_product(&input, &weights, inputs, &rig.cuda.read(to, rows).unwrap(), rounding);
+        }
+    }
+}
+
+#[test]
+fn our_matmul_gives_a_row_the_same_bits_in_any_batch_and_place() {
+    needs_gpu!();
+    // A larger tile is chosen only if its blocks would fill the GPU, so a real one needs more outputs.
+    let hidden = if crate::passes::counts().is_some() { 264 } else { 16_392 };
+    let (mut rig, mut rng) = (Rig::plain(&shape([hidden, 200, 1, 1, 32, 8]), EAGER), SmallRng::seed_from_u64(3));
+    let (input, weights) = (random(&mut rng, 140 * 200), random(&mut rng, hidden * 200));
+    let matrix = rig.matrix(&weights, 200);
+    let mut last_rows = |rows| {
+        rig.cuda.write(Buffer::Activated, &input[(140 - rows) * 200..]).unwrap();
+        rig.run(vec![rig.rows(0, 0, rows)], &|pass| pass.linear(Projection::Down, matrix));
+        bits(&rig.cuda.read(Buffer::Delta, rows).unwrap())
+    };
+    let all = last_rows(140);
+    for rows in [1, 17, 33, 64, 65] {
+        assert!(last_rows(rows) == all[(140 - rows) * hidden..], "{rows} rows");
+    }
+}
+
+#[test]
+fn the_gated_product_matches_f64() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(4);
+    for intermediate in [8, 2056] {
+        let mut rig = Rig::plain(&Shape { max_rows: 3, ..shape([16, intermediate, 1, 1, 32, 8]) }, EAGER);
+        // The last row's gates overflow the exponential.
+        let input: Vec<_> =
+            random(&mut rng, 48).iter().zip(0..).map(|(x, at)| x * [1.0, 4.0, 256.0][at / 16]).collect();
+        let weights = random(&mut rng, 2 * intermediate * 16);
+        let bytes = rig::bf16_bytes(&weights);
+        let (gate, up) = bytes.split_at(bytes.len() / 2);
+        let gated = rig.cuda.load_gated(rig::tensor(gate, 16), rig::tensor(up, 16)).unwrap();
+        rig.cuda.write(Buffer::Normed, &input).unwrap();
+        rig.run(vec![rig.rows(0, 0, 3)], &|pass| pass.gated_linear(gated));
+        let [products, activated] = [Buffer::GateUp, Buffer::Activated].map(|x| rig.cuda.read(x, 3).unwrap());
+        check_product(&input, &weights, 16, &products, BF16_ERROR);
+        for (products, got) in products.chunks(2 * intermediate).zip(activated.chunks(intermediate)) {
+            for ((&gate, &up), &got) in products.iter().zip(&products[intermediate..]).zip(got) {
+                let exact = f64::from(gate) / (1.0 + f64::from(-gate).exp()) * f64::from(up);
+                assert_close(got, exact, (BF16_ERROR + 1e-4) * exact.abs() + 1e-30, (gate, up));
+            }
+        }
+    }
+}

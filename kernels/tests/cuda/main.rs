@@ -1,0 +1,22 @@
+//! The CUDA back end, on the GPU that `BATON_TEST_GPU` names: a real one, or the stand-in of `ci/with-cuda-sim`.
+
+/// Ends a test, aloud, if there is no GPU to test on.
+macro_rules! needs_gpu {
+    () => {
+        if !crate::rig::has_gpu() {
+            return;
+        }
+    };
+}
+
+mod attention;
+mod compiling;
+mod dense;
+#[path = "../cpu/model.rs"]
+mod model;
+mod pages;
+mod passes;
+mod picks;
+mod refusals;
+mod rig;
+mod staging;

@@ -1,0 +1,137 @@
+//! What the device writes into pages: rotated K, V and trailers.
+
+use std::sync::mpsc;
+
+use baton_batch::{Batch, Stamp};
+use baton_hicache::{Span, Tag, trailer};
+use baton_kernels::cuda::Buffer;
+use baton_kernels::{Backend, Forward, Shape};
+use half::bf16;
+use rand::rngs::SmallRng;
+use rand::{RngCore, SeedableRng};
+
+use crate::model::shape;
+use crate::rig::{self, BF16_ERROR, EAGER, FIRST_HEAD, GRAPHS, Rig, assert_close};
+
+#[test]
+fn rope_matches_f64_at_near_and_far_positions_and_k_and_v_land_in_their_rows() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(1);
+    for (head_dim, page_tokens, start) in [(32, 16, 0), (80, 7, 1000), (256, 1, 90), (64, 64, 1_000_000)] {
+        let shape = Shape { max_context: start + 20, ..shape([8, 8, 4, 2, head_dim, 8]) };
+        let (mut groups, pairs) = (rig::groups(&shape, 4, page_tokens), head_dim / 2);
+        let frequencies: Vec<_> = (0..pairs).map(|pair| 5e5f32.powf(-(pair as f32) / pairs as f32)).collect();
+        groups[1].rope_frequencies = frequencies.clone();
+        groups.iter_mut().for_each(|group| group.pages = 64);
+        let mut rig = Rig::new(&shape, EAGER, groups);
+        let mut chunk = rig.rows(0, start % page_tokens, 20);
+        chunk.start = start as u32;
+        for table in &mut chunk.pages {
+            table.splice(..0, vec![baton_hicache::PageId::SCRATCH; start / page_tokens]);
+        }
+        let qkv = rig::random(&mut rng, 20 * 8 * head_dim);
+        rig.cuda.write(Buffer::Qkv, &qkv).unwrap();
+        rig.run(vec![chunk.clone()], &|pass| pass.rope_and_store(3));
+
+        let (rotated, layout) = (rig.cuda.read(Buffer::Qkv, 20).unwrap(), &rig.groups[1].layout);
+        for (index, (given, in_place)) in qkv.chunks(head_dim).zip(rotated.chunks(head_dim)).enumerate() {
+            let (position, head) = (start + index / 8, index % 8);
+            let stored = |kv_head: usize, half: usize| {
+                let row = half * page_tokens + position % page_tokens;
+                let at = layout.layer_bytes() + kv_head * layout.tile_bytes() + row * 2 * head_dim;
+                let page = rig.bytes(1, chunk.pages[1][position / page_tokens]);
+                page[at..][..2 * head_dim].as_chunks().0.iter().map(|&x| bf16::from_le_bytes(x).to_f32()).collect()
+            };
+            let got: Vec<f32> = if head < 4 { in_place.to_vec() } else { stored(head % 2, (head - 4) / 2) };
+            if head >= 6 {
+                assert_eq!(got, given);
+                continue;
+            }
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+                let (x, y) = (f64::from(given[pair]), f64::from(given[pair + pairs]));
+                for (got, exact) in [(got[pair], x * cos - y * sin), (got[pair + pairs], y * cos + x * sin)] {
+                    assert_close(got, exact, BF16_ERROR * exact.abs() + 1e-6, (head_dim, position, head, pair));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(2);
+    for (head_dim, page_tokens) in [(16, 1), (32, 16), (80, 7), (128, 33)] {
+        let shape = Shape { max_rows: 1, max_context: 6 * page_tokens, ..shape([8, 8, 3, 3, head_dim, 8]) };
+        let mut rig = Rig::new(&shape, EAGER, rig::groups(&shape, 3, page_tokens));
+        let stamp = |index: usize| Stamp {
+            pages: rig.page(index % 2, index / 2),
+            rows: (page_tokens - index % page_tokens) as u32,
+            tag: Tag(std::array::from_fn(|at| (16 * index + at) as u8)),
+        };
+        let batch = Batch { chunks: Vec::new(), stamps: (0..11).map(stamp).collect() };
+        let mut expected = Vec::new();
+        for (number, arena) in rig.arenas.iter().enumerate() {
+            let (layout, mut bytes) = (arena.layout(), vec![0; arena.pages() * arena.layout().page_bytes()]);
+            let all: Vec<_> =
+                (0..arena.pages() as u32).map(|page| rig::span(layout, baton_hicache::PageId(page))).collect();
+            rng.fill_bytes(&mut bytes);
+            rig::write(&**arena, &all, &bytes);
+            for stamp in &batch.stamps {
+                let page = &mut bytes[layout.page_offset(stamp.pages[number])..][..layout.page_bytes()];
+                for (index, tile) in page.chunks_mut(layout.tile_bytes()).enumerate() {
+                    for half in tile[..layout.body_bytes()].chunks_mut(layout.body_bytes() / 2) {
+                        half[stamp.rows as usize * 2 * head_dim..].fill(0);
+                    }
+                    let (layer, head) = (layout.layers[index / 3], FIRST_HEAD + index as u32 % 3);
+                    trailer::stamp(tile, layout.body_bytes(), trailer::Label { tag: stamp.tag, layer, head });
+                }
+            }
+            expected.push((all, bytes));
+        }
+        assert_eq!(rig.issue(&batch, &|pass| pass.rope_and_store(0))(), []);
+        for (arena, (all, expected)) in rig.arenas.iter().zip(expected) {
+            assert!(rig::read(&**arena, &all) == expected, "head size {head_dim}");
+        }
+    }
+}
+
+#[test]
+fn the_layers_that_progress_names_can_be_read_and_pass_their_check_before_the_step_ends() {
+    needs_gpu!();
+    const LAYERS: u32 = 19;
+    let shape = Shape { max_context: 32, ..shape([8, 8, 1, 1, 32, 8]) };
+    let model = |pass: &mut dyn Forward| {
+        for layer in 0..LAYERS {
+            pass.rope_and_store(layer);
+            if layer == LAYERS - 1 {
+                pass.keep_picked_rows();
+            }
+            pass.attend(layer);
+        }
+    };
+    let mut rig = Rig::new(&shape, GRAPHS, rig::groups(&shape, LAYERS, 16));
+    // The second step replays graphs.
+    for sequence in 0..2 {
+        let stamp = Stamp { pages: rig.page(sequence, 0), rows: 5, tag: Tag([sequence as u8; 16]) };
+        let batch = Batch { chunks: vec![rig.rows(sequence, 0, 5)], stamps: vec![stamp.clone()] };
+        let (arenas, (report, reports), (finish, result)) = (rig.arenas.clone(), mpsc::channel(), mpsc::channel());
+        let check = move |below: u32| {
+            let checked = arenas.iter().zip(&stamp.pages).try_for_each(|(arena, &page)| {
+                let layout = arena.layout();
+                let len = layout.layers.partition_point(|&layer| layer < below) * layout.layer_bytes();
+                trailer::check(
+                    layout,
+                    stamp.tag,
+                    0,
+                    &rig::read(&**arena, &[Span { offset: layout.page_offset(page), len }]),
+                )
+            });
+            report.send((below, checked)).unwrap();
+        };
+        rig.cuda.step(&batch, &model, Box::new(check), Box::new(move |scored| finish.send(scored).unwrap()));
+        assert_eq!(result.recv().unwrap(), Ok(Vec::new()));
+        assert_eq!(reports.try_iter().collect::<Vec<_>>(), [3, 6, 9, 12, 15, 18, 19].map(|below| (below, Ok(()))));
+    }
+}

@@ -1,0 +1,81 @@
+//! Picks against their definition, from the very logits that the device had.
+
+use baton_batch::{Choice, Draw, Nudge, Pick};
+use baton_kernels::cuda::Buffer;
+use baton_kernels::{Shape, reference};
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use crate::model::shape;
+use crate::rig::{self, EAGER, Rig, assert_close};
+
+fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> Pick {
+    let nudged = *[0.0, 0.0, 0.1, 1.0].choose(rng).unwrap();
+    let adds: &[f32] = if rng.random_bool(0.2) { &[f32::NEG_INFINITY] } else { &[0.0, 2.5, -1.0, f32::NEG_INFINITY] };
+    let nudge = |token| {
+        let (penalty, add) = (*[1.0, 1.3].choose(rng).unwrap(), *adds.choose(rng).unwrap());
+        rng.random_bool(nudged).then_some(Nudge { token, penalty, add })
+    };
+    let draw = Draw {
+        nudges: (0..vocab).filter_map(nudge).collect(),
+        temperature: *[0.0, 1e-30, 0.3, 1.0, 1.0, 4.0, 1e30].choose(rng).unwrap(),
+        top_k: *[0, 0, 1, 2, 40, vocab - 1, vocab, u32::MAX].choose(rng).unwrap(),
+        top_p: *[1.0, 1.0, 0.999, 0.9, 0.5, 1e-9].choose(rng).unwrap(),
+        min_p: *[0.0, 0.0, 0.05, 1.0].choose(rng).unwrap(),
+        seed: rng.random(),
+        sample: rng.random(),
+    };
+    let choice = if rng.random_bool(0.1) { Choice::Given(rng.random_range(0..vocab)) } else { Choice::Draw(draw) };
+    Pick { row, choice, logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
+}
+
+#[test]
+fn every_kind_of_pick_gives_the_bits_of_the_reference_even_from_ties_infinities_and_nan() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(1);
+    for (vocab, rows) in [(5, 60), (323, 120), (9001, 24)] {
+        let mut rig = Rig::plain(&shape([8, 8, 1, 1, 32, vocab]), EAGER);
+        let mut head = rig::random(&mut rng, vocab * 8);
+        head.iter_mut().step_by(8).for_each(|x| *x = (*x * 4.0).round());
+        let head = rig.matrix(&head, 8);
+        let mut row = |index| match index % 12 {
+            0 | 1 => [1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0].to_vec(),
+            2 => vec![0.0; 8],
+            3 => [f32::INFINITY, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0].to_vec(),
+            4 if index < 24 => vec![f32::NAN; 8],
+            _ => rig::random(&mut rng, 8).iter().map(|x| 2.0 * x).collect(),
+        };
+        rig.cuda.write(Buffer::Normed, &(0..rows).flat_map(&mut row).collect::<Vec<_>>()).unwrap();
+        let mut chunk = rig.rows(0, 7, rows);
+        chunk.picks = (0..rows as u32).map(|row| random_pick(&mut rng, row, vocab as u32)).collect();
+        let scored = rig.run(vec![chunk.clone()], &|pass| pass.pick(head));
+        let logits = rig.cuda.read(Buffer::Logits, rows).unwrap();
+        assert_eq!(scored.len(), rows);
+        for ((pick, got), logits) in chunk.picks.iter().zip(scored).zip(logits.chunks(vocab.next_multiple_of(8))) {
+            assert_eq!(got, reference::sample::pick(&logits[..vocab], pick, 7 + pick.row), "{vocab}, {}", pick.row);
+        }
+    }
+}
+
+#[test]
+fn a_prompt_is_scored_across_slabs_as_f64_scores_it() {
+    needs_gpu!();
+    let (mut rng, vocab) = (SmallRng::seed_from_u64(2), 21);
+    let mut rig = Rig::plain(&Shape { max_rows: 600, ..shape([16, 8, 1, 1, 32, vocab]) }, EAGER);
+    let [normed, weights] = [600, vocab].map(|rows| rig::random(&mut rng, rows * 16));
+    let head = rig.matrix(&weights, 16);
+    rig.cuda.write(Buffer::Normed, &normed).unwrap();
+    let mut chunks = vec![rig.rows(0, 0, 300), rig.rows(1, 9, 300)];
+    let given = |row| Pick { row, choice: Choice::Given(row % vocab as u32), logprobs: Some(0) };
+    chunks.iter_mut().for_each(|chunk| chunk.picks = (0..300).step_by(2).map(given).collect());
+    let scored = rig.run(chunks, &|pass| pass.pick(head));
+    assert_eq!(scored.len(), 300);
+    for (row, (scored, input)) in (0..300).step_by(2).cycle().zip(scored.iter().zip(normed.chunks(16).step_by(2))) {
+        let logit = |weights: &[f32]| weights.iter().zip(input).map(|(&w, &x)| f64::from(w * x)).sum::<f64>();
+        let logits: Vec<_> = weights.chunks(16).map(logit).collect();
+        let exact = logits[row % vocab] - logits.iter().map(|x| x.exp()).sum::<f64>().ln();
+        assert_eq!(scored.id as usize, row % vocab);
+        assert_close(scored.logprob.unwrap(), exact, 2e-5, row);
+    }
+}

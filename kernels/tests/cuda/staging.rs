@@ -1,0 +1,87 @@
+//! Moving bytes in and out of an arena.
+
+use std::sync::mpsc;
+use std::{io, thread};
+
+use baton_batch::{Batch, Stamp};
+use baton_hicache::{PageId, Span, Tag};
+use baton_kernels::Shape;
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
+use rand::{RngCore, SeedableRng};
+
+use crate::model::shape;
+use crate::rig::{self, EAGER, Rig};
+
+#[test]
+fn spans_of_any_number_order_and_alignment_go_to_their_places_and_come_back() {
+    needs_gpu!();
+    // The arena is over 9 MiB: each staging buffer is used more than once.
+    let shape = Shape { max_context: 1500, ..shape([8, 8, 4, 4, 128, 8]) };
+    let rig = Rig::new(&shape, EAGER, rig::groups(&shape, 2, 20));
+    let (arena, mut rng) = (&*rig.arenas[0], SmallRng::seed_from_u64(1));
+    let pages: Vec<_> = (0..arena.pages() as u32).map(|page| rig::span(arena.layout(), PageId(page))).collect();
+    let mut mirror = rig::read(arena, &pages);
+    let mut shuffled = pages.clone();
+    shuffled.shuffle(&mut rng);
+    let parts = |step, skip, len| {
+        let of_page = move |page: &Span| (page.offset..page.offset + page.len - step).step_by(step);
+        shuffled.iter().flat_map(of_page).map(move |offset| Span { offset: offset + skip, len })
+    };
+    let cases = [
+        pages.clone(),
+        shuffled.clone(),
+        parts(64, 16, 32).take(5000).collect(),
+        parts(1000, 3, 501).take(50).chain([Span { offset: 0, len: 0 }]).collect(),
+        Vec::new(),
+    ];
+    for spans in cases {
+        let mut bytes = vec![0; spans.iter().map(|span| span.len).sum()];
+        rng.fill_bytes(&mut bytes);
+        rig::write(arena, &spans, &bytes);
+        let mut rest = bytes.as_slice();
+        for span in &spans {
+            mirror[span.offset..][..span.len].copy_from_slice(rest.split_off(..span.len).unwrap());
+        }
+        assert!(rig::read(arena, &spans) == bytes && rig::read(arena, &pages) == mirror, "{} spans", spans.len());
+    }
+}
+
+#[test]
+fn a_stalled_callback_holds_up_neither_steps_nor_other_transfers_and_its_error_is_returned() {
+    needs_gpu!();
+    let mut rig = Rig::plain(&shape([8, 8, 1, 1, 32, 8]), EAGER);
+    let arena = rig.arenas[0].clone();
+    let page = |page| [rig::span(arena.layout(), PageId(page))];
+    thread::scope(|scope| {
+        let (entered, entries) = mpsc::channel();
+        let stalled = [false, true].map(|writes| {
+            let ((release, released), entered, arena) = (mpsc::channel::<()>(), entered.clone(), &arena);
+            let stall = move || {
+                entered.send(()).unwrap();
+                released.recv().map_err(|_| io::ErrorKind::ConnectionReset.into())
+            };
+            // SAFETY: nothing else uses these two pages.
+            let transfer = move || unsafe {
+                if writes { arena.write(&page(1), &mut |_| stall()) } else { arena.read(&page(2), &mut |_| stall()) }
+            };
+            (release, scope.spawn(transfer))
+        });
+        assert_eq!(entries.iter().take(2).count(), 2);
+
+        let stamp = Stamp { pages: rig.page(0, 0), rows: 1, tag: Tag([1; 16]) };
+        rig.issue(&Batch { chunks: vec![rig.rows(0, 0, 1)], stamps: vec![stamp] }, &|pass| pass.rope_and_store(0))();
+        let stamped = rig.bytes(0, rig.page(0, 0)[0]);
+        rig::write(&*arena, &page(3), &stamped);
+        assert_eq!(
+            baton_hicache::trailer::check(arena.layout(), Tag([1; 16]), 0, &rig::read(&*arena, &page(3))),
+            Ok(())
+        );
+
+        for (release, transfer) in stalled {
+            drop(release);
+            assert_eq!(transfer.join().unwrap().unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+        }
+    });
+    assert!(rig::read(&*arena, &page(1)).iter().all(|&byte| byte == 0xff));
+}
