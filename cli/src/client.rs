@@ -1,0 +1,209 @@
+//! HTTP to a running cluster, for commands that do one thing at a time.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// For all but generation, which may wait in a queue for any time.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(15);
+/// Of a reply, or of one event in a stream.
+const MAX_REPLY_BYTES: usize = 16 << 20;
+const MAX_QUOTED_CHARS: usize = 500;
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The router, or one worker
+    #[arg(long, default_value = "http://127.0.0.1:30000", value_parser = parse_url)]
+    url: Url,
+}
+
+/// An HTTP URL, or `HOST:PORT`.
+pub fn parse_url(text: &str) -> Result<Url, String> {
+    let full = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
+    let url = Url::parse(&full).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    // A bare number would be taken for an IPv4 address.
+    url.filter(|_| text.parse::<u32>().is_err()).ok_or_else(|| "expected a URL such as http://127.0.0.1:30000".into())
+}
+
+fn is_local(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback() || ip.is_unspecified())
+}
+
+pub struct Client {
+    runtime: Runtime,
+    http: reqwest::Client,
+    url: Url,
+}
+
+impl Client {
+    pub fn new(target: &Target) -> anyhow::Result<Client> {
+        // This fails only if a provider is installed already.
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        // No connection is kept: nothing would notice it closing while the user types.
+        let mut builder = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(0);
+        if is_local(&target.url) {
+            builder = builder.no_proxy();
+        }
+        if target.url.scheme() == "http" {
+            // Plain HTTP must work on a machine with no certificate store.
+            builder = builder.tls_certs_only([]);
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(Client { runtime, http: builder.build()?, url: target.url.clone() })
+    }
+
+    pub fn get(&self, route: &str) -> anyhow::Result<Value> {
+        let body = self.exchange(Method::GET, route)?;
+        serde_json::from_slice(&body).map_err(|_| self.stranger())
+    }
+
+    pub fn post(&self, route: &str) -> anyhow::Result<()> {
+        self.exchange(Method::POST, route).map(drop)
+    }
+
+    /// Posts `body`, and passes on each server-sent event until `[DONE]`.
+    pub fn stream(
+        &self,
+        route: &str,
+        body: &Value,
+        mut on_event: impl FnMut(Value) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        self.runtime.block_on(async {
+            let mut response = self.send(self.request(Method::POST, route).json(body)).await?;
+            let mut line = Vec::new();
+            while let Some(chunk) = response.chunk().await.context("the answer was cut off")? {
+                for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+                    line.extend_from_slice(piece);
+                    ensure!(line.len() <= MAX_REPLY_BYTES, self.stranger());
+                    if !line.ends_with(b"\n") {
+                        continue;
+                    }
+                    match line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) {
+                        Some(b"[DONE]") => return Ok(()),
+                        Some(data) => on_event(serde_json::from_slice(data).map_err(|_| self.stranger())?)?,
+                        None => {}
+                    }
+                    line.clear();
+                }
+            }
+            bail!("the answer was cut off")
+        })
+    }
+
+    /// For a reply that Baton would not give.
+    pub fn stranger(&self) -> anyhow::Error {
+        anyhow!("the server at {} does not answer like Baton; check --url", self.origin())
+    }
+
+    fn exchange(&self, method: Method, route: &str) -> anyhow::Result<Vec<u8>> {
+        let request = self.request(method, route).timeout(REPLY_TIMEOUT);
+        self.runtime.block_on(async { self.read_body(self.send(request).await?).await })
+    }
+
+    fn request(&self, method: Method, route: &str) -> RequestBuilder {
+        let mut url = self.url.clone();
+        // People paste the base URL that they give to OpenAI clients.
+        url.set_path(&format!("{}/{route}", self.url.path().trim_end_matches('/').trim_end_matches("/v1")));
+        self.http.request(method, url)
+    }
+
+    async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
+        let response = request.send().await.map_err(|error| {
+            let cause = anyhow::Error::new(error).root_cause().to_string();
+            anyhow!("nothing answers at {} ({cause}); start a cluster with `baton up`, or give --url", self.origin())
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = self.read_body(response).await?;
+        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let message = json["error"]["message"].as_str().map_or(String::from_utf8_lossy(&body), Into::into);
+        let message: String = message.trim().chars().take(MAX_QUOTED_CHARS).collect();
+        bail!("{} answered {status}{}{message}", self.origin(), if message.is_empty() { "" } else { ": " })
+    }
+
+    async fn read_body(&self, mut response: Response) -> anyhow::Result<Vec<u8>> {
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.context("the reply was cut off")? {
+            body.extend_from_slice(&chunk);
+            ensure!(body.len() <= MAX_REPLY_BYTES, self.stranger());
+        }
+        Ok(body)
+    }
+
+    fn origin(&self) -> String {
+        self.url.origin().ascii_serialization()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Read, Write};
+    use std::net::TcpListener;
+
+    use serde_json::json;
+
+    use super::*;
+
+    /// A client of a server that answers one request, whose body is `null`.
+    fn answering(status: &str, body: &str) -> Client {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = parse_url(&listener.local_addr().unwrap().to_string()).unwrap();
+        let reply = format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        std::thread::spawn(move || {
+            let mut stream = BufReader::new(listener.accept().unwrap().0);
+            stream.by_ref().lines().find(|line| line.as_ref().unwrap().is_empty());
+            stream.read_exact(&mut [0; 4]).unwrap();
+            stream.get_mut().write_all(reply.as_bytes()).unwrap();
+        });
+        Client::new(&Target { url }).unwrap()
+    }
+
+    fn events(client: &Client) -> anyhow::Result<Vec<Value>> {
+        let mut events = Vec::new();
+        client.stream("route", &Value::Null, |event| {
+            events.push(event);
+            Ok(())
+        })?;
+        Ok(events)
+    }
+
+    #[test]
+    fn a_stream_yields_its_events_and_skips_comments() {
+        let client = answering("200 OK", "data: 1\n\n: ping\n\ndata:\"[DONE]\"\r\n\r\ndata: [DONE]\n\n");
+        assert_eq!(events(&client).unwrap(), [json!(1), json!("[DONE]")]);
+    }
+
+    #[test]
+    fn a_stream_that_ends_early_is_an_error() {
+        assert_eq!(events(&answering("200 OK", "data: 1\n\n")).unwrap_err().to_string(), "the answer was cut off");
+    }
+
+    #[test]
+    fn a_refusal_shows_the_servers_message() {
+        let error = events(&answering("400 Bad Request", r#"{"error": {"message": "too long"}}"#)).unwrap_err();
+        assert!(error.to_string().ends_with("400 Bad Request: too long"), "{error}");
+    }
+
+    #[test]
+    fn only_addresses_of_this_machine_skip_the_proxy() {
+        for (text, local) in [("localhost:1", true), ("127.0.0.2", true), ("[::1]:1", true), ("example.com", false)] {
+            assert_eq!(is_local(&parse_url(text).unwrap()), local, "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_an_http_url_is_refused() {
+        for text in ["", "30000", "ftp://host", "http://host:port"] {
+            assert!(parse_url(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Answers "starting" on the router's port until there is a router, which needs the ports that workers choose.
+
+use std::sync::{Arc, OnceLock};
+
+use baton_request::{Failure, ModelCard, Request};
+use baton_router::Router;
+use baton_server::{ClusterStatus, Generation, Placement, Service, async_trait};
+
+#[derive(Default)]
+pub struct Gate(OnceLock<Router>);
+
+impl Gate {
+    pub fn open(&self, router: Router) {
+        assert!(self.0.set(router).is_ok(), "the gate opens once");
+    }
+
+    fn router(&self) -> Result<&Router, Failure> {
+        self.0.get().ok_or_else(|| Failure::Unavailable("the cluster is starting".into()))
+    }
+}
+
+// A method left to its default would never reach the router.
+#[deny(clippy::missing_trait_methods)]
+#[async_trait]
+impl Service for Gate {
+    fn card(&self) -> Option<Arc<ModelCard>> {
+        self.0.get()?.card()
+    }
+
+    async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
+        self.router()?.generate(request, placement).await
+    }
+
+    async fn status(&self) -> ClusterStatus {
+        match self.0.get() {
+            Some(router) => router.status().await,
+            None => ClusterStatus::default(),
+        }
+    }
+
+    async fn health(&self) -> Result<(), Failure> {
+        self.router()?.health().await
+    }
+
+    async fn flush_cache(&self) -> Result<(), Failure> {
+        self.router()?.flush_cache().await
+    }
+
+    fn is_worker(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,143 @@
+//! `baton up`: this process is the router, and the parent of the workers.
+
+mod gate;
+mod plan;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use baton_checkpoint::Checkpoint;
+use baton_router::{Router, RouterConfig, Url};
+use baton_server::{Role, Service};
+use baton_transfer::ClusterSecret;
+use baton_worker::WorkerFlags;
+use clap::{ArgMatches, value_parser};
+use futures_util::future::{join_all, try_join_all};
+
+use crate::{listen, terminal};
+use gate::Gate;
+use plan::Plan;
+use worker::Worker;
+
+/// How long the router may take to reach workers that say they are listening.
+const CONTACT_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+#[command(mut_arg("port", |arg| arg.help("The router's port; 0 takes a free one")))]
+#[command(mut_arg("host", |arg| arg.help("The router's address. Workers stay on loopback")))]
+#[command(mut_arg("threads", |arg| arg.help("Compute threads for each worker [default: its share of the cores]")))]
+pub struct Args {
+    /// Prefill workers. With 0, decode workers compute their own prompts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(..=256))]
+    prefill: u16,
+    /// Decode workers
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=256))]
+    decode: u16,
+    /// Flags for prefill workers alone, quoted as one argument. They override the others
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    prefill_args: Option<String>,
+    /// The same for decode workers
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    decode_args: Option<String>,
+    #[command(flatten)]
+    worker: WorkerFlags,
+}
+
+/// How the router and the workers know each other.
+struct Secret {
+    link_token: String,
+    /// None if the user gave one, which workers then get the way that this process did.
+    generated: Option<String>,
+}
+
+impl Secret {
+    fn of(args: &Args) -> anyhow::Result<Secret> {
+        let given = args.worker.secret.load()?;
+        if !given.is_empty() {
+            return Ok(Secret { link_token: given.link_token(), generated: None });
+        }
+        let generated = ClusterSecret::generate();
+        Ok(Secret { link_token: ClusterSecret::new(&generated).link_token(), generated: Some(generated) })
+    }
+}
+
+pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
+    let plans = plan::workers(&args, matches, listen::cores())?;
+    let secret = Secret::of(&args)?;
+    baton_worker::init_logging("router", &args.worker.log_level);
+    listen::block_on(async {
+        let end = listen::end_signal()?;
+        let (listener, url) = listen::bind(args.worker.host, args.worker.port).await?;
+        let gate = Arc::new(Gate::default());
+        let mut workers = Vec::new();
+        let cluster = async {
+            workers = prepare(plans, &secret).await?;
+            let router = Router::new(start(&mut workers, &secret).await?)?;
+            let supervise = async { Ok(join_all(workers.iter_mut().map(Worker::supervise)).await) };
+            tokio::try_join!(open(&gate, router, &url), supervise).map(drop)
+        };
+        let result = tokio::select! {
+            biased;
+            () = end => Ok(()),
+            () = stdin_closed(), if matches.get_flag("exit_with_stdin") => Ok(()),
+            result = listen::serve(listener, gate.clone()) => result,
+            result = cluster => result,
+        };
+        join_all(workers.iter_mut().map(Worker::kill)).await;
+        result
+    })
+}
+
+async fn stdin_closed() {
+    let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await;
+}
+
+/// Downloads and checks each model once. Workers get its folder, so a restarted one has the same weights.
+async fn prepare(plans: Vec<Plan>, secret: &Secret) -> anyhow::Result<Vec<Worker>> {
+    let mut folders = BTreeMap::new();
+    let mut workers = Vec::new();
+    for plan in plans {
+        if !folders.contains_key(&plan.model_path) {
+            let folder = baton_checkpoint::locate(&plan.model_path).await?;
+            Checkpoint::open(&folder)?;
+            folders.insert(plan.model_path.clone(), folder);
+        }
+        let folder = &folders[&plan.model_path];
+        workers.push(Worker::new(plan, folder, secret.generated.clone())?);
+    }
+    Ok(workers)
+}
+
+async fn start(workers: &mut [Worker], secret: &Secret) -> anyhow::Result<RouterConfig> {
+    let urls: Vec<Url> = try_join_all(workers.iter_mut().map(Worker::start)).await?;
+    let mut config = RouterConfig { link_token: secret.link_token.clone(), ..RouterConfig::default() };
+    for (worker, url) in workers.iter().zip(urls) {
+        match worker.role {
+            Role::Prefill => config.prefill.push(url),
+            Role::Decode => config.decode.push(url),
+        }
+    }
+    Ok(config)
+}
+
+/// Lets requests through once the router has reached every worker, and tells the user.
+async fn open(gate: &Gate, router: Router, url: &str) -> anyhow::Result<()> {
+    if tokio::time::timeout(CONTACT_TIMEOUT, router.all_healthy()).await.is_err() {
+        let workers = router.status().await.workers.into_iter();
+        let problems: Vec<_> =
+            workers.filter_map(|it| Some(format!("{} {}: {}", it.role, it.url, it.error?))).collect();
+        bail!("the workers started, but the router cannot use them all\n{}", problems.join("\n"));
+    }
+    gate.open(router);
+    // A server is of use even if nobody reads its stdout.
+    let _ = terminal::print(&format!(
+        "listening on {url}\n\n\
+         Try it with `baton chat --url {url}`, or:\n\n  \
+         curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n    \
+         -d '{{\"messages\": [{{\"role\": \"user\", \"content\": \"Name three rivers.\"}}], \"max_tokens\": 64}}'\n\n"
+    ));
+    Ok(())
+}

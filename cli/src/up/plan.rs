@@ -1,0 +1,153 @@
+//! Turns the flags of `baton up` into a checked command line for each worker.
+
+use std::ffi::{OsStr, OsString};
+
+use anyhow::{Context, anyhow};
+use baton_server::Role;
+use baton_worker::WorkerFlags;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args as _, Command, FromArgMatches};
+
+use super::Args;
+
+/// What the user's flags may override. Later flags win.
+const DEFAULTS: [&str; 4] = ["--host=127.0.0.1", "--port=0", "--disaggregation-bootstrap-port=0", "--exit-with-stdin"];
+
+pub struct Plan {
+    pub role: Role,
+    /// A folder or a hub name.
+    pub model_path: String,
+    pub flags: Vec<OsString>,
+}
+
+pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<Plan>> {
+    let given = given_worker_flags(matches);
+    let count = usize::from(args.prefill + args.decode);
+    let (mut plans, mut total_threads) = (Vec::new(), 0_usize);
+    for (role, workers, extra) in
+        [(Role::Prefill, args.prefill, &args.prefill_args), (Role::Decode, args.decode, &args.decode_args)]
+    {
+        let extra = shlex::split(extra.as_deref().unwrap_or_default());
+        let extra = extra.with_context(|| format!("--{role}-args has an unclosed quote"))?;
+        let mut flags: Vec<OsString> = DEFAULTS.map(Into::into).into();
+        flags.extend(given.iter().cloned().chain(extra.into_iter().map(Into::into)));
+        let parsed = parse(role, &flags)?;
+        flags.insert(0, flag("served-model-name", &parsed.model_path));
+        for _ in 0..workers {
+            // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
+            let share = (cores / count + usize::from(plans.len() < cores % count)).max(1);
+            total_threads = total_threads.saturating_add(parsed.threads.unwrap_or(share));
+            let flags = [&[flag("threads", share.to_string())], &flags[..]].concat();
+            plans.push(Plan { role, model_path: parsed.model_path.clone(), flags });
+        }
+    }
+    if total_threads > cores {
+        plans.iter_mut().for_each(|plan| plan.flags.push("--shared-cores".into()));
+    }
+    Ok(plans)
+}
+
+/// One word, so that a value that starts with a hyphen stays a value.
+pub fn flag(name: &str, value: impl AsRef<OsStr>) -> OsString {
+    let mut word = OsString::from(format!("--{name}="));
+    word.push(value);
+    word
+}
+
+/// The worker flags on the command line, but for the router's address. The environment is inherited anyway.
+fn given_worker_flags(matches: &ArgMatches) -> Vec<OsString> {
+    let mut flags = Vec::new();
+    for arg in WorkerFlags::augment_args(Command::new("worker")).get_arguments() {
+        let (id, name) = (arg.get_id().as_str(), arg.get_long().expect("worker flags have long names"));
+        if matches.value_source(id) != Some(ValueSource::CommandLine) || matches!(name, "host" | "port") {
+            continue;
+        }
+        if arg.get_action().takes_values() {
+            flags.extend(matches.get_raw(id).into_iter().flatten().map(|value| flag(name, value)));
+        } else {
+            flags.push(format!("--{name}").into());
+        }
+    }
+    flags
+}
+
+/// Reads `flags` as the worker will.
+fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<WorkerFlags> {
+    let command = Command::new("worker").no_binary_name(true).args_override_self(true).disable_help_flag(true);
+    let command = match role {
+        Role::Prefill => baton_prefill::Args::augment_args(command),
+        Role::Decode => baton_decode::Args::augment_args(command),
+    };
+    // After a `--`, the flags that are added later would no longer be flags.
+    let flags = flags.iter().map(OsString::as_os_str).chain([OsStr::new("--exit-with-stdin")]);
+    let parsed = command.try_get_matches_from(flags).and_then(|matches| WorkerFlags::from_arg_matches(&matches));
+    parsed.map_err(|error| {
+        let text = error.to_string();
+        let problem = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().trim_end();
+        anyhow!("--{role}-args: {problem}; see `baton {role} --help`")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(line: &str, cores: usize) -> anyhow::Result<Vec<Plan>> {
+        let command = Args::augment_args(Command::new("up").no_binary_name(true));
+        let matches = command.try_get_matches_from(shlex::split(line).unwrap()).unwrap();
+        workers(&Args::from_arg_matches(&matches).unwrap(), &matches, cores)
+    }
+
+    fn read(plan: &Plan) -> WorkerFlags {
+        parse(plan.role, &plan.flags).unwrap()
+    }
+
+    fn has(plan: &Plan, flag: &str) -> bool {
+        plan.flags.contains(&flag.into())
+    }
+
+    #[test]
+    fn cores_are_dealt_out_and_marked_shared_when_they_do_not_suffice() {
+        for (line, cores, threads, shared) in [
+            ("", 2, &[1, 1][..], false),
+            ("", 1, &[1, 1], true),
+            ("--prefill 0", 2, &[2], false),
+            ("--decode 2", 8, &[3, 3, 2], false),
+            ("--threads 2", 2, &[2, 2], true),
+            ("--decode-args '--threads 3'", 4, &[2, 3], true),
+        ] {
+            let plans = plan(line, cores).unwrap();
+            assert_eq!(plans.iter().map(|plan| read(plan).threads.unwrap()).collect::<Vec<_>>(), threads, "{line}");
+            assert!(plans.iter().all(|plan| has(plan, "--shared-cores") == shared), "{line}");
+        }
+    }
+
+    #[test]
+    fn workers_get_the_users_flags_but_not_the_routers_address() {
+        for plan in plan("--host 0.0.0.0 --port 8000 --page-size 32 --shared-cores", 8).unwrap() {
+            assert!(has(&plan, "--page-size=32") && has(&plan, "--shared-cores"));
+            assert!(read(&plan).host.is_loopback());
+            assert_eq!(read(&plan).port, 0);
+        }
+    }
+
+    #[test]
+    fn a_roles_own_flags_win_and_may_name_another_model() {
+        let plans = plan(r#"--model-path one --prefill-args "--model-path 'my models/two'""#, 2).unwrap();
+        assert_eq!([&plans[0].model_path, &plans[1].model_path], ["my models/two", "one"]);
+        assert!(has(&plans[0], "--served-model-name=my models/two"));
+    }
+
+    #[test]
+    fn a_roles_bad_flags_are_refused_by_name() {
+        for (line, expected) in [
+            ("--decode-args --bogus", "--decode-args: unexpected argument '--bogus'"),
+            ("--prefill 0 --prefill-args '--threads many'", "--prefill-args: invalid value 'many'"),
+            ("--decode-args \"'open\"", "unclosed quote"),
+            ("--decode-args=--", "--decode-args: unexpected argument"),
+        ] {
+            let error = plan(line, 2).err().expect(line).to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! One worker process: started, restarted when it dies, and never left behind.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use baton_router::Url;
+use baton_server::Role;
+use baton_worker::SecretFlags;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::process::{Child, ChildStderr, ChildStdin, Command};
+
+use super::plan::{Plan, flag};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A worker that lived this long is not crashing in a loop, so the pause starts over.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+/// The most of a worker's log that is held in memory.
+const MAX_HELD_BYTES: usize = 64 << 10;
+
+pub struct Worker {
+    pub role: Role,
+    command: Command,
+    /// The worker ends when its stdin closes, which the system does however this process ends.
+    process: Option<(Child, ChildStdin)>,
+    has_port: bool,
+}
+
+impl Worker {
+    pub fn new(plan: Plan, folder: &Path, secret: Option<String>) -> anyhow::Result<Worker> {
+        let mut command = Command::new(std::env::current_exe().context("cannot find this program's own file")?);
+        command.arg(plan.role.to_string()).args(plan.flags).arg(flag("model-path", folder));
+        command.envs(secret.map(|secret| (SecretFlags::VARIABLE, secret)));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        // In a group of its own, Ctrl-C reaches only this process, which does not then mistake the exit for a crash.
+        command.process_group(0).kill_on_drop(true);
+        #[cfg(target_os = "linux")]
+        die_with_parent(&mut command);
+        Ok(Worker { role: plan.role, command, process: None, has_port: false })
+    }
+
+    /// Returns once the worker can serve. Poll it on the main thread only: see `die_with_parent`.
+    pub async fn start(&mut self) -> anyhow::Result<Url> {
+        let role = self.role;
+        let mut child = self.command.spawn().with_context(|| format!("cannot start a {role} worker"))?;
+        let (Some(stdin), Some(stdout), Some(mut stderr)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            unreachable!("all three are piped")
+        };
+        let (child, _) = self.process.insert((child, stdin));
+
+        // Workers tend to fail for the same reason. Holding their logs back until they are up shows it once.
+        let (mut log, mut lines) = (Vec::new(), BufReader::new(stdout).lines());
+        let line = tokio::select! {
+            line = lines.next_line() => line?,
+            () = hold(&mut stderr, &mut log) => None,
+        };
+        let Some(line) = line else {
+            hold(&mut stderr, &mut log).await;
+            let status = child.wait().await?;
+            let message = format!("the {role} worker did not start ({status})\n{}", String::from_utf8_lossy(&log));
+            bail!("{}", message.trim_end());
+        };
+        tokio::spawn(relay(log, stderr));
+
+        let url = line.strip_prefix("listening on ").and_then(|url| Url::parse(url).ok());
+        let url = url.with_context(|| format!("the {role} worker printed {line:?} in place of its address"))?;
+        if !std::mem::replace(&mut self.has_port, true) {
+            // The router knows a worker by its URL.
+            self.command.arg(flag("port", url.port_or_known_default().unwrap_or_default().to_string()));
+        }
+        Ok(url)
+    }
+
+    /// Restarts the worker whenever it ends. Never returns.
+    pub async fn supervise(&mut self) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let since = Instant::now();
+            let (child, _) = self.process.as_mut().expect("only a started worker is supervised");
+            let status = child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
+            tracing::warn!("a {} worker ended ({status}); restarting it", self.role);
+            if since.elapsed() >= STABLE_AFTER {
+                pause = FIRST_PAUSE;
+            }
+            loop {
+                tokio::time::sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+                let Err(error) = self.start().await else { break };
+                tracing::error!("{error:#}");
+            }
+        }
+    }
+
+    /// Returns once the process is gone. A worker has nothing to save, and SIGKILL also ends one that is stopped.
+    pub async fn kill(&mut self) {
+        if let Some((child, _)) = &mut self.process {
+            // This fails only if it is gone already.
+            let _ = child.kill().await;
+        }
+    }
+}
+
+/// Has the kernel kill the worker when this process dies, even if the worker is stopped and cannot see its stdin close.
+///
+/// The kernel watches the *thread* that spawned it, which must therefore be the main one.
+#[cfg(target_os = "linux")]
+fn die_with_parent(command: &mut Command) {
+    let parent = std::process::id();
+    // SAFETY: the closure makes two system calls, which are async-signal-safe, and allocates nothing.
+    unsafe {
+        command.pre_exec(move || {
+            if libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            // The parent may have died before the request took effect.
+            if std::os::unix::process::parent_id() == parent { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
+        });
+    }
+}
+
+/// Reads to the end, keeping the last of it. Nothing is lost if it is cancelled.
+async fn hold(stderr: &mut ChildStderr, log: &mut Vec<u8>) {
+    while stderr.read_buf(log).await.is_ok_and(|count| count > 0) {
+        log.drain(..log.len().saturating_sub(MAX_HELD_BYTES));
+    }
+}
+
+/// Copies a worker's log to stderr in whole lines, so that those of several workers do not mix.
+async fn relay(held: Vec<u8>, stderr: ChildStderr) {
+    let mut log = BufReader::new(AsyncReadExt::chain(io::Cursor::new(held), stderr));
+    let mut line = Vec::new();
+    while (&mut log).take(MAX_HELD_BYTES as u64).read_until(b'\n', &mut line).await.is_ok_and(|count| count > 0) {
+        // The worker must be drained even if nobody listens.
+        let _ = io::stderr().write_all(&line);
+        line.clear();
+    }
+}
