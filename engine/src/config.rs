@@ -1,12 +1,12 @@
 //! What an engine is started with, and why it may not start.
 
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::net::SocketAddr;
 
 use baton_checkpoint::CheckpointError;
 use baton_kernels::BackendError;
 use baton_kernels::cpu::Isa;
-use baton_transfer::ClusterSecret;
+
+use crate::PeerConfig;
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,16 +46,8 @@ pub struct EngineConfig {
     pub accepts_claims: bool,
     /// A prompt that lacks fewer tokens than this is computed here. The default is a page.
     pub min_handoff_tokens: Option<usize>,
-    /// How long a hand-off may stall.
-    pub handoff_timeout: Duration,
-    /// The address that the control and KV ports bind.
-    pub host: IpAddr,
-    /// The address that peers are told, if it is not `host`.
-    pub advertised_host: Option<IpAddr>,
-    /// UDP ports to try for the control channel, in order. 0 is any.
-    pub control_ports: Vec<u16>,
-    /// What peers must prove.
-    pub secret: ClusterSecret,
+    /// How it meets other workers.
+    pub peers: PeerConfig,
 }
 
 /// Why an engine cannot start.

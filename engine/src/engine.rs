@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use baton_checkpoint::Checkpoint;
 use baton_hicache::KeyRoot;
 use baton_request::{Failure, Request};
 use baton_scheduler::{Event, RequestId, Scheduler, Stats};
 use baton_transfer::protocol::Holder;
-use baton_transfer::{Control, ControlConfig, Format, Incoming, TcpTransport, Transport, TransportConfig};
+use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
 
 use crate::device::{self, Loaded};
@@ -22,8 +21,6 @@ use crate::rank::Rank;
 use crate::{EngineConfig, EngineError};
 
 const KV_TYPE: &str = "bf16";
-/// A peer that sends not even a keep-alive for this long is dead.
-const PEER_SILENCE: Duration = Duration::from_secs(4);
 
 /// A running engine. Dropping it stops its threads.
 pub struct Engine {
@@ -49,11 +46,9 @@ impl Engine {
         let format = Format::new(kv_facts.into_iter().chain([("tokenizer", &*tokenizer)]));
 
         let (inbox, messages) = mpsc::channel();
-        let advertised =
-            |bound: SocketAddr| SocketAddr::new(config.advertised_host.unwrap_or(config.host), bound.port());
-        let control = Arc::new(start_control(config, &format, &inbox)?);
-        let transport = start_transport(config, &loaded)?;
-        let scheduler = scheduler(checkpoint, config, &loaded, KeyRoot::new(kv_facts), advertised(transport.address()));
+        let control = Arc::new(config.peers.start_control(&format, &inbox)?);
+        let (transport, holder) = config.peers.start_transport(&loaded.memory)?;
+        let scheduler = scheduler(checkpoint, config, &loaded, KeyRoot::new(kv_facts), holder);
         let device = loaded.backend.describe();
         let reports = inbox.clone();
         let rank = Rank::start(loaded.backend, loaded.model, transport, move |report| {
@@ -62,7 +57,7 @@ impl Engine {
         let driver = Driver::new(scheduler, rank, Arc::clone(&control));
         let thread = std::thread::Builder::new().name("sched".into());
         thread.spawn(move || driver.run(&messages)).expect("a thread can be started");
-        let control_address = advertised(control.address());
+        let control_address = config.peers.advertised(control.address());
         Ok(Self { inbox, control, control_address, format, device, next_request: AtomicU64::new(0) })
     }
 
@@ -139,40 +134,12 @@ impl Drop for Answer {
     }
 }
 
-fn start_control(config: &EngineConfig, format: &Format, inbox: &Sender<Message>) -> Result<Control, EngineError> {
-    let start_on = |&port: &u16| {
-        let (bind, inbox) = (SocketAddr::new(config.host, port), inbox.clone());
-        let deliver = move |incoming| {
-            let _ = inbox.send(Message::Event(match incoming {
-                Incoming::FromPrefill(room, message) => Event::FromPrefill(room, message),
-                Incoming::FromDecode(room, message) => Event::FromDecode(room, message),
-            }));
-        };
-        let control =
-            ControlConfig { bind, secret: config.secret.clone(), format: format.clone(), silence: PEER_SILENCE };
-        Control::start(control, deliver).map_err(|cause| EngineError::Listen {
-            purpose: "hand-offs",
-            address: bind,
-            cause,
-        })
-    };
-    let (last, preferred) = config.control_ports.split_last().unwrap_or((&0, &[]));
-    preferred.iter().find_map(|port| start_on(port).ok()).map_or_else(|| start_on(last), Ok)
-}
-
-fn start_transport(config: &EngineConfig, loaded: &Loaded) -> Result<Box<dyn Transport>, EngineError> {
-    let bind = SocketAddr::new(config.host, 0);
-    let (secret, memory) = (config.secret.clone(), loaded.memory.clone());
-    let transport = TcpTransport::start(TransportConfig { bind, secret, memory, timeout: config.handoff_timeout });
-    Ok(Box::new(transport.map_err(|cause| EngineError::Listen { purpose: "KV pages", address: bind, cause })?))
-}
-
 fn scheduler(
     checkpoint: &Checkpoint,
     config: &EngineConfig,
     Loaded { memory, limits, model, .. }: &Loaded,
     key_root: KeyRoot,
-    address: SocketAddr,
+    rank: Holder,
 ) -> Scheduler {
     Scheduler::new(baton_scheduler::Config {
         key_root,
@@ -185,10 +152,10 @@ fn scheduler(
         max_queued: config.max_queued,
         chunk_tokens: limits.chunk_tokens,
         steps_in_flight: limits.steps_in_flight,
-        ranks: vec![Holder { address, layouts: memory.iter().map(|arena| arena.layout().clone()).collect() }],
+        ranks: vec![rank],
         boot: RandomState::new().hash_one(std::process::id()),
         accepts_claims: config.accepts_claims,
         min_handoff_tokens: config.min_handoff_tokens.unwrap_or(limits.page_tokens),
-        handoff_timeout: config.handoff_timeout,
+        handoff_timeout: config.peers.timeout,
     })
 }

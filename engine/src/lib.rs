@@ -9,6 +9,7 @@ mod device;
 mod driver;
 mod engine;
 mod model;
+mod peers;
 mod rank;
 mod telemetry;
 
@@ -16,3 +17,4 @@ pub use baton_kernels::cpu::Isa;
 pub use baton_scheduler::Stats;
 pub use config::{Device, EngineConfig, EngineError};
 pub use engine::{Answer, Engine};
+pub use peers::PeerConfig;

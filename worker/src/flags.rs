@@ -1,12 +1,12 @@
 //! A worker's flags. They have SGLang's names and meanings wherever it has the option.
 
 use std::net::{IpAddr, ToSocketAddrs};
-use std::time::Duration;
 
 use baton_engine::{Device, EngineConfig, Isa};
 use baton_transfer::ClusterSecret;
 use clap::builder::RangedU64ValueParser;
 
+use crate::handoff::HandoffFlags;
 use crate::{RoleSettings, SecretFlags};
 
 /// Every flag of a worker, in either role.
@@ -28,9 +28,6 @@ pub struct WorkerFlags {
     /// The HTTP port; 0 takes a free one
     #[arg(long, default_value_t = 30000)]
     pub port: u16,
-    /// The address that other workers reach this one at [default: the one that they dial]
-    #[arg(long, value_name = "HOST", value_parser = parse_host)]
-    pub advertise_host: Option<IpAddr>,
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub secret: SecretFlags,
@@ -71,18 +68,8 @@ pub struct WorkerFlags {
     #[arg(long, value_name = "COUNT", value_parser = count(1, 2), help_heading = "Scheduling")]
     steps_in_flight: Option<usize>,
 
-    /// How KV pages travel
-    #[arg(long, default_value = "auto", value_parser = ["auto", "tcp"], help_heading = "Hand-off")]
-    transport: String,
-    /// The UDP port that decode workers dial [default: 8998 on a prefill worker if it is free, else any]
-    #[arg(long, value_name = "PORT", help_heading = "Hand-off")]
-    disaggregation_bootstrap_port: Option<u16>,
-    /// Decode computes a prompt itself when it lacks fewer tokens than this [default: one page]
-    #[arg(long, value_name = "TOKENS", help_heading = "Hand-off")]
-    disaggregation_min_tokens: Option<usize>,
-    /// How long a transfer may stall before decode computes the prompt itself
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, help_heading = "Hand-off")]
-    disaggregation_timeout: Duration,
+    #[command(flatten)]
+    pub(crate) handoff: HandoffFlags,
 
     /// End when standard input closes, as it does when the parent dies
     #[arg(long, hide = true)]
@@ -123,12 +110,8 @@ impl WorkerFlags {
             chunk_tokens: self.chunked_prefill_size,
             steps_in_flight: self.steps_in_flight,
             accepts_claims: role.role == crate::Role::Prefill,
-            min_handoff_tokens: self.disaggregation_min_tokens,
-            handoff_timeout: self.disaggregation_timeout,
-            host: self.host,
-            advertised_host: self.advertise_host,
-            control_ports: self.disaggregation_bootstrap_port.map_or(vec![role.control_port, 0], |port| vec![port]),
-            secret,
+            min_handoff_tokens: self.handoff.disaggregation_min_tokens,
+            peers: self.handoff.peer_config(self.host, role, secret),
         }
     }
 }
@@ -149,9 +132,4 @@ fn parse_chunk(text: &str) -> Result<usize, String> {
         Ok(tokens) if tokens > 0 => Ok(tokens),
         _ => Err("it must be a positive number of tokens, or -1".into()),
     }
-}
-
-fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it must be from 0.001 to 86400 seconds".into())
 }

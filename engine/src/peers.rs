@@ -1,0 +1,80 @@
+//! How a worker meets its peers: the control channel and the transport.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use baton_hicache::{KvMemory, PerGroup};
+use baton_scheduler::Event;
+use baton_transfer::protocol::Holder;
+use baton_transfer::{
+    ClusterSecret, Control, ControlConfig, Format, Incoming, TcpTransport, Transport, TransportConfig,
+};
+
+use crate::EngineError;
+use crate::driver::Message;
+
+/// A peer that sends not even a keep-alive for this long is dead.
+const PEER_SILENCE: Duration = Duration::from_secs(4);
+
+/// A worker's ports, and what it asks of peers.
+#[derive(Clone, Debug)]
+pub struct PeerConfig {
+    /// How long a hand-off may stall.
+    pub timeout: Duration,
+    /// The address that the control and KV ports bind.
+    pub host: IpAddr,
+    /// The address that peers are told, if it is not `host`.
+    pub advertised_host: Option<IpAddr>,
+    /// UDP ports to try for the control channel, in order. 0 is any.
+    pub control_ports: Vec<u16>,
+    /// What peers must prove.
+    pub secret: ClusterSecret,
+}
+
+impl PeerConfig {
+    /// What peers are told of a port that is bound to `bound`.
+    pub(crate) fn advertised(&self, bound: SocketAddr) -> SocketAddr {
+        SocketAddr::new(self.advertised_host.unwrap_or(self.host), bound.port())
+    }
+
+    pub(crate) fn start_control(&self, format: &Format, inbox: &Sender<Message>) -> Result<Control, EngineError> {
+        let start_on = |&port: &u16| {
+            let (bind, inbox) = (SocketAddr::new(self.host, port), inbox.clone());
+            let deliver = move |incoming| {
+                let _ = inbox.send(Message::Event(match incoming {
+                    Incoming::FromPrefill(room, message) => Event::FromPrefill(room, message),
+                    Incoming::FromDecode(room, message) => Event::FromDecode(room, message),
+                }));
+            };
+            let control =
+                ControlConfig { bind, secret: self.secret.clone(), format: format.clone(), silence: PEER_SILENCE };
+            Control::start(control, deliver).map_err(|cause| EngineError::Listen {
+                purpose: "hand-offs",
+                address: bind,
+                cause,
+            })
+        };
+        let (last, preferred) = self.control_ports.split_last().unwrap_or((&0, &[]));
+        preferred.iter().find_map(|port| start_on(port).ok()).map_or_else(|| start_on(last), Ok)
+    }
+
+    /// The rank's transport, and what offers say of it.
+    pub(crate) fn start_transport(
+        &self,
+        memory: &PerGroup<Arc<dyn KvMemory>>,
+    ) -> Result<(Box<dyn Transport>, Holder), EngineError> {
+        let bind = SocketAddr::new(self.host, 0);
+        let config =
+            TransportConfig { bind, secret: self.secret.clone(), memory: memory.clone(), timeout: self.timeout };
+        let transport = TcpTransport::start(config).map_err(|cause| EngineError::Listen {
+            purpose: "KV pages",
+            address: bind,
+            cause,
+        })?;
+        let layouts = memory.iter().map(|arena| arena.layout().clone()).collect();
+        let holder = Holder { address: self.advertised(transport.address()), layouts };
+        Ok((Box::new(transport), holder))
+    }
+}
