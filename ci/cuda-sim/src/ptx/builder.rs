@@ -50,7 +50,7 @@ impl Kernel {
 
 #[derive(Clone)]
 pub enum Binding {
-    Register(Register),
+    Register(Register, Type),
     /// A variable, with a register that holds its address within its space.
     Symbol(Space, Register),
     Label(usize),
@@ -188,7 +188,7 @@ impl<'a> Builder<'a> {
                     for name in names {
                         let register =
                             Register { low: self.row(), high: if ty.bits() == 64 { self.row() } else { rows::ZERO } };
-                        self.bind(name, Binding::Register(register));
+                        self.bind(name, Binding::Register(register, *ty));
                     }
                 }
                 Statement::Variable(variable) => {
@@ -255,7 +255,10 @@ impl<'a> Builder<'a> {
             Operand::Name(name) => match rows::special(name) {
                 Some(row) => Ok(Register::narrow(row)),
                 None => match self.lookup(name)? {
-                    Binding::Register(register) | Binding::Symbol(_, register) => Ok(register),
+                    Binding::Register(_, declared) if (declared == Type::Predicate) != (ty == Type::Predicate) => {
+                        Err(fault!(InvalidPtx, "`{name}` is {declared:?}, where {ty:?} is expected"))
+                    }
+                    Binding::Register(register, _) | Binding::Symbol(_, register) => Ok(register),
                     _ => Err(fault!(InvalidPtx, "`{name}` is not a value")),
                 },
             },
@@ -267,8 +270,8 @@ impl<'a> Builder<'a> {
         match operand {
             Operand::Name("_") => Ok(Register::DISCARD),
             Operand::Name(name) => match self.lookup(name)? {
-                Binding::Register(Register { low, high: rows::ZERO }) => Ok(Register { low, high: rows::DISCARD }),
-                Binding::Register(register) => Ok(register),
+                Binding::Register(Register { low, high: rows::ZERO }, _) => Ok(Register { low, high: rows::DISCARD }),
+                Binding::Register(register, _) => Ok(register),
                 _ => Err(fault!(InvalidPtx, "`{name}` is not a register")),
             },
             _ => Err(fault!(InvalidPtx, "{operand:?} is not a register")),

@@ -1,0 +1,9 @@
+//! The stand-in, driven through cudarc as the back end drives it. Run under `ci/with-cuda-sim`.
+
+mod blas;
+mod graphs;
+mod kernel_faults;
+mod language;
+mod rig;
+mod streams;
+mod triton;
