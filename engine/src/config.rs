@@ -77,4 +77,7 @@ pub enum EngineError {
         /// From the system.
         cause: std::io::Error,
     },
+    /// The transport that was asked for cannot work here.
+    #[error(transparent)]
+    Transport(#[from] baton_transfer::StartError),
 }

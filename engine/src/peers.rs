@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use baton_hicache::{KvMemory, PerGroup};
 use baton_scheduler::Event;
-use baton_transfer::protocol::Holder;
+use baton_transfer::protocol::{Endpoint, Holder};
 use baton_transfer::{
-    ClusterSecret, Control, ControlConfig, Format, Incoming, TcpTransport, Transport, TransportConfig,
+    ClusterSecret, Control, ControlConfig, Format, Incoming, Transport, TransportChoice, TransportConfig,
 };
 
 use crate::EngineError;
@@ -29,6 +29,8 @@ pub struct PeerConfig {
     pub advertised_host: Option<IpAddr>,
     /// UDP ports to try for the control channel, in order. 0 is any.
     pub control_ports: Vec<u16>,
+    /// How pages travel.
+    pub transport: TransportChoice,
     /// What peers must prove.
     pub secret: ClusterSecret,
 }
@@ -68,13 +70,12 @@ impl PeerConfig {
         let bind = SocketAddr::new(self.host, 0);
         let config =
             TransportConfig { bind, secret: self.secret.clone(), memory: memory.clone(), timeout: self.timeout };
-        let transport = TcpTransport::start(config).map_err(|cause| EngineError::Listen {
-            purpose: "KV pages",
-            address: bind,
-            cause,
-        })?;
-        let layouts = memory.iter().map(|arena| arena.layout().clone()).collect();
-        let holder = Holder { address: self.advertised(transport.address()), layouts };
-        Ok((Box::new(transport), holder))
+        let transport = self.transport.start(&config)?;
+        let advertised = |endpoint: Endpoint| Endpoint { address: self.advertised(endpoint.address), ..endpoint };
+        let holder = Holder {
+            endpoints: transport.endpoints().into_iter().map(advertised).collect(),
+            layouts: memory.iter().map(|arena| arena.layout().clone()).collect(),
+        };
+        Ok((transport, holder))
     }
 }

@@ -4,16 +4,18 @@
 //! - A [`Transport`] moves the bytes, rank to rank, and checks every tile as it arrives.
 //! - Both ends of every connection prove the [`ClusterSecret`], and workers of different [`Format`]s refuse each other.
 
+mod choice;
 mod codec;
 mod control;
 mod format;
+mod grants;
 pub mod protocol;
 mod secret;
 mod tcp;
 mod transport;
 
+pub use choice::{StartError, TransportChoice};
 pub use control::{Control, ControlConfig, Incoming};
 pub use format::{Format, Mismatch};
 pub use secret::ClusterSecret;
-pub use tcp::TcpTransport;
 pub use transport::{PageRead, Read, ReadDone, ReadError, Transport, TransportConfig};

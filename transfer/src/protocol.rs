@@ -89,10 +89,62 @@ pub struct Offer {
 /// A rank that serves part of each page.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
-    /// Of its transport. An unspecified IP means the host that the room was opened with.
-    pub address: SocketAddr,
+    /// One for each transport that it serves on.
+    pub endpoints: Vec<Endpoint>,
     /// Its part.
     pub layouts: PerGroup<Layout>,
+}
+
+impl Holder {
+    /// Where it serves on `kind`, if it does.
+    pub fn address(&self, kind: TransportKind) -> Option<SocketAddr> {
+        self.endpoints.iter().find(|endpoint| endpoint.kind == kind).map(|endpoint| endpoint.address)
+    }
+}
+
+/// Where a rank serves pages on one transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// What is spoken there.
+    pub kind: TransportKind,
+    /// An unspecified IP means the host that the room was opened with.
+    pub address: SocketAddr,
+}
+
+/// A way for pages to travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum TransportKind {
+    /// In the clear, on any network.
+    Tcp,
+    /// Encrypted.
+    Quic,
+    /// In the clear, read by the NIC. Its address is the TCP port where queue pairs are set up.
+    Rdma,
+}
+
+impl TransportKind {
+    /// Every kind, whether or not this build has it.
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Quic, Self::Rdma];
+
+    /// As `--transport` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Quic => "quic",
+            Self::Rdma => "rdma",
+        }
+    }
+
+    /// The kind that has this name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
+}
+
+impl std::fmt::Display for TransportKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name())
+    }
 }
 
 /// A rectangle of finished tiles. They come in order: every layer of some pages, then every layer of the next.

@@ -10,7 +10,7 @@ use baton_hicache::{KvMemory, Layout, PageId, PerGroup, Run, Tag};
 use serde::{Deserialize, Serialize};
 
 use crate::ClusterSecret;
-use crate::protocol::{ExportId, Holder, RoomId};
+use crate::protocol::{Endpoint, ExportId, Holder, RoomId, TransportKind};
 
 /// What every transport is started with.
 #[derive(Clone)]
@@ -52,14 +52,19 @@ pub struct PageRead {
 }
 
 impl Read {
-    /// What to take from each holder to fill this read's layers of a page of group `group`. Fails unless that is every
+    /// What to take from each holder's `kind` endpoint to fill this read's layers of a page of group `group`. Fails unless that is every
     /// tile exactly once.
-    pub(crate) fn parts(&self, group: usize, own: &Layout) -> Result<Vec<(SocketAddr, Vec<Run>)>, ReadError> {
+    pub(crate) fn parts(
+        &self,
+        kind: TransportKind,
+        group: usize,
+        own: &Layout,
+    ) -> Result<Vec<(SocketAddr, Vec<Run>)>, ReadError> {
         let alike = |theirs: &&Layout| {
             (theirs.page_tokens, theirs.head_dim) == (own.page_tokens, own.head_dim) && theirs.layers.is_sorted()
         };
         let parts: Vec<_> = (self.holders.iter())
-            .filter_map(|holder| Some((holder.address, holder.layouts.get(group).filter(alike)?)))
+            .filter_map(|holder| Some((holder.address(kind)?, holder.layouts.get(group).filter(alike)?)))
             .map(|(address, theirs)| (address, own.runs_from(theirs, self.layers.clone())))
             .filter(|(_, runs)| !runs.is_empty())
             .collect();
@@ -87,6 +92,13 @@ pub enum ReadError {
     /// The room was fenced.
     #[error("the transfer was cancelled")]
     Fenced,
+    /// The two workers were started with different transports.
+    #[error("the workers differ in --transport ({here} here, {there} there)")]
+    #[allow(missing_docs, reason = "each side's transports, by name")]
+    NoCommonTransport { here: String, there: String },
+    /// No link could be set up, so the read may be repeated on another transport.
+    #[error("the KV link cannot be set up: {0}")]
+    Unreachable(std::io::Error),
     /// The link failed.
     #[error("the KV link failed: {0}")]
     Link(#[from] std::io::Error),
@@ -98,7 +110,7 @@ pub type ReadDone = Box<dyn FnOnce(Result<usize, ReadError>) + Send>;
 /// Serves a rank's offered pages, and pulls pages from other ranks. No method blocks.
 pub trait Transport: Send + Sync {
     /// Where peers read from.
-    fn address(&self) -> SocketAddr;
+    fn endpoints(&self) -> Vec<Endpoint>;
 
     /// Lets peers read `pages`, from the moment that this returns.
     fn grant(&self, export: ExportId, pages: PerGroup<Vec<PageId>>);

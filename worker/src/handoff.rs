@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use baton_engine::PeerConfig;
-use baton_transfer::ClusterSecret;
+use baton_transfer::protocol::TransportKind;
+use baton_transfer::{ClusterSecret, TransportChoice};
 
 use crate::{RoleSettings, parse_host};
 
@@ -14,8 +15,8 @@ pub(crate) struct HandoffFlags {
     /// The address that other workers reach this one at [default: the one that they dial]
     #[arg(long, value_name = "HOST", value_parser = parse_host)]
     advertise_host: Option<IpAddr>,
-    /// How KV pages travel
-    #[arg(long, default_value = "auto", value_parser = ["auto", "tcp"])]
+    /// How KV pages travel: auto is RDMA where both ends have it, otherwise TCP; quic is encrypted
+    #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "quic", "rdma"])]
     transport: String,
     /// The UDP port that decode workers dial [default: 8998 on a prefill worker if it is free, else any]
     #[arg(long, value_name = "PORT")]
@@ -35,6 +36,7 @@ impl HandoffFlags {
             host,
             advertised_host: self.advertise_host,
             control_ports: self.disaggregation_bootstrap_port.map_or(vec![role.control_port, 0], |port| vec![port]),
+            transport: TransportChoice { only: TransportKind::named(&self.transport) },
             secret,
         }
     }

@@ -78,8 +78,9 @@ impl Control {
         self.runtime.spawn(async move {
             let deliver = |mut message: ToDecode| {
                 if let ToDecode::Offer(offer) = &mut message {
-                    let unnamed = offer.holders.iter_mut().filter(|holder| holder.address.ip().is_unspecified());
-                    unnamed.for_each(|holder| holder.address.set_ip(peer.ip()));
+                    let endpoints = offer.holders.iter_mut().flat_map(|holder| &mut holder.endpoints);
+                    let unnamed = endpoints.filter(|endpoint| endpoint.address.ip().is_unspecified());
+                    unnamed.for_each(|endpoint| endpoint.address.set_ip(peer.ip()));
                 }
                 (shared.deliver)(Incoming::FromPrefill(room, message));
             };

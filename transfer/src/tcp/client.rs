@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use baton_hicache::{KvMemory, Run, Span, trailer};
 
 use super::wire::{self, Fetch};
-use crate::protocol::RoomId;
+use crate::protocol::{RoomId, TransportKind};
 use crate::secret::Side;
 use crate::{PageRead, Read, ReadDone, ReadError, TransportConfig, codec};
 
@@ -100,7 +100,7 @@ impl Shared {
     fn read(&self, read: &Read, fence: &Fence) -> Result<usize, ReadError> {
         let mut bytes = 0;
         for (group, (memory, pages)) in self.config.memory.iter().zip(&read.pages).enumerate() {
-            for (address, runs) in read.parts(group, memory.layout())? {
+            for (address, runs) in read.parts(TransportKind::Tcp, group, memory.layout())? {
                 let fetch = Fetch {
                     export: read.export,
                     group,
@@ -139,7 +139,7 @@ impl Shared {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(self.config.timeout))?;
         stream.set_write_timeout(Some(self.config.timeout))?;
-        wire::authenticate(&stream, &self.config.secret, Side::Dialer)?;
+        super::authenticate(&stream, &self.config.secret, Side::Dialer)?;
         ask_on(stream)
     }
 

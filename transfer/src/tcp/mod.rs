@@ -5,11 +5,11 @@ mod server;
 mod wire;
 
 use std::io;
-use std::net::SocketAddr;
 
 use baton_hicache::{PageId, PerGroup};
 
-use crate::protocol::{ExportId, RoomId};
+pub use self::wire::authenticate;
+use crate::protocol::{Endpoint, ExportId, RoomId, TransportKind};
 use crate::{Read, ReadDone, Transport, TransportConfig};
 
 /// The transport that works everywhere.
@@ -26,8 +26,8 @@ impl TcpTransport {
 }
 
 impl Transport for TcpTransport {
-    fn address(&self) -> SocketAddr {
-        self.server.address()
+    fn endpoints(&self) -> Vec<Endpoint> {
+        vec![Endpoint { kind: TransportKind::Tcp, address: self.server.address() }]
     }
 
     fn grant(&self, export: ExportId, pages: PerGroup<Vec<PageId>>) {

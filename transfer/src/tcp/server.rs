@@ -1,31 +1,23 @@
 //! Serves granted pages, with a thread for each connection.
 
-use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_hicache::{PageId, PerGroup, Span};
 
 use super::wire::{self, Fetch};
+use crate::grants::{Grants, Reading};
 use crate::protocol::ExportId;
 use crate::secret::Side;
 use crate::{TransportConfig, codec};
 
 const MAX_CONNECTIONS: usize = 1024;
 
-struct Grant {
-    pages: PerGroup<HashSet<PageId>>,
-    /// The connections that are sending these pages now.
-    readers: Vec<Arc<TcpStream>>,
-    /// Set once revoked, and called when the last reader has left.
-    on_drained: Option<Box<dyn FnOnce() + Send>>,
-}
-
 struct Shared {
     config: TransportConfig,
-    grants: Mutex<HashMap<ExportId, Grant>>,
+    grants: Grants,
 }
 
 pub struct Server {
@@ -37,7 +29,7 @@ impl Server {
     pub fn start(config: TransportConfig) -> io::Result<Self> {
         let listener = TcpListener::bind(config.bind)?;
         let address = listener.local_addr()?;
-        let shared = Arc::new(Shared { config, grants: Mutex::default() });
+        let shared = Arc::new(Shared { config, grants: Grants::default() });
         let accepting = Arc::clone(&shared);
         std::thread::Builder::new().name("kv-accept".into()).spawn(move || accept(&listener, &accepting))?;
         Ok(Self { address, shared })
@@ -48,17 +40,11 @@ impl Server {
     }
 
     pub fn grant(&self, export: ExportId, pages: PerGroup<Vec<PageId>>) {
-        let pages = pages.into_iter().map(HashSet::from_iter).collect();
-        self.shared.grants.lock().unwrap().insert(export, Grant { pages, readers: Vec::new(), on_drained: None });
+        self.shared.grants.grant(export, pages);
     }
 
     pub fn revoke(&self, export: ExportId, done: Box<dyn FnOnce() + Send>) {
-        self.shared.update(export, |grant| {
-            grant.on_drained = Some(done);
-            for reader in &grant.readers {
-                let _ = reader.shutdown(Shutdown::Both);
-            }
-        });
+        self.shared.grants.revoke(export, done);
     }
 }
 
@@ -89,49 +75,24 @@ impl Shared {
         stream.set_read_timeout(Some(super::client::KEEP_IDLE * 2))?;
         loop {
             let fetch: Fetch = codec::read(&mut &**stream, codec::MAX_FRAME_BYTES)?;
-            if !self.enter(&fetch, stream) {
+            let Some(_reading) = self.enter(&fetch, stream) else {
                 wire::send(stream, &false)?;
                 return Err(codec::invalid("it asked for bytes that were not offered"));
-            }
-            let sent = self.send_pages(&fetch, stream);
-            self.update(fetch.export, |grant| grant.readers.retain(|reader| !Arc::ptr_eq(reader, stream)));
-            sent?;
+            };
+            self.send_pages(&fetch, stream)?;
         }
     }
 
     /// Makes `stream` a reader of the grant, if that covers everything that `fetch` asks for.
-    fn enter(&self, fetch: &Fetch, stream: &Arc<TcpStream>) -> bool {
-        let Some(memory) = self.config.memory.get(fetch.group) else { return false };
+    fn enter(&self, fetch: &Fetch, stream: &Arc<TcpStream>) -> Option<Reading> {
+        let memory = self.config.memory.get(fetch.group)?;
         let runs_end = fetch.runs.iter().try_fold(0, |end, &(offset, len)| {
             (offset >= end && len > 0).then_some(())?;
             offset.checked_add(len)
         });
-        let mut grants = self.grants.lock().unwrap();
-        let Some(grant) = grants.get_mut(&fetch.export).filter(|grant| grant.on_drained.is_none()) else {
-            return false;
-        };
-        let granted = &grant.pages[fetch.group];
-        let allowed = runs_end.is_some_and(|end| end > 0 && end <= memory.layout().page_bytes())
-            && fetch.pages.len() <= granted.len()
-            && fetch.pages.iter().all(|page| granted.contains(page));
-        if allowed {
-            grant.readers.push(Arc::clone(stream));
-        }
-        allowed
-    }
-
-    /// Changes a grant, and ends it if it is then revoked and unread.
-    fn update(&self, export: ExportId, change: impl FnOnce(&mut Grant)) {
-        let mut grants = self.grants.lock().unwrap();
-        let grant = grants.get_mut(&export).expect("a grant outlives its readers and is revoked once");
-        change(grant);
-        if grant.readers.is_empty()
-            && let Some(done) = grant.on_drained.take()
-        {
-            grants.remove(&export);
-            drop(grants);
-            done();
-        }
+        runs_end.filter(|&end| end > 0 && end <= memory.layout().page_bytes())?;
+        let stream = Arc::clone(stream);
+        self.grants.enter(fetch.export, fetch.group, &fetch.pages, move || drop(stream.shutdown(Shutdown::Both)))
     }
 
     fn send_pages(&self, fetch: &Fetch, stream: &TcpStream) -> io::Result<()> {
