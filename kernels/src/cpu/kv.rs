@@ -2,7 +2,7 @@
 //!
 //! Both halves are 32-bit words that hold two bf16 values each, so that one load widens to two registers.
 //! - K is `[pair][token]`, where pair `i` is values `2i` (low) and `2i + 1`. Scores have their lanes across tokens.
-//! - V is `[token][pair]`, where pair `i` is values `i` (low) and `i + head_dim / 2`. Outputs have theirs across values.
+//! - V is `[token][pair]`, where pair `i` is values `i` (low) and `i + head_dim / 2`. Outputs have theirs along it.
 
 use std::sync::Arc;
 

@@ -1,18 +1,26 @@
 //! Matrix products. Lanes lie across outputs, so each output is one chain of FMAs however the work is tiled.
 
+use std::array;
 use std::f32::consts::LOG2_E;
-use std::ops::Range;
 
+use super::head_start::Streams;
 use super::matrix::Matrix;
 use super::memory::{BLOCK, Grid};
-use super::pool::Pool;
-use super::vector::{LINE, Vector, prefetch, with_rows};
+use super::pool::{Pool, part};
+use super::vector::{LINE, Vector, prefetch, prefetch_far, with_rows};
 use crate::reference::EXP2_LIMIT;
 
-/// How far ahead of itself a stream prefetches.
-const STREAM_AHEAD_BYTES: usize = 2048;
-/// Inputs in a band.
+/// Panels that a thread reads at once, when there are at most [`STREAMED_ROWS`] rows.
+const STREAMS: usize = 2;
+const STREAMED_ROWS: usize = 2;
+/// How far ahead each stream is prefetched.
+const STREAM_AHEAD_BYTES: usize = 4 << 10;
+/// The same for a product whose rows are one tile.
+const TILE_AHEAD_BYTES: usize = 16 << 10;
+/// Inputs in a band: half of the smallest second cache that matters.
 const BAND_BYTES: usize = 256 << 10;
+/// With fewer, fetching a panel again for each band would cost more than a band that spills.
+const MIN_BAND_TILES: usize = 4;
 /// Weights that the tiles of one task read.
 const TASK_BYTES: usize = 64 << 10;
 
@@ -29,7 +37,7 @@ pub struct Product {
 /// The weights that a tile prefetches: they start here, and move on by `step` bytes for each input.
 #[derive(Clone, Copy)]
 struct Ahead {
-    start: *const u8,
+    start: *const u16,
     step: usize,
 }
 
@@ -39,42 +47,43 @@ impl Product {
     /// be used by nothing else meanwhile.
     pub unsafe fn run<V: Vector>(&self, pool: &mut Pool) {
         match self.rows {
-            1 => self.stream::<V, 1, 3>(pool),
-            2 => self.stream::<V, 2, 2>(pool),
-            3 => self.stream::<V, 3, 2>(pool),
+            1 => self.in_streams::<V, 1>(pool),
+            STREAMED_ROWS => self.in_streams::<V, STREAMED_ROWS>(pool),
             _ => self.in_tiles::<V>(pool),
         }
     }
 
-    /// Few rows wait for memory, so a thread reads `STREAMS` distant panels at once. That also gives it enough chains.
-    fn stream<V: Vector, const ROWS: usize, const STREAMS: usize>(&self, pool: &mut Pool) {
-        let (panels, stride) = (self.matrix.panels(), self.matrix.panels().div_ceil(STREAMS));
-        pool.run(stride, TASK_BYTES / (2 * STREAMS * self.matrix.panel_len()), &|items| {
-            for first in items {
+    /// So few rows have too few chains to keep up with memory, unless a thread works on distant panels at once.
+    fn in_streams<V: Vector, const ROWS: usize>(&self, pool: &mut Pool) {
+        let (panels, Streams { items, item_bytes, .. }) = (self.matrix.panels(), streams(&self.matrix, ROWS));
+        pool.run(items, TASK_BYTES / (STREAMS * item_bytes), &|firsts| {
+            for first in firsts {
                 // A stream that has run out repeats the first.
-                let streams = std::array::from_fn(|stream| first + stream * stride)
-                    .map(|panel| if panel < panels { panel } else { first });
-                let start = self.matrix.panel(first).cast::<u8>().wrapping_add(STREAM_AHEAD_BYTES);
-                self.tile::<V, ROWS, STREAMS>(0, streams, Ahead { start, step: 4 * V::LANES });
+                let panels =
+                    array::from_fn(|stream| Some(first + stream * items).filter(|&at| at < panels).unwrap_or(first));
+                let start = self.matrix.panel(first).wrapping_byte_add(STREAM_AHEAD_BYTES);
+                self.tile::<V, ROWS, STREAMS>(0, panels, Ahead { start, step: size_of::<V>() });
             }
         });
     }
 
     /// An item is one panel times a band of rows. The band stays in the second cache while the panels pass by.
     fn in_tiles<V: Vector>(&self, pool: &mut Pool) {
-        let (panels, panel_bytes) = (self.matrix.panels(), 2 * self.matrix.panel_len());
+        let (panels, panel_bytes) = (self.matrix.panels(), self.matrix.panel_bytes());
         let tiles = self.rows.div_ceil(V::ROWS);
-        let band_tiles = (BAND_BYTES / (V::ROWS * 4 * self.matrix.inputs)).max(4);
-        let bands = tiles.div_ceil(band_tiles);
-        let grain = TASK_BYTES / (panel_bytes * (tiles / bands));
-        pool.run(bands * panels, grain, &|items| {
+        let band_tiles = BAND_BYTES / (V::ROWS * size_of::<f32>() * self.matrix.inputs);
+        let bands = tiles.div_ceil(band_tiles.max(MIN_BAND_TILES));
+        pool.run(bands * panels, TASK_BYTES / (panel_bytes * (tiles / bands)), &|items| {
             for item in items {
                 let (band, panel) = (part(tiles, bands, item / panels), item % panels);
-                let (next, count) = (self.matrix.panel((panel + 1) % panels).cast::<u8>(), band.len());
+                let (coming, count) = match band.len() {
+                    1 => (self.matrix.panel(panel).wrapping_byte_add(TILE_AHEAD_BYTES), 1),
+                    count => (self.matrix.panel((panel + 1) % panels), count),
+                };
                 for (index, tile) in band.enumerate() {
                     // Each tile fetches its part of the next panel, so that memory is busy all the time.
-                    let step = (4 * V::LANES).div_ceil(count);
-                    let ahead = Ahead { start: next.wrapping_add(index * panel_bytes / count), step };
+                    let start = coming.wrapping_byte_add(index * panel_bytes / count);
+                    let ahead = Ahead { start, step: size_of::<V>().div_ceil(count) };
                     let rows = part(self.rows, tiles, tile);
                     with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS, 1>(rows.start, [panel], ahead));
                 }
@@ -101,6 +110,7 @@ impl Product {
         }
     }
 
+    /// Row `row` on, times `panels`: `[panel][row][low, high]`.
     #[inline(always)]
     fn multiply<V: Vector, const IS_F16: bool, const ROWS: usize, const PANELS: usize>(
         &self,
@@ -116,12 +126,13 @@ impl Product {
             let next_block = block.wrapping_add(self.input.block_stride);
             for column in (0..BLOCK).step_by(UNROLL) {
                 for column in column..column + UNROLL {
-                    if ROWS > 3 && (column % UNROLL == 0 || ROWS > BLOCK / UNROLL) {
+                    // The rows of the next block are `ROWS` lines, spread over this one.
+                    if ROWS > STREAMED_ROWS && (column % UNROLL == 0 || ROWS > BLOCK / UNROLL) {
                         prefetch(next_block.wrapping_add(column * ROWS));
                     }
                     for (sums, offset) in sums.iter_mut().zip(offsets) {
-                        if (column % UNROLL * 4 * V::LANES).is_multiple_of(LINE) {
-                            prefetch(coming.wrapping_add(2 * offset));
+                        if (column % UNROLL * size_of::<V>()).is_multiple_of(LINE) {
+                            prefetch_far(coming.wrapping_add(offset));
                         }
                         // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks.
                         unsafe {
@@ -132,7 +143,7 @@ impl Product {
                             }
                         }
                     }
-                    (weights, coming) = (weights.wrapping_add(2 * V::LANES), coming.wrapping_add(ahead.step));
+                    (weights, coming) = (weights.wrapping_add(2 * V::LANES), coming.wrapping_byte_add(ahead.step));
                 }
             }
             block = next_block;
@@ -152,6 +163,7 @@ impl Product {
         }
     }
 
+    /// The epilogue, which is compiled once and not into every size of tile.
     #[inline(always)]
     fn store<V: Vector>(&self, first_row: usize, panel: usize, sums: &[[V; 2]]) {
         V::compiled(
@@ -172,6 +184,13 @@ impl Product {
             },
         );
     }
+}
+
+/// How a product of `rows` rows reads `matrix`.
+pub fn streams(matrix: &Matrix, rows: usize) -> Streams {
+    let count = if rows <= STREAMED_ROWS { STREAMS } else { 1 };
+    let (start, item_bytes) = (matrix.panel(0).addr(), matrix.panel_bytes());
+    Streams { start, count, items: matrix.panels().div_ceil(count), item_bytes }
 }
 
 /// The low and the high weights of one input.
@@ -195,9 +214,4 @@ unsafe fn widen<V: Vector, const IS_F16: bool>(weights: *const u16) -> [V; 2] {
 fn gated_silu<V: Vector>(gate: V, up: V) -> V {
     let decay = V::splat(EXP2_LIMIT).lesser(gate * V::splat(-LOG2_E)).exp2();
     gate / (V::splat(1.0) + decay) * up
-}
-
-/// Part `index` of `0..len`, cut into `parts` that differ by at most one.
-pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
-    len * index / parts..len * (index + 1) / parts
 }

@@ -57,6 +57,10 @@ impl Matrix {
         self.inputs.next_multiple_of(BLOCK) * 2 * self.lanes
     }
 
+    pub fn panel_bytes(&self) -> usize {
+        self.panel_len() * size_of::<u16>()
+    }
+
     pub fn panel(&self, panel: usize) -> *mut u16 {
         self.data.at(panel * self.panel_len())
     }

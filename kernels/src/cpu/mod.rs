@@ -1,6 +1,7 @@
 //! The CPU back end: one generic source, compiled for each [`Isa`], that gives the bits of [`crate::reference`].
 
 mod attention;
+mod head_start;
 mod isa;
 mod kv;
 mod matmul;
@@ -21,6 +22,7 @@ use baton_batch::Batch;
 use baton_hicache::{KvMemory, MAX_GROUPS, PerGroup};
 use baton_request::{Scored, TokenId};
 
+use self::head_start::Itinerary;
 pub use self::isa::Isa;
 use self::kv::Cache;
 use self::matrix::Matrix;
@@ -60,6 +62,7 @@ pub struct Cpu {
     vectors: Vec<Vec<f32>>,
     caches: Vec<Cache>,
     partials: Vec<attention::Partial>,
+    itinerary: Itinerary,
     /// What the last step chose.
     picked: Vec<TokenId>,
 }
@@ -105,8 +108,8 @@ impl Cpu {
             .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))?;
         let mut memory = Memory::default();
         let buffers = Buffers::new(&shape, &mut memory)?;
-        let (matrices, vectors, caches, partials, picked) = Default::default();
-        Ok(Self { shape, path, pool, memory, buffers, matrices, vectors, caches, partials, picked })
+        let (matrices, vectors, caches, partials, itinerary, picked) = Default::default();
+        Ok(Self { shape, path, pool, memory, buffers, matrices, vectors, caches, partials, itinerary, picked })
     }
 
     fn pack(&mut self, parts: &[Tensor<'_>], is_gated: bool) -> Result<usize, BackendError> {

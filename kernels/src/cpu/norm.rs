@@ -3,7 +3,7 @@
 use super::memory::{BLOCK, Grid};
 use super::pool::Pool;
 use super::vector::Vector;
-use crate::reference::{SUM_LANES, fold_lanes};
+use crate::reference::SUM_LANES;
 
 /// Values that are worth a task.
 const TASK_VALUES: usize = 4096;
@@ -48,16 +48,18 @@ impl Norm<'_> {
                 *x += *delta;
             }
         }
-        let mut squares = [0.0; SUM_LANES];
-        for lane in (0..SUM_LANES).step_by(V::LANES) {
-            let mut sum = V::splat(0.0);
-            for block in residual.as_chunks::<BLOCK>().0 {
-                let x = V::read(&block[lane..]);
-                sum = x.mul_add(x, sum);
-            }
-            sum.write(&mut squares[lane..]);
-        }
-        let scale = V::splat(1.0 / (fold_lanes(squares) / self.hidden as f32 + self.epsilon).sqrt());
+        let squares = V::sum_lanes(
+            #[inline(always)]
+            |lane| {
+                let mut sum = V::splat(0.0);
+                for block in residual.as_chunks::<SUM_LANES>().0 {
+                    let x = V::read(&block[lane..]);
+                    sum = x.mul_add(x, sum);
+                }
+                sum
+            },
+        );
+        let scale = V::splat(1.0 / (squares / self.hidden as f32 + self.epsilon).sqrt());
         for (index, (x, weight)) in residual.chunks_exact(V::LANES).zip(self.weight.chunks_exact(V::LANES)).enumerate()
         {
             // SAFETY: as above.

@@ -10,7 +10,7 @@ use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
 use super::kv::Layer;
-use super::matmul::Product;
+use super::matmul::{Product, streams};
 use super::matrix::Matrix;
 use super::memory::{Address, BLOCK, Grid, Memory};
 use super::norm::Norm;
@@ -89,6 +89,7 @@ pub fn run<V: Vector>(
     let mut pass =
         Pass::<V> { cpu, buffers, plan, stamps, progress, tiles: Vec::new(), scored: Vec::new(), vector: PhantomData };
     model(&mut pass);
+    pass.cpu.itinerary.end_pass();
     Ok(pass.scored)
 }
 
@@ -130,6 +131,8 @@ impl<V: Vector> Pass<'_, V> {
     fn multiply(&mut self, rows: usize, input: Buffer, matrix: Matrix, output: Buffer) {
         assert_eq!((matrix.inputs, matrix.outputs), (input.width, output.width), "a matrix does not suit its buffers");
         let output = if matrix.is_gated { output.by_block(rows) } else { output.by_row() };
+        let next = self.cpu.itinerary.visit(matrix);
+        self.cpu.pool.prefetch_when_idle(streams(&next, rows));
         if rows > 0 {
             // SAFETY: see the module.
             unsafe { Product { input: input.by_block(rows), matrix, output, rows }.run::<V>(&mut self.cpu.pool) };
@@ -215,9 +218,10 @@ impl<V: Vector> Forward for Pass<'_, V> {
             self.tiles = attention::tiles::<V>(rows, shape.kv_heads, group_size);
         }
         let (qkv, attended) = (self.buffers.qkv.by_row(), self.buffers.attended.by_block(rows.len()));
-        let attention = Attention { layer, rows, pages: &pages[group], qkv, attended, group_size, scale };
+        let attention =
+            Attention { layer, rows, tiles: &self.tiles, pages: &pages[group], qkv, attended, group_size, scale };
         // SAFETY: see the module.
-        unsafe { attention.run::<V>(&self.tiles, partials, pool) };
+        unsafe { attention.run::<V>(partials, pool) };
     }
 
     fn keep_picked_rows(&mut self) {

@@ -1,8 +1,8 @@
 //! The compute threads.
 //!
-//! A job is a range of items. Each worker starts on a contiguous share of its own, so that it reads memory in long runs,
-//! and then takes from the far end of the others'. A job ends when its items are finished, whoever finished them: a helper
-//! that is not running holds nobody up, unless it is in the middle of its work.
+//! A job is a range of items. Each worker starts on a contiguous share of its own, so that it reads memory in long
+//! runs, and then takes from the far end of the others'. A job ends when its items are finished, whoever finished them:
+//! a helper that is not running holds nobody up, unless it is in the middle of its work.
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
@@ -12,7 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{hint, io, mem, process};
+use std::{io, mem, process};
+
+use super::head_start::{HeadStart, Streams};
 
 /// Covers the serial parts of a pass and the gap between two passes.
 const SPIN: Duration = Duration::from_micros(100);
@@ -22,10 +24,17 @@ const GRAIN_BITS: u32 = 64 - 2 * END_BITS;
 
 type Task<'a> = dyn Fn(Range<usize>) + Sync + 'a;
 
+/// Part `index` of `0..len`, cut into `parts` that differ by at most one.
+pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
+    (len * index).div_ceil(parts)..(len * (index + 1)).div_ceil(parts)
+}
+
 /// Threads that run jobs together with the thread that owns the pool.
 pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    coming: Streams,
+    head_start: HeadStart,
 }
 
 struct Shared {
@@ -45,7 +54,8 @@ struct Apart<T>(T);
 struct Job {
     /// Counts the jobs.
     number: AtomicU64,
-    task: UnsafeCell<&'static Task<'static>>,
+    /// With what to prefetch afterwards.
+    task: UnsafeCell<(&'static Task<'static>, Streams)>,
     closing: AtomicBool,
 }
 
@@ -58,12 +68,17 @@ impl Pool {
         let shared = Arc::new(Shared {
             spin,
             shares: (0..threads).map(|_| Apart::default()).collect(),
-            job: Apart(Job { number: 0.into(), task: UnsafeCell::new(&|_| ()), closing: false.into() }),
+            job: Apart(Job {
+                number: 0.into(),
+                task: UnsafeCell::new((&|_| (), Streams::default())),
+                closing: false.into(),
+            }),
             unfinished: Apart::default(),
             started: Apart::default(),
             finished: Apart::default(),
         });
-        let mut pool = Self { shared, helpers: Vec::new() };
+        let mut pool =
+            Self { shared, helpers: Vec::new(), coming: Streams::default(), head_start: HeadStart::default() };
         for worker in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.helpers
@@ -77,6 +92,11 @@ impl Pool {
         self.shared.shares.len()
     }
 
+    /// From the next job on, a worker that has to wait prefetches the start of its share of `streams`.
+    pub fn prefetch_when_idle(&mut self, streams: Streams) {
+        self.coming = streams;
+    }
+
     /// Calls `task` on ranges of at most `grain` items that cover `0..items` once, and returns when all have returned.
     pub fn run(&mut self, items: usize, grain: usize, task: &Task<'_>) {
         let grain = grain.clamp(1, (1 << GRAIN_BITS) - 1);
@@ -87,16 +107,15 @@ impl Pool {
         let shared = &*self.shared;
         // SAFETY: the last job has finished, so nobody reads the cell. Nor will anybody after this job has finished,
         // which this function waits for and cannot unwind past, so the borrow lasts long enough.
-        unsafe { *shared.job.0.task.get() = mem::transmute::<&Task<'_>, &Task<'static>>(task) };
+        unsafe { *shared.job.0.task.get() = (mem::transmute::<&Task<'_>, &Task<'static>>(task), self.coming) };
         shared.unfinished.0.store(items, Relaxed);
-        let boundary = |worker: usize| (items * worker).div_ceil(self.threads());
         for (worker, share) in shared.shares.iter().enumerate() {
-            share.0.0.store(Share::pack(boundary(worker)..boundary(worker + 1), grain), Release);
+            share.0.0.store(Share::pack(part(items, self.threads(), worker), grain), Release);
         }
         shared.job.0.number.fetch_add(1, SeqCst);
         shared.started.0.notify();
-        shared.work(0);
-        shared.finished.0.wait(shared.spin, || shared.unfinished.0.load(SeqCst) == 0);
+        shared.work(0, &mut self.head_start);
+        shared.finished.0.wait(shared.spin.then_some(&mut self.head_start), || shared.unfinished.0.load(SeqCst) == 0);
     }
 }
 
@@ -114,24 +133,25 @@ impl Drop for Pool {
 
 impl Shared {
     fn help(&self, worker: usize) {
-        let (job, mut seen) = (&self.job.0, 0);
+        let (job, mut seen, mut head_start) = (&self.job.0, 0, HeadStart::default());
         loop {
-            self.started.0.wait(self.spin, || job.number.load(SeqCst) != seen);
+            self.started.0.wait(self.spin.then_some(&mut head_start), || job.number.load(SeqCst) != seen);
             seen = job.number.load(SeqCst);
             if job.closing.load(SeqCst) {
                 return;
             }
-            self.work(worker);
+            self.work(worker, &mut head_start);
         }
     }
 
-    fn work(&self, worker: usize) {
+    fn work(&self, worker: usize, head_start: &mut HeadStart) {
         for owner in (worker..self.shares.len()).chain(0..worker) {
             let mut finished = 0;
             while let Some(items) = self.shares[owner].0.claim(owner == worker) {
                 finished += items.len();
-                // SAFETY: these items are unfinished, so the cell holds their job's task, whichever job woke this worker.
-                let task = unsafe { *self.job.0.task.get() };
+                // SAFETY: these items are unfinished, so the cell holds their task, whichever job woke this worker.
+                let (task, coming) = unsafe { *self.job.0.task.get() };
+                head_start.aim(coming, part(coming.items, self.shares.len(), worker).start);
                 // Others may still be using what the task borrows, so a panic must not unwind the owner's stack.
                 panic::catch_unwind(AssertUnwindSafe(|| task(items))).unwrap_or_else(|_| process::abort());
             }
@@ -177,8 +197,8 @@ struct Signal {
 }
 
 impl Signal {
-    fn wait(&self, spin: bool, ready: impl Fn() -> bool) {
-        if ready() || spin && spin_until(&ready) {
+    fn wait(&self, spin: Option<&mut HeadStart>, ready: impl Fn() -> bool) {
+        if ready() || spin.is_some_and(|head_start| spin_until(&ready, head_start)) {
             return;
         }
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
@@ -196,14 +216,14 @@ impl Signal {
     }
 }
 
-fn spin_until(ready: impl Fn() -> bool) -> bool {
+fn spin_until(ready: impl Fn() -> bool, head_start: &mut HeadStart) -> bool {
     let start = Instant::now();
     while start.elapsed() < SPIN {
         for _ in 0..32 {
             if ready() {
                 return true;
             }
-            hint::spin_loop();
+            head_start.advance();
         }
     }
     false

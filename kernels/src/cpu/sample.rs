@@ -15,13 +15,18 @@ use crate::reference::sample::{
 
 /// A row is summarised in stretches of this many tokens, and only stretches that matter are looked into.
 const STRETCH: usize = 128;
+/// Top-p usually keeps no more tokens than this. If it keeps more, a histogram finds where it stops.
+const USUAL_NUCLEUS: usize = 64;
+/// The histogram reaches past the last weight that is not zero.
+const BANDS: usize = 2048;
+const BANDS_PER_HALVING: f32 = 48.0;
 
 /// Makes `pick` from the logits of the row at `position`, which it spoils.
 pub fn pick<V: Vector>(logits: &mut [f32], pick: &Pick, position: u32) -> Scored {
     let mut row = Logits::new::<V>(logits);
     let (max, mut top) = (row.logits[row.best()], Vec::new());
     let log_total = pick.logprobs.map(|alternatives| {
-        let log_total = log_total(row.masses::<V>(max, LOG2_E, 0).iter().sum());
+        let log_total = log_total(row.masses::<V>(Kept::all(max, LOG2_E)).iter().sum());
         let mut ranks = row.highest(alternatives as usize);
         ranks.sort_unstable_by_key(|&rank| Reverse(rank));
         let score = |id| Logprob { id: id as TokenId, logprob: logprob(row.logits[id], max, log_total) };
@@ -54,8 +59,13 @@ fn id_of(rank: u64) -> usize {
 
 /// The part of a rank that comes from the logit.
 #[inline(always)]
+fn level_of(rank: u64) -> u32 {
+    (rank >> 32) as u32
+}
+
+#[inline(always)]
 fn level(logit: f32) -> u32 {
-    (rank(logit, 0) >> 32) as u32
+    level_of(rank(logit, 0))
 }
 
 /// A row of clean logits.
@@ -114,73 +124,120 @@ impl<'a> Logits<'a> {
         ranks
     }
 
-    /// For each stretch, the sum of its weights that are at least `least`.
-    fn masses<V: Vector>(&self, max: f32, sharpness: f32, least: u64) -> Vec<u64> {
+    /// For each stretch, the sum of the weights that `kept` has.
+    fn masses<V: Vector>(&self, kept: Kept) -> Vec<u64> {
         let mut masses = vec![0; self.peaks.len()];
         V::compiled(
             #[inline(always)]
             || {
-                for (stretch, mass) in self.logits.chunks(STRETCH).zip(&mut masses) {
-                    let mut sum = 0;
-                    for &logit in stretch {
-                        let weight = weight(logit, max, sharpness);
-                        sum += if weight as i64 >= least as i64 { weight } else { 0 };
+                for (index, stretch) in self.logits.chunks(STRETCH).enumerate() {
+                    if self.peaks[index] >= level_of(kept.lowest_rank) {
+                        let mut sum = 0;
+                        for (offset, &logit) in stretch.iter().enumerate() {
+                            sum += kept.weight(logit, index * STRETCH + offset);
+                        }
+                        masses[index] = sum;
                     }
-                    *mass = sum;
                 }
             },
         );
         masses
     }
 
-    /// The id and the weight of each of `ranks`, in the same order.
-    fn weighed<V: Vector>(&self, ranks: Vec<u64>, max: f32, sharpness: f32) -> Vec<Candidate> {
+    fn draw<V: Vector>(&self, draw: &Draw, position: u32) -> usize {
+        let best = self.best();
+        if draw.temperature == 0.0 || self.logits[best] == f32::NEG_INFINITY {
+            return best;
+        }
+        let all = Kept::all(self.logits[best], sharpness(draw.temperature));
+        let lowest_rank = self.lowest_rank::<V>(draw, all);
+        let kept = Kept { lowest_rank, least_weight: share(FULL_WEIGHT, draw.min_p), ..all };
+        let masses = self.masses::<V>(kept);
+        let (stretch, ticket) = holder(masses.iter().copied(), ticket(draw, position, masses.iter().sum()));
+        let first = stretch * STRETCH;
+        first + holder(self.logits[first..].iter().zip(first..).map(|(&logit, id)| kept.weight(logit, id)), ticket).0
+    }
+
+    /// The rank of the last token that top-k and top-p keep.
+    fn lowest_rank<V: Vector>(&self, draw: &Draw, all: Kept) -> u64 {
+        if draw.top_k > 0 {
+            let mut candidates = self.weighed::<V>(self.highest(draw.top_k as usize), all);
+            let needed = share(mass(&candidates), draw.top_p);
+            return last_needed(&mut candidates, needed);
+        }
+        if draw.top_p >= 1.0 {
+            return 0;
+        }
+        let needed = share(self.masses::<V>(all).iter().sum(), draw.top_p);
+        let mut likeliest = self.weighed::<V>(self.highest(USUAL_NUCLEUS), all);
+        if mass(&likeliest) >= needed {
+            return last_needed(&mut likeliest, needed);
+        }
+        let (band, before) = holder(self.band_masses::<V>(all).into_iter(), needed - 1);
+        let tokens = self.logits.iter().zip(0..).filter(|&(&logit, _)| all.band(logit) == band);
+        last_needed(&mut self.weighed::<V>(tokens.map(|(&logit, id)| rank(logit, id)).collect(), all), before + 1)
+    }
+
+    /// The sum of the weights in each [`Kept::band`].
+    fn band_masses<V: Vector>(&self, all: Kept) -> Vec<u64> {
+        let (mut masses, mut weights) = (vec![0; BANDS], [0; STRETCH]);
+        V::compiled(
+            #[inline(always)]
+            || {
+                for stretch in self.logits.chunks(STRETCH) {
+                    for (slot, &logit) in weights.iter_mut().zip(stretch) {
+                        *slot = weight(logit, all.max, all.sharpness);
+                    }
+                    for (weight, &logit) in weights.iter().zip(stretch) {
+                        masses[all.band(logit)] += weight;
+                    }
+                }
+            },
+        );
+        masses
+    }
+
+    fn weighed<V: Vector>(&self, ranks: Vec<u64>, all: Kept) -> Vec<Candidate> {
         let mut candidates: Vec<_> = ranks.into_iter().map(|rank| Candidate { rank, weight: 0 }).collect();
         V::compiled(
             #[inline(always)]
             || {
                 for candidate in &mut candidates {
-                    candidate.weight = weight(self.logits[id_of(candidate.rank)], max, sharpness);
+                    candidate.weight = weight(self.logits[id_of(candidate.rank)], all.max, all.sharpness);
                 }
             },
         );
         candidates
     }
+}
 
-    fn draw<V: Vector>(&self, draw: &Draw, position: u32) -> usize {
-        let best = self.best();
-        let (max, sharpness, least) = (self.logits[best], sharpness(draw.temperature), share(FULL_WEIGHT, draw.min_p));
-        if draw.temperature == 0.0 || max == f32::NEG_INFINITY {
-            return best;
-        }
-        let (mut kept, ticket) = if draw.top_k == 0 && draw.top_p >= 1.0 {
-            let masses = self.masses::<V>(max, sharpness, least);
-            let (stretch, ticket) = holder(masses.iter().copied(), ticket(draw, position, masses.iter().sum()));
-            let ids = stretch * STRETCH..self.logits.len().min((stretch + 1) * STRETCH);
-            let ranks = ids.map(|id| rank(self.logits[id], id as TokenId)).collect();
-            (self.weighed::<V>(ranks, max, sharpness), Some(ticket))
-        } else {
-            (self.nucleus::<V>(draw, max, sharpness), None)
-        };
-        kept.retain(|candidate| candidate.weight >= least);
-        kept.sort_unstable_by_key(|candidate| id_of(candidate.rank));
-        let ticket = ticket.unwrap_or_else(|| crate::reference::sample::ticket(draw, position, mass(&kept)));
-        id_of(kept[holder(kept.iter().map(|candidate| candidate.weight), ticket).0].rank)
+/// How tokens are weighed, and which of them count.
+#[derive(Clone, Copy)]
+struct Kept {
+    max: f32,
+    sharpness: f32,
+    lowest_rank: u64,
+    least_weight: u64,
+}
+
+impl Kept {
+    fn all(max: f32, sharpness: f32) -> Self {
+        Self { max, sharpness, lowest_rank: 0, least_weight: 0 }
     }
 
-    /// The tokens that top-k and top-p keep.
-    fn nucleus<V: Vector>(&self, draw: &Draw, max: f32, sharpness: f32) -> Vec<Candidate> {
-        if draw.top_k > 0 {
-            let kept = self.weighed::<V>(self.highest(draw.top_k as usize), max, sharpness);
-            let needed = share(mass(&kept), draw.top_p);
-            return likeliest_holding(kept, needed);
-        }
-        let needed = share(self.masses::<V>(max, sharpness, 0).iter().sum(), draw.top_p);
-        // Most of the weight is usually within a few halvings of the likeliest token.
-        let floors = [6.0, 12.0, 18.0].map(|halvings| level(clean(max - halvings / sharpness)));
-        let mut tries = floors.into_iter().map(|floor| self.weighed::<V>(self.at_least(floor), max, sharpness));
-        let enough = tries.find(|candidates| mass(candidates) >= needed);
-        likeliest_holding(enough.unwrap_or_else(|| self.weighed::<V>(self.at_least(0), max, sharpness)), needed)
+    /// Zero if the token is not kept.
+    #[inline(always)]
+    fn weight(&self, logit: f32, id: usize) -> u64 {
+        let weight = weight(logit, self.max, self.sharpness);
+        if (rank(logit, id as TokenId) >= self.lowest_rank) & (weight >= self.least_weight) { weight } else { 0 }
+    }
+
+    /// A coarse order: every token of a band ranks above those of the next.
+    #[inline(always)]
+    fn band(&self, logit: f32) -> usize {
+        let band = ((self.max - logit) * self.sharpness * BANDS_PER_HALVING).min((BANDS - 1) as f32);
+        // Adding 2^23 rounds it into the low bits, which is quicker than a cast.
+        (band + 8_388_608.0).to_bits() as usize % BANDS
     }
 }
 
@@ -193,21 +250,18 @@ fn mass(candidates: &[Candidate]) -> u64 {
     candidates.iter().map(|candidate| candidate.weight).sum()
 }
 
-/// The fewest of the likeliest `candidates` that weigh `needed`, which is from 1 to their whole mass.
-fn likeliest_holding(mut candidates: Vec<Candidate>, mut needed: u64) -> Vec<Candidate> {
-    // Those before `open` are kept, and the last one to keep is in it.
-    let mut open = 0..candidates.len();
-    while open.len() > 1 {
-        let middle = open.len() / 2;
-        let (upper, ..) =
-            candidates[open.clone()].select_nth_unstable_by_key(middle, |candidate| Reverse(candidate.rank));
-        match mass(upper) {
-            mass if mass >= needed => open.end = open.start + middle,
-            mass => (open.start, needed) = (open.start + middle, needed - mass),
-        }
+/// The lowest rank among the fewest likeliest `candidates` that weigh `needed`, which is from 1 to their whole mass.
+fn last_needed(mut candidates: &mut [Candidate], mut needed: u64) -> u64 {
+    while candidates.len() > 1 {
+        let middle = candidates.len() / 2;
+        candidates.select_nth_unstable_by_key(middle, |candidate| Reverse(candidate.rank));
+        let (upper, lower) = candidates.split_at_mut(middle);
+        (candidates, needed) = match mass(upper) {
+            mass if mass >= needed => (upper, needed),
+            mass => (lower, needed - mass),
+        };
     }
-    candidates.truncate(open.end);
-    candidates
+    candidates[0].rank
 }
 
 /// Which of `weights`, laid end to end, holds `ticket`, and how far into it that is.

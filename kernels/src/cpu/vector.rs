@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::f16;
 
-use crate::reference::{EXP2_LIMIT, EXP2_POLYNOMIAL, EXP2_ROUNDER};
+use crate::reference::{EXP2_LIMIT, EXP2_POLYNOMIAL, EXP2_ROUNDER, SUM_LANES};
 
 /// A register of f32 values. Each operation acts on every lane exactly as its scalar form does.
 pub trait Vector:
@@ -27,6 +27,8 @@ pub trait Vector:
     fn greater(self, other: Self) -> Self;
     /// `if self < other { self } else { other }`
     fn lesser(self, other: Self) -> Self;
+    /// Lane `i` takes the value of lane `i ^ distance`.
+    fn exchange(self, distance: usize) -> Self;
     /// Shifts the low bits into the exponent.
     fn shift_to_exponent(self) -> Self;
     /// Each lane's bits are two bf16 values: this is the low one.
@@ -58,17 +60,25 @@ pub trait Vector:
         unsafe { self.store(values[..Self::LANES].as_mut_ptr()) }
     }
 
-    /// The greatest of the lanes, none of which is NaN.
+    /// Combines the upper half of the lanes into the lower half until one is left.
     #[inline(always)]
-    fn greatest(self) -> f32 {
-        let mut lanes = [f32::NEG_INFINITY; 16];
-        self.write(&mut lanes);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] = if lanes[lane] > lanes[lane + half] { lanes[lane] } else { lanes[lane + half] };
+    fn fold(mut self, combine: impl Fn(Self, Self) -> Self) -> f32 {
+        for distance in [8, 4, 2, 1] {
+            if distance < Self::LANES {
+                self = combine(self, self.exchange(distance));
             }
         }
+        let mut lanes = [0.0; 16];
+        self.write(&mut lanes);
         lanes[0]
+    }
+
+    /// Ends an interleaved sum as [`crate::reference::fold_lanes`] does. `lanes_from` gives a register of its lanes.
+    #[inline(always)]
+    fn sum_lanes(mut lanes_from: impl FnMut(usize) -> Self) -> f32 {
+        let low = lanes_from(0);
+        let lanes = if Self::LANES < SUM_LANES { low + lanes_from(Self::LANES) } else { low };
+        lanes.fold(Self::add)
     }
 
     /// [`crate::reference::exp2`], for lanes that are at most [`EXP2_LIMIT`], or NaN.
@@ -95,6 +105,18 @@ pub fn prefetch<T>(address: *const T) {
     // SAFETY: a prefetch never faults, and SSE is part of the baseline.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// As [`prefetch`], for a line that will not be needed soon: it goes to the second cache.
+#[inline(always)]
+pub fn prefetch_far<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of the baseline.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
@@ -177,6 +199,11 @@ impl Vector for Portable {
     #[inline(always)]
     fn lesser(self, other: Self) -> Self {
         self.each(|lane, x| if x < other.0[lane] { x } else { other.0[lane] })
+    }
+
+    #[inline(always)]
+    fn exchange(self, distance: usize) -> Self {
+        self.each(|lane, _| self.0[lane ^ distance])
     }
 
     #[inline(always)]

@@ -77,6 +77,10 @@ impl Vector for Avx2 {
         fn mul_add(self, factor: Self, addend: Self) = _mm256_fmadd_ps(self.0, factor.0, addend.0);
         fn greater(self, other: Self) = _mm256_max_ps(self.0, other.0);
         fn lesser(self, other: Self) = _mm256_min_ps(self.0, other.0);
+        fn exchange(self, distance: usize) = _mm256_permutevar8x32_ps(
+            self.0,
+            _mm256_xor_si256(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(distance as i32)),
+        );
         fn shift_to_exponent(self) = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)));
         fn low_bf16(self) = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(self.0)));
         fn high_bf16(self) = _mm256_and_ps(self.0, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)));
@@ -99,6 +103,10 @@ impl Vector for Avx512 {
         fn mul_add(self, factor: Self, addend: Self) = _mm512_fmadd_ps(self.0, factor.0, addend.0);
         fn greater(self, other: Self) = _mm512_max_ps(self.0, other.0);
         fn lesser(self, other: Self) = _mm512_min_ps(self.0, other.0);
+        fn exchange(self, distance: usize) = {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), self.0)
+        };
         fn shift_to_exponent(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)));
         fn low_bf16(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self.0)));
         fn high_bf16(self) =

@@ -1,8 +1,8 @@
 //! What a pick makes of a row of logits.
 //!
-//! Probabilities are integer [`weight`]s, so their sums are exact in any order. Tokens have a total order, [`rank`], and
-//! every filter keeps the tokens at or above some rank. This definition sorts to find that rank; a back end can select
-//! it any way that it likes. The draw then walks the kept tokens in the order of their ids.
+//! Probabilities are integer [`weight`]s, so their sums are exact in any order. Tokens have a total order, [`rank`],
+//! and every filter keeps the tokens at or above some rank. This definition sorts to find that rank; a back end can
+//! select it any way that it likes. The draw then walks the kept tokens in the order of their ids.
 
 use std::cmp::Reverse;
 use std::f32::consts::LOG2_E;

@@ -1,0 +1,276 @@
+//! One tile of queries against one block of keys: score, weigh, mix.
+
+use std::ops::Range;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use baton_hicache::PageId;
+
+use crate::cpu::MAX_HEAD_DIM;
+use crate::cpu::kv::Layer;
+use crate::cpu::memory::BLOCK;
+use crate::cpu::vector::{MAX_ROWS, Vector, prefetch, with_rows};
+use crate::reference::{KEY_BLOCK, SUM_LANES, exp2};
+
+/// How far ahead keys and values are prefetched. The hardware cannot guess where the next page is.
+const AHEAD_TOKENS: usize = 64;
+
+/// A row of values. The padding lets a register run past the end, and spreads rows over the cache's sets.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct Padded<const LEN: usize>(pub [f32; LEN]);
+
+type Head = Padded<{ MAX_HEAD_DIM + BLOCK }>;
+type Scores = Padded<{ KEY_BLOCK + BLOCK }>;
+/// `[register][pair][lane]`
+type Gathered = [[u32; MAX_HEAD_DIM / 2 * BLOCK]; 2];
+
+/// Attention over some of a query's keys, not yet divided by `sum`. Both sums are relative to `2^max`.
+#[derive(Clone, Copy)]
+pub struct Partial {
+    max: f32,
+    sum: f32,
+    mixed: Head,
+}
+
+impl Partial {
+    pub const EMPTY: Self = Self { max: f32::NEG_INFINITY, sum: 0.0, mixed: Padded([0.0; _]) };
+
+    #[inline(always)]
+    pub(super) fn clear<V: Vector>(&mut self, head_dim: usize) {
+        (self.max, self.sum) = (Self::EMPTY.max, Self::EMPTY.sum);
+        self.mixed.0[..head_dim.next_multiple_of(V::LANES)].fill(0.0);
+    }
+
+    #[inline(always)]
+    pub(super) fn merge<V: Vector>(&mut self, block: &Self, head_dim: usize) {
+        let max = self.max.max(block.max);
+        let (old_share, block_share) = (exp2(self.max - max), exp2(block.max - max));
+        (self.max, self.sum) = (max, block.sum.mul_add(block_share, self.sum * old_share));
+        for at in (0..head_dim).step_by(V::LANES) {
+            let old = V::read(&self.mixed.0[at..]) * V::splat(old_share);
+            V::read(&block.mixed.0[at..]).mul_add(V::splat(block_share), old).write(&mut self.mixed.0[at..]);
+        }
+    }
+
+    /// The result, once every block has been merged.
+    #[inline(always)]
+    pub(super) fn finish<V: Vector>(&mut self, head_dim: usize) -> &[f32] {
+        let scale = V::splat(1.0 / self.sum);
+        for at in (0..head_dim).step_by(V::LANES) {
+            (V::read(&self.mixed.0[at..]) * scale).write(&mut self.mixed.0[at..]);
+        }
+        &self.mixed.0[..head_dim]
+    }
+}
+
+/// Room to work on a block in.
+pub struct Scratch {
+    /// Scaled, so that a score is a power of two.
+    pub queries: [Head; MAX_ROWS],
+    scores: [Scores; MAX_ROWS],
+    /// For pages that do not hold whole registers of keys.
+    gathered: Gathered,
+}
+
+impl Scratch {
+    pub const EMPTY: Self =
+        Self { queries: [Padded([0.0; _]); _], scores: [Padded([0.0; _]); _], gathered: [[0; _]; _] };
+}
+
+/// Keys and values of one head of one sequence. They are all stored, and so they are finite.
+pub struct Keys<'a> {
+    pub pages: &'a [PageId],
+    pub head: usize,
+    pub positions: Range<usize>,
+}
+
+/// What a tile's queries see.
+pub struct View<'a> {
+    pub layer: &'a Layer,
+    pub queries: usize,
+    /// The positions that each query sees.
+    pub seen: [Range<usize>; MAX_ROWS],
+    /// From the first of those to the last.
+    pub keys: Keys<'a>,
+    /// Those of the tile that this thread is likely to take next.
+    pub next: Keys<'a>,
+}
+
+/// The part of `positions` that is in `block`.
+#[inline(always)]
+pub fn within(positions: &Range<usize>, block: usize) -> Range<usize> {
+    positions.start.max(block * KEY_BLOCK)..positions.end.min((block + 1) * KEY_BLOCK)
+}
+
+impl View<'_> {
+    pub fn blocks(&self) -> Range<usize> {
+        self.keys.positions.start / KEY_BLOCK..self.keys.positions.end.div_ceil(KEY_BLOCK)
+    }
+
+    /// Finds the partial result of `block` for each of the queries in `scratch`.
+    pub fn attend<V: Vector>(&self, block: usize, scratch: &mut Scratch, partials: &mut [Partial]) {
+        let keys = within(&self.keys.positions, block);
+        with_rows!(V, self.queries, ROWS => V::compiled(
+            #[inline(always)]
+            || self.score::<V, ROWS>(&keys, scratch)
+        ));
+        V::compiled(
+            #[inline(always)]
+            || self.weigh::<V>(&keys, &mut scratch.scores[..self.queries], partials),
+        );
+        with_rows!(V, self.queries, ROWS => V::compiled(
+            #[inline(always)]
+            || self.mix::<V, ROWS>(&keys, &scratch.scores, partials)
+        ));
+    }
+
+    /// The tile that holds `position`, and which of its tokens that is.
+    #[inline(always)]
+    fn locate(&self, keys: &Keys<'_>, position: usize) -> (*const u32, usize) {
+        let (position, page_tokens) = (position as u32, self.layer.page_tokens as u32);
+        (self.layer.keys(keys.pages[(position / page_tokens) as usize], keys.head), (position % page_tokens) as usize)
+    }
+
+    /// Locates what is prefetched while `position` is used.
+    #[inline(always)]
+    fn locate_ahead(&self, position: usize) -> (*const u32, usize) {
+        let (position, next) = (position + AHEAD_TOKENS, &self.next.positions);
+        match position.checked_sub(self.keys.positions.end) {
+            None => self.locate(&self.keys, position),
+            Some(beyond) => self.locate(&self.next, (next.start + beyond).min(next.end - 1) / BLOCK * BLOCK),
+        }
+    }
+
+    /// Scores `keys`, two registers at a time. Lanes outside `keys` get anything.
+    #[inline(always)]
+    fn score<V: Vector, const ROWS: usize>(&self, keys: &Range<usize>, scratch: &mut Scratch) {
+        let in_place = self.layer.page_tokens.is_multiple_of(V::LANES);
+        let stride = if in_place { self.layer.page_tokens } else { V::LANES };
+        let key = |(tile, token): (*const u32, usize)| tile.wrapping_add(token);
+        let register =
+            |first: usize| key(self.locate(&self.keys, first.clamp(keys.start, keys.end - 1) / V::LANES * V::LANES));
+        for first in (keys.start / (2 * V::LANES) * (2 * V::LANES)..keys.end).step_by(2 * V::LANES) {
+            let words = match in_place {
+                true => [register(first), register(first + V::LANES)],
+                false => self.gather(first, V::LANES, &mut scratch.gathered),
+            };
+            let coming = [key(self.locate_ahead(first)), key(self.locate_ahead(first + V::LANES))];
+            let mut sums = [[V::splat(0.0); 2]; ROWS];
+            for pair in 0..self.layer.pairs {
+                for (half, coming) in coming.into_iter().enumerate() {
+                    if (half * V::LANES).is_multiple_of(BLOCK) {
+                        prefetch(coming.wrapping_add(pair * stride));
+                    }
+                    // SAFETY: the registers are inside tiles of the sequence's pages, or gathered.
+                    let (left, right) = unsafe {
+                        (V::load(words[0].add(pair * stride).cast()), V::load(words[1].add(pair * stride).cast()))
+                    };
+                    let keys = if half == 0 {
+                        [left.low_bf16(), right.low_bf16()]
+                    } else {
+                        [left.high_bf16(), right.high_bf16()]
+                    };
+                    for (sums, query) in sums.iter_mut().zip(&scratch.queries) {
+                        // SAFETY: a head has at most `MAX_HEAD_DIM` values.
+                        let x = V::splat(unsafe { *query.0.get_unchecked(2 * pair + half) });
+                        *sums = [x.mul_add(keys[0], sums[0]), x.mul_add(keys[1], sums[1])];
+                    }
+                    // Makes the compiler load the words again for the high half: there is no register to keep them in.
+                    compiler_fence(Ordering::SeqCst);
+                }
+            }
+            for (sums, scores) in sums.iter().zip(&mut scratch.scores) {
+                sums[0].write(&mut scores.0[first % KEY_BLOCK..]);
+                sums[1].write(&mut scores.0[first % KEY_BLOCK + V::LANES..]);
+            }
+        }
+    }
+
+    /// Copies two registers of keys, from position `first` on, out of their pages.
+    #[inline(never)]
+    fn gather(&self, first: usize, lanes: usize, gathered: &mut Gathered) -> [*const u32; 2] {
+        let (Layer { page_tokens, pairs, .. }, stored) = (*self.layer, &self.keys.positions);
+        for position in first.max(stored.start)..stored.end.min(first + 2 * lanes) {
+            let (tile, token) = self.locate(&self.keys, position);
+            let (register, lane) = ((position - first) / lanes, position % lanes);
+            for (pair, word) in gathered[register][lane..].iter_mut().step_by(lanes).take(pairs).enumerate() {
+                // SAFETY: the word is inside a tile of the sequence's pages.
+                *word = unsafe { tile.add(pair * page_tokens + token).read() };
+            }
+        }
+        [gathered[0].as_ptr(), gathered[1].as_ptr()]
+    }
+
+    /// Turns the `scores` of `keys` into weights, which are zero where a query does not see. Each stage is done for all
+    /// the queries before the next, so that none waits for its own reduction.
+    #[inline(always)]
+    fn weigh<V: Vector>(&self, keys: &Range<usize>, scores: &mut [Scores], partials: &mut [Partial]) {
+        let (start, end) = (keys.start / SUM_LANES * SUM_LANES, keys.end.next_multiple_of(SUM_LANES));
+        let columns = start % KEY_BLOCK..start % KEY_BLOCK + end - start;
+        for ((scores, partial), seen) in scores.iter_mut().zip(&mut *partials).zip(&self.seen) {
+            let scores = &mut scores.0[columns.clone()];
+            if seen.start > start || seen.end < end {
+                scores[..seen.start.clamp(start, end) - start].fill(f32::NEG_INFINITY);
+                scores[seen.end.clamp(start, end) - start..].fill(f32::NEG_INFINITY);
+            }
+            let mut max = V::splat(f32::NEG_INFINITY);
+            for scores in scores.chunks_exact(V::LANES) {
+                max = V::read(scores).greater(max);
+            }
+            partial.max = max.fold(V::greater);
+        }
+        for (scores, partial) in scores.iter_mut().zip(partials) {
+            let (max, (groups, _)) = (V::splat(partial.max), scores.0[columns.clone()].as_chunks_mut::<SUM_LANES>());
+            partial.sum = V::sum_lanes(
+                #[inline(always)]
+                |lane| {
+                    let mut sum = V::splat(0.0);
+                    for group in &mut *groups {
+                        let weight = (V::read(&group[lane..]) - max).exp2();
+                        weight.write(&mut group[lane..]);
+                        sum = sum + weight;
+                    }
+                    sum
+                },
+            );
+        }
+    }
+
+    /// Sums the values at `keys` by their `weights`, one register of pairs at a time.
+    #[inline(always)]
+    fn mix<V: Vector, const ROWS: usize>(
+        &self,
+        keys: &Range<usize>,
+        weights: &[Scores; MAX_ROWS],
+        partials: &mut [Partial],
+    ) {
+        let Layer { page_tokens, pairs, .. } = *self.layer;
+        for pair in (0..pairs).step_by(V::LANES) {
+            // A last register that would run past the end steps back, and finds some values again.
+            let pair = pair.min(pairs - V::LANES);
+            let value = |(tile, token): (*const u32, usize)| tile.wrapping_add((page_tokens + token) * pairs + pair);
+            let (mut sums, mut position) = ([[V::splat(0.0); 2]; ROWS], keys.start);
+            while position < keys.end {
+                let (tile, token) = self.locate(&self.keys, position);
+                let (words, coming) = (value((tile, token)), value(self.locate_ahead(position)));
+                let count = (page_tokens - token).min(keys.end - position);
+                for offset in 0..count {
+                    prefetch(coming.wrapping_add(offset * pairs));
+                    // SAFETY: the register is inside a tile of the sequence's pages.
+                    let both = unsafe { V::load(words.add(offset * pairs).cast()) };
+                    let (low, high) = (both.low_bf16(), both.high_bf16());
+                    for (sums, weights) in sums.iter_mut().zip(weights) {
+                        // SAFETY: `keys` are in one block.
+                        let weight = V::splat(unsafe { *weights.0.get_unchecked(position % KEY_BLOCK + offset) });
+                        *sums = [weight.mul_add(low, sums[0]), weight.mul_add(high, sums[1])];
+                    }
+                }
+                position += count;
+            }
+            for (sums, partial) in sums.iter().zip(&mut partials[..ROWS]) {
+                sums[0].write(&mut partial.mixed.0[pair..]);
+                sums[1].write(&mut partial.mixed.0[pairs + pair..]);
+            }
+        }
+    }
+}

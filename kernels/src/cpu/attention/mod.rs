@@ -1,0 +1,215 @@
+//! Paged, grouped-query attention.
+//!
+//! A tile is a few queries of one sequence that share a KV head, whether they are the heads of one token or of several.
+//! Each block of keys gives each query a [`Partial`] result that depends on nothing else, and these merge left to
+//! right.
+
+mod block;
+
+use std::array;
+use std::cell::RefCell;
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use baton_hicache::PageId;
+
+pub use self::block::Partial;
+use self::block::{Keys, Scratch, View, within};
+use super::kv::Layer;
+use super::memory::{Address, BLOCK, Grid};
+use super::plan::Row;
+use super::pool::{Pool, part};
+use super::vector::{MAX_ROWS, Vector};
+
+/// Tiles are too few to share out evenly below this many a thread, so their blocks are shared out instead.
+const TILES_PER_THREAD: usize = 4;
+/// The most partial results that are kept to do so, which bounds their memory.
+const MAX_PARTIALS: usize = 4096;
+
+/// Consecutive queries of one KV head, numbered `row * group_size + head_in_group`.
+pub struct Tile {
+    head: usize,
+    queries: Range<usize>,
+}
+
+/// Cuts the queries of `rows` into tiles. Neighbours share keys.
+pub fn tiles<V: Vector>(rows: &[Row], kv_heads: usize, group_size: usize) -> Vec<Tile> {
+    let (mut tiles, mut first) = (Vec::new(), 0);
+    for chunk in rows.chunk_by(|a, b| a.chunk == b.chunk) {
+        let queries = chunk.len() * group_size;
+        let count = queries.div_ceil(V::ROWS);
+        for head in 0..kv_heads {
+            let parts = (0..count).map(|index| part(queries, count, index));
+            tiles.extend(parts.map(|part| Tile { head, queries: first + part.start..first + part.end }));
+        }
+        first += queries;
+    }
+    tiles
+}
+
+/// One thread's working memory.
+struct Workspace {
+    scratch: Scratch,
+    /// Of one block.
+    partials: [Partial; MAX_ROWS],
+    /// Of the blocks so far.
+    totals: [Partial; MAX_ROWS],
+}
+
+thread_local! {
+    static WORKSPACE: RefCell<Box<Workspace>> = RefCell::new(Box::new(Workspace {
+        scratch: Scratch::EMPTY,
+        partials: [Partial::EMPTY; _],
+        totals: [Partial::EMPTY; _],
+    }));
+}
+
+/// `attended` = causal attention of the queries in `qkv` over `layer`.
+pub struct Attention<'a> {
+    pub layer: Layer,
+    pub rows: &'a [Row],
+    pub tiles: &'a [Tile],
+    /// For each chunk.
+    pub pages: &'a [&'a [PageId]],
+    pub qkv: Grid,
+    pub attended: Grid,
+    /// Query heads for each KV head.
+    pub group_size: usize,
+    pub scale: f32,
+}
+
+impl Attention<'_> {
+    /// `partials` is only room to work in.
+    ///
+    /// # Safety
+    /// The tiles must be those of the rows for `V`. The grids must hold the rows, `qkv` by row. Each chunk must have
+    /// pages of the arena up to its last row. Nothing else may write to any of these meanwhile.
+    pub unsafe fn run<V: Vector>(&self, partials: &mut Vec<Partial>, pool: &mut Pool) {
+        if pool.threads() > 1 && self.tiles.len() < TILES_PER_THREAD * pool.threads() {
+            let views: Vec<_> = (0..self.tiles.len()).map(|tile| self.view(tile)).collect();
+            let count: usize = views.iter().map(|view| view.blocks().len() * view.queries).sum();
+            if count <= MAX_PARTIALS && views.iter().any(|view| view.blocks().len() > 1) {
+                partials.resize(count.max(partials.len()), Partial::EMPTY);
+                return self.by_block::<V>(&views, partials, pool);
+            }
+        }
+        pool.run(self.tiles.len(), 1, &|indices| {
+            WORKSPACE.with_borrow_mut(|workspace| {
+                let Workspace { scratch, partials, totals } = &mut **workspace;
+                for index in indices {
+                    let (tile, view) = (&self.tiles[index], self.view(index));
+                    self.load_queries::<V>(tile, scratch);
+                    for block in view.blocks() {
+                        view.attend::<V>(block, scratch, partials);
+                        self.merge::<V>(tile, &view, block, partials, totals);
+                    }
+                }
+            });
+        });
+    }
+
+    fn by_block<V: Vector>(&self, views: &[View<'_>], partials: &mut [Partial], pool: &mut Pool) {
+        let (mut items, mut next) = (Vec::new(), 0);
+        for (tile, view) in self.tiles.iter().zip(views) {
+            for block in view.blocks() {
+                items.push((tile, view, block, next..next + view.queries));
+                next += view.queries;
+            }
+        }
+        let room = Address(partials[..next].as_mut_ptr());
+        pool.run(items.len(), 1, &|indices| {
+            WORKSPACE.with_borrow_mut(|workspace| {
+                for (tile, view, block, slots) in &items[indices] {
+                    // SAFETY: the slots are in `partials`, and only this item has them.
+                    let partials = unsafe { std::slice::from_raw_parts_mut(room.at(slots.start), slots.len()) };
+                    self.load_queries::<V>(tile, &mut workspace.scratch);
+                    view.attend::<V>(*block, &mut workspace.scratch, partials);
+                }
+            });
+        });
+        WORKSPACE.with_borrow_mut(|workspace| {
+            for (tile, view, block, slots) in items {
+                self.merge::<V>(tile, view, block, &partials[slots], &mut workspace.totals);
+            }
+        });
+    }
+
+    fn view(&self, index: usize) -> View<'_> {
+        let (tile, next) = (&self.tiles[index], &self.tiles[(index + 1) % self.tiles.len()]);
+        let seen = array::from_fn(|offset| self.seen((tile.queries.start + offset).min(tile.queries.end - 1)));
+        View { layer: &self.layer, queries: tile.queries.len(), seen, keys: self.keys(tile), next: self.keys(next) }
+    }
+
+    fn keys(&self, &Tile { head, ref queries }: &Tile) -> Keys<'_> {
+        let pages = self.pages[self.rows[queries.start / self.group_size].chunk as usize];
+        Keys { pages, head, positions: self.seen(queries.start).start..self.seen(queries.end - 1).end }
+    }
+
+    fn seen(&self, query: usize) -> Range<usize> {
+        let end = self.rows[query / self.group_size].position as usize + 1;
+        end.saturating_sub(self.layer.window)..end
+    }
+
+    /// The row and the first column of one of a tile's queries.
+    #[inline(always)]
+    fn place(&self, tile: &Tile, query: usize) -> (usize, usize) {
+        (query / self.group_size, (tile.head * self.group_size + query % self.group_size) * 2 * self.layer.pairs)
+    }
+
+    fn load_queries<V: Vector>(&self, tile: &Tile, scratch: &mut Scratch) {
+        V::compiled(
+            #[inline(always)]
+            || {
+                for (query, scaled) in tile.queries.clone().zip(&mut scratch.queries) {
+                    let (row, column) = self.place(tile, query);
+                    for at in (0..2 * self.layer.pairs).step_by(V::LANES) {
+                        // SAFETY: the row has the query, and K after it for a register to run into.
+                        let values = unsafe { V::load(self.qkv.at(row, column + at)) };
+                        (values * V::splat(self.scale * LOG2_E)).write(&mut scaled.0[at..]);
+                    }
+                }
+            },
+        );
+    }
+
+    /// Merges `block`'s `partials` into `totals`, which start at a tile's first block and are written out at its last.
+    fn merge<V: Vector>(
+        &self,
+        tile: &Tile,
+        view: &View<'_>,
+        block: usize,
+        partials: &[Partial],
+        totals: &mut [Partial],
+    ) {
+        let (head_dim, blocks) = (2 * self.layer.pairs, view.blocks());
+        V::compiled(
+            #[inline(always)]
+            || {
+                for (index, query) in tile.queries.clone().enumerate() {
+                    let total = &mut totals[index];
+                    if block == blocks.start {
+                        total.clear::<V>(head_dim);
+                    }
+                    if !within(&view.seen[index], block).is_empty() {
+                        total.merge::<V>(&partials[index], head_dim);
+                    }
+                    if block + 1 == blocks.end {
+                        self.write(self.place(tile, query), total.finish::<V>(head_dim));
+                    }
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn write(&self, (row, column): (usize, usize), head: &[f32]) {
+        let width = self.layer.heads * self.group_size * head.len();
+        // SAFETY: the grid has the row, and only this tile has these columns of it. The last head has the padding too.
+        unsafe {
+            self.attended.write(row, column, head);
+            if column + head.len() == width {
+                self.attended.write(row, width, &[0.0; BLOCK][..width.next_multiple_of(BLOCK) - width]);
+            }
+        }
+    }
+}
