@@ -1,0 +1,75 @@
+//! Starts Baton's processes and talks to them.
+
+mod api;
+mod process;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use api::Api;
+pub use process::Process;
+use serde_json::{Value, json};
+
+/// Far longer than anything takes; it only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci/fixtures").join(name)
+}
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// A copy of the tiny model, for a test to alter.
+pub fn tiny_copy() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(fixture("tiny-llama3")).unwrap().map(Result::unwrap) {
+        std::fs::write(folder.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+    }
+    folder
+}
+
+/// `len` tokens of the tiny model's vocabulary. Prompts of one seed start alike; those of two seeds do not.
+pub fn prompt(seed: u32, len: usize) -> Vec<u32> {
+    let mut state = seed.wrapping_mul(2_654_435_761).wrapping_add(1);
+    let next = || {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        3 + (state >> 16) % 317
+    };
+    std::iter::repeat_with(next).take(len).collect()
+}
+
+/// A seeded `/generate` body that asks for logprobs, because a damaged page may not change a token.
+pub fn sampled(prompt: &[u32], new_tokens: usize) -> Value {
+    json!({
+        "input_ids": prompt,
+        "sampling_params": {"max_new_tokens": new_tokens, "temperature": 0.8, "sampling_seed": 7, "ignore_eos": true},
+        "return_logprob": true,
+        "top_logprobs_num": 2,
+    })
+}
+
+/// `body` with `changes` laid over it, object by object.
+pub fn with(mut body: Value, changes: Value) -> Value {
+    let Value::Object(changes) = changes else { return changes };
+    for (key, change) in changes {
+        body[&key] = with(body[&key].take(), change);
+    }
+    body
+}
+
+/// All of a `/generate` reply that must not depend on how it was computed.
+pub fn bits(reply: &Value) -> Value {
+    assert!(reply["meta_info"]["output_token_logprobs"].is_array(), "a reply without logprobs proves little: {reply}");
+    let fields = ["output_token_logprobs", "output_top_logprobs", "input_token_logprobs", "input_top_logprobs"];
+    json!([reply["output_ids"], reply["text"], fields.map(|field| &reply["meta_info"][field])])
+}
+
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !holds().await {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}

@@ -1,0 +1,124 @@
+//! A process that a test started, and that ends with it.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+
+use super::{Api, eventually, fixture};
+
+pub struct Process {
+    child: Child,
+    log: Arc<Mutex<String>>,
+    api: Api,
+}
+
+impl Process {
+    /// `baton up` on the tiny model, with `flags`.
+    pub async fn up(flags: &str) -> Self {
+        Self::serving("up", &fixture("tiny-llama3"), flags).await
+    }
+
+    /// A worker of `role` on the tiny model. A lone decode worker is a unified server.
+    pub async fn worker(role: &str, flags: &str) -> Self {
+        Self::serving(role, &fixture("tiny-llama3"), flags).await
+    }
+
+    /// `baton COMMAND` on `model`. It runs on the CPU unless `flags` say otherwise.
+    pub async fn serving(command: &str, model: &Path, flags: &str) -> Self {
+        let defaults = "--device cpu --threads 1 --disaggregation-bootstrap-port 0";
+        Self::start(baton(&format!("{command} --port 0 {defaults} {flags}")).arg("--model-path").arg(model)).await
+    }
+
+    /// A router, once it can use every worker.
+    pub async fn router(prefill: &[&Process], decode: &[&Process]) -> Self {
+        let mut command = baton("route --port 0");
+        for (flag, workers) in [("--prefill", prefill), ("--decode", decode)] {
+            workers.iter().for_each(|worker| _ = command.args([flag, worker.url()]));
+        }
+        let router = Self::start(&mut command).await;
+        router.wait_for_workers().await;
+        router
+    }
+
+    /// Starts `command`, and waits for it to print its URL and to be healthy.
+    pub async fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
+        let log = Arc::new(Mutex::new(String::new()));
+        let lines = Arc::clone(&log);
+        let logger = std::thread::spawn(move || {
+            BufReader::new(stderr)
+                .lines()
+                .map_while(Result::ok)
+                .for_each(|line| *lines.lock().unwrap() += &(line + "\n"));
+        });
+        let find_url = move || {
+            let mut lines = BufReader::new(stdout).lines().map_while(Result::ok);
+            lines.find_map(|line| line.split_whitespace().find(|word| word.starts_with("http://")).map(str::to_owned))
+        };
+        let Some(url) = tokio::task::spawn_blocking(find_url).await.unwrap() else {
+            logger.join().unwrap();
+            panic!("{command:?} ended with {:?}:\n{}", child.wait(), log.lock().unwrap());
+        };
+        let process = Self { child, log, api: Api::new(url) };
+        eventually("it is healthy", async || process.get("/health").await.0 == 200).await;
+        process
+    }
+
+    /// Runs `baton ARGUMENTS`, which must fail, and gives what it said.
+    pub fn refusal(arguments: &str, model: &Path) -> String {
+        let output = baton(arguments).arg("--model-path").arg(model).output().unwrap();
+        assert!(!output.status.success(), "`baton {arguments}` succeeded");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    /// Runs `baton ARGUMENTS --url ...` against this process, and gives its output.
+    pub fn command(&self, arguments: &str) -> String {
+        let output = baton(arguments).args(["--url", self.url()]).stdin(Stdio::null()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub async fn wait_for_log(&self, text: &str) {
+        eventually(&format!("the log says {text:?}"), async || self.log.lock().unwrap().contains(text)).await;
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        self.child.wait().unwrap()
+    }
+
+    /// Signals a process that the test started, or a worker of one.
+    pub fn signal(pid: u32, signal: libc::c_int) {
+        // SAFETY: it takes no pointers.
+        assert_eq!(unsafe { libc::kill(pid as libc::pid_t, signal) }, 0);
+    }
+}
+
+fn baton(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_baton"));
+    command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
+    command
+}
+
+impl std::ops::Deref for Process {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("--- log of {} ---\n{}", self.url(), self.log.lock().unwrap());
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Tests on real processes, which each test starts on loopback with ports from the system.
+//!
+//! Most use a tiny random model. `real_model` downloads SmolLM2-135M-Instruct.
+
+mod harness;
+
+mod api_edges;
+mod handoff;
+mod lifecycle;
+mod real_model;
+mod reference;
+mod same_bits;
