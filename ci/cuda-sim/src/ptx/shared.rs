@@ -2,28 +2,28 @@
 
 use std::ops::Range;
 
-use crate::fault::{Fault, Result, ensure, fault};
+use crate::fault::{Fault, Result, fault};
 use crate::memory::POISON;
 
 /// In place of a warp or a lane: several, so equal to none.
-const SEVERAL: u8 = 0xff;
+const SEVERAL: u16 = 0xff;
 /// In place of a lane: the warp as one, which is in order with whatever its lanes do next.
-const WHOLE_WARP: u8 = 0xfe;
+const WHOLE_WARP: u16 = 0xfe;
 
 #[derive(Clone, Copy)]
 pub struct Thread {
-    warp: u8,
-    lane: u8,
+    warp: u16,
+    lane: u16,
 }
 
 impl Thread {
     #[inline(always)]
     pub fn new(warp: usize, lane: usize) -> Self {
-        Self { warp: warp as u8, lane: lane as u8 }
+        Self { warp: warp as u16, lane: lane as u16 }
     }
 
     pub fn whole_warp(warp: usize) -> Self {
-        Self { warp: warp as u8, lane: WHOLE_WARP }
+        Self { warp: warp as u16, lane: WHOLE_WARP }
     }
 }
 
@@ -90,14 +90,18 @@ impl Clock {
                     || earlier.time < self.warp_syncs[thread.warp as usize]))
     }
 
-    /// One stamp for two accesses that do not conflict with each other.
+    /// Makes one stamp stand for two accesses that do not conflict with each other.
     #[inline(always)]
-    fn merge(&self, earlier: Stamp, later: Stamp) -> Stamp {
-        if self.orders(earlier, later.thread) {
-            return later;
-        }
-        let warp = if earlier.thread.warp == later.thread.warp { later.thread.warp } else { SEVERAL };
-        Stamp { thread: Thread { warp, lane: SEVERAL }, ..later }
+    fn merge(&self, stamp: &mut Stamp, later: Stamp) {
+        let thread = if self.orders(*stamp, later.thread) {
+            later.thread
+        } else {
+            Thread {
+                warp: if stamp.thread.warp == later.thread.warp { later.thread.warp } else { SEVERAL },
+                lane: SEVERAL,
+            }
+        };
+        *stamp = Stamp { thread, ..later };
     }
 }
 
@@ -140,19 +144,15 @@ impl Shared {
     #[inline(always)]
     pub fn touch(&mut self, offset: usize, len: usize, access: Access, thread: Thread, step: u32) -> Result<&mut [u8]> {
         let size = self.bytes.len();
-        ensure!(
-            offset < size && len <= size - offset,
-            IllegalAddress,
-            "shared offset {offset} is out of bounds of {size}"
-        );
+        if offset >= size || len > size - offset {
+            return Err(out_of_bounds(offset, "of shared memory"));
+        }
         let (bytes, clock) = (&mut self.bytes[offset..offset + len], &self.clock);
         let stamp = Stamp { time: clock.now, step, thread };
         for cell in &mut self.cells[offset >> self.granule_shift..(offset + len) >> self.granule_shift] {
-            ensure!(
-                cell.state != State::Unowned,
-                IllegalAddress,
-                "shared offset {offset} is out of bounds of its variable"
-            );
+            if cell.state == State::Unowned {
+                return Err(out_of_bounds(offset, "of its variable"));
+            }
             if cell.state == State::Reserved && cell.write.time >= clock.block_start {
                 return Err(race(offset, thread, cell.write, "no wait has covered the cp.async"));
             }
@@ -168,9 +168,12 @@ impl Shared {
                 return Err(race(offset, thread, cell.read, "no barrier follows the read"));
             }
             match access {
-                Access::Read => cell.read = clock.merge(cell.read, stamp),
+                Access::Read => clock.merge(&mut cell.read, stamp),
                 Access::Write(_) => (cell.state, cell.write) = (State::Plain, stamp),
-                Access::Atomic => (cell.state, cell.write) = (State::Atomic, clock.merge(cell.write, stamp)),
+                Access::Atomic => {
+                    cell.state = State::Atomic;
+                    clock.merge(&mut cell.write, stamp);
+                }
                 Access::Reserve => (cell.state, cell.write) = (State::Reserved, stamp),
             }
         }
@@ -178,13 +181,18 @@ impl Shared {
     }
 
     /// Completes a `cp.async`. Other threads still need a barrier before they may read it.
-    #[inline]
+    #[inline(always)]
     pub fn land(&mut self, offset: usize, data: &[u8], thread: Thread, step: u32) {
         self.bytes[offset..offset + data.len()].copy_from_slice(data);
         for cell in &mut self.cells[offset >> self.granule_shift..(offset + data.len()) >> self.granule_shift] {
             (cell.state, cell.write) = (State::Plain, Stamp { time: self.clock.now, step, thread });
         }
     }
+}
+
+#[cold]
+fn out_of_bounds(offset: usize, of_what: &str) -> Fault {
+    fault!(IllegalAddress, "shared offset {offset} is out of bounds {of_what}")
 }
 
 #[cold]

@@ -52,19 +52,23 @@ pub fn logic(op: &mut Decoder) -> Result<Action> {
 
 /// The lanes that are less, equal and greater.
 #[inline(always)]
-fn order<T: PartialOrd>([a, b]: [[T; LANES]; 2]) -> [Mask; 3] {
-    [mask_where(|lane| a[lane] < b[lane]), mask_where(|lane| a[lane] == b[lane]), mask_where(|lane| a[lane] > b[lane])]
+fn order<R: Copy, T: PartialOrd>(a: &[R; LANES], b: &[R; LANES], read: impl Fn(R) -> T) -> [Mask; 3] {
+    [
+        mask_where(|lane| read(a[lane]) < read(b[lane])),
+        mask_where(|lane| read(a[lane]) == read(b[lane])),
+        mask_where(|lane| read(a[lane]) > read(b[lane])),
+    ]
 }
 
-fn order_of(warp: &Warp, pair: [Register; 2], ty: Type, flushes: bool) -> [Mask; 3] {
+fn order_of(warp: &Warp, [a, b]: [Register; 2], ty: Type, flushes: bool) -> [Mask; 3] {
     let width = ty.width();
     match ty {
-        Type::Signed(32) | Type::U32 => order(pair.map(|side| warp.row(side.low).map(|word| word ^ width.sign as u32))),
-        Type::F32 if !flushes => order(pair.map(|side| warp.row(side.low).map(f32::from_bits))),
-        Type::Float(format) => order(
-            pair.map(|side| warp.get(side).map(|raw| format.value(if flushes { flush(format, raw) } else { raw }))),
-        ),
-        _ => order(pair.map(|side| warp.get(side).map(|raw| width.rank(raw)))),
+        Type::Signed(32) | Type::U32 => order(warp.row(a.low), warp.row(b.low), |word| word ^ width.sign as u32),
+        Type::F32 if !flushes => order(warp.row(a.low), warp.row(b.low), f32::from_bits),
+        Type::Float(format) => {
+            order(&warp.get(a), &warp.get(b), |raw| format.value(if flushes { flush(format, raw) } else { raw }))
+        }
+        _ => order(&warp.get(a), &warp.get(b), |raw| width.rank(raw)),
     }
 }
 

@@ -33,7 +33,12 @@ fn wait(commits: u32, spared: u32) -> Action {
             queue.committed += commits;
             let committed = queue.committed;
             while let Some(copy) = queue.pending.pop_front_if(|copy| copy.group + spared < committed) {
-                spaces.shared.land(copy.offset as usize, &copy.data[..copy.len as usize], thread, copy.step);
+                let offset = copy.offset as usize;
+                // The usual length is worth a copy of constant size.
+                match copy.len {
+                    16 => spaces.shared.land(offset, &copy.data, thread, copy.step),
+                    len => spaces.shared.land(offset, &copy.data[..len as usize], thread, copy.step),
+                }
             }
         }
         Ok(())
@@ -55,21 +60,21 @@ fn start_copy(op: &mut Decoder) -> Result<Action> {
     Ok(run(move |warp, spaces, mask| {
         let (targets, sources, step) = (warp.addresses(to), warp.addresses(from), spaces.step);
         for lane in lanes(mask) {
-            let (mut data, read) = ([0; 16], warp.row(source_len.low)[lane] as usize);
+            spaces.locate(warp, lane, (Space::Shared, targets[lane]), len, Access::Reserve)?;
+            let read = warp.row(source_len.low)[lane] as usize;
             ensure!(read <= len, LaunchFailed, "a source of {read} bytes for a copy of {len}");
             check_alignment(sources[lane], len)?;
+            let queue = &mut warp.copies[lane];
+            let (offset, group) = (targets[lane] as u32, queue.committed);
+            let copy = queue.pending.push_back_mut(PendingCopy { data: [0; 16], offset, len: len as u32, group, step });
             if read > 0 {
                 // SAFETY: `global` vouches for `read` bytes, which is at most 16.
                 let source = unsafe { std::slice::from_raw_parts(spaces.global(sources[lane], read)?, read) };
                 match source.try_into() {
-                    Ok(whole) => data = whole,
-                    Err(_) => data[..read].copy_from_slice(source),
+                    Ok(whole) => copy.data = whole,
+                    Err(_) => copy.data[..read].copy_from_slice(source),
                 }
             }
-            spaces.locate(warp, lane, (Space::Shared, targets[lane]), len, Access::Reserve)?;
-            let queue = &mut warp.copies[lane];
-            let (offset, group) = (targets[lane] as u32, queue.committed);
-            queue.pending.push_back(PendingCopy { data, offset, len: len as u32, group, step });
         }
         Ok(())
     }))
@@ -149,6 +154,8 @@ fn widen(fragment: &Row, is_bf16: bool) -> Tile {
 #[inline(never)]
 fn accumulate(sums: &mut Tile, a: &Tile, b: &Tile) {
     for (sums, a) in sums.as_chunks_mut::<8>().0.iter_mut().zip(a.as_chunks::<8>().0) {
+        // Without this the compiler vectorises across rows, and spends its time on shuffles.
+        std::hint::black_box(());
         let mut row = *sums;
         for (a, b) in a.iter().zip(b.as_chunks::<8>().0) {
             row = from_fn(|column| row[column] + a * b[column]);
