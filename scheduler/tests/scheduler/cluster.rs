@@ -1,0 +1,261 @@
+//! Schedulers joined by fake ranks and a fake network. All that may happen next is in queues, and a test picks the order.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_hicache::{KeyRoot, Layout};
+use baton_request::{Request, Scored};
+use baton_scheduler::{Action, Command, CommandId, Config, Event, Report, RequestId, Scheduler, Tick};
+use baton_transfer::Read;
+use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
+
+use crate::model::{LAYERS, VOCAB};
+use crate::rank::{FakeRank, Tile};
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Node `node`'s address is its number.
+fn address(node: usize) -> SocketAddr {
+    SocketAddr::from(([127, 0, 0, 1], node as u16))
+}
+
+pub fn config(ranks: usize, groups: usize, page_tokens: usize, pages: usize) -> Config {
+    let layout = Layout { page_tokens, head_dim: 1, layers: (0..LAYERS).collect(), heads: 0..1 };
+    Config {
+        key_root: KeyRoot::new([]),
+        vocab_size: VOCAB,
+        context_length: 1000,
+        layers: LAYERS,
+        page_tokens,
+        pages: std::iter::repeat_n(pages, groups).collect(),
+        max_running: 4,
+        max_queued: 100,
+        chunk_tokens: 16,
+        steps_in_flight: 1,
+        ranks: vec![Holder { endpoints: Vec::new(), layouts: std::iter::repeat_n(layout, groups).collect() }; ranks],
+        boot: 0,
+        accepts_claims: true,
+        min_handoff_tokens: page_tokens,
+        handoff_timeout: TIMEOUT,
+    }
+}
+
+/// Things in one lane happen in order. Lanes interleave freely.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    /// A node's rank runs steps, and makes and ends grants.
+    Rank(usize, usize),
+    /// A node's rank carries out one read or fence.
+    Transfer(usize, usize, CommandId),
+    /// Messages of the room that a node opened, to prefill or from it.
+    Room(usize, RoomId, bool),
+}
+
+enum Work {
+    Layer(CommandId, Arc<Command>, u32),
+    Finish(CommandId, Arc<Command>),
+    Deliver(usize, Event),
+}
+
+pub struct Node {
+    pub scheduler: Scheduler,
+    page_tokens: usize,
+    ranks: Vec<FakeRank>,
+}
+
+#[derive(Default)]
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    pub now: Tick,
+    pub outputs: BTreeMap<RequestId, Vec<baton_request::Event>>,
+    /// Every batch that was issued, with its node.
+    pub batches: Vec<(usize, baton_batch::Batch)>,
+    lanes: BTreeMap<Lane, VecDeque<Work>>,
+    /// For each room that is open, by its opener: the other node and its number for the room.
+    rooms: HashMap<(usize, RoomId), (usize, RoomId)>,
+    opened: u64,
+}
+
+impl Cluster {
+    pub fn new(configs: impl IntoIterator<Item = Config>) -> Self {
+        let node = |(number, mut config): (usize, Config)| {
+            let endpoint = Endpoint { kind: TransportKind::Tcp, address: address(number) };
+            config.ranks.iter_mut().for_each(|rank| rank.endpoints = vec![endpoint]);
+            let ranks = config.ranks.iter().map(|_| FakeRank::default()).collect();
+            Node { page_tokens: config.page_tokens, ranks, scheduler: Scheduler::new(config) }
+        };
+        Self { nodes: configs.into_iter().enumerate().map(node).collect(), ..Self::default() }
+    }
+
+    pub fn submit(&mut self, node: usize, request: &Request, prefill: Option<usize>) -> RequestId {
+        self.nodes[node].scheduler.check(request).unwrap();
+        let id = RequestId(self.outputs.len() as u64);
+        self.outputs.insert(id, Vec::new());
+        self.handle(node, Event::Submit { id, request: Box::new(request.clone()), prefill: prefill.map(address) });
+        id
+    }
+
+    pub fn lanes(&self) -> Vec<Lane> {
+        self.lanes.keys().copied().collect()
+    }
+
+    /// Runs the lanes that `allowed` lets through until none has work.
+    pub fn run(&mut self, allowed: impl Fn(&Lane) -> bool) {
+        while let Some(lane) = self.lanes().into_iter().find(&allowed) {
+            self.advance(lane, false);
+        }
+    }
+
+    pub fn pass_time(&mut self, time: Duration) {
+        self.now += time;
+        for node in 0..self.nodes.len() {
+            if self.nodes[node].scheduler.deadline().is_some_and(|deadline| deadline <= self.now) {
+                self.handle(node, Event::Timeout);
+            }
+        }
+    }
+
+    /// Does the next thing in `lane`. With `fault`, a read is torn and a room's link breaks.
+    pub fn advance(&mut self, lane: Lane, fault: bool) {
+        let work = self.lanes.get_mut(&lane).unwrap().pop_front().unwrap();
+        self.lanes.retain(|_, queue| !queue.is_empty());
+        match (lane, work) {
+            (Lane::Room(node, room, _), _) if fault && self.rooms.contains_key(&(node, room)) => {
+                let (peer, theirs) = self.rooms.remove(&(node, room)).unwrap();
+                self.lanes.retain(|lane, _| !matches!(*lane, Lane::Room(at, id, _) if (at, id) == (node, room)));
+                self.handle(node, Event::FromPrefill(room, ToDecode::Revoked("the link broke".into())));
+                self.handle(peer, Event::FromDecode(theirs, ToPrefill::Cancel));
+            }
+            (_, Work::Deliver(node, event)) => self.handle(node, event),
+            (Lane::Rank(node, rank), Work::Layer(id, command, layer)) => {
+                self.run_layer(node, rank, id, &command, layer)
+            }
+            (Lane::Rank(node, rank) | Lane::Transfer(node, rank, _), Work::Finish(id, command)) => {
+                let mut outcome = Ok(Vec::new());
+                match &*command {
+                    Command::Grant(export, pages) => {
+                        _ = self.nodes[node].ranks[rank].grants.insert(*export, pages.clone())
+                    }
+                    Command::Revoke(export) => {
+                        _ = self.nodes[node].ranks[rank].grants.remove(export).expect("it was granted")
+                    }
+                    Command::Read(read) => outcome = self.read(node, rank, read, fault),
+                    Command::Fence(_) | Command::Step { .. } => {}
+                }
+                self.handle(node, Event::Rank(rank, Report::Finished(id, outcome)));
+            }
+            _ => unreachable!("the work is in the wrong lane"),
+        }
+    }
+
+    fn run_layer(&mut self, node: usize, rank: usize, id: CommandId, command: &Command, layer: u32) {
+        let Command::Step { batch, streams } = command else { unreachable!("only steps have layers") };
+        let Node { ranks, page_tokens, .. } = &mut self.nodes[node];
+        let has_logits = rank + 1 == ranks.len();
+        let picks = ranks[rank].run_layer(batch, layer, *page_tokens);
+        if *streams {
+            self.handle(node, Event::Rank(rank, Report::Layers(id, layer + 1)));
+        }
+        if layer + 1 == LAYERS {
+            self.nodes[node].ranks[rank].last_picks.clone_from(&picks);
+            self.handle(node, Event::Rank(rank, Report::Finished(id, Ok(if has_logits { picks } else { Vec::new() }))));
+        }
+    }
+
+    /// A read writes its destination however late it is, and a torn or refused one leaves rubbish there.
+    fn read(&mut self, node: usize, rank: usize, read: &Read, torn: bool) -> Result<Vec<Scored>, String> {
+        let holder = usize::from(read.holders[0].endpoints[0].address.port());
+        let mut intact = true;
+        for (group, pages) in read.pages.iter().enumerate() {
+            for (page, layer) in pages.iter().flat_map(|page| read.layers.clone().map(move |layer| (page, layer))) {
+                let source = &self.nodes[holder].ranks[rank % self.nodes[holder].ranks.len()];
+                let granted = source.grants.get(&read.export).is_some_and(|pages| pages[group].contains(&page.src));
+                let mut tile = Tile::default();
+                if granted && !torn {
+                    tile = source.tiles[&(group, page.src, layer)].clone();
+                    assert_eq!(tile.tag, Some(page.tag), "an announced tile is not what it should be");
+                }
+                intact &= tile.tag.is_some();
+                self.nodes[node].ranks[rank].tiles.insert((group, page.dst, layer), tile);
+            }
+        }
+        if intact { Ok(Vec::new()) } else { Err("the read failed".into()) }
+    }
+
+    pub fn handle(&mut self, node: usize, event: Event) {
+        self.nodes[node].scheduler.handle(self.now, event);
+        while let Some(action) = self.nodes[node].scheduler.poll() {
+            match action {
+                Action::ToRanks(id, command) => self.command(node, id, &command),
+                Action::Open(room, peer) => {
+                    self.opened += 1;
+                    self.rooms.insert((node, room), (usize::from(peer.port()), RoomId(self.opened)));
+                }
+                Action::ToPrefill(room, message) => {
+                    if let Some(&(peer, theirs)) = self.rooms.get(&(node, room)) {
+                        self.push(
+                            Lane::Room(node, room, true),
+                            Work::Deliver(peer, Event::FromDecode(theirs, message)),
+                        );
+                    }
+                }
+                Action::ToDecode(room, message) => {
+                    if let Some((&(peer, theirs), _)) = self.rooms.iter().find(|(_, end)| **end == (node, room)) {
+                        self.push(
+                            Lane::Room(peer, theirs, false),
+                            Work::Deliver(peer, Event::FromPrefill(theirs, message)),
+                        );
+                    }
+                }
+                Action::Output(id, event) => self.outputs.get_mut(&id).unwrap().push(event),
+            }
+        }
+        // Counting the pages checks that none is lost.
+        self.nodes[node].scheduler.stats();
+    }
+
+    fn command(&mut self, node: usize, id: CommandId, command: &Arc<Command>) {
+        if let Command::Step { batch, .. } = &**command {
+            self.batches.push((node, batch.clone()));
+        }
+        for rank in 0..self.nodes[node].ranks.len() {
+            let (in_order, finish) = (Lane::Rank(node, rank), Work::Finish(id, Arc::clone(command)));
+            match **command {
+                Command::Step { .. } => {
+                    (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(id, command.clone(), at)))
+                }
+                Command::Grant(..) | Command::Revoke(_) => self.push(in_order, finish),
+                Command::Read(_) | Command::Fence(_) => self.push(Lane::Transfer(node, rank, id), finish),
+            }
+        }
+    }
+
+    fn push(&mut self, lane: Lane, work: Work) {
+        self.lanes.entry(lane).or_default().push_back(work);
+    }
+
+    /// Checks that the request got all of the oracle's answer or, if it was aborted, a prefix of it.
+    pub fn assert_answer(&self, id: RequestId, request: &Request, aborted: bool) {
+        use baton_request::Event::{Finished, Started, Token};
+        let (scores, answer) = crate::model::oracle(request);
+        let events = &self.outputs[&id];
+        assert!(aborted || matches!(events.last(), Some(Finished(_))), "{id:?} did not finish: {events:?}");
+        for (at, event) in events.iter().enumerate() {
+            match event {
+                Started(started) if at == 0 => assert_eq!(started.prompt_scores, scores, "{id:?}"),
+                Token(token) => assert_eq!(*token, answer[at - 1], "{id:?}"),
+                Finished(_) => assert_eq!(at, answer.len() + 1, "{id:?}"),
+                _ => panic!("{event:?} is out of place"),
+            }
+        }
+    }
+
+    pub fn assert_clean(&self) {
+        for node in &self.nodes {
+            assert!(node.scheduler.stats().is_clean(), "{:?}", node.scheduler.stats());
+            assert!(node.ranks.iter().all(|rank| rank.grants.is_empty()));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! A model whose KV for a token is a hash of all the KV before it, so that one wrong row changes the answer.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use baton_request::{Request, Scored, TokenId};
+
+pub const VOCAB: u32 = 12;
+pub const LAYERS: u32 = 3;
+
+pub fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+pub fn next_kv(earlier: &[u64], token: TokenId) -> u64 {
+    hash((earlier, token))
+}
+
+pub fn score(kv: u64, id: TokenId) -> Scored {
+    Scored { id, logprob: Some(-((hash((kv, id)) % 1000) as f32)), top: Vec::new() }
+}
+
+/// `penalty` is the sum of what is taken off the logits.
+pub fn draw(kv: u64, seed: u64, penalty: u32) -> Scored {
+    score(kv, (hash((kv, seed, penalty)) % u64::from(VOCAB)) as TokenId)
+}
+
+/// The prompt's scores and the answer, with no cache and no scheduler.
+pub fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
+    let mut kv = Vec::new();
+    request.prompt.iter().for_each(|&token| kv.push(next_kv(&kv, token)));
+    let from = request.prompt_scoring.map_or(usize::MAX, |scoring| scoring.from as usize);
+    let scores = (from..request.prompt.len()).map(|at| score(kv[at - 1], request.prompt[at])).collect();
+    let mut answer = Vec::new();
+    for index in 0..request.stop.max_tokens.unwrap() {
+        let token = draw(*kv.last().unwrap(), request.sampling.seed, index * request.sampling.frequency_penalty as u32);
+        kv.push(next_kv(&kv, token.id));
+        answer.push(token);
+        if request.stop.ids.contains(&answer[index as usize].id) {
+            break;
+        }
+    }
+    (scores, answer)
+}
