@@ -64,7 +64,9 @@ INLINE u32 thread() {
 
 INLINE void copy_row(u32 to, const char* from, bool real) {
     const u32 first = thread() % LANES_PER_ROW * 16;
-    UNROLL for (int at = 0; at < ROW_BYTES; at += 16 * LANES_PER_ROW) copy_async(to + first + at, from + first + at, real);
+    UNROLL for (int at = 0; at < ROW_BYTES; at += 16 * LANES_PER_ROW) {
+        copy_async(to + first + at, from + first + at, real);
+    }
 }
 
 // The pages of the keys that one warp copies from a block, one key a lane. Keys outside the tile have no page: they may
@@ -77,7 +79,8 @@ struct BlockPages {
     INLINE BlockPages(const Plan* plan, const Tile& tile, u32 block) {
         UNROLL for (int i = 0; 32 * i < KEYS; i++) {
             const u32 key = block + thread() / 32 * KEYS + 32 * i + thread() % 32;
-            page[i] = key >= tile.first_key && key < tile.end_key ? *plan->at<u32>(tile.pages + key / PAGE_TOKENS) : NONE;
+            const bool is_seen = key >= tile.first_key && key < tile.end_key;
+            page[i] = is_seen ? *plan->at<u32>(tile.pages + key / PAGE_TOKENS) : NONE;
         }
     }
 
@@ -127,7 +130,7 @@ struct Softmax {
         UNROLL for (int r = 0; r < ROWS; r++) {
             top[r] = NO_SCORE;
             sum[r] = 0.0f;
-            UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) out[r / 2][d][r % 2 * 2] = out[r / 2][d][r % 2 * 2 + 1] = 0.0f;
+            UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) out[r / 2][i / 2][r % 2 * 2 + i % 2] = 0.0f;
         }
     }
 
@@ -263,7 +266,9 @@ INLINE void write_results(const Arguments& a, const Tile& tile, const Softmax<M_
         if (tile.slot == NONE) {
             u32* to = reinterpret_cast<u32*>(a.attended + (u64(tile.first_row + token) * HEADS + head) * HEAD_DIM);
             const float inverse = reciprocal(softmax.sum[r]);
-            UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) to[4 * d + lane % 4] = normalized(out[d][c], out[d][c + 1], inverse);
+            UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) {
+                to[4 * d + lane % 4] = normalized(out[d][c], out[d][c + 1], inverse);
+            }
         } else {
             const u64 at = u64(tile.slot + token * slots_per_token) * HEADS + head;
             float2* to = reinterpret_cast<float2*>(a.partial_values + at * HEAD_DIM);
@@ -286,7 +291,8 @@ INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& kv_head
     UNROLL for (int first = 0; first < 16 * M_TILES; first += ROWS_AT_ONCE) {
         const u32 row = first + thread() % 32 / LANES_PER_ROW, query = min(first_query() + row, tile.end_query - 1);
         const bf16* from = a.qkv + u64(tile.first_row + query / GROUP) * QKV_WIDTH;
-        copy_row(queries() + row * PITCH, reinterpret_cast<const char*>(from + (kv_head * GROUP + query % GROUP) * HEAD_DIM), true);
+        from += (kv_head * GROUP + query % GROUP) * HEAD_DIM;
+        copy_row(queries() + row * PITCH, reinterpret_cast<const char*>(from), true);
     }
     pages.copy(keys, k_rows(), a.page_bytes, block);
     commit_copies();
@@ -373,7 +379,7 @@ KERNEL __launch_bounds__(128) merge_splits(const Arguments a) {
                 const Merge merge(top, state[i].x);
                 top = merge.top;
                 sum = merge(sum, state[i].y);
-                out = make_float4(merge(out.x, x[i].x), merge(out.y, x[i].y), merge(out.z, x[i].z), merge(out.w, x[i].w));
+                out = {merge(out.x, x[i].x), merge(out.y, x[i].y), merge(out.z, x[i].z), merge(out.w, x[i].w)};
             }
         }
         const float inverse = reciprocal(sum);

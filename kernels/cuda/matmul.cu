@@ -96,7 +96,7 @@ INLINE void multiply(const bf16* in, const bf16* weights, void* out, u32 rows, u
         multiply<M, N, DEPTH, WARPS_M, WARPS_N, STAGES>(in, weights, out, rows, outputs, inputs, f32_out);   \
     }
 
-// Few rows are bound by reading the weights: narrow tiles reach every SM, and a deep pipeline keeps its loads in flight.
+// Few rows are bound by reading the weights: narrow tiles reach every SM, and a deep pipeline keeps loads in flight.
 MATMUL(matmul_16, 16, 32, 128, 1, 2, 6)
 MATMUL(matmul_64, 64, 64, 64, 2, 2, 6)
 MATMUL(matmul_128, 128, 128, 64, 2, 2, 3)

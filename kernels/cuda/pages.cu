@@ -69,7 +69,7 @@ INLINE u32 crc_multiply(u32 a, u32 b) {
 }
 
 // A warp finishes one tile of layers[first_layer] or of the `layer_count - 1` after it. Lane i takes every 32nd word.
-// A CRC is linear, so each lane sums its own words, each moved by its distance from the end, and the lanes' sums add up.
+// A CRC is linear, so each lane sums its own words, each moved by its distance from the end, and those sums add up.
 KERNEL __launch_bounds__(THREADS) stamp(const Plan* __restrict__ plan, u32 section, u32 group,
                                         const CrcTables* __restrict__ tables, const u32* __restrict__ layers,
                                         u32 first_layer, u32 layer_count, u32 first_head, char* arena, u32 page_bytes) {
@@ -85,7 +85,8 @@ KERNEL __launch_bounds__(THREADS) stamp(const Plan* __restrict__ plan, u32 secti
     if (job >= stamps.count * layer_count * KV_HEADS) return;
     const Stamp& page = plan->at<Stamp>(stamps.at)[job / KV_HEADS / layer_count];
     const u32 layer = first_layer + job / KV_HEADS % layer_count, head = job % KV_HEADS;
-    u32* tile = reinterpret_cast<u32*>(arena + u64(page.page[group]) * page_bytes + (layer * KV_HEADS + head) * TILE_BYTES);
+    arena += u64(page.page[group]) * page_bytes;
+    u32* tile = reinterpret_cast<u32*>(arena + (layer * KV_HEADS + head) * TILE_BYTES);
     const u32 used = page.rows * PAIRS;
     const auto is_kept = [&](int at) { return u32(at) < used || u32(at - HALF) < used; };
 
@@ -96,7 +97,9 @@ KERNEL __launch_bounds__(THREADS) stamp(const Plan* __restrict__ plan, u32 secti
         UNROLL for (int i = 0; i < AHEAD; i++) {
             const int at = first + 32 * i;
             u32 word = words[i];
-            if (at >= LABEL) word = at < LABEL + 4 ? page.tag[at - LABEL] : at == LABEL + 4 ? layers[layer] : first_head + head;
+            if (at >= LABEL) {
+                word = at < LABEL + 4 ? page.tag[at - LABEL] : at == LABEL + 4 ? layers[layer] : first_head + head;
+            }
             if (at >= 0 && !is_kept(at)) tile[at] = word;
             crc = skip[0][crc & 255] ^ skip[1][crc >> 8 & 255] ^ skip[2][crc >> 16 & 255] ^ skip[3][crc >> 24];
             crc ^= at == 0 ? ~word : word;

@@ -42,7 +42,8 @@ INLINE u32 token_of(u64 rank) { return ~u32(rank); }
 
 INLINE u64 weight(float logit, float best, float sharpness) {
     constexpr float ROUNDER = 12582912.0f + 127.0f;
-    const float x = fmaxf((logit - best) * sharpness, -127.0f), rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+    const float x = fmaxf((logit - best) * sharpness, -127.0f);
+    const float rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
     const float coefficients[5] = {0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1.0f};
     float power = 0.0013264725f;
     UNROLL for (int i = 0; i < 5; i++) power = fmaf(power, fraction, coefficients[i]);
@@ -55,7 +56,9 @@ INLINE void for_quads(const float* logits, u32 first, u32 end, u32 step, Visit v
     constexpr int AHEAD = 4;
     for (; first < end; first += AHEAD * step) {
         float4 quads[AHEAD];
-        UNROLL for (int i = 0; i < AHEAD; i++) quads[i] = reinterpret_cast<const float4*>(logits)[min(first + i * step, end - 1)];
+        UNROLL for (int i = 0; i < AHEAD; i++) {
+            quads[i] = reinterpret_cast<const float4*>(logits)[min(first + i * step, end - 1)];
+        }
         UNROLL for (int i = 0; i < AHEAD; i++) {
             if (first + i * step >= end) break;
             const float four[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
@@ -186,7 +189,9 @@ INLINE u32 draw(const float* logits, const Pick& pick) {
         return amount < least_weight ? 0 : amount;
     };
     if (pick.top_p < 1.0f) {
-        const auto share = [&](u64 whole) { return min(max(__double2ull_ru(double(whole) * pick.top_p), u64(1)), whole); };
+        const auto share = [&](u64 whole) {
+            return min(max(__double2ull_ru(double(whole) * pick.top_p), u64(1)), whole);
+        };
         least_rank = max(least_rank, select(logits, kept, share));
     }
     least_weight = pick.least_weight;

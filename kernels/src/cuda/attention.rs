@@ -12,7 +12,7 @@ use super::compiler::Source;
 use super::driver::{Address, Kernel, Memory, Parameter, Result, Stream};
 use super::gpu::Gpu;
 use super::pages::{self, Layer};
-use super::plan::{NONE, Plan, Section, checked};
+use super::plan::{NONE, Plan, Section};
 use crate::{Group, Shape};
 
 /// Keys are split at multiples of this position. It is part of the numerics.
@@ -131,7 +131,7 @@ impl Attention {
                 seen.add_split_tokens(&mut split_tokens);
             }
             let table = &chunk.pages[index][..seen.keys(0..chunk.rows()).end.div_ceil(group.layout.page_tokens)];
-            let pages = 1 + plan.append([splits as u32].into_iter().chain(table.iter().map(|&id| checked(id, group))));
+            let pages = 1 + plan.append([splits as u32].into_iter().chain(table.iter().map(|page| page.0)));
             if is_narrow(chunk) {
                 seen.add_tiles(&mut narrow, NARROW_QUERIES, pages);
             } else {

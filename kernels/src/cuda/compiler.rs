@@ -41,8 +41,8 @@ pub(super) fn version() -> Result<(i32, i32)> {
 /// Says how to get one of the toolkit's libraries.
 pub(super) fn missing(name: &str, file: &str, wheel: &str) -> String {
     format!(
-        "{name} was not found ({file}.so.13 or .so.12): install the CUDA 12 or 13 toolkit or the `{wheel}` wheel, and \
-         put its lib folder on LD_LIBRARY_PATH"
+        "{name} was not found ({file}.so.13 or .so.12): install the CUDA 12 or 13 toolkit or the `{wheel}` wheel \
+         (`{wheel}-cu12` for a driver before 580), and put its lib folder on LD_LIBRARY_PATH"
     )
 }
 

@@ -5,6 +5,7 @@
 //! - Attention, norms and picks give a token the same bits in any batch. In deterministic mode, so do matrix products.
 
 mod attention;
+mod bounds;
 mod buffers;
 mod compiler;
 mod completion;

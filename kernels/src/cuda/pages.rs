@@ -10,7 +10,7 @@ use super::compiler::Source;
 use super::crc;
 use super::driver::{Address, Kernel, Memory, Result, Stream};
 use super::gpu::Gpu;
-use super::plan::{Plan, Section, checked};
+use super::plan::{Plan, Section};
 use super::staging::DeviceArena;
 use crate::{Group, Shape};
 
@@ -86,15 +86,14 @@ impl Pages {
         found.unwrap_or_else(|| panic!("layer {layer} is in no group"))
     }
 
-    pub fn plan_stamps(&self, plan: &mut Plan, batch: &Batch) {
+    pub fn plan_stamps(plan: &mut Plan, batch: &Batch) {
         let record = |stamp: &Stamp| {
-            assert!(stamp.rows as usize <= self.groups[0].layout.page_tokens, "a stamp has more rows than a page");
             let mut record = [0, 0, 0, 0, 0, 0, stamp.rows, 0];
             for (word, bytes) in record.iter_mut().zip(stamp.tag.0.as_chunks().0) {
                 *word = u32::from_le_bytes(*bytes);
             }
-            for (index, group) in self.groups.iter().enumerate() {
-                record[4 + index] = checked(stamp.pages[index], group);
+            for (word, page) in record[4..].iter_mut().zip(&stamp.pages) {
+                *word = page.0;
             }
             record
         };

@@ -44,17 +44,13 @@ pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
     let mut records: Vec<[u32; RECORD_WORDS]> = Vec::with_capacity(expected.len());
     let mut top = expected.len() as u32;
     for (index, chunk) in batch.chunks.iter().enumerate() {
-        assert!(chunk.picks.len() <= chunk.rows(), "a chunk has more picks than rows");
         for pick in &chunk.picks {
-            assert!((pick.row as usize) < chunk.rows(), "a pick is outside its chunk");
             let alternatives = expected[records.len()];
             let mut record = [0; RECORD_WORDS];
             record[..4].copy_from_slice(&[plan.qo_indptr[index] + pick.row, NONE, alternatives.unwrap_or(NONE), top]);
             match &pick.choice {
-                Choice::Given(token) => record[1] = known(*token, shape),
-                Choice::Draw(draw) => {
-                    record[4..13].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row, shape))
-                }
+                Choice::Given(token) => record[1] = *token,
+                Choice::Draw(draw) => record[4..13].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row)),
             }
             top += alternatives.unwrap_or(0);
             records.push(record);
@@ -64,8 +60,8 @@ pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
     Expected(expected)
 }
 
-fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32, shape: &Shape) -> [u32; 9] {
-    let nudges = draw.nudges.iter().flat_map(|x| [known(x.token, shape), x.penalty.to_bits(), x.add.to_bits(), 0]);
+fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32) -> [u32; 9] {
+    let nudges = draw.nudges.iter().flat_map(|x| [x.token, x.penalty.to_bits(), x.add.to_bits(), 0]);
     let sharpness = if draw.temperature == 0.0 { 0.0 } else { sharpness(draw.temperature) };
     let (random, least_weight) = (random(draw.seed, draw.sample, position), share(FULL_WEIGHT, draw.min_p));
     [
@@ -79,11 +75,6 @@ fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32, shape: &Shape) -> [u32
         (least_weight >> 32) as u32,
         plan.append(nudges),
     ]
-}
-
-fn known(token: u32, shape: &Shape) -> u32 {
-    assert!((token as usize) < shape.vocab, "token {token} is past the vocabulary");
-    token
 }
 
 impl Expected {

@@ -40,21 +40,20 @@ impl Section {
 #[derive(Default)]
 pub(super) struct Plan {
     words: Vec<u32>,
-    /// Chunk `i` has the rows from `qo_indptr[i]` to `qo_indptr[i + 1]`. If the step is padded, the dummy chunk is last.
+    /// Chunk `i` has the rows from `qo_indptr[i]` to `qo_indptr[i + 1]`. A padded step's dummy chunk is last.
     pub qo_indptr: Vec<u32>,
 }
 
 impl Plan {
     /// Starts afresh with the rows of `batch`, and pads them to `rows` with one dummy chunk on the scratch page.
-    pub fn start(&mut self, batch: &Batch, rows: usize, shape: &Shape, groups: &[Group]) {
+    pub fn start(&mut self, batch: &Batch, rows: usize, groups: &[Group]) {
         self.words.clear();
         self.words.resize(2 * SECTIONS, 0);
         self.qo_indptr.clear();
         self.qo_indptr.push(0);
         let mut filled = 0;
         for chunk in &batch.chunks {
-            assert!(chunk.start as usize + chunk.rows() <= shape.max_context, "a chunk ends past the context");
-            self.add_rows(chunk, shape, groups);
+            self.add_rows(chunk, groups);
             filled += chunk.rows();
             self.qo_indptr.push(filled as u32);
         }
@@ -65,21 +64,15 @@ impl Plan {
         }
     }
 
-    fn add_rows(&mut self, chunk: &Chunk, shape: &Shape, groups: &[Group]) {
+    fn add_rows(&mut self, chunk: &Chunk, groups: &[Group]) {
         let tokens = match &chunk.input {
-            Input::Known(tokens) => {
-                assert!(tokens.iter().all(|&token| (token as usize) < shape.vocab), "a token is past the vocabulary");
-                tokens.as_slice()
-            }
-            Input::SampledBy { pick } => {
-                assert!((*pick as usize) < shape.max_rows, "no step has a pick {pick}");
-                &[SAMPLED | pick]
-            }
+            Input::Known(tokens) => tokens.as_slice(),
+            Input::SampledBy { pick } => &[SAMPLED | pick],
         };
         for (position, &token) in (chunk.start..).zip(tokens) {
             let mut row: [u32; 2 + MAX_GROUPS] = [token, position, 0, 0];
             for ((page, group), table) in row[2..].iter_mut().zip(groups).zip(&chunk.pages) {
-                *page = checked(table[position as usize / group.layout.page_tokens], group);
+                *page = table[position as usize / group.layout.page_tokens].0;
             }
             self.words.extend(row);
         }
@@ -114,10 +107,4 @@ impl Plan {
         let tables = 4 * shape.max_chunks * groups.iter().map(table).sum::<usize>();
         (256 * shape.max_rows + 16_384 * shape.max_chunks + 2 * tables).min(MOST)
     }
-}
-
-/// A page's number, which must be in the arena.
-pub(super) fn checked(page: PageId, group: &Group) -> u32 {
-    assert!(page.index() < group.pages, "{page:?} is outside the arena");
-    page.0
 }

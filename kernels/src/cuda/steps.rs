@@ -4,6 +4,7 @@ use baton_batch::Batch;
 
 use super::CudaOptions;
 use super::attention::Attention;
+use super::bounds;
 use super::completion::{Completion, Issued, Marks, Slot};
 use super::driver::{Memory, Pinned, Result, Stream};
 use super::gpu::Gpu;
@@ -25,6 +26,7 @@ pub(super) struct Steps {
     options: CudaOptions,
     operations: Vec<Operation>,
     plan: Plan,
+    last_picks: usize,
     /// One is enough: a step's upload is behind the last kernel of the step before.
     device_plan: Memory,
     attention: Attention,
@@ -40,6 +42,7 @@ impl Steps {
             options,
             operations: Vec::new(),
             plan: Plan::default(),
+            last_picks: 0,
             device_plan: Memory::new(&gpu.context, plan_bytes, "a step's plan")?,
             attention: Attention::new(gpu, stream, shape, groups)?,
             pages: Pages::new(gpu, stream, shape, groups)?,
@@ -54,23 +57,28 @@ impl Steps {
     }
 
     pub fn step(&mut self, dense: &Dense, stream: &Stream, batch: &Batch, progress: LayersDone, done: StepDone) {
-        let shape = &dense.shape;
-        assert!(batch.rows() <= shape.max_rows && batch.chunks.len() <= shape.max_chunks, "the batch is too large");
-        let (mode, rows) = Mode::of(batch, shape, &self.options);
-        self.plan.start(batch, rows, shape, &self.pages.groups);
-        self.pages.plan_stamps(&mut self.plan, batch);
-        for (index, group) in self.pages.groups.iter().enumerate() {
-            self.attention.plan(&mut self.plan, batch, index, group);
-        }
-        let expected = picks::plan(&mut self.plan, batch, shape);
-
+        let planned = self.plan(batch, &dense.shape);
         let mut slot = self.completion.slot();
-        let issued = self.issue(dense, stream, mode, &mut slot, &expected);
-        if issued.is_err() {
+        let expected = planned
+            .and_then(|(mode, expected)| self.issue(dense, stream, mode, &mut slot, &expected).map(|()| expected));
+        if expected.is_err() {
             // No event covers the copies that did start, and the slot is about to be used again.
             let _ = stream.wait();
         }
-        self.completion.watch(Issued { slot, expected: issued.map(|()| expected), progress, done });
+        self.completion.watch(Issued { slot, expected, progress, done });
+    }
+
+    fn plan(&mut self, batch: &Batch, shape: &Shape) -> Result<(Mode, Expected)> {
+        let groups = &self.pages.groups;
+        bounds::check(batch, shape, groups, self.last_picks)?;
+        self.last_picks = batch.picks().count();
+        let (mode, rows) = Mode::of(batch, shape, &self.options);
+        self.plan.start(batch, rows, groups);
+        Pages::plan_stamps(&mut self.plan, batch);
+        for (index, group) in groups.iter().enumerate() {
+            self.attention.plan(&mut self.plan, batch, index, group);
+        }
+        Ok((mode, picks::plan(&mut self.plan, batch, shape)))
     }
 
     fn issue(

@@ -42,7 +42,8 @@ impl Cached {
         let (mut rig, mut rng) = (Rig::new(&shape, EAGER, groups), SmallRng::seed_from_u64(1));
         let mut sequences = Vec::new();
         for (sequence, &length) in lengths.iter().enumerate() {
-            let mut rows: Vec<_> = (0..length).map(|_| rig::random(&mut rng, (heads + 2 * kv_heads) * head_dim)).collect();
+            let mut rows: Vec<_> =
+                (0..length).map(|_| rig::random(&mut rng, (heads + 2 * kv_heads) * head_dim)).collect();
             for split in (SPLIT..length).step_by(SPLIT) {
                 cancel(&mut rows[split - 1..=split], heads * head_dim, (heads + kv_heads) * head_dim);
             }

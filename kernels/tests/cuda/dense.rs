@@ -96,7 +96,7 @@ fn products_match_f64_by_cublas_and_by_our_kernels() {
 fn our_matmul_gives_a_row_the_same_bits_in_any_batch_and_place() {
     needs_gpu!();
     // A larger tile is chosen only if its blocks would fill the GPU, so a real one needs more outputs.
-    let hidden = if crate::passes::counts().is_some() { 264 } else { 16_392 };
+    let hidden = if rig::counts().is_some() { 264 } else { 16_392 };
     let (mut rig, mut rng) = (Rig::plain(&shape([hidden, 200, 1, 1, 32, 8]), EAGER), SmallRng::seed_from_u64(3));
     let (input, weights) = (random(&mut rng, 140 * 200), random(&mut rng, hidden * 200));
     let matrix = rig.matrix(&weights, 200);

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use baton_batch::{Batch, Stamp};
-use baton_hicache::{Span, Tag, trailer};
+use baton_hicache::{PageId, Span, Tag, trailer};
 use baton_kernels::cuda::Buffer;
 use baton_kernels::{Backend, Forward, Shape};
 use half::bf16;
@@ -27,7 +27,7 @@ fn rope_matches_f64_at_near_and_far_positions_and_k_and_v_land_in_their_rows() {
         let mut chunk = rig.rows(0, start % page_tokens, 20);
         chunk.start = start as u32;
         for table in &mut chunk.pages {
-            table.splice(..0, vec![baton_hicache::PageId::SCRATCH; start / page_tokens]);
+            table.splice(..0, vec![PageId::SCRATCH; start / page_tokens]);
         }
         let qkv = rig::random(&mut rng, 20 * 8 * head_dim);
         rig.cuda.write(Buffer::Qkv, &qkv).unwrap();
@@ -74,8 +74,7 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
         let mut expected = Vec::new();
         for (number, arena) in rig.arenas.iter().enumerate() {
             let (layout, mut bytes) = (arena.layout(), vec![0; arena.pages() * arena.layout().page_bytes()]);
-            let all: Vec<_> =
-                (0..arena.pages() as u32).map(|page| rig::span(layout, baton_hicache::PageId(page))).collect();
+            let all: Vec<_> = (0..arena.pages() as u32).map(|page| rig::span(layout, PageId(page))).collect();
             rng.fill_bytes(&mut bytes);
             rig::write(&**arena, &all, &bytes);
             for stamp in &batch.stamps {

@@ -1,7 +1,5 @@
 //! Whole passes: against the CPU's arithmetic, eager against graphs, and with steps in flight.
 
-use std::ffi::c_int;
-
 use baton_batch::{Batch, Choice, Chunk, Draw, Input, Nudge, Pick, Stamp};
 use baton_hicache::{PageId, Tag, trailer};
 use baton_kernels::cuda::CudaOptions;
@@ -9,23 +7,7 @@ use baton_kernels::{Backend, Dtype, Forward, Projection, Shape};
 use baton_request::Scored;
 
 use crate::model::{LAYERS, Model, Weights};
-use crate::rig::{self, EAGER, GRAPHS, Rig, assert_close};
-
-/// What the stand-in has seen this thread do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub struct Counts {
-    launches: u64,
-    graph_launches: u64,
-    synchronisations: u64,
-    pageable_copies: u64,
-}
-
-/// `None` on a real GPU.
-pub fn counts() -> Option<Counts> {
-    // SAFETY: the driver is there, and the stand-in declares the function so.
-    unsafe { cudarc::driver::sys::culib().get::<extern "C" fn(c_int) -> Counts>(b"batonSimCounts") }.ok().map(|f| f(1))
-}
+use crate::rig::{self, Counts, EAGER, GRAPHS, Rig, assert_close, counts};
 
 fn small_model() -> Model {
     let mut model = Model::new([32, 40, 2, 1, 32, 50], Dtype::Bf16, Some(21));

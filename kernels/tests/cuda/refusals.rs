@@ -1,10 +1,14 @@
 //! What the back end cannot do, it says.
 
+use std::sync::mpsc;
+
+use baton_batch::{Batch, Choice, Chunk, Input, Pick};
+use baton_hicache::PageId;
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, BackendError};
 
 use crate::model::shape;
-use crate::rig::{self, EAGER};
+use crate::rig::{self, EAGER, Rig};
 
 #[test]
 fn a_gpu_that_is_not_there_is_an_error_that_says_what_to_do_with_or_without_a_driver() {
@@ -47,4 +51,29 @@ fn the_two_modes_have_different_numerics() {
     needs_gpu!();
     let open = |deterministic| Cuda::new(shape([8, 8, 1, 1, 32, 8]), CudaOptions { deterministic, ..EAGER }).unwrap();
     assert_ne!(open(true).numerics(), open(false).numerics());
+}
+
+#[test]
+fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_working() {
+    needs_gpu!();
+    let mut rig = Rig::plain(&shape([8, 8, 1, 1, 32, 10]), EAGER);
+    let good = rig.rows(0, 0, 2);
+    let pick = |row, token| vec![Pick { row, choice: Choice::Given(token), logprobs: None }];
+    for (chunk, cause) in [
+        (Chunk { input: Input::Known(vec![10]), ..good.clone() }, "token 10"),
+        (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),
+        (Chunk { input: Input::SampledBy { pick: 0 }, ..good.clone() }, "no pick 0"),
+        (Chunk { start: 15, ..good.clone() }, "17 tokens"),
+        (Chunk { start: 1023, ..good.clone() }, "1023..1025"),
+        (Chunk { pages: [vec![PageId(1)], vec![PageId(9999)]].into(), ..good.clone() }, "page 9999"),
+        (Chunk { picks: pick(2, 0), ..good.clone() }, "no row 2"),
+        (Chunk { picks: pick(0, 11), ..good.clone() }, "token 11"),
+    ] {
+        let (finish, result) = mpsc::channel();
+        let (batch, done) = (Batch { chunks: vec![chunk], stamps: Vec::new() }, move |x| finish.send(x).unwrap());
+        rig.cuda.step(&batch, &|pass| pass.rope_and_store(1), Box::new(|_| ()), Box::new(done));
+        let error = result.recv().unwrap().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    assert_eq!(rig.run(vec![good], &|pass| pass.rope_and_store(1)), []);
 }

@@ -1,7 +1,8 @@
 //! A back end with two layer groups whose arenas start full of NaN, and the means to make batches for it.
 
+use std::ffi::c_int;
 use std::io::Write;
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
 
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::{KvMemory, Layout, PageId, PerGroup, Span};
@@ -37,6 +38,28 @@ pub fn has_gpu() -> bool {
     let found = FOUND.as_ref().unwrap();
     assert!(found.contains(&wanted), "the GPU is {found}, not {wanted}");
     true
+}
+
+/// What the stand-in has seen this thread do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Counts {
+    pub launches: u64,
+    pub graph_launches: u64,
+    pub synchronisations: u64,
+    pub pageable_copies: u64,
+}
+
+/// `None` on a real GPU.
+pub fn counts() -> Option<Counts> {
+    // SAFETY: the driver is there, and the stand-in declares the function so.
+    unsafe { cudarc::driver::sys::culib().get::<extern "C" fn(c_int) -> Counts>(b"batonSimCounts") }.ok().map(|f| f(1))
+}
+
+/// Destroying a cuBLAS handle waits for the whole of a real GPU, which would break another test's graph capture.
+pub fn take_turn() -> Option<MutexGuard<'static, ()>> {
+    static GPU: Mutex<()> = Mutex::new(());
+    counts().is_none().then(|| GPU.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 /// Values between -1 and 1 that bf16 holds exactly.

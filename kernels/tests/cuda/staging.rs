@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::{io, thread};
 
 use baton_batch::{Batch, Stamp};
-use baton_hicache::{PageId, Span, Tag};
+use baton_hicache::{PageId, Span, Tag, trailer};
 use baton_kernels::Shape;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -73,10 +73,7 @@ fn a_stalled_callback_holds_up_neither_steps_nor_other_transfers_and_its_error_i
         rig.issue(&Batch { chunks: vec![rig.rows(0, 0, 1)], stamps: vec![stamp] }, &|pass| pass.rope_and_store(0))();
         let stamped = rig.bytes(0, rig.page(0, 0)[0]);
         rig::write(&*arena, &page(3), &stamped);
-        assert_eq!(
-            baton_hicache::trailer::check(arena.layout(), Tag([1; 16]), 0, &rig::read(&*arena, &page(3))),
-            Ok(())
-        );
+        assert_eq!(trailer::check(arena.layout(), Tag([1; 16]), 0, &rig::read(&*arena, &page(3))), Ok(()));
 
         for (release, transfer) in stalled {
             drop(release);
