@@ -71,6 +71,9 @@ impl PeerConfig {
         let config =
             TransportConfig { bind, secret: self.secret.clone(), memory: memory.clone(), timeout: self.timeout };
         let transport = self.transport.start(&config)?;
+        for Endpoint { kind, address } in transport.endpoints() {
+            tracing::info!("serving KV pages over {kind} at {address}");
+        }
         let advertised = |endpoint: Endpoint| Endpoint { address: self.advertised(endpoint.address), ..endpoint };
         let holder = Holder {
             endpoints: transport.endpoints().into_iter().map(advertised).collect(),

@@ -8,8 +8,11 @@ use std::time::{Duration, Instant};
 
 use baton_hicache::{PageId, PerGroup};
 
+use crate::pipes::PipeTransport;
 use crate::protocol::{Endpoint, ExportId, RoomId, TransportKind};
-use crate::tcp::TcpTransport;
+use crate::quic::Quic;
+use crate::rdma::{RdmaOptions, RdmaTransport};
+use crate::tcp::Tcp;
 use crate::{Read, ReadDone, ReadError, Transport, TransportConfig};
 
 /// How long a transport that could not reach a peer is passed over for the next best.
@@ -17,11 +20,15 @@ const PASS_OVER: Duration = Duration::from_secs(60);
 /// A restarted peer has new ports, so what is remembered of peers must be forgotten some time.
 const MAX_REMEMBERED_PEERS: usize = 4096;
 
+const READS: &str = "baton_transfer_reads_total";
+
 /// Which transports a rank runs.
 #[derive(Clone, Debug, Default)]
 pub struct TransportChoice {
     /// This one alone. Without it: RDMA where both ends have it, and otherwise TCP.
     pub only: Option<TransportKind>,
+    /// Setting any of these says that RDMA is expected, so that its absence is an error.
+    pub rdma: RdmaOptions,
 }
 
 /// A transport that was asked for cannot work here.
@@ -36,14 +43,17 @@ impl TransportChoice {
     /// Binds a port for each transport and starts serving. Dropping the result closes the ports and cuts every link.
     pub fn start(&self, config: &TransportConfig) -> Result<Box<dyn Transport>, StartError> {
         let start = |kind| self.start_one(kind, config.clone()).map_err(|reason| StartError { kind, reason });
+        let asks_for_rdma = !self.rdma.devices.is_empty() || self.rdma.port.or(self.rdma.gid_index).is_some();
         let transports = match self.only {
             Some(kind) => vec![start(kind)?],
+            None if asks_for_rdma => vec![start(TransportKind::Rdma)?, start(TransportKind::Tcp)?],
             None => {
                 let rdma = start(TransportKind::Rdma);
                 let rdma = rdma.inspect_err(|error| tracing::info!("KV pages travel over TCP: {}", error.reason));
                 rdma.into_iter().chain([start(TransportKind::Tcp)?]).collect()
             }
         };
+        metrics::describe_counter!(READS, "Reads of a peer's pages, by transport and by how they ended");
         Ok(Box::new(Ranked::new(transports)))
     }
 
@@ -52,9 +62,9 @@ impl TransportChoice {
             started.map(|transport| Box::new(transport) as _).map_err(|error| error.to_string())
         }
         match kind {
-            TransportKind::Tcp => boxed(TcpTransport::start(config)),
-            TransportKind::Quic => Err("this build has no QUIC transport".into()),
-            TransportKind::Rdma => Err("this build has no RDMA support (the cargo feature `rdma`)".into()),
+            TransportKind::Tcp => boxed(PipeTransport::start(config, Tcp::listen)),
+            TransportKind::Quic => boxed(PipeTransport::start(config, Quic::listen)),
+            TransportKind::Rdma => boxed(RdmaTransport::start(config, self.rdma.clone())),
         }
     }
 }
@@ -109,11 +119,11 @@ impl Transport for Ranked {
             }
             [_, next, ..] if self.0.is_passed_over(&read) => next,
             [best, next, ..] => {
-                let done = repeat_if_unreachable(Arc::downgrade(&self.0), read.clone(), next, done);
-                return self.0.transports[best].1.read(read, done);
+                let done = repeat_if_link_fails(Arc::downgrade(&self.0), read.clone(), next, done);
+                return self.0.read_on(best, read, done);
             }
         };
-        self.0.transports[first].1.read(read, done);
+        self.0.read_on(first, read, done);
     }
 
     fn fence(&self, room: RoomId) {
@@ -122,14 +132,14 @@ impl Transport for Ranked {
     }
 }
 
-fn repeat_if_unreachable(shared: Weak<Shared>, read: Read, next: usize, done: ReadDone) -> ReadDone {
+fn repeat_if_link_fails(shared: Weak<Shared>, read: Read, next: usize, done: ReadDone) -> ReadDone {
     Box::new(move |result| {
-        let Err(ReadError::Unreachable(cause)) = &result else { return done(result) };
+        let Err(ReadError::Unreachable(cause) | ReadError::Link(cause)) = &result else { return done(result) };
         let Some(shared) = shared.upgrade() else { return done(result) };
         shared.pass_over(&read, next, Some(cause));
         let rooms = shared.rooms.lock().unwrap();
         if rooms.contains(&read.room) {
-            shared.transports[next].1.read(read, done);
+            shared.read_on(next, read, done);
         } else {
             drop(rooms);
             done(Err(ReadError::Fenced));
@@ -138,6 +148,17 @@ fn repeat_if_unreachable(shared: Weak<Shared>, read: Read, next: usize, done: Re
 }
 
 impl Shared {
+    fn read_on(&self, index: usize, read: Read, done: ReadDone) {
+        let (kind, transport) = &self.transports[index];
+        let kind = kind.name();
+        let count = move |result: Result<usize, ReadError>| {
+            let outcome = result.as_ref().map_or_else(ReadError::label, |_| "ok");
+            metrics::counter!(READS, "transport" => kind, "outcome" => outcome).increment(1);
+            done(result);
+        };
+        transport.read(read, Box::new(count));
+    }
+
     /// Notes that the read's peer is read through transport `taken`, because the best is not offered or has failed.
     fn pass_over(&self, read: &Read, taken: usize, failure: Option<&io::Error>) {
         let Some(peer) = peer_of(read) else { return };
@@ -148,7 +169,7 @@ impl Shared {
         if peers.insert(peer, failure.map(|_| Instant::now())).is_none() {
             let (best, taken, host) = (self.transports[0].0, self.transports[taken].0, peer.ip());
             match failure {
-                Some(cause) => tracing::warn!("reading from {host} over {taken}: {best} cannot connect: {cause}"),
+                Some(cause) => tracing::warn!("reading from {host} over {taken}: {best} failed: {cause}"),
                 None => tracing::info!("reading from {host} over {taken}: it does not offer {best}"),
             }
         }
@@ -176,4 +197,105 @@ impl Shared {
 /// A worker is known by the first port of its first rank.
 fn peer_of(read: &Read) -> Option<SocketAddr> {
     Some(read.holders.first()?.endpoints.first()?.address)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::protocol::Holder;
+
+    /// Keeps what it is asked to finish, for the test to do so.
+    #[derive(Clone)]
+    struct Fake {
+        kind: TransportKind,
+        reads: Arc<Mutex<Vec<ReadDone>>>,
+        revocations: Arc<Mutex<Vec<Box<dyn FnOnce() + Send>>>>,
+    }
+
+    impl Fake {
+        fn finish(&self, result: Result<usize, ReadError>) {
+            let done = self.reads.lock().unwrap().pop().unwrap_or_else(|| panic!("{} was not asked", self.kind));
+            done(result);
+        }
+    }
+
+    impl Transport for Fake {
+        fn endpoints(&self) -> Vec<Endpoint> {
+            vec![Endpoint { kind: self.kind, address: ([127, 0, 0, 1], self.kind as u16).into() }]
+        }
+
+        fn grant(&self, _: ExportId, _: PerGroup<Vec<PageId>>) {}
+
+        fn revoke(&self, _: ExportId, done: Box<dyn FnOnce() + Send>) {
+            self.revocations.lock().unwrap().push(done);
+        }
+
+        fn read(&self, _: Read, done: ReadDone) {
+            self.reads.lock().unwrap().push(done);
+        }
+
+        fn fence(&self, _: RoomId) {}
+    }
+
+    const EXPORT: ExportId = ExportId { boot: 0, room: RoomId(0) };
+
+    fn auto() -> (Ranked, Fake, Fake) {
+        let fake = |kind| Fake { kind, reads: Arc::default(), revocations: Arc::default() };
+        let (rdma, tcp) = (fake(TransportKind::Rdma), fake(TransportKind::Tcp));
+        (Ranked::new(vec![Box::new(rdma.clone()), Box::new(tcp.clone())]), rdma, tcp)
+    }
+
+    fn read(ranked: &Ranked, peer: &dyn Transport) -> mpsc::Receiver<Result<usize, ReadError>> {
+        let holders = Arc::new([Holder { endpoints: peer.endpoints(), layouts: PerGroup::new() }]);
+        let (sender, result) = mpsc::channel();
+        let read = Read { room: RoomId(1), export: EXPORT, holders, layers: 0..1, pages: PerGroup::new() };
+        ranked.read(read, Box::new(move |result| sender.send(result).unwrap()));
+        result
+    }
+
+    fn unreachable() -> Result<usize, ReadError> {
+        Err(ReadError::Unreachable(io::ErrorKind::TimedOut.into()))
+    }
+
+    #[test]
+    fn rdma_is_taken_when_both_ends_have_it_and_only_a_failed_link_is_tried_again() {
+        let (ranked, rdma, tcp) = auto();
+        let (both, only_tcp) = (read(&ranked, &ranked), read(&ranked, &tcp));
+        rdma.finish(Err(ReadError::Refused));
+        tcp.finish(Ok(2));
+        assert!(matches!((both.try_recv(), only_tcp.try_recv()), (Ok(Err(ReadError::Refused)), Ok(Ok(2)))));
+    }
+
+    #[test]
+    fn when_rdma_cannot_connect_the_read_and_those_after_it_take_tcp() {
+        let (ranked, rdma, tcp) = auto();
+        let first = read(&ranked, &ranked);
+        rdma.finish(unreachable());
+        tcp.finish(Ok(1));
+        let second = read(&ranked, &ranked);
+        tcp.finish(Ok(2));
+        assert!(matches!((first.try_recv(), second.try_recv()), (Ok(Ok(1)), Ok(Ok(2)))));
+    }
+
+    #[test]
+    fn a_read_is_not_repeated_after_its_fence() {
+        let (ranked, rdma, _) = auto();
+        let result = read(&ranked, &ranked);
+        ranked.fence(RoomId(1));
+        rdma.finish(unreachable());
+        assert!(matches!(result.try_recv(), Ok(Err(ReadError::Fenced))));
+    }
+
+    #[test]
+    fn pages_are_given_back_only_when_every_transport_has_drained() {
+        let ((ranked, rdma, tcp), (sender, drained)) = (auto(), mpsc::channel());
+        ranked.revoke(EXPORT, Box::new(move || sender.send(()).unwrap()));
+        for transport in [tcp, rdma] {
+            assert!(drained.try_recv().is_err());
+            transport.revocations.lock().unwrap().pop().unwrap()();
+        }
+        assert!(drained.try_recv().is_ok());
+    }
 }

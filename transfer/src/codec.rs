@@ -30,10 +30,18 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
 
 /// Reads one frame of at most `limit` bytes.
 pub fn read<T: DeserializeOwned>(stream: &mut impl io::Read, limit: usize) -> io::Result<T> {
+    read_with(|bytes| stream.read_exact(bytes), limit)
+}
+
+/// As [`read`], from whatever fills buffers.
+pub fn read_with<T: DeserializeOwned>(
+    mut fill: impl FnMut(&mut [u8]) -> io::Result<()>,
+    limit: usize,
+) -> io::Result<T> {
     let mut header = [0; 4];
-    stream.read_exact(&mut header)?;
+    fill(&mut header)?;
     let mut body = body_for(header, limit)?;
-    stream.read_exact(&mut body)?;
+    fill(&mut body)?;
     decode(&body)
 }
 

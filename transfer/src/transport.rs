@@ -96,12 +96,25 @@ pub enum ReadError {
     #[error("the workers differ in --transport ({here} here, {there} there)")]
     #[allow(missing_docs, reason = "each side's transports, by name")]
     NoCommonTransport { here: String, there: String },
-    /// No link could be set up, so the read may be repeated on another transport.
+    /// No link could be set up.
     #[error("the KV link cannot be set up: {0}")]
     Unreachable(std::io::Error),
     /// The link failed.
     #[error("the KV link failed: {0}")]
     Link(#[from] std::io::Error),
+}
+
+impl ReadError {
+    /// A stable name, for metrics.
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Damaged(_) => "damaged",
+            Self::Refused => "refused",
+            Self::Uncovered | Self::NoCommonTransport { .. } => "mismatched",
+            Self::Fenced => "cancelled",
+            Self::Unreachable(_) | Self::Link(_) => "link",
+        }
+    }
 }
 
 /// Given the bytes that were moved and checked, once nothing more will be written to the read's destination.

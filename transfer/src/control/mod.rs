@@ -1,7 +1,5 @@
 //! The control channel: one QUIC connection for each pair of workers, and one stream for each room.
 
-mod link;
-mod quic;
 mod room;
 
 use std::collections::HashMap;
@@ -11,9 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use self::link::Links;
 use self::room::Rooms;
-use crate::protocol::{RoomId, ToDecode, ToPrefill};
+use crate::links::{Links, Stream, Traffic};
+use crate::protocol::{Ready, RoomId, ToDecode, ToPrefill};
 use crate::{ClusterSecret, Format};
 
 /// What a control channel is started with.
@@ -46,7 +44,7 @@ pub struct Control {
 }
 
 struct Shared {
-    links: Links,
+    links: Arc<Links>,
     imports: Rooms<ToPrefill>,
     exports: Rooms<ToDecode>,
     next_export: AtomicU64,
@@ -57,13 +55,15 @@ impl Control {
     /// Binds the port and starts accepting, on the current tokio runtime.
     pub fn start(config: ControlConfig, deliver: impl Fn(Incoming) + Send + Sync + 'static) -> io::Result<Self> {
         let shared = Arc::new(Shared {
-            links: Links::bind(config)?,
+            links: Arc::new(Links::bind(config, Traffic::Messages)?),
             imports: Rooms(Mutex::new(HashMap::new())),
             exports: Rooms(Mutex::new(HashMap::new())),
             next_export: AtomicU64::new(0),
             deliver: Box::new(deliver),
         });
-        tokio::spawn(Arc::clone(&shared).accept_links());
+        let hosting = Arc::clone(&shared);
+        let host = move |_, stream| drop(tokio::spawn(Arc::clone(&hosting).host_room(stream)));
+        tokio::spawn(Arc::clone(&shared.links).accept(host));
         Ok(Self { shared, runtime: tokio::runtime::Handle::current() })
     }
 
@@ -82,6 +82,9 @@ impl Control {
                     let unnamed = endpoints.filter(|endpoint| endpoint.address.ip().is_unspecified());
                     unnamed.for_each(|endpoint| endpoint.address.set_ip(peer.ip()));
                 }
+                if matches!(message, ToDecode::Intact) {
+                    tracing::debug!(room = room.0, "pages confirmed");
+                }
                 (shared.deliver)(Incoming::FromPrefill(room, message));
             };
             let result = async { room::run(shared.links.open_stream(peer).await?, outgoing, deliver).await }.await;
@@ -99,6 +102,11 @@ impl Control {
 
     /// Sends in a room that a peer opened. It does nothing once the room has ended.
     pub fn to_decode(&self, room: RoomId, message: ToDecode) {
+        match &message {
+            ToDecode::Offer(_) => tracing::debug!(room = room.0, "pages offered"),
+            ToDecode::Ready(Ready { pages, layers }) => tracing::debug!(room = room.0, ?pages, ?layers, "pages ready"),
+            _ => {}
+        }
         self.shared.exports.send(room, message);
     }
 
@@ -109,19 +117,7 @@ impl Control {
 }
 
 impl Shared {
-    async fn accept_links(self: Arc<Self>) {
-        while let Some(incoming) = self.links.next_dialer().await {
-            let shared = Arc::clone(&self);
-            tokio::spawn(async move {
-                let Some(connection) = shared.links.admit(incoming).await else { return };
-                while let Ok(stream) = connection.accept_bi().await {
-                    tokio::spawn(Arc::clone(&shared).host_room(stream));
-                }
-            });
-        }
-    }
-
-    async fn host_room(self: Arc<Self>, stream: room::Stream) {
+    async fn host_room(self: Arc<Self>, stream: Stream) {
         let room = RoomId(self.next_export.fetch_add(1, Ordering::Relaxed));
         let deliver = |message| (self.deliver)(Incoming::FromDecode(room, message));
         let result = room::run(stream, self.exports.open(room), deliver).await;

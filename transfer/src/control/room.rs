@@ -9,9 +9,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use crate::codec;
+use crate::links::Stream;
 use crate::protocol::{RoomId, ToDecode, ToPrefill};
-
-pub type Stream = (quinn::SendStream, quinn::RecvStream);
 
 pub trait Message: Serialize + DeserializeOwned {
     fn ends_room(&self) -> bool;

@@ -4,7 +4,7 @@
 //! exported from the TLS session. A machine in the middle has two sessions, so it cannot pass a proof along.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,10 +15,21 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime
 use rustls::{DigitallySignedStruct, SignatureScheme};
 
 pub const SERVER_NAME: &str = "baton";
-/// Rooms that one peer may have open.
-const MAX_ROOMS: u32 = 4096;
+/// Rooms or pipes that one peer may have open.
+const MAX_STREAMS: u32 = 4096;
+/// Where the path allows it. Ten packets go to the kernel at once, and must fit in 64 KiB.
+const MAX_PAGE_PACKET_BYTES: u16 = 6500;
+/// For each stream, and for the socket as far as the system allows.
+const PAGE_WINDOW_BYTES: u32 = 4 << 20;
 
-pub fn endpoint(bind: SocketAddr, silence: Duration) -> io::Result<quinn::Endpoint> {
+/// What an endpoint is tuned for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Traffic {
+    Messages,
+    Pages,
+}
+
+pub fn bind(address: SocketAddr, silence: Duration, traffic: Traffic) -> io::Result<quinn::Endpoint> {
     let mut transport = quinn::TransportConfig::default();
     transport
         .max_idle_timeout(Some(silence.try_into().map_err(io::Error::other)?))
@@ -27,6 +38,10 @@ pub fn endpoint(bind: SocketAddr, silence: Duration) -> io::Result<quinn::Endpoi
         .max_concurrent_bidi_streams(1u32.into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None);
+    let (socket, mut config) = (UdpSocket::bind(address)?, quinn::EndpointConfig::default());
+    if traffic == Traffic::Pages {
+        widen(&socket, &mut config, &mut transport);
+    }
     let transport = Arc::new(transport);
 
     let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()]).map_err(io::Error::other)?;
@@ -47,9 +62,24 @@ pub fn endpoint(bind: SocketAddr, silence: Duration) -> io::Result<quinn::Endpoi
     let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(io::Error::other)?));
     client.transport_config(transport);
 
-    let mut endpoint = quinn::Endpoint::server(server, bind)?;
+    let mut endpoint = quinn::Endpoint::new(config, Some(server), socket, Arc::new(quinn::TokioRuntime))?;
     endpoint.set_default_client_config(client);
     Ok(endpoint)
+}
+
+fn widen(socket: &UdpSocket, endpoint: &mut quinn::EndpointConfig, transport: &mut quinn::TransportConfig) {
+    let socket = socket2::SockRef::from(socket);
+    // Smaller buffers only cost speed.
+    let _ = socket.set_recv_buffer_size(PAGE_WINDOW_BYTES as usize);
+    let _ = socket.set_send_buffer_size(PAGE_WINDOW_BYTES as usize);
+    endpoint.max_udp_payload_size(MAX_PAGE_PACKET_BYTES).expect("QUIC allows up to 65,527 bytes");
+    let mut discovery = quinn::MtuDiscoveryConfig::default();
+    discovery.upper_bound(MAX_PAGE_PACKET_BYTES);
+    transport
+        .mtu_discovery_config(Some(discovery))
+        .stream_receive_window(PAGE_WINDOW_BYTES.into())
+        // Room for many streams at once, so that a small transfer need not wait for large ones to drain.
+        .send_window(16 * u64::from(PAGE_WINDOW_BYTES));
 }
 
 /// A value that only the two ends of this TLS session share.
@@ -59,9 +89,9 @@ pub fn binding(connection: &quinn::Connection) -> io::Result<[u8; 32]> {
     exported.map(|()| value).map_err(|_| io::Error::other("the TLS session has no keys"))
 }
 
-/// Lets a peer that has proved the secret open rooms. Until then it has one stream, for its hello.
+/// Lets a peer that has proved the secret open streams. Until then it has one, for its hello.
 pub fn trust(connection: &quinn::Connection) {
-    connection.set_max_concurrent_bi_streams(MAX_ROOMS.into());
+    connection.set_max_concurrent_bi_streams(MAX_STREAMS.into());
 }
 
 #[derive(Debug)]

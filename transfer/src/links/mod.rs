@@ -1,4 +1,6 @@
-//! Connections between workers: dialled once, authenticated, and checked for format.
+//! QUIC connections between workers: dialled once, authenticated, and checked for format.
+
+mod endpoint;
 
 use std::collections::HashMap;
 use std::io;
@@ -10,19 +12,21 @@ use quinn::{Connection, ConnectionError, Endpoint};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-use super::{ControlConfig, quic, room};
+pub use self::endpoint::Traffic;
 use crate::secret::Side;
-use crate::{Format, codec};
+use crate::{ControlConfig, Format, codec};
 
 /// Nothing refuses a UDP packet, so this is how long it takes to learn that nobody is there.
 const DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// The first frame each way. Its encoding is the same in every version, so that any two can name their difference.
 #[derive(Serialize, Deserialize)]
-struct Hello {
-    proof: [u8; 32],
-    format: Format,
+pub struct Hello {
+    pub proof: [u8; 32],
+    pub format: Format,
 }
+
+pub type Stream = (quinn::SendStream, quinn::RecvStream);
 
 /// One dial, whose outcome every room that waited for it shares.
 type Dial = Arc<OnceCell<Result<Connection, String>>>;
@@ -35,8 +39,8 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn bind(config: ControlConfig) -> io::Result<Self> {
-        let endpoint = quic::endpoint(config.bind, config.silence)?;
+    pub fn bind(config: ControlConfig, traffic: Traffic) -> io::Result<Self> {
+        let endpoint = endpoint::bind(config.bind, config.silence, traffic)?;
         Ok(Self { address: endpoint.local_addr()?, config, endpoint, dials: Mutex::default() })
     }
 
@@ -49,7 +53,7 @@ impl Links {
         let _ = tokio::time::timeout(Duration::from_millis(100), self.endpoint.wait_idle()).await;
     }
 
-    pub async fn open_stream(&self, peer: SocketAddr) -> io::Result<room::Stream> {
+    pub async fn open_stream(&self, peer: SocketAddr) -> io::Result<Stream> {
         let dial = {
             let mut dials = self.dials.lock().unwrap();
             let alive =
@@ -65,8 +69,8 @@ impl Links {
     }
 
     async fn dial(&self, peer: SocketAddr) -> io::Result<Connection> {
-        let connection = self.endpoint.connect(peer, quic::SERVER_NAME).map_err(io::Error::other)?.await?;
-        let challenge = quic::binding(&connection)?;
+        let connection = self.endpoint.connect(peer, endpoint::SERVER_NAME).map_err(io::Error::other)?.await?;
+        let challenge = endpoint::binding(&connection)?;
         let (mut send, mut receive) = connection.open_bi().await?;
         send.write_all(&self.hello(Side::Dialer, &challenge)).await?;
         let hello: Hello = codec::read_async(&mut receive, codec::MAX_HELLO_BYTES).await.map_err(|error| {
@@ -82,26 +86,36 @@ impl Links {
         Ok(connection)
     }
 
-    pub async fn next_dialer(&self) -> Option<quinn::Incoming> {
-        self.endpoint.accept().await
+    /// Gives `host` every stream that a member opens, until the links are closed.
+    pub async fn accept(self: Arc<Self>, host: impl Fn(SocketAddr, Stream) + Send + Sync + 'static) {
+        let host = Arc::new(host);
+        while let Some(incoming) = self.endpoint.accept().await {
+            let (links, host) = (Arc::clone(&self), Arc::clone(&host));
+            tokio::spawn(async move {
+                let Some(connection) = links.admit(incoming).await else { return };
+                while let Ok(stream) = connection.accept_bi().await {
+                    host(connection.remote_address(), stream);
+                }
+            });
+        }
     }
 
     /// The connection, if the dialer is a member with our format.
-    pub async fn admit(&self, incoming: quinn::Incoming) -> Option<Connection> {
+    async fn admit(&self, incoming: quinn::Incoming) -> Option<Connection> {
         let peer = incoming.remote_address();
         let admitted = within(self.config.silence, async { self.greet(incoming.await?).await }).await;
         admitted.inspect_err(|error| tracing::warn!("refused the worker at {peer}: {error}")).ok()
     }
 
     async fn greet(&self, connection: Connection) -> io::Result<Connection> {
-        let challenge = quic::binding(&connection)?;
+        let challenge = endpoint::binding(&connection)?;
         let (mut send, mut receive) = connection.accept_bi().await?;
         let hello: Hello = codec::read_async(&mut receive, codec::MAX_HELLO_BYTES).await?;
         if let Err(error) = self.config.secret.verify(Side::Dialer, &challenge, hello.proof) {
             connection.close(1u32.into(), error.to_string().as_bytes());
             return Err(error);
         }
-        quic::trust(&connection);
+        endpoint::trust(&connection);
         send.write_all(&self.hello(Side::Listener, &challenge)).await?;
         if let Err(mismatch) = self.config.format.check(&hello.format) {
             // The dialer hangs up once it has read our format and named the difference for itself.

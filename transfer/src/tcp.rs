@@ -1,0 +1,158 @@
+//! Pipes over TCP, which works everywhere. A pipe is a connection, and begins with the proof of the secret:
+//!
+//! ```text
+//! both      nonce
+//! dialer    proof
+//! listener  proof
+//! ```
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::pipes::{self, Network, PROMPTLY, Pipe, Server};
+use crate::protocol::{Endpoint, TransportKind};
+use crate::secret::{Side, random_bytes};
+use crate::{ClusterSecret, TransportConfig};
+
+pub struct Tcp {
+    address: SocketAddr,
+    secret: ClusterSecret,
+    timeout: Duration,
+    stopping: Arc<AtomicBool>,
+}
+
+impl Tcp {
+    pub fn listen(config: &TransportConfig, server: Arc<Server>) -> io::Result<Self> {
+        let listener = TcpListener::bind(config.bind)?;
+        let (secret, timeout, stopping) = (config.secret.clone(), config.timeout, Arc::<AtomicBool>::default());
+        let tcp =
+            Self { address: listener.local_addr()?, secret: secret.clone(), timeout, stopping: Arc::clone(&stopping) };
+        std::thread::Builder::new().name("kv-accept".into()).spawn(move || {
+            while !stopping.load(Ordering::Acquire) {
+                let Ok((stream, peer)) = listener.accept() else {
+                    // Out of descriptors, most likely: trying again at once would spin.
+                    std::thread::sleep(Duration::from_millis(50));
+                    continue;
+                };
+                let (pipe, secret) = (Arc::new(Connection::new(stream)), secret.clone());
+                server.host(peer, pipe.clone(), move || pipe.greet(&secret, Side::Listener, timeout));
+            }
+        })?;
+        Ok(tcp)
+    }
+}
+
+impl Network for Tcp {
+    fn endpoint(&self) -> Endpoint {
+        Endpoint { kind: TransportKind::Tcp, address: self.address }
+    }
+
+    fn dial(&self, peer: SocketAddr) -> io::Result<Arc<dyn Pipe>> {
+        let pipe = Connection::new(TcpStream::connect_timeout(&peer, PROMPTLY.min(self.timeout))?);
+        pipe.greet(&self.secret, Side::Dialer, self.timeout)?;
+        Ok(Arc::new(pipe))
+    }
+}
+
+impl Drop for Tcp {
+    fn drop(&mut self) {
+        self.stopping.store(true, Ordering::Release);
+        // Only a connection wakes `accept` on every system.
+        let _ = TcpStream::connect_timeout(&self.address, PROMPTLY);
+    }
+}
+
+struct Connection {
+    stream: TcpStream,
+    /// The socket's read timeout, which costs a system call to set.
+    patience: Mutex<Duration>,
+}
+
+impl Connection {
+    fn new(stream: TcpStream) -> Self {
+        Self { stream, patience: Mutex::default() }
+    }
+
+    fn greet(&self, secret: &ClusterSecret, side: Side, timeout: Duration) -> io::Result<()> {
+        self.stream.set_nodelay(true)?;
+        self.stream.set_write_timeout(Some(timeout))?;
+        self.wait_at_most(PROMPTLY.min(timeout))?;
+        authenticate(&self.stream, secret, side)
+    }
+
+    fn wait_at_most(&self, patience: Duration) -> io::Result<()> {
+        let before = std::mem::replace(&mut *self.patience.lock().unwrap(), patience);
+        if before == patience { Ok(()) } else { self.stream.set_read_timeout(Some(patience)) }
+    }
+}
+
+impl Pipe for Connection {
+    fn send(&self, parts: &[&[u8]]) -> io::Result<()> {
+        let mut slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            let written = progress((&self.stream).write_vectored(rest))?;
+            IoSlice::advance_slices(&mut rest, written);
+        }
+        Ok(())
+    }
+
+    fn receive(&self, parts: &mut [&mut [u8]], patience: Duration) -> io::Result<()> {
+        self.wait_at_most(patience)?;
+        fill(&self.stream, parts)
+    }
+
+    fn cut(&self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+/// Both ends prove the secret. The listener says nothing that depends on it until the dialer has.
+pub fn authenticate(mut stream: &TcpStream, secret: &ClusterSecret, side: Side) -> io::Result<()> {
+    let receive = |stream| {
+        let mut bytes = [0; 32];
+        fill(stream, &mut [&mut bytes]).map(|()| bytes)
+    };
+    let own = random_bytes();
+    stream.write_all(&own)?;
+    let theirs = receive(stream)?;
+    match side {
+        Side::Dialer => {
+            let challenge = [own, theirs].concat();
+            stream.write_all(&secret.proof(Side::Dialer, &challenge))?;
+            let proof = receive(stream).map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => io::Error::other("it hung up on our proof: the cluster secrets differ"),
+                _ => error,
+            })?;
+            secret.verify(Side::Listener, &challenge, proof)
+        }
+        Side::Listener => {
+            let challenge = [theirs, own].concat();
+            secret.verify(Side::Dialer, &challenge, receive(stream)?)?;
+            stream.write_all(&secret.proof(Side::Listener, &challenge))
+        }
+    }
+}
+
+fn fill(mut stream: &TcpStream, parts: &mut [&mut [u8]]) -> io::Result<()> {
+    let mut slices: Vec<_> =
+        parts.iter_mut().filter(|part| !part.is_empty()).map(|part| IoSliceMut::new(part)).collect();
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        let read = progress(stream.read_vectored(rest))?;
+        IoSliceMut::advance_slices(&mut rest, read);
+    }
+    Ok(())
+}
+
+fn progress(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Ok(0) => Err(pipes::closed()),
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(0),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(pipes::stalled()),
+        other => other,
+    }
+}

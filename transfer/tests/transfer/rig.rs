@@ -1,0 +1,242 @@
+//! Ranks with arenas of known bytes, and a gate that stops one in the middle of serving.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+use std::net::Ipv4Addr;
+use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex, Once, mpsc};
+use std::time::Duration;
+
+use baton_hicache::trailer::{self, Label};
+use baton_hicache::{HostArena, KvMemory, Layout, PageId, PerGroup, Sink, Source, Span, Tag};
+use baton_transfer::protocol::{ExportId, Holder, RoomId, TransportKind};
+use baton_transfer::{
+    ClusterSecret, PageRead, Read, ReadError, StartError, Transport, TransportChoice, TransportConfig,
+};
+
+/// Far longer than anything takes; it only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const SECRET: &str = "the secret of these tests";
+pub const EXPORT: ExportId = ExportId { boot: 7, room: RoomId(1) };
+pub const LAYERS: Range<u32> = 0..4;
+pub const HEADS: Range<u32> = 0..4;
+
+/// Every transport that is compiled in and present.
+pub fn kinds() -> Vec<TransportKind> {
+    static SKIPPED: Once = Once::new();
+    let mut kinds = vec![TransportKind::Tcp, TransportKind::Quic];
+    match Setup::new(TransportKind::Rdma).try_start() {
+        Ok(_) => kinds.push(TransportKind::Rdma),
+        Err(error) if std::env::var_os("BATON_TEST_RDMA").is_some() => panic!("{error}"),
+        // Past the test runner's capture.
+        Err(error) => SKIPPED.call_once(|| writeln!(io::stderr(), "SKIPPED over RDMA: {error}").unwrap()),
+    }
+    kinds
+}
+
+/// Tiles of 4 KiB, so that a whole page has 65 KiB and a dozen pages take several batches.
+pub fn layout(layers: Range<u32>, heads: Range<u32>) -> Layout {
+    Layout { page_tokens: 16, head_dim: 64, layers: layers.collect(), heads }
+}
+
+pub fn tag(page: u32) -> Tag {
+    Tag(u128::from(page).to_le_bytes())
+}
+
+/// What a rank laid out as `layout` holds of page `page`. No two tiles are alike.
+pub fn contents(layout: &Layout, page: u32) -> Vec<u8> {
+    let mut bytes = vec![0; layout.page_bytes()];
+    for (index, tile) in bytes.chunks_mut(layout.tile_bytes()).enumerate() {
+        let (layer, head) = layout.tile_at(index * layout.tile_bytes());
+        tile.fill((page * 31 + layer * 5 + head) as u8);
+        trailer::stamp(tile, layout.body_bytes(), Label { tag: tag(page), layer, head });
+    }
+    bytes
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    pub kind: Option<TransportKind>,
+    pub layouts: Vec<Layout>,
+    pub pages: u32,
+    pub secret: &'static str,
+    pub timeout: Duration,
+    /// Without a gate, a NIC may use the arena directly.
+    pub gate: Option<Arc<Gate>>,
+}
+
+impl Setup {
+    pub fn new(kind: TransportKind) -> Self {
+        let layouts = vec![layout(LAYERS, HEADS)];
+        Self { kind: Some(kind), layouts, pages: 16, secret: SECRET, timeout: PATIENCE, gate: None }
+    }
+
+    /// A rank whose arenas are all zeros.
+    pub fn start(&self) -> Rank {
+        self.try_start().unwrap()
+    }
+
+    /// A rank that has filled every page, and has granted all but its first and last.
+    pub fn holding(&self) -> Rank {
+        let rank = self.start();
+        for (group, layout) in self.layouts.iter().enumerate() {
+            (0..self.pages).for_each(|page| rank.put(group, page, &contents(layout, page)));
+        }
+        rank.transport.grant(EXPORT, self.layouts.iter().map(|_| (1..self.pages - 1).map(PageId).collect()).collect());
+        rank
+    }
+
+    fn try_start(&self) -> Result<Rank, StartError> {
+        let arena = |layout: &Layout| Arc::new(HostArena::new(layout.clone(), self.pages as usize).unwrap());
+        let arenas: Vec<_> = self.layouts.iter().map(arena).collect();
+        let memory = arenas.iter().cloned().map(|arena| match self.gate.clone() {
+            Some(gate) => Arc::new(Gated { arena, gate }) as Arc<dyn KvMemory>,
+            None => arena,
+        });
+        let (bind, secret) = ((Ipv4Addr::LOCALHOST, 0).into(), ClusterSecret::new(self.secret));
+        let config = TransportConfig { bind, secret, memory: memory.collect(), timeout: self.timeout };
+        let transport = TransportChoice { only: self.kind, ..TransportChoice::default() }.start(&config)?;
+        Ok(Rank { arenas, transport })
+    }
+}
+
+pub struct Rank {
+    arenas: Vec<Arc<HostArena>>,
+    pub transport: Box<dyn Transport>,
+}
+
+impl Rank {
+    pub fn holder(&self) -> Holder {
+        let layouts = self.arenas.iter().map(|arena| arena.layout().clone()).collect();
+        Holder { endpoints: self.transport.endpoints(), layouts }
+    }
+
+    pub fn put(&self, group: usize, page: u32, bytes: &[u8]) {
+        let mut copy = |parts: &mut [&mut [u8]]| (&mut *parts[0]).write_all(bytes);
+        // SAFETY: no test writes a page while it is being moved.
+        unsafe { self.arenas[group].write(&[self.span(group, page)], &mut copy) }.unwrap();
+    }
+
+    pub fn page(&self, group: usize, page: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        // SAFETY: no test looks at a page before its reads have ended.
+        unsafe { self.arenas[group].read(&[self.span(group, page)], &mut |parts| bytes.write_all(parts[0])) }.unwrap();
+        bytes
+    }
+
+    /// Whether nothing has been written to a page.
+    pub fn is_blank(&self, page: u32) -> bool {
+        self.page(0, page).iter().all(|&byte| byte == 0)
+    }
+
+    /// Whether page `dst` holds this rank's part of the holders' page `src`, in every group.
+    pub fn has(&self, (src, dst): (u32, u32)) -> bool {
+        self.arenas.iter().enumerate().all(|(group, arena)| self.page(group, dst) == contents(arena.layout(), src))
+    }
+
+    pub fn begin(&self, read: Read) -> Pending<Result<usize, ReadError>> {
+        let (sender, result) = mpsc::channel();
+        self.transport.read(read, Box::new(move |result| drop(sender.send(result))));
+        Pending(result)
+    }
+
+    pub fn revoke(&self) -> Pending<()> {
+        let (sender, drained) = mpsc::channel();
+        self.transport.revoke(EXPORT, Box::new(move || sender.send(()).unwrap_or_default()));
+        Pending(drained)
+    }
+
+    fn span(&self, group: usize, page: u32) -> Span {
+        let layout = self.arenas[group].layout();
+        Span { offset: layout.page_offset(PageId(page)), len: layout.page_bytes() }
+    }
+}
+
+pub struct Pending<T>(mpsc::Receiver<T>);
+
+impl<T> Pending<T> {
+    pub fn wait(self) -> T {
+        self.0.recv_timeout(PATIENCE).expect("it ends")
+    }
+
+    pub fn is_unfinished(&self) -> bool {
+        self.0.try_recv().is_err()
+    }
+}
+
+/// A read of every layer of some pages, each given as its source and its destination.
+pub fn read_of(room: u64, holders: &[&Rank], pages: &[(u32, u32)]) -> Read {
+    let pages: Vec<_> =
+        pages.iter().map(|&(src, dst)| PageRead { src: PageId(src), dst: PageId(dst), tag: tag(src) }).collect();
+    Read {
+        room: RoomId(room),
+        export: EXPORT,
+        holders: holders.iter().map(|rank| rank.holder()).collect(),
+        layers: LAYERS,
+        pages: holders[0].arenas.iter().map(|_| pages.clone()).collect::<PerGroup<_>>(),
+    }
+}
+
+/// Stops whoever comes to read certain pages.
+pub struct Gate {
+    state: Mutex<GateState>,
+    changed: Condvar,
+}
+
+struct GateState {
+    shut: HashSet<usize>,
+    reached: bool,
+}
+
+impl Gate {
+    pub fn before(page: u32) -> Arc<Self> {
+        let state = Mutex::new(GateState { shut: HashSet::from([page as usize]), reached: false });
+        Arc::new(Self { state, changed: Condvar::new() })
+    }
+
+    pub fn wait_until_reached(&self) {
+        let waited = self.changed.wait_timeout_while(self.state.lock().unwrap(), PATIENCE, |state| !state.reached);
+        assert!(waited.unwrap().0.reached, "nobody came to the gate");
+    }
+
+    pub fn open(&self) {
+        self.state.lock().unwrap().shut.clear();
+        self.changed.notify_all();
+    }
+
+    fn pass(&self, page: usize) {
+        let mut state = self.state.lock().unwrap();
+        state.reached |= state.shut.contains(&page);
+        self.changed.notify_all();
+        drop(self.changed.wait_while(state, |state| state.shut.contains(&page)));
+    }
+}
+
+struct Gated {
+    arena: Arc<HostArena>,
+    gate: Arc<Gate>,
+}
+
+impl KvMemory for Gated {
+    fn layout(&self) -> &Layout {
+        self.arena.layout()
+    }
+
+    fn pages(&self) -> usize {
+        self.arena.pages()
+    }
+
+    /// A span at a time, as device memory may.
+    unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
+        spans.iter().try_for_each(|&span| {
+            self.gate.pass(span.offset / self.layout().page_bytes());
+            // SAFETY: the caller's promise covers each span.
+            unsafe { self.arena.read(&[span], sink) }
+        })
+    }
+
+    unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()> {
+        // SAFETY: as above.
+        spans.iter().try_for_each(|&span| unsafe { self.arena.write(&[span], source) })
+    }
+}
