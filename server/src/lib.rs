@@ -13,6 +13,7 @@ mod error;
 mod fields;
 mod link;
 mod model;
+mod peers;
 mod reply;
 mod serve;
 mod service;
@@ -22,6 +23,7 @@ mod text;
 
 pub use async_trait::async_trait;
 pub use link::{Link, LinkError};
+pub use peers::{AllowedPeers, PeerRule};
 pub use serve::{Options, serve};
 pub use service::{Events, Generation, Placement, Service, WorkerId};
 pub use status::{ClusterStatus, Pages, Role, WorkerStatus};

@@ -92,6 +92,9 @@ async fn generate(State(service): State<Arc<dyn Service>>, body: Body) -> axum::
     let Job { request, prefill } = serde_json::from_slice(&body::read(body).await?).map_err(|error| {
         Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
     })?;
+    if let Some((peers, prefill)) = service.allowed_peers().zip(prefill) {
+        peers.add_member(prefill.ip());
+    }
     let generation = service.generate(request, Placement { beside: None, prefill }).await.map_err(Refusal)?;
     let writes = futures_util::stream::unfold(generation.events.fuse(), |mut events| async {
         let mut lines = Vec::with_capacity(128);

@@ -1,5 +1,6 @@
 //! Runs every sample of every prompt of one HTTP request.
 
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -38,11 +39,17 @@ impl Stream for Feed {
 }
 
 impl Reply {
-    /// Submits each prompt's first sample, in order.
-    pub async fn start(service: Arc<dyn Service>, model: Arc<Model>, prompts: Vec<Prompt>) -> Result<Self, Failure> {
+    /// Submits each prompt's first sample, in order. `prefills` has, by prompt, any prefill worker that it named.
+    pub async fn start(
+        service: Arc<dyn Service>,
+        model: Arc<Model>,
+        prompts: Vec<Prompt>,
+        prefills: &[Option<SocketAddr>],
+    ) -> Result<Self, Failure> {
         let (mut choices, feeds) = (Vec::new(), FuturesUnordered::new());
         for (prompt_index, prompt) in prompts.into_iter().map(Arc::new).enumerate() {
-            let first = service.generate(prompt.request.clone(), Placement::default()).await?;
+            let placement = Placement { beside: None, prefill: prefills.get(prompt_index).copied().flatten() };
+            let first = service.generate(prompt.request.clone(), placement).await?;
             feeds
                 .push(Feed { choice: choices.len(), events: first.events, leads_to: Some(first.worker) }.into_future());
             for _ in 0..prompt.samples {

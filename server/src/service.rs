@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use baton_request::{Event, Failure, ModelCard, Request};
 use futures_util::Stream;
 
-use crate::ClusterStatus;
+use crate::{AllowedPeers, ClusterStatus};
 
 /// The answer to one request. Dropping it aborts the request.
 pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
@@ -17,7 +17,7 @@ pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WorkerId(pub usize);
 
-/// Where a request should run. Nothing in a public request sets it.
+/// Where a request should run. A public request sets it only through [`Service::allowed_peers`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     /// For a router: the worker that has just processed this prompt for an earlier sample.
@@ -52,6 +52,11 @@ pub trait Service: Send + Sync + 'static {
 
     /// Empties L1 and L2. A service that is busy refuses with [`Failure::Invalid`].
     async fn flush_cache(&self) -> Result<(), Failure>;
+
+    /// The hosts that a public request may name as its prefill worker. Without them, such fields are ignored.
+    fn allowed_peers(&self) -> Option<&AllowedPeers> {
+        None
+    }
 
     /// Whether routers may send it work over the link. A router says no.
     fn is_worker(&self) -> bool {

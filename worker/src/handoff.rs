@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use baton_engine::PeerConfig;
+use baton_server::{AllowedPeers, PeerRule};
 use baton_transfer::protocol::TransportKind;
+use baton_transfer::rdma::RdmaOptions;
 use baton_transfer::{ClusterSecret, TransportChoice};
 
 use crate::{RoleSettings, parse_host};
@@ -18,6 +20,18 @@ pub(crate) struct HandoffFlags {
     /// How KV pages travel: auto is RDMA where both ends have it, otherwise TCP; quic is encrypted
     #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "quic", "rdma"])]
     transport: String,
+    /// The RDMA devices to use, such as mlx5_0,mlx5_1 [default: the fastest active ones]
+    #[arg(long, value_name = "NAME[,NAME...]", value_delimiter = ',')]
+    disaggregation_ib_device: Vec<String>,
+    /// The port of each RDMA device [default: its fastest active one]
+    #[arg(long, value_name = "N")]
+    disaggregation_ib_port: Option<u8>,
+    /// The GID of each RDMA port [default: a routable RoCE v2 address]
+    #[arg(long, value_name = "N")]
+    disaggregation_ib_gid_index: Option<u8>,
+    /// A host that a request may name in bootstrap_host, beside loopback and the cluster's members; repeatable
+    #[arg(long, value_name = "HOST|CIDR")]
+    allow_peer: Vec<PeerRule>,
     /// The UDP port that decode workers dial [default: 8998 on a prefill worker if it is free, else any]
     #[arg(long, value_name = "PORT")]
     disaggregation_bootstrap_port: Option<u16>,
@@ -30,13 +44,22 @@ pub(crate) struct HandoffFlags {
 }
 
 impl HandoffFlags {
+    pub fn allowed_peers(&self) -> AllowedPeers {
+        AllowedPeers::new(self.allow_peer.clone())
+    }
+
     pub fn peer_config(&self, host: IpAddr, role: &RoleSettings, secret: ClusterSecret) -> PeerConfig {
+        let rdma = RdmaOptions {
+            devices: self.disaggregation_ib_device.clone(),
+            port: self.disaggregation_ib_port,
+            gid_index: self.disaggregation_ib_gid_index,
+        };
         PeerConfig {
             timeout: self.disaggregation_timeout,
             host,
             advertised_host: self.advertise_host,
             control_ports: self.disaggregation_bootstrap_port.map_or(vec![role.control_port, 0], |port| vec![port]),
-            transport: TransportChoice { only: TransportKind::named(&self.transport) },
+            transport: TransportChoice { only: TransportKind::named(&self.transport), rdma },
             secret,
         }
     }

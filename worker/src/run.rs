@@ -71,7 +71,8 @@ async fn serve(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
     baton_server::install_metrics();
     let folder = baton_checkpoint::locate(&flags.model_path).await?;
     let (engine, card) = load(&Checkpoint::open(&folder)?, &flags, &role, secret)?;
-    let worker = Arc::new(Worker { engine, card: Arc::new(card), role: role.role, url });
+    let peers = flags.handoff.allowed_peers();
+    let worker = Arc::new(Worker { engine, card: Arc::new(card), role: role.role, url, peers });
     let pages = worker.engine.stats().await?.pages.total;
     let (name, device, seconds) = (&worker.card.name, worker.engine.device(), began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");

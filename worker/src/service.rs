@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use baton_engine::Engine;
 use baton_request::{Failure, ModelCard, Request};
-use baton_server::{ClusterStatus, Generation, Pages, Placement, Role, Service, WorkerId, WorkerStatus, async_trait};
+use baton_server::{
+    AllowedPeers, ClusterStatus, Generation, Pages, Placement, Role, Service, WorkerId, WorkerStatus, async_trait,
+};
 
 /// A request whose client has just left is gone within a step, so a flush waits a little before it refuses.
 const FLUSH_TRIES: u32 = 50;
@@ -16,6 +18,7 @@ pub(crate) struct Worker {
     pub card: Arc<ModelCard>,
     pub role: Role,
     pub url: String,
+    pub peers: AllowedPeers,
 }
 
 #[async_trait]
@@ -28,6 +31,10 @@ impl Service for Worker {
         let mut answer = self.engine.submit(request, placement.prefill).await?;
         let events = Box::pin(futures_util::stream::poll_fn(move |context| answer.poll_next(context)));
         Ok(Generation { events, worker: WorkerId::default() })
+    }
+
+    fn allowed_peers(&self) -> Option<&AllowedPeers> {
+        (self.role == Role::Decode).then_some(&self.peers)
     }
 
     async fn status(&self) -> ClusterStatus {

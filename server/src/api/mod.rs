@@ -1,5 +1,6 @@
 //! The routes that generate. They differ only in their JSON, which is a [`Dialect`].
 
+mod bootstrap;
 mod chat;
 mod completions;
 mod native;
@@ -18,6 +19,7 @@ use axum::response::{IntoResponse, Response};
 use baton_request::Failure;
 use serde::Serialize;
 
+use self::bootstrap::Bootstrap;
 pub(crate) use self::chat::Chat;
 pub(crate) use self::completions::Completions;
 pub(crate) use self::native::Native;
@@ -71,9 +73,12 @@ async fn respond<D: Dialect>(edge: &Edge, id: String, body: Body) -> Result<Resp
     let body = body::read(body).await?;
     let model = edge.model.get(&*edge.service).await?;
     let reader = Arc::clone(&model);
-    let (dialect, prompts, stream) =
-        compute(edge, body.len(), move || read::<D>(&body, &reader, &id)).await?.map_err(refusal::<D>)?;
-    let mut reply = Reply::start(Arc::clone(&edge.service), model, prompts).await.map_err(refusal::<D>)?;
+    let peers = edge.service.allowed_peers();
+    let dials = peers.is_some();
+    let (dialect, prompts, bootstrap, stream) =
+        compute(edge, body.len(), move || read::<D>(&body, &reader, &id, dials)).await?.map_err(refusal::<D>)?;
+    let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
+    let mut reply = Reply::start(Arc::clone(&edge.service), model, prompts, &prefills).await.map_err(refusal::<D>)?;
     if stream {
         let moved = reply.advance().await.map_err(refusal::<D>)?;
         return Ok(sse::respond(dialect, reply, moved));
@@ -84,12 +89,18 @@ async fn respond<D: Dialect>(edge: &Edge, id: String, body: Body) -> Result<Resp
     Ok(compute(edge, size, move || Json(dialect.whole(&reply.model, &reply.choices)).into_response()).await?)
 }
 
-fn read<D: Dialect>(body: &[u8], model: &Model, id: &str) -> Result<(D, Vec<Prompt>, bool), Failure> {
+fn read<D: Dialect>(
+    body: &[u8],
+    model: &Model,
+    id: &str,
+    dials: bool,
+) -> Result<(D, Vec<Prompt>, Bootstrap, bool), Failure> {
     let mut fields = Fields::of_body(body)?;
     let stream = fields.flag("stream")?;
     let (dialect, prompts) = D::read(&mut fields, model, id)?;
     params::check_totals(&prompts, &model.card)?;
-    Ok((dialect, prompts, stream))
+    let bootstrap = if dials { Bootstrap::read(&mut fields, &prompts)? } else { Bootstrap::default() };
+    Ok((dialect, prompts, bootstrap, stream))
 }
 
 /// Runs `work` where it cannot hold up other clients' streams.

@@ -87,7 +87,7 @@ impl Dialect for Native {
 }
 
 /// A field that is one value for the whole batch, or a list with one for each prompt.
-fn each<'a, T>(fields: &mut Fields<'a>, name: &str, prompts: usize) -> Result<Vec<Option<T>>, Failure>
+pub(super) fn each<'a, T>(fields: &mut Fields<'a>, name: &str, prompts: usize) -> Result<Vec<Option<T>>, Failure>
 where
     T: Deserialize<'a> + Clone,
 {
