@@ -18,5 +18,5 @@ pub use cache::{Cache, Lease, PageCounts};
 pub use group::{MAX_GROUPS, PageId, PerGroup};
 pub use key::{KeyChain, KeyRoot, PageKey, Tag};
 pub use layout::{Layout, Run};
-pub use memory::{HostArena, KvMemory, Sink, Source, Span};
+pub use memory::{Exposure, HostArena, KvMemory, Sink, Source, Span};
 pub use pool::Block;

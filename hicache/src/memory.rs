@@ -1,6 +1,7 @@
 //! The memory that holds a pool's pages, as transports and tiers see it: a region and offsets, never one slice.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use memmap2::{MmapMut, MmapRaw};
 
@@ -19,6 +20,22 @@ pub struct Span {
 pub type Sink<'a> = dyn FnMut(&[&[u8]]) -> io::Result<()> + 'a;
 /// Fills the bytes of consecutive spans, one slice each.
 pub type Source<'a> = dyn FnMut(&mut [&mut [u8]]) -> io::Result<()> + 'a;
+
+/// How a NIC can reach an arena. An address is that of its first page, and holds for as long as the arena lives.
+#[derive(Debug)]
+pub enum Exposure {
+    /// Only through [`KvMemory::read`] and [`KvMemory::write`].
+    Staged,
+    /// At this address in ordinary memory.
+    Host(u64),
+    /// In a device's memory, if the NIC's driver can map that.
+    Device {
+        /// For a peer-memory kernel module.
+        address: u64,
+        /// The same bytes, if the device's driver can export them.
+        dma_buf: Option<OwnedFd>,
+    },
+}
 
 /// One rank's arena for one layer group. Host memory lends its own bytes; device memory lends a staging buffer, so it
 /// may take the spans in several calls. Both block, and both panic on a span that is not inside one page of the arena.
@@ -40,6 +57,16 @@ pub trait KvMemory: Send + Sync {
     /// # Safety
     /// The spans must not overlap, and nothing else may use them until this returns.
     unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()>;
+
+    /// How it can be registered with a NIC.
+    fn exposure(&self) -> Exposure {
+        Exposure::Staged
+    }
+
+    /// Makes what a NIC has finished writing to it visible to `read`, and to any step issued afterwards.
+    fn flush_nic_writes(&self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// An arena in ordinary memory. It starts as zeros, and the system backs a page only once it is used.
@@ -93,5 +120,9 @@ impl KvMemory for HostArena {
         // SAFETY: the span is inside the mapping, and the caller promises that it has the span to itself.
         let slice = |span: &Span| unsafe { std::slice::from_raw_parts_mut(self.start_of(span), span.len) };
         source(&mut spans.iter().map(slice).collect::<Vec<_>>())
+    }
+
+    fn exposure(&self) -> Exposure {
+        Exposure::Host(self.base().expose_provenance() as u64)
     }
 }

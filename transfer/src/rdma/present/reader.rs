@@ -1,0 +1,233 @@
+//! The reader's end of a link: it keeps every lane busy, and checks each batch as it lands, in whatever order.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_hicache::{Run, Span, trailer};
+
+use super::lanes::{Lanes, PROBE_BYTES};
+use super::nics::{Arena, Nics};
+use super::verbs::{Role, Work};
+use super::wire::{self, Piece, Request, Welcome};
+use crate::pipes::{closed, stalled};
+use crate::{PageRead, ReadError, codec};
+
+/// A NIC flushes a halted queue pair at once. One that does not is still stopped by destroying the pair.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// After an error it is of no more use. Once it is dropped, nothing more lands.
+pub struct ReaderLink {
+    lanes: Lanes,
+    /// Which lanes have a chain that is not over.
+    busy: Vec<bool>,
+    /// Where the search for a free lane starts, so that small reads use every NIC too.
+    next_lane: usize,
+    pub(super) holder: Welcome,
+    nics: Arc<Nics>,
+    pub stream: Arc<TcpStream>,
+    timeout: Duration,
+}
+
+/// What one fetch fills.
+struct Target<'a> {
+    group: usize,
+    arena: &'a Arena,
+    pages: &'a [PageRead],
+}
+
+impl ReaderLink {
+    /// Sets up queue pairs with a holder that has proved the secret, and tries each of them: two machines can both have
+    /// RDMA, and no fabric between them.
+    pub fn connect(nics: &Arc<Nics>, stream: Arc<TcpStream>, timeout: Duration) -> io::Result<Self> {
+        wire::send(&stream, &nics.devices.len())?;
+        let holder: Welcome = wire::receive(&stream)?;
+        let groups = nics.arenas.len();
+        if holder.page_bytes.len() != groups || holder.lanes.iter().any(|lane| lane.arenas.len() != groups) {
+            return Err(codec::invalid("the peer has other layer groups"));
+        }
+        let lanes = Lanes::new(nics, holder.nics, Role::Reader(wire::MAX_BATCH_PIECES))?;
+        lanes.connect(&holder.lanes.iter().map(|lane| lane.end).collect::<Vec<_>>())?;
+        wire::send(&stream, &lanes.all.iter().map(|lane| lane.pair.end).collect::<Vec<_>>())?;
+        wire::receive::<bool>(&stream)?;
+        let busy = vec![false; lanes.all.len()];
+        let mut link = Self { lanes, busy, next_lane: 0, holder, nics: Arc::clone(nics), stream, timeout };
+        for (index, (lane, theirs)) in link.lanes.all.iter().zip(&link.holder.lanes).enumerate() {
+            let probe = Work { from: 0, to: 0, len: PROBE_BYTES };
+            // SAFETY: the buffer is the lane's own, and is not looked at while the lane is busy.
+            unsafe { lane.pair.read(index as u32, theirs.buffer, &lane.buffer.region, &[probe]) }?;
+            link.busy[index] = true;
+        }
+        while link.busy.contains(&true) {
+            link.wait()?;
+        }
+        Ok(link)
+    }
+
+    /// Asks the holder's leave to read, and waits that long for its answer.
+    pub fn open(&self, request: &Request, patience: Duration) -> Result<(), ReadError> {
+        self.stream.set_read_timeout(Some(patience))?;
+        wire::send(&self.stream, request)?;
+        let is_allowed = wire::receive(&self.stream)?;
+        self.stream.set_read_timeout(Some(self.timeout))?;
+        if is_allowed { Ok(()) } else { Err(ReadError::Refused) }
+    }
+
+    /// Reads and checks what was opened. On an error the link is gone by the time that this returns.
+    ///
+    /// # Safety
+    /// Nothing else may use those runs of the destination pages until this returns.
+    pub unsafe fn pull(mut self, group: usize, pages: &[PageRead], runs: &[Run]) -> Result<Self, ReadError> {
+        let nics = Arc::clone(&self.nics);
+        let target = Target { group, arena: &nics.arenas[group], pages };
+        let mut batches = wire::batches(pages.len(), runs, target.arena.memory.layout().tile_bytes());
+        let mut carried = vec![Vec::new(); self.busy.len()];
+        loop {
+            while let Some(lane) = self.free_lane()
+                && let Some(batch) = batches.next()
+            {
+                // SAFETY: the caller's promise. This returns only when no lane is busy, or drops the link.
+                unsafe { self.post(lane, &target, &batch) }?;
+                carried[lane] = batch;
+            }
+            if !self.busy.contains(&true) {
+                // If this fails, so does the next `open`.
+                let _ = wire::send(&self.stream, &Request::Close);
+                return Ok(self);
+            }
+            let lane = self.wait()?;
+            // SAFETY: the caller's promise, and the lane's chain is over.
+            unsafe { self.accept(lane, &target, &carried[lane]) }?;
+        }
+    }
+
+    fn free_lane(&self) -> Option<usize> {
+        let lanes = self.busy.len();
+        (self.next_lane..self.next_lane + lanes).map(|lane| lane % lanes).find(|&lane| !self.busy[lane])
+    }
+
+    /// Starts `batch` on a free lane. Where an arena is staged, the pieces lie end to end in the lane's buffer.
+    unsafe fn post(&mut self, index: usize, target: &Target<'_>, batch: &[Piece]) -> io::Result<()> {
+        let (lane, theirs) = (&self.lanes.all[index], &self.holder.lanes[index]);
+        let source = theirs.arenas[target.group];
+        let destination = target.arena.regions.as_ref().map(|regions| &regions[lane.nic]);
+        if source.is_none() {
+            wire::send(&self.stream, &Request::Stage(index))?;
+            wire::receive::<bool>(&self.stream)?;
+        }
+        let mut packed = 0;
+        let work = |piece: &Piece| {
+            let page = target.pages[piece.page].src.index().wrapping_mul(self.holder.page_bytes[target.group]);
+            let from = source.map_or(packed, |_| page.wrapping_add(piece.run.src));
+            let to = destination.map_or(packed, |_| target.span(piece).offset);
+            packed += piece.run.len;
+            Work { from, to, len: piece.run.len }
+        };
+        let chain: Vec<Work> = batch.iter().map(work).collect();
+        let (from, to) = (source.unwrap_or(theirs.buffer), destination.unwrap_or(&lane.buffer.region));
+        // SAFETY: the caller has the destination to itself, and the buffer is not looked at while the lane is busy.
+        unsafe { lane.pair.read(index as u32, from, to, &chain) }?;
+        (self.busy[index], self.next_lane) = (true, index + 1);
+        Ok(())
+    }
+
+    /// Checks a batch that has landed, and if it was staged, moves it to the arena.
+    unsafe fn accept(&mut self, lane: usize, target: &Target<'_>, batch: &[Piece]) -> Result<(), ReadError> {
+        let memory = &target.arena.memory;
+        let spans: Vec<Span> = batch.iter().map(|piece| target.span(piece)).collect();
+        let (mut pieces, mut verdict) = (batch.iter(), Ok(()));
+        let mut check = |tiles: &[u8]| {
+            let Piece { page, run } = pieces.next().expect("an arena shows one slice for each span");
+            verdict = verdict.and_then(|()| trailer::check(memory.layout(), target.pages[*page].tag, run.dst, tiles));
+        };
+        if target.arena.regions.is_some() {
+            memory.flush_nic_writes()?;
+            let mut inspect = |parts: &[&[u8]]| {
+                parts.iter().for_each(|part| check(part));
+                Ok(())
+            };
+            // SAFETY: the caller has the spans to itself, and the NIC is done with them.
+            unsafe { memory.read(&spans, &mut inspect) }?;
+        } else {
+            // SAFETY: the lane is not busy.
+            let mut landed = &*unsafe { self.lanes.all[lane].buffer.bytes() };
+            let mut fill = |parts: &mut [&mut [u8]]| {
+                parts.iter_mut().try_for_each(|part| io::Read::read_exact(&mut landed, part).map(|()| check(part)))
+            };
+            // SAFETY: the caller has the spans to itself.
+            unsafe { memory.write(&spans, &mut fill) }?;
+        }
+        Ok(verdict?)
+    }
+
+    /// Sleeps until some lane's chain has landed, and returns that lane.
+    ///
+    /// The holder says nothing meanwhile, so a readable connection is a closed one: by a fence, a revocation or a death.
+    fn wait(&mut self) -> io::Result<usize> {
+        let (deadline, stream) = (Instant::now() + self.timeout, Arc::clone(&self.stream));
+        self.next_completion(deadline, Some(stream.as_fd()))?
+    }
+
+    /// The inner error is a chain's, and the outer one means that there is no news.
+    fn next_completion(&mut self, deadline: Instant, alarm: Option<BorrowedFd<'_>>) -> io::Result<io::Result<usize>> {
+        let (queues, mut is_armed) = (&self.lanes.completions, false);
+        loop {
+            if let Some(completion) = queues.iter().find_map(|queue| queue.poll().transpose()).transpose()? {
+                let lane = completion.tag as usize;
+                self.busy[lane] &= !completion.is_last;
+                return Ok(completion.outcome.map(|()| lane));
+            }
+            if is_armed {
+                sleep(alarm, queues.iter().map(|queue| queue.bell()), deadline)?;
+            } else {
+                queues.iter().try_for_each(|queue| queue.arm())?;
+            }
+            is_armed = !is_armed;
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn write_to_holder(&mut self) -> io::Result<usize> {
+        let (lane, arena) = (&self.lanes.all[0], self.holder.lanes[0].arenas[0].expect("the holder is not staged"));
+        lane.pair.write(0, arena, &lane.buffer.region, &[Work { from: 0, to: 0, len: PROBE_BYTES }])?;
+        self.busy[0] = true;
+        self.wait()
+    }
+}
+
+impl Drop for ReaderLink {
+    /// Drains the lanes. Their queue pairs are destroyed next.
+    fn drop(&mut self) {
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        if self.busy.contains(&true) && self.lanes.all.iter().try_for_each(|lane| lane.pair.halt()).is_ok() {
+            while self.busy.contains(&true) && self.next_completion(deadline, None).is_ok() {}
+        }
+    }
+}
+
+impl Target<'_> {
+    fn span(&self, piece: &Piece) -> Span {
+        let page = self.arena.memory.layout().page_offset(self.pages[piece.page].dst);
+        Span { offset: page + piece.run.dst, len: piece.run.len }
+    }
+}
+
+/// Returns when a bell rings or a signal comes. Fails at the deadline, or when `alarm` is readable.
+fn sleep<'a>(
+    alarm: Option<BorrowedFd<'a>>,
+    bells: impl Iterator<Item = BorrowedFd<'a>>,
+    deadline: Instant,
+) -> io::Result<()> {
+    let watch = |file: BorrowedFd<'_>| libc::pollfd { fd: file.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    let mut files: Vec<_> = alarm.into_iter().chain(bells).map(watch).collect();
+    let left = deadline.checked_duration_since(Instant::now()).ok_or_else(stalled)?;
+    let milliseconds = i32::try_from(left.as_millis() + 1).unwrap_or(i32::MAX);
+    // SAFETY: the list has that many entries.
+    if unsafe { libc::poll(files.as_mut_ptr(), files.len() as _, milliseconds) } < 0 {
+        let error = io::Error::last_os_error();
+        return if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) };
+    }
+    if alarm.is_some() && files[0].revents != 0 { Err(closed()) } else { Ok(()) }
+}
