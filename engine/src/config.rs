@@ -15,6 +15,25 @@ pub enum Device {
     Auto,
     /// The CPU.
     Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+/// How to use a GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct GpuConfig {
+    /// The first GPU that may be used.
+    pub first: usize,
+    /// This worker's number among those that share the GPUs from `first` on, and how many they are.
+    pub seat: (usize, usize),
+    /// The share of the GPU's memory for the weights and L1.
+    pub memory_fraction: Option<f64>,
+    /// Whether a token's bits must not depend on its batch.
+    pub deterministic: bool,
+    /// Whether decode steps are replayed as graphs.
+    pub decode_graphs: bool,
+    /// Whether short prefill steps are.
+    pub prefill_graphs: bool,
 }
 
 /// A worker's settings. `None` leaves the choice to the device or the model.
@@ -28,6 +47,8 @@ pub struct EngineConfig {
     pub spin: bool,
     /// The CPU's instruction set.
     pub isa: Option<Isa>,
+    /// For a GPU.
+    pub gpu: GpuConfig,
     /// The most tokens in a sequence; at most the model's own limit.
     pub context_length: usize,
     /// Tokens in a page.
@@ -67,6 +88,13 @@ pub enum EngineError {
         /// As asked.
         page_tokens: usize,
     },
+    /// The weights leave no room for a page.
+    #[error(
+        "the weights take {weights_mib} MiB and leave no room for KV: the GPU has {total_mib} MiB, {free_mib} MiB of it \
+         free, and --mem-fraction-static is {fraction:.2}"
+    )]
+    #[allow(missing_docs, reason = "the message says what the fields are")]
+    NoRoomOnGpu { weights_mib: usize, total_mib: usize, free_mib: usize, fraction: f64 },
     /// A port cannot be bound.
     #[error("cannot listen on {address} for {purpose}: {cause}")]
     Listen {

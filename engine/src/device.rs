@@ -5,10 +5,11 @@ use std::sync::Arc;
 use baton_checkpoint::{Checkpoint, ModelConfig};
 use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cpu::{Cpu, CpuOptions};
-use baton_kernels::{Backend, Group, Shape};
+use baton_kernels::cuda::{self, Cuda, CudaOptions};
+use baton_kernels::{Backend, BackendError, Group, Shape};
 
 use crate::model::{self, Model};
-use crate::{Device, EngineConfig, EngineError};
+use crate::{Device, EngineConfig, EngineError, GpuConfig};
 
 /// The sizes that a device runs with.
 #[derive(Clone, Copy)]
@@ -21,6 +22,7 @@ pub(crate) struct Limits {
 
 /// A CPU gains nothing from planning ahead: the planning would run on the same cores.
 const CPU_LIMITS: Limits = Limits { page_tokens: 16, max_running: 64, chunk_tokens: 512, steps_in_flight: 1 };
+const GPU_LIMITS: Limits = Limits { page_tokens: 16, max_running: 256, chunk_tokens: 4096, steps_in_flight: 2 };
 /// The default L1 on a CPU, unless one context needs more or the machine has too little.
 const CPU_POOL_BYTES: usize = 2 << 30;
 
@@ -60,8 +62,21 @@ pub(crate) struct Loaded {
 }
 
 pub(crate) fn load(checkpoint: &Checkpoint, config: &EngineConfig) -> Result<Loaded, EngineError> {
-    match config.device {
-        Device::Auto | Device::Cpu => load_cpu(checkpoint, config),
+    if config.device == Device::Cpu {
+        return load_cpu(checkpoint, config);
+    }
+    let limits = GPU_LIMITS.overridden_by(config);
+    let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
+    let (ordinal, sharers) = config.gpu.place(cuda::gpu_count());
+    let options = CudaOptions { ordinal, deterministic, decode_graphs, prefill_graphs };
+    match Cuda::new(limits.shape(checkpoint.config(), config), options) {
+        Err(BackendError::Unsupported(reason)) if config.device == Device::Auto => {
+            tracing::info!("using the CPU, because {reason}");
+            load_cpu(checkpoint, config)
+        }
+        backend => finish(backend?, checkpoint, config, limits, |backend, model, page_bytes| {
+            config.gpu.pool_pages(sharers, backend.memory()?, model.bytes, page_bytes)
+        }),
     }
 }
 
@@ -69,7 +84,7 @@ fn load_cpu(checkpoint: &Checkpoint, config: &EngineConfig) -> Result<Loaded, En
     let limits = CPU_LIMITS.overridden_by(config);
     let options = CpuOptions { threads: config.threads, spin: config.spin, isa: config.isa };
     let backend = Cpu::new(limits.shape(checkpoint.config(), config), options)?;
-    finish(backend, checkpoint, config, limits, |_, page_bytes| {
+    finish(backend, checkpoint, config, limits, |_, _, page_bytes| {
         let context_pages = config.context_length.div_ceil(limits.page_tokens);
         let wanted = (CPU_POOL_BYTES / page_bytes).clamp(context_pages, context_pages * limits.max_running.max(64));
         Ok(wanted.min(host_memory_bytes().map_or(usize::MAX, |bytes| bytes / 4 / page_bytes)))
@@ -82,7 +97,7 @@ fn finish<B: Backend + 'static>(
     checkpoint: &Checkpoint,
     config: &EngineConfig,
     limits: Limits,
-    default_pages: impl FnOnce(&B, usize) -> Result<usize, EngineError>,
+    default_pages: impl FnOnce(&B, &Model, usize) -> Result<usize, EngineError>,
 ) -> Result<Loaded, EngineError> {
     let page_tokens = limits.page_tokens;
     if let Some(pool_tokens) = config.pool_tokens.filter(|&tokens| tokens < page_tokens) {
@@ -92,7 +107,7 @@ fn finish<B: Backend + 'static>(
     let groups = model::groups(checkpoint.config(), page_tokens);
     let pages = match config.pool_tokens {
         Some(tokens) => tokens / page_tokens,
-        None => default_pages(&backend, groups.iter().map(|group| group.layout.page_bytes()).sum())?.max(1),
+        None => default_pages(&backend, &model, groups.iter().map(|group| group.layout.page_bytes()).sum())?.max(1),
     };
     let groups: Vec<Group> = groups.into_iter().map(|group| Group { pages: pages + 1, ..group }).collect();
     let memory = backend.allocate_kv(&groups)?;

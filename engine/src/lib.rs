@@ -8,6 +8,7 @@ mod config;
 mod device;
 mod driver;
 mod engine;
+mod gpu;
 mod model;
 mod peers;
 mod rank;
@@ -15,6 +16,6 @@ mod telemetry;
 
 pub use baton_kernels::cpu::Isa;
 pub use baton_scheduler::Stats;
-pub use config::{Device, EngineConfig, EngineError};
+pub use config::{Device, EngineConfig, EngineError, GpuConfig};
 pub use engine::{Answer, Engine};
 pub use peers::PeerConfig;

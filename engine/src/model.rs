@@ -21,6 +21,8 @@ pub(crate) struct Model {
     layers: Vec<Layer>,
     final_norm: VectorId,
     head: MatrixId,
+    /// Of the matrices, at 16 bits a value.
+    pub bytes: usize,
 }
 
 /// The layer groups of a model, as yet with no pages. Every layer of a Llama attends to the whole context.
@@ -37,7 +39,7 @@ pub(crate) fn groups(config: &ModelConfig, page_tokens: usize) -> Vec<Group> {
 impl Model {
     pub fn load(checkpoint: &Checkpoint, backend: &mut dyn Backend) -> Result<Self, EngineError> {
         let config = checkpoint.config();
-        let mut loader = Loader { checkpoint, backend };
+        let mut loader = Loader { checkpoint, backend, bytes: 0 };
         // A tensor is in memory twice while it is packed, so the largest go first, when little else is there.
         let embedding = loader.matrix(&[("model.embed_tokens", config.vocab)], config.hidden)?;
         let head = if config.tied_embeddings {
@@ -46,7 +48,7 @@ impl Model {
             loader.matrix(&[("lm_head", config.vocab)], config.hidden)?
         };
         let layers = (0..config.layers).map(|layer| loader.layer(layer)).collect::<Result<_, _>>()?;
-        Ok(Self { embedding, layers, final_norm: loader.vector("model.norm")?, head })
+        Ok(Self { embedding, layers, final_norm: loader.vector("model.norm")?, head, bytes: loader.bytes })
     }
 
     pub fn layers(&self) -> u32 {
@@ -77,6 +79,7 @@ impl Model {
 struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     backend: &'a mut dyn Backend,
+    bytes: usize,
 }
 
 /// A tensor, for as long as it is mapped.
@@ -117,7 +120,8 @@ impl Loader<'_> {
         })
     }
 
-    fn map(&self, name: &str, rows: usize, columns: usize) -> Result<Mapped, EngineError> {
+    fn map(&mut self, name: &str, rows: usize, columns: usize) -> Result<Mapped, EngineError> {
+        self.bytes += 2 * rows * columns;
         Ok(Mapped { tensor: self.checkpoint.tensor(&format!("{name}.weight"), &[rows, columns])?, rows, columns })
     }
 

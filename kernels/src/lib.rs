@@ -5,7 +5,6 @@
 
 mod backend;
 pub mod cpu;
-#[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod reference;
 

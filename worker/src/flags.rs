@@ -6,6 +6,7 @@ use baton_engine::{Device, EngineConfig, Isa};
 use baton_transfer::ClusterSecret;
 use clap::builder::RangedU64ValueParser;
 
+use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
 use crate::{RoleSettings, SecretFlags};
 
@@ -36,7 +37,7 @@ pub struct WorkerFlags {
     #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]
     pub log_level: String,
 
-    /// Where to compute
+    /// Where to compute; auto takes a GPU if it can, and otherwise says why not
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto, help_heading = "Compute")]
     device: DeviceFlag,
     /// Compute threads on the CPU [default: one for each core]
@@ -45,29 +46,29 @@ pub struct WorkerFlags {
     /// The CPU kernels: portable, avx2 or avx512. All give the same bits [default: the fastest that the CPU has]
     #[arg(long, value_name = "KIND", help_heading = "Compute")]
     cpu_kernels: Option<Isa>,
-    /// Give the same bits in any batch. The CPU always does
-    #[arg(long, help_heading = "Compute")]
-    enable_deterministic_inference: bool,
 
     /// Tokens in a KV page [default: 16]
     #[arg(long, value_name = "TOKENS", value_parser = count(1, 4096), help_heading = "Scheduling")]
     page_size: Option<usize>,
-    /// The size of the KV pool [default on the CPU: 2 GiB or one context, within a quarter of the memory]
+    /// The size of the KV pool [default: 2 GiB or one context, within a quarter of the memory; on a GPU, see
+    /// --mem-fraction-static]
     #[arg(long, value_name = "TOKENS", value_parser = count(1, 1 << 30), help_heading = "Scheduling")]
     max_total_tokens: Option<usize>,
-    /// Requests that hold pages at once [default on the CPU: 64]
+    /// Requests that hold pages at once [default: 64; on a GPU, 256]
     #[arg(long, value_name = "COUNT", value_parser = count(1, 4096), help_heading = "Scheduling")]
     max_running_requests: Option<usize>,
     /// Requests that may wait beyond those; more get a 429
     #[arg(long, value_name = "COUNT", default_value_t = 4096, value_parser = count(0, 1 << 20), help_heading = "Scheduling")]
     max_queued_requests: usize,
-    /// Prompt tokens in one step; -1 is a whole context [default on the CPU: 512]
+    /// Prompt tokens in one step; -1 is a whole context [default: 512; on a GPU, 4096]
     #[arg(long, value_name = "TOKENS", allow_negative_numbers = true, value_parser = parse_chunk, help_heading = "Scheduling")]
     chunked_prefill_size: Option<usize>,
-    /// Steps that may be issued before the first has finished [default on the CPU: 1]
+    /// Steps that may be issued before the first has finished [default: 1; on a GPU, 2]
     #[arg(long, value_name = "COUNT", value_parser = count(1, 2), help_heading = "Scheduling")]
     steps_in_flight: Option<usize>,
 
+    #[command(flatten)]
+    gpu: GpuFlags,
     #[command(flatten)]
     pub(crate) handoff: HandoffFlags,
 
@@ -83,6 +84,7 @@ pub struct WorkerFlags {
 enum DeviceFlag {
     Auto,
     Cpu,
+    Cuda,
 }
 
 impl WorkerFlags {
@@ -98,10 +100,12 @@ impl WorkerFlags {
             device: match self.device {
                 DeviceFlag::Auto => Device::Auto,
                 DeviceFlag::Cpu => Device::Cpu,
+                DeviceFlag::Cuda => Device::Cuda,
             },
             threads,
             spin: !self.shared_cores && threads <= cores,
             isa: self.cpu_kernels,
+            gpu: self.gpu.config(),
             context_length,
             page_tokens: self.page_size,
             pool_tokens: self.max_total_tokens,

@@ -3,6 +3,7 @@
 //! Both roles run the same engine and answer the same routes. A [`RoleSettings`] is all that differs.
 
 mod flags;
+mod gpu;
 mod handoff;
 mod process;
 mod run;

@@ -37,7 +37,8 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
             // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
             let share = (cores / count + usize::from(plans.len() < cores % count)).max(1);
             total_threads = total_threads.saturating_add(parsed.threads.unwrap_or(share));
-            let flags = [&[flag("threads", share.to_string())], &flags[..]].concat();
+            let dealt = [flag("threads", share.to_string()), flag("seat", format!("{}/{count}", plans.len()))];
+            let flags = [&dealt, &flags[..]].concat();
             plans.push(Plan { role, model_path: parsed.model_path.clone(), flags });
         }
     }

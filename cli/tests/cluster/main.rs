@@ -5,6 +5,7 @@
 mod harness;
 
 mod api_edges;
+mod gpu;
 mod handoff;
 mod lifecycle;
 mod real_model;

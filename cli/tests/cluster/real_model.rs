@@ -12,7 +12,8 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 #[tokio::test]
 async fn smollm2_agrees_with_transformers_and_with_a_unified_server() {
-    let cluster = Process::serving("up", Path::new(MODEL), "--threads 2 --disaggregation-min-tokens 1").await;
+    let flags = "--threads 2 --disaggregation-min-tokens 1 --max-total-tokens 8192";
+    let cluster = Process::serving("up", Path::new(MODEL), flags).await;
     let unified = Process::serving("decode", Path::new(MODEL), "--chunked-prefill-size 100 --page-size 24").await;
     let mut errors = Errors::default();
     for case in read_json(&fixture("smollm2-135m-instruct.json"))["cases"].as_array().unwrap() {
@@ -37,7 +38,23 @@ async fn smollm2_agrees_with_transformers_and_with_a_unified_server() {
     errors.assert_within_tolerance();
     characters_that_span_tokens_stream_whole(&cluster).await;
     check_context_limit(&cluster, 8192).await;
-    cluster.assert_clean().await;
+    #[cfg(target_os = "linux")]
+    check_memory(&cluster).await;
+}
+
+/// The longest prompt has filled both pools, so none of their allowance can hide anything else.
+#[cfg(target_os = "linux")]
+async fn check_memory(cluster: &Api) {
+    const WEIGHT_BYTES: u64 = 269_030_016;
+    const PAGE_BYTES: u64 = 30 * 3 * 4160;
+    for worker in cluster.workers().await {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", worker["pid"])).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();
+        let pool = worker["pages"]["total"].as_u64().unwrap() * PAGE_BYTES;
+        let beyond = (peak.parse::<u64>().unwrap() << 10).saturating_sub(WEIGHT_BYTES + pool);
+        println!("{}: {} MB beyond the weights and the pool, at its peak", worker["role"], beyond / 1_000_000);
+        assert!(beyond <= 150_000_000, "{beyond} bytes");
+    }
 }
 
 /// A greedy token may differ only where the reference's top two are within 0.1, and nothing is comparable after that.

@@ -5,6 +5,7 @@
 //! Whoever enters from another thread calls [`Context::bind`] first.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{from_ref, null, null_mut};
 use std::sync::Arc;
 
@@ -99,6 +100,35 @@ impl Context {
         call!(cuMemGetInfo_v2(&mut free, &mut total))?;
         Ok((free, total))
     }
+
+    /// What the driver does not know, the GPU does not have.
+    fn capability(&self, which: sys::CUdevice_attribute) -> c_int {
+        let mut value = 0;
+        call!(cuDeviceGetAttribute(&mut value, which, self.device)).map_or(0, |()| value)
+    }
+
+    /// Whether a NIC can use its memory, in a way that [`Self::flush_nic_writes`] can make visible.
+    pub fn admits_nics(&self) -> bool {
+        use sys::CUdevice_attribute::*;
+        let can_flush = || self.capability(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) & 1 != 0;
+        self.capability(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0 && (self.orders_nic_writes() || can_flush())
+    }
+
+    fn orders_nic_writes(&self) -> bool {
+        self.capability(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) != 0
+    }
+
+    /// Makes what a NIC has finished writing visible to this GPU's kernels and copies.
+    pub fn flush_nic_writes(&self) -> Result<()> {
+        if self.orders_nic_writes() {
+            return Ok(());
+        }
+        self.bind()?;
+        call!(cuFlushGPUDirectRDMAWrites(
+            sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+            sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER
+        ))
+    }
 }
 
 impl Drop for Context {
@@ -158,6 +188,20 @@ impl Memory {
 
     pub fn address(&self) -> Address {
         self.raw
+    }
+
+    /// Its bytes as a dma-buf, which only NVIDIA's open kernel module can make.
+    pub fn export(&self) -> Option<OwnedFd> {
+        if self.context.capability(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
+            return None;
+        }
+        // SAFETY: it takes no pointers.
+        let bytes = self.bytes.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize);
+        let (kind, mut file) = (sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, -1);
+        self.context.bind().ok()?;
+        call!(cuMemGetHandleForAddressRange((&raw mut file).cast(), self.raw.0, bytes, kind, 0)).ok()?;
+        // SAFETY: the driver has opened it for us.
+        Some(unsafe { OwnedFd::from_raw_fd(file) })
     }
 }
 

@@ -22,15 +22,7 @@ pub(super) struct Gpu {
 
 impl Gpu {
     pub fn open(ordinal: usize) -> Result<Self> {
-        // SAFETY: loading NVIDIA's library has no precondition.
-        if !unsafe { cudarc::driver::sys::is_culib_present() } {
-            return Err(Unsupported(format!("no NVIDIA driver was found (libcuda.so.1): {INSTALL_DRIVER}")));
-        }
-        let (driver, count) = driver::start().map_err(|error| {
-            Unsupported(format!(
-                "the NVIDIA driver has no usable GPU ({error}): check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            ))
-        })?;
+        let (driver, count) = start_driver()?;
         let driver = (driver / 1000, driver % 1000 / 10);
         check_driver(driver, count, ordinal)?;
         let context =
@@ -47,6 +39,17 @@ impl Gpu {
     pub fn load(&self, source: &Source) -> Result<Arc<Module>> {
         Module::load(&self.context, &source.cached(self.target)?)
     }
+}
+
+/// The driver's version, and how many GPUs it shows.
+pub(super) fn start_driver() -> Result<(i32, usize)> {
+    // SAFETY: loading NVIDIA's library has no precondition.
+    if !unsafe { cudarc::driver::sys::is_culib_present() } {
+        return Err(Unsupported(format!("no NVIDIA driver was found (libcuda.so.1): {INSTALL_DRIVER}")));
+    }
+    driver::start().map_err(|error| {
+        Unsupported(format!("the NVIDIA driver has no usable GPU ({error}): check nvidia-smi and CUDA_VISIBLE_DEVICES"))
+    })
 }
 
 fn check_driver((major, minor): (i32, i32), count: usize, ordinal: usize) -> Result<()> {

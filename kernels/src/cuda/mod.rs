@@ -53,6 +53,11 @@ pub struct CudaOptions {
     pub prefill_graphs: bool,
 }
 
+/// How many GPUs the driver shows; 0 if there is no driver.
+pub fn gpu_count() -> usize {
+    gpu::start_driver().map_or(0, |(_, count)| count)
+}
+
 /// Describes GPU `ordinal` if [`Cuda`] can run on it in any mode.
 ///
 /// Otherwise the error is [`BackendError::Unsupported`], and says what is missing and what to install.

@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};
 
-use baton_hicache::{KvMemory, Layout, Sink, Source, Span};
+use baton_hicache::{Exposure, KvMemory, Layout, Sink, Source, Span};
 
 use super::driver::{Address, Context, Event, Kernel, Memory, Pinned, Result, Stream};
 use crate::{BackendError, Group};
@@ -262,5 +262,17 @@ impl KvMemory for DeviceArena {
             }
             lane.halves.iter().try_for_each(|half| Ok(half.copied.wait()?))
         })
+    }
+
+    fn exposure(&self) -> Exposure {
+        if self.context.admits_nics() {
+            Exposure::Device { address: self.address().0, dma_buf: self.memory.export() }
+        } else {
+            Exposure::Staged
+        }
+    }
+
+    fn flush_nic_writes(&self) -> io::Result<()> {
+        Ok(self.context.flush_nic_writes()?)
     }
 }

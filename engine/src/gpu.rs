@@ -1,0 +1,70 @@
+//! Which GPU a worker takes, and how much of its memory.
+
+use crate::{EngineError, GpuConfig};
+
+/// For the weights and L1 of all the workers on a GPU. The rest is for their activations and workspaces.
+const DEFAULT_FRACTION: f64 = 0.85;
+/// Attention's workspace, staging buffers and graphs are allocated after L1.
+const LATER_BYTES: usize = 1 << 30;
+
+impl GpuConfig {
+    /// Workers take the machine's `gpus` in turn. Gives this one's GPU, and how many workers are on it.
+    pub(crate) fn place(&self, gpus: usize) -> (usize, usize) {
+        let ((seat, workers), usable) = (self.seat, gpus.saturating_sub(self.first).max(1));
+        (self.first + seat % usable, (workers - seat % usable).div_ceil(usable))
+    }
+
+    /// The pages of L1, once `weights` bytes are loaded and the GPU has `free` of its `total` bytes left.
+    pub(crate) fn pool_pages(
+        &self,
+        sharers: usize,
+        (free, total): (usize, usize),
+        weights: usize,
+        page_bytes: usize,
+    ) -> Result<usize, EngineError> {
+        let fraction = self.memory_fraction.unwrap_or(DEFAULT_FRACTION / sharers as f64);
+        let share = ((total as f64 * fraction) as usize).saturating_sub(weights);
+        // One of them is the scratch page.
+        match share.min(free.saturating_sub(LATER_BYTES.min(total / 16))) / page_bytes {
+            0 | 1 => Err(EngineError::NoRoomOnGpu {
+                weights_mib: weights >> 20,
+                total_mib: total >> 20,
+                free_mib: free >> 20,
+                fraction,
+            }),
+            pages => Ok(pages - 1),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: usize = 1 << 30;
+
+    fn config(first: usize, seat: (usize, usize), memory_fraction: Option<f64>) -> GpuConfig {
+        GpuConfig { first, seat, memory_fraction, deterministic: false, decode_graphs: true, prefill_graphs: true }
+    }
+
+    #[test]
+    fn workers_take_the_gpus_in_turn_and_know_who_shares_theirs() {
+        let places = |first, workers, gpus| {
+            Vec::from_iter((0..workers).map(|at| config(first, (at, workers), None).place(gpus)))
+        };
+        assert_eq!(places(0, 2, 1), [(0, 2), (0, 2)]);
+        assert_eq!(places(0, 3, 2), [(0, 2), (1, 1), (0, 2)]);
+        assert_eq!(places(6, 2, 8), [(6, 1), (7, 1)]);
+        assert_eq!(places(3, 1, 2), [(3, 1)], "a GPU that is not there is left for the back end to name");
+    }
+
+    #[test]
+    fn the_pool_is_what_the_weights_leave_of_the_fraction_and_of_the_free_memory() {
+        let pages =
+            |fraction, sharers, free| config(0, (0, 1), fraction).pool_pages(sharers, (free, 80 * GIB), 16 * GIB, GIB);
+        assert_eq!(pages(Some(0.5), 1, 64 * GIB).unwrap(), 23);
+        assert_eq!(pages(None, 2, 64 * GIB).unwrap(), 17);
+        assert_eq!(pages(None, 1, 10 * GIB).unwrap(), 8);
+        assert!(pages(Some(0.2), 1, 64 * GIB).unwrap_err().to_string().contains("--mem-fraction-static is 0.20"));
+    }
+}
