@@ -29,6 +29,11 @@ fn frame(hasher: &mut blake3::Hasher, text: &str) {
 pub struct PageKey([u8; 32]);
 
 impl PageKey {
+    /// Its digest, which reveals neither the tokens nor the namespace.
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
     /// What the page's trailers hold of its key.
     pub fn tag(&self) -> Tag {
         Tag(std::array::from_fn(|at| self.0[at]))

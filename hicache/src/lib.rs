@@ -6,6 +6,7 @@
 //! - Every tile of a page ends in a [`trailer`] that says what it is, and is checked wherever it arrives.
 
 mod cache;
+mod change;
 mod group;
 mod key;
 mod layout;
@@ -15,6 +16,7 @@ pub mod trailer;
 mod tree;
 
 pub use cache::{Cache, Lease, PageCounts};
+pub use change::{Change, Pages, Tier};
 pub use group::{MAX_GROUPS, PageId, PerGroup};
 pub use key::{KeyChain, KeyRoot, PageKey, Tag};
 pub use layout::{Layout, Run};

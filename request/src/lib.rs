@@ -11,7 +11,7 @@ mod request;
 pub use card::{ModelCard, SamplingDefaults};
 pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Scored, Started};
 pub use namespace::Namespace;
-pub use request::{MAX_TOP_LOGPROBS, PromptScoring, Request, Sampling, Stop};
+pub use request::{MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop};
 
 /// An index into the model's vocabulary.
 pub type TokenId = u32;

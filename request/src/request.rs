@@ -24,6 +24,17 @@ pub struct Request {
     pub logprobs: Option<u32>,
     /// Asks for the logprobs of prompt tokens.
     pub prompt_scoring: Option<PromptScoring>,
+    /// A worker that may hold some of the prompt's KV. It can only save time: the answer is the same without it.
+    pub hint: Option<PeerHint>,
+}
+
+/// Says that a peer holds the pages with these event ids.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerHint {
+    /// Its control address. Whoever accepts a hint from a client checks that it may be dialled.
+    pub peer: std::net::SocketAddr,
+    /// In either form, as unsigned integers, in any order.
+    pub ids: Vec<u64>,
 }
 
 /// Which prompt tokens are given logprobs.

@@ -104,6 +104,7 @@ impl Params {
             stop: Stop { max_tokens: self.stop.max_tokens.or(default), ..self.stop.clone() },
             logprobs: self.logprobs,
             prompt_scoring: from.zip(self.logprobs).map(|(from, top)| PromptScoring { from, top }),
+            hint: None,
         };
         request.validate(card.vocab_size, card.context_length)?;
         Ok(Prompt { request, samples: self.samples, text: self.text.clone() })

@@ -1,0 +1,42 @@
+//! What a worker tells the world of its cache.
+
+use std::sync::Arc;
+
+use baton_request::{Namespace, TokenId};
+
+use crate::PageKey;
+
+/// A tier that belongs to one worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// L1.
+    Device,
+    /// L2.
+    Host,
+}
+
+/// Consecutive whole pages of one sequence, with all that any other naming of them needs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pages {
+    /// Whose they are.
+    pub namespace: Arc<Namespace>,
+    /// The page before the first, which is in L1.
+    pub parent: Option<PageKey>,
+    /// One for each page.
+    pub keys: Vec<PageKey>,
+    /// Of all the pages.
+    pub tokens: Vec<TokenId>,
+}
+
+/// One change to L1 or L2, in the order that they happen. A page may be announced in a tier that has it already.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    /// These are in L1.
+    Sealed(Pages),
+    /// These consecutive pages, which are in L1, are in L2 as well.
+    BackedUp(Vec<PageKey>),
+    /// These have left a tier, each after its descendants.
+    Evicted(Tier, Vec<PageKey>),
+    /// Both tiers are empty.
+    Flushed,
+}
