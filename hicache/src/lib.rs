@@ -5,8 +5,10 @@
 //! - Whatever uses a page holds a [`Lease`] of its own, and a page is reused only when none remains.
 //! - Every tile of a page ends in a [`trailer`] that says what it is, and is checked wherever it arrives.
 
+mod binding;
 mod cache;
 mod change;
+mod event_id;
 mod group;
 mod key;
 mod layout;
@@ -15,8 +17,10 @@ mod pool;
 pub mod trailer;
 mod tree;
 
+pub use binding::Binding;
 pub use cache::{Cache, Lease, PageCounts};
 pub use change::{Change, Pages, Tier};
+pub use event_id::{EventChain, EventForm, EventId};
 pub use group::{MAX_GROUPS, PageId, PerGroup};
 pub use key::{KeyChain, KeyRoot, PageKey, Tag};
 pub use layout::{Layout, Run};
