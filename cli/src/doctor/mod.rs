@@ -1,0 +1,137 @@
+//! `baton doctor`: what this machine has, and what to fix.
+
+mod machine;
+
+use baton_transfer::rdma::Port;
+
+use self::machine::Machine;
+use crate::terminal;
+
+/// Every client, peer and RDMA link takes a descriptor or more.
+const ENOUGH_OPEN_FILES: u64 = 4096;
+
+pub fn run() -> anyhow::Result<()> {
+    terminal::print(&report(&Machine::examine()))
+}
+
+fn report(machine: &Machine) -> String {
+    let mut text = String::new();
+    for (subject, lines) in facts(machine) {
+        for (index, line) in lines.iter().enumerate() {
+            text += &format!("{:<15}{line}\n", if index == 0 { subject } else { "" });
+        }
+    }
+    match &fixes(machine)[..] {
+        [] => text + "\nNothing to fix.\n",
+        fixes => text + "\nTo fix:\n" + &fixes.iter().map(|fix| format!("- {fix}\n")).collect::<String>(),
+    }
+}
+
+fn facts(machine: &Machine) -> Vec<(&'static str, Vec<String>)> {
+    let kernels: Vec<String> = machine.kernels.iter().rev().map(ToString::to_string).collect();
+    let mut memory = vec![machine.memory.map_or("unknown".into(), |(total, available)| {
+        format!("{}, of which {} is available", size(total), size(available))
+    })];
+    memory.extend(machine.container_memory.map(|limit| format!("the container may use {}", size(limit))));
+    let build = if machine.has_rdma_feature { "has" } else { "lacks" };
+    let library = if machine.has_libibverbs { "installed" } else { "not installed" };
+    let mut rdma = vec![match &machine.rdma {
+        Ok(ports) => format!("pages can travel over {}", ports.join(" and ")),
+        Err(why) => format!("not used, so pages travel over TCP: {why}"),
+    }];
+    rdma.push(format!("this build {build} the `rdma` feature; libibverbs is {library}"));
+    rdma.extend(machine.ports.iter().flat_map(describe));
+    vec![
+        ("CPU", vec![machine.cpu.clone(), format!("kernels, fastest first: {}", kernels.join(", "))]),
+        ("Memory", memory),
+        ("GPU", machine.gpus.clone().unwrap_or_else(|why| vec![format!("not used: {why}")])),
+        ("RDMA", rdma),
+        ("Locked memory", vec![machine.locked_memory.map_or("unlimited".into(), size)]),
+        ("Open files", vec![machine.open_files.map_or("unlimited".into(), |limit| limit.to_string())]),
+    ]
+}
+
+fn describe(port: &Port) -> Vec<String> {
+    let state = if port.is_active { "active" } else { "down" };
+    let network = if port.is_infiniband { "InfiniBand" } else { "Ethernet" };
+    let gids = port.gids.iter().map(|gid| format!("  {gid}"));
+    [format!("{port}: {state}, {network}, {} Gb/s", port.gbps)].into_iter().chain(gids).collect()
+}
+
+/// Only what keeps Baton from using something that the machine has.
+fn fixes(machine: &Machine) -> Vec<String> {
+    let mut fixes = Vec::new();
+    if machine.kernels.len() == 1 && cfg!(target_arch = "x86_64") {
+        fixes.push("The CPU shows no AVX2, so it runs the slow kernels. In a VM, pass the host's CPU through.".into());
+    }
+    if let (true, Err(why)) = (machine.has_nvidia_device, &machine.gpus) {
+        fixes.push(format!("There is a GPU, but {why}."));
+    }
+    if !machine.ports.is_empty() {
+        if let Err(why) = &machine.rdma {
+            fixes.push(format!("There is an RDMA device, but {why}."));
+        }
+        if !machine.has_libibverbs && !machine.has_rdma_feature {
+            fixes.push("RDMA needs rdma-core: install it (Debian: libibverbs1 and ibverbs-providers).".into());
+        }
+        if let Some(limit) = machine.locked_memory {
+            let how = "`ulimit -l unlimited`, Docker's `--ulimit memlock=-1` or systemd's `LimitMEMLOCK=infinity`";
+            fixes.push(format!("RDMA pins the whole KV pool, and only {} may be locked: use {how}.", size(limit)));
+        }
+    }
+    if let Some(limit) = machine.open_files.filter(|&limit| limit < ENOUGH_OPEN_FILES) {
+        fixes.push(format!("Each connection takes one of only {limit} open files: use `ulimit -n 65536`."));
+    }
+    fixes
+}
+
+fn size(bytes: u64) -> String {
+    match bytes {
+        ..0x10_0000 => format!("{} KiB", bytes >> 10),
+        0x10_0000..0x4000_0000 => format!("{} MiB", bytes >> 20),
+        _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_kernels::cpu::Isa;
+
+    use super::*;
+
+    fn laptop() -> Machine {
+        Machine {
+            cpu: "a CPU".into(),
+            kernels: vec![Isa::Portable, Isa::Avx2],
+            memory: Some((16 << 30, 3 << 29)),
+            container_memory: None,
+            has_nvidia_device: false,
+            gpus: Err("the driver is too old".into()),
+            ports: Vec::new(),
+            has_rdma_feature: false,
+            has_libibverbs: false,
+            rdma: Err("this build has no RDMA support".into()),
+            locked_memory: Some(8 << 20),
+            open_files: Some(65536),
+        }
+    }
+
+    #[test]
+    fn hardware_that_is_absent_needs_no_fix() {
+        let report = report(&laptop());
+        assert!(report.contains("Memory         16.0 GiB, of which 1.5 GiB is available\n"), "{report}");
+        assert!(report.ends_with("\nNothing to fix.\n"), "{report}");
+    }
+
+    #[test]
+    fn hardware_that_cannot_be_used_gets_every_fix_that_it_needs() {
+        let (device, gids) = ("mlx5_0".into(), Vec::new());
+        let port =
+            Port { device, number: 1, is_adapter: true, is_active: true, is_infiniband: true, gbps: 400.0, gids };
+        let server = Machine { has_nvidia_device: true, ports: vec![port], open_files: Some(1024), ..laptop() };
+        assert!(report(&server).contains("mlx5_0 port 1: active, InfiniBand, 400 Gb/s\n"));
+        let (fixes, causes) = (fixes(&server), ["too old", "no RDMA support", "rdma-core", "only 8 MiB", "only 1024"]);
+        assert_eq!(fixes.len(), causes.len(), "{fixes:?}");
+        assert!(fixes.iter().zip(causes).all(|(fix, cause)| fix.contains(cause)), "{fixes:?}");
+    }
+}

@@ -1,0 +1,87 @@
+//! Hand-offs over RDMA, and what happens where there is none. `ci/rdma` runs both halves.
+
+use std::io::Write;
+
+use baton_transfer::rdma::{RdmaOptions, RdmaTransport};
+
+use crate::harness::{Api, Process, bits, fixture, prompt, sampled};
+
+/// Why this build cannot use RDMA on this machine.
+fn obstacle() -> Option<String> {
+    RdmaTransport::probe(&RdmaOptions::default()).err().map(|error| error.to_string())
+}
+
+fn skip(why: &str) {
+    // Past the test runner's capture.
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
+}
+
+/// The transports that `decode` has read through. Every read must have succeeded.
+async fn transports_used(decode: &Api) -> Vec<&'static str> {
+    let metrics = decode.get("/metrics").await.1;
+    let counts =
+        || metrics.lines().filter(|line| line.starts_with("baton_transfer_reads_total{") && !line.ends_with(" 0"));
+    assert!(counts().all(|line| line.contains("outcome=\"ok\"")), "{metrics}");
+    let is_used = |name: &&str| counts().any(|line| line.contains(&format!("transport=\"{name}\"")));
+    ["rdma", "tcp", "quic"].into_iter().filter(is_used).collect()
+}
+
+/// Hands a prompt from `prefill` to `decode`, and compares the answer with one that `decode` computes alone.
+async fn assert_hands_off(prefill: &Process, decode: &Process, seed: u32) {
+    let (router, body) = (Process::router(&[prefill], &[decode]).await, sampled(&prompt(seed, 100), 8));
+    let handed = router.generate(&body).await;
+    assert_eq!(handed["meta_info"]["transferred_tokens"], 99);
+    router.assert_clean().await;
+    decode.flush().await;
+    let unified = decode.generate(&body).await;
+    assert_eq!(
+        (&unified["meta_info"]["transferred_tokens"], &unified["meta_info"]["cached_tokens"]),
+        (&0.into(), &0.into())
+    );
+    assert_eq!(bits(&handed), bits(&unified));
+}
+
+fn doctor() -> String {
+    let output = std::process::Command::new(env!("CARGO_BIN_EXE_baton")).arg("doctor").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// RDMA pins the whole pool.
+const SMALL: &str = "--max-total-tokens 2048";
+
+#[tokio::test]
+async fn over_verbs_a_handoff_has_the_bits_of_one_engine_and_auto_prefers_them() {
+    if let Some(why) = obstacle() {
+        assert!(std::env::var_os("BATON_TEST_RDMA").is_none(), "RDMA was promised, but {why}");
+        return skip(&why);
+    }
+    let prefill = Process::worker("prefill", &format!("{SMALL} --transport rdma")).await;
+    let decode = Process::worker("decode", SMALL).await;
+    decode.wait_for_log("zero-copy").await;
+    assert_hands_off(&prefill, &decode, 1).await;
+    assert_eq!(transports_used(&decode).await, ["rdma"]);
+
+    let tcp_only = Process::worker("prefill", &format!("{SMALL} --transport tcp")).await;
+    assert_hands_off(&tcp_only, &decode, 2).await;
+    decode.wait_for_log("it does not offer rdma").await;
+    assert_eq!(transports_used(&decode).await, ["rdma", "tcp"]);
+
+    let refusal = Process::refusal("decode --port 0 --disaggregation-ib-device absent0", &fixture("tiny-llama3"));
+    assert!(refusal.contains("there is no RDMA device \"absent0\""), "{refusal}");
+    let report = doctor();
+    assert!(report.contains("pages can travel over"), "{report}");
+}
+
+#[tokio::test]
+async fn without_verbs_auto_says_why_it_takes_tcp_and_rdma_is_refused() {
+    let Some(why) = obstacle() else { return skip("this machine has RDMA") };
+    let (prefill, decode) = (Process::worker("prefill", "").await, Process::worker("decode", "").await);
+    decode.wait_for_log(&format!("KV pages travel over TCP: {why}")).await;
+    assert_hands_off(&prefill, &decode, 1).await;
+    assert_eq!(transports_used(&decode).await, ["tcp"]);
+    let refusal = Process::refusal("decode --port 0 --transport rdma", &fixture("tiny-llama3"));
+    assert!(refusal.contains(&why), "{refusal}");
+    let report = doctor();
+    assert!(report.contains(&why), "{report}");
+}
