@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{PageId, trailer};
+use crate::{PageId, Span, trailer};
 
 /// Tiles start on a cache line, which also suits every vector and GPU load.
 const TILE_ALIGNMENT: usize = 64;
@@ -64,6 +64,11 @@ impl Layout {
     /// Where the arena keeps `page`.
     pub fn page_offset(&self, page: PageId) -> usize {
         page.index() * self.page_bytes()
+    }
+
+    /// All of `page` in the arena.
+    pub fn page_span(&self, page: PageId) -> Span {
+        Span { offset: self.page_offset(page), len: self.page_bytes() }
     }
 
     /// The model's layer and head for the tile at `offset` in a page.

@@ -2,10 +2,11 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::Layout;
+use crate::{Layout, PageId, Tier};
 
 /// Bytes of an arena.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +58,33 @@ pub trait KvMemory: Send + Sync {
     /// # Safety
     /// The spans must not overlap, and nothing else may use them until this returns.
     unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()>;
+
+    /// Prepares `host`, which has this arena's layout, for [`copy_pages`](Self::copy_pages). A device page-locks it, for
+    /// as long as this arena lives.
+    fn pin(&self, _host: &Arc<HostArena>) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Copies whole pages between this arena and `host`. Each pair is a page here and a page there.
+    ///
+    /// # Safety
+    /// As for [`read`](Self::read) on the side that is copied from, and [`write`](Self::write) on the other.
+    unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
+        pairs.iter().try_for_each(|&(here, there)| {
+            let (here, there) = ([self.layout().page_span(here)], [host.layout.page_span(there)]);
+            let copy = |from: &[&[u8]], to: &mut [&mut [u8]]| {
+                to[0].copy_from_slice(from[0]);
+                Ok(())
+            };
+            // SAFETY: the caller's promise.
+            unsafe {
+                match to {
+                    Tier::Host => self.read(&here, &mut |from| host.write(&there, &mut |to| copy(from, to))),
+                    Tier::Device => host.read(&there, &mut |from| self.write(&here, &mut |to| copy(from, to))),
+                }
+            }
+        })
+    }
 
     /// How it can be registered with a NIC.
     fn exposure(&self) -> Exposure {
