@@ -4,9 +4,12 @@
 //! - Text from a model or a server reaches the terminal only through [`terminal`].
 //! - No worker outlives the `baton up` that started it.
 
+mod bench;
 mod chat;
 mod client;
+mod doctor;
 mod listen;
+mod probe;
 mod route;
 mod status;
 mod terminal;
@@ -37,6 +40,10 @@ enum Command {
     /// Show each worker's health, queue and pages
     #[command(after_help = "Example:\n  baton status --json")]
     Status(status::Args),
+    /// Show how much of a prompt each worker and tier holds. It changes nothing
+    #[command(after_help = "Examples:\n  baton probe --file contract.txt --cache-salt team-7\n  \
+        baton probe --chat 'Name three rivers.'\n  baton probe --ids 1,504,2365 --json")]
+    Probe(probe::Args),
     /// Talk to the model
     #[command(after_help = "Examples:\n  baton chat\n  baton chat 'Name three rivers.'\n  \
         baton chat --system 'Summarize this.' < notes.txt")]
@@ -44,6 +51,11 @@ enum Command {
     /// Empty the KV cache of every worker, or of the one at --url
     #[command(after_help = "Example:\n  baton flush --url http://127.0.0.1:30000")]
     Flush(client::Target),
+    /// Show what this machine has, and what to fix
+    Doctor,
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(bench::Command),
     /// Run a worker that computes prompts and hands their KV over
     #[command(after_help = "Example:\n  baton prefill --port 30001")]
     Prefill(baton_prefill::Args),
@@ -59,8 +71,11 @@ fn main() -> ExitCode {
         Command::Up(args) => up::run(args, matches.subcommand_matches("up").expect("the command is `up`")),
         Command::Route(args) => route::run(args),
         Command::Status(args) => status::run(&args),
+        Command::Probe(args) => probe::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Flush(target) => flush(&target),
+        Command::Bench(command) => bench::run(command),
+        Command::Doctor => doctor::run(),
         Command::Prefill(args) => return baton_prefill::run(args),
         Command::Decode(args) => return baton_decode::run(args),
     };
