@@ -84,6 +84,10 @@ impl Process {
         self.child.id()
     }
 
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
     pub async fn wait_for_log(&self, text: &str) {
         eventually(&format!("the log says {text:?}"), async || self.log.lock().unwrap().contains(text)).await;
     }
