@@ -51,13 +51,18 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn read_message(input: impl Read) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    input.take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
-    ensure!(bytes.len() <= MAX_INPUT_BYTES, "stdin holds more than {} MiB", MAX_INPUT_BYTES >> 20);
-    let text = String::from_utf8(bytes).context("stdin is not UTF-8 text")?;
-    let message = text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n");
+    let message = read_text(input, "stdin")?;
     ensure!(!message.is_empty(), "there is no message: give one as an argument or on stdin");
     Ok(message)
+}
+
+/// The text in `input`, without what an editor adds. `name` is for errors.
+pub fn read_text(input: impl Read, name: &str) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    input.take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
+    ensure!(bytes.len() <= MAX_INPUT_BYTES, "{name} holds more than {} MiB", MAX_INPUT_BYTES >> 20);
+    let text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text"))?;
+    Ok(text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n"))
 }
 
 struct Chat<'a> {

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::header::{AUTHORIZATION, HeaderValue};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
@@ -20,6 +21,9 @@ pub struct Target {
     /// The router, or one worker
     #[arg(long, default_value = "http://127.0.0.1:30000", value_parser = parse_url)]
     url: Url,
+    /// The API key, if the server has --tenants. The variable keeps it out of the list of processes
+    #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
+    api_key: Option<String>,
 }
 
 /// An HTTP URL, or `HOST:PORT`.
@@ -55,17 +59,28 @@ impl Client {
             // Plain HTTP must work on a machine with no certificate store.
             builder = builder.tls_certs_only([]);
         }
+        if let Some(key) = target.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty()) {
+            let value = HeaderValue::try_from(format!("Bearer {key}"));
+            let mut value = value.ok().context("the API key has a control character")?;
+            value.set_sensitive(true);
+            builder = builder.default_headers([(AUTHORIZATION, value)].into_iter().collect());
+        }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         Ok(Client { runtime, http: builder.build()?, url: target.url.clone() })
     }
 
     pub fn get(&self, route: &str) -> anyhow::Result<Value> {
-        let body = self.exchange(Method::GET, route)?;
-        serde_json::from_slice(&body).map_err(|_| self.stranger())
+        serde_json::from_slice(&self.exchange(self.request(Method::GET, route))?).map_err(|_| self.stranger())
     }
 
     pub fn post(&self, route: &str) -> anyhow::Result<()> {
-        self.exchange(Method::POST, route).map(drop)
+        self.exchange(self.request(Method::POST, route)).map(drop)
+    }
+
+    /// Posts `body`, for a reply that comes at once.
+    pub fn ask(&self, route: &str, body: &Value) -> anyhow::Result<Value> {
+        let reply = self.exchange(self.request(Method::POST, route).json(body))?;
+        serde_json::from_slice(&reply).map_err(|_| self.stranger())
     }
 
     /// Posts `body`, and passes on each server-sent event until `[DONE]`.
@@ -102,8 +117,8 @@ impl Client {
         anyhow!("the server at {} does not answer like Baton; check --url", self.origin())
     }
 
-    fn exchange(&self, method: Method, route: &str) -> anyhow::Result<Vec<u8>> {
-        let request = self.request(method, route).timeout(REPLY_TIMEOUT);
+    fn exchange(&self, request: RequestBuilder) -> anyhow::Result<Vec<u8>> {
+        let request = request.timeout(REPLY_TIMEOUT);
         self.runtime.block_on(async { self.read_body(self.send(request).await?).await })
     }
 
@@ -127,7 +142,8 @@ impl Client {
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
         let message = json["error"]["message"].as_str().map_or(String::from_utf8_lossy(&body), Into::into);
         let message: String = message.trim().chars().take(MAX_QUOTED_CHARS).collect();
-        bail!("{} answered {status}{}{message}", self.origin(), if message.is_empty() { "" } else { ": " })
+        let advice = if status == StatusCode::UNAUTHORIZED { "; set BATON_API_KEY or give --api-key" } else { "" };
+        bail!("{} answered {status}{}{message}{advice}", self.origin(), if message.is_empty() { "" } else { ": " })
     }
 
     async fn read_body(&self, mut response: Response) -> anyhow::Result<Vec<u8>> {
@@ -164,7 +180,7 @@ mod tests {
             stream.read_exact(&mut [0; 4]).unwrap();
             stream.get_mut().write_all(reply.as_bytes()).unwrap();
         });
-        Client::new(&Target { url }).unwrap()
+        Client::new(&Target { url, api_key: None }).unwrap()
     }
 
     fn events(client: &Client) -> anyhow::Result<Vec<Value>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use anyhow::{Context, anyhow};
-use baton_server::{Options, Service};
+use baton_server::{Options, Service, Tenants};
 use futures_util::future::select_all;
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
@@ -45,8 +45,13 @@ pub async fn bind(host: IpAddr, port: u16) -> anyhow::Result<(TcpListener, Strin
 }
 
 /// Serves until it is dropped.
-pub async fn serve(listener: TcpListener, service: Arc<dyn Service>) -> anyhow::Result<()> {
-    let serving = baton_server::serve(listener, service, Options::default(), std::future::pending());
+pub async fn serve(
+    listener: TcpListener,
+    service: Arc<dyn Service>,
+    tenants: Option<Arc<Tenants>>,
+) -> anyhow::Result<()> {
+    let options = Options { tenants, ..Options::default() };
+    let serving = baton_server::serve(listener, service, options, std::future::pending());
     serving.await.context("the router stopped serving")
 }
 

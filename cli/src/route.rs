@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use baton_router::{Router, RouterConfig, Url};
-use baton_worker::SecretFlags;
+use baton_worker::{SecretFlags, TenantFlags};
 
 use crate::client::parse_url;
 use crate::{listen, terminal};
@@ -25,6 +25,8 @@ pub struct Args {
     port: u16,
     #[command(flatten)]
     secret: SecretFlags,
+    #[command(flatten)]
+    tenants: TenantFlags,
     /// The least severe messages to log; RUST_LOG overrides it
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]
@@ -33,6 +35,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     baton_worker::init_logging("router", &args.log_level);
+    let tenants = args.tenants.load()?;
     let link_token = args.secret.load()?.link_token();
     let config = RouterConfig { prefill: args.prefill, decode: args.decode, link_token, ..RouterConfig::default() };
     listen::block_on(async {
@@ -42,7 +45,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         // A server is of use even if nobody reads its stdout.
         let _ = terminal::print(&format!("listening on {url}\n"));
         tokio::select! {
-            result = listen::serve(listener, router) => result,
+            result = listen::serve(listener, router, tenants) => result,
             () = end => Ok(()),
         }
     })

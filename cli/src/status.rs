@@ -1,5 +1,7 @@
 //! `baton status`.
 
+use std::ops::Range;
+
 use baton_server::{ClusterStatus, WorkerStatus};
 
 use crate::client::{Client, Target};
@@ -8,7 +10,7 @@ use crate::terminal;
 const HEADINGS: [&str; 11] =
     ["ROLE", "URL", "STATE", "PID", "RUNNING", "WAITING", "HAND-OFFS", "FREE PAGES", "CACHED", "HELD", "MODEL"];
 /// The columns that hold numbers.
-const RIGHT_ALIGNED: std::ops::Range<usize> = 3..10;
+const RIGHT_ALIGNED: Range<usize> = 3..10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,18 +33,7 @@ fn table(status: &ClusterStatus) -> String {
     if status.workers.is_empty() {
         return "No workers yet: the cluster is starting.\n".to_owned();
     }
-    let rows: Vec<_> = std::iter::once(HEADINGS.map(str::to_owned)).chain(status.workers.iter().map(row)).collect();
-    let widths: [usize; HEADINGS.len()] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let mut text = String::new();
-    for row in &rows {
-        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
-            let padding = " ".repeat(width - cell.chars().count());
-            text.extend(if RIGHT_ALIGNED.contains(&column) { [&padding, cell, "  "] } else { [cell, &padding, "  "] });
-        }
-        text.truncate(text.trim_end().len());
-        text.push('\n');
-    }
+    let mut text = columns(HEADINGS, status.workers.iter().map(row), RIGHT_ALIGNED);
     for worker in &status.workers {
         for problem in [&worker.error, &worker.mismatch].into_iter().flatten() {
             text += &format!("\n{} {}: {}\n", worker.role, one_line(&worker.url), one_line(problem));
@@ -74,7 +65,28 @@ fn row(worker: &WorkerStatus) -> [String; HEADINGS.len()] {
     ]
 }
 
-fn one_line(text: &str) -> String {
+/// Lines up `rows` under `headings`.
+pub fn columns<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    right_aligned: Range<usize>,
+) -> String {
+    let rows: Vec<_> = std::iter::once(headings.map(str::to_owned)).chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let mut text = String::new();
+    for row in &rows {
+        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
+            let padding = " ".repeat(width - cell.chars().count());
+            text.extend(if right_aligned.contains(&column) { [&padding, cell, "  "] } else { [cell, &padding, "  "] });
+        }
+        text.truncate(text.trim_end().len());
+        text.push('\n');
+    }
+    text
+}
+
+pub fn one_line(text: &str) -> String {
     text.replace(['\n', '\t'], " ")
 }
 

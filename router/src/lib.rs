@@ -8,12 +8,13 @@ mod cluster;
 mod config;
 mod dispatch;
 mod policy;
+mod probe;
 mod roster;
 
 use std::sync::Arc;
 
-use baton_request::{Failure, ModelCard, Request};
-use baton_server::{ClusterStatus, Generation, LinkError, Placement, Service, async_trait};
+use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
+use baton_server::{ClusterStatus, Generation, LinkError, Placement, Service, WorkerProbe, async_trait};
 use futures_util::future::join_all;
 pub use reqwest::Url;
 use tokio::task::JoinSet;
@@ -76,6 +77,10 @@ impl Service for Router {
             })
         });
         join_all(flushes).await.into_iter().collect()
+    }
+
+    async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
+        Ok(probe::all(&self.cluster, &prompt, &namespace).await)
     }
 
     fn is_worker(&self) -> bool {

@@ -33,7 +33,11 @@ pub(crate) async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
 }
 
 /// Most clients read only after writing everything, so closing at once would show them a reset and not the reason.
-fn too_large(mut rest: BodyDataStream) -> ApiError {
+pub(crate) fn discard(mut rest: BodyDataStream) {
     tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = rest.next().await {} }));
+}
+
+fn too_large(rest: BodyDataStream) -> ApiError {
+    discard(rest);
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is larger than {} MiB", MAX_BODY_BYTES >> 20))
 }

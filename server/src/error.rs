@@ -24,7 +24,10 @@ impl ApiError {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        let code = self.status.canonical_reason().map(|reason| reason.to_lowercase().replace(' ', "_"));
+        let code = match self.status {
+            StatusCode::UNAUTHORIZED => Some("invalid_api_key".to_owned()),
+            status => status.canonical_reason().map(|reason| reason.to_lowercase().replace(' ', "_")),
+        };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": code}})
     }
 }

@@ -22,7 +22,9 @@ impl<'a> Fields<'a> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         check_size(body, MAX_VALUES).map_err(|why| Failure::invalid("", format!("the body {why}")))?;
         serde_json::from_slice(body).map(Self::of_map).map_err(|error| {
-            Failure::invalid("", format!("the body is not a valid JSON object: {}", shorten(&error.to_string())))
+            // Such an error would quote a body that was encoded twice, with its salt.
+            let cause = if error.is_data() { "it is a value of another type".to_owned() } else { error.to_string() };
+            Failure::invalid("", format!("the body is not a valid JSON object: {cause}"))
         })
     }
 

@@ -4,7 +4,8 @@
 //! - The status line waits for the service's first event, so a refusal is an HTTP error and never a broken stream.
 //! - Streamed and whole replies are views of the same state, so joined deltas equal the whole reply.
 //! - A client that leaves drops its [`Events`], and that is the only abort there is.
-//! - Prompts and salts reach no log and no metric.
+//! - With [`Tenants`], every namespace that reaches the service from a public route lies within the caller's own.
+//! - Prompts, salts and API keys reach no log and no metric, and no error quotes a salt or a key.
 
 mod api;
 mod body;
@@ -14,17 +15,21 @@ mod fields;
 mod link;
 mod model;
 mod peers;
+mod probe;
 mod reply;
 mod serve;
 mod service;
 mod status;
 mod telemetry;
+mod tenants;
 mod text;
 
 pub use async_trait::async_trait;
 pub use link::{Link, LinkError};
 pub use peers::{AllowedPeers, PeerRule};
+pub use probe::{ClusterProbe, Prefixes, WorkerProbe};
 pub use serve::{Options, serve};
 pub use service::{Events, Generation, Placement, Service, WorkerId};
 pub use status::{ClusterStatus, Pages, Role, WorkerStatus};
 pub use telemetry::install_metrics;
+pub use tenants::{TenantError, Tenants};

@@ -3,6 +3,8 @@
 //! An answer is one [`Event`] a line. A refusal is status 422 with the [`Failure`] as its body. Every call carries
 //! a digest of the link token, because a job names an address that the worker will dial.
 
+mod probe;
+
 use std::convert::Infallible;
 use std::error::Error;
 use std::net::SocketAddr;
@@ -55,6 +57,7 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
         .route(STATUS, get(status))
         .route(GENERATE, post(generate))
         .route(FLUSH_CACHE, post(flush_cache))
+        .route(probe::ROUTE, post(probe::answer))
         .route_layer(middleware::from_fn_with_state(digest(token), guard))
         .with_state(service)
 }

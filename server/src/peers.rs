@@ -12,7 +12,7 @@ use crate::fields::shorten;
 const FIELD: &str = "bootstrap_host";
 /// Past this many, members are forgotten, and learned again as routers name them.
 const MAX_MEMBERS: usize = 4096;
-const MAX_NAME_BYTES: usize = 253;
+pub(crate) const MAX_NAME_BYTES: usize = 253;
 
 /// One `--allow-peer`: a host name, an address, or a network in CIDR form.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,13 +105,17 @@ impl AllowedPeers {
                 || self.rules.iter().any(|rule| rule.holds(ip))
                 || self.members.lock().unwrap().contains(&ip)
         };
-        match address(host) {
+        match literal(host) {
             Some(ip) if allowed(ip) => Verdict::Dial(ip),
-            None if host.eq_ignore_ascii_case("localhost") => Verdict::Dial(Ipv4Addr::LOCALHOST.into()),
             None if self.rules.iter().any(|rule| rule.names(host)) => Verdict::LookUp,
             _ => Verdict::Refuse,
         }
     }
+}
+
+/// The address of a host that needs no look-up.
+pub(crate) fn literal(host: &str) -> Option<IpAddr> {
+    address(host).or_else(|| host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into()))
 }
 
 /// An IPv6 address may have the brackets that it has in a URL.

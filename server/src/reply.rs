@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use baton_request::{Event, Failure, Started};
+use baton_request::{Event, Failure, Request, Started};
 use futures_util::stream::{self, FuturesUnordered, StreamFuture};
 use futures_util::{FutureExt, Stream, StreamExt};
 
@@ -47,9 +47,12 @@ impl Reply {
         prefills: &[Option<SocketAddr>],
     ) -> Result<Self, Failure> {
         let (mut choices, feeds) = (Vec::new(), FuturesUnordered::new());
-        for (prompt_index, prompt) in prompts.into_iter().map(Arc::new).enumerate() {
+        for (prompt_index, mut prompt) in prompts.into_iter().enumerate() {
+            // Later samples find the prompt in the first one's cache, so they need no hint.
+            let request = Request { hint: prompt.request.hint.take(), ..prompt.request.clone() };
+            let prompt = Arc::new(prompt);
             let placement = Placement { beside: None, prefill: prefills.get(prompt_index).copied().flatten() };
-            let first = service.generate(prompt.request.clone(), placement).await?;
+            let first = service.generate(request, placement).await?;
             feeds
                 .push(Feed { choice: choices.len(), events: first.events, leads_to: Some(first.worker) }.into_future());
             for _ in 0..prompt.samples {

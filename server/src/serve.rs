@@ -8,17 +8,17 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use axum::{Json, Router};
+use axum::{Json, Router, middleware};
 use futures_util::FutureExt;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use crate::api::{Chat, Completions, Dialect, Native, generate};
+use crate::api::{Chat, Completions, Dialect, Native, generate, probe};
 use crate::error::ApiError;
 use crate::fields::shorten;
 use crate::model::{self, ModelSlot};
-use crate::{ClusterStatus, Service, link, telemetry};
+use crate::{ClusterStatus, Service, Tenants, link, telemetry, tenants};
 
 /// Bodies that are tokenized, or replies that are written, on other threads at once. It bounds their memory.
 const LONG_JOBS: usize = 4;
@@ -30,6 +30,8 @@ const GRACE: Duration = Duration::from_secs(1);
 pub struct Options {
     /// What a router must present to use a worker's link. Both derive it from the cluster secret.
     pub link_token: String,
+    /// If there are any, every public route but `/health` and `/metrics` needs the API key of one.
+    pub tenants: Option<Arc<Tenants>>,
 }
 
 /// What handlers share.
@@ -67,10 +69,13 @@ fn routes(service: Arc<dyn Service>, options: &Options) -> Router {
         .route(Completions::ROUTE, post(generate::<Completions>))
         .route(Native::ROUTE, post(generate::<Native>).put(generate::<Native>))
         .route("/v1/models", get(models))
-        .route("/health", get(health))
+        .route("/probe", post(probe))
         .route("/flush_cache", get(flush_cache).post(flush_cache))
-        .route("/metrics", get(metrics))
         .route("/status", get(status))
+        // This guards the routes above it.
+        .route_layer(middleware::from_fn_with_state(options.tenants.clone(), tenants::guard))
+        .route("/health", get(health))
+        .route("/metrics", get(metrics))
         .with_state(Arc::new(edge))
         .merge(link.unwrap_or_default())
         .method_not_allowed_fallback(wrong_method)

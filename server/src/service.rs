@@ -5,10 +5,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use baton_request::{Event, Failure, ModelCard, Request};
+use baton_request::{Event, Failure, ModelCard, Namespace, Request, TokenId};
 use futures_util::Stream;
 
-use crate::{AllowedPeers, ClusterStatus};
+use crate::{AllowedPeers, ClusterStatus, WorkerProbe};
 
 /// The answer to one request. Dropping it aborts the request.
 pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
@@ -17,7 +17,7 @@ pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WorkerId(pub usize);
 
-/// Where a request should run. A public request sets it only through [`Service::allowed_peers`].
+/// Where a request should run. A public request sets it only if [`Service::takes_bootstrap`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     /// For a router: the worker that has just processed this prompt for an earlier sample.
@@ -53,9 +53,19 @@ pub trait Service: Send + Sync + 'static {
     /// Empties L1 and L2. A service that is busy refuses with [`Failure::Invalid`].
     async fn flush_cache(&self) -> Result<(), Failure>;
 
-    /// The hosts that a public request may name as its prefill worker. Without them, such fields are ignored.
+    /// How much of `prompt` each worker holds. It changes nothing, not even what would be evicted next.
+    async fn probe(&self, _prompt: Vec<TokenId>, _namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
+        Err(Failure::Unavailable("this service has no cache to probe".into()))
+    }
+
+    /// The hosts that a public request may make it dial. A service without them gets [`Request::hint`] unchecked.
     fn allowed_peers(&self) -> Option<&AllowedPeers> {
         None
+    }
+
+    /// Whether a public request may name its prefill worker, among the allowed peers. If not, such fields are ignored.
+    fn takes_bootstrap(&self) -> bool {
+        false
     }
 
     /// Whether routers may send it work over the link. A router says no.

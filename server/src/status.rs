@@ -42,7 +42,7 @@ pub struct WorkerStatus {
     pub rooms: usize,
     /// L1.
     pub pages: Pages,
-    /// A prefill worker's QUIC address.
+    /// Its QUIC address, which hand-offs and hints name.
     pub control: Option<SocketAddr>,
     /// `protocol`, `weights`, `tokenizer`, `numerics`, `kv_type` and `page_size`. Two workers can hand off only if
     /// these are equal.

@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
-use crate::{RoleSettings, SecretFlags};
+use crate::{RoleSettings, SecretFlags, TenantFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
@@ -32,6 +32,9 @@ pub struct WorkerFlags {
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub secret: SecretFlags,
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a doc comment would become the command's help")]
+    pub tenants: TenantFlags,
     /// The least severe messages to log; RUST_LOG overrides it
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]

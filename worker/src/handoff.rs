@@ -29,7 +29,7 @@ pub(crate) struct HandoffFlags {
     /// The GID of each RDMA port [default: a routable RoCE v2 address]
     #[arg(long, value_name = "N")]
     disaggregation_ib_gid_index: Option<u8>,
-    /// A host that a request may name in bootstrap_host, beside loopback and the cluster's members; repeatable
+    /// A host that a request may name in bootstrap_host or kv_hints, beside loopback and the cluster's members; repeatable
     #[arg(long, value_name = "HOST|CIDR")]
     allow_peer: Vec<PeerRule>,
     /// The UDP port that decode workers dial [default: 8998 on a prefill worker if it is free, else any]

@@ -9,9 +9,11 @@ mod process;
 mod run;
 mod secret;
 mod service;
+mod tenants;
 
 pub use baton_server::Role;
 pub use flags::{WorkerFlags, parse_host};
 pub use process::{init_logging, shutdown_signal};
 pub use run::{RoleSettings, run};
 pub use secret::SecretFlags;
+pub use tenants::TenantFlags;

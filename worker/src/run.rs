@@ -62,11 +62,15 @@ async fn serve(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
          --cluster-secret-file",
         flags.host
     );
+    let tenants = flags.tenants.load()?;
+    if tenants.is_some() && secret.is_empty() {
+        tracing::warn!("with no cluster secret, any program on this machine can pose as a router and skip --tenants");
+    }
     let address = std::net::SocketAddr::new(flags.host, flags.port);
     let listener = TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
     let url = format!("http://{}", listener.local_addr()?);
-    let options = Options { link_token: secret.link_token() };
+    let options = Options { link_token: secret.link_token(), tenants };
 
     baton_server::install_metrics();
     let folder = baton_checkpoint::locate(&flags.model_path).await?;

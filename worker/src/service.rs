@@ -34,7 +34,11 @@ impl Service for Worker {
     }
 
     fn allowed_peers(&self) -> Option<&AllowedPeers> {
-        (self.role == Role::Decode).then_some(&self.peers)
+        Some(&self.peers)
+    }
+
+    fn takes_bootstrap(&self) -> bool {
+        self.role == Role::Decode
     }
 
     async fn status(&self) -> ClusterStatus {
@@ -55,7 +59,7 @@ impl Service for Worker {
             waiting: stats.waiting,
             rooms: stats.rooms,
             pages: Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held },
-            control: (self.role == Role::Prefill).then(|| self.engine.control_address()),
+            control: Some(self.engine.control_address()),
             format: self.engine.format().fields().clone(),
             ..WorkerStatus::default()
         };

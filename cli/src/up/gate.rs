@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use baton_request::{Failure, ModelCard, Request};
+use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
-use baton_server::{ClusterStatus, Generation, Placement, Service, async_trait};
+use baton_server::{AllowedPeers, ClusterStatus, Generation, Placement, Service, WorkerProbe, async_trait};
 
 #[derive(Default)]
 pub struct Gate(OnceLock<Router>);
@@ -44,6 +44,18 @@ impl Service for Gate {
 
     async fn flush_cache(&self) -> Result<(), Failure> {
         self.router()?.flush_cache().await
+    }
+
+    async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
+        self.router()?.probe(prompt, namespace).await
+    }
+
+    fn allowed_peers(&self) -> Option<&AllowedPeers> {
+        self.0.get()?.allowed_peers()
+    }
+
+    fn takes_bootstrap(&self) -> bool {
+        false
     }
 
     fn is_worker(&self) -> bool {

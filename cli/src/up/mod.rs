@@ -67,6 +67,7 @@ impl Secret {
 pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
     let plans = plan::workers(&args, matches, listen::cores())?;
     let secret = Secret::of(&args)?;
+    let tenants = args.worker.tenants.load()?;
     baton_worker::init_logging("router", &args.worker.log_level);
     listen::block_on(async {
         let end = listen::end_signal()?;
@@ -83,7 +84,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
             biased;
             () = end => Ok(()),
             () = stdin_closed(), if matches.get_flag("exit_with_stdin") => Ok(()),
-            result = listen::serve(listener, gate.clone()) => result,
+            result = listen::serve(listener, gate.clone(), tenants) => result,
             result = cluster => result,
         };
         join_all(workers.iter_mut().map(Worker::kill)).await;

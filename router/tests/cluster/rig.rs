@@ -117,7 +117,12 @@ pub fn url(address: SocketAddr) -> Url {
 }
 
 pub fn serve(listener: TcpListener, service: Arc<dyn Service>) {
-    tokio::spawn(baton_server::serve(listener, service, Options { link_token: TOKEN.into() }, std::future::pending()));
+    tokio::spawn(baton_server::serve(
+        listener,
+        service,
+        Options { link_token: TOKEN.into(), ..Options::default() },
+        std::future::pending(),
+    ));
 }
 
 pub fn config(prefill: &[&Worker], decode: &[&Worker]) -> RouterConfig {

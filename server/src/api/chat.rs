@@ -31,12 +31,7 @@ impl Dialect for Chat {
         let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
         params.logprobs = fields.flag("logprobs")?.then_some(top);
 
-        let template = model.template.as_ref().map_err(invalid)?;
-        let text = template
-            .render(&read_variables(fields)?)
-            .map_err(|error| invalid(format!("the chat template refused the messages: {error}")))?;
-        // The template has written the special tokens already.
-        let prompt = params.prompt(id, model.encode(&text, false)?, &model.card)?;
+        let prompt = params.prompt(id, tokens(fields, model)?, &model.card)?;
         Ok((Self(heading), vec![prompt]))
     }
 
@@ -56,6 +51,16 @@ impl Dialect for Chat {
         self.0
             .whole("chat.completion", choices, |choice| view(&model.vocabulary, choice, Mark::default(), Said::Message))
     }
+}
+
+/// The prompt that the messages make.
+pub(super) fn tokens(fields: &mut Fields, model: &Model) -> Result<Vec<TokenId>, Failure> {
+    let template = model.template.as_ref().map_err(invalid)?;
+    let text = template
+        .render(&read_variables(fields)?)
+        .map_err(|error| invalid(format!("the chat template refused the messages: {error}")))?;
+    // The template has written the special tokens already.
+    model.encode(&text, false)
 }
 
 fn invalid(message: impl Into<String>) -> Failure {

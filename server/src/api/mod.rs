@@ -3,26 +3,30 @@
 mod bootstrap;
 mod chat;
 mod completions;
+mod hints;
 mod native;
 mod openai;
 mod params;
+mod probe;
 mod sse;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use baton_request::Failure;
 use serde::Serialize;
 
 use self::bootstrap::Bootstrap;
 pub(crate) use self::chat::Chat;
 pub(crate) use self::completions::Completions;
+use self::hints::Hints;
 pub(crate) use self::native::Native;
+pub(crate) use self::probe::probe;
 use crate::body;
 use crate::choice::{Choice, Mark, Prompt};
 use crate::error::ApiError;
@@ -30,6 +34,7 @@ use crate::fields::Fields;
 use crate::model::Model;
 use crate::reply::Reply;
 use crate::serve::Edge;
+use crate::tenants::Caller;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
@@ -57,10 +62,15 @@ pub(crate) trait Dialect: Sized + Send + 'static {
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize;
 }
 
-pub(crate) async fn generate<D: Dialect>(State(edge): State<Arc<Edge>>, headers: HeaderMap, body: Body) -> Response {
+pub(crate) async fn generate<D: Dialect>(
+    State(edge): State<Arc<Edge>>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
     let arrived = Instant::now();
     let id = request_id(&headers);
-    let mut response = respond::<D>(&edge, id.clone(), body).await.unwrap_or_else(IntoResponse::into_response);
+    let mut response = respond::<D>(&edge, caller, id.clone(), body).await.unwrap_or_else(IntoResponse::into_response);
     let status = response.status().as_u16();
     tracing::debug!(id, route = D::ROUTE, status, "answered");
     metrics::counter!("baton_http_requests_total", "route" => D::ROUTE, "status" => status.to_string()).increment(1);
@@ -69,15 +79,16 @@ pub(crate) async fn generate<D: Dialect>(State(edge): State<Arc<Edge>>, headers:
     response
 }
 
-async fn respond<D: Dialect>(edge: &Edge, id: String, body: Body) -> Result<Response, ApiError> {
+async fn respond<D: Dialect>(edge: &Edge, caller: Caller, id: String, body: Body) -> Result<Response, ApiError> {
     let body = body::read(body).await?;
     let model = edge.model.get(&*edge.service).await?;
     let reader = Arc::clone(&model);
     let peers = edge.service.allowed_peers();
-    let dials = peers.is_some();
-    let (dialect, prompts, bootstrap, stream) =
-        compute(edge, body.len(), move || read::<D>(&body, &reader, &id, dials)).await?.map_err(refusal::<D>)?;
+    let takes_bootstrap = edge.service.takes_bootstrap();
+    let asked = compute(edge, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
+    let Asked { dialect, mut prompts, bootstrap, hints, stream } = asked.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
+    hints.attach(&mut prompts, peers).await;
     let mut reply = Reply::start(Arc::clone(&edge.service), model, prompts, &prefills).await.map_err(refusal::<D>)?;
     if stream {
         let moved = reply.advance().await.map_err(refusal::<D>)?;
@@ -89,18 +100,30 @@ async fn respond<D: Dialect>(edge: &Edge, id: String, body: Body) -> Result<Resp
     Ok(compute(edge, size, move || Json(dialect.whole(&reply.model, &reply.choices)).into_response()).await?)
 }
 
+/// A body, checked whole.
+struct Asked<D> {
+    dialect: D,
+    prompts: Vec<Prompt>,
+    bootstrap: Bootstrap,
+    hints: Hints,
+    stream: bool,
+}
+
 fn read<D: Dialect>(
     body: &[u8],
     model: &Model,
+    caller: &Caller,
     id: &str,
-    dials: bool,
-) -> Result<(D, Vec<Prompt>, Bootstrap, bool), Failure> {
+    takes_bootstrap: bool,
+) -> Result<Asked<D>, Failure> {
     let mut fields = Fields::of_body(body)?;
     let stream = fields.flag("stream")?;
-    let (dialect, prompts) = D::read(&mut fields, model, id)?;
+    let (dialect, mut prompts) = D::read(&mut fields, model, id)?;
+    prompts.iter_mut().try_for_each(|prompt| caller.confine(&mut prompt.request.namespace))?;
     params::check_totals(&prompts, &model.card)?;
-    let bootstrap = if dials { Bootstrap::read(&mut fields, &prompts)? } else { Bootstrap::default() };
-    Ok((dialect, prompts, bootstrap, stream))
+    let bootstrap = if takes_bootstrap { Bootstrap::read(&mut fields, &prompts)? } else { Bootstrap::default() };
+    let hints = Hints::read(&mut fields, prompts.len())?;
+    Ok(Asked { dialect, prompts, bootstrap, hints, stream })
 }
 
 /// Runs `work` where it cannot hold up other clients' streams.

@@ -112,7 +112,7 @@ fn read_params(fields: &mut Fields, model: &Model, prompts: usize) -> Result<Vec
             _ => read_sampling_params(raw.unwrap_or(RawValue::NULL), model)?,
         });
     }
-    let (mut salts, mut keys) = (each(fields, "cache_salt", prompts)?, each(fields, "extra_key", prompts)?);
+    let (salts, keys) = (each(fields, "cache_salt", prompts)?, each(fields, "extra_key", prompts)?);
     let wanted: Vec<Option<bool>> = each(fields, "return_logprob", prompts)?;
     let tops: Vec<Option<u32>> = each(fields, "top_logprobs_num", prompts)?;
     let starts: Vec<Option<i32>> = each(fields, "logprob_start_len", prompts)?;
@@ -126,7 +126,7 @@ fn read_params(fields: &mut Fields, model: &Model, prompts: usize) -> Result<Vec
             let message = format!("logprob_start_len must be -1 or more, but it is {start}");
             return Err(Failure::invalid("logprob_start_len", message));
         }
-        params.namespace = namespace(salts[i].take(), keys[i].take())?;
+        params.namespace = namespace(salts[i], keys[i])?;
         params.logprobs = (wanted[i] == Some(true)).then_some(top);
         params.score_from = u32::try_from(start).ok();
     }

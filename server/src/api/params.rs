@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use baton_request::{Failure, ModelCard, Namespace, PromptScoring, Request, Sampling, Stop, TokenId};
+use serde_json::value::RawValue;
 
 use super::random;
 use crate::choice::{Prompt, TextOptions};
@@ -165,11 +166,14 @@ fn read_text_options(fields: &mut Fields) -> Result<TextOptions, Failure> {
     })
 }
 
-pub(super) fn namespace(cache_salt: Option<String>, extra_key: Option<String>) -> Result<Namespace, Failure> {
-    let (cache_salt, extra_key) = (cache_salt.unwrap_or_default(), extra_key.unwrap_or_default());
-    at_most("cache_salt", cache_salt.len(), MAX_SALT_BYTES, "bytes")?;
-    at_most("extra_key", extra_key.len(), MAX_SALT_BYTES, "bytes")?;
-    Ok(Namespace { cache_salt, extra_key })
+/// The namespace that a request asks for. It parses the fields itself, because a parser's error would quote them.
+pub(super) fn namespace(cache_salt: Option<&RawValue>, extra_key: Option<&RawValue>) -> Result<Namespace, Failure> {
+    let text = |name, raw: Option<&RawValue>| {
+        let text = raw.map_or(Ok(String::new()), |raw| serde_json::from_str(raw.get()));
+        let text = text.map_err(|_| Failure::invalid(name, format!("{name} must be a string of Unicode text")))?;
+        at_most(name, text.len(), MAX_SALT_BYTES, "bytes").map(|()| text)
+    };
+    Ok(Namespace { cache_salt: text("cache_salt", cache_salt)?, extra_key: text("extra_key", extra_key)? })
 }
 
 /// A prompt as it was sent.

@@ -1,8 +1,11 @@
 //! The edge over loopback sockets, in front of a scripted service.
 
 mod chat;
+mod hints;
 mod link;
+mod probe;
 mod refusals;
 mod rig;
 mod samples;
+mod tenants;
 mod text;

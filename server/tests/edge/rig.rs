@@ -3,8 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_request::{CachedTokens, Event, Failure, Finish, Logprob, ModelCard, Request, Scored, Started, TokenId};
-use baton_server::{ClusterStatus, Generation, Options, Placement, Service, WorkerId, WorkerStatus, async_trait};
+use baton_request::{
+    CachedTokens, Event, Failure, Finish, Logprob, ModelCard, Namespace, Request, Scored, Started, TokenId,
+};
+use baton_server::{
+    ClusterStatus, Generation, Options, Placement, Prefixes, Role, Service, Tenants, WorkerId, WorkerProbe,
+    WorkerStatus, async_trait,
+};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokenizers::Tokenizer;
@@ -14,9 +19,11 @@ use tokio::sync::watch;
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const GENERATE: &str = "/generate";
+pub const PROBE: &str = "/probe";
 pub const EOS: TokenId = 2;
 pub const CONTEXT: usize = 2048;
 pub const LINK_TOKEN: &str = "a token\nthat no header could hold";
+pub const HELD: Prefixes = Prefixes { device: 1, host: 2, storage: 3 };
 pub const WORKER: WorkerId = WorkerId(7);
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -108,6 +115,12 @@ impl Service for Fake {
         ClusterStatus { workers: vec![worker] }
     }
 
+    /// A probe is seen as a request with nothing but its prompt and namespace.
+    async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
+        self.seen.lock().unwrap().push((Request { prompt, namespace, ..Request::default() }, Placement::default()));
+        Ok(vec![WorkerProbe { url: "here".into(), role: Role::Decode, cached_tokens: Some(HELD), error: None }])
+    }
+
     async fn health(&self) -> Result<(), Failure> {
         Ok(())
     }
@@ -128,11 +141,22 @@ impl Rig {
         card: ModelCard,
         script: impl Fn(&Request) -> Result<Vec<Event>, Failure> + Send + Sync + 'static,
     ) -> Self {
-        let (card, script) = (Arc::new(card), Box::new(script));
+        Self::start(card, Box::new(script), None).await
+    }
+
+    /// A server that needs one of these (tenant, key) pairs.
+    pub async fn with_tenants(keys: &[(&str, &str)]) -> Self {
+        let mut tenants = Tenants::default();
+        keys.iter().for_each(|(name, key)| tenants.add(name, key).unwrap());
+        Self::start(card(), Box::new(|request| Ok(answer(request, &[]))), Some(Arc::new(tenants))).await
+    }
+
+    async fn start(card: ModelCard, script: Script, tenants: Option<Arc<Tenants>>) -> Self {
+        let card = Arc::new(card);
         let fake = Arc::new(Fake { card, script, seen: Mutex::default(), open: watch::Sender::new(0) });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let options = Options { link_token: LINK_TOKEN.into() };
+        let options = Options { link_token: LINK_TOKEN.into(), tenants };
         tokio::spawn(baton_server::serve(listener, fake.clone(), options, std::future::pending()));
         #[allow(deprecated, reason = "the provider that the product uses")]
         let _ = rustls::crypto::ring::default_provider().install_default();

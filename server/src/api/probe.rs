@@ -1,0 +1,53 @@
+//! `/probe`: a prompt is read as the routes that generate would read it, and then only looked up.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::{Extension, Json};
+use baton_request::{Failure, Request, Stop};
+
+use super::params::namespace;
+use super::{chat, compute};
+use crate::error::ApiError;
+use crate::fields::Fields;
+use crate::model::Model;
+use crate::serve::Edge;
+use crate::tenants::Caller;
+use crate::{ClusterProbe, body};
+
+pub(crate) async fn probe(
+    State(edge): State<Arc<Edge>>,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> Result<Json<ClusterProbe>, ApiError> {
+    let body = body::read(body).await?;
+    let model = edge.model.get(&*edge.service).await?;
+    let Request { prompt, namespace, .. } = compute(&edge, body.len(), move || read(&body, &model, &caller)).await??;
+    let prompt_tokens = prompt.len();
+    Ok(Json(ClusterProbe { prompt_tokens, workers: edge.service.probe(prompt, namespace).await? }))
+}
+
+fn read(body: &[u8], model: &Model, caller: &Caller) -> Result<Request, Failure> {
+    let mut fields = Fields::of_body(body)?;
+    let mut namespace = namespace(fields.get("cache_salt")?, fields.get("extra_key")?)?;
+    caller.confine(&mut namespace)?;
+    let mut given = ["text", "input_ids", "messages"].into_iter().filter(|name| fields.peek(name).is_some());
+    let (Some(name), None) = (given.next(), given.next()) else {
+        return Err(Failure::invalid("text", "give one of text, input_ids and messages"));
+    };
+    let prompt = match name {
+        "text" => model.encode(&fields.get::<String>(name)?.unwrap_or_default(), true),
+        "input_ids" => fields.get(name).map(Option::unwrap_or_default),
+        _ => chat::tokens(&mut fields, model),
+    };
+    let checked = prompt.and_then(|prompt| {
+        let stop = Stop { max_tokens: Some(0), ..Stop::default() };
+        let request = Request { prompt, namespace, stop, ..Request::default() };
+        request.validate(model.card.vocab_size, model.card.context_length).map(|()| request)
+    });
+    checked.map_err(|failure| match failure {
+        Failure::Invalid { field, message } if field == "prompt" => Failure::invalid(name, message),
+        other => other,
+    })
+}

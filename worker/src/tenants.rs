@@ -1,0 +1,134 @@
+//! The tenants file: on each line a tenant's name and then one of its API keys.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use baton_server::{TenantError, Tenants};
+
+const MAX_BYTES: usize = 4 << 20;
+
+/// The flag.
+#[derive(Clone, Debug, clap::Args)]
+pub struct TenantFlags {
+    /// File of `TENANT KEY` lines. Requests then need one of its API keys, and tenants never share cached pages
+    #[arg(long, value_name = "FILE")]
+    tenants: Option<PathBuf>,
+}
+
+impl TenantFlags {
+    /// The tenants, if a file was given.
+    pub fn load(&self) -> anyhow::Result<Option<Arc<Tenants>>> {
+        let load = |path| from_file(path).with_context(|| format!("cannot use the tenants in {path:?}"));
+        self.tenants.as_deref().map(|path| load(path).map(Arc::new)).transpose()
+    }
+}
+
+fn from_file(path: &Path) -> anyhow::Result<Tenants> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    parse(&bytes)
+}
+
+/// No error quotes the file: any word of it may be a key.
+fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
+    ensure!(bytes.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
+    let text = decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
+    let (mut tenants, mut keys) = (Tenants::default(), Vec::new());
+    for (number, line) in (1..).zip(text.lines()) {
+        // Files that were joined have a byte order mark in the middle too.
+        let words = line.trim_start_matches('\u{feff}').split_whitespace().take_while(|word| !word.starts_with('#'));
+        let (name, key) = match words.take(3).collect::<Vec<_>>()[..] {
+            [] => continue,
+            [name, key] => (name, key),
+            _ => bail!("line {number}: expected a tenant's name, a space and one API key"),
+        };
+        if let Err(error) = tenants.add(name, key) {
+            match keys.iter().find(|&&(_, other)| error == TenantError::Duplicate && other == key) {
+                Some((first, _)) => bail!("line {number}: {error}; it is on line {first} too"),
+                None => bail!("line {number}: {error}"),
+            }
+        }
+        keys.push((number, key));
+    }
+    ensure!(!keys.is_empty(), "it has no keys; write a tenant's name, a space and an API key on each line");
+    Ok(tenants)
+}
+
+/// Names and keys are ASCII, so a comment may be in any encoding. Windows PowerShell writes UTF-16.
+fn decode(bytes: &[u8]) -> String {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    };
+    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/fixtures/tenants-v1.txt");
+    const KEY: &str = "0123456789abcdef";
+
+    fn assert_is_fixture(tenants: &Tenants) {
+        for (key, name) in [
+            ("sk-test-acme-0000000001", Some("acme")),
+            ("sk-test-acme-0000000002", Some("acme")),
+            ("sk-test-globex-00000001", Some("globex")),
+            ("dGVzdCBrZXk+Pz8/~_.-==", Some("ops@initech.test")),
+            ("sk-test-acme-0000000000", None),
+            ("sk-test-acme-000000000", None),
+            ("acme", None),
+        ] {
+            assert_eq!(tenants.owner(key.as_bytes()).map(|name| &**name), name, "{key}");
+        }
+    }
+
+    #[test]
+    fn the_first_format_still_opens() {
+        assert_is_fixture(&from_file(Path::new(FIXTURE)).unwrap());
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let clean = std::fs::read_to_string(FIXTURE).unwrap();
+        let windows = format!("\u{feff}{}", clean.replace('\n', " \r\n\r\n"));
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
+        let latin1 = [b"# caf\xe9\n", clean.trim_end().as_bytes()].concat();
+        let old_mac = clean.replace('\n', "\r").into();
+        for bytes in [windows.clone().into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1, old_mac] {
+            assert_is_fixture(&parse(&bytes).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_bad_line_is_named_and_never_quoted() {
+        for (line, expected) in [
+            ("KEY", "expected a tenant's name"),
+            ("acme = KEY", "expected a tenant's name"),
+            ("acme: KEY", "a tenant's name has"),
+            ("ac\u{1f}me KEY", "a tenant's name has"),
+            ("KEYKEYKEYKEYx KEY", "a tenant's name has"),
+            ("KEY acme", "follows the tenant's name"),
+            ("acme \"KEY\"", "a key has only"),
+            ("acme KEY#old", "a key has only"),
+            ("first KEY0", "on line 2 too"),
+            ("second KEY0", "on line 2 too"),
+        ] {
+            let text = format!("# Keys\r\nfirst KEY0\r\n\r\n{line}\r\n").replace("KEY", KEY);
+            let error = format!("{:#}", parse(text.as_bytes()).err().expect(line));
+            assert!(error.starts_with("line 4: ") && error.contains(expected) && !error.contains(KEY), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_with_no_keys_or_past_the_limit_is_refused() {
+        let refusal = |bytes: &[u8]| parse(bytes).err().unwrap().to_string();
+        assert!(refusal(b"").contains("no keys"));
+        assert!(refusal(format!("\u{feff}\n# acme {KEY}\n").as_bytes()).contains("no keys"));
+        assert!(refusal(&vec![b'\n'; MAX_BYTES + 1]).contains("4 MiB"));
+    }
+}
