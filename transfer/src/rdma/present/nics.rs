@@ -52,9 +52,8 @@ impl Arena {
         let regions = match memory.exposure() {
             Exposure::Staged => None,
             Exposure::Host(address) => Some(register(address, None).map_err(|error| {
-                let (mib, times) = (bytes.div_ceil(1 << 20), devices.len());
                 let advice = "raise the locked-memory limit (ulimit -l unlimited) or lower --max-total-tokens";
-                let what = format!("a KV pool of {mib} MiB cannot be pinned for {times} RDMA port(s)");
+                let what = format!("a KV pool of {} MiB cannot be pinned for each RDMA port", bytes.div_ceil(1 << 20));
                 io::Error::new(error.kind(), format!("{what} ({error}): {advice}"))
             })?),
             Exposure::Device { address, dma_buf } => dma_buf
