@@ -4,8 +4,10 @@
 //! position. Work is divided among outputs freely; a reduction is never divided by anything known only at run time.
 
 mod backend;
+mod ceilings;
 pub mod cpu;
 pub mod cuda;
 pub mod reference;
 
 pub use backend::*;
+pub use ceilings::Ceilings;

@@ -1,6 +1,7 @@
 //! The CPU back end: one generic source, compiled for each [`Isa`], that gives the bits of [`crate::reference`].
 
 mod attention;
+mod ceilings;
 mod head_start;
 mod isa;
 mod kv;
@@ -31,7 +32,9 @@ use self::pass::Buffers;
 use self::pool::Pool;
 use self::vector::Vector;
 use crate::reference::sample::MAX_VOCAB;
-use crate::{Backend, BackendError, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Tensor, VectorId};
+use crate::{
+    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Tensor, VectorId,
+};
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
 const NUMERICS: &str = "cpu-1";
@@ -74,6 +77,7 @@ struct Path {
     isa: Isa,
     lanes: usize,
     run: RunPass,
+    measure: fn(&mut Pool, usize) -> Result<Ceilings, BackendError>,
 }
 
 impl Path {
@@ -94,7 +98,7 @@ impl Path {
     }
 
     fn of<V: Vector>(isa: Isa) -> Self {
-        Self { isa, lanes: V::LANES, run: pass::run::<V> }
+        Self { isa, lanes: V::LANES, run: pass::run::<V>, measure: ceilings::measure::<V> }
     }
 }
 
@@ -110,6 +114,11 @@ impl Cpu {
         let buffers = Buffers::new(&shape, &mut memory)?;
         let (matrices, vectors, caches, partials, itinerary, picked) = Default::default();
         Ok(Self { shape, path, pool, memory, buffers, matrices, vectors, caches, partials, itinerary, picked })
+    }
+
+    /// Times its threads on bare FMAs, and on reading `bytes`, which should be far more than the caches hold.
+    pub fn measure_ceilings(&mut self, bytes: usize) -> Result<Ceilings, BackendError> {
+        (self.path.measure)(&mut self.pool, bytes)
     }
 
     fn pack(&mut self, parts: &[Tensor<'_>], is_gated: bool) -> Result<usize, BackendError> {

@@ -9,6 +9,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{from_ref, null, null_mut};
 use std::sync::Arc;
 
+use baton_hicache::{HostArena, KvMemory};
 use cudarc::driver::sys::{self, CUresult};
 
 use crate::BackendError;
@@ -239,6 +240,24 @@ impl std::ops::DerefMut for Pinned {
     }
 }
 
+/// A host arena, page-locked for as long as this lives.
+pub(super) struct Registered {
+    context: Arc<Context>,
+    raw: Handle<*mut c_void>,
+    _host: Arc<HostArena>,
+}
+freed_by!(Registered, cuMemHostUnregister);
+
+impl Registered {
+    pub fn new(context: &Arc<Context>, host: &Arc<HostArena>) -> Result<Self> {
+        let (raw, bytes) = (host.base().cast(), host.pages() * host.layout().page_bytes());
+        call!(cuMemHostRegister_v2(raw, bytes, 0)).map_err(|error| {
+            BackendError::Device(format!("cannot lock {} MiB of host memory: {error}", bytes >> 20))
+        })?;
+        Ok(Self { context: context.clone(), raw: Handle(raw), _host: host.clone() })
+    }
+}
+
 /// A queue of device work. It never waits for another stream.
 pub(super) struct Stream {
     pub context: Arc<Context>,
@@ -272,6 +291,10 @@ impl Stream {
 
     pub fn zero(&self, at: Address, bytes: usize) -> Result<()> {
         if bytes == 0 { Ok(()) } else { call!(cuMemsetD8Async(at.0, 0, bytes, self.raw.0)) }
+    }
+
+    pub fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        call!(cuMemcpyDtoDAsync_v2(to.0, from.0, bytes, self.raw.0))
     }
 
     /// # Safety

@@ -8,7 +8,7 @@ use super::CudaOptions;
 use super::driver::{Graph, Result, Stream};
 use super::operation::Operation;
 use super::pass::Pass;
-use crate::Shape;
+use crate::{BackendError, Shape};
 
 /// Past this many tokens a kernel takes far longer than its launch, and padding would cost more than a graph saves.
 const MOST_PIECEWISE_ROWS: usize = 1024;
@@ -70,7 +70,10 @@ impl Graphs {
             return pass.stream.replay(graph);
         }
         pass.run(operations)?;
-        let graph = self.recorder.capture(|| Pass { stream: &self.recorder, ..*pass }.run(operations))?;
+        let graph = self.recorder.capture(|| Pass { stream: &self.recorder, ..*pass }.run(operations));
+        let graph = graph.map_err(|error| {
+            BackendError::Device(format!("cannot make a CUDA graph ({error}); --disable-cuda-graph runs without them"))
+        })?;
         self.captured.insert(key, graph);
         Ok(())
     }

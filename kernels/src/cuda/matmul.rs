@@ -107,7 +107,10 @@ fn check(status: sys::cublasStatus_t) -> Result<()> {
 impl Cublas {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         // SAFETY: loading NVIDIA's library has no precondition.
-        if !unsafe { sys::is_culib_present() } {
+        let is_present = unsafe { sys::is_culib_present() };
+        // cudarc settles for a cuBLAS as old as CUDA 9's, and then panics at the first function that it lacks.
+        // SAFETY: the library is there, and the symbol is not used.
+        if !is_present || unsafe { sys::culib().get::<*const c_void>(b"cublasSetWorkspace_v2") }.is_err() {
             return Err(BackendError::Unsupported(compiler::missing("cuBLAS", "libcublas", "nvidia-cublas")));
         }
         let workspace = Memory::new(context, WORKSPACE_BYTES, "cuBLAS")?;

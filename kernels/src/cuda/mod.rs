@@ -7,6 +7,7 @@
 mod attention;
 mod bounds;
 mod buffers;
+mod ceilings;
 mod compiler;
 mod completion;
 mod crc;
@@ -35,7 +36,9 @@ use self::driver::Stream;
 use self::gpu::Gpu;
 use self::pass::Dense;
 use self::steps::Steps;
-use crate::{Backend, BackendError, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Tensor, VectorId};
+use crate::{
+    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Tensor, VectorId,
+};
 
 /// Raised by any change to the kernels that changes a bit of their results, or the order of the values in a tile.
 const NUMERICS_VERSION: u32 = 1;
@@ -109,6 +112,11 @@ impl Cuda {
     /// of what is free before [`allocate_kv`](Backend::allocate_kv): leave them 1 GiB.
     pub fn memory(&self) -> Result<(usize, usize), BackendError> {
         self.gpu.context.memory()
+    }
+
+    /// Times a copy of `bytes`, which should be far more than the caches hold, and cuBLAS on matrices an eighth as large.
+    pub fn measure_ceilings(&self, bytes: usize) -> Result<Ceilings, BackendError> {
+        ceilings::measure(self.bound()?, bytes)
     }
 
     /// The first `rows` rows of `buffer` once the steps in flight have run. With [`write`](Self::write) and a model of

@@ -6,9 +6,9 @@
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};
 
-use baton_hicache::{Exposure, KvMemory, Layout, Sink, Source, Span};
+use baton_hicache::{Exposure, HostArena, KvMemory, Layout, PageId, Sink, Source, Span, Tier};
 
-use super::driver::{Address, Context, Event, Kernel, Memory, Pinned, Result, Stream};
+use super::driver::{Address, Context, Event, Kernel, Memory, Pinned, Registered, Result, Stream};
 use crate::{BackendError, Group};
 
 /// One buffer, unless a page is larger. At PCIe's rate it takes far longer to copy than the calls that start the copy.
@@ -32,6 +32,7 @@ pub(super) struct DeviceArena {
     buffer_bytes: usize,
     lanes: Mutex<Lanes>,
     lane_returned: Condvar,
+    pinned_hosts: Mutex<Vec<Registered>>,
 }
 
 #[derive(Default)]
@@ -74,6 +75,7 @@ impl DeviceArena {
             buffer_bytes: BUFFER_BYTES.min(bytes).max(page_bytes),
             lanes: Mutex::default(),
             lane_returned: Condvar::new(),
+            pinned_hosts: Mutex::default(),
         };
         let first = arena.new_lane()?;
         arena.lanes.lock().unwrap().idle.push(first);
@@ -261,6 +263,34 @@ impl KvMemory for DeviceArena {
                 unsafe { self.start(lane, index % 2, load, Direction::ToArena) }?;
             }
             lane.halves.iter().try_for_each(|half| Ok(half.copied.wait()?))
+        })
+    }
+
+    fn pin(&self, host: &Arc<HostArena>) -> io::Result<()> {
+        self.context.bind()?;
+        let registered = Registered::new(&self.context, host)?;
+        self.pinned_hosts.lock().unwrap().push(registered);
+        Ok(())
+    }
+
+    unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
+        assert!(*host.layout() == self.layout, "the arenas differ in layout");
+        self.with_lane(|Lane { stream, halves, .. }| {
+            for &(here, there) in pairs {
+                assert!(here.index() < self.pages && there.index() < host.pages(), "{here:?} or {there:?} is outside");
+                let (here, len) = (self.address().plus(self.layout.page_offset(here)), self.layout.page_bytes());
+                let there = host.base().wrapping_add(self.layout.page_offset(there));
+                // SAFETY: the page is in `host`, the caller's promise covers it, and the lane's copies end with its loan.
+                unsafe {
+                    match to {
+                        Tier::Host => stream.start_download(std::slice::from_raw_parts_mut(there, len), here),
+                        Tier::Device => stream.start_upload(here, std::slice::from_raw_parts(there, len)),
+                    }
+                }?;
+            }
+            // Waiting for an event sleeps, and waiting for a stream may spin.
+            stream.record(&halves[0].copied)?;
+            Ok(halves[0].copied.wait()?)
         })
     }
 

@@ -1,8 +1,10 @@
 //! Whole passes: against the CPU's arithmetic, eager against graphs, and with steps in flight.
 
+use std::collections::BTreeSet;
+
 use baton_batch::{Batch, Choice, Chunk, Draw, Input, Nudge, Pick, Stamp};
 use baton_hicache::{PageId, Tag, trailer};
-use baton_kernels::cuda::CudaOptions;
+use baton_kernels::cuda::{Buffer, Cuda, CudaOptions};
 use baton_kernels::{Backend, Dtype, Forward, Projection, Shape};
 use baton_request::Scored;
 
@@ -119,23 +121,39 @@ fn deterministic_logprobs_do_not_depend_on_chunks_pages_or_graphs_with_room_for_
     }
 }
 
-/// Runs `chunks` eagerly and from graphs, until those have been replayed, with NaN in the scratch page.
-fn assert_replay_equals_eager(eager: &mut Loaded, graphs: &mut Loaded, chunks: &[Chunk], is_captured: bool) {
-    let expected = eager.run(chunks.to_vec());
-    if !is_captured {
-        graphs.run(chunks.to_vec());
-    }
-    graphs.rig.poison(|page| page == PageId::SCRATCH);
-    let before = counts();
-    assert_eq!(graphs.run(chunks.to_vec()), expected);
-    assert!(expected.iter().all(|scored| scored.logprob.unwrap() > -50.0), "{expected:?}");
-    assert!(before.is_none_or(|before| counts().unwrap().graph_launches > before.graph_launches));
+/// Every bucket up to the default `--max-running-requests`.
+const DECODE_BUCKETS: [usize; 19] = [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256];
+const PREFILL_BUCKETS: [usize; 20] =
+    [16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024];
+
+/// The sizes just under, at and just over each bucket, each with whether it is the first to need its bucket.
+fn sizes_around(buckets: &[usize]) -> Vec<(usize, bool)> {
+    let sizes: BTreeSet<_> = buckets.iter().flat_map(|&x| [x - 1, x, x + 1]).filter(|&x| x > 0).collect();
+    sizes.into_iter().enumerate().map(|(at, size)| (size, at == 0 || buckets.contains(&(size - 1)))).collect()
+}
+
+/// Runs `chunks` both ways with NaN in the scratch page, and compares their picks and the last norm of every row.
+/// Gives whether graphs were replayed, if the driver tells.
+fn compare_with_eager(eager: &mut Loaded, graphs: &mut Loaded, chunks: &[Chunk]) -> Option<bool> {
+    let rows = chunks.iter().map(Chunk::rows).sum();
+    let run = |loaded: &mut Loaded| {
+        loaded.rig.poison(|page| page == PageId::SCRATCH);
+        loaded.rig.cuda.write(Buffer::Normed, &vec![f32::NAN; rows * loaded.rig.shape.hidden]).unwrap();
+        (loaded.run(chunks.to_vec()), loaded.rig.cuda.read(Buffer::Normed, rows).unwrap())
+    };
+    let (expected, before) = (run(eager), counts());
+    let got = run(graphs);
+    assert!(expected.1.iter().all(|x| x.is_finite()), "{rows} rows");
+    assert!(got.0 == expected.0 && rig::bits(&got.1) == rig::bits(&expected.1), "{rows} rows");
+    Some(counts()?.graph_launches > before?.graph_launches)
 }
 
 #[test]
 fn a_decode_graph_equals_eager_under_at_and_over_each_bucket() {
     needs_gpu!();
-    let model = small_model();
+    let mut model = small_model();
+    // The bucket after the last is cut short by the most that a batch can hold.
+    model.shape = Shape { max_rows: 260, max_chunks: 260, max_context: 16 * 130, ..model.shape };
     let [mut eager, mut graphs] = [EAGER, GRAPHS].map(|options| Loaded::new(&model, options, 16));
     for loaded in [&mut eager, &mut graphs] {
         for start in [0, 176, 352] {
@@ -150,29 +168,85 @@ fn a_decode_graph_equals_eager_under_at_and_over_each_bucket() {
         chunk.pages.iter_mut().zip(own).for_each(|(table, page)| *table.last_mut().unwrap() = page);
         chunk
     };
-    let buckets = [1, 2, 4, 8, 16, 24, 32, 64];
-    let mut sizes: Vec<usize> = buckets.iter().flat_map(|&x| [x - 1, x, x + 1]).filter(|&x| x > 0).collect();
-    sizes.sort_unstable();
-    sizes.dedup();
-    for size in sizes {
-        let chunks: Vec<_> =
-            model.tokens(size, size as u64).into_iter().enumerate().map(|x| chunk(&eager, x)).collect();
-        assert_replay_equals_eager(&mut eager, &mut graphs, &chunks, size > 2 && buckets.contains(&size));
+    for (size, is_new) in sizes_around(&DECODE_BUCKETS) {
+        let chunks = |seed| Vec::from_iter(model.tokens(size, seed).into_iter().enumerate().map(|x| chunk(&eager, x)));
+        let (captured, replayed) = (chunks(0), chunks(size as u64));
+        if is_new {
+            graphs.run(captured);
+        }
+        assert_ne!(compare_with_eager(&mut eager, &mut graphs, &replayed), Some(false), "{size} rows");
     }
+}
+
+/// `lengths` divides a step's rows among its chunks.
+fn check_prefill_buckets(max_chunks: usize, lengths: fn(usize) -> Vec<usize>) -> [Loaded; 2] {
+    let mut model = small_model();
+    model.shape = Shape { max_rows: 1025, max_chunks, max_context: 1040, ..model.shape };
+    let [mut eager, mut graphs] = [EAGER, GRAPHS].map(|options| Loaded::new(&model, options, 16));
+    for (size, is_new) in sizes_around(&PREFILL_BUCKETS) {
+        let chunk =
+            |(sequence, rows)| eager.chunk(sequence, 0, Input::Known(model.tokens(rows, (size + sequence) as u64)));
+        // A graph must not keep the tokens, pages or chunks of the step that it was captured from.
+        let captured = Vec::from_iter([2, 0].into_iter().zip(equal_parts(size, max_chunks.min(2))).map(chunk));
+        let replayed = Vec::from_iter(lengths(size).into_iter().enumerate().map(chunk));
+        // Past the last bucket, a step is launched kernel by kernel.
+        let has_graphs = size <= 1024;
+        if is_new && has_graphs {
+            graphs.run(captured);
+        }
+        [&eager, &graphs].iter().for_each(|loaded| loaded.rig.poison(|_| true));
+        assert_ne!(compare_with_eager(&mut eager, &mut graphs, &replayed), Some(!has_graphs), "{size} rows");
+    }
+    [eager, graphs]
+}
+
+fn equal_parts(whole: usize, parts: usize) -> impl Iterator<Item = usize> {
+    (0..parts).map(move |part| (whole + part) / parts)
 }
 
 #[test]
 fn prefill_graphs_equal_eager_under_at_and_over_each_bucket() {
     needs_gpu!();
-    let model = small_model();
-    let [mut eager, mut graphs] = [EAGER, GRAPHS].map(|options| Loaded::new(&model, options, 16));
-    // The last bucket is cut short by the most that a batch can hold.
-    for (bucket, size) in [16, 32, 48, 128, 192].into_iter().flat_map(|x| [x - 1, x, x + 1].map(|size| (x, size))) {
-        let chunk = |sequence, rows| eager.chunk(sequence, 0, Input::Known(model.tokens(rows, size as u64)));
-        let chunks = [chunk(0, size - 4), chunk(1, 1), chunk(2, 3)];
-        [&eager, &graphs].iter().for_each(|loaded| loaded.rig.poison(|_| true));
-        assert_replay_equals_eager(&mut eager, &mut graphs, &chunks, size == bucket);
+    // The batch is full, so the dummy chunk is one too many for any table that is sized by requests.
+    check_prefill_buckets(3, |size| vec![size / 2, 1, size - size / 2 - 1]);
+}
+
+#[test]
+fn with_room_for_one_request_graphs_equal_eager_under_at_and_over_each_bucket() {
+    needs_gpu!();
+    let [mut eager, mut graphs] = check_prefill_buckets(1, |size| vec![size]);
+    // The last prompt goes on, in the one decode bucket that there is.
+    for position in 1025..1028 {
+        let chunk = eager.chunk(0, position, Input::Known(vec![position as u32 % 50]));
+        assert_ne!(compare_with_eager(&mut eager, &mut graphs, &[chunk]), Some(position == 1025), "at {position}");
     }
+}
+
+#[test]
+fn pages_far_into_a_large_pool_give_the_bits_of_those_at_its_start() {
+    needs_gpu!();
+    let model = small_model();
+    let mut near = Loaded::new(&model, GRAPHS, 16);
+    let (mut cuda, mut groups) = (Cuda::new(model.shape.clone(), GRAPHS).unwrap(), near.rig.groups.clone());
+    // Past 16 GiB, even an offset in words overflows 32 bits.
+    let bytes = (cuda.memory().unwrap().0 / 4 * 3).min(17 << 30);
+    if bytes <= 4 << 30 {
+        return rig::say_skipped("it needs 6 GiB of GPU memory; on the stand-in, set BATON_SIM_MEMORY_MIB");
+    }
+    // A rig's sequences start at the end of the pool.
+    groups[0].pages = bytes / groups[0].layout.page_bytes();
+    let (arenas, pass) = (cuda.allocate_kv(&groups).unwrap(), load(&model, &mut cuda));
+    let mut far = Loaded { rig: Rig { cuda, shape: model.shape.clone(), groups, arenas }, pass };
+    assert_eq!(generate(&mut far, true), generate(&mut near, true));
+    let tokens = model.tokens(100, 3);
+    assert_eq!(rig::bits(&far.score(&tokens, 99)), rig::bits(&near.score(&tokens, 99)));
+    // Enough scattered pages to be gathered by a kernel.
+    let [far, near] = [&far.rig, &near.rig].map(|rig| {
+        let spans = Vec::from_iter((0..6).map(|index| rig::span(&rig.groups[0].layout, rig.page(0, index)[0])));
+        let (bytes, layout) = (rig::read(&*rig.arenas[0], &spans), &rig.groups[0].layout);
+        Vec::from_iter(bytes.chunks(layout.tile_bytes()).map(|tile| tile[..layout.body_bytes()].to_vec()))
+    });
+    assert!(far == near);
 }
 
 /// Two sequences' tokens, with a page stamped on the way. With `ahead`, each step is issued before the last has ended.

@@ -1,10 +1,10 @@
 //! Moving bytes in and out of an arena.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
 use baton_batch::{Batch, Stamp};
-use baton_hicache::{PageId, Span, Tag, trailer};
+use baton_hicache::{HostArena, PageId, Span, Tag, Tier, trailer};
 use baton_kernels::Shape;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -45,6 +45,36 @@ fn spans_of_any_number_order_and_alignment_go_to_their_places_and_come_back() {
         }
         assert!(rig::read(arena, &spans) == bytes && rig::read(arena, &pages) == mirror, "{} spans", spans.len());
     }
+}
+
+#[test]
+fn pages_go_straight_to_a_pinned_host_arena_and_back_and_it_lives_as_long_as_the_pool() {
+    needs_gpu!();
+    let rig = Rig::plain(&shape([8, 8, 1, 1, 32, 8]), EAGER);
+    let (arena, layout) = (&*rig.arenas[0], &rig.groups[0].layout);
+    let host = Arc::new(HostArena::new(layout.clone(), 9).unwrap());
+    arena.pin(&host).unwrap();
+    let spans = |pages: &[u32]| Vec::from_iter(pages.iter().map(|&page| rig::span(layout, PageId(page))));
+    let mut bytes = vec![0; 4 * layout.page_bytes()];
+    SmallRng::seed_from_u64(2).fill_bytes(&mut bytes);
+    rig::write(arena, &spans(&[5, 1, 2, 40]), &bytes);
+
+    for (pages, to) in [([5, 1, 2, 40], Tier::Host), ([9, 7, 30, 11], Tier::Device)] {
+        let pairs = Vec::from_iter(pages.into_iter().map(PageId).zip([8, 3, 1, 4].map(PageId)));
+        let before = rig::counts();
+        // SAFETY: nothing else uses either arena.
+        unsafe { arena.copy_pages(&host, &pairs, to) }.unwrap();
+        if let Some((before, after)) = before.zip(rig::counts()) {
+            assert_eq!(after.pageable_copies, before.pageable_copies);
+            assert!(after.synchronisations <= before.synchronisations + 2, "it waits for each page");
+        }
+        assert!(rig::read(&*host, &spans(&[8, 3, 1, 4])) == bytes && rig::read(arena, &spans(&pages)) == bytes);
+    }
+    assert!(rig::read(&*host, &spans(&[0, 2, 5, 7])).iter().all(|&byte| byte == 0));
+    assert!(rig::read(arena, &spans(&[6, 8, 10, 12])).iter().all(|&byte| byte == 0xff));
+    assert_eq!(Arc::strong_count(&host), 2);
+    drop(rig);
+    assert_eq!(Arc::strong_count(&host), 1);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Modules, functions and launches, within an A100's limits.
+//! Modules, functions and launches, within an A100's limits, but for a block's shared memory.
 
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -14,7 +14,10 @@ pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 /// A block gets more shared memory than this only by opting in.
 pub const DEFAULT_SHARED_BYTES: usize = 48 << 10;
-pub const MAX_SHARED_BYTES: usize = 163 << 10;
+/// That of sm_86 and sm_89, the least of any GPU that Baton supports, so that what runs here fits on them all.
+pub const MAX_SHARED_BYTES: usize = 99 << 10;
+/// The driver takes this for itself in each block.
+const RESERVED_SHARED_BYTES: usize = 1 << 10;
 pub const SM_SHARED_BYTES: usize = 164 << 10;
 pub const SM_THREADS: usize = 2048;
 const SM_BLOCKS: usize = 32;
@@ -113,8 +116,8 @@ extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
         if dynamic_shared_bytes > function.max_dynamic_shared_bytes {
             return put(blocks, 0);
         }
-        let reserved = SM_SHARED_BYTES - MAX_SHARED_BYTES;
-        let by_memory = SM_SHARED_BYTES / (function.kernel.static_shared_bytes() + dynamic_shared_bytes + reserved);
+        let each = function.kernel.static_shared_bytes() + dynamic_shared_bytes + RESERVED_SHARED_BYTES;
+        let by_memory = SM_SHARED_BYTES / each;
         put(blocks, by_memory.min(SM_THREADS / threads as usize).min(SM_BLOCKS) as c_int)
     })
 }

@@ -84,7 +84,7 @@ fn a_launch_beyond_the_limits_is_refused_and_does_no_lasting_harm() {
     assert_fails(run(LaunchConfig { block_dim: (64, 17, 1), ..large }), CUDA_ERROR_INVALID_VALUE, &["1088 threads"]);
     assert_fails(run(LaunchConfig { grid_dim: (0, 1, 1), ..large }), CUDA_ERROR_INVALID_VALUE, &["a grid of"]);
     assert_fails(run(LaunchConfig { grid_dim: (1, 65536, 1), ..large }), CUDA_ERROR_INVALID_VALUE, &["a grid of"]);
-    assert_fails(kernel.set_attribute(DYNAMIC_SHARED, 164 << 10), CUDA_ERROR_INVALID_VALUE, &["exceed the limit"]);
+    assert_fails(kernel.set_attribute(DYNAMIC_SHARED, 100 << 10), CUDA_ERROR_INVALID_VALUE, &["exceed the limit"]);
     kernel.set_attribute(DYNAMIC_SHARED, 64 << 10).unwrap();
     run(large).unwrap();
     gpu.stream.synchronize().unwrap();

@@ -1,0 +1,200 @@
+//! What is timed, and the least work that each case can take.
+
+use std::time::Duration;
+
+use baton_kernels::Shape;
+
+/// A model's sizes, and the batches to time it on.
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub name: &'static str,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub vocab: usize,
+    /// Calls take them in turn. There are enough that no layer's weights or pages are still cached when it comes again.
+    pub layers: usize,
+    /// Of one kernel in a step, so that the step's own cost counts for little.
+    pub calls: usize,
+    /// Sequences in a decode batch.
+    pub batch: usize,
+    /// Tokens in a prefill chunk. It divides the context.
+    pub chunk: usize,
+    pub context: usize,
+    /// The least that a timed round lasts.
+    pub round: Duration,
+    pub ceiling_bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kernel {
+    /// A layer's three plain products: QKV, attention's output and down.
+    Matmuls,
+    GatedMlp,
+    Norm,
+    RopeAndStore,
+    Attention,
+    Greedy,
+    TopP,
+}
+
+/// One kernel, on the last `tokens` of each of some sequences of `context` tokens.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub kernel: Kernel,
+    pub sequences: usize,
+    pub tokens: usize,
+    pub context: usize,
+}
+
+/// Of one call. `flops` counts only products, and `bytes` each operand once.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cost {
+    pub flops: usize,
+    pub bytes: usize,
+}
+
+impl Case {
+    pub fn name(&self) -> &'static str {
+        match self.kernel {
+            Kernel::Matmuls => "matmuls",
+            Kernel::GatedMlp => "gated_mlp",
+            Kernel::Norm => "add_and_norm",
+            Kernel::RopeAndStore => "rope_and_store",
+            Kernel::Attention if self.tokens == 1 => "decode_attention",
+            Kernel::Attention => "prefill_attention",
+            Kernel::Greedy => "logits_greedy",
+            Kernel::TopP => "logits_top_p",
+        }
+    }
+}
+
+impl Workload {
+    pub const SMOLLM2_135M: Self = Self {
+        name: "SmolLM2-135M",
+        hidden: 576,
+        intermediate: 1536,
+        heads: 9,
+        kv_heads: 3,
+        head_dim: 64,
+        vocab: 49_152,
+        layers: 30,
+        calls: 30,
+        batch: 8,
+        chunk: 512,
+        context: 4096,
+        round: Duration::from_millis(50),
+        ceiling_bytes: 1 << 30,
+    };
+
+    pub const LLAMA3_8B: Self = Self {
+        name: "Llama 3 8B",
+        hidden: 4096,
+        intermediate: 14_336,
+        heads: 32,
+        kv_heads: 8,
+        head_dim: 128,
+        vocab: 128_256,
+        layers: 4,
+        calls: 64,
+        batch: 32,
+        chunk: 4096,
+        context: 8192,
+        ..Self::SMOLLM2_135M
+    };
+
+    pub const SMALL: Self = Self {
+        name: "small",
+        hidden: 64,
+        intermediate: 96,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 32,
+        vocab: 320,
+        layers: 2,
+        calls: 2,
+        batch: 3,
+        chunk: 32,
+        context: 64,
+        round: Duration::ZERO,
+        ceiling_bytes: 1 << 18,
+    };
+
+    pub fn shape(&self) -> Shape {
+        let &Self { hidden, intermediate, heads, kv_heads, head_dim, vocab, .. } = self;
+        Shape {
+            hidden,
+            intermediate,
+            heads,
+            kv_heads,
+            head_dim,
+            vocab,
+            norm_epsilon: 1e-5,
+            attention_scale: (head_dim as f32).powf(-0.5),
+            max_rows: self.chunk,
+            max_chunks: self.batch,
+            max_context: self.context,
+        }
+    }
+
+    pub fn qkv_width(&self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_dim
+    }
+
+    pub fn cases(&self) -> impl Iterator<Item = Case> {
+        let (one, batch) = ((1, 1, self.context), (self.batch, 1, self.context));
+        let (first_chunk, last_chunk) = ((1, self.chunk, self.chunk), (1, self.chunk, self.context));
+        let cases = [
+            (Kernel::Matmuls, vec![one, batch, last_chunk]),
+            (Kernel::GatedMlp, vec![one, batch, last_chunk]),
+            (Kernel::Norm, vec![batch, last_chunk]),
+            (Kernel::RopeAndStore, vec![batch, last_chunk]),
+            (Kernel::Attention, vec![one, batch, first_chunk, last_chunk]),
+            (Kernel::Greedy, vec![one, batch]),
+            (Kernel::TopP, vec![one, batch]),
+        ];
+        cases.into_iter().flat_map(|(kernel, sizes)| {
+            sizes.into_iter().map(move |(sequences, tokens, context)| Case { kernel, sequences, tokens, context })
+        })
+    }
+
+    /// Weights, K and V take 2 bytes, the residual stream and logits 4, and other activations `value_bytes`.
+    pub fn cost(&self, Case { kernel, sequences, tokens, context }: Case, value_bytes: usize) -> Cost {
+        let &Self { hidden, intermediate, vocab, .. } = self;
+        let (rows, queries, qkv) = (sequences * tokens, self.heads * self.head_dim, self.qkv_width());
+        let product = |weights, row_bytes| Cost { flops: 2 * rows * weights, bytes: 2 * weights + rows * row_bytes };
+        match kernel {
+            Kernel::Matmuls => {
+                let values = hidden + qkv + queries + intermediate;
+                product(hidden * (qkv + queries + intermediate), values * value_bytes + 2 * hidden * 4)
+            }
+            Kernel::GatedMlp => product(2 * hidden * intermediate, (hidden + intermediate) * value_bytes),
+            Kernel::Norm => product(0, hidden * (3 * 4 + value_bytes)),
+            Kernel::RopeAndStore => product(0, (qkv + queries) * value_bytes + (qkv - queries) * 2),
+            Kernel::Attention => {
+                let seen_keys = sequences * (context - tokens + 1..=context).sum::<usize>();
+                let bytes = sequences * context * (qkv - queries) * 2 + 2 * rows * queries * value_bytes;
+                Cost { flops: 4 * seen_keys * queries, bytes }
+            }
+            Kernel::Greedy | Kernel::TopP => product(vocab * hidden, hidden * value_bytes + vocab * 4),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn costs_agree_with_the_published_size_of_llama_3_8b_and_count_only_the_keys_that_are_seen() {
+        let cost =
+            |kernel, tokens, context| Workload::LLAMA3_8B.cost(Case { kernel, sequences: 1, tokens, context }, 2);
+        let weights = |kernel| cost(kernel, 1, 1).flops / 2;
+        let layer = weights(Kernel::Matmuls) + weights(Kernel::GatedMlp) + 2 * 4096;
+        assert_eq!(32 * layer + 2 * weights(Kernel::Greedy) + 4096, 8_030_261_248);
+        assert_eq!(32 * (cost(Kernel::Attention, 1, 9).bytes - cost(Kernel::Attention, 1, 8).bytes), 128 << 10);
+        assert_eq!(cost(Kernel::Attention, 3, 10).flops, 4 * 4096 * (8 + 9 + 10));
+    }
+}

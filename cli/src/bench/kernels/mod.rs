@@ -1,0 +1,90 @@
+//! `baton bench kernels`: each kernel's rate, as a share of what the same device was just measured to do at best.
+
+mod cases;
+mod report;
+mod rig;
+
+use baton_kernels::cpu::{Cpu, CpuOptions};
+use baton_kernels::cuda::{self, Cuda, CudaOptions};
+use baton_kernels::{Backend, Ceilings};
+
+use self::cases::Workload;
+use self::report::Report;
+use self::rig::Rig;
+use crate::terminal;
+
+/// Part of the name that the emulator in `ci/cuda-sim` gives itself.
+const EMULATOR: &str = "stand-in GPU";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to compute; auto takes a GPU if it can, and otherwise says why not
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    device: Device,
+    /// Compute threads on the CPU [default: one for each core]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// On a GPU, time Baton's own matrix products in place of cuBLAS
+    #[arg(long)]
+    enable_deterministic_inference: bool,
+    /// Use a tiny shape, which only shows that everything runs [default: SmolLM2-135M's on a CPU, Llama 3 8B's on a GPU]
+    #[arg(long)]
+    small: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let report = match (args.device != Device::Cpu).then(|| cuda::probe(0)) {
+        Some(Ok(gpu)) => on_gpu(args, gpu.contains(EMULATOR)),
+        Some(Err(reason)) if args.device == Device::Cuda => Err(reason.into()),
+        Some(Err(reason)) => {
+            terminal::note(&format!("using the CPU, because {reason}\n"));
+            on_cpu(args)
+        }
+        None => on_cpu(args),
+    }?;
+    terminal::print(&if args.json { format!("{:#}\n", report.json()) } else { report.table() })
+}
+
+fn on_cpu(args: &Args) -> anyhow::Result<Report> {
+    let workload = if args.small { Workload::SMALL } else { Workload::SMOLLM2_135M };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = args.threads.map_or(cores, usize::from);
+    let mut cpu = Cpu::new(workload.shape(), CpuOptions { threads, spin: threads <= cores, isa: None })?;
+    let ceilings = cpu.measure_ceilings(workload.ceiling_bytes)?;
+    measure(Box::new(cpu), workload, ceilings, size_of::<f32>())
+}
+
+fn on_gpu(args: &Args, is_emulated: bool) -> anyhow::Result<Report> {
+    let workload = if args.small || is_emulated { Workload::SMALL } else { Workload::LLAMA3_8B };
+    let deterministic = args.enable_deterministic_inference;
+    let options = CudaOptions { ordinal: 0, deterministic, decode_graphs: true, prefill_graphs: true };
+    let gpu = Cuda::new(workload.shape(), options)?;
+    let ceilings = gpu.measure_ceilings(workload.ceiling_bytes)?;
+    Ok(Report { is_emulated, ..measure(Box::new(gpu), workload, ceilings, size_of::<u16>())? })
+}
+
+/// The back end keeps an activation in `value_bytes`.
+fn measure(
+    backend: Box<dyn Backend>,
+    workload: Workload,
+    ceilings: Ceilings,
+    value_bytes: usize,
+) -> anyhow::Result<Report> {
+    let device = backend.describe();
+    let mut rig = Rig::new(backend, workload)?;
+    let mut rows = Vec::new();
+    for case in workload.cases() {
+        rows.push(report::Row { case, cost: workload.cost(case, value_bytes), seconds: rig.time(case)? });
+    }
+    Ok(Report { device, is_emulated: false, workload, ceilings, rows })
+}

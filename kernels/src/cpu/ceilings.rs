@@ -1,0 +1,83 @@
+//! What the processor can do at best, on the kernels' own threads and instruction set.
+
+use std::array;
+use std::hint::black_box;
+
+use super::memory::{BLOCK, Memory};
+use super::pool::Pool;
+use super::vector::{MAX_ROWS, Vector, prefetch};
+use crate::ceilings::best_rate;
+use crate::{BackendError, Ceilings};
+
+/// How many places a thread reads at once. Which is fastest depends on the processor.
+const STREAM_COUNTS: [usize; 4] = [1, 2, 4, 8];
+const PREFETCH_VALUES: usize = 16 * BLOCK;
+
+pub fn measure<V: Vector>(pool: &mut Pool, bytes: usize) -> Result<Ceilings, BackendError> {
+    let threads = pool.threads();
+    let share = (bytes / size_of::<f32>() / threads).next_multiple_of(8 * BLOCK);
+    let mut memory = Memory::default();
+    let values = memory.take::<f32>(share * threads)?;
+    // Untouched memory is one shared page of zeros, which would be read from the cache.
+    // SAFETY: only this task has this share.
+    pool.run(threads, 1, &|at| unsafe { values.at(at.start * share).write_bytes(1, share) });
+
+    let mut rate = |amount: usize, task: &(dyn Fn(usize) -> f32 + Sync)| {
+        best_rate(amount * threads, || {
+            pool.run(threads, 1, &|at| _ = black_box(task(at.start)));
+            Ok(())
+        })
+    };
+    let mut bytes_per_second = 0f64;
+    for streams in STREAM_COUNTS {
+        // SAFETY: the share is initialised, and nothing writes to it.
+        let read = |thread| read::<V>(unsafe { std::slice::from_raw_parts(values.at(thread * share), share) }, streams);
+        bytes_per_second = bytes_per_second.max(rate(share * size_of::<f32>(), &read)?);
+    }
+    let rounds = bytes / 128;
+    let flops_per_second = rate(rounds * 2 * V::ROWS * 2 * V::LANES, &|_| multiply::<V>(rounds))?;
+    Ok(Ceilings { flops_per_second, bytes_per_second })
+}
+
+/// As many independent chains of FMAs as a matrix product's tile has, with no loads.
+fn multiply<V: Vector>(rounds: usize) -> f32 {
+    V::compiled(
+        #[inline(always)]
+        || {
+            let (factor, addend) = (V::splat(black_box(0.5)), V::splat(black_box(1.0)));
+            let starts: [f32; 2 * MAX_ROWS] = black_box(array::from_fn(|chain| chain as f32));
+            let mut chains = [factor; 2 * MAX_ROWS];
+            for chain in 0..2 * V::ROWS {
+                chains[chain] = V::splat(starts[chain]);
+            }
+            for _ in 0..rounds {
+                for chain in &mut chains[..2 * V::ROWS] {
+                    *chain = factor.mul_add(addend, *chain);
+                }
+            }
+            let mut sum = addend;
+            for &chain in &chains[..2 * V::ROWS] {
+                sum = sum + chain;
+            }
+            sum.fold(V::add)
+        },
+    )
+}
+
+/// Loads from every cache line of `values`, in `streams` equal parts at once.
+fn read<V: Vector>(values: &[f32], streams: usize) -> f32 {
+    V::compiled(
+        #[inline(always)]
+        || {
+            let (part, mut sum) = (values.len() / streams, V::splat(0.0));
+            for at in (0..part).step_by(BLOCK) {
+                for stream in 0..streams {
+                    let line = &values[stream * part + at..];
+                    prefetch(line.as_ptr().wrapping_add(PREFETCH_VALUES));
+                    sum = sum.greater(V::read(line));
+                }
+            }
+            sum.fold(V::greater)
+        },
+    )
+}
