@@ -1,0 +1,191 @@
+//! One rank's way to the store: opening it, and starting and fencing jobs.
+
+use std::collections::HashMap;
+use std::io;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use baton_hicache::{Block, KvMemory, Layout, PageKey, PerGroup};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::watch;
+
+use crate::counters::Counters;
+use crate::link::Link;
+use crate::part::{Part, tiles_bytes};
+use crate::pending::Pending;
+use crate::read::{Progress, Reader};
+use crate::write::Writer;
+use crate::{Location, store};
+
+/// A folder's cap when none is given.
+pub const DEFAULT_CAPACITY_BYTES: u64 = 10 << 30;
+/// Threads that check and copy pages. More would only compete for memory bandwidth.
+const MAX_THREADS: usize = 4;
+/// Threads that wait for a file system or a name server.
+const MAX_BLOCKING_THREADS: usize = 32;
+
+/// What a rank's storage is opened with.
+#[derive(Clone)]
+pub struct StorageConfig {
+    /// The store.
+    pub location: Location,
+    /// A folder's cap, by default [`DEFAULT_CAPACITY_BYTES`]. Other stores enforce their own.
+    pub capacity_bytes: Option<u64>,
+    /// The rank's arenas, whose layouts are its part of a page.
+    pub memory: PerGroup<Arc<dyn KvMemory>>,
+    /// The whole model's layouts.
+    pub model: PerGroup<Layout>,
+}
+
+/// A setting that can never work.
+#[derive(Debug, thiserror::Error)]
+pub enum StorageError {
+    /// The location is malformed, for this reason.
+    #[error("the storage location is not valid: {0}")]
+    Location(&'static str),
+    /// The path can never be a folder.
+    #[error("{0:?} cannot be a storage folder: {1}")]
+    Folder(PathBuf, io::Error),
+    /// The cap holds no page.
+    #[error("a storage folder of {capacity_bytes} bytes holds no page; it needs at least {needed_bytes}")]
+    #[allow(missing_docs, reason = "the message explains both")]
+    Capacity { capacity_bytes: u64, needed_bytes: u64 },
+    /// The store's client refused its settings.
+    #[error("the storage settings are not valid: {0}")]
+    Settings(String),
+    /// The rank's layouts are not cut from the model's.
+    #[error("this rank's KV cannot be stored: it is not consecutive layers and heads of the model")]
+    Split,
+    /// The system gave no threads.
+    #[error("the storage tier's threads cannot start: {0}")]
+    Threads(io::Error),
+}
+
+/// Given a number of pages, counted from the first.
+pub type Counted = Box<dyn FnOnce(usize) + Send>;
+
+/// What reading and writing share.
+pub(crate) struct Rank {
+    pub memory: PerGroup<Arc<dyn KvMemory>>,
+    pub model: PerGroup<Layout>,
+    /// The layouts of `memory`.
+    pub own: PerGroup<Layout>,
+    /// Their name.
+    pub part: Part,
+    pub link: Link,
+    pub pending: Arc<Pending>,
+    pub counters: Counters,
+    /// How many lookups and loads are running.
+    pub reads: watch::Sender<usize>,
+}
+
+/// One rank's way to the store. Only `open` and `flush` block.
+///
+/// Every callback is called exactly once, from any thread, even if this is dropped first.
+pub struct Storage {
+    rank: Arc<Rank>,
+    reader: Arc<Reader>,
+    writer: Arc<Writer>,
+    /// Dropping a job's sender fences it.
+    jobs: Arc<Mutex<HashMap<u64, watch::Sender<()>>>>,
+    /// `None` only while it is dropped.
+    runtime: Option<Runtime>,
+}
+
+impl Storage {
+    /// Fails only on a setting that can never work. A store that is absent or down is logged and tried again.
+    pub fn open(config: StorageConfig) -> Result<Self, StorageError> {
+        let StorageConfig { location, capacity_bytes, memory, model } = config;
+        let own: PerGroup<Layout> = memory.iter().map(|memory| memory.layout().clone()).collect();
+        let part = Part::of(&own, &model).ok_or(StorageError::Split)?;
+        let counters = Counters::register();
+        let store = store::open(&location, capacity_bytes, tiles_bytes(&model), counters.evicted.clone())?;
+        let runtime = Builder::new_multi_thread()
+            .thread_name("storage")
+            .worker_threads(std::thread::available_parallelism().map_or(1, NonZero::get).clamp(2, MAX_THREADS))
+            .max_blocking_threads(MAX_BLOCKING_THREADS)
+            .enable_all()
+            .build()
+            .map_err(StorageError::Threads)?;
+        let link = Link::new(store, location, counters.errors.clone());
+        let pending = Pending::new(counters.dropped.clone());
+        let rank = Arc::new(Rank { memory, model, own, part, link, pending, counters, reads: watch::Sender::new(0) });
+        let watched = rank.clone();
+        runtime.spawn(async move { watched.link.watch().await });
+        let (reader, writer) = (Arc::new(Reader::new(rank.clone())), Arc::new(Writer::new(rank.clone())));
+        Ok(Self { rank, reader, writer, jobs: Arc::default(), runtime: Some(runtime) })
+    }
+
+    /// Counts how many of these consecutive pages, from the first, the store has. It goes by names and changes nothing,
+    /// so a load may still find fewer.
+    pub fn lookup(&self, job: u64, keys: Vec<PageKey>, done: Counted) {
+        self.start(job, self.reader.clone().lookup(keys, Progress::new(done)));
+    }
+
+    /// Fills `pages` with the pages `keys`, and counts how many, from the first, are whole. The caller leaves them alone
+    /// until `done`, after which nothing is written to them.
+    pub fn load(&self, job: u64, keys: Vec<PageKey>, pages: Vec<Block>, done: Counted) {
+        assert_eq!(keys.len(), pages.len(), "a load needs a page for each key");
+        let read = self.rank.counters.read.clone();
+        let progress = Progress::new(Box::new(move |count| {
+            read.increment(count as u64);
+            done(count);
+        }));
+        self.start(job, self.reader.clone().load(keys, pages, progress));
+    }
+
+    /// Has the job's lookup or load finish at once with what it has. An unknown job is ignored.
+    pub fn fence(&self, job: u64) {
+        self.jobs.lock().unwrap().remove(&job);
+    }
+
+    /// Stores those of `keys[from..]` that the store lacks, from `pages`, and marks all of `keys` as used. `keys` is a
+    /// chain from a sequence's first page.
+    ///
+    /// The caller holds a lease on `pages` until `done`, which comes once they are copied, or within about a second.
+    /// Lookups and loads find them from the moment that this returns, unless they have to be dropped.
+    pub fn save(&self, keys: Vec<PageKey>, from: usize, pages: Vec<Block>, done: Box<dyn FnOnce() + Send>) {
+        assert_eq!(keys.len(), from + pages.len(), "a save needs a page for each key from `from` on");
+        self.spawn(self.writer.clone().save(keys, from, pages, done));
+    }
+
+    /// Blocks until every accepted page is stored or dropped, or for `patience`. Says whether none is left.
+    pub fn flush(&self, patience: Duration) -> bool {
+        self.rank.pending.wait_until_empty(patience)
+    }
+
+    fn start(&self, job: u64, work: impl Future<Output = ()> + Send + 'static) {
+        let mut fence = self.jobs.lock().unwrap().entry(job).or_default().subscribe();
+        let (jobs, rank) = (self.jobs.clone(), self.rank.clone());
+        rank.reads.send_modify(|reads| *reads += 1);
+        self.spawn(async move {
+            tokio::select! {
+                biased;
+                _ = fence.changed() => {}
+                () = work => {}
+            }
+            drop(fence);
+            rank.reads.send_modify(|reads| *reads -= 1);
+            // A lookup's callback may already have started a load under the same number.
+            let mut jobs = jobs.lock().unwrap();
+            if jobs.get(&job).is_some_and(watch::Sender::is_closed) {
+                jobs.remove(&job);
+            }
+        });
+    }
+
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.as_ref().expect("it is not being dropped").spawn(work);
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        // A thread may be stuck in a file system that does not answer.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}

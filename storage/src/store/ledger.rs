@@ -1,0 +1,226 @@
+//! Every change to a storage folder's size, made under one lock that all of its workers share.
+//!
+//! The files are the truth. `ledger` holds only the lock and a count of their bytes, which is raised before a file
+//! grows and lowered after one goes: a worker that is killed leaves it too high, never too low. A census corrects it,
+//! and picks the oldest eighth of the pages to evict next, so its cost for each eviction is the same at any size.
+
+use std::collections::BinaryHeap;
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use baton_hicache::PageKey;
+use metrics::Counter;
+
+use super::Recency;
+use super::shelf::{Entry, Shelf, create_private, if_found, part_path, parts_in, recency_of};
+use crate::part::Part;
+
+const LEDGER: &str = "ledger";
+/// The one temporary file. The lock's next holder removes whatever a killed worker left of it.
+const INCOMING: &str = "incoming";
+const BLOCK_BYTES: u64 = 4096;
+/// Kept free for the ledger, the folder's parent, and what one more name may add to the folder.
+const SLACK_BYTES: u64 = 8 * BLOCK_BYTES;
+/// A census keeps one page in this many as a victim, and at least `MIN_VICTIMS`.
+const VICTIM_SHARE: usize = 8;
+const MIN_VICTIMS: usize = 64;
+
+/// What a file of `len` bytes takes on disk.
+fn charge(len: u64) -> u64 {
+    len.next_multiple_of(BLOCK_BYTES)
+}
+
+/// The smallest cap that holds a page with `page_bytes` of tiles.
+pub(super) fn min_capacity_bytes(page_bytes: usize) -> u64 {
+    charge(page_bytes as u64) + 2 * BLOCK_BYTES + SLACK_BYTES
+}
+
+/// The held lock, and the bytes of all pages.
+struct Account {
+    file: File,
+    used_bytes: u64,
+}
+
+impl Account {
+    /// The count goes with its complement, so that a damaged ledger is not believed.
+    fn set(&mut self, used_bytes: u64) -> io::Result<()> {
+        self.used_bytes = used_bytes;
+        self.file.write_all_at([used_bytes.to_le_bytes(), (!used_bytes).to_le_bytes()].as_flattened(), 0)
+    }
+
+    fn read(file: &File) -> Option<u64> {
+        let mut words = [[0; 8]; 2];
+        file.read_exact_at(words.as_flattened_mut(), 0).ok()?;
+        let [used_bytes, complement] = words.map(u64::from_le_bytes);
+        (used_bytes == !complement).then_some(used_bytes)
+    }
+
+    fn refund(&mut self, bytes: u64) -> io::Result<()> {
+        self.set(self.used_bytes.saturating_sub(bytes))
+    }
+}
+
+/// One worker's view of the folder.
+pub(super) struct Ledger {
+    shelf: Shelf,
+    capacity_bytes: u64,
+    /// From the last census, oldest last. One that has been used since is passed over.
+    victims: Vec<(Recency, Entry)>,
+    /// Files may have been added while no worker ran, so each starts with a census.
+    counted: bool,
+    evicted: Counter,
+}
+
+impl Ledger {
+    pub fn new(shelf: Shelf, capacity_bytes: u64, evicted: Counter) -> Self {
+        Self { shelf, capacity_bytes, victims: Vec::new(), counted: false, evicted }
+    }
+
+    /// Brings the folder within the cap. If another worker has the lock, the first write does so instead.
+    pub fn trim(&mut self) -> io::Result<()> {
+        let file = self.open()?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(()),
+            locked => locked?,
+        }
+        let mut account = self.account(file)?;
+        self.make_room(&mut account, 0, Recency::now()).map(drop)
+    }
+
+    /// Gives `false` if room could be made only by evicting a more recent page.
+    pub fn put(&mut self, key: &PageKey, part: &Part, object: &[u8], recency: Recency) -> io::Result<bool> {
+        let file = self.open()?;
+        file.lock()?;
+        let mut account = self.account(file)?;
+        let entry = Entry::of(key, part);
+        let needed = charge(object.len() as u64) + if entry.split { BLOCK_BYTES } else { 0 };
+        if !self.make_room(&mut account, needed, recency)? {
+            return Ok(false);
+        }
+        let (entry_path, before) = (self.shelf.entry_path(entry), self.measure(entry)?);
+        account.set(account.used_bytes + needed)?;
+        let incoming = self.shelf.path.join(INCOMING);
+        let written = write_private(&incoming, object).and_then(|()| {
+            if entry.split {
+                create_private(&entry_path)?;
+            }
+            fs::rename(&incoming, self.shelf.object_path(key, part))?;
+            File::open(&entry_path)?.set_modified(before.map_or(recency, |(was, _)| was.max(recency)).0)
+        });
+        if written.is_err() {
+            if_found(fs::remove_file(&incoming))?;
+        }
+        let bytes = |measured: Option<(Recency, u64)>| measured.map_or(0, |(_, bytes)| bytes);
+        account.set((account.used_bytes - needed + bytes(self.measure(entry)?)).saturating_sub(bytes(before)))?;
+        written.map(|()| true)
+    }
+
+    /// The ledger is opened by name every time, since anyone may have emptied the folder.
+    fn open(&self) -> io::Result<File> {
+        let open = || private().read(true).create(true).open(self.shelf.path.join(LEDGER));
+        open().or_else(|_| create_private(&self.shelf.path).and_then(|()| open()))
+    }
+
+    /// Takes over from the lock's last holder. `file` is the ledger, locked.
+    fn account(&mut self, file: File) -> io::Result<Account> {
+        if_found(fs::remove_file(self.shelf.path.join(INCOMING)))?;
+        let believed = Account::read(&file).filter(|_| self.counted);
+        let mut account = Account { file, used_bytes: believed.unwrap_or(0) };
+        if believed.is_none() {
+            self.census(&mut account)?;
+        }
+        Ok(account)
+    }
+
+    fn make_room(&mut self, account: &mut Account, needed: u64, recency: Recency) -> io::Result<bool> {
+        let overhead = charge(fs::metadata(&self.shelf.path)?.len()) + SLACK_BYTES;
+        let mut at_census = None;
+        while account.used_bytes + overhead + needed > self.capacity_bytes {
+            let Some(&(listed, entry)) = self.victims.last() else {
+                if at_census == Some(account.used_bytes) {
+                    return Ok(false);
+                }
+                self.census(account)?;
+                at_census = Some(account.used_bytes);
+                continue;
+            };
+            match self.measure(entry)? {
+                Some((now, _)) if now == listed && now >= recency => return Ok(false),
+                Some((now, bytes)) if now == listed => {
+                    self.victims.pop();
+                    self.evict(entry)?;
+                    let freed = bytes.saturating_sub(self.measure(entry)?.map_or(0, |(_, left)| left));
+                    self.evicted.increment(u64::from(freed > 0));
+                    account.refund(freed)?;
+                }
+                _ => drop(self.victims.pop()),
+            }
+        }
+        Ok(true)
+    }
+
+    fn evict(&self, entry: Entry) -> io::Result<()> {
+        let path = self.shelf.entry_path(entry);
+        if entry.split {
+            for part in parts_in(&path)? {
+                if_found(fs::remove_file(part_path(&path, &part)))?;
+            }
+            // It stays if somebody has put a file of their own in it.
+            let _ = fs::remove_dir(path);
+        } else {
+            if_found(fs::remove_file(path))?;
+        }
+        Ok(())
+    }
+
+    fn census(&mut self, account: &mut Account) -> io::Result<()> {
+        let entries = || -> io::Result<_> {
+            Ok(fs::read_dir(&self.shelf.path)?.filter_map(|file| match file {
+                Ok(file) => Entry::parse(file.file_name().to_str()?).map(Ok),
+                Err(error) => Some(Err(error)),
+            }))
+        };
+        let wanted = (entries()?.count() / VICTIM_SHARE).max(MIN_VICTIMS);
+        let (mut oldest, mut used_bytes) = (BinaryHeap::with_capacity(wanted + 1), 0);
+        for entry in entries()? {
+            let entry = entry?;
+            let Some((recency, bytes)) = self.measure(entry)? else { continue };
+            used_bytes += bytes;
+            oldest.push((recency, entry));
+            if oldest.len() > wanted {
+                oldest.pop();
+            }
+        }
+        self.victims = oldest.into_sorted_vec();
+        self.victims.reverse();
+        account.set(used_bytes)?;
+        self.counted = true;
+        Ok(())
+    }
+
+    /// A page's recency and the bytes that it takes, if it is there.
+    fn measure(&self, entry: Entry) -> io::Result<Option<(Recency, u64)>> {
+        let path = self.shelf.entry_path(entry);
+        let Some(metadata) = self.shelf.stat(entry)? else { return Ok(None) };
+        let mut bytes = charge(metadata.len());
+        if entry.split {
+            for part in parts_in(&path)? {
+                bytes += if_found(fs::symlink_metadata(part_path(&path, &part)))?.map_or(0, |file| charge(file.len()));
+            }
+        }
+        Ok(Some((recency_of(&metadata)?, bytes)))
+    }
+}
+
+fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+/// It is not synced: what a power cut tears fails its digest.
+fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    private().create_new(true).open(path)?.write_all(bytes)
+}

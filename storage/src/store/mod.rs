@@ -1,0 +1,90 @@
+//! What the tier asks of a place that keeps objects.
+
+mod folder;
+mod ledger;
+mod redis;
+mod s3;
+mod shelf;
+
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use baton_hicache::PageKey;
+use bytes::Bytes;
+use metrics::Counter;
+
+use crate::location::Place;
+use crate::part::Part;
+use crate::{DEFAULT_CAPACITY_BYTES, Location, StorageError};
+
+/// When a page was last used. Each page of a chain is a nanosecond older than its parent, so the least recently used
+/// page is never one that others hang from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Recency(SystemTime);
+
+impl Recency {
+    pub fn now() -> Self {
+        Self(SystemTime::now())
+    }
+
+    /// Of the page `depth` pages down a chain whose head has this recency.
+    pub fn at_depth(self, depth: usize) -> Self {
+        Self(self.0 - Duration::from_nanos(depth as u64))
+    }
+}
+
+/// Keeps objects under a page's key and a part's name. A call may be dropped at any point.
+#[async_trait]
+pub(crate) trait Store: Send + Sync {
+    /// How many calls it is worth making at once.
+    fn depth(&self) -> usize;
+
+    /// Succeeds if it can be read from.
+    async fn probe(&self) -> io::Result<()>;
+
+    /// The parts that it has of each page. It may leave out the others if it has the whole.
+    async fn list(&self, keys: &[PageKey]) -> io::Result<Vec<Vec<Part>>>;
+
+    async fn get(&self, key: &PageKey, part: &Part) -> io::Result<Option<Bytes>>;
+
+    /// Stores all of `object` or none. Gives `false` if it is full of pages that are more recent.
+    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> io::Result<bool>;
+
+    async fn remove(&self, key: &PageKey, part: &Part) -> io::Result<()>;
+
+    /// Marks those pages of `chain` that it has as used.
+    async fn touch(&self, chain: &[PageKey], used: Recency) -> io::Result<()>;
+}
+
+/// Makes a client for a model whose pages have `page_bytes` of tiles. Nothing is sent yet.
+pub(crate) fn open(
+    location: &Location,
+    capacity_bytes: Option<u64>,
+    page_bytes: usize,
+    evicted: Counter,
+) -> Result<Box<dyn Store>, StorageError> {
+    // No more is read of one object, so a huge one fails its digest like any other that is damaged.
+    let max_object_bytes = 2 * page_bytes + (1 << 20);
+    if !matches!(location.0, Place::Folder(_)) {
+        // It fails if a provider is installed, which is as good.
+        #[allow(deprecated, reason = "the other provider needs cmake")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        if capacity_bytes.is_some() {
+            tracing::warn!(store = ?location, "the storage size applies only to a folder; set this store's limit on its server");
+        }
+    }
+    Ok(match &location.0 {
+        Place::Folder(root) => {
+            let capacity_bytes = capacity_bytes.unwrap_or(DEFAULT_CAPACITY_BYTES);
+            Box::new(folder::Folder::open(root, capacity_bytes, page_bytes, max_object_bytes, evicted)?)
+        }
+        Place::Redis(url) => Box::new(redis::Redis::new(url)?),
+        Place::S3 { bucket, prefix, variables } => Box::new(s3::S3::new(bucket, prefix, variables, max_object_bytes)?),
+    })
+}
+
+/// A page's name in every store: its key, in 64 lower-case hexadecimal digits.
+fn page_name(key: &PageKey) -> String {
+    blake3::Hash::from_bytes(*key.as_bytes()).to_string()
+}

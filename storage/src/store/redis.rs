@@ -1,0 +1,113 @@
+//! Redis or Valkey as a store. A page is one hash with a field for each part, so the server evicts it whole.
+
+use std::io;
+use std::sync::Mutex;
+
+use async_trait::async_trait;
+use baton_hicache::PageKey;
+use bytes::Bytes;
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{
+    AsyncConnectionConfig, Client, ConnectionInfo, FromRedisValue, IntoConnectionInfo, Pipeline, RedisResult, pipe,
+};
+use url::Url;
+
+use super::{Recency, Store, page_name};
+use crate::StorageError;
+use crate::part::Part;
+
+const MAX_IDLE_CONNECTIONS: usize = 16;
+
+pub(super) struct Redis {
+    client: Client,
+    /// A call has a connection to itself, so that nothing queues behind a stalled or a large answer.
+    idle: Mutex<Vec<MultiplexedConnection>>,
+}
+
+impl Redis {
+    pub fn new(url: &Url) -> Result<Self, StorageError> {
+        let prompt = |info: ConnectionInfo| info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
+        let client = url.as_str().into_connection_info().map(prompt).and_then(Client::open);
+        let client = client.map_err(|error| StorageError::Settings(error.to_string()))?;
+        Ok(Self { client, idle: Mutex::default() })
+    }
+
+    async fn run<T: FromRedisValue>(&self, commands: &Pipeline) -> io::Result<T> {
+        let idle = self.idle.lock().unwrap().pop();
+        if let Some(connection) = idle {
+            match self.run_on(connection, commands).await {
+                // The server may have restarted since these connections were made.
+                Err(error) if error.is_io_error() => self.idle.lock().unwrap().clear(),
+                answer => return answer.map_err(io::Error::other),
+            }
+        }
+        // The caller keeps the time.
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let connection = self.client.get_multiplexed_async_connection_with_config(&config).await;
+        self.run_on(connection.map_err(io::Error::other)?, commands).await.map_err(io::Error::other)
+    }
+
+    /// Only a connection that has answered is used again.
+    async fn run_on<T: FromRedisValue>(
+        &self,
+        mut connection: MultiplexedConnection,
+        commands: &Pipeline,
+    ) -> RedisResult<T> {
+        let answer = commands.query_async(&mut connection).await?;
+        let mut idle = self.idle.lock().unwrap();
+        if idle.len() < MAX_IDLE_CONNECTIONS {
+            idle.push(connection);
+        }
+        Ok(answer)
+    }
+}
+
+fn hash_name(key: &PageKey) -> String {
+    format!("baton:page:{}", page_name(key))
+}
+
+#[async_trait]
+impl Store for Redis {
+    fn depth(&self) -> usize {
+        4
+    }
+
+    async fn probe(&self) -> io::Result<()> {
+        // Whatever broke one connection may have left the others silent, and each would take a deadline to show it.
+        self.idle.lock().unwrap().clear();
+        self.run(pipe().cmd("HKEYS").arg("baton:page:").ignore()).await
+    }
+
+    async fn list(&self, keys: &[PageKey]) -> io::Result<Vec<Vec<Part>>> {
+        let mut commands = pipe();
+        for key in keys {
+            commands.cmd("HKEYS").arg(hash_name(key));
+        }
+        let pages: Vec<Vec<String>> = self.run(&commands).await?;
+        Ok(pages.iter().map(|names| names.iter().filter_map(|name| Part::parse(name)).collect()).collect())
+    }
+
+    async fn get(&self, key: &PageKey, part: &Part) -> io::Result<Option<Bytes>> {
+        let (object,): (Option<Vec<u8>>,) =
+            self.run(pipe().cmd("HGET").arg(hash_name(key)).arg(part.to_string())).await?;
+        Ok(object.map(Bytes::from))
+    }
+
+    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, _: Recency) -> io::Result<bool> {
+        let mut commands = pipe();
+        commands.cmd("HSET").arg(hash_name(key)).arg(part.to_string()).arg(&object[..]).ignore();
+        self.run(&commands).await.map(|()| true)
+    }
+
+    async fn remove(&self, key: &PageKey, part: &Part) -> io::Result<()> {
+        self.run(pipe().cmd("HDEL").arg(hash_name(key)).arg(part.to_string()).ignore()).await
+    }
+
+    async fn touch(&self, chain: &[PageKey], _: Recency) -> io::Result<()> {
+        if chain.is_empty() {
+            return Ok(());
+        }
+        self.run(pipe().cmd("TOUCH").arg(chain.iter().rev().map(hash_name).collect::<Vec<_>>()).ignore()).await
+    }
+}

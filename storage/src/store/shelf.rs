@@ -1,0 +1,130 @@
+//! The files of a storage folder, and everything done to them that needs no lock.
+//!
+//! ```text
+//! baton-pages/KEY.kv             a whole page
+//! baton-pages/KEY.parts/PART.kv  one rank's part of a page
+//! ```
+//!
+//! The modification time of `KEY.kv` or `KEY.parts` is the page's recency. Any other name is somebody else's.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use baton_hicache::PageKey;
+
+use super::{Recency, page_name};
+use crate::part::Part;
+
+const FOLDER: &str = "baton-pages";
+const OBJECT_SUFFIX: &str = ".kv";
+const PARTS_SUFFIX: &str = ".parts";
+/// A time further ahead than this comes from a wrong clock, and would keep its page for ever.
+const CLOCK_SKEW: Duration = Duration::from_secs(60);
+
+/// What is evicted at once: a whole page's file, or the folder of a page's parts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Entry {
+    key: [u8; 32],
+    pub split: bool,
+}
+
+impl Entry {
+    pub fn of(key: &PageKey, part: &Part) -> Self {
+        Self { key: *key.as_bytes(), split: *part != Part::Whole }
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let key = *blake3::Hash::from_hex(name.split_once('.')?.0).ok()?.as_bytes();
+        [false, true].map(|split| Self { key, split }).into_iter().find(|entry| entry.name() == name)
+    }
+
+    fn name(&self) -> String {
+        format!("{}{}", blake3::Hash::from_bytes(self.key), if self.split { PARTS_SUFFIX } else { OBJECT_SUFFIX })
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Shelf {
+    pub path: PathBuf,
+}
+
+impl Shelf {
+    pub fn under(root: &Path) -> Self {
+        Self { path: root.join(FOLDER) }
+    }
+
+    pub fn entry_path(&self, entry: Entry) -> PathBuf {
+        self.path.join(entry.name())
+    }
+
+    pub fn object_path(&self, key: &PageKey, part: &Part) -> PathBuf {
+        let entry = self.entry_path(Entry::of(key, part));
+        if *part == Part::Whole { entry } else { part_path(&entry, part) }
+    }
+
+    pub fn list(&self, key: &PageKey) -> io::Result<Vec<Part>> {
+        if self.object_path(key, &Part::Whole).try_exists()? {
+            return Ok(vec![Part::Whole]);
+        }
+        parts_in(&self.path.join(page_name(key) + PARTS_SUFFIX))
+    }
+
+    pub fn read(&self, key: &PageKey, part: &Part, max_bytes: usize) -> io::Result<Option<Vec<u8>>> {
+        let Some(file) = if_found(File::open(self.object_path(key, part)))? else { return Ok(None) };
+        let mut object = Vec::with_capacity(file.metadata()?.len().min(max_bytes as u64) as usize);
+        file.take(max_bytes as u64).read_to_end(&mut object)?;
+        Ok(Some(object))
+    }
+
+    /// An entry's metadata, if it is there and of the kind that its name says.
+    pub fn stat(&self, entry: Entry) -> io::Result<Option<fs::Metadata>> {
+        let is_ours = |metadata: &fs::Metadata| if entry.split { metadata.is_dir() } else { metadata.is_file() };
+        Ok(if_found(fs::symlink_metadata(self.entry_path(entry)))?.filter(is_ours))
+    }
+
+    /// Makes a page at least as recent as `recency`, if it is there.
+    pub fn touch(&self, key: &PageKey, recency: Recency) -> io::Result<()> {
+        for entry in [false, true].map(|split| Entry { key: *key.as_bytes(), split }) {
+            if let Some(metadata) = self.stat(entry)?
+                && recency_of(&metadata)? < recency
+            {
+                if_found(File::open(self.entry_path(entry)).and_then(|file| file.set_modified(recency.0)))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn part_path(folder: &Path, part: &Part) -> PathBuf {
+    folder.join(format!("{part}{OBJECT_SUFFIX}"))
+}
+
+pub(super) fn parts_in(folder: &Path) -> io::Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    for file in if_found(fs::read_dir(folder))?.into_iter().flatten() {
+        let file = file?;
+        let part = file.file_name().to_str().and_then(|name| Part::parse(name.strip_suffix(OBJECT_SUFFIX)?));
+        parts.extend(part.filter(|part| *part != Part::Whole && file.file_type().is_ok_and(|kind| kind.is_file())));
+    }
+    Ok(parts)
+}
+
+pub(super) fn recency_of(metadata: &fs::Metadata) -> io::Result<Recency> {
+    let modified = metadata.modified()?;
+    Ok(Recency(if modified > SystemTime::now() + CLOCK_SKEW { SystemTime::UNIX_EPOCH } else { modified }))
+}
+
+/// KV gives away the text that it was made from, so only its owner may look.
+pub(super) fn create_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+pub(super) fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

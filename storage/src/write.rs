@@ -1,0 +1,196 @@
+//! Saves: the pages that the store lacks are copied out of the arena, and stored from the copies.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_hicache::{Block, PageKey, Span};
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{Instant, timeout_at};
+
+use crate::format;
+use crate::link::batches;
+use crate::part::{Part, cover, tiles_bytes};
+use crate::pending::Ticket;
+use crate::storage::Rank;
+use crate::store::Recency;
+
+/// The most that copies take while they wait to be stored.
+const BUFFER_BYTES: usize = 128 << 20;
+/// However large a page is, one can be copied while another is stored.
+const MIN_BUFFERS: usize = 2;
+/// How long a save may hold its lease for want of a buffer.
+const LEASE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a save stands back for reads. It is bounded, so that a stalled read cannot starve writes.
+const COURTESY: Duration = Duration::from_millis(100);
+/// How long a save waits to hear what the store has, before it copies every page in case.
+const SURVEY_PATIENCE: Duration = Duration::from_millis(50);
+/// A failure is noticed after at most this many writes.
+const BATCH: usize = 32;
+
+/// Calls back when dropped, so a save that is cut short ends its lease too.
+struct Lease(Option<Box<dyn FnOnce() + Send>>);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(done) = self.0.take() {
+            done();
+        }
+    }
+}
+
+/// A page on its way to the store.
+struct Copied {
+    ticket: Ticket,
+    object: Bytes,
+    _buffer: OwnedSemaphorePermit,
+}
+
+pub(crate) struct Writer {
+    rank: Arc<Rank>,
+    buffers: Arc<Semaphore>,
+    /// Bounds the calls that all saves together have open, and so their connections.
+    calls: Semaphore,
+}
+
+impl Writer {
+    pub fn new(rank: Arc<Rank>) -> Self {
+        let buffers = (BUFFER_BYTES / tiles_bytes(&rank.own).max(1)).max(MIN_BUFFERS);
+        Self { buffers: Arc::new(Semaphore::new(buffers)), calls: Semaphore::new(2 * rank.link.depth()), rank }
+    }
+
+    /// Accepts the pages now, and gives the work of storing them.
+    pub fn save(
+        self: Arc<Self>,
+        chain: Vec<PageKey>,
+        from: usize,
+        pages: Vec<Block>,
+        done: Box<dyn FnOnce() + Send>,
+    ) -> impl Future<Output = ()> {
+        let (lease, began, used) = (Lease(Some(done)), Instant::now(), Recency::now());
+        let tickets = self.rank.pending.accept(&chain, from, used);
+        let mut pages: Vec<_> =
+            tickets.into_iter().zip(pages).filter_map(|(ticket, block)| Some((ticket?, block))).collect();
+        async move {
+            let keys = pages.iter().map(|(ticket, _)| ticket.key).collect();
+            let mut survey = self.clone().survey(chain, used, keys).boxed();
+            match timeout_at(began + SURVEY_PATIENCE, &mut survey).await {
+                Ok(None) => return,
+                Ok(Some(stored)) => {
+                    pages.drain(..stored).for_each(|(ticket, _)| ticket.settle());
+                    survey = std::future::ready(Some(0)).boxed();
+                }
+                Err(_) => {}
+            }
+            let (copies, copied) = mpsc::unbounded_channel();
+            tokio::spawn(self.clone().store(survey, copied, began + COURTESY));
+            self.copy_out(pages, copies, began + LEASE_PATIENCE).await;
+            drop(lease);
+        }
+    }
+
+    /// Marks `chain` as used, and counts how many of `keys`, from the first, the store has. Those after a hole are
+    /// written again, which also replaces any that are damaged where no load can reach them.
+    async fn survey(self: Arc<Self>, chain: Vec<PageKey>, used: Recency, keys: Vec<PageKey>) -> Option<usize> {
+        let Rank { model, part, link, .. } = &*self.rank;
+        // Before any write, so that room for the chain's tail is never made by evicting its head.
+        self.in_turn(link.touch(&chain, used)).await;
+        let has_ours = |parts: &Vec<Part>| parts.contains(part) || cover(parts, model, model).is_some();
+        let mut stored = 0;
+        for batch in batches(&keys) {
+            let listed = self.in_turn(link.list(batch)).await?;
+            if let Some(hole) = listed.iter().position(|parts| !has_ours(parts)) {
+                return Some(stored + hole);
+            }
+            stored += batch.len();
+        }
+        Some(stored)
+    }
+
+    /// Stops at the first page that it cannot copy, since the pages after a hole are of no use.
+    async fn copy_out(&self, pages: Vec<(Ticket, Block)>, copies: mpsc::UnboundedSender<Copied>, deadline: Instant) {
+        let Rank { link, counters, .. } = &*self.rank;
+        for (ticket, block) in pages {
+            if link.is_down() {
+                return;
+            }
+            let Ok(Ok(buffer)) = timeout_at(deadline, self.buffers.clone().acquire_owned()).await else {
+                return link.complain("pages were not saved", "the store takes them more slowly than they are made");
+            };
+            let object = match self.object(&ticket.key, &block) {
+                Ok(object) => object,
+                Err(error) => {
+                    counters.errors.increment(1);
+                    return link.complain("cannot copy a page from the KV pool", error);
+                }
+            };
+            ticket.publish(object.clone());
+            if copies.send(Copied { ticket, object, _buffer: buffer }).is_err() {
+                return;
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn object(&self, key: &PageKey, block: &Block) -> io::Result<Bytes> {
+        let Rank { memory, model, own, .. } = &*self.rank;
+        let mut object = format::header(key, own, model);
+        let tiles_at = object.len();
+        object.reserve_exact(tiles_bytes(own) + format::DIGEST_BYTES);
+        let mut append = |slices: &[&[u8]]| {
+            slices.iter().for_each(|slice| object.extend_from_slice(slice));
+            Ok(())
+        };
+        for ((memory, layout), &page) in memory.iter().zip(own).zip(block) {
+            let span = Span { offset: layout.page_offset(page), len: layout.page_bytes() };
+            if span.len > 0 {
+                // SAFETY: the page is sealed, and the save's lease outlives this call.
+                unsafe { memory.read(&[span], &mut append) }?;
+            }
+        }
+        // A digest over a bad page would vouch for it.
+        format::check_tiles(&object[tiles_at..], key, own).map_err(io::Error::other)?;
+        Ok(format::seal(object))
+    }
+
+    /// Stores what is `copied`, but for the pages that `survey` counts.
+    async fn store(
+        self: Arc<Self>,
+        survey: impl Future<Output = Option<usize>>,
+        mut copied: mpsc::UnboundedReceiver<Copied>,
+        not_after: Instant,
+    ) {
+        let Rank { link, reads, .. } = &*self.rank;
+        let Some(stored) = survey.await else { return };
+        for _ in 0..stored {
+            let Some(page) = copied.recv().await else { return };
+            page.ticket.settle();
+        }
+        let _ = timeout_at(not_after, reads.subscribe().wait_for(|&reads| reads == 0)).await;
+        let mut batch = Vec::new();
+        while copied.recv_many(&mut batch, BATCH).await > 0 {
+            let puts: Vec<_> = batch.drain(..).map(|page| self.put(page)).collect();
+            let stored: Vec<bool> = stream::iter(puts).buffer_unordered(link.depth()).collect().await;
+            if stored.contains(&false) {
+                return;
+            }
+        }
+    }
+
+    async fn put(&self, page: Copied) -> bool {
+        let Rank { part, link, counters, .. } = &*self.rank;
+        let stored = self.in_turn(link.put(&page.ticket.key, part, page.object, page.ticket.recency())).await;
+        if stored {
+            counters.written.increment(1);
+            page.ticket.settle();
+        }
+        stored
+    }
+
+    async fn in_turn<T>(&self, call: impl Future<Output = T>) -> T {
+        let _turn = self.calls.acquire().await;
+        call.await
+    }
+}
