@@ -6,7 +6,7 @@ use baton_checkpoint::CheckpointError;
 use baton_kernels::BackendError;
 use baton_kernels::cpu::Isa;
 
-use crate::PeerConfig;
+use crate::{PeerConfig, Policies, TierConfig};
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +55,10 @@ pub struct EngineConfig {
     pub page_tokens: Option<usize>,
     /// The size of L1.
     pub pool_tokens: Option<usize>,
+    /// L2 and L3.
+    pub tiers: TierConfig,
+    /// How it orders requests and keeps pages.
+    pub policies: Policies,
     /// The most sequences that hold pages at once.
     pub max_running: Option<usize>,
     /// How many more may wait.
@@ -80,6 +84,9 @@ pub enum EngineError {
     /// The device cannot run it.
     #[error(transparent)]
     Backend(#[from] BackendError),
+    /// The store can never work.
+    #[error("--hicache-storage: {0}")]
+    Storage(#[from] baton_storage::StorageError),
     /// The pool is too small to hold anything.
     #[error("--max-total-tokens {pool_tokens} is less than one page of {page_tokens} tokens")]
     EmptyPool {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use baton_request::{Failure, Request, Started};
+use baton_hicache::{Change, PageKey};
+use baton_request::{CachedTokens, Failure, Namespace, Request, Started, TokenId};
 use baton_scheduler::{Action, Event, RequestId, Scheduler, Stats};
 use baton_transfer::Control;
 use tokio::sync::{mpsc, oneshot};
@@ -31,6 +32,7 @@ pub(crate) enum Message {
     Event(Event),
     Stats(oneshot::Sender<Stats>),
     Flush(oneshot::Sender<bool>),
+    Probe(Vec<TokenId>, Namespace, oneshot::Sender<(CachedTokens, Vec<PageKey>)>),
     Stop,
 }
 
@@ -39,12 +41,18 @@ pub(crate) struct Driver {
     rank: Rank,
     control: Arc<Control>,
     outlets: HashMap<RequestId, Outlet>,
+    on_change: Box<dyn FnMut(Change) + Send>,
     epoch: Instant,
 }
 
 impl Driver {
-    pub fn new(scheduler: Scheduler, rank: Rank, control: Arc<Control>) -> Self {
-        Self { scheduler, rank, control, outlets: HashMap::new(), epoch: Instant::now() }
+    pub fn new(
+        scheduler: Scheduler,
+        rank: Rank,
+        control: Arc<Control>,
+        on_change: Box<dyn FnMut(Change) + Send>,
+    ) -> Self {
+        Self { scheduler, rank, control, outlets: HashMap::new(), on_change, epoch: Instant::now() }
     }
 
     pub fn run(mut self, inbox: &Receiver<Message>) {
@@ -96,6 +104,7 @@ impl Driver {
             }
             Message::Stats(reply) => _ = reply.send(self.scheduler.stats()),
             Message::Flush(reply) => _ = reply.send(self.scheduler.flush()),
+            Message::Probe(prompt, namespace, reply) => _ = reply.send(self.scheduler.probe(&prompt, &namespace)),
             Message::Stop => return false,
         }
         true
@@ -107,6 +116,7 @@ impl Driver {
             Action::Open(room, peer) => self.control.open(room, peer),
             Action::ToPrefill(room, message) => self.control.to_prefill(room, message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
+            Action::Changed(change) => (self.on_change)(change),
             Action::Output(id, event) => {
                 if let baton_request::Event::Started(Started { fallback: Some(reason), .. }) = &event {
                     tracing::warn!("a hand-off failed, so the prompt was computed here: {reason}");

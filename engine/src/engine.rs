@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use baton_checkpoint::Checkpoint;
-use baton_hicache::KeyRoot;
-use baton_request::{Failure, Request};
+use baton_hicache::{Change, KeyRoot};
+use baton_request::{CachedTokens, Failure, Namespace, Request, TokenId};
 use baton_scheduler::{Event, RequestId, Scheduler, Stats};
+use baton_storage::Storage;
 use baton_transfer::protocol::Holder;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
@@ -18,15 +20,20 @@ use tokio::sync::oneshot;
 use crate::device::{self, Loaded};
 use crate::driver::{Driver, Message};
 use crate::rank::Rank;
+use crate::tiers::Tiers;
 use crate::{EngineConfig, EngineError};
 
 const KV_TYPE: &str = "bf16";
+/// How long a probe, or the end of the worker, waits for L3.
+const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A running engine. Dropping it stops its threads.
 pub struct Engine {
     inbox: Sender<Message>,
     control: Arc<Control>,
     control_address: SocketAddr,
+    storage: Option<Arc<Storage>>,
+    page_tokens: usize,
     format: Format,
     device: String,
     next_request: AtomicU64,
@@ -34,7 +41,12 @@ pub struct Engine {
 
 impl Engine {
     /// Loads the model and binds the control and KV ports. It blocks, and must be called inside a tokio runtime.
-    pub fn start(checkpoint: &Checkpoint, config: &EngineConfig) -> Result<Self, EngineError> {
+    /// `on_change` is called on the scheduler's thread, so it must not block.
+    pub fn start(
+        checkpoint: &Checkpoint,
+        config: &EngineConfig,
+        on_change: Box<dyn FnMut(Change) + Send>,
+    ) -> Result<Self, EngineError> {
         let (loaded, weights) = std::thread::scope(|scope| {
             let weights = scope.spawn(|| checkpoint.fingerprint());
             (device::load(checkpoint, config), weights.join().expect("hashing does not panic"))
@@ -48,21 +60,34 @@ impl Engine {
         let (inbox, messages) = mpsc::channel();
         let control = Arc::new(config.peers.start_control(&format, &inbox)?);
         let (transport, holder) = config.peers.start_transport(&loaded.memory)?;
-        let scheduler = scheduler(checkpoint, config, &loaded, KeyRoot::new(kv_facts), holder);
+        let tiers = Tiers::start(&config.tiers, &loaded.memory)?;
+        let (storage, page_tokens) = (tiers.storage.clone(), loaded.limits.page_tokens);
+        let scheduler = scheduler(checkpoint, config, &loaded, &tiers, KeyRoot::new(kv_facts), holder);
         let device = loaded.backend.describe();
         let reports = inbox.clone();
-        let rank = Rank::start(loaded.backend, loaded.model, transport, move |report| {
+        let rank = Rank::start(loaded.backend, loaded.model, transport, tiers, move |report| {
             let _ = reports.send(Message::Event(Event::Rank(0, report)));
         });
-        let driver = Driver::new(scheduler, rank, Arc::clone(&control));
+        let driver = Driver::new(scheduler, rank, Arc::clone(&control), on_change);
         let thread = std::thread::Builder::new().name("sched".into());
         thread.spawn(move || driver.run(&messages)).expect("a thread can be started");
         let control_address = config.peers.advertised(control.address());
-        Ok(Self { inbox, control, control_address, format, device, next_request: AtomicU64::new(0) })
+        Ok(Self {
+            inbox,
+            control,
+            control_address,
+            storage,
+            page_tokens,
+            format,
+            device,
+            next_request: AtomicU64::new(0),
+        })
     }
 
     /// Queues a request. If `prefill` is given, that worker computes what the cache lacks of the prompt.
-    pub async fn submit(&self, request: Request, prefill: Option<SocketAddr>) -> Result<Answer, Failure> {
+    pub async fn submit(&self, mut request: Request, prefill: Option<SocketAddr>) -> Result<Answer, Failure> {
+        // The prefill worker can use a hint that names this one.
+        request.hint.take_if(|hint| hint.peer == self.control_address && prefill.is_none());
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
         let (outlet, events) = tokio::sync::mpsc::unbounded_channel();
         // Made first, so that the request is aborted even if this future is dropped.
@@ -76,12 +101,30 @@ impl Engine {
         self.ask(Message::Stats).await
     }
 
-    /// Empties the cache, unless something is in progress.
+    /// The length of the prefix of `prompt` that each tier can supply. It changes nothing.
+    pub async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<CachedTokens, Failure> {
+        let (held, keys) = self.ask(|reply| Message::Probe(prompt, namespace, reply)).await?;
+        let Some(storage) = &self.storage else { return Ok(held) };
+        // The scheduler's jobs are numbered from the other end.
+        let job = u64::MAX - self.next_request.fetch_add(1, Ordering::Relaxed);
+        let (reply, mut found) = oneshot::channel();
+        storage.lookup(job, keys, Box::new(move |pages| _ = reply.send(pages)));
+        let pages = match tokio::time::timeout(STORAGE_PATIENCE, &mut found).await {
+            Ok(pages) => pages,
+            Err(_) => {
+                storage.fence(job);
+                found.await
+            }
+        };
+        Ok(CachedTokens { storage: (pages.unwrap_or(0) * self.page_tokens) as u32, ..held })
+    }
+
+    /// Empties L1 and L2, unless something is in progress.
     pub async fn flush(&self) -> Result<bool, Failure> {
         self.ask(Message::Flush).await
     }
 
-    /// Where decode workers dial.
+    /// Where peers dial.
     pub fn control_address(&self) -> SocketAddr {
         self.control_address
     }
@@ -96,9 +139,12 @@ impl Engine {
         &self.device
     }
 
-    /// Tells peers that this worker is going, so that their hand-offs fail at once.
+    /// Tells peers that this worker is going, so that their hand-offs fail at once, and lets pending writes to L3 end.
     pub async fn say_goodbye(&self) {
         self.control.close().await;
+        if let Some(storage) = self.storage.clone() {
+            let _ = tokio::task::spawn_blocking(move || storage.flush(STORAGE_PATIENCE)).await;
+        }
     }
 
     async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Message) -> Result<T, Failure> {
@@ -138,6 +184,7 @@ fn scheduler(
     checkpoint: &Checkpoint,
     config: &EngineConfig,
     Loaded { memory, limits, model, .. }: &Loaded,
+    tiers: &Tiers,
     key_root: KeyRoot,
     rank: Holder,
 ) -> Scheduler {
@@ -148,6 +195,9 @@ fn scheduler(
         layers: model.layers(),
         page_tokens: limits.page_tokens,
         pages: memory.iter().map(|arena| arena.pages() - 1).collect(),
+        host_pages: tiers.host_pages,
+        has_storage: tiers.storage.is_some(),
+        policies: config.policies,
         max_running: limits.max_running,
         max_queued: config.max_queued,
         chunk_tokens: limits.chunk_tokens,

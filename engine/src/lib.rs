@@ -13,9 +13,13 @@ mod model;
 mod peers;
 mod rank;
 mod telemetry;
+mod tiers;
 
+pub use baton_hicache::{Change, Eviction};
 pub use baton_kernels::cpu::Isa;
-pub use baton_scheduler::Stats;
+pub use baton_scheduler::{Order, Policies, Prefetch, Stats, Write};
+pub use baton_storage::Location;
 pub use config::{Device, EngineConfig, EngineError, GpuConfig};
 pub use engine::{Answer, Engine};
 pub use peers::PeerConfig;
+pub use tiers::{HostSize, TierConfig};

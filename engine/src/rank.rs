@@ -4,10 +4,11 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use baton_kernels::{Backend, LayersDone, StepDone};
-use baton_scheduler::{Command, CommandId, Report};
-use baton_transfer::Transport;
+use baton_scheduler::{Command, CommandId, Outcome, Report};
+use baton_transfer::{ReadError, Transport};
 
 use crate::model::Model;
+use crate::tiers::Tiers;
 
 /// A step's pages are announced in about this many blocks of layers. More would hide a little more of the transfer, at
 /// the price of more and smaller reads.
@@ -19,6 +20,7 @@ pub(crate) struct Rank {
     /// The scheduler's limit on steps in flight bounds it.
     steps: mpsc::Sender<(CommandId, Arc<Command>)>,
     transport: Box<dyn Transport>,
+    tiers: Tiers,
     report: Reporter,
 }
 
@@ -28,6 +30,7 @@ impl Rank {
         mut backend: Box<dyn Backend>,
         model: Model,
         transport: Box<dyn Transport>,
+        tiers: Tiers,
         report: impl Fn(Report) + Send + Sync + 'static,
     ) -> Self {
         let report: Reporter = Arc::new(report);
@@ -41,32 +44,48 @@ impl Rank {
             }
         };
         std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
-        Self { steps, transport, report }
+        Self { steps, transport, tiers, report }
     }
 
     /// Starts `command` without waiting for it.
     pub fn run(&self, id: CommandId, command: Arc<Command>) {
         let report = Arc::clone(&self.report);
-        let finish = move |outcome: Result<(), String>| report(Report::Finished(id, outcome.map(|()| Vec::new())));
+        let finish = move |outcome| report(Report::Finished(id, outcome));
         match &*command {
             Command::Step { .. } => self.steps.send((id, command)).expect("the rank thread outlives its rank"),
             Command::Grant(export, pages) => {
                 self.transport.grant(*export, pages.clone());
-                finish(Ok(()));
+                finish(Outcome::Done);
             }
-            Command::Revoke(export) => self.transport.revoke(*export, Box::new(move || finish(Ok(())))),
-            Command::Read(read) => self.transport.read(
-                read.clone(),
-                Box::new(move |result| {
-                    finish(result.map(crate::telemetry::count_read).map_err(|error| error.to_string()))
-                }),
-            ),
+            Command::Revoke(export) => self.transport.revoke(*export, Box::new(move || finish(Outcome::Done))),
+            Command::Read(read) => {
+                self.transport.read(read.clone(), Box::new(move |result| finish(read_outcome(result))))
+            }
             Command::Fence(room) => {
                 self.transport.fence(*room);
-                finish(Ok(()));
+                finish(Outcome::Done);
+            }
+            Command::Copy(to, pages) => self.tiers.copy(*to, pages.clone(), counted(finish)),
+            Command::Lookup(keys) => self.tiers.storage().lookup(id.0, keys.clone(), counted(finish)),
+            Command::Load(keys, pages) => self.tiers.storage().load(id.0, keys.clone(), pages.clone(), counted(finish)),
+            Command::Save(keys, pages) => {
+                let done = Box::new(move || finish(Outcome::Done));
+                self.tiers.storage().save(keys.clone(), keys.len() - pages.len(), pages.clone(), done);
+            }
+            Command::Cancel(job) => {
+                self.tiers.storage().fence(job.0);
+                finish(Outcome::Done);
             }
         }
     }
+}
+
+fn counted(finish: impl FnOnce(Outcome) + Send + 'static) -> Box<dyn FnOnce(usize) + Send> {
+    Box::new(move |pages| finish(Outcome::Pages(pages)))
+}
+
+fn read_outcome(result: Result<usize, ReadError>) -> Outcome {
+    result.map(crate::telemetry::count_read).map_or_else(|error| Outcome::Failed(error.to_string()), |()| Outcome::Done)
 }
 
 fn progress(id: CommandId, layers: u32, report: &Reporter) -> LayersDone {
@@ -84,6 +103,6 @@ fn done(id: CommandId, report: &Reporter) -> StepDone {
     let (report, issued) = (Arc::clone(report), Instant::now());
     Box::new(move |picks| {
         crate::telemetry::time_step(issued.elapsed());
-        report(Report::Finished(id, Ok(picks.unwrap_or_else(|error| panic!("a step failed: {error}")))));
+        report(Report::Finished(id, Outcome::Picks(picks.unwrap_or_else(|error| panic!("a step failed: {error}")))));
     })
 }

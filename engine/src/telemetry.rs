@@ -15,6 +15,8 @@ const GAUGES: &[Source<usize>] = &[
     ("baton_kv_free_pages", "L1 pages that hold nothing", |stats| stats.pages.free),
     ("baton_kv_cached_pages", "L1 pages that can be reused or evicted", |stats| stats.pages.cached),
     ("baton_kv_held_pages", "L1 pages under a lease", |stats| stats.pages.held),
+    ("baton_host_free_pages", "L2 pages that hold nothing", |stats| stats.host_pages.free),
+    ("baton_host_cached_pages", "L2 pages that can be restored or evicted", |stats| stats.host_pages.cached),
 ];
 
 const COUNTERS: &[Source<u64>] = &[
@@ -23,11 +25,16 @@ const COUNTERS: &[Source<u64>] = &[
         stats.counters.mixed_steps
     }),
     ("baton_computed_tokens_total", "Tokens whose KV was computed here", |stats| stats.counters.computed_tokens),
-    ("baton_cache_hit_tokens_total", "Tokens found in this worker's cache", |stats| stats.counters.cached_tokens),
+    ("baton_cache_hit_tokens_total", "Tokens found in L1", |stats| stats.counters.cached_tokens),
+    ("baton_host_hit_tokens_total", "Tokens restored from L2", |stats| stats.counters.host_tokens),
+    ("baton_storage_hit_tokens_total", "Tokens restored from L3", |stats| stats.counters.storage_tokens),
+    ("baton_peer_fetch_tokens_total", "Tokens fetched from hinted peers", |stats| stats.counters.peer_tokens),
+    ("baton_short_restores_total", "Restores that brought less than expected", |stats| stats.counters.short_restores),
+    ("baton_host_written_tokens_total", "Tokens copied to L2", |stats| stats.counters.backed_up_tokens),
     ("baton_sampled_tokens_total", "Output tokens", |stats| stats.counters.generated_tokens),
     ("baton_preemptions_total", "Sequences that had to give their pages back", |stats| stats.counters.preemptions),
     ("baton_aborts_total", "Requests dropped before their end", |stats| stats.counters.aborts),
-    ("baton_evicted_pages_total", "Cached pages evicted to make room", |stats| stats.counters.evicted_pages),
+    ("baton_evicted_pages_total", "L1 pages evicted to make room", |stats| stats.counters.evicted_pages),
     ("baton_handoffs_pulled_total", "Hand-offs that this worker pulled", |stats| stats.counters.imports),
     ("baton_handoffs_failed_total", "Hand-offs given up for computing here", |stats| stats.counters.failed_imports),
     ("baton_handoffs_served_total", "Hand-offs that peers pulled from here", |stats| stats.counters.exports),

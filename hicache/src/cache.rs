@@ -1,4 +1,4 @@
-//! The L1 cache: page tables, the leases that hold them, and the tree that outlives them.
+//! The cache of one tier: page tables, the leases that hold them, and the tree that outlives them.
 //!
 //! A lease holds a whole page table, so that taking one for a step costs the same for any length of sequence.
 
@@ -6,7 +6,7 @@ use slab::Slab;
 
 use crate::pool::Pools;
 use crate::tree::{NodeId, Tree};
-use crate::{Block, PageId, PageKey, PerGroup};
+use crate::{Block, Eviction, PageId, PageKey, PerGroup};
 
 /// One holder's claim on a page table. Requests, steps, reads and exports each have their own, and no page of the table
 /// is reused until all are released. Dropping one frees nothing.
@@ -22,6 +22,8 @@ struct Table {
     /// Sealed pages that the tree already had, where the table still names its own copy.
     duplicates: Vec<usize>,
     leases: u32,
+    /// Whether holding the pages counts as using them.
+    is_use: bool,
 }
 
 impl Table {
@@ -61,19 +63,14 @@ pub struct Cache {
     tree: Tree,
     tables: Slab<Table>,
     private_blocks: usize,
-    evicted_blocks: u64,
+    evicted: Vec<PageKey>,
 }
 
 impl Cache {
     /// `pages` counts each layer group's pages, without its scratch page.
-    pub fn new(pages: &[usize]) -> Self {
-        Self {
-            pools: Pools::new(pages),
-            tree: Tree::default(),
-            tables: Slab::new(),
-            private_blocks: 0,
-            evicted_blocks: 0,
-        }
+    pub fn new(pages: &[usize], eviction: Eviction) -> Self {
+        let (pools, tree) = (Pools::new(pages), Tree::new(eviction));
+        Self { pools, tree, tables: Slab::new(), private_blocks: 0, evicted: Vec::new() }
     }
 
     /// How many of `keys`, from the first, are cached. It changes nothing.
@@ -81,29 +78,53 @@ impl Cache {
         self.tree.path(keys).count()
     }
 
-    /// Opens a table of `len` pages that starts with the cached prefix of `keys`, unless that would leave room for fewer
-    /// than `spare` more. All or nothing: on failure nothing is evicted.
-    pub fn open(&mut self, keys: &[PageKey], len: usize, spare: usize) -> Option<Lease> {
+    /// How many of `keys`, from the first, are cached and have been used more than once.
+    pub fn probe_reused(&self, keys: &[PageKey]) -> usize {
+        self.tree.path(keys).take_while(|&node| self.tree[node].uses > 1).count()
+    }
+
+    /// Makes the cached prefix of `keys` the most recently used.
+    pub fn touch(&mut self, keys: &[PageKey]) {
+        for node in self.tree.path(keys).collect::<Vec<_>>() {
+            self.tree.touch(node);
+        }
+    }
+
+    /// The most pages that a table which starts with the cached prefix of `keys` could have.
+    pub fn room_for(&self, keys: &[PageKey]) -> usize {
+        self.room() + self.tree.path(keys).take_while(|&node| self.tree[node].pins > 0).count()
+    }
+
+    /// Opens a table of `len` pages that starts with the cached prefix of `keys`. All or nothing: on failure nothing is
+    /// evicted.
+    pub fn open(&mut self, keys: &[PageKey], len: usize) -> Option<Lease> {
+        (len <= self.room_for(keys)).then(|| {
+            let lease = self.table(keys, true);
+            assert!(self.grow(&lease, len), "the room was counted");
+            lease
+        })
+    }
+
+    /// Holds the cached prefix of `keys` in place, without making it any more recent or popular.
+    pub fn hold(&mut self, keys: &[PageKey]) -> Lease {
+        self.table(keys, false)
+    }
+
+    fn table(&mut self, keys: &[PageKey], is_use: bool) -> Lease {
         let sealed: Vec<NodeId> = self.tree.path(keys).collect();
-        let already_held = sealed.iter().filter(|&&node| self.tree.is_pinned(node)).count();
-        if len - already_held + spare > self.room() {
-            return None;
-        }
-        let pages = (0..self.pools.groups()).map(|_| Vec::with_capacity(len)).collect();
-        let mut table = Table { pages, sealed: Vec::new(), duplicates: Vec::new(), leases: 1 };
+        let pages = (0..self.pools.groups()).map(|_| Vec::new()).collect();
+        let mut table = Table { pages, sealed: Vec::new(), duplicates: Vec::new(), leases: 1, is_use };
         for &node in &sealed {
-            self.tree.pin(node);
-            table.push(self.tree.block(node));
+            self.tree.pin(node, is_use);
+            table.push(&self.tree[node].block);
         }
-        let lease = Lease(self.tables.insert(Table { sealed, ..table }));
-        assert!(self.grow(&lease, len), "the room was counted");
-        Some(lease)
+        Lease(self.tables.insert(Table { sealed, ..table }))
     }
 
     /// Grows a table to at least `len` pages, evicting if it must. All or nothing.
     #[must_use]
     pub fn grow(&mut self, lease: &Lease, len: usize) -> bool {
-        let missing = len.saturating_sub(self.tables[lease.0].len());
+        let missing = len.saturating_sub(self.len(lease));
         if missing > self.room() {
             return false;
         }
@@ -134,7 +155,12 @@ impl Cache {
             self.pools.give_back(table.block(index));
             self.private_blocks -= 1;
         }
-        table.sealed.iter().rev().for_each(|&node| self.tree.unpin(node));
+        for node in table.sealed {
+            if table.is_use {
+                self.tree.touch(node);
+            }
+            self.tree.unpin(node);
+        }
     }
 
     /// Seals the table's next pages, which are full and stamped, so that others can find them.
@@ -143,7 +169,7 @@ impl Cache {
         for key in keys {
             let index = table.sealed.len();
             let node = if let Some(node) = self.tree.find(key) {
-                self.tree.pin(node);
+                self.tree.pin(node, true);
                 table.duplicates.push(index);
                 node
             } else {
@@ -164,10 +190,20 @@ impl Cache {
         for index in std::mem::take(&mut table.duplicates) {
             self.pools.give_back(table.block(index));
             self.private_blocks -= 1;
-            for (pages, &page) in table.pages.iter_mut().zip(self.tree.block(table.sealed[index])) {
+            for (pages, &page) in table.pages.iter_mut().zip(&self.tree[table.sealed[index]].block) {
                 pages[index] = page;
             }
         }
+    }
+
+    /// How many pages the table has.
+    pub fn len(&self, lease: &Lease) -> usize {
+        self.tables[lease.0].len()
+    }
+
+    /// The keys of the table's sealed pages.
+    pub fn keys(&self, lease: &Lease) -> Vec<PageKey> {
+        self.tables[lease.0].sealed.iter().map(|&node| self.tree[node].key).collect()
     }
 
     /// How many of the table's pages are sealed.
@@ -187,9 +223,29 @@ impl Cache {
 
     /// Frees every page that is under no lease.
     pub fn flush(&mut self) {
-        while let Some(block) = self.tree.evict() {
-            self.pools.give_back(block);
+        while self.tree.unpinned() > 0 {
+            self.evict();
         }
+    }
+
+    /// For a write-back tier: evicts until `pages` are free, but stops at a page that lower tiers have not been offered.
+    /// It then gives the keys from the root to that page, and takes it that they will be.
+    pub fn evict_saved(&mut self, pages: usize) -> Option<Vec<PageKey>> {
+        while self.pools.free_blocks() < pages {
+            let victim = self.tree.victim()?;
+            if !self.tree[victim].saved {
+                let path: Vec<NodeId> = std::iter::successors(Some(victim), |&node| self.tree[node].parent).collect();
+                path.iter().for_each(|&node| self.tree.mark_saved(node));
+                return Some(path.iter().rev().map(|&node| self.tree[node].key).collect());
+            }
+            self.evict();
+        }
+        None
+    }
+
+    /// The pages that have been evicted since the last call.
+    pub fn take_evicted(&mut self) -> Vec<PageKey> {
+        std::mem::take(&mut self.evicted)
     }
 
     /// Counts the pages, each kind from its own books, and panics if one has been lost.
@@ -205,9 +261,9 @@ impl Cache {
         counts
     }
 
-    /// Pages evicted to make room, so far.
-    pub fn evicted_pages(&self) -> u64 {
-        self.evicted_blocks * self.pools.groups() as u64
+    /// Pages that can be had in every group without evicting.
+    pub fn free(&self) -> usize {
+        self.pools.free_blocks()
     }
 
     fn room(&self) -> usize {
@@ -215,9 +271,9 @@ impl Cache {
     }
 
     fn evict(&mut self) {
-        let block = self.tree.evict().expect("an unpinned node has an unpinned leaf below it");
-        self.pools.give_back(block);
-        self.evicted_blocks += 1;
+        let node = self.tree.evict().expect("an unpinned node has an unpinned leaf below it");
+        self.pools.give_back(node.block);
+        self.evicted.push(node.key);
     }
 }
 

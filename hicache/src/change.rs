@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use baton_request::{Namespace, TokenId};
+use serde::{Deserialize, Serialize};
 
 use crate::PageKey;
 
 /// A tier that belongs to one worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Tier {
     /// L1.
     Device,

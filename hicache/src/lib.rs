@@ -26,3 +26,4 @@ pub use key::{KeyChain, KeyRoot, PageKey, Tag};
 pub use layout::{Layout, Run};
 pub use memory::{Exposure, HostArena, KvMemory, Sink, Source, Span};
 pub use pool::Block;
+pub use tree::Eviction;

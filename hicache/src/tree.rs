@@ -1,4 +1,4 @@
-//! The prefix tree of sealed pages: one node a page, in a slab, evicted least recently used first.
+//! The prefix tree of sealed pages: one node a page, in a slab, evicted from the leaves.
 //!
 //! Whoever pins a node pins its ancestors, so every unpinned node can be reached by evicting unpinned leaves.
 
@@ -8,44 +8,66 @@ use slab::Slab;
 
 use crate::{Block, PageKey};
 
+/// Which cached page goes first. Ties go to the least recently used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Eviction {
+    /// The least recently used.
+    #[default]
+    Lru,
+    /// The least often used.
+    Lfu,
+    /// Any that has been used only once.
+    Slru,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct NodeId(usize);
 
-struct Node {
-    key: PageKey,
-    parent: Option<NodeId>,
-    block: Block,
+pub(crate) struct Node {
+    pub key: PageKey,
+    pub parent: Option<NodeId>,
+    pub block: Block,
+    pub pins: u32,
+    /// Tables that have used it, the one that filled it included.
+    pub uses: u32,
+    /// Whether lower tiers have been offered it since its last use.
+    pub saved: bool,
     children: u32,
-    pins: u32,
-    /// The logical time of its last unpinning.
+    /// The logical time of its last use.
     used: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Tree {
+    eviction: Eviction,
     nodes: Slab<Node>,
     /// A key covers the whole prefix, so one map finds a child of any node.
     by_key: HashMap<PageKey, NodeId>,
-    unpinned_leaves: BTreeSet<(u64, NodeId)>,
+    /// The unpinned leaves, first to go first.
+    victims: BTreeSet<(u32, u64, NodeId)>,
     pinned: usize,
     clock: u64,
 }
 
+impl std::ops::Index<NodeId> for Tree {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.0]
+    }
+}
+
 impl Tree {
+    pub fn new(eviction: Eviction) -> Self {
+        Self { eviction, ..Self::default() }
+    }
+
     pub fn pinned(&self) -> usize {
         self.pinned
     }
 
     pub fn unpinned(&self) -> usize {
         self.nodes.len() - self.pinned
-    }
-
-    pub fn is_pinned(&self, node: NodeId) -> bool {
-        self.nodes[node.0].pins > 0
-    }
-
-    pub fn block(&self, node: NodeId) -> &Block {
-        &self.nodes[node.0].block
     }
 
     pub fn find(&self, key: &PageKey) -> Option<NodeId> {
@@ -62,50 +84,69 @@ impl Tree {
         if let Some(parent) = parent {
             self.nodes[parent.0].children += 1;
         }
-        let node = NodeId(self.nodes.insert(Node { key, parent, block, children: 0, pins: 1, used: 0 }));
-        self.by_key.insert(key, node);
+        let node = Node { key, parent, block, pins: 1, uses: 1, saved: false, children: 0, used: 0 };
+        let id = NodeId(self.nodes.insert(node));
+        self.by_key.insert(key, id);
         self.pinned += 1;
-        node
+        id
     }
 
-    pub fn pin(&mut self, id: NodeId) {
-        let node = &mut self.nodes[id.0];
-        node.pins += 1;
-        if node.pins == 1 {
-            self.pinned += 1;
-            if node.children == 0 {
-                self.unpinned_leaves.remove(&(node.used, id));
-            }
-        }
+    pub fn pin(&mut self, id: NodeId, is_use: bool) {
+        self.pinned += usize::from(self[id].pins == 0);
+        self.update(id, |node| {
+            node.pins += 1;
+            node.uses = node.uses.saturating_add(is_use.into());
+            node.saved &= !is_use;
+        });
     }
 
     pub fn unpin(&mut self, id: NodeId) {
-        self.clock += 1;
-        let node = &mut self.nodes[id.0];
-        node.pins = node.pins.checked_sub(1).expect("a page was unpinned twice");
-        node.used = self.clock;
-        if node.pins == 0 {
-            self.pinned -= 1;
-            self.note_if_evictable(id);
-        }
+        self.update(id, |node| node.pins = node.pins.checked_sub(1).expect("a page was unpinned twice"));
+        self.pinned -= usize::from(self[id].pins == 0);
     }
 
-    /// Removes the least recently used unpinned leaf.
-    pub fn evict(&mut self) -> Option<Block> {
-        let (_, id) = self.unpinned_leaves.pop_first()?;
+    /// Makes it the most recently used.
+    pub fn touch(&mut self, id: NodeId) {
+        self.clock += 1;
+        let now = self.clock;
+        self.update(id, |node| node.used = now);
+    }
+
+    pub fn mark_saved(&mut self, id: NodeId) {
+        self.nodes[id.0].saved = true;
+    }
+
+    /// The next node to be evicted.
+    pub fn victim(&self) -> Option<NodeId> {
+        self.victims.first().map(|&(.., id)| id)
+    }
+
+    pub fn evict(&mut self) -> Option<Node> {
+        let (.., id) = self.victims.pop_first()?;
         let node = self.nodes.remove(id.0);
         self.by_key.remove(&node.key);
         if let Some(parent) = node.parent {
-            self.nodes[parent.0].children -= 1;
-            self.note_if_evictable(parent);
+            self.update(parent, |parent| parent.children -= 1);
         }
-        Some(node.block)
+        Some(node)
     }
 
-    fn note_if_evictable(&mut self, id: NodeId) {
-        let node = &self.nodes[id.0];
-        if node.pins == 0 && node.children == 0 {
-            self.unpinned_leaves.insert((node.used, id));
+    /// Changes a node, and keeps its place among the victims true.
+    fn update(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        if let Some(place) = self.place(id) {
+            self.victims.remove(&place);
         }
+        change(&mut self.nodes[id.0]);
+        self.victims.extend(self.place(id));
+    }
+
+    fn place(&self, id: NodeId) -> Option<(u32, u64, NodeId)> {
+        let node = &self[id];
+        let class = match self.eviction {
+            Eviction::Lru => 0,
+            Eviction::Lfu => node.uses,
+            Eviction::Slru => node.uses.min(2),
+        };
+        (node.pins == 0 && node.children == 0).then_some((class, node.used, id))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use baton_batch::{Draw, Nudge};
 use baton_request::{CachedTokens, Event, Finish, Request, Sampling, Scored, Started, TokenId};
 
-use crate::ranks::Worker;
+use crate::worker::Worker;
 use crate::{Action, RequestId};
 
 /// All that changes one token's logit.

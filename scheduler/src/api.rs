@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{KeyRoot, PageCounts, PerGroup};
+use baton_hicache::{Change, KeyRoot, PageCounts, PerGroup};
 use baton_request::{Failure, Request};
 use baton_transfer::protocol::{Holder, RoomId, ToDecode, ToPrefill};
 
-use crate::{Command, CommandId, Report};
+use crate::{Command, CommandId, Policies, Report};
 
 /// Time since any fixed moment. Only deadlines use it; recency is a logical counter.
 pub type Tick = Duration;
@@ -32,6 +32,12 @@ pub struct Config {
     pub page_tokens: usize,
     /// Pages in each layer group's pool, without the scratch page.
     pub pages: PerGroup<usize>,
+    /// Pages of each layer group in L2, which may be none.
+    pub host_pages: usize,
+    /// Whether the ranks have an L3.
+    pub has_storage: bool,
+    /// How it orders requests and keeps pages.
+    pub policies: Policies,
     /// The most sequences that hold pages at once.
     pub max_running: usize,
     /// How many more are accepted, to wait for their turn.
@@ -101,6 +107,8 @@ pub enum Action {
     ToDecode(RoomId, ToDecode),
     /// The next item of an answer.
     Output(RequestId, baton_request::Event),
+    /// The cache has changed.
+    Changed(Change),
 }
 
 /// A snapshot. The worker is clean when `requests`, `rooms` and `pages.held` are zero.
@@ -116,6 +124,8 @@ pub struct Stats {
     pub waiting: usize,
     /// The L1 pool.
     pub pages: PageCounts,
+    /// The L2 pool.
+    pub host_pages: PageCounts,
     /// Since the start.
     pub counters: Counters,
 }
@@ -136,15 +146,25 @@ pub struct Counters {
     pub mixed_steps: u64,
     /// Tokens whose KV was computed here.
     pub computed_tokens: u64,
-    /// Tokens whose KV was found in this worker's cache when their sequence was admitted.
+    /// Tokens whose KV was found in L1 when their sequence was admitted.
     pub cached_tokens: u64,
+    /// Tokens whose KV was restored from L2.
+    pub host_tokens: u64,
+    /// Tokens whose KV was restored from L3.
+    pub storage_tokens: u64,
+    /// Tokens whose KV was fetched from a hinted peer.
+    pub peer_tokens: u64,
+    /// Restores that brought fewer pages than were thought to be there.
+    pub short_restores: u64,
+    /// Tokens whose KV was copied to L2.
+    pub backed_up_tokens: u64,
     /// Tokens sent to clients.
     pub generated_tokens: u64,
     /// Sequences that gave their pages back, to be computed again.
     pub preemptions: u64,
     /// Requests whose client left.
     pub aborts: u64,
-    /// Pages evicted to make room.
+    /// Pages evicted from L1 to make room, counting a page of each layer group as one.
     pub evicted_pages: u64,
     /// Hand-offs that this worker pulled.
     pub imports: u64,

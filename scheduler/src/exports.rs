@@ -1,23 +1,27 @@
-//! The prefill side of hand-offs.
+//! The serving side of hand-offs and of peer fetches.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use baton_hicache::Lease;
+use baton_hicache::{Lease, Tier};
 use baton_request::{CachedTokens, Scored};
-use baton_transfer::protocol::{ExportId, Offer, Ready, RoomId, ToDecode};
+use baton_transfer::protocol::{ExportId, Fetch, Offer, Ready, RoomId, ToDecode};
 
-use crate::ranks::{Purpose, Worker};
-use crate::sequence::{Resident, SeqId};
+use crate::ranks::Purpose;
+use crate::sequence::SeqId;
+use crate::worker::Worker;
 use crate::{Action, Command, Tick};
 
 /// With the most alternatives, this many scores take about a megabyte.
 const SCORES_IN_A_MESSAGE: usize = 1024;
 
 struct Export {
-    sequence: SeqId,
+    /// None for a fetch.
+    sequence: Option<SeqId>,
     /// The leading pages that the peer has already.
     have_pages: usize,
+    /// A fetch's table, while the pages that only L2 had are copied into it.
+    staging: Option<Lease>,
     /// From admission on.
     granted: Option<Granted>,
     /// From when everything has been announced, since the wait is then the peer's.
@@ -44,23 +48,61 @@ impl Exports {
         self.0.contains_key(&room)
     }
 
-    pub fn open(&mut self, room: RoomId, sequence: SeqId, have_pages: usize) {
-        self.0.insert(room, Export { sequence, have_pages, granted: None, deadline: None });
+    pub fn open(&mut self, room: RoomId, sequence: Option<SeqId>, have_pages: usize) {
+        self.0.insert(room, Export { sequence, have_pages, staging: None, granted: None, deadline: None });
     }
 
-    /// The room's sequence has its pages: has the ranks serve those that the peer lacks.
-    pub fn start(&mut self, room: RoomId, resident: &Resident, cached: CachedTokens, worker: &mut Worker) {
+    /// Serves what L1 and L2 hold of a fetch, at once, and says whether that is anything.
+    pub fn fetch(&mut self, room: RoomId, Fetch { keys, have_pages }: &Fetch, worker: &mut Worker) -> bool {
+        let (in_l1, in_l2) = (worker.cache.probe(keys), worker.host.probe(keys));
+        let wanted = |pages| pages > *have_pages as usize;
+        let staging = if in_l2 > in_l1 && wanted(in_l2) { worker.open(keys, in_l2, 0) } else { None };
+        if staging.is_none() && !wanted(in_l1) {
+            return false;
+        }
+        self.open(room, None, *have_pages as usize);
+        if let Some(table) = staging {
+            // The copies stay private: this worker knows their keys, but not the tokens that it would have to announce.
+            worker.load_from_host(keys, in_l1..in_l2, &table, Purpose::Stage(room));
+            self.0.get_mut(&room).expect("it is open").staging = Some(table);
+        } else {
+            let table = worker.cache.open(keys, in_l1).expect("L1 has these pages");
+            self.grant(room, table, in_l1..in_l1, CachedTokens::default(), worker);
+        }
+        true
+    }
+
+    /// The first `good` of a fetch's copies from L2 passed their checks.
+    pub fn staged(&mut self, room: RoomId, good: usize, worker: &mut Worker) {
+        let Some(export) = self.0.get_mut(&room) else { return };
+        let table = export.staging.take().expect("a fetch is staged once");
+        let pages = worker.cache.sealed(&table) + good;
+        if pages < worker.cache.len(&table) {
+            worker.distrust_host();
+        }
+        export.have_pages = export.have_pages.min(pages);
+        self.grant(room, table, pages..pages, CachedTokens::default(), worker);
+    }
+
+    /// Has the ranks serve the pages of `table` that the peer lacks. Those in `to_compute` are not ready yet.
+    pub fn grant(
+        &mut self,
+        room: RoomId,
+        table: Lease,
+        to_compute: Range<usize>,
+        cached: CachedTokens,
+        worker: &mut Worker,
+    ) {
         let export = self.0.get_mut(&room).expect("a room's sequence ends with it");
-        let pages = worker.config.pages_for(resident.sequence.wanted().len());
         let offer = Offer {
             export: ExportId { boot: worker.config.boot, room },
             holders: worker.config.ranks.clone(),
-            pages: worker.cache.pages(&resident.lease, export.have_pages..pages),
+            pages: worker.cache.pages(&table, export.have_pages..to_compute.end),
             cached,
         };
         worker.issue(Command::Grant(offer.export, offer.pages.clone()), Purpose::Grant(room));
-        let (lease, cached_pages) = (worker.cache.share(&resident.lease), worker.cache.sealed(&resident.lease));
-        export.granted = Some(Granted { lease, offer: Some(Box::new(offer)), cached_pages, pages });
+        let offer = Some(Box::new(offer));
+        export.granted = Some(Granted { lease: table, offer, cached_pages: to_compute.start, pages: to_compute.end });
     }
 
     /// Every rank has taken the grant, so the offer can go, with the pages that were cached.
@@ -90,12 +132,16 @@ impl Exports {
     }
 
     /// Ends a room with `verdict`, and returns its sequence. The pages are held until no peer is reading them.
-    pub fn close(&mut self, room: RoomId, verdict: ToDecode, worker: &mut Worker) -> SeqId {
+    pub fn close(&mut self, room: RoomId, verdict: ToDecode, worker: &mut Worker) -> Option<SeqId> {
         let export = self.0.remove(&room).expect("the room is open");
-        worker.counters.exports += u64::from(verdict == ToDecode::Intact);
+        worker.counters.exports += u64::from(verdict == ToDecode::Intact && export.sequence.is_some());
+        if let Some(table) = export.staging {
+            worker.cache.release(table);
+        }
         worker.act(Action::ToDecode(room, verdict));
         if let Some(Granted { lease, .. }) = export.granted {
-            worker.issue(Command::Revoke(ExportId { boot: worker.config.boot, room }), Purpose::Revoke(lease));
+            let revoke = Command::Revoke(ExportId { boot: worker.config.boot, room });
+            worker.issue_holding(revoke, Purpose::None, vec![(Tier::Device, lease)]);
         }
         export.sequence
     }

@@ -1,17 +1,19 @@
-//! The decode side of hand-offs. It believes nothing: a peer's messages must add up to exactly the tiles that were
+//! The pulling side of hand-offs and of peer fetches. It believes nothing: a peer's messages must add up to exactly the tiles that were
 //! claimed, and each tile is checked against a tag made here.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{Lease, PageId, PerGroup, Tag};
+use baton_hicache::{Lease, PageId, PageKey, PerGroup, Tag, Tier};
 use baton_request::{CachedTokens, Scored};
-use baton_transfer::protocol::{Claim, ExportId, Holder, Offer, Ready, RoomId, ToDecode, ToPrefill};
+use baton_transfer::protocol::{Claim, ExportId, Fetch, Holder, Offer, Ready, RoomId, ToDecode, ToPrefill};
 use baton_transfer::{PageRead, Read};
 
-use crate::ranks::{Purpose, Worker};
+use crate::ranks::Purpose;
 use crate::sequence::{Resident, SeqId};
+use crate::worker::Worker;
 use crate::{Action, Command, Outcome, Tick};
 
 /// Each finished read puts off the deadline, so a slow link that keeps moving is not mistaken for a stalled one.
@@ -20,12 +22,13 @@ const PAGES_IN_A_READ: usize = 256;
 /// What a hand-off brought.
 pub(crate) struct Landed {
     pub cached: CachedTokens,
+    pub pages: usize,
     pub tokens: usize,
     pub scores: Vec<Scored>,
 }
 
 /// How a room ended, for whose sake.
-pub(crate) type Ending = (SeqId, Result<Landed, String>);
+pub(crate) type Ending = (RoomId, SeqId, Result<Landed, String>);
 
 struct Offered {
     export: ExportId,
@@ -39,6 +42,8 @@ struct Import {
     /// The pages that are wanted, and the tag of each.
     pages: Range<usize>,
     tags: Vec<Tag>,
+    /// Whether an offer of only the first of them will do.
+    takes_fewer: bool,
     scores_wanted: usize,
     offer: Option<Offered>,
     /// The last rectangle that was announced.
@@ -54,8 +59,6 @@ struct Import {
 pub(crate) struct Imports {
     rooms: BTreeMap<RoomId, Import>,
     opened: u64,
-    /// Unfinished reads of rooms that have ended.
-    fenced_reads: usize,
 }
 
 impl Imports {
@@ -63,40 +66,50 @@ impl Imports {
         self.rooms.len()
     }
 
-    /// Whether pages will come back without anything more being preempted.
-    pub fn is_draining(&self) -> bool {
-        self.fenced_reads > 0
+    pub fn contains(&self, room: RoomId) -> bool {
+        self.rooms.contains_key(&room)
     }
 
-    /// Asks the sequence's prefill worker for the pages that `resident` has reserved and not found in the cache.
-    pub fn claim(&mut self, id: SeqId, resident: &Resident, worker: &mut Worker) -> RoomId {
+    /// Asks the sequence's prefill worker for the pages of its prompt that follow the first `have`.
+    pub fn claim(&mut self, id: SeqId, resident: &Resident, have: usize, worker: &mut Worker) -> RoomId {
         let sequence = &resident.sequence;
-        let (peer, namespace) = sequence.prefill.clone().expect("a hand-off has a peer");
         let tokens = sequence.all_but_last();
-        let pages = worker.cache.sealed(&resident.lease)..worker.config.pages_for(tokens.len());
-        let have_pages = pages.start as u32;
+        let tags = (have..worker.config.pages_for(tokens.len())).map(|page| sequence.chain.tag(page, tokens)).collect();
+        let mut import = Import::new(id, &resident.lease, have, tags, worker);
+        import.scores_wanted = sequence.scoring.map_or(0, |scoring| sequence.tokens.len() - scoring.from as usize);
+        import.landed.tokens = tokens.len() - have * worker.config.page_tokens;
+        let claim = Claim {
+            prompt: sequence.tokens.clone(),
+            namespace: (*sequence.namespace).clone(),
+            have_pages: have as u32,
+            scoring: sequence.scoring,
+            hint: sequence.sources.hint.clone(),
+        };
+        self.open(sequence.prefill.expect("a hand-off has a peer"), ToPrefill::Claim(claim), import, worker)
+    }
+
+    /// Asks `peer` for those of `keys` that come after the table's sealed pages.
+    pub fn fetch(
+        &mut self,
+        id: SeqId,
+        peer: SocketAddr,
+        keys: &[PageKey],
+        table: &Lease,
+        worker: &mut Worker,
+    ) -> RoomId {
+        let have = worker.cache.sealed(table);
+        let mut import = Import::new(id, table, have, keys[have..].iter().map(PageKey::tag).collect(), worker);
+        import.takes_fewer = true;
+        // A peer answers a fetch without queueing or computing.
+        import.deadline = Some(worker.now + worker.config.handoff_timeout);
+        self.open(peer, ToPrefill::Fetch(Fetch { keys: keys.to_vec(), have_pages: have as u32 }), import, worker)
+    }
+
+    fn open(&mut self, peer: SocketAddr, first: ToPrefill, import: Import, worker: &mut Worker) -> RoomId {
         let room = RoomId(self.opened);
         self.opened += 1;
-        let claim = Claim { prompt: sequence.tokens.clone(), namespace, have_pages, scoring: sequence.scoring };
         worker.act(Action::Open(room, peer));
-        worker.act(Action::ToPrefill(room, ToPrefill::Claim(claim)));
-        let import = Import {
-            sequence: id,
-            lease: worker.cache.share(&resident.lease),
-            tags: pages.clone().map(|page| sequence.chain.tag(page, tokens)).collect(),
-            scores_wanted: sequence.scoring.map_or(0, |scoring| sequence.tokens.len() - scoring.from as usize),
-            offer: None,
-            announced: Ready { pages: have_pages..have_pages, layers: 0..worker.config.layers },
-            reads: 0,
-            released: false,
-            deadline: None,
-            landed: Landed {
-                cached: CachedTokens::default(),
-                tokens: tokens.len() - pages.start * worker.config.page_tokens,
-                scores: Vec::new(),
-            },
-            pages,
-        };
+        worker.act(Action::ToPrefill(room, first));
         self.rooms.insert(room, import);
         room
     }
@@ -108,25 +121,22 @@ impl Imports {
             ToDecode::Ready(ready) => import.read(room, ready, worker),
             ToDecode::Scores(scores) => import.scored(scores, worker),
             ToDecode::Intact if import.released => {
-                return self.close(room, worker).map(|(id, landed)| (id, Ok(landed)));
+                return self.close(room, worker).map(|(id, landed)| (room, id, Ok(landed)));
             }
             ToDecode::Intact => false,
             ToDecode::Revoked(reason) => return self.fail(room, reason, worker),
         };
         if !accepted {
-            return self.fail(room, "the prefill worker broke the protocol".into(), worker);
+            return self.fail(room, "the peer broke the protocol".into(), worker);
         }
         import.advance(room, worker);
         None
     }
 
     pub fn read_finished(&mut self, room: RoomId, outcome: Outcome, worker: &mut Worker) -> Option<Ending> {
-        let Some(import) = self.rooms.get_mut(&room) else {
-            self.fenced_reads -= 1;
-            return None;
-        };
+        let import = self.rooms.get_mut(&room)?;
         import.reads -= 1;
-        if let Err(reason) = outcome {
+        if let Outcome::Failed(reason) = outcome {
             return self.fail(room, reason, worker);
         }
         import.deadline = None;
@@ -135,7 +145,7 @@ impl Imports {
     }
 
     pub fn fail(&mut self, room: RoomId, reason: String, worker: &mut Worker) -> Option<Ending> {
-        self.cancel(room, worker).map(|id| (id, Err(reason)))
+        self.cancel(room, worker).map(|id| (room, id, Err(reason)))
     }
 
     /// Ends a room, unless it has ended. Its reads keep their own leases until the ranks have drained them.
@@ -147,8 +157,7 @@ impl Imports {
 
     fn close(&mut self, room: RoomId, worker: &mut Worker) -> Option<(SeqId, Landed)> {
         let import = self.rooms.remove(&room)?;
-        self.fenced_reads += import.reads;
-        worker.issue(Command::Fence(room), Purpose::Fence);
+        worker.issue(Command::Fence(room), Purpose::None);
         worker.cache.release(import.lease);
         Some((import.sequence, import.landed))
     }
@@ -160,7 +169,28 @@ impl Imports {
 
 /// The handlers say whether the message was in order.
 impl Import {
+    fn new(sequence: SeqId, table: &Lease, have: usize, tags: Vec<Tag>, worker: &mut Worker) -> Self {
+        Self {
+            sequence,
+            lease: worker.cache.share(table),
+            pages: have..have + tags.len(),
+            takes_fewer: false,
+            scores_wanted: 0,
+            offer: None,
+            announced: Ready { pages: have as u32..have as u32, layers: 0..worker.config.layers },
+            reads: 0,
+            released: false,
+            deadline: None,
+            landed: Landed { cached: CachedTokens::default(), pages: tags.len(), tokens: 0, scores: Vec::new() },
+            tags,
+        }
+    }
+
     fn offered(&mut self, Offer { export, holders, pages, cached }: Offer, worker: &Worker) -> bool {
+        if self.takes_fewer {
+            self.landed.pages = self.landed.pages.min(pages.first().map_or(0, Vec::len));
+            self.pages.end = self.pages.start + self.landed.pages;
+        }
         let whole =
             pages.len() == worker.config.pages.len() && pages.iter().all(|pages| pages.len() == self.pages.len());
         self.landed.cached = cached;
@@ -195,7 +225,7 @@ impl Import {
             let holders = Arc::clone(&offer.holders);
             let read = Read { room, export: offer.export, holders, layers: ready.layers.clone(), pages };
             let lease = worker.cache.share(&self.lease);
-            worker.issue(Command::Read(read), Purpose::Read(room, lease));
+            worker.issue_holding(Command::Read(read), Purpose::Read(room), vec![(Tier::Device, lease)]);
             self.reads += 1;
         }
         self.announced = ready;

@@ -5,18 +5,23 @@
 //! - Requests, steps, reads and exports each hold their own lease. Ending a request releases its lease and issues no
 //!   more work for it, and that is the whole abort path. A timeout starts a fence; it never frees a page.
 //! - Every rank gets the same numbered [`Command`]s, and an operation ends when all have reported.
-//! - Whatever goes wrong with a hand-off, the worker computes the prompt itself, and the answer is the same.
+//! - Whatever goes wrong with a tier, a peer or a hand-off, the worker computes the prompt itself, and the answer is the same.
 
 mod answer;
 mod api;
+mod backup;
 mod exports;
 mod imports;
+mod policies;
 mod queue;
 mod ranks;
+mod restore;
 mod scheduler;
 mod sequence;
 mod steps;
+mod worker;
 
 pub use api::{Action, Config, Counters, Event, RequestId, Stats, Tick};
-pub use ranks::{Command, CommandId, Outcome, Report};
+pub use policies::{Order, Policies, Prefetch, Write};
+pub use ranks::{Command, CommandId, Outcome, PageCopy, Report};
 pub use scheduler::Scheduler;

@@ -1,31 +1,69 @@
-//! Which sequences hold pages: admission, first come first served, and preemption, last come first out.
+//! Which sequences hold pages: admission, and preemption of the latest.
 
 use std::collections::BTreeMap;
 
-use baton_request::CachedTokens;
+use baton_hicache::Eviction;
 
+use crate::Order;
 use crate::exports::Exports;
 use crate::imports::Imports;
-use crate::ranks::Worker;
-use crate::sequence::{Goal, Resident, SeqId, Sequence};
+use crate::ranks::Purpose;
+use crate::restore::{self, Job, Plan, Restore, Wait};
+use crate::sequence::{Goal, Handoff, Resident, SeqId, Sequence};
+use crate::worker::Worker;
+
+/// Forward passes between two refreshes. Counting passes, not calls or seconds, ties it to how fast pages age.
+const REFRESH_STEPS: u64 = 32;
+/// How far into the queue the refresh and `lpm` look, which bounds their cost. It is also how often in a row `lpm` may
+/// pass over the oldest sequence.
+const LOOKAHEAD: usize = 128;
 
 #[derive(Default)]
 pub(crate) struct Queue {
+    /// Sequences that join the queue, in their place, once L3 has said what it has. With each, the pages that it skipped.
+    pub looking: BTreeMap<SeqId, (Sequence, usize, Wait)>,
     pub waiting: BTreeMap<SeqId, Sequence>,
     pub running: BTreeMap<SeqId, Resident>,
     arrivals: u64,
+    passed_over: usize,
 }
 
 impl Queue {
-    pub fn push(&mut self, sequence: Sequence) -> SeqId {
+    pub fn len(&self) -> usize {
+        self.looking.len() + self.waiting.len() + self.running.len()
+    }
+
+    pub fn push(&mut self, mut sequence: Sequence, worker: &mut Worker) -> SeqId {
         let id = SeqId(self.arrivals);
         self.arrivals += 1;
+        if worker.config.has_storage {
+            let keys = sequence.cacheable();
+            let have = worker.cache.probe(keys).max(worker.host.probe(keys));
+            if have < keys.len() {
+                let wait = Wait::look_up(id, keys, have, worker);
+                self.looking.insert(id, (sequence, have, wait));
+                return id;
+            }
+            // If they are evicted while it waits, L3 is likely to have them.
+            sequence.sources.stored_pages = have;
+        }
         self.waiting.insert(id, sequence);
         id
     }
 
+    pub fn looked_up(&mut self, id: SeqId, found: usize) {
+        if let Some((mut sequence, skipped, _)) = self.looking.remove(&id) {
+            sequence.sources.stored_pages = skipped + found;
+            self.waiting.insert(id, sequence);
+        }
+    }
+
     /// Forgets a sequence, wherever it is.
     pub fn remove(&mut self, id: SeqId, imports: &mut Imports, worker: &mut Worker) -> Option<Sequence> {
+        if let Some((sequence, _, mut wait)) = self.looking.remove(&id) {
+            wait.cancel(imports, worker);
+            return Some(sequence);
+        }
         self.requeue(id, imports, worker);
         self.waiting.remove(&id)
     }
@@ -34,9 +72,13 @@ impl Queue {
     /// cached for as long as they can.
     pub fn requeue(&mut self, id: SeqId, imports: &mut Imports, worker: &mut Worker) -> Option<&mut Sequence> {
         let resident = self.running.remove(&id)?;
-        if let Some(room) = resident.import {
+        if let Some(Handoff::Open(room)) = resident.handoff {
             imports.cancel(room, worker);
         }
+        if let Some(mut restore) = resident.restore {
+            restore.wait.cancel(imports, worker);
+        }
+        worker.write_through(&resident.lease);
         worker.cache.release(resident.lease);
         Some(self.waiting.entry(id).or_insert(resident.sequence))
     }
@@ -45,65 +87,138 @@ impl Queue {
     pub fn preempt(&mut self, imports: &mut Imports, worker: &mut Worker) {
         let latest = self.running.iter().rfind(|(_, resident)| resident.sequence.answer().is_some());
         let (&id, _) = latest.expect("only answers grow");
-        self.requeue(id, imports, worker);
+        self.requeue(id, imports, worker).expect("it was running").sources.tried.clear();
         worker.counters.preemptions += 1;
     }
 
-    /// Gives pages to waiting sequences, in order, until one has to wait.
-    pub fn admit(&mut self, imports: &mut Imports, exports: &mut Exports, worker: &mut Worker) {
-        while self.running.len() < worker.config.max_running
-            && let Some((&id, sequence)) = self.waiting.first_key_value()
-        {
-            let remote = is_worth_a_handoff(sequence, worker);
-            if !remote && self.is_too_early_to_compute(sequence, worker) {
-                return;
-            }
-            let keys = if remote { sequence.cacheable() } else { sequence.skippable() };
-            // Leaving each running answer a page to grow into keeps a newcomer from being preempted at once.
-            let spare = self.running.values().filter(|resident| resident.sequence.answer().is_some()).count();
-            let Some(lease) = worker.cache.open(keys, worker.config.pages_for(sequence.wanted().len()), spare) else {
-                return;
-            };
-            let cached_pages = worker.cache.sealed(&lease);
-            let cached_tokens = cached_pages * worker.config.page_tokens;
-            worker.counters.cached_tokens += cached_tokens as u64;
-            let cached = CachedTokens { device: cached_tokens as u32, ..CachedTokens::default() };
-            let sequence = self.waiting.remove(&id).expect("it is the first");
-            let mut resident = Resident::new(sequence, lease, cached_pages);
-            match &mut resident.sequence.goal {
-                &mut Goal::Export(room) => exports.start(room, &resident, cached, worker),
-                Goal::Generate(_) if remote => resident.import = Some(imports.claim(id, &resident, worker)),
-                Goal::Generate(answer) => {
-                    answer.count_cached(cached);
-                    resident.sequence.prefill = None;
-                }
-            }
-            if resident.is_planned_export() {
-                worker.cache.release(resident.lease);
-            } else {
-                self.running.insert(id, resident);
+    /// Whether pages will come back without anything more being preempted.
+    pub fn is_draining(&self, imports: &Imports, worker: &Worker) -> bool {
+        worker.ranks.is_draining(|purpose, command| match purpose {
+            Purpose::Read(room) => imports.contains(room),
+            Purpose::Restore(id) => self.awaits(id, &[Job::Copy(command), Job::Store(command)]),
+            _ => false,
+        })
+    }
+
+    /// Whether the sequence's restore is waiting for one of `jobs`.
+    pub fn awaits(&self, id: SeqId, jobs: &[Job]) -> bool {
+        let restore = self.running.get(&id).and_then(|resident| resident.restore.as_ref());
+        restore.is_some_and(|restore| jobs.contains(&restore.wait.job))
+    }
+
+    /// The lookups and restores that are being waited for.
+    pub fn waits(&self) -> impl Iterator<Item = (SeqId, &Wait)> {
+        let restores = self.running.iter().filter_map(|(&id, resident)| Some((id, &resident.restore.as_ref()?.wait)));
+        self.looking.iter().map(|(&id, (.., wait))| (id, wait)).chain(restores)
+    }
+
+    pub fn wait_mut(&mut self, id: SeqId) -> Option<&mut Wait> {
+        let lookup = self.looking.get_mut(&id).map(|(.., wait)| wait);
+        lookup.or_else(|| Some(&mut self.running.get_mut(&id)?.restore.as_mut()?.wait))
+    }
+
+    /// Called after each forward pass is planned. Now and then it touches the cached prefixes of waiting sequences, the
+    /// last first, so that the prefix of the next to run is the newest and outlives the wait.
+    pub fn refresh(&self, worker: &mut Worker) {
+        let policies = worker.config.policies;
+        let applies = !policies.no_refresh && policies.order == Order::Fcfs && policies.eviction != Eviction::Lfu;
+        if applies && worker.counters.steps.is_multiple_of(REFRESH_STEPS) {
+            for sequence in self.waiting.values().take(LOOKAHEAD).collect::<Vec<_>>().into_iter().rev() {
+                worker.cache.touch(sequence.cacheable());
+                worker.host.touch(sequence.cacheable());
             }
         }
+    }
+
+    /// Gives pages to waiting sequences, in the policy's order, until one has to wait.
+    pub fn admit(&mut self, imports: &mut Imports, exports: &mut Exports, worker: &mut Worker) {
+        while self.running.len() < worker.config.max_running
+            && let Some(id) = self.next(worker)
+        {
+            let sequence = &self.waiting[&id];
+            let (remote, plan) = route(sequence, worker);
+            if remote.is_none() && self.is_too_early_to_compute(sequence, worker) {
+                return;
+            }
+            let keys = if remote.is_some() { sequence.cacheable() } else { sequence.skippable() };
+            // Leaving each running answer a page to grow into keeps a newcomer from being preempted at once.
+            let spare = self.running.values().filter(|resident| resident.sequence.answer().is_some()).count();
+            let Some(lease) = worker.open(keys, worker.config.pages_for(sequence.wanted().len()), spare) else {
+                return;
+            };
+            self.passed_over = if self.waiting.keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
+            let (sequence, cached_pages) = (self.waiting.remove(&id).expect("it waits"), worker.cache.sealed(&lease));
+            let mut resident = Resident::new(sequence, lease, cached_pages);
+            resident.restore = Restore::start(plan, id, &resident.sequence, &resident.lease, imports, worker);
+            resident.handoff = remote.map(|have| Handoff::Open(imports.claim(id, &resident, have, worker)));
+            // A sequence that only restores is admitted again when that is done.
+            if resident.restore.is_none() || remote.is_some() {
+                begin(&mut resident, cached_pages, exports, worker);
+            }
+            let complete = resident.is_planned_export();
+            self.running.insert(id, resident);
+            if complete {
+                self.remove(id, imports, worker);
+            }
+        }
+    }
+
+    fn next(&self, worker: &Worker) -> Option<SeqId> {
+        if worker.config.policies.order == Order::Fcfs || self.passed_over >= LOOKAHEAD {
+            return self.waiting.keys().next().copied();
+        }
+        let miss = |sequence: &Sequence| std::cmp::Reverse(worker.cache.probe(sequence.skippable()));
+        self.waiting.iter().take(LOOKAHEAD).min_by_key(|(_, sequence)| miss(sequence)).map(|(&id, _)| id)
+    }
+
+    /// Whether the prompts that have been admitted fill the next step.
+    pub fn has_backlog(&self, worker: &Worker) -> bool {
+        let prompt_tokens: usize = self.running.values().map(Resident::backlog).filter(|&tokens| tokens > 1).sum();
+        prompt_tokens >= worker.config.chunk_tokens
     }
 
     /// Whether `sequence` gains by waiting: the next step is full anyway, or another sequence is about to compute the
     /// page that it would start with.
     fn is_too_early_to_compute(&self, sequence: &Sequence, worker: &Worker) -> bool {
-        let prompt_tokens: usize = self.running.values().map(Resident::backlog).filter(|&tokens| tokens > 1).sum();
-        if prompt_tokens >= worker.config.chunk_tokens {
-            return true;
-        }
+        let mut computing = self.running.values().filter(|resident| !resident.is_arriving());
         let page = worker.cache.probe(sequence.skippable());
-        let mut computing = self.running.values().filter(|resident| resident.import.is_none());
-        (sequence.skippable().get(page))
-            .is_some_and(|key| computing.any(|resident| resident.sequence.cacheable().get(page) == Some(key)))
+        self.has_backlog(worker)
+            || (sequence.skippable().get(page))
+                .is_some_and(|key| computing.any(|resident| resident.sequence.cacheable().get(page) == Some(key)))
     }
 }
 
-/// Decode-side prefix probing: a hand-off is worth it only if this worker would have enough to compute.
-fn is_worth_a_handoff(sequence: &Sequence, worker: &Worker) -> bool {
-    sequence.prefill.is_some() && {
-        let have = worker.cache.probe(sequence.skippable()) * worker.config.page_tokens;
-        sequence.all_but_last().len() - have >= worker.config.min_handoff_tokens.max(1)
+/// Decode-side prefix probing. Gives what can be restored and, if enough would still be left to compute that a hand-off
+/// is worth it, the pages that prefill need not send.
+fn route(sequence: &Sequence, worker: &Worker) -> (Option<usize>, Plan) {
+    let reach = |keys| {
+        let in_l1 = worker.cache.probe(keys);
+        let plan = restore::plan(sequence, keys, in_l1, worker);
+        (plan.back().map_or(in_l1, |(_, pages)| pages.end), plan)
+    };
+    let (have, plan) = reach(sequence.skippable());
+    let lacks = sequence.all_but_last().len() - have * worker.config.page_tokens;
+    if sequence.prefill.is_none() || lacks < worker.config.min_handoff_tokens.max(1) {
+        return (None, plan);
+    }
+    let (have, plan) = if sequence.scoring.is_some() { reach(sequence.cacheable()) } else { (have, plan) };
+    (Some(have), plan)
+}
+
+/// Counts what the sequence found in L1, and tells whoever has to know if its prompt is computed here.
+fn begin(resident: &mut Resident, cached_pages: usize, exports: &mut Exports, worker: &mut Worker) {
+    let sequence = &mut resident.sequence;
+    let cached = sequence.sources.account(cached_pages * worker.config.page_tokens);
+    worker.counters.cached_tokens += u64::from(cached.device);
+    match &mut sequence.goal {
+        &mut Goal::Export(room) => {
+            let to_compute = cached_pages..worker.cache.len(&resident.lease);
+            exports.grant(room, worker.cache.share(&resident.lease), to_compute, cached, worker);
+        }
+        Goal::Generate(answer) if resident.handoff.is_none() => {
+            answer.count_cached(cached);
+            sequence.prefill = None;
+        }
+        Goal::Generate(_) => {}
     }
 }

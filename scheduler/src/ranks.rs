@@ -1,19 +1,18 @@
 //! The numbered command stream to the ranks, and the gathering of their reports.
 //!
 //! Ranks have no policy and no clock. Each runs its steps in order, and carries out a `Grant` before it starts any later
-//! command. Reads finish in any order.
+//! command. Everything else finishes in any order.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use baton_batch::Batch;
-use baton_hicache::{Cache, Lease, PageId, PerGroup};
+use baton_hicache::{Block, Lease, PageId, PageKey, PerGroup, Tag, Tier};
 use baton_request::Scored;
 use baton_transfer::Read;
 use baton_transfer::protocol::{ExportId, RoomId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Config, Counters, Tick};
+use crate::sequence::SeqId;
 
 /// A command's place in the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -37,6 +36,27 @@ pub enum Command {
     Read(Read),
     /// Cut off a room's reads, and forget the room.
     Fence(RoomId),
+    /// Copy pages to this tier from the other of L1 and L2, and check them. It counts the good ones, from the first.
+    Copy(Tier, Vec<PageCopy>),
+    /// Count how many of these consecutive pages L3 has.
+    Lookup(Vec<PageKey>),
+    /// Fill these pages from L3. It counts the good ones, from the first, when nothing more will be written.
+    Load(Vec<PageKey>, Vec<Block>),
+    /// Offer L3 the last pages of a chain of keys. It finishes when they are no longer being read.
+    Save(Vec<PageKey>, Vec<Block>),
+    /// Have a lookup or a load finish with what it has.
+    Cancel(CommandId),
+}
+
+/// One page of a [`Command::Copy`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PageCopy {
+    /// In L1.
+    pub device: Block,
+    /// In L2.
+    pub host: Block,
+    /// What it must be.
+    pub tag: Tag,
 }
 
 /// From one rank.
@@ -48,85 +68,99 @@ pub enum Report {
     Finished(CommandId, Outcome),
 }
 
-/// A step's picks, from the rank that has the logits, or why a read failed. Anything else finishes with an empty list.
-pub type Outcome = Result<Vec<Scored>, String>;
+/// How a command ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// There is nothing to say.
+    Done,
+    /// A step's picks, from the rank that has the logits.
+    Picks(Vec<Scored>),
+    /// What a copy, a lookup or a load counted.
+    Pages(usize),
+    /// Why a read failed.
+    Failed(String),
+}
 
-/// What a command was issued for, with the lease that must outlive it.
+impl Outcome {
+    /// A page is good only if it is good on every rank.
+    fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Pages(one), Self::Pages(other)) => Self::Pages(one.min(other)),
+            (Self::Done, outcome) | (outcome, _) => outcome,
+        }
+    }
+
+    pub(crate) fn pages(&self) -> usize {
+        if let Self::Pages(pages) = *self { pages } else { unreachable!("{self:?} is not a count of pages") }
+    }
+}
+
+/// What a command was issued for.
+#[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Step,
     Grant(RoomId),
-    Revoke(Lease),
-    Read(RoomId, Lease),
-    Fence,
+    Read(RoomId),
+    Lookup(SeqId),
+    /// Pages from L2 or L3, for a sequence.
+    Restore(SeqId),
+    /// Pages from L2, for a peer.
+    Stage(RoomId),
+    BackUp,
+    Save,
+    /// Nothing waits for it.
+    None,
 }
 
-struct Pending {
-    purpose: Purpose,
+/// A command that has not ended, with the leases on L1 and L2 that must outlive it.
+pub(crate) struct Pending {
+    pub purpose: Purpose,
+    pub leases: Vec<(Tier, Lease)>,
+    pub outcome: Outcome,
     /// For each rank, the layers that it has done; [`FINISHED`] once it has finished.
     layers: Vec<u32>,
-    outcome: Outcome,
 }
 
 const FINISHED: u32 = u32::MAX;
 
-/// What every part of the scheduler works with: the pages, the ranks and the way out.
-pub(crate) struct Worker {
-    pub config: Config,
-    /// When the event that is being handled happened.
-    pub now: Tick,
-    pub cache: Cache,
-    pub counters: Counters,
-    pub actions: VecDeque<Action>,
-    next_command: u64,
+pub(crate) struct Ranks {
+    count: usize,
+    issued: u64,
     pending: HashMap<CommandId, Pending>,
 }
 
-impl Worker {
-    pub fn new(config: Config) -> Self {
-        Self {
-            cache: Cache::new(&config.pages),
-            config,
-            now: Tick::ZERO,
-            counters: Counters::default(),
-            actions: VecDeque::new(),
-            next_command: 0,
-            pending: HashMap::new(),
-        }
+impl Ranks {
+    pub fn new(count: usize) -> Self {
+        Self { count, issued: 0, pending: HashMap::new() }
     }
 
-    pub fn act(&mut self, action: Action) {
-        self.actions.push_back(action);
-    }
-
-    pub fn issue(&mut self, command: Command, purpose: Purpose) -> CommandId {
-        let id = CommandId(self.next_command);
-        self.next_command += 1;
-        self.pending.insert(id, Pending { purpose, layers: vec![0; self.config.ranks.len()], outcome: Ok(Vec::new()) });
-        self.act(Action::ToRanks(id, Arc::new(command)));
+    pub fn expect(&mut self, purpose: Purpose, leases: Vec<(Tier, Lease)>) -> CommandId {
+        let id = CommandId(self.issued);
+        self.issued += 1;
+        self.pending.insert(id, Pending { purpose, leases, outcome: Outcome::Done, layers: vec![0; self.count] });
         id
     }
 
-    /// Takes one rank's report. Once every rank has finished the command, gives its outcome: any failure wins.
-    pub fn gather(&mut self, rank: usize, report: Report) -> Option<(CommandId, Purpose, Outcome)> {
+    /// Takes one rank's report, and gives the command once every rank has finished it.
+    pub fn gather(&mut self, rank: usize, report: Report) -> Option<(CommandId, Pending)> {
         let (id, layers, outcome) = match report {
-            Report::Layers(id, layers) => (id, layers, Ok(Vec::new())),
+            Report::Layers(id, layers) => (id, layers, Outcome::Done),
             Report::Finished(id, outcome) => (id, FINISHED, outcome),
         };
         let pending =
             self.pending.get_mut(&id).unwrap_or_else(|| panic!("rank {rank} reported on {id:?}, which has ended"));
         pending.layers[rank] = layers;
-        if pending.outcome.as_ref().is_ok_and(Vec::is_empty) {
-            pending.outcome = outcome;
-        }
-        if pending.layers.iter().any(|&layers| layers != FINISHED) {
-            return None;
-        }
-        self.pending.remove(&id).map(|pending| (id, pending.purpose, pending.outcome))
+        pending.outcome = std::mem::replace(&mut pending.outcome, Outcome::Done).and(outcome);
+        if pending.layers.iter().all(|&layers| layers == FINISHED) { self.pending.remove_entry(&id) } else { None }
     }
 
-    /// The layers of a step that every rank has done.
+    /// The layers of a step that every rank has done, or more than there are if it has finished.
     pub fn layers_done(&self, step: CommandId) -> u32 {
-        let slowest = self.pending.get(&step).and_then(|pending| pending.layers.iter().copied().min());
-        slowest.unwrap_or(FINISHED).min(self.config.layers)
+        self.pending.get(&step).and_then(|pending| pending.layers.iter().copied().min()).unwrap_or(FINISHED)
+    }
+
+    /// Whether a command holds pages of a table that nothing else wants, which will come back by themselves.
+    pub fn is_draining(&self, is_wanted: impl Fn(Purpose, CommandId) -> bool) -> bool {
+        self.pending.iter().any(|(&id, pending)| !pending.leases.is_empty() && !is_wanted(pending.purpose, id))
     }
 }

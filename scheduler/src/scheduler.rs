@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use baton_request::{Failure, Request, Stop};
+use baton_hicache::{KeyChain, PageKey};
+use baton_request::{CachedTokens, Failure, Namespace, Request, Stop, TokenId};
 use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill};
 
 use crate::answer::Answer;
@@ -11,10 +12,12 @@ use crate::api::token_limit;
 use crate::exports::Exports;
 use crate::imports::{Ending, Imports};
 use crate::queue::Queue;
-use crate::ranks::{Purpose, Worker};
-use crate::sequence::{Goal, SeqId, Sequence};
+use crate::ranks::{Pending, Purpose};
+use crate::restore::{Job, Progress};
+use crate::sequence::{Goal, Handoff, SeqId, Sequence};
 use crate::steps::Steps;
-use crate::{Action, Config, Counters, Event, Report, RequestId, Stats, Tick};
+use crate::worker::Worker;
+use crate::{Action, Config, Event, Outcome, Prefetch, Report, RequestId, Stats, Tick};
 
 /// One worker's scheduler. Give it events with [`handle`](Self::handle), then [`poll`](Self::poll) until it has no action.
 pub struct Scheduler {
@@ -47,7 +50,7 @@ impl Scheduler {
         let config = &self.worker.config;
         token_limit(config, request)?;
         let Config { max_running, max_queued, .. } = *config;
-        if self.queue.running.len() + self.queue.waiting.len() >= max_running + max_queued {
+        if self.queue.len() >= max_running + max_queued {
             return Err(Failure::Overloaded(format!(
                 "the worker is full: it runs {max_running} requests (--max-running-requests) and queues {max_queued} \
                  (--max-queued-requests)"
@@ -78,6 +81,11 @@ impl Scheduler {
                     self.refuse(room, refusal);
                 }
             }
+            Event::FromDecode(room, ToPrefill::Fetch(fetch)) => {
+                if self.exports.contains(room) || !self.exports.fetch(room, &fetch, &mut self.worker) {
+                    self.refuse(room, "it does not hold the pages".into());
+                }
+            }
             Event::FromDecode(room, ToPrefill::Release) if self.exports.contains(room) => {
                 self.close_export(room, ToDecode::Intact);
             }
@@ -97,20 +105,31 @@ impl Scheduler {
                     break;
                 }
             }
+            self.worker.announce_evictions();
         }
         self.worker.actions.pop_front()
     }
 
     /// When to send [`Event::Timeout`].
     pub fn deadline(&self) -> Option<Tick> {
-        self.imports.deadlines().chain(self.exports.deadlines()).map(|(_, deadline)| deadline).min()
+        let rooms = self.imports.deadlines().chain(self.exports.deadlines()).map(|(_, deadline)| deadline);
+        rooms.chain(self.queue.waits().filter_map(|(_, wait)| wait.deadline)).min()
     }
 
-    /// Empties the cache, unless something is in progress.
+    /// How much of `prompt` L1 and L2 each hold, and the keys to ask L3 for. It changes nothing.
+    pub fn probe(&self, prompt: &[TokenId], namespace: &Namespace) -> (CachedTokens, Vec<PageKey>) {
+        let Worker { config, cache, host, .. } = &self.worker;
+        let mut chain = KeyChain::new(&config.key_root, namespace, config.page_tokens);
+        chain.extend(prompt);
+        let [device, host] = [cache, host].map(|tier| (tier.probe(chain.keys()) * config.page_tokens) as u32);
+        (CachedTokens { device, host, ..CachedTokens::default() }, chain.keys().to_vec())
+    }
+
+    /// Empties L1 and L2, unless something is in progress.
     pub fn flush(&mut self) -> bool {
         let clean = self.stats().is_clean();
         if clean {
-            self.worker.cache.flush();
+            self.worker.flush();
         }
         clean
     }
@@ -121,9 +140,10 @@ impl Scheduler {
             requests: self.requests.len(),
             rooms: self.imports.len() + self.exports.len(),
             running: self.queue.running.len(),
-            waiting: self.queue.waiting.len(),
+            waiting: self.queue.len() - self.queue.running.len(),
             pages: self.worker.cache.counts(),
-            counters: Counters { evicted_pages: self.worker.cache.evicted_pages(), ..self.worker.counters },
+            host_pages: self.worker.host.counts(),
+            counters: self.worker.counters,
         }
     }
 
@@ -131,22 +151,26 @@ impl Scheduler {
         let config = &self.worker.config;
         let answer = Answer::new(id, &request, token_limit(config, &request).expect("the request was checked"));
         let sequence = Sequence::new(request, Goal::Generate(Box::new(answer)), prefill, config);
-        self.requests.insert(id, self.queue.push(sequence));
+        self.requests.insert(id, self.queue.push(sequence, &mut self.worker));
     }
 
-    fn claim(&mut self, room: RoomId, Claim { prompt, namespace, have_pages, scoring }: Claim) -> Result<(), String> {
+    fn claim(
+        &mut self,
+        room: RoomId,
+        Claim { prompt, namespace, have_pages, scoring, hint }: Claim,
+    ) -> Result<(), String> {
         let config = &self.worker.config;
         if !config.accepts_claims {
             return Err("it is not a prefill worker".into());
         }
         let stop = Stop { max_tokens: Some(0), ..Stop::default() };
-        let request = Request { prompt, namespace, prompt_scoring: scoring, stop, ..Request::default() };
+        let request = Request { prompt, namespace, prompt_scoring: scoring, stop, hint, ..Request::default() };
         self.check(&request).map_err(|refusal| refusal.to_string())?;
         let sequence = Sequence::new(request, Goal::Export(room), None, config);
         if self.exports.contains(room) || have_pages as usize > sequence.cacheable().len() {
             return Err("the claim broke the protocol".into());
         }
-        self.exports.open(room, self.queue.push(sequence), have_pages as usize);
+        self.exports.open(room, Some(self.queue.push(sequence, &mut self.worker)), have_pages as usize);
         Ok(())
     }
 
@@ -161,52 +185,90 @@ impl Scheduler {
     }
 
     fn close_export(&mut self, room: RoomId, verdict: ToDecode) {
-        let sequence = self.exports.close(room, verdict, &mut self.worker);
-        self.end(sequence);
+        if let Some(sequence) = self.exports.close(room, verdict, &mut self.worker) {
+            self.end(sequence);
+        }
     }
 
     fn report(&mut self, rank: usize, report: Report) {
-        match self.worker.gather(rank, report) {
-            Some((command, Purpose::Step, outcome)) => {
-                let picks = outcome.expect("a rank that cannot run a step ends the worker");
-                for id in self.steps.finish(command, picks, &mut self.queue, &mut self.exports, &mut self.worker) {
-                    self.end(id);
+        if let Some((command, Pending { purpose, leases, outcome, .. })) = self.worker.ranks.gather(rank, report) {
+            leases.into_iter().for_each(|(tier, lease)| self.worker.tier(tier).release(lease));
+            match purpose {
+                Purpose::Step => {
+                    let Outcome::Picks(picks) = outcome else { panic!("a step ended with {outcome:?}") };
+                    for id in self.steps.finish(command, picks, &mut self.queue, &mut self.exports, &mut self.worker) {
+                        self.end(id);
+                    }
                 }
+                Purpose::Grant(room) => self.exports.granted(room, &mut self.worker),
+                Purpose::Stage(room) => self.exports.staged(room, outcome.pages(), &mut self.worker),
+                Purpose::Read(room) => {
+                    let ending = self.imports.read_finished(room, outcome, &mut self.worker);
+                    self.import_ended(ending);
+                }
+                Purpose::Lookup(id) => self.queue.looked_up(id, outcome.pages()),
+                Purpose::Restore(id) if self.queue.awaits(id, &[Job::Copy(command), Job::Store(command)]) => {
+                    self.restored(id, outcome.pages());
+                }
+                Purpose::BackUp => self.worker.backed_up(outcome.pages()),
+                Purpose::Save => self.worker.saved(),
+                Purpose::Restore(_) | Purpose::None => {}
             }
-            Some((_, Purpose::Grant(room), _)) => self.exports.granted(room, &mut self.worker),
-            Some((_, Purpose::Revoke(lease), _)) => self.worker.cache.release(lease),
-            Some((_, Purpose::Read(room, lease), outcome)) => {
-                self.worker.cache.release(lease);
-                let ending = self.imports.read_finished(room, outcome, &mut self.worker);
-                self.import_ended(ending);
-            }
-            Some((_, Purpose::Fence, _)) | None => {}
         }
         self.steps.announce(&mut self.exports, &mut self.worker);
     }
 
+    /// The source that a sequence was waiting for gave `good` pages.
+    fn restored(&mut self, id: SeqId, good: usize) {
+        let (imports, worker) = (&mut self.imports, &mut self.worker);
+        let resident = self.queue.running.get_mut(&id).expect("it is restoring");
+        let restore = resident.restore.take().expect("it is restoring");
+        match restore.advance(good, (id, &mut resident.sequence, &resident.lease), imports, worker) {
+            Progress::Continues(restore) => resident.restore = Some(restore),
+            Progress::Complete if resident.handoff.is_some() => resident.settle(worker),
+            // A hand-off that counted on the missing pages is cancelled, and claimed again with them.
+            Progress::Complete | Progress::Short => _ = self.queue.requeue(id, imports, worker),
+        }
+    }
+
     fn import_ended(&mut self, ending: Option<Ending>) {
-        match ending {
-            Some((id, Ok(landed))) => {
-                self.worker.counters.imports += 1;
-                self.worker.counters.imported_tokens += landed.tokens as u64;
-                self.queue
-                    .running
-                    .get_mut(&id)
-                    .expect("a room ends with its sequence")
-                    .imported(landed, &mut self.worker);
+        let Some((room, id, result)) = ending else { return };
+        if self.queue.awaits(id, &[Job::Room(room)]) {
+            return self.restored(id, result.map_or(0, |landed| landed.pages));
+        }
+        match result {
+            Ok(landed) => {
+                let resident = self.queue.running.get_mut(&id).expect("a room ends with its sequence");
+                resident.handoff = Some(Handoff::Landed(landed));
+                resident.settle(&mut self.worker);
             }
-            Some((id, Err(reason))) => {
+            Err(reason) => {
                 self.worker.counters.failed_imports += 1;
                 let sequence = self.queue.requeue(id, &mut self.imports, &mut self.worker);
                 sequence.expect("a room ends with its sequence").fall_back(reason);
             }
-            None => {}
+        }
+    }
+
+    /// A lookup or a restore has had its time.
+    fn give_up(&mut self, id: SeqId) {
+        let prefetch = self.worker.config.policies.prefetch;
+        let costs_nothing = prefetch == Prefetch::BestEffort && self.queue.has_backlog(&self.worker);
+        let Some(wait) = self.queue.wait_mut(id) else { return };
+        if costs_nothing {
+            wait.deadline = prefetch.patience(0).map(|patience| self.worker.now + patience);
+            return;
+        }
+        wait.cancel(&mut self.imports, &mut self.worker);
+        if let Job::Room(_) = wait.job {
+            self.restored(id, 0);
         }
     }
 
     fn expire(&mut self, now: Tick) {
         let timeout = self.worker.config.handoff_timeout;
+        let overdue = self.queue.waits().filter(|(_, wait)| wait.deadline.is_some_and(|deadline| deadline <= now));
+        overdue.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.give_up(id));
         let late = |(room, deadline): (RoomId, Tick)| (deadline <= now).then_some(room);
         for room in self.imports.deadlines().filter_map(late).collect::<Vec<_>>() {
             let ending = self.imports.fail(room, format!("the transfer stalled for {timeout:?}"), &mut self.worker);

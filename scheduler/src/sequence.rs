@@ -2,16 +2,18 @@
 
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::sync::Arc;
 
 use baton_batch::{Choice, Chunk, Input, Pick, Stamp};
-use baton_hicache::{KeyChain, Lease, PageKey};
+use baton_hicache::{KeyChain, Lease, PageKey, Pages};
 use baton_request::{Namespace, PromptScoring, Request, Scored, Started, TokenId};
 use baton_transfer::protocol::RoomId;
 
 use crate::Config;
 use crate::answer::Answer;
 use crate::imports::Landed;
-use crate::ranks::Worker;
+use crate::restore::{Restore, Sources};
+use crate::worker::Worker;
 
 /// Sequences are numbered as they arrive, and a lower number goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,12 +28,14 @@ pub(crate) enum Goal {
 pub(crate) struct Sequence {
     /// The prompt, then the answer so far.
     pub tokens: Vec<TokenId>,
+    pub namespace: Arc<Namespace>,
     pub chain: KeyChain,
+    pub sources: Sources,
     /// The prompt tokens that still need logprobs.
     pub scoring: Option<PromptScoring>,
     pub goal: Goal,
-    /// Who computes the prompt, until that has been done or has failed, with the claim's namespace.
-    pub prefill: Option<(SocketAddr, Namespace)>,
+    /// Who computes the prompt, until that has been done or has failed.
+    pub prefill: Option<SocketAddr>,
     prompt_len: usize,
     page_tokens: usize,
 }
@@ -40,8 +44,10 @@ pub(crate) struct Sequence {
 pub(crate) struct Resident {
     pub sequence: Sequence,
     pub lease: Lease,
-    /// The room that its KV is arriving through. Until that ends, it takes no part in steps.
-    pub import: Option<RoomId>,
+    /// Its cached prefix, on the way to L1.
+    pub restore: Option<Restore>,
+    /// The rest of its prompt, on the way from prefill at the same time.
+    pub handoff: Option<Handoff>,
     /// Tokens whose KV is there or is in a step. It passes `tokens.len()` when a step takes a token not yet drawn.
     planned: usize,
     /// Pages that are stamped or are in a step's stamps.
@@ -50,15 +56,25 @@ pub(crate) struct Resident {
     last_draw: (u64, u32),
 }
 
+pub(crate) enum Handoff {
+    Open(RoomId),
+    /// It has ended well, before the restore.
+    Landed(Landed),
+}
+
 impl Sequence {
     pub fn new(request: Request, goal: Goal, prefill: Option<SocketAddr>, config: &Config) -> Self {
         let mut chain = KeyChain::new(&config.key_root, &request.namespace, config.page_tokens);
         chain.extend(&request.prompt);
+        // What the prefill worker holds comes with the hand-off.
+        let hint = request.hint.filter(|hint| Some(hint.peer) != prefill);
         Self {
+            namespace: Arc::new(request.namespace),
             chain,
+            sources: Sources { hint, ..Sources::default() },
             scoring: request.prompt_scoring.filter(|scoring| (scoring.from as usize) < request.prompt.len()),
             goal,
-            prefill: prefill.map(|address| (address, request.namespace)),
+            prefill,
             prompt_len: request.prompt.len(),
             page_tokens: config.page_tokens,
             tokens: request.prompt,
@@ -86,6 +102,18 @@ impl Sequence {
     pub fn skippable(&self) -> &[PageKey] {
         self.scoring
             .map_or(self.cacheable(), |scoring| &self.chain.keys()[..(scoring.from as usize - 1) / self.page_tokens])
+    }
+
+    /// Those of `pages` that are full, to be sealed.
+    pub fn pages(&self, pages: Range<usize>) -> Pages {
+        let whole = self.wanted().len() / self.page_tokens;
+        let (start, end, keys) = (pages.start.min(whole), pages.end.min(whole), self.chain.keys());
+        Pages {
+            namespace: Arc::clone(&self.namespace),
+            parent: keys[..start].last().copied(),
+            keys: keys[start..end].to_vec(),
+            tokens: self.tokens[start * self.page_tokens..end * self.page_tokens].to_vec(),
+        }
     }
 
     pub fn answer(&self) -> Option<&Answer> {
@@ -133,11 +161,16 @@ impl Resident {
     /// `sequence`, whose first `cached_pages` pages were found in the cache.
     pub fn new(sequence: Sequence, lease: Lease, cached_pages: usize) -> Self {
         let planned = cached_pages * sequence.page_tokens;
-        Self { sequence, lease, import: None, planned, stamped: cached_pages, last_draw: (0, 0) }
+        Self { sequence, lease, restore: None, handoff: None, planned, stamped: cached_pages, last_draw: (0, 0) }
     }
 
-    /// Seals the pages that a hand-off has filled. The partly filled last one stays private.
-    pub fn imported(&mut self, Landed { cached, tokens, scores }: Landed, worker: &mut Worker) {
+    /// Seals the pages that a hand-off has filled, once they and all before them are there. The partly filled last one
+    /// stays private.
+    pub fn settle(&mut self, worker: &mut Worker) {
+        let ready = |handoff: &mut Handoff| self.restore.is_none() && matches!(handoff, Handoff::Landed(_));
+        let Some(Handoff::Landed(Landed { cached, tokens, scores, .. })) = self.handoff.take_if(ready) else { return };
+        worker.counters.imports += 1;
+        worker.counters.imported_tokens += tokens as u64;
         if let Goal::Generate(answer) = &mut self.sequence.goal {
             answer.count_cached(cached);
         }
@@ -145,15 +178,20 @@ impl Resident {
             started.transferred_tokens = tokens as u32;
         }
         self.sequence.scored(scores);
-        let keys = self.sequence.cacheable();
-        worker.cache.seal(&self.lease, &keys[self.stamped..]);
-        (self.planned, self.stamped) = (self.sequence.all_but_last().len(), keys.len());
-        (self.import, self.sequence.prefill) = (None, None);
+        (self.planned, self.stamped) = (self.sequence.all_but_last().len(), self.sequence.cacheable().len());
+        worker.seal(&self.lease, self.sequence.pages(worker.cache.sealed(&self.lease)..self.stamped));
+        worker.write_through(&self.lease);
+        self.sequence.prefill = None;
+    }
+
+    /// Whether its KV is on the way, so that it takes no part in steps.
+    pub fn is_arriving(&self) -> bool {
+        self.restore.is_some() || self.handoff.is_some()
     }
 
     /// Known tokens that this worker has yet to put in a step.
     pub fn backlog(&self) -> usize {
-        if self.import.is_some() { 0 } else { self.sequence.wanted().len().saturating_sub(self.planned) }
+        if self.is_arriving() { 0 } else { self.sequence.wanted().len().saturating_sub(self.planned) }
     }
 
     /// The answer, if its next input is a token that a step in flight is drawing.
@@ -218,14 +256,8 @@ impl Resident {
         pages
     }
 
-    /// The keys of those of `pages` that are full.
-    pub fn whole_keys(&self, pages: &Range<usize>) -> Vec<PageKey> {
-        let whole = self.sequence.wanted().len() / self.sequence.page_tokens;
-        self.sequence.chain.keys()[pages.start.min(whole)..pages.end.min(whole)].to_vec()
-    }
-
     /// Whether it is an export that needs no further step.
     pub fn is_planned_export(&self) -> bool {
-        matches!(self.sequence.goal, Goal::Export(_)) && self.backlog() == 0
+        matches!(self.sequence.goal, Goal::Export(_)) && !self.is_arriving() && self.backlog() == 0
     }
 }

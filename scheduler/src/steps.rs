@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use baton_batch::{Batch, Choice};
-use baton_hicache::{Lease, PageKey};
+use baton_hicache::{Lease, Pages};
 use baton_request::Scored;
 use baton_transfer::protocol::RoomId;
 
 use crate::exports::Exports;
 use crate::imports::Imports;
 use crate::queue::Queue;
-use crate::ranks::{Purpose, Worker};
+use crate::ranks::Purpose;
 use crate::sequence::{Goal, Resident, SeqId};
+use crate::worker::Worker;
 use crate::{Command, CommandId};
 
 /// One sequence's share of a step. It outlives the sequence, so even an aborted request's pages are sealed.
@@ -22,7 +23,8 @@ struct Part {
     /// The pages that the step stamps.
     pages: Range<usize>,
     /// Those of them that can be sealed.
-    keys: Vec<PageKey>,
+    whole: Option<Pages>,
+    is_prompt: bool,
     /// Its picks: prompt scores, then perhaps a draw.
     scores: usize,
     draws: bool,
@@ -52,7 +54,7 @@ impl Steps {
         }
         let mut draft = Draft { batch: Batch::default(), picks: 0, prompt_budget: worker.config.chunk_tokens };
         let parts: Vec<Part> = (queue.running.iter_mut())
-            .filter(|(_, resident)| resident.import.is_none())
+            .filter(|(_, resident)| !resident.is_arriving())
             .filter_map(|(&id, resident)| draft.add(id, resident, worker))
             .collect();
         if parts.is_empty() {
@@ -66,6 +68,7 @@ impl Steps {
         let streams = parts.iter().any(|part| part.export.is_some());
         let command = worker.issue(Command::Step { batch, streams }, Purpose::Step);
         self.0.push_back(Step { command, parts, announced: 0 });
+        queue.refresh(worker);
         true
     }
 
@@ -76,9 +79,9 @@ impl Steps {
             let fits = queue.running.values().all(|resident| {
                 worker.cache.drop_duplicates(&resident.lease);
                 let pages = resident.pages_after(resident.ready_rows(worker.counters.steps));
-                worker.cache.grow(&resident.lease, pages)
+                worker.grow(&resident.lease, pages)
             });
-            if fits || !self.0.is_empty() || imports.is_draining() {
+            if fits || !self.0.is_empty() || queue.is_draining(imports, worker) {
                 return fits;
             }
             queue.preempt(imports, worker);
@@ -88,7 +91,7 @@ impl Steps {
     /// Tells peers of the tiles that the oldest step has finished on every rank.
     pub fn announce(&mut self, exports: &mut Exports, worker: &mut Worker) {
         let Some(step) = self.0.front_mut() else { return };
-        let layers = step.announced..worker.layers_done(step.command);
+        let layers = step.announced..worker.ranks.layers_done(step.command).min(worker.config.layers);
         if layers.is_empty() {
             return;
         }
@@ -115,7 +118,13 @@ impl Steps {
         let mut picks = picks.into_iter();
         let mut ended = Vec::new();
         for part in step.parts {
-            worker.cache.seal(&part.lease, &part.keys);
+            if let Some(pages) = part.whole {
+                worker.seal(&part.lease, pages);
+                // An answer's own pages go together when it ends.
+                if part.is_prompt || !queue.running.contains_key(&part.sequence) {
+                    worker.write_through(&part.lease);
+                }
+            }
             worker.cache.release(part.lease);
             let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
             let drawn = if part.draws { picks.next() } else { None };
@@ -158,7 +167,8 @@ impl Draft {
         let part = Part {
             sequence: id,
             lease: worker.cache.share(&resident.lease),
-            keys: resident.whole_keys(&pages),
+            whole: (!pages.is_empty()).then(|| resident.sequence.pages(pages.clone())),
+            is_prompt: rows > 1,
             pages,
             scores: picks.len() - usize::from(draws),
             draws,

@@ -42,6 +42,8 @@ pub struct WorkerStatus {
     pub rooms: usize,
     /// L1.
     pub pages: Pages,
+    /// L2, whose total is zero if there is none.
+    pub host_pages: Pages,
     /// Its QUIC address, which hand-offs and hints name.
     pub control: Option<SocketAddr>,
     /// `protocol`, `weights`, `tokenizer`, `numerics`, `kv_type` and `page_size`. Two workers can hand off only if

@@ -68,6 +68,7 @@ mod tests {
                 namespace: Namespace { cache_salt: text(rng), extra_key: text(rng) },
                 have_pages: number(rng),
                 scoring: rng.random::<bool>().then(|| PromptScoring { from: number(rng), top: number(rng) }),
+                hint: None,
             })),
             1 => {
                 let (holders, pages) = (list(rng, holder), PerGroup::from_iter([pages]));

@@ -8,14 +8,16 @@
 //! P -> D  Intact            the pages were held throughout; only now may decode seal them and run
 //! ```
 //!
+//! A peer fetch is the same exchange, opened with `Fetch`.
+//!
 //! Either side can end a room at any time, with `Cancel` or `Revoked`. A broken link is delivered as one of those.
 //! Prefill computes all but the last prompt token and decode samples every token, so no sampler state crosses the wire.
 
 use std::net::SocketAddr;
 use std::ops::Range;
 
-use baton_hicache::{Layout, PageId, PerGroup};
-use baton_request::{CachedTokens, Namespace, PromptScoring, Scored, TokenId};
+use baton_hicache::{Layout, PageId, PageKey, PerGroup};
+use baton_request::{CachedTokens, Namespace, PeerHint, PromptScoring, Scored, TokenId};
 use serde::{Deserialize, Serialize};
 
 /// Changes with any change to the messages, their encoding or the page layout.
@@ -43,6 +45,8 @@ pub enum ToPrefill {
     Release,
     /// Ends the room: decode no longer wants the pages.
     Cancel,
+    /// Opens the room, in place of a claim.
+    Fetch(Fetch),
 }
 
 /// From prefill to decode.
@@ -71,6 +75,17 @@ pub struct Claim {
     pub have_pages: u32,
     /// Prompt logprobs come from whoever computes the prompt.
     pub scoring: Option<PromptScoring>,
+    /// A peer that prefill may fetch some of the prompt from.
+    pub hint: Option<PeerHint>,
+}
+
+/// Asks any worker for pages that it has cached. It computes nothing, so its offer may be shorter than this.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fetch {
+    /// From the sequence's first page.
+    pub keys: Vec<PageKey>,
+    /// The leading pages that are not wanted.
+    pub have_pages: u32,
 }
 
 /// Answers a claim.

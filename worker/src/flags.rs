@@ -6,6 +6,8 @@ use baton_engine::{Device, EngineConfig, Isa};
 use baton_transfer::ClusterSecret;
 use clap::builder::RangedU64ValueParser;
 
+use crate::cache::CacheFlags;
+use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
 use crate::{RoleSettings, SecretFlags, TenantFlags};
@@ -71,6 +73,10 @@ pub struct WorkerFlags {
     steps_in_flight: Option<usize>,
 
     #[command(flatten)]
+    cache: CacheFlags,
+    #[command(flatten)]
+    pub(crate) events: EventFlags,
+    #[command(flatten)]
     gpu: GpuFlags,
     #[command(flatten)]
     pub(crate) handoff: HandoffFlags,
@@ -112,6 +118,8 @@ impl WorkerFlags {
             context_length,
             page_tokens: self.page_size,
             pool_tokens: self.max_total_tokens,
+            tiers: self.cache.tiers(),
+            policies: self.cache.policies(),
             max_running: self.max_running_requests,
             max_queued: self.max_queued_requests,
             chunk_tokens: self.chunked_prefill_size,

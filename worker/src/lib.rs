@@ -2,6 +2,8 @@
 //!
 //! Both roles run the same engine and answer the same routes. A [`RoleSettings`] is all that differs.
 
+mod cache;
+mod events;
 mod flags;
 mod gpu;
 mod handoff;

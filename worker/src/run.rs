@@ -8,6 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
 use baton_engine::Engine;
+use baton_events::Publisher;
 use baton_request::ModelCard;
 use baton_server::{Options, Role};
 use baton_transfer::ClusterSecret;
@@ -74,15 +75,20 @@ async fn serve(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
 
     baton_server::install_metrics();
     let folder = baton_checkpoint::locate(&flags.model_path).await?;
-    let (engine, card) = load(&Checkpoint::open(&folder)?, &flags, &role, secret)?;
+    let publisher = flags.events.publisher().await?;
+    let (engine, card) = load(&Checkpoint::open(&folder)?, &flags, &role, secret, &publisher)?;
     let peers = flags.handoff.allowed_peers();
-    let worker = Arc::new(Worker { engine, card: Arc::new(card), role: role.role, url, peers });
+    let worker = Arc::new(Worker { engine, publisher, card: Arc::new(card), role: role.role, url, peers });
     let pages = worker.engine.stats().await?.pages.total;
     let (name, device, seconds) = (&worker.card.name, worker.engine.device(), began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");
 
     // Until here a signal ends the process by itself, which is all that a worker with no requests needs.
-    let shutdown = process::shutdown_signal();
+    let (signal, stopping) = (process::shutdown_signal(), Arc::clone(&worker));
+    let shutdown = async move {
+        signal.await;
+        stopping.publisher.end_feeds();
+    };
     // Nobody need be reading.
     let _ = writeln!(std::io::stdout(), "listening on {}", worker.url);
     baton_server::serve(listener, worker.clone(), options, shutdown).await?;
@@ -95,11 +101,12 @@ fn load(
     flags: &WorkerFlags,
     role: &RoleSettings,
     secret: ClusterSecret,
+    publisher: &Publisher,
 ) -> anyhow::Result<(Engine, ModelCard)> {
     let card = checkpoint.card(flags.served_model_name.as_ref().unwrap_or(&flags.model_path))?;
     let limit = card.context_length as usize;
     let context_length = flags.context_length.unwrap_or(limit);
     ensure!(context_length <= limit, "--context-length {context_length} is more than the model's {limit} tokens");
-    let engine = Engine::start(checkpoint, &flags.engine_config(role, context_length, secret))?;
+    let engine = Engine::start(checkpoint, &flags.engine_config(role, context_length, secret), publisher.on_change())?;
     Ok((engine, ModelCard { context_length: context_length as u32, ..card }))
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_engine::Engine;
-use baton_request::{Failure, ModelCard, Request};
+use baton_events::Publisher;
+use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    AllowedPeers, ClusterStatus, Generation, Pages, Placement, Role, Service, WorkerId, WorkerStatus, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Pages, Placement, Role, Service, WorkerId, WorkerProbe,
+    WorkerStatus, async_trait,
 };
 
 /// A request whose client has just left is gone within a step, so a flush waits a little before it refuses.
@@ -15,6 +17,7 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Worker {
     pub engine: Engine,
+    pub publisher: Publisher,
     pub card: Arc<ModelCard>,
     pub role: Role,
     pub url: String,
@@ -33,6 +36,15 @@ impl Service for Worker {
         Ok(Generation { events, worker: WorkerId::default() })
     }
 
+    async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
+        let cached_tokens = Some(self.engine.probe(prompt, namespace).await?.into());
+        Ok(vec![WorkerProbe { url: self.url.clone(), role: self.role, cached_tokens, error: None }])
+    }
+
+    fn cache_feed(&self) -> Option<CacheFeed> {
+        self.publisher.feed()
+    }
+
     fn allowed_peers(&self) -> Option<&AllowedPeers> {
         Some(&self.peers)
     }
@@ -45,7 +57,12 @@ impl Service for Worker {
         let stats = self.engine.stats().await;
         let error = stats.as_ref().err().map(Failure::to_string);
         let stats = stats.unwrap_or_default();
-        let pages = stats.pages;
+        let [pages, host_pages] = [stats.pages, stats.host_pages].map(|pages| Pages {
+            total: pages.total,
+            free: pages.free,
+            cached: pages.cached,
+            held: pages.held,
+        });
         let status = WorkerStatus {
             url: self.url.clone(),
             role: self.role,
@@ -58,7 +75,8 @@ impl Service for Worker {
             running: stats.running,
             waiting: stats.waiting,
             rooms: stats.rooms,
-            pages: Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held },
+            pages,
+            host_pages,
             control: Some(self.engine.control_address()),
             format: self.engine.format().fields().clone(),
             ..WorkerStatus::default()

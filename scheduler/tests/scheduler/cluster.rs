@@ -1,18 +1,20 @@
 //! Schedulers joined by fake ranks and a fake network. All that may happen next is in queues, and a test picks the order.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{KeyRoot, Layout};
-use baton_request::{Request, Scored};
-use baton_scheduler::{Action, Command, CommandId, Config, Event, Report, RequestId, Scheduler, Tick};
+use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Tier};
+use baton_request::{PeerHint, Request};
+use baton_scheduler::{
+    Action, Command, CommandId, Config, Event, Outcome, Policies, Report, RequestId, Scheduler, Tick,
+};
 use baton_transfer::Read;
 use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
 
 use crate::model::{LAYERS, VOCAB};
-use crate::rank::{FakeRank, Tile};
+use crate::rank::{FakeRank, Page, Tile};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -30,6 +32,9 @@ pub fn config(ranks: usize, groups: usize, page_tokens: usize, pages: usize) -> 
         layers: LAYERS,
         page_tokens,
         pages: std::iter::repeat_n(pages, groups).collect(),
+        host_pages: 0,
+        has_storage: false,
+        policies: Policies::default(),
         max_running: 4,
         max_queued: 100,
         chunk_tokens: 16,
@@ -47,7 +52,7 @@ pub fn config(ranks: usize, groups: usize, page_tokens: usize, pages: usize) -> 
 pub enum Lane {
     /// A node's rank runs steps, and makes and ends grants.
     Rank(usize, usize),
-    /// A node's rank carries out one read or fence.
+    /// A node's rank carries out one other command.
     Transfer(usize, usize, CommandId),
     /// Messages of the room that a node opened, to prefill or from it.
     Room(usize, RoomId, bool),
@@ -62,7 +67,28 @@ enum Work {
 pub struct Node {
     pub scheduler: Scheduler,
     page_tokens: usize,
+    groups: usize,
     ranks: Vec<FakeRank>,
+    /// What its changes say that L1 and L2 hold.
+    announced: [HashSet<PageKey>; 2],
+}
+
+impl Node {
+    fn follow(&mut self, change: Change) {
+        let [device, host] = &mut self.announced;
+        match change {
+            Change::Sealed(pages) => {
+                assert!(pages.parent.is_none_or(|parent| device.contains(&parent)));
+                device.extend(pages.keys);
+            }
+            Change::BackedUp(keys) => {
+                assert!(keys.iter().all(|key| device.contains(key)));
+                host.extend(keys);
+            }
+            Change::Evicted(tier, keys) => assert!(keys.iter().all(|key| self.announced[tier as usize].remove(key))),
+            Change::Flushed => self.announced = Default::default(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -72,6 +98,8 @@ pub struct Cluster {
     pub outputs: BTreeMap<RequestId, Vec<baton_request::Event>>,
     /// Every batch that was issued, with its node.
     pub batches: Vec<(usize, baton_batch::Batch)>,
+    /// L3, which all nodes share.
+    pub store: HashMap<PageKey, Page>,
     lanes: BTreeMap<Lane, VecDeque<Work>>,
     /// For each room that is open, by its opener: the other node and its number for the room.
     rooms: HashMap<(usize, RoomId), (usize, RoomId)>,
@@ -84,7 +112,13 @@ impl Cluster {
             let endpoint = Endpoint { kind: TransportKind::Tcp, address: address(number) };
             config.ranks.iter_mut().for_each(|rank| rank.endpoints = vec![endpoint]);
             let ranks = config.ranks.iter().map(|_| FakeRank::default()).collect();
-            Node { page_tokens: config.page_tokens, ranks, scheduler: Scheduler::new(config) }
+            Node {
+                page_tokens: config.page_tokens,
+                groups: config.pages.len(),
+                ranks,
+                announced: Default::default(),
+                scheduler: Scheduler::new(config),
+            }
         };
         Self { nodes: configs.into_iter().enumerate().map(node).collect(), ..Self::default() }
     }
@@ -95,6 +129,16 @@ impl Cluster {
         self.outputs.insert(id, Vec::new());
         self.handle(node, Event::Submit { id, request: Box::new(request.clone()), prefill: prefill.map(address) });
         id
+    }
+
+    /// Says that `holder` has all of `request`'s prompt.
+    pub fn hint(&self, holder: usize, request: &Request) -> PeerHint {
+        let ids = EventChain::new(&request.namespace).ids(
+            EventForm::Default,
+            self.nodes[holder].page_tokens,
+            &request.prompt,
+        );
+        PeerHint { peer: address(holder), ids: ids.map(EventId::unsigned).collect() }
     }
 
     pub fn lanes(&self) -> Vec<Lane> {
@@ -117,7 +161,7 @@ impl Cluster {
         }
     }
 
-    /// Does the next thing in `lane`. With `fault`, a read is torn and a room's link breaks.
+    /// Does the next thing in `lane`. With `fault`, a read is torn, a tier loses a page and a room's link breaks.
     pub fn advance(&mut self, lane: Lane, fault: bool) {
         let work = self.lanes.get_mut(&lane).unwrap().pop_front().unwrap();
         self.lanes.retain(|_, queue| !queue.is_empty());
@@ -133,7 +177,7 @@ impl Cluster {
                 self.run_layer(node, rank, id, &command, layer)
             }
             (Lane::Rank(node, rank) | Lane::Transfer(node, rank, _), Work::Finish(id, command)) => {
-                let mut outcome = Ok(Vec::new());
+                let mut outcome = Outcome::Done;
                 match &*command {
                     Command::Grant(export, pages) => {
                         _ = self.nodes[node].ranks[rank].grants.insert(*export, pages.clone())
@@ -142,7 +186,8 @@ impl Cluster {
                         _ = self.nodes[node].ranks[rank].grants.remove(export).expect("it was granted")
                     }
                     Command::Read(read) => outcome = self.read(node, rank, read, fault),
-                    Command::Fence(_) | Command::Step { .. } => {}
+                    Command::Fence(_) | Command::Cancel(_) | Command::Step { .. } => {}
+                    command => outcome = self.move_pages(node, rank, command, fault),
                 }
                 self.handle(node, Event::Rank(rank, Report::Finished(id, outcome)));
             }
@@ -160,12 +205,15 @@ impl Cluster {
         }
         if layer + 1 == LAYERS {
             self.nodes[node].ranks[rank].last_picks.clone_from(&picks);
-            self.handle(node, Event::Rank(rank, Report::Finished(id, Ok(if has_logits { picks } else { Vec::new() }))));
+            self.handle(
+                node,
+                Event::Rank(rank, Report::Finished(id, if has_logits { Outcome::Picks(picks) } else { Outcome::Done })),
+            );
         }
     }
 
     /// A read writes its destination however late it is, and a torn or refused one leaves rubbish there.
-    fn read(&mut self, node: usize, rank: usize, read: &Read, torn: bool) -> Result<Vec<Scored>, String> {
+    fn read(&mut self, node: usize, rank: usize, read: &Read, torn: bool) -> Outcome {
         let holder = usize::from(read.holders[0].endpoints[0].address.port());
         let mut intact = true;
         for (group, pages) in read.pages.iter().enumerate() {
@@ -181,7 +229,43 @@ impl Cluster {
                 self.nodes[node].ranks[rank].tiles.insert((group, page.dst, layer), tile);
             }
         }
-        if intact { Ok(Vec::new()) } else { Err("the read failed".into()) }
+        if intact { Outcome::Done } else { Outcome::Failed("the read failed".into()) }
+    }
+
+    /// Carries out a command on L2 or L3. With `fault`, only the first half of its pages are good.
+    fn move_pages(&mut self, node: usize, rank: usize, command: &Command, fault: bool) -> Outcome {
+        let (rank, store) = (&mut self.nodes[node].ranks[rank], &mut self.store);
+        let good = |pages: usize| if fault { pages / 2 } else { pages };
+        let stored = |keys: &[PageKey]| good(keys.iter().take_while(|key| store.contains_key(key)).count());
+        match command {
+            Command::Copy(to, pages) => {
+                for (at, page) in pages.iter().enumerate() {
+                    if *to == Tier::Host {
+                        rank.host.insert(page.host[0], rank.page(&page.device, page.tag));
+                    } else {
+                        let copy = rank.host[&page.host[0]].clone();
+                        assert_eq!(copy[0].tag, Some(page.tag), "a page of L2 is not what it should be");
+                        rank.fill(&page.device, (at < good(pages.len())).then_some(&copy));
+                    }
+                }
+                Outcome::Pages(good(pages.len()))
+            }
+            Command::Lookup(keys) => Outcome::Pages(stored(keys)),
+            Command::Load(keys, pages) => {
+                let good = stored(keys);
+                pages
+                    .iter()
+                    .enumerate()
+                    .for_each(|(at, page)| rank.fill(page, store.get(&keys[at]).filter(|_| at < good)));
+                Outcome::Pages(good)
+            }
+            Command::Save(keys, pages) => {
+                let pages = keys[keys.len() - pages.len()..].iter().zip(pages).take(good(pages.len()));
+                store.extend(pages.map(|(key, page)| (*key, rank.page(page, key.tag()))));
+                Outcome::Done
+            }
+            _ => unreachable!("it is not for a tier"),
+        }
     }
 
     pub fn handle(&mut self, node: usize, event: Event) {
@@ -209,6 +293,7 @@ impl Cluster {
                         );
                     }
                 }
+                Action::Changed(change) => self.nodes[node].follow(change),
                 Action::Output(id, event) => self.outputs.get_mut(&id).unwrap().push(event),
             }
         }
@@ -227,7 +312,7 @@ impl Cluster {
                     (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(id, command.clone(), at)))
                 }
                 Command::Grant(..) | Command::Revoke(_) => self.push(in_order, finish),
-                Command::Read(_) | Command::Fence(_) => self.push(Lane::Transfer(node, rank, id), finish),
+                _ => self.push(Lane::Transfer(node, rank, id), finish),
             }
         }
     }
@@ -256,6 +341,12 @@ impl Cluster {
         for node in &self.nodes {
             assert!(node.scheduler.stats().is_clean(), "{:?}", node.scheduler.stats());
             assert!(node.ranks.iter().all(|rank| rank.grants.is_empty()));
+            let (stats, groups) = (node.scheduler.stats(), node.groups);
+            assert_eq!(stats.host_pages.held, 0);
+            assert_eq!(
+                node.announced.each_ref().map(|keys| keys.len() * groups),
+                [stats.pages.cached, stats.host_pages.cached]
+            );
         }
     }
 }

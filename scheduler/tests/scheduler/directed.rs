@@ -8,10 +8,10 @@ use baton_transfer::protocol::{Ready, RoomId, ToDecode};
 use crate::cluster::{Cluster, Lane, TIMEOUT, config};
 use crate::model::{LAYERS, VOCAB};
 
-const PREFILL: usize = 0;
-const DECODE: usize = 1;
+pub const PREFILL: usize = 0;
+pub const DECODE: usize = 1;
 
-fn request(first: u32, len: u32, max_tokens: u32) -> Request {
+pub fn request(first: u32, len: u32, max_tokens: u32) -> Request {
     let stop = Stop { max_tokens: Some(max_tokens), ..Stop::default() };
     Request { prompt: (0..len).map(|at| (first + at) % VOCAB).collect(), stop, ..Request::default() }
 }
@@ -21,7 +21,7 @@ fn pair(pages: usize) -> Cluster {
     Cluster::new([config(1, 1, 4, pages), config(1, 1, 4, pages)])
 }
 
-fn started(cluster: &Cluster, id: RequestId) -> &Started {
+pub fn started(cluster: &Cluster, id: RequestId) -> &Started {
     let Output::Started(started) = &cluster.outputs[&id][0] else { panic!("{id:?} has not started") };
     started
 }
@@ -30,7 +30,7 @@ fn rows(cluster: &Cluster) -> Vec<Vec<usize>> {
     cluster.batches.iter().map(|(_, batch)| batch.chunks.iter().map(Chunk::rows).collect()).collect()
 }
 
-fn is_transfer(lane: &Lane) -> bool {
+pub fn is_transfer(lane: &Lane) -> bool {
     matches!(lane, Lane::Transfer(..))
 }
 

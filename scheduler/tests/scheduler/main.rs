@@ -5,3 +5,4 @@ mod directed;
 mod model;
 mod rank;
 mod seeded;
+mod tiers;

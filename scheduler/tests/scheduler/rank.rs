@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use baton_batch::{Batch, Choice, Input};
-use baton_hicache::{PageId, PerGroup, Tag};
+use baton_hicache::{Block, PageId, PerGroup, Tag};
 use baton_request::Scored;
 use baton_transfer::protocol::ExportId;
 
@@ -16,16 +16,38 @@ pub struct Tile {
     pub tag: Option<Tag>,
 }
 
+/// Every tile of a page, by group and layer.
+pub type Page = Vec<Tile>;
+
 #[derive(Default)]
 pub struct FakeRank {
     /// By group, page and layer.
     pub tiles: HashMap<(usize, PageId, u32), Tile>,
+    pub host: HashMap<PageId, Page>,
     pub grants: HashMap<ExportId, PerGroup<Vec<PageId>>>,
     /// Of the step before the one that is running.
     pub last_picks: Vec<Scored>,
 }
 
+fn tiles_of(block: &Block) -> impl Iterator<Item = (usize, PageId, u32)> {
+    block.iter().enumerate().flat_map(|(group, &page)| (0..model::LAYERS).map(move |layer| (group, page, layer)))
+}
+
 impl FakeRank {
+    /// A page of L1, which must be what `tag` says.
+    pub fn page(&self, block: &Block, tag: Tag) -> Page {
+        let page: Page = tiles_of(block).map(|tile| self.tiles[&tile].clone()).collect();
+        assert!(page.iter().all(|tile| tile.tag == Some(tag)), "a sealed page is not what it should be");
+        page
+    }
+
+    /// Writes a page of L1. Without one, it leaves rubbish.
+    pub fn fill(&mut self, block: &Block, page: Option<&Page>) {
+        for (at, tile) in tiles_of(block).enumerate() {
+            self.tiles.insert(tile, page.map_or_else(Tile::default, |page| page[at].clone()));
+        }
+    }
+
     /// Runs one layer of a step in every group, and gives the picks that its KV would make.
     pub fn run_layer(&mut self, batch: &Batch, layer: u32, page_tokens: usize) -> Vec<Scored> {
         let mut picks = Vec::new();

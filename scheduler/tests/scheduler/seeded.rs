@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use baton_hicache::Eviction;
 use baton_request::{Namespace, PromptScoring, Request, Sampling, Stop};
-use baton_scheduler::{Config, Counters, Event};
+use baton_scheduler::{Config, Counters, Event, Order, Policies, Prefetch, Write};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -20,6 +21,15 @@ fn random_cluster(rng: &mut SmallRng) -> Cluster {
         max_running: rng.random_range(1..6),
         chunk_tokens: rng.random_range(1..20),
         steps_in_flight: rng.random_range(1..=3),
+        host_pages: *[0, 1, 3].choose(rng).unwrap() * LONGEST / page_tokens,
+        has_storage: rng.random_bool(0.4),
+        policies: Policies {
+            order: *[Order::Fcfs, Order::Lpm].choose(rng).unwrap(),
+            eviction: *[Eviction::Lru, Eviction::Lfu, Eviction::Slru].choose(rng).unwrap(),
+            write: *[Write::Through, Write::Selective, Write::Back].choose(rng).unwrap(),
+            prefetch: *[Prefetch::BestEffort, Prefetch::Timeout, Prefetch::WaitComplete].choose(rng).unwrap(),
+            no_refresh: false,
+        },
         min_handoff_tokens: rng.random_range(0..6),
         ..config(
             rng.random_range(1..=2),
@@ -56,12 +66,14 @@ fn simulate(seed: u64) -> Vec<Counters> {
     let rng = &mut SmallRng::seed_from_u64(seed);
     let mut cluster = random_cluster(rng);
     let fault_rate = *[0.0, 0.03].choose(rng).unwrap();
+    let arrival_rate = *[0.002, 0.05].choose(rng).unwrap();
     let mut requests = Vec::new();
     for turn in 0.. {
         assert!(turn < 1_000_000, "the cluster makes no progress");
         let lanes = cluster.lanes();
-        if requests.len() < 16 && (lanes.is_empty() || rng.random_bool(0.05)) {
-            let (request, node) = (random_request(rng), rng.random_range(1..NODES));
+        if requests.len() < 20 && (lanes.is_empty() || rng.random_bool(arrival_rate)) {
+            let (mut request, node) = (random_request(rng), rng.random_range(1..NODES));
+            request.hint = rng.random_bool(0.4).then(|| cluster.hint(rng.random_range(0..NODES), &request));
             let id = cluster.submit(node, &request, rng.random_bool(0.8).then(|| rng.random_range(0..node)));
             requests.push((id, node, request, false));
         } else if let Some(&lane) = lanes.choose(rng) {
@@ -91,7 +103,7 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
     let seeds = std::env::var("BATON_SEEDS").map_or(300, |count| count.parse().unwrap());
     let run = |seed| std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("seed {seed} failed"));
     let counters: Vec<Counters> = (0..seeds).flat_map(run).collect();
-    let paths: [fn(&Counters) -> u64; 7] = [
+    let paths: [fn(&Counters) -> u64; 11] = [
         |it| it.preemptions,
         |it| it.imports,
         |it| it.failed_imports,
@@ -99,6 +111,10 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
         |it| it.evicted_pages,
         |it| it.mixed_steps,
         |it| it.cached_tokens,
+        |it| it.host_tokens,
+        |it| it.storage_tokens,
+        |it| it.peer_tokens,
+        |it| it.short_restores,
     ];
     for (number, path) in paths.iter().enumerate() {
         assert!(counters.iter().map(path).sum::<u64>() >= seeds / 4, "path {number} is hardly exercised");

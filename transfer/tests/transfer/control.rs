@@ -43,7 +43,13 @@ fn config() -> ControlConfig {
 }
 
 fn claim(token: u32) -> ToPrefill {
-    ToPrefill::Claim(Claim { prompt: vec![token; 3], namespace: Namespace::default(), have_pages: 0, scoring: None })
+    ToPrefill::Claim(Claim {
+        prompt: vec![token; 3],
+        namespace: Namespace::default(),
+        have_pages: 0,
+        scoring: None,
+        hint: None,
+    })
 }
 
 impl Worker {

@@ -4,4 +4,3 @@ mod rig;
 
 mod conformance;
 mod control;
-

@@ -1,0 +1,64 @@
+//! The choices that an operator has in how a scheduler orders requests and keeps pages. None changes an answer.
+
+use std::time::Duration;
+
+use baton_hicache::Eviction;
+
+/// One of each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Policies {
+    /// Who is admitted next.
+    pub order: Order,
+    /// Which page leaves L1 or L2 next.
+    pub eviction: Eviction,
+    /// When a page is copied to L2 and L3.
+    pub write: Write,
+    /// How long a request waits for L3.
+    pub prefetch: Prefetch,
+    /// Leaves the cached prefixes of waiting requests to age like any other.
+    pub no_refresh: bool,
+}
+
+/// Who is admitted next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// The oldest.
+    #[default]
+    Fcfs,
+    /// The one with the longest prefix in L1.
+    Lpm,
+}
+
+/// When a page is copied to L2 and L3.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Write {
+    /// When it has been computed.
+    #[default]
+    Through,
+    /// When it has been used again.
+    Selective,
+    /// When it is about to leave L1.
+    Back,
+}
+
+/// How long a request waits for L3, to look its pages up and again to load them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Prefetch {
+    /// For a moment, or for as long as other prompts fill the steps anyway.
+    BestEffort,
+    /// For a second, and a quarter of one more for each 1,024 tokens.
+    #[default]
+    Timeout,
+    /// Until the store answers or gives up.
+    WaitComplete,
+}
+
+impl Prefetch {
+    pub(crate) fn patience(self, tokens: usize) -> Option<Duration> {
+        match self {
+            Self::BestEffort => Some(Duration::from_millis(50)),
+            Self::Timeout => Some(Duration::from_secs(1) + Duration::from_millis(250) * tokens as u32 / 1024),
+            Self::WaitComplete => None,
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Brings a sequence's cached prefix into L1: from L2, then from a hinted peer, then from L3.
+//!
+//! Each source is asked once, for the pages that follow those of the one before. One that falls short is a miss.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::ops::Range;
+
+use baton_hicache::{Binding, EventForm, Lease, PageKey, Tier};
+use baton_request::{CachedTokens, PeerHint};
+use baton_transfer::protocol::RoomId;
+
+use crate::imports::Imports;
+use crate::ranks::Purpose;
+use crate::sequence::{SeqId, Sequence};
+use crate::worker::Worker;
+use crate::{Command, CommandId, Prefetch, Tick};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Host,
+    Peer(SocketAddr),
+    Storage,
+}
+
+/// What a sequence knows of the places beyond L1.
+#[derive(Default)]
+pub(crate) struct Sources {
+    pub hint: Option<PeerHint>,
+    /// Where the pages that L3 was found to have end.
+    pub stored_pages: usize,
+    pub tried: Vec<Source>,
+    pub restored: CachedTokens,
+}
+
+impl Sources {
+    /// Says where `tokens` tokens that are in L1 came from.
+    pub fn account(&self, tokens: usize) -> CachedTokens {
+        let mut left = tokens as u32;
+        let CachedTokens { host, storage, peer, .. } = self.restored;
+        let [host, storage, peer] = [host, storage, peer].map(|restored| {
+            let kept = restored.min(left);
+            left -= kept;
+            kept
+        });
+        CachedTokens { device: left, host, storage, peer }
+    }
+}
+
+/// Which pages to ask of which source, in order.
+pub(crate) type Plan = VecDeque<(Source, Range<usize>)>;
+
+/// Plans to restore those of `keys` that come after the `have` in L1.
+pub(crate) fn plan(sequence: &Sequence, keys: &[PageKey], mut have: usize, worker: &Worker) -> Plan {
+    let Sources { hint, stored_pages, tried, .. } = &sequence.sources;
+    let sources = [Some(Source::Host), hint.as_ref().map(|hint| Source::Peer(hint.peer)), Some(Source::Storage)];
+    let mut plan = Plan::new();
+    for source in sources.into_iter().flatten().filter(|source| !tried.contains(source)) {
+        let end = match (source, hint) {
+            (Source::Host, _) => worker.host.probe(keys),
+            (Source::Peer(_), Some(hint)) => have + hinted_pages(sequence, keys, have, hint, worker),
+            _ => keys.len().min(*stored_pages),
+        };
+        if end > have {
+            plan.push_back((source, have..end));
+            have = end;
+        }
+    }
+    plan
+}
+
+/// Hint translation: how many pages after the `have` that were matched the hint covers, in either form of event id.
+fn hinted_pages(sequence: &Sequence, keys: &[PageKey], have: usize, hint: &PeerHint, worker: &Worker) -> usize {
+    let (root, page_tokens) = (&worker.config.key_root, worker.config.page_tokens);
+    let (prefix, suffix) = sequence.tokens[..keys.len() * page_tokens].split_at(have * page_tokens);
+    let covered = |form| {
+        let parent = keys[..have].last().copied();
+        Binding::new(root, &sequence.namespace, page_tokens, form, prefix, parent, suffix).covered(&hint.ids).len()
+    };
+    match covered(EventForm::Dynamo) {
+        0 => covered(EventForm::Default),
+        pages => pages,
+    }
+}
+
+/// What is being waited for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Job {
+    Copy(CommandId),
+    Store(CommandId),
+    Room(RoomId),
+}
+
+/// A job, and when to stop waiting for it.
+pub(crate) struct Wait {
+    pub job: Job,
+    pub deadline: Option<Tick>,
+}
+
+impl Wait {
+    /// Asks L3 how far it goes past the `have` pages that L1 or L2 has.
+    pub fn look_up(id: SeqId, keys: &[PageKey], have: usize, worker: &mut Worker) -> Self {
+        let command = worker.issue(Command::Lookup(keys[have..].to_vec()), Purpose::Lookup(id));
+        Self::new(Job::Store(command), worker.config.policies.prefetch, keys.len() - have, worker)
+    }
+
+    fn new(job: Job, policy: Prefetch, pages: usize, worker: &Worker) -> Self {
+        Self { job, deadline: policy.patience(pages * worker.config.page_tokens).map(|patience| worker.now + patience) }
+    }
+
+    /// Has the job end soon. What it writes to stays leased until it has.
+    pub fn cancel(&mut self, imports: &mut Imports, worker: &mut Worker) {
+        self.deadline = None;
+        match self.job {
+            Job::Copy(_) => {}
+            Job::Store(command) => _ = worker.issue(Command::Cancel(command), Purpose::None),
+            Job::Room(room) => _ = imports.cancel(room, worker),
+        }
+    }
+}
+
+/// A plan in progress. Its first entry is being waited for.
+pub(crate) struct Restore {
+    plan: Plan,
+    pub wait: Wait,
+}
+
+/// What became of a plan when one source had answered.
+pub(crate) enum Progress {
+    Continues(Restore),
+    Complete,
+    Short,
+}
+
+impl Restore {
+    pub fn start(
+        plan: Plan,
+        id: SeqId,
+        sequence: &Sequence,
+        table: &Lease,
+        imports: &mut Imports,
+        worker: &mut Worker,
+    ) -> Option<Self> {
+        let (source, pages) = plan.front()?.clone();
+        let (keys, count, policy) = (&sequence.chain.keys()[..pages.end], pages.len(), worker.config.policies.prefetch);
+        let wait = match source {
+            Source::Host => {
+                Wait { job: Job::Copy(worker.load_from_host(keys, pages, table, Purpose::Restore(id))), deadline: None }
+            }
+            Source::Peer(peer) => {
+                let room = imports.fetch(id, peer, keys, table, worker);
+                // A peer may have to be dialled first, which takes more than a moment.
+                let policy = if policy == Prefetch::BestEffort { Prefetch::Timeout } else { policy };
+                Wait::new(Job::Room(room), policy, count, worker)
+            }
+            Source::Storage => {
+                let load = Command::Load(keys[pages.clone()].to_vec(), worker.blocks(table, pages));
+                let leases = vec![(Tier::Device, worker.cache.share(table))];
+                Wait::new(Job::Store(worker.issue_holding(load, Purpose::Restore(id), leases)), policy, count, worker)
+            }
+        };
+        Some(Self { plan, wait })
+    }
+
+    /// Seals the `good` pages that the source gave, and goes on to the next source if that was all of them.
+    pub fn advance(
+        mut self,
+        good: usize,
+        (id, sequence, table): (SeqId, &mut Sequence, &Lease),
+        imports: &mut Imports,
+        worker: &mut Worker,
+    ) -> Progress {
+        let (source, pages) = self.plan.pop_front().expect("a plan in progress has an entry");
+        worker.seal(table, sequence.pages(pages.start..pages.start + good));
+        let Sources { tried, restored, .. } = &mut sequence.sources;
+        tried.push(source);
+        let (own, total) = match source {
+            Source::Host => (&mut restored.host, &mut worker.counters.host_tokens),
+            Source::Peer(_) => (&mut restored.peer, &mut worker.counters.peer_tokens),
+            Source::Storage => (&mut restored.storage, &mut worker.counters.storage_tokens),
+        };
+        *own += (good * worker.config.page_tokens) as u32;
+        *total += (good * worker.config.page_tokens) as u64;
+        if good == pages.len() {
+            return Self::start(self.plan, id, sequence, table, imports, worker)
+                .map_or(Progress::Complete, Progress::Continues);
+        }
+        worker.counters.short_restores += 1;
+        if source == Source::Host {
+            worker.distrust_host();
+        }
+        Progress::Short
+    }
+}

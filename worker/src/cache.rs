@@ -1,0 +1,140 @@
+//! The flags that say where a worker keeps pages, and for how long.
+
+use baton_engine::{Eviction, HostSize, Location, Order, Policies, Prefetch, TierConfig, Write};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+const DEFAULT_RATIO: f64 = 2.0;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Cache")]
+pub(crate) struct CacheFlags {
+    /// Keep pages in an L2 host pool too. Any --hicache flag implies it
+    #[arg(long, alias = "enable-hicache")]
+    enable_hierarchical_cache: bool,
+    /// The size of L2, as a multiple of L1's; 0 is none [default: 2]
+    #[arg(long, value_name = "RATIO", value_parser = parse_ratio)]
+    hicache_ratio: Option<f64>,
+    /// The size of L2, in GB or with a unit (512MiB). Unless it is 0, it overrides the ratio
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size(text, Some(1e9)))]
+    hicache_size: Option<u64>,
+    /// When a page is copied to L2 and L3: once computed, once used again, or as it leaves L1 [default: write_through]
+    #[arg(long, value_name = "POLICY", value_parser = one_of(&[
+        ("write_through", Write::Through), ("write_through_selective", Write::Selective), ("write_back", Write::Back),
+    ]))]
+    hicache_write_policy: Option<Write>,
+    /// The L3 store, which workers may share: a folder, redis://HOST:PORT or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "STORE", env = "BATON_HICACHE_STORAGE", hide_env_values = true, value_parser = Unquoted)]
+    hicache_storage: Option<Location>,
+    /// The cap on an L3 folder, with a unit (64MiB) [default: 10GiB]
+    #[arg(long, value_name = "SIZE", requires = "hicache_storage", value_parser = |text: &str| parse_size(text, None))]
+    hicache_storage_size: Option<u64>,
+    /// How long a request waits for L3 [default: timeout]
+    #[arg(long, value_name = "POLICY", value_parser = one_of(&[
+        ("best_effort", Prefetch::BestEffort), ("timeout", Prefetch::Timeout), ("wait_complete", Prefetch::WaitComplete),
+    ]))]
+    hicache_storage_prefetch_policy: Option<Prefetch>,
+    /// Which page leaves L1 or L2 first: the least recently used, the least often used, or any used only once
+    #[arg(long, value_name = "POLICY", default_value = "lru", value_parser = one_of(&[
+        ("lru", Eviction::Lru), ("lfu", Eviction::Lfu), ("slru", Eviction::Slru),
+    ]))]
+    radix_eviction_policy: Eviction,
+    /// Who runs next: the oldest request, or the one with the longest cached prefix
+    #[arg(long, value_name = "POLICY", default_value = "fcfs", value_parser = one_of(&[("fcfs", Order::Fcfs), ("lpm", Order::Lpm)]))]
+    schedule_policy: Order,
+    /// Let the cached prefixes of waiting requests age like any other
+    #[arg(long)]
+    disable_waiting_prefix_refresh: bool,
+}
+
+impl CacheFlags {
+    pub fn tiers(&self) -> TierConfig {
+        let implied = self.hicache_storage.is_some()
+            || self.hicache_size.is_some()
+            || self.hicache_write_policy.is_some()
+            || self.hicache_storage_prefetch_policy.is_some();
+        let ratio =
+            self.hicache_ratio.unwrap_or(if self.enable_hierarchical_cache || implied { DEFAULT_RATIO } else { 0.0 });
+        TierConfig {
+            host: self.hicache_size.filter(|&bytes| bytes > 0).map_or(HostSize::Ratio(ratio), HostSize::Bytes),
+            storage: self.hicache_storage.clone(),
+            storage_bytes: self.hicache_storage_size,
+        }
+    }
+
+    pub fn policies(&self) -> Policies {
+        Policies {
+            order: self.schedule_policy,
+            eviction: self.radix_eviction_policy,
+            write: self.hicache_write_policy.unwrap_or_default(),
+            prefetch: self.hicache_storage_prefetch_policy.unwrap_or_default(),
+            no_refresh: self.disable_waiting_prefix_refresh,
+        }
+    }
+}
+
+/// Reads a store's address. Clap's own error would quote it, password and all.
+#[derive(Clone)]
+struct Unquoted;
+
+impl TypedValueParser for Unquoted {
+    type Value = Location;
+
+    fn parse_ref(
+        &self,
+        _: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &std::ffi::OsStr,
+    ) -> Result<Location, clap::Error> {
+        let refuse =
+            |why| clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("--hicache-storage: {why}\n"));
+        let text = text.to_str().ok_or_else(|| refuse("it is not UTF-8".to_owned()))?;
+        text.parse::<Location>().map_err(|error| refuse(error.to_string()))
+    }
+}
+
+fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+    let value_of = |name: String| choices.iter().find(|choice| choice.0 == name).expect("it is a possible value").1;
+    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).map(value_of)
+}
+
+fn parse_ratio(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|ratio| (0.0..=1e6).contains(ratio)).ok_or("it must be from 0 to 1000000")
+}
+
+/// A number of bytes. With no unit it is in `bare` bytes, or is refused, since 64 could mean anything.
+fn parse_size(text: &str, bare: Option<f64>) -> Result<u64, &'static str> {
+    let (number, unit) = text.trim().split_at(text.trim().trim_end_matches(char::is_alphabetic).len());
+    let unit = unit.to_ascii_uppercase();
+    let power = |prefix: &str| ["K", "M", "G", "T"].iter().position(|&known| known == prefix).map(|at| at as i32 + 1);
+    let scale = match unit.strip_suffix('B').unwrap_or(&unit) {
+        "" if unit.is_empty() => bare,
+        "" => Some(1.0),
+        prefix => match prefix.strip_suffix('I') {
+            Some(prefix) => power(prefix).map(|power| 1024f64.powi(power)),
+            None => power(prefix).map(|power| 1000f64.powi(power)),
+        },
+    };
+    let bytes = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
+    bytes
+        .filter(|bytes| (0.0..1e18).contains(bytes))
+        .map(|bytes| bytes as u64)
+        .ok_or("it must be a size such as 64MiB or 1.5GB")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_with_their_units_and_never_guessed() {
+        for (text, bytes) in
+            [("64MiB", 64 << 20), ("64 Mi", 64 << 20), ("1.5gb", 1_500_000_000), ("2K", 2000), ("7B", 7)]
+        {
+            assert_eq!(parse_size(text, None), Ok(bytes), "{text}");
+        }
+        assert_eq!(parse_size("0.5", Some(1e9)), Ok(500_000_000));
+        for text in ["64", "", "MiB", "-1GB", "1XB", "1,5GB", "nanB", "1iB"] {
+            assert!(parse_size(text, None).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The flag that publishes a worker's KV events to routers other than Baton's.
+
+use baton_events::{BindError, EventsConfig, Publisher};
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "KV events")]
+pub(crate) struct EventFlags {
+    /// Publish KV events over ZMQ in SGLang's format, with tokens and salts in the clear: {"publisher": "zmq"}, and
+    /// any of endpoint, bind, replay_endpoint, buffer_steps, hwm, max_queue_size, topic and format. Baton's own router
+    /// does not need it
+    #[arg(long, value_name = "JSON")]
+    kv_events_config: Option<EventsConfig>,
+}
+
+impl EventFlags {
+    /// Every worker has a publisher, because Baton's router reads it over the link.
+    pub async fn publisher(&self) -> Result<Publisher, BindError> {
+        Publisher::start(&self.kv_events_config.clone().unwrap_or_default()).await
+    }
+}
