@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use baton_router::{Router, RouterConfig, Url};
+use baton_router::{Policy, Router, RouterConfig, Url};
 use baton_worker::{SecretFlags, TenantFlags};
 
 use crate::client::parse_url;
@@ -17,6 +17,9 @@ pub struct Args {
     /// A decode worker; repeat it for more
     #[arg(long, value_name = "URL", value_parser = parse_url, required = true)]
     decode: Vec<Url>,
+    /// How workers are chosen
+    #[arg(long, value_enum, default_value_t)]
+    policy: PolicyFlag,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1", value_parser = baton_worker::parse_host)]
     host: IpAddr,
@@ -33,11 +36,30 @@ pub struct Args {
     log_level: String,
 }
 
+/// The names are SGLang's.
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum PolicyFlag {
+    #[default]
+    CacheAware,
+    RoundRobin,
+}
+
+impl From<PolicyFlag> for Policy {
+    fn from(flag: PolicyFlag) -> Self {
+        match flag {
+            PolicyFlag::CacheAware => Self::CacheAware,
+            PolicyFlag::RoundRobin => Self::RoundRobin,
+        }
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<()> {
     baton_worker::init_logging("router", &args.log_level);
     let tenants = args.tenants.load()?;
     let link_token = args.secret.load()?.link_token();
-    let config = RouterConfig { prefill: args.prefill, decode: args.decode, link_token, ..RouterConfig::default() };
+    let (prefill, decode, policy) = (args.prefill, args.decode, args.policy.into());
+    let config = RouterConfig { prefill, decode, policy, link_token, ..RouterConfig::default() };
     listen::block_on(async {
         let end = listen::end_signal()?;
         let (listener, url) = listen::bind(args.host, args.port).await?;

@@ -1,7 +1,7 @@
 //! The links to the workers, and the polling that keeps the roster true.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use baton_server::Link;
@@ -9,8 +9,9 @@ use metrics::{Counter, Gauge};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::{sleep, timeout};
 
+use crate::placer::Placer;
 use crate::roster::Roster;
-use crate::{ConfigError, RouterConfig};
+use crate::{ConfigError, Policy, RouterConfig};
 
 /// How often a worker is asked while it is down, and the least time between polls of any.
 const EAGER_INTERVAL: Duration = Duration::from_millis(25);
@@ -20,12 +21,19 @@ const EAGER_PERIOD: Duration = Duration::from_secs(60);
 pub(crate) struct Cluster {
     /// In the roster's order.
     pub workers: Vec<Arc<Worker>>,
+    pub policy: Policy,
     roster: watch::Sender<Roster>,
+    /// Whoever needs the roster too borrows that first.
+    placer: std::sync::Mutex<Placer>,
     fetching_card: Mutex<()>,
 }
 
 pub(crate) struct Worker {
     pub link: Link,
+    /// Of its metrics.
+    pub labels: [(&'static str, String); 2],
+    /// As of its last poll. Waiting on this, unlike the roster, is not woken by other workers' polls.
+    pub healthy: watch::Sender<bool>,
     suspected: Notify,
     load: AtomicUsize,
     load_gauge: Gauge,
@@ -36,6 +44,11 @@ pub(crate) struct Worker {
 impl Worker {
     pub fn load(&self) -> usize {
         self.load.load(Ordering::Relaxed)
+    }
+
+    /// Brings its next poll forward, because something has met trouble there.
+    pub fn suspect(&self) {
+        self.suspected.notify_one();
     }
 }
 
@@ -54,9 +67,8 @@ impl Load {
         &self.0.link
     }
 
-    /// Brings the worker's next poll forward, because the request has met trouble there.
     pub fn suspect(&self) {
-        self.0.suspected.notify_one();
+        self.0.suspect();
     }
 }
 
@@ -75,18 +87,34 @@ impl Cluster {
             let labels = [("role", role.to_string()), ("worker", link.url().to_owned())];
             Arc::new(Worker {
                 link,
+                healthy: watch::Sender::new(false),
                 suspected: Notify::new(),
                 load: AtomicUsize::new(0),
                 load_gauge: metrics::gauge!("baton_router_worker_load", &labels),
                 healthy_gauge: metrics::gauge!("baton_router_worker_healthy", &labels),
                 requests: metrics::counter!("baton_router_worker_requests_total", &labels),
+                labels,
             })
         });
-        Ok(Self { workers: workers.collect(), roster: watch::Sender::new(roster), fetching_card: Mutex::new(()) })
+        Ok(Self {
+            placer: Placer::new(workers.len()).into(),
+            workers: workers.collect(),
+            policy: config.policy,
+            roster: watch::Sender::new(roster),
+            fetching_card: Mutex::new(()),
+        })
+    }
+
+    pub fn placer(&self) -> MutexGuard<'_, Placer> {
+        self.placer.lock().expect("nothing panics under this lock")
     }
 
     pub fn roster(&self) -> watch::Ref<'_, Roster> {
         self.roster.borrow()
+    }
+
+    pub fn expect_end(&self) {
+        self.roster.send_modify(|roster| roster.ending = true);
     }
 
     pub async fn until(&self, condition: impl FnMut(&Roster) -> bool) {
@@ -101,6 +129,7 @@ impl Cluster {
             self.refresh(index).await;
             let healthy = self.roster().workers()[index].healthy;
             worker.healthy_gauge.set(u8::from(healthy));
+            worker.healthy.send_if_modified(|was| std::mem::replace(was, healthy) != healthy);
             if healthy {
                 let polled = Instant::now();
                 if timeout(interval, worker.suspected.notified()).await.is_ok() {

@@ -5,6 +5,8 @@ use std::time::Duration;
 use baton_server::{Link, Role};
 use reqwest::Url;
 
+use crate::Policy;
+
 /// The cluster that a router serves.
 #[derive(Clone)]
 pub struct RouterConfig {
@@ -12,6 +14,8 @@ pub struct RouterConfig {
     pub prefill: Vec<Url>,
     /// Decode workers: at least one.
     pub decode: Vec<Url>,
+    /// How workers are chosen.
+    pub policy: Policy,
     /// What the workers were given as [`baton_server::Options::link_token`].
     pub link_token: String,
     /// How often a healthy worker is asked for its status.
@@ -25,6 +29,7 @@ impl Default for RouterConfig {
         Self {
             prefill: Vec::new(),
             decode: Vec::new(),
+            policy: Policy::default(),
             link_token: String::new(),
             poll_interval: Duration::from_secs(1),
             deadline: Duration::from_secs(3),

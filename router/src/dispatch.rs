@@ -1,39 +1,42 @@
 //! One request's way through the cluster.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_request::{Event, Failure, Request};
 use baton_server::{Events, Generation, LinkError, WorkerId};
 use futures_util::{StreamExt, stream};
 
-use crate::cluster::{Cluster, Load};
-use crate::policy::{self, Affinity, Candidate};
+use crate::cluster::Cluster;
+use crate::placer::{Prompt, Route};
 
 pub(crate) async fn generate(
     cluster: Arc<Cluster>,
     request: Request,
     beside: Option<WorkerId>,
 ) -> Result<Generation, Failure> {
-    let mut dispatch = Dispatch { affinity: Affinity::of(&request), cluster, request, beside, tried: Vec::new() };
+    let client_hinted = request.hint.as_ref().is_some_and(|hint| {
+        let ours = cluster.roster().workers().iter().any(|worker| worker.healthy && worker.control == Some(hint.peer));
+        count_hint(if ours { "kept" } else { "dropped" });
+        ours
+    });
+    let mut dispatch = Dispatch { client_hinted, cluster, request, beside, tried: Vec::new() };
     let attempt = dispatch.submit(None).await?;
     let worker = WorkerId(attempt.route.decode);
     Ok(Generation { events: stream::once(dispatch.see_started(attempt)).flatten().boxed(), worker })
 }
 
+fn count_hint(outcome: &'static str) {
+    metrics::counter!("baton_router_hints_total", "outcome" => outcome).increment(1);
+}
+
 struct Dispatch {
     cluster: Arc<Cluster>,
     request: Request,
-    affinity: Affinity,
+    /// Whether the request came with a hint that names one of our workers. Any other is replaced before it is sent.
+    client_hinted: bool,
     beside: Option<WorkerId>,
     /// Decode workers, each of which gets one chance.
     tried: Vec<usize>,
-}
-
-struct Route {
-    decode: usize,
-    decode_load: Load,
-    prefill: Option<(SocketAddr, Load)>,
 }
 
 /// A request that a decode worker has queued.
@@ -74,17 +77,18 @@ impl Dispatch {
         }
     }
 
-    fn route(&self) -> Option<Route> {
-        let (roster, workers) = (self.cluster.roster(), &self.cluster.workers);
-        let candidate = |index: usize| Candidate { index, url: workers[index].link.url(), load: workers[index].load() };
-        let untried = roster.decoders().filter(|index| !self.tried.contains(index));
-        if let Some(decode) = untried.clone().find(|&index| self.beside == Some(WorkerId(index))) {
-            return Some(Route { decode, decode_load: Load::new(&workers[decode]), prefill: None });
+    /// Chooses the workers for the next attempt, and sets its hint.
+    fn route(&mut self) -> Option<Route> {
+        let usable =
+            |&index: &usize| !self.tried.contains(&index) && self.cluster.roster().decoders().any(|it| it == index);
+        let mut route = match self.beside.map(|WorkerId(index)| index).filter(usable) {
+            Some(decode) => Route::beside(&self.cluster, decode),
+            None => Route::choose(&self.cluster, &Prompt::of(&self.request, &self.cluster), &self.tried)?,
+        };
+        if !self.client_hinted {
+            self.request.hint = route.hint.take().inspect(|_| count_hint("made"));
         }
-        let decode = policy::choose(self.affinity, untried.map(candidate))?;
-        let prefill = policy::choose(self.affinity, roster.partners(decode).map(candidate))
-            .and_then(|index| Some((roster.workers()[index].control?, Load::new(&workers[index]))));
-        Some(Route { decode, decode_load: Load::new(&workers[decode]), prefill })
+        Some(route)
     }
 
     /// Waits for the first event, moving on from workers that fail before it, and returns the whole answer.

@@ -1,12 +1,18 @@
-//! Chooses workers for each request and watches their health.
+//! Chooses workers for each request, indexes their caches and watches their health.
 //!
 //! - A request goes to one decode worker, with the address of a prefill worker of the same format if there is one.
 //! - All requests are tokenized one way, so a decode worker with another tokenizer gets none.
 //! - Load is counted only by guards, so no way of leaving can skew it.
+//! - The index of cached pages only steers. If it is stale, time is lost, and no answer changes.
+//! - A hint that reaches a worker names one of this router's own workers.
 
 mod cluster;
+mod coming;
 mod config;
 mod dispatch;
+mod feed;
+mod index;
+mod placer;
 mod policy;
 mod probe;
 mod roster;
@@ -21,6 +27,7 @@ use tokio::task::JoinSet;
 
 use crate::cluster::Cluster;
 pub use crate::config::{ConfigError, RouterConfig};
+pub use crate::policy::Policy;
 
 /// The cluster as one [`Service`].
 pub struct Router {
@@ -34,12 +41,21 @@ impl Router {
     pub fn new(config: RouterConfig) -> Result<Self, ConfigError> {
         let cluster = Arc::new(Cluster::new(&config)?);
         let watch = |index| Arc::clone(&cluster).watch(index, config.poll_interval);
-        Ok(Self { _watchers: (0..cluster.workers.len()).map(watch).collect(), cluster })
+        let mut watchers: JoinSet<()> = (0..cluster.workers.len()).map(watch).collect();
+        if config.policy == Policy::CacheAware {
+            watchers.extend((0..cluster.workers.len()).map(|index| feed::follow(Arc::clone(&cluster), index)));
+        }
+        Ok(Self { _watchers: watchers, cluster })
     }
 
     /// Waits until requests can be served and every configured worker is healthy.
     pub async fn all_healthy(&self) {
         self.cluster.until(|roster| roster.health().is_ok() && roster.workers().iter().all(|w| w.healthy)).await;
+    }
+
+    /// Says that the workers are about to be ended, so that none is logged as down.
+    pub fn expect_end(&self) {
+        self.cluster.expect_end();
     }
 }
 

@@ -1,38 +1,88 @@
-//! Which worker gets a request: the one that its prefix hashes to, among those that are not clearly busier.
+//! Which worker gets a prompt: cached length against load, both counted in requests.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+/// The load that a whole cached prompt outweighs, beyond a quarter of the least. It is small, because a hint lets any
+/// other worker fetch those pages.
+const HELD_WORTH: usize = 4;
+/// The same for pages that a worker is still computing. Another would have to compute them too.
+const COMING_WORTH: usize = 8;
+/// A short prefix is worth no more than a request for this many tokens.
+const TOKENS_FOR_A_REQUEST: usize = 32;
+/// Less than one part in this many of a prompt counts as nothing, or a common preamble would draw all cold traffic.
+const LEAST_SHARE: usize = 8;
 
-use baton_request::Request;
+/// How a router chooses workers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// On cached length against load, with hints.
+    #[default]
+    CacheAware,
+    /// In turn.
+    RoundRobin,
+}
 
-/// Enough to get past a chat template's preamble. A shorter prompt may part from its next turn, and loses little.
-const LEADING_TOKENS: usize = 64;
+/// The leading tokens of one prompt that one worker has.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cached {
+    pub held: usize,
+    /// Or will have, from prompts that it has been sent.
+    pub coming: usize,
+}
 
-/// Equal for a prompt, its repeats and its later turns, on every router of one build.
-#[derive(Clone, Copy, Hash)]
-pub(crate) struct Affinity(u64);
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate {
+    pub worker: usize,
+    pub load: usize,
+    pub cached: Cached,
+    /// Whether it would compute what it lacks, rather than be handed it.
+    pub computes: bool,
+    /// When it was last chosen. The longest wait breaks a tie.
+    pub turn: u64,
+}
 
-impl Affinity {
-    pub fn of(request: &Request) -> Self {
-        Self(hash((&request.namespace, &request.prompt[..request.prompt.len().min(LEADING_TOKENS)])))
+impl Policy {
+    pub(crate) fn choose(self, prompt_tokens: usize, candidates: &[Candidate]) -> Option<usize> {
+        let least = candidates.iter().map(|candidate| candidate.load).min()?;
+        let cost = |candidate: &Candidate| match self {
+            Self::CacheAware => {
+                (candidate.load * prompt_tokens) as i64 - credit(candidate, prompt_tokens, least) as i64
+            }
+            Self::RoundRobin => 0,
+        };
+        candidates.iter().min_by_key(|candidate| (cost(candidate), candidate.turn)).map(|candidate| candidate.worker)
     }
 }
 
-pub(crate) struct Candidate<'a> {
-    pub index: usize,
-    pub url: &'a str,
-    pub load: usize,
+/// The load that a candidate's cache outweighs, times `prompt_tokens` so that it is whole.
+fn credit(candidate: &Candidate, prompt_tokens: usize, least_load: usize) -> usize {
+    let Cached { held, coming } = candidate.cached;
+    let all = held.max(coming);
+    if all * LEAST_SHARE < prompt_tokens {
+        return 0;
+    }
+    let coming_worth = if candidate.computes { COMING_WORTH } else { HELD_WORTH };
+    let credit = held * HELD_WORTH + (all - held) * coming_worth + all * least_load / 4;
+    credit.min(all * prompt_tokens / TOKENS_FOR_A_REQUEST)
 }
 
-/// Rendezvous hashing, so a worker that comes or goes moves only its own prefixes.
-pub(crate) fn choose<'a>(affinity: Affinity, candidates: impl Iterator<Item = Candidate<'a>>) -> Option<usize> {
-    let candidates: Vec<_> = candidates.collect();
-    let least = candidates.iter().map(|candidate| candidate.load).min()?;
-    let tolerable = candidates.iter().filter(|candidate| candidate.load <= least + 1 + least / 4);
-    tolerable.max_by_key(|candidate| hash((affinity, candidate.url))).map(|candidate| candidate.index)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    /// The most load at which a worker with `cached` is still chosen over one with nothing and `other_load`.
+    fn tolerated(prompt_tokens: usize, held: usize, coming: usize, other_load: usize) -> Option<usize> {
+        let other = Candidate { worker: 0, load: other_load, cached: Cached::default(), computes: true, turn: 0 };
+        let holder = |load| Candidate { worker: 1, load, cached: Cached { held, coming }, turn: 1, ..other };
+        let chosen = |&load: &usize| Policy::CacheAware.choose(prompt_tokens, &[other, holder(load)]) == Some(1);
+        (other_load..).take_while(chosen).last()
+    }
+
+    #[test]
+    fn a_cache_outweighs_load_by_its_share_of_the_prompt_and_a_preamble_not_at_all() {
+        assert_eq!(tolerated(1000, 992, 0, 0), Some(3));
+        assert_eq!(tolerated(1000, 496, 0, 0), Some(1));
+        assert_eq!(tolerated(1000, 992, 0, 100), Some(128));
+        assert_eq!(tolerated(1000, 0, 992, 0), Some(7));
+        assert_eq!(tolerated(20, 16, 0, 0), Some(0));
+        assert_eq!(tolerated(1000, 112, 0, 0), None);
+    }
 }

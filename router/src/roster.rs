@@ -13,8 +13,21 @@ pub(crate) struct Roster {
     heard: Vec<(WorkerStatus, Instant)>,
     /// The same, judged against the card and the other workers.
     judged: Vec<WorkerStatus>,
+    /// Each worker's place in `families`, if it is healthy.
+    family_of: Vec<Option<usize>>,
+    families: Vec<Family>,
     adopted: Option<Adopted>,
     logged_mismatches: BTreeSet<String>,
+    /// The workers are being ended on purpose, so their going is no news.
+    pub ending: bool,
+}
+
+/// The healthy workers of one format, which can exchange pages.
+#[derive(Default)]
+struct Family {
+    page_tokens: Option<usize>,
+    prefill: Vec<usize>,
+    decode: Vec<usize>,
 }
 
 /// The model that the router serves.
@@ -31,7 +44,9 @@ impl Roster {
         let judged: Vec<_> =
             workers.map(|(role, url)| WorkerStatus { url, role, error: error.clone(), ..Default::default() }).collect();
         let heard = judged.iter().map(|status| (status.clone(), Instant::now())).collect();
-        Self { heard, judged, adopted: None, logged_mismatches: BTreeSet::new() }
+        let family_of = vec![None; judged.len()];
+        let (families, logged_mismatches) = Default::default();
+        Self { heard, judged, family_of, families, adopted: None, logged_mismatches, ending: false }
     }
 
     pub fn workers(&self) -> &[WorkerStatus] {
@@ -55,17 +70,31 @@ impl Roster {
     }
 
     /// The decode workers that can take a request.
-    pub fn decoders(&self) -> impl Iterator<Item = usize> + Clone {
-        self.healthy(Role::Decode)
+    pub fn decoders(&self) -> impl Iterator<Item = usize> {
+        self.families.iter().flat_map(|family| &family.decode).copied()
     }
 
     /// The prefill workers that can hand off to `decode`.
-    pub fn partners(&self, decode: usize) -> impl Iterator<Item = usize> + Clone {
-        self.healthy(Role::Prefill).filter(move |&index| self.judged[index].format == self.judged[decode].format)
+    pub fn partners(&self, decode: usize) -> impl Iterator<Item = usize> {
+        self.family(decode).into_iter().flat_map(|family| &family.prefill).copied()
     }
 
-    fn healthy(&self, role: Role) -> impl Iterator<Item = usize> + Clone {
-        (0..self.judged.len()).filter(move |&index| self.judged[index].healthy && self.judged[index].role == role)
+    /// The workers of either role whose pages `worker` can use, itself included.
+    pub fn alike(&self, worker: usize) -> impl Iterator<Item = usize> {
+        self.family(worker).into_iter().flat_map(|family| family.prefill.iter().chain(&family.decode)).copied()
+    }
+
+    pub fn page_tokens(&self, worker: usize) -> Option<usize> {
+        self.family(worker)?.page_tokens
+    }
+
+    /// Those of the healthy workers.
+    pub fn page_sizes(&self) -> BTreeSet<usize> {
+        self.families.iter().filter_map(|family| family.page_tokens).collect()
+    }
+
+    fn family(&self, worker: usize) -> Option<&Family> {
+        self.family_of[worker].map(|family| &self.families[family])
     }
 
     /// Takes in a worker's answer to a question put at `asked`, unless a later one has been answered.
@@ -90,8 +119,15 @@ impl Roster {
         {
             adopted.source = None;
         }
-        self.heard[index] = (new, asked);
-        self.judge();
+        // Most polls change only counts, and judging costs time for every worker.
+        if (new.healthy, &new.error, &new.format) == (old.healthy, &old.error, &old.format) {
+            let WorkerStatus { healthy, error, mismatch, .. } = std::mem::take(&mut self.judged[index]);
+            self.judged[index] = WorkerStatus { healthy, error, mismatch, ..new.clone() };
+            self.heard[index] = (new, asked);
+        } else {
+            self.heard[index] = (new, asked);
+            self.judge();
+        }
     }
 
     /// The worker whose card should be fetched, if any. The tokenizer changes only when no worker has the old one.
@@ -129,11 +165,31 @@ impl Roster {
             self.log_change(&self.judged[index].clone(), &judged[index]);
         }
         self.judged = judged;
+        self.sort_into_families();
+    }
+
+    fn sort_into_families(&mut self) {
+        let mut places = BTreeMap::new();
+        self.families.clear();
+        self.family_of.fill(None);
+        for (index, worker) in self.judged.iter().enumerate().filter(|(_, worker)| worker.healthy) {
+            let place = *places.entry(&worker.format).or_insert_with(|| {
+                let page_tokens = worker.format.get("page_size").and_then(|size| size.parse().ok());
+                self.families.push(Family { page_tokens: page_tokens.filter(|&size| size > 0), ..Family::default() });
+                self.families.len() - 1
+            });
+            self.family_of[index] = Some(place);
+            match worker.role {
+                Role::Prefill => self.families[place].prefill.push(index),
+                Role::Decode => self.families[place].decode.push(index),
+            }
+        }
     }
 
     fn log_change(&mut self, old: &WorkerStatus, new: &WorkerStatus) {
         let WorkerStatus { url, role, .. } = new;
         match &new.error {
+            _ if self.ending => {}
             _ if new.healthy && !old.healthy => tracing::info!("{role} worker {url} is up"),
             Some(why) if old.healthy && !new.healthy => tracing::warn!("{role} worker {url} is down: {why}"),
             Some(why) if new.error != old.error => tracing::info!("waiting for {role} worker {url}: {why}"),

@@ -11,6 +11,7 @@ mod api;
 mod body;
 mod choice;
 mod error;
+mod feed;
 mod fields;
 mod link;
 mod model;
@@ -25,6 +26,7 @@ mod tenants;
 mod text;
 
 pub use async_trait::async_trait;
+pub use feed::{CacheFeed, CacheUpdate};
 pub use link::{Link, LinkError};
 pub use peers::{AllowedPeers, PeerRule};
 pub use probe::{ClusterProbe, Prefixes, WorkerProbe};

@@ -1,43 +1,40 @@
 //! Both ends of the link from a router to a worker: JSON over HTTP, under `/internal/`.
 //!
-//! An answer is one [`Event`] a line. A refusal is status 422 with the [`Failure`] as its body. Every call carries
-//! a digest of the link token, because a job names an address that the worker will dial.
+//! An answer is one [`Event`] a line, and a [`CacheFeed`] is one update a line. A refusal is status 422 with the
+//! [`Failure`] as its body. Every call carries a digest of the link token, because a job names an address that the
+//! worker will dial.
 
+mod lines;
 mod probe;
 
-use std::convert::Infallible;
 use std::error::Error;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use baton_request::{Event, Failure, ModelCard, Request};
-use bytes::Bytes;
-use futures_util::stream::BoxStream;
-use futures_util::{FutureExt, Stream, StreamExt};
+use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use self::lines::Lines;
 use crate::error::ApiError;
-use crate::{Events, Placement, Service, WorkerStatus, body, model};
+use crate::{CacheFeed, Events, Placement, Service, WorkerStatus, body, model};
 
 const CARD: &str = "/internal/card";
 const STATUS: &str = "/internal/status";
 const GENERATE: &str = "/internal/generate";
 const FLUSH_CACHE: &str = "/internal/flush_cache";
+const CACHE_FEED: &str = "/internal/cache_feed";
 const TOKEN_HEADER: &str = "x-baton-link";
 const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
-/// Events that are ready together share a write, up to about this size.
-const WRITE_BYTES: usize = 16 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Job<R> {
@@ -57,6 +54,7 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
         .route(STATUS, get(status))
         .route(GENERATE, post(generate))
         .route(FLUSH_CACHE, post(flush_cache))
+        .route(CACHE_FEED, get(cache_feed))
         .route(probe::ROUTE, post(probe::answer))
         .route_layer(middleware::from_fn_with_state(digest(token), guard))
         .with_state(service)
@@ -99,17 +97,12 @@ async fn generate(State(service): State<Arc<dyn Service>>, body: Body) -> axum::
         peers.add_member(prefill.ip());
     }
     let generation = service.generate(request, Placement { beside: None, prefill }).await.map_err(Refusal)?;
-    let writes = futures_util::stream::unfold(generation.events.fuse(), |mut events| async {
-        let mut lines = Vec::with_capacity(128);
-        let mut next = Some(events.next().await?);
-        while let Some(event) = next {
-            serde_json::to_writer(&mut lines, &event).expect("events are plain data, written to memory");
-            lines.push(b'\n');
-            next = if lines.len() < WRITE_BYTES { events.next().now_or_never().flatten() } else { None };
-        }
-        Some((Ok::<_, Infallible>(lines), events))
-    });
-    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(writes)).into_response())
+    Ok(lines::respond(generation.events))
+}
+
+async fn cache_feed(State(service): State<Arc<dyn Service>>) -> Result<Response, Refusal> {
+    let feed = service.cache_feed().ok_or_else(|| Refusal(Failure::Unavailable("it has no cache feed".into())))?;
+    Ok(lines::respond(feed))
 }
 
 /// Why a call to a worker failed.
@@ -146,7 +139,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// Dials nothing yet. `deadline` bounds connecting, and every call but [`generate`](Self::generate).
+    /// Dials nothing yet. `deadline` bounds connecting, and every call that does not give a stream.
     pub fn new(url: &reqwest::Url, token: &str, deadline: Duration) -> Result<Self, LinkError> {
         // An error here means that the process has a provider already, and any will do.
         #[allow(deprecated, reason = "ring is the provider that builds with only a C compiler")]
@@ -194,8 +187,21 @@ impl Link {
     /// Returns once the worker has queued the request. The events always end with `Finished` or `Failed`.
     pub async fn generate(&self, request: &Request, prefill: Option<SocketAddr>) -> Result<Events, LinkError> {
         let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&Job { request, prefill })).await?;
-        let chunks = response.bytes_stream().boxed();
-        Ok(Box::pin(Lines { chunks, buffer: Vec::new(), start: 0, searched: 0, ended: false }))
+        let events = stream::unfold(Some(Lines::new(response)), |lines| async {
+            let mut lines = lines?;
+            let event = lines.next().await.unwrap_or_else(|error| {
+                Event::Failed(Failure::Unavailable(format!("the worker's answer broke off: {error}")))
+            });
+            let ended = matches!(event, Event::Finished(_) | Event::Failed(_));
+            Some((event, (!ended).then_some(lines)))
+        });
+        Ok(events.fuse().boxed())
+    }
+
+    /// What the worker holds, from now until the connection breaks.
+    pub async fn cache_feed(&self) -> Result<CacheFeed, LinkError> {
+        let lines = Lines::new(self.send(self.client.get(self.url.clone() + CACHE_FEED)).await?);
+        Ok(stream::unfold(lines, |mut lines| async { Some((lines.next().await.ok()?, lines)) }).boxed())
     }
 
     async fn get(&self, path: &str) -> Result<reqwest::Response, LinkError> {
@@ -215,45 +221,4 @@ impl Link {
 
 async fn decode<T: DeserializeOwned>(response: reqwest::Response) -> Result<T, LinkError> {
     serde_json::from_slice(&response.bytes().await?).map_err(|error| LinkError::Stranger(error.to_string()))
-}
-
-/// The events in a worker's answer.
-struct Lines {
-    chunks: BoxStream<'static, reqwest::Result<Bytes>>,
-    /// `buffer[start..]` is unread, and `buffer[start..searched]` has no end of line.
-    buffer: Vec<u8>,
-    start: usize,
-    searched: usize,
-    ended: bool,
-}
-
-impl Lines {
-    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Result<Event, LinkError>> {
-        loop {
-            if let Some(length) = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n') {
-                self.searched += length + 1;
-                let line = &self.buffer[std::mem::replace(&mut self.start, self.searched)..self.searched];
-                return Poll::Ready(serde_json::from_slice(line).map_err(|e| LinkError::Stranger(e.to_string())));
-            }
-            self.buffer.drain(..std::mem::take(&mut self.start));
-            self.searched = self.buffer.len();
-            let chunk = ready!(self.chunks.poll_next_unpin(context));
-            self.buffer.extend_from_slice(&chunk.ok_or_else(|| LinkError::Unreachable("it hung up".into()))??);
-        }
-    }
-}
-
-impl Stream for Lines {
-    type Item = Event;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
-        if self.ended {
-            return Poll::Ready(None);
-        }
-        let event = ready!(self.poll_event(context)).unwrap_or_else(|error| {
-            Event::Failed(Failure::Unavailable(format!("the worker's answer broke off: {error}")))
-        });
-        self.ended = matches!(event, Event::Finished(_) | Event::Failed(_));
-        Poll::Ready(Some(event))
-    }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
-use baton_server::{AllowedPeers, ClusterStatus, Generation, Placement, Service, WorkerProbe, async_trait};
+use baton_server::{AllowedPeers, CacheFeed, ClusterStatus, Generation, Placement, Service, WorkerProbe, async_trait};
 
 #[derive(Default)]
 pub struct Gate(OnceLock<Router>);
@@ -12,6 +12,12 @@ pub struct Gate(OnceLock<Router>);
 impl Gate {
     pub fn open(&self, router: Router) {
         assert!(self.0.set(router).is_ok(), "the gate opens once");
+    }
+
+    pub fn expect_end(&self) {
+        if let Some(router) = self.0.get() {
+            router.expect_end();
+        }
     }
 
     fn router(&self) -> Result<&Router, Failure> {
@@ -48,6 +54,10 @@ impl Service for Gate {
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         self.router()?.probe(prompt, namespace).await
+    }
+
+    fn cache_feed(&self) -> Option<CacheFeed> {
+        None
     }
 
     fn allowed_peers(&self) -> Option<&AllowedPeers> {

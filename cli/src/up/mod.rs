@@ -17,6 +17,7 @@ use baton_worker::WorkerFlags;
 use clap::{ArgMatches, value_parser};
 use futures_util::future::{join_all, try_join_all};
 
+use crate::route::PolicyFlag;
 use crate::{listen, terminal};
 use gate::Gate;
 use plan::Plan;
@@ -29,6 +30,9 @@ const CONTACT_TIMEOUT: Duration = Duration::from_secs(30);
 #[command(mut_arg("port", |arg| arg.help("The router's port; 0 takes a free one")))]
 #[command(mut_arg("host", |arg| arg.help("The router's address. Workers stay on loopback")))]
 #[command(mut_arg("threads", |arg| arg.help("Compute threads for each worker [default: its share of the cores]")))]
+#[command(mut_arg("disaggregation_bootstrap_port", |arg| {
+    arg.help("The first worker's UDP port for hand-offs; the others take the ports after it [default: free ones]")
+}))]
 pub struct Args {
     /// Prefill workers. With 0, decode workers compute their own prompts
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(..=256))]
@@ -42,6 +46,9 @@ pub struct Args {
     /// The same for decode workers
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     decode_args: Option<String>,
+    /// How the router chooses workers
+    #[arg(long, value_enum, default_value_t)]
+    policy: PolicyFlag,
     #[command(flatten)]
     worker: WorkerFlags,
 }
@@ -76,7 +83,8 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
         let mut workers = Vec::new();
         let cluster = async {
             workers = prepare(plans, &secret).await?;
-            let router = Router::new(start(&mut workers, &secret).await?)?;
+            let config = RouterConfig { policy: args.policy.into(), ..start(&mut workers, &secret).await? };
+            let router = Router::new(config)?;
             let supervise = async { Ok(join_all(workers.iter_mut().map(Worker::supervise)).await) };
             tokio::try_join!(open(&gate, router, &url), supervise).map(drop)
         };
@@ -87,6 +95,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
             result = listen::serve(listener, gate.clone(), tenants) => result,
             result = cluster => result,
         };
+        gate.expect_end();
         join_all(workers.iter_mut().map(Worker::kill)).await;
         result
     })

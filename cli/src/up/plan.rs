@@ -1,5 +1,6 @@
 //! Turns the flags of `baton up` into a checked command line for each worker.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 
 use anyhow::{Context, anyhow};
@@ -11,7 +12,8 @@ use clap::{ArgMatches, Args as _, Command, FromArgMatches};
 use super::Args;
 
 /// What the user's flags may override. Later flags win.
-const DEFAULTS: [&str; 4] = ["--host=127.0.0.1", "--port=0", "--disaggregation-bootstrap-port=0", "--exit-with-stdin"];
+const DEFAULTS: [&str; 3] = ["--host=127.0.0.1", "--port=0", "--exit-with-stdin"];
+const BOOTSTRAP_PORT: &str = "disaggregation-bootstrap-port";
 
 pub struct Plan {
     pub role: Role,
@@ -24,6 +26,7 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
     let given = given_worker_flags(matches);
     let count = usize::from(args.prefill + args.decode);
     let (mut plans, mut total_threads) = (Vec::new(), 0_usize);
+    let mut bootstrap_ports = BTreeSet::new();
     for (role, workers, extra) in
         [(Role::Prefill, args.prefill, &args.prefill_args), (Role::Decode, args.decode, &args.decode_args)]
     {
@@ -31,14 +34,15 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
         let extra = extra.with_context(|| format!("--{role}-args has an unclosed quote"))?;
         let mut flags: Vec<OsString> = DEFAULTS.map(Into::into).into();
         flags.extend(given.iter().cloned().chain(extra.into_iter().map(Into::into)));
-        let parsed = parse(role, &flags)?;
+        let (parsed, first_port) = parse(role, &flags)?;
         flags.insert(0, flag("served-model-name", &parsed.model_path));
         for _ in 0..workers {
             // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
             let share = (cores / count + usize::from(plans.len() < cores % count)).max(1);
             total_threads = total_threads.saturating_add(parsed.threads.unwrap_or(share));
             let dealt = [flag("threads", share.to_string()), flag("seat", format!("{}/{count}", plans.len()))];
-            let flags = [&dealt, &flags[..]].concat();
+            let port = deal_port(first_port, &mut bootstrap_ports)?;
+            let flags = [&dealt, &flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
             plans.push(Plan { role, model_path: parsed.model_path.clone(), flags });
         }
     }
@@ -46,6 +50,12 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
         plans.iter_mut().for_each(|plan| plan.flags.push("--shared-cores".into()));
     }
     Ok(plans)
+}
+
+/// The lowest port from `first` on that no other worker has. With 0, each worker asks the system.
+fn deal_port(first: u16, taken: &mut BTreeSet<u16>) -> anyhow::Result<u16> {
+    let port = (first..=u16::MAX).find(|&port| port == 0 || taken.insert(port));
+    port.with_context(|| format!("--{BOOTSTRAP_PORT} {first} is too high: each worker takes the next port"))
 }
 
 /// One word, so that a value that starts with a hyphen stays a value.
@@ -72,8 +82,8 @@ fn given_worker_flags(matches: &ArgMatches) -> Vec<OsString> {
     flags
 }
 
-/// Reads `flags` as the worker will.
-fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<WorkerFlags> {
+/// Reads `flags` as the worker will, and gives their bootstrap port too, or 0.
+fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<(WorkerFlags, u16)> {
     let command = Command::new("worker").no_binary_name(true).args_override_self(true).disable_help_flag(true);
     let command = match role {
         Role::Prefill => baton_prefill::Args::augment_args(command),
@@ -81,7 +91,10 @@ fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<WorkerFlags> {
     };
     // After a `--`, the flags that are added later would no longer be flags.
     let flags = flags.iter().map(OsString::as_os_str).chain([OsStr::new("--exit-with-stdin")]);
-    let parsed = command.try_get_matches_from(flags).and_then(|matches| WorkerFlags::from_arg_matches(&matches));
+    let parsed = command.try_get_matches_from(flags).and_then(|matches| {
+        let port = matches.get_one(&BOOTSTRAP_PORT.replace('-', "_")).copied().unwrap_or(0);
+        Ok((WorkerFlags::from_arg_matches(&matches)?, port))
+    });
     parsed.map_err(|error| {
         let text = error.to_string();
         let problem = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().trim_end();
@@ -100,7 +113,7 @@ mod tests {
     }
 
     fn read(plan: &Plan) -> WorkerFlags {
-        parse(plan.role, &plan.flags).unwrap()
+        parse(plan.role, &plan.flags).unwrap().0
     }
 
     fn has(plan: &Plan, flag: &str) -> bool {
@@ -130,6 +143,24 @@ mod tests {
             assert!(read(&plan).host.is_loopback());
             assert_eq!(read(&plan).port, 0);
         }
+    }
+
+    #[test]
+    fn each_worker_gets_a_bootstrap_port_of_its_own() {
+        for (line, ports) in [
+            ("", [0, 0, 0]),
+            ("--disaggregation-bootstrap-port 9000", [9000, 9001, 9002]),
+            ("--prefill-args '--disaggregation-bootstrap-port 9000'", [9000, 9001, 0]),
+            (
+                "--disaggregation-bootstrap-port 9000 --decode-args '--disaggregation-bootstrap-port 80'",
+                [9000, 9001, 80],
+            ),
+        ] {
+            let plans = plan(&format!("--prefill 2 {line}"), 2).unwrap();
+            assert_eq!(plans.iter().map(|plan| parse(plan.role, &plan.flags).unwrap().1).collect::<Vec<_>>(), ports);
+        }
+        let error = plan("--disaggregation-bootstrap-port 65535", 2).err().unwrap().to_string();
+        assert!(error.contains("65535 is too high"), "{error}");
     }
 
     #[test]

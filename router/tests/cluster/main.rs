@@ -1,5 +1,6 @@
 //! The real router in front of fake workers, over loopback sockets.
 
+mod cache;
 mod health;
 mod rig;
 mod routing;

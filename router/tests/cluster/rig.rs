@@ -1,16 +1,22 @@
 //! Fake workers behind the real edge.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_request::{Event, Failure, ModelCard, Request, Started};
+use baton_hicache::{EventChain, EventForm, EventId};
+use baton_request::{Event, Failure, ModelCard, PeerHint, Request, Started};
 use baton_router::{Router, RouterConfig, Url};
-use baton_server::{ClusterStatus, Generation, Options, Placement, Role, Service, WorkerStatus, async_trait};
+use baton_server::{
+    CacheFeed, CacheUpdate, ClusterStatus, Generation, Options, Placement, Role, Service, WorkerStatus, async_trait,
+};
 use futures_util::{StreamExt, stream};
 use tokio::net::TcpListener;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 pub const TOKEN: &str = "token";
+pub const PAGE: usize = 4;
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -27,6 +33,32 @@ pub struct State {
     pub status: WorkerStatus,
     pub behaviour: Behaviour,
     pub seen: Vec<Placement>,
+    /// One for each of `seen`.
+    pub hints: Vec<Option<PeerHint>>,
+    pub cache: Cache,
+}
+
+/// A new one is a restart: it holds nothing, counts from 0, and the old one's feeds end.
+#[derive(Default)]
+pub struct Cache {
+    held: BTreeSet<u64>,
+    sequence: u64,
+    /// Every one that was ever opened.
+    pub feeds: Vec<UnboundedSender<CacheUpdate>>,
+}
+
+impl Cache {
+    pub fn change(&mut self, stored: &[u64], removed: &[u64]) {
+        let update = self.change_unheard(stored, removed);
+        self.feeds.iter().for_each(|feed| _ = feed.send(update.clone()));
+    }
+
+    pub fn change_unheard(&mut self, stored: &[u64], removed: &[u64]) -> CacheUpdate {
+        self.held.extend(stored);
+        removed.iter().for_each(|id| _ = self.held.remove(id));
+        self.sequence += 1;
+        CacheUpdate { sequence: self.sequence, cleared: false, stored: stored.into(), removed: removed.into() }
+    }
 }
 
 pub struct Worker {
@@ -38,19 +70,22 @@ pub struct Worker {
 
 impl Worker {
     pub async fn start(role: Role) -> Arc<Self> {
+        baton_server::install_metrics();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let status = WorkerStatus {
             role,
             healthy: true,
             pid: Some(1),
-            control: (role == Role::Prefill).then_some(address),
+            control: Some(address),
             format: [("weights".into(), "w1".into()), ("tokenizer".into(), "t1".into())].into(),
             ..Default::default()
         };
         let behaviour = Behaviour::Sends(vec![Event::Started(Started::default())]);
-        let state = Mutex::new(State { status, behaviour, seen: Vec::new() });
+        let state =
+            Mutex::new(State { status, behaviour, seen: Vec::new(), hints: Vec::new(), cache: Cache::default() });
         let worker = Arc::new(Self { url: url(address), state, streams: Arc::default() });
+        worker.set_format("page_size", &PAGE.to_string());
         serve(listener, worker.clone());
         worker
     }
@@ -61,6 +96,31 @@ impl Worker {
 
     pub fn set_format(&self, field: &str, value: &str) {
         self.state().status.format.insert(field.into(), value.into());
+    }
+
+    /// Waits until the router's index has `pages` pages for it. All the servers of this process show the same metrics.
+    pub async fn until_indexed(&self, pages: usize) {
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let (role, url) = (self.state().status.role, self.url.as_str().trim_end_matches('/'));
+        let line = format!("baton_router_worker_indexed_pages{{role=\"{role}\",worker=\"{url}\"}} {pages}\n");
+        let metrics = async || client.get(format!("{url}/metrics")).send().await.unwrap().text().await.unwrap();
+        until(async || metrics().await.contains(&line)).await;
+    }
+
+    /// Stores the first `pages` pages of a prompt, and waits until the router knows.
+    pub async fn hold(&self, request: &Request, pages: usize) {
+        self.state().cache.change(&ids(request)[..pages], &[]);
+        let held = self.state().cache.held.len();
+        self.until_indexed(held).await;
+    }
+
+    pub fn last_hint(&self) -> Option<PeerHint> {
+        self.state().hints.last().expect("it has had a request").clone()
+    }
+
+    /// The hint that it holds the first `pages` pages of a prompt.
+    pub fn as_holder(&self, request: &Request, pages: usize) -> Option<PeerHint> {
+        Some(PeerHint { peer: self.state().status.control.unwrap(), ids: ids(request)[..pages].to_vec() })
     }
 
     pub fn open_streams(&self) -> usize {
@@ -83,7 +143,8 @@ impl Service for Worker {
         }))
     }
 
-    async fn generate(&self, _: Request, placement: Placement) -> Result<Generation, Failure> {
+    async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
+        self.state().hints.push(request.hint);
         self.state().seen.push(placement);
         let (behaviour, open) = (self.state().behaviour.clone(), self.streams.clone());
         match behaviour {
@@ -101,6 +162,14 @@ impl Service for Worker {
             std::future::pending::<()>().await;
         }
         ClusterStatus { workers: vec![self.state().status.clone()] }
+    }
+
+    fn cache_feed(&self) -> Option<CacheFeed> {
+        let (cache, (feed, mut updates)) = (&mut self.state().cache, unbounded_channel());
+        let stored = cache.held.iter().copied().collect();
+        feed.send(CacheUpdate { sequence: cache.sequence, cleared: true, stored, removed: Vec::new() }).unwrap();
+        cache.feeds.push(feed);
+        Some(stream::poll_fn(move |context| updates.poll_recv(context)).boxed())
     }
 
     async fn health(&self) -> Result<(), Failure> {
@@ -133,6 +202,7 @@ pub fn config(prefill: &[&Worker], decode: &[&Worker]) -> RouterConfig {
         link_token: TOKEN.into(),
         poll_interval: Duration::from_millis(20),
         deadline: PATIENCE,
+        ..RouterConfig::default()
     }
 }
 
@@ -154,6 +224,11 @@ pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
 /// A prompt of `length` tokens that starts like no other topic's.
 pub fn request(topic: u32, length: u32) -> Request {
     Request { prompt: (0..length).map(|at| topic + at).collect(), ..Default::default() }
+}
+
+/// Of the prompt's whole pages, as a worker's feed names them.
+pub fn ids(request: &Request) -> Vec<u64> {
+    EventChain::new(&request.namespace).ids(EventForm::Dynamo, PAGE, &request.prompt).map(EventId::unsigned).collect()
 }
 
 /// A request that has had its `Started`.

@@ -27,22 +27,6 @@ async fn prefill_is_loaded_until_started_and_decode_until_the_stream_is_dropped(
 }
 
 #[tokio::test]
-async fn a_next_turn_follows_its_cache_until_that_worker_is_clearly_busier() {
-    let (a, b) = (Worker::start(Decode).await, Worker::start(Decode).await);
-    let router = ready(config(&[], &[&a, &b])).await;
-    for topic in 0..40 {
-        let first = started(&router, request(topic, 100)).await;
-        assert_eq!(started(&router, request(topic, 300)).await.worker, first.worker);
-    }
-    assert!(!a.state().seen.is_empty() && !b.state().seen.is_empty());
-    let mut open = Vec::new();
-    for _ in 0..20 {
-        open.push(started(&router, request(0, 100)).await);
-    }
-    assert!(loads(&router).await.iter().all(|load| (8..=12).contains(load)));
-}
-
-#[tokio::test]
 async fn later_samples_go_beside_the_first_with_no_prefill_worker() {
     let (prefill, a, b) = (Worker::start(Prefill).await, Worker::start(Decode).await, Worker::start(Decode).await);
     let router = ready(config(&[&prefill], &[&a, &b])).await;

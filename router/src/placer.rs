@@ -1,0 +1,136 @@
+//! Gives a request its workers and its hint.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use baton_hicache::{EventChain, EventForm, EventId};
+use baton_request::{PeerHint, Request};
+
+use crate::cluster::{Cluster, Load};
+use crate::coming::{Coming, Marks};
+use crate::index::Index;
+use crate::policy::{Cached, Candidate, Policy};
+use crate::roster::Roster;
+
+/// A fetch costs a round trip, so a holder must be this many pages ahead to be worth a hint.
+const LEAST_HINT_PAGES: usize = 2;
+
+/// What choices are made from. One lock covers a whole choice, so each request of a burst sees those before it.
+pub(crate) struct Placer {
+    pub index: Index,
+    coming: Coming,
+    /// When each worker was last chosen.
+    turns: Vec<u64>,
+    clock: u64,
+}
+
+impl Placer {
+    pub fn new(workers: usize) -> Self {
+        Self { index: Index::new(workers), coming: Coming::default(), turns: vec![0; workers], clock: 0 }
+    }
+
+    /// For each worker.
+    fn cached(&mut self, prompt: &Prompt) -> Vec<Cached> {
+        self.coming.expire(Instant::now());
+        let mut all = vec![Cached::default(); self.turns.len()];
+        for (page_tokens, ids) in &prompt.ids {
+            self.index.runs(ids, |worker, run| all[worker].held = run * page_tokens);
+            self.coming.runs(ids, |worker, run| all[worker].coming = run * page_tokens);
+        }
+        all
+    }
+}
+
+/// A prompt, as workers' events would name it.
+pub(crate) struct Prompt {
+    tokens: usize,
+    /// For each page size in the cluster, the ids of the pages that a cache could supply.
+    ids: Vec<(usize, Vec<u64>)>,
+}
+
+impl Prompt {
+    /// Hashes under no lock.
+    pub fn of(request: &Request, cluster: &Cluster) -> Self {
+        let page_sizes = match cluster.policy {
+            Policy::CacheAware => cluster.roster().page_sizes(),
+            Policy::RoundRobin => BTreeSet::new(),
+        };
+        // Tokens that are to be scored are computed wherever they go.
+        let reusable = request.prompt_scoring.map_or(usize::MAX, |scoring| scoring.from as usize);
+        let tokens = &request.prompt[..request.prompt.len().min(reusable)];
+        let ids =
+            |size| EventChain::new(&request.namespace).ids(EventForm::Dynamo, size, tokens).map(EventId::unsigned);
+        Self { tokens: request.prompt.len(), ids: page_sizes.iter().map(|&size| (size, ids(size).collect())).collect() }
+    }
+
+    fn pages_at(&self, worker: usize, roster: &Roster) -> Option<(usize, &[u64])> {
+        let page_tokens = roster.page_tokens(worker)?;
+        self.ids.iter().find(|(size, _)| *size == page_tokens).map(|(_, ids)| (page_tokens, &ids[..]))
+    }
+}
+
+pub(crate) struct Route {
+    pub decode: usize,
+    pub decode_load: Load,
+    pub prefill: Option<(SocketAddr, Load)>,
+    pub hint: Option<PeerHint>,
+    _expectation: Option<Expectation>,
+}
+
+/// Draws like prompts to a route's workers while they compute this one.
+struct Expectation {
+    cluster: Arc<Cluster>,
+    marks: Vec<Marks>,
+}
+
+impl Drop for Expectation {
+    fn drop(&mut self) {
+        let mut placer = self.cluster.placer();
+        self.marks.drain(..).for_each(|marks| placer.coming.end(marks, Instant::now()));
+    }
+}
+
+impl Route {
+    /// To a worker that has the prompt already.
+    pub fn beside(cluster: &Cluster, decode: usize) -> Self {
+        Self { decode, decode_load: Load::new(&cluster.workers[decode]), prefill: None, hint: None, _expectation: None }
+    }
+
+    /// To the best of the decode workers that have not been `tried`.
+    pub fn choose(cluster: &Arc<Cluster>, prompt: &Prompt, tried: &[usize]) -> Option<Self> {
+        let (roster, mut placer) = (cluster.roster(), cluster.placer());
+        let cached = placer.cached(prompt);
+        let candidate = |worker: usize, computes| {
+            let (load, turn) = (cluster.workers[worker].load(), placer.turns[worker]);
+            Candidate { worker, load, cached: cached[worker], computes, turn }
+        };
+        let best = |candidates: Vec<Candidate>| cluster.policy.choose(prompt.tokens, &candidates);
+        let decoders = roster.decoders().filter(|worker| !tried.contains(worker));
+        let decode =
+            best(decoders.map(|worker| candidate(worker, roster.partners(worker).next().is_none())).collect())?;
+        let prefill = best(roster.partners(decode).map(|worker| candidate(worker, true)).collect());
+
+        let (pages, mut marks) = (prompt.pages_at(decode, &roster), Vec::new());
+        placer.clock += 1;
+        for worker in std::iter::once(decode).chain(prefill) {
+            placer.turns[worker] = placer.clock;
+            marks.extend(pages.map(|(size, ids)| placer.coming.add(worker, ids, cached[worker].held / size)));
+        }
+        let hint = pages.and_then(|(page_tokens, ids)| {
+            // Prefill computes whatever it lacks, even if decode has it. Among equals, decode fetches nothing from itself.
+            let holder = roster.alike(decode).max_by_key(|&worker| {
+                (cached[worker].held, worker == decode, Reverse(cluster.workers[worker].load()))
+            })?;
+            let [theirs, ours] = [holder, prefill.unwrap_or(decode)].map(|worker| cached[worker].held / page_tokens);
+            let peer = roster.workers()[holder].control.filter(|_| theirs >= ours + LEAST_HINT_PAGES)?;
+            Some(PeerHint { peer, ids: ids[..theirs].to_vec() })
+        });
+        let load = |worker: usize| Load::new(&cluster.workers[worker]);
+        let prefill = prefill.and_then(|worker| Some((roster.workers()[worker].control?, load(worker))));
+        let expectation = Expectation { cluster: Arc::clone(cluster), marks };
+        Some(Self { decode, decode_load: load(decode), prefill, hint, _expectation: Some(expectation) })
+    }
+}
