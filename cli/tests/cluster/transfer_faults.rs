@@ -128,7 +128,8 @@ async fn claim(prefill: &Process) -> (Control, Offer) {
     let config = ControlConfig { bind, secret, format: Format::new(facts), silence: PATIENCE };
     let control = Control::start(config, move |message| drop(sender.send(message))).unwrap();
     control.open(RoomId(0), control_address(prefill).await);
-    let claim = Claim { prompt: prompt(9, 17), namespace: Namespace::default(), have_pages: 0, scoring: None };
+    let claim =
+        Claim { prompt: prompt(9, 17), namespace: Namespace::default(), have_pages: 0, scoring: None, hint: None };
     control.to_prefill(RoomId(0), ToPrefill::Claim(claim));
     match inbox.recv().await {
         Some(Incoming::FromPrefill(_, ToDecode::Offer(offer))) => (control, *offer),

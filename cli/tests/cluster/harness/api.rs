@@ -16,6 +16,13 @@ impl Api {
         Self { url, client: reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap() }
     }
 
+    /// A client of the same server that sends an API key.
+    pub fn with_key(&self, key: &str) -> Self {
+        let headers = [(reqwest::header::AUTHORIZATION, format!("Bearer {key}").try_into().unwrap())];
+        let client = reqwest::Client::builder().no_proxy().default_headers(headers.into_iter().collect());
+        Self { url: self.url.clone(), client: client.timeout(PATIENCE).build().unwrap() }
+    }
+
     pub fn url(&self) -> &str {
         &self.url
     }

@@ -13,8 +13,14 @@ use serde_json::{Value, json};
 /// Far longer than anything takes; it only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// `baton`. The variables here and in [`fixture`] let these tests run on another machine, as `ci/gpu-check` has them do.
+pub fn program() -> PathBuf {
+    std::env::var_os("BATON_TEST_PROGRAM").map_or(env!("CARGO_BIN_EXE_baton").into(), PathBuf::from)
+}
+
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci/fixtures").join(name)
+    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci/fixtures");
+    std::env::var_os("BATON_TEST_FIXTURES").map_or(usual, PathBuf::from).join(name)
 }
 
 pub fn read_json(path: &Path) -> Value {

@@ -88,6 +88,12 @@ impl Process {
         self.log.lock().unwrap().clone()
     }
 
+    /// The log of a process that is ending, once all of it has been read.
+    pub async fn whole_log(&self) -> String {
+        eventually("the log has ended", async || Arc::strong_count(&self.log) == 1).await;
+        self.log()
+    }
+
     pub async fn wait_for_log(&self, text: &str) {
         eventually(&format!("the log says {text:?}"), async || self.log.lock().unwrap().contains(text)).await;
     }
@@ -104,7 +110,7 @@ impl Process {
 }
 
 fn baton(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_baton"));
+    let mut command = Command::new(super::program());
     command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
     command
 }
