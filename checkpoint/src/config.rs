@@ -32,11 +32,53 @@ pub struct ModelConfig {
     pub norm_epsilon: f32,
     /// Whether the embedding is also the output matrix.
     pub tied_embeddings: bool,
+    /// What the MLP applies to its gate.
+    pub activation: Activation,
+    /// Multiplies attention scores.
+    pub attention_scale: f32,
+    /// Multiplies the embeddings.
+    pub embedding_scale: f32,
+    /// Whether Q, K and V have biases.
+    pub qkv_bias: bool,
+    /// Whether each head of Q and of K is normed before RoPE.
+    pub head_norms: bool,
+    /// Whether the outputs of attention and of the MLP are normed before they join the residual.
+    pub output_norms: bool,
+    /// Whether a norm multiplies by one plus its weights.
+    pub norms_add_one: bool,
+    /// The layers that do not see the whole context, if there are any.
+    pub window: Option<Window>,
     pub(crate) rope: Rope,
 }
 
+/// The function of a gated MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Activation {
+    Silu,
+    GeluTanh,
+}
+
+/// Sliding-window attention.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Window {
+    /// A token sees this many tokens, itself included.
+    pub tokens: usize,
+    /// The layers that have it: at least one, ascending.
+    pub layers: Vec<u32>,
+    pub(crate) rope: Rope,
+}
+
+impl Window {
+    /// As [`ModelConfig::rope_frequencies`], for these layers.
+    pub fn rope_frequencies(&self, head_dim: usize) -> Vec<f32> {
+        self.rope.frequencies(head_dim)
+    }
+}
+
 impl ModelConfig {
-    /// Radians per position for each of a head's `head_dim / 2` pairs: the same bits on every platform.
+    /// Radians per position for each of a head's `head_dim / 2` pairs, in layers with no window. They have the same bits
+    /// on every platform.
     pub fn rope_frequencies(&self) -> Vec<f32> {
         self.rope.frequencies(self.head_dim)
     }
@@ -55,7 +97,7 @@ impl ModelConfig {
     }
 
     /// The limits are far above any published model. They keep products of sizes from overflowing.
-    fn check(&self) -> std::result::Result<(), String> {
+    pub(crate) fn check(&self) -> std::result::Result<(), String> {
         for (key, value, limit) in [
             ("hidden_size", self.hidden, 1 << 17),
             ("intermediate_size", self.intermediate, 1 << 20),

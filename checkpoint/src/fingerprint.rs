@@ -9,8 +9,9 @@ use blake3::{Hash, Hasher};
 use serde_json::Value;
 
 use crate::error::{CheckpointError, Result};
+use crate::family::dense::inverse_root;
 use crate::weights::{Entry, Weights};
-use crate::{ModelConfig, json};
+use crate::{Activation, ModelConfig, json};
 
 /// Small enough to stay in L2 between the read and the hash.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -29,13 +30,38 @@ pub(crate) fn of_model(config: &ModelConfig, weights: &Weights) -> Result<String
         vocab,
         norm_epsilon,
         tied_embeddings,
+        activation,
+        attention_scale,
+        embedding_scale,
+        qkv_bias,
+        head_norms,
+        output_norms,
+        norms_add_one,
+        ref window,
         context_length: _,
         rope: _,
     } = *config;
     let mut hasher = Hasher::new_derive_key("baton model fingerprint 1");
     add_sizes(&mut hasher, &[hidden, intermediate, layers, heads, kv_heads, head_dim, vocab, tied_embeddings.into()]);
-    for value in config.rope_frequencies().into_iter().chain([norm_epsilon]) {
-        hasher.update(&value.to_le_bytes());
+    add_values(&mut hasher, config.rope_frequencies().into_iter().chain([norm_epsilon]));
+    // Only departures from a Llama are named, so a new one leaves the fingerprints of other models as they are.
+    let flags = [
+        ("gelu_tanh", activation == Activation::GeluTanh),
+        ("qkv_bias", qkv_bias),
+        ("head_norms", head_norms),
+        ("output_norms", output_norms),
+        ("norms_add_one", norms_add_one),
+    ];
+    flags.into_iter().filter(|&(_, is_set)| is_set).for_each(|(name, _)| add_text(&mut hasher, name));
+    if (attention_scale, embedding_scale) != (inverse_root(head_dim as f32), 1.0) {
+        add_text(&mut hasher, "scales");
+        add_values(&mut hasher, [attention_scale, embedding_scale]);
+    }
+    if let Some(window) = window {
+        add_text(&mut hasher, "window");
+        add_sizes(&mut hasher, &[window.tokens]);
+        add_sizes(&mut hasher, &window.layers.iter().map(|&layer| layer as usize).collect::<Vec<_>>());
+        add_values(&mut hasher, window.rope_frequencies(head_dim));
     }
     let entries: Vec<&Entry> = weights.entries.values().collect();
     for ((name, entry), digest) in weights.entries.iter().zip(digest_all(&entries)?) {
@@ -50,6 +76,12 @@ pub(crate) fn of_model(config: &ModelConfig, weights: &Weights) -> Result<String
 fn add_sizes(hasher: &mut Hasher, sizes: &[usize]) {
     for &size in [sizes.len()].iter().chain(sizes) {
         hasher.update(&(size as u64).to_le_bytes());
+    }
+}
+
+fn add_values(hasher: &mut Hasher, values: impl IntoIterator<Item = f32>) {
+    for value in values {
+        hasher.update(&value.to_le_bytes());
     }
 }
 

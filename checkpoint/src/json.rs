@@ -73,6 +73,21 @@ impl Object {
         serde::Deserialize::deserialize(value).map_err(|error| self.invalid(format!("{key}: {error}")))
     }
 
+    /// For a key whose `null` means something else than its absence.
+    pub(crate) fn nullable<T: DeserializeOwned>(&self, key: &str, absent: Option<T>) -> Result<Option<T>> {
+        if self.fields.contains_key(key) { self.get(key) } else { Ok(absent) }
+    }
+
+    /// The bounds keep every frequency and scale finite in f32.
+    pub(crate) fn positive(&self, key: &str) -> Result<Option<f64>> {
+        match self.get::<f64>(key)? {
+            Some(value) if !(1e-6..=1e15).contains(&value) => {
+                Err(self.invalid(format!("{key} is {value:?}, but must be from 1e-6 to 1e15")))
+            }
+            value => Ok(value),
+        }
+    }
+
     pub(crate) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| self.invalid(format!("{key} is missing")))
     }

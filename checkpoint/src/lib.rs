@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 
 use baton_request::ModelCard;
 
-pub use config::ModelConfig;
+pub use config::{Activation, ModelConfig, Window};
 pub use error::CheckpointError;
 pub use hub::Hub;
 pub use weights::{Dtype, Tensor};

@@ -5,6 +5,9 @@ use std::f64::consts::TAU;
 use crate::error::{CheckpointError, Result};
 use crate::json::Object;
 
+const DEFAULT_THETA: f64 = 10_000.0;
+const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Rope {
     theta: f64,
@@ -28,15 +31,34 @@ enum Scaling {
 }
 
 impl Rope {
-    pub(crate) fn read(config: &Object, default_theta: f64, context_length: usize) -> Result<Rope> {
-        // As in transformers, `rope_scaling` wins: it is what people add by hand to extend a context.
-        let (scaling, parameters) = (config.object("rope_scaling")?, config.object("rope_parameters")?);
-        let mut theta = None;
-        for place in [scaling.as_ref(), parameters.as_ref(), Some(config)].into_iter().flatten() {
-            refuse_other_rotations(place)?;
-            theta = theta.or(positive(place, "rope_theta")?);
+    /// That of a model whose layers all have the same.
+    pub(crate) fn read(config: &Object, context_length: usize) -> Result<Rope> {
+        Rope::with(config, config.object("rope_parameters")?.as_ref(), DEFAULT_THETA, context_length)
+    }
+
+    /// That of the full-attention layers, in a model whose windowed layers have their own.
+    pub(crate) fn read_full(config: &Object, default_theta: f64, context_length: usize) -> Result<Rope> {
+        Rope::with(config, parameters_of(config, LAYER_TYPES[0])?.as_ref(), default_theta, context_length)
+    }
+
+    /// That of its windowed layers, to which `rope_theta` and `rope_scaling` do not apply.
+    pub(crate) fn read_sliding(config: &Object, context_length: usize) -> Result<Rope> {
+        let theta = config.positive("rope_local_base_freq")?.unwrap_or(DEFAULT_THETA);
+        match parameters_of(config, LAYER_TYPES[1])? {
+            Some(parameters) => Rope::with(&parameters, Some(&parameters), theta, context_length),
+            None => Ok(Rope { theta, scaling: Scaling::None }),
         }
-        let scaling = scaling.or(parameters).map(|json| Scaling::read(&json, context_length)).transpose()?;
+    }
+
+    fn with(config: &Object, parameters: Option<&Object>, default_theta: f64, context_length: usize) -> Result<Rope> {
+        // As in transformers, `rope_scaling` wins: it is what people add by hand to extend a context.
+        let scaling = config.object("rope_scaling")?;
+        let mut theta = None;
+        for place in [scaling.as_ref(), parameters, Some(config)].into_iter().flatten() {
+            refuse_other_rotations(place)?;
+            theta = theta.or(place.positive("rope_theta")?);
+        }
+        let scaling = scaling.as_ref().or(parameters).map(|json| Scaling::read(json, context_length)).transpose()?;
         Ok(Rope { theta: theta.unwrap_or(default_theta), scaling: scaling.unwrap_or(Scaling::None) })
     }
 
@@ -49,7 +71,7 @@ impl Rope {
 
 impl Scaling {
     fn read(json: &Object, context_length: usize) -> Result<Scaling> {
-        let required = |key| positive(json, key)?.ok_or_else(|| json.invalid(format!("RoPE scaling lacks {key}")));
+        let required = |key| json.positive(key)?.ok_or_else(|| json.invalid(format!("RoPE scaling lacks {key}")));
         match json.get::<String>("rope_type")?.or(json.get("type")?).as_deref() {
             None if json.get::<f64>("factor")?.is_some() => Err(json.invalid("RoPE scaling lacks rope_type")),
             None | Some("default") => Ok(Scaling::None),
@@ -60,7 +82,7 @@ impl Scaling {
                     return Err(json.invalid(format!("high_freq_factor ({high}) is below low_freq_factor ({low})")));
                 }
                 let original_context =
-                    positive(json, "original_max_position_embeddings")?.unwrap_or(context_length as f64);
+                    json.positive("original_max_position_embeddings")?.unwrap_or(context_length as f64);
                 Ok(Scaling::Llama3 { factor: required("factor")?, low, high, original_context })
             }
             Some(other) => {
@@ -86,18 +108,20 @@ fn refuse_other_rotations(json: &Object) -> Result<()> {
     if let Some(share) = json.get::<f64>("partial_rotary_factor")?.filter(|&share| share != 1.0) {
         return Err(CheckpointError::unsupported(format!("partial_rotary_factor {share}"), "rotating whole heads"));
     }
+    if let Some(key) = LAYER_TYPES.iter().find(|&&key| json.fields().contains_key(key)) {
+        return Err(CheckpointError::unsupported(format!("RoPE settings under {key}"), "the same in every layer"));
+    }
     if json.get("rope_interleaved")? == Some(true) {
         return Err(CheckpointError::unsupported("rope_interleaved", "rotating the two halves of a head"));
     }
     Ok(())
 }
 
-/// The bounds keep every frequency finite in f32.
-fn positive(json: &Object, key: &str) -> Result<Option<f64>> {
-    match json.get::<f64>(key)? {
-        Some(value) if !(1e-6..=1e15).contains(&value) => {
-            Err(json.invalid(format!("{key} is {value:?}, but must be from 1e-6 to 1e15")))
-        }
-        value => Ok(value),
+/// The part of `rope_parameters` for one type of layer, in a model that has a part for each.
+fn parameters_of(config: &Object, layer_type: &str) -> Result<Option<Object>> {
+    let Some(parameters) = config.object("rope_parameters")? else { return Ok(None) };
+    match parameters.fields().keys().find(|key| !LAYER_TYPES.contains(&key.as_str())) {
+        Some(key) => Err(config.invalid(format!("rope_parameters has {key:?}, but this model's are by layer type"))),
+        None => parameters.object(layer_type),
     }
 }

@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use half::{bf16, f16};
 use memmap2::{Mmap, MmapOptions};
 use safetensors::tensor::Metadata;
 
@@ -40,6 +41,16 @@ impl Tensor {
     /// The elements in row-major order. The format does not promise any alignment.
     pub fn bytes(&self) -> &[u8] {
         &self.map
+    }
+
+    /// The elements' exact values.
+    pub fn values(&self) -> Vec<f32> {
+        let halves = self.map.as_chunks().0.iter();
+        match self.dtype {
+            Dtype::Bf16 => halves.map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
+            Dtype::F16 => halves.map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
+            Dtype::F32 => self.map.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
+        }
     }
 }
 
@@ -86,6 +97,7 @@ impl Weights {
         let (data_offset, header) = read_header(path, &file)?;
         let shard = Arc::new(Shard { path: path.to_owned(), file });
         for (name, info) in header.tensors() {
+            let name = in_text_model(name);
             if self.entries.contains_key(&name) {
                 return Err(CheckpointError::invalid(path, format!("tensor {name:?} is also in another shard")));
             }
@@ -114,6 +126,14 @@ impl Weights {
         let map = unsafe { MmapOptions::new().offset(entry.offset).len(entry.len).map(&entry.shard.file) };
         Ok(Tensor { dtype, map: map.map_err(CheckpointError::io(&entry.shard.path))? })
     }
+}
+
+/// A checkpoint with a vision tower keeps its text model under one of two prefixes.
+fn in_text_model(name: String) -> String {
+    let renamed = [("language_model.", ""), ("model.language_model.", "model.")]
+        .into_iter()
+        .find_map(|(prefix, plain)| Some(format!("{plain}{}", name.strip_prefix(prefix)?)));
+    renamed.unwrap_or(name)
 }
 
 /// The files that an index names. Each is a plain name, so that it can leave neither the folder nor its URL.

@@ -6,7 +6,7 @@ use baton_checkpoint::{Checkpoint, ModelConfig};
 use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cpu::{Cpu, CpuOptions};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
-use baton_kernels::{Backend, BackendError, Group, Shape};
+use baton_kernels::{Backend, BackendError, Group, Shape, Split};
 
 use crate::model::{self, Model};
 use crate::{Device, EngineConfig, EngineError, GpuConfig};
@@ -38,17 +38,10 @@ impl Limits {
 
     fn shape(&self, model: &ModelConfig, config: &EngineConfig) -> Shape {
         Shape {
-            hidden: model.hidden,
-            intermediate: model.intermediate,
-            heads: model.heads,
-            kv_heads: model.kv_heads,
-            head_dim: model.head_dim,
-            vocab: model.vocab,
-            norm_epsilon: model.norm_epsilon,
-            attention_scale: 1.0 / (model.head_dim as f32).sqrt(),
             max_rows: self.chunk_tokens + self.max_running,
             max_chunks: self.max_running,
             max_context: config.context_length,
+            ..model::shape(model, Split::WHOLE)
         }
     }
 }
@@ -103,8 +96,8 @@ fn finish<B: Backend + 'static>(
     if let Some(pool_tokens) = config.pool_tokens.filter(|&tokens| tokens < page_tokens) {
         return Err(EngineError::EmptyPool { pool_tokens, page_tokens });
     }
-    let model = Model::load(checkpoint, &mut backend)?;
-    let groups = model::groups(checkpoint.config(), page_tokens);
+    let model = Model::load(checkpoint, &mut backend, Split::WHOLE)?;
+    let groups = model::groups(checkpoint.config(), page_tokens, Split::WHOLE);
     let pages = match config.pool_tokens {
         Some(tokens) => tokens / page_tokens,
         None => default_pages(&backend, &model, groups.iter().map(|group| group.layout.page_bytes()).sum())?.max(1),

@@ -1,12 +1,16 @@
 //! What a model asks of a device.
 
+use std::net::TcpStream;
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_batch::Batch;
 use baton_hicache::{KvMemory, Layout, PerGroup};
 use baton_request::Scored;
 
-/// The sizes that a back end allocates its buffers for, once.
+use crate::{Split, SplitError};
+
+/// The sizes that a back end allocates its buffers for, once. They are the whole model's, whatever the split.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shape {
     /// Width of the residual stream.
@@ -25,6 +29,12 @@ pub struct Shape {
     pub norm_epsilon: f32,
     /// Multiplies attention scores.
     pub attention_scale: f32,
+    /// Multiplies the embeddings, in f32.
+    pub embedding_scale: f32,
+    /// What the MLP applies to its gate.
+    pub activation: Activation,
+    /// Which part of the model this rank has.
+    pub split: Split,
     /// The most tokens in a batch.
     pub max_rows: usize,
     /// The most chunks in a batch.
@@ -33,7 +43,72 @@ pub struct Shape {
     pub max_context: usize,
 }
 
+impl Shape {
+    /// This rank's part of each layer.
+    pub fn shard(&self) -> Shard {
+        self.shard_of(self.split)
+    }
+
+    /// The part of each rank in this stage, by position.
+    pub fn shards(&self) -> Vec<Shard> {
+        self.split.peers().map(|peer| self.shard_of(peer)).collect()
+    }
+
+    /// Checks that no range of any [`Shard`] is empty. A back end calls it before it uses one.
+    pub fn check_split(&self) -> Result<(), SplitError> {
+        self.split.check_shards(self.heads, self.hidden, self.intermediate, self.vocab)
+    }
+
+    fn shard_of(&self, split: Split) -> Shard {
+        Shard {
+            heads: split.heads(self.heads, self.kv_heads),
+            kv_heads: split.kv_heads(self.kv_heads),
+            hidden: split.outputs(self.hidden),
+            intermediate: split.outputs(self.intermediate),
+            vocab: split.outputs(self.vocab),
+        }
+    }
+}
+
+/// The outputs of each matrix that one rank loads and computes. It has every input of every matrix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shard {
+    /// Query heads. The rank's head `i` reads its KV head `i / (heads.len() / kv_heads.len())`.
+    pub heads: Range<usize>,
+    /// KV heads. Alone of these ranges, it may be the same on several ranks.
+    pub kv_heads: Range<usize>,
+    /// Of [`Projection::AttentionOutput`] and [`Projection::Down`].
+    pub hidden: Range<usize>,
+    /// Of the gate and the up matrix.
+    pub intermediate: Range<usize>,
+    /// Rows of the embedding, and of the head.
+    pub vocab: Range<usize>,
+}
+
+/// The function of a gated MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// GELU in its tanh form, which is `x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3))`.
+    GeluTanh,
+}
+
+/// The ranks that run one model together.
+#[derive(Debug)]
+pub struct Team {
+    /// The same as the back end's [`Shape::split`].
+    pub split: Split,
+    /// By rank: a connected, authenticated, blocking stream with nothing unread to every rank but this one. The back end
+    /// has them to itself, and may close those that it does not need.
+    pub links: Vec<Option<TcpStream>>,
+}
+
 /// One layer group: its pool, and how its layers attend.
+///
+/// Its layout has this rank's layers and KV heads. It may have no layers, and then its pages have no bytes. In a group
+/// with a window, [`PageId::SCRATCH`](baton_hicache::PageId::SCRATCH) stands for a page that has left the window: no
+/// result depends on what it holds, and any number of a step's stamps may name it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     /// Its pages, and the layers that belong to it.
@@ -102,17 +177,25 @@ pub enum BackendError {
     Device(String),
 }
 
-/// Called when a step has finished, with one scored token for each pick.
+impl From<SplitError> for BackendError {
+    fn from(error: SplitError) -> Self {
+        Self::Unsupported(error.to_string())
+    }
+}
+
+/// Called when a step has finished. On every rank of the last stage it gets the same scored token for each pick, and on
+/// other ranks it gets none.
 pub type StepDone = Box<dyn FnOnce(Result<Vec<Scored>, BackendError>) + Send>;
 
 /// Told, in ascending order, that a step's stamps are written in every layer below this one, so that those tiles can be
-/// read. A back end may skip layers, the last included.
+/// read. It counts the model's layers, and speaks only for this rank's. A back end may skip layers, the last included.
 pub type LayersDone = Box<dyn FnMut(u32) + Send>;
 
-/// A device with a model's weights, buffers and KV arenas. Load the weights, allocate the arenas, then run steps.
+/// A device with a model's weights, buffers and KV arenas. Load the weights, allocate the arenas, join the team if
+/// there is one, then run steps. The caller cuts the tensors: a back end is given only its [`Shard`].
 pub trait Backend: Send {
     /// Names the arithmetic. Two back ends with the same name give the same bits and lay out K and V alike, so it is
-    /// part of every page key and of the hand-off's format.
+    /// part of every page key and of the hand-off's format. It does not depend on the split.
     fn numerics(&self) -> String;
 
     /// Says what it runs on, for the log.
@@ -124,11 +207,18 @@ pub trait Backend: Send {
     /// Loads the two input matrices of a gated MLP.
     fn load_gated(&mut self, gate: Tensor<'_>, up: Tensor<'_>) -> Result<GatedId, BackendError>;
 
-    /// Loads a norm's weights.
+    /// Loads a norm's weights or a bias, of any length, as f32.
     fn load_vector(&mut self, vector: Tensor<'_>) -> Result<VectorId, BackendError>;
 
     /// Allocates the KV arenas, once.
     fn allocate_kv(&mut self, groups: &[Group]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError>;
+
+    /// Meets the other ranks, which all call this at about the same time. It is called once, and not for a lone rank.
+    /// After it, every rank must be given the same batches in the same order. A step that needs a rank that has gone
+    /// fails with [`BackendError::Device`].
+    fn join(&mut self, _team: Team) -> Result<(), BackendError> {
+        unimplemented!()
+    }
 
     /// Plans `batch` on the host and runs `model` over it. Steps run in the order of these calls. A back end may return
     /// before the step has run and call back from another thread, and it may record `model` once and replay it, so
@@ -138,9 +228,20 @@ pub trait Backend: Send {
 
 /// The operations of a forward pass, each over every row of the step. They work on named buffers: `residual`, `normed`,
 /// `qkv`, `attended`, `activated` and `delta`.
+///
+/// `qkv` has only this rank's heads: its Q, then its K, then its V. After each operation, every other buffer is whole,
+/// and the same on all ranks of the stage. An operation that *gathers* computes this rank's [`Shard`] of the columns
+/// and copies the rest from the other ranks. Floats are never added across ranks.
 pub trait Forward {
-    /// `residual` = the rows of `table` for the step's tokens.
+    /// `residual` = the embeddings of the step's tokens, times [`Shape::embedding_scale`]. `table` has the rows
+    /// [`Shard::vocab`], so each row of `residual` is copied from the one rank that has its token. It starts the pass
+    /// in the first stage.
     fn embed(&mut self, table: MatrixId);
+
+    /// `residual` = what the rank [`Split::previous`] sent for this step. It starts the pass in every later stage.
+    fn receive(&mut self) {
+        unimplemented!()
+    }
 
     /// `normed` = RMS norm of `residual`, times `weight`.
     fn norm(&mut self, weight: VectorId);
@@ -148,23 +249,47 @@ pub trait Forward {
     /// `residual += delta`, then as [`norm`](Self::norm).
     fn add_and_norm(&mut self, weight: VectorId);
 
-    /// Multiplies by `matrix`.
+    /// `delta` = RMS norm of `delta`, times `weight`.
+    fn norm_delta(&mut self, _weight: VectorId) {
+        unimplemented!()
+    }
+
+    /// Multiplies by `matrix`. It gathers `delta`, but not `qkv`.
     fn linear(&mut self, projection: Projection, matrix: MatrixId);
 
-    /// `activated` = SiLU(gate of `normed`) times (up of `normed`).
+    /// `activated` = [`Shape::activation`] of (gate of `normed`), times (up of `normed`). It gathers.
     fn gated_linear(&mut self, matrices: GatedId);
+
+    /// `qkv += bias`, which is as wide as this rank's `qkv`. If a layer has it, it comes straight after the product.
+    fn add_bias(&mut self, _bias: VectorId) {
+        unimplemented!()
+    }
+
+    /// Each head of Q in `qkv` = its RMS norm, times `query`, and each head of K likewise with `key`. Both have
+    /// `head_dim` values. If a layer has it, it comes straight before [`rope_and_store`](Self::rope_and_store).
+    fn norm_heads(&mut self, _query: VectorId, _key: VectorId) {
+        unimplemented!()
+    }
 
     /// Rotates Q and K in `qkv`, stores K and V in the pages of the model's layer `layer`, and writes that layer of the
     /// step's stamps.
     fn rope_and_store(&mut self, layer: u32);
 
-    /// `attended` = causal attention of Q over the pages of `layer`.
+    /// `attended` = causal attention of Q over the pages of `layer`. It gathers, by [`Shard::heads`].
     fn attend(&mut self, layer: u32);
 
     /// Says that no more KV will be stored, so that the operations after it may skip the rows that have no pick. It
-    /// comes between the last layer's [`rope_and_store`](Self::rope_and_store) and its [`attend`](Self::attend).
+    /// comes only in the last stage, between the last layer's [`rope_and_store`](Self::rope_and_store) and its
+    /// [`attend`](Self::attend).
     fn keep_picked_rows(&mut self);
 
-    /// Multiplies the picked rows of `normed` by `head` into f32 logits, and makes the picks. It ends the pass.
+    /// `residual += delta` as in [`add_and_norm`](Self::add_and_norm), and sends it in f32 to the rank [`Split::next`].
+    /// It ends the pass in every stage but the last, and does not wait for the next stage to finish an earlier step.
+    fn add_and_send(&mut self) {
+        unimplemented!()
+    }
+
+    /// Multiplies the picked rows of `normed` by `head`, which has the rows [`Shard::vocab`], into f32 logits, gathers
+    /// them, and makes the picks. It ends the pass in the last stage.
     fn pick(&mut self, head: MatrixId);
 }

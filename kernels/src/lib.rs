@@ -8,6 +8,8 @@ mod ceilings;
 pub mod cpu;
 pub mod cuda;
 pub mod reference;
+mod split;
 
 pub use backend::*;
 pub use ceilings::Ceilings;
+pub use split::{SHARD_MULTIPLE, Split, SplitError};

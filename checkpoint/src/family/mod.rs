@@ -1,12 +1,18 @@
 //! Model families. Each is one file that turns its own keys and defaults into a [`ModelConfig`].
 
+pub(crate) mod dense;
+mod gemma3;
 mod llama;
+mod mistral;
+mod qwen2;
+mod qwen3;
 
 use crate::ModelConfig;
 use crate::error::{CheckpointError, Result};
 use crate::json::Object;
 
-const FAMILIES: &[Family] = &[llama::FAMILY];
+const FAMILIES: &[Family] =
+    &[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY, mistral::FAMILY, gemma3::FAMILY, gemma3::WITH_VISION];
 
 pub(crate) struct Family {
     architecture: &'static str,
