@@ -12,6 +12,7 @@ mod gpu;
 mod model;
 mod peers;
 mod rank;
+mod stores;
 mod telemetry;
 mod tiers;
 

@@ -1,13 +1,15 @@
-//! A rank's tiers below L1: the host pool, with the threads that copy to and from it, and the store.
+//! A rank's tiers below L1: the host pool, with the threads that copy and check pages, and the store.
 
+use std::io;
 use std::sync::{Arc, mpsc};
 
-use baton_hicache::{HostArena, KvMemory, PerGroup, Tier, trailer};
+use baton_hicache::{Block, HostArena, KvMemory, Layout, PageId, PerGroup, Tag, Tier, trailer};
 use baton_kernels::BackendError;
 use baton_scheduler::PageCopy;
-use baton_storage::{Location, Storage, StorageConfig};
+use baton_storage::Location;
 
 use crate::EngineError;
+use crate::stores::Stores;
 
 /// Pages are copied and checked in batches of about this size: enough to keep a GPU's copy engine busy, and little
 /// enough to be checked while it is in the CPU's cache.
@@ -33,57 +35,89 @@ pub struct TierConfig {
     pub storage_bytes: Option<u64>,
 }
 
-type Job = (Vec<PageCopy>, Box<dyn FnOnce(usize) + Send>);
+impl TierConfig {
+    /// Each layer group's pages in L2, beside its `pages` in L1. A size in bytes is for all ranks together, so `model` has
+    /// the whole model's layouts.
+    pub(crate) fn host_pages(&self, pages: &[usize], model: &[Layout]) -> PerGroup<usize> {
+        let l1_bytes: usize = pages.iter().zip(model).map(|(pages, layout)| pages * layout.page_bytes()).sum();
+        let scale = |&pages: &usize| match self.host {
+            HostSize::Ratio(ratio) => (pages as f64 * ratio) as usize,
+            HostSize::Bytes(bytes) => (pages as u128 * u128::from(bytes) / l1_bytes as u128) as usize,
+        };
+        pages.iter().map(scale).collect()
+    }
+}
+
+type Job = Box<dyn FnOnce(&Arenas) + Send>;
 
 pub(crate) struct Tiers {
-    pub host_pages: usize,
-    pub storage: Option<Arc<Storage>>,
-    /// A thread for each direction, so that no request waits behind a backup. The leases on their pages bound them.
-    to_device: mpsc::Sender<Job>,
-    to_host: mpsc::Sender<Job>,
+    pub stores: Option<Arc<Stores>>,
+    /// Restores have a thread to themselves, so that no request waits behind a backup or the canary. The leases on their
+    /// pages bound both queues.
+    restores: mpsc::Sender<Job>,
+    chores: mpsc::Sender<Job>,
 }
 
 impl Tiers {
-    pub fn start(config: &TierConfig, memory: &PerGroup<Arc<dyn KvMemory>>) -> Result<Self, EngineError> {
-        let page_bytes: usize = memory.iter().map(|arena| arena.layout().page_bytes()).sum();
-        let host_pages = match config.host {
-            HostSize::Ratio(ratio) => ((memory[0].pages() - 1) as f64 * ratio) as usize,
-            HostSize::Bytes(bytes) => bytes as usize / page_bytes,
+    /// `memory` is this rank's L1, `model` has the whole model's layouts, and `window_span` is 0 with no window.
+    pub fn start(
+        config: &TierConfig,
+        memory: &[Arc<dyn KvMemory>],
+        model: &[Layout],
+        host_pages: &[usize],
+        window_span: usize,
+    ) -> Result<Self, EngineError> {
+        let pair = |(device, &pages): (&Arc<dyn KvMemory>, &usize)| {
+            let layout = device.layout();
+            let allocate = || {
+                let host = Arc::new(HostArena::new(layout.clone(), pages + 1)?);
+                if pages * layout.page_bytes() > 0 {
+                    device.pin(&host)?;
+                }
+                Ok((Arc::clone(device), host))
+            };
+            allocate().map_err(|error: io::Error| {
+                let size = pages.saturating_mul(layout.page_bytes()) >> 20;
+                let advice = "lower --hicache-ratio or --hicache-size";
+                BackendError::OutOfMemory(format!("L2 cannot have {size} MiB ({error}); {advice}"))
+            })
         };
-        let pair = |device: &Arc<dyn KvMemory>| {
-            let host = Arc::new(HostArena::new(device.layout().clone(), host_pages + 1)?);
-            device.pin(&host).map(|()| (Arc::clone(device), host))
-        };
-        let arenas = memory.iter().filter(|_| host_pages > 0).map(pair).collect::<std::io::Result<_>>();
-        let arenas = Arc::new(Arenas(arenas.map_err(|error| {
-            let size = host_pages.saturating_mul(page_bytes) >> 20;
-            BackendError::OutOfMemory(format!(
-                "L2 cannot have {size} MiB ({error}); lower --hicache-ratio or --hicache-size"
-            ))
-        })?));
-        let open = |location: &Location| {
-            let model = memory.iter().map(|arena| arena.layout().clone()).collect();
-            let (location, capacity_bytes) = (location.clone(), config.storage_bytes);
-            Storage::open(StorageConfig { location, capacity_bytes, memory: memory.clone(), model }).map(Arc::new)
-        };
-        let storage = config.storage.as_ref().map(open).transpose()?;
-        Ok(Self { host_pages, storage, to_device: copier(&arenas, Tier::Device), to_host: copier(&arenas, Tier::Host) })
+        let arenas = Arc::new(Arenas(memory.iter().zip(host_pages).map(pair).collect::<Result<_, _>>()?));
+        let open = |location| Stores::open((location, config.storage_bytes), memory, model, window_span);
+        let stores = config.storage.as_ref().map(open).transpose()?;
+        Ok(Self { stores, restores: start_thread(&arenas), chores: start_thread(&arenas) })
     }
 
     /// Copies `pages` to the tier `to`, and gives `done` the number, from the first, that passed their checks.
     pub fn copy(&self, to: Tier, pages: Vec<PageCopy>, done: Box<dyn FnOnce(usize) + Send>) {
-        let queue = if to == Tier::Device { &self.to_device } else { &self.to_host };
-        queue.send((pages, done)).expect("a copy thread outlives its queue");
+        let queue = if to == Tier::Device { &self.restores } else { &self.chores };
+        queue.send(Box::new(move |arenas| done(arenas.copy(&pages, to)))).expect("a copy thread outlives its queue");
     }
 
-    pub fn storage(&self) -> &Storage {
-        self.storage.as_ref().expect("only a worker with a store gets commands for one")
+    /// Checks sealed pages of `tier`, and gives `done` the place of each bad one, with the reason.
+    pub fn check(
+        &self,
+        tier: Tier,
+        pages: Vec<(Block, Tag)>,
+        done: impl FnOnce(Vec<(usize, String)>) + Send + 'static,
+    ) {
+        let job = move |arenas: &Arenas| {
+            let bad = |(at, (block, tag)): (usize, &(Block, Tag))| {
+                Some((at, arenas.check(tier, block, *tag).err()?.to_string()))
+            };
+            done(pages.iter().enumerate().filter_map(bad).collect());
+        };
+        self.chores.send(Box::new(job)).expect("a copy thread outlives its queue");
+    }
+
+    pub fn stores(&self) -> &Arc<Stores> {
+        self.stores.as_ref().expect("only a worker with a store gets commands for one")
     }
 }
 
-fn copier(arenas: &Arc<Arenas>, to: Tier) -> mpsc::Sender<Job> {
+fn start_thread(arenas: &Arc<Arenas>) -> mpsc::Sender<Job> {
     let (arenas, (queue, jobs)) = (Arc::clone(arenas), mpsc::channel::<Job>());
-    let run = move || jobs.into_iter().for_each(|(pages, done)| done(arenas.copy(&pages, to)));
+    let run = move || jobs.into_iter().for_each(|job| job(&arenas));
     std::thread::Builder::new().name("kv-copy".into()).spawn(run).expect("a thread can be started");
     queue
 }
@@ -92,20 +126,26 @@ fn copier(arenas: &Arc<Arenas>, to: Tier) -> mpsc::Sender<Job> {
 struct Arenas(PerGroup<(Arc<dyn KvMemory>, Arc<HostArena>)>);
 
 impl Arenas {
+    /// The groups of which this rank holds a layer, with their numbers.
+    fn groups(&self) -> impl Iterator<Item = (usize, &(Arc<dyn KvMemory>, Arc<HostArena>))> {
+        self.0.iter().enumerate().filter(|(_, (device, _))| device.layout().page_bytes() > 0)
+    }
+
     /// The check is on L2's side either way, where the CPU can read the bytes.
     fn copy(&self, pages: &[PageCopy], to: Tier) -> usize {
         let page_bytes: usize = self.0.iter().map(|(_, host)| host.layout().page_bytes()).sum();
         let mut good = 0;
         for batch in pages.chunks((BATCH_BYTES / page_bytes).max(1)) {
-            for (group, (device, host)) in self.0.iter().enumerate() {
-                let pairs: Vec<_> = batch.iter().map(|page| (page.device[group], page.host[group])).collect();
+            for (group, (device, host)) in self.groups() {
+                let pairs = batch.iter().map(|page| (page.device[group], page.host[group]));
+                let pairs: Vec<(PageId, PageId)> = pairs.filter(|(page, _)| page.is_real()).collect();
                 // SAFETY: the command's leases hold both sides. The source is sealed, and the destination is filling and
                 // is used by nothing else.
                 unsafe { device.copy_pages(host, &pairs, to) }.unwrap_or_else(|error| panic!("a copy failed: {error}"));
             }
             for page in batch {
-                if let Err(damage) = self.check(page) {
-                    tracing::error!("a cached page was damaged in memory, and is not used: {damage}");
+                if let Err(damage) = self.check(Tier::Host, &page.host, page.tag) {
+                    tracing::error!("a page failed its check between L1 and L2: {damage}");
                     return good;
                 }
                 good += 1;
@@ -114,12 +154,16 @@ impl Arenas {
         good
     }
 
-    fn check(&self, page: &PageCopy) -> std::io::Result<()> {
-        self.0.iter().zip(&page.host).try_for_each(|((_, host), &id)| {
-            let mut check =
-                |bytes: &[&[u8]]| trailer::check(host.layout(), page.tag, 0, bytes[0]).map_err(std::io::Error::other);
-            // SAFETY: as for the copy, which has ended.
-            unsafe { host.read(&[host.layout().page_span(id)], &mut check) }
+    fn check(&self, tier: Tier, block: &Block, tag: Tag) -> io::Result<()> {
+        self.groups().filter(|&(group, _)| block[group].is_real()).try_for_each(|(group, (device, host))| {
+            let arena: &dyn KvMemory = if tier == Tier::Device { &**device } else { &**host };
+            let (layout, page) = (arena.layout(), block[group]);
+            let mut check = |bytes: &[&[u8]]| {
+                let name = |damage| io::Error::other(format!("in page {} of layer group {group}, {damage}", page.0));
+                trailer::check(layout, tag, 0, bytes[0]).map_err(name)
+            };
+            // SAFETY: a lease holds the page, which is sealed or has just been copied to.
+            unsafe { arena.read(&[layout.page_span(page)], &mut check) }
         })
     }
 }
@@ -127,7 +171,6 @@ impl Arenas {
 #[cfg(test)]
 mod tests {
     use baton_hicache::trailer::Label;
-    use baton_hicache::{Layout, PageId, Tag};
 
     use super::*;
 

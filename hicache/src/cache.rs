@@ -2,15 +2,23 @@
 //!
 //! A lease holds a whole page table, so that taking one for a step costs the same for any length of sequence.
 
+mod sweep;
+mod window;
+
+use std::ops::Range;
+
 use slab::Slab;
 
-use crate::pool::Pools;
+pub use self::sweep::Sweep;
+use self::window::Window;
+pub use self::window::WindowSize;
+use crate::pool::Pool;
 use crate::tree::{NodeId, Tree};
-use crate::{Block, Eviction, PageId, PageKey, PerGroup};
+use crate::{Block, Entries, Eviction, FULL, Move, PageId, PageKey, PerGroup};
 
 /// One holder's claim on a page table. Requests, steps, reads and exports each have their own, and no page of the table
-/// is reused until all are released. Dropping one frees nothing.
-#[derive(Debug)]
+/// is reused until all are released. Dropping one frees nothing. Two are equal if they hold the same table.
+#[derive(Debug, PartialEq, Eq)]
 #[must_use = "a lease holds its pages until it is released"]
 pub struct Lease(usize);
 
@@ -21,6 +29,8 @@ struct Table {
     sealed: Vec<NodeId>,
     /// Sealed pages that the tree already had, where the table still names its own copy.
     duplicates: Vec<usize>,
+    /// It holds no window page before this one.
+    window_start: usize,
     leases: u32,
     /// Whether holding the pages counts as using them.
     is_use: bool,
@@ -28,26 +38,22 @@ struct Table {
 
 impl Table {
     fn len(&self) -> usize {
-        self.pages[0].len()
+        self.pages[FULL].len()
     }
 
-    fn block(&self, index: usize) -> Block {
-        self.pages.iter().map(|pages| pages[index]).collect()
+    fn push(&mut self, page: PageId) {
+        self.pages.iter_mut().zip([page, PageId::SCRATCH]).for_each(|(pages, page)| pages.push(page));
     }
 
-    fn push(&mut self, block: &Block) {
-        self.pages.iter_mut().zip(block).for_each(|(pages, &page)| pages.push(page));
-    }
-
-    fn private(&self) -> impl Iterator<Item = usize> + '_ {
-        self.duplicates.iter().copied().chain(self.sealed.len()..self.len())
+    fn private(&self) -> impl Iterator<Item = PageId> + '_ {
+        self.duplicates.iter().copied().chain(self.sealed.len()..self.len()).map(|index| self.pages[FULL][index])
     }
 }
 
-/// Pages over all layer groups. `total = free + cached + held`.
+/// The pages of one pool. `total = free + cached + held`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PageCounts {
-    /// Without the scratch pages.
+    /// Without the scratch page.
     pub total: usize,
     /// Holding nothing.
     pub free: usize,
@@ -57,23 +63,33 @@ pub struct PageCounts {
     pub held: usize,
 }
 
+impl PageCounts {
+    /// Each kind comes from its own books, so it panics if a page has been lost.
+    fn of(pool: &Pool, cached: usize, held: usize) -> Self {
+        let counts = Self { total: pool.total(), free: pool.free(), cached, held };
+        assert_eq!(counts.total, counts.free + cached + held, "pages were lost: {counts:?}");
+        counts
+    }
+}
+
 /// Places pages. It never touches their bytes.
 pub struct Cache {
-    pools: Pools,
+    pool: Pool,
     tree: Tree,
+    window: Option<Window>,
     tables: Slab<Table>,
-    private_blocks: usize,
+    private_pages: usize,
     evicted: Vec<PageKey>,
 }
 
 impl Cache {
-    /// `pages` counts each layer group's pages, without its scratch page.
-    pub fn new(pages: &[usize], eviction: Eviction) -> Self {
-        let (pools, tree) = (Pools::new(pages), Tree::new(eviction));
-        Self { pools, tree, tables: Slab::new(), private_blocks: 0, evicted: Vec::new() }
+    /// `pages` is without the scratch page.
+    pub fn new(pages: usize, window: Option<WindowSize>, eviction: Eviction) -> Self {
+        let (pool, tree, window) = (Pool::new(FULL, pages), Tree::new(eviction), window.map(Window::new));
+        Self { pool, tree, window, tables: Slab::new(), private_pages: 0, evicted: Vec::new() }
     }
 
-    /// How many of `keys`, from the first, are cached. It changes nothing.
+    /// How many of `keys`, from the first, are in the tree, with their window pages or without. It changes nothing.
     pub fn probe(&self, keys: &[PageKey]) -> usize {
         self.tree.path(keys).count()
     }
@@ -83,11 +99,16 @@ impl Cache {
         self.tree.path(keys).take_while(|&node| self.tree[node].uses > 1).count()
     }
 
+    /// Whether the tree has this page.
+    pub fn contains(&self, key: &PageKey) -> bool {
+        self.tree.find(key).is_some()
+    }
+
     /// Makes the cached prefix of `keys` the most recently used.
     pub fn touch(&mut self, keys: &[PageKey]) {
-        for node in self.tree.path(keys).collect::<Vec<_>>() {
-            self.tree.touch(node);
-        }
+        let path: Vec<NodeId> = self.tree.path(keys).collect();
+        path.iter().for_each(|&node| self.tree.touch(node));
+        self.touch_window(&path);
     }
 
     /// The most pages that a table which starts with the cached prefix of `keys` could have.
@@ -95,11 +116,11 @@ impl Cache {
         self.room() + self.tree.path(keys).take_while(|&node| self.tree[node].pins > 0).count()
     }
 
-    /// Opens a table of `len` pages that starts with the cached prefix of `keys`. All or nothing: on failure nothing is
-    /// evicted.
+    /// Opens a table of `len` pages that starts with the cached prefix of `keys`, as yet with no window pages. All or
+    /// nothing: on failure nothing is evicted.
     pub fn open(&mut self, keys: &[PageKey], len: usize) -> Option<Lease> {
         (len <= self.room_for(keys)).then(|| {
-            let lease = self.table(keys, true);
+            let lease = self.table(self.tree.path(keys).collect(), true);
             assert!(self.grow(&lease, len), "the room was counted");
             lease
         })
@@ -107,16 +128,15 @@ impl Cache {
 
     /// Holds the cached prefix of `keys` in place, without making it any more recent or popular.
     pub fn hold(&mut self, keys: &[PageKey]) -> Lease {
-        self.table(keys, false)
+        self.table(self.tree.path(keys).collect(), false)
     }
 
-    fn table(&mut self, keys: &[PageKey], is_use: bool) -> Lease {
-        let sealed: Vec<NodeId> = self.tree.path(keys).collect();
-        let pages = (0..self.pools.groups()).map(|_| Vec::new()).collect();
-        let mut table = Table { pages, sealed: Vec::new(), duplicates: Vec::new(), leases: 1, is_use };
+    fn table(&mut self, sealed: Vec<NodeId>, is_use: bool) -> Lease {
+        let pages = self.pools().map(|_| Vec::new()).collect();
+        let mut table = Table { pages, sealed: Vec::new(), duplicates: Vec::new(), window_start: 0, leases: 1, is_use };
         for &node in &sealed {
             self.tree.pin(node, is_use);
-            table.push(&self.tree[node].block);
+            table.push(self.tree[node].page);
         }
         Lease(self.tables.insert(Table { sealed, ..table }))
     }
@@ -129,12 +149,12 @@ impl Cache {
             return false;
         }
         for _ in 0..missing {
-            if self.pools.free_blocks() == 0 {
+            if self.pool.free() == 0 {
                 self.evict();
             }
-            self.tables[lease.0].push(&self.pools.take());
+            self.tables[lease.0].push(self.pool.take());
         }
-        self.private_blocks += missing;
+        self.private_pages += missing;
         true
     }
 
@@ -150,10 +170,11 @@ impl Cache {
         if self.tables[lease.0].leases > 0 {
             return;
         }
+        self.release_window(&lease);
         let table = self.tables.remove(lease.0);
-        for index in table.private() {
-            self.pools.give_back(table.block(index));
-            self.private_blocks -= 1;
+        for page in table.private() {
+            self.pool.give_back(page);
+            self.private_pages -= 1;
         }
         for node in table.sealed {
             if table.is_use {
@@ -161,23 +182,29 @@ impl Cache {
             }
             self.tree.unpin(node);
         }
+        self.evict_condemned();
     }
 
-    /// Seals the table's next pages, which are full and stamped, so that others can find them.
-    pub fn seal(&mut self, lease: &Lease, keys: &[PageKey]) {
-        let table = &mut self.tables[lease.0];
+    /// Seals the table's next pages, which are full and stamped. It says whether others can find them, which they cannot
+    /// if the table [is tainted](Self::is_tainted).
+    pub fn seal(&mut self, lease: &Lease, keys: &[PageKey]) -> bool {
+        let is_sound = !self.is_tainted(lease);
         for key in keys {
-            let index = table.sealed.len();
-            let node = if let Some(node) = self.tree.find(key) {
+            let table = &mut self.tables[lease.0];
+            let (index, page) = (table.sealed.len(), table.pages[FULL][table.sealed.len()]);
+            let node = if let Some(node) = self.tree.find(key).filter(|_| is_sound) {
                 self.tree.pin(node, true);
                 table.duplicates.push(index);
                 node
             } else {
-                self.private_blocks -= 1;
-                self.tree.insert(table.sealed.last().copied(), *key, table.block(index))
+                self.private_pages -= 1;
+                self.pool.seal(page, key.tag());
+                self.tree.insert(table.sealed.last().copied(), *key, page)
             };
             table.sealed.push(node);
+            self.seal_window(lease, index);
         }
+        is_sound
     }
 
     /// Swaps the table's copies of pages that the tree already had for the tree's own, which have the same bits. It does
@@ -188,11 +215,8 @@ impl Cache {
             return;
         }
         for index in std::mem::take(&mut table.duplicates) {
-            self.pools.give_back(table.block(index));
-            self.private_blocks -= 1;
-            for (pages, &page) in table.pages.iter_mut().zip(&self.tree[table.sealed[index]].block) {
-                pages[index] = page;
-            }
+            self.pool.give_back(std::mem::replace(&mut table.pages[FULL][index], self.tree[table.sealed[index]].page));
+            self.private_pages -= 1;
         }
     }
 
@@ -212,13 +236,13 @@ impl Cache {
     }
 
     /// Some of the table's pages, in each layer group.
-    pub fn pages(&self, lease: &Lease, range: std::ops::Range<usize>) -> PerGroup<Vec<PageId>> {
+    pub fn pages(&self, lease: &Lease, range: Range<usize>) -> PerGroup<Vec<PageId>> {
         self.tables[lease.0].pages.iter().map(|pages| pages[range.clone()].to_vec()).collect()
     }
 
     /// One of the table's pages, in each layer group.
     pub fn block(&self, lease: &Lease, index: usize) -> Block {
-        self.tables[lease.0].block(index)
+        self.tables[lease.0].pages.iter().map(|pages| pages[index]).collect()
     }
 
     /// Frees every page that is under no lease.
@@ -231,12 +255,12 @@ impl Cache {
     /// For a write-back tier: evicts until `pages` are free, but stops at a page that lower tiers have not been offered.
     /// It then gives the keys from the root to that page, and takes it that they will be.
     pub fn evict_saved(&mut self, pages: usize) -> Option<Vec<PageKey>> {
-        while self.pools.free_blocks() < pages {
+        while self.pool.free() < pages {
             let victim = self.tree.victim()?;
             if !self.tree[victim].saved {
-                let path: Vec<NodeId> = std::iter::successors(Some(victim), |&node| self.tree[node].parent).collect();
+                let path = self.tree.path_to(victim);
                 path.iter().for_each(|&node| self.tree.mark_saved(node));
-                return Some(path.iter().rev().map(|&node| self.tree[node].key).collect());
+                return Some(path.iter().map(|&node| self.tree[node].key).collect());
             }
             self.evict();
         }
@@ -248,32 +272,41 @@ impl Cache {
         std::mem::take(&mut self.evicted)
     }
 
-    /// Counts the pages, each kind from its own books, and panics if one has been lost.
-    pub fn counts(&self) -> PageCounts {
-        let groups = self.pools.groups();
-        let counts = PageCounts {
-            total: self.pools.total_pages(),
-            free: self.pools.free_pages(),
-            cached: self.tree.unpinned() * groups,
-            held: (self.tree.pinned() + self.private_blocks) * groups,
-        };
-        assert_eq!(counts.total, counts.free + counts.cached + counts.held, "pages were lost: {counts:?}");
-        counts
+    /// What has become of pages since the last call, in order within each layer group.
+    pub fn take_moves(&mut self) -> Vec<Move> {
+        let mut moves = std::mem::take(&mut self.pool.moves);
+        moves.extend(self.window.iter_mut().flat_map(|window| window.pool.moves.drain(..)));
+        moves
     }
 
-    /// Pages that can be had in every group without evicting.
+    /// Of what every page is now.
+    pub fn digest(&self) -> u64 {
+        Entries::digest_of(self.pools().map(|pool| pool.entries.digest()))
+    }
+
+    /// Counts the pages of the group [`FULL`], and panics if one has been lost.
+    pub fn counts(&self) -> PageCounts {
+        PageCounts::of(&self.pool, self.tree.unpinned(), self.tree.pinned() + self.private_pages)
+    }
+
+    /// Pages that can be had without evicting.
     pub fn free(&self) -> usize {
-        self.pools.free_blocks()
+        self.pool.free()
+    }
+
+    fn pools(&self) -> impl Iterator<Item = &Pool> {
+        std::iter::once(&self.pool).chain(self.window.as_ref().map(|window| &window.pool))
     }
 
     fn room(&self) -> usize {
-        self.pools.free_blocks() + self.tree.unpinned()
+        self.pool.free() + self.tree.unpinned()
     }
 
     fn evict(&mut self) {
-        let node = self.tree.evict().expect("an unpinned node has an unpinned leaf below it");
-        self.pools.give_back(node.block);
-        self.evicted.push(node.key);
+        let (id, node) = self.tree.evict().expect("an unpinned node has an unpinned leaf below it");
+        self.pool.give_back(node.page);
+        self.window.iter_mut().for_each(|window| window.evict(id));
+        self.evicted.extend((!node.condemned).then_some(node.key));
     }
 }
 

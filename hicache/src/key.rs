@@ -39,6 +39,13 @@ impl PageKey {
         Tag(std::array::from_fn(|at| self.0[at]))
     }
 
+    /// What a store calls the window group's part of the page. It has the same [`tag`](Self::tag).
+    pub fn of_window(&self) -> Self {
+        let mut key = self.0;
+        key[31] ^= 0xff;
+        Self(key)
+    }
+
     fn child(&self, tokens: &[TokenId]) -> Self {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         Self(blake3::keyed_hash(&self.0, &bytes).into())

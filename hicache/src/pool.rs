@@ -1,58 +1,48 @@
-//! The free pages of every layer group.
+//! The pages of one layer group: which are free, and a journal of what becomes of each.
 
-use crate::{PageId, PerGroup};
+use crate::{Entries, Move, PageId, State, Tag};
 
-/// The pages that hold the same tokens, one in each layer group.
-pub type Block = PerGroup<PageId>;
-
-/// One group's pages.
-struct Pool {
+pub(crate) struct Pool {
+    group: u8,
+    pages: usize,
     /// A stack, so that memory which was just used is used again.
     free: Vec<PageId>,
-    in_use: Vec<bool>,
+    pub entries: Entries,
+    pub moves: Vec<Move>,
 }
 
-pub(crate) struct Pools(PerGroup<Pool>);
-
-impl Pools {
-    /// `pages` counts each group's usable pages. Their ids start after the scratch page.
-    pub fn new(pages: &[usize]) -> Self {
-        let pool = |&pages: &usize| Pool {
-            free: (1..=pages as u32).rev().map(PageId).collect(),
-            in_use: vec![false; pages + 1],
-        };
-        Self(pages.iter().map(pool).collect())
+impl Pool {
+    /// The ids of its `pages` pages start after the scratch page.
+    pub fn new(group: usize, pages: usize) -> Self {
+        let free = (1..=pages as u32).rev().map(PageId).collect();
+        Self { group: group as u8, pages, free, entries: Entries::default(), moves: Vec::new() }
     }
 
-    pub fn groups(&self) -> usize {
-        self.0.len()
+    pub fn total(&self) -> usize {
+        self.pages
     }
 
-    pub fn total_pages(&self) -> usize {
-        self.0.iter().map(|pool| pool.in_use.len() - 1).sum()
+    pub fn free(&self) -> usize {
+        self.free.len()
     }
 
-    pub fn free_pages(&self) -> usize {
-        self.0.iter().map(|pool| pool.free.len()).sum()
+    pub fn take(&mut self) -> PageId {
+        let page = self.free.pop().expect("the caller counted the free pages");
+        self.record(page, State::Filling);
+        page
     }
 
-    pub fn free_blocks(&self) -> usize {
-        self.0.iter().map(|pool| pool.free.len()).min().unwrap_or(0)
+    pub fn seal(&mut self, page: PageId, tag: Tag) {
+        self.record(page, State::Sealed(tag));
     }
 
-    pub fn take(&mut self) -> Block {
-        let take = |pool: &mut Pool| {
-            let page = pool.free.pop().expect("the caller counted the free pages");
-            pool.in_use[page.index()] = true;
-            page
-        };
-        self.0.iter_mut().map(take).collect()
+    pub fn give_back(&mut self, page: PageId) {
+        assert!(self.entries.get(page).state != State::Free, "{page:?} was freed twice");
+        self.record(page, State::Free);
+        self.free.push(page);
     }
 
-    pub fn give_back(&mut self, block: Block) {
-        for (pool, page) in self.0.iter_mut().zip(block) {
-            assert!(std::mem::take(&mut pool.in_use[page.index()]), "{page:?} was freed twice");
-            pool.free.push(page);
-        }
+    fn record(&mut self, page: PageId, state: State) {
+        self.moves.push(Move { group: self.group, page, entry: self.entries.set(page, state) });
     }
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use slab::Slab;
 
-use crate::{Block, PageKey};
+use crate::{PageId, PageKey};
 
 /// Which cached page goes first. Ties go to the least recently used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,18 +20,22 @@ pub enum Eviction {
     Slru,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeId(usize);
 
 pub(crate) struct Node {
     pub key: PageKey,
     pub parent: Option<NodeId>,
-    pub block: Block,
+    pub page: PageId,
     pub pins: u32,
     /// Tables that have used it, the one that filled it included.
     pub uses: u32,
     /// Whether lower tiers have been offered it since its last use.
     pub saved: bool,
+    /// Whether it or an ancestor is bad. It cannot be found, and goes as soon as it can.
+    pub condemned: bool,
+    /// The last round of the canary that took it.
+    swept: u64,
     children: u32,
     /// The logical time of its last use.
     used: u64,
@@ -47,6 +51,9 @@ pub(crate) struct Tree {
     victims: BTreeSet<(u32, u64, NodeId)>,
     pinned: usize,
     clock: u64,
+    round: u64,
+    /// The round has yet to look at the slots below this.
+    cursor: usize,
 }
 
 impl std::ops::Index<NodeId> for Tree {
@@ -79,14 +86,27 @@ impl Tree {
         keys.iter().map_while(|key| self.find(key))
     }
 
+    /// The nodes from the root to `id`.
+    pub fn path_to(&self, id: NodeId) -> Vec<NodeId> {
+        let mut path: Vec<NodeId> = std::iter::successors(Some(id), |&node| self[node].parent).collect();
+        path.reverse();
+        path
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.nodes.iter().map(|(id, node)| (NodeId(id), node))
+    }
+
     /// Adds a node, pinned once, under a parent that is pinned.
-    pub fn insert(&mut self, parent: Option<NodeId>, key: PageKey, block: Block) -> NodeId {
+    pub fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId) -> NodeId {
         if let Some(parent) = parent {
             self.nodes[parent.0].children += 1;
         }
-        let node = Node { key, parent, block, pins: 1, uses: 1, saved: false, children: 0, used: 0 };
+        let condemned = parent.is_some_and(|parent| self[parent].condemned);
+        let node =
+            Node { key, parent, page, pins: 1, uses: 1, saved: false, condemned, swept: 0, children: 0, used: 0 };
         let id = NodeId(self.nodes.insert(node));
-        self.by_key.insert(key, id);
+        self.by_key.extend((!condemned).then_some((key, id)));
         self.pinned += 1;
         id
     }
@@ -121,14 +141,54 @@ impl Tree {
         self.victims.first().map(|&(.., id)| id)
     }
 
-    pub fn evict(&mut self) -> Option<Node> {
+    pub fn evict(&mut self) -> Option<(NodeId, Node)> {
         let (.., id) = self.victims.pop_first()?;
         let node = self.nodes.remove(id.0);
-        self.by_key.remove(&node.key);
+        if !node.condemned {
+            self.by_key.remove(&node.key);
+        }
         if let Some(parent) = node.parent {
             self.update(parent, |parent| parent.children -= 1);
         }
-        Some(node)
+        Some((id, node))
+    }
+
+    /// Condemns a node and its descendants, and gives their keys, each after its own descendants. Nodes do not list their
+    /// children, so this looks at all of them; it is rare.
+    pub fn condemn(&mut self, id: NodeId) -> Vec<PageKey> {
+        let mut children = HashMap::<NodeId, Vec<NodeId>>::new();
+        for (child, node) in self.nodes().filter(|(_, node)| !node.condemned) {
+            node.parent.into_iter().for_each(|parent| children.entry(parent).or_default().push(child));
+        }
+        let (mut next, mut keys) = (vec![id], Vec::new());
+        while let Some(id) = next.pop() {
+            next.extend(children.remove(&id).unwrap_or_default());
+            self.update(id, |node| node.condemned = true);
+            self.by_key.remove(&self.nodes[id.0].key);
+            keys.push(self[id].key);
+        }
+        keys.reverse();
+        keys
+    }
+
+    pub fn start_round(&mut self) {
+        (self.round, self.cursor) = (self.round + 1, self.nodes.capacity());
+    }
+
+    /// Takes up to `most` unpinned nodes that this round has not, which end a path. Gives the last, and their number.
+    pub fn next_unswept(&mut self, most: usize) -> Option<(NodeId, usize)> {
+        let round = self.round;
+        let is_due = |node: &Node| node.pins == 0 && node.swept < round;
+        // Children tend to lie after their parents, so going backwards finds long runs.
+        self.cursor =
+            (0..self.cursor).rfind(|&slot| self.nodes.get(slot).is_some_and(is_due)).map_or(0, |slot| slot + 1);
+        let last = NodeId(self.cursor.checked_sub(1)?);
+        let (mut next, mut count) = (Some(last), 0);
+        while let Some(id) = next.filter(|&id| count < most && is_due(&self[id])) {
+            self.nodes[id.0].swept = round;
+            (next, count) = (self[id].parent, count + 1);
+        }
+        Some((last, count))
     }
 
     /// Changes a node, and keeps its place among the victims true.
@@ -143,7 +203,8 @@ impl Tree {
     fn place(&self, id: NodeId) -> Option<(u32, u64, NodeId)> {
         let node = &self[id];
         let class = match self.eviction {
-            Eviction::Lru => 0,
+            _ if node.condemned => 0,
+            Eviction::Lru => 1,
             Eviction::Lfu => node.uses,
             Eviction::Slru => node.uses.min(2),
         };

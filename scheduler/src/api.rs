@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{Change, KeyRoot, PageCounts, PerGroup};
+use baton_hicache::{Change, KeyRoot, PageCounts, WindowSize};
 use baton_request::{Failure, Request};
 use baton_transfer::protocol::{Holder, RoomId, ToDecode, ToPrefill};
 
-use crate::{Command, CommandId, Policies, Report};
+use crate::{CanaryConfig, Order, Policies, Report, Verdict};
 
 /// Time since any fixed moment. Only deadlines use it; recency is a logical counter.
 pub type Tick = Duration;
@@ -30,14 +30,18 @@ pub struct Config {
     pub layers: u32,
     /// Tokens in a page.
     pub page_tokens: usize,
-    /// Pages in each layer group's pool, without the scratch page.
-    pub pages: PerGroup<usize>,
-    /// Pages of each layer group in L2, which may be none.
+    /// Pages of the full-attention group in L1, without the scratch page.
+    pub pages: usize,
+    /// The same in L2, which may be none.
     pub host_pages: usize,
+    /// The model's sliding-window group, if it has one.
+    pub window: Option<Window>,
     /// Whether the ranks have an L3.
     pub has_storage: bool,
     /// How it orders requests and keeps pages.
     pub policies: Policies,
+    /// How it checks cached pages.
+    pub canary: CanaryConfig,
     /// The most sequences that hold pages at once.
     pub max_running: usize,
     /// How many more are accepted, to wait for their turn.
@@ -46,6 +50,8 @@ pub struct Config {
     pub chunk_tokens: usize,
     /// How many steps may be issued before the first has finished.
     pub steps_in_flight: usize,
+    /// The ranks' pipeline stages. With more than one, the answers are dealt out among the steps in flight.
+    pub stages: usize,
     /// One for each rank.
     pub ranks: Vec<Holder>,
     /// Drawn at start; see [`ExportId`](baton_transfer::protocol::ExportId).
@@ -58,7 +64,46 @@ pub struct Config {
     pub handoff_timeout: Duration,
 }
 
+/// The layer group whose tokens see only the last few.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    /// How many pages before its own a token may see.
+    pub span: usize,
+    /// Pages in L1: at least [`peak`](Self::peak), or as many as the full-attention group has.
+    pub pages: usize,
+    /// Pages in L2.
+    pub host_pages: usize,
+}
+
+impl Window {
+    /// The span of a window of `tokens` tokens, which counts the token itself.
+    pub fn span_of(tokens: usize, page_tokens: usize) -> usize {
+        (tokens - 1).div_ceil(page_tokens)
+    }
+
+    /// The most window pages that one sequence holds, however long it is: a chunk with the window before it, and the
+    /// last window of a prompt that has been offered to a peer.
+    pub fn peak(span: usize, chunk_tokens: usize, page_tokens: usize) -> usize {
+        2 * (span + 1) + chunk_tokens.div_ceil(page_tokens)
+    }
+}
+
 impl Config {
+    pub(crate) fn groups(&self) -> usize {
+        1 + usize::from(self.window.is_some())
+    }
+
+    /// The window pools of L1 and L2.
+    pub(crate) fn window_sizes(&self) -> [Option<WindowSize>; 2] {
+        let size = |pages: fn(Window) -> usize| self.window.map(|it| WindowSize { pages: pages(it), span: it.span });
+        [size(|window| window.pages), size(|window| window.host_pages)]
+    }
+
+    /// The most window pages that a sequence of `pages` pages holds.
+    pub(crate) fn window_peak(&self, pages: usize) -> usize {
+        self.window.map_or(0, |window| Window::peak(window.span, self.chunk_tokens, self.page_tokens).min(pages))
+    }
+
     /// Pages that hold `tokens` tokens.
     pub(crate) fn pages_for(&self, tokens: usize) -> usize {
         tokens.div_ceil(self.page_tokens)
@@ -66,7 +111,7 @@ impl Config {
 
     /// The longest sequence that the pool can hold.
     pub(crate) fn pool_tokens(&self) -> usize {
-        self.pages.iter().min().map_or(0, |pages| pages * self.page_tokens)
+        self.pages * self.page_tokens
     }
 }
 
@@ -90,6 +135,8 @@ pub enum Event {
     FromPrefill(RoomId, ToDecode),
     /// In a room that a peer opened.
     FromDecode(RoomId, ToPrefill),
+    /// Check every cached page, and audit the books. One [`Action::Verified`] answers all who have asked by then.
+    Verify,
     /// [`Scheduler::deadline`](crate::Scheduler::deadline) may have passed.
     Timeout,
 }
@@ -98,7 +145,7 @@ pub enum Event {
 #[derive(Debug)]
 pub enum Action {
     /// Send this to every rank, in order.
-    ToRanks(CommandId, Arc<Command>),
+    ToRanks(Arc<Order>),
     /// Open a room with the worker at this address.
     Open(RoomId, SocketAddr),
     /// Send this in a room that this worker opened.
@@ -109,9 +156,15 @@ pub enum Action {
     Output(RequestId, baton_request::Event),
     /// The cache has changed.
     Changed(Change),
+    /// Log this: a cached page was bad, and has been dropped.
+    Damaged(String),
+    /// A verification has ended.
+    Verified(Verdict),
+    /// End the worker, for this reason. Nothing follows it.
+    Halt(String),
 }
 
-/// A snapshot. The worker is clean when `requests`, `rooms` and `pages.held` are zero.
+/// A snapshot. The worker is clean when it has no request, room or held page.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     /// Answers that have not ended.
@@ -122,9 +175,11 @@ pub struct Stats {
     pub running: usize,
     /// Sequences that wait for their turn.
     pub waiting: usize,
-    /// The L1 pool.
+    /// L1's window group.
+    pub window_pages: PageCounts,
+    /// L1's full-attention group. No window page is held unless one of these is.
     pub pages: PageCounts,
-    /// The L2 pool.
+    /// L2's.
     pub host_pages: PageCounts,
     /// Since the start.
     pub counters: Counters,
@@ -133,7 +188,7 @@ pub struct Stats {
 impl Stats {
     /// Whether nothing is in progress.
     pub fn is_clean(&self) -> bool {
-        self.requests == 0 && self.rooms == 0 && self.pages.held == 0
+        self.requests == 0 && self.rooms == 0 && self.pages.held == 0 && self.host_pages.held == 0
     }
 }
 
@@ -158,6 +213,10 @@ pub struct Counters {
     pub short_restores: u64,
     /// Tokens whose KV was copied to L2.
     pub backed_up_tokens: u64,
+    /// Cached pages that the canary has checked.
+    pub swept_pages: u64,
+    /// Cached pages that it, or a copy, found bad.
+    pub damaged_pages: u64,
     /// Tokens sent to clients.
     pub generated_tokens: u64,
     /// Sequences that gave their pages back, to be computed again.

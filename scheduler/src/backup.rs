@@ -51,11 +51,16 @@ impl Worker {
     /// The copy to L2 has ended, and its first `good` pages passed their checks.
     pub fn backed_up(&mut self, good: usize) {
         let (table, mut keys) = self.backups.copying.take().expect("one copy is in flight");
-        keys.truncate(good);
-        self.host.seal(&table, &keys);
+        if let Some(bad) = keys.get(good) {
+            self.damaged(Tier::Device, bad, "it failed its check on the way to L2");
+        }
+        // Any that has been condemned meanwhile stays out of L2.
+        keys.truncate(self.cache.probe(&keys));
+        if self.host.seal(&table, &keys) {
+            self.counters.backed_up_tokens += (keys.len() * self.config.page_tokens) as u64;
+            self.announce(Change::BackedUp(keys));
+        }
         self.host.release(table);
-        self.counters.backed_up_tokens += (good * self.config.page_tokens) as u64;
-        self.announce(Change::BackedUp(keys));
         self.start_backups();
     }
 
@@ -69,20 +74,33 @@ impl Worker {
 
     fn back_up(&mut self, keys: &[PageKey]) {
         let chain = self.cache.hold(keys);
+        let len = self.cache.len(&chain);
+        assert!(self.cache.cover(&chain, self.in_host(&keys[..len])..len), "sealed pages take no room");
         self.backups.queue.push_back(chain);
         self.start_backups();
+    }
+
+    /// How many of a chain's pages L2 needs no copy of. A tombstone there is worth one only in the chain's last window.
+    fn in_host(&self, keys: &[PageKey]) -> usize {
+        self.host.reach(keys, self.host.window_from(keys.len()))
     }
 
     fn start_backups(&mut self) {
         while self.backups.copying.is_none()
             && let Some(chain) = self.backups.queue.pop_front()
         {
-            let keys = self.cache.keys(&chain);
-            let (from, fits) = (self.host.probe(&keys), self.host.room_for(&keys).min(keys.len()));
+            let mut keys = self.cache.keys(&chain);
+            keys.truncate(if self.cache.is_tainted(&chain) { 0 } else { keys.len() });
+            let from = self.in_host(&keys);
+            let fits = self.host.room_for(&keys[..from]).min(keys.len());
             // L2 must not lose what is popular only because L1 has been answering for it.
             self.host.touch(&keys);
             if from < fits {
-                let table = self.host.open(&keys, fits).expect("the room was counted");
+                let table = self.host.open(&keys[..from], fits).expect("the room was counted");
+                // The last window matters most, if L2 cannot take them all.
+                for page in (from..fits).rev().filter(|&page| self.cache.covers(&chain, page)) {
+                    let _ = self.host.cover(&table, page..page + 1);
+                }
                 let (copies, lease) = (self.copies(&keys, from..fits, &chain, &table), self.cache.share(&chain));
                 self.issue_holding(Command::Copy(Tier::Host, copies), Purpose::BackUp, vec![(Tier::Device, lease)]);
                 self.backups.copying = Some((table, keys[from..fits].to_vec()));

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use baton_hicache::{Lease, Tier};
+use baton_hicache::{Lease, PageKey, Tier};
 use baton_request::{CachedTokens, Scored};
 use baton_transfer::protocol::{ExportId, Fetch, Offer, Ready, RoomId, ToDecode};
 
 use crate::ranks::Purpose;
 use crate::sequence::SeqId;
-use crate::worker::Worker;
+use crate::worker::{Need, Worker};
 use crate::{Action, Command, Tick};
 
 /// With the most alternatives, this many scores take about a megabyte.
@@ -20,8 +20,10 @@ struct Export {
     sequence: Option<SeqId>,
     /// The leading pages that the peer has already.
     have_pages: usize,
-    /// A fetch's table, while the pages that only L2 had are copied into it.
-    staging: Option<Lease>,
+    /// The first page whose window page it needs.
+    window_from: usize,
+    /// A fetch's table, while the pages that only L2 had are copied into it, and their keys.
+    staging: Option<(Lease, Vec<PageKey>)>,
     /// From admission on.
     granted: Option<Granted>,
     /// From when everything has been announced, since the wait is then the peer's.
@@ -48,25 +50,41 @@ impl Exports {
         self.0.contains_key(&room)
     }
 
-    pub fn open(&mut self, room: RoomId, sequence: Option<SeqId>, have_pages: usize) {
-        self.0.insert(room, Export { sequence, have_pages, staging: None, granted: None, deadline: None });
+    pub fn open(&mut self, room: RoomId, sequence: Option<SeqId>, have_pages: usize, window_from: usize) {
+        let window_from = window_from.max(have_pages);
+        self.0.insert(room, Export { sequence, have_pages, window_from, staging: None, granted: None, deadline: None });
+    }
+
+    /// The first page whose window page the room's peer needs.
+    pub fn window_from(&self, room: RoomId) -> usize {
+        self.0[&room].window_from
     }
 
     /// Serves what L1 and L2 hold of a fetch, at once, and says whether that is anything.
-    pub fn fetch(&mut self, room: RoomId, Fetch { keys, have_pages }: &Fetch, worker: &mut Worker) -> bool {
-        let (in_l1, in_l2) = (worker.cache.probe(keys), worker.host.probe(keys));
-        let wanted = |pages| pages > *have_pages as usize;
-        let staging = if in_l2 > in_l1 && wanted(in_l2) { worker.open(keys, in_l2, 0) } else { None };
-        if staging.is_none() && !wanted(in_l1) {
+    pub fn fetch(&mut self, room: RoomId, fetch: &Fetch, worker: &mut Worker) -> bool {
+        let (keys, have_pages) = (&fetch.keys, fetch.have_pages as usize);
+        let window_from = have_pages.max(fetch.window_from as usize);
+        let in_l1 = worker.cache.reach(keys, window_from);
+        let in_l2 = worker.host.reach(keys, window_from.max(in_l1));
+        // Without their last window, fewer pages than were asked for are of no use.
+        let least = (have_pages + 1).max(if worker.config.window.is_some() { keys.len() } else { 0 });
+        let windows = |end: usize| [window_from.min(end)..end, end..end];
+        let mut staging = None;
+        if in_l2 > in_l1 && in_l2 >= least {
+            let (windows, window_peak) = (windows(in_l2), in_l2.saturating_sub(window_from));
+            staging = worker.open(Need { keys, have: in_l1, len: in_l2, windows, window_peak, spare: 0 });
+        }
+        if staging.is_none() && in_l1 < least {
             return false;
         }
-        self.open(room, None, *have_pages as usize);
+        self.open(room, None, have_pages, window_from);
         if let Some(table) = staging {
             // The copies stay private: this worker knows their keys, but not the tokens that it would have to announce.
             worker.load_from_host(keys, in_l1..in_l2, &table, Purpose::Stage(room));
-            self.0.get_mut(&room).expect("it is open").staging = Some(table);
+            self.0.get_mut(&room).expect("it is open").staging = Some((table, keys[in_l1..in_l2].to_vec()));
         } else {
-            let table = worker.cache.open(keys, in_l1).expect("L1 has these pages");
+            let table = worker.cache.open(&keys[..in_l1], in_l1).expect("L1 has these pages");
+            assert!(worker.cache.cover(&table, window_from.min(in_l1)..in_l1), "sealed pages take no room");
             self.grant(room, table, in_l1..in_l1, CachedTokens::default(), worker);
         }
         true
@@ -75,11 +93,11 @@ impl Exports {
     /// The first `good` of a fetch's copies from L2 passed their checks.
     pub fn staged(&mut self, room: RoomId, good: usize, worker: &mut Worker) {
         let Some(export) = self.0.get_mut(&room) else { return };
-        let table = export.staging.take().expect("a fetch is staged once");
-        let pages = worker.cache.sealed(&table) + good;
-        if pages < worker.cache.len(&table) {
-            worker.distrust_host();
+        let (table, keys) = export.staging.take().expect("a fetch is staged once");
+        if let Some(bad) = keys.get(good) {
+            worker.damaged(Tier::Host, bad, "it failed its check on the way to a peer");
         }
+        let pages = worker.cache.sealed(&table) + good;
         export.have_pages = export.have_pages.min(pages);
         self.grant(room, table, pages..pages, CachedTokens::default(), worker);
     }
@@ -97,10 +115,12 @@ impl Exports {
         let offer = Offer {
             export: ExportId { boot: worker.config.boot, room },
             holders: worker.config.ranks.clone(),
-            pages: worker.cache.pages(&table, export.have_pages..to_compute.end),
+            pages: worker.pages(&table, export.have_pages..to_compute.end, export.window_from),
             cached,
         };
-        worker.issue(Command::Grant(offer.export, offer.pages.clone()), Purpose::Grant(room));
+        let mut granted = offer.pages.clone();
+        granted.iter_mut().for_each(|pages| pages.retain(|page| page.is_real()));
+        worker.issue(Command::Grant(offer.export, granted), Purpose::Grant(room));
         let offer = Some(Box::new(offer));
         export.granted = Some(Granted { lease: table, offer, cached_pages: to_compute.start, pages: to_compute.end });
     }
@@ -135,7 +155,7 @@ impl Exports {
     pub fn close(&mut self, room: RoomId, verdict: ToDecode, worker: &mut Worker) -> Option<SeqId> {
         let export = self.0.remove(&room).expect("the room is open");
         worker.counters.exports += u64::from(verdict == ToDecode::Intact && export.sequence.is_some());
-        if let Some(table) = export.staging {
+        if let Some((table, _)) = export.staging {
             worker.cache.release(table);
         }
         worker.act(Action::ToDecode(room, verdict));
@@ -144,6 +164,15 @@ impl Exports {
             worker.issue_holding(revoke, Purpose::None, vec![(Tier::Device, lease)]);
         }
         export.sequence
+    }
+
+    /// The rooms that hold a page which has been condemned.
+    pub fn tainted(&self, worker: &Worker) -> Vec<RoomId> {
+        let is_tainted = |export: &Export| {
+            let staging = export.staging.iter().map(|(table, _)| table);
+            staging.chain(export.granted.iter().map(|granted| &granted.lease)).any(|it| worker.cache.is_tainted(it))
+        };
+        self.0.iter().filter(|(_, export)| is_tainted(export)).map(|(&room, _)| room).collect()
     }
 
     pub fn deadlines(&self) -> impl Iterator<Item = (RoomId, Tick)> {

@@ -93,7 +93,7 @@ impl Imports {
         &mut self,
         id: SeqId,
         peer: SocketAddr,
-        keys: &[PageKey],
+        (keys, window_from): (&[PageKey], usize),
         table: &Lease,
         worker: &mut Worker,
     ) -> RoomId {
@@ -102,7 +102,8 @@ impl Imports {
         import.takes_fewer = true;
         // A peer answers a fetch without queueing or computing.
         import.deadline = Some(worker.now + worker.config.handoff_timeout);
-        self.open(peer, ToPrefill::Fetch(Fetch { keys: keys.to_vec(), have_pages: have as u32 }), import, worker)
+        let fetch = Fetch { keys: keys.to_vec(), have_pages: have as u32, window_from: window_from as u32 };
+        self.open(peer, ToPrefill::Fetch(fetch), import, worker)
     }
 
     fn open(&mut self, peer: SocketAddr, first: ToPrefill, import: Import, worker: &mut Worker) -> RoomId {
@@ -191,8 +192,7 @@ impl Import {
             self.landed.pages = self.landed.pages.min(pages.first().map_or(0, Vec::len));
             self.pages.end = self.pages.start + self.landed.pages;
         }
-        let whole =
-            pages.len() == worker.config.pages.len() && pages.iter().all(|pages| pages.len() == self.pages.len());
+        let whole = pages.len() == worker.config.groups() && pages.iter().all(|pages| pages.len() == self.pages.len());
         self.landed.cached = cached;
         self.offer.replace(Offered { export, holders: holders.into(), pages }).is_none() && whole
     }
@@ -219,7 +219,7 @@ impl Import {
             let skip = start - self.pages.start;
             let pair = |(own, theirs): (&Vec<PageId>, &Vec<PageId>)| {
                 let ends = own.iter().zip(&theirs[skip..]).zip(&self.tags[skip..]);
-                ends.map(|((&dst, &src), &tag)| PageRead { src, dst, tag }).collect()
+                ends.map(|((&dst, &src), &tag)| PageRead { src, dst, tag }).filter(|page| page.dst.is_real()).collect()
             };
             let pages = own.iter().zip(&offer.pages).map(pair).collect();
             let holders = Arc::clone(&offer.holders);

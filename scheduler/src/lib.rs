@@ -4,12 +4,15 @@
 //!   a sequence: its KV is computed here or pulled from a peer, and it ends in an answer or in an export.
 //! - Requests, steps, reads and exports each hold their own lease. Ending a request releases its lease and issues no
 //!   more work for it, and that is the whole abort path. A timeout starts a fence; it never frees a page.
-//! - Every rank gets the same numbered [`Command`]s, and an operation ends when all have reported.
+//! - Every rank gets the same numbered [`Order`]s, and an operation ends when all have reported. Each checks them
+//!   against its own [`Ledger`] first.
 //! - Whatever goes wrong with a tier, a peer or a hand-off, the worker computes the prompt itself, and the answer is the same.
 
 mod answer;
 mod api;
 mod backup;
+mod canary;
+mod consensus;
 mod exports;
 mod imports;
 mod policies;
@@ -21,7 +24,9 @@ mod sequence;
 mod steps;
 mod worker;
 
-pub use api::{Action, Config, Counters, Event, RequestId, Stats, Tick};
-pub use policies::{Order, Policies, Prefetch, Write};
+pub use api::{Action, Config, Counters, Event, RequestId, Stats, Tick, Window};
+pub use canary::{CanaryConfig, CanaryMode, Verdict};
+pub use consensus::{Dissent, Ledger, Order};
+pub use policies::{Admission, Policies, Prefetch, Write};
 pub use ranks::{Command, CommandId, Outcome, PageCopy, Report};
 pub use scheduler::Scheduler;

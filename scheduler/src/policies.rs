@@ -8,7 +8,7 @@ use baton_hicache::Eviction;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policies {
     /// Who is admitted next.
-    pub order: Order,
+    pub order: Admission,
     /// Which page leaves L1 or L2 next.
     pub eviction: Eviction,
     /// When a page is copied to L2 and L3.
@@ -21,7 +21,7 @@ pub struct Policies {
 
 /// Who is admitted next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Order {
+pub enum Admission {
     /// The oldest.
     #[default]
     Fcfs,

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use baton_hicache::Eviction;
 
-use crate::Order;
+use crate::Admission;
 use crate::exports::Exports;
 use crate::imports::Imports;
 use crate::ranks::Purpose;
-use crate::restore::{self, Job, Plan, Restore, Wait};
+use crate::restore::{Job, Plan, Restore, Wait};
 use crate::sequence::{Goal, Handoff, Resident, SeqId, Sequence};
-use crate::worker::Worker;
+use crate::worker::{Need, Worker};
 
 /// Forward passes between two refreshes. Counting passes, not calls or seconds, ties it to how fast pages age.
 const REFRESH_STEPS: u64 = 32;
@@ -38,7 +38,7 @@ impl Queue {
         self.arrivals += 1;
         if worker.config.has_storage {
             let keys = sequence.cacheable();
-            let have = worker.cache.probe(keys).max(worker.host.probe(keys));
+            let have = worker.cache.hit(keys).max(worker.host.hit(keys));
             if have < keys.len() {
                 let wait = Wait::look_up(id, keys, have, worker);
                 self.looking.insert(id, (sequence, have, wait));
@@ -83,12 +83,14 @@ impl Queue {
         Some(self.waiting.entry(id).or_insert(resident.sequence))
     }
 
-    /// Preempts the latest answer. An export is never preempted: it has all its pages and ends without help.
-    pub fn preempt(&mut self, imports: &mut Imports, worker: &mut Worker) {
+    /// Preempts the latest answer, and says whether there was one. An export is never preempted: it has all its pages, or
+    /// is sure to get them from other exports that end, and needs no help.
+    pub fn preempt(&mut self, imports: &mut Imports, worker: &mut Worker) -> bool {
         let latest = self.running.iter().rfind(|(_, resident)| resident.sequence.answer().is_some());
-        let (&id, _) = latest.expect("only answers grow");
+        let Some((&id, _)) = latest else { return false };
         self.requeue(id, imports, worker).expect("it was running").sources.tried.clear();
         worker.counters.preemptions += 1;
+        true
     }
 
     /// Whether pages will come back without anything more being preempted.
@@ -121,7 +123,7 @@ impl Queue {
     /// last first, so that the prefix of the next to run is the newest and outlives the wait.
     pub fn refresh(&self, worker: &mut Worker) {
         let policies = worker.config.policies;
-        let applies = !policies.no_refresh && policies.order == Order::Fcfs && policies.eviction != Eviction::Lfu;
+        let applies = !policies.no_refresh && policies.order == Admission::Fcfs && policies.eviction != Eviction::Lfu;
         if applies && worker.counters.steps.is_multiple_of(REFRESH_STEPS) {
             for sequence in self.waiting.values().take(LOOKAHEAD).collect::<Vec<_>>().into_iter().rev() {
                 worker.cache.touch(sequence.cacheable());
@@ -137,22 +139,21 @@ impl Queue {
         {
             let sequence = &self.waiting[&id];
             let (remote, plan) = route(sequence, worker);
-            if remote.is_none() && self.is_too_early_to_compute(sequence, worker) {
+            if !remote && self.is_too_early_to_compute(sequence, worker) {
                 return;
             }
-            let keys = if remote.is_some() { sequence.cacheable() } else { sequence.skippable() };
             // Leaving each running answer a page to grow into keeps a newcomer from being preempted at once.
             let spare = self.running.values().filter(|resident| resident.sequence.answer().is_some()).count();
-            let Some(lease) = worker.open(keys, worker.config.pages_for(sequence.wanted().len()), spare) else {
-                return;
-            };
+            let need = Need { spare, ..need(sequence, &plan, remote, exports, worker) };
+            let can_finish = self.leaves_exports_their_windows(sequence, need.len, worker);
+            let Some(lease) = can_finish.then(|| worker.open(need)).flatten() else { return };
             self.passed_over = if self.waiting.keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
             let (sequence, cached_pages) = (self.waiting.remove(&id).expect("it waits"), worker.cache.sealed(&lease));
-            let mut resident = Resident::new(sequence, lease, cached_pages);
+            let (mut resident, have) = (Resident::new(sequence, lease, worker), plan.end());
             resident.restore = Restore::start(plan, id, &resident.sequence, &resident.lease, imports, worker);
-            resident.handoff = remote.map(|have| Handoff::Open(imports.claim(id, &resident, have, worker)));
+            resident.handoff = remote.then(|| Handoff::Open(imports.claim(id, &resident, have, worker)));
             // A sequence that only restores is admitted again when that is done.
-            if resident.restore.is_none() || remote.is_some() {
+            if resident.restore.is_none() || remote {
                 begin(&mut resident, cached_pages, exports, worker);
             }
             let complete = resident.is_planned_export();
@@ -163,11 +164,19 @@ impl Queue {
         }
     }
 
+    /// Exports cannot be preempted, so only as many run as the window pool can hold at their largest.
+    fn leaves_exports_their_windows(&self, sequence: &Sequence, len: usize, worker: &Worker) -> bool {
+        let Some(window) = worker.config.window.filter(|_| sequence.answer().is_none()) else { return true };
+        let exports = self.running.values().filter(|resident| resident.sequence.answer().is_none());
+        let lens = exports.map(|resident| worker.cache.len(&resident.lease)).chain([len]);
+        lens.map(|len| worker.config.window_peak(len)).sum::<usize>() <= window.pages
+    }
+
     fn next(&self, worker: &Worker) -> Option<SeqId> {
-        if worker.config.policies.order == Order::Fcfs || self.passed_over >= LOOKAHEAD {
+        if worker.config.policies.order == Admission::Fcfs || self.passed_over >= LOOKAHEAD {
             return self.waiting.keys().next().copied();
         }
-        let miss = |sequence: &Sequence| std::cmp::Reverse(worker.cache.probe(sequence.skippable()));
+        let miss = |sequence: &Sequence| std::cmp::Reverse(worker.cache.hit(sequence.skippable()));
         self.waiting.iter().take(LOOKAHEAD).min_by_key(|(_, sequence)| miss(sequence)).map(|(&id, _)| id)
     }
 
@@ -188,21 +197,32 @@ impl Queue {
     }
 }
 
-/// Decode-side prefix probing. Gives what can be restored and, if enough would still be left to compute that a hand-off
-/// is worth it, the pages that prefill need not send.
-fn route(sequence: &Sequence, worker: &Worker) -> (Option<usize>, Plan) {
-    let reach = |keys| {
-        let in_l1 = worker.cache.probe(keys);
-        let plan = restore::plan(sequence, keys, in_l1, worker);
-        (plan.back().map_or(in_l1, |(_, pages)| pages.end), plan)
-    };
-    let (have, plan) = reach(sequence.skippable());
-    let lacks = sequence.all_but_last().len() - have * worker.config.page_tokens;
+/// Decode-side prefix probing. Says whether enough is left to compute that a hand-off is worth it, and what to restore.
+fn route(sequence: &Sequence, worker: &Worker) -> (bool, Plan) {
+    let plan = Plan::whole(sequence, sequence.skippable(), worker);
+    let lacks = sequence.all_but_last().len() - plan.end() * worker.config.page_tokens;
     if sequence.prefill.is_none() || lacks < worker.config.min_handoff_tokens.max(1) {
-        return (None, plan);
+        (false, plan)
+    } else if sequence.scoring.is_some() || worker.config.window.is_some() {
+        // Pages that this worker could not go on from by itself still need not be sent.
+        (true, Plan::toward(sequence, sequence.cacheable(), worker))
+    } else {
+        (true, plan)
     }
-    let (have, plan) = if sequence.scoring.is_some() { reach(sequence.cacheable()) } else { (have, plan) };
-    (Some(have), plan)
+}
+
+/// The table that a sequence is admitted with. The window pages of what it computes come chunk by chunk, but for those
+/// that an export must name in its offer.
+fn need<'a>(sequence: &'a Sequence, plan: &Plan, remote: bool, exports: &Exports, worker: &Worker) -> Need<'a> {
+    let len = worker.config.pages_for(sequence.wanted().len());
+    let end = if remote { worker.config.pages_for(sequence.all_but_last().len()) } else { plan.end() };
+    let from = if worker.config.window.is_some() { plan.window_from } else { end };
+    let offered = match sequence.goal {
+        Goal::Export(room) if plan.end() == plan.have => exports.window_from(room).max(end).min(len)..len,
+        _ => len..len,
+    };
+    let window_peak = if remote { end - from } else { worker.config.window_peak(len - from) };
+    Need { keys: sequence.cacheable(), have: plan.have, len, windows: [from..end, offered], window_peak, spare: 0 }
 }
 
 /// Counts what the sequence found in L1, and tells whoever has to know if its prompt is computed here.

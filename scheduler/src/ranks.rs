@@ -1,18 +1,21 @@
 //! The numbered command stream to the ranks, and the gathering of their reports.
 //!
 //! Ranks have no policy and no clock. Each runs its steps in order, and carries out a `Grant` before it starts any later
-//! command. Everything else finishes in any order.
+//! command. Everything else finishes in any order. A block's window page is left out of a command if it is the scratch page.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use baton_batch::Batch;
 use baton_hicache::{Block, Lease, PageId, PageKey, PerGroup, Tag, Tier};
 use baton_request::Scored;
 use baton_transfer::Read;
-use baton_transfer::protocol::{ExportId, RoomId};
+use baton_transfer::protocol::{ExportId, Holder, RoomId};
 use serde::{Deserialize, Serialize};
 
+use crate::consensus::explain;
 use crate::sequence::SeqId;
+use crate::{Dissent, Order};
 
 /// A command's place in the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -38,7 +41,9 @@ pub enum Command {
     Fence(RoomId),
     /// Copy pages to this tier from the other of L1 and L2, and check them. It counts the good ones, from the first.
     Copy(Tier, Vec<PageCopy>),
-    /// Count how many of these consecutive pages L3 has.
+    /// Check these sealed pages of a tier against their trailers.
+    Check(Tier, Vec<(Block, Tag)>),
+    /// Count how many of these consecutive pages L3 has, with the window pages that are needed to go on from there.
     Lookup(Vec<PageKey>),
     /// Fill these pages from L3. It counts the good ones, from the first, when nothing more will be written.
     Load(Vec<PageKey>, Vec<Block>),
@@ -46,6 +51,24 @@ pub enum Command {
     Save(Vec<PageKey>, Vec<Block>),
     /// Have a lookup or a load finish with what it has.
     Cancel(CommandId),
+}
+
+impl Command {
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Step { .. } => "step",
+            Self::Grant(..) => "grant",
+            Self::Revoke(_) => "revoke",
+            Self::Read(_) => "read",
+            Self::Fence(_) => "fence",
+            Self::Copy(..) => "copy",
+            Self::Check(..) => "check",
+            Self::Lookup(_) => "lookup",
+            Self::Load(..) => "load",
+            Self::Save(..) => "save",
+            Self::Cancel(_) => "cancel",
+        }
+    }
 }
 
 /// One page of a [`Command::Copy`].
@@ -66,6 +89,8 @@ pub enum Report {
     Layers(CommandId, u32),
     /// The rank has finished this command.
     Finished(CommandId, Outcome),
+    /// The rank's [`Ledger`](crate::Ledger) has stopped it at this command.
+    Dissent(CommandId, Dissent),
 }
 
 /// How a command ended.
@@ -73,21 +98,30 @@ pub enum Report {
 pub enum Outcome {
     /// There is nothing to say.
     Done,
-    /// A step's picks, from the rank that has the logits.
+    /// A step's picks. Ranks that do not have the logits make none.
     Picks(Vec<Scored>),
     /// What a copy, a lookup or a load counted.
     Pages(usize),
     /// Why a read failed.
     Failed(String),
+    /// The pages that failed a check, by their place in the command, and why.
+    Bad(Vec<(usize, String)>),
 }
 
 impl Outcome {
-    /// A page is good only if it is good on every rank.
-    fn and(self, other: Self) -> Self {
-        match (self, other) {
+    /// A page is good only if it is good on every rank. Fails if two ranks have picked different tokens.
+    fn and(self, other: Self) -> Option<Self> {
+        Some(match (self, other) {
             (Self::Pages(one), Self::Pages(other)) => Self::Pages(one.min(other)),
+            (Self::Bad(mut one), Self::Bad(mut other)) => {
+                other.retain(|(page, _)| one.iter().all(|(known, _)| known != page));
+                one.append(&mut other);
+                Self::Bad(one)
+            }
+            (Self::Picks(one), Self::Picks(other)) if one.is_empty() => Self::Picks(other),
+            (Self::Picks(one), Self::Picks(other)) if one.iter().zip(&other).any(|(a, b)| a.id != b.id) => return None,
             (Self::Done, outcome) | (outcome, _) => outcome,
-        }
+        })
     }
 
     pub(crate) fn pages(&self) -> usize {
@@ -108,12 +142,14 @@ pub(crate) enum Purpose {
     Stage(RoomId),
     BackUp,
     Save,
+    Check,
     /// Nothing waits for it.
     None,
 }
 
 /// A command that has not ended, with the leases on L1 and L2 that must outlive it.
 pub(crate) struct Pending {
+    pub order: Arc<Order>,
     pub purpose: Purpose,
     pub leases: Vec<(Tier, Lease)>,
     pub outcome: Outcome,
@@ -124,34 +160,49 @@ pub(crate) struct Pending {
 const FINISHED: u32 = u32::MAX;
 
 pub(crate) struct Ranks {
-    count: usize,
+    /// Each rank's, since it has nothing to do in the layers before that.
+    first_layers: Vec<u32>,
     issued: u64,
     pending: HashMap<CommandId, Pending>,
 }
 
 impl Ranks {
-    pub fn new(count: usize) -> Self {
-        Self { count, issued: 0, pending: HashMap::new() }
+    pub fn new(ranks: &[Holder]) -> Self {
+        let first = |rank: &Holder| rank.layouts.iter().flat_map(|layout| layout.layers.first()).copied().min();
+        Self {
+            first_layers: ranks.iter().map(|rank| first(rank).unwrap_or(0)).collect(),
+            issued: 0,
+            pending: HashMap::new(),
+        }
     }
 
-    pub fn expect(&mut self, purpose: Purpose, leases: Vec<(Tier, Lease)>) -> CommandId {
-        let id = CommandId(self.issued);
+    pub fn next_id(&self) -> CommandId {
+        CommandId(self.issued)
+    }
+
+    pub fn expect(&mut self, order: Arc<Order>, purpose: Purpose, leases: Vec<(Tier, Lease)>) {
         self.issued += 1;
-        self.pending.insert(id, Pending { purpose, leases, outcome: Outcome::Done, layers: vec![0; self.count] });
-        id
+        let layers = self.first_layers.clone();
+        self.pending.insert(order.id, Pending { order, purpose, leases, outcome: Outcome::Done, layers });
     }
 
-    /// Takes one rank's report, and gives the command once every rank has finished it.
-    pub fn gather(&mut self, rank: usize, report: Report) -> Option<(CommandId, Pending)> {
-        let (id, layers, outcome) = match report {
-            Report::Layers(id, layers) => (id, layers, Outcome::Done),
-            Report::Finished(id, outcome) => (id, FINISHED, outcome),
-        };
-        let pending =
-            self.pending.get_mut(&id).unwrap_or_else(|| panic!("rank {rank} reported on {id:?}, which has ended"));
-        pending.layers[rank] = layers;
-        pending.outcome = std::mem::replace(&mut pending.outcome, Outcome::Done).and(outcome);
-        if pending.layers.iter().all(|&layers| layers == FINISHED) { self.pending.remove_entry(&id) } else { None }
+    /// Takes one rank's report, and gives the command once every rank has finished it. Fails if the rank has diverged.
+    pub fn gather(&mut self, rank: usize, report: Report) -> Result<Option<Pending>, String> {
+        let (Report::Layers(id, _) | Report::Finished(id, _) | Report::Dissent(id, _)) = report;
+        let diverged = |how| format!("rank {rank} diverged from the leader at command {}: {how}", id.0);
+        let pending = self.pending.get_mut(&id).filter(|pending| pending.layers[rank] != FINISHED);
+        let pending = pending.ok_or_else(|| diverged("it reported on a command that it had finished or never had"))?;
+        match report {
+            Report::Dissent(_, dissent) => return Err(explain(rank, &pending.order, &dissent)),
+            Report::Layers(_, layers) => pending.layers[rank] = layers,
+            Report::Finished(_, outcome) => {
+                pending.layers[rank] = FINISHED;
+                let so_far = std::mem::replace(&mut pending.outcome, Outcome::Done);
+                pending.outcome =
+                    so_far.and(outcome).ok_or_else(|| diverged("it picked other tokens than another rank"))?;
+            }
+        }
+        Ok(if pending.layers.iter().all(|&layers| layers == FINISHED) { self.pending.remove(&id) } else { None })
     }
 
     /// The layers of a step that every rank has done, or more than there are if it has finished.

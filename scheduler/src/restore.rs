@@ -47,26 +47,53 @@ impl Sources {
     }
 }
 
-/// Which pages to ask of which source, in order.
-pub(crate) type Plan = VecDeque<(Source, Range<usize>)>;
+/// Where a sequence's cached prefix will come from.
+pub(crate) struct Plan {
+    /// The pages that L1 has.
+    pub have: usize,
+    /// The first page whose window page is needed.
+    pub window_from: usize,
+    /// Which pages to ask of which source, in order.
+    parts: VecDeque<(Source, Range<usize>)>,
+}
 
-/// Plans to restore those of `keys` that come after the `have` in L1.
-pub(crate) fn plan(sequence: &Sequence, keys: &[PageKey], mut have: usize, worker: &Worker) -> Plan {
-    let Sources { hint, stored_pages, tried, .. } = &sequence.sources;
-    let sources = [Some(Source::Host), hint.as_ref().map(|hint| Source::Peer(hint.peer)), Some(Source::Storage)];
-    let mut plan = Plan::new();
-    for source in sources.into_iter().flatten().filter(|source| !tried.contains(source)) {
-        let end = match (source, hint) {
-            (Source::Host, _) => worker.host.probe(keys),
-            (Source::Peer(_), Some(hint)) => have + hinted_pages(sequence, keys, have, hint, worker),
-            _ => keys.len().min(*stored_pages),
-        };
-        if end > have {
-            plan.push_back((source, have..end));
-            have = end;
+impl Plan {
+    /// The longest prefix of `keys` that the sequence can go on from, once it is restored.
+    pub fn whole(sequence: &Sequence, keys: &[PageKey], worker: &Worker) -> Self {
+        let mut end = keys.len();
+        loop {
+            let plan = Self::toward(sequence, &keys[..end], worker);
+            if plan.end() == end || worker.config.window.is_none() {
+                return plan;
+            }
+            // A shorter prefix needs another window. Once a peer has had its chance, skip to one that is known to be held.
+            let held = || worker.cache.hit(keys).max(worker.host.hit(keys)).max(sequence.sources.stored_pages);
+            end = if end == keys.len() { plan.end() } else { plan.end().min(held()) };
         }
     }
-    plan
+
+    /// As much as can be had of all that is needed to go on from the end of `keys`.
+    pub fn toward(sequence: &Sequence, keys: &[PageKey], worker: &Worker) -> Self {
+        let Sources { hint, stored_pages, tried, .. } = &sequence.sources;
+        let window_from = worker.cache.window_from(keys.len());
+        let mut plan = Self { have: worker.cache.reach(keys, window_from), window_from, parts: VecDeque::new() };
+        let sources = [Some(Source::Host), hint.as_ref().map(|hint| Source::Peer(hint.peer)), Some(Source::Storage)];
+        for source in sources.into_iter().flatten().filter(|source| !tried.contains(source)) {
+            let start = plan.end();
+            let end = match (source, hint) {
+                (Source::Host, _) => worker.host.reach(keys, window_from.max(start)),
+                (Source::Peer(_), Some(hint)) => start + hinted_pages(sequence, keys, start, hint, worker),
+                _ => keys.len().min(*stored_pages),
+            };
+            plan.parts.extend((end > start).then_some((source, start..end)));
+        }
+        plan
+    }
+
+    /// The pages that there will be.
+    pub fn end(&self) -> usize {
+        self.parts.back().map_or(self.have, |(_, pages)| pages.end)
+    }
 }
 
 /// Hint translation: how many pages after the `have` that were matched the hint covers, in either form of event id.
@@ -141,14 +168,14 @@ impl Restore {
         imports: &mut Imports,
         worker: &mut Worker,
     ) -> Option<Self> {
-        let (source, pages) = plan.front()?.clone();
+        let (source, pages) = plan.parts.front()?.clone();
         let (keys, count, policy) = (&sequence.chain.keys()[..pages.end], pages.len(), worker.config.policies.prefetch);
         let wait = match source {
             Source::Host => {
                 Wait { job: Job::Copy(worker.load_from_host(keys, pages, table, Purpose::Restore(id))), deadline: None }
             }
             Source::Peer(peer) => {
-                let room = imports.fetch(id, peer, keys, table, worker);
+                let room = imports.fetch(id, peer, (keys, plan.window_from), table, worker);
                 // A peer may have to be dialled first, which takes more than a moment.
                 let policy = if policy == Prefetch::BestEffort { Prefetch::Timeout } else { policy };
                 Wait::new(Job::Room(room), policy, count, worker)
@@ -170,7 +197,7 @@ impl Restore {
         imports: &mut Imports,
         worker: &mut Worker,
     ) -> Progress {
-        let (source, pages) = self.plan.pop_front().expect("a plan in progress has an entry");
+        let (source, pages) = self.plan.parts.pop_front().expect("a plan in progress has an entry");
         worker.seal(table, sequence.pages(pages.start..pages.start + good));
         let Sources { tried, restored, .. } = &mut sequence.sources;
         tried.push(source);
@@ -187,7 +214,8 @@ impl Restore {
         }
         worker.counters.short_restores += 1;
         if source == Source::Host {
-            worker.distrust_host();
+            let key = &sequence.chain.keys()[pages.start + good];
+            worker.damaged(Tier::Host, key, "it failed its check on the way to L1");
         }
         Progress::Short
     }

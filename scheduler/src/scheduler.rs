@@ -9,6 +9,7 @@ use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill};
 
 use crate::answer::Answer;
 use crate::api::token_limit;
+use crate::canary::Canary;
 use crate::exports::Exports;
 use crate::imports::{Ending, Imports};
 use crate::queue::Queue;
@@ -26,6 +27,7 @@ pub struct Scheduler {
     steps: Steps,
     imports: Imports,
     exports: Exports,
+    canary: Canary,
     requests: HashMap<RequestId, SeqId>,
     /// Whether anything has happened since the last planning.
     changed: bool,
@@ -40,6 +42,7 @@ impl Scheduler {
             steps: Steps::default(),
             imports: Imports::default(),
             exports: Exports::default(),
+            canary: Canary::default(),
             requests: HashMap::new(),
             changed: false,
         }
@@ -64,6 +67,7 @@ impl Scheduler {
         self.worker.now = now;
         self.changed = true;
         match event {
+            Event::Verify => self.canary.request(),
             Event::Submit { id, request, prefill } => self.submit(id, *request, prefill),
             Event::Abort(id) => {
                 if let Some(&sequence) = self.requests.get(&id) {
@@ -96,7 +100,10 @@ impl Scheduler {
 
     /// The next thing to do, if there is any.
     pub fn poll(&mut self) -> Option<Action> {
-        if std::mem::take(&mut self.changed) {
+        if std::mem::take(&mut self.changed) && !self.worker.is_halted {
+            if std::mem::take(&mut self.worker.is_tainted) {
+                self.abandon_tainted();
+            }
             loop {
                 self.queue.admit(&mut self.imports, &mut self.exports, &mut self.worker);
                 let preemptions = self.worker.counters.preemptions;
@@ -105,6 +112,7 @@ impl Scheduler {
                     break;
                 }
             }
+            self.canary.poll(&mut self.worker);
             self.worker.announce_evictions();
         }
         self.worker.actions.pop_front()
@@ -121,7 +129,7 @@ impl Scheduler {
         let Worker { config, cache, host, .. } = &self.worker;
         let mut chain = KeyChain::new(&config.key_root, namespace, config.page_tokens);
         chain.extend(prompt);
-        let [device, host] = [cache, host].map(|tier| (tier.probe(chain.keys()) * config.page_tokens) as u32);
+        let [device, host] = [cache, host].map(|tier| (tier.hit(chain.keys()) * config.page_tokens) as u32);
         (CachedTokens { device, host, ..CachedTokens::default() }, chain.keys().to_vec())
     }
 
@@ -142,6 +150,7 @@ impl Scheduler {
             running: self.queue.running.len(),
             waiting: self.queue.len() - self.queue.running.len(),
             pages: self.worker.cache.counts(),
+            window_pages: self.worker.cache.window_counts(),
             host_pages: self.worker.host.counts(),
             counters: self.worker.counters,
         }
@@ -170,7 +179,8 @@ impl Scheduler {
         if self.exports.contains(room) || have_pages as usize > sequence.cacheable().len() {
             return Err("the claim broke the protocol".into());
         }
-        self.exports.open(room, Some(self.queue.push(sequence, &mut self.worker)), have_pages as usize);
+        let window_from = self.worker.cache.window_from(sequence.cacheable().len());
+        self.exports.open(room, Some(self.queue.push(sequence, &mut self.worker)), have_pages as usize, window_from);
         Ok(())
     }
 
@@ -190,8 +200,24 @@ impl Scheduler {
         }
     }
 
+    /// Has whatever holds a condemned page start again without it.
+    fn abandon_tainted(&mut self) {
+        for room in self.exports.tainted(&self.worker) {
+            self.refuse(room, "a cached page was bad".into());
+        }
+        let tainted = self.queue.running.iter().filter(|(_, resident)| self.worker.cache.is_tainted(&resident.lease));
+        for id in tainted.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.queue.requeue(id, &mut self.imports, &mut self.worker);
+        }
+    }
+
     fn report(&mut self, rank: usize, report: Report) {
-        if let Some((command, Pending { purpose, leases, outcome, .. })) = self.worker.ranks.gather(rank, report) {
+        let ended = match self.worker.ranks.gather(rank, report) {
+            Ok(ended) => ended,
+            Err(divergence) => return self.worker.halt(divergence),
+        };
+        if let Some(Pending { order, purpose, leases, outcome, .. }) = ended {
+            let command = order.id;
             leases.into_iter().for_each(|(tier, lease)| self.worker.tier(tier).release(lease));
             match purpose {
                 Purpose::Step => {
@@ -212,6 +238,10 @@ impl Scheduler {
                 }
                 Purpose::BackUp => self.worker.backed_up(outcome.pages()),
                 Purpose::Save => self.worker.saved(),
+                Purpose::Check => {
+                    let Outcome::Bad(pages) = outcome else { panic!("a check ended with {outcome:?}") };
+                    self.canary.checked(pages, &mut self.worker);
+                }
                 Purpose::Restore(_) | Purpose::None => {}
             }
         }

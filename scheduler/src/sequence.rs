@@ -54,6 +54,8 @@ pub(crate) struct Resident {
     stamped: usize,
     /// The number of the step that has its latest draw, and the draw's index among that step's picks.
     last_draw: (u64, u32),
+    /// Where, in pages, a later prompt is likeliest to part from this one: where this parted from the cache, and its end.
+    pub landmarks: [usize; 2],
 }
 
 pub(crate) enum Handoff {
@@ -158,10 +160,12 @@ impl Sequence {
 }
 
 impl Resident {
-    /// `sequence`, whose first `cached_pages` pages were found in the cache.
-    pub fn new(sequence: Sequence, lease: Lease, cached_pages: usize) -> Self {
-        let planned = cached_pages * sequence.page_tokens;
-        Self { sequence, lease, restore: None, handoff: None, planned, stamped: cached_pages, last_draw: (0, 0) }
+    /// `sequence`, with a table that has just been opened on its cached pages.
+    pub fn new(sequence: Sequence, lease: Lease, worker: &Worker) -> Self {
+        let (stamped, page_tokens) = (worker.cache.sealed(&lease), sequence.page_tokens);
+        let landmarks = [worker.cache.probe(sequence.cacheable()), sequence.prompt_len / page_tokens];
+        let planned = stamped * page_tokens;
+        Self { sequence, lease, restore: None, handoff: None, planned, stamped, last_draw: (0, 0), landmarks }
     }
 
     /// Seals the pages that a hand-off has filled, once they and all before them are there. The partly filled last one
@@ -205,15 +209,20 @@ impl Resident {
         self.awaiting_draw().is_some_and(Answer::needs_history)
     }
 
-    /// The most tokens that it can put in step number `step`.
-    pub fn ready_rows(&self, step: u64) -> usize {
-        let runs_ahead = self.awaiting_draw().is_some() && self.last_draw.0 + 1 == step;
-        if runs_ahead { 1 } else { self.backlog() }
+    /// The most tokens that it can put in the next step. A pipeline's first stage cannot know what its last has drawn.
+    pub fn ready_rows(&self, worker: &Worker) -> usize {
+        let follows_draw = worker.config.stages == 1 && self.last_draw.0 + 1 == worker.counters.steps;
+        if follows_draw && self.awaiting_draw().is_some() { 1 } else { self.backlog() }
     }
 
-    /// Pages that it needs before it can put `rows` more tokens in a step.
-    pub fn pages_after(&self, rows: usize) -> usize {
-        (self.planned + rows).div_ceil(self.sequence.page_tokens)
+    /// Pages whose every token has KV or is in a step.
+    pub fn planned_pages(&self) -> usize {
+        self.planned / self.sequence.page_tokens
+    }
+
+    /// The pages that its next `rows` tokens go in.
+    pub fn next_pages(&self, rows: usize) -> Range<usize> {
+        self.planned_pages()..(self.planned + rows).div_ceil(self.sequence.page_tokens)
     }
 
     /// Its next `rows` tokens, for step number `step`, which has `picks_before` picks so far.
@@ -234,7 +243,8 @@ impl Resident {
             self.last_draw = (step, (picks_before + picks.len()) as u32);
             picks.push(pick(end - 1, Choice::Draw(answer.draw(end - sequence.prompt_len)), answer.logprobs));
         }
-        let pages = worker.cache.pages(&self.lease, 0..self.pages_after(rows));
+        let pages =
+            worker.pages(&self.lease, 0..self.next_pages(rows).end, worker.cache.window_from(self.planned_pages()));
         self.planned = end;
         Chunk { start: start as u32, input, pages, picks }
     }

@@ -14,7 +14,7 @@ use crate::queue::Queue;
 use crate::ranks::Purpose;
 use crate::sequence::{Goal, Resident, SeqId};
 use crate::worker::Worker;
-use crate::{Command, CommandId};
+use crate::{Command, CommandId, Config};
 
 /// One sequence's share of a step. It outlives the sequence, so even an aborted request's pages are sealed.
 struct Part {
@@ -25,6 +25,8 @@ struct Part {
     /// Those of them that can be sealed.
     whole: Option<Pages>,
     is_prompt: bool,
+    /// The pages that are computed once the step is, and the sequence's landmarks.
+    slide: (usize, [usize; 2]),
     /// Its picks: prompt scores, then perhaps a draw.
     scores: usize,
     draws: bool,
@@ -47,12 +49,14 @@ pub(crate) struct Steps(VecDeque<Step>);
 impl Steps {
     /// Issues a step, if one can be issued and has work.
     pub fn plan(&mut self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
-        let blocked =
-            self.0.len() >= worker.config.steps_in_flight || queue.running.values().any(Resident::waits_for_steps);
-        if blocked || !self.make_room(queue, imports, worker) {
+        let Config { stages, steps_in_flight, chunk_tokens, .. } = worker.config;
+        let waits = stages == 1 && queue.running.values().any(Resident::waits_for_steps);
+        if self.0.len() >= steps_in_flight || waits || !self.make_room(queue, imports, worker) {
             return false;
         }
-        let mut draft = Draft { batch: Batch::default(), picks: 0, prompt_budget: worker.config.chunk_tokens };
+        // Answers that all went in one step would leave every stage but one idle.
+        let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
+        let mut draft = Draft { batch: Batch::default(), picks: 0, prompt_budget: chunk_tokens, decode_budget };
         let parts: Vec<Part> = (queue.running.iter_mut())
             .filter(|(_, resident)| !resident.is_arriving())
             .filter_map(|(&id, resident)| draft.add(id, resident, worker))
@@ -61,7 +65,7 @@ impl Steps {
             return false;
         }
         let Draft { batch, prompt_budget, .. } = draft;
-        let prompt_rows = worker.config.chunk_tokens - prompt_budget;
+        let prompt_rows = chunk_tokens - prompt_budget;
         worker.counters.steps += 1;
         worker.counters.mixed_steps += u64::from(prompt_rows > 0 && batch.rows() > prompt_rows);
         worker.counters.computed_tokens += batch.rows() as u64;
@@ -72,19 +76,19 @@ impl Steps {
         true
     }
 
-    /// Grows every table for its next token, preempting if it must. Fails if pages that are on their way back should
+    /// Grows every table for its next tokens, preempting if it must. Fails if pages that are on their way back should
     /// be waited for first.
     fn make_room(&self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
         loop {
             let fits = queue.running.values().all(|resident| {
                 worker.cache.drop_duplicates(&resident.lease);
-                let pages = resident.pages_after(resident.ready_rows(worker.counters.steps));
-                worker.grow(&resident.lease, pages)
+                let rows = resident.ready_rows(worker).min(worker.config.chunk_tokens);
+                let pages = resident.next_pages(rows);
+                rows == 0 || worker.grow(&resident.lease, pages.end) && worker.cache.cover(&resident.lease, pages)
             });
-            if fits || !self.0.is_empty() || queue.is_draining(imports, worker) {
+            if fits || !self.0.is_empty() || queue.is_draining(imports, worker) || !queue.preempt(imports, worker) {
                 return fits;
             }
-            queue.preempt(imports, worker);
         }
     }
 
@@ -118,17 +122,20 @@ impl Steps {
         let mut picks = picks.into_iter();
         let mut ended = Vec::new();
         for part in step.parts {
+            // A sequence that has lost its table since is planned afresh.
+            let resident = queue.running.get_mut(&part.sequence).filter(|resident| resident.lease == part.lease);
             if let Some(pages) = part.whole {
                 worker.seal(&part.lease, pages);
                 // An answer's own pages go together when it ends.
-                if part.is_prompt || !queue.running.contains_key(&part.sequence) {
+                if part.is_prompt || resident.is_none() {
                     worker.write_through(&part.lease);
                 }
             }
+            worker.cache.slide(&part.lease, part.slide.0, &part.slide.1);
             worker.cache.release(part.lease);
             let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
             let drawn = if part.draws { picks.next() } else { None };
-            let Some(Resident { sequence, .. }) = queue.running.get_mut(&part.sequence) else { continue };
+            let Some(Resident { sequence, .. }) = resident else { continue };
             match part.export {
                 Some(room) => exports.scores(room, &scores, worker),
                 None => sequence.scored(scores),
@@ -146,17 +153,17 @@ struct Draft {
     batch: Batch,
     picks: usize,
     prompt_budget: usize,
+    decode_budget: usize,
 }
 
 impl Draft {
     fn add(&mut self, id: SeqId, resident: &mut Resident, worker: &mut Worker) -> Option<Part> {
         let step = worker.counters.steps;
-        let mut rows = resident.ready_rows(step);
+        let mut rows = resident.ready_rows(worker);
         // A single token is a decode token, which no prompt may crowd out.
-        if rows > 1 {
-            rows = rows.min(self.prompt_budget);
-            self.prompt_budget -= rows;
-        }
+        let budget = if rows > 1 { &mut self.prompt_budget } else { &mut self.decode_budget };
+        rows = rows.min(*budget);
+        *budget -= rows;
         let chunk = (rows > 0).then(|| resident.take_chunk(rows, step, self.picks, worker));
         let pages = resident.take_stamps(&mut self.batch.stamps, worker);
         if chunk.is_none() && pages.is_empty() {
@@ -169,6 +176,7 @@ impl Draft {
             lease: worker.cache.share(&resident.lease),
             whole: (!pages.is_empty()).then(|| resident.sequence.pages(pages.clone())),
             is_prompt: rows > 1,
+            slide: (resident.planned_pages(), resident.landmarks),
             pages,
             scores: picks.len() - usize::from(draws),
             draws,

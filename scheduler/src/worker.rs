@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{Block, Cache, Change, Lease, PageKey, Pages, Tier};
+use baton_hicache::{Block, Cache, Change, Entries, Lease, PageId, PageKey, Pages, PerGroup, Tier, WINDOW};
 
 use crate::backup::Backups;
 use crate::ranks::{Purpose, Ranks};
-use crate::{Action, Command, CommandId, Config, Counters, PageCopy, Tick};
+use crate::{Action, Command, CommandId, Config, Counters, Order, PageCopy, Tick};
 
 pub(crate) struct Worker {
     pub config: Config,
@@ -22,24 +22,54 @@ pub(crate) struct Worker {
     pub ranks: Ranks,
     pub counters: Counters,
     pub actions: VecDeque<Action>,
+    /// Whether pages of L1 have been condemned, and those who hold them have yet to be told.
+    pub is_tainted: bool,
+    pub is_halted: bool,
+}
+
+/// The pages that a new table needs.
+#[derive(Clone)]
+pub(crate) struct Need<'a> {
+    /// It starts with the first `have` of these, which are in L1. More of them may be about to be restored.
+    pub keys: &'a [PageKey],
+    pub have: usize,
+    pub len: usize,
+    /// The window pages that it holds from the start: cached ones, and then new ones.
+    pub windows: [Range<usize>; 2],
+    /// How many window pages it may come to hold, those included.
+    pub window_peak: usize,
+    /// Pages of each group that must be left.
+    pub spare: usize,
 }
 
 impl Worker {
     pub fn new(config: Config) -> Self {
+        let [window, host_window] = config.window_sizes();
         Self {
             now: Tick::ZERO,
-            cache: Cache::new(&config.pages, config.policies.eviction),
-            host: Cache::new(&vec![config.host_pages; config.pages.len()], config.policies.eviction),
+            cache: Cache::new(config.pages, window, config.policies.eviction),
+            host: Cache::new(config.host_pages, host_window, config.policies.eviction),
             backups: Backups::default(),
-            ranks: Ranks::new(config.ranks.len()),
+            ranks: Ranks::new(&config.ranks),
             counters: Counters::default(),
             actions: VecDeque::new(),
+            is_tainted: false,
+            is_halted: false,
             config,
         }
     }
 
     pub fn act(&mut self, action: Action) {
-        self.actions.push_back(action);
+        if !self.is_halted {
+            self.actions.push_back(action);
+        }
+    }
+
+    /// Ends the worker, ahead of whatever it was about to do.
+    pub fn halt(&mut self, reason: String) {
+        if !std::mem::replace(&mut self.is_halted, true) {
+            self.actions = [Action::Halt(reason)].into();
+        }
     }
 
     pub fn issue(&mut self, command: Command, purpose: Purpose) -> CommandId {
@@ -48,8 +78,11 @@ impl Worker {
 
     /// `leases` are released when the command ends.
     pub fn issue_holding(&mut self, command: Command, purpose: Purpose, leases: Vec<(Tier, Lease)>) -> CommandId {
-        let id = self.ranks.expect(purpose, leases);
-        self.act(Action::ToRanks(id, Arc::new(command)));
+        let (id, moves) = (self.ranks.next_id(), [self.cache.take_moves(), self.host.take_moves()]);
+        let digest = Entries::digest_of([self.cache.digest(), self.host.digest()]);
+        let order = Arc::new(Order { id, moves, digest, command });
+        self.ranks.expect(Arc::clone(&order), purpose, leases);
+        self.act(Action::ToRanks(order));
         id
     }
 
@@ -60,17 +93,20 @@ impl Worker {
         }
     }
 
-    /// Opens an L1 table of `len` pages on the cached prefix of `keys`, if that leaves room for `spare` more.
-    pub fn open(&mut self, keys: &[PageKey], len: usize, spare: usize) -> Option<Lease> {
-        if len + spare > self.cache.room_for(keys) {
+    /// Opens an L1 table, if there is room.
+    pub fn open(&mut self, need: Need<'_>) -> Option<Lease> {
+        let (keys, Need { len, windows, window_peak, spare, .. }) = (&need.keys[..need.have], need.clone());
+        if len + spare > self.cache.room_for(keys) || window_peak + spare > self.cache.window_room() {
             return None;
         }
         // Making way must not push out of L2 what this table is about to restore.
-        self.host.touch(keys);
+        self.host.touch(need.keys);
         let hit = self.cache.hold(keys);
         let lease = if self.clear_way(len - self.cache.len(&hit)) { self.cache.open(keys, len) } else { None };
         self.cache.release(hit);
-        lease
+        let lease = lease?;
+        assert!(windows.into_iter().all(|pages| self.cache.cover(&lease, pages)), "the room was counted");
+        Some(lease)
     }
 
     pub fn grow(&mut self, lease: &Lease, len: usize) -> bool {
@@ -79,8 +115,7 @@ impl Worker {
 
     /// Seals an L1 table's next pages.
     pub fn seal(&mut self, lease: &Lease, pages: Pages) {
-        if !pages.keys.is_empty() {
-            self.cache.seal(lease, &pages.keys);
+        if !pages.keys.is_empty() && self.cache.seal(lease, &pages.keys) {
             self.announce(Change::Sealed(pages));
         }
     }
@@ -94,23 +129,32 @@ impl Worker {
         purpose: Purpose,
     ) -> CommandId {
         let host = self.host.open(&keys[..pages.end], pages.end).expect("L2 has these pages");
+        let window = pages.clone().find(|&page| self.cache.covers(table, page)).unwrap_or(pages.end)..pages.end;
+        assert!(self.host.cover(&host, window), "sealed pages take no room");
         let copies = self.copies(keys, pages, table, &host);
         let leases = vec![(Tier::Device, self.cache.share(table)), (Tier::Host, host)];
         self.issue_holding(Command::Copy(Tier::Device, copies), purpose, leases)
     }
 
-    /// A page came back from L2 damaged. Memory that has damaged one page is not trusted with the rest.
-    pub fn distrust_host(&mut self) {
-        self.host.flush();
-    }
-
+    /// A window page is copied only if both tables hold it.
     pub fn copies(&self, keys: &[PageKey], pages: Range<usize>, device: &Lease, host: &Lease) -> Vec<PageCopy> {
-        let copy = |at| PageCopy {
-            device: self.cache.block(device, at),
-            host: self.host.block(host, at),
-            tag: keys[at].tag(),
+        let copy = |at| {
+            let mut blocks = [self.cache.block(device, at), self.host.block(host, at)];
+            if !(self.cache.covers(device, at) && self.host.covers(host, at)) {
+                blocks.iter_mut().flat_map(|block| block.get_mut(WINDOW)).for_each(|page| *page = PageId::SCRATCH);
+            }
+            let [device, host] = blocks;
+            PageCopy { device, host, tag: keys[at].tag() }
         };
         pages.map(copy).collect()
+    }
+
+    /// Some of a table's pages, without the window pages before `window_from`.
+    pub fn pages(&self, table: &Lease, pages: Range<usize>, window_from: usize) -> PerGroup<Vec<PageId>> {
+        let hidden = window_from.saturating_sub(pages.start).min(pages.len());
+        let mut pages = self.cache.pages(table, pages);
+        pages.get_mut(WINDOW).into_iter().for_each(|pages| pages[..hidden].fill(PageId::SCRATCH));
+        pages
     }
 
     pub fn blocks(&self, table: &Lease, pages: Range<usize>) -> Vec<Block> {

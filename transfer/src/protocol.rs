@@ -86,6 +86,8 @@ pub struct Fetch {
     pub keys: Vec<PageKey>,
     /// The leading pages that are not wanted.
     pub have_pages: u32,
+    /// The first page whose window page is wanted.
+    pub window_from: u32,
 }
 
 /// Answers a claim.
@@ -95,7 +97,7 @@ pub struct Offer {
     pub export: ExportId,
     /// Prefill's ranks.
     pub holders: Vec<Holder>,
-    /// Prefill's ids for the pages that decode lacks.
+    /// Prefill's ids for the pages that decode lacks. Window pages before the last window are the scratch page.
     pub pages: PerGroup<Vec<PageId>>,
     /// What prefill did not have to compute.
     pub cached: CachedTokens,

@@ -1,7 +1,7 @@
 use baton_request::Namespace;
 
 use super::*;
-use crate::{KeyChain, KeyRoot};
+use crate::{KeyChain, KeyRoot, WINDOW};
 
 /// With one token to a page.
 fn keys(tokens: &[u32]) -> Vec<PageKey> {
@@ -24,7 +24,7 @@ fn warm(cache: &mut Cache, tokens: &[u32]) {
 
 #[test]
 fn only_sealed_pages_can_be_found() {
-    let mut cache = Cache::new(&[4], Eviction::Lru);
+    let mut cache = Cache::new(4, None, Eviction::Lru);
     let keys = keys(&[1, 2, 3]);
     let lease = cache.open(&keys, 3).unwrap();
     assert_eq!(cache.probe(&keys), 0);
@@ -36,7 +36,7 @@ fn only_sealed_pages_can_be_found() {
 
 #[test]
 fn the_least_recently_used_prefix_is_evicted_from_its_end() {
-    let mut cache = Cache::new(&[6], Eviction::Lru);
+    let mut cache = Cache::new(6, None, Eviction::Lru);
     warm(&mut cache, &[1, 2, 3]);
     warm(&mut cache, &[4, 5, 6]);
     warm(&mut cache, &[1, 2, 3]);
@@ -47,7 +47,7 @@ fn the_least_recently_used_prefix_is_evicted_from_its_end() {
 
 #[test]
 fn a_table_that_does_not_fit_evicts_nothing() {
-    let mut cache = Cache::new(&[4], Eviction::Lru);
+    let mut cache = Cache::new(4, None, Eviction::Lru);
     warm(&mut cache, &[1, 2]);
     let other = compute(&mut cache, &[9]);
     assert!(cache.open(&keys(&[1, 2]), 4).is_none());
@@ -59,20 +59,20 @@ fn a_table_that_does_not_fit_evicts_nothing() {
 
 #[test]
 fn pages_stay_held_until_the_last_lease_ends() {
-    let mut cache = Cache::new(&[2, 2], Eviction::Lru);
+    let mut cache = Cache::new(2, None, Eviction::Lru);
     let request = cache.open(&[], 2).unwrap();
     let step = cache.share(&request);
     cache.release(request);
     cache.flush();
     assert!(cache.open(&[], 1).is_none());
-    assert_eq!(cache.counts().held, 4);
+    assert_eq!(cache.counts().held, 2);
     cache.release(step);
-    assert_eq!(cache.counts().free, 4);
+    assert_eq!(cache.counts().free, 2);
 }
 
 #[test]
 fn a_duplicate_page_is_given_up_only_when_nobody_else_may_be_using_it() {
-    let mut cache = Cache::new(&[4], Eviction::Lru);
+    let mut cache = Cache::new(4, None, Eviction::Lru);
     let keys = keys(&[1, 2]);
     let [first, second] = [(); 2].map(|()| cache.open(&keys, 2).unwrap());
     cache.seal(&first, &keys);
@@ -90,7 +90,7 @@ fn a_duplicate_page_is_given_up_only_when_nobody_else_may_be_using_it() {
 
 #[test]
 fn the_scratch_page_is_never_given_out() {
-    let mut cache = Cache::new(&[3], Eviction::Lru);
+    let mut cache = Cache::new(3, None, Eviction::Lru);
     let lease = cache.open(&[], 3).unwrap();
     assert!(!cache.pages(&lease, 0..3)[0].contains(&PageId::SCRATCH));
     cache.release(lease);
@@ -103,7 +103,7 @@ fn each_policy_evicts_its_own_choice() {
     for (eviction, order) in
         [(Eviction::Lru, [1, 2, 3, 4]), (Eviction::Lfu, [4, 1, 3, 2]), (Eviction::Slru, [4, 1, 2, 3])]
     {
-        let mut cache = Cache::new(&[4], eviction);
+        let mut cache = Cache::new(4, None, eviction);
         history.iter().for_each(|&token| warm(&mut cache, &[token]));
         cache.flush();
         assert_eq!(cache.take_evicted(), order.map(|token| keys(&[token])[0]), "{eviction:?}");
@@ -112,7 +112,7 @@ fn each_policy_evicts_its_own_choice() {
 
 #[test]
 fn touching_makes_a_prefix_recent_and_holding_or_probing_does_not() {
-    let mut cache = Cache::new(&[3], Eviction::Lru);
+    let mut cache = Cache::new(3, None, Eviction::Lru);
     [1, 2, 3].iter().for_each(|&token| warm(&mut cache, &[token]));
     cache.touch(&keys(&[1]));
     let held = cache.hold(&keys(&[2]));
@@ -124,9 +124,92 @@ fn touching_makes_a_prefix_recent_and_holding_or_probing_does_not() {
 
 #[test]
 fn a_write_back_tier_is_offered_a_victims_whole_path_once() {
-    let mut cache = Cache::new(&[3], Eviction::Lru);
+    let mut cache = Cache::new(3, None, Eviction::Lru);
     warm(&mut cache, &[1, 2, 3]);
     assert_eq!(cache.evict_saved(2), Some(keys(&[1, 2, 3])));
     assert_eq!(cache.free(), 0);
     assert_eq!((cache.evict_saved(2), cache.free()), (None, 2));
+}
+
+/// A window of two pages before a token's own.
+fn windowed(window_pages: usize) -> Cache {
+    Cache::new(64, Some(WindowSize { pages: window_pages, span: 2 }), Eviction::Lru)
+}
+
+/// Computes `tokens` a page at a time, and gives the most window pages that it held.
+fn warm_sliding(cache: &mut Cache, tokens: &[u32], landmarks: &[usize]) -> usize {
+    let keys = keys(tokens);
+    let hit = cache.hit(&keys);
+    let lease = cache.open(&keys[..hit], keys.len()).unwrap();
+    let step = |page: usize| {
+        assert!(cache.cover(&lease, cache.window_from(page)..page + 1));
+        let held = cache.window_counts().held;
+        cache.seal(&lease, &keys[page..=page]);
+        cache.slide(&lease, page + 1, landmarks);
+        held
+    };
+    let most = (hit..keys.len()).map(step).max().unwrap_or(0);
+    cache.release(lease);
+    assert_eq!(cache.audit(), [""; 0]);
+    most
+}
+
+#[test]
+fn a_hit_ends_at_the_last_boundary_that_has_its_window() {
+    let (mut cache, tokens) = (windowed(5), Vec::from_iter(0..20));
+    assert_eq!(warm_sliding(&mut cache, &tokens, &[]), 3);
+    let keys = keys(&tokens);
+    assert_eq!([20, 17, 16, 3].map(|len| cache.hit(&keys[..len])), [20, 17, 0, 0]);
+    assert_eq!((cache.probe(&keys), cache.reach(&keys[..16], 16), cache.reach(&keys, 14)), (20, 16, 14));
+}
+
+#[test]
+fn a_recomputed_window_revives_its_tombstones_and_a_landmark_outlives_what_was_passed_through() {
+    let (mut cache, tokens) = (windowed(8), Vec::from_iter(0..20));
+    warm_sliding(&mut cache, &tokens, &[]);
+    assert_eq!(cache.hit(&keys(&tokens[..6])), 0);
+    warm_sliding(&mut cache, &[&tokens[..6], &[50; 20]].concat(), &[6]);
+    assert_eq!([6, 20].map(|len| cache.hit(&keys(&tokens[..len]))), [6, 20]);
+    assert_eq!(cache.counts().cached, 40);
+    cache.flush();
+    assert_eq!(cache.window_counts().free, 8);
+}
+
+#[test]
+fn a_round_gives_each_cached_page_once_and_passes_over_leases_and_tombstones() {
+    let mut cache = windowed(3);
+    warm_sliding(&mut cache, &[1, 2, 3, 4, 5, 6, 7], &[]);
+    let leased = cache.hold(&keys(&[1, 2]));
+    cache.start_round();
+    let mut seen = Vec::new();
+    while let Some(sweep) = Some(cache.sweep(2)).filter(|sweep| !sweep.pages.is_empty()) {
+        assert!(sweep.pages.len() <= 2);
+        seen.extend(sweep.pages.iter().map(|(key, block)| (*key, block[WINDOW].is_real())));
+        sweep.leases.into_iter().for_each(|lease| cache.release(lease));
+    }
+    let keys = keys(&[1, 2, 3, 4, 5, 6, 7]);
+    assert_eq!(seen, [5, 6, 3, 4, 2].map(|at| (keys[at], at >= 4)));
+    cache.release(leased);
+}
+
+#[test]
+fn a_condemned_page_and_its_descendants_vanish_at_once_and_are_freed_after_their_leases() {
+    let mut cache = Cache::new(16, None, Eviction::Lfu);
+    [&[1, 2, 3, 4][..], &[1, 2, 5], &[1, 6]].iter().for_each(|tokens| warm(&mut cache, tokens));
+    let (longer, user) = (keys(&[1, 2, 5, 7]), cache.open(&keys(&[1, 2, 5]), 4).unwrap());
+    cache.condemn(&longer[1]);
+    assert_eq!((cache.take_evicted().len(), cache.probe(&longer), cache.probe(&keys(&[1, 6]))), (4, 1, 2));
+    warm(&mut cache, &[1, 2, 5]);
+    assert!(cache.is_tainted(&user) && !cache.seal(&user, &longer[3..]));
+    cache.release(user);
+    assert_eq!((cache.probe(&longer), cache.counts().cached, cache.take_evicted().len()), (3, 4, 0));
+    assert_eq!(cache.audit(), [""; 0]);
+}
+
+#[test]
+fn an_audit_names_a_page_that_the_pool_and_the_tree_disagree_on() {
+    let mut cache = Cache::new(4, None, Eviction::Lru);
+    warm(&mut cache, &[1, 2]);
+    cache.pool.give_back(PageId(2));
+    assert_eq!(cache.audit(), ["page 2 of group 0 is free in generation 1, which no owner accounts for"]);
 }

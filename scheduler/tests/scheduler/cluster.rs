@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Tier};
+use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey};
 use baton_request::{PeerHint, Request};
 use baton_scheduler::{
-    Action, Command, CommandId, Config, Event, Outcome, Policies, Report, RequestId, Scheduler, Tick,
+    Action, CanaryConfig, Command, CommandId, Config, Event, Order, Outcome, Policies, Report, RequestId, Scheduler,
+    Tick, Verdict,
 };
 use baton_transfer::Read;
 use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
@@ -23,7 +24,7 @@ fn address(node: usize) -> SocketAddr {
     SocketAddr::from(([127, 0, 0, 1], node as u16))
 }
 
-pub fn config(ranks: usize, groups: usize, page_tokens: usize, pages: usize) -> Config {
+pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
     let layout = Layout { page_tokens, head_dim: 1, layers: (0..LAYERS).collect(), heads: 0..1 };
     Config {
         key_root: KeyRoot::new([]),
@@ -31,7 +32,10 @@ pub fn config(ranks: usize, groups: usize, page_tokens: usize, pages: usize) -> 
         context_length: 1000,
         layers: LAYERS,
         page_tokens,
-        pages: std::iter::repeat_n(pages, groups).collect(),
+        pages,
+        window: None,
+        canary: CanaryConfig { pages: 4, ..CanaryConfig::default() },
+        stages: 1,
         host_pages: 0,
         has_storage: false,
         policies: Policies::default(),
@@ -39,7 +43,7 @@ pub fn config(ranks: usize, groups: usize, page_tokens: usize, pages: usize) -> 
         max_queued: 100,
         chunk_tokens: 16,
         steps_in_flight: 1,
-        ranks: vec![Holder { endpoints: Vec::new(), layouts: std::iter::repeat_n(layout, groups).collect() }; ranks],
+        ranks: vec![Holder { endpoints: Vec::new(), layouts: [layout].into_iter().collect() }; ranks],
         boot: 0,
         accepts_claims: true,
         min_handoff_tokens: page_tokens,
@@ -59,16 +63,19 @@ pub enum Lane {
 }
 
 enum Work {
-    Layer(CommandId, Arc<Command>, u32),
-    Finish(CommandId, Arc<Command>),
+    Layer(Arc<Order>, u32),
+    Finish(Arc<Order>),
     Deliver(usize, Event),
 }
 
 pub struct Node {
     pub scheduler: Scheduler,
     page_tokens: usize,
-    groups: usize,
-    ranks: Vec<FakeRank>,
+    window_span: Option<usize>,
+    pub ranks: Vec<FakeRank>,
+    /// Why it stopped.
+    pub halted: Option<String>,
+    verdict: Option<Verdict>,
     /// What its changes say that L1 and L2 hold.
     announced: [HashSet<PageKey>; 2],
 }
@@ -91,6 +98,8 @@ impl Node {
     }
 }
 
+type Tamper = Box<dyn FnMut(usize, Order) -> Option<Order>>;
+
 #[derive(Default)]
 pub struct Cluster {
     pub nodes: Vec<Node>,
@@ -98,8 +107,10 @@ pub struct Cluster {
     pub outputs: BTreeMap<RequestId, Vec<baton_request::Event>>,
     /// Every batch that was issued, with its node.
     pub batches: Vec<(usize, baton_batch::Batch)>,
-    /// L3, which all nodes share.
-    pub store: HashMap<PageKey, Page>,
+    /// L3, which all nodes share, by layer group.
+    pub store: HashMap<(PageKey, usize), Page>,
+    /// Given each order on its way to a rank, with the rank's number. It says what arrives.
+    pub tamper: Option<Tamper>,
     lanes: BTreeMap<Lane, VecDeque<Work>>,
     /// For each room that is open, by its opener: the other node and its number for the room.
     rooms: HashMap<(usize, RoomId), (usize, RoomId)>,
@@ -111,10 +122,13 @@ impl Cluster {
         let node = |(number, mut config): (usize, Config)| {
             let endpoint = Endpoint { kind: TransportKind::Tcp, address: address(number) };
             config.ranks.iter_mut().for_each(|rank| rank.endpoints = vec![endpoint]);
-            let ranks = config.ranks.iter().map(|_| FakeRank::default()).collect();
+            let window_span = config.window.map(|window| window.span);
+            let ranks = config.ranks.iter().map(|_| FakeRank::new(config.page_tokens, window_span)).collect();
             Node {
                 page_tokens: config.page_tokens,
-                groups: config.pages.len(),
+                window_span,
+                halted: None,
+                verdict: None,
                 ranks,
                 announced: Default::default(),
                 scheduler: Scheduler::new(config),
@@ -173,12 +187,12 @@ impl Cluster {
                 self.handle(peer, Event::FromDecode(theirs, ToPrefill::Cancel));
             }
             (_, Work::Deliver(node, event)) => self.handle(node, event),
-            (Lane::Rank(node, rank), Work::Layer(id, command, layer)) => {
-                self.run_layer(node, rank, id, &command, layer)
+            (Lane::Rank(node, rank), Work::Layer(order, layer)) => {
+                self.run_layer(node, rank, order.id, &order.command, layer)
             }
-            (Lane::Rank(node, rank) | Lane::Transfer(node, rank, _), Work::Finish(id, command)) => {
+            (Lane::Rank(node, rank) | Lane::Transfer(node, rank, _), Work::Finish(order)) => {
                 let mut outcome = Outcome::Done;
-                match &*command {
+                match &order.command {
                     Command::Grant(export, pages) => {
                         _ = self.nodes[node].ranks[rank].grants.insert(*export, pages.clone())
                     }
@@ -187,9 +201,12 @@ impl Cluster {
                     }
                     Command::Read(read) => outcome = self.read(node, rank, read, fault),
                     Command::Fence(_) | Command::Cancel(_) | Command::Step { .. } => {}
-                    command => outcome = self.move_pages(node, rank, command, fault),
+                    command => {
+                        let Node { ranks, window_span, .. } = &mut self.nodes[node];
+                        outcome = crate::stores::run(command, &mut ranks[rank], &mut self.store, *window_span, fault);
+                    }
                 }
-                self.handle(node, Event::Rank(rank, Report::Finished(id, outcome)));
+                self.handle(node, Event::Rank(rank, Report::Finished(order.id, outcome)));
             }
             _ => unreachable!("the work is in the wrong lane"),
         }
@@ -197,9 +214,9 @@ impl Cluster {
 
     fn run_layer(&mut self, node: usize, rank: usize, id: CommandId, command: &Command, layer: u32) {
         let Command::Step { batch, streams } = command else { unreachable!("only steps have layers") };
-        let Node { ranks, page_tokens, .. } = &mut self.nodes[node];
+        let ranks = &mut self.nodes[node].ranks;
         let has_logits = rank + 1 == ranks.len();
-        let picks = ranks[rank].run_layer(batch, layer, *page_tokens);
+        let picks = ranks[rank].run_layer(batch, layer);
         if *streams {
             self.handle(node, Event::Rank(rank, Report::Layers(id, layer + 1)));
         }
@@ -232,47 +249,20 @@ impl Cluster {
         if intact { Outcome::Done } else { Outcome::Failed("the read failed".into()) }
     }
 
-    /// Carries out a command on L2 or L3. With `fault`, only the first half of its pages are good.
-    fn move_pages(&mut self, node: usize, rank: usize, command: &Command, fault: bool) -> Outcome {
-        let (rank, store) = (&mut self.nodes[node].ranks[rank], &mut self.store);
-        let good = |pages: usize| if fault { pages / 2 } else { pages };
-        let stored = |keys: &[PageKey]| good(keys.iter().take_while(|key| store.contains_key(key)).count());
-        match command {
-            Command::Copy(to, pages) => {
-                for (at, page) in pages.iter().enumerate() {
-                    if *to == Tier::Host {
-                        rank.host.insert(page.host[0], rank.page(&page.device, page.tag));
-                    } else {
-                        let copy = rank.host[&page.host[0]].clone();
-                        assert_eq!(copy[0].tag, Some(page.tag), "a page of L2 is not what it should be");
-                        rank.fill(&page.device, (at < good(pages.len())).then_some(&copy));
-                    }
-                }
-                Outcome::Pages(good(pages.len()))
-            }
-            Command::Lookup(keys) => Outcome::Pages(stored(keys)),
-            Command::Load(keys, pages) => {
-                let good = stored(keys);
-                pages
-                    .iter()
-                    .enumerate()
-                    .for_each(|(at, page)| rank.fill(page, store.get(&keys[at]).filter(|_| at < good)));
-                Outcome::Pages(good)
-            }
-            Command::Save(keys, pages) => {
-                let pages = keys[keys.len() - pages.len()..].iter().zip(pages).take(good(pages.len()));
-                store.extend(pages.map(|(key, page)| (*key, rank.page(page, key.tag()))));
-                Outcome::Done
-            }
-            _ => unreachable!("it is not for a tier"),
-        }
+    pub fn verify(&mut self, node: usize) -> Verdict {
+        self.handle(node, Event::Verify);
+        self.run(|_| true);
+        self.nodes[node].verdict.take().expect("a verification ends")
     }
 
     pub fn handle(&mut self, node: usize, event: Event) {
         self.nodes[node].scheduler.handle(self.now, event);
         while let Some(action) = self.nodes[node].scheduler.poll() {
             match action {
-                Action::ToRanks(id, command) => self.command(node, id, &command),
+                Action::ToRanks(order) => self.command(node, &order),
+                Action::Damaged(_) => {}
+                Action::Verified(verdict) => self.nodes[node].verdict = Some(verdict),
+                Action::Halt(reason) => self.nodes[node].halted = Some(reason),
                 Action::Open(room, peer) => {
                     self.opened += 1;
                     self.rooms.insert((node, room), (usize::from(peer.port()), RoomId(self.opened)));
@@ -301,18 +291,25 @@ impl Cluster {
         self.nodes[node].scheduler.stats();
     }
 
-    fn command(&mut self, node: usize, id: CommandId, command: &Arc<Command>) {
-        if let Command::Step { batch, .. } = &**command {
+    fn command(&mut self, node: usize, order: &Arc<Order>) {
+        if let Command::Step { batch, .. } = &order.command {
             self.batches.push((node, batch.clone()));
         }
         for rank in 0..self.nodes[node].ranks.len() {
-            let (in_order, finish) = (Lane::Rank(node, rank), Work::Finish(id, Arc::clone(command)));
-            match **command {
-                Command::Step { .. } => {
-                    (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(id, command.clone(), at)))
+            let tamper = |tamper: &mut Tamper| tamper(rank, Order::clone(order)).map(Arc::new);
+            let Some(order) = self.tamper.as_mut().map_or(Some(Arc::clone(order)), tamper) else { continue };
+            let (ledger, in_order) = (&mut self.nodes[node].ranks[rank].ledger, Lane::Rank(node, rank));
+            match (ledger.as_mut().map(|ledger| ledger.enter(&order)), &order.command) {
+                (None, _) => {}
+                (Some(Err((id, dissent))), _) => {
+                    *ledger = None;
+                    self.push(in_order, Work::Deliver(node, Event::Rank(rank, Report::Dissent(id, dissent))));
                 }
-                Command::Grant(..) | Command::Revoke(_) => self.push(in_order, finish),
-                _ => self.push(Lane::Transfer(node, rank, id), finish),
+                (_, Command::Step { .. }) => {
+                    (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(order.clone(), at)))
+                }
+                (_, Command::Grant(..) | Command::Revoke(_)) => self.push(in_order, Work::Finish(order.clone())),
+                _ => self.push(Lane::Transfer(node, rank, order.id), Work::Finish(order.clone())),
             }
         }
     }
@@ -326,6 +323,7 @@ impl Cluster {
         use baton_request::Event::{Finished, Started, Token};
         let (scores, answer) = crate::model::oracle(request);
         let events = &self.outputs[&id];
+        self.nodes.iter().for_each(|node| assert_eq!(node.halted, None));
         assert!(aborted || matches!(events.last(), Some(Finished(_))), "{id:?} did not finish: {events:?}");
         for (at, event) in events.iter().enumerate() {
             match event {
@@ -341,12 +339,9 @@ impl Cluster {
         for node in &self.nodes {
             assert!(node.scheduler.stats().is_clean(), "{:?}", node.scheduler.stats());
             assert!(node.ranks.iter().all(|rank| rank.grants.is_empty()));
-            let (stats, groups) = (node.scheduler.stats(), node.groups);
-            assert_eq!(stats.host_pages.held, 0);
-            assert_eq!(
-                node.announced.each_ref().map(|keys| keys.len() * groups),
-                [stats.pages.cached, stats.host_pages.cached]
-            );
+            let stats = node.scheduler.stats();
+            assert_eq!((stats.window_pages.held, &node.halted), (0, &None));
+            assert_eq!(node.announced.each_ref().map(|keys| keys.len()), [stats.pages.cached, stats.host_pages.cached]);
         }
     }
 }

@@ -18,7 +18,7 @@ pub fn request(first: u32, len: u32, max_tokens: u32) -> Request {
 
 /// Two nodes with pages of four tokens.
 fn pair(pages: usize) -> Cluster {
-    Cluster::new([config(1, 1, 4, pages), config(1, 1, 4, pages)])
+    Cluster::new([config(1, 4, pages), config(1, 4, pages)])
 }
 
 pub fn started(cluster: &Cluster, id: RequestId) -> &Started {
@@ -45,7 +45,7 @@ fn a_long_prompt_is_chunked_beside_the_tokens_of_a_running_answer() {
 
 #[test]
 fn requests_that_arrive_together_compute_their_shared_prefix_once() {
-    let mut cluster = Cluster::new([Config { chunk_tokens: 100, ..config(1, 1, 4, 32) }]);
+    let mut cluster = Cluster::new([Config { chunk_tokens: 100, ..config(1, 4, 32) }]);
     let ids = [21, 22, 23].map(|len| cluster.submit(0, &request(0, len, 1), None));
     cluster.run(|_| true);
     assert_eq!(ids.map(|id| started(&cluster, id).cached.device), [0, 20, 20]);
@@ -53,7 +53,7 @@ fn requests_that_arrive_together_compute_their_shared_prefix_once() {
 
 #[test]
 fn a_second_step_is_issued_before_the_first_has_its_token() {
-    let mut cluster = Cluster::new([Config { steps_in_flight: 2, ..config(1, 1, 4, 32) }]);
+    let mut cluster = Cluster::new([Config { steps_in_flight: 2, ..config(1, 4, 32) }]);
     cluster.submit(0, &request(0, 3, 2), None);
     assert_eq!(cluster.batches[1].1.chunks[0].input, Input::SampledBy { pick: 0 });
     cluster.run(|_| true);
@@ -123,7 +123,7 @@ fn a_peer_that_skips_or_invents_tiles_is_not_believed() {
 
 #[test]
 fn a_full_worker_refuses_and_a_busy_one_does_not_flush() {
-    let mut cluster = Cluster::new([Config { max_running: 1, max_queued: 1, ..config(1, 1, 4, 32) }]);
+    let mut cluster = Cluster::new([Config { max_running: 1, max_queued: 1, ..config(1, 4, 32) }]);
     (0..2).for_each(|first| _ = cluster.submit(0, &request(first, 9, 2), None));
     assert!(matches!(cluster.nodes[0].scheduler.check(&request(3, 9, 2)), Err(Failure::Overloaded(_))));
     assert!(!cluster.nodes[0].scheduler.flush());

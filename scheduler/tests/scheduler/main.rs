@@ -1,8 +1,11 @@
 //! The real scheduler, driven by fake ranks and a fake network on a virtual clock.
 
+mod checks;
 mod cluster;
 mod directed;
 mod model;
 mod rank;
 mod seeded;
+mod stores;
 mod tiers;
+mod windows;

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use baton_batch::{Batch, Choice, Input};
 use baton_hicache::{Block, PageId, PerGroup, Tag};
 use baton_request::Scored;
+use baton_scheduler::Ledger;
 use baton_transfer::protocol::ExportId;
 
 use crate::model;
@@ -16,41 +17,56 @@ pub struct Tile {
     pub tag: Option<Tag>,
 }
 
-/// Every tile of a page, by group and layer.
+/// Every layer of one group's page.
 pub type Page = Vec<Tile>;
 
-#[derive(Default)]
 pub struct FakeRank {
+    /// None once it has dissented.
+    pub ledger: Option<Ledger>,
     /// By group, page and layer.
     pub tiles: HashMap<(usize, PageId, u32), Tile>,
-    pub host: HashMap<PageId, Page>,
+    pub host: HashMap<(usize, PageId), Page>,
     pub grants: HashMap<ExportId, PerGroup<Vec<PageId>>>,
     /// Of the step before the one that is running.
     pub last_picks: Vec<Scored>,
+    page_tokens: usize,
+    window_span: Option<usize>,
 }
 
-fn tiles_of(block: &Block) -> impl Iterator<Item = (usize, PageId, u32)> {
-    block.iter().enumerate().flat_map(|(group, &page)| (0..model::LAYERS).map(move |layer| (group, page, layer)))
+/// The pages that a block holds, with their groups.
+pub fn held(block: &Block) -> impl Iterator<Item = (usize, PageId)> {
+    block.iter().copied().enumerate().filter(|(_, page)| page.is_real())
 }
 
 impl FakeRank {
-    /// A page of L1, which must be what `tag` says.
-    pub fn page(&self, block: &Block, tag: Tag) -> Page {
-        let page: Page = tiles_of(block).map(|tile| self.tiles[&tile].clone()).collect();
-        assert!(page.iter().all(|tile| tile.tag == Some(tag)), "a sealed page is not what it should be");
-        page
+    pub fn new(page_tokens: usize, window_span: Option<usize>) -> Self {
+        let (tiles, host, grants, last_picks) = Default::default();
+        Self {
+            ledger: Some(Ledger::new(page_tokens, window_span)),
+            tiles,
+            host,
+            grants,
+            last_picks,
+            page_tokens,
+            window_span,
+        }
+    }
+
+    /// A page of L1.
+    pub fn page(&self, (group, page): (usize, PageId)) -> Page {
+        (0..model::LAYERS).map(|layer| self.tiles[&(group, page, layer)].clone()).collect()
     }
 
     /// Writes a page of L1. Without one, it leaves rubbish.
-    pub fn fill(&mut self, block: &Block, page: Option<&Page>) {
-        for (at, tile) in tiles_of(block).enumerate() {
-            self.tiles.insert(tile, page.map_or_else(Tile::default, |page| page[at].clone()));
+    pub fn fill(&mut self, (group, page): (usize, PageId), bytes: Option<&Page>) {
+        for layer in 0..model::LAYERS {
+            self.tiles.insert((group, page, layer), bytes.map_or_else(Tile::default, |it| it[layer as usize].clone()));
         }
     }
 
     /// Runs one layer of a step in every group, and gives the picks that its KV would make.
-    pub fn run_layer(&mut self, batch: &Batch, layer: u32, page_tokens: usize) -> Vec<Scored> {
-        let mut picks = Vec::new();
+    pub fn run_layer(&mut self, batch: &Batch, layer: u32) -> Vec<Scored> {
+        let (mut picks, page_tokens) = (Vec::new(), self.page_tokens);
         let mut written = HashSet::new();
         for chunk in &batch.chunks {
             let tokens = match chunk.input {
@@ -58,11 +74,15 @@ impl FakeRank {
                 Input::SampledBy { pick } => vec![self.last_picks[pick as usize].id],
             };
             let start = chunk.start as usize;
-            let mut kv_by_group = Vec::new();
+            let mut kv_by_group: Vec<Vec<u64>> = Vec::new();
             for (group, pages) in chunk.pages.iter().enumerate() {
                 let place = |at: usize| ((group, pages[at / page_tokens], layer), at % page_tokens);
                 let stored = |(tile, row)| self.tiles.get(&tile).and_then(|tile| tile.rows.get(&row).copied());
-                let mut kv: Vec<u64> = (0..start).map(|at| stored(place(at)).unwrap_or(0)).collect();
+                // What has left the window is taken from the full group, so the two agree only if the window is right.
+                let span = self.window_span.filter(|_| group > 0);
+                let seen = span.map_or(0, |span| (start / page_tokens).saturating_sub(span) * page_tokens);
+                let value = |at| if at < seen { kv_by_group[0][at] } else { stored(place(at)).unwrap_or(0) };
+                let mut kv: Vec<u64> = (0..start).map(value).collect();
                 for (at, &token) in (start..).zip(&tokens) {
                     kv.push(model::next_kv(&kv, token));
                     let (tile, row) = place(at);

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use baton_hicache::Eviction;
 use baton_request::{Namespace, PromptScoring, Request, Sampling, Stop};
-use baton_scheduler::{Config, Counters, Event, Order, Policies, Prefetch, Write};
+use baton_scheduler::{
+    Admission, CanaryConfig, CanaryMode, Config, Counters, Event, Policies, Prefetch, Window, Write,
+};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -16,28 +18,37 @@ const NODES: usize = 3;
 const LONGEST: usize = 48;
 
 fn random_cluster(rng: &mut SmallRng) -> Cluster {
-    let (groups, page_tokens) = (rng.random_range(1..=2), *[1, 3, 4, 8].choose(rng).unwrap());
-    Cluster::new((0..NODES).map(|_| Config {
+    let page_tokens = *[1, 3, 4, 8].choose(rng).unwrap();
+    let span = rng.random_bool(0.5).then(|| Window::span_of(rng.random_range(1..12), page_tokens));
+    Cluster::new((0..NODES).map(|_| {
+        let config = random_config(rng, page_tokens);
+        let window = |span| {
+            let least = Window::peak(span, config.chunk_tokens, page_tokens).min(config.pages);
+            Window { span, pages: rng.random_range(least..=config.pages), host_pages: config.host_pages / 2 }
+        };
+        Config { window: span.map(window), ..config }
+    }))
+}
+
+fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
+    Config {
+        stages: rng.random_range(1..=2),
+        canary: CanaryConfig { mode: CanaryMode::Log, interval_steps: rng.random_range(0..20), pages: 3 },
         max_running: rng.random_range(1..6),
         chunk_tokens: rng.random_range(1..20),
         steps_in_flight: rng.random_range(1..=3),
         host_pages: *[0, 1, 3].choose(rng).unwrap() * LONGEST / page_tokens,
         has_storage: rng.random_bool(0.4),
         policies: Policies {
-            order: *[Order::Fcfs, Order::Lpm].choose(rng).unwrap(),
+            order: *[Admission::Fcfs, Admission::Lpm].choose(rng).unwrap(),
             eviction: *[Eviction::Lru, Eviction::Lfu, Eviction::Slru].choose(rng).unwrap(),
             write: *[Write::Through, Write::Selective, Write::Back].choose(rng).unwrap(),
             prefetch: *[Prefetch::BestEffort, Prefetch::Timeout, Prefetch::WaitComplete].choose(rng).unwrap(),
             no_refresh: false,
         },
         min_handoff_tokens: rng.random_range(0..6),
-        ..config(
-            rng.random_range(1..=2),
-            groups,
-            page_tokens,
-            rng.random_range(LONGEST..2 * LONGEST).div_ceil(page_tokens),
-        )
-    }))
+        ..config(rng.random_range(1..=2), page_tokens, rng.random_range(LONGEST..2 * LONGEST).div_ceil(page_tokens))
+    }
 }
 
 /// Prompts come from a few families, so that prefixes are shared, and so do seeds, so that whole answers are.
@@ -93,6 +104,7 @@ fn simulate(seed: u64) -> Vec<Counters> {
     }
     requests.iter().for_each(|(id, _, request, aborted)| cluster.assert_answer(*id, request, *aborted));
     cluster.assert_clean();
+    (0..NODES).for_each(|node| assert_eq!(cluster.verify(node).faults, [""; 0]));
     let counters: Vec<Counters> = cluster.nodes.iter().map(|node| node.scheduler.stats().counters).collect();
     assert!(fault_rate > 0.0 || counters.iter().all(|counters| counters.failed_imports == 0));
     counters
@@ -103,7 +115,7 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
     let seeds = std::env::var("BATON_SEEDS").map_or(300, |count| count.parse().unwrap());
     let run = |seed| std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("seed {seed} failed"));
     let counters: Vec<Counters> = (0..seeds).flat_map(run).collect();
-    let paths: [fn(&Counters) -> u64; 11] = [
+    let paths: [fn(&Counters) -> u64; 13] = [
         |it| it.preemptions,
         |it| it.imports,
         |it| it.failed_imports,
@@ -115,6 +127,8 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
         |it| it.storage_tokens,
         |it| it.peer_tokens,
         |it| it.short_restores,
+        |it| it.swept_pages,
+        |it| it.damaged_pages,
     ];
     for (number, path) in paths.iter().enumerate() {
         assert!(counters.iter().map(path).sum::<u64>() >= seeds / 4, "path {number} is hardly exercised");

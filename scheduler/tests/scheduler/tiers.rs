@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_request::{CachedTokens, Request};
-use baton_scheduler::{Config, Order, Policies, Prefetch, RequestId, Write};
+use baton_scheduler::{Admission, Config, Policies, Prefetch, RequestId, Write};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -13,10 +13,10 @@ use crate::model::{VOCAB, hash};
 
 /// L1 holds one prompt of 33 tokens, and L2 four.
 fn tiered(policies: Policies, has_storage: bool) -> Config {
-    Config { host_pages: 32, has_storage, policies, ..config(1, 1, 4, 9) }
+    Config { host_pages: 32, has_storage, policies, ..config(1, 4, 9) }
 }
 
-fn serve(cluster: &mut Cluster, node: usize, request: &Request, prefill: Option<usize>) -> CachedTokens {
+pub fn serve(cluster: &mut Cluster, node: usize, request: &Request, prefill: Option<usize>) -> CachedTokens {
     let id = cluster.submit(node, request, prefill);
     cluster.run(|_| true);
     cluster.assert_answer(id, request, false);
@@ -33,7 +33,7 @@ fn each_write_policy_copies_a_page_down_when_it_says() {
         for (next, held) in [&prompt, &prompt, &request(1, 33, 1)].into_iter().zip(held) {
             serve(&mut cluster, 0, next, None);
             let (tiers, keys) = cluster.nodes[0].scheduler.probe(&prompt.prompt, &prompt.namespace);
-            assert_eq!((tiers.host, cluster.store.contains_key(&keys[7])), (held, held > 0), "{write:?}");
+            assert_eq!((tiers.host, cluster.store.contains_key(&(keys[7], 0))), (held, held > 0), "{write:?}");
         }
         assert_eq!(serve(&mut cluster, 0, &prompt, None), CachedTokens { host: 32, ..CachedTokens::default() });
     }
@@ -41,7 +41,7 @@ fn each_write_policy_copies_a_page_down_when_it_says() {
 
 #[test]
 fn one_prefix_is_pieced_together_from_every_tier_and_a_peer() {
-    let node = |has_storage| Config { host_pages: 64, has_storage, ..config(1, 1, 4, 12) };
+    let node = |has_storage| Config { host_pages: 64, has_storage, ..config(1, 4, 12) };
     let mut cluster = Cluster::new([node(true), node(true), node(false)]);
     serve(&mut cluster, 0, &request(0, 41, 1), None);
     serve(&mut cluster, 2, &request(0, 29, 1), None);
@@ -59,7 +59,7 @@ fn one_prefix_is_pieced_together_from_every_tier_and_a_peer() {
 
 #[test]
 fn decode_restores_its_part_while_prefill_computes_the_rest() {
-    let mut cluster = Cluster::new([config(1, 1, 4, 32), Config { host_pages: 32, ..config(1, 1, 4, 12) }]);
+    let mut cluster = Cluster::new([config(1, 4, 32), Config { host_pages: 32, ..config(1, 4, 12) }]);
     serve(&mut cluster, DECODE, &request(0, 17, 1), None);
     serve(&mut cluster, DECODE, &request(1, 48, 1), None);
     let longer = request(0, 40, 1);
@@ -75,7 +75,7 @@ fn decode_restores_its_part_while_prefill_computes_the_rest() {
 
 #[test]
 fn a_peer_that_never_answers_costs_one_request_its_deadline_and_others_nothing() {
-    let mut cluster = Cluster::new([config(1, 1, 4, 32), config(1, 1, 4, 32)]);
+    let mut cluster = Cluster::new([config(1, 4, 32), config(1, 4, 32)]);
     let mut hinted = request(0, 20, 2);
     hinted.hint = Some(cluster.hint(0, &hinted));
     let ids = [&hinted, &request(1, 20, 2)].map(|request| cluster.submit(1, request, None));
@@ -102,9 +102,9 @@ fn each_prefetch_policy_waits_for_the_store_as_long_as_it_says() {
 
 #[test]
 fn lpm_runs_a_cached_request_before_an_older_cold_one() {
-    for (order, expected) in [(Order::Fcfs, [true, false]), (Order::Lpm, [false, true])] {
+    for (order, expected) in [(Admission::Fcfs, [true, false]), (Admission::Lpm, [false, true])] {
         let policies = Policies { order, ..Policies::default() };
-        let mut cluster = Cluster::new([Config { max_running: 1, policies, ..config(1, 1, 4, 32) }]);
+        let mut cluster = Cluster::new([Config { max_running: 1, policies, ..config(1, 4, 32) }]);
         let ids = [0, 1, 0].map(|first| cluster.submit(0, &request(first, 9, 1), None));
         while ids[1..].iter().all(|id| cluster.outputs[id].is_empty()) {
             cluster.advance(Lane::Rank(0, 0), false);
@@ -118,7 +118,7 @@ fn lpm_runs_a_cached_request_before_an_older_cold_one() {
 fn backed_up_load(requests: usize, no_refresh: bool, mut pause: impl FnMut() -> Duration) -> Vec<u32> {
     let policies = Policies { no_refresh, ..Policies::default() };
     let mut cluster =
-        Cluster::new([Config { max_queued: requests, chunk_tokens: 64, policies, ..config(1, 1, 8, 16 * 9) }]);
+        Cluster::new([Config { max_queued: requests, chunk_tokens: 64, policies, ..config(1, 8, 16 * 9) }]);
     let mut prefixes: Vec<usize> = (0..requests).map(|at| at / 8).collect();
     rand::seq::SliceRandom::shuffle(&mut prefixes[..], &mut SmallRng::seed_from_u64(1));
     let submit = |(at, prefix): (usize, usize)| {

@@ -1,0 +1,99 @@
+//! Goes over a cache, whatever its groups and policy: for the canary, to drop what it finds bad, and for an audit.
+
+use std::collections::HashMap;
+
+use super::{Cache, Lease};
+use crate::tree::NodeId;
+use crate::{Block, FULL, PageId, PageKey, State, WINDOW};
+
+/// Holding a page costs as much as its path is long, so one sweep takes pages from only so many paths.
+const PATHS_IN_A_SWEEP: usize = 8;
+
+/// Cached pages to be checked.
+#[derive(Default)]
+pub struct Sweep {
+    /// What each must be, and where it is. A tombstone has no window page.
+    pub pages: Vec<(PageKey, Block)>,
+    /// They hold the pages in place.
+    pub leases: Vec<Lease>,
+}
+
+impl Cache {
+    /// Starts a round, in which [`sweep`](Self::sweep) gives each page once.
+    pub fn start_round(&mut self) {
+        self.tree.start_round();
+    }
+
+    /// Up to `budget` more pages of this round, or none at its end. It passes over pages that are under a lease.
+    pub fn sweep(&mut self, budget: usize) -> Sweep {
+        let mut runs: Vec<(NodeId, usize)> = Vec::new();
+        let mut left = budget;
+        while left > 0
+            && runs.len() < PATHS_IN_A_SWEEP
+            && let Some((last, count)) = self.tree.next_unswept(left)
+        {
+            runs.push((last, count));
+            left -= count;
+        }
+        let mut sweep = Sweep::default();
+        for (last, count) in runs {
+            let path = self.tree.path_to(last);
+            let (run, lease) = (path.len() - count..path.len(), self.table(path.clone(), false));
+            assert!(self.cover(&lease, run.clone()), "sealed pages take no room");
+            sweep.pages.extend(run.map(|index| (self.tree[path[index]].key, self.block(&lease, index))));
+            sweep.leases.push(lease);
+        }
+        sweep
+    }
+
+    /// Drops a bad page and its descendants. From now on none can be found, and each is freed once no lease holds it.
+    pub fn condemn(&mut self, key: &PageKey) {
+        if let Some(node) = self.tree.find(key) {
+            self.evicted.extend(self.tree.condemn(node));
+            self.evict_condemned();
+        }
+    }
+
+    /// Whether the table has a page that has been condemned.
+    pub fn is_tainted(&self, lease: &Lease) -> bool {
+        self.tables[lease.0].sealed.last().is_some_and(|&node| self.tree[node].condemned)
+    }
+
+    pub(super) fn evict_condemned(&mut self) {
+        while self.tree.victim().is_some_and(|node| self.tree[node].condemned) {
+            self.evict();
+        }
+    }
+
+    /// Works out from the tree and the tables what every page should be, and lists where the pools say otherwise.
+    pub fn audit(&self) -> Vec<String> {
+        let (mut expected, mut faults) = (HashMap::new(), Vec::new());
+        let mut claim = |group: usize, page: PageId, state| {
+            if expected.insert((group, page), state).is_some() {
+                faults.push(format!("page {} of group {group} has two owners", page.0));
+            }
+        };
+        let window_page = |node| self.window.as_ref().and_then(|window| window.page_of(node));
+        for (id, node) in self.tree.nodes() {
+            claim(FULL, node.page, State::Sealed(node.key.tag()));
+            window_page(id).into_iter().for_each(|page| claim(WINDOW, page, State::Sealed(node.key.tag())));
+        }
+        for (_, table) in &self.tables {
+            table.private().for_each(|page| claim(FULL, page, State::Filling));
+            for (index, &page) in table.pages.get(WINDOW).into_iter().flatten().enumerate() {
+                if page.is_real() && table.sealed.get(index).and_then(|&node| window_page(node)) != Some(page) {
+                    claim(WINDOW, page, State::Filling);
+                }
+            }
+        }
+        for (group, pool) in self.pools().enumerate() {
+            for page in (1..=pool.total() as u32).map(PageId) {
+                let entry = pool.entries.get(page);
+                if entry.state != expected.get(&(group, page)).copied().unwrap_or_default() {
+                    faults.push(format!("page {} of group {group} is {entry}, which no owner accounts for", page.0));
+                }
+            }
+        }
+        faults
+    }
+}

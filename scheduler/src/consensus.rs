@@ -1,0 +1,200 @@
+//! The consensus checker: each rank keeps a ledger of its pages, and carries out no order unless it agrees with the leader.
+//!
+//! - Only orders change a ledger, in their own order, because reads and copies finish in a different one on each rank.
+//! - A rank seals a page as what it wrote there itself, and counts generations itself. It copies nothing from the leader.
+//! - A rank that disagrees runs nothing more, so no step that could give a wrong token ever ends.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use baton_batch::Batch;
+use baton_hicache::{Block, Entries, Entry, FULL, MAX_GROUPS, Move, PageId, State, Tag, Tier};
+use serde::{Deserialize, Serialize};
+
+use crate::{Command, CommandId};
+
+const TIERS: [Tier; 2] = [Tier::Device, Tier::Host];
+/// A message names at most this many pages.
+const PAGES_NAMED: usize = 8;
+
+/// A command, with all that the leader has done to pages since the one before.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    /// One more than the last order's.
+    pub id: CommandId,
+    /// Allocations, seals and evictions, in L1 and in L2.
+    pub moves: [Vec<Move>; 2],
+    /// Of the leader's pages after them.
+    pub digest: u64,
+    /// What to do then.
+    pub command: Command,
+}
+
+/// Why a rank has stopped.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Dissent {
+    /// It never had this order.
+    Skipped,
+    /// Its pages differ from the leader's. This is what it made of the order's moves.
+    Differs([Vec<Move>; 2]),
+    /// The order would use a page that is not fit for it.
+    Refused(String),
+}
+
+/// One rank's own account of its pages.
+pub struct Ledger {
+    page_tokens: usize,
+    window_span: Option<usize>,
+    /// By tier and layer group.
+    pools: [[Entries; MAX_GROUPS]; 2],
+    /// What each filling page was last written as, if it was finished.
+    written: HashMap<(usize, usize, PageId), Tag>,
+    next: CommandId,
+}
+
+impl Ledger {
+    /// `window_span` is [`Window::span`](crate::Window::span), in a model that has a window.
+    pub fn new(page_tokens: usize, window_span: Option<usize>) -> Self {
+        Self { page_tokens, window_span, pools: Default::default(), written: HashMap::new(), next: CommandId(0) }
+    }
+
+    /// Fails unless it has had every order before `next`.
+    pub fn expect(&self, next: CommandId) -> Result<(), (CommandId, Dissent)> {
+        if next == self.next { Ok(()) } else { Err((self.next, Dissent::Skipped)) }
+    }
+
+    /// Takes the next order. After an error the rank must report it, and carry out neither this order nor any other.
+    pub fn enter(&mut self, order: &Order) -> Result<(), (CommandId, Dissent)> {
+        self.expect(order.id)?;
+        self.next.0 += 1;
+        let made = TIERS.map(|tier| order.moves[tier as usize].iter().map(|&it| self.make(tier, it)).collect());
+        let groups = 1 + usize::from(self.window_span.is_some());
+        let of_tier = |pools: &[Entries; MAX_GROUPS]| Entries::digest_of(pools[..groups].iter().map(Entries::digest));
+        if Entries::digest_of(self.pools.iter().map(of_tier)) != order.digest {
+            return Err((order.id, Dissent::Differs(made)));
+        }
+        self.admit(&order.command).map_err(|reason| (order.id, Dissent::Refused(reason)))
+    }
+
+    fn make(&mut self, tier: Tier, Move { group, page, entry }: Move) -> Move {
+        let written = self.written.remove(&(tier as usize, group.into(), page));
+        let pool = &mut self.pools[tier as usize][usize::from(group)];
+        let entry = match (pool.get(page).state, entry.state, written) {
+            (State::Free, State::Filling, _) => pool.set(page, State::Filling),
+            (State::Filling, State::Sealed(_), Some(tag)) => pool.set(page, State::Sealed(tag)),
+            (_, State::Free, _) => pool.set(page, State::Free),
+            _ => pool.get(page),
+        };
+        Move { group, page, entry }
+    }
+
+    /// Checks that each page is fit for what `command` does with it, and notes what it writes.
+    fn admit(&mut self, command: &Command) -> Result<(), String> {
+        match command {
+            Command::Step { batch, .. } => self.step(batch),
+            Command::Grant(_, pages) => (pages.iter().enumerate())
+                .try_for_each(|(group, pages)| pages.iter().try_for_each(|&page| self.reads(group, page))),
+            Command::Read(read) => read.pages.iter().enumerate().try_for_each(|(group, pages)| {
+                pages.iter().try_for_each(|page| self.writes(Tier::Device, group, page.dst, Some(page.tag)))
+            }),
+            Command::Copy(to, pages) => pages.iter().try_for_each(|page| {
+                let (from, source, destination) = match to {
+                    Tier::Device => (Tier::Host, &page.host, &page.device),
+                    Tier::Host => (Tier::Device, &page.device, &page.host),
+                };
+                self.is_sealed(from, source, page.tag)?;
+                self.fills(*to, destination, page.tag)
+            }),
+            Command::Load(keys, pages) => {
+                keys.iter().zip(pages).try_for_each(|(key, block)| self.fills(Tier::Device, block, key.tag()))
+            }
+            Command::Save(keys, pages) => (keys.iter().rev().zip(pages.iter().rev()))
+                .try_for_each(|(key, block)| self.is_sealed(Tier::Device, block, key.tag())),
+            Command::Check(tier, pages) => pages.iter().try_for_each(|(block, tag)| self.is_sealed(*tier, block, *tag)),
+            Command::Revoke(_) | Command::Fence(_) | Command::Lookup(_) | Command::Cancel(_) => Ok(()),
+        }
+    }
+
+    fn step(&mut self, batch: &Batch) -> Result<(), String> {
+        for chunk in &batch.chunks {
+            let start = chunk.start as usize;
+            let written = start / self.page_tokens..(start + chunk.rows()).div_ceil(self.page_tokens);
+            for (group, pages) in chunk.pages.iter().enumerate() {
+                let seen = self.window_span.filter(|_| group != FULL).map_or(0, |it| written.start.saturating_sub(it));
+                pages[seen..written.start].iter().try_for_each(|&page| self.reads(group, page))?;
+                pages[written.clone()].iter().try_for_each(|&page| self.writes(Tier::Device, group, page, None))?;
+            }
+        }
+        batch.stamps.iter().try_for_each(|stamp| self.fills(Tier::Device, &stamp.pages, stamp.tag))
+    }
+
+    fn reads(&self, group: usize, page: PageId) -> Result<(), String> {
+        self.require(Tier::Device, group, page, "read", |state| state != State::Free)
+    }
+
+    fn writes(&mut self, tier: Tier, group: usize, page: PageId, tag: Option<Tag>) -> Result<(), String> {
+        self.require(tier, group, page, "write", |state| state == State::Filling)?;
+        let place = (tier as usize, group, page);
+        match tag {
+            Some(tag) => self.written.insert(place, tag),
+            None => self.written.remove(&place),
+        };
+        Ok(())
+    }
+
+    fn fills(&mut self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
+        held(block).try_for_each(|(group, page)| self.writes(tier, group, page, Some(tag)))
+    }
+
+    fn is_sealed(&self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
+        held(block).try_for_each(|(group, page)| self.require(tier, group, page, "copy", |it| it == State::Sealed(tag)))
+    }
+
+    fn require(
+        &self,
+        tier: Tier,
+        group: usize,
+        page: PageId,
+        verb: &str,
+        is_fit: impl Fn(State) -> bool,
+    ) -> Result<(), String> {
+        let entry = self.pools[tier as usize][group].get(page);
+        if is_fit(entry.state) {
+            Ok(())
+        } else {
+            Err(format!("it would {verb} {}, which is {entry}", name(tier, group, page)))
+        }
+    }
+}
+
+fn held(block: &Block) -> impl Iterator<Item = (usize, PageId)> {
+    block.iter().copied().enumerate().filter(|&(group, page)| group == FULL || page.is_real())
+}
+
+pub(crate) fn name(tier: Tier, group: usize, page: PageId) -> String {
+    format!("L{} {}page {}", tier as usize + 1, if group == FULL { "" } else { "window " }, page.0)
+}
+
+/// The leader's account of a rank's dissent from `order`. All agreed before it, so only its pages can differ.
+pub(crate) fn explain(rank: usize, order: &Order, dissent: &Dissent) -> String {
+    let ends = |moves: &[Vec<Move>; 2]| -> BTreeMap<(usize, u8, PageId), Entry> {
+        let of_tier = |tier: usize| moves[tier].iter().map(move |it| ((tier, it.group, it.page), it.entry));
+        of_tier(0).chain(of_tier(1)).collect()
+    };
+    let differences = |made: &[Vec<Move>; 2]| {
+        let (here, there) = (ends(&order.moves), ends(made));
+        let places: BTreeSet<_> = here.keys().chain(there.keys()).filter(|at| here.get(at) != there.get(at)).collect();
+        let describe = |at: &&(usize, u8, PageId)| {
+            let [here, there] = [&here, &there].map(|side| side.get(*at).map_or("unchanged".into(), Entry::to_string));
+            format!("; {} is {here} on the leader and {there} on the rank", name(TIERS[at.0], at.1.into(), at.2))
+        };
+        let more = places.len().saturating_sub(PAGES_NAMED);
+        let more = if more > 0 { format!("; and {more} more") } else { String::new() };
+        places.iter().take(PAGES_NAMED).map(describe).collect::<String>() + &more
+    };
+    let what = match dissent {
+        Dissent::Skipped => format!("it skipped the command{}", differences(&Default::default())),
+        Dissent::Differs(made) => format!("its pages differ{}", differences(made)),
+        Dissent::Refused(reason) => reason.clone(),
+    };
+    format!("rank {rank} diverged from the leader at command {} ({}): {what}", order.id.0, order.command.name())
+}

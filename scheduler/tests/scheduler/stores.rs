@@ -1,0 +1,66 @@
+//! A fake rank's L2, and the L3 that all share.
+
+use std::collections::HashMap;
+
+use baton_hicache::{FULL, PageKey, Tag, Tier, WINDOW};
+use baton_scheduler::{Command, Outcome};
+
+use crate::rank::{FakeRank, Page, held};
+
+type Store = HashMap<(PageKey, usize), Page>;
+
+fn is(page: &Page, tag: Tag) -> bool {
+    page.iter().all(|tile| tile.tag == Some(tag))
+}
+
+fn checked(page: Page, tag: Tag) -> Page {
+    assert!(is(&page, tag), "a sealed page is not what it should be");
+    page
+}
+
+/// Carries out a command on a tier. With `fault`, only the first half of the pages that it moves are good.
+pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Option<usize>, fault: bool) -> Outcome {
+    let good = |pages: usize| if fault { pages / 2 } else { pages };
+    match command {
+        Command::Copy(to, pages) => {
+            for (at, page) in pages.iter().enumerate() {
+                for (device, host) in held(&page.device).zip(held(&page.host)) {
+                    if *to == Tier::Host {
+                        rank.host.insert(host, checked(rank.page(device), page.tag));
+                    } else {
+                        let copy = checked(rank.host[&host].clone(), page.tag);
+                        rank.fill(device, (at < good(pages.len())).then_some(&copy));
+                    }
+                }
+            }
+            Outcome::Pages(good(pages.len()))
+        }
+        Command::Check(tier, pages) => {
+            let page = |place| if *tier == Tier::Host { rank.host[&place].clone() } else { rank.page(place) };
+            let bad = pages.iter().enumerate().filter(|(_, (block, tag))| !held(block).all(|at| is(&page(at), *tag)));
+            Outcome::Bad(bad.map(|(index, _)| (index, "its tag is wrong".into())).collect())
+        }
+        Command::Lookup(keys) => {
+            let has = |keys: &[PageKey], group| keys.iter().all(|key| store.contains_key(&(*key, group)));
+            let window = |end: usize| &keys[end.saturating_sub(span.unwrap_or(0))..end];
+            let found = (0..=good(keys.len())).rfind(|&end| has(&keys[..end], FULL) && has(window(end), WINDOW));
+            Outcome::Pages(found.unwrap())
+        }
+        Command::Load(keys, blocks) => {
+            let stored =
+                |(key, block): &(&PageKey, _)| held(*block).all(|(group, _)| store.contains_key(&(**key, group)));
+            let good = good(keys.iter().zip(blocks).take_while(stored).count());
+            for (at, block) in blocks.iter().enumerate() {
+                held(block).for_each(|place| rank.fill(place, store.get(&(keys[at], place.0)).filter(|_| at < good)));
+            }
+            Outcome::Pages(good)
+        }
+        Command::Save(keys, blocks) => {
+            for (key, block) in keys[keys.len() - blocks.len()..].iter().zip(blocks).take(good(blocks.len())) {
+                store.extend(held(block).map(|place| ((*key, place.0), checked(rank.page(place), key.tag()))));
+            }
+            Outcome::Done
+        }
+        _ => unreachable!("it is not for a tier"),
+    }
+}

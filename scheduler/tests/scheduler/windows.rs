@@ -1,0 +1,98 @@
+//! Sliding windows: what a sequence holds, and what is moved for it.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use baton_hicache::{Block, Tier, WINDOW};
+use baton_request::CachedTokens;
+use baton_scheduler::{Command, Config, Window};
+
+use crate::cluster::{Cluster, config};
+use crate::directed::{DECODE, PREFILL, request, started};
+use crate::tiers::serve;
+
+/// A window of 17 tokens, which is 4 pages before a token's own.
+fn windowed(window_pages: usize) -> Config {
+    Config { window: Some(Window { span: 4, pages: window_pages, host_pages: 64 }), ..config(1, 4, 128) }
+}
+
+/// Counts the window pages that are brought into L1, from anywhere.
+fn count_arrivals(cluster: &mut Cluster) -> Rc<Cell<usize>> {
+    let count = Rc::new(Cell::new(0));
+    let seen = Rc::clone(&count);
+    cluster.tamper = Some(Box::new(move |_, order| {
+        let is_held = |block: &&Block| block[WINDOW].is_real();
+        seen.set(
+            seen.get()
+                + match &order.command {
+                    Command::Read(read) if read.layers.start == 0 => read.pages[WINDOW].len(),
+                    Command::Copy(Tier::Device, pages) => pages.iter().map(|page| &page.device).filter(is_held).count(),
+                    Command::Load(_, blocks) => blocks.iter().filter(is_held).count(),
+                    _ => 0,
+                },
+        );
+        Some(order)
+    }));
+    count
+}
+
+#[test]
+fn ten_windows_hold_no_more_window_pages_than_two_in_either_role() {
+    let most = |prompt, answer, prefill| {
+        let mut cluster = Cluster::new([windowed(128), windowed(128)]);
+        let (request, mut most) = (request(0, prompt, answer), [0; 2]);
+        let id = cluster.submit(DECODE, &request, prefill);
+        while let Some(&lane) = cluster.lanes().first() {
+            most = [PREFILL, DECODE].map(|at| most[at].max(cluster.nodes[at].scheduler.stats().window_pages.held));
+            cluster.advance(lane, false);
+        }
+        cluster.assert_answer(id, &request, false);
+        most
+    };
+    assert_eq!([most(34, 1, None), most(170, 1, None)], [[0, 8]; 2]);
+    assert_eq!([most(2, 32, None), most(2, 168, None)], [[0, 5]; 2]);
+    // Prefill holds the last window from the start, because its offer names those pages.
+    assert_eq!([most(68, 1, Some(PREFILL)), most(170, 1, Some(PREFILL))], [[13, 5]; 2]);
+}
+
+#[test]
+fn a_hand_off_moves_the_last_window_and_no_full_page_that_decode_has() {
+    let mut cluster = Cluster::new([windowed(14), windowed(14)]);
+    let arrivals = count_arrivals(&mut cluster);
+    serve(&mut cluster, DECODE, &request(0, 170, 1), Some(PREFILL));
+    assert_eq!(arrivals.take(), 5);
+    assert_eq!(serve(&mut cluster, DECODE, &request(0, 170, 1), Some(PREFILL)).device, 168);
+    assert_eq!(arrivals.take(), 0);
+
+    let mut branch = request(0, 100, 1);
+    branch.prompt.extend([5; 40]);
+    let id = cluster.submit(DECODE, &branch, Some(PREFILL));
+    cluster.run(|_| true);
+    cluster.assert_answer(id, &branch, false);
+    assert_eq!((started(&cluster, id).transferred_tokens, arrivals.take()), (39, 5));
+}
+
+#[test]
+fn each_tier_and_a_peer_give_back_one_window() {
+    let node = |host_pages, has_storage| Config { host_pages, has_storage, pages: 44, ..windowed(20) };
+    let mut cluster = Cluster::new([node(128, true), node(0, true), node(0, false)]);
+    let (arrivals, mut prompt) = (count_arrivals(&mut cluster), request(0, 170, 2));
+    serve(&mut cluster, 0, &prompt, None);
+    serve(&mut cluster, 0, &request(1, 176, 1), None);
+    let none = CachedTokens::default();
+    assert_eq!((serve(&mut cluster, 0, &prompt, None), arrivals.take()), (CachedTokens { host: 168, ..none }, 4));
+    assert_eq!((serve(&mut cluster, 1, &prompt, None), arrivals.take()), (CachedTokens { storage: 168, ..none }, 4));
+    prompt.hint = Some(cluster.hint(1, &prompt));
+    assert_eq!((serve(&mut cluster, 2, &prompt, None), arrivals.take()), (CachedTokens { peer: 168, ..none }, 4));
+}
+
+#[test]
+fn a_shared_prefix_that_had_lost_its_window_keeps_it_from_its_second_use() {
+    let mut cluster = Cluster::new([windowed(32)]);
+    let hits = [3, 4, 5].map(|token| {
+        let mut question = request(0, 40, 1);
+        question.prompt.extend([token + 5; 130]);
+        serve(&mut cluster, 0, &question, None).device
+    });
+    assert_eq!(hits, [0, 0, 40]);
+}
