@@ -6,7 +6,7 @@ use baton_checkpoint::CheckpointError;
 use baton_kernels::BackendError;
 use baton_kernels::cpu::Isa;
 
-use crate::{PeerConfig, Policies, TierConfig};
+use crate::{CanaryMode, PeerConfig, Policies, TierConfig};
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,10 +55,16 @@ pub struct EngineConfig {
     pub page_tokens: Option<usize>,
     /// The size of L1.
     pub pool_tokens: Option<usize>,
+    /// The window group's pages, as a share of the full-attention group's.
+    pub window_ratio: f64,
     /// L2 and L3.
     pub tiers: TierConfig,
     /// How it orders requests and keeps pages.
     pub policies: Policies,
+    /// What is done about a cached page that has gone bad.
+    pub canary: CanaryMode,
+    /// Forward passes between two of the canary's sweeps; 0 is never.
+    pub sweep_interval: u64,
     /// The most sequences that hold pages at once.
     pub max_running: Option<usize>,
     /// How many more may wait.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
 use baton_request::{CachedTokens, Failure, Namespace, Request, Started, TokenId};
-use baton_scheduler::{Action, Event, RequestId, Scheduler, Stats};
+use baton_scheduler::{Action, Event, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::Control;
 use tokio::sync::{mpsc, oneshot};
 
@@ -33,6 +33,7 @@ pub(crate) enum Message {
     Stats(oneshot::Sender<Stats>),
     Flush(oneshot::Sender<bool>),
     Probe(Vec<TokenId>, Namespace, oneshot::Sender<(CachedTokens, Vec<PageKey>)>),
+    Verify(oneshot::Sender<Verdict>),
     Stop,
 }
 
@@ -41,6 +42,8 @@ pub(crate) struct Driver {
     rank: Rank,
     control: Arc<Control>,
     outlets: HashMap<RequestId, Outlet>,
+    /// Who waits for the next verdict.
+    verifiers: Vec<oneshot::Sender<Verdict>>,
     on_change: Box<dyn FnMut(Change) + Send>,
     epoch: Instant,
 }
@@ -52,7 +55,15 @@ impl Driver {
         control: Arc<Control>,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Self {
-        Self { scheduler, rank, control, outlets: HashMap::new(), on_change, epoch: Instant::now() }
+        Self {
+            scheduler,
+            rank,
+            control,
+            outlets: HashMap::new(),
+            verifiers: Vec::new(),
+            on_change,
+            epoch: Instant::now(),
+        }
     }
 
     pub fn run(mut self, inbox: &Receiver<Message>) {
@@ -105,6 +116,10 @@ impl Driver {
             Message::Stats(reply) => _ = reply.send(self.scheduler.stats()),
             Message::Flush(reply) => _ = reply.send(self.scheduler.flush()),
             Message::Probe(prompt, namespace, reply) => _ = reply.send(self.scheduler.probe(&prompt, &namespace)),
+            Message::Verify(reply) => {
+                self.verifiers.push(reply);
+                self.handle(Event::Verify);
+            }
             Message::Stop => return false,
         }
         true
@@ -112,11 +127,17 @@ impl Driver {
 
     fn act(&mut self, action: Action) {
         match action {
-            Action::ToRanks(id, command) => self.rank.run(id, command),
+            Action::ToRanks(order) => self.rank.run(order),
             Action::Open(room, peer) => self.control.open(room, peer),
             Action::ToPrefill(room, message) => self.control.to_prefill(room, message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
             Action::Changed(change) => (self.on_change)(change),
+            Action::Damaged(message) => tracing::error!("{message}"),
+            Action::Verified(verdict) => self.verifiers.drain(..).for_each(|reply| _ = reply.send(verdict.clone())),
+            Action::Halt(reason) => {
+                tracing::error!("the worker stops: {reason}");
+                std::process::exit(1);
+            }
             Action::Output(id, event) => {
                 if let baton_request::Event::Started(Started { fallback: Some(reason), .. }) = &event {
                     tracing::warn!("a hand-off failed, so the prompt was computed here: {reason}");

@@ -9,10 +9,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use baton_checkpoint::Checkpoint;
-use baton_hicache::{Change, KeyRoot};
+use baton_hicache::{Change, FULL, KeyRoot, Layout};
+use baton_kernels::Split;
 use baton_request::{CachedTokens, Failure, Namespace, Request, TokenId};
-use baton_scheduler::{Event, RequestId, Scheduler, Stats};
-use baton_storage::Storage;
+use baton_scheduler::{CanaryConfig, Event, Ledger, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::protocol::Holder;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
@@ -20,19 +20,23 @@ use tokio::sync::oneshot;
 use crate::device::{self, Loaded};
 use crate::driver::{Driver, Message};
 use crate::rank::Rank;
+use crate::stores::Stores;
 use crate::tiers::Tiers;
 use crate::{EngineConfig, EngineError};
 
 const KV_TYPE: &str = "bf16";
 /// How long a probe, or the end of the worker, waits for L3.
 const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
+/// A sweep checks about this much of the whole model's pages, in at most this many pages.
+const SWEEP_BYTES: usize = 4 << 20;
+const MAX_SWEEP_PAGES: usize = 64;
 
 /// A running engine. Dropping it stops its threads.
 pub struct Engine {
     inbox: Sender<Message>,
     control: Arc<Control>,
     control_address: SocketAddr,
-    storage: Option<Arc<Storage>>,
+    storage: Option<Arc<Stores>>,
     page_tokens: usize,
     format: Format,
     device: String,
@@ -49,9 +53,9 @@ impl Engine {
     ) -> Result<Self, EngineError> {
         let (loaded, weights) = std::thread::scope(|scope| {
             let weights = scope.spawn(|| checkpoint.fingerprint());
-            (device::load(checkpoint, config), weights.join().expect("hashing does not panic"))
+            (device::load(checkpoint, config, Split::WHOLE, 1), weights.join().expect("hashing does not panic"))
         });
-        let (loaded, weights, tokenizer) = (loaded?, weights?, checkpoint.tokenizer_fingerprint()?);
+        let (mut loaded, weights, tokenizer) = (loaded?, weights?, checkpoint.tokenizer_fingerprint()?);
         let (numerics, page_size) = (loaded.backend.numerics(), loaded.limits.page_tokens.to_string());
         let kv_facts =
             [("weights", &*weights), ("numerics", &numerics), ("kv_type", KV_TYPE), ("page_size", &page_size)];
@@ -59,15 +63,25 @@ impl Engine {
 
         let (inbox, messages) = mpsc::channel();
         let control = Arc::new(config.peers.start_control(&format, &inbox)?);
-        let (transport, holder) = config.peers.start_transport(&loaded.memory)?;
-        let tiers = Tiers::start(&config.tiers, &loaded.memory)?;
-        let (storage, page_tokens) = (tiers.storage.clone(), loaded.limits.page_tokens);
+        let memory = loaded.allocate(&loaded.pools.clone())?;
+        let (transport, holder) = config.peers.start_transport(&memory)?;
+        let span = loaded.paging.window_span;
+        let tiers =
+            Tiers::start(&config.tiers, &memory, &loaded.paging.layouts, &loaded.pools.host, span.unwrap_or(0))?;
+        let (storage, page_tokens) = (tiers.stores.clone(), loaded.limits.page_tokens);
         let scheduler = scheduler(checkpoint, config, &loaded, &tiers, KeyRoot::new(kv_facts), holder);
         let device = loaded.backend.describe();
         let reports = inbox.clone();
-        let rank = Rank::start(loaded.backend, loaded.model, transport, tiers, move |report| {
-            let _ = reports.send(Message::Event(Event::Rank(0, report)));
-        });
+        let rank = Rank::start(
+            loaded.backend,
+            loaded.model,
+            transport,
+            tiers,
+            Ledger::new(page_tokens, span),
+            move |report| {
+                let _ = reports.send(Message::Event(Event::Rank(0, report)));
+            },
+        );
         let driver = Driver::new(scheduler, rank, Arc::clone(&control), on_change);
         let thread = std::thread::Builder::new().name("sched".into());
         thread.spawn(move || driver.run(&messages)).expect("a thread can be started");
@@ -122,6 +136,11 @@ impl Engine {
     /// Empties L1 and L2, unless something is in progress.
     pub async fn flush(&self) -> Result<bool, Failure> {
         self.ask(Message::Flush).await
+    }
+
+    /// Checks every cached page of L1 and L2 on every rank, and audits the page counts. Bad pages are dropped.
+    pub async fn verify(&self) -> Result<Verdict, Failure> {
+        self.ask(Message::Verify).await
     }
 
     /// Where peers dial.
@@ -183,25 +202,30 @@ impl Drop for Answer {
 fn scheduler(
     checkpoint: &Checkpoint,
     config: &EngineConfig,
-    Loaded { memory, limits, model, .. }: &Loaded,
+    Loaded { limits, model, paging, pools, .. }: &Loaded,
     tiers: &Tiers,
     key_root: KeyRoot,
     rank: Holder,
 ) -> Scheduler {
+    let page_bytes: usize = paging.layouts.iter().map(Layout::page_bytes).sum();
+    let sweep_pages = (SWEEP_BYTES / page_bytes).clamp(1, MAX_SWEEP_PAGES);
     Scheduler::new(baton_scheduler::Config {
         key_root,
         vocab_size: checkpoint.config().vocab as u32,
         context_length: config.context_length as u32,
         layers: model.layers(),
         page_tokens: limits.page_tokens,
-        pages: memory.iter().map(|arena| arena.pages() - 1).collect(),
-        host_pages: tiers.host_pages,
-        has_storage: tiers.storage.is_some(),
+        pages: pools.device[FULL],
+        host_pages: pools.host[FULL],
+        window: paging.window(pools),
+        has_storage: tiers.stores.is_some(),
+        canary: CanaryConfig { mode: config.canary, interval_steps: config.sweep_interval, pages: sweep_pages },
         policies: config.policies,
         max_running: limits.max_running,
         max_queued: config.max_queued,
         chunk_tokens: limits.chunk_tokens,
         steps_in_flight: limits.steps_in_flight,
+        stages: 1,
         ranks: vec![rank],
         boot: RandomState::new().hash_one(std::process::id()),
         accepts_claims: config.accepts_claims,

@@ -18,7 +18,7 @@ mod tiers;
 
 pub use baton_hicache::{Change, Eviction};
 pub use baton_kernels::cpu::Isa;
-pub use baton_scheduler::{Order, Policies, Prefetch, Stats, Write};
+pub use baton_scheduler::{Admission, CanaryMode, Policies, Prefetch, Stats, Verdict, Write};
 pub use baton_storage::Location;
 pub use config::{Device, EngineConfig, EngineError, GpuConfig};
 pub use engine::{Answer, Engine};

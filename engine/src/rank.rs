@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use baton_kernels::{Backend, LayersDone, StepDone};
-use baton_scheduler::{Command, CommandId, Outcome, Report};
+use baton_scheduler::{Command, CommandId, Ledger, Order, Outcome, Report};
 use baton_transfer::{ReadError, Transport};
 
 use crate::model::Model;
@@ -18,7 +18,9 @@ type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 
 pub(crate) struct Rank {
     /// The scheduler's limit on steps in flight bounds it.
-    steps: mpsc::Sender<(CommandId, Arc<Command>)>,
+    steps: mpsc::Sender<Arc<Order>>,
+    /// None once it has dissented.
+    ledger: Option<Ledger>,
     transport: Box<dyn Transport>,
     tiers: Tiers,
     report: Reporter,
@@ -31,28 +33,35 @@ impl Rank {
         model: Model,
         transport: Box<dyn Transport>,
         tiers: Tiers,
+        ledger: Ledger,
         report: impl Fn(Report) + Send + Sync + 'static,
     ) -> Self {
         let report: Reporter = Arc::new(report);
-        let (steps, queue) = mpsc::channel::<(CommandId, Arc<Command>)>();
+        let (steps, queue) = mpsc::channel::<Arc<Order>>();
         let reporter = Arc::clone(&report);
         let run = move || {
-            for (id, command) in queue {
-                let Command::Step { batch, streams } = &*command else { unreachable!("only steps are queued") };
+            for order in queue {
+                let id = order.id;
+                let Command::Step { batch, streams } = &order.command else { unreachable!("only steps are queued") };
                 let progress = if *streams { progress(id, model.layers(), &reporter) } else { Box::new(|_| {}) };
                 backend.step(batch, &|pass| model.forward(pass), progress, done(id, &reporter));
             }
         };
         std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
-        Self { steps, transport, tiers, report }
+        Self { steps, ledger: Some(ledger), transport, tiers, report }
     }
 
-    /// Starts `command` without waiting for it.
-    pub fn run(&self, id: CommandId, command: Arc<Command>) {
-        let report = Arc::clone(&self.report);
+    /// Starts `order` without waiting for it, if the ledger agrees.
+    pub fn run(&mut self, order: Arc<Order>) {
+        let Some(ledger) = &mut self.ledger else { return };
+        if let Err((id, dissent)) = ledger.enter(&order) {
+            self.ledger = None;
+            return (self.report)(Report::Dissent(id, dissent));
+        }
+        let (id, report) = (order.id, Arc::clone(&self.report));
         let finish = move |outcome| report(Report::Finished(id, outcome));
-        match &*command {
-            Command::Step { .. } => self.steps.send((id, command)).expect("the rank thread outlives its rank"),
+        match &order.command {
+            Command::Step { .. } => self.steps.send(order).expect("the rank thread outlives its rank"),
             Command::Grant(export, pages) => {
                 self.transport.grant(*export, pages.clone());
                 finish(Outcome::Done);
@@ -66,14 +75,14 @@ impl Rank {
                 finish(Outcome::Done);
             }
             Command::Copy(to, pages) => self.tiers.copy(*to, pages.clone(), counted(finish)),
-            Command::Lookup(keys) => self.tiers.storage().lookup(id.0, keys.clone(), counted(finish)),
-            Command::Load(keys, pages) => self.tiers.storage().load(id.0, keys.clone(), pages.clone(), counted(finish)),
+            Command::Check(tier, pages) => self.tiers.check(*tier, pages.clone(), move |bad| finish(Outcome::Bad(bad))),
+            Command::Lookup(keys) => self.tiers.stores().lookup(id.0, keys.clone(), counted(finish)),
+            Command::Load(keys, pages) => self.tiers.stores().load(id.0, keys, pages, counted(finish)),
             Command::Save(keys, pages) => {
-                let done = Box::new(move || finish(Outcome::Done));
-                self.tiers.storage().save(keys.clone(), keys.len() - pages.len(), pages.clone(), done);
+                self.tiers.stores().save(keys, pages, Box::new(move || finish(Outcome::Done)))
             }
             Command::Cancel(job) => {
-                self.tiers.storage().fence(job.0);
+                self.tiers.stores().fence(job.0);
                 finish(Outcome::Done);
             }
         }

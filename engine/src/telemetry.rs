@@ -15,6 +15,9 @@ const GAUGES: &[Source<usize>] = &[
     ("baton_kv_free_pages", "L1 pages that hold nothing", |stats| stats.pages.free),
     ("baton_kv_cached_pages", "L1 pages that can be reused or evicted", |stats| stats.pages.cached),
     ("baton_kv_held_pages", "L1 pages under a lease", |stats| stats.pages.held),
+    ("baton_window_free_pages", "L1 window pages that hold nothing", |stats| stats.window_pages.free),
+    ("baton_window_cached_pages", "L1 window pages that can be reused or evicted", |stats| stats.window_pages.cached),
+    ("baton_window_held_pages", "L1 window pages under a lease", |stats| stats.window_pages.held),
     ("baton_host_free_pages", "L2 pages that hold nothing", |stats| stats.host_pages.free),
     ("baton_host_cached_pages", "L2 pages that can be restored or evicted", |stats| stats.host_pages.cached),
 ];
@@ -31,6 +34,8 @@ const COUNTERS: &[Source<u64>] = &[
     ("baton_peer_fetch_tokens_total", "Tokens fetched from hinted peers", |stats| stats.counters.peer_tokens),
     ("baton_short_restores_total", "Restores that brought less than expected", |stats| stats.counters.short_restores),
     ("baton_host_written_tokens_total", "Tokens copied to L2", |stats| stats.counters.backed_up_tokens),
+    ("baton_swept_pages_total", "Cached pages that the canary has checked", |stats| stats.counters.swept_pages),
+    ("baton_damaged_pages_total", "Cached pages that were found bad", |stats| stats.counters.damaged_pages),
     ("baton_sampled_tokens_total", "Output tokens", |stats| stats.counters.generated_tokens),
     ("baton_preemptions_total", "Sequences that had to give their pages back", |stats| stats.counters.preemptions),
     ("baton_aborts_total", "Requests dropped before their end", |stats| stats.counters.aborts),

@@ -40,8 +40,10 @@ pub struct WorkerStatus {
     pub waiting: usize,
     /// Hand-offs in progress.
     pub rooms: usize,
-    /// L1.
+    /// L1, for the layers that attend to the whole context.
     pub pages: Pages,
+    /// L1, for sliding-window layers. The total is zero if the model has none.
+    pub window_pages: Pages,
     /// L2, whose total is zero if there is none.
     pub host_pages: Pages,
     /// Its QUIC address, which hand-offs and hints name.

@@ -1,7 +1,9 @@
 //! The flags that say where a worker keeps pages, and for how long.
 
-use baton_engine::{Eviction, HostSize, Location, Order, Policies, Prefetch, TierConfig, Write};
+use baton_engine::{Admission, CanaryMode, Eviction, HostSize, Location, Policies, Prefetch, TierConfig, Write};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::gpu::parse_fraction;
 
 const DEFAULT_RATIO: f64 = 2.0;
 
@@ -39,11 +41,24 @@ pub(crate) struct CacheFlags {
     ]))]
     radix_eviction_policy: Eviction,
     /// Who runs next: the oldest request, or the one with the longest cached prefix
-    #[arg(long, value_name = "POLICY", default_value = "fcfs", value_parser = one_of(&[("fcfs", Order::Fcfs), ("lpm", Order::Lpm)]))]
-    schedule_policy: Order,
+    #[arg(long, value_name = "POLICY", default_value = "fcfs", value_parser = one_of(&[
+        ("fcfs", Admission::Fcfs), ("lpm", Admission::Lpm),
+    ]))]
+    schedule_policy: Admission,
     /// Let the cached prefixes of waiting requests age like any other
     #[arg(long)]
     disable_waiting_prefix_refresh: bool,
+    /// In a model with sliding-window layers, their pool as a share of the other layers'
+    #[arg(long, value_name = "RATIO", default_value_t = 0.8, value_parser = parse_fraction)]
+    pub swa_full_tokens_ratio: f64,
+    /// What to do about a cached page that has gone bad: not look for one, drop it and log, or stop the worker
+    #[arg(long, value_name = "MODE", default_value = "log", value_parser = one_of(&[
+        ("none", CanaryMode::None), ("log", CanaryMode::Log), ("raise", CanaryMode::Raise),
+    ]))]
+    pub kv_canary: CanaryMode,
+    /// Forward passes between two of the canary's sweeps, which check about 4 MiB each; 0 is never
+    #[arg(long, value_name = "PASSES", default_value_t = 16)]
+    pub kv_canary_sweep_interval: u64,
 }
 
 impl CacheFlags {

@@ -42,7 +42,7 @@ impl GpuFlags {
     }
 }
 
-fn parse_fraction(text: &str) -> Result<f64, &'static str> {
+pub(crate) fn parse_fraction(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&fraction| fraction > 0.0 && fraction <= 1.0).ok_or("it must be above 0 and at most 1")
 }
 

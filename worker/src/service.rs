@@ -57,12 +57,8 @@ impl Service for Worker {
         let stats = self.engine.stats().await;
         let error = stats.as_ref().err().map(Failure::to_string);
         let stats = stats.unwrap_or_default();
-        let [pages, host_pages] = [stats.pages, stats.host_pages].map(|pages| Pages {
-            total: pages.total,
-            free: pages.free,
-            cached: pages.cached,
-            held: pages.held,
-        });
+        let [pages, window_pages, host_pages] = [stats.pages, stats.window_pages, stats.host_pages]
+            .map(|pages| Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
         let status = WorkerStatus {
             url: self.url.clone(),
             role: self.role,
@@ -76,6 +72,7 @@ impl Service for Worker {
             waiting: stats.waiting,
             rooms: stats.rooms,
             pages,
+            window_pages,
             host_pages,
             control: Some(self.engine.control_address()),
             format: self.engine.format().fields().clone(),
