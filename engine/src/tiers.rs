@@ -52,6 +52,9 @@ type Job = Box<dyn FnOnce(&Arenas) + Send>;
 
 pub(crate) struct Tiers {
     pub stores: Option<Arc<Stores>>,
+    /// L2, for faults to be injected into.
+    #[cfg(debug_assertions)]
+    pub host: PerGroup<Arc<dyn KvMemory>>,
     /// Restores have a thread to themselves, so that no request waits behind a backup or the canary. The leases on their
     /// pages bound both queues.
     restores: mpsc::Sender<Job>,
@@ -85,7 +88,13 @@ impl Tiers {
         let arenas = Arc::new(Arenas(memory.iter().zip(host_pages).map(pair).collect::<Result<_, _>>()?));
         let open = |location| Stores::open((location, config.storage_bytes), memory, model, window_span);
         let stores = config.storage.as_ref().map(open).transpose()?;
-        Ok(Self { stores, restores: start_thread(&arenas), chores: start_thread(&arenas) })
+        Ok(Self {
+            #[cfg(debug_assertions)]
+            host: arenas.0.iter().map(|(_, host)| Arc::clone(host) as Arc<dyn KvMemory>).collect(),
+            stores,
+            restores: start_thread(&arenas),
+            chores: start_thread(&arenas),
+        })
     }
 
     /// Copies `pages` to the tier `to`, and gives `done` the number, from the first, that passed their checks.
