@@ -48,7 +48,6 @@ impl Stores {
         let open = |group: usize| {
             let memory = memory.get(group).filter(|arena| arena.layout().page_bytes() > 0)?;
             let (location, memory, model) = (location.clone(), Arc::clone(memory), model[group].clone());
-            let (memory, model) = ([memory].into_iter().collect(), [model].into_iter().collect());
             Some(Storage::open(StorageConfig { location, capacity_bytes, memory, model }))
         };
         let (full, window) = (open(FULL).transpose()?, open(WINDOW).transpose()?);
@@ -147,6 +146,6 @@ impl Stores {
     }
 }
 
-fn pages(blocks: &[Block], group: usize) -> Vec<Block> {
-    blocks.iter().map(|block| Block::from_iter::<[PageId; 1]>([block[group]])).collect()
+fn pages(blocks: &[Block], group: usize) -> Vec<PageId> {
+    blocks.iter().map(|block| block[group]).collect()
 }
