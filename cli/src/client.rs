@@ -83,6 +83,15 @@ impl Client {
         serde_json::from_slice(&reply).map_err(|_| self.stranger())
     }
 
+    /// Posts nothing but `query`, for a reply that may take any time.
+    pub fn wait_for(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
+        let mut request = self.request(Method::POST, route).build()?;
+        request.url_mut().query_pairs_mut().clear().extend_pairs(query);
+        let request = RequestBuilder::from_parts(self.http.clone(), request);
+        let reply = self.runtime.block_on(async { self.read_body(self.send(request).await?).await })?;
+        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+    }
+
     /// Posts `body`, and passes on each server-sent event until `[DONE]`.
     pub fn stream(
         &self,

@@ -14,6 +14,7 @@ mod route;
 mod status;
 mod terminal;
 mod up;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -51,6 +52,9 @@ enum Command {
     /// Empty the KV cache of every worker, or of the one at --url
     #[command(after_help = "Example:\n  baton flush --url http://127.0.0.1:30000")]
     Flush(client::Target),
+    /// Check every cached page in L1, L2 and L3, and audit the page counts. It fails if anything was damaged
+    #[command(after_help = "Examples:\n  baton verify\n  baton verify --skip-storage --json")]
+    Verify(verify::Args),
     /// Show what this machine has, and what to fix
     Doctor,
     /// Measure speed
@@ -74,6 +78,7 @@ fn main() -> ExitCode {
         Command::Probe(args) => probe::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Flush(target) => flush(&target),
+        Command::Verify(args) => verify::run(&args),
         Command::Bench(command) => bench::run(command),
         Command::Doctor => doctor::run(),
         Command::Prefill(args) => return baton_prefill::run(args),

@@ -16,11 +16,14 @@ mod placer;
 mod policy;
 mod probe;
 mod roster;
+mod verify;
 
 use std::sync::Arc;
 
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
-use baton_server::{ClusterStatus, Generation, LinkError, Placement, Service, WorkerProbe, async_trait};
+use baton_server::{
+    ClusterStatus, Generation, LinkError, Placement, Scope, Service, WorkerProbe, WorkerVerdict, async_trait,
+};
 use futures_util::future::join_all;
 pub use reqwest::Url;
 use tokio::task::JoinSet;
@@ -97,6 +100,10 @@ impl Service for Router {
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         Ok(probe::all(&self.cluster, &prompt, &namespace).await)
+    }
+
+    async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+        Ok(verify::all(&self.cluster, scope).await)
     }
 
     fn is_worker(&self) -> bool {

@@ -24,6 +24,7 @@ mod status;
 mod telemetry;
 mod tenants;
 mod text;
+mod verify;
 
 pub use async_trait::async_trait;
 pub use feed::{CacheFeed, CacheUpdate};
@@ -35,3 +36,4 @@ pub use service::{Events, Generation, Placement, Service, WorkerId};
 pub use status::{ClusterStatus, Pages, Role, WorkerStatus};
 pub use telemetry::install_metrics;
 pub use tenants::{TenantError, Tenants};
+pub use verify::{ClusterVerdict, Scope, WorkerVerdict};

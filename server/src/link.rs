@@ -6,6 +6,7 @@
 
 mod lines;
 mod probe;
+mod verify;
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -56,6 +57,7 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
         .route(FLUSH_CACHE, post(flush_cache))
         .route(CACHE_FEED, get(cache_feed))
         .route(probe::ROUTE, post(probe::answer))
+        .route(verify::ROUTE, post(verify::answer))
         .route_layer(middleware::from_fn_with_state(digest(token), guard))
         .with_state(service)
 }

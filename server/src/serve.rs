@@ -18,7 +18,7 @@ use crate::api::{Chat, Completions, Dialect, Native, generate, probe};
 use crate::error::ApiError;
 use crate::fields::shorten;
 use crate::model::{self, ModelSlot};
-use crate::{ClusterStatus, Service, Tenants, link, telemetry, tenants};
+use crate::{ClusterStatus, ClusterVerdict, Scope, Service, Tenants, link, telemetry, tenants};
 
 /// Bodies that are tokenized, or replies that are written, on other threads at once. It bounds their memory.
 const LONG_JOBS: usize = 4;
@@ -71,6 +71,7 @@ fn routes(service: Arc<dyn Service>, options: &Options) -> Router {
         .route("/v1/models", get(models))
         .route("/probe", post(probe))
         .route("/flush_cache", get(flush_cache).post(flush_cache))
+        .route("/verify", post(verify))
         .route("/status", get(status))
         // This guards the routes above it.
         .route_layer(middleware::from_fn_with_state(options.tenants.clone(), tenants::guard))
@@ -107,6 +108,15 @@ async fn health(State(edge): State<Arc<Edge>>) -> Result<(), ApiError> {
 async fn flush_cache(State(edge): State<Arc<Edge>>) -> Result<&'static str, ApiError> {
     edge.service.flush_cache().await?;
     Ok("Cache flushed.\n")
+}
+
+async fn verify(State(edge): State<Arc<Edge>>, uri: Uri) -> Result<Json<ClusterVerdict>, ApiError> {
+    let storage = match uri.query().unwrap_or_default() {
+        "" | "storage=true" => true,
+        "storage=false" => false,
+        _ => return Err(ApiError::new(StatusCode::BAD_REQUEST, "the query must be storage=true or storage=false")),
+    };
+    Ok(Json(edge.service.verify(Scope { memory: true, storage }).await?.into()))
 }
 
 async fn metrics() -> impl IntoResponse {

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use baton_request::{Event, Failure, ModelCard, Namespace, Request, TokenId};
 use futures_util::Stream;
 
-use crate::{AllowedPeers, CacheFeed, ClusterStatus, WorkerProbe};
+use crate::{AllowedPeers, CacheFeed, ClusterStatus, Scope, WorkerProbe, WorkerVerdict};
 
 /// The answer to one request. Dropping it aborts the request.
 pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
@@ -56,6 +56,11 @@ pub trait Service: Send + Sync + 'static {
     /// How much of `prompt` each worker holds. It changes nothing, not even what would be evicted next.
     async fn probe(&self, _prompt: Vec<TokenId>, _namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         Err(Failure::Unavailable("this service has no cache to probe".into()))
+    }
+
+    /// Checks what each worker has cached, and drops what is damaged. Requests go on meanwhile.
+    async fn verify(&self, _scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+        Err(Failure::Unavailable("this service has no cache to verify".into()))
     }
 
     /// What a worker holds in L1 and L2, for a router's index.

@@ -73,7 +73,7 @@ pub struct WorkerFlags {
     steps_in_flight: Option<usize>,
 
     #[command(flatten)]
-    cache: CacheFlags,
+    pub(crate) cache: CacheFlags,
     #[command(flatten)]
     pub(crate) events: EventFlags,
     #[command(flatten)]

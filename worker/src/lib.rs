@@ -12,6 +12,7 @@ mod run;
 mod secret;
 mod service;
 mod tenants;
+mod verify;
 
 pub use baton_server::Role;
 pub use flags::{WorkerFlags, parse_host};

@@ -15,6 +15,7 @@ use baton_transfer::ClusterSecret;
 use tokio::net::TcpListener;
 
 use crate::service::Worker;
+use crate::verify::Verifier;
 use crate::{WorkerFlags, process};
 
 /// One HTTP thread serves this many cores' worth of tokens with room to spare.
@@ -78,7 +79,8 @@ async fn serve(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
     let publisher = flags.events.publisher().await?;
     let (engine, card) = load(&Checkpoint::open(&folder)?, &flags, &role, secret, &publisher)?;
     let peers = flags.handoff.allowed_peers();
-    let worker = Arc::new(Worker { engine, publisher, card: Arc::new(card), role: role.role, url, peers });
+    let verifier = Verifier::new(flags.cache.tiers().storage);
+    let worker = Arc::new(Worker { engine, publisher, verifier, card: Arc::new(card), role: role.role, url, peers });
     let pages = worker.engine.stats().await?.pages.total;
     let (name, device, seconds) = (&worker.card.name, worker.engine.device(), began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");

@@ -7,9 +7,11 @@ use baton_engine::Engine;
 use baton_events::Publisher;
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Pages, Placement, Role, Service, WorkerId, WorkerProbe,
-    WorkerStatus, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Pages, Placement, Role, Scope, Service, WorkerId, WorkerProbe,
+    WorkerStatus, WorkerVerdict, async_trait,
 };
+
+use crate::verify::Verifier;
 
 /// A request whose client has just left is gone within a step, so a flush waits a little before it refuses.
 const FLUSH_TRIES: u32 = 50;
@@ -18,6 +20,7 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
 pub(crate) struct Worker {
     pub engine: Engine,
     pub publisher: Publisher,
+    pub verifier: Verifier,
     pub card: Arc<ModelCard>,
     pub role: Role,
     pub url: String,
@@ -39,6 +42,11 @@ impl Service for Worker {
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         let cached_tokens = Some(self.engine.probe(prompt, namespace).await?.into());
         Ok(vec![WorkerProbe { url: self.url.clone(), role: self.role, cached_tokens, error: None }])
+    }
+
+    async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+        let verdict = self.verifier.verify(&self.engine, scope).await?;
+        Ok(vec![WorkerVerdict { url: self.url.clone(), role: self.role, ..verdict }])
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {

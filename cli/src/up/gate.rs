@@ -4,7 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
-use baton_server::{AllowedPeers, CacheFeed, ClusterStatus, Generation, Placement, Service, WorkerProbe, async_trait};
+use baton_server::{
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Placement, Scope, Service, WorkerProbe, WorkerVerdict,
+    async_trait,
+};
 
 #[derive(Default)]
 pub struct Gate(OnceLock<Router>);
@@ -54,6 +57,10 @@ impl Service for Gate {
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         self.router()?.probe(prompt, namespace).await
+    }
+
+    async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+        self.router()?.verify(scope).await
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {

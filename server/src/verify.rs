@@ -1,0 +1,48 @@
+//! What `POST /verify` and `baton verify --json` report.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Role;
+
+/// What a verification covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Scope {
+    /// L1 and L2, and the books of their pages.
+    pub memory: bool,
+    /// Every object in L3.
+    pub storage: bool,
+}
+
+/// What the workers behind one address found.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClusterVerdict {
+    /// Whether every worker answered, and none found a fault.
+    pub sound: bool,
+    /// In the order of [`ClusterStatus`](crate::ClusterStatus).
+    pub workers: Vec<WorkerVerdict>,
+}
+
+impl From<Vec<WorkerVerdict>> for ClusterVerdict {
+    fn from(workers: Vec<WorkerVerdict>) -> Self {
+        Self { sound: workers.iter().all(|worker| worker.faults.is_empty()), workers }
+    }
+}
+
+/// What one worker found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WorkerVerdict {
+    /// Its HTTP address.
+    pub url: String,
+    /// What it does in a hand-off.
+    pub role: Role,
+    /// Pages checked in L1.
+    pub device_pages: usize,
+    /// Pages checked in L2.
+    pub host_pages: usize,
+    /// Its L3, and the host that it sees it from.
+    pub store: Option<String>,
+    /// Objects checked there. Of the workers that name one store, only the first checks it.
+    pub storage_objects: Option<u64>,
+    /// What was damaged, does not add up, or could not be checked.
+    pub faults: Vec<String>,
+}

@@ -1,0 +1,40 @@
+//! Checks a worker's cache on request.
+
+use baton_engine::Engine;
+use baton_request::Failure;
+use baton_server::{Scope, WorkerVerdict};
+use baton_storage::{Location, Scrubbed};
+use tokio::sync::Mutex;
+
+pub(crate) struct Verifier {
+    store: Option<Location>,
+    /// Scrubs take turns, so that asking often cannot load the store many times over.
+    scrubbing: Mutex<()>,
+}
+
+impl Verifier {
+    pub fn new(store: Option<Location>) -> Self {
+        Self { store, scrubbing: Mutex::default() }
+    }
+
+    pub async fn verify(&self, engine: &Engine, scope: Scope) -> Result<WorkerVerdict, Failure> {
+        // One name can mean different stores on different hosts.
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "this host".into());
+        let store = self.store.as_ref().map(|store| format!("{store} from {}", host.trim()));
+        let mut verdict = WorkerVerdict { store, ..WorkerVerdict::default() };
+        if scope.memory {
+            let found = engine.verify().await?;
+            ([verdict.device_pages, verdict.host_pages], verdict.faults) = (found.checked, found.faults);
+        }
+        let Some(store) = self.store.as_ref().filter(|_| scope.storage) else { return Ok(verdict) };
+        let _turn = self.scrubbing.lock().await;
+        match baton_storage::scrub(store).await {
+            Ok(Scrubbed { sound, damaged, .. }) => {
+                verdict.storage_objects = Some(sound + damaged);
+                verdict.faults.extend((damaged > 0).then(|| format!("damaged objects removed from L3: {damaged}")));
+            }
+            Err(error) => verdict.faults.push(format!("L3 was not checked: {error}")),
+        }
+        Ok(verdict)
+    }
+}
