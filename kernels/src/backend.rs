@@ -216,9 +216,7 @@ pub trait Backend: Send {
     /// Meets the other ranks, which all call this at about the same time. It is called once, and not for a lone rank.
     /// After it, every rank must be given the same batches in the same order. A step that needs a rank that has gone
     /// fails with [`BackendError::Device`].
-    fn join(&mut self, _team: Team) -> Result<(), BackendError> {
-        unimplemented!()
-    }
+    fn join(&mut self, team: Team) -> Result<(), BackendError>;
 
     /// Plans `batch` on the host and runs `model` over it. Steps run in the order of these calls. A back end may return
     /// before the step has run and call back from another thread, and it may record `model` once and replay it, so
@@ -239,9 +237,7 @@ pub trait Forward {
     fn embed(&mut self, table: MatrixId);
 
     /// `residual` = what the rank [`Split::previous`] sent for this step. It starts the pass in every later stage.
-    fn receive(&mut self) {
-        unimplemented!()
-    }
+    fn receive(&mut self);
 
     /// `normed` = RMS norm of `residual`, times `weight`.
     fn norm(&mut self, weight: VectorId);
@@ -250,9 +246,7 @@ pub trait Forward {
     fn add_and_norm(&mut self, weight: VectorId);
 
     /// `delta` = RMS norm of `delta`, times `weight`.
-    fn norm_delta(&mut self, _weight: VectorId) {
-        unimplemented!()
-    }
+    fn norm_delta(&mut self, weight: VectorId);
 
     /// Multiplies by `matrix`. It gathers `delta`, but not `qkv`.
     fn linear(&mut self, projection: Projection, matrix: MatrixId);
@@ -261,15 +255,11 @@ pub trait Forward {
     fn gated_linear(&mut self, matrices: GatedId);
 
     /// `qkv += bias`, which is as wide as this rank's `qkv`. If a layer has it, it comes straight after the product.
-    fn add_bias(&mut self, _bias: VectorId) {
-        unimplemented!()
-    }
+    fn add_bias(&mut self, bias: VectorId);
 
     /// Each head of Q in `qkv` = its RMS norm, times `query`, and each head of K likewise with `key`. Both have
     /// `head_dim` values. If a layer has it, it comes straight before [`rope_and_store`](Self::rope_and_store).
-    fn norm_heads(&mut self, _query: VectorId, _key: VectorId) {
-        unimplemented!()
-    }
+    fn norm_heads(&mut self, query: VectorId, key: VectorId);
 
     /// Rotates Q and K in `qkv`, stores K and V in the pages of the model's layer `layer`, and writes that layer of the
     /// step's stamps.
@@ -285,9 +275,7 @@ pub trait Forward {
 
     /// `residual += delta` as in [`add_and_norm`](Self::add_and_norm), and sends it in f32 to the rank [`Split::next`].
     /// It ends the pass in every stage but the last, and does not wait for the next stage to finish an earlier step.
-    fn add_and_send(&mut self) {
-        unimplemented!()
-    }
+    fn add_and_send(&mut self);
 
     /// Multiplies the picked rows of `normed` by `head`, which has the rows [`Shard::vocab`], into f32 logits, gathers
     /// them, and makes the picks. It ends the pass in the last stage.

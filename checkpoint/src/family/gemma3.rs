@@ -1,5 +1,7 @@
 //! Gemma 3's text model: windowed and full layers with a RoPE each, and norms on heads and on outputs.
 
+use std::num::NonZeroUsize;
+
 use super::Family;
 use super::dense::{self, Defaults};
 use crate::error::Result;
@@ -33,7 +35,7 @@ fn read(json: &Object) -> Result<ModelConfig> {
         ["attention_bias", "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"];
     dense::refuse(json, &variants, "causal Gemma 3 layers without biases or soft caps")?;
     let config = dense::read(json, &DEFAULTS, |json, context| Rope::read_full(json, 1e6, context))?;
-    let period = json.get("sliding_window_pattern")?.or(json.get("_sliding_window_pattern")?).unwrap_or(6);
+    let period = json.get("sliding_window_pattern")?.map_or(6, NonZeroUsize::get);
     let tokens = json.nullable("sliding_window", Some(4096))?;
     let window = dense::window(json, &config, tokens, |layer| !(layer + 1).is_multiple_of(period))?;
     let rope = Rope::read_sliding(json, config.context_length)?;

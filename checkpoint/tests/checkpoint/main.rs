@@ -2,6 +2,7 @@
 
 mod card;
 mod config;
+mod families;
 mod folder;
 mod hub;
 mod mock_hub;

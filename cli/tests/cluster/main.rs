@@ -5,7 +5,9 @@
 mod harness;
 
 mod api_edges;
+mod families;
 mod gpu;
+mod gpu_ranks;
 mod handoff;
 mod lifecycle;
 mod rdma;

@@ -32,8 +32,13 @@ impl Errors {
 
 /// `cluster` serves the tiny model, and hands off any prompt of two tokens or more.
 pub async fn check_tiny_model(cluster: &Api) {
+    check_fixture(cluster, "tiny-llama3").await;
+}
+
+/// The same for a cluster that serves the fixture `model`.
+pub async fn check_fixture(cluster: &Api, model: &str) {
     let mut errors = Errors::default();
-    for case in read_json(&fixture("tiny-llama3/reference.json"))["cases"].as_array().unwrap() {
+    for case in read_json(&fixture(model).join("reference.json"))["cases"].as_array().unwrap() {
         let body = json!({
             "input_ids": case["input_ids"],
             "sampling_params": {"max_new_tokens": 1, "temperature": 0},

@@ -31,7 +31,7 @@ impl Cache {
     pub fn new(group: &Group, shape: &Shape, angles: Grid) -> Result<Self, BackendError> {
         let Group { layout, pages, window, rope_frequencies } = group;
         let fits = layout.head_dim == shape.head_dim
-            && layout.heads.len() == shape.kv_heads
+            && layout.heads.len() == shape.shard().kv_heads.len()
             && 2 * rope_frequencies.len() == shape.head_dim;
         if !fits || layout.page_tokens == 0 || *window == Some(0) {
             let frequencies = rope_frequencies.len();
@@ -174,12 +174,12 @@ impl Layer {
     /// Finishes this layer's tiles of `stamps`, whose pages in this group are number `group`.
     ///
     /// # Safety
-    /// The pages must be distinct pages of the arena, whose tiles in this layer nothing else is using.
+    /// The pages must be the scratch page or distinct pages of the arena, whose tiles in this layer nothing else is using.
     pub unsafe fn stamp(&self, stamps: &[Stamp], group: usize, pool: &mut Pool) {
         let half_bytes = 4 * self.pairs * self.page_tokens;
         pool.run(stamps.len(), 4, &|indices| {
-            for (stamp, head) in stamps[indices].iter().flat_map(|stamp| (0..self.heads).map(move |head| (stamp, head)))
-            {
+            let stamps = stamps[indices].iter().filter(|stamp| stamp.pages[group] != PageId::SCRATCH);
+            for (stamp, head) in stamps.flat_map(|stamp| (0..self.heads).map(move |head| (stamp, head))) {
                 let start = self.keys(stamp.pages[group], head).cast::<u8>();
                 // SAFETY: the page is in the arena, and only this task has it.
                 let tile = unsafe { std::slice::from_raw_parts_mut(start, self.tile_bytes) };

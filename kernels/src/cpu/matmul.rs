@@ -8,7 +8,8 @@ use super::matrix::Matrix;
 use super::memory::{BLOCK, Grid};
 use super::pool::{Pool, part};
 use super::vector::{LINE, Vector, prefetch, prefetch_far, with_rows};
-use crate::reference::EXP2_LIMIT;
+use crate::Activation;
+use crate::reference::{EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
 
 /// Panels that a thread reads at once, when there are at most [`STREAMED_ROWS`] rows.
 const STREAMS: usize = 2;
@@ -24,7 +25,7 @@ const MIN_BAND_TILES: usize = 4;
 /// Weights that the tiles of one task read.
 const TASK_BYTES: usize = 64 << 10;
 
-/// `output` = `input` times `matrix`, or SiLU of the gate times the up product if it is gated.
+/// `output` = `input` times `matrix`, or the activation of the gate times the up product if it is gated.
 #[derive(Clone, Copy)]
 pub struct Product {
     /// Laid out by block, with zeros in its padding.
@@ -32,6 +33,7 @@ pub struct Product {
     pub matrix: Matrix,
     pub output: Grid,
     pub rows: usize,
+    pub activation: Activation,
 }
 
 /// The weights that a tile prefetches: they start here, and move on by `step` bytes for each input.
@@ -174,7 +176,7 @@ impl Product {
                     // SAFETY: the output is padded to whole panels, and only this task has these rows of this panel.
                     unsafe {
                         if self.matrix.is_gated {
-                            gated_silu(low, high).store(output.at(row, column));
+                            gated(self.activation, low, high).store(output.at(row, column));
                         } else {
                             low.store(output.at(row, column));
                             high.store(output.at(row, column + V::LANES));
@@ -211,7 +213,11 @@ unsafe fn widen<V: Vector, const IS_F16: bool>(weights: *const u16) -> [V; 2] {
 }
 
 #[inline(always)]
-fn gated_silu<V: Vector>(gate: V, up: V) -> V {
-    let decay = V::splat(EXP2_LIMIT).lesser(gate * V::splat(-LOG2_E)).exp2();
+fn gated<V: Vector>(activation: Activation, gate: V, up: V) -> V {
+    let slope = match activation {
+        Activation::Silu => V::splat(-LOG2_E),
+        Activation::GeluTanh => (gate * gate).mul_add(V::splat(GELU_CUBIC), V::splat(GELU_LINEAR)),
+    };
+    let decay = V::splat(EXP2_LIMIT).lesser(gate * slope).exp2();
     gate / (V::splat(1.0) + decay) * up
 }

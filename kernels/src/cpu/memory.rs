@@ -91,6 +91,12 @@ impl Grid {
         width.next_multiple_of(2 * BLOCK) + BLOCK
     }
 
+    /// The columns from `column` on, which starts a panel of any path.
+    pub fn starting_at(self, column: usize) -> Self {
+        assert!(column.is_multiple_of(2 * BLOCK), "a shard starts inside a panel");
+        Self { base: Address(self.at(0, column)), ..self }
+    }
+
     #[inline(always)]
     pub fn at(self, row: usize, column: usize) -> *mut f32 {
         self.base.at(row * self.row_stride + column / BLOCK * self.block_stride + column % BLOCK)
@@ -123,5 +129,33 @@ impl Grid {
                 self.at(row, column + index).write(value);
             }
         }
+    }
+
+    /// Fills `values` from `row`, from `column` on.
+    ///
+    /// # Safety
+    /// The grid must have them, and nothing may write to them meanwhile.
+    pub unsafe fn read(self, row: usize, column: usize, values: &mut [f32]) {
+        let aligned = if column.is_multiple_of(BLOCK) { values.len() / BLOCK * BLOCK } else { 0 };
+        let (blocks, rest) = values.split_at_mut(aligned);
+        // SAFETY: the caller's promise.
+        unsafe {
+            for (index, block) in blocks.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+                *block = self.at(row, column + index * BLOCK).cast::<[f32; BLOCK]>().read();
+            }
+            for (index, value) in rest.iter_mut().enumerate() {
+                *value = self.at(row, column + aligned + index).read();
+            }
+        }
+    }
+
+    /// Zeroes `row` from column `width` to the end of that block.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    #[inline(always)]
+    pub unsafe fn pad(self, row: usize, width: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.write(row, width, &[0.0; BLOCK][..width.next_multiple_of(BLOCK) - width]) }
     }
 }

@@ -1,6 +1,7 @@
 //! The CPU back end: one generic source, compiled for each [`Isa`], that gives the bits of [`crate::reference`].
 
 mod attention;
+mod buffers;
 mod ceilings;
 mod head_start;
 mod isa;
@@ -13,6 +14,7 @@ mod pass;
 mod plan;
 mod pool;
 mod sample;
+mod team;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -23,17 +25,19 @@ use baton_batch::Batch;
 use baton_hicache::{KvMemory, MAX_GROUPS, PerGroup};
 use baton_request::{Scored, TokenId};
 
+use self::buffers::Buffers;
 use self::head_start::Itinerary;
 pub use self::isa::Isa;
 use self::kv::Cache;
 use self::matrix::Matrix;
 use self::memory::{Grid, Memory};
-use self::pass::Buffers;
 use self::pool::Pool;
+use self::team::Links;
 use self::vector::Vector;
 use crate::reference::sample::MAX_VOCAB;
 use crate::{
-    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Tensor, VectorId,
+    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, Shard, StepDone, Team,
+    Tensor, VectorId,
 };
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
@@ -56,6 +60,11 @@ pub struct CpuOptions {
 /// A back end that runs each step before it returns, and calls back on the calling thread.
 pub struct Cpu {
     shape: Shape,
+    /// Of each rank in the stage.
+    shards: Vec<Shard>,
+    /// From when it has joined a team, until a step fails.
+    links: Option<Links>,
+    spin: bool,
     path: Path,
     pool: Pool,
     /// Holds the buffers and the matrices.
@@ -106,19 +115,40 @@ impl Cpu {
     /// Starts the threads and reserves the buffers, which take memory only as steps use them.
     pub fn new(shape: Shape, options: CpuOptions) -> Result<Self, BackendError> {
         check_shape(&shape)?;
+        shape.check_split()?;
         let path = Path::choose(options.isa)?;
         let threads = options.threads.max(1);
         let pool = Pool::new(threads, options.spin)
             .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))?;
         let mut memory = Memory::default();
         let buffers = Buffers::new(&shape, &mut memory)?;
-        let (matrices, vectors, caches, partials, itinerary, picked) = Default::default();
-        Ok(Self { shape, path, pool, memory, buffers, matrices, vectors, caches, partials, itinerary, picked })
+        let (shards, spin) = (shape.shards(), options.spin);
+        let (links, matrices, vectors, caches, partials, itinerary, picked) = Default::default();
+        Ok(Self {
+            shape,
+            shards,
+            links,
+            spin,
+            path,
+            pool,
+            memory,
+            buffers,
+            matrices,
+            vectors,
+            caches,
+            partials,
+            itinerary,
+            picked,
+        })
     }
 
     /// Times its threads on bare FMAs, and on reading `bytes`, which should be far more than the caches hold.
     pub fn measure_ceilings(&mut self, bytes: usize) -> Result<Ceilings, BackendError> {
         (self.path.measure)(&mut self.pool, bytes)
+    }
+
+    fn shard(&self) -> &Shard {
+        &self.shards[self.shape.split.position()]
     }
 
     fn pack(&mut self, parts: &[Tensor<'_>], is_gated: bool) -> Result<usize, BackendError> {
@@ -134,7 +164,8 @@ impl Backend for Cpu {
 
     fn describe(&self) -> String {
         let threads = self.pool.threads();
-        format!("CPU ({}, {threads} thread{})", self.path.isa, if threads == 1 { "" } else { "s" })
+        let links = self.links.as_ref().map_or(String::new(), |links| format!(", {}", links.description));
+        format!("CPU ({}, {threads} thread{}{links})", self.path.isa, if threads == 1 { "" } else { "s" })
     }
 
     fn load_matrix(&mut self, parts: &[Tensor<'_>]) -> Result<MatrixId, BackendError> {
@@ -160,8 +191,18 @@ impl Backend for Cpu {
         Ok(self.caches.iter().map(|cache| Arc::clone(&cache.arena) as Arc<dyn KvMemory>).collect())
     }
 
+    fn join(&mut self, team: Team) -> Result<(), BackendError> {
+        assert_eq!(team.split, self.shape.split, "the team is that of another rank");
+        self.links = Some(Links::new(team, self.spin)?);
+        Ok(())
+    }
+
     fn step(&mut self, batch: &Batch, model: &dyn Fn(&mut dyn Forward), progress: LayersDone, done: StepDone) {
         let scored = (self.path.run)(self, batch, model, progress);
+        if scored.is_err() {
+            // The other ranks would wait for this one for ever.
+            self.links = None;
+        }
         self.picked = scored.iter().flatten().map(|scored| scored.id).collect();
         done(scored);
     }

@@ -38,7 +38,6 @@ impl Norm<'_> {
 
     #[inline(always)]
     fn row<V: Vector>(&self, row: usize) {
-        const { assert!(BLOCK == SUM_LANES) };
         // SAFETY: `run`'s caller vouches for the grids, and only this task has this row.
         let residual = unsafe { self.residual.row(row, self.weight.len()) };
         if let Some(delta) = self.delta {
@@ -48,22 +47,45 @@ impl Norm<'_> {
                 *x += *delta;
             }
         }
-        let squares = V::sum_lanes(
-            #[inline(always)]
-            |lane| {
-                let mut sum = V::splat(0.0);
-                for block in residual.as_chunks::<SUM_LANES>().0 {
-                    let x = V::read(&block[lane..]);
-                    sum = x.mul_add(x, sum);
-                }
-                sum
-            },
-        );
-        let scale = V::splat(1.0 / (squares / self.hidden as f32 + self.epsilon).sqrt());
+        let scale = V::splat(inverse_rms::<V>(residual, self.hidden, self.epsilon));
         for (index, (x, weight)) in residual.chunks_exact(V::LANES).zip(self.weight.chunks_exact(V::LANES)).enumerate()
         {
             // SAFETY: as above.
             unsafe { (V::read(x) * scale * V::read(weight)).store(self.normed.at(row, index * V::LANES)) };
         }
     }
+}
+
+/// `values` = their RMS norm, times `weight`.
+#[inline(always)]
+pub fn in_place<V: Vector>(values: &mut [f32], weight: &[f32], epsilon: f32) {
+    let (scale, weight) = (inverse_rms::<V>(values, values.len(), epsilon), &weight[..values.len()]);
+    for (x, weight) in values.iter_mut().zip(weight) {
+        *x = *x * scale * weight;
+    }
+}
+
+/// `values` are `count` values, and perhaps zeros after them.
+#[inline(always)]
+fn inverse_rms<V: Vector>(values: &[f32], count: usize, epsilon: f32) -> f32 {
+    const { assert!(BLOCK == SUM_LANES) };
+    let (blocks, rest) = values.as_chunks::<SUM_LANES>();
+    let squares = V::sum_lanes(
+        #[inline(always)]
+        |lane| {
+            let mut sum = V::splat(0.0);
+            for block in blocks {
+                let x = V::read(&block[lane..]);
+                sum = x.mul_add(x, sum);
+            }
+            if !rest.is_empty() {
+                let mut block = [0.0; SUM_LANES];
+                block[..rest.len()].copy_from_slice(rest);
+                let x = V::read(&block[lane..]);
+                sum = x.mul_add(x, sum);
+            }
+            sum
+        },
+    );
+    1.0 / (squares / count as f32 + epsilon).sqrt()
 }

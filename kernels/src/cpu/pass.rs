@@ -4,73 +4,26 @@
 //! that it joins, and the pass has the back end to itself.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use baton_batch::{Batch, Pick, Stamp};
 use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
+use super::buffers::{Buffer, Buffers};
 use super::kv::Layer;
 use super::matmul::{Product, streams};
 use super::matrix::Matrix;
-use super::memory::{Address, BLOCK, Grid, Memory};
-use super::norm::Norm;
+use super::memory::{Address, BLOCK, Grid};
+use super::norm::{self, Norm};
 use super::plan::Plan;
+use super::pool::Pool;
 use super::vector::Vector;
 use super::{Cpu, sample};
-use crate::{BackendError, Forward, GatedId, LayersDone, MatrixId, Projection, Shape, VectorId};
+use crate::{BackendError, Forward, GatedId, LayersDone, MatrixId, Projection, Shape, Shard, VectorId};
 
-/// Logits are made for as many picks at a time as fit in this.
-const LOGITS_BYTES: usize = 12 << 20;
-
-/// A buffer for the most rows. A step's rows are packed at its start, so the rest is never touched.
-#[derive(Clone, Copy)]
-struct Buffer {
-    base: Address<f32>,
-    width: usize,
-}
-
-impl Buffer {
-    fn by_row(self) -> Grid {
-        Grid::by_row(self.base, self.width)
-    }
-
-    fn by_block(self, rows: usize) -> Grid {
-        Grid::by_block(self.base, rows)
-    }
-}
-
-/// The buffers that [`Forward`] names, and those of a slab of picks.
-#[derive(Clone, Copy)]
-pub struct Buffers {
-    residual: Buffer,
-    normed: Buffer,
-    qkv: Buffer,
-    attended: Buffer,
-    activated: Buffer,
-    delta: Buffer,
-    picked: Buffer,
-    logits: Buffer,
-    slab_rows: usize,
-}
-
-impl Buffers {
-    pub fn new(shape: &Shape, memory: &mut Memory) -> Result<Self, BackendError> {
-        let &Shape { hidden, intermediate, heads, kv_heads, head_dim, vocab, max_rows, .. } = shape;
-        let slab_rows = (LOGITS_BYTES / (size_of::<f32>() * vocab.max(hidden))).clamp(1, max_rows);
-        let mut buffer = |rows, width| Ok(Buffer { base: memory.take(Grid::capacity(rows, width))?, width });
-        Ok(Self {
-            residual: buffer(max_rows, hidden)?,
-            normed: buffer(max_rows, hidden)?,
-            qkv: buffer(max_rows, (heads + 2 * kv_heads) * head_dim)?,
-            attended: buffer(max_rows, heads * head_dim)?,
-            activated: buffer(max_rows, intermediate)?,
-            delta: buffer(max_rows, hidden)?,
-            picked: buffer(slab_rows, hidden)?,
-            logits: buffer(slab_rows, vocab)?,
-            slab_rows,
-        })
-    }
-}
+/// Values that are worth a task, in an operation that does little with each.
+const TASK_VALUES: usize = 4096;
 
 /// Runs `model` over `batch` with `V`, and returns its picks.
 pub fn run<V: Vector>(
@@ -79,18 +32,21 @@ pub fn run<V: Vector>(
     model: &dyn Fn(&mut dyn Forward),
     progress: LayersDone,
 ) -> Result<Vec<Scored>, BackendError> {
+    if cpu.shape.split.ranks() > 1 && cpu.links.is_none() {
+        return Err(BackendError::Device("this rank is not linked to the others".to_owned()));
+    }
     let plan = Plan::new(batch, &cpu.shape, &cpu.caches, &cpu.picked)
         .map_err(|cause| BackendError::Device(format!("a batch cannot be run: {cause}")))?;
-    for cache in &cpu.caches {
+    for cache in cpu.caches.iter().filter(|cache| !cache.group.layout.layers.is_empty()) {
         // SAFETY: see the module.
         unsafe { cache.prepare_rope(&plan.rows, &mut cpu.pool) };
     }
     let (buffers, stamps) = (cpu.buffers, &batch.stamps);
-    let mut pass =
-        Pass::<V> { cpu, buffers, plan, stamps, progress, tiles: Vec::new(), scored: Vec::new(), vector: PhantomData };
+    let (tiles, scored, failure, vector) = Default::default();
+    let mut pass = Pass::<V> { cpu, buffers, plan, stamps, progress, tiles, scored, failure, vector };
     model(&mut pass);
     pass.cpu.itinerary.end_pass();
-    Ok(pass.scored)
+    pass.failure.map_or(Ok(pass.scored), Err)
 }
 
 struct Pass<'a, V> {
@@ -102,6 +58,7 @@ struct Pass<'a, V> {
     /// Those of the plan's rows, or none until they are needed.
     tiles: Vec<Tile>,
     scored: Vec<Scored>,
+    failure: Option<BackendError>,
     vector: PhantomData<V>,
 }
 
@@ -127,15 +84,70 @@ impl<V: Vector> Pass<'_, V> {
         unsafe { norm.run::<V>(rows, pool) };
     }
 
-    /// A gated product is the input of another, so its output is laid out by block.
-    fn multiply(&mut self, rows: usize, input: Buffer, matrix: Matrix, output: Buffer) {
-        assert_eq!((matrix.inputs, matrix.outputs), (input.width, output.width), "a matrix does not suit its buffers");
-        let output = if matrix.is_gated { output.by_block(rows) } else { output.by_row() };
+    /// Calls `task` on each row of `buffer`, which is laid out by row. `task` must be `#[inline(always)]`.
+    fn each_row(buffer: Buffer, rows: usize, pool: &mut Pool, task: impl Fn(&mut [f32]) + Sync) {
+        pool.run(rows, TASK_VALUES / buffer.width, &|rows| {
+            V::compiled(
+                #[inline(always)]
+                || {
+                    for row in rows {
+                        // SAFETY: see the module. Only this task has this row.
+                        task(unsafe { buffer.by_row().row(row, buffer.width) });
+                    }
+                },
+            );
+        });
+    }
+
+    /// Makes `columns` of `output`. A gated product is the input of another, so its output is laid out by block.
+    fn multiply(&mut self, rows: usize, input: Buffer, matrix: Matrix, output: Buffer, columns: Range<usize>) -> Grid {
+        assert_eq!((matrix.inputs, matrix.outputs), (input.width, columns.len()), "a matrix does not suit its buffers");
+        let whole = if matrix.is_gated { output.by_block(rows) } else { output.by_row() };
         let next = self.cpu.itinerary.visit(matrix);
         self.cpu.pool.prefetch_when_idle(streams(&next, rows));
         if rows > 0 {
+            let (input, output) = (input.by_block(rows), whole.starting_at(columns.start));
+            let product = Product { input, matrix, output, rows, activation: self.cpu.shape.activation };
             // SAFETY: see the module.
-            unsafe { Product { input: input.by_block(rows), matrix, output, rows }.run::<V>(&mut self.cpu.pool) };
+            unsafe { product.run::<V>(&mut self.cpu.pool) };
+        }
+        whole
+    }
+
+    /// Makes all of `output`, of which each rank computes the columns `part`.
+    fn multiply_together(
+        &mut self,
+        rows: usize,
+        input: Buffer,
+        matrix: Matrix,
+        output: Buffer,
+        part: fn(&Shard) -> Range<usize>,
+    ) {
+        let grid = self.multiply(rows, input, matrix, output, part(self.cpu.shard()));
+        self.gather(grid, rows, output.width, |shard, _| part(shard));
+    }
+
+    /// Completes `grid`, in each row of which each rank has the columns `part(shard, row)`.
+    fn gather(&mut self, grid: Grid, rows: usize, width: usize, part: impl Fn(&Shard, usize) -> Range<usize> + Sync) {
+        let Cpu { shards, links: Some(links), pool, .. } = &mut *self.cpu else { return };
+        if shards.len() > 1 {
+            // SAFETY: see the module.
+            let result = unsafe {
+                (0..rows).for_each(|row| grid.pad(row, width));
+                links.gather(grid, rows, &|position, row| part(&shards[position], row), pool)
+            };
+            self.stop_unless(result);
+        }
+    }
+
+    /// After a failure the rest of the pass has no rows, and so no page is stamped or announced with wrong values in it.
+    fn stop_unless(&mut self, result: Result<(), BackendError>) {
+        if let Err(error) = result {
+            (self.failure, self.cpu.links) = (Some(error), None);
+            self.stamps = &[];
+            self.progress = Box::new(|_| ());
+            self.plan.picks.clear();
+            self.keep_picked_rows();
         }
     }
 
@@ -148,7 +160,10 @@ impl<V: Vector> Pass<'_, V> {
                 unsafe { to.at(index, column).copy_from_nonoverlapping(from.at(row, column), BLOCK) };
             }
         }
-        self.multiply(picks.len(), picked, head, logits);
+        self.multiply_together(picks.len(), picked, head, logits, |shard| shard.vocab.clone());
+        if self.failure.is_some() {
+            return;
+        }
         let first = self.scored.len();
         self.scored.resize(first + picks.len(), Scored { id: 0, logprob: None, top: Vec::new() });
         let (scored, rows) = (Address(self.scored[first..].as_mut_ptr()), &self.plan.rows);
@@ -165,16 +180,37 @@ impl<V: Vector> Pass<'_, V> {
 
 impl<V: Vector> Forward for Pass<'_, V> {
     fn embed(&mut self, table: MatrixId) {
-        let (table, residual, tokens) = (self.cpu.matrices[table.0], self.buffers.residual, &self.plan.tokens);
-        self.cpu.pool.run(tokens.len(), 2, &|rows| {
-            for row in rows {
+        let (table, residual, rows) = (self.cpu.matrices[table.0], self.buffers.residual, self.rows());
+        let (tokens, own) = (std::mem::take(&mut self.plan.tokens), self.cpu.shard().vocab.clone());
+        let scale = self.cpu.shape.embedding_scale;
+        self.cpu.pool.run(rows, 2, &|rows| {
+            for row in rows.filter(|&row| own.contains(&(tokens[row] as usize))) {
                 // SAFETY: only this task has this row.
                 let values = unsafe { residual.by_row().row(row, residual.width.next_multiple_of(BLOCK)) };
                 let (values, padding) = values.split_at_mut(residual.width);
-                table.read_output(tokens[row] as usize, values);
+                table.read_output(tokens[row] as usize - own.start, values);
+                values.iter_mut().for_each(|value| *value *= scale);
                 padding.fill(0.0);
             }
         });
+        self.gather(residual.by_row(), rows, residual.width, |shard, row| {
+            0..if shard.vocab.contains(&(tokens[row] as usize)) { residual.width } else { 0 }
+        });
+    }
+
+    fn receive(&mut self) {
+        let (residual, rows) = (self.buffers.residual, self.rows());
+        let links = self.cpu.links.as_mut().expect("a later stage has links");
+        let result = links.receive(rows * residual.width).map(|values| {
+            for (row, values) in values.chunks_exact(residual.width).enumerate() {
+                // SAFETY: see the module.
+                unsafe {
+                    residual.by_row().write(row, 0, values);
+                    residual.by_row().pad(row, residual.width);
+                }
+            }
+        });
+        self.stop_unless(result);
     }
 
     fn norm(&mut self, weight: VectorId) {
@@ -185,26 +221,69 @@ impl<V: Vector> Forward for Pass<'_, V> {
         self.normalize(weight, Some(self.buffers.delta.by_row()));
     }
 
+    fn norm_delta(&mut self, weight: VectorId) {
+        let (rows, Cpu { shape, vectors, pool, .. }) = (self.rows(), &mut *self.cpu);
+        let (weight, epsilon) = (&vectors[weight.0], shape.norm_epsilon);
+        Self::each_row(
+            self.buffers.delta,
+            rows,
+            pool,
+            #[inline(always)]
+            |row| norm::in_place::<V>(row, weight, epsilon),
+        );
+    }
+
     fn linear(&mut self, projection: Projection, matrix: MatrixId) {
         let Buffers { normed, qkv, attended, activated, delta, .. } = self.buffers;
-        let (input, output) = match projection {
-            Projection::Qkv => (normed, qkv),
-            Projection::AttentionOutput => (attended, delta),
-            Projection::Down => (activated, delta),
-        };
-        self.multiply(self.rows(), input, self.cpu.matrices[matrix.0], output);
+        let (rows, matrix) = (self.rows(), self.cpu.matrices[matrix.0]);
+        let hidden = |shard: &Shard| shard.hidden.clone();
+        match projection {
+            Projection::Qkv => _ = self.multiply(rows, normed, matrix, qkv, 0..qkv.width),
+            Projection::AttentionOutput => self.multiply_together(rows, attended, matrix, delta, hidden),
+            Projection::Down => self.multiply_together(rows, activated, matrix, delta, hidden),
+        }
     }
 
     fn gated_linear(&mut self, matrices: GatedId) {
-        self.multiply(self.rows(), self.buffers.normed, self.cpu.matrices[matrices.0], self.buffers.activated);
+        let (Buffers { normed, activated, .. }, matrix) = (self.buffers, self.cpu.matrices[matrices.0]);
+        self.multiply_together(self.rows(), normed, matrix, activated, |shard| shard.intermediate.clone());
+    }
+
+    fn add_bias(&mut self, bias: VectorId) {
+        let (rows, Cpu { vectors, pool, .. }) = (self.rows(), &mut *self.cpu);
+        let bias = &vectors[bias.0][..self.buffers.qkv.width];
+        Self::each_row(
+            self.buffers.qkv,
+            rows,
+            pool,
+            #[inline(always)]
+            |row| row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias),
+        );
+    }
+
+    fn norm_heads(&mut self, query: VectorId, key: VectorId) {
+        let (rows, Shard { heads, kv_heads, .. }) = (self.rows(), self.cpu.shard().clone());
+        let Cpu { shape, vectors, pool, .. } = &mut *self.cpu;
+        let (&mut Shape { head_dim, norm_epsilon, .. }, query, key) = (shape, &vectors[query.0], &vectors[key.0]);
+        Self::each_row(
+            self.buffers.qkv,
+            rows,
+            pool,
+            #[inline(always)]
+            |row| {
+                for (index, head) in row.chunks_exact_mut(head_dim).take(heads.len() + kv_heads.len()).enumerate() {
+                    norm::in_place::<V>(head, if index < heads.len() { query } else { key }, norm_epsilon);
+                }
+            },
+        );
     }
 
     fn rope_and_store(&mut self, number: u32) {
         let ((group, layer), Plan { rows, pages, .. }) = (self.layer(number), &self.plan);
-        let Cpu { shape, pool, .. } = &mut *self.cpu;
+        let (heads, pool) = (self.cpu.shard().heads.len(), &mut self.cpu.pool);
         // SAFETY: see the module. A batch has the pages that it writes to itself.
         unsafe {
-            layer.rope_and_store::<V>(self.buffers.qkv.by_row(), shape.heads, rows, &pages[group], pool);
+            layer.rope_and_store::<V>(self.buffers.qkv.by_row(), heads, rows, &pages[group], pool);
             layer.stamp(self.stamps, group, pool);
         }
         (self.progress)(number + 1);
@@ -212,16 +291,19 @@ impl<V: Vector> Forward for Pass<'_, V> {
 
     fn attend(&mut self, layer: u32) {
         let ((group, layer), Plan { rows, pages, .. }) = (self.layer(layer), &self.plan);
+        let own = self.cpu.shard().heads.clone();
         let Cpu { shape, pool, partials, .. } = &mut *self.cpu;
-        let (group_size, scale) = (shape.heads / shape.kv_heads, shape.attention_scale);
+        let (group_size, scale, head_dim) = (own.len() / layer.heads, shape.attention_scale, shape.head_dim);
         if self.tiles.is_empty() {
-            self.tiles = attention::tiles::<V>(rows, shape.kv_heads, group_size);
+            self.tiles = attention::tiles::<V>(rows, layer.heads, group_size);
         }
         let (qkv, attended) = (self.buffers.qkv.by_row(), self.buffers.attended.by_block(rows.len()));
-        let attention =
-            Attention { layer, rows, tiles: &self.tiles, pages: &pages[group], qkv, attended, group_size, scale };
+        let (tiles, pages, first_column) = (&self.tiles, &pages[group], own.start * head_dim);
+        let attention = Attention { layer, rows, tiles, pages, qkv, attended, first_column, group_size, scale };
         // SAFETY: see the module.
         unsafe { attention.run::<V>(partials, pool) };
+        let columns = |shard: &Shard, _| shard.heads.start * head_dim..shard.heads.end * head_dim;
+        self.gather(attended, self.rows(), self.buffers.attended.width, columns);
     }
 
     fn keep_picked_rows(&mut self) {
@@ -234,10 +316,25 @@ impl<V: Vector> Forward for Pass<'_, V> {
         }
     }
 
+    fn add_and_send(&mut self) {
+        let (Buffers { residual, delta, .. }, rows) = (self.buffers, self.rows());
+        let Some(links) = &mut self.cpu.links else { return };
+        let mut sums = Vec::with_capacity(rows * residual.width);
+        for row in 0..rows {
+            // SAFETY: see the module.
+            let [residual, delta] = [residual, delta].map(|buffer| unsafe { buffer.by_row().row(row, buffer.width) });
+            sums.extend(residual.iter().zip(&*delta).map(|(x, delta)| x + delta));
+        }
+        let result = links.send(sums);
+        self.stop_unless(result);
+    }
+
     fn pick(&mut self, head: MatrixId) {
         let picks = std::mem::take(&mut self.plan.picks);
         for slab in picks.chunks(self.buffers.slab_rows) {
-            self.pick_slab(slab, self.cpu.matrices[head.0]);
+            if self.failure.is_none() {
+                self.pick_slab(slab, self.cpu.matrices[head.0]);
+            }
         }
     }
 }

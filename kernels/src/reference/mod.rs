@@ -21,6 +21,11 @@ pub const EXP2_POLYNOMIAL: [f32; 6] = [0.001_326_472_5, 0.009_671_513, 0.055_507
 /// [`exp2`] clamps its argument to plus or minus this.
 pub const EXP2_LIMIT: f32 = 127.0;
 
+/// `-2 * sqrt(2 / pi) * log2(e)`
+pub const GELU_LINEAR: f32 = -2.302_208_2;
+/// [`GELU_LINEAR`] times 0.044715.
+pub const GELU_CUBIC: f32 = -0.102_943_24;
+
 /// 2^x, within 3 units in the last place. It is exactly 1 at 0, exactly 0 below -126.5 and for NaN, and always finite.
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {
@@ -64,6 +69,11 @@ pub fn norm(row: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
 /// SiLU of `gate`, times `up`.
 pub fn gated_silu(gate: f32, up: f32) -> f32 {
     gate / (1.0 + exp2(gate * -LOG2_E)) * up
+}
+
+/// GELU of `gate` in its tanh form, times `up`. `(1 + tanh(x)) / 2` is the sigmoid of `2 * x`.
+pub fn gated_gelu(gate: f32, up: f32) -> f32 {
+    gate / (1.0 + exp2(gate * (gate * gate).mul_add(GELU_CUBIC, GELU_LINEAR))) * up
 }
 
 /// The sine and cosine of RoPE's angle. They do not come from the platform, whose library may differ between workers.

@@ -45,6 +45,15 @@ fn dot_norm_and_silu_are_close() {
 }
 
 #[test]
+fn gelu_is_close_to_its_tanh_form() {
+    for gate in random(1000, 8.0, 8).into_iter().chain([0.0, -1000.0, 1000.0]) {
+        let x = f64::from(gate);
+        let exact = 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+        assert_close(reference::gated_gelu(gate, 0.5), exact * 0.5, 1e-6);
+    }
+}
+
+#[test]
 fn rope_turns_each_pair_by_its_angle() {
     let (before, frequencies) = (random(6, 1.0, 4), [1.0, 0.25, 0.0078125]);
     let mut after = before.clone();

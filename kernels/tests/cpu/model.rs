@@ -1,6 +1,6 @@
 //! A small random model, and its forward pass through the reference, one token at a time.
 
-use baton_kernels::{Dtype, Shape, Tensor, reference};
+use baton_kernels::{Activation, Dtype, Shape, Split, Tensor, reference};
 use half::{bf16, f16};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -42,10 +42,14 @@ pub struct Layer {
     pub gate: Weights,
     pub up: Weights,
     pub down: Weights,
+    /// For the residual after attention, and after the MLP.
     pub norms: [Weights; 2],
+    pub biases: Option<[Weights; 3]>,
+    pub head_norms: Option<[Weights; 2]>,
+    pub output_norms: Option<[Weights; 2]>,
 }
 
-/// Each layer is a group of its own. The second has the window.
+/// The even layers are one group. The odd ones are the other, and have the window.
 pub struct Model {
     pub shape: Shape,
     pub window: Option<usize>,
@@ -68,8 +72,8 @@ pub fn shape([hidden, intermediate, heads, kv_heads, head_dim, vocab]: [usize; 6
         norm_epsilon,
         attention_scale,
         embedding_scale: 1.0,
-        activation: baton_kernels::Activation::Silu,
-        split: baton_kernels::Split::WHOLE,
+        activation: Activation::Silu,
+        split: Split::WHOLE,
         max_rows,
         max_chunks,
         max_context,
@@ -78,6 +82,10 @@ pub fn shape([hidden, intermediate, heads, kv_heads, head_dim, vocab]: [usize; 6
 
 impl Model {
     pub fn new(sizes: [usize; 6], dtype: Dtype, window: Option<usize>) -> Self {
+        Self::with_layers(sizes, LAYERS, dtype, window)
+    }
+
+    pub fn with_layers(sizes: [usize; 6], layers: usize, dtype: Dtype, window: Option<usize>) -> Self {
         let [hidden, intermediate, heads, kv_heads, head_dim, vocab] = sizes;
         let mut rng = SmallRng::seed_from_u64(1);
         let mut random = |rows, columns: usize| {
@@ -91,17 +99,20 @@ impl Model {
             up: random(intermediate, hidden),
             down: random(hidden, intermediate),
             norms: [(); 2].map(|()| random(1, hidden)),
+            biases: None,
+            head_norms: None,
+            output_norms: None,
         };
-        let layers = (0..LAYERS).map(layer).collect();
+        let layers = (0..layers).map(layer).collect();
         Self { shape: shape(sizes), window, table: random(vocab, hidden), first_norm: random(1, hidden), layers }
     }
 
     pub fn window(&self, layer: usize) -> Option<usize> {
-        self.window.filter(|_| layer == 1)
+        self.window.filter(|_| layer % 2 == 1)
     }
 
     pub fn frequencies(&self, layer: usize) -> Vec<f32> {
-        let (pairs, theta) = (self.shape.head_dim / 2, [1e4_f32, 500.0][layer]);
+        let (pairs, theta) = (self.shape.head_dim / 2, [1e4_f32, 500.0][layer % 2]);
         (0..pairs).map(|pair| theta.powf(-(pair as f32) / pairs as f32)).collect()
     }
 
@@ -112,29 +123,48 @@ impl Model {
 
     /// The logits at every position.
     pub fn logits(&self, tokens: &[u32]) -> Vec<Vec<f32>> {
-        let mut caches = vec![vec![Cache::default(); self.shape.kv_heads]; LAYERS];
-        let norm = |row: &[f32], weight: &Weights| reference::norm(row, &weight.rows[0], self.shape.norm_epsilon);
+        let mut caches = vec![vec![Cache::default(); self.shape.kv_heads]; self.layers.len()];
+        let activate = match self.shape.activation {
+            Activation::Silu => reference::gated_silu,
+            Activation::GeluTanh => reference::gated_gelu,
+        };
         let logits = |&token: &u32| {
-            let mut residual = self.table.rows[token as usize].clone();
-            let mut normed = norm(&residual, &self.first_norm);
-            let mut add_and_norm = |delta: Vec<f32>, weight: &Weights| {
-                residual.iter_mut().zip(delta).for_each(|(x, delta)| *x += delta);
-                norm(&residual, weight)
-            };
+            let mut residual: Vec<_> =
+                self.table.rows[token as usize].iter().map(|x| x * self.shape.embedding_scale).collect();
+            let mut normed = self.norm(&residual, &self.first_norm);
             for (index, (layer, caches)) in self.layers.iter().zip(&mut caches).enumerate() {
-                normed = add_and_norm(layer.output.times(&self.attend(index, &normed, caches)), &layer.norms[0]);
+                let mut add_and_norm = |mut delta: Vec<f32>, half: usize| {
+                    if let Some(weights) = &layer.output_norms {
+                        delta = self.norm(&delta, &weights[half]);
+                    }
+                    residual.iter_mut().zip(delta).for_each(|(x, delta)| *x += delta);
+                    self.norm(&residual, &layer.norms[half])
+                };
+                normed = add_and_norm(layer.output.times(&self.attend(index, &normed, caches)), 0);
                 let gated = layer.gate.times(&normed).into_iter().zip(layer.up.times(&normed));
-                let activated: Vec<f32> = gated.map(|(gate, up)| reference::gated_silu(gate, up)).collect();
-                normed = add_and_norm(layer.down.times(&activated), &layer.norms[1]);
+                let activated: Vec<f32> = gated.map(|(gate, up)| activate(gate, up)).collect();
+                normed = add_and_norm(layer.down.times(&activated), 1);
             }
             self.table.times(&normed)
         };
         tokens.iter().map(logits).collect()
     }
 
+    fn norm(&self, row: &[f32], weight: &Weights) -> Vec<f32> {
+        reference::norm(row, &weight.rows[0], self.shape.norm_epsilon)
+    }
+
     fn attend(&self, layer: usize, normed: &[f32], caches: &mut [Cache]) -> Vec<f32> {
         let Shape { heads, kv_heads, head_dim, attention_scale, .. } = self.shape;
-        let [mut q, mut k, v] = self.layers[layer].qkv.each_ref().map(|weights| weights.times(normed));
+        let Layer { qkv, biases, head_norms, .. } = &self.layers[layer];
+        let mut qkv = qkv.each_ref().map(|weights| weights.times(normed));
+        for (values, bias) in qkv.iter_mut().zip(biases.iter().flatten()) {
+            values.iter_mut().zip(&bias.rows[0]).for_each(|(x, bias)| *x += bias);
+        }
+        for (values, weight) in qkv.iter_mut().zip(head_norms.iter().flatten()) {
+            *values = values.chunks(head_dim).flat_map(|head| self.norm(head, weight)).collect();
+        }
+        let [mut q, mut k, v] = qkv;
         let position = caches[0].keys.len();
         for head in q.chunks_mut(head_dim).chain(k.chunks_mut(head_dim)) {
             reference::rope(head, position as u32, &self.frequencies(layer));

@@ -17,17 +17,17 @@ use crate::sampling::UNFILTERED;
 const SMALL: [usize; 6] = [32, 24, 3, 1, 32, 40];
 
 /// A sequence, and what the reference makes of each of its rows.
-struct Text {
+pub struct Text {
     tokens: Vec<u32>,
     expected: Vec<Scored>,
 }
 
-fn pick(row: usize) -> Pick {
+pub fn pick(row: usize) -> Pick {
     Pick { row: row as u32, choice: Choice::Draw(UNFILTERED), logprobs: Some(128) }
 }
 
 impl Text {
-    fn new(model: &Model, len: usize, seed: u64) -> Self {
+    pub fn new(model: &Model, len: usize, seed: u64) -> Self {
         let tokens = model.tokens(len, seed);
         let logits = model.logits(&tokens);
         assert!(logits.iter().flatten().all(|logit| logit.is_finite()));
@@ -36,7 +36,7 @@ impl Text {
     }
 
     /// The chunk of `rows` that picks every `stride`th position, and what it should yield.
-    fn chunk(&self, rig: &Rig, sequence: usize, rows: Range<usize>, stride: usize) -> (Chunk, Vec<Scored>) {
+    pub fn chunk(&self, rig: &Rig, sequence: usize, rows: Range<usize>, stride: usize) -> (Chunk, Vec<Scored>) {
         let picked = rows.clone().filter(|position| position.is_multiple_of(stride));
         let picks = picked.clone().map(|position| pick(position - rows.start)).collect();
         let chunk = rig.chunk(sequence, rows.start, Input::Known(self.tokens[rows].to_vec()), picks);
@@ -44,7 +44,7 @@ impl Text {
     }
 
     /// Runs it alone, in chunks of `sizes` in turn.
-    fn check(&self, rig: &mut Rig, sizes: impl IntoIterator<Item = usize>, case: &str) {
+    pub fn check(&self, rig: &mut Rig, sizes: impl IntoIterator<Item = usize>, case: &str) {
         let (mut start, mut sizes) = (0, sizes.into_iter());
         while start < self.tokens.len() {
             let rows = start..self.tokens.len().min(start + sizes.next().unwrap_or(1));
@@ -130,6 +130,15 @@ fn pages_before_the_window_are_never_used() {
             assert!(rig.run(vec![chunk]) == expected, "{isa}, pages of {page_tokens}, rows {rows:?}");
         }
     }
+}
+
+#[test]
+fn a_stamp_leaves_the_scratch_page_alone() {
+    let mut rig = Rig::new(&Model::new(SMALL, Dtype::Bf16, Some(20)), *paths().last().unwrap(), 2, 16);
+    let stamp = |index| Stamp { pages: [rig.page(0, index)[0], PageId::SCRATCH].into(), rows: 1, tag: Tag([1; 16]) };
+    let stamps = (0..20).map(stamp).collect();
+    rig.step(&Batch { chunks: Vec::new(), stamps }).unwrap();
+    assert!(rig.bytes(1, PageId::SCRATCH).iter().all(|&byte| byte == 0xff));
 }
 
 #[test]

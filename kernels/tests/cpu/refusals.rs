@@ -3,7 +3,7 @@
 use baton_batch::{Batch, Choice, Chunk, Input, Pick};
 use baton_hicache::PageId;
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
-use baton_kernels::{Backend, Dtype, Tensor};
+use baton_kernels::{Backend, Dtype, Shape, Split, Tensor};
 
 use crate::model::{Model, shape};
 use crate::rig::Rig;
@@ -36,6 +36,8 @@ fn shapes_and_tensors_that_do_not_fit_are_refused() {
     assert_names(Cpu::new(shape([8, 8, 2, 1, 512, 10]), OPTIONS), "head_dim");
     assert_names(Cpu::new(shape([8, 8, 3, 2, 32, 10]), OPTIONS), "KV heads");
     assert_names(Cpu::new(shape([0, 8, 2, 1, 32, 10]), OPTIONS), "above zero");
+    let split = Split { tp: 2, pp: 1, rank: 0 };
+    assert_names(Cpu::new(Shape { split, ..shape(SIZES) }, OPTIONS), "TP size of 2");
     let mut cpu = Cpu::new(shape(SIZES), OPTIONS).unwrap();
     let tensor = Tensor { dtype: Dtype::Bf16, rows: 2, columns: 8, bytes: &[0; 32] };
     assert_names(cpu.load_matrix(&[Tensor { rows: 3, ..tensor }]), "32 bytes");

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_kernels::Shape;
+use baton_kernels::{Activation, Shape, Split};
 
 /// A model's sizes, and the batches to time it on.
 #[derive(Clone, Copy)]
@@ -134,8 +134,8 @@ impl Workload {
             norm_epsilon: 1e-5,
             attention_scale: (head_dim as f32).powf(-0.5),
             embedding_scale: 1.0,
-            activation: baton_kernels::Activation::Silu,
-            split: baton_kernels::Split::WHOLE,
+            activation: Activation::Silu,
+            split: Split::WHOLE,
             max_rows: self.chunk,
             max_chunks: self.batch,
             max_context: self.context,

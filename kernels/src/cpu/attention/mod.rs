@@ -16,7 +16,7 @@ use baton_hicache::PageId;
 pub use self::block::Partial;
 use self::block::{Keys, Scratch, View, within};
 use super::kv::Layer;
-use super::memory::{Address, BLOCK, Grid};
+use super::memory::{Address, Grid};
 use super::plan::Row;
 use super::pool::{Pool, part};
 use super::vector::{MAX_ROWS, Vector};
@@ -73,6 +73,8 @@ pub struct Attention<'a> {
     pub pages: &'a [&'a [PageId]],
     pub qkv: Grid,
     pub attended: Grid,
+    /// Where in `attended` this rank's heads start.
+    pub first_column: usize,
     /// Query heads for each KV head.
     pub group_size: usize,
     pub scale: f32,
@@ -206,9 +208,9 @@ impl Attention<'_> {
         let width = self.layer.heads * self.group_size * head.len();
         // SAFETY: the grid has the row, and only this tile has these columns of it. The last head has the padding too.
         unsafe {
-            self.attended.write(row, column, head);
+            self.attended.write(row, self.first_column + column, head);
             if column + head.len() == width {
-                self.attended.write(row, width, &[0.0; BLOCK][..width.next_multiple_of(BLOCK) - width]);
+                self.attended.pad(row, self.first_column + width);
             }
         }
     }

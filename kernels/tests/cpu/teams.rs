@@ -1,0 +1,174 @@
+//! Ranks, as threads, give the bits of the reference however the model is split and whatever links them.
+
+use std::collections::BTreeMap;
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Barrier, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use baton_batch::{Batch, Input, Stamp};
+use baton_hicache::{PageId, Tag};
+use baton_kernels::{Backend, BackendError, Dtype, Split, Team};
+
+use crate::families::varied;
+use crate::model::Model;
+use crate::passes::{Text, pick};
+use crate::rig::{Rig, SEQUENCES, paths};
+
+const WINDOW: usize = 20;
+const SMALL: [usize; 6] = [64, 64, 2, 1, 32, 64];
+
+/// Which host a rank is on.
+type Hosts = fn(usize) -> usize;
+const ONE_HOST: Hosts = |_| 0;
+const A_HOST_EACH: Hosts = |rank| rank;
+const TWO_A_HOST: Hosts = |rank| rank / 2;
+
+/// Ranks take a connection with two addresses to be between hosts.
+fn teams(tp: usize, pp: usize, hosts: Hosts) -> Vec<Team> {
+    let team = |rank| Team { split: Split { tp, pp, rank }, links: (0..tp * pp).map(|_| None).collect() };
+    let mut teams: Vec<_> = (0..tp * pp).map(team).collect();
+    for (low, high) in (0..tp * pp).flat_map(|high| (0..high).map(move |low| (low, high))) {
+        let listener =
+            TcpListener::bind((if hosts(low) == hosts(high) { "127.0.0.1" } else { "127.0.0.2" }, 0)).unwrap();
+        teams[low].links[high] = Some(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        teams[high].links[low] = Some(listener.accept().unwrap().0);
+    }
+    teams
+}
+
+/// Runs `body` on every rank. Neighbours differ in instruction set and in threads.
+fn together<T: Send>(model: &Model, teams: Vec<Team>, body: impl Fn(Rig, Split) -> T + Sync) -> Vec<T> {
+    let run = &|team: Team| {
+        let (split, paths) = (team.split, paths());
+        let isa = paths[paths.len() - 1 - split.rank % paths.len().min(2)];
+        let mut rig = Rig::of_rank(model, split, isa, 2 - split.rank / 2 % 2, 16);
+        if split.ranks() > 1 {
+            rig.cpu.join(team).unwrap();
+        }
+        body(rig, split)
+    };
+    thread::scope(|scope| {
+        let ranks: Vec<_> = teams.into_iter().map(|team| scope.spawn(move || run(team))).collect();
+        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+    })
+}
+
+/// Runs two texts side by side, and returns the stamped tiles of the last page of one, by layer and head.
+fn check_texts(mut rig: Rig, split: Split, texts: &[Text; 2]) -> BTreeMap<(u32, u32), Vec<u8>> {
+    for (rows, stride) in [(0..1, 1), (1..30, 4), (30..41, 100), (41..42, 1), (42..60, 1)] {
+        let (mut chunks, mut expected) = (Vec::new(), Vec::new());
+        for (sequence, text) in texts.iter().enumerate() {
+            let (mut chunk, scored) = text.chunk(&rig, sequence, rows.clone(), stride);
+            chunk.pages[1][..(rows.start + 1).saturating_sub(WINDOW) / 16].fill(PageId::SCRATCH);
+            chunks.push(chunk);
+            expected.extend(scored.into_iter().filter(|_| split.next().is_none()));
+        }
+        assert!(rig.run(chunks) == expected, "rows {rows:?} differ on {split:?}");
+    }
+    let pages = rig.page(0, 3);
+    let stamp = Stamp { pages: pages.clone(), rows: 12, tag: Tag([7; 16]) };
+    assert_eq!(rig.step(&Batch { chunks: Vec::new(), stamps: vec![stamp] }), Ok(Vec::new()));
+    assert!(rig.progress.iter().map(|done| done - 1).eq(split.layers(4)));
+    let mut tiles = BTreeMap::new();
+    for (group, layout) in rig.arenas.iter().map(|arena| arena.layout()).enumerate() {
+        for (index, tile) in rig.bytes(group, pages[group]).chunks(layout.tile_bytes()).enumerate() {
+            tiles.insert(layout.tile_at(index * layout.tile_bytes()), tile.to_vec());
+        }
+    }
+    tiles
+}
+
+#[test]
+fn logits_and_pages_are_the_same_for_tp_1_to_4_and_pp_1_to_3() {
+    // KV heads that are split unevenly or replicated, and widths that end inside a block.
+    for (case, sizes) in
+        [[100, 130, 6, 3, 34, 203], [128, 97, 5, 1, 32, 128], [160, 128, 5, 5, 32, 100]].into_iter().enumerate()
+    {
+        let model = varied(sizes, 4, Dtype::Bf16, Some(WINDOW));
+        let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
+        let run = |teams| together(&model, teams, |rig, split| check_texts(rig, split, &texts));
+        let whole = run(teams(1, 1, ONE_HOST)).remove(0);
+        assert_eq!(whole.len(), 4 * sizes[3]);
+        for (tp, pp) in (1..=4).flat_map(|tp| (1..=3).map(move |pp| (tp, pp))) {
+            let ranks = run(teams(tp, pp, [ONE_HOST, A_HOST_EACH, TWO_A_HOST][(case + tp + pp) % 3]));
+            assert!(ranks.iter().flatten().all(|(place, tile)| *tile == whole[place]), "{sizes:?}, TP {tp}, PP {pp}");
+            assert!(whole.keys().all(|place| ranks.iter().any(|tiles| tiles.contains_key(place))));
+        }
+    }
+}
+
+#[test]
+fn ranks_of_one_host_share_memory_that_has_no_name() {
+    let model = Model::new(SMALL, Dtype::Bf16, None);
+    for (hosts, links) in [(ONE_HOST, (2, 0)), (A_HOST_EACH, (0, 2)), (TWO_A_HOST, (1, 1))] {
+        together(&model, teams(2, 2, hosts), |rig, _| {
+            let description = rig.cpu.describe();
+            assert!(
+                description.contains(&format!("{} by shared memory, {} by TCP", links.0, links.1)),
+                "{description}"
+            );
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            let rings: Vec<_> = maps.lines().filter(|line| line.contains("baton-ring")).collect();
+            assert!(rings.len() >= 2 * links.0 && rings.iter().all(|line| line.contains("/memfd:")), "{rings:?}");
+        });
+    }
+}
+
+#[test]
+fn messages_larger_than_any_buffer_cross_each_other() {
+    let model = Model::new([33, 33, 2, 1, 32, 200_003], Dtype::Bf16, None);
+    let tokens = model.tokens(17, 0);
+    let run = |teams| {
+        together(&model, teams, |mut rig, _| {
+            rig.run(vec![rig.chunk(0, 0, Input::Known(tokens.clone()), (0..17).map(pick).collect())])
+        })
+    };
+    let whole = run(teams(1, 1, ONE_HOST)).remove(0);
+    for hosts in [ONE_HOST, A_HOST_EACH] {
+        assert!(run(teams(2, 1, hosts)).iter().all(|scored| *scored == whole));
+    }
+}
+
+#[test]
+fn a_stage_finishes_its_steps_before_the_next_has_started_any() {
+    let model = Model::new([2048, 8, 1, 1, 32, 40], Dtype::Bf16, None);
+    let steps = |rig: &mut Rig| -> Vec<_> {
+        let input = |sequence| Input::Known(model.tokens(600, sequence as u64));
+        (0..SEQUENCES).map(|sequence| rig.run(vec![rig.chunk(sequence, 0, input(sequence), vec![pick(599)])])).collect()
+    };
+    let whole = together(&model, teams(1, 1, ONE_HOST), |mut rig, _| steps(&mut rig));
+    for hosts in [ONE_HOST, A_HOST_EACH] {
+        let first_has_finished = Barrier::new(2);
+        let stages = together(&model, teams(1, 2, hosts), |mut rig, split| {
+            let early = (split.stage() == 0).then(|| steps(&mut rig));
+            first_has_finished.wait();
+            early.unwrap_or_else(|| steps(&mut rig))
+        });
+        assert!(stages[1] == whole[0]);
+    }
+}
+
+#[test]
+fn a_rank_sleeps_while_it_waits_and_fails_without_announcing_a_layer_when_the_other_goes() {
+    let model = Model::new(SMALL, Dtype::Bf16, None);
+    for ((tp, pp), hosts) in [(2, 1), (1, 2)].into_iter().flat_map(|sizes| [(sizes, ONE_HOST), (sizes, A_HOST_EACH)]) {
+        let waiter = OnceLock::new();
+        together(&model, teams(tp, pp, hosts), |mut rig, split| {
+            if split.rank == 0 {
+                let (stat, deadline) = (waiter.wait(), Instant::now() + Duration::from_secs(60));
+                while !std::fs::read_to_string(stat).unwrap().contains(") S ") {
+                    assert!(Instant::now() < deadline, "the waiting rank is still awake");
+                    thread::yield_now();
+                }
+                return;
+            }
+            let chunks = vec![rig.chunk(0, 0, Input::Known(vec![1]), vec![pick(0)])];
+            let batch = Batch { chunks, stamps: Vec::new() };
+            waiter.set(std::fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
+            let Err(BackendError::Device(message)) = rig.step(&batch) else { panic!("the step did not fail") };
+            assert!(message.contains("rank 0 is lost") && rig.progress.is_empty(), "{message}");
+            assert!(rig.step(&batch).is_err());
+        });
+    }
+}
