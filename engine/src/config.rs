@@ -1,12 +1,15 @@
 //! What an engine is started with, and why it may not start.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use baton_checkpoint::CheckpointError;
 use baton_kernels::BackendError;
 use baton_kernels::cpu::Isa;
+use baton_transfer::Mismatch;
 
-use crate::{CanaryMode, PeerConfig, Policies, TierConfig};
+use crate::{CanaryMode, PeerConfig, Policies, RankConfig, TierConfig};
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +27,7 @@ pub enum Device {
 pub struct GpuConfig {
     /// The first GPU that may be used.
     pub first: usize,
-    /// This worker's number among those that share the GPUs from `first` on, and how many they are.
+    /// The number of this worker's first rank among the ranks that share the GPUs from `first` on, and how many they are.
     pub seat: (usize, usize),
     /// The share of the GPU's memory for the weights and L1.
     pub memory_fraction: Option<f64>,
@@ -39,9 +42,13 @@ pub struct GpuConfig {
 /// A worker's settings. `None` leaves the choice to the device or the model.
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
+    /// Where the model is on this host.
+    pub folder: PathBuf,
+    /// How it is divided.
+    pub ranks: RankConfig,
     /// Where to compute.
     pub device: Device,
-    /// Compute threads on the CPU.
+    /// Each rank's compute threads on the CPU.
     pub threads: usize,
     /// Whether those may spin, which only helps when each has a core.
     pub spin: bool,
@@ -56,7 +63,7 @@ pub struct EngineConfig {
     /// The size of L1.
     pub pool_tokens: Option<usize>,
     /// The window group's pages, as a share of the full-attention group's.
-    pub window_ratio: f64,
+    pub window_ratio: Option<f64>,
     /// L2 and L3.
     pub tiers: TierConfig,
     /// How it orders requests and keeps pages.
@@ -118,6 +125,21 @@ pub enum EngineError {
         /// From the system.
         cause: std::io::Error,
     },
+    /// Another rank cannot be reached.
+    #[error("cannot connect to rank {rank} at {address}: {cause}")]
+    #[allow(missing_docs, reason = "the message says what the fields are")]
+    Rank { rank: usize, address: SocketAddr, cause: std::io::Error },
+    /// A rank never came.
+    #[error("rank {rank}, of --node-rank {node}, did not connect to {address} within --dist-timeout ({patience:?})")]
+    #[allow(missing_docs, reason = "the message says what the fields are")]
+    Absent { rank: usize, node: usize, address: SocketAddr, patience: Duration },
+    /// A rank has other weights or settings than the leader.
+    #[error("rank {rank} differs from the leader in {}", .mismatch.differences())]
+    #[allow(missing_docs, reason = "the message says what the fields are")]
+    Unlike { rank: usize, mismatch: Mismatch },
+    /// Two processes have the same number.
+    #[error("two processes say that they are rank {0}; give each host its own --node-rank")]
+    Twice(usize),
     /// The transport that was asked for cannot work here.
     #[error(transparent)]
     Transport(#[from] baton_transfer::StartError),

@@ -27,6 +27,7 @@ const CPU_LIMITS: Limits = Limits { page_tokens: 16, max_running: 64, chunk_toke
 const GPU_LIMITS: Limits = Limits { page_tokens: 16, max_running: 256, chunk_tokens: 4096, steps_in_flight: 2 };
 /// The default L1 of a worker on CPUs, unless one context needs more or a machine has too little.
 const CPU_POOL_BYTES: usize = 2 << 30;
+const WINDOW_SHARE: f64 = 0.8;
 
 impl Limits {
     fn overridden_by(self, config: &EngineConfig, split: Split) -> Self {
@@ -55,7 +56,15 @@ pub(crate) struct Pools {
     pub host: PerGroup<usize>,
 }
 
+impl Pools {
+    pub fn cut_to(&mut self, other: &Self) {
+        let pairs = self.device.iter_mut().zip(&other.device).chain(self.host.iter_mut().zip(&other.host));
+        pairs.for_each(|(own, &other)| *own = other.min(*own));
+    }
+}
+
 /// What is the same on every rank about a page.
+#[derive(Clone)]
 pub(crate) struct Paging {
     /// The whole model's.
     pub layouts: Vec<Layout>,
@@ -71,7 +80,11 @@ impl Paging {
         let layouts: Vec<Layout> = groups.into_iter().map(|group| group.layout).collect();
         Self {
             window_span: model.window.as_ref().map(|window| Window::span_of(window.tokens, page_tokens)),
-            window_share: if layouts[FULL].layers.is_empty() { 1.0 } else { config.window_ratio },
+            window_share: config.window_ratio.unwrap_or(if layouts[FULL].layers.is_empty() {
+                1.0
+            } else {
+                WINDOW_SHARE
+            }),
             layouts,
         }
     }
@@ -100,40 +113,49 @@ impl Paging {
 pub(crate) struct Loaded {
     pub backend: Box<dyn Backend>,
     pub model: Model,
+    pub split: Split,
     pub limits: Limits,
     pub paging: Paging,
-    /// What this rank has room for.
+    /// What this rank has room for, until all ranks have agreed.
     pub pools: Pools,
     groups: Vec<Group>,
 }
 
 impl Loaded {
-    pub fn allocate(&mut self, pools: &Pools) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
-        self.groups.iter_mut().zip(&pools.device).for_each(|(group, pages)| group.pages = pages + 1);
+    pub fn allocate(&mut self) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
+        self.groups.iter_mut().zip(&self.pools.device).for_each(|(group, pages)| group.pages = pages + 1);
         self.backend.allocate_kv(&self.groups)
     }
 }
 
-/// `local_ranks` of the worker's ranks are on this host.
+/// The first rank of each host also gives the weights' fingerprint. The others there read the same files.
 pub(crate) fn load(
     checkpoint: &Checkpoint,
     config: &EngineConfig,
     split: Split,
-    local_ranks: usize,
-) -> Result<Loaded, EngineError> {
+) -> Result<(Loaded, Option<String>), EngineError> {
+    std::thread::scope(|scope| {
+        let weights = (split.rank == config.ranks.first_rank()).then(|| scope.spawn(|| checkpoint.fingerprint()));
+        let loaded = load_device(checkpoint, config, split)?;
+        Ok((loaded, weights.map(|weights| weights.join().expect("hashing does not panic")).transpose()?))
+    })
+}
+
+fn load_device(checkpoint: &Checkpoint, config: &EngineConfig, split: Split) -> Result<Loaded, EngineError> {
     if config.device == Device::Cpu {
-        return load_cpu(checkpoint, config, split, local_ranks);
+        return load_cpu(checkpoint, config, split);
     }
     let limits = GPU_LIMITS.overridden_by(config, split);
     let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
-    let start = |(ordinal, sharers)| {
+    let start = |(ordinal, sharers): (usize, usize)| -> Result<_, BackendError> {
         let options = CudaOptions { ordinal, deterministic, decode_graphs, prefill_graphs };
         Ok((Cuda::new(limits.shape(checkpoint.config(), config, split), options)?, sharers))
     };
+    let local_ranks = config.ranks.local_ranks();
     match config.gpu.place(cuda::gpu_count(), (split.rank % local_ranks, local_ranks)).and_then(start) {
         Err(BackendError::Unsupported(reason)) if config.device == Device::Auto => {
             tracing::info!("using the CPU, because {reason}");
-            load_cpu(checkpoint, config, split, local_ranks)
+            load_cpu(checkpoint, config, split)
         }
         Err(error) => Err(error.into()),
         Ok((backend, sharers)) => finish(backend, checkpoint, config, split, limits, |backend, model, [own, _]| {
@@ -142,19 +164,14 @@ pub(crate) fn load(
     }
 }
 
-fn load_cpu(
-    checkpoint: &Checkpoint,
-    config: &EngineConfig,
-    split: Split,
-    local_ranks: usize,
-) -> Result<Loaded, EngineError> {
+fn load_cpu(checkpoint: &Checkpoint, config: &EngineConfig, split: Split) -> Result<Loaded, EngineError> {
     let limits = CPU_LIMITS.overridden_by(config, split);
     let options = CpuOptions { threads: config.threads, spin: config.spin, isa: config.isa };
     let backend = Cpu::new(limits.shape(checkpoint.config(), config, split), options)?;
     finish(backend, checkpoint, config, split, limits, |_, _, [own, whole]| {
         let context_pages = config.context_length.div_ceil(limits.page_tokens);
         let wanted = (CPU_POOL_BYTES / whole).clamp(context_pages, context_pages * limits.max_running.max(64));
-        Ok(wanted.min(host_memory_bytes().map_or(usize::MAX, |bytes| bytes / 4 / local_ranks / own)))
+        Ok(wanted.min(host_memory_bytes().map_or(usize::MAX, |bytes| bytes / 4 / config.ranks.local_ranks() / own)))
     })
 }
 
@@ -180,7 +197,7 @@ fn finish<B: Backend + 'static>(
         None => default_pages(&backend, &model, bytes)?.max(1),
     };
     let pools = paging.pools(pages, config, &limits);
-    Ok(Loaded { backend: Box::new(backend), model, limits, paging, pools, groups })
+    Ok(Loaded { backend: Box::new(backend), model, split, limits, paging, pools, groups })
 }
 
 /// The machine's memory, or the container's limit if that is lower. Unknown outside Linux.

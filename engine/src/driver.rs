@@ -13,6 +13,7 @@ use baton_transfer::Control;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::rank::Rank;
+use crate::ranks::Crew;
 use crate::telemetry::Telemetry;
 
 /// Events that are taken before the scheduler acts. More than one lets a burst of requests share a step.
@@ -40,6 +41,7 @@ pub(crate) enum Message {
 pub(crate) struct Driver {
     scheduler: Scheduler,
     rank: Rank,
+    crew: Arc<Crew>,
     control: Arc<Control>,
     outlets: HashMap<RequestId, Outlet>,
     /// Who waits for the next verdict.
@@ -52,12 +54,14 @@ impl Driver {
     pub fn new(
         scheduler: Scheduler,
         rank: Rank,
+        crew: Arc<Crew>,
         control: Arc<Control>,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Self {
         Self {
             scheduler,
             rank,
+            crew,
             control,
             outlets: HashMap::new(),
             verifiers: Vec::new(),
@@ -127,17 +131,17 @@ impl Driver {
 
     fn act(&mut self, action: Action) {
         match action {
-            Action::ToRanks(order) => self.rank.run(order),
+            Action::ToRanks(order) => {
+                self.crew.send(&order);
+                self.rank.run(order);
+            }
             Action::Open(room, peer) => self.control.open(room, peer),
             Action::ToPrefill(room, message) => self.control.to_prefill(room, message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
             Action::Changed(change) => (self.on_change)(change),
             Action::Damaged(message) => tracing::error!("{message}"),
             Action::Verified(verdict) => self.verifiers.drain(..).for_each(|reply| _ = reply.send(verdict.clone())),
-            Action::Halt(reason) => {
-                tracing::error!("the worker stops: {reason}");
-                std::process::exit(1);
-            }
+            Action::Halt(reason) => self.crew.halt(&reason),
             Action::Output(id, event) => {
                 if let baton_request::Event::Started(Started { fallback: Some(reason), .. }) = &event {
                     tracing::warn!("a hand-off failed, so the prompt was computed here: {reason}");

@@ -10,23 +10,21 @@ use std::time::Duration;
 
 use baton_checkpoint::Checkpoint;
 use baton_hicache::{Change, FULL, KeyRoot, Layout};
-use baton_kernels::Split;
 use baton_request::{CachedTokens, Failure, Namespace, Request, TokenId};
-use baton_scheduler::{CanaryConfig, Event, Ledger, RequestId, Scheduler, Stats, Verdict};
-use baton_transfer::protocol::Holder;
+use baton_scheduler::{CanaryConfig, Event, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
 
-use crate::device::{self, Loaded};
+use crate::device::{self, Limits, Paging, Pools};
 use crate::driver::{Driver, Message};
-use crate::rank::Rank;
+use crate::rank::Member;
+use crate::ranks::Crew;
 use crate::stores::Stores;
-use crate::tiers::Tiers;
-use crate::{EngineConfig, EngineError};
+use crate::{EngineConfig, EngineError, RankInfo};
 
 const KV_TYPE: &str = "bf16";
 /// How long a probe, or the end of the worker, waits for L3.
-const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
 /// A sweep checks about this much of the whole model's pages, in at most this many pages.
 const SWEEP_BYTES: usize = 4 << 20;
 const MAX_SWEEP_PAGES: usize = 64;
@@ -39,61 +37,62 @@ pub struct Engine {
     storage: Option<Arc<Stores>>,
     page_tokens: usize,
     format: Format,
-    device: String,
+    crew: Arc<Crew>,
+    ranks: Vec<RankInfo>,
     next_request: AtomicU64,
 }
 
 impl Engine {
-    /// Loads the model and binds the control and KV ports. It blocks, and must be called inside a tokio runtime.
-    /// `on_change` is called on the scheduler's thread, so it must not block.
+    /// Gathers the ranks, loads the model and binds the control and KV ports. It blocks, and must be called inside a tokio
+    /// runtime. `on_change` is called on the scheduler's thread, so it must not block.
+    ///
+    /// Once another rank has connected, any failure is logged, told to the ranks, and ends the process.
     pub fn start(
         checkpoint: &Checkpoint,
         config: &EngineConfig,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Result<Self, EngineError> {
-        let (loaded, weights) = std::thread::scope(|scope| {
-            let weights = scope.spawn(|| checkpoint.fingerprint());
-            (device::load(checkpoint, config, Split::WHOLE, 1), weights.join().expect("hashing does not panic"))
-        });
-        let (mut loaded, weights, tokenizer) = (loaded?, weights?, checkpoint.tokenizer_fingerprint()?);
-        let (numerics, page_size) = (loaded.backend.numerics(), loaded.limits.page_tokens.to_string());
+        let crew = Arc::new(Crew::default());
+        Self::lead(&crew, checkpoint, config, on_change).map_err(|error| crew.abandon(error))
+    }
+
+    fn lead(
+        crew: &Arc<Crew>,
+        checkpoint: &Checkpoint,
+        config: &EngineConfig,
+        on_change: Box<dyn FnMut(Change) + Send>,
+    ) -> Result<Self, EngineError> {
+        let split = config.ranks.split(0);
+        crate::model::check_split(checkpoint.config(), split)?;
+        let (inbox, messages) = mpsc::channel();
+        let reports = inbox.clone();
+        let muster =
+            crew.gather(config, move |rank, report| _ = reports.send(Message::Event(Event::Rank(rank, report))))?;
+
+        let (loaded, weights) = device::load(checkpoint, config, split)?;
+        let (weights, tokenizer) = (weights.expect("rank 0 is its host's first"), checkpoint.tokenizer_fingerprint()?);
+        let (limits, paging) = (loaded.limits, loaded.paging.clone());
+        let (numerics, page_size) = (loaded.backend.numerics(), limits.page_tokens.to_string());
         let kv_facts =
             [("weights", &*weights), ("numerics", &numerics), ("kv_type", KV_TYPE), ("page_size", &page_size)];
         let format = Format::new(kv_facts.into_iter().chain([("tokenizer", &*tokenizer)]));
+        let (rank, members, pools) = muster.start(loaded, config, &weights)?;
 
-        let (inbox, messages) = mpsc::channel();
         let control = Arc::new(config.peers.start_control(&format, &inbox)?);
-        let memory = loaded.allocate(&loaded.pools.clone())?;
-        let (transport, holder) = config.peers.start_transport(&memory)?;
-        let span = loaded.paging.window_span;
-        let tiers =
-            Tiers::start(&config.tiers, &memory, &loaded.paging.layouts, &loaded.pools.host, span.unwrap_or(0))?;
-        let (storage, page_tokens) = (tiers.stores.clone(), loaded.limits.page_tokens);
-        let scheduler = scheduler(checkpoint, config, &loaded, &tiers, KeyRoot::new(kv_facts), holder);
-        let device = loaded.backend.describe();
-        let reports = inbox.clone();
-        let rank = Rank::start(
-            loaded.backend,
-            loaded.model,
-            transport,
-            tiers,
-            Ledger::new(page_tokens, span),
-            move |report| {
-                let _ = reports.send(Message::Event(Event::Rank(0, report)));
-            },
-        );
-        let driver = Driver::new(scheduler, rank, Arc::clone(&control), on_change);
+        let scheduler = scheduler(checkpoint, config, (&limits, &paging, &pools), KeyRoot::new(kv_facts), &members);
+        let storage = rank.stores().cloned();
+        let driver = Driver::new(scheduler, rank, Arc::clone(crew), Arc::clone(&control), on_change);
         let thread = std::thread::Builder::new().name("sched".into());
         thread.spawn(move || driver.run(&messages)).expect("a thread can be started");
-        let control_address = config.peers.advertised(control.address());
         Ok(Self {
             inbox,
+            control_address: config.peers.advertised(control.address()),
             control,
-            control_address,
             storage,
-            page_tokens,
+            page_tokens: limits.page_tokens,
             format,
-            device,
+            crew: Arc::clone(crew),
+            ranks: members.into_iter().map(|member| member.info).collect(),
             next_request: AtomicU64::new(0),
         })
     }
@@ -153,17 +152,18 @@ impl Engine {
         &self.format
     }
 
-    /// What it computes on.
-    pub fn device(&self) -> &str {
-        &self.device
+    /// Its ranks, by number. This process is the first.
+    pub fn ranks(&self) -> &[RankInfo] {
+        &self.ranks
     }
 
-    /// Tells peers that this worker is going, so that their hand-offs fail at once, and lets pending writes to L3 end.
+    /// Tells peers that this worker is going, so that their hand-offs fail at once, lets pending writes to L3 end, and
+    /// ends the other ranks.
     pub async fn say_goodbye(&self) {
         self.control.close().await;
-        if let Some(storage) = self.storage.clone() {
-            let _ = tokio::task::spawn_blocking(move || storage.flush(STORAGE_PATIENCE)).await;
-        }
+        let (storage, crew) = (self.storage.clone(), Arc::clone(&self.crew));
+        let flushed = tokio::task::spawn_blocking(move || storage.map(|storage| storage.flush(STORAGE_PATIENCE)));
+        let _ = tokio::join!(flushed, tokio::task::spawn_blocking(move || crew.dismiss()));
     }
 
     async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Message) -> Result<T, Failure> {
@@ -202,10 +202,9 @@ impl Drop for Answer {
 fn scheduler(
     checkpoint: &Checkpoint,
     config: &EngineConfig,
-    Loaded { limits, model, paging, pools, .. }: &Loaded,
-    tiers: &Tiers,
+    (limits, paging, pools): (&Limits, &Paging, &Pools),
     key_root: KeyRoot,
-    rank: Holder,
+    members: &[Member],
 ) -> Scheduler {
     let page_bytes: usize = paging.layouts.iter().map(Layout::page_bytes).sum();
     let sweep_pages = (SWEEP_BYTES / page_bytes).clamp(1, MAX_SWEEP_PAGES);
@@ -213,20 +212,20 @@ fn scheduler(
         key_root,
         vocab_size: checkpoint.config().vocab as u32,
         context_length: config.context_length as u32,
-        layers: model.layers(),
+        layers: checkpoint.config().layers as u32,
         page_tokens: limits.page_tokens,
         pages: pools.device[FULL],
         host_pages: pools.host[FULL],
         window: paging.window(pools),
-        has_storage: tiers.stores.is_some(),
+        has_storage: config.tiers.storage.is_some(),
         canary: CanaryConfig { mode: config.canary, interval_steps: config.sweep_interval, pages: sweep_pages },
         policies: config.policies,
         max_running: limits.max_running,
         max_queued: config.max_queued,
         chunk_tokens: limits.chunk_tokens,
         steps_in_flight: limits.steps_in_flight,
-        stages: 1,
-        ranks: vec![rank],
+        stages: config.ranks.pp,
+        ranks: members.iter().map(|member| member.holder.clone()).collect(),
         boot: RandomState::new().hash_one(std::process::id()),
         accepts_claims: config.accepts_claims,
         min_handoff_tokens: config.min_handoff_tokens.unwrap_or(limits.page_tokens),

@@ -1,17 +1,21 @@
-//! Carries out the scheduler's decisions: loads the model, runs the rank, and connects both to peers and to clients.
+//! Carries out the scheduler's decisions: loads the model, runs the ranks, and connects them to peers and to clients.
 //!
 //! - The `sched` thread owns the scheduler and takes no lock. The `rank` thread runs forward passes. Transfers have
 //!   threads of their own, so aborts, probes and reads never wait for a forward pass.
+//! - An [`Engine`] is the scheduler and rank 0. Every other rank is a process with a [`Follower`].
 //! - Every thread sleeps when it has nothing to do.
 
 mod config;
 mod device;
 mod driver;
 mod engine;
+#[cfg(debug_assertions)]
+mod faults;
 mod gpu;
 mod model;
 mod peers;
 mod rank;
+mod ranks;
 mod stores;
 mod telemetry;
 mod tiers;
@@ -23,4 +27,5 @@ pub use baton_storage::Location;
 pub use config::{Device, EngineConfig, EngineError, GpuConfig};
 pub use engine::{Answer, Engine};
 pub use peers::PeerConfig;
+pub use ranks::{Follower, RankConfig, RankInfo, Summons, die_with_parent};
 pub use tiers::{HostSize, TierConfig};

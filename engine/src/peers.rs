@@ -41,6 +41,16 @@ impl PeerConfig {
         SocketAddr::new(self.advertised_host.unwrap_or(self.host), bound.port())
     }
 
+    /// For a rank on another host than the leader's, which that host reaches at `own`. Peers could not find the rank at
+    /// loopback, and they take an unspecified address for the leader's.
+    pub(crate) fn move_to(&mut self, own: IpAddr) {
+        if self.host.is_loopback() {
+            self.host = own;
+        } else if self.host.is_unspecified() {
+            self.advertised_host.get_or_insert(own);
+        }
+    }
+
     pub(crate) fn start_control(&self, format: &Format, inbox: &Sender<Message>) -> Result<Control, EngineError> {
         let start_on = |&port: &u16| {
             let (bind, inbox) = (SocketAddr::new(self.host, port), inbox.clone());

@@ -3,18 +3,33 @@
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use baton_kernels::{Backend, LayersDone, StepDone};
-use baton_scheduler::{Command, CommandId, Ledger, Order, Outcome, Report};
+use baton_kernels::{Backend, LayersDone, StepDone, Team};
+use baton_scheduler::{Command, CommandId, Dissent, Ledger, Order, Outcome, Report};
+use baton_transfer::protocol::Holder;
 use baton_transfer::{ReadError, Transport};
+use serde::{Deserialize, Serialize};
 
+use crate::device::Loaded;
+#[cfg(debug_assertions)]
+use crate::faults::Faults;
 use crate::model::Model;
+use crate::stores::Stores;
 use crate::tiers::Tiers;
+use crate::{EngineConfig, EngineError, RankInfo};
 
 /// A step's pages are announced in about this many blocks of layers. More would hide a little more of the transfer, at
 /// the price of more and smaller reads.
 const LAYER_BLOCKS: u32 = 8;
 
 type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
+type Alarm = Arc<dyn Fn(String) + Send + Sync>;
+
+/// A rank's account of itself.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub holder: Holder,
+    pub info: RankInfo,
+}
 
 pub(crate) struct Rank {
     /// The scheduler's limit on steps in flight bounds it.
@@ -24,39 +39,66 @@ pub(crate) struct Rank {
     transport: Box<dyn Transport>,
     tiers: Tiers,
     report: Reporter,
+    #[cfg(debug_assertions)]
+    faults: Option<Faults>,
 }
 
 impl Rank {
-    /// Starts the `rank` thread, which ends when the rank is dropped.
+    /// Allocates the pools, binds the KV ports, joins the team that `meet` gives, if any, and starts the `rank` thread,
+    /// which ends when the rank is dropped. `fail` is told why a step has failed, and must end the worker.
     pub fn start(
-        mut backend: Box<dyn Backend>,
-        model: Model,
-        transport: Box<dyn Transport>,
-        tiers: Tiers,
-        ledger: Ledger,
+        mut loaded: Loaded,
+        config: &EngineConfig,
+        meet: impl FnOnce() -> Result<Option<Team>, EngineError>,
         report: impl Fn(Report) + Send + Sync + 'static,
-    ) -> Self {
+        fail: impl Fn(String) + Send + Sync + 'static,
+    ) -> Result<(Self, Member), EngineError> {
+        let memory = loaded.allocate()?;
+        let Loaded { mut backend, model, split, limits, paging, pools, .. } = loaded;
+        let (transport, holder) = config.peers.start_transport(&memory)?;
+        let tiers =
+            Tiers::start(&config.tiers, &memory, &paging.layouts, &pools.host, paging.window_span.unwrap_or(0))?;
+        if let Some(team) = meet()? {
+            backend.join(team)?;
+        }
+        let node = split.rank / config.ranks.local_ranks();
+        let info = RankInfo { node, pid: std::process::id(), device: backend.describe() };
         let report: Reporter = Arc::new(report);
-        let (steps, queue) = mpsc::channel::<Arc<Order>>();
-        let reporter = Arc::clone(&report);
-        let run = move || {
-            for order in queue {
-                let id = order.id;
-                let Command::Step { batch, streams } = &order.command else { unreachable!("only steps are queued") };
-                let progress = if *streams { progress(id, model.layers(), &reporter) } else { Box::new(|_| {}) };
-                backend.step(batch, &|pass| model.forward(pass), progress, done(id, &reporter));
-            }
+        let rank = Self {
+            steps: start_thread(backend, model, Arc::clone(&report), Arc::new(fail)),
+            ledger: Some(Ledger::new(limits.page_tokens, paging.window_span)),
+            #[cfg(debug_assertions)]
+            faults: Faults::from_environment(split.rank, [memory, tiers.host.clone()]),
+            transport,
+            tiers,
+            report,
         };
-        std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
-        Self { steps, ledger: Some(ledger), transport, tiers, report }
+        Ok((rank, Member { holder, info }))
+    }
+
+    pub fn stores(&self) -> Option<&Arc<Stores>> {
+        self.tiers.stores.as_ref()
+    }
+
+    /// Dissents unless it has had every order before `next`.
+    pub fn expect(&mut self, next: CommandId) {
+        self.agrees(|ledger| ledger.expect(next));
+    }
+
+    fn agrees(&mut self, check: impl FnOnce(&mut Ledger) -> Result<(), (CommandId, Dissent)>) -> bool {
+        if let Some(Err((id, dissent))) = self.ledger.as_mut().map(check) {
+            self.ledger = None;
+            (self.report)(Report::Dissent(id, dissent));
+        }
+        self.ledger.is_some()
     }
 
     /// Starts `order` without waiting for it, if the ledger agrees.
     pub fn run(&mut self, order: Arc<Order>) {
-        let Some(ledger) = &mut self.ledger else { return };
-        if let Err((id, dissent)) = ledger.enter(&order) {
-            self.ledger = None;
-            return (self.report)(Report::Dissent(id, dissent));
+        #[cfg(debug_assertions)]
+        let Some(order) = self.faults.iter_mut().try_fold(order, |order, faults| faults.apply(order)) else { return };
+        if !self.agrees(|ledger| ledger.enter(&order)) {
+            return;
         }
         let (id, report) = (order.id, Arc::clone(&self.report));
         let finish = move |outcome| report(Report::Finished(id, outcome));
@@ -89,6 +131,24 @@ impl Rank {
     }
 }
 
+fn start_thread(
+    mut backend: Box<dyn Backend>,
+    model: Model,
+    report: Reporter,
+    fail: Alarm,
+) -> mpsc::Sender<Arc<Order>> {
+    let (steps, queue) = mpsc::channel::<Arc<Order>>();
+    let run = move || {
+        for order in queue {
+            let Command::Step { batch, streams } = &order.command else { unreachable!("only steps are queued") };
+            let progress = if *streams { progress(order.id, model.layers(), &report) } else { Box::new(|_| {}) };
+            backend.step(batch, &|pass| model.forward(pass), progress, done(order.id, &report, &fail));
+        }
+    };
+    std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
+    steps
+}
+
 fn counted(finish: impl FnOnce(Outcome) + Send + 'static) -> Box<dyn FnOnce(usize) + Send> {
     Box::new(move |pages| finish(Outcome::Pages(pages)))
 }
@@ -108,10 +168,13 @@ fn progress(id: CommandId, layers: u32, report: &Reporter) -> LayersDone {
     })
 }
 
-fn done(id: CommandId, report: &Reporter) -> StepDone {
-    let (report, issued) = (Arc::clone(report), Instant::now());
+fn done(id: CommandId, report: &Reporter, fail: &Alarm) -> StepDone {
+    let (report, fail, issued) = (Arc::clone(report), Arc::clone(fail), Instant::now());
     Box::new(move |picks| {
         crate::telemetry::time_step(issued.elapsed());
-        report(Report::Finished(id, Outcome::Picks(picks.unwrap_or_else(|error| panic!("a step failed: {error}")))));
+        match picks {
+            Ok(picks) => report(Report::Finished(id, Outcome::Picks(picks))),
+            Err(error) => fail(format!("in command {} (step), {error}", id.0)),
+        }
     })
 }

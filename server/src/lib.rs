@@ -33,7 +33,7 @@ pub use peers::{AllowedPeers, PeerRule};
 pub use probe::{ClusterProbe, Prefixes, WorkerProbe};
 pub use serve::{Options, serve};
 pub use service::{Events, Generation, Placement, Service, WorkerId};
-pub use status::{ClusterStatus, Pages, Role, WorkerStatus};
+pub use status::{ClusterStatus, Pages, RankStatus, Role, WorkerStatus};
 pub use telemetry::install_metrics;
 pub use tenants::{TenantError, Tenants};
 pub use verify::{ClusterVerdict, Scope, WorkerVerdict};

@@ -32,6 +32,8 @@ pub struct WorkerStatus {
     pub model: String,
     /// What it computes on.
     pub device: String,
+    /// Its processes, by rank. The first is the one that serves.
+    pub ranks: Vec<RankStatus>,
     /// Requests in any state.
     pub requests: usize,
     /// Requests that take part in steps.
@@ -57,6 +59,17 @@ pub struct WorkerStatus {
     /// From a router: the field, with both values, that keeps this worker from pairing with any of the other role.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mismatch: Option<String>,
+}
+
+/// One rank of a worker.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankStatus {
+    /// Its host's `--node-rank`.
+    pub node: usize,
+    /// Its process on that host.
+    pub pid: u32,
+    /// What it computes on.
+    pub device: String,
 }
 
 /// A pool's pages: `total = free + cached + held`.

@@ -11,10 +11,8 @@ pub const MAX_FRAME_BYTES: usize = 8 << 20;
 /// The largest frame from a peer that has not proved the secret yet.
 pub const MAX_HELLO_BYTES: usize = 4 << 10;
 
-fn config() -> impl bincode::config::Config {
-    // The limit counts decoded bytes, and a one-byte integer can decode to eight.
-    bincode::config::standard().with_limit::<{ 8 * MAX_FRAME_BYTES }>()
-}
+/// A one-byte integer can decode to eight.
+const MAX_DECODED_BYTES: usize = 8 * MAX_FRAME_BYTES;
 
 pub fn invalid(what: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.into())
@@ -23,7 +21,8 @@ pub fn invalid(what: impl Into<String>) -> io::Error {
 /// A whole frame.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     let mut frame = vec![0; 4];
-    let len = bincode::serde::encode_into_std_write(message, &mut frame, config()).expect("messages are plain data");
+    let len = bincode::serde::encode_into_std_write(message, &mut frame, bincode::config::standard())
+        .expect("messages are plain data");
     frame[..4].copy_from_slice(&u32::try_from(len).unwrap_or(u32::MAX).to_le_bytes());
     frame
 }
@@ -34,7 +33,12 @@ pub fn read<T: DeserializeOwned>(stream: &mut impl io::Read, limit: usize) -> io
 }
 
 /// As [`read`], from whatever fills buffers.
-pub fn read_with<T: DeserializeOwned>(
+pub fn read_with<T: DeserializeOwned>(fill: impl FnMut(&mut [u8]) -> io::Result<()>, limit: usize) -> io::Result<T> {
+    read_up_to::<T, MAX_DECODED_BYTES>(fill, limit)
+}
+
+/// As [`read_with`], for a message that may take `DECODED` bytes of memory.
+pub fn read_up_to<T: DeserializeOwned, const DECODED: usize>(
     mut fill: impl FnMut(&mut [u8]) -> io::Result<()>,
     limit: usize,
 ) -> io::Result<T> {
@@ -42,7 +46,7 @@ pub fn read_with<T: DeserializeOwned>(
     fill(&mut header)?;
     let mut body = body_for(header, limit)?;
     fill(&mut body)?;
-    decode(&body)
+    decode::<T, DECODED>(&body)
 }
 
 /// As [`read`]. It is not safe to cancel and call again.
@@ -51,7 +55,7 @@ pub async fn read_async<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpi
     stream.read_exact(&mut header).await?;
     let mut body = body_for(header, limit)?;
     stream.read_exact(&mut body).await?;
-    decode(&body)
+    decode::<T, MAX_DECODED_BYTES>(&body)
 }
 
 fn body_for(header: [u8; 4], limit: usize) -> io::Result<Vec<u8>> {
@@ -61,8 +65,8 @@ fn body_for(header: [u8; 4], limit: usize) -> io::Result<Vec<u8>> {
     }
 }
 
-fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
-    match bincode::serde::decode_from_slice(body, config()) {
+fn decode<T: DeserializeOwned, const DECODED: usize>(body: &[u8]) -> io::Result<T> {
+    match bincode::serde::decode_from_slice(body, bincode::config::standard().with_limit::<DECODED>()) {
         Ok((message, used)) if used == body.len() => Ok(message),
         Ok((_, used)) => Err(invalid(format!("a frame has {} bytes after its message", body.len() - used))),
         Err(error) => Err(invalid(format!("a frame cannot be decoded: {error}"))),

@@ -14,6 +14,13 @@ pub struct Format(BTreeMap<String, String>);
 #[error("the workers differ in {0}")]
 pub struct Mismatch(String);
 
+impl Mismatch {
+    /// The fields and their values, without the sentence around them.
+    pub fn differences(&self) -> &str {
+        &self.0
+    }
+}
+
 impl Format {
     /// From the model's facts. The protocol version is added.
     pub fn new<'a>(facts: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {

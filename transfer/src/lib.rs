@@ -14,6 +14,7 @@ mod links;
 mod pipes;
 mod quic;
 pub mod protocol;
+pub mod rank_link;
 pub mod rdma;
 mod secret;
 mod tcp;

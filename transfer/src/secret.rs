@@ -8,8 +8,8 @@ pub(crate) enum Side {
 }
 
 /// Shared by a cluster's routers and workers. It never crosses the wire. The default is the empty secret, which anyone
-/// can prove, so it is for loopback alone.
-#[derive(Clone)]
+/// can prove, so it is for loopback alone. It is serialized only into the pipe to a rank that this process starts.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct ClusterSecret {
     key: [u8; 32],
     empty: bool,

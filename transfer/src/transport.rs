@@ -63,8 +63,12 @@ impl Read {
         let alike = |theirs: &&Layout| {
             (theirs.page_tokens, theirs.head_dim) == (own.page_tokens, own.head_dim) && theirs.layers.is_sorted()
         };
-        let parts: Vec<_> = (self.holders.iter())
+        let holders: Vec<(SocketAddr, &Layout)> = (self.holders.iter())
             .filter_map(|holder| Some((holder.address(kind)?, holder.layouts.get(group).filter(alike)?)))
+            .collect();
+        // With fewer KV heads than ranks, neighbours hold the same tiles. Rooms take turns among them.
+        let parts: Vec<_> = (holders.chunk_by(|one, next| one.1 == next.1))
+            .map(|replicas| replicas[self.room.0 as usize % replicas.len()])
             .map(|(address, theirs)| (address, own.runs_from(theirs, self.layers.clone())))
             .filter(|(_, runs)| !runs.is_empty())
             .collect();

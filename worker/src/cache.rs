@@ -48,9 +48,10 @@ pub(crate) struct CacheFlags {
     /// Let the cached prefixes of waiting requests age like any other
     #[arg(long)]
     disable_waiting_prefix_refresh: bool,
-    /// In a model with sliding-window layers, their pool as a share of the other layers'
-    #[arg(long, value_name = "RATIO", default_value_t = 0.8, value_parser = parse_fraction)]
-    pub swa_full_tokens_ratio: f64,
+    /// In a model with sliding-window layers, their pool as a share of the other layers' [default: 0.8; 1 if the
+    /// model has no others]
+    #[arg(long, value_name = "RATIO", value_parser = parse_fraction)]
+    pub swa_full_tokens_ratio: Option<f64>,
     /// What to do about a cached page that has gone bad: not look for one, drop it and log, or stop the worker
     #[arg(long, value_name = "MODE", default_value = "log", value_parser = one_of(&[
         ("none", CanaryMode::None), ("log", CanaryMode::Log), ("raise", CanaryMode::Raise),

@@ -1,7 +1,10 @@
 //! A worker's flags. They have SGLang's names and meanings wherever it has the option.
 
 use std::net::{IpAddr, ToSocketAddrs};
+use std::path::PathBuf;
 
+use anyhow::ensure;
+use baton_checkpoint::Checkpoint;
 use baton_engine::{Device, EngineConfig, Isa};
 use baton_transfer::ClusterSecret;
 use clap::builder::RangedU64ValueParser;
@@ -10,7 +13,7 @@ use crate::cache::CacheFlags;
 use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
-use crate::{RoleSettings, SecretFlags, TenantFlags};
+use crate::{RankFlags, RoleSettings, SecretFlags, TenantFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
@@ -45,7 +48,7 @@ pub struct WorkerFlags {
     /// Where to compute; auto takes a GPU if it can, and otherwise says why not
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto, help_heading = "Compute")]
     device: DeviceFlag,
-    /// Compute threads on the CPU [default: one for each core]
+    /// Compute threads on the CPU, for each rank [default: its share of the cores]
     #[arg(long, value_parser = count(1, 1024), help_heading = "Compute")]
     pub threads: Option<usize>,
     /// The CPU kernels: portable, avx2 or avx512. All give the same bits [default: the fastest that the CPU has]
@@ -68,10 +71,13 @@ pub struct WorkerFlags {
     /// Prompt tokens in one step; -1 is a whole context [default: 512; on a GPU, 4096]
     #[arg(long, value_name = "TOKENS", allow_negative_numbers = true, value_parser = parse_chunk, help_heading = "Scheduling")]
     chunked_prefill_size: Option<usize>,
-    /// Steps that may be issued before the first has finished [default: 1; on a GPU, 2]
-    #[arg(long, value_name = "COUNT", value_parser = count(1, 2), help_heading = "Scheduling")]
+    /// Steps that may be issued before the first has finished [default: --pp-size; on a GPU, one more]
+    #[arg(long, value_name = "COUNT", value_parser = count(1, 1024), help_heading = "Scheduling")]
     steps_in_flight: Option<usize>,
 
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a doc comment would become the command's help")]
+    pub ranks: RankFlags,
     #[command(flatten)]
     pub(crate) cache: CacheFlags,
     #[command(flatten)]
@@ -100,19 +106,27 @@ impl WorkerFlags {
     pub(crate) fn engine_config(
         &self,
         role: &RoleSettings,
-        context_length: usize,
+        checkpoint: &Checkpoint,
+        folder: PathBuf,
         secret: ClusterSecret,
-    ) -> EngineConfig {
+    ) -> anyhow::Result<EngineConfig> {
+        let (ranks, limit) = (self.ranks.config()?, checkpoint.config().context_length);
+        let context_length = self.context_length.unwrap_or(limit);
+        ensure!(context_length <= limit, "--context-length {context_length} is more than the model's {limit} tokens");
+        let (steps, most) = (self.steps_in_flight.unwrap_or(1), ranks.pp + 1);
+        ensure!(steps <= most, "--steps-in-flight {steps} is too many: with --pp-size {} the most is {most}", ranks.pp);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = self.threads.unwrap_or(cores);
-        EngineConfig {
+        let threads = self.threads.unwrap_or((cores / ranks.local_ranks()).max(1));
+        Ok(EngineConfig {
+            folder,
+            ranks,
             device: match self.device {
                 DeviceFlag::Auto => Device::Auto,
                 DeviceFlag::Cpu => Device::Cpu,
                 DeviceFlag::Cuda => Device::Cuda,
             },
             threads,
-            spin: !self.shared_cores && threads <= cores,
+            spin: !self.shared_cores && threads * ranks.local_ranks() <= cores,
             isa: self.cpu_kernels,
             gpu: self.gpu.config(),
             context_length,
@@ -130,11 +144,11 @@ impl WorkerFlags {
             accepts_claims: role.role == crate::Role::Prefill,
             min_handoff_tokens: self.handoff.disaggregation_min_tokens,
             peers: self.handoff.peer_config(self.host, role, secret),
-        }
+        })
     }
 }
 
-fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+pub(crate) fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
 }
 

@@ -12,7 +12,7 @@ pub(crate) struct GpuFlags {
     /// `baton up` puts on one GPU]
     #[arg(long, value_name = "FRACTION", value_parser = parse_fraction)]
     mem_fraction_static: Option<f64>,
-    /// The GPU to use. The workers of `baton up` take the GPUs from this one on, in turn
+    /// The first GPU to use. Ranks, and the workers of `baton up`, take the GPUs from this one on, in turn
     #[arg(long, value_name = "GPU", default_value_t = 0)]
     base_gpu_id: u16,
     /// Launch every step kernel by kernel
@@ -24,7 +24,7 @@ pub(crate) struct GpuFlags {
     /// Launch prefill steps kernel by kernel
     #[arg(long, alias = "disable-piecewise-cuda-graph")]
     disable_prefill_cuda_graph: bool,
-    /// This worker's number among those that share the machine's GPUs, and how many they are
+    /// The number of this worker's first rank among the ranks that share the machine's GPUs, and how many they are
     #[arg(long, hide = true, value_name = "NUMBER/COUNT", default_value = "0/1", value_parser = parse_seat)]
     seat: (usize, usize),
 }

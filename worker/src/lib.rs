@@ -8,15 +8,18 @@ mod flags;
 mod gpu;
 mod handoff;
 mod process;
+mod ranks;
 mod run;
 mod secret;
 mod service;
 mod tenants;
 mod verify;
 
+pub use baton_engine::die_with_parent;
 pub use baton_server::Role;
 pub use flags::{WorkerFlags, parse_host};
 pub use process::{init_logging, shutdown_signal};
+pub use ranks::RankFlags;
 pub use run::{RoleSettings, run};
 pub use secret::SecretFlags;
 pub use tenants::TenantFlags;

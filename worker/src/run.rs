@@ -7,8 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
-use baton_engine::Engine;
-use baton_events::Publisher;
+use baton_engine::{Engine, Follower, Summons};
 use baton_request::ModelCard;
 use baton_server::{Options, Role};
 use baton_transfer::ClusterSecret;
@@ -31,12 +30,10 @@ pub struct RoleSettings {
 }
 
 /// Serves until SIGINT or SIGTERM. It makes its own runtime. Once it can serve, it prints `listening on URL`.
+///
+/// Any rank but the first serves nothing, and ends with its leader. It runs this same program with the same arguments.
 pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
     process::exit_on_panic();
-    process::init_logging(&role.role.to_string(), &flags.log_level);
-    if flags.exit_with_stdin {
-        process::exit_with_stdin();
-    }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(cores.div_ceil(CORES_FOR_AN_HTTP_THREAD))
@@ -44,7 +41,7 @@ pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
         .enable_all()
         .build()
         .expect("a runtime can be started");
-    let result = runtime.block_on(serve(flags, role));
+    let result = runtime.block_on(take_part(flags, role));
     runtime.shutdown_background();
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -55,9 +52,39 @@ pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
     }
 }
 
-async fn serve(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
+async fn take_part(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
+    let (ranks, summons) = (flags.ranks.config()?, Summons::receive().context("cannot hear which rank this is")?);
+    let rank = summons.as_ref().map_or(ranks.first_rank(), |summons| summons.rank);
+    let name = if rank == 0 { role.role.to_string() } else { format!("{} rank {rank}", role.role) };
+    process::init_logging(&name, &flags.log_level);
+    if flags.exit_with_stdin && summons.is_none() {
+        process::exit_with_stdin();
+    }
+    let secret = summons.as_ref().map_or_else(|| flags.secret.load(), |summons| Ok(summons.secret.clone()))?;
+    ensure!(
+        ranks.nodes == 1 || !secret.is_empty(),
+        "--nnodes {} needs a cluster secret: give every host the same --cluster-secret-file",
+        ranks.nodes
+    );
+    if rank == 0 {
+        return serve(flags, role, secret).await;
+    }
+    // It connects before anything else can fail, so that the leader hears why.
+    let mut follower = Follower::connect(&ranks, &secret, summons.as_ref())?;
+    let started = async {
+        let folder = match &summons {
+            Some(summons) => summons.folder().to_owned(),
+            None => baton_checkpoint::locate(&flags.model_path).await?,
+        };
+        let checkpoint = Checkpoint::open(&folder)?;
+        anyhow::Ok(follower.start(&checkpoint, flags.engine_config(&role, &checkpoint, folder, secret)?)?)
+    };
+    let failure = started.await.err().map(|error| format!("{error:#}"));
+    follower.wait(failure)
+}
+
+async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) -> anyhow::Result<()> {
     let began = Instant::now();
-    let secret = flags.secret.load()?;
     ensure!(
         flags.host.is_loopback() || !secret.is_empty(),
         "--host {} is open to other machines, so it needs a cluster secret: give every worker and router the same \
@@ -77,12 +104,17 @@ async fn serve(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
     baton_server::install_metrics();
     let folder = baton_checkpoint::locate(&flags.model_path).await?;
     let publisher = flags.events.publisher().await?;
-    let (engine, card) = load(&Checkpoint::open(&folder)?, &flags, &role, secret, &publisher)?;
+    let checkpoint = Checkpoint::open(&folder)?;
+    let card = checkpoint.card(flags.served_model_name.as_ref().unwrap_or(&flags.model_path))?;
+    let config = flags.engine_config(&role, &checkpoint, folder, secret)?;
+    let card = ModelCard { context_length: config.context_length as u32, ..card };
+    let engine = Engine::start(&checkpoint, &config, publisher.on_change())?;
+    drop(checkpoint);
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
     let worker = Arc::new(Worker { engine, publisher, verifier, card: Arc::new(card), role: role.role, url, peers });
     let pages = worker.engine.stats().await?.pages.total;
-    let (name, device, seconds) = (&worker.card.name, worker.engine.device(), began.elapsed().as_secs_f32());
+    let (name, device, seconds) = (&worker.card.name, &worker.engine.ranks()[0].device, began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");
 
     // Until here a signal ends the process by itself, which is all that a worker with no requests needs.
@@ -96,19 +128,4 @@ async fn serve(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
     baton_server::serve(listener, worker.clone(), options, shutdown).await?;
     worker.engine.say_goodbye().await;
     Ok(())
-}
-
-fn load(
-    checkpoint: &Checkpoint,
-    flags: &WorkerFlags,
-    role: &RoleSettings,
-    secret: ClusterSecret,
-    publisher: &Publisher,
-) -> anyhow::Result<(Engine, ModelCard)> {
-    let card = checkpoint.card(flags.served_model_name.as_ref().unwrap_or(&flags.model_path))?;
-    let limit = card.context_length as usize;
-    let context_length = flags.context_length.unwrap_or(limit);
-    ensure!(context_length <= limit, "--context-length {context_length} is more than the model's {limit} tokens");
-    let engine = Engine::start(checkpoint, &flags.engine_config(role, context_length, secret), publisher.on_change())?;
-    Ok((engine, ModelCard { context_length: context_length as u32, ..card }))
 }

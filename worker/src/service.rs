@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_engine::Engine;
+use baton_engine::{Engine, RankInfo};
 use baton_events::Publisher;
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Pages, Placement, Role, Scope, Service, WorkerId, WorkerProbe,
-    WorkerStatus, WorkerVerdict, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Pages, Placement, RankStatus, Role, Scope, Service, WorkerId,
+    WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
 };
 
 use crate::verify::Verifier;
@@ -74,7 +74,14 @@ impl Service for Worker {
             healthy: error.is_none(),
             error,
             model: self.card.name.clone(),
-            device: self.engine.device().to_owned(),
+            device: self.engine.ranks()[0].device.clone(),
+            ranks: self
+                .engine
+                .ranks()
+                .iter()
+                .cloned()
+                .map(|RankInfo { node, pid, device }| RankStatus { node, pid, device })
+                .collect(),
             requests: stats.requests,
             running: stats.running,
             waiting: stats.waiting,

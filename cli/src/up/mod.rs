@@ -29,7 +29,7 @@ const CONTACT_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(clap::Args)]
 #[command(mut_arg("port", |arg| arg.help("The router's port; 0 takes a free one")))]
 #[command(mut_arg("host", |arg| arg.help("The router's address. Workers stay on loopback")))]
-#[command(mut_arg("threads", |arg| arg.help("Compute threads for each worker [default: its share of the cores]")))]
+#[command(mut_arg("threads", |arg| arg.help("Compute threads for each rank of each worker [default: its share of the cores]")))]
 #[command(mut_arg("disaggregation_bootstrap_port", |arg| {
     arg.help("The first worker's UDP port for hand-offs; the others take the ports after it [default: free ones]")
 }))]
@@ -74,6 +74,9 @@ impl Secret {
 pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
     let plans = plan::workers(&args, matches, listen::cores())?;
     let secret = Secret::of(&args)?;
+    if secret.generated.is_some() && plans.iter().any(|plan| plan.spans_hosts) {
+        bail!("a worker with --nnodes needs a cluster secret: give every host the same --cluster-secret-file");
+    }
     let tenants = args.worker.tenants.load()?;
     baton_worker::init_logging("router", &args.worker.log_level);
     listen::block_on(async {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use baton_server::Role;
 use baton_worker::WorkerFlags;
 use clap::parser::ValueSource;
@@ -20,31 +20,59 @@ pub struct Plan {
     /// A folder or a hub name.
     pub model_path: String,
     pub flags: Vec<OsString>,
+    pub spans_hosts: bool,
 }
 
-pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<Plan>> {
-    let given = given_worker_flags(matches);
-    let count = usize::from(args.prefill + args.decode);
-    let (mut plans, mut total_threads) = (Vec::new(), 0_usize);
-    let mut bootstrap_ports = BTreeSet::new();
-    for (role, workers, extra) in
-        [(Role::Prefill, args.prefill, &args.prefill_args), (Role::Decode, args.decode, &args.decode_args)]
-    {
-        let extra = shlex::split(extra.as_deref().unwrap_or_default());
+/// The workers of one role.
+struct Kind {
+    role: Role,
+    workers: usize,
+    flags: Vec<OsString>,
+    parsed: WorkerFlags,
+    first_port: u16,
+    /// Each worker's, on this host.
+    ranks: usize,
+    spans_hosts: bool,
+}
+
+impl Kind {
+    fn new(role: Role, workers: u16, given: &[OsString], extra: Option<&str>) -> anyhow::Result<Self> {
+        let extra = shlex::split(extra.unwrap_or_default());
         let extra = extra.with_context(|| format!("--{role}-args has an unclosed quote"))?;
         let mut flags: Vec<OsString> = DEFAULTS.map(Into::into).into();
         flags.extend(given.iter().cloned().chain(extra.into_iter().map(Into::into)));
         let (parsed, first_port) = parse(role, &flags)?;
         flags.insert(0, flag("served-model-name", &parsed.model_path));
-        for _ in 0..workers {
-            // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
-            let share = (cores / count + usize::from(plans.len() < cores % count)).max(1);
-            total_threads = total_threads.saturating_add(parsed.threads.unwrap_or(share));
-            let dealt = [flag("threads", share.to_string()), flag("seat", format!("{}/{count}", plans.len()))];
-            let port = deal_port(first_port, &mut bootstrap_ports)?;
-            let flags = [&dealt, &flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
-            plans.push(Plan { role, model_path: parsed.model_path.clone(), flags });
-        }
+        let ranks = parsed.ranks.config().map_err(|error| anyhow!("the {role} workers cannot start: {error}"))?;
+        ensure!(ranks.node == 0, "`baton up` is for host 0; on the others, run `baton {role}` with --node-rank");
+        let spans_hosts = ranks.nodes > 1;
+        ensure!(
+            !spans_hosts || workers <= 1,
+            "{workers} {role} workers cannot meet their ranks at one --dist-init-addr"
+        );
+        Ok(Self { role, workers: workers.into(), flags, parsed, first_port, ranks: ranks.local_ranks(), spans_hosts })
+    }
+}
+
+pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<Plan>> {
+    let given = given_worker_flags(matches);
+    let kinds = [
+        Kind::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
+        Kind::new(Role::Decode, args.decode, &given, args.decode_args.as_deref())?,
+    ];
+    let seats: usize = kinds.iter().map(|kind| kind.workers * kind.ranks).sum();
+    let (mut plans, mut seat, mut total_threads) = (Vec::new(), 0, 0);
+    let mut bootstrap_ports = BTreeSet::new();
+    for kind in kinds.iter().flat_map(|kind| std::iter::repeat_n(kind, kind.workers)) {
+        let Kind { role, ranks, spans_hosts, .. } = *kind;
+        // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
+        let share = (cores / seats + usize::from(seat + ranks <= cores % seats)).max(1);
+        total_threads += kind.parsed.threads.unwrap_or(share) * ranks;
+        let dealt = [flag("threads", share.to_string()), flag("seat", format!("{seat}/{seats}"))];
+        let port = deal_port(kind.first_port, &mut bootstrap_ports)?;
+        let flags = [&dealt, &kind.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
+        plans.push(Plan { role, model_path: kind.parsed.model_path.clone(), flags, spans_hosts });
+        seat += ranks;
     }
     if total_threads > cores {
         plans.iter_mut().for_each(|plan| plan.flags.push("--shared-cores".into()));
@@ -129,11 +157,21 @@ mod tests {
             ("--decode 2", 8, &[3, 3, 2], false),
             ("--threads 2", 2, &[2, 2], true),
             ("--decode-args '--threads 3'", 4, &[2, 3], true),
+            ("--tp-size 2", 2, &[1, 1], true),
+            ("--prefill-args '--tp-size 2'", 8, &[3, 2], false),
+            ("--prefill-args '--tp-size 2 --pp-size 2' --decode-args '--tp-size 2'", 8, &[1, 1], false),
+            ("--prefill-args '--tp-size 4 --nnodes 2 --dist-init-addr 192.0.2.1:5000'", 3, &[1, 1], false),
         ] {
             let plans = plan(line, cores).unwrap();
             assert_eq!(plans.iter().map(|plan| read(plan).threads.unwrap()).collect::<Vec<_>>(), threads, "{line}");
             assert!(plans.iter().all(|plan| has(plan, "--shared-cores") == shared), "{line}");
         }
+    }
+
+    #[test]
+    fn a_workers_ranks_get_consecutive_seats() {
+        let plans = plan("--decode 2 --tp-size 2 --prefill-args '--pp-size 2'", 8).unwrap();
+        assert!(plans.iter().zip(["--seat=0/8", "--seat=4/8", "--seat=6/8"]).all(|(plan, seat)| has(plan, seat)));
     }
 
     #[test]
@@ -176,6 +214,8 @@ mod tests {
             ("--decode-args --bogus", "--decode-args: unexpected argument '--bogus'"),
             ("--prefill 0 --prefill-args '--threads many'", "--prefill-args: invalid value 'many'"),
             ("--decode-args \"'open\"", "unclosed quote"),
+            ("--decode-args '--tp-size 3 --nnodes 2'", "must be a multiple of --nnodes 2"),
+            ("--tp-size 2 --nnodes 2 --node-rank 1 --dist-init-addr 192.0.2.1:5000", "is for host 0"),
             ("--decode-args=--", "--decode-args: unexpected argument"),
         ] {
             let error = plan(line, 2).err().expect(line).to_string();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use baton_router::Url;
 use baton_server::Role;
-use baton_worker::SecretFlags;
+use baton_worker::{SecretFlags, die_with_parent};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, Command};
 
@@ -37,8 +37,8 @@ impl Worker {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own, Ctrl-C reaches only this process, which does not then mistake the exit for a crash.
         command.process_group(0).kill_on_drop(true);
-        #[cfg(target_os = "linux")]
-        die_with_parent(&mut command);
+        // Even a worker that is stopped, and cannot see its stdin close.
+        die_with_parent(command.as_std_mut());
         Ok(Worker { role: plan.role, command, process: None, has_port: false })
     }
 
@@ -102,24 +102,6 @@ impl Worker {
             // This fails only if it is gone already.
             let _ = child.kill().await;
         }
-    }
-}
-
-/// Has the kernel kill the worker when this process dies, even if the worker is stopped and cannot see its stdin close.
-///
-/// The kernel watches the *thread* that spawned it, which must therefore be the main one.
-#[cfg(target_os = "linux")]
-fn die_with_parent(command: &mut Command) {
-    let parent = std::process::id();
-    // SAFETY: the closure makes two system calls, which are async-signal-safe, and allocates nothing.
-    unsafe {
-        command.pre_exec(move || {
-            if libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) != 0 {
-                return Err(io::Error::last_os_error());
-            }
-            // The parent may have died before the request took effect.
-            if std::os::unix::process::parent_id() == parent { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
-        });
     }
 }
 

@@ -109,7 +109,8 @@ impl Process {
     }
 }
 
-fn baton(arguments: &str) -> Command {
+/// `baton ARGUMENTS`, with nothing from the environment that would change it.
+pub fn baton(arguments: &str) -> Command {
     let mut command = Command::new(super::program());
     command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
     command

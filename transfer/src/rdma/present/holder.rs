@@ -36,7 +36,7 @@ impl<'a> HolderLink<'a> {
         let described = lanes.all.iter().map(|lane| HolderLane {
             end: lane.pair.end,
             buffer: lane.buffer.region.remote(),
-            arenas: nics.arenas.iter().map(|arena| Some(arena.regions.as_ref()?[lane.nic].remote())).collect(),
+            arenas: nics.arenas.iter().map(|arena| Some(arena.regions.as_ref()?.get(lane.nic)?.remote())).collect(),
         });
         let page_bytes = nics.arenas.iter().map(|arena| arena.memory.layout().page_bytes()).collect();
         wire::send(stream, &Welcome { nics: count, page_bytes, lanes: described.collect() })?;

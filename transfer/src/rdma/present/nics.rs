@@ -50,6 +50,8 @@ impl Arena {
             devices.iter().map(|device| unsafe { device.register(address, bytes, dma_buf) }).collect()
         };
         let regions = match memory.exposure() {
+            // The rank has no layer in this group, so nothing is ever read from it or into it.
+            _ if bytes == 0 => Some(Vec::new()),
             Exposure::Staged => None,
             Exposure::Host(address) => Some(register(address, None).map_err(|error| {
                 let advice = "raise the locked-memory limit (ulimit -l unlimited) or lower --max-total-tokens";
