@@ -9,7 +9,7 @@ async fn pids(cluster: &Api) -> Vec<u32> {
 }
 
 /// A zombie has ended too: it only waits for whoever adopted it.
-fn has_ended(pid: u32) -> bool {
+pub fn has_ended(pid: u32) -> bool {
     let state = std::process::Command::new("ps").args(["-o", "stat=", "-p", &pid.to_string()]).output().unwrap().stdout;
     state.trim_ascii().first().is_none_or(|&state| state == b'Z')
 }

@@ -8,7 +8,7 @@ use crate::api_edges::{check_context_limit, completion_text};
 use crate::harness::{Api, Process, bits, fixture, read_json, with};
 use crate::reference::Errors;
 
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 #[tokio::test]
 async fn smollm2_agrees_with_transformers_and_with_a_unified_server() {
