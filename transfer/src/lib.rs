@@ -1,7 +1,8 @@
 //! Moves KV pages between workers. Decode dials, and decode pulls: no peer ever writes a worker's memory.
 //!
 //! - [`protocol`] is what the two leaders say, as plain data. [`Control`] carries it over QUIC, one stream a room.
-//! - A [`Transport`] moves the bytes, rank to rank, and checks every tile as it arrives.
+//! - A [`Transport`] moves the bytes, rank to rank, and checks every tile as it arrives. A [`TransportChoice`] starts TCP,
+//!   QUIC or RDMA.
 //! - Both ends of every connection prove the [`ClusterSecret`], and workers of different [`Format`]s refuse each other.
 
 mod choice;

@@ -1,4 +1,4 @@
-//! Splits reads into fetches. Each room has a lane to each holder, so no transfer waits behind another.
+//! Splits reads into fetches. Each room has its own lanes to each holder, so no transfer waits behind another.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -9,9 +9,16 @@ use super::{Fetch, Network, PAGES_IN_A_FETCH};
 use crate::protocol::{Endpoint, RoomId};
 use crate::{Read, ReadDone, ReadError, TransportConfig};
 
+/// A large read is spread over several pipes, because one keeps only one core busy at each end.
+const MAX_STRIPES: usize = 4;
+const MIN_STRIPE_BYTES: usize = 1 << 20;
+
+/// A holder, and one of the stripes from it.
+type LaneId = (SocketAddr, usize);
+
 pub struct Client {
     pool: Arc<Pool>,
-    lanes: Mutex<HashMap<RoomId, HashMap<SocketAddr, Lane>>>,
+    lanes: Mutex<HashMap<RoomId, HashMap<LaneId, Lane>>>,
 }
 
 impl Client {
@@ -32,8 +39,8 @@ impl Client {
         };
         let mut rooms = self.lanes.lock().unwrap();
         let lanes = rooms.entry(read.room).or_default();
-        for (peer, piece) in pieces {
-            lanes.entry(peer).or_insert_with(|| Lane::start(Arc::clone(&self.pool), peer)).push(piece);
+        for (id @ (peer, _), piece) in pieces {
+            lanes.entry(id).or_insert_with(|| Lane::start(Arc::clone(&self.pool), peer)).push(piece);
         }
     }
 
@@ -41,18 +48,23 @@ impl Client {
         self.lanes.lock().unwrap().remove(&room);
     }
 
-    fn split(&self, read: &Read, outcome: &Arc<Outcome>) -> Result<Vec<(SocketAddr, Piece)>, ReadError> {
+    fn split(&self, read: &Read, outcome: &Arc<Outcome>) -> Result<Vec<(LaneId, Piece)>, ReadError> {
         let mut pieces = Vec::new();
         for (group, (memory, pages)) in self.pool.config.memory.iter().zip(&read.pages).enumerate() {
             for (peer, runs) in read.parts(self.endpoint().kind, group, memory.layout())? {
-                pieces.extend(pages.chunks(PAGES_IN_A_FETCH).map(|pages| {
+                let bytes = pages.len() * runs.iter().map(|run| run.len).sum::<usize>();
+                let stripes = (bytes / MIN_STRIPE_BYTES).clamp(1, MAX_STRIPES);
+                let fetches = pages.chunks(pages.len().div_ceil(stripes).clamp(1, PAGES_IN_A_FETCH));
+                pieces.extend(fetches.enumerate().map(|(index, pages)| {
                     let fetch = Fetch {
                         export: read.export,
                         group,
                         pages: pages.iter().map(|page| page.src).collect(),
                         runs: runs.iter().map(|run| (run.src, run.len)).collect(),
                     };
-                    (peer, Piece { fetch, pages: pages.to_vec(), runs: runs.clone(), outcome: Arc::clone(outcome) })
+                    let piece =
+                        Piece { fetch, pages: pages.to_vec(), runs: runs.clone(), outcome: Arc::clone(outcome) };
+                    ((peer, index % stripes), piece)
                 }));
             }
         }

@@ -106,6 +106,26 @@ fn a_small_read_overtakes_a_large_one_from_the_same_peer() {
 }
 
 #[test]
+fn a_read_that_is_spread_over_several_streams_ends_only_with_the_last() {
+    on_every_transport(|setup| {
+        let (setup, gate) = (Setup { pages: 36, ..setup }, Gate::before(1));
+        let (holder, reader) = (Setup { gate: Some(Arc::clone(&gate)), ..setup.clone() }.holding(), setup.start());
+        let pages: Vec<_> = (1..35).map(|page| (page, 35 - page)).collect();
+        let read = reader.begin(read_of(1, &[&holder], &pages));
+        gate.wait_until_reached();
+        // A gate makes an RDMA holder stage its pages, which it does in order.
+        if setup.kind != Some(TransportKind::Rdma) {
+            gate.wait_until_asked_for(34);
+        }
+        reader.begin(read_of(2, &[&holder], &[(2, 35)])).wait().unwrap();
+        assert!(read.is_unfinished());
+        gate.open();
+        assert_eq!(read.wait().unwrap(), pages.len() * setup.layouts[0].page_bytes());
+        assert!(pages.iter().all(|&page| reader.has(page)));
+    });
+}
+
+#[test]
 fn a_peer_that_dies_mid_transfer_fails_the_read_and_no_other_peers() {
     on_every_transport(|setup| {
         let MidRead { holder, reader, gate, read } = MidRead::new(&setup);

@@ -185,18 +185,27 @@ pub struct Gate {
 
 struct GateState {
     shut: HashSet<usize>,
-    reached: bool,
+    /// Every page that someone has come for.
+    asked: HashSet<usize>,
 }
 
 impl Gate {
     pub fn before(page: u32) -> Arc<Self> {
-        let state = Mutex::new(GateState { shut: HashSet::from([page as usize]), reached: false });
+        let state = Mutex::new(GateState { shut: HashSet::from([page as usize]), asked: HashSet::new() });
         Arc::new(Self { state, changed: Condvar::new() })
     }
 
     pub fn wait_until_reached(&self) {
-        let waited = self.changed.wait_timeout_while(self.state.lock().unwrap(), PATIENCE, |state| !state.reached);
-        assert!(waited.unwrap().0.reached, "nobody came to the gate");
+        self.wait_until(|state| !state.asked.is_disjoint(&state.shut));
+    }
+
+    pub fn wait_until_asked_for(&self, page: u32) {
+        self.wait_until(|state| state.asked.contains(&(page as usize)));
+    }
+
+    fn wait_until(&self, holds: impl Fn(&GateState) -> bool) {
+        let waited = self.changed.wait_timeout_while(self.state.lock().unwrap(), PATIENCE, |state| !holds(state));
+        assert!(holds(&waited.unwrap().0), "nobody came to the gate");
     }
 
     pub fn open(&self) {
@@ -206,7 +215,7 @@ impl Gate {
 
     fn pass(&self, page: usize) {
         let mut state = self.state.lock().unwrap();
-        state.reached |= state.shut.contains(&page);
+        state.asked.insert(page);
         self.changed.notify_all();
         drop(self.changed.wait_while(state, |state| state.shut.contains(&page)));
     }
