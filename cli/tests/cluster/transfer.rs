@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::harness::{Process, bits, fixture, prompt, read_json, tiny_copy, with};
+use crate::hints_rig::{Space, hinted};
 use crate::transfer_rig::*;
 
 /// Negates the first layer's keys.
@@ -150,7 +151,9 @@ async fn a_router_dials_no_address_that_a_client_gives_it() {
         let fields = json!({"bootstrap_host": "127.0.0.1", "bootstrap_port": bait.port(), "bootstrap_room": 1,
             "prefill": bait, "routing_key": bait,
             "kv_transfer_params": {"remote_host": "127.0.0.1", "remote_port": bait.port()}});
-        let call = client.post(format!("{}/generate", cluster.url())).json(&with(request(seed), fields));
+        let pages = Space::NONE.default_ids(&prompt(seed, PROMPT_TOKENS as usize));
+        let body = hinted(&with(request(seed), fields), &bait.to_string(), &pages);
+        let call = client.post(format!("{}/generate", cluster.url())).json(&body);
         let headers = ["x-prefiller-host-port", "x-prefiller-url", "x-smg-routing-key", "x-forwarded-host", "host"];
         let call = headers.iter().fold(call, |call, &name| call.header(name, bait.to_string()));
         assert_eq!(transferred(&call.send().await.unwrap().json().await.unwrap()), PROMPT_TOKENS - 1);
