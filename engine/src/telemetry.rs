@@ -53,6 +53,7 @@ pub(crate) struct Telemetry {
 impl Telemetry {
     pub fn new() -> Self {
         metrics::describe_counter!(READ_BYTES, "Bytes of KV that this worker pulled and checked");
+        count_read(0);
         metrics::describe_histogram!(STEP_SECONDS, "From a forward pass's start to its tokens");
         let gauge = |&(name, help, _): &Source<usize>| {
             metrics::describe_gauge!(name, help);
