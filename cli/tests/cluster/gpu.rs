@@ -1,10 +1,11 @@
 //! `--device cuda` on real processes. `BATON_TEST_GPU` names the GPU that must be there; `ci/with-cuda-sim` sets it.
 
 use std::io::Write;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Process, fixture, prompt, sampled, with};
+use crate::harness::{Process, bits, eventually, fixture, program, prompt, sampled, with};
 use crate::reference::check_tiny_model;
 use crate::same_bits::{assert_same_bits, references};
 
@@ -50,6 +51,32 @@ async fn deterministic_mode_gives_the_same_bits_across_roles_batches_graphs_and_
 }
 
 #[tokio::test]
+async fn pages_evicted_from_the_gpu_come_back_from_l2_with_the_same_bits() {
+    let Some(_) = gpu("L2 on CUDA") else { return };
+    // Each request fills L1. The pages are computed by the worker that keeps them, or pulled by it.
+    let mode = "--device cuda --enable-deterministic-inference --max-total-tokens 64 --hicache-ratio 4";
+    for (setup, pulled) in [("--prefill 0", 0), ("--disaggregation-min-tokens 2", 48)] {
+        let cluster = Process::up(&format!("{mode} {setup}")).await;
+        let requests = [0, 1].map(|seed| sampled(&prompt(seed, 49), 8));
+        let mut cold = Vec::new();
+        for request in &requests {
+            let reply = cluster.generate(request).await;
+            assert_eq!(reply["meta_info"]["transferred_tokens"], pulled, "{setup}");
+            cold.push(bits(&reply));
+            let written = async || cluster.metric("decode", "baton_host_written_tokens_total").await;
+            eventually("the prompt is in L2", async || written().await >= 48 * cold.len() as u64).await;
+        }
+        for (request, cold) in requests.iter().zip(cold) {
+            let reply = cluster.generate(request).await;
+            let tiers = &reply["meta_info"]["cached_tokens_details"];
+            assert!(tiers["device"] == 0 && tiers["host"] == 48, "{tiers} with `{setup}`");
+            assert!(bits(&reply) == cold, "{setup}");
+        }
+        cluster.assert_clean().await;
+    }
+}
+
+#[tokio::test]
 async fn without_a_usable_gpu_auto_says_why_and_cuda_says_what_to_do() {
     // No machine has this GPU, and most have no driver either.
     let missing = "--base-gpu-id 999";
@@ -58,4 +85,70 @@ async fn without_a_usable_gpu_auto_says_why_and_cuda_says_what_to_do() {
     let said = Process::refusal(&format!("up --port 0 --device cuda {missing}"), &fixture("tiny-llama3"));
     assert!(["install NVIDIA's driver", "CUDA_VISIBLE_DEVICES"].iter().any(|advice| said.contains(advice)), "{said}");
     assert!(!said.contains("panicked"), "{said}");
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn with_a_driver_and_no_nvrtc_auto_says_why_and_cuda_says_what_to_install() {
+    let Some(_) = gpu("a missing NVRTC") else { return };
+    let has_nvrtc =
+        |folder: &std::path::Path| [12, 13].iter().any(|cuda| folder.join(format!("libnvrtc.so.{cuda}")).exists());
+    let path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let path = std::env::join_paths(std::env::split_paths(&path).filter(|folder| !has_nvrtc(folder))).unwrap();
+    let worker = |device| {
+        let mut command = Command::new(program());
+        command.args(["decode", "--port", "0", "--disaggregation-bootstrap-port", "0", "--device", device]);
+        command.arg("--model-path").arg(fixture("tiny-llama3")).env("LD_LIBRARY_PATH", &path).env_remove("RUST_LOG");
+        command
+    };
+    let auto = Process::start(&mut worker("auto")).await;
+    if auto.workers().await[0]["device"].as_str().unwrap().contains("NVRTC") {
+        return writeln!(std::io::stderr(), "NOT TESTED: a missing NVRTC, as the system has one").unwrap();
+    }
+    auto.wait_for_log("using the CPU, because NVRTC was not found").await;
+    let output = worker("cuda").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && said.contains("`nvidia-cuda-nvrtc` wheel"), "{said}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_cublas_too_old_to_have_our_functions_is_refused_with_what_to_install() {
+    let Some(_) = gpu("an old cuBLAS") else { return };
+    // Any library without them will do.
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(libc, folder.path().join("libcublas.so")).unwrap();
+    let path = format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    let mut command = Command::new(program());
+    let output = command.args(["bench", "kernels", "--device", "cuda"]).env("LD_LIBRARY_PATH", path).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && said.contains("`nvidia-cublas` wheel"), "{said}");
+}
+
+#[test]
+fn the_kernel_benchmark_rates_every_kernel_on_each_device_and_disowns_an_emulators_rates() {
+    let devices = [Some(("cpu", "CPU".to_owned())), gpu("the benchmark on CUDA").map(|name| ("cuda", name))];
+    for (device, name) in devices.into_iter().flatten() {
+        let bench = |flags: &[&str]| {
+            let mut command = Command::new(program());
+            let output =
+                command.args(["bench", "kernels", "--small", "--device", device]).args(flags).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            String::from_utf8(output.stdout).unwrap()
+        };
+        let (report, table): (Value, _) = (serde_json::from_str(&bench(&["--json"])).unwrap(), bench(&[]));
+        assert!(report["device"].as_str().unwrap().contains(&name), "{report}");
+        let is_emulated = table.contains("stand-in");
+        assert_eq!((report["warning"].is_string(), table.contains("mean nothing")), (is_emulated, is_emulated));
+        let kernels = report["kernels"].as_array().unwrap();
+        assert_eq!(kernels.len(), 18);
+        for kernel in kernels {
+            let number = |value: &Value| value.as_f64().unwrap();
+            let rate = number(&kernel["share_of_memory"]) * number(&report["limits"]["bytes_per_second"]);
+            assert!((rate * number(&kernel["seconds"]) / number(&kernel["bytes"]) - 1.0).abs() < 1e-9, "{kernel}");
+            assert!(table.contains(kernel["name"].as_str().unwrap()), "{table}");
+        }
+    }
 }
