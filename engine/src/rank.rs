@@ -3,6 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
+use baton_hicache::{Block, PageId};
 use baton_kernels::{Backend, LayersDone, StepDone};
 use baton_scheduler::{Command, CommandId, Outcome, Report};
 use baton_transfer::{ReadError, Transport};
@@ -67,10 +68,12 @@ impl Rank {
             }
             Command::Copy(to, pages) => self.tiers.copy(*to, pages.clone(), counted(finish)),
             Command::Lookup(keys) => self.tiers.storage().lookup(id.0, keys.clone(), counted(finish)),
-            Command::Load(keys, pages) => self.tiers.storage().load(id.0, keys.clone(), pages.clone(), counted(finish)),
+            Command::Load(keys, pages) => {
+                self.tiers.storage().load(id.0, keys.clone(), first_group(pages), counted(finish))
+            }
             Command::Save(keys, pages) => {
                 let done = Box::new(move || finish(Outcome::Done));
-                self.tiers.storage().save(keys.clone(), keys.len() - pages.len(), pages.clone(), done);
+                self.tiers.storage().save(keys.clone(), keys.len() - pages.len(), first_group(pages), done);
             }
             Command::Cancel(job) => {
                 self.tiers.storage().fence(job.0);
@@ -78,6 +81,10 @@ impl Rank {
             }
         }
     }
+}
+
+fn first_group(pages: &[Block]) -> Vec<PageId> {
+    pages.iter().map(|block| block[0]).collect()
 }
 
 fn counted(finish: impl FnOnce(Outcome) + Send + 'static) -> Box<dyn FnOnce(usize) + Send> {

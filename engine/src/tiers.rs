@@ -62,9 +62,9 @@ impl Tiers {
             ))
         })?));
         let open = |location: &Location| {
-            let model = memory.iter().map(|arena| arena.layout().clone()).collect();
+            let (memory, model) = (Arc::clone(&memory[0]), memory[0].layout().clone());
             let (location, capacity_bytes) = (location.clone(), config.storage_bytes);
-            Storage::open(StorageConfig { location, capacity_bytes, memory: memory.clone(), model }).map(Arc::new)
+            Storage::open(StorageConfig { location, capacity_bytes, memory, model }).map(Arc::new)
         };
         let storage = config.storage.as_ref().map(open).transpose()?;
         Ok(Self { host_pages, storage, to_device: copier(&arenas, Tier::Device), to_host: copier(&arenas, Tier::Host) })

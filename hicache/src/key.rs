@@ -29,6 +29,11 @@ fn frame(hasher: &mut blake3::Hasher, text: &str) {
 pub struct PageKey([u8; 32]);
 
 impl PageKey {
+    /// The key that a store names an object by.
+    pub fn from_bytes(digest: [u8; 32]) -> Self {
+        Self(digest)
+    }
+
     /// Its digest, which reveals neither the tokens nor the namespace.
     pub fn as_bytes(&self) -> &[u8; 32] {
         &self.0

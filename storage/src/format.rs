@@ -1,4 +1,4 @@
-//! The bytes of a stored object: a header, the tiles of each group, and the BLAKE3 digest of both.
+//! The bytes of a stored object: a header, the tiles, and the BLAKE3 digest of both.
 //!
 //! Every later release must read these. `docs/storage.md` lays them out, and `ci/fixtures/l3-v1` pins them.
 
@@ -6,9 +6,13 @@ use baton_hicache::trailer::{self, Damage};
 use baton_hicache::{Layout, PageKey};
 use bytes::Bytes;
 
+use crate::part::Part;
+
 const MAGIC: &[u8; 8] = b"BATONKV\0";
 const VERSION: u32 = 1;
 const HEADER_BYTES_AT: usize = 12;
+/// Where the words that describe the tiles start.
+const SHAPE_AT: usize = 48;
 /// So that tiles are as well aligned in an object as in an arena.
 const HEADER_ALIGNMENT: usize = 64;
 pub(crate) const DIGEST_BYTES: usize = blake3::OUT_LEN;
@@ -27,15 +31,15 @@ pub(crate) enum Flaw {
     Tile(#[from] Damage),
 }
 
-/// The start of the object that holds the part `part` of page `key`.
-pub(crate) fn header(key: &PageKey, part: &[Layout], model: &[Layout]) -> Vec<u8> {
-    let mut words = vec![part.len() as u32];
-    for (layout, whole) in part.iter().zip(model) {
-        let sizes = [layout.page_tokens, layout.head_dim, layout.tile_bytes(), whole.layers.len(), whole.heads.len()];
-        words.extend(sizes.map(|size| size as u32));
-        words.extend([layout.heads.start, layout.heads.end, layout.layers.len() as u32]);
-        words.extend(&layout.layers);
-    }
+/// The start of the object that holds the part of page `key` that is laid out as `part`.
+pub(crate) fn header(key: &PageKey, part: &Layout, model: &Layout) -> Vec<u8> {
+    header_in(key, part, [model.layers.len(), model.heads.len()])
+}
+
+/// The same, from the number of layers and of heads in the whole page.
+fn header_in(key: &PageKey, part: &Layout, [all_layers, all_heads]: [usize; 2]) -> Vec<u8> {
+    let sizes = [part.page_tokens, part.head_dim, part.tile_bytes(), all_layers, all_heads].map(|size| size as u32);
+    let words = [&sizes[..], &[part.heads.start, part.heads.end, part.layers.len() as u32], &part.layers].concat();
     let mut header = [MAGIC.as_slice(), &VERSION.to_le_bytes(), &[0; 4], key.as_bytes()].concat();
     header.extend(words.into_iter().flat_map(u32::to_le_bytes));
     let len = header.len().next_multiple_of(HEADER_ALIGNMENT);
@@ -51,28 +55,47 @@ pub(crate) fn seal(mut object: Vec<u8>) -> Bytes {
     object.into()
 }
 
-/// The tiles of `object`, if it is the part `part` of page `key` and passes every check.
-pub(crate) fn open<'a>(object: &'a [u8], key: &PageKey, part: &[Layout], model: &[Layout]) -> Result<&'a [u8], Flaw> {
+/// The tiles of `object`, if it is the part of page `key` that is laid out as `part`, and passes every check.
+pub(crate) fn open<'a>(object: &'a [u8], key: &PageKey, part: &Layout, model: &Layout) -> Result<&'a [u8], Flaw> {
+    tiles(unseal(object)?, &header(key, part, model), key, part)
+}
+
+/// Makes the same checks with no model, from what the object says of itself.
+pub(crate) fn verify(object: &[u8], key: &PageKey, part: &Part) -> Result<(), Flaw> {
+    let content = unseal(object)?;
+    let (layout, whole) = shape(content).ok_or(Flaw::Misplaced)?;
+    let is_whole = whole == [layout.layers.len(), layout.heads.len()];
+    if *part != if is_whole { Part::Whole } else { Part::around(&layout) } {
+        return Err(Flaw::Misplaced);
+    }
+    tiles(content, &header_in(key, &layout, whole), key, &layout).map(drop)
+}
+
+/// All but the digest, if that fits and the version is not a later one.
+fn unseal(object: &[u8]) -> Result<&[u8], Flaw> {
     // The digest goes first, so that a flipped bit cannot pass for a newer version and stay for ever.
     let (content, digest) = object.split_last_chunk::<DIGEST_BYTES>().ok_or(Flaw::Digest)?;
     if blake3::hash(content) != *digest {
         return Err(Flaw::Digest);
     }
     let version = content.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk).map(|word| u32::from_le_bytes(*word));
-    if let Some(newer) = version.filter(|&version| version > VERSION) {
-        return Err(Flaw::Newer(newer));
-    }
-    let tiles = (content.strip_prefix(header(key, part, model).as_slice()))
-        .filter(|tiles| tiles.len() == crate::part::tiles_bytes(part))
-        .ok_or(Flaw::Misplaced)?;
-    check_tiles(tiles, key, part)?;
+    version.filter(|&version| version > VERSION).map_or(Ok(content), |newer| Err(Flaw::Newer(newer)))
+}
+
+fn tiles<'a>(content: &'a [u8], header: &[u8], key: &PageKey, part: &Layout) -> Result<&'a [u8], Flaw> {
+    let tiles = content.strip_prefix(header).filter(|tiles| tiles.len() == part.page_bytes()).ok_or(Flaw::Misplaced)?;
+    trailer::check(part, key.tag(), 0, tiles)?;
     Ok(tiles)
 }
 
-/// Checks the trailers of `tiles`, which are those of each group in turn.
-pub(crate) fn check_tiles(mut tiles: &[u8], key: &PageKey, part: &[Layout]) -> Result<(), Damage> {
-    part.iter().try_for_each(|layout| {
-        let group = tiles.split_off(..layout.page_bytes()).expect("the caller checked the length");
-        trailer::check(layout, key.tag(), 0, group)
-    })
+/// The layout that a header gives, and the whole page's layers and heads. `None` if its sizes could overflow.
+fn shape(content: &[u8]) -> Option<(Layout, [usize; 2])> {
+    let mut words = content.get(SHAPE_AT..)?.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
+    let fixed: [u32; 8] = words.by_ref().take(8).collect::<Vec<_>>().try_into().ok()?;
+    let [page_tokens, head_dim, tile_bytes, all_layers, all_heads, _, _, layers] = fixed.map(|word| word as usize);
+    let layout = Layout { page_tokens, head_dim, layers: words.take(layers).collect(), heads: fixed[5]..fixed[6] };
+    let fits = page_tokens * head_dim <= tile_bytes
+        && layout.tile_bytes() == tile_bytes
+        && layout.layer_bytes().checked_mul(layers).is_some();
+    fits.then_some((layout, [all_layers, all_heads]))
 }

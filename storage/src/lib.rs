@@ -12,9 +12,11 @@ mod location;
 mod part;
 mod pending;
 mod read;
+mod scrub;
 mod storage;
 mod store;
 mod write;
 
 pub use location::Location;
+pub use scrub::{Scrubbed, scrub};
 pub use storage::{Counted, DEFAULT_CAPACITY_BYTES, Storage, StorageConfig, StorageError};

@@ -114,7 +114,7 @@ pub(crate) fn batches(keys: &[PageKey]) -> Vec<&[PageKey]> {
     keys.chunks(1).take(1).chain(keys.get(1..).unwrap_or_default().chunks(LIST_BATCH)).collect()
 }
 
-async fn within<T>(timeout: Duration, call: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub(crate) async fn within<T>(timeout: Duration, call: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let late = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {timeout:?}"));
     tokio::time::timeout(timeout, call).await.map_err(late)?
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use baton_hicache::{Block, Layout, PageKey, Span};
+use baton_hicache::{Layout, PageId, PageKey, Span};
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use crate::Counted;
 use crate::format::{self, Flaw};
 use crate::link::batches;
-use crate::part::{Part, cover, tiles_bytes};
+use crate::part::{Part, cover};
 use crate::storage::Rank;
 use crate::store::Recency;
 
@@ -63,7 +63,7 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub fn new(rank: Arc<Rank>) -> Self {
-        let buffers = (BUFFER_BYTES / tiles_bytes(&rank.model).max(1)).max(2 * JOB_SHARE);
+        let buffers = (BUFFER_BYTES / rank.model.page_bytes().max(1)).max(2 * JOB_SHARE);
         Self { window: rank.link.depth().min(buffers / JOB_SHARE), buffers: Semaphore::new(buffers), rank }
     }
 
@@ -85,17 +85,17 @@ impl Reader {
         }
     }
 
-    pub async fn load(self: Arc<Self>, keys: Vec<PageKey>, pages: Vec<Block>, progress: Arc<Progress>) {
+    pub async fn load(self: Arc<Self>, keys: Vec<PageKey>, pages: Vec<PageId>, progress: Arc<Progress>) {
         let mut waiting = keys.iter().copied().zip(pages).enumerate();
         let mut fetches = JoinSet::new();
         let mut absent = false;
         loop {
             while !absent
                 && fetches.len() < self.window
-                && let Some((index, (key, block))) = waiting.next()
+                && let Some((index, (key, page))) = waiting.next()
             {
                 let (reader, progress) = (self.clone(), progress.clone());
-                fetches.spawn(async move { reader.restore(&key, &block).await.map(|()| progress.note(index)) });
+                fetches.spawn(async move { reader.restore(&key, page).await.map(|()| progress.note(index)) });
             }
             // It goes on past a damaged page, so that one load rids the chain of all of them.
             let Some(outcome) = fetches.join_next().await else { break };
@@ -105,30 +105,30 @@ impl Reader {
         tokio::spawn(async move { rank.link.touch(&keys, Recency::now()).await });
     }
 
-    async fn restore(&self, key: &PageKey, block: &Block) -> Result<(), Miss> {
+    async fn restore(&self, key: &PageKey, page: PageId) -> Result<(), Miss> {
         let Rank { model, own, part, link, pending, .. } = &*self.rank;
         if let Some(object) = pending.object(key).await {
-            return self.place(key, part, object, block).await;
+            return self.place(key, part, object, page).await;
         }
         let _buffer = self.buffers.acquire().await;
         // Most pages were written by a rank like this one.
         if let Some(object) = link.get(key, part).await.ok_or(Miss::Absent)? {
-            return self.place(key, part, object, block).await;
+            return self.place(key, part, object, page).await;
         }
         let stored = link.list(&[*key]).await.and_then(|mut listed| listed.pop()).ok_or(Miss::Absent)?;
         for part in cover(&stored, own, model).ok_or(Miss::Absent)? {
             let object = link.get(key, part).await.flatten().ok_or(Miss::Absent)?;
-            self.place(key, part, object, block).await?;
+            self.place(key, part, object, page).await?;
         }
         Ok(())
     }
 
-    /// Checks an object and copies this rank's tiles of it to `block`.
-    async fn place(&self, key: &PageKey, part: &Part, object: Bytes, block: &Block) -> Result<(), Miss> {
+    /// Checks an object and copies this rank's tiles of it to `page`.
+    async fn place(&self, key: &PageKey, part: &Part, object: Bytes, page: PageId) -> Result<(), Miss> {
         let Rank { model, link, counters, .. } = &*self.rank;
-        let theirs = part.layouts(model).ok_or(Miss::Absent)?;
+        let theirs = part.layout(model).ok_or(Miss::Absent)?;
         match format::open(&object, key, &theirs, model) {
-            Ok(tiles) => self.copy_in(tiles, &theirs, block).map_err(|error| {
+            Ok(tiles) => self.copy_in(tiles, &theirs, page).map_err(|error| {
                 counters.errors.increment(1);
                 link.complain("cannot copy a stored page to the KV pool", error);
                 Miss::Absent
@@ -146,23 +146,19 @@ impl Reader {
         }
     }
 
-    fn copy_in(&self, mut tiles: &[u8], theirs: &[Layout], block: &Block) -> io::Result<()> {
-        for ((memory, theirs), &page) in self.rank.memory.iter().zip(theirs).zip(block) {
-            let group = tiles.split_off(..theirs.page_bytes()).expect("the object's length was checked");
-            let runs = memory.layout().runs_from(theirs, 0..u32::MAX);
-            let start = memory.layout().page_offset(page);
-            let spans: Vec<Span> = runs.iter().map(|run| Span { offset: start + run.dst, len: run.len }).collect();
-            let mut runs = runs.iter();
-            let mut fill = |slices: &mut [&mut [u8]]| {
-                for (slice, run) in slices.iter_mut().zip(&mut runs) {
-                    slice.copy_from_slice(&group[run.src..][..run.len]);
-                }
-                Ok(())
-            };
-            // SAFETY: runs do not overlap, and the job has the page to itself until its `Progress` is dropped, which
-            // the calling task holds.
-            unsafe { memory.write(&spans, &mut fill) }?;
-        }
-        Ok(())
+    fn copy_in(&self, tiles: &[u8], theirs: &Layout, page: PageId) -> io::Result<()> {
+        let Rank { memory, own, .. } = &*self.rank;
+        let (runs, start) = (own.runs_from(theirs, 0..u32::MAX), own.page_offset(page));
+        let spans: Vec<Span> = runs.iter().map(|run| Span { offset: start + run.dst, len: run.len }).collect();
+        let mut runs = runs.iter();
+        let mut fill = |slices: &mut [&mut [u8]]| {
+            for (slice, run) in slices.iter_mut().zip(&mut runs) {
+                slice.copy_from_slice(&tiles[run.src..][..run.len]);
+            }
+            Ok(())
+        };
+        // SAFETY: runs do not overlap, and the job has the page to itself until its `Progress` is dropped, which the
+        // calling task holds.
+        unsafe { memory.write(&spans, &mut fill) }
     }
 }

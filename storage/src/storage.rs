@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_hicache::{Block, KvMemory, Layout, PageKey, PerGroup};
+use baton_hicache::{KvMemory, Layout, PageId, PageKey};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
 use crate::counters::Counters;
 use crate::link::Link;
-use crate::part::{Part, tiles_bytes};
+use crate::part::Part;
 use crate::pending::Pending;
 use crate::read::{Progress, Reader};
 use crate::write::Writer;
@@ -33,13 +33,13 @@ pub struct StorageConfig {
     pub location: Location,
     /// A folder's cap, by default [`DEFAULT_CAPACITY_BYTES`]. Other stores enforce their own.
     pub capacity_bytes: Option<u64>,
-    /// The rank's arenas, whose layouts are its part of a page.
-    pub memory: PerGroup<Arc<dyn KvMemory>>,
-    /// The whole model's layouts.
-    pub model: PerGroup<Layout>,
+    /// The rank's arena for one layer group. Its layout is the rank's part of a page.
+    pub memory: Arc<dyn KvMemory>,
+    /// That group's layout in the whole model.
+    pub model: Layout,
 }
 
-/// A setting that can never work.
+/// A setting that can never work, or a scrub that could not finish.
 #[derive(Debug, thiserror::Error)]
 pub enum StorageError {
     /// The location is malformed, for this reason.
@@ -55,9 +55,12 @@ pub enum StorageError {
     /// The store's client refused its settings.
     #[error("the storage settings are not valid: {0}")]
     Settings(String),
-    /// The rank's layouts are not cut from the model's.
+    /// The rank's layout is not cut from the model's.
     #[error("this rank's KV cannot be stored: it is not consecutive layers and heads of the model")]
     Split,
+    /// A scrub could not get through the store.
+    #[error("the storage cannot be scrubbed: {0}")]
+    Scrub(io::Error),
     /// The system gave no threads.
     #[error("the storage tier's threads cannot start: {0}")]
     Threads(io::Error),
@@ -68,11 +71,11 @@ pub type Counted = Box<dyn FnOnce(usize) + Send>;
 
 /// What reading and writing share.
 pub(crate) struct Rank {
-    pub memory: PerGroup<Arc<dyn KvMemory>>,
-    pub model: PerGroup<Layout>,
-    /// The layouts of `memory`.
-    pub own: PerGroup<Layout>,
-    /// Their name.
+    pub memory: Arc<dyn KvMemory>,
+    pub model: Layout,
+    /// The layout of `memory`.
+    pub own: Layout,
+    /// Its name.
     pub part: Part,
     pub link: Link,
     pub pending: Arc<Pending>,
@@ -81,7 +84,8 @@ pub(crate) struct Rank {
     pub reads: watch::Sender<usize>,
 }
 
-/// One rank's way to the store. Only `open` and `flush` block.
+/// One rank's way to the store, for one layer group. Groups may share a store if their pages have different keys.
+/// Only `open` and `flush` block.
 ///
 /// Every callback is called exactly once, from any thread, even if this is dropped first.
 pub struct Storage {
@@ -98,10 +102,10 @@ impl Storage {
     /// Fails only on a setting that can never work. A store that is absent or down is logged and tried again.
     pub fn open(config: StorageConfig) -> Result<Self, StorageError> {
         let StorageConfig { location, capacity_bytes, memory, model } = config;
-        let own: PerGroup<Layout> = memory.iter().map(|memory| memory.layout().clone()).collect();
+        let own = memory.layout().clone();
         let part = Part::of(&own, &model).ok_or(StorageError::Split)?;
         let counters = Counters::register();
-        let store = store::open(&location, capacity_bytes, tiles_bytes(&model), counters.evicted.clone())?;
+        let store = store::open(&location, capacity_bytes, model.page_bytes(), counters.evicted.clone())?;
         let runtime = Builder::new_multi_thread()
             .thread_name("storage")
             .worker_threads(std::thread::available_parallelism().map_or(1, NonZero::get).clamp(2, MAX_THREADS))
@@ -126,7 +130,7 @@ impl Storage {
 
     /// Fills `pages` with the pages `keys`, and counts how many, from the first, are whole. The caller leaves them alone
     /// until `done`, after which nothing is written to them.
-    pub fn load(&self, job: u64, keys: Vec<PageKey>, pages: Vec<Block>, done: Counted) {
+    pub fn load(&self, job: u64, keys: Vec<PageKey>, pages: Vec<PageId>, done: Counted) {
         assert_eq!(keys.len(), pages.len(), "a load needs a page for each key");
         let read = self.rank.counters.read.clone();
         let progress = Progress::new(Box::new(move |count| {
@@ -146,7 +150,7 @@ impl Storage {
     ///
     /// The caller holds a lease on `pages` until `done`, which comes once they are copied, or within about a second.
     /// Lookups and loads find them from the moment that this returns, unless they have to be dropped.
-    pub fn save(&self, keys: Vec<PageKey>, from: usize, pages: Vec<Block>, done: Box<dyn FnOnce() + Send>) {
+    pub fn save(&self, keys: Vec<PageKey>, from: usize, pages: Vec<PageId>, done: Box<dyn FnOnce() + Send>) {
         assert_eq!(keys.len(), from + pages.len(), "a save needs a page for each key from `from` on");
         self.spawn(self.writer.clone().save(keys, from, pages, done));
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{Block, PageKey, Span};
+use baton_hicache::{PageId, PageKey, trailer};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::format;
 use crate::link::batches;
-use crate::part::{Part, cover, tiles_bytes};
+use crate::part::{Part, cover};
 use crate::pending::Ticket;
 use crate::storage::Rank;
 use crate::store::Recency;
@@ -57,7 +57,7 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub fn new(rank: Arc<Rank>) -> Self {
-        let buffers = (BUFFER_BYTES / tiles_bytes(&rank.own).max(1)).max(MIN_BUFFERS);
+        let buffers = (BUFFER_BYTES / rank.own.page_bytes().max(1)).max(MIN_BUFFERS);
         Self { buffers: Arc::new(Semaphore::new(buffers)), calls: Semaphore::new(2 * rank.link.depth()), rank }
     }
 
@@ -66,13 +66,13 @@ impl Writer {
         self: Arc<Self>,
         chain: Vec<PageKey>,
         from: usize,
-        pages: Vec<Block>,
+        pages: Vec<PageId>,
         done: Box<dyn FnOnce() + Send>,
     ) -> impl Future<Output = ()> {
         let (lease, began, used) = (Lease(Some(done)), Instant::now(), Recency::now());
         let tickets = self.rank.pending.accept(&chain, from, used);
         let mut pages: Vec<_> =
-            tickets.into_iter().zip(pages).filter_map(|(ticket, block)| Some((ticket?, block))).collect();
+            tickets.into_iter().zip(pages).filter_map(|(ticket, page)| Some((ticket?, page))).collect();
         async move {
             let keys = pages.iter().map(|(ticket, _)| ticket.key).collect();
             let mut survey = self.clone().survey(chain, used, keys).boxed();
@@ -110,16 +110,16 @@ impl Writer {
     }
 
     /// Stops at the first page that it cannot copy, since the pages after a hole are of no use.
-    async fn copy_out(&self, pages: Vec<(Ticket, Block)>, copies: mpsc::UnboundedSender<Copied>, deadline: Instant) {
+    async fn copy_out(&self, pages: Vec<(Ticket, PageId)>, copies: mpsc::UnboundedSender<Copied>, deadline: Instant) {
         let Rank { link, counters, .. } = &*self.rank;
-        for (ticket, block) in pages {
+        for (ticket, page) in pages {
             if link.is_down() {
                 return;
             }
             let Ok(Ok(buffer)) = timeout_at(deadline, self.buffers.clone().acquire_owned()).await else {
                 return link.complain("pages were not saved", "the store takes them more slowly than they are made");
             };
-            let object = match self.object(&ticket.key, &block) {
+            let object = match self.object(&ticket.key, page) {
                 Ok(object) => object,
                 Err(error) => {
                     counters.errors.increment(1);
@@ -134,24 +134,19 @@ impl Writer {
         }
     }
 
-    fn object(&self, key: &PageKey, block: &Block) -> io::Result<Bytes> {
+    fn object(&self, key: &PageKey, page: PageId) -> io::Result<Bytes> {
         let Rank { memory, model, own, .. } = &*self.rank;
         let mut object = format::header(key, own, model);
         let tiles_at = object.len();
-        object.reserve_exact(tiles_bytes(own) + format::DIGEST_BYTES);
+        object.reserve_exact(own.page_bytes() + format::DIGEST_BYTES);
         let mut append = |slices: &[&[u8]]| {
             slices.iter().for_each(|slice| object.extend_from_slice(slice));
             Ok(())
         };
-        for ((memory, layout), &page) in memory.iter().zip(own).zip(block) {
-            let span = Span { offset: layout.page_offset(page), len: layout.page_bytes() };
-            if span.len > 0 {
-                // SAFETY: the page is sealed, and the save's lease outlives this call.
-                unsafe { memory.read(&[span], &mut append) }?;
-            }
-        }
+        // SAFETY: the page is sealed, and the save's lease outlives this call.
+        unsafe { memory.read(&[own.page_span(page)], &mut append) }?;
         // A digest over a bad page would vouch for it.
-        format::check_tiles(&object[tiles_at..], key, own).map_err(io::Error::other)?;
+        trailer::check(own, key.tag(), 0, &object[tiles_at..]).map_err(io::Error::other)?;
         Ok(format::seal(object))
     }
 

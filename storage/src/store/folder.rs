@@ -7,6 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use baton_hicache::PageKey;
 use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
 use metrics::Counter;
 use tokio::sync::Mutex;
 
@@ -47,6 +48,11 @@ impl Folder {
             tracing::warn!(store = ?root, %error, "the storage folder cannot be written to, and will be tried again");
         }
         Ok(Self { shelf, ledger: Arc::new(Mutex::new(ledger)), max_object_bytes })
+    }
+
+    pub fn uncapped(root: &Path, max_object_bytes: usize) -> Self {
+        let ledger = Ledger::new(Shelf::under(root), u64::MAX, Counter::noop());
+        Self { shelf: Shelf::under(root), ledger: Arc::new(Mutex::new(ledger)), max_object_bytes }
     }
 
     async fn on_shelf<T: Send + 'static>(
@@ -96,5 +102,9 @@ impl Store for Folder {
             chain.iter().enumerate().try_for_each(|(depth, key)| shelf.touch(key, used.at_depth(depth)))
         };
         self.on_shelf(touch).await
+    }
+
+    fn walk(&self) -> BoxStream<'_, io::Result<Vec<(PageKey, Part)>>> {
+        Box::pin(stream::once(self.on_shelf(Shelf::objects)))
     }
 }

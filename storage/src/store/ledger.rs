@@ -176,15 +176,9 @@ impl Ledger {
     }
 
     fn census(&mut self, account: &mut Account) -> io::Result<()> {
-        let entries = || -> io::Result<_> {
-            Ok(fs::read_dir(&self.shelf.path)?.filter_map(|file| match file {
-                Ok(file) => Entry::parse(file.file_name().to_str()?).map(Ok),
-                Err(error) => Some(Err(error)),
-            }))
-        };
-        let wanted = (entries()?.count() / VICTIM_SHARE).max(MIN_VICTIMS);
+        let wanted = (self.shelf.entries()?.count() / VICTIM_SHARE).max(MIN_VICTIMS);
         let (mut oldest, mut used_bytes) = (BinaryHeap::with_capacity(wanted + 1), 0);
-        for entry in entries()? {
+        for entry in self.shelf.entries()? {
             let entry = entry?;
             let Some((recency, bytes)) = self.measure(entry)? else { continue };
             used_bytes += bytes;

@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 use baton_hicache::PageKey;
 use bytes::Bytes;
+use futures_util::stream::BoxStream;
 use metrics::Counter;
 
 use crate::location::Place;
@@ -55,6 +56,9 @@ pub(crate) trait Store: Send + Sync {
 
     /// Marks those pages of `chain` that it has as used.
     async fn touch(&self, chain: &[PageKey], used: Recency) -> io::Result<()>;
+
+    /// Names every object, in batches.
+    fn walk(&self) -> BoxStream<'_, io::Result<Vec<(PageKey, Part)>>>;
 }
 
 /// Makes a client for a model whose pages have `page_bytes` of tiles. Nothing is sent yet.
@@ -66,19 +70,23 @@ pub(crate) fn open(
 ) -> Result<Box<dyn Store>, StorageError> {
     // No more is read of one object, so a huge one fails its digest like any other that is damaged.
     let max_object_bytes = 2 * page_bytes + (1 << 20);
-    if !matches!(location.0, Place::Folder(_)) {
-        // It fails if a provider is installed, which is as good.
-        #[allow(deprecated, reason = "the other provider needs cmake")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        if capacity_bytes.is_some() {
-            tracing::warn!(store = ?location, "the storage size applies only to a folder; set this store's limit on its server");
-        }
+    if let Place::Folder(root) = &location.0 {
+        let capacity_bytes = capacity_bytes.unwrap_or(DEFAULT_CAPACITY_BYTES);
+        return Ok(Box::new(folder::Folder::open(root, capacity_bytes, page_bytes, max_object_bytes, evicted)?));
     }
+    if capacity_bytes.is_some() {
+        tracing::warn!(store = ?location, "the storage size applies only to a folder; set this store's limit on its server");
+    }
+    connect(location, max_object_bytes)
+}
+
+/// Makes a client that leaves a folder's size as it finds it.
+pub(crate) fn connect(location: &Location, max_object_bytes: usize) -> Result<Box<dyn Store>, StorageError> {
+    // It fails if a provider is installed, which is as good.
+    #[allow(deprecated, reason = "the other provider needs cmake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     Ok(match &location.0 {
-        Place::Folder(root) => {
-            let capacity_bytes = capacity_bytes.unwrap_or(DEFAULT_CAPACITY_BYTES);
-            Box::new(folder::Folder::open(root, capacity_bytes, page_bytes, max_object_bytes, evicted)?)
-        }
+        Place::Folder(root) => Box::new(folder::Folder::uncapped(root, max_object_bytes)),
         Place::Redis(url) => Box::new(redis::Redis::new(url)?),
         Place::S3 { bucket, prefix, variables } => Box::new(s3::S3::new(bucket, prefix, variables, max_object_bytes)?),
     })
@@ -87,4 +95,9 @@ pub(crate) fn open(
 /// A page's name in every store: its key, in 64 lower-case hexadecimal digits.
 fn page_name(key: &PageKey) -> String {
     blake3::Hash::from_bytes(*key.as_bytes()).to_string()
+}
+
+fn parse_page_name(name: &str) -> Option<PageKey> {
+    let key = PageKey::from_bytes(blake3::Hash::from_hex(name).ok()?.into());
+    (page_name(&key) == name).then_some(key)
 }

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use async_trait::async_trait;
 use baton_hicache::PageKey;
 use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
@@ -13,10 +14,12 @@ use redis::{
 };
 use url::Url;
 
-use super::{Recency, Store, page_name};
+use super::{Recency, Store, page_name, parse_page_name};
 use crate::StorageError;
 use crate::part::Part;
 
+const PREFIX: &str = "baton:page:";
+const SCAN_BATCH: usize = 256;
 const MAX_IDLE_CONNECTIONS: usize = 16;
 
 pub(super) struct Redis {
@@ -64,7 +67,7 @@ impl Redis {
 }
 
 fn hash_name(key: &PageKey) -> String {
-    format!("baton:page:{}", page_name(key))
+    format!("{PREFIX}{}", page_name(key))
 }
 
 #[async_trait]
@@ -76,7 +79,7 @@ impl Store for Redis {
     async fn probe(&self) -> io::Result<()> {
         // Whatever broke one connection may have left the others silent, and each would take a deadline to show it.
         self.idle.lock().unwrap().clear();
-        self.run(pipe().cmd("HKEYS").arg("baton:page:").ignore()).await
+        self.run(pipe().cmd("HKEYS").arg(PREFIX).ignore()).await
     }
 
     async fn list(&self, keys: &[PageKey]) -> io::Result<Vec<Vec<Part>>> {
@@ -109,5 +112,19 @@ impl Store for Redis {
             return Ok(());
         }
         self.run(pipe().cmd("TOUCH").arg(chain.iter().rev().map(hash_name).collect::<Vec<_>>()).ignore()).await
+    }
+
+    fn walk(&self) -> BoxStream<'_, io::Result<Vec<(PageKey, Part)>>> {
+        Box::pin(stream::try_unfold(Some(0), move |cursor: Option<u64>| async move {
+            let Some(cursor) = cursor else { return Ok(None) };
+            let mut scan = pipe();
+            scan.cmd("SCAN").arg(cursor).arg("MATCH").arg(format!("{PREFIX}*")).arg("COUNT").arg(SCAN_BATCH);
+            let ((next, names),): ((u64, Vec<Vec<u8>>),) = self.run(&scan).await?;
+            let key = |name: Vec<u8>| parse_page_name(String::from_utf8(name).ok()?.strip_prefix(PREFIX)?);
+            let keys: Vec<PageKey> = names.into_iter().filter_map(key).collect();
+            let listed = if keys.is_empty() { Vec::new() } else { self.list(&keys).await? };
+            let objects = keys.into_iter().zip(listed).flat_map(|(key, parts)| std::iter::repeat(key).zip(parts));
+            Ok(Some((objects.collect(), (next != 0).then_some(next))))
+        }))
     }
 }

@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use baton_hicache::PageKey;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
+use futures_util::stream::{BoxStream, StreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
@@ -15,7 +16,7 @@ use object_store::path::Path;
 use object_store::{BackoffConfig, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use url::Url;
 
-use super::{Recency, Store, page_name};
+use super::{Recency, Store, page_name, parse_page_name};
 use crate::StorageError;
 use crate::location::Variables;
 use crate::part::Part;
@@ -63,10 +64,14 @@ impl S3 {
         self.prefix.clone().join(page_name(key)).join(format!("{part}{OBJECT_SUFFIX}"))
     }
 
+    fn parse_path(&self, path: &Path) -> Option<(PageKey, Part)> {
+        let [page, file] = &path.prefix_match(&self.prefix)?.collect::<Vec<_>>()[..] else { return None };
+        Some((parse_page_name(page.as_ref())?, Part::parse(file.as_ref().strip_suffix(OBJECT_SUFFIX)?)?))
+    }
+
     async fn parts(&self, page: String) -> io::Result<Vec<Part>> {
         let listing = self.bucket.list_with_delimiter(Some(&self.prefix.clone().join(page))).await?;
-        let part = |path: &Path| Part::parse(path.filename()?.strip_suffix(OBJECT_SUFFIX)?);
-        Ok(listing.objects.iter().filter_map(|object| part(&object.location)).collect())
+        Ok(listing.objects.iter().filter_map(|object| Some(self.parse_path(&object.location)?.1)).collect())
     }
 }
 
@@ -141,6 +146,14 @@ impl Store for S3 {
     /// S3 keeps no recency. A bucket is bounded by its lifecycle rules.
     async fn touch(&self, _: &[PageKey], _: Recency) -> io::Result<()> {
         Ok(())
+    }
+
+    fn walk(&self) -> BoxStream<'_, io::Result<Vec<(PageKey, Part)>>> {
+        let batches = self.bucket.list(Some(&self.prefix)).ready_chunks(1000);
+        Box::pin(batches.map(|batch| {
+            let objects = batch.into_iter().collect::<Result<Vec<_>, _>>()?;
+            Ok(objects.iter().filter_map(|object| self.parse_path(&object.location)).collect())
+        }))
     }
 }
 

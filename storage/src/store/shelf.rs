@@ -36,7 +36,7 @@ impl Entry {
         Self { key: *key.as_bytes(), split: *part != Part::Whole }
     }
 
-    pub fn parse(name: &str) -> Option<Self> {
+    fn parse(name: &str) -> Option<Self> {
         let key = *blake3::Hash::from_hex(name.split_once('.')?.0).ok()?.as_bytes();
         [false, true].map(|split| Self { key, split }).into_iter().find(|entry| entry.name() == name)
     }
@@ -70,6 +70,23 @@ impl Shelf {
             return Ok(vec![Part::Whole]);
         }
         parts_in(&self.path.join(page_name(key) + PARTS_SUFFIX))
+    }
+
+    pub fn entries(&self) -> io::Result<impl Iterator<Item = io::Result<Entry>> + use<>> {
+        let entry = |file: fs::DirEntry| Entry::parse(file.file_name().to_str()?);
+        Ok(fs::read_dir(&self.path)?.filter_map(move |file| file.map(entry).transpose()))
+    }
+
+    pub fn objects(&self) -> io::Result<Vec<(PageKey, Part)>> {
+        let mut objects = Vec::new();
+        for entry in self.entries()? {
+            let entry = entry?;
+            if self.stat(entry)?.is_some() {
+                let parts = if entry.split { parts_in(&self.entry_path(entry))? } else { vec![Part::Whole] };
+                objects.extend(parts.into_iter().map(|part| (PageKey::from_bytes(entry.key), part)));
+            }
+        }
+        Ok(objects)
     }
 
     pub fn read(&self, key: &PageKey, part: &Part, max_bytes: usize) -> io::Result<Option<Vec<u8>>> {
