@@ -206,12 +206,14 @@ mod tests {
     use super::*;
     use crate::protocol::Holder;
 
+    type Drained = Box<dyn FnOnce() + Send>;
+
     /// Keeps what it is asked to finish, for the test to do so.
     #[derive(Clone)]
     struct Fake {
         kind: TransportKind,
         reads: Arc<Mutex<Vec<ReadDone>>>,
-        revocations: Arc<Mutex<Vec<Box<dyn FnOnce() + Send>>>>,
+        revocations: Arc<Mutex<Vec<Drained>>>,
     }
 
     impl Fake {

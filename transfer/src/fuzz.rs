@@ -28,14 +28,14 @@ fn parse<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use baton_hicache::{Layout, PageId, PerGroup};
-    use baton_request::{CachedTokens, Logprob, Namespace, PromptScoring, Scored};
+    use baton_hicache::{KeyChain, KeyRoot, Layout, PageId, PerGroup};
+    use baton_request::{CachedTokens, Logprob, Namespace, PeerHint, PromptScoring, Scored};
     use rand::rngs::SmallRng;
     use rand::{Rng, SeedableRng};
 
     use super::*;
     use crate::Format;
-    use crate::protocol::{Claim, Endpoint, ExportId, Holder, Offer, Ready, RoomId, TransportKind};
+    use crate::protocol::{self, Claim, Endpoint, ExportId, Holder, Offer, Ready, RoomId, TransportKind};
 
     /// Of every width that the encoding has.
     fn number(rng: &mut SmallRng) -> u32 {
@@ -62,13 +62,16 @@ mod tests {
     fn frame(rng: &mut SmallRng) -> Vec<u8> {
         let export = ExportId { boot: rng.random(), room: RoomId(number(rng).into()) };
         let pages = list(rng, |rng| PageId(number(rng)));
-        match rng.random_range(0..7) {
+        match rng.random_range(0..8) {
             0 => codec::encode(&ToPrefill::Claim(Claim {
                 prompt: list(rng, number),
                 namespace: Namespace { cache_salt: text(rng), extra_key: text(rng) },
                 have_pages: number(rng),
                 scoring: rng.random::<bool>().then(|| PromptScoring { from: number(rng), top: number(rng) }),
-                hint: None,
+                hint: rng.random::<bool>().then(|| PeerHint {
+                    peer: (rng.random::<[u8; 4]>(), rng.random()).into(),
+                    ids: list(rng, Rng::random),
+                }),
             })),
             1 => {
                 let (holders, pages) = (list(rng, holder), PerGroup::from_iter([pages]));
@@ -88,6 +91,12 @@ mod tests {
             }
             4 => codec::encode(&ToDecode::Revoked(text(rng))),
             5 => codec::encode(&Hello { proof: rng.random(), format: Format::new([(&*text(rng), &*text(rng))]) }),
+            6 => {
+                let mut chain = KeyChain::new(&KeyRoot::new([]), &Namespace::default(), 1);
+                chain.extend(&list(rng, number));
+                let fetch = protocol::Fetch { keys: chain.keys().to_vec(), have_pages: number(rng) };
+                codec::encode(&ToPrefill::Fetch(fetch))
+            }
             _ => {
                 let runs = list(rng, |rng| (number(rng) as usize, rng.random::<u64>() as usize));
                 codec::encode(&Fetch { export, group: 0, pages, runs })

@@ -29,7 +29,7 @@ pub fn kinds() -> Vec<TransportKind> {
         Ok(_) => kinds.push(TransportKind::Rdma),
         Err(error) if std::env::var_os("BATON_TEST_RDMA").is_some() => panic!("{error}"),
         // Past the test runner's capture.
-        Err(error) => SKIPPED.call_once(|| writeln!(io::stderr(), "SKIPPED over RDMA: {error}").unwrap()),
+        Err(error) => SKIPPED.call_once(|| drop(writeln!(io::stderr(), "SKIPPED over RDMA: {error}"))),
     }
     kinds
 }
