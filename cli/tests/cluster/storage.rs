@@ -1,0 +1,177 @@
+//! Answers from L3 have the bits of cold ones, on a folder and, under `ci/stores`, on Redis and S3.
+
+use futures_util::future::join_all;
+use serde_json::json;
+
+use crate::harness::{Process, eventually};
+use crate::storage_rig::{PAGE, PAGES, Rig, State, TOKENS, counter, forget, until_counted};
+
+/// Runs each function as a test on every store.
+macro_rules! on_every_store {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            use crate::storage_rig::{Kind, Rig, Store};
+
+            async fn on(kind: Kind) {
+                if let Some(store) = Store::new(kind) {
+                    super::$test(Rig::new(store).await).await;
+                }
+            }
+
+            #[tokio::test]
+            async fn folder() {
+                on(Kind::Folder).await;
+            }
+
+            #[tokio::test]
+            async fn redis() {
+                on(Kind::Redis).await;
+            }
+
+            #[tokio::test]
+            async fn s3() {
+                on(Kind::S3).await;
+            }
+        }
+    )*};
+}
+
+on_every_store!(
+    a_new_worker_answers_from_what_an_earlier_one_stored,
+    decode_restores_its_part_while_prefill_computes_the_rest,
+    conversations_that_cycle_through_small_pools_come_back_as_themselves,
+    a_stalled_read_is_computed_instead_and_delays_nobody,
+    requests_succeed_while_the_store_is_gone_and_use_it_when_it_is_back,
+);
+
+async fn a_new_worker_answers_from_what_an_earlier_one_stored(rig: Rig) {
+    rig.warm([1]).await;
+    // Pages that were made in another way have other keys, and share the store in peace.
+    let unlike = rig.worker("--page-size 8").await;
+    assert_eq!(rig.ask(&unlike, 1).await, 0);
+
+    let worker = rig.worker("--log-level debug").await;
+    let meta = &rig.reply(&worker, 1, TOKENS + 8).await["meta_info"];
+    assert_eq!(meta["cached_tokens_details"], json!({"device": 0, "host": 0, "storage": TOKENS, "peer": 0}));
+    assert_eq!(worker.metric("decode", "baton_computed_tokens_total").await, 8 + 3);
+    for (name, count) in [("hit_tokens", TOKENS), ("pages_read", PAGES), ("pages_written", 0), ("errors", 0)] {
+        assert_eq!(counter(&worker, name).await, count, "{name}");
+    }
+    assert_eq!(rig.ask(&worker, 1).await, 0, "L1 has it now");
+    assert_keeps_secrets(&rig, &worker).await;
+    worker.assert_clean().await;
+}
+
+async fn decode_restores_its_part_while_prefill_computes_the_rest(rig: Rig) {
+    rig.warm([1, 2]).await;
+    let cluster = rig.start("up", "").await;
+    let sources = async |seed, prompt_tokens| {
+        let meta = &rig.reply(&cluster, seed, prompt_tokens).await["meta_info"];
+        [&meta["cached_tokens_details"]["storage"], &meta["transferred_tokens"]].map(|it| it.as_u64().unwrap())
+    };
+    let on_both = async |name| [cluster.metric("prefill", name).await, cluster.metric("decode", name).await];
+
+    assert_eq!(sources(1, TOKENS + 8).await, [TOKENS, 0]);
+    assert_eq!(on_both("baton_storage_hit_tokens_total").await, [0, TOKENS]);
+    assert_eq!(sources(2, TOKENS + 101).await, [TOKENS, 100]);
+    assert_eq!(on_both("baton_storage_hit_tokens_total").await, [TOKENS, 2 * TOKENS]);
+    assert_eq!(on_both("baton_computed_tokens_total").await[0], 100);
+    cluster.assert_clean().await;
+}
+
+async fn conversations_that_cycle_through_small_pools_come_back_as_themselves(rig: Rig) {
+    let worker = rig.worker("--max-total-tokens 512 --hicache-ratio 1").await;
+    // The tokens that any tier served, and those that L3 did.
+    let round = async || {
+        let replies = join_all((0..20).map(|seed| rig.reply(&worker, seed, TOKENS + 8))).await;
+        let sum = |field| replies.iter().map(|reply| reply.pointer(field).unwrap().as_u64().unwrap()).sum::<u64>();
+        ["/meta_info/cached_tokens", "/meta_info/cached_tokens_details/storage"].map(sum)
+    };
+    assert_eq!(round().await, [0, 0]);
+    until_counted(&worker, "pages_written", 20 * PAGES).await;
+    let [first, second] = [round().await, round().await];
+    let [cached, served] = [0, 1].map(|index| first[index] + second[index]);
+    // L1 and L2 can have no more than 512 tokens each when a round starts.
+    assert!(served >= 2 * (20 * TOKENS - 1024), "{served}");
+    assert!(counter(&worker, "pages_read").await >= served / PAGE);
+    assert_eq!(worker.metric("decode", "baton_computed_tokens_total").await, 3 * 20 * (TOKENS + 8 + 3) - cached);
+    worker.assert_clean().await;
+}
+
+async fn a_stalled_read_is_computed_instead_and_delays_nobody(rig: Rig) {
+    rig.warm([1, 2]).await;
+    let worker = rig.worker("--hicache-storage-prefetch-policy timeout").await;
+    rig.store.set(State::AboutToStall);
+    let other = async {
+        eventually("a read has stalled", async || rig.store.state() == State::Stalled).await;
+        let served = rig.ask(&worker, 1).await;
+        (served, worker.metric("decode", "baton_short_restores_total").await)
+    };
+    let (stalled, other) = tokio::join!(rig.ask(&worker, 2), other);
+    assert_eq!(other, (TOKENS, 0), "the other request ended while the first still waited");
+    assert!(stalled < TOKENS);
+    assert_eq!(counter(&worker, "errors").await, 0, "the request's deadline came before the store's");
+
+    rig.store.set(State::Working);
+    assert_eq!(rig.ask(&worker, 2).await, 0, "L1 has it, unharmed by the late page");
+    forget(&worker).await;
+    assert_eq!(rig.ask(&worker, 2).await, TOKENS);
+}
+
+async fn requests_succeed_while_the_store_is_gone_and_use_it_when_it_is_back(rig: Rig) {
+    rig.warm([1]).await;
+    let worker = rig.worker("").await;
+    for outage in [State::Gone, State::Silent] {
+        rig.store.set(outage);
+        let errors = counter(&worker, "errors").await;
+        assert_eq!(rig.ask(&worker, 2).await, 0);
+        until_counted(&worker, "errors", errors + 1).await;
+        rig.store.set(State::Working);
+        eventually("the store is used again", async || {
+            forget(&worker).await;
+            rig.ask(&worker, 1).await == TOKENS
+        })
+        .await;
+        forget(&worker).await;
+    }
+    assert!(worker.log().contains("WARN"));
+    assert_keeps_secrets(&rig, &worker).await;
+}
+
+async fn assert_keeps_secrets(rig: &Rig, worker: &Process) {
+    let shown = worker.log() + &worker.get("/metrics").await.1 + &worker.get("/status").await.1;
+    assert!(!shown.contains(&rig.salt()) && (rig.store.secret.is_empty() || !shown.contains(&rig.store.secret)));
+}
+
+#[tokio::test]
+async fn each_prefetch_policy_waits_as_long_as_it_says() {
+    let stalled = async |policy| {
+        let rig = Rig::on_folder().await;
+        rig.warm([1]).await;
+        let worker = rig.worker(&format!("--hicache-storage-prefetch-policy {policy}")).await;
+        rig.store.set(State::AboutToStall);
+        (rig, worker)
+    };
+    let (eager, timed, patient) = tokio::join!(stalled("best_effort"), stalled("timeout"), stalled("wait_complete"));
+    let gave_up = async |worker: &Process| worker.metric("decode", "baton_computed_tokens_total").await > 0;
+    // The more patient a request, the earlier it starts, and still it ends later.
+    let the_others = async {
+        eventually("the first read has stalled", async || patient.0.store.state() == State::Stalled).await;
+        let the_last = async {
+            eventually("the second read has stalled", async || timed.0.store.state() == State::Stalled).await;
+            assert_eq!(eager.0.ask(&eager.1, 1).await, 0);
+            assert!(!gave_up(&timed.1).await);
+        };
+        assert_eq!(tokio::join!(timed.0.ask(&timed.1, 1), the_last).0, 0);
+        assert!(!gave_up(&patient.1).await);
+        patient.0.store.set(State::Working);
+    };
+    assert_eq!(tokio::join!(patient.0.ask(&patient.1, 1), the_others).0, TOKENS);
+
+    eager.0.store.set(State::Working);
+    eventually("a store that is quick serves even the least patient", async || {
+        forget(&eager.1).await;
+        eager.0.ask(&eager.1, 1).await == TOKENS
+    })
+    .await;
+}
