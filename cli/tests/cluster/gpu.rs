@@ -9,12 +9,16 @@ use crate::harness::{Process, bits, eventually, fixture, program, prompt, sample
 use crate::reference::check_tiny_model;
 use crate::same_bits::{assert_same_bits, references};
 
+/// Not `eprintln!`, which the test runner would swallow.
+fn say(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
 /// The GPU's name, or `None` once the test has said that it is skipped.
 fn gpu(test: &str) -> Option<String> {
     let name = std::env::var("BATON_TEST_GPU").ok();
     if name.is_none() {
-        // Not `eprintln!`, which the test runner would swallow.
-        writeln!(std::io::stderr(), "SKIPPED {test}: it needs a GPU, or ci/with-cuda-sim").unwrap();
+        say(&format!("SKIPPED {test}: it needs a GPU, or ci/with-cuda-sim"));
     }
     name
 }
@@ -103,7 +107,7 @@ async fn with_a_driver_and_no_nvrtc_auto_says_why_and_cuda_says_what_to_install(
     };
     let auto = Process::start(&mut worker("auto")).await;
     if auto.workers().await[0]["device"].as_str().unwrap().contains("NVRTC") {
-        return writeln!(std::io::stderr(), "NOT TESTED: a missing NVRTC, as the system has one").unwrap();
+        return say("NOT TESTED: a missing NVRTC, as the system has one");
     }
     auto.wait_for_log("using the CPU, because NVRTC was not found").await;
     let output = worker("cuda").output().unwrap();
