@@ -5,6 +5,7 @@
 mod harness;
 
 mod api_edges;
+mod canary;
 mod families;
 mod gpu;
 mod gpu_ranks;
@@ -20,7 +21,15 @@ mod ranks_rig;
 mod rdma;
 mod real_model;
 mod reference;
+mod routing;
 mod same_bits;
+mod storage;
+mod storage_faults;
+mod storage_rig;
+mod tenants;
+mod tenants_probe;
+mod tiers;
 mod transfer;
 mod transfer_faults;
 mod transfer_rig;
+mod windows;
