@@ -1,4 +1,4 @@
-//! A stand-in for `libcuda` and `libcublas` that interprets PTX, so that the CUDA back end runs unchanged with no GPU.
+//! A stand-in for `libcuda`, `libcublas` and `libnccl` that interprets PTX, so that the CUDA back end needs no GPU.
 //!
 //! It takes every liberty that CUDA allows a device, and reports what CUDA leaves undefined:
 //! - work runs only when the host waits for it, and only what that wait depends on;

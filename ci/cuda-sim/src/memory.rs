@@ -1,13 +1,14 @@
 //! Every allocation that the device can reach, by address.
 //!
-//! Device addresses are not host addresses, so the host cannot read through one. They are never reused and lie far
-//! apart, so a stale or overrun pointer never lands in another allocation.
+//! Device addresses are not host addresses, so the host cannot read through one. They are never reused, even by
+//! another GPU, and lie far apart, so a stale or overrun pointer never lands in another allocation.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::fault::{Result, ensure, fault};
 
@@ -98,7 +99,6 @@ pub struct Memory {
     live: BTreeMap<u64, Allocation>,
     /// Lengths by base, to name a use after free.
     freed: BTreeMap<u64, u64>,
-    next_offset: u64,
     used: usize,
 }
 
@@ -119,8 +119,9 @@ impl Memory {
         ensure!(len > 0, InvalidValue, "an allocation of no bytes");
         ensure!(len <= self.available(), OutOfMemory, "{len} bytes were asked for and {} are free", self.available());
         let mapping = Mapping::new(len)?;
-        let span = Span { base: FIRST_ADDRESS + self.next_offset + ALIGNMENT, len: len as u64, host: mapping.start };
-        self.next_offset += span.len.next_multiple_of(SPACING) + SPACING;
+        static NEXT: AtomicU64 = AtomicU64::new(FIRST_ADDRESS + ALIGNMENT);
+        let base = NEXT.fetch_add((len as u64).next_multiple_of(SPACING) + SPACING, Ordering::Relaxed);
+        let span = Span { base, len: len as u64, host: mapping.start };
         self.used += len;
         let allocation = Allocation { span, kind: Kind::Device, usable, charged: true, _mapping: Some(mapping) };
         self.live.insert(span.base, allocation);

@@ -1,4 +1,4 @@
-//! Initialisation, the device's description, its primary context and error names.
+//! Initialisation, the devices' description, their primary contexts and error names.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -8,25 +8,30 @@ use super::kernels::{
     DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, SM_SHARED_BYTES, SM_THREADS,
 };
 use super::{Out, put, report, with_context};
-use crate::device::{Device, Handle};
+use crate::device::{Device, GPUS, Handle};
 use crate::fault::{Code, Result, ensure, fault};
 use crate::memory::Memory;
 
 const NAME: &CStr = c"Baton stand-in GPU";
-const PRIMARY_CONTEXT: Handle = 0x100;
+/// The primary context of GPU 0. The others' follow.
+const FIRST_CONTEXT: Handle = 0x100;
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
 thread_local!(static CURRENT: Cell<Handle> = const { Cell::new(0) });
 
-pub fn require_current() -> Result {
-    ensure!(CURRENT.get() == PRIMARY_CONTEXT, InvalidContext, "no context is current on this thread");
-    Ok(())
+/// The GPU whose context is current on this thread.
+pub fn current() -> Option<usize> {
+    CURRENT.get().checked_sub(FIRST_CONTEXT)
+}
+
+pub fn require_current() -> Result<usize> {
+    current().ok_or_else(|| fault!(InvalidContext, "no context is current on this thread"))
 }
 
 fn about(ordinal: c_int, call: impl FnOnce() -> Result) -> Code {
     report(match ordinal {
         _ if !INITIALISED.load(Ordering::Relaxed) => Err(fault!(NotInitialized, "cuInit has not been called")),
-        0 => call(),
+        _ if (ordinal as usize) < GPUS => call(),
         _ => Err(fault!(InvalidDevice, "there is no device {ordinal}")),
     })
 }
@@ -83,7 +88,7 @@ extern "C" fn cuGetErrorString(code: c_int, text: Out<*const c_char>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Out<c_int>) -> Code {
-    about(0, || put(count, 1))
+    about(0, || put(count, GPUS as c_int))
 }
 
 #[unsafe(no_mangle)]
@@ -112,21 +117,21 @@ extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: c_int) -> Code {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: c_int) -> Code {
-    about(device, || {
-        let mut device = Device::lock();
+extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, ordinal: c_int) -> Code {
+    about(ordinal, || {
+        let mut device = Device::lock(ordinal as usize);
         if device.retains == 0 {
             device.reset();
         }
         device.retains += 1;
-        put(context, PRIMARY_CONTEXT)
+        put(context, FIRST_CONTEXT + ordinal as usize)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Code {
-    about(device, || {
-        let mut device = Device::lock();
+extern "C" fn cuDevicePrimaryCtxRelease_v2(ordinal: c_int) -> Code {
+    about(ordinal, || {
+        let mut device = Device::lock(ordinal as usize);
         ensure!(device.retains > 0, InvalidContext, "the primary context is not retained");
         device.retains -= 1;
         if device.retains == 0 {
@@ -144,7 +149,8 @@ extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(context: Handle) -> Code {
     about(0, || {
-        ensure!(matches!(context, 0 | PRIMARY_CONTEXT), InvalidContext, "{context:#x} is not a context");
+        let is_primary = (FIRST_CONTEXT..FIRST_CONTEXT + GPUS).contains(&context);
+        ensure!(context == 0 || is_primary, InvalidContext, "{context:#x} is not a context");
         CURRENT.set(context);
         Ok(())
     })

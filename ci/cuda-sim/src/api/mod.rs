@@ -1,4 +1,4 @@
-//! The C functions, under the names and signatures of `cuda.h` and `cublas_api.h`.
+//! The C functions, under the names and signatures of `cuda.h`, `cublas_api.h` and `nccl.h`.
 //!
 //! A function that is `unsafe` trusts its pointers as far as those headers do.
 
@@ -7,6 +7,7 @@ mod context;
 mod graphs;
 mod kernels;
 mod memory;
+mod nccl;
 mod probes;
 mod streams;
 
@@ -34,9 +35,9 @@ fn report(result: Result) -> Code {
     fault.code
 }
 
-/// A call on a handle, which finds its own context.
+/// A call on a handle. It needs no context, but a handle of any GPU but the first is found only under its own.
 fn with_device(call: impl FnOnce(&mut Device) -> Result) -> Code {
-    let device = &mut *Device::lock();
+    let device = &mut *Device::lock(context::current().unwrap_or(0));
     match &device.sticky {
         Some(fault) => {
             probes::remember(fault.cause.clone());
@@ -49,5 +50,5 @@ fn with_device(call: impl FnOnce(&mut Device) -> Result) -> Code {
 
 /// A call that needs the context to be current on this thread.
 fn with_context(call: impl FnOnce(&mut Device) -> Result) -> Code {
-    with_device(|device| context::require_current().and_then(|()| call(device)))
+    with_device(|device| context::require_current().and_then(|_| call(device)))
 }

@@ -19,6 +19,6 @@ extern "C" fn batonSimCounts(this_thread_only: c_int) -> Counts {
 
 /// The cause of this thread's last failed call, valid until its next.
 #[unsafe(no_mangle)]
-extern "C" fn batonSimLastCause() -> *const c_char {
+pub extern "C" fn batonSimLastCause() -> *const c_char {
     LAST_CAUSE.with_borrow(|cause| cause.as_ptr())
 }

@@ -6,7 +6,7 @@ use std::sync::{LazyLock, Mutex};
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Counts {
-    /// Kernels and cuBLAS calls submitted directly: neither captured nor replayed.
+    /// Kernels, cuBLAS calls and NCCL calls submitted directly: neither captured nor replayed.
     pub launches: u64,
     pub graph_launches: u64,
     /// Calls that may block: waits, synchronous copies, copies to pageable memory, and allocations and frees that are

@@ -1,10 +1,11 @@
-//! The one device of a process: its memory, its handles and the work that waits on its streams.
+//! A GPU, as one process sees it: its memory, its handles and the work that waits on its streams.
 //!
 //! One lock covers all of it, and work runs under that lock on the thread that waits for it.
 
 mod capture;
 mod counts;
 mod gemm;
+mod nccl;
 mod streams;
 mod work;
 
@@ -16,12 +17,15 @@ use std::time::Duration;
 pub use capture::{CaptureMode, Node};
 pub use counts::{Counts, count};
 pub use gemm::{Gemm, Matrix};
+pub use nccl::{Communicator, Operation, Payload};
 pub use streams::{Event, Stream};
 pub use work::Work;
 
 use crate::fault::{Fault, Result, fault};
 use crate::memory::Memory;
 use crate::ptx::{Kernel, Module};
+
+pub const GPUS: usize = 8;
 
 /// An opaque pointer to the caller. Handles are never reused, so a stale one is always noticed.
 pub type Handle = usize;
@@ -91,6 +95,7 @@ pub struct Device {
     pub graphs: Table<Graph>,
     pub executables: Table<Graph>,
     pub blas: Table<Blas>,
+    pub communicators: Table<Communicator>,
     /// How many times the primary context is retained.
     pub retains: usize,
     /// The fault of work that ran. Every call fails with it until the context is released.
@@ -102,9 +107,9 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn lock() -> MutexGuard<'static, Self> {
-        static DEVICE: LazyLock<Mutex<Device>> = LazyLock::new(Mutex::default);
-        DEVICE.lock().expect("a panic ends the process")
+    pub fn lock(ordinal: usize) -> MutexGuard<'static, Self> {
+        static DEVICES: LazyLock<[Mutex<Device>; GPUS]> = LazyLock::new(Default::default);
+        DEVICES[ordinal].lock().expect("a panic ends the process")
     }
 
     /// Starts a new primary context, with nothing of the last.

@@ -95,7 +95,8 @@ impl Device {
     }
 
     pub fn submit(&mut self, stream: Handle, work: Work) -> Result {
-        if matches!(work, Work::Kernel { .. } | Work::Gemm(_)) && self.stream(stream)?.capture.is_none() {
+        if matches!(work, Work::Kernel { .. } | Work::Gemm(_) | Work::Nccl(_)) && self.stream(stream)?.capture.is_none()
+        {
             count(|counts| &mut counts.launches);
         }
         self.submit_node(stream, Node::Work(Arc::new(work)))

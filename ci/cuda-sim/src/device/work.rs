@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Gemm;
+use super::{Gemm, nccl};
 use crate::fault::{Result, ensure};
 use crate::memory::Memory;
 use crate::ptx::{Kernel, Shape};
@@ -14,6 +14,7 @@ pub enum Work {
         params: Vec<u8>,
     },
     Gemm(Gemm),
+    Nccl(nccl::Call),
     Copy {
         to: u64,
         from: u64,
@@ -38,6 +39,7 @@ impl Work {
         match self {
             Self::Kernel { kernel, shape, params } => kernel.run(*shape, params, memory)?,
             Self::Gemm(gemm) => gemm.run(memory).map_err(|fault| fault.within("cublasGemmEx"))?,
+            Self::Nccl(call) => call.run(memory).map_err(|fault| fault.within("NCCL"))?,
             &Self::Copy { to, from, len } => {
                 ensure!(to.abs_diff(from) >= len as u64, LaunchFailed, "a copy overlaps its own source");
                 let (to, from) = (memory.locate(to, len)?, memory.locate(from, len)?);

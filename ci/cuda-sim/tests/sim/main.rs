@@ -4,6 +4,7 @@ mod blas;
 mod graphs;
 mod kernel_faults;
 mod language;
+mod nccl;
 mod rig;
 mod streams;
 mod triton;
