@@ -1,17 +1,28 @@
-//! Which GPU a worker takes, and how much of its memory.
+//! Which GPU a rank takes, and how much of its memory.
+
+use baton_kernels::BackendError;
 
 use crate::{EngineError, GpuConfig};
 
 /// For the weights and L1 of all the workers on a GPU. The rest is for their activations and workspaces.
 const DEFAULT_FRACTION: f64 = 0.85;
-/// Attention's workspace, staging buffers and graphs are allocated after L1.
+/// Attention's workspace, staging buffers, graphs and NCCL's buffers are allocated after L1.
 const LATER_BYTES: usize = 1 << 30;
 
 impl GpuConfig {
-    /// Workers take the machine's `gpus` in turn. Gives this one's GPU, and how many workers are on it.
-    pub(crate) fn place(&self, gpus: usize) -> (usize, usize) {
-        let ((seat, workers), usable) = (self.seat, gpus.saturating_sub(self.first).max(1));
-        (self.first + seat % usable, (workers - seat % usable).div_ceil(usable))
+    /// Ranks take the machine's `gpus` in turn, and a worker's take consecutive ones. Gives the GPU of its rank number
+    /// `rank` of the `ranks` that it has on this host, and how many ranks of all workers are on that GPU.
+    pub(crate) fn place(&self, gpus: usize, (rank, ranks): (usize, usize)) -> Result<(usize, usize), BackendError> {
+        // With no GPU at all, the back end says more.
+        let usable = gpus.saturating_sub(self.first).max(1);
+        if ranks > usable && gpus > self.first {
+            return Err(BackendError::Unsupported(format!(
+                "{ranks} ranks on this host need a GPU each, and the driver shows {usable} from GPU {} on",
+                self.first
+            )));
+        }
+        let (turn, seats) = ((self.seat.0 + rank) % usable, self.seat.1.max(self.seat.0 + ranks));
+        Ok((self.first + turn, (seats - turn).div_ceil(usable)))
     }
 
     /// The pages of L1, once `weights` bytes are loaded and the GPU has `free` of its `total` bytes left.
@@ -50,12 +61,23 @@ mod tests {
     #[test]
     fn workers_take_the_gpus_in_turn_and_know_who_shares_theirs() {
         let places = |first, workers, gpus| {
-            Vec::from_iter((0..workers).map(|at| config(first, (at, workers), None).place(gpus)))
+            Vec::from_iter((0..workers).map(|at| config(first, (at, workers), None).place(gpus, (0, 1)).unwrap()))
         };
         assert_eq!(places(0, 2, 1), [(0, 2), (0, 2)]);
         assert_eq!(places(0, 3, 2), [(0, 2), (1, 1), (0, 2)]);
         assert_eq!(places(6, 2, 8), [(6, 1), (7, 1)]);
         assert_eq!(places(3, 1, 2), [(3, 1)], "a GPU that is not there is left for the back end to name");
+    }
+
+    #[test]
+    fn a_workers_ranks_take_consecutive_gpus_and_never_share_one() {
+        let places = |seat, ranks, gpus| {
+            (0..ranks).map(|rank| config(1, seat, None).place(gpus, (rank, ranks))).collect::<Result<Vec<_>, _>>()
+        };
+        assert_eq!(places((0, 1), 2, 8).unwrap(), [(1, 1), (2, 1)]);
+        assert_eq!(places((2, 5), 3, 8).unwrap(), [(3, 1), (4, 1), (5, 1)]);
+        assert_eq!(places((2, 5), 3, 4).unwrap(), [(3, 1), (1, 2), (2, 2)]);
+        assert!(places((0, 1), 3, 3).unwrap_err().to_string().contains("3 ranks on this host need a GPU each"));
     }
 
     #[test]

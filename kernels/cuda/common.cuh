@@ -74,6 +74,17 @@ INLINE void store_eight(bf16* to, const Eight& x) {
         make_uint4(pack(x.v[0], x.v[1]), pack(x.v[2], x.v[3]), pack(x.v[4], x.v[5]), pack(x.v[6], x.v[7]));
 }
 
+INLINE float add_squares(float sum, const Eight x) {
+    UNROLL for (int i = 0; i < 8; i++) sum = fmaf(x.v[i], x.v[i], sum);
+    return sum;
+}
+
+// The last part of an RMS norm.
+INLINE Eight weighted(Eight x, float scale, const Eight weight) {
+    UNROLL for (int i = 0; i < 8; i++) x.v[i] = x.v[i] * scale * weight.v[i];
+    return x;
+}
+
 // Combines one value from each thread in a fixed order, and gives every thread the result.
 template <int THREADS, typename T, typename Combine>
 INLINE T block_reduce(T value, Combine combine) {

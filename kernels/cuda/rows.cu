@@ -2,50 +2,83 @@
 
 constexpr int THREADS = 256;
 
-// `results` still holds the picks of the step before: a token and a logprob each.
+// `results` still holds the picks of the step before: a token and a logprob each. `table` has `tokens` rows, from that
+// of `first_token` on, and any other token gets zeros.
 KERNEL __launch_bounds__(THREADS) embed(const Plan* __restrict__ plan, const uint2* __restrict__ results,
-                                        const bf16* __restrict__ table, Eight* __restrict__ residual, u32 width) {
+                                        const bf16* __restrict__ table, u32 first_token, u32 tokens, float scale,
+                                        Eight* __restrict__ residual, u32 width) {
     u32 token = plan->row(blockIdx.x).token;
     if (token & SAMPLED) token = results[token & ~SAMPLED].x;
+    token -= first_token;
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
-        residual[u64(blockIdx.x) * (width / 8) + at] = load_eight(table + u64(token) * width + 8 * at);
+        Eight x = {};
+        if (token < tokens) {
+            x = load_eight(table + u64(token) * width + 8 * at);
+            UNROLL for (int i = 0; i < 8; i++) x.v[i] *= scale;
+        }
+        residual[u64(blockIdx.x) * (width / 8) + at] = x;
     }
 }
 
-// residual += delta, unless that is null; normed = RMS norm of residual, times weight.
+// What an RMS norm multiplies a row by, from each thread's sum of squares.
+INLINE float norm_scale(float squares, u32 width, float epsilon) {
+    return rsqrtf(block_reduce<THREADS>(squares, [](float a, float b) { return a + b; }) / width + epsilon);
+}
+
+// Three parts, each left out if its pointer is null: the RMS norm of delta, times delta_weight, stands for delta;
+// residual += delta; normed = RMS norm of residual, times weight.
 KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* __restrict__ residual, const Eight* __restrict__ delta,
-                                               const Eight* __restrict__ weight, bf16* __restrict__ normed, u32 width,
-                                               float epsilon) {
+                                               const Eight* __restrict__ delta_weight, const Eight* __restrict__ weight,
+                                               bf16* __restrict__ normed, u32 width, float epsilon) {
     const u64 row = u64(blockIdx.x) * (width / 8);
-    float squares = 0.0f;
+    float delta_scale = 0.0f, squares = 0.0f;
+    if (delta_weight) {
+        for (u32 at = threadIdx.x; at < width / 8; at += THREADS) squares = add_squares(squares, delta[row + at]);
+        delta_scale = norm_scale(squares, width, epsilon);
+        squares = 0.0f;
+    }
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
         Eight x = residual[row + at];
         if (delta) {
-            const Eight change = delta[row + at];
+            Eight change = delta[row + at];
+            if (delta_weight) change = weighted(change, delta_scale, delta_weight[at]);
             UNROLL for (int i = 0; i < 8; i++) x.v[i] += change.v[i];
             residual[row + at] = x;
         }
-        UNROLL for (int i = 0; i < 8; i++) squares = fmaf(x.v[i], x.v[i], squares);
+        squares = add_squares(squares, x);
     }
-    squares = block_reduce<THREADS>(squares, [](float a, float b) { return a + b; });
-    const float scale = rsqrtf(squares / width + epsilon);
+    if (!weight) return;
+    const float scale = norm_scale(squares, width, epsilon);
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
-        Eight x = residual[row + at];
-        const Eight w = weight[at];
-        UNROLL for (int i = 0; i < 8; i++) x.v[i] = x.v[i] * scale * w.v[i];
-        store_eight(normed + 8 * (row + at), x);
+        store_eight(normed + 8 * (row + at), weighted(residual[row + at], scale, weight[at]));
     }
 }
 
-// A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y spreads a row over blocks.
-KERNEL __launch_bounds__(THREADS) activate(const bf16* __restrict__ gate_up, bf16* __restrict__ activated, u32 width) {
+// A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y spreads a row over blocks. SiLU and GELU's tanh form
+// are both the gate times a sigmoid.
+KERNEL __launch_bounds__(THREADS) activate(const bf16* __restrict__ gate_up, bf16* __restrict__ activated, u32 width,
+                                           u32 is_gelu) {
     const u32 at = 8 * (blockIdx.y * THREADS + threadIdx.x);
     if (at >= width) return;
     const u64 row = u64(blockIdx.x) * width;
     Eight x = load_eight(gate_up + 2 * row + at);
     const Eight up = load_eight(gate_up + 2 * row + width + at);
-    UNROLL for (int i = 0; i < 8; i++) x.v[i] = __fdividef(x.v[i], 1.0f + fast_exp2(-LOG2_E * x.v[i])) * up.v[i];
+    UNROLL for (int i = 0; i < 8; i++) {
+        const float gate = x.v[i];
+        const float logit = is_gelu ? 1.59576912160573071f * gate * fmaf(0.044715f * gate, gate, 1.0f) : gate;
+        x.v[i] = __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * logit)) * up.v[i];
+    }
     store_eight(activated + row + at, x);
+}
+
+// Puts rank blockIdx.y's columns in their place in a row. `shards` has each rank's rows, packed, in a space that would
+// hold them if they were `widest`. Widths and `edges` count 16 bytes.
+KERNEL __launch_bounds__(THREADS) interleave(const uint4* __restrict__ shards, const u32* __restrict__ edges,
+                                             u32 widest, uint4* __restrict__ whole) {
+    const u32 first = edges[blockIdx.y], width = edges[blockIdx.y + 1] - first;
+    shards += u64(blockIdx.y) * gridDim.x * widest + u64(blockIdx.x) * width;
+    whole += u64(blockIdx.x) * edges[gridDim.y] + first;
+    for (u32 at = threadIdx.x; at < width; at += THREADS) whole[at] = shards[at];
 }
 
 // Gathers the rows of picks `first` and on. A pick is `pick_words` long and starts with its row.

@@ -7,7 +7,6 @@ use std::ops::Range;
 use baton_batch::{Batch, Chunk};
 use baton_hicache::Layout;
 
-use super::buffers::{Buffer, Buffers};
 use super::compiler::Source;
 use super::driver::{Address, Kernel, Memory, Parameter, Result, Stream};
 use super::gpu::Gpu;
@@ -37,7 +36,10 @@ pub(super) fn source(shape: &Shape, layout: &Layout) -> Source {
     Source { name: "attention", text: include_str!("../../cuda/attention.cu"), defines }
 }
 
-/// As in attention.cu.
+/// These three are as in attention.cu.
+type Tile = [u32; 8];
+type SplitToken = [u32; 4];
+
 #[repr(C)]
 struct Arguments {
     plan: Address,
@@ -67,7 +69,11 @@ pub(super) struct Attention {
     wide: Resident,
     merge: Resident,
     wide_queries: usize,
-    shape: Shape,
+    /// This rank's KV heads, and the query heads that it has for each.
+    kv_heads: usize,
+    group_size: usize,
+    scale: f32,
+    max_rows: usize,
     /// A slot holds one token's result over one split.
     slots: usize,
     partial_values: Memory,
@@ -89,8 +95,10 @@ impl Attention {
         let wide = resident(c"attend_wide", 32 * WIDE_WARPS, 2 * block_keys + wide_queries)?;
         let carried_queries = (narrow.blocks * NARROW_QUERIES).max(wide.blocks * wide_queries);
 
-        let slot_bytes = 4 * shape.heads * shape.head_dim;
-        let pool_tokens = groups.iter().map(|group| group.pages * group.layout.page_tokens).max().unwrap_or(0);
+        let (heads, kv_heads) = (shape.shard().heads.len(), shape.shard().kv_heads.len());
+        let slot_bytes = 4 * heads * shape.head_dim;
+        let used = groups.iter().filter(|group| !group.layout.layers.is_empty());
+        let pool_tokens = used.map(|group| group.pages * group.layout.page_tokens).max().unwrap_or(0);
         let slots = (SHARING * pool_tokens / SPLIT_KEYS + 2 * shape.max_chunks).min(MOST_WORKSPACE_BYTES / slot_bytes);
         let allocate = |bytes| Memory::new(&gpu.context, bytes, "attention's workspace");
         Ok(Self {
@@ -98,25 +106,36 @@ impl Attention {
             wide,
             merge: resident(c"merge_splits", 128, 0)?,
             wide_queries,
-            shape: shape.clone(),
+            kv_heads,
+            group_size: heads / kv_heads,
+            scale: shape.attention_scale * LOG2_E,
+            max_rows: shape.max_rows,
             slots,
             partial_values: allocate(slots * slot_bytes)?,
-            partial_states: allocate(slots * shape.heads * 8)?,
+            partial_states: allocate(slots * heads * 8)?,
             carry: allocate(carried_queries * 4 * (shape.head_dim + 8))?,
             ticket: stream.zeroed(4, "attention's workspace")?,
         })
+    }
+
+    /// The most that one group's tiles and split tokens add to a plan. A token has tiles once, or once for each slot.
+    pub fn most_record_bytes(&self) -> usize {
+        let tiles = (self.max_rows + self.slots) * self.group_size.div_ceil(NARROW_QUERIES);
+        tiles * size_of::<Tile>() + self.max_rows * size_of::<SplitToken>()
     }
 
     /// Lists the tiles of layer group `index`. The dummy chunk has none, so nothing ever reads the scratch page.
     ///
     /// A chunk's splits run side by side when that helps to fill the GPU and the workspace has room, the longest chunks
     /// first. Otherwise each tile goes through all its splits itself.
-    pub fn plan(&self, plan: &mut Plan, batch: &Batch, index: usize, group: &Group) {
-        let group_size = self.shape.heads / self.shape.kv_heads;
+    ///
+    /// Returns the bytes of the records, which alone of a plan differ among the ranks of a stage.
+    pub fn plan(&self, plan: &mut Plan, batch: &Batch, index: usize, group: &Group) -> usize {
+        let group_size = self.group_size;
         let is_narrow = |chunk: &Chunk| chunk.rows() == 1 || chunk.rows() * group_size <= 2 * NARROW_QUERIES;
         let wide_chunks = batch.chunks.iter().filter(|chunk| !is_narrow(chunk));
         let wide_tiles: usize = wide_chunks.map(|chunk| (chunk.rows() * group_size).div_ceil(self.wide_queries)).sum();
-        let wide_tiles_fill_gpu = wide_tiles * self.shape.kv_heads >= self.wide.blocks;
+        let wide_tiles_fill_gpu = wide_tiles * self.kv_heads >= self.wide.blocks;
 
         let mut chunks: Vec<_> = batch.chunks.iter().zip(plan.qo_indptr.clone()).collect();
         chunks.sort_by_key(|(chunk, _)| Reverse(chunk.start));
@@ -138,11 +157,13 @@ impl Attention {
                 seen.add_tiles(&mut wide, self.wide_queries, pages);
             }
         }
+        let bytes = (narrow.len() + wide.len()) * size_of::<Tile>() + split_tokens.len() * size_of::<SplitToken>();
         for (section, mut tiles) in [(Section::NarrowTiles(index), narrow), (Section::WideTiles(index), wide)] {
             tiles.sort_by_key(|&[.., first_key, end_key, _, _]| Reverse(end_key - first_key));
             plan.set(section, &tiles);
         }
         plan.set(Section::SplitTokens(index), &split_tokens);
+        bytes
     }
 
     /// Attends in `layer`, with the kernels whose sections `may_have` work.
@@ -150,7 +171,7 @@ impl Attention {
         &self,
         stream: &Stream,
         plan: Address,
-        buffers: &Buffers,
+        (qkv, attended): (Address, Address),
         layer: &Layer<'_>,
         may_have: impl Fn(Section) -> bool,
     ) -> Result<()> {
@@ -162,9 +183,9 @@ impl Attention {
         for (Resident { kernel, blocks }, section) in launches.into_iter().filter(|&(_, section)| may_have(section)) {
             let arguments = Arguments {
                 plan,
-                qkv: buffers.address(Buffer::Qkv),
+                qkv,
                 layer: layer.address,
-                attended: buffers.address(Buffer::Attended),
+                attended,
                 partial_values: self.partial_values.address(),
                 partial_states: self.partial_states.address(),
                 carry: self.carry.address(),
@@ -172,7 +193,7 @@ impl Attention {
                 section: section.index(),
                 page_bytes: layer.group.layout.page_bytes() as u32,
                 window: window(layer.group) as u32,
-                scale: self.shape.attention_scale * LOG2_E,
+                scale: self.scale,
             };
             kernel.launch(stream, (*blocks, 1), [&arguments])?;
         }
@@ -210,14 +231,14 @@ impl Seen<'_> {
         self.first_slot.map_or(NONE, |first| (first + token * all.len() + split - all.start) as u32)
     }
 
-    fn add_split_tokens(&self, records: &mut Vec<[u32; 4]>) {
+    fn add_split_tokens(&self, records: &mut Vec<SplitToken>) {
         records.extend((0..self.chunk.rows()).map(|token| {
             let splits = self.splits(token..token + 1);
             [self.first_row + token as u32, self.slot(token, splits.start), splits.len() as u32, 0]
         }));
     }
 
-    fn add_tiles(&self, records: &mut Vec<[u32; 8]>, tile_queries: usize, pages: u32) {
+    fn add_tiles(&self, records: &mut Vec<Tile>, tile_queries: usize, pages: u32) {
         let queries = self.chunk.rows() * self.group_size;
         for first in (0..queries).step_by(tile_queries) {
             let end = queries.min(first + tile_queries);

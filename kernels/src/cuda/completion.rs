@@ -10,9 +10,6 @@ use super::driver::{Context, Event, Pinned, Result, Stream};
 use super::picks::Expected;
 use crate::{BackendError, LayersDone, StepDone};
 
-/// One runs while the next is planned and waits behind it.
-const STEPS_IN_FLIGHT: usize = 2;
-
 /// The host's side of one step in flight.
 pub(super) struct Slot {
     pub plan: Pinned,
@@ -53,9 +50,9 @@ pub(super) struct Completion {
 }
 
 impl Completion {
-    pub fn start(context: &Arc<Context>, plan_bytes: usize, result_bytes: usize) -> Result<Self> {
+    pub fn start(context: &Arc<Context>, slots: usize, plan_bytes: usize, result_bytes: usize) -> Result<Self> {
         let ((release, free), (issued, steps)) = (channel(), channel::<Issued>());
-        for _ in 0..STEPS_IN_FLIGHT {
+        for _ in 0..slots {
             let (plan, results) = (Pinned::new(context, plan_bytes)?, Pinned::new(context, result_bytes)?);
             let _ = release.send(Slot { plan, results, marks: Marks::default(), finished: Event::new(context)? });
         }
@@ -74,7 +71,7 @@ impl Completion {
         Ok(Self { free, running: Some((issued, thread)) })
     }
 
-    /// Waits only if [`STEPS_IN_FLIGHT`] steps have not finished.
+    /// Waits only if every slot has a step that has not finished.
     pub fn slot(&self) -> Slot {
         self.free.recv().expect("a step's callback panicked")
     }

@@ -12,6 +12,8 @@ const MOST_CONTEXT: usize = 1 << 24;
 /// Offsets within a page, a matmul's tile and a step's heads then fit in 32 bits.
 const MOST_PAGE_BYTES: usize = 1 << 30;
 const MOST_WIDTH: usize = 1 << 20;
+/// A row's sums of squares then fit in shared memory.
+const MOST_QUERY_WIDTH: usize = 1 << 16;
 const MOST_STEP_VALUES: usize = 1 << 32;
 
 fn require(holds: bool, need: std::fmt::Arguments<'_>) -> Result<()> {
@@ -34,11 +36,13 @@ pub(super) fn check_shape(shape: &Shape) -> Result<()> {
             format_args!("the {name} size to be a multiple of {ROW_MULTIPLE}, up to {MOST_WIDTH}, not {width}"),
         )?;
     }
+    require(heads * head_dim <= MOST_QUERY_WIDTH, format_args!("at most {MOST_QUERY_WIDTH} values in all heads"))?;
     require((1..MAX_VOCAB).contains(&vocab), format_args!("a vocabulary below {MAX_VOCAB}, not {vocab}"))?;
     require(attention_scale > 0.0, format_args!("an attention scale above zero, not {attention_scale}"))?;
     require(max_context <= MOST_CONTEXT, format_args!("a context of at most {MOST_CONTEXT}, not {max_context}"))?;
     let most_rows = MOST_STEP_VALUES / (heads * head_dim);
-    require((1..=most_rows).contains(&max_rows), format_args!("1 to {most_rows} tokens in a batch, not {max_rows}"))
+    require((1..=most_rows).contains(&max_rows), format_args!("1 to {most_rows} tokens in a batch, not {max_rows}"))?;
+    Ok(shape.check_split()?)
 }
 
 pub(super) fn check_groups(shape: &Shape, groups: &[Group]) -> Result<()> {
@@ -47,16 +51,16 @@ pub(super) fn check_groups(shape: &Shape, groups: &[Group]) -> Result<()> {
     for Group { layout, pages, window, rope_frequencies } in groups {
         require(
             layout.head_dim == shape.head_dim
-                && layout.heads.len() == shape.kv_heads
+                && layout.heads.len() == shape.shard().kv_heads.len()
                 && 2 * rope_frequencies.len() == shape.head_dim,
-            format_args!("every layer group to have the model's heads"),
+            format_args!("every layer group to have this rank's heads"),
         )?;
         require(
             layout.page_tokens > 0 && layout.page_tokens == groups[0].layout.page_tokens,
             format_args!("one page size, above zero"),
         )?;
         let bytes = layout.page_bytes();
-        require((1..=MOST_PAGE_BYTES).contains(&bytes), format_args!("pages of at most 1 GiB, not {bytes} bytes"))?;
+        require(bytes <= MOST_PAGE_BYTES, format_args!("pages of at most 1 GiB, not {bytes} bytes"))?;
         require(*pages > 0 && *window != Some(0), format_args!("a pool and a window that are not empty"))?;
     }
     Ok(())

@@ -3,6 +3,7 @@
 //! - NVIDIA's libraries are loaded at run time. Whatever is missing is an error that says what to install.
 //! - A step is planned on the host, uploaded once and queued. The host does not wait for it.
 //! - Attention, norms and picks give a token the same bits in any batch. In deterministic mode, so do matrix products.
+//! - Ranks only copy values to each other, through NCCL, so a split changes no bit in that mode.
 
 mod attention;
 mod bounds;
@@ -16,11 +17,13 @@ mod gpu;
 mod graphs;
 mod limits;
 mod matmul;
+mod nccl;
 mod operation;
 mod pages;
 mod pass;
 mod picks;
 mod plan;
+mod ranks;
 mod staging;
 mod steps;
 mod weights;
@@ -34,10 +37,13 @@ pub use self::buffers::Buffer;
 use self::compiler::Target;
 use self::driver::Stream;
 use self::gpu::Gpu;
+use self::nccl::Nccl;
 use self::pass::Dense;
+use self::ranks::Links;
 use self::steps::Steps;
 use crate::{
-    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Tensor, VectorId,
+    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Team, Tensor,
+    VectorId,
 };
 
 /// Raised by any change to the kernels that changes a bit of their results, or the order of the values in a tile.
@@ -91,7 +97,8 @@ pub fn compile(shape: &Shape, layout: &Layout, generation: u32) -> Result<Vec<(&
 
 /// One GPU.
 pub struct Cuda {
-    /// From when the arenas exist. First, so that the steps in flight end before anything that they use is freed.
+    /// From when the arenas exist. First, so that the steps in flight, and the graphs, end before anything
+    /// that they use.
     steps: Option<Steps>,
     dense: Dense,
     stream: Stream,
@@ -104,6 +111,10 @@ impl Cuda {
     pub fn new(shape: Shape, options: CudaOptions) -> Result<Self, BackendError> {
         limits::check_shape(&shape)?;
         let gpu = Gpu::open(options.ordinal)?;
+        if shape.split.ranks() > 1 {
+            // Before the weights take their time to load.
+            Nccl::get()?;
+        }
         let stream = Stream::new(&gpu.context, false)?;
         Ok(Self { steps: None, dense: Dense::new(&gpu, &stream, shape, options.deterministic)?, stream, gpu, options })
     }
@@ -172,9 +183,21 @@ impl Backend for Cuda {
         Ok(self.steps.insert(steps).pages.memories())
     }
 
+    fn join(&mut self, team: Team) -> Result<(), BackendError> {
+        let Shape { max_rows, max_chunks, max_context, .. } = self.dense.shape;
+        let CudaOptions { decode_graphs, prefill_graphs, .. } = self.options;
+        let settings = format!(
+            "{}, decode graphs {decode_graphs}, prefill graphs {prefill_graphs}, {max_rows} tokens and {max_chunks} \
+             requests in a step, context {max_context}",
+            self.numerics()
+        );
+        self.dense.links = Some(Links::join(self.bound()?, &team, &settings)?);
+        Ok(())
+    }
+
     fn step(&mut self, batch: &Batch, model: &dyn Fn(&mut dyn Forward), progress: LayersDone, done: StepDone) {
         let steps = self.steps.as_mut().expect("the arenas are allocated before the first step");
-        steps.set_model(operation::record(model));
+        steps.set_model(operation::record(model, self.dense.shape.split));
         steps.step(&self.dense, &self.stream, batch, progress, done);
     }
 }

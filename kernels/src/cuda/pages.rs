@@ -12,15 +12,16 @@ use super::driver::{Address, Kernel, Memory, Result, Stream};
 use super::gpu::Gpu;
 use super::plan::{Plan, Section};
 use super::staging::DeviceArena;
-use crate::{Group, Shape};
+use crate::{Group, Shape, Shard};
 
 const THREADS: usize = 256;
 
 pub(super) fn source(shape: &Shape, layout: &Layout) -> Source {
+    let Shard { heads, kv_heads, .. } = shape.shard();
     let defines = vec![
         ("HEAD_DIM", shape.head_dim),
-        ("HEADS", shape.heads),
-        ("KV_HEADS", shape.kv_heads),
+        ("HEADS", heads.len()),
+        ("KV_HEADS", kv_heads.len()),
         ("PAGE_TOKENS", layout.page_tokens),
         ("TILE_BYTES", layout.tile_bytes()),
     ];
@@ -34,6 +35,16 @@ pub(super) struct Layer<'a> {
     pub group: &'a Group,
     /// Its first tile in page 0.
     pub address: Address,
+}
+
+/// A step's Q, K and V, and what is applied to them before RoPE. What a layer lacks is null.
+pub(super) struct Qkv {
+    pub address: Address,
+    pub rows: usize,
+    pub bias: Address,
+    pub query_norm: Address,
+    pub key_norm: Address,
+    pub epsilon: f32,
 }
 
 /// What the device holds for one group.
@@ -100,11 +111,15 @@ impl Pages {
         plan.set(Section::Stamps, &batch.stamps.iter().map(record).collect::<Vec<_>>());
     }
 
-    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: Address, rows: usize, layer: u32) -> Result<()> {
+    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: u32) -> Result<()> {
         let Layer { index, group, address } = self.layer(layer);
         let (frequencies, page_bytes) = (self.pools[index].frequencies.address(), group.layout.page_bytes() as u32);
-        let index = index as u32;
-        self.rope_and_store.launch(stream, (rows, 1), [&plan, &index, &frequencies, &qkv, &address, &page_bytes])
+        let (index, Qkv { address: qkv, rows, bias, query_norm, key_norm, epsilon }) = (index as u32, qkv);
+        self.rope_and_store.launch(
+            stream,
+            (*rows, 1),
+            [&plan, &index, &frequencies, qkv, bias, query_norm, key_norm, epsilon, &address, &page_bytes],
+        )
     }
 
     /// Writes the model's `layers` of the plan's `stamps` stamps.

@@ -35,6 +35,7 @@ pub(super) fn most_result_bytes(shape: &Shape) -> usize {
 }
 
 /// For each pick of a step, how many alternatives it has, if it has a logprob.
+#[derive(Default)]
 pub(super) struct Expected(Vec<Option<u32>>);
 
 /// Adds the picks of `batch` to its plan.

@@ -100,10 +100,11 @@ impl Plan {
         unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), size_of_val(self.words.as_slice())) }
     }
 
-    /// Bytes that hold the plan of any usual step. A larger one makes its buffers grow.
+    /// Bytes that hold the plan of any usual step, apart from attention's records. A larger one makes its buffers grow.
+    /// They are the same on every rank.
     pub fn usual_bytes(shape: &Shape, groups: &[Group]) -> usize {
         const MOST: usize = 16 << 20;
-        let table = |group: &Group| shape.max_context.div_ceil(group.layout.page_tokens).min(group.pages);
+        let table = |group: &Group| shape.max_context.div_ceil(group.layout.page_tokens);
         let tables = 4 * shape.max_chunks * groups.iter().map(table).sum::<usize>();
         (256 * shape.max_rows + 16_384 * shape.max_chunks + 2 * tables).min(MOST)
     }

@@ -120,8 +120,8 @@ impl DeviceArena {
         let page_bytes = self.layout.page_bytes();
         let (mut loads, mut first, mut bytes) = (Vec::new(), 0, 0);
         for (index, span) in spans.iter().enumerate() {
-            let is_inside = span.offset < self.memory.bytes && span.len <= page_bytes - span.offset % page_bytes;
-            assert!(is_inside, "{span:?} is not inside one page of the arena");
+            let is_inside = || span.offset < self.memory.bytes && span.len <= page_bytes - span.offset % page_bytes;
+            assert!(span.len == 0 || is_inside(), "{span:?} is not inside one page of the arena");
             if bytes + span.len > self.buffer_bytes || index - first == MOST_SPANS {
                 loads.push(&spans[first..index]);
                 (first, bytes) = (index, 0);
@@ -267,6 +267,9 @@ impl KvMemory for DeviceArena {
     }
 
     fn pin(&self, host: &Arc<HostArena>) -> io::Result<()> {
+        if self.memory.bytes == 0 {
+            return Ok(());
+        }
         self.context.bind()?;
         let registered = Registered::new(&self.context, host)?;
         self.pinned_hosts.lock().unwrap().push(registered);
@@ -275,6 +278,9 @@ impl KvMemory for DeviceArena {
 
     unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
         assert!(*host.layout() == self.layout, "the arenas differ in layout");
+        if self.memory.bytes == 0 {
+            return Ok(());
+        }
         self.with_lane(|Lane { stream, halves, .. }| {
             for &(here, there) in pairs {
                 assert!(here.index() < self.pages && there.index() < host.pages(), "{here:?} or {there:?} is outside");
@@ -295,7 +301,7 @@ impl KvMemory for DeviceArena {
     }
 
     fn exposure(&self) -> Exposure {
-        if self.context.admits_nics() {
+        if self.memory.bytes > 0 && self.context.admits_nics() {
             Exposure::Device { address: self.address().0, dma_buf: self.memory.export() }
         } else {
             Exposure::Staged

@@ -29,22 +29,31 @@ pub(super) struct Steps {
     last_picks: usize,
     /// One is enough: a step's upload is behind the last kernel of the step before.
     device_plan: Memory,
+    /// How much of it is kept for attention's records, which always fit, and how much of the plan they are.
+    record_room: usize,
+    record_bytes: usize,
     attention: Attention,
     pub pages: Pages,
 }
 
 impl Steps {
     pub fn new(gpu: &Gpu, stream: &Stream, shape: &Shape, groups: &[Group], options: CudaOptions) -> Result<Self> {
-        let plan_bytes = Plan::usual_bytes(shape, groups);
+        let attention = Attention::new(gpu, stream, shape, groups)?;
+        let record_room = groups.len() * attention.most_record_bytes();
+        let plan_bytes = Plan::usual_bytes(shape, groups) + record_room;
+        // One for each stage to run, while the next is planned and waits behind them.
+        let slots = shape.split.pp + 1;
         Ok(Self {
-            completion: Completion::start(&gpu.context, plan_bytes, picks::most_result_bytes(shape))?,
+            completion: Completion::start(&gpu.context, slots, plan_bytes, picks::most_result_bytes(shape))?,
             graphs: Graphs::new(Stream::new(&gpu.context, false)?),
             options,
             operations: Vec::new(),
             plan: Plan::default(),
             last_picks: 0,
             device_plan: Memory::new(&gpu.context, plan_bytes, "a step's plan")?,
-            attention: Attention::new(gpu, stream, shape, groups)?,
+            record_room,
+            record_bytes: 0,
+            attention,
             pages: Pages::new(gpu, stream, shape, groups)?,
         })
     }
@@ -71,14 +80,15 @@ impl Steps {
     fn plan(&mut self, batch: &Batch, shape: &Shape) -> Result<(Mode, Expected)> {
         let groups = &self.pages.groups;
         bounds::check(batch, shape, groups, self.last_picks)?;
-        self.last_picks = batch.picks().count();
+        // The first stage of several never sees the picks.
+        self.last_picks = if shape.split.pp == 1 { batch.picks().count() } else { 0 };
         let (mode, rows) = Mode::of(batch, shape, &self.options);
         self.plan.start(batch, rows, groups);
         Pages::plan_stamps(&mut self.plan, batch);
-        for (index, group) in groups.iter().enumerate() {
-            self.attention.plan(&mut self.plan, batch, index, group);
-        }
-        Ok((mode, picks::plan(&mut self.plan, batch, shape)))
+        let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
+        self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
+        let is_last = shape.split.next().is_none();
+        Ok((mode, if is_last { picks::plan(&mut self.plan, batch, shape) } else { Expected::default() }))
     }
 
     fn issue(
@@ -100,13 +110,16 @@ impl Steps {
         let scope = if mode == Mode::Whole { Scope::AnyDecode } else { Scope::Only(&self.plan) };
         let pass = Pass { dense, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
         let mut stamper = Stamper { pass, stamps: self.plan.count(Section::Stamps), below: 0, marks: &mut slot.marks };
+        let (receive, own, send) = split_at_stage_ends(if rows > 0 { &self.operations } else { &[] });
+        pass.run(receive)?;
         if mode == Mode::Whole {
-            self.graphs.run(&pass, mode, 0, &self.operations)?;
-        } else if rows > 0 {
+            self.graphs.run(&pass, mode, 0, own)?;
+        } else {
             let has_picks = self.plan.count(Section::Picks) > 0;
-            run_in_pieces(&mut self.graphs, mode, &self.operations, has_picks, &mut stamper)?;
+            run_in_pieces(&mut self.graphs, mode, own, has_picks, &mut stamper)?;
         }
         stamper.write_below(u32::MAX)?;
+        pass.run(send)?;
 
         if expected.bytes() > 0 {
             // SAFETY: the results are read only once `finished` has passed.
@@ -116,18 +129,29 @@ impl Steps {
     }
 
     /// Grows the buffers for a plan that is larger than any before. Only this makes a step wait for the device.
+    ///
+    /// The graphs go with the old buffer, so the ranks of a stage must grow theirs at the same step.
     fn make_room(&mut self, stream: &Stream, slot: &mut Slot) -> Result<()> {
         let needed = self.plan.bytes().len();
-        if needed > self.device_plan.bytes {
+        let common = needed - self.record_bytes;
+        assert!(self.record_bytes <= self.record_room, "attention planned more records than it allowed for");
+        if common + self.record_room > self.device_plan.bytes {
             stream.wait()?;
             self.graphs.forget();
-            self.device_plan = Memory::new(&stream.context, 2 * needed, "a step's plan")?;
+            self.device_plan = Memory::new(&stream.context, 2 * common + self.record_room, "a step's plan")?;
         }
         if needed > slot.plan.len() {
             slot.plan = Pinned::new(&stream.context, self.device_plan.bytes)?;
         }
         Ok(())
     }
+}
+
+/// A stage's receive, what it does by itself, and its send.
+fn split_at_stage_ends(operations: &[Operation]) -> (&[Operation], &[Operation], &[Operation]) {
+    let (receive, rest) = operations.split_at(usize::from(operations.first() == Some(&Operation::Receive)));
+    let (own, send) = rest.split_at(rest.len() - usize::from(rest.last() == Some(&Operation::Send)));
+    (receive, own, send)
 }
 
 /// Runs a pass in pieces that each end where the launches depend on the batch, and stamps between the pieces.
@@ -146,7 +170,7 @@ fn run_in_pieces(
         let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
         graphs.run(&pass, mode, index, fixed)?;
         for operation in fixed {
-            if let Operation::RopeAndStore(layer) = operation {
+            if let Operation::RopeAndStore(layer, _) = operation {
                 stored = stored.max(layer + 1);
             }
         }
@@ -159,7 +183,7 @@ fn run_in_pieces(
         }
         pass.run(end)?;
     }
-    Ok(())
+    stamper.report_below(stored)
 }
 
 /// Writes a step's stamps, lowest layers first.

@@ -1,22 +1,24 @@
 //! The operations that do not read the cache, one at a time, against f64.
 
+use std::f64::consts::FRAC_2_PI;
+
 use baton_batch::Input;
 use baton_kernels::cuda::{Buffer, CudaOptions};
-use baton_kernels::{Backend, Dtype, Projection, Shape, Tensor};
+use baton_kernels::{Activation, Backend, Dtype, Projection, Shape, Tensor};
 use half::{bf16, f16};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 use crate::model::shape;
-use crate::rig::{self, BF16_ERROR, EAGER, Rig, assert_close, bits, random};
+use crate::rig::{self, BF16_ERROR, EAGER, Rig, assert_close, bits, exact_norm, random, widen};
 
 /// Tensor cores truncate as they add, so a sum can be off by more than rounding to nearest would leave it.
 const SUM_ERROR: f64 = 4e-6;
 
 #[test]
-fn embedding_gives_the_rows_of_a_table_of_any_type_rounded_to_bf16() {
+fn embedding_gives_the_rows_of_a_table_of_any_type_rounded_to_bf16_and_scaled() {
     needs_gpu!();
-    let mut rig = Rig::plain(&shape([2056, 8, 1, 1, 32, 5]), EAGER);
+    let mut rig = Rig::plain(&Shape { embedding_scale: 45.34, ..shape([2056, 8, 1, 1, 32, 5]) }, EAGER);
     let values: Vec<f32> = (0..5 * 2056).map(|at| f16::from_f32((at as f32).sin()).to_f32()).collect();
     let encodings = [
         (Dtype::Bf16, rig::bf16_bytes(&values)),
@@ -25,7 +27,7 @@ fn embedding_gives_the_rows_of_a_table_of_any_type_rounded_to_bf16() {
     ];
     let tokens = [4, 0, 4, 2];
     let rows = tokens.iter().flat_map(|&token| &values[token as usize * 2056..][..2056]);
-    let expected: Vec<_> = rows.map(|&x| bf16::from_f32(x).to_f32()).collect();
+    let expected: Vec<_> = rows.map(|&x| bf16::from_f32(x).to_f32() * 45.34).collect();
     for (dtype, bytes) in encodings {
         let (first, rest) = bytes.split_at(bytes.len() / 5);
         let parts = [(1, first), (4, rest)].map(|(rows, bytes)| Tensor { dtype, rows, columns: 2056, bytes });
@@ -43,18 +45,41 @@ fn norms_match_f64_with_and_without_the_addition() {
     for (hidden, adds) in [(8, true), (576, false), (576, true), (4104, true)] {
         let mut rig = Rig::plain(&Shape { max_rows: 3, norm_epsilon: 0.05, ..shape([hidden, 8, 1, 1, 32, 8]) }, EAGER);
         let [residual, delta, weights] = [3, 3, 1].map(|rows| random(&mut rng, rows * hidden));
-        let weight = rig.cuda.load_vector(rig::tensor(&rig::bf16_bytes(&weights), hidden)).unwrap();
+        let weight = rig.vector(&weights);
         rig.cuda.write(Buffer::Residual, &residual).unwrap();
         rig.cuda.write(Buffer::Delta, &delta).unwrap();
         rig.run(vec![rig.rows(0, 0, 3)], &|pass| if adds { pass.add_and_norm(weight) } else { pass.norm(weight) });
         let sums: Vec<_> = residual.iter().zip(delta).map(|(&x, delta)| if adds { x + delta } else { x }).collect();
         assert_eq!(rig.cuda.read(Buffer::Residual, 3).unwrap(), sums);
         for (row, got) in sums.chunks(hidden).zip(rig.cuda.read(Buffer::Normed, 3).unwrap().chunks(hidden)) {
-            let mean_square = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / hidden as f64;
-            for ((&x, &weight), &got) in row.iter().zip(&weights).zip(got) {
-                let exact = f64::from(x) * f64::from(weight) / (mean_square + 0.05).sqrt();
+            for (exact, &got) in exact_norm(&widen(row), &weights, 0.05).into_iter().zip(got) {
                 assert_close(got, exact, (BF16_ERROR + SUM_ERROR) * exact.abs(), hidden);
             }
+        }
+    }
+}
+
+#[test]
+fn a_normed_delta_matches_f64() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(5);
+    for hidden in [8, 4104] {
+        let mut rig = Rig::plain(&Shape { max_rows: 3, norm_epsilon: 0.05, ..shape([hidden, 8, 1, 1, 32, 8]) }, EAGER);
+        let [residual, delta, of_delta, of_sum] = [3, 3, 1, 1].map(|rows| random(&mut rng, rows * hidden));
+        let weights = [&of_delta, &of_sum].map(|weights| rig.vector(weights));
+        rig.cuda.write(Buffer::Residual, &residual).unwrap();
+        rig.cuda.write(Buffer::Delta, &delta).unwrap();
+        rig.run(vec![rig.rows(0, 0, 3)], &|pass| {
+            pass.norm_delta(weights[0]);
+            pass.add_and_norm(weights[1]);
+        });
+        let [sums, normed] = [Buffer::Residual, Buffer::Normed].map(|buffer| rig.cuda.read(buffer, 3).unwrap());
+        let norm_rows = |rows: &[f32], weights| {
+            Vec::from_iter(rows.chunks(hidden).flat_map(|row| exact_norm(&widen(row), weights, 0.05)))
+        };
+        for (at, (change, exact)) in norm_rows(&delta, &of_delta).iter().zip(norm_rows(&sums, &of_sum)).enumerate() {
+            assert_close(sums[at], f64::from(residual[at]) + change, SUM_ERROR, (hidden, at));
+            assert_close(normed[at], exact, (BF16_ERROR + SUM_ERROR) * exact.abs(), (hidden, at));
         }
     }
 }
@@ -112,11 +137,11 @@ fn our_matmul_gives_a_row_the_same_bits_in_any_batch_and_place() {
 }
 
 #[test]
-fn the_gated_product_matches_f64() {
+fn the_gated_product_matches_f64_with_silu_and_with_gelu() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(4);
-    for intermediate in [8, 2056] {
-        let mut rig = Rig::plain(&Shape { max_rows: 3, ..shape([16, intermediate, 1, 1, 32, 8]) }, EAGER);
+    for (intermediate, activation) in [(8, Activation::Silu), (2056, Activation::Silu), (2056, Activation::GeluTanh)] {
+        let mut rig = Rig::plain(&Shape { max_rows: 3, activation, ..shape([16, intermediate, 1, 1, 32, 8]) }, EAGER);
         // The last row's gates overflow the exponential.
         let input: Vec<_> =
             random(&mut rng, 48).iter().zip(0..).map(|(x, at)| x * [1.0, 4.0, 256.0][at / 16]).collect();
@@ -130,8 +155,14 @@ fn the_gated_product_matches_f64() {
         check_product(&input, &weights, 16, &products, BF16_ERROR);
         for (products, got) in products.chunks(2 * intermediate).zip(activated.chunks(intermediate)) {
             for ((&gate, &up), &got) in products.iter().zip(&products[intermediate..]).zip(got) {
-                let exact = f64::from(gate) / (1.0 + f64::from(-gate).exp()) * f64::from(up);
-                assert_close(got, exact, (BF16_ERROR + 1e-4) * exact.abs() + 1e-30, (gate, up));
+                let x = f64::from(gate);
+                // With what f64 itself loses, since 1 + tanh cancels.
+                let (share, floor) = match activation {
+                    Activation::Silu => (1.0 / (1.0 + (-x).exp()), 1e-30),
+                    Activation::GeluTanh => (0.5 + 0.5 * (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh(), 1e-12),
+                };
+                let exact = x * share * f64::from(up);
+                assert_close(got, exact, (BF16_ERROR + 1e-4) * exact.abs() + floor, (activation, gate, up));
             }
         }
     }

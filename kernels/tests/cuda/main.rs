@@ -18,6 +18,7 @@ mod model;
 mod pages;
 mod passes;
 mod picks;
+mod ranks;
 mod refusals;
 mod rig;
 mod staging;

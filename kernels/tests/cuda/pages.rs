@@ -14,11 +14,14 @@ use crate::model::shape;
 use crate::rig::{self, BF16_ERROR, EAGER, FIRST_HEAD, GRAPHS, Rig, assert_close};
 
 #[test]
-fn rope_matches_f64_at_near_and_far_positions_and_k_and_v_land_in_their_rows() {
+fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_land_in_their_rows() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(1);
-    for (head_dim, page_tokens, start) in [(32, 16, 0), (80, 7, 1000), (256, 1, 90), (64, 64, 1_000_000)] {
-        let shape = Shape { max_context: start + 20, ..shape([8, 8, 4, 2, head_dim, 8]) };
+    let sizes = [(32, 16, 0), (80, 7, 1000), (256, 1, 90), (64, 64, 1_000_000)];
+    let variants = [[false, false], [true, false], [false, true], [true, true]];
+    let cases = sizes.into_iter().flat_map(|sizes| variants.map(|variant| (sizes, variant)));
+    for ((head_dim, page_tokens, start), [has_bias, has_norms]) in cases {
+        let shape = Shape { max_context: start + 20, norm_epsilon: 0.05, ..shape([8, 8, 4, 2, head_dim, 8]) };
         let (mut groups, pairs) = (rig::groups(&shape, 4, page_tokens), head_dim / 2);
         let frequencies: Vec<_> = (0..pairs).map(|pair| 5e5f32.powf(-(pair as f32) / pairs as f32)).collect();
         groups[1].rope_frequencies = frequencies.clone();
@@ -31,7 +34,17 @@ fn rope_matches_f64_at_near_and_far_positions_and_k_and_v_land_in_their_rows() {
         }
         let qkv = rig::random(&mut rng, 20 * 8 * head_dim);
         rig.cuda.write(Buffer::Qkv, &qkv).unwrap();
-        rig.run(vec![chunk.clone()], &|pass| pass.rope_and_store(3));
+        let [bias, query, key] = [8, 1, 1].map(|heads| rig::random(&mut rng, heads * head_dim));
+        let vectors = [&bias, &query, &key].map(|values| rig.vector(values));
+        rig.run(vec![chunk.clone()], &|pass| {
+            if has_bias {
+                pass.add_bias(vectors[0]);
+            }
+            if has_norms {
+                pass.norm_heads(vectors[1], vectors[2]);
+            }
+            pass.rope_and_store(3);
+        });
 
         let (rotated, layout) = (rig.cuda.read(Buffer::Qkv, 20).unwrap(), &rig.groups[1].layout);
         for (index, (given, in_place)) in qkv.chunks(head_dim).zip(rotated.chunks(head_dim)).enumerate() {
@@ -43,13 +56,20 @@ fn rope_matches_f64_at_near_and_far_positions_and_k_and_v_land_in_their_rows() {
                 page[at..][..2 * head_dim].as_chunks().0.iter().map(|&x| bf16::from_le_bytes(x).to_f32()).collect()
             };
             let got: Vec<f32> = if head < 4 { in_place.to_vec() } else { stored(head % 2, (head - 4) / 2) };
+            let mut given = rig::widen(given);
+            if has_bias {
+                given.iter_mut().zip(&bias[head * head_dim..]).for_each(|(x, &bias)| *x += f64::from(bias));
+            }
             if head >= 6 {
-                assert_eq!(got, given);
+                assert_eq!(got, Vec::from_iter(given.iter().map(|&x| bf16::from_f32(x as f32).to_f32())));
                 continue;
+            }
+            if has_norms {
+                given = rig::exact_norm(&given, if head < 4 { &query } else { &key }, shape.norm_epsilon);
             }
             for (pair, frequency) in frequencies.iter().enumerate() {
                 let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-                let (x, y) = (f64::from(given[pair]), f64::from(given[pair + pairs]));
+                let (x, y) = (given[pair], given[pair + pairs]);
                 for (got, exact) in [(got[pair], x * cos - y * sin), (got[pair + pairs], y * cos + x * sin)] {
                     assert_close(got, exact, BF16_ERROR * exact.abs() + 1e-6, (head_dim, position, head, pair));
                 }
@@ -70,14 +90,16 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
             rows: (page_tokens - index % page_tokens) as u32,
             tag: Tag(std::array::from_fn(|at| (16 * index + at) as u8)),
         };
-        let batch = Batch { chunks: Vec::new(), stamps: (0..11).map(stamp).collect() };
+        let mut batch = Batch { chunks: Vec::new(), stamps: (0..11).map(stamp).collect() };
+        // These pages have left the window.
+        batch.stamps[..2].iter_mut().for_each(|stamp| stamp.pages[1] = PageId::SCRATCH);
         let mut expected = Vec::new();
         for (number, arena) in rig.arenas.iter().enumerate() {
             let (layout, mut bytes) = (arena.layout(), vec![0; arena.pages() * arena.layout().page_bytes()]);
             let all: Vec<_> = (0..arena.pages() as u32).map(|page| rig::span(layout, PageId(page))).collect();
             rng.fill_bytes(&mut bytes);
             rig::write(&**arena, &all, &bytes);
-            for stamp in &batch.stamps {
+            for stamp in batch.stamps.iter().filter(|stamp| stamp.pages[number] != PageId::SCRATCH) {
                 let page = &mut bytes[layout.page_offset(stamp.pages[number])..][..layout.page_bytes()];
                 for (index, tile) in page.chunks_mut(layout.tile_bytes()).enumerate() {
                     for half in tile[..layout.body_bytes()].chunks_mut(layout.body_bytes() / 2) {

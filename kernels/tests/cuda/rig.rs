@@ -1,13 +1,13 @@
 //! A back end with two layer groups whose arenas start full of NaN, and the means to make batches for it.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
 
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::{KvMemory, Layout, PageId, PerGroup, Span};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
-use baton_kernels::{Backend, BackendError, Dtype, Forward, Group, MatrixId, Shape, Tensor};
+use baton_kernels::{Backend, BackendError, Dtype, Forward, Group, MatrixId, Shape, Tensor, VectorId};
 use baton_request::Scored;
 use half::bf16;
 use rand::Rng;
@@ -56,6 +56,15 @@ pub fn counts() -> Option<Counts> {
     unsafe { cudarc::driver::sys::culib().get::<extern "C" fn(c_int) -> Counts>(b"batonSimCounts") }.ok().map(|f| f(1))
 }
 
+/// Why the stand-in last refused a call of this thread's. Empty on a real GPU.
+pub fn last_failure() -> String {
+    // SAFETY: the stand-in declares the function so, and the string lasts until this thread's next failure.
+    unsafe {
+        let function = cudarc::driver::sys::culib().get::<extern "C" fn() -> *const c_char>(b"batonSimLastCause");
+        function.map(|function| CStr::from_ptr(function()).to_string_lossy().into_owned()).unwrap_or_default()
+    }
+}
+
 /// Destroying a cuBLAS handle waits for the whole of a real GPU, which would break another test's graph capture.
 pub fn take_turn() -> Option<MutexGuard<'static, ()>> {
     static GPU: Mutex<()> = Mutex::new(());
@@ -65,6 +74,17 @@ pub fn take_turn() -> Option<MutexGuard<'static, ()>> {
 /// Values between -1 and 1 that bf16 holds exactly.
 pub fn random(rng: &mut SmallRng, count: usize) -> Vec<f32> {
     (0..count).map(|_| bf16::from_f32(rng.random_range(-1.0..1.0)).to_f32()).collect()
+}
+
+/// The RMS norm of `values`, times `weights`.
+pub fn exact_norm(values: &[f64], weights: &[f32], epsilon: f32) -> Vec<f64> {
+    let mean_square = values.iter().map(|x| x * x).sum::<f64>() / values.len() as f64;
+    let scale = (mean_square + f64::from(epsilon)).sqrt().recip();
+    values.iter().zip(weights).map(|(x, &weight)| x * scale * f64::from(weight)).collect()
+}
+
+pub fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
 }
 
 pub fn bits(values: &[f32]) -> Vec<u32> {
@@ -165,6 +185,10 @@ impl Rig {
     pub fn matrix(&mut self, values: &[f32], columns: usize) -> MatrixId {
         let bytes = bf16_bytes(values);
         self.cuda.load_matrix(&[tensor(&bytes, columns)]).unwrap()
+    }
+
+    pub fn vector(&mut self, values: &[f32]) -> VectorId {
+        self.cuda.load_vector(tensor(&bf16_bytes(values), values.len())).unwrap()
     }
 
     /// Issues a step. What it returns waits for the step.

@@ -1,0 +1,159 @@
+//! NCCL, loaded at run time, and an owned communicator.
+//!
+//! The types are cudarc's. Its loader is not used: it never tries `libnccl.so.2`, which is all that a wheel or a
+//! runtime package has, and it panics at a missing function.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ptr::null_mut;
+use std::sync::{Arc, LazyLock};
+
+use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::ncclDataType_t::{self, ncclUint32};
+use cudarc::nccl::sys::{ncclComm_t, ncclRedOp_t, ncclUniqueId};
+use libloading::Library;
+
+use super::driver::{Address, Context, Result, Stream};
+use crate::BackendError;
+
+const FILE: &str = "libnccl.so.2";
+
+/// What the ranks of a communicator find each other by.
+pub(super) type Id = [u8; size_of::<ncclUniqueId>()];
+
+/// Declares the functions of `nccl.h` that are used. A result is an integer, since a later NCCL may add codes.
+macro_rules! functions {
+    ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        #[allow(non_snake_case, reason = "NCCL's names")]
+        pub(super) struct Nccl {
+            $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
+            _library: Library,
+        }
+
+        impl Nccl {
+            fn find(file: &str) -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: loading NVIDIA's library has no precondition, and it is kept for as long as its functions.
+                unsafe {
+                    let library = Library::new(file)?;
+                    Ok(Self { $($name: *library.get(stringify!($name))?,)* _library: library })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    ncclGetErrorString(c_uint) -> *const c_char;
+    ncclGetLastError(ncclComm_t) -> *const c_char;
+    ncclGetUniqueId(*mut ncclUniqueId) -> c_uint;
+    ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> c_uint;
+    ncclCommAbort(ncclComm_t) -> c_uint;
+    ncclAllGather(Address, Address, usize, ncclDataType_t, ncclComm_t, CUstream) -> c_uint;
+    ncclAllReduce(Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> c_uint;
+    ncclSend(Address, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> c_uint;
+    ncclRecv(Address, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> c_uint;
+}
+
+/// Calls NCCL and names the function in the error.
+macro_rules! call {
+    ($nccl:expr, $function:ident($($argument:expr),*)) => {
+        // SAFETY: every use passes live handles, and no host memory but places for the outputs.
+        $nccl.check(stringify!($function), unsafe { ($nccl.$function)($($argument),*) })
+    };
+}
+
+impl Nccl {
+    /// The library, or what to install.
+    pub fn get() -> Result<&'static Self> {
+        static NCCL: LazyLock<Result<Nccl>> = LazyLock::new(|| Nccl::load(FILE));
+        NCCL.as_ref().map_err(Clone::clone)
+    }
+
+    fn load(file: &str) -> Result<Self> {
+        Self::find(file).map_err(|error| {
+            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            BackendError::Unsupported(format!(
+                "several ranks need NCCL 2.13 or later ({cause}): install NVIDIA's libnccl2 package or the \
+                 `nvidia-nccl-cu13` wheel (`nvidia-nccl-cu12` for a driver before 580), and put its lib folder on \
+                 LD_LIBRARY_PATH"
+            ))
+        })
+    }
+
+    fn check(&self, function: &str, result: c_uint) -> Result<()> {
+        if result == 0 {
+            return Ok(());
+        }
+        // SAFETY: both return strings of NCCL's own, and the second ignores its argument.
+        let [kind, cause] = unsafe {
+            [(self.ncclGetErrorString)(result), (self.ncclGetLastError)(null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(BackendError::Device(format!("{function}: {kind}: {cause}")))
+    }
+
+    pub fn new_id(&self) -> Result<Id> {
+        let mut id = ncclUniqueId { internal: [0; _] };
+        call!(self, ncclGetUniqueId(&mut id))?;
+        Ok(id.internal.map(|byte| byte.to_ne_bytes()[0]))
+    }
+}
+
+/// Some ranks, each on a GPU of its own. Its calls are queued on a stream, and move 32-bit words whatever those hold.
+///
+/// Graphs that hold its calls must be dropped before it, or NCCL waits for them for ever.
+pub(super) struct Communicator {
+    nccl: &'static Nccl,
+    context: Arc<Context>,
+    raw: ncclComm_t,
+}
+
+// SAFETY: a communicator may move between threads, and this one is not `Sync`.
+unsafe impl Send for Communicator {}
+
+impl Communicator {
+    /// Returns once all `ranks` have called it.
+    pub fn new(context: &Arc<Context>, id: Id, ranks: usize, rank: usize) -> Result<Self> {
+        let (nccl, mut raw) = (Nccl::get()?, null_mut());
+        let id = ncclUniqueId { internal: id.map(|byte| c_char::from_ne_bytes([byte])) };
+        context.bind()?;
+        call!(nccl, ncclCommInitRank(&mut raw, ranks as c_int, id, rank as c_int))?;
+        Ok(Self { nccl, context: context.clone(), raw })
+    }
+
+    /// Every rank gives the same number of `words`, and gets those of all, in the order of the ranks.
+    pub fn gather(&self, stream: &Stream, own: Address, all: Address, words: usize) -> Result<()> {
+        call!(self.nccl, ncclAllGather(own, all, words, ncclUint32, self.raw, stream.raw()))
+    }
+
+    /// Adds the ranks' words as integers, in place. Where all ranks but one have zero, that is an exact copy.
+    pub fn overlay(&self, stream: &Stream, at: Address, words: usize) -> Result<()> {
+        call!(self.nccl, ncclAllReduce(at, at, words, ncclUint32, ncclRedOp_t::ncclSum, self.raw, stream.raw()))
+    }
+
+    /// The stream goes on only once `rank` is receiving.
+    pub fn send(&self, stream: &Stream, from: Address, words: usize, rank: usize) -> Result<()> {
+        call!(self.nccl, ncclSend(from, words, ncclUint32, rank as c_int, self.raw, stream.raw()))
+    }
+
+    pub fn receive(&self, stream: &Stream, to: Address, words: usize, rank: usize) -> Result<()> {
+        call!(self.nccl, ncclRecv(to, words, ncclUint32, rank as c_int, self.raw, stream.raw()))
+    }
+}
+
+impl Drop for Communicator {
+    /// Destroying it instead would wait for the other ranks, which may be gone.
+    fn drop(&mut self) {
+        let _ = self.context.bind().and_then(|()| call!(self.nccl, ncclCommAbort(self.raw)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_library_is_named_with_what_to_install() {
+        let Err(BackendError::Unsupported(text)) = Nccl::load("libnccl-absent.so.2") else { panic!("it loaded") };
+        assert!(text.contains("libnccl-absent.so.2") && text.contains("`nvidia-nccl-cu13` wheel"), "{text}");
+    }
+}

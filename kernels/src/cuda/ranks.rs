@@ -1,0 +1,164 @@
+//! What passes between ranks: columns within a stage, and the residual from stage to stage.
+//!
+//! Every call is queued on the step's own stream, so all ranks make theirs in one order and none needs an NCCL group.
+//! The ranks of a stage must also capture and replay the same graphs, so nothing that chooses a graph may depend on a
+//! rank's shard. Sends and receives stay out of graphs, which leaves stages free of each other in that.
+
+use std::io::{self, Read, Write};
+
+use super::buffers::{Buffer, Buffers};
+use super::driver::{Address, Kernel, Memory, Result, Stream};
+use super::nccl::{Communicator, Id, Nccl};
+use crate::{BackendError, Split, Team};
+
+const WORD_BYTES: usize = 4;
+/// What `interleave` in rows.cu moves at a time.
+const UNIT_BYTES: usize = 16;
+const SETTINGS_BYTES: usize = 256;
+
+/// How the rows of one buffer are divided among the ranks of a stage.
+struct Cut {
+    buffer: Buffer,
+    /// In units: where each rank's columns start, and where the last one's end.
+    edges: Memory,
+    widest_units: usize,
+}
+
+/// Makes a buffer whole from the shards of a stage.
+///
+/// NCCL takes one count from all ranks, so each sends as much as the widest shard needs, and the rest is ignored.
+pub(super) struct Gatherer {
+    /// This rank's columns of each row, packed.
+    own: Memory,
+    /// The same of every rank.
+    all: Memory,
+    cuts: Vec<Cut>,
+    interleave: Kernel,
+    ranks: usize,
+}
+
+impl Gatherer {
+    pub fn new(stream: &Stream, buffers: &Buffers, ranks: usize, interleave: Kernel) -> Result<Self> {
+        let (mut cuts, mut bytes) = (Vec::new(), 0);
+        for buffer in [Buffer::Attended, Buffer::Activated, Buffer::Delta, Buffer::Logits] {
+            let edges: Vec<_> = buffers.edge_bytes(buffer).map(|edge| edge / UNIT_BYTES).collect();
+            let widest_units = edges.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+            bytes = bytes.max(buffers.rows(buffer) * widest_units * UNIT_BYTES);
+            let edges = stream.constant(edges.iter().map(|&edge| edge as u32), "the ranks' shards")?;
+            cuts.push(Cut { buffer, edges, widest_units });
+        }
+        let allocate = |bytes| stream.zeroed(bytes, "the ranks' shards");
+        Ok(Self { own: allocate(bytes)?, all: allocate(ranks * bytes)?, cuts, interleave, ranks })
+    }
+
+    /// Where this rank puts its columns, whichever buffer they are of.
+    pub fn own(&self) -> Address {
+        self.own.address()
+    }
+
+    pub fn gather(&self, links: &Links, stream: &Stream, buffers: &Buffers, buffer: Buffer, rows: usize) -> Result<()> {
+        let cut = self.cuts.iter().find(|cut| cut.buffer == buffer).expect("only a divided buffer is gathered");
+        let (all, widest) = (self.all.address(), cut.widest_units as u32);
+        links.stage().gather(stream, self.own(), all, rows * cut.widest_units * UNIT_BYTES / WORD_BYTES)?;
+        let (edges, whole) = (cut.edges.address(), buffers.address(buffer));
+        self.interleave.launch(stream, (rows, self.ranks), [&all, &edges, &widest, &whole])
+    }
+}
+
+/// A rank's communicators.
+pub(super) struct Links {
+    split: Split,
+    /// With the other ranks of its stage, by position.
+    stage: Option<Communicator>,
+    /// With the ranks at its position, by stage.
+    pipeline: Option<Communicator>,
+}
+
+impl Links {
+    /// `settings` is all that must be the same on every rank for their calls to match.
+    pub fn join(stream: &Stream, team: &Team, settings: &str) -> Result<Self> {
+        let split = team.split;
+        compare_settings(team, settings)?;
+        let stage = connect(stream, team, split.peers().map(|peer| peer.rank).collect())?;
+        let pipeline = connect(stream, team, (split.position()..split.ranks()).step_by(split.tp).collect())?;
+        let links = Self { split, stage, pipeline };
+        links.warm_up(stream)?;
+        Ok(links)
+    }
+
+    /// NCCL connects ranks at their first call of a kind, and the host waits for that. It should not be in a step.
+    fn warm_up(&self, stream: &Stream) -> Result<()> {
+        let words = stream.zeroed(self.split.tp * WORD_BYTES, "NCCL's first calls")?;
+        let at = words.address();
+        if let Some(stage) = &self.stage {
+            stage.gather(stream, at.plus(self.split.position() * WORD_BYTES), at, 1)?;
+            stage.overlay(stream, at, 1)?;
+        }
+        if self.split.previous().is_some() {
+            self.receive(stream, at, 1)?;
+        }
+        if self.split.next().is_some() {
+            self.send(stream, at, 1)?;
+        }
+        stream.wait()
+    }
+
+    pub fn stage(&self) -> &Communicator {
+        self.stage.as_ref().expect("the stage has several ranks")
+    }
+
+    fn pipeline(&self) -> &Communicator {
+        self.pipeline.as_ref().expect("there are several stages")
+    }
+
+    pub fn receive(&self, stream: &Stream, to: Address, words: usize) -> Result<()> {
+        self.pipeline().receive(stream, to, words, self.split.stage() - 1)
+    }
+
+    pub fn send(&self, stream: &Stream, from: Address, words: usize) -> Result<()> {
+        self.pipeline().send(stream, from, words, self.split.stage() + 1)
+    }
+}
+
+fn tell(team: &Team, rank: usize, bytes: &[u8]) -> Result<()> {
+    let mut link = team.links[rank].as_ref().expect("there is a link to every other rank");
+    link.write_all(bytes).map_err(|error| lost(rank, &error))
+}
+
+fn hear<const BYTES: usize>(team: &Team, rank: usize) -> Result<[u8; BYTES]> {
+    let (mut link, mut bytes) = (team.links[rank].as_ref().expect("there is a link to every other rank"), [0; BYTES]);
+    link.read_exact(&mut bytes).map_err(|error| lost(rank, &error))?;
+    Ok(bytes)
+}
+
+fn lost(rank: usize, error: &io::Error) -> BackendError {
+    BackendError::Device(format!("rank {rank} left before NCCL had started: {error}"))
+}
+
+/// Every rank hears every other, so that if any two differ, all fail, and none is left waiting in NCCL.
+fn compare_settings(team: &Team, settings: &str) -> Result<()> {
+    let own = format!("{settings:SETTINGS_BYTES$.SETTINGS_BYTES$}");
+    let others = || (0..team.split.ranks()).filter(|&rank| rank != team.split.rank);
+    others().try_for_each(|rank| tell(team, rank, own.as_bytes()))?;
+    let heard = others().map(|rank| Ok((rank, hear::<SETTINGS_BYTES>(team, rank)?))).collect::<Result<Vec<_>>>()?;
+    heard.iter().find(|(_, theirs)| theirs != own.as_bytes()).map_or(Ok(()), |(rank, theirs)| {
+        Err(BackendError::Unsupported(format!(
+            "all ranks need the same GPU generation and flags, but rank {} has {settings:?} and rank {rank} has {:?}",
+            team.split.rank,
+            String::from_utf8_lossy(theirs).trim_end()
+        )))
+    })
+}
+
+/// A communicator of `members`, unless this rank is the only one. The first of them makes the id.
+fn connect(stream: &Stream, team: &Team, members: Vec<usize>) -> Result<Option<Communicator>> {
+    if members.len() == 1 {
+        return Ok(None);
+    }
+    let place = members.iter().position(|&rank| rank == team.split.rank).expect("a rank is one of its own members");
+    let id: Id = if place == 0 { Nccl::get()?.new_id()? } else { hear(team, members[0])? };
+    if place == 0 {
+        members[1..].iter().try_for_each(|&rank| tell(team, rank, &id))?;
+    }
+    Communicator::new(&stream.context, id, members.len(), place).map(Some)
+}
