@@ -94,7 +94,8 @@ mod tests {
             6 => {
                 let mut chain = KeyChain::new(&KeyRoot::new([]), &Namespace::default(), 1);
                 chain.extend(&list(rng, number));
-                let fetch = protocol::Fetch { keys: chain.keys().to_vec(), have_pages: number(rng) };
+                let fetch =
+                    protocol::Fetch { keys: chain.keys().to_vec(), have_pages: number(rng), window_from: number(rng) };
                 codec::encode(&ToPrefill::Fetch(fetch))
             }
             _ => {
