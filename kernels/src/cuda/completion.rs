@@ -1,7 +1,7 @@
 //! The thread that waits for the device, so that the thread which issues steps never does.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use baton_request::Scored;
@@ -44,7 +44,26 @@ pub(super) struct Issued {
     pub done: StepDone,
 }
 
+/// Fails the step that is being waited for, when the device will never finish it.
+#[derive(Clone, Default)]
+pub(super) struct Alarm(Arc<Mutex<Option<StepDone>>>);
+
+impl Alarm {
+    pub fn raise(&self, error: BackendError) {
+        self.call_back(Err(error));
+    }
+
+    /// Only the first call for a step has any effect.
+    fn call_back(&self, result: Result<Vec<Scored>>) {
+        let done = self.0.lock().unwrap().take();
+        if let Some(done) = done {
+            done(result);
+        }
+    }
+}
+
 pub(super) struct Completion {
+    pub alarm: Alarm,
     free: Receiver<Slot>,
     running: Option<(Sender<Issued>, JoinHandle<()>)>,
 }
@@ -56,19 +75,21 @@ impl Completion {
             let (plan, results) = (Pinned::new(context, plan_bytes)?, Pinned::new(context, result_bytes)?);
             let _ = release.send(Slot { plan, results, marks: Marks::default(), finished: Event::new(context)? });
         }
-        let context = context.clone();
+        let (context, alarm) = (context.clone(), Alarm::default());
+        let awaited = alarm.clone();
         let complete = move || {
             for Issued { mut slot, expected, mut progress, done } in steps {
+                *awaited.0.lock().unwrap() = Some(done);
                 let result = expected.and_then(|expected| finish(&context, &slot, &expected, &mut progress));
                 slot.marks.layers.clear();
                 // Before `done`, which may lead straight to the next step.
                 let _ = release.send(slot);
-                done(result);
+                awaited.call_back(result);
             }
         };
         let thread = thread::Builder::new().name("cuda-completion".to_owned()).spawn(complete);
         let thread = thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))?;
-        Ok(Self { free, running: Some((issued, thread)) })
+        Ok(Self { alarm, free, running: Some((issued, thread)) })
     }
 
     /// Waits only if every slot has a step that has not finished.

@@ -191,7 +191,8 @@ impl Backend for Cuda {
              requests in a step, context {max_context}",
             self.numerics()
         );
-        self.dense.links = Some(Links::join(self.bound()?, &team, &settings)?);
+        let steps = self.steps.as_ref().expect("the arenas are allocated before a rank joins");
+        self.dense.links = Some(Links::join(self.bound()?, &team, &settings, &steps.completion.alarm)?);
         Ok(())
     }
 

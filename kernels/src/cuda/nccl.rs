@@ -5,17 +5,22 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr::null_mut;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, LazyLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::ncclDataType_t::{self, ncclUint32};
 use cudarc::nccl::sys::{ncclComm_t, ncclRedOp_t, ncclUniqueId};
 use libloading::Library;
 
+use super::completion::Alarm;
 use super::driver::{Address, Context, Result, Stream};
 use crate::BackendError;
 
 const FILE: &str = "libnccl.so.2";
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What the ranks of a communicator find each other by.
 pub(super) type Id = [u8; size_of::<ncclUniqueId>()];
@@ -47,6 +52,7 @@ functions! {
     ncclGetUniqueId(*mut ncclUniqueId) -> c_uint;
     ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> c_uint;
     ncclCommAbort(ncclComm_t) -> c_uint;
+    ncclCommGetAsyncError(ncclComm_t, *mut c_uint) -> c_uint;
     ncclAllGather(Address, Address, usize, ncclDataType_t, ncclComm_t, CUstream) -> c_uint;
     ncclAllReduce(Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, CUstream) -> c_uint;
     ncclSend(Address, usize, ncclDataType_t, c_int, ncclComm_t, CUstream) -> c_uint;
@@ -105,6 +111,8 @@ pub(super) struct Communicator {
     nccl: &'static Nccl,
     context: Arc<Context>,
     raw: ncclComm_t,
+    /// Runs until its sender is dropped.
+    watcher: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 // SAFETY: a communicator may move between threads, and this one is not `Sync`.
@@ -112,12 +120,28 @@ unsafe impl Send for Communicator {}
 
 impl Communicator {
     /// Returns once all `ranks` have called it.
-    pub fn new(context: &Arc<Context>, id: Id, ranks: usize, rank: usize) -> Result<Self> {
+    ///
+    /// When NCCL's network fails, its kernels wait on, and it tells only those who ask. A thread asks, and raises `alarm`.
+    pub fn new(context: &Arc<Context>, id: Id, ranks: usize, rank: usize, alarm: Alarm) -> Result<Self> {
         let (nccl, mut raw) = (Nccl::get()?, null_mut());
         let id = ncclUniqueId { internal: id.map(|byte| c_char::from_ne_bytes([byte])) };
         context.bind()?;
         call!(nccl, ncclCommInitRank(&mut raw, ranks as c_int, id, rank as c_int))?;
-        Ok(Self { nccl, context: context.clone(), raw })
+        let mut communicator = Self { nccl, context: context.clone(), raw, watcher: None };
+        let ((stop, stopped), raw) = (channel(), raw as usize);
+        let watch = move || {
+            while stopped.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                let mut state = 0;
+                let asked = call!(nccl, ncclCommGetAsyncError(raw as ncclComm_t, &mut state));
+                if let Err(error) = asked.and_then(|()| nccl.check("NCCL has failed", state)) {
+                    alarm.raise(error);
+                }
+            }
+        };
+        let thread = thread::Builder::new().name("nccl-watcher".to_owned()).spawn(watch);
+        let thread = thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))?;
+        communicator.watcher = Some((stop, thread));
+        Ok(communicator)
     }
 
     /// Every rank gives the same number of `words`, and gets those of all, in the order of the ranks.
@@ -143,6 +167,10 @@ impl Communicator {
 impl Drop for Communicator {
     /// Destroying it instead would wait for the other ranks, which may be gone.
     fn drop(&mut self) {
+        if let Some((stop, thread)) = self.watcher.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
         let _ = self.context.bind().and_then(|()| call!(self.nccl, ncclCommAbort(self.raw)));
     }
 }

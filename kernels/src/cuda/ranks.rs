@@ -7,6 +7,7 @@
 use std::io::{self, Read, Write};
 
 use super::buffers::{Buffer, Buffers};
+use super::completion::Alarm;
 use super::driver::{Address, Kernel, Memory, Result, Stream};
 use super::nccl::{Communicator, Id, Nccl};
 use crate::{BackendError, Split, Team};
@@ -76,11 +77,11 @@ pub(super) struct Links {
 
 impl Links {
     /// `settings` is all that must be the same on every rank for their calls to match.
-    pub fn join(stream: &Stream, team: &Team, settings: &str) -> Result<Self> {
+    pub fn join(stream: &Stream, team: &Team, settings: &str, alarm: &Alarm) -> Result<Self> {
         let split = team.split;
         compare_settings(team, settings)?;
-        let stage = connect(stream, team, split.peers().map(|peer| peer.rank).collect())?;
-        let pipeline = connect(stream, team, (split.position()..split.ranks()).step_by(split.tp).collect())?;
+        let stage = connect(stream, team, split.peers().map(|peer| peer.rank).collect(), alarm)?;
+        let pipeline = connect(stream, team, (split.position()..split.ranks()).step_by(split.tp).collect(), alarm)?;
         let links = Self { split, stage, pipeline };
         links.warm_up(stream)?;
         Ok(links)
@@ -151,7 +152,7 @@ fn compare_settings(team: &Team, settings: &str) -> Result<()> {
 }
 
 /// A communicator of `members`, unless this rank is the only one. The first of them makes the id.
-fn connect(stream: &Stream, team: &Team, members: Vec<usize>) -> Result<Option<Communicator>> {
+fn connect(stream: &Stream, team: &Team, members: Vec<usize>, alarm: &Alarm) -> Result<Option<Communicator>> {
     if members.len() == 1 {
         return Ok(None);
     }
@@ -160,5 +161,5 @@ fn connect(stream: &Stream, team: &Team, members: Vec<usize>) -> Result<Option<C
     if place == 0 {
         members[1..].iter().try_for_each(|&rank| tell(team, rank, &id))?;
     }
-    Communicator::new(&stream.context, id, members.len(), place).map(Some)
+    Communicator::new(&stream.context, id, members.len(), place, alarm.clone()).map(Some)
 }

@@ -21,7 +21,7 @@ const LAYER_BLOCKS: usize = 8;
 
 pub(super) struct Steps {
     /// First, so that the steps in flight end before anything that they use is freed.
-    completion: Completion,
+    pub completion: Completion,
     graphs: Graphs,
     options: CudaOptions,
     operations: Vec<Operation>,

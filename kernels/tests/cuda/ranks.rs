@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Barrier, Mutex, PoisonError, mpsc};
+use std::time::Duration;
 
 use baton_batch::{Batch, Choice, Chunk, Draw, Input, Nudge, Pick, Stamp};
 use baton_hicache::{Layout, Tag, trailer};
@@ -228,7 +229,10 @@ fn with_cublas_the_ranks_of_a_stage_still_make_the_same_picks() {
 #[test]
 fn ranks_with_different_flags_all_refuse_to_join_and_so_does_one_whose_peer_has_left() {
     needs_gpu!();
-    let join = |team: Team, options| Cuda::new(shape(team.split), options).unwrap().join(team).unwrap_err().to_string();
+    let join = |team: Team, options| {
+        let shape = shape(team.split);
+        Rig::new(&shape, options, groups(&shape)).cuda.join(team).unwrap_err().to_string()
+    };
     let differing = on_ranks(3, 1, |team, ordinal| {
         let decode_graphs = team.split.rank != 2;
         join(team, CudaOptions { ordinal, decode_graphs, ..GRAPHS })
@@ -242,4 +246,34 @@ fn ranks_with_different_flags_all_refuse_to_join_and_so_does_one_whose_peer_has_
             assert!(error.contains("rank 1 left"), "{error}");
         }
     });
+}
+
+#[test]
+fn a_step_that_waits_in_nccl_fails_when_nccl_reports_that_its_network_has() {
+    needs_gpu!();
+    // SAFETY: the driver is there, and the stand-in declares the function so.
+    let found = unsafe { cudarc::driver::sys::culib().get::<extern "C" fn(i32)>(b"batonSimFailNetwork") };
+    let Ok(&fail_network) = found.as_deref() else { return rig::say_skipped("only the stand-in fails on demand") };
+    let has_failed = Barrier::new(2);
+    let ranks = on_ranks(2, 1, |team, ordinal| {
+        let shape = shape(team.split);
+        let mut rig = Rig::new(&shape, CudaOptions { ordinal, ..EAGER }, groups(&shape));
+        let (pass, batch) = (load(&mut rig.cuda, &shape), script(&rig, false).0.remove(0));
+        rig.cuda.join(team).unwrap();
+        if shape.split.rank == 1 {
+            // It holds the other up, and then lets its GPU go.
+            has_failed.wait();
+            rig.cuda.step(&batch, &pass, Box::new(|_| ()), Box::new(drop));
+            return Ok(Ok(Vec::new()));
+        }
+        let (finish, result) = mpsc::channel();
+        rig.cuda.step(&batch, &pass, Box::new(|_| ()), Box::new(move |scored| finish.send(scored).unwrap()));
+        fail_network(1);
+        let result = result.recv_timeout(Duration::from_secs(60));
+        fail_network(0);
+        has_failed.wait();
+        result
+    });
+    let error = ranks.unwrap().remove(0).unwrap().unwrap_err().to_string();
+    assert!(error.contains("NCCL has failed: remote error"), "{error}");
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::Ordering;
 
 use super::{Out, context, probes, put, report, with_context};
 use crate::device::{Communicator, Device, Handle, Operation, Payload, Work, count};
@@ -29,6 +30,7 @@ enum Status {
     UnhandledCudaError = 1,
     InvalidArgument = 4,
     InvalidUsage = 5,
+    RemoteError = 6,
 }
 
 impl From<Code> for Status {
@@ -53,6 +55,7 @@ extern "C" fn ncclGetErrorString(status: c_uint) -> *const c_char {
         1 => c"unhandled cuda error",
         4 => c"invalid argument",
         5 => c"invalid usage",
+        6 => c"remote error",
         _ => c"unknown result code",
     }
     .as_ptr()
@@ -86,6 +89,13 @@ extern "C" fn ncclCommInitRank(communicator: Out<Handle>, ranks: c_int, id: Uniq
         put(communicator, device.communicators.add(connected?))
     })
     .into()
+}
+
+/// It takes no lock, since it must answer while a call waits.
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommGetAsyncError(_communicator: Handle, state: Out<Status>) -> Status {
+    let has_failed = probes::NETWORK_FAILED.load(Ordering::Relaxed);
+    report(put(state, if has_failed { Status::RemoteError } else { Status::Success })).into()
 }
 
 /// NCCL would wait for the graphs to be destroyed. Cancelling calls that have yet to run is not modelled.

@@ -2,9 +2,11 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::device::Counts;
 
+pub static NETWORK_FAILED: AtomicBool = AtomicBool::new(false);
 thread_local!(static LAST_CAUSE: RefCell<CString> = RefCell::default());
 
 pub fn remember(cause: String) {
@@ -15,6 +17,12 @@ pub fn remember(cause: String) {
 #[unsafe(no_mangle)]
 extern "C" fn batonSimCounts(this_thread_only: c_int) -> Counts {
     if this_thread_only == 0 { Counts::of_process() } else { Counts::of_thread() }
+}
+
+/// Makes this process's communicators report a failure of the network, or stop doing so. Their calls go on as before.
+#[unsafe(no_mangle)]
+extern "C" fn batonSimFailNetwork(has_failed: c_int) {
+    NETWORK_FAILED.store(has_failed != 0, Ordering::Relaxed);
 }
 
 /// The cause of this thread's last failed call, valid until its next.
