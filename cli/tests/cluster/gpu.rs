@@ -10,12 +10,12 @@ use crate::reference::check_tiny_model;
 use crate::same_bits::{assert_same_bits, references};
 
 /// Not `eprintln!`, which the test runner would swallow.
-fn say(line: &str) {
+pub fn say(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
 /// The GPU's name, or `None` once the test has said that it is skipped.
-fn gpu(test: &str) -> Option<String> {
+pub fn gpu(test: &str) -> Option<String> {
     let name = std::env::var("BATON_TEST_GPU").ok();
     if name.is_none() {
         say(&format!("SKIPPED {test}: it needs a GPU, or ci/with-cuda-sim"));
@@ -115,16 +115,22 @@ async fn with_a_driver_and_no_nvrtc_auto_says_why_and_cuda_says_what_to_install(
     assert!(output.status.code() == Some(1) && said.contains("`nvidia-cuda-nvrtc` wheel"), "{said}");
 }
 
+/// An `LD_LIBRARY_PATH` on which `library` has none of its functions, for as long as the folder lives.
+#[cfg(target_os = "linux")]
+pub fn library_path_with_useless(library: &str) -> (tempfile::TempDir, String) {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(libc, folder.path().join(library)).unwrap();
+    let path = format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    (folder, path)
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn a_cublas_too_old_to_have_our_functions_is_refused_with_what_to_install() {
     let Some(_) = gpu("an old cuBLAS") else { return };
-    // Any library without them will do.
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-")).unwrap();
-    let folder = tempfile::tempdir().unwrap();
-    std::os::unix::fs::symlink(libc, folder.path().join("libcublas.so")).unwrap();
-    let path = format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    let (_folder, path) = library_path_with_useless("libcublas.so");
     let mut command = Command::new(program());
     let output = command.args(["bench", "kernels", "--device", "cuda"]).env("LD_LIBRARY_PATH", path).output().unwrap();
     let said = String::from_utf8_lossy(&output.stderr);

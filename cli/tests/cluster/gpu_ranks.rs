@@ -1,31 +1,29 @@
 //! Families, ranks and the canary with `--device cuda`, on real processes.
 
-use std::io::Write;
+use serde_json::{Value, json};
 
-use serde_json::Value;
-
-use crate::harness::{Process, eventually, fixture, prompt, sampled};
+use crate::gpu::{gpu, say};
+use crate::harness::{Process, bits, eventually, fixture, prompt, sampled};
+use crate::ranks_rig::{self, Faults, GEMMA, LLAMA, end_of, pids};
 use crate::reference::check_fixture;
 use crate::same_bits::{assert_same_bits, references};
 
 const SMALL: &str = "--device cuda --max-total-tokens 2048 --chunked-prefill-size 256 --max-running-requests 4";
 
-/// Whether there are so many GPUs. If not, the test has said that it is skipped.
-fn has_gpus(count: usize, test: &str) -> bool {
-    let has = std::env::var_os("BATON_TEST_GPU").is_some() && (count == 1 || baton_kernels::cuda::gpu_count() >= count);
-    if !has {
-        // Not `eprintln!`, which the test runner would swallow.
-        writeln!(std::io::stderr(), "SKIPPED {test}: it needs {count} GPU(s), or ci/with-cuda-sim").unwrap();
+/// If not, the test has said that it is skipped.
+fn has_two_gpus(test: &str) -> bool {
+    let Some(_) = gpu(test) else { return false };
+    let has_two = baton_kernels::cuda::gpu_count() >= 2;
+    if !has_two {
+        say(&format!("SKIPPED {test}: it needs two GPUs"));
     }
-    has
+    has_two
 }
 
 #[tokio::test]
 async fn the_other_families_agree_with_transformers_across_a_handoff() {
-    if !has_gpus(1, "the families on CUDA") {
-        return;
-    }
-    for model in ["tiny-qwen2", "tiny-qwen3", "tiny-mistral-swa", "tiny-gemma3"] {
+    let Some(_) = gpu("the families on CUDA") else { return };
+    for model in ["tiny-qwen2", "tiny-qwen3", "tiny-mistral-swa", GEMMA] {
         let cluster = Process::serving("up", &fixture(model), &format!("{SMALL} --disaggregation-min-tokens 1")).await;
         check_fixture(&cluster, model).await;
     }
@@ -37,36 +35,79 @@ fn requests() -> Vec<Value> {
 }
 
 #[tokio::test]
-async fn the_canary_finds_nothing_on_a_sound_worker() {
-    if !has_gpus(1, "the canary on CUDA") {
-        return;
-    }
+async fn the_canary_finds_nothing_on_a_sound_worker_and_finds_a_flipped_bit() {
+    let Some(_) = gpu("the canary on CUDA") else { return };
+    let canary = "--enable-deterministic-inference --hicache-ratio 2 --kv-canary raise --kv-canary-sweep-interval 1";
     // Mistral's first layer group has no layers.
-    for model in ["tiny-gemma3", "tiny-mistral-swa"] {
-        let flags = format!("{SMALL} --prefill 0 --hicache-ratio 2 --kv-canary raise --kv-canary-sweep-interval 1");
-        let cluster = Process::serving("up", &fixture(model), &flags).await;
-        for request in requests() {
-            cluster.generate(&request).await;
-        }
-        let metric = async |name| cluster.metric("decode", name).await;
-        eventually("pages have been swept", async || metric("baton_swept_pages_total").await > 0).await;
+    for model in [GEMMA, "tiny-mistral-swa"] {
+        let ((worker, faults), request) = (Faults::worker(model, &format!("{SMALL} {canary}")).await, &requests()[1]);
+        let cold = bits(&worker.generate(request).await);
+        let metric = async |name| worker.metric("decode", name).await;
+        eventually("the prompt is in L2", async || metric("baton_host_written_tokens_total").await >= 32).await;
+        assert_eq!(bits(&worker.generate(request).await), cold, "{model}");
+        worker.assert_clean().await;
+        assert!(metric("baton_swept_pages_total").await > 0, "{model}");
         assert_eq!(metric("baton_damaged_pages_total").await, 0, "{model}");
-        cluster.assert_clean().await;
+        let verify = async || worker.post("/verify", &json!({})).await.1["workers"][0].take();
+        let verdict = verify().await;
+        assert!(
+            verdict["faults"] == json!([]) && verdict["device_pages"] == 2 && verdict["host_pages"] == 2,
+            "{verdict}"
+        );
+
+        faults.inject(0, "flip L1 3 0");
+        let verdict = verify().await;
+        assert!(verdict["faults"][0].as_str().is_some_and(|fault| fault.contains("checksum")), "{verdict}");
+        assert_eq!(bits(&worker.generate(request).await), cold, "{model}");
     }
 }
 
 #[tokio::test]
 async fn tp_2_and_pp_2_give_the_bits_of_a_lone_rank_on_either_side_of_a_handoff() {
-    if !has_gpus(2, "ranks on CUDA") {
+    if !has_two_gpus("ranks on CUDA") {
         return;
     }
     let (mode, requests) = (format!("{SMALL} --enable-deterministic-inference --kv-canary raise"), requests());
     // Llama's ranks share out four KV heads, and Gemma's both hold its one.
-    for (model, [prefill, decode]) in [("tiny-llama3", ["pp", "tp"]), ("tiny-gemma3", ["tp", "pp"])] {
+    for (model, [prefill, decode]) in [(LLAMA, ["pp", "tp"]), (GEMMA, ["tp", "pp"])] {
         let references = references(&*Process::serving("decode", &fixture(model), &mode).await, &requests).await;
         let setup = format!("--prefill-args '--{prefill}-size 2' --decode-args '--{decode}-size 2'");
         let cluster = Process::serving("up", &fixture(model), &format!("{mode} {setup}")).await;
         assert_same_bits(&cluster, &requests, &references, &setup).await;
         assert!(cluster.metric("decode", "baton_handoffs_pulled_total").await > 0, "{setup}");
+    }
+}
+
+#[tokio::test]
+async fn a_dead_rank_ends_the_worker_though_nccl_waits_for_it() {
+    if !has_two_gpus("a dead rank on CUDA") {
+        return;
+    }
+    let mut worker = ranks_rig::worker(LLAMA, &format!("{SMALL} --tp-size 2")).await;
+    let pids = pids(&worker).await;
+    let mut stream = worker.open_stream("/generate", &sampled(&prompt(1, 8), 2000)).await;
+    stream.chunk().await.unwrap();
+    Process::signal(pids[1], libc::SIGKILL);
+    let (is_success, log) = end_of(&mut worker, &pids).await;
+    // The stand-in speaks only if the worker outlasts its patience.
+    assert!(!is_success && log.contains("rank 1 is lost") && !log.contains("cuda-sim"), "{log}");
+    assert!(stream.bytes().await.is_err(), "a stream that was cut short looks whole");
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn only_a_split_worker_needs_nccl_and_it_says_what_to_install_or_how_many_gpus_it_lacks() {
+    if !has_two_gpus("a missing NCCL") {
+        return;
+    }
+    let (_folder, path) = crate::gpu::library_path_with_useless("libnccl.so.2");
+    let command = |flags: &str| ranks_rig::command(LLAMA, &format!("{SMALL} {flags}"));
+    let lone = Process::start(command("").env("LD_LIBRARY_PATH", &path)).await;
+    lone.generate(&sampled(&prompt(1, 3), 2)).await;
+    let last_gpu = format!("--tp-size 2 --base-gpu-id {}", baton_kernels::cuda::gpu_count() - 1);
+    for (flags, advice) in [("--pp-size 2", "`nvidia-nccl-cu13` wheel"), (&last_gpu, "need a GPU each")] {
+        let output = command(flags).env("LD_LIBRARY_PATH", &path).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && said.contains(advice) && !said.contains("panicked"), "{said}");
     }
 }
