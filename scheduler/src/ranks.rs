@@ -207,6 +207,10 @@ impl Ranks {
 
     /// The layers of a step that every rank has done, or more than there are if it has finished.
     pub fn layers_done(&self, step: CommandId) -> u32 {
+        // A later stage has nothing to do in the first layers, so they can be done before it has taken their grant.
+        if self.pending.iter().any(|(&id, pending)| id < step && matches!(pending.purpose, Purpose::Grant(_))) {
+            return 0;
+        }
         self.pending.get(&step).and_then(|pending| pending.layers.iter().copied().min()).unwrap_or(FINISHED)
     }
 
