@@ -54,8 +54,8 @@ KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* __restrict__ residual, con
     }
 }
 
-// A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y spreads a row over blocks. SiLU and GELU's tanh form
-// are both the gate times a sigmoid.
+// A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y spreads a row over blocks. SiLU and GELU's tanh
+// form are both the gate times a sigmoid.
 KERNEL __launch_bounds__(THREADS) activate(const bf16* __restrict__ gate_up, bf16* __restrict__ activated, u32 width,
                                            u32 is_gelu) {
     const u32 at = 8 * (blockIdx.y * THREADS + threadIdx.x);

@@ -121,7 +121,8 @@ unsafe impl Send for Communicator {}
 impl Communicator {
     /// Returns once all `ranks` have called it.
     ///
-    /// When NCCL's network fails, its kernels wait on, and it tells only those who ask. A thread asks, and raises `alarm`.
+    /// When NCCL's network fails, its kernels wait on, and it tells only those who ask. So a thread asks, and raises
+    /// `alarm`.
     pub fn new(context: &Arc<Context>, id: Id, ranks: usize, rank: usize, alarm: Alarm) -> Result<Self> {
         let (nccl, mut raw) = (Nccl::get()?, null_mut());
         let id = ncclUniqueId { internal: id.map(|byte| c_char::from_ne_bytes([byte])) };

@@ -101,8 +101,8 @@ fn load(cuda: &mut Cuda, shape: &Shape) -> impl Fn(&mut dyn Forward) + use<> {
     }
 }
 
-/// Prefills with and without picks, decodes, and last a plan that outgrows its buffer. Graphs of each kind are replayed.
-/// With `feeds_back`, a decode takes its tokens from the step before.
+/// Prefills with and without picks, decodes, and last a plan that outgrows its buffer. Graphs of each kind are
+/// replayed. With `feeds_back`, a decode takes its tokens from the step before.
 fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     let known = |start, rows| Input::Known((start..start + rows).map(|at| (37 * at + rows) as u32 % 101).collect());
     let chunk = |sequence: usize, start, input, nudges| {
