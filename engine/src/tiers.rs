@@ -13,6 +13,10 @@ use crate::EngineError;
 /// enough to be checked while it is in the CPU's cache.
 const BATCH_BYTES: usize = 4 << 20;
 
+/// How much of L1 and of L2 is backed at the start. Backing a page can take several times as long as restoring it, and a new
+/// worker is the likeliest to restore.
+const POPULATED_TOKENS: usize = 4096;
+
 /// The size of L2.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum HostSize {
@@ -45,6 +49,8 @@ pub(crate) struct Tiers {
 
 impl Tiers {
     pub fn start(config: &TierConfig, memory: &PerGroup<Arc<dyn KvMemory>>) -> Result<Self, EngineError> {
+        let populated = 1 + POPULATED_TOKENS.div_ceil(memory[0].layout().page_tokens);
+        memory.iter().for_each(|arena| arena.populate(populated));
         let page_bytes: usize = memory.iter().map(|arena| arena.layout().page_bytes()).sum();
         let host_pages = match config.host {
             HostSize::Ratio(ratio) => ((memory[0].pages() - 1) as f64 * ratio) as usize,
@@ -52,6 +58,7 @@ impl Tiers {
         };
         let pair = |device: &Arc<dyn KvMemory>| {
             let host = Arc::new(HostArena::new(device.layout().clone(), host_pages + 1)?);
+            host.populate(populated);
             device.pin(&host).map(|()| (Arc::clone(device), host))
         };
         let arenas = memory.iter().filter(|_| host_pages > 0).map(pair).collect::<std::io::Result<_>>();

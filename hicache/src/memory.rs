@@ -59,6 +59,9 @@ pub trait KvMemory: Send + Sync {
     /// The spans must not overlap, and nothing else may use them until this returns.
     unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()>;
 
+    /// Has the system back the first `pages` pages now, so that their first use is not slowed. It changes no byte.
+    fn populate(&self, _pages: usize) {}
+
     /// Prepares `host`, which has this arena's layout, for [`copy_pages`](Self::copy_pages). A device page-locks it, for
     /// as long as this arena lives.
     fn pin(&self, _host: &Arc<HostArena>) -> io::Result<()> {
@@ -150,7 +153,37 @@ impl KvMemory for HostArena {
         source(&mut spans.iter().map(slice).collect::<Vec<_>>())
     }
 
+    #[cfg(target_os = "linux")]
+    fn populate(&self, pages: usize) {
+        // Kernels before 5.14 refuse, and back each page when it is used.
+        let _ =
+            self.map.advise_range(memmap2::Advice::PopulateWrite, 0, pages.min(self.pages) * self.layout.page_bytes());
+    }
+
     fn exposure(&self) -> Exposure {
         Exposure::Host(self.base().expose_provenance() as u64)
+    }
+}
+
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    #[test]
+    fn only_the_pages_that_were_populated_are_backed() {
+        let arena =
+            HostArena::new(Layout { page_tokens: 1024, head_dim: 256, layers: vec![0], heads: 0..1 }, 64).unwrap();
+        // Bit 63 of an address's word in the page map says that it is in memory.
+        let is_backed = |page| {
+            let (address, mut word) = (arena.base().addr() + arena.layout.page_offset(PageId(page)), [0; 8]);
+            let map = std::fs::File::open("/proc/self/pagemap").unwrap();
+            map.read_exact_at(&mut word, (address / 4096 * 8) as u64).unwrap();
+            u64::from_le_bytes(word) >> 63 == 1
+        };
+        assert_eq!([7, 32].map(is_backed), [false, false]);
+        arena.populate(8);
+        assert_eq!([7, 32].map(is_backed), [true, false]);
     }
 }
