@@ -15,6 +15,10 @@ use crate::stores::Stores;
 /// enough to be checked while it is in the CPU's cache.
 const BATCH_BYTES: usize = 4 << 20;
 
+/// How much of L1 and of L2 is backed at the start. Backing a page can take several times as long as restoring it, and a new
+/// worker is the likeliest to restore.
+const POPULATED_TOKENS: usize = 4096;
+
 /// The size of L2.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum HostSize {
@@ -74,6 +78,9 @@ impl Tiers {
             let layout = device.layout();
             let allocate = || {
                 let host = Arc::new(HostArena::new(layout.clone(), pages + 1)?);
+                let populated = 1 + POPULATED_TOKENS.div_ceil(layout.page_tokens);
+                device.populate(populated);
+                host.populate(populated);
                 if pages * layout.page_bytes() > 0 {
                     device.pin(&host)?;
                 }
