@@ -1,6 +1,7 @@
 //! Brings a sequence's cached prefix into L1: from L2, then from a hinted peer, then from L3.
 //!
-//! Each source is asked once, for the pages that follow those of the one before. One that falls short is a miss.
+//! Each source is asked for the pages that follow those of the one before. One that falls short is a miss, and is not
+//! asked again. The others are, if what they gave is evicted before the sequence runs.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -29,6 +30,7 @@ pub(crate) struct Sources {
     pub hint: Option<PeerHint>,
     /// Where the pages that L3 was found to have end.
     pub stored_pages: usize,
+    /// Those that have fallen short.
     pub tried: Vec<Source>,
     pub restored: CachedTokens,
 }
@@ -200,7 +202,6 @@ impl Restore {
         let (source, pages) = self.plan.parts.pop_front().expect("a plan in progress has an entry");
         worker.seal(table, sequence.pages(pages.start..pages.start + good));
         let Sources { tried, restored, .. } = &mut sequence.sources;
-        tried.push(source);
         let (own, total) = match source {
             Source::Host => (&mut restored.host, &mut worker.counters.host_tokens),
             Source::Peer(_) => (&mut restored.peer, &mut worker.counters.peer_tokens),
@@ -213,6 +214,7 @@ impl Restore {
                 .map_or(Progress::Complete, Progress::Continues);
         }
         worker.counters.short_restores += 1;
+        tried.push(source);
         if source == Source::Host {
             let key = &sequence.chain.keys()[pages.start + good];
             worker.damaged(Tier::Host, key, "it failed its check on the way to L1");

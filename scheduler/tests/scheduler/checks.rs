@@ -4,8 +4,9 @@ use baton_batch::Input;
 use baton_hicache::{FULL, PageId, State, Tier};
 use baton_scheduler::{CanaryConfig, CanaryMode, Command, Config, Order};
 
-use crate::cluster::{Cluster, config};
-use crate::directed::request;
+use crate::cluster::{Cluster, Lane, config};
+use crate::directed::{DECODE, PREFILL, request, started};
+use crate::model::LAYERS;
 use crate::tiers::serve;
 
 /// Serves a second prompt, which evicts the first, while the orders of rank 1 of 3 are tampered with.
@@ -94,4 +95,17 @@ fn a_pipeline_keeps_a_step_in_each_stage_and_never_runs_ahead_of_a_draw() {
     assert!(cluster.batches[6..30].iter().all(|(_, batch)| batch.chunks.len() == 2));
     let mut chunks = cluster.batches.iter().flat_map(|(_, batch)| &batch.chunks);
     assert!(chunks.all(|chunk| matches!(chunk.input, Input::Known(_))));
+}
+
+#[test]
+fn no_layer_is_announced_until_a_later_stage_has_taken_the_grant() {
+    let mut prefill = Config { stages: 2, ..config(2, 4, 64) };
+    prefill.ranks[1].layouts[FULL].layers = vec![LAYERS - 1];
+    let (mut cluster, request) = (Cluster::new([prefill, config(1, 4, 64)]), request(0, 9, 2));
+    let id = cluster.submit(DECODE, &request, Some(PREFILL));
+    cluster.run(|lane| *lane != Lane::Rank(PREFILL, 1));
+    assert_eq!(cluster.lanes(), [Lane::Rank(PREFILL, 1)]);
+    cluster.run(|_| true);
+    cluster.assert_answer(id, &request, false);
+    assert_eq!(started(&cluster, id).transferred_tokens, 8);
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use baton_hicache::{FULL, PageKey, Tag, Tier, WINDOW};
+use baton_hicache::{Block, FULL, PageKey, Tag, Tier, WINDOW};
 use baton_scheduler::{Command, Outcome};
 
 use crate::rank::{FakeRank, Page, held};
@@ -48,7 +48,7 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Opti
         }
         Command::Load(keys, blocks) => {
             let stored =
-                |(key, block): &(&PageKey, _)| held(*block).all(|(group, _)| store.contains_key(&(**key, group)));
+                |(key, block): &(&PageKey, &Block)| held(block).all(|(group, _)| store.contains_key(&(**key, group)));
             let good = good(keys.iter().zip(blocks).take_while(stored).count());
             for (at, block) in blocks.iter().enumerate() {
                 held(block).for_each(|place| rank.fill(place, store.get(&(keys[at], place.0)).filter(|_| at < good)));

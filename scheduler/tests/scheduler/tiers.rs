@@ -150,3 +150,19 @@ fn the_refresh_keeps_the_prefixes_of_waiting_requests_whatever_the_clock_does() 
         assert_eq!(backed_up_load(requests, false, || Duration::from_millis(rng.random_range(0..100_000))), on);
     }
 }
+
+#[test]
+fn a_prefix_that_is_evicted_between_its_restore_and_its_turn_is_restored_again() {
+    let mut cluster = Cluster::new([Config { host_pages: 64, has_storage: true, ..config(1, 4, 12) }]);
+    let (cached, older) = (request(0, 33, 1), request(2, 48, 1));
+    serve(&mut cluster, 0, &cached, None);
+    serve(&mut cluster, 0, &request(1, 48, 1), None);
+    // The older request waits for L3, so the other starts its restore. Then the older one needs the whole pool.
+    let ids = [&older, &cached].map(|request| cluster.submit(0, request, None));
+    cluster.run(|_| true);
+    cluster.assert_answer(ids[1], &cached, false);
+    assert_eq!(
+        (started(&cluster, ids[1]).cached.host, cluster.nodes[0].scheduler.stats().counters.host_tokens),
+        (32, 64)
+    );
+}
