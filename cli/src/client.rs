@@ -21,7 +21,7 @@ pub struct Target {
     /// The router, or one worker
     #[arg(long, default_value = "http://127.0.0.1:30000", value_parser = parse_url)]
     url: Url,
-    /// The API key, if the server has --tenants. The variable keeps it out of the list of processes
+    /// The API key, if the server has --tenants or --admin-api-key. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     api_key: Option<String>,
 }

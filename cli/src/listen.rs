@@ -1,15 +1,14 @@
-//! What `up` and `route` share: a runtime, a port, and the signals that end them.
+//! What `up` and `route` share: a runtime and a port.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::{io, thread};
 
-use anyhow::{Context, anyhow};
-use baton_server::{Options, Service, Tenants};
-use futures_util::future::select_all;
+use anyhow::anyhow;
+use baton_server::{Options, Service};
+use baton_worker::Ending;
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
-use tokio::signal::unix::{SignalKind, signal};
 
 /// The router gets a thread for every so many cores. On a small machine that is the main thread alone.
 const CORES_PER_THREAD: usize = 8;
@@ -44,33 +43,10 @@ pub async fn bind(host: IpAddr, port: u16) -> anyhow::Result<(TcpListener, Strin
     Ok((listener, format!("http://{local}")))
 }
 
-/// Serves until it is dropped.
-pub async fn serve(
-    listener: TcpListener,
-    service: Arc<dyn Service>,
-    tenants: Option<Arc<Tenants>>,
-) -> anyhow::Result<()> {
-    let options = Options { tenants, ..Options::default() };
-    let serving = baton_server::serve(listener, service, options, std::future::pending());
-    serving.await.context("the router stopped serving")
-}
-
-/// Completes on SIGINT, SIGTERM or SIGHUP. They are caught from this call on, not from the first poll.
-pub fn end_signal() -> io::Result<impl Future<Output = ()>> {
-    let mut signals = vec![signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
-    // Catching it would undo `nohup`.
-    if !is_ignored(libc::SIGHUP) {
-        signals.push(signal(SignalKind::hangup())?);
-    }
-    Ok(async move {
-        select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
-    })
-}
-
-fn is_ignored(signal: libc::c_int) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+/// Serves until the process is told to end, and then for as long as `ending` allows replies in progress.
+pub async fn serve(listener: TcpListener, service: Arc<dyn Service>, options: Options, ending: &Ending) {
+    tokio::select! {
+        () = baton_server::serve(listener, service, options, ending.begun()) => {}
+        () = ending.overdue() => {}
     }
 }

@@ -9,6 +9,7 @@ mod chat;
 mod client;
 mod doctor;
 mod listen;
+mod operate;
 mod probe;
 mod route;
 mod status;
@@ -52,7 +53,14 @@ enum Command {
     /// Empty the KV cache of every worker, or of the one at --url
     #[command(after_help = "Example:\n  baton flush --url http://127.0.0.1:30000")]
     Flush(client::Target),
-    /// Check every cached page in L1, L2 and L3, and audit the page counts. It fails if anything was damaged
+    /// Have workers take no new work, and wait until what they have is finished or moved
+    #[command(after_help = "Examples:\n  baton drain --worker http://127.0.0.1:41233\n  \
+        baton drain --worker http://127.0.0.1:41233 --undo")]
+    Drain(operate::DrainArgs),
+    /// Turn a prefill worker into a decode worker, or back. It keeps its weights and its cache
+    #[command(after_help = "Example:\n  baton switch-role decode --worker http://127.0.0.1:41233")]
+    SwitchRole(operate::SwitchArgs),
+    /// Check the cached pages of L1, L2 and L3, and audit the page counts. It fails if anything was damaged
     #[command(after_help = "Examples:\n  baton verify\n  baton verify --skip-storage --json")]
     Verify(verify::Args),
     /// Show what this machine has, and what to fix
@@ -78,6 +86,8 @@ fn main() -> ExitCode {
         Command::Probe(args) => probe::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Flush(target) => flush(&target),
+        Command::Drain(args) => operate::drain(&args),
+        Command::SwitchRole(args) => operate::switch_role(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Bench(command) => bench::run(command),
         Command::Doctor => doctor::run(),

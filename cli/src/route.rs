@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_router::{Policy, Router, RouterConfig, Url};
-use baton_worker::{SecretFlags, TenantFlags};
+use baton_worker::{EdgeFlags, Ending, SecretFlags};
 
 use crate::client::parse_url;
 use crate::{listen, terminal};
@@ -17,9 +18,8 @@ pub struct Args {
     /// A decode worker; repeat it for more
     #[arg(long, value_name = "URL", value_parser = parse_url, required = true)]
     decode: Vec<Url>,
-    /// How workers are chosen
-    #[arg(long, value_enum, default_value_t)]
-    policy: PolicyFlag,
+    #[command(flatten)]
+    router: RouterFlags,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1", value_parser = baton_worker::parse_host)]
     host: IpAddr,
@@ -29,17 +29,36 @@ pub struct Args {
     #[command(flatten)]
     secret: SecretFlags,
     #[command(flatten)]
-    tenants: TenantFlags,
+    edge: EdgeFlags,
     /// The least severe messages to log; RUST_LOG overrides it
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]
     log_level: String,
 }
 
+/// What `route` and `up` share.
+#[derive(clap::Args)]
+pub struct RouterFlags {
+    /// How the router chooses workers
+    #[arg(long, value_enum, default_value_t)]
+    policy: PolicyFlag,
+    /// How long a request that has lost its worker waits for another, if none is up
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = baton_worker::parse_seconds)]
+    worker_wait_timeout: Duration,
+}
+
+impl RouterFlags {
+    /// With no workers yet.
+    pub fn config(&self, link_token: String) -> RouterConfig {
+        let (policy, worker_wait) = (self.policy.into(), self.worker_wait_timeout);
+        RouterConfig { policy, worker_wait, link_token, ..RouterConfig::default() }
+    }
+}
+
 /// The names are SGLang's.
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
-pub enum PolicyFlag {
+enum PolicyFlag {
     #[default]
     CacheAware,
     RoundRobin,
@@ -56,19 +75,16 @@ impl From<PolicyFlag> for Policy {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     baton_worker::init_logging("router", &args.log_level);
-    let tenants = args.tenants.load()?;
+    let options = args.edge.options(String::new())?;
     let link_token = args.secret.load()?.link_token();
-    let (prefill, decode, policy) = (args.prefill, args.decode, args.policy.into());
-    let config = RouterConfig { prefill, decode, policy, link_token, ..RouterConfig::default() };
+    let config = RouterConfig { prefill: args.prefill, decode: args.decode, ..args.router.config(link_token) };
     listen::block_on(async {
-        let end = listen::end_signal()?;
+        let ending = Ending::catch(args.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.host, args.port).await?;
         let router = Arc::new(Router::new(config)?);
         // A server is of use even if nobody reads its stdout.
         let _ = terminal::print(&format!("listening on {url}\n"));
-        tokio::select! {
-            result = listen::serve(listener, router, tenants) => result,
-            () = end => Ok(()),
-        }
+        listen::serve(listener, router, options, &ending).await;
+        Ok(())
     })
 }

@@ -45,6 +45,8 @@ fn table(status: &ClusterStatus) -> String {
 fn row(worker: &WorkerStatus) -> [String; HEADINGS.len()] {
     let state = match (worker.healthy, &worker.mismatch) {
         (false, _) => "down",
+        _ if worker.draining && worker.requests + worker.rooms == 0 => "drained",
+        _ if worker.draining => "draining",
         (true, Some(_)) => "mismatch",
         (true, None) => "healthy",
     };

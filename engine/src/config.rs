@@ -9,7 +9,7 @@ use baton_kernels::BackendError;
 use baton_kernels::cpu::Isa;
 use baton_transfer::Mismatch;
 
-use crate::{CanaryMode, PeerConfig, Policies, RankConfig, TierConfig};
+use crate::{CanaryMode, Intake, Patience, PeerConfig, Policies, RankConfig, TierConfig};
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,8 +80,10 @@ pub struct EngineConfig {
     pub chunk_tokens: Option<usize>,
     /// How many steps may be issued before the first has finished.
     pub steps_in_flight: Option<usize>,
-    /// Whether peers may have prompts computed here.
-    pub accepts_claims: bool,
+    /// What peers may ask of it at first.
+    pub intake: Intake,
+    /// With steps that make no progress.
+    pub patience: Patience,
     /// A prompt that lacks fewer tokens than this is computed here. The default is a page.
     pub min_handoff_tokens: Option<usize>,
     /// How it meets other workers.

@@ -8,16 +8,18 @@ use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
 use baton_request::{CachedTokens, Failure, Namespace, Request, Started, TokenId};
-use baton_scheduler::{Action, Event, RequestId, Scheduler, Stats, Verdict};
+use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::Control;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::pulse::Pulse;
 use crate::rank::Rank;
 use crate::ranks::Crew;
 use crate::telemetry::Telemetry;
 
 /// Events that are taken before the scheduler acts. More than one lets a burst of requests share a step.
 const EVENTS_AT_ONCE: usize = 256;
+pub(crate) const STALLED: &str = "a step has stalled: no rank has computed within --stall-timeout";
 
 /// An answer's events. Its token limit bounds it, so a client that does not read holds up nothing and no page.
 pub(crate) type Outlet = mpsc::UnboundedSender<baton_request::Event>;
@@ -31,7 +33,9 @@ pub(crate) enum Message {
         admitted: oneshot::Sender<Result<(), Failure>>,
     },
     Event(Event),
-    Stats(oneshot::Sender<Stats>),
+    /// The reply says too whether the worker has stalled.
+    Stats(oneshot::Sender<(Stats, bool)>),
+    Intake(Intake),
     Flush(oneshot::Sender<bool>),
     Probe(Vec<TokenId>, Namespace, oneshot::Sender<(CachedTokens, Vec<PageKey>)>),
     Verify(oneshot::Sender<Verdict>),
@@ -44,10 +48,14 @@ pub(crate) struct Driver {
     crew: Arc<Crew>,
     control: Arc<Control>,
     outlets: HashMap<RequestId, Outlet>,
-    /// Who waits for the next verdict.
-    verifiers: Vec<oneshot::Sender<Verdict>>,
+    /// Who waits for the verification in progress, and who for the one after it: a new one would start it over.
+    verifiers: [Vec<oneshot::Sender<Verdict>>; 2],
     on_change: Box<dyn FnMut(Change) + Send>,
     epoch: Instant,
+    pulse: Pulse,
+    /// The operator's, which a stall overrides while it lasts.
+    intake: Intake,
+    is_stalled: bool,
 }
 
 impl Driver {
@@ -57,6 +65,8 @@ impl Driver {
         crew: Arc<Crew>,
         control: Arc<Control>,
         on_change: Box<dyn FnMut(Change) + Send>,
+        pulse: Pulse,
+        intake: Intake,
     ) -> Self {
         Self {
             scheduler,
@@ -64,9 +74,12 @@ impl Driver {
             crew,
             control,
             outlets: HashMap::new(),
-            verifiers: Vec::new(),
+            verifiers: Default::default(),
             on_change,
             epoch: Instant::now(),
+            pulse,
+            intake,
+            is_stalled: false,
         }
     }
 
@@ -74,10 +87,10 @@ impl Driver {
         let telemetry = Telemetry::new();
         loop {
             telemetry.publish(&self.scheduler.stats());
-            let deadline = self.scheduler.deadline();
-            let first = match inbox
-                .recv_timeout(deadline.map_or(Duration::MAX, |at| at.saturating_sub(self.epoch.elapsed())))
-            {
+            let deadline = self.scheduler.deadline().map(|tick| self.epoch + tick);
+            let wakes = [deadline, self.pulse.ends_at(), self.pulse.stalls_at().filter(|_| !self.is_stalled)];
+            let wait = wakes.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
+            let first = match inbox.recv_timeout(wait.unwrap_or(Duration::MAX)) {
                 Ok(message) => Some(message),
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -87,13 +100,40 @@ impl Driver {
                     return;
                 }
             }
-            if deadline.is_some_and(|at| at <= self.epoch.elapsed()) {
+            if has_passed(deadline) {
                 self.handle(Event::Timeout);
             }
+            self.check_pulse();
             while let Some(action) = self.scheduler.poll() {
                 self.act(action);
             }
         }
+    }
+
+    fn check_pulse(&mut self) {
+        if has_passed(self.pulse.ends_at()) {
+            self.crew.halt("no rank has finished a layer within --watchdog-timeout");
+        }
+        if self.is_stalled != has_passed(self.pulse.stalls_at()) {
+            self.is_stalled = !self.is_stalled;
+            if self.is_stalled {
+                tracing::warn!("the worker is unhealthy: {STALLED}");
+            } else {
+                tracing::info!("the worker makes progress again");
+            }
+            self.announce_intake();
+        }
+    }
+
+    fn start_verifying(&mut self) {
+        if self.verifiers[0].is_empty() && !self.verifiers[1].is_empty() {
+            self.verifiers.reverse();
+            self.handle(Event::Verify);
+        }
+    }
+
+    fn announce_intake(&mut self) {
+        self.handle(Event::Intake(if self.is_stalled { Intake::Stalled } else { self.intake }));
     }
 
     fn handle(&mut self, event: Event) {
@@ -112,17 +152,23 @@ impl Driver {
                 let _ = admitted.send(verdict);
             }
             Message::Event(event) => {
-                if let Event::Abort(id) = &event {
-                    self.outlets.remove(id);
+                match &event {
+                    Event::Abort(id) => _ = self.outlets.remove(id),
+                    Event::Rank(_, report) => self.pulse.heard(report, Instant::now()),
+                    _ => {}
                 }
                 self.handle(event);
             }
-            Message::Stats(reply) => _ = reply.send(self.scheduler.stats()),
+            Message::Stats(reply) => _ = reply.send((self.scheduler.stats(), self.is_stalled)),
+            Message::Intake(intake) => {
+                self.intake = intake;
+                self.announce_intake();
+            }
             Message::Flush(reply) => _ = reply.send(self.scheduler.flush()),
             Message::Probe(prompt, namespace, reply) => _ = reply.send(self.scheduler.probe(&prompt, &namespace)),
             Message::Verify(reply) => {
-                self.verifiers.push(reply);
-                self.handle(Event::Verify);
+                self.verifiers[1].push(reply);
+                self.start_verifying();
             }
             Message::Stop => return false,
         }
@@ -132,6 +178,9 @@ impl Driver {
     fn act(&mut self, action: Action) {
         match action {
             Action::ToRanks(order) => {
+                if matches!(order.command, Command::Step { .. }) {
+                    self.pulse.issued(order.id, Instant::now());
+                }
                 self.crew.send(&order);
                 self.rank.run(order);
             }
@@ -140,7 +189,10 @@ impl Driver {
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
             Action::Changed(change) => (self.on_change)(change),
             Action::Damaged(message) => tracing::error!("{message}"),
-            Action::Verified(verdict) => self.verifiers.drain(..).for_each(|reply| _ = reply.send(verdict.clone())),
+            Action::Verified(verdict) => {
+                self.verifiers[0].drain(..).for_each(|reply| _ = reply.send(verdict.clone()));
+                self.start_verifying();
+            }
             Action::Halt(reason) => self.crew.halt(&reason),
             Action::Output(id, event) => {
                 if let baton_request::Event::Started(Started { fallback: Some(reason), .. }) = &event {
@@ -156,4 +208,8 @@ impl Driver {
             }
         }
     }
+}
+
+fn has_passed(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|at| at <= Instant::now())
 }

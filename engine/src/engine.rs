@@ -11,12 +11,13 @@ use std::time::Duration;
 use baton_checkpoint::Checkpoint;
 use baton_hicache::{Change, FULL, KeyRoot, Layout};
 use baton_request::{CachedTokens, Failure, Namespace, Request, TokenId};
-use baton_scheduler::{CanaryConfig, Event, RequestId, Scheduler, Stats, Verdict};
+use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
 
 use crate::device::{self, Limits, Paging, Pools};
-use crate::driver::{Driver, Message};
+use crate::driver::{Driver, Message, STALLED};
+use crate::pulse::Pulse;
 use crate::rank::Member;
 use crate::ranks::Crew;
 use crate::stores::Stores;
@@ -25,6 +26,8 @@ use crate::{EngineConfig, EngineError, RankInfo};
 const KV_TYPE: &str = "bf16";
 /// How long a probe, or the end of the worker, waits for L3.
 pub(crate) const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
+/// The scheduler waits for nothing, so this long without an answer means that it is stuck.
+const SCHEDULER_PATIENCE: Duration = Duration::from_secs(3);
 /// A sweep checks about this much of the whole model's pages, in at most this many pages.
 const SWEEP_BYTES: usize = 4 << 20;
 const MAX_SWEEP_PAGES: usize = 64;
@@ -81,7 +84,9 @@ impl Engine {
         let control = Arc::new(config.peers.start_control(&format, &inbox)?);
         let scheduler = scheduler(checkpoint, config, (&limits, &paging, &pools), KeyRoot::new(kv_facts), &members);
         let storage = rank.stores().cloned();
-        let driver = Driver::new(scheduler, rank, Arc::clone(crew), Arc::clone(&control), on_change);
+        let pulse = Pulse::new(config.patience, members.len());
+        let driver =
+            Driver::new(scheduler, rank, Arc::clone(crew), Arc::clone(&control), on_change, pulse, config.intake);
         let thread = std::thread::Builder::new().name("sched".into());
         thread.spawn(move || driver.run(&messages)).expect("a thread can be started");
         Ok(Self {
@@ -109,9 +114,19 @@ impl Engine {
         Ok(answer)
     }
 
-    /// How things stand, from the scheduler itself.
-    pub async fn stats(&self) -> Result<Stats, Failure> {
-        self.ask(Message::Stats).await
+    /// How things stand, from the scheduler itself, and whether requests are making progress.
+    pub async fn stats(&self) -> (Stats, Result<(), Failure>) {
+        let unhealthy = |why: &str| Err(Failure::Unavailable(why.into()));
+        match tokio::time::timeout(SCHEDULER_PATIENCE, self.ask(Message::Stats)).await {
+            Ok(Ok((stats, is_stalled))) => (stats, if is_stalled { unhealthy(STALLED) } else { Ok(()) }),
+            Ok(Err(stopped)) => (Stats::default(), Err(stopped)),
+            Err(_) => (Stats::default(), unhealthy("its scheduler does not answer")),
+        }
+    }
+
+    /// Changes what peers may ask of it. Any later call sees the change.
+    pub fn set_intake(&self, intake: Intake) {
+        let _ = self.inbox.send(Message::Intake(intake));
     }
 
     /// The length of the prefix of `prompt` that each tier can supply. It changes nothing.
@@ -227,7 +242,7 @@ fn scheduler(
         stages: config.ranks.pp,
         ranks: members.iter().map(|member| member.holder.clone()).collect(),
         boot: RandomState::new().hash_one(std::process::id()),
-        accepts_claims: config.accepts_claims,
+        intake: config.intake,
         min_handoff_tokens: config.min_handoff_tokens.unwrap_or(limits.page_tokens),
         handoff_timeout: config.peers.timeout,
     })

@@ -16,7 +16,7 @@ use crate::EngineError;
 use crate::driver::Message;
 
 /// A peer that sends not even a keep-alive for this long is dead.
-const PEER_SILENCE: Duration = Duration::from_secs(4);
+const PEER_SILENCE: Duration = Duration::from_secs(2);
 
 /// A worker's ports, and what it asks of peers.
 #[derive(Clone, Debug)]

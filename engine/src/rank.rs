@@ -13,6 +13,7 @@ use crate::device::Loaded;
 #[cfg(debug_assertions)]
 use crate::faults::Faults;
 use crate::model::Model;
+use crate::pulse;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
 use crate::{EngineConfig, EngineError, RankInfo};
@@ -123,6 +124,10 @@ impl Rank {
             Command::Save(keys, pages) => {
                 self.tiers.stores().save(keys, pages, Box::new(move || finish(Outcome::Done)))
             }
+            Command::Forget(keys) => {
+                self.tiers.stores().forget(keys);
+                finish(Outcome::Done);
+            }
             Command::Cancel(job) => {
                 self.tiers.stores().fence(job.0);
                 finish(Outcome::Done);
@@ -138,14 +143,16 @@ fn start_thread(
     fail: Alarm,
 ) -> mpsc::Sender<Arc<Order>> {
     let (steps, queue) = mpsc::channel::<Arc<Order>>();
+    let busy = Arc::clone(&report);
     let run = move || {
         for order in queue {
             let Command::Step { batch, streams } = &order.command else { unreachable!("only steps are queued") };
-            let progress = if *streams { progress(order.id, model.layers(), &report) } else { Box::new(|_| {}) };
+            let progress = progress(order.id, streams.then(|| model.layers()), &report);
             backend.step(batch, &|pass| model.forward(pass), progress, done(order.id, &report, &fail));
         }
     };
-    std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
+    let thread = std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
+    pulse::watch(thread, move || busy(Report::Busy));
     steps
 }
 
@@ -157,12 +164,14 @@ fn read_outcome(result: Result<usize, ReadError>) -> Outcome {
     result.map(crate::telemetry::count_read).map_or_else(|error| Outcome::Failed(error.to_string()), |()| Outcome::Done)
 }
 
-fn progress(id: CommandId, layers: u32, report: &Reporter) -> LayersDone {
-    let (report, block) = (Arc::clone(report), layers.div_ceil(LAYER_BLOCKS));
-    let mut reported = 0;
+/// `streamed` is the model's layers, if a peer waits for them. Otherwise layers are reported only as a sign of health.
+fn progress(id: CommandId, streamed: Option<u32>, report: &Reporter) -> LayersDone {
+    let report = Arc::clone(report);
+    let (mut reported, mut at) = (0, Instant::now());
     Box::new(move |done| {
-        if done >= reported + block || done == layers {
-            reported = done;
+        let awaited = streamed.is_some_and(|layers| done >= reported + layers.div_ceil(LAYER_BLOCKS) || done == layers);
+        if awaited || at.elapsed() >= pulse::INTERVAL {
+            (reported, at) = (done, Instant::now());
             report(Report::Layers(id, done));
         }
     })

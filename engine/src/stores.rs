@@ -134,6 +134,12 @@ impl Stores {
         }
     }
 
+    /// Removes these pages from the store, in every group.
+    pub fn forget(&self, keys: &[PageKey]) {
+        self.full.iter().for_each(|full| full.forget(keys.to_vec()));
+        self.window.iter().for_each(|window| window.forget(keys.iter().map(PageKey::of_window).collect()));
+    }
+
     /// Has a lookup or a load finish at once with what it has.
     pub fn fence(&self, job: u64) {
         self.lookups.lock().unwrap().remove(&job);

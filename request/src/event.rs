@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::TokenId;
+use crate::{Lineage, TokenId};
 
 /// One item of an answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +28,10 @@ pub struct Started {
     pub fallback: Option<String>,
     /// One for each prompt token from [`PromptScoring::from`](crate::PromptScoring) on.
     pub prompt_scores: Vec<Scored>,
+    /// The most tokens that the answer will have.
+    pub token_limit: u32,
+    /// Of the worker that answers.
+    pub lineage: Lineage,
 }
 
 /// Cached prompt tokens, by the tier that held them.

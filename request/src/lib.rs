@@ -7,11 +7,13 @@ mod card;
 mod event;
 mod namespace;
 mod request;
+mod resume;
 
 pub use card::{ModelCard, SamplingDefaults};
 pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Scored, Started};
 pub use namespace::Namespace;
 pub use request::{MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop};
+pub use resume::{Lineage, Resume};
 
 /// An index into the model's vocabulary.
 pub type TokenId = u32;

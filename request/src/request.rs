@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Namespace, TokenId};
+use crate::{Failure, Lineage, Namespace, Resume, TokenId};
 
 /// The most alternatives that a request may ask for at one position.
 pub const MAX_TOP_LOGPROBS: u32 = 128;
@@ -26,6 +26,10 @@ pub struct Request {
     pub prompt_scoring: Option<PromptScoring>,
     /// A worker that may hold some of the prompt's KV. It can only save time: the answer is the same without it.
     pub hint: Option<PeerHint>,
+    /// Once an answer or a sibling sample has begun, a worker of another lineage must refuse.
+    pub lineage: Option<Lineage>,
+    /// Set by [`follow`](Self::follow).
+    pub resume: Option<Resume>,
 }
 
 /// Says that a peer holds the pages with these event ids.
@@ -106,7 +110,10 @@ impl Request {
     pub fn validate(&self, vocab_size: u32, context_length: u32) -> Result<(), Failure> {
         self.validate_length(context_length as usize)?;
         self.sampling.validate()?;
-        known_tokens("prompt", self.prompt.iter().copied(), vocab_size)?;
+        known_tokens("prompt", self.prompt.iter().chain(self.output()).copied(), vocab_size)?;
+        if self.resume.is_some() && (self.finish().is_some() || self.prompt_scoring.is_some()) {
+            return Err(Failure::invalid("", "an answer that is resumed must be unfinished, and past its prompt"));
+        }
         known_tokens("stop_token_ids", self.stop.ids.iter().copied(), vocab_size)?;
         known_tokens("logit_bias", self.sampling.logit_bias.iter().map(|&(id, _)| id), vocab_size)?;
         let top = self.logprobs.max(self.prompt_scoring.map(|scoring| scoring.top)).unwrap_or(0);

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
-use baton_server::Link;
+use baton_server::{Link, Role, WorkerStatus};
 use metrics::{Counter, Gauge};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -22,6 +22,10 @@ pub(crate) struct Cluster {
     /// In the roster's order.
     pub workers: Vec<Arc<Worker>>,
     pub policy: Policy,
+    pub worker_wait: Duration,
+    /// Requests that may be killing workers are tried one at a time, so that the innocent get through. It holds when a
+    /// worker last accepted one: a wait behind suspects that do find workers is not a wait for a worker.
+    pub suspects: Arc<Mutex<tokio::time::Instant>>,
     roster: watch::Sender<Roster>,
     /// Whoever needs the roster too borrows that first.
     placer: std::sync::Mutex<Placer>,
@@ -32,13 +36,34 @@ pub(crate) struct Worker {
     pub link: Link,
     /// Of its metrics.
     pub labels: [(&'static str, String); 2],
-    /// As of its last poll. Waiting on this, unlike the roster, is not woken by other workers' polls.
-    pub healthy: watch::Sender<bool>,
+    /// As in the roster. Waiting on this, unlike the roster, is not woken by every poll.
+    pub standing: watch::Sender<Standing>,
     suspected: Notify,
     load: AtomicUsize,
     load_gauge: Gauge,
     healthy_gauge: Gauge,
     requests: Counter,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Down,
+    Draining,
+    Serves(Role),
+}
+
+impl Standing {
+    fn of(worker: &WorkerStatus) -> Self {
+        match worker {
+            WorkerStatus { healthy: false, .. } => Self::Down,
+            WorkerStatus { draining: true, .. } => Self::Draining,
+            WorkerStatus { role, .. } => Self::Serves(*role),
+        }
+    }
+
+    pub fn is_down(self) -> bool {
+        self == Self::Down
+    }
 }
 
 impl Worker {
@@ -70,6 +95,12 @@ impl Load {
     pub fn suspect(&self) {
         self.0.suspect();
     }
+
+    /// Completes once the worker's standing meets `condition`.
+    pub fn until(&self, condition: fn(Standing) -> bool) -> impl Future<Output = ()> + use<> {
+        let mut standing = self.0.standing.subscribe();
+        async move { _ = standing.wait_for(|&standing| condition(standing)).await }
+    }
 }
 
 impl Drop for Load {
@@ -87,7 +118,7 @@ impl Cluster {
             let labels = [("role", role.to_string()), ("worker", link.url().to_owned())];
             Arc::new(Worker {
                 link,
-                healthy: watch::Sender::new(false),
+                standing: watch::Sender::new(Standing::Down),
                 suspected: Notify::new(),
                 load: AtomicUsize::new(0),
                 load_gauge: metrics::gauge!("baton_router_worker_load", &labels),
@@ -100,6 +131,8 @@ impl Cluster {
             placer: Placer::new(workers.len()).into(),
             workers: workers.collect(),
             policy: config.policy,
+            worker_wait: config.worker_wait,
+            suspects: Arc::new(Mutex::new(tokio::time::Instant::now())),
             roster: watch::Sender::new(roster),
             fetching_card: Mutex::new(()),
         })
@@ -128,8 +161,6 @@ impl Cluster {
         loop {
             self.refresh(index).await;
             let healthy = self.roster().workers()[index].healthy;
-            worker.healthy_gauge.set(u8::from(healthy));
-            worker.healthy.send_if_modified(|was| std::mem::replace(was, healthy) != healthy);
             if healthy {
                 let polled = Instant::now();
                 if timeout(interval, worker.suspected.notified()).await.is_ok() {
@@ -142,11 +173,23 @@ impl Cluster {
         }
     }
 
+    /// Standings change under the roster's lock, so a worker that was just chosen never has an older one.
+    fn edit_roster(&self, edit: impl FnOnce(&mut Roster)) {
+        self.roster.send_modify(|roster| {
+            edit(roster);
+            for (worker, status) in self.workers.iter().zip(roster.workers()) {
+                let standing = Standing::of(status);
+                worker.healthy_gauge.set(u8::from(status.healthy));
+                worker.standing.send_if_modified(|was| std::mem::replace(was, standing) != standing);
+            }
+        });
+    }
+
     /// Asks a worker for its status, and for its card if the router needs it.
     pub async fn refresh(&self, index: usize) {
         let (link, asked) = (&self.workers[index].link, Instant::now());
         let answer = link.status().await.map_err(|error| error.to_string());
-        self.roster.send_modify(|roster| roster.record(index, asked, answer));
+        self.edit_roster(|roster| roster.record(index, asked, answer));
 
         let card_wanted = || self.roster().card_wanted() == Some(index);
         if !card_wanted() {
@@ -155,7 +198,7 @@ impl Cluster {
         let _alone = self.fetching_card.lock().await;
         if card_wanted() {
             let card = link.card().await;
-            self.roster.send_modify(|roster| match card {
+            self.edit_roster(|roster| match card {
                 Ok(card) => roster.adopt(index, card),
                 Err(error) => roster.record(index, Instant::now(), Err(error.to_string())),
             });

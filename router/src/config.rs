@@ -22,6 +22,8 @@ pub struct RouterConfig {
     pub poll_interval: Duration,
     /// How long a worker has to accept a connection or to give its status.
     pub deadline: Duration,
+    /// How long a request that has lost its worker waits for another.
+    pub worker_wait: Duration,
 }
 
 impl Default for RouterConfig {
@@ -33,6 +35,7 @@ impl Default for RouterConfig {
             link_token: String::new(),
             poll_interval: Duration::from_secs(1),
             deadline: Duration::from_secs(3),
+            worker_wait: Duration::from_secs(30),
         }
     }
 }

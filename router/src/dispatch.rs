@@ -1,13 +1,24 @@
-//! One request's way through the cluster.
+//! One request's way through the cluster: to a worker, and on to another whenever that one is lost or leaves.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_request::{Event, Failure, Request};
 use baton_server::{Events, Generation, LinkError, WorkerId};
 use futures_util::{StreamExt, stream};
+use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::cluster::Cluster;
-use crate::placer::{Prompt, Route};
+use crate::attempt::{Attempt, Trouble};
+use crate::cluster::{Cluster, Standing};
+use crate::losses::Losses;
+use crate::placer::{Prompt, Route, Wanted};
+
+/// How long a new request waits if no decode worker is up. It covers a quick restart, and is still a prompt refusal.
+const NEW_REQUEST_WAIT: Duration = Duration::from_millis(1500);
+/// Between two rounds of offers.
+const PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) async fn generate(
     cluster: Arc<Cluster>,
@@ -19,46 +30,166 @@ pub(crate) async fn generate(
         count_hint(if ours { "kept" } else { "dropped" });
         ours
     });
-    let mut dispatch = Dispatch { client_hinted, cluster, request, beside, tried: Vec::new() };
+    let (is_owed, losses) = (beside.is_some(), Losses::default());
+    let mut dispatch = Dispatch { cluster, request, client_hinted, beside, is_owed, losses, turn: None };
     let attempt = dispatch.submit(None).await?;
     let worker = WorkerId(attempt.route.decode);
-    Ok(Generation { events: stream::once(dispatch.see_started(attempt)).flatten().boxed(), worker })
+    let events = stream::unfold(Some((dispatch, attempt)), |state| async { Some(next(state?).await) });
+    Ok(Generation { events: events.fuse().boxed(), worker })
+}
+
+type State = (Dispatch, Attempt);
+
+async fn next((mut dispatch, mut attempt): State) -> (Event, Option<State>) {
+    let (event, mut state) = match attempt.next(&mut dispatch.request).await {
+        Ok(event) => (event, Some((dispatch, attempt))),
+        Err(trouble) => {
+            // In a task, so that a client that stops reading cannot keep the turn of the suspects. Dropping the set ends it.
+            let mut task = JoinSet::from_iter([dispatch.recover(attempt, trouble)]);
+            let outcome = task.join_next().await.expect("it has a task");
+            let outcome = outcome.unwrap_or_else(|error| Err(Failure::Unavailable(error.to_string())));
+            outcome.unwrap_or_else(|failure| {
+                metrics::counter!("baton_router_given_up_total").increment(1);
+                (Event::Failed(failure), None)
+            })
+        }
+    };
+    if let (Event::Token(_), Some((dispatch, _))) = (&event, &mut state) {
+        dispatch.losses.progressed();
+    }
+    let state = state.filter(|_| !matches!(event, Event::Finished(_)));
+    (event, state)
 }
 
 fn count_hint(outcome: &'static str) {
     metrics::counter!("baton_router_hints_total", "outcome" => outcome).increment(1);
 }
 
+fn count_move(cause: &'static str) {
+    metrics::counter!("baton_router_moves_total", "cause" => cause).increment(1);
+}
+
 struct Dispatch {
     cluster: Arc<Cluster>,
+    /// It follows the answer.
     request: Request,
     /// Whether the request came with a hint that names one of our workers. Any other is replaced before it is sent.
     client_hinted: bool,
     beside: Option<WorkerId>,
-    /// Decode workers, each of which gets one chance.
-    tried: Vec<usize>,
-}
-
-/// A request that a decode worker has queued.
-struct Attempt {
-    route: Route,
-    events: Events,
+    /// Whether it or its first sample was accepted, or a worker kept it waiting. It is then refused only after a long wait.
+    is_owed: bool,
+    losses: Losses,
+    /// See [`Cluster::suspects`].
+    turn: Option<OwnedMutexGuard<Instant>>,
 }
 
 impl Dispatch {
-    /// Offers the request to decode workers until one queues it. `failure` is why the last one gave it up.
-    async fn submit(&mut self, mut failure: Option<Failure>) -> Result<Attempt, Failure> {
-        while !matches!(failure, Some(Failure::Invalid { .. }))
-            && let Some(route) = self.route()
-        {
-            self.tried.push(route.decode);
+    /// Moves the request until it has its next event.
+    async fn recover(mut self, mut attempt: Attempt, mut trouble: Trouble) -> Result<(Event, Option<State>), Failure> {
+        loop {
+            if let Some(finish) = self.request.finish() {
+                return Ok((Event::Finished(finish), None));
+            }
+            attempt = match trouble {
+                Trouble::Lost(why) => self.replace(attempt, &why).await?,
+                Trouble::Leaving => self.improve(attempt, "leaving").await,
+                Trouble::PrefillLost => {
+                    self.losses.lost_prefill();
+                    attempt.route.end_prefill();
+                    self.improve(attempt, "prefill_lost").await
+                }
+            };
+            trouble = match attempt.next(&mut self.request).await {
+                Ok(event) => {
+                    self.turn = None;
+                    return Ok((event, Some((self, attempt))));
+                }
+                Err(trouble) => trouble,
+            };
+        }
+    }
+
+    async fn replace(&mut self, lost: Attempt, why: &str) -> Result<Attempt, Failure> {
+        lost.route.decode_load.suspect();
+        let (worker, url) = (lost.route.decode, lost.route.decode_load.link().url().to_owned());
+        drop(lost);
+        tracing::debug!(id = self.request.id, "lost decode worker {url}: {why}");
+        self.losses.lost_decode();
+        let attempt = self.submit(Some(worker)).await.map_err(|failure| {
+            tracing::warn!(id = self.request.id, "gave a request up: {failure}");
+            Failure::Unavailable(format!("decode worker {url} was lost ({why}), and {failure}"))
+        })?;
+        count_move("lost");
+        Ok(attempt)
+    }
+
+    /// Keeps `attempt` unless another worker takes the request.
+    async fn improve(&mut self, mut attempt: Attempt, cause: &'static str) -> Attempt {
+        match self.offer_around(Vec::new()).await {
+            Ok(better) => {
+                count_move(cause);
+                better
+            }
+            Err(_) => {
+                attempt.stay();
+                attempt
+            }
+        }
+    }
+
+    /// Offers the request around until a worker queues it or its time is up. `lost` is the worker that last had it.
+    async fn submit(&mut self, lost: Option<usize>) -> Result<Attempt, Failure> {
+        let (mut since, mut tried) = (Instant::now(), Vec::from_iter(lost));
+        loop {
+            self.losses.check()?;
+            // Only a task may hold the turn, and a first offer is not made in one.
+            if lost.is_some() && self.losses.is_suspect() && self.turn.is_none() {
+                since = since.max(**self.turn.insert(Arc::clone(&self.cluster.suspects).lock_owned().await));
+            }
+            let failure = match self.offer_around(std::mem::take(&mut tried)).await {
+                Ok(attempt) => return Ok(attempt),
+                Err(failure) => failure,
+            };
+            let patience = match failure {
+                Failure::Invalid { .. } if lost.is_none() => return Err(failure),
+                _ if self.is_owed => self.cluster.worker_wait,
+                Failure::Unavailable(_) if self.cluster.roster().card().is_some() => NEW_REQUEST_WAIT,
+                _ => return Err(failure),
+            };
+            let a_worker_is_up = async {
+                sleep(PAUSE).await;
+                self.cluster.until(|roster| roster.decoders().next().is_some()).await;
+            };
+            if timeout_at(since + patience.min(self.cluster.worker_wait), a_worker_is_up).await.is_err() {
+                return Err(failure);
+            }
+        }
+    }
+
+    /// Gives each decode worker that has not been `tried` one chance.
+    async fn offer_around(&mut self, mut tried: Vec<usize>) -> Result<Attempt, Failure> {
+        let mut failure = None;
+        while let Some(route) = self.route(&tried) {
+            tried.push(route.decode);
             match self.offer(&route).await {
-                Ok(events) => return Ok(Attempt { route, events }),
-                Err(LinkError::Refused(refusal)) => failure = Some(refusal),
+                Ok(events) => {
+                    self.is_owed = true;
+                    self.turn.iter_mut().for_each(|accepted| **accepted = Instant::now());
+                    return Ok(Attempt::new(route, events));
+                }
+                Err(LinkError::Refused(refusal @ Failure::Invalid { .. })) if self.request.resume.is_none() => {
+                    return Err(refusal);
+                }
+                // A full worker is the better news: it is worth coming back soon.
+                Err(LinkError::Refused(refusal @ Failure::Overloaded(_))) => failure = Some(refusal),
                 Err(error) => {
                     route.decode_load.suspect();
                     let url = route.decode_load.link().url();
-                    failure = Some(Failure::Unavailable(format!("decode worker {url}: {error}")));
+                    failure.get_or_insert_with(|| Failure::Unavailable(format!("decode worker {url}: {error}")));
+                    if matches!(error, LinkError::Lost(_)) {
+                        self.losses.lost_decode();
+                        self.losses.check()?;
+                    }
                 }
             }
         }
@@ -66,60 +197,29 @@ impl Dispatch {
     }
 
     /// A frozen worker accepts connections and never answers, so the wait ends when polling gives up on it.
-    async fn offer(&self, route: &Route) -> Result<Events, LinkError> {
+    async fn offer(&mut self, route: &Route) -> Result<Events, LinkError> {
         let prefill = route.prefill.as_ref().map(|(address, _)| *address);
         tokio::select! {
             biased;
             answer = route.decode_load.link().generate(&self.request, prefill) => answer,
-            () = self.cluster.until(|roster| !roster.workers()[route.decode].healthy) => {
+            () = route.decode_load.until(Standing::is_down) => {
+                self.is_owed = true;
                 Err(LinkError::Unreachable("it went down before it took the request".into()))
             }
         }
     }
 
     /// Chooses the workers for the next attempt, and sets its hint.
-    fn route(&mut self) -> Option<Route> {
-        let usable =
-            |&index: &usize| !self.tried.contains(&index) && self.cluster.roster().decoders().any(|it| it == index);
-        let mut route = match self.beside.map(|WorkerId(index)| index).filter(usable) {
+    fn route(&mut self, tried: &[usize]) -> Option<Route> {
+        let wanted = Wanted { request: &self.request, tried, prefill: self.losses.may_use_prefill() };
+        let usable = |index: &usize| wanted.decoders(&self.cluster.roster()).contains(index);
+        let mut route = match self.beside.take().map(|WorkerId(index)| index).filter(usable) {
             Some(decode) => Route::beside(&self.cluster, decode),
-            None => Route::choose(&self.cluster, &Prompt::of(&self.request, &self.cluster), &self.tried)?,
+            None => Route::choose(&self.cluster, &Prompt::of(&self.request, &self.cluster), &wanted)?,
         };
         if !self.client_hinted {
             self.request.hint = route.hint.take().inspect(|_| count_hint("made"));
         }
         Some(route)
-    }
-
-    /// Waits for the first event, moving on from workers that fail before it, and returns the whole answer.
-    async fn see_started(mut self, mut attempt: Attempt) -> Events {
-        loop {
-            let first = attempt.events.next().await;
-            let Some(Event::Failed(failure)) = first else { return attempt.relay(first) };
-            attempt.route.decode_load.suspect();
-            drop(attempt);
-            attempt = match self.submit(Some(failure)).await {
-                Ok(attempt) => attempt,
-                Err(failure) => return stream::iter([Event::Failed(failure)]).boxed(),
-            };
-        }
-    }
-}
-
-impl Attempt {
-    /// The prefill worker's part is over. The decode worker stays loaded until the stream is dropped.
-    fn relay(self, first: Option<Event>) -> Events {
-        let Route { decode_load, prefill, .. } = self.route;
-        if let (Some(Event::Started(started)), Some((_, prefill))) = (&first, prefill)
-            && started.fallback.is_some()
-        {
-            prefill.suspect();
-        }
-        let rest = self.events.inspect(move |event| {
-            if matches!(event, Event::Failed(_)) {
-                decode_load.suspect();
-            }
-        });
-        stream::iter(first).chain(rest).boxed()
     }
 }

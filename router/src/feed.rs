@@ -26,16 +26,16 @@ struct Follower {
 
 /// Follows one worker for ever, whenever it is healthy.
 pub(crate) async fn follow(cluster: Arc<Cluster>, worker: usize) {
-    let (labels, mut healthy) = (&cluster.workers[worker].labels, cluster.workers[worker].healthy.subscribe());
+    let (labels, mut standing) = (&cluster.workers[worker].labels, cluster.workers[worker].standing.subscribe());
     let pages = metrics::gauge!("baton_router_worker_indexed_pages", labels);
     let snapshots = metrics::counter!("baton_router_worker_snapshots_total", labels);
     let (follower, mut pause) = (Follower { cluster, worker, pages, snapshots }, SHORTEST_PAUSE);
     loop {
-        healthy.wait_for(|healthy| *healthy).await.expect("the cluster holds the sender");
+        standing.wait_for(|standing| !standing.is_down()).await.expect("the cluster holds the sender");
         let began = Instant::now();
         let broken = tokio::select! {
             Err(error) = follower.read() => Some(error),
-            _ = healthy.changed() => None,
+            _ = standing.wait_for(|standing| standing.is_down()) => None,
         };
         follower.edit(|index| index.clear(worker));
         if let Some(error) = broken {
@@ -43,7 +43,7 @@ pub(crate) async fn follow(cluster: Arc<Cluster>, worker: usize) {
             tracing::debug!(%error, "lost the cache feed of {}", worker.link.url());
             worker.suspect();
             pause = if began.elapsed() > LONGEST_PAUSE { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
-            let _ = timeout(pause, healthy.changed()).await;
+            let _ = timeout(pause, standing.changed()).await;
         }
     }
 }
@@ -70,7 +70,7 @@ impl Follower {
                 self.snapshots.increment(1);
             }
         }
-        Err(LinkError::Unreachable("its feed ended".into()))
+        Err(LinkError::Lost("its feed ended".into()))
     }
 
     fn edit(&self, change: impl FnOnce(&mut Index)) {

@@ -2,16 +2,20 @@
 //!
 //! - A request goes to one decode worker, with the address of a prefill worker of the same format if there is one.
 //! - All requests are tokenized one way, so a decode worker with another tokenizer gets none.
+//! - A stream outlives its worker: it goes on, from its last token, on any other of the same lineage.
 //! - Load is counted only by guards, so no way of leaving can skew it.
 //! - The index of cached pages only steers. If it is stale, time is lost, and no answer changes.
 //! - A hint that reaches a worker names one of this router's own workers.
 
+mod attempt;
 mod cluster;
 mod coming;
 mod config;
 mod dispatch;
 mod feed;
 mod index;
+mod losses;
+mod operate;
 mod placer;
 mod policy;
 mod probe;
@@ -22,7 +26,8 @@ use std::sync::Arc;
 
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    ClusterStatus, Generation, LinkError, Placement, Scope, Service, WorkerProbe, WorkerVerdict, async_trait,
+    ClusterStatus, Generation, LinkError, Operated, Operation, Placement, Scope, Service, WorkerProbe, WorkerVerdict,
+    async_trait,
 };
 use futures_util::future::join_all;
 pub use reqwest::Url;
@@ -104,6 +109,10 @@ impl Service for Router {
 
     async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
         Ok(verify::all(&self.cluster, scope).await)
+    }
+
+    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+        operate::apply(&self.cluster, operation, worker).await
     }
 
     fn is_worker(&self) -> bool {

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use baton_hicache::{EventChain, EventForm, EventId};
 use baton_request::{PeerHint, Request};
+use baton_server::lineage;
 
 use crate::cluster::{Cluster, Load};
 use crate::coming::{Coming, Marks};
@@ -60,10 +61,11 @@ impl Prompt {
         };
         // Tokens that are to be scored are computed wherever they go.
         let reusable = request.prompt_scoring.map_or(usize::MAX, |scoring| scoring.from as usize);
-        let tokens = &request.prompt[..request.prompt.len().min(reusable)];
+        let all = [&request.prompt, request.output()].concat();
+        let tokens = &all[..all.len().min(reusable)];
         let ids =
             |size| EventChain::new(&request.namespace).ids(EventForm::Dynamo, size, tokens).map(EventId::unsigned);
-        Self { tokens: request.prompt.len(), ids: page_sizes.iter().map(|&size| (size, ids(size).collect())).collect() }
+        Self { tokens: all.len(), ids: page_sizes.iter().map(|&size| (size, ids(size).collect())).collect() }
     }
 
     fn pages_at(&self, worker: usize, roster: &Roster) -> Option<(usize, &[u64])> {
@@ -72,12 +74,37 @@ impl Prompt {
     }
 }
 
+/// What a request asks of its workers.
+pub(crate) struct Wanted<'a> {
+    pub request: &'a Request,
+    /// Decode workers to leave out.
+    pub tried: &'a [usize],
+    /// Whether a prefill worker may compute its prompt.
+    pub prefill: bool,
+}
+
+impl Wanted<'_> {
+    /// Those of its lineage whose pool can hold it. If none can, any of them will say why.
+    pub fn decoders(&self, roster: &Roster) -> Vec<usize> {
+        let Request { prompt, stop, lineage: pinned, .. } = self.request;
+        let is_kin = |&worker: &usize| pinned.is_none_or(|pinned| pinned == lineage(&roster.workers()[worker].format));
+        // The last token needs no KV.
+        let output = stop.max_tokens.map_or(self.request.output().len(), |most| (most as usize).saturating_sub(1));
+        let pool = |worker: usize| roster.workers()[worker].pages.total * roster.page_tokens(worker).unwrap_or(0);
+        let (large, small): (Vec<_>, Vec<_>) =
+            roster.decoders().filter(is_kin).partition(|&worker| pool(worker) >= prompt.len() + output);
+        let mut decoders = if large.is_empty() { small } else { large };
+        decoders.retain(|worker| !self.tried.contains(worker));
+        decoders
+    }
+}
+
 pub(crate) struct Route {
     pub decode: usize,
     pub decode_load: Load,
     pub prefill: Option<(SocketAddr, Load)>,
     pub hint: Option<PeerHint>,
-    _expectation: Option<Expectation>,
+    expectation: Option<Expectation>,
 }
 
 /// Draws like prompts to a route's workers while they compute this one.
@@ -96,11 +123,16 @@ impl Drop for Expectation {
 impl Route {
     /// To a worker that has the prompt already.
     pub fn beside(cluster: &Cluster, decode: usize) -> Self {
-        Self { decode, decode_load: Load::new(&cluster.workers[decode]), prefill: None, hint: None, _expectation: None }
+        Self { decode, decode_load: Load::new(&cluster.workers[decode]), prefill: None, hint: None, expectation: None }
     }
 
-    /// To the best of the decode workers that have not been `tried`.
-    pub fn choose(cluster: &Arc<Cluster>, prompt: &Prompt, tried: &[usize]) -> Option<Self> {
+    /// The prompt has been computed, or will not be by this prefill worker.
+    pub fn end_prefill(&mut self) {
+        (self.prefill, self.expectation) = (None, None);
+    }
+
+    /// To the best of the workers that are `wanted`.
+    pub fn choose(cluster: &Arc<Cluster>, prompt: &Prompt, wanted: &Wanted) -> Option<Self> {
         let (roster, mut placer) = (cluster.roster(), cluster.placer());
         let cached = placer.cached(prompt);
         let candidate = |worker: usize, computes| {
@@ -108,10 +140,11 @@ impl Route {
             Candidate { worker, load, cached: cached[worker], computes, turn }
         };
         let best = |candidates: Vec<Candidate>| cluster.policy.choose(prompt.tokens, &candidates);
-        let decoders = roster.decoders().filter(|worker| !tried.contains(worker));
+        let decoders = wanted.decoders(&roster).into_iter();
         let decode =
             best(decoders.map(|worker| candidate(worker, roster.partners(worker).next().is_none())).collect())?;
-        let prefill = best(roster.partners(decode).map(|worker| candidate(worker, true)).collect());
+        let prefill =
+            best(roster.partners(decode).filter(|_| wanted.prefill).map(|worker| candidate(worker, true)).collect());
 
         let (pages, mut marks) = (prompt.pages_at(decode, &roster), Vec::new());
         placer.clock += 1;
@@ -131,6 +164,6 @@ impl Route {
         let load = |worker: usize| Load::new(&cluster.workers[worker]);
         let prefill = prefill.and_then(|worker| Some((roster.workers()[worker].control?, load(worker))));
         let expectation = Expectation { cluster: Arc::clone(cluster), marks };
-        Some(Self { decode, decode_load: load(decode), prefill, hint, _expectation: Some(expectation) })
+        Some(Self { decode, decode_load: load(decode), prefill, hint, expectation: Some(expectation) })
     }
 }

@@ -13,7 +13,9 @@ pub(crate) struct Roster {
     heard: Vec<(WorkerStatus, Instant)>,
     /// The same, judged against the card and the other workers.
     judged: Vec<WorkerStatus>,
-    /// Each worker's place in `families`, if it is healthy.
+    /// The role in which each was given.
+    given: Vec<Role>,
+    /// Each worker's place in `families`, if it takes work.
     family_of: Vec<Option<usize>>,
     families: Vec<Family>,
     adopted: Option<Adopted>,
@@ -22,7 +24,7 @@ pub(crate) struct Roster {
     pub ending: bool,
 }
 
-/// The healthy workers of one format, which can exchange pages.
+/// The workers of one format that take work, which can exchange pages.
 #[derive(Default)]
 struct Family {
     page_tokens: Option<usize>,
@@ -44,9 +46,9 @@ impl Roster {
         let judged: Vec<_> =
             workers.map(|(role, url)| WorkerStatus { url, role, error: error.clone(), ..Default::default() }).collect();
         let heard = judged.iter().map(|status| (status.clone(), Instant::now())).collect();
-        let family_of = vec![None; judged.len()];
+        let (given, family_of) = (judged.iter().map(|status| status.role).collect(), vec![None; judged.len()]);
         let (families, logged_mismatches) = Default::default();
-        Self { heard, judged, family_of, families, adopted: None, logged_mismatches, ending: false }
+        Self { heard, judged, given, family_of, families, adopted: None, logged_mismatches, ending: false }
     }
 
     pub fn workers(&self) -> &[WorkerStatus] {
@@ -64,7 +66,12 @@ impl Roster {
     /// Why nothing can be served.
     pub fn outage(&self) -> Failure {
         let reasons = self.judged.iter().filter(|worker| worker.role == Role::Decode).map(|worker| {
-            format!("{}: {}", worker.url, worker.error.as_deref().unwrap_or("its model is being fetched"))
+            let otherwise = match (worker.draining, &self.adopted) {
+                (true, _) => "it is draining",
+                (false, None) => "its model is being fetched",
+                (false, Some(_)) => "it cannot take this request",
+            };
+            format!("{}: {}", worker.url, worker.error.as_deref().unwrap_or(otherwise))
         });
         Failure::Unavailable(format!("no decode worker is ready ({})", reasons.collect::<Vec<_>>().join("; ")))
     }
@@ -105,9 +112,10 @@ impl Roster {
         }
         let mut new =
             answer.unwrap_or_else(|why| WorkerStatus { role: old.role, error: Some(why), ..Default::default() });
-        if new.role != old.role {
-            new.error = Some(format!("it was given as --{}, but it is a {} worker", old.role, new.role));
-            (new.role, new.healthy) = (old.role, false);
+        let given = self.given[index];
+        if new.healthy && new.role != given && !new.switched {
+            new.error = Some(format!("it was given as --{given}, but it is a {} worker", new.role));
+            (new.role, new.healthy) = (given, false);
         }
         if !new.healthy {
             new.error.get_or_insert_with(|| "it says that it is not healthy".to_owned());
@@ -115,12 +123,13 @@ impl Roster {
         new.url.clone_from(&old.url);
         let replaced = (new.pid, &new.model, &new.format) != (old.pid, &old.model, &old.format);
         if let Some(adopted) = self.adopted.as_mut().filter(|adopted| adopted.source == Some(index))
-            && (replaced || !new.healthy)
+            && (replaced || !new.healthy || new.draining)
         {
             adopted.source = None;
         }
         // Most polls change only counts, and judging costs time for every worker.
-        if (new.healthy, &new.error, &new.format) == (old.healthy, &old.error, &old.format) {
+        let is_alike = (new.healthy, new.draining, new.role) == (old.healthy, old.draining, old.role);
+        if is_alike && (&new.error, &new.format) == (&old.error, &old.format) {
             let WorkerStatus { healthy, error, mismatch, .. } = std::mem::take(&mut self.judged[index]);
             self.judged[index] = WorkerStatus { healthy, error, mismatch, ..new.clone() };
             self.heard[index] = (new, asked);
@@ -135,7 +144,13 @@ impl Roster {
         if self.adopted.as_ref().is_some_and(|adopted| adopted.source.is_some()) {
             return None;
         }
-        let is_up = |(worker, _): &(WorkerStatus, Instant)| worker.healthy && worker.role == Role::Decode;
+        // Streams on a draining worker still need its tokenizer.
+        let is_busy = |worker: &WorkerStatus| worker.healthy && worker.draining && worker.requests > 0;
+        if self.adopted.is_some() && self.judged.iter().any(is_busy) {
+            return None;
+        }
+        let is_up =
+            |(worker, _): &(WorkerStatus, Instant)| worker.healthy && !worker.draining && worker.role == Role::Decode;
         self.decoders().next().or_else(|| self.heard.iter().position(is_up))
     }
 
@@ -172,7 +187,7 @@ impl Roster {
         let mut places = BTreeMap::new();
         self.families.clear();
         self.family_of.fill(None);
-        for (index, worker) in self.judged.iter().enumerate().filter(|(_, worker)| worker.healthy) {
+        for (index, worker) in self.judged.iter().enumerate().filter(|(_, worker)| worker.healthy && !worker.draining) {
             let place = *places.entry(&worker.format).or_insert_with(|| {
                 let page_tokens = worker.format.get("page_size").and_then(|size| size.parse().ok());
                 self.families.push(Family { page_tokens: page_tokens.filter(|&size| size > 0), ..Family::default() });
@@ -191,6 +206,9 @@ impl Roster {
         match &new.error {
             _ if self.ending => {}
             _ if new.healthy && !old.healthy => tracing::info!("{role} worker {url} is up"),
+            None if new.draining && !old.draining => tracing::info!("{role} worker {url} is draining"),
+            None if (old.draining && !new.draining) || old.role != *role => tracing::info!("{url} serves as {role}"),
+            Some(why) if old.draining => tracing::info!("{role} worker {url} has left: {why}"),
             Some(why) if old.healthy && !new.healthy => tracing::warn!("{role} worker {url} is down: {why}"),
             Some(why) if new.error != old.error => tracing::info!("waiting for {role} worker {url}: {why}"),
             _ => {}

@@ -43,10 +43,10 @@ impl Answer {
         if request.stop.min_tokens > 0 {
             request.stop.ids.iter().for_each(|&token| _ = tallies.entry(token).or_default());
         }
-        Self {
+        let mut answer = Self {
             id,
             logprobs: request.logprobs,
-            started: Some(Started::default()),
+            started: Some(Started { token_limit: max_tokens as u32, ..Started::default() }),
             counted: false,
             sampling: request.sampling.clone(),
             stop_ids: request.stop.ids.iter().copied().collect(),
@@ -54,7 +54,16 @@ impl Answer {
             max_tokens,
             sent: 0,
             tallies,
+        };
+        request.output().iter().for_each(|&token| answer.count(token));
+        answer
+    }
+
+    fn count(&mut self, token: TokenId) {
+        if self.needs_history() {
+            self.tallies.entry(token).or_default().in_output += 1;
         }
+        self.sent += 1;
     }
 
     /// Notes what was found in the cache by the first worker to compute the prompt.
@@ -100,10 +109,7 @@ impl Answer {
         }
         let stop = (self.allows(self.sent) && self.stop_ids.contains(&token.id)).then_some(Finish::Stop(token.id));
         if self.allows(self.sent) {
-            if self.needs_history() {
-                self.tallies.entry(token.id).or_default().in_output += 1;
-            }
-            self.sent += 1;
+            self.count(token.id);
             worker.counters.generated_tokens += 1;
             worker.act(Action::Output(self.id, Event::Token(token)));
         }

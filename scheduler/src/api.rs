@@ -56,12 +56,25 @@ pub struct Config {
     pub ranks: Vec<Holder>,
     /// Drawn at start; see [`ExportId`](baton_transfer::protocol::ExportId).
     pub boot: u64,
-    /// Whether peers may claim prompts here.
-    pub accepts_claims: bool,
+    /// Until an [`Event::Intake`].
+    pub intake: Intake,
     /// A prompt that lacks fewer tokens than this is computed here, even if a prefill worker is named.
     pub min_handoff_tokens: usize,
     /// How long a hand-off may wait for bytes, for a release or for a verdict.
     pub handoff_timeout: Duration,
+}
+
+/// What peers may ask of a worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intake {
+    /// Prompts to compute, and cached pages: it is a prefill worker.
+    Claims,
+    /// Cached pages alone.
+    Fetches,
+    /// Nothing new. Open rooms go on.
+    Draining,
+    /// Nothing, and open rooms are revoked, because its ranks make no progress.
+    Stalled,
 }
 
 /// The layer group whose tokens see only the last few.
@@ -135,6 +148,8 @@ pub enum Event {
     FromPrefill(RoomId, ToDecode),
     /// In a room that a peer opened.
     FromDecode(RoomId, ToPrefill),
+    /// The worker has changed its role or its state.
+    Intake(Intake),
     /// Check every cached page, and audit the books. One [`Action::Verified`] answers all who have asked by then.
     Verify,
     /// [`Scheduler::deadline`](crate::Scheduler::deadline) may have passed.
@@ -241,13 +256,14 @@ pub(crate) fn token_limit(config: &Config, request: &Request) -> Result<usize, F
     let (prompt, pool) = (request.prompt.len(), config.pool_tokens());
     // The last token of an answer needs no KV.
     let most = (pool + 1).saturating_sub(prompt);
-    let limit =
-        request.stop.max_tokens.map_or(most.min(config.context_length as usize - prompt), |asked| asked as usize);
-    if limit.max(1) > most {
+    let promised = request.resume.as_ref().map_or(usize::MAX, |resume| resume.token_limit as usize);
+    let unasked = most.min(config.context_length as usize - prompt);
+    let limit = request.stop.max_tokens.map_or(unasked, |asked| asked as usize).min(promised);
+    let needed = limit.max(request.output().len() + 1);
+    if needed > most || (needed > limit && !request.output().is_empty()) {
         let message = format!(
-            "this worker's KV pool holds {pool} tokens, but the prompt has {prompt} and the answer may have {}; \
-             shorten the prompt, lower max_tokens or raise --max-total-tokens",
-            limit.max(1)
+            "this worker's KV pool holds {pool} tokens, but the prompt has {prompt} and the answer may have {needed}; \
+             shorten the prompt, lower max_tokens or raise --max-total-tokens"
         );
         return Err(Failure::invalid(if most == 0 { "prompt" } else { "max_tokens" }, message));
     }

@@ -137,11 +137,14 @@ impl Worker {
     fn drop_damaged(&mut self, tier: Tier, key: &PageKey, reason: &str) -> String {
         let message = format!("a page cached in L{} is bad: {reason}", tier as usize + 1);
         self.counters.damaged_pages += 1;
-        // Descendants in L2 may have been computed from a bad page in L1, but not the other way round.
-        self.host.condemn(key);
+        // Descendants in L2 and L3 may have been computed from a bad page in L1, but not the other way round.
+        let mut suspects = self.host.condemn(key);
         if tier == Tier::Device {
-            self.cache.condemn(key);
+            suspects.extend(self.cache.condemn(key));
             self.is_tainted = true;
+            if self.config.has_storage {
+                self.issue(Command::Forget(suspects), Purpose::None);
+            }
         }
         self.act(Action::Damaged(message.clone()));
         message

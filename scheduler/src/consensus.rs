@@ -110,7 +110,9 @@ impl Ledger {
             Command::Save(keys, pages) => (keys.iter().rev().zip(pages.iter().rev()))
                 .try_for_each(|(key, block)| self.is_sealed(Tier::Device, block, key.tag())),
             Command::Check(tier, pages) => pages.iter().try_for_each(|(block, tag)| self.is_sealed(*tier, block, *tag)),
-            Command::Revoke(_) | Command::Fence(_) | Command::Lookup(_) | Command::Cancel(_) => Ok(()),
+            Command::Revoke(_) | Command::Fence(_) | Command::Lookup(_) | Command::Forget(_) | Command::Cancel(_) => {
+                Ok(())
+            }
         }
     }
 

@@ -50,6 +50,10 @@ impl Exports {
         self.0.contains_key(&room)
     }
 
+    pub fn rooms(&self) -> Vec<RoomId> {
+        self.0.keys().copied().collect()
+    }
+
     pub fn open(&mut self, room: RoomId, sequence: Option<SeqId>, have_pages: usize, window_from: usize) {
         let window_from = window_from.max(have_pages);
         self.0.insert(room, Export { sequence, have_pages, window_from, staging: None, granted: None, deadline: None });

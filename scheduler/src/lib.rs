@@ -24,7 +24,7 @@ mod sequence;
 mod steps;
 mod worker;
 
-pub use api::{Action, Config, Counters, Event, RequestId, Stats, Tick, Window};
+pub use api::{Action, Config, Counters, Event, Intake, RequestId, Stats, Tick, Window};
 pub use canary::{CanaryConfig, CanaryMode, Verdict};
 pub use consensus::{Dissent, Ledger, Order};
 pub use policies::{Admission, Policies, Prefetch, Write};

@@ -17,6 +17,8 @@ const REFRESH_STEPS: u64 = 32;
 /// How far into the queue the refresh and `lpm` look, which bounds their cost. It is also how often in a row `lpm` may
 /// pass over the oldest sequence.
 const LOOKAHEAD: usize = 128;
+/// A stream that has come from another worker has had its wait, so it is numbered below this.
+const FIRST_FRESH: u64 = 1 << 63;
 
 #[derive(Default)]
 pub(crate) struct Queue {
@@ -34,7 +36,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, mut sequence: Sequence, worker: &mut Worker) -> SeqId {
-        let id = SeqId(self.arrivals);
+        let id = SeqId(self.arrivals + if sequence.has_output() { 0 } else { FIRST_FRESH });
         self.arrivals += 1;
         if worker.config.has_storage {
             let keys = sequence.cacheable();
@@ -139,7 +141,8 @@ impl Queue {
         {
             let sequence = &self.waiting[&id];
             let (remote, plan) = route(sequence, worker);
-            if !remote && self.is_too_early_to_compute(sequence, worker) {
+            let computes_first = !remote && plan.end() == plan.have;
+            if computes_first && self.is_too_early_to_compute(id, sequence, worker) {
                 return;
             }
             // Leaving each running answer a page to grow into keeps a newcomer from being preempted at once.
@@ -180,18 +183,19 @@ impl Queue {
         self.waiting.iter().take(LOOKAHEAD).min_by_key(|(_, sequence)| miss(sequence)).map(|(&id, _)| id)
     }
 
-    /// Whether the prompts that have been admitted fill the next step.
-    pub fn has_backlog(&self, worker: &Worker) -> bool {
-        let prompt_tokens: usize = self.running.values().map(Resident::backlog).filter(|&tokens| tokens > 1).sum();
+    /// Whether the prompts that go before `id` fill the next step.
+    pub fn has_backlog(&self, id: SeqId, worker: &Worker) -> bool {
+        let older = self.running.range(..id).map(|(_, resident)| resident.backlog());
+        let prompt_tokens: usize = older.filter(|&tokens| tokens > 1).sum();
         prompt_tokens >= worker.config.chunk_tokens
     }
 
     /// Whether `sequence` gains by waiting: the next step is full anyway, or another sequence is about to compute the
     /// page that it would start with.
-    fn is_too_early_to_compute(&self, sequence: &Sequence, worker: &Worker) -> bool {
+    fn is_too_early_to_compute(&self, id: SeqId, sequence: &Sequence, worker: &Worker) -> bool {
         let mut computing = self.running.values().filter(|resident| !resident.is_arriving());
         let page = worker.cache.probe(sequence.skippable());
-        self.has_backlog(worker)
+        self.has_backlog(id, worker)
             || (sequence.skippable().get(page))
                 .is_some_and(|key| computing.any(|resident| resident.sequence.cacheable().get(page) == Some(key)))
     }

@@ -28,7 +28,7 @@ pub enum Command {
     Step {
         /// Its work.
         batch: Batch,
-        /// Whether a peer is waiting for its pages, so that [`Report::Layers`] is worth sending.
+        /// Whether a peer is waiting for its pages, so that [`Report::Layers`] is worth sending often.
         streams: bool,
     },
     /// Let peers read these pages.
@@ -49,6 +49,8 @@ pub enum Command {
     Load(Vec<PageKey>, Vec<Block>),
     /// Offer L3 the last pages of a chain of keys. It finishes when they are no longer being read.
     Save(Vec<PageKey>, Vec<Block>),
+    /// Remove these pages from L3. No later load finds them.
+    Forget(Vec<PageKey>),
     /// Have a lookup or a load finish with what it has.
     Cancel(CommandId),
 }
@@ -66,6 +68,7 @@ impl Command {
             Self::Lookup(_) => "lookup",
             Self::Load(..) => "load",
             Self::Save(..) => "save",
+            Self::Forget(_) => "forget",
             Self::Cancel(_) => "cancel",
         }
     }
@@ -91,6 +94,8 @@ pub enum Report {
     Finished(CommandId, Outcome),
     /// The rank's [`Ledger`](crate::Ledger) has stopped it at this command.
     Dissent(CommandId, Dissent),
+    /// The rank is computing. It is a sign of health, and changes nothing.
+    Busy,
 }
 
 /// How a command ended.
@@ -188,12 +193,15 @@ impl Ranks {
 
     /// Takes one rank's report, and gives the command once every rank has finished it. Fails if the rank has diverged.
     pub fn gather(&mut self, rank: usize, report: Report) -> Result<Option<Pending>, String> {
-        let (Report::Layers(id, _) | Report::Finished(id, _) | Report::Dissent(id, _)) = report;
+        let (Report::Layers(id, _) | Report::Finished(id, _) | Report::Dissent(id, _)) = report else {
+            return Ok(None);
+        };
         let diverged = |how| format!("rank {rank} diverged from the leader at command {}: {how}", id.0);
         let pending = self.pending.get_mut(&id).filter(|pending| pending.layers[rank] != FINISHED);
         let pending = pending.ok_or_else(|| diverged("it reported on a command that it had finished or never had"))?;
         match report {
             Report::Dissent(_, dissent) => return Err(explain(rank, &pending.order, &dissent)),
+            Report::Busy => {}
             Report::Layers(_, layers) => pending.layers[rank] = layers,
             Report::Finished(_, outcome) => {
                 pending.layers[rank] = FINISHED;

@@ -18,7 +18,9 @@ use crate::restore::{Job, Progress};
 use crate::sequence::{Goal, Handoff, SeqId, Sequence};
 use crate::steps::Steps;
 use crate::worker::Worker;
-use crate::{Action, Config, Event, Outcome, Prefetch, Report, RequestId, Stats, Tick};
+use crate::{Action, Config, Event, Intake, Outcome, Prefetch, Report, RequestId, Stats, Tick};
+
+const STALLED: &str = "it has stalled";
 
 /// One worker's scheduler. Give it events with [`handle`](Self::handle), then [`poll`](Self::poll) until it has no action.
 pub struct Scheduler {
@@ -48,12 +50,14 @@ impl Scheduler {
         }
     }
 
-    /// Whether `request` may be submitted now: it is valid, it can fit, and the queue has room.
+    /// Whether `request` may be submitted now: it is valid, it can fit, and the queue has room. A resumed answer or a later
+    /// sample always has room: its client has been told that it was accepted, and the limits elsewhere bound their number.
     pub fn check(&self, request: &Request) -> Result<(), Failure> {
         let config = &self.worker.config;
         token_limit(config, request)?;
         let Config { max_running, max_queued, .. } = *config;
-        if self.queue.len() >= max_running + max_queued {
+        let is_new = request.resume.is_none() && request.sampling.sample == 0;
+        if is_new && self.queue.len() >= max_running + max_queued {
             return Err(Failure::Overloaded(format!(
                 "the worker is full: it runs {max_running} requests (--max-running-requests) and queues {max_queued} \
                  (--max-queued-requests)"
@@ -75,10 +79,21 @@ impl Scheduler {
                     self.end(sequence);
                 }
             }
+            Event::Intake(intake) => {
+                self.worker.config.intake = intake;
+                if intake == Intake::Stalled {
+                    self.exports.rooms().into_iter().for_each(|room| self.refuse(room, STALLED.into()));
+                }
+            }
             Event::Rank(rank, report) => self.report(rank, report),
             Event::FromPrefill(room, message) => {
                 let ending = self.imports.message(room, message, &mut self.worker);
                 self.import_ended(ending);
+            }
+            Event::FromDecode(room, ToPrefill::Claim(_) | ToPrefill::Fetch(_))
+                if let Some(reason) = self.closed_because() =>
+            {
+                self.refuse(room, reason.into());
             }
             Event::FromDecode(room, ToPrefill::Claim(claim)) => {
                 if let Err(refusal) = self.claim(room, claim) {
@@ -104,13 +119,17 @@ impl Scheduler {
             if std::mem::take(&mut self.worker.is_tainted) {
                 self.abandon_tainted();
             }
+            let mut has_retried = false;
             loop {
                 self.queue.admit(&mut self.imports, &mut self.exports, &mut self.worker);
                 let preemptions = self.worker.counters.preemptions;
                 let planned = self.steps.plan(&mut self.queue, &mut self.imports, &mut self.worker);
-                if !planned && self.worker.counters.preemptions == preemptions {
+                // What was preempted may fit now. If it is preempted again, exports have the room, and their end is an event.
+                let retries = !planned && self.worker.counters.preemptions > preemptions && !has_retried;
+                if !planned && !retries {
                     break;
                 }
+                has_retried = retries;
             }
             self.canary.poll(&mut self.worker);
             self.worker.announce_evictions();
@@ -163,13 +182,21 @@ impl Scheduler {
         self.requests.insert(id, self.queue.push(sequence, &mut self.worker));
     }
 
+    fn closed_because(&self) -> Option<&'static str> {
+        match self.worker.config.intake {
+            Intake::Claims | Intake::Fetches => None,
+            Intake::Draining => Some("it is draining"),
+            Intake::Stalled => Some(STALLED),
+        }
+    }
+
     fn claim(
         &mut self,
         room: RoomId,
         Claim { prompt, namespace, have_pages, scoring, hint }: Claim,
     ) -> Result<(), String> {
         let config = &self.worker.config;
-        if !config.accepts_claims {
+        if config.intake != Intake::Claims {
             return Err("it is not a prefill worker".into());
         }
         let stop = Stop { max_tokens: Some(0), ..Stop::default() };
@@ -283,7 +310,7 @@ impl Scheduler {
     /// A lookup or a restore has had its time.
     fn give_up(&mut self, id: SeqId) {
         let prefetch = self.worker.config.policies.prefetch;
-        let costs_nothing = prefetch == Prefetch::BestEffort && self.queue.has_backlog(&self.worker);
+        let costs_nothing = prefetch == Prefetch::BestEffort && self.queue.has_backlog(id, &self.worker);
         let Some(wait) = self.queue.wait_mut(id) else { return };
         if costs_nothing {
             wait.deadline = prefetch.patience(0).map(|patience| self.worker.now + patience);

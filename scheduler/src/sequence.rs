@@ -15,7 +15,7 @@ use crate::imports::Landed;
 use crate::restore::{Restore, Sources};
 use crate::worker::Worker;
 
-/// Sequences are numbered as they arrive, and a lower number goes first.
+/// Sequences are numbered as they arrive, resumed answers before all others, and a lower number goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SeqId(pub u64);
 
@@ -67,7 +67,8 @@ pub(crate) enum Handoff {
 impl Sequence {
     pub fn new(request: Request, goal: Goal, prefill: Option<SocketAddr>, config: &Config) -> Self {
         let mut chain = KeyChain::new(&config.key_root, &request.namespace, config.page_tokens);
-        chain.extend(&request.prompt);
+        let tokens = [&request.prompt, request.output()].concat();
+        chain.extend(&tokens);
         // What the prefill worker holds comes with the hand-off.
         let hint = request.hint.filter(|hint| Some(hint.peer) != prefill);
         Self {
@@ -79,8 +80,13 @@ impl Sequence {
             prefill,
             prompt_len: request.prompt.len(),
             page_tokens: config.page_tokens,
-            tokens: request.prompt,
+            tokens,
         }
+    }
+
+    /// Whether its answer has any tokens yet.
+    pub fn has_output(&self) -> bool {
+        self.tokens.len() > self.prompt_len
     }
 
     /// The tokens whose KV is wanted, as far as is known.

@@ -5,31 +5,61 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use tokio::time::timeout;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::ApiError;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// The longest that a client may fall silent in the middle of a body.
 const MAX_SILENCE: Duration = Duration::from_secs(30);
+/// After [`MAX_SILENCE`], a body must have kept up this rate.
+const LEAST_BYTES_PER_SECOND: usize = 8 << 10;
 const LINGER: Duration = Duration::from_secs(5);
+/// What all bodies in memory may have together, past the first [`FREE_BYTES`] of each. So large ones never crowd out small.
+static ROOM: Semaphore = Semaphore::const_new(512 << 20);
+const FREE_BYTES: usize = 64 << 10;
 
-pub(crate) async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
-    let declared = body.size_hint().lower();
+/// A body, and its share of the room for them.
+pub(crate) struct Whole {
+    bytes: Vec<u8>,
+    room: SemaphorePermit<'static>,
+}
+
+impl std::ops::Deref for Whole {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+pub(crate) async fn read(body: Body) -> Result<Whole, ApiError> {
+    let (declared, began) = (body.size_hint().lower(), Instant::now());
     let mut chunks = body.into_data_stream();
     if declared > MAX_BODY_BYTES as u64 {
         return Err(too_large(chunks));
     }
-    let mut bytes = Vec::with_capacity(declared as usize);
-    let silent = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the rest of the body did not arrive");
-    while let Some(chunk) = timeout(MAX_SILENCE, chunks.next()).await.map_err(silent)? {
+    let room = ROOM.try_acquire_many(0).expect("it is never closed");
+    let mut whole = Whole { bytes: Vec::with_capacity(declared as usize), room };
+    loop {
+        let earned = Duration::from_secs((whole.len() / LEAST_BYTES_PER_SECOND) as u64);
+        let next = timeout_at(Instant::now().min(began + earned) + MAX_SILENCE, chunks.next()).await;
+        let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the rest of the body did not arrive in time");
+        let Some(chunk) = next.map_err(late)? else { return Ok(whole) };
         let chunk = chunk.map_err(|e| ApiError::new(StatusCode::BAD_REQUEST, format!("the body broke off: {e}")))?;
-        if bytes.len() + chunk.len() > MAX_BODY_BYTES {
+        let size = whole.len() + chunk.len();
+        if size > MAX_BODY_BYTES {
             return Err(too_large(chunks));
         }
-        bytes.extend_from_slice(&chunk);
+        let Ok(more) = ROOM.try_acquire_many((size.saturating_sub(FREE_BYTES) - whole.room.num_permits()) as u32)
+        else {
+            discard(chunks);
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are being read at once"));
+        };
+        whole.room.merge(more);
+        whole.bytes.extend_from_slice(&chunk);
     }
-    Ok(bytes)
 }
 
 /// Most clients read only after writing everything, so closing at once would show them a reset and not the reason.

@@ -7,14 +7,17 @@
 //! - With [`Tenants`], every namespace that reaches the service from a public route lies within the caller's own.
 //! - Prompts, salts and API keys reach no log and no metric, and no error quotes a salt or a key.
 
+mod admin;
 mod api;
 mod body;
 mod choice;
+mod connections;
 mod error;
 mod feed;
 mod fields;
 mod link;
 mod model;
+mod operate;
 mod peers;
 mod probe;
 mod reply;
@@ -26,14 +29,17 @@ mod tenants;
 mod text;
 mod verify;
 
+pub use admin::AdminKey;
 pub use async_trait::async_trait;
+pub use connections::ConnectionLimits;
 pub use feed::{CacheFeed, CacheUpdate};
 pub use link::{Link, LinkError};
+pub use operate::{Operated, Operation};
 pub use peers::{AllowedPeers, PeerRule};
 pub use probe::{ClusterProbe, Prefixes, WorkerProbe};
 pub use serve::{Options, serve};
 pub use service::{Events, Generation, Placement, Service, WorkerId};
-pub use status::{ClusterStatus, Pages, RankStatus, Role, WorkerStatus};
+pub use status::{ClusterStatus, Pages, RankStatus, Role, WorkerStatus, lineage};
 pub use telemetry::install_metrics;
 pub use tenants::{TenantError, Tenants};
 pub use verify::{ClusterVerdict, Scope, WorkerVerdict};

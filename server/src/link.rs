@@ -5,6 +5,7 @@
 //! worker will dial.
 
 mod lines;
+mod operate;
 mod probe;
 mod verify;
 
@@ -35,6 +36,8 @@ const GENERATE: &str = "/internal/generate";
 const FLUSH_CACHE: &str = "/internal/flush_cache";
 const CACHE_FEED: &str = "/internal/cache_feed";
 const TOKEN_HEADER: &str = "x-baton-link";
+/// Well under the time after which a worker closes an idle connection, so that a call never meets that close.
+const KEEP_IDLE: Duration = Duration::from_secs(20);
 const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +59,7 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
         .route(GENERATE, post(generate))
         .route(FLUSH_CACHE, post(flush_cache))
         .route(CACHE_FEED, get(cache_feed))
+        .route(operate::ROUTE, post(operate::answer))
         .route(probe::ROUTE, post(probe::answer))
         .route(verify::ROUTE, post(verify::answer))
         .route_layer(middleware::from_fn_with_state(digest(token), guard))
@@ -110,9 +114,12 @@ async fn cache_feed(State(service): State<Arc<dyn Service>>) -> Result<Response,
 /// Why a call to a worker failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum LinkError {
-    /// No connection, or no whole answer in time.
+    /// No connection, so it cannot have seen the call.
     #[error("it cannot be reached: {0}")]
     Unreachable(String),
+    /// No whole answer in time.
+    #[error("it stopped answering: {0}")]
+    Lost(String),
     /// The link tokens differ.
     #[error("it refused the cluster secret; give the router and its workers the same one")]
     SecretRefused,
@@ -128,7 +135,8 @@ pub enum LinkError {
 impl From<reqwest::Error> for LinkError {
     fn from(error: reqwest::Error) -> Self {
         let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-        Self::Unreachable(causes.last().unwrap_or(&error).to_string())
+        let cause = causes.last().unwrap_or(&error).to_string();
+        if error.is_connect() { Self::Unreachable(cause) } else { Self::Lost(cause) }
     }
 }
 
@@ -152,6 +160,7 @@ impl Link {
             // The link is plain HTTP, so it must not wait for the system's certificates or need them.
             .tls_certs_only([])
             .connect_timeout(deadline)
+            .pool_idle_timeout(KEEP_IDLE)
             .build()?;
         let url = url.as_str().trim_end_matches('/').to_owned();
         Ok(Self { client, url, token: digest(token).to_string(), deadline })
@@ -191,9 +200,8 @@ impl Link {
         let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&Job { request, prefill })).await?;
         let events = stream::unfold(Some(Lines::new(response)), |lines| async {
             let mut lines = lines?;
-            let event = lines.next().await.unwrap_or_else(|error| {
-                Event::Failed(Failure::Unavailable(format!("the worker's answer broke off: {error}")))
-            });
+            let event =
+                lines.next().await.unwrap_or_else(|error| Event::Failed(Failure::Unavailable(error.to_string())));
             let ended = matches!(event, Event::Finished(_) | Event::Failed(_));
             Some((event, (!ended).then_some(lines)))
         });

@@ -92,6 +92,7 @@ impl Reply {
             let (service, mut request) = (Arc::clone(&self.service), prompt.request.clone());
             request.sampling.sample = sample;
             request.prompt_scoring = None;
+            request.lineage = Some(started.lineage);
             let submit = async move {
                 match service.generate(request, Placement { beside: Some(worker), prefill: None }).await {
                     Ok(generation) => generation.events,

@@ -1,37 +1,40 @@
 //! The listener, and the routes that do not generate.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
-use axum::routing::{get, post};
-use axum::serve::ListenerExt;
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router, middleware};
-use futures_util::FutureExt;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+use crate::admin::{self, Right};
 use crate::api::{Chat, Completions, Dialect, Native, generate, probe};
 use crate::error::ApiError;
 use crate::fields::shorten;
 use crate::model::{self, ModelSlot};
-use crate::{ClusterStatus, ClusterVerdict, Scope, Service, Tenants, link, telemetry, tenants};
+use crate::{
+    AdminKey, ClusterStatus, ClusterVerdict, ConnectionLimits, Scope, Service, Tenants, connections, link, operate,
+    telemetry, tenants,
+};
 
 /// Bodies that are tokenized, or replies that are written, on other threads at once. It bounds their memory.
 const LONG_JOBS: usize = 4;
-/// How long replies in progress have to end after shutdown.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// How to serve.
 #[derive(Clone, Default)]
 pub struct Options {
     /// What a router must present to use a worker's link. Both derive it from the cluster secret.
     pub link_token: String,
-    /// If there are any, every public route but `/health` and `/metrics` needs the API key of one.
+    /// If there are any, every public route but `/health` and `/metrics` needs an API key.
     pub tenants: Option<Arc<Tenants>>,
+    /// If there is one, only it may flush, verify, drain or switch a role.
+    pub admin_key: Option<AdminKey>,
+    /// On clients.
+    pub limits: ConnectionLimits,
 }
 
 /// What handlers share.
@@ -41,22 +44,15 @@ pub(crate) struct Edge {
     pub long_jobs: Arc<Semaphore>,
 }
 
-/// Serves HTTP until `shutdown` completes, and then for at most a second while replies in progress end.
+/// Serves HTTP until `shutdown` completes, and then until the replies in progress have ended. Dropping it cuts them off.
 pub async fn serve(
     listener: TcpListener,
     service: Arc<dyn Service>,
     options: Options,
-    shutdown: impl Future<Output = ()> + Send + 'static,
-) -> std::io::Result<()> {
-    let listener = listener.tap_io(|connection| {
-        if let Err(error) = connection.set_nodelay(true) {
-            tracing::debug!(%error, "cannot set TCP_NODELAY");
-        }
-    });
-    let shutdown = shutdown.shared();
+    shutdown: impl Future<Output = ()>,
+) {
     tokio::select! {
-        result = axum::serve(listener, routes(service, &options)).with_graceful_shutdown(shutdown.clone()) => result,
-        () = shutdown.then(|()| tokio::time::sleep(GRACE)) => Ok(()),
+        () = connections::serve(listener, routes(service, &options), options.limits, shutdown) => {}
         never = telemetry::keep_up() => never,
     }
 }
@@ -64,17 +60,25 @@ pub async fn serve(
 fn routes(service: Arc<dyn Service>, options: &Options) -> Router {
     let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &options.link_token));
     let edge = Edge { service, model: ModelSlot::default(), long_jobs: Arc::new(Semaphore::new(LONG_JOBS)) };
+    let guarded = |right, route: MethodRouter<_>| {
+        route.route_layer(middleware::from_fn_with_state(
+            (right, options.admin_key, options.tenants.clone()),
+            admin::guard,
+        ))
+    };
     Router::new()
         .route(Chat::ROUTE, post(generate::<Chat>))
         .route(Completions::ROUTE, post(generate::<Completions>))
         .route(Native::ROUTE, post(generate::<Native>).put(generate::<Native>))
         .route("/v1/models", get(models))
         .route("/probe", post(probe))
-        .route("/flush_cache", get(flush_cache).post(flush_cache))
-        .route("/verify", post(verify))
-        .route("/status", get(status))
         // This guards the routes above it.
         .route_layer(middleware::from_fn_with_state(options.tenants.clone(), tenants::guard))
+        .route("/status", guarded(Right::Look, get(status)))
+        .route("/flush_cache", guarded(Right::Tidy, get(flush_cache).post(flush_cache)))
+        .route("/verify", guarded(Right::Tidy, post(verify)))
+        .route("/drain", guarded(Right::Operate, post(operate::drain)))
+        .route("/pd_role_switch", guarded(Right::Operate, post(operate::switch_role)))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
         .with_state(Arc::new(edge))

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use baton_request::{Event, Failure, ModelCard, Namespace, Request, TokenId};
 use futures_util::Stream;
 
-use crate::{AllowedPeers, CacheFeed, ClusterStatus, Scope, WorkerProbe, WorkerVerdict};
+use crate::{AllowedPeers, CacheFeed, ClusterStatus, Operated, Operation, Scope, WorkerProbe, WorkerVerdict};
 
 /// The answer to one request. Dropping it aborts the request.
 pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
@@ -20,7 +20,7 @@ pub struct WorkerId(pub usize);
 /// Where a request should run. A public request sets it only if [`Service::takes_bootstrap`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// For a router: the worker that has just processed this prompt for an earlier sample.
+    /// The worker that has just processed this prompt for an earlier sample.
     pub beside: Option<WorkerId>,
     /// For a worker: the control address of the prefill worker that should compute the prompt.
     pub prefill: Option<SocketAddr>,
@@ -61,6 +61,11 @@ pub trait Service: Send + Sync + 'static {
     /// Checks what each worker has cached, and drops what is damaged. Requests go on meanwhile.
     async fn verify(&self, _scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
         Err(Failure::Unavailable("this service has no cache to verify".into()))
+    }
+
+    /// Drains a worker or changes its role. A router takes the URL of one of its workers, or none for all.
+    async fn operate(&self, _operation: Operation, _worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+        Err(Failure::Unavailable("this service has no worker to operate on".into()))
     }
 
     /// What a worker holds in L1 and L2, for a router's index.

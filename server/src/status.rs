@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
+use baton_request::Lineage;
 use serde::{Deserialize, Serialize};
 
 /// The workers behind one address.
@@ -21,6 +22,10 @@ pub struct WorkerStatus {
     pub url: String,
     /// What it does in a hand-off.
     pub role: Role,
+    /// Whether that is not the role that it was started in.
+    pub switched: bool,
+    /// Whether it takes no new work. It is drained once `requests` and `rooms` are zero.
+    pub draining: bool,
     /// Its process.
     pub pid: Option<u32>,
     /// Whether it can serve.
@@ -59,6 +64,13 @@ pub struct WorkerStatus {
     /// From a router: the field, with both values, that keeps this worker from pairing with any of the other role.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mismatch: Option<String>,
+}
+
+/// Of a worker with this `format`. The page size and the protocol change no bit of an answer.
+pub fn lineage(format: &BTreeMap<String, String>) -> Lineage {
+    let facts = ["weights", "tokenizer", "numerics", "kv_type"].map(|name| format.get(name));
+    let digest = blake3::hash(format!("{facts:?}").as_bytes());
+    Lineage(u64::from_le_bytes(*digest.as_bytes().first_chunk().expect("a digest has 32 bytes")))
 }
 
 /// One rank of a worker.

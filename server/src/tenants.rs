@@ -39,7 +39,7 @@ pub enum TenantError {
     Name,
     /// The key is too short or too long.
     #[error(
-        "a key has {MIN_KEY_BYTES} to {MAX_KEY_BYTES} characters and follows the tenant's name; \
+        "a key has {MIN_KEY_BYTES} to {MAX_KEY_BYTES} characters and, in a file, follows the tenant's name; \
          `openssl rand -hex 32` makes a good one"
     )]
     KeyLength,
@@ -63,16 +63,10 @@ impl Default for Tenants {
 impl Tenants {
     /// Gives `key` to the tenant called `name`. A tenant's namespace depends on its name alone.
     pub fn add(&mut self, name: &str, key: &str) -> Result<(), TenantError> {
-        let made_of = |text: &str, marks: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c));
         if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !made_of(name, "._-@") {
             return Err(TenantError::Name);
         }
-        if !made_of(key, "-._~+/=") {
-            return Err(TenantError::KeyCharacter);
-        }
-        if !(MIN_KEY_BYTES..=MAX_KEY_BYTES).contains(&key.len()) {
-            return Err(TenantError::KeyLength);
-        }
+        check_key(key)?;
         let Entry::Vacant(slot) = self.names.entry(blake3::keyed_hash(&self.secret, key.as_bytes())) else {
             return Err(TenantError::Duplicate);
         };
@@ -86,18 +80,35 @@ impl Tenants {
     }
 
     fn identify(&self, headers: &HeaderMap) -> Result<Caller, &'static str> {
-        let mut values = headers.get_all(header::AUTHORIZATION).iter();
-        let value = values.next().ok_or("this server needs an API key, sent as `Authorization: Bearer KEY`")?;
-        // A gateway that adds its header to a client's own must not let the client's win.
-        if values.next().is_some() {
-            return Err("the request has more than one Authorization header");
-        }
-        let scheme = value.as_bytes().split_at_checked("Bearer ".len());
-        let (_, key) = scheme
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
-            .ok_or("the Authorization header must have the form `Bearer KEY`")?;
-        self.owner(key.trim_ascii()).map(|name| Caller::Tenant(Arc::clone(name))).ok_or("the API key is not known")
+        let owner = self.owner(bearer(headers)?);
+        owner.map(|name| Caller::Tenant(Arc::clone(name))).ok_or("the API key is not known")
     }
+}
+
+fn made_of(text: &str, marks: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+}
+
+pub(crate) fn check_key(key: &str) -> Result<(), TenantError> {
+    if !made_of(key, "-._~+/=") {
+        return Err(TenantError::KeyCharacter);
+    }
+    (MIN_KEY_BYTES..=MAX_KEY_BYTES).contains(&key.len()).then_some(()).ok_or(TenantError::KeyLength)
+}
+
+/// The key that a request carries.
+pub(crate) fn bearer(headers: &HeaderMap) -> Result<&[u8], &'static str> {
+    let mut values = headers.get_all(header::AUTHORIZATION).iter();
+    let value = values.next().ok_or("this server needs an API key, sent as `Authorization: Bearer KEY`")?;
+    // A gateway that adds its header to a client's own must not let the client's win.
+    if values.next().is_some() {
+        return Err("the request has more than one Authorization header");
+    }
+    let scheme = value.as_bytes().split_at_checked("Bearer ".len());
+    let (_, key) = scheme
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
+        .ok_or("the Authorization header must have the form `Bearer KEY`")?;
+    Ok(key.trim_ascii())
 }
 
 /// Whose request it is. Only [`guard`] makes one, so a handler that needs it cannot be left unguarded.
@@ -128,10 +139,12 @@ pub(crate) async fn guard(State(tenants): State<Option<Arc<Tenants>>>, mut reque
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
-        Err(why) => {
-            metrics::counter!("baton_http_unauthorized_total").increment(1);
-            body::discard(request.into_body().into_data_stream());
-            ([(header::WWW_AUTHENTICATE, "Bearer")], ApiError::new(StatusCode::UNAUTHORIZED, why)).into_response()
-        }
+        Err(why) => unauthorized(request, why),
     }
+}
+
+pub(crate) fn unauthorized(request: Request, why: &str) -> Response {
+    metrics::counter!("baton_http_unauthorized_total").increment(1);
+    body::discard(request.into_body().into_data_stream());
+    ([(header::WWW_AUTHENTICATE, "Bearer")], ApiError::new(StatusCode::UNAUTHORIZED, why)).into_response()
 }

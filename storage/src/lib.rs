@@ -6,6 +6,7 @@
 //! - Those buffers are bounded, and no job can take all of them.
 
 mod counters;
+mod forget;
 mod format;
 mod link;
 mod location;

@@ -79,8 +79,11 @@ impl Link {
         self.call("cannot write to storage", MOVE_TIMEOUT, put).await.unwrap_or(false)
     }
 
-    pub async fn remove(&self, key: &PageKey, part: &Part) {
-        self.call("cannot remove a damaged page from storage", ASK_TIMEOUT, self.store.remove(key, part)).await;
+    /// Says whether the object is gone.
+    pub async fn remove(&self, key: &PageKey, part: &Part) -> bool {
+        self.call("cannot remove a damaged page from storage", ASK_TIMEOUT, self.store.remove(key, part))
+            .await
+            .is_some()
     }
 
     pub async fn touch(&self, chain: &[PageKey], used: Recency) {

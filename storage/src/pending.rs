@@ -64,6 +64,14 @@ impl Pending {
         object.wait_for(Option::is_some).await.ok()?.clone()
     }
 
+    /// Waits until `key` has been stored or given up, if it is pending.
+    pub async fn until_gone(&self, key: &PageKey) {
+        let object = self.pages.lock().unwrap().get(key).map(|page| page.object.clone());
+        if let Some(mut object) = object {
+            while object.changed().await.is_ok() {}
+        }
+    }
+
     /// Blocks for at most `patience`, and says whether no page is left.
     pub fn wait_until_empty(&self, patience: Duration) -> bool {
         let pages = self.pages.lock().unwrap();

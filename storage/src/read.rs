@@ -106,7 +106,10 @@ impl Reader {
     }
 
     async fn restore(&self, key: &PageKey, page: PageId) -> Result<(), Miss> {
-        let Rank { model, own, part, link, pending, .. } = &*self.rank;
+        let Rank { model, own, part, link, pending, banned, .. } = &*self.rank;
+        if banned.contains(key) {
+            return Err(Miss::Absent);
+        }
         if let Some(object) = pending.object(key).await {
             return self.place(key, part, object, page).await;
         }

@@ -12,6 +12,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
 use crate::counters::Counters;
+use crate::forget::{Banned, forget};
 use crate::link::Link;
 use crate::part::Part;
 use crate::pending::Pending;
@@ -79,6 +80,7 @@ pub(crate) struct Rank {
     pub part: Part,
     pub link: Link,
     pub pending: Arc<Pending>,
+    pub banned: Banned,
     pub counters: Counters,
     /// How many lookups and loads are running.
     pub reads: watch::Sender<usize>,
@@ -115,7 +117,8 @@ impl Storage {
             .map_err(StorageError::Threads)?;
         let link = Link::new(store, location, counters.errors.clone());
         let pending = Pending::new(counters.dropped.clone());
-        let rank = Arc::new(Rank { memory, model, own, part, link, pending, counters, reads: watch::Sender::new(0) });
+        let (banned, reads) = (Banned::default(), watch::Sender::new(0));
+        let rank = Arc::new(Rank { memory, model, own, part, link, pending, banned, counters, reads });
         let watched = rank.clone();
         runtime.spawn(async move { watched.link.watch().await });
         let (reader, writer) = (Arc::new(Reader::new(rank.clone())), Arc::new(Writer::new(rank.clone())));
@@ -153,6 +156,11 @@ impl Storage {
     pub fn save(&self, keys: Vec<PageKey>, from: usize, pages: Vec<PageId>, done: Box<dyn FnOnce() + Send>) {
         assert_eq!(keys.len(), from + pages.len(), "a save needs a page for each key from `from` on");
         self.spawn(self.writer.clone().save(keys, from, pages, done));
+    }
+
+    /// Removes these pages, whoever wrote them. From the moment that this returns, no load of this rank finds the old ones.
+    pub fn forget(&self, keys: Vec<PageKey>) {
+        self.spawn(forget(self.rank.clone(), keys));
     }
 
     /// Blocks until every accepted page is stored or dropped, or for `patience`. Says whether none is left.

@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::ensure;
 use baton_checkpoint::Checkpoint;
-use baton_engine::{Device, EngineConfig, Isa};
+use baton_engine::{Device, EngineConfig, Isa, Patience};
 use baton_transfer::ClusterSecret;
 use clap::builder::RangedU64ValueParser;
 
@@ -13,7 +14,8 @@ use crate::cache::CacheFlags;
 use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
-use crate::{RankFlags, RoleSettings, SecretFlags, TenantFlags};
+use crate::post::Post;
+use crate::{EdgeFlags, RankFlags, RoleSettings, SecretFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
@@ -39,7 +41,7 @@ pub struct WorkerFlags {
     pub secret: SecretFlags,
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
-    pub tenants: TenantFlags,
+    pub edge: EdgeFlags,
     /// The least severe messages to log; RUST_LOG overrides it
     #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
     #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]
@@ -74,6 +76,13 @@ pub struct WorkerFlags {
     /// Steps that may be issued before the first has finished [default: --pp-size; on a GPU, one more]
     #[arg(long, value_name = "COUNT", value_parser = count(1, 1024), help_heading = "Scheduling")]
     steps_in_flight: Option<usize>,
+    /// How long a step may go with no rank computing, before the worker says that it is unhealthy
+    #[arg(long, value_name = "SECONDS", default_value = "3", env = "BATON_STALL_TIMEOUT", help_heading = "Scheduling")]
+    #[arg(value_parser = parse_patience)]
+    stall_timeout: Duration,
+    /// How long a step may go with no rank finishing a layer, before the worker ends
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_patience, help_heading = "Scheduling")]
+    watchdog_timeout: Duration,
 
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
@@ -141,7 +150,8 @@ impl WorkerFlags {
             max_queued: self.max_queued_requests,
             chunk_tokens: self.chunked_prefill_size,
             steps_in_flight: self.steps_in_flight,
-            accepts_claims: role.role == crate::Role::Prefill,
+            intake: Post::new(role.role).intake(),
+            patience: Patience { stall: self.stall_timeout, watchdog: self.watchdog_timeout },
             min_handoff_tokens: self.handoff.disaggregation_min_tokens,
             peers: self.handoff.peer_config(self.host, role, secret),
         })
@@ -156,6 +166,20 @@ pub(crate) fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
 pub fn parse_host(text: &str) -> Result<IpAddr, String> {
     let addresses = (text.trim_matches(['[', ']']), 0).to_socket_addrs().map_err(|error| error.to_string())?;
     addresses.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6).ok_or_else(|| "it has no address".into())
+}
+
+/// A time, which may have a fraction.
+pub fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it must be from 0.001 to 86400 seconds".into())
+}
+
+/// Ranks give a sign of work twice a second.
+fn parse_patience(text: &str) -> Result<Duration, String> {
+    parse_seconds(text)
+        .ok()
+        .filter(|time| time.as_secs() >= 1)
+        .ok_or_else(|| "it must be from 1 to 86400 seconds".into())
 }
 
 fn parse_chunk(text: &str) -> Result<usize, String> {

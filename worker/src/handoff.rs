@@ -9,7 +9,7 @@ use baton_transfer::protocol::TransportKind;
 use baton_transfer::rdma::RdmaOptions;
 use baton_transfer::{ClusterSecret, TransportChoice};
 
-use crate::{RoleSettings, parse_host};
+use crate::{RoleSettings, parse_host, parse_seconds};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Hand-off")]
@@ -63,9 +63,4 @@ impl HandoffFlags {
             secret,
         }
     }
-}
-
-pub(crate) fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it must be from 0.001 to 86400 seconds".into())
 }

@@ -3,10 +3,13 @@
 //! Both roles run the same engine and answer the same routes. A [`RoleSettings`] is all that differs.
 
 mod cache;
+mod edge;
+mod ending;
 mod events;
 mod flags;
 mod gpu;
 mod handoff;
+mod post;
 mod process;
 mod ranks;
 mod run;
@@ -17,9 +20,10 @@ mod verify;
 
 pub use baton_engine::die_with_parent;
 pub use baton_server::Role;
-pub use flags::{WorkerFlags, parse_host};
-pub use process::{init_logging, shutdown_signal};
+pub use edge::EdgeFlags;
+pub use ending::Ending;
+pub use flags::{WorkerFlags, parse_host, parse_seconds};
+pub use process::init_logging;
 pub use ranks::RankFlags;
 pub use run::{RoleSettings, run};
 pub use secret::SecretFlags;
-pub use tenants::TenantFlags;

@@ -1,8 +1,7 @@
-//! What a serving process does once: logging, signals and panics.
+//! What a serving process does once: logging and panics.
 
 use std::io::IsTerminal;
 
-use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
@@ -32,18 +31,6 @@ pub fn init_logging(name: &str, level: &str) {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-}
-
-/// Completes on SIGINT or SIGTERM. They are caught from this call on, which must be inside a tokio runtime.
-pub fn shutdown_signal() -> impl Future<Output = ()> + Send + 'static {
-    let catch = |kind| signal(kind).expect("SIGINT and SIGTERM can be caught");
-    let (mut interrupt, mut terminate) = (catch(SignalKind::interrupt()), catch(SignalKind::terminate()));
-    async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    }
 }
 
 /// A broken invariant ends the worker, so that nothing serves from state that a thread abandoned. A panic in an HTTP

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use baton_engine::RankConfig;
 
 use crate::flags::count;
-use crate::handoff::parse_seconds;
+use crate::parse_seconds;
 
 /// Every two ranks have a connection.
 const MAX_RANKS: usize = 256;

@@ -9,13 +9,14 @@ use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
 use baton_engine::{Engine, Follower, Summons};
 use baton_request::ModelCard;
-use baton_server::{Options, Role};
+use baton_server::Role;
 use baton_transfer::ClusterSecret;
 use tokio::net::TcpListener;
 
+use crate::post::Post;
 use crate::service::Worker;
 use crate::verify::Verifier;
-use crate::{WorkerFlags, process};
+use crate::{Ending, WorkerFlags, process};
 
 /// One HTTP thread serves this many cores' worth of tokens with room to spare.
 const CORES_FOR_AN_HTTP_THREAD: usize = 8;
@@ -29,7 +30,7 @@ pub struct RoleSettings {
     pub control_port: u16,
 }
 
-/// Serves until SIGINT or SIGTERM. It makes its own runtime. Once it can serve, it prints `listening on URL`.
+/// Serves until SIGINT, or until it has drained after SIGTERM. It makes its own runtime. Once it can serve, it prints `listening on URL`.
 ///
 /// Any rank but the first serves nothing, and ends with its leader. It runs this same program with the same arguments.
 pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
@@ -91,15 +92,16 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
          --cluster-secret-file",
         flags.host
     );
-    let tenants = flags.tenants.load()?;
-    if tenants.is_some() && secret.is_empty() {
-        tracing::warn!("with no cluster secret, any program on this machine can pose as a router and skip --tenants");
+    let options = flags.edge.options(secret.link_token())?;
+    if (options.tenants.is_some() || options.admin_key.is_some()) && secret.is_empty() {
+        tracing::warn!(
+            "with no cluster secret, any program on this machine can pose as a router and skip the API keys"
+        );
     }
     let address = std::net::SocketAddr::new(flags.host, flags.port);
     let listener = TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
     let url = format!("http://{}", listener.local_addr()?);
-    let options = Options { link_token: secret.link_token(), tenants };
 
     baton_server::install_metrics();
     let folder = baton_checkpoint::locate(&flags.model_path).await?;
@@ -112,20 +114,25 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     drop(checkpoint);
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
-    let worker = Arc::new(Worker { engine, publisher, verifier, card: Arc::new(card), role: role.role, url, peers });
-    let pages = worker.engine.stats().await?.pages.total;
+    let (lineage, post) = (baton_server::lineage(engine.format().fields()), Post::new(role.role).into());
+    let worker = Arc::new(Worker { engine, publisher, verifier, card: Arc::new(card), lineage, post, url, peers });
+    let pages = worker.engine.stats().await.0.pages.total;
     let (name, device, seconds) = (&worker.card.name, &worker.engine.ranks()[0].device, began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");
 
     // Until here a signal ends the process by itself, which is all that a worker with no requests needs.
-    let (signal, stopping) = (process::shutdown_signal(), Arc::clone(&worker));
-    let shutdown = async move {
-        signal.await;
-        stopping.publisher.end_feeds();
+    let ending = Ending::catch(flags.edge.drain_timeout)?;
+    let drained = async {
+        ending.begun().await;
+        worker.drain().await;
+        worker.publisher.end_feeds();
     };
     // Nobody need be reading.
     let _ = writeln!(std::io::stdout(), "listening on {}", worker.url);
-    baton_server::serve(listener, worker.clone(), options, shutdown).await?;
+    tokio::select! {
+        () = baton_server::serve(listener, worker.clone(), options, drained) => {}
+        () = ending.overdue() => {}
+    }
     worker.engine.say_goodbye().await;
     Ok(())
 }

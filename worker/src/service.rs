@@ -1,30 +1,64 @@
 //! The edge's [`Service`], answered by this worker's engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_engine::{Engine, RankInfo};
 use baton_events::Publisher;
-use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
+use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Pages, Placement, RankStatus, Role, Scope, Service, WorkerId,
-    WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Pages, Placement, RankStatus, Role, Scope,
+    Service, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
 };
+use futures_util::{StreamExt, stream};
 
+use crate::post::Post;
 use crate::verify::Verifier;
 
 /// A request whose client has just left is gone within a step, so a flush waits a little before it refuses.
 const FLUSH_TRIES: u32 = 50;
-const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
+/// How often a flush or a drain looks whether the work has ended.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Worker {
     pub engine: Engine,
     pub publisher: Publisher,
     pub verifier: Verifier,
     pub card: Arc<ModelCard>,
-    pub role: Role,
+    pub lineage: Lineage,
+    pub post: Mutex<Post>,
     pub url: String,
     pub peers: AllowedPeers,
+}
+
+impl Worker {
+    fn post(&self) -> Post {
+        *self.post.lock().unwrap()
+    }
+
+    /// Gives the post before and after. The engine hears of changes in the order in which they were made.
+    fn change_post(&self, change: impl FnOnce(&mut Post)) -> (Post, Post) {
+        let mut post = self.post.lock().unwrap();
+        let old = *post;
+        change(&mut post);
+        self.engine.set_intake(post.intake());
+        if (post.role, post.is_draining()) != (old.role, old.is_draining()) {
+            tracing::info!("now {} as a {} worker", if post.is_draining() { "draining" } else { "serving" }, post.role);
+        }
+        (old, *post)
+    }
+
+    /// Takes no new work from now on, and returns once it has none.
+    pub async fn drain(&self) {
+        self.change_post(Post::leave);
+        while !matches!(self.engine.stats().await, (stats, Ok(())) if stats.requests + stats.rooms == 0) {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+}
+
+fn draining() -> Failure {
+    Failure::Unavailable("the worker is draining".into())
 }
 
 #[async_trait]
@@ -34,19 +68,45 @@ impl Service for Worker {
     }
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
+        // A later sample is part of a request that has been accepted.
+        if self.post().is_draining() && placement.beside.is_none() {
+            return Err(draining());
+        }
+        let lineage = self.lineage;
+        if request.lineage.is_some_and(|pinned| pinned != lineage) {
+            return Err(Failure::Unavailable("the answer was begun with other weights or numerics".into()));
+        }
         let mut answer = self.engine.submit(request, placement.prefill).await?;
-        let events = Box::pin(futures_util::stream::poll_fn(move |context| answer.poll_next(context)));
-        Ok(Generation { events, worker: WorkerId::default() })
+        let events = stream::poll_fn(move |context| answer.poll_next(context)).map(move |mut event| {
+            if let Event::Started(started) = &mut event {
+                started.lineage = lineage;
+            }
+            event
+        });
+        Ok(Generation { events: events.boxed(), worker: WorkerId::default() })
     }
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         let cached_tokens = Some(self.engine.probe(prompt, namespace).await?.into());
-        Ok(vec![WorkerProbe { url: self.url.clone(), role: self.role, cached_tokens, error: None }])
+        Ok(vec![WorkerProbe { url: self.url.clone(), role: self.post().role, cached_tokens, error: None }])
     }
 
     async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
         let verdict = self.verifier.verify(&self.engine, scope).await?;
-        Ok(vec![WorkerVerdict { url: self.url.clone(), role: self.role, ..verdict }])
+        Ok(vec![WorkerVerdict { url: self.url.clone(), role: self.post().role, ..verdict }])
+    }
+
+    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+        if worker.is_some_and(|url| url.trim_end_matches('/') != self.url) {
+            return Err(Failure::invalid("worker", "this is a worker, and only a router can reach another"));
+        }
+        let (old, new) = self.change_post(|post| post.apply(operation));
+        Ok(vec![Operated {
+            url: self.url.clone(),
+            old_role: old.role,
+            new_role: new.role,
+            draining: new.is_draining(),
+        }])
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {
@@ -58,18 +118,19 @@ impl Service for Worker {
     }
 
     fn takes_bootstrap(&self) -> bool {
-        self.role == Role::Decode
+        self.post().role == Role::Decode
     }
 
     async fn status(&self) -> ClusterStatus {
-        let stats = self.engine.stats().await;
-        let error = stats.as_ref().err().map(Failure::to_string);
-        let stats = stats.unwrap_or_default();
+        let (stats, health) = self.engine.stats().await;
+        let (error, post) = (health.err().as_ref().map(Failure::to_string), self.post());
         let [pages, window_pages, host_pages] = [stats.pages, stats.window_pages, stats.host_pages]
             .map(|pages| Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
         let status = WorkerStatus {
             url: self.url.clone(),
-            role: self.role,
+            role: post.role,
+            switched: post.is_switched(),
+            draining: post.is_draining(),
             pid: Some(std::process::id()),
             healthy: error.is_none(),
             error,
@@ -97,7 +158,7 @@ impl Service for Worker {
     }
 
     async fn health(&self) -> Result<(), Failure> {
-        self.engine.stats().await.map(drop)
+        if self.post().is_draining() { Err(draining()) } else { self.engine.stats().await.1 }
     }
 
     async fn flush_cache(&self) -> Result<(), Failure> {
@@ -105,7 +166,7 @@ impl Service for Worker {
             if self.engine.flush().await? {
                 return Ok(());
             }
-            tokio::time::sleep(FLUSH_INTERVAL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Err(Failure::invalid("", "the cache was not flushed, because requests are in progress"))
     }

@@ -1,28 +1,15 @@
 //! The tenants file: on each line a tenant's name and then one of its API keys.
 
 use std::io::Read;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use baton_server::{TenantError, Tenants};
 
 const MAX_BYTES: usize = 4 << 20;
 
-/// The flag.
-#[derive(Clone, Debug, clap::Args)]
-pub struct TenantFlags {
-    /// File of `TENANT KEY` lines. Requests then need one of its API keys, and tenants never share cached pages
-    #[arg(long, value_name = "FILE")]
-    tenants: Option<PathBuf>,
-}
-
-impl TenantFlags {
-    /// The tenants, if a file was given.
-    pub fn load(&self) -> anyhow::Result<Option<Arc<Tenants>>> {
-        let load = |path| from_file(path).with_context(|| format!("cannot use the tenants in {path:?}"));
-        self.tenants.as_deref().map(|path| load(path).map(Arc::new)).transpose()
-    }
+pub(crate) fn load(path: &Path) -> anyhow::Result<Tenants> {
+    from_file(path).with_context(|| format!("cannot use the tenants in {path:?}"))
 }
 
 fn from_file(path: &Path) -> anyhow::Result<Tenants> {

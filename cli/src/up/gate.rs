@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Placement, Scope, Service, WorkerProbe, WorkerVerdict,
-    async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Placement, Scope, Service, WorkerProbe,
+    WorkerVerdict, async_trait,
 };
 
 #[derive(Default)]
@@ -61,6 +61,10 @@ impl Service for Gate {
 
     async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
         self.router()?.verify(scope).await
+    }
+
+    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+        self.router()?.operate(operation, worker).await
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {

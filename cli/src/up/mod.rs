@@ -13,11 +13,11 @@ use baton_checkpoint::Checkpoint;
 use baton_router::{Router, RouterConfig, Url};
 use baton_server::{Role, Service};
 use baton_transfer::ClusterSecret;
-use baton_worker::WorkerFlags;
+use baton_worker::{Ending, WorkerFlags};
 use clap::{ArgMatches, value_parser};
 use futures_util::future::{join_all, try_join_all};
 
-use crate::route::PolicyFlag;
+use crate::route::RouterFlags;
 use crate::{listen, terminal};
 use gate::Gate;
 use plan::Plan;
@@ -46,9 +46,8 @@ pub struct Args {
     /// The same for decode workers
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     decode_args: Option<String>,
-    /// How the router chooses workers
-    #[arg(long, value_enum, default_value_t)]
-    policy: PolicyFlag,
+    #[command(flatten)]
+    router: RouterFlags,
     #[command(flatten)]
     worker: WorkerFlags,
 }
@@ -77,29 +76,27 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
     if secret.generated.is_some() && plans.iter().any(|plan| plan.spans_hosts) {
         bail!("a worker with --nnodes needs a cluster secret: give every host the same --cluster-secret-file");
     }
-    let tenants = args.worker.tenants.load()?;
+    let options = args.worker.edge.options(String::new())?;
     baton_worker::init_logging("router", &args.worker.log_level);
     listen::block_on(async {
-        let end = listen::end_signal()?;
+        let ending = Ending::catch(args.worker.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.worker.host, args.worker.port).await?;
         let gate = Arc::new(Gate::default());
         let mut workers = Vec::new();
         let cluster = async {
             workers = prepare(plans, &secret).await?;
-            let config = RouterConfig { policy: args.policy.into(), ..start(&mut workers, &secret).await? };
-            let router = Router::new(config)?;
+            let router = Router::new(start(&mut workers, args.router.config(secret.link_token.clone())).await?)?;
             let supervise = async { Ok(join_all(workers.iter_mut().map(Worker::supervise)).await) };
             tokio::try_join!(open(&gate, router, &url), supervise).map(drop)
         };
         let result = tokio::select! {
             biased;
-            () = end => Ok(()),
             () = stdin_closed(), if matches.get_flag("exit_with_stdin") => Ok(()),
-            result = listen::serve(listener, gate.clone(), tenants) => result,
+            () = listen::serve(listener, gate.clone(), options, &ending) => Ok(()),
             result = cluster => result,
         };
         gate.expect_end();
-        join_all(workers.iter_mut().map(Worker::kill)).await;
+        join_all(workers.iter_mut().map(Worker::stop)).await;
         result
     })
 }
@@ -124,9 +121,8 @@ async fn prepare(plans: Vec<Plan>, secret: &Secret) -> anyhow::Result<Vec<Worker
     Ok(workers)
 }
 
-async fn start(workers: &mut [Worker], secret: &Secret) -> anyhow::Result<RouterConfig> {
+async fn start(workers: &mut [Worker], mut config: RouterConfig) -> anyhow::Result<RouterConfig> {
     let urls: Vec<Url> = try_join_all(workers.iter_mut().map(Worker::start)).await?;
-    let mut config = RouterConfig { link_token: secret.link_token.clone(), ..RouterConfig::default() };
     for (worker, url) in workers.iter().zip(urls) {
         match worker.role {
             Role::Prefill => config.prefill.push(url),

@@ -17,7 +17,8 @@ use super::plan::{Plan, flag};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A worker that lived this long is not crashing in a loop, so the pause starts over.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
+const STABLE_AFTER: Duration = Duration::from_secs(1);
+const STOP_PATIENCE: Duration = Duration::from_secs(4);
 /// The most of a worker's log that is held in memory.
 const MAX_HELD_BYTES: usize = 64 << 10;
 
@@ -96,9 +97,14 @@ impl Worker {
         }
     }
 
-    /// Returns once the process is gone. A worker has nothing to save, and SIGKILL also ends one that is stopped.
-    pub async fn kill(&mut self) {
-        if let Some((child, _)) = &mut self.process {
+    /// Returns once the process is gone. It gets a moment to finish its writes to L3.
+    pub async fn stop(&mut self) {
+        let Some((child, _)) = &mut self.process else { return };
+        for (pid, signal) in child.id().into_iter().flat_map(|pid| [(pid, libc::SIGINT), (pid, libc::SIGCONT)]) {
+            // SAFETY: it takes no pointers, and a child that has not been waited for keeps its id.
+            unsafe { libc::kill(pid as libc::pid_t, signal) };
+        }
+        if tokio::time::timeout(STOP_PATIENCE, child.wait()).await.is_err() {
             // This fails only if it is gone already.
             let _ = child.kill().await;
         }

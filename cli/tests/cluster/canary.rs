@@ -97,3 +97,36 @@ async fn verify_scrubs_a_shared_store_once_and_fails_for_a_worker_that_does_not_
     Process::signal(prefill, libc::SIGCONT);
     assert!(!sound && verdict["workers"][0]["faults"][0].as_str().unwrap().starts_with("not checked"), "{verdict}");
 }
+
+#[tokio::test]
+async fn what_was_computed_from_a_bad_page_leaves_l3_with_it() {
+    let store = tempfile::tempdir().unwrap();
+    let flags =
+        format!("--hicache-storage '{}' --hicache-storage-prefetch-policy wait_complete", store.path().display());
+    let (worker, faults) = Faults::worker(LLAMA, &format!("{flags} --kv-canary none")).await;
+    let (short, long) = (sampled(&prompt(1, 50), 1), sampled(&prompt(1, 100), 1));
+    worker.generate(&short).await;
+    until_held(&worker, &short, [48, 48, 48]).await;
+    worker.assert_clean().await;
+    faults.inject(0, "swap L1 0 1 2");
+    worker.generate(&long).await;
+    until_held(&worker, &long, [96, 96, 96]).await;
+    worker.assert_clean().await;
+    assert!(!verify(&worker).0);
+    until_held(&worker, &long, [16, 16, 16]).await;
+    let cold = Process::worker("decode", "").await.generate(&long).await;
+    assert_eq!(bits(&worker.generate(&long).await), bits(&cold));
+}
+
+#[tokio::test]
+async fn verifications_that_overlap_all_end() {
+    let worker = Process::worker("decode", "--page-size 1").await;
+    worker.generate(&sampled(&prompt(1, 1500), 1)).await;
+    let often = async || {
+        for _ in 0..5 {
+            assert_eq!(worker.ask("/verify", &Value::Null).await["workers"][0]["device_pages"], 1500);
+        }
+    };
+    worker.assert_clean().await;
+    tokio::join!(often(), often(), often());
+}

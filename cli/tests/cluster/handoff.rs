@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, bits, eventually, prompt, sampled, tiny_copy, with};
+use crate::harness::{Api, Process, bits, eventually, prompt, sampled, tiny_altered, with};
 
 /// The cached and the transferred tokens of a short answer to `tokens`.
 async fn sources(cluster: &Api, tokens: &[u32], fields: Value) -> (u64, u64) {
@@ -13,7 +13,8 @@ async fn sources(cluster: &Api, tokens: &[u32], fields: Value) -> (u64, u64) {
 
 #[tokio::test]
 async fn decode_pulls_only_what_it_lacks_and_a_handoff_is_not_a_hit() {
-    let cluster = Process::up("").await;
+    // With no hints, prefill cannot fetch what it lacks from decode.
+    let cluster = Process::up("--policy round_robin").await;
     assert_eq!(sources(&cluster, &prompt(1, 100), json!({})).await, (0, 99));
     assert_eq!(cluster.metric("prefill", "baton_computed_tokens_total").await, 99);
     assert_eq!(cluster.metric("decode", "baton_computed_tokens_total").await, 2);
@@ -95,13 +96,7 @@ async fn every_token_has_its_logprobs_cold_and_warm() {
 
 #[tokio::test]
 async fn workers_that_differ_are_not_paired_and_the_difference_is_named() {
-    let altered = tiny_copy();
-    let path = altered.path().join("model.safetensors");
-    let mut weights = std::fs::read(&path).unwrap();
-    let middle = weights.len() / 4 * 2;
-    weights[middle] ^= 1;
-    std::fs::write(&path, weights).unwrap();
-
+    let altered = tiny_altered();
     let decode = Process::worker("decode", "").await;
     let request = sampled(&prompt(1, 60), 8);
     let reference = bits(&decode.generate(&request).await);

@@ -79,5 +79,6 @@ async fn the_command_takes_a_prompt_in_every_form_and_lists_every_worker() {
     let table = router.command(&format!("probe --ids {:?}", prompt(1, 70)));
     let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(rows[3..5], [["prefill", prefill.url(), "-", "-", "-"], ["decode", decode.url(), "64", "0", "0"]]);
-    assert!(table.contains("it cannot be reached"), "{table}");
+    // The second, if the router still had a connection.
+    assert!(table.contains("it cannot be reached") || table.contains("it stopped answering"), "{table}");
 }

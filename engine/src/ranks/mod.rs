@@ -90,7 +90,7 @@ pub struct RankInfo {
 /// What ranks must agree on to run a step together. Only the first rank of a host has hashed the `weights`.
 fn settings(config: &EngineConfig, limits: &Limits, numerics: &str, weights: Option<&str>) -> Format {
     let facts = [
-        ("role", if config.accepts_claims { "prefill" } else { "decode" }.to_owned()),
+        ("role", if config.intake == crate::Intake::Claims { "prefill" } else { "decode" }.to_owned()),
         ("numerics", numerics.to_owned()),
         ("--context-length", config.context_length.to_string()),
         ("--page-size", limits.page_tokens.to_string()),

@@ -47,11 +47,12 @@ impl Cache {
     }
 
     /// Drops a bad page and its descendants. From now on none can be found, and each is freed once no lease holds it.
-    pub fn condemn(&mut self, key: &PageKey) {
-        if let Some(node) = self.tree.find(key) {
-            self.evicted.extend(self.tree.condemn(node));
-            self.evict_condemned();
-        }
+    /// Gives their keys.
+    pub fn condemn(&mut self, key: &PageKey) -> Vec<PageKey> {
+        let keys = self.tree.find(key).map(|node| self.tree.condemn(node)).unwrap_or_default();
+        self.evicted.extend(&keys);
+        self.evict_condemned();
+        keys
     }
 
     /// Whether the table has a page that has been condemned.

@@ -90,7 +90,7 @@ async fn pages_held_or_being_computed_in_one_namespace_steer_no_request_of_anoth
             let expected = WorkerId(usize::from(space != owner));
             assert_eq!(started(&router, within(space)).await.worker, expected, "{space:?} after {owner:?}");
         }
-        assert!(other.state().hints.iter().all(Option::is_none));
+        assert!(other.state().requests.iter().all(|it| it.hint.is_none()));
     }
 }
 
@@ -187,5 +187,5 @@ async fn round_robin_takes_turns_whatever_is_cached_or_loaded_and_reads_no_feed(
     for turn in 0..6 {
         assert_eq!(started(&router, document(0)).await.worker, WorkerId(turn % 2));
     }
-    assert!(b.state().hints.iter().all(Option::is_none) && a.state().cache.feeds.is_empty());
+    assert!(b.state().requests.iter().all(|it| it.hint.is_none()) && a.state().cache.feeds.is_empty());
 }

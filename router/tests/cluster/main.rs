@@ -2,5 +2,6 @@
 
 mod cache;
 mod health;
+mod moves;
 mod rig;
 mod routing;

@@ -24,6 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub enum Behaviour {
     /// Sends these and then keeps the stream open.
     Sends(Vec<Event>),
+    /// Breaks off this many times for each prompt, and then sends nothing.
+    DiesTimes(usize),
     Refuses(Failure),
     /// Accepts connections and answers nothing.
     Freezes,
@@ -34,7 +36,7 @@ pub struct State {
     pub behaviour: Behaviour,
     pub seen: Vec<Placement>,
     /// One for each of `seen`.
-    pub hints: Vec<Option<PeerHint>>,
+    pub requests: Vec<Request>,
     pub cache: Cache,
 }
 
@@ -83,7 +85,7 @@ impl Worker {
         };
         let behaviour = Behaviour::Sends(vec![Event::Started(Started::default())]);
         let state =
-            Mutex::new(State { status, behaviour, seen: Vec::new(), hints: Vec::new(), cache: Cache::default() });
+            Mutex::new(State { status, behaviour, seen: Vec::new(), requests: Vec::new(), cache: Cache::default() });
         let worker = Arc::new(Self { url: url(address), state, streams: Arc::default() });
         worker.set_format("page_size", &PAGE.to_string());
         serve(listener, worker.clone());
@@ -115,7 +117,7 @@ impl Worker {
     }
 
     pub fn last_hint(&self) -> Option<PeerHint> {
-        self.state().hints.last().expect("it has had a request").clone()
+        self.state().requests.last().expect("it has had a request").hint.clone()
     }
 
     /// The hint that it holds the first `pages` pages of a prompt.
@@ -144,17 +146,22 @@ impl Service for Worker {
     }
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
-        self.state().hints.push(request.hint);
+        let earlier = self.state().requests.iter().filter(|other| other.prompt == request.prompt).count();
+        self.state().requests.push(request);
         self.state().seen.push(placement);
         let (behaviour, open) = (self.state().behaviour.clone(), self.streams.clone());
-        match behaviour {
-            Behaviour::Sends(events) => {
-                let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &open);
-                Ok(Generation { events: events.boxed(), worker: Default::default() })
-            }
-            Behaviour::Refuses(failure) => Err(failure),
+        let mut events = match behaviour {
+            Behaviour::Sends(events) => events,
+            Behaviour::DiesTimes(times) if earlier < times => vec![Event::Failed(Failure::Unavailable("dead".into()))],
+            Behaviour::DiesTimes(_) => Vec::new(),
+            Behaviour::Refuses(failure) => return Err(failure),
             Behaviour::Freezes => std::future::pending().await,
+        };
+        if let Some(Event::Started(started)) = events.first_mut() {
+            started.lineage = baton_server::lineage(&self.state().status.format);
         }
+        let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &open);
+        Ok(Generation { events: events.boxed(), worker: Default::default() })
     }
 
     async fn status(&self) -> ClusterStatus {

@@ -5,15 +5,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey};
+use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Tag};
 use baton_request::{PeerHint, Request};
 use baton_scheduler::{
-    Action, CanaryConfig, Command, CommandId, Config, Event, Order, Outcome, Policies, Report, RequestId, Scheduler,
-    Tick, Verdict,
+    Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
+    Scheduler, Tick, Verdict,
 };
 use baton_transfer::Read;
 use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
 
+use crate::crashes::Bug;
 use crate::model::{LAYERS, VOCAB};
 use crate::rank::{FakeRank, Page, Tile};
 
@@ -45,14 +46,14 @@ pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
         steps_in_flight: 1,
         ranks: vec![Holder { endpoints: Vec::new(), layouts: [layout].into_iter().collect() }; ranks],
         boot: 0,
-        accepts_claims: true,
+        intake: Intake::Claims,
         min_handoff_tokens: page_tokens,
         handoff_timeout: TIMEOUT,
     }
 }
 
 /// Things in one lane happen in order. Lanes interleave freely.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Lane {
     /// A node's rank runs steps, and makes and ends grants.
     Rank(usize, usize),
@@ -62,16 +63,17 @@ pub enum Lane {
     Room(usize, RoomId, bool),
 }
 
-enum Work {
+pub enum Work {
     Layer(Arc<Order>, u32),
     Finish(Arc<Order>),
     Deliver(usize, Event),
+    /// A read that nobody waits for any more.
+    Land(Arc<Order>),
 }
 
 pub struct Node {
     pub scheduler: Scheduler,
-    page_tokens: usize,
-    window_span: Option<usize>,
+    pub config: Config,
     pub ranks: Vec<FakeRank>,
     /// Why it stopped.
     pub halted: Option<String>,
@@ -81,6 +83,12 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn new(config: Config) -> Self {
+        let rank = |_| FakeRank::new(config.page_tokens, config.window.map(|window| window.span));
+        let (ranks, scheduler) = (config.ranks.iter().map(rank).collect(), Scheduler::new(config.clone()));
+        Self { scheduler, config, ranks, halted: None, verdict: None, announced: Default::default() }
+    }
+
     fn follow(&mut self, change: Change) {
         let [device, host] = &mut self.announced;
         match change {
@@ -111,9 +119,14 @@ pub struct Cluster {
     pub store: HashMap<(PageKey, usize), Page>,
     /// Given each order on its way to a rank, with the rank's number. It says what arrives.
     pub tamper: Option<Tamper>,
-    lanes: BTreeMap<Lane, VecDeque<Work>>,
+    /// Whether reads are as over RDMA, where a holder cannot refuse one.
+    pub one_sided: bool,
+    /// If it is set, a request's `sample` numbers its tenant, and this has the tenant that each page was used for.
+    pub owners: Option<HashMap<Tag, u32>>,
+    pub bug: Option<Bug>,
+    pub lanes: BTreeMap<Lane, VecDeque<Work>>,
     /// For each room that is open, by its opener: the other node and its number for the room.
-    rooms: HashMap<(usize, RoomId), (usize, RoomId)>,
+    pub rooms: BTreeMap<(usize, RoomId), (usize, RoomId)>,
     opened: u64,
 }
 
@@ -122,17 +135,7 @@ impl Cluster {
         let node = |(number, mut config): (usize, Config)| {
             let endpoint = Endpoint { kind: TransportKind::Tcp, address: address(number) };
             config.ranks.iter_mut().for_each(|rank| rank.endpoints = vec![endpoint]);
-            let window_span = config.window.map(|window| window.span);
-            let ranks = config.ranks.iter().map(|_| FakeRank::new(config.page_tokens, window_span)).collect();
-            Node {
-                page_tokens: config.page_tokens,
-                window_span,
-                halted: None,
-                verdict: None,
-                ranks,
-                announced: Default::default(),
-                scheduler: Scheduler::new(config),
-            }
+            Node::new(config)
         };
         Self { nodes: configs.into_iter().enumerate().map(node).collect(), ..Self::default() }
     }
@@ -141,7 +144,11 @@ impl Cluster {
         self.nodes[node].scheduler.check(request).unwrap();
         let id = RequestId(self.outputs.len() as u64);
         self.outputs.insert(id, Vec::new());
-        self.handle(node, Event::Submit { id, request: Box::new(request.clone()), prefill: prefill.map(address) });
+        let mut request = Box::new(request.clone());
+        if self.bug == Some(Bug::DropSalt) {
+            request.namespace.cache_salt.clear();
+        }
+        self.handle(node, Event::Submit { id, request, prefill: prefill.map(address) });
         id
     }
 
@@ -149,7 +156,7 @@ impl Cluster {
     pub fn hint(&self, holder: usize, request: &Request) -> PeerHint {
         let ids = EventChain::new(&request.namespace).ids(
             EventForm::Default,
-            self.nodes[holder].page_tokens,
+            self.nodes[holder].config.page_tokens,
             &request.prompt,
         );
         PeerHint { peer: address(holder), ids: ids.map(EventId::unsigned).collect() }
@@ -187,6 +194,10 @@ impl Cluster {
                 self.handle(peer, Event::FromDecode(theirs, ToPrefill::Cancel));
             }
             (_, Work::Deliver(node, event)) => self.handle(node, event),
+            (Lane::Transfer(node, rank, _), Work::Land(order)) => {
+                let Command::Read(read) = &order.command else { unreachable!("only reads land late") };
+                self.read(node, rank, read, fault);
+            }
             (Lane::Rank(node, rank), Work::Layer(order, layer)) => {
                 self.run_layer(node, rank, order.id, &order.command, layer)
             }
@@ -202,8 +213,9 @@ impl Cluster {
                     Command::Read(read) => outcome = self.read(node, rank, read, fault),
                     Command::Fence(_) | Command::Cancel(_) | Command::Step { .. } => {}
                     command => {
-                        let Node { ranks, window_span, .. } = &mut self.nodes[node];
-                        outcome = crate::stores::run(command, &mut ranks[rank], &mut self.store, *window_span, fault);
+                        let Node { ranks, config, .. } = &mut self.nodes[node];
+                        let span = config.window.map(|window| window.span);
+                        outcome = crate::stores::run(command, &mut ranks[rank], &mut self.store, span, fault);
                     }
                 }
                 self.handle(node, Event::Rank(rank, Report::Finished(order.id, outcome)));
@@ -217,6 +229,7 @@ impl Cluster {
         let ranks = &mut self.nodes[node].ranks;
         let has_logits = rank + 1 == ranks.len();
         let picks = ranks[rank].run_layer(batch, layer);
+        self.owners.iter_mut().filter(|_| layer == 0).for_each(|owners| ranks[rank].assert_own_pages(batch, owners));
         if *streams {
             self.handle(node, Event::Rank(rank, Report::Layers(id, layer + 1)));
         }
@@ -229,7 +242,8 @@ impl Cluster {
         }
     }
 
-    /// A read writes its destination however late it is, and a torn or refused one leaves rubbish there.
+    /// A read writes its destination however late it is, and a torn or refused one leaves rubbish there. A one-sided
+    /// read of pages that are no longer granted is the worst case: rubbish that passes its check.
     fn read(&mut self, node: usize, rank: usize, read: &Read, torn: bool) -> Outcome {
         let holder = usize::from(read.holders[0].endpoints[0].address.port());
         let mut intact = true;
@@ -241,6 +255,8 @@ impl Cluster {
                 if granted && !torn {
                     tile = source.tiles[&(group, page.src, layer)].clone();
                     assert_eq!(tile.tag, Some(page.tag), "an announced tile is not what it should be");
+                } else if self.one_sided && !torn {
+                    tile.tag = Some(page.tag);
                 }
                 intact &= tile.tag.is_some();
                 self.nodes[node].ranks[rank].tiles.insert((group, page.dst, layer), tile);
@@ -268,6 +284,10 @@ impl Cluster {
                     self.rooms.insert((node, room), (usize::from(peer.port()), RoomId(self.opened)));
                 }
                 Action::ToPrefill(room, message) => {
+                    if self.bug == Some(Bug::SkipIntact) && matches!(message, ToPrefill::Release) {
+                        let intact = Work::Deliver(node, Event::FromPrefill(room, ToDecode::Intact));
+                        self.lanes.entry(Lane::Room(node, room, false)).or_default().push_front(intact);
+                    }
                     if let Some(&(peer, theirs)) = self.rooms.get(&(node, room)) {
                         self.push(
                             Lane::Room(node, room, true),
@@ -292,8 +312,10 @@ impl Cluster {
     }
 
     fn command(&mut self, node: usize, order: &Arc<Order>) {
-        if let Command::Step { batch, .. } = &order.command {
-            self.batches.push((node, batch.clone()));
+        match &order.command {
+            Command::Step { batch, .. } => self.batches.push((node, batch.clone())),
+            Command::Fence(room) if self.bug == Some(Bug::ReleaseOnTimeout) => self.abandon_reads(node, *room),
+            _ => {}
         }
         for rank in 0..self.nodes[node].ranks.len() {
             let tamper = |tamper: &mut Tamper| tamper(rank, Order::clone(order)).map(Arc::new);
@@ -314,25 +336,14 @@ impl Cluster {
         }
     }
 
-    fn push(&mut self, lane: Lane, work: Work) {
+    pub fn push(&mut self, lane: Lane, work: Work) {
         self.lanes.entry(lane).or_default().push_back(work);
     }
 
     /// Checks that the request got all of the oracle's answer or, if it was aborted, a prefix of it.
     pub fn assert_answer(&self, id: RequestId, request: &Request, aborted: bool) {
-        use baton_request::Event::{Finished, Started, Token};
-        let (scores, answer) = crate::model::oracle(request);
-        let events = &self.outputs[&id];
         self.nodes.iter().for_each(|node| assert_eq!(node.halted, None));
-        assert!(aborted || matches!(events.last(), Some(Finished(_))), "{id:?} did not finish: {events:?}");
-        for (at, event) in events.iter().enumerate() {
-            match event {
-                Started(started) if at == 0 => assert_eq!(started.prompt_scores, scores, "{id:?}"),
-                Token(token) => assert_eq!(*token, answer[at - 1], "{id:?}"),
-                Finished(_) => assert_eq!(at, answer.len() + 1, "{id:?}"),
-                _ => panic!("{event:?} is out of place"),
-            }
-        }
+        crate::model::assert_answer(&self.outputs[&id], request, aborted);
     }
 
     pub fn assert_clean(&self) {

@@ -1,7 +1,9 @@
 //! The real scheduler, driven by fake ranks and a fake network on a virtual clock.
 
 mod checks;
+mod clients;
 mod cluster;
+mod crashes;
 mod directed;
 mod model;
 mod rank;

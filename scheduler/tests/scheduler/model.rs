@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use baton_request::{Request, Scored, TokenId};
+use baton_request::{Event, Finish, Request, Scored, TokenId};
 
 pub const VOCAB: u32 = 12;
 pub const LAYERS: u32 = 3;
@@ -27,7 +27,7 @@ pub fn draw(kv: u64, seed: u64, penalty: u32) -> Scored {
 }
 
 /// The prompt's scores and the answer, with no cache and no scheduler.
-pub fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
+fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
     let mut kv = Vec::new();
     request.prompt.iter().for_each(|&token| kv.push(next_kv(&kv, token)));
     let from = request.prompt_scoring.map_or(usize::MAX, |scoring| scoring.from as usize);
@@ -42,4 +42,19 @@ pub fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
         }
     }
     (scores, answer)
+}
+
+/// Checks that `events` are all of the oracle's answer or, if it was `aborted`, a prefix of it.
+pub fn assert_answer(events: &[Event], request: &Request, aborted: bool) {
+    let (scores, answer) = oracle(request);
+    let stop = answer.last().filter(|last| request.stop.ids.contains(&last.id)).map(|last| Finish::Stop(last.id));
+    assert!(aborted || matches!(events.last(), Some(Event::Finished(_))), "it did not finish: {events:?}");
+    for (at, event) in events.iter().enumerate() {
+        match event {
+            Event::Started(started) if at == 0 => assert_eq!(started.prompt_scores, scores, "a wrong answer"),
+            Event::Token(token) => assert_eq!(Some(token), answer.get(at - 1), "a wrong answer"),
+            Event::Finished(finish) => assert_eq!((at, *finish), (answer.len() + 1, stop.unwrap_or(Finish::Length))),
+            _ => panic!("{event:?} is out of place"),
+        }
+    }
 }

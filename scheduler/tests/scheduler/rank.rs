@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use baton_batch::{Batch, Choice, Input};
-use baton_hicache::{Block, PageId, PerGroup, Tag};
+use baton_hicache::{Block, FULL, PageId, PerGroup, Tag};
 use baton_request::Scored;
 use baton_scheduler::Ledger;
 use baton_transfer::protocol::ExportId;
@@ -61,6 +61,16 @@ impl FakeRank {
     pub fn fill(&mut self, (group, page): (usize, PageId), bytes: Option<&Page>) {
         for layer in 0..model::LAYERS {
             self.tiles.insert((group, page, layer), bytes.map_or_else(Tile::default, |it| it[layer as usize].clone()));
+        }
+    }
+
+    /// Checks that no token is drawn from a page that one was drawn from for another tenant.
+    pub fn assert_own_pages(&self, batch: &Batch, owners: &mut HashMap<Tag, u32>) {
+        for chunk in &batch.chunks {
+            let Some(Choice::Draw(draw)) = chunk.picks.last().map(|pick| &pick.choice) else { continue };
+            for tag in chunk.pages[FULL].iter().filter_map(|&page| self.tiles.get(&(FULL, page, 0))?.tag) {
+                assert_eq!(*owners.entry(tag).or_insert(draw.sample), draw.sample, "two tenants share a page");
+            }
         }
     }
 

@@ -1,20 +1,27 @@
 //! Random clusters, requests, orders of events and faults. A failure names its seed, and replays from it.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use baton_hicache::Eviction;
 use baton_request::{Namespace, PromptScoring, Request, Sampling, Stop};
 use baton_scheduler::{
-    Admission, CanaryConfig, CanaryMode, Config, Counters, Event, Policies, Prefetch, Window, Write,
+    Admission, CanaryConfig, CanaryMode, Config, Counters, Event, Intake, Policies, Prefetch, Window, Write,
 };
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::cluster::{Cluster, config};
+use crate::clients::Client;
+use crate::cluster::{Cluster, Lane, config};
+use crate::crashes::Bug;
 use crate::model::{VOCAB, hash};
 
 const NODES: usize = 3;
+const CLIENTS: usize = 16;
 const LONGEST: usize = 48;
 
 fn random_cluster(rng: &mut SmallRng) -> Cluster {
@@ -46,6 +53,7 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
             prefetch: *[Prefetch::BestEffort, Prefetch::Timeout, Prefetch::WaitComplete].choose(rng).unwrap(),
             no_refresh: false,
         },
+        handoff_timeout: Duration::from_secs(rng.random_range(2..12)),
         min_handoff_tokens: rng.random_range(0..6),
         ..config(rng.random_range(1..=2), page_tokens, rng.random_range(LONGEST..2 * LONGEST).div_ceil(page_tokens))
     }
@@ -54,12 +62,14 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
 /// Prompts come from a few families, so that prefixes are shared, and so do seeds, so that whole answers are.
 fn random_request(rng: &mut SmallRng) -> Request {
     let (family, len) = (rng.random_range(0..3), rng.random_range(1..30));
+    let tenant = *[0, 0, 0, 1].choose(rng).unwrap();
     let max_tokens = rng.random_range(0..=LONGEST + 1 - len) as u32;
     Request {
         prompt: (0..len).map(|at| (hash((at, if at < 5 { 0 } else { family })) % u64::from(VOCAB)) as u32).collect(),
-        namespace: Namespace { cache_salt: ["", "", "", "a"].choose(rng).unwrap().to_string(), ..Namespace::default() },
+        namespace: Namespace { cache_salt: "a".repeat(tenant), ..Namespace::default() },
         sampling: Sampling {
             seed: rng.random_range(0..2),
+            sample: tenant as u32,
             frequency_penalty: rng.random_bool(0.2).into(),
             ..Sampling::default()
         },
@@ -73,64 +83,199 @@ fn random_request(rng: &mut SmallRng) -> Request {
     }
 }
 
-fn simulate(seed: u64) -> Vec<Counters> {
-    let rng = &mut SmallRng::seed_from_u64(seed);
-    let mut cluster = random_cluster(rng);
-    let fault_rate = *[0.0, 0.03].choose(rng).unwrap();
-    let arrival_rate = *[0.002, 0.05].choose(rng).unwrap();
-    let mut requests = Vec::new();
-    for turn in 0.. {
-        assert!(turn < 1_000_000, "the cluster makes no progress");
-        let lanes = cluster.lanes();
-        if requests.len() < 20 && (lanes.is_empty() || rng.random_bool(arrival_rate)) {
-            let (mut request, node) = (random_request(rng), rng.random_range(1..NODES));
-            request.hint = rng.random_bool(0.4).then(|| cluster.hint(rng.random_range(0..NODES), &request));
-            let id = cluster.submit(node, &request, rng.random_bool(0.8).then(|| rng.random_range(0..node)));
-            requests.push((id, node, request, false));
-        } else if let Some(&lane) = lanes.choose(rng) {
-            cluster.advance(lane, rng.random_bool(fault_rate));
-        } else {
-            break;
+/// One seed's run.
+struct Simulation {
+    rng: SmallRng,
+    cluster: Cluster,
+    clients: Vec<Client>,
+    /// How often each kind of fault comes, in a turn.
+    fault_rate: f64,
+    /// A node whose ranks and rooms stand still, and for how many more turns.
+    frozen: Option<(usize, u32)>,
+    tally: Tally,
+}
+
+/// What a run exercised. It is equal for two runs of one seed.
+#[derive(Debug, Default, PartialEq)]
+struct Tally {
+    /// One for each life of each node.
+    counters: Vec<Counters>,
+    crashes: u64,
+    /// Answers that went on from their middle, on another node or on a restarted one.
+    resumed: u64,
+    turns: u64,
+    /// Of the order in which lanes ran, and of what each client heard.
+    digest: u64,
+}
+
+impl Simulation {
+    fn run(seed: u64, bug: Option<Bug>) -> Tally {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let mut cluster = random_cluster(&mut rng);
+        (cluster.one_sided, cluster.owners, cluster.bug) = (rng.random(), Some(Default::default()), bug);
+        let fault_rate = *[0.0, 0.01, 0.03].choose(&mut rng).unwrap();
+        let mut this = Self { rng, cluster, clients: Vec::new(), fault_rate, frozen: None, tally: Tally::default() };
+        let arrival_rate = *[0.002, 0.05].choose(&mut this.rng).unwrap();
+        while this.clients.len() < CLIENTS {
+            if this.rng.random_bool(arrival_rate) || !this.turn(fault_rate) {
+                this.arrive();
+            }
+            this.misbehave();
         }
-        if rng.random_bool(fault_rate / 4.0) {
-            let victim = requests.len().saturating_sub(rng.random_range(1..4));
-            let (id, node, _, aborted) = &mut requests[victim];
-            *aborted = true;
-            cluster.handle(*node, Event::Abort(*id));
+        for _ in 0..this.rng.random_range(0..2000) {
+            if this.turn(fault_rate) {
+                this.misbehave();
+            }
         }
-        if rng.random_bool(fault_rate) {
-            cluster.pass_time(Duration::from_secs(rng.random_range(0..8)));
+        // The faults stop, and from here on no deadline passes: nothing may be left waiting for one.
+        this.frozen = None;
+        while this.turn(0.0) {}
+        this.check()
+    }
+
+    /// Does one thing that may happen next, and says whether there was any.
+    fn turn(&mut self, fault_rate: f64) -> bool {
+        self.tally.turns += 1;
+        assert!(self.tally.turns < 1_000_000, "the cluster makes no progress");
+        self.frozen = self.frozen.and_then(|(node, turns)| Some((node, turns.checked_sub(1)?)));
+        let mut lanes = self.cluster.lanes();
+        lanes.retain(|&(Lane::Rank(at, _) | Lane::Transfer(at, ..) | Lane::Room(at, ..))| {
+            self.frozen.is_none_or(|(node, _)| at != node)
+        });
+        let Some(&lane) = lanes.choose(&mut self.rng) else { return false };
+        self.tally.digest = hash((self.tally.digest, lane));
+        self.cluster.advance(lane, self.rng.random_bool(fault_rate));
+        true
+    }
+
+    /// A node to generate, and perhaps another to compute the prompt. No two nodes claim from each other.
+    fn route(&mut self) -> (usize, Option<usize>) {
+        let node = self.rng.random_range(1..NODES);
+        (node, self.rng.random_bool(0.8).then(|| self.rng.random_range(0..node)))
+    }
+
+    fn arrive(&mut self) {
+        let (mut request, (node, prefill)) = (random_request(&mut self.rng), self.route());
+        request.hint = self.rng.random_bool(0.4).then(|| self.cluster.hint(self.rng.random_range(0..NODES), &request));
+        self.clients.push(Client::new(&mut self.cluster, request, node, prefill));
+    }
+
+    fn misbehave(&mut self) {
+        if !self.rng.random_bool(2.0 * self.fault_rate) {
+            return;
+        }
+        let node = self.rng.random_range(0..NODES);
+        match self.rng.random_range(0..40) {
+            0 => {
+                self.tally.crashes += 1;
+                self.tally.counters.push(self.cluster.nodes[node].scheduler.stats().counters);
+                self.cluster.crash(node);
+                self.move_clients(node);
+            }
+            1 => self.move_clients(node),
+            2 | 3 => self.frozen = Some((node, self.rng.random_range(0..200))),
+            4..8 => {
+                let closed = *[Intake::Fetches, Intake::Draining, Intake::Stalled].choose(&mut self.rng).unwrap();
+                self.cluster.handle(node, Event::Intake(closed));
+            }
+            8..18 => (0..NODES).for_each(|node| self.cluster.handle(node, Event::Intake(Intake::Claims))),
+            18..23 => {
+                let victim = self.clients.len().saturating_sub(self.rng.random_range(1..4));
+                self.clients.get_mut(victim).into_iter().for_each(|client| client.leave(&mut self.cluster));
+            }
+            _ => self.cluster.pass_time(Duration::from_secs(self.rng.random_range(0..8))),
         }
     }
-    requests.iter().for_each(|(id, _, request, aborted)| cluster.assert_answer(*id, request, *aborted));
-    cluster.assert_clean();
-    (0..NODES).for_each(|node| assert_eq!(cluster.verify(node).faults, [""; 0]));
-    let counters: Vec<Counters> = cluster.nodes.iter().map(|node| node.scheduler.stats().counters).collect();
-    assert!(fault_rate > 0.0 || counters.iter().all(|counters| counters.failed_imports == 0));
-    counters
+
+    fn move_clients(&mut self, from: usize) {
+        for at in 0..self.clients.len() {
+            self.clients[at].listen(&self.cluster, 3);
+            if self.clients[at].node == Some(from) {
+                let ((node, prefill), lost) = (self.route(), self.rng.random_range(0..=3));
+                self.tally.resumed += u64::from(self.clients[at].move_to(&mut self.cluster, lost, node, prefill));
+            }
+        }
+    }
+
+    fn check(self) -> Tally {
+        let Self { mut cluster, mut clients, mut tally, fault_rate, .. } = self;
+        for client in &mut clients {
+            client.listen(&cluster, 0);
+            client.assert_answered();
+            tally.digest = hash((tally.digest, format!("{:?}", client.heard.first()), client.heard.len()));
+        }
+        cluster.assert_clean();
+        (0..NODES).for_each(|node| assert_eq!(cluster.verify(node).faults, [""; 0]));
+        tally.counters.extend(cluster.nodes.iter().map(|node| node.scheduler.stats().counters));
+        assert!(fault_rate > 0.0 || tally.counters.iter().all(|counters| counters.failed_imports == 0));
+        tally
+    }
+}
+
+/// `BATON_SEEDS` is a count, or a range such as `17..18`.
+fn seeds() -> Range<u64> {
+    let text = std::env::var("BATON_SEEDS").unwrap_or("2000".into());
+    let (start, end) = text.split_once("..").unwrap_or(("0", &text));
+    start.parse().unwrap()..end.parse().unwrap()
 }
 
 #[test]
 fn every_answer_equals_the_oracles_and_every_page_comes_back() {
-    let seeds = std::env::var("BATON_SEEDS").map_or(300, |count| count.parse().unwrap());
-    let run = |seed| std::panic::catch_unwind(|| simulate(seed)).unwrap_or_else(|_| panic!("seed {seed} failed"));
-    let counters: Vec<Counters> = (0..seeds).flat_map(run).collect();
-    let paths: [fn(&Counters) -> u64; 13] = [
-        |it| it.preemptions,
-        |it| it.imports,
-        |it| it.failed_imports,
-        |it| it.aborts,
-        |it| it.evicted_pages,
-        |it| it.mixed_steps,
-        |it| it.cached_tokens,
-        |it| it.host_tokens,
-        |it| it.storage_tokens,
-        |it| it.peer_tokens,
-        |it| it.short_restores,
-        |it| it.swept_pages,
-        |it| it.damaged_pages,
-    ];
-    for (number, path) in paths.iter().enumerate() {
-        assert!(counters.iter().map(path).sum::<u64>() >= seeds / 4, "path {number} is hardly exercised");
+    let run = |seed| {
+        let failed = |_| panic!("seed {seed} failed; BATON_SEEDS={seed}..{} replays it", seed + 1);
+        let Tally { counters, crashes, resumed, .. } =
+            catch_unwind(|| Simulation::run(seed, None)).unwrap_or_else(failed);
+        let sum = |count: fn(&Counters) -> u64| counters.iter().map(count).sum::<u64>();
+        [
+            ("crashes", crashes),
+            ("resumed answers", resumed),
+            ("preemptions", sum(|it| it.preemptions)),
+            ("hand-offs", sum(|it| it.imports)),
+            ("failed hand-offs", sum(|it| it.failed_imports)),
+            ("aborts", sum(|it| it.aborts)),
+            ("evicted pages", sum(|it| it.evicted_pages)),
+            ("mixed steps", sum(|it| it.mixed_steps)),
+            ("tokens from L1", sum(|it| it.cached_tokens)),
+            ("tokens from L2", sum(|it| it.host_tokens)),
+            ("tokens from L3", sum(|it| it.storage_tokens)),
+            ("tokens from peers", sum(|it| it.peer_tokens)),
+            ("short restores", sum(|it| it.short_restores)),
+            ("swept pages", sum(|it| it.swept_pages)),
+            ("damaged pages", sum(|it| it.damaged_pages)),
+        ]
+    };
+    let (threads, totals) = (std::thread::available_parallelism().unwrap().get(), Mutex::new(BTreeMap::new()));
+    let add = |(path, count)| *totals.lock().unwrap().entry(path).or_insert(0) += count;
+    std::thread::scope(|scope| {
+        for first in 0..threads {
+            scope.spawn(move || seeds().skip(first).step_by(threads).flat_map(run).for_each(add));
+        }
+    });
+    let (totals, seeds) = (totals.into_inner().unwrap(), seeds().count() as u64);
+    println!("{seeds} seeds: {totals:?}");
+    for (path, total) in totals {
+        assert!(total >= seeds / 4, "{path} are hardly exercised");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..30 {
+        assert_eq!(Simulation::run(seed, None), Simulation::run(seed, None));
+    }
+}
+
+#[test]
+fn each_planted_bug_is_caught() {
+    for (bug, symptoms) in [
+        (Bug::ReleaseOnTimeout, &["a wrong answer", "is not what it should be", "is bad", "different tokens"][..]),
+        (Bug::SkipIntact, &["a wrong answer", "different tokens"]),
+        (Bug::DropSalt, &["two tenants share a page"]),
+    ] {
+        let fails = |seed| Some((seed, catch_unwind(|| Simulation::run(seed, Some(bug))).err()?));
+        let (seed, panic) = (0..2000).find_map(fails).unwrap_or_else(|| panic!("{bug:?} went unnoticed"));
+        let said = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied()).unwrap();
+        println!("{bug:?} is caught at seed {seed}");
+        assert!(symptoms.iter().any(|symptom| said.contains(symptom)), "{bug:?}: {said}");
     }
 }

@@ -61,6 +61,10 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Opti
             }
             Outcome::Done
         }
+        Command::Forget(keys) => {
+            store.retain(|(key, _), _| !keys.contains(key));
+            Outcome::Done
+        }
         _ => unreachable!("it is not for a tier"),
     }
 }

@@ -166,3 +166,19 @@ fn a_prefix_that_is_evicted_between_its_restore_and_its_turn_is_restored_again()
         (32, 64)
     );
 }
+
+#[test]
+fn a_restored_request_does_not_wait_for_a_younger_cold_prompt() {
+    let mut cluster = Cluster::new([Config { host_pages: 256, chunk_tokens: 4, ..config(1, 4, 64) }]);
+    let cached = request(0, 33, 1);
+    serve(&mut cluster, 0, &cached, None);
+    serve(&mut cluster, 0, &request(1, 256, 1), None);
+    let ids = [&cached, &request(2, 200, 1)].map(|request| cluster.submit(0, request, None));
+    let before = cluster.batches.len();
+    while cluster.outputs[&ids[0]].is_empty() {
+        cluster.run(is_transfer);
+        cluster.advance(Lane::Rank(0, 0), false);
+    }
+    assert_eq!(started(&cluster, ids[0]).cached.host, 32);
+    assert!(cluster.batches.len() - before <= 3, "the cold prompt takes 50 steps");
+}

@@ -7,8 +7,8 @@ use baton_hicache::{Block, Tier, WINDOW};
 use baton_request::CachedTokens;
 use baton_scheduler::{Command, Config, Window};
 
-use crate::cluster::{Cluster, config};
-use crate::directed::{DECODE, PREFILL, request, started};
+use crate::cluster::{Cluster, Lane, config};
+use crate::directed::{DECODE, PREFILL, is_transfer, request, started};
 use crate::tiers::serve;
 
 /// A window of 17 tokens, which is 4 pages before a token's own.
@@ -95,4 +95,23 @@ fn a_shared_prefix_that_had_lost_its_window_keeps_it_from_its_second_use() {
         serve(&mut cluster, 0, &question, None).device
     });
     assert_eq!(hits, [0, 0, 40]);
+}
+
+#[test]
+fn a_worker_whose_window_pages_are_held_for_peers_waits_for_them_and_does_not_spin() {
+    let prefill = Config { chunk_tokens: 128, max_running: 8, ..windowed(50) };
+    let mut cluster = Cluster::new([prefill, Config { max_running: 16, ..windowed(128) }]);
+    // Five exports hold 25 pages, because their reads stand still. Two more would hold 16 each, and a request has one.
+    let mut requests: Vec<_> = (0..5).map(|first| request(first, 20, 1)).collect();
+    let mut ids: Vec<_> = requests.iter().map(|request| cluster.submit(DECODE, request, Some(PREFILL))).collect();
+    cluster.run(|lane| !is_transfer(lane));
+    requests.extend([request(5, 2, 9), request(6, 64, 1), request(7, 64, 1)]);
+    ids.push(cluster.submit(PREFILL, &requests[5], None));
+    ids.extend(requests[6..].iter().map(|request| cluster.submit(DECODE, request, Some(PREFILL))));
+    cluster.run(|lane| matches!(lane, Lane::Room(..)));
+    cluster.run(|lane| !is_transfer(lane));
+    assert!(cluster.nodes[PREFILL].scheduler.stats().counters.preemptions > 0);
+    cluster.run(|_| true);
+    ids.iter().zip(&requests).for_each(|(&id, request)| cluster.assert_answer(id, request, false));
+    cluster.assert_clean();
 }

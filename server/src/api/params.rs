@@ -105,7 +105,7 @@ impl Params {
             stop: Stop { max_tokens: self.stop.max_tokens.or(default), ..self.stop.clone() },
             logprobs: self.logprobs,
             prompt_scoring: from.zip(self.logprobs).map(|(from, top)| PromptScoring { from, top }),
-            hint: None,
+            ..Request::default()
         };
         request.validate(card.vocab_size, card.context_length)?;
         Ok(Prompt { request, samples: self.samples, text: self.text.clone() })
@@ -212,7 +212,9 @@ pub(super) fn check_totals(prompts: &[Prompt], card: &ModelCard) -> Result<(), F
         let length = request.prompt.len();
         let output = request.stop.max_tokens.map_or(card.context_length as usize - length, |most| most as usize);
         let scored = request.prompt_scoring.map_or(0, |scoring| length - scoring.from as usize);
-        *samples as usize * (output + scored) * request.logprobs.unwrap_or(0) as usize
+        let top = request.logprobs.unwrap_or(0) as usize;
+        // Each sample repeats the prompt's scores, even if they have no alternatives.
+        *samples as usize * (output * top + scored * top.max(1))
     };
     let total = prompts.iter().map(alternatives).sum();
     at_most("top_logprobs", total, MAX_ALTERNATIVES, "alternatives over all the tokens that the reply may have")

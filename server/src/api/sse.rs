@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use baton_request::Failure;
 use futures_util::{FutureExt, stream};
 use serde::Serialize;
 
@@ -15,11 +17,16 @@ use crate::reply::Reply;
 
 /// Events that are ready together share a write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
+/// Events that repeat all before them can grow huge. After one this large a stream rests, for a multiple of the time that
+/// the event took, so that it cannot take the thread from other clients.
+const HUGE_BYTES: usize = 256 << 10;
+const RESTS_PER_WORK: u32 = 4;
 
 /// `moved` is the choice that the reply has already advanced.
 pub(super) fn respond<D: Dialect>(dialect: D, reply: Reply, moved: Option<usize>) -> Response {
     let sent = vec![Mark::default(); reply.choices.len()];
-    let writer = Writer { dialect, reply, sent, stale: moved.into_iter().collect() };
+    let stale = moved.into_iter().collect();
+    let writer = Writer { dialect, reply, sent, stale, turn: 0, rest: Duration::ZERO, outcome: None };
     let writes = stream::unfold(Some(writer), |writer| async {
         let (mut writer, mut out) = (writer?, Vec::with_capacity(512));
         let more = writer.fill(&mut out).await;
@@ -36,12 +43,20 @@ struct Writer<D> {
     sent: Vec<Mark>,
     /// Choices that have moved and whose event has been put off.
     stale: BTreeSet<usize>,
+    /// The choice whose turn is next.
+    turn: usize,
+    rest: Duration,
+    /// How the reply ended, while events are left to write.
+    outcome: Option<Result<(), Failure>>,
 }
 
 impl<D: Dialect> Writer<D> {
     /// Waits for something to say and says all that is ready. False when the stream is over.
     async fn fill(&mut self, out: &mut Vec<u8>) -> bool {
-        let last = loop {
+        if !self.rest.is_zero() {
+            tokio::time::sleep(std::mem::take(&mut self.rest)).await;
+        }
+        while self.outcome.is_none() {
             if out.len() >= WRITE_BYTES {
                 return true;
             }
@@ -58,21 +73,33 @@ impl<D: Dialect> Writer<D> {
             match step {
                 Ok(Some(index)) if D::CUMULATIVE => drop(self.stale.insert(index)),
                 Ok(Some(index)) => self.update(index, out),
-                last => break last,
+                last => self.outcome = Some(last.map(drop)),
             }
-        };
+        }
         self.catch_up(out);
-        match last {
-            Ok(_) => self.dialect.last_event(&self.reply.choices).iter().for_each(|event| write_event(event, out)),
-            Err(failure) => write_event(&refusal::<D>(failure).to_json(), out),
+        if !self.stale.is_empty() {
+            return true;
+        }
+        match self.outcome.take() {
+            Some(Err(failure)) => write_event(&refusal::<D>(failure).to_json(), out),
+            _ => self.dialect.last_event(&self.reply.choices).iter().for_each(|event| write_event(event, out)),
         }
         out.extend_from_slice(b"data: [DONE]\n\n");
         false
     }
 
+    /// Writes one write's worth of the events that were put off, taking the choices in turn.
     fn catch_up(&mut self, out: &mut Vec<u8>) {
-        while let Some(index) = self.stale.pop_first() {
+        let began = Instant::now();
+        while out.len() < WRITE_BYTES
+            && let Some(&index) = self.stale.range(self.turn..).next().or(self.stale.first())
+        {
+            self.stale.remove(&index);
+            self.turn = index + 1;
             self.update(index, out);
+        }
+        if out.len() > HUGE_BYTES {
+            self.rest = began.elapsed() * RESTS_PER_WORK;
         }
     }
 

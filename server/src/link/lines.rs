@@ -56,7 +56,7 @@ impl Lines {
             // One long line must not cost its size for the life of the stream.
             self.buffer.shrink_to(WRITE_BYTES.max(4 * self.searched));
             let chunk = self.chunks.next().await;
-            self.buffer.extend_from_slice(&chunk.ok_or_else(|| LinkError::Unreachable("it hung up".into()))??);
+            self.buffer.extend_from_slice(&chunk.ok_or_else(|| LinkError::Lost("it hung up".into()))??);
         }
     }
 }

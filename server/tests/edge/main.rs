@@ -1,6 +1,7 @@
 //! The edge over loopback sockets, in front of a scripted service.
 
 mod chat;
+mod clients;
 mod hints;
 mod link;
 mod probe;

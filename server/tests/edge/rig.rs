@@ -63,7 +63,8 @@ pub fn answer(request: &Request, script: &[TokenId]) -> Vec<Event> {
     // Later samples find the whole prompt cached.
     let device = if request.sampling.sample == 0 { 1 } else { request.prompt.len() as u32 };
     let cached = CachedTokens { device, host: 2, ..Default::default() };
-    let mut events = vec![Event::Started(Started { cached, transferred_tokens: 4, fallback: None, prompt_scores })];
+    let mut events =
+        vec![Event::Started(Started { cached, transferred_tokens: 4, prompt_scores, ..Started::default() })];
     let mut finish = Finish::Length;
     for &id in script.iter().take(request.stop.max_tokens.unwrap_or(u32::MAX) as usize) {
         events.push(Event::Token(score(id, request.logprobs)));
@@ -76,7 +77,7 @@ pub fn answer(request: &Request, script: &[TokenId]) -> Vec<Event> {
     events
 }
 
-type Script = Box<dyn Fn(&Request) -> Result<Vec<Event>, Failure> + Send + Sync>;
+pub type Script = Box<dyn Fn(&Request) -> Result<Vec<Event>, Failure> + Send + Sync>;
 
 /// Its streams stay open after their scripted events, as those of a slow model would.
 struct Fake {
@@ -130,6 +131,12 @@ impl Service for Fake {
     }
 }
 
+pub fn tenants(keys: &[(&str, &str)]) -> Arc<Tenants> {
+    let mut tenants = Tenants::default();
+    keys.iter().for_each(|(name, key)| tenants.add(name, key).unwrap());
+    Arc::new(tenants)
+}
+
 pub struct Rig {
     pub url: String,
     pub client: reqwest::Client,
@@ -141,22 +148,21 @@ impl Rig {
         card: ModelCard,
         script: impl Fn(&Request) -> Result<Vec<Event>, Failure> + Send + Sync + 'static,
     ) -> Self {
-        Self::start(card, Box::new(script), None).await
+        Self::start(card, Box::new(script), Options::default()).await
     }
 
     /// A server that needs one of these (tenant, key) pairs.
     pub async fn with_tenants(keys: &[(&str, &str)]) -> Self {
-        let mut tenants = Tenants::default();
-        keys.iter().for_each(|(name, key)| tenants.add(name, key).unwrap());
-        Self::start(card(), Box::new(|request| Ok(answer(request, &[]))), Some(Arc::new(tenants))).await
+        let options = Options { tenants: Some(tenants(keys)), ..Options::default() };
+        Self::start(card(), Box::new(|request| Ok(answer(request, &[]))), options).await
     }
 
-    async fn start(card: ModelCard, script: Script, tenants: Option<Arc<Tenants>>) -> Self {
+    pub async fn start(card: ModelCard, script: Script, options: Options) -> Self {
         let card = Arc::new(card);
         let fake = Arc::new(Fake { card, script, seen: Mutex::default(), open: watch::Sender::new(0) });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let options = Options { link_token: LINK_TOKEN.into(), tenants };
+        let options = Options { link_token: LINK_TOKEN.into(), ..options };
         tokio::spawn(baton_server::serve(listener, fake.clone(), options, std::future::pending()));
         #[allow(deprecated, reason = "the provider that the product uses")]
         let _ = rustls::crypto::ring::default_provider().install_default();

@@ -36,6 +36,17 @@ pub fn tiny_copy() -> tempfile::TempDir {
     folder
 }
 
+/// The tiny model with one bit of its weights changed.
+pub fn tiny_altered() -> tempfile::TempDir {
+    let altered = tiny_copy();
+    let path = altered.path().join("model.safetensors");
+    let mut weights = std::fs::read(&path).unwrap();
+    let middle = weights.len() / 4 * 2;
+    weights[middle] ^= 1;
+    std::fs::write(&path, weights).unwrap();
+    altered
+}
+
 /// `len` tokens of the tiny model's vocabulary. Prompts of one seed start alike; those of two seeds do not.
 pub fn prompt(seed: u32, len: usize) -> Vec<u32> {
     let mut state = seed.wrapping_mul(2_654_435_761).wrapping_add(1);

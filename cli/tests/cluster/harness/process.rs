@@ -75,9 +75,13 @@ impl Process {
 
     /// Runs `baton ARGUMENTS --url ...` against this process, and gives its output.
     pub fn command(&self, arguments: &str) -> String {
-        let output = baton(arguments).args(["--url", self.url()]).stdin(Stdio::null()).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
+        succeed(arguments, self.url())
+    }
+
+    /// The same, while the test's other futures go on.
+    pub async fn run(&self, arguments: &str) -> String {
+        let (arguments, url) = (arguments.to_owned(), self.url().to_owned());
+        tokio::task::spawn_blocking(move || succeed(&arguments, &url)).await.unwrap()
     }
 
     pub fn pid(&self) -> u32 {
@@ -109,10 +113,17 @@ impl Process {
     }
 }
 
+fn succeed(arguments: &str, url: &str) -> String {
+    let output = baton(arguments).args(["--url", url]).stdin(Stdio::null()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 /// `baton ARGUMENTS`, with nothing from the environment that would change it.
 pub fn baton(arguments: &str) -> Command {
     let mut command = Command::new(super::program());
     command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
+    command.env_remove("BATON_ADMIN_API_KEY");
     command
 }
 

@@ -1,0 +1,101 @@
+//! `baton drain` and `baton switch-role`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use baton_server::{ClusterStatus, Operated, Role, WorkerStatus};
+use reqwest::Url;
+use serde_json::{Value, json};
+
+use crate::client::{Client, Target, parse_url};
+use crate::status::one_line;
+use crate::terminal;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+struct Workers {
+    #[command(flatten)]
+    target: Target,
+    /// One worker of the router at --url, as `baton status` shows it [default: all that are behind --url]
+    #[arg(long, value_name = "URL", value_parser = parse_url)]
+    worker: Option<Url>,
+}
+
+#[derive(clap::Args)]
+pub struct DrainArgs {
+    #[command(flatten)]
+    workers: Workers,
+    /// Have them take work again
+    #[arg(long)]
+    undo: bool,
+    /// How long to wait. They go on draining after it
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = baton_worker::parse_seconds)]
+    timeout: Duration,
+}
+
+#[derive(clap::Args)]
+pub struct SwitchArgs {
+    /// The new role [default: the one that the worker does not have]
+    #[arg(value_parser = ["prefill", "decode"])]
+    role: Option<String>,
+    #[command(flatten)]
+    workers: Workers,
+}
+
+pub fn drain(args: &DrainArgs) -> anyhow::Result<()> {
+    let (client, began) = (Client::new(&args.workers.target)?, Instant::now());
+    let operated = args.workers.operate(&client, "drain", json!({"undo": args.undo}))?;
+    let is_busy = |worker: &WorkerStatus| {
+        worker.draining && worker.requests + worker.rooms > 0 && operated.iter().any(|it| it.url == worker.url)
+    };
+    while !args.undo
+        && let Some(WorkerStatus { url, requests, rooms, .. }) = status(&client)?.into_iter().find(is_busy)
+    {
+        let url = one_line(&url);
+        ensure!(
+            began.elapsed() < args.timeout,
+            "{url} is still draining: it has {requests} requests and {rooms} hand-offs"
+        );
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    report(&operated)
+}
+
+pub fn switch_role(args: &SwitchArgs) -> anyhow::Result<()> {
+    let client = Client::new(&args.workers.target)?;
+    let role = match &args.role {
+        Some(role) => role.clone(),
+        None => {
+            let mut workers = status(&client)?;
+            workers.retain(|worker| args.workers.url().is_none_or(|url| url == worker.url));
+            let [worker] = &workers[..] else { bail!("give --worker one of the URLs that `baton status` lists") };
+            if worker.role == Role::Prefill { Role::Decode } else { Role::Prefill }.to_string()
+        }
+    };
+    report(&args.workers.operate(&client, "pd_role_switch", json!({"new_role": role}))?)
+}
+
+impl Workers {
+    fn url(&self) -> Option<&str> {
+        self.worker.as_ref().map(|url| url.as_str().trim_end_matches('/'))
+    }
+
+    fn operate(&self, client: &Client, route: &str, mut body: Value) -> anyhow::Result<Vec<Operated>> {
+        body["worker"] = self.url().into();
+        let workers = client.ask(route, &body)?.get_mut("workers").map(Value::take).unwrap_or_default();
+        serde_json::from_value(workers).map_err(|_| client.stranger())
+    }
+}
+
+fn status(client: &Client) -> anyhow::Result<Vec<WorkerStatus>> {
+    Ok(serde_json::from_value::<ClusterStatus>(client.get("status")?).map_err(|_| client.stranger())?.workers)
+}
+
+fn report(workers: &[Operated]) -> anyhow::Result<()> {
+    let line = |Operated { url, new_role, draining, .. }: &Operated| {
+        let state = if *draining { "is drained".into() } else { format!("serves as a {new_role} worker") };
+        format!("{} {state}.\n", one_line(url))
+    };
+    terminal::print(&workers.iter().map(line).collect::<String>())
+}

@@ -1,0 +1,124 @@
+//! Slow and silent clients, too many of them, and the end of the server.
+
+use std::time::Duration;
+
+use baton_request::{Event, Request, Scored};
+use baton_server::{AdminKey, ConnectionLimits, Options};
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::rig::*;
+
+/// A server whose answers never end. They have `tokens` tokens at once.
+async fn endless(limits: ConnectionLimits, tokens: usize) -> Rig {
+    let script = move |request: &Request| {
+        let token = Event::Token(Scored { id: 40, logprob: None, top: Vec::new() });
+        Ok([answer(request, &[]).remove(0)].into_iter().chain(std::iter::repeat_n(token, tokens)).collect())
+    };
+    Rig::start(card(), Box::new(script), Options { limits, ..Options::default() }).await
+}
+
+async fn send(rig: &Rig, bytes: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(rig.url.trim_start_matches("http://")).await.unwrap();
+    stream.write_all(bytes.as_bytes()).await.unwrap();
+    stream
+}
+
+fn post(body: &str, length: usize) -> String {
+    format!("POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n{body}")
+}
+
+fn streaming() -> String {
+    let body = json!({"prompt": "x", "stream": true}).to_string();
+    post(&body, body.len())
+}
+
+/// What the server says until it hangs up.
+async fn rest(mut stream: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    let _ = tokio::time::timeout(PATIENCE, stream.read_to_end(&mut bytes)).await.unwrap();
+    String::from_utf8(bytes).unwrap()
+}
+
+#[tokio::test]
+async fn a_client_that_says_nothing_or_reads_nothing_is_cut_off_and_one_that_waits_is_not() {
+    let limits = ConnectionLimits { client_timeout: Duration::from_millis(500), ..ConnectionLimits::default() };
+    let (quiet, loud) = (endless(limits, 0).await, endless(limits, 100_000).await);
+    let _waiting = send(&quiet, &streaming()).await;
+    quiet.until_open(1).await;
+    for bytes in ["", "POST /generate HTTP/1.1\r\nho"] {
+        rest(send(&quiet, bytes).await).await;
+    }
+    let _deaf = send(&loud, &streaming()).await;
+    loud.until_open(1).await;
+    loud.until_open(0).await;
+    quiet.until_open(1).await;
+}
+
+#[tokio::test]
+async fn at_the_limit_silent_clients_make_way_and_busy_ones_do_not() {
+    let rig = endless(ConnectionLimits { most: 3, ..ConnectionLimits::default() }, 0).await;
+    let mut busy = vec![send(&rig, &streaming()).await];
+    rig.until_open(1).await;
+    let silent = [send(&rig, "").await, send(&rig, &post("{", 100)).await];
+    for (stream, open) in silent.into_iter().zip(2..) {
+        busy.push(send(&rig, &streaming()).await);
+        assert_eq!(rest(stream).await, "");
+        rig.until_open(open).await;
+    }
+    let refusal = rest(send(&rig, &streaming()).await).await;
+    assert!(refusal.starts_with("HTTP/1.1 429") && refusal.contains("retry-after: 1"), "{refusal}");
+    rig.until_open(3).await;
+}
+
+#[tokio::test]
+async fn no_tenant_may_operate_and_an_admin_key_takes_flushing_from_them() {
+    const TENANT: &str = "a-key-of-some-tenant";
+    const ADMIN: &str = "the-key-of-the-operator";
+    let routes = [("GET", "/status"), ("POST", "/flush_cache"), ("POST", "/drain"), ("GET", "/v1/models")];
+    for (has_tenants, has_admin, key, allowed) in [
+        (false, false, "", [true, true, true, true]),
+        (false, true, "", [true, false, false, true]),
+        (true, false, TENANT, [true, true, false, true]),
+        (true, true, TENANT, [true, false, false, true]),
+        (true, true, ADMIN, [true, true, true, false]),
+        (true, true, "", [false; 4]),
+    ] {
+        let admin_key = has_admin.then(|| AdminKey::new(ADMIN).unwrap());
+        let options =
+            Options { admin_key, tenants: has_tenants.then(|| tenants(&[("a", TENANT)])), ..Options::default() };
+        let rig = Rig::start(card(), Box::new(|_| Ok(Vec::new())), options).await;
+        for ((method, route), allowed) in routes.into_iter().zip(allowed) {
+            let request = rig.client.request(method.parse().unwrap(), rig.url.clone() + route).bearer_auth(key);
+            assert_eq!(request.send().await.unwrap().status() != 401, allowed, "{route} with {key:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_operation_that_is_not_understood_changes_nothing() {
+    let rig = Rig::saying("").await;
+    for (route, body, cause) in [
+        ("/drain", json!({"wroker": "http://a"}), "wroker"),
+        ("/pd_role_switch", json!({}), "new_role"),
+        ("/pd_role_switch", json!({"new_role": "both"}), "new_role"),
+    ] {
+        assert!(rig.refused(route, body, 400).await["message"].as_str().unwrap().contains(cause));
+    }
+}
+
+#[tokio::test]
+async fn huge_cumulative_events_are_all_sent_and_too_many_prompt_scores_are_refused() {
+    let rig = Rig::saying("one two three").await;
+    let body = |prompts: usize, n| {
+        json!({"input_ids": vec![vec![40; 2000]; prompts], "return_logprob": true, "logprob_start_len": 0,
+               "top_logprobs_num": 8, "sampling_params": {"n": n, "max_new_tokens": 4}})
+    };
+    let events = rig.streamed(GENERATE, &body(1, 3)).await;
+    assert_eq!(events.iter().filter(|event| !event["meta_info"]["finish_reason"].is_null()).count(), 3);
+
+    let rig = Rig::new(baton_request::ModelCard { context_length: 40_000, ..card() }, |_| unreachable!()).await;
+    let body = with(&with(&body(1, 128), "input_ids", vec![40; 33_000]), "top_logprobs_num", 0);
+    assert!(rig.refused(GENERATE, body, 400).await["message"].as_str().unwrap().contains("4194304"));
+}

@@ -1,0 +1,62 @@
+//! The flags of the HTTP edge, which routers and workers share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use baton_server::{AdminKey, ConnectionLimits, Options};
+
+use crate::flags::count;
+use crate::{parse_seconds, tenants};
+
+/// Descriptors that are left for files, peers and stores.
+const SPARE_DESCRIPTORS: u64 = 256;
+
+/// Who may call, and what a caller may hold.
+#[derive(Clone, Debug, clap::Args)]
+pub struct EdgeFlags {
+    /// File of `TENANT KEY` lines. Requests then need one of its API keys, and tenants never share cached pages
+    #[arg(long, value_name = "FILE")]
+    tenants: Option<PathBuf>,
+    /// The only key that may flush, verify, drain or switch a role. The variable keeps it out of the list of processes
+    #[arg(long, value_name = "KEY", env = "BATON_ADMIN_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
+    admin_api_key: Option<String>,
+    /// Open HTTP connections. Past them the longest idle one is closed, or the new one gets a 429 [default: 16384,
+    /// within the limit on descriptors]
+    #[arg(long, value_name = "COUNT", value_parser = count(1, 1 << 20))]
+    max_connections: Option<usize>,
+    /// How long a client may leave a connection idle, or a reply unread
+    #[arg(long, value_name = "SECONDS", default_value = "75", value_parser = parse_seconds)]
+    client_timeout: Duration,
+    /// How long work in progress has to finish or move after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
+    pub drain_timeout: Duration,
+}
+
+impl EdgeFlags {
+    /// Reads the files that they name, and raises the process's limit on descriptors as far as it may.
+    pub fn options(&self, link_token: String) -> anyhow::Result<Options> {
+        let tenants = self.tenants.as_deref().map(tenants::load).transpose()?.map(Arc::new);
+        let key = self.admin_api_key.as_deref().map(str::trim);
+        let admin_key = key.map(AdminKey::new).transpose().context("cannot use the --admin-api-key")?;
+        let is_shared = tenants.as_ref().zip(key).is_some_and(|(tenants, key)| tenants.owner(key.as_bytes()).is_some());
+        ensure!(!is_shared, "the --admin-api-key is a tenant's key too");
+        // A router has a connection to a worker for each one from a client.
+        let room = (raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 2).max(SPARE_DESCRIPTORS / 4);
+        let most = self.max_connections.unwrap_or(ConnectionLimits::default().most.min(room as usize));
+        let limits = ConnectionLimits { most, client_timeout: self.client_timeout };
+        Ok(Options { link_token, tenants, admin_key, limits })
+    }
+}
+
+/// Gives the limit that then holds.
+fn raise_descriptor_limit() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls take a pointer to a local.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };
+        if libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0 { raised.rlim_cur } else { limit.rlim_cur }
+    }
+}
