@@ -10,7 +10,6 @@ example:
   ci/bench/checks.py
 """
 
-import argparse
 import json
 import random
 import statistics
@@ -18,7 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tiers import ROOT, TOKEN_IDS, call, worker
+from servers import TOKEN_IDS, call, make_parser, server
 
 # Streams, and the tokens that each generates.
 LOADS = [(1, 256), (16, 64)]
@@ -42,12 +41,10 @@ def rate(url: str, streams: int, prompt_tokens: int, tokens: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--baton", default=str(ROOT / "target/release/baton"))
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    with worker(args) as checked, worker(args, "--kv-canary=none") as unchecked:
+    with server(args, "decode") as checked, server(args, "decode", "--kv-canary=none") as unchecked:
         for url in checked, unchecked:
             rate(url, 1, CACHED_TOKENS, 1)
         for streams, tokens in LOADS:

@@ -11,52 +11,19 @@ example:
   ci/bench/tiers.py --store redis://127.0.0.1:6379
 """
 
-import argparse
 import hashlib
 import json
 import random
 import statistics
 import struct
-import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Ordinary tokens in SmolLM2's vocabulary and in any larger one.
-TOKEN_IDS = range(1000, 30000)
-PAGE_TOKENS = 16
-PATIENCE_SECONDS = 120
+from servers import PAGE_TOKENS, PATIENCE_SECONDS, TOKEN_IDS, call, make_parser, server
+
 SOURCES = {"host": "L2", "storage": "L3", "peer": "a peer"}
-
-
-@contextmanager
-def worker(args: argparse.Namespace, *flags: str) -> Iterator[str]:
-    command = [args.baton, "decode", f"--model-path={args.model_path}", "--port=0", "--disaggregation-bootstrap-port=0"]
-    command += [f"--page-size={PAGE_TOKENS}", "--log-level=warn", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            line = process.stdout.readline() if process.stdout else ""
-            if not line.startswith("listening on "):
-                sys.exit("the worker did not start")
-            url = line.split()[-1]
-            # As a readiness probe would. It has the worker load its tokenizer.
-            call(f"{url}/health")
-            yield url
-        finally:
-            process.terminate()
-
-
-def call(url: str, body: object = None) -> str:
-    data = None if body is None else json.dumps(body).encode()
-    with HTTP.open(url, data, timeout=PATIENCE_SECONDS) as response:
-        return str(response.read().decode())
 
 
 def wait_for_metric(url: str, name: str, value: int) -> None:
@@ -95,9 +62,7 @@ def describe(cold: float, *warm: float) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--baton", default=str(ROOT / "target/release/baton"))
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = make_parser(__doc__)
     parser.add_argument("--store", help="as for --hicache-storage")
     parser.add_argument("--pages", type=int, default=128, help=f"of {PAGE_TOKENS} tokens, in the prefix")
     parser.add_argument("--rounds", type=int, default=7)
@@ -107,9 +72,9 @@ def main() -> None:
     times = []
     with (
         tempfile.TemporaryDirectory() as folder,
-        worker(args, f"--hicache-storage={args.store or folder}") as writer,
-        worker(args, f"--hicache-storage={args.store or folder}", small_l1, "--hicache-ratio=4") as reader,
-        worker(args, small_l1) as fetcher,
+        server(args, "decode", f"--hicache-storage={args.store or folder}") as writer,
+        server(args, "decode", f"--hicache-storage={args.store or folder}", small_l1, "--hicache-ratio=4") as reader,
+        server(args, "decode", small_l1) as fetcher,
     ):
         # Once computed, it overwrites the reader's L1 from a lower tier.
         filler = random.choices(TOKEN_IDS, k=tokens + PAGE_TOKENS)

@@ -1,0 +1,61 @@
+"""Starts Baton's servers for a benchmark, and talks to them."""
+
+import argparse
+import json
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Ordinary tokens in SmolLM2's vocabulary and in any larger one.
+TOKEN_IDS = range(1000, 30000)
+PAGE_TOKENS = 16
+PATIENCE_SECONDS = 120
+
+
+def make_parser(description: str | None, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--baton", default=str(ROOT / "target/release/baton"))
+    parser.add_argument("--model-path", default=model)
+    return parser
+
+
+@contextmanager
+def server(args: argparse.Namespace, command: str, *flags: str) -> Iterator[str]:
+    """Runs `baton COMMAND`, and gives its URL."""
+    words = [args.baton, command, f"--model-path={args.model_path}", "--port=0", "--disaggregation-bootstrap-port=0"]
+    words += [f"--page-size={PAGE_TOKENS}", "--log-level=warn", *flags]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline() if process.stdout else ""
+            if not line.startswith("listening on "):
+                sys.exit(f"`baton {command}` did not start")
+            url = line.split()[-1]
+            # As a readiness probe would. It has the server load its tokenizer.
+            call(f"{url}/health")
+            yield url
+        finally:
+            process.terminate()
+
+
+def call(url: str, body: object = None, timeout: float = PATIENCE_SECONDS) -> str:
+    data = None if body is None else json.dumps(body).encode()
+    with HTTP.open(url, data, timeout=timeout) as response:
+        return str(response.read().decode())
+
+
+def processes(url: str) -> dict[str, Path]:
+    """The /proc folders of the router and the workers of a `baton up`, by name."""
+    workers = json.loads(call(f"{url}/status"))["workers"]
+    folders = {f"{worker['role']} {at}": Path(f"/proc/{worker['pid']}") for at, worker in enumerate(workers)}
+    parent = status_field(next(iter(folders.values())), "PPid")
+    return {"router": Path(f"/proc/{parent}"), **folders}
+
+
+def status_field(process: Path, name: str) -> int:
+    """Sizes are in KiB."""
+    return int((process / "status").read_text().split(f"\n{name}:")[1].split()[0])
