@@ -26,6 +26,8 @@ pub(crate) struct Queue {
     pub looking: BTreeMap<SeqId, (Sequence, usize, Wait)>,
     pub waiting: BTreeMap<SeqId, Sequence>,
     pub running: BTreeMap<SeqId, Resident>,
+    /// From a preemption until those left have their pages. An admission meanwhile would take what was freed for them.
+    pub is_short: bool,
     arrivals: u64,
     passed_over: usize,
 }
@@ -92,6 +94,7 @@ impl Queue {
         let Some((&id, _)) = latest else { return false };
         self.requeue(id, imports, worker).expect("it was running").sources.tried.clear();
         worker.counters.preemptions += 1;
+        self.is_short = true;
         true
     }
 
@@ -136,7 +139,8 @@ impl Queue {
 
     /// Gives pages to waiting sequences, in the policy's order, until one has to wait.
     pub fn admit(&mut self, imports: &mut Imports, exports: &mut Exports, worker: &mut Worker) {
-        while self.running.len() < worker.config.max_running
+        while !self.is_short
+            && self.running.len() < worker.config.max_running
             && let Some(id) = self.next(worker)
         {
             let sequence = &self.waiting[&id];

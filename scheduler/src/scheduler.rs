@@ -122,14 +122,14 @@ impl Scheduler {
             let mut has_retried = false;
             loop {
                 self.queue.admit(&mut self.imports, &mut self.exports, &mut self.worker);
-                let preemptions = self.worker.counters.preemptions;
+                let before = (self.worker.counters.preemptions, self.queue.is_short);
                 let planned = self.steps.plan(&mut self.queue, &mut self.imports, &mut self.worker);
-                // What was preempted may fit now. If it is preempted again, exports have the room, and their end is an event.
-                let retries = !planned && self.worker.counters.preemptions > preemptions && !has_retried;
+                // What was preempted may fit now. If not, exports have the room, and their end is an event.
+                let retries = before != (self.worker.counters.preemptions, self.queue.is_short) && !has_retried;
                 if !planned && !retries {
                     break;
                 }
-                has_retried = retries;
+                has_retried = !planned;
             }
             self.canary.poll(&mut self.worker);
             self.worker.announce_evictions();

@@ -86,6 +86,7 @@ impl Steps {
                 let pages = resident.next_pages(rows);
                 rows == 0 || worker.grow(&resident.lease, pages.end) && worker.cache.cover(&resident.lease, pages)
             });
+            queue.is_short &= !fits;
             if fits || !self.0.is_empty() || queue.is_draining(imports, worker) || !queue.preempt(imports, worker) {
                 return fits;
             }
