@@ -46,13 +46,18 @@ pub struct SwitchArgs {
 pub fn drain(args: &DrainArgs) -> anyhow::Result<()> {
     let (client, began) = (Client::new(&args.workers.target)?, Instant::now());
     let operated = args.workers.operate(&client, "drain", json!({"undo": args.undo}))?;
-    let is_busy = |worker: &WorkerStatus| {
-        worker.draining && worker.requests + worker.rooms > 0 && operated.iter().any(|it| it.url == worker.url)
+    let is_pending = |worker: &WorkerStatus| {
+        let is_drained = worker.healthy && worker.draining && worker.requests + worker.rooms == 0;
+        !is_drained && operated.iter().any(|it| it.url == worker.url)
     };
     while !args.undo
-        && let Some(WorkerStatus { url, requests, rooms, .. }) = status(&client)?.into_iter().find(is_busy)
+        && let Some(worker) = status(&client)?.into_iter().find(is_pending)
     {
-        let url = one_line(&url);
+        let (url, WorkerStatus { requests, rooms, .. }) = (one_line(&worker.url), &worker);
+        if let Some(error) = &worker.error {
+            bail!("{url} went down before it was drained: {}", one_line(error));
+        }
+        ensure!(worker.draining, "{url} serves again: it was restarted, or the drain was undone");
         ensure!(
             began.elapsed() < args.timeout,
             "{url} is still draining: it has {requests} requests and {rooms} hand-offs"

@@ -12,7 +12,7 @@ mod resume;
 pub use card::{ModelCard, SamplingDefaults};
 pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Scored, Started};
 pub use namespace::Namespace;
-pub use request::{MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop};
+pub use request::{MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop, Ticket};
 pub use resume::{Lineage, Resume};
 
 /// An index into the model's vocabulary.

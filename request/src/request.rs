@@ -26,10 +26,36 @@ pub struct Request {
     pub prompt_scoring: Option<PromptScoring>,
     /// A worker that may hold some of the prompt's KV. It can only save time: the answer is the same without it.
     pub hint: Option<PeerHint>,
+    /// Its claim on a worker's queue.
+    pub ticket: Ticket,
+    /// From a router: the fingerprint of the tokenizer that made the prompt. A worker with another must refuse.
+    pub tokenizer: Option<String>,
     /// Once an answer or a sibling sample has begun, a worker of another lineage must refuse.
     pub lineage: Option<Lineage>,
     /// Set by [`follow`](Self::follow).
     pub resume: Option<Resume>,
+}
+
+/// What a request may expect of a worker's queue. What a client has been promised is never refused for want of room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ticket {
+    /// The first of a client's prompts and samples. It is refused if the queue is full.
+    First {
+        /// How many will follow it. They count against the queue until its prompt is processed.
+        others: u32,
+    },
+    /// One of those others. Even a full or draining worker takes it.
+    Sibling,
+    /// It has lost its worker, and goes ahead of the queue.
+    Stranded,
+    /// It has a worker, and wants this one only if it can run at once.
+    Spare,
+}
+
+impl Default for Ticket {
+    fn default() -> Self {
+        Self::First { others: 0 }
+    }
 }
 
 /// Says that a peer holds the pages with these event ids.

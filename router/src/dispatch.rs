@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_request::{Event, Failure, Request};
+use baton_request::{Event, Failure, Request, Ticket};
 use baton_server::{Events, Generation, LinkError, WorkerId};
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) async fn generate(
     cluster: Arc<Cluster>,
-    request: Request,
+    mut request: Request,
     beside: Option<WorkerId>,
 ) -> Result<Generation, Failure> {
     let client_hinted = request.hint.as_ref().is_some_and(|hint| {
@@ -30,7 +30,8 @@ pub(crate) async fn generate(
         count_hint(if ours { "kept" } else { "dropped" });
         ours
     });
-    let (is_owed, losses) = (beside.is_some(), Losses::default());
+    request.tokenizer = cluster.roster().tokenizer();
+    let (is_owed, losses) = (request.ticket == Ticket::Sibling, Losses::default());
     let mut dispatch = Dispatch { cluster, request, client_hinted, beside, is_owed, losses, turn: None };
     let attempt = dispatch.submit(None).await?;
     let worker = WorkerId(attempt.route.decode);
@@ -115,6 +116,7 @@ impl Dispatch {
         drop(lost);
         tracing::debug!(id = self.request.id, "lost decode worker {url}: {why}");
         self.losses.lost_decode();
+        self.request.ticket = Ticket::Stranded;
         let attempt = self.submit(Some(worker)).await.map_err(|failure| {
             tracing::warn!(id = self.request.id, "gave a request up: {failure}");
             Failure::Unavailable(format!("decode worker {url} was lost ({why}), and {failure}"))
@@ -125,6 +127,7 @@ impl Dispatch {
 
     /// Keeps `attempt` unless another worker takes the request.
     async fn improve(&mut self, mut attempt: Attempt, cause: &'static str) -> Attempt {
+        self.request.ticket = Ticket::Spare;
         match self.offer_around(Vec::new()).await {
             Ok(better) => {
                 count_move(cause);
@@ -173,7 +176,7 @@ impl Dispatch {
             tried.push(route.decode);
             match self.offer(&route).await {
                 Ok(events) => {
-                    self.is_owed = true;
+                    (self.is_owed, self.beside) = (true, None);
                     self.turn.iter_mut().for_each(|accepted| **accepted = Instant::now());
                     return Ok(Attempt::new(route, events));
                 }
@@ -213,10 +216,12 @@ impl Dispatch {
     fn route(&mut self, tried: &[usize]) -> Option<Route> {
         let wanted = Wanted { request: &self.request, tried, prefill: self.losses.may_use_prefill() };
         let usable = |index: &usize| wanted.decoders(&self.cluster.roster()).contains(index);
-        let mut route = match self.beside.take().map(|WorkerId(index)| index).filter(usable) {
-            Some(decode) => Route::beside(&self.cluster, decode),
-            None => Route::choose(&self.cluster, &Prompt::of(&self.request, &self.cluster), &wanted)?,
-        };
+        let beside = self.beside.map(|WorkerId(index)| index).filter(|index| !tried.contains(index));
+        let stay = |decode| Route::beside(&self.cluster, decode);
+        let choose = || Route::choose(&self.cluster, &Prompt::of(&self.request, &self.cluster), &wanted);
+        // A worker that is leaving still takes the siblings of what it has, if no other will.
+        let is_up = |&index: &usize| self.cluster.roster().workers()[index].healthy;
+        let mut route = beside.filter(usable).map(stay).or_else(choose).or_else(|| beside.filter(is_up).map(stay))?;
         if !self.client_hinted {
             self.request.hint = route.hint.take().inspect(|_| count_hint("made"));
         }

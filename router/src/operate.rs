@@ -17,7 +17,9 @@ pub(crate) async fn apply(
     if chosen.is_empty() {
         return Err(Failure::invalid("worker", "the router has no worker at that URL; `baton status` lists them"));
     }
-    if operation == Operation::Switch(Role::Prefill) && cluster.roster().decoders().all(|it| chosen.contains(&it)) {
+    let takes_a_decoder = chosen.iter().any(|&it| cluster.roster().workers()[it].role == Role::Decode);
+    let leaves_none = takes_a_decoder && cluster.roster().decoders().all(|it| chosen.contains(&it));
+    if operation == Operation::Switch(Role::Prefill) && leaves_none {
         return Err(Failure::invalid("new_role", "that would leave no decode worker; switch another to decode first"));
     }
     let apply = async |&index: &usize| {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_hicache::{EventChain, EventForm, EventId};
-use baton_request::{PeerHint, Request};
+use baton_request::{PeerHint, Request, Ticket};
 use baton_server::lineage;
 
 use crate::cluster::{Cluster, Load};
@@ -84,17 +84,19 @@ pub(crate) struct Wanted<'a> {
 }
 
 impl Wanted<'_> {
-    /// Those of its lineage whose pool can hold it. If none can, any of them will say why.
+    /// Those of its lineage whose pool can hold it. If none can, any will say why, or hold as much as it can of an answer
+    /// with no limit of its own. A request that still has a worker does not settle for that, or for a queue.
     pub fn decoders(&self, roster: &Roster) -> Vec<usize> {
-        let Request { prompt, stop, lineage: pinned, .. } = self.request;
-        let is_kin = |&worker: &usize| pinned.is_none_or(|pinned| pinned == lineage(&roster.workers()[worker].format));
+        let Request { prompt, stop, lineage: pinned, resume, ticket, .. } = self.request;
+        let (workers, is_spare) = (roster.workers(), *ticket == Ticket::Spare);
+        let is_kin = |&worker: &usize| pinned.is_none_or(|pinned| pinned == lineage(&workers[worker].format));
+        let limit = resume.as_ref().map(|resume| resume.token_limit).or(stop.max_tokens).unwrap_or(0);
         // The last token needs no KV.
-        let output = stop.max_tokens.map_or(self.request.output().len(), |most| (most as usize).saturating_sub(1));
-        let pool = |worker: usize| roster.workers()[worker].pages.total * roster.page_tokens(worker).unwrap_or(0);
-        let (large, small): (Vec<_>, Vec<_>) =
-            roster.decoders().filter(is_kin).partition(|&worker| pool(worker) >= prompt.len() + output);
-        let mut decoders = if large.is_empty() { small } else { large };
-        decoders.retain(|worker| !self.tried.contains(worker));
+        let tokens = prompt.len() + (limit as usize).saturating_sub(1);
+        let fits = |&worker: &usize| workers[worker].pages.total * roster.page_tokens(worker).unwrap_or(0) >= tokens;
+        let (large, small): (Vec<_>, Vec<_>) = roster.decoders().filter(is_kin).partition(fits);
+        let mut decoders = if large.is_empty() && !is_spare { small } else { large };
+        decoders.retain(|&worker| !(self.tried.contains(&worker) || is_spare && workers[worker].waiting > 0));
         decoders
     }
 }

@@ -59,6 +59,11 @@ impl Roster {
         self.adopted.as_ref().map(|adopted| Arc::clone(&adopted.card))
     }
 
+    /// The fingerprint of the card's tokenizer.
+    pub fn tokenizer(&self) -> Option<String> {
+        self.adopted.as_ref()?.tokenizer.clone()
+    }
+
     pub fn health(&self) -> Result<(), Failure> {
         if self.adopted.is_some() && self.decoders().next().is_some() { Ok(()) } else { Err(self.outage()) }
     }
@@ -69,7 +74,7 @@ impl Roster {
             let otherwise = match (worker.draining, &self.adopted) {
                 (true, _) => "it is draining",
                 (false, None) => "its model is being fetched",
-                (false, Some(_)) => "it cannot take this request",
+                (false, Some(_)) => "its weights or numerics are not those that began the answer",
             };
             format!("{}: {}", worker.url, worker.error.as_deref().unwrap_or(otherwise))
         });

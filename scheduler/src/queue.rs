@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use baton_hicache::Eviction;
+use baton_request::Ticket;
 
 use crate::Admission;
 use crate::exports::Exports;
@@ -17,7 +18,7 @@ const REFRESH_STEPS: u64 = 32;
 /// How far into the queue the refresh and `lpm` look, which bounds their cost. It is also how often in a row `lpm` may
 /// pass over the oldest sequence.
 const LOOKAHEAD: usize = 128;
-/// A stream that has come from another worker has had its wait, so it is numbered below this.
+/// A request that has lost another worker has had its wait, so it is numbered below this.
 const FIRST_FRESH: u64 = 1 << 63;
 
 #[derive(Default)]
@@ -37,8 +38,15 @@ impl Queue {
         self.looking.len() + self.waiting.len() + self.running.len()
     }
 
+    /// How many more have been promised a place.
+    pub fn expected(&self) -> usize {
+        let looking = self.looking.values().map(|(sequence, ..)| sequence);
+        let running = self.running.values().map(|resident| &resident.sequence);
+        looking.chain(self.waiting.values()).chain(running).map(Sequence::expected).sum()
+    }
+
     pub fn push(&mut self, mut sequence: Sequence, worker: &mut Worker) -> SeqId {
-        let id = SeqId(self.arrivals + if sequence.has_output() { 0 } else { FIRST_FRESH });
+        let id = SeqId(self.arrivals + if sequence.ticket == Ticket::Stranded { 0 } else { FIRST_FRESH });
         self.arrivals += 1;
         if worker.config.has_storage {
             let keys = sequence.cacheable();

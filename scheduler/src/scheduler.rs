@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use baton_hicache::{KeyChain, PageKey};
-use baton_request::{CachedTokens, Failure, Namespace, Request, Stop, TokenId};
+use baton_request::{CachedTokens, Failure, Namespace, Request, Stop, Ticket, TokenId};
 use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill};
 
 use crate::answer::Answer;
@@ -50,14 +50,17 @@ impl Scheduler {
         }
     }
 
-    /// Whether `request` may be submitted now: it is valid, it can fit, and the queue has room. A resumed answer or a later
-    /// sample always has room: its client has been told that it was accepted, and the limits elsewhere bound their number.
+    /// Whether `request` may be submitted now: it is valid, it can fit, and the queue has room.
     pub fn check(&self, request: &Request) -> Result<(), Failure> {
         let config = &self.worker.config;
         token_limit(config, request)?;
         let Config { max_running, max_queued, .. } = *config;
-        let is_new = request.resume.is_none() && request.sampling.sample == 0;
-        if is_new && self.queue.len() >= max_running + max_queued {
+        let is_full = match request.ticket {
+            Ticket::First { .. } => self.queue.len() + self.queue.expected() >= max_running + max_queued,
+            Ticket::Spare => self.queue.len() >= max_running,
+            Ticket::Sibling | Ticket::Stranded => false,
+        };
+        if is_full {
             return Err(Failure::Overloaded(format!(
                 "the worker is full: it runs {max_running} requests (--max-running-requests) and queues {max_queued} \
                  (--max-queued-requests)"

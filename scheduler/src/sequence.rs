@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use baton_batch::{Choice, Chunk, Input, Pick, Stamp};
 use baton_hicache::{KeyChain, Lease, PageKey, Pages};
-use baton_request::{Namespace, PromptScoring, Request, Scored, Started, TokenId};
+use baton_request::{Namespace, PromptScoring, Request, Scored, Started, Ticket, TokenId};
 use baton_transfer::protocol::RoomId;
 
 use crate::Config;
@@ -15,7 +15,7 @@ use crate::imports::Landed;
 use crate::restore::{Restore, Sources};
 use crate::worker::Worker;
 
-/// Sequences are numbered as they arrive, resumed answers before all others, and a lower number goes first.
+/// Sequences are numbered as they arrive, stranded ones before all others, and a lower number goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SeqId(pub u64);
 
@@ -34,6 +34,7 @@ pub(crate) struct Sequence {
     /// The prompt tokens that still need logprobs.
     pub scoring: Option<PromptScoring>,
     pub goal: Goal,
+    pub ticket: Ticket,
     /// Who computes the prompt, until that has been done or has failed.
     pub prefill: Option<SocketAddr>,
     prompt_len: usize,
@@ -77,6 +78,7 @@ impl Sequence {
             sources: Sources { hint, ..Sources::default() },
             scoring: request.prompt_scoring.filter(|scoring| (scoring.from as usize) < request.prompt.len()),
             goal,
+            ticket: request.ticket,
             prefill,
             prompt_len: request.prompt.len(),
             page_tokens: config.page_tokens,
@@ -84,9 +86,12 @@ impl Sequence {
         }
     }
 
-    /// Whether its answer has any tokens yet.
-    pub fn has_output(&self) -> bool {
-        self.tokens.len() > self.prompt_len
+    /// The samples and prompts that are yet to follow it here.
+    pub fn expected(&self) -> usize {
+        match self.ticket {
+            Ticket::First { others } if self.tokens.len() == self.prompt_len => others as usize,
+            _ => 0,
+        }
     }
 
     /// The tokens whose KV is wanted, as far as is known.

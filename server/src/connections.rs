@@ -1,7 +1,7 @@
 //! Accepts connections and bounds what they can hold, so that a slow or silent client hurts only itself.
 
 use std::collections::BTreeMap;
-use std::io::Write;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,8 +20,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
-use crate::error::ApiError;
-
 const BACKLOG: i32 = 4096;
 /// Of a request's head, and of what is buffered for a client that does not read.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -30,18 +28,24 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
 /// What clients may hold.
 #[derive(Clone, Copy, Debug)]
-pub struct ConnectionLimits {
-    /// At this many, a new connection takes the place of the one whose client has kept it waiting longest.
-    pub most: usize,
+pub struct ClientLimits {
+    /// Choices in progress, over all requests. At a router, each has a connection to a worker.
+    pub choices: usize,
+    /// Connections that wait for their client. Past them, the one that has waited longest is closed.
+    pub idle: usize,
     /// How long a client may take to send a request's head, or leave a reply unread.
     pub client_timeout: Duration,
 }
 
-impl Default for ConnectionLimits {
+impl Default for ClientLimits {
     fn default() -> Self {
-        Self { most: 16_384, client_timeout: Duration::from_secs(75) }
+        Self { choices: 16_384, idle: 16_384, client_timeout: Duration::from_secs(75) }
     }
 }
+
+/// On a response to a router. That reads only as fast as its own client, so it is never cut off for not reading.
+#[derive(Clone)]
+pub(crate) struct ToRouter;
 
 /// The connections that wait for a client to finish a request, the longest first, and how to close each.
 #[derive(Default)]
@@ -102,13 +106,16 @@ impl Drop for Reading {
 pub(crate) async fn serve(
     listener: TcpListener,
     routes: Router,
-    limits: ConnectionLimits,
+    limits: ClientLimits,
     shutdown: impl Future<Output = ()>,
 ) {
     // Listening again only lengthens the queue.
     let _ = SockRef::from(&listener).listen(BACKLOG);
     let (waiting, ending) = (Arc::<Mutex<Waiting>>::default(), watch::Sender::new(()));
-    let evict = || waiting.lock().unwrap().queue.pop_first().inspect(|(_, evicted)| evicted.notify_one()).is_some();
+    let evict_from = |most: usize| {
+        let queue = &mut waiting.lock().unwrap().queue;
+        (queue.len() >= most).then(|| queue.pop_first()).flatten().inspect(|(_, evicted)| evicted.notify_one());
+    };
     let (mut connections, mut shutdown) = (JoinSet::new(), std::pin::pin!(shutdown));
     loop {
         let accepted = tokio::select! {
@@ -118,15 +125,15 @@ pub(crate) async fn serve(
             accepted = listener.accept() => accepted,
         };
         match accepted {
-            Ok((stream, _)) if connections.len() < limits.most || evict() => {
+            Ok((stream, _)) => {
+                evict_from(limits.idle);
                 let seat = Seat { waiting: Arc::clone(&waiting), place: Mutex::default(), evicted: Arc::default() };
                 seat.wait();
                 connections.spawn(converse(stream, routes.clone(), Arc::new(seat), limits, ending.subscribe()));
             }
-            Ok((stream, _)) => turn_away(stream, limits.most),
             Err(error) => {
                 tracing::debug!(%error, "cannot accept a connection");
-                evict();
+                evict_from(0);
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
@@ -139,18 +146,25 @@ async fn converse(
     stream: TcpStream,
     routes: Router,
     seat: Arc<Seat>,
-    ConnectionLimits { client_timeout, .. }: ConnectionLimits,
+    ClientLimits { client_timeout, .. }: ClientLimits,
     mut ending: watch::Receiver<()>,
 ) {
     if let Err(error) = tune(&stream, client_timeout) {
         tracing::debug!(%error, "cannot set a connection's options");
     }
     let (routes, evicted) = (TowerToHyperService::new(routes), Arc::clone(&seat.evicted));
+    let descriptor = stream.as_raw_fd();
     let service = service_fn(move |request: Request<Incoming>| {
         let exchange = Arc::new(Exchange(Arc::clone(&seat)));
         let reading = Reading(Arc::downgrade(&exchange));
         let response = routes.call(request.map(|body| holding(Body::new(body), reading)));
-        response.map_ok(|response| response.map(|body| holding(body, exchange)))
+        response.map_ok(move |response| {
+            if response.extensions().get::<ToRouter>().is_some() {
+                // SAFETY: only the connection, which owns the stream, polls this future.
+                let _ = SockRef::from(&unsafe { BorrowedFd::borrow_raw(descriptor) }).set_tcp_user_timeout(None);
+            }
+            response.map(|body| holding(body, exchange))
+        })
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(BUFFER_BYTES);
@@ -179,15 +193,4 @@ fn holding(body: Body, guard: impl Send + 'static) -> Body {
         let _ = &guard;
         error
     }))
-}
-
-fn turn_away(stream: TcpStream, most: usize) {
-    metrics::counter!("baton_http_turned_away_total").increment(1);
-    let message = format!("the server is answering on {most} connections (--max-connections)");
-    let body = ApiError::new(axum::http::StatusCode::TOO_MANY_REQUESTS, message).to_json().to_string();
-    let head =
-        "HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\nconnection: close\r\ncontent-type: application/json";
-    let reply = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-    // A new socket has room for it.
-    let _ = stream.into_std().and_then(|mut stream| stream.write_all(reply.as_bytes()));
 }

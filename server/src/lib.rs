@@ -31,7 +31,7 @@ mod verify;
 
 pub use admin::AdminKey;
 pub use async_trait::async_trait;
-pub use connections::ConnectionLimits;
+pub use connections::ClientLimits;
 pub use feed::{CacheFeed, CacheUpdate};
 pub use link::{Link, LinkError};
 pub use operate::{Operated, Operation};

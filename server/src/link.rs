@@ -20,13 +20,14 @@ use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use baton_request::{Event, Failure, ModelCard, Request};
 use futures_util::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::lines::Lines;
+use crate::connections::ToRouter;
 use crate::error::ApiError;
 use crate::{CacheFeed, Events, Placement, Service, WorkerStatus, body, model};
 
@@ -38,6 +39,7 @@ const CACHE_FEED: &str = "/internal/cache_feed";
 const TOKEN_HEADER: &str = "x-baton-link";
 /// Well under the time after which a worker closes an idle connection, so that a call never meets that close.
 const KEEP_IDLE: Duration = Duration::from_secs(20);
+const MOST_IDLE: usize = 256;
 const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
 
 #[derive(Serialize, Deserialize)]
@@ -68,7 +70,7 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
 
 async fn guard(State(expected): State<blake3::Hash>, request: axum::extract::Request, next: Next) -> Response {
     match request.headers().get(TOKEN_HEADER).map(blake3::Hash::from_hex) {
-        Some(Ok(given)) if given == expected => next.run(request).await,
+        Some(Ok(given)) if given == expected => (Extension(ToRouter), next.run(request).await).into_response(),
         _ => {
             ApiError::new(StatusCode::UNAUTHORIZED, "this route is for routers with the cluster secret").into_response()
         }
@@ -161,6 +163,7 @@ impl Link {
             .tls_certs_only([])
             .connect_timeout(deadline)
             .pool_idle_timeout(KEEP_IDLE)
+            .pool_max_idle_per_host(MOST_IDLE)
             .build()?;
         let url = url.as_str().trim_end_matches('/').to_owned();
         Ok(Self { client, url, token: digest(token).to_string(), deadline })

@@ -47,6 +47,9 @@ pub(crate) async fn drain(State(edge): State<Arc<Edge>>, body: Body) -> Result<J
 pub(crate) async fn switch_role(State(edge): State<Arc<Edge>>, body: Body) -> Result<Json<Value>, ApiError> {
     let read = |fields: &mut Fields| {
         fields.refuse(&["prepare_only"])?;
+        // SGLang's. Graphs for both roles are captured at the start.
+        fields.tree("decode_cuda_graph_bs")?;
+        fields.tree("decode_cuda_graph_memory_gb")?;
         let missing = || Failure::invalid("new_role", "new_role must be \"prefill\" or \"decode\"");
         fields.get("new_role")?.map(Operation::Switch).ok_or_else(missing)
     };
@@ -64,8 +67,6 @@ async fn run(
     let mut fields = if body.trim_ascii().is_empty() { Fields::default() } else { Fields::of_body(&body)? };
     let (operation, worker) = (read(&mut fields)?, fields.get::<String>("worker")?);
     // A misspelt `worker` must not mean all of them.
-    if matches!(operation, Operation::Drain | Operation::Undrain) {
-        fields.refuse_unknown("the body")?;
-    }
+    fields.refuse_unknown("the body")?;
     Ok(edge.service.operate(operation, worker.as_deref()).await?)
 }

@@ -5,9 +5,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use baton_request::{Event, Failure, Request, Started};
+use baton_request::{Event, Failure, Request, Started, Ticket};
 use futures_util::stream::{self, FuturesUnordered, StreamFuture};
 use futures_util::{FutureExt, Stream, StreamExt};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::choice::{Choice, Prompt};
 use crate::model::Model;
@@ -20,6 +21,7 @@ pub(crate) struct Reply {
     pub choices: Vec<Choice>,
     service: Arc<dyn Service>,
     feeds: FuturesUnordered<StreamFuture<Feed>>,
+    _places: OwnedSemaphorePermit,
 }
 
 /// The events of one choice.
@@ -39,17 +41,24 @@ impl Stream for Feed {
 }
 
 impl Reply {
-    /// Submits each prompt's first sample, in order. `prefills` has, by prompt, any prefill worker that it named.
+    /// Submits each prompt's first sample, in order. `prefills` has, by prompt, any prefill worker that it named, and
+    /// `places` has one for each choice.
     pub async fn start(
         service: Arc<dyn Service>,
         model: Arc<Model>,
         prompts: Vec<Prompt>,
         prefills: &[Option<SocketAddr>],
+        places: OwnedSemaphorePermit,
     ) -> Result<Self, Failure> {
         let (mut choices, feeds) = (Vec::new(), FuturesUnordered::new());
         for (prompt_index, mut prompt) in prompts.into_iter().enumerate() {
             // Later samples find the prompt in the first one's cache, so they need no hint.
-            let request = Request { hint: prompt.request.hint.take(), ..prompt.request.clone() };
+            let hint = prompt.request.hint.take();
+            prompt.request.ticket = Ticket::Sibling;
+            let mut request = Request { hint, ..prompt.request.clone() };
+            if prompt_index == 0 {
+                request.ticket = Ticket::First { others: places.num_permits() as u32 - 1 };
+            }
             let prompt = Arc::new(prompt);
             let placement = Placement { beside: None, prefill: prefills.get(prompt_index).copied().flatten() };
             let first = service.generate(request, placement).await?;
@@ -59,7 +68,7 @@ impl Reply {
                 choices.push(Choice::new(choices.len(), prompt_index, Arc::clone(&prompt), &model.vocabulary));
             }
         }
-        Ok(Self { model, choices, service, feeds })
+        Ok(Self { model, choices, service, feeds, _places: places })
     }
 
     /// Applies one event and returns the choice that it was for, or none when all have ended. Safe to cancel.

@@ -7,9 +7,10 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router, middleware};
+use baton_request::Failure;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::admin::{self, Right};
 use crate::api::{Chat, Completions, Dialect, Native, generate, probe};
@@ -17,7 +18,7 @@ use crate::error::ApiError;
 use crate::fields::shorten;
 use crate::model::{self, ModelSlot};
 use crate::{
-    AdminKey, ClusterStatus, ClusterVerdict, ConnectionLimits, Scope, Service, Tenants, connections, link, operate,
+    AdminKey, ClientLimits, ClusterStatus, ClusterVerdict, Scope, Service, Tenants, connections, link, operate,
     telemetry, tenants,
 };
 
@@ -34,7 +35,7 @@ pub struct Options {
     /// If there is one, only it may flush, verify, drain or switch a role.
     pub admin_key: Option<AdminKey>,
     /// On clients.
-    pub limits: ConnectionLimits,
+    pub limits: ClientLimits,
 }
 
 /// What handlers share.
@@ -42,6 +43,22 @@ pub(crate) struct Edge {
     pub service: Arc<dyn Service>,
     pub model: ModelSlot,
     pub long_jobs: Arc<Semaphore>,
+    /// One for each choice that may be in progress, and how many there are in all.
+    places: (Arc<Semaphore>, usize),
+}
+
+impl Edge {
+    pub fn take_places(&self, choices: u32) -> Result<OwnedSemaphorePermit, Failure> {
+        let (free, most) = &self.places;
+        Arc::clone(free).try_acquire_many_owned(choices).map_err(|_| {
+            let limit = format!("the server answers {most} choices at once (--max-concurrent-requests)");
+            if choices as usize > *most {
+                Failure::invalid("n", format!("{limit}, but the request has {choices}"))
+            } else {
+                Failure::Overloaded(format!("{limit}, and is full"))
+            }
+        })
+    }
 }
 
 /// Serves HTTP until `shutdown` completes, and then until the replies in progress have ended. Dropping it cuts them off.
@@ -59,7 +76,8 @@ pub async fn serve(
 
 fn routes(service: Arc<dyn Service>, options: &Options) -> Router {
     let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &options.link_token));
-    let edge = Edge { service, model: ModelSlot::default(), long_jobs: Arc::new(Semaphore::new(LONG_JOBS)) };
+    let places = (Arc::new(Semaphore::new(options.limits.choices)), options.limits.choices);
+    let edge = Edge { service, model: ModelSlot::default(), long_jobs: Arc::new(Semaphore::new(LONG_JOBS)), places };
     let guarded = |right, route: MethodRouter<_>| {
         route.route_layer(middleware::from_fn_with_state(
             (right, options.admin_key, options.tenants.clone()),

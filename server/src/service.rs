@@ -20,7 +20,7 @@ pub struct WorkerId(pub usize);
 /// Where a request should run. A public request sets it only if [`Service::takes_bootstrap`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// The worker that has just processed this prompt for an earlier sample.
+    /// For a router: the worker that has just processed this prompt for an earlier sample.
     pub beside: Option<WorkerId>,
     /// For a worker: the control address of the prefill worker that should compute the prompt.
     pub prefill: Option<SocketAddr>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use baton_server::{AdminKey, ConnectionLimits, Options};
+use baton_server::{AdminKey, ClientLimits, Options};
 
 use crate::flags::count;
 use crate::{parse_seconds, tenants};
@@ -22,10 +22,10 @@ pub struct EdgeFlags {
     /// The only key that may flush, verify, drain or switch a role. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_ADMIN_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     admin_api_key: Option<String>,
-    /// Open HTTP connections. Past them the longest idle one is closed, or the new one gets a 429 [default: 16384,
-    /// within the limit on descriptors]
+    /// Answers in progress at this HTTP port, with each of `n` samples counted; more get a 429 [default: 16384, within
+    /// the limit on descriptors]
     #[arg(long, value_name = "COUNT", value_parser = count(1, 1 << 20))]
-    max_connections: Option<usize>,
+    max_concurrent_requests: Option<usize>,
     /// How long a client may leave a connection idle, or a reply unread
     #[arg(long, value_name = "SECONDS", default_value = "75", value_parser = parse_seconds)]
     client_timeout: Duration,
@@ -42,10 +42,11 @@ impl EdgeFlags {
         let admin_key = key.map(AdminKey::new).transpose().context("cannot use the --admin-api-key")?;
         let is_shared = tenants.as_ref().zip(key).is_some_and(|(tenants, key)| tenants.owner(key.as_bytes()).is_some());
         ensure!(!is_shared, "the --admin-api-key is a tenant's key too");
-        // A router has a connection to a worker for each one from a client.
-        let room = (raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 2).max(SPARE_DESCRIPTORS / 4);
-        let most = self.max_connections.unwrap_or(ConnectionLimits::default().most.min(room as usize));
-        let limits = ConnectionLimits { most, client_timeout: self.client_timeout };
+        // A third each for idle clients, busy ones, and a router's connections to its workers.
+        let room = (raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 3).max(SPARE_DESCRIPTORS) as usize;
+        let ClientLimits { choices, idle, .. } = ClientLimits::default();
+        let choices = self.max_concurrent_requests.unwrap_or(choices.min(room));
+        let limits = ClientLimits { choices, idle: idle.min(room), client_timeout: self.client_timeout };
         Ok(Options { link_token, tenants, admin_key, limits })
     }
 }

@@ -171,7 +171,9 @@ pub fn parse_host(text: &str) -> Result<IpAddr, String> {
 /// A time, which may have a fraction.
 pub fn parse_seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.001..=86400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it must be from 0.001 to 86400 seconds".into())
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "it must be a number of seconds, with no unit, from 0.001 to 86400".into())
 }
 
 /// Ranks give a sign of work twice a second.
@@ -179,7 +181,7 @@ fn parse_patience(text: &str) -> Result<Duration, String> {
     parse_seconds(text)
         .ok()
         .filter(|time| time.as_secs() >= 1)
-        .ok_or_else(|| "it must be from 1 to 86400 seconds".into())
+        .ok_or_else(|| "it must be a number of seconds, with no unit, from 1 to 86400".into())
 }
 
 fn parse_chunk(text: &str) -> Result<usize, String> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use baton_engine::{Engine, RankInfo};
 use baton_events::Publisher;
-use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, Request, TokenId};
+use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, Request, Ticket, TokenId};
 use baton_server::{
     AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Pages, Placement, RankStatus, Role, Scope,
     Service, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
@@ -68,9 +68,11 @@ impl Service for Worker {
     }
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
-        // A later sample is part of a request that has been accepted.
-        if self.post().is_draining() && placement.beside.is_none() {
+        if self.post().is_draining() && request.ticket != Ticket::Sibling {
             return Err(draining());
+        }
+        if request.tokenizer.as_ref().is_some_and(|used| Some(used) != self.engine.format().fields().get("tokenizer")) {
+            return Err(Failure::Unavailable("the prompt was made with another tokenizer".into()));
         }
         let lineage = self.lineage;
         if request.lineage.is_some_and(|pinned| pinned != lineage) {

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::harness::{Process, eventually, prompt, sampled};
+use crate::harness::{Process, baton, eventually, prompt, sampled, with};
 use crate::survival_rig::*;
 use crate::transfer_rig::{Fault, PROMPT_TOKENS, Pair, transferred};
 
@@ -93,4 +93,36 @@ async fn work_that_outlasts_the_drain_timeout_does_not_keep_a_worker() {
     assert!(reply.await.unwrap().is_err());
     drop(thread);
     assert!(worker.wait().success());
+}
+
+#[tokio::test]
+async fn the_only_decode_worker_finishes_a_queued_batch_of_samples_before_it_is_drained() {
+    let cluster =
+        Process::up("--prefill 0 --max-running-requests 1 --max-queued-requests 4 --worker-wait-timeout 1").await;
+    let body = json!({"prompt": Vec::from_iter((0..8).map(|seed| prompt(seed, 20))), "n": 2, "ignore_eos": true});
+    let blocker =
+        cluster.open_stream("/v1/completions", &with(long(), json!({"n": 1, "prompt": [5], "max_tokens": 2000}))).await;
+    let drain = async {
+        eventually("the batch is queued", async || cluster.workers().await[0]["waiting"] == 8).await;
+        cluster.ask("/drain", &json!({})).await;
+        drop(blocker);
+    };
+    let (reply, ()) = tokio::join!(cluster.ask("/v1/completions", &body), drain);
+    assert_eq!(reply["choices"].as_array().unwrap().len(), 16);
+    assert!(cluster.run("drain").await.ends_with("is drained.\n"));
+}
+
+#[tokio::test]
+async fn a_worker_that_sticks_is_not_reported_as_drained() {
+    let worker = Process::worker("decode", "--stall-timeout 1").await;
+    let Some(_thread) = StuckThread::new(&worker, "rank") else { return };
+    let drain = async {
+        eventually("it has the request", async || worker.workers().await[0]["requests"] == 1).await;
+        baton("drain").args(["--url", worker.url()]).output().unwrap()
+    };
+    let body = sampled(&prompt(1, 50), 2);
+    tokio::select! {
+        _ = worker.generate(&body) => panic!("it was answered"),
+        output = drain => assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains("stalled")),
+    }
 }

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::harness::{Process, bits, eventually, prompt, sampled, tiny_altered, with};
+use crate::harness::{Process, baton, bits, eventually, prompt, read_json, sampled, tiny_altered, tiny_copy, with};
 use crate::survival_rig::*;
 use crate::transfer_rig::{Fault, Pair, by, transferred};
 
@@ -36,13 +36,36 @@ async fn a_stream_is_not_continued_by_a_worker_that_came_back_with_other_weights
     let altered = tiny_altered();
     let old = Process::worker("decode", "").await;
     let flags = format!("route --port 0 --worker-wait-timeout 3 --decode {}", old.url());
-    let (router, body) = (Process::start(&mut crate::harness::baton(&flags)).await, long());
+    let (router, body) = (Process::start(&mut baton(&flags)).await, long());
     let (stream, port) = (open(&router, &body).await, old.url().rsplit(':').next().unwrap().to_owned());
     drop(old);
     let new = Process::serving("decode", altered.path(), &format!("--port {port}")).await;
     assert!(read(stream, &body).await.unwrap_err().contains("server_error"));
     assert_eq!(new.metric("decode", "baton_steps_total").await, 0);
     answer(&router, &mixed(0, 8)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_queued_prompt_is_not_run_by_a_worker_that_came_back_with_another_tokenizer() {
+    const SENT: &str = "baton_router_worker_requests_total";
+    let altered = tiny_copy();
+    let path = altered.path().join("tokenizer.json");
+    std::fs::write(&path, with(read_json(&path), json!({"normalizer": {"type": "Lowercase"}})).to_string()).unwrap();
+
+    let old = Process::worker("decode", "--max-running-requests 1").await;
+    let router =
+        Process::start(&mut baton(&format!("route --port 0 --worker-wait-timeout 3 --decode {}", old.url()))).await;
+    let (_blocker, body) = (open(&router, &with(long(), json!({"n": 16}))).await, mixed(1, 8));
+    eventually("the samples are queued", async || counted(&router, SENT).await == 16).await;
+    let replace = async {
+        eventually("the request is sent", async || counted(&router, SENT).await == 17).await;
+        let port = old.url().rsplit(':').next().unwrap().to_owned();
+        drop(old);
+        Process::serving("decode", altered.path(), &format!("--port {port}")).await
+    };
+    let (outcome, new) = tokio::join!(answer(&router, &body), replace);
+    assert!(outcome.unwrap_err().starts_with("503"));
+    assert_eq!(new.metric("decode", "baton_steps_total").await, 0);
 }
 
 #[tokio::test]

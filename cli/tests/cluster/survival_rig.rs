@@ -124,8 +124,8 @@ impl StuckThread {
         unsafe {
             if libc::ptrace(libc::PTRACE_SEIZE, id, 0usize, 0usize) != 0 {
                 let why = std::io::Error::last_os_error();
-                writeln!(std::io::stderr(), "SKIPPED: a test that stops one thread, because ptrace is refused: {why}")
-                    .unwrap();
+                // Unlike `eprintln!`, this is not captured.
+                let _ = writeln!(std::io::stderr(), "SKIPPED: a test that stops a thread; ptrace is refused: {why}");
                 return None;
             }
             assert_eq!(libc::ptrace(libc::PTRACE_INTERRUPT, id, 0usize, 0usize), 0);

@@ -9,7 +9,8 @@ use baton_hicache::{EventChain, EventForm, EventId};
 use baton_request::{Event, Failure, ModelCard, PeerHint, Request, Started};
 use baton_router::{Router, RouterConfig, Url};
 use baton_server::{
-    CacheFeed, CacheUpdate, ClusterStatus, Generation, Options, Placement, Role, Service, WorkerStatus, async_trait,
+    CacheFeed, CacheUpdate, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus,
+    async_trait,
 };
 use futures_util::{StreamExt, stream};
 use tokio::net::TcpListener;
@@ -79,6 +80,7 @@ impl Worker {
             role,
             healthy: true,
             pid: Some(1),
+            pages: Pages { total: 1000, ..Pages::default() },
             control: Some(address),
             format: [("weights".into(), "w1".into()), ("tokenizer".into(), "t1".into())].into(),
             ..Default::default()

@@ -89,7 +89,9 @@ async fn respond<D: Dialect>(edge: &Edge, caller: Caller, id: String, body: Body
     let Asked { dialect, mut prompts, bootstrap, hints, stream } = asked.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
     hints.attach(&mut prompts, peers).await;
-    let mut reply = Reply::start(Arc::clone(&edge.service), model, prompts, &prefills).await.map_err(refusal::<D>)?;
+    let places = edge.take_places(prompts.iter().map(|prompt| prompt.samples).sum())?;
+    let reply = Reply::start(Arc::clone(&edge.service), model, prompts, &prefills, places);
+    let mut reply = reply.await.map_err(refusal::<D>)?;
     if stream {
         let moved = reply.advance().await.map_err(refusal::<D>)?;
         return Ok(sse::respond(dialect, reply, moved));

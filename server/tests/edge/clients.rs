@@ -1,17 +1,22 @@
-//! Slow and silent clients, too many of them, and the end of the server.
+//! Slow and silent clients, too many of them, and who may operate the server.
 
 use std::time::Duration;
 
 use baton_request::{Event, Request, Scored};
-use baton_server::{AdminKey, ConnectionLimits, Options};
+use baton_server::{AdminKey, ClientLimits, Link, Options};
+use futures_util::StreamExt;
+use futures_util::future::ready;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::rig::*;
 
+/// More than sockets hold.
+const TOKENS: usize = 200_000;
+
 /// A server whose answers never end. They have `tokens` tokens at once.
-async fn endless(limits: ConnectionLimits, tokens: usize) -> Rig {
+async fn endless(limits: ClientLimits, tokens: usize) -> Rig {
     let script = move |request: &Request| {
         let token = Event::Token(Scored { id: 40, logprob: None, top: Vec::new() });
         Ok([answer(request, &[]).remove(0)].into_iter().chain(std::iter::repeat_n(token, tokens)).collect())
@@ -43,33 +48,44 @@ async fn rest(mut stream: TcpStream) -> String {
 
 #[tokio::test]
 async fn a_client_that_says_nothing_or_reads_nothing_is_cut_off_and_one_that_waits_is_not() {
-    let limits = ConnectionLimits { client_timeout: Duration::from_millis(500), ..ConnectionLimits::default() };
-    let (quiet, loud) = (endless(limits, 0).await, endless(limits, 100_000).await);
+    let limits = ClientLimits { client_timeout: Duration::from_millis(500), ..ClientLimits::default() };
+    let (quiet, loud) = (endless(limits, 0).await, endless(limits, TOKENS).await);
     let _waiting = send(&quiet, &streaming()).await;
     quiet.until_open(1).await;
     for bytes in ["", "POST /generate HTTP/1.1\r\nho"] {
         rest(send(&quiet, bytes).await).await;
     }
-    let _deaf = send(&loud, &streaming()).await;
-    loud.until_open(1).await;
-    loud.until_open(0).await;
+    let link = Link::new(&loud.url.parse().unwrap(), LINK_TOKEN, PATIENCE).unwrap();
+    let slow_router = link.generate(&Request::default(), None).await.unwrap();
+    for _ in 0..2 {
+        let _deaf = send(&loud, &streaming()).await;
+        loud.until_open(2).await;
+        loud.until_open(1).await;
+    }
+    assert_eq!(
+        slow_router.take(TOKENS).filter(|event| ready(matches!(event, Event::Token(_)))).count().await,
+        TOKENS - 1
+    );
     quiet.until_open(1).await;
 }
 
 #[tokio::test]
-async fn at_the_limit_silent_clients_make_way_and_busy_ones_do_not() {
-    let rig = endless(ConnectionLimits { most: 3, ..ConnectionLimits::default() }, 0).await;
-    let mut busy = vec![send(&rig, &streaming()).await];
+async fn at_the_limits_silent_clients_make_way_and_more_choices_are_refused() {
+    let rig = endless(ClientLimits { choices: 3, idle: 2, ..ClientLimits::default() }, 0).await;
+    let _first = send(&rig, &streaming()).await;
     rig.until_open(1).await;
     let silent = [send(&rig, "").await, send(&rig, &post("{", 100)).await];
-    for (stream, open) in silent.into_iter().zip(2..) {
-        busy.push(send(&rig, &streaming()).await);
+    let _others = [send(&rig, "").await, send(&rig, &streaming()).await];
+    for stream in silent {
         assert_eq!(rest(stream).await, "");
-        rig.until_open(open).await;
     }
-    let refusal = rest(send(&rig, &streaming()).await).await;
-    assert!(refusal.starts_with("HTTP/1.1 429") && refusal.contains("retry-after: 1"), "{refusal}");
-    rig.until_open(3).await;
+    rig.until_open(2).await;
+    for (n, status) in [(2, 429), (4, 400)] {
+        let error = rig.refused(COMPLETIONS, json!({"prompt": "x", "n": n}), status).await;
+        assert!(error["message"].as_str().unwrap().contains("--max-concurrent-requests"));
+    }
+    assert_eq!(rig.get("/health").await.0, 200);
+    rig.until_open(2).await;
 }
 
 #[tokio::test]
@@ -101,6 +117,7 @@ async fn an_operation_that_is_not_understood_changes_nothing() {
     let rig = Rig::saying("").await;
     for (route, body, cause) in [
         ("/drain", json!({"wroker": "http://a"}), "wroker"),
+        ("/pd_role_switch", json!({"new_role": "decode", "wroker": "http://a"}), "wroker"),
         ("/pd_role_switch", json!({}), "new_role"),
         ("/pd_role_switch", json!({"new_role": "both"}), "new_role"),
     ] {
