@@ -259,12 +259,6 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
 }
 
 #[test]
-fn seeds_that_have_found_a_bug_pass() {
-    // A restore was admitted and preempted for ever, while an export waited for its window pages.
-    Simulation::run(5829, None);
-}
-
-#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..30 {
         assert_eq!(Simulation::run(seed, None), Simulation::run(seed, None));

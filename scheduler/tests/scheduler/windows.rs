@@ -115,3 +115,23 @@ fn a_worker_whose_window_pages_are_held_for_peers_waits_for_them_and_does_not_sp
     ids.iter().zip(&requests).for_each(|(&id, request)| cluster.assert_answer(id, request, false));
     cluster.assert_clean();
 }
+
+#[test]
+fn a_restore_that_is_preempted_for_an_export_does_not_take_the_room_back() {
+    let window = Some(Window { span: 4, pages: 26, host_pages: 256 });
+    let prefill = Config { window, chunk_tokens: 64, host_pages: 256, ..config(1, 4, 64) };
+    let (mut cluster, cached, long) = (Cluster::new([prefill, windowed(128)]), request(0, 33, 1), request(2, 192, 1));
+    serve(&mut cluster, PREFILL, &cached, None);
+    serve(&mut cluster, PREFILL, &request(1, 256, 1), None);
+    let exported = cluster.submit(DECODE, &long, Some(PREFILL));
+    cluster.run(|lane| matches!(lane, Lane::Room(..)));
+    let restored = cluster.submit(PREFILL, &cached, None);
+    let restore = cluster.lanes().into_iter().find(is_transfer).unwrap();
+    cluster.run(|lane| *lane != restore);
+    for _ in 0..1000 {
+        cluster.lanes().first().inspect(|&&lane| cluster.advance(lane, false));
+    }
+    assert!(cluster.nodes[PREFILL].scheduler.stats().counters.preemptions > 0);
+    cluster.assert_answer(exported, &long, false);
+    cluster.assert_answer(restored, &cached, false);
+}
