@@ -100,4 +100,9 @@ async fn baton_up_warns_of_nothing_when_it_is_told_to_end() {
     Process::signal(cluster.pid(), libc::SIGTERM);
     let log = cluster.whole_log().await;
     assert!(log.matches("is up").count() == 4 && !log.contains("WARN"), "{log}");
+    assert_eq!(
+        log.matches("now draining").count(),
+        4,
+        "workers that are killed lose their pending writes to L3: {log}"
+    );
 }
