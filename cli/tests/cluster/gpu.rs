@@ -50,6 +50,12 @@ async fn deterministic_mode_gives_the_same_bits_across_roles_batches_graphs_and_
     ] {
         let cluster = Process::up(&format!("{mode} {setup}")).await;
         assert_same_bits(&cluster, &requests, &references, setup).await;
+        if path == "baton_preemptions_total" {
+            // In some orders of arrival those requests all fit. Two samples start together, and outgrow the pool together.
+            let pair = with(sampled(&prompt(2, 2), 44), json!({"sampling_params": {"n": 2}}));
+            let (reply, reference) = tokio::join!(cluster.generate(&pair), eager.generate(&pair));
+            assert!((0..2).all(|sample| bits(&reply[sample]) == bits(&reference[sample])));
+        }
         assert!(cluster.metric("decode", path).await > 0, "{setup}");
     }
 }
