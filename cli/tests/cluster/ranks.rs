@@ -70,7 +70,8 @@ async fn store(model: &str, flags: &str, request: &Value) -> Value {
     let mut writer = worker(model, flags).await;
     let (reply, pids) = (writer.generate(request).await, pids(&writer).await);
     writer.assert_clean().await;
-    pids.iter().for_each(|&pid| Process::signal(pid, libc::SIGTERM));
+    // The leader last, or it may have ended the others before they are signalled.
+    pids.iter().rev().for_each(|&pid| Process::signal(pid, libc::SIGTERM));
     let (is_success, log) = end_of(&mut writer, &pids).await;
     assert!(is_success && !log.contains("ERROR"), "{log}");
     bits(&reply)
