@@ -39,6 +39,11 @@ impl Request {
         self.resume.as_ref().map_or(&[], |resume| &resume.output)
     }
 
+    /// The prompt, and then the answer so far.
+    pub fn tokens(&self) -> Vec<TokenId> {
+        [&self.prompt, self.output()].concat()
+    }
+
     /// How the answer ends, if it has all its tokens already.
     pub fn finish(&self) -> Option<Finish> {
         let Resume { output, token_limit } = self.resume.as_ref()?;

@@ -61,7 +61,7 @@ impl Prompt {
         };
         // Tokens that are to be scored are computed wherever they go.
         let reusable = request.prompt_scoring.map_or(usize::MAX, |scoring| scoring.from as usize);
-        let all = [&request.prompt, request.output()].concat();
+        let all = request.tokens();
         let tokens = &all[..all.len().min(reusable)];
         let ids =
             |size| EventChain::new(&request.namespace).ids(EventForm::Dynamo, size, tokens).map(EventId::unsigned);

@@ -68,7 +68,7 @@ pub(crate) enum Handoff {
 impl Sequence {
     pub fn new(request: Request, goal: Goal, prefill: Option<SocketAddr>, config: &Config) -> Self {
         let mut chain = KeyChain::new(&config.key_root, &request.namespace, config.page_tokens);
-        let tokens = [&request.prompt, request.output()].concat();
+        let tokens = request.tokens();
         chain.extend(&tokens);
         // What the prefill worker holds comes with the hand-off.
         let hint = request.hint.filter(|hint| Some(hint.peer) != prefill);

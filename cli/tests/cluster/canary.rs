@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{Process, baton, bits, eventually, prompt, sampled};
+use crate::harness::{Process, baton, bits, eventually, pid, prompt, sampled};
 use crate::hints_rig::{served, until_held};
 use crate::ranks_rig::{Faults, GEMMA, LLAMA};
 
@@ -91,7 +91,7 @@ async fn verify_scrubs_a_shared_store_once_and_fails_for_a_worker_that_does_not_
     assert!(!sound && verdict["workers"][0]["faults"][0] == "damaged objects removed from L3: 1", "{verdict}");
     assert!(verify(&cluster).0);
 
-    let prefill = cluster.workers().await[0]["pid"].as_u64().unwrap() as u32;
+    let prefill = pid(&cluster.workers().await[0]);
     Process::signal(prefill, libc::SIGSTOP);
     let (sound, verdict) = verify(&cluster);
     Process::signal(prefill, libc::SIGCONT);

@@ -10,7 +10,8 @@ use rand::{Rng, SeedableRng};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use crate::harness::{Process, prompt, sampled};
+use crate::harness::{Process, pid, prompt, sampled};
+use crate::routing::per_worker;
 use crate::survival_rig::*;
 
 #[tokio::test]
@@ -87,11 +88,7 @@ async fn clients_that_leave_before_their_first_byte_skew_nothing_even_across_a_r
     join_all((0..200).map(leave)).await;
     cluster.assert_clean().await;
     restart(&cluster, &cluster.workers().await[1], libc::SIGKILL).await;
-    let sent = async || {
-        let urls = cluster.workers().await.into_iter().skip(1).map(|worker| worker["url"].to_string());
-        let name = |url| format!("baton_router_worker_requests_total{{role=\"decode\",worker={url}");
-        join_all(urls.map(async |url| counted(&cluster, &name(url)).await)).await
-    };
+    let sent = async || per_worker(&cluster, "requests_total").await.split_off(1);
     let before = sent().await;
     for seed in 200..220 {
         cluster.generate(&sampled(&prompt(seed, 20), 1)).await;

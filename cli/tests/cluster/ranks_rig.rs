@@ -5,7 +5,7 @@ use std::process::Command;
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use crate::harness::{Api, Process, baton, bits, eventually, fixture, prompt, sampled};
+use crate::harness::{Api, Process, baton, bits, eventually, fixture, pid, prompt, sampled};
 use crate::lifecycle::has_ended;
 
 pub const LLAMA: &str = "tiny-llama3";
@@ -50,7 +50,7 @@ pub async fn expect_bits(worker: &Api, requests: &[Value], references: &[Value],
 /// The processes of a lone worker, by rank.
 pub async fn pids(worker: &Api) -> Vec<u32> {
     let status = worker.workers().await.remove(0);
-    status["ranks"].as_array().unwrap().iter().map(|rank| rank["pid"].as_u64().unwrap() as u32).collect()
+    status["ranks"].as_array().unwrap().iter().map(pid).collect()
 }
 
 /// Waits until `worker` and its ranks `pids` have ended, and gives whether it succeeded, and its log.

@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use crate::harness::{Api, Process, bits, eventually, prompt, sampled};
+use crate::harness::{Api, Process, bits, eventually, pid, prompt, sampled};
 use crate::hints_rig::{PAGE, Space, served};
 
 /// One of the router's metrics, for each worker in the order of `/status`.
-async fn per_worker(router: &Api, name: &str) -> Vec<u64> {
+pub async fn per_worker(router: &Api, name: &str) -> Vec<u64> {
     let text = router.get("/metrics").await.1;
     let value = |worker: &Value| {
         let series = format!("baton_router_worker_{name}{{role={},worker={}}} ", worker["role"], worker["url"]);
@@ -81,7 +81,7 @@ async fn the_index_follows_evictions_a_flush_and_a_restart() {
 
     cluster.generate(&sampled(&prompt(0, 200), 4)).await;
     assert_eq!(until_indexed(&cluster).await, [12, 12]);
-    Process::signal(cluster.workers().await[0]["pid"].as_u64().unwrap() as u32, libc::SIGKILL);
+    Process::signal(pid(&cluster.workers().await[0]), libc::SIGKILL);
     eventually("prefill is back", async || per_worker(&cluster, "snapshots_total").await == [2, 1]).await;
     assert_eq!(until_indexed(&cluster).await, [0, 12]);
 

@@ -3,7 +3,9 @@
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::harness::{Process, baton, bits, eventually, prompt, read_json, sampled, tiny_altered, tiny_copy, with};
+use crate::harness::{
+    Process, baton, bits, eventually, pid, prompt, read_json, sampled, tiny_altered, tiny_copy, with,
+};
 use crate::survival_rig::*;
 use crate::transfer_rig::{Fault, Pair, by, transferred};
 

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, eventually, prompt, with};
+use crate::harness::{Api, Process, eventually, pid, prompt, with};
 
 const ROUTE: &str = "/v1/completions";
 
@@ -69,10 +69,6 @@ pub async fn references(bodies: &[Value]) -> Vec<Value> {
         answers.push(answer(&unified, &with(body.clone(), json!({"cache_salt": number.to_string()}))).await.unwrap());
     }
     answers
-}
-
-pub fn pid(worker: &Value) -> u32 {
-    worker["pid"].as_u64().unwrap() as u32
 }
 
 /// The decode worker with the most requests, which must have some.

@@ -83,6 +83,11 @@ pub fn bits(reply: &Value) -> Value {
     json!([reply["output_ids"], reply["text"], fields.map(|field| &reply["meta_info"][field])])
 }
 
+/// The process of a worker or a rank in a status.
+pub fn pid(status: &Value) -> u32 {
+    status["pid"].as_u64().unwrap() as u32
+}
+
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !holds().await {
