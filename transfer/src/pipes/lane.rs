@@ -152,7 +152,9 @@ impl Puller {
                 asked.push_back(piece);
                 sent?;
             }
-            asked[0].outcome.add(Ok(self.receive(&*pipe, &asked[0])?));
+            let bytes = self.receive(&*pipe, &asked[0])?;
+            accepted(&pipe, self.pool.config.timeout)?;
+            asked[0].outcome.add(Ok(bytes));
             if asked.len() == 1 {
                 // Before the read is reported, so that the fence that follows finds no pipe to cut.
                 self.watch(None)?;

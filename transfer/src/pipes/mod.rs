@@ -4,6 +4,7 @@
 //! ```text
 //! dialer    Fetch              any number of times, without waiting
 //! listener  true, then bytes   for each, in order; or false, and the pipe closes
+//! listener  true               once it has let go of the pages, so that their revocation does not cut the pipe
 //! ```
 
 mod client;

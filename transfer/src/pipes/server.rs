@@ -62,8 +62,10 @@ impl Server {
             let fetch: Fetch = pipe.receive_frame(KEEP_IDLE * 2)?;
             let reading = self.enter(&fetch, pipe);
             pipe.send_frame(&reading.is_some())?;
-            let _reading = reading.ok_or_else(|| codec::invalid("it asked for bytes that were not offered"))?;
+            let reading = reading.ok_or_else(|| codec::invalid("it asked for bytes that were not offered"))?;
             self.send_pages(&fetch, &**pipe)?;
+            drop(reading);
+            pipe.send_frame(&true)?;
         }
     }
 

@@ -58,6 +58,7 @@ fn a_fetch_that_strays_from_its_grant_is_refused_and_closes_the_pipe() {
             pipe.send_frame(&fetch(0, &[2, 1], &whole)).unwrap();
             assert!(pipe.receive_frame::<bool>(PATIENCE).unwrap());
             pipe.receive(&mut [&mut [0; 2 * PAGE]], PATIENCE).unwrap();
+            assert!(pipe.receive_frame::<bool>(PATIENCE).unwrap());
             pipe.send_frame(&stray).unwrap();
             assert!(!pipe.receive_frame::<bool>(PATIENCE).unwrap(), "{stray:?}");
             assert_closes(&*pipe);

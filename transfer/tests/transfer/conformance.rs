@@ -256,3 +256,17 @@ fn workers_with_no_transport_in_common_say_which_each_has() {
     assert!(quic.holder().endpoints.iter().map(|endpoint| endpoint.kind).eq([TransportKind::Quic]));
     assert!(read(&auto, &tcp).is_ok() && read(&tcp, &auto).is_ok());
 }
+
+#[test]
+fn a_read_ends_only_once_its_holder_has_let_go_so_that_a_release_cuts_no_link() {
+    on_every_transport(|setup| {
+        let gate = Gate::after(1);
+        let (holder, reader) = (Setup { gate: Some(Arc::clone(&gate)), ..setup.clone() }.holding(), setup.start());
+        let read = reader.begin(read_of(1, &[&holder], &[(1, 1)]));
+        gate.wait_until_reached();
+        assert!(read.outlasts(Duration::from_millis(200)));
+        gate.open();
+        read.wait().unwrap();
+        assert!(!holder.revoke().is_unfinished(), "the revocation had a reader to wait for");
+    });
+}

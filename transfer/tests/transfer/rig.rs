@@ -160,7 +160,11 @@ impl<T> Pending<T> {
     }
 
     pub fn is_unfinished(&self) -> bool {
-        self.0.try_recv().is_err()
+        self.outlasts(Duration::ZERO)
+    }
+
+    pub fn outlasts(&self, time: Duration) -> bool {
+        self.0.recv_timeout(time).is_err()
     }
 }
 
@@ -181,6 +185,8 @@ pub fn read_of(room: u64, holders: &[&Rank], pages: &[(u32, u32)]) -> Read {
 pub struct Gate {
     state: Mutex<GateState>,
     changed: Condvar,
+    /// Whether it stops them only once they have sent the page.
+    is_exit: bool,
 }
 
 struct GateState {
@@ -191,8 +197,16 @@ struct GateState {
 
 impl Gate {
     pub fn before(page: u32) -> Arc<Self> {
+        Self::at(page, false)
+    }
+
+    pub fn after(page: u32) -> Arc<Self> {
+        Self::at(page, true)
+    }
+
+    fn at(page: u32, is_exit: bool) -> Arc<Self> {
         let state = Mutex::new(GateState { shut: HashSet::from([page as usize]), asked: HashSet::new() });
-        Arc::new(Self { state, changed: Condvar::new() })
+        Arc::new(Self { state, changed: Condvar::new(), is_exit })
     }
 
     pub fn wait_until_reached(&self) {
@@ -238,9 +252,10 @@ impl KvMemory for Gated {
     /// A span at a time, as device memory may.
     unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
         spans.iter().try_for_each(|&span| {
-            self.gate.pass(span.offset / self.layout().page_bytes());
+            let pass = || self.gate.pass(span.offset / self.layout().page_bytes());
+            (!self.gate.is_exit).then(pass);
             // SAFETY: the caller's promise covers each span.
-            unsafe { self.arena.read(&[span], sink) }
+            unsafe { self.arena.read(&[span], sink) }.inspect(|()| _ = self.gate.is_exit.then(pass))
         })
     }
 

@@ -56,6 +56,7 @@ impl<'a> HolderLink<'a> {
             }
             self.serve_fetch(&fetch)?;
             self.reading = None;
+            wire::send(self.stream, &true)?;
         }
     }
 

@@ -93,8 +93,8 @@ impl ReaderLink {
                 carried[lane] = batch;
             }
             if !self.busy.contains(&true) {
-                // If this fails, so does the next `open`.
-                let _ = wire::send(&self.stream, &Request::Close);
+                wire::send(&self.stream, &Request::Close)?;
+                wire::receive::<bool>(&self.stream)?;
                 return Ok(self);
             }
             let lane = self.wait()?;

@@ -11,6 +11,7 @@
 //! reader    Stage                for each batch, if the holder's arena is staged
 //! holder    true
 //! reader  Close                  once its READs are over
+//! holder  true                   once it has let go of the pages, so that their revocation does not cut the link
 //! ```
 
 use std::io::{self, Write};
