@@ -16,7 +16,7 @@ pub(crate) const MAX_TEXT_BYTES: u64 = 256 << 20;
 pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
 
 /// A file's text, with no byte-order mark and with Unix line ends.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
+pub fn read_text(path: &Path) -> Result<String> {
     let file = File::open(path).map_err(CheckpointError::opening(path))?;
     if file.metadata().map_err(CheckpointError::io(path))?.len() > MAX_TEXT_BYTES {
         return Err(CheckpointError::invalid(path, format!("it is larger than {} MiB", MAX_TEXT_BYTES >> 20)));

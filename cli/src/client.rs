@@ -21,7 +21,7 @@ pub struct Target {
     /// The router, or one worker
     #[arg(long, default_value = "http://127.0.0.1:30000", value_parser = parse_url)]
     url: Url,
-    /// The API key, if the server has --tenants or --admin-api-key. The variable keeps it out of the list of processes
+    /// The API key, if the server has --api-key, --tenants or --admin-api-key. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     api_key: Option<String>,
 }
@@ -70,7 +70,12 @@ impl Client {
     }
 
     pub fn get(&self, route: &str) -> anyhow::Result<Value> {
-        serde_json::from_slice(&self.exchange(self.request(Method::GET, route))?).map_err(|_| self.stranger())
+        self.query(route, &[])
+    }
+
+    pub fn query(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
+        let reply = self.exchange(self.request_with(Method::GET, route, query))?;
+        serde_json::from_slice(&reply).map_err(|_| self.stranger())
     }
 
     pub fn post(&self, route: &str) -> anyhow::Result<()> {
@@ -85,9 +90,7 @@ impl Client {
 
     /// Posts nothing but `query`, for a reply that may take any time.
     pub fn wait_for(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
-        let mut request = self.request(Method::POST, route).build()?;
-        request.url_mut().query_pairs_mut().clear().extend_pairs(query);
-        let request = RequestBuilder::from_parts(self.http.clone(), request);
+        let request = self.request_with(Method::POST, route, query);
         let reply = self.runtime.block_on(async { self.read_body(self.send(request).await?).await })?;
         serde_json::from_slice(&reply).map_err(|_| self.stranger())
     }
@@ -132,7 +135,14 @@ impl Client {
     }
 
     fn request(&self, method: Method, route: &str) -> RequestBuilder {
+        self.request_with(method, route, &[])
+    }
+
+    fn request_with(&self, method: Method, route: &str, query: &[(&str, &str)]) -> RequestBuilder {
         let mut url = self.url.clone();
+        if !query.is_empty() {
+            url.query_pairs_mut().clear().extend_pairs(query);
+        }
         // People paste the base URL that they give to OpenAI clients.
         url.set_path(&format!("{}/{route}", self.url.path().trim_end_matches('/').trim_end_matches("/v1")));
         self.http.request(method, url)

@@ -8,6 +8,7 @@ mod bench;
 mod chat;
 mod client;
 mod doctor;
+mod explain;
 mod listen;
 mod operate;
 mod probe;
@@ -46,6 +47,10 @@ enum Command {
     #[command(after_help = "Examples:\n  baton probe --file contract.txt --cache-salt team-7\n  \
         baton probe --chat 'Name three rivers.'\n  baton probe --ids 1,504,2365 --json")]
     Probe(probe::Args),
+    /// Show where a recent request's time went, where its KV came from, and why the rest missed the cache
+    #[command(after_help = "Examples:\n  baton explain chatcmpl-6f1c09a2d4b7e3581a90c2e7b5d4f806\n  \
+        curl http://127.0.0.1:30000/generate -H 'x-request-id: try-1' -d '{\"text\": \"Hello\"}' && baton explain try-1")]
+    Explain(explain::Args),
     /// Talk to the model
     #[command(after_help = "Examples:\n  baton chat\n  baton chat 'Name three rivers.'\n  \
         baton chat --system 'Summarize this.' < notes.txt")]
@@ -84,6 +89,7 @@ fn main() -> ExitCode {
         Command::Route(args) => route::run(args),
         Command::Status(args) => status::run(&args),
         Command::Probe(args) => probe::run(&args),
+        Command::Explain(args) => explain::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Flush(target) => flush(&target),
         Command::Drain(args) => operate::drain(&args),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_router::{Policy, Router, RouterConfig, Url};
-use baton_worker::{EdgeFlags, Ending, SecretFlags};
+use baton_worker::{EdgeFlags, Ending, LogFlags, SecretFlags};
 
 use crate::client::parse_url;
 use crate::{listen, terminal};
@@ -30,10 +30,8 @@ pub struct Args {
     secret: SecretFlags,
     #[command(flatten)]
     edge: EdgeFlags,
-    /// The least severe messages to log; RUST_LOG overrides it
-    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
-    #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]
-    log_level: String,
+    #[command(flatten)]
+    log: LogFlags,
 }
 
 /// What `route` and `up` share.
@@ -74,9 +72,11 @@ impl From<PolicyFlag> for Policy {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    baton_worker::init_logging("router", &args.log_level);
+    args.log.install("router");
     let options = args.edge.options(String::new())?;
-    let link_token = args.secret.load()?.link_token();
+    let secret = args.secret.load()?;
+    SecretFlags::check_host(&secret, args.host)?;
+    let link_token = secret.link_token();
     let config = RouterConfig { prefill: args.prefill, decode: args.decode, ..args.router.config(link_token) };
     listen::block_on(async {
         let ending = Ending::catch(args.edge.drain_timeout)?;

@@ -7,9 +7,10 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
-use baton_request::{CachedTokens, Failure, Namespace, Request, Started, TokenId};
+use baton_request::{CachedTokens, Failure, Namespace, REQUEST_LOG, Request, TokenId};
 use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::Control;
+use baton_transfer::protocol::ToPrefill;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::pulse::Pulse;
@@ -155,6 +156,9 @@ impl Driver {
                 match &event {
                     Event::Abort(id) => _ = self.outlets.remove(id),
                     Event::Rank(_, report) => self.pulse.heard(report, Instant::now()),
+                    Event::FromDecode(_, ToPrefill::Claim(claim)) => {
+                        tracing::debug!(target: REQUEST_LOG, id = claim.id, prompt_tokens = claim.prompt.len(), "claimed");
+                    }
                     _ => {}
                 }
                 self.handle(event);
@@ -195,9 +199,6 @@ impl Driver {
             }
             Action::Halt(reason) => self.crew.halt(&reason),
             Action::Output(id, event) => {
-                if let baton_request::Event::Started(Started { fallback: Some(reason), .. }) = &event {
-                    tracing::warn!("a hand-off failed, so the prompt was computed here: {reason}");
-                }
                 let last = matches!(event, baton_request::Event::Finished(_));
                 if let Some(outlet) = self.outlets.get(&id) {
                     let _ = outlet.send(event);

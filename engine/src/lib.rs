@@ -23,11 +23,12 @@ mod tiers;
 
 pub use baton_hicache::{Change, Eviction};
 pub use baton_kernels::cpu::Isa;
-pub use baton_scheduler::{Admission, CanaryMode, Intake, Policies, Prefetch, Stats, Verdict, Write};
+pub use baton_scheduler::{Admission, CanaryMode, Counters, Intake, Policies, Prefetch, Stats, Verdict, Write};
 pub use baton_storage::Location;
 pub use config::{Device, EngineConfig, EngineError, GpuConfig};
 pub use engine::{Answer, Engine};
 pub use peers::PeerConfig;
 pub use pulse::Patience;
 pub use ranks::{Follower, RankConfig, RankInfo, Summons, die_with_parent};
+pub use telemetry::bytes_read;
 pub use tiers::{HostSize, TierConfig};

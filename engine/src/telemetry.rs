@@ -1,5 +1,6 @@
 //! The engine's metrics.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use baton_scheduler::Stats;
@@ -46,8 +47,11 @@ const COUNTERS: &[Source<u64>] = &[
     ("baton_handoff_tokens_total", "Tokens whose KV this worker pulled", |stats| stats.counters.imported_tokens),
 ];
 
-const READ_BYTES: &str = "baton_handoff_bytes_total";
+pub(crate) const READ_BYTES: &str = "baton_handoff_bytes_total";
 const STEP_SECONDS: &str = "baton_step_seconds";
+
+/// As [`READ_BYTES`], which the recorder does not give back.
+static READ: AtomicU64 = AtomicU64::new(0);
 
 /// Handles for what the scheduler counts, so that publishing it after every event costs a few stores.
 pub(crate) struct Telemetry {
@@ -79,6 +83,12 @@ impl Telemetry {
 
 pub(crate) fn count_read(bytes: usize) {
     metrics::counter!(READ_BYTES).increment(bytes as u64);
+    READ.fetch_add(bytes as u64, Ordering::Relaxed);
+}
+
+/// The bytes of KV that this worker's ranks have pulled.
+pub fn bytes_read() -> u64 {
+    READ.load(Ordering::Relaxed)
 }
 
 pub(crate) fn time_step(time: Duration) {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use baton_hicache::EventForm;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 const KEYS: &str = "publisher, endpoint, bind, replay_endpoint, buffer_steps, hwm, max_queue_size, topic and format";
 const MAX_QUEUE_SIZE: usize = 1_000_000;
@@ -61,6 +61,22 @@ impl FromStr for EventsConfig {
 }
 
 impl EventsConfig {
+    /// What SGLang's `/server_info` says of a publisher that subscribers can dial over TCP, or null.
+    pub fn advertised(&self, page_tokens: usize) -> Value {
+        let Some((host, port)) = self.endpoint.host_and_port().filter(|_| self.enabled && self.bind) else {
+            return Value::Null;
+        };
+        json!({
+            "publisher": "zmq",
+            "endpoint_host": if host == "0.0.0.0" { "*" } else { host },
+            "endpoint_port_base": port,
+            "replay_endpoint_port_base": self.replay_endpoint.as_ref().and_then(|it| Some(it.host_and_port()?.1)),
+            "topic": self.topic,
+            "block_size": page_tokens,
+            "dp_size": 1,
+        })
+    }
+
     fn set(&mut self, key: &str, value: &Value) -> Result<(), String> {
         match key {
             "publisher" => match read::<Option<String>>(value)?.as_deref() {
@@ -100,6 +116,15 @@ pub(crate) enum Endpoint {
     /// `HOST:PORT`.
     Tcp(String),
     Ipc(PathBuf),
+}
+
+impl Endpoint {
+    /// Unless the system chooses the port.
+    fn host_and_port(&self) -> Option<(&str, u16)> {
+        let Self::Tcp(address) = self else { return None };
+        let (host, port) = address.rsplit_once(':')?;
+        Some((host, port.parse().ok().filter(|&port| port != 0)?))
+    }
 }
 
 impl FromStr for Endpoint {

@@ -1,5 +1,7 @@
 //! The stream that answers a request: `Started`, any number of `Token`s, then `Finished`. `Failed` can end it anywhere.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Lineage, TokenId};
@@ -32,6 +34,33 @@ pub struct Started {
     pub token_limit: u32,
     /// Of the worker that answers.
     pub lineage: Lineage,
+    /// Tokens in one of its pages.
+    pub page_tokens: u32,
+    /// Whether a tier or a peer gave it fewer pages than it was thought to hold.
+    pub restore_fell_short: bool,
+    /// Where the time since it took the request went, in the order in which each phase first came.
+    pub phases: Vec<(Phase, Duration)>,
+}
+
+/// What a request can be doing before its first token, as its decode worker sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// L3 is asked what it holds.
+    Lookup,
+    /// It waits for pages or for its turn.
+    Queue,
+    /// Its cached prefix is brought to L1.
+    Restore,
+    /// From the claim to the prefill worker's offer.
+    PrefillQueue,
+    /// From the offer until the last layer is announced.
+    Prefill,
+    /// From then until the pages are sealed.
+    Transfer,
+    /// In place of the three above, if the hand-off was given up.
+    FailedHandoff,
+    /// This worker computes the rest of the prompt.
+    Compute,
 }
 
 /// Cached prompt tokens, by the tier that held them.

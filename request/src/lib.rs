@@ -10,10 +10,13 @@ mod request;
 mod resume;
 
 pub use card::{ModelCard, SamplingDefaults};
-pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Scored, Started};
+pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Phase, Scored, Started};
 pub use namespace::Namespace;
 pub use request::{MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop, Ticket};
 pub use resume::{Lineage, Resume};
 
 /// An index into the model's vocabulary.
 pub type TokenId = u32;
+
+/// The target of the log lines that follow single requests. Each has the request's `id`, and none of its text.
+pub const REQUEST_LOG: &str = "baton::requests";

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_request::{Event, Failure, Request, Ticket};
-use baton_server::{Events, Generation, LinkError, WorkerId};
+use baton_request::{Event, Failure, REQUEST_LOG, Request, Ticket};
+use baton_server::{Events, Generation, LinkError, Move, Trail, WorkerId};
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinSet;
@@ -32,11 +32,13 @@ pub(crate) async fn generate(
     });
     request.tokenizer = cluster.roster().tokenizer();
     let (is_owed, losses) = (request.ticket == Ticket::Sibling, Losses::default());
-    let mut dispatch = Dispatch { cluster, request, client_hinted, beside, is_owed, losses, turn: None };
+    let trail = Trail::default();
+    let mut dispatch = Dispatch { cluster, request, client_hinted, beside, is_owed, losses, turn: None, trail };
     let attempt = dispatch.submit(None).await?;
-    let worker = WorkerId(attempt.route.decode);
+    dispatch.record(&attempt, None);
+    let (worker, trail) = (WorkerId(attempt.route.decode), dispatch.trail.clone());
     let events = stream::unfold(Some((dispatch, attempt)), |state| async { Some(next(state?).await) });
-    Ok(Generation { events: events.fuse().boxed(), worker })
+    Ok(Generation { events: events.fuse().boxed(), worker, trail })
 }
 
 type State = (Dispatch, Attempt);
@@ -66,10 +68,6 @@ fn count_hint(outcome: &'static str) {
     metrics::counter!("baton_router_hints_total", "outcome" => outcome).increment(1);
 }
 
-fn count_move(cause: &'static str) {
-    metrics::counter!("baton_router_moves_total", "cause" => cause).increment(1);
-}
-
 struct Dispatch {
     cluster: Arc<Cluster>,
     /// It follows the answer.
@@ -82,9 +80,22 @@ struct Dispatch {
     losses: Losses,
     /// See [`Cluster::suspects`].
     turn: Option<OwnedMutexGuard<Instant>>,
+    trail: Trail,
 }
 
 impl Dispatch {
+    /// Notes where the request has gone. A `cause` of its moving is a label for metrics, and the same in words.
+    fn record(&self, Attempt { route, .. }: &Attempt, cause: Option<(&'static str, String)>) {
+        let (label, cause) = cause.unzip();
+        label
+            .into_iter()
+            .for_each(|label| metrics::counter!("baton_router_moves_total", "cause" => label).increment(1));
+        let decode = route.decode_load.link().url().to_owned();
+        let prefill = route.prefill.as_ref().map(|(_, load)| load.link().url().to_owned());
+        tracing::debug!(target: REQUEST_LOG, id = self.request.id, decode, prefill, cause, "routed");
+        self.trail.add(Move { decode, prefill, cause });
+    }
+
     /// Moves the request until it has its next event.
     async fn recover(mut self, mut attempt: Attempt, mut trouble: Trouble) -> Result<(Event, Option<State>), Failure> {
         loop {
@@ -93,11 +104,11 @@ impl Dispatch {
             }
             attempt = match trouble {
                 Trouble::Lost(why) => self.replace(attempt, &why).await?,
-                Trouble::Leaving => self.improve(attempt, "leaving").await,
+                Trouble::Leaving => self.improve(attempt, ("leaving", "its decode worker began to leave")).await,
                 Trouble::PrefillLost => {
                     self.losses.lost_prefill();
                     attempt.route.end_prefill();
-                    self.improve(attempt, "prefill_lost").await
+                    self.improve(attempt, ("prefill_lost", "its prefill worker was lost")).await
                 }
             };
             trouble = match attempt.next(&mut self.request).await {
@@ -114,23 +125,22 @@ impl Dispatch {
         lost.route.decode_load.suspect();
         let (worker, url) = (lost.route.decode, lost.route.decode_load.link().url().to_owned());
         drop(lost);
-        tracing::debug!(id = self.request.id, "lost decode worker {url}: {why}");
         self.losses.lost_decode();
         self.request.ticket = Ticket::Stranded;
         let attempt = self.submit(Some(worker)).await.map_err(|failure| {
             tracing::warn!(id = self.request.id, "gave a request up: {failure}");
             Failure::Unavailable(format!("decode worker {url} was lost ({why}), and {failure}"))
         })?;
-        count_move("lost");
+        self.record(&attempt, Some(("lost", format!("its decode worker was lost ({why})"))));
         Ok(attempt)
     }
 
     /// Keeps `attempt` unless another worker takes the request.
-    async fn improve(&mut self, mut attempt: Attempt, cause: &'static str) -> Attempt {
+    async fn improve(&mut self, mut attempt: Attempt, (label, cause): (&'static str, &str)) -> Attempt {
         self.request.ticket = Ticket::Spare;
         match self.offer_around(Vec::new()).await {
             Ok(better) => {
-                count_move(cause);
+                self.record(&better, Some((label, cause.to_owned())));
                 better
             }
             Err(_) => {

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 
 use baton_batch::{Draw, Nudge};
-use baton_request::{CachedTokens, Event, Finish, Request, Sampling, Scored, Started, TokenId};
+use baton_request::{CachedTokens, Event, Finish, Phase, Request, Sampling, Scored, Started, TokenId};
 
 use crate::worker::Worker;
-use crate::{Action, RequestId};
+use crate::{Action, Config, RequestId, Tick};
 
 /// All that changes one token's logit.
 #[derive(Default)]
@@ -18,11 +18,15 @@ struct Tally {
 
 pub(crate) struct Answer {
     pub id: RequestId,
+    /// The id that its client knows it by.
+    pub name: String,
     pub logprobs: Option<u32>,
     /// What is known of the prompt, until it is sent with the first token.
     pub started: Option<Started>,
     /// Whether `started` has its cached tokens. After a preemption, a sequence finds pages that it computed itself.
     counted: bool,
+    /// What it has been doing since when, until its first token.
+    phase: Option<(Phase, Tick)>,
     sampling: Sampling,
     stop_ids: HashSet<TokenId>,
     min_tokens: usize,
@@ -32,7 +36,7 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    pub fn new(id: RequestId, request: &Request, max_tokens: usize) -> Self {
+    pub fn new(id: RequestId, request: &Request, max_tokens: usize, config: &Config) -> Self {
         let mut tallies = BTreeMap::<TokenId, Tally>::new();
         for &(token, bias) in &request.sampling.logit_bias {
             tallies.entry(token).or_default().bias = bias;
@@ -43,10 +47,13 @@ impl Answer {
         if request.stop.min_tokens > 0 {
             request.stop.ids.iter().for_each(|&token| _ = tallies.entry(token).or_default());
         }
+        let (token_limit, page_tokens) = (max_tokens as u32, config.page_tokens as u32);
         let mut answer = Self {
             id,
+            name: request.id.clone(),
+            phase: None,
             logprobs: request.logprobs,
-            started: Some(Started { token_limit: max_tokens as u32, ..Started::default() }),
+            started: Some(Started { token_limit, page_tokens, ..Started::default() }),
             counted: false,
             sampling: request.sampling.clone(),
             stop_ids: request.stop.ids.iter().copied().collect(),
@@ -72,6 +79,17 @@ impl Answer {
             started.cached = cached;
         }
         self.counted = true;
+    }
+
+    /// Notes that it has been in `phase` since `since`.
+    pub fn enter(&mut self, phase: Phase, since: Tick) {
+        let Some(Started { phases, .. }) = &mut self.started else { return };
+        let Some((last, began)) = self.phase.replace((phase, since)) else { return };
+        let time = since.saturating_sub(began);
+        match phases.iter_mut().find(|(other, _)| *other == last) {
+            Some((_, total)) => *total += time,
+            None => phases.push((last, time)),
+        }
     }
 
     /// Whether a draw depends on the tokens before it, so that it cannot be planned until they are known.
@@ -104,6 +122,7 @@ impl Answer {
 
     /// Sends the next token, and says whether the answer has ended.
     pub fn accept(&mut self, token: Scored, worker: &mut Worker) -> bool {
+        self.enter(Phase::Compute, worker.now);
         if let Some(started) = self.started.take() {
             worker.act(Action::Output(self.id, Event::Started(started)));
         }

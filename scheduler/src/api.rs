@@ -190,6 +190,8 @@ pub struct Stats {
     pub running: usize,
     /// Sequences that wait for their turn.
     pub waiting: usize,
+    /// Their tokens.
+    pub waiting_tokens: usize,
     /// L1's window group.
     pub window_pages: PageCounts,
     /// L1's full-attention group. No window page is held unless one of these is.

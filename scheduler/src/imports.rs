@@ -20,11 +20,15 @@ use crate::{Action, Command, Outcome, Tick};
 const PAGES_IN_A_READ: usize = 256;
 
 /// What a hand-off brought.
+#[derive(Default)]
 pub(crate) struct Landed {
     pub cached: CachedTokens,
     pub pages: usize,
     pub tokens: usize,
     pub scores: Vec<Scored>,
+    /// When the offer came, and the last announcement.
+    pub offered: Tick,
+    pub computed: Tick,
 }
 
 /// How a room ended, for whose sake.
@@ -84,6 +88,7 @@ impl Imports {
             have_pages: have as u32,
             scoring: sequence.scoring,
             hint: sequence.sources.hint.clone(),
+            id: sequence.answer().map(|answer| answer.name.clone()).unwrap_or_default(),
         };
         self.open(sequence.prefill.expect("a hand-off has a peer"), ToPrefill::Claim(claim), import, worker)
     }
@@ -182,7 +187,7 @@ impl Import {
             reads: 0,
             released: false,
             deadline: None,
-            landed: Landed { cached: CachedTokens::default(), pages: tags.len(), tokens: 0, scores: Vec::new() },
+            landed: Landed { pages: tags.len(), ..Landed::default() },
             tags,
         }
     }
@@ -193,7 +198,7 @@ impl Import {
             self.pages.end = self.pages.start + self.landed.pages;
         }
         let whole = pages.len() == worker.config.groups() && pages.iter().all(|pages| pages.len() == self.pages.len());
-        self.landed.cached = cached;
+        (self.landed.cached, self.landed.offered, self.landed.computed) = (cached, worker.now, worker.now);
         self.offer.replace(Offered { export, holders: holders.into(), pages }).is_none() && whole
     }
 
@@ -228,7 +233,7 @@ impl Import {
             worker.issue_holding(Command::Read(read), Purpose::Read(room), vec![(Tier::Device, lease)]);
             self.reads += 1;
         }
-        self.announced = ready;
+        (self.announced, self.landed.computed) = (ready, worker.now);
         true
     }
 

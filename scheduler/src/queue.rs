@@ -1,9 +1,10 @@
 //! Which sequences hold pages: admission, and preemption of the latest.
 
 use std::collections::BTreeMap;
+use std::ops::{Add, Sub};
 
 use baton_hicache::Eviction;
-use baton_request::Ticket;
+use baton_request::{Phase, Ticket};
 
 use crate::Admission;
 use crate::exports::Exports;
@@ -29,6 +30,8 @@ pub(crate) struct Queue {
     pub running: BTreeMap<SeqId, Resident>,
     /// From a preemption until those left have their pages. An admission meanwhile would take what was freed for them.
     pub is_short: bool,
+    /// The tokens of all that hold no pages, and the [`Sequence::expected`] of those too. Neither changes while they wait.
+    idle: (usize, usize),
     arrivals: u64,
     passed_over: usize,
 }
@@ -40,50 +43,60 @@ impl Queue {
 
     /// How many more have been promised a place.
     pub fn expected(&self) -> usize {
-        let looking = self.looking.values().map(|(sequence, ..)| sequence);
-        let running = self.running.values().map(|resident| &resident.sequence);
-        looking.chain(self.waiting.values()).chain(running).map(Sequence::expected).sum()
+        self.idle.1 + self.running.values().map(|resident| resident.sequence.expected()).sum::<usize>()
+    }
+
+    pub fn waiting_tokens(&self) -> usize {
+        self.idle.0
+    }
+
+    fn count_idle(&mut self, sequence: &Sequence, change: fn(usize, usize) -> usize) {
+        self.idle = (change(self.idle.0, sequence.tokens.len()), change(self.idle.1, sequence.expected()));
     }
 
     pub fn push(&mut self, mut sequence: Sequence, worker: &mut Worker) -> SeqId {
         let id = SeqId(self.arrivals + if sequence.ticket == Ticket::Stranded { 0 } else { FIRST_FRESH });
         self.arrivals += 1;
+        self.count_idle(&sequence, usize::add);
         if worker.config.has_storage {
             let keys = sequence.cacheable();
             let have = worker.cache.hit(keys).max(worker.host.hit(keys));
             if have < keys.len() {
                 let wait = Wait::look_up(id, keys, have, worker);
+                sequence.enter(Phase::Lookup, worker.now);
                 self.looking.insert(id, (sequence, have, wait));
                 return id;
             }
             // If they are evicted while it waits, L3 is likely to have them.
             sequence.sources.stored_pages = have;
         }
+        sequence.enter(Phase::Queue, worker.now);
         self.waiting.insert(id, sequence);
         id
     }
 
-    pub fn looked_up(&mut self, id: SeqId, found: usize) {
+    pub fn looked_up(&mut self, id: SeqId, found: usize, worker: &Worker) {
         if let Some((mut sequence, skipped, _)) = self.looking.remove(&id) {
             sequence.sources.stored_pages = skipped + found;
+            sequence.enter(Phase::Queue, worker.now);
             self.waiting.insert(id, sequence);
         }
     }
 
     /// Forgets a sequence, wherever it is.
     pub fn remove(&mut self, id: SeqId, imports: &mut Imports, worker: &mut Worker) -> Option<Sequence> {
-        if let Some((sequence, _, mut wait)) = self.looking.remove(&id) {
-            wait.cancel(imports, worker);
-            return Some(sequence);
-        }
         self.requeue(id, imports, worker);
-        self.waiting.remove(&id)
+        let looking = self.looking.remove(&id).map(|(sequence, _, mut wait)| {
+            wait.cancel(imports, worker);
+            sequence
+        });
+        looking.or_else(|| self.waiting.remove(&id)).inspect(|sequence| self.count_idle(sequence, usize::sub))
     }
 
     /// Takes a sequence's lease away, if it has one, and puts it back in its place in the queue. Its sealed pages stay
     /// cached for as long as they can.
     pub fn requeue(&mut self, id: SeqId, imports: &mut Imports, worker: &mut Worker) -> Option<&mut Sequence> {
-        let resident = self.running.remove(&id)?;
+        let mut resident = self.running.remove(&id)?;
         if let Some(Handoff::Open(room)) = resident.handoff {
             imports.cancel(room, worker);
         }
@@ -92,6 +105,8 @@ impl Queue {
         }
         worker.write_through(&resident.lease);
         worker.cache.release(resident.lease);
+        resident.sequence.enter(Phase::Queue, worker.now);
+        self.count_idle(&resident.sequence, usize::add);
         Some(self.waiting.entry(id).or_insert(resident.sequence))
     }
 
@@ -164,9 +179,12 @@ impl Queue {
             let Some(lease) = can_finish.then(|| worker.open(need)).flatten() else { return };
             self.passed_over = if self.waiting.keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
             let (sequence, cached_pages) = (self.waiting.remove(&id).expect("it waits"), worker.cache.sealed(&lease));
+            self.count_idle(&sequence, usize::sub);
             let (mut resident, have) = (Resident::new(sequence, lease, worker), plan.end());
             resident.restore = Restore::start(plan, id, &resident.sequence, &resident.lease, imports, worker);
             resident.handoff = remote.then(|| Handoff::Open(imports.claim(id, &resident, have, worker)));
+            let locally = if resident.restore.is_some() { Phase::Restore } else { Phase::Compute };
+            resident.sequence.enter(if remote { Phase::PrefillQueue } else { locally }, worker.now);
             // A sequence that only restores is admitted again when that is done.
             if resident.restore.is_none() || remote {
                 begin(&mut resident, cached_pages, exports, worker);

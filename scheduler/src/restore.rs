@@ -215,6 +215,7 @@ impl Restore {
         }
         worker.counters.short_restores += 1;
         tried.push(source);
+        sequence.started().into_iter().for_each(|started| started.restore_fell_short = true);
         if source == Source::Host {
             let key = &sequence.chain.keys()[pages.start + good];
             worker.damaged(Tier::Host, key, "it failed its check on the way to L1");

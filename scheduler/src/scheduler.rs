@@ -171,6 +171,7 @@ impl Scheduler {
             rooms: self.imports.len() + self.exports.len(),
             running: self.queue.running.len(),
             waiting: self.queue.len() - self.queue.running.len(),
+            waiting_tokens: self.queue.waiting_tokens(),
             pages: self.worker.cache.counts(),
             window_pages: self.worker.cache.window_counts(),
             host_pages: self.worker.host.counts(),
@@ -180,7 +181,8 @@ impl Scheduler {
 
     fn submit(&mut self, id: RequestId, request: Request, prefill: Option<SocketAddr>) {
         let config = &self.worker.config;
-        let answer = Answer::new(id, &request, token_limit(config, &request).expect("the request was checked"));
+        let limit = token_limit(config, &request).expect("the request was checked");
+        let answer = Answer::new(id, &request, limit, config);
         let sequence = Sequence::new(request, Goal::Generate(Box::new(answer)), prefill, config);
         self.requests.insert(id, self.queue.push(sequence, &mut self.worker));
     }
@@ -196,7 +198,7 @@ impl Scheduler {
     fn claim(
         &mut self,
         room: RoomId,
-        Claim { prompt, namespace, have_pages, scoring, hint }: Claim,
+        Claim { prompt, namespace, have_pages, scoring, hint, .. }: Claim,
     ) -> Result<(), String> {
         let config = &self.worker.config;
         if config.intake != Intake::Claims {
@@ -262,7 +264,7 @@ impl Scheduler {
                     let ending = self.imports.read_finished(room, outcome, &mut self.worker);
                     self.import_ended(ending);
                 }
-                Purpose::Lookup(id) => self.queue.looked_up(id, outcome.pages()),
+                Purpose::Lookup(id) => self.queue.looked_up(id, outcome.pages(), &self.worker),
                 Purpose::Restore(id) if self.queue.awaits(id, &[Job::Copy(command), Job::Store(command)]) => {
                     self.restored(id, outcome.pages());
                 }

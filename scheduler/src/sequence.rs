@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use baton_batch::{Choice, Chunk, Input, Pick, Stamp};
 use baton_hicache::{KeyChain, Lease, PageKey, Pages};
-use baton_request::{Namespace, PromptScoring, Request, Scored, Started, Ticket, TokenId};
+use baton_request::{Namespace, Phase, PromptScoring, Request, Scored, Started, Ticket, TokenId};
 use baton_transfer::protocol::RoomId;
 
-use crate::Config;
 use crate::answer::Answer;
 use crate::imports::Landed;
 use crate::restore::{Restore, Sources};
 use crate::worker::Worker;
+use crate::{Config, Tick};
 
 /// Sequences are numbered as they arrive, stranded ones before all others, and a lower number goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -137,10 +137,17 @@ impl Sequence {
     }
 
     /// What will be said of the prompt, unless it has been said.
-    fn started(&mut self) -> Option<&mut Started> {
+    pub fn started(&mut self) -> Option<&mut Started> {
         match &mut self.goal {
             Goal::Generate(answer) => answer.started.as_mut(),
             Goal::Export(_) => None,
+        }
+    }
+
+    /// Notes what it has been doing since `since`, for whoever asks where its time went.
+    pub fn enter(&mut self, phase: Phase, since: Tick) {
+        if let Goal::Generate(answer) = &mut self.goal {
+            answer.enter(phase, since);
         }
     }
 
@@ -149,6 +156,8 @@ impl Sequence {
         self.prefill = None;
         if let Some(started) = self.started() {
             started.fallback = Some(reason);
+            let wasted = started.phases.iter_mut().filter(|(phase, _)| *phase == Phase::PrefillQueue);
+            wasted.for_each(|(phase, _)| *phase = Phase::FailedHandoff);
         }
     }
 
@@ -183,7 +192,11 @@ impl Resident {
     /// stays private.
     pub fn settle(&mut self, worker: &mut Worker) {
         let ready = |handoff: &mut Handoff| self.restore.is_none() && matches!(handoff, Handoff::Landed(_));
-        let Some(Handoff::Landed(Landed { cached, tokens, scores, .. })) = self.handoff.take_if(ready) else { return };
+        let Some(Handoff::Landed(landed)) = self.handoff.take_if(ready) else { return };
+        let Landed { cached, tokens, scores, offered, computed, .. } = landed;
+        for (phase, since) in [(Phase::Prefill, offered), (Phase::Transfer, computed), (Phase::Compute, worker.now)] {
+            self.sequence.enter(phase, since);
+        }
         worker.counters.imports += 1;
         worker.counters.imported_tokens += tokens as u64;
         if let Goal::Generate(answer) = &mut self.sequence.goal {

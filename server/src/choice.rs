@@ -29,6 +29,28 @@ pub(crate) enum Ending {
     StopToken(TokenId),
     StopString(String),
     Length,
+    /// By `/abort_request`.
+    Abort,
+}
+
+impl Ending {
+    /// As a `finish_reason`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::StopToken(_) | Self::StopString(_) => "stop",
+            Self::Length => "length",
+            Self::Abort => "abort",
+        }
+    }
+}
+
+impl From<Finish> for Ending {
+    fn from(finish: Finish) -> Self {
+        match finish {
+            Finish::Stop(id) => Self::StopToken(id),
+            Finish::Length => Self::Length,
+        }
+    }
 }
 
 /// How much of a choice a client has been sent. The default is nothing.
@@ -102,14 +124,11 @@ impl Choice {
         self.scan(before);
     }
 
-    pub fn finish(&mut self, finish: Finish) {
+    pub fn finish(&mut self, ending: Ending) {
         let before = self.text.len();
         self.detokenizer.finish(&mut self.text);
         self.scan(before);
-        self.ending.get_or_insert(match finish {
-            Finish::Stop(id) => Ending::StopToken(id),
-            Finish::Length => Ending::Length,
-        });
+        self.ending.get_or_insert(ending);
     }
 
     fn scan(&mut self, from: usize) {

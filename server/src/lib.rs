@@ -3,11 +3,11 @@
 //! - A request is checked whole, every prompt of a batch, before any of it reaches the service.
 //! - The status line waits for the service's first event, so a refusal is an HTTP error and never a broken stream.
 //! - Streamed and whole replies are views of the same state, so joined deltas equal the whole reply.
-//! - A client that leaves drops its [`Events`], and that is the only abort there is.
+//! - A client that leaves drops its [`Events`], and so does `/abort_request`. There is no other abort.
 //! - With [`Tenants`], every namespace that reaches the service from a public route lies within the caller's own.
 //! - Prompts, salts and API keys reach no log and no metric, and no error quotes a salt or a key.
 
-mod admin;
+mod access;
 mod api;
 mod body;
 mod choice;
@@ -15,6 +15,8 @@ mod connections;
 mod error;
 mod feed;
 mod fields;
+mod info;
+mod journal;
 mod link;
 mod model;
 mod operate;
@@ -29,17 +31,19 @@ mod tenants;
 mod text;
 mod verify;
 
-pub use admin::AdminKey;
+pub use access::{ApiKey, Keys};
 pub use async_trait::async_trait;
 pub use connections::ClientLimits;
 pub use feed::{CacheFeed, CacheUpdate};
+pub use journal::{Account, Explanation, KvPart, Move, Stage, Trail};
 pub use link::{Link, LinkError};
+pub use model::ModelSlot;
 pub use operate::{Operated, Operation};
 pub use peers::{AllowedPeers, PeerRule};
 pub use probe::{ClusterProbe, Prefixes, WorkerProbe};
 pub use serve::{Options, serve};
 pub use service::{Events, Generation, Placement, Service, WorkerId};
-pub use status::{ClusterStatus, Pages, RankStatus, Role, WorkerStatus, lineage};
+pub use status::{ClusterStatus, Pages, RankStatus, Role, Totals, WorkerStatus, lineage};
 pub use telemetry::install_metrics;
 pub use tenants::{TenantError, Tenants};
 pub use verify::{ClusterVerdict, Scope, WorkerVerdict};

@@ -77,8 +77,8 @@ impl Model {
 }
 
 /// The service's model, loaded at first use: a worker that only a router talks to never pays for a tokenizer.
-#[derive(Default)]
-pub(crate) struct ModelSlot(Arc<Mutex<Option<Loaded>>>);
+#[derive(Clone, Default)]
+pub struct ModelSlot(Arc<Mutex<Option<Loaded>>>);
 
 struct Loaded {
     card: Arc<ModelCard>,
@@ -86,7 +86,7 @@ struct Loaded {
 }
 
 impl ModelSlot {
-    pub async fn get(&self, service: &dyn Service) -> Result<Arc<Model>, Failure> {
+    pub(crate) async fn get(&self, service: &dyn Service) -> Result<Arc<Model>, Failure> {
         let card = card(service).await?;
         let mut slot = Arc::clone(&self.0).lock_owned().await;
         let model = match &*slot {

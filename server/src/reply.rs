@@ -4,15 +4,18 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use baton_request::{Event, Failure, Request, Started, Ticket};
-use futures_util::stream::{self, FuturesUnordered, StreamFuture};
+use futures_util::stream::{self, AbortHandle, AbortRegistration, Abortable, FuturesUnordered, StreamFuture};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::choice::{Choice, Prompt};
+use crate::choice::{Choice, Ending, Prompt};
+use crate::journal::{Arrival, Entry};
 use crate::model::Model;
-use crate::{Events, Placement, Service, WorkerId};
+use crate::serve::Edge;
+use crate::{Events, Placement, Service, WorkerId, telemetry};
 
 /// Dropping it aborts every sample.
 pub(crate) struct Reply {
@@ -21,15 +24,20 @@ pub(crate) struct Reply {
     pub choices: Vec<Choice>,
     service: Arc<dyn Service>,
     feeds: FuturesUnordered<StreamFuture<Feed>>,
+    /// By prompt.
+    entries: Vec<Entry>,
+    arrived: Instant,
+    failure: Option<Failure>,
     _places: OwnedSemaphorePermit,
 }
 
 /// The events of one choice.
 struct Feed {
     choice: usize,
-    events: Events,
-    /// Set on a prompt's first sample until the others have been sent after it.
-    leads_to: Option<WorkerId>,
+    events: Abortable<Events>,
+    /// Set on a prompt's first sample until the others have been sent after it: its worker, and how each is aborted.
+    followers: Option<(WorkerId, Vec<AbortRegistration>)>,
+    last_token: Option<Instant>,
 }
 
 impl Stream for Feed {
@@ -41,49 +49,84 @@ impl Stream for Feed {
 }
 
 impl Reply {
-    /// Submits each prompt's first sample, in order. `prefills` has, by prompt, any prefill worker that it named, and
-    /// `places` has one for each choice.
+    /// Submits each prompt's first sample, in order. `prefills` has, by prompt, any prefill worker that it named.
     pub async fn start(
-        service: Arc<dyn Service>,
+        edge: &Edge,
         model: Arc<Model>,
+        arrival: &Arrival,
         prompts: Vec<Prompt>,
         prefills: &[Option<SocketAddr>],
-        places: OwnedSemaphorePermit,
     ) -> Result<Self, Failure> {
-        let (mut choices, feeds) = (Vec::new(), FuturesUnordered::new());
-        for (prompt_index, mut prompt) in prompts.into_iter().enumerate() {
-            // Later samples find the prompt in the first one's cache, so they need no hint.
-            let hint = prompt.request.hint.take();
-            prompt.request.ticket = Ticket::Sibling;
-            let mut request = Request { hint, ..prompt.request.clone() };
-            if prompt_index == 0 {
-                request.ticket = Ticket::First { others: places.num_permits() as u32 - 1 };
-            }
-            let prompt = Arc::new(prompt);
-            let placement = Placement { beside: None, prefill: prefills.get(prompt_index).copied().flatten() };
-            let first = service.generate(request, placement).await?;
-            feeds
-                .push(Feed { choice: choices.len(), events: first.events, leads_to: Some(first.worker) }.into_future());
-            for _ in 0..prompt.samples {
-                choices.push(Choice::new(choices.len(), prompt_index, Arc::clone(&prompt), &model.vocabulary));
-            }
+        let samples = prompts.iter().map(|prompt| prompt.samples).sum();
+        let mut reply = Self {
+            _places: edge.take_places(samples)?,
+            model,
+            choices: Vec::new(),
+            service: Arc::clone(&edge.service),
+            feeds: FuturesUnordered::new(),
+            entries: Vec::new(),
+            arrived: arrival.at,
+            failure: None,
+        };
+        for (index, prompt) in prompts.into_iter().enumerate() {
+            let (handles, aborts) = (0..prompt.samples).map(|_| AbortHandle::new_pair()).unzip();
+            reply.entries.push(edge.journal.open(arrival, &prompt, handles));
+            let ticket = if index == 0 { Ticket::First { others: samples - 1 } } else { Ticket::Sibling };
+            let submitted = reply.submit(prompt, ticket, prefills.get(index).copied().flatten(), aborts).await;
+            submitted.inspect_err(|failure| reply.failure = Some(failure.clone()))?;
         }
-        Ok(Self { model, choices, service, feeds, _places: places })
+        Ok(reply)
+    }
+
+    /// Adds the choices of the prompt whose entry was opened last, and sends the first.
+    async fn submit(
+        &mut self,
+        mut prompt: Prompt,
+        ticket: Ticket,
+        prefill: Option<SocketAddr>,
+        mut aborts: Vec<AbortRegistration>,
+    ) -> Result<(), Failure> {
+        // Later samples find the prompt in the first one's cache, so they need no hint.
+        let hint = prompt.request.hint.take();
+        prompt.request.ticket = Ticket::Sibling;
+        let request = Request { hint, ticket, ..prompt.request.clone() };
+        let (prompt, index, choice) = (Arc::new(prompt), self.entries.len() - 1, self.choices.len());
+        for _ in 0..prompt.samples {
+            self.choices.push(Choice::new(self.choices.len(), index, Arc::clone(&prompt), &self.model.vocabulary));
+        }
+        let first = self.service.generate(request, Placement { beside: None, prefill }).await?;
+        self.entries[index].sent(first.trail);
+        let events = Abortable::new(first.events, aborts.remove(0));
+        self.feeds
+            .push(Feed { choice, events, followers: Some((first.worker, aborts)), last_token: None }.into_future());
+        Ok(())
     }
 
     /// Applies one event and returns the choice that it was for, or none when all have ended. Safe to cancel.
     pub async fn advance(&mut self) -> Result<Option<usize>, Failure> {
         let Some((event, mut feed)) = self.feeds.next().await else { return Ok(None) };
-        let index = feed.choice;
-        match event.ok_or_else(|| Failure::Unavailable("the worker stopped before the answer was complete".into()))? {
-            Event::Started(started) => {
-                if let Some(worker) = feed.leads_to.take() {
-                    self.follow(index, worker, Arc::new(started));
-                }
+        let (index, choice) = (feed.choice, &mut self.choices[feed.choice]);
+        let cut_off =
+            || Event::Failed(Failure::Unavailable("the worker stopped before the answer was complete".into()));
+        match event.or_else(|| (!feed.events.is_aborted()).then(cut_off)) {
+            Some(Event::Started(started)) if feed.followers.is_some() => {
+                telemetry::count_started(choice.prompt.request.prompt.len(), &started, self.arrived.elapsed());
+                self.entries[choice.prompt_index].started(&started);
+                self.follow(&mut feed, started);
             }
-            Event::Token(token) => self.choices[index].push(token, &self.model.vocabulary),
-            Event::Finished(finish) => self.choices[index].finish(finish),
-            Event::Failed(failure) => return Err(failure),
+            Some(Event::Started(_)) => {}
+            Some(Event::Token(token)) => {
+                let now = Instant::now();
+                telemetry::count_token(feed.last_token.replace(now).map(|last| now - last));
+                choice.push(token, &self.model.vocabulary);
+            }
+            Some(Event::Finished(finish)) => choice.finish(finish.into()),
+            Some(Event::Failed(failure)) => return Err(self.failure.insert(failure).clone()),
+            None => {
+                choice.finish(Ending::Abort);
+                // They have been aborted too, and so end without being sent.
+                self.follow(&mut feed, Started::default());
+            }
         }
         if self.choices[index].ending.is_none() {
             self.feeds.push(feed.into_future());
@@ -91,13 +134,14 @@ impl Reply {
         Ok(Some(index))
     }
 
-    /// Sends a prompt's other samples to the worker that has just cached it.
-    fn follow(&mut self, first: usize, worker: WorkerId, started: Arc<Started>) {
-        let prompt = Arc::clone(&self.choices[first].prompt);
-        for choice in &mut self.choices[first..][..prompt.samples as usize] {
+    /// Sends a prompt's other samples to the worker that has just cached it, unless that has been done.
+    fn follow(&mut self, first: &mut Feed, started: Started) {
+        let Some((worker, aborts)) = first.followers.take() else { return };
+        let (prompt, started) = (Arc::clone(&self.choices[first.choice].prompt), Arc::new(started));
+        for choice in &mut self.choices[first.choice..][..prompt.samples as usize] {
             choice.started = Arc::clone(&started);
         }
-        for sample in 1..prompt.samples {
+        for (sample, abort) in (1..).zip(aborts) {
             let (service, mut request) = (Arc::clone(&self.service), prompt.request.clone());
             request.sampling.sample = sample;
             request.prompt_scoring = None;
@@ -108,8 +152,16 @@ impl Reply {
                     Err(failure) => stream::iter([Event::Failed(failure)]).boxed(),
                 }
             };
-            let events = submit.flatten_stream().boxed();
-            self.feeds.push(Feed { choice: first + sample as usize, events, leads_to: None }.into_future());
+            let (choice, events) =
+                (first.choice + sample as usize, Abortable::new(submit.flatten_stream().boxed(), abort));
+            self.feeds.push(Feed { choice, events, followers: None, last_token: None }.into_future());
         }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        let prompts = self.choices.chunk_by(|a, b| a.prompt_index == b.prompt_index);
+        self.entries.drain(..).zip(prompts).for_each(|(entry, samples)| entry.close(samples, self.failure.as_ref()));
     }
 }

@@ -5,21 +5,21 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{any, get, post};
 use axum::{Json, Router, middleware};
 use baton_request::Failure;
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
 use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::admin::{self, Right};
-use crate::api::{Chat, Completions, Dialect, Native, generate, probe};
+use crate::access::{self, Guard, Right};
+use crate::api::{self, Chat, Completions, Dialect, Native, generate};
 use crate::error::ApiError;
 use crate::fields::shorten;
-use crate::model::{self, ModelSlot};
+use crate::journal::Journal;
 use crate::{
-    AdminKey, ClientLimits, ClusterStatus, ClusterVerdict, Scope, Service, Tenants, connections, link, operate,
-    telemetry, tenants,
+    ClientLimits, ClusterStatus, ClusterVerdict, Keys, ModelSlot, Scope, Service, connections, info, link, operate,
+    telemetry,
 };
 
 /// Bodies that are tokenized, or replies that are written, on other threads at once. It bounds their memory.
@@ -30,12 +30,16 @@ const LONG_JOBS: usize = 4;
 pub struct Options {
     /// What a router must present to use a worker's link. Both derive it from the cluster secret.
     pub link_token: String,
-    /// If there are any, every public route but `/health` and `/metrics` needs an API key.
-    pub tenants: Option<Arc<Tenants>>,
-    /// If there is one, only it may flush, verify, drain or switch a role.
-    pub admin_key: Option<AdminKey>,
+    /// Who may call.
+    pub keys: Keys,
     /// On clients.
     pub limits: ClientLimits,
+    /// Whether `/metrics` has SGLang's names too.
+    pub sglang_metrics: bool,
+    /// How the process was started, for `/server_info`.
+    pub launch: Map<String, Value>,
+    /// A worker shares it with the edge, so that the tokenizer is loaded once.
+    pub model: ModelSlot,
 }
 
 /// What handlers share.
@@ -43,6 +47,9 @@ pub(crate) struct Edge {
     pub service: Arc<dyn Service>,
     pub model: ModelSlot,
     pub long_jobs: Arc<Semaphore>,
+    pub journal: Journal,
+    pub launch: Map<String, Value>,
+    sglang_metrics: bool,
     /// One for each choice that may be in progress, and how many there are in all.
     places: (Arc<Semaphore>, usize),
 }
@@ -68,54 +75,53 @@ pub async fn serve(
     options: Options,
     shutdown: impl Future<Output = ()>,
 ) {
+    let is_local = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+    let limits = options.limits;
     tokio::select! {
-        () = connections::serve(listener, routes(service, &options), options.limits, shutdown) => {}
+        () = connections::serve(listener, routes(service, options, is_local), limits, shutdown) => {}
         never = telemetry::keep_up() => never,
     }
 }
 
-fn routes(service: Arc<dyn Service>, options: &Options) -> Router {
-    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &options.link_token));
-    let places = (Arc::new(Semaphore::new(options.limits.choices)), options.limits.choices);
-    let edge = Edge { service, model: ModelSlot::default(), long_jobs: Arc::new(Semaphore::new(LONG_JOBS)), places };
-    let guarded = |right, route: MethodRouter<_>| {
-        route.route_layer(middleware::from_fn_with_state(
-            (right, options.admin_key, options.tenants.clone()),
-            admin::guard,
-        ))
-    };
-    Router::new()
-        .route(Chat::ROUTE, post(generate::<Chat>))
-        .route(Completions::ROUTE, post(generate::<Completions>))
-        .route(Native::ROUTE, post(generate::<Native>).put(generate::<Native>))
-        .route("/v1/models", get(models))
-        .route("/probe", post(probe))
-        // This guards the routes above it.
-        .route_layer(middleware::from_fn_with_state(options.tenants.clone(), tenants::guard))
-        .route("/status", guarded(Right::Look, get(status)))
-        .route("/flush_cache", guarded(Right::Tidy, get(flush_cache).post(flush_cache)))
-        .route("/verify", guarded(Right::Tidy, post(verify)))
-        .route("/drain", guarded(Right::Operate, post(operate::drain)))
-        .route("/pd_role_switch", guarded(Right::Operate, post(operate::switch_role)))
-        .route("/health", get(health))
-        .route("/metrics", get(metrics))
-        .with_state(Arc::new(edge))
-        .merge(link.unwrap_or_default())
-        .method_not_allowed_fallback(wrong_method)
-        .fallback(no_route)
-}
-
-async fn models(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
-    let card = model::card(&*edge.service).await?;
-    let model = json!({
-        "id": card.name,
-        "object": "model",
-        "created": 0,
-        "owned_by": "baton",
-        "root": card.name,
-        "max_model_len": card.context_length,
-    });
-    Ok(Json(json!({"object": "list", "data": [model]})))
+fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router {
+    let Options { link_token, keys, limits, sglang_metrics, launch, model } = options;
+    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &link_token));
+    let places = (Arc::new(Semaphore::new(limits.choices)), limits.choices);
+    let (long_jobs, journal) = (Arc::new(Semaphore::new(LONG_JOBS)), Journal::default());
+    let edge = Edge { service, model, long_jobs, journal, launch, sglang_metrics, places };
+    let table = [
+        (Some(Right::Generate), Chat::ROUTE, post(generate::<Chat>)),
+        (Some(Right::Generate), Completions::ROUTE, post(generate::<Completions>)),
+        (Some(Right::Generate), Native::ROUTE, post(generate::<Native>).put(generate::<Native>)),
+        (Some(Right::Generate), "/v1/models", get(info::models)),
+        (Some(Right::Generate), "/probe", post(api::probe)),
+        (Some(Right::Generate), "/tokenize /v1/tokenize", post(api::tokenize)),
+        (Some(Right::Generate), "/detokenize /v1/detokenize", post(api::detokenize)),
+        (Some(Right::Look), "/status", get(status)),
+        (Some(Right::Look), "/explain", get(api::explain)),
+        (Some(Right::Look), "/server_info /get_server_info", get(info::server_info)),
+        (Some(Right::Look), "/model_info /get_model_info", get(info::model_info)),
+        (Some(Right::Own), "/abort_request", post(api::abort)),
+        (Some(Right::Tidy), "/flush_cache", get(flush_cache).post(flush_cache)),
+        (Some(Right::Tidy), "/verify", post(verify)),
+        (Some(Right::Operate), "/drain", post(operate::drain)),
+        (Some(Right::Operate), "/pd_role_switch", post(operate::switch_role)),
+        (None, "/health /health_generate", get(health)),
+        (None, "/metrics", get(metrics)),
+        (None, "/get_load", get(info::get_load)),
+        (None, "/v1/loads", get(info::loads)),
+        (None, "/hicache/storage-backend /hicache/storage-backend/clear", any(fixed_storage)),
+    ];
+    let mut router = Router::new();
+    for (right, paths, mut route) in table {
+        if let Some(right) = right {
+            let guard = Guard { keys: keys.clone(), right, is_local };
+            route = route.route_layer(middleware::from_fn_with_state(guard, access::guard));
+        }
+        router = paths.split(' ').fold(router, |router, path| router.route(path, route.clone()));
+    }
+    let router = router.with_state(Arc::new(edge)).merge(link.unwrap_or_default());
+    router.method_not_allowed_fallback(wrong_method).fallback(no_route)
 }
 
 /// Loads the tokenizer too: without it nothing can be served, and whoever waited for health expects no more delay.
@@ -141,12 +147,21 @@ async fn verify(State(edge): State<Arc<Edge>>, uri: Uri) -> Result<Json<ClusterV
     Ok(Json(edge.service.verify(Scope { memory: true, storage }).await?.into()))
 }
 
-async fn metrics() -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], telemetry::render())
+async fn metrics(State(edge): State<Arc<Edge>>) -> impl IntoResponse {
+    let mut text = telemetry::render();
+    if let Some(card) = edge.service.card().filter(|_| edge.sglang_metrics) {
+        let worker = if edge.service.is_worker() { edge.service.status().await.workers.pop() } else { None };
+        text += &telemetry::sglang::render(&text, &card.name, worker.as_ref());
+    }
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
 async fn status(State(edge): State<Arc<Edge>>) -> Json<ClusterStatus> {
     Json(edge.service.status().await)
+}
+
+async fn fixed_storage() -> ApiError {
+    ApiError::new(StatusCode::NOT_IMPLEMENTED, "L3 is set at the start, by --hicache-storage, and no route empties it")
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> ApiError {

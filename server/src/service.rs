@@ -8,7 +8,9 @@ use async_trait::async_trait;
 use baton_request::{Event, Failure, ModelCard, Namespace, Request, TokenId};
 use futures_util::Stream;
 
-use crate::{AllowedPeers, CacheFeed, ClusterStatus, Operated, Operation, Scope, WorkerProbe, WorkerVerdict};
+use crate::{
+    AllowedPeers, CacheFeed, ClusterStatus, Operated, Operation, Role, Scope, Trail, WorkerProbe, WorkerVerdict,
+};
 
 /// The answer to one request. Dropping it aborts the request.
 pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
@@ -17,7 +19,7 @@ pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WorkerId(pub usize);
 
-/// Where a request should run. A public request sets it only if [`Service::takes_bootstrap`].
+/// Where a request should run. A public request sets it only on a decode worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
     /// For a router: the worker that has just processed this prompt for an earlier sample.
@@ -32,6 +34,8 @@ pub struct Generation {
     pub events: Events,
     /// Where it runs.
     pub worker: WorkerId,
+    /// Where a router has sent it.
+    pub trail: Trail,
 }
 
 /// A tokenized request in, a stream of tokens out. A worker implements it with its engine, a router with the cluster.
@@ -78,9 +82,9 @@ pub trait Service: Send + Sync + 'static {
         None
     }
 
-    /// Whether a public request may name its prefill worker, among the allowed peers. If not, such fields are ignored.
-    fn takes_bootstrap(&self) -> bool {
-        false
+    /// Its part in a hand-off that a public request arranges with `bootstrap_*` fields. With none, they are ignored.
+    fn bootstrap_role(&self) -> Option<Role> {
+        None
     }
 
     /// Whether routers may send it work over the link. A router says no.

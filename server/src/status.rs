@@ -45,6 +45,8 @@ pub struct WorkerStatus {
     pub running: usize,
     /// Requests in the queue.
     pub waiting: usize,
+    /// Their tokens.
+    pub waiting_tokens: usize,
     /// Hand-offs in progress.
     pub rooms: usize,
     /// L1, for the layers that attend to the whole context.
@@ -53,6 +55,10 @@ pub struct WorkerStatus {
     pub window_pages: Pages,
     /// L2, whose total is zero if there is none.
     pub host_pages: Pages,
+    /// Since it started.
+    pub totals: Totals,
+    /// Output tokens, over the last few seconds.
+    pub tokens_per_second: f64,
     /// Its QUIC address, which hand-offs and hints name.
     pub control: Option<SocketAddr>,
     /// `protocol`, `weights`, `tokenizer`, `numerics`, `kv_type` and `page_size`. Two workers can hand off only if
@@ -64,6 +70,44 @@ pub struct WorkerStatus {
     /// From a router: the field, with both values, that keeps this worker from pairing with any of the other role.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mismatch: Option<String>,
+}
+
+impl WorkerStatus {
+    /// Tokens in a page, or 0 if it has not said.
+    pub fn page_tokens(&self) -> usize {
+        self.format.get("page_size").and_then(|size| size.parse().ok()).unwrap_or(0)
+    }
+}
+
+/// What a worker has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Totals {
+    /// Tokens whose KV it computed, output tokens included.
+    pub computed_tokens: u64,
+    /// Tokens that it sent to clients.
+    pub output_tokens: u64,
+    /// Tokens that it found in L1.
+    pub device_tokens: u64,
+    /// Tokens that it restored from L2.
+    pub host_tokens: u64,
+    /// Tokens that it restored from L3.
+    pub storage_tokens: u64,
+    /// Tokens that it fetched from hinted peers.
+    pub peer_tokens: u64,
+    /// Tokens whose KV it pulled from prefill workers.
+    pub transferred_tokens: u64,
+    /// The bytes of those, and of what it fetched from peers.
+    pub transferred_bytes: u64,
+}
+
+impl Totals {
+    /// The share of prompt tokens that it neither computed nor pulled from a prefill worker.
+    pub fn hit_rate(&self) -> f64 {
+        let hits = self.device_tokens + self.host_tokens + self.storage_tokens + self.peer_tokens;
+        let misses = self.computed_tokens.saturating_sub(self.output_tokens) + self.transferred_tokens;
+        hits as f64 / (hits + misses).max(1) as f64
+    }
 }
 
 /// Of a worker with this `format`. The page size and the protocol change no bit of an answer.
@@ -95,6 +139,13 @@ pub struct Pages {
     pub cached: usize,
     /// Under any lease.
     pub held: usize,
+}
+
+impl Pages {
+    /// The share that is held.
+    pub fn usage(&self) -> f64 {
+        self.held as f64 / self.total.max(1) as f64
+    }
 }
 
 /// A worker's part in a hand-off.

@@ -8,14 +8,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
 use baton_request::{Failure, Namespace};
-
-use crate::body;
-use crate::error::ApiError;
 
 const PREFIX: &str = "\u{1f}baton-tenant\u{1f}";
 const SEPARATOR: char = '\u{1f}';
@@ -78,11 +71,6 @@ impl Tenants {
     pub fn owner(&self, key: &[u8]) -> Option<&Arc<str>> {
         self.names.get(&blake3::keyed_hash(&self.secret, key))
     }
-
-    fn identify(&self, headers: &HeaderMap) -> Result<Caller, &'static str> {
-        let owner = self.owner(bearer(headers)?);
-        owner.map(|name| Caller::Tenant(Arc::clone(name))).ok_or("the API key is not known")
-    }
 }
 
 fn made_of(text: &str, marks: &str) -> bool {
@@ -96,55 +84,31 @@ pub(crate) fn check_key(key: &str) -> Result<(), TenantError> {
     (MIN_KEY_BYTES..=MAX_KEY_BYTES).contains(&key.len()).then_some(()).ok_or(TenantError::KeyLength)
 }
 
-/// The key that a request carries.
-pub(crate) fn bearer(headers: &HeaderMap) -> Result<&[u8], &'static str> {
-    let mut values = headers.get_all(header::AUTHORIZATION).iter();
-    let value = values.next().ok_or("this server needs an API key, sent as `Authorization: Bearer KEY`")?;
-    // A gateway that adds its header to a client's own must not let the client's win.
-    if values.next().is_some() {
-        return Err("the request has more than one Authorization header");
-    }
-    let scheme = value.as_bytes().split_at_checked("Bearer ".len());
-    let (_, key) = scheme
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
-        .ok_or("the Authorization header must have the form `Bearer KEY`")?;
-    Ok(key.trim_ascii())
-}
-
-/// Whose request it is. Only [`guard`] makes one, so a handler that needs it cannot be left unguarded.
-#[derive(Clone)]
+/// Whose request it is. Only a route's guard makes one, so a handler that needs it cannot be left unguarded.
+#[derive(Clone, PartialEq)]
 pub(crate) enum Caller {
-    /// The server has no tenants.
+    /// A client that belongs to no tenant.
     Anyone,
     Tenant(Arc<str>),
+    /// Never on a route that generates.
+    Operator,
 }
 
 impl Caller {
+    /// Whether it may see and abort the requests of `other`.
+    pub fn owns(&self, other: &Self) -> bool {
+        *self == Self::Operator || self == other
+    }
+
     /// Turns the namespace that a request asked for into the one that it gets.
     pub fn confine(&self, Namespace { cache_salt, .. }: &mut Namespace) -> Result<(), Failure> {
         match self {
             Self::Tenant(name) => *cache_salt = format!("{PREFIX}{name}{SEPARATOR}{cache_salt}"),
-            Self::Anyone if cache_salt.starts_with(PREFIX) => {
+            _ if cache_salt.starts_with(PREFIX) => {
                 return Err(Failure::invalid("cache_salt", "cache_salt starts with a prefix that is kept for tenants"));
             }
-            Self::Anyone => {}
+            _ => {}
         }
         Ok(())
     }
-}
-
-pub(crate) async fn guard(State(tenants): State<Option<Arc<Tenants>>>, mut request: Request, next: Next) -> Response {
-    match tenants.map_or(Ok(Caller::Anyone), |tenants| tenants.identify(request.headers())) {
-        Ok(caller) => {
-            request.extensions_mut().insert(caller);
-            next.run(request).await
-        }
-        Err(why) => unauthorized(request, why),
-    }
-}
-
-pub(crate) fn unauthorized(request: Request, why: &str) -> Response {
-    metrics::counter!("baton_http_unauthorized_total").increment(1);
-    body::discard(request.into_body().into_data_stream());
-    ([(header::WWW_AUTHENTICATE, "Bearer")], ApiError::new(StatusCode::UNAUTHORIZED, why)).into_response()
 }

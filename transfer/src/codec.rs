@@ -89,8 +89,9 @@ mod tests {
             have_pages: 2,
             scoring: Some(PromptScoring { from: 1, top: 5 }),
             hint: None,
+            id: "r".into(),
         });
-        let golden = [14, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 2, 1, 1, 5, 0];
+        let golden = [16, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 2, 1, 1, 5, 0, 1, b'r'];
         assert_eq!(encode(&claim), golden);
         assert_eq!(read::<ToPrefill>(&mut &golden[..], MAX_FRAME_BYTES).unwrap(), claim);
         assert_eq!(encode(&ToDecode::Ready(Ready { pages: 2..7, layers: 4..8 })), [5, 0, 0, 0, 1, 2, 7, 4, 8]);

@@ -64,6 +64,7 @@ mod tests {
         let pages = list(rng, |rng| PageId(number(rng)));
         match rng.random_range(0..8) {
             0 => codec::encode(&ToPrefill::Claim(Claim {
+                id: text(rng),
                 prompt: list(rng, number),
                 namespace: Namespace { cache_salt: text(rng), extra_key: text(rng) },
                 have_pages: number(rng),

@@ -21,7 +21,7 @@ use baton_request::{CachedTokens, Namespace, PeerHint, PromptScoring, Scored, To
 use serde::{Deserialize, Serialize};
 
 /// Changes with any change to the messages, their encoding or the page layout.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// One hand-off. Each side numbers its own rooms; the stream is what joins the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub enum ToDecode {
 }
 
 /// Asks for the KV of all but the last token of a prompt.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     /// The whole prompt.
     pub prompt: Vec<TokenId>,
@@ -77,6 +77,8 @@ pub struct Claim {
     pub scoring: Option<PromptScoring>,
     /// A peer that prefill may fetch some of the prompt from.
     pub hint: Option<PeerHint>,
+    /// The request's id, for logs.
+    pub id: String,
 }
 
 /// Asks any worker for pages that it has cached. It computes nothing, so its offer may be shorter than this.

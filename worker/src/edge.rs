@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use baton_server::{AdminKey, ClientLimits, Options};
+use baton_server::{ApiKey, ClientLimits, Keys, Options};
 
 use crate::flags::count;
 use crate::{parse_seconds, tenants};
@@ -16,12 +16,18 @@ const SPARE_DESCRIPTORS: u64 = 256;
 /// Who may call, and what a caller may hold.
 #[derive(Clone, Debug, clap::Args)]
 pub struct EdgeFlags {
+    /// The key that clients must send. The variable keeps it out of the list of processes
+    #[arg(long, value_name = "KEY", env = "BATON_SERVER_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
+    api_key: Option<String>,
     /// File of `TENANT KEY` lines. Requests then need one of its API keys, and tenants never share cached pages
     #[arg(long, value_name = "FILE")]
     tenants: Option<PathBuf>,
     /// The only key that may flush, verify, drain or switch a role. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_ADMIN_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     admin_api_key: Option<String>,
+    /// Give /metrics under SGLang's names too. Baton's own are always there
+    #[arg(long)]
+    enable_metrics: bool,
     /// Answers in progress at this HTTP port, with each of `n` samples counted; more get a 429 [default: 16384, within
     /// the limit on descriptors]
     #[arg(long, value_name = "COUNT", value_parser = count(1, 1 << 20))]
@@ -37,17 +43,33 @@ pub struct EdgeFlags {
 impl EdgeFlags {
     /// Reads the files that they name, and raises the process's limit on descriptors as far as it may.
     pub fn options(&self, link_token: String) -> anyhow::Result<Options> {
-        let tenants = self.tenants.as_deref().map(tenants::load).transpose()?.map(Arc::new);
-        let key = self.admin_api_key.as_deref().map(str::trim);
-        let admin_key = key.map(AdminKey::new).transpose().context("cannot use the --admin-api-key")?;
-        let is_shared = tenants.as_ref().zip(key).is_some_and(|(tenants, key)| tenants.owner(key.as_bytes()).is_some());
-        ensure!(!is_shared, "the --admin-api-key is a tenant's key too");
         // A third each for idle clients, busy ones, and a router's connections to its workers.
         let room = (raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 3).max(SPARE_DESCRIPTORS) as usize;
         let ClientLimits { choices, idle, .. } = ClientLimits::default();
         let choices = self.max_concurrent_requests.unwrap_or(choices.min(room));
         let limits = ClientLimits { choices, idle: idle.min(room), client_timeout: self.client_timeout };
-        Ok(Options { link_token, tenants, admin_key, limits })
+        Ok(Options {
+            link_token,
+            keys: self.keys()?,
+            limits,
+            sglang_metrics: self.enable_metrics,
+            ..Options::default()
+        })
+    }
+
+    fn keys(&self) -> anyhow::Result<Keys> {
+        let tenants = self.tenants.as_deref().map(tenants::load).transpose()?.map(Arc::new);
+        let read = |flag: &str, key: &Option<String>| {
+            let Some(key) = key.as_deref().map(str::trim) else { return Ok(None) };
+            let is_shared = tenants.as_ref().is_some_and(|tenants| tenants.owner(key.as_bytes()).is_some());
+            ensure!(!is_shared, "the {flag} is a tenant's key too");
+            ApiKey::new(key).map(Some).with_context(|| format!("cannot use the {flag}"))
+        };
+        Ok(Keys {
+            api: read("--api-key", &self.api_key)?,
+            admin: read("--admin-api-key", &self.admin_api_key)?,
+            tenants,
+        })
     }
 }
 

@@ -13,6 +13,10 @@ pub(crate) struct EventFlags {
 }
 
 impl EventFlags {
+    pub fn advertised(&self, page_tokens: usize) -> serde_json::Value {
+        self.kv_events_config.as_ref().map(|config| config.advertised(page_tokens)).unwrap_or_default()
+    }
+
     /// Every worker has a publisher, because Baton's router reads it over the link.
     pub async fn publisher(&self) -> Result<Publisher, BindError> {
         Publisher::start(&self.kv_events_config.clone().unwrap_or_default()).await

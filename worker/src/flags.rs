@@ -15,20 +15,14 @@ use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
 use crate::post::Post;
-use crate::{EdgeFlags, RankFlags, RoleSettings, SecretFlags};
+use crate::{EdgeFlags, LogFlags, ModelFlags, RankFlags, RoleSettings, SecretFlags, SglangFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
 pub struct WorkerFlags {
-    /// A model on the Hugging Face hub (owner/name, or owner/name@revision), or a folder
-    #[arg(long, alias = "model", value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    pub model_path: String,
-    /// The name that clients see [default: the model path]
-    #[arg(long, value_name = "NAME")]
-    pub served_model_name: Option<String>,
-    /// The most tokens in a prompt and its answer together [default: the model's limit]
-    #[arg(long, value_name = "TOKENS", value_parser = count(2, 1 << 24))]
-    pub context_length: Option<usize>,
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a doc comment would become the command's help")]
+    pub model: ModelFlags,
 
     /// The address to bind
     #[arg(long, default_value = "127.0.0.1", value_parser = parse_host)]
@@ -42,10 +36,9 @@ pub struct WorkerFlags {
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub edge: EdgeFlags,
-    /// The least severe messages to log; RUST_LOG overrides it
-    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
-    #[arg(value_parser = ["error", "warn", "warning", "info", "debug", "trace"])]
-    pub log_level: String,
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a doc comment would become the command's help")]
+    pub log: LogFlags,
 
     /// Where to compute; auto takes a GPU if it can, and otherwise says why not
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto, help_heading = "Compute")]
@@ -95,6 +88,9 @@ pub struct WorkerFlags {
     gpu: GpuFlags,
     #[command(flatten)]
     pub(crate) handoff: HandoffFlags,
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a doc comment would become the command's help")]
+    pub sglang: SglangFlags,
 
     /// End when standard input closes, as it does when the parent dies
     #[arg(long, hide = true)]
@@ -120,7 +116,7 @@ impl WorkerFlags {
         secret: ClusterSecret,
     ) -> anyhow::Result<EngineConfig> {
         let (ranks, limit) = (self.ranks.config()?, checkpoint.config().context_length);
-        let context_length = self.context_length.unwrap_or(limit);
+        let context_length = self.model.context_length.unwrap_or(limit);
         ensure!(context_length <= limit, "--context-length {context_length} is more than the model's {limit} tokens");
         let (steps, most) = (self.steps_in_flight.unwrap_or(1), ranks.pp + 1);
         ensure!(steps <= most, "--steps-in-flight {steps} is too many: with --pp-size {} the most is {most}", ranks.pp);

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use baton_engine::PeerConfig;
-use baton_server::{AllowedPeers, PeerRule};
+use baton_server::{AllowedPeers, PeerRule, Role};
 use baton_transfer::protocol::TransportKind;
 use baton_transfer::rdma::RdmaOptions;
 use baton_transfer::{ClusterSecret, TransportChoice};
@@ -14,6 +14,9 @@ use crate::{RoleSettings, parse_host, parse_seconds};
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Hand-off")]
 pub(crate) struct HandoffFlags {
+    /// The role, as SGLang's launch scripts give it. It must agree with the command
+    #[arg(long, value_name = "ROLE", value_parser = ["prefill", "decode", "null"])]
+    disaggregation_mode: Option<String>,
     /// The address that other workers reach this one at [default: the one that they dial]
     #[arg(long, value_name = "HOST", value_parser = parse_host)]
     advertise_host: Option<IpAddr>,
@@ -44,6 +47,16 @@ pub(crate) struct HandoffFlags {
 }
 
 impl HandoffFlags {
+    pub fn check_role(&self, role: Role) -> anyhow::Result<()> {
+        let Some(mode) = &self.disaggregation_mode else { return Ok(()) };
+        let meant = if mode == "prefill" { Role::Prefill } else { Role::Decode };
+        anyhow::ensure!(
+            meant == role,
+            "this is a {role} worker; for --disaggregation-mode {mode}, run `baton {meant}`"
+        );
+        Ok(())
+    }
+
     pub fn allowed_peers(&self) -> AllowedPeers {
         AllowedPeers::new(self.allow_peer.clone())
     }

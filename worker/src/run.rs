@@ -2,21 +2,21 @@
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
-use baton_engine::{Engine, Follower, Summons};
-use baton_request::ModelCard;
+use baton_engine::{Engine, EngineConfig, Follower, Summons};
 use baton_server::Role;
 use baton_transfer::ClusterSecret;
+use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
 use crate::post::Post;
 use crate::service::Worker;
 use crate::verify::Verifier;
-use crate::{Ending, WorkerFlags, process};
+use crate::{Ending, SecretFlags, WorkerFlags, process};
 
 /// One HTTP thread serves this many cores' worth of tokens with room to spare.
 const CORES_FOR_AN_HTTP_THREAD: usize = 8;
@@ -57,7 +57,9 @@ async fn take_part(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()>
     let (ranks, summons) = (flags.ranks.config()?, Summons::receive().context("cannot hear which rank this is")?);
     let rank = summons.as_ref().map_or(ranks.first_rank(), |summons| summons.rank);
     let name = if rank == 0 { role.role.to_string() } else { format!("{} rank {rank}", role.role) };
-    process::init_logging(&name, &flags.log_level);
+    flags.log.install(&name);
+    flags.sglang.check()?;
+    flags.handoff.check_role(role.role)?;
     if flags.exit_with_stdin && summons.is_none() {
         process::exit_with_stdin();
     }
@@ -75,7 +77,7 @@ async fn take_part(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()>
     let started = async {
         let folder = match &summons {
             Some(summons) => summons.folder().to_owned(),
-            None => baton_checkpoint::locate(&flags.model_path).await?,
+            None => baton_checkpoint::locate(&flags.model.model_path).await?,
         };
         let checkpoint = Checkpoint::open(&folder)?;
         anyhow::Ok(follower.start(&checkpoint, flags.engine_config(&role, &checkpoint, folder, secret)?)?)
@@ -86,14 +88,10 @@ async fn take_part(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()>
 
 async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) -> anyhow::Result<()> {
     let began = Instant::now();
-    ensure!(
-        flags.host.is_loopback() || !secret.is_empty(),
-        "--host {} is open to other machines, so it needs a cluster secret: give every worker and router the same \
-         --cluster-secret-file",
-        flags.host
-    );
-    let options = flags.edge.options(secret.link_token())?;
-    if (options.tenants.is_some() || options.admin_key.is_some()) && secret.is_empty() {
+    flags.sglang.warn();
+    SecretFlags::check_host(&secret, flags.host)?;
+    let mut options = flags.edge.options(secret.link_token())?;
+    if !options.keys.is_empty() && secret.is_empty() {
         tracing::warn!(
             "with no cluster secret, any program on this machine can pose as a router and skip the API keys"
         );
@@ -104,19 +102,21 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let url = format!("http://{}", listener.local_addr()?);
 
     baton_server::install_metrics();
-    let folder = baton_checkpoint::locate(&flags.model_path).await?;
+    let folder = baton_checkpoint::locate(&flags.model.model_path).await?;
     let publisher = flags.events.publisher().await?;
     let checkpoint = Checkpoint::open(&folder)?;
-    let card = checkpoint.card(flags.served_model_name.as_ref().unwrap_or(&flags.model_path))?;
     let config = flags.engine_config(&role, &checkpoint, folder, secret)?;
-    let card = ModelCard { context_length: config.context_length as u32, ..card };
+    let card = Arc::new(flags.model.card(&checkpoint, config.context_length)?);
     let engine = Engine::start(&checkpoint, &config, publisher.on_change())?;
     drop(checkpoint);
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
     let (lineage, post) = (baton_server::lineage(engine.format().fields()), Post::new(role.role).into());
-    let worker = Arc::new(Worker { engine, publisher, verifier, card: Arc::new(card), lineage, post, url, peers });
-    let pages = worker.engine.stats().await.0.pages.total;
+    let throughput = Mutex::default();
+    let worker = Arc::new(Worker { engine, publisher, verifier, card, lineage, post, url, peers, throughput });
+    let status = worker.own_status().await;
+    options.launch = launch(&flags, &config, status.page_tokens());
+    let pages = status.pages.total;
     let (name, device, seconds) = (&worker.card.name, &worker.engine.ranks()[0].device, began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");
 
@@ -135,4 +135,17 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     }
     worker.engine.say_goodbye().await;
     Ok(())
+}
+
+/// Under SGLang's names. It has no key and no address of a store.
+fn launch(flags: &WorkerFlags, config: &EngineConfig, page_tokens: usize) -> Map<String, Value> {
+    let facts = [
+        ("model_path", json!(flags.model.model_path)),
+        ("tp_size", json!(config.ranks.tp)),
+        ("pp_size", json!(config.ranks.pp)),
+        ("max_running_requests", json!(config.max_running)),
+        ("max_queued_requests", json!(config.max_queued)),
+        ("kv_events", flags.events.advertised(page_tokens)),
+    ];
+    facts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }

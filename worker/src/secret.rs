@@ -19,6 +19,16 @@ pub struct SecretFlags {
 }
 
 impl SecretFlags {
+    /// Refuses to listen beyond this machine with no secret.
+    pub fn check_host(secret: &ClusterSecret, host: std::net::IpAddr) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            host.is_loopback() || !secret.is_empty(),
+            "--host {host} is open to other machines, so it needs a cluster secret: give every worker and router the \
+             same --cluster-secret-file"
+        );
+        Ok(())
+    }
+
     /// The variable that holds the secret's text.
     pub const VARIABLE: &str = "BATON_CLUSTER_SECRET";
 

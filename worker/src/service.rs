@@ -1,18 +1,19 @@
 //! The edge's [`Service`], answered by this worker's engine.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use baton_engine::{Engine, RankInfo};
+use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
-use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, Request, Ticket, TokenId};
+use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, Ticket, TokenId};
 use baton_server::{
     AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Pages, Placement, RankStatus, Role, Scope,
-    Service, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
+    Service, Totals, Trail, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
 };
 use futures_util::{StreamExt, stream};
 
 use crate::post::Post;
+use crate::throughput::Throughput;
 use crate::verify::Verifier;
 
 /// A request whose client has just left is gone within a step, so a flush waits a little before it refuses.
@@ -29,6 +30,7 @@ pub(crate) struct Worker {
     pub post: Mutex<Post>,
     pub url: String,
     pub peers: AllowedPeers,
+    pub throughput: Mutex<Throughput>,
 }
 
 impl Worker {
@@ -48,6 +50,56 @@ impl Worker {
         (old, *post)
     }
 
+    pub async fn own_status(&self) -> WorkerStatus {
+        let (stats, health) = self.engine.stats().await;
+        let (error, post) = (health.err().as_ref().map(Failure::to_string), self.post());
+        let [pages, window_pages, host_pages] = [stats.pages, stats.window_pages, stats.host_pages]
+            .map(|pages| Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
+        let Counters { computed_tokens, generated_tokens, host_tokens, storage_tokens, peer_tokens, .. } =
+            stats.counters;
+        let totals = Totals {
+            computed_tokens,
+            output_tokens: generated_tokens,
+            device_tokens: stats.counters.cached_tokens,
+            host_tokens,
+            storage_tokens,
+            peer_tokens,
+            transferred_tokens: stats.counters.imported_tokens,
+            transferred_bytes: baton_engine::bytes_read(),
+        };
+        WorkerStatus {
+            url: self.url.clone(),
+            role: post.role,
+            switched: post.is_switched(),
+            draining: post.is_draining(),
+            pid: Some(std::process::id()),
+            healthy: error.is_none(),
+            error,
+            model: self.card.name.clone(),
+            device: self.engine.ranks()[0].device.clone(),
+            ranks: self
+                .engine
+                .ranks()
+                .iter()
+                .cloned()
+                .map(|RankInfo { node, pid, device }| RankStatus { node, pid, device })
+                .collect(),
+            requests: stats.requests,
+            running: stats.running,
+            waiting: stats.waiting,
+            waiting_tokens: stats.waiting_tokens,
+            totals,
+            tokens_per_second: self.throughput.lock().unwrap().read(Instant::now(), generated_tokens),
+            rooms: stats.rooms,
+            pages,
+            window_pages,
+            host_pages,
+            control: Some(self.engine.control_address()),
+            format: self.engine.format().fields().clone(),
+            ..WorkerStatus::default()
+        }
+    }
+
     /// Takes no new work from now on, and returns once it has none.
     pub async fn drain(&self) {
         self.change_post(Post::leave);
@@ -55,6 +107,13 @@ impl Worker {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
+}
+
+fn log_start(id: &str, Started { cached, transferred_tokens, fallback, .. }: &Started) {
+    if let Some(reason) = fallback {
+        tracing::warn!(id, "a hand-off failed, so the prompt was computed here: {reason}");
+    }
+    tracing::debug!(target: REQUEST_LOG, id, cached_tokens = cached.total(), transferred_tokens, "first token");
 }
 
 fn draining() -> Failure {
@@ -78,14 +137,16 @@ impl Service for Worker {
         if request.lineage.is_some_and(|pinned| pinned != lineage) {
             return Err(Failure::Unavailable("the answer was begun with other weights or numerics".into()));
         }
+        let id = request.id.clone();
         let mut answer = self.engine.submit(request, placement.prefill).await?;
         let events = stream::poll_fn(move |context| answer.poll_next(context)).map(move |mut event| {
             if let Event::Started(started) = &mut event {
                 started.lineage = lineage;
+                log_start(&id, started);
             }
             event
         });
-        Ok(Generation { events: events.boxed(), worker: WorkerId::default() })
+        Ok(Generation { events: events.boxed(), worker: WorkerId::default(), trail: Trail::default() })
     }
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
@@ -119,44 +180,12 @@ impl Service for Worker {
         Some(&self.peers)
     }
 
-    fn takes_bootstrap(&self) -> bool {
-        self.post().role == Role::Decode
+    fn bootstrap_role(&self) -> Option<Role> {
+        Some(self.post().role)
     }
 
     async fn status(&self) -> ClusterStatus {
-        let (stats, health) = self.engine.stats().await;
-        let (error, post) = (health.err().as_ref().map(Failure::to_string), self.post());
-        let [pages, window_pages, host_pages] = [stats.pages, stats.window_pages, stats.host_pages]
-            .map(|pages| Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
-        let status = WorkerStatus {
-            url: self.url.clone(),
-            role: post.role,
-            switched: post.is_switched(),
-            draining: post.is_draining(),
-            pid: Some(std::process::id()),
-            healthy: error.is_none(),
-            error,
-            model: self.card.name.clone(),
-            device: self.engine.ranks()[0].device.clone(),
-            ranks: self
-                .engine
-                .ranks()
-                .iter()
-                .cloned()
-                .map(|RankInfo { node, pid, device }| RankStatus { node, pid, device })
-                .collect(),
-            requests: stats.requests,
-            running: stats.running,
-            waiting: stats.waiting,
-            rooms: stats.rooms,
-            pages,
-            window_pages,
-            host_pages,
-            control: Some(self.engine.control_address()),
-            format: self.engine.format().fields().clone(),
-            ..WorkerStatus::default()
-        };
-        ClusterStatus { workers: vec![status] }
+        ClusterStatus { workers: vec![self.own_status().await] }
     }
 
     async fn health(&self) -> Result<(), Failure> {

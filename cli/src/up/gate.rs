@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Placement, Scope, Service, WorkerProbe,
-    WorkerVerdict, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Placement, Role, Scope, Service,
+    WorkerProbe, WorkerVerdict, async_trait,
 };
 
 #[derive(Default)]
@@ -75,8 +75,8 @@ impl Service for Gate {
         self.0.get()?.allowed_peers()
     }
 
-    fn takes_bootstrap(&self) -> bool {
-        false
+    fn bootstrap_role(&self) -> Option<Role> {
+        None
     }
 
     fn is_worker(&self) -> bool {

@@ -77,7 +77,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
         bail!("a worker with --nnodes needs a cluster secret: give every host the same --cluster-secret-file");
     }
     let options = args.worker.edge.options(String::new())?;
-    baton_worker::init_logging("router", &args.worker.log_level);
+    args.worker.log.install("router");
     listen::block_on(async {
         let ending = Ending::catch(args.worker.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.worker.host, args.worker.port).await?;

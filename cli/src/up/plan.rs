@@ -42,7 +42,8 @@ impl Kind {
         let mut flags: Vec<OsString> = DEFAULTS.map(Into::into).into();
         flags.extend(given.iter().cloned().chain(extra.into_iter().map(Into::into)));
         let (parsed, first_port) = parse(role, &flags)?;
-        flags.insert(0, flag("served-model-name", &parsed.model_path));
+        parsed.sglang.check()?;
+        flags.insert(0, flag("served-model-name", &parsed.model.model_path));
         let ranks = parsed.ranks.config().map_err(|error| anyhow!("the {role} workers cannot start: {error}"))?;
         ensure!(ranks.node == 0, "`baton up` is for host 0; on the others, run `baton {role}` with --node-rank");
         let spans_hosts = ranks.nodes > 1;
@@ -71,7 +72,7 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
         let dealt = [flag("threads", share.to_string()), flag("seat", format!("{seat}/{seats}"))];
         let port = deal_port(kind.first_port, &mut bootstrap_ports)?;
         let flags = [&dealt, &kind.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
-        plans.push(Plan { role, model_path: kind.parsed.model_path.clone(), flags, spans_hosts });
+        plans.push(Plan { role, model_path: kind.parsed.model.model_path.clone(), flags, spans_hosts });
         seat += ranks;
     }
     if total_threads > cores {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use baton_hicache::{HostArena, KvMemory, PageId, PerGroup, Tag};
-use baton_request::Namespace;
 use baton_transfer::protocol::{Claim, Holder, Offer, RoomId, ToDecode, ToPrefill, TransportKind};
 use baton_transfer::{
     ClusterSecret, Control, ControlConfig, Format, Incoming, PageRead, Read, ReadError, TransportChoice,
@@ -128,8 +127,7 @@ async fn claim(prefill: &Process) -> (Control, Offer) {
     let config = ControlConfig { bind, secret, format: Format::new(facts), silence: PATIENCE };
     let control = Control::start(config, move |message| drop(sender.send(message))).unwrap();
     control.open(RoomId(0), control_address(prefill).await);
-    let claim =
-        Claim { prompt: prompt(9, 17), namespace: Namespace::default(), have_pages: 0, scoring: None, hint: None };
+    let claim = Claim { prompt: prompt(9, 17), ..Claim::default() };
     control.to_prefill(RoomId(0), ToPrefill::Claim(claim));
     match inbox.recv().await {
         Some(Incoming::FromPrefill(_, ToDecode::Offer(offer))) => (control, *offer),

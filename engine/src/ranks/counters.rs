@@ -18,6 +18,9 @@ impl Count {
     /// Adds it to this process's counter.
     pub fn add(self) {
         let Self((name, labels), growth) = self;
+        if name == crate::telemetry::READ_BYTES {
+            return crate::telemetry::count_read(growth as usize);
+        }
         let labels: Vec<Label> = labels.into_iter().map(|(key, value)| Label::new(key, value)).collect();
         metrics::counter!(name, labels).increment(growth);
     }

@@ -163,7 +163,7 @@ impl Service for Worker {
             started.lineage = baton_server::lineage(&self.state().status.format);
         }
         let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &open);
-        Ok(Generation { events: events.boxed(), worker: Default::default() })
+        Ok(Generation { events: events.boxed(), worker: Default::default(), trail: Default::default() })
     }
 
     async fn status(&self) -> ClusterStatus {

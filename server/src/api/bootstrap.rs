@@ -1,11 +1,13 @@
-//! The fields with which a request sent straight to a decode worker names its prefill worker. `bootstrap_room` has no
-//! use here, because decode's claim carries the prompt.
+//! The fields with which a request sent straight to a decode worker names its prefill worker.
+//!
+//! SGLang's router sends the same body to that worker too. Decode's claim carries the prompt, so no room has to be matched.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 
 use baton_request::Failure;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::native::each;
 use crate::AllowedPeers;
@@ -13,6 +15,14 @@ use crate::choice::Prompt;
 use crate::fields::Fields;
 
 const DEFAULT_PORT: u16 = 8998;
+
+/// A prefill worker's whole reply, if `body` is its copy of a request that a decode worker answers. The router waits for
+/// this before it relays a token, and puts the logprobs in front of decode's, which are complete.
+pub(super) fn receipt(body: &[u8]) -> Option<Value> {
+    Fields::of_body(body).ok()?.peek("bootstrap_room")?;
+    let meta_info = json!({"finish_reason": {"type": "length", "length": 0}, "input_token_logprobs": []});
+    Some(json!({"text": "", "output_ids": [], "choices": [], "meta_info": meta_info}))
+}
 
 /// By prompt: the host and port that it names, if it does.
 #[derive(Default)]

@@ -4,13 +4,12 @@ use std::borrow::Cow;
 
 use baton_request::{Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::Serialize;
-use serde_json::{Map, Value};
 
 use super::openai::{Heading, finish_reason, read_params};
 use super::params::Names;
-use super::{Dialect, widen};
+use super::{Dialect, conversation, widen};
 use crate::choice::{Choice, Mark, Prompt};
-use crate::fields::{Fields, shorten, unsupported};
+use crate::fields::Fields;
 use crate::model::Model;
 use crate::text::Vocabulary;
 
@@ -31,7 +30,7 @@ impl Dialect for Chat {
         let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
         params.logprobs = fields.flag("logprobs")?.then_some(top);
 
-        let prompt = params.prompt(id, tokens(fields, model)?, &model.card)?;
+        let prompt = params.prompt(id, conversation::read(fields, model)?.tokens, &model.card)?;
         Ok((Self(heading), vec![prompt]))
     }
 
@@ -50,81 +49,6 @@ impl Dialect for Chat {
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
         self.0
             .whole("chat.completion", choices, |choice| view(&model.vocabulary, choice, Mark::default(), Said::Message))
-    }
-}
-
-/// The prompt that the messages make.
-pub(super) fn tokens(fields: &mut Fields, model: &Model) -> Result<Vec<TokenId>, Failure> {
-    let template = model.template.as_ref().map_err(invalid)?;
-    let text = template
-        .render(&read_variables(fields)?)
-        .map_err(|error| invalid(format!("the chat template refused the messages: {error}")))?;
-    // The template has written the special tokens already.
-    model.encode(&text, false)
-}
-
-fn invalid(message: impl Into<String>) -> Failure {
-    Failure::invalid("messages", message)
-}
-
-/// What the template is given.
-fn read_variables(fields: &mut Fields) -> Result<Map<String, Value>, Failure> {
-    let mut variables = match fields.tree("chat_template_kwargs")? {
-        None => Map::new(),
-        Some(Value::Object(variables)) => variables,
-        Some(_) => return Err(Failure::invalid("chat_template_kwargs", "chat_template_kwargs must be an object")),
-    };
-    let messages = match fields.tree("messages")? {
-        Some(Value::Array(messages)) if !messages.is_empty() => messages,
-        _ => return Err(invalid("messages must be a list of at least one message")),
-    };
-    let messages = messages
-        .into_iter()
-        .enumerate()
-        .map(|(index, message)| plain_message(message).map_err(|why| invalid(format!("messages[{index}] {why}"))));
-    variables.insert("messages".into(), messages.collect::<Result<_, _>>()?);
-    variables.insert("tools".into(), read_tools(fields)?);
-    variables.insert("add_generation_prompt".into(), fields.get("add_generation_prompt")?.unwrap_or(true).into());
-    Ok(variables)
-}
-
-fn read_tools(fields: &mut Fields) -> Result<Value, Failure> {
-    let offered = match fields.peek("tool_choice") {
-        None | Some("\"auto\"") => true,
-        Some("\"none\"") => false,
-        Some(_) => return Err(unsupported("tool_choice", "a tool_choice other than auto or none")),
-    };
-    match fields.tree("tools")? {
-        Some(Value::Array(tools)) if offered && !tools.is_empty() => Ok(tools.into()),
-        Some(Value::Array(_)) | None => Ok(Value::Null),
-        Some(_) => Err(Failure::invalid("tools", "tools must be a list")),
-    }
-}
-
-/// A message as templates expect it: no nulls, and its content one string.
-fn plain_message(message: Value) -> Result<Value, String> {
-    let Value::Object(mut message) = message else { return Err("must be an object".into()) };
-    message.retain(|_, value| !value.is_null());
-    match message.get_mut("role") {
-        Some(Value::String(role)) if role == "developer" => "system".clone_into(role),
-        Some(Value::String(role)) if !role.is_empty() => {}
-        _ => return Err("must have a role".into()),
-    }
-    let content = match message.get_mut("content").map(Value::take) {
-        None => String::new(),
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => parts.iter().map(part_text).collect::<Result<_, _>>()?,
-        Some(_) => return Err("must have a string or a list of text parts as its content".into()),
-    };
-    message.insert("content".into(), content.into());
-    Ok(message.into())
-}
-
-fn part_text(part: &Value) -> Result<&str, String> {
-    match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text),
-        (Some("text") | None, _) => Err("has a content part without a type or without its text".into()),
-        (Some(kind), _) => Err(format!("has a content part of type {:?}, but only text is supported", shorten(kind))),
     }
 }
 

@@ -3,12 +3,15 @@
 mod bootstrap;
 mod chat;
 mod completions;
+mod conversation;
+mod follow_up;
 mod hints;
 mod native;
 mod openai;
 mod params;
 mod probe;
 mod sse;
+mod tokenize;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -18,23 +21,26 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use baton_request::Failure;
+use baton_request::{Failure, REQUEST_LOG};
 use serde::Serialize;
 
 use self::bootstrap::Bootstrap;
 pub(crate) use self::chat::Chat;
 pub(crate) use self::completions::Completions;
+pub(crate) use self::follow_up::{abort, explain};
 use self::hints::Hints;
 pub(crate) use self::native::Native;
 pub(crate) use self::probe::probe;
-use crate::body;
+pub(crate) use self::tokenize::{detokenize, tokenize};
 use crate::choice::{Choice, Mark, Prompt};
 use crate::error::ApiError;
 use crate::fields::Fields;
+use crate::journal::Arrival;
 use crate::model::Model;
 use crate::reply::Reply;
 use crate::serve::Edge;
 use crate::tenants::Caller;
+use crate::{Role, body};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
@@ -68,30 +74,38 @@ pub(crate) async fn generate<D: Dialect>(
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let arrived = Instant::now();
-    let id = request_id(&headers);
-    let mut response = respond::<D>(&edge, caller, id.clone(), body).await.unwrap_or_else(IntoResponse::into_response);
-    let status = response.status().as_u16();
-    tracing::debug!(id, route = D::ROUTE, status, "answered");
+    let (id, is_routed) = (request_id(&headers), !edge.service.is_worker());
+    let arrival = Arrival { id, route: D::ROUTE, caller, at: Instant::now(), is_routed };
+    let mut response = respond::<D>(&edge, &arrival, body).await.unwrap_or_else(IntoResponse::into_response);
+    let (Arrival { id, at: arrived, .. }, status) = (arrival, response.status().as_u16());
+    if !response.status().is_success() {
+        tracing::debug!(target: REQUEST_LOG, id, route = D::ROUTE, status, "request refused");
+    }
     metrics::counter!("baton_http_requests_total", "route" => D::ROUTE, "status" => status.to_string()).increment(1);
     metrics::histogram!("baton_http_response_seconds", "route" => D::ROUTE).record(arrived.elapsed());
     response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));
     response
 }
 
-async fn respond<D: Dialect>(edge: &Edge, caller: Caller, id: String, body: Body) -> Result<Response, ApiError> {
-    let body = body::read(body).await?;
+async fn respond<D: Dialect>(edge: &Edge, arrival: &Arrival, body: Body) -> Result<Response, ApiError> {
+    let (body, role) = (body::read(body).await?, edge.service.bootstrap_role());
+    let body = if role == Some(Role::Prefill) {
+        match compute(edge, body.len(), move || (bootstrap::receipt(&body), body)).await? {
+            (Some(receipt), _) => return Ok(Json(receipt).into_response()),
+            (None, body) => body,
+        }
+    } else {
+        body
+    };
     let model = edge.model.get(&*edge.service).await?;
     let reader = Arc::clone(&model);
     let peers = edge.service.allowed_peers();
-    let takes_bootstrap = edge.service.takes_bootstrap();
+    let (Arrival { caller, id, .. }, takes_bootstrap) = (arrival.clone(), role == Some(Role::Decode));
     let asked = compute(edge, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
     let Asked { dialect, mut prompts, bootstrap, hints, stream } = asked.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
     hints.attach(&mut prompts, peers).await;
-    let places = edge.take_places(prompts.iter().map(|prompt| prompt.samples).sum())?;
-    let reply = Reply::start(Arc::clone(&edge.service), model, prompts, &prefills, places);
-    let mut reply = reply.await.map_err(refusal::<D>)?;
+    let mut reply = Reply::start(edge, model, arrival, prompts, &prefills).await.map_err(refusal::<D>)?;
     if stream {
         let moved = reply.advance().await.map_err(refusal::<D>)?;
         return Ok(sse::respond(dialect, reply, moved));

@@ -197,6 +197,7 @@ impl Native {
             Ending::StopToken(id) => json!({"type": "stop", "matched": id}),
             Ending::StopString(text) => json!({"type": "stop", "matched": text}),
             Ending::Length => json!({"type": "length", "length": choice.tokens.len()}),
+            Ending::Abort => json!({"type": "abort", "message": "aborted by /abort_request"}),
         });
         let meta_info = MetaInfo {
             id: &request.id,

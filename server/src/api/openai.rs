@@ -102,8 +102,5 @@ impl Usage {
 }
 
 pub(super) fn finish_reason(choice: &Choice) -> Option<&'static str> {
-    choice.ending.as_ref().map(|ending| match ending {
-        Ending::StopToken(_) | Ending::StopString(_) => "stop",
-        Ending::Length => "length",
-    })
+    choice.ending.as_ref().map(Ending::name)
 }

@@ -8,7 +8,7 @@ use axum::{Extension, Json};
 use baton_request::{Failure, Request, Stop};
 
 use super::params::namespace;
-use super::{chat, compute};
+use super::{compute, conversation};
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::model::Model;
@@ -39,7 +39,7 @@ fn read(body: &[u8], model: &Model, caller: &Caller) -> Result<Request, Failure>
     let prompt = match name {
         "text" => model.encode(&fields.get::<String>(name)?.unwrap_or_default(), true),
         "input_ids" => fields.get(name).map(Option::unwrap_or_default),
-        _ => chat::tokens(&mut fields, model),
+        _ => conversation::read(&mut fields, model).map(|conversation| conversation.tokens),
     };
     let checked = prompt.and_then(|prompt| {
         let stop = Stop { max_tokens: Some(0), ..Stop::default() };

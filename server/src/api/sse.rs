@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
@@ -9,6 +10,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use baton_request::Failure;
 use futures_util::{FutureExt, stream};
+use memchr::memmem::Finder;
 use serde::Serialize;
 
 use super::{Dialect, refusal};
@@ -21,6 +23,8 @@ const WRITE_BYTES: usize = 16 << 10;
 /// the event took, so that it cannot take the thread from other clients.
 const HUGE_BYTES: usize = 256 << 10;
 const RESTS_PER_WORK: u32 = 4;
+
+static DONE: LazyLock<Finder> = LazyLock::new(|| Finder::new("data: [DONE]"));
 
 /// `moved` is the choice that the reply has already advanced.
 pub(super) fn respond<D: Dialect>(dialect: D, reply: Reply, moved: Option<usize>) -> Response {
@@ -116,6 +120,12 @@ impl<D: Dialect> Writer<D> {
 
 fn write_event(event: &impl Serialize, out: &mut Vec<u8>) {
     out.extend_from_slice(b"data: ");
+    let start = out.len();
     serde_json::to_writer(&mut *out, event).expect("events are plain data, written to memory");
+    // SGLang's router ends a stream at these bytes wherever they are, and they can only be in a string.
+    if DONE.find(&out[start..]).is_some() {
+        let event = String::from_utf8_lossy(&out.split_off(start)).replace("data: [DONE]", "data: \\u005bDONE]");
+        out.extend_from_slice(event.as_bytes());
+    }
     out.extend_from_slice(b"\n\n");
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_request::{Event, Request, Scored};
-use baton_server::{AdminKey, ClientLimits, Link, Options};
+use baton_server::{ClientLimits, Link, Options};
 use futures_util::StreamExt;
 use futures_util::future::ready;
 use serde_json::json;
@@ -86,30 +86,6 @@ async fn at_the_limits_silent_clients_make_way_and_more_choices_are_refused() {
     }
     assert_eq!(rig.get("/health").await.0, 200);
     rig.until_open(2).await;
-}
-
-#[tokio::test]
-async fn no_tenant_may_operate_and_an_admin_key_takes_flushing_from_them() {
-    const TENANT: &str = "a-key-of-some-tenant";
-    const ADMIN: &str = "the-key-of-the-operator";
-    let routes = [("GET", "/status"), ("POST", "/flush_cache"), ("POST", "/drain"), ("GET", "/v1/models")];
-    for (has_tenants, has_admin, key, allowed) in [
-        (false, false, "", [true, true, true, true]),
-        (false, true, "", [true, false, false, true]),
-        (true, false, TENANT, [true, true, false, true]),
-        (true, true, TENANT, [true, false, false, true]),
-        (true, true, ADMIN, [true, true, true, false]),
-        (true, true, "", [false; 4]),
-    ] {
-        let admin_key = has_admin.then(|| AdminKey::new(ADMIN).unwrap());
-        let options =
-            Options { admin_key, tenants: has_tenants.then(|| tenants(&[("a", TENANT)])), ..Options::default() };
-        let rig = Rig::start(card(), Box::new(|_| Ok(Vec::new())), options).await;
-        for ((method, route), allowed) in routes.into_iter().zip(allowed) {
-            let request = rig.client.request(method.parse().unwrap(), rig.url.clone() + route).bearer_auth(key);
-            assert_eq!(request.send().await.unwrap().status() != 401, allowed, "{route} with {key:?}");
-        }
-    }
 }
 
 #[tokio::test]

@@ -1,12 +1,15 @@
 //! The edge over loopback sockets, in front of a scripted service.
 
+mod access;
 mod chat;
 mod clients;
 mod hints;
+mod journal;
 mod link;
 mod probe;
 mod refusals;
 mod rig;
 mod samples;
+mod sglang;
 mod tenants;
 mod text;

@@ -7,7 +7,7 @@ use baton_request::{
     CachedTokens, Event, Failure, Finish, Logprob, ModelCard, Namespace, Request, Scored, Started, TokenId,
 };
 use baton_server::{
-    ClusterStatus, Generation, Options, Placement, Prefixes, Role, Service, Tenants, WorkerId, WorkerProbe,
+    ClusterStatus, Generation, Keys, Options, Placement, Prefixes, Role, Service, Tenants, WorkerId, WorkerProbe,
     WorkerStatus, async_trait,
 };
 use futures_util::{StreamExt, stream};
@@ -107,7 +107,7 @@ impl Service for Fake {
         self.open.send_modify(|open| *open += 1);
         let guard = OpenStream(self.open.clone());
         let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &guard);
-        Ok(Generation { events: events.boxed(), worker: WORKER })
+        Ok(Generation { events: events.boxed(), worker: WORKER, trail: Default::default() })
     }
 
     async fn status(&self) -> ClusterStatus {
@@ -153,7 +153,7 @@ impl Rig {
 
     /// A server that needs one of these (tenant, key) pairs.
     pub async fn with_tenants(keys: &[(&str, &str)]) -> Self {
-        let options = Options { tenants: Some(tenants(keys)), ..Options::default() };
+        let options = Options { keys: Keys { tenants: Some(tenants(keys)), ..Keys::default() }, ..Options::default() };
         Self::start(card(), Box::new(|request| Ok(answer(request, &[]))), options).await
     }
 

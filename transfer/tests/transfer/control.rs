@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_hicache::PerGroup;
-use baton_request::{CachedTokens, Namespace};
+use baton_request::CachedTokens;
 use baton_transfer::protocol::{Claim, Endpoint, Holder, Offer, RoomId, ToDecode, ToPrefill, TransportKind};
 use baton_transfer::{ClusterSecret, Control, ControlConfig, Format, Incoming};
 use tokio::runtime::Runtime;
@@ -43,13 +43,7 @@ fn config() -> ControlConfig {
 }
 
 fn claim(token: u32) -> ToPrefill {
-    ToPrefill::Claim(Claim {
-        prompt: vec![token; 3],
-        namespace: Namespace::default(),
-        have_pages: 0,
-        scoring: None,
-        hint: None,
-    })
+    ToPrefill::Claim(Claim { prompt: vec![token; 3], ..Claim::default() })
 }
 
 impl Worker {

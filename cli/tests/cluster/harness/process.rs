@@ -123,7 +123,7 @@ fn succeed(arguments: &str, url: &str) -> String {
 pub fn baton(arguments: &str) -> Command {
     let mut command = Command::new(super::program());
     command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
-    command.env_remove("BATON_ADMIN_API_KEY");
+    command.env_remove("BATON_ADMIN_API_KEY").env_remove("BATON_SERVER_API_KEY");
     command
 }
 

@@ -1,12 +1,20 @@
 //! The process's Prometheus recorder.
 
+mod requests;
+pub(crate) mod sglang;
+
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
+use self::requests::INTER_TOKEN_SECONDS;
+pub(crate) use self::requests::{count_ended, count_started, count_token};
+
 const SECONDS: &[f64] =
     &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 120.0, 300.0];
+const GAPS: &[f64] =
+    &[0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1, 0.15, 0.2, 0.4, 0.8, 1.6, 4.0, 10.0];
 const COUNTS: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 4096.0, 16384.0, 65536.0];
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -19,6 +27,7 @@ pub fn install_metrics() {
         let recorder = PrometheusBuilder::new()
             .set_buckets(COUNTS)
             .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), SECONDS))
+            .and_then(|builder| builder.set_buckets_for_metric(Matcher::Full(INTER_TOKEN_SECONDS.into()), GAPS))
             .expect("the lists of buckets are not empty")
             .build_recorder();
         let handle = recorder.handle();

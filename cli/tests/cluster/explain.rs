@@ -1,0 +1,1 @@
+//! `baton explain`, aborts and the logs that follow a request.

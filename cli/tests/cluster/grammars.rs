@@ -1,0 +1,1 @@
+//! Grammars, across workers and through their deaths.

@@ -1,0 +1,1 @@
+//! API keys and secrets, on every listener.

@@ -1,0 +1,1 @@
+//! SGLang's flags, routes and metrics.

@@ -1,0 +1,1 @@
+//! `baton top`, completions and help.

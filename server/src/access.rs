@@ -1,0 +1,135 @@
+//! Who may use which route.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use crate::error::ApiError;
+use crate::tenants::{Caller, check_key};
+use crate::{TenantError, Tenants, body};
+
+/// An API key. It is kept as a digest, and two digests compare in constant time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ApiKey(blake3::Hash);
+
+impl ApiKey {
+    /// It must have the form of a tenant's key.
+    pub fn new(key: &str) -> Result<Self, TenantError> {
+        check_key(key).map(|()| Self(blake3::hash(key.as_bytes())))
+    }
+}
+
+/// The keys that a server knows.
+#[derive(Clone, Default)]
+pub struct Keys {
+    /// The key of clients that belong to no tenant.
+    pub api: Option<ApiKey>,
+    /// If there are any, or an `api` key, only `/health`, `/metrics` and the load are open.
+    pub tenants: Option<Arc<Tenants>>,
+    /// If there is one, only it may flush, verify, drain or switch a role.
+    pub admin: Option<ApiKey>,
+}
+
+/// What a route lets its caller do. The operator has every right but the first.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Right {
+    /// Every client has it.
+    Generate,
+    /// The same.
+    Look,
+    /// To change what is the caller's own. Clients that share a key, or have none, need the right to tidy.
+    Own,
+    /// Every client has it, unless there is an admin key.
+    Tidy,
+    /// No client has it.
+    Operate,
+}
+
+/// Decides for one route.
+#[derive(Clone)]
+pub(crate) struct Guard {
+    pub keys: Keys,
+    pub right: Right,
+    /// Whether only this machine can reach the server. If it has no keys either, every caller is its operator.
+    pub is_local: bool,
+}
+
+impl Keys {
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.api.is_none() && self.tenants.is_none() && self.admin.is_none()
+    }
+
+    fn identify(&self, key: Result<&[u8], &'static str>) -> Result<Caller, &'static str> {
+        if self.api.is_none() && self.tenants.is_none() || matches(self.api, key) {
+            return Ok(Caller::Anyone);
+        }
+        let key = key?;
+        let owner = self.tenants.as_ref().and_then(|tenants| tenants.owner(key));
+        owner.map(|name| Caller::Tenant(Arc::clone(name))).ok_or("the API key is not known")
+    }
+}
+
+fn matches(known: Option<ApiKey>, given: Result<&[u8], &str>) -> bool {
+    known.is_some_and(|ApiKey(known)| given.is_ok_and(|given| blake3::hash(given) == known))
+}
+
+impl Guard {
+    fn admit(&self, headers: &HeaderMap) -> Result<Caller, &'static str> {
+        let (Self { keys, right, is_local }, key) = (self, bearer(headers));
+        if *right != Right::Generate && (matches(keys.admin, key) || *is_local && keys.is_empty()) {
+            return Ok(Caller::Operator);
+        }
+        match (right, keys.admin, keys.identify(key)) {
+            (Right::Operate, None, _) => Err("this route needs a server that was started with --admin-api-key"),
+            (Right::Own, _, Ok(tenant @ Caller::Tenant(_))) => Ok(tenant),
+            (Right::Own | Right::Tidy | Right::Operate, Some(_), _) => Err("this route needs the --admin-api-key"),
+            (.., caller) => caller,
+        }
+    }
+}
+
+pub(crate) async fn guard(State(guard): State<Guard>, mut request: Request, next: Next) -> Response {
+    match guard.admit(request.headers()) {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
+        Err(why) => {
+            metrics::counter!("baton_http_unauthorized_total").increment(1);
+            body::discard(request.into_body().into_data_stream());
+            ([(header::WWW_AUTHENTICATE, "Bearer")], ApiError::new(StatusCode::UNAUTHORIZED, why)).into_response()
+        }
+    }
+}
+
+/// The key that a request carries.
+fn bearer(headers: &HeaderMap) -> Result<&[u8], &'static str> {
+    let mut values = headers.get_all(header::AUTHORIZATION).iter();
+    let value = values.next().ok_or("this server needs an API key, sent as `Authorization: Bearer KEY`")?;
+    // A gateway that adds its header to a client's own must not let the client's win.
+    if values.next().is_some() {
+        return Err("the request has more than one Authorization header");
+    }
+    let scheme = value.as_bytes().split_at_checked("Bearer ".len());
+    let (_, key) = scheme
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "))
+        .ok_or("the Authorization header must have the form `Bearer KEY`")?;
+    Ok(key.trim_ascii())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_other_machines_reach_has_no_operator_without_an_admin_key() {
+        for is_local in [true, false] {
+            let admits = |right| Guard { keys: Keys::default(), right, is_local }.admit(&HeaderMap::new()).is_ok();
+            assert_eq!([Right::Generate, Right::Tidy, Right::Operate].map(admits), [true, true, is_local]);
+        }
+    }
+}

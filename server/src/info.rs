@@ -1,0 +1,88 @@
+//! The routes that say what is served and how loaded it is, in OpenAI's and SGLang's shapes.
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::Json;
+use axum::extract::State;
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+use crate::serve::Edge;
+use crate::{WorkerStatus, model};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub(crate) async fn models(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*edge.service).await?;
+    let model = json!({
+        "id": card.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "baton",
+        "root": card.name,
+        "max_model_len": card.context_length,
+    });
+    Ok(Json(json!({"object": "list", "data": [model]})))
+}
+
+pub(crate) async fn model_info(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*edge.service).await?;
+    let path = edge.launch.get("model_path").cloned().unwrap_or_else(|| json!(card.name));
+    Ok(Json(json!({"model_path": path, "tokenizer_path": path, "served_model_name": card.name, "is_generation": true})))
+}
+
+pub(crate) async fn server_info(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*edge.service).await?;
+    let workers = edge.service.status().await.workers;
+    let mut info = json!({
+        "version": VERSION,
+        "model_path": card.name,
+        "served_model_name": card.name,
+        "context_length": card.context_length,
+        "dp_size": 1,
+        "kv_events": null,
+        "internal_states": workers.iter().map(load).collect::<Value>(),
+    });
+    edge.launch.iter().for_each(|(name, value)| info[name] = value.clone());
+    if let Some(worker) = workers.first().filter(|_| edge.service.is_worker()) {
+        info["disaggregation_mode"] = json!(worker.role);
+        info["page_size"] = json!(worker.page_tokens());
+        info["max_total_tokens"] = json!(worker.pages.total * worker.page_tokens());
+    }
+    Ok(Json(info))
+}
+
+pub(crate) async fn loads(State(edge): State<Arc<Edge>>) -> Json<Value> {
+    let loads: Value = edge.service.status().await.workers.iter().map(load).collect();
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Json(json!({"timestamp": now.as_secs_f64(), "version": VERSION, "loads": loads}))
+}
+
+/// The older form, which `sglang-router` 0.3 polls.
+pub(crate) async fn get_load(State(edge): State<Arc<Edge>>) -> Json<Value> {
+    let load = |worker: &WorkerStatus| {
+        json!({
+            "dp_rank": null,
+            "num_reqs": worker.running + worker.waiting,
+            "num_waiting_reqs": worker.waiting,
+            "num_tokens": worker.pages.held * worker.page_tokens() + worker.waiting_tokens,
+        })
+    };
+    Json(edge.service.status().await.workers.iter().map(load).collect())
+}
+
+fn load(worker: &WorkerStatus) -> Value {
+    let used = worker.pages.held * worker.page_tokens();
+    json!({
+        "dp_rank": 0,
+        "num_running_reqs": worker.running,
+        "num_waiting_reqs": worker.waiting,
+        "num_used_tokens": used,
+        "num_total_tokens": used + worker.waiting_tokens,
+        "max_total_num_tokens": worker.pages.total * worker.page_tokens(),
+        "token_usage": worker.pages.usage(),
+        "gen_throughput": worker.tokens_per_second,
+        "cache_hit_rate": worker.totals.hit_rate(),
+    })
+}

@@ -1,0 +1,1 @@
+//! `/explain` and `/abort_request`.

@@ -1,0 +1,1 @@
+//! What SGLang's router and tools ask of a server.

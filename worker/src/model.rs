@@ -1,0 +1,44 @@
+//! The flags that say which model is served, and how clients see it.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use baton_checkpoint::Checkpoint;
+use baton_request::{ModelCard, SamplingDefaults};
+
+use crate::flags::count;
+
+/// The model.
+#[derive(Clone, Debug, clap::Args)]
+pub struct ModelFlags {
+    /// A model on the Hugging Face hub (owner/name, or owner/name@revision), or a folder
+    #[arg(long, alias = "model", value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model_path: String,
+    /// The name that clients see [default: the model path]
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Option<String>,
+    /// The most tokens in a prompt and its answer together [default: the model's limit]
+    #[arg(long, value_name = "TOKENS", value_parser = count(2, 1 << 24))]
+    pub(crate) context_length: Option<usize>,
+    /// A Jinja file to use in place of the model's chat template
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// Whose defaults a request gets for temperature, top_p and the like: the model's generation config, or OpenAI's
+    #[arg(long, value_name = "WHOSE", default_value = "model", value_parser = ["model", "openai"])]
+    sampling_defaults: String,
+}
+
+impl ModelFlags {
+    pub(crate) fn card(&self, checkpoint: &Checkpoint, context_length: usize) -> anyhow::Result<ModelCard> {
+        let mut card = checkpoint.card(self.served_model_name.as_ref().unwrap_or(&self.model_path))?;
+        card.context_length = context_length as u32;
+        if let Some(path) = &self.chat_template {
+            let template = baton_checkpoint::read_text(path).context("--chat-template takes a Jinja file")?;
+            card.chat_template = Some(template);
+        }
+        if self.sampling_defaults == "openai" {
+            card.sampling = SamplingDefaults::default();
+        }
+        Ok(card)
+    }
+}

@@ -1,0 +1,147 @@
+//! SGLang's launch flags that Baton has no use for. Each is answered by name, so that a launch script needs no guesswork.
+
+use anyhow::bail;
+use clap::{Arg, ArgAction, ArgMatches, Command};
+
+#[derive(Clone, Copy, Debug)]
+enum Verdict {
+    /// Baton always does what it asks.
+    Holds,
+    /// Leaving it out changes no answer, for this reason.
+    Ignored(&'static str),
+    /// Ignoring it would mislead, for this reason.
+    Refused(&'static str),
+}
+use Verdict::{Holds, Ignored, Refused};
+
+/// Flags that share a verdict. A name that ends in `=` takes a value, and one that ends in `=...` takes several.
+struct Group {
+    names: &'static str,
+    /// Values that describe what Baton does.
+    holds: &'static [&'static str],
+    verdict: Verdict,
+}
+
+const fn group(names: &'static str, holds: &'static [&'static str], verdict: Verdict) -> Group {
+    Group { names, holds, verdict }
+}
+
+const GROUPS: &[Group] = &[
+    group("enable-cache-report enable-mixed-chunk enable-fp32-lm-head enable-pd-role-switch", &[], Holds),
+    group("disable-custom-all-reduce skip-server-warmup disaggregation-decode-enable-radix-cache", &[], Holds),
+    group("trust-remote-code", &[], Ignored("no code from a checkpoint is ever run")),
+    group("dtype=", &["auto", "bfloat16"], Ignored("weights are read in the type that the checkpoint has")),
+    group("load-format=", &["auto", "safetensors"], Refused("weights are read from safetensors files")),
+    group("tokenizer-mode=", &["auto"], Ignored("the checkpoint's tokenizer.json is used")),
+    group("tokenizer-path=", &[], Refused("the tokenizer comes from --model-path; put tokenizer.json there")),
+    group("revision=", &["main"], Refused("write --model-path OWNER/NAME@REVISION")),
+    group("download-dir=", &[], Refused("set HF_HUB_CACHE")),
+    group("kv-cache-dtype=", &["auto", "bf16", "bfloat16"], Refused("KV is kept in bf16")),
+    group("quantization= torchao-config=", &[], Refused("there is no quantization")),
+    group("dp-size= dp= data-parallel-size=", &["1"], Refused("start more workers behind `baton route`")),
+    group("ep-size= ep= expert-parallel-size= enable-dp-attention", &["1"], Refused("there are no MoE models")),
+    group("enable-lora lora-paths=...", &[], Refused("there is no LoRA")),
+    group("is-embedding enable-multimodal", &[], Refused("only text is generated, from text")),
+    group("skip-tokenizer-init", &[], Ignored("token ids are taken anyway, and replies have text too")),
+    group("allow-auto-truncate", &[], Refused("a prompt that does not fit gets a 400, and is never cut")),
+    group("incremental-streaming-output", &[], Refused("/generate streams everything so far in each event")),
+    group("json-model-override-args=", &["{}"], Refused("change the config.json in a copy of the model")),
+    group("hicache-storage-backend=", &[], Refused("give --hicache-storage a folder, redis:// or s3://")),
+    group("hicache-storage-backend-extra-config=", &[], Refused("--hicache-storage takes all of L3's settings")),
+    group("hicache-io-backend= hicache-mem-layout=", &[], Ignored("every tier has one layout")),
+    group("disable-radix-cache", &[], Ignored("the cache stays on, and changes no answer; /flush_cache empties it")),
+    group("disable-overlap-schedule", &[], Ignored("--steps-in-flight sets the overlap")),
+    group("disaggregation-transfer-backend=", &[], Ignored("Baton has transports of its own; see --transport")),
+    group("num-reserved-decode-tokens= schedule-conservativeness=", &[], Ignored("pages are taken as answers grow")),
+    group("max-prefill-tokens=", &[], Ignored("--chunked-prefill-size bounds the prompt tokens of a step")),
+    group("random-seed=", &[], Ignored("a request's own seed fixes its answer")),
+    group("stream-interval=", &["1"], Ignored("tokens are sent as soon as they are ready")),
+    group("decode-log-interval= log-requests-level= log-level-http=", &[], Ignored("see --log-requests and /metrics")),
+    group("tool-call-parser= reasoning-parser=", &[], Ignored("the form is recognised from the chat template")),
+    group("grammar-backend=", &["llguidance"], Ignored("grammars are compiled by llguidance")),
+    group(
+        "attention-backend= prefill-attention-backend= decode-attention-backend= sampling-backend= enable-torch-compile",
+        &[],
+        Ignored("Baton has kernels of its own"),
+    ),
+    group(
+        "cuda-graph-max-bs= cuda-graph-max-bs-decode= cuda-graph-max-bs-prefill= piecewise-cuda-graph-max-tokens= \
+         cuda-graph-bs=... cuda-graph-bs-decode=... cuda-graph-bs-prefill=... piecewise-cuda-graph-tokens=... \
+         cuda-graph-backend-prefill=",
+        &[],
+        Ignored("graphs follow --max-running-requests and --chunked-prefill-size"),
+    ),
+    group(
+        "speculative-algorithm= speculative-draft-model-path= speculative-num-steps= speculative-eagle-topk= \
+         speculative-num-draft-tokens=",
+        &[],
+        Ignored("there is no speculative decoding"),
+    ),
+];
+
+/// Each flag's name, what follows it in [`Group::names`], and its group.
+fn flags() -> impl Iterator<Item = (&'static str, &'static str, &'static Group)> {
+    GROUPS.iter().flat_map(|group| {
+        group.names.split_whitespace().map(move |word| {
+            let (name, values) = word.split_at(word.find('=').unwrap_or(word.len()));
+            (name, values, group)
+        })
+    })
+}
+
+/// Those that were given.
+#[derive(Clone, Debug)]
+pub struct SglangFlags(Vec<(&'static str, Verdict)>);
+
+impl SglangFlags {
+    /// Fails if any is refused.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let refusals = self.0.iter().filter_map(|(name, verdict)| match verdict {
+            Refused(why) => Some(format!("--{name} is not supported: {why}")),
+            _ => None,
+        });
+        match refusals.collect::<Vec<_>>().join("\n") {
+            refusals if refusals.is_empty() => Ok(()),
+            refusals => bail!(refusals),
+        }
+    }
+
+    pub(crate) fn warn(&self) {
+        for (name, verdict) in &self.0 {
+            if let Ignored(why) = verdict {
+                tracing::warn!("--{name} has no effect: {why}");
+            }
+        }
+    }
+}
+
+impl clap::FromArgMatches for SglangFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = flags().filter(|&(name, values, group)| match values {
+            "" => matches.get_flag(name),
+            _ => matches.get_many::<String>(name).is_some_and(|mut all| all.any(|it| !group.holds.contains(&&**it))),
+        });
+        Ok(Self(given.map(|(name, _, group)| (name, group.verdict)).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
+}
+
+impl clap::Args for SglangFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(flags().map(|(name, values, _)| {
+            let arg = Arg::new(name).long(name).hide(true);
+            match values {
+                "" => arg.action(ArgAction::SetTrue),
+                "=" => arg.allow_negative_numbers(true),
+                _ => arg.num_args(1..),
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
