@@ -1,4 +1,4 @@
-//! HTTP to a running cluster, for commands that do one thing at a time.
+//! HTTP to a running cluster: a [`Client`] for commands that do one thing at a time, and a [`Link`] for the rest.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -41,12 +41,72 @@ fn is_local(url: &Url) -> bool {
 
 pub struct Client {
     runtime: Runtime,
-    http: reqwest::Client,
-    url: Url,
+    link: Link,
 }
 
 impl Client {
     pub fn new(target: &Target) -> anyhow::Result<Client> {
+        Ok(Client { runtime: runtime()?, link: Link::new(target)? })
+    }
+
+    pub fn get(&self, route: &str) -> anyhow::Result<Value> {
+        self.query(route, &[])
+    }
+
+    pub fn query(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
+        let reply = self.exchange(self.link.request_with(Method::GET, route, query))?;
+        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+    }
+
+    pub fn post(&self, route: &str) -> anyhow::Result<()> {
+        self.exchange(self.link.request(Method::POST, route)).map(drop)
+    }
+
+    /// Posts `body`, for a reply that comes at once.
+    pub fn ask(&self, route: &str, body: &Value) -> anyhow::Result<Value> {
+        let reply = self.exchange(self.link.request(Method::POST, route).json(body))?;
+        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+    }
+
+    /// Posts nothing but `query`, for a reply that may take any time.
+    pub fn wait_for(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
+        let request = self.link.request_with(Method::POST, route, query);
+        let reply = self.runtime.block_on(async { self.link.read_body(self.link.send(request).await?).await })?;
+        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+    }
+
+    /// See [`Link::stream`].
+    pub fn stream(
+        &self,
+        route: &str,
+        body: &Value,
+        on_event: impl FnMut(Value) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        self.runtime.block_on(self.link.stream(route, body, on_event))
+    }
+
+    /// For a reply that Baton would not give.
+    pub fn stranger(&self) -> anyhow::Error {
+        self.link.stranger()
+    }
+
+    fn exchange(&self, request: RequestBuilder) -> anyhow::Result<Vec<u8>> {
+        self.runtime.block_on(self.link.exchange(request))
+    }
+}
+
+/// One that runs on the calling thread.
+pub fn runtime() -> std::io::Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+pub struct Link {
+    http: reqwest::Client,
+    url: Url,
+}
+
+impl Link {
+    pub fn new(target: &Target) -> anyhow::Result<Link> {
         // This fails only if a provider is installed already.
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -65,73 +125,46 @@ impl Client {
             value.set_sensitive(true);
             builder = builder.default_headers([(AUTHORIZATION, value)].into_iter().collect());
         }
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Client { runtime, http: builder.build()?, url: target.url.clone() })
+        Ok(Link { http: builder.build()?, url: target.url.clone() })
     }
 
-    pub fn get(&self, route: &str) -> anyhow::Result<Value> {
-        self.query(route, &[])
-    }
-
-    pub fn query(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
-        let reply = self.exchange(self.request_with(Method::GET, route, query))?;
-        serde_json::from_slice(&reply).map_err(|_| self.stranger())
-    }
-
-    pub fn post(&self, route: &str) -> anyhow::Result<()> {
-        self.exchange(self.request(Method::POST, route)).map(drop)
-    }
-
-    /// Posts `body`, for a reply that comes at once.
-    pub fn ask(&self, route: &str, body: &Value) -> anyhow::Result<Value> {
-        let reply = self.exchange(self.request(Method::POST, route).json(body))?;
-        serde_json::from_slice(&reply).map_err(|_| self.stranger())
-    }
-
-    /// Posts nothing but `query`, for a reply that may take any time.
-    pub fn wait_for(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
-        let request = self.request_with(Method::POST, route, query);
-        let reply = self.runtime.block_on(async { self.read_body(self.send(request).await?).await })?;
-        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+    pub async fn get(&self, route: &str) -> anyhow::Result<Vec<u8>> {
+        self.exchange(self.request(Method::GET, route)).await
     }
 
     /// Posts `body`, and passes on each server-sent event until `[DONE]`.
-    pub fn stream(
+    pub async fn stream(
         &self,
         route: &str,
         body: &Value,
         mut on_event: impl FnMut(Value) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        self.runtime.block_on(async {
-            let mut response = self.send(self.request(Method::POST, route).json(body)).await?;
-            let mut line = Vec::new();
-            while let Some(chunk) = response.chunk().await.context("the answer was cut off")? {
-                for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
-                    line.extend_from_slice(piece);
-                    ensure!(line.len() <= MAX_REPLY_BYTES, self.stranger());
-                    if !line.ends_with(b"\n") {
-                        continue;
-                    }
-                    match line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) {
-                        Some(b"[DONE]") => return Ok(()),
-                        Some(data) => on_event(serde_json::from_slice(data).map_err(|_| self.stranger())?)?,
-                        None => {}
-                    }
-                    line.clear();
+        let mut response = self.send(self.request(Method::POST, route).json(body)).await?;
+        let mut line = Vec::new();
+        while let Some(chunk) = response.chunk().await.context("the answer was cut off")? {
+            for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+                line.extend_from_slice(piece);
+                ensure!(line.len() <= MAX_REPLY_BYTES, self.stranger());
+                if !line.ends_with(b"\n") {
+                    continue;
                 }
+                match line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) {
+                    Some(b"[DONE]") => return Ok(()),
+                    Some(data) => on_event(serde_json::from_slice(data).map_err(|_| self.stranger())?)?,
+                    None => {}
+                }
+                line.clear();
             }
-            bail!("the answer was cut off")
-        })
+        }
+        bail!("the answer was cut off")
     }
 
-    /// For a reply that Baton would not give.
     pub fn stranger(&self) -> anyhow::Error {
         anyhow!("the server at {} does not answer like Baton; check --url", self.origin())
     }
 
-    fn exchange(&self, request: RequestBuilder) -> anyhow::Result<Vec<u8>> {
-        let request = request.timeout(REPLY_TIMEOUT);
-        self.runtime.block_on(async { self.read_body(self.send(request).await?).await })
+    async fn exchange(&self, request: RequestBuilder) -> anyhow::Result<Vec<u8>> {
+        self.read_body(self.send(request.timeout(REPLY_TIMEOUT)).await?).await
     }
 
     fn request(&self, method: Method, route: &str) -> RequestBuilder {
@@ -174,7 +207,7 @@ impl Client {
         Ok(body)
     }
 
-    fn origin(&self) -> String {
+    pub fn origin(&self) -> String {
         self.url.origin().ascii_serialization()
     }
 }

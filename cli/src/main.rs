@@ -15,12 +15,15 @@ mod probe;
 mod route;
 mod status;
 mod terminal;
+mod top;
+mod units;
 mod up;
 mod verify;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
 
 /// Serves language models, with prompts computed on one worker and answers on another.
 #[derive(Parser)]
@@ -43,6 +46,9 @@ enum Command {
     /// Show each worker's health, queue and pages
     #[command(after_help = "Example:\n  baton status --json")]
     Status(status::Args),
+    /// Watch workers, queues, tiers, hit rates, transfers and latency
+    #[command(after_help = "Examples:\n  baton top\n  baton top --once --interval 10")]
+    Top(top::Args),
     /// Show how much of a prompt each worker and tier holds. It changes nothing
     #[command(after_help = "Examples:\n  baton probe --file contract.txt --cache-salt team-7\n  \
         baton probe --chat 'Name three rivers.'\n  baton probe --ids 1,504,2365 --json")]
@@ -69,9 +75,16 @@ enum Command {
     #[command(after_help = "Examples:\n  baton verify\n  baton verify --skip-storage --json")]
     Verify(verify::Args),
     /// Show what this machine has, and what to fix
+    #[command(after_help = "Example:\n  baton doctor")]
     Doctor,
+    /// Print a script that completes commands and flags in a shell
+    #[command(
+        after_help = "Examples:\n  baton completions bash > ~/.local/share/bash-completion/completions/baton\n  \
+        baton completions zsh > ~/.zfunc/_baton\n  baton completions fish > ~/.config/fish/completions/baton.fish"
+    )]
+    Completions { shell: Shell },
     /// Measure speed
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Examples:\n  baton bench serve --concurrency 8\n  baton bench kernels")]
     Bench(bench::Command),
     /// Run a worker that computes prompts and hands their KV over
     #[command(after_help = "Example:\n  baton prefill --port 30001")]
@@ -88,6 +101,7 @@ fn main() -> ExitCode {
         Command::Up(args) => up::run(args, matches.subcommand_matches("up").expect("the command is `up`")),
         Command::Route(args) => route::run(args),
         Command::Status(args) => status::run(&args),
+        Command::Top(args) => top::run(&args),
         Command::Probe(args) => probe::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Chat(args) => chat::run(&args),
@@ -97,6 +111,7 @@ fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Bench(command) => bench::run(command),
         Command::Doctor => doctor::run(),
+        Command::Completions { shell } => completions(shell),
         Command::Prefill(args) => return baton_prefill::run(args),
         Command::Decode(args) => return baton_decode::run(args),
     };
@@ -114,6 +129,13 @@ fn flush(target: &client::Target) -> anyhow::Result<()> {
     terminal::print("Cache flushed.\n")
 }
 
+fn completions(shell: Shell) -> anyhow::Result<()> {
+    // Not straight to stdout, where a closed pipe would be a panic.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "baton", &mut script);
+    terminal::print(&String::from_utf8(script)?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -121,5 +143,30 @@ mod tests {
     #[test]
     fn no_two_flags_collide() {
         Cli::command().debug_assert();
+    }
+
+    /// The `baton` commands in a line of shell.
+    fn invocations(line: &str) -> Vec<Vec<String>> {
+        let words = shlex::split(line).unwrap_or_else(|| panic!("a quote is not closed in: {line}"));
+        let commands = words.split(|word| matches!(word.as_str(), "&&" | "|" | "<" | ">"));
+        commands.filter(|words| words.first().is_some_and(|word| word == "baton")).map(<[_]>::to_vec).collect()
+    }
+
+    #[test]
+    fn every_command_has_an_example_of_itself_and_every_example_parses() {
+        let mut commands = vec![(vec!["baton".to_owned()], Cli::command())];
+        while let Some((path, command)) = commands.pop() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> = help.lines().flat_map(invocations).collect();
+            assert!(examples.iter().any(|words| words.starts_with(&path)), "{path:?} has no example");
+            for words in examples {
+                if let Err(error) = Cli::try_parse_from(&words) {
+                    panic!("{words:?}: {error}");
+                }
+            }
+            for inner in command.get_subcommands().filter(|inner| !inner.is_hide_set()) {
+                commands.push(([&path[..], &[inner.get_name().to_owned()]].concat(), inner.clone()));
+            }
+        }
     }
 }

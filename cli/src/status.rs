@@ -42,20 +42,24 @@ fn table(status: &ClusterStatus) -> String {
     text
 }
 
-fn row(worker: &WorkerStatus) -> [String; HEADINGS.len()] {
-    let state = match (worker.healthy, &worker.mismatch) {
+/// In a word.
+pub fn state(worker: &WorkerStatus) -> &'static str {
+    match (worker.healthy, &worker.mismatch) {
         (false, _) => "down",
         _ if worker.draining && worker.requests + worker.rooms == 0 => "drained",
         _ if worker.draining => "draining",
         (true, Some(_)) => "mismatch",
         (true, None) => "healthy",
-    };
+    }
+}
+
+fn row(worker: &WorkerStatus) -> [String; HEADINGS.len()] {
     // A worker with no pid did not answer, so its zeros are not counts.
     let count = |value: usize| worker.pid.map_or("-".to_owned(), |_| value.to_string());
     [
         worker.role.to_string(),
         one_line(&worker.url),
-        state.to_owned(),
+        state(worker).to_owned(),
         count(worker.pid.unwrap_or_default() as usize),
         count(worker.running),
         count(worker.waiting),

@@ -29,7 +29,7 @@ pub fn report(error: &anyhow::Error) {
 }
 
 /// Spells out control characters, but for line ends and tabs. The spelling is JSON's, so JSON keeps its meaning.
-fn harmless(text: &str) -> String {
+pub fn harmless(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     for character in text.chars() {
         match character {

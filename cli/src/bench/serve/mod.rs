@@ -1,0 +1,124 @@
+//! `baton bench serve`: a load on any server that has OpenAI's `/v1/completions`.
+//!
+//! - Prompts are token ids that follow from the seed, so no tokenizer is needed and every server gets the same work.
+//! - A request that fails is counted, and misses the latency limits.
+
+mod drive;
+mod load;
+mod pace;
+mod plot;
+mod report;
+mod request;
+mod search;
+mod summary;
+mod trace;
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+
+use self::drive::Driver;
+use self::load::Load;
+use self::pace::Pace;
+use self::report::Report;
+use self::request::Sender;
+use self::search::Search;
+use self::summary::{Limits, Summary};
+use crate::client::{self, Target};
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// The same seed gives the same requests, which a server may still have cached [default: a new one]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    /// Add each request's times to the JSON
+    #[arg(long, requires = "json")]
+    timelines: bool,
+    /// Write a plot of the latencies, or of the search for goodput, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Load")]
+    load: load::Flags,
+    #[command(flatten, next_help_heading = "Pace")]
+    pace: pace::Flags,
+    #[command(flatten, next_help_heading = "Requests")]
+    request: request::Flags,
+    #[command(flatten, next_help_heading = "Goodput")]
+    limits: Limits,
+    /// Search for the highest rate at which 90% of requests meet both limits, starting from --rate
+    #[arg(long, requires_all = ["max_ttft", "max_tpot"], conflicts_with_all = ["concurrency", "speedup"])]
+    goodput: bool,
+    /// How often the search halves the range between a rate that passed and one that did not
+    #[arg(long, value_name = "N", default_value_t = 4, requires = "goodput", value_parser = clap::value_parser!(u8).range(..=16))]
+    refinements: u8,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    // Small, so that it is easy to type and survives JSON.
+    let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000_000);
+    let load = Load::new(&args.load, seed)?;
+    let runtime = client::runtime()?;
+    let sender = runtime.block_on(Sender::new(&args.target, &args.request))?;
+    // Before the run, which may be long.
+    let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+    let plot_file = args.plot.as_ref().map(create).transpose()?;
+
+    let (runs, goodput) = runtime.block_on(measure(args, &load, &sender))?;
+    let report = Report {
+        url: sender.origin(),
+        model: sender.model.clone(),
+        load: load.name(),
+        seed,
+        limits: args.limits,
+        goodput,
+        runs,
+    };
+    terminal::print(&if args.json { format!("{:#}\n", report.json(args.timelines)) } else { report.table() })?;
+    if let Some(mut file) = plot_file {
+        file.write_all(plot::svg(&report)?.as_bytes()).context("cannot write the plot")?;
+    }
+    report.verdict()
+}
+
+async fn measure(
+    args: &Args,
+    load: &Load<'_>,
+    sender: &Sender,
+) -> anyhow::Result<(Vec<Summary>, Option<search::Goodput>)> {
+    let driver = Driver { sender, limits: args.limits, gives_up: false };
+    let warm_up = driver.run("warming up", load.warm_up(), Pace::Concurrency(1), 0).await;
+    if let Some(error) = warm_up.failures.keys().next() {
+        anyhow::bail!("the warm-up failed: {error}");
+    }
+    if !args.goodput {
+        let pace = args.pace.pace(load.is_trace());
+        return Ok((vec![driver.run(&pace.to_string(), load.requests(0), pace, load.seed).await], None));
+    }
+    let driver = Driver { gives_up: true, ..driver };
+    let (mut search, mut runs) = (Search::new(args.pace.rate.unwrap_or(1.0), args.refinements), Vec::new());
+    while let Some(rate) = search.next_rate() {
+        let pace = Pace::Rate(rate);
+        let run = driver.run(&pace.to_string(), load.requests(runs.len() as u64), pace, load.seed).await;
+        // A lower rate would not help a server that takes none of this load.
+        if let Some(error) = run.failures.keys().next() {
+            ensure!(run.completed > 0 || !runs.is_empty(), "all {} requests failed: {error}", run.sent);
+        }
+        search.record(run.passes(), run.sent_per_second);
+        runs.push(run);
+    }
+    Ok((runs, Some(search.goodput())))
+}
+
+/// For a count that sizes a run.
+fn positive() -> clap::builder::RangedU64ValueParser<usize> {
+    clap::builder::RangedU64ValueParser::new().range(1..=10_000_000)
+}
