@@ -29,18 +29,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn text(account: &Account) -> String {
-    let Account { id, route, age_seconds, outcome, prompt_tokens, .. } = account;
-    let mut text = format!("Request {} to {}, {age_seconds:.0} s ago\n", one_line(id), one_line(route));
-    let _ = write!(text, "{prompt_tokens} tokens in");
-    account.completion_tokens.iter().for_each(|tokens| _ = write!(text, ", {tokens} out"));
-    account.first_token_seconds.iter().for_each(|&time| _ = write!(text, ", the first after {}", millis(time)));
-    if account.samples > 1 {
-        let _ = write!(text, " (the first of {} samples)", account.samples);
+    let Account { id, route, age_seconds, outcome, timeline, kv, .. } = account;
+    let (id, route, age) = (one_line(id), one_line(route), time(*age_seconds));
+    let mut text = format!("Request {id} to {route}, {age} ago: {}\n{}\n\n", ending(outcome), summary(account));
+    let mut workers = Workers::default();
+    let stages =
+        timeline.iter().map(|it| [time(it.start_seconds), time(it.seconds), workers.name(it), one_line(&it.what)]);
+    text += &columns(["AT", "TOOK", "WHERE", "WHAT"], stages, 0..2);
+    if !workers.0.is_empty() {
+        let rows = workers.0.into_iter().map(|(stage, name)| [name, one_line(stage.worker.as_deref().unwrap_or(""))]);
+        text += &format!("\n{}", columns(["WORKER", "URL"], rows, 0..0));
     }
-    let _ = write!(text, "; {}\n\n", one_line(outcome));
-    text += &columns(["AT", "TOOK", "WHERE", "WHAT"], account.timeline.iter().map(stage), 0..2);
-    if !account.kv.is_empty() {
-        text += &format!("\n{}", columns(["FROM", "TOKENS", "KV", "WHY"], account.kv.iter().map(part), 0..2));
+    if !kv.is_empty() {
+        text += &format!("\n{}", columns(["FROM", "TOKENS", "KV", "WHY"], kv.iter().map(part), 0..2));
     }
     if account.transferred_tokens > 0 {
         let _ = writeln!(text, "\nDecode pulled the KV of {} tokens from prefill.", account.transferred_tokens);
@@ -51,14 +52,54 @@ fn text(account: &Account) -> String {
     text
 }
 
-fn millis(seconds: f64) -> String {
-    format!("{:.1} ms", seconds * 1000.0)
+fn ending(outcome: &str) -> String {
+    one_line(match outcome {
+        "running" => "in progress",
+        "stop" => "finished",
+        "length" => "finished at its token limit",
+        "abort" => "ended by /abort_request",
+        "disconnected" => "its client left",
+        other => other,
+    })
 }
 
-fn stage(stage: &Stage) -> [String; 4] {
-    let worker = stage.worker.as_deref().unwrap_or_default().trim_start_matches("http://");
-    let place = one_line(format!("{} {worker}", stage.place).trim_end());
-    [millis(stage.start_seconds), millis(stage.seconds), place, one_line(&stage.what)]
+fn summary(account: &Account) -> String {
+    let mut text = format!("{} tokens in", account.prompt_tokens);
+    if !account.kv.is_empty() {
+        let cached: usize = account.kv.iter().filter(|part| part.why.is_none()).map(|part| part.tokens).sum();
+        let _ = write!(text, ", {cached} of them cached");
+    }
+    account.completion_tokens.iter().for_each(|tokens| _ = write!(text, "; {tokens} out"));
+    account.first_token_seconds.iter().for_each(|&seconds| _ = write!(text, "; first token at {}", time(seconds)));
+    if account.samples > 1 {
+        let _ = write!(text, " (sample 1 of {})", account.samples);
+    }
+    text
+}
+
+fn time(seconds: f64) -> String {
+    match seconds {
+        ..1.0 => format!("{:.1} ms", seconds * 1000.0),
+        ..120.0 => format!("{seconds:.2} s"),
+        _ => format!("{:.1} min", seconds / 60.0),
+    }
+}
+
+/// The first stage on each worker, and the short name that keeps its URL out of the timeline.
+#[derive(Default)]
+struct Workers<'a>(Vec<(&'a Stage, String)>);
+
+impl<'a> Workers<'a> {
+    fn name(&mut self, stage: &'a Stage) -> String {
+        let alike: Vec<_> = self.0.iter().filter(|(first, _)| first.place == stage.place).collect();
+        let name = match alike.iter().find(|(first, _)| first.worker == stage.worker) {
+            Some((_, name)) => return name.clone(),
+            None if alike.is_empty() => one_line(&stage.place),
+            None => format!("{} {}", one_line(&stage.place), alike.len() + 1),
+        };
+        self.0.extend(stage.worker.is_some().then(|| (stage, name.clone())));
+        name
+    }
 }
 
 fn part(part: &KvPart) -> [String; 4] {

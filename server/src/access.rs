@@ -8,17 +8,21 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use crate::error::ApiError;
-use crate::tenants::{Caller, check_key};
-use crate::{TenantError, Tenants, body};
+use crate::tenants::{Caller, MAX_KEY_BYTES, MIN_KEY_BYTES};
+use crate::{Tenants, body};
 
 /// An API key. It is kept as a digest, and two digests compare in constant time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ApiKey(blake3::Hash);
 
 impl ApiKey {
-    /// It must have the form of a tenant's key.
-    pub fn new(key: &str) -> Result<Self, TenantError> {
-        check_key(key).map(|()| Self(blake3::hash(key.as_bytes())))
+    /// A key with fewer characters is easily guessed. It is taken all the same, because SGLang's launch scripts have them.
+    pub const SOUND_LENGTH: usize = MIN_KEY_BYTES;
+
+    /// None unless it is one word of visible ASCII, which a header can carry.
+    pub fn new(key: &str) -> Option<Self> {
+        let is_word = (1..=MAX_KEY_BYTES).contains(&key.len()) && key.bytes().all(|byte| byte.is_ascii_graphic());
+        is_word.then(|| Self(blake3::hash(key.as_bytes())))
     }
 }
 
@@ -53,7 +57,7 @@ pub(crate) enum Right {
 pub(crate) struct Guard {
     pub keys: Keys,
     pub right: Right,
-    /// Whether only this machine can reach the server. If it has no keys either, every caller is its operator.
+    /// Whether only this machine can reach the server. If it has no keys either, every caller may operate it.
     pub is_local: bool,
 }
 
@@ -80,10 +84,12 @@ fn matches(known: Option<ApiKey>, given: Result<&[u8], &str>) -> bool {
 impl Guard {
     fn admit(&self, headers: &HeaderMap) -> Result<Caller, &'static str> {
         let (Self { keys, right, is_local }, key) = (self, bearer(headers));
-        if *right != Right::Generate && (matches(keys.admin, key) || *is_local && keys.is_empty()) {
+        if *right != Right::Generate && matches(keys.admin, key) {
             return Ok(Caller::Operator);
         }
         match (right, keys.admin, keys.identify(key)) {
+            // Not as the operator, who sees across salts: a proxy on this machine may bring any client here.
+            (.., caller) if *is_local && keys.is_empty() => caller,
             (Right::Operate, None, _) => Err("this route needs a server that was started with --admin-api-key"),
             (Right::Own, _, Ok(tenant @ Caller::Tenant(_))) => Ok(tenant),
             (Right::Own | Right::Tidy | Right::Operate, Some(_), _) => Err("this route needs the --admin-api-key"),

@@ -13,8 +13,8 @@ use baton_request::{Failure, Namespace};
 const PREFIX: &str = "\u{1f}baton-tenant\u{1f}";
 const SEPARATOR: char = '\u{1f}';
 const MAX_NAME_BYTES: usize = 64;
-const MIN_KEY_BYTES: usize = 16;
-const MAX_KEY_BYTES: usize = 512;
+pub(crate) const MIN_KEY_BYTES: usize = 16;
+pub(crate) const MAX_KEY_BYTES: usize = 512;
 
 /// API keys, and the tenant that each belongs to.
 pub struct Tenants {
@@ -32,7 +32,7 @@ pub enum TenantError {
     Name,
     /// The key is too short or too long.
     #[error(
-        "a key has {MIN_KEY_BYTES} to {MAX_KEY_BYTES} characters and, in a file, follows the tenant's name; \
+        "a key has {MIN_KEY_BYTES} to {MAX_KEY_BYTES} characters and follows the tenant's name; \
          `openssl rand -hex 32` makes a good one"
     )]
     KeyLength,
@@ -77,7 +77,7 @@ fn made_of(text: &str, marks: &str) -> bool {
     text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }
 
-pub(crate) fn check_key(key: &str) -> Result<(), TenantError> {
+fn check_key(key: &str) -> Result<(), TenantError> {
     if !made_of(key, "-._~+/=") {
         return Err(TenantError::KeyCharacter);
     }
@@ -90,7 +90,7 @@ pub(crate) enum Caller {
     /// A client that belongs to no tenant.
     Anyone,
     Tenant(Arc<str>),
-    /// Never on a route that generates.
+    /// It has the admin key. Never on a route that generates.
     Operator,
 }
 

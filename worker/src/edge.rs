@@ -63,7 +63,12 @@ impl EdgeFlags {
             let Some(key) = key.as_deref().map(str::trim) else { return Ok(None) };
             let is_shared = tenants.as_ref().is_some_and(|tenants| tenants.owner(key.as_bytes()).is_some());
             ensure!(!is_shared, "the {flag} is a tenant's key too");
-            ApiKey::new(key).map(Some).with_context(|| format!("cannot use the {flag}"))
+            let usable = ApiKey::new(key)
+                .with_context(|| format!("the {flag} must be 1 to 512 visible ASCII characters, with no space"))?;
+            if key.len() < ApiKey::SOUND_LENGTH {
+                tracing::warn!("the {flag} is short enough to guess; `openssl rand -hex 32` makes a good one");
+            }
+            Ok(Some(usable))
         };
         Ok(Keys {
             api: read("--api-key", &self.api_key)?,

@@ -9,7 +9,7 @@ enum Verdict {
     Holds,
     /// Leaving it out changes no answer, for this reason.
     Ignored(&'static str),
-    /// Ignoring it would mislead, for this reason.
+    /// Ignoring it would change answers or falsify a measurement, for this reason.
     Refused(&'static str),
 }
 use Verdict::{Holds, Ignored, Refused};
@@ -49,7 +49,7 @@ const GROUPS: &[Group] = &[
     group("hicache-storage-backend=", &[], Refused("give --hicache-storage a folder, redis:// or s3://")),
     group("hicache-storage-backend-extra-config=", &[], Refused("--hicache-storage takes all of L3's settings")),
     group("hicache-io-backend= hicache-mem-layout=", &[], Ignored("every tier has one layout")),
-    group("disable-radix-cache", &[], Ignored("the cache stays on, and changes no answer; /flush_cache empties it")),
+    group("disable-radix-cache", &[], Refused("the cache is always on; a request with its own cache_salt gets no hit")),
     group("disable-overlap-schedule", &[], Ignored("--steps-in-flight sets the overlap")),
     group("disaggregation-transfer-backend=", &[], Ignored("Baton has transports of its own; see --transport")),
     group("num-reserved-decode-tokens= schedule-conservativeness=", &[], Ignored("pages are taken as answers grow")),
@@ -58,6 +58,12 @@ const GROUPS: &[Group] = &[
     group("stream-interval=", &["1"], Ignored("tokens are sent as soon as they are ready")),
     group("decode-log-interval= log-requests-level= log-level-http=", &[], Ignored("see --log-requests and /metrics")),
     group("tool-call-parser= reasoning-parser=", &[], Ignored("the form is recognised from the chat template")),
+    group(
+        "nccl-port= enable-p2p-check enable-nccl-nvls",
+        &[],
+        Ignored("ranks meet by themselves, or at --dist-init-addr"),
+    ),
+    group("load-balance-method=", &[], Ignored("a worker has one scheduler; see --policy of `baton route`")),
     group("grammar-backend=", &["llguidance"], Ignored("grammars are compiled by llguidance")),
     group(
         "attention-backend= prefill-attention-backend= decode-attention-backend= sampling-backend= enable-torch-compile",

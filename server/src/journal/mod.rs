@@ -103,14 +103,16 @@ impl Journal {
     /// Ends those of the caller's requests whose id starts with `prefix`.
     pub fn abort(&self, caller: &Caller, prefix: &str) {
         let stories = self.stories();
-        let named = stories.all.values().filter(|story| story.ids().any(|id| id.starts_with(prefix)));
+        let named = stories
+            .all
+            .values()
+            .filter(|story| story.ids().any(|id| id.starts_with(prefix) || id.starts_with(bare(prefix))));
         named.filter(|story| caller.owns(&story.arrival.caller)).flat_map(|it| &it.aborts).for_each(AbortHandle::abort);
     }
 
     /// Each prompt of the caller's latest request with this id.
     pub fn explain(&self, caller: &Caller, id: &str) -> Vec<Account> {
-        let bare = ["chatcmpl-", "cmpl-"].into_iter().find_map(|prefix| id.strip_prefix(prefix));
-        let is_named = |story: &Story| story.ids().any(|own| own == id || Some(own) == bare);
+        let is_named = |story: &Story| story.ids().any(|own| own == id || own == bare(id));
         let stories = self.stories();
         let named = stories.all.iter().filter(|(_, story)| is_named(story) && caller.owns(&story.arrival.caller));
         let latest = named.clone().next_back().map(|(_, story)| story.arrival.at);
@@ -119,6 +121,11 @@ impl Journal {
         };
         named.filter(|(_, story)| Some(story.arrival.at) == latest).map(account).collect()
     }
+}
+
+/// Without what OpenAI's replies put before an id.
+fn bare(id: &str) -> &str {
+    ["chatcmpl-", "cmpl-"].into_iter().find_map(|prefix| id.strip_prefix(prefix)).unwrap_or(id)
 }
 
 impl Story {
@@ -155,7 +162,7 @@ impl Entry {
             (_, Some(_)) => "failed",
             (_, None) => "disconnected",
         };
-        let (tokens, Arrival { id, route, at, .. }, first_token) = self.edit(|story| {
+        let (tokens, Arrival { route, at, .. }, first_token) = self.edit(|story| {
             story.tokens.reserve_exact(first.tokens.len());
             story.tokens.extend(first.tokens.iter().map(|token| token.id));
             let cause = failure.filter(|_| !is_whole).map_or(String::new(), |failure| format!(": {failure}"));
@@ -164,7 +171,7 @@ impl Entry {
         });
         tracing::debug!(
             target: REQUEST_LOG,
-            id,
+            id = first.prompt.request.id,
             route,
             outcome,
             prompt_tokens = first.prompt.request.prompt.len(),

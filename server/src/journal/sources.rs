@@ -1,6 +1,6 @@
 //! Says where each part of a prompt's KV came from, and why the rest was computed.
 
-use baton_request::Started;
+use baton_request::{Started, TokenId};
 
 use super::{KvPart, Story};
 use crate::tenants::Caller;
@@ -15,24 +15,40 @@ pub(super) fn of<'a>(story: &Story, earlier: impl Iterator<Item = &'a Story> + C
     let mut computed = |end, why: String| parts.reach(end, "computed", Some(why));
     let whole_pages = |tokens: usize| tokens - tokens % (*page_tokens as usize).max(1);
     let cacheable = whole_pages(story.prompt_tokens - 1);
-    let reusable = story.scored_from.map_or(cacheable, |from| whole_pages(from as usize - 1));
+    let reusable = story.scored_from.map_or(cacheable, |from| whole_pages((from as usize).saturating_sub(1)));
+    let reusable = reusable.min(cacheable);
     let nearest = |is_alike: bool| {
         let others = earlier.clone().filter(|other| (other.namespace == story.namespace) == is_alike);
-        others.map(|other| (shared_tokens(story, other), other)).max_by_key(|&(shared, _)| shared)
+        let others = others.filter(|other| other.started.is_some() || other.ended.is_none());
+        let shares = others.map(|other| (shared_tokens(story.prompt(), &other.tokens), other));
+        shares.filter(|&(shared, _)| shared > 0).max_by_key(|&(shared, _)| shared)
     };
-    let own = nearest(true).filter(|&(shared, _)| shared > 0);
+    // The last token of an answer never gets its KV.
+    let had = |shared: usize, other: &Story| {
+        whole_pages(shared.min(other.prompt_tokens.max(other.tokens.len() - 1))).min(reusable)
+    };
+    if started.restore_fell_short {
+        computed(reusable, "a tier or peer that held some of them failed or was too slow".into());
+    }
+    let own = nearest(true);
     if let Some((shared, other)) = own {
-        computed(whole_pages(shared).min(reusable), why_lost(story, started, other));
+        computed(had(shared, other), why_lost(story, other));
     }
-    if let Some((shared, other)) = nearest(false).filter(|_| *asker == Caller::Operator) {
+    if let Some((shared, other)) = (*asker == Caller::Operator).then(|| nearest(false)).flatten() {
         let why = format!("request {} had them, but under another tenant, cache_salt or extra_key", other.id);
-        computed(whole_pages(shared).min(reusable), why);
+        computed(had(shared, other), why);
     }
-    let parting = own.filter(|&(shared, other)| shared < other.tokens.len().min(story.prompt_tokens));
-    let parting = parting.map(|(shared, other)| format!("; it parts from request {} at token {shared}", other.id));
-    computed(reusable, format!("no recent request began with these tokens{}", parting.unwrap_or_default()));
+    let why_new = match own {
+        Some((shared, other)) if shared >= other.tokens.len() => format!("they are new since request {}", other.id),
+        // Most prompts share a few tokens, such as those of a chat template.
+        Some((shared, other)) if whole_pages(shared) > 0 => {
+            format!("the prompt parts from request {} at token {shared}", other.id)
+        }
+        _ => "no recent request began with them, under this cache_salt and extra_key".into(),
+    };
+    computed(reusable, why_new);
     computed(cacheable, "their logprobs were asked for, and a cache keeps none".into());
-    computed(story.prompt_tokens, format!("only whole pages of {page_tokens} before the last token are cached"));
+    computed(story.prompt_tokens, format!("only whole pages of {page_tokens}, before the last token, are reused"));
     parts.all
 }
 
@@ -53,16 +69,17 @@ impl Parts {
     }
 }
 
-/// The last token of an answer never gets its KV, and a prompt that was refused gets none.
-fn shared_tokens(story: &Story, other: &Story) -> usize {
-    let had_kv = if other.ended.is_some() && other.started.is_none() { 0 } else { other.tokens.len() - 1 };
-    story.prompt().iter().zip(&other.tokens[..had_kv]).take_while(|(ours, theirs)| ours == theirs).count()
+/// By blocks first, which compare many times faster: a batch is compared with the whole journal, under its lock.
+fn shared_tokens(ours: &[TokenId], theirs: &[TokenId]) -> usize {
+    const BLOCK: usize = 256;
+    let blocks = ours.chunks_exact(BLOCK).zip(theirs.chunks_exact(BLOCK));
+    let start = BLOCK * blocks.take_while(|(ours, theirs)| ours == theirs).count();
+    start + ours[start..].iter().zip(&theirs[start..]).take_while(|(ours, theirs)| ours == theirs).count()
 }
 
-fn why_lost(story: &Story, started: &Started, other: &Story) -> String {
+fn why_lost(story: &Story, other: &Story) -> String {
     let (id, age) = (&other.id, (story.arrival.at - other.arrival.at).as_secs_f64());
     let fate = match &other.started {
-        _ if started.restore_fell_short => "a tier or peer that held them failed or was too slow",
         Some((at, _)) if *at <= story.submitted => "they have been evicted or flushed, or only another worker has them",
         _ => "they were still being computed",
     };

@@ -8,6 +8,9 @@ use metrics::{Counter, Histogram, counter, histogram};
 
 pub(super) const INTER_TOKEN_SECONDS: &str = "baton_inter_token_seconds";
 
+/// The outcomes of answers that a client gave up.
+pub(super) const ABORTED: [&str; 2] = ["abort", "disconnected"];
+
 /// Handles, because these are used for every token.
 static TOKENS: LazyLock<(Counter, Histogram)> =
     LazyLock::new(|| (counter!("baton_output_tokens_total"), histogram!(INTER_TOKEN_SECONDS)));
@@ -28,7 +31,13 @@ pub(crate) fn count_token(gap: Option<Duration>) {
     gap.into_iter().for_each(|gap| gaps.record(gap));
 }
 
+pub(super) fn is_finished(outcome: &str) -> bool {
+    outcome != "failed" && !ABORTED.contains(&outcome)
+}
+
 pub(crate) fn count_ended(outcome: &'static str, time: Duration) {
     counter!("baton_requests_total", "outcome" => outcome).increment(1);
-    histogram!("baton_request_seconds").record(time);
+    if is_finished(outcome) {
+        histogram!("baton_request_seconds").record(time);
+    }
 }

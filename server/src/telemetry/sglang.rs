@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use super::requests::{ABORTED, is_finished};
 use crate::WorkerStatus;
 
 /// Ours, and SGLang's for the same thing.
@@ -9,11 +10,9 @@ const ALIASES: &[(&str, &str)] = &[
     ("baton_prompt_tokens_total", "prompt_tokens_total"),
     ("baton_output_tokens_total", "generation_tokens_total"),
     ("baton_cached_tokens_total", "cached_tokens_total"),
-    ("baton_requests_total", "num_requests_total"),
     ("baton_time_to_first_token_seconds", "time_to_first_token_seconds"),
     ("baton_inter_token_seconds", "inter_token_latency_seconds"),
     ("baton_request_seconds", "e2e_request_latency_seconds"),
-    ("baton_aborts_total", "num_aborted_requests_total"),
     ("baton_preemptions_total", "num_retracted_requests_total"),
     ("baton_handoffs_failed_total", "num_transfer_failed_reqs_total"),
     ("baton_storage_hit_tokens_total", "prefetched_tokens_total"),
@@ -27,11 +26,24 @@ pub(crate) fn render(own: &str, model: &str, worker: Option<&WorkerStatus>) -> S
     let engine = worker.map_or("router".to_owned(), |worker| worker.role.to_string());
     let labels = format!("model_name=\"{model}\",engine_type=\"{engine}\"");
     let mut text: String = own.lines().filter_map(|line| alias(line, &labels)).collect();
+    for (name, count) in [
+        ("num_requests_total", ended(own, is_finished)),
+        ("num_aborted_requests_total", ended(own, |outcome| ABORTED.contains(&outcome))),
+    ] {
+        let _ = writeln!(text, "# TYPE sglang:{name} counter\nsglang:{name}{{{labels}}} {count}");
+    }
     for (name, value) in worker.map(gauges).unwrap_or_default() {
         let _ =
             writeln!(text, "# TYPE sglang:{name} gauge\nsglang:{name}{{{labels},tp_rank=\"0\",pp_rank=\"0\"}} {value}");
     }
     text
+}
+
+/// The requests whose outcome `counts`.
+fn ended(own: &str, counts: fn(&str) -> bool) -> u64 {
+    let samples =
+        own.lines().filter_map(|line| line.strip_prefix("baton_requests_total{outcome=\"")?.split_once("\"} "));
+    samples.filter(|(outcome, _)| counts(outcome)).filter_map(|(_, count)| count.parse::<u64>().ok()).sum()
 }
 
 fn alias(line: &str, labels: &str) -> Option<String> {

@@ -4,28 +4,60 @@ use baton_server::{ApiKey, Keys, Options};
 
 use crate::rig::*;
 
+const API: &str = "sk-123";
+const TENANT: &str = "a-key-of-some-tenant";
+const ADMIN: &str = "the-key-of-the-operator";
+
+/// The routes, by the letter of the right that they need: generate, look, own, tidy, and `X` to operate.
+const ROUTES: [(char, &str); 6] = [
+    (
+        'G',
+        "POST /v1/chat/completions, POST /v1/completions, POST /generate, PUT /generate, POST /probe, GET /v1/models",
+    ),
+    ('G', "POST /tokenize, POST /v1/tokenize, POST /detokenize, POST /v1/detokenize"),
+    ('L', "GET /status, GET /explain, GET /server_info, GET /get_server_info, GET /model_info, GET /get_model_info"),
+    ('O', "POST /abort_request"),
+    ('T', "GET /flush_cache, POST /flush_cache, POST /verify"),
+    ('X', "POST /drain, POST /pd_role_switch"),
+];
+
 #[tokio::test]
-async fn no_tenant_may_operate_and_an_admin_key_takes_flushing_from_them() {
-    const TENANT: &str = "a-key-of-some-tenant";
-    const ADMIN: &str = "the-key-of-the-operator";
-    let routes = [("GET", "/status"), ("POST", "/flush_cache"), ("POST", "/drain"), ("GET", "/v1/models")];
-    for (has_tenants, has_admin, key, allowed) in [
-        (false, false, "", [true, true, true, true]),
-        (false, true, "", [true, false, false, true]),
-        (true, false, TENANT, [true, true, false, true]),
-        (true, true, TENANT, [true, false, false, true]),
-        (true, true, ADMIN, [true, true, true, false]),
-        (true, true, "", [false; 4]),
+async fn each_key_opens_its_own_routes_and_no_others() {
+    // The keys that the server has, and the rights of a caller with: none, a wrong one, API, TENANT and ADMIN.
+    for (known, rights) in [
+        (&[][..], ["GLOTX"; 5]),
+        (&[API], ["", "", "GLOT", "", ""]),
+        (&[TENANT], ["", "", "", "GLOT", ""]),
+        (&[ADMIN], ["GL", "GL", "GL", "GL", "GLOTX"]),
+        (&[API, TENANT], ["", "", "GLOT", "GLOT", ""]),
+        (&[API, ADMIN], ["", "", "GL", "", "LOTX"]),
+        (&[TENANT, ADMIN], ["", "", "", "GLO", "LOTX"]),
+        (&[API, TENANT, ADMIN], ["", "", "GL", "GLO", "LOTX"]),
     ] {
-        let admin = has_admin.then(|| ApiKey::new(ADMIN).unwrap());
-        let options = Options {
-            keys: Keys { admin, tenants: has_tenants.then(|| tenants(&[("a", TENANT)])), api: None },
-            ..Options::default()
-        };
-        let rig = Rig::start(card(), Box::new(|_| Ok(Vec::new())), options).await;
-        for ((method, route), allowed) in routes.into_iter().zip(allowed) {
-            let request = rig.client.request(method.parse().unwrap(), rig.url.clone() + route).bearer_auth(key);
-            assert_eq!(request.send().await.unwrap().status() != 401, allowed, "{route} with {key:?}");
+        let [api, admin] = [API, ADMIN].map(|key| ApiKey::new(key).filter(|_| known.contains(&key)));
+        let keys = Keys { api, admin, tenants: known.contains(&TENANT).then(|| tenants(&[("a", TENANT)])) };
+        let rig = Rig::start(card(), Box::new(|_| Ok(Vec::new())), Options { keys, ..Options::default() }).await;
+        for (key, rights) in [None, Some("sk-1234"), Some(API), Some(TENANT), Some(ADMIN)].into_iter().zip(rights) {
+            let status = async |call: &str| {
+                let (method, route) = call.split_once(' ').unwrap();
+                let request = rig.client.request(method.parse().unwrap(), rig.url.clone() + route).body("{}");
+                key.into_iter().fold(request, |request, key| request.bearer_auth(key)).send().await.unwrap().status()
+            };
+            for (right, call) in ROUTES.iter().flat_map(|(right, calls)| calls.split(", ").map(move |it| (right, it))) {
+                let status = status(call).await.as_u16();
+                assert!(![404, 405].contains(&status), "{call}");
+                assert_eq!(status != 401, rights.contains(*right), "{call} with {key:?}, on a server with {known:?}");
+            }
+            for open in ["GET /health", "GET /health_generate", "GET /metrics", "GET /get_load", "GET /v1/loads"] {
+                assert_eq!(status(open).await, 200, "{open}");
+            }
+            assert_eq!(status("GET /internal/status").await, 401);
         }
     }
+}
+
+#[test]
+fn a_key_is_any_word_that_a_header_can_carry() {
+    assert!(["x", "p@ss:w0rd!", &"k".repeat(512)].iter().all(|key| ApiKey::new(key).is_some()));
+    assert!(["", "two words", "clé", "a\nb", &"k".repeat(513)].iter().all(|key| ApiKey::new(key).is_none()));
 }
