@@ -3,6 +3,8 @@
 //! There is no prefill phase and no decode phase. A [`Chunk`] is some consecutive tokens of one sequence, whether that
 //! is one sampled token or part of a prompt. A batch says everything, so a rank remembers nothing of a sequence.
 
+use std::sync::Arc;
+
 use baton_hicache::{PageId, PerGroup, Tag};
 use baton_request::TokenId;
 use serde::{Deserialize, Serialize};
@@ -83,7 +85,7 @@ pub enum Choice {
     Draw(Draw),
 }
 
-/// One draw: nudges, then temperature, top-k, top-p and min-p, in that order. Ties go to the lowest id.
+/// One draw: nudges and the mask, then temperature, top-k, top-p and min-p, in that order. Ties go to the lowest id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Draw {
     /// 0 is greedy.
@@ -100,6 +102,21 @@ pub struct Draw {
     pub sample: u32,
     /// Ascending by token, each at most once.
     pub nudges: Vec<Nudge>,
+    /// Bans every token but those that have their bit: `token % 32` of word `token / 32`. It covers the vocabulary.
+    pub allowed: Option<Arc<[u32]>>,
+}
+
+impl Draw {
+    /// Whether the mask lets `token` be drawn.
+    pub fn allows(&self, token: TokenId) -> bool {
+        self.allowed.as_ref().is_none_or(|words| words[token as usize / 32] >> (token % 32) & 1 == 1)
+    }
+
+    /// Whether it names only tokens of a vocabulary of this size, and its mask has them all.
+    pub fn fits(&self, vocab: usize) -> bool {
+        self.nudges.iter().all(|nudge| (nudge.token as usize) < vocab)
+            && self.allowed.as_ref().is_none_or(|words| words.len() == vocab.div_ceil(32))
+    }
 }
 
 /// A change to one logit, which covers penalties, bias and bans: `(if x > 0 { x / penalty } else { x * penalty }) + add`.

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
-use baton_request::{CachedTokens, Failure, Namespace, REQUEST_LOG, Request, TokenId};
+use baton_request::{CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Request, TokenId};
 use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
@@ -30,6 +30,7 @@ pub(crate) enum Message {
         id: RequestId,
         request: Box<Request>,
         prefill: Option<SocketAddr>,
+        guide: Option<Box<dyn Guide>>,
         outlet: Outlet,
         admitted: oneshot::Sender<Result<(), Failure>>,
     },
@@ -144,11 +145,11 @@ impl Driver {
     /// Says whether to go on. Whoever asked a question may have left, so replies can fail.
     fn take(&mut self, message: Message) -> bool {
         match message {
-            Message::Submit { id, request, prefill, outlet, admitted } => {
+            Message::Submit { id, request, prefill, guide, outlet, admitted } => {
                 let verdict = self.scheduler.check(&request);
                 if verdict.is_ok() {
                     self.outlets.insert(id, outlet);
-                    self.handle(Event::Submit { id, request, prefill });
+                    self.handle(Event::Submit { id, request, prefill, guide });
                 }
                 let _ = admitted.send(verdict);
             }
@@ -199,7 +200,7 @@ impl Driver {
             }
             Action::Halt(reason) => self.crew.halt(&reason),
             Action::Output(id, event) => {
-                let last = matches!(event, baton_request::Event::Finished(_));
+                let last = matches!(event, baton_request::Event::Finished(_) | baton_request::Event::Failed(_));
                 if let Some(outlet) = self.outlets.get(&id) {
                     let _ = outlet.send(event);
                 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use baton_checkpoint::Checkpoint;
 use baton_hicache::{Change, FULL, KeyRoot, Layout};
-use baton_request::{CachedTokens, Failure, Namespace, Request, TokenId};
+use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
 use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
@@ -103,14 +103,20 @@ impl Engine {
     }
 
     /// Queues a request. If `prefill` is given, that worker computes what the cache lacks of the prompt.
-    pub async fn submit(&self, mut request: Request, prefill: Option<SocketAddr>) -> Result<Answer, Failure> {
+    pub async fn submit(
+        &self,
+        mut request: Request,
+        prefill: Option<SocketAddr>,
+        guide: Option<Box<dyn Guide>>,
+    ) -> Result<Answer, Failure> {
         // The prefill worker can use a hint that names this one.
         request.hint.take_if(|hint| hint.peer == self.control_address && prefill.is_none());
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
         let (outlet, events) = tokio::sync::mpsc::unbounded_channel();
         // Made first, so that the request is aborted even if this future is dropped.
         let answer = Answer { id, events, inbox: self.inbox.clone() };
-        self.ask(|admitted| Message::Submit { id, request: Box::new(request), prefill, outlet, admitted }).await??;
+        self.ask(|admitted| Message::Submit { id, request: Box::new(request), prefill, guide, outlet, admitted })
+            .await??;
         Ok(answer)
     }
 

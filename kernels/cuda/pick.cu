@@ -17,7 +17,8 @@ struct alignas(16) Pick {
     float top_p;
     u32 nudge_count;
     u64 random, least_weight;
-    u32 nudges;  // in words from the plan's start
+    u32 nudges;   // in words from the plan's start
+    u32 allowed;  // the same, or NONE
 };
 
 struct alignas(16) Nudge {
@@ -32,6 +33,16 @@ struct alignas(8) Scored {
 };
 
 INLINE float clean(float logit) { return fminf(fmaxf(logit, negative_infinity()), LARGEST) + 0.0f; }
+
+// Logits as a pick sees them: clean, and banned unless `allowed` is null or has the token's bit.
+struct Row {
+    const float* raw;
+    const u32* allowed;
+
+    // The token's bit is the lowest.
+    __device__ u32 bits_from(u32 token) const { return allowed ? allowed[token / 32] >> token % 32 : ~0u; }
+    __device__ float operator[](u32 token) const { return bits_from(token) & 1 ? clean(raw[token]) : negative_infinity(); }
+};
 
 INLINE u64 rank(float logit, u32 token) {
     const u32 bits = __float_as_uint(logit);
@@ -52,19 +63,20 @@ INLINE u64 weight(float logit, float best, float sharpness) {
 
 // Calls visit(logit, token) for the tokens of quads `first`, `first + step` and so on, below `end`.
 template <typename Visit>
-INLINE void for_quads(const float* logits, u32 first, u32 end, u32 step, Visit visit) {
+INLINE void for_quads(Row logits, u32 first, u32 end, u32 step, Visit visit) {
     constexpr int AHEAD = 4;
     for (; first < end; first += AHEAD * step) {
         float4 quads[AHEAD];
         UNROLL for (int i = 0; i < AHEAD; i++) {
-            quads[i] = reinterpret_cast<const float4*>(logits)[min(first + i * step, end - 1)];
+            quads[i] = reinterpret_cast<const float4*>(logits.raw)[min(first + i * step, end - 1)];
         }
         UNROLL for (int i = 0; i < AHEAD; i++) {
             if (first + i * step >= end) break;
             const float four[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
+            const u32 bits = logits.bits_from(4 * (first + i * step));
             UNROLL for (int j = 0; j < 4; j++) {
                 const u32 token = 4 * (first + i * step) + j;
-                if (VOCAB % 4 == 0 || token < VOCAB) visit(clean(four[j]), token);
+                if (VOCAB % 4 == 0 || token < VOCAB) visit(bits >> j & 1 ? clean(four[j]) : negative_infinity(), token);
             }
         }
     }
@@ -73,7 +85,7 @@ INLINE void for_quads(const float* logits, u32 first, u32 end, u32 step, Visit v
 constexpr u32 QUADS = (VOCAB + 3) / 4;
 
 template <typename Visit>
-INLINE void for_tokens(const float* logits, Visit visit) {
+INLINE void for_tokens(Row logits, Visit visit) {
     for_quads(logits, threadIdx.x, QUADS, THREADS, visit);
 }
 
@@ -110,7 +122,7 @@ INLINE u64 broadcast(bool has, u64 value) {
     return value;
 }
 
-INLINE u32 likeliest(const float* logits) {
+INLINE u32 likeliest(Row logits) {
     u64 best = 0;
     for_tokens(logits, [&](float logit, u32 token) { best = max(best, rank(logit, token)); });
     return token_of(block_reduce<THREADS>(best, [](u64 a, u64 b) { return max(a, b); }));
@@ -119,7 +131,7 @@ INLINE u32 likeliest(const float* logits) {
 // A rank such that the tokens at or above it are the fewest whose `measure`s add up to `goal(sum of all measures)`, not
 // counting those that measure 0. Each round sorts the ranks that are still open into one bin for each thread.
 template <typename Measure, typename Goal>
-INLINE u64 select(const float* logits, Measure measure, Goal goal) {
+INLINE u64 select(Row logits, Measure measure, Goal goal) {
     // Shared memory has no 64-bit atomic add, so a bin's sum is two words.
     __shared__ u32 low[THREADS], high[THREADS], members[THREADS];
     u64 base = 0, needed = 0;
@@ -150,14 +162,14 @@ INLINE u64 select(const float* logits, Measure measure, Goal goal) {
     return base;
 }
 
-INLINE u64 select_count(const float* logits, u32 count) {
+INLINE u64 select_count(Row logits, u32 count) {
     return select(logits, [](float, u32) { return u64(1); }, [&](u64) { return u64(count); });
 }
 
 // The first token at which the running sum of `kept` weights exceeds the ticket. Each warp sums one stretch of the
 // vocabulary, and then the whole block walks the stretch that holds the ticket.
 template <typename Kept>
-INLINE u32 walk(const float* logits, u64 random, Kept kept) {
+INLINE u32 walk(Row logits, u64 random, Kept kept) {
     constexpr u32 STRETCH = (QUADS + WARPS - 1) / WARPS;
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     u64 own = 0;
@@ -171,16 +183,16 @@ INLINE u32 walk(const float* logits, u64 random, Kept kept) {
     u32 token = 4 * STRETCH * u32(broadcast(holds_ticket(), warp)) + threadIdx.x;
     ticket = broadcast(holds_ticket(), ticket - (sums.through - own));
     for (;; token += THREADS) {
-        own = token < VOCAB ? kept(clean(logits[token]), token) : 0;
+        own = token < VOCAB ? kept(logits[token], token) : 0;
         sums = scan(own);
         if (sums.total > ticket) return u32(broadcast(holds_ticket(), token));
         ticket -= sums.total;
     }
 }
 
-INLINE u32 draw(const float* logits, const Pick& pick) {
+INLINE u32 draw(Row logits, const Pick& pick) {
     const u32 first = likeliest(logits);
-    const float best = clean(logits[first]), sharpness = pick.sharpness;
+    const float best = logits[first], sharpness = pick.sharpness;
     if (sharpness == 0.0f || best == negative_infinity()) return first;
     u64 least_rank = pick.top_k > 0 && pick.top_k < VOCAB ? select_count(logits, pick.top_k) : 0, least_weight = 0;
     const auto kept = [&](float logit, u32 token) {
@@ -198,11 +210,11 @@ INLINE u32 draw(const float* logits, const Pick& pick) {
     return walk(logits, pick.random, kept);
 }
 
-INLINE void score(const float* logits, u32 token, u32 alternatives, float* logprob, Scored* top) {
+INLINE void score(Row logits, u32 token, u32 alternatives, float* logprob, Scored* top) {
     __shared__ u64 ranks[MAX_TOP];
     __shared__ u32 found;
     if (threadIdx.x == 0) found = 0;
-    const float best = clean(logits[likeliest(logits)]);
+    const float best = logits[likeliest(logits)];
     const u64 least_rank = alternatives > 0 ? select_count(logits, alternatives) : ~u64(0);
     u64 total = 0;
     for_tokens(logits, [&](float logit, u32 id) {
@@ -212,7 +224,7 @@ INLINE void score(const float* logits, u32 token, u32 alternatives, float* logpr
     total = block_reduce<THREADS>(total, [](u64 a, u64 b) { return a + b; });
     if (threadIdx.x >= max(alternatives, 1u)) return;
     const float log_total = float(log(double(total) * (1.0 / FULL_WEIGHT)));
-    const auto logprob_of = [&](u32 id) { return fmaxf(clean(logits[id]) - best - log_total, -LARGEST); };
+    const auto logprob_of = [&](u32 id) { return fmaxf(logits[id] - best - log_total, -LARGEST); };
     if (threadIdx.x == 0) *logprob = logprob_of(token);
     if (threadIdx.x < alternatives) {
         const u64 own = ranks[threadIdx.x];
@@ -241,11 +253,12 @@ KERNEL __launch_bounds__(THREADS) pick(Plan* plan, u32 section, u32 first, float
             logits[nudge.token] = (logit > 0.0f ? logit / nudge.penalty : logit * nudge.penalty) + nudge.add;
         }
         __syncthreads();
-        token = draw(logits, pick);
+        token = draw({logits, pick.allowed == NONE ? nullptr : plan->at<u32>(pick.allowed)}, pick);
         __syncthreads();
         for (u32 i = threadIdx.x; i < pick.nudge_count; i += THREADS) logits[nudges[i].token] = nudges[i].original;
         __syncthreads();
     }
     if (threadIdx.x == 0) results[index] = {token, 0.0f};
-    if (pick.alternatives != NONE) score(logits, token, pick.alternatives, &results[index].logprob, results + pick.top);
+    if (pick.alternatives == NONE) return;
+    score({logits, nullptr}, token, pick.alternatives, &results[index].logprob, results + pick.top);
 }

@@ -5,12 +5,14 @@
 
 mod card;
 mod event;
+mod grammar;
 mod namespace;
 mod request;
 mod resume;
 
 pub use card::{ModelCard, SamplingDefaults};
 pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Phase, Scored, Started};
+pub use grammar::{Grammar, Guide};
 pub use namespace::Namespace;
 pub use request::{MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop, Ticket};
 pub use resume::{Lineage, Resume};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Lineage, Namespace, Resume, TokenId};
+use crate::{Failure, Grammar, Lineage, Namespace, Resume, TokenId};
 
 /// The most alternatives that a request may ask for at one position.
 pub const MAX_TOP_LOGPROBS: u32 = 128;
@@ -20,6 +20,8 @@ pub struct Request {
     pub sampling: Sampling,
     /// When the answer ends. Stop strings are the edge's business: it drops the stream.
     pub stop: Stop,
+    /// What the answer must be. `stop` then has the model's end-of-sequence tokens.
+    pub grammar: Option<Grammar>,
     /// `Some(k)` gives each output token its logprob and the `k` likeliest alternatives.
     pub logprobs: Option<u32>,
     /// Asks for the logprobs of prompt tokens.

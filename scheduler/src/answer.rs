@@ -1,9 +1,10 @@
 //! The state of one answer: how its next token is drawn, and when it ends.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use baton_batch::{Draw, Nudge};
-use baton_request::{CachedTokens, Event, Finish, Phase, Request, Sampling, Scored, Started, TokenId};
+use baton_request::{CachedTokens, Event, Finish, Guide, Phase, Request, Sampling, Scored, Started, TokenId};
 
 use crate::worker::Worker;
 use crate::{Action, Config, RequestId, Tick};
@@ -33,6 +34,8 @@ pub(crate) struct Answer {
     max_tokens: usize,
     sent: usize,
     tallies: BTreeMap<TokenId, Tally>,
+    /// It has passed the tokens that have been sent.
+    pub guide: Option<Box<dyn Guide>>,
 }
 
 impl Answer {
@@ -61,13 +64,14 @@ impl Answer {
             max_tokens,
             sent: 0,
             tallies,
+            guide: None,
         };
         request.output().iter().for_each(|&token| answer.count(token));
         answer
     }
 
     fn count(&mut self, token: TokenId) {
-        if self.needs_history() {
+        if self.has_penalties() {
             self.tallies.entry(token).or_default().in_output += 1;
         }
         self.sent += 1;
@@ -94,6 +98,10 @@ impl Answer {
 
     /// Whether a draw depends on the tokens before it, so that it cannot be planned until they are known.
     pub fn needs_history(&self) -> bool {
+        self.has_penalties() || self.guide.is_some()
+    }
+
+    fn has_penalties(&self) -> bool {
         let Sampling { frequency_penalty, presence_penalty, repetition_penalty, .. } = self.sampling;
         frequency_penalty != 0.0 || presence_penalty != 0.0 || repetition_penalty != 1.0
     }
@@ -106,18 +114,27 @@ impl Answer {
     /// How to choose the answer's token at `index`.
     pub fn draw(&self, index: usize) -> Draw {
         let Sampling { temperature, top_k, top_p, min_p, seed, sample, .. } = self.sampling;
+        let allowed = self.guide.as_ref().map(|guide| Arc::clone(guide.allowed()));
+        let draw = Draw { temperature, top_k, top_p, min_p, seed, sample, nudges: Vec::new(), allowed };
+        let must_go_on = index < self.min_tokens && !self.allows_only_stops(&draw);
         let nudge = |(&token, tally): (&TokenId, &Tally)| {
             let seen = tally.in_prompt || tally.in_output > 0;
             let presence = if tally.in_output > 0 { self.sampling.presence_penalty } else { 0.0 };
             let add = tally.bias - self.sampling.frequency_penalty * tally.in_output as f32 - presence;
-            let banned = index < self.min_tokens && self.stop_ids.contains(&token);
+            let banned = must_go_on && self.stop_ids.contains(&token);
             Nudge {
                 token,
                 penalty: if seen { self.sampling.repetition_penalty } else { 1.0 },
                 add: if banned { f32::NEG_INFINITY } else { add },
             }
         };
-        Draw { temperature, top_k, top_p, min_p, seed, sample, nudges: self.tallies.iter().map(nudge).collect() }
+        Draw { nudges: self.tallies.iter().map(nudge).collect(), ..draw }
+    }
+
+    /// A grammar that is complete ends its answer, however short that is.
+    fn allows_only_stops(&self, draw: &Draw) -> bool {
+        let stops = || self.stop_ids.iter().filter(|&&token| draw.allows(token)).count() as u32;
+        draw.allowed.as_ref().is_some_and(|words| words.iter().map(|word| word.count_ones()).sum::<u32>() == stops())
     }
 
     /// Sends the next token, and says whether the answer has ended.
@@ -126,6 +143,7 @@ impl Answer {
         if let Some(started) = self.started.take() {
             worker.act(Action::Output(self.id, Event::Started(started)));
         }
+        let id = token.id;
         let stop = (self.allows(self.sent) && self.stop_ids.contains(&token.id)).then_some(Finish::Stop(token.id));
         if self.allows(self.sent) {
             self.count(token.id);
@@ -133,6 +151,7 @@ impl Answer {
             worker.act(Action::Output(self.id, Event::Token(token)));
         }
         let finish = stop.or((!self.allows(self.sent)).then_some(Finish::Length));
-        finish.inspect(|&finish| worker.act(Action::Output(self.id, Event::Finished(finish)))).is_some()
+        let last = finish.map(Event::Finished).or_else(|| self.guide.as_mut()?.accept(id).err().map(Event::Failed));
+        last.map(|event| worker.act(Action::Output(self.id, event))).is_some()
     }
 }

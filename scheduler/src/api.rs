@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_hicache::{Change, KeyRoot, PageCounts, WindowSize};
-use baton_request::{Failure, Request};
+use baton_request::{Failure, Guide, Request};
 use baton_transfer::protocol::{Holder, RoomId, ToDecode, ToPrefill};
 
 use crate::{CanaryConfig, Order, Policies, Report, Verdict};
@@ -139,6 +139,8 @@ pub enum Event {
         request: Box<Request>,
         /// The worker that computes what the cache lacks of its prompt.
         prefill: Option<SocketAddr>,
+        /// Its grammar, if it has one, past the output that it has.
+        guide: Option<Box<dyn Guide>>,
     },
     /// Its client has left. Unknown and finished requests are ignored.
     Abort(RequestId),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use baton_hicache::{KeyChain, PageKey};
-use baton_request::{CachedTokens, Failure, Namespace, Request, Stop, Ticket, TokenId};
+use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, Stop, Ticket, TokenId};
 use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill};
 
 use crate::answer::Answer;
@@ -75,7 +75,7 @@ impl Scheduler {
         self.changed = true;
         match event {
             Event::Verify => self.canary.request(),
-            Event::Submit { id, request, prefill } => self.submit(id, *request, prefill),
+            Event::Submit { id, request, prefill, guide } => self.submit(id, *request, prefill, guide),
             Event::Abort(id) => {
                 if let Some(&sequence) = self.requests.get(&id) {
                     self.worker.counters.aborts += 1;
@@ -179,10 +179,11 @@ impl Scheduler {
         }
     }
 
-    fn submit(&mut self, id: RequestId, request: Request, prefill: Option<SocketAddr>) {
+    fn submit(&mut self, id: RequestId, request: Request, prefill: Option<SocketAddr>, guide: Option<Box<dyn Guide>>) {
         let config = &self.worker.config;
         let limit = token_limit(config, &request).expect("the request was checked");
-        let answer = Answer::new(id, &request, limit, config);
+        let mut answer = Answer::new(id, &request, limit, config);
+        answer.guide = guide;
         let sequence = Sequence::new(request, Goal::Generate(Box::new(answer)), prefill, config);
         self.requests.insert(id, self.queue.push(sequence, &mut self.worker));
     }

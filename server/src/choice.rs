@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use baton_request::{Finish, Request, Scored, Started, TokenId};
 
-use crate::text::{Detokenizer, StopScanner, StopString, Vocabulary};
+use crate::text::{Call, Detokenizer, Reading, StopScanner, StopString, Thinking, Vocabulary};
+use crate::tools::Toolbox;
 
 /// A checked prompt, and how its samples are to be read.
 pub(crate) struct Prompt {
@@ -22,6 +23,9 @@ pub(crate) struct TextOptions {
     pub skip_special_tokens: bool,
     /// Whether the answer is a text of its own, and not the rest of the prompt's.
     pub stands_alone: bool,
+    /// Reasoning and calls that are to be told apart from the content.
+    pub thinking: Thinking,
+    pub tools: Option<Arc<Toolbox>>,
 }
 
 /// Why a choice ended.
@@ -56,7 +60,12 @@ impl From<Finish> for Ending {
 /// How much of a choice a client has been sent. The default is nothing.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Mark {
+    /// Of the content.
     pub text_bytes: usize,
+    pub reasoning_bytes: usize,
+    pub calls: usize,
+    /// Of the last call.
+    pub argument_bytes: usize,
     pub tokens: usize,
     pub ended: bool,
 }
@@ -72,6 +81,8 @@ pub(crate) struct Choice {
     /// For each token, the characters of text before it.
     pub offsets: Vec<usize>,
     pub ending: Option<Ending>,
+    /// If the text may have more than content.
+    pub reading: Option<Reading>,
     text: String,
     characters: usize,
     detokenizer: Detokenizer,
@@ -81,7 +92,11 @@ pub(crate) struct Choice {
 impl Choice {
     pub fn new(index: usize, prompt_index: usize, prompt: Arc<Prompt>, vocabulary: &Vocabulary) -> Self {
         let opens_text = prompt.text.stands_alone || prompt.request.prompt.iter().all(|&id| vocabulary.is_special(id));
+        // A grammar has had its say on the first space.
+        let strips_space = opens_text && vocabulary.strips_first_space && prompt.request.grammar.is_none();
+        let TextOptions { thinking, tools, .. } = &prompt.text;
         Self {
+            reading: (*thinking != Thinking::Never || tools.is_some()).then(|| Reading::new(*thinking, tools.clone())),
             index,
             prompt_index,
             started: Arc::default(),
@@ -90,7 +105,7 @@ impl Choice {
             ending: None,
             text: String::new(),
             characters: 0,
-            detokenizer: Detokenizer::new(opens_text && vocabulary.strips_first_space),
+            detokenizer: Detokenizer::new(strips_space),
             scanner: StopScanner::new(Arc::clone(&prompt.text.stops)),
             prompt,
         }
@@ -102,8 +117,28 @@ impl Choice {
         &self.text[..self.text.len() - undecided]
     }
 
+    /// The same without reasoning and calls.
+    pub fn content(&self) -> &str {
+        self.reading.as_ref().map_or_else(|| self.text(), |reading| &reading.content)
+    }
+
+    pub fn reasoning(&self) -> &str {
+        self.reading.as_ref().map_or("", |reading| &reading.reasoning)
+    }
+
+    pub fn calls(&self) -> &[Call] {
+        self.reading.as_ref().map_or(&[], |reading| &reading.calls)
+    }
+
     pub fn mark(&self) -> Mark {
-        Mark { text_bytes: self.text().len(), tokens: self.tokens.len(), ended: self.ending.is_some() }
+        Mark {
+            text_bytes: self.content().len(),
+            reasoning_bytes: self.reasoning().len(),
+            calls: self.calls().len(),
+            argument_bytes: self.calls().last().map_or(0, |call| call.arguments.len()),
+            tokens: self.tokens.len(),
+            ended: self.ending.is_some(),
+        }
     }
 
     pub fn has_logprobs(&self) -> bool {
@@ -112,7 +147,8 @@ impl Choice {
 
     pub fn push(&mut self, token: Scored, vocabulary: &Vocabulary) {
         let Prompt { request, text: options, .. } = &*self.prompt;
-        let hidden = (options.skip_special_tokens && vocabulary.is_special(token.id))
+        let is_needed = || (self.reading.is_some() || request.grammar.is_some()) && vocabulary.is_marker(token.id);
+        let hidden = (options.skip_special_tokens && vocabulary.is_special(token.id) && !is_needed())
             || (!options.keep_stop && request.stop.ids.contains(&token.id));
         let before = self.text.len();
         if !hidden {
@@ -122,6 +158,7 @@ impl Choice {
         self.offsets.push(self.characters);
         self.characters += self.text[before..].chars().count();
         self.scan(before);
+        self.read_on();
     }
 
     pub fn finish(&mut self, ending: Ending) {
@@ -129,6 +166,12 @@ impl Choice {
         self.detokenizer.finish(&mut self.text);
         self.scan(before);
         self.ending.get_or_insert(ending);
+        self.read_on();
+    }
+
+    fn read_on(&mut self) {
+        let length = self.text().len();
+        self.reading.iter_mut().for_each(|reading| reading.update(&self.text[..length], self.ending.is_some()));
     }
 
     fn scan(&mut self, from: usize) {

@@ -77,9 +77,7 @@ impl<'a> Fields<'a> {
 
     /// A value of any shape.
     pub fn tree(&mut self, name: &str) -> Result<Option<Value>, Failure> {
-        check_size(self.peek(name).unwrap_or_default().as_bytes(), MAX_TREE_VALUES)
-            .map_err(|why| Failure::invalid(name, format!("{name} {why}")))?;
-        self.get(name)
+        self.0.remove(name).map(|raw| parse_tree(name, raw.get())).transpose()
     }
 
     pub fn object(&mut self, name: &str) -> Result<Self, Failure> {
@@ -107,6 +105,12 @@ impl<'a> Fields<'a> {
     }
 }
 
+/// A value of any shape, from JSON that is in the field `name`.
+pub(crate) fn parse_tree(name: &str, json: &str) -> Result<Value, Failure> {
+    check_size(json.as_bytes(), MAX_TREE_VALUES).map_err(|why| Failure::invalid(name, format!("{name} {why}")))?;
+    parse_text(name, json)
+}
+
 pub(crate) fn unsupported(name: &str, what: &str) -> Failure {
     Failure::invalid(name, format!("{what} is not supported"))
 }
@@ -124,7 +128,11 @@ pub(crate) fn shorten(text: &str) -> &str {
 }
 
 fn parse<'a, T: Deserialize<'a>>(name: &str, raw: &'a RawValue) -> Result<T, Failure> {
-    serde_json::from_str(raw.get()).map_err(|error| {
+    parse_text(name, raw.get())
+}
+
+fn parse_text<'a, T: Deserialize<'a>>(name: &str, json: &'a str) -> Result<T, Failure> {
+    serde_json::from_str(json).map_err(|error| {
         // The position is within the field, so it would mislead.
         let text = error.to_string();
         let cause = text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause);

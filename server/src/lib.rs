@@ -15,6 +15,7 @@ mod connections;
 mod error;
 mod feed;
 mod fields;
+mod grammar;
 mod info;
 mod journal;
 mod link;
@@ -29,6 +30,7 @@ mod status;
 mod telemetry;
 mod tenants;
 mod text;
+mod tools;
 mod verify;
 
 pub use access::{ApiKey, Keys};

@@ -112,8 +112,8 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
     let (lineage, post) = (baton_server::lineage(engine.format().fields()), Post::new(role.role).into());
-    let throughput = Mutex::default();
-    let worker = Arc::new(Worker { engine, publisher, verifier, card, lineage, post, url, peers, throughput });
+    let (model, throughput) = (options.model.clone(), Mutex::default());
+    let worker = Arc::new(Worker { engine, publisher, verifier, card, model, lineage, post, url, peers, throughput });
     let status = worker.own_status().await;
     options.launch = launch(&flags, &config, status.page_tokens());
     let pages = status.pages.total;

@@ -7,8 +7,8 @@ use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
 use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, Ticket, TokenId};
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Pages, Placement, RankStatus, Role, Scope,
-    Service, Totals, Trail, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, ModelSlot, Operated, Operation, Pages, Placement, RankStatus,
+    Role, Scope, Service, Totals, Trail, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
 };
 use futures_util::{StreamExt, stream};
 
@@ -26,6 +26,7 @@ pub(crate) struct Worker {
     pub publisher: Publisher,
     pub verifier: Verifier,
     pub card: Arc<ModelCard>,
+    pub model: ModelSlot,
     pub lineage: Lineage,
     pub post: Mutex<Post>,
     pub url: String,
@@ -138,7 +139,8 @@ impl Service for Worker {
             return Err(Failure::Unavailable("the answer was begun with other weights or numerics".into()));
         }
         let id = request.id.clone();
-        let mut answer = self.engine.submit(request, placement.prefill).await?;
+        let guide = self.model.guide(self, &request).await?;
+        let mut answer = self.engine.submit(request, placement.prefill, guide).await?;
         let events = stream::poll_fn(move |context| answer.poll_next(context)).map(move |mut event| {
             if let Event::Started(started) = &mut event {
                 started.lineage = lineage;

@@ -68,7 +68,9 @@ impl<'a> Plan<'a> {
             require((pick.row as usize) < chunk.rows(), || format!("a chunk has no row {} to pick", pick.row))?;
             match &pick.choice {
                 Choice::Given(token) => check_token(*token, vocab)?,
-                Choice::Draw(draw) => draw.nudges.iter().try_for_each(|nudge| check_token(nudge.token, vocab))?,
+                Choice::Draw(draw) => {
+                    require(draw.fits(vocab), || format!("a draw is outside a vocabulary of {vocab}"))?
+                }
             }
             self.picks.push((self.rows.len() + pick.row as usize, pick));
         }

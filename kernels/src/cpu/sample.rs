@@ -23,7 +23,7 @@ const BANDS_PER_HALVING: f32 = 48.0;
 
 /// Makes `pick` from the logits of the row at `position`, which it spoils.
 pub fn pick<V: Vector>(logits: &mut [f32], pick: &Pick, position: u32) -> Scored {
-    let mut row = Logits::new::<V>(logits);
+    let row = Logits::new::<V>(logits);
     let (max, mut top) = (row.logits[row.best()], Vec::new());
     let log_total = pick.logprobs.map(|alternatives| {
         let log_total = log_total(row.masses::<V>(Kept::all(max, LOG2_E)).iter().sum());
@@ -33,24 +33,31 @@ pub fn pick<V: Vector>(logits: &mut [f32], pick: &Pick, position: u32) -> Scored
         top.extend(ranks.into_iter().map(id_of).map(score));
         log_total
     });
-    let (id, logit) = match &pick.choice {
-        Choice::Given(id) => (*id as usize, row.logits[*id as usize]),
-        Choice::Draw(draw) => {
-            let before: Vec<f32> = draw.nudges.iter().map(|nudge| row.logits[nudge.token as usize]).collect();
-            for nudge in &draw.nudges {
-                row.logits[nudge.token as usize] = nudged(row.logits[nudge.token as usize], nudge);
-            }
-            if !draw.nudges.is_empty() {
-                row = Logits::new::<V>(row.logits);
-            }
-            let id = row.draw::<V>(draw, position);
-            (
-                id,
-                draw.nudges.iter().position(|nudge| nudge.token as usize == id).map_or(row.logits[id], |at| before[at]),
-            )
-        }
+    let id = match &pick.choice {
+        Choice::Given(id) => *id as usize,
+        Choice::Draw(draw) if draw.nudges.is_empty() && draw.allowed.is_none() => row.draw::<V>(draw, position),
+        Choice::Draw(draw) => Logits::new::<V>(&mut adjusted::<V>(row.logits, draw)).draw::<V>(draw, position),
     };
-    Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(logit, max, log_total)), top }
+    Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(row.logits[id], max, log_total)), top }
+}
+
+/// A copy of `logits` with the draw's nudges and mask.
+fn adjusted<V: Vector>(logits: &[f32], draw: &Draw) -> Vec<f32> {
+    let mut logits = logits.to_vec();
+    for nudge in &draw.nudges {
+        logits[nudge.token as usize] = nudged(logits[nudge.token as usize], nudge);
+    }
+    V::compiled(
+        #[inline(always)]
+        || {
+            for (logits, &word) in logits.chunks_mut(32).zip(draw.allowed.as_deref().unwrap_or_default()) {
+                for (bit, logit) in logits.iter_mut().enumerate() {
+                    *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+                }
+            }
+        },
+    );
+    logits
 }
 
 fn id_of(rank: u64) -> usize {

@@ -47,7 +47,9 @@ fn check_picks(chunk: &Chunk, shape: &Shape) -> Result<()> {
         require((pick.row as usize) < chunk.rows(), || format!("a chunk has no row {} to pick", pick.row))?;
         match &pick.choice {
             Choice::Given(token) => check_token(*token, shape),
-            Choice::Draw(draw) => draw.nudges.iter().try_for_each(|nudge| check_token(nudge.token, shape)),
+            Choice::Draw(draw) => {
+                require(draw.fits(shape.vocab), || format!("a draw is outside a vocabulary of {}", shape.vocab))
+            }
         }
     })
 }

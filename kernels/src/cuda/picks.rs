@@ -51,7 +51,7 @@ pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
             record[..4].copy_from_slice(&[plan.qo_indptr[index] + pick.row, NONE, alternatives.unwrap_or(NONE), top]);
             match &pick.choice {
                 Choice::Given(token) => record[1] = *token,
-                Choice::Draw(draw) => record[4..13].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row)),
+                Choice::Draw(draw) => record[4..14].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row)),
             }
             top += alternatives.unwrap_or(0);
             records.push(record);
@@ -61,7 +61,7 @@ pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
     Expected(expected)
 }
 
-fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32) -> [u32; 9] {
+fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32) -> [u32; 10] {
     let nudges = draw.nudges.iter().flat_map(|x| [x.token, x.penalty.to_bits(), x.add.to_bits(), 0]);
     let sharpness = if draw.temperature == 0.0 { 0.0 } else { sharpness(draw.temperature) };
     let (random, least_weight) = (random(draw.seed, draw.sample, position), share(FULL_WEIGHT, draw.min_p));
@@ -75,6 +75,7 @@ fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32) -> [u32; 9] {
         least_weight as u32,
         (least_weight >> 32) as u32,
         plan.append(nudges),
+        draw.allowed.as_ref().map_or(NONE, |words| plan.append(words.iter().copied())),
     ]
 }
 

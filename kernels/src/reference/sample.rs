@@ -37,6 +37,9 @@ fn draw(mut logits: Vec<f32>, draw: &Draw, position: u32) -> TokenId {
     for nudge in &draw.nudges {
         logits[nudge.token as usize] = nudged(logits[nudge.token as usize], nudge);
     }
+    for (logit, _) in logits.iter_mut().zip(0..).filter(|&(_, id)| !draw.allows(id)) {
+        *logit = f32::NEG_INFINITY;
+    }
     let mut kept = ranked(&logits);
     let (best, max) = (kept[0], logits[kept[0]]);
     if draw.temperature == 0.0 || max == f32::NEG_INFINITY {

@@ -188,3 +188,10 @@ struct Cache {
     keys: Vec<Vec<f32>>,
     values: Vec<Vec<f32>>,
 }
+
+/// No mask, or one that allows no token, a few, or half of them.
+pub fn random_mask(rng: &mut impl Rng, vocab: u32) -> Option<std::sync::Arc<[u32]>> {
+    let share = [0.0, 0.02, 0.5].get(rng.random_range(0..7))?;
+    let word = |_| (0..32).fold(0, |word, bit| word | u32::from(rng.random_bool(*share)) << bit);
+    Some((0..vocab.div_ceil(32)).map(word).collect())
+}

@@ -11,7 +11,7 @@ use crate::model::{Model, Weights};
 use crate::rig::{Rig, paths};
 
 pub const UNFILTERED: Draw =
-    Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 7, sample: 0, nudges: Vec::new() };
+    Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 7, sample: 0, nudges: Vec::new(), allowed: None };
 const ODDS: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 const BAN: f32 = f32::NEG_INFINITY;
 
@@ -82,6 +82,7 @@ fn random_pick(rng: &mut SmallRng, vocab: u32) -> Pick {
         min_p: *[0.0, 0.0, 0.05, 1.0].choose(rng).unwrap(),
         seed: rng.random(),
         sample: rng.random(),
+        allowed: crate::model::random_mask(rng, vocab),
         nudges: (0..vocab)
             .filter(|_| rng.random_bool(nudged))
             .map(|token| Nudge { token, penalty: 1.3, add })

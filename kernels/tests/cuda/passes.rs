@@ -38,7 +38,7 @@ impl Loaded {
     fn chunk(&self, sequence: usize, start: usize, input: Input) -> Chunk {
         let chunk = self.rig.chunk(sequence, start, input);
         let (seed, nudges) = (sequence as u64, Vec::new());
-        let draw = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed, sample: 0, nudges };
+        let draw = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed, sample: 0, nudges, allowed: None };
         let pick = Pick { row: chunk.rows() as u32 - 1, choice: Choice::Draw(draw), logprobs: Some(0) };
         Chunk { picks: vec![pick], ..chunk }
     }

@@ -25,6 +25,7 @@ fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> Pick {
         min_p: *[0.0, 0.0, 0.05, 1.0].choose(rng).unwrap(),
         seed: rng.random(),
         sample: rng.random(),
+        allowed: crate::model::random_mask(rng, vocab),
     };
     let choice = if rng.random_bool(0.1) { Choice::Given(rng.random_range(0..vocab)) } else { Choice::Draw(draw) };
     Pick { row, choice, logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }

@@ -108,8 +108,16 @@ fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     let chunk = |sequence: usize, start, input, nudges| {
         let chunk = rig.chunk(sequence, start, input);
         let nudges = vec![Nudge { token: 0, penalty: 1.0, add: 0.0 }; nudges];
-        let draw =
-            Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: sequence as u64, sample: 0, nudges };
+        let draw = Draw {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: sequence as u64,
+            sample: 0,
+            nudges,
+            allowed: None,
+        };
         let pick = Pick { row: chunk.rows() as u32 - 1, choice: Choice::Draw(draw), logprobs: Some(3) };
         Chunk { picks: vec![pick], ..chunk }
     };

@@ -123,6 +123,8 @@ pub struct Cluster {
     pub one_sided: bool,
     /// If it is set, a request's `sample` numbers its tenant, and this has the tenant that each page was used for.
     pub owners: Option<HashMap<Tag, u32>>,
+    /// For the next request that is submitted.
+    pub next_guide: Option<Box<dyn baton_request::Guide>>,
     pub bug: Option<Bug>,
     pub lanes: BTreeMap<Lane, VecDeque<Work>>,
     /// For each room that is open, by its opener: the other node and its number for the room.
@@ -144,11 +146,11 @@ impl Cluster {
         self.nodes[node].scheduler.check(request).unwrap();
         let id = RequestId(self.outputs.len() as u64);
         self.outputs.insert(id, Vec::new());
-        let mut request = Box::new(request.clone());
+        let (mut request, guide) = (Box::new(request.clone()), self.next_guide.take());
         if self.bug == Some(Bug::DropSalt) {
             request.namespace.cache_salt.clear();
         }
-        self.handle(node, Event::Submit { id, request, prefill: prefill.map(address) });
+        self.handle(node, Event::Submit { id, request, prefill: prefill.map(address), guide });
         id
     }
 

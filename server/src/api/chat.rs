@@ -1,10 +1,12 @@
 //! `/v1/chat/completions`.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use baton_request::{Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::Serialize;
 
+use super::conversation::Conversation;
 use super::openai::{Heading, finish_reason, read_params};
 use super::params::Names;
 use super::{Dialect, conversation, widen};
@@ -23,14 +25,20 @@ impl Dialect for Chat {
     const ROUTE: &'static str = "/v1/chat/completions";
 
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
-        fields.refuse(&["audio", "chat_template", "continue_final_message", "echo", "functions"])?;
+        fields.refuse(&["audio", "chat_template", "echo", "functions"])?;
         let heading = Heading::read(fields, format!("chatcmpl-{id}"), &model.card)?;
         let mut params = read_params(fields, &NAMES, &model.card)?;
         params.text.stands_alone = true;
         let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
         params.logprobs = fields.flag("logprobs")?.then_some(top);
 
-        let prompt = params.prompt(id, conversation::read(fields, model)?.tokens, &model.card)?;
+        let Conversation { tokens, thinking, tools } = conversation::read(fields, model)?;
+        params.converse(thinking, tools.as_ref())?;
+        params.text.tools = tools.map(Arc::new);
+        if fields.get("separate_reasoning")?.unwrap_or(true) {
+            params.text.thinking = thinking;
+        }
+        let prompt = params.prompt(id, tokens, &model.card)?;
         Ok((Self(heading), vec![prompt]))
     }
 
@@ -72,7 +80,51 @@ enum Said<'a> {
 struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: &'a str,
+    /// Null if there is none, but there is something else.
+    content: Option<&'a str>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<CallView<'a>>,
+}
+
+/// Only a call's first delta has more than its index and arguments.
+#[derive(Serialize)]
+struct CallView<'a> {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<&'a str>,
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    kind: Option<&'static str>,
+    function: Function<'a>,
+}
+
+#[derive(Serialize)]
+struct Function<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a str>,
+    arguments: &'a str,
+}
+
+impl<'a> Message<'a> {
+    /// What a client that has `sent` lacks.
+    fn since(choice: &'a Choice, sent: Mark) -> Self {
+        let calls = choice.calls().iter().enumerate().skip(sent.calls.saturating_sub(1));
+        let tool_calls = calls.filter_map(|(index, call)| {
+            let new = (index >= sent.calls).then_some(call);
+            let arguments = &call.arguments[new.map_or(sent.argument_bytes, |_| 0)..];
+            let (id, kind) = new.map(|call| (&*call.id, "function")).unzip();
+            let function = Function { name: new.map(|call| &*call.name), arguments };
+            (new.is_some() || !arguments.is_empty()).then_some(CallView { index, id, kind, function })
+        });
+        let is_plain = choice.calls().is_empty() && choice.reasoning().is_empty();
+        Self {
+            role: (sent == Mark::default()).then_some("assistant"),
+            content: Some(&choice.content()[sent.text_bytes..]).filter(|content| is_plain || !content.is_empty()),
+            reasoning_content: &choice.reasoning()[sent.reasoning_bytes..],
+            tool_calls: tool_calls.collect(),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -105,11 +157,10 @@ fn view<'a>(
         let top = token.top.iter().map(|other| entry(other.id, Some(other.logprob), None)).collect();
         entry(token.id, token.logprob, Some(top))
     };
-    let role = (sent == Mark::default()).then_some("assistant");
     let tokens = &choice.tokens[sent.tokens..];
     ChoiceView {
         index: choice.index,
-        said: said(Message { role, content: &choice.text()[sent.text_bytes..] }),
+        said: said(Message::since(choice, sent)),
         logprobs: choice.has_logprobs().then(|| Logprobs { content: tokens.iter().map(scored).collect() }),
         finish_reason: finish_reason(choice),
     }

@@ -3,62 +3,80 @@
 use baton_request::{Failure, TokenId};
 use serde_json::{Map, Value};
 
-use crate::fields::{Fields, shorten, unsupported};
+use crate::fields::{Fields, parse_tree, shorten};
 use crate::model::Model;
+use crate::text::{ChatTemplate, Thinking};
+use crate::tools::{self, Need, Toolbox};
 
+/// Put after a message that is to be continued, to find its end in the prompt. The space shows whether the template trims.
+const CONTINUE_HERE: &str = "BATON_CONTINUES_HERE ";
+
+/// A prompt, and what its answer may hold beside content.
 pub(super) struct Conversation {
     pub tokens: Vec<TokenId>,
+    pub thinking: Thinking,
+    pub tools: Option<Toolbox>,
 }
 
-/// The prompt that the messages make.
 pub(super) fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, Failure> {
     let template = model.template.as_ref().map_err(invalid)?;
-    let text = template
-        .render(&read_variables(fields)?)
-        .map_err(|error| invalid(format!("the chat template refused the messages: {error}")))?;
+    let (toolbox, written) = Toolbox::read(fields, template.form)?.unzip();
+    let is_taught = toolbox.is_some() && !template.takes_tools;
+    let tools = toolbox.filter(|toolbox| toolbox.need != Need::Barred);
+    let (mut messages, mut offered) = (read_messages(fields)?, written.filter(|_| tools.is_some()));
+    if is_taught {
+        messages = tools::teach(messages, &offered.take().unwrap_or_default());
+    }
+    let mut variables = match fields.tree("chat_template_kwargs")? {
+        None => Map::new(),
+        Some(Value::Object(variables)) => variables,
+        Some(_) => return Err(Failure::invalid("chat_template_kwargs", "chat_template_kwargs must be an object")),
+    };
+    variables.entry("documents").or_insert(Value::Null);
+    variables.insert("tools".into(), offered.into());
+    let continues = fields.flag("continue_final_message")?;
+    let opens_answer = fields.get("add_generation_prompt")?.unwrap_or(true) && !continues;
+    variables.insert("add_generation_prompt".into(), opens_answer.into());
+    let text = render(template, variables, messages, continues)?;
     // The template has written the special tokens already.
-    Ok(Conversation { tokens: model.encode(&text, false)? })
+    Ok(Conversation { tokens: model.encode(&text, false)?, thinking: template.thinking_after(&text), tools })
 }
 
 fn invalid(message: impl Into<String>) -> Failure {
     Failure::invalid("messages", message)
 }
 
-/// What the template is given.
-fn read_variables(fields: &mut Fields) -> Result<Map<String, Value>, Failure> {
-    let mut variables = match fields.tree("chat_template_kwargs")? {
-        None => Map::new(),
-        Some(Value::Object(variables)) => variables,
-        Some(_) => return Err(Failure::invalid("chat_template_kwargs", "chat_template_kwargs must be an object")),
-    };
+fn render(
+    template: &ChatTemplate,
+    mut variables: Map<String, Value>,
+    mut messages: Vec<Value>,
+    continues: bool,
+) -> Result<String, Failure> {
+    if let Some(Value::String(content)) = messages.last_mut().filter(|_| continues).map(|last| &mut last["content"]) {
+        *content += CONTINUE_HERE;
+    }
+    variables.insert("messages".into(), messages.into());
+    let text = template
+        .render(&variables)
+        .map_err(|error| invalid(format!("the chat template refused the messages: {error}")))?;
+    if !continues {
+        return Ok(text);
+    }
+    let end = text.rfind(CONTINUE_HERE.trim_end());
+    let (kept, rest) = text.split_at(end.ok_or_else(|| invalid("the chat template leaves the final message out"))?);
+    Ok(if rest.starts_with(CONTINUE_HERE) { kept } else { kept.trim_end() }.to_owned())
+}
+
+fn read_messages(fields: &mut Fields) -> Result<Vec<Value>, Failure> {
     let messages = match fields.tree("messages")? {
         Some(Value::Array(messages)) if !messages.is_empty() => messages,
         _ => return Err(invalid("messages must be a list of at least one message")),
     };
-    let messages = messages
-        .into_iter()
-        .enumerate()
-        .map(|(index, message)| plain_message(message).map_err(|why| invalid(format!("messages[{index}] {why}"))));
-    variables.insert("messages".into(), messages.collect::<Result<_, _>>()?);
-    variables.insert("tools".into(), read_tools(fields)?);
-    variables.insert("add_generation_prompt".into(), fields.get("add_generation_prompt")?.unwrap_or(true).into());
-    Ok(variables)
+    let read = |(index, message)| plain_message(message).map_err(|why| invalid(format!("messages[{index}] {why}")));
+    messages.into_iter().enumerate().map(read).collect()
 }
 
-fn read_tools(fields: &mut Fields) -> Result<Value, Failure> {
-    let offered = match fields.peek("tool_choice") {
-        None | Some("\"auto\"") => true,
-        Some("\"none\"") => false,
-        Some(_) => return Err(unsupported("tool_choice", "a tool_choice other than auto or none")),
-    };
-    match fields.tree("tools")? {
-        Some(Value::Array(tools)) if offered && !tools.is_empty() => Ok(tools.into()),
-        Some(Value::Array(_)) | None => Ok(Value::Null),
-        Some(_) => Err(Failure::invalid("tools", "tools must be a list")),
-    }
-}
-
-/// A message as templates expect it: no nulls, and its content one string.
+/// A message as templates expect it: no nulls, its content one string, and the arguments of its calls objects.
 fn plain_message(message: Value) -> Result<Value, String> {
     let Value::Object(mut message) = message else { return Err("must be an object".into()) };
     message.retain(|_, value| !value.is_null());
@@ -74,6 +92,13 @@ fn plain_message(message: Value) -> Result<Value, String> {
         Some(_) => return Err("must have a string or a list of text parts as its content".into()),
     };
     message.insert("content".into(), content.into());
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        // Arguments that a model got wrong stay the text that it wrote.
+        if let Some(Ok(parsed)) = arguments.as_str().map(|json| parse_tree("arguments", json)) {
+            *arguments = parsed;
+        }
+    }
     Ok(message.into())
 }
 

@@ -5,6 +5,7 @@ mod chat;
 mod completions;
 mod conversation;
 mod follow_up;
+mod format;
 mod hints;
 mod native;
 mod openai;
@@ -180,7 +181,7 @@ fn is_valid_id(id: &str) -> bool {
     (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-fn random() -> u64 {
+pub(crate) fn random() -> u64 {
     getrandom::u64().expect("the system has a source of randomness")
 }
 

@@ -36,6 +36,10 @@ impl Dialect for Native {
         let arrived = Instant::now();
         fields.refuse(UNSUPPORTED)?;
         fields.refuse(&["audio_data", "image_data", "input_embeds", "token_ids_logprob", "video_data"])?;
+        if let Some(name) = ["json_schema", "regex", "response_format"].into_iter().find(|it| fields.peek(it).is_some())
+        {
+            return Err(Failure::invalid(name, format!("{name} belongs in sampling_params")));
+        }
         let with_text = fields.flag("return_text_in_logprobs")?;
         let name = match (fields.peek("text"), fields.peek("input_ids")) {
             (Some(_), None) => "text",

@@ -10,9 +10,6 @@ use crate::choice::{Choice, Ending};
 use crate::fields::{Fields, unsupported};
 
 pub(super) fn read_params(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Params, Failure> {
-    if fields.object("response_format")?.peek("type").is_some_and(|kind| kind != "\"text\"") {
-        return Err(unsupported("response_format", "a response_format other than text"));
-    }
     let mut params = Params::read(fields, names, card)?;
     params.namespace = namespace(fields.get("cache_salt")?, fields.get("extra_key")?)?;
     if fields.integer("best_of", 1..=u32::MAX)?.is_some_and(|best_of| best_of > params.samples) {
@@ -102,5 +99,11 @@ impl Usage {
 }
 
 pub(super) fn finish_reason(choice: &Choice) -> Option<&'static str> {
-    choice.ending.as_ref().map(Ending::name)
+    let ending = choice.ending.as_ref()?;
+    let is_cut_off = matches!(ending, Ending::Length | Ending::Abort);
+    Some(if choice.reading.as_ref().is_some_and(|it| it.ends_with_calls(is_cut_off)) {
+        "tool_calls"
+    } else {
+        ending.name()
+    })
 }

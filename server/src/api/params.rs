@@ -1,15 +1,18 @@
 //! The fields that all three routes share, their defaults and their limits.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use baton_request::{Failure, ModelCard, Namespace, PromptScoring, Request, Sampling, Stop, TokenId};
+use baton_request::{Failure, Grammar, ModelCard, Namespace, PromptScoring, Request, Sampling, Stop, TokenId};
 use serde_json::value::RawValue;
 
-use super::random;
+use super::{format, random};
 use crate::choice::{Prompt, TextOptions};
 use crate::fields::{Fields, at_most, shorten};
+use crate::grammar::{Format, Shape};
 use crate::model::Model;
-use crate::text::StopString;
+use crate::text::{StopString, Thinking};
+use crate::tools::Toolbox;
 
 /// Prompts times samples, in one request.
 pub(super) const MAX_CHOICES: usize = 256;
@@ -37,10 +40,8 @@ pub(super) const UNSUPPORTED: &[&str] = &[
     "guided_json",
     "guided_regex",
     "include_stop_str_in_output",
-    "json_schema",
     "lora_path",
     "prompt_logprobs",
-    "regex",
     "return_hidden_states",
     "session_params",
     "stop_regex",
@@ -67,6 +68,8 @@ pub(super) struct Params {
     pub logprobs: Option<u32>,
     /// The first prompt position whose logprob is wanted.
     pub score_from: Option<u32>,
+    format: Option<Arc<(&'static str, Format)>>,
+    grammar: Option<Grammar>,
     sampling: Sampling,
     seed: Option<u64>,
     stop: Stop,
@@ -79,7 +82,10 @@ impl Params {
         fields.refuse(UNSUPPORTED)?;
         let seeds = i128::from(i64::MIN)..=i128::from(u64::MAX);
         let seed = fields.integer("seed", seeds.clone())?.or(fields.integer("sampling_seed", seeds)?);
+        let format = format::read(fields)?.map(Arc::new);
         Ok(Self {
+            grammar: Shape { format: format.as_deref(), ..Shape::default() }.grammar()?,
+            format,
             samples: fields.integer("n", 1..=MAX_SAMPLES)?.unwrap_or(1),
             text: read_text_options(fields)?,
             namespace: Namespace::default(),
@@ -92,12 +98,19 @@ impl Params {
         })
     }
 
+    /// Makes room in the answer for reasoning and for calls.
+    pub fn converse(&mut self, thinking: Thinking, tools: Option<&Toolbox>) -> Result<(), Failure> {
+        self.grammar = Shape { format: self.format.as_deref(), tools, thinking }.grammar()?;
+        Ok(())
+    }
+
     pub fn prompt(&self, id: &str, tokens: Vec<TokenId>, card: &ModelCard) -> Result<Prompt, Failure> {
         let length = u32::try_from(tokens.len()).unwrap_or(u32::MAX);
         let room = card.context_length.saturating_sub(length).max(1);
         let default = self.default_max_tokens.map(|default| default.max(self.stop.min_tokens).min(room));
         let from = self.score_from.map(|from| from.max(1)).filter(|&from| from < length);
-        let request = Request {
+        let mut request = Request {
+            grammar: self.grammar.clone(),
             id: id.to_owned(),
             prompt: tokens,
             namespace: self.namespace.clone(),
@@ -107,6 +120,8 @@ impl Params {
             prompt_scoring: from.zip(self.logprobs).map(|(from, top)| PromptScoring { from, top }),
             ..Request::default()
         };
+        // Whatever `ignore_eos` says, nothing else can follow the end of a grammar.
+        request.stop.ids.extend(card.eos_ids.iter().filter(|_| self.grammar.is_some()));
         request.validate(card.vocab_size, card.context_length)?;
         Ok(Prompt { request, samples: self.samples, text: self.text.clone() })
     }
@@ -163,6 +178,8 @@ fn read_text_options(fields: &mut Fields) -> Result<TextOptions, Failure> {
         keep_stop: fields.flag("no_stop_trim")?,
         skip_special_tokens: fields.get("skip_special_tokens")?.unwrap_or(true),
         stands_alone: false,
+        thinking: Thinking::Never,
+        tools: None,
     })
 }
 

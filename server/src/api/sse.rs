@@ -111,7 +111,7 @@ impl<D: Dialect> Writer<D> {
         let choice = &self.reply.choices[index];
         let (sent, now) = (self.sent[index], choice.mark());
         let shows_tokens = D::CUMULATIVE || choice.has_logprobs();
-        if now.text_bytes > sent.text_bytes || now.ended != sent.ended || (shows_tokens && now.tokens > sent.tokens) {
+        if sent != (Mark { tokens: if shows_tokens { now.tokens } else { sent.tokens }, ..now }) {
             write_event(&self.dialect.event(&self.reply.model, choice, sent), out);
             self.sent[index] = now;
         }

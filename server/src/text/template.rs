@@ -8,15 +8,30 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
+use super::{THINK, THINK_END, Thinking, python};
+use crate::tools::Form;
+
 const NAME: &str = "chat template";
 
-pub(crate) struct ChatTemplate(Environment<'static>);
+pub(crate) struct ChatTemplate {
+    environment: Environment<'static>,
+    /// How its model calls tools.
+    pub form: Form,
+    /// Whether it tells the model of tools by itself.
+    pub takes_tools: bool,
+    reasons: bool,
+}
 
 impl ChatTemplate {
     pub fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
+        environment.add_filter("string", python::string);
+        environment.add_filter("tojson", python::tojson);
+        environment.add_test("iterable", python::is_iterable);
+        environment.add_test("sequence", python::is_iterable);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         for (name, token) in special_tokens {
@@ -25,11 +40,22 @@ impl ChatTemplate {
         // Jinja reads every kind of line ending as "\n".
         let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
-        Ok(Self(environment))
+        let takes_tools = environment.get_template(NAME)?.undeclared_variables(false).contains("tools");
+        let form = if takes_tools { Form::of(&source) } else { Form::Plain };
+        Ok(Self { environment, form, takes_tools, reasons: source.contains(THINK) || source.contains(THINK_END) })
+    }
+
+    /// Of the answer to a prompt that it has rendered.
+    pub fn thinking_after(&self, prompt: &str) -> Thinking {
+        match prompt.trim_end() {
+            end if !self.reasons || end.ends_with(THINK_END) => Thinking::Never,
+            end if end.ends_with(THINK) => Thinking::Begun,
+            _ => Thinking::Optional,
+        }
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(Serde(variables))
+        self.environment.get_template(NAME)?.render(Serde(variables))
     }
 }
 

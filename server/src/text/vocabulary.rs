@@ -52,6 +52,11 @@ impl Vocabulary {
         String::from_utf8_lossy(self.bytes(id))
     }
 
+    /// Whether it marks reasoning or a tool call.
+    pub fn is_marker(&self, id: TokenId) -> bool {
+        super::reading::MARKERS.iter().any(|marker| marker.as_bytes() == self.bytes(id))
+    }
+
     pub fn is_special(&self, id: TokenId) -> bool {
         self.special.get(id as usize) == Some(&true)
     }

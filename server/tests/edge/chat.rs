@@ -53,3 +53,23 @@ async fn a_template_that_objects_is_broken_or_is_missing_refuses_chat_alone() {
         rig.whole(COMPLETIONS, &json!({"prompt": "x"})).await;
     }
 }
+
+#[tokio::test]
+async fn prompts_have_the_tokens_that_transformers_gives_them() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/fixtures/templates");
+    let read = |name: &str| std::fs::read_to_string(format!("{folder}/{name}")).unwrap();
+    let expected: Value = serde_json::from_str(&read("expected.json")).unwrap();
+    for (name, all_tokens) in expected["tokens"].as_object().unwrap() {
+        let special_tokens = serde_json::from_value(expected["special_tokens"].clone()).unwrap();
+        let card = ModelCard { chat_template: Some(read(name)), special_tokens, context_length: 8192, ..card() };
+        let rig = Rig::new(card, |request| Ok(answer(request, &[]))).await;
+        let text =
+            async |tokens| rig.whole("/detokenize", &json!({"tokens": tokens, "skip_special_tokens": false})).await;
+        for (chat, tokens) in expected["chats"].as_array().unwrap().iter().zip(all_tokens.as_array().unwrap()) {
+            rig.whole(CHAT, chat).await;
+            let prompt = json!(rig.last_request().prompt);
+            assert_eq!(text(prompt.clone()).await["text"], text(tokens.clone()).await["text"], "{name}");
+            assert_eq!([&prompt, &rig.whole("/tokenize", chat).await["tokens"]], [tokens; 2], "{name}");
+        }
+    }
+}

@@ -13,3 +13,5 @@ mod samples;
 mod sglang;
 mod tenants;
 mod text;
+mod tokenize;
+mod tools;

@@ -12,14 +12,14 @@ async fn a_bad_field_is_named_and_nothing_is_submitted() {
     let shared = json!({
         "temperature": [-1, 1e99, "hot"], "top_p": [0, 1.5], "top_k": [-2, 1.5], "min_p": [2], "n": [0, 129, 1e30],
         "frequency_penalty": [3], "presence_penalty": [-3], "repetition_penalty": [0], "seed": [1e30, "x".repeat(5000)],
-        "logit_bias": [{"320": 1}, {"x": 1}, {"1": 101}, [1]], "stop_token_ids": [[320], [-1]], "regex": ["a+"],
-        "stop": [5, [["a"]], vec!["a"; 65], "a".repeat(1025)], "json_schema": [{"type": "object"}], "ignore_eos": [2],
+        "logit_bias": [{"320": 1}, {"x": 1}, {"1": 101}, [1]], "stop_token_ids": [[320], [-1]], "regex": [5],
+        "stop": [5, [["a"]], vec!["a"; 65], "a".repeat(1025)], "json_schema": [5, "{"], "ignore_eos": [2],
     });
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
     let chat = json!({
         "messages": [null, [], "x", [5], [{"content": "x"}], [{"role": "user", "content": 5}], image],
         "top_logprobs": [1_000_000_000, -1], "max_completion_tokens": [-1], "max_tokens": [u32::MAX],
-        "tool_choice": ["required", {"type": "function"}], "response_format": [{"type": "json_object"}, 5],
+        "tool_choice": ["required", {"type": "function"}], "response_format": [{"type": "yaml"}, {"type": "json_schema"}, 5],
     });
     let completions = json!({
         "prompt": [null, "", [], [[]], [320], [-1], 5, ["a", 5], ["a", ""], [[5], [320]], vec!["a"; 257]],

@@ -100,7 +100,16 @@ impl Rig {
         let Workload { vocab, context, .. } = self.workload;
         let table = &self.pages[sequence * context / PAGE_TOKENS..][..positions.end.div_ceil(PAGE_TOKENS)];
         let pick = |temperature| {
-            let draw = Draw { temperature, top_k: 0, top_p: 0.9, min_p: 0.0, seed: 1, sample: 0, nudges: Vec::new() };
+            let draw = Draw {
+                temperature,
+                top_k: 0,
+                top_p: 0.9,
+                min_p: 0.0,
+                seed: 1,
+                sample: 0,
+                nudges: Vec::new(),
+                allowed: None,
+            };
             Pick { row: 0, choice: Choice::Draw(draw), logprobs: None }
         };
         Chunk {

@@ -1,0 +1,153 @@
+//! Writes the grammar of an answer from what its request asks for.
+
+use baton_request::{Failure, Grammar};
+use serde_json::{Map, Value, json};
+
+use crate::fields::at_most;
+use crate::text::{THINK, THINK_END, Thinking};
+use crate::tools::{Form, Need, Toolbox};
+
+pub(super) const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+/// llguidance meters its work, but not within one step through a regex, whose cost grows with the square of its length.
+const MAX_REGEX_BYTES: usize = 4 << 10;
+/// Between two parts of JSON: a space, or a new line and its indent. So a model cannot spend its answer on white space.
+const JSON_SPACE: &str = r"\x20|\x0A[\x20\x09]{0,24}";
+
+/// What an answer's own text must be.
+#[derive(Clone)]
+pub(crate) enum Format {
+    Json(Map<String, Value>),
+    Regex(String),
+}
+
+/// All that constrains an answer.
+#[derive(Default)]
+pub(crate) struct Shape<'a> {
+    /// With the field that asked for it.
+    pub format: Option<&'a (&'static str, Format)>,
+    pub tools: Option<&'a Toolbox>,
+    pub thinking: Thinking,
+}
+
+impl Shape<'_> {
+    /// None if the answer is free.
+    pub fn grammar(&self) -> Result<Option<Grammar>, Failure> {
+        let (field, answer) = match (self.format, self.tools) {
+            (Some((field, format)), None) => (*field, format!("answer: {}", expression(format))),
+            (Some((field, format)), Some(tools)) if tools.need == Need::Optional => {
+                (*field, format_or_calls(format, tools))
+            }
+            (_, Some(tools)) if tools.need != Need::Optional => ("tools", format!("answer: calls\n{}", calls(tools))),
+            (None, Some(tools)) if tools.is_strict => ("tools", prose_or_calls(tools)),
+            _ => return Ok(None),
+        };
+        at_most(field, self.longest_regex(), MAX_REGEX_BYTES, "bytes in one regex")?;
+        let thought = format!("thought[lazy]: TEXT {}\nSPACE: /[ \\n]{{1,4}}/", json!(THINK_END));
+        let start = match self.thinking {
+            Thinking::Never => "start: answer".to_owned(),
+            Thinking::Begun => format!("start: thought SPACE? answer\n{thought}"),
+            Thinking::Optional => format!("start: ({} thought SPACE?)? answer\n{thought}", json!(THINK)),
+        };
+        let lark = format!("{start}\n{answer}\nTEXT: /(?s:.*)/\n");
+        at_most(field, lark.len(), MAX_GRAMMAR_BYTES, "bytes as a grammar")?;
+        Ok(Some(Grammar { field: field.to_owned(), lark: lark.into() }))
+    }
+
+    fn longest_regex(&self) -> usize {
+        let own = self.format.map(|(_, format)| match format {
+            Format::Json(schema) => longest_pattern(schema),
+            Format::Regex(regex) => regex.len(),
+        });
+        let tools = self.tools.into_iter().flat_map(Toolbox::callable);
+        tools.map(|tool| longest_pattern(&tool.parameters)).chain(own).max().unwrap_or(0)
+    }
+}
+
+fn longest_pattern(schema: &Map<String, Value>) -> usize {
+    fn within(value: &Value) -> usize {
+        let items = value.as_array().into_iter().flatten().map(within);
+        items.chain(value.as_object().map(longest_pattern)).max().unwrap_or(0)
+    }
+    let keys = schema.get("patternProperties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+    let own = keys.map(String::len).chain(schema.get("pattern").and_then(Value::as_str).map(str::len));
+    own.chain(schema.values().map(within)).max().unwrap_or(0)
+}
+
+fn expression(format: &Format) -> String {
+    match format {
+        Format::Json(schema) => json_rule(schema.clone(), json!({"whitespace_pattern": JSON_SPACE})),
+        Format::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(regex, "")),
+    }
+}
+
+/// A schema's own `x-guidance` is replaced, because it could lift the bound on white space.
+fn json_rule(mut schema: Map<String, Value>, mut options: Value) -> String {
+    // Discriminated unions are written with `oneOf`, whose branches exclude each other anyway.
+    options["coerce_one_of"] = json!(true);
+    schema.insert("x-guidance".into(), options);
+    format!("%json {}", Value::Object(schema))
+}
+
+/// A schema within another, whose references still start from its own root.
+fn nested(mut schema: Map<String, Value>, name: &str) -> Value {
+    schema.remove("x-guidance");
+    schema.insert("$id".into(), json!(format!("json-schema:///{name}")));
+    schema.into()
+}
+
+fn any_of(schemas: impl Iterator<Item = Value>) -> Map<String, Value> {
+    Map::from_iter([("anyOf".to_owned(), schemas.collect())])
+}
+
+fn call_schemas(tools: &Toolbox) -> impl Iterator<Item = Value> {
+    tools.callable().enumerate().map(|(index, tool)| {
+        let (key, arguments) = (tools.form.arguments_key(), nested(tool.parameters.clone(), &format!("tool{index}")));
+        json!({
+            "type": "object",
+            "properties": {"name": {"const": tool.name}, key: arguments},
+            "required": ["name", key],
+            "additionalProperties": false,
+        })
+    })
+}
+
+/// Defines `calls`, and `after_marker` in a form that has a marker. Calls are spaced as templates write them.
+fn calls(tools: &Toolbox) -> String {
+    // Only a strict tool is promised every keyword of its schema.
+    let lenient = !tools.callable().any(|tool| tool.is_strict);
+    let options =
+        json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "lenient": lenient});
+    let more = |rule: &str| if tools.is_single { String::new() } else { format!("({rule})*") };
+    let marker = json!(tools.form.marker());
+    let rules = match tools.form {
+        Form::Tagged => format!(
+            "calls: {marker} after_marker\nafter_marker: tagged {}\ntagged: \"\\n\" call \"\\n</tool_call>\"",
+            more(&format!("\"\\n\" {marker} tagged"))
+        ),
+        Form::Listed => {
+            format!("calls: {marker} after_marker\nafter_marker: (\" [\" | \"[\") call {} \"]\"", more("\", \" call"))
+        }
+        Form::Llama | Form::Plain => format!("calls: call {}", more("\"\\n\" call")),
+    };
+    format!("{rules}\ncall: {}", json_rule(any_of(call_schemas(tools)), options))
+}
+
+fn prose_or_calls(tools: &Toolbox) -> String {
+    match tools.form.marker() {
+        Some(marker) => {
+            format!("answer: TEXT | lead after_marker\nlead[lazy]: TEXT {}\n{}", json!(marker), calls(tools))
+        }
+        None => format!("answer: /\\s*[^{{\\s](?s:.*)/ | calls\n{}", calls(tools)),
+    }
+}
+
+fn format_or_calls(format: &Format, tools: &Toolbox) -> String {
+    match (format, tools.form.marker()) {
+        // Both begin with a brace, and two JSON rules cannot share one.
+        (Format::Json(schema), None) => {
+            let either = any_of([nested(schema.clone(), "answer")].into_iter().chain(call_schemas(tools)));
+            format!("answer: {}", expression(&Format::Json(either)))
+        }
+        _ => format!("answer: own | calls\nown: {}\n{}", expression(format), calls(tools)),
+    }
+}

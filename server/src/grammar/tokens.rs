@@ -1,0 +1,60 @@
+//! A model's tokens, as llguidance needs them.
+
+use std::sync::Arc;
+
+use baton_request::TokenId;
+use llguidance::toktrie::{TokRxInfo, TokTrie, TokenizerEnv};
+use tokenizers::Tokenizer;
+
+use crate::model::Model;
+
+/// Forced text is tokenized again at each step, and only its first token is used. So only this much is tokenized well.
+const CAREFUL_BYTES: usize = 512;
+
+pub(super) struct Tokens {
+    trie: TokTrie,
+    tokenizer: Arc<Tokenizer>,
+}
+
+impl Tokens {
+    /// No grammar allows a special token, but for the markers of reasoning and of calls, which count as their text.
+    pub fn new(Model { card, vocabulary, tokenizer, .. }: &Model) -> Result<Self, String> {
+        let eos = *card.eos_ids.first().ok_or("the model has no end-of-sequence token")?;
+        let word = |id| {
+            let is_text = !(vocabulary.is_special(id) || card.eos_ids.contains(&id)) || vocabulary.is_marker(id);
+            [if is_text { &[][..] } else { &[TokTrie::SPECIAL_TOKEN_MARKER] }, vocabulary.bytes(id)].concat()
+        };
+        let words: Vec<Vec<u8>> = (0..card.vocab_size).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(card.vocab_size, eos), &words).with_eos_tokens(&card.eos_ids);
+        Ok(Self { trie, tokenizer: Arc::clone(tokenizer) })
+    }
+
+    /// The model's own spelling of `text` in the middle of an answer, if that gives back the same bytes.
+    fn usual_spelling(&self, text: &str) -> Option<Vec<TokenId>> {
+        // Some tokenizers put a space before a text. A control character takes that space, and joins no other token.
+        ["", "\u{2}"].into_iter().find_map(|lead| {
+            let encoding = self.tokenizer.encode_fast(format!("{lead}{text}"), false).ok()?;
+            let (mut ids, mut rest) = (encoding.get_ids().to_vec(), text.as_bytes());
+            let mut first = ids.len();
+            while !rest.is_empty() {
+                first = first.checked_sub(1)?;
+                rest = rest.strip_suffix(self.trie.token(ids[first]))?;
+            }
+            Some(ids.split_off(first))
+        })
+    }
+}
+
+/// Text that a grammar forces is given the tokens that the model was trained on.
+impl TokenizerEnv for Tokens {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
+        let spell =
+            |text: &str| self.usual_spelling(text).unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()));
+        let (near, far) = bytes.split_at(bytes.len().min(CAREFUL_BYTES));
+        [self.trie.tokenize_with_greedy_fallback(near, spell), self.trie.greedy_tokenize(far)].concat()
+    }
+}

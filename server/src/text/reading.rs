@@ -1,0 +1,191 @@
+//! Tells reasoning, content and tool calls apart in a growing answer. Each part only grows, so it can be streamed.
+
+use std::sync::Arc;
+
+use super::calls::{Call, Head, JsonScanner};
+use crate::tools::{Form, Toolbox};
+
+pub(crate) const THINK: &str = "<think>";
+pub(crate) const THINK_END: &str = "</think>";
+const TAG_END: &str = "</tool_call>";
+/// Tokens that are part of an answer's form, even if they are special.
+pub(super) const MARKERS: [&str; 5] = [THINK, THINK_END, "<tool_call>", TAG_END, "[TOOL_CALLS]"];
+/// Models that were taught tools in the prompt like to put their calls in one.
+const FENCE: &str = "```json";
+/// The most white space that waits to see what follows it.
+const MOST_SPACE: usize = 64;
+
+/// Whether an answer begins with reasoning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Thinking {
+    #[default]
+    Never,
+    /// If it begins with [`THINK`].
+    Optional,
+    /// The prompt ends with that.
+    Begun,
+}
+
+enum State {
+    /// Reasoning may begin here.
+    Opening,
+    Reasoning,
+    /// The content's start, where a form with no marker has its calls.
+    Leading,
+    Content,
+    /// A call may begin at this byte, after a marker.
+    Head(usize),
+    /// The object at the first byte is not laid out as usual, so it is read whole. The second is how far that has got.
+    Object(usize, usize, JsonScanner),
+    Arguments(JsonScanner),
+    /// What is left of the object around the arguments.
+    Tail(JsonScanner),
+    AfterCall,
+}
+
+pub(crate) struct Reading {
+    pub reasoning: String,
+    pub content: String,
+    pub calls: Vec<Call>,
+    tools: Option<Arc<Toolbox>>,
+    state: State,
+    /// The bytes that have been given a place.
+    at: usize,
+    /// Whether white space here only follows a marker.
+    skips_space: bool,
+}
+
+impl Reading {
+    pub fn new(thinking: Thinking, tools: Option<Arc<Toolbox>>) -> Self {
+        let state = match thinking {
+            Thinking::Never => State::Leading,
+            Thinking::Optional => State::Opening,
+            Thinking::Begun => State::Reasoning,
+        };
+        let (reasoning, content, calls) = Default::default();
+        Self { reasoning, content, calls, tools, state, at: 0, skips_space: thinking == Thinking::Begun }
+    }
+
+    /// Whether the answer is its calls. One that was cut off is not, unless it could have had no further call.
+    pub fn ends_with_calls(&self, is_cut_off: bool) -> bool {
+        let is_single = self.tools.as_ref().is_some_and(|tools| tools.is_single);
+        !self.calls.is_empty() && !matches!(self.state, State::Arguments(_)) && (is_single || !is_cut_off)
+    }
+
+    /// `text` is the whole answer so far.
+    pub fn update(&mut self, text: &str, has_ended: bool) {
+        loop {
+            if self.skips_space {
+                self.at = text.len() - text[self.at..].trim_start().len();
+                self.skips_space = self.at == text.len();
+            }
+            match self.step(text, has_ended) {
+                Some(state) => self.state = state,
+                None => return,
+            }
+        }
+    }
+
+    /// Takes what it can of the text, and gives the state that follows, or none if more text is needed.
+    fn step(&mut self, text: &str, has_ended: bool) -> Option<State> {
+        let (rest, marker) = (&text[self.at..], self.tools.as_ref().and_then(|tools| tools.form.marker()));
+        let bare = rest.trim_start();
+        let opening = text.len() - bare.len();
+        let may_become = |word: &str| !has_ended && word.starts_with(bare) && rest.len() - bare.len() <= MOST_SPACE;
+        match &mut self.state {
+            State::Opening if bare.starts_with(THINK) => Some(self.skip_to(opening + THINK.len(), State::Reasoning)),
+            State::Opening => (!may_become(THINK)).then_some(State::Leading),
+            State::Reasoning => {
+                let (before, found) = until(rest, Some(THINK_END), has_ended);
+                self.reasoning += before;
+                self.at += before.len();
+                found.map(|after| self.skip_to(self.at + after, State::Leading))
+            }
+            State::Leading if self.tools.is_none() || marker.is_some() => Some(State::Content),
+            State::Leading if bare.starts_with(FENCE) => Some(State::Head(opening + FENCE.len())),
+            State::Leading if bare.starts_with('{') => Some(State::Head(opening)),
+            State::Leading => (!may_become(FENCE)).then_some(State::Content),
+            State::Content => {
+                let (before, found) = until(rest, marker, has_ended);
+                self.content += before;
+                self.at += before.len();
+                found.map(|after| State::Head(self.at + after))
+            }
+            &mut State::Head(start) => self.head(text, start, has_ended),
+            State::Object(start, scanned, scanner) => {
+                let end = scanner.scan(&text[*scanned..]).map(|length| *scanned + length);
+                let start = *start;
+                *scanned = text.len();
+                let end = end.or(has_ended.then_some(text.len()))?;
+                let Some(call) = self.tools.as_ref().and_then(|tools| Call::parse(&text[start..end], tools)) else {
+                    return Some(self.give_up(text, end));
+                };
+                self.calls.push(call);
+                Some(self.skip_to(end, State::AfterCall))
+            }
+            State::Arguments(scanner) => {
+                let end = scanner.scan(rest);
+                let arguments = &rest[..end.unwrap_or(rest.len())];
+                self.calls.last_mut().expect("arguments follow a head").arguments += arguments;
+                self.at += arguments.len();
+                end.map(|_| State::Tail(JsonScanner::inside()))
+            }
+            State::Tail(scanner) => {
+                let end = scanner.scan(rest);
+                self.at += end.unwrap_or(rest.len());
+                end.map(|_| self.skip_to(self.at, State::AfterCall))
+            }
+            State::AfterCall => {
+                let fillers = [",", ";", "]", TAG_END, FENCE, "```"];
+                if fillers.into_iter().any(|filler| filler != rest && filler.starts_with(rest)) {
+                    return None;
+                }
+                Some(match fillers.into_iter().find(|filler| rest.starts_with(filler)) {
+                    Some(filler) => self.skip_to(self.at + filler.len(), State::AfterCall),
+                    None if rest.starts_with('{') => State::Head(self.at),
+                    None => State::Content,
+                })
+            }
+        }
+    }
+
+    fn head(&mut self, text: &str, start: usize, has_ended: bool) -> Option<State> {
+        let tools = self.tools.as_ref().expect("only an answer with tools has calls");
+        match Head::read(&text[start..], tools.form == Form::Listed, tools) {
+            Head::Usual(call, length) => {
+                self.calls.push(call);
+                self.at = start + length;
+                Some(State::Arguments(JsonScanner::default()))
+            }
+            Head::Object(offset) => Some(State::Object(start + offset, start + offset, JsonScanner::default())),
+            Head::Undecided if !has_ended => None,
+            Head::Undecided | Head::Text => Some(self.give_up(text, start)),
+        }
+    }
+
+    /// What seemed to begin a call is content, up to `end`.
+    fn give_up(&mut self, text: &str, end: usize) -> State {
+        self.content += &text[std::mem::replace(&mut self.at, end)..end];
+        State::Content
+    }
+
+    fn skip_to(&mut self, at: usize, state: State) -> State {
+        (self.at, self.skips_space) = (at, true);
+        state
+    }
+}
+
+/// The text that surely comes before `marker` and the white space that leads up to it. If the marker is there, also how
+/// many more bytes there are to its end.
+fn until<'a>(text: &'a str, marker: Option<&str>, has_ended: bool) -> (&'a str, Option<usize>) {
+    let Some(marker) = marker else { return (text, None) };
+    if let Some(start) = text.find(marker) {
+        let before = text[..start].trim_end();
+        return (before, Some(start + marker.len() - before.len()));
+    }
+    if has_ended {
+        return (text, None);
+    }
+    let begun = (1..marker.len()).rev().find_map(|length| text.strip_suffix(&marker[..length])).unwrap_or(text);
+    (&begun[..begun.trim_end().len().max(begun.floor_char_boundary(begun.len().saturating_sub(MOST_SPACE)))], None)
+}

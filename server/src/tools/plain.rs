@@ -1,0 +1,38 @@
+//! Tools for a model whose template has none: they are told of in plain messages.
+
+use serde_json::{Value, json};
+
+use crate::text::spaced_json;
+
+const OPENING: &str = "You can call these functions:";
+const RULE: &str = "To call a function, answer with nothing but one line of JSON for each call: \
+    {\"name\": the function's name, \"arguments\": an object}. Its result comes in the next message. \
+    If no function helps, answer as usual.";
+
+/// Rewrites `messages` to have only the roles that every template knows, and to begin with what is `offered`.
+pub(crate) fn teach(messages: Vec<Value>, offered: &[Value]) -> Vec<Value> {
+    let mut plain: Vec<(Value, String)> = Vec::new();
+    let mut follows_result = false;
+    for mut message in messages {
+        let (role, content) = (message["role"].take(), message["content"].as_str().unwrap_or_default());
+        let is_result = role == "tool";
+        let call = |call: &Value| {
+            spaced_json(&json!({"name": call["function"]["name"], "arguments": call["function"]["arguments"]}))
+        };
+        let own = if is_result { format!("The function returned: {content}") } else { content.to_owned() };
+        let calls = message["tool_calls"].as_array().into_iter().flatten().map(call);
+        let text = Some(own).filter(|own| !own.is_empty()).into_iter().chain(calls).collect::<Vec<_>>().join("\n");
+        match plain.last_mut() {
+            // Some templates insist that roles alternate.
+            Some((_, last)) if follows_result && (is_result || role == "user") => last.extend(["\n", &text]),
+            _ => plain.push((if is_result { json!("user") } else { role }, text)),
+        }
+        follows_result = is_result;
+    }
+    // In the first message, because some templates have no system role.
+    if let Some((_, first)) = plain.first_mut().filter(|_| !offered.is_empty()) {
+        let functions: Vec<String> = offered.iter().map(|tool| spaced_json(&tool["function"])).collect();
+        *first = format!("{OPENING}\n{}\n{RULE}\n\n{first}", functions.join("\n"));
+    }
+    plain.into_iter().map(|(role, content)| json!({"role": role, "content": content})).collect()
+}
