@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_router::{Policy, Router, RouterConfig, Url};
+use baton_router::{Discover, Policy, Router, RouterConfig, Url};
 use baton_worker::{EdgeFlags, Ending, LogFlags, SecretFlags};
 
 use crate::client::parse_url;
@@ -16,8 +16,12 @@ pub struct Args {
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     prefill: Vec<Url>,
     /// A decode worker; repeat it for more
-    #[arg(long, value_name = "URL", value_parser = parse_url, required = true)]
+    #[arg(long, value_name = "URL", value_parser = parse_url, required_unless_present = "discover")]
     decode: Vec<Url>,
+    /// Workers at every address of a DNS name, followed as they come and go: prefill=HOST:PORT or decode=HOST:PORT.
+    /// Repeat it for more
+    #[arg(long, value_name = "ROLE=HOST:PORT")]
+    discover: Vec<Discover>,
     #[command(flatten)]
     router: RouterFlags,
     /// The address to listen on
@@ -77,7 +81,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let secret = args.secret.load()?;
     SecretFlags::check_host(&secret, args.host)?;
     let link_token = secret.link_token();
-    let config = RouterConfig { prefill: args.prefill, decode: args.decode, ..args.router.config(link_token) };
+    let (prefill, decode, discover) = (args.prefill, args.decode, args.discover);
+    let config = RouterConfig { prefill, decode, discover, ..args.router.config(link_token) };
     listen::block_on(async {
         let ending = Ending::catch(args.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.host, args.port).await?;

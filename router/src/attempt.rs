@@ -7,8 +7,8 @@ use baton_server::{Events, Role};
 use futures_util::future::{BoxFuture, pending};
 use futures_util::{FutureExt, StreamExt};
 
-use crate::cluster::Standing;
 use crate::placer::Route;
+use crate::worker::Standing;
 
 /// How long a request that nobody else would take stays, before it is offered around again.
 const STAY: Duration = Duration::from_secs(1);

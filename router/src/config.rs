@@ -1,24 +1,32 @@
 //! What a router is given.
 
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_server::{Link, Role};
 use reqwest::Url;
 
-use crate::Policy;
+use crate::discovery::SystemResolver;
+use crate::worker::Origin;
+use crate::{Discover, Policy, Resolver};
 
 /// The cluster that a router serves.
 #[derive(Clone)]
 pub struct RouterConfig {
     /// Prefill workers. With none, decode workers compute their own prompts.
     pub prefill: Vec<Url>,
-    /// Decode workers: at least one.
+    /// Decode workers: at least one, unless they are discovered.
     pub decode: Vec<Url>,
+    /// Names whose addresses are workers too.
+    pub discover: Vec<Discover>,
+    /// What looks them up. The default is the system's.
+    pub resolver: Arc<dyn Resolver>,
     /// How workers are chosen.
     pub policy: Policy,
     /// What the workers were given as [`baton_server::Options::link_token`].
     pub link_token: String,
-    /// How often a healthy worker is asked for its status.
+    /// How often a healthy worker is asked for its status, and a name is looked up.
     pub poll_interval: Duration,
     /// How long a worker has to accept a connection or to give its status.
     pub deadline: Duration,
@@ -31,6 +39,8 @@ impl Default for RouterConfig {
         Self {
             prefill: Vec::new(),
             decode: Vec::new(),
+            discover: Vec::new(),
+            resolver: Arc::new(SystemResolver),
             policy: Policy::default(),
             link_token: String::new(),
             poll_interval: Duration::from_secs(1),
@@ -44,8 +54,11 @@ impl Default for RouterConfig {
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     /// Nothing could generate.
-    #[error("a router needs at least one --decode URL")]
+    #[error("a router needs at least one --decode URL, or --discover decode=HOST:PORT")]
     NoDecodeWorker,
+    /// All the workers under a name have one role.
+    #[error("--discover is given {0} twice; each role needs a name or a port of its own")]
+    DiscoveredTwice(String),
     /// One worker's URL is at fault.
     #[error("--{role} {url}: {why}")]
     Worker {
@@ -59,13 +72,17 @@ pub enum ConfigError {
 }
 
 impl RouterConfig {
-    /// A link to each worker, prefill workers first.
-    pub(crate) fn links(&self) -> Result<Vec<(Role, Link)>, ConfigError> {
-        if self.decode.is_empty() {
+    /// A link to each given worker, prefill workers first.
+    pub(crate) fn links(&self) -> Result<Vec<(Origin, Link)>, ConfigError> {
+        if self.decode.is_empty() && self.discover.iter().all(|it| it.role != Role::Decode) {
             return Err(ConfigError::NoDecodeWorker);
         }
+        let mut names = HashSet::new();
+        if let Some(name) = self.discover.iter().map(Discover::name).find(|name| !names.insert(name.clone())) {
+            return Err(ConfigError::DiscoveredTwice(name));
+        }
         let prefill = self.prefill.iter().map(|url| (Role::Prefill, url));
-        let mut links: Vec<(Role, Link)> = Vec::new();
+        let mut links: Vec<(Origin, Link)> = Vec::new();
         for (role, url) in prefill.chain(self.decode.iter().map(|url| (Role::Decode, url))) {
             let mut shown = url.clone();
             shown.set_password(None).ok();
@@ -78,7 +95,7 @@ impl RouterConfig {
             if links.iter().any(|(_, other)| other.url() == link.url()) {
                 return Err(refuse("this worker is given twice"));
             }
-            links.push((role, link));
+            links.push((Origin { role, name: link.url().to_owned() }, link));
         }
         Ok(links)
     }

@@ -11,14 +11,18 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::attempt::{Attempt, Trouble};
-use crate::cluster::{Cluster, Standing};
+use crate::cluster::Cluster;
 use crate::losses::Losses;
 use crate::placer::{Prompt, Route, Wanted};
+use crate::roster::Roster;
+use crate::worker::Standing;
 
 /// How long a new request waits if no decode worker is up. It covers a quick restart, and is still a prompt refusal.
 const NEW_REQUEST_WAIT: Duration = Duration::from_millis(1500);
 /// Between two rounds of offers.
 const PAUSE: Duration = Duration::from_millis(50);
+const MOVES: &str = "baton_router_moves_total";
+const GIVEN_UP: &str = "baton_router_given_up_total";
 
 pub(crate) async fn generate(
     cluster: Arc<Cluster>,
@@ -26,7 +30,7 @@ pub(crate) async fn generate(
     beside: Option<WorkerId>,
 ) -> Result<Generation, Failure> {
     let client_hinted = request.hint.as_ref().is_some_and(|hint| {
-        let ours = cluster.roster().workers().iter().any(|worker| worker.healthy && worker.control == Some(hint.peer));
+        let ours = cluster.roster().members().any(|it| it.verdict.healthy && it.heard.control == Some(hint.peer));
         count_hint(if ours { "kept" } else { "dropped" });
         ours
     });
@@ -52,7 +56,7 @@ async fn next((mut dispatch, mut attempt): State) -> (Event, Option<State>) {
             let outcome = task.join_next().await.expect("it has a task");
             let outcome = outcome.unwrap_or_else(|error| Err(Failure::Unavailable(error.to_string())));
             outcome.unwrap_or_else(|failure| {
-                metrics::counter!("baton_router_given_up_total").increment(1);
+                metrics::counter!(GIVEN_UP).increment(1);
                 (Event::Failed(failure), None)
             })
         }
@@ -62,6 +66,14 @@ async fn next((mut dispatch, mut attempt): State) -> (Event, Option<State>) {
     }
     let state = state.filter(|_| !matches!(event, Event::Finished(_)));
     (event, state)
+}
+
+/// A counter that first appears at 1 shows no increase, so an alert would miss that event.
+pub(crate) fn start_counters() {
+    metrics::counter!(GIVEN_UP).increment(0);
+    for cause in ["lost", "leaving", "prefill_lost"] {
+        metrics::counter!(MOVES, "cause" => cause).increment(0);
+    }
 }
 
 fn count_hint(outcome: &'static str) {
@@ -87,9 +99,7 @@ impl Dispatch {
     /// Notes where the request has gone. A `cause` of its moving is a label for metrics, and the same in words.
     fn record(&self, Attempt { route, .. }: &Attempt, cause: Option<(&'static str, String)>) {
         let (label, cause) = cause.unzip();
-        label
-            .into_iter()
-            .for_each(|label| metrics::counter!("baton_router_moves_total", "cause" => label).increment(1));
+        label.into_iter().for_each(|label| metrics::counter!(MOVES, "cause" => label).increment(1));
         let decode = route.decode_load.link().url().to_owned();
         let prefill = route.prefill.as_ref().map(|(_, load)| load.link().url().to_owned());
         tracing::debug!(target: REQUEST_LOG, id = self.request.id, decode, prefill, cause, "routed");
@@ -225,13 +235,12 @@ impl Dispatch {
     /// Chooses the workers for the next attempt, and sets its hint.
     fn route(&mut self, tried: &[usize]) -> Option<Route> {
         let wanted = Wanted { request: &self.request, tried, prefill: self.losses.may_use_prefill() };
-        let usable = |index: &usize| wanted.decoders(&self.cluster.roster()).contains(index);
-        let beside = self.beside.map(|WorkerId(index)| index).filter(|index| !tried.contains(index));
-        let stay = |decode| Route::beside(&self.cluster, decode);
+        let beside = self.beside.map(|WorkerId(seat)| seat).filter(|seat| !tried.contains(seat));
+        let stay = || Route::beside(&self.cluster, beside?, |roster, seat| wanted.decoders(roster).contains(&seat));
         let choose = || Route::choose(&self.cluster, &Prompt::of(&self.request, &self.cluster), &wanted);
         // A worker that is leaving still takes the siblings of what it has, if no other will.
-        let is_up = |&index: &usize| self.cluster.roster().workers()[index].healthy;
-        let mut route = beside.filter(usable).map(stay).or_else(choose).or_else(|| beside.filter(is_up).map(stay))?;
+        let stay_anyway = || Route::beside(&self.cluster, beside?, Roster::is_up);
+        let mut route = stay().or_else(choose).or_else(stay_anyway)?;
         if !self.client_hinted {
             self.request.hint = route.hint.take().inspect(|_| count_hint("made"));
         }

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 
 const SHARD: usize = u64::BITS as usize;
 
+#[derive(Default)]
 pub(crate) struct Index {
     /// For each 64 workers, a mask of each page's holders. A prefix that they all hold costs one look-up a page.
     shards: Vec<HashMap<u64, u64>>,
@@ -13,8 +14,10 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub fn new(workers: usize) -> Self {
-        Self { shards: vec![HashMap::new(); workers.div_ceil(SHARD)], counts: vec![0; workers] }
+    /// Makes room for so many workers in all.
+    pub fn grow(&mut self, workers: usize) {
+        self.shards.resize_with(workers.div_ceil(SHARD), HashMap::new);
+        self.counts.resize(workers, 0);
     }
 
     pub fn pages_of(&self, worker: usize) -> usize {
@@ -85,7 +88,8 @@ mod tests {
 
     #[test]
     fn a_run_ends_at_the_first_missing_page_and_workers_come_and_go_alone() {
-        let mut index = Index::new(130);
+        let mut index = Index::default();
+        index.grow(130);
         for (worker, ids) in [(0, &[1, 2, 3][..]), (1, &[1, 1, 3]), (63, &[2, 3]), (129, &[1, 2, 3, 4])] {
             index.store(worker, ids);
         }

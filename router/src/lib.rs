@@ -5,22 +5,26 @@
 //! - A stream outlives its worker: it goes on, from its last token, on any other of the same lineage.
 //! - Load is counted only by guards, so no way of leaving can skew it.
 //! - The index of cached pages only steers. If it is stale, time is lost, and no answer changes.
+//! - A worker keeps its seat, the number that it goes by, for as long as any request has load on it.
 //! - A hint that reaches a worker names one of this router's own workers.
 
 mod attempt;
 mod cluster;
 mod coming;
 mod config;
+mod discovery;
 mod dispatch;
 mod feed;
 mod index;
 mod losses;
+mod member;
 mod operate;
 mod placer;
 mod policy;
 mod probe;
 mod roster;
 mod verify;
+mod worker;
 
 use std::sync::Arc;
 
@@ -35,6 +39,9 @@ use tokio::task::JoinSet;
 
 use crate::cluster::Cluster;
 pub use crate::config::{ConfigError, RouterConfig};
+use crate::discovery::Discovery;
+pub use crate::discovery::{Discover, Resolver};
+use crate::member::Member;
 pub use crate::policy::Policy;
 
 /// The cluster as one [`Service`].
@@ -47,23 +54,22 @@ pub struct Router {
 impl Router {
     /// Starts watching the workers, on the current tokio runtime, until the router is dropped.
     pub fn new(config: RouterConfig) -> Result<Self, ConfigError> {
-        let cluster = Arc::new(Cluster::new(&config)?);
-        let watch = |index| Arc::clone(&cluster).watch(index, config.poll_interval);
-        let mut watchers: JoinSet<()> = (0..cluster.workers.len()).map(watch).collect();
-        if config.policy == Policy::CacheAware {
-            watchers.extend((0..cluster.workers.len()).map(|index| feed::follow(Arc::clone(&cluster), index)));
-        }
+        dispatch::start_counters();
+        let (cluster, mut watchers) = (Arc::new(Cluster::new(&config)), JoinSet::new());
+        let given = config.links()?.into_iter().filter_map(|(origin, link)| cluster.admit(link, origin));
+        watchers.extend(given.map(|worker| Arc::clone(&cluster).watch(worker)));
+        watchers.extend(config.discover.iter().map(|name| Discovery::new(&cluster, &config, name).follow()));
         Ok(Self { _watchers: watchers, cluster })
     }
 
-    /// Waits until requests can be served and every configured worker is healthy.
+    /// Waits until requests can be served and every known worker is healthy.
     pub async fn all_healthy(&self) {
-        self.cluster.until(|roster| roster.health().is_ok() && roster.workers().iter().all(|w| w.healthy)).await;
+        self.cluster.until(|roster| roster.health().is_ok() && roster.members().all(|it| it.verdict.healthy)).await;
     }
 
     /// Says that the workers are about to be ended, so that none is logged as down.
     pub fn expect_end(&self) {
-        self.cluster.expect_end();
+        self.cluster.edit_roster(|roster| roster.ending = true);
     }
 }
 
@@ -78,12 +84,8 @@ impl Service for Router {
     }
 
     async fn status(&self) -> ClusterStatus {
-        join_all((0..self.cluster.workers.len()).map(|index| self.cluster.refresh(index))).await;
-        let mut workers = self.cluster.roster().workers().to_vec();
-        for (status, worker) in workers.iter_mut().zip(&self.cluster.workers) {
-            status.load = Some(worker.load());
-        }
-        ClusterStatus { workers }
+        join_all(self.cluster.workers().iter().map(|worker| self.cluster.refresh(worker))).await;
+        ClusterStatus { workers: self.cluster.roster().listing().map(Member::status).collect() }
     }
 
     async fn health(&self) -> Result<(), Failure> {
@@ -91,7 +93,8 @@ impl Service for Router {
     }
 
     async fn flush_cache(&self) -> Result<(), Failure> {
-        let flushes = self.cluster.workers.iter().map(|worker| async {
+        let workers = self.cluster.workers();
+        let flushes = workers.iter().map(|worker| async {
             worker.link.flush_cache().await.map_err(|error| {
                 let message = format!("{} was not flushed: {error}", worker.link.url());
                 match error {

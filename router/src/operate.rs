@@ -1,32 +1,33 @@
 //! Drains workers and switches their roles.
 
+use std::sync::Arc;
+
 use baton_request::Failure;
 use baton_server::{Operated, Operation, Role};
 use futures_util::future::join_all;
 
 use crate::cluster::Cluster;
+use crate::roster::Roster;
+use crate::worker::Worker;
 
 pub(crate) async fn apply(
     cluster: &Cluster,
     operation: Operation,
     url: Option<&str>,
 ) -> Result<Vec<Operated>, Failure> {
-    let is_named =
-        |&index: &usize| url.is_none_or(|url| cluster.workers[index].link.url() == url.trim_end_matches('/'));
-    let chosen: Vec<usize> = (0..cluster.workers.len()).filter(is_named).collect();
+    let mut chosen = cluster.workers();
+    chosen.retain(|worker| url.is_none_or(|url| worker.link.url() == url.trim_end_matches('/')));
     if chosen.is_empty() {
         return Err(Failure::invalid("worker", "the router has no worker at that URL; `baton status` lists them"));
     }
-    let takes_a_decoder = chosen.iter().any(|&it| cluster.roster().workers()[it].role == Role::Decode);
-    let leaves_none = takes_a_decoder && cluster.roster().decoders().all(|it| chosen.contains(&it));
-    if operation == Operation::Switch(Role::Prefill) && leaves_none {
+    if operation == Operation::Switch(Role::Prefill) && are_the_last_decoders(&chosen, &cluster.roster()) {
         return Err(Failure::invalid("new_role", "that would leave no decode worker; switch another to decode first"));
     }
-    let apply = async |&index: &usize| {
-        let link = &cluster.workers[index].link;
+    let apply = async |worker: &Arc<Worker>| {
+        let link = &worker.link;
         let operated = link.operate(operation).await;
         // So that the next request is routed by it, and streams start to move.
-        cluster.refresh(index).await;
+        cluster.refresh(worker).await;
         let url = link.url().to_owned();
         match operated {
             Ok(operated) => Ok(Operated { url, ..operated }),
@@ -34,4 +35,9 @@ pub(crate) async fn apply(
         }
     };
     join_all(chosen.iter().map(apply)).await.into_iter().collect()
+}
+
+fn are_the_last_decoders(chosen: &[Arc<Worker>], roster: &Roster) -> bool {
+    chosen.iter().any(|worker| roster.role(worker) == Role::Decode)
+        && roster.decoders().all(|seat| chosen.iter().any(|worker| worker.seat == seat))
 }

@@ -8,18 +8,19 @@ use std::time::Instant;
 
 use baton_hicache::{EventChain, EventForm, EventId};
 use baton_request::{PeerHint, Request, Ticket};
-use baton_server::lineage;
 
-use crate::cluster::{Cluster, Load};
+use crate::cluster::Cluster;
 use crate::coming::{Coming, Marks};
 use crate::index::Index;
 use crate::policy::{Cached, Candidate, Policy};
 use crate::roster::Roster;
+use crate::worker::Load;
 
 /// A fetch costs a round trip, so a holder must be this many pages ahead to be worth a hint.
 const LEAST_HINT_PAGES: usize = 2;
 
 /// What choices are made from. One lock covers a whole choice, so each request of a burst sees those before it.
+#[derive(Default)]
 pub(crate) struct Placer {
     pub index: Index,
     coming: Coming,
@@ -29,11 +30,13 @@ pub(crate) struct Placer {
 }
 
 impl Placer {
-    pub fn new(workers: usize) -> Self {
-        Self { index: Index::new(workers), coming: Coming::default(), turns: vec![0; workers], clock: 0 }
+    /// Makes room for a new worker.
+    pub fn admit(&mut self, seat: usize) {
+        self.turns.resize(self.turns.len().max(seat + 1), 0);
+        self.index.grow(self.turns.len());
     }
 
-    /// For each worker.
+    /// For each seat.
     fn cached(&mut self, prompt: &Prompt) -> Vec<Cached> {
         self.coming.expire(Instant::now());
         let mut all = vec![Cached::default(); self.turns.len()];
@@ -88,15 +91,14 @@ impl Wanted<'_> {
     /// with no limit of its own. A request that still has a worker does not settle for that, or for a queue.
     pub fn decoders(&self, roster: &Roster) -> Vec<usize> {
         let Request { prompt, stop, lineage: pinned, resume, ticket, .. } = self.request;
-        let (workers, is_spare) = (roster.workers(), *ticket == Ticket::Spare);
-        let is_kin = |&worker: &usize| pinned.is_none_or(|pinned| pinned == lineage(&workers[worker].format));
+        let (heard, is_spare) = (|worker| &roster.member(worker).heard, *ticket == Ticket::Spare);
         let limit = resume.as_ref().map(|resume| resume.token_limit).or(stop.max_tokens).unwrap_or(0);
         // The last token needs no KV.
         let tokens = prompt.len() + (limit as usize).saturating_sub(1);
-        let fits = |&worker: &usize| workers[worker].pages.total * roster.page_tokens(worker).unwrap_or(0) >= tokens;
-        let (large, small): (Vec<_>, Vec<_>) = roster.decoders().filter(is_kin).partition(fits);
+        let fits = |&worker: &usize| heard(worker).pages.total * roster.page_tokens(worker).unwrap_or(0) >= tokens;
+        let (large, small): (Vec<_>, Vec<_>) = roster.decoders_of(*pinned).partition(fits);
         let mut decoders = if large.is_empty() && !is_spare { small } else { large };
-        decoders.retain(|&worker| !(self.tried.contains(&worker) || is_spare && workers[worker].waiting > 0));
+        decoders.retain(|&worker| !(self.tried.contains(&worker) || is_spare && heard(worker).waiting > 0));
         decoders
     }
 }
@@ -123,9 +125,11 @@ impl Drop for Expectation {
 }
 
 impl Route {
-    /// To a worker that has the prompt already.
-    pub fn beside(cluster: &Cluster, decode: usize) -> Self {
-        Self { decode, decode_load: Load::new(&cluster.workers[decode]), prefill: None, hint: None, expectation: None }
+    /// To a worker that has the prompt already, if it `will_do`.
+    pub fn beside(cluster: &Cluster, decode: usize, will_do: impl FnOnce(&Roster, usize) -> bool) -> Option<Self> {
+        let roster = cluster.roster();
+        let decode_load = will_do(&roster, decode).then(|| Load::new(&roster.member(decode).worker))?;
+        Some(Self { decode, decode_load, prefill: None, hint: None, expectation: None })
     }
 
     /// The prompt has been computed, or will not be by this prefill worker.
@@ -138,7 +142,7 @@ impl Route {
         let (roster, mut placer) = (cluster.roster(), cluster.placer());
         let cached = placer.cached(prompt);
         let candidate = |worker: usize, computes| {
-            let (load, turn) = (cluster.workers[worker].load(), placer.turns[worker]);
+            let (load, turn) = (roster.member(worker).worker.load(), placer.turns[worker]);
             Candidate { worker, load, cached: cached[worker], computes, turn }
         };
         let best = |candidates: Vec<Candidate>| cluster.policy.choose(prompt.tokens, &candidates);
@@ -157,14 +161,14 @@ impl Route {
         let hint = pages.and_then(|(page_tokens, ids)| {
             // Prefill computes whatever it lacks, even if decode has it. Among equals, decode fetches nothing from itself.
             let holder = roster.alike(decode).max_by_key(|&worker| {
-                (cached[worker].held, worker == decode, Reverse(cluster.workers[worker].load()))
+                (cached[worker].held, worker == decode, Reverse(roster.member(worker).worker.load()))
             })?;
             let [theirs, ours] = [holder, prefill.unwrap_or(decode)].map(|worker| cached[worker].held / page_tokens);
-            let peer = roster.workers()[holder].control.filter(|_| theirs >= ours + LEAST_HINT_PAGES)?;
+            let peer = roster.member(holder).heard.control.filter(|_| theirs >= ours + LEAST_HINT_PAGES)?;
             Some(PeerHint { peer, ids: ids[..theirs].to_vec() })
         });
-        let load = |worker: usize| Load::new(&cluster.workers[worker]);
-        let prefill = prefill.and_then(|worker| Some((roster.workers()[worker].control?, load(worker))));
+        let load = |worker: usize| Load::new(&roster.member(worker).worker);
+        let prefill = prefill.and_then(|worker| Some((roster.member(worker).heard.control?, load(worker))));
         let expectation = Expectation { cluster: Arc::clone(cluster), marks };
         Some(Self { decode, decode_load: load(decode), prefill, hint, expectation: Some(expectation) })
     }

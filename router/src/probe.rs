@@ -8,11 +8,12 @@ use crate::cluster::Cluster;
 
 /// A worker that does not answer is listed with the reason, and hides nothing of the others.
 pub(crate) async fn all(cluster: &Cluster, prompt: &[TokenId], namespace: &Namespace) -> Vec<WorkerProbe> {
-    let answers = join_all(cluster.workers.iter().map(|worker| worker.link.probe(prompt, namespace))).await;
+    let workers = cluster.workers();
+    let answers = join_all(workers.iter().map(|worker| worker.link.probe(prompt, namespace))).await;
     let roster = cluster.roster();
-    let workers = roster.workers().iter().zip(answers).map(|(worker, answer)| WorkerProbe {
-        url: worker.url.clone(),
-        role: worker.role,
+    let workers = workers.iter().zip(answers).map(|(worker, answer)| WorkerProbe {
+        url: worker.link.url().to_owned(),
+        role: roster.role(worker),
         error: answer.as_ref().err().map(ToString::to_string),
         cached_tokens: answer.ok(),
     });

@@ -4,30 +4,28 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_request::{Failure, ModelCard};
-use baton_server::{Role, WorkerStatus};
+use baton_request::{Failure, Lineage, ModelCard};
+use baton_server::{Link, Role, WorkerStatus, lineage};
 
-/// Workers are named by their place in the configuration.
+use crate::member::Member;
+use crate::worker::{Origin, Standing, Worker};
+
+/// Workers are named by their seats. A new one takes the first that is free.
+#[derive(Default)]
 pub(crate) struct Roster {
-    /// What each worker last said, or why it said nothing, and when it was asked.
-    heard: Vec<(WorkerStatus, Instant)>,
-    /// The same, judged against the card and the other workers.
-    judged: Vec<WorkerStatus>,
-    /// The role in which each was given.
-    given: Vec<Role>,
-    /// Each worker's place in `families`, if it takes work.
-    family_of: Vec<Option<usize>>,
+    seats: Vec<Option<Member>>,
     families: Vec<Family>,
     adopted: Option<Adopted>,
-    logged_mismatches: BTreeSet<String>,
+    /// Those that hold now, so that each is logged once.
+    mismatches: BTreeSet<String>,
     /// The workers are being ended on purpose, so their going is no news.
     pub ending: bool,
 }
 
 /// The workers of one format that take work, which can exchange pages.
-#[derive(Default)]
 struct Family {
     page_tokens: Option<usize>,
+    lineage: Lineage,
     prefill: Vec<usize>,
     decode: Vec<usize>,
 }
@@ -41,18 +39,36 @@ struct Adopted {
 }
 
 impl Roster {
-    pub fn new(workers: impl Iterator<Item = (Role, String)>) -> Self {
-        let error = Some("it has not answered yet".to_owned());
-        let judged: Vec<_> =
-            workers.map(|(role, url)| WorkerStatus { url, role, error: error.clone(), ..Default::default() }).collect();
-        let heard = judged.iter().map(|status| (status.clone(), Instant::now())).collect();
-        let (given, family_of) = (judged.iter().map(|status| status.role).collect(), vec![None; judged.len()]);
-        let (families, logged_mismatches) = Default::default();
-        Self { heard, judged, given, family_of, families, adopted: None, logged_mismatches, ending: false }
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.seats.iter().flatten()
     }
 
-    pub fn workers(&self) -> &[WorkerStatus] {
-        &self.judged
+    /// Those that came as prefill workers, and then the others.
+    pub fn listing(&self) -> impl Iterator<Item = &Member> {
+        let given_as = |role| self.members().filter(move |member| member.worker.origin.role == role);
+        given_as(Role::Prefill).chain(given_as(Role::Decode))
+    }
+
+    /// The seat must be known to be taken.
+    pub fn member(&self, seat: usize) -> &Member {
+        self.seats[seat].as_ref().expect("the seat is taken")
+    }
+
+    pub fn is_up(&self, seat: usize) -> bool {
+        matches!(self.seats.get(seat), Some(Some(member)) if member.verdict.healthy)
+    }
+
+    /// None if it has left, even if its seat is taken again.
+    pub fn find(&self, worker: &Worker) -> Option<&Member> {
+        self.seats[worker.seat].as_ref().filter(|member| std::ptr::eq(&*member.worker, worker))
+    }
+
+    fn find_mut(&mut self, worker: &Worker) -> Option<&mut Member> {
+        self.seats[worker.seat].as_mut().filter(|member| std::ptr::eq(&*member.worker, worker))
+    }
+
+    pub fn role(&self, worker: &Worker) -> Role {
+        self.find(worker).map_or(worker.origin.role, |member| member.verdict.role)
     }
 
     pub fn card(&self) -> Option<Arc<ModelCard>> {
@@ -70,20 +86,28 @@ impl Roster {
 
     /// Why nothing can be served.
     pub fn outage(&self) -> Failure {
-        let reasons = self.judged.iter().filter(|worker| worker.role == Role::Decode).map(|worker| {
-            let otherwise = match (worker.draining, &self.adopted) {
+        let reasons = self.members().filter(|member| member.verdict.role == Role::Decode).map(|member| {
+            let otherwise = match (member.verdict.draining, &self.adopted) {
                 (true, _) => "it is draining",
                 (false, None) => "its model is being fetched",
                 (false, Some(_)) => "its weights or numerics are not those that began the answer",
             };
-            format!("{}: {}", worker.url, worker.error.as_deref().unwrap_or(otherwise))
+            format!("{}: {}", member.url(), member.verdict.error.as_deref().unwrap_or(otherwise))
         });
-        Failure::Unavailable(format!("no decode worker is ready ({})", reasons.collect::<Vec<_>>().join("; ")))
+        let reasons = reasons.collect::<Vec<_>>().join("; ");
+        let reasons = if reasons.is_empty() { "none has been discovered" } else { &reasons };
+        Failure::Unavailable(format!("no decode worker is ready ({reasons})"))
     }
 
     /// The decode workers that can take a request.
     pub fn decoders(&self) -> impl Iterator<Item = usize> {
-        self.families.iter().flat_map(|family| &family.decode).copied()
+        self.decoders_of(None)
+    }
+
+    /// Those of one lineage, or of any.
+    pub fn decoders_of(&self, lineage: Option<Lineage>) -> impl Iterator<Item = usize> {
+        let kin = self.families.iter().filter(move |family| lineage.is_none_or(|lineage| lineage == family.lineage));
+        kin.flat_map(|family| &family.decode).copied()
     }
 
     /// The prefill workers that can hand off to `decode`.
@@ -106,42 +130,64 @@ impl Roster {
     }
 
     fn family(&self, worker: usize) -> Option<&Family> {
-        self.family_of[worker].map(|family| &self.families[family])
+        self.member(worker).family.map(|family| &self.families[family])
+    }
+
+    /// None if a worker with that URL is here already.
+    pub fn admit(&mut self, link: Link, origin: Origin) -> Option<Arc<Worker>> {
+        if self.members().any(|member| member.url() == link.url()) {
+            return None;
+        }
+        let seat = self.seats.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.seats.push(None);
+            self.seats.len() - 1
+        });
+        let worker = Arc::new(Worker::new(seat, link, origin));
+        self.seats[seat] = Some(Member::new(Arc::clone(&worker)));
+        Some(worker)
+    }
+
+    /// Notes whether a worker has a DNS record.
+    pub fn list(&mut self, worker: &Worker, listed: bool) {
+        if let Some(member) = self.find_mut(worker).filter(|member| member.listed != listed) {
+            member.listed = listed;
+            self.doubt_card_of(worker.seat);
+            self.judge();
+        }
+    }
+
+    /// Frees the seat of a worker that has neither a record nor load, and says whether it did.
+    pub fn dismiss_if_done(&mut self, worker: &Worker) -> bool {
+        let is_done = self.seats[worker.seat].take_if(|member| member.is_done()).is_some();
+        if is_done {
+            tracing::info!("{} worker {} is forgotten", worker.origin.role, worker.link.url());
+            worker.stand(Standing::Down);
+            self.doubt_card_of(worker.seat);
+            self.judge();
+        }
+        is_done
     }
 
     /// Takes in a worker's answer to a question put at `asked`, unless a later one has been answered.
-    pub fn record(&mut self, index: usize, asked: Instant, answer: Result<WorkerStatus, String>) {
-        let (old, last_asked) = &self.heard[index];
-        if asked < *last_asked {
-            return;
-        }
-        let mut new =
-            answer.unwrap_or_else(|why| WorkerStatus { role: old.role, error: Some(why), ..Default::default() });
-        let given = self.given[index];
-        if new.healthy && new.role != given && !new.switched {
-            new.error = Some(format!("it was given as --{given}, but it is a {} worker", new.role));
-            (new.role, new.healthy) = (given, false);
-        }
-        if !new.healthy {
-            new.error.get_or_insert_with(|| "it says that it is not healthy".to_owned());
-        }
-        new.url.clone_from(&old.url);
+    pub fn record(&mut self, worker: &Worker, asked: Instant, answer: Result<WorkerStatus, String>) {
+        let Some(member) = self.find_mut(worker).filter(|member| asked >= member.asked) else { return };
+        let new = member.interpret(answer);
+        let (old, new) = (std::mem::replace(&mut member.heard, new), &member.heard);
+        member.asked = asked;
         let replaced = (new.pid, &new.model, &new.format) != (old.pid, &old.model, &old.format);
-        if let Some(adopted) = self.adopted.as_mut().filter(|adopted| adopted.source == Some(index))
-            && (replaced || !new.healthy || new.draining)
-        {
-            adopted.source = None;
-        }
         // Most polls change only counts, and judging costs time for every worker.
-        let is_alike = (new.healthy, new.draining, new.role) == (old.healthy, old.draining, old.role);
-        if is_alike && (&new.error, &new.format) == (&old.error, &old.format) {
-            let WorkerStatus { healthy, error, mismatch, .. } = std::mem::take(&mut self.judged[index]);
-            self.judged[index] = WorkerStatus { healthy, error, mismatch, ..new.clone() };
-            self.heard[index] = (new, asked);
-        } else {
-            self.heard[index] = (new, asked);
+        let is_alike = (new.healthy, new.draining, new.role) == (old.healthy, old.draining, old.role)
+            && (&new.error, &new.format) == (&old.error, &old.format);
+        if replaced || !new.healthy || new.draining {
+            self.doubt_card_of(worker.seat);
+        }
+        if !is_alike {
             self.judge();
         }
+    }
+
+    fn doubt_card_of(&mut self, seat: usize) {
+        self.adopted.iter_mut().for_each(|adopted| _ = adopted.source.take_if(|source| *source == seat));
     }
 
     /// The worker whose card should be fetched, if any. The tokenizer changes only when no worker has the old one.
@@ -150,108 +196,67 @@ impl Roster {
             return None;
         }
         // Streams on a draining worker still need its tokenizer.
-        let is_busy = |worker: &WorkerStatus| worker.healthy && worker.draining && worker.requests > 0;
-        if self.adopted.is_some() && self.judged.iter().any(is_busy) {
+        let is_busy = |it: &Member| it.verdict.healthy && it.verdict.draining && it.heard.requests > 0;
+        if self.adopted.is_some() && self.members().any(is_busy) {
             return None;
         }
-        let is_up =
-            |(worker, _): &(WorkerStatus, Instant)| worker.healthy && !worker.draining && worker.role == Role::Decode;
-        self.decoders().next().or_else(|| self.heard.iter().position(is_up))
+        let is_up = |it: &&Member| it.heard.healthy && !it.verdict.draining && it.verdict.role == Role::Decode;
+        self.decoders().next().or_else(|| Some(self.members().find(is_up)?.worker.seat))
     }
 
-    pub fn adopt(&mut self, source: usize, card: ModelCard) {
+    pub fn adopt(&mut self, source: &Worker, card: ModelCard) {
         // An equal card keeps its `Arc`, and so the edge keeps its loaded tokenizer.
         let card = self.card().filter(|old| **old == card).unwrap_or_else(|| Arc::new(card));
-        let (worker, _) = &self.heard[source];
-        if worker.healthy {
-            self.adopted = Some(Adopted { card, tokenizer: tokenizer(worker).cloned(), source: Some(source) });
+        if let Some(member) = self.find(source).filter(|member| member.heard.healthy) {
+            self.adopted = Some(Adopted { card, tokenizer: member.tokenizer().cloned(), source: Some(source.seat) });
             self.judge();
         }
     }
 
     fn judge(&mut self) {
-        let mut judged: Vec<WorkerStatus> = self.heard.iter().map(|(worker, _)| worker.clone()).collect();
-        for worker in judged.iter_mut().filter(|worker| worker.healthy && worker.role == Role::Decode) {
-            if let Some(adopted) =
-                self.adopted.as_ref().filter(|adopted| adopted.tokenizer.as_ref() != tokenizer(worker))
-            {
-                let (theirs, ours) = (shown(tokenizer(worker)), shown(adopted.tokenizer.as_ref()));
-                worker.error = Some(format!("its tokenizer is {theirs}, but this router serves tokenizer {ours}"));
-                worker.healthy = false;
-            }
-        }
-        for index in 0..judged.len() {
-            judged[index].mismatch = mismatch(&judged[index], &judged);
-            self.log_change(&self.judged[index].clone(), &judged[index]);
-        }
-        self.judged = judged;
+        let tokenizer = self.adopted.as_ref().map(|adopted| &adopted.tokenizer);
+        self.seats.iter_mut().flatten().for_each(|member| member.judge(tokenizer, self.ending));
         self.sort_into_families();
+        self.find_mismatches();
     }
 
     fn sort_into_families(&mut self) {
         let mut places = BTreeMap::new();
         self.families.clear();
-        self.family_of.fill(None);
-        for (index, worker) in self.judged.iter().enumerate().filter(|(_, worker)| worker.healthy && !worker.draining) {
-            let place = *places.entry(&worker.format).or_insert_with(|| {
-                let page_tokens = worker.format.get("page_size").and_then(|size| size.parse().ok());
-                self.families.push(Family { page_tokens: page_tokens.filter(|&size| size > 0), ..Family::default() });
-                self.families.len() - 1
+        for Member { worker, heard, verdict, family, .. } in self.seats.iter_mut().flatten() {
+            *family = (verdict.healthy && !verdict.draining).then(|| {
+                let place = *places.entry(&heard.format).or_insert_with(|| {
+                    let (page_tokens, lineage) =
+                        (Some(heard.page_tokens()).filter(|&it| it > 0), lineage(&heard.format));
+                    self.families.push(Family { page_tokens, lineage, prefill: Vec::new(), decode: Vec::new() });
+                    self.families.len() - 1
+                });
+                match verdict.role {
+                    Role::Prefill => self.families[place].prefill.push(worker.seat),
+                    Role::Decode => self.families[place].decode.push(worker.seat),
+                }
+                place
             });
-            self.family_of[index] = Some(place);
-            match worker.role {
-                Role::Prefill => self.families[place].prefill.push(index),
-                Role::Decode => self.families[place].decode.push(index),
-            }
         }
     }
 
-    fn log_change(&mut self, old: &WorkerStatus, new: &WorkerStatus) {
-        let WorkerStatus { url, role, .. } = new;
-        match &new.error {
-            _ if self.ending => {}
-            _ if new.healthy && !old.healthy => tracing::info!("{role} worker {url} is up"),
-            None if new.draining && !old.draining => tracing::info!("{role} worker {url} is draining"),
-            None if (old.draining && !new.draining) || old.role != *role => tracing::info!("{url} serves as {role}"),
-            Some(why) if old.draining => tracing::info!("{role} worker {url} has left: {why}"),
-            Some(why) if old.healthy && !new.healthy => tracing::warn!("{role} worker {url} is down: {why}"),
-            Some(why) if new.error != old.error => tracing::info!("waiting for {role} worker {url}: {why}"),
-            _ => {}
-        }
-        if let Some(mismatch) = &new.mismatch
-            && self.logged_mismatches.insert(mismatch.clone())
-        {
+    /// A worker has one if others take work in the other role, and none of them is in its family.
+    fn find_mismatches(&mut self) {
+        let a_prefill = self.families.iter().find_map(|family| family.prefill.first());
+        let a_decode = self.families.iter().find_map(|family| family.decode.first());
+        let mismatch = |member: &Member| {
+            let family = &self.families[member.family?];
+            let (partners, stranger) = match member.verdict.role {
+                Role::Prefill => (&family.decode, a_decode?),
+                Role::Decode => (&family.prefill, a_prefill?),
+            };
+            partners.is_empty().then(|| member.against(self.member(*stranger)))
+        };
+        let found: Vec<_> = self.members().map(mismatch).collect();
+        let logged = std::mem::replace(&mut self.mismatches, found.iter().flatten().cloned().collect());
+        for mismatch in self.mismatches.difference(&logged) {
             tracing::warn!("no hand-off is possible, and decode will compute its own prompts: {mismatch}");
         }
+        self.seats.iter_mut().flatten().zip(found).for_each(|(member, mismatch)| member.mismatch = mismatch);
     }
-}
-
-fn tokenizer(worker: &WorkerStatus) -> Option<&String> {
-    worker.format.get("tokenizer")
-}
-
-fn shown(value: Option<&String>) -> &str {
-    value.map_or("unknown", String::as_str)
-}
-
-/// How `worker` differs from a worker of the other role, if there are some and it matches none.
-fn mismatch(worker: &WorkerStatus, all: &[WorkerStatus]) -> Option<String> {
-    let mut others = all.iter().filter(|other| worker.healthy && other.healthy && other.role != worker.role);
-    if others.clone().any(|other| other.format == worker.format) {
-        return None;
-    }
-    let other = others.next()?;
-    let (prefill, decode) = if worker.role == Role::Prefill { (worker, other) } else { (other, worker) };
-    Some(format!(
-        "prefill {} and decode {} differ in {}",
-        prefill.url,
-        decode.url,
-        differences(&prefill.format, &decode.format)
-    ))
-}
-
-fn differences(a: &BTreeMap<String, String>, b: &BTreeMap<String, String>) -> String {
-    let fields: BTreeSet<&String> = a.keys().chain(b.keys()).filter(|&field| a.get(field) != b.get(field)).collect();
-    let describe = |field: &String| format!("{field} ({} against {})", shown(a.get(field)), shown(b.get(field)));
-    fields.into_iter().map(describe).collect::<Vec<_>>().join(", ")
 }

@@ -8,7 +8,8 @@ use futures_util::future::join_all;
 use crate::cluster::Cluster;
 
 pub(crate) async fn all(cluster: &Cluster, scope: Scope) -> Vec<WorkerVerdict> {
-    let links = || cluster.workers.iter().map(|worker| &worker.link);
+    let workers = cluster.workers();
+    let links = || workers.iter().map(|worker| &worker.link);
     let mut verdicts = join_all(links().map(|link| ask(link, Scope { storage: false, ..scope }))).await;
     let mut stores = HashSet::new();
     let scrubs = links().zip(&mut verdicts).filter(|(_, verdict)| {
@@ -20,8 +21,8 @@ pub(crate) async fn all(cluster: &Cluster, scope: Scope) -> Vec<WorkerVerdict> {
         verdict.faults.extend(scrubbed.faults);
     }))
     .await;
-    for (verdict, worker) in verdicts.iter_mut().zip(cluster.roster().workers()) {
-        (verdict.url, verdict.role) = (worker.url.clone(), worker.role);
+    for (verdict, worker) in verdicts.iter_mut().zip(&workers) {
+        (verdict.url, verdict.role) = (worker.link.url().to_owned(), cluster.roster().role(worker));
     }
     verdicts
 }

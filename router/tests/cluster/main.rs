@@ -1,6 +1,7 @@
 //! The real router in front of fake workers, over loopback sockets.
 
 mod cache;
+mod discovery;
 mod health;
 mod moves;
 mod rig;

@@ -102,13 +102,17 @@ impl Worker {
         self.state().status.format.insert(field.into(), value.into());
     }
 
-    /// Waits until the router's index has `pages` pages for it. All the servers of this process show the same metrics.
-    pub async fn until_indexed(&self, pages: usize) {
+    /// All the servers of this process show the same ones.
+    pub async fn metrics(&self) -> String {
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        client.get(self.url.join("metrics").unwrap()).send().await.unwrap().text().await.unwrap()
+    }
+
+    /// Waits until the router's index has `pages` pages for it.
+    pub async fn until_indexed(&self, pages: usize) {
         let (role, url) = (self.state().status.role, self.url.as_str().trim_end_matches('/'));
         let line = format!("baton_router_worker_indexed_pages{{role=\"{role}\",worker=\"{url}\"}} {pages}\n");
-        let metrics = async || client.get(format!("{url}/metrics")).send().await.unwrap().text().await.unwrap();
-        until(async || metrics().await.contains(&line)).await;
+        until(async || self.metrics().await.contains(&line)).await;
     }
 
     /// Stores the first `pages` pages of a prompt, and waits until the router knows.
