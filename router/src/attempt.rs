@@ -7,6 +7,7 @@ use baton_server::{Events, Role};
 use futures_util::future::{BoxFuture, pending};
 use futures_util::{FutureExt, StreamExt};
 
+use crate::gather::gather;
 use crate::placer::Route;
 use crate::worker::Standing;
 
@@ -32,7 +33,7 @@ pub(crate) struct Attempt {
 
 impl Attempt {
     pub fn new(route: Route, events: Events) -> Self {
-        Self { trouble: watch(&route, Duration::ZERO), route, events }
+        Self { trouble: watch(&route, Duration::ZERO), route, events: gather(events) }
     }
 
     /// The next event that is news to the client, which `request` then takes in.

@@ -15,6 +15,7 @@ mod config;
 mod discovery;
 mod dispatch;
 mod feed;
+mod gather;
 mod index;
 mod losses;
 mod member;
