@@ -1,0 +1,155 @@
+"""What ci/kubernetes and ci/monitoring share: namespaces of their own, processes, calls and a steady load."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
+BATON = str(TARGET / "debug/baton")
+MODEL = ROOT / "ci/fixtures/tiny-llama3"
+CHART = ROOT / "deploy/helm/baton"
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+INSIDE = "BATON_RIG_INSIDE"
+PATIENCE_SECONDS = 90
+CLIENTS = 4
+
+Process = subprocess.Popen[bytes]
+
+
+def run(*command: str | Path, stdin: str | None = None) -> str:
+    """Gives its output, or ends the rig with it."""
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, f"{command} failed:\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def apt(*words: str) -> None:
+    sudo = ["sudo"] if os.geteuid() else []
+    run(*sudo, "apt-get", "-qq", "update")
+    run(*sudo, "apt-get", "-qq", "--yes", "--no-install-recommends", *words)
+
+
+def install_once(folder: Path, pins: list[str], install: Callable[[], object]) -> None:
+    """The stamp is written last, so an interrupted install or a changed pin starts afresh."""
+    stamp = folder / "installed"
+    if not stamp.exists() or stamp.read_text().split() != pins:
+        shutil.rmtree(folder, ignore_errors=True)
+        install()
+        stamp.write_text(" ".join(pins))
+
+
+class Rig:
+    """Processes that end with it. Their logs are shown if it fails."""
+
+    def __init__(self, stack: ExitStack, scratch: Path) -> None:
+        self.stack, self.scratch = stack, scratch
+        self.needed: dict[str, Process] = {}
+
+    def start(self, name: str, *command: str | Path, env: Mapping[str, str] | None = None) -> Process:
+        with (self.scratch / f"{name}.log").open("wb") as log:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+        self.stack.enter_context(process)
+        self.stack.callback(process.kill)
+        self.needed[name] = process
+        return process
+
+    def terminate(self, name: str) -> Process:
+        process = self.needed.pop(name)
+        process.terminate()
+        return process
+
+    def until(self, what: str, holds: Callable[[], object]) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not holds():
+            ended = [name for name, process in self.needed.items() if process.poll() is not None]
+            assert not ended, f"{ended} ended before {what}"
+            assert time.monotonic() < deadline, f"gave up waiting until {what}"
+            time.sleep(0.1)
+
+
+def main(install: Callable[[], None], check: Callable[[Rig], None]) -> None:
+    """Installs, and then checks in new network and mount namespaces, where every port is free and nothing leads out."""
+    if not __debug__:
+        sys.exit("the checks are assertions: unset PYTHONOPTIMIZE")
+    if INSIDE not in os.environ:
+        assert os.access(BATON, os.X_OK), f"there is no {BATON}; run `cargo build`"
+        os.environ["PATH"] += ":/usr/sbin:/sbin"
+        if not shutil.which("ip"):
+            apt("install", "iproute2")
+        install()
+        unshare = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+        os.execvpe("unshare", [*unshare, sys.executable, *sys.argv], {**os.environ, INSIDE: "1"})
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "this is not a new network namespace"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    for variable in [it for it in os.environ if it.lower().endswith("_proxy") or it.startswith("BATON_")]:
+        del os.environ[variable]
+    run("ip", "link", "set", "lo", "up")
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with ExitStack() as stack:
+                check(Rig(stack, Path(scratch)))
+        except BaseException:
+            for log in sorted(Path(scratch).glob("*.log")):
+                print(f"--- {log.stem}", *log.read_text().splitlines()[-12:], sep="\n", file=sys.stderr)
+            raise
+
+
+def call(url: str, body: object = None, key: str | None = None) -> tuple[int, Any]:
+    """The status and the JSON or text of the reply. The status is 0 if nothing listens."""
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
+    try:
+        response = HTTP.open(request, timeout=PATIENCE_SECONDS)
+    except urllib.error.HTTPError as error:
+        response = error
+    except OSError as error:
+        return 0, str(error)
+    with response:
+        text = response.read().decode()
+        return response.status, json.loads(text) if "json" in response.headers.get_content_type() else text
+
+
+def generate(url: str, seed: int, key: str | None = None) -> Any:
+    """The `meta_info` of an answer, which must come."""
+    prompt = [3 + (seed * 101 + at * at) % 317 for at in range(100)]
+    params = {"max_new_tokens": 96, "temperature": 0.8, "sampling_seed": seed, "ignore_eos": True}
+    status, reply = call(
+        f"{url}/generate", {"input_ids": prompt, "sampling_params": params, "return_logprob": True}, key
+    )
+    assert status == 200 and len(reply["meta_info"]["output_token_logprobs"]) == 96, (status, reply)
+    return reply["meta_info"]
+
+
+@contextmanager
+def load(send: Callable[[int], object]) -> Iterator[None]:
+    """Keeps several clients calling `send` with rising numbers. The first failure is raised at the end."""
+    stop, numbers = threading.Event(), itertools.count()
+
+    def client() -> None:
+        while not stop.is_set():
+            send(next(numbers))
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [pool.submit(client) for _ in range(CLIENTS)]
+        try:
+            yield
+        finally:
+            stop.set()
+            for it in clients:
+                it.result()

@@ -1,0 +1,91 @@
+image:
+  # Build deploy/Dockerfile and push it: there is no public image.
+  repository: baton
+  # By default the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A hub name, or a folder in one of worker.volumes.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+clusterDomain: cluster.local
+logFormat: json
+
+# Each names a Secret in the release's namespace, and a key in it.
+secrets:
+  # What routers and workers prove to each other. With no name, the chart makes one and keeps it through upgrades.
+  cluster: {name: "", key: cluster-secret}
+  # What clients must send.
+  apiKey: {name: "", key: api-key}
+  # What `baton drain` and `baton switch-role` need.
+  adminApiKey: {name: "", key: admin-api-key}
+  # A file for --tenants.
+  tenants: {name: "", key: tenants}
+  # For gated models.
+  hubToken: {name: "", key: token}
+
+router:
+  replicas: 2
+  policy: cache_aware
+  # What replies in progress get when a pod ends.
+  drainSeconds: 120
+  service: {type: ClusterIP, port: 30000, annotations: {}}
+  args: []
+  env: []
+  resources:
+    requests: {cpu: "1", memory: 512Mi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Both pools. Any of these can be set again under `prefill` or `decode`.
+worker:
+  replicas: 1
+  tpSize: 1
+  ppSize: 1
+  # The pods that one worker's ranks are spread over. It must divide tpSize times ppSize.
+  hosts: 1
+  gpu:
+    # Each pod then asks for one GPU for each of its ranks.
+    enabled: false
+    resource: nvidia.com/gpu
+  rdma:
+    enabled: false
+    resource: rdma/hca
+    count: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    # The mean of baton_waiting_sequences to hold.
+    queueDepth: 4
+  # How long a worker may take to download and load its model.
+  startSeconds: 1800
+  # What requests that cannot move to another worker get when a pod ends.
+  drainSeconds: 120
+  # A PersistentVolumeClaim for models and compiled kernels. With none, each pod downloads its own.
+  cacheClaim: ""
+  args: []
+  env: []
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+  volumes: []
+  volumeMounts: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# With no replicas, decode workers compute their own prompts.
+prefill: {}
+decode: {}
+
+monitoring:
+  # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+  prometheusOperator: false
+  # A ConfigMap, for Grafana's sidecar.
+  grafanaDashboard: false
+  # For all three.
+  labels: {}
