@@ -32,6 +32,8 @@ pub struct Buffers {
     pub attended: Buffer,
     pub activated: Buffer,
     pub delta: Buffer,
+    /// The inputs of the product in progress, rounded.
+    pub operands: Buffer,
     pub picked: Buffer,
     pub logits: Buffer,
     pub slab_rows: usize,
@@ -50,6 +52,7 @@ impl Buffers {
             attended: buffer(max_rows, heads * head_dim)?,
             activated: buffer(max_rows, intermediate)?,
             delta: buffer(max_rows, hidden)?,
+            operands: buffer(max_rows, hidden.max(intermediate).max(heads * head_dim))?,
             picked: buffer(slab_rows, hidden)?,
             logits: buffer(slab_rows, vocab)?,
             slab_rows,

@@ -35,7 +35,8 @@ pub fn measure<V: Vector>(pool: &mut Pool, bytes: usize) -> Result<Ceilings, Bac
         bytes_per_second = bytes_per_second.max(rate(share * size_of::<f32>(), &read)?);
     }
     let rounds = bytes / 128;
-    let flops_per_second = rate(rounds * 2 * V::ROWS * 2 * V::LANES, &|_| multiply::<V>(rounds))?;
+    let flops_per_second =
+        rate(rounds * 2 * V::ROWS * 2 * V::LANES * (1 + usize::from(V::HAS_PAIRS)), &|_| multiply::<V>(rounds))?;
     Ok(Ceilings { flops_per_second, bytes_per_second })
 }
 
@@ -52,7 +53,8 @@ fn multiply<V: Vector>(rounds: usize) -> f32 {
             }
             for _ in 0..rounds {
                 for chain in &mut chains[..2 * V::ROWS] {
-                    *chain = factor.mul_add(addend, *chain);
+                    *chain =
+                        if V::HAS_PAIRS { factor.dot_pairs(addend, *chain) } else { factor.mul_add(addend, *chain) };
                 }
             }
             let mut sum = addend;

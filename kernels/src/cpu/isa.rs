@@ -12,11 +12,13 @@ pub enum Isa {
     Avx2,
     /// AVX-512F.
     Avx512,
+    /// AVX-512 with bf16 dot products, on AMD.
+    Avx512Bf16,
 }
 
 impl Isa {
     /// Every path, slowest first.
-    pub const ALL: [Self; 3] = [Self::Portable, Self::Avx2, Self::Avx512];
+    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
 
     /// The paths that this machine can run, slowest first.
     pub fn available() -> Vec<Self> {
@@ -25,16 +27,18 @@ impl Isa {
 
     fn runs_here(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        let (avx2, avx512) = (
+        let (avx2, avx512, bf16) = (
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"),
             is_x86_feature_detected!("avx512f"),
+            is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vl") && super::x86::is_amd(),
         );
         #[cfg(not(target_arch = "x86_64"))]
-        let (avx2, avx512) = (false, false);
+        let (avx2, avx512, bf16) = (false, false, false);
         match self {
             Self::Portable => true,
             Self::Avx2 => avx2,
             Self::Avx512 => avx2 && avx512,
+            Self::Avx512Bf16 => avx2 && avx512 && bf16,
         }
     }
 
@@ -43,6 +47,7 @@ impl Isa {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Avx512Bf16 => "avx512bf16",
         }
     }
 }
@@ -58,6 +63,6 @@ impl FromStr for Isa {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let known = Self::ALL.into_iter().find(|isa| isa.name() == name);
-        known.ok_or_else(|| format!("{name:?} is not an instruction set; use portable, avx2 or avx512"))
+        known.ok_or_else(|| format!("{name:?} is not an instruction set; use portable, avx2, avx512 or avx512bf16"))
     }
 }

@@ -1,7 +1,7 @@
 //! The inside of a KV tile, and the operations that write it.
 //!
 //! Both halves are 32-bit words that hold two bf16 values each, so that one load widens to two registers.
-//! - K is `[pair][token]`, where pair `i` is values `2i` (low) and `2i + 1`. Scores have their lanes across tokens.
+//! - K is `[pair][token]`, where pair `i` is values `2i` (high) and `2i + 1`. Scores have their lanes across tokens.
 //! - V is `[token][pair]`, where pair `i` is values `i` (low) and `i + head_dim / 2`. Outputs have theirs along it.
 
 use std::sync::Arc;
@@ -158,7 +158,7 @@ impl Layer {
         for (head, (key, value)) in keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim)).enumerate() {
             round(key, &mut rounded);
             let words = self.keys(page, head).wrapping_add(token);
-            for (pair, &[low, high]) in rounded[..head_dim].as_chunks().0.iter().enumerate() {
+            for (pair, &[high, low]) in rounded[..head_dim].as_chunks().0.iter().enumerate() {
                 // SAFETY: the page is in the arena, and only this task has this token of it.
                 unsafe { words.add(pair * self.page_tokens).write(low | high << 16) };
             }

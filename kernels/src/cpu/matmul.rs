@@ -28,7 +28,7 @@ const TASK_BYTES: usize = 64 << 10;
 /// `output` = `input` times `matrix`, or the activation of the gate times the up product if it is gated.
 #[derive(Clone, Copy)]
 pub struct Product {
-    /// Laid out by block, with zeros in its padding.
+    /// Operands for this matrix, laid out by block.
     pub input: Grid,
     pub matrix: Matrix,
     pub output: Grid,
@@ -73,7 +73,7 @@ impl Product {
     fn in_tiles<V: Vector>(&self, pool: &mut Pool) {
         let (panels, panel_bytes) = (self.matrix.panels(), self.matrix.panel_bytes());
         let tiles = self.rows.div_ceil(V::ROWS);
-        let band_tiles = BAND_BYTES / (V::ROWS * size_of::<f32>() * self.matrix.inputs);
+        let band_tiles = BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks());
         let bands = tiles.div_ceil(band_tiles.max(MIN_BAND_TILES));
         pool.run(bands * panels, TASK_BYTES / (panel_bytes * (tiles / bands)), &|items| {
             for item in items {
@@ -99,7 +99,12 @@ impl Product {
         panels: [usize; PANELS],
         ahead: Ahead,
     ) {
-        if self.matrix.is_f16 {
+        if V::HAS_PAIRS && self.matrix.is_paired {
+            V::compiled(
+                #[inline(always)]
+                || self.finish(row, panels, &self.multiply_pairs::<V, ROWS, PANELS>(row, panels, ahead)),
+            );
+        } else if self.matrix.is_f16 {
             V::compiled(
                 #[inline(always)]
                 || self.finish(row, panels, &self.multiply::<V, true, ROWS, PANELS>(row, panels, ahead)),
@@ -124,7 +129,7 @@ impl Product {
         let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
         let offsets = panels.map(|panel| (panel - panels[0]) * self.matrix.panel_len());
         let (mut weights, mut block, mut coming) = (self.matrix.panel(panels[0]), self.input.at(row, 0), ahead.start);
-        for _ in 0..self.matrix.inputs.div_ceil(BLOCK) {
+        for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
             for column in (0..BLOCK).step_by(UNROLL) {
                 for column in column..column + UNROLL {
@@ -147,6 +152,43 @@ impl Product {
                     }
                     (weights, coming) = (weights.wrapping_add(2 * V::LANES), coming.wrapping_byte_add(ahead.step));
                 }
+            }
+            block = next_block;
+        }
+        sums
+    }
+
+    /// The same for a paired matrix, two inputs at a time.
+    #[inline(always)]
+    fn multiply_pairs<V: Vector, const ROWS: usize, const PANELS: usize>(
+        &self,
+        row: usize,
+        panels: [usize; PANELS],
+        ahead: Ahead,
+    ) -> [[[V; 2]; ROWS]; PANELS] {
+        let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
+        let offsets = panels.map(|panel| (panel - panels[0]) * self.matrix.panel_len());
+        let (mut weights, mut block, mut coming) = (self.matrix.panel(panels[0]), self.input.at(row, 0), ahead.start);
+        for _ in 0..self.matrix.blocks() {
+            let next_block = block.wrapping_add(self.input.block_stride);
+            for column in 0..BLOCK {
+                if ROWS > STREAMED_ROWS {
+                    prefetch(next_block.wrapping_add(column * ROWS));
+                }
+                for (sums, offset) in sums.iter_mut().zip(offsets) {
+                    prefetch_far(coming.wrapping_add(offset));
+                    prefetch_far(coming.wrapping_add(offset).wrapping_byte_add(ahead.step));
+                    // SAFETY: as in `multiply`.
+                    unsafe {
+                        let words = weights.add(offset).cast::<f32>();
+                        let (low, high) = (V::load(words), V::load(words.add(V::LANES)));
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let inputs = V::splat(*block.add(row * BLOCK + column));
+                            *sums = [low.dot_pairs(inputs, sums[0]), high.dot_pairs(inputs, sums[1])];
+                        }
+                    }
+                }
+                (weights, coming) = (weights.wrapping_add(4 * V::LANES), coming.wrapping_byte_add(2 * ahead.step));
             }
             block = next_block;
         }

@@ -2,11 +2,14 @@
 //!
 //! A matrix is a run of panels. A panel is two registers' worth of outputs, low and high: `[input][2 * lanes]` 16-bit
 //! values, with the inputs padded to whole blocks. A gated matrix has gate outputs low and the same up outputs high.
+//! A paired matrix is `[input / 2][2 * lanes]` words, each with an even input high and the next one low.
 
 use half::{bf16, f16};
 
+use super::Path;
 use super::memory::{Address, BLOCK, Memory};
 use super::pool::Pool;
+use crate::reference::LEAST_OPERAND;
 use crate::{BackendError, Dtype, Tensor};
 
 /// Inputs that are packed at a time, so that what is being transposed stays in the first cache.
@@ -19,6 +22,7 @@ pub struct Matrix {
     lanes: usize,
     /// Otherwise the values are bf16.
     pub is_f16: bool,
+    pub is_paired: bool,
     pub is_gated: bool,
     pub inputs: usize,
     pub outputs: usize,
@@ -29,14 +33,15 @@ impl Matrix {
     pub fn pack(
         parts: &[Tensor<'_>],
         is_gated: bool,
-        lanes: usize,
+        &Path { lanes, has_pairs, .. }: &Path,
         memory: &mut Memory,
         pool: &mut Pool,
     ) -> Result<Self, BackendError> {
         check_parts(parts, is_gated)?;
         let outputs = if is_gated { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
         let (inputs, is_f16) = (parts[0].columns, parts[0].dtype == Dtype::F16);
-        let mut matrix = Self { data: Address(std::ptr::null_mut()), lanes, is_f16, is_gated, inputs, outputs };
+        let (data, is_paired) = (Address(std::ptr::null_mut()), has_pairs && !is_f16);
+        let mut matrix = Self { data, lanes, is_f16, is_paired, is_gated, inputs, outputs };
         matrix.data = memory.take(matrix.panels() * matrix.panel_len())?;
         pool.run(matrix.panels(), 4, &|panels| panels.for_each(|panel| matrix.pack_panel(parts, panel)));
         Ok(matrix)
@@ -52,9 +57,19 @@ impl Matrix {
         self.outputs.next_multiple_of(BLOCK).div_ceil(self.panel_outputs())
     }
 
+    /// Inputs in one block of its operands.
+    pub fn block_inputs(&self) -> usize {
+        if self.is_paired { 2 * BLOCK } else { BLOCK }
+    }
+
+    /// Blocks in a row of its operands.
+    pub fn blocks(&self) -> usize {
+        self.inputs.div_ceil(self.block_inputs())
+    }
+
     /// Values in a panel.
     pub fn panel_len(&self) -> usize {
-        self.inputs.next_multiple_of(BLOCK) * 2 * self.lanes
+        self.blocks() * self.block_inputs() * 2 * self.lanes
     }
 
     pub fn panel_bytes(&self) -> usize {
@@ -69,18 +84,23 @@ impl Matrix {
     pub fn read_output(&self, output: usize, weights: &mut [f32]) {
         assert!(!self.is_gated && output < self.outputs && weights.len() == self.inputs);
         let width = 2 * self.lanes;
-        let first = self.panel(output / width).wrapping_add(self.slot(output % width));
+        let first = self.panel(output / width);
         for (input, weight) in weights.iter_mut().enumerate() {
             // SAFETY: the output and the input are in the matrix.
-            let bits = unsafe { first.add(input * width).read() };
+            let bits = unsafe { first.add(self.slot(input, output % width)).read() };
             *weight = if self.is_f16 { f16::from_bits(bits).to_f32() } else { f32::from_bits(u32::from(bits) << 16) };
         }
     }
 
-    /// Where a panel keeps a column. For bf16 a low and a high column share each 32-bit lane, so that one load, one
-    /// shift and one mask widen both.
-    fn slot(&self, column: usize) -> usize {
-        if self.is_f16 { column } else { column % self.lanes * 2 + column / self.lanes }
+    /// Where a panel keeps a weight. For bf16 that is not paired, a low and a high column share each 32-bit lane, so that
+    /// one load, one shift and one mask widen both.
+    fn slot(&self, input: usize, column: usize) -> usize {
+        let width = 2 * self.lanes;
+        match self {
+            Self { is_paired: true, .. } => (input / 2 * width + column) * 2 + 1 - input % 2,
+            Self { is_f16: true, .. } => input * width + column,
+            _ => input * width + column % self.lanes * 2 + column / self.lanes,
+        }
     }
 
     /// The tensor and the row that a column of a panel comes from, unless it is padding.
@@ -102,17 +122,26 @@ impl Matrix {
         // SAFETY: the panel is in the matrix, and only this task has it.
         let packed = unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.panel_len()) };
         let width = 2 * self.lanes;
-        let sources: Vec<_> =
-            (0..width).filter_map(|column| Some((self.slot(column), self.source(parts, panel, column)?))).collect();
-        for (index, packed) in packed[..self.inputs * width].chunks_mut(PACK_INPUTS * width).enumerate() {
-            for &(slot, (part, row)) in &sources {
-                let bytes = &part.bytes[(row * self.inputs + index * PACK_INPUTS) * value_bytes(part.dtype)..];
-                let slots = packed.chunks_exact_mut(width).map(|input| &mut input[slot]);
+        let source = |column| Some(([0, 1].map(|input| self.slot(input, column)), self.source(parts, panel, column)?));
+        let sources: Vec<_> = (0..width).filter_map(source).collect();
+        let (mut values, least) = ([0; PACK_INPUTS], bf16::from_f32(LEAST_OPERAND).to_bits());
+        for (first, packed) in (0..self.inputs).step_by(PACK_INPUTS).zip(packed.chunks_mut(PACK_INPUTS * width)) {
+            let count = PACK_INPUTS.min(self.inputs - first);
+            values[count..].fill(0);
+            for &([even, odd], (part, row)) in &sources {
+                let bytes = &part.bytes[(row * self.inputs + first) * value_bytes(part.dtype)..];
+                let own = values[..count].iter_mut();
                 if part.dtype == Dtype::F32 {
                     let round = |bytes| bf16::from_f32(f32::from_le_bytes(bytes)).to_bits();
-                    slots.zip(bytes.as_chunks().0).for_each(|(slot, &bytes)| *slot = round(bytes));
+                    own.zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = round(bytes));
                 } else {
-                    slots.zip(bytes.as_chunks().0).for_each(|(slot, &bytes)| *slot = u16::from_le_bytes(bytes));
+                    own.zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = u16::from_le_bytes(bytes));
+                }
+                if !self.is_f16 {
+                    values.iter_mut().for_each(|value| *value = if *value & 0x7fff < least { 0 } else { *value });
+                }
+                for (packed, &[first, second]) in packed.chunks_exact_mut(2 * width).zip(values.as_chunks().0) {
+                    (packed[even], packed[odd]) = (first, second);
                 }
             }
         }

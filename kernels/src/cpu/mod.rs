@@ -10,6 +10,7 @@ mod matmul;
 mod matrix;
 mod memory;
 mod norm;
+mod operands;
 mod pass;
 mod plan;
 mod pool;
@@ -41,7 +42,7 @@ use crate::{
 };
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
-const NUMERICS: &str = "cpu-1";
+const NUMERICS: &str = "cpu-2";
 /// A value's pairs fill the widest register.
 const MIN_HEAD_DIM: usize = 32;
 const MAX_HEAD_DIM: usize = 256;
@@ -85,6 +86,7 @@ type RunPass = fn(&mut Cpu, &Batch, &dyn Fn(&mut dyn Forward), LayersDone) -> Re
 struct Path {
     isa: Isa,
     lanes: usize,
+    has_pairs: bool,
     run: RunPass,
     measure: fn(&mut Pool, usize) -> Result<Ceilings, BackendError>,
 }
@@ -98,6 +100,8 @@ impl Path {
             Some(isa @ Isa::Avx2) => Ok(Self::of::<x86::Avx2>(isa)),
             #[cfg(target_arch = "x86_64")]
             Some(isa @ Isa::Avx512) => Ok(Self::of::<x86::Avx512>(isa)),
+            #[cfg(target_arch = "x86_64")]
+            Some(isa @ Isa::Avx512Bf16) => Ok(Self::of::<x86::Avx512Bf16>(isa)),
             _ => {
                 let names: Vec<_> = available.iter().map(Isa::to_string).collect();
                 let (wanted, names) = (wanted.unwrap_or(Isa::Portable), names.join(" or "));
@@ -107,7 +111,7 @@ impl Path {
     }
 
     fn of<V: Vector>(isa: Isa) -> Self {
-        Self { isa, lanes: V::LANES, run: pass::run::<V>, measure: ceilings::measure::<V> }
+        Self { isa, lanes: V::LANES, has_pairs: V::HAS_PAIRS, run: pass::run::<V>, measure: ceilings::measure::<V> }
     }
 }
 
@@ -152,7 +156,7 @@ impl Cpu {
     }
 
     fn pack(&mut self, parts: &[Tensor<'_>], is_gated: bool) -> Result<usize, BackendError> {
-        self.matrices.push(Matrix::pack(parts, is_gated, self.path.lanes, &mut self.memory, &mut self.pool)?);
+        self.matrices.push(Matrix::pack(parts, is_gated, &self.path, &mut self.memory, &mut self.pool)?);
         Ok(self.matrices.len() - 1)
     }
 }

@@ -19,7 +19,7 @@ use super::norm::{self, Norm};
 use super::plan::Plan;
 use super::pool::Pool;
 use super::vector::Vector;
-use super::{Cpu, sample};
+use super::{Cpu, operands, sample};
 use crate::{BackendError, Forward, GatedId, LayersDone, MatrixId, Projection, Shape, Shard, VectorId};
 
 /// Values that are worth a task, in an operation that does little with each.
@@ -107,9 +107,13 @@ impl<V: Vector> Pass<'_, V> {
         self.cpu.pool.prefetch_when_idle(streams(&next, rows));
         if rows > 0 {
             let (input, output) = (input.by_block(rows), whole.starting_at(columns.start));
-            let product = Product { input, matrix, output, rows, activation: self.cpu.shape.activation };
+            let operands = self.buffers.operands.by_block(rows);
+            let product = Product { input: operands, matrix, output, rows, activation: self.cpu.shape.activation };
             // SAFETY: see the module.
-            unsafe { product.run::<V>(&mut self.cpu.pool) };
+            unsafe {
+                operands::prepare::<V>(input, operands, rows, &matrix, &mut self.cpu.pool);
+                product.run::<V>(&mut self.cpu.pool);
+            }
         }
         whole
     }

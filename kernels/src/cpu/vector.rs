@@ -15,6 +15,8 @@ pub trait Vector:
     const LANES: usize;
     /// Rows in the largest tile. Two registers a row, and the operands, fill the register file.
     const ROWS: usize;
+    /// Whether [`dot_pairs`](Self::dot_pairs) is one instruction, and so worth laying operands out for.
+    const HAS_PAIRS: bool = false;
 
     /// Runs `body` as a function of its own, compiled for this instruction set. `body` must be `#[inline(always)]`, as
     /// must all that it calls, or it is compiled for the baseline.
@@ -45,6 +47,13 @@ pub trait Vector:
     /// # Safety
     /// `LANES` values must be writable.
     unsafe fn store(self, to: *mut f32);
+
+    /// Each lane of `self` and of `other` is two operands. Adds the product of the high ones to `sum`, and then that of
+    /// the low ones.
+    #[inline(always)]
+    fn dot_pairs(self, other: Self, sum: Self) -> Self {
+        self.low_bf16().mul_add(other.low_bf16(), self.high_bf16().mul_add(other.high_bf16(), sum))
+    }
 
     /// The first `LANES` of `values`.
     #[inline(always)]

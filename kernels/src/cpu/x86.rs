@@ -3,6 +3,7 @@
 //! The methods are safe to call only because these types are named in one place, after [`super::Isa::available`].
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
 use super::vector::Vector;
@@ -87,29 +88,54 @@ impl Vector for Avx2 {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+macro_rules! avx512 {
+    ($vector:ident, $features:literal, $($extra:tt)*) => {
+        #[derive(Clone, Copy)]
+        pub struct $vector(__m512);
 
-operators!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+        operators!($vector: Add add _mm512_add_ps, Sub sub _mm512_sub_ps);
+        operators!($vector: Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 
-impl Vector for Avx512 {
-    const LANES: usize = 16;
-    const ROWS: usize = 12;
+        impl Vector for $vector {
+            const LANES: usize = 16;
+            const ROWS: usize = 12;
 
-    unchecked_methods!("avx512f,avx2,fma,f16c", _mm512_loadu_ps, _mm256_loadu_si256, _mm512_cvtph_ps, _mm512_storeu_ps);
+            $($extra)*
+
+            unchecked_methods!($features, _mm512_loadu_ps, _mm256_loadu_si256, _mm512_cvtph_ps, _mm512_storeu_ps);
+
+            intrinsics! {
+                fn splat(x: f32) = _mm512_set1_ps(x);
+                fn mul_add(self, factor: Self, addend: Self) = _mm512_fmadd_ps(self.0, factor.0, addend.0);
+                fn greater(self, other: Self) = _mm512_max_ps(self.0, other.0);
+                fn lesser(self, other: Self) = _mm512_min_ps(self.0, other.0);
+                fn exchange(self, distance: usize) = {
+                    let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+                    _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), self.0)
+                };
+                fn shift_to_exponent(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)));
+                fn low_bf16(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self.0)));
+                fn high_bf16(self) =
+                    _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(!0xffff)));
+            }
+        }
+    };
+}
+
+avx512!(Avx512, "avx512f,avx2,fma,f16c",);
+avx512! {
+    Avx512Bf16, "avx512bf16,avx512bw,avx512vl,avx512f,avx2,fma,f16c",
+
+    const HAS_PAIRS: bool = true;
 
     intrinsics! {
-        fn splat(x: f32) = _mm512_set1_ps(x);
-        fn mul_add(self, factor: Self, addend: Self) = _mm512_fmadd_ps(self.0, factor.0, addend.0);
-        fn greater(self, other: Self) = _mm512_max_ps(self.0, other.0);
-        fn lesser(self, other: Self) = _mm512_min_ps(self.0, other.0);
-        fn exchange(self, distance: usize) = {
-            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-            _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), self.0)
-        };
-        fn shift_to_exponent(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)));
-        fn low_bf16(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self.0)));
-        fn high_bf16(self) =
-            _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(!0xffff)));
+        fn dot_pairs(self, other: Self, sum: Self) =
+            _mm512_dpbf16_ps(sum.0, transmute::<__m512, __m512bh>(self.0), transmute::<__m512, __m512bh>(other.0));
     }
+}
+
+/// Whether the processor is AMD's. The bits and the speed of bf16 dot products have been seen only on those.
+pub fn is_amd() -> bool {
+    let CpuidResult { ebx, edx, ecx, .. } = __cpuid(0);
+    [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
 }

@@ -40,7 +40,18 @@ pub fn exp2(x: f32) -> f32 {
     power * f32::from_bits(rounded.to_bits() << 23)
 }
 
-/// One output of a matrix product: a single chain from the first input to the last.
+/// Smaller operands count as zero. No sum of products is then subnormal, which bf16 instructions would flush.
+pub const LEAST_OPERAND: f32 = 1.0 / (1_u64 << 50) as f32;
+
+/// A value as products take it: the nearest bf16, ties to even, and 0 below [`LEAST_OPERAND`].
+#[inline(always)]
+pub fn operand(x: f32) -> f32 {
+    let bits = if x.is_nan() { f32::NAN.to_bits() } else { x.to_bits() };
+    let rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff_0000;
+    f32::from_bits(if x.abs() < LEAST_OPERAND { 0 } else { rounded })
+}
+
+/// One output of a matrix product, whose inputs are [`operand`]s: a single chain from the first input to the last.
 pub fn dot(inputs: &[f32], weights: &[f32]) -> f32 {
     inputs.iter().zip(weights).fold(0.0, |sum, (input, &weight)| input.mul_add(weight, sum))
 }
@@ -95,18 +106,18 @@ pub fn rope(head: &mut [f32], position: u32, frequencies: &[f32]) {
     }
 }
 
-/// A value of K or V as the cache keeps it: the nearest finite bf16, ties to even, and 0 for NaN. It is finite so that
+/// A value of K or V as the cache keeps it: the nearest finite [`operand`], and 0 for NaN. It is finite so that
 /// a weight of zero hides it from a query that must not see it.
 #[inline(always)]
 pub fn cached(x: f32) -> bf16 {
     const LARGEST: f32 = bf16::MAX.to_f32_const();
-    let bits = if x.is_nan() { 0 } else { x.clamp(-LARGEST, LARGEST).to_bits() };
-    bf16::from_bits(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+    let finite = if x.is_nan() { 0.0 } else { x.clamp(-LARGEST, LARGEST) };
+    bf16::from_bits((operand(finite).to_bits() >> 16) as u16)
 }
 
 /// Attention of one query over the `keys` and `values` that it sees, which are at consecutive positions from `first`.
 pub fn attend(query: &[f32], scale: f32, first: usize, keys: &[Vec<f32>], values: &[Vec<f32>]) -> Vec<f32> {
-    let query: Vec<f32> = query.iter().map(|x| x * (scale * LOG2_E)).collect();
+    let query: Vec<f32> = query.iter().map(|x| operand(x * (scale * LOG2_E))).collect();
     let positions: Vec<usize> = (first..first + keys.len()).collect();
     let (mut max, mut sum, mut mixed) = (f32::NEG_INFINITY, 0.0, vec![0.0; query.len()]);
     for block in positions.chunk_by(|a, b| a / KEY_BLOCK == b / KEY_BLOCK) {

@@ -18,10 +18,13 @@ pub struct Weights {
 impl Weights {
     pub fn new(dtype: Dtype, rows: usize, columns: usize, mut value: impl FnMut() -> f32) -> Self {
         let (mut bytes, is_vector) = (vec![0], rows == 1);
+        let kept = |x: f32| if is_vector { x } else { reference::operand(x) };
         let mut encode = |x: f32| match dtype {
-            Dtype::Bf16 => (bytes.extend(bf16::from_f32(x).to_le_bytes()), bf16::from_f32(x).to_f32()).1,
+            Dtype::Bf16 => (bytes.extend(bf16::from_f32(x).to_le_bytes()), kept(bf16::from_f32(x).to_f32())).1,
             Dtype::F16 => (bytes.extend(f16::from_f32(x).to_le_bytes()), f16::from_f32(x).to_f32()).1,
-            Dtype::F32 => (bytes.extend(x.to_le_bytes()), if is_vector { x } else { bf16::from_f32(x).to_f32() }).1,
+            Dtype::F32 => {
+                (bytes.extend(x.to_le_bytes()), if is_vector { x } else { kept(bf16::from_f32(x).to_f32()) }).1
+            }
         };
         let rows = (0..rows).map(|_| (0..columns).map(|_| encode(value())).collect()).collect();
         Self { dtype, bytes, rows }
@@ -32,7 +35,8 @@ impl Weights {
     }
 
     fn times(&self, inputs: &[f32]) -> Vec<f32> {
-        self.rows.iter().map(|row| reference::dot(inputs, row)).collect()
+        let operands: Vec<f32> = inputs.iter().map(|&x| reference::operand(x)).collect();
+        self.rows.iter().map(|row| reference::dot(&operands, row)).collect()
     }
 }
 

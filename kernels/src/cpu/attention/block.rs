@@ -65,7 +65,7 @@ impl Partial {
 
 /// Room to work on a block in.
 pub struct Scratch {
-    /// Scaled, so that a score is a power of two.
+    /// Scaled, so that a score is a power of two, and rounded. A path that has pairs has them in pairs.
     pub queries: [Head; MAX_ROWS],
     scores: [Scores; MAX_ROWS],
     /// For pages that do not hold whole registers of keys.
@@ -157,15 +157,25 @@ impl View<'_> {
             let coming = [key(self.locate_ahead(first)), key(self.locate_ahead(first + V::LANES))];
             let mut sums = [[V::splat(0.0); 2]; ROWS];
             for pair in 0..self.layer.pairs {
+                let at = words.map(|words| words.wrapping_add(pair * stride).cast::<f32>());
+                if V::HAS_PAIRS {
+                    coming.into_iter().for_each(|coming| prefetch(coming.wrapping_add(pair * stride)));
+                    // SAFETY: the registers are inside tiles of the sequence's pages, or gathered.
+                    let (left, right) = unsafe { (V::load(at[0]), V::load(at[1])) };
+                    for (sums, query) in sums.iter_mut().zip(&scratch.queries) {
+                        // SAFETY: a head has at most `MAX_HEAD_DIM` values.
+                        let x = V::splat(unsafe { *query.0.get_unchecked(pair) });
+                        *sums = [left.dot_pairs(x, sums[0]), right.dot_pairs(x, sums[1])];
+                    }
+                    continue;
+                }
                 for (half, coming) in coming.into_iter().enumerate() {
                     if (half * V::LANES).is_multiple_of(BLOCK) {
                         prefetch(coming.wrapping_add(pair * stride));
                     }
                     // SAFETY: the registers are inside tiles of the sequence's pages, or gathered.
-                    let (left, right) = unsafe {
-                        (V::load(words[0].add(pair * stride).cast()), V::load(words[1].add(pair * stride).cast()))
-                    };
-                    let keys = if half == 0 {
+                    let (left, right) = unsafe { (V::load(at[0]), V::load(at[1])) };
+                    let keys = if half == 1 {
                         [left.low_bf16(), right.low_bf16()]
                     } else {
                         [left.high_bf16(), right.high_bf16()]
@@ -175,7 +185,7 @@ impl View<'_> {
                         let x = V::splat(unsafe { *query.0.get_unchecked(2 * pair + half) });
                         *sums = [x.mul_add(keys[0], sums[0]), x.mul_add(keys[1], sums[1])];
                     }
-                    // Makes the compiler load the words again for the high half: there is no register to keep them in.
+                    // Makes the compiler load the words again for the low half: there is no register to keep them in.
                     compiler_fence(Ordering::SeqCst);
                 }
             }

@@ -17,9 +17,11 @@ pub use self::block::Partial;
 use self::block::{Keys, Scratch, View, within};
 use super::kv::Layer;
 use super::memory::{Address, Grid};
+use super::operands::pair;
 use super::plan::Row;
 use super::pool::{Pool, part};
 use super::vector::{MAX_ROWS, Vector};
+use crate::reference::operand;
 
 /// Tiles are too few to share out evenly below this many a thread, so their blocks are shared out instead.
 const TILES_PER_THREAD: usize = 4;
@@ -164,10 +166,17 @@ impl Attention<'_> {
             || {
                 for (query, scaled) in tile.queries.clone().zip(&mut scratch.queries) {
                     let (row, column) = self.place(tile, query);
-                    for at in (0..2 * self.layer.pairs).step_by(V::LANES) {
-                        // SAFETY: the row has the query, and K after it for a register to run into.
-                        let values = unsafe { V::load(self.qkv.at(row, column + at)) };
-                        (values * V::splat(self.scale * LOG2_E)).write(&mut scaled.0[at..]);
+                    // SAFETY: the row has the query.
+                    let values = unsafe { std::slice::from_raw_parts(self.qkv.at(row, column), 2 * self.layer.pairs) };
+                    let scale = self.scale * LOG2_E;
+                    if V::HAS_PAIRS {
+                        for (word, &[first, second]) in scaled.0.iter_mut().zip(values.as_chunks().0) {
+                            *word = pair(first * scale, second * scale);
+                        }
+                    } else {
+                        for (word, &value) in scaled.0.iter_mut().zip(values) {
+                            *word = operand(value * scale);
+                        }
                     }
                 }
             },
