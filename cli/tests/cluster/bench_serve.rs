@@ -87,12 +87,13 @@ fn the_seed_decides_the_prompts() {
 
 #[test]
 fn each_turn_extends_the_one_before_and_waits_for_it() {
-    let flags = "--load multi-turn --groups 2 --requests 6 --prefix-tokens 20 --input-tokens 4 --output-tokens 2";
+    let flags =
+        "--load multi-turn --groups 2 --turns 3 --requests 8 --prefix-tokens 20 --input-tokens 4 --output-tokens 2";
     let prompts = Mock::prompts(&format!("{flags} --concurrency 6 --warm-up"));
     for opening in &prompts[..2] {
         let turns: Vec<_> = prompts.iter().filter(|prompt| prompt.starts_with(&opening[..20])).collect();
-        assert_eq!(turns.iter().map(|turn| turn.len()).collect::<Vec<_>>(), [21, 24, 30, 36]);
-        assert!(turns[1..].windows(2).all(|pair| pair[1].starts_with(pair[0])));
+        assert_eq!(turns.iter().map(|turn| turn.len()).collect::<Vec<_>>(), [21, 24, 30, 36, 24]);
+        assert!(turns[1..4].windows(2).all(|pair| pair[1].starts_with(pair[0])));
     }
     let report = report(&Mock::healthy().url, "--load multi-turn --groups 1 --requests 5 --concurrency 5 --timelines");
     let turns = report["runs"][0]["timelines"].as_array().unwrap();
@@ -166,11 +167,13 @@ fn a_server_that_never_answers_times_out() {
 fn the_search_for_goodput_stops_below_the_rate_that_was_refused() {
     let mock = Mock::new(|at| if at < 20 { whole() } else { (429, String::new()) });
     let plot = tempfile::NamedTempFile::new().unwrap();
-    let flags = "--goodput --max-ttft 600 --max-tpot 600 --requests 10 --rate 100 --refinements 1 --plot";
+    let flags =
+        "--goodput --max-ttft 600 --max-tpot 600 --requests 10 --rate 100 --refinements 1 --min-duration 0.05 --plot";
     let report = report(&mock.url, &format!("{flags} {}", plot.path().display()));
     let runs = report["runs"].as_array().unwrap();
     let rates: Vec<_> = runs.iter().map(|run| run["pace"]["rate"].as_f64().unwrap().round()).collect();
     assert_eq!(rates, [100.0, 200.0, 400.0, 283.0]);
+    assert_eq!(runs.iter().map(|run| &run["planned"]).collect::<Vec<_>>(), [10, 10, 20, 14]);
     assert!(report["goodput"]["requests_per_second"].as_f64().unwrap() <= 200.0 && runs[2]["within_limits"] == 0);
     assert!(std::fs::read_to_string(plot.path()).unwrap().contains("Within both limits"));
     let bodies = mock.bodies.lock().unwrap();

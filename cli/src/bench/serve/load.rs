@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use clap::ValueEnum;
 use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use super::{positive, trace};
@@ -13,6 +14,7 @@ use super::{positive, trace};
 const DEFAULT_REQUESTS: usize = 64;
 const DEFAULT_PREFIX_TOKENS: usize = 512;
 const DEFAULT_GROUPS: usize = 8;
+const DEFAULT_TURNS: u16 = 4;
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -49,6 +51,9 @@ pub struct Flags {
     /// How many prefixes or conversations there are [default: 8]
     #[arg(long, value_name = "N", value_parser = positive())]
     groups: Option<usize>,
+    /// Turns in a conversation, which then begins again from its prefix [default: 4]
+    #[arg(long, value_name = "N", conflicts_with = "trace", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    turns: Option<u16>,
     /// First send each prefix once, or one random request, unmeasured
     #[arg(long)]
     warm_up: bool,
@@ -104,12 +109,12 @@ impl<'a> Load<'a> {
             flags.load != Kind::Random || (flags.prefix_tokens.is_none() && flags.groups.is_none()),
             "--prefix-tokens and --groups need --load shared-prefix or --load multi-turn"
         );
+        ensure!(flags.load == Kind::MultiTurn || flags.turns.is_none(), "--turns needs --load multi-turn");
         let trace = flags.trace.as_ref().map(|path| trace::read(path, flags.requests)).transpose()?;
         let load = Self { flags, trace, seed };
-        let turns = if flags.load == Kind::MultiTurn { load.count().div_ceil(load.groups()) } else { 1 };
         let longest = match &load.trace {
             Some(entries) => entries.iter().map(|entry| load.scaled(entry.input_length)).max().unwrap_or(0),
-            None => load.prefix_tokens() + turns * (flags.input_tokens + flags.output_tokens),
+            None => load.prefix_tokens() + load.turns() * (flags.input_tokens + flags.output_tokens),
         };
         ensure!(longest <= MAX_PROMPT_TOKENS, "a request would have {longest} tokens; the most is {MAX_PROMPT_TOKENS}");
         Ok(load)
@@ -135,8 +140,8 @@ impl<'a> Load<'a> {
         prompts.into_iter().map(|piece| self.request(vec![longer(piece)], 1)).collect()
     }
 
-    /// Every trial has the same shape and order, and shares no token with another but for prefixes that were warmed up.
-    pub fn requests(&self, trial: u64) -> Vec<Request> {
+    /// A trial shares no token with another, but for prefixes that were warmed up.
+    pub fn requests(&self, trial: u64, at_least: usize) -> Vec<Request> {
         let salt = mix(self.seed, 2 * trial);
         if let Some(entries) = &self.trace {
             return entries.iter().map(|entry| self.replay(entry, salt)).collect();
@@ -145,23 +150,23 @@ impl<'a> Load<'a> {
         let mut fresh = |len| Piece { seed: tokens.random(), len };
         let mut histories: Vec<_> = self.prefixes(trial).into_iter().map(|prefix| vec![prefix]).collect();
         let request = |group: usize| {
-            let pieces = [&histories[group][..], &[fresh(*input_tokens)]].concat();
-            if *load == Kind::MultiTurn {
-                // OpenAI's API does not give an answer's ids, so other tokens stand in for it.
-                histories[group] = [&pieces[..], &[fresh(*output_tokens)]].concat();
+            let history = &mut histories[group];
+            history.push(fresh(*input_tokens));
+            let request = self.request(history.clone(), *output_tokens);
+            // OpenAI's API does not give an answer's ids, so other tokens stand in for it.
+            history.push(fresh(*output_tokens));
+            if history.len() > 2 * self.turns() {
+                history.truncate(1);
             }
-            Request {
-                conversation: (*load == Kind::MultiTurn).then_some(group),
-                ..self.request(pieces, *output_tokens)
-            }
+            Request { conversation: (*load == Kind::MultiTurn).then_some(group), ..request }
         };
-        self.order().into_iter().map(request).collect()
+        self.order(self.count().max(at_least)).into_iter().map(request).collect()
     }
 
     /// Each request's group. They are shuffled, because taking turns is the worst case of an LRU cache.
-    fn order(&self) -> Vec<usize> {
-        let mut groups: Vec<_> = (0..self.count()).map(|at| at % self.groups()).collect();
-        rand::seq::SliceRandom::shuffle(&mut groups[..], &mut SmallRng::seed_from_u64(self.seed));
+    fn order(&self, requests: usize) -> Vec<usize> {
+        let mut groups: Vec<_> = (0..requests).map(|at| at % self.groups()).collect();
+        groups.shuffle(&mut SmallRng::seed_from_u64(self.seed));
         groups
     }
 
@@ -195,6 +200,10 @@ impl<'a> Load<'a> {
 
     fn groups(&self) -> usize {
         self.flags.groups.unwrap_or(DEFAULT_GROUPS).min(self.count())
+    }
+
+    fn turns(&self) -> usize {
+        if self.flags.load == Kind::MultiTurn { self.flags.turns.unwrap_or(DEFAULT_TURNS).into() } else { 1 }
     }
 
     fn prefix_tokens(&self) -> usize {

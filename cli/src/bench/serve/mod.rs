@@ -17,6 +17,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
@@ -29,6 +30,9 @@ use self::search::Search;
 use self::summary::{Limits, Summary};
 use crate::client::{self, Target};
 use crate::terminal;
+
+/// Of any count that sizes a run.
+const MAX_COUNT: usize = 10_000_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,6 +61,9 @@ pub struct Args {
     /// Search for the highest rate at which 90% of requests meet both limits, starting from --rate
     #[arg(long, requires_all = ["max_ttft", "max_tpot"], conflicts_with_all = ["concurrency", "speedup"])]
     goodput: bool,
+    /// Send more than --requests where a run of the search would be shorter than this. A trace is not made longer
+    #[arg(long, value_name = "SECONDS", default_value = "10", requires = "goodput", value_parser = baton_worker::parse_seconds)]
+    min_duration: Duration,
     /// How often the search halves the range between a rate that passed and one that did not
     #[arg(long, value_name = "N", default_value_t = 4, requires = "goodput", value_parser = clap::value_parser!(u8).range(..=16))]
     refinements: u8,
@@ -101,24 +108,24 @@ async fn measure(
     }
     if !args.goodput {
         let pace = args.pace.pace(load.is_trace());
-        return Ok((vec![driver.run(&pace.to_string(), load.requests(0), pace, load.seed).await], None));
+        return Ok((vec![driver.run(&pace.to_string(), load.requests(0, 0), pace, load.seed).await], None));
     }
     let driver = Driver { gives_up: true, ..driver };
     let (mut search, mut runs) = (Search::new(args.pace.rate.unwrap_or(1.0), args.refinements), Vec::new());
     while let Some(rate) = search.next_rate() {
-        let pace = Pace::Rate(rate);
-        let run = driver.run(&pace.to_string(), load.requests(runs.len() as u64), pace, load.seed).await;
+        let (pace, at_least) = (Pace::Rate(rate), (rate * args.min_duration.as_secs_f64()) as usize);
+        let requests = load.requests(runs.len() as u64, at_least.min(MAX_COUNT));
+        let run = driver.run(&pace.to_string(), requests, pace, load.seed).await;
         // A lower rate would not help a server that takes none of this load.
         if let Some(error) = run.failures.keys().next() {
             ensure!(run.completed > 0 || !runs.is_empty(), "all {} requests failed: {error}", run.sent);
         }
-        search.record(run.passes(), run.sent_per_second);
+        search.record(run.passes(), run.sustained_per_second());
         runs.push(run);
     }
     Ok((runs, Some(search.goodput())))
 }
 
-/// For a count that sizes a run.
 fn positive() -> clap::builder::RangedU64ValueParser<usize> {
-    clap::builder::RangedU64ValueParser::new().range(1..=10_000_000)
+    clap::builder::RangedU64ValueParser::new().range(1..=MAX_COUNT as u64)
 }

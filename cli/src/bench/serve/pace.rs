@@ -75,7 +75,7 @@ impl fmt::Display for Pace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Concurrency(requests) => write!(f, "{requests} at a time"),
-            Self::Rate(rate) => write!(f, "{rate:.3} a second"),
+            Self::Rate(rate) => write!(f, "{} a second", (rate * 1e3).round() / 1e3),
             Self::Speedup(factor) => write!(f, "{factor}x the trace's pace"),
         }
     }

@@ -93,7 +93,7 @@ impl Report {
             let rate = |rate: f64| format!("{rate:.2}");
             [
                 or_dash(if let Pace::Rate(asked) = run.pace { Some(asked) } else { None }, rate),
-                or_dash(run.sent_per_second, rate),
+                or_dash(run.sustained_per_second(), rate),
                 format!("{}/{}", run.within_limits, run.sent),
                 run.failed.to_string(),
                 p90(&run.ttft),
@@ -102,7 +102,7 @@ impl Report {
                 if run.passes() { "passes" } else { "misses" }.to_owned(),
             ]
         };
-        let headings = ["RATE", "SENT/S", "IN LIMITS", "FAILED", "P90 TTFT", "P90 TPOT", "HITS", "RESULT"];
+        let headings = ["RATE", "SUSTAINED", "IN LIMITS", "FAILED", "P90 TTFT", "P90 TPOT", "HITS", "RESULT"];
         let found = match (goodput.requests_per_second, goodput.failing_rate) {
             (Some(rate), Some(_)) => format!("{rate:.2} requests a second"),
             (Some(rate), None) => format!("at least {rate:.2} requests a second: this load never missed the limits"),

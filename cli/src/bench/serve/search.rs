@@ -8,7 +8,7 @@ const MAX_HALVINGS: u8 = 4;
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Goodput {
-    /// The highest rate at which requests were really sent in a run that passed.
+    /// The highest rate that a run which passed really sustained.
     pub requests_per_second: Option<f64>,
     /// The lowest rate that did not pass. With none, the server's goodput may be higher.
     pub failing_rate: Option<f64>,
@@ -18,7 +18,7 @@ pub struct Search {
     next: Option<f64>,
     passing: Option<f64>,
     failing: Option<f64>,
-    best_sent: Option<f64>,
+    best: Option<f64>,
     steps: u8,
     refinements_left: u8,
 }
@@ -29,7 +29,7 @@ impl Search {
             next: Some(first_rate),
             passing: None,
             failing: None,
-            best_sent: None,
+            best: None,
             steps: 0,
             refinements_left: refinements,
         }
@@ -40,10 +40,10 @@ impl Search {
     }
 
     /// Takes the result of a run at the next rate.
-    pub fn record(&mut self, passed: bool, sent_per_second: Option<f64>) {
+    pub fn record(&mut self, passed: bool, sustained: Option<f64>) {
         if passed {
             self.passing = self.next;
-            self.best_sent = self.best_sent.into_iter().chain(sent_per_second).reduce(f64::max);
+            self.best = self.best.into_iter().chain(sustained).reduce(f64::max);
         } else {
             self.failing = self.next;
         }
@@ -60,7 +60,7 @@ impl Search {
     }
 
     pub fn goodput(&self) -> Goodput {
-        Goodput { requests_per_second: self.best_sent, failing_rate: self.failing }
+        Goodput { requests_per_second: self.best, failing_rate: self.failing }
     }
 }
 
@@ -87,7 +87,7 @@ mod tests {
     }
 
     #[test]
-    fn it_ends_without_a_bracket_and_claims_no_rate_that_was_not_sent() {
+    fn it_ends_without_a_bracket_and_claims_no_rate_that_was_not_sustained() {
         assert_eq!(search(1.0, 0.0, f64::MAX), Goodput { requests_per_second: None, failing_rate: Some(0.0625) });
         assert_eq!(search(1.0, 1e9, 50.0), Goodput { requests_per_second: Some(50.0), failing_rate: None });
     }

@@ -139,6 +139,11 @@ impl Summary {
         is_enough(self.within_limits, self.planned)
     }
 
+    /// The lower of the rates of sending and of completion, so that a burst which a queue absorbed does not count.
+    pub fn sustained_per_second(&self) -> Option<f64> {
+        self.sent_per_second.map(|sent| sent.min(self.requests_per_second))
+    }
+
     /// Of the requests that were sent.
     pub fn share_within_limits(&self) -> f64 {
         self.within_limits as f64 / self.sent as f64
@@ -165,6 +170,7 @@ mod tests {
         let run = Summary::new(Pace::Rate(1.0), 4, timelines, Limits { max_ttft: Some(2.0), max_tpot: Some(1.0) });
         assert_eq!((run.completed, run.failed, run.within_limits, run.hit_rate), (3, 1, 1, Some(0.25)));
         assert_eq!((run.sent_per_second, run.requests_per_second, run.output_tokens_per_second), (Some(0.5), 0.3, 0.6));
+        assert_eq!(run.sustained_per_second(), Some(0.3));
         assert_eq!(run.ttft.unwrap().sorted, [1.0, 2.0, 3.0]);
     }
 
