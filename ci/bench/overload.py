@@ -9,14 +9,12 @@ example:
   ci/bench/overload.py
 """
 
-import random
+import math
 import statistics
-import time
-import urllib.error
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import sys
+from typing import Any
 
-from servers import TOKEN_IDS, call, make_parser, server
+from servers import bench_serve, make_parser, server
 
 SLOTS = 16
 PROMPT_TOKENS = 64
@@ -26,44 +24,24 @@ MULTIPLES = [1, 2, 10]
 RAMP_SECONDS = 4
 
 
-@dataclass(frozen=True)
-class Outcome:
-    sent: float
-    ended: float
-    is_served: bool
+def load(baton: str, url: str, *flags: str) -> dict[str, Any]:
+    sizes = [f"--input-tokens={PROMPT_TOKENS}", f"--output-tokens={NEW_TOKENS}"]
+    run: dict[str, Any] = bench_serve(baton, url, *sizes, *flags)["runs"][0]
+    if errors := [cause for cause in run["failures"] if "answered 429" not in cause]:
+        sys.exit(f"requests failed, and were not just refused: {errors}")
+    return run
 
 
-def request(url: str) -> Outcome:
-    sampling = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-    sent, is_served = time.monotonic(), True
-    try:
-        call(f"{url}/generate", {"input_ids": random.choices(TOKEN_IDS, k=PROMPT_TOKENS), "sampling_params": sampling})
-    except urllib.error.HTTPError as error:
-        if error.code != 429:
-            raise
-        is_served = False
-    return Outcome(sent, time.monotonic(), is_served)
+def capacity(baton: str, url: str) -> float:
+    return float(load(baton, url, f"--concurrency={2 * SLOTS}", f"--requests={10 * SLOTS}")["requests_per_second"])
 
 
-def capacity(url: str) -> float:
-    start = time.monotonic()
-    with ThreadPoolExecutor(2 * SLOTS) as pool:
-        served = sum(outcome.is_served for outcome in pool.map(request, [url] * 10 * SLOTS))
-    return served / (time.monotonic() - start)
-
-
-def offer(url: str, rate: float, seconds: float) -> tuple[float, list[float]]:
+def offer(baton: str, url: str, rate: float, seconds: float) -> tuple[float, list[float]]:
     """Gives the rate of completions, and the time that each refusal took."""
-    due, futures = time.monotonic(), []
-    start, end = due + RAMP_SECONDS, due + RAMP_SECONDS + seconds
-    with ThreadPoolExecutor(8 * SLOTS) as pool:
-        while due < end:
-            time.sleep(max(0, due - time.monotonic()))
-            futures.append(pool.submit(request, url))
-            due += random.expovariate(rate)
-    outcomes = [future.result() for future in futures]
-    served = sum(it.is_served and start <= it.ended < end for it in outcomes)
-    return served / seconds, [it.ended - it.sent for it in outcomes if not it.is_served]
+    end = RAMP_SECONDS + seconds
+    timelines = load(baton, url, f"--rate={rate}", f"--requests={math.ceil(rate * end) + 1}")["timelines"]
+    served = sum(not it["error"] and RAMP_SECONDS <= it["ended"] < end for it in timelines)
+    return served / seconds, [it["ended"] - it["sent"] for it in timelines if it["error"]]
 
 
 def main() -> None:
@@ -72,9 +50,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20, help="measured for each multiple in each round")
     args = parser.parse_args()
     with server(args, "up", f"--max-running-requests={SLOTS}", f"--max-queued-requests={SLOTS}") as url:
-        base = capacity(url)
+        base = capacity(args.baton, url)
         print(f"capacity: {base:.1f} requests a second")
-        rounds = [[offer(url, multiple * base, args.seconds) for multiple in MULTIPLES] for _ in range(args.rounds)]
+        offered = [multiple * base for multiple in MULTIPLES]
+        rounds = [[offer(args.baton, url, rate, args.seconds) for rate in offered] for _ in range(args.rounds)]
     rates = [statistics.mean(rate for rate, _ in results) for results in zip(*rounds)]
     for multiple, rate, results in zip(MULTIPLES, rates, zip(*rounds)):
         refusals = sorted(took for _, times in results for took in times)

@@ -16,11 +16,9 @@ import json
 import math
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,8 +26,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from servers import ROOT, call, make_parser, positive, server
+
 TRACE_BLOCK_TOKENS = 512
 # Ordinary tokens in the tiny model's vocabulary.
 TOKEN_IDS = range(3, 320)
@@ -54,8 +52,8 @@ class Request:
 
 def read_trace(path: Path, count: int) -> list[Request]:
     try:
-        with path.open() as file:
-            rows = [json.loads(line) for line in itertools.islice(file, count)]
+        with path.open(encoding="utf-8-sig") as file:
+            rows = [json.loads(line) for line in itertools.islice(filter(str.strip, file), count)]
         requests = [Request([int(block) for block in row["hash_ids"]], int(row["output_length"])) for row in rows]
     except (OSError, ValueError, KeyError, TypeError) as error:
         sys.exit(f"{path} cannot be read as lines of JSON with hash_ids and output_length: {error!r}")
@@ -77,25 +75,12 @@ def unlimited_cache(requests: list[Request]) -> tuple[int, int]:
 @contextmanager
 def cluster(args: argparse.Namespace, policy: str, tiers: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as store:
-        command = [args.baton, "up", "--port=0", "--prefill=2", "--decode=2", f"--policy={policy}", "--log-level=warn"]
-        command += [f"--model-path={args.model_path}", "--device=cpu", f"--page-size={args.block_tokens}"]
-        command += [f"--max-total-tokens={args.l1_blocks * args.block_tokens}"]
-        command += [f"--hicache-ratio={args.l2_blocks / args.l1_blocks}"] if tiers >= 2 else []
-        command += [f"--hicache-storage={store}"] if tiers >= 3 else []
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                assert process.stdout is not None
-                line = process.stdout.readline()
-                if not line.startswith("listening on "):
-                    sys.exit("the cluster did not start")
-                yield line.split()[-1]
-            finally:
-                process.terminate()
-
-
-def call(url: str, body: object = None) -> str:
-    with HTTP.open(url, None if body is None else json.dumps(body).encode(), timeout=600) as response:
-        return str(response.read().decode())
+        flags = ["--prefill=2", "--decode=2", f"--policy={policy}", "--device=cpu", f"--page-size={args.block_tokens}"]
+        flags += [f"--max-total-tokens={args.l1_blocks * args.block_tokens}"]
+        flags += [f"--hicache-ratio={args.l2_blocks / args.l1_blocks}"] if tiers >= 2 else []
+        flags += [f"--hicache-storage={store}"] if tiers >= 3 else []
+        with server(args, "up", *flags) as url:
+            yield url
 
 
 def replay(url: str, bodies: list[dict[str, Any]], concurrency: int) -> list[dict[str, Any]]:
@@ -108,17 +93,9 @@ def busiest_share(url: str, requests: int) -> float:
     return max(map(int, counts)) / requests
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("it must be at least 1")
-    return int(text)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__, str(ROOT / "ci/fixtures/tiny-llama3"))
     parser.add_argument("trace", type=Path, help="from FAST25-release/traces in kvcache-ai/Mooncake")
-    parser.add_argument("--baton", default=str(ROOT / "target/release/baton"))
-    parser.add_argument("--model-path", default=str(ROOT / "ci/fixtures/tiny-llama3"))
     parser.add_argument("--requests", type=positive, default=2000)
     parser.add_argument("--concurrency", type=positive, default=4)
     parser.add_argument("--block-tokens", type=int, choices=[4, 8, 16, 32, 64], default=8, help="also the page size")

@@ -58,7 +58,9 @@ def cells(capture: str) -> Iterator[list[tuple[str, Style]]]:
 
 def rectangle(column: int, columns: int, bottom: float, height: float, color: str, opacity: float = 1) -> str:
     place = f'x="{MARGIN + column * CELL_WIDTH:.1f}" y="{bottom - height:.1f}"'
-    return f'<rect {place} width="{columns * CELL_WIDTH:.1f}" height="{height:.1f}" fill="{color}" opacity="{opacity}"/>'
+    return (
+        f'<rect {place} width="{columns * CELL_WIDTH:.1f}" height="{height:.1f}" fill="{color}" opacity="{opacity}"/>'
+    )
 
 
 def shapes(row: list[tuple[str, Style]], bottom: float, columns: int) -> Iterator[str]:

@@ -8,6 +8,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -15,6 +16,12 @@ HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TOKEN_IDS = range(1000, 30000)
 PAGE_TOKENS = 16
 PATIENCE_SECONDS = 120
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
 
 
 def make_parser(description: str | None, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> argparse.ArgumentParser:
@@ -46,6 +53,15 @@ def call(url: str, body: object = None, timeout: float = PATIENCE_SECONDS) -> st
     data = None if body is None else json.dumps(body).encode()
     with HTTP.open(url, data, timeout=timeout) as response:
         return str(response.read().decode())
+
+
+def bench_serve(baton: str, url: str, *flags: str) -> dict[str, Any]:
+    """The report of `baton bench serve`, with each request's times. The caller judges failed requests."""
+    command = [baton, "bench", "serve", f"--url={url}", "--json", "--timelines", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if not done.stdout:
+        raise ChildProcessError(f"`baton bench serve` gave no report: {done.stderr.strip()}")
+    return dict(json.loads(done.stdout))
 
 
 def processes(url: str) -> dict[str, Path]:

@@ -1,0 +1,122 @@
+"""Writes the stored results into performance.md, between its markers, and the plots beside it."""
+
+import statistics
+import textwrap
+from pathlib import Path
+
+from . import measures
+from .plots import figure, svg
+from .rows import ROWS
+from .setup import DISAGGREGATED, MODELS, PEER, TITLES, UNIFIED, BenchError, Json
+
+START, END = "<!-- versus_llama.py writes from here -->\n", "<!-- to here -->\n"
+# Closer figures than this are within the noise.
+TIE = 1.1
+
+
+def surroundings(docs: Path) -> tuple[str, str]:
+    page = docs / "performance.md"
+    before, _, rest = page.read_text().partition(START)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise BenchError(f"{page} must have the lines {START.strip()} and {END.strip()}")
+    return before, after
+
+
+def write(docs: Path, results: Json) -> str:
+    """Gives the new text."""
+    before, after = surroundings(docs)
+    blocks = [method(results)]
+    for size, model in MODELS.items():
+        if rows := {name: results[size][name] for name in ROWS if name in results.get(size, {})}:
+            plot = f"performance-{size}.svg"
+            (docs / plot).write_text(svg(model.name, rows))
+            blocks += [f"### {model.name}", table(rows), *notes(size, rows), f"![The table as bars]({plot})"]
+    text = "\n\n".join(blocks) + "\n"
+    (docs / "performance.md").write_text(before + START + text + END + after)
+    return text
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)
+
+
+def method(results: Json) -> str:
+    machines = " and ".join(sorted({row["machine"] for rows in results.values() for row in rows.values()}))
+    return paragraph(
+        f"Baton and a native build of `llama-server` take turns, through HTTP, on the same weights and {machines}. "
+        "Figures are medians. The disaggregated cluster splits those cores between one prefill and one decode worker. "
+        "The ratio compares the peer with the figure in bold; above 1, Baton is better. Settings are the best of those "
+        "that the [script](benchmarking.md#against-llamacpp) tries."
+    )
+
+
+def advantage(name: str, ours: float, theirs: float) -> float | None:
+    better, worse = (theirs, ours) if ROWS[name].is_lower_better else (ours, theirs)
+    return better / worse if worse else None
+
+
+def table(rows: Json) -> str:
+    lines = [["Measure", *TITLES.values(), "Ratio", "Rounds", "Unified chunk", "The peer's settings"], ["---"] * 8]
+    for name, result in rows.items():
+        row, servers = ROWS[name], result["servers"]
+        cells = {server: figure(servers[server]["median"]) if server in servers else "" for server in TITLES}
+        cells[row.ours] = f"**{cells[row.ours]}**"
+        ratio = advantage(name, servers[row.ours]["median"], servers[PEER]["median"])
+        chunk = servers[UNIFIED]["settings"].get("chunk", "default").split()[-1]
+        flags = dict(servers[PEER]["settings"])
+        weights = flags.pop("weights")
+        facts = ["" if ratio is None else f"{ratio:.2f}x", str(len(servers[PEER]["rounds"])), chunk]
+        lines.append([f"{row.title}, {row.unit}", *cells.values(), *facts, f"{weights}, `{' '.join(flags.values())}`"])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def notes(size: str, rows: Json) -> list[str]:
+    texts = [who_wins(rows)]
+    if "gap" in rows:
+        texts.append(gap_note(rows["gap"]["servers"]))
+    if "goodput" in rows:
+        texts.append(goodput_note(size, rows["goodput"]["servers"]))
+    if others := sorted({result["tuned_on"] for result in rows.values()} - {size}):
+        texts.append(f"Settings were tuned on the {' and '.join(others)} model.")
+    return [paragraph(text) for text in texts if text]
+
+
+def who_wins(rows: Json) -> str:
+    verdicts: dict[str, list[str]] = {"Disaggregation wins": [], "The unified server wins": [], "They tie": []}
+    for name, result in rows.items():
+        if DISAGGREGATED in result["servers"]:
+            split, whole = (result["servers"][server]["median"] for server in (DISAGGREGATED, UNIFIED))
+            if ROWS[name].is_lower_better:
+                split, whole = whole, split
+            verdict = list(verdicts)[0 if split > TIE * whole else 1 if whole > TIE * split else 2]
+            verdicts[verdict].append(ROWS[name].title[0].lower() + ROWS[name].title[1:])
+    return " ".join(f"{verdict} on: {'; '.join(titles)}." for verdict, titles in verdicts.items() if titles)
+
+
+def each(figures: dict[str, str]) -> str:
+    return ", ".join(f"{figure} ({name})" for name, figure in figures.items())
+
+
+def gap_note(servers: Json) -> str:
+    waits = {name: statistics.median(it["first_token_seconds"] for it in servers[name]["rounds"]) for name in servers}
+    return (
+        "In the gap row the peer has `-b 128`. A small chunk shortens the gap and delays the long prompts, whose first "
+        f"token took {each({name: f'{wait:.1f} s' for name, wait in waits.items()})}."
+    )
+
+
+def goodput_note(size: str, servers: Json) -> str:
+    runs = {name: [run for it in result["rounds"] for run in it["runs"]] for name, result in servers.items()}
+    hits = {name: f"{statistics.median(run['hit_rate'] or 0 for run in runs[name]):.0%}" for name in runs}
+    failed = {name: str(count) for name in runs if (count := sum(run["failed"] for run in runs[name]))}
+    ttft, tpot = (limit * MODELS[size].slowness for limit in (measures.MAX_TTFT_SECONDS, measures.MAX_TPOT_SECONDS))
+    return (
+        "Goodput is the highest rate, searched for in steps of 9%, at which 90% of "
+        f"turns have a first token within {ttft:g} s and then {1e3 * tpot:.0f} ms a token. The "
+        f"{measures.CONVERSATIONS} conversations grow to about four times an L1 of {measures.L1_TOKENS:,} tokens. Each Baton "
+        f"worker has that L1, an L2 of {measures.L2_RATIO} times its size, and L3 in a folder. The peer has a KV cache of "
+        f"as many tokens and a prompt cache of as many bytes as one L2 (`{servers[PEER]['flags']}`), and nothing on "
+        f"disk. Hit rates were {each(hits)}. "
+        + (f"Failed requests: {each(failed)}." if failed else "No request failed.")
+    )

@@ -1,0 +1,112 @@
+"""The rows of the table: what each measures, how each server is started for it, and what is tuned."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from . import measures
+from .contenders import Contender
+from .measures import L1_TOKENS, L2_RATIO
+from .setup import DISAGGREGATED, PEER, UNIFIED, WEIGHT_TYPES, Json, Setup
+
+Measure = Callable[[Contender, int], Json]
+# The choices for each setting, in the order that the settings are tried.
+Axes = dict[str, list[str]]
+
+# One setting, because the best type for KV depends on the kind of attention.
+ATTENTION = {"attention": [f"-fa {flash} -ctk {kv} -ctv {kv}" for flash in ("on", "off") for kv in ("f16", "f32")]}
+KV_LAYOUT = {"kv_layout": ["--no-kv-unified", "--kv-unified"]}
+BASICS = {"weights": WEIGHT_TYPES} | ATTENTION
+
+
+def chunks(*sizes: int) -> Axes:
+    return {"chunk": [f"--chunked-prefill-size {size}" for size in sizes]}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    unit: str
+    measure: Measure
+    # The flags that are not tuned, for each server that takes part.
+    flags: Callable[[Setup], dict[str, str]]
+    axes: dict[str, Axes]
+    # A cheaper row, whose best settings are where this one's tuning starts.
+    starts_from: str | None = None
+    tuning_measure: Measure | None = None
+    # Of a setting in tuning, of which the best counts: noise only slows a run, and a short run feels it most.
+    tries: int = 1
+    is_lower_better: bool = False
+    # It is a search of several runs, so it has its own number of rounds.
+    is_search: bool = False
+    # The server of ours that the peer is compared with.
+    ours: str = UNIFIED
+
+
+def cold(
+    slots: int, tokens: int, batch: int = 4096, is_disaggregated_too: bool = True
+) -> Callable[[Setup], dict[str, str]]:
+    """The peer gets a slot a request, no more context than they need, and no copying of prompts to a host cache."""
+    ours = {UNIFIED: ""} | ({DISAGGREGATED: ""} if is_disaggregated_too else {})
+    return lambda _: ours | {PEER: f"-np {slots} -c {slots * (tokens + 64)} -b {batch} --cache-ram 0"}
+
+
+def tiered(setup: Setup) -> dict[str, str]:
+    """The peer's KV cache has as many tokens as our L1, and its prompt cache as many bytes as our L2."""
+    ours = f"--max-total-tokens {L1_TOKENS} --hicache-ratio {L2_RATIO} --hicache-storage {{folder}}"
+    l2_mib = L2_RATIO * L1_TOKENS * setup.model.kv_bytes_per_token >> 20
+    return {UNIFIED: ours, DISAGGREGATED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram {l2_mib}"}
+
+
+DECODE_CONTEXT = measures.DECODE_PROMPT_TOKENS + measures.DECODE_TOKENS
+ROWS = {
+    "prefill-1024": Row(
+        "Prefill, 1,024 tokens",
+        "tokens/s",
+        partial(measures.prefill, 1024),
+        cold(1, 1024),
+        {PEER: BASICS | {"batch": [f"-ub {size}" for size in (512, 256, 1024)]}, UNIFIED: chunks(512, 256, 1024)},
+        tries=2,
+    ),
+    "prefill-4096": Row(
+        "Prefill, 4,096 tokens",
+        "tokens/s",
+        partial(measures.prefill, 4096),
+        cold(1, 4096, is_disaggregated_too=False),
+        {PEER: ATTENTION},
+        starts_from="prefill-1024",
+    ),
+    "decode-1": Row(
+        "Decode, one stream", "tokens/s", partial(measures.decode, 1), cold(1, DECODE_CONTEXT), {PEER: BASICS}, tries=2
+    ),
+    "decode-16": Row(
+        "Decode, 16 streams",
+        "tokens/s",
+        partial(measures.decode, 16),
+        cold(16, DECODE_CONTEXT),
+        {PEER: BASICS | KV_LAYOUT},
+    ),
+    "gap": Row(
+        "p99 gap of 4 streams beside 1,500-token prompts",
+        "ms",
+        measures.gap,
+        cold(measures.GAP_STREAMS + len(measures.GAP_ARRIVAL_SECONDS), measures.GAP_PROMPT_TOKENS, batch=128),
+        {PEER: ATTENTION | KV_LAYOUT, UNIFIED: chunks(16, 32, 128)},
+        starts_from="prefill-1024",
+        is_lower_better=True,
+        ours=DISAGGREGATED,
+    ),
+    "goodput": Row(
+        "Goodput, multi-turn",
+        "requests/s",
+        measures.goodput,
+        tiered,
+        {
+            PEER: ATTENTION | {"idle_slots": ["--cache-idle-slots", "--no-cache-idle-slots"]},
+            UNIFIED: chunks(512, 128),
+        },
+        starts_from="prefill-1024",
+        tuning_measure=measures.good_rate,
+        is_search=True,
+    ),
+}

@@ -1,0 +1,57 @@
+"""What is compared: the models, the servers, and the machine."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+# A choice for each of a server's tuned settings. A choice is flags, but for the peer's `weights`.
+Settings = dict[str, str]
+
+THREADS = len(os.sched_getaffinity(0))
+UNIFIED, DISAGGREGATED, PEER = "unified", "disaggregated", "llama-server"
+TITLES = {UNIFIED: "Baton, unified", DISAGGREGATED: "Baton, disaggregated", PEER: "llama-server"}
+WEIGHT_TYPES = ["bf16", "f16"]
+
+
+class BenchError(Exception):
+    """A run that would not measure what it claims to."""
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    # At 16 bits.
+    kv_bytes_per_token: int
+    # About how much longer it takes than the smallest. Latency limits and pauses grow with it.
+    slowness: float
+
+
+MODELS = {
+    "135M": Model("SmolLM2-135M-Instruct", 30 * 3 * 64 * 2 * 2, 1),
+    "360M": Model("SmolLM2-360M-Instruct", 32 * 5 * 64 * 2 * 2, 2.5),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    baton: str
+    llama_server: str
+    gguf_folder: Path
+    model: Model
+    # Every length is divided by this.
+    shrink: int
+
+    def tokens(self, count: int) -> int:
+        return max(count // self.shrink, min(count, 8))
+
+    def gguf(self, weights: str) -> Path:
+        return self.gguf_folder / f"{self.model.name}-{weights}.gguf"
+
+
+def machine() -> str:
+    name = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{THREADS} cores of {name[1] if name else platform.machine()}"
