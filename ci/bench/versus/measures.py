@@ -7,12 +7,14 @@ import statistics
 import tempfile
 
 from .contenders import Contender
-from .setup import PEER, BenchError, Json, Setup
+from .setup import DISAGGREGATED, PEER, UNIFIED, BenchError, Json, Setup
 
 # The context grows from 208 to 304 tokens, so it is 256 on average.
 DECODE_PROMPT_TOKENS, DECODE_TOKENS = 208, 96
 
-GAP_STREAMS, GAP_STREAM_TOKENS = 4, 256
+GAP_STREAMS = 4
+# Enough to outlast the prompts. A stream that is not held up needs more, and what it does afterwards is not measured.
+GAP_STREAM_TOKENS = {PEER: 128, UNIFIED: 320, DISAGGREGATED: 480}
 GAP_PROMPT_TOKENS = 1500
 GAP_ARRIVAL_SECONDS = [0.5, 1.0]
 
@@ -21,10 +23,11 @@ L1_TOKENS, L2_RATIO = 2048, 2
 CONVERSATIONS, TURNS = 16, 2
 OPENING_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 422, 32, 12
 MAX_TTFT_SECONDS, MAX_TPOT_SECONDS = 1.0, 0.1
-# Each run of the search lasts at least this long, and has at least one request for each turn.
-RUN_SECONDS = 8
+# Each run of the search lasts at least this long, and has at least so many requests.
+RUN_SECONDS, RUN_REQUESTS = 6, 20
+REFINEMENTS = 2
 # Where the search starts. It only saves time, because both are among the rates that doubling and halving reach.
-FIRST_RATE, PEER_FIRST_RATE = 8, 4
+FIRST_RATE, PEER_FIRST_RATE = 8, 2
 
 
 def prefill(tokens: int, server: Contender, seed: int) -> Json:
@@ -53,7 +56,7 @@ def decode(streams: int, server: Contender, seed: int) -> Json:
 def gap(server: Contender, seed: int) -> Json:
     """The p99 gap in milliseconds, over the time in which a long prompt is waiting or being computed."""
     setup = server.setup
-    requests = [(0.0, 16, setup.tokens(GAP_STREAM_TOKENS))] * GAP_STREAMS
+    requests = [(0.0, 16, setup.tokens(GAP_STREAM_TOKENS[server.name]))] * GAP_STREAMS
     for seconds in GAP_ARRIVAL_SECONDS:
         requests.append((seconds * setup.model.slowness / setup.shrink, setup.tokens(GAP_PROMPT_TOKENS), 1))
     ids = itertools.count()
@@ -73,7 +76,7 @@ def gap(server: Contender, seed: int) -> Json:
 
 
 def conversations(setup: Setup) -> str:
-    flags = f"--load multi-turn --warm-up --groups {CONVERSATIONS} --turns {TURNS} --requests {CONVERSATIONS * TURNS}"
+    flags = f"--load multi-turn --warm-up --groups {CONVERSATIONS} --turns {TURNS} --requests {RUN_REQUESTS}"
     flags += f" --prefix-tokens {setup.tokens(OPENING_TOKENS)} --input-tokens {setup.tokens(QUESTION_TOKENS)}"
     ttft, tpot = (
         limit * setup.model.slowness / math.sqrt(setup.shrink) for limit in (MAX_TTFT_SECONDS, MAX_TPOT_SECONDS)
@@ -85,7 +88,7 @@ def goodput(server: Contender, seed: int) -> Json:
     setup = server.setup
     rate = (PEER_FIRST_RATE if server.name == PEER else FIRST_RATE) / setup.model.slowness * math.sqrt(setup.shrink)
     seconds = RUN_SECONDS * setup.model.slowness / math.sqrt(setup.shrink)
-    search = f"--goodput --rate {rate} --min-duration {seconds} --refinements 3"
+    search = f"--goodput --rate {rate} --min-duration {seconds} --refinements {REFINEMENTS}"
     report = server.report(f"{conversations(setup)} {search}", seed)
     if any(run["short"] for run in report["runs"]):
         raise BenchError(f"{server.name} cut answers short")

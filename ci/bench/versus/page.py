@@ -112,7 +112,7 @@ def goodput_note(size: str, servers: Json) -> str:
     failed = {name: str(count) for name in runs if (count := sum(run["failed"] for run in runs[name]))}
     ttft, tpot = (limit * MODELS[size].slowness for limit in (measures.MAX_TTFT_SECONDS, measures.MAX_TPOT_SECONDS))
     return (
-        "Goodput is the highest rate, searched for in steps of 9%, at which 90% of "
+        f"Goodput is the highest rate, searched for in steps of {2**0.5**measures.REFINEMENTS - 1:.0%}, at which 90% of "
         f"turns have a first token within {ttft:g} s and then {1e3 * tpot:.0f} ms a token. The "
         f"{measures.CONVERSATIONS} conversations grow to about four times an L1 of {measures.L1_TOKENS:,} tokens. Each Baton "
         f"worker has that L1, an L2 of {measures.L2_RATIO} times its size, and L3 in a folder. The peer has a KV cache of "

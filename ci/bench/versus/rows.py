@@ -91,7 +91,7 @@ ROWS = {
         "ms",
         measures.gap,
         cold(measures.GAP_STREAMS + len(measures.GAP_ARRIVAL_SECONDS), measures.GAP_PROMPT_TOKENS, batch=128),
-        {PEER: ATTENTION | KV_LAYOUT, UNIFIED: chunks(16, 32, 128)},
+        {PEER: ATTENTION | KV_LAYOUT, UNIFIED: chunks(16, 32)},
         starts_from="prefill-1024",
         is_lower_better=True,
         ours=DISAGGREGATED,

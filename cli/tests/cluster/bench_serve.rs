@@ -87,12 +87,11 @@ fn the_seed_decides_the_prompts() {
 
 #[test]
 fn each_turn_extends_the_one_before_and_waits_for_it() {
-    let flags =
-        "--load multi-turn --groups 2 --turns 3 --requests 8 --prefix-tokens 20 --input-tokens 4 --output-tokens 2";
+    let flags = "--load multi-turn --groups 2 --turns 3 --requests 40 --seed 1 --prefix-tokens 20 --input-tokens 4 --output-tokens 2";
     let prompts = Mock::prompts(&format!("{flags} --concurrency 6 --warm-up"));
     for opening in &prompts[..2] {
         let turns: Vec<_> = prompts.iter().filter(|prompt| prompt.starts_with(&opening[..20])).collect();
-        assert_eq!(turns.iter().map(|turn| turn.len()).collect::<Vec<_>>(), [21, 24, 30, 36, 24]);
+        assert_eq!(turns[..5].iter().map(|turn| turn.len()).collect::<Vec<_>>(), [21, 24, 30, 36, 24]);
         assert!(turns[1..4].windows(2).all(|pair| pair[1].starts_with(pair[0])));
     }
     let report = report(&Mock::healthy().url, "--load multi-turn --groups 1 --requests 5 --concurrency 5 --timelines");

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use clap::ValueEnum;
 use rand::rngs::SmallRng;
-use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use super::{positive, trace};
@@ -36,7 +35,7 @@ pub struct Flags {
     /// Replay a Mooncake trace: lines of JSON with timestamp, input_length, output_length and hash_ids
     #[arg(long, value_name = "FILE", conflicts_with_all = ["load", "input_tokens", "output_tokens", "prefix_tokens", "groups", "warm_up"])]
     trace: Option<PathBuf>,
-    /// How many to send. Conversations share them equally [default: 64, or the whole trace]
+    /// How many to send [default: 64, or the whole trace]
     #[arg(long, value_name = "N", value_parser = positive())]
     requests: Option<usize>,
     /// New tokens in each prompt
@@ -160,14 +159,9 @@ impl<'a> Load<'a> {
             }
             Request { conversation: (*load == Kind::MultiTurn).then_some(group), ..request }
         };
-        self.order(self.count().max(at_least)).into_iter().map(request).collect()
-    }
-
-    /// Each request's group. They are shuffled, because taking turns is the worst case of an LRU cache.
-    fn order(&self, requests: usize) -> Vec<usize> {
-        let mut groups: Vec<_> = (0..requests).map(|at| at % self.groups()).collect();
-        groups.shuffle(&mut SmallRng::seed_from_u64(self.seed));
-        groups
+        // At random, because taking turns is the worst case of an LRU cache.
+        let mut order = SmallRng::seed_from_u64(self.seed);
+        (0..self.count().max(at_least)).map(|_| order.random_range(0..self.groups())).map(request).collect()
     }
 
     fn prefixes(&self, trial: u64) -> Vec<Piece> {
@@ -199,7 +193,7 @@ impl<'a> Load<'a> {
     }
 
     fn groups(&self) -> usize {
-        self.flags.groups.unwrap_or(DEFAULT_GROUPS).min(self.count())
+        self.flags.groups.unwrap_or(DEFAULT_GROUPS)
     }
 
     fn turns(&self) -> usize {
