@@ -37,6 +37,8 @@ pub(crate) struct Node {
     /// The last round of the canary that took it.
     swept: u64,
     children: u32,
+    /// The slot that its latest child was given. Most nodes have one child, which lies near, unlike its place in the map.
+    heir: NodeId,
     /// The logical time of its last use.
     used: u64,
 }
@@ -83,7 +85,11 @@ impl Tree {
 
     /// The nodes of the longest cached prefix of `keys`.
     pub fn path<'a>(&'a self, keys: &'a [PageKey]) -> impl Iterator<Item = NodeId> + 'a {
-        keys.iter().map_while(|key| self.find(key))
+        let mut heir = None;
+        keys.iter().map_while(move |key| {
+            let is_it = |id: &NodeId| self.nodes.get(id.0).is_some_and(|node| node.key == *key && !node.condemned);
+            heir.filter(is_it).or_else(|| self.find(key)).inspect(|&id| heir = Some(self[id].heir))
+        })
     }
 
     /// The nodes from the root to `id`.
@@ -99,13 +105,25 @@ impl Tree {
 
     /// Adds a node, pinned once, under a parent that is pinned.
     pub fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId) -> NodeId {
-        if let Some(parent) = parent {
-            self.nodes[parent.0].children += 1;
+        let id = NodeId(self.nodes.vacant_key());
+        if let Some(parent) = parent.map(|parent| &mut self.nodes[parent.0]) {
+            (parent.children, parent.heir) = (parent.children + 1, id);
         }
         let condemned = parent.is_some_and(|parent| self[parent].condemned);
-        let node =
-            Node { key, parent, page, pins: 1, uses: 1, saved: false, condemned, swept: 0, children: 0, used: 0 };
-        let id = NodeId(self.nodes.insert(node));
+        let node = Node {
+            key,
+            parent,
+            page,
+            pins: 1,
+            uses: 1,
+            saved: false,
+            condemned,
+            swept: 0,
+            children: 0,
+            heir: id,
+            used: 0,
+        };
+        self.nodes.insert(node);
         self.by_key.extend((!condemned).then_some((key, id)));
         self.pinned += 1;
         id

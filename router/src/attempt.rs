@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_request::{Event, Request};
+use baton_request::{Event, Failure, Request};
 use baton_server::{Events, Role};
 use futures_util::future::{BoxFuture, pending};
 use futures_util::{FutureExt, StreamExt};
@@ -45,6 +45,8 @@ impl Attempt {
                 trouble = &mut self.trouble => return Err(trouble),
             };
             match &event {
+                // No other worker would do better.
+                Event::Failed(Failure::Invalid { .. }) => {}
                 Event::Failed(failure) => return Err(Trouble::Lost(failure.to_string())),
                 Event::Started(started) => {
                     if let Some((_, prefill)) = self.route.prefill.as_ref().filter(|_| started.fallback.is_some()) {

@@ -31,7 +31,7 @@ impl ApiKey {
 pub struct Keys {
     /// The key of clients that belong to no tenant.
     pub api: Option<ApiKey>,
-    /// If there are any, or an `api` key, only `/health`, `/metrics` and the load are open.
+    /// If there are any, or an `api` key, only `/health`, `/metrics` and a worker's load are open.
     pub tenants: Option<Arc<Tenants>>,
     /// If there is one, only it may flush, verify, drain or switch a role.
     pub admin: Option<ApiKey>,

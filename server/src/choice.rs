@@ -15,7 +15,7 @@ pub(crate) struct Prompt {
     pub text: TextOptions,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct TextOptions {
     pub stops: Arc<[StopString]>,
     /// Keeps the stop string, or the stop token's text, in the answer.

@@ -86,6 +86,8 @@ pub async fn serve(
 fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router {
     let Options { link_token, keys, limits, sglang_metrics, launch, model } = options;
     let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &link_token));
+    // SGLang's router polls a worker's with no key. Our router's would let anybody make it call every worker.
+    let load = (!service.is_worker()).then_some(Right::Look);
     let places = (Arc::new(Semaphore::new(limits.choices)), limits.choices);
     let (long_jobs, journal) = (Arc::new(Semaphore::new(LONG_JOBS)), Journal::default());
     let edge = Edge { service, model, long_jobs, journal, launch, sglang_metrics, places };
@@ -108,8 +110,8 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         (Some(Right::Operate), "/pd_role_switch", post(operate::switch_role)),
         (None, "/health /health_generate", get(health)),
         (None, "/metrics", get(metrics)),
-        (None, "/get_load", get(info::get_load)),
-        (None, "/v1/loads", get(info::loads)),
+        (load, "/get_load", get(info::get_load)),
+        (load, "/v1/loads", get(info::loads)),
         (None, "/hicache/storage-backend /hicache/storage-backend/clear", any(fixed_storage)),
     ];
     let mut router = Router::new();

@@ -253,8 +253,7 @@ async fn a_grammar_that_cannot_be_used_is_a_400_that_says_why_and_harms_no_worke
         schema_format(json!({"enum": (0..20_000).map(|it| format!("v{it}")).collect::<Value>()})),
         json!({"regex": "(a|b)*a(a|b){2000}"}),
     ] {
-        let (status, reply) =
-            cluster.worker_api("decode").await.post(CHAT, &chat(1, with(fields, json!({"max_tokens": 20})))).await;
+        let (status, reply) = cluster.post(CHAT, &chat(1, with(fields, json!({"max_tokens": 20})))).await;
         let message = reply["error"]["message"].as_str().unwrap_or_default();
         assert!(status == 200 || status == 400 && message.contains("cannot be used"), "{reply}");
     }

@@ -76,6 +76,10 @@ async fn the_router_and_both_workers_admit_each_key_to_its_own_routes() {
                 assert_eq!(status, if admitted.contains(&key) { 200 } else { 401 }, "{route} with {key:?}");
             }
         }
+        for route in ["/get_load", "/v1/loads"] {
+            let keyless = if server.url() == cluster.url() { 401 } else { 200 };
+            assert_eq!((server.get(route).await.0, server.with_key(API).get(route).await.0), (keyless, 200));
+        }
         let told = server.with_key(API).get("/server_info").await.1 + &server.get("/metrics").await.1 + &cluster.log();
         assert!(all.iter().all(|key| !told.contains(key)), "{told}");
     }

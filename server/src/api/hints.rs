@@ -127,7 +127,7 @@ mod tests {
     /// The peer that a prompt is given, of those that its actions name. Nothing here dials.
     async fn chosen(hosts: &[&str], allowed: Option<&AllowedPeers>) -> Option<String> {
         let fetches = hosts.iter().map(|&host| Fetch { host: host.into(), port: 9, ids: vec![1] }).collect();
-        let text = TextOptions { stops: [].into(), keep_stop: false, skip_special_tokens: true, stands_alone: false };
+        let text = TextOptions::default();
         let mut prompts = [Prompt { request: Request::default(), samples: 1, text }];
         Hints(vec![fetches]).attach(&mut prompts, allowed).await;
         prompts[0].request.hint.as_ref().map(|hint| hint.peer.to_string())

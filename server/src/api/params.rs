@@ -177,9 +177,7 @@ fn read_text_options(fields: &mut Fields) -> Result<TextOptions, Failure> {
         stops: stops.into_iter().filter(|stop| !stop.is_empty()).map(StopString::new).collect(),
         keep_stop: fields.flag("no_stop_trim")?,
         skip_special_tokens: fields.get("skip_special_tokens")?.unwrap_or(true),
-        stands_alone: false,
-        thinking: Thinking::Never,
-        tools: None,
+        ..TextOptions::default()
     })
 }
 
