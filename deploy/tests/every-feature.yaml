@@ -27,6 +27,8 @@ worker:
   volumeMounts: [{name: models, mountPath: /models, readOnly: true}]
   podAnnotations: {k8s.v1.cni.cncf.io/networks: rdma}
   nodeSelector: {accelerator: gpu}
+  serviceAccountName: baton
+  runtimeClassName: nvidia
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
 prefill: {replicas: 2, tpSize: 4, ppSize: 3, hosts: 3}
 decode:

@@ -211,7 +211,7 @@ impl Cache {
     /// nothing while another lease, whose holder may be using the copies, remains.
     pub fn drop_duplicates(&mut self, lease: &Lease) {
         let table = &mut self.tables[lease.0];
-        if table.leases > 1 {
+        if table.leases > 1 || table.duplicates.is_empty() {
             return;
         }
         for index in std::mem::take(&mut table.duplicates) {

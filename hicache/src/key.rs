@@ -52,8 +52,8 @@ impl PageKey {
     }
 
     fn child(&self, tokens: &[TokenId]) -> Self {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-        Self(blake3::keyed_hash(&self.0, &bytes).into())
+        let bytes: Vec<[u8; 4]> = tokens.iter().map(|token| token.to_le_bytes()).collect();
+        Self(blake3::keyed_hash(&self.0, bytes.as_flattened()).into())
     }
 }
 

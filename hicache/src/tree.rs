@@ -48,7 +48,7 @@ pub(crate) struct Tree {
     eviction: Eviction,
     nodes: Slab<Node>,
     /// A key covers the whole prefix, so one map finds a child of any node.
-    by_key: HashMap<PageKey, NodeId>,
+    by_key: foldhash::HashMap<PageKey, NodeId>,
     /// The unpinned leaves, first to go first.
     victims: BTreeSet<(u32, u64, NodeId)>,
     pinned: usize,

@@ -5,8 +5,8 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_hicache::{Cache, Eviction, KeyRoot, Layout, PageKey};
-use baton_request::{Event as Output, Request, Scored, Stop};
+use baton_hicache::{Cache, Eviction, KeyChain, KeyRoot, Layout};
+use baton_request::{Event as Output, Namespace, Request, Scored, Stop};
 use baton_scheduler::{
     Action, CanaryConfig, CanaryMode, Command, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
     Scheduler, Tick,
@@ -99,28 +99,37 @@ fn steps(rng: &mut SmallRng) -> Vec<Duration> {
     times.split_off(STEPS)
 }
 
-/// Nanoseconds a page, in a full tree of `pages`, to look a random prompt up, and to replace the oldest with a new one.
-fn tree(pages: usize, rng: &mut SmallRng) -> [f64; 2] {
-    const ROUNDS: usize = 20_000;
-    let mut cache = Cache::new(pages, None, Eviction::Lru);
-    let chains = |count: usize, rng: &mut SmallRng| -> Vec<[PageKey; CHAIN]> {
-        (0..count).map(|_| std::array::from_fn(|_| PageKey::from_bytes(rng.random()))).collect()
+/// Nanoseconds a page, in a full tree of `pages`: to look a random prompt up from its tokens, to do so from its keys, and
+/// to replace the oldest prompt with a new one.
+fn tree(pages: usize, rng: &mut SmallRng) -> [f64; 3] {
+    const ROUNDS: usize = 10_000;
+    let (mut cache, root) = (Cache::new(pages, None, Eviction::Lru), KeyRoot::new([]));
+    let keys_of = |prompt: usize| {
+        let mut chain = KeyChain::new(&root, &Namespace::default(), PAGE_TOKENS);
+        chain.extend(&[prompt as u32; CHAIN * PAGE_TOKENS]);
+        chain
     };
-    let insert = |cache: &mut Cache, keys: &[PageKey; CHAIN]| {
-        let lease = cache.open(keys, CHAIN).expect("nothing is held");
-        cache.seal(&lease, keys);
+    let insert = |cache: &mut Cache, chain: &KeyChain| {
+        let lease = cache.open(chain.keys(), CHAIN).expect("nothing is held");
+        cache.seal(&lease, chain.keys());
         cache.release(lease);
         black_box((cache.take_evicted(), cache.take_moves()));
     };
-    // Twice over, so that the tree's slots are mixed as they are in use.
-    let known = chains(2 * pages / CHAIN, rng);
-    known.iter().for_each(|keys| insert(&mut cache, keys));
-    let asked: Vec<_> = (0..ROUNDS).map(|_| known[rng.random_range(known.len() / 2..known.len())]).collect();
-    let (new, began) = (chains(ROUNDS, rng), Instant::now());
-    asked.iter().for_each(|keys| assert_eq!(cache.hit(keys), CHAIN));
-    let looked = began.elapsed();
-    new.iter().for_each(|keys| insert(&mut cache, keys));
-    [looked, began.elapsed() - looked].map(|time| time.as_nanos() as f64 / (ROUNDS * CHAIN) as f64)
+    // Twice over, so that the tree's slots have been used again.
+    let held = pages / CHAIN..2 * pages / CHAIN;
+    (0..held.end).for_each(|prompt| insert(&mut cache, &keys_of(prompt)));
+    let known: Vec<_> = (0..ROUNDS).map(|_| keys_of(rng.random_range(held.clone()))).collect();
+    let new: Vec<_> = (held.end..).take(ROUNDS).map(keys_of).collect();
+    let time = |work: &mut dyn FnMut(usize)| {
+        let began = Instant::now();
+        (0..ROUNDS).for_each(work);
+        began.elapsed().as_nanos() as f64 / (ROUNDS * CHAIN) as f64
+    };
+    [
+        time(&mut |_| assert_eq!(cache.hit(keys_of(rng.random_range(held.clone())).keys()), CHAIN)),
+        time(&mut |round| assert_eq!(cache.hit(known[round].keys()), CHAIN)),
+        time(&mut |round| insert(&mut cache, &new[round])),
+    ]
 }
 
 fn main() {
@@ -133,8 +142,10 @@ fn main() {
         "A step with {RUNNING} running and {WAITING} waiting: mean {mean:.1?}, median {median:.1?}, p99 {p99:.1?}"
     );
 
-    let rounds: Vec<[[f64; 2]; 2]> = (0..5).map(|_| [100_000, 1_000_000].map(|pages| tree(pages, rng))).collect();
-    for (index, what) in ["A lookup", "An eviction and an insertion"].into_iter().enumerate() {
+    let rounds: Vec<[[f64; 3]; 2]> = (0..5).map(|_| [100_000, 1_000_000].map(|pages| tree(pages, rng))).collect();
+    for (index, what) in
+        ["A lookup from tokens", "A lookup from keys", "An eviction and an insertion"].into_iter().enumerate()
+    {
         let [small, large] = [0, 1].map(|size| {
             let mut times: Vec<f64> = rounds.iter().map(|round| round[size][index]).collect();
             times.sort_by(f64::total_cmp);

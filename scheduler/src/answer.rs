@@ -1,6 +1,6 @@
 //! The state of one answer: how its next token is drawn, and when it ends.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use baton_batch::{Draw, Nudge};
@@ -29,7 +29,7 @@ pub(crate) struct Answer {
     /// What it has been doing since when, until its first token.
     phase: Option<(Phase, Tick)>,
     sampling: Sampling,
-    stop_ids: HashSet<TokenId>,
+    stop_ids: BTreeSet<TokenId>,
     min_tokens: usize,
     max_tokens: usize,
     sent: usize,

@@ -163,6 +163,9 @@ impl Sequence {
 
     /// Notes the logprobs of the next prompt tokens.
     pub fn scored(&mut self, scores: Vec<Scored>) {
+        if scores.is_empty() {
+            return;
+        }
         let rest = self.scoring.map(|scoring| PromptScoring { from: scoring.from + scores.len() as u32, ..scoring });
         self.scoring = rest.filter(|scoring| (scoring.from as usize) < self.prompt_len);
         if let Some(started) = self.started() {
@@ -258,7 +261,7 @@ impl Resident {
             None => Input::SampledBy { pick: self.last_draw.1 },
         };
         let pick = |position: usize, choice, logprobs| Pick { row: (position - start) as u32, choice, logprobs };
-        let mut picks = Vec::new();
+        let mut picks = Vec::with_capacity(1);
         if let Some(PromptScoring { from, top }) = sequence.scoring {
             let positions = start.max(from as usize - 1)..end.min(sequence.prompt_len - 1);
             picks.extend(positions.map(|at| pick(at, Choice::Given(sequence.tokens[at + 1]), Some(top))));

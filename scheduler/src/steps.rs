@@ -23,7 +23,7 @@ struct Part {
     /// The pages that the step stamps.
     pages: Range<usize>,
     /// Those of them that can be sealed.
-    whole: Option<Pages>,
+    whole: Option<Box<Pages>>,
     is_prompt: bool,
     /// The pages that are computed once the step is, and the sequence's landmarks.
     slide: (usize, [usize; 2]),
@@ -57,10 +57,10 @@ impl Steps {
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
         let mut draft = Draft { batch: Batch::default(), picks: 0, prompt_budget: chunk_tokens, decode_budget };
-        let parts: Vec<Part> = (queue.running.iter_mut())
-            .filter(|(_, resident)| !resident.is_arriving())
-            .filter_map(|(&id, resident)| draft.add(id, resident, worker))
-            .collect();
+        draft.batch.chunks.reserve(queue.running.len());
+        let mut parts = Vec::with_capacity(queue.running.len());
+        let present = queue.running.iter_mut().filter(|(_, resident)| !resident.is_arriving());
+        parts.extend(present.filter_map(|(&id, resident)| draft.add(id, resident, worker)));
         if parts.is_empty() {
             return false;
         }
@@ -126,7 +126,7 @@ impl Steps {
             // A sequence that has lost its table since is planned afresh.
             let resident = queue.running.get_mut(&part.sequence).filter(|resident| resident.lease == part.lease);
             if let Some(pages) = part.whole {
-                worker.seal(&part.lease, pages);
+                worker.seal(&part.lease, *pages);
                 // An answer's own pages go together when it ends.
                 if part.is_prompt || resident.is_none() {
                     worker.write_through(&part.lease);
@@ -175,7 +175,7 @@ impl Draft {
         let part = Part {
             sequence: id,
             lease: worker.cache.share(&resident.lease),
-            whole: (!pages.is_empty()).then(|| resident.sequence.pages(pages.clone())),
+            whole: (!pages.is_empty()).then(|| Box::new(resident.sequence.pages(pages.clone()))),
             is_prompt: rows > 1,
             slide: (resident.planned_pages(), resident.landmarks),
             pages,

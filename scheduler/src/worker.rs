@@ -110,7 +110,8 @@ impl Worker {
     }
 
     pub fn grow(&mut self, lease: &Lease, len: usize) -> bool {
-        self.clear_way(len.saturating_sub(self.cache.len(lease))) && self.cache.grow(lease, len)
+        let missing = len.saturating_sub(self.cache.len(lease));
+        self.clear_way(missing) && (missing == 0 || self.cache.grow(lease, len))
     }
 
     /// Seals an L1 table's next pages.

@@ -92,7 +92,9 @@ impl Guard {
             (.., caller) if *is_local && keys.is_empty() => caller,
             (Right::Operate, None, _) => Err("this route needs a server that was started with --admin-api-key"),
             (Right::Own, _, Ok(tenant @ Caller::Tenant(_))) => Ok(tenant),
-            (Right::Own | Right::Tidy | Right::Operate, Some(_), _) => Err("this route needs the --admin-api-key"),
+            (Right::Own | Right::Tidy | Right::Operate, Some(_), _) => {
+                Err("this route needs the admin key, which the server has as its --admin-api-key")
+            }
             (.., caller) => caller,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
 use baton_request::{ModelCard, SamplingDefaults};
 
@@ -33,7 +33,8 @@ impl ModelFlags {
         let mut card = checkpoint.card(self.served_model_name.as_ref().unwrap_or(&self.model_path))?;
         card.context_length = context_length as u32;
         if let Some(path) = &self.chat_template {
-            let template = baton_checkpoint::read_text(path).context("--chat-template takes a Jinja file")?;
+            ensure!(path.is_file(), "--chat-template takes a Jinja file, and there is none at {path:?}");
+            let template = baton_checkpoint::read_text(path).context("cannot read the --chat-template")?;
             card.chat_template = Some(template);
         }
         if self.sampling_defaults == "openai" {

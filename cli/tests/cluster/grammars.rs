@@ -104,13 +104,13 @@ async fn a_stream_with_a_schema_and_penalties_outlives_its_worker() {
     let schema = json!({"type": "array", "items": item, "minItems": 40, "maxItems": 40, "$defs": place()["$defs"]});
     let body = with(
         crate::survival_rig::long(),
-        with(schema_format(schema), json!({"min_tokens": 0, "max_tokens": 1900, "echo": false})),
+        with(schema_format(schema), json!({"min_tokens": 0, "max_tokens": 1900, "n": 16, "echo": false})),
     );
     let (reference, cluster) = tokio::join!(references(std::slice::from_ref(&body)), Process::up("--decode 2"));
     let stream = open(&cluster, &body).await;
     let kill = async {
         eventually("each sample has ten tokens", async || {
-            cluster.metric("decode", "baton_sampled_tokens_total").await >= 40
+            cluster.metric("decode", "baton_sampled_tokens_total").await >= 160
         })
         .await;
         Process::signal(pid(&busy_decoder(&cluster).await), libc::SIGKILL);
@@ -215,6 +215,9 @@ async fn a_grammar_that_cannot_be_used_is_a_400_that_says_why_and_harms_no_worke
     let tool =
         |parameters: Value| json!({"tools": [{"function": {"name": "f", "strict": true, "parameters": parameters}}]});
     for (fields, param, cause) in [
+        (json!({"regex": "a", "continue_final_message": true}), "continue_final_message", "with regex"),
+        (json!({"tools": [{"function": {"name": "f"}}, {"function": {"name": "f"}}]}), "tools", "two functions"),
+        (json!({"response_format": {"json_schema": {"schema": {"type": "strnig"}}}}), "response_format", "strnig"),
         (json!({"regex": "(a"}), "regex", "unclosed group"),
         (json!({"regex": "a/\nstart: /b\\"}), "regex", "backslash"),
         (json!({"regex": format!("{}a{}", "(".repeat(2000), ")".repeat(2000))}), "regex", "cannot be used"),
@@ -259,4 +262,19 @@ async fn a_grammar_that_cannot_be_used_is_a_400_that_says_why_and_harms_no_worke
     }
     cluster.assert_clean().await;
     assert!(cluster.workers().await.iter().map(pid).eq(before.iter().map(pid)));
+}
+
+#[tokio::test]
+async fn schemas_as_libraries_write_them_are_taken() {
+    let server = Process::worker("decode", "").await;
+    let draft = json!({"$schema": "http://json-schema.org/draft-07/schema#", "$ref": "#/definitions/A", "definitions": {"A": {"type": "object"}}});
+    let loose = json!({"properties": {"not": {"type": "array", "uniqueItems": true, "items": {"pattern": "^(?!x).*$"}}}, "required": ["not"]});
+    let strict = json!({"function": {"name": "g", "strict": true, "parameters": place()}});
+    let annotated = schema_format(json!({"properties": {"format": {"type": "string", "format": "uuid4"}}}));
+    for parameters in [draft, loose, json!({"required": ["a"]})] {
+        let tools = json!({"tools": [{"function": {"name": "f", "parameters": parameters}}, strict], "max_tokens": 2});
+        for fields in [json!({"tool_choice": {"function": {"name": "f"}}}), json!({}), annotated.clone()] {
+            server.ask(CHAT, &chat(1, with(tools.clone(), fields))).await;
+        }
+    }
 }

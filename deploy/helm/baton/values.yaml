@@ -36,6 +36,8 @@ router:
   resources:
     requests: {cpu: "1", memory: 512Mi}
   podAnnotations: {}
+  serviceAccountName: ""
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -74,6 +76,8 @@ worker:
   volumes: []
   volumeMounts: []
   podAnnotations: {}
+  serviceAccountName: ""
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -11,7 +11,7 @@ use super::openai::{Heading, finish_reason, read_params};
 use super::params::Names;
 use super::{Dialect, conversation, widen};
 use crate::choice::{Choice, Mark, Prompt};
-use crate::fields::Fields;
+use crate::fields::{Fields, unsupported};
 use crate::model::Model;
 use crate::text::Vocabulary;
 
@@ -32,13 +32,19 @@ impl Dialect for Chat {
         let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
         params.logprobs = fields.flag("logprobs")?.then_some(top);
 
-        let Conversation { tokens, thinking, tools } = conversation::read(fields, model)?;
+        let Conversation { tokens, thinking, tools, continues } = conversation::read(fields, model)?;
         params.converse(thinking, tools.as_ref())?;
         params.text.tools = tools.map(Arc::new);
         if fields.get("separate_reasoning")?.unwrap_or(true) {
             params.text.thinking = thinking;
         }
         let prompt = params.prompt(id, tokens, &model.card)?;
+        if let Some(grammar) = prompt.request.grammar.as_ref().filter(|_| continues) {
+            return Err(unsupported(
+                "continue_final_message",
+                &format!("continue_final_message with {}", grammar.field),
+            ));
+        }
         Ok((Self(heading), vec![prompt]))
     }
 

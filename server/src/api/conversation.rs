@@ -16,15 +16,17 @@ pub(super) struct Conversation {
     pub tokens: Vec<TokenId>,
     pub thinking: Thinking,
     pub tools: Option<Toolbox>,
+    /// Whether the answer goes on from the last message.
+    pub continues: bool,
 }
 
 pub(super) fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, Failure> {
     let template = model.template.as_ref().map_err(invalid)?;
     let (toolbox, written) = Toolbox::read(fields, template.form)?.unzip();
-    let is_taught = toolbox.is_some() && !template.takes_tools;
     let tools = toolbox.filter(|toolbox| toolbox.need != Need::Barred);
     let (mut messages, mut offered) = (read_messages(fields)?, written.filter(|_| tools.is_some()));
-    if is_taught {
+    let is_about_tools = |message: &Value| message["role"] == "tool" || message["tool_calls"][0].is_object();
+    if !template.takes_tools && (offered.is_some() || messages.iter().any(is_about_tools)) {
         messages = tools::teach(messages, &offered.take().unwrap_or_default());
     }
     let mut variables = match fields.tree("chat_template_kwargs")? {
@@ -39,7 +41,7 @@ pub(super) fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, F
     variables.insert("add_generation_prompt".into(), opens_answer.into());
     let text = render(template, variables, messages, continues)?;
     // The template has written the special tokens already.
-    Ok(Conversation { tokens: model.encode(&text, false)?, thinking: template.thinking_after(&text), tools })
+    Ok(Conversation { tokens: model.encode(&text, false)?, thinking: template.thinking_after(&text), tools, continues })
 }
 
 fn invalid(message: impl Into<String>) -> Failure {

@@ -42,7 +42,8 @@ fn response_format(fields: &mut Fields) -> Result<Option<Format>, Failure> {
     let invalid = |why: String| Failure::invalid(NAME, format!("{NAME} {why}"));
     let mut format = fields.object(NAME)?;
     let kind = format.get::<String>("type").map_err(|_| invalid("must have a string as its type".into()))?;
-    let schema = match kind.as_deref().unwrap_or("text") {
+    let implied = if format.peek("json_schema").is_some() { "json_schema" } else { "text" };
+    let schema = match kind.as_deref().unwrap_or(implied) {
         "text" => return Ok(None),
         "json_object" => json!({"type": "object"}),
         "json_schema" => {

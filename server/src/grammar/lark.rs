@@ -1,8 +1,9 @@
 //! Writes the grammar of an answer from what its request asks for.
 
 use baton_request::{Failure, Grammar};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::schema::{Schema, enforceable, longest_pattern, nested};
 use crate::fields::at_most;
 use crate::text::{THINK, THINK_END, Thinking};
 use crate::tools::{Form, Need, Toolbox};
@@ -16,7 +17,7 @@ const JSON_SPACE: &str = r"\x20|\x0A[\x20\x09]{0,24}";
 /// What an answer's own text must be.
 #[derive(Clone)]
 pub(crate) enum Format {
-    Json(Map<String, Value>),
+    Json(Schema),
     Regex(String),
 }
 
@@ -63,45 +64,31 @@ impl Shape<'_> {
     }
 }
 
-fn longest_pattern(schema: &Map<String, Value>) -> usize {
-    fn within(value: &Value) -> usize {
-        let items = value.as_array().into_iter().flatten().map(within);
-        items.chain(value.as_object().map(longest_pattern)).max().unwrap_or(0)
-    }
-    let keys = schema.get("patternProperties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
-    let own = keys.map(String::len).chain(schema.get("pattern").and_then(Value::as_str).map(str::len));
-    own.chain(schema.values().map(within)).max().unwrap_or(0)
-}
-
 fn expression(format: &Format) -> String {
     match format {
-        Format::Json(schema) => json_rule(schema.clone(), json!({"whitespace_pattern": JSON_SPACE})),
+        Format::Json(schema) => json_rule(enforceable(schema, true), json!({"whitespace_pattern": JSON_SPACE})),
         Format::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(regex, "")),
     }
 }
 
 /// A schema's own `x-guidance` is replaced, because it could lift the bound on white space.
-fn json_rule(mut schema: Map<String, Value>, mut options: Value) -> String {
+fn json_rule(mut schema: Schema, mut options: Value) -> String {
     // Discriminated unions are written with `oneOf`, whose branches exclude each other anyway.
     options["coerce_one_of"] = json!(true);
     schema.insert("x-guidance".into(), options);
     format!("%json {}", Value::Object(schema))
 }
 
-/// A schema within another, whose references still start from its own root.
-fn nested(mut schema: Map<String, Value>, name: &str) -> Value {
-    schema.remove("x-guidance");
-    schema.insert("$id".into(), json!(format!("json-schema:///{name}")));
-    schema.into()
-}
-
-fn any_of(schemas: impl Iterator<Item = Value>) -> Map<String, Value> {
-    Map::from_iter([("anyOf".to_owned(), schemas.collect())])
+fn any_of(schemas: impl Iterator<Item = Value>) -> Schema {
+    Schema::from_iter([("anyOf".to_owned(), schemas.collect())])
 }
 
 fn call_schemas(tools: &Toolbox) -> impl Iterator<Item = Value> {
     tools.callable().enumerate().map(|(index, tool)| {
-        let (key, arguments) = (tools.form.arguments_key(), nested(tool.parameters.clone(), &format!("tool{index}")));
+        let (key, arguments) = (
+            tools.form.arguments_key(),
+            nested(enforceable(&tool.parameters, tool.is_strict), &format!("tool{index}")),
+        );
         json!({
             "type": "object",
             "properties": {"name": {"const": tool.name}, key: arguments},
@@ -113,10 +100,7 @@ fn call_schemas(tools: &Toolbox) -> impl Iterator<Item = Value> {
 
 /// Defines `calls`, and `after_marker` in a form that has a marker. Calls are spaced as templates write them.
 fn calls(tools: &Toolbox) -> String {
-    // Only a strict tool is promised every keyword of its schema.
-    let lenient = !tools.callable().any(|tool| tool.is_strict);
-    let options =
-        json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "lenient": lenient});
+    let options = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});
     let more = |rule: &str| if tools.is_single { String::new() } else { format!("({rule})*") };
     let marker = json!(tools.form.marker());
     let rules = match tools.form {

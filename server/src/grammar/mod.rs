@@ -1,6 +1,7 @@
 //! Structured output, through llguidance. The edge writes a [`Grammar`], and the worker that answers compiles it.
 
 mod lark;
+mod schema;
 mod tokens;
 
 use std::sync::Arc;
@@ -72,7 +73,7 @@ impl Follower {
 /// Without the lines of our own Lark text that llguidance points at, which the client never saw.
 fn cause(error: &str) -> String {
     // Its advice here is about settings that a client does not have.
-    if ["fuel", "too many", "too large"].iter().any(|sign| error.contains(sign)) {
+    if ["fuel", "too many", "too large", "row has"].iter().any(|sign| error.contains(sign)) {
         return "it is too complex".to_owned();
     }
     let placed = error.strip_prefix("at ").and_then(|rest| rest.split_once("): "));

@@ -125,7 +125,11 @@ impl Journal {
 
 /// Without what OpenAI's replies put before an id.
 fn bare(id: &str) -> &str {
-    ["chatcmpl-", "cmpl-"].into_iter().find_map(|prefix| id.strip_prefix(prefix)).unwrap_or(id)
+    ["chatcmpl-", "cmpl-"]
+        .into_iter()
+        .find_map(|prefix| id.strip_prefix(prefix))
+        .filter(|rest| !rest.is_empty())
+        .unwrap_or(id)
 }
 
 impl Story {

@@ -32,7 +32,6 @@ impl Call {
         let arguments = match ARGUMENT_KEYS.into_iter().find_map(|key| object.get(key)) {
             Some(Value::String(json)) => json.clone(),
             Some(arguments) => spaced_json(arguments),
-            None if object.as_object()?.len() == 1 => "{}".to_owned(),
             None => return None,
         };
         Self::new(object["name"].as_str()?, arguments, tools)

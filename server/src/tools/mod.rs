@@ -2,6 +2,8 @@
 
 mod plain;
 
+use std::collections::HashSet;
+
 use baton_request::Failure;
 use serde_json::{Map, Value, json};
 
@@ -92,6 +94,10 @@ impl Toolbox {
         let read =
             |(index, tool)| Tool::read(tool).map_err(|why| Failure::invalid("tools", format!("tools[{index}] {why}")));
         let tools: Vec<Tool> = written.iter().enumerate().map(read).collect::<Result<_, _>>()?;
+        let mut names = HashSet::new();
+        if let Some(Tool { name, .. }) = tools.iter().find(|tool| !names.insert(&tool.name)) {
+            return Err(Failure::invalid("tools", format!("tools has two functions named {:?}", shorten(name))));
+        }
         let is_single = !is_parallel || form == Form::Llama || matches!(need, Need::Named(_));
         let is_strict = !is_parallel || tools.iter().any(|tool| tool.is_strict);
         let toolbox = Self { form, need, is_single, is_strict, tools };
@@ -141,7 +147,8 @@ impl Tool {
             return Err("must have the schema of an object as its parameters".into());
         }
         // A function takes only the parameters that it lists, unless its schema is built from others.
-        if !["$ref", "allOf", "anyOf", "oneOf"].iter().any(|&keyword| parameters.contains_key(keyword)) {
+        let has = |keyword| parameters.contains_key(keyword);
+        if !["$ref", "allOf", "anyOf", "oneOf"].into_iter().any(has) && (has("properties") || !has("required")) {
             parameters.entry("additionalProperties").or_insert(json!(false));
         }
         Ok(Self { name: name.to_owned(), parameters, is_strict: function["strict"] == true })

@@ -17,10 +17,9 @@ fn hello() -> Value {
 #[tokio::test]
 async fn text_parts_and_null_content_render_as_text() {
     let rig = Rig::saying("").await;
-    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}});
     let messages = json!([
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "<b>"}]},
-        {"role": "assistant", "content": null, "tool_calls": [call]},
+        {"role": "assistant", "content": null, "tool_calls": []},
     ]);
     rig.whole(CHAT, &json!({"messages": messages})).await;
     let text = "<|im_start|>system\na<b><|im_end|>\n<|im_start|>assistant\n<|im_end|>\n<|im_start|>assistant\n";

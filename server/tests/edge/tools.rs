@@ -77,6 +77,7 @@ async fn what_only_resembles_a_call_stays_content() {
         (TAGGED, r#"{"name": "f", "arguments": {}} <tool_"#),
         (PLAIN, r#" {"name": "f", "age": 3} is a person"#),
         (PLAIN, r#"Try {"name": "f", "arguments": {}}"#),
+        (PLAIN, r#"{"name": "f"}"#),
         (PLAIN, "```json\n[1]\n```"),
         (LLAMA, "{ never closed"),
     ] {
@@ -149,6 +150,9 @@ async fn a_template_without_tools_is_given_them_and_their_history_in_plain_messa
     assert!(
         opening.starts_with("<|im_start|>user\nYou can call these functions:\n{\"name\": \"f\"}\n{\"name\": \"g\"}\n")
     );
+    // A later round may leave the tools out.
+    rig.whole(CHAT, &with(&body, "tools", Value::Null)).await;
+    assert_eq!(rig.last_request().prompt, encode(&format!("<|im_start|>user\nhi<|im_end|>\n{history}")));
     let call = r#"{"name": "f", "arguments": {"x": 1}}"#;
     let results = "The function returned: A\nThe function returned: B";
     assert_eq!(

@@ -45,6 +45,12 @@ automountServiceAccountToken: false
 enableServiceLinks: false
 terminationGracePeriodSeconds: {{ add (last .).drainSeconds 15 }}
 imagePullSecrets: {{ toJson (first .).Values.image.pullSecrets }}
+{{- with (last .).serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+{{- with (last .).runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
 nodeSelector: {{ toJson (last .).nodeSelector }}
 tolerations: {{ toJson (last .).tolerations }}
 affinity: {{ toJson (last .).affinity }}

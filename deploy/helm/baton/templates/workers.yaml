@@ -51,6 +51,8 @@ spec:
   podManagementPolicy: Parallel
   {{- else }}
   progressDeadlineSeconds: {{ add $pool.startSeconds 600 }}
+  {{- /* A GPU pool may have no spare device for a new pod until an old one has gone. */}}
+  strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: {{ ternary 1 0 $pool.gpu.enabled }} }}
   {{- end }}
   selector:
     matchLabels:
