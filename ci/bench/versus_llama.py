@@ -20,7 +20,6 @@ import signal
 import statistics
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 from servers import ROOT, positive
@@ -41,16 +40,15 @@ def compare(args: argparse.Namespace, size: str, name: str) -> Json:
     for server, flags in row.flags(setup).items():
         settings = best_settings(args.tuning, setup_for(args, tuned_on), name, server)
         servers[server] = {"flags": flags, "settings": settings, "rounds": []}
-    with ExitStack() as stack:
-        turns = [
-            stack.enter_context(running(setup, it, servers[it]["flags"], servers[it]["settings"])) for it in servers
-        ]
-        for at in range(args.goodput_rounds if row.is_search else args.rounds):
-            for contender in turns[at % len(turns) :] + turns[: at % len(turns)]:
+    turns = list(servers)
+    for at in range(args.goodput_rounds if row.is_search else args.rounds):
+        for server in turns[at % len(turns) :] + turns[: at % len(turns)]:
+            # Fresh and alone, as in tuning, so that no round pays for an earlier one or for an idle neighbour.
+            with running(setup, server, servers[server]["flags"], servers[server]["settings"]) as contender:
                 began, result = time.monotonic(), row.measure(contender, 1 + at)
-                servers[contender.name]["rounds"].append(result)
                 took = f"in {time.monotonic() - began:.1f} s"
-                print(f"{size}, {name}, {contender.name}: {result['value']:.2f} {row.unit} {took}", file=sys.stderr)
+            servers[server]["rounds"].append(result)
+            print(f"{size}, {name}, {server}: {result['value']:.2f} {row.unit} {took}", file=sys.stderr)
     for result in servers.values():
         result["median"] = statistics.median(it["value"] for it in result["rounds"])
     return {"machine": machine(), "tuned_on": tuned_on, "servers": servers}

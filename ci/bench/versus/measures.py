@@ -9,8 +9,8 @@ import tempfile
 from .contenders import Contender
 from .setup import DISAGGREGATED, PEER, UNIFIED, BenchError, Json, Setup
 
-# The context grows from 208 to 304 tokens, so it is 256 on average.
-DECODE_PROMPT_TOKENS, DECODE_TOKENS = 208, 96
+# The context grows from 160 to 352 tokens, so it is 256 on average.
+DECODE_PROMPT_TOKENS, DECODE_TOKENS = 160, 192
 
 GAP_STREAMS = 4
 # Enough to outlast the prompts. A stream that is not held up needs more, and what it does afterwards is not measured.
