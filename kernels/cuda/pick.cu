@@ -35,13 +35,15 @@ struct alignas(8) Scored {
 INLINE float clean(float logit) { return fminf(fmaxf(logit, negative_infinity()), LARGEST) + 0.0f; }
 
 // Logits as a pick sees them: clean, and banned unless `allowed` is null or has the token's bit.
-struct Row {
+struct Logits {
     const float* raw;
     const u32* allowed;
 
     // The token's bit is the lowest.
-    __device__ u32 bits_from(u32 token) const { return allowed ? allowed[token / 32] >> token % 32 : ~0u; }
-    __device__ float operator[](u32 token) const { return bits_from(token) & 1 ? clean(raw[token]) : negative_infinity(); }
+    INLINE u32 bits_from(u32 token) const { return allowed ? allowed[token / 32] >> token % 32 : ~0u; }
+    INLINE float operator[](u32 token) const {
+        return bits_from(token) & 1 ? clean(raw[token]) : negative_infinity();
+    }
 };
 
 INLINE u64 rank(float logit, u32 token) {
@@ -63,7 +65,7 @@ INLINE u64 weight(float logit, float best, float sharpness) {
 
 // Calls visit(logit, token) for the tokens of quads `first`, `first + step` and so on, below `end`.
 template <typename Visit>
-INLINE void for_quads(Row logits, u32 first, u32 end, u32 step, Visit visit) {
+INLINE void for_quads(Logits logits, u32 first, u32 end, u32 step, Visit visit) {
     constexpr int AHEAD = 4;
     for (; first < end; first += AHEAD * step) {
         float4 quads[AHEAD];
@@ -85,7 +87,7 @@ INLINE void for_quads(Row logits, u32 first, u32 end, u32 step, Visit visit) {
 constexpr u32 QUADS = (VOCAB + 3) / 4;
 
 template <typename Visit>
-INLINE void for_tokens(Row logits, Visit visit) {
+INLINE void for_tokens(Logits logits, Visit visit) {
     for_quads(logits, threadIdx.x, QUADS, THREADS, visit);
 }
 
@@ -122,7 +124,7 @@ INLINE u64 broadcast(bool has, u64 value) {
     return value;
 }
 
-INLINE u32 likeliest(Row logits) {
+INLINE u32 likeliest(Logits logits) {
     u64 best = 0;
     for_tokens(logits, [&](float logit, u32 token) { best = max(best, rank(logit, token)); });
     return token_of(block_reduce<THREADS>(best, [](u64 a, u64 b) { return max(a, b); }));
@@ -131,7 +133,7 @@ INLINE u32 likeliest(Row logits) {
 // A rank such that the tokens at or above it are the fewest whose `measure`s add up to `goal(sum of all measures)`, not
 // counting those that measure 0. Each round sorts the ranks that are still open into one bin for each thread.
 template <typename Measure, typename Goal>
-INLINE u64 select(Row logits, Measure measure, Goal goal) {
+INLINE u64 select(Logits logits, Measure measure, Goal goal) {
     // Shared memory has no 64-bit atomic add, so a bin's sum is two words.
     __shared__ u32 low[THREADS], high[THREADS], members[THREADS];
     u64 base = 0, needed = 0;
@@ -162,14 +164,14 @@ INLINE u64 select(Row logits, Measure measure, Goal goal) {
     return base;
 }
 
-INLINE u64 select_count(Row logits, u32 count) {
+INLINE u64 select_count(Logits logits, u32 count) {
     return select(logits, [](float, u32) { return u64(1); }, [&](u64) { return u64(count); });
 }
 
 // The first token at which the running sum of `kept` weights exceeds the ticket. Each warp sums one stretch of the
 // vocabulary, and then the whole block walks the stretch that holds the ticket.
 template <typename Kept>
-INLINE u32 walk(Row logits, u64 random, Kept kept) {
+INLINE u32 walk(Logits logits, u64 random, Kept kept) {
     constexpr u32 STRETCH = (QUADS + WARPS - 1) / WARPS;
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     u64 own = 0;
@@ -190,7 +192,7 @@ INLINE u32 walk(Row logits, u64 random, Kept kept) {
     }
 }
 
-INLINE u32 draw(Row logits, const Pick& pick) {
+INLINE u32 draw(Logits logits, const Pick& pick) {
     const u32 first = likeliest(logits);
     const float best = logits[first], sharpness = pick.sharpness;
     if (sharpness == 0.0f || best == negative_infinity()) return first;
@@ -210,7 +212,7 @@ INLINE u32 draw(Row logits, const Pick& pick) {
     return walk(logits, pick.random, kept);
 }
 
-INLINE void score(Row logits, u32 token, u32 alternatives, float* logprob, Scored* top) {
+INLINE void score(Logits logits, u32 token, u32 alternatives, float* logprob, Scored* top) {
     __shared__ u64 ranks[MAX_TOP];
     __shared__ u32 found;
     if (threadIdx.x == 0) found = 0;
