@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure a cluster's peak memory beyond its weights and pools, and its use of the processor when idle.
+"""Measure a cluster's time to start, its peak memory beyond weights and pools, and its use of a core when idle.
 
 The pools are filled first, with prompts of 1,024 tokens.
 
@@ -10,6 +10,7 @@ example:
 
 import json
 import random
+import statistics
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from servers import TOKEN_IDS, call, make_parser, processes, server, status_fiel
 
 POOL_TOKENS = 2048
 IDLE_SECONDS = 20
+STARTS = 5
 
 
 def busy_nanoseconds(folders: list[Path]) -> int:
@@ -37,6 +39,12 @@ def main() -> None:
     args = parser.parse_args()
     if not (Path(args.model_path) / "config.json").exists():
         parser.error("--model-path must be a folder with a 16-bit checkpoint")
+    starts = []
+    for _ in range(STARTS):
+        began = time.monotonic()
+        with server(args, "up"):
+            starts.append(time.monotonic() - began)
+    print(f"healthy after {statistics.median(starts):.2f} s ({min(starts):.2f} to {max(starts):.2f})")
     with server(args, "up", f"--max-total-tokens={POOL_TOKENS}") as url:
         for _ in range(3):
             prompt = random.choices(TOKEN_IDS, k=1024)

@@ -9,8 +9,8 @@ import tempfile
 from .contenders import Contender
 from .setup import DISAGGREGATED, PEER, UNIFIED, BenchError, Json, Setup
 
-# The context grows from 160 to 352 tokens, so it is 256 on average.
-DECODE_PROMPT_TOKENS, DECODE_TOKENS = 160, 192
+# The context grows from 96 to 416 tokens, so it is 256 on average.
+DECODE_PROMPT_TOKENS, DECODE_TOKENS = 96, 320
 
 GAP_STREAMS = 4
 # Enough to outlast the prompts. A stream that is not held up needs more, and what it does afterwards is not measured.

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::load::Request;
 use super::pace::Pace;
-use super::request::Sender;
+use super::request::{Sender, Timeline};
 use super::summary::{Limits, Summary, is_enough};
 
 pub struct Driver<'a> {
@@ -31,9 +31,12 @@ impl Driver<'_> {
             while in_flight.len() < pace.most_in_flight() {
                 let is_free = |request: &Request| request.conversation.is_none_or(|it| !talking.contains(&it));
                 let next = pending.iter().take_while(|(due, _)| *due <= now).position(|(_, request)| is_free(request));
-                let Some((_, request)) = next.and_then(|at| pending.remove(at)) else { break };
+                let Some((due, request)) = next.and_then(|at| pending.remove(at)) else { break };
                 talking.extend(request.conversation);
-                in_flight.push(async move { (self.sender.send(&request, start).await, request.conversation) });
+                let late = if matches!(pace, Pace::Concurrency(_)) { 0.0 } else { (now - due).as_secs_f64() };
+                in_flight.push(async move {
+                    (Timeline { late, ..self.sender.send(&request, start).await }, request.conversation)
+                });
             }
             bar.set_message(format!("{} in flight, {failed} failed", in_flight.len()));
             let next_due = pending.get(pending.partition_point(|(due, _)| *due <= now)).map(|(due, _)| *due);

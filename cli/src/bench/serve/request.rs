@@ -34,6 +34,8 @@ fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
 #[derive(Default, Serialize)]
 pub struct Timeline {
     pub sent: f64,
+    /// How long after its time that was, as when a turn had to wait for the one before.
+    pub late: f64,
     /// When each event with output arrived. One may hold several tokens.
     pub events: Vec<f64>,
     pub ended: f64,

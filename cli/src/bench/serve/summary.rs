@@ -31,7 +31,9 @@ fn parse_limit(text: &str) -> Result<f64, String> {
 impl Limits {
     pub fn are_met_by(self, timeline: &Timeline) -> bool {
         let within = |time: Option<f64>, limit: Option<f64>| time.zip(limit).is_none_or(|(time, limit)| time <= limit);
-        timeline.error.is_none() && within(timeline.ttft(), self.max_ttft) && within(timeline.tpot(), self.max_tpot)
+        // Or a slow server would be sent less, and meet the limits at any rate.
+        let waited = timeline.ttft().map(|ttft| timeline.late + ttft);
+        timeline.error.is_none() && within(waited, self.max_ttft) && within(timeline.tpot(), self.max_tpot)
     }
 }
 
@@ -172,6 +174,15 @@ mod tests {
         assert_eq!((run.sent_per_second, run.requests_per_second, run.output_tokens_per_second), (Some(0.5), 0.3, 0.6));
         assert_eq!(run.sustained_per_second(), Some(0.3));
         assert_eq!(run.ttft.unwrap().sorted, [1.0, 2.0, 3.0]);
+    }
+
+    #[test]
+    fn a_request_that_was_sent_late_has_that_much_less_time() {
+        let is_met = |late| {
+            let limits = Limits { max_ttft: Some(1.0), max_tpot: None };
+            limits.are_met_by(&Timeline { late, events: vec![0.5], ..Timeline::default() })
+        };
+        assert!(is_met(0.4) && !is_met(0.6));
     }
 
     #[test]
