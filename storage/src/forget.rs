@@ -8,6 +8,9 @@ use baton_hicache::PageKey;
 use crate::link::batches;
 use crate::storage::Rank;
 
+/// One finds the whole page, one its parts and one nothing. The rest are for a page that is written meanwhile.
+const MAX_LISTINGS: usize = 5;
+
 /// Pages that this rank must not load, each with the number of removals that have yet to succeed.
 #[derive(Default)]
 pub(crate) struct Banned(Mutex<HashMap<PageKey, usize>>);
@@ -35,15 +38,29 @@ pub(crate) fn forget(rank: Arc<Rank>, keys: Vec<PageKey>) -> impl Future<Output 
             for key in batch {
                 rank.pending.until_gone(key).await;
             }
-            for (key, parts) in batch.iter().zip(rank.link.list(batch).await.unwrap_or_default()) {
-                let mut removed = true;
-                for part in &parts {
-                    removed &= rank.link.remove(key, part).await;
-                }
-                if removed {
-                    rank.banned.lift(key);
-                }
+            remove(&rank, batch).await;
+        }
+    }
+}
+
+/// Lifts the ban on each page once the store lists nothing of it. One listing is not enough: a whole page may hide parts.
+async fn remove(rank: &Rank, keys: &[PageKey]) {
+    let mut left = keys.to_vec();
+    for _ in 0..MAX_LISTINGS {
+        let listed = rank.link.list(&left).await.unwrap_or_default();
+        for (key, parts) in std::mem::take(&mut left).into_iter().zip(listed) {
+            let mut removed = true;
+            for part in &parts {
+                removed &= rank.link.remove(&key, part).await;
             }
+            if parts.is_empty() {
+                rank.banned.lift(&key);
+            } else if removed {
+                left.push(key);
+            }
+        }
+        if left.is_empty() {
+            return;
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::stores::{Kind, State, Store};
 on_every_store!(
     a_damaged_page_is_counted_removed_and_saved_again,
     a_scrub_removes_what_is_damaged_and_nothing_else,
+    a_forgotten_page_goes_both_whole_and_in_parts_and_can_be_saved_again,
     one_round_mends_a_chain_with_many_faults,
     a_damaged_part_is_a_miss_only_for_the_ranks_that_need_it,
     an_object_of_a_later_version_is_a_miss_and_is_left_alone,
@@ -80,6 +81,25 @@ fn a_damaged_page_is_counted_removed_and_saved_again(store: Store) {
         assert_eq!(rank.load(&keys), 3, "{fault}");
     }
     assert_eq!(rank.counter("errors"), 0);
+}
+
+fn a_forgotten_page_goes_both_whole_and_in_parts_and_can_be_saved_again(store: Store) {
+    let (rank, keys) = (Rank::whole(&store), chain("", 1));
+    rank.save(&keys);
+    // Nobody writes a page that the store has, so the whole is set aside while the parts are saved.
+    let whole = store.get(&keys[0], "all").unwrap();
+    store.delete(&keys[0], "all");
+    split(&model(), 3, 1).iter().for_each(|own| Rank::new(&store, own, &model(), None).save(&keys));
+    store.put(&keys[0], "all", &whole);
+    assert_eq!(store.scrub().unwrap().sound, 4);
+
+    rank.storage.forget(keys.clone());
+    assert_eq!(rank.load(&keys), 0);
+    eventually("nothing is left of it", || store.scrub().is_ok_and(|found| found.sound == 0));
+    eventually("its ban is lifted", || {
+        rank.save(&keys);
+        rank.load(&keys) == 1
+    });
 }
 
 fn one_round_mends_a_chain_with_many_faults(store: Store) {
