@@ -39,6 +39,7 @@ pub struct Engine {
     control_address: SocketAddr,
     storage: Option<Arc<Stores>>,
     page_tokens: usize,
+    max_running: usize,
     format: Format,
     crew: Arc<Crew>,
     ranks: Vec<RankInfo>,
@@ -95,6 +96,7 @@ impl Engine {
             control,
             storage,
             page_tokens: limits.page_tokens,
+            max_running: limits.max_running,
             format,
             crew: Arc::clone(crew),
             ranks: members.into_iter().map(|member| member.info).collect(),
@@ -171,6 +173,11 @@ impl Engine {
     /// What a peer must match.
     pub fn format(&self) -> &Format {
         &self.format
+    }
+
+    /// The most requests that it runs at once: the configured limit, or its device's.
+    pub fn max_running(&self) -> usize {
+        self.max_running
     }
 
     /// Its ranks, by number. This process is the first.

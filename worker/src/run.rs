@@ -115,7 +115,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let (model, throughput) = (options.model.clone(), Mutex::default());
     let worker = Arc::new(Worker { engine, publisher, verifier, card, model, lineage, post, url, peers, throughput });
     let status = worker.own_status().await;
-    options.launch = launch(&flags, &config, status.page_tokens());
+    options.launch = launch(&flags, &config, &worker.engine, status.page_tokens());
     let pages = status.pages.total;
     let (name, device, seconds) = (&worker.card.name, &worker.engine.ranks()[0].device, began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");
@@ -138,12 +138,12 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
 }
 
 /// Under SGLang's names. It has no key and no address of a store.
-fn launch(flags: &WorkerFlags, config: &EngineConfig, page_tokens: usize) -> Map<String, Value> {
+fn launch(flags: &WorkerFlags, config: &EngineConfig, engine: &Engine, page_tokens: usize) -> Map<String, Value> {
     let facts = [
         ("model_path", json!(flags.model.model_path)),
         ("tp_size", json!(config.ranks.tp)),
         ("pp_size", json!(config.ranks.pp)),
-        ("max_running_requests", json!(config.max_running)),
+        ("max_running_requests", json!(engine.max_running())),
         ("max_queued_requests", json!(config.max_queued)),
         ("kv_events", flags.events.advertised(page_tokens)),
     ];

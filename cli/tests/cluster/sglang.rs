@@ -65,6 +65,12 @@ async fn a_launch_script_works_and_each_flag_without_effect_is_warned_of_by_name
     }
 }
 
+#[tokio::test]
+async fn server_info_gives_the_devices_limit_on_running_requests_when_no_flag_sets_one() {
+    let worker = Process::worker("decode", "").await;
+    assert_eq!(get(&worker, "/server_info").await["max_running_requests"], 64);
+}
+
 #[test]
 fn flags_that_would_mislead_are_all_refused_at_once_by_name() {
     let flags = "--quantization fp8 --dp-size 2 --kv-cache-dtype fp8_e5m2 --lora-paths a b --disable-radix-cache \
