@@ -94,20 +94,31 @@ impl Chat<'_> {
         }
     }
 
-    /// Prints the answer as it comes. A turn that fails is left out of the conversation.
+    /// Prints the answer as it comes, and any reasoning on stderr. A turn that fails is left out of the conversation.
     fn ask(&mut self, message: &str) -> anyhow::Result<()> {
         let question = json!({"role": "user", "content": message});
-        let (mut answer, mut hit_limit) = (String::new(), false);
+        let (mut answer, mut hit_limit, mut is_mid_thought) = (String::new(), false, false);
         let result = self.client.stream("v1/chat/completions", &self.request(&question), |event| {
             if let Some(error) = event.get("error") {
                 bail!("the answer failed: {}", error["message"].as_str().unwrap_or("no reason was given"));
             }
             let choice = &event["choices"][0];
             let text = choice["delta"]["content"].as_str().unwrap_or_default();
+            if let Some(thought) = choice["delta"]["reasoning_content"].as_str().filter(|it| !it.is_empty()) {
+                terminal::note(thought);
+                is_mid_thought = !thought.ends_with('\n');
+            }
+            // On a terminal, the answer starts on a line of its own.
+            if !text.is_empty() && std::mem::take(&mut is_mid_thought) {
+                terminal::note("\n");
+            }
             answer += text;
             hit_limit |= choice["finish_reason"] == "length";
             terminal::print(text)
         });
+        if is_mid_thought {
+            terminal::note("\n");
+        }
         if !answer.is_empty() {
             terminal::print("\n")?;
         }

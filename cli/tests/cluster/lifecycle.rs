@@ -1,8 +1,11 @@
 //! Starting, stopping and restarting, and the commands that talk to a cluster.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, bits, eventually, fixture, prompt, read_json, sampled, tiny_copy, with};
+use crate::harness::{Api, Process, baton, bits, eventually, fixture, prompt, read_json, sampled, tiny_copy, with};
 
 async fn pids(cluster: &Api) -> Vec<u32> {
     cluster.workers().await.iter().filter_map(|worker| Some(worker["pid"].as_u64()? as u32)).collect()
@@ -87,6 +90,35 @@ async fn status_chat_and_flush_talk_to_a_cluster() {
     assert_eq!(cached(), [json!(["prefill", true]), json!(["decode", true])]);
     cluster.command("flush");
     assert_eq!(cached(), [json!(["prefill", false]), json!(["decode", false])]);
+}
+
+/// The URL of a server that answers one request with each of `bodies` in turn.
+fn scripted(bodies: Vec<String>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for body in bodies {
+            let mut stream = BufReader::new(listener.accept().unwrap().0);
+            let head: Vec<String> =
+                stream.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+            let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
+            let mut request = vec![0; length.map_or(0, |length| length.parse().unwrap())];
+            stream.read_exact(&mut request).unwrap();
+            let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+            stream.get_mut().write_all(reply.as_bytes()).unwrap();
+        }
+    });
+    url
+}
+
+#[test]
+fn chat_shows_reasoning_harmlessly_on_stderr_and_keeps_it_out_of_the_answer() {
+    let deltas = [("reasoning_content", "Two\x1b[2J"), ("reasoning_content", " and two"), ("content", "Four")];
+    let events = deltas.map(|(field, text)| format!("data: {}\n\n", json!({"choices": [{"delta": {field: text}}]})));
+    let url = scripted(vec![json!({"data": [{"id": "m"}]}).to_string(), events.concat() + "data: [DONE]\n\n"]);
+    let output = baton(&format!("chat --url {url} Add")).output().unwrap();
+    assert_eq!(String::from_utf8(output.stderr).unwrap(), "Two\\u001b[2J and two\n");
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), "Four\n");
 }
 
 #[test]
