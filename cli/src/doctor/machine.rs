@@ -26,6 +26,7 @@ pub struct Machine {
     /// The ports that a worker would use, or why it would use none.
     pub rdma: Result<Vec<String>, String>,
     pub locked_memory: Option<u64>,
+    /// The hard limit, since a server raises its soft one to that.
     pub open_files: Option<u64>,
 }
 
@@ -50,8 +51,8 @@ impl Machine {
             // SAFETY: the library may be loaded at any time.
             has_libibverbs: !unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null(),
             rdma: chosen.map(|ports| ports.iter().map(ToString::to_string).collect()),
-            locked_memory: limit(libc::RLIMIT_MEMLOCK as _).filter(|_| !may_lock_anything),
-            open_files: limit(libc::RLIMIT_NOFILE as _),
+            locked_memory: finite(limits(libc::RLIMIT_MEMLOCK as _).rlim_cur).filter(|_| !may_lock_anything),
+            open_files: finite(limits(libc::RLIMIT_NOFILE as _).rlim_max),
         }
     }
 }
@@ -68,9 +69,13 @@ fn field(file: &str, name: &str) -> Option<String> {
     Some(value.trim().to_owned())
 }
 
-fn limit(resource: u8) -> Option<u64> {
+fn limits(resource: u8) -> libc::rlimit {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: it fills `limit`, or fails and leaves it.
     unsafe { libc::getrlimit(resource.into(), &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+    limit
+}
+
+fn finite(limit: libc::rlim_t) -> Option<u64> {
+    (limit != libc::RLIM_INFINITY).then_some(limit)
 }

@@ -80,7 +80,8 @@ fn fixes(machine: &Machine) -> Vec<String> {
         }
     }
     if let Some(limit) = machine.open_files.filter(|&limit| limit < ENOUGH_OPEN_FILES) {
-        fixes.push(format!("Each connection takes one of only {limit} open files: use `ulimit -n 65536`."));
+        let how = "`ulimit -n 65536` as root, Docker's `--ulimit nofile=65536` or systemd's `LimitNOFILE=65536`";
+        fixes.push(format!("Each connection takes one of only {limit} open files: use {how}."));
     }
     fixes
 }

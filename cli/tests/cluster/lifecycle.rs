@@ -2,10 +2,13 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, baton, bits, eventually, fixture, prompt, read_json, sampled, tiny_copy, with};
+use crate::harness::{
+    Api, Process, baton, bits, eventually, fixture, program, prompt, read_json, sampled, tiny_copy, with,
+};
 
 async fn pids(cluster: &Api) -> Vec<u32> {
     cluster.workers().await.iter().filter_map(|worker| Some(worker["pid"].as_u64()? as u32)).collect()
@@ -119,6 +122,15 @@ fn chat_shows_reasoning_harmlessly_on_stderr_and_keeps_it_out_of_the_answer() {
     let output = baton(&format!("chat --url {url} Add")).output().unwrap();
     assert_eq!(String::from_utf8(output.stderr).unwrap(), "Two\\u001b[2J and two\n");
     assert_eq!(String::from_utf8(output.stdout).unwrap(), "Four\n");
+}
+
+#[test]
+fn doctor_reports_the_limit_on_open_files_that_a_server_would_raise_its_own_to() {
+    let script = r#"ulimit -Sn 256 && ulimit -Hn && exec "$0" doctor"#;
+    let output = Command::new("sh").args(["-c", script]).arg(program()).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let (hard, report) = text.split_once('\n').unwrap();
+    assert!(report.contains(&format!("Open files     {hard}\n")), "{text}");
 }
 
 #[test]
