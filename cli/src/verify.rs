@@ -27,8 +27,16 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let verdict: ClusterVerdict = serde_json::from_value(json.clone()).map_err(|_| client.stranger())?;
     let printed = terminal::print(&if args.json { format!("{json:#}\n") } else { table(&verdict) });
     // Damage decides the exit status, even if nobody reads the table.
-    ensure!(verdict.sound, "the cache is not sound; whatever was found damaged has been dropped");
+    ensure!(verdict.sound, complaint(&verdict));
     printed
+}
+
+fn complaint(verdict: &ClusterVerdict) -> &'static str {
+    if verdict.workers.iter().flat_map(|worker| &worker.faults).all(|fault| fault.contains("not checked: ")) {
+        "not all of the cache could be checked"
+    } else {
+        "the cache is not sound; whatever was found damaged has been dropped"
+    }
 }
 
 fn table(verdict: &ClusterVerdict) -> String {
@@ -44,9 +52,26 @@ fn table(verdict: &ClusterVerdict) -> String {
     };
     let mut text = columns(HEADINGS, verdict.workers.iter().map(row), 2..6);
     for worker in &verdict.workers {
-        for fault in &worker.faults {
-            text += &format!("{} {}: {}\n", worker.role, one_line(&worker.url), one_line(fault));
+        let count = worker.storage_passed_over;
+        let passed_over = (count > 0).then(|| format!("L3 objects passed over, as too new or too large: {count}"));
+        for remark in worker.faults.iter().chain(&passed_over) {
+            text += &format!("{} {}: {}\n", worker.role, one_line(&worker.url), one_line(remark));
         }
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damage_is_said_to_be_dropped_only_if_some_was_found() {
+        let said = |faults: [&str; 2]| {
+            let workers = faults.map(|fault| WorkerVerdict { faults: vec![fault.into()], ..WorkerVerdict::default() });
+            complaint(&ClusterVerdict::from(workers.to_vec()))
+        };
+        assert!(!said(["not checked: it timed out", "L3 was not checked: it is down"]).contains("dropped"));
+        assert!(said(["not checked: it timed out", "damaged objects removed from L3: 1"]).contains("dropped"));
+    }
 }

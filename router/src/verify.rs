@@ -18,6 +18,7 @@ pub(crate) async fn all(cluster: &Cluster, scope: Scope) -> Vec<WorkerVerdict> {
     join_all(scrubs.map(async |(link, verdict)| {
         let scrubbed = ask(link, Scope { memory: false, storage: true }).await;
         verdict.storage_objects = scrubbed.storage_objects;
+        verdict.storage_passed_over = scrubbed.storage_passed_over;
         verdict.faults.extend(scrubbed.faults);
     }))
     .await;

@@ -43,6 +43,9 @@ pub struct WorkerVerdict {
     pub store: Option<String>,
     /// Objects checked there. Of the workers that name one store, only the first checks it.
     pub storage_objects: Option<u64>,
-    /// What was damaged, does not add up, or could not be checked.
+    /// Objects there that were left unchecked: they are in a later format, or too large. They are no fault.
+    #[serde(default)]
+    pub storage_passed_over: u64,
+    /// What was damaged, does not add up, or could not be checked. Only the last kind says `not checked: `.
     pub faults: Vec<String>,
 }

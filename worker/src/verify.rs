@@ -29,8 +29,9 @@ impl Verifier {
         let Some(store) = self.store.as_ref().filter(|_| scope.storage) else { return Ok(verdict) };
         let _turn = self.scrubbing.lock().await;
         match baton_storage::scrub(store).await {
-            Ok(Scrubbed { sound, damaged, .. }) => {
+            Ok(Scrubbed { sound, damaged, passed_over }) => {
                 verdict.storage_objects = Some(sound + damaged);
+                verdict.storage_passed_over = passed_over;
                 verdict.faults.extend((damaged > 0).then(|| format!("damaged objects removed from L3: {damaged}")));
             }
             Err(error) => verdict.faults.push(format!("L3 was not checked: {error}")),

@@ -91,6 +91,13 @@ async fn verify_scrubs_a_shared_store_once_and_fails_for_a_worker_that_does_not_
     assert!(!sound && verdict["workers"][0]["faults"][0] == "damaged objects removed from L3: 1", "{verdict}");
     assert!(verify(&cluster).0);
 
+    // An object of format version 2, under a digest that fits.
+    let later = b"BATONKV\0\x02\0\0\0".as_slice();
+    std::fs::write(&objects()[0], [later, blake3::hash(later).as_bytes().as_slice()].concat()).unwrap();
+    let (sound, verdict) = verify(&cluster);
+    assert!(sound && verdict["workers"][0]["storage_passed_over"] == 1, "{verdict}");
+    assert!(cluster.command("verify").ends_with("passed over, as too new or too large: 1\n"));
+
     let prefill = pid(&cluster.workers().await[0]);
     Process::signal(prefill, libc::SIGSTOP);
     let (sound, verdict) = verify(&cluster);
