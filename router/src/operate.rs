@@ -31,10 +31,17 @@ pub(crate) async fn apply(
         let url = link.url().to_owned();
         match operated {
             Ok(operated) => Ok(Operated { url, ..operated }),
-            Err(error) => Err(Failure::Unavailable(format!("{url} was not changed: {error}"))),
+            Err(error) => Err(format!("{url} was not changed: {error}")),
         }
     };
-    join_all(chosen.iter().map(apply)).await.into_iter().collect()
+    let outcomes: Vec<Result<Operated, String>> = join_all(chosen.iter().map(apply)).await;
+    let changed: Vec<&str> = outcomes.iter().flatten().map(|operated| operated.url.as_str()).collect();
+    let others =
+        if changed.is_empty() { String::new() } else { format!("; these were changed: {}", changed.join(", ")) };
+    outcomes
+        .into_iter()
+        .map(|outcome| outcome.map_err(|failure| Failure::Unavailable(format!("{failure}{others}"))))
+        .collect()
 }
 
 fn are_the_last_decoders(chosen: &[Arc<Worker>], roster: &Roster) -> bool {

@@ -126,3 +126,15 @@ async fn a_worker_that_sticks_is_not_reported_as_drained() {
         output = drain => assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains("stalled")),
     }
 }
+
+#[tokio::test]
+async fn a_drain_that_reaches_only_some_workers_names_those_that_it_changed() {
+    let (prefill, decode) = tokio::join!(Process::worker("prefill", ""), Process::worker("decode", ""));
+    let router = Process::router(&[&prefill], &[&decode]).await;
+    Process::signal(prefill.pid(), libc::SIGSTOP);
+    let (status, reply) = router.post("/drain", &json!({})).await;
+    assert_eq!(status, 503, "{reply}");
+    let message = reply["error"]["message"].as_str().unwrap();
+    assert!(message.starts_with(&format!("{} was not changed: ", prefill.url())), "{message}");
+    assert!(message.ends_with(&format!("; these were changed: {}", decode.url())), "{message}");
+}
