@@ -61,7 +61,7 @@ pub fn read_text(input: impl Read, name: &str) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     input.take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
     ensure!(bytes.len() <= MAX_INPUT_BYTES, "{name} holds more than {} MiB", MAX_INPUT_BYTES >> 20);
-    let text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text"))?;
+    let text = baton_checkpoint::decode_text(bytes).with_context(|| format!("{name} is not UTF-8 text"))?;
     Ok(text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n"))
 }
 
@@ -151,6 +151,8 @@ mod tests {
     #[test]
     fn a_piped_file_from_windows_reads_like_a_clean_one() {
         assert_eq!(read_message("\u{feff}one\r\n\r\ntwo\r\n".as_bytes()).unwrap(), "one\n\ntwo");
+        let utf16: Vec<u8> = "\u{feff}one\r\n\r\ntwo\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(read_message(utf16.as_slice()).unwrap(), "one\n\ntwo");
     }
 
     #[test]

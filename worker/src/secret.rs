@@ -53,7 +53,8 @@ fn from_file(path: &Path) -> anyhow::Result<ClusterSecret> {
 /// What an editor adds around the text is not part of it.
 fn parse(bytes: &[u8]) -> anyhow::Result<ClusterSecret> {
     ensure!(bytes.len() <= MAX_BYTES, "it is longer than {MAX_BYTES} bytes");
-    let text = std::str::from_utf8(bytes).ok().context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').trim();
+    let text = baton_checkpoint::decode_text(bytes.to_vec()).context("it is not UTF-8 text")?;
+    let text = text.trim_start_matches('\u{feff}').trim();
     ensure!(
         text.len() >= MIN_BYTES,
         "it has {} bytes, and needs at least {MIN_BYTES}; `openssl rand -hex 32` makes a good one",
@@ -71,6 +72,12 @@ mod tests {
         let token = |text: &str| parse(text.as_bytes()).unwrap().link_token();
         assert_eq!(token("\u{feff}\r\n0123456789abcdef \r\n\r\n"), token("0123456789abcdef"));
         assert_ne!(token("0123456789abcdeF"), token("0123456789abcdef"));
+    }
+
+    #[test]
+    fn a_secret_in_utf16_is_the_same_secret() {
+        let bytes: Vec<u8> = "\u{feff}0123456789abcdef\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(parse(&bytes).unwrap().link_token(), parse(b"0123456789abcdef").unwrap().link_token());
     }
 
     #[test]

@@ -21,8 +21,12 @@ pub struct Entry {
 
 /// The first `count` requests, or all, in order of time.
 pub fn read(path: &Path, count: Option<usize>) -> anyhow::Result<Vec<Entry>> {
-    let entries = std::fs::read_to_string(path).map_err(Into::into).and_then(|text| parse(&text, count));
+    let entries = text_of(path).and_then(|text| parse(&text, count));
     entries.with_context(|| format!("cannot read the trace {}", path.display()))
+}
+
+fn text_of(path: &Path) -> anyhow::Result<String> {
+    baton_checkpoint::decode_text(std::fs::read(path)?).context("it is not UTF-8 text")
 }
 
 fn parse(text: &str, count: Option<usize>) -> anyhow::Result<Vec<Entry>> {
@@ -75,6 +79,14 @@ mod tests {
         for text in [format!("\u{feff}{EARLY}\r\n\r\n \t\r\n{LATE}"), format!("\n{LATE} \n\u{feff}{EARLY}\n\n")] {
             assert_eq!(parse(&text, Some(2)).unwrap(), clean);
         }
+    }
+
+    #[test]
+    fn a_trace_in_utf16_is_the_same_trace() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let bytes: Vec<u8> = format!("\u{feff}{EARLY}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        std::fs::write(file.path(), bytes).unwrap();
+        assert_eq!(read(file.path(), None).unwrap(), parse(EARLY, None).unwrap());
     }
 
     #[test]
