@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
@@ -85,8 +86,13 @@ impl Client {
         self.runtime.block_on(self.link.stream(route, body, on_event))
     }
 
+    /// Reads a reply as the type that Baton gives. It is borrowed, since `--json` prints the server's own.
+    pub fn parse<T: DeserializeOwned>(&self, reply: &Value) -> anyhow::Result<T> {
+        T::deserialize(reply).map_err(|_| self.stranger())
+    }
+
     /// For a reply that Baton would not give.
-    pub fn stranger(&self) -> anyhow::Error {
+    fn stranger(&self) -> anyhow::Error {
         self.link.stranger()
     }
 

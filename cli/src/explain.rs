@@ -23,7 +23,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let client = Client::new(&args.target)?;
     let json = client.query("explain", &[("id", args.request_id.trim())])?;
-    let Explanation { prompts } = serde_json::from_value(json.clone()).map_err(|_| client.stranger())?;
+    let Explanation { prompts } = client.parse(&json)?;
     let texts: Vec<String> = prompts.iter().map(text).collect();
     terminal::print(&if args.json { format!("{json:#}\n") } else { texts.join("\n") })
 }

@@ -88,13 +88,12 @@ impl Workers {
 
     fn operate(&self, client: &Client, route: &str, mut body: Value) -> anyhow::Result<Vec<Operated>> {
         body["worker"] = self.url().into();
-        let workers = client.ask(route, &body)?.get_mut("workers").map(Value::take).unwrap_or_default();
-        serde_json::from_value(workers).map_err(|_| client.stranger())
+        client.parse(&client.ask(route, &body)?["workers"])
     }
 }
 
 fn status(client: &Client) -> anyhow::Result<Vec<WorkerStatus>> {
-    Ok(serde_json::from_value::<ClusterStatus>(client.get("status")?).map_err(|_| client.stranger())?.workers)
+    Ok(client.parse::<ClusterStatus>(&client.get("status")?)?.workers)
 }
 
 fn report(workers: &[Operated]) -> anyhow::Result<()> {

@@ -48,7 +48,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let client = Client::new(&args.target)?;
     let json = client.ask("probe", &request(args, &read_prompt(args)?)?)?;
-    let probe: ClusterProbe = serde_json::from_value(json.clone()).map_err(|_| client.stranger())?;
+    let probe: ClusterProbe = client.parse(&json)?;
     terminal::print(&if args.json { format!("{json:#}\n") } else { table(&probe) })
 }
 

@@ -24,7 +24,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let client = Client::new(&args.target)?;
     let json = client.get("status")?;
-    let status: ClusterStatus = serde_json::from_value(json.clone()).map_err(|_| client.stranger())?;
+    let status: ClusterStatus = client.parse(&json)?;
     // The JSON is the server's own, so that a newer server's fields reach scripts.
     terminal::print(&if args.json { format!("{json:#}\n") } else { table(&status) })
 }

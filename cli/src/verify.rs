@@ -24,7 +24,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let client = Client::new(&args.target)?;
     let json = client.wait_for("verify", &[("storage", if args.skip_storage { "false" } else { "true" })])?;
-    let verdict: ClusterVerdict = serde_json::from_value(json.clone()).map_err(|_| client.stranger())?;
+    let verdict: ClusterVerdict = client.parse(&json)?;
     let printed = terminal::print(&if args.json { format!("{json:#}\n") } else { table(&verdict) });
     // Damage decides the exit status, even if nobody reads the table.
     ensure!(verdict.sound, complaint(&verdict));
