@@ -200,7 +200,7 @@ impl Driver {
             }
             Action::Halt(reason) => self.crew.halt(&reason),
             Action::Output(id, event) => {
-                let last = matches!(event, baton_request::Event::Finished(_) | baton_request::Event::Failed(_));
+                let last = event.is_last();
                 if let Some(outlet) = self.outlets.get(&id) {
                     let _ = outlet.send(event);
                 }

@@ -19,6 +19,13 @@ pub enum Event {
     Failed(Failure),
 }
 
+impl Event {
+    /// Whether it ends the answer.
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Finished(_) | Self::Failed(_))
+    }
+}
+
 /// Where the prompt's KV came from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Started {

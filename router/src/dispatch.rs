@@ -64,7 +64,7 @@ async fn next((mut dispatch, mut attempt): State) -> (Event, Option<State>) {
     if let (Event::Token(_), Some((dispatch, _))) = (&event, &mut state) {
         dispatch.losses.progressed();
     }
-    let state = state.filter(|_| !matches!(event, Event::Finished(_) | Event::Failed(_)));
+    let state = state.filter(|_| !event.is_last());
     (event, state)
 }
 

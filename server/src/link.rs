@@ -203,9 +203,9 @@ impl Link {
         let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&Job { request, prefill })).await?;
         let events = stream::unfold(Some(Lines::new(response)), |lines| async {
             let mut lines = lines?;
-            let event =
+            let event: Event =
                 lines.next().await.unwrap_or_else(|error| Event::Failed(Failure::Unavailable(error.to_string())));
-            let ended = matches!(event, Event::Finished(_) | Event::Failed(_));
+            let ended = event.is_last();
             Some((event, (!ended).then_some(lines)))
         });
         Ok(events.fuse().boxed())
