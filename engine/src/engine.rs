@@ -21,7 +21,7 @@ use crate::pulse::Pulse;
 use crate::rank::Member;
 use crate::ranks::Crew;
 use crate::stores::Stores;
-use crate::{EngineConfig, EngineError, RankInfo};
+use crate::{EngineConfig, EngineError, RankInfo, threads};
 
 const KV_TYPE: &str = "bf16";
 /// How long a probe, or the end of the worker, waits for L3.
@@ -88,8 +88,7 @@ impl Engine {
         let pulse = Pulse::new(config.patience, members.len());
         let driver =
             Driver::new(scheduler, rank, Arc::clone(crew), Arc::clone(&control), on_change, pulse, config.intake);
-        let thread = std::thread::Builder::new().name("sched".into());
-        thread.spawn(move || driver.run(&messages)).expect("a thread can be started");
+        threads::spawn("sched", move || driver.run(&messages));
         Ok(Self {
             inbox,
             control_address: config.peers.advertised(control.address()),

@@ -19,6 +19,7 @@ mod rank;
 mod ranks;
 mod stores;
 mod telemetry;
+mod threads;
 mod tiers;
 
 pub use baton_hicache::{Change, Eviction};

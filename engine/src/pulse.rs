@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use baton_scheduler::{CommandId, Report};
 
+use crate::threads;
+
 /// How often a rank that is computing says so.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(500);
 /// Less processor time than this in an interval is a thread that only wakes to wait again.
@@ -22,7 +24,7 @@ pub(crate) fn watch(thread: JoinHandle<()>, busy: impl Fn() + Send + 'static) {
             std::thread::sleep(INTERVAL);
         }
     };
-    std::thread::Builder::new().name("pulse".into()).spawn(run).expect("a thread can be started");
+    threads::spawn("pulse", run);
 }
 
 /// None once the thread has ended.

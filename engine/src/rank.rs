@@ -16,7 +16,7 @@ use crate::model::Model;
 use crate::pulse;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
-use crate::{EngineConfig, EngineError, RankInfo};
+use crate::{EngineConfig, EngineError, RankInfo, threads};
 
 /// A step's pages are announced in about this many blocks of layers. More would hide a little more of the transfer, at
 /// the price of more and smaller reads.
@@ -151,7 +151,7 @@ fn start_thread(
             backend.step(batch, &|pass| model.forward(pass), progress, done(order.id, &report, &fail));
         }
     };
-    let thread = std::thread::Builder::new().name("rank".into()).spawn(run).expect("a thread can be started");
+    let thread = threads::spawn("rank", run);
     pulse::watch(thread, move || busy(Report::Busy));
     steps
 }

@@ -8,8 +8,8 @@ use baton_kernels::BackendError;
 use baton_scheduler::PageCopy;
 use baton_storage::Location;
 
-use crate::EngineError;
 use crate::stores::Stores;
+use crate::{EngineError, threads};
 
 /// Pages are copied and checked in batches of about this size: enough to keep a GPU's copy engine busy, and little
 /// enough to be checked while it is in the CPU's cache.
@@ -134,7 +134,7 @@ impl Tiers {
 fn start_thread(arenas: &Arc<Arenas>) -> mpsc::Sender<Job> {
     let (arenas, (queue, jobs)) = (Arc::clone(arenas), mpsc::channel::<Job>());
     let run = move || jobs.into_iter().for_each(|job| job(&arenas));
-    std::thread::Builder::new().name("kv-copy".into()).spawn(run).expect("a thread can be started");
+    threads::spawn("kv-copy", run);
     queue
 }
 

@@ -13,6 +13,7 @@ use baton_transfer::{ClusterSecret, rank_link};
 use serde::{Deserialize, Serialize};
 
 use super::{GRACE, RankConfig};
+use crate::threads;
 
 /// Says that standard input has a summons.
 const VARIABLE: &str = "BATON_SUMMONED";
@@ -64,7 +65,7 @@ impl Children {
             let (secret, link_secret, parent) = (secret.clone(), link_secret.clone(), std::process::id());
             let summons = Summons { rank, secret, link_secret, leader, parent, folder: folder.into() };
             let (on_loss, alive) = (Arc::clone(&on_loss), alive.clone());
-            super::spawn("child", move || {
+            threads::spawn("child", move || {
                 let outcome = run(&summons);
                 drop(alive);
                 std::thread::sleep(GRACE);

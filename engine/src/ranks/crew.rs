@@ -16,7 +16,7 @@ use super::link::{Incoming, Link, Loss, Message};
 use super::{GRACE, RankConfig, settings};
 use crate::device::{Loaded, Pools};
 use crate::rank::{Member, Rank};
-use crate::{EngineConfig, EngineError};
+use crate::{EngineConfig, EngineError, threads};
 
 type Reporter = Arc<dyn Fn(usize, Report) + Send + Sync>;
 
@@ -67,7 +67,7 @@ impl Crew {
         }
         muster.doors = self.admit(ranks, &door, |rank, incoming| {
             let (crew, answered, report) = (Arc::clone(self), answered.clone(), Arc::clone(&muster.report));
-            super::spawn("link", move || crew.listen(rank, incoming, &answered, &report));
+            threads::spawn("link", move || crew.listen(rank, incoming, &answered, &report));
         })?;
         muster.door = Some(door);
         Ok(muster)
@@ -137,7 +137,7 @@ impl Crew {
         let mut failures = self.failures.lock().unwrap();
         if failures.is_empty() {
             let crew = Arc::clone(self);
-            super::spawn("grace", move || {
+            threads::spawn("grace", move || {
                 std::thread::sleep(GRACE);
                 let failures = crew.failures.lock().unwrap().clone();
                 let reasons: Vec<_> = failures.iter().map(|(rank, why)| format!("rank {rank} failed: {why}")).collect();
@@ -194,7 +194,7 @@ impl Crew {
         let (message, (sending, sent)) = (Arc::new(message), mpsc::channel::<()>());
         for link in self.links.read().unwrap().iter() {
             let (link, message, sending) = (Arc::clone(link), Arc::clone(&message), sending.clone());
-            super::spawn("link", move || {
+            threads::spawn("link", move || {
                 link.send(&message);
                 drop(sending);
             });

@@ -9,7 +9,7 @@ use baton_kernels::{Split, Team};
 use baton_transfer::{ClusterSecret, Format, rank_link};
 use serde::{Deserialize, Serialize};
 
-use crate::EngineError;
+use crate::{EngineError, threads};
 
 /// For what a live rank does at once.
 pub(super) const PROMPTLY: Duration = Duration::from_secs(5);
@@ -45,7 +45,7 @@ impl Door {
         let (address, listener) = bind().map_err(|cause| EngineError::Listen { purpose: "ranks", address, cause })?;
         let (open, (admitted, knocks)) = (Arc::new(()), mpsc::channel());
         let (is_open, greeters) = (Arc::downgrade(&open), Arc::new((secret.clone(), admitted)));
-        super::spawn("door", move || {
+        threads::spawn("door", move || {
             while is_open.strong_count() > 0 {
                 let accepted = (Arc::strong_count(&greeters) <= MAX_UNPROVED).then(|| listener.accept());
                 let Some(Ok((mut stream, peer))) = accepted else {
@@ -53,7 +53,7 @@ impl Door {
                     continue;
                 };
                 let greeter = Arc::clone(&greeters);
-                super::spawn("door", move || {
+                threads::spawn("door", move || {
                     let proof = rank_link::admit(&stream, &greeter.0, PROMPTLY);
                     match proof.and_then(|()| rank_link::read::<Knock>(&mut stream, MAX_KNOCK_BYTES)) {
                         Ok(knock) => _ = greeter.1.send((stream, knock)),

@@ -14,7 +14,7 @@ use super::link::{Incoming, Link, Loss, Message};
 use super::{RankConfig, settings};
 use crate::device::{self, Pools};
 use crate::rank::Rank;
-use crate::{EngineConfig, EngineError};
+use crate::{EngineConfig, EngineError, threads};
 
 const REDIAL: Duration = Duration::from_millis(100);
 
@@ -62,7 +62,7 @@ impl Follower {
         let shared = Arc::new(Shared { rank, link, tally: Tally::install(), parent, children: OnceLock::new() });
         let ((planned, plan), (started, own)) = (mpsc::channel(), mpsc::channel());
         let listener = Arc::clone(&shared);
-        super::spawn("link", move || listener.obey(incoming, &planned, &own));
+        threads::spawn("link", move || listener.obey(incoming, &planned, &own));
         Ok(Self { shared, door: Some(door), host, plan, started })
     }
 

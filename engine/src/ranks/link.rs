@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::counters::Count;
 use crate::device::Pools;
 use crate::rank::Member;
+use crate::threads;
 
 const BEAT: Duration = Duration::from_millis(500);
 /// A process that sends not even a heartbeat for this long is frozen or cut off.
@@ -62,7 +63,7 @@ impl Link {
         let incoming = Incoming(BufReader::new(stream.try_clone()?));
         let link = Arc::new(Self(Mutex::new((stream, CommandId(0)))));
         let beating = Arc::clone(&link);
-        super::spawn("heartbeat", move || {
+        threads::spawn("heartbeat", move || {
             while beating.beat().is_ok() {
                 std::thread::sleep(BEAT);
             }

@@ -105,10 +105,6 @@ fn settings(config: &EngineConfig, limits: &Limits, numerics: &str, weights: Opt
     Format::new(facts.chain(weights.map(|weights| ("weights", weights))))
 }
 
-fn spawn(name: &str, run: impl FnOnce() + Send + 'static) {
-    std::thread::Builder::new().name(name.into()).spawn(run).expect("a thread can be started");
-}
-
 /// For a thread that has nothing left to do, because another will end the process.
 fn wait_for_the_end() -> ! {
     loop {
