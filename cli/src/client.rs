@@ -40,6 +40,11 @@ fn is_local(url: &Url) -> bool {
     host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback() || ip.is_unspecified())
 }
 
+/// As much of a server's message as an error quotes.
+pub fn excerpt(message: &str) -> String {
+    message.trim().chars().take(MAX_QUOTED_CHARS).collect()
+}
+
 pub struct Client {
     runtime: Runtime,
     link: Link,
@@ -199,7 +204,7 @@ impl Link {
         let body = self.read_body(response).await?;
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
         let message = json["error"]["message"].as_str().map_or(String::from_utf8_lossy(&body), Into::into);
-        let message: String = message.trim().chars().take(MAX_QUOTED_CHARS).collect();
+        let message = excerpt(&message);
         let advice = if status == StatusCode::UNAUTHORIZED { "; set BATON_API_KEY or give --api-key" } else { "" };
         bail!("{} answered {status}{}{message}{advice}", self.origin(), if message.is_empty() { "" } else { ": " })
     }

@@ -4,10 +4,7 @@
 
 use std::process::ExitCode;
 
-use baton_worker::{Role, RoleSettings, WorkerFlags};
-
-/// SGLang's default bootstrap port.
-const CONTROL_PORT: u16 = 8998;
+use baton_worker::{DEFAULT_BOOTSTRAP_PORT, Role, RoleSettings, WorkerFlags};
 
 /// Run a prefill worker, which computes prompts for decode workers
 #[derive(Clone, Debug, clap::Parser)]
@@ -19,5 +16,5 @@ pub struct Args {
 
 /// Serves until it is told to stop. It makes its own runtime.
 pub fn run(args: Args) -> ExitCode {
-    baton_worker::run(args.worker, RoleSettings { role: Role::Prefill, control_port: CONTROL_PORT })
+    baton_worker::run(args.worker, RoleSettings { role: Role::Prefill, control_port: DEFAULT_BOOTSTRAP_PORT })
 }

@@ -34,6 +34,7 @@ mod tools;
 mod verify;
 
 pub use access::{ApiKey, Keys};
+pub use api::DEFAULT_BOOTSTRAP_PORT;
 pub use async_trait::async_trait;
 pub use connections::ClientLimits;
 pub use feed::{CacheFeed, CacheUpdate};

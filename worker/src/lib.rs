@@ -23,7 +23,7 @@ mod throughput;
 mod verify;
 
 pub use baton_engine::die_with_parent;
-pub use baton_server::Role;
+pub use baton_server::{DEFAULT_BOOTSTRAP_PORT, Role};
 pub use edge::EdgeFlags;
 pub use ending::Ending;
 pub use flags::{WorkerFlags, parse_host, parse_seconds};

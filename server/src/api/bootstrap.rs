@@ -14,7 +14,8 @@ use crate::AllowedPeers;
 use crate::choice::Prompt;
 use crate::fields::Fields;
 
-const DEFAULT_PORT: u16 = 8998;
+/// SGLang's default: where a prefill worker listens for claims, and what a request that names no port means.
+pub const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
 
 /// A prefill worker's whole reply, if `body` is its copy of a request that a decode worker answers. The router waits for
 /// this before it relays a token, and puts the logprobs in front of decode's, which are complete.
@@ -32,7 +33,7 @@ impl Bootstrap {
     pub fn read(fields: &mut Fields, prompts: &[Prompt]) -> Result<Self, Failure> {
         let hosts = by_prompt::<String>(fields, "bootstrap_host", prompts)?;
         let ports = by_prompt::<NonZeroU16>(fields, "bootstrap_port", prompts)?;
-        let ports = ports.into_iter().map(|port| port.map_or(DEFAULT_PORT, u16::from));
+        let ports = ports.into_iter().map(|port| port.map_or(DEFAULT_BOOTSTRAP_PORT, u16::from));
         Ok(Self(hosts.into_iter().zip(ports).map(|(host, port)| Some((host?, port))).collect()))
     }
 

@@ -26,6 +26,7 @@ use baton_request::{Failure, REQUEST_LOG};
 use serde::Serialize;
 
 use self::bootstrap::Bootstrap;
+pub use self::bootstrap::DEFAULT_BOOTSTRAP_PORT;
 pub(crate) use self::chat::Chat;
 pub(crate) use self::completions::Completions;
 pub(crate) use self::follow_up::{abort, explain};

@@ -8,9 +8,7 @@ use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
 use super::load::Request;
-use crate::client::{Link, Target};
-
-const MAX_QUOTED_CHARS: usize = 500;
+use crate::client::{Link, Target, excerpt};
 
 #[derive(clap::Args)]
 #[group(id = "request_flags")]
@@ -66,7 +64,7 @@ impl Timeline {
     fn add(&mut self, event: &Value, at: f64) -> anyhow::Result<()> {
         if let Some(error) = event.get("error").filter(|error| !error.is_null()) {
             let message = error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned);
-            bail!("the stream failed: {}", message.chars().take(MAX_QUOTED_CHARS).collect::<String>());
+            bail!("the stream failed: {}", excerpt(&message));
         }
         if let Some(choice) = event["choices"].get(0) {
             // Some servers end with an event that has only the reason.
