@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use baton_hicache::PageKey;
 
-use super::{Recency, page_name};
+use super::{Recency, page_name, parse_page_name};
 use crate::part::Part;
 
 const FOLDER: &str = "baton-pages";
@@ -37,12 +37,12 @@ impl Entry {
     }
 
     fn parse(name: &str) -> Option<Self> {
-        let key = *blake3::Hash::from_hex(name.split_once('.')?.0).ok()?.as_bytes();
+        let key = *parse_page_name(name.split_once('.')?.0)?.as_bytes();
         [false, true].map(|split| Self { key, split }).into_iter().find(|entry| entry.name() == name)
     }
 
     fn name(&self) -> String {
-        format!("{}{}", blake3::Hash::from_bytes(self.key), if self.split { PARTS_SUFFIX } else { OBJECT_SUFFIX })
+        page_name(&PageKey::from_bytes(self.key)) + if self.split { PARTS_SUFFIX } else { OBJECT_SUFFIX }
     }
 }
 
