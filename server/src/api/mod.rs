@@ -177,6 +177,14 @@ fn request_id(headers: &HeaderMap) -> String {
     }
 }
 
+/// Lays a fault in the prompt on `name`, the field that the client gave it in.
+fn rename_prompt(failure: Failure, name: &str) -> Failure {
+    match failure {
+        Failure::Invalid { field, message } if field == "prompt" => Failure::invalid(name, message),
+        other => other,
+    }
+}
+
 /// An id goes into headers and logs as it is.
 fn is_valid_id(id: &str) -> bool {
     (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::params::{Input, MAX_CHOICES, Names, Params, UNSUPPORTED, check_choices, namespace};
-use super::{Dialect, MAX_ID_BYTES, is_valid_id, widen};
+use super::{Dialect, MAX_ID_BYTES, is_valid_id, rename_prompt, widen};
 use crate::choice::{Choice, Ending, Mark, Prompt};
 use crate::fields::Fields;
 use crate::model::Model;
@@ -57,10 +57,7 @@ impl Dialect for Native {
         let prompts = inputs.iter().zip(&params).zip(&ids).map(|((input, params), rid)| {
             params.prompt(rid.as_deref().unwrap_or(id), input.tokens(model)?, &model.card)
         });
-        let prompts = prompts.collect::<Result<_, _>>().map_err(|failure| match failure {
-            Failure::Invalid { field, message } if field == "prompt" => Failure::invalid(name, message),
-            other => other,
-        })?;
+        let prompts = prompts.collect::<Result<_, _>>().map_err(|failure| rename_prompt(failure, name))?;
         let score_from = params.iter().map(|params| params.score_from).collect();
         Ok((Self { many: batch || choices > 1, with_text, score_from, arrived }, prompts))
     }

@@ -8,7 +8,7 @@ use axum::{Extension, Json};
 use baton_request::{Failure, Request, Stop};
 
 use super::params::namespace;
-use super::{compute, conversation};
+use super::{compute, conversation, rename_prompt};
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::model::Model;
@@ -46,8 +46,5 @@ fn read(body: &[u8], model: &Model, caller: &Caller) -> Result<Request, Failure>
         let request = Request { prompt, namespace, stop, ..Request::default() };
         request.validate(model.card.vocab_size, model.card.context_length).map(|()| request)
     });
-    checked.map_err(|failure| match failure {
-        Failure::Invalid { field, message } if field == "prompt" => Failure::invalid(name, message),
-        other => other,
-    })
+    checked.map_err(|failure| rename_prompt(failure, name))
 }
