@@ -47,7 +47,7 @@ pub(crate) async fn drain(State(edge): State<Arc<Edge>>, body: Body) -> Result<J
 pub(crate) async fn switch_role(State(edge): State<Arc<Edge>>, body: Body) -> Result<Json<Value>, ApiError> {
     let read = |fields: &mut Fields| {
         fields.refuse(&["prepare_only"])?;
-        // SGLang's. Graphs for both roles are captured at the start.
+        // SGLang's. In either role, graphs are captured at the first step of each size.
         fields.tree("decode_cuda_graph_bs")?;
         fields.tree("decode_cuda_graph_memory_gb")?;
         let missing = || Failure::invalid("new_role", "new_role must be \"prefill\" or \"decode\"");
