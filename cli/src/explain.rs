@@ -5,7 +5,7 @@ use std::fmt::Write;
 use baton_server::{Account, Explanation, KvPart, Stage};
 
 use crate::client::{Client, Target};
-use crate::status::{columns, one_line};
+use crate::table::{columns, one_line};
 use crate::terminal;
 
 #[derive(clap::Args)]

@@ -14,6 +14,7 @@ mod operate;
 mod probe;
 mod route;
 mod status;
+mod table;
 mod terminal;
 mod top;
 mod units;

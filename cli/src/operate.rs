@@ -8,7 +8,7 @@ use reqwest::Url;
 use serde_json::{Value, json};
 
 use crate::client::{Client, Target, parse_url};
-use crate::status::one_line;
+use crate::table::one_line;
 use crate::terminal;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::chat::read_text;
 use crate::client::{Client, Target};
-use crate::status::{columns, one_line};
+use crate::table::{columns, one_line};
 use crate::terminal;
 
 #[derive(clap::Args)]

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use baton_server::{ClusterVerdict, WorkerVerdict};
 
 use crate::client::{Client, Target};
-use crate::status::{columns, one_line};
+use crate::table::{columns, one_line};
 use crate::terminal;
 
 const HEADINGS: [&str; 6] = ["ROLE", "URL", "L1 PAGES", "L2 PAGES", "L3 OBJECTS", "FAULTS"];

@@ -7,7 +7,7 @@ use ratatui::text::{Line, Span};
 use super::history::{Activity, History};
 use super::metrics::{CACHED_TOKENS, ENDED, FIRST_TOKEN, OUTPUT_TOKENS, PROMPT_TOKENS, REPLIES, TOKEN_GAP};
 use super::workers;
-use crate::status::one_line;
+use crate::table::one_line;
 use crate::terminal::harmless;
 use crate::units::{count, or_dash, percent, time};
 

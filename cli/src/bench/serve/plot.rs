@@ -5,7 +5,7 @@ use plotters::prelude::*;
 
 use super::report::Report;
 use super::summary::{GOOD_PERCENT, Spread, Summary};
-use crate::status::one_line;
+use crate::table::one_line;
 use crate::terminal::harmless;
 
 const SIZE: (u32, u32) = (900, 380);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::pace::Pace;
 use super::search::Goodput;
 use super::summary::{GOOD_PERCENT, Limits, Spread, Summary};
-use crate::status::{columns, one_line};
+use crate::table::{columns, one_line};
 use crate::units::{count, or_dash, percent, time};
 
 /// In the table. The JSON has them all.
