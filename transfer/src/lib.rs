@@ -16,6 +16,7 @@ mod pipes;
 pub mod protocol;
 mod quic;
 pub mod rank_link;
+mod ranked;
 pub mod rdma;
 mod secret;
 mod tcp;

@@ -1,0 +1,253 @@
+//! Which of a rank's transports each read takes.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use baton_hicache::{PageId, PerGroup};
+
+use crate::protocol::{Endpoint, ExportId, RoomId, TransportKind};
+use crate::{Read, ReadDone, ReadError, Transport};
+
+/// How long a transport that could not reach a peer is passed over for the next best.
+const PASS_OVER: Duration = Duration::from_secs(60);
+/// A restarted peer has new ports, so what is remembered of peers must be forgotten some time.
+const MAX_REMEMBERED_PEERS: usize = 4096;
+
+const READS: &str = "baton_transfer_reads_total";
+
+/// Serves on every transport, and reads through the best one that the holders have too.
+pub(crate) struct Ranked(Arc<Shared>);
+
+struct Shared {
+    /// The best first.
+    transports: Vec<(TransportKind, Box<dyn Transport>)>,
+    /// Rooms that have read and are not fenced. A read is repeated only with this locked, so never after its fence.
+    rooms: Mutex<HashSet<RoomId>>,
+    /// Peers that were told of in the log, and when the best transport last failed to reach each, if it has.
+    passed_over: Mutex<HashMap<SocketAddr, Option<Instant>>>,
+}
+
+impl Ranked {
+    pub fn new(transports: Vec<Box<dyn Transport>>) -> Self {
+        metrics::describe_counter!(READS, "Reads of a peer's pages, by transport and by how they ended");
+        let transports = transports.into_iter().map(|transport| (transport.endpoints()[0].kind, transport)).collect();
+        Self(Arc::new(Shared { transports, rooms: Mutex::default(), passed_over: Mutex::default() }))
+    }
+}
+
+impl Transport for Ranked {
+    fn endpoints(&self) -> Vec<Endpoint> {
+        self.0.transports.iter().flat_map(|(_, transport)| transport.endpoints()).collect()
+    }
+
+    fn grant(&self, export: ExportId, pages: PerGroup<Vec<PageId>>) {
+        self.0.transports.iter().for_each(|(_, transport)| transport.grant(export, pages.clone()));
+    }
+
+    fn revoke(&self, export: ExportId, done: Box<dyn FnOnce() + Send>) {
+        let done = Arc::new(Mutex::new(done));
+        let shares = vec![done; self.0.transports.len()];
+        for ((_, transport), share) in self.0.transports.iter().zip(shares) {
+            let leave = move || Arc::into_inner(share).map_or((), |done| done.into_inner().unwrap()());
+            transport.revoke(export, Box::new(leave));
+        }
+    }
+
+    fn read(&self, read: Read, done: ReadDone) {
+        let offered = |kind| read.holders.iter().all(|holder| holder.address(kind).is_some());
+        let common: Vec<usize> = (0..self.0.transports.len()).filter(|&at| offered(self.0.transports[at].0)).collect();
+        self.0.rooms.lock().unwrap().insert(read.room);
+        let first = match common[..] {
+            [] => return done(Err(self.0.nothing_in_common(&read))),
+            [0] => 0,
+            [only] => {
+                self.0.pass_over(&read, only, None);
+                only
+            }
+            [_, next, ..] if self.0.is_passed_over(&read) => next,
+            [best, next, ..] => {
+                let done = repeat_if_link_fails(Arc::downgrade(&self.0), read.clone(), next, done);
+                return self.0.read_on(best, read, done);
+            }
+        };
+        self.0.read_on(first, read, done);
+    }
+
+    fn fence(&self, room: RoomId) {
+        self.0.rooms.lock().unwrap().remove(&room);
+        self.0.transports.iter().for_each(|(_, transport)| transport.fence(room));
+    }
+}
+
+fn repeat_if_link_fails(shared: Weak<Shared>, read: Read, next: usize, done: ReadDone) -> ReadDone {
+    Box::new(move |result| {
+        let Err(ReadError::Unreachable(cause) | ReadError::Link(cause)) = &result else { return done(result) };
+        let Some(shared) = shared.upgrade() else { return done(result) };
+        shared.pass_over(&read, next, Some(cause));
+        let rooms = shared.rooms.lock().unwrap();
+        if rooms.contains(&read.room) {
+            shared.read_on(next, read, done);
+        } else {
+            drop(rooms);
+            done(Err(ReadError::Fenced));
+        }
+    })
+}
+
+impl Shared {
+    fn read_on(&self, index: usize, read: Read, done: ReadDone) {
+        let (kind, transport) = &self.transports[index];
+        let kind = kind.name();
+        let count = move |result: Result<usize, ReadError>| {
+            let outcome = result.as_ref().map_or_else(ReadError::label, |_| "ok");
+            metrics::counter!(READS, "transport" => kind, "outcome" => outcome).increment(1);
+            done(result);
+        };
+        transport.read(read, Box::new(count));
+    }
+
+    /// Notes that the read's peer is read through transport `taken`, because the best is not offered or has failed.
+    fn pass_over(&self, read: &Read, taken: usize, failure: Option<&io::Error>) {
+        let Some(peer) = peer_of(read) else { return };
+        let mut peers = self.passed_over.lock().unwrap();
+        if peers.len() == MAX_REMEMBERED_PEERS {
+            peers.clear();
+        }
+        if peers.insert(peer, failure.map(|_| Instant::now())).is_none() {
+            let (best, taken, host) = (self.transports[0].0, self.transports[taken].0, peer.ip());
+            match failure {
+                Some(cause) => tracing::warn!("reading from {host} over {taken}: {best} failed: {cause}"),
+                None => tracing::info!("reading from {host} over {taken}: it does not offer {best}"),
+            }
+        }
+    }
+
+    fn is_passed_over(&self, read: &Read) -> bool {
+        let failed = peer_of(read).and_then(|peer| *self.passed_over.lock().unwrap().get(&peer)?);
+        failed.is_some_and(|at| at.elapsed() < PASS_OVER)
+    }
+
+    fn nothing_in_common(&self, read: &Read) -> ReadError {
+        let names = |kinds: &mut dyn Iterator<Item = TransportKind>| {
+            let kinds: HashSet<_> = kinds.collect();
+            let present = TransportKind::ALL.iter().filter(|kind| kinds.contains(kind));
+            present.map(TransportKind::to_string).collect::<Vec<_>>().join(" or ")
+        };
+        let theirs = read.holders.iter().flat_map(|holder| &holder.endpoints);
+        ReadError::NoCommonTransport {
+            here: names(&mut self.transports.iter().map(|(kind, _)| *kind)),
+            there: names(&mut theirs.map(|endpoint| endpoint.kind)),
+        }
+    }
+}
+
+/// A worker is known by the first port of its first rank.
+fn peer_of(read: &Read) -> Option<SocketAddr> {
+    Some(read.holders.first()?.endpoints.first()?.address)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::protocol::Holder;
+
+    type Drained = Box<dyn FnOnce() + Send>;
+
+    /// Keeps what it is asked to finish, for the test to do so.
+    #[derive(Clone)]
+    struct Fake {
+        kind: TransportKind,
+        reads: Arc<Mutex<Vec<ReadDone>>>,
+        revocations: Arc<Mutex<Vec<Drained>>>,
+    }
+
+    impl Fake {
+        fn finish(&self, result: Result<usize, ReadError>) {
+            let done = self.reads.lock().unwrap().pop().unwrap_or_else(|| panic!("{} was not asked", self.kind));
+            done(result);
+        }
+    }
+
+    impl Transport for Fake {
+        fn endpoints(&self) -> Vec<Endpoint> {
+            vec![Endpoint { kind: self.kind, address: ([127, 0, 0, 1], self.kind as u16).into() }]
+        }
+
+        fn grant(&self, _: ExportId, _: PerGroup<Vec<PageId>>) {}
+
+        fn revoke(&self, _: ExportId, done: Box<dyn FnOnce() + Send>) {
+            self.revocations.lock().unwrap().push(done);
+        }
+
+        fn read(&self, _: Read, done: ReadDone) {
+            self.reads.lock().unwrap().push(done);
+        }
+
+        fn fence(&self, _: RoomId) {}
+    }
+
+    const EXPORT: ExportId = ExportId { boot: 0, room: RoomId(0) };
+
+    fn auto() -> (Ranked, Fake, Fake) {
+        let fake = |kind| Fake { kind, reads: Arc::default(), revocations: Arc::default() };
+        let (rdma, tcp) = (fake(TransportKind::Rdma), fake(TransportKind::Tcp));
+        (Ranked::new(vec![Box::new(rdma.clone()), Box::new(tcp.clone())]), rdma, tcp)
+    }
+
+    fn read(ranked: &Ranked, peer: &dyn Transport) -> mpsc::Receiver<Result<usize, ReadError>> {
+        let holders = Arc::new([Holder { endpoints: peer.endpoints(), layouts: PerGroup::new() }]);
+        let (sender, result) = mpsc::channel();
+        let read = Read { room: RoomId(1), export: EXPORT, holders, layers: 0..1, pages: PerGroup::new() };
+        ranked.read(read, Box::new(move |result| sender.send(result).unwrap()));
+        result
+    }
+
+    fn unreachable() -> Result<usize, ReadError> {
+        Err(ReadError::Unreachable(io::ErrorKind::TimedOut.into()))
+    }
+
+    #[test]
+    fn rdma_is_taken_when_both_ends_have_it_and_only_a_failed_link_is_tried_again() {
+        let (ranked, rdma, tcp) = auto();
+        let (both, only_tcp) = (read(&ranked, &ranked), read(&ranked, &tcp));
+        rdma.finish(Err(ReadError::Refused));
+        tcp.finish(Ok(2));
+        assert!(matches!((both.try_recv(), only_tcp.try_recv()), (Ok(Err(ReadError::Refused)), Ok(Ok(2)))));
+    }
+
+    #[test]
+    fn when_rdma_cannot_connect_the_read_and_those_after_it_take_tcp() {
+        let (ranked, rdma, tcp) = auto();
+        let first = read(&ranked, &ranked);
+        rdma.finish(unreachable());
+        tcp.finish(Ok(1));
+        let second = read(&ranked, &ranked);
+        tcp.finish(Ok(2));
+        assert!(matches!((first.try_recv(), second.try_recv()), (Ok(Ok(1)), Ok(Ok(2)))));
+    }
+
+    #[test]
+    fn a_read_is_not_repeated_after_its_fence() {
+        let (ranked, rdma, _) = auto();
+        let result = read(&ranked, &ranked);
+        ranked.fence(RoomId(1));
+        rdma.finish(unreachable());
+        assert!(matches!(result.try_recv(), Ok(Err(ReadError::Fenced))));
+    }
+
+    #[test]
+    fn pages_are_given_back_only_when_every_transport_has_drained() {
+        let ((ranked, rdma, tcp), (sender, drained)) = (auto(), mpsc::channel());
+        ranked.revoke(EXPORT, Box::new(move || sender.send(()).unwrap()));
+        for transport in [tcp, rdma] {
+            assert!(drained.try_recv().is_err());
+            transport.revocations.lock().unwrap().pop().unwrap()();
+        }
+        assert!(drained.try_recv().is_ok());
+    }
+}
