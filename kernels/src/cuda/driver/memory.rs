@@ -1,0 +1,120 @@
+//! Memory on the device, and host memory that is locked for it.
+
+use std::ffi::c_void;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use baton_hicache::{HostArena, KvMemory};
+use cudarc::driver::sys;
+
+use super::{Context, Handle, Result, check};
+use crate::BackendError;
+
+/// A place in device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub(in crate::cuda) struct Address(pub u64);
+
+impl Address {
+    pub const NULL: Self = Self(0);
+
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+/// Device memory. It starts as anything.
+pub(in crate::cuda) struct Memory {
+    context: Arc<Context>,
+    raw: Address,
+    pub bytes: usize,
+}
+freed_by!(Memory, cuMemFree_v2);
+
+impl Memory {
+    /// `purpose` completes "bytes for" in the error.
+    pub fn new(context: &Arc<Context>, bytes: usize, purpose: &str) -> Result<Self> {
+        let mut raw = 0;
+        call!(cuMemAlloc_v2(&mut raw, bytes.max(1))).map_err(|error| match (&error, context.memory()) {
+            (BackendError::OutOfMemory(_), Ok((free, _))) => BackendError::OutOfMemory(format!(
+                "{} has {} MiB free, and cannot give {} MiB for {purpose}",
+                context.name,
+                free >> 20,
+                bytes.div_ceil(1 << 20)
+            )),
+            _ => error,
+        })?;
+        Ok(Self { context: context.clone(), raw: Address(raw), bytes })
+    }
+
+    pub fn address(&self) -> Address {
+        self.raw
+    }
+
+    /// Its bytes as a dma-buf, which only NVIDIA's open kernel module can make.
+    pub fn export(&self) -> Option<OwnedFd> {
+        if self.context.capability(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
+            return None;
+        }
+        // SAFETY: it takes no pointers.
+        let bytes = self.bytes.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize);
+        let (kind, mut file) = (sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, -1);
+        self.context.bind().ok()?;
+        call!(cuMemGetHandleForAddressRange((&raw mut file).cast(), self.raw.0, bytes, kind, 0)).ok()?;
+        // SAFETY: the driver has opened it for us.
+        Some(unsafe { OwnedFd::from_raw_fd(file) })
+    }
+}
+
+/// Page-locked host memory, which the device copies to and from while the host goes on.
+pub(in crate::cuda) struct Pinned {
+    context: Arc<Context>,
+    raw: Handle<*mut c_void>,
+    bytes: usize,
+}
+freed_by!(Pinned, cuMemFreeHost);
+
+impl Pinned {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let mut raw = null_mut();
+        call!(cuMemHostAlloc(&mut raw, bytes.max(1), 0))?;
+        // SAFETY: the allocation has this size.
+        unsafe { raw.cast::<u8>().write_bytes(0, bytes) };
+        Ok(Self { context: context.clone(), raw: Handle(raw), bytes })
+    }
+}
+
+impl std::ops::Deref for Pinned {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: it is initialised, and whoever starts a copy promises to keep away until that ends.
+        unsafe { std::slice::from_raw_parts(self.raw.0.cast(), self.bytes) }
+    }
+}
+
+impl std::ops::DerefMut for Pinned {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { std::slice::from_raw_parts_mut(self.raw.0.cast(), self.bytes) }
+    }
+}
+
+/// A host arena, page-locked for as long as this lives.
+pub(in crate::cuda) struct Registered {
+    context: Arc<Context>,
+    raw: Handle<*mut c_void>,
+    _host: Arc<HostArena>,
+}
+freed_by!(Registered, cuMemHostUnregister);
+
+impl Registered {
+    pub fn new(context: &Arc<Context>, host: &Arc<HostArena>) -> Result<Self> {
+        let (raw, bytes) = (host.base().cast(), host.pages() * host.layout().page_bytes());
+        call!(cuMemHostRegister_v2(raw, bytes, 0)).map_err(|error| {
+            BackendError::Device(format!("cannot lock {} MiB of host memory: {error}", bytes >> 20))
+        })?;
+        Ok(Self { context: context.clone(), raw: Handle(raw), _host: host.clone() })
+    }
+}
