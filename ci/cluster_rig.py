@@ -1,8 +1,12 @@
-"""What ci/kubernetes and ci/monitoring share: namespaces of their own, processes, calls and a steady load."""
+"""What the rigs share: processes, calls, waits, installs, namespaces of their own and a steady load.
+
+Rigs import it under any Python 3, with or without a venv, so it needs only the standard library.
+"""
 
 import itertools
 import json
 import os
+import select
 import shutil
 import signal
 import socket
@@ -13,11 +17,11 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
@@ -30,6 +34,11 @@ PATIENCE_SECONDS = 90
 CLIENTS = 4
 
 Process = subprocess.Popen[bytes]
+
+
+def require_assertions() -> None:
+    if not __debug__:
+        sys.exit("the checks are assertions: unset PYTHONOPTIMIZE")
 
 
 def run(*command: str | Path, stdin: str | None = None) -> str:
@@ -47,11 +56,60 @@ def apt(*words: str) -> None:
 
 def install_once(folder: Path, pins: list[str], install: Callable[[], object]) -> None:
     """The stamp is written last, so an interrupted install or a changed pin starts afresh."""
-    stamp = folder / "installed"
-    if not stamp.exists() or stamp.read_text().split() != pins:
+    stamp, wanted = folder / "installed", " ".join(pins)
+    if not stamp.exists() or stamp.read_text() != wanted:
         shutil.rmtree(folder, ignore_errors=True)
         install()
-        stamp.write_text(" ".join(pins))
+        stamp.write_text(wanted)
+
+
+def eventually(what: str, holds: Callable[[], object], seconds: float = PATIENCE_SECONDS, pause: float = 0.02) -> None:
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(pause)
+
+
+@contextmanager
+def running(
+    command: Sequence[str],
+    stdout: IO[bytes] | int = subprocess.PIPE,
+    stderr: IO[bytes] | int | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Iterator[subprocess.Popen[str]]:
+    """A process that is killed at the end. Its stdin stays open until then, for `--exit-with-stdin`."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, env=env, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def log_of(command: Sequence[str]) -> Iterator[IO[bytes]]:
+    """A named file for its output, which is shown only if a check fails."""
+    with tempfile.NamedTemporaryFile() as log:
+        try:
+            yield log
+        except BaseException:
+            said = Path(log.name).read_text(errors="replace")
+            print(f"--- {' '.join(command)}\n{said[-4000:]}", file=sys.stderr)
+            raise
+
+
+def first_line(process: subprocess.Popen[str], seconds: float) -> str:
+    assert process.stdout is not None
+    assert select.select([process.stdout], [], [], seconds)[0], f"{process.args!r} did not start in time"
+    line: str = process.stdout.readline()
+    assert line, f"{process.args!r} did not start\n{process.stderr.read() if process.stderr else ''}"
+    return line
+
+
+def listening(process: subprocess.Popen[str], seconds: float) -> str:
+    """The URL that one of Baton's servers prints once it can serve."""
+    line = first_line(process, seconds)
+    assert line.startswith("listening on "), f"{process.args!r} printed {line!r}"
+    return line.split()[-1]
 
 
 class Rig:
@@ -75,18 +133,19 @@ class Rig:
         return process
 
     def until(self, what: str, holds: Callable[[], object]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not holds():
+        def holds_while_all_run() -> bool:
+            if holds():
+                return True
             ended = [name for name, process in self.needed.items() if process.poll() is not None]
             assert not ended, f"{ended} ended before {what}"
-            assert time.monotonic() < deadline, f"gave up waiting until {what}"
-            time.sleep(0.1)
+            return False
+
+        eventually(what, holds_while_all_run, pause=0.1)
 
 
 def main(install: Callable[[], None], check: Callable[[Rig], None]) -> None:
     """Installs, and then checks in new network and mount namespaces, where every port is free and nothing leads out."""
-    if not __debug__:
-        sys.exit("the checks are assertions: unset PYTHONOPTIMIZE")
+    require_assertions()
     if INSIDE not in os.environ:
         assert os.access(BATON, os.X_OK), f"there is no {BATON}; run `cargo build`"
         os.environ["PATH"] += ":/usr/sbin:/sbin"
@@ -110,19 +169,35 @@ def main(install: Callable[[], None], check: Callable[[Rig], None]) -> None:
             raise
 
 
-def call(url: str, body: object = None, key: str | None = None) -> tuple[int, Any]:
-    """The status and the JSON or text of the reply. The status is 0 if nothing listens."""
+def respond(
+    url: str, body: object, key: str | None, seconds: float, content_type: str | None = None
+) -> Any:
+    """The unread reply, whatever its status. Without `content_type` the JSON is labelled as a form, as by `curl -d`."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
+    headers |= {"Content-Type": content_type} if content_type else {}
     request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
     try:
-        response = HTTP.open(request, timeout=PATIENCE_SECONDS)
+        return HTTP.open(request, timeout=seconds)
     except urllib.error.HTTPError as error:
-        response = error
+        return error
+
+
+def call(url: str, body: object = None, key: str | None = None, seconds: float = PATIENCE_SECONDS) -> tuple[int, Any]:
+    """The status and the JSON or text of the reply. The status is 0 if nothing listens."""
+    try:
+        response = respond(url, body, key, seconds)
     except OSError as error:
         return 0, str(error)
     with response:
         text = response.read().decode()
         return response.status, json.loads(text) if "json" in response.headers.get_content_type() else text
+
+
+def ask(url: str, body: object = None, key: str | None = None, seconds: float = PATIENCE_SECONDS) -> Any:
+    """The JSON or text of a reply that must be a success."""
+    status, reply = call(url, body, key, seconds)
+    assert status == 200, (url, status, reply)
+    return reply
 
 
 def generate(url: str, seed: int, key: str | None = None) -> Any:
