@@ -41,6 +41,12 @@ def require_assertions() -> None:
         sys.exit("the checks are assertions: unset PYTHONOPTIMIZE")
 
 
+def forget_proxies() -> None:
+    """For libraries and child processes, which do not use `HTTP`. Downloads may need a proxy, so they come first."""
+    for variable in [it for it in os.environ if it.lower().endswith("_proxy")]:
+        del os.environ[variable]
+
+
 def run(*command: str | Path, stdin: str | None = None) -> str:
     """Gives its output, or ends the rig with it."""
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
@@ -156,7 +162,8 @@ def main(install: Callable[[], None], check: Callable[[Rig], None]) -> None:
         os.execvpe("unshare", [*unshare, sys.executable, *sys.argv], {**os.environ, INSIDE: "1"})
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "this is not a new network namespace"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    for variable in [it for it in os.environ if it.lower().endswith("_proxy") or it.startswith("BATON_")]:
+    forget_proxies()
+    for variable in [it for it in os.environ if it.startswith("BATON_")]:
         del os.environ[variable]
     run("ip", "link", "set", "lo", "up")
     with tempfile.TemporaryDirectory() as scratch:
