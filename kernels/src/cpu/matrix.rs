@@ -3,10 +3,17 @@
 //! A matrix is a run of panels. A panel is two registers' worth of outputs, low and high: `[input][2 * lanes]` 16-bit
 //! values, with the inputs padded to whole blocks. A gated matrix has gate outputs low and the same up outputs high.
 //! A paired matrix is `[input / 2][2 * lanes]` words, each with an even input high and the next one low.
+//! The panels of a bf16 matrix are kept [`compact`], unless that would take too many patches.
+
+use std::slice;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use half::{bf16, f16};
 
 use super::Path;
+use super::compact::{self, Patch};
 use super::memory::{Address, BLOCK, Memory};
 use super::pool::Pool;
 use crate::reference::LEAST_OPERAND;
@@ -14,11 +21,17 @@ use crate::{BackendError, Dtype, Tensor};
 
 /// Inputs that are packed at a time, so that what is being transposed stays in the first cache.
 const PACK_INPUTS: usize = 128;
+/// Panels that are worth a task.
+const PACK_PANELS: usize = 4;
+/// A patch costs a mispredicted branch, so with fewer weights for each a compact matrix would be the slower.
+const WEIGHTS_PER_PATCH: usize = 512;
 
 /// A packed matrix. It lives as long as the [`Memory`] that it was packed into.
 #[derive(Clone, Copy)]
 pub struct Matrix {
     data: Address<u16>,
+    /// If it is compact.
+    patches: Option<Patches>,
     lanes: usize,
     /// Otherwise the values are bf16.
     pub is_f16: bool,
@@ -27,6 +40,9 @@ pub struct Matrix {
     pub inputs: usize,
     pub outputs: usize,
 }
+
+/// All the patches of a matrix, and where those of each panel start.
+type Patches = (Address<Patch>, Address<usize>);
 
 impl Matrix {
     /// Packs `parts` one after another or, if `is_gated`, the gate and the up matrix side by side.
@@ -41,10 +57,66 @@ impl Matrix {
         let outputs = if is_gated { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
         let (inputs, is_f16) = (parts[0].columns, parts[0].dtype == Dtype::F16);
         let (data, is_paired) = (Address(std::ptr::null_mut()), has_pairs && !is_f16);
-        let mut matrix = Self { data, lanes, is_f16, is_paired, is_gated, inputs, outputs };
+        let mut matrix = Self { data, patches: None, lanes, is_f16, is_paired, is_gated, inputs, outputs };
         matrix.data = memory.take(matrix.panels() * matrix.panel_len())?;
-        pool.run(matrix.panels(), 4, &|panels| panels.for_each(|panel| matrix.pack_panel(parts, panel)));
+        if !is_f16 {
+            matrix.patches = matrix.pack_compact(parts, memory, pool)?;
+        }
+        if !matrix.is_compact() {
+            pool.run(matrix.panels(), PACK_PANELS, &|panels| {
+                for panel in panels {
+                    // SAFETY: the panel is in the matrix, and only this task has it.
+                    let packed = unsafe { slice::from_raw_parts_mut(matrix.panel(panel), matrix.panel_len()) };
+                    matrix.pack_panel(parts, panel, packed);
+                }
+            });
+        }
         Ok(matrix)
+    }
+
+    /// Fills the start of the room that was last taken and gives back the rest, unless there are too many patches.
+    fn pack_compact(
+        &self,
+        parts: &[Tensor<'_>],
+        memory: &mut Memory,
+        pool: &mut Pool,
+    ) -> Result<Option<Patches>, BackendError> {
+        let (len, kept) = (self.panel_len(), self.compact_len());
+        let (count, limit) = (AtomicUsize::new(0), self.panels() * len / WEIGHTS_PER_PATCH);
+        let compress =
+            if self.lanes == BLOCK { compact::compress::<{ 2 * BLOCK }> } else { compact::compress::<BLOCK> };
+        let lists = vec![OnceLock::new(); self.panels()];
+        pool.run(self.panels(), PACK_PANELS, &|panels| {
+            let mut whole = vec![0; len];
+            for panel in panels.take_while(|_| count.load(Relaxed) <= limit) {
+                self.pack_panel(parts, panel, &mut whole);
+                // SAFETY: a compact panel is smaller than a whole one, and only this task has it.
+                let compact = unsafe { slice::from_raw_parts_mut(self.data.at(panel * kept), kept) };
+                count.fetch_add(lists[panel].get_or_init(|| compress(&whole, compact)).len() - 1, Relaxed);
+            }
+        });
+        if count.into_inner() > limit {
+            return Ok(None);
+        }
+        memory.give_back::<u16>(self.panels() * (len - kept));
+        let (mut patches, mut starts) = (Vec::new(), vec![0]);
+        for list in lists {
+            patches.extend(list.into_inner().expect("every panel is packed"));
+            starts.push(patches.len());
+        }
+        Ok(Some((memory.keep(&patches)?, memory.keep(&starts)?)))
+    }
+
+    pub fn is_compact(&self) -> bool {
+        self.patches.is_some()
+    }
+
+    /// Those of a panel of a compact matrix.
+    pub fn patches(&self, panel: usize) -> &[Patch] {
+        let (patches, starts) = self.patches.expect("the matrix is compact");
+        assert!(panel < self.panels());
+        // SAFETY: there is a start for each panel, and one for the end.
+        unsafe { slice::from_raw_parts(patches.at(*starts.at(panel)), *starts.at(panel + 1) - *starts.at(panel)) }
     }
 
     /// Outputs that a panel yields.
@@ -67,27 +139,34 @@ impl Matrix {
         self.inputs.div_ceil(self.block_inputs())
     }
 
-    /// Values in a panel.
+    /// Weights in a panel.
     pub fn panel_len(&self) -> usize {
         self.blocks() * self.block_inputs() * 2 * self.lanes
     }
 
+    fn compact_len(&self) -> usize {
+        compact::compact_len(self.panel_len(), 2 * self.lanes)
+    }
+
+    /// Bytes that a panel is kept in.
     pub fn panel_bytes(&self) -> usize {
-        self.panel_len() * size_of::<u16>()
+        size_of::<u16>() * if self.is_compact() { self.compact_len() } else { self.panel_len() }
     }
 
     pub fn panel(&self, panel: usize) -> *mut u16 {
-        self.data.at(panel * self.panel_len())
+        self.data.0.wrapping_byte_add(panel * self.panel_bytes())
     }
 
     /// The weights of one output of a matrix that is not gated.
     pub fn read_output(&self, output: usize, weights: &mut [f32]) {
         assert!(!self.is_gated && output < self.outputs && weights.len() == self.inputs);
         let width = 2 * self.lanes;
-        let first = self.panel(output / width);
+        // SAFETY: the output is in the matrix.
+        let panel = unsafe { slice::from_raw_parts(self.panel(output / width), self.panel_bytes() / size_of::<u16>()) };
+        let patches = self.is_compact().then(|| self.patches(output / width));
         for (input, weight) in weights.iter_mut().enumerate() {
-            // SAFETY: the output and the input are in the matrix.
-            let bits = unsafe { first.add(self.slot(input, output % width)).read() };
+            let slot = self.slot(input, output % width);
+            let bits = patches.map_or_else(|| panel[slot], |patches| compact::value(panel, patches, width, slot));
             *weight = if self.is_f16 { f16::from_bits(bits).to_f32() } else { f32::from_bits(u32::from(bits) << 16) };
         }
     }
@@ -118,9 +197,8 @@ impl Matrix {
         None
     }
 
-    fn pack_panel(&self, parts: &[Tensor<'_>], panel: usize) {
-        // SAFETY: the panel is in the matrix, and only this task has it.
-        let packed = unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.panel_len()) };
+    fn pack_panel(&self, parts: &[Tensor<'_>], panel: usize, packed: &mut [u16]) {
+        packed.fill(0);
         let width = 2 * self.lanes;
         let source = |column| Some(([0, 1].map(|input| self.slot(input, column)), self.source(parts, panel, column)?));
         let sources: Vec<_> = (0..width).filter_map(source).collect();

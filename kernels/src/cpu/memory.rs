@@ -40,6 +40,19 @@ impl Memory {
         self.used += bytes.next_multiple_of(LINE);
         Ok(Address(start.cast()))
     }
+
+    /// A copy of `values`.
+    pub fn keep<T: Copy>(&mut self, values: &[T]) -> Result<Address<T>, BackendError> {
+        let address = self.take::<T>(values.len())?;
+        // SAFETY: the room is new, and of this size.
+        unsafe { address.at(0).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+        Ok(address)
+    }
+
+    /// Gives back the last `count` values that were taken, which nothing has written to.
+    pub fn give_back<T>(&mut self, count: usize) {
+        self.used -= count * size_of::<T>() / LINE * LINE;
+    }
 }
 
 /// A pointer that the tasks of a job share. Each writes only to the part that its items name.

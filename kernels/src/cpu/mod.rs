@@ -3,6 +3,7 @@
 mod attention;
 mod buffers;
 mod ceilings;
+mod compact;
 mod head_start;
 mod isa;
 mod kv;

@@ -31,12 +31,12 @@ pub trait Vector:
     fn lesser(self, other: Self) -> Self;
     /// Lane `i` takes the value of lane `i ^ distance`.
     fn exchange(self, distance: usize) -> Self;
-    /// Shifts the low bits into the exponent.
-    fn shift_to_exponent(self) -> Self;
-    /// Each lane's bits are two bf16 values: this is the low one.
-    fn low_bf16(self) -> Self;
-    /// And this is the high one.
-    fn high_bf16(self) -> Self;
+    /// Shifts each lane's bits `left`, or right if that is negative. It must be a constant.
+    fn shift(self, left: i32) -> Self;
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    /// Adds the lanes' bits as integers.
+    fn add_bits(self, other: Self) -> Self;
 
     /// # Safety
     /// `LANES` values must be readable.
@@ -47,6 +47,18 @@ pub trait Vector:
     /// # Safety
     /// `LANES` values must be writable.
     unsafe fn store(self, to: *mut f32);
+
+    /// Each lane's bits are two bf16 values: this is the low one.
+    #[inline(always)]
+    fn low_bf16(self) -> Self {
+        self.shift(16)
+    }
+
+    /// And this is the high one.
+    #[inline(always)]
+    fn high_bf16(self) -> Self {
+        self.and(Self::splat(f32::from_bits(0xffff_0000)))
+    }
 
     /// Each lane of `self` and of `other` is two operands. Adds the product of the high ones to `sum`, and then that of
     /// the low ones.
@@ -100,7 +112,7 @@ pub trait Vector:
         for &coefficient in &EXP2_POLYNOMIAL[1..] {
             power = power.mul_add(fraction, Self::splat(coefficient));
         }
-        power * rounded.shift_to_exponent()
+        power * rounded.shift(f32::MANTISSA_DIGITS as i32 - 1)
     }
 }
 
@@ -153,11 +165,11 @@ pub(super) use with_rows;
 /// The largest [`Vector::ROWS`].
 pub const MAX_ROWS: usize = 12;
 
-/// An array that the compiler vectorizes as the target allows.
+/// An array that the compiler vectorizes as the target allows. With `HAS_PAIRS`, tests cover that layout on any machine.
 #[derive(Clone, Copy)]
-pub struct Portable([f32; 8]);
+pub struct Portable<const HAS_PAIRS: bool = false>([f32; 8]);
 
-impl Portable {
+impl<const HAS_PAIRS: bool> Portable<HAS_PAIRS> {
     #[inline(always)]
     fn each(mut self, operation: impl Fn(usize, f32) -> f32) -> Self {
         for lane in 0..Self::LANES {
@@ -169,7 +181,7 @@ impl Portable {
 
 macro_rules! portable_operator {
     ($($operator:ident $method:ident),*) => {$(
-        impl $operator for Portable {
+        impl<const HAS_PAIRS: bool> $operator for Portable<HAS_PAIRS> {
             type Output = Self;
 
             #[inline(always)]
@@ -181,9 +193,10 @@ macro_rules! portable_operator {
 }
 portable_operator!(Add add, Sub sub, Mul mul, Div div);
 
-impl Vector for Portable {
+impl<const HAS_PAIRS: bool> Vector for Portable<HAS_PAIRS> {
     const LANES: usize = 8;
     const ROWS: usize = 4;
+    const HAS_PAIRS: bool = HAS_PAIRS;
 
     #[inline(never)]
     fn compiled<T>(body: impl FnOnce() -> T) -> T {
@@ -216,18 +229,23 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn shift_to_exponent(self) -> Self {
-        self.each(|_, x| f32::from_bits(x.to_bits() << 23))
+    fn shift(self, left: i32) -> Self {
+        self.each(|_, x| f32::from_bits(if left >= 0 { x.to_bits() << left } else { x.to_bits() >> -left }))
     }
 
     #[inline(always)]
-    fn low_bf16(self) -> Self {
-        self.each(|_, x| f32::from_bits(x.to_bits() << 16))
+    fn and(self, other: Self) -> Self {
+        self.each(|lane, x| f32::from_bits(x.to_bits() & other.0[lane].to_bits()))
     }
 
     #[inline(always)]
-    fn high_bf16(self) -> Self {
-        self.each(|_, x| f32::from_bits(x.to_bits() & 0xffff_0000))
+    fn or(self, other: Self) -> Self {
+        self.each(|lane, x| f32::from_bits(x.to_bits() | other.0[lane].to_bits()))
+    }
+
+    #[inline(always)]
+    fn add_bits(self, other: Self) -> Self {
+        self.each(|lane, x| f32::from_bits(x.to_bits().wrapping_add(other.0[lane].to_bits())))
     }
 
     #[inline(always)]

@@ -62,6 +62,21 @@ macro_rules! unchecked_methods {
     };
 }
 
+/// Defines the methods that take lanes as integers.
+macro_rules! bit_methods {
+    ($bits:ident, $floats:ident, $left:ident, $right:ident, $and:ident, $or:ident, $add:ident) => {
+        intrinsics! {
+            fn shift(self, left: i32) = {
+                let count = _mm_cvtsi32_si128(left.abs());
+                $floats(if left >= 0 { $left($bits(self.0), count) } else { $right($bits(self.0), count) })
+            };
+            fn and(self, other: Self) = $floats($and($bits(self.0), $bits(other.0)));
+            fn or(self, other: Self) = $floats($or($bits(self.0), $bits(other.0)));
+            fn add_bits(self, other: Self) = $floats($add($bits(self.0), $bits(other.0)));
+        }
+    };
+}
+
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
 
@@ -72,6 +87,10 @@ impl Vector for Avx2 {
     const ROWS: usize = 6;
 
     unchecked_methods!("avx2,fma,f16c", _mm256_loadu_ps, _mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps);
+    bit_methods! {
+        _mm256_castps_si256, _mm256_castsi256_ps,
+        _mm256_sll_epi32, _mm256_srl_epi32, _mm256_and_si256, _mm256_or_si256, _mm256_add_epi32
+    }
 
     intrinsics! {
         fn splat(x: f32) = _mm256_set1_ps(x);
@@ -82,9 +101,6 @@ impl Vector for Avx2 {
             self.0,
             _mm256_xor_si256(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(distance as i32)),
         );
-        fn shift_to_exponent(self) = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)));
-        fn low_bf16(self) = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(self.0)));
-        fn high_bf16(self) = _mm256_and_ps(self.0, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)));
     }
 }
 
@@ -103,6 +119,10 @@ macro_rules! avx512 {
             $($extra)*
 
             unchecked_methods!($features, _mm512_loadu_ps, _mm256_loadu_si256, _mm512_cvtph_ps, _mm512_storeu_ps);
+            bit_methods! {
+                _mm512_castps_si512, _mm512_castsi512_ps,
+                _mm512_sll_epi32, _mm512_srl_epi32, _mm512_and_si512, _mm512_or_si512, _mm512_add_epi32
+            }
 
             intrinsics! {
                 fn splat(x: f32) = _mm512_set1_ps(x);
@@ -113,10 +133,6 @@ macro_rules! avx512 {
                     let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
                     _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), self.0)
                 };
-                fn shift_to_exponent(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)));
-                fn low_bf16(self) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self.0)));
-                fn high_bf16(self) =
-                    _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(!0xffff)));
             }
         }
     };

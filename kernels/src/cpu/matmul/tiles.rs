@@ -1,120 +1,123 @@
-//! Matrix products. Lanes lie across outputs, so each output is one chain of FMAs however the work is tiled.
+//! The inner loops: some rows times one or two panels, in registers.
 
-use std::array;
+use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 
-use super::head_start::Streams;
-use super::matrix::Matrix;
-use super::memory::{BLOCK, Grid};
-use super::pool::{Pool, part};
-use super::vector::{LINE, Vector, prefetch, prefetch_far, with_rows};
+use super::{Product, STREAMED_ROWS, STREAMS};
 use crate::Activation;
+use crate::cpu::compact::{GROUP, Groups, KEPT};
+use crate::cpu::memory::BLOCK;
+use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_far};
 use crate::reference::{EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
 
-/// Panels that a thread reads at once, when there are at most [`STREAMED_ROWS`] rows.
-const STREAMS: usize = 2;
-const STREAMED_ROWS: usize = 2;
-/// How far ahead each stream is prefetched.
-const STREAM_AHEAD_BYTES: usize = 4 << 10;
-/// The same for a product whose rows are one tile.
-const TILE_AHEAD_BYTES: usize = 16 << 10;
-/// Inputs in a band: half of the smallest second cache that matters.
-const BAND_BYTES: usize = 256 << 10;
-/// With fewer, fetching a panel again for each band would cost more than a band that spills.
-const MIN_BAND_TILES: usize = 4;
-/// Weights that the tiles of one task read.
-const TASK_BYTES: usize = 64 << 10;
-
-/// `output` = `input` times `matrix`, or the activation of the gate times the up product if it is gated.
-#[derive(Clone, Copy)]
-pub struct Product {
-    /// Operands for this matrix, laid out by block.
-    pub input: Grid,
-    pub matrix: Matrix,
-    pub output: Grid,
-    pub rows: usize,
-    pub activation: Activation,
+thread_local! {
+    /// The compact panel that this thread's tiles are on, made whole.
+    static WHOLE_PANEL: RefCell<Vec<u16>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The weights that a tile prefetches: they start here, and move on by `step` bytes for each input.
+/// The weights that a tile prefetches: they start here, and move on by `step` bytes for each register.
 #[derive(Clone, Copy)]
-struct Ahead {
-    start: *const u16,
-    step: usize,
+pub(super) struct Ahead {
+    pub start: *const u16,
+    pub step: usize,
 }
 
 impl Product {
-    /// # Safety
-    /// The matrix must be packed for `V`. The grids must be distinct, hold `rows` rows of its inputs and outputs, and
-    /// be used by nothing else meanwhile.
-    pub unsafe fn run<V: Vector>(&self, pool: &mut Pool) {
-        match self.rows {
-            1 => self.in_streams::<V, 1>(pool),
-            STREAMED_ROWS => self.in_streams::<V, STREAMED_ROWS>(pool),
-            _ => self.in_tiles::<V>(pool),
-        }
-    }
-
-    /// So few rows have too few chains to keep up with memory, unless a thread works on distant panels at once.
-    fn in_streams<V: Vector, const ROWS: usize>(&self, pool: &mut Pool) {
-        let (panels, Streams { items, item_bytes, .. }) = (self.matrix.panels(), streams(&self.matrix, ROWS));
-        pool.run(items, TASK_BYTES / (STREAMS * item_bytes), &|firsts| {
-            for first in firsts {
-                // A stream that has run out repeats the first.
-                let panels =
-                    array::from_fn(|stream| Some(first + stream * items).filter(|&at| at < panels).unwrap_or(first));
-                let start = self.matrix.panel(first).wrapping_byte_add(STREAM_AHEAD_BYTES);
-                self.tile::<V, ROWS, STREAMS>(0, panels, Ahead { start, step: size_of::<V>() });
-            }
+    /// A compact panel made whole. It lasts until this thread makes the next.
+    pub(super) fn expand<V: Vector>(&self, panel: usize, ahead: Ahead) -> *const u16 {
+        let len = self.matrix.panel_len();
+        let whole = WHOLE_PANEL.with_borrow_mut(|values| {
+            values.resize(values.len().max(len + LINE), 0);
+            values.as_mut_ptr().map_addr(|address| address.next_multiple_of(LINE))
         });
-    }
-
-    /// An item is one panel times a band of rows. The band stays in the second cache while the panels pass by.
-    fn in_tiles<V: Vector>(&self, pool: &mut Pool) {
-        let (panels, panel_bytes) = (self.matrix.panels(), self.matrix.panel_bytes());
-        let tiles = self.rows.div_ceil(V::ROWS);
-        let band_tiles = BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks());
-        let bands = tiles.div_ceil(band_tiles.max(MIN_BAND_TILES));
-        pool.run(bands * panels, TASK_BYTES / (panel_bytes * (tiles / bands)), &|items| {
-            for item in items {
-                let (band, panel) = (part(tiles, bands, item / panels), item % panels);
-                let (coming, count) = match band.len() {
-                    1 => (self.matrix.panel(panel).wrapping_byte_add(TILE_AHEAD_BYTES), 1),
-                    count => (self.matrix.panel((panel + 1) % panels), count),
-                };
-                for (index, tile) in band.enumerate() {
-                    // Each tile fetches its part of the next panel, so that memory is busy all the time.
-                    let start = coming.wrapping_byte_add(index * panel_bytes / count);
-                    let ahead = Ahead { start, step: size_of::<V>().div_ceil(count) };
-                    let rows = part(self.rows, tiles, tile);
-                    with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS, 1>(rows.start, [panel], ahead));
+        V::compiled(
+            #[inline(always)]
+            || {
+                let (mut to, mut coming) = (whole.cast::<f32>(), ahead.start);
+                // SAFETY: `run`'s caller vouches for the panel, and there is room for it.
+                unsafe {
+                    let mut groups = Groups::<V>::new(self.matrix.panel(panel), self.matrix.patches(panel).as_ptr());
+                    for _ in 0..len / (GROUP * 2 * V::LANES) {
+                        for (index, register) in groups.next().into_iter().enumerate() {
+                            if index % 2 == 0 {
+                                prefetch_far(coming);
+                            }
+                            register.store(to);
+                            (to, coming) = (to.add(V::LANES), coming.wrapping_byte_add(ahead.step));
+                        }
+                    }
                 }
-            }
-        });
+            },
+        );
+        whole
     }
 
-    fn tile<V: Vector, const ROWS: usize, const PANELS: usize>(
+    /// `weights` are those of `panels`, whole.
+    pub(super) fn tile<V: Vector, const ROWS: usize, const PANELS: usize>(
         &self,
         row: usize,
         panels: [usize; PANELS],
+        weights: [*const u16; PANELS],
         ahead: Ahead,
     ) {
         if V::HAS_PAIRS && self.matrix.is_paired {
             V::compiled(
                 #[inline(always)]
-                || self.finish(row, panels, &self.multiply_pairs::<V, ROWS, PANELS>(row, panels, ahead)),
+                || self.finish(row, panels, &self.multiply_pairs::<V, ROWS, PANELS>(row, weights, ahead)),
             );
         } else if self.matrix.is_f16 {
             V::compiled(
                 #[inline(always)]
-                || self.finish(row, panels, &self.multiply::<V, true, ROWS, PANELS>(row, panels, ahead)),
+                || self.finish(row, panels, &self.multiply::<V, true, ROWS, PANELS>(row, weights, ahead)),
             );
         } else {
             V::compiled(
                 #[inline(always)]
-                || self.finish(row, panels, &self.multiply::<V, false, ROWS, PANELS>(row, panels, ahead)),
+                || self.finish(row, panels, &self.multiply::<V, false, ROWS, PANELS>(row, weights, ahead)),
             );
         }
+    }
+
+    /// All the rows times compact `panels`, which are made whole in registers. It prefetches from `coming` on.
+    pub(super) fn compact_tile<V: Vector, const ROWS: usize>(&self, panels: [usize; STREAMS], mut coming: *const u16) {
+        let offsets = panels.map(|panel| (panel - panels[0]) * self.matrix.panel_bytes());
+        let starts = panels.map(|panel| (self.matrix.panel(panel), self.matrix.patches(panel).as_ptr()));
+        // The operands of each row that go with a group. A compact matrix is paired wherever `V` has pairs.
+        let words = if V::HAS_PAIRS { GROUP / 2 } else { GROUP };
+        V::compiled(
+            #[inline(always)]
+            // SAFETY: `run`'s caller vouches for the panels and the rows, which are padded to whole blocks.
+            || unsafe {
+                let mut streams = [Groups::<V>::new(starts[0].0, starts[0].1); STREAMS];
+                for (groups, (panel, patches)) in streams.iter_mut().zip(starts) {
+                    *groups = Groups::new(panel, patches);
+                }
+                let mut sums = [[[V::splat(0.0); 2]; ROWS]; STREAMS];
+                for column in (0..self.matrix.blocks() * BLOCK).step_by(words) {
+                    let inputs = self.input.at(0, column);
+                    for stream in 0..STREAMS {
+                        for line in (0..KEPT * size_of::<V>()).step_by(LINE) {
+                            prefetch_far(coming.wrapping_byte_add(offsets[stream] + line));
+                        }
+                        let group = streams[stream].next();
+                        for word in 0..words {
+                            for (row, [low, high]) in sums[stream].iter_mut().enumerate() {
+                                let input = V::splat(*inputs.add(row * BLOCK + word));
+                                if V::HAS_PAIRS {
+                                    *low = group[2 * word].dot_pairs(input, *low);
+                                    *high = group[2 * word + 1].dot_pairs(input, *high);
+                                } else {
+                                    *low = input.mul_add(group[word].low_bf16(), *low);
+                                    *high = input.mul_add(group[word].high_bf16(), *high);
+                                }
+                            }
+                        }
+                    }
+                    coming = coming.wrapping_byte_add(KEPT * size_of::<V>());
+                }
+                self.finish(0, panels, &sums);
+            },
+        );
     }
 
     /// Row `row` on, times `panels`: `[panel][row][low, high]`.
@@ -122,13 +125,13 @@ impl Product {
     fn multiply<V: Vector, const IS_F16: bool, const ROWS: usize, const PANELS: usize>(
         &self,
         row: usize,
-        panels: [usize; PANELS],
+        panels: [*const u16; PANELS],
         ahead: Ahead,
     ) -> [[[V; 2]; ROWS]; PANELS] {
         const UNROLL: usize = 2;
         let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
-        let offsets = panels.map(|panel| (panel - panels[0]) * self.matrix.panel_len());
-        let (mut weights, mut block, mut coming) = (self.matrix.panel(panels[0]), self.input.at(row, 0), ahead.start);
+        let offsets = panels.map(|panel| (panel.addr() - panels[0].addr()) / size_of::<u16>());
+        let (mut weights, mut block, mut coming) = (panels[0], self.input.at(row, 0), ahead.start);
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
             for column in (0..BLOCK).step_by(UNROLL) {
@@ -163,12 +166,12 @@ impl Product {
     fn multiply_pairs<V: Vector, const ROWS: usize, const PANELS: usize>(
         &self,
         row: usize,
-        panels: [usize; PANELS],
+        panels: [*const u16; PANELS],
         ahead: Ahead,
     ) -> [[[V; 2]; ROWS]; PANELS] {
         let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
-        let offsets = panels.map(|panel| (panel - panels[0]) * self.matrix.panel_len());
-        let (mut weights, mut block, mut coming) = (self.matrix.panel(panels[0]), self.input.at(row, 0), ahead.start);
+        let offsets = panels.map(|panel| (panel.addr() - panels[0].addr()) / size_of::<u16>());
+        let (mut weights, mut block, mut coming) = (panels[0], self.input.at(row, 0), ahead.start);
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
             for column in 0..BLOCK {
@@ -228,13 +231,6 @@ impl Product {
             },
         );
     }
-}
-
-/// How a product of `rows` rows reads `matrix`.
-pub fn streams(matrix: &Matrix, rows: usize) -> Streams {
-    let count = if rows <= STREAMED_ROWS { STREAMS } else { 1 };
-    let (start, item_bytes) = (matrix.panel(0).addr(), matrix.panel_bytes());
-    Streams { start, count, items: matrix.panels().div_ceil(count), item_bytes }
 }
 
 /// The low and the high weights of one input.

@@ -1,0 +1,78 @@
+use half::bf16;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::cpu::memory::Memory;
+use crate::cpu::vector::Portable;
+use crate::cpu::{Isa, Path, operands};
+use crate::{Dtype, Tensor, reference};
+
+const INPUTS: usize = 160;
+const OUTPUTS: usize = 150;
+
+/// Each output has its own scale. One weight in `rarity` is far below it, and so is a run of them.
+fn weights(rarity: u32, rng: &mut SmallRng) -> Vec<bf16> {
+    let mut weight = |at: usize| {
+        let is_odd = rng.random_ratio(1, rarity) || (INPUTS - 3..INPUTS + 3).contains(&at);
+        let binades = if is_odd { [17, 30, 200][rng.random_range(0..3)] } else { rng.random_range(0..16) };
+        let signed = rng.random_range(1.0..1.99) * if rng.random() { 1.0 } else { -1.0 };
+        bf16::from_f32(signed * 2f32.powi((at / INPUTS % 20) as i32 - binades))
+    };
+    (0..INPUTS * OUTPUTS).map(&mut weight).collect()
+}
+
+fn check<V: Vector>(isa: Isa) {
+    let (rng, pool) = (&mut SmallRng::seed_from_u64(1), &mut Pool::new(2, false).unwrap());
+    let memory = &mut Memory::default();
+    for (rarity, is_compact) in [(1500, true), (20, false), (u32::MAX, true)] {
+        let weights = weights(rarity, rng);
+        let bytes: Vec<u8> = weights.iter().flat_map(|weight| weight.to_le_bytes()).collect();
+        let tensor = Tensor { dtype: Dtype::Bf16, rows: OUTPUTS, columns: INPUTS, bytes: &bytes };
+        let matrix = Matrix::pack(&[tensor], false, &Path::of::<V>(isa), memory, pool).unwrap();
+        assert_eq!(matrix.is_compact(), is_compact, "{isa}");
+        assert_eq!(matrix.panel_bytes() * 10 < matrix.panel_len() * 16, is_compact, "{isa}");
+
+        let weights: Vec<f32> = weights.iter().map(|weight| reference::operand(weight.to_f32())).collect();
+        for (output, expected) in weights.chunks(INPUTS).enumerate() {
+            let mut read = [0.0; INPUTS];
+            matrix.read_output(output, &mut read);
+            assert_eq!(read, expected, "output {output} on {isa}");
+        }
+
+        for rows in [1, 2, 3, 13, 40] {
+            let mut take = |width| memory.take(Grid::capacity(rows, width)).unwrap();
+            let (input, rounded) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
+            let output = Grid::by_row(take(OUTPUTS), OUTPUTS);
+            let values: Vec<f32> = (0..rows * INPUTS).map(|_| rng.random_range(-1.0..1.0)).collect();
+            // SAFETY: the grids are new, and of these sizes.
+            unsafe {
+                values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
+                operands::prepare::<V>(input, rounded, rows, &matrix, pool);
+                Product { input: rounded, matrix, output, rows, activation: Activation::Silu }.run::<V>(pool);
+                for (row, values) in values.chunks(INPUTS).enumerate() {
+                    let values: Vec<f32> = values.iter().copied().map(reference::operand).collect();
+                    let expected: Vec<_> =
+                        weights.chunks(INPUTS).map(|weights| reference::dot(&values, weights)).collect();
+                    assert_eq!(output.row(row, OUTPUTS), expected, "row {row} of {rows} on {isa}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_compact_matrix_loses_no_weight_and_one_with_many_patches_stays_whole() {
+    for isa in Isa::available() {
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => check::<crate::cpu::x86::Avx2>(isa),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => check::<crate::cpu::x86::Avx512>(isa),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 => check::<crate::cpu::x86::Avx512Bf16>(isa),
+            _ => check::<Portable>(isa),
+        }
+    }
+    check::<Portable<true>>(Isa::Portable);
+}
