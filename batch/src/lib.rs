@@ -8,6 +8,7 @@ use std::sync::Arc;
 use baton_hicache::{PageId, PerGroup, Tag};
 use baton_request::TokenId;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 /// The work of one step. It may have stamps and no chunks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,10 +39,14 @@ pub struct Chunk {
     /// At least one token.
     pub input: Input,
     /// The sequence's pages from its start to at least the chunk's end. Rows past the end hold anything, NaN included.
-    pub pages: PerGroup<Vec<PageId>>,
+    /// Most steps share them with the step before.
+    pub pages: Arc<PerGroup<Vec<PageId>>>,
     /// The rows whose logits are needed, in ascending order.
-    pub picks: Vec<Pick>,
+    pub picks: Picks,
 }
+
+/// Nearly every chunk has one pick, which then needs no allocation.
+pub type Picks = SmallVec<[Pick; 1]>;
 
 impl Chunk {
     /// How many tokens it has.

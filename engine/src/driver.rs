@@ -190,7 +190,7 @@ impl Driver {
                 self.rank.run(order);
             }
             Action::Open(room, peer) => self.control.open(room, peer),
-            Action::ToPrefill(room, message) => self.control.to_prefill(room, message),
+            Action::ToPrefill(room, message) => self.control.to_prefill(room, *message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
             Action::Changed(change) => (self.on_change)(change),
             Action::Damaged(message) => tracing::error!("{message}"),

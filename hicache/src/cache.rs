@@ -6,8 +6,10 @@ mod sweep;
 mod window;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use slab::Slab;
+use smallvec::SmallVec;
 
 pub use self::sweep::Sweep;
 use self::window::Window;
@@ -24,7 +26,8 @@ pub struct Lease(usize);
 
 /// A sequence's pages: sealed ones, then private ones that are still filling.
 struct Table {
-    pages: PerGroup<Vec<PageId>>,
+    /// Steps share them, and a change makes a copy.
+    pages: Arc<PerGroup<Vec<PageId>>>,
     /// The pinned node of each sealed page.
     sealed: Vec<NodeId>,
     /// Sealed pages that the tree already had, where the table still names its own copy.
@@ -41,8 +44,22 @@ impl Table {
         self.pages[FULL].len()
     }
 
-    fn push(&mut self, page: PageId) {
-        self.pages.iter_mut().zip([page, PageId::SCRATCH]).for_each(|(pages, page)| pages.push(page));
+    fn group_mut(&mut self, group: usize) -> &mut Vec<PageId> {
+        &mut Arc::make_mut(&mut self.pages)[group]
+    }
+
+    /// Adds `new` pages, as yet with no window pages.
+    fn extend(&mut self, new: &[PageId]) {
+        if new.is_empty() {
+            return;
+        }
+        let len = self.len() + new.len();
+        let pages = self.pages.iter().enumerate().map(|(group, old)| {
+            let mut pages = [&old[..], if group == FULL { new } else { &[] }].concat();
+            pages.resize(len, PageId::SCRATCH);
+            pages
+        });
+        self.pages = Arc::new(pages.collect());
     }
 
     fn private(&self) -> impl Iterator<Item = PageId> + '_ {
@@ -132,12 +149,10 @@ impl Cache {
     }
 
     fn table(&mut self, sealed: Vec<NodeId>, is_use: bool) -> Lease {
-        let pages = self.pools().map(|_| Vec::new()).collect();
+        let pages = Arc::new(self.pools().map(|_| Vec::new()).collect());
         let mut table = Table { pages, sealed: Vec::new(), duplicates: Vec::new(), window_start: 0, leases: 1, is_use };
-        for &node in &sealed {
-            self.tree.pin(node, is_use);
-            table.push(self.tree[node].page);
-        }
+        sealed.iter().for_each(|&node| self.tree.pin(node, is_use));
+        table.extend(&sealed.iter().map(|&node| self.tree[node].page).collect::<Vec<_>>());
         Lease(self.tables.insert(Table { sealed, ..table }))
     }
 
@@ -148,12 +163,14 @@ impl Cache {
         if missing > self.room() {
             return false;
         }
-        for _ in 0..missing {
+        let take = |_| {
             if self.pool.free() == 0 {
                 self.evict();
             }
-            self.tables[lease.0].push(self.pool.take());
-        }
+            self.pool.take()
+        };
+        let new: SmallVec<[PageId; 4]> = (0..missing).map(take).collect();
+        self.tables[lease.0].extend(&new);
         self.private_pages += missing;
         true
     }
@@ -215,7 +232,8 @@ impl Cache {
             return;
         }
         for index in std::mem::take(&mut table.duplicates) {
-            self.pool.give_back(std::mem::replace(&mut table.pages[FULL][index], self.tree[table.sealed[index]].page));
+            let page = self.tree[table.sealed[index]].page;
+            self.pool.give_back(std::mem::replace(&mut table.group_mut(FULL)[index], page));
             self.private_pages -= 1;
         }
     }
@@ -238,6 +256,11 @@ impl Cache {
     /// Some of the table's pages, in each layer group.
     pub fn pages(&self, lease: &Lease, range: Range<usize>) -> PerGroup<Vec<PageId>> {
         self.tables[lease.0].pages.iter().map(|pages| pages[range.clone()].to_vec()).collect()
+    }
+
+    /// All of the table's pages as they are now, without a copy.
+    pub fn all_pages(&self, lease: &Lease) -> Arc<PerGroup<Vec<PageId>>> {
+        Arc::clone(&self.tables[lease.0].pages)
     }
 
     /// One of the table's pages, in each layer group.
@@ -274,7 +297,7 @@ impl Cache {
 
     /// What has become of pages since the last call, in order within each layer group.
     pub fn take_moves(&mut self) -> Vec<Move> {
-        let mut moves = std::mem::take(&mut self.pool.moves);
+        let mut moves: Vec<Move> = self.pool.moves.drain(..).collect();
         moves.extend(self.window.iter_mut().flat_map(|window| window.pool.moves.drain(..)));
         moves
     }

@@ -61,10 +61,13 @@ impl Entries {
     }
 
     /// Puts `page` in `state`. It begins a generation when it starts to fill.
+    #[inline(always)]
     pub fn set(&mut self, page: PageId, state: State) -> Entry {
         let old = self.get(page);
         let new = Entry { generation: old.generation.wrapping_add((state == State::Filling).into()), state };
-        self.entries.resize(self.entries.len().max(page.index() + 1), Entry::default());
+        if page.index() >= self.entries.len() {
+            self.entries.resize(page.index() + 1, Entry::default());
+        }
         self.entries[page.index()] = new;
         self.digest = self.digest.wrapping_sub(hash(page, old)).wrapping_add(hash(page, new));
         new

@@ -2,6 +2,7 @@
 
 use baton_request::{Namespace, TokenId};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 /// A digest of everything but the tokens and the namespace that decides a page's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +53,7 @@ impl PageKey {
     }
 
     fn child(&self, tokens: &[TokenId]) -> Self {
-        let bytes: Vec<[u8; 4]> = tokens.iter().map(|token| token.to_le_bytes()).collect();
+        let bytes: SmallVec<[[u8; 4]; 64]> = tokens.iter().map(|token| token.to_le_bytes()).collect();
         Self(blake3::keyed_hash(&self.0, bytes.as_flattened()).into())
     }
 }

@@ -42,6 +42,7 @@ impl Pool {
         self.free.push(page);
     }
 
+    #[inline(always)]
     fn record(&mut self, page: PageId, state: State) {
         self.moves.push(Move { group: self.group, page, entry: self.entries.set(page, state) });
     }

@@ -3,7 +3,10 @@
 //! Whoever pins a node pins its ancestors, so every unpinned node can be reached by evicting unpinned leaves.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::BuildHasher;
 
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 use slab::Slab;
 
 use crate::{PageId, PageKey};
@@ -47,8 +50,9 @@ pub(crate) struct Node {
 pub(crate) struct Tree {
     eviction: Eviction,
     nodes: Slab<Node>,
-    /// A key covers the whole prefix, so one map finds a child of any node.
-    by_key: foldhash::HashMap<PageKey, NodeId>,
+    /// A key covers the whole prefix, so one map finds a child of any node. It holds only slots, to stay in a near cache.
+    by_key: HashTable<u32>,
+    hasher: RandomState,
     /// The unpinned leaves, first to go first.
     victims: BTreeSet<(u32, u64, NodeId)>,
     pinned: usize,
@@ -56,6 +60,11 @@ pub(crate) struct Tree {
     round: u64,
     /// The round has yet to look at the slots below this.
     cursor: usize,
+}
+
+/// A key is a digest already, but one that a client could search for, so it is mixed with a secret.
+fn hash(hasher: &RandomState, key: &PageKey) -> u64 {
+    hasher.hash_one(u128::from_le_bytes(key.tag().0))
 }
 
 impl std::ops::Index<NodeId> for Tree {
@@ -80,7 +89,8 @@ impl Tree {
     }
 
     pub fn find(&self, key: &PageKey) -> Option<NodeId> {
-        self.by_key.get(key).copied()
+        let slot = self.by_key.find(hash(&self.hasher, key), |&slot| self.nodes[slot as usize].key == *key)?;
+        Some(NodeId(*slot as usize))
     }
 
     /// The nodes of the longest cached prefix of `keys`.
@@ -124,7 +134,10 @@ impl Tree {
             used: 0,
         };
         self.nodes.insert(node);
-        self.by_key.extend((!condemned).then_some((key, id)));
+        if !condemned {
+            let of_slot = |&slot: &u32| hash(&self.hasher, &self.nodes[slot as usize].key);
+            self.by_key.insert_unique(hash(&self.hasher, &key), id.0 as u32, of_slot);
+        }
         self.pinned += 1;
         id
     }
@@ -163,7 +176,7 @@ impl Tree {
         let (.., id) = self.victims.pop_first()?;
         let node = self.nodes.remove(id.0);
         if !node.condemned {
-            self.by_key.remove(&node.key);
+            self.unlist(&node.key, id);
         }
         if let Some(parent) = node.parent {
             self.update(parent, |parent| parent.children -= 1);
@@ -182,8 +195,9 @@ impl Tree {
         while let Some(id) = next.pop() {
             next.extend(children.remove(&id).unwrap_or_default());
             self.update(id, |node| node.condemned = true);
-            self.by_key.remove(&self.nodes[id.0].key);
-            keys.push(self[id].key);
+            let key = self[id].key;
+            self.unlist(&key, id);
+            keys.push(key);
         }
         keys.reverse();
         keys
@@ -207,6 +221,12 @@ impl Tree {
             (next, count) = (self[id].parent, count + 1);
         }
         Some((last, count))
+    }
+
+    fn unlist(&mut self, key: &PageKey, id: NodeId) {
+        if let Ok(entry) = self.by_key.find_entry(hash(&self.hasher, key), |&slot| slot as usize == id.0) {
+            entry.remove();
+        }
     }
 
     /// Changes a node, and keeps its place among the victims true.

@@ -10,7 +10,7 @@ use crate::{Lineage, TokenId};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
     /// The prompt has been processed, and its whole pages are in this worker's cache.
-    Started(Started),
+    Started(Box<Started>),
     /// An output token. A token that stops the answer is sent too.
     Token(Scored),
     /// The answer is complete.

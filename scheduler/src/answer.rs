@@ -23,7 +23,7 @@ pub(crate) struct Answer {
     pub name: String,
     pub logprobs: Option<u32>,
     /// What is known of the prompt, until it is sent with the first token.
-    pub started: Option<Started>,
+    pub started: Option<Box<Started>>,
     /// Whether `started` has its cached tokens. After a preemption, a sequence finds pages that it computed itself.
     counted: bool,
     /// What it has been doing since when, until its first token.
@@ -56,7 +56,7 @@ impl Answer {
             name: request.id.clone(),
             phase: None,
             logprobs: request.logprobs,
-            started: Some(Started { token_limit, page_tokens, ..Started::default() }),
+            started: Some(Box::new(Started { token_limit, page_tokens, ..Started::default() })),
             counted: false,
             sampling: request.sampling.clone(),
             stop_ids: request.stop.ids.iter().copied().collect(),
@@ -87,7 +87,7 @@ impl Answer {
 
     /// Notes that it has been in `phase` since `since`.
     pub fn enter(&mut self, phase: Phase, since: Tick) {
-        let Some(Started { phases, .. }) = &mut self.started else { return };
+        let Some(Started { phases, .. }) = self.started.as_deref_mut() else { return };
         let Some((last, began)) = self.phase.replace((phase, since)) else { return };
         let time = since.saturating_sub(began);
         match phases.iter_mut().find(|(other, _)| *other == last) {

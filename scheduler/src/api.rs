@@ -158,7 +158,7 @@ pub enum Event {
     Timeout,
 }
 
-/// Something to do.
+/// Something to do. There is one for every token, so what is large and rare is boxed.
 #[derive(Debug)]
 pub enum Action {
     /// Send this to every rank, in order.
@@ -166,7 +166,7 @@ pub enum Action {
     /// Open a room with the worker at this address.
     Open(RoomId, SocketAddr),
     /// Send this in a room that this worker opened.
-    ToPrefill(RoomId, ToPrefill),
+    ToPrefill(RoomId, Box<ToPrefill>),
     /// Send this in a room that a peer opened.
     ToDecode(RoomId, ToDecode),
     /// The next item of an answer.

@@ -115,7 +115,7 @@ impl Imports {
         let room = RoomId(self.opened);
         self.opened += 1;
         worker.act(Action::Open(room, peer));
-        worker.act(Action::ToPrefill(room, first));
+        worker.act(Action::ToPrefill(room, Box::new(first)));
         self.rooms.insert(room, import);
         room
     }
@@ -157,7 +157,7 @@ impl Imports {
     /// Ends a room, unless it has ended. Its reads keep their own leases until the ranks have drained them.
     pub fn cancel(&mut self, room: RoomId, worker: &mut Worker) -> Option<SeqId> {
         let (id, _) = self.close(room, worker)?;
-        worker.act(Action::ToPrefill(room, ToPrefill::Cancel));
+        worker.act(Action::ToPrefill(room, Box::new(ToPrefill::Cancel)));
         Some(id)
     }
 
@@ -244,7 +244,7 @@ impl Import {
             self.offer.is_some() && pages.end as usize == self.pages.end && layers.end == worker.config.layers;
         if announced && self.reads == 0 && self.landed.scores.len() == self.scores_wanted && !self.released {
             self.released = true;
-            worker.act(Action::ToPrefill(room, ToPrefill::Release));
+            worker.act(Action::ToPrefill(room, Box::new(ToPrefill::Release)));
         }
         if self.reads > 0 || self.released {
             self.deadline.get_or_insert(worker.now + worker.config.handoff_timeout);

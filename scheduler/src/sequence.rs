@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_batch::{Choice, Chunk, Input, Pick, Stamp};
+use baton_batch::{Choice, Chunk, Input, Pick, Picks, Stamp};
 use baton_hicache::{KeyChain, Lease, PageKey, Pages};
 use baton_request::{Namespace, Phase, PromptScoring, Request, Scored, Started, Ticket, TokenId};
 use baton_transfer::protocol::RoomId;
@@ -139,7 +139,7 @@ impl Sequence {
     /// What will be said of the prompt, unless it has been said.
     pub fn started(&mut self) -> Option<&mut Started> {
         match &mut self.goal {
-            Goal::Generate(answer) => answer.started.as_mut(),
+            Goal::Generate(answer) => answer.started.as_deref_mut(),
             Goal::Export(_) => None,
         }
     }
@@ -253,6 +253,7 @@ impl Resident {
     }
 
     /// Its next `rows` tokens, for step number `step`, which has `picks_before` picks so far.
+    #[inline]
     pub fn take_chunk(&mut self, rows: usize, step: u64, picks_before: usize, worker: &Worker) -> Chunk {
         let sequence = &self.sequence;
         let (start, end) = (self.planned, self.planned + rows);
@@ -261,7 +262,7 @@ impl Resident {
             None => Input::SampledBy { pick: self.last_draw.1 },
         };
         let pick = |position: usize, choice, logprobs| Pick { row: (position - start) as u32, choice, logprobs };
-        let mut picks = Vec::with_capacity(1);
+        let mut picks = Picks::new();
         if let Some(PromptScoring { from, top }) = sequence.scoring {
             let positions = start.max(from as usize - 1)..end.min(sequence.prompt_len - 1);
             picks.extend(positions.map(|at| pick(at, Choice::Given(sequence.tokens[at + 1]), Some(top))));
@@ -270,8 +271,12 @@ impl Resident {
             self.last_draw = (step, (picks_before + picks.len()) as u32);
             picks.push(pick(end - 1, Choice::Draw(answer.draw(end - sequence.prompt_len)), answer.logprobs));
         }
-        let pages =
-            worker.pages(&self.lease, 0..self.next_pages(rows).end, worker.cache.window_from(self.planned_pages()));
+        let (len, window_from) = (self.next_pages(rows).end, worker.cache.window_from(self.planned_pages()));
+        let pages = if worker.config.window.is_none() && len == worker.cache.len(&self.lease) {
+            worker.cache.all_pages(&self.lease)
+        } else {
+            Arc::new(worker.pages(&self.lease, 0..len, window_from))
+        };
         self.planned = end;
         Chunk { start: start as u32, input, pages, picks }
     }

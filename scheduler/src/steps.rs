@@ -50,21 +50,22 @@ impl Steps {
     /// Issues a step, if one can be issued and has work.
     pub fn plan(&mut self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
         let Config { stages, steps_in_flight, chunk_tokens, .. } = worker.config;
-        let waits = stages == 1 && queue.running.values().any(Resident::waits_for_steps);
-        if self.0.len() >= steps_in_flight || waits || !self.make_room(queue, imports, worker) {
+        let waits = || stages == 1 && queue.running.values().any(Resident::waits_for_steps);
+        if self.0.len() >= steps_in_flight || waits() || !self.make_room(queue, imports, worker) {
             return false;
         }
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
-        let mut draft = Draft { batch: Batch::default(), picks: 0, prompt_budget: chunk_tokens, decode_budget };
-        draft.batch.chunks.reserve(queue.running.len());
-        let mut parts = Vec::with_capacity(queue.running.len());
-        let present = queue.running.iter_mut().filter(|(_, resident)| !resident.is_arriving());
-        parts.extend(present.filter_map(|(&id, resident)| draft.add(id, resident, worker)));
+        let batch = Batch { chunks: Vec::with_capacity(queue.running.len()), stamps: Vec::new() };
+        let parts = Vec::with_capacity(queue.running.len());
+        let mut draft = Draft { batch, parts, picks: 0, prompt_budget: chunk_tokens, decode_budget };
+        for (&id, resident) in queue.running.iter_mut().filter(|(_, resident)| !resident.is_arriving()) {
+            draft.add(id, resident, worker);
+        }
+        let Draft { batch, parts, prompt_budget, .. } = draft;
         if parts.is_empty() {
             return false;
         }
-        let Draft { batch, prompt_budget, .. } = draft;
         let prompt_rows = chunk_tokens - prompt_budget;
         worker.counters.steps += 1;
         worker.counters.mixed_steps += u64::from(prompt_rows > 0 && batch.rows() > prompt_rows);
@@ -152,27 +153,30 @@ impl Steps {
 /// A step that is being planned.
 struct Draft {
     batch: Batch,
+    parts: Vec<Part>,
     picks: usize,
     prompt_budget: usize,
     decode_budget: usize,
 }
 
 impl Draft {
-    fn add(&mut self, id: SeqId, resident: &mut Resident, worker: &mut Worker) -> Option<Part> {
+    fn add(&mut self, id: SeqId, resident: &mut Resident, worker: &mut Worker) {
         let step = worker.counters.steps;
         let mut rows = resident.ready_rows(worker);
         // A single token is a decode token, which no prompt may crowd out.
         let budget = if rows > 1 { &mut self.prompt_budget } else { &mut self.decode_budget };
         rows = rows.min(*budget);
         *budget -= rows;
-        let chunk = (rows > 0).then(|| resident.take_chunk(rows, step, self.picks, worker));
-        let pages = resident.take_stamps(&mut self.batch.stamps, worker);
-        if chunk.is_none() && pages.is_empty() {
-            return None;
+        if rows > 0 {
+            self.batch.chunks.push(resident.take_chunk(rows, step, self.picks, worker));
         }
-        let picks = chunk.as_ref().map_or(&[][..], |chunk| &chunk.picks);
+        let pages = resident.take_stamps(&mut self.batch.stamps, worker);
+        if rows == 0 && pages.is_empty() {
+            return;
+        }
+        let picks = self.batch.chunks.last().filter(|_| rows > 0).map_or(&[][..], |chunk| &chunk.picks);
         let draws = picks.last().is_some_and(|pick| matches!(pick.choice, Choice::Draw(_)));
-        let part = Part {
+        self.parts.push(Part {
             sequence: id,
             lease: worker.cache.share(&resident.lease),
             whole: (!pages.is_empty()).then(|| Box::new(resident.sequence.pages(pages.clone()))),
@@ -183,9 +187,7 @@ impl Draft {
             draws,
             export: if let Goal::Export(room) = resident.sequence.goal { Some(room) } else { None },
             completes: resident.is_planned_export(),
-        };
+        });
         self.picks += picks.len();
-        self.batch.chunks.extend(chunk);
-        Some(part)
     }
 }

@@ -112,7 +112,7 @@ impl Reply {
             Some(Event::Started(started)) if feed.followers.is_some() => {
                 telemetry::count_started(choice.prompt.request.prompt.len(), &started, self.arrived.elapsed());
                 self.entries[choice.prompt_index].started(&started);
-                self.follow(&mut feed, started);
+                self.follow(&mut feed, *started);
             }
             Some(Event::Started(_)) => {}
             Some(Event::Token(token)) => {

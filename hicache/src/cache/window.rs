@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{Cache, Lease, PageCounts};
 use crate::pool::Pool;
@@ -117,7 +118,7 @@ impl Cache {
     pub fn cover(&mut self, lease: &Lease, range: Range<usize>) -> bool {
         let (Some(window), table) = (&mut self.window, &mut self.tables[lease.0]) else { return true };
         table.window_start = table.window_start.min(range.start);
-        let (pages, mut missing) = (&mut table.pages[WINDOW], Vec::new());
+        let (pages, mut missing) = (&mut Arc::make_mut(&mut table.pages)[WINDOW], Vec::new());
         for index in range {
             match table.sealed.get(index) {
                 _ if pages[index].is_real() => {}
@@ -149,7 +150,7 @@ impl Cache {
     fn let_go(&mut self, lease: &Lease, end: usize, is_valued: impl Fn(usize) -> bool) {
         let (Some(window), table) = (&mut self.window, &mut self.tables[lease.0]) else { return };
         for index in table.window_start..end {
-            let page = std::mem::replace(&mut table.pages[WINDOW][index], PageId::SCRATCH);
+            let page = std::mem::replace(&mut table.group_mut(WINDOW)[index], PageId::SCRATCH);
             if !page.is_real() {
                 continue;
             }

@@ -71,7 +71,7 @@ impl Plan {
         };
         for (position, &token) in (chunk.start..).zip(tokens) {
             let mut row: [u32; 2 + MAX_GROUPS] = [token, position, 0, 0];
-            for ((page, group), table) in row[2..].iter_mut().zip(groups).zip(&chunk.pages) {
+            for ((page, group), table) in row[2..].iter_mut().zip(groups).zip(chunk.pages.iter()) {
                 *page = table[position as usize / group.layout.page_tokens].0;
             }
             self.words.extend(row);

@@ -1,6 +1,7 @@
 //! Whole forward passes give the reference's bits, however they are run.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use baton_batch::{Batch, Choice, Chunk, Input, Pick, Stamp};
 use baton_hicache::{PageId, Tag, trailer};
@@ -126,7 +127,8 @@ fn pages_before_the_window_are_never_used() {
         let mut rig = Rig::new(&model, isa, 2, page_tokens);
         for rows in [0..35, 35..36, 36..67, 67..80] {
             let (mut chunk, expected) = text.chunk(&rig, 0, rows.clone(), 1);
-            chunk.pages[1][..(rows.start + 1).saturating_sub(20) / page_tokens].fill(PageId::SCRATCH);
+            Arc::make_mut(&mut chunk.pages)[1][..(rows.start + 1).saturating_sub(20) / page_tokens]
+                .fill(PageId::SCRATCH);
             assert!(rig.run(vec![chunk]) == expected, "{isa}, pages of {page_tokens}, rows {rows:?}");
         }
     }

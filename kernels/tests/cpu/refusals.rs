@@ -1,5 +1,7 @@
 //! What the back end cannot run is refused by name.
 
+use std::sync::Arc;
+
 use baton_batch::{Batch, Choice, Chunk, Input, Pick};
 use baton_hicache::PageId;
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
@@ -54,9 +56,9 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),
         (Chunk { input: Input::SampledBy { pick: 0 }, ..good.clone() }, "no pick 0"),
         (Chunk { start: 15, ..good.clone() }, "17 tokens"),
-        (Chunk { pages: [vec![PageId(1)], vec![PageId(9999)]].into(), ..good.clone() }, "page 9999"),
-        (Chunk { picks: pick(2, 0), ..good.clone() }, "no row 2"),
-        (Chunk { picks: pick(0, 11), ..good.clone() }, "token 11"),
+        (Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into()), ..good.clone() }, "page 9999"),
+        (Chunk { picks: pick(2, 0).into(), ..good.clone() }, "no row 2"),
+        (Chunk { picks: pick(0, 11).into(), ..good.clone() }, "token 11"),
     ];
     for (chunk, cause) in cases {
         assert_names(rig.step(&Batch { chunks: vec![chunk], stamps: Vec::new() }), cause);

@@ -79,10 +79,10 @@ impl Rig {
     }
 
     pub fn chunk(&self, sequence: usize, start: usize, input: Input, picks: Vec<Pick>) -> Chunk {
-        let mut chunk = Chunk { start: start as u32, input, pages: PerGroup::new(), picks };
+        let mut chunk = Chunk { start: start as u32, input, pages: Arc::default(), picks: picks.into() };
         let indices = 0..(start + chunk.rows()).div_ceil(self.page_tokens);
         let table = |group: usize| indices.clone().map(|index| self.page(sequence, index)[group]).collect();
-        chunk.pages = (0..GROUPS).map(table).collect();
+        chunk.pages = Arc::new((0..GROUPS).map(table).collect());
         chunk
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
 use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -60,7 +61,7 @@ fn check_texts(mut rig: Rig, split: Split, texts: &[Text; 2]) -> BTreeMap<(u32, 
         let (mut chunks, mut expected) = (Vec::new(), Vec::new());
         for (sequence, text) in texts.iter().enumerate() {
             let (mut chunk, scored) = text.chunk(&rig, sequence, rows.clone(), stride);
-            chunk.pages[1][..(rows.start + 1).saturating_sub(WINDOW) / 16].fill(PageId::SCRATCH);
+            Arc::make_mut(&mut chunk.pages)[1][..(rows.start + 1).saturating_sub(WINDOW) / 16].fill(PageId::SCRATCH);
             chunks.push(chunk);
             expected.extend(scored.into_iter().filter(|_| split.next().is_none()));
         }

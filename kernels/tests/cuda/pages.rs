@@ -1,5 +1,6 @@
 //! What the device writes into pages: rotated K, V and trailers.
 
+use std::sync::Arc;
 use std::sync::mpsc;
 
 use baton_batch::{Batch, Stamp};
@@ -29,7 +30,7 @@ fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_la
         let mut rig = Rig::new(&shape, EAGER, groups);
         let mut chunk = rig.rows(0, start % page_tokens, 20);
         chunk.start = start as u32;
-        for table in &mut chunk.pages {
+        for table in Arc::make_mut(&mut chunk.pages) {
             table.splice(..0, vec![PageId::SCRATCH; start / page_tokens]);
         }
         let qkv = rig::random(&mut rng, 20 * 8 * head_dim);

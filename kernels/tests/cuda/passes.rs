@@ -1,6 +1,7 @@
 //! Whole passes: against the CPU's arithmetic, eager against graphs, and with steps in flight.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use baton_batch::{Batch, Choice, Chunk, Draw, Input, Nudge, Pick, Stamp};
 use baton_hicache::{PageId, Tag, trailer};
@@ -40,7 +41,7 @@ impl Loaded {
         let (seed, nudges) = (sequence as u64, Vec::new());
         let draw = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed, sample: 0, nudges, allowed: None };
         let pick = Pick { row: chunk.rows() as u32 - 1, choice: Choice::Draw(draw), logprobs: Some(0) };
-        Chunk { picks: vec![pick], ..chunk }
+        Chunk { picks: [pick].into(), ..chunk }
     }
 
     fn run(&mut self, chunks: Vec<Chunk>) -> Vec<Scored> {
@@ -165,7 +166,7 @@ fn a_decode_graph_equals_eager_under_at_and_over_each_bucket() {
         let start = if index == 2 { 528 } else { 16 * (index % 3) };
         let mut chunk = loaded.chunk(0, start, Input::Known(vec![token]));
         let own = loaded.rig.page(1 + index % 2, index / 2);
-        chunk.pages.iter_mut().zip(own).for_each(|(table, page)| *table.last_mut().unwrap() = page);
+        Arc::make_mut(&mut chunk.pages).iter_mut().zip(own).for_each(|(table, page)| *table.last_mut().unwrap() = page);
         chunk
     };
     for (size, is_new) in sizes_around(&DECODE_BUCKETS) {

@@ -119,7 +119,7 @@ fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
             allowed: None,
         };
         let pick = Pick { row: chunk.rows() as u32 - 1, choice: Choice::Draw(draw), logprobs: Some(3) };
-        Chunk { picks: vec![pick], ..chunk }
+        Chunk { picks: [pick].into(), ..chunk }
     };
     let prefill = |(sequence, start, rows)| chunk(sequence, start, known(start, rows), 0);
     let batch = |chunks| Batch { chunks, stamps: Vec::new() };

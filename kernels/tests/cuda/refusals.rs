@@ -1,5 +1,6 @@
 //! What the back end cannot do, it says.
 
+use std::sync::Arc;
 use std::sync::mpsc;
 
 use baton_batch::{Batch, Choice, Chunk, Input, Pick};
@@ -65,9 +66,9 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_wo
         (Chunk { input: Input::SampledBy { pick: 0 }, ..good.clone() }, "no pick 0"),
         (Chunk { start: 15, ..good.clone() }, "17 tokens"),
         (Chunk { start: 1023, ..good.clone() }, "1023..1025"),
-        (Chunk { pages: [vec![PageId(1)], vec![PageId(9999)]].into(), ..good.clone() }, "page 9999"),
-        (Chunk { picks: pick(2, 0), ..good.clone() }, "no row 2"),
-        (Chunk { picks: pick(0, 11), ..good.clone() }, "token 11"),
+        (Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into()), ..good.clone() }, "page 9999"),
+        (Chunk { picks: pick(2, 0).into(), ..good.clone() }, "no row 2"),
+        (Chunk { picks: pick(0, 11).into(), ..good.clone() }, "token 11"),
     ] {
         let (finish, result) = mpsc::channel();
         let (batch, done) = (Batch { chunks: vec![chunk], stamps: Vec::new() }, move |x| finish.send(x).unwrap());

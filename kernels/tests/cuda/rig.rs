@@ -168,11 +168,12 @@ impl Rig {
 
     /// Pages that lie wholly before the window are gone from its table.
     pub fn chunk(&self, sequence: usize, start: usize, input: Input) -> Chunk {
-        let mut chunk = Chunk { start: start as u32, input, pages: PerGroup::new(), picks: Vec::new() };
+        let mut chunk = Chunk { start: start as u32, input, pages: Arc::default(), picks: Default::default() };
         for (number, Group { layout, window, .. }) in self.groups.iter().enumerate() {
             let gone = (start + 1).saturating_sub(window.unwrap_or(usize::MAX)) / layout.page_tokens;
             let page = |index| if index < gone { PageId::SCRATCH } else { self.page(sequence, index)[number] };
-            chunk.pages.push((0..(start + chunk.rows()).div_ceil(layout.page_tokens)).map(page).collect());
+            let pages = (0..(start + chunk.rows()).div_ceil(layout.page_tokens)).map(page).collect();
+            Arc::make_mut(&mut chunk.pages).push(pages);
         }
         chunk
     }

@@ -67,7 +67,7 @@ impl Service for Worker {
             tokio::task::yield_now().await;
             Some((Event::Token(Scored { id: TOKEN, logprob: None, top: Vec::new() }), (steps, sent + 1)))
         });
-        let events = stream::iter([Event::Started(Started { token_limit, ..Default::default() })])
+        let events = stream::iter([Event::Started(Box::new(Started { token_limit, ..Default::default() }))])
             .chain(tokens.take(token_limit as usize))
             .chain(stream::iter([Event::Finished(Finish::Length)]));
         Ok(Generation { events: events.boxed(), worker: Default::default(), trail: Default::default() })

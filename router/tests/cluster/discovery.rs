@@ -95,7 +95,8 @@ async fn a_router_starts_with_no_record_and_pairs_the_workers_that_appear() {
 async fn a_worker_without_a_record_keeps_its_stream_gets_no_other_and_then_leaves_no_trace() {
     let (old, new) = (Worker::start(Decode).await, Worker::start(Decode).await);
     let (dns, router) = Dns::start("leaving", config(&[], &[]));
-    old.state().behaviour = Behaviour::Sends(vec![Event::Started(Started { token_limit: 9, ..Default::default() })]);
+    old.state().behaviour =
+        Behaviour::Sends(vec![Event::Started(Box::new(Started { token_limit: 9, ..Default::default() }))]);
     old.state().cache.change(&ids(&request(0, 64)), &[]);
     dns.set("decode", &[&old]);
     until(async || router.health().await.is_ok()).await;

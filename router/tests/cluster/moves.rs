@@ -14,7 +14,7 @@ use crate::rig::*;
 const ON_FIRST: Placement = Placement { beside: Some(WorkerId(0)), prefill: None };
 
 fn begins() -> Event {
-    Event::Started(Started { token_limit: 4, ..Started::default() })
+    Event::Started(Box::new(Started { token_limit: 4, ..Started::default() }))
 }
 
 fn token(id: u32) -> Event {
@@ -78,7 +78,7 @@ async fn a_stream_waits_a_bounded_time_for_its_own_weights_and_takes_no_others()
 
 #[tokio::test]
 async fn a_request_that_keeps_killing_workers_is_failed_whether_or_not_it_gets_further() {
-    let endless = Event::Started(Started { token_limit: 1000, ..Started::default() });
+    let endless = Event::Started(Box::new(Started { token_limit: 1000, ..Started::default() }));
     for (events, deaths) in [(vec![dies()], 4), (vec![endless, token(7), dies()], 12)] {
         let [a, b] = pair(events.clone(), events).await;
         let router = ready(config(&[], &[&a, &b])).await;

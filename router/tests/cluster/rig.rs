@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_hicache::{EventChain, EventForm, EventId};
-use baton_request::{Event, Failure, ModelCard, PeerHint, Request, Started};
+use baton_request::{Event, Failure, ModelCard, PeerHint, Request};
 use baton_router::{Router, RouterConfig, Url};
 use baton_server::{
     CacheFeed, CacheUpdate, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus,
@@ -85,7 +85,7 @@ impl Worker {
             format: [("weights".into(), "w1".into()), ("tokenizer".into(), "t1".into())].into(),
             ..Default::default()
         };
-        let behaviour = Behaviour::Sends(vec![Event::Started(Started::default())]);
+        let behaviour = Behaviour::Sends(vec![Event::Started(Box::default())]);
         let state =
             Mutex::new(State { status, behaviour, seen: Vec::new(), requests: Vec::new(), cache: Cache::default() });
         let worker = Arc::new(Self { url: url(address), state, streams: Arc::default() });

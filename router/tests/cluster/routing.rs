@@ -89,7 +89,7 @@ async fn a_router_serves_text_through_its_workers_and_does_not_serve_the_link() 
     let started = Started { fallback: Some("prefill left".into()), ..Default::default() };
     let token = Scored { id: 19, logprob: None, top: Vec::new() };
     decode.state().behaviour =
-        Behaviour::Sends(vec![Event::Started(started), Event::Token(token), Event::Finished(Finish::Length)]);
+        Behaviour::Sends(vec![Event::Started(Box::new(started)), Event::Token(token), Event::Finished(Finish::Length)]);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = url(listener.local_addr().unwrap());
     serve(listener, std::sync::Arc::new(ready(config(&[], &[&decode])).await));

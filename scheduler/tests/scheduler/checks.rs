@@ -42,7 +42,7 @@ fn a_rank_that_skips_a_command_is_named_with_it() {
 fn a_rank_writes_to_no_sealed_page() {
     let reason = halted_by(|mut order| {
         if let Command::Step { batch, .. } = &mut order.command {
-            batch.chunks[0].pages[FULL][0] = PageId(1);
+            std::sync::Arc::make_mut(&mut batch.chunks[0].pages)[FULL][0] = PageId(1);
         }
         Some(order)
     });

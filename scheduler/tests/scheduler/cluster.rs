@@ -286,6 +286,7 @@ impl Cluster {
                     self.rooms.insert((node, room), (usize::from(peer.port()), RoomId(self.opened)));
                 }
                 Action::ToPrefill(room, message) => {
+                    let message = *message;
                     if self.bug == Some(Bug::SkipIntact) && matches!(message, ToPrefill::Release) {
                         let intact = Work::Deliver(node, Event::FromPrefill(room, ToDecode::Intact));
                         self.lanes.entry(Lane::Room(node, room, false)).or_default().push_front(intact);

@@ -13,7 +13,7 @@ const OUTPUT: TokenId = 40;
 
 /// Nothing is ever cached. The request's id says how far its answer gets.
 fn script(request: &Request) -> Result<Vec<Event>, Failure> {
-    let started = Event::Started(Started { page_tokens: 16, ..Started::default() });
+    let started = Event::Started(Box::new(Started { page_tokens: 16, ..Started::default() }));
     let token = Event::Token(Scored { id: OUTPUT, logprob: request.logprobs.map(|_| -1.0), top: Vec::new() });
     match request.id.split('-').next().unwrap() {
         "refused" => Err(Failure::Overloaded("it is full".into())),

@@ -64,7 +64,7 @@ pub fn answer(request: &Request, script: &[TokenId]) -> Vec<Event> {
     let device = if request.sampling.sample == 0 { 1 } else { request.prompt.len() as u32 };
     let cached = CachedTokens { device, host: 2, ..Default::default() };
     let mut events =
-        vec![Event::Started(Started { cached, transferred_tokens: 4, prompt_scores, ..Started::default() })];
+        vec![Event::Started(Box::new(Started { cached, transferred_tokens: 4, prompt_scores, ..Started::default() }))];
     let mut finish = Finish::Length;
     for &id in script.iter().take(request.stop.max_tokens.unwrap_or(u32::MAX) as usize) {
         events.push(Event::Token(score(id, request.logprobs)));

@@ -1,6 +1,6 @@
 //! What reaches the service, and how several samples come back.
 
-use baton_request::{Event, ModelCard, Namespace, Request, Sampling, SamplingDefaults, Started, Stop};
+use baton_request::{Event, ModelCard, Namespace, Request, Sampling, SamplingDefaults, Stop};
 use baton_server::Placement;
 use serde_json::{Value, json};
 
@@ -120,7 +120,7 @@ async fn a_generate_batch_takes_a_value_for_each_prompt_and_indexes_its_events()
 
 #[tokio::test]
 async fn a_client_that_leaves_frees_every_sample_in_any_phase() {
-    for (events, open) in [(vec![], 2), (vec![Event::Started(Started::default())], 8)] {
+    for (events, open) in [(vec![], 2), (vec![Event::Started(Box::default())], 8)] {
         let rig = Rig::new(card(), move |_| Ok(events.clone())).await;
         for stream in [false, true] {
             let body = json!({"prompt": ["a", "b"], "n": 4, "stream": stream});

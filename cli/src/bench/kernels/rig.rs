@@ -115,7 +115,7 @@ impl Rig {
         Chunk {
             start: positions.start as u32,
             input: Input::Known(positions.map(|at| ((sequence * context + at) * 7919 % vocab) as u32).collect()),
-            pages: PerGroup::from_iter([table.to_vec()]),
+            pages: PerGroup::from_iter([table.to_vec()]).into(),
             picks: temperature.map(pick).into_iter().collect(),
         }
     }
