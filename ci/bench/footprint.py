@@ -27,18 +27,18 @@ def busy_nanoseconds(folders: list[Path]) -> int:
 
 
 def expected_bytes(model: Path) -> int:
-    """Of 16-bit weights and a pool of 16-bit KV."""
+    """Of bf16 weights, which are kept in 12 bits, and a pool of 16-bit KV."""
     config = json.loads((model / "config.json").read_text())
     head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     pool: int = POOL_TOKENS * config["num_hidden_layers"] * config["num_key_value_heads"] * head * 4
-    return pool + sum(file.stat().st_size for file in model.glob("*.safetensors"))
+    return pool + sum(file.stat().st_size for file in model.glob("*.safetensors")) * 3 // 4
 
 
 def main() -> None:
     parser = make_parser(__doc__, "")
     args = parser.parse_args()
     if not (Path(args.model_path) / "config.json").exists():
-        parser.error("--model-path must be a folder with a 16-bit checkpoint")
+        parser.error("--model-path must be a folder with a bf16 checkpoint")
     starts = []
     for _ in range(STARTS):
         began = time.monotonic()

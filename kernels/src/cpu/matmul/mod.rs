@@ -7,6 +7,7 @@ mod tiles;
 use std::array;
 
 use self::tiles::Ahead;
+use super::compact::{GROUP, KEPT};
 use super::head_start::Streams;
 use super::matrix::Matrix;
 use super::memory::Grid;
@@ -63,7 +64,8 @@ impl Product {
                     array::from_fn(|stream| Some(first + stream * items).filter(|&at| at < panels).unwrap_or(first));
                 let start = self.matrix.panel(first).wrapping_byte_add(STREAM_AHEAD_BYTES);
                 if self.matrix.is_compact() {
-                    self.compact_tile::<V, ROWS>(panels, start);
+                    let ahead = Ahead { start, step: size_of::<V>() * KEPT / GROUP };
+                    self.compact_tile::<V, ROWS, STREAMS>(0, panels, None, ahead);
                 } else {
                     let weights = panels.map(|panel| self.matrix.panel(panel).cast_const());
                     self.tile::<V, ROWS, STREAMS>(0, panels, weights, Ahead { start, step: size_of::<V>() });
@@ -94,10 +96,20 @@ impl Product {
                     start: coming.wrapping_byte_add(panel_bytes * done / work),
                     step: (panel_bytes * share).div_ceil(work * registers),
                 };
-                let weights =
-                    if is_compact { self.expand::<V>(panel, ahead(0, expanding)) } else { self.matrix.panel(panel) };
-                for tile in band {
-                    let rows = part(self.rows, tiles, tile);
+                let weights = if is_compact { self.whole_panel() } else { self.matrix.panel(panel) };
+                for tile in band.clone() {
+                    let (rows, expands) = (part(self.rows, tiles, tile), is_compact && tile == band.start);
+                    // Only a small tile has the registers to expand the panel as it goes.
+                    if expands && rows.len() <= V::ROWS * 2 / 3 {
+                        let (whole, ahead) = ((band.len() > 1).then_some(weights), ahead(0, expanding + rows.len()));
+                        with_rows!(V, rows.len(), ROWS => if const { ROWS <= V::ROWS * 2 / 3 } {
+                            self.compact_tile::<V, ROWS, 1>(rows.start, [panel], whole, ahead);
+                        });
+                        continue;
+                    }
+                    if expands {
+                        self.expand::<V>(panel, weights, ahead(0, expanding));
+                    }
                     let ahead = ahead(expanding + rows.start - first_row, rows.len());
                     with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS, 1>(rows.start, [panel], [weights], ahead));
                 }

@@ -40,7 +40,7 @@ fn check<V: Vector>(isa: Isa) {
             assert_eq!(read, expected, "output {output} on {isa}");
         }
 
-        for rows in [1, 2, 3, 13, 40] {
+        for rows in [1, 2, 3, 5, 7, 13, 40] {
             let mut take = |width| memory.take(Grid::capacity(rows, width)).unwrap();
             let (input, rounded) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
             let output = Grid::by_row(take(OUTPUTS), OUTPUTS);

@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 
-use super::{Product, STREAMED_ROWS, STREAMS};
+use super::{Product, STREAMED_ROWS};
 use crate::Activation;
-use crate::cpu::compact::{GROUP, Groups, KEPT};
+use crate::cpu::compact::{GROUP, Groups, KEPT, Patch};
 use crate::cpu::memory::BLOCK;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_far};
 use crate::reference::{EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
@@ -23,33 +23,35 @@ pub(super) struct Ahead {
 }
 
 impl Product {
-    /// A compact panel made whole. It lasts until this thread makes the next.
-    pub(super) fn expand<V: Vector>(&self, panel: usize, ahead: Ahead) -> *const u16 {
-        let len = self.matrix.panel_len();
-        let whole = WHOLE_PANEL.with_borrow_mut(|values| {
-            values.resize(values.len().max(len + LINE), 0);
+    /// Room for one panel, whole. It is this thread's until it asks again.
+    pub(super) fn whole_panel(&self) -> *mut u16 {
+        WHOLE_PANEL.with_borrow_mut(|values| {
+            values.resize(values.len().max(self.matrix.panel_len() + LINE), 0);
             values.as_mut_ptr().map_addr(|address| address.next_multiple_of(LINE))
-        });
+        })
+    }
+
+    /// Fills `whole` from a compact panel.
+    pub(super) fn expand<V: Vector>(&self, panel: usize, whole: *mut u16, ahead: Ahead) {
         V::compiled(
             #[inline(always)]
             || {
-                let (mut to, mut coming) = (whole.cast::<f32>(), ahead.start);
+                let (mut to, Ahead { start: mut coming, step }) = (whole.cast::<f32>(), ahead);
                 // SAFETY: `run`'s caller vouches for the panel, and there is room for it.
                 unsafe {
                     let mut groups = Groups::<V>::new(self.matrix.panel(panel), self.matrix.patches(panel).as_ptr());
-                    for _ in 0..len / (GROUP * 2 * V::LANES) {
+                    for _ in 0..self.matrix.panel_len() / (GROUP * 2 * V::LANES) {
                         for (index, register) in groups.next().into_iter().enumerate() {
                             if index % 2 == 0 {
                                 prefetch_far(coming);
                             }
                             register.store(to);
-                            (to, coming) = (to.add(V::LANES), coming.wrapping_byte_add(ahead.step));
+                            (to, coming) = (to.add(V::LANES), coming.wrapping_byte_add(step));
                         }
                     }
                 }
             },
         );
-        whole
     }
 
     /// `weights` are those of `panels`, whole.
@@ -78,45 +80,18 @@ impl Product {
         }
     }
 
-    /// All the rows times compact `panels`, which are made whole in registers. It prefetches from `coming` on.
-    pub(super) fn compact_tile<V: Vector, const ROWS: usize>(&self, panels: [usize; STREAMS], mut coming: *const u16) {
-        let offsets = panels.map(|panel| (panel - panels[0]) * self.matrix.panel_bytes());
-        let starts = panels.map(|panel| (self.matrix.panel(panel), self.matrix.patches(panel).as_ptr()));
-        // The operands of each row that go with a group. A compact matrix is paired wherever `V` has pairs.
-        let words = if V::HAS_PAIRS { GROUP / 2 } else { GROUP };
+    /// As [`tile`](Self::tile), for compact `panels`, which are expanded in registers. One panel can be kept in `whole`.
+    pub(super) fn compact_tile<V: Vector, const ROWS: usize, const PANELS: usize>(
+        &self,
+        row: usize,
+        panels: [usize; PANELS],
+        whole: Option<*mut u16>,
+        ahead: Ahead,
+    ) {
+        let starts = panels.map(|panel| (self.matrix.panel(panel).cast_const(), self.matrix.patches(panel).as_ptr()));
         V::compiled(
             #[inline(always)]
-            // SAFETY: `run`'s caller vouches for the panels and the rows, which are padded to whole blocks.
-            || unsafe {
-                let mut streams = [Groups::<V>::new(starts[0].0, starts[0].1); STREAMS];
-                for (groups, (panel, patches)) in streams.iter_mut().zip(starts) {
-                    *groups = Groups::new(panel, patches);
-                }
-                let mut sums = [[[V::splat(0.0); 2]; ROWS]; STREAMS];
-                for column in (0..self.matrix.blocks() * BLOCK).step_by(words) {
-                    let inputs = self.input.at(0, column);
-                    for stream in 0..STREAMS {
-                        for line in (0..KEPT * size_of::<V>()).step_by(LINE) {
-                            prefetch_far(coming.wrapping_byte_add(offsets[stream] + line));
-                        }
-                        let group = streams[stream].next();
-                        for word in 0..words {
-                            for (row, [low, high]) in sums[stream].iter_mut().enumerate() {
-                                let input = V::splat(*inputs.add(row * BLOCK + word));
-                                if V::HAS_PAIRS {
-                                    *low = group[2 * word].dot_pairs(input, *low);
-                                    *high = group[2 * word + 1].dot_pairs(input, *high);
-                                } else {
-                                    *low = input.mul_add(group[word].low_bf16(), *low);
-                                    *high = input.mul_add(group[word].high_bf16(), *high);
-                                }
-                            }
-                        }
-                    }
-                    coming = coming.wrapping_byte_add(KEPT * size_of::<V>());
-                }
-                self.finish(0, panels, &sums);
-            },
+            || self.finish(row, panels, &self.multiply_compact::<V, ROWS, PANELS>(row, starts, whole, ahead)),
         );
     }
 
@@ -194,6 +169,65 @@ impl Product {
                 (weights, coming) = (weights.wrapping_add(4 * V::LANES), coming.wrapping_byte_add(2 * ahead.step));
             }
             block = next_block;
+        }
+        sums
+    }
+
+    /// The same for compact panels and their patches, a group at a time. They are paired wherever `V` has pairs.
+    #[inline(always)]
+    fn multiply_compact<V: Vector, const ROWS: usize, const PANELS: usize>(
+        &self,
+        row: usize,
+        panels: [(*const u16, *const Patch); PANELS],
+        whole: Option<*mut u16>,
+        ahead: Ahead,
+    ) -> [[[V; 2]; ROWS]; PANELS] {
+        // The operands of each row that go with a group.
+        let words = if V::HAS_PAIRS { GROUP / 2 } else { GROUP };
+        let lines = (KEPT * size_of::<V>()).div_ceil(LINE);
+        let (line_step, block_stride) = (GROUP * ahead.step / lines, self.input.block_stride);
+        let (mut block, mut coming) = (self.input.at(row, 0), ahead.start);
+        let mut whole = whole.filter(|_| PANELS == 1).unwrap_or_default().cast::<[V; GROUP]>();
+        let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
+        // SAFETY: `run`'s caller vouches for the panels and the rows, which are padded to whole blocks.
+        unsafe {
+            let mut streams = [Groups::<V>::new(panels[0].0, panels[0].1); PANELS];
+            for stream in 1..PANELS {
+                streams[stream] = Groups::new(panels[stream].0, panels[stream].1);
+            }
+            for _ in 0..self.matrix.blocks() {
+                let next_block = block.wrapping_add(block_stride);
+                for index in 0..BLOCK / words {
+                    for line in 0..if ROWS > STREAMED_ROWS { (words * ROWS).div_ceil(BLOCK) } else { 0 } {
+                        prefetch(next_block.wrapping_add(index * words * ROWS + line * BLOCK));
+                    }
+                    for stream in 0..PANELS {
+                        let offset = panels[stream].0.addr() - panels[0].0.addr();
+                        for line in 0..lines {
+                            prefetch_far(coming.wrapping_byte_add(offset + line * line_step));
+                        }
+                        let group = streams[stream].next();
+                        if !whole.is_null() {
+                            whole.write(group);
+                            whole = whole.add(1);
+                        }
+                        for word in 0..words {
+                            for (row, [low, high]) in sums[stream].iter_mut().enumerate() {
+                                let input = V::splat(*block.add(row * BLOCK + index * words + word));
+                                if V::HAS_PAIRS {
+                                    *low = group[2 * word].dot_pairs(input, *low);
+                                    *high = group[2 * word + 1].dot_pairs(input, *high);
+                                } else {
+                                    *low = input.mul_add(group[word].low_bf16(), *low);
+                                    *high = input.mul_add(group[word].high_bf16(), *high);
+                                }
+                            }
+                        }
+                    }
+                    coming = coming.wrapping_byte_add(GROUP * ahead.step);
+                }
+                block = next_block;
+            }
         }
         sums
     }
