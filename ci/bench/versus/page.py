@@ -66,7 +66,7 @@ def table(rows: Json) -> str:
         chunk = servers[UNIFIED]["settings"].get("chunk", "default").split()[-1]
         flags = dict(servers[PEER]["settings"])
         weights = flags.pop("weights")
-        facts = ["" if ratio is None else f"{ratio:.2f}x", str(len(servers[PEER]["rounds"])), chunk]
+        facts = ["" if ratio is None else f"{ratio:.{2 if ratio < 5 else 1}f}x", str(len(servers[PEER]["rounds"])), chunk]
         lines.append([f"{row.title}, {row.unit}", *cells.values(), *facts, f"{weights}, `{' '.join(flags.values())}`"])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -101,7 +101,8 @@ def each(figures: dict[str, str]) -> str:
 def gap_note(servers: Json) -> str:
     waits = {name: statistics.median(it["first_token_seconds"] for it in servers[name]["rounds"]) for name in servers}
     return (
-        "In the gap row the peer has `-b 128`. A small chunk shortens the gap and delays the long prompts, whose first "
+        "In the gap row the peer's chunk is fixed at `-b 128`. A smaller one would shorten its gap as ours does the unified "
+        "server's, at the cost of the long prompts, whose first "
         f"token took {each({name: f'{wait:.1f} s' for name, wait in waits.items()})}."
     )
 
@@ -116,7 +117,7 @@ def goodput_note(size: str, servers: Json) -> str:
         f"turns have a first token within {ttft:g} s and then {1e3 * tpot:.0f} ms a token. The "
         f"{measures.CONVERSATIONS} conversations grow to about four times an L1 of {measures.L1_TOKENS:,} tokens. Each Baton "
         f"worker has that L1, an L2 of {measures.L2_RATIO} times its size, and L3 in a folder. The peer has a KV cache of "
-        f"as many tokens and a prompt cache of as many bytes as one L2 (`{servers[PEER]['flags']}`), and nothing on "
-        f"disk. Hit rates were {each(hits)}. "
+        f"as many tokens and a prompt cache in memory that holds every conversation (`{servers[PEER]['flags']}`). "
+        f"Hit rates were {each(hits)}. "
         + (f"Failed requests: {each(failed)}." if failed else "No request failed.")
     )

@@ -16,6 +16,7 @@ Axes = dict[str, list[str]]
 # One setting, because the best type for KV depends on the kind of attention.
 ATTENTION = {"attention": [f"-fa {flash} -ctk {kv} -ctv {kv}" for flash in ("on", "off") for kv in ("f16", "f32")]}
 KV_LAYOUT = {"kv_layout": ["--no-kv-unified", "--kv-unified"]}
+PEER_CHUNK = {"chunk": ["-b 2048", "-b 128"]}
 BASICS = {"weights": WEIGHT_TYPES} | ATTENTION
 
 
@@ -51,11 +52,10 @@ def cold(
     return lambda _: ours | {PEER: f"-np {slots} -c {slots * (tokens + 64)} -b {batch} --cache-ram 0"}
 
 
-def tiered(setup: Setup) -> dict[str, str]:
-    """The peer's KV cache has as many tokens as our L1, and its prompt cache as many bytes as our L2."""
+def tiered(_: Setup) -> dict[str, str]:
+    """The peer's KV cache has as many tokens as our L1. Its prompt cache, like our L3, has room for everything."""
     ours = f"--max-total-tokens {L1_TOKENS} --hicache-ratio {L2_RATIO} --hicache-storage {{folder}}"
-    l2_mib = L2_RATIO * L1_TOKENS * setup.model.kv_bytes_per_token >> 20
-    return {UNIFIED: ours, DISAGGREGATED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram {l2_mib}"}
+    return {UNIFIED: ours, DISAGGREGATED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram 8192"}
 
 
 DECODE_CONTEXT = measures.DECODE_PROMPT_TOKENS + measures.DECODE_TOKENS
@@ -102,7 +102,7 @@ ROWS = {
         measures.goodput,
         tiered,
         {
-            PEER: ATTENTION | {"idle_slots": ["--cache-idle-slots", "--no-cache-idle-slots"]},
+            PEER: ATTENTION | {"idle_slots": ["--cache-idle-slots", "--no-cache-idle-slots"]} | PEER_CHUNK,
             UNIFIED: chunks(512, 128),
         },
         starts_from="prefill-1024",

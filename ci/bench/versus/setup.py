@@ -24,15 +24,13 @@ class BenchError(Exception):
 @dataclass(frozen=True)
 class Model:
     name: str
-    # At 16 bits.
-    kv_bytes_per_token: int
     # About how much longer it takes than the smallest. Latency limits and pauses grow with it.
     slowness: float
 
 
 MODELS = {
-    "135M": Model("SmolLM2-135M-Instruct", 30 * 3 * 64 * 2 * 2, 1),
-    "360M": Model("SmolLM2-360M-Instruct", 32 * 5 * 64 * 2 * 2, 2.5),
+    "135M": Model("SmolLM2-135M-Instruct", 1),
+    "360M": Model("SmolLM2-360M-Instruct", 2.5),
 }
 
 
