@@ -15,6 +15,7 @@ def best_settings(cache: Path, setup: Setup, row_name: str, server: str) -> Sett
     if server not in row.axes:
         return start
     key = f"{machine()}; {setup.model.name}; lengths over {setup.shrink}; {row_name}; {server}"
+    key += f"; {row.flags(setup)[server]}; {row.axes[server]}"
     known: Json = json.loads(cache.read_text()) if cache.exists() else {}
     if key not in known:
         known[key] = tune(setup, row_name, server, start)
