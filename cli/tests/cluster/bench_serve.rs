@@ -155,6 +155,13 @@ fn every_kind_of_failure_is_counted_shown_harmlessly_and_fails_the_command() {
 }
 
 #[test]
+fn ids_past_the_vocabulary_are_answered_with_the_flag_that_chooses_them() {
+    let mock = Mock::new(|_| (400, json!({"error": {"message": "the vocabulary has 320 tokens"}}).to_string()));
+    let table = String::from_utf8(bench(&mock.url, "--requests 1").stdout).unwrap();
+    assert!(table.contains("--token-ids") && table.contains("(1 at a time)"), "{table}");
+}
+
+#[test]
 fn a_server_that_never_answers_times_out() {
     let never = Barrier::new(2);
     let mock = Mock::new(move |_| (never.wait(), whole()).1);

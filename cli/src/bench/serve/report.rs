@@ -65,7 +65,7 @@ impl Report {
             [run.requests_per_second, run.prompt_tokens_per_second, run.output_tokens_per_second].map(count);
         let hits = run.hit_rate.map_or("not reported".into(), |rate| format!("{:.1}% of prompt tokens", 100.0 * rate));
         let mut text = format!(
-            "Requests:   {completed} completed and {failed} failed in {}, at {pace}\n\
+            "Requests:   {completed} completed and {failed} failed in {} ({pace})\n\
              Throughput: {requests} requests, {prompts} prompt tokens and {output} output tokens a second\n\
              Cache hits: {hits}\n",
             time(*seconds),
@@ -127,6 +127,9 @@ impl Report {
                 "{} failed for other causes, which --json lists\n",
                 rest.iter().map(|(_, n)| n).sum::<usize>()
             );
+        }
+        if causes.iter().any(|(cause, _)| cause.contains("vocabulary")) {
+            text += "If the model's vocabulary is small, choose ids within it with --token-ids\n";
         }
         match self.runs.iter().map(|run| run.short).sum::<usize>() {
             0 => {}
