@@ -37,7 +37,7 @@ def setup_for(args: argparse.Namespace, size: str) -> Setup:
 def compare(args: argparse.Namespace, size: str, name: str) -> Json:
     row, setup, tuned_on = ROWS[name], setup_for(args, size), args.tune_on or size
     servers: Json = {}
-    for server, flags in row.flags(setup).items():
+    for server, flags in row.flags.items():
         settings = best_settings(args.tuning, setup_for(args, tuned_on), name, server)
         servers[server] = {"flags": flags, "settings": settings, "rounds": []}
     turns = list(servers)

@@ -7,7 +7,7 @@ from functools import partial
 from . import measures
 from .contenders import Contender
 from .measures import L1_TOKENS, L2_RATIO
-from .setup import DISAGGREGATED, PEER, UNIFIED, WEIGHT_TYPES, Json, Setup
+from .setup import DISAGGREGATED, PEER, UNIFIED, WEIGHT_TYPES, Json
 
 Measure = Callable[[Contender, int], Json]
 # The choices for each setting, in the order that the settings are tried.
@@ -30,7 +30,7 @@ class Row:
     unit: str
     measure: Measure
     # The flags that are not tuned, for each server that takes part.
-    flags: Callable[[Setup], dict[str, str]]
+    flags: dict[str, str]
     axes: dict[str, Axes]
     # A cheaper row, whose best settings are where this one's tuning starts.
     starts_from: str | None = None
@@ -44,15 +44,13 @@ class Row:
     ours: str = UNIFIED
 
 
-def cold(
-    slots: int, tokens: int, batch: int = 4096, is_disaggregated_too: bool = True
-) -> Callable[[Setup], dict[str, str]]:
+def cold(slots: int, tokens: int, batch: int = 4096, is_disaggregated_too: bool = True) -> dict[str, str]:
     """The peer gets a slot a request, no more context than they need, and no copying of prompts to a host cache."""
     ours = {UNIFIED: ""} | ({DISAGGREGATED: ""} if is_disaggregated_too else {})
-    return lambda _: ours | {PEER: f"-np {slots} -c {slots * (tokens + 64)} -b {batch} --cache-ram 0"}
+    return ours | {PEER: f"-np {slots} -c {slots * (tokens + 64)} -b {batch} --cache-ram 0"}
 
 
-def tiered(_: Setup) -> dict[str, str]:
+def tiered() -> dict[str, str]:
     """The peer's KV cache has as many tokens as our L1. Its prompt cache, like our L3, has room for everything."""
     ours = f"--max-total-tokens {L1_TOKENS} --hicache-ratio {L2_RATIO} --hicache-storage {{folder}}"
     return {UNIFIED: ours, DISAGGREGATED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram 8192"}
@@ -100,7 +98,7 @@ ROWS = {
         "Goodput, multi-turn",
         "requests/s",
         measures.goodput,
-        tiered,
+        tiered(),
         {
             PEER: ATTENTION | {"idle_slots": ["--cache-idle-slots", "--no-cache-idle-slots"]} | PEER_CHUNK,
             UNIFIED: chunks(512, 128),

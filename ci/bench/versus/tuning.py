@@ -15,7 +15,7 @@ def best_settings(cache: Path, setup: Setup, row_name: str, server: str) -> Sett
     if server not in row.axes:
         return start
     key = f"{machine()}; {setup.model.name}; lengths over {setup.shrink}; {row_name}; {server}"
-    key += f"; {row.flags(setup)[server]}; {row.axes[server]}"
+    key += f"; {row.flags[server]}; {row.axes[server]}"
     known: Json = json.loads(cache.read_text()) if cache.exists() else {}
     if key not in known:
         known[key] = tune(setup, row_name, server, start)
@@ -33,7 +33,7 @@ def tune(setup: Setup, row_name: str, server: str, start: Settings) -> Json:
     def score(settings: Settings) -> float:
         name = " ".join(settings.values())
         if name not in tried:
-            with running(setup, server, row.flags(setup)[server], settings) as contender:
+            with running(setup, server, row.flags[server], settings) as contender:
                 tried[name] = better(measure(contender, 1 + attempt)["value"] for attempt in range(row.tries))
             print(f"tuning {setup.model.name}, {row_name}, {server} {name}: {tried[name]:.1f}", file=sys.stderr)
         return tried[name]
