@@ -23,7 +23,8 @@ impl Buffer {
     }
 }
 
-/// The buffers that [`Forward`] names, and those of a slab of picks.
+/// The buffers that [`Forward`] names, and those of a slab of picks. Whatever fills one that is the input of a product
+/// rounds its values to [operands](crate::reference::operand).
 #[derive(Clone, Copy)]
 pub struct Buffers {
     pub residual: Buffer,
@@ -32,8 +33,8 @@ pub struct Buffers {
     pub attended: Buffer,
     pub activated: Buffer,
     pub delta: Buffer,
-    /// The inputs of the product in progress, rounded.
-    pub operands: Buffer,
+    /// The inputs of the product in progress, if its matrix is paired.
+    pub pairs: Buffer,
     pub picked: Buffer,
     pub logits: Buffer,
     pub slab_rows: usize,
@@ -52,7 +53,7 @@ impl Buffers {
             attended: buffer(max_rows, heads * head_dim)?,
             activated: buffer(max_rows, intermediate)?,
             delta: buffer(max_rows, hidden)?,
-            operands: buffer(max_rows, hidden.max(intermediate).max(heads * head_dim))?,
+            pairs: buffer(max_rows, hidden.max(intermediate).max(heads * head_dim))?,
             picked: buffer(slab_rows, hidden)?,
             logits: buffer(slab_rows, vocab)?,
             slab_rows,

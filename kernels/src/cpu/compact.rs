@@ -3,16 +3,24 @@
 //! Nearly all the weights of one output lie within 16 powers of two of its largest. Such a weight is kept as its sign and
 //! the 11 bits by which its magnitude exceeds a *base*. Any other is kept whole, as a [`Patch`].
 //!
-//! A compact panel is two registers of bases, which the panel's registers use in turn, and then three registers for each
+//! A compact panel has two registers of bases, which the panel's registers use in turn, and three registers for each
 //! *group* of four. Bits 11 to 14 of their values hold the fourth register.
+//!
+//! A core reads memory far faster from many places at once than from one. So the twelve registers that hold a *stripe* of
+//! four groups lie in twelve distant *planes*, each of which runs through all the panels of a matrix.
 
-use super::vector::Vector;
+use super::vector::{LINE, Vector, prefetch};
 
 /// Registers in a group.
 pub const GROUP: usize = 4;
 /// Registers that hold a group.
-pub const KEPT: usize = 3;
-const BASES: usize = 2;
+const KEPT: usize = 3;
+pub const BASES: usize = 2;
+/// Registers in a stripe.
+pub const STRIPE: usize = 16;
+pub const PLANES: usize = STRIPE / GROUP * KEPT;
+/// How far ahead each plane is brought into the first cache.
+const AHEAD_BYTES: usize = 3 * LINE;
 
 const SIGN: u16 = 0x8000;
 const EXPONENT: u16 = 0x7f80;
@@ -31,48 +39,93 @@ impl Patch {
     pub const END: Self = Self { slot: u32::MAX, value: 0 };
 }
 
-/// The 16-bit values that hold a panel of `len`, in registers of `width`.
-pub fn compact_len(len: usize, width: usize) -> usize {
-    BASES * width + len / GROUP * KEPT
+/// Where a compact panel is.
+#[derive(Clone, Copy)]
+pub struct Panel {
+    pub bases: *mut u16,
+    /// Its start in the first plane.
+    pub start: *mut u16,
+    /// From one plane to the next.
+    pub plane_bytes: usize,
+    /// Values in a register.
+    pub width: usize,
 }
 
-/// Fills `compact` from `panel`, which is whole groups of registers of `WIDTH` values, and returns its patches.
-pub fn compress<const WIDTH: usize>(panel: &[u16], compact: &mut [u16]) -> Vec<Patch> {
-    let registers = panel.as_chunks::<WIDTH>().0;
-    let mut bases = [[0; WIDTH]; BASES];
-    for registers in registers.as_chunks::<BASES>().0 {
-        for (base, value) in bases.as_flattened_mut().iter_mut().zip(registers.as_flattened()) {
-            *base = (value & EXPONENT).saturating_sub(EXCESS & EXPONENT).max(*base);
-        }
+impl Panel {
+    /// Register `at` of those that hold `group`.
+    #[inline(always)]
+    fn kept(&self, group: usize, at: usize) -> *mut u16 {
+        let (stripe, plane) = (group / (STRIPE / GROUP), group % (STRIPE / GROUP) * KEPT + at);
+        self.start.wrapping_add(stripe * self.width).wrapping_byte_add(plane * self.plane_bytes)
     }
-    let (head, rest) = compact.as_chunks_mut::<WIDTH>().0.split_at_mut(BASES);
-    head.copy_from_slice(&bases);
 
-    let mut patches = Vec::new();
-    let groups = registers.as_chunks::<GROUP>().0.iter().zip(rest.as_chunks_mut::<KEPT>().0);
-    for (index, (group, kept)) in groups.enumerate() {
-        let (mut short, mut shortfall) = (*group, 0);
-        for (register, bases) in short.iter_mut().zip(bases.iter().cycle()) {
-            for (value, base) in register.iter_mut().zip(bases) {
-                shortfall |= base.saturating_sub(*value & !SIGN);
-                *value = *value & SIGN | (*value & !SIGN).saturating_sub(*base);
+    /// Fills it from `whole`, and returns its patches.
+    ///
+    /// # Safety
+    /// `WIDTH` must be its width, and `whole` as many stripes as it has room for. Nothing else may use it meanwhile.
+    pub unsafe fn compress<const WIDTH: usize>(&self, whole: &[u16]) -> Vec<Patch> {
+        let registers = whole.as_chunks::<WIDTH>().0;
+        let mut bases = [[0; WIDTH]; BASES];
+        for registers in registers.as_chunks::<BASES>().0 {
+            for (base, value) in bases.as_flattened_mut().iter_mut().zip(registers.as_flattened()) {
+                *base = (value & EXPONENT).saturating_sub(EXCESS & EXPONENT).max(*base);
             }
         }
-        let [first, second, third, fourth] = short;
-        *kept = [first, second, third];
-        for (register, left, bits) in PIECES {
-            for (value, fourth) in kept[register].iter_mut().zip(fourth) {
-                *value |= shifted(fourth & bits, left);
+        // SAFETY: the caller's promise.
+        unsafe { self.bases.cast::<[[u16; WIDTH]; BASES]>().write(bases) };
+
+        let mut patches = Vec::new();
+        for (index, group) in registers.as_chunks::<GROUP>().0.iter().enumerate() {
+            let (mut short, mut shortfall) = (*group, 0);
+            for (register, bases) in short.iter_mut().zip(bases.iter().cycle()) {
+                for (value, base) in register.iter_mut().zip(bases) {
+                    shortfall |= base.saturating_sub(*value & !SIGN);
+                    *value = *value & SIGN | (*value & !SIGN).saturating_sub(*base);
+                }
+            }
+            let [mut kept @ .., fourth] = short;
+            for (register, left, bits) in PIECES {
+                for (value, fourth) in kept[register].iter_mut().zip(fourth) {
+                    *value |= shifted(fourth & bits, left);
+                }
+            }
+            for (at, register) in kept.into_iter().enumerate() {
+                // SAFETY: the caller's promise.
+                unsafe { self.kept(index, at).cast::<[u16; WIDTH]>().write(register) };
+            }
+            if shortfall != 0 {
+                let slots = (index * GROUP * WIDTH..).zip(group.as_flattened());
+                let values = slots.zip(bases.as_flattened().iter().cycle());
+                let below = values.filter(|&((_, value), &base)| value & !SIGN < base);
+                patches.extend(below.map(|((slot, &value), _)| Patch { slot: slot as u32, value }));
             }
         }
-        if shortfall != 0 {
-            let values = (index * GROUP * WIDTH..).zip(group.as_flattened()).zip(bases.as_flattened().iter().cycle());
-            let below = values.filter(|&((_, value), &base)| value & !SIGN < base);
-            patches.extend(below.map(|((slot, &value), _)| Patch { slot: slot as u32, value }));
-        }
+        patches.push(Patch::END);
+        patches
     }
-    patches.push(Patch::END);
-    patches
+
+    /// The value that the whole panel had at `slot`.
+    ///
+    /// # Safety
+    /// It must have had one.
+    #[inline(always)]
+    pub unsafe fn value(&self, patches: &[Patch], slot: usize) -> u16 {
+        let (register, lane) = (slot >> self.width.ilog2(), slot & (self.width - 1));
+        // SAFETY: the caller's promise.
+        let read = |register: *mut u16| unsafe { register.add(lane).read() };
+        let kept = |at| read(self.kept(register / GROUP, at));
+        let short = match register % GROUP {
+            KEPT => PIECES.iter().fold(0, |short, &(at, left, bits)| short | shifted(kept(at), -left) & bits),
+            at => kept(at) & (SIGN | EXCESS),
+        };
+        // A weight that has a patch has no excess.
+        if short & EXCESS == 0
+            && let Ok(found) = patches.binary_search_by_key(&slot, |patch| patch.slot as usize)
+        {
+            return patches[found].value;
+        }
+        short + read(self.bases.wrapping_add(register % BASES * self.width))
+    }
 }
 
 #[inline(always)]
@@ -80,25 +133,12 @@ fn shifted(value: u16, left: i32) -> u16 {
     if left >= 0 { value << left } else { value >> -left }
 }
 
-/// The value that the whole panel had at `slot`.
-pub fn value(compact: &[u16], patches: &[Patch], width: usize, slot: usize) -> u16 {
-    if let Ok(found) = patches.binary_search_by_key(&slot, |patch| patch.slot as usize) {
-        return patches[found].value;
-    }
-    let (register, lane) = (slot >> width.ilog2(), slot & (width - 1));
-    let kept = |at| compact[(BASES + register / GROUP * KEPT + at) * width + lane];
-    let short = match register % GROUP {
-        KEPT => PIECES.iter().fold(0, |short, &(at, left, bits)| short | shifted(kept(at), -left) & bits),
-        at => kept(at) & (SIGN | EXCESS),
-    };
-    short + compact[register % BASES * width + lane]
-}
-
 /// Yields the groups of a compact panel, in order.
 #[derive(Clone, Copy)]
 pub struct Groups<V> {
     bases: [V; BASES],
     next: *const f32,
+    plane_bytes: usize,
     patch: *const Patch,
     /// Of the next group.
     first_slot: u32,
@@ -108,20 +148,33 @@ impl<V: Vector> Groups<V> {
     /// # Safety
     /// These must be a panel that was compressed for `V`, and its patches.
     #[inline(always)]
-    pub unsafe fn new(compact: *const u16, patch: *const Patch) -> Self {
-        let start = compact.cast::<f32>();
+    pub unsafe fn new(panel: Panel, patch: *const Patch) -> Self {
+        let bases = panel.bases.cast::<f32>();
+        // Those of the next panel.
+        prefetch(bases.wrapping_add(BASES * V::LANES));
+        prefetch(bases.wrapping_add((BASES + 1) * V::LANES));
         // SAFETY: the caller's promise.
-        let bases = unsafe { [V::load(start), V::load(start.add(V::LANES))] };
-        Self { bases, next: start.wrapping_add(BASES * V::LANES), patch, first_slot: 0 }
+        let bases = unsafe { [V::load(bases), V::load(bases.add(V::LANES))] };
+        Self { bases, next: panel.start.cast(), plane_bytes: panel.plane_bytes, patch, first_slot: 0 }
+    }
+
+    /// Turns to the next stripe, once this one has yielded its groups.
+    #[inline(always)]
+    pub fn end_stripe(&mut self) {
+        self.next = self.next.wrapping_byte_sub(PLANES * self.plane_bytes).wrapping_add(V::LANES);
     }
 
     /// # Safety
-    /// The panel must have another group.
+    /// The stripe must be in the panel, and have another group.
     #[inline(always)]
     pub unsafe fn next(&mut self) -> [V; GROUP] {
-        // SAFETY: the caller's promise.
-        let kept =
-            unsafe { [V::load(self.next), V::load(self.next.add(V::LANES)), V::load(self.next.add(2 * V::LANES))] };
+        let mut kept = [V::splat(0.0); KEPT];
+        for register in &mut kept {
+            prefetch(self.next.wrapping_byte_add(AHEAD_BYTES));
+            // SAFETY: the caller's promise.
+            *register = unsafe { V::load(self.next) };
+            self.next = self.next.wrapping_byte_add(self.plane_bytes);
+        }
         let mut group = [V::splat(0.0); GROUP];
         for at in 0..KEPT {
             group[at] = kept[at].and(in_halves(SIGN | EXCESS));
@@ -146,7 +199,7 @@ impl<V: Vector> Groups<V> {
                 group = words.assume_init();
             }
         }
-        (self.next, self.first_slot) = (self.next.wrapping_add(KEPT * V::LANES), end);
+        self.first_slot = end;
         group
     }
 }

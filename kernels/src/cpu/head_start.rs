@@ -9,8 +9,6 @@ use super::vector::{LINE, prefetch_far};
 
 /// The most that a worker prefetches. It fits in the second cache.
 const HEAD_START_BYTES: usize = 256 << 10;
-/// Lines of each stream between two looks for work.
-const LINES_AT_A_TIME: usize = 4;
 
 /// The matrices of the last pass, in order. The next pass will want the same.
 #[derive(Default)]
@@ -32,42 +30,53 @@ impl Itinerary {
     }
 }
 
-/// Memory that a coming job will read: `count` streams one after another, each of `items` items.
+/// Memory that a coming job will read: `items` items, each of which is `runs` runs. Strides are in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Streams {
     pub start: usize,
-    pub count: usize,
     pub items: usize,
-    pub item_bytes: usize,
+    pub item_stride: usize,
+    pub runs: usize,
+    pub run_stride: usize,
+    pub run_bytes: usize,
+}
+
+impl Streams {
+    /// The start of a run of an item.
+    #[inline(always)]
+    pub fn at(&self, item: usize, run: usize) -> *const u8 {
+        ptr::without_provenance(self.start + item * self.item_stride + run * self.run_stride)
+    }
 }
 
 /// One worker's progress through some [`Streams`].
 #[derive(Default)]
 pub struct HeadStart {
     streams: Streams,
-    first_item: usize,
-    /// Of each stream.
+    item: usize,
+    /// In each of its runs.
+    offset: usize,
     fetched_bytes: usize,
 }
 
 impl HeadStart {
-    /// Turns to `streams`, from `first_item` of each, unless it is already on them.
-    pub fn aim(&mut self, streams: Streams, first_item: usize) {
+    /// Turns to `streams`, from `item` on, unless it is already on them.
+    pub fn aim(&mut self, streams: Streams, item: usize) {
         if streams.start != self.streams.start {
-            *self = Self { streams, first_item, fetched_bytes: 0 };
+            *self = Self { streams, item, ..Self::default() };
         }
     }
 
     /// Passes a moment.
     pub fn advance(&mut self) {
-        let Streams { start, count, items, item_bytes } = self.streams;
-        if count == 0 || self.fetched_bytes * count >= HEAD_START_BYTES {
+        if self.item >= self.streams.items || self.fetched_bytes >= HEAD_START_BYTES {
             return hint::spin_loop();
         }
-        for stream in 0..count {
-            let next = start + (stream * items + self.first_item) * item_bytes + self.fetched_bytes;
-            (0..LINES_AT_A_TIME).for_each(|line| prefetch_far(ptr::without_provenance::<u8>(next + line * LINE)));
+        (0..self.streams.runs).for_each(|run| prefetch_far(self.streams.at(self.item, run).wrapping_add(self.offset)));
+        self.fetched_bytes += self.streams.runs * LINE;
+        self.offset += LINE;
+        if self.offset >= self.streams.run_bytes {
+            (self.item, self.offset) = (self.item + 1, 0);
         }
-        self.fetched_bytes += LINES_AT_A_TIME * LINE;
     }
 }

@@ -3,7 +3,7 @@
 //! A matrix is a run of panels. A panel is two registers' worth of outputs, low and high: `[input][2 * lanes]` 16-bit
 //! values, with the inputs padded to whole blocks. A gated matrix has gate outputs low and the same up outputs high.
 //! A paired matrix is `[input / 2][2 * lanes]` words, each with an even input high and the next one low.
-//! The panels of a bf16 matrix are kept [`compact`], unless that would take too many patches.
+//! The panels of a bf16 matrix are kept [compact](super::compact), unless that would take too many patches.
 
 use std::slice;
 use std::sync::OnceLock;
@@ -13,9 +13,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use half::{bf16, f16};
 
 use super::Path;
-use super::compact::{self, Patch};
+use super::compact::{BASES, PLANES, Panel, Patch, STRIPE};
+use super::head_start::Streams;
 use super::memory::{Address, BLOCK, Memory};
 use super::pool::Pool;
+use super::vector::LINE;
 use crate::reference::LEAST_OPERAND;
 use crate::{BackendError, Dtype, Tensor};
 
@@ -58,7 +60,7 @@ impl Matrix {
         let (inputs, is_f16) = (parts[0].columns, parts[0].dtype == Dtype::F16);
         let (data, is_paired) = (Address(std::ptr::null_mut()), has_pairs && !is_f16);
         let mut matrix = Self { data, patches: None, lanes, is_f16, is_paired, is_gated, inputs, outputs };
-        matrix.data = memory.take(matrix.panels() * matrix.panel_len())?;
+        matrix.data = memory.take(matrix.room())?;
         if !is_f16 {
             matrix.patches = matrix.pack_compact(parts, memory, pool)?;
         }
@@ -81,24 +83,23 @@ impl Matrix {
         memory: &mut Memory,
         pool: &mut Pool,
     ) -> Result<Option<Patches>, BackendError> {
-        let (len, kept) = (self.panel_len(), self.compact_len());
+        let len = self.panel_len();
         let (count, limit) = (AtomicUsize::new(0), self.panels() * len / WEIGHTS_PER_PATCH);
-        let compress =
-            if self.lanes == BLOCK { compact::compress::<{ 2 * BLOCK }> } else { compact::compress::<BLOCK> };
+        let compress = if self.lanes == BLOCK { Panel::compress::<{ 2 * BLOCK }> } else { Panel::compress::<BLOCK> };
         let lists = vec![OnceLock::new(); self.panels()];
         pool.run(self.panels(), PACK_PANELS, &|panels| {
             let mut whole = vec![0; len];
             for panel in panels.take_while(|_| count.load(Relaxed) <= limit) {
                 self.pack_panel(parts, panel, &mut whole);
-                // SAFETY: a compact panel is smaller than a whole one, and only this task has it.
-                let compact = unsafe { slice::from_raw_parts_mut(self.data.at(panel * kept), kept) };
-                count.fetch_add(lists[panel].get_or_init(|| compress(&whole, compact)).len() - 1, Relaxed);
+                // SAFETY: the panel is in the room, and only this task has it.
+                let patches = unsafe { compress(&self.compact_panel(panel), &whole) };
+                count.fetch_add(lists[panel].get_or_init(|| patches).len() - 1, Relaxed);
             }
         });
         if count.into_inner() > limit {
             return Ok(None);
         }
-        memory.give_back::<u16>(self.panels() * (len - kept));
+        memory.give_back::<u16>(self.room() - self.compact_len());
         let (mut patches, mut starts) = (Vec::new(), vec![0]);
         for list in lists {
             patches.extend(list.into_inner().expect("every panel is packed"));
@@ -144,29 +145,74 @@ impl Matrix {
         self.blocks() * self.block_inputs() * 2 * self.lanes
     }
 
+    /// Values that hold the matrix in either form.
+    fn room(&self) -> usize {
+        self.compact_len().max(self.panels() * self.panel_len())
+    }
+
+    /// The planes, and then the bases.
     fn compact_len(&self) -> usize {
-        compact::compact_len(self.panel_len(), 2 * self.lanes)
+        PLANES * self.plane_bytes() / size_of::<u16>() + self.panels() * BASES * 2 * self.lanes
     }
 
-    /// Bytes that a panel is kept in.
-    pub fn panel_bytes(&self) -> usize {
-        size_of::<u16>() * if self.is_compact() { self.compact_len() } else { self.panel_len() }
+    /// An odd number of cache lines, so that the planes spread over the cache's sets.
+    fn plane_bytes(&self) -> usize {
+        ((self.panels() * self.run_bytes()).div_ceil(LINE) | 1) * LINE
     }
 
+    /// One register of each of a panel's stripes.
+    fn run_bytes(&self) -> usize {
+        self.panel_len() / STRIPE * size_of::<u16>()
+    }
+
+    /// Its panels, each as equal runs that are best read side by side.
+    pub fn streams(&self) -> Streams {
+        let (start, items, run_bytes) = (self.data.0.addr(), self.panels(), self.run_bytes());
+        match self.is_compact() {
+            true => Streams {
+                start,
+                items,
+                item_stride: run_bytes,
+                runs: PLANES,
+                run_stride: self.plane_bytes(),
+                run_bytes,
+            },
+            false => Streams {
+                start,
+                items,
+                item_stride: STRIPE * run_bytes,
+                runs: STRIPE,
+                run_stride: run_bytes,
+                run_bytes,
+            },
+        }
+    }
+
+    /// Of a matrix that is not compact.
     pub fn panel(&self, panel: usize) -> *mut u16 {
-        self.data.0.wrapping_byte_add(panel * self.panel_bytes())
+        self.data.at(panel * self.panel_len())
+    }
+
+    pub fn compact_panel(&self, panel: usize) -> Panel {
+        let (plane_bytes, width) = (self.plane_bytes(), 2 * self.lanes);
+        let bases = self.data.at(panel * BASES * width).wrapping_byte_add(PLANES * plane_bytes);
+        Panel { bases, start: self.data.0.wrapping_byte_add(panel * self.run_bytes()), plane_bytes, width }
     }
 
     /// The weights of one output of a matrix that is not gated.
     pub fn read_output(&self, output: usize, weights: &mut [f32]) {
         assert!(!self.is_gated && output < self.outputs && weights.len() == self.inputs);
-        let width = 2 * self.lanes;
-        // SAFETY: the output is in the matrix.
-        let panel = unsafe { slice::from_raw_parts(self.panel(output / width), self.panel_bytes() / size_of::<u16>()) };
-        let patches = self.is_compact().then(|| self.patches(output / width));
+        let (panel, column) = (output / (2 * self.lanes), output % (2 * self.lanes));
+        let compact = self.is_compact().then(|| (self.compact_panel(panel), self.patches(panel)));
         for (input, weight) in weights.iter_mut().enumerate() {
-            let slot = self.slot(input, output % width);
-            let bits = patches.map_or_else(|| panel[slot], |patches| compact::value(panel, patches, width, slot));
+            let slot = self.slot(input, column);
+            // SAFETY: the output is in the matrix.
+            let bits = unsafe {
+                match compact {
+                    Some((compact, patches)) => compact.value(patches, slot),
+                    None => self.panel(panel).add(slot).read(),
+                }
+            };
             *weight = if self.is_f16 { f16::from_bits(bits).to_f32() } else { f32::from_bits(u32::from(bits) << 16) };
         }
     }

@@ -11,7 +11,7 @@ mod matmul;
 mod matrix;
 mod memory;
 mod norm;
-mod operands;
+mod pairs;
 mod pass;
 mod plan;
 mod pool;

@@ -8,7 +8,7 @@ use crate::reference::SUM_LANES;
 /// Values that are worth a task.
 const TASK_VALUES: usize = 4096;
 
-/// `residual += delta`, if there is one, and then `normed` = RMS norm of `residual`, times `weight`.
+/// `residual += delta`, if there is one, and then `normed` = RMS norm of `residual`, times `weight`, as operands.
 pub struct Norm<'a> {
     pub residual: Grid,
     pub delta: Option<Grid>,
@@ -51,7 +51,7 @@ impl Norm<'_> {
         for (index, (x, weight)) in residual.chunks_exact(V::LANES).zip(self.weight.chunks_exact(V::LANES)).enumerate()
         {
             // SAFETY: as above.
-            unsafe { (V::read(x) * scale * V::read(weight)).store(self.normed.at(row, index * V::LANES)) };
+            unsafe { (V::read(x) * scale * V::read(weight)).operand().store(self.normed.at(row, index * V::LANES)) };
         }
     }
 }

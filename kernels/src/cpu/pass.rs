@@ -12,14 +12,14 @@ use baton_request::Scored;
 use super::attention::{self, Attention, Tile};
 use super::buffers::{Buffer, Buffers};
 use super::kv::Layer;
-use super::matmul::{Product, streams};
+use super::matmul::Product;
 use super::matrix::Matrix;
 use super::memory::{Address, BLOCK, Grid};
 use super::norm::{self, Norm};
 use super::plan::Plan;
 use super::pool::Pool;
 use super::vector::Vector;
-use super::{Cpu, operands, sample};
+use super::{Cpu, pairs, sample};
 use crate::{BackendError, Forward, GatedId, LayersDone, MatrixId, Projection, Shape, Shard, VectorId};
 
 /// Values that are worth a task, in an operation that does little with each.
@@ -104,15 +104,14 @@ impl<V: Vector> Pass<'_, V> {
         assert_eq!((matrix.inputs, matrix.outputs), (input.width, columns.len()), "a matrix does not suit its buffers");
         let whole = if matrix.is_gated { output.by_block(rows) } else { output.by_row() };
         let next = self.cpu.itinerary.visit(matrix);
-        self.cpu.pool.prefetch_when_idle(streams(&next, rows));
+        self.cpu.pool.prefetch_when_idle(next.streams());
         if rows > 0 {
             let (input, output) = (input.by_block(rows), whole.starting_at(columns.start));
-            let operands = self.buffers.operands.by_block(rows);
-            let product = Product { input: operands, matrix, output, rows, activation: self.cpu.shape.activation };
+            let (activation, pool) = (self.cpu.shape.activation, &mut self.cpu.pool);
             // SAFETY: see the module.
             unsafe {
-                operands::prepare::<V>(input, operands, rows, &matrix, &mut self.cpu.pool);
-                product.run::<V>(&mut self.cpu.pool);
+                let input = pairs::as_needed::<V>(input, self.buffers.pairs.by_block(rows), rows, &matrix, pool);
+                Product { input, matrix, output, rows, activation }.run::<V>(pool);
             }
         }
         whole

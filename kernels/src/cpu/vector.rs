@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::f16;
 
-use crate::reference::{EXP2_LIMIT, EXP2_POLYNOMIAL, EXP2_ROUNDER, SUM_LANES};
+use crate::reference::{EXP2_LIMIT, EXP2_POLYNOMIAL, EXP2_ROUNDER, SUM_LANES, operand};
 
 /// A register of f32 values. Each operation acts on every lane exactly as its scalar form does.
 pub trait Vector:
@@ -17,6 +17,8 @@ pub trait Vector:
     const ROWS: usize;
     /// Whether [`dot_pairs`](Self::dot_pairs) is one instruction, and so worth laying operands out for.
     const HAS_PAIRS: bool = false;
+    /// Whether widening a weight takes the place of an FMA, and so is better done once for many rows.
+    const WIDENS_ONCE: bool = false;
 
     /// Runs `body` as a function of its own, compiled for this instruction set. `body` must be `#[inline(always)]`, as
     /// must all that it calls, or it is compiled for the baseline.
@@ -79,6 +81,17 @@ pub trait Vector:
     fn write(self, values: &mut [f32]) {
         // SAFETY: the slice has `LANES` values.
         unsafe { self.store(values[..Self::LANES].as_mut_ptr()) }
+    }
+
+    /// [`operand`] of each lane.
+    #[inline(always)]
+    fn operand(self) -> Self {
+        let mut lanes = [0.0; 16];
+        self.write(&mut lanes);
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = operand(*lane);
+        }
+        Self::read(&lanes)
     }
 
     /// Combines the upper half of the lanes into the lower half until one is left.

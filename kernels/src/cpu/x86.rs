@@ -138,7 +138,7 @@ macro_rules! avx512 {
     };
 }
 
-avx512!(Avx512, "avx512f,avx2,fma,f16c",);
+avx512!(Avx512, "avx512f,avx2,fma,f16c", const WIDENS_ONCE: bool = true;);
 avx512! {
     Avx512Bf16, "avx512bf16,avx512bw,avx512vl,avx512f,avx2,fma,f16c",
 

@@ -52,12 +52,12 @@ impl Partial {
         }
     }
 
-    /// The result, once every block has been merged.
+    /// The result as operands, once every block has been merged.
     #[inline(always)]
     pub(super) fn finish<V: Vector>(&mut self, head_dim: usize) -> &[f32] {
         let scale = V::splat(1.0 / self.sum);
         for at in (0..head_dim).step_by(V::LANES) {
-            (V::read(&self.mixed.0[at..]) * scale).write(&mut self.mixed.0[at..]);
+            (V::read(&self.mixed.0[at..]) * scale).operand().write(&mut self.mixed.0[at..]);
         }
         &self.mixed.0[..head_dim]
     }

@@ -17,7 +17,7 @@ pub use self::block::Partial;
 use self::block::{Keys, Scratch, View, within};
 use super::kv::Layer;
 use super::memory::{Address, Grid};
-use super::operands::pair;
+use super::pairs::pair;
 use super::plan::Row;
 use super::pool::{Pool, part};
 use super::vector::{MAX_ROWS, Vector};
@@ -171,7 +171,7 @@ impl Attention<'_> {
                     let scale = self.scale * LOG2_E;
                     if V::HAS_PAIRS {
                         for (word, &[first, second]) in scaled.0.iter_mut().zip(values.as_chunks().0) {
-                            *word = pair(first * scale, second * scale);
+                            *word = pair(operand(first * scale), operand(second * scale));
                         }
                     } else {
                         for (word, &value) in scaled.0.iter_mut().zip(values) {

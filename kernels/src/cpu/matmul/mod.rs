@@ -4,10 +4,9 @@
 mod tests;
 mod tiles;
 
-use std::array;
+use std::ops::Range;
 
-use self::tiles::Ahead;
-use super::compact::{GROUP, KEPT};
+use self::tiles::{Ahead, Keep};
 use super::head_start::Streams;
 use super::matrix::Matrix;
 use super::memory::Grid;
@@ -15,13 +14,6 @@ use super::pool::{Pool, part};
 use super::vector::{LINE, Vector, with_rows};
 use crate::Activation;
 
-/// Panels that a thread reads at once, when there are at most [`STREAMED_ROWS`] rows.
-const STREAMS: usize = 2;
-const STREAMED_ROWS: usize = 2;
-/// How far ahead each stream is prefetched.
-const STREAM_AHEAD_BYTES: usize = 4 << 10;
-/// The same for a product whose rows are one tile.
-const TILE_AHEAD_BYTES: usize = 16 << 10;
 /// Inputs in a band: half of the smallest second cache that matters.
 const BAND_BYTES: usize = 256 << 10;
 /// With fewer, fetching a panel again for each band would cost more than a band that spills.
@@ -30,6 +22,13 @@ const MIN_BAND_TILES: usize = 4;
 const EXPANDING_ROWS: usize = 2;
 /// Weights that the tiles of one task read.
 const TASK_BYTES: usize = 64 << 10;
+
+/// With fewer rows, writing panels out as f32 costs more than it saves.
+const MIN_WIDE_ROWS: usize = 24;
+/// Two panels of f32 must stay in the second cache, which is at least 1 MiB wherever they pay.
+const MAX_WIDE_BYTES: usize = 640 << 10;
+/// Rows of a band for such panels. A tile reads few inputs for its work, so these need not stay in the cache.
+const WIDE_BAND_ROWS: usize = 256;
 
 /// `output` = `input` times `matrix`, or the activation of the gate times the up product if it is gated.
 #[derive(Clone, Copy)]
@@ -47,80 +46,82 @@ impl Product {
     /// The matrix must be packed for `V`. The grids must be distinct, hold `rows` rows of its inputs and outputs, and
     /// be used by nothing else meanwhile.
     pub unsafe fn run<V: Vector>(&self, pool: &mut Pool) {
-        match self.rows {
-            1 => self.in_streams::<V, 1>(pool),
-            STREAMED_ROWS => self.in_streams::<V, STREAMED_ROWS>(pool),
-            _ => self.in_tiles::<V>(pool),
+        let wide_bytes = 2 * self.matrix.panel_len() * size_of::<f32>();
+        let is_wide =
+            V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
+        let tiles = self.rows.div_ceil(V::ROWS);
+        let band_tiles =
+            if is_wide { WIDE_BAND_ROWS / V::ROWS } else { BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks()) };
+        let (bands, weights) = (tiles.div_ceil(band_tiles.max(MIN_BAND_TILES)), self.matrix.streams());
+        let panels = weights.items;
+        let grain = if is_wide { 2 } else { TASK_BYTES / (weights.runs * weights.run_bytes * (tiles / bands)) };
+        // An item is one panel times a band of rows.
+        pool.run(bands * panels, grain, &|mut items| {
+            while let Some(item) = items.next() {
+                let (band, panel) = (part(tiles, bands, item / panels), item % panels);
+                let rows = part(self.rows, tiles, band.start).start..part(self.rows, tiles, band.end - 1).end;
+                if const { V::WIDENS_ONCE } && is_wide && panel + 1 < panels && items.next().is_some() {
+                    self.two_panels::<V>(panel, rows, &weights);
+                } else {
+                    self.one_panel::<V>(panel, rows, band.len(), &weights);
+                }
+            }
+        });
+    }
+
+    /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy.
+    fn one_panel<V: Vector>(&self, panel: usize, band: Range<usize>, tiles: usize, weights: &Streams) {
+        let is_compact = self.matrix.is_compact();
+        let expanding = if is_compact { EXPANDING_ROWS } else { 0 };
+        let ahead = |work| Ahead::share::<V>(weights, (panel + 1) % weights.items, work, expanding + band.len());
+        let whole = match is_compact {
+            true if band.len() <= expanding_rows::<V>() => std::ptr::null_mut(),
+            true => tiles::scratch(self.matrix.panel_len() / 2).cast(),
+            false => self.matrix.panel(panel),
+        };
+        for tile in 0..tiles {
+            let rows = part(band.len(), tiles, tile);
+            let (row, expands) = (band.start + rows.start, is_compact && tile == 0);
+            if expands && rows.len() <= expanding_rows::<V>() {
+                let (keep, ahead) = (Keep(whole.cast()), ahead(0..expanding + rows.end));
+                with_rows!(V, rows.len(), ROWS => if const { ROWS <= expanding_rows::<V>() } {
+                    self.compact_tile::<V, ROWS, false>(row, panel, keep, ahead);
+                });
+                continue;
+            }
+            if expands {
+                self.compact_tile::<V, 0, false>(row, panel, Keep(whole.cast()), ahead(0..expanding));
+            }
+            let ahead = ahead(expanding + rows.start..expanding + rows.end);
+            with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS>(row, panel, whole, ahead));
         }
     }
 
-    /// So few rows have too few chains to keep up with memory, unless a thread works on distant panels at once.
-    fn in_streams<V: Vector, const ROWS: usize>(&self, pool: &mut Pool) {
-        let (panels, Streams { items, item_bytes, .. }) = (self.matrix.panels(), streams(&self.matrix, ROWS));
-        pool.run(items, TASK_BYTES / (STREAMS * item_bytes), &|firsts| {
-            for first in firsts {
-                // A stream that has run out repeats the first.
-                let panels =
-                    array::from_fn(|stream| Some(first + stream * items).filter(|&at| at < panels).unwrap_or(first));
-                let start = self.matrix.panel(first).wrapping_byte_add(STREAM_AHEAD_BYTES);
-                if self.matrix.is_compact() {
-                    let ahead = Ahead { start, step: size_of::<V>() * KEPT / GROUP };
-                    self.compact_tile::<V, ROWS, STREAMS>(0, panels, None, ahead);
-                } else {
-                    let weights = panels.map(|panel| self.matrix.panel(panel).cast_const());
-                    self.tile::<V, ROWS, STREAMS>(0, panels, weights, Ahead { start, step: size_of::<V>() });
-                }
-            }
-        });
-    }
-
-    /// An item is one panel times a band of rows. The band stays in the second cache while the panels pass by.
-    fn in_tiles<V: Vector>(&self, pool: &mut Pool) {
-        let (panels, panel_bytes) = (self.matrix.panels(), self.matrix.panel_bytes());
-        let tiles = self.rows.div_ceil(V::ROWS);
-        let band_tiles = BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks());
-        let bands = tiles.div_ceil(band_tiles.max(MIN_BAND_TILES));
-        let (is_compact, registers) = (self.matrix.is_compact(), self.matrix.panel_len() / (2 * V::LANES));
-        pool.run(bands * panels, TASK_BYTES / (panel_bytes * (tiles / bands)), &|items| {
-            for item in items {
-                let (band, panel) = (part(tiles, bands, item / panels), item % panels);
-                let coming = match band.len() {
-                    1 if !is_compact => self.matrix.panel(panel).wrapping_byte_add(TILE_AHEAD_BYTES),
-                    _ => self.matrix.panel((panel + 1) % panels),
-                };
-                // Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy.
-                let expanding = if is_compact { EXPANDING_ROWS } else { 0 };
-                let first_row = part(self.rows, tiles, band.start).start;
-                let work = expanding + part(self.rows, tiles, band.end - 1).end - first_row;
-                let ahead = |done: usize, share: usize| Ahead {
-                    start: coming.wrapping_byte_add(panel_bytes * done / work),
-                    step: (panel_bytes * share).div_ceil(work * registers),
-                };
-                let weights = if is_compact { self.whole_panel() } else { self.matrix.panel(panel) };
-                for tile in band.clone() {
-                    let (rows, expands) = (part(self.rows, tiles, tile), is_compact && tile == band.start);
-                    // Only a small tile has the registers to expand the panel as it goes.
-                    if expands && rows.len() <= V::ROWS * 2 / 3 {
-                        let (whole, ahead) = ((band.len() > 1).then_some(weights), ahead(0, expanding + rows.len()));
-                        with_rows!(V, rows.len(), ROWS => if const { ROWS <= V::ROWS * 2 / 3 } {
-                            self.compact_tile::<V, ROWS, 1>(rows.start, [panel], whole, ahead);
-                        });
-                        continue;
-                    }
-                    if expands {
-                        self.expand::<V>(panel, weights, ahead(0, expanding));
-                    }
-                    let ahead = ahead(expanding + rows.start - first_row, rows.len());
-                    with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS, 1>(rows.start, [panel], [weights], ahead));
-                }
-            }
-        });
+    /// The first rows widen `panel` and the next to f32 as they go, and the others take both at once.
+    fn two_panels<V: Vector>(&self, panel: usize, band: Range<usize>, weights: &Streams) {
+        // The padding keeps the two out of each other's sets in the cache.
+        let len = self.matrix.panel_len() + LINE / size_of::<f32>();
+        let wide = tiles::scratch(2 * len);
+        let wide = [wide, wide.wrapping_add(len)];
+        for (panel, wide) in (panel..).zip(wide) {
+            with_rows!(V, expanding_rows::<V>(), ROWS => if const { ROWS == expanding_rows::<V>() } {
+                self.compact_tile::<V, ROWS, true>(band.start, panel, Keep(wide), Ahead::NONE);
+            });
+        }
+        let band = band.start + expanding_rows::<V>()..band.end;
+        let tiles = band.len().div_ceil(V::ROWS / 2);
+        for tile in 0..tiles {
+            let rows = part(band.len(), tiles, tile);
+            let ahead =
+                [2, 3].map(|step| Ahead::share::<V>(weights, (panel + step) % weights.items, tile..tile + 1, tiles));
+            with_rows!(V, rows.len(), ROWS => if const { ROWS <= V::ROWS / 2 } {
+                self.wide_tile::<V, ROWS>(band.start + rows.start, panel, wide, ahead);
+            });
+        }
     }
 }
 
-/// How a product of `rows` rows reads `matrix`.
-pub fn streams(matrix: &Matrix, rows: usize) -> Streams {
-    let count = if rows <= STREAMED_ROWS { STREAMS } else { 1 };
-    let (start, item_bytes) = (matrix.panel(0).addr(), matrix.panel_bytes());
-    Streams { start, count, items: matrix.panels().div_ceil(count), item_bytes }
+/// Only a tile of at most this many rows has the registers to expand a panel as it goes.
+const fn expanding_rows<V: Vector>() -> usize {
+    V::ROWS * 2 / 3
 }

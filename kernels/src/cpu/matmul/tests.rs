@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::cpu::memory::Memory;
 use crate::cpu::vector::Portable;
-use crate::cpu::{Isa, Path, operands};
+use crate::cpu::{Isa, Path, pairs};
 use crate::{Dtype, Tensor, reference};
 
 const INPUTS: usize = 160;
@@ -31,7 +31,8 @@ fn check<V: Vector>(isa: Isa) {
         let tensor = Tensor { dtype: Dtype::Bf16, rows: OUTPUTS, columns: INPUTS, bytes: &bytes };
         let matrix = Matrix::pack(&[tensor], false, &Path::of::<V>(isa), memory, pool).unwrap();
         assert_eq!(matrix.is_compact(), is_compact, "{isa}");
-        assert_eq!(matrix.panel_bytes() * 10 < matrix.panel_len() * 16, is_compact, "{isa}");
+        let Streams { runs, run_bytes, .. } = matrix.streams();
+        assert_eq!(runs * run_bytes * 8, matrix.panel_len() * if is_compact { 12 } else { 16 }, "{isa}");
 
         let weights: Vec<f32> = weights.iter().map(|weight| reference::operand(weight.to_f32())).collect();
         for (output, expected) in weights.chunks(INPUTS).enumerate() {
@@ -40,20 +41,20 @@ fn check<V: Vector>(isa: Isa) {
             assert_eq!(read, expected, "output {output} on {isa}");
         }
 
-        for rows in [1, 2, 3, 5, 7, 13, 40] {
+        for rows in [1, 2, 3, 5, 7, 10, 13, 24, 25, 40, 270] {
             let mut take = |width| memory.take(Grid::capacity(rows, width)).unwrap();
-            let (input, rounded) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
+            let (input, room) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
             let output = Grid::by_row(take(OUTPUTS), OUTPUTS);
-            let values: Vec<f32> = (0..rows * INPUTS).map(|_| rng.random_range(-1.0..1.0)).collect();
+            let values: Vec<f32> =
+                (0..rows * INPUTS).map(|_| reference::operand(rng.random_range(-1.0..1.0))).collect();
             // SAFETY: the grids are new, and of these sizes.
             unsafe {
                 values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
-                operands::prepare::<V>(input, rounded, rows, &matrix, pool);
-                Product { input: rounded, matrix, output, rows, activation: Activation::Silu }.run::<V>(pool);
+                let input = pairs::as_needed::<V>(input, room, rows, &matrix, pool);
+                Product { input, matrix, output, rows, activation: Activation::Silu }.run::<V>(pool);
                 for (row, values) in values.chunks(INPUTS).enumerate() {
-                    let values: Vec<f32> = values.iter().copied().map(reference::operand).collect();
                     let expected: Vec<_> =
-                        weights.chunks(INPUTS).map(|weights| reference::dot(&values, weights)).collect();
+                        weights.chunks(INPUTS).map(|weights| reference::dot(values, weights)).collect();
                     assert_eq!(output.row(row, OUTPUTS), expected, "row {row} of {rows} on {isa}");
                 }
             }

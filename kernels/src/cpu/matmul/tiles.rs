@@ -2,133 +2,148 @@
 
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
+use std::ptr;
 
-use super::{Product, STREAMED_ROWS};
+use super::Product;
 use crate::Activation;
-use crate::cpu::compact::{GROUP, Groups, KEPT, Patch};
+use crate::cpu::compact::{GROUP, Groups, STRIPE};
+use crate::cpu::head_start::Streams;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_far};
 use crate::reference::{EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
 
+/// With so few rows, the inputs stay in the first cache.
+const CACHED_ROWS: usize = 2;
+
 thread_local! {
-    /// The compact panel that this thread's tiles are on, made whole.
-    static WHOLE_PANEL: RefCell<Vec<u16>> = const { RefCell::new(Vec::new()) };
+    static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The weights that a tile prefetches: they start here, and move on by `step` bytes for each register.
+/// Room for `len` words of expanded panels. It is this thread's until it asks again.
+pub(super) fn scratch(len: usize) -> *mut f32 {
+    SCRATCH.with_borrow_mut(|words| {
+        words.resize(words.len().max(len + BLOCK), 0.0);
+        words.as_mut_ptr().map_addr(|address| address.next_multiple_of(LINE))
+    })
+}
+
+/// Where a tile leaves the panel that it expands, unless it is null.
+#[derive(Clone, Copy)]
+pub(super) struct Keep(pub *mut f32);
+
+/// Some runs of a later panel, which a tile prefetches side by side: one register of each for a stripe of its own.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
-    pub start: *const u16,
-    pub step: usize,
+    next: *const u8,
+    runs: usize,
+    run_stride: usize,
+}
+
+impl Ahead {
+    pub const NONE: Self = Self { next: ptr::null(), runs: 0, run_stride: 0 };
+
+    /// The runs of `panel` that fall to the part `work` of `0..all`.
+    pub fn share<V: Vector>(weights: &Streams, panel: usize, work: Range<usize>, all: usize) -> Self {
+        let [first, end] = [work.start, work.end].map(|done| weights.runs * done / all);
+        Self { next: weights.at(panel, first), runs: end - first, run_stride: weights.run_stride }
+    }
+
+    #[inline(always)]
+    fn stripe<V: Vector>(&mut self) {
+        let mut line = self.next;
+        for _ in 0..self.runs {
+            prefetch_far(line);
+            line = line.wrapping_add(self.run_stride);
+        }
+        self.next = self.next.wrapping_add(size_of::<V>());
+    }
 }
 
 impl Product {
-    /// Room for one panel, whole. It is this thread's until it asks again.
-    pub(super) fn whole_panel(&self) -> *mut u16 {
-        WHOLE_PANEL.with_borrow_mut(|values| {
-            values.resize(values.len().max(self.matrix.panel_len() + LINE), 0);
-            values.as_mut_ptr().map_addr(|address| address.next_multiple_of(LINE))
-        })
-    }
-
-    /// Fills `whole` from a compact panel.
-    pub(super) fn expand<V: Vector>(&self, panel: usize, whole: *mut u16, ahead: Ahead) {
-        V::compiled(
-            #[inline(always)]
-            || {
-                let (mut to, Ahead { start: mut coming, step }) = (whole.cast::<f32>(), ahead);
-                // SAFETY: `run`'s caller vouches for the panel, and there is room for it.
-                unsafe {
-                    let mut groups = Groups::<V>::new(self.matrix.panel(panel), self.matrix.patches(panel).as_ptr());
-                    for _ in 0..self.matrix.panel_len() / (GROUP * 2 * V::LANES) {
-                        for (index, register) in groups.next().into_iter().enumerate() {
-                            if index % 2 == 0 {
-                                prefetch_far(coming);
-                            }
-                            register.store(to);
-                            (to, coming) = (to.add(V::LANES), coming.wrapping_byte_add(step));
-                        }
-                    }
-                }
-            },
-        );
-    }
-
-    /// `weights` are those of `panels`, whole.
-    pub(super) fn tile<V: Vector, const ROWS: usize, const PANELS: usize>(
+    /// `ROWS` rows from `row` on, times `panel`, whose 16-bit `weights` these are.
+    pub(super) fn tile<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
-        panels: [usize; PANELS],
-        weights: [*const u16; PANELS],
+        panel: usize,
+        weights: *const u16,
         ahead: Ahead,
     ) {
         if V::HAS_PAIRS && self.matrix.is_paired {
             V::compiled(
                 #[inline(always)]
-                || self.finish(row, panels, &self.multiply_pairs::<V, ROWS, PANELS>(row, weights, ahead)),
+                || self.store(row, panel, &self.multiply_pairs::<V, ROWS>(row, weights, ahead)),
             );
         } else if self.matrix.is_f16 {
             V::compiled(
                 #[inline(always)]
-                || self.finish(row, panels, &self.multiply::<V, true, ROWS, PANELS>(row, weights, ahead)),
+                || self.store(row, panel, &self.multiply::<V, true, ROWS>(row, weights, ahead)),
             );
         } else {
             V::compiled(
                 #[inline(always)]
-                || self.finish(row, panels, &self.multiply::<V, false, ROWS, PANELS>(row, weights, ahead)),
+                || self.store(row, panel, &self.multiply::<V, false, ROWS>(row, weights, ahead)),
             );
         }
     }
 
-    /// As [`tile`](Self::tile), for compact `panels`, which are expanded in registers. One panel can be kept in `whole`.
-    pub(super) fn compact_tile<V: Vector, const ROWS: usize, const PANELS: usize>(
+    /// The same for a compact panel, which is expanded in registers. It is kept as f32 if `WIDENS`, and else as bf16.
+    pub(super) fn compact_tile<V: Vector, const ROWS: usize, const WIDENS: bool>(
         &self,
         row: usize,
-        panels: [usize; PANELS],
-        whole: Option<*mut u16>,
+        panel: usize,
+        keep: Keep,
         ahead: Ahead,
     ) {
-        let starts = panels.map(|panel| (self.matrix.panel(panel).cast_const(), self.matrix.patches(panel).as_ptr()));
         V::compiled(
             #[inline(always)]
-            || self.finish(row, panels, &self.multiply_compact::<V, ROWS, PANELS>(row, starts, whole, ahead)),
+            || self.store(row, panel, &self.multiply_compact::<V, ROWS, WIDENS>(row, panel, keep, ahead)),
         );
     }
 
-    /// Row `row` on, times `panels`: `[panel][row][low, high]`.
-    #[inline(always)]
-    fn multiply<V: Vector, const IS_F16: bool, const ROWS: usize, const PANELS: usize>(
+    /// The same for `panel` and the next, whose f32 `weights` these are.
+    pub(super) fn wide_tile<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
-        panels: [*const u16; PANELS],
-        ahead: Ahead,
-    ) -> [[[V; 2]; ROWS]; PANELS] {
-        const UNROLL: usize = 2;
-        let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
-        let offsets = panels.map(|panel| (panel.addr() - panels[0].addr()) / size_of::<u16>());
-        let (mut weights, mut block, mut coming) = (panels[0], self.input.at(row, 0), ahead.start);
+        panel: usize,
+        weights: [*mut f32; 2],
+        ahead: [Ahead; 2],
+    ) {
+        V::compiled(
+            #[inline(always)]
+            || {
+                let [first, second] = self.multiply_wide::<V, ROWS>(row, weights, ahead);
+                self.store(row, panel, &first);
+                self.store(row, panel + 1, &second);
+            },
+        );
+    }
+
+    /// `[row][low, high]`
+    #[inline(always)]
+    fn multiply<V: Vector, const IS_F16: bool, const ROWS: usize>(
+        &self,
+        row: usize,
+        mut weights: *const u16,
+        mut ahead: Ahead,
+    ) -> [[V; 2]; ROWS] {
+        const UNROLL: usize = 4;
+        let (mut sums, mut block) = ([[V::splat(0.0); 2]; ROWS], self.input.at(row, 0));
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
-            for column in (0..BLOCK).step_by(UNROLL) {
-                for column in column..column + UNROLL {
-                    // The rows of the next block are `ROWS` lines, spread over this one.
-                    if ROWS > STREAMED_ROWS && (column % UNROLL == 0 || ROWS > BLOCK / UNROLL) {
-                        prefetch(next_block.wrapping_add(column * ROWS));
-                    }
-                    for (sums, offset) in sums.iter_mut().zip(offsets) {
-                        if (column % UNROLL * size_of::<V>()).is_multiple_of(LINE) {
-                            prefetch_far(coming.wrapping_add(offset));
+            ahead.stripe::<V>();
+            for first in (0..BLOCK).step_by(UNROLL) {
+                prefetch_inputs::<ROWS>(next_block, first, UNROLL);
+                for column in first..first + UNROLL {
+                    // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks.
+                    unsafe {
+                        let [low, high] = widen::<V, IS_F16>(weights);
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let input = V::splat(*block.add(row * BLOCK + column));
+                            *sums = [input.mul_add(low, sums[0]), input.mul_add(high, sums[1])];
                         }
-                        // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks.
-                        unsafe {
-                            let [low, high] = widen::<V, IS_F16>(weights.add(offset));
-                            for (row, sums) in sums.iter_mut().enumerate() {
-                                let input = V::splat(*block.add(row * BLOCK + column));
-                                *sums = [input.mul_add(low, sums[0]), input.mul_add(high, sums[1])];
-                            }
-                        }
+                        weights = weights.add(2 * V::LANES);
                     }
-                    (weights, coming) = (weights.wrapping_add(2 * V::LANES), coming.wrapping_byte_add(ahead.step));
                 }
             }
             block = next_block;
@@ -138,93 +153,84 @@ impl Product {
 
     /// The same for a paired matrix, two inputs at a time.
     #[inline(always)]
-    fn multiply_pairs<V: Vector, const ROWS: usize, const PANELS: usize>(
+    fn multiply_pairs<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
-        panels: [*const u16; PANELS],
-        ahead: Ahead,
-    ) -> [[[V; 2]; ROWS]; PANELS] {
-        let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
-        let offsets = panels.map(|panel| (panel.addr() - panels[0].addr()) / size_of::<u16>());
-        let (mut weights, mut block, mut coming) = (panels[0], self.input.at(row, 0), ahead.start);
+        weights: *const u16,
+        mut ahead: Ahead,
+    ) -> [[V; 2]; ROWS] {
+        let (mut sums, mut block) = ([[V::splat(0.0); 2]; ROWS], self.input.at(row, 0));
+        let mut words = weights.cast::<f32>();
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
-            for column in 0..BLOCK {
-                if ROWS > STREAMED_ROWS {
-                    prefetch(next_block.wrapping_add(column * ROWS));
-                }
-                for (sums, offset) in sums.iter_mut().zip(offsets) {
-                    prefetch_far(coming.wrapping_add(offset));
-                    prefetch_far(coming.wrapping_add(offset).wrapping_byte_add(ahead.step));
+            for first in [0, STRIPE / 2] {
+                ahead.stripe::<V>();
+                prefetch_inputs::<ROWS>(next_block, first, STRIPE / 2);
+                for column in first..first + STRIPE / 2 {
                     // SAFETY: as in `multiply`.
                     unsafe {
-                        let words = weights.add(offset).cast::<f32>();
                         let (low, high) = (V::load(words), V::load(words.add(V::LANES)));
                         for (row, sums) in sums.iter_mut().enumerate() {
                             let inputs = V::splat(*block.add(row * BLOCK + column));
                             *sums = [low.dot_pairs(inputs, sums[0]), high.dot_pairs(inputs, sums[1])];
                         }
+                        words = words.add(2 * V::LANES);
                     }
                 }
-                (weights, coming) = (weights.wrapping_add(4 * V::LANES), coming.wrapping_byte_add(2 * ahead.step));
             }
             block = next_block;
         }
         sums
     }
 
-    /// The same for compact panels and their patches, a group at a time. They are paired wherever `V` has pairs.
+    /// The same for a compact panel, a group at a time. It is paired wherever `V` has pairs.
     #[inline(always)]
-    fn multiply_compact<V: Vector, const ROWS: usize, const PANELS: usize>(
+    fn multiply_compact<V: Vector, const ROWS: usize, const WIDENS: bool>(
         &self,
         row: usize,
-        panels: [(*const u16, *const Patch); PANELS],
-        whole: Option<*mut u16>,
-        ahead: Ahead,
-    ) -> [[[V; 2]; ROWS]; PANELS] {
-        // The operands of each row that go with a group.
-        let words = if V::HAS_PAIRS { GROUP / 2 } else { GROUP };
-        let lines = (KEPT * size_of::<V>()).div_ceil(LINE);
-        let (line_step, block_stride) = (GROUP * ahead.step / lines, self.input.block_stride);
-        let (mut block, mut coming) = (self.input.at(row, 0), ahead.start);
-        let mut whole = whole.filter(|_| PANELS == 1).unwrap_or_default().cast::<[V; GROUP]>();
-        let mut sums = [[[V::splat(0.0); 2]; ROWS]; PANELS];
-        // SAFETY: `run`'s caller vouches for the panels and the rows, which are padded to whole blocks.
+        panel: usize,
+        Keep(keep): Keep,
+        mut ahead: Ahead,
+    ) -> [[V; 2]; ROWS] {
+        // The words of each row that go with a group, and with a stripe.
+        let [words, stripe_words] = [GROUP, STRIPE].map(|registers| registers / (1 + usize::from(V::HAS_PAIRS)));
+        let (mut sums, mut block, mut keep) = ([[V::splat(0.0); 2]; ROWS], self.input.at(row, 0), keep.cast::<V>());
+        let (keeps_whole, block_stride) = (!WIDENS && !keep.is_null(), self.input.block_stride);
+        // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks. There is room to
+        // keep the panel.
         unsafe {
-            let mut streams = [Groups::<V>::new(panels[0].0, panels[0].1); PANELS];
-            for stream in 1..PANELS {
-                streams[stream] = Groups::new(panels[stream].0, panels[stream].1);
-            }
+            let mut groups = Groups::<V>::new(self.matrix.compact_panel(panel), self.matrix.patches(panel).as_ptr());
             for _ in 0..self.matrix.blocks() {
                 let next_block = block.wrapping_add(block_stride);
-                for index in 0..BLOCK / words {
-                    for line in 0..if ROWS > STREAMED_ROWS { (words * ROWS).div_ceil(BLOCK) } else { 0 } {
-                        prefetch(next_block.wrapping_add(index * words * ROWS + line * BLOCK));
-                    }
-                    for stream in 0..PANELS {
-                        let offset = panels[stream].0.addr() - panels[0].0.addr();
-                        for line in 0..lines {
-                            prefetch_far(coming.wrapping_byte_add(offset + line * line_step));
-                        }
-                        let group = streams[stream].next();
-                        if !whole.is_null() {
-                            whole.write(group);
-                            whole = whole.add(1);
+                for stripe in 0..BLOCK / stripe_words {
+                    ahead.stripe::<V>();
+                    for index in 0..STRIPE / GROUP {
+                        let first = stripe * stripe_words + index * words;
+                        prefetch_inputs::<ROWS>(next_block, first, words);
+                        let group = groups.next();
+                        if keeps_whole {
+                            keep.cast::<[V; GROUP]>().write(group);
+                            keep = keep.add(GROUP);
                         }
                         for word in 0..words {
-                            for (row, [low, high]) in sums[stream].iter_mut().enumerate() {
-                                let input = V::splat(*block.add(row * BLOCK + index * words + word));
+                            let wide = [group[word].low_bf16(), group[word].high_bf16()];
+                            if WIDENS {
+                                keep.cast::<[V; 2]>().write(wide);
+                                keep = keep.add(2);
+                            }
+                            for (row, [low, high]) in sums.iter_mut().enumerate() {
+                                let input = V::splat(*block.add(row * BLOCK + first + word));
                                 if V::HAS_PAIRS {
                                     *low = group[2 * word].dot_pairs(input, *low);
                                     *high = group[2 * word + 1].dot_pairs(input, *high);
                                 } else {
-                                    *low = input.mul_add(group[word].low_bf16(), *low);
-                                    *high = input.mul_add(group[word].high_bf16(), *high);
+                                    *low = input.mul_add(wide[0], *low);
+                                    *high = input.mul_add(wide[1], *high);
                                 }
                             }
                         }
                     }
-                    coming = coming.wrapping_byte_add(GROUP * ahead.step);
+                    groups.end_stripe();
                 }
                 block = next_block;
             }
@@ -232,16 +238,40 @@ impl Product {
         sums
     }
 
+    /// `[panel][row][low, high]`
     #[inline(always)]
-    fn finish<V: Vector, const ROWS: usize, const PANELS: usize>(
+    fn multiply_wide<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
-        panels: [usize; PANELS],
-        sums: &[[[V; 2]; ROWS]; PANELS],
-    ) {
-        for (panel, sums) in panels.into_iter().zip(sums) {
-            self.store(row, panel, sums);
+        panels: [*mut f32; 2],
+        mut ahead: [Ahead; 2],
+    ) -> [[[V; 2]; ROWS]; 2] {
+        const UNROLL: usize = 4;
+        let (mut sums, mut block) = ([[[V::splat(0.0); 2]; ROWS]; 2], self.input.at(row, 0));
+        let [mut left, mut right] = panels.map(|panel| panel.cast::<[V; 2]>());
+        for _ in 0..self.matrix.blocks() {
+            let next_block = block.wrapping_add(self.input.block_stride);
+            ahead[0].stripe::<V>();
+            ahead[1].stripe::<V>();
+            for first in (0..BLOCK).step_by(UNROLL) {
+                prefetch_inputs::<ROWS>(next_block, first, UNROLL);
+                for column in first..first + UNROLL {
+                    // SAFETY: as in `multiply`.
+                    unsafe {
+                        let weights = [left.read(), right.read()];
+                        for row in 0..ROWS {
+                            let input = V::splat(*block.add(row * BLOCK + column));
+                            for (sums, [low, high]) in sums.iter_mut().zip(weights) {
+                                sums[row] = [input.mul_add(low, sums[row][0]), input.mul_add(high, sums[row][1])];
+                            }
+                        }
+                        (left, right) = (left.add(1), right.add(1));
+                    }
+                }
+            }
+            block = next_block;
         }
+        sums
     }
 
     /// The epilogue, which is compiled once and not into every size of tile.
@@ -255,7 +285,7 @@ impl Product {
                     // SAFETY: the output is padded to whole panels, and only this task has these rows of this panel.
                     unsafe {
                         if self.matrix.is_gated {
-                            gated(self.activation, low, high).store(output.at(row, column));
+                            gated(self.activation, low, high).operand().store(output.at(row, column));
                         } else {
                             low.store(output.at(row, column));
                             high.store(output.at(row, column + V::LANES));
@@ -264,6 +294,14 @@ impl Product {
                 }
             },
         );
+    }
+}
+
+/// A tile's part of a block of inputs is `ROWS` lines. Asks for those that fall to `columns` columns from `first` on.
+#[inline(always)]
+fn prefetch_inputs<const ROWS: usize>(block: *const f32, first: usize, columns: usize) {
+    for line in 0..if ROWS > CACHED_ROWS { (columns * ROWS).div_ceil(BLOCK) } else { 0 } {
+        prefetch(block.wrapping_add(first * ROWS + line * BLOCK));
     }
 }
 
