@@ -20,7 +20,7 @@ pub const BASES: usize = 2;
 pub const STRIPE: usize = 16;
 pub const PLANES: usize = STRIPE / GROUP * KEPT;
 /// How far ahead each plane is brought into the first cache.
-const AHEAD_BYTES: usize = 3 * LINE;
+const AHEAD_BYTES: usize = 4 * LINE;
 
 const SIGN: u16 = 0x8000;
 const EXPONENT: u16 = 0x7f80;

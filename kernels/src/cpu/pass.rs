@@ -298,7 +298,7 @@ impl<V: Vector> Forward for Pass<'_, V> {
         let Cpu { shape, pool, partials, .. } = &mut *self.cpu;
         let (group_size, scale, head_dim) = (own.len() / layer.heads, shape.attention_scale, shape.head_dim);
         if self.tiles.is_empty() {
-            self.tiles = attention::tiles::<V>(rows, layer.heads, group_size);
+            self.tiles = attention::tiles::<V>(rows, &layer, group_size, pool.threads());
         }
         let (qkv, attended) = (self.buffers.qkv.by_row(), self.buffers.attended.by_block(rows.len()));
         let (tiles, pages, first_column) = (&self.tiles, &pages[group], own.start * head_dim);

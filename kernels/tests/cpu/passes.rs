@@ -16,6 +16,8 @@ use crate::rig::{Rig, SEQUENCES, paths};
 use crate::sampling::UNFILTERED;
 
 const SMALL: [usize; 6] = [32, 24, 3, 1, 32, 40];
+/// Its heads are of a size whose keys and values a path may widen once for many queries.
+const WIDE: [usize; 6] = [32, 24, 3, 1, 64, 40];
 
 /// A sequence, and what the reference makes of each of its rows.
 pub struct Text {
@@ -78,8 +80,9 @@ fn every_path_gives_the_bits_of_the_reference_for_any_shape_and_tile() {
 
 #[test]
 fn bits_do_not_depend_on_threads_page_size_or_chunking_with_or_without_a_window() {
-    for window in [None, Some(1), Some(21), Some(300)] {
-        let model = Model::new(SMALL, Dtype::Bf16, window);
+    let models = [None, Some(1), Some(21), Some(300)].into_iter().flat_map(|window| [(SMALL, window), (WIDE, window)]);
+    for (shape, window) in models.chain([([32, 24, 2, 2, 192, 40], Some(270))]) {
+        let model = Model::new(shape, Dtype::Bf16, window);
         let text = Text::new(&model, 530, 0);
         let cases: [(usize, usize, &[usize]); 6] = [
             (1, 16, &[530]),
@@ -90,7 +93,7 @@ fn bits_do_not_depend_on_threads_page_size_or_chunking_with_or_without_a_window(
             (1, 512, &[257, 250]),
         ];
         for (isa, (threads, page, sizes)) in paths().into_iter().flat_map(|isa| cases.map(|case| (isa, case))) {
-            let case = format!("{isa}, window {window:?}, {threads} threads, pages of {page}");
+            let case = format!("{isa}, {shape:?}, window {window:?}, {threads} threads, pages of {page}");
             text.check(&mut Rig::new(&model, isa, threads, page), sizes.iter().copied(), &case);
         }
     }
@@ -98,7 +101,7 @@ fn bits_do_not_depend_on_threads_page_size_or_chunking_with_or_without_a_window(
 
 #[test]
 fn bits_do_not_depend_on_batch_mates_or_on_which_rows_are_picked() {
-    let model = Model::new(SMALL, Dtype::Bf16, Some(40));
+    let model = Model::new(WIDE, Dtype::Bf16, Some(40));
     let texts: Vec<_> = (0..SEQUENCES).map(|sequence| Text::new(&model, 280, sequence as u64)).collect();
     for isa in paths() {
         let (mut rig, mut rng, mut done) = (Rig::new(&model, isa, 2, 16), SmallRng::seed_from_u64(2), [0; SEQUENCES]);

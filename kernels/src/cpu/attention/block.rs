@@ -1,5 +1,6 @@
 //! One tile of queries against one block of keys: score, weigh, mix.
 
+use std::array;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -12,24 +13,26 @@ use crate::cpu::vector::{MAX_ROWS, Vector, prefetch, with_rows};
 use crate::reference::{KEY_BLOCK, SUM_LANES, exp2};
 
 /// How far ahead keys and values are prefetched. The hardware cannot guess where the next page is.
-const AHEAD_TOKENS: usize = 64;
+const AHEAD_TOKENS: usize = KEY_BLOCK / 2;
+/// Tokens whose keys and values are prefetched as one run.
+pub const RUN_TOKENS: usize = 16;
 
 /// A row of values. The padding lets a register run past the end, and spreads rows over the cache's sets.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 pub struct Padded<const LEN: usize>(pub [f32; LEN]);
 
-type Head = Padded<{ MAX_HEAD_DIM + BLOCK }>;
-type Scores = Padded<{ KEY_BLOCK + BLOCK }>;
+pub type Head = Padded<{ MAX_HEAD_DIM + BLOCK }>;
+pub type Scores = Padded<{ KEY_BLOCK + BLOCK }>;
 /// `[register][pair][lane]`
-type Gathered = [[u32; MAX_HEAD_DIM / 2 * BLOCK]; 2];
+pub type Gathered = [[u32; MAX_HEAD_DIM / 2 * BLOCK]; 2];
 
 /// Attention over some of a query's keys, not yet divided by `sum`. Both sums are relative to `2^max`.
 #[derive(Clone, Copy)]
 pub struct Partial {
     max: f32,
     sum: f32,
-    mixed: Head,
+    pub(super) mixed: Head,
 }
 
 impl Partial {
@@ -65,16 +68,13 @@ impl Partial {
 
 /// Room to work on a block in.
 pub struct Scratch {
-    /// Scaled, so that a score is a power of two, and rounded. A path that has pairs has them in pairs.
-    pub queries: [Head; MAX_ROWS],
-    scores: [Scores; MAX_ROWS],
+    pub scores: [Scores; MAX_ROWS],
     /// For pages that do not hold whole registers of keys.
-    gathered: Gathered,
+    pub gathered: Gathered,
 }
 
 impl Scratch {
-    pub const EMPTY: Self =
-        Self { queries: [Padded([0.0; _]); _], scores: [Padded([0.0; _]); _], gathered: [[0; _]; _] };
+    pub const EMPTY: Self = Self { scores: [Padded([0.0; _]); _], gathered: [[0; _]; _] };
 }
 
 /// Keys and values of one head of one sequence. They are all stored, and so they are finite.
@@ -82,6 +82,26 @@ pub struct Keys<'a> {
     pub pages: &'a [PageId],
     pub head: usize,
     pub positions: Range<usize>,
+}
+
+/// Runs that are prefetched side by side, since a core reads memory far faster from many places at once than from one.
+struct Ahead {
+    runs: [*const u8; AHEAD_TOKENS / RUN_TOKENS],
+    count: usize,
+    next: usize,
+    offset: usize,
+}
+
+impl Ahead {
+    /// Asks for as much as a register holds.
+    #[inline(always)]
+    fn fetch<V: Vector>(&mut self) {
+        prefetch(self.runs[self.next % self.runs.len()].wrapping_add(self.offset));
+        self.next += 1;
+        if self.next == self.count {
+            (self.next, self.offset) = (0, self.offset + size_of::<V>());
+        }
+    }
 }
 
 /// What a tile's queries see.
@@ -107,12 +127,20 @@ impl View<'_> {
         self.keys.positions.start / KEY_BLOCK..self.keys.positions.end.div_ceil(KEY_BLOCK)
     }
 
-    /// Finds the partial result of `block` for each of the queries in `scratch`.
-    pub fn attend<V: Vector>(&self, block: usize, scratch: &mut Scratch, partials: &mut [Partial]) {
+    /// Finds the partial result of `block` for each of the `queries`.
+    pub fn attend<V: Vector>(&self, block: usize, queries: &[Head], scratch: &mut Scratch, partials: &mut [Partial]) {
         let keys = within(&self.keys.positions, block);
+        // Scoring and mixing read as much as each other, so each fetches the keys and values of half as many tokens.
+        let (first, count) = (keys.start + AHEAD_TOKENS, keys.len().div_ceil(2 * RUN_TOKENS));
+        let [scoring, mixing] = [first, first + count * RUN_TOKENS].map(|first| Ahead {
+            runs: array::from_fn(|run| self.run(first + run * RUN_TOKENS)),
+            count,
+            next: 0,
+            offset: 0,
+        });
         with_rows!(V, self.queries, ROWS => V::compiled(
             #[inline(always)]
-            || self.score::<V, ROWS>(&keys, scratch)
+            || self.score::<V, ROWS>(&keys, &queries[..ROWS], scratch, scoring)
         ));
         V::compiled(
             #[inline(always)]
@@ -120,59 +148,74 @@ impl View<'_> {
         );
         with_rows!(V, self.queries, ROWS => V::compiled(
             #[inline(always)]
-            || self.mix::<V, ROWS>(&keys, &scratch.scores, partials)
+            || self.mix::<V, ROWS>(&keys, &scratch.scores, partials, mixing)
         ));
     }
 
     /// The tile that holds `position`, and which of its tokens that is.
     #[inline(always)]
-    fn locate(&self, keys: &Keys<'_>, position: usize) -> (*const u32, usize) {
+    pub fn locate(&self, keys: &Keys<'_>, position: usize) -> (*const u32, usize) {
         let (position, page_tokens) = (position as u32, self.layer.page_tokens as u32);
         (self.layer.keys(keys.pages[(position / page_tokens) as usize], keys.head), (position % page_tokens) as usize)
     }
 
-    /// Locates what is prefetched while `position` is used.
+    /// The start of the run that has `position`. Those of the next tile follow this one's.
     #[inline(always)]
-    fn locate_ahead(&self, position: usize) -> (*const u32, usize) {
-        let (position, next) = (position + AHEAD_TOKENS, &self.next.positions);
-        match position.checked_sub(self.keys.positions.end) {
+    pub fn run(&self, position: usize) -> *const u8 {
+        let (position, next) = (position / RUN_TOKENS * RUN_TOKENS, &self.next.positions);
+        let (tile, token) = match position.checked_sub(self.keys.positions.end.next_multiple_of(RUN_TOKENS)) {
             None => self.locate(&self.keys, position),
-            Some(beyond) => self.locate(&self.next, (next.start + beyond).min(next.end - 1) / BLOCK * BLOCK),
+            Some(beyond) => self.locate(&self.next, (next.start + beyond).min(next.end - 1) / RUN_TOKENS * RUN_TOKENS),
+        };
+        tile.wrapping_add(2 * token * self.layer.pairs).cast()
+    }
+
+    /// The first pair of the two registers of `keys` from position `first` on, and the words from one pair to the next.
+    /// Lanes outside `keys` have anything.
+    #[inline(always)]
+    pub fn key_words<V: Vector>(
+        &self,
+        keys: &Range<usize>,
+        first: usize,
+        gathered: &mut Gathered,
+    ) -> ([*const u32; 2], usize) {
+        if !self.layer.page_tokens.is_multiple_of(V::LANES) {
+            return (self.gather(first, V::LANES, gathered), V::LANES);
         }
+        let register = |first: usize| {
+            let (tile, token) = self.locate(&self.keys, first.clamp(keys.start, keys.end - 1) / V::LANES * V::LANES);
+            tile.wrapping_add(token)
+        };
+        ([register(first), register(first + V::LANES)], self.layer.page_tokens)
     }
 
     /// Scores `keys`, two registers at a time. Lanes outside `keys` get anything.
     #[inline(always)]
-    fn score<V: Vector, const ROWS: usize>(&self, keys: &Range<usize>, scratch: &mut Scratch) {
-        let in_place = self.layer.page_tokens.is_multiple_of(V::LANES);
-        let stride = if in_place { self.layer.page_tokens } else { V::LANES };
-        let key = |(tile, token): (*const u32, usize)| tile.wrapping_add(token);
-        let register =
-            |first: usize| key(self.locate(&self.keys, first.clamp(keys.start, keys.end - 1) / V::LANES * V::LANES));
+    fn score<V: Vector, const ROWS: usize>(
+        &self,
+        keys: &Range<usize>,
+        queries: &[Head],
+        scratch: &mut Scratch,
+        mut ahead: Ahead,
+    ) {
         for first in (keys.start / (2 * V::LANES) * (2 * V::LANES)..keys.end).step_by(2 * V::LANES) {
-            let words = match in_place {
-                true => [register(first), register(first + V::LANES)],
-                false => self.gather(first, V::LANES, &mut scratch.gathered),
-            };
-            let coming = [key(self.locate_ahead(first)), key(self.locate_ahead(first + V::LANES))];
+            let (words, stride) = self.key_words::<V>(keys, first, &mut scratch.gathered);
             let mut sums = [[V::splat(0.0); 2]; ROWS];
             for pair in 0..self.layer.pairs {
                 let at = words.map(|words| words.wrapping_add(pair * stride).cast::<f32>());
+                ahead.fetch::<V>();
+                ahead.fetch::<V>();
                 if V::HAS_PAIRS {
-                    coming.into_iter().for_each(|coming| prefetch(coming.wrapping_add(pair * stride)));
                     // SAFETY: the registers are inside tiles of the sequence's pages, or gathered.
                     let (left, right) = unsafe { (V::load(at[0]), V::load(at[1])) };
-                    for (sums, query) in sums.iter_mut().zip(&scratch.queries) {
+                    for (sums, query) in sums.iter_mut().zip(&queries[..ROWS]) {
                         // SAFETY: a head has at most `MAX_HEAD_DIM` values.
                         let x = V::splat(unsafe { *query.0.get_unchecked(pair) });
                         *sums = [left.dot_pairs(x, sums[0]), right.dot_pairs(x, sums[1])];
                     }
                     continue;
                 }
-                for (half, coming) in coming.into_iter().enumerate() {
-                    if (half * V::LANES).is_multiple_of(BLOCK) {
-                        prefetch(coming.wrapping_add(pair * stride));
-                    }
+                for half in 0..2 {
                     // SAFETY: the registers are inside tiles of the sequence's pages, or gathered.
                     let (left, right) = unsafe { (V::load(at[0]), V::load(at[1])) };
                     let keys = if half == 1 {
@@ -180,7 +223,7 @@ impl View<'_> {
                     } else {
                         [left.high_bf16(), right.high_bf16()]
                     };
-                    for (sums, query) in sums.iter_mut().zip(&scratch.queries) {
+                    for (sums, query) in sums.iter_mut().zip(&queries[..ROWS]) {
                         // SAFETY: a head has at most `MAX_HEAD_DIM` values.
                         let x = V::splat(unsafe { *query.0.get_unchecked(2 * pair + half) });
                         *sums = [x.mul_add(keys[0], sums[0]), x.mul_add(keys[1], sums[1])];
@@ -214,7 +257,7 @@ impl View<'_> {
     /// Turns the `scores` of `keys` into weights, which are zero where a query does not see. Each stage is done for all
     /// the queries before the next, so that none waits for its own reduction.
     #[inline(always)]
-    fn weigh<V: Vector>(&self, keys: &Range<usize>, scores: &mut [Scores], partials: &mut [Partial]) {
+    pub fn weigh<V: Vector>(&self, keys: &Range<usize>, scores: &mut [Scores], partials: &mut [Partial]) {
         let (start, end) = (keys.start / SUM_LANES * SUM_LANES, keys.end.next_multiple_of(SUM_LANES));
         let columns = start % KEY_BLOCK..start % KEY_BLOCK + end - start;
         for ((scores, partial), seen) in scores.iter_mut().zip(&mut *partials).zip(&self.seen) {
@@ -253,19 +296,19 @@ impl View<'_> {
         keys: &Range<usize>,
         weights: &[Scores; MAX_ROWS],
         partials: &mut [Partial],
+        mut ahead: Ahead,
     ) {
         let Layer { page_tokens, pairs, .. } = *self.layer;
         for pair in (0..pairs).step_by(V::LANES) {
             // A last register that would run past the end steps back, and finds some values again.
             let pair = pair.min(pairs - V::LANES);
-            let value = |(tile, token): (*const u32, usize)| tile.wrapping_add((page_tokens + token) * pairs + pair);
             let (mut sums, mut position) = ([[V::splat(0.0); 2]; ROWS], keys.start);
             while position < keys.end {
                 let (tile, token) = self.locate(&self.keys, position);
-                let (words, coming) = (value((tile, token)), value(self.locate_ahead(position)));
+                let words = tile.wrapping_add((page_tokens + token) * pairs + pair);
                 let count = (page_tokens - token).min(keys.end - position);
                 for offset in 0..count {
-                    prefetch(coming.wrapping_add(offset * pairs));
+                    ahead.fetch::<V>();
                     // SAFETY: the register is inside a tile of the sequence's pages.
                     let both = unsafe { V::load(words.add(offset * pairs).cast()) };
                     let (low, high) = (both.low_bf16(), both.high_bf16());

@@ -1,20 +1,22 @@
 //! Paged, grouped-query attention.
 //!
-//! A tile is a few queries of one sequence that share a KV head, whether they are the heads of one token or of several.
+//! A tile is some queries of one sequence that share a KV head, whether they are the heads of one token or of several.
 //! Each block of keys gives each query a [`Partial`] result that depends on nothing else, and these merge left to
 //! right.
 
 mod block;
+mod wide;
 
 use std::array;
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use baton_hicache::PageId;
 
 pub use self::block::Partial;
-use self::block::{Keys, Scratch, View, within};
+use self::block::{Head, Keys, Padded, Scratch, View, within};
+use self::wide::Wide;
 use super::kv::Layer;
 use super::memory::{Address, Grid};
 use super::pairs::pair;
@@ -27,6 +29,8 @@ use crate::reference::operand;
 const TILES_PER_THREAD: usize = 4;
 /// The most partial results that are kept to do so, which bounds their memory.
 const MAX_PARTIALS: usize = 4096;
+/// The queries of a tile that is worth [widening](wide) keys and values for. Any other tile fits in registers.
+const WIDE_QUERIES: RangeInclusive<usize> = 36..=240;
 
 /// Consecutive queries of one KV head, numbered `row * group_size + head_in_group`.
 pub struct Tile {
@@ -35,12 +39,14 @@ pub struct Tile {
 }
 
 /// Cuts the queries of `rows` into tiles. Neighbours share keys.
-pub fn tiles<V: Vector>(rows: &[Row], kv_heads: usize, group_size: usize) -> Vec<Tile> {
+pub fn tiles<V: Vector>(rows: &[Row], layer: &Layer, group_size: usize, threads: usize) -> Vec<Tile> {
     let (mut tiles, mut first) = (Vec::new(), 0);
     for chunk in rows.chunk_by(|a, b| a.chunk == b.chunk) {
         let queries = chunk.len() * group_size;
-        let count = queries.div_ceil(V::ROWS);
-        for head in 0..kv_heads {
+        let wide = queries.div_ceil(*WIDE_QUERIES.end()).next_multiple_of(threads);
+        let is_wide = wide::suits::<V>(layer) && WIDE_QUERIES.contains(&(queries / wide));
+        let count = if is_wide { wide } else { queries.div_ceil(V::ROWS) };
+        for head in 0..layer.heads {
             let parts = (0..count).map(|index| part(queries, count, index));
             tiles.extend(parts.map(|part| Tile { head, queries: first + part.start..first + part.end }));
         }
@@ -51,19 +57,24 @@ pub fn tiles<V: Vector>(rows: &[Row], kv_heads: usize, group_size: usize) -> Vec
 
 /// One thread's working memory.
 struct Workspace {
-    scratch: Scratch,
+    /// Scaled, so that a score is a power of two, and rounded. A path that has pairs has them in pairs.
+    queries: Vec<Head>,
+    scratch: Box<Scratch>,
+    wide: Wide,
     /// Of one block.
-    partials: [Partial; MAX_ROWS],
+    partials: Vec<Partial>,
     /// Of the blocks so far.
-    totals: [Partial; MAX_ROWS],
+    totals: Vec<Partial>,
 }
 
 thread_local! {
-    static WORKSPACE: RefCell<Box<Workspace>> = RefCell::new(Box::new(Workspace {
-        scratch: Scratch::EMPTY,
-        partials: [Partial::EMPTY; _],
-        totals: [Partial::EMPTY; _],
-    }));
+    static WORKSPACE: RefCell<Workspace> = RefCell::new(Workspace {
+        queries: vec![Padded([0.0; _]); *WIDE_QUERIES.end()],
+        scratch: Box::new(Scratch::EMPTY),
+        wide: Wide::default(),
+        partials: vec![Partial::EMPTY; MAX_ROWS],
+        totals: vec![Partial::EMPTY; *WIDE_QUERIES.end()],
+    });
 }
 
 /// `attended` = causal attention of the queries in `qkv` over `layer`.
@@ -89,8 +100,10 @@ impl Attention<'_> {
     /// The tiles must be those of the rows for `V`. The grids must hold the rows, `qkv` by row. Each chunk must have
     /// pages of the arena up to its last row. Nothing else may write to any of these meanwhile.
     pub unsafe fn run<V: Vector>(&self, partials: &mut Vec<Partial>, pool: &mut Pool) {
-        if pool.threads() > 1 && self.tiles.len() < TILES_PER_THREAD * pool.threads() {
-            let views: Vec<_> = (0..self.tiles.len()).map(|tile| self.view(tile)).collect();
+        let is_wide = |tile: &Tile| const { V::WIDENS_ONCE } && tile.queries.len() > V::ROWS;
+        let are_few = pool.threads() > 1 && self.tiles.len() < TILES_PER_THREAD * pool.threads();
+        if are_few && !self.tiles.iter().any(is_wide) {
+            let views: Vec<_> = (0..self.tiles.len()).map(|index| self.view(&self.tiles[index], index)).collect();
             let count: usize = views.iter().map(|view| view.blocks().len() * view.queries).sum();
             if count <= MAX_PARTIALS && views.iter().any(|view| view.blocks().len() > 1) {
                 partials.resize(count.max(partials.len()), Partial::EMPTY);
@@ -99,17 +112,43 @@ impl Attention<'_> {
         }
         pool.run(self.tiles.len(), 1, &|indices| {
             WORKSPACE.with_borrow_mut(|workspace| {
-                let Workspace { scratch, partials, totals } = &mut **workspace;
                 for index in indices {
-                    let (tile, view) = (&self.tiles[index], self.view(index));
-                    self.load_queries::<V>(tile, scratch);
+                    let tile = &self.tiles[index];
+                    self.load_queries::<V>(tile, &mut workspace.queries);
+                    if const { V::WIDENS_ONCE } && is_wide(tile) {
+                        self.wide_tile::<V>(index, workspace);
+                        continue;
+                    }
+                    let (view, Workspace { queries, scratch, partials, totals, .. }) =
+                        (self.view(tile, index), &mut *workspace);
                     for block in view.blocks() {
-                        view.attend::<V>(block, scratch, partials);
+                        view.attend::<V>(block, queries, scratch, partials);
                         self.merge::<V>(tile, &view, block, partials, totals);
                     }
                 }
             });
         });
+    }
+
+    /// Each block is widened, and then the tile's parts take it in turn.
+    fn wide_tile<V: Vector>(&self, index: usize, workspace: &mut Workspace) {
+        let (tile, Workspace { queries, scratch, wide, partials, totals }) = (&self.tiles[index], workspace);
+        let (whole, Range { start, end }) = (self.view(tile, index), tile.queries.clone());
+        let count = (end - start).div_ceil(V::ROWS / 2);
+        let parts: Vec<_> = (0..count)
+            .map(|at| {
+                let own = part(end - start, count, at);
+                let tile = Tile { head: tile.head, queries: start + own.start..start + own.end };
+                (self.view(&tile, index), tile, own)
+            })
+            .collect();
+        for block in whole.blocks() {
+            wide.fill::<V>(&whole, block, &mut scratch.gathered);
+            for (view, tile, own) in parts.iter().filter(|(view, ..)| view.blocks().contains(&block)) {
+                wide.attend::<V>(view, block, &queries[own.clone()], scratch, partials);
+                self.merge::<V>(tile, view, block, partials, &mut totals[own.clone()]);
+            }
+        }
     }
 
     fn by_block<V: Vector>(&self, views: &[View<'_>], partials: &mut [Partial], pool: &mut Pool) {
@@ -126,8 +165,8 @@ impl Attention<'_> {
                 for (tile, view, block, slots) in &items[indices] {
                     // SAFETY: the slots are in `partials`, and only this item has them.
                     let partials = unsafe { std::slice::from_raw_parts_mut(room.at(slots.start), slots.len()) };
-                    self.load_queries::<V>(tile, &mut workspace.scratch);
-                    view.attend::<V>(*block, &mut workspace.scratch, partials);
+                    self.load_queries::<V>(tile, &mut workspace.queries);
+                    view.attend::<V>(*block, &workspace.queries, &mut workspace.scratch, partials);
                 }
             });
         });
@@ -138,8 +177,9 @@ impl Attention<'_> {
         });
     }
 
-    fn view(&self, index: usize) -> View<'_> {
-        let (tile, next) = (&self.tiles[index], &self.tiles[(index + 1) % self.tiles.len()]);
+    /// `tile` is tile number `index`, or a part of it.
+    fn view(&self, tile: &Tile, index: usize) -> View<'_> {
+        let next = &self.tiles[(index + 1) % self.tiles.len()];
         let seen = array::from_fn(|offset| self.seen((tile.queries.start + offset).min(tile.queries.end - 1)));
         View { layer: &self.layer, queries: tile.queries.len(), seen, keys: self.keys(tile), next: self.keys(next) }
     }
@@ -160,11 +200,11 @@ impl Attention<'_> {
         (query / self.group_size, (tile.head * self.group_size + query % self.group_size) * 2 * self.layer.pairs)
     }
 
-    fn load_queries<V: Vector>(&self, tile: &Tile, scratch: &mut Scratch) {
+    fn load_queries<V: Vector>(&self, tile: &Tile, queries: &mut [Head]) {
         V::compiled(
             #[inline(always)]
             || {
-                for (query, scaled) in tile.queries.clone().zip(&mut scratch.queries) {
+                for (query, scaled) in tile.queries.clone().zip(queries) {
                     let (row, column) = self.place(tile, query);
                     // SAFETY: the row has the query.
                     let values = unsafe { std::slice::from_raw_parts(self.qkv.at(row, column), 2 * self.layer.pairs) };

@@ -5,8 +5,9 @@ mod tests;
 mod tiles;
 
 use std::ops::Range;
+use std::ptr;
 
-use self::tiles::{Ahead, Keep};
+use self::tiles::Ahead;
 use super::head_start::Streams;
 use super::matrix::Matrix;
 use super::memory::Grid;
@@ -24,11 +25,9 @@ const EXPANDING_ROWS: usize = 2;
 const TASK_BYTES: usize = 64 << 10;
 
 /// With fewer rows, writing panels out as f32 costs more than it saves.
-const MIN_WIDE_ROWS: usize = 24;
-/// Two panels of f32 must stay in the second cache, which is at least 1 MiB wherever they pay.
+const MIN_WIDE_ROWS: usize = 20;
+/// Two panels of f32 must stay in the second cache. That is at least 1 MiB wherever they pay, so bands are doubled too.
 const MAX_WIDE_BYTES: usize = 640 << 10;
-/// Rows of a band for such panels. A tile reads few inputs for its work, so these need not stay in the cache.
-const WIDE_BAND_ROWS: usize = 256;
 
 /// `output` = `input` times `matrix`, or the activation of the gate times the up product if it is gated.
 #[derive(Clone, Copy)]
@@ -50,12 +49,11 @@ impl Product {
         let is_wide =
             V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
         let tiles = self.rows.div_ceil(V::ROWS);
-        let band_tiles =
-            if is_wide { WIDE_BAND_ROWS / V::ROWS } else { BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks()) };
-        let (bands, weights) = (tiles.div_ceil(band_tiles.max(MIN_BAND_TILES)), self.matrix.streams());
+        let band_tiles = (BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks())).max(MIN_BAND_TILES);
+        let (bands, weights) = (tiles.div_ceil(band_tiles << u8::from(is_wide)), self.matrix.streams());
         let panels = weights.items;
         let grain = if is_wide { 2 } else { TASK_BYTES / (weights.runs * weights.run_bytes * (tiles / bands)) };
-        // An item is one panel times a band of rows.
+        // An item is one panel times a band of rows. The band stays in the second cache while the panels pass by.
         pool.run(bands * panels, grain, &|mut items| {
             while let Some(item) = items.next() {
                 let (band, panel) = (part(tiles, bands, item / panels), item % panels);
@@ -69,31 +67,31 @@ impl Product {
         });
     }
 
-    /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy.
+    /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy. The
+    /// pass that expands a panel fetches for itself.
     fn one_panel<V: Vector>(&self, panel: usize, band: Range<usize>, tiles: usize, weights: &Streams) {
         let is_compact = self.matrix.is_compact();
         let expanding = if is_compact { EXPANDING_ROWS } else { 0 };
-        let ahead = |work| Ahead::share::<V>(weights, (panel + 1) % weights.items, work, expanding + band.len());
         let whole = match is_compact {
-            true if band.len() <= expanding_rows::<V>() => std::ptr::null_mut(),
-            true => tiles::scratch(self.matrix.panel_len() / 2).cast(),
-            false => self.matrix.panel(panel),
+            true if band.len() <= expanding_rows::<V>() => ptr::null_mut(),
+            true => tiles::scratch(self.matrix.panel_len() / 2),
+            false => self.matrix.panel(panel).cast(),
         };
         for tile in 0..tiles {
             let rows = part(band.len(), tiles, tile);
             let (row, expands) = (band.start + rows.start, is_compact && tile == 0);
             if expands && rows.len() <= expanding_rows::<V>() {
-                let (keep, ahead) = (Keep(whole.cast()), ahead(0..expanding + rows.end));
                 with_rows!(V, rows.len(), ROWS => if const { ROWS <= expanding_rows::<V>() } {
-                    self.compact_tile::<V, ROWS, false>(row, panel, keep, ahead);
+                    self.compact_tile::<V, ROWS, false>(row, panel, whole);
                 });
                 continue;
             }
             if expands {
-                self.compact_tile::<V, 0, false>(row, panel, Keep(whole.cast()), ahead(0..expanding));
+                self.compact_tile::<V, 0, false>(row, panel, whole);
             }
-            let ahead = ahead(expanding + rows.start..expanding + rows.end);
-            with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS>(row, panel, whole, ahead));
+            let work = expanding + rows.start..expanding + rows.end;
+            let ahead = Ahead::share(weights, panel + 1, work, expanding + band.len());
+            with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS>(row, panel, whole.cast(), ahead));
         }
     }
 
@@ -105,15 +103,14 @@ impl Product {
         let wide = [wide, wide.wrapping_add(len)];
         for (panel, wide) in (panel..).zip(wide) {
             with_rows!(V, expanding_rows::<V>(), ROWS => if const { ROWS == expanding_rows::<V>() } {
-                self.compact_tile::<V, ROWS, true>(band.start, panel, Keep(wide), Ahead::NONE);
+                self.compact_tile::<V, ROWS, true>(band.start, panel, wide);
             });
         }
         let band = band.start + expanding_rows::<V>()..band.end;
         let tiles = band.len().div_ceil(V::ROWS / 2);
         for tile in 0..tiles {
             let rows = part(band.len(), tiles, tile);
-            let ahead =
-                [2, 3].map(|step| Ahead::share::<V>(weights, (panel + step) % weights.items, tile..tile + 1, tiles));
+            let ahead = [2, 3].map(|step| Ahead::share(weights, panel + step, tile..tile + 1, tiles));
             with_rows!(V, rows.len(), ROWS => if const { ROWS <= V::ROWS / 2 } {
                 self.wide_tile::<V, ROWS>(band.start + rows.start, panel, wide, ahead);
             });

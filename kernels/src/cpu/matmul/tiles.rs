@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
-use std::ptr;
 
 use super::Product;
 use crate::Activation;
@@ -28,10 +27,6 @@ pub(super) fn scratch(len: usize) -> *mut f32 {
     })
 }
 
-/// Where a tile leaves the panel that it expands, unless it is null.
-#[derive(Clone, Copy)]
-pub(super) struct Keep(pub *mut f32);
-
 /// Some runs of a later panel, which a tile prefetches side by side: one register of each for a stripe of its own.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
@@ -41,12 +36,10 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    pub const NONE: Self = Self { next: ptr::null(), runs: 0, run_stride: 0 };
-
-    /// The runs of `panel` that fall to the part `work` of `0..all`.
-    pub fn share<V: Vector>(weights: &Streams, panel: usize, work: Range<usize>, all: usize) -> Self {
+    /// The runs of `panel` that fall to the part `work` of `0..all`. The first panel follows the last.
+    pub fn share(weights: &Streams, panel: usize, work: Range<usize>, all: usize) -> Self {
         let [first, end] = [work.start, work.end].map(|done| weights.runs * done / all);
-        Self { next: weights.at(panel, first), runs: end - first, run_stride: weights.run_stride }
+        Self { next: weights.at(panel % weights.items, first), runs: end - first, run_stride: weights.run_stride }
     }
 
     #[inline(always)]
@@ -87,17 +80,17 @@ impl Product {
         }
     }
 
-    /// The same for a compact panel, which is expanded in registers. It is kept as f32 if `WIDENS`, and else as bf16.
+    /// The same for a compact panel, which is expanded in registers. Unless `keep` is null it gets the panel, as f32 if
+    /// `WIDENS`.
     pub(super) fn compact_tile<V: Vector, const ROWS: usize, const WIDENS: bool>(
         &self,
         row: usize,
         panel: usize,
-        keep: Keep,
-        ahead: Ahead,
+        keep: *mut f32,
     ) {
         V::compiled(
             #[inline(always)]
-            || self.store(row, panel, &self.multiply_compact::<V, ROWS, WIDENS>(row, panel, keep, ahead)),
+            || self.store(row, panel, &self.multiply_compact::<V, ROWS, WIDENS>(row, panel, keep)),
         );
     }
 
@@ -189,8 +182,7 @@ impl Product {
         &self,
         row: usize,
         panel: usize,
-        Keep(keep): Keep,
-        mut ahead: Ahead,
+        keep: *mut f32,
     ) -> [[V; 2]; ROWS] {
         // The words of each row that go with a group, and with a stripe.
         let [words, stripe_words] = [GROUP, STRIPE].map(|registers| registers / (1 + usize::from(V::HAS_PAIRS)));
@@ -203,7 +195,6 @@ impl Product {
             for _ in 0..self.matrix.blocks() {
                 let next_block = block.wrapping_add(block_stride);
                 for stripe in 0..BLOCK / stripe_words {
-                    ahead.stripe::<V>();
                     for index in 0..STRIPE / GROUP {
                         let first = stripe * stripe_words + index * words;
                         prefetch_inputs::<ROWS>(next_block, first, words);
