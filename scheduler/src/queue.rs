@@ -172,8 +172,8 @@ impl Queue {
             if computes_first && self.is_too_early_to_compute(id, sequence, worker) {
                 return;
             }
-            // Leaving each running answer a page to grow into keeps a newcomer from being preempted at once.
-            let spare = self.running.values().filter(|resident| resident.sequence.answer().is_some()).count();
+            // Leaving a page for each answer that may need one keeps a newcomer from being preempted at once.
+            let spare = self.running.values().filter(|resident| resident.may_grow(worker)).count();
             let need = Need { spare, ..need(sequence, &plan, remote, exports, worker) };
             let can_finish = self.leaves_exports_their_windows(sequence, need.len, worker);
             let Some(lease) = can_finish.then(|| worker.open(need)).flatten() else { return };

@@ -174,6 +174,7 @@ impl Sequence {
     }
 
     /// Takes a drawn token, and says whether the answer has ended.
+    #[inline]
     pub fn drawn(&mut self, token: Scored, worker: &mut Worker) -> bool {
         let Goal::Generate(answer) = &mut self.goal else { unreachable!("an export draws nothing") };
         self.tokens.push(token.id);
@@ -213,6 +214,14 @@ impl Resident {
         worker.seal(&self.lease, self.sequence.pages(worker.cache.sealed(&self.lease)..self.stamped));
         worker.write_through(&self.lease);
         self.sequence.prefill = None;
+    }
+
+    /// Whether it is an answer that may come to need a page that it does not hold.
+    pub fn may_grow(&self, worker: &Worker) -> bool {
+        let held = worker.cache.len(&self.lease) * self.sequence.page_tokens;
+        // The token at this index is drawn from the first row that has no place yet.
+        let beyond = (held + 1).saturating_sub(self.sequence.prompt_len);
+        self.sequence.answer().is_some_and(|answer| worker.config.window.is_some() || answer.allows(beyond))
     }
 
     /// Whether its KV is on the way, so that it takes no part in steps.

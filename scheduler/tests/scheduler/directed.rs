@@ -46,6 +46,19 @@ fn a_long_prompt_is_chunked_beside_the_tokens_of_a_running_answer() {
 }
 
 #[test]
+fn a_page_is_spared_only_for_an_answer_that_may_outgrow_its_own() {
+    // The prompts fill the pool. A fourth token is drawn from the last row that fits, and a fifth needs another page.
+    for (max_tokens, running) in [(4, 2), (5, 1)] {
+        let mut cluster = Cluster::new([config(1, 4, 4)]);
+        cluster.submit(0, &request(0, 5, max_tokens), None);
+        cluster.submit(0, &request(9, 5, 4), None);
+        assert_eq!(cluster.nodes[0].scheduler.stats().running, running);
+        cluster.run(|_| true);
+        assert_eq!(cluster.nodes[0].scheduler.stats().counters.preemptions, 0);
+    }
+}
+
+#[test]
 fn requests_that_arrive_together_compute_their_shared_prefix_once() {
     let mut cluster = Cluster::new([Config { chunk_tokens: 100, ..config(1, 4, 32) }]);
     let ids = [21, 22, 23].map(|len| cluster.submit(0, &request(0, len, 1), None));
