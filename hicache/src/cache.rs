@@ -176,6 +176,7 @@ impl Cache {
     }
 
     /// Another lease on the same table.
+    #[inline]
     pub fn share(&mut self, lease: &Lease) -> Lease {
         self.tables[lease.0].leases += 1;
         Lease(lease.0)
@@ -226,6 +227,7 @@ impl Cache {
 
     /// Swaps the table's copies of pages that the tree already had for the tree's own, which have the same bits. It does
     /// nothing while another lease, whose holder may be using the copies, remains.
+    #[inline]
     pub fn drop_duplicates(&mut self, lease: &Lease) {
         let table = &mut self.tables[lease.0];
         if table.leases > 1 || table.duplicates.is_empty() {
@@ -239,6 +241,7 @@ impl Cache {
     }
 
     /// How many pages the table has.
+    #[inline]
     pub fn len(&self, lease: &Lease) -> usize {
         self.tables[lease.0].len()
     }
@@ -259,6 +262,7 @@ impl Cache {
     }
 
     /// All of the table's pages as they are now, without a copy.
+    #[inline]
     pub fn all_pages(&self, lease: &Lease) -> Arc<PerGroup<Vec<PageId>>> {
         Arc::clone(&self.tables[lease.0].pages)
     }

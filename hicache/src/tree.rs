@@ -24,7 +24,18 @@ pub enum Eviction {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct NodeId(usize);
+pub(crate) struct NodeId(u32);
+
+impl NodeId {
+    /// There are no more nodes than pages, whose ids have as many bits.
+    fn at(slot: usize) -> Self {
+        Self(slot as u32)
+    }
+
+    fn slot(self) -> usize {
+        self.0 as usize
+    }
+}
 
 pub(crate) struct Node {
     pub key: PageKey,
@@ -51,7 +62,7 @@ pub(crate) struct Tree {
     eviction: Eviction,
     nodes: Slab<Node>,
     /// A key covers the whole prefix, so one map finds a child of any node. It holds only slots, to stay in a near cache.
-    by_key: HashTable<u32>,
+    by_key: HashTable<NodeId>,
     hasher: RandomState,
     /// The unpinned leaves, first to go first.
     victims: BTreeSet<(u32, u64, NodeId)>,
@@ -71,7 +82,7 @@ impl std::ops::Index<NodeId> for Tree {
     type Output = Node;
 
     fn index(&self, id: NodeId) -> &Node {
-        &self.nodes[id.0]
+        &self.nodes[id.slot()]
     }
 }
 
@@ -89,16 +100,23 @@ impl Tree {
     }
 
     pub fn find(&self, key: &PageKey) -> Option<NodeId> {
-        let slot = self.by_key.find(hash(&self.hasher, key), |&slot| self.nodes[slot as usize].key == *key)?;
-        Some(NodeId(*slot as usize))
+        self.by_key.find(hash(&self.hasher, key), |&id| self[id].key == *key).copied()
     }
 
     /// The nodes of the longest cached prefix of `keys`.
     pub fn path<'a>(&'a self, keys: &'a [PageKey]) -> impl Iterator<Item = NodeId> + 'a {
-        let mut heir = None;
+        let (mut last, mut stride) = (None::<NodeId>, 0);
         keys.iter().map_while(move |key| {
-            let is_it = |id: &NodeId| self.nodes.get(id.0).is_some_and(|node| node.key == *key && !node.condemned);
-            heir.filter(is_it).or_else(|| self.find(key)).inspect(|&id| heir = Some(self[id].heir))
+            let is_it = |id: &NodeId| self.nodes.get(id.slot()).is_some_and(|node| node.key == *key && !node.condemned);
+            // A prompt's nodes tend to lie in a row. Guessing so lets the processor fetch many at once, unlike following heirs.
+            let in_row = last.map(|last| NodeId(last.0.wrapping_add(stride))).filter(is_it);
+            let id = in_row.or_else(|| {
+                let id = last.map(|last| self[last].heir).filter(is_it).or_else(|| self.find(key))?;
+                stride = id.0.wrapping_sub(last.unwrap_or(id).0);
+                Some(id)
+            });
+            last = id;
+            id
         })
     }
 
@@ -110,13 +128,13 @@ impl Tree {
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &Node)> {
-        self.nodes.iter().map(|(id, node)| (NodeId(id), node))
+        self.nodes.iter().map(|(id, node)| (NodeId::at(id), node))
     }
 
     /// Adds a node, pinned once, under a parent that is pinned.
     pub fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId) -> NodeId {
-        let id = NodeId(self.nodes.vacant_key());
-        if let Some(parent) = parent.map(|parent| &mut self.nodes[parent.0]) {
+        let id = NodeId::at(self.nodes.vacant_key());
+        if let Some(parent) = parent.map(|parent| &mut self.nodes[parent.slot()]) {
             (parent.children, parent.heir) = (parent.children + 1, id);
         }
         let condemned = parent.is_some_and(|parent| self[parent].condemned);
@@ -135,8 +153,8 @@ impl Tree {
         };
         self.nodes.insert(node);
         if !condemned {
-            let of_slot = |&slot: &u32| hash(&self.hasher, &self.nodes[slot as usize].key);
-            self.by_key.insert_unique(hash(&self.hasher, &key), id.0 as u32, of_slot);
+            let of_node = |id: &NodeId| hash(&self.hasher, &self.nodes[id.slot()].key);
+            self.by_key.insert_unique(hash(&self.hasher, &key), id, of_node);
         }
         self.pinned += 1;
         id
@@ -164,7 +182,7 @@ impl Tree {
     }
 
     pub fn mark_saved(&mut self, id: NodeId) {
-        self.nodes[id.0].saved = true;
+        self.nodes[id.slot()].saved = true;
     }
 
     /// The next node to be evicted.
@@ -174,7 +192,7 @@ impl Tree {
 
     pub fn evict(&mut self) -> Option<(NodeId, Node)> {
         let (.., id) = self.victims.pop_first()?;
-        let node = self.nodes.remove(id.0);
+        let node = self.nodes.remove(id.slot());
         if !node.condemned {
             self.unlist(&node.key, id);
         }
@@ -214,17 +232,17 @@ impl Tree {
         // Children tend to lie after their parents, so going backwards finds long runs.
         self.cursor =
             (0..self.cursor).rfind(|&slot| self.nodes.get(slot).is_some_and(is_due)).map_or(0, |slot| slot + 1);
-        let last = NodeId(self.cursor.checked_sub(1)?);
+        let last = NodeId::at(self.cursor.checked_sub(1)?);
         let (mut next, mut count) = (Some(last), 0);
         while let Some(id) = next.filter(|&id| count < most && is_due(&self[id])) {
-            self.nodes[id.0].swept = round;
+            self.nodes[id.slot()].swept = round;
             (next, count) = (self[id].parent, count + 1);
         }
         Some((last, count))
     }
 
     fn unlist(&mut self, key: &PageKey, id: NodeId) {
-        if let Ok(entry) = self.by_key.find_entry(hash(&self.hasher, key), |&slot| slot as usize == id.0) {
+        if let Ok(entry) = self.by_key.find_entry(hash(&self.hasher, key), |&listed| listed == id) {
             entry.remove();
         }
     }
@@ -234,7 +252,7 @@ impl Tree {
         if let Some(place) = self.place(id) {
             self.victims.remove(&place);
         }
-        change(&mut self.nodes[id.0]);
+        change(&mut self.nodes[id.slot()]);
         self.victims.extend(self.place(id));
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use baton_batch::{Draw, Nudge};
 use baton_request::{CachedTokens, Event, Finish, Guide, Phase, Request, Sampling, Scored, Started, TokenId};
+use smallvec::SmallVec;
 
 use crate::worker::Worker;
 use crate::{Action, Config, RequestId, Tick};
@@ -29,7 +30,8 @@ pub(crate) struct Answer {
     /// What it has been doing since when, until its first token.
     phase: Option<(Phase, Tick)>,
     sampling: Sampling,
-    stop_ids: BTreeSet<TokenId>,
+    /// Sorted, and distinct.
+    stop_ids: SmallVec<[TokenId; 4]>,
     min_tokens: usize,
     max_tokens: usize,
     sent: usize,
@@ -59,7 +61,7 @@ impl Answer {
             started: Some(Box::new(Started { token_limit, page_tokens, ..Started::default() })),
             counted: false,
             sampling: request.sampling.clone(),
-            stop_ids: request.stop.ids.iter().copied().collect(),
+            stop_ids: BTreeSet::from_iter(&request.stop.ids).into_iter().copied().collect(),
             min_tokens: request.stop.min_tokens as usize,
             max_tokens,
             sent: 0,
@@ -106,12 +108,17 @@ impl Answer {
         frequency_penalty != 0.0 || presence_penalty != 0.0 || repetition_penalty != 1.0
     }
 
+    fn stops_at(&self, token: TokenId) -> bool {
+        self.stop_ids.binary_search(&token).is_ok()
+    }
+
     /// Whether the answer may have a token at `index`.
     pub fn allows(&self, index: usize) -> bool {
         index < self.max_tokens
     }
 
     /// How to choose the answer's token at `index`.
+    #[inline]
     pub fn draw(&self, index: usize) -> Draw {
         let Sampling { temperature, top_k, top_p, min_p, seed, sample, .. } = self.sampling;
         let allowed = self.guide.as_ref().map(|guide| Arc::clone(guide.allowed()));
@@ -121,7 +128,7 @@ impl Answer {
             let seen = tally.in_prompt || tally.in_output > 0;
             let presence = if tally.in_output > 0 { self.sampling.presence_penalty } else { 0.0 };
             let add = tally.bias - self.sampling.frequency_penalty * tally.in_output as f32 - presence;
-            let banned = must_go_on && self.stop_ids.contains(&token);
+            let banned = must_go_on && self.stops_at(token);
             Nudge {
                 token,
                 penalty: if seen { self.sampling.repetition_penalty } else { 1.0 },
@@ -138,13 +145,14 @@ impl Answer {
     }
 
     /// Sends the next token, and says whether the answer has ended.
+    #[inline]
     pub fn accept(&mut self, token: Scored, worker: &mut Worker) -> bool {
         self.enter(Phase::Compute, worker.now);
         if let Some(started) = self.started.take() {
             worker.act(Action::Output(self.id, Event::Started(started)));
         }
         let id = token.id;
-        let stop = (self.allows(self.sent) && self.stop_ids.contains(&token.id)).then_some(Finish::Stop(token.id));
+        let stop = (self.allows(self.sent) && self.stops_at(id)).then_some(Finish::Stop(id));
         if self.allows(self.sent) {
             self.count(token.id);
             worker.counters.generated_tokens += 1;

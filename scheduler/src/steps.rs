@@ -121,11 +121,13 @@ impl Steps {
         self.announce(exports, worker);
         let step = self.0.pop_front().filter(|step| step.command == command).expect("steps finish in order");
         assert_eq!(picks.len(), step.parts.iter().map(|part| part.scores + usize::from(part.draws)).sum::<usize>());
-        let mut picks = picks.into_iter();
-        let mut ended = Vec::new();
+        let (mut picks, mut ended) = (picks.into_iter(), Vec::new());
+        // The parts are in the same order.
+        let mut running = queue.running.iter_mut().peekable();
         for part in step.parts {
+            while running.next_if(|&(&id, _)| id < part.sequence).is_some() {}
             // A sequence that has lost its table since is planned afresh.
-            let resident = queue.running.get_mut(&part.sequence).filter(|resident| resident.lease == part.lease);
+            let resident = running.next_if(|(id, resident)| **id == part.sequence && resident.lease == part.lease);
             if let Some(pages) = part.whole {
                 worker.seal(&part.lease, *pages);
                 // An answer's own pages go together when it ends.
@@ -135,14 +137,16 @@ impl Steps {
             }
             worker.cache.slide(&part.lease, part.slide.0, &part.slide.1);
             worker.cache.release(part.lease);
+            let Some((_, Resident { sequence, .. })) = resident else {
+                picks.by_ref().take(part.scores + usize::from(part.draws)).for_each(drop);
+                continue;
+            };
             let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
-            let drawn = if part.draws { picks.next() } else { None };
-            let Some(Resident { sequence, .. }) = resident else { continue };
             match part.export {
                 Some(room) => exports.scores(room, &scores, worker),
                 None => sequence.scored(scores),
             }
-            if part.completes || drawn.is_some_and(|token| sequence.drawn(token, worker)) {
+            if part.completes || part.draws && sequence.drawn(picks.next().expect("they were counted"), worker) {
                 ended.push(part.sequence);
             }
         }

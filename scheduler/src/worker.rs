@@ -59,6 +59,7 @@ impl Worker {
         }
     }
 
+    #[inline(always)]
     pub fn act(&mut self, action: Action) {
         if !self.is_halted {
             self.actions.push_back(action);

@@ -138,6 +138,7 @@ impl Cache {
 
     /// Lets go of the window pages that a table no longer needs once `pages` of its pages are computed. Those that a
     /// sequence would need to go on from one of `landmarks`, or from the page before it, stay cached for longer.
+    #[inline]
     pub fn slide(&mut self, lease: &Lease, pages: usize, landmarks: &[usize]) {
         let (end, span) = (self.window_from(pages).min(self.sealed(lease)), pages - self.window_from(pages));
         self.let_go(lease, end, |index| landmarks.iter().any(|&mark| index < mark && mark <= index + span + 1));
