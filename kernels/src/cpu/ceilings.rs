@@ -10,12 +10,16 @@ use crate::ceilings::best_rate;
 use crate::{BackendError, Ceilings};
 
 /// How many places a thread reads at once. Which is fastest depends on the processor.
-const STREAM_COUNTS: [usize; 4] = [1, 2, 4, 8];
-const PREFETCH_VALUES: usize = 16 * BLOCK;
+const STREAM_COUNTS: [usize; 5] = [1, 2, 4, 8, 12];
+/// Every count divides this into whole lines.
+const UNIT_VALUES: usize = 24 * BLOCK;
+/// How far ahead all the streams together are prefetched.
+const PREFETCH_VALUES: usize = 2 * UNIT_VALUES;
 
 pub fn measure<V: Vector>(pool: &mut Pool, bytes: usize) -> Result<Ceilings, BackendError> {
     let threads = pool.threads();
-    let share = (bytes / size_of::<f32>() / threads).next_multiple_of(8 * BLOCK);
+    // An odd number keeps the streams out of each other's sets in the cache.
+    let share = ((bytes / size_of::<f32>() / threads / UNIT_VALUES) | 1) * UNIT_VALUES;
     let mut memory = Memory::default();
     let values = memory.take::<f32>(share * threads)?;
     // Untouched memory is one shared page of zeros, which would be read from the cache.
@@ -71,11 +75,11 @@ fn read<V: Vector>(values: &[f32], streams: usize) -> f32 {
     V::compiled(
         #[inline(always)]
         || {
-            let (part, mut sum) = (values.len() / streams, V::splat(0.0));
+            let (part, ahead, mut sum) = (values.len() / streams, PREFETCH_VALUES / streams, V::splat(0.0));
             for at in (0..part).step_by(BLOCK) {
                 for stream in 0..streams {
                     let line = &values[stream * part + at..];
-                    prefetch(line.as_ptr().wrapping_add(PREFETCH_VALUES));
+                    prefetch(line.as_ptr().wrapping_add(ahead));
                     sum = sum.greater(V::read(line));
                 }
             }

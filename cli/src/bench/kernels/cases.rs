@@ -49,6 +49,18 @@ pub struct Case {
     pub context: usize,
 }
 
+/// How a back end keeps a bf16 weight, and an activation.
+#[derive(Clone, Copy)]
+pub struct Formats {
+    weight_bits: usize,
+    value_bytes: usize,
+}
+
+impl Formats {
+    pub const CPU: Self = Self { weight_bits: 12, value_bytes: 4 };
+    pub const GPU: Self = Self { weight_bits: 16, value_bytes: 2 };
+}
+
 /// Of one call. `flops` counts only products, and `bytes` each operand once.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cost {
@@ -163,11 +175,14 @@ impl Workload {
         })
     }
 
-    /// Weights, K and V take 2 bytes, the residual stream and logits 4, and other activations `value_bytes`.
-    pub fn cost(&self, Case { kernel, sequences, tokens, context }: Case, value_bytes: usize) -> Cost {
-        let &Self { hidden, intermediate, vocab, .. } = self;
+    /// K and V take 2 bytes, and the residual stream and logits 4.
+    pub fn cost(&self, Case { kernel, sequences, tokens, context }: Case, formats: Formats) -> Cost {
+        let (&Self { hidden, intermediate, vocab, .. }, Formats { weight_bits, value_bytes }) = (self, formats);
         let (rows, queries, qkv) = (sequences * tokens, self.heads * self.head_dim, self.qkv_width());
-        let product = |weights, row_bytes| Cost { flops: 2 * rows * weights, bytes: 2 * weights + rows * row_bytes };
+        let product = |weights, row_bytes| Cost {
+            flops: 2 * rows * weights,
+            bytes: weights * weight_bits / 8 + rows * row_bytes,
+        };
         match kernel {
             Kernel::Matmuls => {
                 let values = hidden + qkv + queries + intermediate;
@@ -192,12 +207,20 @@ mod tests {
 
     #[test]
     fn costs_agree_with_the_published_size_of_llama_3_8b_and_count_only_the_keys_that_are_seen() {
-        let cost =
-            |kernel, tokens, context| Workload::LLAMA3_8B.cost(Case { kernel, sequences: 1, tokens, context }, 2);
+        let cost = |kernel, tokens, context| {
+            Workload::LLAMA3_8B.cost(Case { kernel, sequences: 1, tokens, context }, Formats::GPU)
+        };
         let weights = |kernel| cost(kernel, 1, 1).flops / 2;
         let layer = weights(Kernel::Matmuls) + weights(Kernel::GatedMlp) + 2 * 4096;
         assert_eq!(32 * layer + 2 * weights(Kernel::Greedy) + 4096, 8_030_261_248);
         assert_eq!(32 * (cost(Kernel::Attention, 1, 9).bytes - cost(Kernel::Attention, 1, 8).bytes), 128 << 10);
         assert_eq!(cost(Kernel::Attention, 3, 10).flops, 4 * 4096 * (8 + 9 + 10));
+    }
+
+    #[test]
+    fn a_cpu_reads_three_quarters_of_the_bytes_of_its_weights() {
+        let case = Case { kernel: Kernel::GatedMlp, sequences: 0, tokens: 1, context: 1 };
+        let bytes = [Formats::CPU, Formats::GPU].map(|formats| Workload::SMOLLM2_135M.cost(case, formats).bytes);
+        assert_eq!(bytes, [3 * 576 * 1536, 4 * 576 * 1536]);
     }
 }

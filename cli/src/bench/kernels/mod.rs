@@ -8,7 +8,7 @@ use baton_kernels::cpu::{Cpu, CpuOptions};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, Ceilings};
 
-use self::cases::Workload;
+use self::cases::{Formats, Workload};
 use self::report::Report;
 use self::rig::Rig;
 use crate::terminal;
@@ -61,7 +61,7 @@ fn on_cpu(args: &Args) -> anyhow::Result<Report> {
     let threads = args.threads.map_or(cores, usize::from);
     let mut cpu = Cpu::new(workload.shape(), CpuOptions { threads, spin: threads <= cores, isa: None })?;
     let ceilings = cpu.measure_ceilings(workload.ceiling_bytes)?;
-    measure(Box::new(cpu), workload, ceilings, size_of::<f32>())
+    measure(Box::new(cpu), workload, ceilings, Formats::CPU)
 }
 
 fn on_gpu(args: &Args, is_emulated: bool) -> anyhow::Result<Report> {
@@ -70,21 +70,20 @@ fn on_gpu(args: &Args, is_emulated: bool) -> anyhow::Result<Report> {
     let options = CudaOptions { ordinal: 0, deterministic, decode_graphs: true, prefill_graphs: true };
     let gpu = Cuda::new(workload.shape(), options)?;
     let ceilings = gpu.measure_ceilings(workload.ceiling_bytes)?;
-    Ok(Report { is_emulated, ..measure(Box::new(gpu), workload, ceilings, size_of::<u16>())? })
+    Ok(Report { is_emulated, ..measure(Box::new(gpu), workload, ceilings, Formats::GPU)? })
 }
 
-/// The back end keeps an activation in `value_bytes`.
 fn measure(
     backend: Box<dyn Backend>,
     workload: Workload,
     ceilings: Ceilings,
-    value_bytes: usize,
+    formats: Formats,
 ) -> anyhow::Result<Report> {
     let device = backend.describe();
     let mut rig = Rig::new(backend, workload)?;
     let mut rows = Vec::new();
     for case in workload.cases() {
-        rows.push(report::Row { case, cost: workload.cost(case, value_bytes), seconds: rig.time(case)? });
+        rows.push(report::Row { case, cost: workload.cost(case, formats), seconds: rig.time(case)? });
     }
     Ok(Report { device, is_emulated: false, workload, ceilings, rows })
 }
