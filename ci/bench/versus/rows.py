@@ -105,6 +105,7 @@ ROWS = {
         },
         starts_from="prefill-1024",
         tuning_measure=measures.good_rate,
+        tries=2,
         is_search=True,
     ),
 }

@@ -1,5 +1,6 @@
 """Finds each server's best settings for a row, and remembers them."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -25,20 +26,16 @@ def best_settings(cache: Path, setup: Setup, row_name: str, server: str) -> Sett
 
 
 def tune(setup: Setup, row_name: str, server: str, start: Settings) -> Json:
-    """Varies one setting at a time, and keeps what is better."""
+    """Varies one setting at a time, and keeps what is better. A setting's choices take turns, since speed drifts."""
     row = ROWS[row_name]
     measure, better = row.tuning_measure or row.measure, min if row.is_lower_better else max
-    tried: dict[str, float] = {}
-
-    def score(settings: Settings) -> float:
-        name = " ".join(settings.values())
-        if name not in tried:
-            with running(setup, server, row.flags[server], settings) as contender:
-                tried[name] = better(measure(contender, 1 + attempt)["value"] for attempt in range(row.tries))
-            print(f"tuning {setup.model.name}, {row_name}, {server} {name}: {tried[name]:.1f}", file=sys.stderr)
-        return tried[name]
-
     best = {setting: choices[0] for setting, choices in row.axes[server].items()} | start
+    tried: dict[str, dict[str, list[float]]] = {}
     for setting, choices in row.axes[server].items():
-        best = better([best | {setting: choice} for choice in choices], key=score)
+        scores = tried[setting] = {choice: [] for choice in choices}
+        for attempt, choice in itertools.product(range(row.tries), choices):
+            with running(setup, server, row.flags[server], best | {setting: choice}) as contender:
+                scores[choice].append(value := measure(contender, 1 + attempt)["value"])
+            print(f"tuning {setup.model.name}, {row_name}, {server} {choice}: {value:.1f}", file=sys.stderr)
+        best[setting] = better((better(values), choice) for choice, values in scores.items())[1]
     return {"best": best, "tried": tried}
