@@ -172,9 +172,8 @@ impl Queue {
             if computes_first && self.is_too_early_to_compute(id, sequence, worker) {
                 return;
             }
-            // Leaving a page for each answer that may need one keeps a newcomer from being preempted at once.
-            let spare = self.running.values().filter(|resident| resident.may_grow(worker)).count();
-            let need = Need { spare, ..need(sequence, &plan, remote, exports, worker) };
+            let need = need(sequence, &plan, remote, exports, worker);
+            let need = Need { spare: self.spare_pages(sequence, need.len, worker), ..need };
             let can_finish = self.leaves_exports_their_windows(sequence, need.len, worker);
             let Some(lease) = can_finish.then(|| worker.open(need)).flatten() else { return };
             self.passed_over = if self.waiting.keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
@@ -195,6 +194,17 @@ impl Queue {
                 self.remove(id, imports, worker);
             }
         }
+    }
+
+    /// The pages to leave, so that `newcomer` is not preempted as soon as it has its `len`. That is one for each running
+    /// answer, or fewer if fewer may grow. A window takes new pages however short its answer is.
+    fn spare_pages(&self, newcomer: &Sequence, len: usize, worker: &Worker) -> usize {
+        let (mut answers, mut growing) = (0, usize::from(newcomer.may_outgrow(len)));
+        for Resident { sequence, lease, .. } in self.running.values().filter(|it| it.sequence.answer().is_some()) {
+            answers += 1;
+            growing += usize::from(worker.config.window.is_some() || sequence.may_outgrow(worker.cache.len(lease)));
+        }
+        growing.min(answers)
     }
 
     /// Exports cannot be preempted, so only as many run as the window pool can hold at their largest.

@@ -136,6 +136,13 @@ impl Sequence {
         }
     }
 
+    /// Whether it is an answer that may come to need more than `pages` pages.
+    pub fn may_outgrow(&self, pages: usize) -> bool {
+        // The token at this index is drawn from the first row that has no place.
+        let beyond = (pages * self.page_tokens + 1).saturating_sub(self.prompt_len);
+        self.answer().is_some_and(|answer| answer.allows(beyond))
+    }
+
     /// What will be said of the prompt, unless it has been said.
     pub fn started(&mut self) -> Option<&mut Started> {
         match &mut self.goal {
@@ -214,14 +221,6 @@ impl Resident {
         worker.seal(&self.lease, self.sequence.pages(worker.cache.sealed(&self.lease)..self.stamped));
         worker.write_through(&self.lease);
         self.sequence.prefill = None;
-    }
-
-    /// Whether it is an answer that may come to need a page that it does not hold.
-    pub fn may_grow(&self, worker: &Worker) -> bool {
-        let held = worker.cache.len(&self.lease) * self.sequence.page_tokens;
-        // The token at this index is drawn from the first row that has no place yet.
-        let beyond = (held + 1).saturating_sub(self.sequence.prompt_len);
-        self.sequence.answer().is_some_and(|answer| worker.config.window.is_some() || answer.allows(beyond))
     }
 
     /// Whether its KV is on the way, so that it takes no part in steps.

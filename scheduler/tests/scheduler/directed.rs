@@ -48,10 +48,10 @@ fn a_long_prompt_is_chunked_beside_the_tokens_of_a_running_answer() {
 #[test]
 fn a_page_is_spared_only_for_an_answer_that_may_outgrow_its_own() {
     // The prompts fill the pool. A fourth token is drawn from the last row that fits, and a fifth needs another page.
-    for (max_tokens, running) in [(4, 2), (5, 1)] {
+    for (max_tokens, running) in [([4, 4], 2), ([5, 4], 1), ([4, 5], 1)] {
         let mut cluster = Cluster::new([config(1, 4, 4)]);
-        cluster.submit(0, &request(0, 5, max_tokens), None);
-        cluster.submit(0, &request(9, 5, 4), None);
+        cluster.submit(0, &request(0, 5, max_tokens[0]), None);
+        cluster.submit(0, &request(9, 5, max_tokens[1]), None);
         assert_eq!(cluster.nodes[0].scheduler.stats().running, running);
         cluster.run(|_| true);
         assert_eq!(cluster.nodes[0].scheduler.stats().counters.preemptions, 0);
