@@ -14,7 +14,7 @@ use crate::reference::{KEY_BLOCK, SUM_LANES, exp2};
 
 /// How far ahead keys and values are prefetched. The hardware cannot guess where the next page is.
 const AHEAD_TOKENS: usize = KEY_BLOCK / 2;
-/// Tokens whose keys and values are prefetched as one run.
+/// Tokens whose keys and values are prefetched as one run: a page of the default size. Other sizes are prefetched less well.
 pub const RUN_TOKENS: usize = 16;
 
 /// A row of values. The padding lets a register run past the end, and spreads rows over the cache's sets.

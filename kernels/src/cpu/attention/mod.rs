@@ -43,7 +43,9 @@ pub fn tiles<V: Vector>(rows: &[Row], layer: &Layer, group_size: usize, threads:
     let (mut tiles, mut first) = (Vec::new(), 0);
     for chunk in rows.chunk_by(|a, b| a.chunk == b.chunk) {
         let queries = chunk.len() * group_size;
-        let wide = queries.div_ceil(*WIDE_QUERIES.end()).next_multiple_of(threads);
+        // The same number for each thread, over all the heads.
+        let shares_evenly = |count: &usize| (count * layer.heads).is_multiple_of(threads);
+        let wide = (queries.div_ceil(*WIDE_QUERIES.end())..).find(shares_evenly).expect("some count does");
         let is_wide = wide::suits::<V>(layer) && WIDE_QUERIES.contains(&(queries / wide));
         let count = if is_wide { wide } else { queries.div_ceil(V::ROWS) };
         for head in 0..layer.heads {
@@ -69,11 +71,11 @@ struct Workspace {
 
 thread_local! {
     static WORKSPACE: RefCell<Workspace> = RefCell::new(Workspace {
-        queries: vec![Padded([0.0; _]); *WIDE_QUERIES.end()],
+        queries: Vec::new(),
         scratch: Box::new(Scratch::EMPTY),
         wide: Wide::default(),
         partials: vec![Partial::EMPTY; MAX_ROWS],
-        totals: vec![Partial::EMPTY; *WIDE_QUERIES.end()],
+        totals: vec![Partial::EMPTY; MAX_ROWS],
     });
 }
 
@@ -134,6 +136,7 @@ impl Attention<'_> {
     fn wide_tile<V: Vector>(&self, index: usize, workspace: &mut Workspace) {
         let (tile, Workspace { queries, scratch, wide, partials, totals }) = (&self.tiles[index], workspace);
         let (whole, Range { start, end }) = (self.view(tile, index), tile.queries.clone());
+        totals.resize(totals.len().max(end - start), Partial::EMPTY);
         let count = (end - start).div_ceil(V::ROWS / 2);
         let parts: Vec<_> = (0..count)
             .map(|at| {
@@ -200,7 +203,8 @@ impl Attention<'_> {
         (query / self.group_size, (tile.head * self.group_size + query % self.group_size) * 2 * self.layer.pairs)
     }
 
-    fn load_queries<V: Vector>(&self, tile: &Tile, queries: &mut [Head]) {
+    fn load_queries<V: Vector>(&self, tile: &Tile, queries: &mut Vec<Head>) {
+        queries.resize(queries.len().max(tile.queries.len()), Padded([0.0; _]));
         V::compiled(
             #[inline(always)]
             || {
