@@ -25,7 +25,7 @@ OPENING_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 422, 32, 12
 MAX_TTFT_SECONDS, MAX_TPOT_SECONDS = 1.0, 0.1
 # Each run of the search lasts at least this long, and has at least so many requests.
 RUN_SECONDS, RUN_REQUESTS = 6, 20
-REFINEMENTS = 2
+REFINEMENTS = 3
 # Where the search starts. It only saves time, because both are among the rates that doubling and halving reach.
 FIRST_RATE, PEER_FIRST_RATE = 8, 2
 

@@ -16,7 +16,7 @@ def best_settings(cache: Path, setup: Setup, row_name: str, server: str) -> Sett
     if server not in row.axes:
         return start
     key = f"{machine()}; {setup.model.name}; lengths over {setup.shrink}; {row_name}; {server}"
-    key += f"; {row.flags[server]}; {row.axes[server]}"
+    key += f"; {row.flags[server]}; {row.axes[server]}; {row.tries} tries"
     known: Json = json.loads(cache.read_text()) if cache.exists() else {}
     if key not in known:
         known[key] = tune(setup, row_name, server, start)
@@ -37,5 +37,6 @@ def tune(setup: Setup, row_name: str, server: str, start: Settings) -> Json:
             with running(setup, server, row.flags[server], best | {setting: choice}) as contender:
                 scores[choice].append(value := measure(contender, 1 + attempt)["value"])
             print(f"tuning {setup.model.name}, {row_name}, {server} {choice}: {value:.1f}", file=sys.stderr)
-        best[setting] = better((better(values), choice) for choice, values in scores.items())[1]
+        bests = [better(values) for values in scores.values()]
+        best[setting] = choices[bests.index(better(bests))]
     return {"best": best, "tried": tried}
