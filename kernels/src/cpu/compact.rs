@@ -6,10 +6,10 @@
 //! A compact panel has two registers of bases, which the panel's registers use in turn, and three registers for each
 //! *group* of four. Bits 11 to 14 of their values hold the fourth register.
 //!
-//! A core reads memory far faster from many places at once than from one. So the twelve registers that hold a *stripe* of
-//! four groups lie in twelve distant *planes*, each of which runs through all the panels of a matrix.
+//! Twelve registers hold a *stripe* of four groups. For a core that reads best side by side they lie in twelve distant
+//! *planes*, each of which runs through all the panels of a matrix. Otherwise they follow one another.
 
-use super::vector::{LINE, Vector, prefetch};
+use super::vector::{Vector, prefetch};
 
 /// Registers in a group.
 pub const GROUP: usize = 4;
@@ -19,8 +19,6 @@ pub const BASES: usize = 2;
 /// Registers in a stripe.
 pub const STRIPE: usize = 16;
 pub const PLANES: usize = STRIPE / GROUP * KEPT;
-/// How far ahead each plane is brought into the first cache.
-const AHEAD_BYTES: usize = 4 * LINE;
 
 const SIGN: u16 = 0x8000;
 const EXPONENT: u16 = 0x7f80;
@@ -43,10 +41,13 @@ impl Patch {
 #[derive(Clone, Copy)]
 pub struct Panel {
     pub bases: *mut u16,
-    /// Its start in the first plane.
     pub start: *mut u16,
-    /// From one plane to the next.
-    pub plane_bytes: usize,
+    /// From one register of a stripe to the next.
+    pub register_stride: usize,
+    /// From one stripe to the next. Strides are in bytes.
+    pub stripe_stride: usize,
+    /// How far ahead of a register memory is brought into the first cache.
+    pub ahead_bytes: usize,
     /// Values in a register.
     pub width: usize,
 }
@@ -55,8 +56,8 @@ impl Panel {
     /// Register `at` of those that hold `group`.
     #[inline(always)]
     fn kept(&self, group: usize, at: usize) -> *mut u16 {
-        let (stripe, plane) = (group / (STRIPE / GROUP), group % (STRIPE / GROUP) * KEPT + at);
-        self.start.wrapping_add(stripe * self.width).wrapping_byte_add(plane * self.plane_bytes)
+        let (stripe, register) = (group / (STRIPE / GROUP), group % (STRIPE / GROUP) * KEPT + at);
+        self.start.wrapping_byte_add(stripe * self.stripe_stride + register * self.register_stride)
     }
 
     /// Fills it from `whole`, and returns its patches.
@@ -138,7 +139,7 @@ fn shifted(value: u16, left: i32) -> u16 {
 pub struct Groups<V> {
     bases: [V; BASES],
     next: *const f32,
-    plane_bytes: usize,
+    panel: Panel,
     patch: *const Patch,
     /// Of the next group.
     first_slot: u32,
@@ -155,13 +156,14 @@ impl<V: Vector> Groups<V> {
         prefetch(bases.wrapping_add((BASES + 1) * V::LANES));
         // SAFETY: the caller's promise.
         let bases = unsafe { [V::load(bases), V::load(bases.add(V::LANES))] };
-        Self { bases, next: panel.start.cast(), plane_bytes: panel.plane_bytes, patch, first_slot: 0 }
+        Self { bases, next: panel.start.cast(), panel, patch, first_slot: 0 }
     }
 
     /// Turns to the next stripe, once this one has yielded its groups.
     #[inline(always)]
     pub fn end_stripe(&mut self) {
-        self.next = self.next.wrapping_byte_sub(PLANES * self.plane_bytes).wrapping_add(V::LANES);
+        self.next =
+            self.next.wrapping_byte_add(self.panel.stripe_stride.wrapping_sub(PLANES * self.panel.register_stride));
     }
 
     /// # Safety
@@ -170,10 +172,10 @@ impl<V: Vector> Groups<V> {
     pub unsafe fn next(&mut self) -> [V; GROUP] {
         let mut kept = [V::splat(0.0); KEPT];
         for register in &mut kept {
-            prefetch(self.next.wrapping_byte_add(AHEAD_BYTES));
+            prefetch(self.next.wrapping_byte_add(self.panel.ahead_bytes));
             // SAFETY: the caller's promise.
             *register = unsafe { V::load(self.next) };
-            self.next = self.next.wrapping_byte_add(self.plane_bytes);
+            self.next = self.next.wrapping_byte_add(self.panel.register_stride);
         }
         let mut group = [V::splat(0.0); GROUP];
         for at in 0..KEPT {

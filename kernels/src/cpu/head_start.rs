@@ -5,6 +5,7 @@
 use std::{hint, mem, ptr};
 
 use super::matrix::Matrix;
+use super::reading::Reading;
 use super::vector::{LINE, prefetch_far};
 
 /// The most that a worker prefetches. It fits in the second cache.
@@ -39,6 +40,7 @@ pub struct Streams {
     pub runs: usize,
     pub run_stride: usize,
     pub run_bytes: usize,
+    pub reading: Reading,
 }
 
 impl Streams {
@@ -47,6 +49,16 @@ impl Streams {
     pub fn at(&self, item: usize, run: usize) -> *const u8 {
         ptr::without_provenance(self.start + item * self.item_stride + run * self.run_stride)
     }
+
+    /// To read `runs` runs in rounds that take as many pieces of `piece_bytes`: the strides between the pieces of a round,
+    /// and between rounds.
+    #[inline(always)]
+    pub fn strides(&self, runs: usize, piece_bytes: usize) -> (usize, usize) {
+        match self.reading {
+            Reading::InOrder => (piece_bytes, runs * piece_bytes),
+            Reading::SideBySide => (self.run_stride, piece_bytes),
+        }
+    }
 }
 
 /// One worker's progress through some [`Streams`].
@@ -54,8 +66,8 @@ impl Streams {
 pub struct HeadStart {
     streams: Streams,
     item: usize,
-    /// In each of its runs.
-    offset: usize,
+    /// A round fetches as many lines of the item as it has runs.
+    round: usize,
     fetched_bytes: usize,
 }
 
@@ -72,11 +84,13 @@ impl HeadStart {
         if self.item >= self.streams.items || self.fetched_bytes >= HEAD_START_BYTES {
             return hint::spin_loop();
         }
-        (0..self.streams.runs).for_each(|run| prefetch_far(self.streams.at(self.item, run).wrapping_add(self.offset)));
+        let (line_stride, round_stride) = self.streams.strides(self.streams.runs, LINE);
+        let first = self.streams.at(self.item, 0).wrapping_add(self.round * round_stride);
+        (0..self.streams.runs).for_each(|line| prefetch_far(first.wrapping_add(line * line_stride)));
         self.fetched_bytes += self.streams.runs * LINE;
-        self.offset += LINE;
-        if self.offset >= self.streams.run_bytes {
-            (self.item, self.offset) = (self.item + 1, 0);
+        self.round += 1;
+        if self.round * LINE >= self.streams.run_bytes {
+            (self.item, self.round) = (self.item + 1, 0);
         }
     }
 }

@@ -17,6 +17,7 @@ use super::compact::{BASES, PLANES, Panel, Patch, STRIPE};
 use super::head_start::Streams;
 use super::memory::{Address, BLOCK, Memory};
 use super::pool::Pool;
+use super::reading::Reading;
 use super::vector::LINE;
 use crate::reference::LEAST_OPERAND;
 use crate::{BackendError, Dtype, Tensor};
@@ -27,6 +28,9 @@ const PACK_INPUTS: usize = 128;
 const PACK_PANELS: usize = 4;
 /// A patch costs a mispredicted branch, so with fewer weights for each a compact matrix would be the slower.
 const WEIGHTS_PER_PATCH: usize = 512;
+/// How far ahead compact weights are prefetched: in each plane, and in a single run.
+const PLANE_AHEAD_BYTES: usize = 4 * LINE;
+const RUN_AHEAD_BYTES: usize = 128 * LINE;
 
 /// A packed matrix. It lives as long as the [`Memory`] that it was packed into.
 #[derive(Clone, Copy)]
@@ -35,6 +39,7 @@ pub struct Matrix {
     /// If it is compact.
     patches: Option<Patches>,
     lanes: usize,
+    reading: Reading,
     /// Otherwise the values are bf16.
     pub is_f16: bool,
     pub is_paired: bool,
@@ -51,7 +56,7 @@ impl Matrix {
     pub fn pack(
         parts: &[Tensor<'_>],
         is_gated: bool,
-        &Path { lanes, has_pairs, .. }: &Path,
+        &Path { lanes, has_pairs, reading, .. }: &Path,
         memory: &mut Memory,
         pool: &mut Pool,
     ) -> Result<Self, BackendError> {
@@ -59,7 +64,7 @@ impl Matrix {
         let outputs = if is_gated { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
         let (inputs, is_f16) = (parts[0].columns, parts[0].dtype == Dtype::F16);
         let (data, is_paired) = (Address(std::ptr::null_mut()), has_pairs && !is_f16);
-        let mut matrix = Self { data, patches: None, lanes, is_f16, is_paired, is_gated, inputs, outputs };
+        let mut matrix = Self { data, patches: None, lanes, reading, is_f16, is_paired, is_gated, inputs, outputs };
         matrix.data = memory.take(matrix.room())?;
         if !is_f16 {
             matrix.patches = matrix.pack_compact(parts, memory, pool)?;
@@ -150,7 +155,7 @@ impl Matrix {
         self.compact_len().max(self.panels() * self.panel_len())
     }
 
-    /// The planes, and then the bases.
+    /// The stripes, with room for planes, and then the bases.
     fn compact_len(&self) -> usize {
         PLANES * self.plane_bytes() / size_of::<u16>() + self.panels() * BASES * 2 * self.lanes
     }
@@ -165,27 +170,15 @@ impl Matrix {
         self.panel_len() / STRIPE * size_of::<u16>()
     }
 
-    /// Its panels, each as equal runs that are best read side by side.
+    /// Its panels, each as equal runs.
     pub fn streams(&self) -> Streams {
-        let (start, items, run_bytes) = (self.data.0.addr(), self.panels(), self.run_bytes());
-        match self.is_compact() {
-            true => Streams {
-                start,
-                items,
-                item_stride: run_bytes,
-                runs: PLANES,
-                run_stride: self.plane_bytes(),
-                run_bytes,
-            },
-            false => Streams {
-                start,
-                items,
-                item_stride: STRIPE * run_bytes,
-                runs: STRIPE,
-                run_stride: run_bytes,
-                run_bytes,
-            },
-        }
+        let (runs, run_bytes) = (if self.is_compact() { PLANES } else { STRIPE }, self.run_bytes());
+        let (item_stride, run_stride) = match self.reading {
+            Reading::SideBySide if self.is_compact() => (run_bytes, self.plane_bytes()),
+            _ => (runs * run_bytes, run_bytes),
+        };
+        let (start, items, reading) = (self.data.0.addr(), self.panels(), self.reading);
+        Streams { start, items, item_stride, runs, run_stride, run_bytes, reading }
     }
 
     /// Of a matrix that is not compact.
@@ -195,8 +188,14 @@ impl Matrix {
 
     pub fn compact_panel(&self, panel: usize) -> Panel {
         let (plane_bytes, width) = (self.plane_bytes(), 2 * self.lanes);
+        let register = width * size_of::<u16>();
+        let (panel_stride, stripe_stride, register_stride, ahead_bytes) = match self.reading {
+            Reading::InOrder => (PLANES * self.run_bytes(), PLANES * register, register, RUN_AHEAD_BYTES),
+            Reading::SideBySide => (self.run_bytes(), register, plane_bytes, PLANE_AHEAD_BYTES),
+        };
         let bases = self.data.at(panel * BASES * width).wrapping_byte_add(PLANES * plane_bytes);
-        Panel { bases, start: self.data.0.wrapping_byte_add(panel * self.run_bytes()), plane_bytes, width }
+        let start = self.data.0.wrapping_byte_add(panel * panel_stride);
+        Panel { bases, start, register_stride, stripe_stride, ahead_bytes, width }
     }
 
     /// The weights of one output of a matrix that is not gated.

@@ -15,6 +15,7 @@ mod pairs;
 mod pass;
 mod plan;
 mod pool;
+mod reading;
 mod sample;
 mod team;
 mod vector;
@@ -34,6 +35,7 @@ use self::kv::Cache;
 use self::matrix::Matrix;
 use self::memory::{Grid, Memory};
 use self::pool::Pool;
+use self::reading::Reading;
 use self::team::Links;
 use self::vector::Vector;
 use crate::reference::sample::MAX_VOCAB;
@@ -88,6 +90,7 @@ struct Path {
     isa: Isa,
     lanes: usize,
     has_pairs: bool,
+    reading: Reading,
     run: RunPass,
     measure: fn(&mut Pool, usize) -> Result<Ceilings, BackendError>,
 }
@@ -112,7 +115,14 @@ impl Path {
     }
 
     fn of<V: Vector>(isa: Isa) -> Self {
-        Self { isa, lanes: V::LANES, has_pairs: V::HAS_PAIRS, run: pass::run::<V>, measure: ceilings::measure::<V> }
+        Self {
+            isa,
+            lanes: V::LANES,
+            has_pairs: V::HAS_PAIRS,
+            reading: Reading::best_here(),
+            run: pass::run::<V>,
+            measure: ceilings::measure::<V>,
+        }
     }
 }
 

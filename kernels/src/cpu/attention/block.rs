@@ -84,7 +84,7 @@ pub struct Keys<'a> {
     pub positions: Range<usize>,
 }
 
-/// Runs that are prefetched side by side, since a core reads memory far faster from many places at once than from one.
+/// Runs that are prefetched side by side, which is far faster on an Intel core and no slower on an AMD one.
 struct Ahead {
     runs: [*const u8; AHEAD_TOKENS / RUN_TOKENS],
     count: usize,

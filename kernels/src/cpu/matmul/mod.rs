@@ -90,7 +90,7 @@ impl Product {
                 self.compact_tile::<V, 0, false>(row, panel, whole);
             }
             let work = expanding + rows.start..expanding + rows.end;
-            let ahead = Ahead::share(weights, panel + 1, work, expanding + band.len());
+            let ahead = Ahead::share::<V>(weights, panel + 1, work, expanding + band.len());
             with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS>(row, panel, whole.cast(), ahead));
         }
     }
@@ -110,7 +110,7 @@ impl Product {
         let tiles = band.len().div_ceil(V::ROWS / 2);
         for tile in 0..tiles {
             let rows = part(band.len(), tiles, tile);
-            let ahead = [2, 3].map(|step| Ahead::share(weights, panel + step, tile..tile + 1, tiles));
+            let ahead = [2, 3].map(|step| Ahead::share::<V>(weights, panel + step, tile..tile + 1, tiles));
             with_rows!(V, rows.len(), ROWS => if const { ROWS <= V::ROWS / 2 } {
                 self.wide_tile::<V, ROWS>(band.start + rows.start, panel, wide, ahead);
             });

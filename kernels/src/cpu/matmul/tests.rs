@@ -4,6 +4,7 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::cpu::memory::Memory;
+use crate::cpu::reading::Reading;
 use crate::cpu::vector::Portable;
 use crate::cpu::{Isa, Path, pairs};
 use crate::{Dtype, Tensor, reference};
@@ -23,22 +24,29 @@ fn weights(rarity: u32, rng: &mut SmallRng) -> Vec<bf16> {
 }
 
 fn check<V: Vector>(isa: Isa) {
+    for reading in [Reading::InOrder, Reading::SideBySide] {
+        check_path::<V>(&Path { reading, ..Path::of::<V>(isa) });
+    }
+}
+
+fn check_path<V: Vector>(path: &Path) {
+    let name = format!("{}, {:?}", path.isa, path.reading);
     let (rng, pool) = (&mut SmallRng::seed_from_u64(1), &mut Pool::new(2, false).unwrap());
     let memory = &mut Memory::default();
     for (rarity, is_compact) in [(1500, true), (20, false), (u32::MAX, true)] {
         let weights = weights(rarity, rng);
         let bytes: Vec<u8> = weights.iter().flat_map(|weight| weight.to_le_bytes()).collect();
         let tensor = Tensor { dtype: Dtype::Bf16, rows: OUTPUTS, columns: INPUTS, bytes: &bytes };
-        let matrix = Matrix::pack(&[tensor], false, &Path::of::<V>(isa), memory, pool).unwrap();
-        assert_eq!(matrix.is_compact(), is_compact, "{isa}");
+        let matrix = Matrix::pack(&[tensor], false, path, memory, pool).unwrap();
+        assert_eq!(matrix.is_compact(), is_compact, "{name}");
         let Streams { runs, run_bytes, .. } = matrix.streams();
-        assert_eq!(runs * run_bytes * 8, matrix.panel_len() * if is_compact { 12 } else { 16 }, "{isa}");
+        assert_eq!(runs * run_bytes * 8, matrix.panel_len() * if is_compact { 12 } else { 16 }, "{name}");
 
         let weights: Vec<f32> = weights.iter().map(|weight| reference::operand(weight.to_f32())).collect();
         for (output, expected) in weights.chunks(INPUTS).enumerate() {
             let mut read = [0.0; INPUTS];
             matrix.read_output(output, &mut read);
-            assert_eq!(read, expected, "output {output} on {isa}");
+            assert_eq!(read, expected, "output {output} on {name}");
         }
 
         for rows in [1, 2, 3, 5, 7, 10, 13, 24, 25, 40, 270] {
@@ -55,7 +63,7 @@ fn check<V: Vector>(isa: Isa) {
                 for (row, values) in values.chunks(INPUTS).enumerate() {
                     let expected: Vec<_> =
                         weights.chunks(INPUTS).map(|weights| reference::dot(values, weights)).collect();
-                    assert_eq!(output.row(row, OUTPUTS), expected, "row {row} of {rows} on {isa}");
+                    assert_eq!(output.row(row, OUTPUTS), expected, "row {row} of {rows} on {name}");
                 }
             }
         }

@@ -27,29 +27,31 @@ pub(super) fn scratch(len: usize) -> *mut f32 {
     })
 }
 
-/// Some runs of a later panel, which a tile prefetches side by side: one register of each for a stripe of its own.
+/// Some runs of a later panel, which a tile prefetches: as many registers as runs for each stripe of its own.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
     next: *const u8,
     runs: usize,
-    run_stride: usize,
+    register_stride: usize,
+    stripe_stride: usize,
 }
 
 impl Ahead {
     /// The runs of `panel` that fall to the part `work` of `0..all`. The first panel follows the last.
-    pub fn share(weights: &Streams, panel: usize, work: Range<usize>, all: usize) -> Self {
+    pub fn share<V>(weights: &Streams, panel: usize, work: Range<usize>, all: usize) -> Self {
         let [first, end] = [work.start, work.end].map(|done| weights.runs * done / all);
-        Self { next: weights.at(panel % weights.items, first), runs: end - first, run_stride: weights.run_stride }
+        let (register_stride, stripe_stride) = weights.strides(end - first, size_of::<V>());
+        Self { next: weights.at(panel % weights.items, first), runs: end - first, register_stride, stripe_stride }
     }
 
     #[inline(always)]
-    fn stripe<V: Vector>(&mut self) {
+    fn stripe(&mut self) {
         let mut line = self.next;
         for _ in 0..self.runs {
             prefetch_far(line);
-            line = line.wrapping_add(self.run_stride);
+            line = line.wrapping_add(self.register_stride);
         }
-        self.next = self.next.wrapping_add(size_of::<V>());
+        self.next = self.next.wrapping_add(self.stripe_stride);
     }
 }
 
@@ -124,7 +126,7 @@ impl Product {
         let (mut sums, mut block) = ([[V::splat(0.0); 2]; ROWS], self.input.at(row, 0));
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
-            ahead.stripe::<V>();
+            ahead.stripe();
             for first in (0..BLOCK).step_by(UNROLL) {
                 prefetch_inputs::<ROWS>(next_block, first, UNROLL);
                 for column in first..first + UNROLL {
@@ -157,7 +159,7 @@ impl Product {
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
             for first in [0, STRIPE / 2] {
-                ahead.stripe::<V>();
+                ahead.stripe();
                 prefetch_inputs::<ROWS>(next_block, first, STRIPE / 2);
                 for column in first..first + STRIPE / 2 {
                     // SAFETY: as in `multiply`.
@@ -242,8 +244,8 @@ impl Product {
         let [mut left, mut right] = panels.map(|panel| panel.cast::<[V; 2]>());
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
-            ahead[0].stripe::<V>();
-            ahead[1].stripe::<V>();
+            ahead[0].stripe();
+            ahead[1].stripe();
             for first in (0..BLOCK).step_by(UNROLL) {
                 prefetch_inputs::<ROWS>(next_block, first, UNROLL);
                 for column in first..first + UNROLL {
