@@ -9,7 +9,7 @@
 //! Twelve registers hold a *stripe* of four groups. For a core that reads best side by side they lie in twelve distant
 //! *planes*, each of which runs through all the panels of a matrix. Otherwise they follow one another.
 
-use super::vector::{Vector, prefetch};
+use super::vector::{Vector, prefetch, prefetch_once};
 
 /// Registers in a group.
 pub const GROUP: usize = 4;
@@ -169,10 +169,15 @@ impl<V: Vector> Groups<V> {
     /// # Safety
     /// The stripe must be in the panel, and have another group.
     #[inline(always)]
-    pub unsafe fn next(&mut self) -> [V; GROUP] {
+    pub unsafe fn next(&mut self, is_read_once: bool) -> [V; GROUP] {
         let mut kept = [V::splat(0.0); KEPT];
         for register in &mut kept {
-            prefetch(self.next.wrapping_byte_add(self.panel.ahead_bytes));
+            let ahead = self.next.wrapping_byte_add(self.panel.ahead_bytes);
+            if V::BYPASSES_CACHES && is_read_once {
+                prefetch_once(ahead)
+            } else {
+                prefetch(ahead)
+            }
             // SAFETY: the caller's promise.
             *register = unsafe { V::load(self.next) };
             self.next = self.next.wrapping_byte_add(self.panel.register_stride);

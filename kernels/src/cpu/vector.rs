@@ -19,6 +19,8 @@ pub trait Vector:
     const HAS_PAIRS: bool = false;
     /// Whether widening a weight takes the place of an FMA, and so is better done once for many rows.
     const WIDENS_ONCE: bool = false;
+    /// Whether [`prefetch_once`] is the faster for weights that a step reads once.
+    const BYPASSES_CACHES: bool = false;
 
     /// Runs `body` as a function of its own, compiled for this instruction set. `body` must be `#[inline(always)]`, as
     /// must all that it calls, or it is compiled for the baseline.
@@ -151,6 +153,18 @@ pub fn prefetch_far<T>(address: *const T) {
     // SAFETY: a prefetch never faults, and SSE is part of the baseline.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// As [`prefetch`], for a line that is read once and need not stay in the outer caches.
+#[inline(always)]
+pub fn prefetch_once<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of the baseline.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_NTA }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -143,6 +143,7 @@ avx512! {
     Avx512Bf16, "avx512bf16,avx512bw,avx512vl,avx512f,avx2,fma,f16c",
 
     const HAS_PAIRS: bool = true;
+    const BYPASSES_CACHES: bool = true;
 
     intrinsics! {
         fn dot_pairs(self, other: Self, sum: Self) =

@@ -200,7 +200,8 @@ impl Product {
                     for index in 0..STRIPE / GROUP {
                         let first = stripe * stripe_words + index * words;
                         prefetch_inputs::<ROWS>(next_block, first, words);
-                        let group = groups.next();
+                        // Only a short step expands with rows, and it has one band.
+                        let group = groups.next(ROWS > 0);
                         if keeps_whole {
                             keep.cast::<[V; GROUP]>().write(group);
                             keep = keep.add(GROUP);
