@@ -18,6 +18,7 @@ const KEPT: usize = 3;
 pub const BASES: usize = 2;
 /// Registers in a stripe.
 pub const STRIPE: usize = 16;
+/// Registers that hold a stripe, and so planes where there are any.
 pub const PLANES: usize = STRIPE / GROUP * KEPT;
 
 const SIGN: u16 = 0x8000;

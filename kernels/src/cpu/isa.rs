@@ -12,7 +12,7 @@ pub enum Isa {
     Avx2,
     /// AVX-512F.
     Avx512,
-    /// AVX-512 with bf16 dot products, on AMD.
+    /// AVX-512 with bf16 dot products, on AMD: their bits and their speed have been seen only there.
     Avx512Bf16,
 }
 

@@ -172,9 +172,14 @@ impl Matrix {
 
     /// Its panels, each as equal runs.
     pub fn streams(&self) -> Streams {
-        let (runs, run_bytes) = (if self.is_compact() { PLANES } else { STRIPE }, self.run_bytes());
+        self.laid_out(self.is_compact())
+    }
+
+    /// The same for either form. A compact one is tried before it is known which the matrix will have.
+    fn laid_out(&self, is_compact: bool) -> Streams {
+        let (runs, run_bytes) = (if is_compact { PLANES } else { STRIPE }, self.run_bytes());
         let (item_stride, run_stride) = match self.reading {
-            Reading::SideBySide if self.is_compact() => (run_bytes, self.plane_bytes()),
+            Reading::SideBySide if is_compact => (run_bytes, self.plane_bytes()),
             _ => (runs * run_bytes, run_bytes),
         };
         let (start, items, reading) = (self.data.0.addr(), self.panels(), self.reading);
@@ -187,14 +192,14 @@ impl Matrix {
     }
 
     pub fn compact_panel(&self, panel: usize) -> Panel {
-        let (plane_bytes, width) = (self.plane_bytes(), 2 * self.lanes);
-        let register = width * size_of::<u16>();
-        let (panel_stride, stripe_stride, register_stride, ahead_bytes) = match self.reading {
-            Reading::InOrder => (PLANES * self.run_bytes(), PLANES * register, register, RUN_AHEAD_BYTES),
-            Reading::SideBySide => (self.run_bytes(), register, plane_bytes, PLANE_AHEAD_BYTES),
+        let (streams, width) = (self.laid_out(true), 2 * self.lanes);
+        let (register_stride, stripe_stride) = streams.strides(streams.runs, width * size_of::<u16>());
+        let ahead_bytes = match self.reading {
+            Reading::InOrder => RUN_AHEAD_BYTES,
+            Reading::SideBySide => PLANE_AHEAD_BYTES,
         };
-        let bases = self.data.at(panel * BASES * width).wrapping_byte_add(PLANES * plane_bytes);
-        let start = self.data.0.wrapping_byte_add(panel * panel_stride);
+        let bases = self.data.at(panel * BASES * width).wrapping_byte_add(PLANES * self.plane_bytes());
+        let start = self.data.0.wrapping_byte_add(panel * streams.item_stride);
         Panel { bases, start, register_stride, stripe_stride, ahead_bytes, width }
     }
 

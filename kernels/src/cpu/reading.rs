@@ -10,7 +10,8 @@ pub enum Reading {
 }
 
 impl Reading {
-    /// An Intel core reads far faster side by side, and an AMD core about a quarter faster in order.
+    /// An Intel core reads far faster side by side, and an AMD core about a quarter faster in order. Other
+    /// architectures, which have not been measured, get the plain order.
     pub fn best_here() -> Self {
         #[cfg(target_arch = "x86_64")]
         if !super::x86::is_amd() {

@@ -19,7 +19,7 @@ pub trait Vector:
     const HAS_PAIRS: bool = false;
     /// Whether widening a weight takes the place of an FMA, and so is better done once for many rows.
     const WIDENS_ONCE: bool = false;
-    /// Whether [`prefetch_once`] is the faster for weights that a step reads once.
+    /// Whether [`prefetch_once`] is the faster for weights that a step reads once. It is set where that was measured.
     const BYPASSES_CACHES: bool = false;
 
     /// Runs `body` as a function of its own, compiled for this instruction set. `body` must be `#[inline(always)]`, as

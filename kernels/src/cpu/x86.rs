@@ -151,7 +151,7 @@ avx512! {
     }
 }
 
-/// Whether the processor is AMD's. The bits and the speed of bf16 dot products have been seen only on those.
+/// Whether the processor is AMD's.
 pub fn is_amd() -> bool {
     let CpuidResult { ebx, edx, ecx, .. } = __cpuid(0);
     [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"

@@ -200,8 +200,8 @@ impl Product {
                     for index in 0..STRIPE / GROUP {
                         let first = stripe * stripe_words + index * words;
                         prefetch_inputs::<ROWS>(next_block, first, words);
-                        // Only a short step expands with rows, and it has one band.
-                        let group = groups.next(ROWS > 0);
+                        // Unless it widens, a tile with rows is in a short step, which has one band.
+                        let group = groups.next(ROWS > 0 && !WIDENS);
                         if keeps_whole {
                             keep.cast::<[V; GROUP]>().write(group);
                             keep = keep.add(GROUP);
