@@ -46,6 +46,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
+    if args.system.is_some() && !args.chat {
+        terminal::note_ignored("--system", "--chat");
+    }
     let client = Client::new(&args.target)?;
     let json = client.ask("probe", &request(args, &read_prompt(args)?)?)?;
     let probe: ClusterProbe = client.parse(&json)?;

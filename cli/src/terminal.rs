@@ -23,6 +23,11 @@ pub fn note(text: &str) {
     let _ = io::stderr().write_all(harmless(text).as_bytes());
 }
 
+/// For a flag that lacks the one it requires. clap lets that pass when a third flag excludes the missing one.
+pub fn note_ignored(flag: &str, needed: &str) {
+    note(&format!("warning: {flag} does nothing without {needed}\n"));
+}
+
 /// Shows an error with its causes.
 pub fn report(error: &anyhow::Error) {
     note(&format!("error: {error:#}\n"));

@@ -159,6 +159,22 @@ fn ids_past_the_vocabulary_are_answered_with_the_flag_that_chooses_them() {
     let mock = Mock::new(|_| (400, json!({"error": {"message": "the vocabulary has 320 tokens"}}).to_string()));
     let table = String::from_utf8(bench(&mock.url, "--requests 1").stdout).unwrap();
     assert!(table.contains("--token-ids") && table.contains("(1 at a time)"), "{table}");
+    for flags in ["--warm-up", "--goodput --max-ttft 1 --max-tpot 1"] {
+        let error = String::from_utf8(bench(&mock.url, &format!("--requests 1 {flags}")).stderr).unwrap();
+        assert!(error.contains("--token-ids"), "{error}");
+    }
+}
+
+#[test]
+fn an_older_plot_outlasts_a_run_that_fails_and_is_replaced_whole_by_one_that_ends() {
+    let (plot, older) = (tempfile::NamedTempFile::new().unwrap(), "older\n".repeat(100_000));
+    std::fs::write(plot.path(), &older).unwrap();
+    let flags = format!("--requests 1 --warm-up --plot {}", plot.path().display());
+    assert!(!bench(&Mock::new(|_| (500, String::new())).url, &flags).status.success());
+    assert!(std::fs::read_to_string(plot.path()).unwrap() == older);
+    report(&Mock::healthy().url, &flags);
+    let newer = std::fs::read_to_string(plot.path()).unwrap();
+    assert!(newer.contains("<svg") && !newer.contains("older"));
 }
 
 #[test]
@@ -194,16 +210,32 @@ fn bad_flags_are_refused_by_name_before_any_request() {
         ("--rate 1 --concurrency 2", "cannot be used with"),
         ("--requests 0", "--requests"),
         ("--goodput --max-ttft 1", "--max-tpot"),
+        ("--speedup 2", "--trace"),
+        ("--min-duration 1 --concurrency 2", "--goodput"),
+        ("--refinements 1 --concurrency 2", "--goodput"),
         ("--groups 2", "--load shared-prefix"),
         ("--token-ids 9-3", "--token-ids"),
         ("--extra-body []", "JSON object"),
-        ("--trace no/such.jsonl", "cannot read the trace no/such.jsonl"),
+        ("--trace no/such.jsonl", "cannot use the trace no/such.jsonl"),
         ("--plot no/such.svg", "cannot write no/such.svg"),
     ] {
         let output = bench(&mock.url, flags);
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(expected), "{output:?}");
     }
     assert!(mock.bodies.lock().unwrap().is_empty());
+}
+
+#[test]
+fn a_flag_that_does_nothing_is_named() {
+    let mock = Mock::healthy();
+    for (command, flag) in [
+        ("bench serve --requests 1 --output-tokens 2", "--speedup"),
+        ("bench serve --requests 1 --input-tokens 2", "--block-tokens"),
+        ("probe --ids 7", "--system"),
+    ] {
+        let output = baton(&format!("{command} --url {} {flag} 2", mock.url)).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains(&format!("{flag} does nothing")), "{output:?}");
+    }
 }
 
 #[tokio::test]

@@ -53,12 +53,12 @@ pub struct Flags {
     /// Turns in a conversation, which then begins again from its prefix [default: 4]
     #[arg(long, value_name = "N", conflicts_with = "trace", value_parser = clap::value_parser!(u16).range(1..=1000))]
     turns: Option<u16>,
-    /// First send each prefix once, or one random request, unmeasured
+    /// First send each prefix once, or one random request, unmeasured. Not for a trace
     #[arg(long)]
     warm_up: bool,
-    /// Tokens for each of a trace's 512-token blocks. Answers shrink alike
-    #[arg(long, value_name = "N", default_value_t = trace::BLOCK_TOKENS, requires = "trace", value_parser = positive())]
-    block_tokens: usize,
+    /// Tokens for each of a trace's 512-token blocks. Answers shrink alike [default: 512]
+    #[arg(long, value_name = "N", requires = "trace", value_parser = positive())]
+    pub block_tokens: Option<usize>,
     /// The ids that prompts are made of, which must be in the model's vocabulary
     #[arg(long, value_name = "LOW-HIGH", default_value = "1000-29999", value_parser = parse_ids)]
     token_ids: RangeInclusive<u32>,
@@ -172,7 +172,7 @@ impl<'a> Load<'a> {
     fn replay(&self, entry: &trace::Entry, salt: u64) -> Request {
         let mut left = self.scaled(entry.input_length);
         let block = |&id: &u64| {
-            let len = left.min(self.flags.block_tokens);
+            let len = left.min(self.block_tokens());
             left -= len;
             Piece { seed: mix(salt, id), len }
         };
@@ -180,8 +180,12 @@ impl<'a> Load<'a> {
         Request { seconds: entry.timestamp / 1e3, ..request }
     }
 
+    fn block_tokens(&self) -> usize {
+        self.flags.block_tokens.unwrap_or(trace::BLOCK_TOKENS)
+    }
+
     fn scaled(&self, trace_tokens: u32) -> usize {
-        (trace_tokens as usize * self.flags.block_tokens).div_ceil(trace::BLOCK_TOKENS).max(1)
+        (trace_tokens as usize * self.block_tokens()).div_ceil(trace::BLOCK_TOKENS).max(1)
     }
 
     fn request(&self, pieces: Vec<Piece>, output_tokens: usize) -> Request {

@@ -13,9 +13,8 @@ mod search;
 mod summary;
 mod trace;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -73,11 +72,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     // Small, so that it is easy to type and survives JSON.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000_000);
     let load = Load::new(&args.load, seed)?;
+    for (flag, is_given) in
+        [("--speedup", args.pace.speedup.is_some()), ("--block-tokens", args.load.block_tokens.is_some())]
+    {
+        if is_given && !load.is_trace() {
+            terminal::note_ignored(flag, "--trace");
+        }
+    }
     let runtime = client::runtime()?;
     let sender = runtime.block_on(Sender::new(&args.target, &args.request))?;
-    // Before the run, which may be long.
-    let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
-    let plot_file = args.plot.as_ref().map(create).transpose()?;
+    // Tried before the run, which may be long. An older plot stays until there is a new one.
+    let unwritable = |path: &PathBuf| format!("cannot write {}", path.display());
+    let open = |path| File::options().create(true).append(true).open(path).with_context(|| unwritable(path));
+    let _held_open = args.plot.as_ref().map(open).transpose()?;
 
     let (runs, goodput) = runtime.block_on(measure(args, &load, &sender))?;
     let report = Report {
@@ -90,8 +97,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         runs,
     };
     terminal::print(&if args.json { format!("{:#}\n", report.json(args.timelines)) } else { report.table() })?;
-    if let Some(mut file) = plot_file {
-        file.write_all(plot::svg(&report)?.as_bytes()).context("cannot write the plot")?;
+    if let Some(path) = &args.plot {
+        fs::write(path, plot::svg(&report)?).with_context(|| unwritable(path))?;
     }
     report.verdict()
 }
@@ -104,7 +111,7 @@ async fn measure(
     let driver = Driver { sender, limits: args.limits, gives_up: false };
     let warm_up = driver.run("warming up", load.warm_up(), Pace::Concurrency(1), 0).await;
     if let Some(error) = warm_up.failures.keys().next() {
-        anyhow::bail!("the warm-up failed: {error}");
+        anyhow::bail!("the warm-up failed: {}", explained(error));
     }
     if !args.goodput {
         let pace = args.pace.pace(load.is_trace());
@@ -118,12 +125,16 @@ async fn measure(
         let run = driver.run(&pace.to_string(), requests, pace, load.seed).await;
         // A lower rate would not help a server that takes none of this load.
         if let Some(error) = run.failures.keys().next() {
-            ensure!(run.completed > 0 || !runs.is_empty(), "all {} requests failed: {error}", run.sent);
+            ensure!(run.completed > 0 || !runs.is_empty(), "all {} requests failed: {}", run.sent, explained(error));
         }
         search.record(run.passes(), run.sustained_per_second());
         runs.push(run);
     }
     Ok((runs, Some(search.goodput())))
+}
+
+fn explained(cause: &str) -> String {
+    report::advice(cause).map_or_else(|| cause.to_owned(), |advice| format!("{cause}. {advice}"))
 }
 
 fn positive() -> clap::builder::RangedU64ValueParser<usize> {

@@ -21,7 +21,7 @@ pub struct Flags {
     pub rate: Option<f64>,
     /// Follow a trace's timestamps, this many times as fast [default: 1]
     #[arg(long, value_name = "FACTOR", requires = "trace", value_parser = parse_factor, allow_negative_numbers = true)]
-    speedup: Option<f64>,
+    pub speedup: Option<f64>,
 }
 
 fn parse_factor(text: &str) -> Result<f64, &'static str> {

@@ -128,8 +128,8 @@ impl Report {
                 rest.iter().map(|(_, n)| n).sum::<usize>()
             );
         }
-        if causes.iter().any(|(cause, _)| cause.contains("vocabulary")) {
-            text += "If the model's vocabulary is small, choose ids within it with --token-ids\n";
+        if let Some(advice) = causes.iter().find_map(|(cause, _)| advice(cause)) {
+            text += &format!("{advice}\n");
         }
         match self.runs.iter().map(|run| run.short).sum::<usize>() {
             0 => {}
@@ -137,4 +137,9 @@ impl Report {
         }
         if text.is_empty() { text } else { format!("\n{text}") }
     }
+}
+
+/// What to change, if a failure's cause suggests something.
+pub fn advice(cause: &str) -> Option<&'static str> {
+    cause.contains("vocabulary").then_some("If the model's vocabulary is small, choose ids within it with --token-ids")
 }

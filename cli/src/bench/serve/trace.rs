@@ -22,7 +22,7 @@ pub struct Entry {
 /// The first `count` requests, or all, in order of time.
 pub fn read(path: &Path, count: Option<usize>) -> anyhow::Result<Vec<Entry>> {
     let entries = text_of(path).and_then(|text| parse(&text, count));
-    entries.with_context(|| format!("cannot read the trace {}", path.display()))
+    entries.with_context(|| format!("cannot use the trace {}", path.display()))
 }
 
 fn text_of(path: &Path) -> anyhow::Result<String> {
