@@ -28,6 +28,8 @@ pub struct Lease(usize);
 struct Table {
     /// Steps share them, and a change makes a copy.
     pages: Arc<PerGroup<Vec<PageId>>>,
+    /// Of each group's pages. Every step asks, and need not follow that pointer.
+    len: usize,
     /// The pinned node of each sealed page.
     sealed: Vec<NodeId>,
     /// Sealed pages that the tree already had, where the table still names its own copy.
@@ -40,10 +42,6 @@ struct Table {
 }
 
 impl Table {
-    fn len(&self) -> usize {
-        self.pages[FULL].len()
-    }
-
     fn group_mut(&mut self, group: usize) -> &mut Vec<PageId> {
         &mut Arc::make_mut(&mut self.pages)[group]
     }
@@ -53,17 +51,17 @@ impl Table {
         if new.is_empty() {
             return;
         }
-        let len = self.len() + new.len();
+        self.len += new.len();
         let pages = self.pages.iter().enumerate().map(|(group, old)| {
             let mut pages = [&old[..], if group == FULL { new } else { &[] }].concat();
-            pages.resize(len, PageId::SCRATCH);
+            pages.resize(self.len, PageId::SCRATCH);
             pages
         });
         self.pages = Arc::new(pages.collect());
     }
 
     fn private(&self) -> impl Iterator<Item = PageId> + '_ {
-        self.duplicates.iter().copied().chain(self.sealed.len()..self.len()).map(|index| self.pages[FULL][index])
+        self.duplicates.iter().copied().chain(self.sealed.len()..self.len).map(|index| self.pages[FULL][index])
     }
 }
 
@@ -150,7 +148,8 @@ impl Cache {
 
     fn table(&mut self, sealed: Vec<NodeId>, is_use: bool) -> Lease {
         let pages = Arc::new(self.pools().map(|_| Vec::new()).collect());
-        let mut table = Table { pages, sealed: Vec::new(), duplicates: Vec::new(), window_start: 0, leases: 1, is_use };
+        let mut table =
+            Table { pages, len: 0, sealed: Vec::new(), duplicates: Vec::new(), window_start: 0, leases: 1, is_use };
         sealed.iter().for_each(|&node| self.tree.pin(node, is_use));
         table.extend(&sealed.iter().map(|&node| self.tree[node].page).collect::<Vec<_>>());
         Lease(self.tables.insert(Table { sealed, ..table }))
@@ -183,11 +182,15 @@ impl Cache {
     }
 
     /// Ends a lease. After a table's last one, its sealed pages can be evicted and the rest are free.
+    #[inline]
     pub fn release(&mut self, lease: Lease) {
         self.tables[lease.0].leases -= 1;
-        if self.tables[lease.0].leases > 0 {
-            return;
+        if self.tables[lease.0].leases == 0 {
+            self.close(lease);
         }
+    }
+
+    fn close(&mut self, lease: Lease) {
         self.release_window(&lease);
         let table = self.tables.remove(lease.0);
         for page in table.private() {
@@ -243,7 +246,7 @@ impl Cache {
     /// How many pages the table has.
     #[inline]
     pub fn len(&self, lease: &Lease) -> usize {
-        self.tables[lease.0].len()
+        self.tables[lease.0].len
     }
 
     /// The keys of the table's sealed pages.

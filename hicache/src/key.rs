@@ -80,8 +80,9 @@ impl KeyChain {
     }
 
     /// Adds the whole pages of `tokens` that have no key yet. `tokens` is the sequence from its start.
+    #[inline]
     pub fn extend(&mut self, tokens: &[TokenId]) {
-        for page in tokens[self.keys.len() * self.page_tokens..].chunks_exact(self.page_tokens) {
+        while let Some(page) = tokens[self.keys.len() * self.page_tokens..].get(..self.page_tokens) {
             self.keys.push(self.parent_of(self.keys.len()).child(page));
         }
     }

@@ -144,12 +144,19 @@ impl Answer {
         draw.allowed.as_ref().is_some_and(|words| words.iter().map(|word| word.count_ones()).sum::<u32>() == stops())
     }
 
-    /// Sends the next token, and says whether the answer has ended.
-    #[inline]
-    pub fn accept(&mut self, token: Scored, worker: &mut Worker) -> bool {
+    /// Sends what is known of the prompt.
+    fn start(&mut self, worker: &mut Worker) {
         self.enter(Phase::Compute, worker.now);
         if let Some(started) = self.started.take() {
             worker.act(Action::Output(self.id, Event::Started(started)));
+        }
+    }
+
+    /// Sends the next token, and says whether the answer has ended.
+    #[inline]
+    pub fn accept(&mut self, token: Scored, worker: &mut Worker) -> bool {
+        if self.started.is_some() {
+            self.start(worker);
         }
         let id = token.id;
         let stop = (self.allows(self.sent) && self.stops_at(id)).then_some(Finish::Stop(id));

@@ -76,7 +76,7 @@ impl Plan {
 
     /// As much as can be had of all that is needed to go on from the end of `keys`.
     pub fn toward(sequence: &Sequence, keys: &[PageKey], worker: &Worker) -> Self {
-        let Sources { hint, stored_pages, tried, .. } = &sequence.sources;
+        let Sources { hint, stored_pages, tried, .. } = &*sequence.sources;
         let window_from = worker.cache.window_from(keys.len());
         let mut plan = Self { have: worker.cache.reach(keys, window_from), window_from, parts: VecDeque::new() };
         let sources = [Some(Source::Host), hint.as_ref().map(|hint| Source::Peer(hint.peer)), Some(Source::Storage)];
@@ -156,7 +156,7 @@ pub(crate) struct Restore {
 
 /// What became of a plan when one source had answered.
 pub(crate) enum Progress {
-    Continues(Restore),
+    Continues(Box<Restore>),
     Complete,
     Short,
 }
@@ -169,7 +169,7 @@ impl Restore {
         table: &Lease,
         imports: &mut Imports,
         worker: &mut Worker,
-    ) -> Option<Self> {
+    ) -> Option<Box<Self>> {
         let (source, pages) = plan.parts.front()?.clone();
         let (keys, count, policy) = (&sequence.chain.keys()[..pages.end], pages.len(), worker.config.policies.prefetch);
         let wait = match source {
@@ -188,7 +188,7 @@ impl Restore {
                 Wait::new(Job::Store(worker.issue_holding(load, Purpose::Restore(id), leases)), policy, count, worker)
             }
         };
-        Some(Self { plan, wait })
+        Some(Box::new(Self { plan, wait }))
     }
 
     /// Seals the `good` pages that the source gave, and goes on to the next source if that was all of them.
@@ -201,7 +201,7 @@ impl Restore {
     ) -> Progress {
         let (source, pages) = self.plan.parts.pop_front().expect("a plan in progress has an entry");
         worker.seal(table, sequence.pages(pages.start..pages.start + good));
-        let Sources { tried, restored, .. } = &mut sequence.sources;
+        let Sources { tried, restored, .. } = &mut *sequence.sources;
         let (own, total) = match source {
             Source::Host => (&mut restored.host, &mut worker.counters.host_tokens),
             Source::Peer(_) => (&mut restored.peer, &mut worker.counters.peer_tokens),

@@ -302,7 +302,7 @@ impl Scheduler {
         match result {
             Ok(landed) => {
                 let resident = self.queue.running.get_mut(&id).expect("a room ends with its sequence");
-                resident.handoff = Some(Handoff::Landed(landed));
+                resident.handoff = Some(Handoff::Landed(Box::new(landed)));
                 resident.settle(&mut self.worker);
             }
             Err(reason) => {

@@ -30,7 +30,7 @@ pub(crate) struct Sequence {
     pub tokens: Vec<TokenId>,
     pub namespace: Arc<Namespace>,
     pub chain: KeyChain,
-    pub sources: Sources,
+    pub sources: Box<Sources>,
     /// The prompt tokens that still need logprobs.
     pub scoring: Option<PromptScoring>,
     pub goal: Goal,
@@ -41,12 +41,12 @@ pub(crate) struct Sequence {
     page_tokens: usize,
 }
 
-/// A sequence that holds pages.
+/// A sequence that holds pages. Every step goes over them all, so what is large and rarely read is boxed.
 pub(crate) struct Resident {
     pub sequence: Sequence,
     pub lease: Lease,
     /// Its cached prefix, on the way to L1.
-    pub restore: Option<Restore>,
+    pub restore: Option<Box<Restore>>,
     /// The rest of its prompt, on the way from prefill at the same time.
     pub handoff: Option<Handoff>,
     /// Tokens whose KV is there or is in a step. It passes `tokens.len()` when a step takes a token not yet drawn.
@@ -62,7 +62,7 @@ pub(crate) struct Resident {
 pub(crate) enum Handoff {
     Open(RoomId),
     /// It has ended well, before the restore.
-    Landed(Landed),
+    Landed(Box<Landed>),
 }
 
 impl Sequence {
@@ -75,7 +75,7 @@ impl Sequence {
         Self {
             namespace: Arc::new(request.namespace),
             chain,
-            sources: Sources { hint, ..Sources::default() },
+            sources: Box::new(Sources { hint, ..Sources::default() }),
             scoring: request.prompt_scoring.filter(|scoring| (scoring.from as usize) < request.prompt.len()),
             goal,
             ticket: request.ticket,
@@ -170,9 +170,6 @@ impl Sequence {
 
     /// Notes the logprobs of the next prompt tokens.
     pub fn scored(&mut self, scores: Vec<Scored>) {
-        if scores.is_empty() {
-            return;
-        }
         let rest = self.scoring.map(|scoring| PromptScoring { from: scoring.from + scores.len() as u32, ..scoring });
         self.scoring = rest.filter(|scoring| (scoring.from as usize) < self.prompt_len);
         if let Some(started) = self.started() {
@@ -204,7 +201,7 @@ impl Resident {
     pub fn settle(&mut self, worker: &mut Worker) {
         let ready = |handoff: &mut Handoff| self.restore.is_none() && matches!(handoff, Handoff::Landed(_));
         let Some(Handoff::Landed(landed)) = self.handoff.take_if(ready) else { return };
-        let Landed { cached, tokens, scores, offered, computed, .. } = landed;
+        let Landed { cached, tokens, scores, offered, computed, .. } = *landed;
         for (phase, since) in [(Phase::Prefill, offered), (Phase::Transfer, computed), (Phase::Compute, worker.now)] {
             self.sequence.enter(phase, since);
         }
@@ -260,6 +257,12 @@ impl Resident {
         self.planned_pages()..(self.planned + rows).div_ceil(self.sequence.page_tokens)
     }
 
+    /// Whether its next `rows` tokens need no more pages than it has.
+    pub fn has_room_for(&self, rows: usize, worker: &Worker) -> bool {
+        worker.config.window.is_none()
+            && self.planned + rows <= worker.cache.len(&self.lease) * self.sequence.page_tokens
+    }
+
     /// Its next `rows` tokens, for step number `step`, which has `picks_before` picks so far.
     #[inline]
     pub fn take_chunk(&mut self, rows: usize, step: u64, picks_before: usize, worker: &Worker) -> Chunk {
@@ -279,11 +282,12 @@ impl Resident {
             self.last_draw = (step, (picks_before + picks.len()) as u32);
             picks.push(pick(end - 1, Choice::Draw(answer.draw(end - sequence.prompt_len)), answer.logprobs));
         }
-        let (len, window_from) = (self.next_pages(rows).end, worker.cache.window_from(self.planned_pages()));
-        let pages = if worker.config.window.is_none() && len == worker.cache.len(&self.lease) {
+        let ends_in_last_page = end + sequence.page_tokens > worker.cache.len(&self.lease) * sequence.page_tokens;
+        let pages = if worker.config.window.is_none() && ends_in_last_page {
             worker.cache.all_pages(&self.lease)
         } else {
-            Arc::new(worker.pages(&self.lease, 0..len, window_from))
+            let pages = self.next_pages(rows);
+            Arc::new(worker.pages(&self.lease, 0..pages.end, worker.cache.window_from(pages.start)))
         };
         self.planned = end;
         Chunk { start: start as u32, input, pages, picks }
@@ -291,19 +295,22 @@ impl Resident {
 
     /// Adds to `stamps` the pages that will be finished once its planned tokens have KV, and says which they are. A page
     /// whose last token is still being drawn has no key yet, so it waits for a later step.
+    #[inline]
     pub fn take_stamps(&mut self, stamps: &mut Vec<Stamp>, worker: &Worker) -> Range<usize> {
         let Sequence { chain, page_tokens, .. } = &self.sequence;
         let wanted = self.sequence.wanted();
         let tokens = &wanted[..self.planned.min(wanted.len())];
-        let whole = tokens.len() / page_tokens;
-        let pages = self.stamped..if self.is_planned_export() { tokens.len().div_ceil(*page_tokens) } else { whole };
-        stamps.extend(pages.clone().map(|page| Stamp {
-            pages: worker.cache.block(&self.lease, page),
-            rows: (tokens.len() - page * page_tokens).min(*page_tokens) as u32,
-            tag: chain.tag(page, tokens),
-        }));
-        self.stamped = pages.end;
-        pages
+        let least_rows = if self.is_planned_export() { 1 } else { *page_tokens };
+        let from = self.stamped;
+        while self.stamped * page_tokens + least_rows <= tokens.len() {
+            stamps.push(Stamp {
+                pages: worker.cache.block(&self.lease, self.stamped),
+                rows: (tokens.len() - self.stamped * page_tokens).min(*page_tokens) as u32,
+                tag: chain.tag(self.stamped, tokens),
+            });
+            self.stamped += 1;
+        }
+        from..self.stamped
     }
 
     /// Whether it is an export that needs no further step.

@@ -84,8 +84,11 @@ impl Steps {
             let fits = queue.running.values().all(|resident| {
                 worker.cache.drop_duplicates(&resident.lease);
                 let rows = resident.ready_rows(worker).min(worker.config.chunk_tokens);
+                if rows == 0 || resident.has_room_for(rows, worker) {
+                    return true;
+                }
                 let pages = resident.next_pages(rows);
-                rows == 0 || worker.grow(&resident.lease, pages.end) && worker.cache.cover(&resident.lease, pages)
+                worker.grow(&resident.lease, pages.end) && worker.cache.cover(&resident.lease, pages)
             });
             queue.is_short &= !fits;
             if fits || !self.0.is_empty() || queue.is_draining(imports, worker) || !queue.preempt(imports, worker) {
@@ -141,10 +144,12 @@ impl Steps {
                 picks.by_ref().take(part.scores + usize::from(part.draws)).for_each(drop);
                 continue;
             };
-            let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
-            match part.export {
-                Some(room) => exports.scores(room, &scores, worker),
-                None => sequence.scored(scores),
+            if part.scores > 0 {
+                let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
+                match part.export {
+                    Some(room) => exports.scores(room, &scores, worker),
+                    None => sequence.scored(scores),
+                }
             }
             if part.completes || part.draws && sequence.drawn(picks.next().expect("they were counted"), worker) {
                 ended.push(part.sequence);

@@ -140,6 +140,9 @@ impl Cache {
     /// sequence would need to go on from one of `landmarks`, or from the page before it, stay cached for longer.
     #[inline]
     pub fn slide(&mut self, lease: &Lease, pages: usize, landmarks: &[usize]) {
+        if self.window.is_none() {
+            return;
+        }
         let (end, span) = (self.window_from(pages).min(self.sealed(lease)), pages - self.window_from(pages));
         self.let_go(lease, end, |index| landmarks.iter().any(|&mark| index < mark && mark <= index + span + 1));
     }
