@@ -19,6 +19,12 @@ pub trait Vector:
     const HAS_PAIRS: bool = false;
     /// Whether widening a weight takes the place of an FMA, and so is better done once for many rows.
     const WIDENS_ONCE: bool = false;
+    /// Registers across a tile of many queries, for which keys and values are widened once: 2 or 4. With 0, none are.
+    const WIDE_KEYS: usize = 0;
+    /// Inputs that stay in a cache while a matrix passes by: half of the smallest second cache that matters.
+    const BAND_BYTES: usize = 256 << 10;
+    /// Whether a band's first tile is cut short to expand a compact panel as it goes. It is set where that was measured.
+    const SHORTENS_FIRST_TILE: bool = false;
     /// Whether [`prefetch_once`] is the faster for weights that a step reads once. It is set where that was measured.
     const BYPASSES_CACHES: bool = false;
 

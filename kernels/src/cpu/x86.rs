@@ -85,6 +85,10 @@ operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mu
 impl Vector for Avx2 {
     const LANES: usize = 8;
     const ROWS: usize = 6;
+    const WIDE_KEYS: usize = 2;
+    /// These tiles take inputs slowly enough for the third cache, and a longer band expands a panel less often.
+    const BAND_BYTES: usize = 4 << 20;
+    const SHORTENS_FIRST_TILE: bool = true;
 
     unchecked_methods!("avx2,fma,f16c", _mm256_loadu_ps, _mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps);
     bit_methods! {
@@ -138,7 +142,12 @@ macro_rules! avx512 {
     };
 }
 
-avx512!(Avx512, "avx512f,avx2,fma,f16c", const WIDENS_ONCE: bool = true;);
+avx512! {
+    Avx512, "avx512f,avx2,fma,f16c",
+
+    const WIDENS_ONCE: bool = true;
+    const WIDE_KEYS: usize = 4;
+}
 avx512! {
     Avx512Bf16, "avx512bf16,avx512bw,avx512vl,avx512f,avx2,fma,f16c",
 

@@ -102,7 +102,7 @@ impl Attention<'_> {
     /// The tiles must be those of the rows for `V`. The grids must hold the rows, `qkv` by row. Each chunk must have
     /// pages of the arena up to its last row. Nothing else may write to any of these meanwhile.
     pub unsafe fn run<V: Vector>(&self, partials: &mut Vec<Partial>, pool: &mut Pool) {
-        let is_wide = |tile: &Tile| const { V::WIDENS_ONCE } && tile.queries.len() > V::ROWS;
+        let is_wide = |tile: &Tile| const { V::WIDE_KEYS > 0 } && tile.queries.len() > V::ROWS;
         let are_few = pool.threads() > 1 && self.tiles.len() < TILES_PER_THREAD * pool.threads();
         if are_few && !self.tiles.iter().any(is_wide) {
             let views: Vec<_> = (0..self.tiles.len()).map(|index| self.view(&self.tiles[index], index)).collect();
@@ -117,27 +117,33 @@ impl Attention<'_> {
                 for index in indices {
                     let tile = &self.tiles[index];
                     self.load_queries::<V>(tile, &mut workspace.queries);
-                    if const { V::WIDENS_ONCE } && is_wide(tile) {
-                        self.wide_tile::<V>(index, workspace);
-                        continue;
-                    }
-                    let (view, Workspace { queries, scratch, partials, totals, .. }) =
-                        (self.view(tile, index), &mut *workspace);
-                    for block in view.blocks() {
-                        view.attend::<V>(block, queries, scratch, partials);
-                        self.merge::<V>(tile, &view, block, partials, totals);
+                    if const { V::WIDE_KEYS == 2 } && is_wide(tile) {
+                        self.wide_tile::<V, 2>(index, workspace);
+                    } else if const { V::WIDE_KEYS == 4 } && is_wide(tile) {
+                        self.wide_tile::<V, 4>(index, workspace);
+                    } else {
+                        self.small_tile::<V>(index, workspace);
                     }
                 }
             });
         });
     }
 
-    /// Each block is widened, and then the tile's parts take it in turn.
-    fn wide_tile<V: Vector>(&self, index: usize, workspace: &mut Workspace) {
+    fn small_tile<V: Vector>(&self, index: usize, workspace: &mut Workspace) {
+        let (tile, Workspace { queries, scratch, partials, totals, .. }) = (&self.tiles[index], workspace);
+        let view = self.view(tile, index);
+        for block in view.blocks() {
+            view.attend::<V>(block, queries, scratch, partials);
+            self.merge::<V>(tile, &view, block, partials, totals);
+        }
+    }
+
+    /// Each block is widened, and then the tile's parts take it in turn, `WIDTH` registers at a time.
+    fn wide_tile<V: Vector, const WIDTH: usize>(&self, index: usize, workspace: &mut Workspace) {
         let (tile, Workspace { queries, scratch, wide, partials, totals }) = (&self.tiles[index], workspace);
         let (whole, Range { start, end }) = (self.view(tile, index), tile.queries.clone());
         totals.resize(totals.len().max(end - start), Partial::EMPTY);
-        let count = (end - start).div_ceil(V::ROWS / 2);
+        let count = (end - start).div_ceil(2 * V::ROWS / WIDTH);
         let parts: Vec<_> = (0..count)
             .map(|at| {
                 let own = part(end - start, count, at);
@@ -146,9 +152,9 @@ impl Attention<'_> {
             })
             .collect();
         for block in whole.blocks() {
-            wide.fill::<V>(&whole, block, &mut scratch.gathered);
+            wide.fill::<V, WIDTH>(&whole, block, &mut scratch.gathered);
             for (view, tile, own) in parts.iter().filter(|(view, ..)| view.blocks().contains(&block)) {
-                wide.attend::<V>(view, block, &queries[own.clone()], scratch, partials);
+                wide.attend::<V, WIDTH>(view, block, &queries[own.clone()], scratch, partials);
                 self.merge::<V>(tile, view, block, partials, &mut totals[own.clone()]);
             }
         }

@@ -1,27 +1,25 @@
-//! A block of keys and values widened to f32 once, for many queries to take four registers at a time.
+//! A block of keys and values widened to f32 once, for many queries to take `WIDTH` registers at a time.
 
 use std::ops::Range;
 
 use super::block::{Gathered, Head, Padded, Partial, RUN_TOKENS, Scratch, View, within};
 use crate::cpu::kv::Layer;
 use crate::cpu::memory::BLOCK;
-use crate::cpu::vector::{LINE, Vector, prefetch_far, with_rows};
+use crate::cpu::vector::{Vector, prefetch_far, with_rows};
 use crate::reference::KEY_BLOCK;
 
-/// Registers across a tile.
-const WIDTH: usize = 4;
 const RUNS: usize = KEY_BLOCK / RUN_TOKENS;
 
 /// Whether this way is the faster for `layer`.
 pub fn suits<V: Vector>(layer: &Layer) -> bool {
-    V::WIDENS_ONCE && (2 * layer.pairs).is_multiple_of(WIDTH * V::LANES)
+    V::WIDE_KEYS > 0 && (2 * layer.pairs).is_multiple_of(V::WIDE_KEYS * V::LANES)
 }
 
 #[derive(Default)]
 pub struct Wide {
-    /// `[key / span][column][key % span]`, where a span is [`WIDTH`] registers.
+    /// `[key / span][column][key % span]`, where a span is `WIDTH` registers.
     keys: Vec<Padded<BLOCK>>,
-    /// `[span][key][column]`. A span has the low and the high half of each of two registers of pairs.
+    /// `[span][key][column]`. A span has the low and the high half of each of its registers of pairs.
     values: Vec<Padded<BLOCK>>,
     /// Runs of the next block that nothing has prefetched yet, the first last.
     coming: Vec<*const u8>,
@@ -29,7 +27,7 @@ pub struct Wide {
 
 impl Wide {
     /// Takes in what `view` sees of `block`. Its layer must [suit](suits).
-    pub fn fill<V: Vector>(&mut self, view: &View<'_>, block: usize, gathered: &mut Gathered) {
+    pub fn fill<V: Vector, const WIDTH: usize>(&mut self, view: &View<'_>, block: usize, gathered: &mut Gathered) {
         let (Layer { pairs, page_tokens, .. }, keys) = (*view.layer, within(&view.keys.positions, block));
         let (span, lines) = (WIDTH * V::LANES, KEY_BLOCK * 2 * pairs / BLOCK);
         for room in [&mut self.keys, &mut self.values] {
@@ -71,8 +69,8 @@ impl Wide {
         );
     }
 
-    /// As [`View::attend`], for at most half a register tile of queries that see no more of `block` than was taken in.
-    pub fn attend<V: Vector>(
+    /// As [`View::attend`], for one register tile of queries that see no more of `block` than was taken in.
+    pub fn attend<V: Vector, const WIDTH: usize>(
         &mut self,
         view: &View<'_>,
         block: usize,
@@ -86,13 +84,13 @@ impl Wide {
         let [mut scoring, mut mixing] = [(); 2].map(|()| self.coming.pop().unwrap_or(self.keys.as_ptr().cast()));
         let (wide_keys, wide_values) =
             (self.keys.as_ptr().cast::<[V; WIDTH]>(), self.values.as_ptr().cast::<[V; WIDTH]>());
-        with_rows!(V, queries.len(), ROWS => if const { ROWS <= V::ROWS / 2 } {
+        with_rows!(V, queries.len(), ROWS => if const { ROWS * WIDTH <= 2 * V::ROWS } {
             V::compiled(
                 #[inline(always)]
                 || for index in own.start / span..own.end.div_ceil(span) {
                     let keys = wide_keys.wrapping_add(index * 2 * pairs);
                     // SAFETY: the span is in the block, and a head has at most `MAX_HEAD_DIM` values.
-                    let sums = unsafe { multiply::<V, ROWS, _>(queries, keys, 0..2 * pairs, &mut scoring) };
+                    let sums = unsafe { multiply::<V, ROWS, _, _>(queries, keys, 0..2 * pairs, &mut scoring) };
                     for (sums, scores) in sums.iter().zip(&mut scratch.scores) {
                         for (register, sum) in sums.iter().enumerate() {
                             sum.write(&mut scores.0[index * span + register * V::LANES..]);
@@ -109,7 +107,7 @@ impl Wide {
                 || for index in 0..2 * pairs / span {
                     let values = wide_values.wrapping_add(index * KEY_BLOCK);
                     // SAFETY: the span is in a head, and the keys are in the block.
-                    let sums = unsafe { multiply::<V, ROWS, _>(&scratch.scores, values, own.clone(), &mut mixing) };
+                    let sums = unsafe { multiply::<V, ROWS, _, _>(&scratch.scores, values, own.clone(), &mut mixing) };
                     for (sums, partial) in sums.iter().zip(&mut partials[..ROWS]) {
                         for (register, sum) in sums.iter().enumerate() {
                             let pair = index * span / 2 + register / 2 * V::LANES;
@@ -127,7 +125,7 @@ impl Wide {
 /// # Safety
 /// The rows and the matrix must have the columns.
 #[inline(always)]
-unsafe fn multiply<V: Vector, const ROWS: usize, const LEN: usize>(
+unsafe fn multiply<V: Vector, const ROWS: usize, const WIDTH: usize, const LEN: usize>(
     rows: &[Padded<LEN>],
     matrix: *const [V; WIDTH],
     columns: Range<usize>,
@@ -136,7 +134,7 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const LEN: usize>(
     let (mut sums, rows) = ([[V::splat(0.0); WIDTH]; ROWS], &rows[..ROWS]);
     for column in columns {
         prefetch_far(*coming);
-        *coming = coming.wrapping_add(LINE / WIDTH);
+        *coming = coming.wrapping_add(size_of::<[V; WIDTH]>() / RUN_TOKENS);
         // SAFETY: the caller's promise.
         let weights = unsafe { matrix.add(column).read() };
         for (sums, row) in sums.iter_mut().zip(rows) {

@@ -15,10 +15,10 @@ use super::pool::{Pool, part};
 use super::vector::{LINE, Vector, with_rows};
 use crate::Activation;
 
-/// Inputs in a band: half of the smallest second cache that matters.
-const BAND_BYTES: usize = 256 << 10;
 /// With fewer, fetching a panel again for each band would cost more than a band that spills.
 const MIN_BAND_TILES: usize = 4;
+/// Bands are shortened until each thread has this many items, so that the threads finish together.
+const ITEMS_PER_THREAD: usize = 8;
 /// Expanding a compact panel takes as long as this many rows.
 const EXPANDING_ROWS: usize = 2;
 /// Weights that the tiles of one task read.
@@ -49,11 +49,12 @@ impl Product {
         let is_wide =
             V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
         let tiles = self.rows.div_ceil(V::ROWS);
-        let band_tiles = (BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks())).max(MIN_BAND_TILES);
-        let (bands, weights) = (tiles.div_ceil(band_tiles << u8::from(is_wide)), self.matrix.streams());
-        let panels = weights.items;
+        let (weights, panels) = (self.matrix.streams(), self.matrix.panels());
+        let cached_tiles = V::BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks());
+        let shared_tiles = tiles.div_ceil((ITEMS_PER_THREAD * pool.threads()).div_ceil(panels));
+        let bands = tiles.div_ceil(cached_tiles.min(shared_tiles).max(MIN_BAND_TILES) << u8::from(is_wide));
         let grain = if is_wide { 2 } else { TASK_BYTES / (weights.runs * weights.run_bytes * (tiles / bands)) };
-        // An item is one panel times a band of rows. The band stays in the second cache while the panels pass by.
+        // An item is one panel times a band of rows. The band stays in a cache while the panels pass by.
         pool.run(bands * panels, grain, &|mut items| {
             while let Some(item) = items.next() {
                 let (band, panel) = (part(tiles, bands, item / panels), item % panels);
@@ -70,28 +71,31 @@ impl Product {
     /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy. The
     /// pass that expands a panel fetches for itself.
     fn one_panel<V: Vector>(&self, panel: usize, band: Range<usize>, tiles: usize, weights: &Streams) {
-        let is_compact = self.matrix.is_compact();
-        let expanding = if is_compact { EXPANDING_ROWS } else { 0 };
-        let whole = match is_compact {
-            true if band.len() <= expanding_rows::<V>() => ptr::null_mut(),
-            true => tiles::scratch(self.matrix.panel_len() / 2),
-            false => self.matrix.panel(panel).cast(),
-        };
-        for tile in 0..tiles {
-            let rows = part(band.len(), tiles, tile);
-            let (row, expands) = (band.start + rows.start, is_compact && tile == 0);
-            if expands && rows.len() <= expanding_rows::<V>() {
-                with_rows!(V, rows.len(), ROWS => if const { ROWS <= expanding_rows::<V>() } {
-                    self.compact_tile::<V, ROWS, false>(row, panel, whole);
+        let (mut whole, mut expanding, mut first_rows) = (self.matrix.panel(panel).cast(), 0, 0);
+        if self.matrix.is_compact() {
+            first_rows = match band.len().div_ceil(tiles) {
+                rows if rows <= expanding_rows::<V>() => rows,
+                _ if V::SHORTENS_FIRST_TILE && tiles > 1 => expanding_rows::<V>(),
+                _ => 0,
+            };
+            expanding = EXPANDING_ROWS + first_rows;
+            whole =
+                if first_rows == band.len() { ptr::null_mut() } else { tiles::scratch(self.matrix.panel_len() / 2) };
+            if first_rows == 0 {
+                self.compact_tile::<V, 0, false>(band.start, panel, whole);
+            } else {
+                with_rows!(V, first_rows, ROWS => if const { ROWS <= expanding_rows::<V>() } {
+                    self.compact_tile::<V, ROWS, false>(band.start, panel, whole);
                 });
-                continue;
             }
-            if expands {
-                self.compact_tile::<V, 0, false>(row, panel, whole);
-            }
+        }
+        let rest = band.start + first_rows..band.end;
+        let tiles = rest.len().div_ceil(V::ROWS);
+        for tile in 0..tiles {
+            let rows = part(rest.len(), tiles, tile);
             let work = expanding + rows.start..expanding + rows.end;
-            let ahead = Ahead::share::<V>(weights, panel + 1, work, expanding + band.len());
-            with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS>(row, panel, whole.cast(), ahead));
+            let ahead = Ahead::share::<V>(weights, panel + 1, work, expanding + rest.len());
+            with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS>(rest.start + rows.start, panel, whole.cast(), ahead));
         }
     }
 
