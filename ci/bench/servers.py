@@ -16,6 +16,7 @@ HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 TOKEN_IDS = range(1000, 30000)
 PAGE_TOKENS = 16
 PATIENCE_SECONDS = 120
+STOP_SECONDS = 30
 
 
 def positive(text: str) -> int:
@@ -46,7 +47,18 @@ def server(args: argparse.Namespace, command: str, *flags: str) -> Iterator[str]
             call(f"{url}/health")
             yield url
         finally:
-            process.terminate()
+            stop(process)
+
+
+def stop(process: subprocess.Popen[Any], seconds: float = STOP_SECONDS) -> None:
+    """Asks it to end, and kills it if it has not in time. llama-server can hang on its way out."""
+    process.terminate()
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        print(f"warning: killed {process.args!r}, which had not ended {seconds} s after SIGTERM", file=sys.stderr)
+        process.kill()
+        process.wait()
 
 
 def call(url: str, body: object = None, timeout: float = PATIENCE_SECONDS) -> str:

@@ -20,7 +20,6 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,11 +27,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+from servers import HTTP, ROOT, TOKEN_IDS, stop
+
 HOST, RELAY_HOST = "127.0.0.1", "127.0.0.2"
-# Ordinary tokens in SmolLM2's vocabulary and in any larger one.
-TOKEN_IDS = range(1000, 30000)
 # A late wake-up may be made good by this much. An idle link saves up no more.
 SLACK_SECONDS = 0.001
 
@@ -68,7 +65,7 @@ def worker(args: argparse.Namespace, role: str, *flags: str) -> Iterator[Worker]
                 sys.exit(Path(log.name).read_text())
             yield Worker(line.split()[-1], Path(log.name))
         finally:
-            process.terminate()
+            stop(process)
 
 
 class Relay:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from servers import PATIENCE_SECONDS, bench_serve, call, server
+from servers import PATIENCE_SECONDS, bench_serve, call, server, stop
 
 from .setup import PEER, THREADS, UNIFIED, BenchError, Json, Settings, Setup
 
@@ -77,7 +77,7 @@ def peer(command: list[str]) -> Iterator[str]:
                 time.sleep(0.05)
             yield url
         finally:
-            process.terminate()
+            stop(process)
 
 
 def is_healthy(url: str) -> bool:
