@@ -1,0 +1,193 @@
+"""Serves a Llama of the 8B shape with random weights: checks its logprobs and its bits, and measures its speed."""
+
+import argparse
+import importlib
+import json
+import os
+import random
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+SHAPE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 32768,
+}
+SMALL_SHAPE = SHAPE | {"hidden_size": 1024, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 30000}
+DETERMINISTIC = "--enable-deterministic-inference"
+# It crosses three of attention's splits.
+SCORED_TOKENS = 1600
+PREFILL_TOKENS = (1024, 4096, 16384)
+STREAMS = (1, 16, 64, 256)
+STREAM_PROMPT_TOKENS = 512
+SKIPPED = 77
+
+
+def prompt(seed: int, tokens: int) -> list[int]:
+    return random.Random(seed).choices(range(1000, 30000), k=tokens)
+
+
+def make_model(folder: Path, shape: Json, device: str) -> tuple[list[float], list[float]]:
+    """Saves the model, and gives transformers' logprobs of the scored prompt in float32 and in bf16."""
+    torch, transformers = (importlib.import_module(name) for name in ("torch", "transformers"))
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**shape, rope_theta=500000.0, rms_norm_eps=1e-5)
+    with torch.device(device), torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(folder)
+        ids = torch.tensor(prompt(0, SCORED_TOKENS))
+
+        def logprobs() -> list[float]:
+            logits = model(ids[None]).logits[0, :-1].float()
+            return list(logits.log_softmax(-1).gather(1, ids[1:, None]).flatten().tolist())
+
+        rounded = logprobs()
+        model.float()
+        exact = logprobs()
+        model.to("meta")
+    torch.cuda.empty_cache()
+    return exact, rounded
+
+
+def add_tokenizer(folder: Path, fixture: Path, vocab_size: int) -> None:
+    """The fixture's, with a word for every further id, so that each token is an event in a stream."""
+    tokenizer = json.loads((fixture / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab |= {f"Ġw{number}": number for number in range(len(vocab), vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(fixture / name, folder)
+
+
+class Cluster:
+    def __init__(self, baton: str, url: str) -> None:
+        self.baton, self.url = baton, url
+
+    def call(self, path: str, body: Json | None = None) -> Json:
+        with HTTP.open(self.url + path, json.dumps(body).encode() if body else None, timeout=120) as response:
+            return dict(json.load(response))
+
+    def prompt_logprobs(self) -> list[float]:
+        body = {"input_ids": prompt(0, SCORED_TOKENS), "return_logprob": True, "logprob_start_len": 0}
+        reply = self.call("/generate", body | {"sampling_params": {"max_new_tokens": 1}})
+        return [scored[0] for scored in reply["meta_info"]["input_token_logprobs"][1:]]
+
+    def sample(self, seed: int) -> Json:
+        """The longer the prompt, the shorter the answer."""
+        sampling = {"temperature": 0.8, "top_p": 0.9, "sampling_seed": seed, "ignore_eos": True}
+        sampling["max_new_tokens"] = 256 // seed
+        body = {"input_ids": prompt(seed, 37 + 301 * seed), "sampling_params": sampling, "return_logprob": True}
+        return dict(self.call("/generate", body)["meta_info"])
+
+    def bench(self, requests: int, streams: int, prompt_tokens: int, tokens: int) -> Json:
+        load = f"--requests={requests} --concurrency={streams} --input-tokens={prompt_tokens} --output-tokens={tokens}"
+        command = [self.baton, "bench", "serve", f"--url={self.url}", "--json", *load.split()]
+        return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["runs"][0])
+
+
+@contextmanager
+def cluster(args: argparse.Namespace, folder: Path, flags: str) -> Iterator[Cluster]:
+    command = [args.baton, "up", f"--model-path={folder}", f"--device={args.device}", "--port=0", "--log-level=warn"]
+    start = time.monotonic()
+    with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline() if process.stdout else ""
+            if not line.startswith("listening on "):
+                sys.exit(f"`baton up {flags}` did not start")
+            print(f"baton up {flags}: ready in {time.monotonic() - start:.1f} s")
+            yield Cluster(args.baton, line.split()[-1])
+        finally:
+            process.terminate()
+
+
+def show_error(name: str, logprobs: list[float], exact: list[float]) -> float:
+    """Gives the mean."""
+    errors = [abs(ours - theirs) for ours, theirs in zip(logprobs, exact, strict=True)]
+    print(f"  {name} against float32: {statistics.mean(errors):.4f} on average, {max(errors):.4f} at worst")
+    return statistics.mean(errors)
+
+
+def show_speed(served: Cluster) -> None:
+    for tokens in PREFILL_TOKENS:
+        seconds = served.bench(5, 1, tokens, 1)["ttft"]["p50"]
+        print(f"  prefill of {tokens} tokens: {1e3 * seconds:.1f} ms, {tokens / seconds:.0f} tokens/s")
+    for streams in STREAMS:
+        seconds = served.bench(streams, streams, STREAM_PROMPT_TOKENS, 256)["itl"]["p50"]
+        print(f"  decode of {streams} streams: {1e3 * seconds:.2f} ms a token, {streams / seconds:.0f} tokens/s")
+
+
+def check_bits(served: Cluster, alone: list[Json]) -> bool:
+    """Sends the requests at once: cold, then cached, then while the busiest decode worker is killed."""
+    is_same = True
+    for path in ("handed off", "cached", "through a death"):
+        with ThreadPoolExecutor(len(alone)) as pool:
+            pending = pool.map(served.sample, range(1, len(alone) + 1))
+            if path == "through a death":
+                time.sleep(0.3)
+                workers = [it for it in served.call("/status")["workers"] if it["role"] == "decode"]
+                victim = max(workers, key=lambda worker: worker["running"])
+                os.kill(victim["pid"], signal.SIGKILL)
+            replies = list(pending)
+        if path == "through a death":
+            what, count = "were running on the killed worker", victim["running"]
+        else:
+            what = "transferred_tokens" if path == "handed off" else "cached_tokens"
+            count = sum(reply[what] for reply in replies)
+        same = sum(a["output_token_logprobs"] == b["output_token_logprobs"] for a, b in zip(replies, alone, strict=True))
+        print(f"  {path}: {same} of {len(alone)} answers have the bits that they had alone; {count} {what}")
+        is_same &= same == len(alone) and count > 0
+    return is_same
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("baton")
+    parser.add_argument("fixture", type=Path, help="a model to take the tokenizer of")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu takes a small shape, as a trial")
+    args = parser.parse_args()
+    shape = SHAPE if args.device == "cuda" else SMALL_SHAPE
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            exact, rounded = make_model(folder, shape, args.device)
+        except ImportError as error:
+            print(f"it needs PyTorch and transformers ({error})")
+            return SKIPPED
+        add_tokenizer(folder, args.fixture, shape["vocab_size"])
+        bound = show_error("transformers in bf16", rounded, exact)
+        errors = []
+        for mode in ("", DETERMINISTIC):
+            with cluster(args, folder, f"--prefill 0 {mode}".strip()) as served:
+                errors.append(show_error("Baton", served.prompt_logprobs(), exact))
+                if args.device == "cuda":
+                    show_speed(served)
+                alone = [served.sample(seed) for seed in range(1, 13) if mode]
+        with cluster(args, folder, f"--decode 2 --chunked-prefill-size 1000 {DETERMINISTIC}") as served:
+            is_same = check_bits(served, alone)
+    is_close = max(errors) <= bound
+    if not is_close:
+        print("FAILED: Baton is further from float32 than transformers in bf16 is")
+    return 0 if is_same and is_close else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
