@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ Json = dict[str, Any]
 # A choice for each of a server's tuned settings. A choice is flags, but for the peer's `weights`.
 Settings = dict[str, str]
 
+CPU_INFO = Path("/proc/cpuinfo")
 THREADS = len(os.sched_getaffinity(0))
 UNIFIED, DISAGGREGATED, PEER = "unified", "disaggregated", "llama-server"
 TITLES = {UNIFIED: "Baton, unified", DISAGGREGATED: "Baton, disaggregated", PEER: "llama-server"}
@@ -50,6 +52,15 @@ class Setup:
         return self.gguf_folder / f"{self.model.name}-{weights}.gguf"
 
 
+def cpu_info(field: str) -> str:
+    found = re.search(rf"^{field}\s*: (.*)$", CPU_INFO.read_text(), re.MULTILINE)
+    return found[1] if found else ""
+
+
 def machine() -> str:
-    name = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{THREADS} cores of {name[1] if name else platform.machine()}"
+    return f"{THREADS} cores of {cpu_info('model name') or platform.machine()}"
+
+
+def features() -> str:
+    """A digest of the processor's features. Virtual machines give processors of many generations one name."""
+    return f"{zlib.crc32(cpu_info('(?:flags|Features)').encode()):08x}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .contenders import running
 from .rows import ROWS
-from .setup import Json, Settings, Setup, machine
+from .setup import Json, Settings, Setup, features, machine
 
 
 def best_settings(cache: Path, setup: Setup, row_name: str, server: str) -> Settings:
@@ -15,7 +15,7 @@ def best_settings(cache: Path, setup: Setup, row_name: str, server: str) -> Sett
     start = best_settings(cache, setup, row.starts_from, server) if row.starts_from else {}
     if server not in row.axes:
         return start
-    key = f"{machine()}; {setup.model.name}; lengths over {setup.shrink}; {row_name}; {server}"
+    key = f"{machine()}; {features()}; {setup.model.name}; lengths over {setup.shrink}; {row_name}; {server}"
     key += f"; {row.flags[server]}; {row.axes[server]}; {row.tries} tries"
     known: Json = json.loads(cache.read_text()) if cache.exists() else {}
     if key not in known:
