@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+# Not parents[2], which fails in a GPU kit that is unpacked at /.
+ROOT = Path(__file__).resolve().parent.parent.parent
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Ordinary tokens in SmolLM2's vocabulary and in any larger one.
 TOKEN_IDS = range(1000, 30000)

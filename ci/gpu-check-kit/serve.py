@@ -1,4 +1,7 @@
-"""Serves a Llama of the 8B shape with random weights: checks its logprobs and its bits, and measures its speed."""
+"""Serves a Llama of the 8B shape with random weights: checks its logprobs and its bits, and measures its speed.
+
+ci/gpu-check packs ci/bench/servers.py beside it.
+"""
 
 import argparse
 import importlib
@@ -8,20 +11,19 @@ import random
 import shutil
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from servers import TOKEN_IDS, bench_serve, call, server
+
 Json = dict[str, Any]
 
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 SHAPE = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -42,7 +44,7 @@ SKIPPED = 77
 
 
 def prompt(seed: int, tokens: int) -> list[int]:
-    return random.Random(seed).choices(range(1000, 30000), k=tokens)
+    return random.Random(seed).choices(TOKEN_IDS, k=tokens)
 
 
 def make_model(folder: Path, shape: Json, device: str) -> tuple[list[float], list[float]]:
@@ -83,8 +85,7 @@ class Cluster:
         self.baton, self.url = baton, url
 
     def call(self, path: str, body: Json | None = None) -> Json:
-        with HTTP.open(self.url + path, json.dumps(body).encode() if body else None, timeout=120) as response:
-            return dict(json.load(response))
+        return dict(json.loads(call(self.url + path, body)))
 
     def prompt_logprobs(self) -> list[float]:
         body = {"input_ids": prompt(0, SCORED_TOKENS), "return_logprob": True, "logprob_start_len": 0}
@@ -100,23 +101,19 @@ class Cluster:
 
     def bench(self, requests: int, streams: int, prompt_tokens: int, tokens: int) -> Json:
         load = f"--requests={requests} --concurrency={streams} --input-tokens={prompt_tokens} --output-tokens={tokens}"
-        command = [self.baton, "bench", "serve", f"--url={self.url}", "--json", *load.split()]
-        return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["runs"][0])
+        run: Json = bench_serve(self.baton, self.url, *load.split())["runs"][0]
+        if run["failed"]:
+            sys.exit(f"{run['failed']} of {run['sent']} requests failed: {run['failures']}")
+        return run
 
 
 @contextmanager
 def cluster(args: argparse.Namespace, folder: Path, flags: str) -> Iterator[Cluster]:
-    command = [args.baton, "up", f"--model-path={folder}", f"--device={args.device}", "--port=0", "--log-level=warn"]
+    program = argparse.Namespace(baton=args.baton, model_path=folder)
     start = time.monotonic()
-    with subprocess.Popen([*command, *flags.split()], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            line = process.stdout.readline() if process.stdout else ""
-            if not line.startswith("listening on "):
-                sys.exit(f"`baton up {flags}` did not start")
-            print(f"baton up {flags}: ready in {time.monotonic() - start:.1f} s")
-            yield Cluster(args.baton, line.split()[-1])
-        finally:
-            process.terminate()
+    with server(program, "up", f"--device={args.device}", *flags.split()) as url:
+        print(f"baton up {flags}: ready in {time.monotonic() - start:.1f} s")
+        yield Cluster(args.baton, url)
 
 
 def show_error(name: str, logprobs: list[float], exact: list[float]) -> float:
