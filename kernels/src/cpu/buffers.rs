@@ -1,6 +1,7 @@
 //! The buffers of a forward pass.
 
 use super::memory::{Address, Grid, Memory};
+use super::pairs::SPARE_ROWS;
 use crate::{BackendError, Shape};
 
 /// Logits are made for as many picks at a time as fit in this.
@@ -53,7 +54,7 @@ impl Buffers {
             attended: buffer(max_rows, heads * head_dim)?,
             activated: buffer(max_rows, intermediate)?,
             delta: buffer(max_rows, hidden)?,
-            pairs: buffer(max_rows, hidden.max(intermediate).max(heads * head_dim))?,
+            pairs: buffer(max_rows.saturating_add(SPARE_ROWS), hidden.max(intermediate).max(heads * head_dim))?,
             picked: buffer(slab_rows, hidden)?,
             logits: buffer(slab_rows, vocab)?,
             slab_rows,

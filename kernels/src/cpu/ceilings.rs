@@ -44,6 +44,20 @@ pub fn measure<V: Vector>(pool: &mut Pool, bytes: usize) -> Result<Ceilings, Bac
     Ok(Ceilings { flops_per_second, bytes_per_second })
 }
 
+/// The arithmetic limit is that of Intel's matrix unit.
+#[cfg(target_arch = "x86_64")]
+pub fn measure_with_unit(pool: &mut Pool, bytes: usize) -> Result<Ceilings, BackendError> {
+    use super::amx::{ROWS, Unit};
+
+    let (threads, rounds) = (pool.threads(), bytes / 1024);
+    let flops_per_second = best_rate(threads * rounds * Unit::FLOPS_PER_ROUND, || {
+        // SAFETY: only a path that has the unit measures it.
+        pool.run(threads, 1, &|_| unsafe { Unit::new(ROWS) }.spin(rounds));
+        Ok(())
+    })?;
+    Ok(Ceilings { flops_per_second, ..measure::<super::x86::Avx512>(pool, bytes)? })
+}
+
 /// As many independent chains of FMAs as a matrix product's tile has, with no loads.
 fn multiply<V: Vector>(rounds: usize) -> f32 {
     V::compiled(

@@ -14,31 +14,44 @@ pub enum Isa {
     Avx512,
     /// AVX-512 with bf16 dot products, on AMD: their bits and their speed have been seen only there.
     Avx512Bf16,
+    /// AVX-512F, with Intel's matrix unit for the products of bf16 matrices.
+    Amx,
 }
 
 impl Isa {
     /// Every path, slowest first.
-    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Amx];
 
     /// The paths that this machine can run, slowest first.
     pub fn available() -> Vec<Self> {
         Self::ALL.into_iter().filter(|isa| isa.runs_here()).collect()
     }
 
-    fn runs_here(self) -> bool {
+    /// Why this process cannot take a path that its processor has.
+    pub(super) fn obstacle(self) -> Option<&'static str> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx => super::amx::obstacle(),
+            _ => None,
+        }
+    }
+
+    pub(super) fn runs_here(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        let (avx2, avx512, bf16) = (
+        let (avx2, avx512, bf16, amx) = (
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"),
             is_x86_feature_detected!("avx512f"),
             is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vl") && super::x86::is_amd(),
+            super::amx::is_present(),
         );
         #[cfg(not(target_arch = "x86_64"))]
-        let (avx2, avx512, bf16) = (false, false, false);
+        let (avx2, avx512, bf16, amx) = (false, false, false, false);
         match self {
             Self::Portable => true,
             Self::Avx2 => avx2,
             Self::Avx512 => avx2 && avx512,
             Self::Avx512Bf16 => avx2 && avx512 && bf16,
+            Self::Amx => avx2 && avx512 && amx && self.obstacle().is_none(),
         }
     }
 
@@ -48,6 +61,7 @@ impl Isa {
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512bf16",
+            Self::Amx => "amx",
         }
     }
 }
@@ -63,6 +77,7 @@ impl FromStr for Isa {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let known = Self::ALL.into_iter().find(|isa| isa.name() == name);
-        known.ok_or_else(|| format!("{name:?} is not an instruction set; use portable, avx2, avx512 or avx512bf16"))
+        known
+            .ok_or_else(|| format!("{name:?} is not an instruction set; use portable, avx2, avx512, avx512bf16 or amx"))
     }
 }

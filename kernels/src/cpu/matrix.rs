@@ -2,7 +2,7 @@
 //!
 //! A matrix is a run of panels. A panel is two registers' worth of outputs, low and high: `[input][2 * lanes]` 16-bit
 //! values, with the inputs padded to whole blocks. A gated matrix has gate outputs low and the same up outputs high.
-//! A paired matrix is `[input / 2][2 * lanes]` words, each with an even input high and the next one low.
+//! A paired matrix is `[input / 2][2 * lanes]` words, each with two inputs, as its [`Pairing`] says.
 //! The panels of a bf16 matrix are kept [compact](super::compact), unless that would take too many patches.
 
 use std::slice;
@@ -16,14 +16,15 @@ use super::Path;
 use super::compact::{BASES, PLANES, Panel, Patch, STRIPE};
 use super::head_start::Streams;
 use super::memory::{Address, BLOCK, Memory};
+use super::pairs::Pairing;
 use super::pool::Pool;
 use super::reading::Reading;
 use super::vector::LINE;
-use crate::reference::LEAST_OPERAND;
+use crate::reference::{CHAIN, LEAST_OPERAND};
 use crate::{BackendError, Dtype, Tensor};
 
 /// Inputs that are packed at a time, so that what is being transposed stays in the first cache.
-const PACK_INPUTS: usize = 128;
+const PACK_INPUTS: usize = 4 * (2 * CHAIN);
 /// Panels that are worth a task.
 const PACK_PANELS: usize = 4;
 /// A patch costs a mispredicted branch, so with fewer weights for each a compact matrix would be the slower.
@@ -42,7 +43,7 @@ pub struct Matrix {
     reading: Reading,
     /// Otherwise the values are bf16.
     pub is_f16: bool,
-    pub is_paired: bool,
+    pub pairing: Option<Pairing>,
     pub is_gated: bool,
     pub inputs: usize,
     pub outputs: usize,
@@ -56,15 +57,15 @@ impl Matrix {
     pub fn pack(
         parts: &[Tensor<'_>],
         is_gated: bool,
-        &Path { lanes, has_pairs, reading, .. }: &Path,
+        &Path { lanes, pairing, reading, .. }: &Path,
         memory: &mut Memory,
         pool: &mut Pool,
     ) -> Result<Self, BackendError> {
         check_parts(parts, is_gated)?;
         let outputs = if is_gated { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
         let (inputs, is_f16) = (parts[0].columns, parts[0].dtype == Dtype::F16);
-        let (data, is_paired) = (Address(std::ptr::null_mut()), has_pairs && !is_f16);
-        let mut matrix = Self { data, patches: None, lanes, reading, is_f16, is_paired, is_gated, inputs, outputs };
+        let (data, pairing) = (Address(std::ptr::null_mut()), pairing.filter(|_| !is_f16));
+        let mut matrix = Self { data, patches: None, lanes, reading, is_f16, pairing, is_gated, inputs, outputs };
         matrix.data = memory.take(matrix.room())?;
         if !is_f16 {
             matrix.patches = matrix.pack_compact(parts, memory, pool)?;
@@ -137,7 +138,7 @@ impl Matrix {
 
     /// Inputs in one block of its operands.
     pub fn block_inputs(&self) -> usize {
-        if self.is_paired { 2 * BLOCK } else { BLOCK }
+        if self.pairing.is_some() { 2 * BLOCK } else { BLOCK }
     }
 
     /// Blocks in a row of its operands.
@@ -226,7 +227,10 @@ impl Matrix {
     fn slot(&self, input: usize, column: usize) -> usize {
         let width = 2 * self.lanes;
         match self {
-            Self { is_paired: true, .. } => (input / 2 * width + column) * 2 + 1 - input % 2,
+            Self { pairing: Some(Pairing::Neighbours), .. } => (input / 2 * width + column) * 2 + 1 - input % 2,
+            Self { pairing: Some(Pairing::Chains), .. } => {
+                ((input / (2 * CHAIN) * CHAIN + input % CHAIN) * width + column) * 2 + input / CHAIN % 2
+            }
             Self { is_f16: true, .. } => input * width + column,
             _ => input * width + column % self.lanes * 2 + column / self.lanes,
         }
@@ -250,13 +254,15 @@ impl Matrix {
     fn pack_panel(&self, parts: &[Tensor<'_>], panel: usize, packed: &mut [u16]) {
         packed.fill(0);
         let width = 2 * self.lanes;
-        let source = |column| Some(([0, 1].map(|input| self.slot(input, column)), self.source(parts, panel, column)?));
+        let source = |column| Some((self.slot(0, column), self.source(parts, panel, column)?));
+        // Columns differ only in where their first weight is.
+        let steps: [usize; PACK_INPUTS] =
+            std::array::from_fn(|input| self.slot(input, 0).wrapping_sub(self.slot(0, 0)));
         let sources: Vec<_> = (0..width).filter_map(source).collect();
         let (mut values, least) = ([0; PACK_INPUTS], bf16::from_f32(LEAST_OPERAND).to_bits());
         for (first, packed) in (0..self.inputs).step_by(PACK_INPUTS).zip(packed.chunks_mut(PACK_INPUTS * width)) {
             let count = PACK_INPUTS.min(self.inputs - first);
-            values[count..].fill(0);
-            for &([even, odd], (part, row)) in &sources {
+            for &(start, (part, row)) in &sources {
                 let bytes = &part.bytes[(row * self.inputs + first) * value_bytes(part.dtype)..];
                 let own = values[..count].iter_mut();
                 if part.dtype == Dtype::F32 {
@@ -268,8 +274,8 @@ impl Matrix {
                 if !self.is_f16 {
                     values.iter_mut().for_each(|value| *value = if *value & 0x7fff < least { 0 } else { *value });
                 }
-                for (packed, &[first, second]) in packed.chunks_exact_mut(2 * width).zip(values.as_chunks().0) {
-                    (packed[even], packed[odd]) = (first, second);
+                for (&step, &value) in steps.iter().zip(&values[..count]) {
+                    packed[start.wrapping_add(step)] = value;
                 }
             }
         }

@@ -1,5 +1,7 @@
-//! The CPU back end: one generic source, compiled for each [`Isa`], that gives the bits of [`crate::reference`].
+//! The CPU back end: one generic source for each width of vector, and products on a matrix unit. All give the bits of [`crate::reference`].
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod attention;
 mod buffers;
 mod ceilings;
@@ -34,6 +36,7 @@ pub use self::isa::Isa;
 use self::kv::Cache;
 use self::matrix::Matrix;
 use self::memory::{Grid, Memory};
+use self::pairs::Pairing;
 use self::pool::Pool;
 use self::reading::Reading;
 use self::team::Links;
@@ -45,7 +48,7 @@ use crate::{
 };
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
-const NUMERICS: &str = "cpu-2";
+const NUMERICS: &str = "cpu-3";
 /// A value's pairs fill the widest register.
 const MIN_HEAD_DIM: usize = 32;
 const MAX_HEAD_DIM: usize = 256;
@@ -70,6 +73,8 @@ pub struct Cpu {
     links: Option<Links>,
     spin: bool,
     path: Path,
+    /// Why the fastest path that the processor has was passed over, if none was named.
+    obstacle: Option<&'static str>,
     pool: Pool,
     /// Holds the buffers and the matrices.
     memory: Memory,
@@ -89,7 +94,8 @@ type RunPass = fn(&mut Cpu, &Batch, &dyn Fn(&mut dyn Forward), LayersDone) -> Re
 struct Path {
     isa: Isa,
     lanes: usize,
-    has_pairs: bool,
+    /// Of its bf16 matrices.
+    pairing: Option<Pairing>,
     reading: Reading,
     run: RunPass,
     measure: fn(&mut Pool, usize) -> Result<Ceilings, BackendError>,
@@ -97,8 +103,8 @@ struct Path {
 
 impl Path {
     fn choose(wanted: Option<Isa>) -> Result<Self, BackendError> {
-        let available = Isa::available();
-        match available.iter().copied().rfind(|&isa| wanted.is_none_or(|wanted| wanted == isa)) {
+        // Only the wanted path is tried, so naming another keeps the matrix unit untouched.
+        match Isa::ALL.into_iter().rfind(|&isa| wanted.is_none_or(|wanted| wanted == isa) && isa.runs_here()) {
             Some(isa @ Isa::Portable) => Ok(Self::of::<vector::Portable>(isa)),
             #[cfg(target_arch = "x86_64")]
             Some(isa @ Isa::Avx2) => Ok(Self::of::<x86::Avx2>(isa)),
@@ -106,10 +112,17 @@ impl Path {
             Some(isa @ Isa::Avx512) => Ok(Self::of::<x86::Avx512>(isa)),
             #[cfg(target_arch = "x86_64")]
             Some(isa @ Isa::Avx512Bf16) => Ok(Self::of::<x86::Avx512Bf16>(isa)),
+            #[cfg(target_arch = "x86_64")]
+            Some(isa @ Isa::Amx) => Ok(Self {
+                pairing: Some(Pairing::Chains),
+                measure: ceilings::measure_with_unit,
+                ..Self::of::<x86::Avx512>(isa)
+            }),
             _ => {
-                let names: Vec<_> = available.iter().map(Isa::to_string).collect();
+                let names: Vec<_> = Isa::available().iter().map(Isa::to_string).collect();
                 let (wanted, names) = (wanted.unwrap_or(Isa::Portable), names.join(" or "));
-                Err(BackendError::Unsupported(format!("this processor cannot run the {wanted} kernels; use {names}")))
+                let lacking = format!("this processor cannot run the {wanted} kernels");
+                Err(BackendError::Unsupported(format!("{}; use {names}", wanted.obstacle().unwrap_or(&lacking))))
             }
         }
     }
@@ -118,7 +131,7 @@ impl Path {
         Self {
             isa,
             lanes: V::LANES,
-            has_pairs: V::HAS_PAIRS,
+            pairing: V::HAS_PAIRS.then_some(Pairing::Neighbours),
             reading: Reading::best_here(),
             run: pass::run::<V>,
             measure: ceilings::measure::<V>,
@@ -145,6 +158,7 @@ impl Cpu {
             links,
             spin,
             path,
+            obstacle: options.isa.map_or_else(|| Isa::Amx.obstacle(), |_| None),
             pool,
             memory,
             buffers,
@@ -180,7 +194,8 @@ impl Backend for Cpu {
     fn describe(&self) -> String {
         let threads = self.pool.threads();
         let links = self.links.as_ref().map_or(String::new(), |links| format!(", {}", links.description));
-        format!("CPU ({}, {threads} thread{}{links})", self.path.isa, if threads == 1 { "" } else { "s" })
+        let obstacle = self.obstacle.map_or(String::new(), |obstacle| format!("; {obstacle}"));
+        format!("CPU ({}, {threads} thread{}{links}{obstacle})", self.path.isa, if threads == 1 { "" } else { "s" })
     }
 
     fn load_matrix(&mut self, parts: &[Tensor<'_>]) -> Result<MatrixId, BackendError> {

@@ -1,6 +1,6 @@
 //! [`Vector`] for AVX2 and AVX-512.
 //!
-//! The methods are safe to call only because these types are named in one place, after [`super::Isa::available`].
+//! The methods are safe to call only because only a [`super::Path`] that this machine can run leads to these types.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;

@@ -10,6 +10,8 @@ use half::bf16;
 
 /// A long sum is this many interleaved sums, whatever the vector width.
 pub const SUM_LANES: usize = 16;
+/// Inputs in one chain of a matrix product.
+pub const CHAIN: usize = 16;
 /// Attention takes its keys in blocks that start at multiples of this position.
 pub const KEY_BLOCK: usize = 256;
 
@@ -51,8 +53,17 @@ pub fn operand(x: f32) -> f32 {
     f32::from_bits(if x.abs() < LEAST_OPERAND { 0 } else { rounded })
 }
 
-/// One output of a matrix product, whose inputs are [`operand`]s: a single chain from the first input to the last.
-pub fn dot(inputs: &[f32], weights: &[f32]) -> f32 {
+/// One output of a matrix product, whose inputs are [`operand`]s. Chains of [`CHAIN`] inputs are added in twos, and each
+/// such sum to the total. This is the order of Intel's matrix unit, which cannot follow any other.
+pub fn product(inputs: &[f32], weights: &[f32]) -> f32 {
+    inputs.chunks(2 * CHAIN).zip(weights.chunks(2 * CHAIN)).fold(0.0, |total, (inputs, weights)| {
+        let half = inputs.len().min(CHAIN);
+        total + (chain(&inputs[..half], &weights[..half]) + chain(&inputs[half..], &weights[half..]))
+    })
+}
+
+/// A sum of products, from the first to the last.
+pub fn chain(inputs: &[f32], weights: &[f32]) -> f32 {
     inputs.iter().zip(weights).fold(0.0, |sum, (input, &weight)| input.mul_add(weight, sum))
 }
 
@@ -121,7 +132,7 @@ pub fn attend(query: &[f32], scale: f32, first: usize, keys: &[Vec<f32>], values
     let positions: Vec<usize> = (first..first + keys.len()).collect();
     let (mut max, mut sum, mut mixed) = (f32::NEG_INFINITY, 0.0, vec![0.0; query.len()]);
     for block in positions.chunk_by(|a, b| a / KEY_BLOCK == b / KEY_BLOCK) {
-        let scores: Vec<f32> = block.iter().map(|position| dot(&query, &keys[position - first])).collect();
+        let scores: Vec<f32> = block.iter().map(|position| chain(&query, &keys[position - first])).collect();
         let block_max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let (mut block_sum, mut block_mixed) = ([0.0; SUM_LANES], vec![0.0; query.len()]);
         for (position, score) in block.iter().zip(scores) {

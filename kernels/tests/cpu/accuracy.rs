@@ -33,7 +33,7 @@ fn exp2_is_within_three_places_and_has_exact_ends() {
 #[test]
 fn dot_norm_and_silu_are_close() {
     let (row, weight) = (random(1001, 3.0, 1), random(1001, 1.0, 2));
-    assert_close(reference::dot(&row, &weight), exact_dot(&row, &weight), 1e-4);
+    assert_close(reference::product(&row, &weight), exact_dot(&row, &weight), 1e-4);
     let rms = (exact_dot(&row, &row) / 1001.0 + 0.25).sqrt();
     for (index, normed) in reference::norm(&row, &weight, 0.25).into_iter().enumerate() {
         assert_close(normed, f64::from(row[index]) / rms * f64::from(weight[index]), 1e-6);

@@ -36,7 +36,7 @@ impl Weights {
 
     fn times(&self, inputs: &[f32]) -> Vec<f32> {
         let operands: Vec<f32> = inputs.iter().map(|&x| reference::operand(x)).collect();
-        self.rows.iter().map(|row| reference::dot(&operands, row)).collect()
+        self.rows.iter().map(|row| reference::product(&operands, row)).collect()
     }
 }
 

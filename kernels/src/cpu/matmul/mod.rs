@@ -1,8 +1,11 @@
-//! Matrix products. Lanes lie across outputs, so each output is one chain of FMAs however the work is tiled.
+//! Matrix products. Lanes lie across outputs, so each output is summed in one order however the work is tiled.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod totals;
 
 use std::ops::Range;
 use std::ptr;
@@ -43,8 +46,13 @@ pub struct Product {
 impl Product {
     /// # Safety
     /// The matrix must be packed for `V`. The grids must be distinct, hold `rows` rows of its inputs and outputs, and
-    /// be used by nothing else meanwhile.
+    /// be used by nothing else meanwhile. Paired inputs must have [`SPARE_ROWS`](super::pairs::SPARE_ROWS) more.
     pub unsafe fn run<V: Vector>(&self, pool: &mut Pool) {
+        #[cfg(target_arch = "x86_64")]
+        if self.matrix.pairing == Some(super::pairs::Pairing::Chains) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_on_unit(pool) };
+        }
         let wide_bytes = 2 * self.matrix.panel_len() * size_of::<f32>();
         let is_wide =
             V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;

@@ -23,9 +23,9 @@ fn weights(rarity: u32, rng: &mut SmallRng) -> Vec<bf16> {
     (0..INPUTS * OUTPUTS).map(&mut weight).collect()
 }
 
-fn check<V: Vector>(isa: Isa) {
+fn check<V: Vector>(path: impl Fn() -> Path) {
     for reading in [Reading::InOrder, Reading::SideBySide] {
-        check_path::<V>(&Path { reading, ..Path::of::<V>(isa) });
+        check_path::<V>(&Path { reading, ..path() });
     }
 }
 
@@ -49,8 +49,8 @@ fn check_path<V: Vector>(path: &Path) {
             assert_eq!(read, expected, "output {output} on {name}");
         }
 
-        for rows in [1, 2, 3, 5, 7, 10, 13, 24, 25, 40, 270] {
-            let mut take = |width| memory.take(Grid::capacity(rows, width)).unwrap();
+        for rows in [1, 2, 3, 5, 7, 10, 13, 16, 17, 24, 25, 32, 33, 40, 270] {
+            let mut take = |width| memory.take(Grid::capacity(rows + pairs::SPARE_ROWS, width)).unwrap();
             let (input, room) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
             let output = Grid::by_row(take(OUTPUTS), OUTPUTS);
             let values: Vec<f32> =
@@ -62,7 +62,7 @@ fn check_path<V: Vector>(path: &Path) {
                 Product { input, matrix, output, rows, activation: Activation::Silu }.run::<V>(pool);
                 for (row, values) in values.chunks(INPUTS).enumerate() {
                     let expected: Vec<_> =
-                        weights.chunks(INPUTS).map(|weights| reference::dot(values, weights)).collect();
+                        weights.chunks(INPUTS).map(|weights| reference::product(values, weights)).collect();
                     assert_eq!(output.row(row, OUTPUTS), expected, "row {row} of {rows} on {name}");
                 }
             }
@@ -73,15 +73,16 @@ fn check_path<V: Vector>(path: &Path) {
 #[test]
 fn a_compact_matrix_loses_no_weight_and_one_with_many_patches_stays_whole() {
     for isa in Isa::available() {
+        let path = || Path::choose(Some(isa)).unwrap();
         match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => check::<crate::cpu::x86::Avx2>(isa),
+            Isa::Avx2 => check::<crate::cpu::x86::Avx2>(path),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => check::<crate::cpu::x86::Avx512>(isa),
+            Isa::Avx512 | Isa::Amx => check::<crate::cpu::x86::Avx512>(path),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Bf16 => check::<crate::cpu::x86::Avx512Bf16>(isa),
-            _ => check::<Portable>(isa),
+            Isa::Avx512Bf16 => check::<crate::cpu::x86::Avx512Bf16>(path),
+            _ => check::<Portable>(path),
         }
     }
-    check::<Portable<true>>(Isa::Portable);
+    check::<Portable<true>>(|| Path::of::<Portable<true>>(Isa::Portable));
 }

@@ -5,12 +5,15 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::Product;
+use super::totals::Totals;
 use crate::Activation;
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::head_start::Streams;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_far};
-use crate::reference::{EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
+use crate::reference::{CHAIN, EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
+
+const _: () = assert!(CHAIN == BLOCK && CHAIN == STRIPE);
 
 /// With so few rows, the inputs stay in the first cache.
 const CACHED_ROWS: usize = 2;
@@ -45,7 +48,7 @@ impl Ahead {
     }
 
     #[inline(always)]
-    fn stripe(&mut self) {
+    pub fn stripe(&mut self) {
         let mut line = self.next;
         for _ in 0..self.runs {
             prefetch_far(line);
@@ -64,20 +67,20 @@ impl Product {
         weights: *const u16,
         ahead: Ahead,
     ) {
-        if V::HAS_PAIRS && self.matrix.is_paired {
+        if V::HAS_PAIRS && self.matrix.pairing.is_some() {
             V::compiled(
                 #[inline(always)]
-                || self.store(row, panel, &self.multiply_pairs::<V, ROWS>(row, weights, ahead)),
+                || self.multiply_pairs::<V, ROWS>(row, panel, weights, ahead),
             );
         } else if self.matrix.is_f16 {
             V::compiled(
                 #[inline(always)]
-                || self.store(row, panel, &self.multiply::<V, true, ROWS>(row, weights, ahead)),
+                || self.multiply::<V, true, ROWS>(row, panel, weights, ahead),
             );
         } else {
             V::compiled(
                 #[inline(always)]
-                || self.store(row, panel, &self.multiply::<V, false, ROWS>(row, weights, ahead)),
+                || self.multiply::<V, false, ROWS>(row, panel, weights, ahead),
             );
         }
     }
@@ -92,7 +95,7 @@ impl Product {
     ) {
         V::compiled(
             #[inline(always)]
-            || self.store(row, panel, &self.multiply_compact::<V, ROWS, WIDENS>(row, panel, keep)),
+            || self.multiply_compact::<V, ROWS, WIDENS>(row, panel, keep),
         );
     }
 
@@ -106,25 +109,23 @@ impl Product {
     ) {
         V::compiled(
             #[inline(always)]
-            || {
-                let [first, second] = self.multiply_wide::<V, ROWS>(row, weights, ahead);
-                self.store(row, panel, &first);
-                self.store(row, panel + 1, &second);
-            },
+            || self.multiply_wide::<V, ROWS>(row, panel, weights, ahead),
         );
     }
 
-    /// `[row][low, high]`
+    /// A block is a chain.
     #[inline(always)]
     fn multiply<V: Vector, const IS_F16: bool, const ROWS: usize>(
         &self,
         row: usize,
+        panel: usize,
         mut weights: *const u16,
         mut ahead: Ahead,
-    ) -> [[V; 2]; ROWS] {
+    ) {
         const UNROLL: usize = 4;
-        let (mut sums, mut block) = ([[V::splat(0.0); 2]; ROWS], self.input.at(row, 0));
-        for _ in 0..self.matrix.blocks() {
+        let (mut sums, mut totals, mut block) = (Totals::<V, ROWS>::zeros(), Totals::new(), self.input.at(row, 0));
+        let totals = totals.in_memory();
+        for chain in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
             ahead.stripe();
             for first in (0..BLOCK).step_by(UNROLL) {
@@ -141,9 +142,10 @@ impl Product {
                     }
                 }
             }
+            totals.take(chain, &mut sums);
             block = next_block;
         }
-        sums
+        self.store(row, panel, totals.finish(self.matrix.blocks()));
     }
 
     /// The same for a paired matrix, two inputs at a time.
@@ -151,10 +153,12 @@ impl Product {
     fn multiply_pairs<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
+        panel: usize,
         weights: *const u16,
         mut ahead: Ahead,
-    ) -> [[V; 2]; ROWS] {
-        let (mut sums, mut block) = ([[V::splat(0.0); 2]; ROWS], self.input.at(row, 0));
+    ) {
+        let (mut sums, mut totals, mut block) = (Totals::<V, ROWS>::zeros(), Totals::new(), self.input.at(row, 0));
+        let totals = totals.in_memory();
         let mut words = weights.cast::<f32>();
         for _ in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
@@ -172,10 +176,11 @@ impl Product {
                         words = words.add(2 * V::LANES);
                     }
                 }
+                totals.take(first / (STRIPE / 2), &mut sums);
             }
             block = next_block;
         }
-        sums
+        self.store(row, panel, totals.finish(2 * self.matrix.blocks()));
     }
 
     /// The same for a compact panel, a group at a time. It is paired wherever `V` has pairs.
@@ -185,18 +190,20 @@ impl Product {
         row: usize,
         panel: usize,
         keep: *mut f32,
-    ) -> [[V; 2]; ROWS] {
+    ) {
         // The words of each row that go with a group, and with a stripe.
         let [words, stripe_words] = [GROUP, STRIPE].map(|registers| registers / (1 + usize::from(V::HAS_PAIRS)));
-        let (mut sums, mut block, mut keep) = ([[V::splat(0.0); 2]; ROWS], self.input.at(row, 0), keep.cast::<V>());
+        let (mut sums, mut block, mut keep) = (Totals::<V, ROWS>::zeros(), self.input.at(row, 0), keep.cast::<V>());
+        let (mut totals, stripes) = (Totals::new(), BLOCK / stripe_words);
+        let totals = totals.in_memory();
         let (keeps_whole, block_stride) = (!WIDENS && !keep.is_null(), self.input.block_stride);
         // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks. There is room to
         // keep the panel.
         unsafe {
             let mut groups = Groups::<V>::new(self.matrix.compact_panel(panel), self.matrix.patches(panel).as_ptr());
-            for _ in 0..self.matrix.blocks() {
+            for number in 0..self.matrix.blocks() {
                 let next_block = block.wrapping_add(block_stride);
-                for stripe in 0..BLOCK / stripe_words {
+                for stripe in 0..stripes {
                     for index in 0..STRIPE / GROUP {
                         let first = stripe * stripe_words + index * words;
                         prefetch_inputs::<ROWS>(next_block, first, words);
@@ -225,25 +232,29 @@ impl Product {
                         }
                     }
                     groups.end_stripe();
+                    totals.take(number * stripes + stripe, &mut sums);
                 }
                 block = next_block;
             }
         }
-        sums
+        self.store(row, panel, totals.finish(self.matrix.blocks() * stripes));
     }
 
-    /// `[panel][row][low, high]`
+    /// The same for two panels of f32.
     #[inline(always)]
     fn multiply_wide<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
+        panel: usize,
         panels: [*mut f32; 2],
         mut ahead: [Ahead; 2],
-    ) -> [[[V; 2]; ROWS]; 2] {
+    ) {
         const UNROLL: usize = 4;
-        let (mut sums, mut block) = ([[[V::splat(0.0); 2]; ROWS]; 2], self.input.at(row, 0));
+        let (mut sums, mut block) = ([Totals::<V, ROWS>::zeros(); 2], self.input.at(row, 0));
+        let (mut of_left, mut of_right) = (Totals::new(), Totals::new());
+        let totals = [of_left.in_memory(), of_right.in_memory()];
         let [mut left, mut right] = panels.map(|panel| panel.cast::<[V; 2]>());
-        for _ in 0..self.matrix.blocks() {
+        for chain in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
             ahead[0].stripe();
             ahead[1].stripe();
@@ -263,14 +274,17 @@ impl Product {
                     }
                 }
             }
+            totals[0].take(chain, &mut sums[0]);
+            totals[1].take(chain, &mut sums[1]);
             block = next_block;
         }
-        sums
+        self.store(row, panel, totals[0].finish(self.matrix.blocks()));
+        self.store(row, panel + 1, totals[1].finish(self.matrix.blocks()));
     }
 
     /// The epilogue, which is compiled once and not into every size of tile.
     #[inline(always)]
-    fn store<V: Vector>(&self, first_row: usize, panel: usize, sums: &[[V; 2]]) {
+    pub(super) fn store<V: Vector>(&self, first_row: usize, panel: usize, sums: &[[V; 2]]) {
         V::compiled(
             #[inline(always)]
             || {
