@@ -26,11 +26,12 @@ async fn transports_used(decode: &Api) -> Vec<&'static str> {
     ["rdma", "tcp", "quic"].into_iter().filter(is_used).collect()
 }
 
-/// Hands a prompt from `prefill` to `decode`, and compares the answer with one that `decode` computes alone.
+/// Hands a prompt from `prefill` to `decode`, and compares the answer with one that `decode` computes alone. It is two
+/// pages and a part, and no more, because the emulator that has the RDMA device is very slow at arithmetic.
 async fn assert_hands_off(prefill: &Process, decode: &Process, seed: u32) {
-    let (router, body) = (Process::router(&[prefill], &[decode]).await, sampled(&prompt(seed, 100), 8));
+    let (router, body) = (Process::router(&[prefill], &[decode]).await, sampled(&prompt(seed, 40), 8));
     let handed = router.generate(&body).await;
-    assert_eq!(handed["meta_info"]["transferred_tokens"], 99);
+    assert_eq!(handed["meta_info"]["transferred_tokens"], 39);
     router.assert_clean().await;
     decode.flush().await;
     let unified = decode.generate(&body).await;
