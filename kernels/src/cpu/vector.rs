@@ -25,6 +25,8 @@ pub trait Vector:
     const BAND_BYTES: usize = 256 << 10;
     /// Whether a band's first tile is cut short to expand a compact panel as it goes. It is set where that was measured.
     const SHORTENS_FIRST_TILE: bool = false;
+    /// Whether a product's chain is one straight run of code, with no zeroing. It is set where that was measured.
+    const UNROLLS_CHAINS: bool = false;
     /// Whether [`prefetch_once`] is the faster for weights that a step reads once. It is set where that was measured.
     const BYPASSES_CACHES: bool = false;
 
@@ -67,7 +69,7 @@ pub trait Vector:
     /// And this is the high one.
     #[inline(always)]
     fn high_bf16(self) -> Self {
-        self.and(Self::splat(f32::from_bits(0xffff_0000)))
+        self.and(Self::splat(f32::from_bits(HIGH_HALF)))
     }
 
     /// Each lane of `self` and of `other` is two operands. Adds the product of the high ones to `sum`, and then that of
@@ -136,6 +138,9 @@ pub trait Vector:
         power * rounded.shift(f32::MANTISSA_DIGITS as i32 - 1)
     }
 }
+
+/// The bits of a lane's high bf16 value.
+pub const HIGH_HALF: u32 = 0xffff_0000;
 
 /// Bytes of a cache line.
 pub const LINE: usize = 64;

@@ -2,11 +2,12 @@
 //!
 //! The methods are safe to call only because only a [`super::Path`] that this machine can run leads to these types.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::vector::Vector;
+use super::vector::{HIGH_HALF, Vector};
 
 /// Defines methods that are one intrinsic expression each.
 macro_rules! intrinsics {
@@ -89,6 +90,7 @@ impl Vector for Avx2 {
     /// These tiles take inputs slowly enough for the third cache, and a longer band expands a panel less often.
     const BAND_BYTES: usize = 4 << 20;
     const SHORTENS_FIRST_TILE: bool = true;
+    const UNROLLS_CHAINS: bool = true;
 
     unchecked_methods!("avx2,fma,f16c", _mm256_loadu_ps, _mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps);
     bit_methods! {
@@ -105,7 +107,17 @@ impl Vector for Avx2 {
             self.0,
             _mm256_xor_si256(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(distance as i32)),
         );
+        fn high_bf16(self) = _mm256_and_ps(self.0, hidden(Self::splat(f32::from_bits(HIGH_HALF)).0));
     }
+}
+
+/// Hides a mask from the compiler, which would otherwise blend with a zero that it makes anew each time.
+#[inline]
+#[target_feature(enable = "avx")]
+fn hidden(mut mask: __m256) -> __m256 {
+    // SAFETY: it has no instructions.
+    unsafe { asm!("/* {} */", inout(ymm_reg) mask, options(pure, nomem, nostack, preserves_flags)) };
+    mask
 }
 
 macro_rules! avx512 {

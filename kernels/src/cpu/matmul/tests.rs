@@ -12,12 +12,13 @@ use crate::{Dtype, Tensor, reference};
 const INPUTS: usize = 160;
 const OUTPUTS: usize = 150;
 
-/// Each output has its own scale. One weight in `rarity` is far below it, and so is a run of them.
+/// Each output has its own scale. One weight in `rarity` is far below it, and so is a run of them. The last output's
+/// are all negative, so that a row of zeros makes every product -0.
 fn weights(rarity: u32, rng: &mut SmallRng) -> Vec<bf16> {
     let mut weight = |at: usize| {
         let is_odd = rng.random_ratio(1, rarity) || (INPUTS - 3..INPUTS + 3).contains(&at);
         let binades = if is_odd { [17, 30, 200][rng.random_range(0..3)] } else { rng.random_range(0..16) };
-        let signed = rng.random_range(1.0..1.99) * if rng.random() { 1.0 } else { -1.0 };
+        let signed = rng.random_range(1.0..1.99) * if rng.random() && at / INPUTS < OUTPUTS - 1 { 1.0 } else { -1.0 };
         bf16::from_f32(signed * 2f32.powi((at / INPUTS % 20) as i32 - binades))
     };
     (0..INPUTS * OUTPUTS).map(&mut weight).collect()
@@ -53,8 +54,11 @@ fn check_path<V: Vector>(path: &Path) {
             let mut take = |width| memory.take(Grid::capacity(rows + pairs::SPARE_ROWS, width)).unwrap();
             let (input, room) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
             let output = Grid::by_row(take(OUTPUTS), OUTPUTS);
-            let values: Vec<f32> =
+            let mut values: Vec<f32> =
                 (0..rows * INPUTS).map(|_| reference::operand(rng.random_range(-1.0..1.0))).collect();
+            if let Some(zeros) = values.chunks_mut(INPUTS).nth(8) {
+                zeros.fill(0.0);
+            }
             // SAFETY: the grids are new, and of these sizes.
             unsafe {
                 values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
@@ -62,8 +66,9 @@ fn check_path<V: Vector>(path: &Path) {
                 Product { input, matrix, output, rows, activation: Activation::Silu }.run::<V>(pool);
                 for (row, values) in values.chunks(INPUTS).enumerate() {
                     let expected: Vec<_> =
-                        weights.chunks(INPUTS).map(|weights| reference::product(values, weights)).collect();
-                    assert_eq!(output.row(row, OUTPUTS), expected, "row {row} of {rows} on {name}");
+                        weights.chunks(INPUTS).map(|weights| reference::product(values, weights).to_bits()).collect();
+                    let bits: Vec<_> = output.row(row, OUTPUTS).iter().map(|sum| sum.to_bits()).collect();
+                    assert_eq!(bits, expected, "row {row} of {rows} on {name}");
                 }
             }
         }

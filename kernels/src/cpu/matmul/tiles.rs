@@ -3,9 +3,10 @@
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::Product;
-use super::totals::Totals;
+use super::totals::{Sums, Totals};
 use crate::Activation;
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::head_start::Streams;
@@ -17,6 +18,8 @@ const _: () = assert!(CHAIN == BLOCK && CHAIN == STRIPE);
 
 /// With so few rows, the inputs stay in the first cache.
 const CACHED_ROWS: usize = 2;
+/// The columns from one prefetch of inputs to the next.
+const QUARTER: usize = BLOCK / 4;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
@@ -122,23 +125,21 @@ impl Product {
         mut weights: *const u16,
         mut ahead: Ahead,
     ) {
-        const UNROLL: usize = 4;
         let (mut sums, mut totals, mut block) = (Totals::<V, ROWS>::zeros(), Totals::new(), self.input.at(row, 0));
         let totals = totals.in_memory();
         for chain in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
             ahead.stripe();
-            for first in (0..BLOCK).step_by(UNROLL) {
-                prefetch_inputs::<ROWS>(next_block, first, UNROLL);
-                for column in first..first + UNROLL {
-                    // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks.
-                    unsafe {
-                        let [low, high] = widen::<V, IS_F16>(weights);
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            let input = V::splat(*block.add(row * BLOCK + column));
-                            *sums = [input.mul_add(low, sums[0]), input.mul_add(high, sums[1])];
-                        }
-                        weights = weights.add(2 * V::LANES);
+            // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks.
+            unsafe {
+                if V::UNROLLS_CHAINS {
+                    add_quarter::<V, IS_F16, ROWS>(&mut sums, block, next_block, 0, &mut weights);
+                    add_quarter::<V, IS_F16, ROWS>(&mut sums, block, next_block, QUARTER, &mut weights);
+                    add_quarter::<V, IS_F16, ROWS>(&mut sums, block, next_block, 2 * QUARTER, &mut weights);
+                    add_quarter::<V, IS_F16, ROWS>(&mut sums, block, next_block, 3 * QUARTER, &mut weights);
+                } else {
+                    for first in (0..BLOCK).step_by(QUARTER) {
+                        add_quarter::<V, IS_F16, ROWS>(&mut sums, block, next_block, first, &mut weights);
                     }
                 }
             }
@@ -249,7 +250,6 @@ impl Product {
         panels: [*mut f32; 2],
         mut ahead: [Ahead; 2],
     ) {
-        const UNROLL: usize = 4;
         let (mut sums, mut block) = ([Totals::<V, ROWS>::zeros(); 2], self.input.at(row, 0));
         let (mut of_left, mut of_right) = (Totals::new(), Totals::new());
         let totals = [of_left.in_memory(), of_right.in_memory()];
@@ -258,9 +258,9 @@ impl Product {
             let next_block = block.wrapping_add(self.input.block_stride);
             ahead[0].stripe();
             ahead[1].stripe();
-            for first in (0..BLOCK).step_by(UNROLL) {
-                prefetch_inputs::<ROWS>(next_block, first, UNROLL);
-                for column in first..first + UNROLL {
+            for first in (0..BLOCK).step_by(QUARTER) {
+                prefetch_inputs::<ROWS>(next_block, first, QUARTER);
+                for column in first..first + QUARTER {
                     // SAFETY: as in `multiply`.
                     unsafe {
                         let weights = [left.read(), right.read()];
@@ -302,6 +302,41 @@ impl Product {
                 }
             },
         );
+    }
+}
+
+/// Adds the [`QUARTER`] of `block` from column `first` on to the chains in `sums`, and moves `weights` past it.
+///
+/// # Safety
+/// The block must have `ROWS` rows, and the weights must have those columns.
+#[inline(always)]
+unsafe fn add_quarter<V: Vector, const IS_F16: bool, const ROWS: usize>(
+    sums: &mut Sums<V, ROWS>,
+    block: *const f32,
+    next_block: *const f32,
+    first: usize,
+    weights: &mut *const u16,
+) {
+    prefetch_inputs::<ROWS>(next_block, first, QUARTER);
+    for column in first..first + QUARTER {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let [low, high] = widen::<V, IS_F16>(*weights);
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let input = V::splat(*block.add(row * BLOCK + column));
+                *sums = if V::UNROLLS_CHAINS && column == 0 {
+                    // This can be -0 where an FMA onto 0 gives 0, but a total starts from 0 and so never shows that.
+                    [input * low, input * high]
+                } else {
+                    [input.mul_add(low, sums[0]), input.mul_add(high, sums[1])]
+                };
+            }
+            *weights = weights.add(2 * V::LANES);
+        }
+        if V::UNROLLS_CHAINS {
+            // Keeps the compiler from loading the next column early: there is no register to keep it in.
+            compiler_fence(Ordering::SeqCst);
+        }
     }
 }
 
