@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
 use baton_server::Role;
@@ -56,6 +58,7 @@ impl Kind {
 }
 
 pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<Plan>> {
+    refuse_pipes(matches)?;
     let given = given_worker_flags(matches);
     let kinds = [
         Kind::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
@@ -79,6 +82,18 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
         plans.iter_mut().for_each(|plan| plan.flags.push("--shared-cores".into()));
     }
     Ok(plans)
+}
+
+/// This process would empty a pipe, and leave nothing for the workers.
+fn refuse_pipes(matches: &ArgMatches) -> anyhow::Result<()> {
+    for name in ["cluster-secret-file", "tenants"] {
+        let Some(path) = matches.get_one::<PathBuf>(&name.replace('-', "_")) else { continue };
+        ensure!(
+            !path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()),
+            "--{name} {path:?} is a pipe, which can be read only once; give a file, since each worker reads it too"
+        );
+    }
+    Ok(())
 }
 
 /// The lowest port from `first` on that no other worker has. With 0, each worker asks the system.
@@ -207,6 +222,19 @@ mod tests {
         let plans = plan(r#"--model-path one --prefill-args "--model-path 'my models/two'""#, 2).unwrap();
         assert_eq!([&plans[0].model_path, &plans[1].model_path], ["my models/two", "one"]);
         assert!(has(&plans[0], "--served-model-name=my models/two"));
+    }
+
+    #[test]
+    fn a_pipe_is_refused_where_the_router_and_the_workers_read_one_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let [pipe, file] = ["pipe", "file"].map(|name| folder.path().join(name));
+        assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+        std::fs::write(&file, "").unwrap();
+        for flag in ["--cluster-secret-file", "--tenants"] {
+            let error = plan(&format!("{flag} {pipe:?}"), 2).err().expect(flag).to_string();
+            assert!(error.starts_with(flag) && error.contains("is a pipe"), "{error}");
+            assert!(plan(&format!("{flag} {file:?}"), 2).is_ok());
+        }
     }
 
     #[test]
