@@ -216,6 +216,7 @@ fn bad_flags_are_refused_by_name_before_any_request() {
         ("--groups 2", "--load shared-prefix"),
         ("--token-ids 9-3", "--token-ids"),
         ("--extra-body []", "JSON object"),
+        (r#"--extra-body '{"stream":false}'"#, "`stream` must stay on"),
         ("--trace no/such.jsonl", "cannot use the trace no/such.jsonl"),
         ("--plot no/such.svg", "cannot write no/such.svg"),
     ] {

@@ -17,15 +17,19 @@ pub struct Flags {
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
     /// More fields for each request, such as '{"temperature": 0.8}'. Requests are greedy and have ignore_eos
-    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = parse_object)]
+    #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = parse_fields)]
     extra_body: Map<String, Value>,
     /// A request that takes longer has failed
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = baton_worker::parse_seconds)]
     timeout: Duration,
 }
 
-fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!("it must be a JSON object: {error}"))
+fn parse_fields(text: &str) -> Result<Map<String, Value>, String> {
+    let fields: Map<_, _> = serde_json::from_str(text).map_err(|error| format!("it must be a JSON object: {error}"))?;
+    if fields.get("stream").is_some_and(|stream| matches!(stream, Value::Null | Value::Bool(false))) {
+        return Err("`stream` must stay on, because tokens are timed as they arrive".into());
+    }
+    Ok(fields)
 }
 
 /// What became of a request. Times are seconds since the run began.
