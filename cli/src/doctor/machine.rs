@@ -14,6 +14,8 @@ pub struct Machine {
     pub cpu: String,
     /// Slowest first.
     pub kernels: Vec<Isa>,
+    /// Why other paths that the processor has cannot be taken.
+    pub kernel_obstacles: Vec<&'static str>,
     /// Total and available.
     pub memory: Option<(u64, u64)>,
     pub container_memory: Option<u64>,
@@ -42,6 +44,7 @@ impl Machine {
         Self {
             cpu: format!("{model}, {threads} usable threads"),
             kernels: Isa::available(),
+            kernel_obstacles: Isa::ALL.into_iter().filter_map(Isa::obstacle).collect(),
             memory: memory("MemTotal").zip(memory("MemAvailable")),
             container_memory: container.trim().parse().ok(),
             has_nvidia_device: Path::new("/dev/nvidiactl").exists(),

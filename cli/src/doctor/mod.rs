@@ -64,6 +64,7 @@ fn fixes(machine: &Machine) -> Vec<String> {
     if machine.kernels.len() == 1 && cfg!(target_arch = "x86_64") {
         fixes.push("The CPU shows no AVX2, so it runs the slow kernels. In a VM, pass the host's CPU through.".into());
     }
+    fixes.extend(machine.kernel_obstacles.iter().map(|why| format!("The CPU has a faster path, but {why}.")));
     if let (true, Err(why)) = (machine.has_nvidia_device, &machine.gpus) {
         fixes.push(format!("There is a GPU, but {why}."));
     }
@@ -104,6 +105,7 @@ mod tests {
         Machine {
             cpu: "a CPU".into(),
             kernels: vec![Isa::Portable, Isa::Avx2],
+            kernel_obstacles: Vec::new(),
             memory: Some((16 << 30, 3 << 29)),
             container_memory: None,
             has_nvidia_device: false,
@@ -122,6 +124,12 @@ mod tests {
         let report = report(&laptop());
         assert!(report.contains("Memory         16.0 GiB, of which 1.5 GiB is available\n"), "{report}");
         assert!(report.ends_with("\nNothing to fix.\n"), "{report}");
+    }
+
+    #[test]
+    fn a_matrix_unit_that_is_passed_over_says_why() {
+        let machine = Machine { kernel_obstacles: vec!["the system does not allow AMX"], ..laptop() };
+        assert_eq!(fixes(&machine), ["The CPU has a faster path, but the system does not allow AMX."]);
     }
 
     #[test]

@@ -28,7 +28,7 @@ impl Isa {
     }
 
     /// Why this process cannot take a path that its processor has.
-    pub(super) fn obstacle(self) -> Option<&'static str> {
+    pub fn obstacle(self) -> Option<&'static str> {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Amx => super::amx::obstacle(),
