@@ -8,7 +8,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 # Not parents[2], which fails in a GPU kit that is unpacked at /.
 ROOT = Path(__file__).resolve().parent.parent.parent
@@ -34,15 +34,15 @@ def make_parser(description: str | None, model: str = "HuggingFaceTB/SmolLM2-135
 
 
 @contextmanager
-def server(args: argparse.Namespace, command: str, *flags: str) -> Iterator[str]:
-    """Runs `baton COMMAND`, and gives its URL."""
+def server(args: argparse.Namespace, command: str, *flags: str, log: IO[bytes] | None = None) -> Iterator[str]:
+    """Runs `baton COMMAND`, and gives its URL. It logs to standard error, or to the named file `log`."""
     words = [args.baton, command, f"--model-path={args.model_path}", "--port=0", "--disaggregation-bootstrap-port=0"]
     words += [f"--page-size={PAGE_TOKENS}", "--log-level=warn", *flags]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
             line = process.stdout.readline() if process.stdout else ""
             if not line.startswith("listening on "):
-                sys.exit(f"`baton {command}` did not start")
+                sys.exit(f"`baton {command}` did not start" + (f"\n{Path(log.name).read_text()}" if log else ""))
             url = line.split()[-1]
             # As a readiness probe would. It has the server load its tokenizer.
             call(f"{url}/health")

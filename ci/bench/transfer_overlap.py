@@ -15,7 +15,6 @@ import os
 import random
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
@@ -25,9 +24,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from servers import HTTP, ROOT, TOKEN_IDS, stop
+from servers import TOKEN_IDS, call, make_parser, server
 
 HOST, RELAY_HOST = "127.0.0.1", "127.0.0.2"
 # A late wake-up may be made good by this much. An idle link saves up no more.
@@ -39,10 +37,6 @@ class Worker:
     url: str
     log: Path
 
-    def call(self, route: str, body: object = None) -> Any:
-        with HTTP.open(self.url + route, None if body is None else json.dumps(body).encode(), timeout=600) as response:
-            return response.read()
-
     def last_line(self, text: str) -> str:
         return [line for line in self.log.read_text().splitlines() if text in line][-1]
 
@@ -52,20 +46,11 @@ class Worker:
 
 @contextmanager
 def worker(args: argparse.Namespace, role: str, *flags: str) -> Iterator[Worker]:
-    command = [args.baton, role, f"--model-path={args.model_path}", f"--threads={args.threads}", *flags]
-    command += ["--port=0", "--disaggregation-bootstrap-port=0", "--transport=tcp"]
-    environment = {**os.environ, "RUST_LOG": "baton=info,baton_transfer=debug"}
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as process,
+        server(args, role, f"--threads={args.threads}", "--transport=tcp", *flags, log=log) as url,
     ):
-        try:
-            line = process.stdout.readline() if process.stdout else ""
-            if not line.startswith("listening on "):
-                sys.exit(Path(log.name).read_text())
-            yield Worker(line.split()[-1], Path(log.name))
-        finally:
-            stop(process)
+        yield Worker(url, Path(log.name))
 
 
 class Relay:
@@ -105,10 +90,10 @@ class Times:
 
 
 def hand_off(prefill: Worker, decode: Worker, prompt: list[int]) -> Times:
-    port = int(json.loads(prefill.call("/status"))["workers"][0]["control"].rsplit(":", 1)[1])
-    decode.call("/flush_cache")
+    port = int(json.loads(call(f"{prefill.url}/status"))["workers"][0]["control"].rsplit(":", 1)[1])
+    call(f"{decode.url}/flush_cache")
     body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 1}}
-    reply = decode.call("/generate", {**body, "bootstrap_host": HOST, "bootstrap_port": port})
+    reply = call(f"{decode.url}/generate", {**body, "bootstrap_host": HOST, "bootstrap_port": port}, timeout=600)
     answered = time.time()
     if json.loads(reply)["meta_info"]["transferred_tokens"] != len(prompt) - 1:
         sys.exit(f"the hand-off failed:\n{decode.log.read_text()}")
@@ -119,9 +104,7 @@ def hand_off(prefill: Worker, decode: Worker, prompt: list[int]) -> Times:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--baton", default=ROOT / "target/release/baton")
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = make_parser(__doc__)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument(
         "--threads", type=int, default=max(1, len(os.sched_getaffinity(0)) // 2), help="for each worker"
@@ -129,6 +112,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     rng = random.Random(1)
+    os.environ["RUST_LOG"] = "baton=info,baton_transfer=debug"
 
     with worker(args, "prefill", f"--advertise-host={RELAY_HOST}") as prefill, worker(args, "decode") as decode:
         relay = Relay(int(prefill.last_line("serving KV pages").rsplit(":", 1)[1]))
