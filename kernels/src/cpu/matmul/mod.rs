@@ -56,9 +56,10 @@ impl Product {
         let wide_bytes = 2 * self.matrix.panel_len() * size_of::<f32>();
         let is_wide =
             V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
-        let tiles = self.rows.div_ceil(V::ROWS);
+        let is_one_tile = self.matrix.is_compact() && self.rows <= expanding_rows::<V>();
+        let tiles = if is_one_tile { 1 } else { self.rows.div_ceil(self.tile_rows::<V>()) };
         let (weights, panels) = (self.matrix.streams(), self.matrix.panels());
-        let cached_tiles = V::BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks());
+        let cached_tiles = V::BAND_BYTES / (self.tile_rows::<V>() * LINE * self.matrix.blocks());
         let shared_tiles = tiles.div_ceil((ITEMS_PER_THREAD * pool.threads()).div_ceil(panels));
         let bands = tiles.div_ceil(cached_tiles.min(shared_tiles).max(MIN_BAND_TILES) << u8::from(is_wide));
         let grain = if is_wide { 2 } else { TASK_BYTES / (weights.runs * weights.run_bytes * (tiles / bands)) };
@@ -74,6 +75,11 @@ impl Product {
                 }
             }
         });
+    }
+
+    /// Rows in the largest tile over a whole panel.
+    fn tile_rows<V: Vector>(&self) -> usize {
+        if self.matrix.pairing.is_some() { paired_rows::<V>() } else { V::ROWS }
     }
 
     /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy. The
@@ -98,7 +104,7 @@ impl Product {
             }
         }
         let rest = band.start + first_rows..band.end;
-        let tiles = rest.len().div_ceil(V::ROWS);
+        let tiles = rest.len().div_ceil(self.tile_rows::<V>());
         for tile in 0..tiles {
             let rows = part(rest.len(), tiles, tile);
             let work = expanding + rows.start..expanding + rows.end;
@@ -133,4 +139,10 @@ impl Product {
 /// Only a tile of at most this many rows has the registers to expand a panel as it goes.
 const fn expanding_rows<V: Vector>() -> usize {
     V::ROWS * 2 / 3
+}
+
+/// A paired chain is half as many instructions, so storing it would cost twice the share. With this many rows a tile
+/// has the registers for two.
+const fn paired_rows<V: Vector>() -> usize {
+    V::ROWS / 2 + 1
 }

@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::Product;
-use super::totals::{Sums, Totals};
+use super::totals::{Sums, Totals, add_chains};
+use super::{Product, paired_rows};
 use crate::Activation;
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::head_start::Streams;
@@ -71,6 +72,9 @@ impl Product {
         ahead: Ahead,
     ) {
         if V::HAS_PAIRS && self.matrix.pairing.is_some() {
+            if const { ROWS > paired_rows::<V>() } {
+                unreachable!("a paired tile has too many rows");
+            }
             V::compiled(
                 #[inline(always)]
                 || self.multiply_pairs::<V, ROWS>(row, panel, weights, ahead),
@@ -149,7 +153,7 @@ impl Product {
         self.store(row, panel, totals.finish(self.matrix.blocks()));
     }
 
-    /// The same for a paired matrix, two inputs at a time.
+    /// The same for a paired matrix, two inputs at a time. A block is two chains, and both stay in registers.
     #[inline(always)]
     fn multiply_pairs<V: Vector, const ROWS: usize>(
         &self,
@@ -158,30 +162,24 @@ impl Product {
         weights: *const u16,
         mut ahead: Ahead,
     ) {
-        let (mut sums, mut totals, mut block) = (Totals::<V, ROWS>::zeros(), Totals::new(), self.input.at(row, 0));
-        let totals = totals.in_memory();
-        let mut words = weights.cast::<f32>();
+        let (mut totals, mut block) = (Totals::<V, ROWS>::zeros(), self.input.at(row, 0));
+        // The chains leave no registers for them.
+        let totals = black_box(&mut totals);
+        let (mut words, block_stride) = (weights.cast::<[V; 2]>(), self.input.block_stride);
         for _ in 0..self.matrix.blocks() {
-            let next_block = block.wrapping_add(self.input.block_stride);
-            for first in [0, STRIPE / 2] {
+            let next_block = block.wrapping_add(block_stride);
+            prefetch_inputs::<ROWS>(next_block, 0, BLOCK);
+            // SAFETY: as in `multiply`.
+            unsafe {
                 ahead.stripe();
-                prefetch_inputs::<ROWS>(next_block, first, STRIPE / 2);
-                for column in first..first + STRIPE / 2 {
-                    // SAFETY: as in `multiply`.
-                    unsafe {
-                        let (low, high) = (V::load(words), V::load(words.add(V::LANES)));
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            let inputs = V::splat(*block.add(row * BLOCK + column));
-                            *sums = [low.dot_pairs(inputs, sums[0]), high.dot_pairs(inputs, sums[1])];
-                        }
-                        words = words.add(2 * V::LANES);
-                    }
-                }
-                totals.take(first / (STRIPE / 2), &mut sums);
+                let first = chain_of_pairs(block, words);
+                ahead.stripe();
+                let second = chain_of_pairs(block.add(CHAIN / 2), words.add(CHAIN / 2));
+                add_chains(totals, &first, &second);
+                (block, words) = (next_block, words.add(CHAIN));
             }
-            block = next_block;
         }
-        self.store(row, panel, totals.finish(2 * self.matrix.blocks()));
+        self.store(row, panel, totals);
     }
 
     /// The same for a compact panel, a group at a time. It is paired wherever `V` has pairs.
@@ -208,7 +206,7 @@ impl Product {
                     for index in 0..STRIPE / GROUP {
                         let first = stripe * stripe_words + index * words;
                         prefetch_inputs::<ROWS>(next_block, first, words);
-                        // Unless it widens, a tile with rows is in a short step, which has one band.
+                        // A short step reads a panel once, and a long one was no slower for the hint.
                         let group = groups.next(ROWS > 0 && !WIDENS);
                         if keeps_whole {
                             keep.cast::<[V; GROUP]>().write(group);
@@ -338,6 +336,28 @@ unsafe fn add_quarter<V: Vector, const IS_F16: bool, const ROWS: usize>(
             compiler_fence(Ordering::SeqCst);
         }
     }
+}
+
+/// One chain for each row of a block of paired inputs, from `inputs` on.
+///
+/// # Safety
+/// The block must have `ROWS` rows, and it and the weights must have a chain's columns.
+#[inline(always)]
+unsafe fn chain_of_pairs<V: Vector, const ROWS: usize>(inputs: *const f32, weights: *const [V; 2]) -> Sums<V, ROWS> {
+    let mut sums = Totals::<V, ROWS>::zeros();
+    for column in 0..CHAIN / 2 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let [low, high] = weights.add(column).read();
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let inputs = V::splat(*inputs.add(row * BLOCK + column));
+                *sums = [low.dot_pairs(inputs, sums[0]), high.dot_pairs(inputs, sums[1])];
+            }
+        }
+        // Keeps the compiler from loading the next column early: there is no register to keep it in.
+        compiler_fence(Ordering::SeqCst);
+    }
+    sums
 }
 
 /// A tile's part of a block of inputs is `ROWS` lines. Asks for those that fall to `columns` columns from `first` on.

@@ -7,6 +7,19 @@ use crate::cpu::vector::Vector;
 /// `[row][low, high]`
 pub(super) type Sums<V, const ROWS: usize> = [[V; 2]; ROWS];
 
+/// Adds the chains of 32 inputs.
+#[inline(always)]
+pub(super) fn add_chains<V: Vector, const ROWS: usize>(
+    totals: &mut Sums<V, ROWS>,
+    first: &Sums<V, ROWS>,
+    second: &Sums<V, ROWS>,
+) {
+    for (row, [low, high]) in totals.iter_mut().enumerate() {
+        *low = *low + (first[row][0] + second[row][0]);
+        *high = *high + (first[row][1] + second[row][1]);
+    }
+}
+
 /// The chains in progress take the registers, so these stay in memory.
 pub(super) struct Totals<V, const ROWS: usize> {
     totals: Sums<V, ROWS>,
@@ -37,10 +50,7 @@ impl<V: Vector, const ROWS: usize> Totals<V, ROWS> {
         if index.is_multiple_of(2) {
             self.firsts = *chains;
         } else {
-            for (row, [low, high]) in self.totals.iter_mut().enumerate() {
-                *low = *low + (self.firsts[row][0] + chains[row][0]);
-                *high = *high + (self.firsts[row][1] + chains[row][1]);
-            }
+            add_chains(&mut self.totals, &self.firsts, chains);
         }
         *chains = Self::zeros();
     }
