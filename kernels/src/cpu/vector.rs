@@ -27,7 +27,7 @@ pub trait Vector:
     const SHORTENS_FIRST_TILE: bool = false;
     /// Whether a product's chain is one straight run of code, with no zeroing. It is set where that was measured.
     const UNROLLS_CHAINS: bool = false;
-    /// Whether [`prefetch_once`] is the faster for weights that a step reads once. It is set where that was measured.
+    /// Whether [`prefetch_once`] is the faster for compact weights. It is set where that was measured.
     const BYPASSES_CACHES: bool = false;
 
     /// Runs `body` as a function of its own, compiled for this instruction set. `body` must be `#[inline(always)]`, as

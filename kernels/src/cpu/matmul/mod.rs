@@ -56,6 +56,7 @@ impl Product {
         let wide_bytes = 2 * self.matrix.panel_len() * size_of::<f32>();
         let is_wide =
             V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
+        // A tile that expands can have more rows than a paired one, and then nothing need be kept.
         let is_one_tile = self.matrix.is_compact() && self.rows <= expanding_rows::<V>();
         let tiles = if is_one_tile { 1 } else { self.rows.div_ceil(self.tile_rows::<V>()) };
         let (weights, panels) = (self.matrix.streams(), self.matrix.panels());
