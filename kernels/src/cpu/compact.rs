@@ -170,11 +170,11 @@ impl<V: Vector> Groups<V> {
     /// # Safety
     /// The stripe must be in the panel, and have another group.
     #[inline(always)]
-    pub unsafe fn next(&mut self, may_bypass_caches: bool) -> [V; GROUP] {
+    pub unsafe fn next(&mut self) -> [V; GROUP] {
         let mut kept = [V::splat(0.0); KEPT];
         for register in &mut kept {
             let ahead = self.next.wrapping_byte_add(self.panel.ahead_bytes);
-            if V::BYPASSES_CACHES && may_bypass_caches {
+            if V::BYPASSES_CACHES {
                 prefetch_once(ahead)
             } else {
                 prefetch(ahead)

@@ -108,7 +108,7 @@ unsafe fn expand(groups: &mut Groups<Avx512>, to: *mut Block) {
     for stripe in 0..2 {
         for group in 0..STRIPE / GROUP {
             // SAFETY: the caller's promise.
-            unsafe { (*to)[stripe][group] = groups.next(false) };
+            unsafe { (*to)[stripe][group] = groups.next() };
         }
         groups.end_stripe();
     }

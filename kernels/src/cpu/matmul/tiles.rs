@@ -206,8 +206,7 @@ impl Product {
                     for index in 0..STRIPE / GROUP {
                         let first = stripe * stripe_words + index * words;
                         prefetch_inputs::<ROWS>(next_block, first, words);
-                        // A short step reads a panel once, and a long one was no slower for the hint.
-                        let group = groups.next(ROWS > 0 && !WIDENS);
+                        let group = groups.next();
                         if keeps_whole {
                             keep.cast::<[V; GROUP]>().write(group);
                             keep = keep.add(GROUP);
