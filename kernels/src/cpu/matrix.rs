@@ -29,9 +29,9 @@ const PACK_INPUTS: usize = 4 * (2 * CHAIN);
 const PACK_PANELS: usize = 4;
 /// A patch costs a mispredicted branch, so with fewer weights for each a compact matrix would be the slower.
 const WEIGHTS_PER_PATCH: usize = 512;
-/// How far ahead compact weights are prefetched: in each plane, and in a single run.
+/// How far ahead weights are prefetched: in each plane, and in a single run.
 const PLANE_AHEAD_BYTES: usize = 4 * LINE;
-const RUN_AHEAD_BYTES: usize = 128 * LINE;
+pub const RUN_AHEAD_BYTES: usize = 128 * LINE;
 
 /// A packed matrix. It lives as long as the [`Memory`] that it was packed into.
 #[derive(Clone, Copy)]

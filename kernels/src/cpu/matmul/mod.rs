@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
+mod paired;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -53,14 +54,16 @@ impl Product {
             // SAFETY: the caller's promise.
             return unsafe { self.run_on_unit(pool) };
         }
+        if const { V::HAS_PAIRS } && self.matrix.pairing.is_some() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_paired::<V>(pool) };
+        }
         let wide_bytes = 2 * self.matrix.panel_len() * size_of::<f32>();
         let is_wide =
             V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
-        // A tile that expands can have more rows than a paired one, and then nothing need be kept.
-        let is_one_tile = self.matrix.is_compact() && self.rows <= expanding_rows::<V>();
-        let tiles = if is_one_tile { 1 } else { self.rows.div_ceil(self.tile_rows::<V>()) };
+        let tiles = self.rows.div_ceil(V::ROWS);
         let (weights, panels) = (self.matrix.streams(), self.matrix.panels());
-        let cached_tiles = V::BAND_BYTES / (self.tile_rows::<V>() * LINE * self.matrix.blocks());
+        let cached_tiles = V::BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks());
         let shared_tiles = tiles.div_ceil((ITEMS_PER_THREAD * pool.threads()).div_ceil(panels));
         let bands = tiles.div_ceil(cached_tiles.min(shared_tiles).max(MIN_BAND_TILES) << u8::from(is_wide));
         let grain = if is_wide { 2 } else { TASK_BYTES / (weights.runs * weights.run_bytes * (tiles / bands)) };
@@ -78,16 +81,11 @@ impl Product {
         });
     }
 
-    /// Rows in the largest tile over a whole panel.
-    fn tile_rows<V: Vector>(&self) -> usize {
-        if self.matrix.pairing.is_some() { paired_rows::<V>() } else { V::ROWS }
-    }
-
     /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy. The
     /// pass that expands a panel fetches for itself.
     fn one_panel<V: Vector>(&self, panel: usize, band: Range<usize>, tiles: usize, weights: &Streams) {
         let (mut whole, mut expanding, mut first_rows) = (self.matrix.panel(panel).cast(), 0, 0);
-        if self.matrix.is_compact() {
+        if const { !V::HAS_PAIRS } && self.matrix.is_compact() {
             first_rows = match band.len().div_ceil(tiles) {
                 rows if rows <= expanding_rows::<V>() => rows,
                 _ if V::SHORTENS_FIRST_TILE && tiles > 1 => expanding_rows::<V>(),
@@ -105,7 +103,7 @@ impl Product {
             }
         }
         let rest = band.start + first_rows..band.end;
-        let tiles = rest.len().div_ceil(self.tile_rows::<V>());
+        let tiles = rest.len().div_ceil(V::ROWS);
         for tile in 0..tiles {
             let rows = part(rest.len(), tiles, tile);
             let work = expanding + rows.start..expanding + rows.end;
@@ -140,10 +138,4 @@ impl Product {
 /// Only a tile of at most this many rows has the registers to expand a panel as it goes.
 const fn expanding_rows<V: Vector>() -> usize {
     V::ROWS * 2 / 3
-}
-
-/// A paired chain is half as many instructions, so storing it would cost twice the share. With this many rows a tile
-/// has the registers for two.
-const fn paired_rows<V: Vector>() -> usize {
-    V::ROWS / 2 + 1
 }

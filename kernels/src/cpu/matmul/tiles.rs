@@ -2,12 +2,11 @@
 
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
-use std::hint::black_box;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::totals::{Sums, Totals, add_chains};
-use super::{Product, paired_rows};
+use super::Product;
+use super::totals::{Sums, Totals};
 use crate::Activation;
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::head_start::Streams;
@@ -71,15 +70,7 @@ impl Product {
         weights: *const u16,
         ahead: Ahead,
     ) {
-        if V::HAS_PAIRS && self.matrix.pairing.is_some() {
-            if const { ROWS > paired_rows::<V>() } {
-                unreachable!("a paired tile has too many rows");
-            }
-            V::compiled(
-                #[inline(always)]
-                || self.multiply_pairs::<V, ROWS>(row, panel, weights, ahead),
-            );
-        } else if self.matrix.is_f16 {
+        if self.matrix.is_f16 {
             V::compiled(
                 #[inline(always)]
                 || self.multiply::<V, true, ROWS>(row, panel, weights, ahead),
@@ -153,36 +144,7 @@ impl Product {
         self.store(row, panel, totals.finish(self.matrix.blocks()));
     }
 
-    /// The same for a paired matrix, two inputs at a time. A block is two chains, and both stay in registers.
-    #[inline(always)]
-    fn multiply_pairs<V: Vector, const ROWS: usize>(
-        &self,
-        row: usize,
-        panel: usize,
-        weights: *const u16,
-        mut ahead: Ahead,
-    ) {
-        let (mut totals, mut block) = (Totals::<V, ROWS>::zeros(), self.input.at(row, 0));
-        // The chains leave no registers for them.
-        let totals = black_box(&mut totals);
-        let (mut words, block_stride) = (weights.cast::<[V; 2]>(), self.input.block_stride);
-        for _ in 0..self.matrix.blocks() {
-            let next_block = block.wrapping_add(block_stride);
-            prefetch_inputs::<ROWS>(next_block, 0, BLOCK);
-            // SAFETY: as in `multiply`.
-            unsafe {
-                ahead.stripe();
-                let first = chain_of_pairs(block, words);
-                ahead.stripe();
-                let second = chain_of_pairs(block.add(CHAIN / 2), words.add(CHAIN / 2));
-                add_chains(totals, &first, &second);
-                (block, words) = (next_block, words.add(CHAIN));
-            }
-        }
-        self.store(row, panel, totals);
-    }
-
-    /// The same for a compact panel, a group at a time. It is paired wherever `V` has pairs.
+    /// The same for a compact panel, a group at a time.
     #[inline(always)]
     fn multiply_compact<V: Vector, const ROWS: usize, const WIDENS: bool>(
         &self,
@@ -190,52 +152,43 @@ impl Product {
         panel: usize,
         keep: *mut f32,
     ) {
-        // The words of each row that go with a group, and with a stripe.
-        let [words, stripe_words] = [GROUP, STRIPE].map(|registers| registers / (1 + usize::from(V::HAS_PAIRS)));
         let (mut sums, mut block, mut keep) = (Totals::<V, ROWS>::zeros(), self.input.at(row, 0), keep.cast::<V>());
-        let (mut totals, stripes) = (Totals::new(), BLOCK / stripe_words);
+        let mut totals = Totals::new();
         let totals = totals.in_memory();
         let (keeps_whole, block_stride) = (!WIDENS && !keep.is_null(), self.input.block_stride);
         // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks. There is room to
         // keep the panel.
         unsafe {
             let mut groups = Groups::<V>::new(self.matrix.compact_panel(panel), self.matrix.patches(panel).as_ptr());
-            for number in 0..self.matrix.blocks() {
+            for chain in 0..self.matrix.blocks() {
                 let next_block = block.wrapping_add(block_stride);
-                for stripe in 0..stripes {
-                    for index in 0..STRIPE / GROUP {
-                        let first = stripe * stripe_words + index * words;
-                        prefetch_inputs::<ROWS>(next_block, first, words);
-                        let group = groups.next();
-                        if keeps_whole {
-                            keep.cast::<[V; GROUP]>().write(group);
-                            keep = keep.add(GROUP);
+                for index in 0..STRIPE / GROUP {
+                    let first = index * GROUP;
+                    prefetch_inputs::<ROWS>(next_block, first, GROUP);
+                    let group = groups.next();
+                    if keeps_whole {
+                        keep.cast::<[V; GROUP]>().write(group);
+                        keep = keep.add(GROUP);
+                    }
+                    for (column, weights) in group.into_iter().enumerate() {
+                        let wide = [weights.low_bf16(), weights.high_bf16()];
+                        if WIDENS {
+                            keep.cast::<[V; 2]>().write(wide);
+                            keep = keep.add(2);
                         }
-                        for word in 0..words {
-                            let wide = [group[word].low_bf16(), group[word].high_bf16()];
-                            if WIDENS {
-                                keep.cast::<[V; 2]>().write(wide);
-                                keep = keep.add(2);
-                            }
-                            for (row, [low, high]) in sums.iter_mut().enumerate() {
-                                let input = V::splat(*block.add(row * BLOCK + first + word));
-                                if V::HAS_PAIRS {
-                                    *low = group[2 * word].dot_pairs(input, *low);
-                                    *high = group[2 * word + 1].dot_pairs(input, *high);
-                                } else {
-                                    *low = input.mul_add(wide[0], *low);
-                                    *high = input.mul_add(wide[1], *high);
-                                }
-                            }
+                        for (row, [low, high]) in sums.iter_mut().enumerate() {
+                            let input = V::splat(*block.add(row * BLOCK + first + column));
+                            *low = input.mul_add(wide[0], *low);
+                            *high = input.mul_add(wide[1], *high);
                         }
                     }
-                    groups.end_stripe();
-                    totals.take(number * stripes + stripe, &mut sums);
                 }
+                groups.end_stripe();
+                totals.take(chain, &mut sums);
                 block = next_block;
             }
         }
-        self.store(row, panel, totals.finish(self.matrix.blocks() * stripes));
+        self.store(row, panel, totals.finish(self.matrix.blocks()));
     }
 
     /// The same for two panels of f32.
@@ -335,28 +288,6 @@ unsafe fn add_quarter<V: Vector, const IS_F16: bool, const ROWS: usize>(
             compiler_fence(Ordering::SeqCst);
         }
     }
-}
-
-/// One chain for each row of a block of paired inputs, from `inputs` on.
-///
-/// # Safety
-/// The block must have `ROWS` rows, and it and the weights must have a chain's columns.
-#[inline(always)]
-unsafe fn chain_of_pairs<V: Vector, const ROWS: usize>(inputs: *const f32, weights: *const [V; 2]) -> Sums<V, ROWS> {
-    let mut sums = Totals::<V, ROWS>::zeros();
-    for column in 0..CHAIN / 2 {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let [low, high] = weights.add(column).read();
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let inputs = V::splat(*inputs.add(row * BLOCK + column));
-                *sums = [low.dot_pairs(inputs, sums[0]), high.dot_pairs(inputs, sums[1])];
-            }
-        }
-        // Keeps the compiler from loading the next column early: there is no register to keep it in.
-        compiler_fence(Ordering::SeqCst);
-    }
-    sums
 }
 
 /// A tile's part of a block of inputs is `ROWS` lines. Asks for those that fall to `columns` columns from `first` on.

@@ -1,0 +1,183 @@
+//! Products on a path that multiplies pairs. One chain's weights are a stripe, and they stay in registers while the
+//! rows pass by. So a weight is expanded once and never stored, and memory is read at an even pace for any number of rows.
+
+use std::array;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::slice;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::totals::{Sums, Totals, add_chains};
+use super::{ITEMS_PER_THREAD, Product, TASK_BYTES};
+use crate::cpu::compact::{GROUP, Groups, STRIPE};
+use crate::cpu::matrix::RUN_AHEAD_BYTES;
+use crate::cpu::memory::BLOCK;
+use crate::cpu::pool::{Pool, part};
+use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_once};
+use crate::reference::CHAIN;
+
+/// The sums of a band stay in the first cache, and its inputs in the second.
+const MAX_BAND_ROWS: usize = 26 * TILE_ROWS;
+/// With fewer, expanding the weights again for each band would cost more than threads that finish apart.
+const MIN_BAND_ROWS: usize = 32;
+/// Their chains and a stripe nearly fill the registers.
+const TILE_ROWS: usize = 5;
+/// Multiplying this many rows takes as long as reading the weights.
+const BALANCED_ROWS: usize = 8;
+/// The words of a row that go with a stripe.
+const WORDS: usize = CHAIN / 2;
+
+/// For each word of a row, the low and the high weights.
+type Stripe<V> = [[V; 2]; WORDS];
+
+/// Yields the stripes of a panel, in order.
+trait Stripes<V> {
+    /// # Safety
+    /// The panel must have another.
+    unsafe fn stripe(&mut self) -> Stripe<V>;
+}
+
+impl<V: Vector> Stripes<V> for Groups<V> {
+    #[inline(always)]
+    unsafe fn stripe(&mut self) -> Stripe<V> {
+        // SAFETY: the caller's promise.
+        let groups: [_; STRIPE / GROUP] = unsafe { [self.next(), self.next(), self.next(), self.next()] };
+        self.end_stripe();
+        array::from_fn(|word| [groups[word / 2][word % 2 * 2], groups[word / 2][word % 2 * 2 + 1]])
+    }
+}
+
+/// The rest of a panel that is not compact.
+struct Whole<V>(*const Stripe<V>);
+
+impl<V: Vector> Stripes<V> for Whole<V> {
+    #[inline(always)]
+    unsafe fn stripe(&mut self) -> Stripe<V> {
+        let stripe = self.0;
+        self.0 = stripe.wrapping_add(1);
+        for register in 0..STRIPE {
+            prefetch_once(stripe.cast::<V>().wrapping_add(register).wrapping_byte_add(RUN_AHEAD_BYTES));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { stripe.read() }
+    }
+}
+
+impl Product {
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub(super) unsafe fn run_paired<V: Vector>(&self, pool: &mut Pool) {
+        let (matrix, panels) = (&self.matrix, self.matrix.panels());
+        let tiles = self.rows.div_ceil(TILE_ROWS);
+        let shared_bands = (ITEMS_PER_THREAD * pool.threads()).div_ceil(panels).min(self.rows / MIN_BAND_ROWS);
+        let bands = self.rows.div_ceil(MAX_BAND_ROWS).max(shared_bands);
+        let item_bytes = matrix.panel_len() * size_of::<u16>() * self.rows.div_ceil(bands * BALANCED_ROWS);
+        pool.run(bands * panels, TASK_BYTES / item_bytes, &|items| {
+            for item in items {
+                let (band, panel) = (part(tiles, bands, item / panels), item % panels);
+                let rows = band.start * TILE_ROWS..self.rows.min(band.end * TILE_ROWS);
+                if matrix.is_compact() {
+                    let (weights, patches) = (matrix.compact_panel(panel), matrix.patches(panel).as_ptr());
+                    prefetch(patches.wrapping_byte_add(2 * LINE));
+                    V::compiled(
+                        #[inline(always)]
+                        // SAFETY: the caller vouches for the matrix.
+                        || self.band(rows, panel, unsafe { Groups::<V>::new(weights, patches) }),
+                    );
+                } else {
+                    V::compiled(
+                        #[inline(always)]
+                        || self.band(rows, panel, Whole::<V>(matrix.panel(panel).cast())),
+                    );
+                }
+            }
+        });
+    }
+
+    /// `rows` times `panel`, whose `weights` these are. A block is two chains.
+    #[inline(always)]
+    fn band<V: Vector>(&self, rows: Range<usize>, panel: usize, mut weights: impl Stripes<V>) {
+        assert!(rows.len() <= MAX_BAND_ROWS);
+        let mut room = MaybeUninit::<[Sums<V, MAX_BAND_ROWS>; 2]>::uninit();
+        let firsts = room.as_mut_ptr().cast::<[V; 2]>();
+        let (totals, block_stride) = (firsts.wrapping_add(rows.len()), self.input.block_stride);
+        let mut band = Band { block: self.input.at(rows.start, 0), block_stride, rows: rows.len(), firsts, totals };
+        // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks. The room holds
+        // both kinds of sum, and a block's first chains are written before its second read them.
+        unsafe {
+            totals.write_bytes(0, rows.len());
+            for _ in 0..self.matrix.blocks() {
+                band.multiply::<false>(&weights.stripe());
+                band.multiply::<true>(&weights.stripe());
+                band.block = band.block.wrapping_add(block_stride);
+            }
+            self.store(rows.start, panel, slice::from_raw_parts(totals, rows.len()));
+        }
+    }
+}
+
+/// Some rows, on their way through a panel.
+struct Band<V> {
+    /// Their inputs for the next two stripes.
+    block: *const f32,
+    block_stride: usize,
+    rows: usize,
+    /// Each row's first chain of the block.
+    firsts: *mut [V; 2],
+    totals: *mut [V; 2],
+}
+
+impl<V: Vector> Band<V> {
+    /// # Safety
+    /// The pointers must hold for every row.
+    #[inline(always)]
+    unsafe fn multiply<const IS_SECOND: bool>(&self, stripe: &Stripe<V>) {
+        let mut row = 0;
+        // SAFETY: the caller's promise.
+        unsafe {
+            while row + TILE_ROWS <= self.rows {
+                self.tile::<IS_SECOND, TILE_ROWS>(row, stripe);
+                row += TILE_ROWS;
+            }
+            if row + 4 <= self.rows {
+                self.tile::<IS_SECOND, 4>(row, stripe);
+                row += 4;
+            }
+            if row + 2 <= self.rows {
+                self.tile::<IS_SECOND, 2>(row, stripe);
+                row += 2;
+            }
+            if row < self.rows {
+                self.tile::<IS_SECOND, 1>(row, stripe);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The pointers must hold for `ROWS` rows from `first` on.
+    #[inline(always)]
+    unsafe fn tile<const IS_SECOND: bool, const ROWS: usize>(&self, first: usize, stripe: &Stripe<V>) {
+        let inputs = self.block.wrapping_add(first * BLOCK + usize::from(IS_SECOND) * WORDS);
+        for row in 0..if IS_SECOND { 0 } else { ROWS } {
+            prefetch(inputs.wrapping_add(self.block_stride + row * BLOCK));
+        }
+        let mut chains = Totals::<V, ROWS>::zeros();
+        // SAFETY: the caller's promise.
+        unsafe {
+            for (word, [low, high]) in stripe.iter().enumerate() {
+                for (row, chains) in chains.iter_mut().enumerate() {
+                    let inputs = V::splat(*inputs.add(row * BLOCK + word));
+                    *chains = [low.dot_pairs(inputs, chains[0]), high.dot_pairs(inputs, chains[1])];
+                }
+                // Keeps the compiler from loading the next inputs early: there are no registers to keep them in.
+                compiler_fence(Ordering::SeqCst);
+            }
+            let firsts = self.firsts.add(first).cast::<Sums<V, ROWS>>();
+            if IS_SECOND {
+                add_chains(&mut *self.totals.add(first).cast(), &*firsts, &chains);
+            } else {
+                firsts.write(chains);
+            }
+        }
+    }
+}
