@@ -6,6 +6,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use baton_hicache::PageId;
 
+use super::stream;
 use crate::cpu::MAX_HEAD_DIM;
 use crate::cpu::kv::Layer;
 use crate::cpu::memory::BLOCK;
@@ -129,6 +130,9 @@ impl View<'_> {
 
     /// Finds the partial result of `block` for each of the `queries`.
     pub fn attend<V: Vector>(&self, block: usize, queries: &[Head], scratch: &mut Scratch, partials: &mut [Partial]) {
+        if const { V::HAS_PAIRS } && stream::suits::<V>(self.layer) {
+            return stream::attend::<V>(self, block, queries, scratch, partials);
+        }
         let keys = within(&self.keys.positions, block);
         // Scoring and mixing read as much as each other, so each fetches the keys and values of half as many tokens.
         let (first, count) = (keys.start + AHEAD_TOKENS, keys.len().div_ceil(2 * RUN_TOKENS));

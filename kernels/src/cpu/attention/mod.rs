@@ -5,6 +5,7 @@
 //! right.
 
 mod block;
+mod stream;
 mod wide;
 
 use std::array;
