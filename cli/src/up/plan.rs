@@ -84,12 +84,12 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
     Ok(plans)
 }
 
-/// This process would empty a pipe, and leave nothing for the workers.
+/// This process would empty a pipe, and leave nothing for the workers. One with a name may be filled again for each.
 fn refuse_pipes(matches: &ArgMatches) -> anyhow::Result<()> {
     for name in ["cluster-secret-file", "tenants"] {
         let Some(path) = matches.get_one::<PathBuf>(&name.replace('-', "_")) else { continue };
         ensure!(
-            !path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()),
+            path.canonicalize().is_ok() || !path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()),
             "--{name} {path:?} is a pipe, which can be read only once; give a file, since each worker reads it too"
         );
     }
@@ -225,15 +225,18 @@ mod tests {
     }
 
     #[test]
-    fn a_pipe_is_refused_where_the_router_and_the_workers_read_one_file() {
+    #[cfg(target_os = "linux")]
+    fn a_pipe_with_no_name_is_refused_where_the_router_and_the_workers_read_one_file() {
         let folder = tempfile::tempdir().unwrap();
-        let [pipe, file] = ["pipe", "file"].map(|name| folder.path().join(name));
-        assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+        let [named, file] = ["named", "file"].map(|name| folder.path().join(name));
+        assert!(std::process::Command::new("mkfifo").arg(&named).status().unwrap().success());
+        let (reader, _writer) = std::io::pipe().unwrap();
+        let pipe = format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&reader));
         std::fs::write(&file, "").unwrap();
         for flag in ["--cluster-secret-file", "--tenants"] {
             let error = plan(&format!("{flag} {pipe:?}"), 2).err().expect(flag).to_string();
             assert!(error.starts_with(flag) && error.contains("is a pipe"), "{error}");
-            assert!(plan(&format!("{flag} {file:?}"), 2).is_ok());
+            assert!([&named, &file].iter().all(|path| plan(&format!("{flag} {path:?}"), 2).is_ok()));
         }
     }
 
