@@ -20,11 +20,15 @@ pub(crate) struct Limits {
     pub max_running: usize,
     pub chunk_tokens: usize,
     pub steps_in_flight: usize,
+    /// Whether steps run on the cores that move pages between tiers.
+    pub shares_cores: bool,
 }
 
 /// A CPU gains nothing from planning ahead: the planning would run on the same cores.
-const CPU_LIMITS: Limits = Limits { page_tokens: 16, max_running: 64, chunk_tokens: 512, steps_in_flight: 1 };
-const GPU_LIMITS: Limits = Limits { page_tokens: 16, max_running: 256, chunk_tokens: 4096, steps_in_flight: 2 };
+const CPU_LIMITS: Limits =
+    Limits { page_tokens: 16, max_running: 64, chunk_tokens: 512, steps_in_flight: 1, shares_cores: true };
+const GPU_LIMITS: Limits =
+    Limits { page_tokens: 16, max_running: 256, chunk_tokens: 4096, steps_in_flight: 2, shares_cores: false };
 /// The default L1 of a worker on CPUs, unless one context needs more or a machine has too little.
 const CPU_POOL_BYTES: usize = 2 << 30;
 const WINDOW_SHARE: f64 = 0.8;
@@ -36,6 +40,7 @@ impl Limits {
             max_running: config.max_running.unwrap_or(self.max_running),
             chunk_tokens: config.chunk_tokens.unwrap_or(self.chunk_tokens).min(config.context_length),
             steps_in_flight: config.steps_in_flight.unwrap_or(self.steps_in_flight + split.pp - 1),
+            ..self
         }
     }
 

@@ -12,6 +12,7 @@ use baton_checkpoint::Checkpoint;
 use baton_hicache::{Change, FULL, KeyRoot, Layout};
 use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
 use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, Verdict};
+use baton_storage::Location;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
 
@@ -251,6 +252,7 @@ fn scheduler(
         max_queued: config.max_queued,
         chunk_tokens: limits.chunk_tokens,
         steps_in_flight: limits.steps_in_flight,
+        pauses_for_tiers: limits.shares_cores && config.tiers.storage.as_ref().is_none_or(Location::is_folder),
         stages: config.ranks.pp,
         ranks: members.iter().map(|member| member.holder.clone()).collect(),
         boot: RandomState::new().hash_one(std::process::id()),

@@ -12,7 +12,7 @@ use crate::stores::Stores;
 use crate::{EngineError, threads};
 
 /// Pages are copied and checked in batches of about this size: enough to keep a GPU's copy engine busy, and little
-/// enough to be checked while it is in the CPU's cache.
+/// enough to be checked while it is in the CPU's cache. A CPU's own pages go one at a time, and stay in a nearer cache.
 const BATCH_BYTES: usize = 4 << 20;
 
 /// How much of L1 and of L2 is backed at the start. Backing a page can take several times as long as restoring it, and a new
@@ -150,8 +150,9 @@ impl Arenas {
     /// The check is on L2's side either way, where the CPU can read the bytes.
     fn copy(&self, pages: &[PageCopy], to: Tier) -> usize {
         let page_bytes: usize = self.0.iter().map(|(_, host)| host.layout().page_bytes()).sum();
+        let is_host = self.groups().all(|(_, (device, _))| device.is_host());
         let mut good = 0;
-        for batch in pages.chunks((BATCH_BYTES / page_bytes).max(1)) {
+        for batch in pages.chunks(if is_host { 1 } else { (BATCH_BYTES / page_bytes).max(1) }) {
             for (group, (device, host)) in self.groups() {
                 let pairs = batch.iter().map(|page| (page.device[group], page.host[group]));
                 let pairs: Vec<(PageId, PageId)> = pairs.filter(|(page, _)| page.is_real()).collect();

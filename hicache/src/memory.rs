@@ -89,6 +89,11 @@ pub trait KvMemory: Send + Sync {
         })
     }
 
+    /// Whether it is ordinary memory, which the CPU copies by itself.
+    fn is_host(&self) -> bool {
+        false
+    }
+
     /// How it can be registered with a NIC.
     fn exposure(&self) -> Exposure {
         Exposure::Staged
@@ -158,6 +163,10 @@ impl KvMemory for HostArena {
         // Kernels before 5.14 refuse, and back each page when it is used.
         let _ =
             self.map.advise_range(memmap2::Advice::PopulateWrite, 0, pages.min(self.pages) * self.layout.page_bytes());
+    }
+
+    fn is_host(&self) -> bool {
+        true
     }
 
     fn exposure(&self) -> Exposure {

@@ -44,6 +44,7 @@ fn config() -> Config {
         max_queued: WAITING,
         chunk_tokens: 4096,
         steps_in_flight: 2,
+        pauses_for_tiers: false,
         stages: 1,
         ranks: vec![Holder { endpoints: Vec::new(), layouts: [layout].into_iter().collect() }],
         boot: 0,

@@ -50,6 +50,9 @@ pub struct Config {
     pub chunk_tokens: usize,
     /// How many steps may be issued before the first has finished.
     pub steps_in_flight: usize,
+    /// Whether a step may wait briefly for L2 or L3 while others queue. It needs one step in flight, and suits tiers that
+    /// keep the step's own cores busy.
+    pub pauses_for_tiers: bool,
     /// The ranks' pipeline stages. With more than one, the answers are dealt out among the steps in flight.
     pub stages: usize,
     /// One for each rank.

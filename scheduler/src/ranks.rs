@@ -222,6 +222,11 @@ impl Ranks {
         self.pending.get(&step).and_then(|pending| pending.layers.iter().copied().min()).unwrap_or(FINISHED)
     }
 
+    /// Whether a command that came after `command`, for such a purpose, has yet to end.
+    pub fn any_since(&self, command: CommandId, is_such: impl Fn(Purpose) -> bool) -> bool {
+        self.pending.iter().any(|(&id, pending)| id > command && is_such(pending.purpose))
+    }
+
     /// Whether a command holds pages of a table that nothing else wants, which will come back by themselves.
     pub fn is_draining(&self, is_wanted: impl Fn(Purpose, CommandId) -> bool) -> bool {
         self.pending.iter().any(|(&id, pending)| !pending.leases.is_empty() && !is_wanted(pending.purpose, id))

@@ -143,7 +143,7 @@ impl Scheduler {
     /// When to send [`Event::Timeout`].
     pub fn deadline(&self) -> Option<Tick> {
         let rooms = self.imports.deadlines().chain(self.exports.deadlines()).map(|(_, deadline)| deadline);
-        rooms.chain(self.queue.waits().filter_map(|(_, wait)| wait.deadline)).min()
+        rooms.chain(self.queue.waits().filter_map(|(_, wait)| wait.deadline)).chain(self.steps.pause.deadline).min()
     }
 
     /// How much of `prompt` L1 and L2 each hold, and the keys to ask L3 for. It changes nothing.

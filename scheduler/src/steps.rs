@@ -10,6 +10,7 @@ use baton_transfer::protocol::RoomId;
 
 use crate::exports::Exports;
 use crate::imports::Imports;
+use crate::pause::Pause;
 use crate::queue::Queue;
 use crate::ranks::Purpose;
 use crate::sequence::{Goal, Resident, SeqId};
@@ -42,16 +43,23 @@ struct Step {
     announced: u32,
 }
 
-/// The steps in flight, oldest first.
 #[derive(Default)]
-pub(crate) struct Steps(VecDeque<Step>);
+pub(crate) struct Steps {
+    /// Oldest first.
+    in_flight: VecDeque<Step>,
+    pub pause: Pause,
+}
 
 impl Steps {
     /// Issues a step, if one can be issued and has work.
     pub fn plan(&mut self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
         let Config { stages, steps_in_flight, chunk_tokens, .. } = worker.config;
         let waits = || stages == 1 && queue.running.values().any(Resident::waits_for_steps);
-        if self.0.len() >= steps_in_flight || waits() || !self.make_room(queue, imports, worker) {
+        if self.in_flight.len() >= steps_in_flight
+            || waits()
+            || steps_in_flight == 1 && self.pause.holds(queue, worker)
+            || !self.make_room(queue, imports, worker)
+        {
             return false;
         }
         // Answers that all went in one step would leave every stage but one idle.
@@ -72,7 +80,8 @@ impl Steps {
         worker.counters.computed_tokens += batch.rows() as u64;
         let streams = parts.iter().any(|part| part.export.is_some());
         let command = worker.issue(Command::Step { batch, streams }, Purpose::Step);
-        self.0.push_back(Step { command, parts, announced: 0 });
+        self.in_flight.push_back(Step { command, parts, announced: 0 });
+        self.pause.issued(command, prompt_rows > 0, worker.now);
         queue.refresh(worker);
         true
     }
@@ -91,7 +100,11 @@ impl Steps {
                 worker.grow(&resident.lease, pages.end) && worker.cache.cover(&resident.lease, pages)
             });
             queue.is_short &= !fits;
-            if fits || !self.0.is_empty() || queue.is_draining(imports, worker) || !queue.preempt(imports, worker) {
+            if fits
+                || !self.in_flight.is_empty()
+                || queue.is_draining(imports, worker)
+                || !queue.preempt(imports, worker)
+            {
                 return fits;
             }
         }
@@ -99,7 +112,7 @@ impl Steps {
 
     /// Tells peers of the tiles that the oldest step has finished on every rank.
     pub fn announce(&mut self, exports: &mut Exports, worker: &mut Worker) {
-        let Some(step) = self.0.front_mut() else { return };
+        let Some(step) = self.in_flight.front_mut() else { return };
         let layers = step.announced..worker.ranks.layers_done(step.command).min(worker.config.layers);
         if layers.is_empty() {
             return;
@@ -122,7 +135,8 @@ impl Steps {
         worker: &mut Worker,
     ) -> Vec<SeqId> {
         self.announce(exports, worker);
-        let step = self.0.pop_front().filter(|step| step.command == command).expect("steps finish in order");
+        let step = self.in_flight.pop_front().filter(|step| step.command == command).expect("steps finish in order");
+        self.pause.finished(worker.now);
         assert_eq!(picks.len(), step.parts.iter().map(|part| part.scores + usize::from(part.draws)).sum::<usize>());
         let (mut picks, mut ended) = (picks.into_iter(), Vec::new());
         // The parts are in the same order.

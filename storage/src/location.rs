@@ -56,6 +56,11 @@ impl Location {
         };
         place.map(Self).map_err(StorageError::Location)
     }
+
+    /// Whether it is a folder, and not a server.
+    pub fn is_folder(&self) -> bool {
+        matches!(self.0, Place::Folder(_))
+    }
 }
 
 fn redis(text: &str) -> Result<Place, &'static str> {

@@ -27,6 +27,8 @@ const LEASE_PATIENCE: Duration = Duration::from_secs(1);
 const COURTESY: Duration = Duration::from_millis(100);
 /// How long a save waits to hear what the store has, before it copies every page in case.
 const SURVEY_PATIENCE: Duration = Duration::from_millis(50);
+/// Copying so little takes less time than asking.
+const UNSURVEYED_BYTES: usize = 2 << 20;
 /// A failure is noticed after at most this many writes.
 const BATCH: usize = 32;
 
@@ -76,13 +78,15 @@ impl Writer {
         async move {
             let keys = pages.iter().map(|(ticket, _)| ticket.key).collect();
             let mut survey = self.clone().survey(chain, used, keys).boxed();
-            match timeout_at(began + SURVEY_PATIENCE, &mut survey).await {
-                Ok(None) => return,
-                Ok(Some(stored)) => {
-                    pages.drain(..stored).for_each(|(ticket, _)| ticket.settle());
-                    survey = std::future::ready(Some(0)).boxed();
+            if pages.len() * self.rank.own.page_bytes() > UNSURVEYED_BYTES {
+                match timeout_at(began + SURVEY_PATIENCE, &mut survey).await {
+                    Ok(None) => return,
+                    Ok(Some(stored)) => {
+                        pages.drain(..stored).for_each(|(ticket, _)| ticket.settle());
+                        survey = std::future::ready(Some(0)).boxed();
+                    }
+                    Err(_) => {}
                 }
-                Err(_) => {}
             }
             let (copies, copied) = mpsc::unbounded_channel();
             tokio::spawn(self.clone().store(survey, copied, began + COURTESY));

@@ -44,6 +44,7 @@ pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
         max_queued: 100,
         chunk_tokens: 16,
         steps_in_flight: 1,
+        pauses_for_tiers: false,
         ranks: vec![Holder { endpoints: Vec::new(), layouts: [layout].into_iter().collect() }; ranks],
         boot: 0,
         intake: Intake::Claims,

@@ -46,6 +46,7 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
         steps_in_flight: rng.random_range(1..=3),
         host_pages: *[0, 1, 3].choose(rng).unwrap() * LONGEST / page_tokens,
         has_storage: rng.random_bool(0.4),
+        pauses_for_tiers: true,
         policies: Policies {
             order: *[Admission::Fcfs, Admission::Lpm].choose(rng).unwrap(),
             eviction: *[Eviction::Lru, Eviction::Lfu, Eviction::Slru].choose(rng).unwrap(),

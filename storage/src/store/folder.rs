@@ -98,10 +98,7 @@ impl Store for Folder {
 
     async fn touch(&self, chain: &[PageKey], used: Recency) -> io::Result<()> {
         let chain = chain.to_vec();
-        let touch = move |shelf: &Shelf| {
-            chain.iter().enumerate().try_for_each(|(depth, key)| shelf.touch(key, used.at_depth(depth)))
-        };
-        self.on_shelf(touch).await
+        self.on_shelf(move |shelf| shelf.touch(&chain, used)).await
     }
 
     fn walk(&self) -> BoxStream<'_, io::Result<Vec<(PageKey, Part)>>> {

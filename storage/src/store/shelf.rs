@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use baton_hicache::PageKey;
+use rustix::fs::{AtFlags, FileType, Timespec, Timestamps, UTIME_OMIT, statat, utimensat};
 
 use super::{Recency, page_name, parse_page_name};
 use crate::part::Part;
@@ -102,17 +103,39 @@ impl Shelf {
         Ok(if_found(fs::symlink_metadata(self.entry_path(entry)))?.filter(is_ours))
     }
 
-    /// Makes a page at least as recent as `recency`, if it is there.
-    pub fn touch(&self, key: &PageKey, recency: Recency) -> io::Result<()> {
-        for entry in [false, true].map(|split| Entry { key: *key.as_bytes(), split }) {
-            if let Some(metadata) = self.stat(entry)?
-                && recency_of(&metadata)? < recency
-            {
-                if_found(File::open(self.entry_path(entry)).and_then(|file| file.set_modified(recency.0)))?;
+    /// Makes each page of `chain` that is there at least as recent as `used` says. A long chain is touched at every turn
+    /// of a conversation, so a page takes only two calls, which walk no path.
+    pub fn touch(&self, chain: &[PageKey], used: Recency) -> io::Result<()> {
+        let Some(folder) = if_found(File::open(&self.path))? else { return Ok(()) };
+        for (depth, key) in chain.iter().enumerate() {
+            // Nothing reads the parts of a page that is there whole, so they are left to age.
+            for entry in [false, true].map(|split| Entry { key: *key.as_bytes(), split }) {
+                if touch(&folder, entry, used.at_depth(depth))? {
+                    break;
+                }
             }
         }
         Ok(())
     }
+}
+
+/// Says whether the entry is there, and of the kind that its name says.
+fn touch(folder: &File, entry: Entry, recency: Recency) -> io::Result<bool> {
+    let (name, flags) = (entry.name(), AtFlags::SYMLINK_NOFOLLOW);
+    let kind = if entry.split { FileType::Directory } else { FileType::RegularFile };
+    let found = if_found(statat(folder, &name, flags).map_err(Into::into))?;
+    let Some(found) = found.filter(|found| FileType::from_raw_mode(found.st_mode) == kind) else { return Ok(false) };
+    let modified = Timespec { tv_sec: found.st_mtime as _, tv_nsec: found.st_mtime_nsec as _ };
+    let modified = Duration::try_from(modified).ok().and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since));
+    if modified.is_none_or(|modified| believed(modified) < recency) {
+        let since = recency.0.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let times = Timestamps {
+            last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+            last_modification: since.try_into().map_err(io::Error::other)?,
+        };
+        if_found(utimensat(folder, &name, &times, flags).map_err(Into::into))?;
+    }
+    Ok(true)
 }
 
 pub(super) fn part_path(folder: &Path, part: &Part) -> PathBuf {
@@ -130,8 +153,11 @@ pub(super) fn parts_in(folder: &Path) -> io::Result<Vec<Part>> {
 }
 
 pub(super) fn recency_of(metadata: &fs::Metadata) -> io::Result<Recency> {
-    let modified = metadata.modified()?;
-    Ok(Recency(if modified > SystemTime::now() + CLOCK_SKEW { SystemTime::UNIX_EPOCH } else { modified }))
+    metadata.modified().map(believed)
+}
+
+fn believed(modified: SystemTime) -> Recency {
+    Recency(if modified > SystemTime::now() + CLOCK_SKEW { SystemTime::UNIX_EPOCH } else { modified })
 }
 
 /// KV gives away the text that it was made from, so only its owner may look.

@@ -1,0 +1,52 @@
+//! Holds a step back for a moment, while pages move that let one more sequence into it.
+//!
+//! A CPU's step of a few tokens costs the same for one more, and pages are moved by the cores that it runs on.
+
+use std::time::Duration;
+
+use crate::queue::Queue;
+use crate::ranks::Purpose;
+use crate::worker::Worker;
+use crate::{CommandId, Tick};
+
+/// A pause delays each answer that could go on, and saves at most a step. All together lose at most this many.
+const STEPS_LOST: u32 = 2;
+
+#[derive(Default)]
+pub(crate) struct Pause {
+    /// The last step. A command that is older has had its pause.
+    step: Option<CommandId>,
+    /// When that was issued, if it computes no prompt.
+    issued: Option<Tick>,
+    /// How long the last such step took.
+    step_time: Duration,
+    /// When the pause in progress ends.
+    pub deadline: Option<Tick>,
+}
+
+impl Pause {
+    pub fn issued(&mut self, step: CommandId, has_prompt: bool, now: Tick) {
+        (self.step, self.issued) = (Some(step), (!has_prompt).then_some(now));
+    }
+
+    pub fn finished(&mut self, now: Tick) {
+        self.step_time = self.issued.map_or(self.step_time, |issued| now.saturating_sub(issued));
+    }
+
+    /// Whether the next step should wait. No step may be in flight.
+    pub fn holds(&mut self, queue: &Queue, worker: &Worker) -> bool {
+        let (Some(step), true) = (self.step, worker.config.pauses_for_tiers) else { return false };
+        let moves_pages = |purpose| matches!(purpose, Purpose::Restore(_) | Purpose::BackUp | Purpose::Save);
+        let ready = || queue.running.values().filter(|resident| !resident.is_arriving());
+        let gains = !queue.waiting.is_empty()
+            && worker.ranks.any_since(step, moves_pages)
+            && ready().all(|resident| resident.backlog() <= 1);
+        let patience = || self.step_time * STEPS_LOST / (ready().count() as u32).max(STEPS_LOST);
+        let deadline = gains.then(|| self.deadline.unwrap_or_else(|| worker.now + patience()));
+        self.deadline = deadline.filter(|&deadline| worker.now < deadline);
+        if gains && self.deadline.is_none() {
+            self.step = None;
+        }
+        self.deadline.is_some()
+    }
+}
