@@ -162,13 +162,8 @@ impl Cache {
         if missing > self.room() {
             return false;
         }
-        let take = |_| {
-            if self.pool.free() == 0 {
-                self.evict();
-            }
-            self.pool.take()
-        };
-        let new: SmallVec<[PageId; 4]> = (0..missing).map(take).collect();
+        self.evict(missing.saturating_sub(self.pool.free()));
+        let new: SmallVec<[PageId; 4]> = (0..missing).map(|_| self.pool.take()).collect();
         self.tables[lease.0].extend(&new);
         self.private_pages += missing;
         true
@@ -210,21 +205,21 @@ impl Cache {
     /// if the table [is tainted](Self::is_tainted).
     pub fn seal(&mut self, lease: &Lease, keys: &[PageKey]) -> bool {
         let is_sound = !self.is_tainted(lease);
-        for key in keys {
-            let table = &mut self.tables[lease.0];
-            let (index, page) = (table.sealed.len(), table.pages[FULL][table.sealed.len()]);
-            let node = if let Some(node) = self.tree.find(key).filter(|_| is_sound) {
-                self.tree.pin(node, true);
-                table.duplicates.push(index);
-                node
-            } else {
-                self.private_pages -= 1;
-                self.pool.seal(page, key.tag());
-                self.tree.insert(table.sealed.last().copied(), *key, page)
-            };
-            table.sealed.push(node);
-            self.seal_window(lease, index);
+        let table = &mut self.tables[lease.0];
+        let first = table.sealed.len();
+        if is_sound {
+            // The tree has no page without its parent, so those that it has come first.
+            table.sealed.extend(self.tree.path(keys));
         }
+        let known = first..table.sealed.len();
+        table.sealed[known.clone()].iter().for_each(|&node| self.tree.pin(node, true));
+        let new = &table.pages[FULL][known.end..first + keys.len()];
+        let new = keys[known.len()..].iter().copied().zip(new.iter().copied());
+        table.duplicates.extend(known);
+        self.private_pages -= new.len();
+        new.clone().for_each(|(key, page)| self.pool.seal(page, key.tag()));
+        self.tree.extend(&mut table.sealed, new);
+        (first..first + keys.len()).for_each(|index| self.seal_window(lease, index));
         is_sound
     }
 
@@ -277,9 +272,7 @@ impl Cache {
 
     /// Frees every page that is under no lease.
     pub fn flush(&mut self) {
-        while self.tree.unpinned() > 0 {
-            self.evict();
-        }
+        self.evict(self.tree.unpinned());
     }
 
     /// For a write-back tier: evicts until `pages` are free, but stops at a page that lower tiers have not been offered.
@@ -292,7 +285,7 @@ impl Cache {
                 path.iter().for_each(|&node| self.tree.mark_saved(node));
                 return Some(path.iter().map(|&node| self.tree[node].key).collect());
             }
-            self.evict();
+            self.evict(1);
         }
         None
     }
@@ -332,11 +325,12 @@ impl Cache {
         self.pool.free() + self.tree.unpinned()
     }
 
-    fn evict(&mut self) {
-        let (id, node) = self.tree.evict().expect("an unpinned node has an unpinned leaf below it");
-        self.pool.give_back(node.page);
-        self.window.iter_mut().for_each(|window| window.evict(id));
-        self.evicted.extend((!node.condemned).then_some(node.key));
+    fn evict(&mut self, count: usize) {
+        self.tree.evict(count, |id, node| {
+            self.pool.give_back(node.page);
+            self.window.iter_mut().for_each(|window| window.evict(id));
+            self.evicted.extend((!node.condemned).then_some(node.key));
+        });
     }
 }
 

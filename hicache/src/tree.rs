@@ -8,6 +8,7 @@ use std::hash::BuildHasher;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use slab::Slab;
+use smallvec::SmallVec;
 
 use crate::{PageId, PageKey};
 
@@ -131,8 +132,18 @@ impl Tree {
         self.nodes.iter().map(|(id, node)| (NodeId::at(id), node))
     }
 
-    /// Adds a node, pinned once, under a parent that is pinned.
-    pub fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId) -> NodeId {
+    /// Adds a node for each of `pages` to the end of `path`, which is pinned. Each is pinned once.
+    pub fn extend(&mut self, path: &mut Vec<NodeId>, pages: impl Iterator<Item = (PageKey, PageId)>) {
+        let first = path.len();
+        pages.for_each(|(key, page)| path.push(self.insert(path.last().copied(), key, page)));
+        // Apart from the rest, so that the processor waits for many of the map's distant places at once.
+        let of_node = |id: &NodeId| hash(&self.hasher, &self.nodes[id.slot()].key);
+        for id in path[first..].iter().filter(|id| !self.nodes[id.slot()].condemned) {
+            self.by_key.insert_unique(of_node(id), *id, of_node);
+        }
+    }
+
+    fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId) -> NodeId {
         let id = NodeId::at(self.nodes.vacant_key());
         if let Some(parent) = parent.map(|parent| &mut self.nodes[parent.slot()]) {
             (parent.children, parent.heir) = (parent.children + 1, id);
@@ -152,10 +163,6 @@ impl Tree {
             used: 0,
         };
         self.nodes.insert(node);
-        if !condemned {
-            let of_node = |id: &NodeId| hash(&self.hasher, &self.nodes[id.slot()].key);
-            self.by_key.insert_unique(hash(&self.hasher, &key), id, of_node);
-        }
         self.pinned += 1;
         id
     }
@@ -190,16 +197,20 @@ impl Tree {
         self.victims.first().map(|&(.., id)| id)
     }
 
-    pub fn evict(&mut self) -> Option<(NodeId, Node)> {
-        let (.., id) = self.victims.pop_first()?;
-        let node = self.nodes.remove(id.slot());
-        if !node.condemned {
-            self.unlist(&node.key, id);
+    /// Takes out the next `count` victims, and gives each to `evicted`. There must be so many unpinned nodes.
+    pub fn evict(&mut self, count: usize, mut evicted: impl FnMut(NodeId, Node)) {
+        let mut listed = SmallVec::<[(u64, NodeId); 32]>::new();
+        for _ in 0..count {
+            let (.., id) = self.victims.pop_first().expect("an unpinned node has an unpinned leaf below it");
+            let node = self.nodes.remove(id.slot());
+            listed.extend((!node.condemned).then(|| (hash(&self.hasher, &node.key), id)));
+            if let Some(parent) = node.parent {
+                self.update(parent, |parent| parent.children -= 1);
+            }
+            evicted(id, node);
         }
-        if let Some(parent) = node.parent {
-            self.update(parent, |parent| parent.children -= 1);
-        }
-        Some((id, node))
+        // Together, as in `extend`.
+        listed.into_iter().for_each(|(hash, id)| self.unlist(hash, id));
     }
 
     /// Condemns a node and its descendants, and gives their keys, each after its own descendants. Nodes do not list their
@@ -214,7 +225,7 @@ impl Tree {
             next.extend(children.remove(&id).unwrap_or_default());
             self.update(id, |node| node.condemned = true);
             let key = self[id].key;
-            self.unlist(&key, id);
+            self.unlist(hash(&self.hasher, &key), id);
             keys.push(key);
         }
         keys.reverse();
@@ -241,8 +252,8 @@ impl Tree {
         Some((last, count))
     }
 
-    fn unlist(&mut self, key: &PageKey, id: NodeId) {
-        if let Ok(entry) = self.by_key.find_entry(hash(&self.hasher, key), |&listed| listed == id) {
+    fn unlist(&mut self, hash: u64, id: NodeId) {
+        if let Ok(entry) = self.by_key.find_entry(hash, |&listed| listed == id) {
             entry.remove();
         }
     }

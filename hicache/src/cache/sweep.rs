@@ -62,7 +62,7 @@ impl Cache {
 
     pub(super) fn evict_condemned(&mut self) {
         while self.tree.victim().is_some_and(|node| self.tree[node].condemned) {
-            self.evict();
+            self.evict(1);
         }
     }
 
