@@ -89,6 +89,23 @@ fn a_duplicate_page_is_given_up_only_when_nobody_else_may_be_using_it() {
 }
 
 #[test]
+fn one_seal_shares_the_pages_that_the_tree_has_and_adds_the_rest() {
+    let mut cache = Cache::new(6, None, Eviction::Lru);
+    let keys = keys(&[1, 2, 3, 4]);
+    let lease = cache.open(&keys, 4).unwrap();
+    warm(&mut cache, &[1, 2]);
+    cache.seal(&lease, &keys[..1]);
+    cache.seal(&lease, &keys[1..]);
+    assert_eq!(cache.keys(&lease), keys);
+    cache.release(lease);
+    assert_eq!(cache.counts(), PageCounts { total: 6, free: 2, cached: 4, held: 0 });
+    assert!(keys.iter().all(|key| cache.contains(key)));
+    assert_eq!(cache.audit(), Vec::<String>::new());
+    cache.flush();
+    assert!(!keys.iter().any(|key| cache.contains(key)));
+}
+
+#[test]
 fn the_scratch_page_is_never_given_out() {
     let mut cache = Cache::new(3, None, Eviction::Lru);
     let lease = cache.open(&[], 3).unwrap();
