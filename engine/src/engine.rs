@@ -246,6 +246,7 @@ fn scheduler(
         host_pages: pools.host[FULL],
         window: paging.window(pools),
         has_storage: config.tiers.storage.is_some(),
+        has_near_storage: config.tiers.storage.as_ref().is_some_and(Location::is_folder),
         canary: CanaryConfig { mode: config.canary, interval_steps: config.sweep_interval, pages: sweep_pages },
         policies: config.policies,
         max_running: limits.max_running,

@@ -118,6 +118,9 @@ impl Rank {
                 finish(Outcome::Done);
             }
             Command::Copy(to, pages) => self.tiers.copy(*to, pages.clone(), counted(finish)),
+            Command::Duplicate { from, to, tag } => {
+                self.tiers.duplicate(from.clone(), to.clone(), *tag, counted(finish))
+            }
             Command::Check(tier, pages) => self.tiers.check(*tier, pages.clone(), move |bad| finish(Outcome::Bad(bad))),
             Command::Lookup(keys) => self.tiers.stores().lookup(id.0, keys.clone(), counted(finish)),
             Command::Load(keys, pages) => self.tiers.stores().load(id.0, keys, pages, counted(finish)),

@@ -33,6 +33,9 @@ const COUNTERS: &[Source<u64>] = &[
     ("baton_host_hit_tokens_total", "Tokens restored from L2", |stats| stats.counters.host_tokens),
     ("baton_storage_hit_tokens_total", "Tokens restored from L3", |stats| stats.counters.storage_tokens),
     ("baton_peer_fetch_tokens_total", "Tokens fetched from hinted peers", |stats| stats.counters.peer_tokens),
+    ("baton_partial_page_tokens_total", "Tokens reused from parts of pages", |stats| {
+        stats.counters.partial_page_tokens
+    }),
     ("baton_short_restores_total", "Restores that brought less than expected", |stats| stats.counters.short_restores),
     ("baton_host_written_tokens_total", "Tokens copied to L2", |stats| stats.counters.backed_up_tokens),
     ("baton_swept_pages_total", "Cached pages that the canary has checked", |stats| stats.counters.swept_pages),

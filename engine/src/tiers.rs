@@ -110,6 +110,12 @@ impl Tiers {
         queue.send(Box::new(move |arenas| done(arenas.copy(&pages, to)))).expect("a copy thread outlives its queue");
     }
 
+    /// Copies a page within L1, and gives `done` 1 if it passed its check.
+    pub fn duplicate(&self, from: Block, to: Block, tag: Tag, done: Box<dyn FnOnce(usize) + Send>) {
+        let job = move |arenas: &Arenas| done(arenas.duplicate(&from, &to, tag).into());
+        self.restores.send(Box::new(job)).expect("a copy thread outlives its queue");
+    }
+
     /// Checks sealed pages of `tier`, and gives `done` the place of each bad one, with the reason.
     pub fn check(
         &self,
@@ -171,6 +177,30 @@ impl Arenas {
         good
     }
 
+    /// It goes through host memory, since a device lends only a staging buffer.
+    fn duplicate(&self, from: &Block, to: &Block, tag: Tag) -> bool {
+        for (group, (device, _)) in self.groups() {
+            let [from, to] = [from, to].map(|block| [device.layout().page_span(block[group])]);
+            let mut bytes = Vec::new();
+            let mut keep = |page: &[&[u8]]| {
+                bytes.extend_from_slice(page[0]);
+                Ok(())
+            };
+            // SAFETY: the command's leases hold both pages. The source is sealed, and nothing else uses the destination.
+            let copied = unsafe {
+                device.read(&from, &mut keep).and_then(|()| {
+                    device.write(&to, &mut |page| {
+                        page[0].copy_from_slice(&bytes);
+                        Ok(())
+                    })
+                })
+            };
+            copied.unwrap_or_else(|error| panic!("a copy failed: {error}"));
+        }
+        let checked = self.check(Tier::Device, to, tag);
+        checked.inspect_err(|damage| tracing::error!("a page failed its check within L1: {damage}")).is_ok()
+    }
+
     fn check(&self, tier: Tier, block: &Block, tag: Tag) -> io::Result<()> {
         self.groups().filter(|&(group, _)| block[group].is_real()).try_for_each(|(group, (device, host))| {
             let arena: &dyn KvMemory = if tier == Tier::Device { &**device } else { &**host };
@@ -216,5 +246,8 @@ mod tests {
         assert_eq!(arenas.copy(&pages, Tier::Host), 2);
         edit(&host, 2, |tile| tile[5] ^= 1);
         assert_eq!(arenas.copy(&pages, Tier::Device), 1);
+
+        let duplicate = |from: &PageCopy| arenas.duplicate(&from.device, &pages[1].device, from.tag);
+        assert_eq!([&pages[0], &pages[2]].map(duplicate), [true, false]);
     }
 }

@@ -52,7 +52,8 @@ impl PageKey {
         Self(key)
     }
 
-    fn child(&self, tokens: &[TokenId]) -> Self {
+    /// The key of the page that follows this one with `tokens`.
+    pub fn child(&self, tokens: &[TokenId]) -> Self {
         let bytes: SmallVec<[[u8; 4]; 64]> = tokens.iter().map(|token| token.to_le_bytes()).collect();
         Self(blake3::keyed_hash(&self.0, bytes.as_flattened()).into())
     }

@@ -38,6 +38,7 @@ fn config() -> Config {
         host_pages: 0,
         window: None,
         has_storage: false,
+        has_near_storage: false,
         policies: Policies::default(),
         canary: CanaryConfig { mode: CanaryMode::Log, interval_steps: 32, pages: 2 },
         max_running: RUNNING,

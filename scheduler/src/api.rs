@@ -38,6 +38,8 @@ pub struct Config {
     pub window: Option<Window>,
     /// Whether the ranks have an L3.
     pub has_storage: bool,
+    /// Whether that gives a page in less time than a few tokens take to compute.
+    pub has_near_storage: bool,
     /// How it orders requests and keeps pages.
     pub policies: Policies,
     /// How it checks cached pages.
@@ -231,6 +233,8 @@ pub struct Counters {
     pub storage_tokens: u64,
     /// Tokens whose KV was fetched from a hinted peer.
     pub peer_tokens: u64,
+    /// Tokens whose KV came from the start of another prompt's page. Each is also counted under its tier.
+    pub partial_page_tokens: u64,
     /// Restores that brought fewer pages than were thought to be there.
     pub short_restores: u64,
     /// Tokens whose KV was copied to L2.

@@ -104,6 +104,10 @@ impl Ledger {
                 self.is_sealed(from, source, page.tag)?;
                 self.fills(*to, destination, page.tag)
             }),
+            Command::Duplicate { from, to, tag } => {
+                self.is_sealed(Tier::Device, from, *tag)?;
+                self.fills(Tier::Device, to, *tag)
+            }
             Command::Load(keys, pages) => {
                 keys.iter().zip(pages).try_for_each(|(key, block)| self.fills(Tier::Device, block, key.tag()))
             }

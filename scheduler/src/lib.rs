@@ -15,6 +15,7 @@ mod canary;
 mod consensus;
 mod exports;
 mod imports;
+mod partial;
 mod pause;
 mod policies;
 mod queue;

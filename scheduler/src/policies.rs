@@ -17,6 +17,8 @@ pub struct Policies {
     pub prefetch: Prefetch,
     /// Leaves the cached prefixes of waiting requests to age like any other.
     pub no_refresh: bool,
+    /// Reuses the start of the page in which a prompt parts from an earlier one, unless the model has a window.
+    pub partial_pages: bool,
 }
 
 /// Who is admitted next.

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::{Add, Sub};
 
 use baton_hicache::Eviction;
-use baton_request::{Phase, Ticket};
+use baton_request::{CachedTokens, Phase, Ticket};
 
 use crate::Admission;
 use crate::exports::Exports;
 use crate::imports::Imports;
+use crate::partial::Loan;
 use crate::ranks::Purpose;
-use crate::restore::{Job, Plan, Restore, Wait};
+use crate::restore::{Coming, Job, Plan, Restore, Wait};
 use crate::sequence::{Goal, Handoff, Resident, SeqId, Sequence};
 use crate::worker::{Need, Worker};
 
@@ -177,16 +178,19 @@ impl Queue {
             let can_finish = self.leaves_exports_their_windows(sequence, need.len, worker);
             let Some(lease) = can_finish.then(|| worker.open(need)).flatten() else { return };
             self.passed_over = if self.waiting.keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
-            let (sequence, cached_pages) = (self.waiting.remove(&id).expect("it waits"), worker.cache.sealed(&lease));
+            let sequence = self.waiting.remove(&id).expect("it waits");
             self.count_idle(&sequence, usize::sub);
             let (mut resident, have) = (Resident::new(sequence, lease, worker), plan.end());
-            resident.restore = Restore::start(plan, id, &resident.sequence, &resident.lease, imports, worker);
+            resident.restore = plan.start(id, &resident.sequence, &resident.lease, imports, worker);
+            if computes_first && let Some((loan, wait)) = Loan::start(id, &resident, worker) {
+                resident.restore = Some(Box::new(Restore { what: Coming::Part(loan), wait }));
+            }
             resident.handoff = remote.then(|| Handoff::Open(imports.claim(id, &resident, have, worker)));
             let locally = if resident.restore.is_some() { Phase::Restore } else { Phase::Compute };
             resident.sequence.enter(if remote { Phase::PrefillQueue } else { locally }, worker.now);
-            // A sequence that only restores is admitted again when that is done.
+            // A sequence that only restores begins when that is done.
             if resident.restore.is_none() || remote {
-                begin(&mut resident, cached_pages, exports, worker);
+                begin(&mut resident, CachedTokens::default(), exports, worker);
             }
             let complete = resident.is_planned_export();
             self.running.insert(id, resident);
@@ -233,7 +237,7 @@ impl Queue {
     /// Whether `sequence` gains by waiting: the next step is full anyway, or another sequence is about to compute the
     /// page that it would start with.
     fn is_too_early_to_compute(&self, id: SeqId, sequence: &Sequence, worker: &Worker) -> bool {
-        let mut computing = self.running.values().filter(|resident| !resident.is_arriving());
+        let mut computing = self.running.values().filter(|resident| resident.computes());
         let page = worker.cache.probe(sequence.skippable());
         self.has_backlog(id, worker)
             || (sequence.skippable().get(page))
@@ -269,10 +273,14 @@ fn need<'a>(sequence: &'a Sequence, plan: &Plan, remote: bool, exports: &Exports
     Need { keys: sequence.cacheable(), have: plan.have, len, windows: [from..end, offered], window_peak, spare: 0 }
 }
 
-/// Counts what the sequence found in L1, and tells whoever has to know if its prompt is computed here.
-fn begin(resident: &mut Resident, cached_pages: usize, exports: &mut Exports, worker: &mut Worker) {
-    let sequence = &mut resident.sequence;
-    let cached = sequence.sources.account(cached_pages * worker.config.page_tokens);
+/// Counts what the sequence found in L1 and the `part` of a page after that, and tells whoever has to know if its prompt is
+/// computed here.
+pub(crate) fn begin(resident: &mut Resident, part: CachedTokens, exports: &mut Exports, worker: &mut Worker) {
+    resident.skip(part.total() as usize);
+    let (sequence, cached_pages) = (&mut resident.sequence, worker.cache.sealed(&resident.lease));
+    let whole = sequence.sources.account(cached_pages * worker.config.page_tokens);
+    let (device, host, storage) = (whole.device + part.device, whole.host + part.host, whole.storage + part.storage);
+    let cached = CachedTokens { device, host, storage, ..whole };
     worker.counters.cached_tokens += u64::from(cached.device);
     match &mut sequence.goal {
         &mut Goal::Export(room) => {

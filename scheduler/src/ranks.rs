@@ -53,6 +53,15 @@ pub enum Command {
     Forget(Vec<PageKey>),
     /// Have a lookup or a load finish with what it has.
     Cancel(CommandId),
+    /// Copy a page within L1, and check it. It counts 1 if the page is good.
+    Duplicate {
+        /// A sealed page.
+        from: Block,
+        /// One that is filling.
+        to: Block,
+        /// What it must be.
+        tag: Tag,
+    },
 }
 
 impl Command {
@@ -70,6 +79,7 @@ impl Command {
             Self::Save(..) => "save",
             Self::Forget(_) => "forget",
             Self::Cancel(_) => "cancel",
+            Self::Duplicate { .. } => "duplicate",
         }
     }
 }
@@ -141,7 +151,7 @@ pub(crate) enum Purpose {
     Grant(RoomId),
     Read(RoomId),
     Lookup(SeqId),
-    /// Pages from L2 or L3, for a sequence.
+    /// Cached pages, for a sequence.
     Restore(SeqId),
     /// Pages from L2, for a peer.
     Stage(RoomId),

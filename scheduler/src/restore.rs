@@ -7,11 +7,12 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::Range;
 
-use baton_hicache::{Binding, EventForm, Lease, PageKey, Tier};
+use baton_hicache::{Binding, Block, EventForm, Lease, PageKey, Tier};
 use baton_request::{CachedTokens, PeerHint};
 use baton_transfer::protocol::RoomId;
 
 use crate::imports::Imports;
+use crate::partial::Loan;
 use crate::ranks::Purpose;
 use crate::sequence::{SeqId, Sequence};
 use crate::worker::Worker;
@@ -133,6 +134,13 @@ impl Wait {
         Self::new(Job::Store(command), worker.config.policies.prefetch, keys.len() - have, worker)
     }
 
+    /// Fills `blocks` of `table` from L3.
+    pub fn load(id: SeqId, keys: Vec<PageKey>, blocks: Vec<Block>, table: &Lease, worker: &mut Worker) -> Self {
+        let (pages, leases) = (keys.len(), vec![(Tier::Device, worker.cache.share(table))]);
+        let command = worker.issue_holding(Command::Load(keys, blocks), Purpose::Restore(id), leases);
+        Self::new(Job::Store(command), worker.config.policies.prefetch, pages, worker)
+    }
+
     fn new(job: Job, policy: Prefetch, pages: usize, worker: &Worker) -> Self {
         Self { job, deadline: policy.patience(pages * worker.config.page_tokens).map(|patience| worker.now + patience) }
     }
@@ -148,10 +156,17 @@ impl Wait {
     }
 }
 
-/// A plan in progress. Its first entry is being waited for.
+/// Cached KV on its way to a sequence's table.
 pub(crate) struct Restore {
-    plan: Plan,
+    pub what: Coming,
     pub wait: Wait,
+}
+
+pub(crate) enum Coming {
+    /// Its first entry is being waited for. Afterwards the sequence is admitted again.
+    Pages(Plan),
+    /// Afterwards the sequence goes on, whether it came or not.
+    Part(Loan),
 }
 
 /// What became of a plan when one source had answered.
@@ -161,34 +176,30 @@ pub(crate) enum Progress {
     Short,
 }
 
-impl Restore {
+impl Plan {
     pub fn start(
-        plan: Plan,
+        self,
         id: SeqId,
         sequence: &Sequence,
         table: &Lease,
         imports: &mut Imports,
         worker: &mut Worker,
-    ) -> Option<Box<Self>> {
-        let (source, pages) = plan.parts.front()?.clone();
+    ) -> Option<Box<Restore>> {
+        let (source, pages) = self.parts.front()?.clone();
         let (keys, count, policy) = (&sequence.chain.keys()[..pages.end], pages.len(), worker.config.policies.prefetch);
         let wait = match source {
             Source::Host => {
                 Wait { job: Job::Copy(worker.load_from_host(keys, pages, table, Purpose::Restore(id))), deadline: None }
             }
             Source::Peer(peer) => {
-                let room = imports.fetch(id, peer, (keys, plan.window_from), table, worker);
+                let room = imports.fetch(id, peer, (keys, self.window_from), table, worker);
                 // A peer may have to be dialled first, which takes more than a moment.
                 let policy = if policy == Prefetch::BestEffort { Prefetch::Timeout } else { policy };
                 Wait::new(Job::Room(room), policy, count, worker)
             }
-            Source::Storage => {
-                let load = Command::Load(keys[pages.clone()].to_vec(), worker.blocks(table, pages));
-                let leases = vec![(Tier::Device, worker.cache.share(table))];
-                Wait::new(Job::Store(worker.issue_holding(load, Purpose::Restore(id), leases)), policy, count, worker)
-            }
+            Source::Storage => Wait::load(id, keys[pages.clone()].to_vec(), worker.blocks(table, pages), table, worker),
         };
-        Some(Box::new(Self { plan, wait }))
+        Some(Box::new(Restore { what: Coming::Pages(self), wait }))
     }
 
     /// Seals the `good` pages that the source gave, and goes on to the next source if that was all of them.
@@ -199,7 +210,7 @@ impl Restore {
         imports: &mut Imports,
         worker: &mut Worker,
     ) -> Progress {
-        let (source, pages) = self.plan.parts.pop_front().expect("a plan in progress has an entry");
+        let (source, pages) = self.parts.pop_front().expect("a plan in progress has an entry");
         worker.seal(table, sequence.pages(pages.start..pages.start + good));
         let Sources { tried, restored, .. } = &mut *sequence.sources;
         let (own, total) = match source {
@@ -210,8 +221,7 @@ impl Restore {
         *own += (good * worker.config.page_tokens) as u32;
         *total += (good * worker.config.page_tokens) as u64;
         if good == pages.len() {
-            return Self::start(self.plan, id, sequence, table, imports, worker)
-                .map_or(Progress::Complete, Progress::Continues);
+            return self.start(id, sequence, table, imports, worker).map_or(Progress::Complete, Progress::Continues);
         }
         worker.counters.short_restores += 1;
         tried.push(source);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use baton_hicache::{KeyChain, PageKey};
-use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, Stop, Ticket, TokenId};
+use baton_request::{CachedTokens, Failure, Guide, Namespace, Phase, Request, Stop, Ticket, TokenId};
 use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill};
 
 use crate::answer::Answer;
@@ -12,9 +12,9 @@ use crate::api::token_limit;
 use crate::canary::Canary;
 use crate::exports::Exports;
 use crate::imports::{Ending, Imports};
-use crate::queue::Queue;
+use crate::queue::{self, Queue};
 use crate::ranks::{Pending, Purpose};
-use crate::restore::{Job, Progress};
+use crate::restore::{Coming, Job, Progress};
 use crate::sequence::{Goal, Handoff, SeqId, Sequence};
 use crate::steps::Steps;
 use crate::worker::Worker;
@@ -285,8 +285,14 @@ impl Scheduler {
     fn restored(&mut self, id: SeqId, good: usize) {
         let (imports, worker) = (&mut self.imports, &mut self.worker);
         let resident = self.queue.running.get_mut(&id).expect("it is restoring");
-        let restore = resident.restore.take().expect("it is restoring");
-        match restore.advance(good, (id, &mut resident.sequence, &resident.lease), imports, worker) {
+        let plan = match resident.restore.take().expect("it is restoring").what {
+            Coming::Pages(plan) => plan,
+            Coming::Part(loan) => {
+                resident.sequence.enter(Phase::Compute, worker.now);
+                return queue::begin(resident, loan.end(good == 1, worker), &mut self.exports, worker);
+            }
+        };
+        match plan.advance(good, (id, &mut resident.sequence, &resident.lease), imports, worker) {
             Progress::Continues(restore) => resident.restore = Some(restore),
             Progress::Complete if resident.handoff.is_some() => resident.settle(worker),
             // A hand-off that counted on the missing pages is cancelled, and claimed again with them.

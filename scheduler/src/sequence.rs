@@ -11,7 +11,7 @@ use baton_transfer::protocol::RoomId;
 
 use crate::answer::Answer;
 use crate::imports::Landed;
-use crate::restore::{Restore, Sources};
+use crate::restore::{Coming, Restore, Sources};
 use crate::worker::Worker;
 use crate::{Config, Tick};
 
@@ -115,6 +115,12 @@ impl Sequence {
     pub fn skippable(&self) -> &[PageKey] {
         self.scoring
             .map_or(self.cacheable(), |scoring| &self.chain.keys()[..(scoring.from as usize - 1) / self.page_tokens])
+    }
+
+    /// The tokens that it need not compute. It keeps a row at the least, as an export must for its last page's stamp.
+    pub fn skippable_tokens(&self) -> &[TokenId] {
+        let most = self.wanted().len().saturating_sub(1);
+        &self.tokens[..self.scoring.map_or(most, |scoring| most.min(scoring.from as usize - 1))]
     }
 
     /// Those of `pages` that are full, to be sealed.
@@ -225,9 +231,19 @@ impl Resident {
         self.restore.is_some() || self.handoff.is_some()
     }
 
+    /// Whether this worker is sure to compute the rest of it, at once or when part of a page has come.
+    pub fn computes(&self) -> bool {
+        self.handoff.is_none() && self.restore.as_ref().is_none_or(|restore| matches!(restore.what, Coming::Part(_)))
+    }
+
+    /// Its first private page has been given the KV of `tokens` tokens.
+    pub fn skip(&mut self, tokens: usize) {
+        self.planned += tokens;
+    }
+
     /// Known tokens that this worker has yet to put in a step.
     pub fn backlog(&self) -> usize {
-        if self.is_arriving() { 0 } else { self.sequence.wanted().len().saturating_sub(self.planned) }
+        if self.computes() { self.sequence.wanted().len().saturating_sub(self.planned) } else { 0 }
     }
 
     /// The answer, if its next input is a token that a step in flight is drawing.
@@ -244,7 +260,11 @@ impl Resident {
     /// The most tokens that it can put in the next step. A pipeline's first stage cannot know what its last has drawn.
     pub fn ready_rows(&self, worker: &Worker) -> usize {
         let follows_draw = worker.config.stages == 1 && self.last_draw.0 + 1 == worker.counters.steps;
-        if follows_draw && self.awaiting_draw().is_some() { 1 } else { self.backlog() }
+        match self.is_arriving() {
+            true => 0,
+            false if follows_draw && self.awaiting_draw().is_some() => 1,
+            false => self.backlog(),
+        }
     }
 
     /// Pages whose every token has KV or is in a step.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use baton_hicache::{Block, Cache, Change, Entries, Lease, PageId, PageKey, Pages, PerGroup, Tier, WINDOW};
 
 use crate::backup::Backups;
+use crate::partial::Children;
 use crate::ranks::{Purpose, Ranks};
 use crate::{Action, Command, CommandId, Config, Counters, Order, PageCopy, Tick};
 
@@ -19,6 +20,8 @@ pub(crate) struct Worker {
     /// L2. It is a cache of its own, so a page is in it only if the pages before it are.
     pub host: Cache,
     pub backups: Backups,
+    /// None unless parts of pages are reused.
+    pub children: Option<Children>,
     pub ranks: Ranks,
     pub counters: Counters,
     pub actions: VecDeque<Action>,
@@ -50,6 +53,7 @@ impl Worker {
             cache: Cache::new(config.pages, window, config.policies.eviction),
             host: Cache::new(config.host_pages, host_window, config.policies.eviction),
             backups: Backups::default(),
+            children: (config.policies.partial_pages && config.window.is_none()).then(Children::default),
             ranks: Ranks::new(&config.ranks),
             counters: Counters::default(),
             actions: VecDeque::new(),
@@ -118,6 +122,7 @@ impl Worker {
     /// Seals an L1 table's next pages.
     pub fn seal(&mut self, lease: &Lease, pages: Pages) {
         if !pages.keys.is_empty() && self.cache.seal(lease, &pages.keys) {
+            self.children.iter_mut().for_each(|children| children.note(&pages, self.config.page_tokens));
             self.announce(Change::Sealed(pages));
         }
     }
@@ -182,6 +187,7 @@ impl Worker {
     /// Empties both tiers, which must be under no lease.
     pub fn flush(&mut self) {
         self.announce(Change::Flushed);
+        self.children.iter_mut().for_each(|children| *children = Children::default());
         for tier in [Tier::Device, Tier::Host] {
             self.tier(tier).flush();
             self.tier(tier).take_evicted();

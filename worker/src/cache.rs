@@ -48,6 +48,10 @@ pub(crate) struct CacheFlags {
     /// Let the cached prefixes of waiting requests age like any other
     #[arg(long)]
     disable_waiting_prefix_refresh: bool,
+    /// Reuse a cached prefix to the token, not only in whole pages. Clients of one namespace can then find out each
+    /// other's prompts a token at a time
+    #[arg(long)]
+    enable_partial_page_reuse: bool,
     /// In a model with sliding-window layers, their pool as a share of the other layers' [default: 0.8; 1 if the
     /// model has no others]
     #[arg(long, value_name = "RATIO", value_parser = parse_fraction)]
@@ -84,6 +88,7 @@ impl CacheFlags {
             write: self.hicache_write_policy.unwrap_or_default(),
             prefetch: self.hicache_storage_prefetch_policy.unwrap_or_default(),
             no_refresh: self.disable_waiting_prefix_refresh,
+            partial_pages: self.enable_partial_page_reuse,
         }
     }
 }

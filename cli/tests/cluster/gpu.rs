@@ -6,6 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::harness::{Process, bits, eventually, fixture, program, prompt, sampled, with};
+use crate::partial_pages::assert_forks_have_cold_bits;
 use crate::reference::check_tiny_model;
 use crate::same_bits::{assert_same_bits, references};
 
@@ -167,4 +168,10 @@ fn the_kernel_benchmark_rates_every_kernel_on_each_device_and_disowns_an_emulato
             assert!(table.contains(kernel["name"].as_str().unwrap()), "{table}");
         }
     }
+}
+
+#[tokio::test]
+async fn part_of_a_page_is_reused_with_the_same_bits() {
+    let Some(_) = gpu("parts of pages on CUDA") else { return };
+    assert_forks_have_cold_bits("--device cuda --enable-deterministic-inference --mem-fraction-static 0.1").await;
 }

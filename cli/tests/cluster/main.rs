@@ -19,6 +19,7 @@ mod hints_rig;
 mod keys;
 mod lifecycle;
 mod operate;
+mod partial_pages;
 mod ranks;
 mod ranks_faults;
 mod ranks_nodes;

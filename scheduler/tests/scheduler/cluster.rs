@@ -39,6 +39,7 @@ pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
         stages: 1,
         host_pages: 0,
         has_storage: false,
+        has_near_storage: false,
         policies: Policies::default(),
         max_running: 4,
         max_queued: 100,

@@ -6,6 +6,7 @@ mod cluster;
 mod crashes;
 mod directed;
 mod model;
+mod partial;
 mod pauses;
 mod rank;
 mod seeded;

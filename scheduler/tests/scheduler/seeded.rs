@@ -38,6 +38,7 @@ fn random_cluster(rng: &mut SmallRng) -> Cluster {
 }
 
 fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
+    let has_storage = rng.random_bool(0.4);
     Config {
         stages: rng.random_range(1..=2),
         canary: CanaryConfig { mode: CanaryMode::Log, interval_steps: rng.random_range(0..20), pages: 3 },
@@ -45,7 +46,8 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
         chunk_tokens: rng.random_range(1..20),
         steps_in_flight: rng.random_range(1..=3),
         host_pages: *[0, 1, 3].choose(rng).unwrap() * LONGEST / page_tokens,
-        has_storage: rng.random_bool(0.4),
+        has_storage,
+        has_near_storage: has_storage,
         pauses_for_tiers: true,
         policies: Policies {
             order: *[Admission::Fcfs, Admission::Lpm].choose(rng).unwrap(),
@@ -53,6 +55,7 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
             write: *[Write::Through, Write::Selective, Write::Back].choose(rng).unwrap(),
             prefetch: *[Prefetch::BestEffort, Prefetch::Timeout, Prefetch::WaitComplete].choose(rng).unwrap(),
             no_refresh: false,
+            partial_pages: rng.random_bool(0.7),
         },
         handoff_timeout: Duration::from_secs(rng.random_range(2..12)),
         min_handoff_tokens: rng.random_range(0..6),
@@ -240,6 +243,7 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
             ("tokens from L2", sum(|it| it.host_tokens)),
             ("tokens from L3", sum(|it| it.storage_tokens)),
             ("tokens from peers", sum(|it| it.peer_tokens)),
+            ("tokens from parts of pages", sum(|it| it.partial_page_tokens)),
             ("short restores", sum(|it| it.short_restores)),
             ("swept pages", sum(|it| it.swept_pages)),
             ("damaged pages", sum(|it| it.damaged_pages)),

@@ -35,6 +35,11 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Opti
             }
             Outcome::Pages(good(pages.len()))
         }
+        Command::Duplicate { from, to, tag } => {
+            let page = Some(rank.page((FULL, from[FULL]))).filter(|page| !fault && is(page, *tag));
+            rank.fill((FULL, to[FULL]), page.as_ref());
+            Outcome::Pages(page.iter().count())
+        }
         Command::Check(tier, pages) => {
             let page = |place| if *tier == Tier::Host { rank.host[&place].clone() } else { rank.page(place) };
             let bad = pages.iter().enumerate().filter(|(_, (block, tag))| !held(block).all(|at| is(&page(at), *tag)));
