@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use baton_hicache::{PageKey, Pages, Tag, Tier};
 use baton_request::{CachedTokens, TokenId};
 
-use crate::Command;
 use crate::ranks::Purpose;
-use crate::restore::{Job, Wait};
+use crate::restore::{Coming, Job, Restore, Wait};
 use crate::sequence::{Resident, SeqId};
 use crate::worker::Worker;
+use crate::{Command, Prefetch};
 
 /// A page's latest children are the likeliest to be in a tier still.
 const CHILDREN_KEPT: usize = 4;
@@ -65,7 +65,16 @@ pub(crate) struct Loan {
 
 impl Loan {
     /// Starts to copy the page that has the most of the tokens after `resident`'s sealed pages, if a tier may have one.
-    pub fn start(id: SeqId, resident: &Resident, worker: &mut Worker) -> Option<(Self, Wait)> {
+    pub fn start(id: SeqId, resident: &Resident, worker: &mut Worker) -> Option<Box<Restore>> {
+        Self::start_from(worker.config.has_near_storage, id, resident, worker)
+    }
+
+    /// After this one has failed. L3 is only guessed to have a page, so L1 or L2 may have the next best.
+    pub fn replace(&self, id: SeqId, resident: &Resident, worker: &mut Worker) -> Option<Box<Restore>> {
+        self.tier.is_none().then(|| Self::start_from(false, id, resident, worker))?
+    }
+
+    fn start_from(storage_too: bool, id: SeqId, resident: &Resident, worker: &mut Worker) -> Option<Box<Restore>> {
         let (Resident { sequence, lease, .. }, page_tokens) = (resident, worker.config.page_tokens);
         let page = worker.cache.sealed(lease);
         let prefix = &sequence.chain.keys()[..page];
@@ -76,7 +85,7 @@ impl Loan {
             let key = (tokens > 0).then(|| parent.child(child))?;
             let tiers = [(Tier::Device, &worker.cache), (Tier::Host, &worker.host)];
             let tier = tiers.into_iter().find(|(_, cache)| cache.contains(&key)).map(|(tier, _)| tier);
-            (tier.is_some() || worker.config.has_near_storage).then_some(Self { key, tier, tokens })
+            (tier.is_some() || storage_too).then_some(Self { key, tier, tokens })
         };
         let offers = worker.children.as_ref()?.of(parent.tag(), page_tokens).filter_map(offer);
         let loan = offers.min_by_key(|it| (std::cmp::Reverse(it.tokens), it.tier.map_or(2, |tier| tier as u8)))?;
@@ -93,9 +102,10 @@ impl Loan {
                 let copy = worker.load_from_host(&chain(loan.key), page..page + 1, lease, purpose);
                 Wait { job: Job::Copy(copy), deadline: None }
             }
-            None => Wait::load(id, vec![loan.key], vec![to], lease, worker),
+            // Others may be queueing behind it, and a few tokens are worth only a moment.
+            None => Wait::load(id, (vec![loan.key], vec![to]), Prefetch::BestEffort, lease, worker),
         };
-        Some((loan, wait))
+        Some(Box::new(Restore { what: Coming::Part(loan), wait }))
     }
 
     /// The tokens that it brought, by tier.

@@ -11,7 +11,7 @@ use crate::exports::Exports;
 use crate::imports::Imports;
 use crate::partial::Loan;
 use crate::ranks::Purpose;
-use crate::restore::{Coming, Job, Plan, Restore, Wait};
+use crate::restore::{Job, Plan, Wait};
 use crate::sequence::{Goal, Handoff, Resident, SeqId, Sequence};
 use crate::worker::{Need, Worker};
 
@@ -181,10 +181,10 @@ impl Queue {
             let sequence = self.waiting.remove(&id).expect("it waits");
             self.count_idle(&sequence, usize::sub);
             let (mut resident, have) = (Resident::new(sequence, lease, worker), plan.end());
-            resident.restore = plan.start(id, &resident.sequence, &resident.lease, imports, worker);
-            if computes_first && let Some((loan, wait)) = Loan::start(id, &resident, worker) {
-                resident.restore = Some(Box::new(Restore { what: Coming::Part(loan), wait }));
-            }
+            resident.restore = match computes_first {
+                true => Loan::start(id, &resident, worker),
+                false => plan.start(id, &resident.sequence, &resident.lease, imports, worker),
+            };
             resident.handoff = remote.then(|| Handoff::Open(imports.claim(id, &resident, have, worker)));
             let locally = if resident.restore.is_some() { Phase::Restore } else { Phase::Compute };
             resident.sequence.enter(if remote { Phase::PrefillQueue } else { locally }, worker.now);

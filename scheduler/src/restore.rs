@@ -135,10 +135,16 @@ impl Wait {
     }
 
     /// Fills `blocks` of `table` from L3.
-    pub fn load(id: SeqId, keys: Vec<PageKey>, blocks: Vec<Block>, table: &Lease, worker: &mut Worker) -> Self {
+    pub fn load(
+        id: SeqId,
+        (keys, blocks): (Vec<PageKey>, Vec<Block>),
+        policy: Prefetch,
+        table: &Lease,
+        worker: &mut Worker,
+    ) -> Self {
         let (pages, leases) = (keys.len(), vec![(Tier::Device, worker.cache.share(table))]);
         let command = worker.issue_holding(Command::Load(keys, blocks), Purpose::Restore(id), leases);
-        Self::new(Job::Store(command), worker.config.policies.prefetch, pages, worker)
+        Self::new(Job::Store(command), policy, pages, worker)
     }
 
     fn new(job: Job, policy: Prefetch, pages: usize, worker: &Worker) -> Self {
@@ -197,7 +203,9 @@ impl Plan {
                 let policy = if policy == Prefetch::BestEffort { Prefetch::Timeout } else { policy };
                 Wait::new(Job::Room(room), policy, count, worker)
             }
-            Source::Storage => Wait::load(id, keys[pages.clone()].to_vec(), worker.blocks(table, pages), table, worker),
+            Source::Storage => {
+                Wait::load(id, (keys[pages.clone()].to_vec(), worker.blocks(table, pages)), policy, table, worker)
+            }
         };
         Some(Box::new(Restore { what: Coming::Pages(self), wait }))
     }

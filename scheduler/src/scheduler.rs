@@ -288,6 +288,11 @@ impl Scheduler {
         let plan = match resident.restore.take().expect("it is restoring").what {
             Coming::Pages(plan) => plan,
             Coming::Part(loan) => {
+                if good == 0
+                    && let Some(next) = loan.replace(id, resident, worker)
+                {
+                    return resident.restore = Some(next);
+                }
                 resident.sequence.enter(Phase::Compute, worker.now);
                 return queue::begin(resident, loan.end(good == 1, worker), &mut self.exports, worker);
             }

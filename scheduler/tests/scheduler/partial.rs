@@ -1,11 +1,13 @@
 //! Reuse of the page in which a prompt parts from an earlier one.
 
+use std::time::Duration;
+
 use baton_hicache::{FULL, PageId};
 use baton_request::{CachedTokens, Namespace, PromptScoring, Request};
-use baton_scheduler::{Config, Policies};
+use baton_scheduler::{Config, Policies, Prefetch};
 
-use crate::cluster::{Cluster, config};
-use crate::directed::{DECODE, PREFILL, request};
+use crate::cluster::{Cluster, Lane, config};
+use crate::directed::{DECODE, PREFILL, is_transfer, request, started};
 use crate::model::VOCAB;
 use crate::tiers::serve;
 
@@ -104,4 +106,40 @@ fn a_twin_waits_for_the_pages_of_a_prompt_whose_part_is_on_its_way() {
     cluster.run(|_| true);
     ids.into_iter().for_each(|id| cluster.assert_answer(id, &fork(11), false));
     assert_eq!(computed(&cluster, 0), 21 + (23 - 11) + (23 - 20));
+}
+
+/// L1 and L3 have two pages of `request(0, ..)`, and the page of `fork(9)` after them. Only L3 has its own third.
+fn with_the_best_page_in_l3() -> Cluster {
+    let mut config = Config { has_storage: true, has_near_storage: true, chunk_tokens: 4, ..reusing(12) };
+    config.policies.prefetch = Prefetch::WaitComplete;
+    let mut cluster = Cluster::new([config]);
+    for request in [request(0, 21, 1), request(1, 48, 1), fork(9)] {
+        serve(&mut cluster, 0, &request, None);
+    }
+    cluster
+}
+
+#[test]
+fn a_page_that_l3_lacks_gives_way_to_the_best_in_memory() {
+    for (is_lost, reused) in [(false, 11), (true, 9)] {
+        let mut cluster = with_the_best_page_in_l3();
+        cluster.store.retain(|_, _| !is_lost);
+        assert_eq!(serve(&mut cluster, 0, &fork(11), None).total(), reused);
+    }
+}
+
+#[test]
+fn a_slow_l3_is_waited_for_only_a_moment_whatever_the_policy() {
+    let mut cluster = with_the_best_page_in_l3();
+    let id = cluster.submit(0, &fork(11), None);
+    // Its lookup.
+    cluster.lanes().into_iter().for_each(|lane| cluster.advance(lane, false));
+    let loads: Vec<Lane> = cluster.lanes();
+    assert!(loads.len() == 2 && loads.iter().all(is_transfer));
+    cluster.pass_time(Duration::from_millis(50));
+    assert_eq!(cluster.lanes().len(), 4, "each rank's load is cancelled");
+    loads.into_iter().for_each(|lane| cluster.advance(lane, true));
+    cluster.run(|_| true);
+    cluster.assert_answer(id, &fork(11), false);
+    assert_eq!(started(&cluster, id).cached.total(), 9);
 }

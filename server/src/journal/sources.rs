@@ -14,8 +14,10 @@ pub(super) fn of<'a>(story: &Story, earlier: impl Iterator<Item = &'a Story> + C
 
     let mut computed = |end, why: String| parts.reach(end, "computed", Some(why));
     let whole_pages = |tokens: usize| tokens - tokens % (*page_tokens as usize).max(1);
-    let cacheable = whole_pages(story.prompt_tokens - 1);
-    let reusable = story.scored_from.map_or(cacheable, |from| whole_pages((from as usize).saturating_sub(1)));
+    let has_part_of_a_page = whole_pages(cached.total() as usize) < cached.total() as usize;
+    let usable = |tokens: usize| if has_part_of_a_page { tokens } else { whole_pages(tokens) };
+    let cacheable = usable(story.prompt_tokens - 1);
+    let reusable = story.scored_from.map_or(cacheable, |from| usable((from as usize).saturating_sub(1)));
     let reusable = reusable.min(cacheable);
     let nearest = |is_alike: bool| {
         let others = earlier.clone().filter(|other| (other.namespace == story.namespace) == is_alike);
@@ -48,7 +50,11 @@ pub(super) fn of<'a>(story: &Story, earlier: impl Iterator<Item = &'a Story> + C
     };
     computed(reusable, why_new);
     computed(cacheable, "their logprobs were asked for, and a cache keeps none".into());
-    computed(story.prompt_tokens, format!("only whole pages of {page_tokens}, before the last token, are reused"));
+    let why_last = match has_part_of_a_page {
+        true => "the last token is always computed".into(),
+        false => format!("only whole pages of {page_tokens}, before the last token, are reused"),
+    };
+    computed(story.prompt_tokens, why_last);
     parts.all
 }
 

@@ -1,6 +1,6 @@
 //! `/explain` and `/abort_request`, on answers whose every event is scripted.
 
-use baton_request::{Event, Failure, Finish, Request, Scored, Started, TokenId};
+use baton_request::{CachedTokens, Event, Failure, Finish, Request, Scored, Started, TokenId};
 use baton_server::{Account, ApiKey, Explanation, Keys, Options};
 use serde_json::{Value, json};
 
@@ -11,9 +11,10 @@ const B: &str = "the-key-of-tenant-b";
 const ADMIN: &str = "the-key-of-the-operator";
 const OUTPUT: TokenId = 40;
 
-/// Nothing is ever cached. The request's id says how far its answer gets.
+/// The request's id says how far its answer gets, and whether 20 tokens were cached or none.
 fn script(request: &Request) -> Result<Vec<Event>, Failure> {
-    let started = Event::Started(Box::new(Started { page_tokens: 16, ..Started::default() }));
+    let cached = CachedTokens { device: if request.id == "part" { 20 } else { 0 }, ..CachedTokens::default() };
+    let started = Event::Started(Box::new(Started { page_tokens: 16, cached, ..Started::default() }));
     let token = Event::Token(Scored { id: OUTPUT, logprob: request.logprobs.map(|_| -1.0), top: Vec::new() });
     match request.id.split('-').next().unwrap() {
         "refused" => Err(Failure::Overloaded("it is full".into())),
@@ -45,7 +46,7 @@ async fn explain(rig: &Rig, key: &str, id: &str) -> Option<Vec<Account>> {
 /// Each part of the prompt, as its length and why it was computed.
 async fn reasons(rig: &Rig, key: &str, id: &str) -> Vec<String> {
     let parts = explain(rig, key, id).await.unwrap().remove(0).kv;
-    parts.into_iter().map(|part| format!("{}: {}", part.tokens, part.why.unwrap())).collect()
+    parts.into_iter().map(|part| format!("{}: {}", part.tokens, part.why.unwrap_or(part.source))).collect()
 }
 
 #[tokio::test]
@@ -70,6 +71,7 @@ async fn each_reason_for_a_miss_covers_the_tokens_that_it_explains() {
         (body("early", &[9; 40]), &["32: request queued … still being computed", "8: only"]),
         (scored, &["16: no recent request", "48: their logprobs were asked for", "6: only"]),
         (body("short", &[7]), &["1: only"]),
+        (body("part", &[&first[..20], &[4; 9]].concat()), &["20: device", "8: the prompt parts", "1: the last token"]),
     ] {
         rig.whole(GENERATE, &body).await;
         let reasons = reasons(&rig, "", body["rid"].as_str().unwrap()).await;
