@@ -118,6 +118,7 @@ def goodput_note(size: str, servers: Json) -> str:
         f"{measures.CONVERSATIONS} conversations grow to about four times an L1 of {measures.L1_TOKENS:,} tokens. Each Baton "
         f"worker has that L1, an L2 of {measures.L2_RATIO} times its size, and L3 in a folder. The peer has a KV cache of "
         f"as many tokens and a prompt cache in memory that holds every conversation (`{servers[PEER]['flags']}`). "
+        "Both reuse a prefix to the token, Baton with `--enable-partial-page-reuse`. "
         f"Hit rates were {each(hits)}. "
         + (f"Failed requests: {each(failed)}." if failed else "No request failed.")
     )

@@ -51,8 +51,12 @@ def cold(slots: int, tokens: int, batch: int = 4096, is_disaggregated_too: bool 
 
 
 def tiered() -> dict[str, str]:
-    """The peer's KV cache has as many tokens as our L1. Its prompt cache, like our L3, has room for everything."""
+    """The peer's KV cache has as many tokens as our L1. Its prompt cache, like our L3, has room for everything.
+
+    It reuses a prefix to the token, so we do too.
+    """
     ours = f"--max-total-tokens {L1_TOKENS} --hicache-ratio {L2_RATIO} --hicache-storage {{folder}}"
+    ours += " --enable-partial-page-reuse"
     return {UNIFIED: ours, DISAGGREGATED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram 8192"}
 
 
