@@ -17,11 +17,12 @@ use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_once};
 use crate::reference::CHAIN;
 
 /// The sums of a band stay in the first cache, and its inputs in the second.
-const MAX_BAND_ROWS: usize = 26 * TILE_ROWS;
+const MAX_BAND_ROWS: usize = 16 * TILE_ROWS;
 /// With fewer, expanding the weights again for each band would cost more than threads that finish apart.
 const MIN_BAND_ROWS: usize = 32;
-/// Their chains and a stripe nearly fill the registers.
-const TILE_ROWS: usize = 5;
+const TILE_ROWS: usize = 8;
+/// The rows of a tile that are in progress at once. Their chains and a stripe nearly fill the registers.
+const LIVE_ROWS: usize = 5;
 /// Multiplying this many rows takes as long as reading the weights.
 const BALANCED_ROWS: usize = 8;
 /// The words of a row that go with a stripe.
@@ -157,27 +158,66 @@ impl<V: Vector> Band<V> {
     /// The pointers must hold for `ROWS` rows from `first` on.
     #[inline(always)]
     unsafe fn tile<const IS_SECOND: bool, const ROWS: usize>(&self, first: usize, stripe: &Stripe<V>) {
-        let inputs = self.block.wrapping_add(first * BLOCK + usize::from(IS_SECOND) * WORDS);
-        for row in 0..if IS_SECOND { 0 } else { ROWS } {
-            prefetch(inputs.wrapping_add(self.block_stride + row * BLOCK));
-        }
         let mut chains = Totals::<V, ROWS>::zeros();
-        // SAFETY: the caller's promise.
-        unsafe {
-            for (word, [low, high]) in stripe.iter().enumerate() {
-                for (row, chains) in chains.iter_mut().enumerate() {
-                    let inputs = V::splat(*inputs.add(row * BLOCK + word));
-                    *chains = [low.dot_pairs(inputs, chains[0]), high.dot_pairs(inputs, chains[1])];
-                }
-                // Keeps the compiler from loading the next inputs early: there are no registers to keep them in.
-                compiler_fence(Ordering::SeqCst);
+        macro_rules! beats {
+            ($($beat:literal)*) => {
+                const { assert!(start::<ROWS>(ROWS - 1) + WORDS <= [$($beat),*].len()) };
+                // SAFETY: the caller's promise.
+                $(unsafe { self.beat::<IS_SECOND, ROWS, $beat>(first, stripe, &mut chains) };)*
+            };
+        }
+        // The compiler would not unroll so long a loop.
+        beats!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
+    }
+
+    /// Takes each row of a tile that is in progress one word further.
+    ///
+    /// # Safety
+    /// As for [`tile`](Self::tile).
+    #[inline(always)]
+    unsafe fn beat<const IS_SECOND: bool, const ROWS: usize, const BEAT: usize>(
+        &self,
+        first: usize,
+        stripe: &Stripe<V>,
+        chains: &mut Sums<V, ROWS>,
+    ) {
+        for at in const { started::<ROWS>((BEAT + 1).saturating_sub(WORDS)) }..const { started::<ROWS>(BEAT + 1) } {
+            let (row, word, chains) = (first + at, BEAT - start::<ROWS>(at), &mut chains[at]);
+            let [low, high] = stripe[word];
+            let inputs = self.block.wrapping_add(row * BLOCK + usize::from(IS_SECOND) * WORDS);
+            if word == 0 && !IS_SECOND {
+                prefetch(inputs.wrapping_add(self.block_stride));
             }
-            let firsts = self.firsts.add(first).cast::<Sums<V, ROWS>>();
-            if IS_SECOND {
-                add_chains(&mut *self.totals.add(first).cast(), &*firsts, &chains);
-            } else {
-                firsts.write(chains);
+            // SAFETY: the caller's promise.
+            unsafe {
+                let inputs = V::splat(*inputs.add(word));
+                *chains = [low.dot_pairs(inputs, chains[0]), high.dot_pairs(inputs, chains[1])];
+                if word + 1 == WORDS {
+                    let (firsts, totals) = (self.firsts.add(row), self.totals.add(row));
+                    if IS_SECOND {
+                        add_chains(&mut *totals, &*firsts, chains);
+                    } else {
+                        firsts.write(*chains);
+                    }
+                }
             }
         }
+        // Keeps the compiler from loading the next inputs early: there are no registers to keep them in.
+        compiler_fence(Ordering::SeqCst);
     }
+}
+
+/// The beat at which `row` of a tile starts. Staggered rows end one at a time, so that adding up their chains leaves no gap
+/// in the multiplying.
+const fn start<const ROWS: usize>(row: usize) -> usize {
+    if ROWS > LIVE_ROWS { row * WORDS / LIVE_ROWS } else { 0 }
+}
+
+/// How many rows of a tile start before `beat`.
+const fn started<const ROWS: usize>(beat: usize) -> usize {
+    let mut rows = 0;
+    while rows < ROWS && start::<ROWS>(rows) < beat {
+        rows += 1;
+    }
+    rows
 }

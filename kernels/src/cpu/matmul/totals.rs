@@ -7,17 +7,11 @@ use crate::cpu::vector::Vector;
 /// `[row][low, high]`
 pub(super) type Sums<V, const ROWS: usize> = [[V; 2]; ROWS];
 
-/// Adds the chains of 32 inputs.
+/// Adds a row's chains of 32 inputs.
 #[inline(always)]
-pub(super) fn add_chains<V: Vector, const ROWS: usize>(
-    totals: &mut Sums<V, ROWS>,
-    first: &Sums<V, ROWS>,
-    second: &Sums<V, ROWS>,
-) {
-    for (row, [low, high]) in totals.iter_mut().enumerate() {
-        *low = *low + (first[row][0] + second[row][0]);
-        *high = *high + (first[row][1] + second[row][1]);
-    }
+pub(super) fn add_chains<V: Vector>([low, high]: &mut [V; 2], first: &[V; 2], second: &[V; 2]) {
+    *low = *low + (first[0] + second[0]);
+    *high = *high + (first[1] + second[1]);
 }
 
 /// The chains in progress take the registers, so these stay in memory.
@@ -50,7 +44,9 @@ impl<V: Vector, const ROWS: usize> Totals<V, ROWS> {
         if index.is_multiple_of(2) {
             self.firsts = *chains;
         } else {
-            add_chains(&mut self.totals, &self.firsts, chains);
+            for (row, totals) in self.totals.iter_mut().enumerate() {
+                add_chains(totals, &self.firsts[row], &chains[row]);
+            }
         }
         *chains = Self::zeros();
     }
