@@ -16,10 +16,11 @@ use crate::cpu::pool::{Pool, part};
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_once};
 use crate::reference::CHAIN;
 
-/// The sums of a band stay in the first cache, and its inputs in the second.
-const MAX_BAND_ROWS: usize = 16 * TILE_ROWS;
+/// The sums of a band stay in the first cache, and its inputs in the second. A chunk of 128 fits with a few answers.
+const MAX_BAND_ROWS: usize = 17 * TILE_ROWS;
 /// With fewer, expanding the weights again for each band would cost more than threads that finish apart.
 const MIN_BAND_ROWS: usize = 32;
+/// A longer tile is no faster, and has more code.
 const TILE_ROWS: usize = 8;
 /// The rows of a tile that are in progress at once. Their chains and a stripe nearly fill the registers.
 const LIVE_ROWS: usize = 5;
@@ -154,6 +155,8 @@ impl<V: Vector> Band<V> {
         }
     }
 
+    /// It goes in *beats*, each of which takes the rows that are in progress one word further.
+    ///
     /// # Safety
     /// The pointers must hold for `ROWS` rows from `first` on.
     #[inline(always)]
@@ -170,8 +173,6 @@ impl<V: Vector> Band<V> {
         beats!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
     }
 
-    /// Takes each row of a tile that is in progress one word further.
-    ///
     /// # Safety
     /// As for [`tile`](Self::tile).
     #[inline(always)]
@@ -181,8 +182,10 @@ impl<V: Vector> Band<V> {
         stripe: &Stripe<V>,
         chains: &mut Sums<V, ROWS>,
     ) {
-        for at in const { started::<ROWS>((BEAT + 1).saturating_sub(WORDS)) }..const { started::<ROWS>(BEAT + 1) } {
-            let (row, word, chains) = (first + at, BEAT - start::<ROWS>(at), &mut chains[at]);
+        let ended = const { started::<ROWS>((BEAT + 1).saturating_sub(WORDS)) };
+        let begun = const { started::<ROWS>(BEAT + 1) };
+        for (at, chains) in (ended..begun).zip(&mut chains[ended..begun]) {
+            let (row, word) = (first + at, BEAT - start::<ROWS>(at));
             let [low, high] = stripe[word];
             let inputs = self.block.wrapping_add(row * BLOCK + usize::from(IS_SECOND) * WORDS);
             if word == 0 && !IS_SECOND {

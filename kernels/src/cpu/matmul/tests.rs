@@ -50,7 +50,7 @@ fn check_path<V: Vector>(path: &Path) {
             assert_eq!(read, expected, "output {output} on {name}");
         }
 
-        for rows in [1, 2, 3, 4, 5, 7, 8, 10, 13, 16, 17, 24, 25, 32, 33, 40, 130, 270] {
+        for rows in [1, 2, 3, 4, 5, 7, 8, 10, 13, 16, 17, 24, 25, 32, 33, 40, 135, 272] {
             let mut take = |width| memory.take(Grid::capacity(rows + pairs::SPARE_ROWS, width)).unwrap();
             let (input, room) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
             let output = Grid::by_row(take(OUTPUTS), OUTPUTS);
