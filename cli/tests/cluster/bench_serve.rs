@@ -239,6 +239,22 @@ fn a_flag_that_does_nothing_is_named() {
     }
 }
 
+#[test]
+fn a_flag_that_cannot_do_what_it_suggests_gets_a_warning() {
+    let (mock, folder) = (Mock::healthy(), tempfile::tempdir().unwrap());
+    let stderr = |groups: usize, extension: &str| {
+        let plot = folder.path().join("plot").with_extension(extension);
+        let flags =
+            format!("--load multi-turn --requests 2 --concurrency 2 --groups {groups} --plot {}", plot.display());
+        let output = bench(&mock.url, &flags);
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(stderr(1, "svg").contains("--groups allows only 1 at a time"));
+    assert!(stderr(2, "png").contains("--plot writes SVG"));
+    assert_eq!(stderr(2, "SVG"), "");
+}
+
 #[tokio::test]
 async fn a_cluster_serves_exactly_the_shared_prefixes_from_its_cache() {
     let cluster = Process::up("").await;

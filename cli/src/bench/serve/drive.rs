@@ -60,8 +60,11 @@ impl Driver<'_> {
     }
 }
 
-/// On stderr, if that is a terminal.
+/// On stderr, if that is a terminal and there is something to wait for.
 fn progress_bar(title: &str, requests: usize) -> ProgressBar {
+    if requests == 0 {
+        return ProgressBar::hidden();
+    }
     let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len}, {msg} [{elapsed}]");
     ProgressBar::new(requests as u64).with_style(style.expect("the template is valid")).with_prefix(title.to_owned())
 }

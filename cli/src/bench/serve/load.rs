@@ -123,6 +123,11 @@ impl<'a> Load<'a> {
         self.trace.is_some()
     }
 
+    /// Each has one request in flight at most.
+    pub fn conversations(&self) -> Option<usize> {
+        (self.flags.load == Kind::MultiTurn).then(|| self.groups())
+    }
+
     pub fn name(&self) -> String {
         let kind = self.flags.load.to_possible_value().expect("no kind is hidden");
         if self.is_trace() { "trace" } else { kind.get_name() }.to_owned()

@@ -72,13 +72,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     // Small, so that it is easy to type and survives JSON.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000_000);
     let load = Load::new(&args.load, seed)?;
-    for (flag, is_given) in
-        [("--speedup", args.pace.speedup.is_some()), ("--block-tokens", args.load.block_tokens.is_some())]
-    {
-        if is_given && !load.is_trace() {
-            terminal::note_ignored(flag, "--trace");
-        }
-    }
+    warn_of_surprises(args, &load);
     let runtime = client::runtime()?;
     let sender = runtime.block_on(Sender::new(&args.target, &args.request))?;
     // Tried before the run, which may be long. An older plot stays until there is a new one.
@@ -101,6 +95,26 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         fs::write(path, plot::svg(&report)?).with_context(|| unwritable(path))?;
     }
     report.verdict()
+}
+
+fn warn_of_surprises(args: &Args, load: &Load<'_>) {
+    for (flag, is_given) in
+        [("--speedup", args.pace.speedup.is_some()), ("--block-tokens", args.load.block_tokens.is_some())]
+    {
+        if is_given && !load.is_trace() {
+            terminal::note_ignored(flag, "--trace");
+        }
+    }
+    if let (Pace::Concurrency(asked), Some(most)) = (args.pace.pace(load.is_trace()), load.conversations())
+        && asked > most
+    {
+        terminal::note(&format!(
+            "warning: a turn waits for the one before, so --groups allows only {most} at a time\n"
+        ));
+    }
+    if args.plot.as_ref().and_then(|path| path.extension()).is_some_and(|it| !it.eq_ignore_ascii_case("svg")) {
+        terminal::note("warning: --plot writes SVG, whatever the file's name\n");
+    }
 }
 
 async fn measure(
