@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use baton_hicache::{Block, HostArena, KvMemory, Layout, PageId, PerGroup, Tag, Tier, trailer};
+use baton_hicache::{Block, HostArena, KvMemory, Layout, PageId, PerGroup, Tag, Tier};
 use baton_kernels::BackendError;
 use baton_scheduler::PageCopy;
 use baton_storage::Location;
@@ -124,10 +124,8 @@ impl Tiers {
         done: impl FnOnce(Vec<(usize, String)>) + Send + 'static,
     ) {
         let job = move |arenas: &Arenas| {
-            let bad = |(at, (block, tag)): (usize, &(Block, Tag))| {
-                Some((at, arenas.check(tier, block, *tag).err()?.to_string()))
-            };
-            done(pages.iter().enumerate().filter_map(bad).collect());
+            let faults = arenas.check(tier, pages.iter().map(|(block, tag)| (block, *tag)));
+            done(faults.into_iter().enumerate().filter_map(|(at, fault)| Some((at, fault?))).collect());
         };
         self.chores.send(Box::new(job)).expect("a copy thread outlives its queue");
     }
@@ -166,8 +164,8 @@ impl Arenas {
                 // is used by nothing else.
                 unsafe { device.copy_pages(host, &pairs, to) }.unwrap_or_else(|error| panic!("a copy failed: {error}"));
             }
-            for page in batch {
-                if let Err(damage) = self.check(Tier::Host, &page.host, page.tag) {
+            for fault in self.check(Tier::Host, batch.iter().map(|page| (&page.host, page.tag))) {
+                if let Some(damage) = fault {
                     tracing::error!("a page failed its check between L1 and L2: {damage}");
                     return good;
                 }
@@ -197,27 +195,34 @@ impl Arenas {
             };
             copied.unwrap_or_else(|error| panic!("a copy failed: {error}"));
         }
-        let checked = self.check(Tier::Device, to, tag);
-        checked.inspect_err(|damage| tracing::error!("a page failed its check within L1: {damage}")).is_ok()
+        let fault = self.check(Tier::Device, [(to, tag)]).remove(0);
+        fault.inspect(|damage| tracing::error!("a page failed its check within L1: {damage}")).is_none()
     }
 
-    fn check(&self, tier: Tier, block: &Block, tag: Tag) -> io::Result<()> {
-        self.groups().filter(|&(group, _)| block[group].is_real()).try_for_each(|(group, (device, host))| {
+    /// What is wrong with each of `pages`, if anything is. Each arena checks its part of all of them in one call.
+    fn check<'a>(&self, tier: Tier, pages: impl IntoIterator<Item = (&'a Block, Tag)>) -> Vec<Option<String>> {
+        let pages: Vec<_> = pages.into_iter().collect();
+        let mut faults = vec![None; pages.len()];
+        for (group, (device, host)) in self.groups() {
             let arena: &dyn KvMemory = if tier == Tier::Device { &**device } else { &**host };
-            let (layout, page) = (arena.layout(), block[group]);
-            let mut check = |bytes: &[&[u8]]| {
-                let name = |damage| io::Error::other(format!("in page {} of layer group {group}, {damage}", page.0));
-                trailer::check(layout, tag, 0, bytes[0]).map_err(name)
-            };
-            // SAFETY: a lease holds the page, which is sealed or has just been copied to.
-            unsafe { arena.read(&[layout.page_span(page)], &mut check) }
-        })
+            let held = pages.iter().map(|&(block, tag)| (block[group], tag)).enumerate();
+            let held = held.filter(|(_, (page, _))| page.is_real());
+            let spans: Vec<_> = held.clone().map(|(_, (page, tag))| (arena.layout().page_span(page), tag)).collect();
+            // SAFETY: a lease holds each page, which is sealed or has just been copied to.
+            let verdicts = unsafe { arena.check(&spans) }.unwrap_or_else(|error| panic!("a check failed: {error}"));
+            for ((at, (page, _)), verdict) in held.zip(verdicts) {
+                if let Err(damage) = verdict {
+                    faults[at].get_or_insert(format!("in page {} of layer group {group}, {damage}", page.0));
+                }
+            }
+        }
+        faults
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use baton_hicache::trailer::Label;
+    use baton_hicache::trailer::{self, Label};
 
     use super::*;
 

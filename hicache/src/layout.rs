@@ -71,6 +71,19 @@ impl Layout {
         Span { offset: self.page_offset(page), len: self.page_bytes() }
     }
 
+    /// Which of its page's tiles `span` is. It panics unless that is whole tiles of one of the first `pages` pages.
+    pub fn tiles_of(&self, span: Span, pages: usize) -> Range<usize> {
+        if span.len == 0 {
+            return 0..0;
+        }
+        let (page_bytes, tile_bytes) = (self.page_bytes(), self.tile_bytes());
+        let start = span.offset % page_bytes;
+        let is_inside = span.offset / page_bytes < pages && span.len <= page_bytes - start;
+        let is_whole = start.is_multiple_of(tile_bytes) && span.len.is_multiple_of(tile_bytes);
+        assert!(is_inside && is_whole, "{span:?} is not whole tiles of one page of the arena");
+        start / tile_bytes..(start + span.len) / tile_bytes
+    }
+
     /// The model's layer and head for the tile at `offset` in a page.
     pub fn tile_at(&self, offset: usize) -> (u32, u32) {
         let tile = offset / self.tile_bytes();

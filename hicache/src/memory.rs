@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::{Layout, PageId, Tier};
+use crate::trailer::{self, Verdict};
+use crate::{Layout, PageId, Tag, Tier};
 
 /// Bytes of an arena.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +60,26 @@ pub trait KvMemory: Send + Sync {
     /// The spans must not overlap, and nothing else may use them until this returns.
     unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()>;
 
+    /// Checks each span, which is whole tiles of one page, against the tag that its page should have. There is a verdict
+    /// for each; an error is the device's. A device checks its tiles where they are, and one call for many spans costs
+    /// it little more than a call for one.
+    ///
+    /// # Safety
+    /// As for [`read`](Self::read).
+    unsafe fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
+        let (layout, mut verdicts) = (self.layout(), Vec::with_capacity(spans.len()));
+        let mut judge = |parts: &[&[u8]]| {
+            for (tiles, &(span, tag)) in parts.iter().zip(&spans[verdicts.len()..]) {
+                let offset = layout.tiles_of(span, self.pages()).start * layout.tile_bytes();
+                verdicts.push(trailer::check(layout, tag, offset, tiles));
+            }
+            Ok(())
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.read(&spans.iter().map(|&(span, _)| span).collect::<Vec<_>>(), &mut judge) }?;
+        Ok(verdicts)
+    }
+
     /// Has the system back the first `pages` pages now, so that their first use is not slowed. It changes no byte.
     fn populate(&self, _pages: usize) {}
 
@@ -99,7 +120,7 @@ pub trait KvMemory: Send + Sync {
         Exposure::Staged
     }
 
-    /// Makes what a NIC has finished writing to it visible to `read`, and to any step issued afterwards.
+    /// Makes what a NIC has finished writing to it visible to `read` and `check`, and to any step issued afterwards.
     fn flush_nic_writes(&self) -> io::Result<()> {
         Ok(())
     }

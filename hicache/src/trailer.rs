@@ -48,6 +48,9 @@ pub enum Damage {
     Identity { layer: u32, head: u32 },
 }
 
+/// Whether some tiles can be used, or what is wrong with the first that cannot.
+pub type Verdict = Result<(), Damage>;
+
 /// Writes the trailer of `tile`, whose first `body_bytes` are final.
 pub fn stamp(tile: &mut [u8], body_bytes: usize, label: Label) {
     let (covered, checksum) = tile.split_at_mut(tile.len() - CHECKSUM_BYTES);
@@ -58,7 +61,7 @@ pub fn stamp(tile: &mut [u8], body_bytes: usize, label: Label) {
 }
 
 /// Checks `tiles`, which claim to be the bytes from `offset` on of the page tagged `tag`.
-pub fn check(layout: &Layout, tag: Tag, offset: usize, tiles: &[u8]) -> Result<(), Damage> {
+pub fn check(layout: &Layout, tag: Tag, offset: usize, tiles: &[u8]) -> Verdict {
     let tile_bytes = layout.tile_bytes();
     assert!(offset.is_multiple_of(tile_bytes) && tiles.len().is_multiple_of(tile_bytes), "not whole tiles");
     tiles.chunks_exact(tile_bytes).enumerate().try_for_each(|(index, tile)| {

@@ -1,4 +1,4 @@
-// Everything that writes or moves pages. Defined by the host: HEAD_DIM, HEADS, KV_HEADS, PAGE_TOKENS and TILE_BYTES.
+// Writes K and V into pages. Defined by the host: HEAD_DIM, HEADS, KV_HEADS, PAGE_TOKENS and TILE_BYTES.
 //
 // The heads are those of one rank. A tile is K[PAGE_TOKENS][HEAD_DIM], V likewise, and the trailer.
 
@@ -73,85 +73,4 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* __restrict__ plan, 
         store_eight(to + 8 * unit, x);
         store_eight(to + PAIRS + 8 * unit, y);
     }
-}
-
-struct alignas(16) Stamp {
-    u32 tag[4];
-    u32 page[2];
-    u32 rows, unused;
-};
-
-// Polynomials modulo CRC32C's, with x^0 in the top bit. See crc.rs.
-struct CrcTables {
-    u32 skip_warp[4][256];  // each byte of a word, times x^1024
-    u32 to_end[32];         // x^(32 * (32 - lane))
-};
-
-INLINE u32 crc_multiply(u32 a, u32 b) {
-    u32 product = 0;
-    UNROLL for (int bit = 31; bit >= 0; bit--) {
-        if (a >> bit & 1) product ^= b;
-        b = b >> 1 ^ (b & 1 ? 0x82f63b78u : 0);
-    }
-    return product;
-}
-
-// A warp finishes one tile of layers[first_layer] or of the `layer_count - 1` after it. Lane i takes every 32nd word.
-// A CRC is linear, so each lane sums its own words, each moved by its distance from the end, and those sums add up.
-KERNEL __launch_bounds__(THREADS) stamp(const Plan* __restrict__ plan, u32 section, u32 group,
-                                        const CrcTables* __restrict__ tables, const u32* __restrict__ layers,
-                                        u32 first_layer, u32 layer_count, u32 first_head, char* arena, u32 page_bytes) {
-    constexpr int WORDS = TILE_BYTES / 4 - 1, LABEL = WORDS - 6, HALF = PAGE_TOKENS * PAIRS;
-    // Zeros in front change no sum, so the last word can be made to fall to the last lane of the last round.
-    constexpr int AHEAD = 8, LEAD = (32 * AHEAD - WORDS % (32 * AHEAD)) % (32 * AHEAD);
-    __shared__ u32 skip[4][256];
-    UNROLL for (int byte = 0; byte < 4; byte++) skip[byte][threadIdx.x] = tables->skip_warp[byte][threadIdx.x];
-    __syncthreads();
-
-    const Section stamps = plan->sections[section];
-    const u32 lane = threadIdx.x % 32, job = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
-    if (job >= stamps.count * layer_count * KV_HEADS) return;
-    const Stamp& page = plan->at<Stamp>(stamps.at)[job / KV_HEADS / layer_count];
-    // The scratch page stands for one that has left the window.
-    if (page.page[group] == 0) return;
-    const u32 layer = first_layer + job / KV_HEADS % layer_count, head = job % KV_HEADS;
-    arena += u64(page.page[group]) * page_bytes;
-    u32* tile = reinterpret_cast<u32*>(arena + (layer * KV_HEADS + head) * TILE_BYTES);
-    const u32 used = page.rows * PAIRS;
-    const auto is_kept = [&](int at) { return u32(at) < used || u32(at - HALF) < used; };
-
-    u32 crc = 0;
-    for (int first = int(lane) - LEAD; first < WORDS; first += 32 * AHEAD) {
-        u32 words[AHEAD];
-        UNROLL for (int i = 0; i < AHEAD; i++) words[i] = is_kept(first + 32 * i) ? tile[first + 32 * i] : 0;
-        UNROLL for (int i = 0; i < AHEAD; i++) {
-            const int at = first + 32 * i;
-            u32 word = words[i];
-            if (at >= LABEL) {
-                word = at < LABEL + 4 ? page.tag[at - LABEL] : at == LABEL + 4 ? layers[layer] : first_head + head;
-            }
-            if (at >= 0 && !is_kept(at)) tile[at] = word;
-            crc = skip[0][crc & 255] ^ skip[1][crc >> 8 & 255] ^ skip[2][crc >> 16 & 255] ^ skip[3][crc >> 24];
-            crc ^= at == 0 ? ~word : word;
-        }
-    }
-    crc = crc_multiply(crc, tables->to_end[lane]);
-    UNROLL for (int step = 16; step > 0; step /= 2) crc ^= __shfl_xor_sync(ALL_LANES, crc, step);
-    if (lane == 0) tile[WORDS] = ~crc;
-}
-
-// Bytes that are contiguous both in an arena and in a staging buffer. All three are multiples of 16.
-struct alignas(16) Piece {
-    u64 in_arena;
-    u32 in_staging, bytes;
-};
-
-// A block moves one piece.
-KERNEL __launch_bounds__(THREADS) move_pieces(const Piece* pieces, char* arena, char* staging, u32 to_arena) {
-    const Piece piece = pieces[blockIdx.x];
-    uint4* in_arena = reinterpret_cast<uint4*>(arena + piece.in_arena);
-    uint4* in_staging = reinterpret_cast<uint4*>(staging + piece.in_staging);
-    const uint4* __restrict__ from = to_arena ? in_staging : in_arena;
-    uint4* __restrict__ to = to_arena ? in_arena : in_staging;
-    for (u32 at = threadIdx.x; at < piece.bytes / 16; at += THREADS) to[at] = from[at];
 }

@@ -5,6 +5,7 @@
 //! - Attention, norms and picks give a token the same bits in any batch. In deterministic mode, so do matrix products.
 //! - Ranks only copy values to each other, through NCCL, so a split changes no bit in that mode.
 
+mod arena;
 mod attention;
 mod bounds;
 mod buffers;
@@ -15,6 +16,7 @@ mod crc;
 mod driver;
 mod gpu;
 mod graphs;
+mod lanes;
 mod limits;
 mod matmul;
 mod nccl;
@@ -26,6 +28,7 @@ mod plan;
 mod ranks;
 mod staging;
 mod steps;
+mod tiles;
 mod weights;
 
 use std::sync::Arc;
@@ -88,6 +91,7 @@ pub fn compile(shape: &Shape, layout: &Layout, generation: u32) -> Result<Vec<(&
         matmul::source(),
         picks::source(shape),
         pages::source(shape, layout),
+        tiles::source(layout),
         attention::source(shape, layout),
     ]
     .iter()

@@ -3,15 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_batch::{Batch, Stamp};
+use baton_batch::Batch;
 use baton_hicache::{KvMemory, Layout, PerGroup};
 
+use super::arena::DeviceArena;
 use super::compiler::Source;
-use super::crc;
 use super::driver::{Address, Kernel, Memory, Result, Stream};
 use super::gpu::Gpu;
-use super::plan::{Plan, Section};
-use super::staging::DeviceArena;
+use super::plan::Plan;
+use super::tiles::{self, TileKernels};
 use crate::{Group, Shape, Shard};
 
 const THREADS: usize = 256;
@@ -51,33 +51,27 @@ pub(super) struct Qkv {
 struct Pool {
     arena: Arc<DeviceArena>,
     frequencies: Memory,
-    layers: Memory,
 }
 
 pub(super) struct Pages {
     pub groups: Vec<Group>,
     pools: Vec<Pool>,
     rope_and_store: Kernel,
-    stamp: Kernel,
-    crc_tables: Memory,
 }
 
 impl Pages {
     pub fn new(gpu: &Gpu, stream: &Stream, shape: &Shape, groups: &[Group]) -> Result<Self> {
         let module = gpu.load(&source(shape, &groups[0].layout))?;
-        let mover = module.kernel(c"move_pieces", THREADS, 0)?;
+        let tile_kernels = TileKernels::load(gpu, stream, &groups[0].layout)?;
         let pool = |group: &Group| {
             Ok(Pool {
-                arena: Arc::new(DeviceArena::new(&gpu.context, group, mover.clone())?),
+                arena: Arc::new(DeviceArena::new(&tile_kernels, stream, &group.layout, group.pages)?),
                 frequencies: stream.constant(group.rope_frequencies.iter().map(|x| x.to_bits()), "RoPE")?,
-                layers: stream.constant(group.layout.layers.iter().copied(), "stamps")?,
             })
         };
         Ok(Self {
             groups: groups.to_vec(),
             rope_and_store: module.kernel(c"rope_and_store", THREADS, 0)?,
-            stamp: module.kernel(c"stamp", THREADS, 0)?,
-            crc_tables: stream.constant(crc::tables(), "stamps")?,
             pools: groups.iter().map(pool).collect::<Result<_>>()?,
         })
     }
@@ -98,17 +92,7 @@ impl Pages {
     }
 
     pub fn plan_stamps(plan: &mut Plan, batch: &Batch) {
-        let record = |stamp: &Stamp| {
-            let mut record = [0, 0, 0, 0, 0, 0, stamp.rows, 0];
-            for (word, bytes) in record.iter_mut().zip(stamp.tag.0.as_chunks().0) {
-                *word = u32::from_le_bytes(*bytes);
-            }
-            for (word, page) in record[4..].iter_mut().zip(&stamp.pages) {
-                *word = page.0;
-            }
-            record
-        };
-        plan.set(Section::Stamps, &batch.stamps.iter().map(record).collect::<Vec<_>>());
+        tiles::plan_stamps(plan, batch);
     }
 
     pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: u32) -> Result<()> {
@@ -124,22 +108,8 @@ impl Pages {
 
     /// Writes the model's `layers` of the plan's `stamps` stamps.
     pub fn stamp(&self, stream: &Stream, plan: Address, stamps: usize, layers: Range<u32>) -> Result<()> {
-        for (index, (Group { layout, .. }, pool)) in (0u32..).zip(self.groups.iter().zip(&self.pools)) {
-            let below = |end| layout.layers.partition_point(|&layer| layer < end) as u32;
-            let (first, count) = (below(layers.start), below(layers.end) - below(layers.start));
-            let blocks = (stamps * count as usize * layout.heads.len()).div_ceil(THREADS / 32);
-            if blocks == 0 {
-                continue;
-            }
-            let (section, tables, numbers) =
-                (Section::Stamps.index(), self.crc_tables.address(), pool.layers.address());
-            let (head, arena, page_bytes) = (layout.heads.start, pool.arena.address(), layout.page_bytes() as u32);
-            self.stamp.launch(
-                stream,
-                (blocks, 1),
-                [&plan, &section, &index, &tables, &numbers, &first, &count, &head, &arena, &page_bytes],
-            )?;
-        }
-        Ok(())
+        (0..)
+            .zip(&self.pools)
+            .try_for_each(|(group, pool)| pool.arena.tiles.stamp(stream, plan, stamps, group, &layers))
     }
 }

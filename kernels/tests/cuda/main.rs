@@ -22,3 +22,4 @@ mod ranks;
 mod refusals;
 mod rig;
 mod staging;
+mod tiles;

@@ -1,4 +1,4 @@
-//! The reader's end of a link: it keeps every lane busy, and checks each batch as it lands, in whatever order.
+//! The reader's end of a link: it keeps every lane busy, and checks batches in whatever order they land.
 
 use std::io;
 use std::net::TcpStream;
@@ -83,7 +83,7 @@ impl ReaderLink {
         let nics = Arc::clone(&self.nics);
         let target = Target { group, arena: &nics.arenas[group], pages };
         let mut batches = wire::batches(pages.len(), runs, target.arena.memory.layout().tile_bytes());
-        let mut carried = vec![Vec::new(); self.busy.len()];
+        let (mut carried, mut unchecked) = (vec![Vec::new(); self.busy.len()], Vec::new());
         loop {
             while let Some(lane) = self.free_lane()
                 && let Some(batch) = batches.next()
@@ -93,13 +93,22 @@ impl ReaderLink {
                 carried[lane] = batch;
             }
             if !self.busy.contains(&true) {
+                // SAFETY: the caller's promise, and no lane is busy.
+                unsafe { target.check(&unchecked) }?;
                 wire::send(&self.stream, &Request::Close)?;
                 wire::receive::<bool>(&self.stream)?;
                 return Ok(self);
             }
             let lane = self.wait()?;
-            // SAFETY: the caller's promise, and the lane's chain is over.
-            unsafe { self.accept(lane, &target, &carried[lane]) }?;
+            // SAFETY: the caller's promise, and these pieces' chains are over.
+            unsafe {
+                match target.arena.regions {
+                    None => self.unstage(lane, &target, &carried[lane])?,
+                    Some(_) if target.arena.memory.is_host() => target.check(&carried[lane])?,
+                    // A kernel's launch takes longer than a batch does, and the kernel is far faster than the NIC.
+                    Some(_) => unchecked.append(&mut carried[lane]),
+                }
+            }
         }
     }
 
@@ -133,8 +142,8 @@ impl ReaderLink {
         Ok(())
     }
 
-    /// Checks a batch that has landed, and if it was staged, moves it to the arena.
-    unsafe fn accept(&mut self, lane: usize, target: &Target<'_>, batch: &[Piece]) -> Result<(), ReadError> {
+    /// Moves a batch from a lane's buffer to the arena, and checks it on the way.
+    unsafe fn unstage(&mut self, lane: usize, target: &Target<'_>, batch: &[Piece]) -> Result<(), ReadError> {
         let memory = &target.arena.memory;
         let spans: Vec<Span> = batch.iter().map(|piece| target.span(piece)).collect();
         let (mut pieces, mut verdict) = (batch.iter(), Ok(()));
@@ -142,23 +151,13 @@ impl ReaderLink {
             let Piece { page, run } = pieces.next().expect("an arena shows one slice for each span");
             verdict = verdict.and_then(|()| trailer::check(memory.layout(), target.pages[*page].tag, run.dst, tiles));
         };
-        if target.arena.regions.is_some() {
-            memory.flush_nic_writes()?;
-            let mut inspect = |parts: &[&[u8]]| {
-                parts.iter().for_each(|part| check(part));
-                Ok(())
-            };
-            // SAFETY: the caller has the spans to itself, and the NIC is done with them.
-            unsafe { memory.read(&spans, &mut inspect) }?;
-        } else {
-            // SAFETY: the lane is not busy.
-            let mut landed = &*unsafe { self.lanes.all[lane].buffer.bytes() };
-            let mut fill = |parts: &mut [&mut [u8]]| {
-                parts.iter_mut().try_for_each(|part| io::Read::read_exact(&mut landed, part).map(|()| check(part)))
-            };
-            // SAFETY: the caller has the spans to itself.
-            unsafe { memory.write(&spans, &mut fill) }?;
-        }
+        // SAFETY: the lane is not busy.
+        let mut landed = &*unsafe { self.lanes.all[lane].buffer.bytes() };
+        let mut fill = |parts: &mut [&mut [u8]]| {
+            parts.iter_mut().try_for_each(|part| io::Read::read_exact(&mut landed, part).map(|()| check(part)))
+        };
+        // SAFETY: the caller has the spans to itself.
+        unsafe { memory.write(&spans, &mut fill) }?;
         Ok(verdict?)
     }
 
@@ -211,6 +210,20 @@ impl Target<'_> {
     fn span(&self, piece: &Piece) -> Span {
         let page = self.arena.memory.layout().page_offset(self.pages[piece.page].dst);
         Span { offset: page + piece.run.dst, len: piece.run.len }
+    }
+
+    /// Checks pieces that the NIC has put in the arena.
+    ///
+    /// # Safety
+    /// Nothing may write to them until this returns.
+    unsafe fn check(&self, pieces: &[Piece]) -> Result<(), ReadError> {
+        if pieces.is_empty() {
+            return Ok(());
+        }
+        self.arena.memory.flush_nic_writes()?;
+        let spans: Vec<_> = pieces.iter().map(|piece| (self.span(piece), self.pages[piece.page].tag)).collect();
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.arena.memory.check(&spans) }?.into_iter().collect::<Result<(), _>>()?)
     }
 }
 

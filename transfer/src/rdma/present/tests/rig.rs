@@ -111,6 +111,10 @@ impl KvMemory for Memory {
         unsafe { self.arena.write(spans, source) }
     }
 
+    fn is_host(&self) -> bool {
+        matches!(self.kind, Kind::Host)
+    }
+
     fn exposure(&self) -> Exposure {
         let dma_buf = Some(tempfile::tempfile().unwrap().into());
         match self.kind {

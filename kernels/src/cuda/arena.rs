@@ -1,0 +1,96 @@
+//! A KV arena on the device, as transports and tiers see it.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use baton_hicache::trailer::Verdict;
+use baton_hicache::{Exposure, HostArena, KvMemory, Layout, PageId, Sink, Source, Span, Tag, Tier};
+
+use super::driver::{Address, Context, Memory, Registered, Result, Stream};
+use super::staging::Staging;
+use super::tiles::{TileKernels, Tiles};
+
+pub(super) struct DeviceArena {
+    context: Arc<Context>,
+    layout: Layout,
+    pages: usize,
+    pub tiles: Tiles,
+    staging: Staging,
+    memory: Memory,
+    pinned_hosts: Mutex<Vec<Registered>>,
+}
+
+impl DeviceArena {
+    pub fn new(kernels: &Arc<TileKernels>, stream: &Stream, layout: &Layout, pages: usize) -> Result<Self> {
+        let (context, bytes) = (&stream.context, pages.saturating_mul(layout.page_bytes()));
+        let memory = Memory::new(context, bytes, "the KV pool")?;
+        Ok(Self {
+            context: context.clone(),
+            layout: layout.clone(),
+            pages,
+            tiles: Tiles::new(kernels, stream, layout, memory.address(), pages)?,
+            staging: Staging::new(context, kernels.mover.clone(), memory.address(), pages, layout.page_bytes())?,
+            memory,
+            pinned_hosts: Mutex::default(),
+        })
+    }
+
+    pub fn address(&self) -> Address {
+        self.memory.address()
+    }
+
+    /// Whether the rank holds no layer of its group.
+    fn is_empty(&self) -> bool {
+        self.layout.page_bytes() == 0
+    }
+}
+
+impl KvMemory for DeviceArena {
+    fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    fn pages(&self) -> usize {
+        self.pages
+    }
+
+    unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
+        self.staging.read(spans, sink)
+    }
+
+    unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()> {
+        self.staging.write(spans, source)
+    }
+
+    unsafe fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
+        self.tiles.check(spans)
+    }
+
+    fn pin(&self, host: &Arc<HostArena>) -> io::Result<()> {
+        if self.is_empty() {
+            return Ok(());
+        }
+        self.context.bind()?;
+        let registered = Registered::new(&self.context, host)?;
+        self.pinned_hosts.lock().unwrap().push(registered);
+        Ok(())
+    }
+
+    unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
+        assert!(*host.layout() == self.layout, "the arenas differ in layout");
+        // SAFETY: the caller's promise.
+        if self.is_empty() { Ok(()) } else { unsafe { self.staging.copy_pages(host, pairs, to) } }
+    }
+
+    fn exposure(&self) -> Exposure {
+        if !self.is_empty() && self.context.admits_nics() {
+            Exposure::Device { address: self.address().0, dma_buf: self.memory.export() }
+        } else {
+            Exposure::Staged
+        }
+    }
+
+    fn flush_nic_writes(&self) -> io::Result<()> {
+        Ok(self.context.flush_nic_writes()?)
+    }
+}

@@ -1,0 +1,71 @@
+//! Streams, each with buffers of its own, that are lent to one call at a time.
+//!
+//! No lock is held during a loan, so a call that is stuck holds up only its own lane.
+
+use std::io;
+use std::sync::{Arc, Condvar, Mutex};
+
+use super::driver::{Context, Result, Stream};
+use crate::BackendError;
+
+/// Lanes are made as calls overlap, and kept. A call past this many waits for one.
+const MOST_LANES: usize = 64;
+
+pub(super) struct Lanes<T> {
+    context: Arc<Context>,
+    make: Box<dyn Fn(&Arc<Context>) -> Result<T> + Send + Sync>,
+    state: Mutex<State<T>>,
+    returned: Condvar,
+}
+
+struct State<T> {
+    idle: Vec<(Stream, T)>,
+    lent: usize,
+}
+
+impl<T> Lanes<T> {
+    /// Makes the first lane at once. `make` allocates a lane's buffers.
+    pub fn new(
+        context: &Arc<Context>,
+        make: impl Fn(&Arc<Context>) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let state = Mutex::new(State { idle: vec![(Stream::new(context, true)?, make(context)?)], lent: 0 });
+        Ok(Self { context: context.clone(), make: Box::new(make), state, returned: Condvar::new() })
+    }
+
+    /// Lends `work` a lane. However that ends, what it queued has too when this returns.
+    pub fn lend<R>(&self, work: impl FnOnce(&Stream, &mut T) -> io::Result<R>) -> io::Result<R> {
+        self.context.bind()?;
+        let mut state = self.returned.wait_while(self.state.lock().unwrap(), |state| state.lent == MOST_LANES).unwrap();
+        state.lent += 1;
+        let mut loan = Loan { lanes: self, lane: state.idle.pop() };
+        drop(state);
+        let (stream, buffers) = match &mut loan.lane {
+            Some(lane) => lane,
+            none => none.insert((Stream::new(&self.context, true)?, (self.make)(&self.context)?)),
+        };
+        work(stream, buffers)
+    }
+}
+
+struct Loan<'a, T> {
+    lanes: &'a Lanes<T>,
+    lane: Option<(Stream, T)>,
+}
+
+impl<T> Drop for Loan<'_, T> {
+    fn drop(&mut self) {
+        // A lane whose stream has failed is not kept.
+        let lane = self.lane.take().filter(|(stream, _)| stream.wait().is_ok());
+        let mut state = self.lanes.state.lock().unwrap();
+        state.idle.extend(lane);
+        state.lent -= 1;
+        self.lanes.returned.notify_one();
+    }
+}
+
+impl From<BackendError> for io::Error {
+    fn from(error: BackendError) -> Self {
+        Self::other(error)
+    }
+}

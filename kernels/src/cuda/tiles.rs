@@ -1,0 +1,212 @@
+//! Stamps and checks an arena's tiles where they are. Only verdicts come back to the host.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use baton_batch::{Batch, Stamp};
+use baton_hicache::trailer::{Damage, Verdict};
+use baton_hicache::{Layout, Span, Tag};
+
+use super::compiler::Source;
+use super::crc;
+use super::driver::{Address, Context, Event, Kernel, Memory, Pinned, Result, Stream};
+use super::gpu::Gpu;
+use super::lanes::Lanes;
+use super::plan::{NONE, Plan, Section};
+
+const THREADS: usize = 512;
+/// In one launch.
+const MOST_CHECKS: usize = 4096;
+/// Of `Check` in tiles.cu.
+const CHECK_BYTES: usize = 48;
+const VERDICT_BYTES: usize = 4;
+
+pub(super) fn source(layout: &Layout) -> Source {
+    let defines = vec![
+        ("HEAD_DIM", layout.head_dim),
+        ("KV_HEADS", layout.heads.len()),
+        ("PAGE_TOKENS", layout.page_tokens),
+        ("TILE_BYTES", layout.tile_bytes()),
+    ];
+    Source { name: "tiles", text: include_str!("../../cuda/tiles.cu"), defines }
+}
+
+/// The kernels for one size of tile, which all of a rank's arenas share.
+pub(super) struct TileKernels {
+    pub mover: Kernel,
+    stamp: Kernel,
+    check: Kernel,
+    /// How many blocks of any of them fill the GPU.
+    most_blocks: usize,
+    crc_tables: Memory,
+}
+
+impl TileKernels {
+    pub fn load(gpu: &Gpu, stream: &Stream, layout: &Layout) -> Result<Arc<Self>> {
+        let module = gpu.load(&source(layout))?;
+        let kernel = |name| module.kernel(name, THREADS, 0);
+        Ok(Arc::new(Self {
+            mover: kernel(c"move_pieces")?,
+            stamp: kernel(c"stamp")?,
+            check: kernel(c"check")?,
+            most_blocks: kernel(c"pull")?.resident_blocks()?,
+            crc_tables: stream.constant(crc::tables(layout.tile_bytes()), "checksums")?,
+        }))
+    }
+
+    /// A block fills its tables once, and then its warps take one tile after another.
+    fn grid(&self, tiles: usize) -> (usize, usize) {
+        (tiles.div_ceil(THREADS / 32).min(self.most_blocks), 1)
+    }
+}
+
+pub(super) fn plan_stamps(plan: &mut Plan, batch: &Batch) {
+    let record = |stamp: &Stamp| {
+        let mut record = [0, 0, 0, 0, 0, 0, stamp.rows, 0];
+        for (word, bytes) in record.iter_mut().zip(stamp.tag.0.as_chunks().0) {
+            *word = u32::from_le_bytes(*bytes);
+        }
+        for (word, page) in record[4..].iter_mut().zip(&stamp.pages) {
+            *word = page.0;
+        }
+        record
+    };
+    plan.set(Section::Stamps, &batch.stamps.iter().map(record).collect::<Vec<_>>());
+}
+
+/// One arena's tiles.
+pub(super) struct Tiles {
+    kernels: Arc<TileKernels>,
+    layout: Layout,
+    arena: Address,
+    pages: usize,
+    /// The model's numbers for the layers.
+    layers: Memory,
+    lanes: Lanes<Lists>,
+}
+
+/// A launch's checks and then its verdicts, on both sides.
+struct Lists {
+    host: Pinned,
+    device: Memory,
+    done: Event,
+}
+
+impl Lists {
+    fn new(context: &Arc<Context>) -> Result<Self> {
+        let bytes = MOST_CHECKS * (CHECK_BYTES + VERDICT_BYTES);
+        let (host, device) = (Pinned::new(context, bytes)?, Memory::new(context, bytes, "checks")?);
+        Ok(Self { host, device, done: Event::new(context)? })
+    }
+}
+
+impl Tiles {
+    pub fn new(
+        kernels: &Arc<TileKernels>,
+        stream: &Stream,
+        layout: &Layout,
+        arena: Address,
+        pages: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            kernels: kernels.clone(),
+            layout: layout.clone(),
+            arena,
+            pages,
+            layers: stream.constant(layout.layers.iter().copied(), "checksums")?,
+            lanes: Lanes::new(&stream.context, Lists::new)?,
+        })
+    }
+
+    /// Writes the model's `layers` of the plan's `stamps` stamps. The arena is that of layer group `group`.
+    pub fn stamp(&self, stream: &Stream, plan: Address, stamps: usize, group: u32, layers: &Range<u32>) -> Result<()> {
+        let Self { kernels, layout, arena, .. } = self;
+        let below = |end| layout.layers.partition_point(|&layer| layer < end) as u32;
+        let (first, count) = (below(layers.start), below(layers.end) - below(layers.start));
+        let tiles = stamps * count as usize * layout.heads.len();
+        if tiles == 0 {
+            return Ok(());
+        }
+        let (section, tables, numbers) = (Section::Stamps.index(), kernels.crc_tables.address(), self.layers.address());
+        let (head, page_bytes) = (layout.heads.start, layout.page_bytes() as u32);
+        kernels.stamp.launch(
+            stream,
+            kernels.grid(tiles),
+            [&plan, &section, &group, &tables, &numbers, &first, &count, &head, arena, &page_bytes],
+        )
+    }
+
+    pub fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
+        let checks: Vec<_> = spans.iter().map(|&(span, tag)| self.describe(span, tag, Address::NULL)).collect();
+        self.run(&self.kernels.check, &checks)
+    }
+
+    fn describe(&self, span: Span, tag: Tag, source: Address) -> Check {
+        let places = self.layout.tiles_of(span, self.pages);
+        Check {
+            tag,
+            tiles: self.arena.plus(span.offset),
+            source,
+            first: places.start as u32,
+            count: places.len() as u32,
+        }
+    }
+
+    fn run(&self, kernel: &Kernel, checks: &[Check]) -> io::Result<Vec<Verdict>> {
+        let Some(most_tiles) = checks.iter().map(|check| check.count).max().filter(|&most| most > 0) else {
+            return Ok(vec![Ok(()); checks.len()]);
+        };
+        self.lanes.lend(|stream, Lists { host, device, done }| {
+            let mut verdicts = Vec::with_capacity(checks.len());
+            // The kernel numbers its tiles in 32 bits.
+            for checks in checks.chunks(MOST_CHECKS.min((1 << 31) / most_tiles as usize)) {
+                let (count, at) = (checks.len(), checks.len() * CHECK_BYTES);
+                let lists = &mut host[..at + count * VERDICT_BYTES];
+                lists.as_chunks_mut().0.iter_mut().zip(checks).for_each(|(record, check)| *record = check.to_bytes());
+                lists[at..].as_chunks_mut().0.fill(NONE.to_le_bytes());
+                // SAFETY: the list is next touched after the wait below, or after the one that ends the loan.
+                unsafe { stream.start_upload(device.address(), lists) }?;
+                let (list, found, head) = (device.address(), device.address().plus(at), self.layout.heads.start);
+                let (tables, layers) = (self.kernels.crc_tables.address(), self.layers.address());
+                let grid = self.kernels.grid(count * most_tiles as usize);
+                kernel.launch(stream, grid, [&list, &(count as u32), &most_tiles, &tables, &layers, &head, &found])?;
+                // SAFETY: as above.
+                unsafe { stream.start_download(&mut lists[at..], found) }?;
+                stream.record(done)?;
+                done.wait()?;
+                verdicts.extend(lists[at..].as_chunks().0.iter().map(|&word| self.verdict(u32::from_le_bytes(word))));
+            }
+            Ok(verdicts)
+        })
+    }
+
+    fn verdict(&self, word: u32) -> Verdict {
+        if word == NONE {
+            return Ok(());
+        }
+        let (layer, head) = self.layout.tile_at(word as usize / 2 * self.layout.tile_bytes());
+        Err(if word & 1 == 0 { Damage::Checksum { layer, head } } else { Damage::Identity { layer, head } })
+    }
+}
+
+/// As in tiles.cu.
+struct Check {
+    tag: Tag,
+    tiles: Address,
+    source: Address,
+    first: u32,
+    count: u32,
+}
+
+impl Check {
+    fn to_bytes(&self) -> [u8; CHECK_BYTES] {
+        let mut bytes = [0; CHECK_BYTES];
+        bytes[..16].copy_from_slice(&self.tag.0);
+        bytes[16..24].copy_from_slice(&self.tiles.0.to_le_bytes());
+        bytes[24..32].copy_from_slice(&self.source.0.to_le_bytes());
+        bytes[32..36].copy_from_slice(&self.first.to_le_bytes());
+        bytes[36..40].copy_from_slice(&self.count.to_le_bytes());
+        bytes
+    }
+}
