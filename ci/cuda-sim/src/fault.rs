@@ -48,6 +48,7 @@ codes! {
     CaptureImplicit = 906 c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
     CapturedEvent = 907 c"CUDA_ERROR_CAPTURED_EVENT",
     CaptureWrongThread = 908 c"CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD",
+    InvalidClusterSize = 912 c"CUDA_ERROR_INVALID_CLUSTER_SIZE",
 }
 
 #[derive(Clone, Debug)]

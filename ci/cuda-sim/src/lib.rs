@@ -10,5 +10,7 @@
 mod api;
 mod device;
 mod fault;
+mod generation;
 mod memory;
 mod ptx;
+mod tensor_map;

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::kernels::{
-    DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, SM_SHARED_BYTES, SM_THREADS,
-};
+use super::kernels::DEFAULT_SHARED_BYTES;
+use super::launches::{MAX_BLOCK, MAX_GRID, MAX_THREADS, SM_THREADS};
 use super::{Out, put, report, with_context};
 use crate::device::{Device, GPUS, Handle};
 use crate::fault::{Code, Result, ensure, fault};
+use crate::generation::Generation;
 use crate::memory::Memory;
 
 const NAME: &CStr = c"Baton stand-in GPU";
@@ -38,6 +38,7 @@ fn about(ordinal: c_int, call: impl FnOnce() -> Result) -> Code {
 
 /// By `CUdevice_attribute`.
 fn attribute(number: c_uint) -> Result<usize> {
+    let generation = Generation::current();
     Ok(match number {
         1 => MAX_THREADS as usize,
         2..=4 => MAX_BLOCK[number as usize - 2] as usize,
@@ -45,15 +46,16 @@ fn attribute(number: c_uint) -> Result<usize> {
         8 => DEFAULT_SHARED_BYTES,
         10 => 32,         // warp size
         12 | 82 => 65536, // registers per block and per SM
-        16 => 4,          // SMs
-        38 => 1 << 20,    // L2 bytes
+        16 => generation.sms,
+        38 => 1 << 20, // L2 bytes
         39 => SM_THREADS,
-        75 => 8, // compute capability, major
-        76 => 0, // and minor
-        81 => SM_SHARED_BYTES,
-        97 => MAX_SHARED_BYTES,
-        41 | 78 | 115 => 1,  // unified addressing, stream priorities, memory pools
-        18 | 116 | 124 => 0, // integrated, GPUDirect RDMA, dma-buf
+        75 => generation.number as usize / 10, // compute capability, major
+        76 => generation.number as usize % 10, // and minor
+        81 => generation.sm_shared_bytes,
+        97 => generation.block_shared_bytes,
+        120 => usize::from(generation.number >= 90), // clusters
+        41 | 78 | 115 => 1,                          // unified addressing, stream priorities, memory pools
+        18 | 116 | 124 => 0,                         // integrated, GPUDirect RDMA, dma-buf
         _ => return Err(fault!(InvalidValue, "device attribute {number} is not modelled")),
     })
 }

@@ -6,10 +6,12 @@ mod blas;
 mod context;
 mod graphs;
 mod kernels;
+mod launches;
 mod memory;
 mod nccl;
 mod probes;
 mod streams;
+mod tensor_maps;
 
 use std::mem::MaybeUninit;
 

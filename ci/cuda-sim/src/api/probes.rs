@@ -5,6 +5,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::device::Counts;
+use crate::generation::Generation;
 
 pub static NETWORK_FAILED: AtomicBool = AtomicBool::new(false);
 thread_local!(static LAST_CAUSE: RefCell<CString> = RefCell::default());
@@ -23,6 +24,12 @@ extern "C" fn batonSimCounts(this_thread_only: c_int) -> Counts {
 #[unsafe(no_mangle)]
 extern "C" fn batonSimFailNetwork(has_failed: c_int) {
     NETWORK_FAILED.store(has_failed != 0, Ordering::Relaxed);
+}
+
+/// Overrides `BATON_SIM_GENERATION`. No context may be retained.
+#[unsafe(no_mangle)]
+extern "C" fn batonSimSetGeneration(number: u32) {
+    Generation::choose(number);
 }
 
 /// The cause of this thread's last failed call, valid until its next.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::capture::{Node, Progress};
 use super::{Device, Handle, LEGACY_STREAM, Work, count};
 use crate::fault::{Result, ensure, fault};
+use crate::ptx::Footprint;
 
 /// A stream, and a number of its entries.
 type Point = (Handle, u64);
@@ -26,6 +27,8 @@ pub struct Stream {
     pub(super) capture: Option<Handle>,
     queue: VecDeque<Entry>,
     done: u64,
+    /// Of the kernels that have run and that the next may overlap.
+    footprints: Vec<Footprint>,
     /// The point that the last query asked about.
     polled: u64,
     /// It lives on until its work has run.
@@ -140,7 +143,9 @@ impl Device {
                 Entry::Record(time) => drop(time.set(self.busy)),
                 Entry::Work(work) => {
                     let start = Instant::now();
-                    work.run(&mut self.memory).inspect_err(|fault| self.sticky = Some(fault.clone()))?;
+                    let has_dependent = matches!(stream.queue.front(), Some(Entry::Work(next)) if next.starts_early());
+                    let result = work.run(&mut self.memory, std::mem::take(&mut stream.footprints), has_dependent);
+                    stream.footprints = result.inspect_err(|fault| self.sticky = Some(fault.clone()))?;
                     self.busy += start.elapsed();
                 }
             }

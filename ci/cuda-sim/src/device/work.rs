@@ -5,13 +5,15 @@ use std::sync::Arc;
 use super::{Gemm, nccl};
 use crate::fault::{Result, ensure};
 use crate::memory::Memory;
-use crate::ptx::{Kernel, Shape};
+use crate::ptx::{Footprint, Kernel, Overlap, Shape};
 
 pub enum Work {
     Kernel {
         kernel: Arc<Kernel>,
         shape: Shape,
         params: Vec<u8>,
+        /// Whether it may start before the kernel ahead of it in its stream has ended.
+        starts_early: bool,
     },
     Gemm(Gemm),
     Nccl(nccl::Call),
@@ -35,9 +37,18 @@ pub enum Work {
 }
 
 impl Work {
-    pub fn run(&self, memory: &mut Memory) -> Result {
+    pub fn starts_early(&self) -> bool {
+        matches!(self, Self::Kernel { starts_early: true, .. })
+    }
+
+    /// Takes the footprints of the kernels that it may overlap, and returns those that the next one may, if it
+    /// `has_dependent`.
+    pub fn run(&self, memory: &mut Memory, earlier: Vec<Footprint>, has_dependent: bool) -> Result<Vec<Footprint>> {
         match self {
-            Self::Kernel { kernel, shape, params } => kernel.run(*shape, params, memory)?,
+            Self::Kernel { kernel, shape, params, .. } => {
+                let mut overlap = Overlap::new(&kernel.name, earlier, has_dependent);
+                return kernel.run(*shape, params, memory, &mut overlap).map(|()| overlap.finish());
+            }
             Self::Gemm(gemm) => gemm.run(memory).map_err(|fault| fault.within("cublasGemmEx"))?,
             Self::Nccl(call) => call.run(memory).map_err(|fault| fault.within("NCCL"))?,
             &Self::Copy { to, from, len } => {
@@ -57,6 +68,6 @@ impl Work {
             Self::Allocate(base) => memory.make_usable(*base),
             Self::Free(base) => memory.free(*base),
         }
-        Ok(())
+        Ok(Vec::new())
     }
 }

@@ -1,12 +1,12 @@
 //! Turns a parsed entry into a kernel: names become rows, offsets and steps, and calls are inlined.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Mutex;
 
 use super::decoder::Decoder;
 use super::ops;
-use super::syntax::{Function, Instruction, Operand, Source, Statement, Variable};
+use super::syntax::{Function, Instruction, Operand, Source, Statement, Target, Variable};
 use super::types::{Space, Type};
 use super::warp::{Action, Predicate, Register, Step, Warp, rows};
 use crate::fault::{Result, ensure, fault};
@@ -22,7 +22,9 @@ pub struct Kernel {
     pub params: Vec<Range<usize>>,
     pub max_threads: Option<u32>,
     pub required_threads: Option<u32>,
+    pub required_cluster: Option<[u32; 3]>,
     pub local_bytes: usize,
+    pub(super) dynamic_shared_alignment: usize,
     pub(super) shared_variables: Vec<Range<usize>>,
     /// The narrowest access that can reach shared memory, and so the unit in which races are tracked.
     pub(super) shared_granule: usize,
@@ -34,6 +36,8 @@ pub struct Kernel {
     pub(super) row_count: u32,
     /// The row that holds each constant.
     pub(super) constants: HashMap<u32, u32>,
+    /// The rows that a `wgmma` writes, and those that they may be moved to.
+    pub(super) accumulators: BTreeSet<u32>,
     /// Register files, kept between launches because they are large.
     pub(super) warps: Mutex<Vec<Warp>>,
 }
@@ -65,6 +69,8 @@ pub struct Builder<'a> {
     scopes: Vec<HashMap<&'a str, Binding>>,
     /// Where `ret` goes in each call being inlined.
     pub returns: Vec<usize>,
+    /// The rows that each `mov` goes from and to.
+    pub moves: Vec<[u32; 2]>,
 }
 
 pub fn build(source: &Source, globals: &HashMap<String, (u64, usize)>, entry: &Function) -> Result<Kernel> {
@@ -72,12 +78,15 @@ pub fn build(source: &Source, globals: &HashMap<String, (u64, usize)>, entry: &F
         name: entry.name.to_owned(),
         max_threads: entry.max_threads,
         required_threads: entry.required_threads,
+        required_cluster: entry.required_cluster,
+        dynamic_shared_alignment: 128,
         shared_granule: 16,
         row_count: rows::FIRST_FREE,
         constants: HashMap::from([(0, rows::ZERO)]),
         ..Kernel::default()
     };
-    let mut builder = Builder { kernel, source, globals, scopes: vec![HashMap::new()], returns: Vec::new() };
+    let mut builder =
+        Builder { kernel, source, globals, scopes: vec![HashMap::new()], returns: Vec::new(), moves: Vec::new() };
     let mut params = HashMap::new();
     for param in &entry.params {
         let start = builder.kernel.params.last().map_or(0, |last| last.end.next_multiple_of(param.alignment));
@@ -87,10 +96,27 @@ pub fn build(source: &Source, globals: &HashMap<String, (u64, usize)>, entry: &F
     builder.scope(&entry.body, params).map_err(|fault| fault.within(entry.name))?;
     builder.kernel.steps.push(Step { guard: None, action: Action::Exit });
     builder.kernel.origins.push("the kernel's end".to_owned());
+    builder.follow_accumulators();
     Ok(builder.kernel)
 }
 
 impl<'a> Builder<'a> {
+    pub fn target(&self) -> Target {
+        self.source.target
+    }
+
+    fn follow_accumulators(&mut self) {
+        let (accumulators, mut known) = (&mut self.kernel.accumulators, 0);
+        while known < accumulators.len() {
+            known = accumulators.len();
+            for [from, to] in &self.moves {
+                if accumulators.contains(from) {
+                    accumulators.insert(*to);
+                }
+            }
+        }
+    }
+
     fn row(&mut self) -> u32 {
         self.kernel.row_count += 1;
         self.kernel.row_count - 1
@@ -131,6 +157,7 @@ impl<'a> Builder<'a> {
     fn place(&mut self, variable: &Variable) -> Result<Binding> {
         let (space, address) = match variable.space {
             Space::Shared if variable.bytes == 0 => {
+                self.kernel.dynamic_shared_alignment = self.kernel.dynamic_shared_alignment.max(variable.alignment);
                 return Ok(Binding::Symbol(Space::Shared, Register::narrow(rows::DYNAMIC_SHARED_BASE)));
             }
             Space::Shared => {
@@ -144,6 +171,7 @@ impl<'a> Builder<'a> {
                 self.kernel.local_bytes = start + variable.bytes;
                 (Space::Local, start as u64)
             }
+            Space::Cluster => return Err(fault!(InvalidPtx, "`{}` cannot belong to a cluster", variable.name)),
             Space::Global | Space::Generic => match self.globals.get(variable.name) {
                 Some((address, _)) => (Space::Global, *address),
                 None => return Err(fault!(InvalidPtx, "global `{}` is declared inside a function", variable.name)),

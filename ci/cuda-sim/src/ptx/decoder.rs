@@ -2,7 +2,7 @@
 
 use super::builder::{Binding, Builder};
 use super::rounding::Rounding;
-use super::syntax::{Instruction, Operand};
+use super::syntax::{Instruction, Operand, Target};
 use super::types::{Space, Type};
 use super::warp::{Address, Predicate, Register};
 use crate::fault::{Fault, Result, ensure, fault};
@@ -12,6 +12,15 @@ pub struct Decoder<'a, 'b> {
     pub opcode: &'a str,
     modifiers: Vec<&'a str>,
     operands: &'a [Operand<'a>],
+}
+
+fn elements<'a>(operand: &'a Operand<'a>, count: usize) -> Result<&'a [Operand<'a>]> {
+    let elements = match operand {
+        Operand::List(elements) => elements,
+        single => std::slice::from_ref(single),
+    };
+    ensure!(elements.len() == count, InvalidPtx, "{} registers stand where {count} belong", elements.len());
+    Ok(elements)
 }
 
 impl<'a, 'b> Decoder<'a, 'b> {
@@ -32,8 +41,19 @@ impl<'a, 'b> Decoder<'a, 'b> {
         fault!(InvalidPtx, "unknown instruction `{}{rest}`", self.opcode)
     }
 
+    pub fn needs_sm_90(&self) -> Result {
+        ensure!(self.builder.target().number >= 90, InvalidPtx, "`{}` needs the target sm_90", self.opcode);
+        Ok(())
+    }
+
+    pub fn needs_sm_90a(&self) -> Result {
+        let Target { number, is_specific } = self.builder.target();
+        ensure!(number == 90 && is_specific, InvalidPtx, "`{}` needs the target sm_90a", self.opcode);
+        Ok(())
+    }
+
     /// Takes the first modifier that `read` makes something of.
-    fn take<T>(&mut self, read: impl Fn(&'a str) -> Option<T>) -> Option<T> {
+    pub fn take<T>(&mut self, read: impl Fn(&'a str) -> Option<T>) -> Option<T> {
         let (index, value) = self.modifiers.iter().enumerate().find_map(|(index, name)| Some((index, read(name)?)))?;
         self.modifiers.remove(index);
         Some(value)
@@ -117,21 +137,12 @@ impl<'a, 'b> Decoder<'a, 'b> {
         Ok((destination, sources))
     }
 
-    fn elements(&mut self, count: usize) -> Result<&'a [Operand<'a>]> {
-        let elements = match self.operand()? {
-            Operand::List(elements) => elements,
-            single => std::slice::from_ref(single),
-        };
-        ensure!(elements.len() == count, InvalidPtx, "{} registers stand where {count} belong", elements.len());
-        Ok(elements)
-    }
-
     pub fn sources(&mut self, count: usize, ty: Type) -> Result<Vec<Register>> {
-        self.elements(count)?.iter().map(|element| self.builder.source(element, ty)).collect()
+        elements(self.operand()?, count)?.iter().map(|element| self.builder.source(element, ty)).collect()
     }
 
     pub fn destinations(&mut self, count: usize) -> Result<Vec<Register>> {
-        self.elements(count)?.iter().map(|element| self.builder.destination(element)).collect()
+        elements(self.operand()?, count)?.iter().map(|element| self.builder.destination(element)).collect()
     }
 
     /// `a` or `a|b`.
@@ -143,8 +154,21 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     /// An address at which `len` bytes are accessed.
-    pub fn address(&mut self, mut space: Space, len: usize) -> Result<Address> {
-        let Operand::Address(base, offset) = self.operand()? else {
+    pub fn address(&mut self, space: Space, len: usize) -> Result<Address> {
+        self.operand().and_then(|operand| self.address_in(operand, space, len))
+    }
+
+    /// A tensor map's address, and as many coordinates as a modifier such as `.2d` says.
+    pub fn tensor(&mut self) -> Result<(Address, Vec<Register>)> {
+        let rank = usize::from(self.one(&["1d", "2d", "3d", "4d", "5d"])?.as_bytes()[0] - b'0');
+        let Operand::Tensor(parts) = self.operand()? else { return Err(fault!(InvalidPtx, "a tensor is missing")) };
+        let coordinates = elements(&parts[1], rank)?.iter().map(|at| self.builder.source(at, Type::U32));
+        let coordinates = coordinates.collect::<Result<_>>()?;
+        Ok((self.address_in(&parts[0], Space::Generic, 16)?, coordinates))
+    }
+
+    fn address_in(&mut self, operand: &Operand, mut space: Space, len: usize) -> Result<Address> {
+        let Operand::Address(base, offset) = operand else {
             return Err(fault!(InvalidPtx, "an address is missing"));
         };
         if let Operand::Name(name) = **base
@@ -152,7 +176,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         {
             space = home;
         }
-        if matches!(space, Space::Shared | Space::Generic) {
+        if matches!(space, Space::Shared | Space::Cluster | Space::Generic) {
             self.builder.kernel.shared_granule = self.builder.kernel.shared_granule.min(len);
         }
         Ok(Address { space, base: self.builder.source(base, Type::U64)?, offset: *offset })

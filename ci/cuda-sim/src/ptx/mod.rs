@@ -1,11 +1,16 @@
 //! The PTX interpreter: text is parsed, each instruction becomes a closure over rows of 32 lanes, and a launch runs
 //! those closures a warp at a time.
 
+mod barriers;
 mod builder;
 mod decoder;
 mod launch;
+mod mbarrier;
 mod ops;
+mod order;
+mod overlap;
 mod parse;
+mod products;
 mod rounding;
 mod shared;
 mod spaces;
@@ -19,6 +24,7 @@ use std::sync::Arc;
 
 pub use builder::Kernel;
 pub use launch::Shape;
+pub use overlap::{Footprint, Overlap};
 pub use rounding::{Rounding, round};
 pub use types::Format;
 

@@ -1,11 +1,10 @@
 //! PTX's grammar. What an instruction means is left to `ops`.
 
-use super::syntax::{Function, Instruction, Operand, Source, Statement, Variable};
+use super::syntax::{Function, Instruction, Operand, Source, Statement, Target, Variable};
 use super::tokens::Tokens;
 use super::types::{Space, Type};
 use crate::fault::{Result, ensure};
-
-const NEWEST_TARGET: u32 = 80;
+use crate::generation::Generation;
 
 pub fn parse(text: &str) -> Result<Source<'_>> {
     let tokens = &mut Tokens::new(text);
@@ -19,10 +18,7 @@ pub fn parse(text: &str) -> Result<Source<'_>> {
             }
             ".target" => {
                 tokens.skip();
-                let target = tokens.name()?;
-                let number = target.strip_prefix("sm_").and_then(|digits| digits.parse::<u32>().ok());
-                let runs = number.is_some_and(|number| number <= NEWEST_TARGET);
-                ensure!(runs, InvalidPtx, "PTX for {target} does not run on sm_{NEWEST_TARGET}");
+                source.target = target(tokens.name()?)?;
             }
             ".visible" | ".weak" | ".extern" => tokens.skip(),
             ".entry" | ".func" => source.functions.extend(function(tokens)?),
@@ -32,6 +28,15 @@ pub fn parse(text: &str) -> Result<Source<'_>> {
             }
         }
     }
+}
+
+fn target(name: &str) -> Result<Target> {
+    let (is_specific, device) = (name.ends_with('a'), Generation::current().number);
+    let number =
+        name.trim_end_matches('a').strip_prefix("sm_").and_then(|digits| digits.parse().ok()).unwrap_or(u32::MAX);
+    let runs = if is_specific { number == device } else { number <= device };
+    ensure!(runs, InvalidPtx, "PTX for {name} does not run on sm_{device}");
+    Ok(Target { number, is_specific })
 }
 
 /// A definition, or `None` for a prototype.
@@ -46,12 +51,14 @@ fn function<'a>(tokens: &mut Tokens<'a>) -> Result<Option<Function<'a>>> {
         if tokens.eat(";") {
             return Ok(None);
         } else if tokens.eat(".maxntid") {
-            function.max_threads = Some(product(tokens)?);
+            function.max_threads = Some(dimensions(tokens)?.iter().product());
         } else if tokens.eat(".reqntid") {
-            function.required_threads = Some(product(tokens)?);
+            function.required_threads = Some(dimensions(tokens)?.iter().product());
+        } else if tokens.eat(".reqnctapercluster") {
+            function.required_cluster = Some(dimensions(tokens)?);
         } else if tokens.eat(".minnctapersm") || tokens.eat(".maxnreg") {
             tokens.count()?;
-        } else {
+        } else if !tokens.eat(".explicitcluster") {
             tokens.expect(".noreturn")?;
         }
     }
@@ -59,9 +66,14 @@ fn function<'a>(tokens: &mut Tokens<'a>) -> Result<Option<Function<'a>>> {
     Ok(Some(function))
 }
 
-fn product(tokens: &mut Tokens) -> Result<u32> {
-    let first = tokens.count()? as u32;
-    Ok(if tokens.eat(",") { first * product(tokens)? } else { first })
+fn dimensions(tokens: &mut Tokens) -> Result<[u32; 3]> {
+    let mut dimensions = [tokens.count()? as u32, 1, 1];
+    for dimension in &mut dimensions[1..] {
+        if tokens.eat(",") {
+            *dimension = tokens.count()? as u32;
+        }
+    }
+    Ok(dimensions)
 }
 
 fn space(tokens: &mut Tokens) -> Option<Space> {
@@ -161,8 +173,10 @@ fn operand<'a>(tokens: &mut Tokens<'a>) -> Result<Operand<'a>> {
     } else if tokens.eat("[") {
         let base = operand(tokens)?;
         let offset = if tokens.eat("+") { tokens.number()?.bits(Type::U64) } else { 0 };
+        let address = Operand::Address(Box::new(base), offset);
+        let whole = if tokens.eat(",") { Operand::Tensor(Box::new([address, operand(tokens)?])) } else { address };
         tokens.expect("]")?;
-        Operand::Address(Box::new(base), offset)
+        whole
     } else if tokens.peek().text.starts_with(|first: char| first == '-' || first.is_ascii_digit()) {
         Operand::Number(tokens.number()?)
     } else {

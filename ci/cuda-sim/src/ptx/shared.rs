@@ -1,67 +1,53 @@
-//! A block's shared memory, which remembers who touched each part of it and reports accesses that nothing orders.
+//! A cluster's shared memory, which remembers who touched each part of it and reports accesses that nothing orders.
 
 use std::ops::Range;
 
-use crate::fault::{Fault, Result, fault};
+use super::order::{Clock, Order, Stamp, Thread};
+use crate::fault::{Fault, Result, ensure, fault};
 use crate::memory::POISON;
 
-/// In place of a warp or a lane: several, so equal to none.
-const SEVERAL: u16 = 0xff;
-/// In place of a lane: the warp as one, which is in order with whatever its lanes do next.
-const WHOLE_WARP: u16 = 0xfe;
+/// Above this bit, an address that `mapa` made holds one more than its block's rank.
+const RANK_SHIFT: u32 = 24;
+pub const MBARRIER_BYTES: usize = 8;
 
-#[derive(Clone, Copy)]
-pub struct Thread {
-    warp: u16,
-    lane: u16,
+/// An offset in the shared memory of one of the cluster's blocks.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Place {
+    pub rank: usize,
+    pub offset: usize,
 }
 
-impl Thread {
-    #[inline(always)]
-    pub fn new(warp: usize, lane: usize) -> Self {
-        Self { warp: warp as u16, lane: lane as u16 }
-    }
-
-    pub fn whole_warp(warp: usize) -> Self {
-        Self { warp: warp as u16, lane: WHOLE_WARP }
-    }
-}
-
-impl std::fmt::Display for Thread {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match (self.warp, self.lane) {
-            (SEVERAL, _) => write!(out, "several warps"),
-            (warp, SEVERAL | WHOLE_WARP) => write!(out, "warp {warp}"),
-            (warp, lane) => write!(out, "warp {warp} lane {lane}"),
-        }
-    }
+/// The address of the same variable in another block, in the same kind of window.
+pub fn map_to_rank(address: u64, rank: u32) -> u64 {
+    (address & !(0xff << RANK_SHIFT)) | (u64::from(rank.min(0xfe) + 1) << RANK_SHIFT)
 }
 
 #[derive(Clone, Copy)]
 pub enum Access<'a> {
     Read,
+    /// A `wgmma`'s read, through the async proxy.
+    Multiply,
     Write(&'a [u8]),
     Atomic,
     /// The start of a `cp.async`.
     Reserve,
+    /// TMA's write, which is known only to those who wait on the mbarrier that is this agent.
+    Deliver(usize),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    Plain,
+    /// Last written by `st`, which the async proxy sees only after a fence.
+    Stored,
+    /// Last written by `cp.async` or TMA.
+    Copied,
     /// Last written by atomics, which do not race with each other.
     Atomic,
     /// A `cp.async` may land at any moment.
     Reserved,
+    Mbarrier,
     /// Between variables.
     Unowned,
-}
-
-#[derive(Clone, Copy)]
-struct Stamp {
-    time: u32,
-    step: u32,
-    thread: Thread,
 }
 
 #[derive(Clone, Copy)]
@@ -71,110 +57,132 @@ struct Cell {
     read: Stamp,
 }
 
-/// Time moves on at each synchronisation.
-#[derive(Default)]
-struct Clock {
-    now: u32,
-    block_start: u32,
-    block_sync: u32,
-    warp_syncs: [u32; 32],
-}
-
-impl Clock {
-    #[inline(always)]
-    fn orders(&self, earlier: Stamp, thread: Thread) -> bool {
-        earlier.time < self.block_sync
-            || (earlier.thread.warp == thread.warp
-                && (earlier.thread.lane == thread.lane
-                    || earlier.thread.lane == WHOLE_WARP
-                    || earlier.time < self.warp_syncs[thread.warp as usize]))
-    }
-
-    /// Makes one stamp stand for two accesses that do not conflict with each other.
-    #[inline(always)]
-    fn merge(&self, stamp: &mut Stamp, later: Stamp) {
-        let thread = if self.orders(*stamp, later.thread) {
-            later.thread
-        } else {
-            Thread {
-                warp: if stamp.thread.warp == later.thread.warp { later.thread.warp } else { SEVERAL },
-                lane: SEVERAL,
-            }
-        };
-        *stamp = Stamp { thread, ..later };
-    }
+#[derive(Clone)]
+struct Block {
+    bytes: Vec<u8>,
+    cells: Vec<Cell>,
+    /// What a `fence.proxy.async` has followed.
+    fenced: Clock,
+    /// The last access of each agent that may outlast the block: another block's warps, and TMA.
+    visits: Vec<Stamp>,
 }
 
 pub struct Shared {
-    bytes: Vec<u8>,
-    cells: Vec<Cell>,
+    pub order: Order,
+    /// That of the block whose warp is running.
+    pub rank: usize,
+    blocks: Vec<Block>,
     granule_shift: u32,
-    clock: Clock,
 }
 
 impl Shared {
     /// No access is narrower than `granule`, a power of two. The variables ascend.
-    pub fn new(variables: &[Range<usize>], granule: usize) -> Self {
+    pub fn new(variables: &[Range<usize>], granule: usize, blocks: usize, warps_per_block: usize) -> Self {
         let len = variables.last().map_or(0, |last| last.end);
-        let never = Stamp { time: 0, step: 0, thread: Thread::new(0, 0) };
-        let mut cells = vec![Cell { state: State::Unowned, write: never, read: never }; len.div_ceil(granule)];
+        let unowned = Cell { state: State::Unowned, write: Stamp::default(), read: Stamp::default() };
+        let mut cells = vec![unowned; len.div_ceil(granule)];
         for index in variables.iter().flat_map(|variable| variable.start.div_ceil(granule)..variable.end / granule) {
-            cells[index].state = State::Plain;
+            cells[index].state = State::Copied;
         }
-        Self { bytes: vec![POISON; len], cells, granule_shift: granule.ilog2(), clock: Clock::default() }
+        let block = Block { bytes: vec![POISON; len], cells, fenced: Clock::default(), visits: Vec::new() };
+        let order = Order::new(blocks, warps_per_block);
+        Self { order, rank: 0, blocks: vec![block; blocks], granule_shift: granule.ilog2() }
     }
 
-    pub fn start_block(&mut self) {
-        self.bytes.fill(POISON);
-        self.sync_block();
-        self.clock.block_start = self.clock.now;
+    pub fn start_cluster(&mut self) {
+        for block in &mut self.blocks {
+            block.bytes.fill(POISON);
+            block.visits.clear();
+        }
+        self.order.start_cluster();
     }
 
-    pub fn sync_block(&mut self) {
-        self.clock.now += 1;
-        self.clock.block_sync = self.clock.now;
+    /// A block's shared memory goes when it exits, so it must have waited for whoever else reaches into it.
+    pub fn end_cluster(&self) -> Result {
+        for (rank, block) in self.blocks.iter().enumerate() {
+            let is_known =
+                |visit: &&Stamp| self.order.warps_of(rank).any(|warp| self.order.orders(visit, Thread::whole(warp)));
+            if let Some(visit) = block.visits.iter().find(|visit| !is_known(visit)) {
+                let visitor = self.order.name(visit.thread);
+                let fault = fault!(LaunchFailed, "the block of rank {rank} may exit before it is reached by {visitor}");
+                return Err(Fault { earlier_step: Some(visit.step), ..fault });
+            }
+        }
+        Ok(())
     }
 
-    pub fn sync_warp(&mut self, warp: usize) {
-        self.clock.now += 1;
-        self.clock.warp_syncs[warp] = self.clock.now;
+    pub fn blocks(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// Resolves a `.shared::cta` address.
+    #[inline(always)]
+    pub fn own(&self, address: u64) -> Place {
+        Place { rank: self.rank, offset: address as usize }
+    }
+
+    /// Resolves a `.shared::cluster` address.
+    pub fn anywhere(&self, address: u64) -> Result<Place> {
+        let rank = ((address >> RANK_SHIFT) as usize).checked_sub(1).unwrap_or(self.rank);
+        ensure!(rank < self.blocks(), IllegalAddress, "rank {rank} is out of bounds of a cluster of {}", self.blocks());
+        Ok(Place { rank, offset: address as usize % (1 << RANK_SHIFT) })
+    }
+
+    #[inline(always)]
+    fn cells(&self, at: Place, len: usize) -> Result<Range<usize>> {
+        let size = self.blocks[at.rank].bytes.len();
+        if at.offset >= size || len > size - at.offset {
+            return Err(out_of_bounds(at.offset, "of shared memory"));
+        }
+        Ok(at.offset >> self.granule_shift..(at.offset + len) >> self.granule_shift)
     }
 
     /// Checks and records an access. The caller moves the bytes.
     #[inline(always)]
-    pub fn touch(&mut self, offset: usize, len: usize, access: Access, thread: Thread, step: u32) -> Result<&mut [u8]> {
-        let size = self.bytes.len();
-        if offset >= size || len > size - offset {
-            return Err(out_of_bounds(offset, "of shared memory"));
-        }
-        let (bytes, clock) = (&mut self.bytes[offset..offset + len], &self.clock);
-        let stamp = Stamp { time: clock.now, step, thread };
-        for cell in &mut self.cells[offset >> self.granule_shift..(offset + len) >> self.granule_shift] {
+    pub fn touch(&mut self, at: Place, len: usize, access: Access, thread: Thread, step: u32) -> Result<&mut [u8]> {
+        let (range, offset) = (self.cells(at, len)?, at.offset);
+        let (Block { bytes, cells, fenced, .. }, order) = (&mut self.blocks[at.rank], &mut self.order);
+        let (bytes, stamp) = (&mut bytes[offset..offset + len], order.stamp(thread, step));
+        for cell in &mut cells[range] {
             if cell.state == State::Unowned {
                 return Err(out_of_bounds(offset, "of its variable"));
             }
-            if cell.state == State::Reserved && cell.write.time >= clock.block_start {
-                return Err(race(offset, thread, cell.write, "no wait has covered the cp.async"));
+            if matches!(cell.state, State::Reserved | State::Mbarrier) && cell.write.time >= order.start {
+                let is_copy = cell.state == State::Reserved;
+                let gap = if is_copy { "no wait has covered the cp.async" } else { "it holds an mbarrier made" };
+                return Err(race(order, offset, thread, &cell.write, gap));
             }
             let commutes = || match access {
                 Access::Write(new) => new == bytes,
                 Access::Atomic => cell.state == State::Atomic,
-                Access::Read | Access::Reserve => false,
+                _ => false,
             };
-            if !clock.orders(cell.write, thread) && !commutes() {
-                return Err(race(offset, thread, cell.write, "no barrier follows the write"));
+            if !(matches!(access, Access::Atomic) && commutes())
+                && let Some(write) = order.racing(&cell.write, thread)
+                && !commutes()
+            {
+                return Err(race(order, offset, thread, write, "no barrier follows the write"));
             }
-            if !matches!(access, Access::Read) && !clock.orders(cell.read, thread) {
-                return Err(race(offset, thread, cell.read, "no barrier follows the read"));
+            if !matches!(access, Access::Read | Access::Multiply) {
+                if let Some(read) = order.racing(&cell.read, thread) {
+                    return Err(race(order, offset, thread, read, "no barrier follows the read"));
+                }
+                cell.read.forget_others();
             }
             match access {
-                Access::Read => clock.merge(&mut cell.read, stamp),
-                Access::Write(_) => (cell.state, cell.write) = (State::Plain, stamp),
+                Access::Multiply if cell.lacks_fence(order, fenced) => {
+                    return Err(race(order, offset, thread, &cell.write, "no fence.proxy.async follows the write"));
+                }
+                Access::Read | Access::Multiply => order.merge(&mut cell.read, stamp),
+                Access::Write(_) => (cell.state, cell.write) = (State::Stored, stamp),
                 Access::Atomic => {
                     cell.state = State::Atomic;
-                    clock.merge(&mut cell.write, stamp);
+                    order.merge(&mut cell.write, stamp);
                 }
                 Access::Reserve => (cell.state, cell.write) = (State::Reserved, stamp),
+                Access::Deliver(agent) => {
+                    (cell.state, cell.write) = (State::Copied, order.stamp(Thread::whole(agent), step))
+                }
             }
         }
         Ok(bytes)
@@ -183,10 +191,71 @@ impl Shared {
     /// Completes a `cp.async`. Other threads still need a barrier before they may read it.
     #[inline(always)]
     pub fn land(&mut self, offset: usize, data: &[u8], thread: Thread, step: u32) {
-        self.bytes[offset..offset + data.len()].copy_from_slice(data);
-        for cell in &mut self.cells[offset >> self.granule_shift..(offset + data.len()) >> self.granule_shift] {
-            (cell.state, cell.write) = (State::Plain, Stamp { time: self.clock.now, step, thread });
+        let (block, stamp) = (&mut self.blocks[self.rank], self.order.stamp(thread, step));
+        block.bytes[offset..offset + data.len()].copy_from_slice(data);
+        for cell in &mut block.cells[offset >> self.granule_shift..(offset + data.len()) >> self.granule_shift] {
+            (cell.state, cell.write) = (State::Copied, stamp);
         }
+    }
+
+    /// What a `wgmma` would read, unless that is undefined. It leaves no trace.
+    pub fn peek(&self, at: Place, len: usize, thread: Thread) -> Result<Option<&[u8]>> {
+        let (block, order) = (&self.blocks[at.rank], &self.order);
+        let is_settled = block.cells[self.cells(at, len)?].iter().all(|cell| {
+            cell.state != State::Reserved
+                && !cell.lacks_fence(order, &block.fenced)
+                && order.racing(&cell.write, thread).is_none()
+        });
+        Ok(is_settled.then(|| &block.bytes[at.offset..at.offset + len]))
+    }
+
+    pub fn is_written_since(&self, at: Place, len: usize, time: u32) -> Result<bool> {
+        Ok(self.blocks[at.rank].cells[self.cells(at, len)?].iter().any(|cell| cell.write.time >= time))
+    }
+
+    pub fn fence_async_proxy(&mut self, warp: usize) {
+        self.order.release(warp, &mut self.blocks[self.rank].fenced);
+    }
+
+    /// Notes an access that the block of that rank has to wait for.
+    pub fn visit(&mut self, rank: usize, thread: Thread, step: u32) {
+        let visits = &mut self.blocks[rank].visits;
+        visits.retain(|visit| visit.thread.agent() != thread.agent());
+        visits.push(self.order.stamp(thread, step));
+    }
+
+    /// Sets bytes aside for an mbarrier, or gives them back.
+    pub fn set_mbarrier(&mut self, at: Place, is_live: bool, thread: Thread, step: u32) -> Result {
+        let range = self.cells(at, MBARRIER_BYTES)?;
+        for cell in self.blocks[at.rank].cells[range.clone()].iter_mut().filter(|cell| cell.state == State::Mbarrier) {
+            cell.state = State::Stored;
+        }
+        // No bytes are equal to these, so the write commutes with no other.
+        self.touch(at, MBARRIER_BYTES, Access::Write(&[]), thread, step)?.fill(POISON);
+        if is_live {
+            self.blocks[at.rank].cells[range].iter_mut().for_each(|cell| cell.state = State::Mbarrier);
+        }
+        Ok(())
+    }
+
+    /// Checks that an mbarrier's initialisation happens before its use.
+    pub fn check_mbarrier(&self, at: Place, thread: Thread) -> Result {
+        let (cell, offset) = (&self.blocks[at.rank].cells[self.cells(at, MBARRIER_BYTES)?.start], at.offset);
+        let is_live = cell.state == State::Mbarrier && cell.write.time >= self.order.start;
+        ensure!(is_live, LaunchFailed, "no mbarrier is initialised at shared offset {offset} of rank {}", at.rank);
+        match self.order.racing(&cell.write, thread) {
+            Some(init) => Err(race(&self.order, offset, thread, init, "no barrier follows the mbarrier.init")),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Cell {
+    #[inline(always)]
+    fn lacks_fence(&self, order: &Order, fenced: &Clock) -> bool {
+        matches!(self.state, State::Stored | State::Atomic)
+            && self.write.time >= order.start
+            && !fenced.covers(&self.write)
     }
 }
 
@@ -196,8 +265,8 @@ fn out_of_bounds(offset: usize, of_what: &str) -> Fault {
 }
 
 #[cold]
-fn race(offset: usize, thread: Thread, earlier: Stamp, gap: &str) -> Fault {
-    let fault =
-        fault!(LaunchFailed, "race on shared offset {offset}, reached by {thread}: {gap} by {}", earlier.thread);
+fn race(order: &Order, offset: usize, thread: Thread, earlier: &Stamp, gap: &str) -> Fault {
+    let (second, first) = (order.name(thread), order.name(earlier.thread));
+    let fault = fault!(LaunchFailed, "race on shared offset {offset}, reached by {second}: {gap} by {first}");
     Fault { earlier_step: Some(earlier.step), ..fault }
 }

@@ -4,8 +4,17 @@ use super::types::{Format, Space, Type};
 
 #[derive(Default)]
 pub struct Source<'a> {
+    pub target: Target,
     pub variables: Vec<Variable<'a>>,
     pub functions: Vec<Function<'a>>,
+}
+
+/// As in `sm_90a`.
+#[derive(Clone, Copy, Default)]
+pub struct Target {
+    pub number: u32,
+    /// Whether it has the `a`, and so instructions that no other generation runs.
+    pub is_specific: bool,
 }
 
 pub struct Variable<'a> {
@@ -25,6 +34,7 @@ pub struct Function<'a> {
     pub params: Vec<Variable<'a>>,
     pub max_threads: Option<u32>,
     pub required_threads: Option<u32>,
+    pub required_cluster: Option<[u32; 3]>,
     pub body: Vec<Statement<'a>>,
 }
 
@@ -55,6 +65,8 @@ pub enum Operand<'a> {
     /// `{a, b}`, `(a, b)` or `a|b`.
     List(Vec<Operand<'a>>),
     Address(Box<Operand<'a>>, u64),
+    /// `[map, {x, y}]`: a tensor map's address, and coordinates.
+    Tensor(Box<[Operand<'a>; 2]>),
 }
 
 #[derive(Clone, Copy, Debug)]

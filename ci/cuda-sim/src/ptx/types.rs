@@ -127,6 +127,8 @@ pub enum Space {
     /// Also `.const`, whose variables are ordinary allocations.
     Global,
     Shared,
+    /// The shared memory of any block of the cluster.
+    Cluster,
     Local,
     Param,
 }
@@ -136,6 +138,7 @@ impl Space {
         Some(match name {
             "global" | "const" => Self::Global,
             "shared" | "shared::cta" => Self::Shared,
+            "shared::cluster" => Self::Cluster,
             "local" => Self::Local,
             "param" | "param::entry" | "param::func" => Self::Param,
             _ => return None,
@@ -146,7 +149,7 @@ impl Space {
     pub fn window(self) -> u64 {
         match self {
             Self::Generic | Self::Global => 0,
-            Self::Shared => 0xa << 60,
+            Self::Shared | Self::Cluster => 0xa << 60,
             Self::Local => 0xb << 60,
             Self::Param => 0xc << 60,
         }
@@ -154,7 +157,7 @@ impl Space {
 
     #[inline(always)]
     pub fn of_generic(address: u64) -> Self {
-        let windows = [Self::Shared, Self::Local, Self::Param];
+        let windows = [Self::Cluster, Self::Local, Self::Param];
         windows.into_iter().find(|space| space.window() >> 32 == address >> 32).unwrap_or(Self::Global)
     }
 }

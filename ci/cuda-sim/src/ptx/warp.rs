@@ -2,13 +2,18 @@
 
 use std::array::from_fn;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::builder::Kernel;
+use super::products::Products;
+use super::shared::Place;
 use super::spaces::Spaces;
 use super::types::Space;
-use crate::fault::{Result, ensure, fault};
+use crate::fault::{Result, ensure};
 
 pub const LANES: usize = 32;
+/// The warps that run a `wgmma` together.
+pub const WARPGROUP: usize = 4;
 /// A bit for each lane.
 pub type Mask = u32;
 pub const ALL: Mask = !0;
@@ -24,10 +29,13 @@ pub mod rows {
     pub const FIRST_SPECIAL: u32 = 4;
     pub const FIRST_FREE: u32 = FIRST_SPECIAL + SPECIALS.len() as u32;
     #[rustfmt::skip]
-    pub const SPECIALS: [&str; 20] = [
-        "%ctaid.x", "%ctaid.y", "%ctaid.z", "%tid.x", "%tid.y", "%tid.z",
-        "%ntid.x", "%ntid.y", "%ntid.z", "%nctaid.x", "%nctaid.y", "%nctaid.z",
-        "%laneid", "%warpid", "%dynamic_smem_size",
+    pub const SPECIALS: [&str; 34] = [
+        "%ctaid.x", "%ctaid.y", "%ctaid.z", "%clusterid.x", "%clusterid.y", "%clusterid.z",
+        "%tid.x", "%tid.y", "%tid.z", "%ntid.x", "%ntid.y", "%ntid.z", "%nctaid.x", "%nctaid.y", "%nctaid.z",
+        "%cluster_ctaid.x", "%cluster_ctaid.y", "%cluster_ctaid.z",
+        "%cluster_nctaid.x", "%cluster_nctaid.y", "%cluster_nctaid.z",
+        "%nclusterid.x", "%nclusterid.y", "%nclusterid.z",
+        "%cluster_ctarank", "%cluster_nctarank", "%laneid", "%warpid", "%dynamic_smem_size",
         "%lanemask_eq", "%lanemask_lt", "%lanemask_le", "%lanemask_gt", "%lanemask_ge",
     ];
 
@@ -65,8 +73,9 @@ pub struct Address {
 }
 
 pub type Run = Box<dyn Fn(&mut Warp, &mut Spaces, Mask) -> Result + Send + Sync>;
-/// What `bar.red` makes of the number of threads that voted yes and the number that arrived.
-pub type Tally = fn(u32, u32) -> u32;
+/// Says whether the lanes may go on. If not, it is asked again after the other warps have had a turn.
+pub type Poll = Box<dyn Fn(&mut Warp, &mut Spaces, Mask) -> Result<bool> + Send + Sync>;
+pub type RunGroup = Box<dyn Fn(&mut [Warp; WARPGROUP], &mut Spaces) -> Result + Send + Sync>;
 
 pub enum Action {
     Run(Run),
@@ -74,7 +83,11 @@ pub enum Action {
     Together(Register, Run),
     Branch(usize),
     Switch(Register, Vec<usize>),
-    Barrier(Option<(Register, Predicate, Tally)>),
+    Wait(Poll),
+    /// Is polled once every live lane has arrived.
+    Meet(Poll),
+    /// Runs once every lane of the warpgroup has arrived.
+    Warpgroup(RunGroup),
     Exit,
 }
 
@@ -111,10 +124,16 @@ struct Path {
 struct AlignedRow(Row);
 
 pub struct Warp {
+    /// Within the cluster.
     pub index: usize,
     /// `[lane][Kernel::local_bytes]`.
     pub local: Vec<u8>,
     pub copies: [CopyQueue; LANES],
+    pub products: Products,
+    /// The kernel's `accumulators`.
+    pub accumulators: Arc<[u32]>,
+    /// The mbarrier at which its last try failed.
+    pub awaited: Option<Place>,
     rows: Vec<AlignedRow>,
     paths: Vec<Path>,
 }
@@ -138,7 +157,16 @@ impl Warp {
         for (value, row) in &kernel.constants {
             rows[*row as usize].0 = [*value; LANES];
         }
-        Self { index, local: vec![0; LANES * kernel.local_bytes], copies: Default::default(), rows, paths: Vec::new() }
+        Self {
+            index,
+            local: vec![0; LANES * kernel.local_bytes],
+            copies: Default::default(),
+            products: Products::default(),
+            accumulators: kernel.accumulators.iter().copied().collect(),
+            awaited: None,
+            rows,
+            paths: Vec::new(),
+        }
     }
 
     pub fn start(&mut self, lanes: Mask) {
@@ -146,6 +174,7 @@ impl Warp {
         self.paths.push(Path { step: 0, lanes, blocked: false });
         self.local.fill(crate::memory::POISON);
         self.copies.iter_mut().for_each(|queue| queue.pending.clear());
+        (self.products, self.awaited) = Default::default();
     }
 
     #[inline(always)]
@@ -167,6 +196,18 @@ impl Warp {
     pub fn get(&self, register: Register) -> [u64; LANES] {
         let (low, high) = (self.row(register.low), self.row(register.high));
         from_fn(|lane| u64::from(low[lane]) | (u64::from(high[lane]) << 32))
+    }
+
+    /// The value of an operand that must be the same in these lanes.
+    pub fn uniform(&self, register: Register, mask: Mask) -> Result<u64> {
+        let values = self.get(register);
+        let first = values[mask.trailing_zeros() as usize];
+        ensure!(
+            mask & mask_where(|lane| values[lane] != first) == 0,
+            LaunchFailed,
+            "the lanes give different operands"
+        );
+        Ok(first)
     }
 
     pub fn set(&mut self, register: Register, values: &[u64; LANES], mask: Mask) {
@@ -202,31 +243,28 @@ impl Warp {
         }
     }
 
-    /// Runs until every lane has exited, or until they all stand at a barrier, whose step and lanes are returned.
-    pub fn advance(&mut self, kernel: &Kernel, spaces: &mut Spaces) -> Result<Option<(usize, Mask)>> {
+    /// Runs until every lane has exited or has to wait.
+    pub fn advance(&mut self, kernel: &Kernel, spaces: &mut Spaces) -> Result {
+        self.paths.iter_mut().for_each(|path| path.blocked = false);
         while let Some(next) =
             (0..self.paths.len()).filter(|&i| !self.paths[i].blocked).min_by_key(|&i| self.paths[i].step)
         {
             let path = self.paths.swap_remove(next);
             self.follow(path, kernel, spaces)?;
         }
-        match self.paths[..] {
-            [] => Ok(None),
-            [path] => Ok(Some((path.step, path.lanes))),
-            [first, second, ..] => {
-                spaces.step = first.step as u32;
-                let other = &kernel.origins[second.step];
-                Err(fault!(
-                    LaunchFailed,
-                    "deadlock: lanes {:#x} wait here, and lanes {:#x} at {other}",
-                    first.lanes,
-                    second.lanes
-                ))
-            }
-        }
+        Ok(())
     }
 
-    pub fn pass_barrier(&mut self) {
+    pub fn has_exited(&self) -> bool {
+        self.paths.is_empty()
+    }
+
+    /// Each step at which lanes wait, and those lanes.
+    pub fn stands(&self) -> impl Iterator<Item = (usize, Mask)> {
+        self.paths.iter().map(|path| (path.step, path.lanes))
+    }
+
+    pub fn pass_step(&mut self) {
         for path in &mut self.paths {
             *path = Path { step: path.step + 1, blocked: false, ..*path };
         }
@@ -246,6 +284,8 @@ impl Warp {
                 Action::Together(members, run) if elsewhere == 0 || !self.names_any(*members, active, elsewhere) => {
                     run(self, spaces, active)?
                 }
+                Action::Wait(poll) if poll(self, spaces, active)? => {}
+                Action::Meet(poll) if active == here && elsewhere == 0 && poll(self, spaces, active)? => {}
                 Action::Branch(label) if active == here && elsewhere == 0 => {
                     step = kernel.labels[*label];
                     continue;

@@ -19,10 +19,13 @@ pub struct Gpu {
     _turn: MutexGuard<'static, ()>,
 }
 
-/// The device, or a return from the test.
+/// The device, an sm_80 unless told, or a return from the test.
 macro_rules! gpu {
     () => {
-        match $crate::rig::Gpu::open() {
+        gpu!(80)
+    };
+    ($generation:literal) => {
+        match $crate::rig::Gpu::open($generation) {
             Some(gpu) => gpu,
             None => return,
         }
@@ -31,7 +34,7 @@ macro_rules! gpu {
 pub(crate) use gpu;
 
 impl Gpu {
-    pub fn open() -> Option<Self> {
+    pub fn open(generation: u32) -> Option<Self> {
         static TURN: Mutex<()> = Mutex::new(());
         if std::env::var("BATON_TEST_GPU").as_deref() != Ok(NAME) {
             // Straight to the stream, since the harness hides what a passing test prints.
@@ -40,6 +43,8 @@ impl Gpu {
             return None;
         }
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the stand-in exports this signature.
+        unsafe { sys::culib().get::<extern "C" fn(u32)>(b"batonSimSetGeneration").unwrap()(generation) };
         let context = CudaContext::new(0).unwrap();
         assert_eq!(context.name().unwrap(), NAME);
         // SAFETY: the tests order their streams themselves, or show what happens when they do not.
@@ -69,7 +74,11 @@ impl Gpu {
 }
 
 pub fn ptx_of(source: &str) -> String {
-    let options = CompileOptions { arch: Some("compute_80"), fmad: Some(false), ..CompileOptions::default() };
+    ptx_for("compute_80", source)
+}
+
+pub fn ptx_for(arch: &'static str, source: &str) -> String {
+    let options = CompileOptions { arch: Some(arch), fmad: Some(false), ..CompileOptions::default() };
     compile_ptx_with_opts(source, options).unwrap().to_src()
 }
 

@@ -10,7 +10,7 @@ use crate::ptx::warp::{Action, Address, LANES, Register, lanes, rows};
 
 /// Memory here is sequentially consistent and has no caches, so these change nothing.
 pub const ORDERINGS: &[&str] =
-    &["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "gpu", "sys"];
+    &["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc", "cta", "cluster", "gpu", "sys"];
 #[rustfmt::skip]
 pub const CACHE_HINTS: &[&str] = &[
     "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L2::64B", "L2::128B", "L2::256B",

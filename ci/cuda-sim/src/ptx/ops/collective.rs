@@ -93,6 +93,17 @@ pub fn match_any(op: &mut Decoder) -> Result<Action> {
     })
 }
 
+/// Any lane may be elected, so take the one that a kernel is least likely to assume.
+pub fn elect(op: &mut Decoder) -> Result<Action> {
+    op.needs_sm_90()?;
+    let [leader, is_leader] = op.destinations(2).map(|pair| [pair[0], pair[1]])?;
+    together(op, move |warp, groups, mask| {
+        let leaders = groups.map(|group| group.checked_ilog2().unwrap_or(0));
+        warp.set_row(leader.low, &leaders, mask);
+        warp.set_predicate(is_leader, mask_where(|lane| leaders[lane] == lane as u32), mask);
+    })
+}
+
 pub fn active_mask(op: &mut Decoder) -> Result<Action> {
     op.all(&["b32"])?;
     let destination = op.destination()?;

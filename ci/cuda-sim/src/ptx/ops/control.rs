@@ -1,13 +1,13 @@
-//! Branches, barriers, and instructions that do nothing here.
+//! Branches, fences, and instructions that do nothing here.
 
 use super::access::ORDERINGS;
 use super::{pure, run};
-use crate::fault::{Result, ensure, fault};
+use crate::fault::{Result, fault};
 use crate::ptx::builder::Binding;
 use crate::ptx::decoder::Decoder;
 use crate::ptx::syntax::Operand;
-use crate::ptx::types::Type;
-use crate::ptx::warp::{ALL, Action, Tally};
+use crate::ptx::types::{Space, Type};
+use crate::ptx::warp::Action;
 
 fn target(op: &mut Decoder) -> Result<Binding> {
     match op.operand()? {
@@ -18,7 +18,8 @@ fn target(op: &mut Decoder) -> Result<Binding> {
 
 pub fn decode(op: &mut Decoder) -> Result<Action> {
     op.ignore(&["uni"]);
-    match op.opcode {
+    let opcode = op.opcode;
+    match opcode {
         "bra" => match target(op)? {
             Binding::Label(label) => Ok(Action::Branch(label)),
             _ => Err(op.unknown()),
@@ -30,41 +31,53 @@ pub fn decode(op: &mut Decoder) -> Result<Action> {
         "ret" => Ok(op.builder.returns.last().map_or(Action::Exit, |label| Action::Branch(*label))),
         "exit" => Ok(Action::Exit),
         "trap" => Ok(run(|_, _, _| Err(fault!(LaunchFailed, "the kernel trapped")))),
+        "fence" if op.has("proxy") => {
+            op.needs_sm_90()?;
+            op.all(&["async"])?;
+            let covers_shared = op.space() != Space::Global;
+            Ok(run(move |warp, spaces, _| {
+                if covers_shared {
+                    spaces.shared.fence_async_proxy(warp.index);
+                }
+                Ok(())
+            }))
+        }
+        "griddepcontrol" => {
+            op.needs_sm_90()?;
+            let waits = op.one(&["wait", "launch_dependents"])? == "wait";
+            Ok(run(move |_, spaces, _| {
+                if waits {
+                    spaces.wait_for_earlier_grid()
+                } else {
+                    spaces.launch_dependents()
+                }
+                Ok(())
+            }))
+        }
+        "createpolicy" => {
+            op.all(&["fractional", "b64"])?;
+            op.ignore(&["L2::evict_first", "L2::evict_normal", "L2::evict_last", "L2::evict_unchanged"]);
+            op.destination()?;
+            if !op.remaining().is_empty() {
+                op.source(Type::F32)?;
+            }
+            Ok(pure(|_, _| {}))
+        }
         "membar" | "fence" => {
+            if op.has("mbarrier_init") {
+                op.needs_sm_90()?;
+            }
             op.ignore(ORDERINGS);
             op.ignore(&["gl"]);
             Ok(pure(|_, _| {}))
         }
         "prefetch" => {
-            op.ignore(&["global", "L1", "L2"]);
+            if op.has("tensormap") {
+                op.needs_sm_90()?;
+            }
+            op.ignore(&["global", "const", "param", "L1", "L2", "L2::evict_normal", "L2::evict_last"]);
             op.operand().map(|_| pure(|_, _| {}))
         }
         _ => Err(op.unknown()),
     }
-}
-
-pub fn barrier(op: &mut Decoder) -> Result<Action> {
-    op.ignore(&["cta", "aligned"]);
-    if op.has("warp") {
-        op.all(&["sync"])?;
-        return Ok(Action::Together(
-            op.source(Type::U32)?,
-            Box::new(|warp, spaces, _| {
-                spaces.shared.sync_warp(warp.index);
-                Ok(())
-            }),
-        ));
-    }
-    let reduces = op.one(&["sync", "red"])? == "red";
-    let destination = reduces.then(|| op.destination()).transpose()?;
-    let is_whole_block = op.literal()? == 0 && op.remaining().len() == usize::from(reduces);
-    ensure!(is_whole_block, InvalidPtx, "only barrier 0, of the whole block, is supported");
-    let Some(destination) = destination else { return Ok(Action::Barrier(None)) };
-    op.ty()?;
-    let tally: Tally = match op.one(&["popc", "and", "or"])? {
-        "popc" => |yes, _| yes,
-        "and" => |yes, arrived| if yes == arrived { ALL } else { 0 },
-        _ => |yes, _| if yes > 0 { ALL } else { 0 },
-    };
-    Ok(Action::Barrier(Some((destination, op.predicate()?, tally))))
 }

@@ -1,9 +1,10 @@
 //! Moves and conversions.
 
-use super::{any_width, costly, narrow, pure, wide};
+use super::{costly, narrow, pure, wide};
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
 use crate::ptx::rounding::{Rounding, flush, round, saturate};
+use crate::ptx::shared::map_to_rank;
 use crate::ptx::syntax::Operand;
 use crate::ptx::types::{Format, Type};
 use crate::ptx::warp::Action;
@@ -14,7 +15,12 @@ pub fn copy(op: &mut Decoder) -> Result<Action> {
     let (count, packs) = match op.remaining() {
         [_, Operand::List(parts)] => (parts.len(), true),
         [Operand::List(parts), _] => (parts.len(), false),
-        _ => return Ok(any_width!(op, ty, |[a]| a)),
+        _ if ty.bits() == 64 => return Ok(wide(op.operands(ty)?, |[a]| a)),
+        _ => {
+            let (destination, [source]) = op.operands(ty)?;
+            op.builder.moves.push([source.low, destination.low]);
+            return Ok(narrow((destination, [source]), |[a]| a));
+        }
     };
     ensure!(matches!(count, 1 | 2 | 4), InvalidPtx, "a vector of {count}");
     let bits = ty.bits() / count as u32;
@@ -44,6 +50,14 @@ pub fn address(op: &mut Decoder) -> Result<Action> {
     let shift = if op.has("to") { window.wrapping_neg() } else { window };
     op.all(&["u64"])?;
     Ok(wide(op.operands(Type::U64)?, move |[address]| address.wrapping_add(shift)))
+}
+
+/// `mapa`, to the same variable in another block of the cluster.
+pub fn map_address(op: &mut Decoder) -> Result<Action> {
+    op.needs_sm_90()?;
+    op.ignore(&["shared::cluster"]);
+    let ty = op.ty()?;
+    Ok(wide(op.operands(ty)?, |[address, rank]| map_to_rank(address, rank as u32)))
 }
 
 #[inline(always)]

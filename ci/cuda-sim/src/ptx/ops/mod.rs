@@ -1,6 +1,7 @@
 //! What each instruction means. An opcode that is not listed here is refused.
 
 mod access;
+mod barrier;
 mod bits;
 mod collective;
 mod compare;
@@ -9,6 +10,8 @@ mod convert;
 mod float;
 mod integer;
 mod tensor;
+mod tma;
+mod wgmma;
 
 use std::array::from_fn;
 
@@ -39,18 +42,23 @@ pub fn decode(op: &mut Decoder) -> Result<Action> {
         "mov" => convert::copy(op),
         "cvt" => convert::convert(op),
         "cvta" => convert::address(op),
+        "mapa" => convert::map_address(op),
         "ld" | "ldu" => access::load(op),
         "st" => access::store(op),
         "atom" | "red" => access::atomic(op),
         "cp" => tensor::copy_async(op),
         "ldmatrix" => tensor::load_matrix(op),
         "mma" => tensor::multiply(op),
+        "wgmma" => wgmma::decode(op),
+        "setmaxnreg" => wgmma::set_max_registers(op),
+        "elect" => collective::elect(op),
         "shfl" => collective::shuffle(op),
         "vote" => collective::vote(op),
         "redux" => collective::reduce(op),
         "match" => collective::match_any(op),
         "activemask" => collective::active_mask(op),
-        "bar" | "barrier" => control::barrier(op),
+        "bar" | "barrier" => barrier::decode(op),
+        "mbarrier" => barrier::mbarrier(op),
         _ => control::decode(op),
     }
 }

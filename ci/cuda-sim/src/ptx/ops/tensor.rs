@@ -10,13 +10,17 @@ use super::access::CACHE_HINTS;
 use super::{pure, run};
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
-use crate::ptx::shared::{Access, Thread};
+use crate::ptx::order::Thread;
+use crate::ptx::shared::Access;
 use crate::ptx::spaces::{Spaces, check_alignment};
 use crate::ptx::types::{Space, Type};
 use crate::ptx::warp::{ALL, Action, LANES, PendingCopy, Row, Warp, lanes};
 
 pub fn copy_async(op: &mut Decoder) -> Result<Action> {
     op.all(&["async"])?;
+    if op.has("bulk") {
+        return super::tma::decode(op);
+    }
     match op.any(&["commit_group", "wait_group", "wait_all"]) {
         Some("commit_group") => Ok(pure(|warp, mask| lanes(mask).for_each(|lane| warp.copies[lane].committed += 1))),
         Some("wait_group") => Ok(wait(0, op.literal()? as u32)),
@@ -69,7 +73,7 @@ fn start_copy(op: &mut Decoder) -> Result<Action> {
             let copy = queue.pending.push_back_mut(PendingCopy { data: [0; 16], offset, len: len as u32, group, step });
             if read > 0 {
                 // SAFETY: `global` vouches for `read` bytes, which is at most 16.
-                let source = unsafe { std::slice::from_raw_parts(spaces.global(sources[lane], read)?, read) };
+                let source = unsafe { std::slice::from_raw_parts(spaces.global(sources[lane], read, false)?, read) };
                 match source.try_into() {
                     Ok(whole) => copy.data = whole,
                     Err(_) => copy.data[..read].copy_from_slice(source),
@@ -81,7 +85,7 @@ fn start_copy(op: &mut Decoder) -> Result<Action> {
 }
 
 /// A `.sync.aligned` instruction, which all 32 lanes must run at once.
-fn whole_warp(
+pub fn whole_warp(
     op: &mut Decoder,
     body: impl Fn(&mut Warp, &mut Spaces) -> Result + Send + Sync + 'static,
 ) -> Result<Action> {
@@ -102,19 +106,13 @@ pub fn load_matrix(op: &mut Decoder) -> Result<Action> {
     let (destinations, address) = (op.destinations(count)?, op.address(space, 16)?);
     let window = if address.space == Space::Generic { Space::Shared.window() } else { 0 };
     whole_warp(op, move |warp, spaces| {
-        let (addresses, thread) = (warp.addresses(address), Thread::whole_warp(warp.index));
+        let (addresses, thread) = (warp.addresses(address), Thread::whole(warp.index));
         for (destination, lines) in destinations.iter().zip(addresses.chunks_exact(8)) {
             let mut tile = [0; LANES];
-            for (words, address) in tile.chunks_exact_mut(4).zip(lines) {
+            for (line, address) in tile.as_chunks_mut().0.iter_mut().zip(lines) {
                 check_alignment(*address, 16)?;
-                let bytes = spaces.shared.touch(
-                    address.wrapping_sub(window) as usize,
-                    16,
-                    Access::Read,
-                    thread,
-                    spaces.step,
-                )?;
-                words.iter_mut().zip(bytes.as_chunks().0).for_each(|(word, bytes)| *word = u32::from_le_bytes(*bytes));
+                let place = spaces.shared.own(address.wrapping_sub(window));
+                *line = words(spaces.shared.touch(place, 16, Access::Read, thread, spaces.step)?);
             }
             *warp.row_mut(destination.low) = if transposes { transpose(&tile) } else { tile };
         }
@@ -122,8 +120,14 @@ pub fn load_matrix(op: &mut Decoder) -> Result<Action> {
     })
 }
 
+/// A tile's line of 16 bytes.
 #[inline(always)]
-fn transpose(tile: &Row) -> Row {
+pub fn words(bytes: &[u8]) -> [u32; 4] {
+    from_fn(|index| u32::from_le_bytes(bytes.as_chunks().0[index]))
+}
+
+#[inline(always)]
+pub fn transpose(tile: &Row) -> Row {
     let element = |line: usize, place: usize| (tile[4 * line + place / 2] >> (16 * (place % 2))) & 0xffff;
     let mut transposed = [0; LANES];
     for line in 0..8 {
@@ -135,10 +139,10 @@ fn transpose(tile: &Row) -> Row {
 }
 
 /// An 8x8 tile, line by line.
-type Tile = [f32; 64];
+pub type Tile = [f32; 64];
 
 #[inline(always)]
-fn widen(fragment: &Row, is_bf16: bool) -> Tile {
+pub fn widen(fragment: &Row, is_bf16: bool) -> Tile {
     // SAFETY: the sizes agree, and any bits are a `u16`. On a little-endian host the low half comes first.
     let halves: [u16; 64] = unsafe { std::mem::transmute(*fragment) };
     let mut tile = [0.0; 64];
@@ -164,29 +168,37 @@ fn accumulate(sums: &mut Tile, a: &Tile, b: &Tile) {
     }
 }
 
+/// Adds a product of depth 16 to an 8x8 tile, whose even and odd columns are in two registers.
+#[inline(always)]
+pub fn multiply_add(a: &[Tile; 2], b: &[Tile; 2], registers: [&Row; 2]) -> [Row; 2] {
+    let (mut sums, mut results) = ([0.0; 64], [[0; LANES]; 2]);
+    a.iter().zip(b).for_each(|(a, b)| accumulate(&mut sums, a, b));
+    for lane in 0..LANES {
+        results[0][lane] = (f32::from_bits(registers[0][lane]) + sums[2 * lane]).to_bits();
+        results[1][lane] = (f32::from_bits(registers[1][lane]) + sums[2 * lane + 1]).to_bits();
+    }
+    results
+}
+
+pub fn input_is_bf16(op: &mut Decoder) -> Result<bool> {
+    let input = op.one(&["bf16", "f16"])?;
+    op.all(&[input]).map(|()| input == "bf16")
+}
+
 pub fn multiply(op: &mut Decoder) -> Result<Action> {
     op.all(&["m16n8k16", "row", "col", "f32", "f32"])?;
-    let input = op.one(&["bf16", "f16"])?;
-    op.all(&[input])?;
-    let is_bf16 = input == "bf16";
+    let is_bf16 = input_is_bf16(op)?;
     let (d, a, b, c) =
         (op.destinations(4)?, op.sources(4, Type::U32)?, op.sources(2, Type::U32)?, op.sources(4, Type::F32)?);
     whole_warp(op, move |warp, _| {
         // B's lines are its columns.
         let b: [Tile; 2] = from_fn(|depth| widen(&transpose(warp.row(b[depth].low)), is_bf16));
-        let mut results = [[0; LANES]; 4];
-        for half in 0..2 {
-            let mut sums = [0.0; 64];
-            for (depth, b) in b.iter().enumerate() {
-                accumulate(&mut sums, &widen(warp.row(a[half + 2 * depth].low), is_bf16), b);
-            }
-            let (even, odd) = (warp.row(c[2 * half].low), warp.row(c[2 * half + 1].low));
-            for lane in 0..LANES {
-                results[2 * half][lane] = (f32::from_bits(even[lane]) + sums[2 * lane]).to_bits();
-                results[2 * half + 1][lane] = (f32::from_bits(odd[lane]) + sums[2 * lane + 1]).to_bits();
-            }
+        let mut results = [[[0; LANES]; 2]; 2];
+        for (half, results) in results.iter_mut().enumerate() {
+            let a = [widen(warp.row(a[half].low), is_bf16), widen(warp.row(a[half + 2].low), is_bf16)];
+            *results = multiply_add(&a, &b, [warp.row(c[2 * half].low), warp.row(c[2 * half + 1].low)]);
         }
-        d.iter().zip(&results).for_each(|(destination, result)| *warp.row_mut(destination.low) = *result);
+        d.iter().zip(results.as_flattened()).for_each(|(destination, result)| *warp.row_mut(destination.low) = *result);
         Ok(())
     })
 }
