@@ -32,6 +32,8 @@ const SCHEDULER_PATIENCE: Duration = Duration::from_secs(3);
 /// A sweep checks about this much of the whole model's pages, in at most this many pages.
 const SWEEP_BYTES: usize = 4 << 20;
 const MAX_SWEEP_PAGES: usize = 64;
+/// A check reads what one step's attention does, so one in so many tokens costs decoding less than 0.4%.
+const CHECK_TOKENS: usize = 256;
 
 /// A running engine. Dropping it stops its threads.
 pub struct Engine {
@@ -248,6 +250,7 @@ fn scheduler(
         has_storage: config.tiers.storage.is_some(),
         has_near_storage: config.tiers.storage.as_ref().is_some_and(Location::is_folder),
         canary: CanaryConfig { mode: config.canary, interval_steps: config.sweep_interval, pages: sweep_pages },
+        check_tokens: CHECK_TOKENS,
         policies: config.policies,
         max_running: limits.max_running,
         max_queued: config.max_queued,

@@ -10,6 +10,7 @@
 //! stall MS                  sleep before this order
 //! nan                       from now on, keep free pages and the scratch page of L1 full of NaN
 //! flip  L1|L2 LAYER N       flip a bit in this layer of a page
+//! cosmic L1|L2 PAGE BIT     flip this bit of this sealed page, in any layer; both numbers wrap around
 //! swap  L1|L2 LAYER N M     exchange two pages
 //! stale L1|L2 LAYER N       put back what a page held when it was last sealed, or zeros
 //! ```
@@ -71,15 +72,21 @@ impl Faults {
         }
         self.follow(&order);
         let number = |word: &str| word.parse::<u64>().expect("a fault has a number there");
+        let tier = |word: &str| ["L1", "L2"].iter().position(|name| *name == word).expect("a fault's tier is L1 or L2");
         match words[..] {
             [] | ["nan"] => {}
             ["skip"] => return None,
             ["stall", time] => std::thread::sleep(Duration::from_millis(number(time))),
             ["evict"] => self.evicts_wrongly = true,
             ["pause", most, one_in] => self.pause = Some((number(most), number(one_in))),
-            [what, tier, layer, ref pages @ ..] => {
-                let tier = ["L1", "L2"].iter().position(|name| *name == tier).expect("a fault's tier is L1 or L2");
-                self.damage(what, tier, number(layer) as u32, &Vec::from_iter(pages.iter().map(|word| number(word))));
+            ["cosmic", name, page, bit] => self.flip_anywhere(tier(name), number(page) as usize, number(bit) as usize),
+            [what, name, layer, ref pages @ ..] => {
+                self.damage(
+                    what,
+                    tier(name),
+                    number(layer) as u32,
+                    &Vec::from_iter(pages.iter().map(|word| number(word))),
+                );
             }
             _ => panic!("there is no fault {line:?}"),
         }
@@ -130,6 +137,16 @@ impl Faults {
                 return;
             }
         }
+    }
+
+    fn flip_anywhere(&self, tier: usize, page: usize, bit: usize) {
+        let sealed: Vec<&Place> =
+            self.sealed.iter().filter(|&&place| place.0 == tier && self.page_bytes(place) > 0).collect();
+        let Some(&place) = page.checked_rem(sealed.len()).map(|nth| sealed[nth]) else { return };
+        let mut bytes = self.read(place);
+        bytes[bit / 8 % self.page_bytes(place)] ^= 1 << (bit % 8);
+        self.write(place, &bytes);
+        tracing::warn!("flipped a bit");
     }
 
     fn damage(&self, what: &str, tier: usize, layer: u32, pages: &[u64]) {

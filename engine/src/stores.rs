@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_hicache::{Block, FULL, KvMemory, Layout, PageId, PageKey, WINDOW};
-use baton_storage::{Counted, Location, Storage, StorageConfig, StorageError};
+use baton_storage::{Counted, Location, Saved, Storage, StorageConfig, StorageError};
 
 pub(crate) struct Stores {
     /// None for a group of which this rank holds no layer.
@@ -115,20 +115,21 @@ impl Stores {
     }
 
     /// Offers the store `blocks`, which are the last pages of the chain `keys`. `done` comes when they have been read.
-    pub fn save(&self, keys: &[PageKey], blocks: &[Block], done: Box<dyn FnOnce() + Send>) {
-        let (all, mut from) = (Least::new(0, Box::new(|_| done())), keys.len() - blocks.len());
-        let part = || {
-            let all = Arc::clone(&all);
-            Box::new(move || drop(all))
+    pub fn save(&self, job: u64, keys: &[PageKey], blocks: &[Block], done: Saved) {
+        // Each part counts 1 if its pages were good.
+        let (all, mut from) = (Least::new(1, Box::new(|good| done(good == 0))), keys.len() - blocks.len());
+        let part = || -> Saved {
+            let count = all.part(0);
+            Box::new(|has_bad_page| count(usize::from(!has_bad_page)))
         };
         if let Some(full) = &self.full {
-            full.save(keys.to_vec(), from, pages(blocks, FULL), part());
+            full.save(job, keys.to_vec(), from, pages(blocks, FULL), part());
         }
         let Some(window) = &self.window else { return };
         for run in blocks.chunk_by(|one, next| one[WINDOW].is_real() == next[WINDOW].is_real()) {
             if run[0][WINDOW].is_real() {
                 let keys = keys[from..][..run.len()].iter().map(PageKey::of_window).collect();
-                window.save(keys, 0, pages(run, WINDOW), part());
+                window.save(job, keys, 0, pages(run, WINDOW), part());
             }
             from += run.len();
         }
@@ -140,7 +141,7 @@ impl Stores {
         self.window.iter().for_each(|window| window.forget(keys.iter().map(PageKey::of_window).collect()));
     }
 
-    /// Has a lookup or a load finish at once with what it has.
+    /// Has a lookup, a load or a save finish at once with what it has.
     pub fn fence(&self, job: u64) {
         self.lookups.lock().unwrap().remove(&job);
         self.all().for_each(|storage| storage.fence(job));

@@ -39,6 +39,7 @@ const COUNTERS: &[Source<u64>] = &[
     ("baton_short_restores_total", "Restores that brought less than expected", |stats| stats.counters.short_restores),
     ("baton_host_written_tokens_total", "Tokens copied to L2", |stats| stats.counters.backed_up_tokens),
     ("baton_swept_pages_total", "Cached pages that the canary has checked", |stats| stats.counters.swept_pages),
+    ("baton_checked_pages_total", "L1 pages checked after they were read", |stats| stats.counters.checked_pages),
     ("baton_damaged_pages_total", "Cached pages that were found bad", |stats| stats.counters.damaged_pages),
     ("baton_sampled_tokens_total", "Output tokens", |stats| stats.counters.generated_tokens),
     ("baton_preemptions_total", "Sequences that had to give their pages back", |stats| stats.counters.preemptions),

@@ -59,9 +59,10 @@ pub(crate) struct Tiers {
     /// L2, for faults to be injected into.
     #[cfg(debug_assertions)]
     pub host: PerGroup<Arc<dyn KvMemory>>,
-    /// Restores have a thread to themselves, so that no request waits behind a backup or the canary. The leases on their
-    /// pages bound both queues.
+    /// Restores and checks of L1 have a thread each, so that no request waits behind a backup. The leases on their pages
+    /// bound all the queues.
     restores: mpsc::Sender<Job>,
+    checks: mpsc::Sender<Job>,
     chores: mpsc::Sender<Job>,
 }
 
@@ -99,8 +100,9 @@ impl Tiers {
             #[cfg(debug_assertions)]
             host: arenas.0.iter().map(|(_, host)| Arc::clone(host) as Arc<dyn KvMemory>).collect(),
             stores,
-            restores: start_thread(&arenas),
-            chores: start_thread(&arenas),
+            restores: start_thread("kv-copy", &arenas),
+            checks: start_thread("kv-check", &arenas),
+            chores: start_thread("kv-copy", &arenas),
         })
     }
 
@@ -116,7 +118,7 @@ impl Tiers {
         self.restores.send(Box::new(job)).expect("a copy thread outlives its queue");
     }
 
-    /// Checks sealed pages of `tier`, and gives `done` the place of each bad one, with the reason.
+    /// Checks stamped pages of `tier`, and gives `done` the place of each bad one, with the reason.
     pub fn check(
         &self,
         tier: Tier,
@@ -127,7 +129,8 @@ impl Tiers {
             let faults = arenas.check(tier, pages.iter().map(|(block, tag)| (block, *tag)));
             done(faults.into_iter().enumerate().filter_map(|(at, fault)| Some((at, fault?))).collect());
         };
-        self.chores.send(Box::new(job)).expect("a copy thread outlives its queue");
+        let queue = if tier == Tier::Device { &self.checks } else { &self.chores };
+        queue.send(Box::new(job)).expect("a copy thread outlives its queue");
     }
 
     pub fn stores(&self) -> &Arc<Stores> {
@@ -135,10 +138,10 @@ impl Tiers {
     }
 }
 
-fn start_thread(arenas: &Arc<Arenas>) -> mpsc::Sender<Job> {
+fn start_thread(name: &str, arenas: &Arc<Arenas>) -> mpsc::Sender<Job> {
     let (arenas, (queue, jobs)) = (Arc::clone(arenas), mpsc::channel::<Job>());
     let run = move || jobs.into_iter().for_each(|job| job(&arenas));
-    threads::spawn("kv-copy", run);
+    threads::spawn(name, run);
     queue
 }
 
@@ -208,7 +211,7 @@ impl Arenas {
             let held = pages.iter().map(|&(block, tag)| (block[group], tag)).enumerate();
             let held = held.filter(|(_, (page, _))| page.is_real());
             let spans: Vec<_> = held.clone().map(|(_, (page, tag))| (arena.layout().page_span(page), tag)).collect();
-            // SAFETY: a lease holds each page, which is sealed or has just been copied to.
+            // SAFETY: a lease holds each page, which is stamped or has just been copied to.
             let verdicts = unsafe { arena.check(&spans) }.unwrap_or_else(|error| panic!("a check failed: {error}"));
             for ((at, (page, _)), verdict) in held.zip(verdicts) {
                 if let Err(damage) = verdict {

@@ -88,6 +88,11 @@ impl KeyChain {
         }
     }
 
+    /// Forgets the pages that are not whole within the first `tokens` tokens.
+    pub fn truncate(&mut self, tokens: usize) {
+        self.keys.truncate(tokens / self.page_tokens);
+    }
+
     /// One key for each whole page.
     pub fn keys(&self) -> &[PageKey] {
         &self.keys

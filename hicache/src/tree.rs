@@ -236,10 +236,10 @@ impl Tree {
         (self.round, self.cursor) = (self.round + 1, self.nodes.capacity());
     }
 
-    /// Takes up to `most` unpinned nodes that this round has not, which end a path. Gives the last, and their number.
+    /// Takes up to `most` nodes that this round has not, which end a path. Gives the last, and their number.
     pub fn next_unswept(&mut self, most: usize) -> Option<(NodeId, usize)> {
         let round = self.round;
-        let is_due = |node: &Node| node.pins == 0 && node.swept < round;
+        let is_due = |node: &Node| !node.condemned && node.swept < round;
         // Children tend to lie after their parents, so going backwards finds long runs.
         self.cursor =
             (0..self.cursor).rfind(|&slot| self.nodes.get(slot).is_some_and(is_due)).map_or(0, |slot| slot + 1);

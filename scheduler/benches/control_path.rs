@@ -41,6 +41,7 @@ fn config() -> Config {
         has_near_storage: false,
         policies: Policies::default(),
         canary: CanaryConfig { mode: CanaryMode::Log, interval_steps: 32, pages: 2 },
+        check_tokens: 256,
         max_running: RUNNING,
         max_queued: WAITING,
         chunk_tokens: 4096,

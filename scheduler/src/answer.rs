@@ -34,7 +34,12 @@ pub(crate) struct Answer {
     stop_ids: SmallVec<[TokenId; 4]>,
     min_tokens: usize,
     max_tokens: usize,
-    sent: usize,
+    /// Its tokens so far, the unsent ones included.
+    len: usize,
+    /// Tokens that wait for a check of the pages that they were drawn from.
+    unsent: Vec<Scored>,
+    /// Its last event, from when that is known.
+    last: Option<Event>,
     tallies: BTreeMap<TokenId, Tally>,
     /// It has passed the tokens that have been sent.
     pub guide: Option<Box<dyn Guide>>,
@@ -64,7 +69,9 @@ impl Answer {
             stop_ids: BTreeSet::from_iter(&request.stop.ids).into_iter().copied().collect(),
             min_tokens: request.stop.min_tokens as usize,
             max_tokens,
-            sent: 0,
+            len: 0,
+            unsent: Vec::new(),
+            last: None,
             tallies,
             guide: None,
         };
@@ -76,7 +83,7 @@ impl Answer {
         if self.has_penalties() {
             self.tallies.entry(token).or_default().in_output += 1;
         }
-        self.sent += 1;
+        self.len += 1;
     }
 
     /// Notes what was found in the cache by the first worker to compute the prompt.
@@ -85,6 +92,11 @@ impl Answer {
             started.cached = cached;
         }
         self.counted = true;
+    }
+
+    /// What it found in the cache was bad, so it will be counted again.
+    pub fn uncount_cached(&mut self) {
+        self.counted = false;
     }
 
     /// Notes that it has been in `phase` since `since`.
@@ -144,29 +156,59 @@ impl Answer {
         draw.allowed.as_ref().is_some_and(|words| words.iter().map(|word| word.count_ones()).sum::<u32>() == stops())
     }
 
-    /// Sends what is known of the prompt.
-    fn start(&mut self, worker: &mut Worker) {
-        self.enter(Phase::Compute, worker.now);
-        if let Some(started) = self.started.take() {
-            worker.act(Action::Output(self.id, Event::Started(started)));
-        }
+    pub fn has_ended(&self) -> bool {
+        self.last.is_some()
     }
 
-    /// Sends the next token, and says whether the answer has ended.
+    /// Whether its next draw can be planned. A guide cannot go back, so it passes only tokens that have been sent.
+    pub fn can_draw(&self) -> bool {
+        self.last.is_none() && (self.guide.is_none() || self.unsent.is_empty())
+    }
+
+    /// Takes the next token.
     #[inline]
-    pub fn accept(&mut self, token: Scored, worker: &mut Worker) -> bool {
-        if self.started.is_some() {
-            self.start(worker);
-        }
-        let id = token.id;
-        let stop = (self.allows(self.sent) && self.stops_at(id)).then_some(Finish::Stop(id));
-        if self.allows(self.sent) {
+    pub fn accept(&mut self, token: Scored) {
+        let stop = (self.allows(self.len) && self.stops_at(token.id)).then_some(Finish::Stop(token.id));
+        if self.allows(self.len) {
             self.count(token.id);
+            self.unsent.push(token);
+        }
+        self.last = stop.or((!self.allows(self.len)).then_some(Finish::Length)).map(Event::Finished);
+    }
+
+    /// Forgets the tokens that have not been sent, and says how many it has left.
+    pub fn rewind(&mut self) -> usize {
+        for token in std::mem::take(&mut self.unsent) {
+            if self.has_penalties() {
+                self.tallies.entry(token.id).or_default().in_output -= 1;
+            }
+            self.len -= 1;
+        }
+        self.last = None;
+        self.len
+    }
+
+    /// Sends the tokens that have not been sent, and before the first what is known of the prompt.
+    #[inline]
+    pub fn send(&mut self, worker: &mut Worker) {
+        if self.started.is_some() {
+            self.enter(Phase::Compute, worker.now);
+            self.started
+                .take()
+                .into_iter()
+                .for_each(|started| worker.act(Action::Output(self.id, Event::Started(started))));
+        }
+        for token in self.unsent.drain(..) {
+            if let Some(guide) = self.guide.as_mut().filter(|_| self.last.is_none()) {
+                self.last = guide.accept(token.id).err().map(Event::Failed);
+            }
             worker.counters.generated_tokens += 1;
             worker.act(Action::Output(self.id, Event::Token(token)));
         }
-        let finish = stop.or((!self.allows(self.sent)).then_some(Finish::Length));
-        let last = finish.map(Event::Finished).or_else(|| self.guide.as_mut()?.accept(id).err().map(Event::Failed));
-        last.map(|event| worker.act(Action::Output(self.id, event))).is_some()
+    }
+
+    /// Sends its last event.
+    pub fn finish(&mut self, worker: &mut Worker) {
+        worker.act(Action::Output(self.id, self.last.clone().expect("the answer has ended")));
     }
 }

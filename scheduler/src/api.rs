@@ -44,6 +44,9 @@ pub struct Config {
     pub policies: Policies,
     /// How it checks cached pages.
     pub canary: CanaryConfig,
+    /// How many tokens a sequence computes between two checks of the pages that it reads. Each costs what a step pays to
+    /// read them, and the new pages are shared only after it.
+    pub check_tokens: usize,
     /// The most sequences that hold pages at once.
     pub max_running: usize,
     /// How many more are accepted, to wait for their turn.
@@ -120,6 +123,11 @@ impl Config {
     /// The most window pages that a sequence of `pages` pages holds.
     pub(crate) fn window_peak(&self, pages: usize) -> usize {
         self.window.map_or(0, |window| Window::peak(window.span, self.chunk_tokens, self.page_tokens).min(pages))
+    }
+
+    /// How many new pages make a check due. A sequence holds the window pages that it has left until then.
+    pub(crate) fn check_pages(&self) -> usize {
+        (self.check_tokens / self.page_tokens).min(self.window.map_or(usize::MAX, |window| window.span)).max(1)
     }
 
     /// Pages that hold `tokens` tokens.
@@ -241,7 +249,9 @@ pub struct Counters {
     pub backed_up_tokens: u64,
     /// Cached pages that the canary has checked.
     pub swept_pages: u64,
-    /// Cached pages that it, or a copy, found bad.
+    /// Pages that were checked because a sequence had read them, or because a copy of them was bad.
+    pub checked_pages: u64,
+    /// Pages that any check found bad.
     pub damaged_pages: u64,
     /// Tokens sent to clients.
     pub generated_tokens: u64,

@@ -3,13 +3,13 @@
 //! One chain of pages is copied at a time, so that each finds in L2 what those before it put there. L3 is offered
 //! whatever L2 lacked.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use baton_hicache::{Change, Lease, PageKey, Tier};
 
 use crate::ranks::Purpose;
 use crate::worker::Worker;
-use crate::{Command, Write};
+use crate::{Command, CommandId, Outcome, Write};
 
 #[derive(Default)]
 pub(crate) struct Backups {
@@ -17,7 +17,8 @@ pub(crate) struct Backups {
     queue: VecDeque<Lease>,
     /// The L2 table that is being filled, and the keys that it will gain.
     copying: Option<(Lease, Vec<PageKey>)>,
-    saving: usize,
+    /// The saves that are reading L1, each with the last key of its chain and whether it has been told to hurry.
+    saves: BTreeMap<CommandId, (PageKey, bool)>,
 }
 
 impl Worker {
@@ -39,7 +40,7 @@ impl Worker {
             return true;
         }
         while self.cache.free() < pages {
-            if self.backups.copying.is_some() || self.backups.saving > 0 {
+            if self.backups.copying.is_some() || !self.backups.saves.is_empty() {
                 return false;
             }
             let Some(keys) = self.cache.evict_saved(pages) else { break };
@@ -64,8 +65,20 @@ impl Worker {
         self.start_backups();
     }
 
-    pub fn saved(&mut self) {
-        self.backups.saving -= 1;
+    pub fn saved(&mut self, command: CommandId, outcome: &Outcome) {
+        let (last, _) = self.backups.saves.remove(&command).expect("the save is in flight");
+        if let Outcome::Failed(_) = outcome {
+            self.check_source(&last);
+        }
+    }
+
+    /// A step needs pages, so no save may hold any while it waits for L3.
+    pub fn hurry_saves(&mut self) {
+        let waiting =
+            self.backups.saves.iter_mut().filter_map(|(&id, (_, it))| (!std::mem::replace(it, true)).then_some(id));
+        for save in waiting.collect::<Vec<_>>() {
+            self.issue(Command::Cancel(save), Purpose::None);
+        }
     }
 
     fn has_lower_tiers(&self) -> bool {
@@ -107,8 +120,9 @@ impl Worker {
             }
             if from < keys.len() && self.config.has_storage {
                 let (pages, lease) = (self.blocks(&chain, from..keys.len()), self.cache.share(&chain));
-                self.issue_holding(Command::Save(keys, pages), Purpose::Save, vec![(Tier::Device, lease)]);
-                self.backups.saving += 1;
+                let last = keys[keys.len() - 1];
+                let save = self.issue_holding(Command::Save(keys, pages), Purpose::Save, vec![(Tier::Device, lease)]);
+                self.backups.saves.insert(save, (last, false));
             }
             self.cache.release(chain);
         }

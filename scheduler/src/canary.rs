@@ -9,7 +9,7 @@ use crate::{Action, Command};
 /// What is done about a cached page that has gone bad.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CanaryMode {
-    /// There is no sweep. A page that a copy finds bad is treated as under `Log`.
+    /// There is no sweep. A page that another check finds bad is treated as under `Log`.
     #[default]
     None,
     /// It and its descendants are dropped, and whatever was using them is computed again.
@@ -32,7 +32,7 @@ pub struct CanaryConfig {
 /// The result of checking every cached page and auditing the books.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Verdict {
-    /// Pages that were checked in L1 and in L2. Those under a lease are not.
+    /// Pages that were checked in L1 and in L2.
     pub checked: [usize; 2],
     /// What was wrong. Bad pages have been dropped.
     pub faults: Vec<String>,
@@ -105,7 +105,7 @@ impl Canary {
     fn check(&mut self, tier: Tier, Sweep { pages, leases }: Sweep, worker: &mut Worker) {
         self.checking = Some((tier, pages.iter().map(|(key, _)| *key).collect()));
         let command = Command::Check(tier, pages.into_iter().map(|(key, block)| (block, key.tag())).collect());
-        worker.issue_holding(command, Purpose::Check, leases.into_iter().map(|lease| (tier, lease)).collect());
+        worker.issue_holding(command, Purpose::Sweep, leases.into_iter().map(|lease| (tier, lease)).collect());
     }
 
     /// The ranks have found these of the sweep's pages bad, for these reasons.
@@ -126,7 +126,7 @@ impl Canary {
 }
 
 impl Worker {
-    /// A sealed page has failed its check.
+    /// A page has failed its check.
     pub fn damaged(&mut self, tier: Tier, key: &PageKey, reason: &str) {
         let message = self.drop_damaged(tier, key, reason);
         if self.config.canary.mode == CanaryMode::Raise {
@@ -137,12 +137,14 @@ impl Worker {
     fn drop_damaged(&mut self, tier: Tier, key: &PageKey, reason: &str) -> String {
         let message = format!("a page cached in L{} is bad: {reason}", tier as usize + 1);
         self.counters.damaged_pages += 1;
-        // Descendants in L2 and L3 may have been computed from a bad page in L1, but not the other way round.
+        // Steps read only L1, so nothing was computed from a copy in L2.
         let mut suspects = self.host.condemn(key);
-        if tier == Tier::Device {
+        if tier == Tier::Host {
+            self.check_source(key);
+        } else {
             suspects.extend(self.cache.condemn(key));
             self.is_tainted = true;
-            if self.config.has_storage {
+            if self.config.has_storage && !suspects.is_empty() {
                 self.issue(Command::Forget(suspects), Purpose::None);
             }
         }

@@ -113,7 +113,9 @@ impl Ledger {
             }
             Command::Save(keys, pages) => (keys.iter().rev().zip(pages.iter().rev()))
                 .try_for_each(|(key, block)| self.is_sealed(Tier::Device, block, key.tag())),
-            Command::Check(tier, pages) => pages.iter().try_for_each(|(block, tag)| self.is_sealed(*tier, block, *tag)),
+            Command::Check(tier, pages) => {
+                pages.iter().try_for_each(|(block, tag)| self.is_stamped(*tier, block, *tag))
+            }
             Command::Revoke(_) | Command::Fence(_) | Command::Lookup(_) | Command::Forget(_) | Command::Cancel(_) => {
                 Ok(())
             }
@@ -153,6 +155,13 @@ impl Ledger {
 
     fn is_sealed(&self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
         held(block).try_for_each(|(group, page)| self.require(tier, group, page, "copy", |it| it == State::Sealed(tag)))
+    }
+
+    fn is_stamped(&self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
+        let is_written = |(group, page)| self.written.get(&(tier as usize, group, page)) == Some(&tag);
+        held(block).try_for_each(|(group, page)| {
+            self.require(tier, group, page, "check", |it| it == State::Sealed(tag) || is_written((group, page)))
+        })
     }
 
     fn require(

@@ -28,6 +28,8 @@ struct Export {
     granted: Option<Granted>,
     /// From when everything has been announced, since the wait is then the peer's.
     deadline: Option<Tick>,
+    /// Whether the peer has read everything, and waits for the verdict.
+    is_released: bool,
 }
 
 struct Granted {
@@ -56,7 +58,8 @@ impl Exports {
 
     pub fn open(&mut self, room: RoomId, sequence: Option<SeqId>, have_pages: usize, window_from: usize) {
         let window_from = window_from.max(have_pages);
-        self.0.insert(room, Export { sequence, have_pages, window_from, staging: None, granted: None, deadline: None });
+        let (staging, granted, deadline, is_released) = Default::default();
+        self.0.insert(room, Export { sequence, have_pages, window_from, staging, granted, deadline, is_released });
     }
 
     /// The first page whose window page the room's peer needs.
@@ -152,6 +155,25 @@ impl Exports {
     pub fn scores(&self, room: RoomId, scores: &[Scored], worker: &mut Worker) {
         for scores in scores.chunks(SCORES_IN_A_MESSAGE) {
             worker.act(Action::ToDecode(room, ToDecode::Scores(scores.to_vec())));
+        }
+    }
+
+    /// Notes that the peer has read everything, and gives the room's sequence.
+    pub fn release(&mut self, room: RoomId) -> Option<SeqId> {
+        let export = self.0.get_mut(&room).expect("the room is open");
+        export.is_released = true;
+        export.sequence
+    }
+
+    pub fn is_released(&self, room: RoomId) -> bool {
+        self.0.get(&room).is_some_and(|export| export.is_released)
+    }
+
+    /// Checks the cached pages that a room's peer was offered. It may have given up because one was bad.
+    pub fn check_offered(&self, room: RoomId, worker: &mut Worker) {
+        let granted = self.0.get(&room).and_then(|export| export.granted.as_ref());
+        if let Some(last) = granted.and_then(|granted| worker.cache.keys(&granted.lease).pop()) {
+            worker.check_source(&last);
         }
     }
 

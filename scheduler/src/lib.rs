@@ -6,12 +6,14 @@
 //!   more work for it, and that is the whole abort path. A timeout starts a fence; it never frees a page.
 //! - Every rank gets the same numbered [`Order`]s, and an operation ends when all have reported. Each checks them
 //!   against its own [`Ledger`] first.
+//! - Nothing that a sequence computes is shared, and no first token is sent, until the pages that it read have been checked.
 //! - Whatever goes wrong with a tier, a peer or a hand-off, the worker computes the prompt itself, and the answer is the same.
 
 mod answer;
 mod api;
 mod backup;
 mod canary;
+mod checks;
 mod consensus;
 mod exports;
 mod imports;

@@ -7,6 +7,7 @@ use baton_hicache::Eviction;
 use baton_request::{CachedTokens, Phase, Ticket};
 
 use crate::Admission;
+use crate::checks::Stage;
 use crate::exports::Exports;
 use crate::imports::Imports;
 use crate::partial::Loan;
@@ -94,18 +95,21 @@ impl Queue {
         looking.or_else(|| self.waiting.remove(&id)).inspect(|sequence| self.count_idle(sequence, usize::sub))
     }
 
-    /// Takes a sequence's lease away, if it has one, and puts it back in its place in the queue. Its sealed pages stay
-    /// cached for as long as they can.
+    /// Takes a sequence's lease away, if it has one, and puts it back in its place in the queue. Its pages are sealed
+    /// once they are checked, and stay cached for as long as they can.
     pub fn requeue(&mut self, id: SeqId, imports: &mut Imports, worker: &mut Worker) -> Option<&mut Sequence> {
         let mut resident = self.running.remove(&id)?;
         if let Some(Handoff::Open(room)) = resident.handoff {
             imports.cancel(room, worker);
         }
-        if let Some(mut restore) = resident.restore {
+        if let Some(restore) = &mut resident.restore {
             restore.wait.cancel(imports, worker);
         }
-        worker.write_through(&resident.lease);
+        if !resident.check_unsealed(id, worker) {
+            worker.write_through(&resident.lease);
+        }
         worker.cache.release(resident.lease);
+        resident.sequence.rewind();
         resident.sequence.enter(Phase::Queue, worker.now);
         self.count_idle(&resident.sequence, usize::add);
         Some(self.waiting.entry(id).or_insert(resident.sequence))
@@ -120,6 +124,12 @@ impl Queue {
         worker.counters.preemptions += 1;
         self.is_short = true;
         true
+    }
+
+    /// Starts the checks that let go of window pages, ahead of their time. Says whether there are any.
+    pub fn free_windows(&mut self, worker: &mut Worker) -> bool {
+        worker.config.window.is_some()
+            && self.running.iter_mut().fold(false, |any, (&id, resident)| resident.check_unsealed(id, worker) | any)
     }
 
     /// Whether pages will come back without anything more being preempted.
@@ -234,14 +244,15 @@ impl Queue {
         prompt_tokens >= worker.config.chunk_tokens
     }
 
-    /// Whether `sequence` gains by waiting: the next step is full anyway, or another sequence is about to compute the
+    /// Whether `sequence` gains by waiting: the next step is full anyway, or another sequence is about to give the
     /// page that it would start with.
     fn is_too_early_to_compute(&self, id: SeqId, sequence: &Sequence, worker: &Worker) -> bool {
-        let mut computing = self.running.values().filter(|resident| resident.computes());
-        let page = worker.cache.probe(sequence.skippable());
+        let in_prompt = |resident: &&Resident| resident.computes() && resident.computed.stage != Stage::Checked;
+        let (mut computing, page) = (self.running.values().filter(in_prompt), worker.cache.probe(sequence.skippable()));
         self.has_backlog(id, worker)
-            || (sequence.skippable().get(page))
-                .is_some_and(|key| computing.any(|resident| resident.sequence.cacheable().get(page) == Some(key)))
+            || sequence.skippable().get(page).is_some_and(|key| {
+                worker.is_about_to_seal(key) || computing.any(|it| it.sequence.cacheable().get(page) == Some(key))
+            })
     }
 }
 

@@ -41,17 +41,17 @@ pub enum Command {
     Fence(RoomId),
     /// Copy pages to this tier from the other of L1 and L2, and check them. It counts the good ones, from the first.
     Copy(Tier, Vec<PageCopy>),
-    /// Check these sealed pages of a tier against their trailers.
+    /// Check these pages of a tier, which are sealed or have been stamped, against their trailers.
     Check(Tier, Vec<(Block, Tag)>),
     /// Count how many of these consecutive pages L3 has, with the window pages that are needed to go on from there.
     Lookup(Vec<PageKey>),
     /// Fill these pages from L3. It counts the good ones, from the first, when nothing more will be written.
     Load(Vec<PageKey>, Vec<Block>),
-    /// Offer L3 the last pages of a chain of keys. It finishes when they are no longer being read.
+    /// Offer L3 the last pages of a chain of keys. It finishes when they are no longer being read, and fails if one was bad.
     Save(Vec<PageKey>, Vec<Block>),
     /// Remove these pages from L3. No later load finds them.
     Forget(Vec<PageKey>),
-    /// Have a lookup or a load finish with what it has.
+    /// Have a lookup, a load or a save finish with what it has, without waiting for L3.
     Cancel(CommandId),
     /// Copy a page within L1, and check it. It counts 1 if the page is good.
     Duplicate {
@@ -117,7 +117,7 @@ pub enum Outcome {
     Picks(Vec<Scored>),
     /// What a copy, a lookup or a load counted.
     Pages(usize),
-    /// Why a read failed.
+    /// Why a read or a save failed.
     Failed(String),
     /// The pages that failed a check, by their place in the command, and why.
     Bad(Vec<(usize, String)>),
@@ -139,6 +139,10 @@ impl Outcome {
         })
     }
 
+    pub(crate) fn bad_pages(self) -> Vec<(usize, String)> {
+        if let Self::Bad(pages) = self { pages } else { unreachable!("{self:?} is not a check's") }
+    }
+
     pub(crate) fn pages(&self) -> usize {
         if let Self::Pages(pages) = *self { pages } else { unreachable!("{self:?} is not a count of pages") }
     }
@@ -157,6 +161,7 @@ pub(crate) enum Purpose {
     Stage(RoomId),
     BackUp,
     Save,
+    Sweep,
     Check,
     /// Nothing waits for it.
     None,

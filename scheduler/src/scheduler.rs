@@ -18,9 +18,10 @@ use crate::restore::{Coming, Job, Progress};
 use crate::sequence::{Goal, Handoff, SeqId, Sequence};
 use crate::steps::Steps;
 use crate::worker::Worker;
-use crate::{Action, Config, Event, Intake, Outcome, Prefetch, Report, RequestId, Stats, Tick};
+use crate::{Action, CommandId, Config, Event, Intake, Outcome, Prefetch, Report, RequestId, Stats, Tick};
 
 const STALLED: &str = "it has stalled";
+const BAD_PAGE: &str = "a cached page was bad";
 
 /// One worker's scheduler. Give it events with [`handle`](Self::handle), then [`poll`](Self::poll) until it has no action.
 pub struct Scheduler {
@@ -109,9 +110,15 @@ impl Scheduler {
                 }
             }
             Event::FromDecode(room, ToPrefill::Release) if self.exports.contains(room) => {
-                self.close_export(room, ToDecode::Intact);
+                // A sequence that still runs has yet to pass its check.
+                if !self.exports.release(room).is_some_and(|id| self.queue.running.contains_key(&id)) {
+                    self.close_export(room, ToDecode::Intact);
+                }
             }
-            Event::FromDecode(room, _) => self.refuse(room, "the room has ended".into()),
+            Event::FromDecode(room, _) => {
+                self.exports.check_offered(room, &mut self.worker);
+                self.refuse(room, "the room has ended".into());
+            }
             Event::Timeout => self.expire(now),
         }
     }
@@ -236,12 +243,46 @@ impl Scheduler {
     /// Has whatever holds a condemned page start again without it.
     fn abandon_tainted(&mut self) {
         for room in self.exports.tainted(&self.worker) {
-            self.refuse(room, "a cached page was bad".into());
+            self.refuse(room, BAD_PAGE.into());
         }
         let tainted = self.queue.running.iter().filter(|(_, resident)| self.worker.cache.is_tainted(&resident.lease));
-        for id in tainted.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.queue.requeue(id, &mut self.imports, &mut self.worker);
+        tainted.map(|(&id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.abandon(id));
+    }
+
+    /// Takes from a running sequence a table that has a bad page.
+    fn abandon(&mut self, id: SeqId) {
+        let resident = self.queue.running.get_mut(&id).expect("it runs");
+        let (is_over, is_granted) = (resident.is_over(), resident.computes() && resident.restore.is_none());
+        match &mut resident.sequence.goal {
+            &mut Goal::Export(room) if is_granted => return self.refuse(room, BAD_PAGE.into()),
+            Goal::Generate(_) if is_over => return self.complete(id),
+            Goal::Generate(answer) => answer.uncount_cached(),
+            Goal::Export(_) => {}
         }
+        self.queue.requeue(id, &mut self.imports, &mut self.worker);
+    }
+
+    fn checked(&mut self, command: CommandId, bad: &[(usize, String)]) {
+        let check = self.worker.checks.remove(&command).expect("the check is in flight");
+        let id = check.owner.as_ref().map(|owner| owner.id);
+        let mut resident = id.and_then(|id| self.queue.running.get_mut(&id)).filter(|resident| check.is_of(resident));
+        let is_sound = check.end(bad, resident.as_deref_mut(), &mut self.worker);
+        let Some((id, resident)) = id.zip(resident) else { return };
+        if !is_sound {
+            self.abandon(id);
+        } else if resident.review(id, &mut self.worker) {
+            self.complete(id);
+        }
+    }
+
+    /// Ends a running sequence that has nothing left to do.
+    fn complete(&mut self, id: SeqId) {
+        match &mut self.queue.running.get_mut(&id).expect("it runs").sequence.goal {
+            Goal::Generate(answer) => answer.finish(&mut self.worker),
+            &mut Goal::Export(room) if self.exports.is_released(room) => self.close_export(room, ToDecode::Intact),
+            Goal::Export(_) => {}
+        }
+        self.end(id);
     }
 
     fn report(&mut self, rank: usize, report: Report) {
@@ -256,7 +297,7 @@ impl Scheduler {
                 Purpose::Step => {
                     let Outcome::Picks(picks) = outcome else { panic!("a step ended with {outcome:?}") };
                     for id in self.steps.finish(command, picks, &mut self.queue, &mut self.exports, &mut self.worker) {
-                        self.end(id);
+                        self.complete(id);
                     }
                 }
                 Purpose::Grant(room) => self.exports.granted(room, &mut self.worker),
@@ -270,11 +311,9 @@ impl Scheduler {
                     self.restored(id, outcome.pages());
                 }
                 Purpose::BackUp => self.worker.backed_up(outcome.pages()),
-                Purpose::Save => self.worker.saved(),
-                Purpose::Check => {
-                    let Outcome::Bad(pages) = outcome else { panic!("a check ended with {outcome:?}") };
-                    self.canary.checked(pages, &mut self.worker);
-                }
+                Purpose::Save => self.worker.saved(command, &outcome),
+                Purpose::Sweep => self.canary.checked(outcome.bad_pages(), &mut self.worker),
+                Purpose::Check => self.checked(command, &outcome.bad_pages()),
                 Purpose::Restore(_) | Purpose::None => {}
             }
         }

@@ -10,6 +10,7 @@ use baton_request::{Namespace, Phase, PromptScoring, Request, Scored, Started, T
 use baton_transfer::protocol::RoomId;
 
 use crate::answer::Answer;
+use crate::checks::Computed;
 use crate::imports::Landed;
 use crate::restore::{Coming, Restore, Sources};
 use crate::worker::Worker;
@@ -53,6 +54,7 @@ pub(crate) struct Resident {
     planned: usize,
     /// Pages that are stamped or are in a step's stamps.
     stamped: usize,
+    pub computed: Computed,
     /// The number of the step that has its latest draw, and the draw's index among that step's picks.
     last_draw: (u64, u32),
     /// Where, in pages, a later prompt is likeliest to part from this one: where this parted from the cache, and its end.
@@ -142,6 +144,10 @@ impl Sequence {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.answer().is_some_and(Answer::has_ended)
+    }
+
     /// Whether it is an answer that may come to need more than `pages` pages.
     pub fn may_outgrow(&self, pages: usize) -> bool {
         // The token at this index is drawn from the first row that has no place.
@@ -183,13 +189,23 @@ impl Sequence {
         }
     }
 
-    /// Takes a drawn token, and says whether the answer has ended.
+    /// Takes a drawn token, unless the answer has ended before it.
     #[inline]
-    pub fn drawn(&mut self, token: Scored, worker: &mut Worker) -> bool {
+    pub fn drawn(&mut self, token: Scored) {
         let Goal::Generate(answer) = &mut self.goal else { unreachable!("an export draws nothing") };
-        self.tokens.push(token.id);
-        self.chain.extend(&self.tokens);
-        answer.accept(token, worker)
+        if !answer.has_ended() {
+            self.tokens.push(token.id);
+            self.chain.extend(&self.tokens);
+            answer.accept(token);
+        }
+    }
+
+    /// Forgets the tokens that have not been sent.
+    pub fn rewind(&mut self) {
+        if let Goal::Generate(answer) = &mut self.goal {
+            self.tokens.truncate(self.prompt_len + answer.rewind());
+            self.chain.truncate(self.tokens.len());
+        }
     }
 }
 
@@ -198,8 +214,9 @@ impl Resident {
     pub fn new(sequence: Sequence, lease: Lease, worker: &Worker) -> Self {
         let (stamped, page_tokens) = (worker.cache.sealed(&lease), sequence.page_tokens);
         let landmarks = [worker.cache.probe(sequence.cacheable()), sequence.prompt_len / page_tokens];
-        let planned = stamped * page_tokens;
-        Self { sequence, lease, restore: None, handoff: None, planned, stamped, last_draw: (0, 0), landmarks }
+        let (planned, mut computed) = (stamped * page_tokens, Computed::default());
+        computed.pages = stamped;
+        Self { sequence, lease, restore: None, handoff: None, planned, stamped, computed, last_draw: (0, 0), landmarks }
     }
 
     /// Seals the pages that a hand-off has filled, once they and all before them are there. The partly filled last one
@@ -222,6 +239,9 @@ impl Resident {
         self.sequence.scored(scores);
         (self.planned, self.stamped) = (self.sequence.all_but_last().len(), self.sequence.cacheable().len());
         worker.seal(&self.lease, self.sequence.pages(worker.cache.sealed(&self.lease)..self.stamped));
+        self.computed.pages = self.stamped;
+        // Only now, before any step: later, the first token's check would miss the tree's pages or the table's own.
+        worker.cache.drop_duplicates(&self.lease);
         worker.write_through(&self.lease);
         self.sequence.prefill = None;
     }
@@ -260,7 +280,7 @@ impl Resident {
     /// The most tokens that it can put in the next step. A pipeline's first stage cannot know what its last has drawn.
     pub fn ready_rows(&self, worker: &Worker) -> usize {
         let follows_draw = worker.config.stages == 1 && self.last_draw.0 + 1 == worker.counters.steps;
-        match self.is_arriving() {
+        match self.is_arriving() || self.sequence.answer().is_some_and(|answer| !answer.can_draw()) {
             true => 0,
             false if follows_draw && self.awaiting_draw().is_some() => 1,
             false => self.backlog(),
@@ -331,6 +351,18 @@ impl Resident {
             self.stamped += 1;
         }
         from..self.stamped
+    }
+
+    /// A step that stamped `pages` has finished.
+    pub fn finish_stamps(&mut self, pages: Range<usize>) {
+        if !pages.is_empty() {
+            self.computed.pages = pages.end.min(self.sequence.wanted().len() / self.sequence.page_tokens);
+        }
+    }
+
+    /// Whether a step in flight stamps a whole page of it.
+    pub fn has_stamps_in_flight(&self) -> bool {
+        self.stamped.min(self.sequence.wanted().len() / self.sequence.page_tokens) > self.computed.pages
     }
 
     /// Whether it is an export that needs no further step.

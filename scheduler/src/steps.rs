@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use baton_batch::{Batch, Choice};
-use baton_hicache::{Lease, Pages};
+use baton_hicache::Lease;
 use baton_request::Scored;
 use baton_transfer::protocol::RoomId;
 
+use crate::checks::Stage;
 use crate::exports::Exports;
 use crate::imports::Imports;
 use crate::pause::Pause;
@@ -17,17 +18,12 @@ use crate::sequence::{Goal, Resident, SeqId};
 use crate::worker::Worker;
 use crate::{Command, CommandId, Config};
 
-/// One sequence's share of a step. It outlives the sequence, so even an aborted request's pages are sealed.
+/// One sequence's share of a step. Its lease may outlive the sequence's.
 struct Part {
     sequence: SeqId,
     lease: Lease,
     /// The pages that the step stamps.
     pages: Range<usize>,
-    /// Those of them that can be sealed.
-    whole: Option<Box<Pages>>,
-    is_prompt: bool,
-    /// The pages that are computed once the step is, and the sequence's landmarks.
-    slide: (usize, [usize; 2]),
     /// Its picks: prompt scores, then perhaps a draw.
     scores: usize,
     draws: bool,
@@ -67,7 +63,8 @@ impl Steps {
         let batch = Batch { chunks: Vec::with_capacity(queue.running.len()), stamps: Vec::new() };
         let parts = Vec::with_capacity(queue.running.len());
         let mut draft = Draft { batch, parts, picks: 0, prompt_budget: chunk_tokens, decode_budget };
-        for (&id, resident) in queue.running.iter_mut().filter(|(_, resident)| !resident.is_arriving()) {
+        let takes_part = |resident: &Resident| !resident.is_arriving() && !resident.sequence.has_ended();
+        for (&id, resident) in queue.running.iter_mut().filter(|(_, resident)| takes_part(resident)) {
             draft.add(id, resident, worker);
         }
         let Draft { batch, parts, prompt_budget, .. } = draft;
@@ -91,7 +88,6 @@ impl Steps {
     fn make_room(&self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
         loop {
             let fits = queue.running.values().all(|resident| {
-                worker.cache.drop_duplicates(&resident.lease);
                 let rows = resident.ready_rows(worker).min(worker.config.chunk_tokens);
                 if rows == 0 || resident.has_room_for(rows, worker) {
                     return true;
@@ -100,9 +96,13 @@ impl Steps {
                 worker.grow(&resident.lease, pages.end) && worker.cache.cover(&resident.lease, pages)
             });
             queue.is_short &= !fits;
+            if !fits {
+                worker.hurry_saves();
+            }
             if fits
                 || !self.in_flight.is_empty()
                 || queue.is_draining(imports, worker)
+                || queue.free_windows(worker)
                 || !queue.preempt(imports, worker)
             {
                 return fits;
@@ -145,27 +145,26 @@ impl Steps {
             while running.next_if(|&(&id, _)| id < part.sequence).is_some() {}
             // A sequence that has lost its table since is planned afresh.
             let resident = running.next_if(|(id, resident)| **id == part.sequence && resident.lease == part.lease);
-            if let Some(pages) = part.whole {
-                worker.seal(&part.lease, *pages);
-                // An answer's own pages go together when it ends.
-                if part.is_prompt || resident.is_none() {
-                    worker.write_through(&part.lease);
-                }
-            }
-            worker.cache.slide(&part.lease, part.slide.0, &part.slide.1);
             worker.cache.release(part.lease);
-            let Some((_, Resident { sequence, .. })) = resident else {
+            let Some((_, resident)) = resident else {
                 picks.by_ref().take(part.scores + usize::from(part.draws)).for_each(drop);
                 continue;
             };
+            resident.finish_stamps(part.pages);
             if part.scores > 0 {
                 let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
                 match part.export {
                     Some(room) => exports.scores(room, &scores, worker),
-                    None => sequence.scored(scores),
+                    None => resident.computed.scores.extend(scores),
                 }
             }
-            if part.completes || part.draws && sequence.drawn(picks.next().expect("they were counted"), worker) {
+            if part.draws {
+                resident.sequence.drawn(picks.next().expect("they were counted"));
+            }
+            if (part.draws || part.completes) && resident.computed.stage == Stage::Prompt {
+                resident.computed.stage = Stage::Unchecked;
+            }
+            if resident.review(part.sequence, worker) {
                 ended.push(part.sequence);
             }
         }
@@ -202,9 +201,6 @@ impl Draft {
         self.parts.push(Part {
             sequence: id,
             lease: worker.cache.share(&resident.lease),
-            whole: (!pages.is_empty()).then(|| Box::new(resident.sequence.pages(pages.clone()))),
-            is_prompt: rows > 1,
-            slide: (resident.planned_pages(), resident.landmarks),
             pages,
             scores: picks.len() - usize::from(draws),
             draws,

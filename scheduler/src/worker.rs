@@ -7,6 +7,7 @@ use std::sync::Arc;
 use baton_hicache::{Block, Cache, Change, Entries, Lease, PageId, PageKey, Pages, PerGroup, Tier, WINDOW};
 
 use crate::backup::Backups;
+use crate::checks::Checks;
 use crate::partial::Children;
 use crate::ranks::{Purpose, Ranks};
 use crate::{Action, Command, CommandId, Config, Counters, Order, PageCopy, Tick};
@@ -20,6 +21,7 @@ pub(crate) struct Worker {
     /// L2. It is a cache of its own, so a page is in it only if the pages before it are.
     pub host: Cache,
     pub backups: Backups,
+    pub checks: Checks,
     /// None unless parts of pages are reused.
     pub children: Option<Children>,
     pub ranks: Ranks,
@@ -53,6 +55,7 @@ impl Worker {
             cache: Cache::new(config.pages, window, config.policies.eviction),
             host: Cache::new(config.host_pages, host_window, config.policies.eviction),
             backups: Backups::default(),
+            checks: Checks::new(),
             children: (config.policies.partial_pages && config.window.is_none()).then(Children::default),
             ranks: Ranks::new(&config.ranks),
             counters: Counters::default(),

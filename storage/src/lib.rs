@@ -20,4 +20,4 @@ mod write;
 
 pub use location::Location;
 pub use scrub::{Scrubbed, scrub};
-pub use storage::{Counted, DEFAULT_CAPACITY_BYTES, Storage, StorageConfig, StorageError};
+pub use storage::{Counted, DEFAULT_CAPACITY_BYTES, Saved, Storage, StorageConfig, StorageError};

@@ -70,6 +70,9 @@ pub enum StorageError {
 /// Given a number of pages, counted from the first.
 pub type Counted = Box<dyn FnOnce(usize) + Send>;
 
+/// Told whether a page could not be saved because it failed its check.
+pub type Saved = Box<dyn FnOnce(bool) + Send>;
+
 /// What reading and writing share.
 pub(crate) struct Rank {
     pub memory: Arc<dyn KvMemory>,
@@ -143,7 +146,8 @@ impl Storage {
         self.start(job, self.reader.clone().load(keys, pages, progress));
     }
 
-    /// Has the job's lookup or load finish at once with what it has. An unknown job is ignored.
+    /// Has the job's lookup or load finish at once with what it has, and its save copy only what it has room for now. An
+    /// unknown job is ignored.
     pub fn fence(&self, job: u64) {
         self.jobs.lock().unwrap().remove(&job);
     }
@@ -153,9 +157,9 @@ impl Storage {
     ///
     /// The caller holds a lease on `pages` until `done`, which comes once they are copied, or within about a second.
     /// Lookups and loads find them from the moment that this returns, unless they have to be dropped.
-    pub fn save(&self, keys: Vec<PageKey>, from: usize, pages: Vec<PageId>, done: Box<dyn FnOnce() + Send>) {
+    pub fn save(&self, job: u64, keys: Vec<PageKey>, from: usize, pages: Vec<PageId>, done: Saved) {
         assert_eq!(keys.len(), from + pages.len(), "a save needs a page for each key from `from` on");
-        self.spawn(self.writer.clone().save(keys, from, pages, done));
+        self.spawn_job(job, |fence| self.writer.clone().save(keys, from, pages, fence, done));
     }
 
     /// Removes these pages, whoever wrote them. From the moment that this returns, no load of this rank finds the old ones.
@@ -169,17 +173,28 @@ impl Storage {
     }
 
     fn start(&self, job: u64, work: impl Future<Output = ()> + Send + 'static) {
-        let mut fence = self.jobs.lock().unwrap().entry(job).or_default().subscribe();
-        let (jobs, rank) = (self.jobs.clone(), self.rank.clone());
+        let rank = self.rank.clone();
         rank.reads.send_modify(|reads| *reads += 1);
-        self.spawn(async move {
+        self.spawn_job(job, |mut fence| async move {
             tokio::select! {
                 biased;
                 _ = fence.changed() => {}
                 () = work => {}
             }
-            drop(fence);
             rank.reads.send_modify(|reads| *reads -= 1);
+        });
+    }
+
+    /// `work` is given the job's fence, and drops it when it ends.
+    fn spawn_job<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        job: u64,
+        work: impl FnOnce(watch::Receiver<()>) -> F,
+    ) {
+        let fence = self.jobs.lock().unwrap().entry(job).or_default().subscribe();
+        let (work, jobs) = (work(fence), self.jobs.clone());
+        self.spawn(async move {
+            work.await;
             // A lookup's callback may already have started a load under the same number.
             let mut jobs = jobs.lock().unwrap();
             if jobs.get(&job).is_some_and(watch::Sender::is_closed) {

@@ -2,19 +2,20 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use baton_hicache::{PageId, PageKey, trailer};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::format;
 use crate::link::batches;
 use crate::part::{Part, cover};
 use crate::pending::Ticket;
-use crate::storage::Rank;
+use crate::storage::{Rank, Saved};
 use crate::store::Recency;
 
 /// The most that copies take while they wait to be stored.
@@ -33,12 +34,29 @@ const UNSURVEYED_BYTES: usize = 2 << 20;
 const BATCH: usize = 32;
 
 /// Calls back when dropped, so a save that is cut short ends its lease too.
-struct Lease(Option<Box<dyn FnOnce() + Send>>);
+struct Lease {
+    done: Option<Saved>,
+    /// Its sender is dropped when the pages are needed back.
+    fence: watch::Receiver<()>,
+    has_bad_page: bool,
+}
+
+impl Lease {
+    /// What `work` gives by `deadline`, and before the save is fenced. Work that need not wait is done even afterwards.
+    async fn wait_for<T>(&mut self, work: impl Future<Output = T>, deadline: Instant) -> Option<T> {
+        tokio::select! {
+            biased;
+            result = work => Some(result),
+            _ = self.fence.changed() => None,
+            () = sleep_until(deadline) => None,
+        }
+    }
+}
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(done) = self.0.take() {
-            done();
+        if let Some(done) = self.done.take() {
+            done(self.has_bad_page);
         }
     }
 }
@@ -53,14 +71,18 @@ struct Copied {
 pub(crate) struct Writer {
     rank: Arc<Rank>,
     buffers: Arc<Semaphore>,
+    buffer_count: usize,
+    /// From when a save has waited in vain for a buffer, until all are free again. No save waits for the store meanwhile.
+    is_behind: AtomicBool,
     /// Bounds the calls that all saves together have open, and so their connections.
     calls: Semaphore,
 }
 
 impl Writer {
     pub fn new(rank: Arc<Rank>) -> Self {
-        let buffers = (BUFFER_BYTES / rank.own.page_bytes().max(1)).max(MIN_BUFFERS);
-        Self { buffers: Arc::new(Semaphore::new(buffers)), calls: Semaphore::new(2 * rank.link.depth()), rank }
+        let buffer_count = (BUFFER_BYTES / rank.own.page_bytes().max(1)).max(MIN_BUFFERS);
+        let (buffers, calls) = (Arc::new(Semaphore::new(buffer_count)), Semaphore::new(2 * rank.link.depth()));
+        Self { rank, buffers, buffer_count, is_behind: false.into(), calls }
     }
 
     /// Accepts the pages now, and gives the work of storing them.
@@ -69,9 +91,14 @@ impl Writer {
         chain: Vec<PageKey>,
         from: usize,
         pages: Vec<PageId>,
-        done: Box<dyn FnOnce() + Send>,
+        fence: watch::Receiver<()>,
+        done: Saved,
     ) -> impl Future<Output = ()> {
-        let (lease, began, used) = (Lease(Some(done)), Instant::now(), Recency::now());
+        let (mut lease, began, used) =
+            (Lease { done: Some(done), fence, has_bad_page: false }, Instant::now(), Recency::now());
+        self.is_behind.fetch_and(self.buffers.available_permits() < self.buffer_count, Ordering::Relaxed);
+        let is_behind = self.is_behind.load(Ordering::Relaxed);
+        let after = move |patience| if is_behind { began } else { began + patience };
         let tickets = self.rank.pending.accept(&chain, from, used);
         let mut pages: Vec<_> =
             tickets.into_iter().zip(pages).filter_map(|(ticket, page)| Some((ticket?, page))).collect();
@@ -79,19 +106,18 @@ impl Writer {
             let keys = pages.iter().map(|(ticket, _)| ticket.key).collect();
             let mut survey = self.clone().survey(chain, used, keys).boxed();
             if pages.len() * self.rank.own.page_bytes() > UNSURVEYED_BYTES {
-                match timeout_at(began + SURVEY_PATIENCE, &mut survey).await {
-                    Ok(None) => return,
-                    Ok(Some(stored)) => {
+                match lease.wait_for(&mut survey, after(SURVEY_PATIENCE)).await {
+                    Some(None) => return,
+                    Some(Some(stored)) => {
                         pages.drain(..stored).for_each(|(ticket, _)| ticket.settle());
                         survey = std::future::ready(Some(0)).boxed();
                     }
-                    Err(_) => {}
+                    None => {}
                 }
             }
             let (copies, copied) = mpsc::unbounded_channel();
             tokio::spawn(self.clone().store(survey, copied, began + COURTESY));
-            self.copy_out(pages, copies, began + LEASE_PATIENCE).await;
-            drop(lease);
+            self.copy_out(pages, copies, lease, after(LEASE_PATIENCE)).await;
         }
     }
 
@@ -114,19 +140,27 @@ impl Writer {
     }
 
     /// Stops at the first page that it cannot copy, since the pages after a hole are of no use.
-    async fn copy_out(&self, pages: Vec<(Ticket, PageId)>, copies: mpsc::UnboundedSender<Copied>, deadline: Instant) {
+    async fn copy_out(
+        &self,
+        pages: Vec<(Ticket, PageId)>,
+        copies: mpsc::UnboundedSender<Copied>,
+        mut lease: Lease,
+        deadline: Instant,
+    ) {
         let Rank { link, counters, .. } = &*self.rank;
         for (ticket, page) in pages {
             if link.is_down() {
                 return;
             }
-            let Ok(Ok(buffer)) = timeout_at(deadline, self.buffers.clone().acquire_owned()).await else {
+            let Some(Ok(buffer)) = lease.wait_for(self.buffers.clone().acquire_owned(), deadline).await else {
+                self.is_behind.fetch_or(deadline <= Instant::now(), Ordering::Relaxed);
                 return link.complain("pages were not saved", "the store takes them more slowly than they are made");
             };
             let object = match self.object(&ticket.key, page) {
                 Ok(object) => object,
                 Err(error) => {
                     counters.errors.increment(1);
+                    lease.has_bad_page = true;
                     return link.complain("cannot copy a page from the KV pool", error);
                 }
             };

@@ -56,7 +56,8 @@ pub(crate) struct CacheFlags {
     /// model has no others]
     #[arg(long, value_name = "RATIO", value_parser = parse_fraction)]
     pub swa_full_tokens_ratio: Option<f64>,
-    /// What to do about a cached page that has gone bad: not look for one, drop it and log, or stop the worker
+    /// What to do about a cached page that has gone bad: none and log both drop it, and raise stops the worker. With
+    /// none, pages are checked only when they are used
     #[arg(long, value_name = "MODE", default_value = "log", value_parser = one_of(&[
         ("none", CanaryMode::None), ("log", CanaryMode::Log), ("raise", CanaryMode::Raise),
     ]))]

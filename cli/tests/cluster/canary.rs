@@ -106,7 +106,7 @@ async fn verify_scrubs_a_shared_store_once_and_fails_for_a_worker_that_does_not_
 }
 
 #[tokio::test]
-async fn what_was_computed_from_a_bad_page_leaves_l3_with_it() {
+async fn the_descendants_of_a_bad_page_leave_l3_with_it() {
     let store = tempfile::tempdir().unwrap();
     let flags =
         format!("--hicache-storage '{}' --hicache-storage-prefetch-policy wait_complete", store.path().display());
@@ -116,9 +116,6 @@ async fn what_was_computed_from_a_bad_page_leaves_l3_with_it() {
     until_held(&worker, &short, [48, 48, 48]).await;
     worker.assert_clean().await;
     faults.inject(0, "swap L1 0 1 2");
-    worker.generate(&long).await;
-    until_held(&worker, &long, [96, 96, 96]).await;
-    worker.assert_clean().await;
     assert!(!verify(&worker).0);
     until_held(&worker, &long, [16, 16, 16]).await;
     let cold = Process::worker("decode", "").await.generate(&long).await;

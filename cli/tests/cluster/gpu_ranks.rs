@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::flips::Load;
 use crate::gpu::{gpu, say};
 use crate::harness::{Process, bits, eventually, fixture, prompt, sampled};
 use crate::ranks_rig::{self, Faults, GEMMA, LLAMA, end_of, pids};
@@ -60,6 +61,14 @@ async fn the_canary_finds_nothing_on_a_sound_worker_and_finds_a_flipped_bit() {
         assert!(verdict["faults"][0].as_str().is_some_and(|fault| fault.contains("checksum")), "{verdict}");
         assert_eq!(bits(&worker.generate(request).await), cold, "{model}");
     }
+}
+
+#[tokio::test]
+async fn flipped_bits_change_no_answer_and_no_stored_page() {
+    let Some(_) = gpu("flipped bits on CUDA") else { return };
+    let flags = "--device cuda --enable-deterministic-inference --chunked-prefill-size 256 --max-running-requests 4";
+    let load = Load { model: GEMMA, flags, ranks: 1, flips: 60, conversations: 1, longest: 64, turn: 6 };
+    assert!(load.run().await > 0);
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ mod canary;
 mod chaos;
 mod explain;
 mod families;
+mod flips;
 mod gpu;
 mod gpu_ranks;
 mod grammars;

@@ -72,8 +72,12 @@ pub struct Faults(tempfile::TempDir);
 
 impl Faults {
     pub async fn worker(model: &str, flags: &str) -> (Process, Self) {
+        Self::start(&mut command(model, flags)).await
+    }
+
+    pub async fn start(command: &mut Command) -> (Process, Self) {
         let folder = tempfile::tempdir().unwrap();
-        (Process::start(command(model, flags).env("BATON_FAULTS", folder.path())).await, Self(folder))
+        (Process::start(command.env("BATON_FAULTS", folder.path())).await, Self(folder))
     }
 
     /// It takes effect at the rank's next order.

@@ -24,7 +24,8 @@ impl Cache {
         self.tree.start_round();
     }
 
-    /// Up to `budget` more pages of this round, or none at its end. It passes over pages that are under a lease.
+    /// Up to `budget` more pages of this round, or none at its end.
+    /// Sealed pages do not change, so those in use are among them.
     pub fn sweep(&mut self, budget: usize) -> Sweep {
         let mut runs: Vec<(NodeId, usize)> = Vec::new();
         let mut left = budget;
@@ -44,6 +45,13 @@ impl Cache {
             sweep.leases.push(lease);
         }
         sweep
+    }
+
+    /// Holds a page and those before it in place, with such window pages as they have.
+    pub fn hold_through(&mut self, key: &PageKey) -> Option<Lease> {
+        let lease = self.table(self.tree.path_to(self.tree.find(key)?), false);
+        assert!(self.cover(&lease, 0..self.len(&lease)), "sealed pages take no room");
+        Some(lease)
     }
 
     /// Drops a bad page and its descendants. From now on none can be found, and each is freed once no lease holds it.

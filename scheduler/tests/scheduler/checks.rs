@@ -27,15 +27,15 @@ fn a_rank_that_evicts_another_page_is_named_with_the_command_and_both_pages() {
         evicted.into_iter().for_each(|it| it.page = PageId(1));
         Some(order)
     });
-    assert!(reason.starts_with("rank 1 diverged from the leader at command 3 (step): its pages differ"), "{reason}");
+    assert!(reason.starts_with("rank 1 diverged from the leader at command 5 (step): its pages differ"), "{reason}");
     assert!(reason.contains("L1 page 1 is unchanged on the leader and free in generation 1 on the rank"), "{reason}");
     assert!(reason.contains("L1 page 8 is filling in generation 2 on the leader and sealed as"), "{reason}");
 }
 
 #[test]
 fn a_rank_that_skips_a_command_is_named_with_it() {
-    let reason = halted_by(|order| (order.id.0 != 3).then_some(order));
-    assert!(reason.starts_with("rank 1 diverged from the leader at command 3 (step): it skipped"), "{reason}");
+    let reason = halted_by(|order| (order.id.0 != 5).then_some(order));
+    assert!(reason.starts_with("rank 1 diverged from the leader at command 5 (step): it skipped"), "{reason}");
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_rank_writes_to_no_sealed_page() {
         }
         Some(order)
     });
-    assert!(reason.contains("command 3 (step): it would write L1 page 1, which is sealed as"), "{reason}");
+    assert!(reason.contains("command 5 (step): it would write L1 page 1, which is sealed as"), "{reason}");
 }
 
 /// A worker of two ranks that has cached 8 pages in both tiers. On one rank, the third in L1 is stale in one layer.

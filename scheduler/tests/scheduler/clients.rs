@@ -16,12 +16,15 @@ pub struct Client {
     read: usize,
     pub heard: Vec<Output>,
     has_left: bool,
+    /// Whether a page that it may have been reading went bad. That alone can spoil an answer.
+    pub is_exposed: bool,
 }
 
 impl Client {
     pub fn new(cluster: &mut Cluster, request: Request, node: usize, prefill: Option<usize>) -> Self {
         let id = cluster.submit(node, &request, prefill);
-        Self { asked: request.clone(), request, node: Some(node), id, read: 0, heard: Vec::new(), has_left: false }
+        let (read, heard, has_left, is_exposed) = Default::default();
+        Self { asked: request.clone(), request, node: Some(node), id, read, heard, has_left, is_exposed }
     }
 
     /// Reads all but the last `lost` events that its node has sent.
@@ -56,6 +59,10 @@ impl Client {
     }
 
     pub fn assert_answered(&self) {
-        crate::model::assert_answer(&self.heard, &self.asked, self.has_left);
+        if self.is_exposed {
+            assert!(self.has_left || matches!(self.heard.last(), Some(Output::Finished(_))), "it did not finish");
+        } else {
+            crate::model::assert_answer(&self.heard, &self.asked, self.has_left);
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Tag};
+use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageId, PageKey, Tag};
 use baton_request::{PeerHint, Request};
 use baton_scheduler::{
     Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
@@ -15,6 +15,7 @@ use baton_transfer::Read;
 use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
 
 use crate::crashes::Bug;
+use crate::damage::Truth;
 use crate::model::{LAYERS, VOCAB};
 use crate::rank::{FakeRank, Page, Tile};
 
@@ -36,6 +37,7 @@ pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
         pages,
         window: None,
         canary: CanaryConfig { pages: 4, ..CanaryConfig::default() },
+        check_tokens: 16,
         stages: 1,
         host_pages: 0,
         has_storage: false,
@@ -79,6 +81,8 @@ pub struct Node {
     pub ranks: Vec<FakeRank>,
     /// Why it stopped.
     pub halted: Option<String>,
+    /// The pages that steps have named since it was last idle, by layer group.
+    pub in_use: HashSet<(usize, PageId)>,
     verdict: Option<Verdict>,
     /// What its changes say that L1 and L2 hold.
     announced: [HashSet<PageKey>; 2],
@@ -88,7 +92,8 @@ impl Node {
     pub fn new(config: Config) -> Self {
         let rank = |_| FakeRank::new(config.page_tokens, config.window.map(|window| window.span));
         let (ranks, scheduler) = (config.ranks.iter().map(rank).collect(), Scheduler::new(config.clone()));
-        Self { scheduler, config, ranks, halted: None, verdict: None, announced: Default::default() }
+        let (halted, in_use, verdict, announced) = Default::default();
+        Self { scheduler, config, ranks, halted, in_use, verdict, announced }
     }
 
     fn follow(&mut self, change: Change) {
@@ -128,6 +133,7 @@ pub struct Cluster {
     /// For the next request that is submitted.
     pub next_guide: Option<Box<dyn baton_request::Guide>>,
     pub bug: Option<Bug>,
+    pub truth: Truth,
     pub lanes: BTreeMap<Lane, VecDeque<Work>>,
     /// For each room that is open, by its opener: the other node and its number for the room.
     pub rooms: BTreeMap<(usize, RoomId), (usize, RoomId)>,
@@ -168,6 +174,15 @@ impl Cluster {
 
     pub fn lanes(&self) -> Vec<Lane> {
         self.lanes.keys().copied().collect()
+    }
+
+    /// The orders that a rank has yet to carry out, but for steps.
+    pub fn waiting_orders(&self) -> Vec<&Order> {
+        self.lanes
+            .values()
+            .flatten()
+            .filter_map(|work| if let Work::Finish(order) = work { Some(&**order) } else { None })
+            .collect()
     }
 
     /// Runs the lanes that `allowed` lets through until none has work.
@@ -215,6 +230,7 @@ impl Cluster {
                         _ = self.nodes[node].ranks[rank].grants.remove(export).expect("it was granted")
                     }
                     Command::Read(read) => outcome = self.read(node, rank, read, fault),
+                    Command::Check(..) if self.bug == Some(Bug::SkipChecks) => outcome = Outcome::Bad(Vec::new()),
                     Command::Fence(_) | Command::Cancel(_) | Command::Step { .. } => {}
                     command => {
                         let Node { ranks, config, .. } = &mut self.nodes[node];
@@ -262,7 +278,7 @@ impl Cluster {
                 } else if self.one_sided && !torn {
                     tile.tag = Some(page.tag);
                 }
-                intact &= tile.tag.is_some();
+                intact &= tile.is(page.tag);
                 self.nodes[node].ranks[rank].tiles.insert((group, page.dst, layer), tile);
             }
         }
@@ -308,15 +324,21 @@ impl Cluster {
                         );
                     }
                 }
-                Action::Changed(change) => self.nodes[node].follow(change),
+                Action::Changed(change) => {
+                    self.truth.learn(&change);
+                    self.nodes[node].follow(change);
+                }
                 Action::Output(id, event) => self.outputs.get_mut(&id).unwrap().push(event),
             }
         }
         // Counting the pages checks that none is lost.
-        self.nodes[node].scheduler.stats();
+        if self.nodes[node].scheduler.stats().running == 0 {
+            self.nodes[node].in_use.clear();
+        }
     }
 
     fn command(&mut self, node: usize, order: &Arc<Order>) {
+        self.follow_pages(node, order);
         match &order.command {
             Command::Step { batch, .. } => self.batches.push((node, batch.clone())),
             Command::Fence(room) if self.bug == Some(Bug::ReleaseOnTimeout) => self.abandon_reads(node, *room),
@@ -352,6 +374,7 @@ impl Cluster {
     }
 
     pub fn assert_clean(&self) {
+        self.store.values().for_each(|page| self.truth.assert_right(page));
         for node in &self.nodes {
             assert!(node.scheduler.stats().is_clean(), "{:?}", node.scheduler.stats());
             assert!(node.ranks.iter().all(|rank| rank.grants.is_empty()));

@@ -16,6 +16,8 @@ pub enum Bug {
     SkipIntact,
     /// Keys do not cover the salt.
     DropSalt,
+    /// A page that stays where it is passes every check.
+    SkipChecks,
 }
 
 impl Cluster {

@@ -19,7 +19,7 @@ pub fn request(first: u32, len: u32, max_tokens: u32) -> Request {
 }
 
 /// Two nodes with pages of four tokens.
-fn pair(pages: usize) -> Cluster {
+pub fn pair(pages: usize) -> Cluster {
     Cluster::new([config(1, 4, pages), config(1, 4, pages)])
 }
 
@@ -188,7 +188,7 @@ fn samples_count_against_the_queue_before_they_come_and_a_stranded_request_goes_
     assert_eq!(takes(&cluster), [false, false, true]);
     let stranded = cluster.submit(0, &with(Ticket::Stranded), None);
     while cluster.outputs[&stranded].is_empty() {
-        cluster.advance(Lane::Rank(0, 0), false);
+        cluster.advance(*cluster.lanes().last().unwrap(), false);
     }
     assert!(cluster.outputs[&queued].is_empty());
 }

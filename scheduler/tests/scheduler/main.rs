@@ -4,6 +4,7 @@ mod checks;
 mod clients;
 mod cluster;
 mod crashes;
+mod damage;
 mod directed;
 mod model;
 mod partial;

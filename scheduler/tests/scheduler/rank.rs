@@ -1,9 +1,9 @@
 //! A rank whose pages hold hashes. It also checks the promises that a batch makes to a back end.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use baton_batch::{Batch, Choice, Input};
-use baton_hicache::{Block, FULL, PageId, PerGroup, Tag};
+use baton_hicache::{Block, FULL, PageId, PerGroup, Tag, Tier, WINDOW};
 use baton_request::Scored;
 use baton_scheduler::Ledger;
 use baton_transfer::protocol::ExportId;
@@ -15,6 +15,15 @@ use crate::model;
 pub struct Tile {
     pub rows: HashMap<usize, u64>,
     pub tag: Option<Tag>,
+    /// Whether a bit has flipped since it was stamped.
+    pub is_flipped: bool,
+}
+
+impl Tile {
+    /// Whether it would pass a check.
+    pub fn is(&self, tag: Tag) -> bool {
+        self.tag == Some(tag) && !self.is_flipped
+    }
 }
 
 /// Every layer of one group's page.
@@ -29,6 +38,8 @@ pub struct FakeRank {
     pub grants: HashMap<ExportId, PerGroup<Vec<PageId>>>,
     /// Of the step before the one that is running.
     pub last_picks: Vec<Scored>,
+    /// The whole pages that have their trailers, by tier and group.
+    pub finished: BTreeSet<(usize, usize, PageId)>,
     page_tokens: usize,
     window_span: Option<usize>,
 }
@@ -40,13 +51,14 @@ pub fn held(block: &Block) -> impl Iterator<Item = (usize, PageId)> {
 
 impl FakeRank {
     pub fn new(page_tokens: usize, window_span: Option<usize>) -> Self {
-        let (tiles, host, grants, last_picks) = Default::default();
+        let (tiles, host, grants, last_picks, finished) = Default::default();
         Self {
             ledger: Some(Ledger::new(page_tokens, window_span)),
             tiles,
             host,
             grants,
             last_picks,
+            finished,
             page_tokens,
             window_span,
         }
@@ -84,28 +96,25 @@ impl FakeRank {
                 Input::SampledBy { pick } => vec![self.last_picks[pick as usize].id],
             };
             let start = chunk.start as usize;
-            let mut kv_by_group: Vec<Vec<u64>> = Vec::new();
-            for (group, pages) in chunk.pages.iter().enumerate() {
-                let place = |at: usize| ((group, pages[at / page_tokens], layer), at % page_tokens);
-                let stored = |(tile, row)| self.tiles.get(&tile).and_then(|tile| tile.rows.get(&row).copied());
-                // What has left the window is taken from the full group, so the two agree only if the window is right.
-                let span = self.window_span.filter(|_| group > 0);
-                let seen = span.map_or(0, |span| (start / page_tokens).saturating_sub(span) * page_tokens);
-                let value = |at| if at < seen { kv_by_group[0][at] } else { stored(place(at)).unwrap_or(0) };
-                let mut kv: Vec<u64> = (0..start).map(value).collect();
-                for (at, &token) in (start..).zip(&tokens) {
-                    kv.push(model::next_kv(&kv, token));
-                    let (tile, row) = place(at);
+            let place =
+                |group: usize, at: usize| ((group, chunk.pages[group][at / page_tokens], layer), at % page_tokens);
+            let stored = |(tile, row)| self.tiles.get(&tile).and_then(|tile| tile.rows.get(&row).copied()).unwrap_or(0);
+            // A token in the window is read from both groups, and is right only if they agree.
+            let seen = self.window_span.map_or(start, |span| (start / page_tokens).saturating_sub(span) * page_tokens);
+            let value = |at| stored(place(FULL, at));
+            let in_window = |at| if value(at) == stored(place(WINDOW, at)) { value(at) } else { 0 };
+            let mut kv: Vec<u64> = (0..seen).map(value).chain((seen..start).map(in_window)).collect();
+            for (at, &token) in (start..).zip(&tokens) {
+                kv.push(model::next_kv(&kv, token));
+                for (tile, row) in (0..chunk.pages.len()).map(|group| place(group, at)) {
                     assert!(written.insert((tile, row)), "two chunks write one row");
                     let tile = self.tiles.entry(tile).or_default();
                     tile.rows.insert(row, kv[at]);
-                    tile.tag = None;
+                    (tile.tag, tile.is_flipped) = (None, false);
                 }
-                kv_by_group.push(kv);
             }
-            assert!(kv_by_group.iter().all(|kv| *kv == kv_by_group[0]), "the layer groups hold different tokens");
             picks.extend(chunk.picks.iter().map(|pick| {
-                let kv = kv_by_group[0][start + pick.row as usize];
+                let kv = kv[start + pick.row as usize];
                 match &pick.choice {
                     Choice::Given(token) => model::score(kv, *token),
                     Choice::Draw(draw) => {
@@ -119,6 +128,9 @@ impl FakeRank {
                 let tile = self.tiles.get_mut(&(group, page, layer)).expect("a stamped page has been written");
                 tile.rows.retain(|&row, _| row < stamp.rows as usize);
                 tile.tag = Some(stamp.tag);
+                if layer + 1 == model::LAYERS && stamp.rows as usize == page_tokens {
+                    self.finished.insert((Tier::Device as usize, group, page));
+                }
             }
         }
         picks

@@ -42,6 +42,7 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
     Config {
         stages: rng.random_range(1..=2),
         canary: CanaryConfig { mode: CanaryMode::Log, interval_steps: rng.random_range(0..20), pages: 3 },
+        check_tokens: rng.random_range(1..24),
         max_running: rng.random_range(1..6),
         chunk_tokens: rng.random_range(1..20),
         steps_in_flight: rng.random_range(1..=3),
@@ -94,6 +95,8 @@ struct Simulation {
     clients: Vec<Client>,
     /// How often each kind of fault comes, in a turn.
     fault_rate: f64,
+    /// Whether bits flip in pages that are in use, and not only in those at rest.
+    flips_in_use: bool,
     /// A node whose ranks and rooms stand still, and for how many more turns.
     frozen: Option<(usize, u32)>,
     tally: Tally,
@@ -107,6 +110,8 @@ struct Tally {
     crashes: u64,
     /// Answers that went on from their middle, on another node or on a restarted one.
     resumed: u64,
+    /// Bits that flipped in pages at rest, and in pages that answers were reading.
+    flips: [u64; 2],
     turns: u64,
     /// Of the order in which lanes ran, and of what each client heard.
     digest: u64,
@@ -118,7 +123,8 @@ impl Simulation {
         let mut cluster = random_cluster(&mut rng);
         (cluster.one_sided, cluster.owners, cluster.bug) = (rng.random(), Some(Default::default()), bug);
         let fault_rate = *[0.0, 0.01, 0.03].choose(&mut rng).unwrap();
-        let mut this = Self { rng, cluster, clients: Vec::new(), fault_rate, frozen: None, tally: Tally::default() };
+        let (flips_in_use, tally) = (rng.random_bool(0.25), Tally::default());
+        let mut this = Self { rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, tally };
         let arrival_rate = *[0.002, 0.05].choose(&mut this.rng).unwrap();
         while this.clients.len() < CLIENTS {
             if this.rng.random_bool(arrival_rate) || !this.turn(fault_rate) {
@@ -169,7 +175,7 @@ impl Simulation {
             return;
         }
         let node = self.rng.random_range(0..NODES);
-        match self.rng.random_range(0..40) {
+        match self.rng.random_range(0..48) {
             0 => {
                 self.tally.crashes += 1;
                 self.tally.counters.push(self.cluster.nodes[node].scheduler.stats().counters);
@@ -187,7 +193,16 @@ impl Simulation {
                 let victim = self.clients.len().saturating_sub(self.rng.random_range(1..4));
                 self.clients.get_mut(victim).into_iter().for_each(|client| client.leave(&mut self.cluster));
             }
+            23..31 => self.flip(node),
             _ => self.cluster.pass_time(Duration::from_secs(self.rng.random_range(0..8))),
+        }
+    }
+
+    fn flip(&mut self, node: usize) {
+        let Some(was_in_use) = self.cluster.flip_any(node, self.flips_in_use, &mut self.rng) else { return };
+        self.tally.flips[usize::from(was_in_use)] += 1;
+        for client in self.clients.iter_mut().filter(|_| was_in_use) {
+            client.is_exposed |= client.node == Some(node);
         }
     }
 
@@ -209,7 +224,12 @@ impl Simulation {
             tally.digest = hash((tally.digest, format!("{:?}", client.heard.first()), client.heard.len()));
         }
         cluster.assert_clean();
-        (0..NODES).for_each(|node| assert_eq!(cluster.verify(node).faults, [""; 0]));
+        for node in 0..NODES {
+            if tally.flips != [0; 2] {
+                cluster.verify(node);
+            }
+            assert_eq!(cluster.verify(node).faults, [""; 0]);
+        }
         tally.counters.extend(cluster.nodes.iter().map(|node| node.scheduler.stats().counters));
         assert!(fault_rate > 0.0 || tally.counters.iter().all(|counters| counters.failed_imports == 0));
         tally
@@ -227,12 +247,14 @@ fn seeds() -> Range<u64> {
 fn every_answer_equals_the_oracles_and_every_page_comes_back() {
     let run = |seed| {
         let failed = |_| panic!("seed {seed} failed; BATON_SEEDS={seed}..{} replays it", seed + 1);
-        let Tally { counters, crashes, resumed, .. } =
+        let Tally { counters, crashes, resumed, flips, .. } =
             catch_unwind(|| Simulation::run(seed, None)).unwrap_or_else(failed);
         let sum = |count: fn(&Counters) -> u64| counters.iter().map(count).sum::<u64>();
         [
             ("crashes", crashes),
             ("resumed answers", resumed),
+            ("flips at rest", flips[0]),
+            ("flips in use", flips[1]),
             ("preemptions", sum(|it| it.preemptions)),
             ("hand-offs", sum(|it| it.imports)),
             ("failed hand-offs", sum(|it| it.failed_imports)),
@@ -246,6 +268,7 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
             ("tokens from parts of pages", sum(|it| it.partial_page_tokens)),
             ("short restores", sum(|it| it.short_restores)),
             ("swept pages", sum(|it| it.swept_pages)),
+            ("checked pages", sum(|it| it.checked_pages)),
             ("damaged pages", sum(|it| it.damaged_pages)),
         ]
     };
@@ -273,8 +296,9 @@ fn a_seed_replays_exactly() {
 #[test]
 fn each_planted_bug_is_caught() {
     for (bug, symptoms) in [
-        (Bug::ReleaseOnTimeout, &["a wrong answer", "is not what it should be", "is bad", "different tokens"][..]),
-        (Bug::SkipIntact, &["a wrong answer", "different tokens"]),
+        (Bug::ReleaseOnTimeout, &["a wrong answer", "is not what it should be", "is bad", "a wrong page"][..]),
+        (Bug::SkipIntact, &["a wrong answer", "a wrong page"]),
+        (Bug::SkipChecks, &["a wrong answer", "a wrong page"]),
         (Bug::DropSalt, &["two tenants share a page"]),
     ] {
         let fails = |seed| Some((seed, catch_unwind(|| Simulation::run(seed, Some(bug))).err()?));

@@ -10,11 +10,11 @@ use crate::rank::{FakeRank, Page, held};
 type Store = HashMap<(PageKey, usize), Page>;
 
 fn is(page: &Page, tag: Tag) -> bool {
-    page.iter().all(|tile| tile.tag == Some(tag))
+    page.iter().all(|tile| tile.is(tag))
 }
 
-fn checked(page: Page, tag: Tag) -> Page {
-    assert!(is(&page, tag), "a sealed page is not what it should be");
+fn labelled(page: Page, tag: Tag) -> Page {
+    assert!(page.iter().all(|tile| tile.tag == Some(tag)), "a sealed page is not what it should be");
     page
 }
 
@@ -23,17 +23,19 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Opti
     let good = |pages: usize| if fault { pages / 2 } else { pages };
     match command {
         Command::Copy(to, pages) => {
+            let mut count = good(pages.len());
             for (at, page) in pages.iter().enumerate() {
                 for (device, host) in held(&page.device).zip(held(&page.host)) {
-                    if *to == Tier::Host {
-                        rank.host.insert(host, checked(rank.page(device), page.tag));
-                    } else {
-                        let copy = checked(rank.host[&host].clone(), page.tag);
-                        rank.fill(device, (at < good(pages.len())).then_some(&copy));
+                    let source = if *to == Tier::Host { rank.page(device) } else { rank.host[&host].clone() };
+                    let copy = labelled(source, page.tag);
+                    count = if is(&copy, page.tag) { count } else { count.min(at) };
+                    match to {
+                        Tier::Host => _ = rank.host.insert(host, copy),
+                        Tier::Device => rank.fill(device, (at < count).then_some(&copy)),
                     }
                 }
             }
-            Outcome::Pages(good(pages.len()))
+            Outcome::Pages(count)
         }
         Command::Duplicate { from, to, tag } => {
             let page = Some(rank.page((FULL, from[FULL]))).filter(|page| !fault && is(page, *tag));
@@ -62,7 +64,13 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Opti
         }
         Command::Save(keys, blocks) => {
             for (key, block) in keys[keys.len() - blocks.len()..].iter().zip(blocks).take(good(blocks.len())) {
-                store.extend(held(block).map(|place| ((*key, place.0), checked(rank.page(place), key.tag()))));
+                for place in held(block) {
+                    let page = labelled(rank.page(place), key.tag());
+                    if !is(&page, key.tag()) {
+                        return Outcome::Failed("its tag is wrong".into());
+                    }
+                    store.insert((*key, place.0), page);
+                }
             }
             Outcome::Done
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_request::{CachedTokens, Request};
-use baton_scheduler::{Admission, Config, Policies, Prefetch, RequestId, Write};
+use baton_scheduler::{Admission, Command, Config, Policies, Prefetch, RequestId, Write};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -107,7 +107,7 @@ fn lpm_runs_a_cached_request_before_an_older_cold_one() {
         let mut cluster = Cluster::new([Config { max_running: 1, policies, ..config(1, 4, 32) }]);
         let ids = [0, 1, 0].map(|first| cluster.submit(0, &request(first, 9, 1), None));
         while ids[1..].iter().all(|id| cluster.outputs[id].is_empty()) {
-            cluster.advance(Lane::Rank(0, 0), false);
+            cluster.advance(*cluster.lanes().last().unwrap(), false);
         }
         assert_eq!([1, 2].map(|at| !cluster.outputs[&ids[at]].is_empty()), expected);
     }
@@ -181,4 +181,16 @@ fn a_restored_request_does_not_wait_for_a_younger_cold_prompt() {
     }
     assert_eq!(started(&cluster, ids[0]).cached.host, 32);
     assert!(cluster.batches.len() - before <= 3, "the cold prompt takes 50 steps");
+}
+
+#[test]
+fn a_step_that_needs_a_page_tells_the_saves_that_hold_it_not_to_wait_for_l3() {
+    let policies = Policies { write: Write::Back, ..Policies::default() };
+    let mut cluster = Cluster::new([Config { has_storage: true, policies, ..config(1, 4, 5) }]);
+    serve(&mut cluster, 0, &request(0, 17, 1), None);
+    cluster.submit(0, &request(1, 2, 8), None);
+    cluster.run(|lane| matches!(lane, Lane::Rank(..)));
+    let orders = cluster.waiting_orders();
+    let [save, cancel] = &orders[..] else { panic!("{orders:?}") };
+    assert!(matches!(save.command, Command::Save(..)) && cancel.command == Command::Cancel(save.id), "{orders:?}");
 }

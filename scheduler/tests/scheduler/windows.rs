@@ -37,22 +37,23 @@ fn count_arrivals(cluster: &mut Cluster) -> Rc<Cell<usize>> {
 }
 
 #[test]
-fn ten_windows_hold_no_more_window_pages_than_two_in_either_role() {
+fn ten_windows_hold_no_more_window_pages_than_four_in_either_role() {
     let most = |prompt, answer, prefill| {
         let mut cluster = Cluster::new([windowed(128), windowed(128)]);
         let (request, mut most) = (request(0, prompt, answer), [0; 2]);
         let id = cluster.submit(DECODE, &request, prefill);
-        while let Some(&lane) = cluster.lanes().first() {
+        while let Some(&lane) = cluster.lanes().last() {
             most = [PREFILL, DECODE].map(|at| most[at].max(cluster.nodes[at].scheduler.stats().window_pages.held));
             cluster.advance(lane, false);
         }
         cluster.assert_answer(id, &request, false);
         most
     };
-    assert_eq!([most(34, 1, None), most(170, 1, None)], [[0, 8]; 2]);
-    assert_eq!([most(2, 32, None), most(2, 168, None)], [[0, 5]; 2]);
+    // Pages that have left the window are held until their check: a chunk's, or a window's worth of an answer's.
+    assert_eq!([most(68, 1, None), most(170, 1, None)], [[0, 12]; 2]);
+    assert_eq!([most(2, 66, None), most(2, 168, None)], [[0, 9]; 2]);
     // Prefill holds the last window from the start, because its offer names those pages.
-    assert_eq!([most(68, 1, Some(PREFILL)), most(170, 1, Some(PREFILL))], [[13, 5]; 2]);
+    assert_eq!([most(68, 1, Some(PREFILL)), most(170, 1, Some(PREFILL))], [[17, 5]; 2]);
 }
 
 #[test]
@@ -104,12 +105,13 @@ fn a_worker_whose_window_pages_are_held_for_peers_waits_for_them_and_does_not_sp
     // Five exports hold 25 pages, because their reads stand still. Two more would hold 16 each, and a request has one.
     let mut requests: Vec<_> = (0..5).map(|first| request(first, 20, 1)).collect();
     let mut ids: Vec<_> = requests.iter().map(|request| cluster.submit(DECODE, request, Some(PREFILL))).collect();
-    cluster.run(|lane| !is_transfer(lane));
+    let is_no_read = |lane: &Lane| !matches!(lane, Lane::Transfer(DECODE, ..));
+    cluster.run(is_no_read);
     requests.extend([request(5, 2, 9), request(6, 64, 1), request(7, 64, 1)]);
     ids.push(cluster.submit(PREFILL, &requests[5], None));
     ids.extend(requests[6..].iter().map(|request| cluster.submit(DECODE, request, Some(PREFILL))));
     cluster.run(|lane| matches!(lane, Lane::Room(..)));
-    cluster.run(|lane| !is_transfer(lane));
+    cluster.run(is_no_read);
     assert!(cluster.nodes[PREFILL].scheduler.stats().counters.preemptions > 0);
     cluster.run(|_| true);
     ids.iter().zip(&requests).for_each(|(&id, request)| cluster.assert_answer(id, request, false));

@@ -208,6 +208,37 @@ fn a_silent_store_holds_no_lease_and_is_used_again_when_it_answers(store: Store)
     });
 }
 
+#[test]
+fn a_save_says_that_a_page_was_bad_and_stores_nothing_from_there_on() {
+    let (store, keys) = (Store::new(Kind::Folder).unwrap(), chain("", 4));
+    let rank = Rank::whole(&store);
+    rank.arena.compute(&[&keys[..2], &chain("other", 2)].concat());
+    assert_eq!([&keys[..2], &keys].map(|keys| rank.start_save(keys).wait()), [0, 1]);
+    rank.flush();
+    assert_eq!(rank.lookup(&keys), 2);
+}
+
+/// The pages are more than a rank will buffer. Each wait for a buffer that runs out takes a second.
+#[test]
+fn behind_a_locked_folder_a_fenced_save_does_not_wait_and_only_one_other_does() {
+    let (store, model, keys) = (Store::new(Kind::Folder).unwrap(), wide_model(1024), chain("", 70));
+    let rank = Rank::new(&store, &model, &model, None);
+    let ledger = std::fs::File::open(std::path::Path::new(&store.address()).join("baton-pages/ledger")).unwrap();
+    ledger.lock().unwrap();
+    rank.arena.compute(&keys);
+    // Saves that all waited would outlast the first write's deadline, which counts an error.
+    for _ in 0..20 {
+        let fenced = rank.start_save(&keys);
+        rank.storage.fence(fenced.number);
+        fenced.wait();
+    }
+    (0..20).for_each(|_| rank.offer(&keys));
+    assert_eq!(rank.counter("errors"), 0);
+    drop(ledger);
+    rank.flush();
+    assert!((1..70).contains(&rank.lookup(&keys)));
+}
+
 mod a_wrong_password_is_a_miss {
     use super::*;
 

@@ -115,9 +115,14 @@ impl Rank {
 
     /// Saves the arena's first pages as `keys`, and returns when the lease has ended.
     pub fn offer(&self, keys: &[PageKey]) {
-        let (done, ended) = mpsc::channel();
-        self.storage.save(keys.into(), 0, ids(0, keys), Box::new(move || done.send(()).unwrap()));
-        ended.recv_timeout(PATIENCE).unwrap();
+        self.start_save(keys).wait();
+    }
+
+    /// The job counts 1 if a page was bad.
+    pub fn start_save(&self, keys: &[PageKey]) -> Job {
+        self.job(|number, done| {
+            self.storage.save(number, keys.into(), 0, ids(0, keys), Box::new(|bad| done(bad.into())))
+        })
     }
 
     pub fn flush(&self) {
