@@ -11,9 +11,10 @@ use serde_json::Value;
 use crate::config::{CONFIG, ModelConfig};
 use crate::error::{CheckpointError, Result};
 use crate::json::{self, Object};
+use crate::tokenizer;
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE_JINJA: &str = "chat_template.jinja";
@@ -26,11 +27,10 @@ pub(crate) const OPTIONAL_FILES: [&str; 5] =
 pub(crate) fn read(folder: &Path, config: &ModelConfig, name: &str) -> Result<ModelCard> {
     let optional = |file| Object::read_optional(&folder.join(file));
     let tokenizer_path = folder.join(TOKENIZER);
-    let tokenizer = json::read_text(&tokenizer_path)?;
+    let tokenizer = tokenizer::read(folder)?;
     let (tokenizer_config, generation) = (optional(TOKENIZER_CONFIG)?, optional(GENERATION_CONFIG)?);
 
-    let mut special_tokens = special_tokens_in(&optional(SPECIAL_TOKENS)?);
-    special_tokens.extend(special_tokens_in(&tokenizer_config));
+    let special_tokens = special_tokens(folder, &tokenizer_config)?;
 
     let mut eos_ids = [eos_ids_in(&optional(CONFIG)?)?, eos_ids_in(&generation)?].concat();
     if let Some(eos) = special_tokens.get("eos_token") {
@@ -59,6 +59,13 @@ pub(crate) fn read(folder: &Path, config: &ModelConfig, name: &str) -> Result<Mo
     })
 }
 
+/// The text of `bos_token` and the like, by name.
+pub(crate) fn special_tokens(folder: &Path, tokenizer_config: &Object) -> Result<BTreeMap<String, String>> {
+    let mut tokens = special_tokens_in(&Object::read_optional(&folder.join(SPECIAL_TOKENS))?);
+    tokens.extend(special_tokens_in(tokenizer_config));
+    Ok(tokens)
+}
+
 /// A token is its text, or an object whose `content` is its text. That leaves out flags such as `add_bos_token`.
 fn special_tokens_in(json: &Object) -> BTreeMap<String, String> {
     let tokens = json.fields().iter().filter(|(key, _)| key.ends_with("_token"));
@@ -82,6 +89,7 @@ fn eos_ids_in(json: &Object) -> Result<Vec<TokenId>> {
     Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }
 
+/// A special token is among the added ones, if the tokenizer has it at all.
 fn token_id(path: &Path, tokenizer: &str, token: &str) -> Result<Option<TokenId>> {
     #[derive(Deserialize)]
     struct Added {
@@ -93,16 +101,8 @@ fn token_id(path: &Path, tokenizer: &str, token: &str) -> Result<Option<TokenId>
         #[serde(default)]
         added_tokens: Vec<Added>,
     }
-    // Nearly always enough, and it skips over the vocabulary without building it.
     let added = json::parse::<AddedOnly>(path, tokenizer)?.added_tokens;
-    if let Some(found) = added.iter().find(|added| added.content == token) {
-        return Ok(Some(found.id));
-    }
-    let id = match &json::parse::<Value>(path, tokenizer)?["model"]["vocab"] {
-        Value::Array(scored) => scored.iter().position(|entry| entry[0] == token).map(|index| index as u64),
-        ids => ids[token].as_u64(),
-    };
-    Ok(id.and_then(|id| id.try_into().ok()))
+    Ok(added.iter().find(|added| added.content == token).map(|added| added.id))
 }
 
 fn template_in(json: &Object) -> Result<Option<String>> {

@@ -39,6 +39,8 @@ pub enum CheckpointError {
     Unsupported { what: String, supported: String },
     #[error("the checkpoint has no tensor {0}")]
     MissingTensor(String),
+    #[error("the model that config.json describes has no place for the tensor {0:?}; correct the config, or remove it")]
+    UnusedTensor(String),
     #[error("tensor {name} has shape {found:?}, but config.json implies {expected:?}")]
     WrongShape { name: String, found: Vec<usize>, expected: Vec<usize> },
     #[error("cannot use {path:?}: {cause}")]

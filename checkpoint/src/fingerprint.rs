@@ -118,8 +118,8 @@ fn digest(entry: &Entry, buffer: &mut [u8]) -> Result<Hash> {
     Ok(hasher.finalize())
 }
 
-pub(crate) fn of_json_file(path: &Path) -> Result<String> {
-    let mut value: Value = json::parse(path, &json::read_text(path)?)?;
+pub(crate) fn of_json(path: &Path, text: &str) -> Result<String> {
+    let mut value: Value = json::parse(path, text)?;
     value.sort_all_objects();
     Ok(blake3::hash(value.to_string().as_bytes()).to_string())
 }

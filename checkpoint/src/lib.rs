@@ -13,6 +13,7 @@ mod fingerprint;
 mod hub;
 mod json;
 mod rope;
+mod tokenizer;
 mod weights;
 
 use std::path::{Path, PathBuf};
@@ -50,16 +51,19 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads the config and the headers of the weight files, and none of the weights.
+    /// Reads the config and the headers of the weight files. Of the weights, it reads only an output matrix that the
+    /// config ties to the embedding: as in transformers, the two are tied only if they are equal.
     pub fn open(folder: &Path) -> Result<Checkpoint, CheckpointError> {
         if !folder.is_dir() {
             return Err(CheckpointError::NoFolder(folder.to_owned()));
         }
-        let config = ModelConfig::read(folder).map_err(|error| match error {
+        let mut config = ModelConfig::read(folder).map_err(|error| match error {
             CheckpointError::MissingFile { .. } => weights::foreign_format_in(folder).unwrap_or(error),
             error => error,
         })?;
-        Ok(Checkpoint { folder: folder.to_owned(), config, weights: Weights::open(folder)? })
+        let weights = Weights::open(folder)?;
+        config.tied_embeddings = config.tied_embeddings && !weights.has_own_head()?;
+        Ok(Checkpoint { folder: folder.to_owned(), config, weights })
     }
 
     /// The model's shape.
@@ -77,13 +81,19 @@ impl Checkpoint {
         self.weights.tensor(name, shape)
     }
 
+    /// Refuses a tensor of the decoder that has not been asked for, among those whose names `is_owned` holds for. The model
+    /// would be computed without it.
+    pub fn refuse_unused(&self, is_owned: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
+        self.weights.refuse_unused(is_owned)
+    }
+
     /// BLAKE3, in hex, of every tensor and of the config values that affect the arithmetic. Reads all weights.
     pub fn fingerprint(&self) -> Result<String, CheckpointError> {
         fingerprint::of_model(&self.config, &self.weights)
     }
 
-    /// BLAKE3, in hex, of what `tokenizer.json` says.
+    /// BLAKE3, in hex, of what the card's tokenizer says.
     pub fn tokenizer_fingerprint(&self) -> Result<String, CheckpointError> {
-        fingerprint::of_json_file(&self.folder.join(card::TOKENIZER))
+        fingerprint::of_json(&self.folder.join(card::TOKENIZER), &tokenizer::read(&self.folder)?)
     }
 }

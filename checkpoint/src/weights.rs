@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use half::{bf16, f16};
 use memmap2::{Mmap, MmapOptions};
@@ -16,6 +17,9 @@ use crate::json::{LFS_POINTER, Object};
 pub(crate) const SINGLE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const PYTORCH: &str = "PyTorch pickle (.bin)";
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -69,6 +73,7 @@ pub(crate) struct Entry {
     pub(crate) shape: Vec<usize>,
     pub(crate) offset: u64,
     pub(crate) len: usize,
+    is_used: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -103,7 +108,8 @@ impl Weights {
             }
             let (start, end) = info.data_offsets;
             let (offset, len) = (data_offset + start as u64, end - start);
-            let entry = Entry { shard: shard.clone(), dtype: info.dtype, shape: info.shape.clone(), offset, len };
+            let (shard, shape, is_used) = (shard.clone(), info.shape.clone(), AtomicBool::new(false));
+            let entry = Entry { shard, dtype: info.dtype, shape, offset, len, is_used };
             self.entries.insert(name, entry);
         }
         Ok(())
@@ -121,11 +127,43 @@ impl Weights {
             let (found, expected) = (entry.shape.clone(), shape.to_vec());
             return Err(CheckpointError::WrongShape { name: name.to_owned(), found, expected });
         }
+        entry.is_used.store(true, Ordering::Relaxed);
         // SAFETY: the range was checked against the file's length, and the mapping is read-only. As for any mapped
         // file, nobody may rewrite it in place meanwhile; the cache only ever replaces files by renaming.
         let map = unsafe { MmapOptions::new().offset(entry.offset).len(entry.len).map(&entry.shard.file) };
         Ok(Tensor { dtype, map: map.map_err(CheckpointError::io(&entry.shard.path))? })
     }
+
+    /// Whether there is an output matrix that is not a copy of the embedding.
+    pub(crate) fn has_own_head(&self) -> Result<bool> {
+        let (Some(head), Some(embedding)) = (self.entries.get(HEAD), self.entries.get(EMBEDDING)) else {
+            return Ok(false);
+        };
+        let (head, embedding) = (self.tensor(HEAD, &head.shape)?, self.tensor(EMBEDDING, &embedding.shape)?);
+        Ok(head.dtype != embedding.dtype || head.bytes() != embedding.bytes())
+    }
+
+    pub(crate) fn refuse_unused(&self, is_owned: impl Fn(&str) -> bool) -> Result<()> {
+        for (name, entry) in &self.entries {
+            if entry.is_used.load(Ordering::Relaxed) || !is_in_decoder(name) || !is_owned(name) {
+                continue;
+            }
+            // Converters write biases of zeros for layers that have none.
+            if !name.ends_with(".bias") || self.tensor(name, &entry.shape)?.values().iter().any(|&value| value != 0.0) {
+                return Err(CheckpointError::UnusedTensor(name.clone()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether text passes through the tensor. It does not through a vision tower or another task's head, and the RoPE
+/// frequencies that old checkpoints store are computed from the config.
+fn is_in_decoder(name: &str) -> bool {
+    let is_under = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    is_under(&["model.", "lm_head."])
+        && !is_under(&["model.vision_tower.", "model.multi_modal_projector."])
+        && !name.contains(".rotary_emb.")
 }
 
 /// A checkpoint with a vision tower keeps its text model under one of two prefixes.

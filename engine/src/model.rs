@@ -103,6 +103,7 @@ impl Model {
         let embedding = split.previous().is_none().then(|| loader.embedding()).transpose()?;
         let head = split.next().is_none().then(|| loader.head(embedding)).transpose()?;
         let layers = split.layers(config.layers).map(|layer| loader.layer(layer)).collect::<Result<_, _>>()?;
+        checkpoint.refuse_unused(|name| loader::is_in_stage(name, config, split))?;
         Ok(Self { embedding, layers, head, all_layers: config.layers as u32, bytes: loader.bytes })
     }
 

@@ -28,6 +28,9 @@ pub(super) fn read(
     defaults: &Defaults,
     rope: fn(&Object, usize) -> Result<Rope>,
 ) -> Result<ModelConfig> {
+    if json.get("is_causal")? == Some(false) {
+        return Err(CheckpointError::unsupported("is_causal: false", "causal attention"));
+    }
     let hidden = json.get("hidden_size")?.unwrap_or(defaults.hidden);
     let heads = json.get("num_attention_heads")?.unwrap_or(defaults.heads);
     let head_dim = json.get("head_dim")?.or(defaults.head_dim).or(hidden.checked_div(heads)).unwrap_or(0);

@@ -24,5 +24,7 @@ pub(super) const DEFAULTS: Defaults = Defaults {
 
 fn read(json: &Object) -> Result<ModelConfig> {
     dense::refuse(json, &["attention_bias", "mlp_bias"], "Llama layers without biases")?;
-    dense::read(json, &DEFAULTS, Rope::read)
+    let config = dense::read(json, &DEFAULTS, Rope::read)?;
+    // With no size of window, this refuses any `layer_types` but full attention.
+    Ok(ModelConfig { window: dense::window(json, &config, None, |_| false)?, ..config })
 }

@@ -53,7 +53,8 @@ impl RepoCache {
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> Snapshot {
-        Snapshot { folder: self.root.join("snapshots").join(commit), absent: self.root.join(".no_exist").join(commit) }
+        let (folder, absent) = (self.root.join("snapshots").join(commit), self.root.join(".no_exist").join(commit));
+        Snapshot { commit: commit.to_owned(), folder, absent }
     }
 
     pub(super) fn blob(&self, name: &str) -> PathBuf {
@@ -83,6 +84,7 @@ impl RepoCache {
 
 /// What the cache knows of one commit.
 pub(super) struct Snapshot {
+    pub(super) commit: String,
     pub(super) folder: PathBuf,
     absent: PathBuf,
 }
@@ -97,15 +99,19 @@ impl Snapshot {
         self.has(file) || self.absent.join(file).exists()
     }
 
-    pub(super) fn mark_absent(&self, file: &str) -> Result<()> {
-        replace(&self.absent.join(file), |path| fs::write(path, ""))
+    /// The mark only saves a call, so a cache that cannot be written to does without it.
+    pub(super) fn mark_absent(&self, file: &str) {
+        let _ = replace(&self.absent.join(file), |path| fs::write(path, ""));
     }
 
     /// The link is relative, so that the cache can be moved. A file system without links gets a copy.
     pub(super) fn link(&self, file: &str, etag: &str) -> Result<()> {
         let blob = Path::new("../../blobs").join(etag);
         let copy = |path: &Path| fs::copy(self.folder.join(&blob), path).map(drop);
-        replace(&self.folder.join(file), |path| symlink(&blob, path).or_else(|_| copy(path)))
+        replace(&self.folder.join(file), |path| symlink(&blob, path).or_else(|_| copy(path)))?;
+        // Other tools would believe a wrong mark before the file.
+        let _ = fs::remove_file(self.absent.join(file));
+        Ok(())
     }
 }
 

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, LOCATION, RANGE};
-use reqwest::{Method, Response, StatusCode, Url, redirect};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url, redirect};
 
-use super::Hub;
 use super::cache::is_commit;
+use super::{Hub, progress, retry};
 use crate::config::CONFIG;
 use crate::error::{CheckpointError, Result};
 use crate::weights::is_plain_name;
@@ -23,6 +23,15 @@ pub(super) struct Remote {
     /// Names the blob. For a large file it is the SHA-256 of the bytes.
     pub(super) etag: String,
     pub(super) size: Option<u64>,
+}
+
+/// What the hub says of a file.
+pub(super) enum Lookup {
+    Found(Remote),
+    /// The hub itself says that this commit lacks the file, which will never change.
+    Absent,
+    /// A 404 that does not say why, as mirrors and proxies give.
+    NotFound,
 }
 
 /// Talks to the hub about one repository.
@@ -69,11 +78,14 @@ impl Client {
         commit.map(str::to_owned).ok_or_else(|| self.bad(CONFIG, "the answer names no commit; is HF_ENDPOINT a hub?"))
     }
 
-    /// `None` if the commit has no such file.
-    pub(super) async fn describe(&self, commit: &str, file: &str) -> Result<Option<Remote>> {
+    pub(super) async fn describe(&self, commit: &str, file: &str) -> Result<Lookup> {
         let response = self.send(Method::HEAD, commit, file, 0).await?;
         if response.status() == StatusCode::NOT_FOUND {
-            return Ok(None);
+            match (header(&response, "x-error-code"), header(&response, "x-repo-commit")) {
+                (Some("EntryNotFound"), Some(named)) if named == commit => return Ok(Lookup::Absent),
+                (Some("EntryNotFound") | None, _) => return Ok(Lookup::NotFound),
+                _ => {}
+            }
         }
         self.check_status(&response, file)?;
         let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
@@ -82,7 +94,7 @@ impl Client {
         // A redirect's own length is not the file's.
         let length = header(&response, CONTENT_LENGTH.as_str()).filter(|_| response.status().is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
-        Ok(Some(Remote { name: file.to_owned(), commit: commit.to_owned(), etag, size }))
+        Ok(Lookup::Found(Remote { name: file.to_owned(), commit: commit.to_owned(), etag, size }))
     }
 
     /// The file's bytes, and the offset that they start at: `from`, or 0 if the server cannot resume there.
@@ -121,7 +133,7 @@ impl Client {
             if from > 0 {
                 request = request.header(RANGE, format!("bytes={from}-"));
             }
-            let response = request.send().await.map_err(|error| self.network(file, root_cause(&error)))?;
+            let response = self.send_with_retries(request, file).await?;
             let describes_file = method == Method::HEAD && header(&response, "x-linked-size").is_some();
             if !response.status().is_redirection() || describes_file {
                 return Ok(response);
@@ -133,13 +145,30 @@ impl Client {
         Err(self.bad(file, "too many redirects"))
     }
 
+    async fn send_with_retries(&self, request: RequestBuilder, file: &str) -> Result<Response> {
+        let mut retries = 0;
+        loop {
+            // Only a request with a bad header, such as a token with a line break, cannot be cloned.
+            let copy = request.try_clone().ok_or_else(|| self.bad(file, "HF_TOKEN cannot be sent in a header"))?;
+            let outcome = copy.send().await;
+            let Some(pause) = retry::pause(&outcome, retries) else {
+                return outcome.map_err(|error| self.network(file, root_cause(&error)));
+            };
+            if let Some(status) = outcome.ok().map(|response| response.status()).filter(|_| pause.as_secs() > 0) {
+                progress::say(format_args!("{} answered {status}; trying again in {} s", self.hub(), pause.as_secs()));
+            }
+            tokio::time::sleep(pause).await;
+            retries += 1;
+        }
+    }
+
     fn check_status(&self, response: &Response, file: &str) -> Result<()> {
         let (repo, status) = (self.repo.clone(), response.status());
         match (status.as_u16(), header(response, "x-error-code")) {
             (200..=399, _) => Ok(()),
             (403, _) | (_, Some("GatedRepo")) => Err(CheckpointError::Gated { repo, hub: self.hub() }),
             (401 | 404, _) => Err(CheckpointError::UnknownRepo { repo, hub: self.hub() }),
-            (408 | 429 | 500.., _) => Err(self.network(file, format!("the server answered {status}"))),
+            _ if retry::is_busy(status) => Err(self.network(file, format!("the server answered {status}"))),
             _ => Err(self.bad(file, format!("the server answered {status}"))),
         }
     }

@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use reqwest::Response;
 use ring::digest::{Context, SHA256};
 
 use super::cache::{RepoCache, create_parent, is_hex};
@@ -46,7 +47,12 @@ pub(super) async fn to_blob(client: &Client, cache: &RepoCache, remote: &Remote)
 async fn receive_all(client: &Client, remote: &Remote, partial: &mut Partial, progress: &mut Progress) -> Result<()> {
     let (mut furthest, mut stalls) = (partial.len, 0);
     while remote.size.is_none_or(|size| partial.len < size) {
-        match receive(client, remote, partial, progress).await {
+        // The client has retried a call that fails. What is retried here is a body that breaks off.
+        let (response, offset) = client.get(remote, partial.len).await?;
+        if offset != partial.len {
+            partial.clear()?;
+        }
+        match receive(client, remote, response, partial, progress).await {
             Err(error @ CheckpointError::Network { .. }) => {
                 stalls = if partial.len > furthest { 0 } else { stalls + 1 };
                 furthest = furthest.max(partial.len);
@@ -61,14 +67,10 @@ async fn receive_all(client: &Client, remote: &Remote, partial: &mut Partial, pr
     Ok(())
 }
 
-async fn receive(client: &Client, remote: &Remote, partial: &mut Partial, progress: &mut Progress) -> Result<()> {
+async fn receive(client: &Client, remote: &Remote, mut response: Response, partial: &mut Partial, progress: &mut Progress) -> Result<()> {
     let limit = if remote.name.ends_with(".safetensors") { u64::MAX } else { MAX_TEXT_BYTES };
     let limit = limit.min(remote.size.unwrap_or(u64::MAX));
-    let (mut response, offset) = client.get(remote, partial.len).await?;
-    if offset != partial.len {
-        partial.clear()?;
-    }
-    progress.start_at(offset);
+    progress.start_at(partial.len);
     while let Some(chunk) = response.chunk().await.map_err(|error| client.network(&remote.name, root_cause(&error)))? {
         if partial.len + chunk.len() as u64 > limit {
             partial.clear()?;

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod download;
 mod progress;
+mod retry;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use crate::config::{CONFIG, ModelConfig};
 use crate::error::{CheckpointError, Result};
 use crate::weights::{INDEX, PYTORCH, SINGLE, is_plain_name, shard_names};
 use cache::{RepoCache, Snapshot};
-use client::Client;
+use client::{Client, Lookup};
 
 /// Where models come from and where they are kept. It has no `Debug`, because of the token.
 #[derive(Clone)]
@@ -71,13 +72,11 @@ impl Hub {
         match cached {
             Some(snapshot) if self.offline || is_complete(&snapshot) => Ok(snapshot.folder),
             None if self.offline => Err(CheckpointError::Offline { repo: name.to_owned(), cache: self.cache.clone() }),
-            cached => match (fetch_snapshot(&Client::new(self, repo)?, &cache, revision).await, cached) {
-                (Err(error @ (CheckpointError::Network { .. } | CheckpointError::Gated { .. })), Some(snapshot)) => {
-                    progress::say(format_args!("Using {name} as it is cached ({error})"));
-                    Ok(snapshot.folder)
-                }
-                (result, _) => result,
-            },
+            Some(snapshot) => {
+                Fetch { client: &Client::new(self, repo)?, cache: &cache, snapshot: &snapshot }.complete().await?;
+                Ok(snapshot.folder)
+            }
+            None => fetch_snapshot(&Client::new(self, repo)?, &cache, revision).await,
         }
     }
 }
@@ -93,7 +92,7 @@ async fn fetch_snapshot(client: &Client, cache: &RepoCache, revision: &str) -> R
     // The rest is fetched by commit, so that a push meanwhile cannot mix two versions.
     let commit = client.resolve(revision).await?;
     let snapshot = cache.snapshot(&commit);
-    let fetch = Fetch { client, cache, commit: &commit, snapshot: &snapshot };
+    let fetch = Fetch { client, cache, snapshot: &snapshot };
     fetch.required(CONFIG).await?;
     ModelConfig::read(&snapshot.folder)?;
     fetch.required(TOKENIZER).await?;
@@ -109,23 +108,48 @@ async fn fetch_snapshot(client: &Client, cache: &RepoCache, revision: &str) -> R
 struct Fetch<'a> {
     client: &'a Client,
     cache: &'a RepoCache,
-    commit: &'a str,
     snapshot: &'a Snapshot,
 }
 
 impl Fetch<'_> {
-    /// Whether the repository has the file.
+    /// Whether the repository has the file. A mark of absence is not believed, since it may be why the model is not whole.
     async fn optional(&self, file: &str) -> Result<bool> {
-        if !self.snapshot.is_settled(file) {
-            match self.client.describe(self.commit, file).await? {
-                Some(remote) => {
-                    download::to_blob(self.client, self.cache, &remote).await?;
-                    self.snapshot.link(file, &remote.etag)?;
-                }
-                None => self.snapshot.mark_absent(file)?,
-            }
+        if !self.snapshot.has(file) {
+            self.settle(file, self.client.describe(&self.snapshot.commit, file).await?).await?;
         }
         Ok(self.snapshot.has(file))
+    }
+
+    async fn settle(&self, file: &str, lookup: Lookup) -> Result<()> {
+        match lookup {
+            Lookup::Found(remote) => {
+                download::to_blob(self.client, self.cache, &remote).await?;
+                self.snapshot.link(file, &remote.etag)?;
+            }
+            Lookup::Absent => self.snapshot.mark_absent(file),
+            Lookup::NotFound => {}
+        }
+        Ok(())
+    }
+
+    /// Adds the optional files of a commit whose weights are cached. If the hub cannot say which there are, the snapshot
+    /// is used as it is. A file that is known to exist must be fetched, because it may change answers.
+    async fn complete(&self) -> Result<()> {
+        let look_up = async {
+            let (commit, mut lookups) = (self.client.resolve(&self.snapshot.commit).await?, Vec::new());
+            for file in OPTIONAL_FILES.into_iter().filter(|file| !self.snapshot.is_settled(file)) {
+                lookups.push((file, self.client.describe(&commit, file).await?));
+            }
+            Ok(lookups)
+        };
+        let lookups = look_up.await.unwrap_or_else(|error: CheckpointError| {
+            progress::say(format_args!("Using {} as it is cached ({error})", self.client.repo));
+            Vec::new()
+        });
+        for (file, lookup) in lookups {
+            self.settle(file, lookup).await?;
+        }
+        Ok(())
     }
 
     async fn required(&self, file: &str) -> Result<()> {
@@ -143,7 +167,7 @@ impl Fetch<'_> {
             return Ok(());
         }
         for file in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
-            if self.client.describe(self.commit, file).await?.is_some() {
+            if let Lookup::Found(_) = self.client.describe(&self.snapshot.commit, file).await? {
                 return Err(CheckpointError::ForeignFormat { place: self.client.repo.clone(), format: PYTORCH });
             }
         }

@@ -77,3 +77,64 @@ fn the_tokenizer_fingerprint_follows_content_and_not_formatting() {
 fn a_missing_tokenizer_is_named() {
     assert_refused(Folder::new().without("tokenizer.json").open().unwrap().card("model"), "has no tokenizer.json");
 }
+
+/// The card's tokenizer, from a `tokenizer.json` with these parts added and a config with these settings.
+fn tokenizer(parts: &Value, mut settings: Value) -> Value {
+    let mut file: Value = serde_json::from_str(TOKENIZER).unwrap();
+    file.as_object_mut().unwrap().extend(parts.as_object().unwrap().clone());
+    settings["bos_token"] = json!("</s>");
+    let folder = Folder::new().with_json("tokenizer.json", file).with_json("tokenizer_config.json", settings);
+    serde_json::from_str(&card(&folder).tokenizer).unwrap()
+}
+
+#[test]
+fn a_text_begins_with_one_bos_if_the_config_or_its_class_says_so() {
+    let adding = tokenizer(&json!({}), json!({"add_bos_token": true}))["post_processor"].take();
+    assert_eq!(adding["special_tokens"]["</s>"]["ids"], json!([7]));
+    let nested = json!({"type": "Sequence", "processors": [{"type": "ByteLevel"}, adding]});
+    let (none, null) = (json!({"type": "ByteLevel"}), Value::Null);
+    for (written, class, flag, expected) in [
+        (&none, "LlamaTokenizerFast", json!(true), &adding),
+        (&none, "GemmaTokenizer", json!(null), &adding),
+        (&none, "GPT2Tokenizer", json!(null), &none),
+        (&none, "Qwen2Tokenizer", json!(true), &none),
+        (&nested, "LlamaTokenizer", json!(true), &nested),
+        (&nested, "LlamaTokenizer", json!(false), &null),
+        (&nested, "PreTrainedTokenizerFast", json!(false), &nested),
+    ] {
+        let settings = json!({"tokenizer_class": class, "add_bos_token": flag});
+        assert_eq!(&tokenizer(&json!({"post_processor": written}), settings)["post_processor"], expected, "{class}");
+    }
+}
+
+#[test]
+fn tokens_that_only_the_config_has_are_added() {
+    let listed = json!({"8": {"content": "<think>", "special": false}, "7": {"content": "</s>", "rstrip": true}});
+    let settings = json!({"added_tokens_decoder": listed, "additional_special_tokens": ["<end>", "unknown"]});
+    let added = tokenizer(&json!({}), settings)["added_tokens"].take();
+    let facts: Value = added.as_array().unwrap().iter().map(|it| json!([it["id"], it["rstrip"], it["special"]])).collect();
+    assert_eq!(facts, json!([[7, true, null], [8, false, false], [5, false, true]]));
+}
+
+#[test]
+fn add_prefix_space_is_followed_by_each_kind_of_tokenizer() {
+    let metaspace = |scheme| json!({"type": "Metaspace", "prepend_scheme": scheme});
+    let byte_level = |is_added| json!({"type": "ByteLevel", "add_prefix_space": is_added});
+    for (part, is_added, written, expected) in [
+        ("pre_tokenizer", true, byte_level(false), byte_level(true)),
+        ("pre_tokenizer", true, metaspace("always"), metaspace("always")),
+        ("pre_tokenizer", true, metaspace("never"), metaspace("first")),
+        ("decoder", false, metaspace("first"), metaspace("never")),
+        ("normalizer", false, json!({"normalizers": [{"prepend": "▁"}]}), json!({"normalizers": []})),
+    ] {
+        assert_eq!(tokenizer(&json!({part: written}), json!({"add_prefix_space": is_added}))[part], expected);
+    }
+}
+
+#[test]
+fn a_tokenizer_that_agrees_with_its_config_is_left_as_it_is() {
+    let with = |settings| Folder::new().with_json("tokenizer_config.json", settings);
+    let settings = json!({"eos_token": "</s>", "add_bos_token": false, "add_prefix_space": false});
+    assert_eq!(card(&with(settings)).tokenizer, TOKENIZER);
+    assert_refused(with(json!({"split_special_tokens": true})).open().unwrap().card("model"), "split_special_tokens");
+}

@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use axum::http::StatusCode;
@@ -180,4 +181,69 @@ async fn each_way_of_not_finding_a_model_has_its_own_message() {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let unreachable = Hub { endpoint: format!("http://{}", socket.local_addr().unwrap()), ..mock.hub.clone() };
     assert_refused(unreachable.fetch(MODEL).await, "check the network");
+}
+
+fn mark(mock: &MockHub, file: &str) -> PathBuf {
+    in_cache(mock, &format!(".no_exist/{COMMIT}/{file}"))
+}
+
+#[tokio::test]
+async fn only_the_hubs_own_word_marks_a_file_absent() {
+    let mock = MockHub::start().await;
+    mock.repo().hiccups = Some(("chat_template.jinja", usize::MAX, StatusCode::NOT_FOUND));
+    let template = mock.hub.fetch(MODEL).await.unwrap().join("chat_template.jinja");
+    assert!(!template.exists() && !mark(&mock, "chat_template.jinja").exists());
+    assert!(mark(&mock, "generation_config.json").exists());
+    mock.repo().hiccups = None;
+    assert_fetches(&mock).await;
+    assert!(template.exists());
+}
+
+#[tokio::test]
+async fn a_wrong_mark_on_a_required_file_is_healed() {
+    let mock = MockHub::start().await;
+    fs::create_dir_all(mark(&mock, "")).unwrap();
+    fs::write(mark(&mock, "model.safetensors"), "").unwrap();
+    assert_fetches(&mock).await;
+    assert!(!mark(&mock, "model.safetensors").exists());
+}
+
+#[tokio::test]
+async fn a_passing_refusal_of_any_file_is_retried() {
+    for file in ["config.json", "chat_template.jinja", "model.safetensors"] {
+        for (count, status) in [(1, 404), (5, 429), (5, 503)] {
+            let mock = MockHub::start().await;
+            mock.repo().hiccups = Some((file, count, status.try_into().unwrap()));
+            assert!(mock.hub.fetch(MODEL).await.unwrap().join(file).exists(), "{file} after {status}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_hub_that_stays_busy_or_asks_for_a_long_wait_is_given_up() {
+    for (retry_after, requests) in [(0, 6), (3600, 1)] {
+        let mock = MockHub::start().await;
+        mock.repo().hiccups = Some(("config.json", usize::MAX, StatusCode::TOO_MANY_REQUESTS));
+        mock.repo().retry_after = retry_after;
+        assert_refused(mock.hub.fetch(MODEL).await, "429");
+        assert_eq!(mock.repo().hub_requests, requests);
+    }
+}
+
+#[tokio::test]
+async fn a_whole_model_is_served_from_a_cache_that_cannot_be_written_to() {
+    let mock = MockHub::start().await;
+    let folder = mock.hub.fetch(MODEL).await.unwrap();
+    // A file in place of a folder stops root too, which permissions do not.
+    for blocked in [in_cache(&mock, ".no_exist"), mock.hub.cache.join(".locks")] {
+        fs::remove_dir_all(&blocked).unwrap();
+        fs::write(blocked, "").unwrap();
+    }
+    let reference = || fs::metadata(in_cache(&mock, "refs/main")).unwrap().ino();
+    let before = reference();
+    assert_fetches(&mock).await;
+    assert_eq!(reference(), before);
+
+    fs::remove_file(folder.join("chat_template.jinja")).unwrap();
+    assert_refused(mock.hub.fetch(MODEL).await, ".locks");
 }

@@ -27,6 +27,10 @@ pub struct Repo {
     pub files: BTreeMap<&'static str, Vec<u8>>,
     /// Answer everything with this status and error code.
     pub refusal: Option<(StatusCode, &'static str)>,
+    /// Answer so many calls for a file with this status and no error code.
+    pub hiccups: Option<(&'static str, usize, StatusCode)>,
+    /// The `Retry-After` of those, in seconds.
+    pub retry_after: u32,
     /// Storage breaks each connection after this many bytes.
     pub cut_after: Option<usize>,
     pub corrupt: bool,
@@ -36,6 +40,14 @@ pub struct Repo {
     /// The headers of each request to storage.
     pub storage_requests: Vec<HeaderMap>,
     storage_url: String,
+}
+
+impl Repo {
+    fn hiccup(&mut self, file: &str) -> Option<Response> {
+        let (_, left, status) = self.hiccups.as_mut().filter(|(name, left, _)| *name == file && *left > 0)?;
+        *left -= 1;
+        Some((*status, [("retry-after", self.retry_after.to_string())]).into_response())
+    }
 }
 
 type Shared = Arc<Mutex<Repo>>;
@@ -94,7 +106,12 @@ async fn resolve(
 ) -> Response {
     let mut repo = repo.lock().unwrap();
     repo.hub_requests += 1;
-    let refuse = |status: StatusCode, code: &str| (status, [("x-error-code", code)]).into_response();
+    let refuse = |status: StatusCode, code: &str| {
+        (status, [("x-error-code", code), ("x-repo-commit", COMMIT), ("retry-after", "0")]).into_response()
+    };
+    if let Some(response) = repo.hiccup(&file) {
+        return response;
+    }
     if let Some((status, code)) = repo.refusal {
         return refuse(status, code);
     }

@@ -120,3 +120,13 @@ async fn a_path_is_located_as_itself_or_refused() {
     assert_refused(locate(&path("model.safetensors")).await, "is a file");
     assert_refused(locate(&path("absent")).await, "there is no folder");
 }
+
+#[test]
+fn a_tied_head_is_untied_only_if_it_differs_from_the_embedding() {
+    for (head, is_tied) in [(b"abcdefgh", true), (b"abcdefgi", false)] {
+        let tensors = [("model.embed_tokens.weight", A.1, A.2, A.3), ("lm_head.weight", A.1, A.2, head)];
+        let checkpoint = holding(&tensors).with_config(json!({"tie_word_embeddings": true})).open().unwrap();
+        assert_eq!(checkpoint.config().tied_embeddings, is_tied);
+        checkpoint.refuse_unused(|_| is_tied).unwrap();
+    }
+}

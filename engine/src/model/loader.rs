@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use baton_checkpoint::{Checkpoint, ModelConfig};
-use baton_kernels::{Backend, Dtype, MatrixId, Shard, Tensor, VectorId};
+use baton_kernels::{Backend, Dtype, MatrixId, Shard, Split, Tensor, VectorId};
 
 use super::{Head, Layer};
 use crate::EngineError;
@@ -41,6 +41,16 @@ impl Mapped {
         };
         let bytes = &self.tensor.bytes()[self.rows.start * self.row_bytes..self.rows.end * self.row_bytes];
         Tensor { dtype, rows: self.rows.len(), columns: self.columns, bytes }
+    }
+}
+
+/// Whether the stage of `split` must load the tensor `name`. One that has no place in the model falls to the last stage.
+pub(super) fn is_in_stage(name: &str, config: &ModelConfig, split: Split) -> bool {
+    let layer = name.strip_prefix("model.layers.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+    match layer.filter(|&layer| (layer as usize) < config.layers) {
+        Some(layer) => split.layers(config.layers).contains(&layer),
+        None if name == "model.embed_tokens.weight" => split.previous().is_none(),
+        None => split.next().is_none(),
     }
 }
 

@@ -14,6 +14,7 @@ use baton_hicache::PageKey;
 use metrics::Counter;
 
 use super::Recency;
+use super::disk::Disk;
 use super::shelf::{Entry, Shelf, create_private, if_found, part_path, parts_in, recency_of};
 use crate::part::Part;
 
@@ -71,11 +72,13 @@ pub(super) struct Ledger {
     /// Files may have been added while no worker ran, so each starts with a census.
     counted: bool,
     evicted: Counter,
+    /// Measures the disk under a path.
+    disk: fn(&Path) -> io::Result<Disk>,
 }
 
 impl Ledger {
     pub fn new(shelf: Shelf, capacity_bytes: u64, evicted: Counter) -> Self {
-        Self { shelf, capacity_bytes, victims: Vec::new(), counted: false, evicted }
+        Self { shelf, capacity_bytes, victims: Vec::new(), counted: false, evicted, disk: Disk::under }
     }
 
     /// Brings the folder within the cap. If another worker has the lock, the first write does so instead.
@@ -86,7 +89,7 @@ impl Ledger {
             locked => locked?,
         }
         let mut account = self.account(file)?;
-        self.make_room(&mut account, 0, Recency::now()).map(drop)
+        self.make_room(&mut account, 0, 0, Recency::now()).map(drop)
     }
 
     /// Gives `false` if room could be made only by evicting a more recent page.
@@ -94,11 +97,27 @@ impl Ledger {
         let file = self.open()?;
         file.lock()?;
         let mut account = self.account(file)?;
+        let needed = charge(object.len() as u64) + if Entry::of(key, part).split { BLOCK_BYTES } else { 0 };
+        // A quota, or a lack of inodes, shows only when a write fails. Then pages go to make room for a second try.
+        let mut attempt = |lacking| {
+            Ok(self.make_room(&mut account, needed, lacking, recency)?
+                && self.write(&mut account, (key, part), object, needed, recency).map(|()| true)?)
+        };
+        attempt(0).or_else(|error: io::Error| match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded if attempt(2 * needed)? => Ok(true),
+            _ => Err(error),
+        })
+    }
+
+    fn write(
+        &self,
+        account: &mut Account,
+        (key, part): (&PageKey, &Part),
+        object: &[u8],
+        needed: u64,
+        recency: Recency,
+    ) -> io::Result<()> {
         let entry = Entry::of(key, part);
-        let needed = charge(object.len() as u64) + if entry.split { BLOCK_BYTES } else { 0 };
-        if !self.make_room(&mut account, needed, recency)? {
-            return Ok(false);
-        }
         let (entry_path, before) = (self.shelf.entry_path(entry), self.measure(entry)?);
         account.set(account.used_bytes + needed)?;
         let incoming = self.shelf.path.join(INCOMING);
@@ -114,7 +133,7 @@ impl Ledger {
         }
         let bytes = |measured: Option<(Recency, u64)>| measured.map_or(0, |(_, bytes)| bytes);
         account.set((account.used_bytes - needed + bytes(self.measure(entry)?)).saturating_sub(bytes(before)))?;
-        written.map(|()| true)
+        written
     }
 
     /// The ledger is opened by name every time, since anyone may have emptied the folder.
@@ -134,10 +153,12 @@ impl Ledger {
         Ok(account)
     }
 
-    fn make_room(&mut self, account: &mut Account, needed: u64, recency: Recency) -> io::Result<bool> {
+    /// Evicts until `needed` bytes fit in the cap and on the disk, and at least `lacking` have been freed.
+    fn make_room(&mut self, account: &mut Account, needed: u64, lacking: u64, recency: Recency) -> io::Result<bool> {
         let overhead = charge(fs::metadata(&self.shelf.path)?.len()) + SLACK_BYTES;
+        let mut lacking = lacking.max((self.disk)(&self.shelf.path).map_or(0, |disk| disk.shortfall(needed)));
         let mut at_census = None;
-        while account.used_bytes + overhead + needed > self.capacity_bytes {
+        while lacking > 0 || account.used_bytes + overhead + needed > self.capacity_bytes {
             let Some(&(listed, entry)) = self.victims.last() else {
                 if at_census == Some(account.used_bytes) {
                     return Ok(false);
@@ -153,6 +174,7 @@ impl Ledger {
                     self.evict(entry)?;
                     let freed = bytes.saturating_sub(self.measure(entry)?.map_or(0, |(_, left)| left));
                     self.evicted.increment(u64::from(freed > 0));
+                    lacking = lacking.saturating_sub(freed);
                     account.refund(freed)?;
                 }
                 _ => drop(self.victims.pop()),
@@ -217,4 +239,33 @@ fn private() -> OpenOptions {
 /// It is not synced: what a power cut tears fails its digest.
 fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     private().create_new(true).open(path)?.write_all(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DISK_BYTES: u64 = 100 * BLOCK_BYTES;
+
+    /// A disk that holds nothing but the folder.
+    fn small_disk(folder: &Path) -> io::Result<Disk> {
+        let used: u64 = fs::read_dir(folder)?.map(|file| charge(file.unwrap().metadata().unwrap().len())).sum();
+        Ok(Disk { total_bytes: DISK_BYTES, free_bytes: DISK_BYTES - used })
+    }
+
+    #[test]
+    fn a_folder_on_a_disk_smaller_than_its_cap_leaves_room_and_keeps_the_newest_pages() {
+        let root = tempfile::tempdir().unwrap();
+        let shelf = Shelf::under(root.path());
+        let mut ledger = Ledger { disk: small_disk, ..Ledger::new(shelf.clone(), u64::MAX / 2, Counter::noop()) };
+        let (key, now) = (|number: u8| PageKey::from_bytes([number; 32]), Recency::now());
+        for number in 0..200 {
+            let recency = now.at_depth(1_000_000_000 * (200 - usize::from(number)));
+            assert!(ledger.put(&key(number), &Part::Whole, b"page", recency).unwrap());
+        }
+        assert_eq!(small_disk(&shelf.path).unwrap().free_bytes, DISK_BYTES / 20);
+        // The ledger takes one block.
+        let kept: Vec<u8> = (0..200).filter(|&number| !shelf.list(&key(number)).unwrap().is_empty()).collect();
+        assert_eq!(kept, Vec::from_iter(106..200));
+    }
 }

@@ -1,5 +1,6 @@
 //! What the tier asks of a place that keeps objects.
 
+mod disk;
 mod folder;
 mod ledger;
 mod redis;
