@@ -81,7 +81,8 @@ impl Tokenizer {
         }
         let lists = ["additional_special_tokens", "extra_special_tokens"].map(|key| config.fields().get(key));
         let unnamed = lists.into_iter().flatten().filter_map(Value::as_array).flatten().filter_map(content);
-        let mut missing: Vec<_> = named.values().cloned().chain(unnamed).filter(|it| !places.contains_key(it)).collect();
+        let mut missing: Vec<_> =
+            named.values().cloned().chain(unnamed).filter(|it| !places.contains_key(it)).collect();
         missing.sort_unstable();
         missing.dedup();
         let model = if missing.is_empty() { Value::Null } else { self.part("model")? };
@@ -123,7 +124,8 @@ impl Tokenizer {
 
     /// Each kind of tokenizer has its own way to put a space before a text, and to take it off again.
     fn set_prefix_space(&mut self, is_added: bool) -> Result<()> {
-        for (name, list) in [("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers"), ("decoder", "decoders")] {
+        for (name, list) in [("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers"), ("decoder", "decoders")]
+        {
             let mut part = self.part(name)?;
             if name == "pre_tokenizer" && part["type"] == "ByteLevel" {
                 part["add_prefix_space"] = is_added.into();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_router::{Discover, Policy, Router, RouterConfig, Url};
+use baton_server::Keys;
 use baton_worker::{EdgeFlags, Ending, LogFlags, SecretFlags};
 
 use crate::client::parse_url;
@@ -51,9 +52,9 @@ pub struct RouterFlags {
 
 impl RouterFlags {
     /// With no workers yet.
-    pub fn config(&self, link_token: String) -> RouterConfig {
+    pub fn config(&self, link_token: String, keys: Keys) -> RouterConfig {
         let (policy, worker_wait) = (self.policy.into(), self.worker_wait_timeout);
-        RouterConfig { policy, worker_wait, link_token, ..RouterConfig::default() }
+        RouterConfig { policy, worker_wait, link_token, keys, ..RouterConfig::default() }
     }
 }
 
@@ -77,12 +78,14 @@ impl From<PolicyFlag> for Policy {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     args.log.install("router");
-    let options = args.edge.options(String::new())?;
-    let secret = args.secret.load()?;
-    SecretFlags::check_host(&secret, args.host)?;
-    let link_token = secret.link_token();
+    let given = args.secret.load()?;
+    SecretFlags::check_host(&given, args.host)?;
+    let options = args.edge.options(args.host)?;
+    // A worker with no keys and no secret lets any local program name any namespace, so it cannot hold tenants' pages.
+    let other_link_token = (given.is_empty() && options.keys.tenants.is_none()).then(|| given.link_token());
+    let config = args.router.config(SecretFlags::behind(&options.keys, given).link_token(), options.keys.clone());
     let (prefill, decode, discover) = (args.prefill, args.decode, args.discover);
-    let config = RouterConfig { prefill, decode, discover, ..args.router.config(link_token) };
+    let config = RouterConfig { prefill, decode, discover, other_link_token, ..config };
     listen::block_on(async {
         let ending = Ending::catch(args.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.host, args.port).await?;

@@ -30,6 +30,6 @@ pub use config::{Device, EngineConfig, EngineError, GpuConfig};
 pub use engine::{Answer, Engine};
 pub use peers::PeerConfig;
 pub use pulse::Patience;
-pub use ranks::{Follower, RankConfig, RankInfo, Summons, die_with_parent};
+pub use ranks::{Follower, RankConfig, RankInfo, Summons, die_with_parent, own_program};
 pub use telemetry::bytes_read;
 pub use tiers::{HostSize, TierConfig};

@@ -17,6 +17,7 @@ const MAX_TOPIC_BYTES: usize = 255;
 pub struct EventsConfig {
     pub(crate) enabled: bool,
     pub(crate) endpoint: Endpoint,
+    is_endpoint_given: bool,
     /// Otherwise the publisher connects to a subscriber that listens at `endpoint`.
     pub(crate) bind: bool,
     pub(crate) replay_endpoint: Option<Endpoint>,
@@ -35,6 +36,7 @@ impl Default for EventsConfig {
         Self {
             enabled: false,
             endpoint: Endpoint::Tcp("127.0.0.1:5557".into()),
+            is_endpoint_given: false,
             bind: true,
             replay_endpoint: None,
             buffer_steps: 10_000,
@@ -61,6 +63,11 @@ impl FromStr for EventsConfig {
 }
 
 impl EventsConfig {
+    /// Whether it publishes, at an endpoint that nobody chose.
+    pub fn uses_default_endpoint(&self) -> bool {
+        self.enabled && !self.is_endpoint_given
+    }
+
     /// What SGLang's `/server_info` says of a publisher that subscribers can dial over TCP, or null.
     pub fn advertised(&self, page_tokens: usize) -> Value {
         let Some((host, port)) = self.endpoint.host_and_port().filter(|_| self.enabled && self.bind) else {
@@ -84,7 +91,7 @@ impl EventsConfig {
                 Some("zmq") => self.enabled = true,
                 Some(_) => return Err(r#"it must be "zmq" or "null""#.into()),
             },
-            "endpoint" => self.endpoint = read::<String>(value)?.parse()?,
+            "endpoint" => (self.endpoint, self.is_endpoint_given) = (read::<String>(value)?.parse()?, true),
             "bind" => self.bind = read::<Option<bool>>(value)?.unwrap_or(true),
             "replay_endpoint" => {
                 self.replay_endpoint = read::<Option<String>>(value)?.map(|text| text.parse()).transpose()?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_server::{Link, Role};
+use baton_server::{Keys, Link, LinkError, Role};
 use reqwest::Url;
 
 use crate::discovery::SystemResolver;
@@ -26,6 +26,10 @@ pub struct RouterConfig {
     pub policy: Policy,
     /// What the workers were given as [`baton_server::Options::link_token`].
     pub link_token: String,
+    /// One that some workers may have been given in its place.
+    pub other_link_token: Option<String>,
+    /// Those of the router's edge. A worker that has a kind of key that they lack refuses the router.
+    pub keys: Keys,
     /// How often a healthy worker is asked for its status, and a name is looked up.
     pub poll_interval: Duration,
     /// How long a worker has to accept a connection or to give its status.
@@ -43,6 +47,8 @@ impl Default for RouterConfig {
             resolver: Arc::new(SystemResolver),
             policy: Policy::default(),
             link_token: String::new(),
+            other_link_token: None,
+            keys: Keys::default(),
             poll_interval: Duration::from_secs(1),
             deadline: Duration::from_secs(3),
             worker_wait: Duration::from_secs(30),
@@ -72,6 +78,11 @@ pub enum ConfigError {
 }
 
 impl RouterConfig {
+    pub(crate) fn link(&self, url: &Url) -> Result<Link, LinkError> {
+        let link = Link::new(url, &self.link_token, self.deadline)?.with_keys(&self.keys);
+        Ok(self.other_link_token.iter().fold(link, |link, token| link.with_token(token)))
+    }
+
     /// A link to each given worker, prefill workers first.
     pub(crate) fn links(&self) -> Result<Vec<(Origin, Link)>, ConfigError> {
         if self.decode.is_empty() && self.discover.iter().all(|it| it.role != Role::Decode) {
@@ -91,7 +102,7 @@ impl RouterConfig {
             if url.scheme() != "http" || extras {
                 return Err(refuse("a worker's URL has the form http://HOST:PORT"));
             }
-            let link = Link::new(url, &self.link_token, self.deadline).map_err(|error| refuse(&error.to_string()))?;
+            let link = self.link(url).map_err(|error| refuse(&error.to_string()))?;
             if links.iter().any(|(_, other)| other.url() == link.url()) {
                 return Err(refuse("this worker is given twice"));
             }

@@ -143,7 +143,7 @@ impl Discovery {
     }
 
     fn link(&self, address: SocketAddr) -> Result<Link, Box<dyn std::error::Error>> {
-        Ok(Link::new(&format!("http://{address}").parse()?, &self.config.link_token, self.config.deadline)?)
+        Ok(self.config.link(&format!("http://{address}").parse()?)?)
     }
 
     fn give_up_on_the_dead(&mut self) {

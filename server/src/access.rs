@@ -16,7 +16,7 @@ use crate::{Tenants, body};
 pub struct ApiKey(blake3::Hash);
 
 impl ApiKey {
-    /// A key with fewer characters is easily guessed. It is taken all the same, because SGLang's launch scripts have them.
+    /// A key with fewer characters is easily guessed. It is taken on loopback, because SGLang's launch scripts have them.
     pub const SOUND_LENGTH: usize = MIN_KEY_BYTES;
 
     /// None unless it is one word of visible ASCII, which a header can carry.
@@ -46,7 +46,7 @@ pub(crate) enum Right {
     Look,
     /// To change what is the caller's own. Clients that share a key, or have none, need the right to tidy.
     Own,
-    /// Every client has it, unless there is an admin key.
+    /// Every client has it, unless there is an admin key or there are tenants, whose cache it would reach.
     Tidy,
     /// No client has it.
     Operate,
@@ -65,6 +65,16 @@ impl Keys {
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.api.is_none() && self.tenants.is_none() && self.admin.is_none()
+    }
+
+    /// What they protect, and the flags that do so. A worker serves only a router that protects as much.
+    pub(crate) fn kinds(&self) -> impl Iterator<Item = (&'static str, &'static str)> + use<> {
+        let kinds = [
+            self.tenants.is_some().then_some(("tenants", "--tenants")),
+            (self.api.is_some() || self.tenants.is_some()).then_some(("clients", "--api-key")),
+            self.admin.is_some().then_some(("admin", "--admin-api-key")),
+        ];
+        kinds.into_iter().flatten()
     }
 
     fn identify(&self, key: Result<&[u8], &'static str>) -> Result<Caller, &'static str> {
@@ -91,6 +101,9 @@ impl Guard {
             // Not as the operator, who sees across salts: a proxy on this machine may bring any client here.
             (.., caller) if *is_local && keys.is_empty() => caller,
             (Right::Operate, None, _) => Err("this route needs a server that was started with --admin-api-key"),
+            (Right::Tidy, None, _) if keys.tenants.is_some() => Err(
+                "this route reaches every tenant's cache, so it needs a server that was started with --admin-api-key",
+            ),
             (Right::Own, _, Ok(tenant @ Caller::Tenant(_))) => Ok(tenant),
             (Right::Own | Right::Tidy | Right::Operate, Some(_), _) => {
                 Err("this route needs the admin key, which the server has as its --admin-api-key")

@@ -5,6 +5,7 @@
 //! - Streamed and whole replies are views of the same state, so joined deltas equal the whole reply.
 //! - A client that leaves drops its [`Events`], and so does `/abort_request`. There is no other abort.
 //! - With [`Tenants`], every namespace that reaches the service from a public route lies within the caller's own.
+//! - No route is reached by a web page that [`Origins`] does not allow.
 //! - Prompts, salts and API keys reach no log and no metric, and no error quotes a salt or a key.
 
 mod access;
@@ -21,6 +22,7 @@ mod journal;
 mod link;
 mod model;
 mod operate;
+mod origins;
 mod peers;
 mod probe;
 mod reply;
@@ -42,6 +44,7 @@ pub use journal::{Account, Explanation, KvPart, Move, Stage, Trail};
 pub use link::{Link, LinkError};
 pub use model::ModelSlot;
 pub use operate::{Operated, Operation};
+pub use origins::{AllowedHost, AllowedOrigin, Origins};
 pub use peers::{AllowedPeers, PeerRule};
 pub use probe::{ClusterProbe, Prefixes, WorkerProbe};
 pub use serve::{Options, serve};

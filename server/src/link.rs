@@ -2,7 +2,7 @@
 //!
 //! An answer is one [`Event`] a line, and a [`CacheFeed`] is one update a line. A refusal is status 422 with the
 //! [`Failure`] as its body. Every call carries a digest of the link token, because a job names an address that the
-//! worker will dial.
+//! worker will dial. It also says which kinds of key the router asks its clients for, because a job skips the worker's own.
 
 mod lines;
 mod operate;
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize};
 use self::lines::Lines;
 use crate::connections::ToRouter;
 use crate::error::ApiError;
-use crate::{CacheFeed, Events, Placement, Service, WorkerStatus, body, model};
+use crate::{CacheFeed, Events, Keys, Placement, Service, WorkerStatus, body, model};
 
 const CARD: &str = "/internal/card";
 const STATUS: &str = "/internal/status";
@@ -37,6 +37,7 @@ const GENERATE: &str = "/internal/generate";
 const FLUSH_CACHE: &str = "/internal/flush_cache";
 const CACHE_FEED: &str = "/internal/cache_feed";
 const TOKEN_HEADER: &str = "x-baton-link";
+const KEYS_HEADER: &str = "x-baton-keys";
 /// Well under the time after which a worker closes an idle connection, so that a call never meets that close.
 const KEEP_IDLE: Duration = Duration::from_secs(20);
 const MOST_IDLE: usize = 256;
@@ -54,7 +55,7 @@ fn digest(token: &str) -> blake3::Hash {
 }
 
 /// The worker's end.
-pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
+pub(crate) fn routes(service: Arc<dyn Service>, token: &str, keys: &Keys) -> Router {
     Router::new()
         .route(CARD, get(card))
         .route(STATUS, get(status))
@@ -64,16 +65,28 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str) -> Router {
         .route(operate::ROUTE, post(operate::answer))
         .route(probe::ROUTE, post(probe::answer))
         .route(verify::ROUTE, post(verify::answer))
-        .route_layer(middleware::from_fn_with_state(digest(token), guard))
+        .route_layer(middleware::from_fn_with_state((digest(token), keys.clone()), guard))
         .with_state(service)
 }
 
-async fn guard(State(expected): State<blake3::Hash>, request: axum::extract::Request, next: Next) -> Response {
-    match request.headers().get(TOKEN_HEADER).map(blake3::Hash::from_hex) {
-        Some(Ok(given)) if given == expected => (Extension(ToRouter), next.run(request).await).into_response(),
-        _ => {
-            ApiError::new(StatusCode::UNAUTHORIZED, "this route is for routers with the cluster secret").into_response()
-        }
+async fn guard(
+    State((expected, keys)): State<(blake3::Hash, Keys)>,
+    request: axum::extract::Request,
+    next: Next,
+) -> Response {
+    let headers = request.headers();
+    let given = |name: &'static str| headers.get_all(name).into_iter();
+    let refusal = if !given(TOKEN_HEADER).any(|token| blake3::Hash::from_hex(token).is_ok_and(|it| it == expected)) {
+        Some(ApiError::new(StatusCode::UNAUTHORIZED, "this route is for routers with the cluster secret"))
+    } else {
+        keys.kinds().find(|(kind, _)| !given(KEYS_HEADER).any(|theirs| theirs == kind)).map(|(_, flag)| {
+            let message = format!("the worker has {flag} and the router does not; give the router the same keys");
+            ApiError::new(StatusCode::FORBIDDEN, message)
+        })
+    };
+    match refusal {
+        None => (Extension(ToRouter), next.run(request).await).into_response(),
+        Some(refusal) => refusal.into_response(),
     }
 }
 
@@ -123,8 +136,11 @@ pub enum LinkError {
     #[error("it stopped answering: {0}")]
     Lost(String),
     /// The link tokens differ.
-    #[error("it refused the cluster secret; give the router and its workers the same one")]
+    #[error("it refused the cluster secret; give the router and its workers the same one, and the same keys")]
     SecretRefused,
+    /// The worker has keys that the router lacks, or does not answer to the name in its URL.
+    #[error("it refused the router: {0}")]
+    Forbidden(String),
     /// Something else answers at that address.
     #[error("it does not answer like a Baton worker of this version: {0}")]
     Stranger(String),
@@ -146,7 +162,7 @@ impl From<reqwest::Error> for LinkError {
 pub struct Link {
     client: reqwest::Client,
     url: String,
-    token: String,
+    headers: HeaderMap,
     deadline: Duration,
 }
 
@@ -166,7 +182,21 @@ impl Link {
             .pool_max_idle_per_host(MOST_IDLE)
             .build()?;
         let url = url.as_str().trim_end_matches('/').to_owned();
-        Ok(Self { client, url, token: digest(token).to_string(), deadline })
+        Ok(Self { client, url, headers: HeaderMap::new(), deadline }.with_token(token))
+    }
+
+    /// Presents another link token too. The worker needs only one.
+    pub fn with_token(mut self, token: &str) -> Self {
+        self.headers.append(TOKEN_HEADER, digest(token).to_string().try_into().expect("it is hex"));
+        self
+    }
+
+    /// Tells the worker which kinds of key the router asks its clients for.
+    pub fn with_keys(mut self, keys: &Keys) -> Self {
+        for (kind, _) in keys.kinds() {
+            self.headers.append(KEYS_HEADER, HeaderValue::from_static(kind));
+        }
+        self
     }
 
     /// The worker's address, with no trailing slash.
@@ -222,10 +252,14 @@ impl Link {
     }
 
     async fn send(&self, call: reqwest::RequestBuilder) -> Result<reqwest::Response, LinkError> {
-        let response = call.header(TOKEN_HEADER, &self.token).send().await?;
+        let response = call.headers(self.headers.clone()).send().await?;
         match response.status() {
             StatusCode::OK => Ok(response),
             StatusCode::UNAUTHORIZED => Err(LinkError::SecretRefused),
+            StatusCode::FORBIDDEN => {
+                let reply: serde_json::Value = decode(response).await?;
+                Err(LinkError::Forbidden(reply["error"]["message"].as_str().unwrap_or_default().to_owned()))
+            }
             REFUSED => Err(LinkError::Refused(decode(response).await?)),
             status => Err(LinkError::Stranger(format!("HTTP {status}"))),
         }

@@ -125,7 +125,7 @@ fn address(host: &str) -> Option<IpAddr> {
 }
 
 /// Digits and dots alone are a mistyped address.
-fn is_name(host: &str) -> bool {
+pub(crate) fn is_name(host: &str) -> bool {
     host.len() <= MAX_NAME_BYTES
         && host.bytes().any(|byte| byte.is_ascii_alphabetic())
         && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))

@@ -17,6 +17,7 @@ use crate::api::{self, Chat, Completions, Dialect, Native, generate};
 use crate::error::ApiError;
 use crate::fields::shorten;
 use crate::journal::Journal;
+use crate::origins::{self, OriginGuard, Origins};
 use crate::{
     ClientLimits, ClusterStatus, ClusterVerdict, Keys, ModelSlot, Scope, Service, connections, info, link, operate,
     telemetry,
@@ -32,6 +33,8 @@ pub struct Options {
     pub link_token: String,
     /// Who may call.
     pub keys: Keys,
+    /// The web pages that may call, and the names that they may use.
+    pub origins: Origins,
     /// On clients.
     pub limits: ClientLimits,
     /// Whether `/metrics` has SGLang's names too.
@@ -84,8 +87,8 @@ pub async fn serve(
 }
 
 fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router {
-    let Options { link_token, keys, limits, sglang_metrics, launch, model } = options;
-    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &link_token));
+    let Options { link_token, keys, origins, limits, sglang_metrics, launch, model } = options;
+    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &link_token, &keys));
     // SGLang's router polls a worker's with no key. Our router's would let anybody make it call every worker.
     let load = (!service.is_worker()).then_some(Right::Look);
     let places = (Arc::new(Semaphore::new(limits.choices)), limits.choices);
@@ -105,7 +108,7 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         (Some(Right::Look), "/model_info /get_model_info", get(info::model_info)),
         (Some(Right::Own), "/abort_request", post(api::abort)),
         (Some(Right::Tidy), "/flush_cache", get(flush_cache).post(flush_cache)),
-        (Some(Right::Tidy), "/verify", post(verify)),
+        (Some(Right::Operate), "/verify", post(verify)),
         (Some(Right::Operate), "/drain", post(operate::drain)),
         (Some(Right::Operate), "/pd_role_switch", post(operate::switch_role)),
         (None, "/health /health_generate", get(health)),
@@ -123,7 +126,9 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         router = paths.split(' ').fold(router, |router, path| router.route(path, route.clone()));
     }
     let router = router.with_state(Arc::new(edge)).merge(link.unwrap_or_default());
-    router.method_not_allowed_fallback(wrong_method).fallback(no_route)
+    let guard = middleware::from_fn_with_state(Arc::new(OriginGuard { origins, is_local }), origins::guard);
+    // Around the whole router, so that it comes before the choice of a route or of a method.
+    Router::new().fallback_service(router.method_not_allowed_fallback(wrong_method).fallback(no_route)).layer(guard)
 }
 
 /// Loads the tokenizer too: without it nothing can be served, and whoever waited for health expects no more delay.

@@ -1,11 +1,12 @@
 //! The flags of the HTTP edge, which routers and workers share.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use baton_server::{ApiKey, ClientLimits, Keys, Options};
+use baton_server::{AllowedHost, AllowedOrigin, ApiKey, ClientLimits, Keys, Options, Origins};
 
 use crate::flags::count;
 use crate::{parse_seconds, tenants};
@@ -21,10 +22,17 @@ pub struct EdgeFlags {
     api_key: Option<String>,
     /// File of `TENANT KEY` lines. Requests then need one of its API keys, and tenants never share cached pages
     #[arg(long, value_name = "FILE")]
-    tenants: Option<PathBuf>,
+    pub(crate) tenants: Option<PathBuf>,
     /// The only key that may flush, verify, drain or switch a role. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_ADMIN_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     admin_api_key: Option<String>,
+    /// The web pages that may call the API, such as http://localhost:5173; * is any [default: none]
+    #[arg(long, value_name = "ORIGIN", num_args = 1.., value_delimiter = ',')]
+    cors_allowed_origins: Vec<AllowedOrigin>,
+    /// Names that the server answers to beside addresses, localhost and this machine's, such as a reverse proxy's;
+    /// *.DOMAIN and * work too [default: on loopback none, otherwise any]
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',')]
+    allowed_hosts: Vec<AllowedHost>,
     /// Give /metrics under SGLang's names too. Baton's own are always there
     #[arg(long)]
     enable_metrics: bool,
@@ -41,23 +49,28 @@ pub struct EdgeFlags {
 }
 
 impl EdgeFlags {
-    /// Reads the files that they name, and raises the process's limit on descriptors as far as it may.
-    pub fn options(&self, link_token: String) -> anyhow::Result<Options> {
+    /// Reads the files that they name, and raises the process's limit on descriptors as far as it may. `host` is
+    /// the address that the server binds.
+    pub fn options(&self, host: IpAddr) -> anyhow::Result<Options> {
         // A third each for idle clients, busy ones, and a router's connections to its workers.
         let room = (raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 3).max(SPARE_DESCRIPTORS) as usize;
         let ClientLimits { choices, idle, .. } = ClientLimits::default();
         let choices = self.max_concurrent_requests.unwrap_or(choices.min(room));
         let limits = ClientLimits { choices, idle: idle.min(room), client_timeout: self.client_timeout };
         Ok(Options {
-            link_token,
-            keys: self.keys()?,
+            keys: self.keys(host)?,
+            origins: Origins {
+                pages: self.cors_allowed_origins.clone(),
+                hosts: self.allowed_hosts.clone(),
+                own_name: crate::process::host_name().unwrap_or_default(),
+            },
             limits,
             sglang_metrics: self.enable_metrics,
             ..Options::default()
         })
     }
 
-    fn keys(&self) -> anyhow::Result<Keys> {
+    fn keys(&self, host: IpAddr) -> anyhow::Result<Keys> {
         let tenants = self.tenants.as_deref().map(tenants::load).transpose()?.map(Arc::new);
         let read = |flag: &str, key: &Option<String>| {
             let Some(key) = key.as_deref().map(str::trim) else { return Ok(None) };
@@ -66,7 +79,9 @@ impl EdgeFlags {
             let usable = ApiKey::new(key)
                 .with_context(|| format!("the {flag} must be 1 to 512 visible ASCII characters, with no space"))?;
             if key.len() < ApiKey::SOUND_LENGTH {
-                tracing::warn!("the {flag} is short enough to guess; `openssl rand -hex 32` makes a good one");
+                let fault = format!("the {flag} is short enough to guess; `openssl rand -hex 32` makes a good one");
+                ensure!(host.is_loopback(), "--host {host} needs keys of {} characters: {fault}", ApiKey::SOUND_LENGTH);
+                tracing::warn!("{fault}");
             }
             Ok(Some(usable))
         };

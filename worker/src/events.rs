@@ -1,6 +1,7 @@
 //! The flag that publishes a worker's KV events to routers other than Baton's.
 
 use baton_events::{BindError, EventsConfig, Publisher};
+use baton_server::Keys;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "KV events")]
@@ -13,6 +14,16 @@ pub(crate) struct EventFlags {
 }
 
 impl EventFlags {
+    /// A subscriber needs no key, so who can reach the stream must be the operator's own choice.
+    pub fn check(&self, keys: &Keys) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            keys.tenants.is_none() || !self.kv_events_config.as_ref().is_some_and(EventsConfig::uses_default_endpoint),
+            "KV events would show every tenant's prompts to any user of this machine; give --kv-events-config an \
+             \"endpoint\" that only their reader can reach, such as an ipc:// path in a private folder"
+        );
+        Ok(())
+    }
+
     pub fn advertised(&self, page_tokens: usize) -> serde_json::Value {
         self.kv_events_config.as_ref().map(|config| config.advertised(page_tokens)).unwrap_or_default()
     }

@@ -108,6 +108,16 @@ enum DeviceFlag {
 }
 
 impl WorkerFlags {
+    /// The flags that name a file of settings, and their paths.
+    pub fn files(&mut self) -> impl Iterator<Item = (&'static str, &mut PathBuf)> {
+        let files = [
+            ("cluster-secret-file", &mut self.secret.cluster_secret_file),
+            ("tenants", &mut self.edge.tenants),
+            ("chat-template", &mut self.model.chat_template),
+        ];
+        files.into_iter().filter_map(|(name, path)| Some((name, path.as_mut()?)))
+    }
+
     pub(crate) fn engine_config(
         &self,
         role: &RoleSettings,

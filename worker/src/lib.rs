@@ -22,7 +22,7 @@ mod tenants;
 mod throughput;
 mod verify;
 
-pub use baton_engine::die_with_parent;
+pub use baton_engine::{die_with_parent, own_program};
 pub use baton_server::{DEFAULT_BOOTSTRAP_PORT, Role};
 pub use edge::EdgeFlags;
 pub use ending::Ending;

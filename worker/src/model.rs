@@ -22,7 +22,7 @@ pub struct ModelFlags {
     pub(crate) context_length: Option<usize>,
     /// A Jinja file to use in place of the model's chat template
     #[arg(long, value_name = "FILE")]
-    chat_template: Option<PathBuf>,
+    pub(crate) chat_template: Option<PathBuf>,
     /// Whose defaults a request gets for temperature, top_p and the like: the model's generation config, or OpenAI's
     #[arg(long, value_name = "WHOSE", default_value = "model", value_parser = ["model", "openai"])]
     sampling_defaults: String,

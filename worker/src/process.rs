@@ -1,4 +1,4 @@
-//! How a serving process ends by itself.
+//! Where a serving process runs, and how it ends by itself.
 
 /// The name of the threads that run HTTP handlers.
 pub(crate) const HTTP_THREAD: &str = "http";
@@ -21,4 +21,9 @@ pub(crate) fn exit_with_stdin() {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         std::process::exit(0);
     });
+}
+
+/// This machine's name.
+pub(crate) fn host_name() -> Option<String> {
+    Some(std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?.trim().to_owned())
 }

@@ -90,12 +90,10 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let began = Instant::now();
     flags.sglang.warn();
     SecretFlags::check_host(&secret, flags.host)?;
-    let mut options = flags.edge.options(secret.link_token())?;
-    if !options.keys.is_empty() && secret.is_empty() {
-        tracing::warn!(
-            "with no cluster secret, any program on this machine can pose as a router and skip the API keys"
-        );
-    }
+    let mut options = flags.edge.options(flags.host)?;
+    flags.events.check(&options.keys)?;
+    let secret = SecretFlags::behind(&options.keys, secret);
+    options.link_token = secret.link_token();
     let address = std::net::SocketAddr::new(flags.host, flags.port);
     let listener = TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;

@@ -1,9 +1,12 @@
 //! Where the cluster secret comes from.
 
-use std::io::Read;
+use std::fs::{self, DirBuilder, File};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use baton_server::Keys;
 use baton_transfer::ClusterSecret;
 
 const MIN_BYTES: usize = 16;
@@ -29,6 +32,21 @@ impl SecretFlags {
         Ok(())
     }
 
+    /// The secret of a process that has `keys`. Whoever has it can skip them, so it is never the empty one. If none was
+    /// `given`, it is one that all of this user's processes on this machine share.
+    pub fn behind(keys: &Keys, given: ClusterSecret) -> ClusterSecret {
+        if keys.is_empty() || !given.is_empty() {
+            return given;
+        }
+        let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let state =
+            state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).context("there is no home folder");
+        state.and_then(|state| of_user(&state.join("baton"))).unwrap_or_else(|error| {
+            tracing::warn!("no router or worker can join this process without --cluster-secret-file: {error:#}");
+            ClusterSecret::new(&ClusterSecret::generate())
+        })
+    }
+
     /// The variable that holds the secret's text.
     pub const VARIABLE: &str = "BATON_CLUSTER_SECRET";
 
@@ -44,9 +62,31 @@ impl SecretFlags {
     }
 }
 
+/// The secret in `folder`, which the first process to need it makes.
+fn of_user(folder: &Path) -> anyhow::Result<ClusterSecret> {
+    let path = folder.join("cluster-secret");
+    let load = || {
+        if !path.exists() {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            // A link never replaces a file, so processes that start together all get the first one's.
+            let draft = folder.join(ClusterSecret::generate());
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+            let written = file.write_all(ClusterSecret::generate().as_bytes()).and_then(|()| file.sync_all());
+            let linked = written.and_then(|()| fs::hard_link(&draft, &path));
+            fs::remove_file(draft)?;
+            linked.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
+        }
+        // SAFETY: it takes no arguments and cannot fail.
+        let (file, user) = (path.metadata()?, unsafe { libc::geteuid() });
+        ensure!(file.uid() == user && file.mode() & 0o077 == 0, "it is open to other users");
+        from_file(&path)
+    };
+    load().with_context(|| format!("cannot use {path:?}"))
+}
+
 fn from_file(path: &Path) -> anyhow::Result<ClusterSecret> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     parse(&bytes)
 }
 
@@ -78,6 +118,19 @@ mod tests {
     fn a_secret_in_utf16_is_the_same_secret() {
         let bytes: Vec<u8> = "\u{feff}0123456789abcdef\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(parse(&bytes).unwrap().link_token(), parse(b"0123456789abcdef").unwrap().link_token());
+    }
+
+    #[test]
+    fn a_users_processes_share_one_secret_while_it_is_private() {
+        let state = tempfile::tempdir().unwrap();
+        let folder = state.path().join("baton");
+        let tokens = std::thread::scope(|scope| {
+            [(); 8].map(|()| scope.spawn(|| of_user(&folder).unwrap().link_token())).map(|it| it.join().unwrap())
+        });
+        assert!(tokens.iter().all(|token| *token == tokens[0]) && tokens[0] != ClusterSecret::default().link_token());
+        let open = std::os::unix::fs::PermissionsExt::from_mode(0o644);
+        fs::set_permissions(folder.join("cluster-secret"), open).unwrap();
+        assert!(format!("{:#}", of_user(&folder).unwrap_err()).contains("open to other users"));
     }
 
     #[test]

@@ -7,6 +7,9 @@ use anyhow::{Context, bail, ensure};
 use baton_server::{TenantError, Tenants};
 
 const MAX_BYTES: usize = 4 << 20;
+/// What column titles and placeholders are made of.
+const TITLE_WORDS: &str = "access account api auth authorization bearer client customer display here id key name org \
+                           organization password s secret string team tenant token user value your";
 
 pub(crate) fn load(path: &Path) -> anyhow::Result<Tenants> {
     from_file(path).with_context(|| format!("cannot use the tenants in {path:?}"))
@@ -31,6 +34,11 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
             [name, key] => (name, key),
             _ => bail!("line {number}: expected a tenant's name, a space and one API key"),
         };
+        ensure!(
+            !is_heading(name, key),
+            "line {number}: it reads as a heading or a placeholder, and anybody could guess such a key; start the line \
+             with #, or write a real key"
+        );
         if let Err(error) = tenants.add(name, key) {
             match keys.iter().find(|&&(_, other)| error == TenantError::Duplicate && other == key) {
                 Some((first, _)) => bail!("line {number}: {error}; it is on line {first} too"),
@@ -41,6 +49,23 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
     }
     ensure!(!keys.is_empty(), "it has no keys; write a tenant's name, a space and an API key on each line");
     Ok(tenants)
+}
+
+/// Whether a line has the titles of the columns, the rule under them, or a placeholder for a key.
+fn is_heading(name: &str, key: &str) -> bool {
+    let bare = |text: &str| text.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
+    let (name, key) = (bare(name), bare(key));
+    let speaks_of_keys =
+        !key.contains(char::is_numeric) && ["key", "token", "secret"].iter().any(|it| key.contains(it));
+    is_title(&key) || (speaks_of_keys && is_title(&name))
+}
+
+/// Whether `text` is nothing but [`TITLE_WORDS`].
+fn is_title(mut text: &str) -> bool {
+    while let Some(rest) = TITLE_WORDS.split(' ').filter_map(|word| text.strip_prefix(word)).min_by_key(|it| it.len()) {
+        text = rest;
+    }
+    text.is_empty()
 }
 
 /// Names and keys are ASCII, so a comment may be in any encoding. Windows PowerShell writes UTF-16.
@@ -109,6 +134,25 @@ mod tests {
             let error = format!("{:#}", parse(text.as_bytes()).err().expect(line));
             assert!(error.starts_with("line 4: ") && error.contains(expected) && !error.contains(KEY), "{error}");
         }
+    }
+
+    #[test]
+    fn a_heading_or_a_placeholder_is_never_taken_for_a_key() {
+        let with = |line: &str| parse(format!("{line}\nacme {KEY}\n").as_bytes());
+        for line in [
+            "tenant_name tenant_api_key_value",
+            "TenantName\tAuthorizationToken",
+            "customers key-issued-by-the-portal",
+            "tenant key",
+            "------ --------------------",
+            "acme YOUR_API_KEY_HERE",
+        ] {
+            let error = with(line).err().expect(line).to_string();
+            assert!(error.starts_with("line 1: it reads as a heading"), "{error}");
+        }
+        assert!(
+            ["tenant sk-key-5d18a7c3e94b60f2", "globex the-key-of-tenant-globex"].iter().all(|it| with(it).is_ok())
+        );
     }
 
     #[test]

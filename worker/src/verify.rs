@@ -19,8 +19,8 @@ impl Verifier {
 
     pub async fn verify(&self, engine: &Engine, scope: Scope) -> Result<WorkerVerdict, Failure> {
         // One name can mean different stores on different hosts.
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "this host".into());
-        let store = self.store.as_ref().map(|store| format!("{store} from {}", host.trim()));
+        let host = crate::process::host_name().unwrap_or_else(|| "this host".into());
+        let store = self.store.as_ref().map(|store| format!("{store} from {host}"));
         let mut verdict = WorkerVerdict { store, ..WorkerVerdict::default() };
         if scope.memory {
             let found = engine.verify().await?;

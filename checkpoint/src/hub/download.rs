@@ -67,7 +67,13 @@ async fn receive_all(client: &Client, remote: &Remote, partial: &mut Partial, pr
     Ok(())
 }
 
-async fn receive(client: &Client, remote: &Remote, mut response: Response, partial: &mut Partial, progress: &mut Progress) -> Result<()> {
+async fn receive(
+    client: &Client,
+    remote: &Remote,
+    mut response: Response,
+    partial: &mut Partial,
+    progress: &mut Progress,
+) -> Result<()> {
     let limit = if remote.name.ends_with(".safetensors") { u64::MAX } else { MAX_TEXT_BYTES };
     let limit = limit.min(remote.size.unwrap_or(u64::MAX));
     progress.start_at(partial.len);

@@ -112,7 +112,8 @@ fn tokens_that_only_the_config_has_are_added() {
     let listed = json!({"8": {"content": "<think>", "special": false}, "7": {"content": "</s>", "rstrip": true}});
     let settings = json!({"added_tokens_decoder": listed, "additional_special_tokens": ["<end>", "unknown"]});
     let added = tokenizer(&json!({}), settings)["added_tokens"].take();
-    let facts: Value = added.as_array().unwrap().iter().map(|it| json!([it["id"], it["rstrip"], it["special"]])).collect();
+    let facts: Value =
+        added.as_array().unwrap().iter().map(|it| json!([it["id"], it["rstrip"], it["special"]])).collect();
     assert_eq!(facts, json!([[7, true, null], [8, false, false], [5, false, true]]));
 }
 

@@ -120,6 +120,8 @@ fn variants_that_would_be_computed_wrongly_are_refused_by_name() {
             "RoPE settings under full_attention",
         ),
         (QWEN2, layers("sliding_attention"), "no sliding_window in use"),
+        ("LlamaForCausalLM", layers("sliding_attention"), "no sliding_window in use"),
+        (QWEN3, json!({"is_causal": false}), "is_causal"),
         (QWEN3, json!({"attention_bias": true}), "attention_bias"),
         (QWEN3, layers("linear_attention"), "linear_attention"),
         ("Qwen3MoeForCausalLM", json!({}), "Qwen3MoeForCausalLM"),

@@ -1,5 +1,6 @@
 //! `baton up`: this process is the router, and the parent of the workers.
 
+mod files;
 mod gate;
 mod plan;
 mod worker;
@@ -19,6 +20,7 @@ use futures_util::future::{join_all, try_join_all};
 
 use crate::route::RouterFlags;
 use crate::{listen, terminal};
+use files::Copies;
 use gate::Gate;
 use plan::Plan;
 use worker::Worker;
@@ -70,13 +72,26 @@ impl Secret {
     }
 }
 
-pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
-    let plans = plan::workers(&args, matches, listen::cores())?;
-    let secret = Secret::of(&args)?;
+pub fn run(mut args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
+    let (mut plans, mut copies) = (plan::workers(&args, matches, listen::cores())?, Copies::default());
+    for Plan { files, flags, .. } in &mut plans {
+        for (name, path) in files {
+            flags.push(plan::flag(name, copies.of(name, path)?));
+        }
+    }
+    for (name, path) in args.worker.files() {
+        *path = copies.of(name, path)?;
+    }
+    serve(&args, matches, plans).map_err(|error| copies.in_given_paths(error))
+}
+
+fn serve(args: &Args, matches: &ArgMatches, plans: Vec<Plan>) -> anyhow::Result<()> {
+    let secret = Secret::of(args)?;
     if secret.generated.is_some() && plans.iter().any(|plan| plan.spans_hosts) {
         bail!("a worker with --nnodes needs a cluster secret: give every host the same --cluster-secret-file");
     }
-    let options = args.worker.edge.options(String::new())?;
+    let options = args.worker.edge.options(args.worker.host)?;
+    let config = args.router.config(secret.link_token.clone(), options.keys.clone());
     args.worker.log.install("router");
     listen::block_on(async {
         let ending = Ending::catch(args.worker.edge.drain_timeout)?;
@@ -85,7 +100,7 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
         let mut workers = Vec::new();
         let cluster = async {
             workers = prepare(plans, &secret).await?;
-            let router = Router::new(start(&mut workers, args.router.config(secret.link_token.clone())).await?)?;
+            let router = Router::new(start(&mut workers, config).await?)?;
             let supervise = async { Ok(join_all(workers.iter_mut().map(Worker::supervise)).await) };
             tokio::try_join!(open(&gate, router, &url), supervise).map(drop)
         };
@@ -113,10 +128,12 @@ async fn prepare(plans: Vec<Plan>, secret: &Secret) -> anyhow::Result<Vec<Worker
         if !folders.contains_key(&plan.model_path) {
             let folder = baton_checkpoint::locate(&plan.model_path).await?;
             Checkpoint::open(&folder)?;
+            // A link may be turned to another model while the cluster runs.
+            let folder = folder.canonicalize()?;
             folders.insert(plan.model_path.clone(), folder);
         }
         let folder = &folders[&plan.model_path];
-        workers.push(Worker::new(plan, folder, secret.generated.clone())?);
+        workers.push(Worker::new(plan, folder, secret.generated.clone()));
     }
     Ok(workers)
 }

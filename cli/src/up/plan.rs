@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
@@ -22,6 +21,8 @@ pub struct Plan {
     /// A folder or a hub name.
     pub model_path: String,
     pub flags: Vec<OsString>,
+    /// The flags that name a file of settings, and their paths.
+    pub files: Vec<(&'static str, PathBuf)>,
     pub spans_hosts: bool,
 }
 
@@ -58,7 +59,6 @@ impl Kind {
 }
 
 pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<Plan>> {
-    refuse_pipes(matches)?;
     let given = given_worker_flags(matches);
     let kinds = [
         Kind::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
@@ -75,25 +75,14 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
         let dealt = [flag("threads", share.to_string()), flag("seat", format!("{seat}/{seats}"))];
         let port = deal_port(kind.first_port, &mut bootstrap_ports)?;
         let flags = [&dealt, &kind.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
-        plans.push(Plan { role, model_path: kind.parsed.model.model_path.clone(), flags, spans_hosts });
+        let files = kind.parsed.clone().files().map(|(name, path)| (name, path.clone())).collect();
+        plans.push(Plan { role, model_path: kind.parsed.model.model_path.clone(), flags, files, spans_hosts });
         seat += ranks;
     }
     if total_threads > cores {
         plans.iter_mut().for_each(|plan| plan.flags.push("--shared-cores".into()));
     }
     Ok(plans)
-}
-
-/// This process would empty a pipe, and leave nothing for the workers. One with a name may be filled again for each.
-fn refuse_pipes(matches: &ArgMatches) -> anyhow::Result<()> {
-    for name in ["cluster-secret-file", "tenants"] {
-        let Some(path) = matches.get_one::<PathBuf>(&name.replace('-', "_")) else { continue };
-        ensure!(
-            path.canonicalize().is_ok() || !path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()),
-            "--{name} {path:?} is a pipe, which can be read only once; give a file, since each worker reads it too"
-        );
-    }
-    Ok(())
 }
 
 /// The lowest port from `first` on that no other worker has. With 0, each worker asks the system.
@@ -222,22 +211,6 @@ mod tests {
         let plans = plan(r#"--model-path one --prefill-args "--model-path 'my models/two'""#, 2).unwrap();
         assert_eq!([&plans[0].model_path, &plans[1].model_path], ["my models/two", "one"]);
         assert!(has(&plans[0], "--served-model-name=my models/two"));
-    }
-
-    #[test]
-    #[cfg(target_os = "linux")]
-    fn a_pipe_with_no_name_is_refused_where_the_router_and_the_workers_read_one_file() {
-        let folder = tempfile::tempdir().unwrap();
-        let [named, file] = ["named", "file"].map(|name| folder.path().join(name));
-        assert!(std::process::Command::new("mkfifo").arg(&named).status().unwrap().success());
-        let (reader, _writer) = std::io::pipe().unwrap();
-        let pipe = format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&reader));
-        std::fs::write(&file, "").unwrap();
-        for flag in ["--cluster-secret-file", "--tenants"] {
-            let error = plan(&format!("{flag} {pipe:?}"), 2).err().expect(flag).to_string();
-            assert!(error.starts_with(flag) && error.contains("is a pipe"), "{error}");
-            assert!([&named, &file].iter().all(|path| plan(&format!("{flag} {path:?}"), 2).is_ok()));
-        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! One worker process: started, restarted when it dies, and never left behind.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::Stdio;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use baton_router::Url;
 use baton_server::Role;
-use baton_worker::{SecretFlags, die_with_parent};
+use baton_worker::{SecretFlags, die_with_parent, own_program};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, Command};
 
@@ -24,29 +25,35 @@ const MAX_HELD_BYTES: usize = 64 << 10;
 
 pub struct Worker {
     pub role: Role,
-    command: Command,
+    flags: Vec<OsString>,
+    secret: Option<String>,
     /// The worker ends when its stdin closes, which the system does however this process ends.
     process: Option<(Child, ChildStdin)>,
     has_port: bool,
 }
 
 impl Worker {
-    pub fn new(plan: Plan, folder: &Path, secret: Option<String>) -> anyhow::Result<Worker> {
-        let mut command = Command::new(std::env::current_exe().context("cannot find this program's own file")?);
-        command.arg(plan.role.to_string()).args(plan.flags).arg(flag("model-path", folder));
-        command.envs(secret.map(|secret| (SecretFlags::VARIABLE, secret)));
+    pub fn new(Plan { role, mut flags, .. }: Plan, folder: &Path, secret: Option<String>) -> Worker {
+        flags.push(flag("model-path", folder));
+        Worker { role, flags, secret, process: None, has_port: false }
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::from(own_program());
+        command.arg(self.role.to_string()).args(&self.flags);
+        command.envs(self.secret.as_ref().map(|secret| (SecretFlags::VARIABLE, secret)));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own, Ctrl-C reaches only this process, which does not then mistake the exit for a crash.
         command.process_group(0).kill_on_drop(true);
         // Even a worker that is stopped, and cannot see its stdin close.
         die_with_parent(command.as_std_mut());
-        Ok(Worker { role: plan.role, command, process: None, has_port: false })
+        command
     }
 
     /// Returns once the worker can serve. Poll it on the main thread only: see `die_with_parent`.
     pub async fn start(&mut self) -> anyhow::Result<Url> {
         let role = self.role;
-        let mut child = self.command.spawn().with_context(|| format!("cannot start a {role} worker"))?;
+        let mut child = self.command().spawn().with_context(|| format!("cannot start a {role} worker"))?;
         let (Some(stdin), Some(stdout), Some(mut stderr)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
@@ -72,7 +79,7 @@ impl Worker {
         let url = url.with_context(|| format!("the {role} worker printed {line:?} in place of its address"))?;
         if !std::mem::replace(&mut self.has_port, true) {
             // The router knows a worker by its URL.
-            self.command.arg(flag("port", url.port_or_known_default().unwrap_or_default().to_string()));
+            self.flags.push(flag("port", url.port_or_known_default().unwrap_or_default().to_string()));
         }
         Ok(url)
     }

@@ -1,5 +1,7 @@
 //! Each family against transformers in float32, through a hand-off between real processes, and split among ranks.
 
+mod checkpoints;
+
 use crate::harness::{Process, bits, fixture, prompt, sampled};
 use crate::reference::check_fixture;
 

@@ -1,5 +1,7 @@
 //! What a router and its workers do for a caller with each key or secret, and with none.
 
+mod doors;
+
 use std::io::Write;
 use std::sync::Arc;
 
@@ -194,6 +196,8 @@ fn a_key_that_cannot_work_stops_the_start_and_is_not_quoted() {
     for (flags, expected) in [
         ("decode --api-key ''".into(), "the --api-key must be 1 to 512 visible ASCII characters"),
         (format!("up --admin-api-key 'Bearer {TENANT}'"), "the --admin-api-key must be"),
+        (format!("up --host 0.0.0.0 --api-key {API}"), "needs keys of 16 characters"),
+        (format!(r#"decode {tenants} --kv-events-config '{{"publisher": "zmq"}}'"#), "every tenant's prompts"),
         (format!("prefill {tenants} --api-key {TENANT}"), "the --api-key is a tenant's key too"),
     ] {
         let said = Process::refusal(&format!("{flags} --port 0"), &fixture("tiny-llama3"));

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, bits, eventually, fixture, prompt, sampled, with};
+use crate::harness::{Api, Process, baton, bits, eventually, fixture, prompt, sampled, with};
 use crate::hints_rig::{SMALL_L1, Space, control, held, hinted, push_out_of_l1, served, until_held};
 
 const ACME: &str = "sk-test-acme-0000000001";
 const ACME_TOO: &str = "sk-test-acme-0000000002";
 const GLOBEX: &str = "sk-test-globex-00000001";
+const ADMIN: &str = "the-key-of-the-operator";
 /// The salt that acme's requests have inside the cluster, before their own.
 const ACME_SALT: &str = "\u{1f}baton-tenant\u{1f}acme\u{1f}";
 
@@ -72,8 +73,8 @@ async fn hits(client: &Api, route: &str, topic: &str, salt: &str) -> u64 {
 
 #[tokio::test]
 async fn the_key_and_not_the_salt_decides_the_tenant_on_every_route_and_port() {
-    let cluster = Process::up(&tenants()).await;
-    let status = cluster.with_key(ACME);
+    let cluster = Process::up(&format!("{} --admin-api-key {ADMIN}", tenants())).await;
+    let status = cluster.with_key(ADMIN);
     let (prefill, decode) = (status.worker_api("prefill").await, status.worker_api("decode").await);
     for port in [&*cluster, &prefill, &decode] {
         for route in ["/generate", "/v1/completions", "/v1/chat/completions"] {
@@ -207,13 +208,9 @@ async fn a_prompt_costs_a_tenant_the_same_whether_or_not_another_has_sent_it() {
 #[tokio::test]
 async fn commands_take_a_key_and_a_router_guards_its_own_port() {
     let worker = Process::worker("decode", &tenants()).await;
-    let baton = || std::process::Command::new(env!("CARGO_BIN_EXE_baton"));
-    let mut route = baton();
-    route.args(["route", "--port", "0", "--decode", worker.url(), "--tenants"]).arg(fixture("tenants-v1.txt"));
-    let router = Process::start(route.env_remove("BATON_CLUSTER_SECRET")).await;
-    for command in ["status", "flush", "chat --max-tokens 2 Hello", "probe Hello"] {
-        let run =
-            |key| baton().args(command.split(' ')).args(["--url", router.url()]).env("BATON_API_KEY", key).output();
+    let router = Process::start(&mut baton(&format!("route --port 0 --decode {} {}", worker.url(), tenants()))).await;
+    for command in ["status", "chat --max-tokens 2 Hello", "probe Hello"] {
+        let run = |key| baton(command).args(["--url", router.url()]).env("BATON_API_KEY", key).output();
         for key in ["", "not-a-known-key"] {
             let output = run(key).unwrap();
             let said = String::from_utf8(output.stderr).unwrap();

@@ -86,7 +86,7 @@ impl Children {
 }
 
 fn run(summons: &Summons) -> io::Result<ExitStatus> {
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = own_program();
     command.args(std::env::args_os().skip(1)).env(VARIABLE, "1").stdin(Stdio::piped()).stdout(Stdio::null());
     die_with_parent(&mut command);
     // A terminal or a service manager signals every process, and the leader needs its ranks to finish its answers.
@@ -102,6 +102,12 @@ fn run(summons: &Summons) -> io::Result<ExitStatus> {
     // If this fails, the child's status says why.
     let _ = child.stdin.take().expect("it is piped").write_all(&rank_link::encode(summons));
     child.wait()
+}
+
+/// The program that this process runs, even if its file has since been rebuilt, upgraded or removed.
+pub fn own_program() -> Command {
+    // The path of a file that has been replaced ends in " (deleted)". Its own path gives a child the better name.
+    Command::new(std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into()))
 }
 
 /// On Linux, has the kernel kill the child, even a stopped one, when the *thread* that spawned it ends.

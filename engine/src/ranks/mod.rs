@@ -27,7 +27,7 @@ use baton_kernels::Split;
 use baton_transfer::Format;
 use serde::{Deserialize, Serialize};
 
-pub use self::children::{Summons, die_with_parent};
+pub use self::children::{Summons, die_with_parent, own_program};
 pub(crate) use self::crew::Crew;
 pub use self::follower::Follower;
 use crate::EngineConfig;

@@ -1,6 +1,6 @@
 //! Who may use which route.
 
-use baton_server::{ApiKey, Keys, Options};
+use baton_server::{ApiKey, Keys, Link, LinkError, Options};
 
 use crate::rig::*;
 
@@ -17,9 +17,40 @@ const ROUTES: [(char, &str); 6] = [
     ('G', "POST /tokenize, POST /v1/tokenize, POST /detokenize, POST /v1/detokenize"),
     ('L', "GET /status, GET /explain, GET /server_info, GET /get_server_info, GET /model_info, GET /get_model_info"),
     ('O', "POST /abort_request"),
-    ('T', "GET /flush_cache, POST /flush_cache, POST /verify"),
-    ('X', "POST /drain, POST /pd_role_switch"),
+    ('T', "GET /flush_cache, POST /flush_cache"),
+    ('X', "POST /verify, POST /drain, POST /pd_role_switch"),
 ];
+
+fn keys(known: &[&str]) -> Keys {
+    let [api, admin] = [API, ADMIN].map(|key| ApiKey::new(key).filter(|_| known.contains(&key)));
+    Keys { api, admin, tenants: known.contains(&TENANT).then(|| tenants(&[("a", TENANT)])) }
+}
+
+async fn server(known: &[&str]) -> Rig {
+    Rig::start(card(), Box::new(|_| Ok(Vec::new())), Options { keys: keys(known), ..Options::default() }).await
+}
+
+#[tokio::test]
+async fn a_worker_serves_only_a_router_that_asks_for_every_kind_of_key_that_it_does() {
+    for (worker, router, lacking) in [
+        (&[][..], &[API, TENANT, ADMIN][..], None),
+        (&[API], &[TENANT], None),
+        (&[API], &[], Some("--api-key")),
+        (&[API], &[ADMIN], Some("--api-key")),
+        (&[TENANT], &[API, ADMIN], Some("--tenants")),
+        (&[TENANT, ADMIN], &[TENANT], Some("--admin-api-key")),
+    ] {
+        let rig = server(worker).await;
+        let link = Link::new(&rig.url.parse().unwrap(), LINK_TOKEN, PATIENCE).unwrap().with_keys(&keys(router));
+        for error in [link.generate(&Default::default(), None).await.err(), link.flush_cache().await.err()] {
+            match (error, lacking) {
+                (None, None) => {}
+                (Some(LinkError::Forbidden(why)), Some(flag)) if why.contains(flag) => assert!(rig.seen().is_empty()),
+                other => panic!("{router:?} before {worker:?}: {other:?}"),
+            }
+        }
+    }
+}
 
 #[tokio::test]
 async fn each_key_opens_its_own_routes_and_no_others() {
@@ -27,16 +58,14 @@ async fn each_key_opens_its_own_routes_and_no_others() {
     for (known, rights) in [
         (&[][..], ["GLOTX"; 5]),
         (&[API], ["", "", "GLOT", "", ""]),
-        (&[TENANT], ["", "", "", "GLOT", ""]),
+        (&[TENANT], ["", "", "", "GLO", ""]),
         (&[ADMIN], ["GL", "GL", "GL", "GL", "GLOTX"]),
-        (&[API, TENANT], ["", "", "GLOT", "GLOT", ""]),
+        (&[API, TENANT], ["", "", "GLO", "GLO", ""]),
         (&[API, ADMIN], ["", "", "GL", "", "LOTX"]),
         (&[TENANT, ADMIN], ["", "", "", "GLO", "LOTX"]),
         (&[API, TENANT, ADMIN], ["", "", "GL", "GLO", "LOTX"]),
     ] {
-        let [api, admin] = [API, ADMIN].map(|key| ApiKey::new(key).filter(|_| known.contains(&key)));
-        let keys = Keys { api, admin, tenants: known.contains(&TENANT).then(|| tenants(&[("a", TENANT)])) };
-        let rig = Rig::start(card(), Box::new(|_| Ok(Vec::new())), Options { keys, ..Options::default() }).await;
+        let rig = server(known).await;
         for (key, rights) in [None, Some("sk-1234"), Some(API), Some(TENANT), Some(ADMIN)].into_iter().zip(rights) {
             let status = async |call: &str| {
                 let (method, route) = call.split_once(' ').unwrap();

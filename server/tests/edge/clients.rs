@@ -31,7 +31,7 @@ async fn send(rig: &Rig, bytes: &str) -> TcpStream {
 }
 
 fn post(body: &str, length: usize) -> String {
-    format!("POST {COMPLETIONS} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n{body}")
+    format!("POST {COMPLETIONS} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n{body}")
 }
 
 fn streaming() -> String {

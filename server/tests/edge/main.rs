@@ -6,6 +6,7 @@ mod clients;
 mod hints;
 mod journal;
 mod link;
+mod origins;
 mod probe;
 mod refusals;
 mod rig;

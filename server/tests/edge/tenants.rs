@@ -80,8 +80,8 @@ async fn all_but_health_and_metrics_need_exactly_one_known_key() {
         let call = headers.iter().fold(call, |call, header| call.header("authorization", header.replace("KEY", KEY)));
         call.send().await.unwrap()
     };
-    let reads = ["/v1/models", "/status", "/flush_cache"].map(|route| ("GET", route, 200));
-    let others = [("PUT", GENERATE, 400), ("POST", "/flush_cache", 200)];
+    let reads = ["/v1/models", "/status"].map(|route| ("GET", route, 200));
+    let others = [("PUT", GENERATE, 400), ("POST", "/abort_request", 400)];
     for (method, route, status) in ROUTES.map(|route| ("POST", route, 400)).into_iter().chain(reads).chain(others) {
         let twice = ["Bearer KEY", "Bearer KEY"];
         for headers in [&[][..], &["Bearer"], &["Bearer a"], &["Bearer KEYx"], &["KEY"], &["Digest KEY"], &twice] {
@@ -101,7 +101,7 @@ async fn all_but_health_and_metrics_need_exactly_one_known_key() {
 async fn a_missing_key_is_refused_before_the_body_and_however_large_that_is() {
     let rig = Rig::with_tenants(&[("a", KEY)]).await;
     let mut socket = tokio::net::TcpStream::connect(rig.url.trim_start_matches("http://")).await.unwrap();
-    socket.write_all(b"POST /generate HTTP/1.1\r\nhost: test\r\ncontent-length: 100\r\n\r\n").await.unwrap();
+    socket.write_all(b"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 100\r\n\r\n").await.unwrap();
     let mut status = [0; 12];
     socket.read_exact(&mut status).await.unwrap();
     assert_eq!(&status, b"HTTP/1.1 401");

@@ -43,7 +43,19 @@ impl Process {
 
     /// Starts `command`, and waits for it to print its URL and to be healthy.
     pub async fn start(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let process = Self::listening(command).await;
+        eventually("it is healthy", async || process.get("/health").await.0 == 200).await;
+        process
+    }
+
+    /// The same, but it need not be healthy.
+    pub async fn listening(command: &mut Command) -> Self {
+        Self::reading(command, Stdio::null()).await
+    }
+
+    /// The same, with this standard input.
+    pub async fn reading(command: &mut Command, stdin: Stdio) -> Self {
+        let mut child = command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
         let log = Arc::new(Mutex::new(String::new()));
         let lines = Arc::clone(&log);
@@ -61,9 +73,7 @@ impl Process {
             logger.join().unwrap();
             panic!("{command:?} ended with {:?}:\n{}", child.wait(), log.lock().unwrap());
         };
-        let process = Self { child, log, api: Api::new(url) };
-        eventually("it is healthy", async || process.get("/health").await.0 == 200).await;
-        process
+        Self { child, log, api: Api::new(url) }
     }
 
     /// Runs `baton ARGUMENTS`, which must fail, and gives what it said.
@@ -124,6 +134,7 @@ pub fn baton(arguments: &str) -> Command {
     let mut command = Command::new(super::program());
     command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
     command.env_remove("BATON_ADMIN_API_KEY").env_remove("BATON_SERVER_API_KEY");
+    command.env("XDG_STATE_HOME", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 
