@@ -74,6 +74,8 @@ fn summary(account: &Account) -> String {
     if account.samples > 1 {
         let _ = write!(text, " (sample 1 of {})", account.samples);
     }
+    let _ = write!(text, "\nSeed {}", account.seed);
+    account.system_fingerprint.iter().for_each(|name| _ = write!(text, "; system fingerprint {}", one_line(name)));
     text
 }
 

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Lineage, TokenId};
 
+/// OpenAI's words. Clients look for them, and then shorten the conversation or turn to a larger model.
+const TOO_LONG: &str = "This model's maximum context length is";
+
 /// One item of an answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -142,5 +145,15 @@ impl Failure {
     /// A request that is at fault in `field`.
     pub fn invalid(field: &str, message: impl Into<String>) -> Self {
         Self::Invalid { field: field.to_owned(), message: message.into() }
+    }
+
+    /// A request that does not fit in `limit` tokens. The message goes on with `rest`, after the word "tokens".
+    pub fn too_long(field: &str, limit: usize, rest: std::fmt::Arguments) -> Self {
+        Self::invalid(field, format!("{TOO_LONG} {limit} tokens{rest}"))
+    }
+
+    /// Whether it was made by [`too_long`](Self::too_long).
+    pub fn is_too_long(&self) -> bool {
+        matches!(self, Self::Invalid { message, .. } if message.starts_with(TOO_LONG))
     }
 }

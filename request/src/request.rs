@@ -159,11 +159,11 @@ impl Request {
             return Err(Failure::invalid("prompt", "the prompt has no tokens"));
         }
         if prompt + output > context_length {
-            let message = format!(
-                "the model's maximum context length is {context_length} tokens, but the prompt has {prompt} and the \
-                 answer may have {output}; shorten the prompt or lower max_tokens"
+            let rest = format_args!(
+                ", but the prompt has {prompt} and the answer may have {output}; shorten the prompt or lower max_tokens"
             );
-            return Err(Failure::invalid(if prompt < context_length { "max_tokens" } else { "prompt" }, message));
+            let field = if prompt < context_length { "max_tokens" } else { "prompt" };
+            return Err(Failure::too_long(field, context_length, rest));
         }
         let Stop { min_tokens, max_tokens, .. } = self.stop;
         require("min_tokens", min_tokens, max_tokens.is_none_or(|most| min_tokens <= most), "at most max_tokens")
@@ -171,6 +171,22 @@ impl Request {
 }
 
 impl Sampling {
+    /// The seed with which a first sample makes the draws that `sample` makes with this one.
+    ///
+    /// A back end's generator is SplitMix64. It starts from its first output for the seed, and skips 2^32 outputs for each
+    /// sample. Its mixing can be undone, which leads from that later state back to a seed.
+    pub fn seed_of_sample(&self, sample: u32) -> u64 {
+        const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+        let x = self.seed.wrapping_add(STEP);
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        let x = (x ^ x >> 31).wrapping_add((u64::from(sample) << 32).wrapping_mul(STEP));
+        // These factors are the inverses of those above.
+        let x = (x ^ x >> 31 ^ x >> 62).wrapping_mul(0x3196_42b2_d24d_8ec3);
+        let x = (x ^ x >> 27 ^ x >> 54).wrapping_mul(0x96de_1b17_3f11_9089);
+        (x ^ x >> 30 ^ x >> 60).wrapping_sub(STEP)
+    }
+
     fn validate(&self) -> Result<(), Failure> {
         let Self { temperature, top_p, min_p, repetition_penalty: repetition, .. } = *self;
         require("temperature", temperature, temperature >= 0.0 && temperature.is_finite(), "0 or more")?;

@@ -29,10 +29,10 @@ mod worker;
 
 use std::sync::Arc;
 
-use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
+use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    ClusterStatus, Generation, LinkError, Operated, Operation, Placement, Scope, Service, WorkerProbe, WorkerVerdict,
-    async_trait,
+    ClusterStatus, Generation, LinkError, Operated, Operation, Placement, Scope, Service, WorkerId, WorkerProbe,
+    WorkerVerdict, async_trait,
 };
 use futures_util::future::join_all;
 pub use reqwest::Url;
@@ -82,6 +82,11 @@ impl Service for Router {
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
         dispatch::generate(Arc::clone(&self.cluster), request, placement.beside).await
+    }
+
+    fn lineage(&self, WorkerId(seat): WorkerId) -> Option<Lineage> {
+        let roster = self.cluster.roster();
+        roster.is_up(seat).then(|| baton_server::lineage(&roster.member(seat).heard.format))
     }
 
     async fn status(&self) -> ClusterStatus {

@@ -77,6 +77,10 @@ pub(crate) struct Choice {
     pub prompt: Arc<Prompt>,
     /// The first sample's, because the prompt is processed once.
     pub started: Arc<Started>,
+    /// The reply's, unless this was aborted before any prompt had been processed.
+    pub fingerprint: Option<Arc<str>>,
+    /// With it, a request for one sample gets this answer. It is signed, as SGLang's and OpenAI's are.
+    pub seed: i64,
     pub tokens: Vec<Scored>,
     /// For each token, the characters of text before it.
     pub offsets: Vec<usize>,
@@ -87,10 +91,12 @@ pub(crate) struct Choice {
     characters: usize,
     detokenizer: Detokenizer,
     scanner: StopScanner,
+    /// Whether the text has got past any reasoning that is kept apart. Stop strings apply only from there.
+    is_answering: bool,
 }
 
 impl Choice {
-    pub fn new(index: usize, prompt_index: usize, prompt: Arc<Prompt>, vocabulary: &Vocabulary) -> Self {
+    pub fn new(index: usize, prompt_index: usize, sample: u32, prompt: Arc<Prompt>, vocabulary: &Vocabulary) -> Self {
         let opens_text = prompt.text.stands_alone || prompt.request.prompt.iter().all(|&id| vocabulary.is_special(id));
         // A grammar has had its say on the first space.
         let strips_space = opens_text && vocabulary.strips_first_space && prompt.request.grammar.is_none();
@@ -100,6 +106,9 @@ impl Choice {
             index,
             prompt_index,
             started: Arc::default(),
+            fingerprint: None,
+            seed: prompt.request.sampling.seed_of_sample(sample) as i64,
+            is_answering: *thinking == Thinking::Never,
             tokens: Vec::new(),
             offsets: Vec::new(),
             ending: None,
@@ -157,14 +166,14 @@ impl Choice {
         self.tokens.push(token);
         self.offsets.push(self.characters);
         self.characters += self.text[before..].chars().count();
-        self.scan(before);
+        self.scan(before, false);
         self.read_on();
     }
 
     pub fn finish(&mut self, ending: Ending) {
         let before = self.text.len();
         self.detokenizer.finish(&mut self.text);
-        self.scan(before);
+        self.scan(before, true);
         self.ending.get_or_insert(ending);
         self.read_on();
     }
@@ -174,7 +183,11 @@ impl Choice {
         self.reading.iter_mut().for_each(|reading| reading.update(&self.text[..length], self.ending.is_some()));
     }
 
-    fn scan(&mut self, from: usize) {
+    fn scan(&mut self, mut from: usize, has_ended: bool) {
+        if let Some(reading) = self.reading.as_mut().filter(|_| !self.is_answering) {
+            let Some(start) = reading.pass_reasoning(&self.text, has_ended) else { return };
+            (self.is_answering, from) = (true, start);
+        }
         let armed = self.tokens.len() >= self.prompt.request.stop.min_tokens as usize;
         if let Some((stop, end)) = self.scanner.scan(&self.text[from..], armed) {
             self.text.truncate(from + end - if self.prompt.text.keep_stop { 0 } else { stop.len() });

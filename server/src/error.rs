@@ -11,11 +11,13 @@ pub(crate) struct ApiError {
     status: StatusCode,
     message: String,
     param: Option<String>,
+    /// If the status does not say enough.
+    code: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None }
+        Self { status, message: message.into(), param: None, code: None }
     }
 
     pub fn to_json(&self) -> Value {
@@ -26,6 +28,7 @@ impl ApiError {
         };
         let code = match self.status {
             StatusCode::UNAUTHORIZED => Some("invalid_api_key".to_owned()),
+            _ if self.code.is_some() => self.code.map(str::to_owned),
             status => status.canonical_reason().map(|reason| reason.to_lowercase().replace(' ', "_")),
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": code}})
@@ -34,9 +37,11 @@ impl ApiError {
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
+        let code = failure.is_too_long().then_some("context_length_exceeded");
         match failure {
             Failure::Invalid { field, message } => {
-                Self { status: StatusCode::BAD_REQUEST, message, param: Some(field).filter(|field| !field.is_empty()) }
+                let param = Some(field).filter(|field| !field.is_empty());
+                Self { status: StatusCode::BAD_REQUEST, message, param, code }
             }
             Failure::Overloaded(message) => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
             Failure::Unavailable(message) => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),

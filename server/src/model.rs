@@ -46,12 +46,9 @@ impl Model {
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Failure> {
         if self.is_hopeless(text)? {
-            let message = format!(
-                "the model's maximum context length is {} tokens, but the prompt's {} bytes make many more; shorten it",
-                self.card.context_length,
-                text.len()
-            );
-            return Err(Failure::invalid("prompt", message));
+            let bytes = text.len();
+            let rest = format_args!(", but the prompt's {bytes} bytes make many more; shorten it");
+            return Err(Failure::too_long("prompt", self.card.context_length as usize, rest));
         }
         self.tokenize(text, add_special_tokens)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use baton_request::{Event, Failure, Request, Started, Ticket};
+use baton_request::{Event, Failure, Lineage, Request, Started, Ticket};
 use futures_util::stream::{self, AbortHandle, AbortRegistration, Abortable, FuturesUnordered, StreamFuture};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
@@ -15,7 +15,7 @@ use crate::choice::{Choice, Ending, Prompt};
 use crate::journal::{Arrival, Entry};
 use crate::model::Model;
 use crate::serve::Edge;
-use crate::{Events, Placement, Service, WorkerId, telemetry};
+use crate::{Events, Placement, Service, WorkerId, system_fingerprint, telemetry};
 
 /// Dropping it aborts every sample.
 pub(crate) struct Reply {
@@ -28,6 +28,10 @@ pub(crate) struct Reply {
     entries: Vec<Entry>,
     arrived: Instant,
     failure: Option<Failure>,
+    /// That of the first prompt's worker. The other prompts keep to it, so that a reply has one fingerprint.
+    lineage: Option<Lineage>,
+    /// Once a prompt has been processed.
+    fingerprint: Option<Arc<str>>,
     _places: OwnedSemaphorePermit,
 }
 
@@ -67,6 +71,8 @@ impl Reply {
             entries: Vec::new(),
             arrived: arrival.at,
             failure: None,
+            lineage: None,
+            fingerprint: None,
         };
         for (index, prompt) in prompts.into_iter().enumerate() {
             let (handles, aborts) = (0..prompt.samples).map(|_| AbortHandle::new_pair()).unzip();
@@ -89,12 +95,14 @@ impl Reply {
         // Later samples find the prompt in the first one's cache, so they need no hint.
         let hint = prompt.request.hint.take();
         prompt.request.ticket = Ticket::Sibling;
-        let request = Request { hint, ticket, ..prompt.request.clone() };
+        let request = Request { hint, ticket, lineage: self.lineage, ..prompt.request.clone() };
         let (prompt, index, choice) = (Arc::new(prompt), self.entries.len() - 1, self.choices.len());
-        for _ in 0..prompt.samples {
-            self.choices.push(Choice::new(self.choices.len(), index, Arc::clone(&prompt), &self.model.vocabulary));
+        for sample in 0..prompt.samples {
+            let vocabulary = &self.model.vocabulary;
+            self.choices.push(Choice::new(self.choices.len(), index, sample, Arc::clone(&prompt), vocabulary));
         }
         let first = self.service.generate(request, Placement { beside: None, prefill }).await?;
+        self.lineage = self.lineage.or_else(|| self.service.lineage(first.worker));
         self.entries[index].sent(first.trail);
         let events = Abortable::new(first.events, aborts.remove(0));
         self.feeds
@@ -111,7 +119,12 @@ impl Reply {
         match event.or_else(|| (!feed.events.is_aborted()).then(cut_off)) {
             Some(Event::Started(started)) if feed.followers.is_some() => {
                 telemetry::count_started(choice.prompt.request.prompt.len(), &started, self.arrived.elapsed());
-                self.entries[choice.prompt_index].started(&started);
+                let fingerprint: Arc<str> = system_fingerprint(&self.model.card, started.lineage).into();
+                if *self.fingerprint.get_or_insert_with(|| Arc::clone(&fingerprint)) != fingerprint {
+                    let why = "a worker was lost, and the prompts reached workers with different weights or numerics";
+                    return Err(self.failure.insert(Failure::Unavailable(why.into())).clone());
+                }
+                self.entries[choice.prompt_index].started(&started, fingerprint);
                 self.follow(&mut feed, *started);
             }
             Some(Event::Started(_)) => {}
@@ -140,6 +153,7 @@ impl Reply {
         let (prompt, started) = (Arc::clone(&self.choices[first.choice].prompt), Arc::new(started));
         for choice in &mut self.choices[first.choice..][..prompt.samples as usize] {
             choice.started = Arc::clone(&started);
+            choice.fingerprint = self.fingerprint.clone();
         }
         for (sample, abort) in (1..).zip(aborts) {
             let (service, mut request) = (Arc::clone(&self.service), prompt.request.clone());

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use baton_request::{Event, Failure, ModelCard, Namespace, Request, TokenId};
+use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use futures_util::Stream;
 
 use crate::{
@@ -47,6 +47,11 @@ pub trait Service: Send + Sync + 'static {
 
     /// Returns once the request is in a queue.
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure>;
+
+    /// A router's belief about a worker that has a [`Generation`] in progress.
+    fn lineage(&self, _worker: WorkerId) -> Option<Lineage> {
+        None
+    }
 
     /// Every worker as it is now. A worker lists only itself.
     async fn status(&self) -> ClusterStatus;

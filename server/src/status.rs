@@ -35,6 +35,8 @@ pub struct WorkerStatus {
     pub error: Option<String>,
     /// The name of its model.
     pub model: String,
+    /// That of its own replies.
+    pub system_fingerprint: String,
     /// What it computes on.
     pub device: String,
     /// Its processes, by rank. The first is the one that serves.

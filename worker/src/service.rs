@@ -77,6 +77,7 @@ impl Worker {
             healthy: error.is_none(),
             error,
             model: self.card.name.clone(),
+            system_fingerprint: baton_server::system_fingerprint(&self.card, self.lineage),
             device: self.engine.ranks()[0].device.clone(),
             ranks: self
                 .engine

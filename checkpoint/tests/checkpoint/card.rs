@@ -26,8 +26,8 @@ fn the_template_comes_from_the_most_specific_file() {
 fn special_tokens_may_be_strings_or_objects_in_either_file() {
     let folder = Folder::new()
         .with_json("special_tokens_map.json", json!({"bos_token": "old", "unk_token": {"content": "?"}}))
-        .with_json("tokenizer_config.json", json!({"bos_token": "<s>", "pad_token": null, "add_bos_token": true}));
-    let expected = [("bos_token", "<s>"), ("unk_token", "?")].map(|(key, text)| (key.to_owned(), text.to_owned()));
+        .with_json("tokenizer_config.json", json!({"bos_token": "</s>", "pad_token": null, "add_bos_token": true}));
+    let expected = [("bos_token", "</s>"), ("unk_token", "?")].map(|(key, text)| (key.to_owned(), text.to_owned()));
     assert_eq!(card(&folder).special_tokens, BTreeMap::from(expected));
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
+use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Placement, Role, Scope, Service,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Placement, Role, Scope, Service, WorkerId,
     WorkerProbe, WorkerVerdict, async_trait,
 };
 
@@ -38,6 +38,10 @@ impl Service for Gate {
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
         self.router()?.generate(request, placement).await
+    }
+
+    fn lineage(&self, worker: WorkerId) -> Option<Lineage> {
+        self.0.get()?.lineage(worker)
     }
 
     async fn status(&self) -> ClusterStatus {

@@ -1,5 +1,7 @@
 //! The same request gives the same tokens and logprobs on every path.
 
+mod replay;
+
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 

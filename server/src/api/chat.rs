@@ -7,7 +7,7 @@ use baton_request::{Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::Serialize;
 
 use super::conversation::Conversation;
-use super::openai::{Heading, finish_reason, read_params};
+use super::openai::{Extras, Heading, finish_reason, read_id, read_params};
 use super::params::Names;
 use super::{Dialect, conversation, widen};
 use crate::choice::{Choice, Mark, Prompt};
@@ -25,12 +25,13 @@ impl Dialect for Chat {
     const ROUTE: &'static str = "/v1/chat/completions";
 
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
-        fields.refuse(&["audio", "chat_template", "echo", "functions"])?;
+        fields.refuse(&["echo"])?;
+        let id = &read_id(fields, id)?;
         let heading = Heading::read(fields, format!("chatcmpl-{id}"), &model.card)?;
         let mut params = read_params(fields, &NAMES, &model.card)?;
         params.text.stands_alone = true;
         let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
-        params.logprobs = fields.flag("logprobs")?.then_some(top);
+        params.logprobs = fields.get("logprobs")?.unwrap_or(top > 0).then_some(top);
 
         let Conversation { tokens, thinking, tools, continues } = conversation::read(fields, model)?;
         params.converse(thinking, tools.as_ref())?;
@@ -53,16 +54,20 @@ impl Dialect for Chat {
     }
 
     fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Mark) -> impl Serialize {
-        self.0.event(CHUNK, view(&model.vocabulary, choice, sent, Said::Delta))
+        let mut event = self.0.event(CHUNK, choice, view(&self.0, &model.vocabulary, choice, sent, Said::Delta));
+        event.prompt_token_ids = self.0.prompt_token_ids(choice, sent).filter(|_| choice.index == 0);
+        event
     }
 
-    fn last_event(&self, choices: &[Choice]) -> Option<impl Serialize> {
+    fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize> {
         self.0.last_event(CHUNK, choices)
     }
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
-        self.0
-            .whole("chat.completion", choices, |choice| view(&model.vocabulary, choice, Mark::default(), Said::Message))
+        let view = |choice| view(&self.0, &model.vocabulary, choice, Mark::default(), Said::Message);
+        let mut whole = self.0.whole("chat.completion", choices, view);
+        whole.prompt_token_ids = self.0.prompt_token_ids(&choices[0], Mark::default());
+        whole
     }
 }
 
@@ -73,6 +78,8 @@ struct ChoiceView<'a> {
     said: Said<'a>,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
+    #[serde(flatten)]
+    extras: Extras,
 }
 
 #[derive(Serialize)]
@@ -148,6 +155,7 @@ struct Entry<'a> {
 }
 
 fn view<'a>(
+    heading: &Heading,
     vocabulary: &'a Vocabulary,
     choice: &'a Choice,
     sent: Mark,
@@ -169,5 +177,6 @@ fn view<'a>(
         said: said(Message::since(choice, sent)),
         logprobs: choice.has_logprobs().then(|| Logprobs { content: tokens.iter().map(scored).collect() }),
         finish_reason: finish_reason(choice),
+        extras: heading.extras(choice, sent),
     }
 }

@@ -5,11 +5,11 @@ use std::borrow::Cow;
 use baton_request::{Failure, Logprob, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::{Serialize, Serializer};
 
-use super::openai::{Heading, finish_reason, read_params};
+use super::openai::{Extras, Heading, finish_reason, read_id, read_params};
 use super::params::{Input, Names, check_choices};
 use super::{Dialect, widen};
 use crate::choice::{Choice, Mark, Prompt};
-use crate::fields::Fields;
+use crate::fields::{Fields, at_most};
 use crate::model::Model;
 use crate::text::{Detokenizer, Vocabulary};
 
@@ -19,6 +19,8 @@ const NAMES: Names = Names {
     default_max_tokens: Some(16),
 };
 const OBJECT: &str = "text_completion";
+/// Each choice repeats its prompt's.
+const MAX_PROMPT_TOKEN_IDS: usize = 1 << 22;
 
 pub(crate) struct Completions {
     heading: Heading,
@@ -30,20 +32,25 @@ impl Dialect for Completions {
     const ROUTE: &'static str = "/v1/completions";
 
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
-        fields.refuse(&["prompt_embeds", "suffix"])?;
+        let id = &read_id(fields, id)?;
         let heading = Heading::read(fields, format!("cmpl-{id}"), &model.card)?;
         let mut params = read_params(fields, &NAMES, &model.card)?;
         let echo = fields.flag("echo")?;
         params.logprobs = fields.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?;
         params.score_from = echo.then_some(0);
 
+        let add_special_tokens = fields.get("add_special_tokens")?.unwrap_or(true);
         let (inputs, _) = Input::read(fields, "prompt")?;
         check_choices(inputs.len() * params.samples as usize)?;
         let (mut prompts, mut echoes) = (Vec::new(), Vec::new());
         for input in inputs {
-            let prompt = params.prompt(id, input.tokens(model)?, &model.card)?;
+            let prompt = params.prompt(id, input.tokens(model, add_special_tokens)?, &model.card)?;
             echoes.extend(echo.then(|| Echo::new(input, &prompt, &model.vocabulary)));
             prompts.push(prompt);
+        }
+        if heading.returns_token_ids {
+            let ids = prompts.iter().map(|prompt| prompt.samples as usize * prompt.request.prompt.len()).sum();
+            at_most("return_token_ids", ids, MAX_PROMPT_TOKEN_IDS, "prompt tokens over all the choices")?;
         }
         Ok((Self { heading, echoes }, prompts))
     }
@@ -53,10 +60,10 @@ impl Dialect for Completions {
     }
 
     fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Mark) -> impl Serialize {
-        self.heading.event(OBJECT, self.view(&model.vocabulary, choice, sent))
+        self.heading.event(OBJECT, choice, self.view(&model.vocabulary, choice, sent))
     }
 
-    fn last_event(&self, choices: &[Choice]) -> Option<impl Serialize> {
+    fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize> {
         self.heading.last_event(OBJECT, choices)
     }
 
@@ -81,7 +88,16 @@ impl Completions {
             logprobs
         });
         let text = unsent_echo.map_or(fresh.into(), |echo| [&echo.text, fresh].concat().into());
-        ChoiceView { index: choice.index, text, logprobs, finish_reason: finish_reason(choice) }
+        let (extras, prompt_token_ids) =
+            (self.heading.extras(choice, sent), self.heading.prompt_token_ids(choice, sent));
+        ChoiceView {
+            index: choice.index,
+            text,
+            logprobs,
+            finish_reason: finish_reason(choice),
+            extras,
+            prompt_token_ids,
+        }
     }
 }
 
@@ -122,6 +138,10 @@ struct ChoiceView<'a> {
     text: Cow<'a, str>,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
+    #[serde(flatten)]
+    extras: Extras,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [TokenId]>,
 }
 
 #[derive(Default, Serialize)]
@@ -145,24 +165,25 @@ impl<'a> Logprobs<'a> {
         for (token, offset) in tokens.iter().zip(offsets) {
             self.tokens.push(name(vocabulary, token.id));
             self.token_logprobs.push(token.logprob.map(widen));
-            self.top_logprobs.push(Some(Alternatives { vocabulary, top: &token.top }));
+            self.top_logprobs.push(Some(Alternatives { vocabulary, token }));
             self.text_offset.push(base + offset);
         }
     }
 }
 
-/// An object from token to logprob. Of two tokens with the same bytes, the likelier keeps the key.
+/// An object from token to logprob: the likeliest ones and, as at OpenAI, the token itself. Of two tokens with the same bytes, the likelier keeps the key.
 struct Alternatives<'a> {
     vocabulary: &'a Vocabulary,
-    top: &'a [Logprob],
+    token: &'a Scored,
 }
 
 impl Serialize for Alternatives<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let bytes = |entry: &Logprob| self.vocabulary.bytes(entry.id);
-        let entries = self.top.iter().enumerate();
-        let distinct =
-            entries.filter(|&(rank, entry)| self.top[..rank].iter().all(|other| bytes(other) != bytes(entry)));
+        let Scored { id, logprob, ref top } = *self.token;
+        let own = logprob.map(|logprob| Logprob { id, logprob });
+        let entries = top.iter().chain(&own).enumerate();
+        let distinct = entries.filter(|&(rank, entry)| top[..rank].iter().all(|other| bytes(other) != bytes(entry)));
         serializer.collect_map(distinct.map(|(_, entry)| (name(self.vocabulary, entry.id), widen(entry.logprob))))
     }
 }

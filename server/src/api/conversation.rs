@@ -3,6 +3,7 @@
 use baton_request::{Failure, TokenId};
 use serde_json::{Map, Value};
 
+use super::variables::Variables;
 use crate::fields::{Fields, parse_tree, shorten};
 use crate::model::Model;
 use crate::text::{ChatTemplate, Thinking};
@@ -29,19 +30,22 @@ pub(super) fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, F
     if !template.takes_tools && (offered.is_some() || messages.iter().any(is_about_tools)) {
         messages = tools::teach(messages, &offered.take().unwrap_or_default());
     }
-    let mut variables = match fields.tree("chat_template_kwargs")? {
-        None => Map::new(),
-        Some(Value::Object(variables)) => variables,
-        Some(_) => return Err(Failure::invalid("chat_template_kwargs", "chat_template_kwargs must be an object")),
-    };
-    variables.entry("documents").or_insert(Value::Null);
+    let Variables { values: mut variables, stops_thinking } = Variables::read(fields)?;
     variables.insert("tools".into(), offered.into());
-    let continues = fields.flag("continue_final_message")?;
+    let continues = fields.flag("continue_final_message")? || messages.last().is_some_and(|it| it["prefix"] == true);
     let opens_answer = fields.get("add_generation_prompt")?.unwrap_or(true) && !continues;
     variables.insert("add_generation_prompt".into(), opens_answer.into());
     let text = render(template, variables, messages, continues)?;
-    // The template has written the special tokens already.
-    Ok(Conversation { tokens: model.encode(&text, false)?, thinking: template.thinking_after(&text), tools, continues })
+    let thinking = template.thinking_after(&text);
+    if let Some(name) = stops_thinking.filter(|_| thinking == Thinking::Begun && !continues) {
+        return Err(Failure::invalid(
+            name,
+            format!("{name} cannot turn reasoning off: the chat template always begins it"),
+        ));
+    }
+    // Off by default, because the template has written the special tokens already.
+    let tokens = model.encode(&text, fields.flag("add_special_tokens")?)?;
+    Ok(Conversation { tokens, thinking, tools, continues })
 }
 
 fn invalid(message: impl Into<String>) -> Failure {

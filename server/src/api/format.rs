@@ -10,7 +10,6 @@ use crate::grammar::Format;
 /// OpenAI's `response_format`, or SGLang's `json_schema` or `regex`, with the name of the one that was given.
 pub(super) fn read(fields: &mut Fields) -> Result<Option<(&'static str, Format)>, Failure> {
     let json_schema = match fields.tree("json_schema")? {
-        Some(Value::String(text)) if text.is_empty() => None,
         Some(Value::String(text)) => Some(parse_tree("json_schema", &text)?),
         other => other,
     };
@@ -29,7 +28,10 @@ pub(super) fn read(fields: &mut Fields) -> Result<Option<(&'static str, Format)>
 }
 
 fn regex(fields: &mut Fields) -> Result<Option<Format>, Failure> {
-    let Some(regex) = fields.get::<String>("regex")?.filter(|regex| !regex.is_empty()) else { return Ok(None) };
+    let Some(regex) = fields.get::<String>("regex")? else { return Ok(None) };
+    if regex.is_empty() {
+        return Err(Failure::invalid("regex", "regex is empty, so no text but the empty one matches it; leave it out"));
+    }
     // llguidance would drop it.
     if (regex.len() - regex.trim_end_matches('\\').len()) % 2 == 1 {
         return Err(Failure::invalid("regex", "regex ends with a backslash that escapes nothing"));
@@ -42,15 +44,16 @@ fn response_format(fields: &mut Fields) -> Result<Option<Format>, Failure> {
     let invalid = |why: String| Failure::invalid(NAME, format!("{NAME} {why}"));
     let mut format = fields.object(NAME)?;
     let kind = format.get::<String>("type").map_err(|_| invalid("must have a string as its type".into()))?;
-    let implied = if format.peek("json_schema").is_some() { "json_schema" } else { "text" };
+    let mut tree = |name| format.get::<&RawValue>(name)?.map(|raw| parse_tree(NAME, raw.get())).transpose();
+    // OpenAI wraps the schema, and llama.cpp and SGLang take it bare too.
+    let (wrapper, bare) = (tree("json_schema")?, tree("schema")?);
+    let implied = if wrapper.is_some() || bare.is_some() { "json_schema" } else { "text" };
+    let schema = wrapper.and_then(|mut wrapper| wrapper.get_mut("schema").map(Value::take)).or(bare);
     let schema = match kind.as_deref().unwrap_or(implied) {
+        "text" if schema.is_some() => return Err(invalid("has a schema, but the type text".into())),
         "text" => return Ok(None),
-        "json_object" => json!({"type": "object"}),
-        "json_schema" => {
-            let wrapper = format.get::<&RawValue>("json_schema")?.map(|raw| parse_tree(NAME, raw.get())).transpose()?;
-            let schema = wrapper.and_then(|mut wrapper| wrapper.get_mut("schema").map(Value::take));
-            schema.ok_or_else(|| invalid("must have its schema in json_schema.schema".into()))?
-        }
+        "json_object" => schema.unwrap_or_else(|| json!({"type": "object"})),
+        "json_schema" => schema.ok_or_else(|| invalid("must have its schema in json_schema.schema".into()))?,
         other => {
             return Err(invalid(format!("has the type {:?}; use text, json_object or json_schema", shorten(other))));
         }

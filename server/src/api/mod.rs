@@ -5,6 +5,7 @@ mod chat;
 mod completions;
 mod conversation;
 mod follow_up;
+mod foreign;
 mod format;
 mod hints;
 mod native;
@@ -13,6 +14,7 @@ mod params;
 mod probe;
 mod sse;
 mod tokenize;
+mod variables;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -65,7 +67,7 @@ pub(crate) trait Dialect: Sized + Send + 'static {
     fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Mark) -> impl Serialize;
 
     /// An event that follows those of all the choices.
-    fn last_event(&self, choices: &[Choice]) -> Option<impl Serialize>;
+    fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize>;
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize;
 }
@@ -183,6 +185,11 @@ fn rename_prompt(failure: Failure, name: &str) -> Failure {
         Failure::Invalid { field, message } if field == "prompt" => Failure::invalid(name, message),
         other => other,
     }
+}
+
+fn check_id(name: &str, id: &str) -> Result<(), Failure> {
+    let invalid = || Failure::invalid(name, format!("{name} must be 1 to {MAX_ID_BYTES} visible ASCII characters"));
+    is_valid_id(id).then_some(()).ok_or_else(invalid)
 }
 
 /// An id goes into headers and logs as it is.

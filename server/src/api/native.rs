@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::params::{Input, MAX_CHOICES, Names, Params, UNSUPPORTED, check_choices, namespace};
-use super::{Dialect, MAX_ID_BYTES, is_valid_id, rename_prompt, widen};
+use super::params::{Input, MAX_CHOICES, Names, Params, check_choices, namespace};
+use super::{Dialect, check_id, foreign, rename_prompt, widen};
 use crate::choice::{Choice, Ending, Mark, Prompt};
 use crate::fields::Fields;
 use crate::model::Model;
@@ -34,10 +34,9 @@ impl Dialect for Native {
 
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
         let arrived = Instant::now();
-        fields.refuse(UNSUPPORTED)?;
-        fields.refuse(&["audio_data", "image_data", "input_embeds", "token_ids_logprob", "video_data"])?;
-        if let Some(name) = ["json_schema", "regex", "response_format"].into_iter().find(|it| fields.peek(it).is_some())
-        {
+        foreign::refuse(fields)?;
+        let misplaced = ["include_stop_str_in_output", "json_schema", "regex", "response_format"];
+        if let Some(name) = misplaced.into_iter().find(|it| fields.peek(it).is_some()) {
             return Err(Failure::invalid(name, format!("{name} belongs in sampling_params")));
         }
         let with_text = fields.flag("return_text_in_logprobs")?;
@@ -51,11 +50,9 @@ impl Dialect for Native {
         let choices = params.iter().map(|params| params.samples as usize).sum();
         check_choices(choices)?;
         let ids: Vec<Option<String>> = each(fields, "rid", inputs.len())?;
-        if !ids.iter().flatten().all(|id| is_valid_id(id)) {
-            return Err(Failure::invalid("rid", format!("rid must be 1 to {MAX_ID_BYTES} visible ASCII characters")));
-        }
+        ids.iter().flatten().try_for_each(|id| check_id("rid", id))?;
         let prompts = inputs.iter().zip(&params).zip(&ids).map(|((input, params), rid)| {
-            params.prompt(rid.as_deref().unwrap_or(id), input.tokens(model)?, &model.card)
+            params.prompt(rid.as_deref().unwrap_or(id), input.tokens(model, true)?, &model.card)
         });
         let prompts = prompts.collect::<Result<_, _>>().map_err(|failure| rename_prompt(failure, name))?;
         let score_from = params.iter().map(|params| params.score_from).collect();
@@ -75,7 +72,7 @@ impl Dialect for Native {
         Output { index: self.many.then_some(choice.index), ..self.view(&model.vocabulary, choice) }
     }
 
-    fn last_event(&self, _: &[Choice]) -> Option<impl Serialize> {
+    fn last_event<'a>(&'a self, _: &'a [Choice]) -> Option<impl Serialize> {
         None::<()>
     }
 
@@ -163,6 +160,8 @@ struct Output<'a> {
 #[derive(Serialize)]
 struct MetaInfo<'a> {
     id: &'a str,
+    system_fingerprint: Option<&'a str>,
+    seed: i64,
     finish_reason: Option<Value>,
     prompt_tokens: usize,
     completion_tokens: usize,
@@ -202,6 +201,8 @@ impl Native {
         });
         let meta_info = MetaInfo {
             id: &request.id,
+            system_fingerprint: choice.fingerprint.as_deref(),
+            seed: choice.seed,
             e2e_latency: finish_reason.is_some().then(|| self.arrived.elapsed().as_secs_f64()),
             finish_reason,
             prompt_tokens: request.prompt.len(),

@@ -2,11 +2,12 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use baton_request::{Failure, ModelCard};
+use baton_request::{Failure, ModelCard, TokenId};
 use serde::Serialize;
 
+use super::check_id;
 use super::params::{Names, Params, namespace};
-use crate::choice::{Choice, Ending};
+use crate::choice::{Choice, Ending, Mark};
 use crate::fields::{Fields, unsupported};
 
 pub(super) fn read_params(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Params, Failure> {
@@ -18,12 +19,25 @@ pub(super) fn read_params(fields: &mut Fields, names: &Names, card: &ModelCard) 
     Ok(params)
 }
 
+/// The request's id: SGLang's `rid`, vLLM's `request_id`, or else `default`.
+pub(super) fn read_id(fields: &mut Fields, default: &str) -> Result<String, Failure> {
+    for name in ["rid", "request_id"] {
+        if let Some(id) = fields.get::<String>(name)? {
+            return check_id(name, &id).map(|()| id);
+        }
+    }
+    Ok(default.to_owned())
+}
+
 /// The fields around the choices.
 pub(super) struct Heading {
     id: String,
     created: u64,
     model: String,
     include_usage: bool,
+    /// Whether each event has its choice's usage so far.
+    continuous_usage: bool,
+    pub returns_token_ids: bool,
 }
 
 #[derive(Serialize)]
@@ -32,41 +46,80 @@ pub(super) struct Envelope<'a, Choices> {
     object: &'static str,
     created: u64,
     model: &'a str,
+    system_fingerprint: Option<&'a str>,
     choices: Choices,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Option<Usage>>,
+    /// A chat's. Completions have them in each choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<&'a [TokenId]>,
+}
+
+/// What a choice has beside OpenAI's own fields.
+#[derive(Serialize)]
+pub(super) struct Extras {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seed: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<TokenId>>,
 }
 
 impl Heading {
     pub fn read(fields: &mut Fields, id: String, card: &ModelCard) -> Result<Self, Failure> {
+        fields.refuse(&["input_ids"])?;
+        let mut stream_options = fields.object("stream_options")?;
+        stream_options.refuse(&["include_internal_content"])?;
         Ok(Self {
             id,
             created: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs()),
             model: card.name.clone(),
-            include_usage: fields.object("stream_options")?.flag("include_usage")?,
+            include_usage: stream_options.flag("include_usage")?,
+            continuous_usage: stream_options.flag("continuous_usage_stats")?,
+            returns_token_ids: fields.flag("return_token_ids")?,
         })
     }
 
-    /// Its usage is null if a last event will bring it, and otherwise absent.
-    pub fn event<C>(&self, object: &'static str, choice: C) -> Envelope<'_, [C; 1]> {
-        self.wrap(object, [choice], self.include_usage.then_some(None))
+    /// For a client that has `sent`.
+    pub fn extras(&self, choice: &Choice, sent: Mark) -> Extras {
+        let ids = || choice.tokens[sent.tokens..].iter().map(|token| token.id).collect();
+        Extras { seed: (sent == Mark::default()).then_some(choice.seed), token_ids: self.returns_token_ids.then(ids) }
     }
 
-    pub fn last_event(&self, object: &'static str, choices: &[Choice]) -> Option<Envelope<'_, [(); 0]>> {
-        self.include_usage.then(|| self.wrap(object, [], Some(Some(Usage::of(choices)))))
+    /// If they were asked for, and a client that has `sent` lacks them.
+    pub fn prompt_token_ids<'a>(&self, choice: &'a Choice, sent: Mark) -> Option<&'a [TokenId]> {
+        (self.returns_token_ids && sent == Mark::default()).then_some(&choice.prompt.request.prompt)
+    }
+
+    /// Unless it is continuous, its usage is null if a last event will bring it, and otherwise absent.
+    pub fn event<'a, C>(&'a self, object: &'static str, choice: &'a Choice, view: C) -> Envelope<'a, [C; 1]> {
+        let choices = std::slice::from_ref(choice);
+        let usage = self.continuous_usage.then(|| Usage::of(choices));
+        self.wrap(object, choices, [view], (self.continuous_usage || self.include_usage).then_some(usage))
+    }
+
+    pub fn last_event<'a>(&'a self, object: &'static str, choices: &'a [Choice]) -> Option<Envelope<'a, [(); 0]>> {
+        self.include_usage.then(|| self.wrap(object, choices, [], Some(Some(Usage::of(choices)))))
     }
 
     pub fn whole<'a, C>(
-        &self,
+        &'a self,
         object: &'static str,
         choices: &'a [Choice],
         view: impl Fn(&'a Choice) -> C,
-    ) -> Envelope<'_, Vec<C>> {
-        self.wrap(object, choices.iter().map(view).collect(), Some(Some(Usage::of(choices))))
+    ) -> Envelope<'a, Vec<C>> {
+        self.wrap(object, choices, choices.iter().map(view).collect(), Some(Some(Usage::of(choices))))
     }
 
-    fn wrap<C>(&self, object: &'static str, choices: C, usage: Option<Option<Usage>>) -> Envelope<'_, C> {
-        Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage }
+    fn wrap<'a, C>(
+        &'a self,
+        object: &'static str,
+        choices: &'a [Choice],
+        views: C,
+        usage: Option<Option<Usage>>,
+    ) -> Envelope<'a, C> {
+        let (Self { id, created, model, .. }, prompt_token_ids) = (self, None);
+        let system_fingerprint = choices.iter().find_map(|choice| choice.fingerprint.as_deref());
+        Envelope { id, object, created: *created, model, system_fingerprint, choices: views, usage, prompt_token_ids }
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use baton_request::{Failure, Grammar, ModelCard, Namespace, PromptScoring, Request, Sampling, Stop, TokenId};
 use serde_json::value::RawValue;
 
-use super::{format, random};
+use super::{foreign, format, random};
 use crate::choice::{Prompt, TextOptions};
 use crate::fields::{Fields, at_most, shorten};
 use crate::grammar::{Format, Shape};
@@ -26,30 +26,6 @@ const MAX_SALT_BYTES: usize = 1024;
 const MAX_ALTERNATIVES: usize = 1 << 22;
 /// A lower temperature is greedy.
 const MIN_TEMPERATURE: f32 = 1e-6;
-
-/// Other servers' fields that change the answer, so that ignoring one would mislead.
-pub(super) const UNSUPPORTED: &[&str] = &[
-    "allowed_token_ids",
-    "bad_words",
-    "custom_logit_processor",
-    "custom_params",
-    "ebnf",
-    "grammar",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json",
-    "guided_regex",
-    "include_stop_str_in_output",
-    "lora_path",
-    "prompt_logprobs",
-    "return_hidden_states",
-    "session_params",
-    "stop_regex",
-    "structural_tag",
-    "structured_outputs",
-    "truncate_prompt_tokens",
-    "use_beam_search",
-];
 
 /// A route's names for the fields that routes name differently. The first that a request has wins.
 pub(super) struct Names {
@@ -79,7 +55,7 @@ pub(super) struct Params {
 impl Params {
     /// Leaves the namespace and logprobs, which routes keep in different places, to the caller.
     pub fn read(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Self, Failure> {
-        fields.refuse(UNSUPPORTED)?;
+        foreign::refuse(fields)?;
         let seeds = i128::from(i64::MIN)..=i128::from(u64::MAX);
         let seed = fields.integer("seed", seeds.clone())?.or(fields.integer("sampling_seed", seeds)?);
         let format = format::read(fields)?.map(Arc::new);
@@ -104,6 +80,11 @@ impl Params {
         Ok(())
     }
 
+    /// It has 53 bits, so that a client that reads every JSON number as a double can send it back. A greedy answer needs none.
+    fn draw_seed(&self) -> u64 {
+        if self.sampling.temperature == 0.0 { 0 } else { random() >> 11 }
+    }
+
     pub fn prompt(&self, id: &str, tokens: Vec<TokenId>, card: &ModelCard) -> Result<Prompt, Failure> {
         let length = u32::try_from(tokens.len()).unwrap_or(u32::MAX);
         let room = card.context_length.saturating_sub(length).max(1);
@@ -114,7 +95,7 @@ impl Params {
             id: id.to_owned(),
             prompt: tokens,
             namespace: self.namespace.clone(),
-            sampling: Sampling { seed: self.seed.unwrap_or_else(random), ..self.sampling.clone() },
+            sampling: Sampling { seed: self.seed.unwrap_or_else(|| self.draw_seed()), ..self.sampling.clone() },
             stop: Stop { max_tokens: self.stop.max_tokens.or(default), ..self.stop.clone() },
             logprobs: self.logprobs,
             prompt_scoring: from.zip(self.logprobs).map(|(from, top)| PromptScoring { from, top }),
@@ -162,6 +143,9 @@ fn read_stop(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Sto
     for name in names.max_tokens {
         max_tokens = max_tokens.or(fields.integer(name, 0..=u32::MAX)?);
     }
+    // llama.cpp's name, where -1 is no limit.
+    let n_predict = fields.integer("n_predict", -1..=i64::from(u32::MAX))?;
+    let max_tokens = max_tokens.or(n_predict.and_then(|most| most.try_into().ok()));
     let mut ids: Vec<TokenId> = fields.list("stop_token_ids", MAX_STOP_IDS)?;
     if !fields.flag("ignore_eos")? {
         ids.extend(&card.eos_ids);
@@ -175,7 +159,7 @@ fn read_text_options(fields: &mut Fields) -> Result<TextOptions, Failure> {
     at_most("stop", stops.iter().map(String::len).max().unwrap_or(0), MAX_STOP_BYTES, "bytes in one string")?;
     Ok(TextOptions {
         stops: stops.into_iter().filter(|stop| !stop.is_empty()).map(StopString::new).collect(),
-        keep_stop: fields.flag("no_stop_trim")?,
+        keep_stop: fields.flag("no_stop_trim")? | fields.flag("include_stop_str_in_output")?,
         skip_special_tokens: fields.get("skip_special_tokens")?.unwrap_or(true),
         ..TextOptions::default()
     })
@@ -209,9 +193,9 @@ impl Input {
         })
     }
 
-    pub fn tokens(&self, model: &Model) -> Result<Vec<TokenId>, Failure> {
+    pub fn tokens(&self, model: &Model, add_special_tokens: bool) -> Result<Vec<TokenId>, Failure> {
         match self {
-            Self::Text(text) => model.encode(text, true),
+            Self::Text(text) => model.encode(text, add_special_tokens),
             Self::Tokens(tokens) => Ok(tokens.clone()),
         }
     }

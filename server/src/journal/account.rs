@@ -29,6 +29,10 @@ pub struct Account {
     pub completion_tokens: Option<usize>,
     /// Its `n`.
     pub samples: u32,
+    /// The one that it gave, or that was drawn for it.
+    pub seed: i64,
+    /// Its reply's, from the first token on.
+    pub system_fingerprint: Option<String>,
     /// From its arrival.
     pub first_token_seconds: Option<f64>,
     /// Where its time went, with no gaps.
@@ -80,6 +84,8 @@ impl Account {
             prompt_tokens: story.prompt_tokens,
             completion_tokens: story.ended.as_ref().map(|_| story.tokens.len() - story.prompt_tokens),
             samples: story.samples,
+            seed: story.seed as i64,
+            system_fingerprint: story.fingerprint.as_deref().map(str::to_owned),
             first_token_seconds: started.map(|&(at, _)| (at - story.arrival.at).as_secs_f64()),
             timeline: timeline::of(story),
             kv,

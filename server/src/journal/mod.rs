@@ -46,6 +46,8 @@ struct Story {
     /// The first position whose logprob was asked for.
     scored_from: Option<u32>,
     samples: u32,
+    seed: u64,
+    fingerprint: Option<Arc<str>>,
     submitted: Instant,
     trail: Trail,
     started: Option<(Instant, Started)>,
@@ -87,6 +89,8 @@ impl Journal {
             prompt_tokens: request.prompt.len(),
             scored_from: request.prompt_scoring.map(|scoring| scoring.from),
             samples: *samples,
+            seed: request.sampling.seed,
+            fingerprint: None,
             submitted: Instant::now(),
             trail: Trail::default(),
             started: None,
@@ -151,11 +155,11 @@ impl Entry {
         self.edit(|story| story.trail = trail);
     }
 
-    pub fn started(&self, started: &Started) {
+    pub fn started(&self, started: &Started, fingerprint: Arc<str>) {
         let Started { phases, fallback, .. } = started;
         let started =
             Started { prompt_scores: Vec::new(), phases: phases.clone(), fallback: fallback.clone(), ..*started };
-        self.edit(|story| story.started = Some((Instant::now(), started)));
+        self.edit(|story| (story.started, story.fingerprint) = (Some((Instant::now(), started)), Some(fingerprint)));
     }
 
     /// `samples` are the prompt's, and `failure` is what ended the reply, if anything did.

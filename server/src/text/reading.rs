@@ -74,15 +74,27 @@ impl Reading {
 
     /// `text` is the whole answer so far.
     pub fn update(&mut self, text: &str, has_ended: bool) {
-        loop {
-            if self.skips_space {
-                self.at = text.len() - text[self.at..].trim_start().len();
-                self.skips_space = self.at == text.len();
-            }
-            match self.step(text, has_ended) {
-                Some(state) => self.state = state,
-                None => return,
-            }
+        self.skip_space(text);
+        while let Some(state) = self.step(text, has_ended) {
+            self.state = state;
+            self.skip_space(text);
+        }
+    }
+
+    /// Reads no further than the reasoning, and gives the byte at which the rest begins, once that is known.
+    pub fn pass_reasoning(&mut self, text: &str, has_ended: bool) -> Option<usize> {
+        self.skip_space(text);
+        while matches!(self.state, State::Opening | State::Reasoning) {
+            self.state = self.step(text, has_ended)?;
+            self.skip_space(text);
+        }
+        (!self.skips_space).then_some(self.at)
+    }
+
+    fn skip_space(&mut self, text: &str) {
+        if self.skips_space {
+            self.at = text.len() - text[self.at..].trim_start().len();
+            self.skips_space = self.at == text.len();
         }
     }
 

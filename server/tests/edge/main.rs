@@ -3,6 +3,7 @@
 mod access;
 mod chat;
 mod clients;
+mod fields;
 mod hints;
 mod journal;
 mod link;

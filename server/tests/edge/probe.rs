@@ -43,7 +43,7 @@ async fn a_probe_needs_one_prompt_that_the_model_could_take() {
 
 #[tokio::test]
 async fn a_probe_crosses_the_link_unchanged_and_only_with_the_secret() {
-    let rig = Rig::with_tenants(&[("a", "the-key-of-tenant-a")]).await;
+    let rig = Rig::saying("").await;
     let link = |token| Link::new(&rig.url.parse().unwrap(), token, PATIENCE).unwrap();
     let namespace = Namespace { cache_salt: "\u{1f}é".into(), extra_key: "k".into() };
     assert!(matches!(link("").probe(&[4, 5], &namespace).await, Err(LinkError::SecretRefused)));

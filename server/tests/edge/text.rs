@@ -137,7 +137,7 @@ async fn echo_gives_every_prompt_token_an_entry_with_exact_bits() {
     let expected = encode("é345").into_iter().map(|id| Some(f64::from(logprob(id))));
     assert_eq!(logprobs["token_logprobs"], json!([None].into_iter().chain(expected).collect::<Vec<_>>()));
     assert!(logprobs["top_logprobs"][0].is_null());
-    assert!((1..6).all(|at| logprobs["top_logprobs"][at].as_object().unwrap().len() == 5));
+    assert!((1..6).all(|at| logprobs["top_logprobs"][at].as_object().unwrap().len() == 5 + 1));
     for (field, list) in logprobs.as_object().unwrap() {
         assert_eq!(*list, gathered(&events, &format!("/choices/0/logprobs/{field}")));
     }
@@ -149,6 +149,7 @@ async fn generate_reports_triples_from_logprob_start_len_and_where_the_prompt_ca
     let rig = Rig::saying("1<|im_end|>").await;
     let (one, triple) = (encode("1")[0], |id: u32| json!([f64::from(logprob(id)), id, null]));
     let body = json!({"input_ids": [10, 11, 12], "return_logprob": true, "top_logprobs_num": 1, "rid": "mine"});
+    let body = with(&body, "sampling_params", json!({"sampling_seed": -7}));
     for (start, expected) in [
         (-1, json!([])),
         (0, json!([[null, 10, null], triple(11), triple(12)])),
@@ -169,6 +170,7 @@ async fn generate_reports_triples_from_logprob_start_len_and_where_the_prompt_ca
         "transferred_tokens": 4, "input_token_logprobs": [], "input_top_logprobs": [],
         "output_token_logprobs": [triple(one), triple(EOS)], "output_token_logprobs_length": 2,
         "output_top_logprobs": [[triple(40)], [triple(40)]],
+        "seed": -7, "system_fingerprint": baton_server::system_fingerprint(&card(), Default::default()),
     });
     assert_eq!(whole, json!({"text": "1", "output_ids": [one, EOS], "meta_info": meta}));
     assert_eq!(last, whole);

@@ -1,0 +1,22 @@
+//! The `system_fingerprint` of a reply.
+
+use baton_request::{Lineage, ModelCard};
+
+/// Names all that decides an answer's bits beside the request: the lineage of the worker that computes it, and the card by
+/// which the edge reads the request.
+pub fn system_fingerprint(card: &ModelCard, Lineage(lineage): Lineage) -> String {
+    // Spelled out, so that a new field does not compile until someone decides whether it belongs here. The lineage covers
+    // the tokenizer and the vocabulary, and a context's length only cuts an answer short.
+    let ModelCard {
+        chat_template,
+        special_tokens,
+        eos_ids,
+        sampling,
+        name: _,
+        tokenizer: _,
+        vocab_size: _,
+        context_length: _,
+    } = card;
+    let facts = serde_json::to_vec(&(lineage, chat_template, special_tokens, eos_ids, sampling));
+    format!("fp_{}", &blake3::hash(&facts.expect("it is plain data")).to_hex()[..16])
+}
