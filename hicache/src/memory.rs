@@ -39,6 +39,36 @@ pub enum Exposure {
     },
 }
 
+/// An arena as it is passed to another process on this host. Its memory lasts until every process has let go of it.
+#[derive(Debug)]
+pub struct SharedArena {
+    /// Stands for the memory.
+    pub file: OwnedFd,
+    /// How many bytes to map, which may be a few more than the pages take.
+    pub bytes: usize,
+}
+
+/// Whole tiles of one page, to be copied from a peer's arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pull {
+    /// From the start of the peer's arena. It is the peer's word, and may be anything.
+    pub from: usize,
+    /// In this rank's arena.
+    pub to: Span,
+    /// What the page must be.
+    pub tag: Tag,
+}
+
+/// Another process's arena, mapped for reading beside one of this rank's. It stays readable if that process ends.
+pub trait PeerArena: Send + Sync {
+    /// Copies tiles, and gives a verdict on each copy. It copies none if any is not in the peer's arena. It blocks, and
+    /// any step issued afterwards sees the bytes.
+    ///
+    /// # Safety
+    /// The destinations must not overlap, and nothing else may use them until this returns.
+    unsafe fn pull(&self, pulls: &[Pull]) -> io::Result<Vec<Verdict>>;
+}
+
 /// One rank's arena for one layer group. Host memory lends its own bytes; device memory lends a staging buffer, so it
 /// may take the spans in several calls. Both block, and both panic on a span that is not inside one page of the arena.
 pub trait KvMemory: Send + Sync {
@@ -115,6 +145,16 @@ pub trait KvMemory: Send + Sync {
         false
     }
 
+    /// What another process on this host needs for [`map_peer`](Self::map_peer).
+    fn share(&self) -> io::Result<SharedArena> {
+        Err(only_on_gpus())
+    }
+
+    /// Maps an arena that has tiles of this one's size, to pull from it into this one.
+    fn map_peer(self: Arc<Self>, _peer: SharedArena) -> io::Result<Box<dyn PeerArena>> {
+        Err(only_on_gpus())
+    }
+
     /// How it can be registered with a NIC.
     fn exposure(&self) -> Exposure {
         Exposure::Staged
@@ -124,6 +164,10 @@ pub trait KvMemory: Send + Sync {
     fn flush_nic_writes(&self) -> io::Result<()> {
         Ok(())
     }
+}
+
+fn only_on_gpus() -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, "it is for workers on GPUs, and this KV pool is in host memory")
 }
 
 /// An arena in ordinary memory. It starts as zeros, and the system backs a page only once it is used.

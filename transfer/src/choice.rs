@@ -6,12 +6,12 @@ use crate::quic::Quic;
 use crate::ranked::Ranked;
 use crate::rdma::{RdmaOptions, RdmaTransport};
 use crate::tcp::Tcp;
-use crate::{Transport, TransportConfig};
+use crate::{Transport, TransportConfig, shm};
 
 /// Which transports a rank runs.
 #[derive(Clone, Debug, Default)]
 pub struct TransportChoice {
-    /// This one alone. Without it: RDMA where both ends have it, and otherwise TCP.
+    /// This one alone. Without it: the first of shared memory, RDMA and TCP that works between the two ends.
     pub only: Option<TransportKind>,
     /// Setting any of these says that RDMA is expected, so that its absence is an error.
     pub rdma: RdmaOptions,
@@ -30,15 +30,20 @@ impl TransportChoice {
     pub fn start(&self, config: &TransportConfig) -> Result<Box<dyn Transport>, StartError> {
         let start = |kind| self.start_one(kind, config.clone()).map_err(|reason| StartError { kind, reason });
         let asks_for_rdma = !self.rdma.devices.is_empty() || self.rdma.port.or(self.rdma.gid_index).is_some();
-        let transports = match self.only {
-            Some(kind) => vec![start(kind)?],
-            None if asks_for_rdma => vec![start(TransportKind::Rdma)?, start(TransportKind::Tcp)?],
-            None => {
-                let rdma = start(TransportKind::Rdma);
-                let rdma = rdma.inspect_err(|error| tracing::info!("KV pages travel over TCP: {}", error.reason));
-                rdma.into_iter().chain([start(TransportKind::Tcp)?]).collect()
-            }
-        };
+        if let Some(kind) = self.only {
+            return Ok(Box::new(Ranked::new(vec![start(kind)?])));
+        }
+        let mut transports = Vec::new();
+        if !config.memory.iter().all(|arena| arena.is_host()) {
+            transports.extend(start(TransportKind::Shm).inspect_err(|error| tracing::info!("{error}")));
+        }
+        match start(TransportKind::Rdma) {
+            Ok(rdma) => transports.push(rdma),
+            Err(error) if asks_for_rdma => return Err(error),
+            Err(error) if transports.is_empty() => tracing::info!("KV pages travel over TCP: {}", error.reason),
+            Err(error) => tracing::info!("between hosts, KV pages travel over TCP: {}", error.reason),
+        }
+        transports.push(start(TransportKind::Tcp)?);
         Ok(Box::new(Ranked::new(transports)))
     }
 
@@ -50,6 +55,7 @@ impl TransportChoice {
             TransportKind::Tcp => boxed(PipeTransport::start(config, Tcp::listen)),
             TransportKind::Quic => boxed(PipeTransport::start(config, Quic::listen)),
             TransportKind::Rdma => boxed(RdmaTransport::start(config, self.rdma.clone())),
+            TransportKind::Shm => boxed(shm::start(config)),
         }
     }
 }

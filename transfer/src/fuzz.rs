@@ -52,7 +52,7 @@ mod tests {
 
     fn holder(rng: &mut SmallRng) -> Holder {
         let endpoint = |rng: &mut SmallRng| Endpoint {
-            kind: TransportKind::ALL[rng.random_range(0..3)],
+            kind: TransportKind::ALL[rng.random_range(0..TransportKind::ALL.len())],
             address: (rng.random::<[u8; 16]>(), rng.random()).into(),
         };
         let layout = Layout { page_tokens: 16, head_dim: 64, layers: list(rng, number), heads: 0..number(rng) };

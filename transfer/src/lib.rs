@@ -2,7 +2,7 @@
 //!
 //! - [`protocol`] is what the two leaders say, as plain data. [`Control`] carries it over QUIC, one stream a room.
 //! - A [`Transport`] moves the bytes, rank to rank, and checks every tile as it arrives. A [`TransportChoice`] starts TCP,
-//!   QUIC or RDMA.
+//!   QUIC, RDMA or shared memory.
 //! - Both ends of every connection prove the [`ClusterSecret`], and workers of different [`Format`]s refuse each other.
 
 mod choice;
@@ -19,6 +19,7 @@ pub mod rank_link;
 mod ranked;
 pub mod rdma;
 mod secret;
+mod shm;
 mod tcp;
 mod transport;
 

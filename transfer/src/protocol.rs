@@ -21,7 +21,7 @@ use baton_request::{CachedTokens, Namespace, PeerHint, PromptScoring, Scored, To
 use serde::{Deserialize, Serialize};
 
 /// Changes with any change to the messages, their encoding or the page layout.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// One hand-off. Each side numbers its own rooms; the stream is what joins the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -139,11 +139,13 @@ pub enum TransportKind {
     Quic,
     /// In the clear, read by the NIC. Its address is the TCP port where queue pairs are set up.
     Rdma,
+    /// Copied by the reader's GPU from a pool on its own host. Its address is the TCP port where leave to read is given.
+    Shm,
 }
 
 impl TransportKind {
     /// Every kind, whether or not this build has it.
-    pub const ALL: [Self; 3] = [Self::Tcp, Self::Quic, Self::Rdma];
+    pub const ALL: [Self; 4] = [Self::Tcp, Self::Quic, Self::Rdma, Self::Shm];
 
     /// As `--transport` spells it.
     pub fn name(self) -> &'static str {
@@ -151,6 +153,7 @@ impl TransportKind {
             Self::Tcp => "tcp",
             Self::Quic => "quic",
             Self::Rdma => "rdma",
+            Self::Shm => "shm",
         }
     }
 

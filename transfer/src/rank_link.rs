@@ -28,7 +28,7 @@ fn prove(stream: &TcpStream, secret: &ClusterSecret, patience: Duration, side: S
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(patience))?;
     stream.set_write_timeout(Some(patience))?;
-    tcp::authenticate(stream, secret, side)
+    tcp::authenticate(stream, secret, side, &[])
 }
 
 /// A whole frame.

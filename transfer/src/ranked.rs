@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use baton_hicache::{PageId, PerGroup};
@@ -24,10 +24,10 @@ pub(crate) struct Ranked(Arc<Shared>);
 struct Shared {
     /// The best first.
     transports: Vec<(TransportKind, Box<dyn Transport>)>,
-    /// Rooms that have read and are not fenced. A read is repeated only with this locked, so never after its fence.
+    /// Rooms that have read and are not fenced.
     rooms: Mutex<HashSet<RoomId>>,
-    /// Peers that were told of in the log, and when the best transport last failed to reach each, if it has.
-    passed_over: Mutex<HashMap<SocketAddr, Option<Instant>>>,
+    /// Each peer and transport that the log has said is passed over, and when it last failed there, if it has.
+    passed_over: Mutex<HashMap<(SocketAddr, usize), Option<Instant>>>,
 }
 
 impl Ranked {
@@ -57,23 +57,17 @@ impl Transport for Ranked {
     }
 
     fn read(&self, read: Read, done: ReadDone) {
-        let offered = |kind| read.holders.iter().all(|holder| holder.address(kind).is_some());
-        let common: Vec<usize> = (0..self.0.transports.len()).filter(|&at| offered(self.0.transports[at].0)).collect();
+        let offered = |at: &usize| read.holders.iter().all(|holder| holder.address(self.0.transports[*at].0).is_some());
+        let mut common: Vec<usize> = (0..self.0.transports.len()).filter(offered).collect();
         self.0.rooms.lock().unwrap().insert(read.room);
-        let first = match common[..] {
-            [] => return done(Err(self.0.nothing_in_common(&read))),
-            [0] => 0,
-            [only] => {
-                self.0.pass_over(&read, only, None);
-                only
-            }
-            [_, next, ..] if self.0.is_passed_over(&read) => next,
-            [best, next, ..] => {
-                let done = repeat_if_link_fails(Arc::downgrade(&self.0), read.clone(), next, done);
-                return self.0.read_on(best, read, done);
-            }
+        let (Some(&best), Some(&last)) = (common.first(), common.last()) else {
+            return done(Err(self.0.nothing_in_common(&read)));
         };
-        self.0.read_on(first, read, done);
+        if best > 0 {
+            self.0.pass_over(&read, best - 1, best, None);
+        }
+        common.retain(|&at| at == last || !self.0.is_passed_over(&read, at));
+        self.0.read_on_first(common, read, done);
     }
 
     fn fence(&self, room: RoomId) {
@@ -82,22 +76,30 @@ impl Transport for Ranked {
     }
 }
 
-fn repeat_if_link_fails(shared: Weak<Shared>, read: Read, next: usize, done: ReadDone) -> ReadDone {
-    Box::new(move |result| {
-        let Err(ReadError::Unreachable(cause) | ReadError::Link(cause)) = &result else { return done(result) };
-        let Some(shared) = shared.upgrade() else { return done(result) };
-        shared.pass_over(&read, next, Some(cause));
-        let rooms = shared.rooms.lock().unwrap();
-        if rooms.contains(&read.room) {
-            shared.read_on(next, read, done);
-        } else {
-            drop(rooms);
-            done(Err(ReadError::Fenced));
-        }
-    })
-}
-
 impl Shared {
+    /// Reads through the first of `choices`, and through the next if a link fails.
+    fn read_on_first(self: &Arc<Self>, mut choices: Vec<usize>, read: Read, done: ReadDone) {
+        let first = choices.remove(0);
+        let Some(&next) = choices.first() else { return self.read_on(first, read, done) };
+        let (shared, again) = (Arc::downgrade(self), read.clone());
+        let repeat = move |result: Result<usize, ReadError>| {
+            let Err(ReadError::Unreachable(cause) | ReadError::Link(cause)) = &result else { return done(result) };
+            let Some(shared) = shared.upgrade() else { return done(result) };
+            shared.pass_over(&again, first, next, Some(cause));
+            let room = again.room;
+            let is_fenced = || !shared.rooms.lock().unwrap().contains(&room);
+            if is_fenced() {
+                return done(Err(ReadError::Fenced));
+            }
+            shared.read_on_first(choices, again, done);
+            // A fence that came just now may have missed the new read.
+            if is_fenced() {
+                shared.transports[next].1.fence(room);
+            }
+        };
+        self.read_on(first, read, Box::new(repeat));
+    }
+
     fn read_on(&self, index: usize, read: Read, done: ReadDone) {
         let (kind, transport) = &self.transports[index];
         let kind = kind.name();
@@ -109,24 +111,27 @@ impl Shared {
         transport.read(read, Box::new(count));
     }
 
-    /// Notes that the read's peer is read through transport `taken`, because the best is not offered or has failed.
-    fn pass_over(&self, read: &Read, taken: usize, failure: Option<&io::Error>) {
+    /// Notes that the read's peer is read through transport `taken`, because `better` is not offered or has failed.
+    fn pass_over(&self, read: &Read, better: usize, taken: usize, failure: Option<&io::Error>) {
         let Some(peer) = peer_of(read) else { return };
         let mut peers = self.passed_over.lock().unwrap();
         if peers.len() == MAX_REMEMBERED_PEERS {
             peers.clear();
         }
-        if peers.insert(peer, failure.map(|_| Instant::now())).is_none() {
-            let (best, taken, host) = (self.transports[0].0, self.transports[taken].0, peer.ip());
+        if peers.insert((peer, better), failure.map(|_| Instant::now())).is_none() {
+            let (better, taken, host) = (self.transports[better].0, self.transports[taken].0, peer.ip());
             match failure {
-                Some(cause) => tracing::warn!("reading from {host} over {taken}: {best} failed: {cause}"),
-                None => tracing::info!("reading from {host} over {taken}: it does not offer {best}"),
+                Some(cause) if cause.kind() == io::ErrorKind::Unsupported => {
+                    tracing::info!("reading from {host} over {taken}, not {better}: {cause}");
+                }
+                Some(cause) => tracing::warn!("reading from {host} over {taken}: {better} failed: {cause}"),
+                None => tracing::info!("reading from {host} over {taken}: it does not offer {better}"),
             }
         }
     }
 
-    fn is_passed_over(&self, read: &Read) -> bool {
-        let failed = peer_of(read).and_then(|peer| *self.passed_over.lock().unwrap().get(&peer)?);
+    fn is_passed_over(&self, read: &Read, transport: usize) -> bool {
+        let failed = peer_of(read).and_then(|peer| *self.passed_over.lock().unwrap().get(&(peer, transport))?);
         failed.is_some_and(|at| at.elapsed() < PASS_OVER)
     }
 
@@ -193,8 +198,11 @@ mod tests {
 
     const EXPORT: ExportId = ExportId { boot: 0, room: RoomId(0) };
 
+    fn fake(kind: TransportKind) -> Fake {
+        Fake { kind, reads: Arc::default(), revocations: Arc::default() }
+    }
+
     fn auto() -> (Ranked, Fake, Fake) {
-        let fake = |kind| Fake { kind, reads: Arc::default(), revocations: Arc::default() };
         let (rdma, tcp) = (fake(TransportKind::Rdma), fake(TransportKind::Tcp));
         (Ranked::new(vec![Box::new(rdma.clone()), Box::new(tcp.clone())]), rdma, tcp)
     }
@@ -229,6 +237,18 @@ mod tests {
         let second = read(&ranked, &ranked);
         tcp.finish(Ok(2));
         assert!(matches!((first.try_recv(), second.try_recv()), (Ok(Ok(1)), Ok(Ok(2)))));
+    }
+
+    #[test]
+    fn of_three_transports_each_is_passed_over_only_for_its_own_failure() {
+        let fakes = [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp].map(fake);
+        let ranked = Ranked::new(fakes.iter().map(|fake| Box::new(fake.clone()) as _).collect());
+        for tried in [&fakes[..2], &fakes[1..2], &fakes[1..], &fakes[2..]] {
+            let (result, (last, failing)) = (read(&ranked, &ranked), tried.split_last().unwrap());
+            failing.iter().for_each(|fake| fake.finish(unreachable()));
+            last.finish(Ok(1));
+            assert!(matches!(result.try_recv(), Ok(Ok(1))));
+        }
     }
 
     #[test]

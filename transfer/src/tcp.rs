@@ -80,7 +80,7 @@ impl Connection {
         self.stream.set_nodelay(true)?;
         self.stream.set_write_timeout(Some(timeout))?;
         self.wait_at_most(PROMPTLY.min(timeout))?;
-        authenticate(&self.stream, secret, side)
+        authenticate(&self.stream, secret, side, &[])
     }
 
     fn wait_at_most(&self, patience: Duration) -> io::Result<()> {
@@ -110,8 +110,14 @@ impl Pipe for Connection {
     }
 }
 
-/// Both ends prove the secret. The listener says nothing that depends on it until the dialer has.
-pub fn authenticate(mut stream: &TcpStream, secret: &ClusterSecret, side: Side) -> io::Result<()> {
+/// Both ends prove the secret. The listener says nothing that depends on it until the dialer has. A proof holds only
+/// where both ends give the same `port_name`, so it cannot be relayed to a port of another name.
+pub fn authenticate(
+    mut stream: impl Read + Write + Copy,
+    secret: &ClusterSecret,
+    side: Side,
+    port_name: &[u8],
+) -> io::Result<()> {
     let receive = |stream| {
         let mut bytes = [0; 32];
         fill(stream, &mut [&mut bytes]).map(|()| bytes)
@@ -121,7 +127,7 @@ pub fn authenticate(mut stream: &TcpStream, secret: &ClusterSecret, side: Side) 
     let theirs = receive(stream)?;
     match side {
         Side::Dialer => {
-            let challenge = [own, theirs].concat();
+            let challenge = [&own, &theirs, port_name].concat();
             stream.write_all(&secret.proof(Side::Dialer, &challenge))?;
             let proof = receive(stream).map_err(|error| match error.kind() {
                 io::ErrorKind::UnexpectedEof => io::Error::other("it hung up on our proof: the cluster secrets differ"),
@@ -130,14 +136,14 @@ pub fn authenticate(mut stream: &TcpStream, secret: &ClusterSecret, side: Side) 
             secret.verify(Side::Listener, &challenge, proof)
         }
         Side::Listener => {
-            let challenge = [theirs, own].concat();
+            let challenge = [&theirs, &own, port_name].concat();
             secret.verify(Side::Dialer, &challenge, receive(stream)?)?;
             stream.write_all(&secret.proof(Side::Listener, &challenge))
         }
     }
 }
 
-fn fill(mut stream: &TcpStream, parts: &mut [&mut [u8]]) -> io::Result<()> {
+pub fn fill(mut stream: impl Read, parts: &mut [&mut [u8]]) -> io::Result<()> {
     let mut slices: Vec<_> =
         parts.iter_mut().filter(|part| !part.is_empty()).map(|part| IoSliceMut::new(part)).collect();
     let mut rest = &mut slices[..];

@@ -20,8 +20,8 @@ pub(crate) struct HandoffFlags {
     /// The address that other workers reach this one at [default: the one that they dial]
     #[arg(long, value_name = "HOST", value_parser = parse_host)]
     advertise_host: Option<IpAddr>,
-    /// How KV pages travel: auto is RDMA where both ends have it, otherwise TCP; quic is encrypted
-    #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "quic", "rdma"])]
+    /// How KV pages travel: auto is shm between GPUs of one host, else RDMA where both ends have it, else TCP; quic is encrypted
+    #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "quic", "rdma", "shm"])]
     transport: String,
     /// The RDMA devices to use, such as mlx5_0,mlx5_1 [default: the fastest active ones]
     #[arg(long, value_name = "NAME[,NAME...]", value_delimiter = ',')]

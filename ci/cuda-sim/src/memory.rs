@@ -3,13 +3,17 @@
 //! Device addresses are not host addresses, so the host cannot read through one. They are never reused, even by
 //! another GPU, and lie far apart, so a stale or overrun pointer never lands in another allocation.
 
+mod shared;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
+pub use self::shared::GRANULARITY;
+use self::shared::{Physical, Shared};
 use crate::fault::{Result, ensure, fault};
 
 /// Repeated, this byte is NaN in every float format and -1 in every signed integer.
@@ -60,6 +64,12 @@ impl Drop for Mapping {
     }
 }
 
+/// The start of a range that has never been used, and is far from any other.
+fn new_addresses(len: usize) -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(FIRST_ADDRESS);
+    NEXT.fetch_add((len as u64).next_multiple_of(SPACING) + SPACING, Ordering::Relaxed)
+}
+
 /// An allocation's addresses and the host bytes behind them.
 #[derive(Clone, Copy, Default)]
 pub struct Span {
@@ -82,16 +92,19 @@ pub enum Kind {
     Pinned,
     /// The caller's own memory, pinned in place.
     Registered,
+    /// Physical memory that `cuMemMap` has put at a reserved address.
+    Mapped,
 }
 
 struct Allocation {
     span: Span,
     kind: Kind,
-    /// False until the stream reaches a stream-ordered allocation.
+    /// False until the stream reaches a stream-ordered allocation, or until a mapping's access is set.
     usable: bool,
     /// Whether it counts against the device's size, as it does until its free is requested.
     charged: bool,
     _mapping: Option<Mapping>,
+    physical: Option<Arc<Physical>>,
 }
 
 #[derive(Default)]
@@ -100,6 +113,7 @@ pub struct Memory {
     /// Lengths by base, to name a use after free.
     freed: BTreeMap<u64, u64>,
     used: usize,
+    shared: Shared,
 }
 
 impl Memory {
@@ -112,18 +126,18 @@ impl Memory {
     }
 
     pub fn available(&self) -> usize {
-        Self::total() - self.used
+        Self::total() - self.used - self.shared.used()
     }
 
     pub fn allocate(&mut self, len: usize, usable: bool) -> Result<u64> {
         ensure!(len > 0, InvalidValue, "an allocation of no bytes");
         ensure!(len <= self.available(), OutOfMemory, "{len} bytes were asked for and {} are free", self.available());
         let mapping = Mapping::new(len)?;
-        static NEXT: AtomicU64 = AtomicU64::new(FIRST_ADDRESS + ALIGNMENT);
-        let base = NEXT.fetch_add((len as u64).next_multiple_of(SPACING) + SPACING, Ordering::Relaxed);
+        let base = new_addresses(len) + ALIGNMENT;
         let span = Span { base, len: len as u64, host: mapping.start };
         self.used += len;
-        let allocation = Allocation { span, kind: Kind::Device, usable, charged: true, _mapping: Some(mapping) };
+        let allocation =
+            Allocation { span, kind: Kind::Device, usable, charged: true, _mapping: Some(mapping), physical: None };
         self.live.insert(span.base, allocation);
         Ok(span.base)
     }
@@ -138,7 +152,8 @@ impl Memory {
         let span = Span { base, len: len as u64, host: base as usize };
         let overlaps = self.below(base + span.len - 1).is_some_and(|other| other.span.base + other.span.len > base);
         ensure!(!overlaps, InvalidValue, "host memory at {base:#x} is pinned already");
-        self.live.insert(base, Allocation { span, kind, usable: true, charged: false, _mapping: mapping });
+        self.live
+            .insert(base, Allocation { span, kind, usable: true, charged: false, _mapping: mapping, physical: None });
         Ok(base)
     }
 
@@ -167,7 +182,7 @@ impl Memory {
 
     pub fn free_all(&mut self) {
         self.live.clear();
-        self.used = 0;
+        (self.used, self.shared) = Default::default();
     }
 
     fn below(&self, address: u64) -> Option<&Allocation> {
@@ -200,15 +215,18 @@ impl Memory {
         self.holding(address, len as u64).map(drop).map_err(|fault| fault!(InvalidValue, "{}", fault.cause))
     }
 
-    /// The allocation that running work may touch at this range.
+    /// As much of the allocation around this range as running work may touch.
     pub fn span(&self, address: u64, len: u64) -> Result<Span> {
         let allocation = self.holding(address, len)?;
         ensure!(
             allocation.usable,
             IllegalAddress,
-            "{address:#x} is used before the stream that allocates it has done so"
+            "{address:#x} is used before the stream that allocates it has done so, or before its access is set"
         );
-        Ok(allocation.span)
+        Ok(allocation
+            .physical
+            .as_ref()
+            .map_or(allocation.span, |physical| physical.touch(allocation.span, address, len)))
     }
 
     /// A pointer to `len` bytes, valid until the next free.

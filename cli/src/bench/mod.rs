@@ -17,7 +17,8 @@ pub enum Command {
     Kernels(kernels::Args),
     /// Move scattered KV pages between two processes on this machine, checking every tile
     #[command(
-        after_help = "Examples:\n  baton bench transfer\n  baton bench transfer --transport quic --layers 1 --json"
+        after_help = "Examples:\n  baton bench transfer\n  baton bench transfer --transport quic --layers 1 --json\n  \
+                      baton bench transfer --device cuda"
     )]
     Transfer(transfer::Args),
 }

@@ -1,12 +1,15 @@
 //! A KV arena on the device, as transports and tiers see it.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
 use baton_hicache::trailer::Verdict;
-use baton_hicache::{Exposure, HostArena, KvMemory, Layout, PageId, Sink, Source, Span, Tag, Tier};
+use baton_hicache::{
+    Exposure, HostArena, KvMemory, Layout, PageId, PeerArena, Pull, SharedArena, Sink, Source, Span, Tag, Tier,
+};
 
-use super::driver::{Address, Context, Memory, Registered, Result, Stream};
+use super::driver::{Address, Context, Mapping, PoolMemory, Registered, Result, Stream};
 use super::staging::Staging;
 use super::tiles::{TileKernels, Tiles};
 
@@ -16,14 +19,14 @@ pub(super) struct DeviceArena {
     pages: usize,
     pub tiles: Tiles,
     staging: Staging,
-    memory: Memory,
+    memory: PoolMemory,
     pinned_hosts: Mutex<Vec<Registered>>,
 }
 
 impl DeviceArena {
     pub fn new(kernels: &Arc<TileKernels>, stream: &Stream, layout: &Layout, pages: usize) -> Result<Self> {
         let (context, bytes) = (&stream.context, pages.saturating_mul(layout.page_bytes()));
-        let memory = Memory::new(context, bytes, "the KV pool")?;
+        let memory = PoolMemory::new(context, bytes)?;
         Ok(Self {
             context: context.clone(),
             layout: layout.clone(),
@@ -82,9 +85,17 @@ impl KvMemory for DeviceArena {
         if self.is_empty() { Ok(()) } else { unsafe { self.staging.copy_pages(host, pairs, to) } }
     }
 
+    fn share(&self) -> io::Result<SharedArena> {
+        Ok(SharedArena { file: self.memory.export()?, bytes: self.memory.bytes() })
+    }
+
+    fn map_peer(self: Arc<Self>, peer: SharedArena) -> io::Result<Box<dyn PeerArena>> {
+        Ok(Box::new(MappedPeer { mapping: Mapping::import(&self.context, peer.file.as_fd(), peer.bytes)?, own: self }))
+    }
+
     fn exposure(&self) -> Exposure {
         if !self.is_empty() && self.context.admits_nics() {
-            Exposure::Device { address: self.address().0, dma_buf: self.memory.export() }
+            Exposure::Device { address: self.address().0, dma_buf: self.memory.dma_buf(&self.context) }
         } else {
             Exposure::Staged
         }
@@ -92,5 +103,16 @@ impl KvMemory for DeviceArena {
 
     fn flush_nic_writes(&self) -> io::Result<()> {
         Ok(self.context.flush_nic_writes()?)
+    }
+}
+
+struct MappedPeer {
+    mapping: Mapping,
+    own: Arc<DeviceArena>,
+}
+
+impl PeerArena for MappedPeer {
+    unsafe fn pull(&self, pulls: &[Pull]) -> io::Result<Vec<Verdict>> {
+        self.own.tiles.pull(&self.mapping, pulls)
     }
 }

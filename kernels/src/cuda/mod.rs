@@ -7,6 +7,7 @@
 
 mod arena;
 mod attention;
+mod bare_pool;
 mod bounds;
 mod buffers;
 mod ceilings;
@@ -36,6 +37,7 @@ use std::sync::Arc;
 use baton_batch::Batch;
 use baton_hicache::{KvMemory, Layout, PerGroup};
 
+pub use self::bare_pool::BarePool;
 pub use self::buffers::Buffer;
 use self::compiler::Target;
 use self::driver::Stream;

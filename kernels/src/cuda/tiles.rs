@@ -1,4 +1,4 @@
-//! Stamps and checks an arena's tiles where they are. Only verdicts come back to the host.
+//! Stamps and checks an arena's tiles where they are, and pulls them from a peer's. Only verdicts come back to the host.
 
 use std::io;
 use std::ops::Range;
@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, Stamp};
 use baton_hicache::trailer::{Damage, Verdict};
-use baton_hicache::{Layout, Span, Tag};
+use baton_hicache::{Layout, Pull, Span, Tag};
 
 use super::compiler::Source;
 use super::crc;
-use super::driver::{Address, Context, Event, Kernel, Memory, Pinned, Result, Stream};
+use super::driver::{Address, Context, Event, Kernel, Mapping, Memory, Pinned, Result, Stream};
 use super::gpu::Gpu;
 use super::lanes::Lanes;
 use super::plan::{NONE, Plan, Section};
@@ -37,6 +37,7 @@ pub(super) struct TileKernels {
     pub mover: Kernel,
     stamp: Kernel,
     check: Kernel,
+    pull: Kernel,
     /// How many blocks of any of them fill the GPU.
     most_blocks: usize,
     crc_tables: Memory,
@@ -50,6 +51,7 @@ impl TileKernels {
             mover: kernel(c"move_pieces")?,
             stamp: kernel(c"stamp")?,
             check: kernel(c"check")?,
+            pull: kernel(c"pull")?,
             most_blocks: kernel(c"pull")?.resident_blocks()?,
             crc_tables: stream.constant(crc::tables(layout.tile_bytes()), "checksums")?,
         }))
@@ -140,6 +142,19 @@ impl Tiles {
     pub fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
         let checks: Vec<_> = spans.iter().map(|&(span, tag)| self.describe(span, tag, Address::NULL)).collect();
         self.run(&self.kernels.check, &checks)
+    }
+
+    pub fn pull(&self, peer: &Mapping, pulls: &[Pull]) -> io::Result<Vec<Verdict>> {
+        // A fault in a kernel would end this process's use of the GPU.
+        let describe = |&Pull { from, to, tag }: &Pull| {
+            let is_inside = from.checked_add(to.len).is_some_and(|end| end <= peer.bytes());
+            if is_inside && from.is_multiple_of(self.layout.tile_bytes()) {
+                return Ok(self.describe(to, tag, peer.address().plus(from)));
+            }
+            let cause = format!("the peer's KV pool has no {} bytes of tiles at {from}", to.len);
+            Err(io::Error::new(io::ErrorKind::InvalidData, cause))
+        };
+        self.run(&self.kernels.pull, &pulls.iter().map(describe).collect::<io::Result<Vec<_>>>()?)
     }
 
     fn describe(&self, span: Span, tag: Tag, source: Address) -> Check {

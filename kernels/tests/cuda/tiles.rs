@@ -1,7 +1,7 @@
-//! Checking tiles on the device.
+//! Checking tiles on the device, and pulling them from another arena.
 
 use baton_hicache::trailer::{self, Damage, Label};
-use baton_hicache::{HostArena, KvMemory, Layout, PageId, Span, Tag};
+use baton_hicache::{HostArena, KvMemory, Layout, PageId, Pull, SharedArena, Span, Tag};
 use baton_kernels::Shape;
 use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
@@ -97,4 +97,59 @@ fn more_spans_than_one_launch_takes_each_get_their_own_verdict() {
     rig::write(arena, &pages, &stamped(arena.layout(), 7, &mut SmallRng::seed_from_u64(2)));
     let spans: Vec<_> = (0..4200).map(|at| (pages[at % 7], tag(at % 5))).collect();
     assert!(check(arena, &spans).iter().map(Result::is_ok).eq((0..4200).map(|at| at % 7 == at % 5)));
+}
+
+#[test]
+fn a_pull_copies_and_checks_exactly_its_tiles_even_after_their_holder_has_freed_them() {
+    needs_gpu!();
+    let mut rng = SmallRng::seed_from_u64(3);
+    for size in SIZES {
+        let (holder, reader) = (rig(size, 2, 6), rig(size, 2, 5));
+        let (arena, layout) = (&*reader.arenas[0], reader.arenas[0].layout());
+        let (tile, page) = (layout.tile_bytes(), layout.page_bytes());
+        let mut theirs = stamped(layout, 6, &mut rng);
+        theirs[3 * page + 2 * tile + 5] ^= 8;
+        rig::write(&*holder.arenas[0], &whole(&*holder.arenas[0]), &theirs);
+        let peer = reader.arenas[0].clone().map_peer(holder.arenas[0].share().unwrap()).unwrap();
+        drop(holder);
+
+        // From a page, to a page, tagged as a page, and the first and the number of the tiles.
+        let pulls = [(5, 0, 5, 0, 4), (0, 4, 0, 1, 2), (3, 2, 3, 0, 4), (1, 1, 2, 3, 1)];
+        let pulls = pulls.map(|(from, to, tagged, first, count)| Pull {
+            from: from * page + first * tile,
+            to: Span { offset: to * page + first * tile, len: count * tile },
+            tag: tag(tagged),
+        });
+        let (layer, head) = (2, rig::FIRST_HEAD);
+        let (damaged, stale) = (Damage::Checksum { layer, head }, Damage::Identity { layer, head: head + 1 });
+        // SAFETY: nothing else uses the arena.
+        assert_eq!(unsafe { peer.pull(&pulls) }.unwrap(), [Ok(()), Ok(()), Err(damaged), Err(stale)], "{size:?}");
+        let mut expected = vec![0xff; 5 * page];
+        for Pull { from, to, .. } in pulls {
+            expected[to.offset..][..to.len].copy_from_slice(&theirs[from..][..to.len]);
+        }
+        assert!(rig::read(arena, &whole(arena)) == expected, "{size:?}");
+    }
+}
+
+#[test]
+fn a_peer_that_misstates_its_pool_or_a_place_in_it_gets_an_error_and_the_gpu_goes_on() {
+    needs_gpu!();
+    let (holder, reader) = (rig(SIZES[1], 1, 2), rig(SIZES[1], 1, 2));
+    let (theirs, own) = (&*holder.arenas[0], &reader.arenas[0]);
+    rig::write(theirs, &whole(theirs), &stamped(theirs.layout(), 2, &mut SmallRng::seed_from_u64(4)));
+    let SharedArena { bytes, .. } = theirs.share().unwrap();
+    for bytes in [0, 2 * bytes, bytes + 1, usize::MAX] {
+        assert!(own.clone().map_peer(SharedArena { bytes, ..theirs.share().unwrap() }).is_err(), "{bytes}");
+    }
+    assert!(own.clone().map_peer(SharedArena { file: tempfile::tempfile().unwrap().into(), bytes }).is_err());
+
+    let (peer, tile) = (own.clone().map_peer(theirs.share().unwrap()).unwrap(), own.layout().tile_bytes());
+    let pull = |from| Pull { from, to: own.layout().page_span(PageId(1)), tag: tag(0) };
+    for from in [1, (bytes / tile - 1) * tile, usize::MAX / tile * tile] {
+        // SAFETY: nothing else uses the arena.
+        assert_eq!(unsafe { peer.pull(&[pull(from)]) }.unwrap_err().kind(), std::io::ErrorKind::InvalidData);
+    }
+    // SAFETY: as above.
+    assert_eq!(unsafe { peer.pull(&[pull(0)]) }.unwrap(), [Ok(())]);
 }

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::lane::{Lane, Outcome, Piece, Pool};
 use super::{Fetch, Network, PAGES_IN_A_FETCH};
-use crate::protocol::{Endpoint, RoomId};
+use crate::protocol::{Endpoint, RoomId, TransportKind};
 use crate::{Read, ReadDone, ReadError, TransportConfig};
 
 /// A large read is spread over several pipes, because one keeps only one core busy at each end.
@@ -19,11 +20,13 @@ type LaneId = (SocketAddr, usize);
 pub struct Client {
     pool: Arc<Pool>,
     lanes: Mutex<HashMap<RoomId, HashMap<LaneId, Lane>>>,
+    /// The stripe of the next fetch from shared memory.
+    turn: AtomicUsize,
 }
 
 impl Client {
     pub fn new(config: TransportConfig, network: Box<dyn Network>) -> Self {
-        Self { pool: Arc::new(Pool::new(config, network)), lanes: Mutex::default() }
+        Self { pool: Arc::new(Pool::new(config, network)), lanes: Mutex::default(), turn: AtomicUsize::new(0) }
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -49,11 +52,13 @@ impl Client {
     }
 
     fn split(&self, read: &Read, outcome: &Arc<Outcome>) -> Result<Vec<(LaneId, Piece)>, ReadError> {
-        let mut pieces = Vec::new();
+        // One kernel fills a GPU, so nothing is gained by dividing its work. Whole fetches take the stripes in turn, so
+        // that one is copied while the next is asked for.
+        let (mut pieces, is_shm) = (Vec::new(), self.endpoint().kind == TransportKind::Shm);
         for (group, (memory, pages)) in self.pool.config.memory.iter().zip(&read.pages).enumerate() {
             for (peer, runs) in read.parts(self.endpoint().kind, group, memory.layout())? {
                 let bytes = pages.len() * runs.iter().map(|run| run.len).sum::<usize>();
-                let stripes = (bytes / MIN_STRIPE_BYTES).clamp(1, MAX_STRIPES);
+                let stripes = if is_shm { 1 } else { (bytes / MIN_STRIPE_BYTES).clamp(1, MAX_STRIPES) };
                 let fetches = pages.chunks(pages.len().div_ceil(stripes).clamp(1, PAGES_IN_A_FETCH));
                 pieces.extend(fetches.enumerate().map(|(index, pages)| {
                     let fetch = Fetch {
@@ -64,7 +69,9 @@ impl Client {
                     };
                     let piece =
                         Piece { fetch, pages: pages.to_vec(), runs: runs.clone(), outcome: Arc::clone(outcome) };
-                    ((peer, index % stripes), piece)
+                    let stripe =
+                        if is_shm { self.turn.fetch_add(1, Ordering::Relaxed) % MAX_STRIPES } else { index % stripes };
+                    ((peer, stripe), piece)
                 }));
             }
         }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use baton_hicache::{Run, Span, trailer};
 
 use super::{Fetch, KEEP_IDLE, Network, PROMPTLY, Pipe, batch_pages};
+use crate::shm::Mapping;
 use crate::{PageRead, ReadDone, ReadError, TransportConfig};
 
 const MAX_IDLE_PIPES: usize = 64;
@@ -147,12 +148,17 @@ impl Puller {
     fn pull(&self, asked: &mut VecDeque<Piece>) -> Result<(), ReadError> {
         let pipe = self.open(&asked[0].fetch)?;
         loop {
-            for piece in self.pieces.try_iter().take(FETCHES_IN_FLIGHT - asked.len()) {
-                let sent = pipe.send_frame(&piece.fetch);
-                asked.push_back(piece);
-                sent?;
-            }
-            let bytes = self.receive(&*pipe, &asked[0])?;
+            let bytes = match pipe.mapping() {
+                Some(mapping) => {
+                    let bytes = self.copy(&pipe, mapping, &asked[0])?;
+                    self.ask_ahead(&pipe, asked, 2)?;
+                    bytes
+                }
+                None => {
+                    self.ask_ahead(&pipe, asked, FETCHES_IN_FLIGHT)?;
+                    self.receive(&*pipe, &asked[0])?
+                }
+            };
             accepted(&pipe, self.pool.config.timeout)?;
             asked[0].outcome.add(Ok(bytes));
             if asked.len() == 1 {
@@ -164,6 +170,15 @@ impl Puller {
             asked.pop_front();
             accepted(&pipe, self.pool.config.timeout)?;
         }
+    }
+
+    /// Sends queued fetches until `most` are in flight.
+    fn ask_ahead(&self, pipe: &Arc<dyn Pipe>, asked: &mut VecDeque<Piece>, most: usize) -> io::Result<()> {
+        self.pieces.try_iter().take(most - asked.len()).try_for_each(|piece| {
+            let sent = pipe.send_frame(&piece.fetch);
+            asked.push_back(piece);
+            sent
+        })
     }
 
     /// Sends `fetch`, and returns a pipe on which its bytes come next.
@@ -190,6 +205,19 @@ impl Puller {
         let mut fence = self.fence.lock().unwrap();
         fence.pipe = pipe.cloned();
         if fence.raised { Err(ReadError::Fenced) } else { Ok(()) }
+    }
+
+    /// Copies a piece from the holder's arena, and tells the holder that it has.
+    fn copy(&self, pipe: &Arc<dyn Pipe>, mapping: &Mapping, piece: &Piece) -> Result<usize, ReadError> {
+        let Piece { fetch, pages, runs, .. } = piece;
+        // SAFETY: as in `receive`.
+        let verdict = unsafe { mapping.pull(fetch.group, pages, runs) }?;
+        pipe.send_frame(&true)?;
+        if let Err(damage) = verdict {
+            // Pages that the holder took back meanwhile were not damaged.
+            return accepted(pipe, self.pool.config.timeout).and(Err(damage.into()));
+        }
+        Ok(pages.len() * runs.iter().map(|run| run.len).sum::<usize>())
     }
 
     /// Receives a piece into the arena, checking each batch as it lands.

@@ -6,6 +6,8 @@
 //! listener  true, then bytes   for each, in order; or false, and the pipe closes
 //! listener  true               once it has let go of the pages, so that their revocation does not cut the pipe
 //! ```
+//!
+//! [Shared memory](crate::shm) uses the same pipes, but no page crosses them.
 
 mod client;
 mod lane;
@@ -25,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use self::client::Client;
 pub use self::server::Server;
 use crate::protocol::{Endpoint, ExportId, RoomId};
+use crate::shm::Mapping;
 use crate::{Read, ReadDone, Transport, TransportConfig, codec};
 
 /// Bytes are moved and checked in batches of about this size, so that they are checked while still in the CPU's cache.
@@ -47,14 +50,19 @@ pub trait Pipe: Send + Sync {
 
     /// Makes calls fail, those in progress too. It does not block.
     fn cut(&self);
+
+    /// The holder's arenas, if this end takes pages straight from them.
+    fn mapping(&self) -> Option<&Mapping> {
+        None
+    }
 }
 
 impl dyn Pipe {
-    fn send_frame(&self, message: &impl Serialize) -> io::Result<()> {
+    pub fn send_frame(&self, message: &impl Serialize) -> io::Result<()> {
         self.send(&[&codec::encode(message)])
     }
 
-    fn receive_frame<T: DeserializeOwned>(&self, patience: Duration) -> io::Result<T> {
+    pub fn receive_frame<T: DeserializeOwned>(&self, patience: Duration) -> io::Result<T> {
         codec::read_with(|bytes| self.receive(&mut [bytes], patience), MAX_FETCH_BYTES)
     }
 }
@@ -103,7 +111,15 @@ impl PipeTransport {
         config: TransportConfig,
         listen: impl FnOnce(&TransportConfig, Arc<Server>) -> io::Result<N>,
     ) -> io::Result<Self> {
-        let server = Arc::new(Server::new(config.clone()));
+        Self::start_with(Server::new(config.clone(), None), config, listen)
+    }
+
+    pub fn start_with<N: Network + 'static>(
+        server: Server,
+        config: TransportConfig,
+        listen: impl FnOnce(&TransportConfig, Arc<Server>) -> io::Result<N>,
+    ) -> io::Result<Self> {
+        let server = Arc::new(server);
         let network = listen(&config, Arc::clone(&server))?;
         Ok(Self { server, client: Client::new(config, Box::new(network)) })
     }

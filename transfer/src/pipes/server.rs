@@ -1,14 +1,15 @@
 //! Serves granted pages, with a thread for each pipe.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use baton_hicache::{PageId, Span};
 
 use super::{Fetch, KEEP_IDLE, Pipe, batch_pages};
 use crate::grants::{Grants, Reading};
+use crate::shm::SocketName;
 use crate::{TransportConfig, codec};
 
 const MAX_PIPES: usize = 1024;
@@ -16,19 +17,21 @@ const MAX_PIPES: usize = 1024;
 pub struct Server {
     pub(super) grants: Grants,
     config: TransportConfig,
+    /// Where readers get the arenas, if they copy pages for themselves.
+    lender: Option<SocketName>,
     /// None once the transport has been dropped.
     pipes: Mutex<Option<Vec<Arc<dyn Pipe>>>>,
 }
 
 impl Server {
-    pub(super) fn new(config: TransportConfig) -> Self {
-        Self { grants: Grants::default(), config, pipes: Mutex::new(Some(Vec::new())) }
+    pub fn new(config: TransportConfig, lender: Option<SocketName>) -> Self {
+        Self { grants: Grants::default(), config, lender, pipes: Mutex::new(Some(Vec::new())) }
     }
 
     /// Serves `pipe` on a thread of its own, once `admit` has succeeded there. One pipe too many is dropped.
     pub fn host(
         self: &Arc<Self>,
-        peer: SocketAddr,
+        peer: impl Display + Send + 'static,
         pipe: Arc<dyn Pipe>,
         admit: impl FnOnce() -> io::Result<()> + Send + 'static,
     ) {
@@ -58,12 +61,16 @@ impl Server {
     }
 
     fn serve(&self, pipe: &Arc<dyn Pipe>) -> io::Result<Infallible> {
+        self.lender.iter().try_for_each(|name| pipe.send_frame(name))?;
         loop {
             let fetch: Fetch = pipe.receive_frame(KEEP_IDLE * 2)?;
             let reading = self.enter(&fetch, pipe);
             pipe.send_frame(&reading.is_some())?;
             let reading = reading.ok_or_else(|| codec::invalid("it asked for bytes that were not offered"))?;
-            self.send_pages(&fetch, &**pipe)?;
+            match self.lender {
+                Some(_) => drop(pipe.receive_frame::<bool>(self.config.timeout)?),
+                None => self.send_pages(&fetch, &**pipe)?,
+            }
             drop(reading);
             pipe.send_frame(&true)?;
         }

@@ -20,7 +20,7 @@ fn on_both_networks(test: impl Fn(&dyn Fn() -> Arc<dyn Pipe>)) {
     let memory = PerGroup::from_iter([Arc::new(HostArena::new(layout, 4).unwrap()) as Arc<dyn KvMemory>]);
     let (bind, secret) = ("127.0.0.1:0".parse().unwrap(), ClusterSecret::default());
     let config = TransportConfig { bind, secret, memory, timeout: PATIENCE };
-    let server = Arc::new(Server::new(config.clone()));
+    let server = Arc::new(Server::new(config.clone(), None));
     server.grants.grant(EXPORT, PerGroup::from_iter([vec![PageId(1), PageId(2)]]));
     let (tcp, quic) = (Tcp::listen(&config, Arc::clone(&server)).unwrap(), Quic::listen(&config, server).unwrap());
     for network in [&tcp as &dyn Network, &quic] {

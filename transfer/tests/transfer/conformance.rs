@@ -26,6 +26,15 @@ fn on_every_transport(test: impl Fn(Setup)) {
     }
 }
 
+/// Where the holder sends the bytes, and so can leave a read waiting for them.
+fn on_every_wire(test: impl Fn(Setup)) {
+    on_every_transport(|setup| {
+        if setup.kind != Some(TransportKind::Shm) {
+            test(setup)
+        }
+    });
+}
+
 /// A read of [`DOZEN`] in room 1 that its holder has stopped serving part of the way through.
 struct MidRead {
     holder: Rank,
@@ -107,7 +116,7 @@ fn a_small_read_overtakes_a_large_one_from_the_same_peer() {
 
 #[test]
 fn a_read_that_is_spread_over_several_streams_ends_only_with_the_last() {
-    on_every_transport(|setup| {
+    on_every_wire(|setup| {
         let (setup, gate) = (Setup { pages: 36, ..setup }, Gate::before(1));
         let (holder, reader) = (Setup { gate: Some(Arc::clone(&gate)), ..setup.clone() }.holding(), setup.start());
         let pages: Vec<_> = (1..35).map(|page| (page, 35 - page)).collect();
@@ -127,7 +136,7 @@ fn a_read_that_is_spread_over_several_streams_ends_only_with_the_last() {
 
 #[test]
 fn a_peer_that_dies_mid_transfer_fails_the_read_and_no_other_peers() {
-    on_every_transport(|setup| {
+    on_every_wire(|setup| {
         let MidRead { holder, reader, gate, read } = MidRead::new(&setup);
         let again = read_of(2, &[&holder], &[(1, 1)]);
         drop(holder);
@@ -142,7 +151,7 @@ fn a_peer_that_dies_mid_transfer_fails_the_read_and_no_other_peers() {
 
 #[test]
 fn a_peer_that_stalls_mid_transfer_fails_the_read_and_its_late_bytes_land_nowhere() {
-    on_every_transport(|setup| {
+    on_every_wire(|setup| {
         let MidRead { holder, reader, gate, read } = MidRead::new(&Setup { timeout: Duration::from_secs(2), ..setup });
         assert!(matches!(read.wait(), Err(ReadError::Link(_))));
         assert_nothing_lands_late(&holder, &reader, &gate);
@@ -151,7 +160,7 @@ fn a_peer_that_stalls_mid_transfer_fails_the_read_and_its_late_bytes_land_nowher
 
 #[test]
 fn a_fence_ends_a_rooms_reads_without_the_peers_help() {
-    on_every_transport(|setup| {
+    on_every_wire(|setup| {
         let MidRead { holder, reader, gate, read } = MidRead::new(&setup);
         let queued = reader.begin(read_of(1, &[&holder], &[(12, 13)]));
         reader.transport.fence(RoomId(1));
@@ -162,7 +171,7 @@ fn a_fence_ends_a_rooms_reads_without_the_peers_help() {
 
 #[test]
 fn a_revocation_cuts_its_readers_off_and_keeps_the_pages_until_they_have_left() {
-    on_every_transport(|setup| {
+    on_every_wire(|setup| {
         let MidRead { holder, reader, gate, read } = MidRead::new(&setup);
         let drained = holder.revoke();
         assert!(matches!(reader.begin(read_of(2, &[&holder], &[(1, 14)])).wait(), Err(ReadError::Refused)));

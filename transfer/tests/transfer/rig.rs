@@ -14,6 +14,8 @@ use baton_transfer::{
     ClusterSecret, PageRead, Read, ReadError, StartError, Transport, TransportChoice, TransportConfig,
 };
 
+use crate::shm::Shareable;
+
 /// Far longer than anything takes; it only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const SECRET: &str = "the secret of these tests";
@@ -24,7 +26,7 @@ pub const HEADS: Range<u32> = 0..4;
 /// Every transport that is compiled in and present.
 pub fn kinds() -> Vec<TransportKind> {
     static SKIPPED: Once = Once::new();
-    let mut kinds = vec![TransportKind::Tcp, TransportKind::Quic];
+    let mut kinds = vec![TransportKind::Tcp, TransportKind::Quic, TransportKind::Shm];
     match Setup::new(TransportKind::Rdma).try_start() {
         Ok(_) => kinds.push(TransportKind::Rdma),
         Err(error) if std::env::var_os("BATON_TEST_RDMA").is_some() => panic!("{error}"),
@@ -63,12 +65,24 @@ pub struct Setup {
     pub timeout: Duration,
     /// Without a gate, a NIC may use the arena directly.
     pub gate: Option<Arc<Gate>>,
+    /// Whether its arenas stand in for a GPU's, and whether that can map a peer's.
+    pub is_shareable: bool,
+    pub has_peer_access: bool,
 }
 
 impl Setup {
     pub fn new(kind: TransportKind) -> Self {
         let layouts = vec![layout(LAYERS, HEADS)];
-        Self { kind: Some(kind), layouts, pages: 16, secret: SECRET, timeout: PATIENCE, gate: None }
+        Self {
+            kind: Some(kind),
+            layouts,
+            pages: 16,
+            secret: SECRET,
+            timeout: PATIENCE,
+            gate: None,
+            is_shareable: kind == TransportKind::Shm,
+            has_peer_access: true,
+        }
     }
 
     /// A rank whose arenas are all zeros.
@@ -86,12 +100,16 @@ impl Setup {
         rank
     }
 
-    fn try_start(&self) -> Result<Rank, StartError> {
+    pub fn try_start(&self) -> Result<Rank, StartError> {
         let arena = |layout: &Layout| Arc::new(HostArena::new(layout.clone(), self.pages as usize).unwrap());
         let arenas: Vec<_> = self.layouts.iter().map(arena).collect();
         let memory = arenas.iter().cloned().map(|arena| match self.gate.clone() {
             Some(gate) => Arc::new(Gated { arena, gate }) as Arc<dyn KvMemory>,
             None => arena,
+        });
+        let memory = memory.map(|arena| match self.is_shareable {
+            true => Arc::new(Shareable { arena, has_peer_access: self.has_peer_access }),
+            false => arena,
         });
         let (bind, secret) = ((Ipv4Addr::LOCALHOST, 0).into(), ClusterSecret::new(self.secret));
         let config = TransportConfig { bind, secret, memory: memory.collect(), timeout: self.timeout };
@@ -101,7 +119,7 @@ impl Setup {
 }
 
 pub struct Rank {
-    arenas: Vec<Arc<HostArena>>,
+    pub arenas: Vec<Arc<HostArena>>,
     pub transport: Box<dyn Transport>,
 }
 

@@ -1,6 +1,11 @@
 //! Allocation, copies and fills.
 
+mod shared;
+
 use std::ffi::c_uint;
+use std::fs::File;
+use std::io::Write;
+use std::sync::LazyLock;
 
 use super::{Out, put, with_context, with_device};
 use crate::device::{Device, Handle, LEGACY_STREAM, Work, count};
@@ -124,7 +129,19 @@ unsafe fn upload(to: u64, from: u64, len: usize, stream: Option<Handle>) -> Code
     })
 }
 
+/// Adds a line with the length to the file that `BATON_SIM_DOWNLOADS` names, for a test of several processes to read.
+fn log_download(len: usize) {
+    static LOG: LazyLock<Option<File>> = LazyLock::new(|| {
+        let path = std::env::var_os("BATON_SIM_DOWNLOADS")?;
+        Some(File::options().append(true).create(true).open(path).expect("BATON_SIM_DOWNLOADS can be written"))
+    });
+    if let Some(mut log) = LOG.as_ref() {
+        log.write_all(format!("{len}\n").as_bytes()).expect("BATON_SIM_DOWNLOADS can be written");
+    }
+}
+
 unsafe fn download(to: u64, from: u64, len: usize, stream: Option<Handle>) -> Code {
+    log_download(len);
     transfer(stream, len, |device, stream| {
         if device.memory.reaches(to) {
             return copy(device, stream, to, from, len);

@@ -11,7 +11,7 @@ use super::{Handle, Result, check};
 /// One GPU's primary context.
 pub(in crate::cuda) struct Context {
     raw: Handle<sys::CUcontext>,
-    device: sys::CUdevice,
+    pub(super) device: sys::CUdevice,
     pub name: String,
     /// As in `sm_90`.
     pub generation: u32,

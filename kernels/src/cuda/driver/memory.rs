@@ -1,7 +1,6 @@
 //! Memory on the device, and host memory that is locked for it.
 
 use std::ffi::c_void;
-use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -50,20 +49,6 @@ impl Memory {
 
     pub fn address(&self) -> Address {
         self.raw
-    }
-
-    /// Its bytes as a dma-buf, which only NVIDIA's open kernel module can make.
-    pub fn export(&self) -> Option<OwnedFd> {
-        if self.context.capability(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
-            return None;
-        }
-        // SAFETY: it takes no pointers.
-        let bytes = self.bytes.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize);
-        let (kind, mut file) = (sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, -1);
-        self.context.bind().ok()?;
-        call!(cuMemGetHandleForAddressRange((&raw mut file).cast(), self.raw.0, bytes, kind, 0)).ok()?;
-        // SAFETY: the driver has opened it for us.
-        Some(unsafe { OwnedFd::from_raw_fd(file) })
     }
 }
 

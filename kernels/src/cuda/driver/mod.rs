@@ -12,6 +12,7 @@ use cudarc::driver::sys::{self, CUresult};
 pub(super) use self::context::Context;
 pub(super) use self::memory::{Address, Memory, Pinned, Registered};
 pub(super) use self::module::{Kernel, Module, Parameter};
+pub(super) use self::shared::{Mapping, PoolMemory};
 pub(super) use self::stream::{Event, Graph, Stream};
 use crate::BackendError;
 
@@ -41,6 +42,7 @@ macro_rules! freed_by {
 mod context;
 mod memory;
 mod module;
+mod shared;
 mod stream;
 
 fn check(function: &str, result: CUresult) -> Result<()> {

@@ -93,7 +93,7 @@ pub fn greet(stream: &TcpStream, config: &TransportConfig, side: Side) -> io::Re
     stream.set_nodelay(true)?;
     stream.set_write_timeout(Some(config.timeout))?;
     stream.set_read_timeout(Some(PROMPTLY.min(config.timeout)))?;
-    tcp::authenticate(stream, &config.secret, side)?;
+    tcp::authenticate(stream, &config.secret, side, &[])?;
     stream.set_read_timeout(Some(config.timeout))
 }
 
