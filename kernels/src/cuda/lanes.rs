@@ -11,9 +11,11 @@ use crate::BackendError;
 /// Lanes are made as calls overlap, and kept. A call past this many waits for one.
 const MOST_LANES: usize = 64;
 
+type Make<T> = dyn Fn(&Arc<Context>) -> Result<T> + Send + Sync;
+
 pub(super) struct Lanes<T> {
     context: Arc<Context>,
-    make: Box<dyn Fn(&Arc<Context>) -> Result<T> + Send + Sync>,
+    make: Box<Make<T>>,
     state: Mutex<State<T>>,
     returned: Condvar,
 }
