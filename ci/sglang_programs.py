@@ -104,4 +104,5 @@ def the_determinism_test_passes_in_every_mode_and_fails_on_mixed_weights(scratch
                 before = workers(decode)[0]["totals"]["transferred_tokens"]
                 assert is_deterministic(scratch, sound, mode, trials), mode
                 assert workers(decode)[0]["totals"]["transferred_tokens"] > before, mode
-                assert not is_deterministic(scratch, mixed, mode, 2 if mode == "single" else 1), mode
+                # One batch keeps to one set of weights, and these two modes send one in each trial.
+                assert not is_deterministic(scratch, mixed, mode, 2 if mode in ("single", "prefix") else 1), mode

@@ -134,12 +134,13 @@ class Cluster:
 
 
 @contextmanager
-def cluster(model: Path, *flags: str) -> Iterator[Cluster]:
-    common = [*CPU, "--model-path", str(model), *flags]
+def cluster(model: Path, *keys: str) -> Iterator[Cluster]:
+    """`keys` are flags for the workers and for Baton's router."""
+    common = [*CPU, "--model-path", str(model), *keys]
     with (
         baton("baton-prefill", *common, "--disaggregation-mode", "prefill") as prefill,
         baton("baton-decode", *common, "--disaggregation-mode", "decode") as decode,
-        baton("baton", "route", "--port", "0", "--prefill", prefill, "--decode", decode) as ours,
+        baton("baton", "route", "--port", "0", "--prefill", prefill, "--decode", decode, *keys) as ours,
         sglang_router(prefill, decode) as theirs,
     ):
         yield Cluster(prefill, decode, ours, theirs)
