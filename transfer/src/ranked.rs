@@ -13,6 +13,9 @@ use crate::{Read, ReadDone, ReadError, Transport};
 
 /// How long a transport that could not reach a peer is passed over for the next best.
 const PASS_OVER: Duration = Duration::from_secs(60);
+/// How long reads fail at once after a peer's last transport has had no answer to a dial. It doubles each time, up to
+/// [`PASS_OVER`].
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
 /// A restarted peer has new ports, so what is remembered of peers must be forgotten some time.
 const MAX_REMEMBERED_PEERS: usize = 4096;
 
@@ -28,13 +31,16 @@ struct Shared {
     rooms: Mutex<HashSet<RoomId>>,
     /// Each peer and transport that the log has said is passed over, and when it last failed there, if it has.
     passed_over: Mutex<HashMap<(SocketAddr, usize), Option<Instant>>>,
+    /// Each peer whose last dial had no answer, when, and how long it is left alone.
+    silent: Mutex<HashMap<SocketAddr, (Instant, Duration)>>,
 }
 
 impl Ranked {
     pub fn new(transports: Vec<Box<dyn Transport>>) -> Self {
         metrics::describe_counter!(READS, "Reads of a peer's pages, by transport and by how they ended");
         let transports = transports.into_iter().map(|transport| (transport.endpoints()[0].kind, transport)).collect();
-        Self(Arc::new(Shared { transports, rooms: Mutex::default(), passed_over: Mutex::default() }))
+        let (rooms, passed_over, silent) = Default::default();
+        Self(Arc::new(Shared { transports, rooms, passed_over, silent }))
     }
 }
 
@@ -80,7 +86,7 @@ impl Shared {
     /// Reads through the first of `choices`, and through the next if a link fails.
     fn read_on_first(self: &Arc<Self>, mut choices: Vec<usize>, read: Read, done: ReadDone) {
         let first = choices.remove(0);
-        let Some(&next) = choices.first() else { return self.read_on(first, read, done) };
+        let Some(&next) = choices.first() else { return self.read_on_last(first, read, done) };
         let (shared, again) = (Arc::downgrade(self), read.clone());
         let repeat = move |result: Result<usize, ReadError>| {
             let Err(ReadError::Unreachable(cause) | ReadError::Link(cause)) = &result else { return done(result) };
@@ -98,6 +104,34 @@ impl Shared {
             }
         };
         self.read_on(first, read, Box::new(repeat));
+    }
+
+    /// With no other transport left, a peer that cannot be dialled would cost every hand-off the dial's timeout.
+    fn read_on_last(self: &Arc<Self>, index: usize, read: Read, done: ReadDone) {
+        let Some(peer) = peer_of(&read) else { return self.read_on(index, read, done) };
+        let last = self.silent.lock().unwrap().get(&peer).copied();
+        if last.is_some_and(|(since, pause)| since.elapsed() < pause) {
+            return done(Err(ReadError::Unreachable(io::Error::other("it did not answer when it was last dialled"))));
+        }
+        let shared = Arc::downgrade(self);
+        let note = move |result: Result<usize, ReadError>| {
+            if let Some(shared) = shared.upgrade() {
+                let mut silent = shared.silent.lock().unwrap();
+                match &result {
+                    Err(ReadError::Unreachable(cause)) if cause.kind() == io::ErrorKind::TimedOut => {
+                        silent.retain(|_, (since, _)| since.elapsed() < 2 * PASS_OVER);
+                        silent.insert(
+                            peer,
+                            (Instant::now(), last.map_or(FIRST_PAUSE, |(_, pause)| PASS_OVER.min(2 * pause))),
+                        );
+                    }
+                    Ok(_) => _ = silent.remove(&peer),
+                    Err(_) => {}
+                }
+            }
+            done(result);
+        };
+        self.read_on(index, read, Box::new(note));
     }
 
     fn read_on(&self, index: usize, read: Read, done: ReadDone) {
@@ -248,6 +282,16 @@ mod tests {
             failing.iter().for_each(|fake| fake.finish(unreachable()));
             last.finish(Ok(1));
             assert!(matches!(result.try_recv(), Ok(Ok(1))));
+        }
+    }
+
+    #[test]
+    fn a_peer_that_no_transport_can_dial_is_not_dialled_for_the_next_read() {
+        let (ranked, rdma, tcp) = auto();
+        let first = read(&ranked, &ranked);
+        [rdma, tcp].iter().for_each(|transport| transport.finish(unreachable()));
+        for result in [first, read(&ranked, &ranked)] {
+            assert!(matches!(result.try_recv(), Ok(Err(ReadError::Unreachable(_)))));
         }
     }
 

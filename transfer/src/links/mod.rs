@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use quinn::{Connection, ConnectionError, Endpoint};
 use serde::{Deserialize, Serialize};
-use tokio::sync::OnceCell;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 
 pub use self::endpoint::Traffic;
 use crate::secret::Side;
@@ -18,6 +19,10 @@ use crate::{ControlConfig, Format, codec};
 
 /// Nothing refuses a UDP packet, so this is how long it takes to learn that nobody is there.
 const DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long rooms wait for a peer that did not answer its last dial. The dial goes on without them.
+const REDIAL_PATIENCE: Duration = Duration::from_millis(50);
+/// How long after its last dial such a peer is remembered.
+const SILENT_PEER_MEMORY: Duration = Duration::from_secs(3600);
 
 /// The first frame each way. Its encoding is the same in every version, so that any two can name their difference.
 #[derive(Serialize, Deserialize)]
@@ -29,7 +34,34 @@ pub struct Hello {
 pub type Stream = (quinn::SendStream, quinn::RecvStream);
 
 /// One dial, whose outcome every room that waited for it shares.
-type Dial = Arc<OnceCell<Result<Connection, String>>>;
+#[derive(Clone)]
+struct Dial {
+    began: Instant,
+    /// Whether the dial before it had no answer.
+    is_redial: bool,
+    outcome: watch::Receiver<Option<io::Result<Connection>>>,
+}
+
+impl Dial {
+    /// Whether it is in progress, or gave a connection that is still open.
+    fn is_alive(&self) -> bool {
+        self.outcome.borrow().as_ref().is_none_or(|it| it.as_ref().is_ok_and(|link| link.close_reason().is_none()))
+    }
+
+    fn had_no_answer(&self) -> bool {
+        matches!(&*self.outcome.borrow(), Some(Err(error)) if error.kind() == io::ErrorKind::TimedOut)
+    }
+
+    async fn connection(mut self) -> io::Result<Connection> {
+        let deadline = self.began + if self.is_redial { REDIAL_PATIENCE } else { 2 * DIAL_TIMEOUT };
+        let outcome = timeout_at(deadline, self.outcome.wait_for(Option::is_some)).await;
+        match outcome.ok().and_then(Result::ok).as_deref() {
+            Some(Some(Ok(connection))) => Ok(connection.clone()),
+            Some(Some(Err(error))) => Err(io::Error::other(error.to_string())),
+            _ => Err(io::Error::other("it did not answer when it was last dialled")),
+        }
+    }
+}
 
 pub struct Links {
     config: ControlConfig,
@@ -53,19 +85,23 @@ impl Links {
         let _ = tokio::time::timeout(Duration::from_millis(100), self.endpoint.wait_idle()).await;
     }
 
-    pub async fn open_stream(&self, peer: SocketAddr) -> io::Result<Stream> {
-        let dial = {
-            let mut dials = self.dials.lock().unwrap();
-            let alive =
-                |outcome: &Result<Connection, _>| outcome.as_ref().is_ok_and(|link| link.close_reason().is_none());
-            dials.retain(|_, dial| dial.get().is_none_or(alive));
-            Arc::clone(dials.entry(peer).or_default())
-        };
-        let outcome = dial.get_or_init(async || within(DIAL_TIMEOUT, self.dial(peer)).await.map_err(|e| e.to_string()));
-        match outcome.await {
-            Ok(connection) => Ok(connection.open_bi().await?),
-            Err(reason) => Err(io::Error::other(reason.clone())),
+    pub async fn open_stream(self: &Arc<Self>, peer: SocketAddr) -> io::Result<Stream> {
+        Ok(self.live_dial(peer).connection().await?.open_bi().await?)
+    }
+
+    /// The dial that rooms with `peer` share, which it starts if there is none.
+    fn live_dial(self: &Arc<Self>, peer: SocketAddr) -> Dial {
+        let mut dials = self.dials.lock().unwrap();
+        let last = dials.get(&peer);
+        if let Some(dial) = last.filter(|dial| dial.is_alive()) {
+            return dial.clone();
         }
+        let (links, (sender, outcome)) = (Arc::clone(self), watch::channel(None));
+        tokio::spawn(async move { sender.send(Some(within(DIAL_TIMEOUT, links.dial(peer)).await)).is_ok() });
+        let dial = Dial { began: Instant::now(), is_redial: last.is_some_and(Dial::had_no_answer), outcome };
+        dials.retain(|_, dial| dial.is_alive() || dial.had_no_answer() && dial.began.elapsed() < SILENT_PEER_MEMORY);
+        dials.insert(peer, dial.clone());
+        dial
     }
 
     async fn dial(&self, peer: SocketAddr) -> io::Result<Connection> {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use baton_hicache::PerGroup;
 use baton_request::CachedTokens;
@@ -167,10 +167,19 @@ fn a_dead_prefill_worker_ends_its_rooms_and_its_successor_on_the_same_port_is_us
     assert!(decode.revoked(1).contains(&address.to_string()));
     decode.claim(2, address);
     assert!(decode.revoked(2).contains("no answer"));
+    for room in 3..6 {
+        decode.claim(room, address);
+        assert!(decode.revoked(room).contains("when it was last dialled"), "it waited for another dial");
+    }
 
-    let successor = Worker::start(ControlConfig { bind: address, ..config() });
-    decode.claim(3, address);
-    successor.claimed(3);
+    let (successor, began) = (Worker::start(ControlConfig { bind: address, ..config() }), Instant::now());
+    for room in 6.. {
+        decode.claim(room, address);
+        if successor.inbox.recv_timeout(Duration::from_millis(100)).is_ok() {
+            break;
+        }
+        assert!(began.elapsed() < PATIENCE, "the successor is never used");
+    }
 }
 
 #[test]
