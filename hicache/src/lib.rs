@@ -26,5 +26,5 @@ pub use group::{Block, FULL, MAX_GROUPS, PageId, PerGroup, WINDOW};
 pub use journal::{Entries, Entry, Move, State};
 pub use key::{KeyChain, KeyRoot, PageKey, Tag};
 pub use layout::{Layout, Run};
-pub use memory::{Exposure, HostArena, KvMemory, PeerArena, Pull, SharedArena, Sink, Source, Span};
+pub use memory::{Exposure, GpuPlace, HostArena, KvMemory, PeerArena, Pull, SharedArena, Sink, Source, Span};
 pub use tree::Eviction;

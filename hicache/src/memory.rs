@@ -39,6 +39,15 @@ pub enum Exposure {
     },
 }
 
+/// Which GPU an arena is on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GpuPlace {
+    /// Among the GPUs that the driver shows.
+    pub ordinal: usize,
+    /// As in `0000:1b:00.0`.
+    pub pci_address: String,
+}
+
 /// An arena as it is passed to another process on this host. Its memory lasts until every process has let go of it.
 #[derive(Debug)]
 pub struct SharedArena {
@@ -143,6 +152,11 @@ pub trait KvMemory: Send + Sync {
     /// Whether it is ordinary memory, which the CPU copies by itself.
     fn is_host(&self) -> bool {
         false
+    }
+
+    /// The GPU that it is on, so that a NIC near to it can be chosen.
+    fn gpu(&self) -> Option<GpuPlace> {
+        None
     }
 
     /// What another process on this host needs for [`map_peer`](Self::map_peer).

@@ -29,7 +29,7 @@ impl TransportChoice {
     /// Binds a port for each transport and starts serving. Dropping the result closes the ports and cuts every link.
     pub fn start(&self, config: &TransportConfig) -> Result<Box<dyn Transport>, StartError> {
         let start = |kind| self.start_one(kind, config.clone()).map_err(|reason| StartError { kind, reason });
-        let asks_for_rdma = !self.rdma.devices.is_empty() || self.rdma.port.or(self.rdma.gid_index).is_some();
+        let asks_for_rdma = self.rdma != RdmaOptions::default();
         if let Some(kind) = self.only {
             return Ok(Box::new(Ranked::new(vec![start(kind)?])));
         }

@@ -1,12 +1,13 @@
 //! The flags that say how a worker hands prompts off.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use baton_engine::PeerConfig;
 use baton_server::{AllowedPeers, PeerRule, Role};
 use baton_transfer::protocol::TransportKind;
-use baton_transfer::rdma::RdmaOptions;
+use baton_transfer::rdma::{Devices, RdmaOptions};
 use baton_transfer::{ClusterSecret, TransportChoice};
 
 use crate::{RoleSettings, parse_host, parse_seconds};
@@ -23,15 +24,22 @@ pub(crate) struct HandoffFlags {
     /// How KV pages travel: auto is shm between GPUs of one host, else RDMA where both ends have it, else TCP; quic is encrypted
     #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "quic", "rdma", "shm"])]
     transport: String,
-    /// The RDMA devices to use, such as mlx5_0,mlx5_1 [default: the fastest active ones]
-    #[arg(long, value_name = "NAME[,NAME...]", value_delimiter = ',')]
-    disaggregation_ib_device: Vec<String>,
+    /// The RDMA devices to use: names, such as mlx5_0,mlx5_1, or a map by GPU, such as {"0": "mlx5_0", "1": "mlx5_1"},
+    /// or a .json file that holds one [default: of the fastest active ones, the nearest to each rank's GPU]
+    #[arg(long, value_name = "NAMES|MAP|FILE", value_parser = parse_devices)]
+    disaggregation_ib_device: Vec<Devices>,
     /// The port of each RDMA device [default: its fastest active one]
     #[arg(long, value_name = "N")]
     disaggregation_ib_port: Option<u8>,
     /// The GID of each RDMA port [default: a routable RoCE v2 address]
     #[arg(long, value_name = "N")]
     disaggregation_ib_gid_index: Option<u8>,
+    /// The traffic class of RDMA packets; on RoCE v2, four times the DSCP [default: 0]
+    #[arg(long, value_name = "N")]
+    disaggregation_ib_traffic_class: Option<u8>,
+    /// The service level of RDMA packets [default: 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..16))]
+    disaggregation_ib_service_level: Option<u8>,
     /// A host that a request may name in bootstrap_host or kv_hints, beside loopback and the cluster's members; repeatable
     #[arg(long, value_name = "HOST|CIDR")]
     allow_peer: Vec<PeerRule>,
@@ -62,10 +70,16 @@ impl HandoffFlags {
     }
 
     pub fn peer_config(&self, host: IpAddr, role: &RoleSettings, secret: ClusterSecret) -> PeerConfig {
+        let given = || self.disaggregation_ib_device.iter().cloned();
         let rdma = RdmaOptions {
-            devices: self.disaggregation_ib_device.clone(),
+            devices: Devices {
+                common: given().flat_map(|devices| devices.common).collect(),
+                by_gpu: given().flat_map(|devices| devices.by_gpu).collect(),
+            },
             port: self.disaggregation_ib_port,
             gid_index: self.disaggregation_ib_gid_index,
+            traffic_class: self.disaggregation_ib_traffic_class,
+            service_level: self.disaggregation_ib_service_level,
         };
         PeerConfig {
             timeout: self.disaggregation_timeout,
@@ -74,6 +88,45 @@ impl HandoffFlags {
             control_ports: self.disaggregation_bootstrap_port.map_or(vec![role.control_port, 0], |port| vec![port]),
             transport: TransportChoice { only: TransportKind::named(&self.transport), rdma },
             secret,
+        }
+    }
+}
+
+/// The three forms that SGLang takes.
+fn parse_devices(text: &str) -> Result<Devices, String> {
+    let names = |list: &str| {
+        let names: Vec<String> = list.split(',').map(|name| name.trim().to_owned()).collect();
+        if names.contains(&String::new()) { Err(format!("{list:?} is not a list of device names")) } else { Ok(names) }
+    };
+    let map = match text.trim() {
+        path if path.ends_with(".json") => std::fs::read_to_string(path).map_err(|error| error.to_string())?,
+        map if map.starts_with('{') => map.to_owned(),
+        list => return Ok(Devices { common: names(list)?, ..Devices::default() }),
+    };
+    let map: BTreeMap<usize, String> =
+        serde_json::from_str(&map).map_err(|error| format!("a map is like {{\"0\": \"mlx5_0,mlx5_1\"}}: {error}"))?;
+    if map.is_empty() {
+        return Err("the map names no GPU".into());
+    }
+    let by_gpu = map.into_iter().map(|(gpu, list)| Ok((gpu, names(&list)?))).collect::<Result<_, String>>()?;
+    Ok(Devices { by_gpu, ..Devices::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn devices_are_a_list_or_a_map_by_gpu_or_a_file_that_holds_one() {
+        assert_eq!(parse_devices("a, b").unwrap().common, ["a", "b"]);
+        let (map, file) = (r#"{"0": "a, b", "7": "c"}"#, tempfile::NamedTempFile::with_suffix(".json").unwrap());
+        std::fs::write(&file, map).unwrap();
+        let by_gpu = BTreeMap::from([(0, vec!["a".into(), "b".into()]), (7, vec!["c".into()])]);
+        for text in [map, file.path().to_str().unwrap()] {
+            assert_eq!(parse_devices(text), Ok(Devices { by_gpu: by_gpu.clone(), common: Vec::new() }));
+        }
+        for text in ["", "a,,b", "{}", "{", r#"{"x": "a"}"#, r#"{"0": ["a"]}"#, r#"{"0": ""}"#, "/absent/map.json"] {
+            assert!(parse_devices(text).is_err(), "{text}");
         }
     }
 }

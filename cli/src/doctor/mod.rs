@@ -135,8 +135,16 @@ mod tests {
     #[test]
     fn hardware_that_cannot_be_used_gets_every_fix_that_it_needs() {
         let (device, gids) = ("mlx5_0".into(), Vec::new());
-        let port =
-            Port { device, number: 1, is_adapter: true, is_active: true, is_infiniband: true, gbps: 400.0, gids };
+        let port = Port {
+            device,
+            number: 1,
+            is_adapter: true,
+            is_active: true,
+            is_infiniband: true,
+            gbps: 400.0,
+            gids,
+            slot: Default::default(),
+        };
         let server = Machine { has_nvidia_device: true, ports: vec![port], open_files: Some(1024), ..laptop() };
         assert!(report(&server).contains("mlx5_0 port 1: active, InfiniBand, 400 Gb/s\n"));
         let (fixes, causes) = (fixes(&server), ["too old", "no RDMA support", "rdma-core", "only 8 MiB", "only 1024"]);

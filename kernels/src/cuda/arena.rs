@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use baton_hicache::trailer::Verdict;
 use baton_hicache::{
-    Exposure, HostArena, KvMemory, Layout, PageId, PeerArena, Pull, SharedArena, Sink, Source, Span, Tag, Tier,
+    Exposure, GpuPlace, HostArena, KvMemory, Layout, PageId, PeerArena, Pull, SharedArena, Sink, Source, Span, Tag,
+    Tier,
 };
 
 use super::driver::{Address, Context, Mapping, PoolMemory, Registered, Result, Stream};
@@ -83,6 +84,10 @@ impl KvMemory for DeviceArena {
         assert!(*host.layout() == self.layout, "the arenas differ in layout");
         // SAFETY: the caller's promise.
         if self.is_empty() { Ok(()) } else { unsafe { self.staging.copy_pages(host, pairs, to) } }
+    }
+
+    fn gpu(&self) -> Option<GpuPlace> {
+        Some(self.context.place())
     }
 
     fn share(&self) -> io::Result<SharedArena> {

@@ -11,8 +11,8 @@ mod present;
 
 #[cfg(not(feature = "rdma"))]
 pub use absent::RdmaTransport;
-pub use options::{Choice, RdmaOptions};
-pub use ports::{Gid, Port, ports};
+pub use options::{Choice, Devices, Gpu, RdmaOptions};
+pub use ports::{Gid, Port, Slot, ports};
 #[cfg(feature = "rdma")]
 pub use present::RdmaTransport;
 

@@ -1,21 +1,44 @@
 //! Which ports to use, and which address of each.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use super::{Gid, Port};
+use super::{Gid, Port, Slot};
 
 /// A link has queue pairs on every port that it uses.
 const MAX_PORTS: usize = 16;
 
-/// Overrides. By default the fastest active ports are used, all of them if several are alike.
+/// Overrides. By default the fastest active ports that can be opened are used, and of those the nearest to the rank's GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RdmaOptions {
-    /// Two workers pair their devices off in this order.
-    pub devices: Vec<String>,
+    /// Which devices.
+    pub devices: Devices,
     /// Of each device.
     pub port: Option<u8>,
     /// Of each port.
     pub gid_index: Option<u8>,
+    /// In the global route header. On RoCE v2 it is the IP header's DSCP and ECN bits.
+    pub traffic_class: Option<u8>,
+    /// Below 16.
+    pub service_level: Option<u8>,
+}
+
+/// Devices by name. Two ranks pair theirs off in the order given.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Devices {
+    /// For a rank that `by_gpu` does not cover.
+    pub common: Vec<String>,
+    /// By the GPU's ordinal.
+    pub by_gpu: BTreeMap<usize, Vec<String>>,
+}
+
+/// The GPU that a rank's pool is on.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    /// Among the GPUs that the driver shows.
+    pub ordinal: usize,
+    /// Where it is plugged in.
+    pub slot: Slot,
 }
 
 /// A port to use.
@@ -23,21 +46,40 @@ pub struct RdmaOptions {
 pub struct Choice {
     /// It is active.
     pub port: Port,
-    /// InfiniBand needs none, unless it is routed between subnets.
+    /// On InfiniBand, only one that was asked for.
     pub gid: Option<Gid>,
+    /// Of the packets that it sends.
+    pub traffic_class: u8,
+    /// Likewise.
+    pub service_level: u8,
+}
+
+/// Opens a port's device to see whether it can, or says why not. A container's sysfs shows devices that it was not given.
+type TryOpen<'a> = &'a dyn Fn(&Port) -> Result<(), String>;
+
+impl Devices {
+    fn of(&self, gpu: Option<&Gpu>) -> Result<&[String], String> {
+        match (gpu.and_then(|gpu| self.by_gpu.get(&gpu.ordinal)), gpu) {
+            (Some(names), _) => Ok(names),
+            _ if self.by_gpu.is_empty() || !self.common.is_empty() => Ok(&self.common),
+            (_, Some(gpu)) => Err(format!("--disaggregation-ib-device names no device for GPU {}", gpu.ordinal)),
+            (_, None) => Err("--disaggregation-ib-device names devices for GPUs, and this worker is on the CPU".into()),
+        }
+    }
 }
 
 impl RdmaOptions {
-    /// Chooses among `ports`, or says why none will do.
-    pub fn choose(&self, ports: &[Port]) -> Result<Vec<Choice>, String> {
+    /// Chooses among `ports` for a rank on `gpu`, or says why none will do.
+    pub fn choose(&self, ports: &[Port], gpu: Option<&Gpu>, try_open: TryOpen<'_>) -> Result<Vec<Choice>, String> {
         if ports.is_empty() {
             return Err("this machine has no RDMA device".into());
         }
-        if self.devices.len() > MAX_PORTS {
-            return Err(format!("{} RDMA devices are named, and the limit is {MAX_PORTS}", self.devices.len()));
+        let names = self.devices.of(gpu)?;
+        if names.len() > MAX_PORTS {
+            return Err(format!("{} RDMA devices are named, and the limit is {MAX_PORTS}", names.len()));
         }
-        if self.devices.is_empty() {
-            return self.best(ports.iter());
+        if names.is_empty() {
+            return self.best(ports.iter(), gpu, try_open);
         }
         let best_of = |name: &String| {
             if ports.iter().all(|port| port.device != *name) {
@@ -45,27 +87,35 @@ impl RdmaOptions {
                 known.dedup();
                 return Err(format!("there is no RDMA device {name:?}: this machine has {}", known.join(", ")));
             }
-            Ok(self.best(ports.iter().filter(|port| port.device == *name))?.swap_remove(0))
+            Ok(self.best(ports.iter().filter(|port| port.device == *name), gpu, try_open)?.swap_remove(0))
         };
-        self.devices.iter().map(best_of).collect()
+        names.iter().map(best_of).collect()
     }
 
     /// The ports that tie for first place. There is at least one.
-    fn best<'a>(&self, ports: impl Iterator<Item = &'a Port>) -> Result<Vec<Choice>, String> {
+    fn best<'a>(
+        &self,
+        ports: impl Iterator<Item = &'a Port>,
+        gpu: Option<&Gpu>,
+        try_open: TryOpen<'_>,
+    ) -> Result<Vec<Choice>, String> {
         let (mut usable, mut faults) = (Vec::new(), Vec::new());
+        let (traffic_class, service_level) = (self.traffic_class.unwrap_or(0), self.service_level.unwrap_or(0));
         for port in ports.filter(|port| self.port.is_none_or(|number| number == port.number)) {
-            match self.address_of(port) {
-                Ok(gid) => usable.push(Choice { port: port.clone(), gid }),
+            let opened = |gid| try_open(port).map(|()| gid).map_err(|cause| format!("cannot be opened: {cause}"));
+            match self.address_of(port).and_then(opened) {
+                Ok(gid) => usable.push(Choice { port: port.clone(), gid, traffic_class, service_level }),
                 Err(fault) => faults.push(format!("{port} {fault}")),
             }
         }
-        let Some(best) = usable.iter().map(Choice::merit).max() else {
+        let rank = |choice: &Choice| (choice.merit(), gpu.map(|gpu| gpu.slot.nearness(&choice.port.slot)));
+        let Some(best) = usable.iter().map(rank).max() else {
             return Err(match self.port {
                 Some(number) if faults.is_empty() => format!("there is no RDMA port {number}"),
                 _ => faults.join("; "),
             });
         };
-        Ok(usable.into_iter().filter(|choice| choice.merit() == best).take(MAX_PORTS).collect())
+        Ok(usable.into_iter().filter(|choice| rank(choice) == best).take(MAX_PORTS).collect())
     }
 
     fn address_of(&self, port: &Port) -> Result<Option<Gid>, String> {
@@ -117,7 +167,16 @@ mod tests {
             is_roce_v2,
         };
         let (is_infiniband, gids) = (device.starts_with("ib"), (0..).zip(gids).map(gid).collect());
-        Port { device: device.into(), number: 1, is_adapter: true, is_active: true, is_infiniband, gbps, gids }
+        Port {
+            device: device.into(),
+            number: 1,
+            is_adapter: true,
+            is_active: true,
+            is_infiniband,
+            gbps,
+            gids,
+            slot: Slot::default(),
+        }
     }
 
     fn machine() -> Vec<Port> {
@@ -132,10 +191,63 @@ mod tests {
         ]
     }
 
+    fn names(names: &[&str]) -> Vec<String> {
+        names.iter().map(|&name| name.into()).collect()
+    }
+
+    fn show(chosen: Result<Vec<Choice>, String>) -> String {
+        chosen.map_or_else(|fault| fault, |choices| Vec::from_iter(choices.iter().map(Choice::to_string)).join(" + "))
+    }
+
     fn chosen(devices: &[&str], port: Option<u8>, gid_index: Option<u8>) -> String {
-        let options = RdmaOptions { devices: devices.iter().map(|&name| name.into()).collect(), port, gid_index };
-        let show = |choices: Vec<Choice>| choices.iter().map(Choice::to_string).collect::<Vec<_>>().join(" + ");
-        options.choose(&machine()).map_or_else(|fault| fault, show)
+        let devices = Devices { common: names(devices), ..Devices::default() };
+        show(RdmaOptions { devices, port, gid_index, ..RdmaOptions::default() }.choose(&machine(), None, &|_| Ok(())))
+    }
+
+    #[test]
+    fn a_device_that_cannot_be_opened_is_passed_over_unless_it_was_named() {
+        let hiding = |hidden: &[&str], named| {
+            let try_open = |port: &Port| if hidden.contains(&&*port.device) { Err("no node".into()) } else { Ok(()) };
+            let devices = Devices { common: names(named), ..Devices::default() };
+            show(RdmaOptions { devices, ..RdmaOptions::default() }.choose(&machine(), None, &try_open))
+        };
+        assert_eq!(hiding(&["ib0"], &[]), "ib2 port 1 by LID");
+        assert!(hiding(&["ib0", "ib2"], &[]).starts_with("eth0 port 1"));
+        assert_eq!(hiding(&["ib0"], &["ib2", "ib0"]), "ib0 port 1 cannot be opened: no node");
+    }
+
+    #[test]
+    fn a_gpu_takes_the_nearest_of_the_fastest_ports() {
+        let slot = |path: &str, node| Slot { path: path.into(), numa_node: Some(node) };
+        let ports = [
+            ("ib0", 400.0, slot("pci0/switch0/a/nic", 0)),
+            ("ib1", 400.0, slot("pci0/switch1/a/nic", 0)),
+            ("ib2", 400.0, slot("pci8/switch0/a/nic", 1)),
+            ("ib3", 100.0, slot("pci9/switch0/a/nic", 1)),
+        ];
+        let ports = ports.map(|(name, gbps, slot)| Port { slot, ..port(name, gbps, &[]) });
+        for (slot, expected) in [
+            (slot("pci0/switch1/b/gpu", 0), &["ib1"][..]),
+            (slot("pci0/switch2/b/gpu", 0), &["ib0", "ib1"]),
+            (slot("pci9/switch0/b/gpu", 1), &["ib2"]),
+            (Slot::default(), &["ib0", "ib1", "ib2"]),
+        ] {
+            let choices = RdmaOptions::default().choose(&ports, Some(&Gpu { ordinal: 0, slot }), &|_| Ok(())).unwrap();
+            assert_eq!(Vec::from_iter(choices.iter().map(|choice| &choice.port.device)), expected);
+        }
+    }
+
+    #[test]
+    fn a_map_gives_each_gpu_its_devices_and_names_one_that_it_lacks() {
+        let of = |common, ordinal: Option<usize>| {
+            let by_gpu = BTreeMap::from([(0, names(&["ib2"])), (3, names(&["ib2", "ib0"]))]);
+            let options = RdmaOptions { devices: Devices { common: names(common), by_gpu }, ..RdmaOptions::default() };
+            let gpu = ordinal.map(|ordinal| Gpu { ordinal, slot: Slot::default() });
+            show(options.choose(&machine(), gpu.as_ref(), &|_| Ok(())))
+        };
+        assert_eq!(of(&[], Some(3)), "ib2 port 1 by LID + ib0 port 1 by LID");
+        assert_eq!([0, 1].map(|gpu| of(&["ib0"], Some(gpu))), ["ib2 port 1 by LID", "ib0 port 1 by LID"]);
+        assert!(of(&[], Some(1)).ends_with("no device for GPU 1") && of(&[], None).ends_with("is on the CPU"));
     }
 
     #[test]
@@ -164,6 +276,9 @@ mod tests {
         assert_eq!(chosen(&["efa0"], None, None), "efa0 port 1 is neither InfiniBand nor RoCE");
         assert_eq!(chosen(&["eth1"], None, Some(7)), "eth1 port 1 has no GID 7");
         assert_eq!(chosen(&[], Some(2), None), "there is no RDMA port 2");
-        assert_eq!(RdmaOptions::default().choose(&[]).unwrap_err(), "this machine has no RDMA device");
+        assert_eq!(
+            RdmaOptions::default().choose(&[], None, &|_| Ok(())).unwrap_err(),
+            "this machine has no RDMA device"
+        );
     }
 }

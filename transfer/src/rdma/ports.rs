@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::Ipv6Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// One port of an RDMA device.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +21,35 @@ pub struct Port {
     pub gbps: f64,
     /// The entries of its table that are in use, by index.
     pub gids: Vec<Gid>,
+    /// Where its device is plugged in.
+    pub slot: Slot,
+}
+
+/// A place in the machine's PCI tree. The default is one that is not known.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Slot {
+    /// The root complex, each bridge, and the device.
+    pub(super) path: PathBuf,
+    pub(super) numa_node: Option<u32>,
+}
+
+impl Slot {
+    /// Of the device that has an address such as `0000:1b:00.0`.
+    pub fn at(pci_address: &str) -> Self {
+        Self::of(&Path::new("/sys/bus/pci/devices").join(pci_address))
+    }
+
+    fn of(device: &Path) -> Self {
+        let folder = fs::canonicalize(device).unwrap_or_default();
+        let path = folder.iter().skip_while(|part| !part.as_encoded_bytes().starts_with(b"pci")).collect();
+        Self { path, numa_node: text(&device.join("numa_node")).parse().ok() }
+    }
+
+    /// Greater for a shorter way: under one switch, then under one root complex, then on one processor.
+    pub(super) fn nearness(&self, other: &Self) -> (usize, bool) {
+        let shared = self.path.iter().zip(&other.path).take_while(|(ours, theirs)| ours == theirs).count();
+        (shared, self.numa_node.is_some() && self.numa_node == other.numa_node)
+    }
 }
 
 /// One address of a port.
@@ -53,6 +82,7 @@ fn ports_under(root: &Path) -> Vec<Port> {
                 is_infiniband: text(&port.join("link_layer")) == "InfiniBand",
                 gbps: text(&port.join("rate")).split(' ').next().and_then(|rate| rate.parse().ok()).unwrap_or(0.0),
                 gids: numbers(&port.join("gids")).into_iter().filter_map(|index| gid(&port, index)).collect(),
+                slot: Slot::of(&folder.join("device")),
             });
         }
     }
@@ -114,6 +144,7 @@ mod tests {
             ("mlx5_10/ports/1/gids/0", "0000:0000:0000:0000:0000:0000:0000:0000"),
             ("mlx5_10/ports/1/gids/3", "0000:0000:0000:0000:0000:ffff:c000:0201"),
             ("mlx5_10/ports/1/gid_attrs/types/3", "RoCE v2"),
+            ("devices/pci0000:15/0000:15:01.0/0000:16:00.0/numa_node", "1"),
             ("mlx5_2/node_type", "4: RNIC"),
             ("mlx5_2/ports/2/state", "1: DOWN"),
             ("mlx5_2/ports/2/link_layer", "InfiniBand"),
@@ -123,11 +154,15 @@ mod tests {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, format!("{text}\n")).unwrap();
         }
+        let slot = Slot { path: "pci0000:15/0000:15:01.0/0000:16:00.0".into(), numa_node: Some(1) };
+        std::os::unix::fs::symlink(Path::new("../devices").join(&slot.path), root.path().join("mlx5_10/device"))
+            .unwrap();
         let [down, up] = &ports_under(root.path())[..] else { panic!("there are two ports") };
         assert_eq!(down.to_string(), "mlx5_2 port 2");
         assert!(down.is_infiniband && !down.is_active && !down.is_adapter && down.gids.is_empty());
         assert!(!up.is_infiniband && up.is_active && up.is_adapter && up.gbps == 2.5);
         assert_eq!(up.gids.iter().map(Gid::to_string).collect::<Vec<_>>(), ["GID 3 (192.0.2.1, RoCE v2)"]);
+        assert_eq!((&up.slot, &down.slot), (&slot, &Slot::default()));
         assert_eq!(ports_under(&root.path().join("absent")), []);
     }
 }

@@ -9,7 +9,7 @@ use baton_hicache::trailer::{self, Label};
 use baton_hicache::{HostArena, KvMemory, PageId, PerGroup, Tag};
 use baton_kernels::cuda::BarePool;
 use baton_transfer::protocol::{ExportId, Holder, RoomId};
-use baton_transfer::rdma::RdmaOptions;
+use baton_transfer::rdma::{Devices, RdmaOptions};
 use baton_transfer::{ClusterSecret, PageRead, Read, Transport, TransportChoice, TransportConfig};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
@@ -50,7 +50,8 @@ impl Side {
             memory: PerGroup::from_iter([Arc::clone(&arena)]),
             timeout: Duration::from_secs(30),
         };
-        let rdma = RdmaOptions { devices: args.disaggregation_ib_device.clone(), ..RdmaOptions::default() };
+        let devices = Devices { common: args.disaggregation_ib_device.clone(), ..Devices::default() };
+        let rdma = RdmaOptions { devices, ..RdmaOptions::default() };
         let start = |kind| TransportChoice { only: Some(kind), rdma: rdma.clone() }.start(&config);
         let transports = args.transports().into_iter().map(start).collect::<Result<_, _>>()?;
         Ok(Self { transports, arena, gpu, pages: scattered(count, role), rounds: 0 })

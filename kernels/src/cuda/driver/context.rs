@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use baton_hicache::GpuPlace;
 use cudarc::driver::sys;
 
 use super::{Handle, Result, check};
@@ -55,6 +56,14 @@ impl Context {
     pub(super) fn capability(&self, which: sys::CUdevice_attribute) -> c_int {
         let mut value = 0;
         call!(cuDeviceGetAttribute(&mut value, which, self.device)).map_or(0, |()| value)
+    }
+
+    pub fn place(&self) -> GpuPlace {
+        use sys::CUdevice_attribute::*;
+        let parts =
+            [CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID];
+        let [domain, bus, slot] = parts.map(|part| self.capability(part));
+        GpuPlace { ordinal: self.device as usize, pci_address: format!("{domain:04x}:{bus:02x}:{slot:02x}.0") }
     }
 
     /// Whether a NIC can use its memory, in a way that [`Self::flush_nic_writes`] can make visible.

@@ -44,9 +44,9 @@ impl RdmaTransport {
         Ok(Self { grants, server, client: Client::new(config, nics) })
     }
 
-    /// The ports that [`Self::start`] would use, if they can be opened.
+    /// The ports that [`Self::start`] would use for host memory, if they can be opened.
     pub fn probe(options: &RdmaOptions) -> io::Result<Vec<Choice>> {
-        Ok(nics::open(options)?.iter().map(|device| device.choice.clone()).collect())
+        Ok(nics::open(options, None)?.iter().map(|device| device.choice.clone()).collect())
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use baton_hicache::{Exposure, KvMemory, PerGroup};
 
-use super::verbs::{Device, Region};
-use crate::rdma::{Choice, RdmaOptions, ports};
+use super::verbs::{Device, Region, library};
+use crate::rdma::{Choice, Gpu, Port, RdmaOptions, Slot, ports};
 
 pub struct Nics {
     pub devices: Vec<Arc<Device>>,
@@ -20,9 +20,16 @@ pub struct Arena {
     pub memory: Arc<dyn KvMemory>,
 }
 
-/// Opens the ports that `options` choose.
-pub fn open(options: &RdmaOptions) -> io::Result<Vec<Arc<Device>>> {
-    let choices = options.choose(&ports()).map_err(|fault| io::Error::new(io::ErrorKind::NotFound, fault))?;
+/// Opens the ports that `options` choose for a rank on `gpu`.
+pub fn open(options: &RdmaOptions, gpu: Option<&Gpu>) -> io::Result<Vec<Arc<Device>>> {
+    let ports = ports();
+    if !ports.is_empty() {
+        // So that its absence is said once, not of every port.
+        library()?;
+    }
+    let try_open = |port: &Port| Device::try_open(&port.device).map_err(|error| error.to_string());
+    let choices =
+        options.choose(&ports, gpu, &try_open).map_err(|fault| io::Error::new(io::ErrorKind::NotFound, fault))?;
     let open = |choice: Choice| {
         let port = choice.port.to_string();
         Device::open(choice).map_err(|error| io::Error::new(error.kind(), format!("{port}: {error}")))
@@ -32,7 +39,9 @@ pub fn open(options: &RdmaOptions) -> io::Result<Vec<Arc<Device>>> {
 
 impl Nics {
     pub fn new(options: &RdmaOptions, memory: &PerGroup<Arc<dyn KvMemory>>) -> io::Result<Self> {
-        let devices = open(options)?;
+        let place = memory.iter().find_map(|arena| arena.gpu());
+        let gpu = place.map(|place| Gpu { ordinal: place.ordinal, slot: Slot::at(&place.pci_address) });
+        let devices = open(options, gpu.as_ref())?;
         let arenas = memory.iter().map(|memory| Arena::new(&devices, Arc::clone(memory))).collect::<io::Result<_>>()?;
         Ok(Self { devices, arenas })
     }

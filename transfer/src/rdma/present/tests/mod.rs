@@ -9,7 +9,9 @@ use std::time::Duration;
 use baton_hicache::trailer::Damage;
 
 use self::rig::{Kind, Memory, PAGES, PATIENCE, Rank, is_skipped, layout, on};
+use super::RdmaTransport;
 use crate::ReadError;
+use crate::rdma::RdmaOptions;
 
 const KINDS: [Kind; 4] = [Kind::Host, Kind::Staged, Kind::Mapped, Kind::Unmapped];
 
@@ -62,9 +64,17 @@ fn a_read_is_spread_over_the_nics_that_both_ends_have() {
     // Each NIC starts with two batches of six pages. The rest go to whichever is free first.
     let least = 12 * layout().page_bytes() / 4096;
     let holder = Rank::with(Memory::filled(Kind::Host), on(&["rxe0", "rxe1"]), PATIENCE);
-    for (devices, used) in [(&["rxe0", "rxe1"][..], [true, true]), (&["rxe0"], [true, false])] {
-        let before = packets();
-        Rank::with(Memory::empty(Kind::Host), on(devices), PATIENCE).assert_reads(&holder);
+    let mut by_gpu = on(&[]);
+    by_gpu.devices.by_gpu = [(2, on(&["rxe0"]).devices.common), (5, on(&["rxe0", "rxe1"]).devices.common)].into();
+    for (options, gpu, used) in [
+        (on(&["rxe0", "rxe1"]), None, [true, true]),
+        (on(&["rxe0"]), None, [true, false]),
+        (by_gpu.clone(), Some(2), [true, false]),
+        (by_gpu, Some(5), [true, true]),
+    ] {
+        let (before, mut memory) = (packets(), Memory::empty(Kind::Host));
+        memory.gpu = gpu;
+        Rank::with(memory, options, PATIENCE).assert_reads(&holder);
         let after = packets();
         assert_eq!([0, 1].map(|nic| after[nic] - before[nic] >= least), used, "from {before:?} to {after:?}");
     }
@@ -83,4 +93,24 @@ fn a_link_is_kept_for_the_next_read() {
     };
     let first = links();
     assert_eq!((first.len(), links()), (1, first));
+}
+
+#[test]
+fn pages_arrive_under_a_traffic_class_and_a_service_level() {
+    if is_skipped() {
+        return;
+    }
+    let options = RdmaOptions { traffic_class: Some(104), service_level: Some(3), ..on(&[]) };
+    let holder = Rank::with(Memory::filled(Kind::Host), options.clone(), PATIENCE);
+    Rank::with(Memory::empty(Kind::Host), options, PATIENCE).assert_reads(&holder);
+}
+
+#[test]
+#[ignore = "ci/rdma runs it once it has removed the device file of rxe0"]
+fn a_device_that_is_listed_and_cannot_be_opened_is_passed_over() {
+    assert!(crate::rdma::ports().iter().map(|port| &port.device).eq(["rxe0", "rxe1"]));
+    assert!(RdmaTransport::probe(&on(&[])).unwrap().iter().map(|choice| &choice.port.device).eq(["rxe1"]));
+    let refusal = RdmaTransport::probe(&on(&["rxe0"])).unwrap_err().to_string();
+    assert!(refusal.starts_with("rxe0 port 1 cannot be opened"), "{refusal}");
+    Rank::new(Memory::empty(Kind::Host)).assert_reads(&Rank::new(Memory::filled(Kind::Host)));
 }

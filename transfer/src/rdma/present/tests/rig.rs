@@ -7,10 +7,10 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use baton_hicache::trailer::{self, Label};
-use baton_hicache::{Exposure, HostArena, KvMemory, Layout, PageId, PerGroup, Sink, Source, Span, Tag};
+use baton_hicache::{Exposure, GpuPlace, HostArena, KvMemory, Layout, PageId, PerGroup, Sink, Source, Span, Tag};
 
 use crate::protocol::{Endpoint, ExportId, Holder, RoomId, TransportKind};
-use crate::rdma::{RdmaOptions, RdmaTransport};
+use crate::rdma::{Devices, RdmaOptions, RdmaTransport};
 use crate::{ClusterSecret, PageRead, Read, ReadError, Transport, TransportConfig};
 
 /// With 80 KiB in each, more batches than a link has lanes.
@@ -50,6 +50,8 @@ pub enum Kind {
 pub struct Memory {
     arena: HostArena,
     kind: Kind,
+    /// The ordinal of the GPU that it claims to be on.
+    pub gpu: Option<usize>,
     /// Told how many calls to `read` came before.
     pub on_read: Box<dyn Fn(usize) + Send + Sync>,
     pub reads: AtomicUsize,
@@ -60,7 +62,7 @@ pub struct Memory {
 impl Memory {
     pub fn empty(kind: Kind) -> Self {
         let (arena, [reads, writes, flushes]) = (HostArena::new(layout(), PAGES as usize).unwrap(), Default::default());
-        Self { arena, kind, on_read: Box::new(|_| {}), reads, writes, flushes }
+        Self { arena, kind, gpu: None, on_read: Box::new(|_| {}), reads, writes, flushes }
     }
 
     pub fn filled(kind: Kind) -> Self {
@@ -115,6 +117,10 @@ impl KvMemory for Memory {
         matches!(self.kind, Kind::Host)
     }
 
+    fn gpu(&self) -> Option<GpuPlace> {
+        self.gpu.map(|ordinal| GpuPlace { ordinal, pci_address: "ffff:ff:1f.0".into() })
+    }
+
     fn exposure(&self) -> Exposure {
         let dma_buf = Some(tempfile::tempfile().unwrap().into());
         match self.kind {
@@ -146,7 +152,8 @@ pub fn config(memory: &Arc<Memory>, timeout: Duration) -> TransportConfig {
 }
 
 pub fn on(devices: &[&str]) -> RdmaOptions {
-    RdmaOptions { devices: devices.iter().map(|&name| name.into()).collect(), ..Default::default() }
+    let common = devices.iter().map(|&name| name.into()).collect();
+    RdmaOptions { devices: Devices { common, ..Default::default() }, ..Default::default() }
 }
 
 pub fn all_pages() -> PerGroup<Vec<PageId>> {

@@ -57,6 +57,11 @@ impl Drop for Context {
 }
 
 impl Device {
+    /// Whether this process may open the device.
+    pub fn try_open(name: &str) -> io::Result<()> {
+        Context::open(name).map(drop)
+    }
+
     pub fn open(choice: Choice) -> io::Result<Arc<Self>> {
         let context = Context::open(&choice.port.device)?;
         let (library, mut limits) = (context.library, ibv_device_attr::default());

@@ -5,8 +5,10 @@
 mod device;
 mod library;
 mod queue;
+mod route;
 
 pub use device::{Buffer, Device, Region, Remote};
+pub use library::library;
 pub use queue::{Completions, End, QueuePair, Role, Work};
 
 use std::ffi::c_int;

@@ -10,6 +10,7 @@ use ibverbs_sys::{ibv_qp_attr_mask as Mask, *};
 use serde::{Deserialize, Serialize};
 
 use super::library::Library;
+use super::route::PortAddress;
 use super::{Device, Handle, Region, Remote, check};
 use crate::secret::random_bytes;
 
@@ -128,8 +129,7 @@ pub enum Role {
 pub struct End {
     number: u32,
     first_packet: u32,
-    lid: u16,
-    gid: Option<[u8; 16]>,
+    address: PortAddress,
     mtu: u32,
     /// How many READs its NIC can have on the wire at once, in its role.
     reads: u8,
@@ -180,8 +180,7 @@ impl QueuePair {
             number: unsafe { (*made).qp_num },
             // At random, so that a late packet of an earlier connection with this number is not taken for one of ours.
             first_packet: u32::from_le_bytes([a, b, c, 0]),
-            lid: port.lid,
-            gid: device.choice.gid.map(|gid| gid.address.octets()),
+            address: PortAddress::new(&device.choice, &port),
             mtu: port.active_mtu,
             reads: reads.clamp(1, 128) as u8,
         };
@@ -192,17 +191,7 @@ impl QueuePair {
     }
 
     pub fn connect(&self, peer: &End) -> io::Result<()> {
-        let choice = &self.completions.channel.device.choice;
-        let mut path = ibv_ah_attr { dlid: peer.lid, port_num: choice.port.number, ..Default::default() };
-        match (choice.gid, peer.gid) {
-            (Some(own), Some(raw)) => {
-                path.is_global = 1;
-                path.grh =
-                    ibv_global_route { dgid: ibv_gid { raw }, sgid_index: own.index, hop_limit: 255, ..path.grh };
-            }
-            _ if choice.port.is_infiniband && peer.lid != 0 => {}
-            _ => return Err(io::Error::other("one end is on InfiniBand and the other on RoCE")),
-        }
+        let path = self.end.address.path_to(&self.completions.channel.device.choice, &peer.address)?;
         let reads = self.end.reads.min(peer.reads);
         let settings = ibv_qp_attr {
             ah_attr: path,
