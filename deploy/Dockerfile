@@ -17,6 +17,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
 COPY --from=build /baton /usr/local/bin/baton
 # Models and compiled GPU kernels are kept here.
 ENV XDG_CACHE_HOME=/cache
+# From 2.24 until 2.26.5, NCCL otherwise fails in a container that lacks SYS_NICE. With this it uses /dev/shm.
+ENV NCCL_CUMEM_HOST_ENABLE=0
 USER 65532:65532
 EXPOSE 30000
 ENTRYPOINT ["baton"]

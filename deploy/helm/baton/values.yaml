@@ -71,6 +71,7 @@ worker:
   cacheClaim: ""
   args: []
   env: []
+  # Without a GPU, a pod has a thread for each whole CPU, and its memory request is also its limit unless you give one.
   resources:
     requests: {cpu: "2", memory: 4Gi}
   volumes: []

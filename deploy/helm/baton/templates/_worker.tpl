@@ -3,8 +3,14 @@
 {{- $root := .root }}
 {{- $pool := .pool }}
 {{- $limits := dict }}
+{{- $ranks := div (mul $pool.tpSize $pool.ppSize) $pool.hosts }}
+{{- /* Left alone, a worker on the CPU would size its threads and its KV pool to the node. */}}
+{{- $cpu := "" }}
 {{- if $pool.gpu.enabled }}
-{{- $_ := set $limits $pool.gpu.resource (div (mul $pool.tpSize $pool.ppSize) $pool.hosts) }}
+{{- $_ := set $limits $pool.gpu.resource $ranks }}
+{{- else }}
+{{- $cpu = dig "limits" "cpu" (dig "requests" "cpu" "" $pool.resources) $pool.resources | toString }}
+{{- with dig "requests" "memory" "" $pool.resources }}{{ $_ := set $limits "memory" . }}{{ end }}
 {{- end }}
 {{- if $pool.rdma.enabled }}
 {{- $_ := set $limits $pool.rdma.resource $pool.rdma.count }}
@@ -25,6 +31,9 @@ spec:
         - --device={{ ternary "cuda" "cpu" $pool.gpu.enabled }}
         - --tp-size={{ $pool.tpSize }}
         - --pp-size={{ $pool.ppSize }}
+        {{- with $cpu }}
+        - --threads={{ div (divf (trimSuffix "m" .) (ternary 1000 1 (hasSuffix "m" .)) | int) $ranks | max 1 }}
+        {{- end }}
         {{- if gt (int $pool.hosts) 1 }}
         - --nnodes={{ $pool.hosts }}
         - --node-rank={{ .host }}
