@@ -14,8 +14,9 @@ Json = dict[str, Any]
 Call = Callable[[int], object]
 
 DECODE_SHARE_OF_COPY = 0.85
-PREFILL_FLOPS = 300e12
+PREFILL_FLOPS = 500e12
 COMPARED = ("matmuls", "gated_mlp", "decode_attention", "prefill_attention")
+SHOWN = (*COMPARED, "layer")
 CALLS = 16
 ROUNDS = 5
 SKIPPED = 77
@@ -58,12 +59,6 @@ class Peer:
             rounds.append((time.perf_counter() - start) / CALLS)
         return statistics.median(rounds[1:])
 
-    def copy_rate(self) -> float:
-        """Bytes read and written in a second."""
-        source = self.random(1 << (29 if self.device == "cuda" else 20))
-        target = self.torch.empty_like(source)
-        return float(2 * source.nbytes / self.time(lambda _: target.copy_(source)))
-
     def products(self, rows: int, sizes: list[tuple[int, int]]) -> Call:
         operands = [(self.random(rows, inputs), self.layers(outputs, inputs)) for outputs, inputs in sizes]
         return lambda layer: [self.torch.nn.functional.linear(x, weights[layer]) for x, weights in operands]
@@ -71,16 +66,20 @@ class Peer:
     def attention(self, sequences: int, tokens: int, context: int) -> Call:
         """K and V are contiguous here, and paged in Baton."""
         heads, kv_heads, head_dim = (self.shape[size] for size in ("heads", "kv_heads", "head_dim"))
-        mask = None
+        options: Json = {}
         if tokens == 1:
             # The heads that share K and V become the queries of one head, so that those are read once.
             heads, tokens = kv_heads, heads // kv_heads
+        elif tokens == context:
+            # In this form PyTorch can use cuDNN, its fastest.
+            options = {"is_causal": True, "enable_gqa": True}
         else:
-            mask = importlib.import_module("torch.nn.attention.bias").causal_lower_right(tokens, context)
+            kv_heads = heads
+            options["attn_mask"] = importlib.import_module("torch.nn.attention.bias").causal_lower_right(tokens, context)
         queries = self.random(sequences, heads, tokens, head_dim)
-        keys, values = (self.layers(sequences, heads, context, head_dim) for _ in range(2))
+        keys, values = (self.layers(sequences, kv_heads, context, head_dim) for _ in range(2))
         attend = self.torch.nn.functional.scaled_dot_product_attention
-        return lambda layer: attend(queries, keys[layer], values[layer], attn_mask=mask)
+        return lambda layer: attend(queries, keys[layer], values[layer], **options)
 
     def seconds(self, case: Json) -> float:
         hidden, intermediate, head_dim = (self.shape[size] for size in ("hidden", "intermediate", "head_dim"))
@@ -97,8 +96,8 @@ class Peer:
 def rate(case: Json, seconds: float) -> str:
     """Decode is bound by memory, and prefill by arithmetic."""
     if case["tokens"] == 1:
-        return f"{case['bytes'] / seconds / 1e9:.1f} GB/s"
-    return f"{case['flops'] / seconds / 1e12:.3f} TFLOP/s"
+        return f"{case['bytes'] / seconds / 1e9:.0f} GB/s"
+    return f"{case['flops'] / seconds / 1e12:.0f} TFLOP/s"
 
 
 def show_targets(report: Json) -> None:
@@ -108,8 +107,7 @@ def show_targets(report: Json) -> None:
     if report["warning"]:
         print(report["warning"])
         return
-    # Of each kernel's cases, the largest is last.
-    largest = {case["name"]: case for case in report["kernels"]}
+    largest = {case["name"]: case for case in sorted(report["kernels"], key=lambda case: case["flops"])}
     decode, prefill = largest["decode_attention"], largest["prefill_attention"]
     share, flops = decode["share_of_memory"], prefill["flops"] / prefill["seconds"]
     verdicts = ["met" if met else "MISSED" for met in (share >= DECODE_SHARE_OF_COPY, flops >= PREFILL_FLOPS)]
@@ -122,11 +120,11 @@ def show_rates(report: Json, deterministic: Json | None, peer: Peer | None) -> b
     row, is_whole = "{:<18}{:>10}{:>7}{:>8}{:>17}{:>17}{:>17}".format, True
     print(row("KERNEL", "SEQUENCES", "TOKENS", "CONTEXT", "BATON", "DETERMINISTIC", "PYTORCH"))
     for index, case in enumerate(report["kernels"]):
-        if case["name"] not in COMPARED:
+        if case["name"] not in SHOWN:
             continue
         invariant = rate(case, deterministic["kernels"][index]["seconds"]) if deterministic else "-"
         try:
-            theirs = rate(case, peer.seconds(case)) if peer else "-"
+            theirs = rate(case, peer.seconds(case)) if peer and case["name"] in COMPARED else "-"
         except RuntimeError as error:
             theirs, is_whole = f" FAILED: {error}", False
         sizes = (case[size] for size in ("sequences", "tokens", "context"))
@@ -149,7 +147,7 @@ def main() -> int:
         show_rates(report, deterministic, None)
         print(f"there is no PyTorch to compare with ({error})")
         return SKIPPED
-    print(f"PyTorch {peer.torch.__version__} on {args.device}; its copy: {peer.copy_rate() / 1e9:.1f} GB/s")
+    print(f"PyTorch {peer.torch.__version__} on {args.device}")
     return 0 if show_rates(report, deterministic, peer) else 1
 
 

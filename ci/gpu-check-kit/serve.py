@@ -40,6 +40,10 @@ SCORED_TOKENS = 1600
 PREFILL_TOKENS = (1024, 4096, 16384)
 STREAMS = (1, 16, 64, 256)
 STREAM_PROMPT_TOKENS = 512
+# Requests, how many at once, and the tokens of a prompt and of an answer.
+MIXED_LOAD = (256, 64, 1024, 128)
+ONE_STREAM_SHARE = 0.8
+DETERMINISTIC_COST = 0.15
 SKIPPED = 77
 
 
@@ -123,13 +127,48 @@ def show_error(name: str, logprobs: list[float], exact: list[float]) -> float:
     return statistics.mean(errors)
 
 
-def show_speed(served: Cluster) -> None:
+def show_speed(served: Cluster) -> dict[str, float]:
+    """Gives the tokens in a second under each load."""
+    rates = {}
     for tokens in PREFILL_TOKENS:
         seconds = served.bench(5, 1, tokens, 1)["ttft"]["p50"]
+        rates[f"prefill of {tokens} tokens"] = tokens / seconds
         print(f"  prefill of {tokens} tokens: {1e3 * seconds:.1f} ms, {tokens / seconds:.0f} tokens/s")
     for streams in STREAMS:
         seconds = served.bench(streams, streams, STREAM_PROMPT_TOKENS, 256)["itl"]["p50"]
+        rates[f"decode of {streams} streams"] = streams / seconds
         print(f"  decode of {streams} streams: {1e3 * seconds:.2f} ms a token, {streams / seconds:.0f} tokens/s")
+    rates["mixed load"] = served.bench(*MIXED_LOAD)["output_tokens_per_second"]
+    print(f"  mixed load: {rates['mixed load']:.0f} tokens/s of answers")
+    return rates
+
+
+def show_handoffs(served: Cluster) -> None:
+    for tokens in PREFILL_TOKENS:
+        seconds = served.bench(5, 1, tokens, 2)["ttft"]["p50"]
+        print(f"  first token after {tokens} tokens: {1e3 * seconds:.1f} ms")
+
+
+def weight_bytes(shape: Json) -> int:
+    """What a step reads of them: all but the embeddings."""
+    hidden = shape["hidden_size"]
+    kv_width = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
+    layer = 2 * hidden + 2 * kv_width + 3 * shape["intermediate_size"]
+    return int(2 * hidden * (shape["num_hidden_layers"] * layer + shape["vocab_size"]))
+
+
+def show_targets(default: dict[str, float], deterministic: dict[str, float], kernel_rates: Path) -> None:
+    def verdict(is_met: bool) -> str:
+        return "met" if is_met else "MISSED"
+
+    if kernel_rates.exists():
+        copy = json.loads(kernel_rates.read_text())["limits"]["bytes_per_second"]
+        share = default["decode of 1 streams"] * weight_bytes(SHAPE) / copy
+        target = f"the H100 target of {ONE_STREAM_SHARE:.0%} is {verdict(share >= ONE_STREAM_SHARE)}"
+        print(f"one stream: {share:.1%} of the rate at which a copy would read the weights; {target}")
+    cost, load = max((1 - deterministic[load] / rate, load) for load, rate in default.items())
+    target = f"the H100 target of {DETERMINISTIC_COST:.0%} is {verdict(cost <= DETERMINISTIC_COST)}"
+    print(f"deterministic mode costs at most {cost:.1%}, in the {load}; {target}")
 
 
 def check_bits(served: Cluster, alone: list[Json]) -> bool:
@@ -159,6 +198,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("baton")
     parser.add_argument("fixture", type=Path, help="a model to take the tokenizer of")
+    parser.add_argument("kernel_rates", type=Path, help="from `baton bench kernels --json`, if it has run")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu takes a small shape, as a trial")
     args = parser.parse_args()
     shape = SHAPE if args.device == "cuda" else SMALL_SHAPE
@@ -171,15 +211,20 @@ def main() -> int:
             return SKIPPED
         add_tokenizer(folder, args.fixture, shape["vocab_size"])
         bound = show_error("transformers in bf16", rounded, exact)
-        errors = []
+        errors, speeds = [], []
         for mode in ("", DETERMINISTIC):
             with cluster(args, folder, f"--prefill 0 {mode}".strip()) as served:
                 errors.append(show_error("Baton", served.prompt_logprobs(), exact))
                 if args.device == "cuda":
-                    show_speed(served)
+                    speeds.append(show_speed(served))
                 alone = [served.sample(seed) for seed in range(1, 13) if mode]
+        for transport in ("shm", "tcp") if args.device == "cuda" else ():
+            with cluster(args, folder, f"--transport {transport}") as served:
+                show_handoffs(served)
         with cluster(args, folder, f"--decode 2 --chunked-prefill-size 1000 {DETERMINISTIC}") as served:
             is_same = check_bits(served, alone)
+    if speeds:
+        show_targets(speeds[0], speeds[1], args.kernel_rates)
     is_close = max(errors) <= bound
     if not is_close:
         print("FAILED: Baton is further from float32 than transformers in bf16 is")

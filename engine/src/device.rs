@@ -150,6 +150,10 @@ fn load_device(checkpoint: &Checkpoint, config: &EngineConfig, split: Split) -> 
     if config.device == Device::Cpu {
         return load_cpu(checkpoint, config, split);
     }
+    if let Some(reason) = (config.device == Device::Auto).then(cuda::absence).flatten() {
+        tracing::info!("using the CPU, because {reason}");
+        return load_cpu(checkpoint, config, split);
+    }
     let limits = GPU_LIMITS.overridden_by(config, split);
     let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
     let start = |(ordinal, sharers): (usize, usize)| -> Result<_, BackendError> {
@@ -159,8 +163,7 @@ fn load_device(checkpoint: &Checkpoint, config: &EngineConfig, split: Split) -> 
     let local_ranks = config.ranks.local_ranks();
     match config.gpu.place(cuda::gpu_count(), (split.rank % local_ranks, local_ranks)).and_then(start) {
         Err(BackendError::Unsupported(reason)) if config.device == Device::Auto => {
-            tracing::info!("using the CPU, because {reason}");
-            load_cpu(checkpoint, config, split)
+            Err(BackendError::Unsupported(format!("{reason}; or serve without the GPU, with --device cpu")).into())
         }
         Err(error) => Err(error.into()),
         Ok((backend, sharers)) => finish(backend, checkpoint, config, split, limits, |backend, model, [own, _]| {

@@ -1,6 +1,7 @@
 // What every kernel file starts with. It includes no header, so NVRTC alone compiles it.
 //
 // Files are compiled with contraction off: a multiply and an add are fused only where fmaf says so.
+// No kernel calls the compiler's math library, whose results change between its versions.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -39,6 +40,21 @@ struct Plan {
     }
 };
 
+// From sm_90 on, a step's kernels are launched so that each may start before the one before it has ended. Until it has
+// called `await_earlier_kernels`, a kernel may read only the plan and the weights, and write nothing. Pointers to
+// anything else must not be __restrict__, which would let the compiler read through them too early.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 INLINE float negative_infinity() { return __uint_as_float(0xff800000u); }
 
 INLINE float fast_exp2(float x) {
@@ -47,10 +63,25 @@ INLINE float fast_exp2(float x) {
     return y;
 }
 
+INLINE float fast_rsqrt(float x) {
+    float y;
+    asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 INLINE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+INLINE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
+INLINE float high_half(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+// SiLU and GELU's tanh form are both the gate times a sigmoid.
+INLINE float gated(float gate, float up, bool is_gelu) {
+    const float logit = is_gelu ? 1.59576912160573071f * gate * fmaf(0.044715f * gate, gate, 1.0f) : gate;
+    return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * logit)) * up;
 }
 
 // Eight values: one 16-byte access as bf16, two as f32.
@@ -63,8 +94,8 @@ INLINE Eight load_eight(const bf16* from) {
     const u32 pairs[4] = {bits.x, bits.y, bits.z, bits.w};
     Eight out;
     UNROLL for (int i = 0; i < 4; i++) {
-        out.v[2 * i] = __uint_as_float(pairs[i] << 16);
-        out.v[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000u);
+        out.v[2 * i] = low_half(pairs[i]);
+        out.v[2 * i + 1] = high_half(pairs[i]);
     }
     return out;
 }
@@ -101,10 +132,9 @@ INLINE T block_reduce(T value, Combine combine) {
     return value;
 }
 
-INLINE u32 dynamic_shared() {
-    extern __shared__ __align__(128) char dynamic[];
-    return static_cast<u32>(__cvta_generic_to_shared(dynamic));
-}
+extern __shared__ __align__(1024) char dynamic_bytes[];
+
+INLINE u32 dynamic_shared() { return static_cast<u32>(__cvta_generic_to_shared(dynamic_bytes)); }
 
 // Starts a copy of 16 bytes to shared memory. If `real` is false it reads nothing and writes zeros.
 INLINE void copy_async(u32 to, const void* from, bool real) {

@@ -47,6 +47,8 @@ INLINE void multiply(const bf16* in, const bf16* weights, void* out, u32 rows, u
         commit_copies();
     };
 
+    let_next_kernel_start();
+    await_earlier_kernels();
     float sums[TILES_M][2 * TILES_N][4] = {};
     for (u32 step = 0; step < STAGES - 1; step++) load(step);
     for (u32 step = 0; step < steps; step++) {
@@ -89,7 +91,7 @@ INLINE void multiply(const bf16* in, const bf16* weights, void* out, u32 rows, u
     }
 }
 
-// matmul.rs holds the same sizes.
+// matmul/mma.rs holds the same sizes.
 #define MATMUL(name, M, N, DEPTH, WARPS_M, WARPS_N, STAGES)                                                  \
     KERNEL __launch_bounds__(32 * WARPS_M * WARPS_N, 2)                                                      \
         name(const bf16* in, const bf16* weights, void* out, u32 rows, u32 outputs, u32 inputs, u32 f32_out) { \

@@ -1,21 +1,35 @@
-// Writes K and V into pages. Defined by the host: HEAD_DIM, HEADS, KV_HEADS, PAGE_TOKENS and TILE_BYTES.
+// Writes K and V into pages. Defined by the host: HEAD_DIM, HEADS, KV_HEADS, PAGE_TOKENS, TILE_BYTES and BLOCK_THREADS.
 //
 // The heads are those of one rank. A tile is K[PAGE_TOKENS][HEAD_DIM], V likewise, and the trailer.
 
-constexpr int THREADS = 256;
+constexpr int THREADS = BLOCK_THREADS;
 constexpr int PAIRS = HEAD_DIM / 2;
 constexpr float LARGEST_BF16 = 3.38953139e38f;
 
 // A job is eight pairs of one head.
 constexpr int UNITS = PAIRS / 8;
 
+// The cosine and the sine of some whole turns and a part, by Taylor series about the nearest quarter turn.
+INLINE float2 rotation(double turns) {
+    const double quarters = rint(4.0 * turns);
+    const float x = float((4.0 * turns - quarters) * 1.5707963267948966), square = x * x;
+    float cosine = 1.0f, sine = 1.0f;
+    UNROLL for (int n = 10; n > 0; n -= 2) {
+        cosine = fmaf(cosine, square * (-1.0f / (n * (n - 1))), 1.0f);
+        sine = fmaf(sine, square * (-1.0f / (n * (n + 1))), 1.0f);
+    }
+    sine *= x;
+    const u32 quadrant = u32(__double2ll_rn(quarters));
+    const float2 turned = quadrant & 1 ? make_float2(-sine, cosine) : make_float2(cosine, sine);
+    return quadrant & 2 ? make_float2(-turned.x, -turned.y) : turned;
+}
+
 // A block rotates one row's Q in place, and puts its rotated K and its V in its page. First it adds `bias`, and norms
 // each head of Q and K, unless those pointers are null.
-KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* __restrict__ plan, u32 group,
-                                                 const float* __restrict__ frequencies, bf16* __restrict__ qkv,
-                                                 const Eight* __restrict__ bias, const Eight* __restrict__ query_norm,
-                                                 const Eight* __restrict__ key_norm, float epsilon,
-                                                 char* __restrict__ layer, u32 page_bytes) {
+KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, const float* frequencies, bf16* qkv,
+                                                 const Eight* bias, const Eight* query_norm, const Eight* key_norm,
+                                                 float epsilon, char* layer, u32 page_bytes) {
+    let_next_kernel_start();
     __shared__ Eight cosines[UNITS], sines[UNITS];
     __shared__ float squares[(HEADS + KV_HEADS) * UNITS];
     qkv += u64(blockIdx.x) * (HEADS + 2 * KV_HEADS) * HEAD_DIM;
@@ -27,18 +41,20 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* __restrict__ plan, 
         }
         return x;
     };
-    for (u32 job = threadIdx.x; query_norm && job < (HEADS + KV_HEADS) * UNITS; job += THREADS) {
-        const u32 head = job / UNITS, unit = job % UNITS;
-        squares[job] = add_squares(add_squares(0.0f, load(head, unit)), load(head, UNITS + unit));
-    }
     const Row& row = plan->row(blockIdx.x);
     if (threadIdx.x < PAIRS) {
         // The angle is an f32 product, as models are trained with. Whole turns come off in f64, which keeps it exact.
         const double turns = double(float(row.position) * frequencies[threadIdx.x]) * 0.15915494309189535;
-        const u32 unit = threadIdx.x / 8, i = threadIdx.x % 8;
-        sincospif(2.0f * float(turns - rint(turns)), &sines[unit].v[i], &cosines[unit].v[i]);
+        const float2 turned = rotation(turns);
+        cosines[threadIdx.x / 8].v[threadIdx.x % 8] = turned.x;
+        sines[threadIdx.x / 8].v[threadIdx.x % 8] = turned.y;
     }
     char* slot = layer + u64(row.page[group]) * page_bytes + row.position % PAGE_TOKENS * HEAD_DIM * 2;
+    await_earlier_kernels();
+    for (u32 job = threadIdx.x; query_norm && job < (HEADS + KV_HEADS) * UNITS; job += THREADS) {
+        const u32 head = job / UNITS, unit = job % UNITS;
+        squares[job] = add_squares(add_squares(0.0f, load(head, unit)), load(head, UNITS + unit));
+    }
     __syncthreads();
 
     for (u32 job = threadIdx.x; job < (HEADS + 2 * KV_HEADS) * UNITS; job += THREADS) {
@@ -49,7 +65,7 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* __restrict__ plan, 
             if (query_norm) {
                 float sum = 0.0f;
                 UNROLL for (int i = 0; i < UNITS; i++) sum += squares[head * UNITS + i];
-                const float scale = rsqrtf(sum / HEAD_DIM + epsilon);
+                const float scale = fast_rsqrt(sum / HEAD_DIM + epsilon);
                 const Eight* weight = head < HEADS ? query_norm : key_norm;
                 x = weighted(x, scale, weight[unit]);
                 y = weighted(y, scale, weight[UNITS + unit]);

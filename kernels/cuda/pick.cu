@@ -212,6 +212,16 @@ INLINE u32 draw(Logits logits, const Pick& pick) {
     return walk(logits, pick.random, kept);
 }
 
+// Of a positive x, to about one unit in the last place: e * ln 2 + 2 * atanh((m - 1) / (m + 1)), where x = m * 2^e.
+INLINE double logarithm(double x) {
+    constexpr long long SQRT_HALF = 0x3fe6a09e667f3bcd;
+    const long long bits = __double_as_longlong(x), exponent = (bits - SQRT_HALF) >> 52;
+    const double m = __longlong_as_double(bits - (exponent << 52)), z = (m - 1.0) / (m + 1.0);
+    double series = 0.0;
+    UNROLL for (int odd = 23; odd > 1; odd -= 2) series = fma(series, z * z, 2.0 / odd);
+    return fma(double(int(exponent)), 0.6931471805599453, fma(series, z * z * z, 2.0 * z));
+}
+
 INLINE void score(Logits logits, u32 token, u32 alternatives, float* logprob, Scored* top) {
     __shared__ u64 ranks[MAX_TOP];
     __shared__ u32 found;
@@ -225,7 +235,7 @@ INLINE void score(Logits logits, u32 token, u32 alternatives, float* logprob, Sc
     });
     total = block_reduce<THREADS>(total, [](u64 a, u64 b) { return a + b; });
     if (threadIdx.x >= max(alternatives, 1u)) return;
-    const float log_total = float(log(double(total) * (1.0 / FULL_WEIGHT)));
+    const float log_total = float(logarithm(double(total) * (1.0 / FULL_WEIGHT)));
     const auto logprob_of = [&](u32 id) { return fmaxf(logits[id] - best - log_total, -LARGEST); };
     if (threadIdx.x == 0) *logprob = logprob_of(token);
     if (threadIdx.x < alternatives) {
@@ -239,6 +249,8 @@ INLINE void score(Logits logits, u32 token, u32 alternatives, float* logprob, Sc
 // A block makes pick `first + blockIdx.x` from its row of `slab`, which it nudges in place and then restores.
 KERNEL __launch_bounds__(THREADS) pick(Plan* plan, u32 section, u32 first, float* slab, Scored* results) {
     static_assert(THREADS >= MAX_TOP, "a thread places one alternative");
+    let_next_kernel_start();
+    await_earlier_kernels();
     const Section picks = plan->sections[section];
     const u32 index = first + blockIdx.x;
     if (index >= picks.count) return;

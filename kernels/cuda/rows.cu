@@ -1,12 +1,13 @@
 // The operations that treat each row by itself. Widths are multiples of 8, and blockIdx.x is the row.
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 512;
 
 // `results` still holds the picks of the step before: a token and a logprob each. `table` has `tokens` rows, from that
 // of `first_token` on, and any other token gets zeros.
-KERNEL __launch_bounds__(THREADS) embed(const Plan* __restrict__ plan, const uint2* __restrict__ results,
-                                        const bf16* __restrict__ table, u32 first_token, u32 tokens, float scale,
-                                        Eight* __restrict__ residual, u32 width) {
+KERNEL __launch_bounds__(THREADS) embed(const Plan* plan, const uint2* results, const bf16* table, u32 first_token,
+                                        u32 tokens, float scale, Eight* residual, u32 width) {
+    let_next_kernel_start();
+    await_earlier_kernels();
     u32 token = plan->row(blockIdx.x).token;
     if (token & SAMPLED) token = results[token & ~SAMPLED].x;
     token -= first_token;
@@ -22,14 +23,15 @@ KERNEL __launch_bounds__(THREADS) embed(const Plan* __restrict__ plan, const uin
 
 // What an RMS norm multiplies a row by, from each thread's sum of squares.
 INLINE float norm_scale(float squares, u32 width, float epsilon) {
-    return rsqrtf(block_reduce<THREADS>(squares, [](float a, float b) { return a + b; }) / width + epsilon);
+    return fast_rsqrt(block_reduce<THREADS>(squares, [](float a, float b) { return a + b; }) / width + epsilon);
 }
 
 // Three parts, each left out if its pointer is null: the RMS norm of delta, times delta_weight, stands for delta;
 // residual += delta; normed = RMS norm of residual, times weight.
-KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* __restrict__ residual, const Eight* __restrict__ delta,
-                                               const Eight* __restrict__ delta_weight, const Eight* __restrict__ weight,
-                                               bf16* __restrict__ normed, u32 width, float epsilon) {
+KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* delta, const Eight* delta_weight,
+                                               const Eight* weight, bf16* normed, u32 width, float epsilon) {
+    let_next_kernel_start();
+    await_earlier_kernels();
     const u64 row = u64(blockIdx.x) * (width / 8);
     float delta_scale = 0.0f, squares = 0.0f;
     if (delta_weight) {
@@ -54,27 +56,24 @@ KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* __restrict__ residual, con
     }
 }
 
-// A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y spreads a row over blocks. SiLU and GELU's tanh
-// form are both the gate times a sigmoid.
-KERNEL __launch_bounds__(THREADS) activate(const bf16* __restrict__ gate_up, bf16* __restrict__ activated, u32 width,
-                                           u32 is_gelu) {
+// A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y spreads a row over blocks.
+KERNEL __launch_bounds__(THREADS) activate(const bf16* gate_up, bf16* activated, u32 width, u32 is_gelu) {
+    let_next_kernel_start();
+    await_earlier_kernels();
     const u32 at = 8 * (blockIdx.y * THREADS + threadIdx.x);
     if (at >= width) return;
     const u64 row = u64(blockIdx.x) * width;
     Eight x = load_eight(gate_up + 2 * row + at);
     const Eight up = load_eight(gate_up + 2 * row + width + at);
-    UNROLL for (int i = 0; i < 8; i++) {
-        const float gate = x.v[i];
-        const float logit = is_gelu ? 1.59576912160573071f * gate * fmaf(0.044715f * gate, gate, 1.0f) : gate;
-        x.v[i] = __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * logit)) * up.v[i];
-    }
+    UNROLL for (int i = 0; i < 8; i++) x.v[i] = gated(x.v[i], up.v[i], is_gelu);
     store_eight(activated + row + at, x);
 }
 
 // Puts rank blockIdx.y's columns in their place in a row. `shards` has each rank's rows, packed, in a space that would
 // hold them if they were `widest`. Widths and `edges` count 16 bytes.
-KERNEL __launch_bounds__(THREADS) interleave(const uint4* __restrict__ shards, const u32* __restrict__ edges,
-                                             u32 widest, uint4* __restrict__ whole) {
+KERNEL __launch_bounds__(THREADS) interleave(const uint4* shards, const u32* edges, u32 widest, uint4* whole) {
+    let_next_kernel_start();
+    await_earlier_kernels();
     const u32 first = edges[blockIdx.y], width = edges[blockIdx.y + 1] - first;
     shards += u64(blockIdx.y) * gridDim.x * widest + u64(blockIdx.x) * width;
     whole += u64(blockIdx.x) * edges[gridDim.y] + first;
@@ -82,9 +81,10 @@ KERNEL __launch_bounds__(THREADS) interleave(const uint4* __restrict__ shards, c
 }
 
 // Gathers the rows of picks `first` and on. A pick is `pick_words` long and starts with its row.
-KERNEL __launch_bounds__(THREADS) gather_picked(const Plan* __restrict__ plan, u32 section, u32 pick_words, u32 first,
-                                                const uint4* __restrict__ normed, uint4* __restrict__ picked,
-                                                u32 width) {
+KERNEL __launch_bounds__(THREADS) gather_picked(const Plan* plan, u32 section, u32 pick_words, u32 first,
+                                                const uint4* normed, uint4* picked, u32 width) {
+    let_next_kernel_start();
+    await_earlier_kernels();
     const Section picks = plan->sections[section];
     if (first + blockIdx.x >= picks.count) return;
     const u32 row = *plan->at<u32>(picks.at + (first + blockIdx.x) * pick_words);

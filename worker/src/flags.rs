@@ -40,7 +40,7 @@ pub struct WorkerFlags {
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub log: LogFlags,
 
-    /// Where to compute; auto takes a GPU if it can, and otherwise says why not
+    /// Where to compute; auto takes a GPU if the machine has one
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto, help_heading = "Compute")]
     device: DeviceFlag,
     /// Compute threads on the CPU, for each rank [default: its share of the cores]

@@ -89,61 +89,58 @@ async fn pages_evicted_from_the_gpu_come_back_from_l2_with_the_same_bits() {
     }
 }
 
+fn decode_worker(device: &str) -> Command {
+    let mut command = Command::new(program());
+    command.args(["decode", "--port", "0", "--disaggregation-bootstrap-port", "0", "--device", device]);
+    command.arg("--model-path").arg(fixture("tiny-llama3")).env_remove("RUST_LOG");
+    command
+}
+
 #[tokio::test]
-async fn without_a_usable_gpu_auto_says_why_and_cuda_says_what_to_do() {
-    // No machine has this GPU, and most have no driver either.
-    let missing = "--base-gpu-id 999";
-    let worker = Process::worker("decode", &format!("--device auto {missing}")).await;
+async fn without_a_gpu_auto_says_why_it_takes_the_cpu_and_cuda_says_what_to_do() {
+    let worker = Process::start(decode_worker("auto").env("CUDA_VISIBLE_DEVICES", "")).await;
     worker.wait_for_log("using the CPU, because ").await;
-    let said = Process::refusal(&format!("up --port 0 --device cuda {missing}"), &fixture("tiny-llama3"));
+    // No machine has this GPU, and most have no driver either.
+    let said = Process::refusal("up --port 0 --device cuda --base-gpu-id 999", &fixture("tiny-llama3"));
     assert!(["install NVIDIA's driver", "CUDA_VISIBLE_DEVICES"].iter().any(|advice| said.contains(advice)), "{said}");
     assert!(!said.contains("panicked"), "{said}");
 }
 
+/// An `LD_LIBRARY_PATH` on which `libraries` have none of their functions, for as long as the folder lives.
 #[cfg(target_os = "linux")]
-#[tokio::test]
-async fn with_a_driver_and_no_nvrtc_auto_says_why_and_cuda_says_what_to_install() {
-    let Some(_) = gpu("a missing NVRTC") else { return };
-    let has_nvrtc =
-        |folder: &std::path::Path| [12, 13].iter().any(|cuda| folder.join(format!("libnvrtc.so.{cuda}")).exists());
-    let path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let path = std::env::join_paths(std::env::split_paths(&path).filter(|folder| !has_nvrtc(folder))).unwrap();
-    let worker = |device| {
-        let mut command = Command::new(program());
-        command.args(["decode", "--port", "0", "--disaggregation-bootstrap-port", "0", "--device", device]);
-        command.arg("--model-path").arg(fixture("tiny-llama3")).env("LD_LIBRARY_PATH", &path).env_remove("RUST_LOG");
-        command
-    };
-    let auto = Process::start(&mut worker("auto")).await;
-    if auto.workers().await[0]["device"].as_str().unwrap().contains("NVRTC") {
-        return say("NOT TESTED: a missing NVRTC, as the system has one");
-    }
-    auto.wait_for_log("using the CPU, because NVRTC was not found").await;
-    let output = worker("cuda").output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && said.contains("`nvidia-cuda-nvrtc` wheel"), "{said}");
-}
-
-/// An `LD_LIBRARY_PATH` on which `library` has none of its functions, for as long as the folder lives.
-#[cfg(target_os = "linux")]
-pub fn library_path_with_useless(library: &str) -> (tempfile::TempDir, String) {
+pub fn library_path_with_useless(libraries: &[&str]) -> (tempfile::TempDir, String) {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let libc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-")).unwrap();
     let folder = tempfile::tempdir().unwrap();
-    std::os::unix::fs::symlink(libc, folder.path().join(library)).unwrap();
+    libraries.iter().for_each(|library| std::os::unix::fs::symlink(libc, folder.path().join(library)).unwrap());
     let path = format!("{}:{}", folder.path().display(), std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
     (folder, path)
 }
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_cublas_too_old_to_have_our_functions_is_refused_with_what_to_install() {
-    let Some(_) = gpu("an old cuBLAS") else { return };
-    let (_folder, path) = library_path_with_useless("libcublas.so");
-    let mut command = Command::new(program());
-    let output = command.args(["bench", "kernels", "--device", "cuda"]).env("LD_LIBRARY_PATH", path).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && said.contains("`nvidia-cublas` wheel"), "{said}");
+fn a_gpu_that_cannot_be_used_is_an_error_that_says_what_to_fix_even_under_auto() {
+    let Some(_) = gpu("a GPU that cannot be used") else { return };
+    let cases: [(&[&str], &[&str], &str); 3] = [
+        (&["libnvrtc.so.13", "libnvrtc.so.12"], &[], "`nvidia-cuda-nvrtc"),
+        (&["libcublas.so.13", "libcublas.so.12"], &[], "`nvidia-cublas"),
+        (&[], &["--base-gpu-id", "999"], "there is no GPU 999"),
+    ];
+    for (libraries, flags, advice) in cases {
+        let (_folder, path) = library_path_with_useless(libraries);
+        let output = decode_worker("auto").args(flags).env("LD_LIBRARY_PATH", path).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && said.contains(advice) && said.contains("--device cpu"), "{said}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_old_toolkits_unversioned_libraries_are_passed_over() {
+    let Some(name) = gpu("an old toolkit") else { return };
+    let (_folder, path) = library_path_with_useless(&["libnvrtc.so", "libcublas.so"]);
+    let worker = Process::start(decode_worker("auto").env("LD_LIBRARY_PATH", path)).await;
+    assert!(worker.workers().await[0]["device"].as_str().unwrap().contains(&name));
 }
 
 #[test]

@@ -109,7 +109,7 @@ async fn only_a_split_worker_needs_nccl_and_it_says_what_to_install_or_how_many_
     if !has_two_gpus("a missing NCCL") {
         return;
     }
-    let (_folder, path) = crate::gpu::library_path_with_useless("libnccl.so.2");
+    let (_folder, path) = crate::gpu::library_path_with_useless(&["libnccl.so.2"]);
     let command = |flags: &str| ranks_rig::command(LLAMA, &format!("{SMALL} {flags}"));
     let lone = Process::start(command("").env("LD_LIBRARY_PATH", &path)).await;
     lone.generate(&sampled(&prompt(1, 3), 2)).await;

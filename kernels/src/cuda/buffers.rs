@@ -3,6 +3,7 @@
 use half::bf16;
 
 use super::driver::{Address, Memory, Result, Stream};
+use super::matmul::READ_ROWS_MULTIPLE;
 use super::weights::{ROW_MULTIPLE, value_bytes, values};
 use crate::{Dtype, Shape, Shard};
 
@@ -63,7 +64,8 @@ impl Buffers {
             (slab_rows, divided(&|shard| shard.vocab.end.next_multiple_of(ROW_MULTIPLE)), Dtype::F32),
         ];
         let allocate = |(rows, edges, dtype): (usize, Vec<usize>, Dtype)| {
-            let memory = stream.zeroed(rows * edges[edges.len() - 1] * value_bytes(dtype), "a batch's activations")?;
+            let bytes = rows.next_multiple_of(READ_ROWS_MULTIPLE) * edges[edges.len() - 1] * value_bytes(dtype);
+            let memory = stream.zeroed(bytes, "a batch's activations")?;
             Ok(Rows { memory, rows, edges, dtype })
         };
         Ok(Self { all: sizes.into_iter().map(allocate).collect::<Result<_>>()?, position: shape.split.position() })

@@ -1,13 +1,10 @@
 //! What the GPU can do at best: the driver's own copy, and cuBLAS on a large square product.
 
-use half::bf16;
-
 use super::driver::{Memory, Result, Stream};
-use super::matmul::{Cublas, Matmul, Product};
-use super::weights::{self, ROW_MULTIPLE};
+use super::matmul::{Cublas, Form, Product};
+use super::weights::{Matrix, ROW_MULTIPLE};
+use crate::Ceilings;
 use crate::ceilings::best_rate;
-use crate::reference::sample::random;
-use crate::{Ceilings, Dtype, Tensor};
 
 /// Queued at once, so that the wait at their end counts for little.
 const REPEATS: usize = 8;
@@ -21,13 +18,10 @@ pub(super) fn measure(stream: &Stream, bytes: usize) -> Result<Ceilings> {
 
     // Zeros take less power, and so multiply faster than any real weights.
     let side = (bytes / 16).isqrt().next_multiple_of(ROW_MULTIPLE);
-    let value = |at: usize| bf16::from_f32(random(0, 0, at as u32) as i16 as f32 / 32768.0).to_le_bytes();
-    let values: Vec<_> = (0..side * side).map(value).collect();
-    let tensor = Tensor { dtype: Dtype::Bf16, rows: side, columns: side, bytes: values.as_flattened() };
-    let (matrix, input) = (weights::load_matrix(stream, &[tensor])?, weights::load_matrix(stream, &[tensor])?);
+    let (matrix, input) = (Matrix::random(stream, side, side, 0)?, Matrix::random(stream, side, side, 1)?);
     let product =
-        Product { matrix: &matrix, rows: side, input: input.memory.address(), output: to.address(), f32_output: false };
-    let cublas = Matmul::Cublas(Cublas::new(&stream.context)?);
+        Product { matrix: &matrix, rows: side, input: input.memory.address(), output: to.address(), form: Form::Bf16 };
+    let cublas = Cublas::new(&stream.context)?;
     let flops_per_second = rate(2 * side.pow(3), &|| cublas.multiply(stream, &product))?;
     Ok(Ceilings { flops_per_second, bytes_per_second })
 }

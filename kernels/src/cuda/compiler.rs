@@ -1,14 +1,14 @@
 //! Compiles the kernel files with NVRTC, and keeps the results on disk.
 
-use std::ffi::CString;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io::Write};
 
-use cudarc::nvrtc::result::{self as nvrtc, NvrtcError};
-use cudarc::nvrtc::sys;
-
 use super::driver::Result;
+use super::nvrtc::{self, Output};
 use crate::BackendError;
+
+/// The generation with wgmma and TMA. Later ones have other instructions.
+pub(super) const HOPPER: u32 = 90;
 
 /// A kernel file, and the sizes to compile it for.
 pub(super) struct Source {
@@ -23,38 +23,14 @@ pub(super) enum Target {
     /// Machine code for one generation. Any driver of NVRTC's major version loads it.
     Cubin(u32),
     /// For the driver to finish. It suits a GPU that is newer than NVRTC, but only a driver that is not older.
-    Ptx,
-}
-
-/// NVRTC's major and minor version, or what to install.
-pub(super) fn version() -> Result<(i32, i32)> {
-    // SAFETY: loading NVIDIA's library has no precondition.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(BackendError::Unsupported(missing("NVRTC", "libnvrtc", "nvidia-cuda-nvrtc")));
-    }
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: the library is there, and both are places for an int.
-    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().map_err(failed)?;
-    Ok((major, minor))
-}
-
-/// Says how to get one of the toolkit's libraries.
-pub(super) fn missing(name: &str, file: &str, wheel: &str) -> String {
-    format!(
-        "{name} was not found ({file}.so.13 or .so.12): install the CUDA 12 or 13 toolkit or the `{wheel}` wheel \
-         (`{wheel}-cu12` for a driver before 580), and put its lib folder on LD_LIBRARY_PATH"
-    )
-}
-
-fn failed(error: NvrtcError) -> BackendError {
-    BackendError::Unsupported(format!("NVRTC failed: {:?}", error.0))
+    Ptx(u32),
 }
 
 impl Source {
     /// From the cache if it is there and whole. A cache that cannot be read or written only costs time.
     pub fn cached(&self, target: Target) -> Result<Vec<u8>> {
         let Some(folder) = cache_folder() else { return self.compile(target) };
-        let key = blake3::hash(format!("{:?}", (version()?, self.options(target), self.program())).as_bytes());
+        let key = blake3::hash(format!("{:?}", (nvrtc::version()?, self.options(target), self.program())).as_bytes());
         let path = folder.join(format!("{}-{}", self.name, &key.to_hex()[..32]));
         if let Some(image) = read_entry(&path) {
             return Ok(image);
@@ -65,22 +41,9 @@ impl Source {
     }
 
     pub fn compile(&self, target: Target) -> Result<Vec<u8>> {
-        let text = CString::new(self.program()).expect("kernel files are text");
-        let program = nvrtc::create_program(&text, None).map_err(failed)?;
-        // SAFETY: the program and its text live until the end of this block, and each buffer has the size asked for.
-        unsafe {
-            let image = nvrtc::compile_program(program, &self.options(target)).and_then(|()| match target {
-                Target::Cubin(_) => output(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
-                Target::Ptx => output(program, sys::nvrtcGetPTXSize, sys::nvrtcGetPTX),
-            });
-            let log = output(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog).unwrap_or_default();
-            let _ = nvrtc::destroy_program(program);
-            image.map_err(|error| {
-                let log = String::from_utf8_lossy(&log);
-                let log = log.trim_end_matches(['\0', '\n']);
-                BackendError::Unsupported(format!("NVRTC cannot compile {}.cu ({:?}): {log}", self.name, error.0))
-            })
-        }
+        let output = if matches!(target, Target::Cubin(_)) { Output::Cubin } else { Output::Ptx };
+        nvrtc::compile(self.program(), self.options(target), output)?
+            .map_err(|log| BackendError::Unsupported(format!("NVRTC cannot compile {}.cu: {log}", self.name)))
     }
 
     fn program(&self) -> String {
@@ -89,28 +52,14 @@ impl Source {
 
     fn options(&self, target: Target) -> Vec<String> {
         let architecture = match target {
+            Target::Cubin(HOPPER) => "-arch=sm_90a".to_owned(),
+            Target::Ptx(HOPPER) => "-arch=compute_90a".to_owned(),
             Target::Cubin(generation) => format!("-arch=sm_{generation}"),
-            Target::Ptx => "-arch=compute_80".to_owned(),
+            Target::Ptx(_) => "-arch=compute_80".to_owned(),
         };
         let defines = self.defines.iter().map(|(name, value)| format!("-D{name}={value}"));
         [architecture, "--std=c++17".to_owned(), "--fmad=false".to_owned()].into_iter().chain(defines).collect()
     }
-}
-
-/// # Safety
-/// `program` is live, and `size` gives the number of bytes that `get` writes.
-unsafe fn output(
-    program: sys::nvrtcProgram,
-    size: unsafe fn(sys::nvrtcProgram, *mut usize) -> sys::nvrtcResult,
-    get: unsafe fn(sys::nvrtcProgram, *mut std::ffi::c_char) -> sys::nvrtcResult,
-) -> std::result::Result<Vec<u8>, NvrtcError> {
-    let mut length = 0;
-    // SAFETY: the caller's promise.
-    unsafe { size(program, &mut length) }.result()?;
-    let mut bytes = vec![0u8; length];
-    // SAFETY: the caller's promise.
-    unsafe { get(program, bytes.as_mut_ptr().cast()) }.result()?;
-    Ok(bytes)
 }
 
 fn cache_folder() -> Option<PathBuf> {
@@ -135,6 +84,19 @@ fn write_entry(path: &Path, image: &[u8]) -> std::io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_kernel_calls_a_function_whose_bits_depend_on_the_compilers_version() {
+        let stems = "sin cos tan sincos sinpi cospi sincospi tanh exp exp2 expm1 log log2 log1p pow erf rsqrt cbrt";
+        for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda")).unwrap() {
+            let text = fs::read_to_string(file.unwrap().path()).unwrap();
+            let code = text.lines().map(|line| line.split("//").next().unwrap());
+            for call in code.flat_map(|line| line.split_inclusive('(')).filter_map(|part| part.strip_suffix('(')) {
+                let name = call.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
+                assert!(!stems.split(' ').any(|stem| name == stem || name.strip_suffix('f') == Some(stem)), "{call}");
+            }
+        }
+    }
 
     #[test]
     fn a_cache_entry_that_is_missing_cut_short_or_changed_is_not_used() {

@@ -1,22 +1,26 @@
 //! Finds a GPU that can run the kernels, or says what is missing.
-//!
-//! cudarc panics on the first call into a library that is not there, so each is looked for before it is used.
 
+use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 
-use super::compiler::{self, Source, Target};
+use super::compiler::{HOPPER, Source, Target};
 use super::driver::{self, Context, Module, Result};
-use crate::BackendError::Unsupported;
+use super::nvrtc;
+use crate::BackendError::{self, Unsupported};
 
 /// `mma.sync` on bf16 and `cp.async` start here.
 const OLDEST_GENERATION: u32 = 80;
 const OLDEST_CUDA: i32 = 12;
+/// From this driver on, a kernel can start early inside a graph too.
+const EARLY_STARTS_IN_GRAPHS: (i32, i32) = (12, 3);
 const INSTALL_DRIVER: &str = "install NVIDIA's driver, release 525 or later; in a container, run with `--gpus all`";
 
 /// An open GPU, and the way to compile for it.
 pub(super) struct Gpu {
     pub context: Arc<Context>,
     target: Target,
+    starts_early: bool,
     pub description: String,
 }
 
@@ -27,29 +31,50 @@ impl Gpu {
         check_driver(driver, count, ordinal)?;
         let context =
             Context::open(ordinal).map_err(|error| Unsupported(format!("GPU {ordinal} cannot be opened: {error}")))?;
-        let nvrtc = check_generation(&context.name, context.generation).and_then(|()| compiler::version())?;
+        let nvrtc = check_generation(&context.name, context.generation).and_then(|()| nvrtc::version())?;
         let target = choose_target(&context, driver, nvrtc)?;
         let description = format!(
             "{} (GPU {ordinal}, sm_{}, driver for CUDA {}.{}, NVRTC {}.{})",
             context.name, context.generation, driver.0, driver.1, nvrtc.0, nvrtc.1
         );
-        Ok(Self { context, target, description })
+        let starts_early = context.generation == HOPPER && driver >= EARLY_STARTS_IN_GRAPHS;
+        Ok(Self { context, target, starts_early, description })
     }
 
     pub fn load(&self, source: &Source) -> Result<Arc<Module>> {
-        Module::load(&self.context, &source.cached(self.target)?)
+        Module::load(&self.context, &source.cached(self.target)?, false)
+    }
+
+    /// Loads a file of a forward pass, all of whose kernels call `await_earlier_kernels`.
+    pub fn load_for_pass(&self, source: &Source) -> Result<Arc<Module>> {
+        Module::load(&self.context, &source.cached(self.target)?, self.starts_early)
+    }
+
+    /// The same for several, which are compiled side by side.
+    pub fn load_all_for_pass(&self, sources: &[Source]) -> Result<Vec<Arc<Module>>> {
+        thread::scope(|scope| {
+            let threads: Vec<_> = sources.iter().map(|source| scope.spawn(|| source.cached(self.target))).collect();
+            let images = threads.into_iter().map(|thread| thread.join().expect("compiling does not panic"));
+            images.map(|image| Module::load(&self.context, &image?, self.starts_early)).collect()
+        })
     }
 }
 
 /// The driver's version, and how many GPUs it shows.
 pub(super) fn start_driver() -> Result<(i32, usize)> {
-    // SAFETY: loading NVIDIA's library has no precondition.
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
+    if !driver::is_installed() {
         return Err(Unsupported(format!("no NVIDIA driver was found (libcuda.so.1): {INSTALL_DRIVER}")));
     }
     driver::start().map_err(|error| {
         Unsupported(format!("the NVIDIA driver has no usable GPU ({error}): check nvidia-smi and CUDA_VISIBLE_DEVICES"))
     })
+}
+
+/// Why this process has no GPU, if it has none. A GPU whose driver is broken is still one.
+pub fn absence() -> Option<BackendError> {
+    let error = start_driver().err()?;
+    let is_hidden = error.to_string().contains("CUDA_ERROR_NO_DEVICE");
+    (is_hidden || !Path::new("/dev/nvidiactl").exists()).then_some(error)
 }
 
 fn check_driver((major, minor): (i32, i32), count: usize, ordinal: usize) -> Result<()> {
@@ -73,16 +98,14 @@ fn check_generation(name: &str, generation: u32) -> Result<()> {
 /// Tries an empty kernel in each form, which also finds an NVRTC that is only half installed.
 fn choose_target(context: &Arc<Context>, driver: (i32, i32), nvrtc: (i32, i32)) -> Result<Target> {
     let (major, minor) = nvrtc;
-    if major < OLDEST_CUDA {
-        return Err(Unsupported(format!("NVRTC {major}.{minor} is too old: install that of CUDA 12 or 13")));
-    }
     let empty = Source { name: "empty", text: "KERNEL empty() {}", defines: Vec::new() };
-    let load = |image: &[u8]| Module::load(context, image)?.kernel(c"empty", 1, 0);
+    let load = |image: &[u8]| Module::load(context, image, false)?.kernel(c"empty", 1, 0);
     let cubin = Target::Cubin(context.generation);
     if empty.compile(cubin).and_then(|image| load(&image)).is_ok() {
         return Ok(cubin);
     }
-    load(&empty.compile(Target::Ptx)?).map(|_| Target::Ptx).map_err(|error| {
+    let ptx = Target::Ptx(context.generation);
+    load(&empty.compile(ptx)?).map(|_| ptx).map_err(|error| {
         Unsupported(format!(
             "the NVIDIA driver, which supports CUDA {}.{}, cannot load what NVRTC {major}.{minor} compiles ({error}): \
              update the driver, or install an NVRTC that is no newer than it",

@@ -18,9 +18,11 @@ mod driver;
 mod gpu;
 mod graphs;
 mod lanes;
+mod library;
 mod limits;
 mod matmul;
 mod nccl;
+mod nvrtc;
 mod operation;
 mod pages;
 mod pass;
@@ -42,6 +44,7 @@ pub use self::buffers::Buffer;
 use self::compiler::Target;
 use self::driver::Stream;
 use self::gpu::Gpu;
+pub use self::gpu::absence;
 use self::nccl::Nccl;
 use self::pass::Dense;
 use self::ranks::Links;
@@ -52,7 +55,7 @@ use crate::{
 };
 
 /// Raised by any change to the kernels that changes a bit of their results, or the order of the values in a tile.
-const NUMERICS_VERSION: u32 = 1;
+const NUMERICS_VERSION: u32 = 2;
 
 /// How to use a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,18 +90,12 @@ pub fn probe(ordinal: usize) -> Result<String, BackendError> {
 /// It needs NVRTC, and no GPU.
 pub fn compile(shape: &Shape, layout: &Layout, generation: u32) -> Result<Vec<(&'static str, Vec<u8>)>, BackendError> {
     limits::check_shape(shape)?;
-    compiler::version()?;
-    [
-        pass::source(),
-        matmul::source(),
-        picks::source(shape),
-        pages::source(shape, layout),
-        tiles::source(layout),
-        attention::source(shape, layout),
-    ]
-    .iter()
-    .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
-    .collect()
+    [pass::source(), picks::source(shape), pages::source(shape, layout), tiles::source(layout)]
+        .into_iter()
+        .chain(matmul::sources(generation))
+        .chain(attention::sources(shape, layout, generation))
+        .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
+        .collect()
 }
 
 /// One GPU.
@@ -151,19 +148,16 @@ impl Cuda {
     fn bound(&self) -> Result<&Stream, BackendError> {
         self.gpu.context.bind().map(|()| &self.stream)
     }
-
-    fn mode(&self) -> &'static str {
-        if self.options.deterministic { "deterministic" } else { "cublas" }
-    }
 }
 
 impl Backend for Cuda {
     fn numerics(&self) -> String {
-        format!("cuda-{NUMERICS_VERSION}-sm{}-{}", self.gpu.context.generation, self.mode())
+        let mode = if self.options.deterministic { "deterministic" } else { "cublas" };
+        format!("cuda-{NUMERICS_VERSION}-sm{}-{mode}", self.gpu.context.generation)
     }
 
     fn describe(&self) -> String {
-        format!("{}, {} matmuls", self.gpu.description, self.mode())
+        format!("{}, {} matmuls", self.gpu.description, self.dense.matmul.describe())
     }
 
     fn load_matrix(&mut self, parts: &[Tensor<'_>]) -> Result<MatrixId, BackendError> {

@@ -1,7 +1,4 @@
 //! NCCL, loaded at run time, and an owned communicator.
-//!
-//! The types are cudarc's. Its loader is not used: it never tries `libnccl.so.2`, which is all that a wheel or a
-//! runtime package has, and it panics at a missing function.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr::null_mut;
@@ -13,10 +10,10 @@ use std::time::Duration;
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::ncclDataType_t::{self, ncclUint32};
 use cudarc::nccl::sys::{ncclComm_t, ncclRedOp_t, ncclUniqueId};
-use libloading::Library;
 
 use super::completion::Alarm;
 use super::driver::{Address, Context, Result, Stream};
+use super::library::functions;
 use crate::BackendError;
 
 const FILE: &str = "libnccl.so.2";
@@ -25,28 +22,9 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// What the ranks of a communicator find each other by.
 pub(super) type Id = [u8; size_of::<ncclUniqueId>()];
 
-/// Declares the functions of `nccl.h` that are used. A result is an integer, since a later NCCL may add codes.
-macro_rules! functions {
-    ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        #[allow(non_snake_case, reason = "NCCL's names")]
-        pub(super) struct Nccl {
-            $($name: unsafe extern "C" fn($($parameter),*) -> $result,)*
-            _library: Library,
-        }
-
-        impl Nccl {
-            fn find(file: &str) -> std::result::Result<Self, libloading::Error> {
-                // SAFETY: loading NVIDIA's library has no precondition, and it is kept for as long as its functions.
-                unsafe {
-                    let library = Library::new(file)?;
-                    Ok(Self { $($name: *library.get(stringify!($name))?,)* _library: library })
-                }
-            }
-        }
-    };
-}
-
+// A result is an integer, since a later NCCL may add codes.
 functions! {
+    Nccl;
     ncclGetErrorString(c_uint) -> *const c_char;
     ncclGetLastError(ncclComm_t) -> *const c_char;
     ncclGetUniqueId(*mut ncclUniqueId) -> c_uint;

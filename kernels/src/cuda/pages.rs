@@ -14,17 +14,27 @@ use super::plan::Plan;
 use super::tiles::{self, TileKernels};
 use crate::{Group, Shape, Shard};
 
-const THREADS: usize = 256;
-
-pub(super) fn source(shape: &Shape, layout: &Layout) -> Source {
+/// The sizes that every kernel which reads or writes K and V is compiled for.
+pub(super) fn defines(shape: &Shape, layout: &Layout) -> Vec<(&'static str, usize)> {
     let Shard { heads, kv_heads, .. } = shape.shard();
-    let defines = vec![
+    vec![
         ("HEAD_DIM", shape.head_dim),
         ("HEADS", heads.len()),
         ("KV_HEADS", kv_heads.len()),
         ("PAGE_TOKENS", layout.page_tokens),
         ("TILE_BYTES", layout.tile_bytes()),
-    ];
+    ]
+}
+
+/// One for every 16 values of a row, so that a step of few rows waits for memory once.
+fn threads(shape: &Shape) -> usize {
+    let Shard { heads, kv_heads, .. } = shape.shard();
+    ((heads.len() + 2 * kv_heads.len()) * shape.head_dim / 16).next_multiple_of(128).min(512)
+}
+
+pub(super) fn source(shape: &Shape, layout: &Layout) -> Source {
+    let mut defines = defines(shape, layout);
+    defines.push(("BLOCK_THREADS", threads(shape)));
     Source { name: "pages", text: include_str!("../../cuda/pages.cu"), defines }
 }
 
@@ -33,8 +43,16 @@ pub(super) struct Layer<'a> {
     /// Of its group.
     pub index: usize,
     pub group: &'a Group,
-    /// Its first tile in page 0.
-    pub address: Address,
+    pub arena: Address,
+    /// Of its first tile in a page.
+    pub offset: usize,
+}
+
+impl Layer<'_> {
+    /// Of its first tile in page 0.
+    pub fn address(&self) -> Address {
+        self.arena.plus(self.offset)
+    }
 }
 
 /// A step's Q, K and V, and what is applied to them before RoPE. What a layer lacks is null.
@@ -61,7 +79,7 @@ pub(super) struct Pages {
 
 impl Pages {
     pub fn new(gpu: &Gpu, stream: &Stream, shape: &Shape, groups: &[Group]) -> Result<Self> {
-        let module = gpu.load(&source(shape, &groups[0].layout))?;
+        let module = gpu.load_for_pass(&source(shape, &groups[0].layout))?;
         let tile_kernels = TileKernels::load(gpu, stream, &groups[0].layout)?;
         let pool = |group: &Group| {
             Ok(Pool {
@@ -71,7 +89,7 @@ impl Pages {
         };
         Ok(Self {
             groups: groups.to_vec(),
-            rope_and_store: module.kernel(c"rope_and_store", THREADS, 0)?,
+            rope_and_store: module.kernel(c"rope_and_store", threads(shape), 0)?,
             pools: groups.iter().map(pool).collect::<Result<_>>()?,
         })
     }
@@ -86,7 +104,7 @@ impl Pages {
 
     pub fn layer(&self, layer: u32) -> Layer<'_> {
         let found = self.groups.iter().zip(&self.pools).enumerate().find_map(|(index, (group, pool))| {
-            Some(Layer { index, group, address: pool.arena.address().plus(group.layout.layer_offset(layer)?) })
+            Some(Layer { index, group, arena: pool.arena.address(), offset: group.layout.layer_offset(layer)? })
         });
         found.unwrap_or_else(|| panic!("layer {layer} is in no group"))
     }
@@ -96,7 +114,8 @@ impl Pages {
     }
 
     pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: u32) -> Result<()> {
-        let Layer { index, group, address } = self.layer(layer);
+        let layer = self.layer(layer);
+        let (index, group, address) = (layer.index, layer.group, layer.address());
         let (frequencies, page_bytes) = (self.pools[index].frequencies.address(), group.layout.page_bytes() as u32);
         let (index, Qkv { address: qkv, rows, bias, query_norm, key_norm, epsilon }) = (index as u32, qkv);
         self.rope_and_store.launch(

@@ -1,11 +1,11 @@
 //! Launches the kernels of one operation.
 
-use super::attention::Attention;
+use super::attention::{Attention, Operands};
 use super::buffers::{Buffer, Buffers};
 use super::compiler::Source;
 use super::driver::{Address, Kernel, Memory, Result, Stream};
 use super::gpu::Gpu;
-use super::matmul::{Matmul, Product};
+use super::matmul::{Form, Matmul, Product};
 use super::operation::{BeforeRope, Operation};
 use super::pages::{Pages, Qkv};
 use super::picks;
@@ -14,7 +14,7 @@ use super::ranks::{Gatherer, Links};
 use super::weights::{Matrix, ROW_MULTIPLE};
 use crate::{Activation, Projection, Shape, VectorId};
 
-const THREADS: usize = 256;
+const THREADS: usize = 512;
 
 pub(super) fn source() -> Source {
     Source { name: "rows", text: include_str!("../../cuda/rows.cu"), defines: Vec::new() }
@@ -32,7 +32,7 @@ pub(super) struct Dense {
     pub links: Option<Links>,
     /// If its stage has several ranks.
     gatherer: Option<Gatherer>,
-    matmul: Matmul,
+    pub matmul: Matmul,
     embed: Kernel,
     add_and_norm: Kernel,
     activate: Kernel,
@@ -42,8 +42,8 @@ pub(super) struct Dense {
 
 impl Dense {
     pub fn new(gpu: &Gpu, stream: &Stream, shape: Shape, deterministic: bool) -> Result<Self> {
-        let matmul = Matmul::new(gpu, deterministic)?;
-        let rows = gpu.load(&source())?;
+        let matmul = Matmul::new(gpu, stream, deterministic)?;
+        let rows = gpu.load_for_pass(&source())?;
         let (buffers, interleave) = (Buffers::new(stream, &shape)?, rows.kernel(c"interleave", THREADS, 0)?);
         let gatherer = (shape.split.tp > 1).then(|| Gatherer::new(stream, &buffers, shape.split.tp, interleave));
         Ok(Self {
@@ -58,7 +58,7 @@ impl Dense {
             add_and_norm: rows.kernel(c"add_and_norm", THREADS, 0)?,
             activate: rows.kernel(c"activate", THREADS, 0)?,
             gather_picked: rows.kernel(c"gather_picked", THREADS, 0)?,
-            pick: gpu.load(&picks::source(&shape))?.kernel(c"pick", picks::threads(&shape), 0)?,
+            pick: gpu.load_for_pass(&picks::source(&shape))?.kernel(c"pick", picks::threads(&shape), 0)?,
             shape,
         })
     }
@@ -106,8 +106,9 @@ impl Pass<'_> {
             Operation::RopeAndStore(layer, before) => self.rope_and_store(layer, before),
             Operation::Attend(layer) => {
                 let may_have = |section| self.most(section) > 0;
-                let buffers = (self.address(Buffer::Qkv), self.output(Buffer::Attended));
-                self.attention.launch(self.stream, self.plan, buffers, &self.pages.layer(layer), may_have)
+                let (qkv, attended) = (self.address(Buffer::Qkv), self.output(Buffer::Attended));
+                let operands = Operands { plan: self.plan, qkv, attended, rows: self.rows };
+                self.attention.launch(self.stream, operands, &self.pages.layer(layer), may_have)
             }
             Operation::Gather(buffer) => self.gather(buffer, self.rows),
             Operation::KeepPickedRows => Ok(()),
@@ -184,13 +185,21 @@ impl Pass<'_> {
 
     fn multiply(&self, from: Buffer, matrix: &Matrix, to: Buffer, rows: usize) -> Result<()> {
         let buffers = &self.dense.buffers;
-        let widths = (buffers.width(from), buffers.own_width(to));
+        let (form, matrices) = match to {
+            Buffer::Activated => (Form::Gated(self.dense.shape.activation), 2),
+            _ if buffers.is_f32(to) => (Form::F32, 1),
+            _ => (Form::Bf16, 1),
+        };
+        let widths = (buffers.width(from), matrices * buffers.own_width(to));
         assert_eq!((matrix.inputs, matrix.outputs), widths, "the matrix does not lead from {from:?} to {to:?}");
-        let (input, output, f32_output) = (buffers.address(from), self.output(to), buffers.is_f32(to));
-        self.dense.matmul.multiply(self.stream, &Product { matrix, rows, input, output, f32_output })
+        let (input, output) = (buffers.address(from), self.output(to));
+        self.dense.matmul.multiply(self.stream, &Product { matrix, rows, input, output, form })
     }
 
     fn gated_linear(&self, gate_up: &Matrix) -> Result<()> {
+        if self.dense.matmul.can_gate() {
+            return self.multiply(Buffer::Normed, gate_up, Buffer::Activated, self.rows);
+        }
         self.multiply(Buffer::Normed, gate_up, Buffer::GateUp, self.rows)?;
         let width = self.dense.buffers.own_width(Buffer::Activated);
         let grid = (self.rows, width.div_ceil(ROW_MULTIPLE * THREADS));

@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use super::driver::{Memory, Result, Stream};
+use crate::reference::sample::random;
 use crate::{BackendError, Dtype, Tensor};
 
 /// Rows of every buffer and matrix are a multiple of this many values, so that kernels move 16 bytes at a time.
@@ -15,6 +16,15 @@ pub(super) struct Matrix {
     pub memory: Memory,
     pub outputs: usize,
     pub inputs: usize,
+}
+
+impl Matrix {
+    /// With values between -1 and 1.
+    pub fn random(stream: &Stream, rows: usize, columns: usize, seed: u64) -> Result<Self> {
+        let value = |at: usize| bf16::from_f32(random(seed, 0, at as u32) as i16 as f32 / 32768.0).to_le_bytes();
+        let values: Vec<_> = (0..rows * columns).map(value).collect();
+        load_matrix(stream, &[Tensor { dtype: Dtype::Bf16, rows, columns, bytes: values.as_flattened() }])
+    }
 }
 
 pub(super) fn load_matrix(stream: &Stream, parts: &[Tensor<'_>]) -> Result<Matrix> {

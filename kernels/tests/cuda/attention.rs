@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use baton_kernels::Shape;
 use baton_kernels::cuda::Buffer;
+use baton_kernels::{Backend, Shape};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
@@ -40,6 +40,9 @@ impl Cached {
         let mut groups = rig::groups(&shape, 2, page_tokens);
         groups[1].window = Some(window);
         let (mut rig, mut rng) = (Rig::new(&shape, EAGER, groups), SmallRng::seed_from_u64(1));
+        let device = rig.cuda.describe();
+        let is_hopper = device.contains("sm_90");
+        assert_eq!(device.contains("wgmma matmuls"), is_hopper, "{device}");
         let mut sequences = Vec::new();
         for (sequence, &length) in lengths.iter().enumerate() {
             let mut rows: Vec<_> =
@@ -100,6 +103,7 @@ fn attention_matches_f64_for_every_head_size_grouping_page_size_and_window() {
         ([20, 1, 16], 5, 1),
         ([8, 4, 32], 16, 70),
         ([9, 3, 64], 1, 33),
+        ([9, 3, 64], 32, 150),
         ([2, 2, 80], 7, 64),
         ([4, 1, 96], 64, 100),
         ([7, 1, 128], 16, 17),
@@ -119,7 +123,9 @@ fn attention_matches_f64_for_every_head_size_grouping_page_size_and_window() {
 fn a_token_has_the_same_bits_decoded_or_prefilled_in_any_batch_with_any_page_size() {
     needs_gpu!();
     // Both ranges cross the end of a split, and the window's far edge crosses one in the second.
-    for (heads, tokens) in [([4, 1, 32], 500..532), ([4, 1, 32], 1010..1042), ([3, 1, 144], 1010..1042)] {
+    let cases = [([4, 1, 32], 500..532), ([4, 1, 32], 1010..1042), ([3, 1, 144], 1010..1042)];
+    // On Hopper, these heads take wgmma with the first page size and mma.sync with the second.
+    for (heads, tokens) in cases.into_iter().chain([([3, 1, 64], 500..532), ([4, 1, 128], 1010..1042)]) {
         let mut rigs = [16, 3].map(|page_tokens| Cached::new(heads, page_tokens, 510, &[1042, 90]));
         for layer in 0..2 {
             let decoded = tokens.clone().flat_map(|at| rigs[0].attend_and_check(layer, &[(0, at..at + 1)]));
@@ -127,12 +133,15 @@ fn a_token_has_the_same_bits_decoded_or_prefilled_in_any_batch_with_any_page_siz
             let pieces = |size| tokens.clone().step_by(size).map(move |at| (0, at..tokens.end.min(at + size)));
             // The workspace has 80 slots. So the splits of the larger pieces, and of some of the single tokens, are
             // merged where they are computed, and the others by the merge kernel.
-            for (size, rig) in [(32, 0), (1, 1), (5, 1), (13, 0)] {
+            for (size, rig) in [(32, 0), (1, 0), (1, 1), (5, 1), (13, 0)] {
                 let rows = rigs[rig].attend(layer, &pieces(size).collect::<Vec<_>>());
                 assert!(rows.iter().map(|row| bits(row)).eq(decoded.iter().cloned()), "pieces of {size}, {tokens:?}");
             }
-            let rows = rigs[1].attend(layer, &[(1, 0..90), (0, tokens.start - 45..tokens.end), (1, 89..90)]);
-            assert!(rows[135..167].iter().map(|row| bits(row)).eq(decoded), "in a longer chunk, {tokens:?}");
+            for rig in &mut rigs {
+                let rows = rig.attend(layer, &[(1, 0..90), (0, tokens.start - 45..tokens.end), (1, 89..90)]);
+                let rows: Vec<_> = rows[135..167].iter().map(|row| bits(row)).collect();
+                assert!(rows == decoded, "in a longer chunk, {tokens:?}");
+            }
         }
     }
 }

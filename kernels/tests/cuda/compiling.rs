@@ -32,13 +32,18 @@ fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores(
                 let kernels: Vec<_> = usage.lines().filter(|line| line.contains("REG:")).collect();
                 let is_in_registers = |line: &&str| line.contains(" STACK:0 ") && line.contains(" LOCAL:0 ");
                 assert!(!kernels.is_empty() && kernels.iter().all(is_in_registers), "{context}: {usage}");
-                if let Some(prefix) = [("attention", "attend_"), ("matmul", "matmul_")].iter().find(|x| x.0 == *name) {
-                    let code = dump("--dump-sass", cubin);
-                    let kernels: Vec<_> = code.split("Function : ").filter(|code| code.starts_with(prefix.1)).collect();
-                    let is_fast =
-                        |code: &&str| ["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"].iter().all(|x| code.contains(x));
-                    assert!(kernels.len() >= 2 && kernels.iter().all(is_fast), "{context}");
-                }
+                let (prefix, instructions): (_, &[_]) = match *name {
+                    "attention" => ("attend_", &["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"]),
+                    "matmul" => ("matmul_", &["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"]),
+                    // The assembler may wait after every wgmma, and then leaves no wait that lets one run on.
+                    "attention_hopper" | "matmul_hopper" => ("", &["HGMMA", "UTMALDG", "DEPBAR.LE gsb0, 0x1"]),
+                    _ => continue,
+                };
+                let code = dump("--dump-sass", cubin);
+                let kernels: Vec<_> =
+                    code.split("Function : ").skip(1).filter(|code| code.starts_with(prefix)).collect();
+                let is_fast = |code: &&str| instructions.iter().all(|x| code.contains(x));
+                assert!(!kernels.is_empty() && kernels.iter().all(is_fast), "{context}");
             }
         }
     }

@@ -122,17 +122,40 @@ fn our_matmul_gives_a_row_the_same_bits_in_any_batch_and_place() {
     needs_gpu!();
     // A larger tile is chosen only if its blocks would fill the GPU, so a real one needs more outputs.
     let hidden = if rig::counts().is_some() { 264 } else { 16_392 };
-    let (mut rig, mut rng) = (Rig::plain(&shape([hidden, 200, 1, 1, 32, 8]), EAGER), SmallRng::seed_from_u64(3));
-    let (input, weights) = (random(&mut rng, 140 * 200), random(&mut rng, hidden * 200));
+    let shape = Shape { max_rows: 530, max_context: 530, ..shape([hidden, 200, 1, 1, 32, 8]) };
+    let (mut rig, mut rng) = (Rig::plain(&shape, EAGER), SmallRng::seed_from_u64(3));
+    let (input, weights) = (random(&mut rng, 530 * 200), random(&mut rng, hidden * 200));
     let matrix = rig.matrix(&weights, 200);
     let mut last_rows = |rows| {
-        rig.cuda.write(Buffer::Activated, &input[(140 - rows) * 200..]).unwrap();
+        rig.cuda.write(Buffer::Activated, &input[(530 - rows) * 200..]).unwrap();
+        rig.cuda.write(Buffer::Delta, &vec![f32::NAN; rows * hidden]).unwrap();
         rig.run(vec![rig.rows(0, 0, rows)], &|pass| pass.linear(Projection::Down, matrix));
         bits(&rig.cuda.read(Buffer::Delta, rows).unwrap())
     };
-    let all = last_rows(140);
-    for rows in [1, 17, 33, 64, 65] {
-        assert!(last_rows(rows) == all[(140 - rows) * hidden..], "{rows} rows");
+    let all = last_rows(530);
+    for rows in [1, 17, 33, 64, 65, 140, 300] {
+        assert!(last_rows(rows) == all[(530 - rows) * hidden..], "{rows} rows");
+    }
+}
+
+#[test]
+fn the_gated_product_gives_a_row_the_same_bits_in_any_batch_and_place() {
+    needs_gpu!();
+    let width = if rig::counts().is_some() { 520 } else { 14_344 };
+    let shape = Shape { max_rows: 530, max_context: 530, ..shape([72, width, 1, 1, 32, 8]) };
+    let (mut rig, mut rng) = (Rig::plain(&shape, EAGER), SmallRng::seed_from_u64(6));
+    let input = random(&mut rng, 530 * 72);
+    let [gate, up] = [(); 2].map(|()| rig::bf16_bytes(&random(&mut rng, width * 72)));
+    let gated = rig.cuda.load_gated(rig::tensor(&gate, 72), rig::tensor(&up, 72)).unwrap();
+    let mut last_rows = |rows| {
+        rig.cuda.write(Buffer::Normed, &input[(530 - rows) * 72..]).unwrap();
+        rig.cuda.write(Buffer::Activated, &vec![f32::NAN; rows * width]).unwrap();
+        rig.run(vec![rig.rows(0, 0, rows)], &|pass| pass.gated_linear(gated));
+        rig.cuda.read(Buffer::Activated, rows).unwrap()
+    };
+    let all = last_rows(530);
+    for rows in [1, 17, 33, 65, 140, 200, 300] {
+        assert!(last_rows(rows) == all[(530 - rows) * width..], "{rows} rows");
     }
 }
 
@@ -142,17 +165,18 @@ fn the_gated_product_matches_f64_with_silu_and_with_gelu() {
     let mut rng = SmallRng::seed_from_u64(4);
     for (intermediate, activation) in [(8, Activation::Silu), (2056, Activation::Silu), (2056, Activation::GeluTanh)] {
         let mut rig = Rig::plain(&Shape { max_rows: 3, activation, ..shape([16, intermediate, 1, 1, 32, 8]) }, EAGER);
-        // The last row's gates overflow the exponential.
-        let input: Vec<_> =
-            random(&mut rng, 48).iter().zip(0..).map(|(x, at)| x * [1.0, 4.0, 256.0][at / 16]).collect();
-        let weights = random(&mut rng, 2 * intermediate * 16);
+        // Sixteenths, so that the products are exact. The last row's gates overflow the exponential.
+        let mut coarse = |count| Vec::from_iter(random(&mut rng, count).iter().map(|x| (16.0 * x).round() / 16.0));
+        let input: Vec<_> = coarse(48).iter().zip(0..).map(|(x, at)| x * [1.0, 4.0, 256.0][at / 16]).collect();
+        let weights = coarse(2 * intermediate * 16);
         let bytes = rig::bf16_bytes(&weights);
         let (gate, up) = bytes.split_at(bytes.len() / 2);
         let gated = rig.cuda.load_gated(rig::tensor(gate, 16), rig::tensor(up, 16)).unwrap();
         rig.cuda.write(Buffer::Normed, &input).unwrap();
         rig.run(vec![rig.rows(0, 0, 3)], &|pass| pass.gated_linear(gated));
-        let [products, activated] = [Buffer::GateUp, Buffer::Activated].map(|x| rig.cuda.read(x, 3).unwrap());
-        check_product(&input, &weights, 16, &products, BF16_ERROR);
+        let product = |x: &[f32], y: &[f32]| bf16::from_f32(x.iter().zip(y).map(|(x, y)| x * y).sum()).to_f32();
+        let products = Vec::from_iter(input.chunks(16).flat_map(|x| weights.chunks(16).map(|y| product(x, y))));
+        let activated = rig.cuda.read(Buffer::Activated, 3).unwrap();
         for (products, got) in products.chunks(2 * intermediate).zip(activated.chunks(intermediate)) {
             for ((&gate, &up), &got) in products.iter().zip(&products[intermediate..]).zip(got) {
                 let x = f64::from(gate);

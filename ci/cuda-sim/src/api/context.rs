@@ -62,6 +62,9 @@ fn attribute(number: c_uint) -> Result<usize> {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: c_uint) -> Code {
+    if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty()) {
+        return Code::NoDevice;
+    }
     INITIALISED.store(true, Ordering::Relaxed);
     Code::Success
 }

@@ -23,6 +23,8 @@ pub struct Workload {
     /// Tokens in a prefill chunk. It divides the context.
     pub chunk: usize,
     pub context: usize,
+    /// Beside those that follow from the three sizes above. None has more tokens in all than a decode batch.
+    pub further_cases: &'static [Case],
     /// The least that a timed round lasts.
     pub round: Duration,
     pub ceiling_bytes: usize,
@@ -38,7 +40,12 @@ pub enum Kernel {
     Attention,
     Greedy,
     TopP,
+    /// A layer's kernels in their order, which shows what the gaps between them cost.
+    Layer,
 }
+
+const LAYER_KERNELS: [Kernel; 6] =
+    [Kernel::Norm, Kernel::Norm, Kernel::RopeAndStore, Kernel::Attention, Kernel::Matmuls, Kernel::GatedMlp];
 
 /// One kernel, on the last `tokens` of each of some sequences of `context` tokens.
 #[derive(Clone, Copy)]
@@ -79,6 +86,7 @@ impl Case {
             Kernel::Attention => "prefill_attention",
             Kernel::Greedy => "logits_greedy",
             Kernel::TopP => "logits_top_p",
+            Kernel::Layer => "layer",
         }
     }
 }
@@ -97,6 +105,7 @@ impl Workload {
         batch: 8,
         chunk: 512,
         context: 4096,
+        further_cases: &[],
         round: Duration::from_millis(50),
         ceiling_bytes: 1 << 30,
     };
@@ -114,6 +123,16 @@ impl Workload {
         batch: 32,
         chunk: 4096,
         context: 8192,
+        further_cases: &[
+            Case { kernel: Kernel::Attention, sequences: 256, tokens: 1, context: 640 },
+            Case { kernel: Kernel::Attention, sequences: 1, tokens: 16_384, context: 16_384 },
+            Case { kernel: Kernel::Layer, sequences: 1, tokens: 1, context: 640 },
+            Case { kernel: Kernel::Layer, sequences: 16, tokens: 1, context: 640 },
+            Case { kernel: Kernel::Layer, sequences: 64, tokens: 1, context: 640 },
+            Case { kernel: Kernel::Layer, sequences: 256, tokens: 1, context: 640 },
+            Case { kernel: Kernel::Layer, sequences: 1, tokens: 512, context: 512 },
+            Case { kernel: Kernel::Layer, sequences: 1, tokens: 4096, context: 4096 },
+        ],
         ..Self::SMOLLM2_135M
     };
 
@@ -130,12 +149,14 @@ impl Workload {
         batch: 3,
         chunk: 32,
         context: 64,
+        further_cases: &[],
         round: Duration::ZERO,
         ceiling_bytes: 1 << 18,
     };
 
     pub fn shape(&self) -> Shape {
         let &Self { hidden, intermediate, heads, kv_heads, head_dim, vocab, .. } = self;
+        let most = |size: fn(Case) -> usize| self.cases().map(size).max().unwrap_or(0);
         Shape {
             hidden,
             intermediate,
@@ -148,9 +169,9 @@ impl Workload {
             embedding_scale: 1.0,
             activation: Activation::Silu,
             split: Split::WHOLE,
-            max_rows: self.chunk,
-            max_chunks: self.batch,
-            max_context: self.context,
+            max_rows: most(|case| case.sequences * case.tokens),
+            max_chunks: most(|case| case.sequences),
+            max_context: most(|case| case.context),
         }
     }
 
@@ -170,9 +191,10 @@ impl Workload {
             (Kernel::Greedy, vec![one, batch]),
             (Kernel::TopP, vec![one, batch]),
         ];
-        cases.into_iter().flat_map(|(kernel, sizes)| {
+        let usual = cases.into_iter().flat_map(|(kernel, sizes)| {
             sizes.into_iter().map(move |(sequences, tokens, context)| Case { kernel, sequences, tokens, context })
-        })
+        });
+        usual.chain(self.further_cases.iter().copied())
     }
 
     /// K and V take 2 bytes, and the residual stream and logits 4.
@@ -197,6 +219,10 @@ impl Workload {
                 Cost { flops: 4 * seen_keys * queries, bytes }
             }
             Kernel::Greedy | Kernel::TopP => product(vocab * hidden, hidden * value_bytes + vocab * 4),
+            Kernel::Layer => {
+                let costs = LAYER_KERNELS.map(|kernel| self.cost(Case { kernel, sequences, tokens, context }, formats));
+                Cost { flops: costs.iter().map(|it| it.flops).sum(), bytes: costs.iter().map(|it| it.bytes).sum() }
+            }
         }
     }
 }

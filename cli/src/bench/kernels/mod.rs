@@ -18,7 +18,7 @@ const EMULATOR: &str = "stand-in GPU";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to compute; auto takes a GPU if it can, and otherwise says why not
+    /// Where to compute; auto takes a GPU if the machine has one
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
     /// Compute threads on the CPU [default: one for each core]
@@ -43,14 +43,13 @@ enum Device {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let report = match (args.device != Device::Cpu).then(|| cuda::probe(0)) {
-        Some(Ok(gpu)) => on_gpu(args, gpu.contains(EMULATOR)),
-        Some(Err(reason)) if args.device == Device::Cuda => Err(reason.into()),
-        Some(Err(reason)) => {
+    let report = match (args.device, (args.device == Device::Auto).then(cuda::absence).flatten()) {
+        (Device::Cpu, _) => on_cpu(args),
+        (_, Some(reason)) => {
             terminal::note(&format!("using the CPU, because {reason}\n"));
             on_cpu(args)
         }
-        None => on_cpu(args),
+        _ => on_gpu(args, cuda::probe(0)?.contains(EMULATOR)),
     }?;
     terminal::print(&if args.json { format!("{:#}\n", report.json()) } else { report.table() })
 }
@@ -79,11 +78,10 @@ fn measure(
     ceilings: Ceilings,
     formats: Formats,
 ) -> anyhow::Result<Report> {
-    let device = backend.describe();
     let mut rig = Rig::new(backend, workload)?;
     let mut rows = Vec::new();
     for case in workload.cases() {
         rows.push(report::Row { case, cost: workload.cost(case, formats), seconds: rig.time(case)? });
     }
-    Ok(Report { device, is_emulated: false, workload, ceilings, rows })
+    Ok(Report { device: rig.describe(), is_emulated: false, workload, ceilings, rows })
 }

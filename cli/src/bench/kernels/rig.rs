@@ -62,13 +62,18 @@ impl Rig {
         }])?;
         let mut rig = Self { backend, workload, weights, pages };
         for (sequence, start) in (0..batch).flat_map(|at| (0..context).step_by(chunk).map(move |start| (at, start))) {
-            let batch = Batch { chunks: vec![rig.chunk(sequence, start..start + chunk, None)], stamps: Vec::new() };
+            let batch =
+                Batch { chunks: vec![rig.chunk(sequence * context, start..start + chunk, None)], stamps: Vec::new() };
             run(&mut *rig.backend, &batch, 1, &|pass| {
                 rig.weights.start(pass);
                 layers.clone().for_each(|layer| pass.rope_and_store(layer));
             })?;
         }
         Ok(rig)
+    }
+
+    pub fn describe(&self) -> String {
+        self.backend.describe()
     }
 
     /// The seconds that one call takes, in the median round.
@@ -78,11 +83,16 @@ impl Rig {
             Kernel::TopP => Some(1.0),
             _ => None,
         };
-        let chunks = (0..sequences).map(|at| self.chunk(at, context - tokens..context, temperature)).collect();
+        let chunks =
+            (0..sequences).map(|at| self.chunk(at * context, context - tokens..context, temperature)).collect();
         let batch = Batch { chunks, stamps: Vec::new() };
         let Self { backend, weights, workload, .. } = self;
-        // A pick ends its pass.
-        let calls = if temperature.is_some() { 1 } else { workload.calls };
+        // A pick ends its pass, and a long call needs few repeats.
+        let calls = match temperature {
+            Some(_) => 1,
+            None if sequences * tokens > workload.chunk || (kernel == Kernel::Layer && tokens > 1) => workload.layers,
+            None => workload.calls,
+        };
         let model: Model<'_> = &|pass| (0..calls).for_each(|call| weights.call(pass, kernel, call % workload.layers));
 
         run(&mut **backend, &batch, 1, &|pass| weights.fill_buffers(pass))?;
@@ -95,10 +105,10 @@ impl Rig {
         Ok(rounds[ROUNDS / 2] / (steps * calls) as f64)
     }
 
-    /// With a temperature, its first row is sampled.
-    fn chunk(&self, sequence: usize, positions: Range<usize>, temperature: Option<f32>) -> Chunk {
-        let Workload { vocab, context, .. } = self.workload;
-        let table = &self.pages[sequence * context / PAGE_TOKENS..][..positions.end.div_ceil(PAGE_TOKENS)];
+    /// Of the sequence that starts `first` tokens into the pool. With a temperature, its first row is sampled.
+    fn chunk(&self, first: usize, positions: Range<usize>, temperature: Option<f32>) -> Chunk {
+        let vocab = self.workload.vocab;
+        let table = &self.pages[first / PAGE_TOKENS..][..positions.end.div_ceil(PAGE_TOKENS)];
         let pick = |temperature| {
             let draw = Draw {
                 temperature,
@@ -114,7 +124,7 @@ impl Rig {
         };
         Chunk {
             start: positions.start as u32,
-            input: Input::Known(positions.map(|at| ((sequence * context + at) * 7919 % vocab) as u32).collect()),
+            input: Input::Known(positions.map(|at| ((first + at) * 7919 % vocab) as u32).collect()),
             pages: PerGroup::from_iter([table.to_vec()]).into(),
             picks: temperature.map(pick).into_iter().collect(),
         }
@@ -181,6 +191,16 @@ impl Weights {
             Kernel::RopeAndStore => pass.rope_and_store(number as u32),
             Kernel::Attention => pass.attend(number as u32),
             Kernel::Greedy | Kernel::TopP => pass.pick(self.table),
+            Kernel::Layer => {
+                pass.add_and_norm(self.norm);
+                pass.linear(Projection::Qkv, layer.qkv);
+                pass.rope_and_store(number as u32);
+                pass.attend(number as u32);
+                pass.linear(Projection::AttentionOutput, layer.output);
+                pass.add_and_norm(self.norm);
+                pass.gated_linear(layer.gated);
+                pass.linear(Projection::Down, layer.down);
+            }
         }
     }
 }

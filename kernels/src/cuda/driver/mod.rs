@@ -14,6 +14,7 @@ pub(super) use self::memory::{Address, Memory, Pinned, Registered};
 pub(super) use self::module::{Kernel, Module, Parameter};
 pub(super) use self::shared::{Mapping, PoolMemory};
 pub(super) use self::stream::{Event, Graph, Stream};
+pub(super) use self::tensor_map::{Dimension, LINE_BYTES, LINE_VALUES, TensorMap};
 use crate::BackendError;
 
 pub(super) type Result<T> = std::result::Result<T, BackendError>;
@@ -44,6 +45,7 @@ mod memory;
 mod module;
 mod shared;
 mod stream;
+mod tensor_map;
 
 fn check(function: &str, result: CUresult) -> Result<()> {
     if result == CUresult::CUDA_SUCCESS {
@@ -60,6 +62,12 @@ fn check(function: &str, result: CUresult) -> Result<()> {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackendError::OutOfMemory(message),
         _ => BackendError::Device(message),
     })
+}
+
+/// cudarc panics at the first call into a driver that is not there.
+pub(super) fn is_installed() -> bool {
+    // SAFETY: loading NVIDIA's library has no precondition.
+    unsafe { sys::is_culib_present() }
 }
 
 /// Starts the driver. Returns the newest CUDA that it supports, as 1000 * major + 10 * minor, and the number of GPUs.

@@ -71,6 +71,15 @@ impl Stream {
         unsafe { self.start_download(to, from) }.and_then(|()| self.wait())
     }
 
+    /// What `work` leaves in `memory`, which it finds full of zeros.
+    pub fn result_of(&self, memory: &Memory, work: impl FnOnce() -> Result<()>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; memory.bytes];
+        self.zero(memory.address(), memory.bytes)?;
+        work()?;
+        self.download(&mut bytes, memory.address())?;
+        Ok(bytes)
+    }
+
     /// Allocates a copy of `words`.
     pub fn constant(&self, words: impl IntoIterator<Item = u32>, purpose: &str) -> Result<Memory> {
         let bytes: Vec<u8> = words.into_iter().flat_map(u32::to_le_bytes).collect();

@@ -1,0 +1,53 @@
+//! Compares two sets of attention kernels at start, since NVIDIA does not promise that wgmma rounds as mma.sync does.
+
+use std::mem::replace;
+
+use baton_batch::{Batch, Chunk, Input};
+use baton_hicache::{Layout, PageId, PerGroup};
+
+use super::kernels::Kernels;
+use super::tiles::SPLIT_KEYS;
+use super::{Attention, Operands};
+use crate::cuda::driver::{Memory, Result, Stream};
+use crate::cuda::pages::Layer;
+use crate::cuda::plan::Plan;
+use crate::cuda::weights::Matrix;
+use crate::{BackendError, Group};
+
+/// Past a split, and in the middle of a page.
+const CONTEXT: usize = SPLIT_KEYS + 25;
+
+/// Has `attention` use `kernels` from now on, if they give the bits of its own for a prefill and a decode.
+pub(super) fn adopt(attention: &mut Attention, kernels: Kernels, stream: &Stream, layout: &Layout) -> Result<()> {
+    let (layout, pages) = (Layout { layers: vec![0], ..layout.clone() }, CONTEXT.div_ceil(layout.page_tokens));
+    let arena = Matrix::random(stream, pages * layout.page_bytes() / 16, 8, 0)?;
+    let group = Group { layout, pages, window: None, rope_frequencies: Vec::new() };
+    let chunk = |rows: usize| Chunk {
+        start: (CONTEXT - rows) as u32,
+        input: Input::Known(vec![0; rows]),
+        pages: PerGroup::from_iter([(0..pages as u32).map(PageId).collect()]).into(),
+        picks: Default::default(),
+    };
+    let chunks = vec![chunk(kernels.wide.queries.div_ceil(attention.group_size)), chunk(1)];
+    let batch = Batch { chunks, stamps: Vec::new() };
+    let (rows, kv_width) = (batch.rows(), attention.kv_heads * attention.head_dim);
+    let qkv = Matrix::random(stream, rows, (attention.group_size + 2) * kv_width, 1)?;
+    let attended = Memory::new(&stream.context, 2 * rows * attention.group_size * kv_width, "a comparison of kernels")?;
+
+    let result = |attention: &Attention| {
+        let mut plan = Plan::default();
+        plan.start(&batch, rows, std::slice::from_ref(&group));
+        attention.plan(&mut plan, &batch, 0, &group);
+        let uploaded = Memory::new(&stream.context, plan.bytes().len(), "a comparison of kernels")?;
+        stream.upload(uploaded.address(), plan.bytes())?;
+        let (plan, qkv) = (uploaded.address(), qkv.memory.address());
+        let layer = Layer { index: 0, group: &group, arena: arena.memory.address(), offset: 0 };
+        let operands = Operands { plan, qkv, attended: attended.address(), rows };
+        stream.result_of(&attended, || attention.launch(stream, operands, &layer, |_| true))
+    };
+    let expected = result(attention)?;
+    let own = replace(&mut attention.kernels, kernels);
+    let differs = || BackendError::Unsupported("it gives other bits than mma.sync".to_owned());
+    let verdict = result(attention).and_then(|got| if got == expected { Ok(()) } else { Err(differs()) });
+    verdict.inspect_err(|_| attention.kernels = own)
+}
