@@ -19,13 +19,17 @@ pub fn cores() -> usize {
 
 /// Runs `main` on the calling thread, and does not wait for anything that it leaves behind.
 pub fn block_on(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let runtime = match cores() / CORES_PER_THREAD {
-        0 | 1 => Builder::new_current_thread().enable_all().build(),
-        threads => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
-    }?;
+    let mut builder = Builder::new_current_thread();
+    if let threads @ 2.. = cores() / CORES_PER_THREAD {
+        builder = Builder::new_multi_thread();
+        builder.worker_threads(threads);
+    }
+    let runtime = builder.max_blocking_threads(baton_budget::job::MAX_THREADS).enable_all().build()?;
     baton_server::install_metrics();
     let result = runtime.block_on(main);
     runtime.shutdown_background();
+    // So that the log comes before any error.
+    baton_budget::stderr::drain();
     result
 }
 

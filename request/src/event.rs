@@ -104,6 +104,13 @@ pub struct Scored {
     pub top: Vec<Logprob>,
 }
 
+impl Scored {
+    /// In memory.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(&*self.top)
+    }
+}
+
 /// An alternative token.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Logprob {

@@ -14,6 +14,9 @@ pub struct Request {
     pub id: String,
     /// At least one token.
     pub prompt: Vec<TokenId>,
+    /// Whose budget its work outside the model counts against.
+    #[serde(default)]
+    pub client: ClientId,
     /// Whose cache it may use.
     pub namespace: Namespace,
     /// How tokens are chosen.
@@ -37,6 +40,10 @@ pub struct Request {
     /// Set by [`follow`](Self::follow).
     pub resume: Option<Resume>,
 }
+
+/// Names a tenant, or else a connection, for as long as it has requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ClientId(pub u64);
 
 /// What a request may expect of a worker's queue. What a client has been promised is never refused for want of room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,8 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use baton_budget::Share;
+use baton_request::ClientId;
 
 use crate::error::ApiError;
 use crate::tenants::{Caller, MAX_KEY_BYTES, MIN_KEY_BYTES};
@@ -116,6 +118,11 @@ impl Guard {
 pub(crate) async fn guard(State(guard): State<Guard>, mut request: Request, next: Next) -> Response {
     match guard.admit(request.headers()) {
         Ok(caller) => {
+            // All of a tenant's connections have one share. A key that everybody has tells no clients apart.
+            if let (Caller::Tenant(name), Some(share)) = (&caller, request.extensions_mut().get_mut::<Share>()) {
+                let digest = blake3::hash(name.as_bytes());
+                *share = share.budget().share(ClientId(u64::from_le_bytes(digest.as_bytes().as_chunks().0[0])));
+            }
             request.extensions_mut().insert(caller);
             next.run(request).await
         }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::StatusCode;
+use baton_budget::{Hold, Pool, Share};
 use futures_util::StreamExt;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::ApiError;
@@ -16,14 +16,11 @@ const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// After [`MAX_SILENCE`], a body must have kept up this rate.
 const LEAST_BYTES_PER_SECOND: usize = 8 << 10;
 const LINGER: Duration = Duration::from_secs(5);
-/// What all bodies in memory may have together, past the first [`FREE_BYTES`] of each. So large ones never crowd out small.
-static ROOM: Semaphore = Semaphore::const_new(512 << 20);
-const FREE_BYTES: usize = 64 << 10;
 
-/// A body, and its share of the room for them.
+/// A body, which counts against its client.
 pub(crate) struct Whole {
     bytes: Vec<u8>,
-    room: SemaphorePermit<'static>,
+    memory: Hold,
 }
 
 impl std::ops::Deref for Whole {
@@ -34,14 +31,13 @@ impl std::ops::Deref for Whole {
     }
 }
 
-pub(crate) async fn read(body: Body) -> Result<Whole, ApiError> {
+pub(crate) async fn read(body: Body, share: &Share) -> Result<Whole, ApiError> {
     let (declared, began) = (body.size_hint().lower(), Instant::now());
     let mut chunks = body.into_data_stream();
     if declared > MAX_BODY_BYTES as u64 {
         return Err(too_large(chunks));
     }
-    let room = ROOM.try_acquire_many(0).expect("it is never closed");
-    let mut whole = Whole { bytes: Vec::with_capacity(declared as usize), room };
+    let mut whole = Whole { bytes: Vec::with_capacity(declared as usize), memory: share.hold(Pool::Bodies) };
     loop {
         let earned = Duration::from_secs((whole.len() / LEAST_BYTES_PER_SECOND) as u64);
         let next = timeout_at(Instant::now().min(began + earned) + MAX_SILENCE, chunks.next()).await;
@@ -52,12 +48,10 @@ pub(crate) async fn read(body: Body) -> Result<Whole, ApiError> {
         if size > MAX_BODY_BYTES {
             return Err(too_large(chunks));
         }
-        let Ok(more) = ROOM.try_acquire_many((size.saturating_sub(FREE_BYTES) - whole.room.num_permits()) as u32)
-        else {
+        if let Err(failure) = whole.memory.grow(chunk.len()) {
             discard(chunks);
-            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large bodies are being read at once"));
-        };
-        whole.room.merge(more);
+            return Err(failure.into());
+        }
         whole.bytes.extend_from_slice(&chunk);
     }
 }

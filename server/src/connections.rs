@@ -8,6 +8,8 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use axum::http::Request;
+use baton_budget::{Budget, Share};
+use baton_request::ClientId;
 use futures_util::TryFutureExt;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -107,6 +109,7 @@ pub(crate) async fn serve(
     listener: TcpListener,
     routes: Router,
     limits: ClientLimits,
+    budget: Budget,
     shutdown: impl Future<Output = ()>,
 ) {
     // Listening again only lengthens the queue.
@@ -129,7 +132,8 @@ pub(crate) async fn serve(
                 evict_from(limits.idle);
                 let seat = Seat { waiting: Arc::clone(&waiting), place: Mutex::default(), evicted: Arc::default() };
                 seat.wait();
-                connections.spawn(converse(stream, routes.clone(), Arc::new(seat), limits, ending.subscribe()));
+                let share = budget.share(ClientId(crate::api::random()));
+                connections.spawn(converse(stream, routes.clone(), Arc::new(seat), share, limits, ending.subscribe()));
             }
             Err(error) => {
                 tracing::debug!(%error, "cannot accept a connection");
@@ -146,6 +150,7 @@ async fn converse(
     stream: TcpStream,
     routes: Router,
     seat: Arc<Seat>,
+    share: Share,
     ClientLimits { client_timeout, .. }: ClientLimits,
     mut ending: watch::Receiver<()>,
 ) {
@@ -154,7 +159,8 @@ async fn converse(
     }
     let (routes, evicted) = (TowerToHyperService::new(routes), Arc::clone(&seat.evicted));
     let descriptor = stream.as_raw_fd();
-    let service = service_fn(move |request: Request<Incoming>| {
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(share.clone());
         let exchange = Arc::new(Exchange(Arc::clone(&seat)));
         let reading = Reading(Arc::downgrade(&exchange));
         let response = routes.call(request.map(|body| holding(Body::new(body), reading)));

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use baton_budget::job::{self, Work};
 use baton_request::Failure;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -12,6 +13,8 @@ const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 1 << 20;
 /// For a field that is parsed into a tree, where a value costs some twenty times what a token id does.
 const MAX_TREE_VALUES: usize = 1 << 16;
+/// Roughly what a field, or a value in a tree, takes in memory.
+const VALUE_BYTES: usize = 128;
 
 /// The fields that have not been read yet. A null field is the same as an absent one.
 #[derive(Clone, Default)]
@@ -21,21 +24,22 @@ impl<'a> Fields<'a> {
     pub fn of_body(body: &'a [u8]) -> Result<Self, Failure> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         check_size(body, MAX_VALUES).map_err(|why| Failure::invalid("", format!("the body {why}")))?;
-        serde_json::from_slice(body).map(Self::of_map).map_err(|error| {
+        let map = serde_json::from_slice(body).map_err(|error| {
             // Such an error would quote a body that was encoded twice, with its salt.
             let cause = if error.is_data() { "it is a value of another type".to_owned() } else { error.to_string() };
             Failure::invalid("", format!("the body is not a valid JSON object: {cause}"))
-        })
+        })?;
+        Self::of_map(map)
     }
 
     /// The fields of `raw`, which is the value of `name` or an item in it.
     pub fn of_value(name: &str, raw: &'a RawValue) -> Result<Self, Failure> {
-        parse::<Option<_>>(name, raw).map(|map| Self::of_map(map.unwrap_or_default()))
+        Self::of_map(parse::<Option<_>>(name, raw)?.unwrap_or_default())
     }
 
-    fn of_map(mut map: BTreeMap<String, &'a RawValue>) -> Self {
+    fn of_map(mut map: BTreeMap<String, &'a RawValue>) -> Result<Self, Failure> {
         map.retain(|_, raw| raw.get() != "null");
-        Self(map)
+        job::reserve(map.len() * VALUE_BYTES).map(|()| Self(map))
     }
 
     /// The JSON text of a field, which stays unread.
@@ -107,7 +111,10 @@ impl<'a> Fields<'a> {
 
 /// A value of any shape, from JSON that is in the field `name`.
 pub(crate) fn parse_tree(name: &str, json: &str) -> Result<Value, Failure> {
-    check_size(json.as_bytes(), MAX_TREE_VALUES).map_err(|why| Failure::invalid(name, format!("{name} {why}")))?;
+    let values = check_size(json.as_bytes(), MAX_TREE_VALUES);
+    let bytes = json.len() + VALUE_BYTES * values.map_err(|why| Failure::invalid(name, format!("{name} {why}")))?;
+    job::reserve(bytes)?;
+    job::checkpoint(Work::json(bytes))?;
     parse_text(name, json)
 }
 
@@ -140,8 +147,8 @@ fn parse_text<'a, T: Deserialize<'a>>(name: &str, json: &'a str) -> Result<T, Fa
     })
 }
 
-/// Bounds what a parser would build from `json`, without building it.
-fn check_size(json: &[u8], most_values: usize) -> Result<(), String> {
+/// Bounds what a parser would build from `json`, without building it. Gives the number of values.
+fn check_size(json: &[u8], most_values: usize) -> Result<usize, String> {
     let (mut depth, mut values, mut quoted) = (0_usize, 0, false);
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
@@ -160,5 +167,5 @@ fn check_size(json: &[u8], most_values: usize) -> Result<(), String> {
             return Err(format!("has more than {most_values} JSON values"));
         }
     }
-    Ok(())
+    Ok(values)
 }

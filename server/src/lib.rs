@@ -4,6 +4,7 @@
 //! - The status line waits for the service's first event, so a refusal is an HTTP error and never a broken stream.
 //! - Streamed and whole replies are views of the same state, so joined deltas equal the whole reply.
 //! - A client that leaves drops its [`Events`], and so does `/abort_request`. There is no other abort.
+//! - All work for a client counts against its [`baton_budget::Share`].
 //! - With [`Tenants`], every namespace that reaches the service from a public route lies within the caller's own.
 //! - No route is reached by a web page that [`Origins`] does not allow.
 //! - Prompts, salts and API keys reach no log and no metric, and no error quotes a salt or a key.
@@ -42,9 +43,9 @@ pub use async_trait::async_trait;
 pub use connections::ClientLimits;
 pub use feed::{CacheFeed, CacheUpdate};
 pub use fingerprint::system_fingerprint;
+pub use grammar::{Grammars, serve_grammars_if_asked};
 pub use journal::{Account, Explanation, KvPart, Move, Stage, Trail};
 pub use link::{Link, LinkError};
-pub use model::ModelSlot;
 pub use operate::{Operated, Operation};
 pub use origins::{AllowedHost, AllowedOrigin, Origins};
 pub use peers::{AllowedPeers, PeerRule};

@@ -21,8 +21,9 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
-use baton_request::{Event, Failure, ModelCard, Request};
-use futures_util::{StreamExt, stream};
+use baton_budget::Share;
+use baton_request::{Event, Failure, ModelCard, Request, Started};
+use futures_util::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -110,15 +111,39 @@ async fn flush_cache(State(service): State<Arc<dyn Service>>) -> Result<(), Refu
     service.flush_cache().await.map_err(Refusal)
 }
 
-async fn generate(State(service): State<Arc<dyn Service>>, body: Body) -> axum::response::Result<Response> {
-    let Job { request, prefill } = serde_json::from_slice(&body::read(body).await?).map_err(|error| {
+async fn generate(
+    State(service): State<Arc<dyn Service>>,
+    Extension(share): Extension<Share>,
+    body: Body,
+) -> axum::response::Result<Response> {
+    let Job { request, prefill } = serde_json::from_slice(&body::read(body, &share).await?).map_err(|error| {
         Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
     })?;
     if let Some((peers, prefill)) = service.allowed_peers().zip(prefill) {
         peers.add_member(prefill.ip());
     }
     let generation = service.generate(request, Placement { beside: None, prefill }).await.map_err(Refusal)?;
-    Ok(lines::respond(generation.events))
+    Ok(lines::respond(generation.events.flat_map(with_scores_apart)))
+}
+
+/// A prompt's scores go first, as `Token`s. In one line they could take a second to write, and another to read.
+fn with_scores_apart(mut event: Event) -> impl Stream<Item = Event> {
+    let scores =
+        if let Event::Started(started) = &mut event { std::mem::take(&mut started.prompt_scores) } else { Vec::new() };
+    stream::iter(scores.into_iter().map(Event::Token).chain([event]))
+}
+
+/// Undoes [`with_scores_apart`] for the first event of a request that has scores.
+async fn next_event(lines: &mut Lines, has_scores: bool) -> Result<Event, LinkError> {
+    let mut prompt_scores = Vec::new();
+    loop {
+        match lines.next().await? {
+            Event::Token(score) if has_scores => prompt_scores.push(score),
+            Event::Started(started) => return Ok(Event::Started(Started { prompt_scores, ..*started }.into())),
+            event => return Ok(event),
+        }
+        tokio::task::yield_now().await;
+    }
 }
 
 async fn cache_feed(State(service): State<Arc<dyn Service>>) -> Result<Response, Refusal> {
@@ -231,12 +256,12 @@ impl Link {
     /// Returns once the worker has queued the request. The events always end with `Finished` or `Failed`.
     pub async fn generate(&self, request: &Request, prefill: Option<SocketAddr>) -> Result<Events, LinkError> {
         let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&Job { request, prefill })).await?;
-        let events = stream::unfold(Some(Lines::new(response)), |lines| async {
-            let mut lines = lines?;
-            let event: Event =
-                lines.next().await.unwrap_or_else(|error| Event::Failed(Failure::Unavailable(error.to_string())));
+        let events = stream::unfold(Some((Lines::new(response), request.prompt_scoring.is_some())), |state| async {
+            let (mut lines, has_scores) = state?;
+            let event = next_event(&mut lines, has_scores).await;
+            let event = event.unwrap_or_else(|error| Event::Failed(Failure::Unavailable(error.to_string())));
             let ended = event.is_last();
-            Some((event, (!ended).then_some(lines)))
+            Some((event, (!ended).then_some((lines, false))))
         });
         Ok(events.fuse().boxed())
     }

@@ -1,13 +1,13 @@
 //! A model card, loaded: its tokenizer, vocabulary and chat template.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use baton_request::{Failure, Guide, ModelCard, Request, TokenId};
+use baton_budget::job::{self, Work};
+use baton_request::{Failure, ModelCard, TokenId};
 use tokenizers::Tokenizer;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 
 use crate::Service;
-use crate::grammar::Compiler;
 use crate::text::{ChatTemplate, Vocabulary};
 
 /// Tokenizing takes far more memory than the text, so a suspiciously long text is first counted in pieces this big.
@@ -15,21 +15,16 @@ const PIECE_BYTES: usize = 16 << 10;
 /// More than ordinary text has in a token.
 const SUSPICIOUS_BYTES_PER_TOKEN: usize = 8;
 
-/// Bounds the threads and the memory that compiling grammars takes.
-static COMPILERS: Semaphore = Semaphore::const_new(4);
-
 pub(crate) struct Model {
     pub card: Arc<ModelCard>,
     pub vocabulary: Vocabulary,
     /// Or why there is none. A model without one still serves completions.
     pub template: Result<ChatTemplate, String>,
     pub tokenizer: Arc<Tokenizer>,
-    /// Made for the first request that has a grammar.
-    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 impl Model {
-    fn new(card: Arc<ModelCard>) -> Result<Self, String> {
+    pub fn new(card: Arc<ModelCard>) -> Result<Self, String> {
         tokenizers::utils::parallelism::set_parallelism(false);
         let json = card.tokenizer.trim_start_matches('\u{feff}');
         let mut tokenizer = Tokenizer::from_bytes(json).map_err(|error| error.to_string())?;
@@ -41,7 +36,7 @@ impl Model {
             None => Err(format!("{} has no chat template; use /v1/completions", card.name)),
         };
         let vocabulary = Vocabulary::new(&tokenizer, card.vocab_size)?;
-        Ok(Self { vocabulary, template, tokenizer: Arc::new(tokenizer), card, compiler: OnceLock::new() })
+        Ok(Self { vocabulary, template, tokenizer: Arc::new(tokenizer), card })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Failure> {
@@ -73,17 +68,17 @@ impl Model {
     }
 
     fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Failure> {
+        job::checkpoint(Work::text(text.len()))?;
         match self.tokenizer.encode_fast(text, add_special_tokens) {
-            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Ok(encoding) => job::reserve(size_of_val(encoding.get_ids())).map(|()| encoding.get_ids().to_vec()),
             Err(error) => Err(Failure::invalid("prompt", format!("the prompt cannot be tokenized: {error}"))),
         }
     }
 }
 
-/// The service's model, loaded at first use: a worker that only a router talks to needs no tokenizer,
-/// until a request has a grammar.
-#[derive(Clone, Default)]
-pub struct ModelSlot(Arc<Mutex<Option<Loaded>>>);
+/// The service's model, loaded at first use: a worker that only a router talks to needs no tokenizer.
+#[derive(Default)]
+pub(crate) struct ModelSlot(Arc<Mutex<Option<Loaded>>>);
 
 struct Loaded {
     card: Arc<ModelCard>,
@@ -91,21 +86,7 @@ struct Loaded {
 }
 
 impl ModelSlot {
-    /// Compiles the request's grammar, if it has one, and takes it past the output that the request has.
-    pub async fn guide(&self, service: &dyn Service, request: &Request) -> Result<Option<Box<dyn Guide>>, Failure> {
-        let Some(grammar) = request.grammar.clone() else { return Ok(None) };
-        let (model, output, turn) = (self.get(service).await?, request.output().to_vec(), COMPILERS.acquire().await);
-        let job = tokio::task::spawn_blocking(move || {
-            let (_turn, field) = (turn, &grammar.field);
-            let compiler = model.compiler.get_or_init(|| Compiler::new(&model)).as_ref();
-            compiler
-                .map_err(|why| Failure::invalid(field, format!("{field} cannot be used: {why}")))?
-                .guide(&grammar, &output)
-        });
-        job.await.map_err(|error| Failure::Unavailable(error.to_string()))?.map(Some)
-    }
-
-    pub(crate) async fn get(&self, service: &dyn Service) -> Result<Arc<Model>, Failure> {
+    pub async fn get(&self, service: &dyn Service) -> Result<Arc<Model>, Failure> {
         let card = card(service).await?;
         let mut slot = Arc::clone(&self.0).lock_owned().await;
         let model = match &*slot {

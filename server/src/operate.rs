@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use axum::{Extension, Json};
+use baton_budget::Share;
 use baton_request::Failure;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -38,13 +39,21 @@ pub struct Operated {
     pub draining: bool,
 }
 
-pub(crate) async fn drain(State(edge): State<Arc<Edge>>, body: Body) -> Result<Json<Value>, ApiError> {
+pub(crate) async fn drain(
+    State(edge): State<Arc<Edge>>,
+    Extension(share): Extension<Share>,
+    body: Body,
+) -> Result<Json<Value>, ApiError> {
     let read = |fields: &mut Fields| Ok(if fields.flag("undo")? { Operation::Undrain } else { Operation::Drain });
-    Ok(Json(json!({"workers": run(&edge, body, read).await?})))
+    Ok(Json(json!({"workers": run(&edge, &share, body, read).await?})))
 }
 
 /// The route and the first four fields of its reply are SGLang's.
-pub(crate) async fn switch_role(State(edge): State<Arc<Edge>>, body: Body) -> Result<Json<Value>, ApiError> {
+pub(crate) async fn switch_role(
+    State(edge): State<Arc<Edge>>,
+    Extension(share): Extension<Share>,
+    body: Body,
+) -> Result<Json<Value>, ApiError> {
     let read = |fields: &mut Fields| {
         fields.refuse(&["prepare_only"])?;
         // SGLang's. In either role, graphs are captured at the first step of each size.
@@ -53,17 +62,18 @@ pub(crate) async fn switch_role(State(edge): State<Arc<Edge>>, body: Body) -> Re
         let missing = || Failure::invalid("new_role", "new_role must be \"prefill\" or \"decode\"");
         fields.get("new_role")?.map(Operation::Switch).ok_or_else(missing)
     };
-    let workers = run(&edge, body, read).await?;
+    let workers = run(&edge, &share, body, read).await?;
     let (old_role, new_role) = workers.first().map(|first| (first.old_role, first.new_role)).unzip();
     Ok(Json(json!({"success": true, "message": "", "old_role": old_role, "new_role": new_role, "workers": workers})))
 }
 
 async fn run(
     edge: &Edge,
+    share: &Share,
     body: Body,
     read: impl FnOnce(&mut Fields) -> Result<Operation, Failure>,
 ) -> Result<Vec<Operated>, ApiError> {
-    let body = body::read(body).await?;
+    let body = body::read(body, share).await?;
     let mut fields = if body.trim_ascii().is_empty() { Fields::default() } else { Fields::of_body(&body)? };
     let (operation, worker) = (read(&mut fields)?, fields.get::<String>("worker")?);
     // A misspelt `worker` must not mean all of them.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use baton_request::{Event, Failure, Lineage, Request, Started, Ticket};
+use baton_budget::{Hold, Pool, Share};
+use baton_request::{Event, Failure, Lineage, Request, Scored, Started, Ticket};
 use futures_util::stream::{self, AbortHandle, AbortRegistration, Abortable, FuturesUnordered, StreamFuture};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
@@ -32,6 +33,8 @@ pub(crate) struct Reply {
     lineage: Option<Lineage>,
     /// Once a prompt has been processed.
     fingerprint: Option<Arc<str>>,
+    /// The prompts' scores and the tokens' alternatives, which can far outweigh the tokens.
+    logprobs: Hold,
     _places: OwnedSemaphorePermit,
 }
 
@@ -58,6 +61,7 @@ impl Reply {
         edge: &Edge,
         model: Arc<Model>,
         arrival: &Arrival,
+        share: &Share,
         prompts: Vec<Prompt>,
         prefills: &[Option<SocketAddr>],
     ) -> Result<Self, Failure> {
@@ -71,10 +75,12 @@ impl Reply {
             entries: Vec::new(),
             arrived: arrival.at,
             failure: None,
+            logprobs: share.hold(Pool::Replies),
             lineage: None,
             fingerprint: None,
         };
-        for (index, prompt) in prompts.into_iter().enumerate() {
+        for (index, mut prompt) in prompts.into_iter().enumerate() {
+            prompt.request.client = share.client();
             let (handles, aborts) = (0..prompt.samples).map(|_| AbortHandle::new_pair()).unzip();
             reply.entries.push(edge.journal.open(arrival, &prompt, handles));
             let ticket = if index == 0 { Ticket::First { others: samples - 1 } } else { Ticket::Sibling };
@@ -116,6 +122,12 @@ impl Reply {
         let (index, choice) = (feed.choice, &mut self.choices[feed.choice]);
         let cut_off =
             || Event::Failed(Failure::Unavailable("the worker stopped before the answer was complete".into()));
+        let bytes = match &event {
+            Some(Event::Started(started)) => started.prompt_scores.iter().map(Scored::bytes).sum(),
+            Some(Event::Token(token)) => size_of_val(&*token.top),
+            _ => 0,
+        };
+        let event = self.logprobs.grow(bytes).map_or_else(|failure| Some(Event::Failed(failure)), |()| event);
         match event.or_else(|| (!feed.events.is_aborted()).then(cut_off)) {
             Some(Event::Started(started)) if feed.followers.is_some() => {
                 telemetry::count_started(choice.prompt.request.prompt.len(), &started, self.arrived.elapsed());
@@ -145,6 +157,13 @@ impl Reply {
             self.feeds.push(feed.into_future());
         }
         Ok(Some(index))
+    }
+
+    /// Frees the alternatives of a choice's tokens from `first` on, which have been sent.
+    pub fn forget_alternatives(&mut self, choice: usize, first: usize) {
+        for token in &mut self.choices[choice].tokens[first..] {
+            self.logprobs.shrink(size_of_val(&*std::mem::take(&mut token.top)));
+        }
     }
 
     /// Sends a prompt's other samples to the worker that has just cached it, unless that has been done.

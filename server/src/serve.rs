@@ -7,6 +7,7 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::{any, get, post};
 use axum::{Json, Router, middleware};
+use baton_budget::Budget;
 use baton_request::Failure;
 use serde_json::{Map, Value};
 use tokio::net::TcpListener;
@@ -17,14 +18,11 @@ use crate::api::{self, Chat, Completions, Dialect, Native, generate};
 use crate::error::ApiError;
 use crate::fields::shorten;
 use crate::journal::Journal;
+use crate::model::ModelSlot;
 use crate::origins::{self, OriginGuard, Origins};
 use crate::{
-    ClientLimits, ClusterStatus, ClusterVerdict, Keys, ModelSlot, Scope, Service, connections, info, link, operate,
-    telemetry,
+    ClientLimits, ClusterStatus, ClusterVerdict, Keys, Scope, Service, connections, info, link, operate, telemetry,
 };
-
-/// Bodies that are tokenized, or replies that are written, on other threads at once. It bounds their memory.
-const LONG_JOBS: usize = 4;
 
 /// How to serve.
 #[derive(Clone, Default)]
@@ -41,15 +39,14 @@ pub struct Options {
     pub sglang_metrics: bool,
     /// How the process was started, for `/server_info`.
     pub launch: Map<String, Value>,
-    /// A worker shares it with the edge, so that the tokenizer is loaded once.
-    pub model: ModelSlot,
+    /// For work outside the model. A worker shares it with the edge.
+    pub budget: Budget,
 }
 
 /// What handlers share.
 pub(crate) struct Edge {
     pub service: Arc<dyn Service>,
     pub model: ModelSlot,
-    pub long_jobs: Arc<Semaphore>,
     pub journal: Journal,
     pub launch: Map<String, Value>,
     sglang_metrics: bool,
@@ -79,21 +76,21 @@ pub async fn serve(
     shutdown: impl Future<Output = ()>,
 ) {
     let is_local = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
-    let limits = options.limits;
+    let (limits, budget) = (options.limits, options.budget.clone());
     tokio::select! {
-        () = connections::serve(listener, routes(service, options, is_local), limits, shutdown) => {}
+        () = connections::serve(listener, routes(service, options, is_local), limits, budget, shutdown) => {}
         never = telemetry::keep_up() => never,
     }
 }
 
 fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router {
-    let Options { link_token, keys, origins, limits, sglang_metrics, launch, model } = options;
+    let Options { link_token, keys, origins, limits, sglang_metrics, launch, budget: _ } = options;
     let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &link_token, &keys));
     // SGLang's router polls a worker's with no key. Our router's would let anybody make it call every worker.
     let load = (!service.is_worker()).then_some(Right::Look);
     let places = (Arc::new(Semaphore::new(limits.choices)), limits.choices);
-    let (long_jobs, journal) = (Arc::new(Semaphore::new(LONG_JOBS)), Journal::default());
-    let edge = Edge { service, model, long_jobs, journal, launch, sglang_metrics, places };
+    let (model, journal) = (ModelSlot::default(), Journal::default());
+    let edge = Edge { service, model, journal, launch, sglang_metrics, places };
     let table = [
         (Some(Right::Generate), Chat::ROUTE, post(generate::<Chat>)),
         (Some(Right::Generate), Completions::ROUTE, post(generate::<Completions>)),
@@ -155,6 +152,7 @@ async fn verify(State(edge): State<Arc<Edge>>, uri: Uri) -> Result<Json<ClusterV
 }
 
 async fn metrics(State(edge): State<Arc<Edge>>) -> impl IntoResponse {
+    metrics::counter!("baton_log_lines_dropped_total").absolute(baton_budget::stderr::dropped());
     let mut text = telemetry::render();
     if let Some(card) = edge.service.card().filter(|_| edge.sglang_metrics) {
         let worker = if edge.service.is_worker() { edge.service.status().await.workers.pop() } else { None };

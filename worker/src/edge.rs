@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use baton_budget::{Budget, Limits};
 use baton_server::{AllowedHost, AllowedOrigin, ApiKey, ClientLimits, Keys, Options, Origins};
 
 use crate::flags::count;
@@ -40,6 +41,9 @@ pub struct EdgeFlags {
     /// the limit on descriptors]
     #[arg(long, value_name = "COUNT", value_parser = count(1, 1 << 20))]
     max_concurrent_requests: Option<usize>,
+    /// Memory for logprobs and other output that wait for their clients, in MiB. A client past its share gets a 429
+    #[arg(long, value_name = "MIB", default_value_t = Limits::default().reply_bytes >> 20, value_parser = count(1, 1 << 20))]
+    reply_buffer_size: usize,
     /// How long a client may leave a connection idle, or a reply unread
     #[arg(long, value_name = "SECONDS", default_value = "75", value_parser = parse_seconds)]
     client_timeout: Duration,
@@ -65,6 +69,7 @@ impl EdgeFlags {
                 own_name: crate::process::host_name().unwrap_or_default(),
             },
             limits,
+            budget: Budget::new(Limits { reply_bytes: self.reply_buffer_size << 20, ..Limits::default() }),
             sglang_metrics: self.enable_metrics,
             ..Options::default()
         })

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::IsTerminal;
 
+use baton_budget::stderr::{self, Stderr};
 use baton_request::REQUEST_LOG;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::EnvFilter;
@@ -27,14 +28,19 @@ pub struct LogFlags {
 }
 
 impl LogFlags {
-    /// Logs to standard error as `name`: the processes of a local cluster share one terminal.
+    /// Logs to standard error as `name`: the processes of a local cluster share one terminal. It never waits.
     pub fn install(&self, name: &str) {
+        extern "C" fn drain() {
+            stderr::drain();
+        }
+        // SAFETY: it takes a function that lives as long as the program.
+        unsafe { libc::atexit(drain) };
         let level = self.log_level.to_lowercase().replace("warning", "warn");
         let mut filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| format!("error,baton={level}").into());
         if self.log_requests {
             filter = filter.add_directive(format!("{REQUEST_LOG}=debug").parse().expect("it is a directive"));
         }
-        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Stderr);
         let (logger, name) = (logger.log_internal_errors(false), name.to_owned());
         if self.log_format == "json" {
             logger.event_format(Named(name, format::format().json().flatten_event(true).with_target(false))).init();

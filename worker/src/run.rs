@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
 use baton_engine::{Engine, EngineConfig, Follower, Summons};
-use baton_server::Role;
+use baton_server::{Grammars, Role};
 use baton_transfer::ClusterSecret;
 use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
@@ -34,10 +34,12 @@ pub struct RoleSettings {
 ///
 /// Any rank but the first serves nothing, and ends with its leader. It runs this same program with the same arguments.
 pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
+    baton_server::serve_grammars_if_asked();
     process::exit_on_panic();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(cores.div_ceil(CORES_FOR_AN_HTTP_THREAD))
+        .max_blocking_threads(baton_budget::job::MAX_THREADS)
         .thread_name(process::HTTP_THREAD)
         .enable_all()
         .build()
@@ -47,7 +49,7 @@ pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            process::say_last(&format!("error: {error:#}\n"));
             ExitCode::FAILURE
         }
     }
@@ -110,8 +112,10 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
     let (lineage, post) = (baton_server::lineage(engine.format().fields()), Post::new(role.role).into());
-    let (model, throughput) = (options.model.clone(), Mutex::default());
-    let worker = Arc::new(Worker { engine, publisher, verifier, card, model, lineage, post, url, peers, throughput });
+    let (grammars, budget) = (Grammars::new(Arc::clone(&card), baton_engine::own_program), options.budget.clone());
+    let throughput = Mutex::default();
+    let worker =
+        Arc::new(Worker { engine, publisher, verifier, card, grammars, budget, lineage, post, url, peers, throughput });
     let status = worker.own_status().await;
     options.launch = launch(&flags, &config, &worker.engine, status.page_tokens());
     let pages = status.pages.total;

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use baton_budget::Budget;
 use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
 use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, Ticket, TokenId};
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, ModelSlot, Operated, Operation, Pages, Placement, RankStatus,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Operated, Operation, Pages, Placement, RankStatus,
     Role, Scope, Service, Totals, Trail, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
 };
 use futures_util::{StreamExt, stream};
@@ -26,7 +27,8 @@ pub(crate) struct Worker {
     pub publisher: Publisher,
     pub verifier: Verifier,
     pub card: Arc<ModelCard>,
-    pub model: ModelSlot,
+    pub grammars: Grammars,
+    pub budget: Budget,
     pub lineage: Lineage,
     pub post: Mutex<Post>,
     pub url: String,
@@ -140,9 +142,14 @@ impl Service for Worker {
             return Err(Failure::Unavailable("the answer was begun with other weights or numerics".into()));
         }
         let id = request.id.clone();
-        let guide = self.model.guide(self, &request).await?;
+        let (share, mut guide) = (self.budget.share(request.client), None);
+        let (wanted, wanting) = tokio::sync::oneshot::channel();
+        if let Some(grammar) = &request.grammar {
+            guide = Some(self.grammars.guide(grammar, &request, share.clone(), wanted).await?);
+        }
         let mut answer = self.engine.submit(request, placement.prefill, guide).await?;
         let events = stream::poll_fn(move |context| answer.poll_next(context)).map(move |mut event| {
+            let _ = &wanting;
             if let Event::Started(started) = &mut event {
                 started.lineage = lineage;
                 log_start(&id, started);

@@ -131,7 +131,7 @@ async fn relay(held: Vec<u8>, stderr: ChildStderr) {
     let mut line = Vec::new();
     while (&mut log).take(MAX_HELD_BYTES as u64).read_until(b'\n', &mut line).await.is_ok_and(|count| count > 0) {
         // The worker must be drained even if nobody listens.
-        let _ = io::stderr().write_all(&line);
+        let _ = baton_budget::stderr::Stderr.write_all(&line);
         line.clear();
     }
 }

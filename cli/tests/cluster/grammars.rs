@@ -2,6 +2,8 @@
 //!
 //! The tiny model says random tokens, so any order in these answers is the grammar's.
 
+mod budgets;
+
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 

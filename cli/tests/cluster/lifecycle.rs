@@ -1,5 +1,7 @@
 //! Starting, stopping and restarting, and the commands that talk to a cluster.
 
+mod logging;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::process::Command;

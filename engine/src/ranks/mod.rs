@@ -114,6 +114,7 @@ fn wait_for_the_end() -> ! {
 
 /// Runs no exit handler, because a GPU driver's would wait for a collective that can never finish.
 fn exit(is_success: bool) -> ! {
+    baton_budget::stderr::drain();
     // SAFETY: it takes no pointers.
     unsafe { libc::_exit((!is_success).into()) }
 }

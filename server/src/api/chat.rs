@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::conversation::Conversation;
 use super::openai::{Extras, Heading, finish_reason, read_id, read_params};
+use super::output::Lazy;
 use super::params::Names;
 use super::{Dialect, conversation, widen};
 use crate::choice::{Choice, Mark, Prompt};
@@ -142,7 +143,7 @@ impl<'a> Message<'a> {
 
 #[derive(Serialize)]
 struct Logprobs<'a> {
-    content: Vec<Entry<'a>>,
+    content: Lazy<'a, Entry<'a>>,
 }
 
 #[derive(Serialize)]
@@ -161,13 +162,13 @@ fn view<'a>(
     sent: Mark,
     said: fn(Message<'a>) -> Said<'a>,
 ) -> ChoiceView<'a> {
-    let entry = |id: TokenId, logprob: Option<f32>, top_logprobs| Entry {
+    let entry = move |id: TokenId, logprob: Option<f32>, top_logprobs| Entry {
         token: vocabulary.text(id),
         logprob: logprob.map(widen),
         bytes: vocabulary.bytes(id),
         top_logprobs,
     };
-    let scored = |token: &Scored| {
+    let scored = move |token: &Scored| {
         let top = token.top.iter().map(|other| entry(other.id, Some(other.logprob), None)).collect();
         entry(token.id, token.logprob, Some(top))
     };
@@ -175,7 +176,7 @@ fn view<'a>(
     ChoiceView {
         index: choice.index,
         said: said(Message::since(choice, sent)),
-        logprobs: choice.has_logprobs().then(|| Logprobs { content: tokens.iter().map(scored).collect() }),
+        logprobs: choice.has_logprobs().then(|| Logprobs { content: Lazy::new(tokens.iter().map(scored)) }),
         finish_reason: finish_reason(choice),
         extras: heading.extras(choice, sent),
     }

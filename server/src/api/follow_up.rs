@@ -7,8 +7,10 @@ use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
+use baton_budget::Share;
 use baton_request::Failure;
 
+use super::compute;
 use crate::error::ApiError;
 use crate::fields::{Fields, shorten};
 use crate::serve::Edge;
@@ -37,15 +39,20 @@ pub(crate) async fn explain(
 pub(crate) async fn abort(
     State(edge): State<Arc<Edge>>,
     Extension(caller): Extension<Caller>,
+    Extension(share): Extension<Share>,
     body: Body,
 ) -> Result<(), ApiError> {
-    let body = body::read(body).await?;
-    let mut fields = Fields::of_body(&body)?;
-    let prefix = match (fields.flag("abort_all")?, fields.get::<String>("rid")?) {
-        (true, _) => String::new(),
-        (false, Some(rid)) if !rid.is_empty() => rid,
-        _ => return Err(Failure::invalid("rid", "give a rid, or abort_all").into()),
-    };
+    let body = body::read(body, &share).await?;
+    let prefix = compute(&share, body.len(), move || read_prefix(&body)).await??;
     edge.journal.abort(&caller, &prefix);
     Ok(())
+}
+
+fn read_prefix(body: &[u8]) -> Result<String, Failure> {
+    let mut fields = Fields::of_body(body)?;
+    match (fields.flag("abort_all")?, fields.get::<String>("rid")?) {
+        (true, _) => Ok(String::new()),
+        (false, Some(rid)) if !rid.is_empty() => Ok(rid),
+        _ => Err(Failure::invalid("rid", "give a rid, or abort_all")),
+    }
 }

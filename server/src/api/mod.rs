@@ -10,6 +10,7 @@ mod format;
 mod hints;
 mod native;
 mod openai;
+mod output;
 mod params;
 mod probe;
 mod sse;
@@ -24,6 +25,8 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use baton_budget::Share;
+use baton_budget::job::Work;
 use baton_request::{Failure, REQUEST_LOG};
 use serde::Serialize;
 
@@ -48,8 +51,7 @@ use crate::{Role, body};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
-/// A body up to this size is read, and a reply with up to this many tokens and alternatives is written, on the
-/// runtime's own thread: that takes about as long as waking another.
+/// A body up to this size is read on the runtime's own thread: that takes about as long as waking another.
 const INLINE_SIZE: usize = 1024;
 
 /// One route's way to write requests and replies. A value holds what a request said about its reply.
@@ -75,12 +77,13 @@ pub(crate) trait Dialect: Sized + Send + 'static {
 pub(crate) async fn generate<D: Dialect>(
     State(edge): State<Arc<Edge>>,
     Extension(caller): Extension<Caller>,
+    Extension(share): Extension<Share>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
     let (id, is_routed) = (request_id(&headers), !edge.service.is_worker());
     let arrival = Arrival { id, route: D::ROUTE, caller, at: Instant::now(), is_routed };
-    let mut response = respond::<D>(&edge, &arrival, body).await.unwrap_or_else(IntoResponse::into_response);
+    let mut response = respond::<D>(&edge, &arrival, share, body).await.unwrap_or_else(IntoResponse::into_response);
     let (Arrival { id, at: arrived, .. }, status) = (arrival, response.status().as_u16());
     if !response.status().is_success() {
         tracing::debug!(target: REQUEST_LOG, id, route = D::ROUTE, status, "request refused");
@@ -91,10 +94,10 @@ pub(crate) async fn generate<D: Dialect>(
     response
 }
 
-async fn respond<D: Dialect>(edge: &Edge, arrival: &Arrival, body: Body) -> Result<Response, ApiError> {
-    let (body, role) = (body::read(body).await?, edge.service.bootstrap_role());
+async fn respond<D: Dialect>(edge: &Edge, arrival: &Arrival, share: Share, body: Body) -> Result<Response, ApiError> {
+    let (body, role) = (body::read(body, &share).await?, edge.service.bootstrap_role());
     let body = if role == Some(Role::Prefill) {
-        match compute(edge, body.len(), move || (bootstrap::receipt(&body), body)).await? {
+        match compute(&share, body.len(), move || (bootstrap::receipt(&body), body)).await? {
             (Some(receipt), _) => return Ok(Json(receipt).into_response()),
             (None, body) => body,
         }
@@ -105,19 +108,23 @@ async fn respond<D: Dialect>(edge: &Edge, arrival: &Arrival, body: Body) -> Resu
     let reader = Arc::clone(&model);
     let peers = edge.service.allowed_peers();
     let (Arrival { caller, id, .. }, takes_bootstrap) = (arrival.clone(), role == Some(Role::Decode));
-    let asked = compute(edge, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
+    let asked = compute(&share, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
     let Asked { dialect, mut prompts, bootstrap, hints, stream } = asked.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
     hints.attach(&mut prompts, peers).await;
-    let mut reply = Reply::start(edge, model, arrival, prompts, &prefills).await.map_err(refusal::<D>)?;
+    let mut reply = Reply::start(edge, model, arrival, &share, prompts, &prefills).await.map_err(refusal::<D>)?;
     if stream {
         let moved = reply.advance().await.map_err(refusal::<D>)?;
-        return Ok(sse::respond(dialect, reply, moved));
+        return Ok(sse::respond(dialect, reply, moved, share));
     }
     while reply.advance().await.map_err(refusal::<D>)?.is_some() {}
-    let scores = reply.choices.iter().flat_map(|choice| choice.tokens.iter().chain(&choice.started.prompt_scores));
-    let size = scores.map(|scored| 1 + scored.top.len()).sum();
-    Ok(compute(edge, size, move || Json(dialect.whole(&reply.model, &reply.choices)).into_response()).await?)
+    let prompt_bytes = |choice: &Choice| choice.prompt.request.prompt.len() * output::TOKEN_BYTES;
+    let bytes =
+        reply.choices.iter().map(|choice| prompt_bytes(choice) + output::estimate(choice, Mark::default())).sum();
+    Ok(output::respond(&share, bytes, move |out| {
+        let reply = reply;
+        Ok(serde_json::to_writer(out, &dialect.whole(&reply.model, &reply.choices))?)
+    }))
 }
 
 /// A body, checked whole.
@@ -146,21 +153,13 @@ fn read<D: Dialect>(
     Ok(Asked { dialect, prompts, bootstrap, hints, stream })
 }
 
-/// Runs `work` where it cannot hold up other clients' streams.
+/// Runs `work`, which reads a body of `size` bytes, where it cannot hold up other clients' streams.
 async fn compute<T: Send + 'static>(
-    edge: &Edge,
+    share: &Share,
     size: usize,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Failure> {
-    if size <= INLINE_SIZE {
-        return Ok(work());
-    }
-    let permit = Arc::clone(&edge.long_jobs).acquire_owned().await;
-    let job = tokio::task::spawn_blocking(move || {
-        let _permit = permit;
-        work()
-    });
-    job.await.map_err(|error| Failure::Unavailable(error.to_string()))
+    if size <= INLINE_SIZE { Ok(work()) } else { share.run(Work::json(size), work).await }
 }
 
 fn refusal<D: Dialect>(mut failure: Failure) -> ApiError {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::output::Lazy;
 use super::params::{Input, MAX_CHOICES, Names, Params, check_choices, namespace};
 use super::{Dialect, check_id, foreign, rename_prompt, widen};
 use crate::choice::{Choice, Ending, Mark, Prompt};
@@ -79,7 +80,7 @@ impl Dialect for Native {
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
         match choices {
             [only] if !self.many => Whole::One(Box::new(self.view(&model.vocabulary, only))),
-            _ => Whole::Many(choices.iter().map(|choice| self.view(&model.vocabulary, choice)).collect()),
+            _ => Whole::Many(Lazy::new(choices.iter().map(|choice| self.view(&model.vocabulary, choice)))),
         }
     }
 }
@@ -145,7 +146,7 @@ fn read_sampling_params(raw: &RawValue, model: &Model) -> Result<Params, Failure
 #[serde(untagged)]
 enum Whole<'a> {
     One(Box<Output<'a>>),
-    Many(Vec<Output<'a>>),
+    Many(Lazy<'a, Output<'a>>),
 }
 
 #[derive(Serialize)]
@@ -185,9 +186,9 @@ struct Logprobs<'a> {
     output_token_logprobs: Vec<Triple<'a>>,
     output_token_logprobs_length: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
-    input_top_logprobs: Option<Vec<Option<Vec<Triple<'a>>>>>,
+    input_top_logprobs: Option<Lazy<'a, Option<Vec<Triple<'a>>>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    output_top_logprobs: Option<Vec<Vec<Triple<'a>>>>,
+    output_top_logprobs: Option<Lazy<'a, Vec<Triple<'a>>>>,
 }
 
 impl Native {
@@ -217,10 +218,11 @@ impl Native {
         Output { text: choice.text(), output_ids, meta_info, index: None }
     }
 
-    fn logprobs<'a>(&self, vocabulary: &'a Vocabulary, choice: &Choice, with_top: bool) -> Logprobs<'a> {
-        let triple = |id, logprob: Option<f32>| (logprob.map(widen), id, self.with_text.then(|| vocabulary.text(id)));
+    fn logprobs<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice, with_top: bool) -> Logprobs<'a> {
+        let with_text = self.with_text;
+        let triple = move |id, logprob: Option<f32>| (logprob.map(widen), id, with_text.then(|| vocabulary.text(id)));
         let own = |token: &Scored| triple(token.id, token.logprob);
-        let top = |token: &Scored| token.top.iter().map(|other| triple(other.id, Some(other.logprob))).collect();
+        let top = move |token: &Scored| token.top.iter().map(|other| triple(other.id, Some(other.logprob))).collect();
         // Nothing predicts the first token, so its entry is made here.
         let first = (self.score_from[choice.prompt_index] == Some(0)).then(|| choice.prompt.request.prompt[0]);
         let (input, output) = (&choice.started.prompt_scores, &choice.tokens);
@@ -229,8 +231,8 @@ impl Native {
             output_token_logprobs: output.iter().map(own).collect(),
             output_token_logprobs_length: output.len(),
             input_top_logprobs: with_top
-                .then(|| first.iter().map(|_| None).chain(input.iter().map(top).map(Some)).collect()),
-            output_top_logprobs: with_top.then(|| output.iter().map(top).collect()),
+                .then(|| Lazy::new(first.into_iter().map(|_| None).chain(input.iter().map(top).map(Some)))),
+            output_top_logprobs: with_top.then(|| Lazy::new(output.iter().map(top))),
         }
     }
 }

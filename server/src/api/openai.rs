@@ -6,6 +6,7 @@ use baton_request::{Failure, ModelCard, TokenId};
 use serde::Serialize;
 
 use super::check_id;
+use super::output::Lazy;
 use super::params::{Names, Params, namespace};
 use crate::choice::{Choice, Ending, Mark};
 use crate::fields::{Fields, unsupported};
@@ -105,9 +106,9 @@ impl Heading {
         &'a self,
         object: &'static str,
         choices: &'a [Choice],
-        view: impl Fn(&'a Choice) -> C,
-    ) -> Envelope<'a, Vec<C>> {
-        self.wrap(object, choices, choices.iter().map(view).collect(), Some(Some(Usage::of(choices))))
+        view: impl Fn(&'a Choice) -> C + Clone + 'a,
+    ) -> Envelope<'a, Lazy<'a, C>> {
+        self.wrap(object, choices, Lazy::new(choices.iter().map(view)), Some(Some(Usage::of(choices))))
     }
 
     fn wrap<'a, C>(

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::State;
 use axum::{Extension, Json};
+use baton_budget::Share;
 use baton_request::{Failure, Request, Stop};
 
 use super::params::namespace;
@@ -19,11 +20,12 @@ use crate::{ClusterProbe, body};
 pub(crate) async fn probe(
     State(edge): State<Arc<Edge>>,
     Extension(caller): Extension<Caller>,
+    Extension(share): Extension<Share>,
     body: Body,
 ) -> Result<Json<ClusterProbe>, ApiError> {
-    let body = body::read(body).await?;
+    let body = body::read(body, &share).await?;
     let model = edge.model.get(&*edge.service).await?;
-    let Request { prompt, namespace, .. } = compute(&edge, body.len(), move || read(&body, &model, &caller)).await??;
+    let Request { prompt, namespace, .. } = compute(&share, body.len(), move || read(&body, &model, &caller)).await??;
     let prompt_tokens = prompt.len();
     Ok(Json(ClusterProbe { prompt_tokens, workers: edge.service.probe(prompt, namespace).await? }))
 }

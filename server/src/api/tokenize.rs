@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use axum::Json;
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
+use axum::response::Response;
+use baton_budget::{Pool, Share, job};
 use baton_request::{Failure, TokenId};
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use super::params::Input;
-use super::{compute, conversation};
+use super::{compute, conversation, output};
 use crate::body;
 use crate::error::ApiError;
 use crate::fields::{Fields, at_most};
@@ -20,10 +22,38 @@ use crate::text::Detokenizer;
 /// The most text that one reply may have.
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
-type Answer = Result<Json<Value>, ApiError>;
+type Answer = Result<Response, ApiError>;
+/// A reply, and its size in memory.
+type Made<T> = Result<(T, usize), Failure>;
 
-pub(crate) async fn tokenize(State(edge): State<Arc<Edge>>, body: Body) -> Answer {
-    answer(&edge, body, |fields, model| {
+#[derive(Serialize)]
+struct Tokens {
+    tokens: OneOrMany<Vec<TokenId>>,
+    count: OneOrMany<usize>,
+    max_model_len: u32,
+}
+
+#[derive(Serialize)]
+struct Texts {
+    text: Arc<OneOrMany<String>>,
+    prompt: Arc<OneOrMany<String>>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T: Default> OneOrMany<T> {
+    fn new(mut items: Vec<T>, is_batch: bool) -> Self {
+        if is_batch { Self::Many(items) } else { Self::One(items.pop().unwrap_or_default()) }
+    }
+}
+
+pub(crate) async fn tokenize(State(edge): State<Arc<Edge>>, Extension(share): Extension<Share>, body: Body) -> Answer {
+    answer(&edge, &share, body, |fields, model| {
         let (lists, is_batch) = if fields.peek("messages").is_some() {
             (vec![conversation::read(fields, model)?.tokens], false)
         } else {
@@ -35,14 +65,20 @@ pub(crate) async fn tokenize(State(edge): State<Arc<Edge>>, body: Body) -> Answe
             let (inputs, is_batch) = Input::read(fields, "prompt")?;
             (inputs.into_iter().map(encode).collect::<Result<_, _>>()?, is_batch)
         };
-        let count = one_or_many(lists.iter().map(Vec::len), is_batch);
-        Ok(json!({"tokens": one_or_many(lists, is_batch), "count": count, "max_model_len": model.card.context_length}))
+        let counts: Vec<usize> = lists.iter().map(Vec::len).collect();
+        let bytes = counts.iter().sum::<usize>() * size_of::<TokenId>();
+        let (tokens, count) = (OneOrMany::new(lists, is_batch), OneOrMany::new(counts, is_batch));
+        Ok((Tokens { tokens, count, max_model_len: model.card.context_length }, bytes))
     })
     .await
 }
 
-pub(crate) async fn detokenize(State(edge): State<Arc<Edge>>, body: Body) -> Answer {
-    answer(&edge, body, |fields, model| {
+pub(crate) async fn detokenize(
+    State(edge): State<Arc<Edge>>,
+    Extension(share): Extension<Share>,
+    body: Body,
+) -> Answer {
+    answer(&edge, &share, body, |fields, model| {
         let skips_special = fields.get("skip_special_tokens")?.unwrap_or(true);
         let (inputs, is_batch) = Input::read(fields, "tokens")?;
         let mut bytes = 0;
@@ -50,21 +86,27 @@ pub(crate) async fn detokenize(State(edge): State<Arc<Edge>>, body: Body) -> Ans
             Input::Tokens(ids) => text(&ids, skips_special, model, &mut bytes),
             Input::Text(_) => Err(Failure::invalid("tokens", "tokens must be token ids, or a list of such lists")),
         };
-        let text = one_or_many(inputs.into_iter().map(decode).collect::<Result<Vec<_>, _>>()?, is_batch);
-        Ok(json!({"text": text, "prompt": text}))
+        let text = Arc::new(OneOrMany::new(inputs.into_iter().map(decode).collect::<Result<_, _>>()?, is_batch));
+        Ok((Texts { prompt: Arc::clone(&text), text }, bytes))
     })
     .await
 }
 
-async fn answer(edge: &Edge, body: Body, work: fn(&mut Fields, &Model) -> Result<Value, Failure>) -> Answer {
-    let body = body::read(body).await?;
+async fn answer<T: Serialize + Send + 'static>(
+    edge: &Edge,
+    share: &Share,
+    body: Body,
+    work: fn(&mut Fields, &Model) -> Made<T>,
+) -> Answer {
+    let body = body::read(body, share).await?;
     let model = edge.model.get(&*edge.service).await?;
-    Ok(Json(compute(edge, body.len(), move || work(&mut Fields::of_body(&body)?, &model)).await??))
-}
-
-fn one_or_many(items: impl IntoIterator<Item: Into<Value>>, is_batch: bool) -> Value {
-    let mut items = items.into_iter().map(Into::into);
-    if is_batch { items.collect() } else { items.next().unwrap_or_default() }
+    let (reply, bytes) = compute(share, body.len(), move || work(&mut Fields::of_body(&body)?, &model)).await??;
+    let memory = share.hold(Pool::Replies);
+    memory.grow(bytes)?;
+    Ok(output::respond(share, 2 * bytes, move |out| {
+        let _memory = memory;
+        Ok(serde_json::to_writer(out, &reply)?)
+    }))
 }
 
 /// `bytes` counts the text of the whole reply.
@@ -76,8 +118,10 @@ fn text(ids: &[TokenId], skips_special: bool, model: &Model, bytes: &mut usize) 
     }
     let pieces =
         ids.iter().filter(|&&id| !(skips_special && vocabulary.is_special(id))).map(|&id| vocabulary.bytes(id));
-    *bytes += pieces.clone().map(<[u8]>::len).sum::<usize>();
+    let own_bytes = pieces.clone().map(<[u8]>::len).sum();
+    *bytes += own_bytes;
     at_most("tokens", *bytes, MAX_TEXT_BYTES, "bytes of text")?;
+    job::checkpoint(job::Work::json(own_bytes))?;
     let (mut detokenizer, mut text) = (Detokenizer::new(vocabulary.strips_first_space), String::new());
     pieces.for_each(|piece| detokenizer.push(piece, &mut text));
     detokenizer.finish(&mut text);

@@ -8,11 +8,12 @@ use crate::fields::at_most;
 use crate::text::{THINK, THINK_END, Thinking};
 use crate::tools::{Form, Need, Toolbox};
 
-pub(super) const MAX_GRAMMAR_BYTES: usize = 256 << 10;
-/// llguidance meters its work, but not within one step through a regex, whose cost grows with the square of its length.
+const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+/// The cost of one step through a regex grows with the square of its length.
 const MAX_REGEX_BYTES: usize = 4 << 10;
 /// Between two parts of JSON: a space, or a new line and its indent. So a model cannot spend its answer on white space.
 const JSON_SPACE: &str = r"\x20|\x0A[\x20\x09]{0,24}";
+const JSON_RULE: &str = "%json ";
 
 /// What an answer's own text must be.
 #[derive(Clone)]
@@ -73,10 +74,21 @@ fn expression(format: &Format) -> String {
 
 /// A schema's own `x-guidance` is replaced, because it could lift the bound on white space.
 fn json_rule(mut schema: Schema, mut options: Value) -> String {
-    // Discriminated unions are written with `oneOf`, whose branches exclude each other anyway.
+    // The compiler makes its branches exclude each other.
     options["coerce_one_of"] = json!(true);
     schema.insert("x-guidance".into(), options);
-    format!("%json {}", Value::Object(schema))
+    format!("{JSON_RULE}{}", Value::Object(schema))
+}
+
+/// `lark`, which a [`Shape`] wrote, with each of its schemas edited. A rule has one line, and a schema is a whole rule.
+pub(super) fn map_schemas(lark: &str, mut edit: impl FnMut(&mut Value)) -> String {
+    let mut edited = |line: &str| {
+        let (name, rule) = line.split_once(": ")?;
+        let mut schema = serde_json::from_str(rule.strip_prefix(JSON_RULE)?).ok()?;
+        edit(&mut schema);
+        Some(format!("{name}: {JSON_RULE}{schema}"))
+    };
+    lark.split('\n').map(|line| edited(line).unwrap_or_else(|| line.to_owned())).collect::<Vec<_>>().join("\n")
 }
 
 fn any_of(schemas: impl Iterator<Item = Value>) -> Schema {

@@ -1,86 +1,138 @@
 //! Structured output, through llguidance. The edge writes a [`Grammar`], and the worker that answers compiles it.
 
+mod cache;
+mod compiler;
+mod gaps;
 mod lark;
+mod one_of;
+mod process;
 mod schema;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
-use std::sync::Arc;
-use std::{fmt, thread};
+use std::fmt;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use baton_request::{Failure, Grammar, Guide, TokenId};
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::TokEnv;
-use llguidance::{Matcher, ParserFactory};
+use baton_budget::{Lane, Share};
+use baton_request::{Failure, Grammar, Guide, ModelCard, Request, TokenId};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 
+use self::cache::{Cache, Slot};
 pub(crate) use self::lark::{Format, Shape};
-use self::tokens::Tokens;
-use crate::fields::shorten;
-use crate::model::Model;
+pub use self::process::serve_grammars_if_asked;
+use self::process::{Process, from_words, to_words};
 
-/// llguidance recurses through a schema's references, so only a grammar's size bounds its depth. This is address space:
-/// memory is taken as it is reached.
-const STACK_BYTES: usize = 4096 * lark::MAX_GRAMMAR_BYTES;
+/// llguidance's own counts refuse most costly grammars. These limits catch the work that it does not count.
+const MAX_COMPILE_TIME: Duration = Duration::from_secs(5);
+const MAX_MASK_TIME: Duration = Duration::from_secs(1);
+/// For a compiled grammar, and again for each answer.
+const MAX_MEMORY_BYTES: usize = 128 << 20;
+/// A larger grammar is known to be long work.
+const SHORT_GRAMMAR_BYTES: usize = 64 << 10;
 
-/// They bound an answer's memory, and the text that a grammar may force, which is tokenized again at each step.
-const MAX_LEXER_STATES: usize = 50_000;
-
-/// What all of a model's grammars share.
-pub(crate) struct Compiler {
-    factory: ParserFactory,
-    words: usize,
+/// A worker's grammars. A program that makes one must call [`serve_grammars_if_asked`] as it starts.
+pub struct Grammars {
+    card: Arc<ModelCard>,
+    program: fn() -> Command,
+    /// Started for the first request that has a grammar.
+    root: Arc<tokio::sync::Mutex<Root>>,
+    cache: Mutex<Cache>,
 }
 
-impl Compiler {
-    pub fn new(model: &Model) -> Result<Self, String> {
-        let tokens: TokEnv = Arc::new(Tokens::new(model)?);
-        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
-        let limits = factory.quiet().limits_mut();
-        // A verbose error quotes the answer.
-        (limits.verbose_errors, limits.max_lexer_states) = (false, MAX_LEXER_STATES);
-        Ok(Self { factory, words: model.card.vocab_size.div_ceil(u32::BITS) as usize })
+/// Or why the model can have no grammar.
+type Root = Option<Result<Arc<Process>, String>>;
+
+struct Compiled {
+    process: Process,
+    first_mask: Arc<[u32]>,
+}
+
+impl Grammars {
+    /// It starts nothing yet. `program` runs this same program again.
+    pub fn new(card: Arc<ModelCard>, program: fn() -> Command) -> Self {
+        Self { card, program, root: Arc::default(), cache: Mutex::default() }
     }
 
-    /// A guide that has passed `output`.
-    pub fn guide(&self, grammar: &Grammar, output: &[TokenId]) -> Result<Box<dyn Guide>, Failure> {
-        let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.lark.to_string())));
-        let thread = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-        let matcher = thread::scope(|scope| thread.spawn_scoped(scope, compile).ok()?.join().ok());
-        let matcher = matcher.ok_or_else(|| Failure::Overloaded("no thread could compile the grammar".into()))?;
-        let mut guide = Follower { matcher, field: grammar.field.clone(), allowed: vec![0; self.words].into() };
-        guide.pass(output)?;
-        Ok(Box::new(guide))
+    /// A guide through the request's `grammar` that has passed the output that the request has. It gives up a mask
+    /// once the receiver of `wanted` has been dropped.
+    pub async fn guide(
+        &self,
+        grammar: &Grammar,
+        request: &Request,
+        share: Share,
+        wanted: oneshot::Sender<()>,
+    ) -> Result<Box<dyn Guide>, Failure> {
+        let key = cache::key(&request.namespace, grammar);
+        let slot = self.cache.lock().unwrap().slot(key);
+        let compiled = slot.get_or_try_init(|| self.compile(grammar, &share)).await?;
+        self.cache.lock().unwrap().keep(&slot);
+        let allowed = Arc::clone(&compiled.as_ref().map_err(|why| refusal(&grammar.field, why))?.first_mask);
+        let (field, runtime) = (grammar.field.clone(), Handle::current());
+        let mut follower = Follower { grammar: slot, process: None, share, field, allowed, runtime, wanted };
+        if !request.output().is_empty() {
+            follower.pass(request.output(), MAX_COMPILE_TIME).await?;
+        }
+        Ok(Box::new(follower))
     }
+
+    async fn compile(&self, grammar: &Grammar, share: &Share) -> Result<Result<Compiled, String>, Failure> {
+        let root = self.root(share).await?.map_err(|why| refusal(&grammar.field, &why))?;
+        let lane = if grammar.lark.len() <= SHORT_GRAMMAR_BYTES { Lane::Short } else { Lane::Long };
+        let mut process = root.fork(share.clone(), lane).await?;
+        metrics::counter!("baton_grammar_compiles_total").increment(1);
+        let mask = process.work(grammar.lark.as_bytes(), MAX_COMPILE_TIME).await?;
+        Ok(mask.map(|mask| Compiled { process, first_mask: to_words(&mask) }))
+    }
+
+    async fn root(&self, share: &Share) -> Result<Result<Arc<Process>, String>, Failure> {
+        let mut root = Arc::clone(&self.root).lock_owned().await;
+        if let Some(root) = root.as_ref().filter(|root| !root.as_ref().is_ok_and(|root| root.has_ended())) {
+            return Ok(root.clone());
+        }
+        // The task holds the lock and fills the slot, so its work is kept even if this client leaves.
+        let (program, card, share) = ((self.program)(), Arc::clone(&self.card), share.clone());
+        let start = async move { Ok(root.insert(Process::start(program, &card, share).await?.map(Arc::new)).clone()) };
+        tokio::spawn(start).await.unwrap_or_else(|error| Err(Failure::Unavailable(error.to_string())))
+    }
+}
+
+fn refusal(field: &str, why: &str) -> Failure {
+    Failure::invalid(field, format!("{field} cannot be used: {why}"))
 }
 
 struct Follower {
-    matcher: Matcher,
+    grammar: Arc<Slot>,
+    /// Forked at its first token, so that a request has none while it is queued.
+    process: Option<Process>,
+    share: Share,
     field: String,
     allowed: Arc<[u32]>,
+    runtime: Handle,
+    wanted: oneshot::Sender<()>,
 }
 
 impl Follower {
-    fn pass(&mut self, tokens: &[TokenId]) -> Result<(), Failure> {
-        let Self { matcher, field, allowed } = self;
-        let mask = tokens.iter().try_for_each(|&token| matcher.consume_token(token));
-        let mask = mask.and_then(|()| matcher.compute_mask_or_eos()).map_err(|error| {
-            Failure::invalid(field, format!("{field} cannot be used: {}", cause(&error.to_string())))
-        })?;
-        *allowed = mask.as_slice()[..allowed.len()].into();
+    async fn pass(&mut self, tokens: &[TokenId], limit: Duration) -> Result<(), Failure> {
+        let compiled = cache::compiled(&self.grammar).expect("a refused grammar has no follower");
+        let work = async {
+            let mut process = match self.process.take() {
+                Some(process) => process,
+                None => compiled.process.fork(self.share.clone(), Lane::Token).await?,
+            };
+            let mask = process.work(&from_words(tokens), limit).await?.map_err(|why| refusal(&self.field, &why))?;
+            Ok((process, mask))
+        };
+        let (process, mask) = tokio::select! {
+            done = work => done?,
+            () = self.wanted.closed() => return Err(Failure::Unavailable("the client has left".into())),
+        };
+        (self.process, self.allowed) = (Some(process), to_words(&mask));
         Ok(())
     }
-}
-
-/// Without the lines of our own Lark text that llguidance points at, which the client never saw.
-fn cause(error: &str) -> String {
-    // Its advice here is about settings that a client does not have.
-    if ["fuel", "too many", "too large", "row has"].iter().any(|sign| error.contains(sign)) {
-        return "it is too complex".to_owned();
-    }
-    let placed = error.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
-    let lines = placed.map_or(error, |(_, rest)| rest).lines().map(str::trim);
-    let is_excerpt = |line: &&str| line.trim_start_matches(|c: char| c.is_ascii_digit() || c == ' ').starts_with('|');
-    let told: Vec<&str> = lines.take_while(|line| !line.starts_with('<') && !is_excerpt(line)).map(shorten).collect();
-    told[..told.len().min(4)].join(" ")
 }
 
 impl Guide for Follower {
@@ -89,7 +141,7 @@ impl Guide for Follower {
     }
 
     fn accept(&mut self, token: TokenId) -> Result<(), Failure> {
-        self.pass(&[token])
+        self.runtime.clone().block_on(self.pass(&[token], MAX_MASK_TIME))
     }
 }
 

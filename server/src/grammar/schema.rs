@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 pub(crate) type Schema = Map<String, Value>;
 
 /// Keywords whose value names schemas, and those whose value is a schema or a list of them.
-const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+pub(super) const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 const HOLDING: [&str; 7] =
     ["items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
 /// Any other is only an annotation.
@@ -13,6 +13,8 @@ const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uui
 const UNENFORCEABLE: &str = "uniqueItems contains minContains maxContains unevaluatedItems not if then else dependencies \
     dependentRequired dependentSchemas propertyNames minProperties maxProperties unevaluatedProperties";
 const LOOKAROUND: [&str; 4] = ["(?=", "(?!", "(?<=", "(?<!"];
+/// Beside a `oneOf` that need not hold where it cannot be enforced.
+pub(super) const LENIENT: &str = "x-baton-lenient";
 
 /// Without unknown formats and, unless it `is_strict`, without what cannot be enforced.
 pub(super) fn enforceable(schema: &Schema, is_strict: bool) -> Schema {
@@ -25,19 +27,27 @@ fn prune(schema: &mut Schema, is_strict: bool) {
     let is_among = |words: &str, word: &str| words.split(' ').any(|other| other == word);
     schema.retain(|keyword, value| match (&**keyword, value.as_str()) {
         ("format", Some(format)) => is_among(FORMATS, format),
+        (LENIENT, _) => false,
         _ if is_strict => true,
         ("pattern", Some(pattern)) => !LOOKAROUND.iter().any(|opening| pattern.contains(opening)),
         _ => !is_among(UNENFORCEABLE, keyword),
     });
-    for (keyword, value) in schema {
-        let inner: Vec<&mut Value> = match value {
-            Value::Object(named) if NAMING.contains(&&**keyword) => named.values_mut().collect(),
-            _ if !HOLDING.contains(&&**keyword) => continue,
-            Value::Array(list) => list.iter_mut().collect(),
-            one => vec![one],
-        };
-        inner.into_iter().filter_map(Value::as_object_mut).for_each(|inner| prune(inner, is_strict));
+    if !is_strict && schema.contains_key("oneOf") {
+        schema.insert(LENIENT.into(), true.into());
     }
+    subschemas(schema).for_each(|inner| prune(inner, is_strict));
+}
+
+pub(super) fn subschemas(schema: &mut Schema) -> impl Iterator<Item = &mut Schema> {
+    let inner = schema.iter_mut().flat_map(|(keyword, value)| {
+        match (value, NAMING.contains(&&**keyword), HOLDING.contains(&&**keyword)) {
+            (Value::Object(named), true, _) => named.values_mut().collect(),
+            (Value::Array(list), _, true) => list.iter_mut().collect(),
+            (one, _, true) => vec![one],
+            _ => Vec::new(),
+        }
+    });
+    inner.filter_map(Value::as_object_mut)
 }
 
 /// A schema within another, whose references still start from its own root. Older drafts would ignore the `$id`.

@@ -55,6 +55,8 @@ impl TokenizerEnv for Tokens {
         let spell =
             |text: &str| self.usual_spelling(text).unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()));
         let (near, far) = bytes.split_at(bytes.len().min(CAREFUL_BYTES));
-        [self.trie.tokenize_with_greedy_fallback(near, spell), self.trie.greedy_tokenize(far)].concat()
+        // llguidance takes back the last tokens, which may join what follows. These are there to be taken.
+        let spare = self.trie.greedy_tokenize(&far[..far.len().min(self.trie.max_token_len() * 2)]);
+        [self.trie.tokenize_with_greedy_fallback(near, spell), spare].concat()
     }
 }

@@ -25,6 +25,10 @@ pub(super) fn respond(values: impl Stream<Item: Serialize + Send> + Send + Unpin
             lines.push(b'\n');
             next = if lines.len() < WRITE_BYTES { values.next().now_or_never().flatten() } else { None };
         }
+        // A stream that always has more to say must not keep the thread from the others.
+        if lines.len() >= WRITE_BYTES {
+            tokio::task::yield_now().await;
+        }
         Some((Ok::<_, Infallible>(lines), values))
     });
     ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(writes)).into_response()

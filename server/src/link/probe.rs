@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use axum::{Extension, Json};
+use baton_budget::Share;
 use baton_request::{Failure, Namespace, TokenId};
 
 use super::{Link, LinkError, Refusal, decode};
@@ -14,10 +15,11 @@ pub(super) const ROUTE: &str = "/internal/probe";
 
 pub(super) async fn answer(
     State(service): State<Arc<dyn Service>>,
+    Extension(share): Extension<Share>,
     body: Body,
 ) -> axum::response::Result<Json<Prefixes>> {
     let unavailable = |why: &str| Refusal(Failure::Unavailable(why.into()));
-    let (prompt, namespace) = serde_json::from_slice(&body::read(body).await?)
+    let (prompt, namespace) = serde_json::from_slice(&body::read(body, &share).await?)
         .map_err(|_| unavailable("the probe cannot be read; is the router the same version?"))?;
     let own = service.probe(prompt, namespace).await.map_err(Refusal)?.pop().and_then(|own| own.cached_tokens);
     Ok(Json(own.ok_or_else(|| unavailable("it has no cache to probe"))?))

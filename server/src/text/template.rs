@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::io;
 
+use baton_budget::job::{self, Work};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
@@ -12,6 +14,11 @@ use super::{THINK, THINK_END, Thinking, python};
 use crate::tools::Form;
 
 const NAME: &str = "chat template";
+/// Some templates go through all the messages for each one, or repeat the tools for each.
+const MAX_STEPS: u64 = 20_000_000;
+const MAX_PROMPT_BYTES: usize = 32 << 20;
+/// Rendering a message takes about as long as tokenizing this much.
+const TEXT_BYTES_PER_MESSAGE: usize = 32;
 
 pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
@@ -26,6 +33,7 @@ impl ChatTemplate {
     pub fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(MAX_STEPS));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
         environment.add_filter("string", python::string);
@@ -54,8 +62,35 @@ impl ChatTemplate {
         }
     }
 
-    pub fn render(&self, variables: &Map<String, Value>) -> Result<String, Error> {
-        self.environment.get_template(NAME)?.render(Serde(variables))
+    pub fn render(&self, variables: &Map<String, Value>) -> Result<String, String> {
+        let messages = variables.get("messages").and_then(Value::as_array).map_or(0, Vec::len);
+        job::checkpoint(Work::text(messages * TEXT_BYTES_PER_MESSAGE)).map_err(|failure| failure.to_string())?;
+        let (template, mut prompt) = (self.environment.get_template(NAME).expect("it was added"), Prompt(Vec::new()));
+        match template.render_captured_to(Serde(variables), &mut prompt) {
+            Ok(_) => Ok(String::from_utf8(prompt.0).expect("a template writes text")),
+            Err(error) => Err(match error.kind() {
+                ErrorKind::OutOfFuel => format!("the limit is {MAX_STEPS} steps of the template; send fewer messages"),
+                ErrorKind::WriteFailure => format!("the limit is {} MiB of text", MAX_PROMPT_BYTES >> 20),
+                _ => error.to_string(),
+            }),
+        }
+    }
+}
+
+/// A template's output, which counts against its job.
+struct Prompt(Vec<u8>);
+
+impl io::Write for Prompt {
+    fn write(&mut self, text: &[u8]) -> io::Result<usize> {
+        if self.0.len() + text.len() > MAX_PROMPT_BYTES {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        job::reserve(text.len()).and_then(|()| job::checkpoint(Work::json(text.len()))).map_err(io::Error::other)?;
+        self.0.write(text)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

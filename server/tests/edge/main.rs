@@ -1,6 +1,7 @@
 //! The edge over loopback sockets, in front of a scripted service.
 
 mod access;
+mod budgets;
 mod chat;
 mod clients;
 mod fields;

@@ -1,0 +1,91 @@
+//! What a costly grammar can take, and for how long.
+
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use super::{CHAT, assert_is_place, chat, choice, place, schema_format};
+use crate::harness::{Process, eventually};
+
+const COMPILES: &str = "baton_grammar_compiles_total";
+
+/// One step of compiling it has 2^60 cases, which llguidance does not count.
+fn intersection(seed: u8) -> Value {
+    let pattern =
+        |at: u8| json!({"pattern": format!(".*{}{}{seed}.*", char::from(b'a' + at % 6), char::from(b'g' + at / 6))});
+    schema_format(json!({"type": "string", "allOf": (0..60).map(pattern).collect::<Value>()}))
+}
+
+fn descendants(pid: u32) -> Vec<u32> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: String = threads.filter_map(|it| std::fs::read_to_string(it.path().join("children")).ok()).collect();
+    let children = lists.split_whitespace().map(|child| child.parse().unwrap());
+    children.flat_map(|child| [vec![child], descendants(child)].concat()).collect()
+}
+
+async fn until_processes(server: &Process, count: usize) {
+    eventually(&format!("there are {count} processes"), async || descendants(server.pid()).len() == count).await;
+}
+
+async fn assert_serves_a_schema(server: &Process) {
+    assert_is_place(&choice(server, &chat(1, schema_format(place()))).await["message"]["content"]);
+}
+
+#[tokio::test]
+async fn endless_grammars_hold_up_no_other_and_end_when_their_clients_leave() {
+    let server = Process::worker("decode", "").await;
+    let bodies = [0, 1, 2, 3].map(|seed| chat(1, intersection(seed)));
+    let other = async {
+        // The root and one for each grammar.
+        until_processes(&server, 5).await;
+        assert_serves_a_schema(&server).await;
+    };
+    tokio::select! {
+        replies = join_all(bodies.iter().map(|body| server.post(CHAT, body))) => panic!("they came first: {replies:?}"),
+        () = other => {}
+    }
+    until_processes(&server, 2).await;
+}
+
+#[tokio::test]
+async fn a_grammar_that_outgrows_its_process_is_refused_by_the_name_of_the_limit() {
+    let server = Process::worker("decode", "").await;
+    // llguidance's own count stops the second.
+    for (fields, cause) in
+        [(intersection(0), "too complex: the limit is"), (json!({"regex": "a{4000000000}"}), "too complex")]
+    {
+        let (status, reply) = server.post(CHAT, &chat(1, fields)).await;
+        let message = reply["error"]["message"].as_str().unwrap_or_default();
+        assert!(status == 400 && message.contains(cause), "{reply}");
+    }
+    assert_serves_a_schema(&server).await;
+    server.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_grammar_is_compiled_once_for_all_samples_and_kept_within_its_namespace() {
+    let cluster = Process::up("").await;
+    for (salt, compiles) in [("a", 1), ("a", 1), ("b", 2)] {
+        let fields = json!({"regex": "(abc ){10000}", "n": 32, "max_tokens": 8, "cache_salt": salt});
+        let reply = cluster.ask(CHAT, &chat(1, fields)).await;
+        assert!(reply["choices"][31]["message"]["content"].as_str().unwrap().starts_with("abc abc"));
+        assert_eq!(cluster.metric("decode", COMPILES).await, compiles);
+    }
+}
+
+#[tokio::test]
+async fn grammars_outlive_their_processes_and_no_process_outlives_its_worker() {
+    let server = Process::worker("decode", "").await;
+    assert_serves_a_schema(&server).await;
+    until_processes(&server, 2).await;
+    let have_ended = |pids: &[u32]| {
+        let state = |pid| std::fs::read_to_string(format!("/proc/{pid}/status"));
+        pids.iter().all(|pid| !state(pid).is_ok_and(|status| !status.contains("(zombie)")))
+    };
+    let first = descendants(server.pid());
+    first.iter().rev().for_each(|&pid| Process::signal(pid, libc::SIGKILL));
+    until_processes(&server, 0).await;
+    assert_serves_a_schema(&server).await;
+    let second = descendants(server.pid());
+    drop(server);
+    eventually("they have ended", async || have_ended(&second)).await;
+}

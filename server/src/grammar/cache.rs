@@ -1,0 +1,61 @@
+//! Finds a compiled grammar again, within one namespace: a hit would tell a stranger, by its speed, what was asked before.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
+
+use baton_request::{Grammar, Namespace};
+use tokio::sync::OnceCell;
+
+use super::Compiled;
+
+/// Of the grammars that are kept though no answer uses them.
+const MAX_KEPT: usize = 64;
+const MAX_KEPT_BYTES: usize = 64 << 20;
+
+/// A grammar or its refusal. The first request fills it and others wait. If that one leaves, the next takes over.
+pub(super) type Slot = OnceCell<Result<Compiled, String>>;
+
+#[derive(Default)]
+pub(super) struct Cache {
+    /// All that are in use or kept.
+    slots: HashMap<blake3::Hash, Weak<Slot>>,
+    /// The last used first.
+    kept: VecDeque<Arc<Slot>>,
+}
+
+pub(super) fn key(Namespace { cache_salt, extra_key }: &Namespace, grammar: &Grammar) -> blake3::Hash {
+    let mut hasher = blake3::Hasher::new();
+    for part in [cache_salt, extra_key, &*grammar.lark] {
+        hasher.update(&part.len().to_ne_bytes()).update(part.as_bytes());
+    }
+    hasher.finalize()
+}
+
+impl Cache {
+    pub fn slot(&mut self, key: blake3::Hash) -> Arc<Slot> {
+        let is_usable = |slot: &Arc<Slot>| !compiled(slot).is_some_and(|it| it.process.has_ended());
+        self.slots.get(&key).and_then(Weak::upgrade).filter(is_usable).unwrap_or_else(|| {
+            self.slots.retain(|_, slot| slot.strong_count() > 0);
+            let slot = Arc::default();
+            self.slots.insert(key, Arc::downgrade(&slot));
+            slot
+        })
+    }
+
+    /// Takes a slot that has been filled.
+    pub fn keep(&mut self, slot: &Arc<Slot>) {
+        let bytes = |slot: &Arc<Slot>| compiled(slot).map_or(0, |it| it.process.memory_bytes());
+        self.kept.retain(|other| !Arc::ptr_eq(other, slot));
+        self.kept.push_front(Arc::clone(slot));
+        self.kept.truncate(MAX_KEPT);
+        // The largest go first, so that one huge grammar does not push out all the ordinary ones.
+        while self.kept.iter().map(bytes).sum::<usize>() > MAX_KEPT_BYTES {
+            let largest = (0..self.kept.len()).max_by_key(|&at| bytes(&self.kept[at]));
+            self.kept.remove(largest.expect("it is not empty"));
+        }
+    }
+}
+
+pub(super) fn compiled(slot: &Slot) -> Option<&Compiled> {
+    slot.get()?.as_ref().ok()
+}

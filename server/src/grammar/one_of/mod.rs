@@ -1,0 +1,91 @@
+//! Makes `oneOf` hold. llguidance reads it as `anyOf`, so each branch is narrowed until it excludes the others.
+//!
+//! A branch that overlaps no other is not touched. Branches only gain constraints, and stay where they are, so every
+//! reference keeps its target and whatever it allows was allowed before.
+
+mod document;
+mod exclusion;
+mod overlap;
+
+use serde_json::{Value, json};
+
+use self::document::{Document, Site};
+use super::schema::LENIENT;
+
+/// Constraints for one branch.
+struct Edit {
+    /// JSON pointers: to the branch, and to the schema from which its references start.
+    branch: String,
+    root: String,
+    constraints: Vec<Value>,
+}
+
+/// Gives the place of a `oneOf` that has no branch left, if there is one. The schema holds only if it can do without that.
+pub(super) fn narrow(schema: &mut Value) -> Option<String> {
+    let (document, mut edits, mut emptied) = (Document::new(schema), Vec::new(), None);
+    for Site { path, root, parent, branches } in &document.sites {
+        let mut left = branches.len();
+        for index in 0..branches.len() {
+            let constraints = match constraints(&document, parent, branches, index) {
+                Some(constraints) => constraints,
+                None if parent.get(LENIENT).is_some() => continue,
+                None => vec![json!(false)],
+            };
+            left -= usize::from(constraints == [false]);
+            if !constraints.is_empty() {
+                edits.push(Edit { branch: format!("{path}/oneOf/{index}"), root: root.clone(), constraints });
+            }
+        }
+        emptied = emptied.or((left == 0).then(|| format!("#{path}")));
+    }
+    apply(schema, edits);
+    emptied
+}
+
+/// None if no value of the branch can be kept from the others.
+fn constraints(document: &Document, parent: &Value, branches: &[Value], index: usize) -> Option<Vec<Value>> {
+    let mut constraints = Vec::new();
+    for other in branches[..index].iter().chain(&branches[index + 1..]) {
+        let own: Vec<&Value> = [parent, &branches[index]].into_iter().chain(&constraints).collect();
+        match document.exclude(&own, &[other], 0)? {
+            Value::Bool(true) => {}
+            constraint => constraints.push(constraint),
+        }
+    }
+    Some(constraints)
+}
+
+/// llguidance cannot put a constraint beside a reference that is recursive. So a branch that is a reference is pointed at a
+/// narrowed copy of its target, which is made last, in order to have the target's own edits.
+fn apply(schema: &mut Value, edits: Vec<Edit>) {
+    let mut copies = Vec::new();
+    for Edit { branch, root, constraints } in edits {
+        let target = schema.pointer(&format!("{branch}/$ref")).and_then(Value::as_str).and_then(document::pointer);
+        let target = target.map(|target| format!("{root}{target}")).filter(|target| schema.pointer(target).is_some());
+        let Some(branch) = schema.pointer_mut(&branch) else { continue };
+        match (target, &mut *branch) {
+            (Some(_), _) if constraints == [false] => *branch = json!(false),
+            (Some(target), _) => {
+                let name = format!("oneOf-branch-{}", copies.len());
+                branch["$ref"] = format!("#/$defs/{name}").into();
+                copies.push((name, root, target, constraints));
+            }
+            (None, Value::Object(branch)) => {
+                if let Value::Array(all) = branch.entry("allOf").or_insert(json!([])) {
+                    all.extend(constraints);
+                }
+            }
+            (None, _) => *branch = json!({"allOf": ([vec![branch.take()], constraints].concat())}),
+        }
+    }
+    for (name, root, target, constraints) in copies {
+        let Some(mut copy) = schema.pointer(&target).cloned() else { continue };
+        if let Some(copy) = copy.as_object_mut().filter(|_| target == root) {
+            copy.retain(|keyword, _| !["$id", "id", "$defs", "definitions"].contains(&&**keyword));
+        }
+        let root = schema.pointer_mut(&root).and_then(Value::as_object_mut);
+        if let Some(Value::Object(definitions)) = root.map(|root| root.entry("$defs").or_insert(json!({}))) {
+            definitions.insert(name, json!({"allOf": ([vec![copy], constraints].concat())}));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The worker's end of a grammar's process: it gives the process its turns, and counts its time and memory.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::Stdio;
+use std::time::Duration;
+
+use baton_budget::{Hold, Lane, Pool, Share};
+use baton_request::{Failure, ModelCard};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::process::Command;
+
+use super::VARIABLE;
+use super::wire::{self, Report, Status};
+use crate::grammar::MAX_MEMORY_BYTES;
+
+/// A process keeps its first lane while it has used less than the first, and the second for each job.
+const SHORT_TIME: Duration = Duration::from_millis(20);
+const SHORT_TIME_PER_JOB: Duration = Duration::from_millis(2);
+
+/// Dropping it ends the process.
+pub struct Process {
+    socket: UnixStream,
+    share: Share,
+    first_lane: Lane,
+    memory: Hold,
+    used: Duration,
+    jobs: u32,
+}
+
+/// A mask, or why the grammar is refused.
+type Outcome = Result<Vec<u8>, String>;
+
+impl Process {
+    /// The root, once it has loaded the vocabulary.
+    pub async fn start(
+        program: std::process::Command,
+        card: &ModelCard,
+        share: Share,
+    ) -> Result<Result<Self, String>, Failure> {
+        let (mut root, socket) = Self::pair(share, Lane::Long).map_err(lost)?;
+        let mut command = Command::from(program);
+        command.args(std::env::args_os().skip(1)).env(VARIABLE, "1");
+        command.stdin(socket).stdout(Stdio::null()).stderr(Stdio::null());
+        // SAFETY: the closure only makes async-signal-safe calls.
+        unsafe {
+            // A terminal or a service manager signals every process, and the worker needs these to finish its answers.
+            command.pre_exec(|| {
+                for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+                    libc::signal(signal, libc::SIG_IGN);
+                }
+                Ok(())
+            });
+        }
+        command.spawn().map_err(lost)?;
+        drop(command);
+        let job = frame(&serde_json::to_vec(card).expect("a card is plain data"));
+        let (report, reply) = root.exchange(&job).await.map_err(lost)?;
+        Ok(outcome(&report, reply).map(|_| root))
+    }
+
+    /// A copy that works for the client of `share`. This one must have finished its one job.
+    pub async fn fork(&self, share: Share, first_lane: Lane) -> Result<Self, Failure> {
+        let _turn = share.turn(first_lane).await;
+        let (mut child, socket) = Self::pair(share, first_lane).map_err(lost)?;
+        let send = || wire::send_socket(self.socket.as_fd(), socket.as_fd());
+        self.socket.async_io(Interest::WRITABLE, send).await.map_err(lost)?;
+        drop(socket);
+        child.exchange(&[]).await.map_err(lost)?;
+        Ok(child)
+    }
+
+    fn pair(share: Share, first_lane: Lane) -> io::Result<(Self, OwnedFd)> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let (socket, memory) = (UnixStream::from_std(ours)?, share.hold(Pool::Grammars));
+        Ok((Self { socket, share, first_lane, memory, used: Duration::ZERO, jobs: 0 }, theirs.into()))
+    }
+
+    /// Whether one that has finished its job has been killed since.
+    pub fn has_ended(&self) -> bool {
+        self.socket.try_read(&mut [0]).err().is_none_or(|error| error.kind() != io::ErrorKind::WouldBlock)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
+    /// Has it do `job`, within `limit` of its own processor time. Waiting does not count. After any error, drop it.
+    pub async fn work(&mut self, job: &[u8], limit: Duration) -> Result<Outcome, Failure> {
+        let (mut message, before) = (frame(job), self.used);
+        self.jobs += 1;
+        loop {
+            let is_short = self.used < SHORT_TIME + SHORT_TIME_PER_JOB * self.jobs;
+            let _turn = self.share.turn(if is_short { self.first_lane } else { Lane::Long }).await;
+            let (report, reply) = self.exchange(&message).await.map_err(lost)?;
+            let (time, bytes) = (Duration::from_micros(report.micros.into()), (report.kibibytes as usize) << 10);
+            if bytes > MAX_MEMORY_BYTES {
+                return Ok(Err(format!("it is too complex: the limit is {} MiB of memory", MAX_MEMORY_BYTES >> 20)));
+            }
+            self.used = before + time;
+            self.memory.resize(bytes)?;
+            match report.status {
+                Status::Paused if time > limit => {
+                    return Ok(Err(format!("it is too complex: the limit is {limit:?} of processor time")));
+                }
+                Status::Paused => message = vec![0],
+                _ => return Ok(outcome(&report, reply)),
+            }
+        }
+    }
+
+    async fn exchange(&mut self, message: &[u8]) -> io::Result<(Report, Vec<u8>)> {
+        self.socket.write_all(message).await?;
+        let mut report = [0; Report::BYTES];
+        self.socket.read_exact(&mut report).await?;
+        let report = Report::decode(&report);
+        let mut reply = vec![0; report.bytes as usize];
+        self.socket.read_exact(&mut reply).await?;
+        Ok((report, reply))
+    }
+}
+
+fn frame(job: &[u8]) -> Vec<u8> {
+    [&job.len().to_ne_bytes(), job].concat()
+}
+
+fn outcome(report: &Report, reply: Vec<u8>) -> Outcome {
+    if report.status == Status::Done { Ok(reply) } else { Err(String::from_utf8_lossy(&reply).into_owned()) }
+}
+
+fn lost(error: io::Error) -> Failure {
+    Failure::Unavailable(format!("a grammar's process has ended, or could not start: {error}"))
+}

@@ -1,0 +1,147 @@
+//! Which whole answers a schema's grammar allows.
+
+use std::sync::LazyLock;
+
+use baton_request::{ModelCard, TokenId};
+use serde_json::{Value, json};
+
+use super::compiler::Compiler;
+use super::schema::enforceable;
+use super::{Format, Shape};
+use crate::model::Model;
+
+const EOS: TokenId = 2;
+
+fn card() -> ModelCard {
+    let tokenizer = include_str!("../../../ci/fixtures/tiny-llama3/tokenizer.json");
+    let card = json!({
+        "name": "tiny", "tokenizer": tokenizer, "special_tokens": {}, "eos_ids": [EOS], "vocab_size": 320,
+        "context_length": 2048, "sampling": {},
+    });
+    serde_json::from_value(card).unwrap()
+}
+
+fn allows(schema: &Value, text: &str) -> Result<bool, String> {
+    static MODEL: LazyLock<Model> = LazyLock::new(|| Model::new(card().into()).unwrap());
+    static COMPILER: LazyLock<Compiler> = LazyLock::new(|| Compiler::new(card()).unwrap());
+    let format = ("json_schema", Format::Json(schema.as_object().unwrap().clone()));
+    let grammar = Shape { format: Some(&format), ..Shape::default() }.grammar().unwrap().unwrap();
+    let mask = COMPILER.advance(&mut COMPILER.compile(&grammar.lark)?, &MODEL.encode(text, false).unwrap());
+    Ok(mask.is_ok_and(|mask| mask[0] >> EOS & 1 == 1))
+}
+
+#[track_caller]
+fn check(schema: Value, allowed: &[&str], barred: &[&str]) {
+    for (texts, expected) in [(allowed, true), (barred, false)] {
+        texts.iter().for_each(|text| assert_eq!(allows(&schema, text), Ok(expected), "{text} under {schema}"));
+    }
+}
+
+#[test]
+fn branches_that_cannot_overlap_lose_nothing() {
+    check(
+        json!({"oneOf": [{"type": "string"}, {"type": "integer"}, {"const": null}]}),
+        &["\"a\"", "1", "null"],
+        &["1.5"],
+    );
+    check(
+        json!({"type": "string", "oneOf": [{"pattern": "^a"}, {"pattern": "^b"}]}),
+        &["\"ab\"", "\"ba\""],
+        &["\"c\""],
+    );
+    check(
+        json!({"type": "string", "oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]}),
+        &["\"1.2.3.4\"", "\"::\""],
+        &[],
+    );
+    check(json!({"type": "integer", "oneOf": [{"maximum": 3}, {"minimum": 4}]}), &["3", "4"], &[]);
+    let pair = |tag| json!({"type": "array", "prefixItems": [{}, {"const": tag}], "minItems": 2});
+    check(json!({"oneOf": [pair(1), pair(2)]}), &["[0,1]", "[0,2,\"a\"]"], &["[0,3]"]);
+}
+
+#[test]
+fn a_value_that_two_branches_allow_is_barred() {
+    let properties = json!({"radius": {"type": "number"}, "side": {"type": "number"}});
+    let either = json!([{"required": ["radius"]}, {"required": ["side"]}]);
+    let (one, both) = ([r#"{"radius":1}"#, r#"{"side":1}"#], r#"{"radius":1,"side":1}"#);
+    check(json!({"type": "object", "properties": properties, "oneOf": either}), &one, &[both, "{}"]);
+    // Anything but an object meets both.
+    check(json!({"oneOf": either}), &one, &[both, r#"{"side":1,"radius":1}"#, "1", "null"]);
+    check(json!({"oneOf": [{"enum": [1, 2]}, {"enum": [2.0, 3]}]}), &["1", "3"], &["2", "2.0"]);
+    check(json!({"oneOf": [{"type": "boolean"}, {"const": true}]}), &["false"], &["true"]);
+    check(json!({"type": "integer", "oneOf": [{"maximum": 5}, {"minimum": 3}]}), &["2", "6"], &["3", "5"]);
+    check(json!({"type": "string", "oneOf": [{"maxLength": 2}, {"minLength": 2}]}), &["\"a\"", "\"abc\""], &["\"ab\""]);
+    let words = ["\"\"", "\"a\"", "\"ab.c\"", "\"abc\"", "\"x\""];
+    check(json!({"oneOf": [{"enum": ["ab", "ab."]}, {"type": "string"}]}), &words, &["\"ab\"", "\"ab.\""]);
+    let list = |kind| json!({"type": "array", "items": {"type": kind}});
+    check(json!({"oneOf": [list("string"), list("integer")]}), &["[\"a\"]", "[1,2]"], &["[]"]);
+    let closed = |name: &str| json!({"type": "object", "properties": {name: {}}, "additionalProperties": false});
+    check(json!({"oneOf": [closed("a"), closed("b")]}), &[r#"{"a":1}"#, r#"{"b":1}"#], &["{}"]);
+    let union = json!({"anyOf": [{"required": ["b"]}, {"required": ["c"]}]});
+    let schema = json!({"type": "object", "oneOf": [{"required": ["a"]}, union]});
+    check(schema, &[r#"{"a":1}"#, r#"{"c":1}"#], &[r#"{"a":1,"c":1}"#, r#"{"b":1,"a":1}"#]);
+}
+
+#[test]
+fn a_recursive_union_works_whether_or_not_its_tag_is_required() {
+    for required in [json!(["kind"]), json!([])] {
+        let union = json!({"oneOf": [{"$ref": "#/$defs/Leaf"}, {"$ref": "#/$defs/Tree%3CT%3E"}]});
+        let node = |properties: Value| json!({"type": "object", "properties": properties, "required": required});
+        let tree = node(json!({"kind": {"const": "tree"}, "child": union}));
+        let definitions = json!({"Leaf": node(json!({"kind": {"const": "leaf"}})), "Tree<T>": tree});
+        let schema = json!({"$defs": definitions, "$ref": "#/$defs/Tree%3CT%3E"});
+        let deep = |last| format!(r#"{{"kind":"tree","child":{{"kind":"tree","child":{last}}}}}"#);
+        check(schema, &[&deep(r#"{"kind":"leaf"}"#)], &[&deep("{}")]);
+    }
+}
+
+#[test]
+fn references_are_followed_as_the_draft_says() {
+    let inner =
+        json!({"$id": "inner", "$defs": {"a": {"enum": [1, 2]}}, "oneOf": [{"$ref": "#/$defs/a"}, {"const": 2}]});
+    check(json!({"$defs": {"a": {"const": 7}}, "allOf": [inner]}), &["1"], &["2", "7"]);
+    let branches = json!([{"$ref": "#/definitions/a", "maximum": 1}, {"enum": [2, 3]}]);
+    let schema = json!({"$schema": "http://json-schema.org/draft-07/schema#", "definitions": {"a": {"enum": [1, 2]}}, "oneOf": branches});
+    check(schema, &["1", "3"], &["2"]);
+}
+
+#[test]
+fn an_overlap_that_cannot_be_narrowed_is_refused_unless_the_answer_can_do_without_it() {
+    let same = json!({"oneOf": [{"type": "integer"}, {"type": "number"}]});
+    let holder = |required: Value| json!({"type": "object", "properties": {"a": same}, "required": required});
+    assert!(allows(&holder(json!(["a"])), "{}").is_err_and(|why| why.contains("oneOf at \"#/properties/a\" overlap")));
+    check(holder(json!([])), &["{}"], &[r#"{"a":1}"#]);
+    // A tool that is not strict has what cannot be enforced skipped.
+    let lenient = enforceable(same.as_object().unwrap(), false);
+    let lark = format!("start: %json {}", json!({"x-guidance": {"coerce_one_of": true}, "allOf": [lenient]}));
+    assert!(Compiler::new(card()).unwrap().compile(&lark).is_ok());
+}
+
+#[test]
+fn an_escaped_name_cannot_replace_a_listed_property() {
+    let schema = json!({"type": "object", "properties": {"a": {"type": "integer"}}});
+    check(schema, &[r#"{"a":1,"é\n":"x"}"#], &[r#"{"a":1,"\u0061":"x"}"#]);
+    check(json!({"const": "\u{1b}"}), &[r#""\u001b""#], &[]);
+}
+
+#[test]
+fn dates_and_times_exist() {
+    let format = |name| json!({"type": "string", "format": name});
+    let (real, unreal) = (["\"2024-02-29\"", "\"2000-02-29\"", "\"1999-12-31\""], ["\"2023-02-29\"", "\"1900-02-29\""]);
+    check(format("date"), &real, &[unreal[0], unreal[1], "\"0000-01-01\""]);
+    check(format("time"), &["\"09:43:59.5+01:00\""], &["\"09:43:60Z\""]);
+    check(
+        format("date-time"),
+        &["\"2024-02-29T09:43:59Z\""],
+        &["\"2023-02-29T09:43:59Z\"", "\"2024-01-01T09:43:60Z\""],
+    );
+    check(format("hostname"), &["\"a.example\""], &[&format!("\"{}a\"", "a.".repeat(127))]);
+}
+
+#[test]
+fn a_count_of_properties_that_repeated_names_could_meet_is_refused() {
+    check(json!({"type": "object", "minProperties": 1}), &[r#"{"a":1}"#], &["{}"]);
+    assert!(
+        allows(&json!({"type": "object", "minProperties": 2}), "{}").is_err_and(|why| why.contains("minProperties"))
+    );
+}
