@@ -141,7 +141,7 @@ impl Tiles {
 
     pub fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
         let checks: Vec<_> = spans.iter().map(|&(span, tag)| self.describe(span, tag, Address::NULL)).collect();
-        self.run(&self.kernels.check, &checks)
+        self.run(&self.kernels.check, &checks, Wait::Sleep)
     }
 
     pub fn pull(&self, peer: &Mapping, pulls: &[Pull]) -> io::Result<Vec<Verdict>> {
@@ -154,7 +154,7 @@ impl Tiles {
             let cause = format!("the peer's KV pool has no {} bytes of tiles at {from}", to.len);
             Err(io::Error::new(io::ErrorKind::InvalidData, cause))
         };
-        self.run(&self.kernels.pull, &pulls.iter().map(describe).collect::<io::Result<Vec<_>>>()?)
+        self.run(&self.kernels.pull, &pulls.iter().map(describe).collect::<io::Result<Vec<_>>>()?, Wait::Spin)
     }
 
     fn describe(&self, span: Span, tag: Tag, source: Address) -> Check {
@@ -168,7 +168,7 @@ impl Tiles {
         }
     }
 
-    fn run(&self, kernel: &Kernel, checks: &[Check]) -> io::Result<Vec<Verdict>> {
+    fn run(&self, kernel: &Kernel, checks: &[Check], wait: Wait) -> io::Result<Vec<Verdict>> {
         let Some(most_tiles) = checks.iter().map(|check| check.count).max().filter(|&most| most > 0) else {
             return Ok(vec![Ok(()); checks.len()]);
         };
@@ -188,8 +188,10 @@ impl Tiles {
                 kernel.launch(stream, grid, [&list, &(count as u32), &most_tiles, &tables, &layers, &head, &found])?;
                 // SAFETY: as above.
                 unsafe { stream.start_download(&mut lists[at..], found) }?;
-                stream.record(done)?;
-                done.wait()?;
+                match wait {
+                    Wait::Sleep => stream.record(done).and_then(|()| done.wait())?,
+                    Wait::Spin => stream.wait()?,
+                }
                 verdicts.extend(lists[at..].as_chunks().0.iter().map(|&word| self.verdict(u32::from_le_bytes(word))));
             }
             Ok(verdicts)
@@ -203,6 +205,13 @@ impl Tiles {
         let (layer, head) = self.layout.tile_at(word as usize / 2 * self.layout.tile_bytes());
         Err(if word & 1 == 0 { Damage::Checksum { layer, head } } else { Damage::Identity { layer, head } })
     }
+}
+
+/// How a thread waits for its verdicts. Waking from sleep can take longer than pulling a block of layers does.
+#[derive(Clone, Copy)]
+enum Wait {
+    Sleep,
+    Spin,
 }
 
 /// As in tiles.cu.
