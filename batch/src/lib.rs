@@ -3,12 +3,16 @@
 //! There is no prefill phase and no decode phase. A [`Chunk`] is some consecutive tokens of one sequence, whether that
 //! is one sampled token or part of a prompt. A batch says everything, so a rank remembers nothing of a sequence.
 
-use std::sync::Arc;
+mod validate;
+
+use std::sync::{Arc, OnceLock};
 
 use baton_hicache::{PageId, PerGroup, Tag};
 use baton_request::TokenId;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+
+pub use self::validate::{Limits, PoolSize};
 
 /// The work of one step. It may have stamps and no chunks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,6 +32,11 @@ impl Batch {
     /// The step's picks in order: a step yields one scored token for each.
     pub fn picks(&self) -> impl Iterator<Item = &Pick> {
         self.chunks.iter().flat_map(|chunk| &chunk.picks)
+    }
+
+    /// Those of its draws that come after it, in order.
+    pub fn late_draws(&self) -> impl Iterator<Item = &LateDraw> {
+        self.picks().filter_map(|pick| if let Choice::Late(late) = &pick.choice { Some(late) } else { None })
     }
 }
 
@@ -88,6 +97,33 @@ pub enum Choice {
     Given(TokenId),
     /// It is sampled.
     Draw(Draw),
+    /// It is sampled, in a way that is said while the step runs.
+    Late(LateDraw),
+}
+
+/// A draw that depends on a token or a mask which is still being worked out when its step is issued. A back end starts
+/// the forward pass, and waits for the draw only before it picks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LateDraw {
+    #[serde(skip)]
+    draw: Arc<OnceLock<Draw>>,
+}
+
+impl LateDraw {
+    /// Gives it, and every clone of it, its draw. Only the first counts.
+    pub fn set(&self, draw: Draw) {
+        let _ = self.draw.set(draw);
+    }
+
+    /// The draw, if it has come.
+    pub fn get(&self) -> Option<&Draw> {
+        self.draw.get()
+    }
+
+    /// Blocks until the draw has come.
+    pub fn wait(&self) -> &Draw {
+        self.draw.wait()
+    }
 }
 
 /// One draw: nudges and the mask, then temperature, top-k, top-p and min-p, in that order. Ties go to the lowest id.
@@ -112,15 +148,21 @@ pub struct Draw {
 }
 
 impl Draw {
+    /// Takes the likeliest token.
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        seed: 0,
+        sample: 0,
+        nudges: Vec::new(),
+        allowed: None,
+    };
+
     /// Whether the mask lets `token` be drawn.
     pub fn allows(&self, token: TokenId) -> bool {
         self.allowed.as_ref().is_none_or(|words| words[token as usize / 32] >> (token % 32) & 1 == 1)
-    }
-
-    /// Whether it names only tokens of a vocabulary of this size, and its mask has them all.
-    pub fn fits(&self, vocab: usize) -> bool {
-        self.nudges.iter().all(|nudge| (nudge.token as usize) < vocab)
-            && self.allowed.as_ref().is_none_or(|words| words.len() == vocab.div_ceil(32))
     }
 }
 

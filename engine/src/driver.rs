@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
@@ -20,6 +20,8 @@ use crate::telemetry::Telemetry;
 
 /// Events that are taken before the scheduler acts. More than one lets a burst of requests share a step.
 const EVENTS_AT_ONCE: usize = 256;
+/// Each mask has a thread to itself, so that none waits behind a costly one. They start when they are needed.
+const MAX_MASK_THREADS: usize = 512;
 pub(crate) const STALLED: &str = "a step has stalled: no rank has computed within --stall-timeout";
 
 /// An answer's events. Its token limit bounds it, so a client that does not read holds up nothing and no page.
@@ -85,8 +87,9 @@ impl Driver {
         }
     }
 
-    pub fn run(mut self, inbox: &Receiver<Message>) {
-        let telemetry = Telemetry::new();
+    /// `outbox` leads to `inbox`.
+    pub fn run(mut self, inbox: &Receiver<Message>, outbox: Sender<Message>) {
+        let (telemetry, masks) = (Telemetry::new(), Masks::new(outbox));
         loop {
             telemetry.publish(&self.scheduler.stats());
             let deadline = self.scheduler.deadline().map(|tick| self.epoch + tick);
@@ -107,7 +110,7 @@ impl Driver {
             }
             self.check_pulse();
             while let Some(action) = self.scheduler.poll() {
-                self.act(action);
+                self.act(action, &masks);
             }
         }
     }
@@ -180,7 +183,7 @@ impl Driver {
         true
     }
 
-    fn act(&mut self, action: Action) {
+    fn act(&mut self, action: Action, masks: &Masks) {
         match action {
             Action::ToRanks(order) => {
                 if matches!(order.command, Command::Step { .. }) {
@@ -192,6 +195,7 @@ impl Driver {
             Action::Open(room, peer) => self.control.open(room, peer),
             Action::ToPrefill(room, message) => self.control.to_prefill(room, *message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
+            Action::Advance(id, guide, token) => masks.advance(id, guide, token),
             Action::Changed(change) => (self.on_change)(change),
             Action::Damaged(message) => tracing::error!("{message}"),
             Action::Verified(verdict) => {
@@ -209,6 +213,28 @@ impl Driver {
                 }
             }
         }
+    }
+}
+
+/// Moves guides past their tokens, beside the forward pass.
+struct Masks {
+    threads: tokio::runtime::Runtime,
+    outbox: Sender<Message>,
+}
+
+impl Masks {
+    fn new(outbox: Sender<Message>) -> Self {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let threads = builder.thread_name("mask").max_blocking_threads(MAX_MASK_THREADS).build();
+        Self { threads: threads.expect("a runtime with no I/O needs nothing from the system"), outbox }
+    }
+
+    fn advance(&self, id: RequestId, mut guide: Box<dyn Guide>, token: TokenId) {
+        let outbox = self.outbox.clone();
+        self.threads.spawn_blocking(move || {
+            let advanced = guide.accept(token).map(|()| guide);
+            let _ = outbox.send(Message::Event(Event::Advanced(id, advanced)));
+        });
     }
 }
 

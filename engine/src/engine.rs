@@ -91,7 +91,8 @@ impl Engine {
         let pulse = Pulse::new(config.patience, members.len());
         let driver =
             Driver::new(scheduler, rank, Arc::clone(crew), Arc::clone(&control), on_change, pulse, config.intake);
-        threads::spawn("sched", move || driver.run(&messages));
+        let outbox = inbox.clone();
+        threads::spawn("sched", move || driver.run(&messages, outbox));
         Ok(Self {
             inbox,
             control_address: config.peers.advertised(control.address()),

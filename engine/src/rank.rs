@@ -1,5 +1,6 @@
 //! A rank: it carries out commands and reports, and decides nothing.
 
+use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
@@ -35,6 +36,8 @@ pub(crate) struct Member {
 pub(crate) struct Rank {
     /// The scheduler's limit on steps in flight bounds it.
     steps: mpsc::Sender<Arc<Order>>,
+    /// The steps that have yet to be sent their late draws.
+    incomplete: HashMap<CommandId, Arc<Order>>,
     /// None once it has dissented.
     ledger: Option<Ledger>,
     transport: Box<dyn Transport>,
@@ -67,6 +70,7 @@ impl Rank {
         let report: Reporter = Arc::new(report);
         let rank = Self {
             steps: start_thread(backend, model, Arc::clone(&report), Arc::new(fail)),
+            incomplete: HashMap::new(),
             ledger: Some(Ledger::new(limits.page_tokens, paging.window_span)),
             #[cfg(debug_assertions)]
             faults: Faults::from_environment(split.rank, [memory, tiers.host.clone()]),
@@ -104,7 +108,16 @@ impl Rank {
         let (id, report) = (order.id, Arc::clone(&self.report));
         let finish = move |outcome| report(Report::Finished(id, outcome));
         match &order.command {
-            Command::Step { .. } => self.steps.send(order).expect("the rank thread outlives its rank"),
+            Command::Step { batch, .. } => {
+                self.incomplete.extend(batch.late_draws().next().map(|_| (id, Arc::clone(&order))));
+                self.steps.send(order).expect("the rank thread outlives its rank");
+            }
+            Command::Draws(step, draws) => {
+                let step = self.incomplete.remove(step).expect("a step is sent its draws once");
+                let Command::Step { batch, .. } = &step.command else { unreachable!("only steps have draws") };
+                batch.late_draws().zip(draws).for_each(|(late, draw)| late.set(draw.clone()));
+                finish(Outcome::Done);
+            }
             Command::Grant(export, pages) => {
                 self.transport.grant(*export, pages.clone());
                 finish(Outcome::Done);

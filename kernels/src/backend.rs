@@ -4,7 +4,7 @@ use std::net::TcpStream;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_batch::Batch;
+use baton_batch::{Batch, Limits, PoolSize};
 use baton_hicache::{KvMemory, Layout, PerGroup};
 use baton_request::Scored;
 
@@ -59,6 +59,23 @@ impl Shape {
         self.split.check_shards(self.heads, self.hidden, self.intermediate, self.vocab)
     }
 
+    /// Checks that `batch` fits these sizes and `groups`. This rank knows the tokens of `last_picks` picks of the step before.
+    pub(crate) fn validate<'a>(
+        &self,
+        batch: &Batch,
+        groups: impl IntoIterator<Item = &'a Group>,
+        last_picks: usize,
+    ) -> Result<(), BackendError> {
+        let pool = |group: &Group| PoolSize { pages: group.pages, page_tokens: group.layout.page_tokens };
+        let (&Self { max_rows, max_context, vocab, .. }, pools) = (self, groups.into_iter().map(pool).collect());
+        batch.validate(&Limits { max_rows, max_context, vocab, pools, last_picks }).map_err(bad_batch)
+    }
+
+    /// Blocks until the late draws of `batch` have come, and checks them.
+    pub(crate) fn wait_for_draws(&self, batch: &Batch) -> Result<(), BackendError> {
+        batch.wait_for_draws(self.vocab).map_err(bad_batch)
+    }
+
     fn shard_of(&self, split: Split) -> Shard {
         Shard {
             heads: split.heads(self.heads, self.kv_heads),
@@ -68,6 +85,10 @@ impl Shape {
             vocab: split.outputs(self.vocab),
         }
     }
+}
+
+fn bad_batch(cause: String) -> BackendError {
+    BackendError::Device(format!("a batch cannot be run: {cause}"))
 }
 
 /// The outputs of each matrix that one rank loads and computes. It has every input of every matrix.
@@ -221,6 +242,9 @@ pub trait Backend: Send {
     /// Plans `batch` on the host and runs `model` over it. Steps run in the order of these calls. A back end may return
     /// before the step has run and call back from another thread, and it may record `model` once and replay it, so
     /// `model` must issue the same operations every time.
+    ///
+    /// A batch that fails [`Batch::validate`] fails its step. In the last stage, one with late draws blocks the call
+    /// until they have come, once the rest of the pass is under way.
     fn step(&mut self, batch: &Batch, model: &dyn Fn(&mut dyn Forward), progress: LayersDone, done: StepDone);
 }
 

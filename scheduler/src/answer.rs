@@ -10,6 +10,10 @@ use smallvec::SmallVec;
 use crate::worker::Worker;
 use crate::{Action, Config, RequestId, Tick};
 
+/// After a mask has missed its step, this many tokens wait for theirs outside the steps. So a costly grammar delays other
+/// answers by at most one step in so many.
+const TOKENS_SAT_OUT: usize = 16;
+
 /// All that changes one token's logit.
 #[derive(Default)]
 struct Tally {
@@ -41,12 +45,21 @@ pub(crate) struct Answer {
     /// Its last event, from when that is known.
     last: Option<Event>,
     tallies: BTreeMap<TokenId, Tally>,
-    /// It has passed the tokens that have been sent.
+    is_guided: bool,
+    /// It has passed the tokens that have been sent. It is away while it works out a mask.
     pub guide: Option<Box<dyn Guide>>,
+    /// Until it has this many tokens, it enters a step only with its mask.
+    sits_out_until: usize,
 }
 
 impl Answer {
-    pub fn new(id: RequestId, request: &Request, max_tokens: usize, config: &Config) -> Self {
+    pub fn new(
+        id: RequestId,
+        request: &Request,
+        max_tokens: usize,
+        guide: Option<Box<dyn Guide>>,
+        config: &Config,
+    ) -> Self {
         let mut tallies = BTreeMap::<TokenId, Tally>::new();
         for &(token, bias) in &request.sampling.logit_bias {
             tallies.entry(token).or_default().bias = bias;
@@ -73,7 +86,9 @@ impl Answer {
             unsent: Vec::new(),
             last: None,
             tallies,
-            guide: None,
+            is_guided: guide.is_some(),
+            guide,
+            sits_out_until: 0,
         };
         request.output().iter().for_each(|&token| answer.count(token));
         answer
@@ -110,9 +125,24 @@ impl Answer {
         }
     }
 
-    /// Whether a draw depends on the tokens before it, so that it cannot be planned until they are known.
-    pub fn needs_history(&self) -> bool {
-        self.has_penalties() || self.guide.is_some()
+    /// Whether all that its draw at `index` depends on is known. A guide cannot go back, so it passes only tokens that
+    /// have been sent.
+    pub fn knows_draw(&self, index: usize) -> bool {
+        match self.is_guided {
+            true => index == self.len && self.guide.is_some() && self.unsent.is_empty(),
+            false => index == self.len || !self.has_penalties(),
+        }
+    }
+
+    /// Whether a step may have its draw at `index`. A mask that waits for a check, or that tends to be slow, would hold
+    /// the step up.
+    pub fn may_draw(&self, index: usize, is_checked: bool) -> bool {
+        !self.has_ended()
+            && (!self.is_guided || is_checked && self.len >= self.sits_out_until || self.knows_draw(index))
+    }
+
+    pub fn missed_a_step(&mut self) {
+        self.sits_out_until = self.len + TOKENS_SAT_OUT;
     }
 
     fn has_penalties(&self) -> bool {
@@ -160,11 +190,6 @@ impl Answer {
         self.last.is_some()
     }
 
-    /// Whether its next draw can be planned. A guide cannot go back, so it passes only tokens that have been sent.
-    pub fn can_draw(&self) -> bool {
-        self.last.is_none() && (self.guide.is_none() || self.unsent.is_empty())
-    }
-
     /// Takes the next token.
     #[inline]
     pub fn accept(&mut self, token: Scored) {
@@ -199,8 +224,8 @@ impl Answer {
                 .for_each(|started| worker.act(Action::Output(self.id, Event::Started(started))));
         }
         for token in self.unsent.drain(..) {
-            if let Some(guide) = self.guide.as_mut().filter(|_| self.last.is_none()) {
-                self.last = guide.accept(token.id).err().map(Event::Failed);
+            if let Some(guide) = self.guide.take_if(|_| self.last.is_none()) {
+                worker.act(Action::Advance(self.id, guide, token.id));
             }
             worker.counters.generated_tokens += 1;
             worker.act(Action::Output(self.id, Event::Token(token)));

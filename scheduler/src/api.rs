@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_hicache::{Change, KeyRoot, PageCounts, WindowSize};
-use baton_request::{Failure, Guide, Request};
+use baton_request::{Failure, Guide, Request, TokenId};
 use baton_transfer::protocol::{Holder, RoomId, ToDecode, ToPrefill};
 
 use crate::{CanaryConfig, Order, Policies, Report, Verdict};
@@ -157,6 +157,8 @@ pub enum Event {
     },
     /// Its client has left. Unknown and finished requests are ignored.
     Abort(RequestId),
+    /// Answers an [`Action::Advance`]. Unknown and finished requests are ignored.
+    Advanced(RequestId, Result<Box<dyn Guide>, Failure>),
     /// From the rank with this index.
     Rank(usize, Report),
     /// In a room that this worker opened.
@@ -184,6 +186,8 @@ pub enum Action {
     ToDecode(RoomId, ToDecode),
     /// The next item of an answer.
     Output(RequestId, baton_request::Event),
+    /// Have a request's guide accept this token, on another thread, and give it back in an [`Event::Advanced`].
+    Advance(RequestId, Box<dyn Guide>, TokenId),
     /// The cache has changed.
     Changed(Change),
     /// Log this: a cached page was bad, and has been dropped.
@@ -255,6 +259,8 @@ pub struct Counters {
     pub damaged_pages: u64,
     /// Tokens sent to clients.
     pub generated_tokens: u64,
+    /// Masks that missed their step, whose token was then drawn again.
+    pub late_masks: u64,
     /// Sequences that gave their pages back, to be computed again.
     pub preemptions: u64,
     /// Requests whose client left.

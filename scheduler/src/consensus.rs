@@ -116,9 +116,12 @@ impl Ledger {
             Command::Check(tier, pages) => {
                 pages.iter().try_for_each(|(block, tag)| self.is_stamped(*tier, block, *tag))
             }
-            Command::Revoke(_) | Command::Fence(_) | Command::Lookup(_) | Command::Forget(_) | Command::Cancel(_) => {
-                Ok(())
-            }
+            Command::Draws(..)
+            | Command::Revoke(_)
+            | Command::Fence(_)
+            | Command::Lookup(_)
+            | Command::Forget(_)
+            | Command::Cancel(_) => Ok(()),
         }
     }
 

@@ -17,6 +17,7 @@ mod checks;
 mod consensus;
 mod exports;
 mod imports;
+mod late;
 mod partial;
 mod pause;
 mod policies;

@@ -19,7 +19,7 @@ pub(crate) struct Pause {
     /// When that was issued, if it computes no prompt.
     issued: Option<Tick>,
     /// How long the last such step took.
-    step_time: Duration,
+    pub step_time: Duration,
     /// When the pause in progress ends.
     pub deadline: Option<Tick>,
 }

@@ -85,6 +85,11 @@ impl Queue {
         }
     }
 
+    /// A sequence that has been admitted, even if it has lost its pages since.
+    pub fn admitted_mut(&mut self, id: SeqId) -> Option<&mut Sequence> {
+        self.running.get_mut(&id).map(|resident| &mut resident.sequence).or_else(|| self.waiting.get_mut(&id))
+    }
+
     /// Forgets a sequence, wherever it is.
     pub fn remove(&mut self, id: SeqId, imports: &mut Imports, worker: &mut Worker) -> Option<Sequence> {
         self.requeue(id, imports, worker);

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use baton_batch::Batch;
+use baton_batch::{Batch, Draw};
 use baton_hicache::{Block, Lease, PageId, PageKey, PerGroup, Tag, Tier};
 use baton_request::Scored;
 use baton_transfer::Read;
@@ -31,6 +31,8 @@ pub enum Command {
         /// Whether a peer is waiting for its pages, so that [`Report::Layers`] is worth sending often.
         streams: bool,
     },
+    /// Give a step in flight its late draws, in order.
+    Draws(CommandId, Vec<Draw>),
     /// Let peers read these pages.
     Grant(ExportId, PerGroup<Vec<PageId>>),
     /// End a grant. It finishes when no peer is reading.
@@ -68,6 +70,7 @@ impl Command {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Step { .. } => "step",
+            Self::Draws(..) => "draws",
             Self::Grant(..) => "grant",
             Self::Revoke(_) => "revoke",
             Self::Read(_) => "read",

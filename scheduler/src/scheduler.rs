@@ -83,6 +83,7 @@ impl Scheduler {
                     self.end(sequence);
                 }
             }
+            Event::Advanced(id, guide) => self.advanced(id, guide),
             Event::Intake(intake) => {
                 self.worker.config.intake = intake;
                 if intake == Intake::Stalled {
@@ -141,6 +142,7 @@ impl Scheduler {
                 }
                 has_retried = !planned;
             }
+            self.steps.send_late_draws(&mut self.queue, &mut self.worker);
             self.canary.poll(&mut self.worker);
             self.worker.announce_evictions();
         }
@@ -150,7 +152,8 @@ impl Scheduler {
     /// When to send [`Event::Timeout`].
     pub fn deadline(&self) -> Option<Tick> {
         let rooms = self.imports.deadlines().chain(self.exports.deadlines()).map(|(_, deadline)| deadline);
-        rooms.chain(self.queue.waits().filter_map(|(_, wait)| wait.deadline)).chain(self.steps.pause.deadline).min()
+        let steps = [self.steps.pause.deadline, self.steps.mask_deadline].into_iter().flatten();
+        rooms.chain(self.queue.waits().filter_map(|(_, wait)| wait.deadline)).chain(steps).min()
     }
 
     /// How much of `prompt` L1 and L2 each hold, and the keys to ask L3 for. It changes nothing.
@@ -189,10 +192,21 @@ impl Scheduler {
     fn submit(&mut self, id: RequestId, request: Request, prefill: Option<SocketAddr>, guide: Option<Box<dyn Guide>>) {
         let config = &self.worker.config;
         let limit = token_limit(config, &request).expect("the request was checked");
-        let mut answer = Answer::new(id, &request, limit, config);
-        answer.guide = guide;
+        let answer = Answer::new(id, &request, limit, guide, config);
         let sequence = Sequence::new(request, Goal::Generate(Box::new(answer)), prefill, config);
         self.requests.insert(id, self.queue.push(sequence, &mut self.worker));
+    }
+
+    fn advanced(&mut self, request: RequestId, guide: Result<Box<dyn Guide>, Failure>) {
+        let Some(&id) = self.requests.get(&request) else { return };
+        match (guide, self.queue.admitted_mut(id).map(|sequence| &mut sequence.goal)) {
+            (Ok(guide), Some(Goal::Generate(answer))) => answer.guide = Some(guide),
+            (Ok(_), _) => unreachable!("only an answer that has had a token lends its guide"),
+            (Err(failure), _) => {
+                self.worker.act(Action::Output(request, baton_request::Event::Failed(failure)));
+                self.end(id);
+            }
+        }
     }
 
     fn closed_because(&self) -> Option<&'static str> {

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_batch::{Choice, Chunk, Input, Pick, Picks, Stamp};
+use baton_batch::{Choice, Chunk, Input, LateDraw, Pick, Picks, Stamp};
 use baton_hicache::{KeyChain, Lease, PageKey, Pages};
 use baton_request::{Namespace, Phase, PromptScoring, Request, Scored, Started, Ticket, TokenId};
 use baton_transfer::protocol::RoomId;
 
 use crate::answer::Answer;
-use crate::checks::Computed;
+use crate::checks::{Computed, Stage};
 use crate::imports::Landed;
 use crate::restore::{Coming, Restore, Sources};
 use crate::worker::Worker;
@@ -272,19 +272,32 @@ impl Resident {
         self.sequence.answer().filter(|answer| self.planned >= self.sequence.tokens.len() && answer.allows(next))
     }
 
-    /// Whether it could go on, but only once the steps in flight have finished.
-    pub fn waits_for_steps(&self) -> bool {
-        self.awaiting_draw().is_some_and(Answer::needs_history)
+    /// The index in its answer of the token that is drawn from the row before `position`.
+    fn draw_index(&self, position: usize) -> usize {
+        position - self.sequence.prompt_len
+    }
+
+    /// The index in its answer of the token that its last planned row draws.
+    pub fn last_draw_index(&self) -> usize {
+        self.draw_index(self.planned)
     }
 
     /// The most tokens that it can put in the next step. A pipeline's first stage cannot know what its last has drawn.
     pub fn ready_rows(&self, worker: &Worker) -> usize {
         let follows_draw = worker.config.stages == 1 && self.last_draw.0 + 1 == worker.counters.steps;
-        match self.is_arriving() || self.sequence.answer().is_some_and(|answer| !answer.can_draw()) {
+        let rows = match self.is_arriving() {
             true => 0,
             false if follows_draw && self.awaiting_draw().is_some() => 1,
             false => self.backlog(),
-        }
+        };
+        let is_checked = self.computed.stage == Stage::Checked;
+        let may_draw = |answer: &Answer| answer.may_draw(self.draw_index(self.planned + rows), is_checked);
+        if rows > 0 && self.sequence.answer().is_none_or(may_draw) { rows } else { 0 }
+    }
+
+    /// What the steps in flight do for it has been thrown away. They began with its last token.
+    pub fn replan_last_token(&mut self) {
+        (self.planned, self.stamped) = (self.sequence.tokens.len() - 1, self.computed.pages);
     }
 
     /// Pages whose every token has KV or is in a step.
@@ -320,7 +333,13 @@ impl Resident {
         }
         if let Some(answer) = sequence.answer().filter(|_| end >= sequence.tokens.len()) {
             self.last_draw = (step, (picks_before + picks.len()) as u32);
-            picks.push(pick(end - 1, Choice::Draw(answer.draw(end - sequence.prompt_len)), answer.logprobs));
+            let index = self.draw_index(end);
+            let choice = if answer.knows_draw(index) {
+                Choice::Draw(answer.draw(index))
+            } else {
+                Choice::Late(LateDraw::default())
+            };
+            picks.push(pick(end - 1, choice, answer.logprobs));
         }
         let ends_in_last_page = end + sequence.page_tokens > worker.cache.len(&self.lease) * sequence.page_tokens;
         let pages = if worker.config.window.is_none() && ends_in_last_page {

@@ -16,25 +16,38 @@ use crate::queue::Queue;
 use crate::ranks::Purpose;
 use crate::sequence::{Goal, Resident, SeqId};
 use crate::worker::Worker;
-use crate::{Command, CommandId, Config};
+use crate::{Command, CommandId, Config, Tick};
 
 /// One sequence's share of a step. Its lease may outlive the sequence's.
-struct Part {
-    sequence: SeqId,
+pub(crate) struct Part {
+    pub sequence: SeqId,
     lease: Lease,
     /// The pages that the step stamps.
     pages: Range<usize>,
     /// Its picks: prompt scores, then perhaps a draw.
     scores: usize,
     draws: bool,
+    /// The index in the answer of its draw, if that is late.
+    pub late_draw: Option<usize>,
+    /// Whether its results are to be thrown away.
+    pub is_void: bool,
     export: Option<RoomId>,
     /// Whether it is an export's last.
     completes: bool,
 }
 
-struct Step {
-    command: CommandId,
-    parts: Vec<Part>,
+impl Part {
+    /// Whether `resident` takes its results. A sequence that has lost its table since is planned afresh.
+    pub fn is_of(&self, resident: &Resident) -> bool {
+        !self.is_void && self.lease == resident.lease
+    }
+}
+
+pub(crate) struct Step {
+    pub command: CommandId,
+    pub parts: Vec<Part>,
+    /// Whether the ranks have yet to be sent some of its draws.
+    pub has_late_draws: bool,
     /// The layers that peers have been told of.
     announced: u32,
 }
@@ -42,17 +55,17 @@ struct Step {
 #[derive(Default)]
 pub(crate) struct Steps {
     /// Oldest first.
-    in_flight: VecDeque<Step>,
+    pub in_flight: VecDeque<Step>,
     pub pause: Pause,
+    /// When the oldest step stops waiting for masks.
+    pub mask_deadline: Option<Tick>,
 }
 
 impl Steps {
     /// Issues a step, if one can be issued and has work.
     pub fn plan(&mut self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
         let Config { stages, steps_in_flight, chunk_tokens, .. } = worker.config;
-        let waits = || stages == 1 && queue.running.values().any(Resident::waits_for_steps);
         if self.in_flight.len() >= steps_in_flight
-            || waits()
             || steps_in_flight == 1 && self.pause.holds(queue, worker)
             || !self.make_room(queue, imports, worker)
         {
@@ -77,7 +90,8 @@ impl Steps {
         worker.counters.computed_tokens += batch.rows() as u64;
         let streams = parts.iter().any(|part| part.export.is_some());
         let command = worker.issue(Command::Step { batch, streams }, Purpose::Step);
-        self.in_flight.push_back(Step { command, parts, announced: 0 });
+        let has_late_draws = parts.iter().any(|part| part.late_draw.is_some());
+        self.in_flight.push_back(Step { command, parts, has_late_draws, announced: 0 });
         self.pause.issued(command, prompt_rows > 0, worker.now);
         queue.refresh(worker);
         true
@@ -143,8 +157,7 @@ impl Steps {
         let mut running = queue.running.iter_mut().peekable();
         for part in step.parts {
             while running.next_if(|&(&id, _)| id < part.sequence).is_some() {}
-            // A sequence that has lost its table since is planned afresh.
-            let resident = running.next_if(|(id, resident)| **id == part.sequence && resident.lease == part.lease);
+            let resident = running.next_if(|(id, resident)| **id == part.sequence && part.is_of(resident));
             worker.cache.release(part.lease);
             let Some((_, resident)) = resident else {
                 picks.by_ref().take(part.scores + usize::from(part.draws)).for_each(drop);
@@ -197,13 +210,16 @@ impl Draft {
             return;
         }
         let picks = self.batch.chunks.last().filter(|_| rows > 0).map_or(&[][..], |chunk| &chunk.picks);
-        let draws = picks.last().is_some_and(|pick| matches!(pick.choice, Choice::Draw(_)));
+        let last = picks.last().map(|pick| &pick.choice);
+        let draws = matches!(last, Some(Choice::Draw(_) | Choice::Late(_)));
         self.parts.push(Part {
             sequence: id,
             lease: worker.cache.share(&resident.lease),
             pages,
             scores: picks.len() - usize::from(draws),
             draws,
+            late_draw: matches!(last, Some(Choice::Late(_))).then(|| resident.last_draw_index()),
+            is_void: false,
             export: if let Goal::Export(room) = resident.sequence.goal { Some(room) } else { None },
             completes: resident.is_planned_export(),
         });

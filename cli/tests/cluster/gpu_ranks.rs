@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::flips::Load;
 use crate::gpu::{gpu, say};
 use crate::harness::{Process, bits, eventually, fixture, prompt, sampled};
+use crate::late_draws::assert_same_bits_when_overlapped;
 use crate::ranks_rig::{self, Faults, GEMMA, LLAMA, end_of, pids};
 use crate::reference::check_fixture;
 use crate::same_bits::{assert_same_bits, references};
@@ -69,6 +70,15 @@ async fn flipped_bits_change_no_answer_and_no_stored_page() {
     let flags = "--device cuda --enable-deterministic-inference --chunked-prefill-size 256 --max-running-requests 4";
     let load = Load { model: GEMMA, flags, ranks: 1, flips: 60, conversations: 1, longest: 64, turn: 6 };
     assert!(load.run().await > 0);
+}
+
+#[tokio::test]
+async fn penalties_and_grammars_give_the_bits_of_one_step_at_a_time() {
+    let Some(_) = gpu("late draws on CUDA") else { return };
+    let flags = "--device cuda --enable-deterministic-inference --max-total-tokens 2048 --chunked-prefill-size 256";
+    let setups = ["", "--disable-cuda-graph", "--tp-size 2", "--pp-size 2"];
+    let setups = &setups[..if baton_kernels::cuda::gpu_count() >= 2 { 4 } else { 2 }];
+    assert_same_bits_when_overlapped(&format!("{flags} --max-running-requests 4"), setups).await;
 }
 
 #[tokio::test]

@@ -18,6 +18,7 @@ mod handoff;
 mod hints;
 mod hints_rig;
 mod keys;
+mod late_draws;
 mod lifecycle;
 mod operate;
 mod partial_pages;

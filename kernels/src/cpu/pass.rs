@@ -1,7 +1,7 @@
 //! One forward pass: each operation of [`Forward`] hands its buffers to a kernel.
 //!
-//! The kernels are sound because a [`Plan`] fits the buffers and the arenas, each matrix is checked against the buffers
-//! that it joins, and the pass has the back end to itself.
+//! The kernels are sound because a valid batch fits the buffers and the arenas and writes distinct pages, each matrix is
+//! checked against the buffers that it joins, and the pass has the back end to itself.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -35,15 +35,15 @@ pub fn run<V: Vector>(
     if cpu.shape.split.ranks() > 1 && cpu.links.is_none() {
         return Err(BackendError::Device("this rank is not linked to the others".to_owned()));
     }
-    let plan = Plan::new(batch, &cpu.shape, &cpu.caches, &cpu.picked)
-        .map_err(|cause| BackendError::Device(format!("a batch cannot be run: {cause}")))?;
+    cpu.shape.validate(batch, cpu.caches.iter().map(|cache| &cache.group), cpu.picked.len())?;
+    let plan = Plan::new(batch, cpu.caches.len(), &cpu.picked);
     for cache in cpu.caches.iter().filter(|cache| !cache.group.layout.layers.is_empty()) {
         // SAFETY: see the module.
         unsafe { cache.prepare_rope(&plan.rows, &mut cpu.pool) };
     }
     let (buffers, stamps) = (cpu.buffers, &batch.stamps);
     let (tiles, scored, failure, vector) = Default::default();
-    let mut pass = Pass::<V> { cpu, buffers, plan, stamps, progress, tiles, scored, failure, vector };
+    let mut pass = Pass::<V> { cpu, buffers, batch, plan, stamps, progress, tiles, scored, failure, vector };
     model(&mut pass);
     pass.cpu.itinerary.end_pass();
     pass.failure.map_or(Ok(pass.scored), Err)
@@ -52,6 +52,7 @@ pub fn run<V: Vector>(
 struct Pass<'a, V> {
     cpu: &'a mut Cpu,
     buffers: Buffers,
+    batch: &'a Batch,
     plan: Plan<'a>,
     stamps: &'a [Stamp],
     progress: LayersDone,
@@ -333,6 +334,7 @@ impl<V: Vector> Forward for Pass<'_, V> {
     }
 
     fn pick(&mut self, head: MatrixId) {
+        self.stop_unless(self.cpu.shape.wait_for_draws(self.batch));
         let picks = std::mem::take(&mut self.plan.picks);
         for slab in picks.chunks(self.buffers.slab_rows) {
             if self.failure.is_none() {

@@ -33,10 +33,14 @@ pub fn pick<V: Vector>(logits: &mut [f32], pick: &Pick, position: u32) -> Scored
         top.extend(ranks.into_iter().map(id_of).map(score));
         log_total
     });
+    let sample = |draw: &Draw| match draw.nudges.is_empty() && draw.allowed.is_none() {
+        true => row.draw::<V>(draw, position),
+        false => Logits::new::<V>(&mut adjusted::<V>(row.logits, draw)).draw::<V>(draw, position),
+    };
     let id = match &pick.choice {
         Choice::Given(id) => *id as usize,
-        Choice::Draw(draw) if draw.nudges.is_empty() && draw.allowed.is_none() => row.draw::<V>(draw, position),
-        Choice::Draw(draw) => Logits::new::<V>(&mut adjusted::<V>(row.logits, draw)).draw::<V>(draw, position),
+        Choice::Draw(draw) => sample(draw),
+        Choice::Late(late) => sample(late.wait()),
     };
     Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(row.logits[id], max, log_total)), top }
 }

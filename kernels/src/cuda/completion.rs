@@ -12,7 +12,8 @@ use crate::{BackendError, LayersDone, StepDone};
 
 /// The host's side of one step in flight.
 pub(super) struct Slot {
-    pub plan: Pinned,
+    /// The step's plan, and that of its picks if they are late.
+    pub plans: [Option<Pinned>; 2],
     pub results: Pinned,
     pub marks: Marks,
     pub finished: Event,
@@ -73,7 +74,12 @@ impl Completion {
         let ((release, free), (issued, steps)) = (channel(), channel::<Issued>());
         for _ in 0..slots {
             let (plan, results) = (Pinned::new(context, plan_bytes)?, Pinned::new(context, result_bytes)?);
-            let _ = release.send(Slot { plan, results, marks: Marks::default(), finished: Event::new(context)? });
+            let _ = release.send(Slot {
+                plans: [Some(plan), None],
+                results,
+                marks: Marks::default(),
+                finished: Event::new(context)?,
+            });
         }
         let (context, alarm) = (context.clone(), Alarm::default());
         let awaited = alarm.clone();

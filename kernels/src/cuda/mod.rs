@@ -8,7 +8,6 @@
 mod arena;
 mod attention;
 mod bare_pool;
-mod bounds;
 mod buffers;
 mod ceilings;
 mod compiler;

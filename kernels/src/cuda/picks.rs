@@ -49,9 +49,11 @@ pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
             let alternatives = expected[records.len()];
             let mut record = [0; RECORD_WORDS];
             record[..4].copy_from_slice(&[plan.qo_indptr[index] + pick.row, NONE, alternatives.unwrap_or(NONE), top]);
+            let mut sample = |draw| record[4..14].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row));
             match &pick.choice {
                 Choice::Given(token) => record[1] = *token,
-                Choice::Draw(draw) => record[4..14].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row)),
+                Choice::Draw(draw) => sample(draw),
+                Choice::Late(late) => sample(late.wait()),
             }
             top += alternatives.unwrap_or(0);
             records.push(record);

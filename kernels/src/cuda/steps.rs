@@ -1,10 +1,11 @@
-//! Issues a step: one upload, the kernels, one download, and no wait.
+//! Issues a step: one upload, the kernels, one download, and no wait for the device.
+//!
+//! A step with late draws has a second upload, of its picks alone. The host waits for them while the device runs the rest.
 
 use baton_batch::Batch;
 
 use super::CudaOptions;
 use super::attention::Attention;
-use super::bounds;
 use super::completion::{Completion, Issued, Marks, Slot};
 use super::driver::{Memory, Pinned, Result, Stream};
 use super::gpu::Gpu;
@@ -13,11 +14,15 @@ use super::operation::Operation;
 use super::pages::Pages;
 use super::pass::{Dense, Pass, Scope};
 use super::picks::{self, Expected};
-use super::plan::{Plan, Section};
+use super::plan::Plan;
 use crate::{Group, LayersDone, Shape, StepDone};
 
 /// A prompt's stamps are written, and reported, in about this many blocks of layers.
 const LAYER_BLOCKS: usize = 8;
+/// The pieces that a step of one token a chunk is replayed from: the first alone, or the other two.
+const WHOLE_PASS: usize = 0;
+const ALL_BUT_PICKS: usize = 1;
+const LATE_PICKS: usize = 2;
 
 pub(super) struct Steps {
     /// First, so that the steps in flight end before anything that they use is freed.
@@ -68,8 +73,7 @@ impl Steps {
     pub fn step(&mut self, dense: &Dense, stream: &Stream, batch: &Batch, progress: LayersDone, done: StepDone) {
         let planned = self.plan(batch, &dense.shape);
         let mut slot = self.completion.slot();
-        let expected = planned
-            .and_then(|(mode, expected)| self.issue(dense, stream, mode, &mut slot, &expected).map(|()| expected));
+        let expected = planned.and_then(|mode| self.issue(dense, stream, batch, mode, &mut slot));
         if expected.is_err() {
             // No event covers the copies that did start, and the slot is about to be used again.
             let _ = stream.wait();
@@ -77,9 +81,10 @@ impl Steps {
         self.completion.watch(Issued { slot, expected, progress, done });
     }
 
-    fn plan(&mut self, batch: &Batch, shape: &Shape) -> Result<(Mode, Expected)> {
+    /// Plans all but the picks.
+    fn plan(&mut self, batch: &Batch, shape: &Shape) -> Result<Mode> {
         let groups = &self.pages.groups;
-        bounds::check(batch, shape, groups, self.last_picks)?;
+        shape.validate(batch, groups, self.last_picks)?;
         // The first stage of several never sees the picks.
         self.last_picks = if shape.split.pp == 1 { batch.picks().count() } else { 0 };
         let (mode, rows) = Mode::of(batch, shape, &self.options);
@@ -87,51 +92,78 @@ impl Steps {
         Pages::plan_stamps(&mut self.plan, batch);
         let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
         self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
-        let is_last = shape.split.next().is_none();
-        Ok((mode, if is_last { picks::plan(&mut self.plan, batch, shape) } else { Expected::default() }))
+        Ok(mode)
     }
 
     fn issue(
         &mut self,
         dense: &Dense,
         stream: &Stream,
+        batch: &Batch,
         mode: Mode,
         slot: &mut Slot,
-        expected: &Expected,
-    ) -> Result<()> {
+    ) -> Result<Expected> {
+        let (shape, rows) = (&dense.shape, self.padded_rows());
+        let has_picks = shape.split.next().is_none() && batch.picks().next().is_some();
+        let is_late = has_picks && batch.late_draws().next().is_some();
+        let mut expected =
+            if has_picks && !is_late { picks::plan(&mut self.plan, batch, shape) } else { Expected::default() };
         stream.context.bind()?;
-        self.make_room(stream, slot)?;
-        let (plan, bytes) = (self.device_plan.address(), self.plan.bytes());
-        slot.plan[..bytes.len()].copy_from_slice(bytes);
-        // SAFETY: the slot comes back only once `finished` has passed.
-        unsafe { stream.start_upload(plan, &slot.plan[..bytes.len()]) }?;
+        self.upload(stream, &mut slot.plans[0])?;
+        self.launch(dense, stream, mode, |graphs, pass, operations| {
+            let (receive, own, send) = split_at_stage_ends(if rows > 0 { operations } else { &[] });
+            let own = &own[..own.len() - usize::from(is_late)];
+            let mut stamper = Stamper { pass, stamps: batch.stamps.len(), below: 0, marks: &mut slot.marks };
+            pass.run(receive)?;
+            if mode == Mode::Whole {
+                graphs.run(&pass, mode, if is_late { ALL_BUT_PICKS } else { WHOLE_PASS }, own)?;
+            } else {
+                run_in_pieces(graphs, mode, own, has_picks, &mut stamper)?;
+            }
+            stamper.write_below(u32::MAX)?;
+            pass.run(send)
+        })?;
 
-        let rows = self.plan.qo_indptr.last().map_or(0, |&rows| rows as usize);
-        let scope = if mode == Mode::Whole { Scope::AnyDecode } else { Scope::Only(&self.plan) };
-        let pass = Pass { dense, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
-        let mut stamper = Stamper { pass, stamps: self.plan.count(Section::Stamps), below: 0, marks: &mut slot.marks };
-        let (receive, own, send) = split_at_stage_ends(if rows > 0 { &self.operations } else { &[] });
-        pass.run(receive)?;
-        if mode == Mode::Whole {
-            self.graphs.run(&pass, mode, 0, own)?;
-        } else {
-            let has_picks = self.plan.count(Section::Picks) > 0;
-            run_in_pieces(&mut self.graphs, mode, own, has_picks, &mut stamper)?;
+        if is_late {
+            shape.wait_for_draws(batch)?;
+            self.plan.start(batch, rows, &self.pages.groups);
+            (expected, self.record_bytes) = (picks::plan(&mut self.plan, batch, shape), 0);
+            self.upload(stream, &mut slot.plans[1])?;
+            self.launch(dense, stream, mode, |graphs, pass, operations| {
+                let pick = &operations[operations.len() - 1..];
+                if mode == Mode::Whole { graphs.run(&pass, mode, LATE_PICKS, pick) } else { pass.run(pick) }
+            })?;
         }
-        stamper.write_below(u32::MAX)?;
-        pass.run(send)?;
-
         if expected.bytes() > 0 {
             // SAFETY: the results are read only once `finished` has passed.
             unsafe { stream.start_download(&mut slot.results[..expected.bytes()], dense.results.address()) }?;
         }
-        stream.record(&slot.finished)
+        stream.record(&slot.finished).map(|()| expected)
     }
 
-    /// Grows the buffers for a plan that is larger than any before. Only this makes a step wait for the device.
+    fn padded_rows(&self) -> usize {
+        self.plan.qo_indptr.last().map_or(0, |&rows| rows as usize)
+    }
+
+    /// Has `run` launch some of the model's operations, on the plan that was uploaded last.
+    fn launch(
+        &mut self,
+        dense: &Dense,
+        stream: &Stream,
+        mode: Mode,
+        run: impl FnOnce(&mut Graphs, Pass<'_>, &[Operation]) -> Result<()>,
+    ) -> Result<()> {
+        let (plan, rows) = (self.device_plan.address(), self.padded_rows());
+        let scope = if mode == Mode::Whole { Scope::AnyDecode } else { Scope::Only(&self.plan) };
+        let pass = Pass { dense, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
+        run(&mut self.graphs, pass, &self.operations)
+    }
+
+    /// Sends the plan by way of `pinned`. It grows the buffers for a plan that is larger than any before, and only that
+    /// makes a step wait for the device.
     ///
     /// The graphs go with the old buffer, so the ranks of a stage must grow theirs at the same step.
-    fn make_room(&mut self, stream: &Stream, slot: &mut Slot) -> Result<()> {
+    fn upload(&mut self, stream: &Stream, pinned: &mut Option<Pinned>) -> Result<()> {
         let needed = self.plan.bytes().len();
         let common = needed - self.record_bytes;
         assert!(self.record_bytes <= self.record_room, "attention planned more records than it allowed for");
@@ -140,10 +172,13 @@ impl Steps {
             self.graphs.forget();
             self.device_plan = Memory::new(&stream.context, 2 * common + self.record_room, "a step's plan")?;
         }
-        if needed > slot.plan.len() {
-            slot.plan = Pinned::new(&stream.context, self.device_plan.bytes)?;
-        }
-        Ok(())
+        let pinned = match pinned {
+            Some(pinned) if needed <= pinned.len() => pinned,
+            _ => pinned.insert(Pinned::new(&stream.context, self.device_plan.bytes)?),
+        };
+        pinned[..needed].copy_from_slice(self.plan.bytes());
+        // SAFETY: its slot comes back only once `finished` has passed.
+        unsafe { stream.start_upload(self.device_plan.address(), &pinned[..needed]) }
     }
 }
 

@@ -23,6 +23,7 @@ pub fn pick(logits: &[f32], pick: &Pick, position: u32) -> Scored {
     let id = match &pick.choice {
         Choice::Given(id) => *id,
         Choice::Draw(settings) => draw(logits.clone(), settings, position),
+        Choice::Late(late) => draw(logits.clone(), late.wait(), position),
     };
     let Some(alternatives) = pick.logprobs else { return Scored { id, logprob: None, top: Vec::new() } };
     let ranked = ranked(&logits);

@@ -60,6 +60,7 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
         (Chunk { picks: pick(2, 0).into(), ..good.clone() }, "no row 2"),
         (Chunk { picks: pick(0, 11).into(), ..good.clone() }, "token 11"),
     ];
+    assert_names(rig.step(&Batch { chunks: vec![good.clone(); 2], stamps: Vec::new() }), "written twice");
     for (chunk, cause) in cases {
         assert_names(rig.step(&Batch { chunks: vec![chunk], stamps: Vec::new() }), cause);
     }

@@ -1,6 +1,8 @@
 //! The sampler's definition does what its settings say, and the back end follows it on any logits.
 
-use baton_batch::{Choice, Draw, Input, Nudge, Pick};
+use std::sync::Arc;
+
+use baton_batch::{Choice, Chunk, Draw, Input, Nudge, Pick};
 use baton_kernels::Dtype;
 use baton_kernels::reference::sample;
 use rand::rngs::SmallRng;
@@ -118,8 +120,12 @@ fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
             assert!(scored.top.iter().all(|top| top.id < VOCAB && top.logprob.is_finite()));
         }
         for isa in paths() {
-            let mut rig = Rig::new(&model, isa, 2, 16);
-            let found = rig.run(vec![rig.chunk(0, 0, Input::Known(vec![0]), picks.clone())]);
+            let mut rig = Rig::new(&model, isa, 2, 1);
+            let chunk = |(at, pick): (usize, &Pick)| Chunk {
+                pages: Arc::new(rig.page(0, at).into_iter().map(|page| vec![page]).collect()),
+                ..rig.chunk(0, 0, Input::Known(vec![0]), vec![pick.clone()])
+            };
+            let found = rig.run(picks.iter().enumerate().map(chunk).collect());
             assert_eq!(found.len(), picks.len());
             for ((found, expected), pick) in found.iter().zip(&expected).zip(&picks) {
                 assert_eq!(found, expected, "{isa}, {pick:?}");

@@ -1,7 +1,9 @@
 //! Attention alone, over caches of random K and V. RoPE's frequencies are zero, so it changes nothing.
 
-use std::ops::Range;
+use std::ops::{Range, RangeFrom};
+use std::sync::Arc;
 
+use baton_batch::Chunk;
 use baton_kernels::cuda::Buffer;
 use baton_kernels::{Backend, Shape};
 use rand::SeedableRng;
@@ -63,9 +65,30 @@ impl Cached {
         let (count, width) = (rows.clone().count(), self.rig.shape.heads * self.rig.shape.head_dim);
         self.rig.cuda.write(Buffer::Qkv, &rows.flatten().copied().collect::<Vec<_>>()).unwrap();
         self.rig.cuda.write(Buffer::Attended, &vec![f32::NAN; count * width]).unwrap();
-        let chunks = chunks.iter().map(|(sequence, tokens)| self.rig.rows(*sequence, tokens.start, tokens.len()));
-        self.rig.run(chunks.collect(), &|pass| pass.attend(layer));
+        let mut spare = 0..;
+        let chunk = |(sequence, tokens): &(usize, Range<usize>)| {
+            let mut chunk = self.rig.rows(*sequence, tokens.start, tokens.len());
+            if chunks.iter().filter(|(other, _)| other == sequence).count() > 1 {
+                self.copy_own_pages(&mut chunk, &mut spare);
+            }
+            chunk
+        };
+        self.rig.run(chunks.iter().map(chunk).collect(), &|pass| pass.attend(layer));
         self.rig.cuda.read(Buffer::Attended, count).unwrap().chunks(width).map(<[f32]>::to_vec).collect()
+    }
+
+    /// A chunk has the pages of its own tokens to itself. So one of several from a sequence gets copies, in these
+    /// pages of the last sequence.
+    fn copy_own_pages(&self, chunk: &mut Chunk, spare: &mut RangeFrom<usize>) {
+        assert!(self.sequences.len() < rig::SEQUENCES, "no sequence is spare");
+        let first = chunk.start as usize / self.rig.groups[0].layout.page_tokens;
+        for (index, place) in (first..chunk.pages[0].len()).zip(spare) {
+            for (group, copy) in self.rig.page(rig::SEQUENCES - 1, place).into_iter().enumerate() {
+                let page = std::mem::replace(&mut Arc::make_mut(&mut chunk.pages)[group][index], copy);
+                let arena = &*self.rig.arenas[group];
+                rig::write(arena, &[rig::span(arena.layout(), copy)], &self.rig.bytes(group, page));
+            }
+        }
     }
 
     /// Weights and the result are each rounded to bf16 once, which bounds the error by the weighted mean of |V|.

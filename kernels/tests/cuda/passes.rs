@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use baton_batch::{Batch, Choice, Chunk, Draw, Input, Nudge, Pick, Stamp};
+use baton_batch::{Batch, Choice, Chunk, Draw, Input, LateDraw, Nudge, Pick, Stamp};
 use baton_hicache::{PageId, Tag, trailer};
 use baton_kernels::cuda::{Buffer, Cuda, CudaOptions};
 use baton_kernels::{Backend, Dtype, Forward, Projection, Shape};
@@ -303,6 +303,30 @@ fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
             assert_eq!(after.pageable_copies, before.pageable_copies);
             if options.decode_graphs && (round, rows) == (1, 1) {
                 assert_eq!(after, Counts { graph_launches: before.graph_launches + 1, ..before });
+            }
+        }
+    }
+}
+
+#[test]
+fn late_draws_give_the_same_picks_and_cost_a_decode_step_one_more_graph_and_no_wait() {
+    needs_gpu!();
+    for (options, rows) in [(EAGER, 1), (GRAPHS, 1), (GRAPHS, 5)] {
+        let mut loaded = Loaded::new(&small_model(), options, 16);
+        let mut chunks = [0, 1].map(|sequence| loaded.chunk(sequence, 0, Input::Known(vec![3; rows]))).to_vec();
+        let Choice::Draw(draw) = &mut chunks[1].picks[0].choice else { unreachable!() };
+        draw.allowed = Some([0, 1 << 9].into());
+        let (draw, expected) = (draw.clone(), loaded.run(chunks.clone()));
+        assert_eq!(expected[1].id, 41);
+        for round in 0..4 {
+            let (late, draw, before) = (LateDraw::default(), draw.clone(), counts());
+            chunks[1].picks[0].choice = Choice::Late(late.clone());
+            std::thread::spawn(move || late.set(draw));
+            assert_eq!(loaded.run(chunks.clone()), expected);
+            if let Some((before, after)) =
+                before.zip(counts()).filter(|_| options.decode_graphs && (round, rows) == (3, 1))
+            {
+                assert_eq!(after, Counts { graph_launches: before.graph_launches + 2, ..before });
             }
         }
     }

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_batch::{Batch, LateDraw};
 use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageId, PageKey, Tag};
-use baton_request::{PeerHint, Request};
+use baton_request::{Guide, PeerHint, Request};
 use baton_scheduler::{
     Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
     Scheduler, Tick, Verdict,
@@ -16,7 +17,7 @@ use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, Tr
 
 use crate::crashes::Bug;
 use crate::damage::Truth;
-use crate::model::{LAYERS, VOCAB};
+use crate::model::{Hashing, LAYERS, VOCAB};
 use crate::rank::{FakeRank, Page, Tile};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
@@ -65,6 +66,8 @@ pub enum Lane {
     Transfer(usize, usize, CommandId),
     /// Messages of the room that a node opened, to prefill or from it.
     Room(usize, RoomId, bool),
+    /// A node works out a request's next mask.
+    Mask(usize, RequestId),
 }
 
 pub enum Work {
@@ -73,6 +76,11 @@ pub enum Work {
     Deliver(usize, Event),
     /// A read that nobody waits for any more.
     Land(Arc<Order>),
+}
+
+fn late_draws(order: &Order) -> impl Iterator<Item = &LateDraw> {
+    let batch = if let Command::Step { batch, .. } = &order.command { Some(batch) } else { None };
+    batch.into_iter().flat_map(Batch::late_draws)
 }
 
 pub struct Node {
@@ -121,7 +129,7 @@ pub struct Cluster {
     pub now: Tick,
     pub outputs: BTreeMap<RequestId, Vec<baton_request::Event>>,
     /// Every batch that was issued, with its node.
-    pub batches: Vec<(usize, baton_batch::Batch)>,
+    pub batches: Vec<(usize, Batch)>,
     /// L3, which all nodes share, by layer group.
     pub store: HashMap<(PageKey, usize), Page>,
     /// Given each order on its way to a rank, with the rank's number. It says what arrives.
@@ -131,7 +139,7 @@ pub struct Cluster {
     /// If it is set, a request's `sample` numbers its tenant, and this has the tenant that each page was used for.
     pub owners: Option<HashMap<Tag, u32>>,
     /// For the next request that is submitted.
-    pub next_guide: Option<Box<dyn baton_request::Guide>>,
+    pub next_guide: Option<Box<dyn Guide>>,
     pub bug: Option<Bug>,
     pub truth: Truth,
     pub lanes: BTreeMap<Lane, VecDeque<Work>>,
@@ -154,7 +162,8 @@ impl Cluster {
         self.nodes[node].scheduler.check(request).unwrap();
         let id = RequestId(self.outputs.len() as u64);
         self.outputs.insert(id, Vec::new());
-        let (mut request, guide) = (Box::new(request.clone()), self.next_guide.take());
+        let hashing = request.grammar.as_ref().map(|_| Box::new(Hashing::after(request.output())) as Box<dyn Guide>);
+        let (mut request, guide) = (Box::new(request.clone()), self.next_guide.take().or(hashing));
         if self.bug == Some(Bug::DropSalt) {
             request.namespace.cache_salt.clear();
         }
@@ -172,8 +181,10 @@ impl Cluster {
         PeerHint { peer: address(holder), ids: ids.map(EventId::unsigned).collect() }
     }
 
+    /// Those that can go on. A step's last layer waits for its late draws.
     pub fn lanes(&self) -> Vec<Lane> {
-        self.lanes.keys().copied().collect()
+        let waits = |work: &Work| matches!(work, Work::Layer(order, layer) if layer + 1 == LAYERS && late_draws(order).any(|it| it.get().is_none()));
+        self.lanes.iter().filter(|(_, works)| !waits(&works[0])).map(|(&lane, _)| lane).collect()
     }
 
     /// The orders that a rank has yet to carry out, but for steps.
@@ -231,7 +242,7 @@ impl Cluster {
                     }
                     Command::Read(read) => outcome = self.read(node, rank, read, fault),
                     Command::Check(..) if self.bug == Some(Bug::SkipChecks) => outcome = Outcome::Bad(Vec::new()),
-                    Command::Fence(_) | Command::Cancel(_) | Command::Step { .. } => {}
+                    Command::Fence(_) | Command::Cancel(_) | Command::Draws(..) | Command::Step { .. } => {}
                     command => {
                         let Node { ranks, config, .. } = &mut self.nodes[node];
                         let span = config.window.map(|window| window.span);
@@ -296,6 +307,10 @@ impl Cluster {
         while let Some(action) = self.nodes[node].scheduler.poll() {
             match action {
                 Action::ToRanks(order) => self.command(node, &order),
+                Action::Advance(id, mut guide, token) => {
+                    let advanced = Event::Advanced(id, guide.accept(token).map(|()| guide));
+                    self.push(Lane::Mask(node, id), Work::Deliver(node, advanced));
+                }
                 Action::Damaged(_) => {}
                 Action::Verified(verdict) => self.nodes[node].verdict = Some(verdict),
                 Action::Halt(reason) => self.nodes[node].halted = Some(reason),
@@ -341,6 +356,15 @@ impl Cluster {
         self.follow_pages(node, order);
         match &order.command {
             Command::Step { batch, .. } => self.batches.push((node, batch.clone())),
+            // The ranks share each order, and so its late draws.
+            Command::Draws(step, draws) => {
+                for work in self.lanes.range(Lane::Rank(node, 0)..Lane::Rank(node + 1, 0)).flat_map(|(_, works)| works)
+                {
+                    let Work::Layer(order, _) = work else { continue };
+                    let late = late_draws(order).filter(|_| order.id == *step);
+                    late.zip(draws).for_each(|(late, draw)| late.set(draw.clone()));
+                }
+            }
             Command::Fence(room) if self.bug == Some(Bug::ReleaseOnTimeout) => self.abandon_reads(node, *room),
             _ => {}
         }

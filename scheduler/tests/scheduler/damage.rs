@@ -112,9 +112,10 @@ fn a_bad_hit_gives_no_token_and_no_page_though_steps_go_on_during_its_check() {
     let id = cluster.submit(0, &longer, None);
     // Its lookup, and then every step of its answer.
     cluster.run(is_transfer);
-    let before = cluster.batches.len();
+    cluster.batches.clear();
     cluster.run(|lane| !is_transfer(lane));
-    assert_eq!((cluster.batches.len() - before, cluster.outputs[&id].len()), (8, 0));
+    let rows: usize = cluster.batches.iter().map(|(_, batch)| batch.rows()).sum();
+    assert_eq!((rows, cluster.outputs[&id].len()), (7, 0), "two of its nine steps had been issued");
     assert_eq!(cluster.held(0, &longer), [16; 3]);
 
     cluster.run(|_| true);

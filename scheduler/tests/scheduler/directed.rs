@@ -1,9 +1,7 @@
 //! Particular orders of events, and the decisions that they must lead to.
 
-use std::sync::Arc;
-
 use baton_batch::{Batch, Choice, Chunk, Input, Nudge};
-use baton_request::{Event as Output, Failure, Guide, Request, Sampling, Started, Stop, Ticket};
+use baton_request::{Event as Output, Failure, Request, Sampling, Started, Stop, Ticket};
 use baton_scheduler::{Config, Event, RequestId};
 use baton_transfer::protocol::{Ready, RoomId, ToDecode};
 
@@ -163,7 +161,7 @@ fn penalties_bias_and_early_stop_tokens_become_nudges() {
     cluster.run(|_| true);
     let nudges = |(_, batch): &(usize, Batch)| match &batch.chunks[0].picks[0].choice {
         Choice::Draw(draw) => draw.nudges.clone(),
-        Choice::Given(_) => unreachable!("no scores were asked for"),
+        other => unreachable!("{other:?}"),
     };
     let nudge = |token, penalty, add| Nudge { token, penalty, add };
     assert_eq!(nudges(&cluster.batches[0]), [nudge(3, 1.5, 0.0), nudge(7, 1.0, 2.0), nudge(9, 1.0, f32::NEG_INFINITY)]);
@@ -191,39 +189,4 @@ fn samples_count_against_the_queue_before_they_come_and_a_stranded_request_goes_
         cluster.advance(*cluster.lanes().last().unwrap(), false);
     }
     assert!(cluster.outputs[&queued].is_empty());
-}
-
-/// Its mask is the last token that it was given, and it fails at the third.
-#[derive(Debug)]
-struct Echo(Arc<[u32]>, usize);
-
-impl Guide for Echo {
-    fn allowed(&self) -> &Arc<[u32]> {
-        &self.0
-    }
-
-    fn accept(&mut self, token: u32) -> Result<(), Failure> {
-        *self = Self([token].into(), self.1 + 1);
-        if self.1 < 3 { Ok(()) } else { Err(Failure::invalid("regex", "too costly")) }
-    }
-}
-
-#[test]
-fn each_draw_waits_for_its_mask_and_a_guide_that_fails_ends_only_its_answer() {
-    let mut cluster = Cluster::new([Config { steps_in_flight: 2, ..config(1, 4, 32) }]);
-    cluster.next_guide = Some(Box::new(Echo([0].into(), 0)));
-    let (guided, free) = (cluster.submit(0, &request(0, 5, 8), None), cluster.submit(0, &request(1, 5, 8), None));
-    cluster.run(|_| true);
-    let [_, Output::Token(first), Output::Token(second), Output::Token(_), Output::Failed(_)] =
-        &cluster.outputs[&guided][..]
-    else {
-        panic!("{:?}", cluster.outputs[&guided])
-    };
-    let masks = cluster.batches.iter().flat_map(|(_, batch)| batch.picks()).filter_map(|pick| match &pick.choice {
-        Choice::Draw(draw) => Some(draw.allowed.as_ref()?[0]),
-        Choice::Given(_) => None,
-    });
-    assert_eq!(masks.collect::<Vec<_>>(), [0, first.id, second.id]);
-    assert!(matches!(cluster.outputs[&free].last(), Some(Output::Finished(_))));
-    assert!(cluster.nodes[0].scheduler.stats().is_clean());
 }

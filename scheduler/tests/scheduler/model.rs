@@ -1,8 +1,10 @@
 //! A model whose KV for a token is a hash of all the KV before it, so that one wrong row changes the answer.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
-use baton_request::{Event, Finish, Request, Scored, TokenId};
+use baton_batch::Draw;
+use baton_request::{Event, Failure, Finish, Guide, Request, Scored, TokenId};
 
 pub const VOCAB: u32 = 12;
 pub const LAYERS: u32 = 3;
@@ -21,9 +23,36 @@ pub fn score(kv: u64, id: TokenId) -> Scored {
     Scored { id, logprob: Some(-((hash((kv, id)) % 1000) as f32)), top: Vec::new() }
 }
 
-/// `penalty` is the sum of what is taken off the logits.
-pub fn draw(kv: u64, seed: u64, penalty: u32) -> Scored {
-    score(kv, (hash((kv, seed, penalty)) % u64::from(VOCAB)) as TokenId)
+/// The token depends on the sum of what is taken off the logits, and on the mask.
+fn sample(kv: u64, seed: u64, penalty: u32, mask: Option<&Arc<[u32]>>) -> Scored {
+    score(kv, (hash((kv, seed, penalty, mask)) % u64::from(VOCAB)) as TokenId)
+}
+
+pub fn draw(kv: u64, draw: &Draw) -> Scored {
+    sample(kv, draw.seed, -draw.nudges.iter().map(|it| it.add).sum::<f32>() as u32, draw.allowed.as_ref())
+}
+
+/// Follows any grammar. Its mask is a hash of the output so far.
+#[derive(Debug)]
+pub struct Hashing(Arc<[u32]>);
+
+impl Hashing {
+    pub fn after(output: &[TokenId]) -> Self {
+        let mut guide = Self([0].into());
+        output.iter().for_each(|&token| guide.accept(token).unwrap());
+        guide
+    }
+}
+
+impl Guide for Hashing {
+    fn allowed(&self) -> &Arc<[u32]> {
+        &self.0
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<(), Failure> {
+        self.0 = [hash((&self.0, token)) as u32].into();
+        Ok(())
+    }
 }
 
 /// The prompt's scores and the answer, with no cache and no scheduler.
@@ -32,9 +61,12 @@ fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
     request.prompt.iter().for_each(|&token| kv.push(next_kv(&kv, token)));
     let from = request.prompt_scoring.map_or(usize::MAX, |scoring| scoring.from as usize);
     let scores = (from..request.prompt.len()).map(|at| score(kv[at - 1], request.prompt[at])).collect();
-    let mut answer = Vec::new();
+    let (mut answer, mut guide) = (Vec::new(), Hashing::after(&[]));
     for index in 0..request.stop.max_tokens.unwrap() {
-        let token = draw(*kv.last().unwrap(), request.sampling.seed, index * request.sampling.frequency_penalty as u32);
+        let (penalty, mask) =
+            (index * request.sampling.frequency_penalty as u32, request.grammar.as_ref().map(|_| &guide.0));
+        let token = sample(*kv.last().unwrap(), request.sampling.seed, penalty, mask);
+        guide.accept(token.id).unwrap();
         kv.push(next_kv(&kv, token.id));
         answer.push(token);
         if request.stop.ids.contains(&answer[index as usize].id) {

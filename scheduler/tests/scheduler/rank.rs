@@ -1,8 +1,8 @@
 //! A rank whose pages hold hashes. It also checks the promises that a batch makes to a back end.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
-use baton_batch::{Batch, Choice, Input};
+use baton_batch::{Batch, Choice, Draw, Input, Limits, PoolSize};
 use baton_hicache::{Block, FULL, PageId, PerGroup, Tag, Tier, WINDOW};
 use baton_request::Scored;
 use baton_scheduler::Ledger;
@@ -89,7 +89,10 @@ impl FakeRank {
     /// Runs one layer of a step in every group, and gives the picks that its KV would make.
     pub fn run_layer(&mut self, batch: &Batch, layer: u32) -> Vec<Scored> {
         let (mut picks, page_tokens) = (Vec::new(), self.page_tokens);
-        let mut written = HashSet::new();
+        let pools =
+            (0..=usize::from(self.window_span.is_some())).map(|_| PoolSize { pages: 1000, page_tokens }).collect();
+        let (vocab, last_picks) = (model::VOCAB as usize, self.last_picks.len());
+        batch.validate(&Limits { max_rows: 1000, max_context: 1000, vocab, pools, last_picks }).unwrap();
         for chunk in &batch.chunks {
             let tokens = match chunk.input {
                 Input::Known(ref tokens) => tokens.clone(),
@@ -107,7 +110,6 @@ impl FakeRank {
             for (at, &token) in (start..).zip(&tokens) {
                 kv.push(model::next_kv(&kv, token));
                 for (tile, row) in (0..chunk.pages.len()).map(|group| place(group, at)) {
-                    assert!(written.insert((tile, row)), "two chunks write one row");
                     let tile = self.tiles.entry(tile).or_default();
                     tile.rows.insert(row, kv[at]);
                     (tile.tag, tile.is_flipped) = (None, false);
@@ -117,9 +119,9 @@ impl FakeRank {
                 let kv = kv[start + pick.row as usize];
                 match &pick.choice {
                     Choice::Given(token) => model::score(kv, *token),
-                    Choice::Draw(draw) => {
-                        model::draw(kv, draw.seed, -draw.nudges.iter().map(|it| it.add).sum::<f32>() as u32)
-                    }
+                    Choice::Draw(draw) => model::draw(kv, draw),
+                    // Only the last layer's picks count, and it waits for them.
+                    Choice::Late(late) => model::draw(kv, late.get().unwrap_or(&Draw::GREEDY)),
                 }
             }));
         }

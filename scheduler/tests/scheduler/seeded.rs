@@ -18,6 +18,7 @@ use rand::{Rng, SeedableRng};
 use crate::clients::Client;
 use crate::cluster::{Cluster, Lane, config};
 use crate::crashes::Bug;
+use crate::late::any_grammar;
 use crate::model::{VOCAB, hash};
 
 const NODES: usize = 3;
@@ -84,6 +85,7 @@ fn random_request(rng: &mut SmallRng) -> Request {
             min_tokens: 0,
         },
         prompt_scoring: rng.random_bool(0.2).then(|| PromptScoring { from: rng.random_range(1..30), top: 0 }),
+        grammar: rng.random_bool(0.2).then(any_grammar),
         ..Request::default()
     }
 }
@@ -149,7 +151,7 @@ impl Simulation {
         assert!(self.tally.turns < 1_000_000, "the cluster makes no progress");
         self.frozen = self.frozen.and_then(|(node, turns)| Some((node, turns.checked_sub(1)?)));
         let mut lanes = self.cluster.lanes();
-        lanes.retain(|&(Lane::Rank(at, _) | Lane::Transfer(at, ..) | Lane::Room(at, ..))| {
+        lanes.retain(|&(Lane::Rank(at, _) | Lane::Transfer(at, ..) | Lane::Room(at, ..) | Lane::Mask(at, _))| {
             self.frozen.is_none_or(|(node, _)| at != node)
         });
         let Some(&lane) = lanes.choose(&mut self.rng) else { return false };
@@ -255,6 +257,7 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
             ("resumed answers", resumed),
             ("flips at rest", flips[0]),
             ("flips in use", flips[1]),
+            ("masks that missed their step", sum(|it| it.late_masks)),
             ("preemptions", sum(|it| it.preemptions)),
             ("hand-offs", sum(|it| it.imports)),
             ("failed hand-offs", sum(|it| it.failed_imports)),

@@ -1,0 +1,190 @@
+//! Checks a batch before a back end plans it. Kernels trust their plan: a stray address, or a page with two writers, would
+//! spoil every request on the device.
+
+use baton_hicache::{PageId, PerGroup};
+use baton_request::TokenId;
+
+use crate::{Batch, Choice, Chunk, Draw, Input};
+
+/// What a batch must fit.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Tokens in a batch.
+    pub max_rows: usize,
+    /// Tokens in a sequence.
+    pub max_context: usize,
+    /// Logits in a row.
+    pub vocab: usize,
+    /// One for each layer group.
+    pub pools: PerGroup<PoolSize>,
+    /// The picks of the step before, as far as this rank knows their tokens.
+    pub last_picks: usize,
+}
+
+/// One layer group's arena.
+#[derive(Clone, Copy, Debug)]
+pub struct PoolSize {
+    /// The scratch page included.
+    pub pages: usize,
+    /// Tokens in a page.
+    pub page_tokens: usize,
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise()) }
+}
+
+impl Batch {
+    /// Checks that it stays within `limits`, and that each page which it writes has one user. An error says what is
+    /// wrong. Late draws are checked by [`wait_for_draws`](Self::wait_for_draws).
+    pub fn validate(&self, limits: &Limits) -> Result<(), String> {
+        require(self.rows() <= limits.max_rows, || format!("{} rows are more than {}", self.rows(), limits.max_rows))?;
+        self.chunks.iter().try_for_each(|chunk| chunk.validate(limits))?;
+        let has_groups = self.stamps.iter().all(|stamp| stamp.pages.len() == limits.pools.len());
+        require(has_groups, || "a stamp lacks a layer group".to_owned())?;
+        limits.pools.iter().enumerate().try_for_each(|(group, &pool)| {
+            self.validate_tables(group, pool)?;
+            self.validate_stamps(group, pool)
+        })
+    }
+
+    /// Blocks until its late draws have come, and checks them against a vocabulary of this size.
+    pub fn wait_for_draws(&self, vocab: usize) -> Result<(), String> {
+        self.late_draws().try_for_each(|late| check_draw(late.wait(), vocab))
+    }
+
+    fn validate_tables(&self, group: usize, pool: PoolSize) -> Result<(), String> {
+        let (mut written, mut read) = (PageSet::new(pool), Vec::with_capacity(self.chunks.len()));
+        for chunk in &self.chunks {
+            let (table, end) = (&chunk.pages[group], chunk.start as usize + chunk.rows());
+            require(table.len() * pool.page_tokens >= end, || {
+                format!("{} pages cannot hold {end} tokens", table.len())
+            })?;
+            table.iter().max().into_iter().try_for_each(|&page| check_page(page, pool))?;
+            let (before, own) =
+                table[..end.div_ceil(pool.page_tokens)].split_at(chunk.start as usize / pool.page_tokens);
+            own.iter()
+                .try_for_each(|&page| require(written.insert(page), || format!("page {} is written twice", page.0)))?;
+            read.push(before);
+        }
+        let shared = read.into_iter().flatten().find(|&&page| page.is_real() && written.contains(page));
+        shared.map_or(Ok(()), |page| Err(format!("page {} is read by one chunk and written by another", page.0)))
+    }
+
+    fn validate_stamps(&self, group: usize, pool: PoolSize) -> Result<(), String> {
+        let mut stamped = PageSet::new(pool);
+        self.stamps.iter().try_for_each(|stamp| {
+            let page = stamp.pages[group];
+            require(stamp.rows as usize <= pool.page_tokens, || format!("a stamp has {} rows", stamp.rows))?;
+            check_page(page, pool)?;
+            require(!page.is_real() || stamped.insert(page), || format!("page {} is stamped twice", page.0))
+        })
+    }
+}
+
+impl Chunk {
+    fn validate(&self, limits: &Limits) -> Result<(), String> {
+        match self.input {
+            Input::Known(ref tokens) => tokens.iter().try_for_each(|&token| check_token(token, limits.vocab)),
+            Input::SampledBy { pick } => {
+                require((pick as usize) < limits.last_picks, || format!("the last step has no pick {pick}"))
+            }
+        }?;
+        let (start, end) = (self.start as usize, self.start as usize + self.rows());
+        require(start < end && end <= limits.max_context, || format!("a chunk has the positions {start}..{end}"))?;
+        require(self.pages.len() == limits.pools.len(), || "a chunk lacks a layer group".to_owned())?;
+        require(self.picks.is_sorted_by(|a, b| a.row < b.row), || "picks are out of order".to_owned())?;
+        self.picks.iter().try_for_each(|pick| {
+            require((pick.row as usize) < self.rows(), || format!("a chunk has no row {} to pick", pick.row))?;
+            match &pick.choice {
+                Choice::Given(token) => check_token(*token, limits.vocab),
+                Choice::Draw(draw) => check_draw(draw, limits.vocab),
+                Choice::Late(_) => Ok(()),
+            }
+        })
+    }
+}
+
+fn check_draw(draw: &Draw, vocab: usize) -> Result<(), String> {
+    let fits = draw.nudges.iter().all(|nudge| (nudge.token as usize) < vocab)
+        && draw.allowed.as_ref().is_none_or(|words| words.len() == vocab.div_ceil(32));
+    require(fits, || format!("a draw is outside a vocabulary of {vocab}"))
+}
+
+fn check_token(token: TokenId, vocab: usize) -> Result<(), String> {
+    require((token as usize) < vocab, || format!("token {token} is outside a vocabulary of {vocab}"))
+}
+
+fn check_page(page: PageId, pool: PoolSize) -> Result<(), String> {
+    require(page.index() < pool.pages, || format!("page {} is outside a pool of {}", page.0, pool.pages))
+}
+
+/// A bit for each page of a pool.
+struct PageSet(Vec<u64>);
+
+impl PageSet {
+    fn new(pool: PoolSize) -> Self {
+        Self(vec![0; pool.pages.div_ceil(64)])
+    }
+
+    fn contains(&self, page: PageId) -> bool {
+        self.0[page.index() / 64] >> (page.index() % 64) & 1 == 1
+    }
+
+    /// Says whether the page is new.
+    fn insert(&mut self, page: PageId) -> bool {
+        let is_new = !self.contains(page);
+        self.0[page.index() / 64] |= 1 << (page.index() % 64);
+        is_new
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_hicache::Tag;
+
+    use super::*;
+    use crate::{LateDraw, Nudge, Pick, Picks, Stamp};
+
+    fn limits() -> Limits {
+        let pools = [PoolSize { pages: 100, page_tokens: 4 }].into_iter().collect();
+        Limits { max_rows: 16, max_context: 16, vocab: 10, pools, last_picks: 0 }
+    }
+
+    fn chunk(start: u32, rows: usize, pages: &[u32]) -> Chunk {
+        let pages = PerGroup::from_iter([pages.iter().copied().map(PageId).collect()]).into();
+        Chunk { start, input: Input::Known(vec![1; rows]), pages, picks: Picks::new() }
+    }
+
+    fn stamp(page: u32, rows: u32) -> Stamp {
+        Stamp { pages: [PageId(page)].into_iter().collect(), rows, tag: Tag([0; 16]) }
+    }
+
+    #[test]
+    fn a_page_that_is_written_has_one_user() {
+        let verdict = |chunks: &[Chunk], stamps: &[Stamp]| {
+            Batch { chunks: chunks.to_vec(), stamps: stamps.to_vec() }.validate(&limits()).err().unwrap_or_default()
+        };
+        let first = chunk(4, 5, &[1, 2, 70]);
+        let sharing = [first.clone(), chunk(8, 1, &[1, 0, 4, 2])];
+        assert_eq!(verdict(&sharing, &[stamp(2, 4), stamp(0, 4), stamp(0, 4)]), "");
+        assert_eq!(verdict(&[first.clone(), chunk(7, 1, &[1, 70])], &[]), "page 70 is written twice");
+        assert_eq!(verdict(&[chunk(0, 8, &[3, 3])], &[]), "page 3 is written twice");
+        let reader = chunk(4, 1, &[2, 5]);
+        assert_eq!(verdict(&[reader, first], &[]), "page 2 is read by one chunk and written by another");
+        assert_eq!(verdict(&[], &[stamp(2, 4), stamp(2, 3)]), "page 2 is stamped twice");
+        assert_eq!(verdict(&[], &[stamp(2, 5)]), "a stamp has 5 rows");
+        assert_eq!(verdict(&[], &[stamp(100, 4)]), "page 100 is outside a pool of 100");
+    }
+
+    #[test]
+    fn a_late_draw_is_checked_when_it_has_come() {
+        let late = LateDraw::default();
+        let pick = Pick { row: 0, choice: Choice::Late(late.clone()), logprobs: None };
+        let batch = Batch { chunks: vec![Chunk { picks: [pick].into(), ..chunk(0, 1, &[1]) }], stamps: Vec::new() };
+        assert_eq!(batch.validate(&limits()), Ok(()));
+        late.set(Draw { nudges: vec![Nudge { token: 10, penalty: 1.0, add: 1.0 }], ..Draw::GREEDY });
+        assert_eq!(batch.wait_for_draws(11), Ok(()));
+        assert_eq!(batch.wait_for_draws(10), Err("a draw is outside a vocabulary of 10".into()));
+    }
+}
