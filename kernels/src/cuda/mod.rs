@@ -156,7 +156,8 @@ impl Backend for Cuda {
     }
 
     fn describe(&self) -> String {
-        format!("{}, {} matmuls", self.gpu.description, self.dense.matmul.describe())
+        let attention = self.steps.as_ref().map(|steps| format!(", {} attention", steps.attention.describe()));
+        format!("{}, {} matmuls{}", self.gpu.description, self.dense.matmul.describe(), attention.unwrap_or_default())
     }
 
     fn load_matrix(&mut self, parts: &[Tensor<'_>]) -> Result<MatrixId, BackendError> {

@@ -37,7 +37,7 @@ pub(super) struct Steps {
     /// How much of it is kept for attention's records, which always fit, and how much of the plan they are.
     record_room: usize,
     record_bytes: usize,
-    attention: Attention,
+    pub attention: Attention,
     pub pages: Pages,
 }
 

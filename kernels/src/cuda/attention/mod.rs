@@ -103,6 +103,10 @@ impl Attention {
         Ok(attention)
     }
 
+    pub fn describe(&self) -> &'static str {
+        if self.kernels.uses_tma { "wgmma" } else { "mma.sync" }
+    }
+
     /// The most that one group's tiles and split tokens add to a plan. A token has tiles once, or once for each slot.
     pub fn most_record_bytes(&self) -> usize {
         let tiles = (self.max_rows + self.slots) * self.group_size.div_ceil(FEWEST_TILE_QUERIES);
