@@ -1,7 +1,7 @@
 //! The Unix socket over which a holder passes its arenas to readers on its host.
 //!
 //! ```text
-//! both    prove the cluster secret, for this socket's name
+//! both    see that the other is the same user, and prove the cluster secret, for this socket's name
 //! holder  each arena's sizes
 //! holder  a byte that carries a file, for each arena that is not empty
 //! ```
@@ -144,9 +144,20 @@ pub fn wait_for_end(mut stream: &UnixStream) {
 }
 
 fn greet(stream: &UnixStream, name: SocketName, secret: &ClusterSecret, side: Side) -> io::Result<()> {
+    // SAFETY: it takes no pointers.
+    require_user(stream, unsafe { libc::geteuid() })?;
     stream.set_read_timeout(Some(PROMPTLY))?;
     stream.set_write_timeout(Some(PROMPTLY))?;
     tcp::authenticate(stream, secret, side, &name.0)
+}
+
+/// The secret is not enough. It may be empty, and on another host anybody can take a holder's name and pass a reader's
+/// proofs on to that holder.
+fn require_user(stream: &UnixStream, own: u32) -> io::Result<()> {
+    match rustix::net::sockopt::socket_peercred(stream)?.uid.as_raw() {
+        user if user == own => Ok(()),
+        user => Err(io::Error::new(io::ErrorKind::Unsupported, format!("it runs as another user ({user})"))),
+    }
 }
 
 fn receive_file(stream: &UnixStream) -> io::Result<OwnedFd> {
@@ -174,5 +185,18 @@ impl Pipe for UnixStream {
 
     fn cut(&self) {
         let _ = self.shutdown(Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_is_neither_lent_to_another_user_nor_borrowed_from_one() {
+        // SAFETY: it takes no pointers.
+        let (own, (stream, _other_end)) = (unsafe { libc::geteuid() }, UnixStream::pair().unwrap());
+        require_user(&stream, own).unwrap();
+        assert!(require_user(&stream, own + 1).unwrap_err().to_string().contains("another user"));
     }
 }
