@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::thread;
+use std::{env, thread};
 
 use super::compiler::{HOPPER, Source, Target};
 use super::driver::{self, Context, Module, Result};
@@ -70,10 +70,10 @@ pub(super) fn start_driver() -> Result<(i32, usize)> {
     })
 }
 
-/// Why this process has no GPU, if it has none. A GPU whose driver is broken is still one.
+/// Why this process has no GPU, if it has none. A GPU that it was given and cannot use is still one.
 pub fn absence() -> Option<BackendError> {
     let error = start_driver().err()?;
-    let is_hidden = error.to_string().contains("CUDA_ERROR_NO_DEVICE");
+    let is_hidden = env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| matches!(list.as_str(), "" | "-1"));
     (is_hidden || !Path::new("/dev/nvidiactl").exists()).then_some(error)
 }
 

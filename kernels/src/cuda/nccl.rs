@@ -53,8 +53,7 @@ impl Nccl {
     }
 
     fn load(file: &str) -> Result<Self> {
-        Self::find(file).map_err(|error| {
-            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+        Self::find(file).map_err(|cause| {
             BackendError::Unsupported(format!(
                 "several ranks need NCCL 2.13 or later ({cause}): install NVIDIA's libnccl2 package or the \
                  `nvidia-nccl-cu13` wheel (`nvidia-nccl-cu12` for a driver before 580), and put its lib folder on \

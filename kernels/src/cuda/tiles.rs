@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_batch::{Batch, Stamp};
 use baton_hicache::trailer::{Damage, Verdict};
@@ -21,6 +22,9 @@ const MOST_CHECKS: usize = 4096;
 /// Of `Check` in tiles.cu.
 const CHECK_BYTES: usize = 48;
 const VERDICT_BYTES: usize = 4;
+/// Waking from sleep can take longer than pulling a block of layers does. A longer wait is for another process's turn on
+/// the GPU, which is not worth a core.
+const PULL_SPIN: Duration = Duration::from_micros(500);
 
 pub(super) fn source(layout: &Layout) -> Source {
     let defines = vec![
@@ -141,7 +145,7 @@ impl Tiles {
 
     pub fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
         let checks: Vec<_> = spans.iter().map(|&(span, tag)| self.describe(span, tag, Address::NULL)).collect();
-        self.run(&self.kernels.check, &checks, Wait::Sleep)
+        self.run(&self.kernels.check, &checks, Duration::ZERO)
     }
 
     pub fn pull(&self, peer: &Mapping, pulls: &[Pull]) -> io::Result<Vec<Verdict>> {
@@ -154,7 +158,7 @@ impl Tiles {
             let cause = format!("the peer's KV pool has no {} bytes of tiles at {from}", to.len);
             Err(io::Error::new(io::ErrorKind::InvalidData, cause))
         };
-        self.run(&self.kernels.pull, &pulls.iter().map(describe).collect::<io::Result<Vec<_>>>()?, Wait::Spin)
+        self.run(&self.kernels.pull, &pulls.iter().map(describe).collect::<io::Result<Vec<_>>>()?, PULL_SPIN)
     }
 
     fn describe(&self, span: Span, tag: Tag, source: Address) -> Check {
@@ -168,7 +172,7 @@ impl Tiles {
         }
     }
 
-    fn run(&self, kernel: &Kernel, checks: &[Check], wait: Wait) -> io::Result<Vec<Verdict>> {
+    fn run(&self, kernel: &Kernel, checks: &[Check], spin: Duration) -> io::Result<Vec<Verdict>> {
         let Some(most_tiles) = checks.iter().map(|check| check.count).max().filter(|&most| most > 0) else {
             return Ok(vec![Ok(()); checks.len()]);
         };
@@ -188,10 +192,8 @@ impl Tiles {
                 kernel.launch(stream, grid, [&list, &(count as u32), &most_tiles, &tables, &layers, &head, &found])?;
                 // SAFETY: as above.
                 unsafe { stream.start_download(&mut lists[at..], found) }?;
-                match wait {
-                    Wait::Sleep => stream.record(done).and_then(|()| done.wait())?,
-                    Wait::Spin => stream.wait()?,
-                }
+                stream.record(done)?;
+                done.spin_then_wait(spin)?;
                 verdicts.extend(lists[at..].as_chunks().0.iter().map(|&word| self.verdict(u32::from_le_bytes(word))));
             }
             Ok(verdicts)
@@ -205,13 +207,6 @@ impl Tiles {
         let (layer, head) = self.layout.tile_at(word as usize / 2 * self.layout.tile_bytes());
         Err(if word & 1 == 0 { Damage::Checksum { layer, head } } else { Damage::Identity { layer, head } })
     }
-}
-
-/// How a thread waits for its verdicts. Waking from sleep can take longer than pulling a block of layers does.
-#[derive(Clone, Copy)]
-enum Wait {
-    Sleep,
-    Spin,
 }
 
 /// As in tiles.cu.

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
@@ -128,6 +129,17 @@ impl Event {
     /// Sleeps until the stream has passed the point last recorded, if there is one.
     pub fn wait(&self) -> Result<()> {
         call!(cuEventSynchronize(self.raw.0))
+    }
+
+    /// As [`wait`](Self::wait), but it stays awake for the first `spin` of it.
+    pub fn spin_then_wait(&self, spin: Duration) -> Result<()> {
+        let start = Instant::now();
+        // SAFETY: the event is live.
+        while start.elapsed() < spin && unsafe { sys::cuEventQuery(self.raw.0) } == sys::CUresult::CUDA_ERROR_NOT_READY
+        {
+            std::hint::spin_loop();
+        }
+        self.wait()
     }
 }
 
