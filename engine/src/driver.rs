@@ -11,8 +11,9 @@ use baton_request::{CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Reques
 use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, Verdict};
 use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
+use crate::outlet::Outlet;
 use crate::pulse::Pulse;
 use crate::rank::Rank;
 use crate::ranks::Crew;
@@ -21,11 +22,8 @@ use crate::telemetry::Telemetry;
 /// Events that are taken before the scheduler acts. More than one lets a burst of requests share a step.
 const EVENTS_AT_ONCE: usize = 256;
 /// Each mask has a thread to itself, so that none waits behind a costly one. They start when they are needed.
-const MAX_MASK_THREADS: usize = 512;
+const MAX_MASK_THREADS: usize = baton_budget::job::MAX_THREADS;
 pub(crate) const STALLED: &str = "a step has stalled: no rank has computed within --stall-timeout";
-
-/// An answer's events. Its token limit bounds it, so a client that does not read holds up nothing and no page.
-pub(crate) type Outlet = mpsc::UnboundedSender<baton_request::Event>;
 
 pub(crate) enum Message {
     Submit {
@@ -36,6 +34,7 @@ pub(crate) enum Message {
         outlet: Outlet,
         admitted: oneshot::Sender<Result<(), Failure>>,
     },
+    Check(Box<Request>, oneshot::Sender<Result<(), Failure>>),
     Event(Event),
     /// The reply says too whether the worker has stalled.
     Stats(oneshot::Sender<(Stats, bool)>),
@@ -156,6 +155,7 @@ impl Driver {
                 }
                 let _ = admitted.send(verdict);
             }
+            Message::Check(request, reply) => _ = reply.send(self.scheduler.check(&request)),
             Message::Event(event) => {
                 match &event {
                     Event::Abort(id) => _ = self.outlets.remove(id),
@@ -205,11 +205,12 @@ impl Driver {
             Action::Halt(reason) => self.crew.halt(&reason),
             Action::Output(id, event) => {
                 let last = event.is_last();
-                if let Some(outlet) = self.outlets.get(&id) {
-                    let _ = outlet.send(event);
-                }
-                if last {
+                let is_cut_off = self.outlets.get(&id).is_some_and(|outlet| !outlet.send(event));
+                if last || is_cut_off {
                     self.outlets.remove(&id);
+                }
+                if is_cut_off {
+                    self.handle(Event::Abort(id));
                 }
             }
         }

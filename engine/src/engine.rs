@@ -8,6 +8,7 @@ use std::sync::mpsc::{self, Sender};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use baton_budget::Hold;
 use baton_checkpoint::Checkpoint;
 use baton_hicache::{Change, FULL, KeyRoot, Layout};
 use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
@@ -18,6 +19,7 @@ use tokio::sync::oneshot;
 
 use crate::device::{self, Limits, Paging, Pools};
 use crate::driver::{Driver, Message, STALLED};
+use crate::outlet::{self, Unread};
 use crate::pulse::Pulse;
 use crate::rank::Member;
 use crate::ranks::Crew;
@@ -107,17 +109,24 @@ impl Engine {
         })
     }
 
-    /// Queues a request. If `prefill` is given, that worker computes what the cache lacks of the prompt.
+    /// Whether a request would be queued now.
+    pub async fn check(&self, request: Request) -> Result<(), Failure> {
+        self.ask(|reply| Message::Check(Box::new(request), reply)).await?
+    }
+
+    /// Queues a request. If `prefill` is given, that worker computes what the cache lacks of the prompt. Events
+    /// count in `unread` until they are taken.
     pub async fn submit(
         &self,
         mut request: Request,
         prefill: Option<SocketAddr>,
         guide: Option<Box<dyn Guide>>,
+        unread: Hold,
     ) -> Result<Answer, Failure> {
         // The prefill worker can use a hint that names this one.
         request.hint.take_if(|hint| hint.peer == self.control_address && prefill.is_none());
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        let (outlet, events) = tokio::sync::mpsc::unbounded_channel();
+        let (outlet, events) = outlet::new(unread);
         // Made first, so that the request is aborted even if this future is dropped.
         let answer = Answer { id, events, inbox: self.inbox.clone() };
         self.ask(|admitted| Message::Submit { id, request: Box::new(request), prefill, guide, outlet, admitted })
@@ -213,14 +222,14 @@ impl Drop for Engine {
 /// A request in progress. Dropping it aborts the request.
 pub struct Answer {
     id: RequestId,
-    events: tokio::sync::mpsc::UnboundedReceiver<baton_request::Event>,
+    events: Unread,
     inbox: Sender<Message>,
 }
 
 impl Answer {
     /// The next event, or `None` after the last.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<baton_request::Event>> {
-        self.events.poll_recv(context)
+        self.events.poll_next(context)
     }
 }
 

@@ -13,6 +13,7 @@ mod engine;
 mod faults;
 mod gpu;
 mod model;
+mod outlet;
 mod peers;
 mod pulse;
 mod rank;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use baton_budget::Budget;
+use baton_budget::{Budget, Pool};
 use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
 use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, Ticket, TokenId};
@@ -145,9 +145,10 @@ impl Service for Worker {
         let (share, mut guide) = (self.budget.share(request.client), None);
         let (wanted, wanting) = tokio::sync::oneshot::channel();
         if let Some(grammar) = &request.grammar {
+            self.engine.check(request.clone()).await?;
             guide = Some(self.grammars.guide(grammar, &request, share.clone(), wanted).await?);
         }
-        let mut answer = self.engine.submit(request, placement.prefill, guide).await?;
+        let mut answer = self.engine.submit(request, placement.prefill, guide, share.hold(Pool::Replies)).await?;
         let events = stream::poll_fn(move |context| answer.poll_next(context)).map(move |mut event| {
             let _ = &wanting;
             if let Event::Started(started) = &mut event {

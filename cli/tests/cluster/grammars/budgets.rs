@@ -89,3 +89,12 @@ async fn grammars_outlive_their_processes_and_no_process_outlives_its_worker() {
     drop(server);
     eventually("they have ended", async || have_ended(&second)).await;
 }
+
+#[tokio::test]
+async fn a_full_worker_compiles_nothing() {
+    let server = Process::worker("decode", "--max-running-requests 1 --max-queued-requests 0").await;
+    let long = json!({"regex": "a{5000}", "n": 128, "max_tokens": 1900});
+    let _stream = server.open_stream(CHAT, &chat(1, long)).await;
+    assert_eq!(server.post(CHAT, &chat(1, intersection(0))).await.0, 429);
+    assert_eq!(server.metric("decode", COMPILES).await, 1);
+}
