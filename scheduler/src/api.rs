@@ -288,11 +288,11 @@ pub(crate) fn token_limit(config: &Config, request: &Request) -> Result<usize, F
     let limit = request.stop.max_tokens.map_or(unasked, |asked| asked as usize).min(promised);
     let needed = limit.max(request.output().len() + 1);
     if needed > most || (needed > limit && !request.output().is_empty()) {
-        let message = format!(
-            "this worker's KV pool holds {pool} tokens, but the prompt has {prompt} and the answer may have {needed}; \
-             shorten the prompt, lower max_tokens or raise --max-total-tokens"
+        let rest = format_args!(
+            " on this worker, whose KV pool holds {pool} tokens, but the prompt has {prompt} and the answer may \
+             have {needed}; shorten the prompt, lower max_tokens or raise --max-total-tokens"
         );
-        return Err(Failure::invalid(if most == 0 { "prompt" } else { "max_tokens" }, message));
+        return Err(Failure::too_long(if most == 0 { "prompt" } else { "max_tokens" }, pool, rest));
     }
     Ok(limit)
 }

@@ -184,5 +184,6 @@ async fn eight_long_answers_take_turns_in_room_for_two_and_one_that_cannot_fit_i
     assert!(cluster.metric("decode", "baton_preemptions_total").await > 0);
     let (status, refusal) = cluster.post("/generate", &sampled(&prompt(0, 500), 14)).await;
     assert!(status == 400 && refusal.to_string().contains("holds 512 tokens"), "{refusal}");
+    assert_eq!(refusal["error"]["code"], "context_length_exceeded");
     cluster.assert_clean().await;
 }
