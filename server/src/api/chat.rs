@@ -16,8 +16,11 @@ use crate::fields::{Fields, unsupported};
 use crate::model::Model;
 use crate::text::Vocabulary;
 
-const NAMES: Names =
-    Names { max_tokens: &["max_completion_tokens", "max_tokens"], min_tokens: "min_tokens", default_max_tokens: None };
+const NAMES: Names = Names {
+    max_tokens: &["max_completion_tokens", "max_tokens", "max_new_tokens"],
+    min_tokens: "min_tokens",
+    default_max_tokens: None,
+};
 const CHUNK: &str = "chat.completion.chunk";
 
 pub(crate) struct Chat(Heading);

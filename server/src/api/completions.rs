@@ -14,7 +14,7 @@ use crate::model::Model;
 use crate::text::{Detokenizer, Vocabulary};
 
 const NAMES: Names = Names {
-    max_tokens: &["max_completion_tokens", "max_tokens"],
+    max_tokens: &["max_completion_tokens", "max_tokens", "max_new_tokens"],
     min_tokens: "min_tokens",
     default_max_tokens: Some(16),
 };

@@ -8,45 +8,49 @@ use serde_json::Value;
 
 use crate::fields::{Fields, unsupported};
 
-const OFF: &[&str] = &["false", "\"\"", "[]", "{}"];
-const ZERO: &[&str] = &["0"];
-const ONE: &[&str] = &["1"];
-
-/// Names, and the JSON values of them that ask for nothing.
-const UNSUPPORTED: &[(&str, &[&str])] = &[
+/// Those that ask for nothing when they are false or empty.
+const SWITCHES: &[&str] = &[
     // OpenAI.
-    ("audio functions moderation suffix", OFF),
+    "audio functions moderation suffix",
+    // SGLang.
+    "audio_data image_data input_embeds positional_embed_overrides video_data",
+    "choice custom_logit_processor custom_params ebnf stop_regex structural_tag watermark",
+    "lora_id lora_path require_reasoning session_params task token_ids_logprob use_remaining_context",
+    "return_bytes return_cached_tokens_details return_entropy return_hidden_states return_indexer_topk",
+    "return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_flat_raw_top_logprobs",
+    "return_input_ids_in_sglext return_meta_info return_output_ids_in_sglext return_prompt_token_ids",
+    "return_routed_experts return_sampling_mask return_spec_tokens_details",
+    // vLLM.
+    "allowed_token_ids bad_words chat_template guided_choice guided_grammar",
+    "logits_processors logprob_token_ids prompt_embeds prompt_logprobs repetition_detection",
+    "return_prompt_text return_token_offsets return_tokens_as_token_ids return_weight_versions",
+    "structured_outputs truncate_prompt_tokens use_beam_search vllm_xargs watermarking",
+    // llama.cpp.
+    "generation_prompt grammar lora post_sampling_probs reasoning_control response_fields return_progress",
+    "return_tokens timings_per_token",
+];
+
+/// The others, and the JSON values of them that ask for nothing.
+const SETTINGS: &[(&str, &[&str])] = &[
+    // OpenAI.
     ("function_call", &["\"none\"", "\"auto\""]),
     ("modalities", &["[]", "[\"text\"]"]),
     ("verbosity", &["\"medium\""]),
     ("web_search_options", &[]),
     // SGLang.
-    ("audio_data image_data input_embeds positional_embed_overrides video_data", OFF),
-    ("choice custom_logit_processor custom_params ebnf stop_regex structural_tag watermark", OFF),
-    ("lora_id lora_path require_reasoning session_params task token_ids_logprob use_remaining_context", OFF),
-    ("return_bytes return_cached_tokens_details return_entropy return_hidden_states return_indexer_topk", OFF),
-    ("return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_flat_raw_top_logprobs", OFF),
-    ("return_input_ids_in_sglext return_meta_info return_output_ids_in_sglext return_prompt_token_ids", OFF),
-    ("return_routed_experts return_sampling_mask return_spec_tokens_details", OFF),
-    ("beam_width", ONE),
+    ("beam_width", &["1"]),
     ("max_thinking_tokens", &[]),
-    ("priority", ZERO),
+    ("priority", &["0"]),
     // vLLM.
-    ("allowed_token_ids bad_words chat_template guided_choice guided_grammar", OFF),
-    ("logits_processors logprob_token_ids prompt_embeds prompt_logprobs repetition_detection", OFF),
-    ("return_prompt_text return_token_offsets return_tokens_as_token_ids return_weight_versions", OFF),
-    ("structured_outputs truncate_prompt_tokens use_beam_search vllm_xargs watermarking", OFF),
     ("guided_json", &["\"\""]),
     ("guided_regex", &[]),
     ("include_reasoning", &["true"]),
-    ("length_penalty", ONE),
+    ("length_penalty", &["1"]),
     ("thinking_token_budget", &["-1"]),
     // llama.cpp.
-    ("generation_prompt grammar lora post_sampling_probs reasoning_control response_fields return_progress", OFF),
-    ("return_tokens timings_per_token", OFF),
-    ("dry_multiplier dynatemp_range mirostat n_indent n_probs xtc_probability", ZERO),
-    ("n_cmpl repeat_penalty typical_p", ONE),
-    ("adaptive_target reasoning_budget repeat_last_n thinking_budget_tokens", &["-1"]),
+    ("dry_multiplier dynatemp_range mirostat n_indent n_probs xtc_probability", &["0"]),
+    ("n_cmpl repeat_penalty typical_p", &["1"]),
+    ("adaptive_target reasoning_budget thinking_budget_tokens", &["-1"]),
     ("t_max_predict_ms top_n_sigma", &["-1", "0"]),
     ("min_keep", &["0", "1"]),
     ("parse_tool_calls", &["true"]),
@@ -55,16 +59,25 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
 ];
 
 pub(super) fn refuse(fields: &mut Fields) -> Result<(), Failure> {
-    for (names, harmless) in UNSUPPORTED {
+    SWITCHES.iter().flat_map(|names| names.split(' ')).try_for_each(|name| fields.refuse(&[name]))?;
+    for (names, harmless) in SETTINGS {
         for name in names.split(' ') {
             let Some(value) = fields.tree(name)? else { continue };
             if !harmless.iter().any(|json| is_same(&value, json)) {
-                let other = harmless.last().filter(|_| *harmless != OFF).map(|json| format!(" other than {json}"));
+                let other = harmless.last().map(|json| format!(" other than {json}"));
                 return Err(unsupported(name, &format!("{name}{}", other.unwrap_or_default())));
             }
         }
     }
     Ok(())
+}
+
+/// Refuses any of `names`, which would be honoured elsewhere, with `advice` after its name.
+pub(super) fn refuse_misplaced(fields: &Fields, names: &str, advice: &str) -> Result<(), Failure> {
+    match names.split(' ').find(|name| fields.peek(name).is_some()) {
+        Some(name) => Err(Failure::invalid(name, format!("{name} {advice}"))),
+        None => Ok(()),
+    }
 }
 
 /// 1 and 1.0 are the same number.

@@ -18,6 +18,10 @@ use crate::text::Vocabulary;
 
 const NAMES: Names =
     Names { max_tokens: &["max_new_tokens"], min_tokens: "min_new_tokens", default_max_tokens: Some(128) };
+const SAMPLING_PARAMS: &str = "frequency_penalty ignore_eos include_stop_str_in_output json_schema logit_bias \
+                               max_new_tokens min_new_tokens min_p n n_predict no_stop_trim presence_penalty regex \
+                               repetition_penalty response_format sampling_seed seed skip_special_tokens stop \
+                               stop_token_ids temperature top_k top_p";
 
 pub(crate) struct Native {
     /// Whether the reply is a list, and events carry an index.
@@ -36,10 +40,8 @@ impl Dialect for Native {
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
         let arrived = Instant::now();
         foreign::refuse(fields)?;
-        let misplaced = ["include_stop_str_in_output", "json_schema", "regex", "response_format"];
-        if let Some(name) = misplaced.into_iter().find(|it| fields.peek(it).is_some()) {
-            return Err(Failure::invalid(name, format!("{name} belongs in sampling_params")));
-        }
+        foreign::refuse_misplaced(fields, SAMPLING_PARAMS, "belongs in sampling_params")?;
+        foreign::refuse_misplaced(fields, "max_completion_tokens max_tokens", "is max_new_tokens in sampling_params")?;
         let with_text = fields.flag("return_text_in_logprobs")?;
         let name = match (fields.peek("text"), fields.peek("input_ids")) {
             (Some(_), None) => "text",

@@ -59,6 +59,9 @@ impl Params {
         let seeds = i128::from(i64::MIN)..=i128::from(u64::MAX);
         let seed = fields.integer("seed", seeds.clone())?.or(fields.integer("sampling_seed", seeds)?);
         let format = format::read(fields)?.map(Arc::new);
+        // llama.cpp's name for the limit, where -1 is none.
+        let n_predict = fields.integer("n_predict", -1..=i64::from(u32::MAX))?.map(|most| u32::try_from(most).ok());
+        let stop = read_stop(fields, names, card)?;
         Ok(Self {
             grammar: Shape { format: format.as_deref(), ..Shape::default() }.grammar()?,
             format,
@@ -69,8 +72,8 @@ impl Params {
             score_from: None,
             sampling: read_sampling(fields, card)?,
             seed: seed.map(|seed| seed as u64),
-            stop: read_stop(fields, names, card)?,
-            default_max_tokens: names.default_max_tokens,
+            stop: Stop { max_tokens: stop.max_tokens.or(n_predict.flatten()), ..stop },
+            default_max_tokens: names.default_max_tokens.filter(|_| n_predict.is_none()),
         })
     }
 
@@ -143,9 +146,6 @@ fn read_stop(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Sto
     for name in names.max_tokens {
         max_tokens = max_tokens.or(fields.integer(name, 0..=u32::MAX)?);
     }
-    // llama.cpp's name, where -1 is no limit.
-    let n_predict = fields.integer("n_predict", -1..=i64::from(u32::MAX))?;
-    let max_tokens = max_tokens.or(n_predict.and_then(|most| most.try_into().ok()));
     let mut ids: Vec<TokenId> = fields.list("stop_token_ids", MAX_STOP_IDS)?;
     if !fields.flag("ignore_eos")? {
         ids.extend(&card.eos_ids);

@@ -21,7 +21,8 @@ impl Variables {
         };
         values.entry("documents").or_insert(fields.tree("documents")?.unwrap_or_default());
 
-        let (mut thinking, mut reasoning) = (fields.object("thinking")?, fields.object("reasoning")?);
+        let (mut thinking, thinks) = object_or_flag(fields, "thinking")?;
+        let (mut reasoning, reasons) = object_or_flag(fields, "reasoning")?;
         thinking.refuse(&["budget_tokens"])?;
         reasoning.refuse(&["exclude", "max_tokens"])?;
         let efforts = [
@@ -32,18 +33,38 @@ impl Variables {
         let effort = efforts.into_iter().find_map(|(name, effort)| Some((name, effort?)));
         let switches = [
             ("enable_thinking", fields.get("enable_thinking")?),
-            ("thinking", thinking.get::<String>("type")?.map(|kind| kind != "disabled")),
-            ("reasoning", reasoning.get("enabled")?),
+            ("thinking", thinks.or(thinking.get::<String>("type")?.map(|kind| is_on(&kind)).transpose()?)),
+            ("reasoning", reasons.or(reasoning.get("enabled")?)),
         ];
         let switch = switches.into_iter().find_map(|(name, is_on)| Some((name, is_on?)));
         let switch = switch.or(effort.as_ref().map(|(name, effort)| (*name, effort != "none")));
         if let Some((_, effort)) = effort {
             values.entry("reasoning_effort").or_insert(effort.into());
         }
-        // Families name the switch differently.
+        // Families name the switch differently. If the variables have it under one name, that goes for the other too.
         let names = ["enable_thinking", "thinking"];
-        let switch = switch.filter(|_| !names.iter().any(|name| values.contains_key(*name)));
-        values.extend(switch.iter().flat_map(|&(_, is_on)| names.map(|name| (name.to_owned(), is_on.into()))));
-        Ok(Self { values, stops_thinking: switch.and_then(|(name, is_on)| (!is_on).then_some(name)) })
+        let given = names.iter().find_map(|name| values.get(*name)).cloned();
+        if let Some((_, is_on)) = switch {
+            for name in names {
+                values.entry(name).or_insert_with(|| given.clone().unwrap_or(is_on.into()));
+            }
+        }
+        let stops_thinking = switch.filter(|&(_, is_on)| !is_on && given.is_none()).map(|(name, _)| name);
+        Ok(Self { values, stops_thinking })
+    }
+}
+
+fn object_or_flag<'a>(fields: &mut Fields<'a>, name: &str) -> Result<(Fields<'a>, Option<bool>), Failure> {
+    Ok(match fields.peek(name) {
+        Some("true" | "false") => (Fields::default(), fields.get(name)?),
+        _ => (fields.object(name)?, None),
+    })
+}
+
+fn is_on(thinking_type: &str) -> Result<bool, Failure> {
+    match thinking_type {
+        "enabled" | "adaptive" | "auto" => Ok(true),
+        "disabled" => Ok(false),
+        _ => Err(Failure::invalid("thinking", "the type of thinking must be enabled, adaptive, auto or disabled")),
     }
 }

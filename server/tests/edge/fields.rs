@@ -42,6 +42,19 @@ async fn a_field_that_is_not_honoured_is_refused_by_name_unless_it_asks_for_noth
     for route in [CHAT, COMPLETIONS] {
         assert_eq!(rig.refused(route, with(&body(), "input_ids", [5]), 400).await["param"], "input_ids");
         rig.whole(route, &merged(&json!({"user": "u", "store": true, "cache_prompt": true, "mirostat_tau": 5}))).await;
+        rig.whole(route, &merged(&json!({"repeat_penalty": 1.0, "repeat_last_n": 64}))).await;
+    }
+    let embeddings = rig.refused(GENERATE, with(&body(), "input_embeds", vec![0; 100_000]), 400).await;
+    assert_eq!(embeddings["message"], "input_embeds is not supported");
+}
+
+#[tokio::test]
+async fn a_sampling_field_beside_sampling_params_is_refused_and_not_dropped() {
+    let rig = Rig::saying("1").await;
+    for field in ["seed", "temperature", "n", "max_new_tokens", "max_tokens", "stop_token_ids"] {
+        let error = rig.refused(GENERATE, with(&body(), field, 2), 400).await;
+        let message = error["message"].as_str().unwrap();
+        assert!(message.starts_with(&format!("{field} ")) && message.ends_with("in sampling_params"), "{message}");
     }
 }
 
@@ -67,6 +80,9 @@ async fn each_way_to_steer_a_template_reaches_it() {
         (json!({"enable_thinking": false}), "x</think>"),
         (json!({"thinking": {"type": "disabled"}}), "x</think>"),
         (json!({"reasoning": {"enabled": false}}), "x</think>"),
+        (json!({"thinking": false}), "x</think>"),
+        (json!({"reasoning": true}), "x<think>"),
+        (json!({"enable_thinking": false, "chat_template_kwargs": {"thinking": false}}), "x</think>"),
         (json!({"reasoning_effort": "none"}), "xnone</think>"),
         (json!({"reasoning": {"effort": "low"}}), "xlow<think>"),
         (json!({"enable_thinking": false, "chat_template_kwargs": {"enable_thinking": true}}), "x<think>"),
@@ -76,6 +92,7 @@ async fn each_way_to_steer_a_template_reaches_it() {
         rig.whole(CHAT, &merged(&fields)).await;
         assert_eq!(rig.last_request().prompt, encode(prompt), "{fields}");
     }
+    assert_eq!(rig.refused(CHAT, merged(&json!({"thinking": {"type": "off"}})), 400).await["param"], "thinking");
     let always = templated("<think>", "1").await;
     assert_eq!(always.refused(CHAT, with(&body(), "enable_thinking", false), 400).await["param"], "enable_thinking");
 }
@@ -85,6 +102,9 @@ async fn other_names_for_ids_limits_and_stops_are_honoured() {
     let rig = Rig::saying("1234").await;
     let text = async |fields: Value| rig.whole(COMPLETIONS, &merged(&fields)).await["choices"][0]["text"].take();
     assert_eq!([text(json!({"n_predict": 2})).await, text(json!({"n_predict": -1})).await], ["12", "1234"]);
+    assert_eq!(rig.last_request().stop.max_tokens, None);
+    assert_eq!(text(json!({"max_new_tokens": 3})).await, "123");
+    assert_eq!(rig.whole(CHAT, &with(&body(), "max_new_tokens", 3)).await["choices"][0]["message"]["content"], "123");
     assert_eq!(text(json!({"stop": "3", "include_stop_str_in_output": true})).await, "123");
     for name in ["rid", "request_id"] {
         assert_eq!(rig.whole(CHAT, &with(&body(), name, name)).await["id"], format!("chatcmpl-{name}"));

@@ -61,15 +61,16 @@ async fn null_acts_as_omitted() {
     let top = "model stream stream_options max_tokens max_completion_tokens min_tokens logprobs top_logprobs echo \
         tools tool_choice response_format cache_salt extra_key best_of suffix rid return_logprob logprob_start_len \
         input_ids top_logprobs_num image_data chat_template_kwargs add_generation_prompt";
-    let base = json!({"prompt": "x", "text": "x", "messages": [{"role": "user", "content": "x"}], "seed": 1,
+    let base = json!({"prompt": "x", "text": "x", "messages": [{"role": "user", "content": "x"}],
         "sampling_params": {"sampling_seed": 1}});
     let mut nulls = base.clone();
     sampling.split(' ').for_each(|field| nulls["sampling_params"][field] = Value::Null);
     sampling.split(' ').chain(top.split(' ')).for_each(|field| nulls[field] = Value::Null);
     for route in [CHAT, COMPLETIONS, GENERATE] {
-        rig.whole(route, &base).await;
+        let seed = (route != GENERATE).then_some(1);
+        rig.whole(route, &with(&base, "seed", seed)).await;
         let plain = rig.last_request();
-        rig.whole(route, &nulls).await;
+        rig.whole(route, &with(&nulls, "seed", seed)).await;
         assert_eq!(Request { id: plain.id.clone(), ..rig.last_request() }, plain);
     }
 }
