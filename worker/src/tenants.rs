@@ -8,8 +8,9 @@ use baton_server::{TenantError, Tenants};
 
 const MAX_BYTES: usize = 4 << 20;
 /// What column titles and placeholders are made of.
-const TITLE_WORDS: &str = "access account api auth authorization bearer client customer display here id key name org \
-                           organization password s secret string team tenant token user value your";
+const TITLE_WORDS: &str = "access account api auth authorization bearer change client customer display example here id key \
+                           me name org organization password placeholder replace s secret string team tenant token \
+                           user value x your";
 
 pub(crate) fn load(path: &Path) -> anyhow::Result<Tenants> {
     from_file(path).with_context(|| format!("cannot use the tenants in {path:?}"))
@@ -146,6 +147,8 @@ mod tests {
             "tenant key",
             "------ --------------------",
             "acme YOUR_API_KEY_HERE",
+            "acme changeme-changeme",
+            "acme xxxxxxxxxxxxxxxxxxxx",
         ] {
             let error = with(line).err().expect(line).to_string();
             assert!(error.starts_with("line 1: it reads as a heading"), "{error}");
