@@ -45,7 +45,7 @@ impl Cached {
         let device = rig.cuda.describe();
         let is_hopper = device.contains("sm_90");
         assert_eq!(device.contains("wgmma matmuls"), is_hopper, "{device}");
-        let suits = matches!(head_dim, 64 | 128) && page_tokens % 16 == 0;
+        let suits = matches!(head_dim, 64 | 128) && page_tokens.is_multiple_of(16);
         assert_eq!(device.contains("wgmma attention"), is_hopper && suits, "{device}");
         let mut sequences = Vec::new();
         for (sequence, &length) in lengths.iter().enumerate() {
