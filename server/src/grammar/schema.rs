@@ -28,6 +28,8 @@ fn prune(schema: &mut Schema, is_strict: bool) {
     schema.retain(|keyword, value| match (&**keyword, value.as_str()) {
         ("format", Some(format)) => is_among(FORMATS, format),
         (LENIENT, _) => false,
+        // An annotation, but llguidance takes it for a constraint, which cannot stand beside a recursive reference.
+        ("discriminator", _) => false,
         _ if is_strict => true,
         ("pattern", Some(pattern)) => !LOOKAROUND.iter().any(|opening| pattern.contains(opening)),
         _ => !is_among(UNENFORCEABLE, keyword),

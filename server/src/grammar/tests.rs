@@ -60,6 +60,17 @@ fn branches_that_cannot_overlap_lose_nothing() {
 }
 
 #[test]
+fn a_long_union_loses_only_the_tags_that_it_repeats() {
+    let tags = || (0..1000).chain([7]).map(|tag| json!({"const": format!("t{tag}"), "title": "A tag"}));
+    check(json!({"oneOf": tags().collect::<Value>()}), &["\"t0\"", "\"t999\""], &["\"t7\""]);
+    // Without a type, a tag does not keep other values from meeting both.
+    let tagged = |tag| json!({"properties": {"tag": tag}, "required": ["tag"]});
+    let (allowed, branches) = ([r#"{"tag":"t1"}"#], |count| tags().take(count).map(tagged).collect::<Value>());
+    check(json!({"type": "object", "oneOf": branches(100)}), &allowed, &["{}"]);
+    check(json!({"oneOf": branches(2)}), &allowed, &["1"]);
+}
+
+#[test]
 fn a_value_that_two_branches_allow_is_barred() {
     let properties = json!({"radius": {"type": "number"}, "side": {"type": "number"}});
     let either = json!([{"required": ["radius"]}, {"required": ["side"]}]);
@@ -85,7 +96,8 @@ fn a_value_that_two_branches_allow_is_barred() {
 #[test]
 fn a_recursive_union_works_whether_or_not_its_tag_is_required() {
     for required in [json!(["kind"]), json!([])] {
-        let union = json!({"oneOf": [{"$ref": "#/$defs/Leaf"}, {"$ref": "#/$defs/Tree%3CT%3E"}]});
+        let branches = json!([{"$ref": "#/$defs/Leaf"}, {"$ref": "#/$defs/Tree%3CT%3E"}]);
+        let union = json!({"discriminator": {"propertyName": "kind"}, "oneOf": branches});
         let node = |properties: Value| json!({"type": "object", "properties": properties, "required": required});
         let tree = node(json!({"kind": {"const": "tree"}, "child": union}));
         let definitions = json!({"Leaf": node(json!({"kind": {"const": "leaf"}})), "Tree<T>": tree});

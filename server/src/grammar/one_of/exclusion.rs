@@ -37,7 +37,8 @@ impl Document<'_> {
         };
         let options: Vec<Value> =
             KINDS.into_iter().filter(|kind| self.may_hold(own, kind)).filter_map(of_kind).collect();
-        (!options.is_empty()).then(|| json!({"anyOf": options}))
+        // A union costs every later question a search.
+        if options.len() > 1 { Some(json!({"anyOf": options})) } else { options.into_iter().next() }
     }
 }
 

@@ -6,10 +6,12 @@
 mod document;
 mod exclusion;
 mod overlap;
+mod tags;
 
 use serde_json::{Value, json};
 
 use self::document::{Document, Site};
+use self::tags::Tags;
 use super::schema::LENIENT;
 
 /// Constraints for one branch.
@@ -25,8 +27,10 @@ pub(super) fn narrow(schema: &mut Value) -> Option<String> {
     let (document, mut edits, mut emptied) = (Document::new(schema), Vec::new(), None);
     for Site { path, root, parent, branches } in &document.sites {
         let mut left = branches.len();
-        for index in 0..branches.len() {
-            let constraints = match constraints(&document, parent, branches, index) {
+        let tags: Vec<Tags> = branches.iter().map(|branch| document.tags(&[parent, branch])).collect();
+        for (index, branch) in branches.iter().enumerate() {
+            let others = branches.iter().zip(&tags).enumerate().filter(|(at, _)| *at != index).map(|(_, other)| other);
+            let constraints = match constraints(&document, [parent, branch], others) {
                 Some(constraints) => constraints,
                 None if parent.get(LENIENT).is_some() => continue,
                 None => vec![json!(false)],
@@ -42,17 +46,22 @@ pub(super) fn narrow(schema: &mut Value) -> Option<String> {
     emptied
 }
 
-/// None if no value of the branch can be kept from the others.
-fn constraints(document: &Document, parent: &Value, branches: &[Value], index: usize) -> Option<Vec<Value>> {
+/// None if no value of the branch, which is given after its parent, can be kept from the others.
+fn constraints<'a>(
+    document: &Document,
+    branch: [&Value; 2],
+    mut others: impl Iterator<Item = (&'a Value, &'a Tags<'a>)>,
+) -> Option<Vec<Value>> {
     let mut constraints = Vec::new();
-    for other in branches[..index].iter().chain(&branches[index + 1..]) {
-        let own: Vec<&Value> = [parent, &branches[index]].into_iter().chain(&constraints).collect();
-        match document.exclude(&own, &[other], 0)? {
-            Value::Bool(true) => {}
-            constraint => constraints.push(constraint),
+    loop {
+        let own: Vec<&Value> = branch.into_iter().chain(&constraints).collect();
+        let tags = document.tags(&own);
+        let close = others.by_ref().filter(|(_, other)| !tags.excludes(other));
+        match close.map(|(other, _)| document.exclude(&own, &[other], 0)).find(|found| *found != Some(json!(true))) {
+            Some(constraint) => constraints.push(constraint?),
+            None => return Some(constraints),
         }
     }
-    Some(constraints)
 }
 
 /// llguidance cannot put a constraint beside a reference that is recursive. So a branch that is a reference is pointed at a

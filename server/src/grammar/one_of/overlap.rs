@@ -49,6 +49,10 @@ impl Search<'_> {
         let Some(parts) = self.document.flatten(all) else { return false };
         self.without_unions(&parts, kind, depth)
             && unions(&parts).get(chosen).is_none_or(|branches| {
+                // One whose branch is given holds already.
+                let given =
+                    all.iter().chain(&parts).find(|part| branches.as_ptr_range().contains(&std::ptr::from_ref(**part)));
+                let branches = given.map_or(*branches, |branch| std::slice::from_ref(*branch));
                 branches.iter().any(|branch| self.with_unions(&[all, &[branch]].concat(), chosen + 1, kind, depth))
             })
     }
@@ -113,7 +117,7 @@ fn is_satisfiable(schema: Value) -> bool {
     !compiled.is_err_and(|error| format!("{error:#}").contains("Unsatisfiable schema"))
 }
 
-fn types(part: &Value) -> Option<Vec<&str>> {
+pub(super) fn types(part: &Value) -> Option<Vec<&str>> {
     let names = part.get("type")?;
     Some(names.as_array().map_or(std::slice::from_ref(names), Vec::as_slice).iter().filter_map(Value::as_str).collect())
 }
@@ -130,7 +134,7 @@ fn kind_of(value: &Value) -> &'static str {
 }
 
 /// To a validator, 1 is 1.0.
-fn are_equal(a: &Value, b: &Value) -> bool {
+pub(super) fn are_equal(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
         (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| are_equal(a, b)),
