@@ -112,7 +112,8 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
     let (lineage, post) = (baton_server::lineage(engine.format().fields()), Post::new(role.role).into());
-    let (grammars, budget) = (Grammars::new(Arc::clone(&card), baton_engine::own_program), options.budget.clone());
+    let grammars = Arc::new(Grammars::new(Arc::clone(&card), baton_engine::own_program));
+    let budget = options.budget.clone();
     let throughput = Mutex::default();
     let worker =
         Arc::new(Worker { engine, publisher, verifier, card, grammars, budget, lineage, post, url, peers, throughput });

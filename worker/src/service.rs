@@ -27,7 +27,7 @@ pub(crate) struct Worker {
     pub publisher: Publisher,
     pub verifier: Verifier,
     pub card: Arc<ModelCard>,
-    pub grammars: Grammars,
+    pub grammars: Arc<Grammars>,
     pub budget: Budget,
     pub lineage: Lineage,
     pub post: Mutex<Post>,

@@ -20,6 +20,7 @@ use baton_budget::{Lane, Share};
 use baton_request::{Failure, Grammar, Guide, ModelCard, Request, TokenId};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 
 use self::cache::{Cache, Slot};
 pub(crate) use self::lark::{Format, Shape};
@@ -60,21 +61,35 @@ impl Grammars {
     /// A guide through the request's `grammar` that has passed the output that the request has. It gives up a mask
     /// once the receiver of `wanted` has been dropped.
     pub async fn guide(
-        &self,
+        self: &Arc<Self>,
         grammar: &Grammar,
         request: &Request,
         share: Share,
         wanted: oneshot::Sender<()>,
     ) -> Result<Box<dyn Guide>, Failure> {
         let key = cache::key(&request.namespace, grammar);
+        let make = Arc::clone(self).make_guide(key, grammar.clone(), request.output().to_vec(), share, wanted);
+        // In a task, which ends with this future. A stream is polled only as its client reads, so it must hold no turn.
+        let made = JoinSet::from_iter([make]).join_next().await.expect("it has a task");
+        made.unwrap_or_else(|error| Err(Failure::Unavailable(error.to_string())))
+    }
+
+    async fn make_guide(
+        self: Arc<Self>,
+        key: blake3::Hash,
+        grammar: Grammar,
+        output: Vec<TokenId>,
+        share: Share,
+        wanted: oneshot::Sender<()>,
+    ) -> Result<Box<dyn Guide>, Failure> {
         let slot = self.cache.lock().unwrap().slot(key);
-        let compiled = slot.get_or_try_init(|| self.compile(grammar, &share)).await?;
+        let compiled = slot.get_or_try_init(|| self.compile(&grammar, &share)).await?;
         self.cache.lock().unwrap().keep(&slot);
         let allowed = Arc::clone(&compiled.as_ref().map_err(|why| refusal(&grammar.field, why))?.first_mask);
-        let (field, runtime) = (grammar.field.clone(), Handle::current());
+        let (field, runtime) = (grammar.field, Handle::current());
         let mut follower = Follower { grammar: slot, process: None, share, field, allowed, runtime, wanted };
-        if !request.output().is_empty() {
-            follower.pass(request.output(), MAX_COMPILE_TIME).await?;
+        if !output.is_empty() {
+            follower.pass(&output, MAX_COMPILE_TIME).await?;
         }
         Ok(Box::new(follower))
     }

@@ -1,7 +1,15 @@
 //! What a costly grammar can take, and for how long.
 
+use std::process::Command;
+use std::sync::Arc;
+
+use baton_budget::{Budget, Lane, Limits};
+use baton_request::{ClientId, Grammar, Request};
+use baton_server::Grammars;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
+use tokio::sync::oneshot;
 
 use super::{CHAT, assert_is_place, chat, choice, place, schema_format};
 use crate::harness::{Process, eventually};
@@ -97,4 +105,53 @@ async fn a_full_worker_compiles_nothing() {
     let _stream = server.open_stream(CHAT, &chat(1, long)).await;
     assert_eq!(server.post(CHAT, &chat(1, intersection(0))).await.0, 429);
     assert_eq!(server.metric("decode", COMPILES).await, 1);
+}
+
+/// A stream's later samples are polled only as its client reads.
+#[tokio::test]
+async fn a_request_that_is_not_polled_keeps_no_turn() {
+    let card = json!({
+        "name": "tiny", "tokenizer": include_str!("../../../../ci/fixtures/tiny-llama3/tokenizer.json"),
+        "special_tokens": {}, "eos_ids": [2], "vocab_size": 320, "context_length": 2048, "sampling": {},
+    });
+    // The shell drops the test's own arguments, which are added to these.
+    let program = || {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"exec "$0" decode"#, env!("CARGO_BIN_EXE_baton")]);
+        command
+    };
+    let grammars = Arc::new(Grammars::new(Arc::new(serde_json::from_value(card).unwrap()), program));
+    let (budget, request) = (Budget::new(Limits { cores: 2, ..Limits::default() }), Request::default());
+    let guide = async |padding: usize| {
+        let grammar = Grammar { field: "regex".into(), lark: format!("start: /a/{}", " ".repeat(padding)).into() };
+        grammars.guide(&grammar, &request, budget.share(ClientId(1)), oneshot::channel().0).await
+    };
+    guide(0).await.unwrap();
+
+    // A large grammar asks for the one long turn, which it is given when nobody polls it.
+    let other = budget.share(ClientId(2));
+    let (turn, mut unread) = (other.turn(Lane::Long).await, Box::pin(guide(100 << 10)));
+    assert!(unread.as_mut().now_or_never().is_none());
+    tokio::task::yield_now().await;
+    drop(turn);
+    eventually("the turn is free", async || other.turn(Lane::Long).now_or_never().is_some()).await;
+    unread.await.unwrap();
+}
+
+/// As Pydantic writes a discriminated union whose tags have defaults, and so are not required.
+#[tokio::test]
+async fn a_long_tagged_union_is_within_the_budget() {
+    let variant = |tag| {
+        let properties = json!({"op": {"const": tag, "default": tag, "type": "string"}, "x": {"type": "boolean"}});
+        json!({"type": "object", "properties": properties, "required": ["x"], "additionalProperties": false})
+    };
+    let names = || (0..100).map(|at| format!("A{at}"));
+    let definitions: Value = names().map(|name| (name.clone(), variant(name))).collect();
+    let branches: Value = names().map(|name| json!({"$ref": format!("#/$defs/{name}")})).collect();
+    let schema = json!({"$defs": definitions, "discriminator": {"propertyName": "op"}, "oneOf": branches});
+    let server = Process::worker("decode", "").await;
+    let body = json!({"prompt": "a", "json_schema": schema, "max_tokens": 500, "seed": 1});
+    let reply = server.ask("/v1/completions", &body).await;
+    let answer: Value = serde_json::from_str(reply["choices"][0]["text"].as_str().unwrap()).unwrap();
+    assert!(names().any(|name| answer["op"] == name) && answer["x"].is_boolean(), "{answer}");
 }
