@@ -172,6 +172,8 @@ impl Shared {
         if let Some((_, pid)) = frozen_parent
             && pid == std::os::unix::process::parent_id()
         {
+            // This process dies with its parent, so the log must be out first.
+            baton_budget::stderr::drain();
             // SAFETY: it takes no pointers.
             unsafe { libc::kill(pid as libc::pid_t, libc::SIGKILL) };
         }
