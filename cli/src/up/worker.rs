@@ -12,6 +12,7 @@ use baton_server::Role;
 use baton_worker::{SecretFlags, die_with_parent, own_program};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, Command};
+use tokio::task::JoinHandle;
 
 use super::plan::{Plan, flag};
 
@@ -20,6 +21,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A worker that lived this long is not crashing in a loop, so the pause starts over.
 const STABLE_AFTER: Duration = Duration::from_secs(1);
 const STOP_PATIENCE: Duration = Duration::from_secs(4);
+/// How long a worker's log may take to end after the worker has. A child of the worker can hold the pipe open.
+const LOG_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most of a worker's log that is held in memory.
 const MAX_HELD_BYTES: usize = 64 << 10;
 
@@ -29,13 +32,15 @@ pub struct Worker {
     secret: Option<String>,
     /// The worker ends when its stdin closes, which the system does however this process ends.
     process: Option<(Child, ChildStdin)>,
+    /// Copies the running worker's log to ours.
+    relay: Option<JoinHandle<()>>,
     has_port: bool,
 }
 
 impl Worker {
     pub fn new(Plan { role, mut flags, .. }: Plan, folder: &Path, secret: Option<String>) -> Worker {
         flags.push(flag("model-path", folder));
-        Worker { role, flags, secret, process: None, has_port: false }
+        Worker { role, flags, secret, process: None, relay: None, has_port: false }
     }
 
     fn command(&self) -> Command {
@@ -73,7 +78,7 @@ impl Worker {
             let message = format!("the {role} worker did not start ({status})\n{}", String::from_utf8_lossy(&log));
             bail!("{}", message.trim_end());
         };
-        tokio::spawn(relay(log, stderr));
+        self.relay = Some(tokio::spawn(relay(log, stderr)));
 
         let url = line.strip_prefix("listening on ").and_then(|url| Url::parse(url).ok());
         let url = url.with_context(|| format!("the {role} worker printed {line:?} in place of its address"))?;
@@ -104,7 +109,7 @@ impl Worker {
         }
     }
 
-    /// Returns once the process is gone. It gets a moment to finish its writes to L3.
+    /// Returns once the process is gone and its log is copied. It gets a moment to finish its writes to L3.
     pub async fn stop(&mut self) {
         let Some((child, _)) = &mut self.process else { return };
         for (pid, signal) in child.id().into_iter().flat_map(|pid| [(pid, libc::SIGINT), (pid, libc::SIGCONT)]) {
@@ -114,6 +119,9 @@ impl Worker {
         if tokio::time::timeout(STOP_PATIENCE, child.wait()).await.is_err() {
             // This fails only if it is gone already.
             let _ = child.kill().await;
+        }
+        if let Some(relay) = self.relay.take() {
+            let _ = tokio::time::timeout(LOG_TIMEOUT, relay).await;
         }
     }
 }
@@ -133,5 +141,23 @@ async fn relay(held: Vec<u8>, stderr: ChildStderr) {
         // The worker must be drained even if nobody listens.
         let _ = baton_budget::stderr::Stderr.write_all(&line);
         line.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn stopping_a_worker_copies_the_end_of_its_log() {
+        let mut child = Command::new("true").stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (stdin, stderr) = (child.stdin.take().unwrap(), child.stderr.take().unwrap());
+        child.wait().await.unwrap();
+        let relay = tokio::spawn(relay(Vec::new(), stderr));
+        let (task, process) = (relay.abort_handle(), Some((child, stdin)));
+        let mut worker =
+            Worker { role: Role::Decode, flags: Vec::new(), secret: None, process, relay: Some(relay), has_port: true };
+        worker.stop().await;
+        assert!(task.is_finished());
     }
 }
