@@ -26,7 +26,7 @@ from typing import IO, Any
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 BATON = str(TARGET / "debug/baton")
-MODEL = ROOT / "ci/fixtures/tiny-llama3"
+MODEL = ROOT / "fixtures/tiny-llama3"
 CHART = ROOT / "deploy/helm/baton"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 INSIDE = "BATON_RIG_INSIDE"

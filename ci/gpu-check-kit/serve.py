@@ -1,6 +1,6 @@
 """Serves a Llama of the 8B shape with random weights: checks its logprobs and its bits, and measures its speed.
 
-ci/gpu-check packs ci/bench/servers.py beside it.
+ci/gpu-check packs bench/servers.py beside it.
 """
 
 import argparse

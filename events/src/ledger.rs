@@ -132,7 +132,7 @@ pub(crate) mod tests {
 
     #[test]
     fn batches_equal_sglangs_byte_for_byte() {
-        let file: Value = serde_json::from_str(include_str!("../../ci/fixtures/sglang-hashes.json")).unwrap();
+        let file: Value = serde_json::from_str(include_str!("../../fixtures/sglang-hashes.json")).unwrap();
         let batches = file["event_batches"].as_array().unwrap();
         let cases = [("", EventForm::Default), ("tenant-A", EventForm::Default), ("tenant-A", EventForm::Dynamo)];
         assert_eq!(batches.len(), cases.len());

@@ -102,7 +102,7 @@ pub(crate) mod tests {
 
     /// One list of cases that SGLang 1.0.1 itself computed.
     pub fn recorded(list: &str) -> Vec<Value> {
-        let file: Value = serde_json::from_str(include_str!("../../ci/fixtures/sglang-hashes.json")).unwrap();
+        let file: Value = serde_json::from_str(include_str!("../../fixtures/sglang-hashes.json")).unwrap();
         field(&file, list)
     }
 

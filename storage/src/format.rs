@@ -1,6 +1,6 @@
 //! The bytes of a stored object: a header, the tiles, and the BLAKE3 digest of both.
 //!
-//! Every later release must read these. `docs/storage.md` lays them out, and `ci/fixtures/l3-v1` pins them.
+//! Every later release must read these. `docs/storage.md` lays them out, and `fixtures/l3-v1` pins them.
 
 use baton_hicache::trailer::{self, Damage};
 use baton_hicache::{Layout, PageKey};

@@ -1,4 +1,4 @@
-//! The properties of the frame parser, for the seeded test below and for the fuzz target in `ci/fuzz`.
+//! The properties of the frame parser, for the seeded test below and for the fuzz target in `transfer/fuzz`.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -83,7 +83,7 @@ fn decode(bytes: &[u8]) -> String {
 mod tests {
     use super::*;
 
-    const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/fixtures/tenants-v1.txt");
+    const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/tenants-v1.txt");
     const KEY: &str = "0123456789abcdef";
 
     fn assert_is_fixture(tenants: &Tenants) {

@@ -12,7 +12,7 @@ fn read(extra: Value) -> ModelConfig {
 
 #[test]
 fn a_checkpoint_saved_by_transformers_opens() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci/fixtures/tiny-llama3");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/tiny-llama3");
     let checkpoint = Checkpoint::open(&folder).unwrap();
     let config = checkpoint.config();
     assert_eq!((config.layers, config.heads, config.kv_heads, config.head_dim), (4, 8, 4, 32));

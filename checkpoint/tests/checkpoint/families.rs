@@ -46,7 +46,7 @@ fn each_family_reads_the_same_in_the_older_layout_as_transformers_5_saves_it() {
         ("mistral-swa", json!({"rope_theta": 1e4})),
         ("gemma3", gemma),
     ] {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../ci/fixtures/tiny-{family}/config.json"));
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../fixtures/tiny-{family}/config.json"));
         let mut config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         let newer = Folder::new().with_json("config.json", config.clone()).open().unwrap();
         let keys = config.as_object_mut().unwrap();
@@ -167,7 +167,7 @@ fn the_fingerprint_tells_families_and_their_settings_apart() {
 /// Stored pages are found by it, so it must outlast a release.
 #[test]
 fn the_fingerprint_of_a_llama_is_fixed() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci/fixtures/tiny-llama3");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/tiny-llama3");
     let fingerprint = baton_checkpoint::Checkpoint::open(&folder).unwrap().fingerprint().unwrap();
     assert_eq!(fingerprint, "8506259c6b53dabfe3e187d36df8393f50eec66811ca335477220043d20646f9");
 }

@@ -55,7 +55,7 @@ async fn a_template_that_objects_is_broken_or_is_missing_refuses_chat_alone() {
 
 #[tokio::test]
 async fn prompts_have_the_tokens_that_transformers_gives_them() {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/fixtures/templates");
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/templates");
     let read = |name: &str| std::fs::read_to_string(format!("{folder}/{name}")).unwrap();
     let expected: Value = serde_json::from_str(&read("expected.json")).unwrap();
     for (name, all_tokens) in expected["tokens"].as_object().unwrap() {

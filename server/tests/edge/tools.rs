@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-const TAGGED: &str = include_str!("../../../ci/fixtures/templates/tagged.jinja");
-const LLAMA: &str = include_str!("../../../ci/fixtures/templates/llama.jinja");
-const LISTED: &str = include_str!("../../../ci/fixtures/templates/listed.jinja");
-const PLAIN: &str = include_str!("../../../ci/fixtures/tiny-llama3/chat_template.jinja");
+const TAGGED: &str = include_str!("../../../fixtures/templates/tagged.jinja");
+const LLAMA: &str = include_str!("../../../fixtures/templates/llama.jinja");
+const LISTED: &str = include_str!("../../../fixtures/templates/listed.jinja");
+const PLAIN: &str = include_str!("../../../fixtures/tiny-llama3/chat_template.jinja");
 const ARGUMENTS: &str = r#"{"a": "}\"{é</tool_call>", "b": [{}]}"#;
 
 fn asking() -> Value {

@@ -1,4 +1,4 @@
-//! `ci/fixtures/l3-v1` is a folder as version 1 of the format wrote it. It is never made again: every release must
+//! `fixtures/l3-v1` is a folder as version 1 of the format wrote it. It is never made again: every release must
 //! read it. Its pages are from numerics that no back end has.
 
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ fn keys() -> Vec<PageKey> {
 }
 
 fn fixture() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci/fixtures/l3-v1/baton-pages")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/l3-v1/baton-pages")
 }
 
 /// Every file in `folder` but the ledger, by its page's key and its part.

@@ -13,7 +13,7 @@ use self::report::Report;
 use self::rig::Rig;
 use crate::terminal;
 
-/// Part of the name that the emulator in `ci/cuda-sim` gives itself.
+/// Part of the name that the emulator in `cuda-sim` gives itself.
 const EMULATOR: &str = "stand-in GPU";
 
 #[derive(clap::Args)]

@@ -19,7 +19,7 @@ pub fn program() -> PathBuf {
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci/fixtures");
+    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures");
     std::env::var_os("BATON_TEST_FIXTURES").map_or(usual, PathBuf::from).join(name)
 }
 

@@ -6,7 +6,7 @@ refused does not come back. The multiples take turns, so that a noisy spell hits
 
 example:
   cargo build --release
-  ci/bench/overload.py
+  bench/overload.py
 """
 
 import math

@@ -7,8 +7,8 @@ four answers must be equal. A folder's files are in the page cache.
 
 example:
   cargo build --release
-  ci/bench/tiers.py                                   (L3 is a temporary folder)
-  ci/bench/tiers.py --store redis://127.0.0.1:6379
+  bench/tiers.py                                   (L3 is a temporary folder)
+  bench/tiers.py --store redis://127.0.0.1:6379
 """
 
 import hashlib

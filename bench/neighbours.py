@@ -7,7 +7,7 @@ ordinary requests that give the model the same work. Then the neighbours leave, 
 
 example:
   cargo build --release
-  ci/bench/neighbours.py --model-path FOLDER
+  bench/neighbours.py --model-path FOLDER
 """
 
 import argparse

@@ -5,7 +5,7 @@ The pools are filled first, with prompts of 1,024 tokens.
 
 example:
   cargo build --release
-  ci/bench/footprint.py --model-path FOLDER
+  bench/footprint.py --model-path FOLDER
 """
 
 import json

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-# Not parents[2], which fails in a GPU kit that is unpacked at /.
-ROOT = Path(__file__).resolve().parent.parent.parent
+ROOT = Path(__file__).resolve().parents[1]
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Ordinary tokens in SmolLM2's vocabulary and in any larger one.
 TOKEN_IDS = range(1000, 30000)

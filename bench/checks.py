@@ -7,7 +7,7 @@ which has the checker and all the rest of scheduling, and `kv-check`, which has 
 
 example:
   cargo build --release
-  ci/bench/checks.py
+  bench/checks.py
 """
 
 import json

@@ -6,7 +6,7 @@ the two workers' debug logs, which share this machine's clock.
 
 example:
   cargo build --release
-  ci/bench/transfer_overlap.py
+  bench/transfer_overlap.py
 """
 
 import argparse

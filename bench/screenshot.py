@@ -2,7 +2,7 @@
 """Turn a capture of a terminal into SVG. It made docs/top.svg.
 
 example, with `baton top` in a tmux pane:
-  tmux capture-pane -e -p | ci/bench/screenshot.py > docs/top.svg
+  tmux capture-pane -e -p | bench/screenshot.py > docs/top.svg
 """
 
 import itertools

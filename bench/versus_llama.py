@@ -8,9 +8,9 @@ the stored one as soon as it is measured, and the page is written from what is s
 docs/benchmarking.md has the commands that build the peer and convert the weights.
 
 examples:
-  ci/bench/versus_llama.py --llama-server target/peer/build/bin/llama-server --gguf-folder target/peer
-  ci/bench/versus_llama.py --llama-server ... --gguf-folder ... --models 135M --rows decode-1 gap
-  ci/bench/versus_llama.py --rows      # measures nothing, and writes the page again
+  bench/versus_llama.py --llama-server target/peer/build/bin/llama-server --gguf-folder target/peer
+  bench/versus_llama.py --llama-server ... --gguf-folder ... --models 135M --rows decode-1 gap
+  bench/versus_llama.py --rows      # measures nothing, and writes the page again
 """
 
 import argparse

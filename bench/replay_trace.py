@@ -7,7 +7,7 @@ hit rate of an unlimited cache, or if any answer differs between setups.
 
 example:
   cargo build --release
-  ci/bench/replay_trace.py conversation_trace.jsonl
+  bench/replay_trace.py conversation_trace.jsonl
 """
 
 import argparse
@@ -94,7 +94,7 @@ def busiest_share(url: str, requests: int) -> float:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, str(ROOT / "ci/fixtures/tiny-llama3"))
+    parser = make_parser(__doc__, str(ROOT / "fixtures/tiny-llama3"))
     parser.add_argument("trace", type=Path, help="from FAST25-release/traces in kvcache-ai/Mooncake")
     parser.add_argument("--requests", type=positive, default=2000)
     parser.add_argument("--concurrency", type=positive, default=4)

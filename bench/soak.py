@@ -6,7 +6,7 @@ full before the first sample.
 
 example:
   cargo build --release
-  ci/bench/soak.py
+  bench/soak.py
 """
 
 import random
@@ -32,7 +32,7 @@ def request(url: str, number: int) -> None:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, str(ROOT / "ci/fixtures/tiny-llama3"))
+    parser = make_parser(__doc__, str(ROOT / "fixtures/tiny-llama3"))
     parser.add_argument("--requests", type=int, default=50_000)
     args = parser.parse_args()
     with server(args, "up", "--prefill=2", "--decode=2", "--max-total-tokens=4096", "--hicache-ratio=2") as url:

@@ -8,7 +8,7 @@ checked. It fails if any finished answer is invalid.
 example:
   cargo build --release
   pip install 'jsonschema[format-nongpl]'
-  ci/bench/schemas.py DATA --list
+  bench/schemas.py DATA --list
 """
 
 import decimal
@@ -66,7 +66,7 @@ def answers(url: str, schema: Any, sampling: dict[str, Any]) -> list[str] | str:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, str(ROOT / "ci/fixtures/tiny-llama3"))
+    parser = make_parser(__doc__, str(ROOT / "fixtures/tiny-llama3"))
     parser.add_argument("data", type=Path)
     parser.add_argument("--samples", type=positive, default=8, help="answers for each schema")
     parser.add_argument("--list", action="store_true", help="say why each refused schema is refused")

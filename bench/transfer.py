@@ -11,7 +11,7 @@ example:
   cargo build --release
   pip install --no-deps numpy mooncake-transfer-engine-non-cuda nixl-cu12
   apt-get install libibverbs1 iproute2   # Mooncake links libibverbs even for TCP
-  ci/bench/transfer.py
+  bench/transfer.py
 """
 
 import argparse
@@ -34,7 +34,7 @@ from typing import Any
 
 import numpy as np
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 HOST = "127.0.0.1"
 # One layer of a page of SmolLM2-135M, which has 30: three tiles with their trailers.
 LAYER_BYTES = 3 * 4160
