@@ -20,7 +20,7 @@ pub struct Batch {
     /// At most one for each sequence. No two write the same page, and none reads a page that another writes.
     pub chunks: Vec<Chunk>,
     /// Pages whose trailers are written in this step, layer by layer, after the chunks' K and V are stored.
-    pub stamps: Vec<Stamp>,
+    pub trailer_writes: Vec<TrailerWrite>,
 }
 
 impl Batch {
@@ -30,13 +30,14 @@ impl Batch {
     }
 
     /// The step's picks in order: a step yields one scored token for each.
-    pub fn picks(&self) -> impl Iterator<Item = &Pick> {
-        self.chunks.iter().flat_map(|chunk| &chunk.picks)
+    pub fn logits_requests(&self) -> impl Iterator<Item = &LogitsRequest> {
+        self.chunks.iter().flat_map(|chunk| &chunk.logits_requests)
     }
 
     /// Those of its draws that come after it, in order.
-    pub fn late_draws(&self) -> impl Iterator<Item = &LateDraw> {
-        self.picks().filter_map(|pick| if let Choice::Late(late) = &pick.choice { Some(late) } else { None })
+    pub fn deferred_params(&self) -> impl Iterator<Item = &DeferredParams> {
+        self.logits_requests()
+            .filter_map(|pick| if let NextToken::Deferred(late) = &pick.next_token { Some(late) } else { None })
     }
 }
 
@@ -51,11 +52,11 @@ pub struct Chunk {
     /// Most steps share them with the step before.
     pub pages: Arc<PerGroup<Vec<PageId>>>,
     /// The rows whose logits are needed, in ascending order.
-    pub picks: Picks,
+    pub logits_requests: LogitsRequests,
 }
 
 /// Nearly every chunk has one pick, which then needs no allocation.
-pub type Picks = SmallVec<[Pick; 1]>;
+pub type LogitsRequests = SmallVec<[LogitsRequest; 1]>;
 
 impl Chunk {
     /// How many tokens it has.
@@ -75,60 +76,60 @@ pub enum Input {
     /// One token that the step just before this one chooses, so that this step can be issued before that one ends.
     SampledBy {
         /// Its index among that step's picks.
-        pick: u32,
+        index: u32,
     },
 }
 
 /// What to do with the logits of one row, which predict the token after it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pick {
+pub struct LogitsRequest {
     /// Within the chunk.
     pub row: u32,
     /// Which token follows.
-    pub choice: Choice,
+    pub next_token: NextToken,
     /// `Some(k)` asks for the token's logprob and the `k` likeliest tokens, all from the unadjusted logits.
     pub logprobs: Option<u32>,
 }
 
 /// Where a pick's token comes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Choice {
+pub enum NextToken {
     /// It is the next token of the prompt, and is only scored.
     Given(TokenId),
     /// It is sampled.
-    Draw(Draw),
+    Sampled(SamplingParams),
     /// It is sampled, in a way that is said while the step runs.
-    Late(LateDraw),
+    Deferred(DeferredParams),
 }
 
 /// A draw that depends on a token or a mask which is still being worked out when its step is issued. A back end starts
 /// the forward pass, and waits for the draw only before it picks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct LateDraw {
+pub struct DeferredParams {
     #[serde(skip)]
-    draw: Arc<OnceLock<Draw>>,
+    draw: Arc<OnceLock<SamplingParams>>,
 }
 
-impl LateDraw {
+impl DeferredParams {
     /// Gives it, and every clone of it, its draw. Only the first counts.
-    pub fn set(&self, draw: Draw) {
+    pub fn set(&self, draw: SamplingParams) {
         let _ = self.draw.set(draw);
     }
 
     /// The draw, if it has come.
-    pub fn get(&self) -> Option<&Draw> {
+    pub fn get(&self) -> Option<&SamplingParams> {
         self.draw.get()
     }
 
     /// Blocks until the draw has come.
-    pub fn wait(&self) -> &Draw {
+    pub fn wait(&self) -> &SamplingParams {
         self.draw.wait()
     }
 }
 
 /// One draw: nudges and the mask, then temperature, top-k, top-p and min-p, in that order. Ties go to the lowest id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Draw {
+pub struct SamplingParams {
     /// 0 is greedy.
     pub temperature: f32,
     /// 0 keeps every token.
@@ -142,12 +143,12 @@ pub struct Draw {
     /// See `seed`.
     pub sample: u32,
     /// Ascending by token, each at most once.
-    pub nudges: Vec<Nudge>,
+    pub adjustments: Vec<LogitAdjustment>,
     /// Bans every token but those that have their bit: `token % 32` of word `token / 32`. It covers the vocabulary.
     pub allowed: Option<Arc<[u32]>>,
 }
 
-impl Draw {
+impl SamplingParams {
     /// Takes the likeliest token.
     pub const GREEDY: Self = Self {
         temperature: 0.0,
@@ -156,7 +157,7 @@ impl Draw {
         min_p: 0.0,
         seed: 0,
         sample: 0,
-        nudges: Vec::new(),
+        adjustments: Vec::new(),
         allowed: None,
     };
 
@@ -168,7 +169,7 @@ impl Draw {
 
 /// A change to one logit, which covers penalties, bias and bans: `(if x > 0 { x / penalty } else { x * penalty }) + add`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Nudge {
+pub struct LogitAdjustment {
     /// Whose logit.
     pub token: TokenId,
     /// The repetition penalty, or 1.
@@ -179,7 +180,7 @@ pub struct Nudge {
 
 /// A page to finish: its unused rows are zeroed, so that no earlier owner's bytes remain, and each tile gets its trailer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct TrailerWrite {
     /// The page in each layer group.
     pub pages: PerGroup<PageId>,
     /// How many of its rows hold tokens.

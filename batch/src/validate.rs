@@ -4,7 +4,7 @@
 use baton_hicache::{PageId, PerGroup};
 use baton_request::TokenId;
 
-use crate::{Batch, Choice, Chunk, Draw, Input};
+use crate::{Batch, Chunk, Input, NextToken, SamplingParams};
 
 /// What a batch must fit.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct Limits {
     /// One for each layer group.
     pub pools: PerGroup<PoolSize>,
     /// The picks of the step before, as far as this rank knows their tokens.
-    pub last_picks: usize,
+    pub last_sampled: usize,
 }
 
 /// One layer group's arena.
@@ -36,21 +36,21 @@ fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String
 
 impl Batch {
     /// Checks that it stays within `limits`, and that each page which it writes has one user. An error says what is
-    /// wrong. Late draws are checked by [`wait_for_draws`](Self::wait_for_draws).
+    /// wrong. Late draws are checked by [`wait_for_params`](Self::wait_for_params).
     pub fn validate(&self, limits: &Limits) -> Result<(), String> {
         require(self.rows() <= limits.max_rows, || format!("{} rows are more than {}", self.rows(), limits.max_rows))?;
         self.chunks.iter().try_for_each(|chunk| chunk.validate(limits))?;
-        let has_groups = self.stamps.iter().all(|stamp| stamp.pages.len() == limits.pools.len());
+        let has_groups = self.trailer_writes.iter().all(|stamp| stamp.pages.len() == limits.pools.len());
         require(has_groups, || "a stamp lacks a layer group".to_owned())?;
         limits.pools.iter().enumerate().try_for_each(|(group, &pool)| {
             self.validate_tables(group, pool)?;
-            self.validate_stamps(group, pool)
+            self.validate_trailer_writes(group, pool)
         })
     }
 
     /// Blocks until its late draws have come, and checks them against a vocabulary of this size.
-    pub fn wait_for_draws(&self, vocab: usize) -> Result<(), String> {
-        self.late_draws().try_for_each(|late| check_draw(late.wait(), vocab))
+    pub fn wait_for_params(&self, vocab: usize) -> Result<(), String> {
+        self.deferred_params().try_for_each(|late| check_params(late.wait(), vocab))
     }
 
     fn validate_tables(&self, group: usize, pool: PoolSize) -> Result<(), String> {
@@ -71,9 +71,9 @@ impl Batch {
         shared.map_or(Ok(()), |page| Err(format!("page {} is read by one chunk and written by another", page.0)))
     }
 
-    fn validate_stamps(&self, group: usize, pool: PoolSize) -> Result<(), String> {
+    fn validate_trailer_writes(&self, group: usize, pool: PoolSize) -> Result<(), String> {
         let mut stamped = PageSet::new(pool);
-        self.stamps.iter().try_for_each(|stamp| {
+        self.trailer_writes.iter().try_for_each(|stamp| {
             let page = stamp.pages[group];
             require(stamp.rows as usize <= pool.page_tokens, || format!("a stamp has {} rows", stamp.rows))?;
             check_page(page, pool)?;
@@ -86,27 +86,27 @@ impl Chunk {
     fn validate(&self, limits: &Limits) -> Result<(), String> {
         match self.input {
             Input::Known(ref tokens) => tokens.iter().try_for_each(|&token| check_token(token, limits.vocab)),
-            Input::SampledBy { pick } => {
-                require((pick as usize) < limits.last_picks, || format!("the last step has no pick {pick}"))
+            Input::SampledBy { index } => {
+                require((index as usize) < limits.last_sampled, || format!("the last step has no token {index}"))
             }
         }?;
         let (start, end) = (self.start as usize, self.start as usize + self.rows());
         require(start < end && end <= limits.max_context, || format!("a chunk has the positions {start}..{end}"))?;
         require(self.pages.len() == limits.pools.len(), || "a chunk lacks a layer group".to_owned())?;
-        require(self.picks.is_sorted_by(|a, b| a.row < b.row), || "picks are out of order".to_owned())?;
-        self.picks.iter().try_for_each(|pick| {
+        require(self.logits_requests.is_sorted_by(|a, b| a.row < b.row), || "picks are out of order".to_owned())?;
+        self.logits_requests.iter().try_for_each(|pick| {
             require((pick.row as usize) < self.rows(), || format!("a chunk has no row {} to pick", pick.row))?;
-            match &pick.choice {
-                Choice::Given(token) => check_token(*token, limits.vocab),
-                Choice::Draw(draw) => check_draw(draw, limits.vocab),
-                Choice::Late(_) => Ok(()),
+            match &pick.next_token {
+                NextToken::Given(token) => check_token(*token, limits.vocab),
+                NextToken::Sampled(draw) => check_params(draw, limits.vocab),
+                NextToken::Deferred(_) => Ok(()),
             }
         })
     }
 }
 
-fn check_draw(draw: &Draw, vocab: usize) -> Result<(), String> {
-    let fits = draw.nudges.iter().all(|nudge| (nudge.token as usize) < vocab)
+fn check_params(draw: &SamplingParams, vocab: usize) -> Result<(), String> {
+    let fits = draw.adjustments.iter().all(|adjustment| (adjustment.token as usize) < vocab)
         && draw.allowed.as_ref().is_none_or(|words| words.len() == vocab.div_ceil(32));
     require(fits, || format!("a draw is outside a vocabulary of {vocab}"))
 }
@@ -144,26 +144,29 @@ mod tests {
     use baton_hicache::Tag;
 
     use super::*;
-    use crate::{LateDraw, Nudge, Pick, Picks, Stamp};
+    use crate::{DeferredParams, LogitAdjustment, LogitsRequest, LogitsRequests, TrailerWrite};
 
     fn limits() -> Limits {
         let pools = [PoolSize { pages: 100, page_tokens: 4 }].into_iter().collect();
-        Limits { max_rows: 16, max_context: 16, vocab: 10, pools, last_picks: 0 }
+        Limits { max_rows: 16, max_context: 16, vocab: 10, pools, last_sampled: 0 }
     }
 
     fn chunk(start: u32, rows: usize, pages: &[u32]) -> Chunk {
         let pages = PerGroup::from_iter([pages.iter().copied().map(PageId).collect()]).into();
-        Chunk { start, input: Input::Known(vec![1; rows]), pages, picks: Picks::new() }
+        Chunk { start, input: Input::Known(vec![1; rows]), pages, logits_requests: LogitsRequests::new() }
     }
 
-    fn stamp(page: u32, rows: u32) -> Stamp {
-        Stamp { pages: [PageId(page)].into_iter().collect(), rows, tag: Tag([0; 16]) }
+    fn stamp(page: u32, rows: u32) -> TrailerWrite {
+        TrailerWrite { pages: [PageId(page)].into_iter().collect(), rows, tag: Tag([0; 16]) }
     }
 
     #[test]
     fn a_page_that_is_written_has_one_user() {
-        let verdict = |chunks: &[Chunk], stamps: &[Stamp]| {
-            Batch { chunks: chunks.to_vec(), stamps: stamps.to_vec() }.validate(&limits()).err().unwrap_or_default()
+        let verdict = |chunks: &[Chunk], trailer_writes: &[TrailerWrite]| {
+            Batch { chunks: chunks.to_vec(), trailer_writes: trailer_writes.to_vec() }
+                .validate(&limits())
+                .err()
+                .unwrap_or_default()
         };
         let first = chunk(4, 5, &[1, 2, 70]);
         let sharing = [first.clone(), chunk(8, 1, &[1, 0, 4, 2])];
@@ -179,12 +182,18 @@ mod tests {
 
     #[test]
     fn a_late_draw_is_checked_when_it_has_come() {
-        let late = LateDraw::default();
-        let pick = Pick { row: 0, choice: Choice::Late(late.clone()), logprobs: None };
-        let batch = Batch { chunks: vec![Chunk { picks: [pick].into(), ..chunk(0, 1, &[1]) }], stamps: Vec::new() };
+        let late = DeferredParams::default();
+        let pick = LogitsRequest { row: 0, next_token: NextToken::Deferred(late.clone()), logprobs: None };
+        let batch = Batch {
+            chunks: vec![Chunk { logits_requests: [pick].into(), ..chunk(0, 1, &[1]) }],
+            trailer_writes: Vec::new(),
+        };
         assert_eq!(batch.validate(&limits()), Ok(()));
-        late.set(Draw { nudges: vec![Nudge { token: 10, penalty: 1.0, add: 1.0 }], ..Draw::GREEDY });
-        assert_eq!(batch.wait_for_draws(11), Ok(()));
-        assert_eq!(batch.wait_for_draws(10), Err("a draw is outside a vocabulary of 10".into()));
+        late.set(SamplingParams {
+            adjustments: vec![LogitAdjustment { token: 10, penalty: 1.0, add: 1.0 }],
+            ..SamplingParams::GREEDY
+        });
+        assert_eq!(batch.wait_for_params(11), Ok(()));
+        assert_eq!(batch.wait_for_params(10), Err("a draw is outside a vocabulary of 10".into()));
     }
 }

@@ -9,7 +9,7 @@ use baton_kernels::BackendError;
 use baton_kernels::cpu::Isa;
 use baton_transfer::Mismatch;
 
-use crate::{CanaryMode, Intake, Patience, PeerConfig, Policies, RankConfig, TierConfig};
+use crate::{CanaryMode, Intake, PeerConfig, Policies, RankConfig, TierConfig, Timeouts};
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +83,7 @@ pub struct EngineConfig {
     /// What peers may ask of it at first.
     pub intake: Intake,
     /// With steps that make no progress.
-    pub patience: Patience,
+    pub patience: Timeouts,
     /// A prompt that lacks fewer tokens than this is computed here. The default is a page.
     pub min_handoff_tokens: Option<usize>,
     /// How it meets other workers.

@@ -17,9 +17,11 @@ use baton_storage::Location;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
 
-use crate::device::{self, Limits, Paging, Pools};
+use crate::device;
 use crate::driver::{Driver, Message, STALLED};
+use crate::limits::Limits;
 use crate::outlet::{self, Unread};
+use crate::pools::{Paging, Pools};
 use crate::pulse::Pulse;
 use crate::rank::Member;
 use crate::ranks::Crew;

@@ -40,7 +40,7 @@ fn processor_time(thread: &JoinHandle<()>) -> Option<Duration> {
 
 /// How long a step may show no progress.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct Timeouts {
     /// With no rank computing, before the worker is unhealthy.
     pub stall: Duration,
     /// With no rank finishing a layer, before it ends.
@@ -49,7 +49,7 @@ pub struct Patience {
 
 /// The leader's view of its steps in flight. If one rank sticks, the others soon wait for it and all fall silent.
 pub(crate) struct Pulse {
-    patience: Patience,
+    patience: Timeouts,
     ranks: usize,
     /// Each step, once for each rank that has yet to finish it.
     owed: Vec<CommandId>,
@@ -58,7 +58,7 @@ pub(crate) struct Pulse {
 }
 
 impl Pulse {
-    pub fn new(patience: Patience, ranks: usize) -> Self {
+    pub fn new(patience: Timeouts, ranks: usize) -> Self {
         Self { patience, ranks, owed: Vec::new(), last_work: Instant::now(), last_layer: Instant::now() }
     }
 
@@ -79,7 +79,7 @@ impl Pulse {
                     (self.last_work, self.last_layer) = (now, now);
                 }
             }
-            Report::Dissent(..) => {}
+            Report::Divergence(..) => {}
         }
     }
 
@@ -104,7 +104,7 @@ mod tests {
     fn computing_puts_off_a_stall_and_only_a_layer_puts_off_the_end() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let mut pulse = Pulse::new(Patience { stall: Duration::from_secs(3), watchdog: Duration::from_secs(60) }, 2);
+        let mut pulse = Pulse::new(Timeouts { stall: Duration::from_secs(3), watchdog: Duration::from_secs(60) }, 2);
         pulse.issued(CommandId(7), at(100));
         let mut after = |report, seconds| {
             pulse.heard(&report, at(seconds));

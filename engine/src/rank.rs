@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use baton_kernels::{Backend, LayersDone, StepDone, Team};
-use baton_scheduler::{Command, CommandId, Dissent, Ledger, Order, Outcome, Report};
+use baton_kernels::{Backend, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
+use baton_scheduler::{Command, CommandId, Divergence, Ledger, Order, Outcome, Report};
 use baton_transfer::protocol::Holder;
 use baton_transfer::{ReadError, Transport};
 use serde::{Deserialize, Serialize};
@@ -18,10 +18,6 @@ use crate::pulse;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
 use crate::{EngineConfig, EngineError, RankInfo, threads};
-
-/// A step's pages are announced in about this many blocks of layers. More would hide a little more of the transfer, at
-/// the price of more and smaller reads.
-const LAYER_BLOCKS: u32 = 8;
 
 type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 type Alarm = Arc<dyn Fn(String) + Send + Sync>;
@@ -53,7 +49,7 @@ impl Rank {
     pub fn start(
         mut loaded: Loaded,
         config: &EngineConfig,
-        meet: impl FnOnce() -> Result<Option<Team>, EngineError>,
+        meet: impl FnOnce() -> Result<Option<ProcessGroup>, EngineError>,
         report: impl Fn(Report) + Send + Sync + 'static,
         fail: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(Self, Member), EngineError> {
@@ -90,10 +86,10 @@ impl Rank {
         self.agrees(|ledger| ledger.expect(next));
     }
 
-    fn agrees(&mut self, check: impl FnOnce(&mut Ledger) -> Result<(), (CommandId, Dissent)>) -> bool {
+    fn agrees(&mut self, check: impl FnOnce(&mut Ledger) -> Result<(), (CommandId, Divergence)>) -> bool {
         if let Some(Err((id, dissent))) = self.ledger.as_mut().map(check) {
             self.ledger = None;
-            (self.report)(Report::Dissent(id, dissent));
+            (self.report)(Report::Divergence(id, dissent));
         }
         self.ledger.is_some()
     }
@@ -109,13 +105,13 @@ impl Rank {
         let finish = move |outcome| report(Report::Finished(id, outcome));
         match &order.command {
             Command::Step { batch, .. } => {
-                self.incomplete.extend(batch.late_draws().next().map(|_| (id, Arc::clone(&order))));
+                self.incomplete.extend(batch.deferred_params().next().map(|_| (id, Arc::clone(&order))));
                 self.steps.send(order).expect("the rank thread outlives its rank");
             }
-            Command::Draws(step, draws) => {
+            Command::SamplingParams(step, draws) => {
                 let step = self.incomplete.remove(step).expect("a step is sent its draws once");
                 let Command::Step { batch, .. } = &step.command else { unreachable!("only steps have draws") };
-                batch.late_draws().zip(draws).for_each(|(late, draw)| late.set(draw.clone()));
+                batch.deferred_params().zip(draws).for_each(|(late, draw)| late.set(draw.clone()));
                 finish(Outcome::Done);
             }
             Command::Grant(export, pages) => {
@@ -196,10 +192,10 @@ fn progress(id: CommandId, streamed: Option<u32>, report: &Reporter) -> LayersDo
 
 fn done(id: CommandId, report: &Reporter, fail: &Alarm) -> StepDone {
     let (report, fail, issued) = (Arc::clone(report), Arc::clone(fail), Instant::now());
-    Box::new(move |picks| {
+    Box::new(move |tokens| {
         crate::telemetry::time_step(issued.elapsed());
-        match picks {
-            Ok(picks) => report(Report::Finished(id, Outcome::Picks(picks))),
+        match tokens {
+            Ok(tokens) => report(Report::Finished(id, Outcome::Sampled(tokens))),
             Err(error) => fail(format!("in command {} (step), {error}", id.0)),
         }
     })

@@ -15,6 +15,7 @@ mod key;
 mod layout;
 mod memory;
 mod pool;
+mod spec;
 pub mod trailer;
 mod tree;
 
@@ -27,4 +28,5 @@ pub use journal::{Entries, Entry, Move, State};
 pub use key::{KeyChain, KeyRoot, PageKey, Tag};
 pub use layout::{Layout, Run};
 pub use memory::{Exposure, GpuPlace, HostArena, KvMemory, PeerArena, Pull, SharedArena, Sink, Source, Span};
+pub use spec::{CacheSpec, Retention};
 pub use tree::Eviction;

@@ -85,9 +85,9 @@ KERNEL __launch_bounds__(THREADS) gather_picked(const Plan* plan, u32 section, u
                                                 const uint4* normed, uint4* picked, u32 width) {
     let_next_kernel_start();
     await_earlier_kernels();
-    const Section picks = plan->sections[section];
-    if (first + blockIdx.x >= picks.count) return;
-    const u32 row = *plan->at<u32>(picks.at + (first + blockIdx.x) * pick_words);
+    const Section logits_requests = plan->sections[section];
+    if (first + blockIdx.x >= logits_requests.count) return;
+    const u32 row = *plan->at<u32>(logits_requests.at + (first + blockIdx.x) * pick_words);
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
         picked[u64(blockIdx.x) * (width / 8) + at] = normed[u64(row) * (width / 8) + at];
     }

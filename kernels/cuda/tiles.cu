@@ -114,7 +114,7 @@ INLINE uint4 label_unit(uint4 tag, u32 layer, u32 head) {
     return lane == 30 ? make_uint4(0, tag.x, tag.y, tag.z) : lane == 31 ? make_uint4(tag.w, layer, head, 0) : uint4{};
 }
 
-struct alignas(16) Stamp {
+struct alignas(16) TrailerWrite {
     uint4 tag;
     u32 page[2];
     u32 rows, unused;
@@ -127,10 +127,10 @@ KERNEL __launch_bounds__(THREADS, 2) stamp(const Plan* __restrict__ plan, u32 se
                                            u32 page_bytes) {
     constexpr int ROW = HEAD_DIM / 8, HALF = PAGE_TOKENS * ROW;
     const Crc crc(tables);
-    const Section stamps = plan->sections[section];
-    const u32 lane = threadIdx.x % 32, jobs = stamps.count * layer_count * KV_HEADS;
+    const Section trailer_writes = plan->sections[section];
+    const u32 lane = threadIdx.x % 32, jobs = trailer_writes.count * layer_count * KV_HEADS;
     for (u32 job = blockIdx.x * WARPS + threadIdx.x / 32; job < jobs; job += gridDim.x * WARPS) {
-        const Stamp& page = plan->at<Stamp>(stamps.at)[job / KV_HEADS / layer_count];
+        const TrailerWrite& page = plan->at<TrailerWrite>(trailer_writes.at)[job / KV_HEADS / layer_count];
         // The scratch page stands for one that has left the window.
         if (page.page[group] == 0) continue;
         const u32 layer = first_layer + job / KV_HEADS % layer_count, head = job % KV_HEADS, used = page.rows * ROW;

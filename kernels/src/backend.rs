@@ -59,21 +59,21 @@ impl Shape {
         self.split.check_shards(self.heads, self.hidden, self.intermediate, self.vocab)
     }
 
-    /// Checks that `batch` fits these sizes and `groups`. This rank knows the tokens of `last_picks` picks of the step before.
+    /// Checks that `batch` fits these sizes and `groups`. This rank knows the tokens of `last_sampled` picks of the step before.
     pub(crate) fn validate<'a>(
         &self,
         batch: &Batch,
         groups: impl IntoIterator<Item = &'a Group>,
-        last_picks: usize,
+        last_sampled: usize,
     ) -> Result<(), BackendError> {
         let pool = |group: &Group| PoolSize { pages: group.pages, page_tokens: group.layout.page_tokens };
         let (&Self { max_rows, max_context, vocab, .. }, pools) = (self, groups.into_iter().map(pool).collect());
-        batch.validate(&Limits { max_rows, max_context, vocab, pools, last_picks }).map_err(bad_batch)
+        batch.validate(&Limits { max_rows, max_context, vocab, pools, last_sampled }).map_err(bad_batch)
     }
 
     /// Blocks until the late draws of `batch` have come, and checks them.
-    pub(crate) fn wait_for_draws(&self, batch: &Batch) -> Result<(), BackendError> {
-        batch.wait_for_draws(self.vocab).map_err(bad_batch)
+    pub(crate) fn wait_for_params(&self, batch: &Batch) -> Result<(), BackendError> {
+        batch.wait_for_params(self.vocab).map_err(bad_batch)
     }
 
     fn shard_of(&self, split: Split) -> Shard {
@@ -117,7 +117,7 @@ pub enum Activation {
 
 /// The ranks that run one model together.
 #[derive(Debug)]
-pub struct Team {
+pub struct ProcessGroup {
     /// The same as the back end's [`Shape::split`].
     pub split: Split,
     /// By rank: a connected, authenticated, blocking stream with nothing unread to every rank but this one. The back end
@@ -208,6 +208,10 @@ impl From<SplitError> for BackendError {
 /// other ranks it gets none.
 pub type StepDone = Box<dyn FnOnce(Result<Vec<Scored>, BackendError>) + Send>;
 
+/// A step's pages are announced in about this many blocks of layers. More would hide a little more of the transfer, at
+/// the price of more and smaller reads.
+pub const LAYER_BLOCKS: u32 = 8;
+
 /// Told, in ascending order, that a step's stamps are written in every layer below this one, so that those tiles can be
 /// read. It counts the model's layers, and speaks only for this rank's. A back end may skip layers, the last included.
 pub type LayersDone = Box<dyn FnMut(u32) + Send>;
@@ -237,7 +241,7 @@ pub trait Backend: Send {
     /// Meets the other ranks, which all call this at about the same time. It is called once, and not for a lone rank.
     /// After it, every rank must be given the same batches in the same order. A step that needs a rank that has gone
     /// fails with [`BackendError::Device`].
-    fn join(&mut self, team: Team) -> Result<(), BackendError>;
+    fn join(&mut self, team: ProcessGroup) -> Result<(), BackendError>;
 
     /// Plans `batch` on the host and runs `model` over it. Steps run in the order of these calls. A back end may return
     /// before the step has run and call back from another thread, and it may record `model` once and replay it, so

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use baton_batch::{Draw, Nudge};
+use baton_batch::{LogitAdjustment, SamplingParams};
 use baton_request::{CachedTokens, Event, Finish, Guide, Phase, Request, Sampling, Scored, Started, TokenId};
 use smallvec::SmallVec;
 
@@ -161,27 +161,27 @@ impl Answer {
 
     /// How to choose the answer's token at `index`.
     #[inline]
-    pub fn draw(&self, index: usize) -> Draw {
+    pub fn draw(&self, index: usize) -> SamplingParams {
         let Sampling { temperature, top_k, top_p, min_p, seed, sample, .. } = self.sampling;
         let allowed = self.guide.as_ref().map(|guide| Arc::clone(guide.allowed()));
-        let draw = Draw { temperature, top_k, top_p, min_p, seed, sample, nudges: Vec::new(), allowed };
+        let draw = SamplingParams { temperature, top_k, top_p, min_p, seed, sample, adjustments: Vec::new(), allowed };
         let must_go_on = index < self.min_tokens && !self.allows_only_stops(&draw);
-        let nudge = |(&token, tally): (&TokenId, &Tally)| {
+        let adjustment = |(&token, tally): (&TokenId, &Tally)| {
             let seen = tally.in_prompt || tally.in_output > 0;
             let presence = if tally.in_output > 0 { self.sampling.presence_penalty } else { 0.0 };
             let add = tally.bias - self.sampling.frequency_penalty * tally.in_output as f32 - presence;
             let banned = must_go_on && self.stops_at(token);
-            Nudge {
+            LogitAdjustment {
                 token,
                 penalty: if seen { self.sampling.repetition_penalty } else { 1.0 },
                 add: if banned { f32::NEG_INFINITY } else { add },
             }
         };
-        Draw { nudges: self.tallies.iter().map(nudge).collect(), ..draw }
+        SamplingParams { adjustments: self.tallies.iter().map(adjustment).collect(), ..draw }
     }
 
     /// A grammar that is complete ends its answer, however short that is.
-    fn allows_only_stops(&self, draw: &Draw) -> bool {
+    fn allows_only_stops(&self, draw: &SamplingParams) -> bool {
         let stops = || self.stop_ids.iter().filter(|&&token| draw.allows(token)).count() as u32;
         draw.allowed.as_ref().is_some_and(|words| words.iter().map(|word| word.count_ones()).sum::<u32>() == stops())
     }

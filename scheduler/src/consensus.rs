@@ -31,7 +31,7 @@ pub struct Order {
 
 /// Why a rank has stopped.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Dissent {
+pub enum Divergence {
     /// It never had this order.
     Skipped,
     /// Its pages differ from the leader's. This is what it made of the order's moves.
@@ -58,21 +58,21 @@ impl Ledger {
     }
 
     /// Fails unless it has had every order before `next`.
-    pub fn expect(&self, next: CommandId) -> Result<(), (CommandId, Dissent)> {
-        if next == self.next { Ok(()) } else { Err((self.next, Dissent::Skipped)) }
+    pub fn expect(&self, next: CommandId) -> Result<(), (CommandId, Divergence)> {
+        if next == self.next { Ok(()) } else { Err((self.next, Divergence::Skipped)) }
     }
 
     /// Takes the next order. After an error the rank must report it, and carry out neither this order nor any other.
-    pub fn enter(&mut self, order: &Order) -> Result<(), (CommandId, Dissent)> {
+    pub fn enter(&mut self, order: &Order) -> Result<(), (CommandId, Divergence)> {
         self.expect(order.id)?;
         self.next.0 += 1;
         let made = TIERS.map(|tier| order.moves[tier as usize].iter().map(|&it| self.make(tier, it)).collect());
         let groups = 1 + usize::from(self.window_span.is_some());
         let of_tier = |pools: &[Entries; MAX_GROUPS]| Entries::digest_of(pools[..groups].iter().map(Entries::digest));
         if Entries::digest_of(self.pools.iter().map(of_tier)) != order.digest {
-            return Err((order.id, Dissent::Differs(made)));
+            return Err((order.id, Divergence::Differs(made)));
         }
-        self.admit(&order.command).map_err(|reason| (order.id, Dissent::Refused(reason)))
+        self.admit(&order.command).map_err(|reason| (order.id, Divergence::Refused(reason)))
     }
 
     fn make(&mut self, tier: Tier, Move { group, page, entry }: Move) -> Move {
@@ -116,7 +116,7 @@ impl Ledger {
             Command::Check(tier, pages) => {
                 pages.iter().try_for_each(|(block, tag)| self.is_stamped(*tier, block, *tag))
             }
-            Command::Draws(..)
+            Command::SamplingParams(..)
             | Command::Revoke(_)
             | Command::Fence(_)
             | Command::Lookup(_)
@@ -135,7 +135,7 @@ impl Ledger {
                 pages[written.clone()].iter().try_for_each(|&page| self.writes(Tier::Device, group, page, None))?;
             }
         }
-        batch.stamps.iter().try_for_each(|stamp| self.fills(Tier::Device, &stamp.pages, stamp.tag))
+        batch.trailer_writes.iter().try_for_each(|stamp| self.fills(Tier::Device, &stamp.pages, stamp.tag))
     }
 
     fn reads(&self, group: usize, page: PageId) -> Result<(), String> {
@@ -193,7 +193,7 @@ pub(crate) fn name(tier: Tier, group: usize, page: PageId) -> String {
 }
 
 /// The leader's account of a rank's dissent from `order`. All agreed before it, so only its pages can differ.
-pub(crate) fn explain(rank: usize, order: &Order, dissent: &Dissent) -> String {
+pub(crate) fn explain(rank: usize, order: &Order, dissent: &Divergence) -> String {
     let ends = |moves: &[Vec<Move>; 2]| -> BTreeMap<(usize, u8, PageId), Entry> {
         let of_tier = |tier: usize| moves[tier].iter().map(move |it| ((tier, it.group, it.page), it.entry));
         of_tier(0).chain(of_tier(1)).collect()
@@ -210,9 +210,9 @@ pub(crate) fn explain(rank: usize, order: &Order, dissent: &Dissent) -> String {
         places.iter().take(PAGES_NAMED).map(describe).collect::<String>() + &more
     };
     let what = match dissent {
-        Dissent::Skipped => format!("it skipped the command{}", differences(&Default::default())),
-        Dissent::Differs(made) => format!("its pages differ{}", differences(made)),
-        Dissent::Refused(reason) => reason.clone(),
+        Divergence::Skipped => format!("it skipped the command{}", differences(&Default::default())),
+        Divergence::Differs(made) => format!("its pages differ{}", differences(made)),
+        Divergence::Refused(reason) => reason.clone(),
     };
     format!("rank {rank} diverged from the leader at command {} ({}): {what}", order.id.0, order.command.name())
 }

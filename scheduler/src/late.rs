@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use baton_batch::Draw;
+use baton_batch::SamplingParams;
 
 use crate::Command;
 use crate::queue::Queue;
@@ -36,9 +36,16 @@ impl Steps {
             let step = &mut self.in_flight[at];
             let draw = |part: &Part| {
                 let (index, answer) = (part.late_draw?, part.owner(queue).and_then(|it| it.sequence.answer()));
-                Some(answer.filter(|answer| !answer.has_ended()).map_or(Draw::GREEDY, |answer| answer.draw(index)))
+                Some(
+                    answer
+                        .filter(|answer| !answer.has_ended())
+                        .map_or(SamplingParams::GREEDY, |answer| answer.draw(index)),
+                )
             };
-            worker.issue(Command::Draws(step.command, step.parts.iter().filter_map(draw).collect()), Purpose::None);
+            worker.issue(
+                Command::SamplingParams(step.command, step.parts.iter().filter_map(draw).collect()),
+                Purpose::None,
+            );
             (step.has_late_draws, self.mask_deadline) = (false, None);
         }
     }

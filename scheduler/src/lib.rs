@@ -31,7 +31,7 @@ mod worker;
 
 pub use api::{Action, Config, Counters, Event, Intake, RequestId, Stats, Tick, Window};
 pub use canary::{CanaryConfig, CanaryMode, Verdict};
-pub use consensus::{Dissent, Ledger, Order};
+pub use consensus::{Divergence, Ledger, Order};
 pub use policies::{Admission, Policies, Prefetch, Write};
 pub use ranks::{Command, CommandId, Outcome, PageCopy, Report};
 pub use scheduler::Scheduler;

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use baton_batch::{Batch, Draw};
+use baton_batch::{Batch, SamplingParams};
 use baton_hicache::{Block, Lease, PageId, PageKey, PerGroup, Tag, Tier};
 use baton_request::Scored;
 use baton_transfer::Read;
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::consensus::explain;
 use crate::sequence::SeqId;
-use crate::{Dissent, Order};
+use crate::{Divergence, Order};
 
 /// A command's place in the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ pub enum Command {
         streams: bool,
     },
     /// Give a step in flight its late draws, in order.
-    Draws(CommandId, Vec<Draw>),
+    SamplingParams(CommandId, Vec<SamplingParams>),
     /// Let peers read these pages.
     Grant(ExportId, PerGroup<Vec<PageId>>),
     /// End a grant. It finishes when no peer is reading.
@@ -70,7 +70,7 @@ impl Command {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Step { .. } => "step",
-            Self::Draws(..) => "draws",
+            Self::SamplingParams(..) => "draws",
             Self::Grant(..) => "grant",
             Self::Revoke(_) => "revoke",
             Self::Read(_) => "read",
@@ -106,7 +106,7 @@ pub enum Report {
     /// The rank has finished this command.
     Finished(CommandId, Outcome),
     /// The rank's [`Ledger`](crate::Ledger) has stopped it at this command.
-    Dissent(CommandId, Dissent),
+    Divergence(CommandId, Divergence),
     /// The rank is computing. It is a sign of health, and changes nothing.
     Busy,
 }
@@ -117,7 +117,7 @@ pub enum Outcome {
     /// There is nothing to say.
     Done,
     /// A step's picks. Ranks that do not have the logits make none.
-    Picks(Vec<Scored>),
+    Sampled(Vec<Scored>),
     /// What a copy, a lookup or a load counted.
     Pages(usize),
     /// Why a read or a save failed.
@@ -136,8 +136,10 @@ impl Outcome {
                 one.append(&mut other);
                 Self::Bad(one)
             }
-            (Self::Picks(one), Self::Picks(other)) if one.is_empty() => Self::Picks(other),
-            (Self::Picks(one), Self::Picks(other)) if one.iter().zip(&other).any(|(a, b)| a.id != b.id) => return None,
+            (Self::Sampled(one), Self::Sampled(other)) if one.is_empty() => Self::Sampled(other),
+            (Self::Sampled(one), Self::Sampled(other)) if one.iter().zip(&other).any(|(a, b)| a.id != b.id) => {
+                return None;
+            }
             (Self::Done, outcome) | (outcome, _) => outcome,
         })
     }
@@ -211,14 +213,14 @@ impl Ranks {
 
     /// Takes one rank's report, and gives the command once every rank has finished it. Fails if the rank has diverged.
     pub fn gather(&mut self, rank: usize, report: Report) -> Result<Option<Pending>, String> {
-        let (Report::Layers(id, _) | Report::Finished(id, _) | Report::Dissent(id, _)) = report else {
+        let (Report::Layers(id, _) | Report::Finished(id, _) | Report::Divergence(id, _)) = report else {
             return Ok(None);
         };
         let diverged = |how| format!("rank {rank} diverged from the leader at command {}: {how}", id.0);
         let pending = self.pending.get_mut(&id).filter(|pending| pending.layers[rank] != FINISHED);
         let pending = pending.ok_or_else(|| diverged("it reported on a command that it had finished or never had"))?;
         match report {
-            Report::Dissent(_, dissent) => return Err(explain(rank, &pending.order, &dissent)),
+            Report::Divergence(_, dissent) => return Err(explain(rank, &pending.order, &dissent)),
             Report::Busy => {}
             Report::Layers(_, layers) => pending.layers[rank] = layers,
             Report::Finished(_, outcome) => {

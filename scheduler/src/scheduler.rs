@@ -309,8 +309,8 @@ impl Scheduler {
             leases.into_iter().for_each(|(tier, lease)| self.worker.tier(tier).release(lease));
             match purpose {
                 Purpose::Step => {
-                    let Outcome::Picks(picks) = outcome else { panic!("a step ended with {outcome:?}") };
-                    for id in self.steps.finish(command, picks, &mut self.queue, &mut self.exports, &mut self.worker) {
+                    let Outcome::Sampled(tokens) = outcome else { panic!("a step ended with {outcome:?}") };
+                    for id in self.steps.finish(command, tokens, &mut self.queue, &mut self.exports, &mut self.worker) {
                         self.complete(id);
                     }
                 }

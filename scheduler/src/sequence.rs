@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_batch::{Choice, Chunk, Input, LateDraw, Pick, Picks, Stamp};
+use baton_batch::{Chunk, DeferredParams, Input, LogitsRequest, LogitsRequests, NextToken, TrailerWrite};
 use baton_hicache::{KeyChain, Lease, PageKey, Pages};
 use baton_request::{Namespace, Phase, PromptScoring, Request, Scored, Started, Ticket, TokenId};
 use baton_transfer::protocol::RoomId;
@@ -323,23 +323,27 @@ impl Resident {
         let (start, end) = (self.planned, self.planned + rows);
         let input = match sequence.tokens.get(start..end) {
             Some(tokens) => Input::Known(tokens.to_vec()),
-            None => Input::SampledBy { pick: self.last_draw.1 },
+            None => Input::SampledBy { index: self.last_draw.1 },
         };
-        let pick = |position: usize, choice, logprobs| Pick { row: (position - start) as u32, choice, logprobs };
-        let mut picks = Picks::new();
+        let pick = |position: usize, next_token, logprobs| LogitsRequest {
+            row: (position - start) as u32,
+            next_token,
+            logprobs,
+        };
+        let mut logits_requests = LogitsRequests::new();
         if let Some(PromptScoring { from, top }) = sequence.scoring {
             let positions = start.max(from as usize - 1)..end.min(sequence.prompt_len - 1);
-            picks.extend(positions.map(|at| pick(at, Choice::Given(sequence.tokens[at + 1]), Some(top))));
+            logits_requests.extend(positions.map(|at| pick(at, NextToken::Given(sequence.tokens[at + 1]), Some(top))));
         }
         if let Some(answer) = sequence.answer().filter(|_| end >= sequence.tokens.len()) {
-            self.last_draw = (step, (picks_before + picks.len()) as u32);
+            self.last_draw = (step, (picks_before + logits_requests.len()) as u32);
             let index = self.draw_index(end);
-            let choice = if answer.knows_draw(index) {
-                Choice::Draw(answer.draw(index))
+            let next_token = if answer.knows_draw(index) {
+                NextToken::Sampled(answer.draw(index))
             } else {
-                Choice::Late(LateDraw::default())
+                NextToken::Deferred(DeferredParams::default())
             };
-            picks.push(pick(end - 1, choice, answer.logprobs));
+            logits_requests.push(pick(end - 1, next_token, answer.logprobs));
         }
         let ends_in_last_page = end + sequence.page_tokens > worker.cache.len(&self.lease) * sequence.page_tokens;
         let pages = if worker.config.window.is_none() && ends_in_last_page {
@@ -349,20 +353,20 @@ impl Resident {
             Arc::new(worker.pages(&self.lease, 0..pages.end, worker.cache.window_from(pages.start)))
         };
         self.planned = end;
-        Chunk { start: start as u32, input, pages, picks }
+        Chunk { start: start as u32, input, pages, logits_requests }
     }
 
-    /// Adds to `stamps` the pages that will be finished once its planned tokens have KV, and says which they are. A page
+    /// Adds to `trailer_writes` the pages that will be finished once its planned tokens have KV, and says which they are. A page
     /// whose last token is still being drawn has no key yet, so it waits for a later step.
     #[inline]
-    pub fn take_stamps(&mut self, stamps: &mut Vec<Stamp>, worker: &Worker) -> Range<usize> {
+    pub fn take_stamps(&mut self, trailer_writes: &mut Vec<TrailerWrite>, worker: &Worker) -> Range<usize> {
         let Sequence { chain, page_tokens, .. } = &self.sequence;
         let wanted = self.sequence.wanted();
         let tokens = &wanted[..self.planned.min(wanted.len())];
         let least_rows = if self.is_planned_export() { 1 } else { *page_tokens };
         let from = self.stamped;
         while self.stamped * page_tokens + least_rows <= tokens.len() {
-            stamps.push(Stamp {
+            trailer_writes.push(TrailerWrite {
                 pages: worker.cache.block(&self.lease, self.stamped),
                 rows: (tokens.len() - self.stamped * page_tokens).min(*page_tokens) as u32,
                 tag: chain.tag(self.stamped, tokens),

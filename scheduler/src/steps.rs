@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use baton_batch::{Batch, Choice};
+use baton_batch::{Batch, NextToken};
 use baton_hicache::Lease;
 use baton_request::Scored;
 use baton_transfer::protocol::RoomId;
@@ -73,9 +73,9 @@ impl Steps {
         }
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
-        let batch = Batch { chunks: Vec::with_capacity(queue.running.len()), stamps: Vec::new() };
+        let batch = Batch { chunks: Vec::with_capacity(queue.running.len()), trailer_writes: Vec::new() };
         let parts = Vec::with_capacity(queue.running.len());
-        let mut draft = Draft { batch, parts, picks: 0, prompt_budget: chunk_tokens, decode_budget };
+        let mut draft = Draft { batch, parts, logits_requests: 0, prompt_budget: chunk_tokens, decode_budget };
         let takes_part = |resident: &Resident| !resident.is_arriving() && !resident.sequence.has_ended();
         for (&id, resident) in queue.running.iter_mut().filter(|(_, resident)| takes_part(resident)) {
             draft.add(id, resident, worker);
@@ -143,7 +143,7 @@ impl Steps {
     pub fn finish(
         &mut self,
         command: CommandId,
-        picks: Vec<Scored>,
+        sampled: Vec<Scored>,
         queue: &mut Queue,
         exports: &mut Exports,
         worker: &mut Worker,
@@ -151,8 +151,8 @@ impl Steps {
         self.announce(exports, worker);
         let step = self.in_flight.pop_front().filter(|step| step.command == command).expect("steps finish in order");
         self.pause.finished(worker.now);
-        assert_eq!(picks.len(), step.parts.iter().map(|part| part.scores + usize::from(part.draws)).sum::<usize>());
-        let (mut picks, mut ended) = (picks.into_iter(), Vec::new());
+        assert_eq!(sampled.len(), step.parts.iter().map(|part| part.scores + usize::from(part.draws)).sum::<usize>());
+        let (mut sampled, mut ended) = (sampled.into_iter(), Vec::new());
         // The parts are in the same order.
         let mut running = queue.running.iter_mut().peekable();
         for part in step.parts {
@@ -160,19 +160,19 @@ impl Steps {
             let resident = running.next_if(|(id, resident)| **id == part.sequence && part.is_of(resident));
             worker.cache.release(part.lease);
             let Some((_, resident)) = resident else {
-                picks.by_ref().take(part.scores + usize::from(part.draws)).for_each(drop);
+                sampled.by_ref().take(part.scores + usize::from(part.draws)).for_each(drop);
                 continue;
             };
             resident.finish_stamps(part.pages);
             if part.scores > 0 {
-                let scores: Vec<Scored> = picks.by_ref().take(part.scores).collect();
+                let scores: Vec<Scored> = sampled.by_ref().take(part.scores).collect();
                 match part.export {
                     Some(room) => exports.scores(room, &scores, worker),
                     None => resident.computed.scores.extend(scores),
                 }
             }
             if part.draws {
-                resident.sequence.drawn(picks.next().expect("they were counted"));
+                resident.sequence.drawn(sampled.next().expect("they were counted"));
             }
             if (part.draws || part.completes) && resident.computed.stage == Stage::Prompt {
                 resident.computed.stage = Stage::Unchecked;
@@ -189,7 +189,7 @@ impl Steps {
 struct Draft {
     batch: Batch,
     parts: Vec<Part>,
-    picks: usize,
+    logits_requests: usize,
     prompt_budget: usize,
     decode_budget: usize,
 }
@@ -203,26 +203,27 @@ impl Draft {
         rows = rows.min(*budget);
         *budget -= rows;
         if rows > 0 {
-            self.batch.chunks.push(resident.take_chunk(rows, step, self.picks, worker));
+            self.batch.chunks.push(resident.take_chunk(rows, step, self.logits_requests, worker));
         }
-        let pages = resident.take_stamps(&mut self.batch.stamps, worker);
+        let pages = resident.take_stamps(&mut self.batch.trailer_writes, worker);
         if rows == 0 && pages.is_empty() {
             return;
         }
-        let picks = self.batch.chunks.last().filter(|_| rows > 0).map_or(&[][..], |chunk| &chunk.picks);
-        let last = picks.last().map(|pick| &pick.choice);
-        let draws = matches!(last, Some(Choice::Draw(_) | Choice::Late(_)));
+        let logits_requests =
+            self.batch.chunks.last().filter(|_| rows > 0).map_or(&[][..], |chunk| &chunk.logits_requests);
+        let last = logits_requests.last().map(|pick| &pick.next_token);
+        let draws = matches!(last, Some(NextToken::Sampled(_) | NextToken::Deferred(_)));
         self.parts.push(Part {
             sequence: id,
             lease: worker.cache.share(&resident.lease),
             pages,
-            scores: picks.len() - usize::from(draws),
+            scores: logits_requests.len() - usize::from(draws),
             draws,
-            late_draw: matches!(last, Some(Choice::Late(_))).then(|| resident.last_draw_index()),
+            late_draw: matches!(last, Some(NextToken::Deferred(_))).then(|| resident.last_draw_index()),
             is_void: false,
             export: if let Goal::Export(room) = resident.sequence.goal { Some(room) } else { None },
             completes: resident.is_planned_export(),
         });
-        self.picks += picks.len();
+        self.logits_requests += logits_requests.len();
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use baton_checkpoint::Checkpoint;
-use baton_engine::{Device, EngineConfig, Isa, Patience};
+use baton_engine::{Device, EngineConfig, Isa, Timeouts};
 use baton_transfer::ClusterSecret;
 use clap::builder::RangedU64ValueParser;
 
@@ -157,7 +157,7 @@ impl WorkerFlags {
             chunk_tokens: self.chunked_prefill_size,
             steps_in_flight: self.steps_in_flight,
             intake: Post::new(role.role).intake(),
-            patience: Patience { stall: self.stall_timeout, watchdog: self.watchdog_timeout },
+            patience: Timeouts { stall: self.stall_timeout, watchdog: self.watchdog_timeout },
             min_handoff_tokens: self.handoff.disaggregation_min_tokens,
             peers: self.handoff.peer_config(self.host, role, secret),
         })

@@ -4,6 +4,9 @@ mod kernels;
 mod serve;
 mod transfer;
 
+/// Part of the name that the emulator in `cuda-sim` gives itself.
+const EMULATOR: &str = "stand-in GPU";
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Load any OpenAI-compatible server, and measure latency, throughput, hit rate and goodput

@@ -14,7 +14,8 @@ use super::counters::Count;
 use super::door::{Door, Knock};
 use super::link::{Incoming, Link, Loss, Message};
 use super::{GRACE, RankConfig, settings};
-use crate::device::{Loaded, Pools};
+use crate::device::Loaded;
+use crate::pools::Pools;
 use crate::rank::{Member, Rank};
 use crate::{EngineConfig, EngineError, threads};
 

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use baton_kernels::{Split, Team};
+use baton_kernels::{ProcessGroup, Split};
 use baton_transfer::{ClusterSecret, Format, rank_link};
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ pub(super) enum Knock {
     /// To the leader, for the link that carries orders.
     Lead { rank: usize, facts: Format, door: SocketAddr },
     /// To a lower rank, for the back ends' link.
-    Team(usize),
+    ProcessGroup(usize),
 }
 
 pub(super) struct Door {
@@ -66,19 +66,19 @@ impl Door {
     }
 
     /// Connects to every other rank, given the address of each one's door, and returns when all have come this far.
-    pub fn meet(self, split: Split, doors: &[SocketAddr]) -> Result<Team, EngineError> {
+    pub fn meet(self, split: Split, doors: &[SocketAddr]) -> Result<ProcessGroup, EngineError> {
         let mut links: Vec<Option<TcpStream>> = doors.iter().map(|_| None).collect();
         let unreachable = |rank: usize| move |cause| EngineError::Rank { rank, address: doors[rank], cause };
         for (rank, link) in links.iter_mut().enumerate().take(split.rank) {
             let dial = || -> io::Result<_> {
                 let stream = TcpStream::connect_timeout(&doors[rank], PROMPTLY)?;
-                knock(&stream, &self.secret, &Knock::Team(split.rank)).map(|()| stream)
+                knock(&stream, &self.secret, &Knock::ProcessGroup(split.rank)).map(|()| stream)
             };
             *link = Some(dial().map_err(unreachable(rank))?);
         }
         // No deadline is needed: a rank that does not come has failed or fallen silent, and either ends the worker.
         while links[split.rank + 1..].iter().any(Option::is_none) {
-            if let (stream, Knock::Team(rank)) = self.knocks.recv().expect("the door is open")
+            if let (stream, Knock::ProcessGroup(rank)) = self.knocks.recv().expect("the door is open")
                 && (split.rank + 1..links.len()).contains(&rank)
             {
                 links[rank] = Some(stream);
@@ -92,7 +92,7 @@ impl Door {
         for (rank, mut stream) in streams() {
             stream.read_exact(&mut [0]).map_err(unreachable(rank))?;
         }
-        Ok(Team { split, links })
+        Ok(ProcessGroup { split, links })
     }
 }
 

@@ -12,7 +12,8 @@ use super::counters::Tally;
 use super::door::{Door, Knock, PROMPTLY, knock};
 use super::link::{Incoming, Link, Loss, Message};
 use super::{RankConfig, settings};
-use crate::device::{self, Pools};
+use crate::device;
+use crate::pools::Pools;
 use crate::rank::Rank;
 use crate::{EngineConfig, EngineError, threads};
 

@@ -10,7 +10,7 @@ use baton_transfer::{Format, rank_link};
 use serde::{Deserialize, Serialize};
 
 use super::counters::Count;
-use crate::device::Pools;
+use crate::pools::Pools;
 use crate::rank::Member;
 use crate::threads;
 

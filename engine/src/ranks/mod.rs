@@ -4,7 +4,7 @@
 //! rank    Knock::Lead        its number, its version and the split
 //! rank    Loaded             its weights are on its device: its settings, and the pools that it has room for
 //! leader  Plan               the pools of all, and where each rank listens
-//! ranks   Knock::Team        one more connection between every two, which the back ends get
+//! ranks   Knock::ProcessGroup        one more connection between every two, which the back ends get
 //! rank    Ready
 //! leader  Order ...          and each rank answers with Report and Counts
 //! leader  End
@@ -31,7 +31,7 @@ pub use self::children::{Summons, die_with_parent, own_program};
 pub(crate) use self::crew::Crew;
 pub use self::follower::Follower;
 use crate::EngineConfig;
-use crate::device::Limits;
+use crate::limits::Limits;
 
 /// When one rank fails, those that wait for it fail too. The worker ends this long after the first, to name the cause.
 const GRACE: Duration = Duration::from_millis(300);

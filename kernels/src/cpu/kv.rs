@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use baton_batch::Stamp;
+use baton_batch::TrailerWrite;
 use baton_hicache::trailer::{self, Label};
 use baton_hicache::{HostArena, KvMemory, PageId};
 
@@ -171,15 +171,15 @@ impl Layer {
         }
     }
 
-    /// Finishes this layer's tiles of `stamps`, whose pages in this group are number `group`.
+    /// Finishes this layer's tiles of `trailer_writes`, whose pages in this group are number `group`.
     ///
     /// # Safety
     /// The pages must be the scratch page or distinct pages of the arena, whose tiles in this layer nothing else is using.
-    pub unsafe fn stamp(&self, stamps: &[Stamp], group: usize, pool: &mut Pool) {
+    pub unsafe fn stamp(&self, trailer_writes: &[TrailerWrite], group: usize, pool: &mut Pool) {
         let half_bytes = 4 * self.pairs * self.page_tokens;
-        pool.run(stamps.len(), 4, &|indices| {
-            let stamps = stamps[indices].iter().filter(|stamp| stamp.pages[group] != PageId::SCRATCH);
-            for (stamp, head) in stamps.flat_map(|stamp| (0..self.heads).map(move |head| (stamp, head))) {
+        pool.run(trailer_writes.len(), 4, &|indices| {
+            let trailer_writes = trailer_writes[indices].iter().filter(|stamp| stamp.pages[group] != PageId::SCRATCH);
+            for (stamp, head) in trailer_writes.flat_map(|stamp| (0..self.heads).map(move |head| (stamp, head))) {
                 let start = self.keys(stamp.pages[group], head).cast::<u8>();
                 // SAFETY: the page is in the arena, and only this task has it.
                 let tile = unsafe { std::slice::from_raw_parts_mut(start, self.tile_bytes) };

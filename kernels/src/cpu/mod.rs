@@ -17,9 +17,9 @@ mod pairs;
 mod pass;
 mod plan;
 mod pool;
+mod process_group;
 mod reading;
 mod sample;
-mod team;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -38,13 +38,13 @@ use self::matrix::Matrix;
 use self::memory::{Grid, Memory};
 use self::pairs::Pairing;
 use self::pool::Pool;
+use self::process_group::Links;
 use self::reading::Reading;
-use self::team::Links;
 use self::vector::Vector;
 use crate::reference::sample::MAX_VOCAB;
 use crate::{
-    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, Shard, StepDone, Team,
-    Tensor, VectorId,
+    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, ProcessGroup, Shape, Shard,
+    StepDone, Tensor, VectorId,
 };
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
@@ -221,7 +221,7 @@ impl Backend for Cpu {
         Ok(self.caches.iter().map(|cache| Arc::clone(&cache.arena) as Arc<dyn KvMemory>).collect())
     }
 
-    fn join(&mut self, team: Team) -> Result<(), BackendError> {
+    fn join(&mut self, team: ProcessGroup) -> Result<(), BackendError> {
         assert_eq!(team.split, self.shape.split, "the team is that of another rank");
         self.links = Some(Links::new(team, self.spin)?);
         Ok(())

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use baton_batch::{Batch, Pick, Stamp};
+use baton_batch::{Batch, LogitsRequest, TrailerWrite};
 use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
@@ -41,9 +41,9 @@ pub fn run<V: Vector>(
         // SAFETY: see the module.
         unsafe { cache.prepare_rope(&plan.rows, &mut cpu.pool) };
     }
-    let (buffers, stamps) = (cpu.buffers, &batch.stamps);
+    let (buffers, trailer_writes) = (cpu.buffers, &batch.trailer_writes);
     let (tiles, scored, failure, vector) = Default::default();
-    let mut pass = Pass::<V> { cpu, buffers, batch, plan, stamps, progress, tiles, scored, failure, vector };
+    let mut pass = Pass::<V> { cpu, buffers, batch, plan, trailer_writes, progress, tiles, scored, failure, vector };
     model(&mut pass);
     pass.cpu.itinerary.end_pass();
     pass.failure.map_or(Ok(pass.scored), Err)
@@ -54,7 +54,7 @@ struct Pass<'a, V> {
     buffers: Buffers,
     batch: &'a Batch,
     plan: Plan<'a>,
-    stamps: &'a [Stamp],
+    trailer_writes: &'a [TrailerWrite],
     progress: LayersDone,
     /// Those of the plan's rows, or none until they are needed.
     tiles: Vec<Tile>,
@@ -148,32 +148,32 @@ impl<V: Vector> Pass<'_, V> {
     fn stop_unless(&mut self, result: Result<(), BackendError>) {
         if let Err(error) = result {
             (self.failure, self.cpu.links) = (Some(error), None);
-            self.stamps = &[];
+            self.trailer_writes = &[];
             self.progress = Box::new(|_| ());
-            self.plan.picks.clear();
+            self.plan.logits_requests.clear();
             self.keep_picked_rows();
         }
     }
 
-    fn pick_slab(&mut self, picks: &[(usize, &Pick)], head: Matrix) {
+    fn pick_slab(&mut self, logits_requests: &[(usize, &LogitsRequest)], head: Matrix) {
         let Buffers { normed, picked, logits, .. } = self.buffers;
-        let (from, to) = (normed.by_block(self.rows()), picked.by_block(picks.len()));
-        for (index, &(row, _)) in picks.iter().enumerate() {
+        let (from, to) = (normed.by_block(self.rows()), picked.by_block(logits_requests.len()));
+        for (index, &(row, _)) in logits_requests.iter().enumerate() {
             for column in (0..normed.width).step_by(BLOCK) {
                 // SAFETY: see the module.
                 unsafe { to.at(index, column).copy_from_nonoverlapping(from.at(row, column), BLOCK) };
             }
         }
-        self.multiply_together(picks.len(), picked, head, logits, |shard| shard.vocab.clone());
+        self.multiply_together(logits_requests.len(), picked, head, logits, |shard| shard.vocab.clone());
         if self.failure.is_some() {
             return;
         }
         let first = self.scored.len();
-        self.scored.resize(first + picks.len(), Scored { id: 0, logprob: None, top: Vec::new() });
+        self.scored.resize(first + logits_requests.len(), Scored { id: 0, logprob: None, top: Vec::new() });
         let (scored, rows) = (Address(self.scored[first..].as_mut_ptr()), &self.plan.rows);
-        self.cpu.pool.run(picks.len(), 1, &|indices| {
+        self.cpu.pool.run(logits_requests.len(), 1, &|indices| {
             for index in indices {
-                let (row, pick) = picks[index];
+                let (row, pick) = logits_requests[index];
                 // SAFETY: only this task has this row of the logits, and this pick's result.
                 let (logits, scored) = unsafe { (logits.by_row().row(index, logits.width), &mut *scored.at(index)) };
                 *scored = sample::pick::<V>(logits, pick, rows[row].position);
@@ -288,7 +288,7 @@ impl<V: Vector> Forward for Pass<'_, V> {
         // SAFETY: see the module. A batch has the pages that it writes to itself.
         unsafe {
             layer.rope_and_store::<V>(self.buffers.qkv.by_row(), heads, rows, &pages[group], pool);
-            layer.stamp(self.stamps, group, pool);
+            layer.stamp(self.trailer_writes, group, pool);
         }
         (self.progress)(number + 1);
     }
@@ -334,9 +334,9 @@ impl<V: Vector> Forward for Pass<'_, V> {
     }
 
     fn pick(&mut self, head: MatrixId) {
-        self.stop_unless(self.cpu.shape.wait_for_draws(self.batch));
-        let picks = std::mem::take(&mut self.plan.picks);
-        for slab in picks.chunks(self.buffers.slab_rows) {
+        self.stop_unless(self.cpu.shape.wait_for_params(self.batch));
+        let logits_requests = std::mem::take(&mut self.plan.logits_requests);
+        for slab in logits_requests.chunks(self.buffers.slab_rows) {
             if self.failure.is_none() {
                 self.pick_slab(slab, self.cpu.matrices[head.0]);
             }

@@ -1,6 +1,6 @@
 //! A batch as rows.
 
-use baton_batch::{Batch, Input, Pick};
+use baton_batch::{Batch, Input, LogitsRequest};
 use baton_hicache::{PageId, PerGroup};
 use baton_request::TokenId;
 
@@ -16,7 +16,7 @@ pub struct Plan<'a> {
     pub tokens: Vec<TokenId>,
     pub rows: Vec<Row>,
     /// Each with the index of its row.
-    pub picks: Vec<(usize, &'a Pick)>,
+    pub logits_requests: Vec<(usize, &'a LogitsRequest)>,
     /// For each layer group, each chunk's pages.
     pub pages: PerGroup<Vec<&'a [PageId]>>,
 }
@@ -26,12 +26,13 @@ impl<'a> Plan<'a> {
     pub fn new(batch: &'a Batch, groups: usize, picked: &[TokenId]) -> Self {
         let pages =
             (0..groups).map(|group| batch.chunks.iter().map(|chunk| &chunk.pages[group][..]).collect()).collect();
-        let mut plan = Self { tokens: Vec::new(), rows: Vec::new(), picks: Vec::new(), pages };
+        let mut plan = Self { tokens: Vec::new(), rows: Vec::new(), logits_requests: Vec::new(), pages };
         for (index, chunk) in batch.chunks.iter().enumerate() {
-            plan.picks.extend(chunk.picks.iter().map(|pick| (plan.rows.len() + pick.row as usize, pick)));
+            plan.logits_requests
+                .extend(chunk.logits_requests.iter().map(|pick| (plan.rows.len() + pick.row as usize, pick)));
             match chunk.input {
                 Input::Known(ref tokens) => plan.tokens.extend(tokens),
-                Input::SampledBy { pick } => plan.tokens.push(picked[pick as usize]),
+                Input::SampledBy { index } => plan.tokens.push(picked[index as usize]),
             }
             plan.rows.extend((chunk.start..).take(chunk.rows()).map(|position| Row { chunk: index as u32, position }));
         }
@@ -40,7 +41,8 @@ impl<'a> Plan<'a> {
 
     /// Drops the rows that have no pick, and returns where each of the others was.
     pub fn keep_picked_rows(&mut self) -> Vec<usize> {
-        let kept: Vec<_> = self.picks.iter_mut().enumerate().map(|(to, (row, _))| std::mem::replace(row, to)).collect();
+        let kept: Vec<_> =
+            self.logits_requests.iter_mut().enumerate().map(|(to, (row, _))| std::mem::replace(row, to)).collect();
         self.rows = kept.iter().map(|&row| self.rows[row]).collect();
         kept
     }

@@ -5,12 +5,12 @@
 use std::cmp::Reverse;
 use std::f32::consts::LOG2_E;
 
-use baton_batch::{Choice, Draw, Pick};
+use baton_batch::{LogitsRequest, NextToken, SamplingParams};
 use baton_request::{Logprob, Scored, TokenId};
 
 use super::vector::Vector;
 use crate::reference::sample::{
-    FULL_WEIGHT, clean, log_total, logprob, nudged, rank, share, sharpness, ticket, weight,
+    FULL_WEIGHT, adjust, clean, log_total, logprob, rank, share, sharpness, ticket, weight,
 };
 
 /// A row is summarised in stretches of this many tokens, and only stretches that matter are looked into.
@@ -22,7 +22,7 @@ const BANDS: usize = 2048;
 const BANDS_PER_HALVING: f32 = 48.0;
 
 /// Makes `pick` from the logits of the row at `position`, which it spoils.
-pub fn pick<V: Vector>(logits: &mut [f32], pick: &Pick, position: u32) -> Scored {
+pub fn pick<V: Vector>(logits: &mut [f32], pick: &LogitsRequest, position: u32) -> Scored {
     let row = Logits::new::<V>(logits);
     let (max, mut top) = (row.logits[row.best()], Vec::new());
     let log_total = pick.logprobs.map(|alternatives| {
@@ -33,23 +33,23 @@ pub fn pick<V: Vector>(logits: &mut [f32], pick: &Pick, position: u32) -> Scored
         top.extend(ranks.into_iter().map(id_of).map(score));
         log_total
     });
-    let sample = |draw: &Draw| match draw.nudges.is_empty() && draw.allowed.is_none() {
+    let sample = |draw: &SamplingParams| match draw.adjustments.is_empty() && draw.allowed.is_none() {
         true => row.draw::<V>(draw, position),
         false => Logits::new::<V>(&mut adjusted::<V>(row.logits, draw)).draw::<V>(draw, position),
     };
-    let id = match &pick.choice {
-        Choice::Given(id) => *id as usize,
-        Choice::Draw(draw) => sample(draw),
-        Choice::Late(late) => sample(late.wait()),
+    let id = match &pick.next_token {
+        NextToken::Given(id) => *id as usize,
+        NextToken::Sampled(draw) => sample(draw),
+        NextToken::Deferred(late) => sample(late.wait()),
     };
     Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(row.logits[id], max, log_total)), top }
 }
 
 /// A copy of `logits` with the draw's nudges and mask.
-fn adjusted<V: Vector>(logits: &[f32], draw: &Draw) -> Vec<f32> {
+fn adjusted<V: Vector>(logits: &[f32], draw: &SamplingParams) -> Vec<f32> {
     let mut logits = logits.to_vec();
-    for nudge in &draw.nudges {
-        logits[nudge.token as usize] = nudged(logits[nudge.token as usize], nudge);
+    for adjustment in &draw.adjustments {
+        logits[adjustment.token as usize] = adjust(logits[adjustment.token as usize], adjustment);
     }
     V::compiled(
         #[inline(always)]
@@ -155,7 +155,7 @@ impl<'a> Logits<'a> {
         masses
     }
 
-    fn draw<V: Vector>(&self, draw: &Draw, position: u32) -> usize {
+    fn draw<V: Vector>(&self, draw: &SamplingParams, position: u32) -> usize {
         let best = self.best();
         if draw.temperature == 0.0 || self.logits[best] == f32::NEG_INFINITY {
             return best;
@@ -170,7 +170,7 @@ impl<'a> Logits<'a> {
     }
 
     /// The rank of the last token that top-k and top-p keep.
-    fn lowest_rank<V: Vector>(&self, draw: &Draw, all: Kept) -> u64 {
+    fn lowest_rank<V: Vector>(&self, draw: &SamplingParams, all: Kept) -> u64 {
         if draw.top_k > 0 {
             let mut candidates = self.weighed::<V>(self.highest(draw.top_k as usize), all);
             let needed = share(mass(&candidates), draw.top_p);

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use baton_request::Scored;
 
 use super::driver::{Context, Event, Pinned, Result, Stream};
-use super::picks::Expected;
+use super::sample::Expected;
 use crate::{BackendError, LayersDone, StepDone};
 
 /// The host's side of one step in flight.

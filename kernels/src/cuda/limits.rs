@@ -1,8 +1,7 @@
 //! The models and pools that the kernels can serve.
 
-use baton_hicache::MAX_GROUPS;
-
 use super::driver::Result;
+use super::plan::PLAN_GROUPS;
 use super::weights::ROW_MULTIPLE;
 use crate::reference::sample::MAX_VOCAB;
 use crate::{BackendError, Group, Shape};
@@ -47,7 +46,7 @@ pub(super) fn check_shape(shape: &Shape) -> Result<()> {
 
 pub(super) fn check_groups(shape: &Shape, groups: &[Group]) -> Result<()> {
     let count = groups.len();
-    require((1..=MAX_GROUPS).contains(&count), format_args!("1 to {MAX_GROUPS} layer groups, not {count}"))?;
+    require((1..=PLAN_GROUPS).contains(&count), format_args!("1 to {PLAN_GROUPS} layer groups, not {count}"))?;
     for Group { layout, pages, window, rope_frequencies } in groups {
         require(
             layout.head_dim == shape.head_dim

@@ -25,9 +25,9 @@ mod nvrtc;
 mod operation;
 mod pages;
 mod pass;
-mod picks;
 mod plan;
 mod ranks;
+mod sample;
 mod staging;
 mod steps;
 mod tiles;
@@ -49,8 +49,8 @@ use self::pass::Dense;
 use self::ranks::Links;
 use self::steps::Steps;
 use crate::{
-    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, Shape, StepDone, Team, Tensor,
-    VectorId,
+    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, ProcessGroup, Shape, StepDone,
+    Tensor, VectorId,
 };
 
 /// Raised by any change to the kernels that changes a bit of their results, or the order of the values in a tile.
@@ -89,7 +89,7 @@ pub fn probe(ordinal: usize) -> Result<String, BackendError> {
 /// It needs NVRTC, and no GPU.
 pub fn compile(shape: &Shape, layout: &Layout, generation: u32) -> Result<Vec<(&'static str, Vec<u8>)>, BackendError> {
     limits::check_shape(shape)?;
-    [pass::source(), picks::source(shape), pages::source(shape, layout), tiles::source(layout)]
+    [pass::source(), sample::source(shape), pages::source(shape, layout), tiles::source(layout)]
         .into_iter()
         .chain(matmul::sources(generation))
         .chain(attention::sources(shape, layout, generation))
@@ -183,7 +183,7 @@ impl Backend for Cuda {
         Ok(self.steps.insert(steps).pages.memories())
     }
 
-    fn join(&mut self, team: Team) -> Result<(), BackendError> {
+    fn join(&mut self, team: ProcessGroup) -> Result<(), BackendError> {
         let Shape { max_rows, max_chunks, max_context, .. } = self.dense.shape;
         let CudaOptions { decode_graphs, prefill_graphs, .. } = self.options;
         let settings = format!(

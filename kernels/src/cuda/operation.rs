@@ -24,7 +24,7 @@ pub(super) enum Operation {
     Gather(Buffer),
     KeepPickedRows,
     Send,
-    Pick(MatrixId),
+    Sample(MatrixId),
 }
 
 /// What is done to `qkv` on its way into RoPE.
@@ -115,6 +115,6 @@ impl Forward for Recorder {
     }
 
     fn pick(&mut self, head: MatrixId) {
-        self.operations.push(Operation::Pick(head));
+        self.operations.push(Operation::Sample(head));
     }
 }

@@ -125,10 +125,10 @@ impl Pages {
         )
     }
 
-    /// Writes the model's `layers` of the plan's `stamps` stamps.
-    pub fn stamp(&self, stream: &Stream, plan: Address, stamps: usize, layers: Range<u32>) -> Result<()> {
+    /// Writes the model's `layers` of the plan's `trailer_writes` stamps.
+    pub fn stamp(&self, stream: &Stream, plan: Address, trailer_writes: usize, layers: Range<u32>) -> Result<()> {
         (0..)
             .zip(&self.pools)
-            .try_for_each(|(group, pool)| pool.arena.tiles.stamp(stream, plan, stamps, group, &layers))
+            .try_for_each(|(group, pool)| pool.arena.tiles.stamp(stream, plan, trailer_writes, group, &layers))
     }
 }

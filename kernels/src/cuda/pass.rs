@@ -8,9 +8,9 @@ use super::gpu::Gpu;
 use super::matmul::{Form, Matmul, Product};
 use super::operation::{BeforeRope, Operation};
 use super::pages::{Pages, Qkv};
-use super::picks;
 use super::plan::{Plan, Section};
 use super::ranks::{Gatherer, Links};
+use super::sample;
 use super::weights::{Matrix, ROW_MULTIPLE};
 use crate::{Activation, Projection, Shape, VectorId};
 
@@ -50,7 +50,7 @@ impl Dense {
             matrices: Vec::new(),
             vectors: Vec::new(),
             buffers,
-            results: stream.zeroed(picks::most_result_bytes(&shape), "a step's results")?,
+            results: stream.zeroed(sample::most_result_bytes(&shape), "a step's results")?,
             links: None,
             gatherer: gatherer.transpose()?,
             matmul,
@@ -58,7 +58,7 @@ impl Dense {
             add_and_norm: rows.kernel(c"add_and_norm", THREADS, 0)?,
             activate: rows.kernel(c"activate", THREADS, 0)?,
             gather_picked: rows.kernel(c"gather_picked", THREADS, 0)?,
-            pick: gpu.load_for_pass(&picks::source(&shape))?.kernel(c"pick", picks::threads(&shape), 0)?,
+            pick: gpu.load_for_pass(&sample::source(&shape))?.kernel(c"pick", sample::threads(&shape), 0)?,
             shape,
         })
     }
@@ -113,7 +113,7 @@ impl Pass<'_> {
             Operation::Gather(buffer) => self.gather(buffer, self.rows),
             Operation::KeepPickedRows => Ok(()),
             Operation::Send => self.links().send(self.stream, residual, residual_words),
-            Operation::Pick(head) => self.pick(&matrices[head.0]),
+            Operation::Sample(head) => self.pick(&matrices[head.0]),
         })
     }
 
@@ -226,12 +226,12 @@ impl Pass<'_> {
 
     fn pick(&self, head: &Matrix) -> Result<()> {
         let Dense { shape, buffers, results, gather_picked, pick, .. } = self.dense;
-        let (plan, section, words) = (self.plan, Section::Picks.index(), picks::RECORD_WORDS as u32);
+        let (plan, section, words) = (self.plan, Section::Logits.index(), sample::RECORD_WORDS as u32);
         let [normed, picked, logits] = [Buffer::Normed, Buffer::Picked, Buffer::Logits].map(|x| buffers.address(x));
-        let (picks, width) = (self.most(Section::Picks), shape.hidden as u32);
+        let (logits_requests, width) = (self.most(Section::Logits), shape.hidden as u32);
         let slab_rows = buffers.rows(Buffer::Logits);
-        for first in (0..picks).step_by(slab_rows) {
-            let (rows, first) = (slab_rows.min(picks - first), first as u32);
+        for first in (0..logits_requests).step_by(slab_rows) {
+            let (rows, first) = (slab_rows.min(logits_requests - first), first as u32);
             gather_picked.launch(
                 self.stream,
                 (rows, 1),

@@ -4,21 +4,23 @@
 //! step to step through those, so a graph that holds only the plan's address serves any batch of its bucket.
 
 use baton_batch::{Batch, Chunk, Input};
-use baton_hicache::{MAX_GROUPS, PageId};
+use baton_hicache::PageId;
 
 use crate::{Group, Shape};
 
 /// No page, slot, token or count.
 pub(super) const NONE: u32 = u32::MAX;
 const SAMPLED: u32 = 1 << 31;
-const SECTIONS: usize = 2 + 3 * MAX_GROUPS;
+/// The most cache groups that a row's record has pages for.
+pub(super) const PLAN_GROUPS: usize = 2;
+const SECTIONS: usize = 2 + 3 * PLAN_GROUPS;
 /// Records are read 16 bytes at a time.
 const ALIGNMENT_WORDS: usize = 4;
 
 /// A list of records. Attention's are for one layer group.
 #[derive(Clone, Copy)]
 pub(super) enum Section {
-    Picks,
+    Logits,
     Stamps,
     NarrowTiles(usize),
     WideTiles(usize),
@@ -28,7 +30,7 @@ pub(super) enum Section {
 impl Section {
     pub fn index(self) -> u32 {
         (match self {
-            Self::Picks => 0,
+            Self::Logits => 0,
             Self::Stamps => 1,
             Self::NarrowTiles(group) => 2 + 3 * group,
             Self::WideTiles(group) => 3 + 3 * group,
@@ -67,10 +69,10 @@ impl Plan {
     fn add_rows(&mut self, chunk: &Chunk, groups: &[Group]) {
         let tokens = match &chunk.input {
             Input::Known(tokens) => tokens.as_slice(),
-            Input::SampledBy { pick } => &[SAMPLED | pick],
+            Input::SampledBy { index } => &[SAMPLED | index],
         };
         for (position, &token) in (chunk.start..).zip(tokens) {
-            let mut row: [u32; 2 + MAX_GROUPS] = [token, position, 0, 0];
+            let mut row: [u32; 2 + PLAN_GROUPS] = [token, position, 0, 0];
             for ((page, group), table) in row[2..].iter_mut().zip(groups).zip(chunk.pages.iter()) {
                 *page = table[position as usize / group.layout.page_tokens].0;
             }

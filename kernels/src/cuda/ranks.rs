@@ -10,7 +10,7 @@ use super::buffers::{Buffer, Buffers};
 use super::completion::Alarm;
 use super::driver::{Address, Kernel, Memory, Result, Stream};
 use super::nccl::{Communicator, Id, Nccl};
-use crate::{BackendError, Split, Team};
+use crate::{BackendError, ProcessGroup, Split};
 
 const WORD_BYTES: usize = 4;
 /// What `interleave` in rows.cu moves at a time.
@@ -77,7 +77,7 @@ pub(super) struct Links {
 
 impl Links {
     /// `settings` is all that must be the same on every rank for their calls to match.
-    pub fn join(stream: &Stream, team: &Team, settings: &str, alarm: &Alarm) -> Result<Self> {
+    pub fn join(stream: &Stream, team: &ProcessGroup, settings: &str, alarm: &Alarm) -> Result<Self> {
         let split = team.split;
         compare_settings(team, settings)?;
         let stage = connect(stream, team, split.peers().map(|peer| peer.rank).collect(), alarm)?;
@@ -121,12 +121,12 @@ impl Links {
     }
 }
 
-fn tell(team: &Team, rank: usize, bytes: &[u8]) -> Result<()> {
+fn tell(team: &ProcessGroup, rank: usize, bytes: &[u8]) -> Result<()> {
     let mut link = team.links[rank].as_ref().expect("there is a link to every other rank");
     link.write_all(bytes).map_err(|error| lost(rank, &error))
 }
 
-fn hear<const BYTES: usize>(team: &Team, rank: usize) -> Result<[u8; BYTES]> {
+fn hear<const BYTES: usize>(team: &ProcessGroup, rank: usize) -> Result<[u8; BYTES]> {
     let (mut link, mut bytes) = (team.links[rank].as_ref().expect("there is a link to every other rank"), [0; BYTES]);
     link.read_exact(&mut bytes).map_err(|error| lost(rank, &error))?;
     Ok(bytes)
@@ -137,7 +137,7 @@ fn lost(rank: usize, error: &io::Error) -> BackendError {
 }
 
 /// Every rank hears every other, so that if any two differ, all fail, and none is left waiting in NCCL.
-fn compare_settings(team: &Team, settings: &str) -> Result<()> {
+fn compare_settings(team: &ProcessGroup, settings: &str) -> Result<()> {
     let own = format!("{settings:SETTINGS_BYTES$.SETTINGS_BYTES$}");
     let others = || (0..team.split.ranks()).filter(|&rank| rank != team.split.rank);
     others().try_for_each(|rank| tell(team, rank, own.as_bytes()))?;
@@ -152,7 +152,7 @@ fn compare_settings(team: &Team, settings: &str) -> Result<()> {
 }
 
 /// A communicator of `members`, unless this rank is the only one. The first of them makes the id.
-fn connect(stream: &Stream, team: &Team, members: Vec<usize>, alarm: &Alarm) -> Result<Option<Communicator>> {
+fn connect(stream: &Stream, team: &ProcessGroup, members: Vec<usize>, alarm: &Alarm) -> Result<Option<Communicator>> {
     if members.len() == 1 {
         return Ok(None);
     }

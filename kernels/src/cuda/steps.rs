@@ -13,12 +13,10 @@ use super::graphs::{Graphs, Mode};
 use super::operation::Operation;
 use super::pages::Pages;
 use super::pass::{Dense, Pass, Scope};
-use super::picks::{self, Expected};
 use super::plan::Plan;
-use crate::{Group, LayersDone, Shape, StepDone};
+use super::sample::{self, Expected};
+use crate::{Group, LAYER_BLOCKS, LayersDone, Shape, StepDone};
 
-/// A prompt's stamps are written, and reported, in about this many blocks of layers.
-const LAYER_BLOCKS: usize = 8;
 /// The pieces that a step of one token a chunk is replayed from: the first alone, or the other two.
 const WHOLE_PASS: usize = 0;
 const ALL_BUT_PICKS: usize = 1;
@@ -31,7 +29,7 @@ pub(super) struct Steps {
     options: CudaOptions,
     operations: Vec<Operation>,
     plan: Plan,
-    last_picks: usize,
+    last_sampled: usize,
     /// One is enough: a step's upload is behind the last kernel of the step before.
     device_plan: Memory,
     /// How much of it is kept for attention's records, which always fit, and how much of the plan they are.
@@ -49,12 +47,12 @@ impl Steps {
         // One for each stage to run, while the next is planned and waits behind them.
         let slots = shape.split.pp + 1;
         Ok(Self {
-            completion: Completion::start(&gpu.context, slots, plan_bytes, picks::most_result_bytes(shape))?,
+            completion: Completion::start(&gpu.context, slots, plan_bytes, sample::most_result_bytes(shape))?,
             graphs: Graphs::new(Stream::new(&gpu.context, false)?),
             options,
             operations: Vec::new(),
             plan: Plan::default(),
-            last_picks: 0,
+            last_sampled: 0,
             device_plan: Memory::new(&gpu.context, plan_bytes, "a step's plan")?,
             record_room,
             record_bytes: 0,
@@ -84,9 +82,9 @@ impl Steps {
     /// Plans all but the picks.
     fn plan(&mut self, batch: &Batch, shape: &Shape) -> Result<Mode> {
         let groups = &self.pages.groups;
-        shape.validate(batch, groups, self.last_picks)?;
+        shape.validate(batch, groups, self.last_sampled)?;
         // The first stage of several never sees the picks.
-        self.last_picks = if shape.split.pp == 1 { batch.picks().count() } else { 0 };
+        self.last_sampled = if shape.split.pp == 1 { batch.logits_requests().count() } else { 0 };
         let (mode, rows) = Mode::of(batch, shape, &self.options);
         self.plan.start(batch, rows, groups);
         Pages::plan_stamps(&mut self.plan, batch);
@@ -104,16 +102,17 @@ impl Steps {
         slot: &mut Slot,
     ) -> Result<Expected> {
         let (shape, rows) = (&dense.shape, self.padded_rows());
-        let has_picks = shape.split.next().is_none() && batch.picks().next().is_some();
-        let is_late = has_picks && batch.late_draws().next().is_some();
+        let has_picks = shape.split.next().is_none() && batch.logits_requests().next().is_some();
+        let is_late = has_picks && batch.deferred_params().next().is_some();
         let mut expected =
-            if has_picks && !is_late { picks::plan(&mut self.plan, batch, shape) } else { Expected::default() };
+            if has_picks && !is_late { sample::plan(&mut self.plan, batch, shape) } else { Expected::default() };
         stream.context.bind()?;
         self.upload(stream, &mut slot.plans[0])?;
         self.launch(dense, stream, mode, |graphs, pass, operations| {
             let (receive, own, send) = split_at_stage_ends(if rows > 0 { operations } else { &[] });
             let own = &own[..own.len() - usize::from(is_late)];
-            let mut stamper = Stamper { pass, stamps: batch.stamps.len(), below: 0, marks: &mut slot.marks };
+            let mut stamper =
+                Stamper { pass, trailer_writes: batch.trailer_writes.len(), below: 0, marks: &mut slot.marks };
             pass.run(receive)?;
             if mode == Mode::Whole {
                 graphs.run(&pass, mode, if is_late { ALL_BUT_PICKS } else { WHOLE_PASS }, own)?;
@@ -125,9 +124,9 @@ impl Steps {
         })?;
 
         if is_late {
-            shape.wait_for_draws(batch)?;
+            shape.wait_for_params(batch)?;
             self.plan.start(batch, rows, &self.pages.groups);
-            (expected, self.record_bytes) = (picks::plan(&mut self.plan, batch, shape), 0);
+            (expected, self.record_bytes) = (sample::plan(&mut self.plan, batch, shape), 0);
             self.upload(stream, &mut slot.plans[1])?;
             self.launch(dense, stream, mode, |graphs, pass, operations| {
                 let pick = &operations[operations.len() - 1..];
@@ -198,8 +197,9 @@ fn run_in_pieces(
     stamper: &mut Stamper<'_>,
 ) -> Result<()> {
     let pass = stamper.pass;
-    let block = pass.pages.layer_count().div_ceil(LAYER_BLOCKS) as u32;
-    let ends_piece = |x: &Operation| matches!(x, Operation::Attend(_) | Operation::KeepPickedRows | Operation::Pick(_));
+    let block = (pass.pages.layer_count() as u32).div_ceil(LAYER_BLOCKS);
+    let ends_piece =
+        |x: &Operation| matches!(x, Operation::Attend(_) | Operation::KeepPickedRows | Operation::Sample(_));
     let mut stored = 0;
     for (index, piece) in operations.split_inclusive(ends_piece).enumerate() {
         let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
@@ -224,7 +224,7 @@ fn run_in_pieces(
 /// Writes a step's stamps, lowest layers first.
 struct Stamper<'a> {
     pass: Pass<'a>,
-    stamps: usize,
+    trailer_writes: usize,
     below: u32,
     marks: &'a mut Marks,
 }
@@ -232,7 +232,7 @@ struct Stamper<'a> {
 impl Stamper<'_> {
     fn write_below(&mut self, layer: u32) -> Result<()> {
         let first = std::mem::replace(&mut self.below, layer);
-        self.pass.pages.stamp(self.pass.stream, self.pass.plan, self.stamps, first..layer)
+        self.pass.pages.stamp(self.pass.stream, self.pass.plan, self.trailer_writes, first..layer)
     }
 
     fn report_below(&mut self, layer: u32) -> Result<()> {
@@ -240,6 +240,6 @@ impl Stamper<'_> {
             return Ok(());
         }
         self.write_below(layer)?;
-        if self.stamps > 0 { self.marks.record(self.pass.stream, layer) } else { Ok(()) }
+        if self.trailer_writes > 0 { self.marks.record(self.pass.stream, layer) } else { Ok(()) }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_batch::{Batch, Stamp};
+use baton_batch::{Batch, TrailerWrite};
 use baton_hicache::trailer::{Damage, Verdict};
 use baton_hicache::{Layout, Pull, Span, Tag};
 
@@ -68,7 +68,7 @@ impl TileKernels {
 }
 
 pub(super) fn plan_stamps(plan: &mut Plan, batch: &Batch) {
-    let record = |stamp: &Stamp| {
+    let record = |stamp: &TrailerWrite| {
         let mut record = [0, 0, 0, 0, 0, 0, stamp.rows, 0];
         for (word, bytes) in record.iter_mut().zip(stamp.tag.0.as_chunks().0) {
             *word = u32::from_le_bytes(*bytes);
@@ -78,7 +78,7 @@ pub(super) fn plan_stamps(plan: &mut Plan, batch: &Batch) {
         }
         record
     };
-    plan.set(Section::Stamps, &batch.stamps.iter().map(record).collect::<Vec<_>>());
+    plan.set(Section::Stamps, &batch.trailer_writes.iter().map(record).collect::<Vec<_>>());
 }
 
 /// One arena's tiles.
@@ -125,12 +125,19 @@ impl Tiles {
         })
     }
 
-    /// Writes the model's `layers` of the plan's `stamps` stamps. The arena is that of layer group `group`.
-    pub fn stamp(&self, stream: &Stream, plan: Address, stamps: usize, group: u32, layers: &Range<u32>) -> Result<()> {
+    /// Writes the model's `layers` of the plan's `trailer_writes` stamps. The arena is that of layer group `group`.
+    pub fn stamp(
+        &self,
+        stream: &Stream,
+        plan: Address,
+        trailer_writes: usize,
+        group: u32,
+        layers: &Range<u32>,
+    ) -> Result<()> {
         let Self { kernels, layout, arena, .. } = self;
         let below = |end| layout.layers.partition_point(|&layer| layer < end) as u32;
         let (first, count) = (below(layers.start), below(layers.end) - below(layers.start));
-        let tiles = stamps * count as usize * layout.heads.len();
+        let tiles = trailer_writes * count as usize * layout.heads.len();
         if tiles == 0 {
             return Ok(());
         }

@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::f32::consts::LOG2_E;
 
-use baton_batch::{Choice, Draw, Nudge, Pick};
+use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_request::{Logprob, Scored, TokenId};
 
 use super::exp2;
@@ -18,12 +18,12 @@ pub const FULL_WEIGHT: u64 = 1 << 40;
 pub const MAX_VOCAB: usize = 1 << 23;
 
 /// Makes `pick` from the logits of the row at `position` in its sequence.
-pub fn pick(logits: &[f32], pick: &Pick, position: u32) -> Scored {
+pub fn pick(logits: &[f32], pick: &LogitsRequest, position: u32) -> Scored {
     let logits: Vec<f32> = logits.iter().map(|&logit| clean(logit)).collect();
-    let id = match &pick.choice {
-        Choice::Given(id) => *id,
-        Choice::Draw(settings) => draw(logits.clone(), settings, position),
-        Choice::Late(late) => draw(logits.clone(), late.wait(), position),
+    let id = match &pick.next_token {
+        NextToken::Given(id) => *id,
+        NextToken::Sampled(settings) => draw(logits.clone(), settings, position),
+        NextToken::Deferred(late) => draw(logits.clone(), late.wait(), position),
     };
     let Some(alternatives) = pick.logprobs else { return Scored { id, logprob: None, top: Vec::new() } };
     let ranked = ranked(&logits);
@@ -34,9 +34,9 @@ pub fn pick(logits: &[f32], pick: &Pick, position: u32) -> Scored {
     Scored { id, logprob: Some(score(id as usize).logprob), top }
 }
 
-fn draw(mut logits: Vec<f32>, draw: &Draw, position: u32) -> TokenId {
-    for nudge in &draw.nudges {
-        logits[nudge.token as usize] = nudged(logits[nudge.token as usize], nudge);
+fn draw(mut logits: Vec<f32>, draw: &SamplingParams, position: u32) -> TokenId {
+    for adjustment in &draw.adjustments {
+        logits[adjustment.token as usize] = adjust(logits[adjustment.token as usize], adjustment);
     }
     for (logit, _) in logits.iter_mut().zip(0..).filter(|&(_, id)| !draw.allows(id)) {
         *logit = f32::NEG_INFINITY;
@@ -79,8 +79,8 @@ pub fn clean(logit: f32) -> f32 {
 }
 
 /// A clean logit after its nudge.
-pub fn nudged(logit: f32, nudge: &Nudge) -> f32 {
-    clean((if logit > 0.0 { logit / nudge.penalty } else { logit * nudge.penalty }) + nudge.add)
+pub fn adjust(logit: f32, adjustment: &LogitAdjustment) -> f32 {
+    clean((if logit > 0.0 { logit / adjustment.penalty } else { logit * adjustment.penalty }) + adjustment.add)
 }
 
 /// Orders tokens: a higher clean logit ranks higher, and then a lower id.
@@ -111,7 +111,7 @@ pub fn share(whole: u64, fraction: f32) -> u64 {
 }
 
 /// A uniform number below `total`. The draw is the first kept token at which the running sum of weights exceeds it.
-pub fn ticket(draw: &Draw, position: u32, total: u64) -> u64 {
+pub fn ticket(draw: &SamplingParams, position: u32, total: u64) -> u64 {
     ((u128::from(random(draw.seed, draw.sample, position)) * u128::from(total)) >> 64) as u64
 }
 

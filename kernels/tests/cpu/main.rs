@@ -4,8 +4,8 @@ mod accuracy;
 mod families;
 mod model;
 mod passes;
+#[cfg(target_os = "linux")]
+mod ranks;
 mod refusals;
 mod rig;
 mod sampling;
-#[cfg(target_os = "linux")]
-mod teams;

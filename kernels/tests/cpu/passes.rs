@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_batch::{Batch, Choice, Chunk, Input, Pick, Stamp};
+use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken, TrailerWrite};
 use baton_hicache::{PageId, Tag, trailer};
 use baton_kernels::Dtype;
 use baton_kernels::reference::sample;
@@ -25,8 +25,8 @@ pub struct Text {
     expected: Vec<Scored>,
 }
 
-pub fn pick(row: usize) -> Pick {
-    Pick { row: row as u32, choice: Choice::Draw(UNFILTERED), logprobs: Some(128) }
+pub fn pick(row: usize) -> LogitsRequest {
+    LogitsRequest { row: row as u32, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(128) }
 }
 
 impl Text {
@@ -41,8 +41,8 @@ impl Text {
     /// The chunk of `rows` that picks every `stride`th position, and what it should yield.
     pub fn chunk(&self, rig: &Rig, sequence: usize, rows: Range<usize>, stride: usize) -> (Chunk, Vec<Scored>) {
         let picked = rows.clone().filter(|position| position.is_multiple_of(stride));
-        let picks = picked.clone().map(|position| pick(position - rows.start)).collect();
-        let chunk = rig.chunk(sequence, rows.start, Input::Known(self.tokens[rows].to_vec()), picks);
+        let logits_requests = picked.clone().map(|position| pick(position - rows.start)).collect();
+        let chunk = rig.chunk(sequence, rows.start, Input::Known(self.tokens[rows].to_vec()), logits_requests);
         (chunk, picked.map(|position| self.expected[position].clone()).collect())
     }
 
@@ -140,9 +140,10 @@ fn pages_before_the_window_are_never_used() {
 #[test]
 fn a_stamp_leaves_the_scratch_page_alone() {
     let mut rig = Rig::new(&Model::new(SMALL, Dtype::Bf16, Some(20)), *paths().last().unwrap(), 2, 16);
-    let stamp = |index| Stamp { pages: [rig.page(0, index)[0], PageId::SCRATCH].into(), rows: 1, tag: Tag([1; 16]) };
-    let stamps = (0..20).map(stamp).collect();
-    rig.step(&Batch { chunks: Vec::new(), stamps }).unwrap();
+    let stamp =
+        |index| TrailerWrite { pages: [rig.page(0, index)[0], PageId::SCRATCH].into(), rows: 1, tag: Tag([1; 16]) };
+    let trailer_writes = (0..20).map(stamp).collect();
+    rig.step(&Batch { chunks: Vec::new(), trailer_writes }).unwrap();
     assert!(rig.bytes(1, PageId::SCRATCH).iter().all(|&byte| byte == 0xff));
 }
 
@@ -160,7 +161,8 @@ fn a_sampled_input_is_the_pick_of_the_step_before() {
     let prompts = [model.tokens(5, 1), model.tokens(5, 2)];
     let first = rig.run([0, 1].map(|at| rig.chunk(at, 0, Input::Known(prompts[at].clone()), vec![pick(4)])).into());
     assert_ne!(first[0].id, first[1].id);
-    let second = rig.run([1, 0].map(|at| rig.chunk(at, 5, Input::SampledBy { pick: at as u32 }, vec![pick(0)])).into());
+    let second =
+        rig.run([1, 0].map(|at| rig.chunk(at, 5, Input::SampledBy { index: at as u32 }, vec![pick(0)])).into());
     for (at, scored) in [1, 0].into_iter().zip(second) {
         let logits = model.logits(&[&prompts[at][..], &[first[at].id]].concat());
         assert_eq!(scored, sample::pick(&logits[5], &pick(0), 5));
@@ -173,17 +175,20 @@ fn stamped_pages_check_out_hold_zeros_past_their_rows_and_are_the_same_on_every_
     let text = Text::new(&model, 30, 0);
     let stamped = |isa| {
         let mut rig = Rig::new(&model, isa, 2, 16);
-        let stamps = [(0, 16), (1, 5)].map(|(index, rows)| Stamp {
+        let trailer_writes = [(0, 16), (1, 5)].map(|(index, rows)| TrailerWrite {
             pages: rig.page(0, index),
             rows,
             tag: Tag([rows as u8; 16]),
         });
         let (chunk, _) = text.chunk(&rig, 0, 0..21, 100);
-        rig.step(&Batch { chunks: vec![chunk], stamps: stamps[..1].to_vec() }).unwrap();
-        assert_eq!(rig.step(&Batch { chunks: Vec::new(), stamps: stamps[1..].to_vec() }), Ok(Vec::new()));
+        rig.step(&Batch { chunks: vec![chunk], trailer_writes: trailer_writes[..1].to_vec() }).unwrap();
+        assert_eq!(
+            rig.step(&Batch { chunks: Vec::new(), trailer_writes: trailer_writes[1..].to_vec() }),
+            Ok(Vec::new())
+        );
         assert_eq!(rig.progress, [1, 2]);
         let mut pages = Vec::new();
-        for (stamp, group) in stamps.iter().flat_map(|stamp| (0..LAYERS).map(move |group| (stamp, group))) {
+        for (stamp, group) in trailer_writes.iter().flat_map(|stamp| (0..LAYERS).map(move |group| (stamp, group))) {
             let (layout, page) = (rig.arenas[group].layout(), rig.bytes(group, stamp.pages[group]));
             assert_eq!(trailer::check(layout, stamp.tag, 0, &page), Ok(()));
             for tile in page.chunks(layout.tile_bytes()) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_batch::{Batch, Choice, Chunk, Input, Pick};
+use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken};
 use baton_hicache::PageId;
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
 use baton_kernels::{Backend, Dtype, Shape, Split, Tensor};
@@ -50,18 +50,18 @@ fn shapes_and_tensors_that_do_not_fit_are_refused() {
 fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
     let mut rig = Rig::new(&Model::new(SIZES, Dtype::Bf16, None), Isa::Portable, 1, 16);
     let good = rig.chunk(0, 0, Input::Known(vec![1, 2]), Vec::new());
-    let pick = |row, token| vec![Pick { row, choice: Choice::Given(token), logprobs: None }];
+    let pick = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
     let cases = [
         (Chunk { input: Input::Known(vec![10]), ..good.clone() }, "token 10"),
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),
-        (Chunk { input: Input::SampledBy { pick: 0 }, ..good.clone() }, "no pick 0"),
+        (Chunk { input: Input::SampledBy { index: 0 }, ..good.clone() }, "no token 0"),
         (Chunk { start: 15, ..good.clone() }, "17 tokens"),
         (Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into()), ..good.clone() }, "page 9999"),
-        (Chunk { picks: pick(2, 0).into(), ..good.clone() }, "no row 2"),
-        (Chunk { picks: pick(0, 11).into(), ..good.clone() }, "token 11"),
+        (Chunk { logits_requests: pick(2, 0).into(), ..good.clone() }, "no row 2"),
+        (Chunk { logits_requests: pick(0, 11).into(), ..good.clone() }, "token 11"),
     ];
-    assert_names(rig.step(&Batch { chunks: vec![good.clone(); 2], stamps: Vec::new() }), "written twice");
+    assert_names(rig.step(&Batch { chunks: vec![good.clone(); 2], trailer_writes: Vec::new() }), "written twice");
     for (chunk, cause) in cases {
-        assert_names(rig.step(&Batch { chunks: vec![chunk], stamps: Vec::new() }), cause);
+        assert_names(rig.step(&Batch { chunks: vec![chunk], trailer_writes: Vec::new() }), cause);
     }
 }

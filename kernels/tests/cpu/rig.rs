@@ -4,7 +4,7 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::{Arc, Once, mpsc};
 
-use baton_batch::{Batch, Chunk, Input, Pick};
+use baton_batch::{Batch, Chunk, Input, LogitsRequest};
 use baton_hicache::{KvMemory, Layout, PageId, PerGroup, Span};
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
 use baton_kernels::{Backend, BackendError, Forward, Group, Projection, Shape, Shard, Split, Tensor};
@@ -78,8 +78,9 @@ impl Rig {
         (0..GROUPS).map(|group| PageId(page(group) as u32)).collect()
     }
 
-    pub fn chunk(&self, sequence: usize, start: usize, input: Input, picks: Vec<Pick>) -> Chunk {
-        let mut chunk = Chunk { start: start as u32, input, pages: Arc::default(), picks: picks.into() };
+    pub fn chunk(&self, sequence: usize, start: usize, input: Input, logits_requests: Vec<LogitsRequest>) -> Chunk {
+        let mut chunk =
+            Chunk { start: start as u32, input, pages: Arc::default(), logits_requests: logits_requests.into() };
         let indices = 0..(start + chunk.rows()).div_ceil(self.page_tokens);
         let table = |group: usize| indices.clone().map(|index| self.page(sequence, index)[group]).collect();
         chunk.pages = Arc::new((0..GROUPS).map(table).collect());
@@ -95,7 +96,7 @@ impl Rig {
     }
 
     pub fn run(&mut self, chunks: Vec<Chunk>) -> Vec<Scored> {
-        self.step(&Batch { chunks, stamps: Vec::new() }).unwrap()
+        self.step(&Batch { chunks, trailer_writes: Vec::new() }).unwrap()
     }
 
     pub fn bytes(&self, group: usize, page: PageId) -> Vec<u8> {

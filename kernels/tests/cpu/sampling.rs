@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_batch::{Choice, Chunk, Draw, Input, Nudge, Pick};
+use baton_batch::{Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_kernels::Dtype;
 use baton_kernels::reference::sample;
 use rand::rngs::SmallRng;
@@ -12,13 +12,22 @@ use rand::{Rng, SeedableRng};
 use crate::model::{Model, Weights};
 use crate::rig::{Rig, paths};
 
-pub const UNFILTERED: Draw =
-    Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 7, sample: 0, nudges: Vec::new(), allowed: None };
+pub const UNFILTERED: SamplingParams = SamplingParams {
+    temperature: 1.0,
+    top_k: 0,
+    top_p: 1.0,
+    min_p: 0.0,
+    seed: 7,
+    sample: 0,
+    adjustments: Vec::new(),
+    allowed: None,
+};
 const ODDS: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 const BAN: f32 = f32::NEG_INFINITY;
 
-fn drawn(logits: &[f32], draw: Draw, position: u32) -> usize {
-    sample::pick(logits, &Pick { row: 0, choice: Choice::Draw(draw), logprobs: None }, position).id as usize
+fn drawn(logits: &[f32], draw: SamplingParams, position: u32) -> usize {
+    sample::pick(logits, &LogitsRequest { row: 0, next_token: NextToken::Sampled(draw), logprobs: None }, position).id
+        as usize
 }
 
 /// `draw` makes 10,000 draws in the proportions of `expected`, to within four standard deviations.
@@ -36,23 +45,26 @@ fn assert_odds(expected: [f32; 5], draw: impl Fn(u32) -> usize) {
 fn draws_follow_the_softmax_across_positions_seeds_and_samples() {
     let logits = ODDS.map(f32::ln);
     assert_odds(ODDS, |position| drawn(&logits, UNFILTERED, position));
-    assert_odds(ODDS, |seed| drawn(&logits, Draw { seed: seed.into(), ..UNFILTERED }, 0));
-    assert_odds(ODDS, |sample| drawn(&logits, Draw { sample, ..UNFILTERED }, 0));
+    assert_odds(ODDS, |seed| drawn(&logits, SamplingParams { seed: seed.into(), ..UNFILTERED }, 0));
+    assert_odds(ODDS, |sample| drawn(&logits, SamplingParams { sample, ..UNFILTERED }, 0));
 }
 
 #[test]
 fn filters_apply_in_order_and_keep_what_they_say() {
-    let nudge = |token, penalty, add| vec![Nudge { token, penalty, add }];
+    let adjustment = |token, penalty, add| vec![LogitAdjustment { token, penalty, add }];
     let cases = [
-        (Draw { temperature: 0.5, ..UNFILTERED }, ODDS.map(|odds| odds * odds)),
-        (Draw { temperature: 1e-30, ..UNFILTERED }, [0.0, 1.0, 0.0, 0.0, 0.0]),
-        (Draw { temperature: 1e30, nudges: nudge(1, 1.0, BAN), ..UNFILTERED }, [1.0, 0.0, 1.0, 1.0, 1.0]),
-        (Draw { top_k: 3, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.15]),
-        (Draw { top_p: 0.8, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.15]),
-        (Draw { top_k: 3, top_p: 0.8, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.0]),
-        (Draw { top_p: 1e-9, ..UNFILTERED }, [0.0, 1.0, 0.0, 0.0, 0.0]),
-        (Draw { min_p: 0.2, ..UNFILTERED }, [0.1, 0.4, 0.0, 0.3, 0.15]),
-        (Draw { nudges: nudge(1, 2.0, 0.0), ..UNFILTERED }, [0.1, 0.16, 0.05, 0.3, 0.15]),
+        (SamplingParams { temperature: 0.5, ..UNFILTERED }, ODDS.map(|odds| odds * odds)),
+        (SamplingParams { temperature: 1e-30, ..UNFILTERED }, [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (
+            SamplingParams { temperature: 1e30, adjustments: adjustment(1, 1.0, BAN), ..UNFILTERED },
+            [1.0, 0.0, 1.0, 1.0, 1.0],
+        ),
+        (SamplingParams { top_k: 3, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.15]),
+        (SamplingParams { top_p: 0.8, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.15]),
+        (SamplingParams { top_k: 3, top_p: 0.8, ..UNFILTERED }, [0.0, 0.4, 0.0, 0.3, 0.0]),
+        (SamplingParams { top_p: 1e-9, ..UNFILTERED }, [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (SamplingParams { min_p: 0.2, ..UNFILTERED }, [0.1, 0.4, 0.0, 0.3, 0.15]),
+        (SamplingParams { adjustments: adjustment(1, 2.0, 0.0), ..UNFILTERED }, [0.1, 0.16, 0.05, 0.3, 0.15]),
     ];
     for (draw, expected) in cases {
         assert_odds(expected, |position| drawn(&ODDS.map(f32::ln), draw.clone(), position));
@@ -62,22 +74,29 @@ fn filters_apply_in_order_and_keep_what_they_say() {
 #[test]
 fn ties_go_to_the_lowest_id() {
     let logits = [-1.0, -0.0, 0.0, f32::NAN, 0.0];
-    assert_eq!(drawn(&logits, Draw { temperature: 0.0, ..UNFILTERED }, 0), 1);
-    assert_odds([0.0, 1.0, 1.0, 0.0, 0.0], |position| drawn(&logits, Draw { top_k: 2, ..UNFILTERED }, position));
+    assert_eq!(drawn(&logits, SamplingParams { temperature: 0.0, ..UNFILTERED }, 0), 1);
+    assert_odds([0.0, 1.0, 1.0, 0.0, 0.0], |position| {
+        drawn(&logits, SamplingParams { top_k: 2, ..UNFILTERED }, position)
+    });
 }
 
 #[test]
 fn logprobs_ignore_the_settings_of_the_draw() {
-    let draw =
-        Draw { temperature: 0.3, top_k: 1, nudges: vec![Nudge { token: 2, penalty: 1.0, add: 50.0 }], ..UNFILTERED };
-    let score = |choice| sample::pick(&ODDS.map(f32::ln), &Pick { row: 0, choice, logprobs: Some(2) }, 0);
-    assert_eq!(score(Choice::Draw(draw)), score(Choice::Given(2)));
+    let draw = SamplingParams {
+        temperature: 0.3,
+        top_k: 1,
+        adjustments: vec![LogitAdjustment { token: 2, penalty: 1.0, add: 50.0 }],
+        ..UNFILTERED
+    };
+    let score =
+        |next_token| sample::pick(&ODDS.map(f32::ln), &LogitsRequest { row: 0, next_token, logprobs: Some(2) }, 0);
+    assert_eq!(score(NextToken::Sampled(draw)), score(NextToken::Given(2)));
 }
 
-fn random_pick(rng: &mut SmallRng, vocab: u32) -> Pick {
-    let nudged = *[0.0, 0.0, 0.01, 1.0].choose(rng).unwrap();
+fn random_pick(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
+    let adjusted = *[0.0, 0.0, 0.01, 1.0].choose(rng).unwrap();
     let add = *[BAN, 3.0, -100.0].choose(rng).unwrap();
-    let draw = Draw {
+    let draw = SamplingParams {
         temperature: *[0.0, 1e-45, 1e-30, 0.7, 1.0, 1.0, 4.0, 1e30, f32::MAX].choose(rng).unwrap(),
         top_k: *[0, 0, 0, 1, 5, 40, vocab, u32::MAX].choose(rng).unwrap(),
         top_p: *[1.0, 1.0, 1e-9, 0.5, 0.9, 0.999_999].choose(rng).unwrap(),
@@ -85,13 +104,14 @@ fn random_pick(rng: &mut SmallRng, vocab: u32) -> Pick {
         seed: rng.random(),
         sample: rng.random(),
         allowed: crate::model::random_mask(rng, vocab),
-        nudges: (0..vocab)
-            .filter(|_| rng.random_bool(nudged))
-            .map(|token| Nudge { token, penalty: 1.3, add })
+        adjustments: (0..vocab)
+            .filter(|_| rng.random_bool(adjusted))
+            .map(|token| LogitAdjustment { token, penalty: 1.3, add })
             .collect(),
     };
-    let choice = if rng.random_bool(0.1) { Choice::Given(rng.random_range(0..vocab)) } else { Choice::Draw(draw) };
-    Pick { row: 0, choice, logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
+    let next_token =
+        if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(draw) };
+    LogitsRequest { row: 0, next_token, logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
 }
 
 #[test]
@@ -113,21 +133,21 @@ fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
         model.table =
             Weights::new(Dtype::Bf16, VOCAB as usize, 2, || ordinary.next().unwrap_or_else(|| table(&mut rng)));
         let logits = &model.logits(&[0])[0];
-        let picks: Vec<_> = (0..300).map(|_| random_pick(&mut rng, VOCAB)).collect();
-        let expected: Vec<_> = picks.iter().map(|pick| sample::pick(logits, pick, 0)).collect();
+        let logits_requests: Vec<_> = (0..300).map(|_| random_pick(&mut rng, VOCAB)).collect();
+        let expected: Vec<_> = logits_requests.iter().map(|pick| sample::pick(logits, pick, 0)).collect();
         for scored in &expected {
             assert!(scored.id < VOCAB && scored.logprob.is_none_or(f32::is_finite));
             assert!(scored.top.iter().all(|top| top.id < VOCAB && top.logprob.is_finite()));
         }
         for isa in paths() {
             let mut rig = Rig::new(&model, isa, 2, 1);
-            let chunk = |(at, pick): (usize, &Pick)| Chunk {
+            let chunk = |(at, pick): (usize, &LogitsRequest)| Chunk {
                 pages: Arc::new(rig.page(0, at).into_iter().map(|page| vec![page]).collect()),
                 ..rig.chunk(0, 0, Input::Known(vec![0]), vec![pick.clone()])
             };
-            let found = rig.run(picks.iter().enumerate().map(chunk).collect());
-            assert_eq!(found.len(), picks.len());
-            for ((found, expected), pick) in found.iter().zip(&expected).zip(&picks) {
+            let found = rig.run(logits_requests.iter().enumerate().map(chunk).collect());
+            assert_eq!(found.len(), logits_requests.len());
+            for ((found, expected), pick) in found.iter().zip(&expected).zip(&logits_requests) {
                 assert_eq!(found, expected, "{isa}, {pick:?}");
             }
         }
@@ -137,8 +157,11 @@ fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
 #[test]
 fn a_row_with_no_usable_logit_gives_the_first_token_and_finite_logprobs() {
     for logit in [f32::NAN, BAN] {
-        let scored =
-            sample::pick(&[logit; 3], &Pick { row: 0, choice: Choice::Draw(UNFILTERED), logprobs: Some(1) }, 0);
+        let scored = sample::pick(
+            &[logit; 3],
+            &LogitsRequest { row: 0, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(1) },
+            0,
+        );
         assert_eq!((scored.id, scored.logprob, scored.top[0].logprob), (0, Some(f32::MIN), f32::MIN));
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc;
 
-use baton_batch::{Batch, Stamp};
+use baton_batch::{Batch, TrailerWrite};
 use baton_hicache::{PageId, Span, Tag, trailer};
 use baton_kernels::cuda::Buffer;
 use baton_kernels::{Backend, Forward, Shape};
@@ -86,21 +86,21 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
     for (head_dim, page_tokens) in [(16, 1), (32, 16), (80, 7), (128, 33)] {
         let shape = Shape { max_rows: 1, max_context: 6 * page_tokens, ..shape([8, 8, 3, 3, head_dim, 8]) };
         let mut rig = Rig::new(&shape, EAGER, rig::groups(&shape, 3, page_tokens));
-        let stamp = |index: usize| Stamp {
+        let stamp = |index: usize| TrailerWrite {
             pages: rig.page(index % 2, index / 2),
             rows: (page_tokens - index % page_tokens) as u32,
             tag: Tag(std::array::from_fn(|at| (16 * index + at) as u8)),
         };
-        let mut batch = Batch { chunks: Vec::new(), stamps: (0..11).map(stamp).collect() };
+        let mut batch = Batch { chunks: Vec::new(), trailer_writes: (0..11).map(stamp).collect() };
         // These pages have left the window.
-        batch.stamps[..2].iter_mut().for_each(|stamp| stamp.pages[1] = PageId::SCRATCH);
+        batch.trailer_writes[..2].iter_mut().for_each(|stamp| stamp.pages[1] = PageId::SCRATCH);
         let mut expected = Vec::new();
         for (number, arena) in rig.arenas.iter().enumerate() {
             let (layout, mut bytes) = (arena.layout(), vec![0; arena.pages() * arena.layout().page_bytes()]);
             let all: Vec<_> = (0..arena.pages() as u32).map(|page| rig::span(layout, PageId(page))).collect();
             rng.fill_bytes(&mut bytes);
             rig::write(&**arena, &all, &bytes);
-            for stamp in batch.stamps.iter().filter(|stamp| stamp.pages[number] != PageId::SCRATCH) {
+            for stamp in batch.trailer_writes.iter().filter(|stamp| stamp.pages[number] != PageId::SCRATCH) {
                 let page = &mut bytes[layout.page_offset(stamp.pages[number])..][..layout.page_bytes()];
                 for (index, tile) in page.chunks_mut(layout.tile_bytes()).enumerate() {
                     for half in tile[..layout.body_bytes()].chunks_mut(layout.body_bytes() / 2) {
@@ -136,8 +136,8 @@ fn the_layers_that_progress_names_can_be_read_and_pass_their_check_before_the_st
     let mut rig = Rig::new(&shape, GRAPHS, rig::groups(&shape, LAYERS, 16));
     // The second step replays graphs.
     for sequence in 0..2 {
-        let stamp = Stamp { pages: rig.page(sequence, 0), rows: 5, tag: Tag([sequence as u8; 16]) };
-        let batch = Batch { chunks: vec![rig.rows(sequence, 0, 5)], stamps: vec![stamp.clone()] };
+        let stamp = TrailerWrite { pages: rig.page(sequence, 0), rows: 5, tag: Tag([sequence as u8; 16]) };
+        let batch = Batch { chunks: vec![rig.rows(sequence, 0, 5)], trailer_writes: vec![stamp.clone()] };
         let (arenas, (report, reports), (finish, result)) = (rig.arenas.clone(), mpsc::channel(), mpsc::channel());
         let check = move |below: u32| {
             let checked = arenas.iter().zip(&stamp.pages).try_for_each(|(arena, &page)| {

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use baton_batch::{Batch, Choice, Chunk, Draw, Input, LateDraw, Nudge, Pick, Stamp};
+use baton_batch::{
+    Batch, Chunk, DeferredParams, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams, TrailerWrite,
+};
 use baton_hicache::{PageId, Tag, trailer};
 use baton_kernels::cuda::{Buffer, Cuda, CudaOptions};
 use baton_kernels::{Backend, Dtype, Forward, Projection, Shape};
@@ -38,10 +40,20 @@ impl Loaded {
     /// Its last row is sampled.
     fn chunk(&self, sequence: usize, start: usize, input: Input) -> Chunk {
         let chunk = self.rig.chunk(sequence, start, input);
-        let (seed, nudges) = (sequence as u64, Vec::new());
-        let draw = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed, sample: 0, nudges, allowed: None };
-        let pick = Pick { row: chunk.rows() as u32 - 1, choice: Choice::Draw(draw), logprobs: Some(0) };
-        Chunk { picks: [pick].into(), ..chunk }
+        let (seed, adjustments) = (sequence as u64, Vec::new());
+        let draw = SamplingParams {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed,
+            sample: 0,
+            adjustments,
+            allowed: None,
+        };
+        let pick =
+            LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(draw), logprobs: Some(0) };
+        Chunk { logits_requests: [pick].into(), ..chunk }
     }
 
     fn run(&mut self, chunks: Vec<Chunk>) -> Vec<Scored> {
@@ -53,9 +65,9 @@ impl Loaded {
         let mut logprobs = Vec::new();
         for (index, piece) in tokens[..tokens.len() - 1].chunks(step).enumerate() {
             let next = &tokens[index * step + 1..][..piece.len()];
-            let pick = |(row, &token)| Pick { row, choice: Choice::Given(token), logprobs: Some(0) };
+            let pick = |(row, &token)| LogitsRequest { row, next_token: NextToken::Given(token), logprobs: Some(0) };
             let chunk = self.rig.chunk(0, index * step, Input::Known(piece.to_vec()));
-            let scored = self.run(vec![Chunk { picks: (0..).zip(next).map(pick).collect(), ..chunk }]);
+            let scored = self.run(vec![Chunk { logits_requests: (0..).zip(next).map(pick).collect(), ..chunk }]);
             logprobs.extend(scored.iter().map(|scored| scored.logprob.unwrap()));
         }
         logprobs
@@ -252,20 +264,21 @@ fn pages_far_into_a_large_pool_give_the_bits_of_those_at_its_start() {
 
 /// Two sequences' tokens, with a page stamped on the way. With `ahead`, each step is issued before the last has ended.
 fn generate(loaded: &mut Loaded, ahead: bool) -> Vec<Vec<Scored>> {
-    let stamp = Stamp { pages: loaded.rig.page(0, 0), rows: 16, tag: Tag([9; 16]) };
+    let stamp = TrailerWrite { pages: loaded.rig.page(0, 0), rows: 16, tag: Tag([9; 16]) };
     let prompts = (0..2).map(|sequence| loaded.chunk(sequence, 0, Input::Known(vec![sequence as u32 + 3; 13])));
-    let mut running = Some(loaded.rig.issue(&Batch { chunks: prompts.collect(), stamps: Vec::new() }, &loaded.pass));
+    let mut running =
+        Some(loaded.rig.issue(&Batch { chunks: prompts.collect(), trailer_writes: Vec::new() }, &loaded.pass));
     let mut steps: Vec<Vec<Scored>> = Vec::new();
     for position in 13..20 {
         steps.extend(running.take_if(|_| !ahead).map(|wait| wait()));
         // The sequences change places in every step.
         let chunk = |place: usize| {
             let known = || Input::Known(vec![steps[steps.len() - 1][1 - place].id]);
-            let input = if ahead { Input::SampledBy { pick: 1 - place as u32 } } else { known() };
+            let input = if ahead { Input::SampledBy { index: 1 - place as u32 } } else { known() };
             loaded.chunk((place + position) % 2, position, input)
         };
-        let stamps = if position == 15 { vec![stamp.clone()] } else { Vec::new() };
-        let next = loaded.rig.issue(&Batch { chunks: vec![chunk(0), chunk(1)], stamps }, &loaded.pass);
+        let trailer_writes = if position == 15 { vec![stamp.clone()] } else { Vec::new() };
+        let next = loaded.rig.issue(&Batch { chunks: vec![chunk(0), chunk(1)], trailer_writes }, &loaded.pass);
         steps.extend(running.replace(next).map(|wait| wait()));
     }
     steps.extend(running.map(|wait| wait()));
@@ -294,10 +307,11 @@ fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
     for options in [EAGER, GRAPHS, CudaOptions { deterministic: false, ..GRAPHS }] {
         let mut loaded = Loaded::new(&small_model(), options, 16);
         for (round, rows) in [(0, 16), (0, 1), (1, 16), (1, 1)] {
-            let stamps = (rows == 16).then(|| Stamp { pages: loaded.rig.page(0, 0), rows: 16, tag: Tag([0; 16]) });
+            let trailer_writes =
+                (rows == 16).then(|| TrailerWrite { pages: loaded.rig.page(0, 0), rows: 16, tag: Tag([0; 16]) });
             let chunks = vec![loaded.chunk(0, 0, Input::Known(vec![1; rows]))];
             let before = counts().unwrap();
-            loaded.rig.issue(&Batch { chunks, stamps: stamps.into_iter().collect() }, &loaded.pass)();
+            loaded.rig.issue(&Batch { chunks, trailer_writes: trailer_writes.into_iter().collect() }, &loaded.pass)();
             let after = counts().unwrap();
             assert_eq!(after.synchronisations, before.synchronisations);
             assert_eq!(after.pageable_copies, before.pageable_copies);
@@ -314,13 +328,13 @@ fn late_draws_give_the_same_picks_and_cost_a_decode_step_one_more_graph_and_no_w
     for (options, rows) in [(EAGER, 1), (GRAPHS, 1), (GRAPHS, 5)] {
         let mut loaded = Loaded::new(&small_model(), options, 16);
         let mut chunks = [0, 1].map(|sequence| loaded.chunk(sequence, 0, Input::Known(vec![3; rows]))).to_vec();
-        let Choice::Draw(draw) = &mut chunks[1].picks[0].choice else { unreachable!() };
+        let NextToken::Sampled(draw) = &mut chunks[1].logits_requests[0].next_token else { unreachable!() };
         draw.allowed = Some([0, 1 << 9].into());
         let (draw, expected) = (draw.clone(), loaded.run(chunks.clone()));
         assert_eq!(expected[1].id, 41);
         for round in 0..4 {
-            let (late, draw, before) = (LateDraw::default(), draw.clone(), counts());
-            chunks[1].picks[0].choice = Choice::Late(late.clone());
+            let (late, draw, before) = (DeferredParams::default(), draw.clone(), counts());
+            chunks[1].logits_requests[0].next_token = NextToken::Deferred(late.clone());
             std::thread::spawn(move || late.set(draw));
             assert_eq!(loaded.run(chunks.clone()), expected);
             if let Some((before, after)) =
@@ -338,11 +352,11 @@ fn a_plan_that_outgrows_its_buffers_runs_behind_a_step_in_flight_and_graphs_foll
     let mut model = Model::new([8, 8, 1, 1, 32, 2000], Dtype::Bf16, None);
     model.shape = Shape { max_rows: 1, max_chunks: 1, max_context: 16, ..model.shape };
     let mut loaded = Loaded::new(&model, GRAPHS, 16);
-    let usual = Batch { chunks: vec![loaded.chunk(0, 0, Input::Known(vec![7]))], stamps: Vec::new() };
+    let usual = Batch { chunks: vec![loaded.chunk(0, 0, Input::Known(vec![7]))], trailer_writes: Vec::new() };
     let mut large = usual.clone();
-    let Choice::Draw(draw) = &mut large.chunks[0].picks[0].choice else { unreachable!() };
-    let ban = |token| Nudge { token, penalty: 1.0, add: f32::NEG_INFINITY };
-    draw.nudges = (0..2000).filter(|&token| token != 1234).map(ban).collect();
+    let NextToken::Sampled(draw) = &mut large.chunks[0].logits_requests[0].next_token else { unreachable!() };
+    let ban = |token| LogitAdjustment { token, penalty: 1.0, add: f32::NEG_INFINITY };
+    draw.adjustments = (0..2000).filter(|&token| token != 1234).map(ban).collect();
     let steps = [&usual, &usual, &large, &large, &usual].map(|batch| loaded.rig.issue(batch, &loaded.pass));
     let [first, second, third, fourth, fifth] = steps.map(|wait| wait());
     assert_eq!((third[0].id, fourth[0].id), (1234, 1234));

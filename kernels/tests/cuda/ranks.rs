@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::sync::{Barrier, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use baton_batch::{Batch, Choice, Chunk, Draw, Input, Nudge, Pick, Stamp};
+use baton_batch::{Batch, Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams, TrailerWrite};
 use baton_hicache::{Layout, Tag, trailer};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
-use baton_kernels::{Activation, Backend, Forward, Group, Projection, Shape, Shard, Split, Team};
+use baton_kernels::{Activation, Backend, Forward, Group, ProcessGroup, Projection, Shape, Shard, Split};
 use baton_request::Scored;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
@@ -105,32 +105,33 @@ fn load(cuda: &mut Cuda, shape: &Shape) -> impl Fn(&mut dyn Forward) + use<> {
 /// replayed. With `feeds_back`, a decode takes its tokens from the step before.
 fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     let known = |start, rows| Input::Known((start..start + rows).map(|at| (37 * at + rows) as u32 % 101).collect());
-    let chunk = |sequence: usize, start, input, nudges| {
+    let chunk = |sequence: usize, start, input, adjustments| {
         let chunk = rig.chunk(sequence, start, input);
-        let nudges = vec![Nudge { token: 0, penalty: 1.0, add: 0.0 }; nudges];
-        let draw = Draw {
+        let adjustments = vec![LogitAdjustment { token: 0, penalty: 1.0, add: 0.0 }; adjustments];
+        let draw = SamplingParams {
             temperature: 1.0,
             top_k: 0,
             top_p: 1.0,
             min_p: 0.0,
             seed: sequence as u64,
             sample: 0,
-            nudges,
+            adjustments,
             allowed: None,
         };
-        let pick = Pick { row: chunk.rows() as u32 - 1, choice: Choice::Draw(draw), logprobs: Some(3) };
-        Chunk { picks: [pick].into(), ..chunk }
+        let pick =
+            LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(draw), logprobs: Some(3) };
+        Chunk { logits_requests: [pick].into(), ..chunk }
     };
     let prefill = |(sequence, start, rows)| chunk(sequence, start, known(start, rows), 0);
-    let batch = |chunks| Batch { chunks, stamps: Vec::new() };
-    let decode = |step: usize, nudges| {
-        let input = |pick| if feeds_back { Input::SampledBy { pick } } else { known(step + pick as usize, 1) };
-        batch((0..3).map(|at| chunk(at, [45, 9, 30][at] + step, input(at as u32), nudges)).collect())
+    let batch = |chunks| Batch { chunks, trailer_writes: Vec::new() };
+    let decode = |step: usize, adjustments| {
+        let input = |index| if feeds_back { Input::SampledBy { index } } else { known(step + index as usize, 1) };
+        batch((0..3).map(|at| chunk(at, [45, 9, 30][at] + step, input(at as u32), adjustments)).collect())
     };
     let usual = vec![
         batch(vec![rig.chunk(0, 0, known(0, 20))]),
         batch([(0, 20, 24), (1, 0, 7)].map(prefill).to_vec()),
-        Batch { chunks: Vec::new(), stamps: vec![stamp(rig)] },
+        Batch { chunks: Vec::new(), trailer_writes: vec![stamp(rig)] },
         batch([(0, 44, 1), (1, 7, 2), (2, 0, 30)].map(prefill).to_vec()),
         decode(0, 0),
         decode(1, 0),
@@ -138,18 +139,18 @@ fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     (usual, vec![decode(2, 2000), decode(3, 0)])
 }
 
-fn stamp(rig: &Rig) -> Stamp {
-    Stamp { pages: rig.page(0, 1), rows: 16, tag: Tag([7; 16]) }
+fn stamp(rig: &Rig) -> TrailerWrite {
+    TrailerWrite { pages: rig.page(0, 1), rows: 16, tag: Tag([7; 16]) }
 }
 
 /// What a rank has made.
 struct Outcome {
-    picks: Vec<Vec<Scored>>,
+    logits_requests: Vec<Vec<Scored>>,
     /// Of the stamped page, by layer and KV head.
     tiles: BTreeMap<(u32, u32), Vec<u8>>,
 }
 
-fn run_rank(team: Team, options: CudaOptions, feeds_back: bool) -> Outcome {
+fn run_rank(team: ProcessGroup, options: CudaOptions, feeds_back: bool) -> Outcome {
     let shape = shape(team.split);
     let mut rig = Rig::new(&shape, options, groups(&shape));
     let pass = load(&mut rig.cuda, &shape);
@@ -163,7 +164,8 @@ fn run_rank(team: Team, options: CudaOptions, feeds_back: bool) -> Outcome {
         assert_eq!(after.graph_launches > before.graph_launches, options.decode_graphs);
     }
     steps.extend(large.iter().map(|batch| rig.issue(batch, &pass)));
-    let (picks, mut tiles, stamp) = (steps.into_iter().map(|wait| wait()).collect(), BTreeMap::new(), stamp(&rig));
+    let (logits_requests, mut tiles, stamp) =
+        (steps.into_iter().map(|wait| wait()).collect(), BTreeMap::new(), stamp(&rig));
     for (number, Group { layout, .. }) in rig.groups.iter().enumerate() {
         let page = rig.bytes(number, stamp.pages[number]);
         assert_eq!(trailer::check(layout, stamp.tag, 0, &page), Ok(()));
@@ -172,11 +174,11 @@ fn run_rank(team: Team, options: CudaOptions, feeds_back: bool) -> Outcome {
     }
     drop(rig);
     assert!(!rig::last_failure().contains("communicator"), "{}", rig::last_failure());
-    Outcome { picks, tiles }
+    Outcome { logits_requests, tiles }
 }
 
 /// Runs `rank` for each rank, with its GPU. `None` if there are too few GPUs.
-fn on_ranks<T: Send>(tp: usize, pp: usize, rank: impl Fn(Team, usize) -> T + Sync) -> Option<Vec<T>> {
+fn on_ranks<T: Send>(tp: usize, pp: usize, rank: impl Fn(ProcessGroup, usize) -> T + Sync) -> Option<Vec<T>> {
     // Ranks of two teams that waited on each other's GPUs would wait for ever. Other tests keep to GPU 0.
     static GPUS: Mutex<()> = Mutex::new(());
     let (_turn, ranks) = (GPUS.lock().unwrap_or_else(PoisonError::into_inner), tp * pp);
@@ -184,7 +186,7 @@ fn on_ranks<T: Send>(tp: usize, pp: usize, rank: impl Fn(Team, usize) -> T + Syn
         rig::say_skipped(&format!("TP {tp} with PP {pp} needs {ranks} GPUs"));
         return None;
     };
-    let team = |rank| Team { split: Split { tp, pp, rank }, links: (0..ranks).map(|_| None).collect() };
+    let team = |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..ranks).map(|_| None).collect() };
     let (mut teams, listener) = (Vec::from_iter((0..ranks).map(team)), TcpListener::bind("127.0.0.1:0").unwrap());
     for (one, other) in (0..ranks).flat_map(|one| (0..one).map(move |other| (one, other))) {
         teams[one].links[other] = Some(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
@@ -203,14 +205,18 @@ fn run(tp: usize, pp: usize, options: CudaOptions, feeds_back: bool) -> Vec<Outc
 
 fn assert_bits_of_a_lone_rank(splits: &[(usize, usize, CudaOptions)], feeds_back: bool) {
     let lone = run(1, 1, EAGER, feeds_back).remove(0);
-    let logprobs = Vec::from_iter(lone.picks.iter().flatten().map(|scored| scored.logprob.unwrap()));
+    let logprobs = Vec::from_iter(lone.logits_requests.iter().flatten().map(|scored| scored.logprob.unwrap()));
     assert!(logprobs.len() == 17 && logprobs.iter().all(|x| (-20.0..0.0).contains(x)), "{logprobs:?}");
     for &(tp, pp, options) in splits {
-        for (rank, Outcome { picks, tiles }) in run(tp, pp, options, feeds_back).into_iter().enumerate() {
+        for (rank, Outcome { logits_requests, tiles }) in run(tp, pp, options, feeds_back).into_iter().enumerate() {
             let context = format!("rank {rank} of TP {tp} with PP {pp}");
             assert!(!tiles.is_empty() && tiles.iter().all(|(label, tile)| *tile == lone.tiles[label]), "{context}");
-            let expected = if rank / tp == pp - 1 { lone.picks.clone() } else { vec![Vec::new(); picks.len()] };
-            assert_eq!(picks, expected, "{context}");
+            let expected = if rank / tp == pp - 1 {
+                lone.logits_requests.clone()
+            } else {
+                vec![Vec::new(); logits_requests.len()]
+            };
+            assert_eq!(logits_requests, expected, "{context}");
         }
     }
 }
@@ -231,13 +237,13 @@ fn pipeline_stages_give_the_bits_of_a_lone_rank_though_a_group_has_no_layers() {
 fn with_cublas_the_ranks_of_a_stage_still_make_the_same_picks() {
     needs_gpu!();
     let ranks = run(3, 1, CudaOptions { deterministic: false, ..GRAPHS }, true);
-    ranks.windows(2).for_each(|pair| assert_eq!(pair[0].picks, pair[1].picks));
+    ranks.windows(2).for_each(|pair| assert_eq!(pair[0].logits_requests, pair[1].logits_requests));
 }
 
 #[test]
 fn ranks_with_different_flags_all_refuse_to_join_and_so_does_one_whose_peer_has_left() {
     needs_gpu!();
-    let join = |team: Team, options| {
+    let join = |team: ProcessGroup, options| {
         let shape = shape(team.split);
         Rig::new(&shape, options, groups(&shape)).cuda.join(team).unwrap_err().to_string()
     };

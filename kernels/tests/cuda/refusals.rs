@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc;
 
-use baton_batch::{Batch, Choice, Chunk, Input, Pick};
+use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken};
 use baton_hicache::PageId;
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, BackendError};
@@ -59,11 +59,11 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_wo
     needs_gpu!();
     let mut rig = Rig::plain(&shape([8, 8, 1, 1, 32, 10]), EAGER);
     let good = rig.rows(0, 0, 2);
-    let pick = |row, token| vec![Pick { row, choice: Choice::Given(token), logprobs: None }];
+    let pick = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
     for (chunk, cause) in [
         (Chunk { input: Input::Known(vec![10]), ..good.clone() }, "token 10"),
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),
-        (Chunk { input: Input::SampledBy { pick: 0 }, ..good.clone() }, "no pick 0"),
+        (Chunk { input: Input::SampledBy { index: 0 }, ..good.clone() }, "no pick 0"),
         (Chunk { start: 15, ..good.clone() }, "17 tokens"),
         (Chunk { start: 1023, ..good.clone() }, "1023..1025"),
         (Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into()), ..good.clone() }, "page 9999"),
@@ -71,11 +71,12 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_wo
             Chunk { start: 15, pages: Arc::new([vec![PageId(1); 2], vec![PageId(1); 2]].into()), ..good.clone() },
             "written twice",
         ),
-        (Chunk { picks: pick(2, 0).into(), ..good.clone() }, "no row 2"),
-        (Chunk { picks: pick(0, 11).into(), ..good.clone() }, "token 11"),
+        (Chunk { logits_requests: pick(2, 0).into(), ..good.clone() }, "no row 2"),
+        (Chunk { logits_requests: pick(0, 11).into(), ..good.clone() }, "token 11"),
     ] {
         let (finish, result) = mpsc::channel();
-        let (batch, done) = (Batch { chunks: vec![chunk], stamps: Vec::new() }, move |x| finish.send(x).unwrap());
+        let (batch, done) =
+            (Batch { chunks: vec![chunk], trailer_writes: Vec::new() }, move |x| finish.send(x).unwrap());
         rig.cuda.step(&batch, &|pass| pass.rope_and_store(1), Box::new(|_| ()), Box::new(done));
         let error = result.recv().unwrap().unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");

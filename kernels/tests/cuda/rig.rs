@@ -168,7 +168,8 @@ impl Rig {
 
     /// Pages that lie wholly before the window are gone from its table.
     pub fn chunk(&self, sequence: usize, start: usize, input: Input) -> Chunk {
-        let mut chunk = Chunk { start: start as u32, input, pages: Arc::default(), picks: Default::default() };
+        let mut chunk =
+            Chunk { start: start as u32, input, pages: Arc::default(), logits_requests: Default::default() };
         for (number, Group { layout, window, .. }) in self.groups.iter().enumerate() {
             let gone = (start + 1).saturating_sub(window.unwrap_or(usize::MAX)) / layout.page_tokens;
             let page = |index| if index < gone { PageId::SCRATCH } else { self.page(sequence, index)[number] };
@@ -200,7 +201,7 @@ impl Rig {
     }
 
     pub fn run(&mut self, chunks: Vec<Chunk>, model: &dyn Fn(&mut dyn Forward)) -> Vec<Scored> {
-        self.issue(&Batch { chunks, stamps: Vec::new() }, model)()
+        self.issue(&Batch { chunks, trailer_writes: Vec::new() }, model)()
     }
 
     pub fn bytes(&self, group: usize, page: PageId) -> Vec<u8> {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use baton_batch::{Batch, Stamp};
+use baton_batch::{Batch, TrailerWrite};
 use baton_hicache::{HostArena, PageId, Span, Tag, Tier, trailer};
 use baton_kernels::Shape;
 use rand::rngs::SmallRng;
@@ -99,8 +99,10 @@ fn a_stalled_callback_holds_up_neither_steps_nor_other_transfers_and_its_error_i
         });
         assert_eq!(entries.iter().take(2).count(), 2);
 
-        let stamp = Stamp { pages: rig.page(0, 0), rows: 1, tag: Tag([1; 16]) };
-        rig.issue(&Batch { chunks: vec![rig.rows(0, 0, 1)], stamps: vec![stamp] }, &|pass| pass.rope_and_store(0))();
+        let stamp = TrailerWrite { pages: rig.page(0, 0), rows: 1, tag: Tag([1; 16]) };
+        rig.issue(&Batch { chunks: vec![rig.rows(0, 0, 1)], trailer_writes: vec![stamp] }, &|pass| {
+            pass.rope_and_store(0)
+        })();
         let stamped = rig.bytes(0, rig.page(0, 0)[0]);
         rig::write(&*arena, &page(3), &stamped);
         assert_eq!(trailer::check(arena.layout(), Tag([1; 16]), 0, &rig::read(&*arena, &page(3))), Ok(()));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_batch::{Batch, LateDraw};
+use baton_batch::{Batch, DeferredParams};
 use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageId, PageKey, Tag};
 use baton_request::{Guide, PeerHint, Request};
 use baton_scheduler::{
@@ -78,9 +78,9 @@ pub enum Work {
     Land(Arc<Order>),
 }
 
-fn late_draws(order: &Order) -> impl Iterator<Item = &LateDraw> {
+fn deferred_params(order: &Order) -> impl Iterator<Item = &DeferredParams> {
     let batch = if let Command::Step { batch, .. } = &order.command { Some(batch) } else { None };
-    batch.into_iter().flat_map(Batch::late_draws)
+    batch.into_iter().flat_map(Batch::deferred_params)
 }
 
 pub struct Node {
@@ -183,7 +183,7 @@ impl Cluster {
 
     /// Those that can go on. A step's last layer waits for its late draws.
     pub fn lanes(&self) -> Vec<Lane> {
-        let waits = |work: &Work| matches!(work, Work::Layer(order, layer) if layer + 1 == LAYERS && late_draws(order).any(|it| it.get().is_none()));
+        let waits = |work: &Work| matches!(work, Work::Layer(order, layer) if layer + 1 == LAYERS && deferred_params(order).any(|it| it.get().is_none()));
         self.lanes.iter().filter(|(_, works)| !waits(&works[0])).map(|(&lane, _)| lane).collect()
     }
 
@@ -242,7 +242,7 @@ impl Cluster {
                     }
                     Command::Read(read) => outcome = self.read(node, rank, read, fault),
                     Command::Check(..) if self.bug == Some(Bug::SkipChecks) => outcome = Outcome::Bad(Vec::new()),
-                    Command::Fence(_) | Command::Cancel(_) | Command::Draws(..) | Command::Step { .. } => {}
+                    Command::Fence(_) | Command::Cancel(_) | Command::SamplingParams(..) | Command::Step { .. } => {}
                     command => {
                         let Node { ranks, config, .. } = &mut self.nodes[node];
                         let span = config.window.map(|window| window.span);
@@ -259,16 +259,19 @@ impl Cluster {
         let Command::Step { batch, streams } = command else { unreachable!("only steps have layers") };
         let ranks = &mut self.nodes[node].ranks;
         let has_logits = rank + 1 == ranks.len();
-        let picks = ranks[rank].run_layer(batch, layer);
+        let logits_requests = ranks[rank].run_layer(batch, layer);
         self.owners.iter_mut().filter(|_| layer == 0).for_each(|owners| ranks[rank].assert_own_pages(batch, owners));
         if *streams {
             self.handle(node, Event::Rank(rank, Report::Layers(id, layer + 1)));
         }
         if layer + 1 == LAYERS {
-            self.nodes[node].ranks[rank].last_picks.clone_from(&picks);
+            self.nodes[node].ranks[rank].last_sampled.clone_from(&logits_requests);
             self.handle(
                 node,
-                Event::Rank(rank, Report::Finished(id, if has_logits { Outcome::Picks(picks) } else { Outcome::Done })),
+                Event::Rank(
+                    rank,
+                    Report::Finished(id, if has_logits { Outcome::Sampled(logits_requests) } else { Outcome::Done }),
+                ),
             );
         }
     }
@@ -357,11 +360,11 @@ impl Cluster {
         match &order.command {
             Command::Step { batch, .. } => self.batches.push((node, batch.clone())),
             // The ranks share each order, and so its late draws.
-            Command::Draws(step, draws) => {
+            Command::SamplingParams(step, draws) => {
                 for work in self.lanes.range(Lane::Rank(node, 0)..Lane::Rank(node + 1, 0)).flat_map(|(_, works)| works)
                 {
                     let Work::Layer(order, _) = work else { continue };
-                    let late = late_draws(order).filter(|_| order.id == *step);
+                    let late = deferred_params(order).filter(|_| order.id == *step);
                     late.zip(draws).for_each(|(late, draw)| late.set(draw.clone()));
                 }
             }
@@ -376,7 +379,7 @@ impl Cluster {
                 (None, _) => {}
                 (Some(Err((id, dissent))), _) => {
                     *ledger = None;
-                    self.push(in_order, Work::Deliver(node, Event::Rank(rank, Report::Dissent(id, dissent))));
+                    self.push(in_order, Work::Deliver(node, Event::Rank(rank, Report::Divergence(id, dissent))));
                 }
                 (_, Command::Step { .. }) => {
                     (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(order.clone(), at)))

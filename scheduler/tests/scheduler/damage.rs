@@ -131,7 +131,7 @@ fn a_check_puts_no_gap_between_overlapped_steps() {
     cluster.run(|lane| !is_transfer(lane));
     let inputs: Vec<_> =
         cluster.batches.iter().flat_map(|(_, batch)| &batch.chunks).map(|chunk| &chunk.input).collect();
-    assert_eq!(inputs[1..], [&Input::SampledBy { pick: 0 }; 39]);
+    assert_eq!(inputs[1..], [&Input::SampledBy { index: 0 }; 39]);
 }
 
 #[test]

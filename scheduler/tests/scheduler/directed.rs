@@ -1,6 +1,6 @@
 //! Particular orders of events, and the decisions that they must lead to.
 
-use baton_batch::{Batch, Choice, Chunk, Input, Nudge};
+use baton_batch::{Batch, Chunk, Input, LogitAdjustment, NextToken};
 use baton_request::{Event as Output, Failure, Request, Sampling, Started, Stop, Ticket};
 use baton_scheduler::{Config, Event, RequestId};
 use baton_transfer::protocol::{Ready, RoomId, ToDecode};
@@ -68,7 +68,7 @@ fn requests_that_arrive_together_compute_their_shared_prefix_once() {
 fn a_second_step_is_issued_before_the_first_has_its_token() {
     let mut cluster = Cluster::new([Config { steps_in_flight: 2, ..config(1, 4, 32) }]);
     cluster.submit(0, &request(0, 3, 2), None);
-    assert_eq!(cluster.batches[1].1.chunks[0].input, Input::SampledBy { pick: 0 });
+    assert_eq!(cluster.batches[1].1.chunks[0].input, Input::SampledBy { index: 0 });
     cluster.run(|_| true);
     assert_eq!(rows(&cluster).concat(), [3, 1], "no step is spent past the token limit");
 }
@@ -159,16 +159,19 @@ fn penalties_bias_and_early_stop_tokens_become_nudges() {
     let stop = Stop { max_tokens: Some(8), min_tokens: 1, ids: vec![9] };
     let id = cluster.submit(DECODE, &Request { sampling, stop, ..request(3, 1, 0) }, None);
     cluster.run(|_| true);
-    let nudges = |(_, batch): &(usize, Batch)| match &batch.chunks[0].picks[0].choice {
-        Choice::Draw(draw) => draw.nudges.clone(),
+    let adjustments = |(_, batch): &(usize, Batch)| match &batch.chunks[0].logits_requests[0].next_token {
+        NextToken::Sampled(draw) => draw.adjustments.clone(),
         other => unreachable!("{other:?}"),
     };
-    let nudge = |token, penalty, add| Nudge { token, penalty, add };
-    assert_eq!(nudges(&cluster.batches[0]), [nudge(3, 1.5, 0.0), nudge(7, 1.0, 2.0), nudge(9, 1.0, f32::NEG_INFINITY)]);
+    let adjustment = |token, penalty, add| LogitAdjustment { token, penalty, add };
+    assert_eq!(
+        adjustments(&cluster.batches[0]),
+        [adjustment(3, 1.5, 0.0), adjustment(7, 1.0, 2.0), adjustment(9, 1.0, f32::NEG_INFINITY)]
+    );
     let Output::Token(first) = &cluster.outputs[&id][1] else { panic!("no token") };
-    let second = nudges(&cluster.batches[1]);
-    assert!(second.contains(&nudge(first.id, 1.5, if first.id == 7 { 1.25 } else { -0.75 })), "{second:?}");
-    assert!(second.contains(&nudge(9, 1.0, 0.0)), "{second:?}");
+    let second = adjustments(&cluster.batches[1]);
+    assert!(second.contains(&adjustment(first.id, 1.5, if first.id == 7 { 1.25 } else { -0.75 })), "{second:?}");
+    assert!(second.contains(&adjustment(9, 1.0, 0.0)), "{second:?}");
 }
 
 #[test]

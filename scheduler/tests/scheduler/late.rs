@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_batch::{Choice, Input};
+use baton_batch::{Input, NextToken};
 use baton_request::{Event as Output, Failure, Grammar, Guide, Request, Sampling};
 use baton_scheduler::Config;
 
@@ -32,7 +32,7 @@ fn a_penalty_and_a_grammar_leave_every_step_overlapped_and_whole() {
     ids.iter().zip(&requests).for_each(|(&id, request)| cluster.assert_answer(id, request, false));
     for (_, batch) in &cluster.batches[6..30] {
         let overlapped = batch.chunks.iter().filter(|chunk| matches!(chunk.input, Input::SampledBy { .. }));
-        assert_eq!((overlapped.count(), batch.late_draws().count()), (3, 2));
+        assert_eq!((overlapped.count(), batch.deferred_params().count()), (3, 2));
     }
 }
 
@@ -96,10 +96,12 @@ fn each_draw_waits_for_its_mask_and_a_guide_that_fails_ends_only_its_answer() {
     else {
         panic!("{:?}", cluster.outputs[&guided])
     };
-    let masks = cluster.batches.iter().flat_map(|(_, batch)| batch.picks()).filter_map(|pick| match &pick.choice {
-        Choice::Draw(draw) => Some(draw.allowed.as_ref()?[0]),
-        Choice::Late(late) => Some(late.get()?.allowed.as_ref()?[0]),
-        Choice::Given(_) => None,
+    let masks = cluster.batches.iter().flat_map(|(_, batch)| batch.logits_requests()).filter_map(|pick| {
+        match &pick.next_token {
+            NextToken::Sampled(draw) => Some(draw.allowed.as_ref()?[0]),
+            NextToken::Deferred(late) => Some(late.get()?.allowed.as_ref()?[0]),
+            NextToken::Given(_) => None,
+        }
     });
     assert_eq!(masks.collect::<Vec<_>>(), [0, first.id, second.id]);
     assert!(matches!(cluster.outputs[&free].last(), Some(Output::Finished(_))));

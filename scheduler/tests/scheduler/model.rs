@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use baton_batch::Draw;
+use baton_batch::SamplingParams;
 use baton_request::{Event, Failure, Finish, Guide, Request, Scored, TokenId};
 
 pub const VOCAB: u32 = 12;
@@ -28,8 +28,8 @@ fn sample(kv: u64, seed: u64, penalty: u32, mask: Option<&Arc<[u32]>>) -> Scored
     score(kv, (hash((kv, seed, penalty, mask)) % u64::from(VOCAB)) as TokenId)
 }
 
-pub fn draw(kv: u64, draw: &Draw) -> Scored {
-    sample(kv, draw.seed, -draw.nudges.iter().map(|it| it.add).sum::<f32>() as u32, draw.allowed.as_ref())
+pub fn draw(kv: u64, draw: &SamplingParams) -> Scored {
+    sample(kv, draw.seed, -draw.adjustments.iter().map(|it| it.add).sum::<f32>() as u32, draw.allowed.as_ref())
 }
 
 /// Follows any grammar. Its mask is a hash of the output so far.

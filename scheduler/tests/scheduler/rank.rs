@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use baton_batch::{Batch, Choice, Draw, Input, Limits, PoolSize};
+use baton_batch::{Batch, Input, Limits, NextToken, PoolSize, SamplingParams};
 use baton_hicache::{Block, FULL, PageId, PerGroup, Tag, Tier, WINDOW};
 use baton_request::Scored;
 use baton_scheduler::Ledger;
@@ -37,7 +37,7 @@ pub struct FakeRank {
     pub host: HashMap<(usize, PageId), Page>,
     pub grants: HashMap<ExportId, PerGroup<Vec<PageId>>>,
     /// Of the step before the one that is running.
-    pub last_picks: Vec<Scored>,
+    pub last_sampled: Vec<Scored>,
     /// The whole pages that have their trailers, by tier and group.
     pub finished: BTreeSet<(usize, usize, PageId)>,
     page_tokens: usize,
@@ -51,13 +51,13 @@ pub fn held(block: &Block) -> impl Iterator<Item = (usize, PageId)> {
 
 impl FakeRank {
     pub fn new(page_tokens: usize, window_span: Option<usize>) -> Self {
-        let (tiles, host, grants, last_picks, finished) = Default::default();
+        let (tiles, host, grants, last_sampled, finished) = Default::default();
         Self {
             ledger: Some(Ledger::new(page_tokens, window_span)),
             tiles,
             host,
             grants,
-            last_picks,
+            last_sampled,
             finished,
             page_tokens,
             window_span,
@@ -79,7 +79,9 @@ impl FakeRank {
     /// Checks that no token is drawn from a page that one was drawn from for another tenant.
     pub fn assert_own_pages(&self, batch: &Batch, owners: &mut HashMap<Tag, u32>) {
         for chunk in &batch.chunks {
-            let Some(Choice::Draw(draw)) = chunk.picks.last().map(|pick| &pick.choice) else { continue };
+            let Some(NextToken::Sampled(draw)) = chunk.logits_requests.last().map(|pick| &pick.next_token) else {
+                continue;
+            };
             for tag in chunk.pages[FULL].iter().filter_map(|&page| self.tiles.get(&(FULL, page, 0))?.tag) {
                 assert_eq!(*owners.entry(tag).or_insert(draw.sample), draw.sample, "two tenants share a page");
             }
@@ -88,15 +90,15 @@ impl FakeRank {
 
     /// Runs one layer of a step in every group, and gives the picks that its KV would make.
     pub fn run_layer(&mut self, batch: &Batch, layer: u32) -> Vec<Scored> {
-        let (mut picks, page_tokens) = (Vec::new(), self.page_tokens);
+        let (mut logits_requests, page_tokens) = (Vec::new(), self.page_tokens);
         let pools =
             (0..=usize::from(self.window_span.is_some())).map(|_| PoolSize { pages: 1000, page_tokens }).collect();
-        let (vocab, last_picks) = (model::VOCAB as usize, self.last_picks.len());
-        batch.validate(&Limits { max_rows: 1000, max_context: 1000, vocab, pools, last_picks }).unwrap();
+        let (vocab, last_sampled) = (model::VOCAB as usize, self.last_sampled.len());
+        batch.validate(&Limits { max_rows: 1000, max_context: 1000, vocab, pools, last_sampled }).unwrap();
         for chunk in &batch.chunks {
             let tokens = match chunk.input {
                 Input::Known(ref tokens) => tokens.clone(),
-                Input::SampledBy { pick } => vec![self.last_picks[pick as usize].id],
+                Input::SampledBy { index } => vec![self.last_sampled[index as usize].id],
             };
             let start = chunk.start as usize;
             let place =
@@ -115,17 +117,17 @@ impl FakeRank {
                     (tile.tag, tile.is_flipped) = (None, false);
                 }
             }
-            picks.extend(chunk.picks.iter().map(|pick| {
+            logits_requests.extend(chunk.logits_requests.iter().map(|pick| {
                 let kv = kv[start + pick.row as usize];
-                match &pick.choice {
-                    Choice::Given(token) => model::score(kv, *token),
-                    Choice::Draw(draw) => model::draw(kv, draw),
+                match &pick.next_token {
+                    NextToken::Given(token) => model::score(kv, *token),
+                    NextToken::Sampled(draw) => model::draw(kv, draw),
                     // Only the last layer's picks count, and it waits for them.
-                    Choice::Late(late) => model::draw(kv, late.get().unwrap_or(&Draw::GREEDY)),
+                    NextToken::Deferred(late) => model::draw(kv, late.get().unwrap_or(&SamplingParams::GREEDY)),
                 }
             }));
         }
-        for stamp in &batch.stamps {
+        for stamp in &batch.trailer_writes {
             for (group, &page) in stamp.pages.iter().enumerate() {
                 let tile = self.tiles.get_mut(&(group, page, layer)).expect("a stamped page has been written");
                 tile.rows.retain(|&row, _| row < stamp.rows as usize);
@@ -135,6 +137,6 @@ impl FakeRank {
                 }
             }
         }
-        picks
+        logits_requests
     }
 }

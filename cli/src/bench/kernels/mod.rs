@@ -11,10 +11,8 @@ use baton_kernels::{Backend, Ceilings};
 use self::cases::{Formats, Workload};
 use self::report::Report;
 use self::rig::Rig;
+use super::EMULATOR;
 use crate::terminal;
-
-/// Part of the name that the emulator in `cuda-sim` gives itself.
-const EMULATOR: &str = "stand-in GPU";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::mpsc;
 use std::time::Instant;
 
-use baton_batch::{Batch, Choice, Chunk, Draw, Input, Pick};
+use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken, SamplingParams};
 use baton_hicache::{Layout, PageId, PerGroup};
 use baton_kernels::{Backend, BackendError, Dtype, Forward, GatedId, Group, MatrixId, Projection, Tensor, VectorId};
 use rand::rngs::SmallRng;
@@ -62,8 +62,10 @@ impl Rig {
         }])?;
         let mut rig = Self { backend, workload, weights, pages };
         for (sequence, start) in (0..batch).flat_map(|at| (0..context).step_by(chunk).map(move |start| (at, start))) {
-            let batch =
-                Batch { chunks: vec![rig.chunk(sequence * context, start..start + chunk, None)], stamps: Vec::new() };
+            let batch = Batch {
+                chunks: vec![rig.chunk(sequence * context, start..start + chunk, None)],
+                trailer_writes: Vec::new(),
+            };
             run(&mut *rig.backend, &batch, 1, &|pass| {
                 rig.weights.start(pass);
                 layers.clone().for_each(|layer| pass.rope_and_store(layer));
@@ -85,7 +87,7 @@ impl Rig {
         };
         let chunks =
             (0..sequences).map(|at| self.chunk(at * context, context - tokens..context, temperature)).collect();
-        let batch = Batch { chunks, stamps: Vec::new() };
+        let batch = Batch { chunks, trailer_writes: Vec::new() };
         let Self { backend, weights, workload, .. } = self;
         // A pick ends its pass, and a long call needs few repeats.
         let calls = match temperature {
@@ -110,23 +112,23 @@ impl Rig {
         let vocab = self.workload.vocab;
         let table = &self.pages[first / PAGE_TOKENS..][..positions.end.div_ceil(PAGE_TOKENS)];
         let pick = |temperature| {
-            let draw = Draw {
+            let draw = SamplingParams {
                 temperature,
                 top_k: 0,
                 top_p: 0.9,
                 min_p: 0.0,
                 seed: 1,
                 sample: 0,
-                nudges: Vec::new(),
+                adjustments: Vec::new(),
                 allowed: None,
             };
-            Pick { row: 0, choice: Choice::Draw(draw), logprobs: None }
+            LogitsRequest { row: 0, next_token: NextToken::Sampled(draw), logprobs: None }
         };
         Chunk {
             start: positions.start as u32,
             input: Input::Known(positions.map(|at| ((first + at) * 7919 % vocab) as u32).collect()),
             pages: PerGroup::from_iter([table.to_vec()]).into(),
-            picks: temperature.map(pick).into_iter().collect(),
+            logits_requests: temperature.map(pick).into_iter().collect(),
         }
     }
 }

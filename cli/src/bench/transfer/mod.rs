@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use baton_hicache::Layout;
+use baton_kernels::LAYER_BLOCKS;
 use baton_transfer::ClusterSecret;
 use baton_transfer::protocol::{Holder, TransportKind};
 use baton_worker::SecretFlags;
@@ -23,8 +24,6 @@ const HOST_ROUNDS: usize = 9;
 /// On a GPU, one transport's round can take a thousand times another's.
 const MOST_GPU_ROUNDS: usize = 101;
 const GPU_ROUNDS_TIME: Duration = Duration::from_millis(500);
-/// A prefill announces its layers in about this many blocks.
-const LAYER_BLOCKS: u32 = 8;
 
 #[derive(clap::Args)]
 pub struct Args {

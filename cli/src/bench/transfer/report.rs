@@ -3,11 +3,10 @@
 use baton_transfer::protocol::TransportKind;
 use serde_json::{Value, json};
 
+use crate::bench::EMULATOR;
 use crate::table::columns;
 
 const HEADINGS: [&str; 6] = ["TRANSPORT", "RUN KiB", "ROUND MiB", "MEDIAN GB/s", "SLOWEST", "FASTEST"];
-/// Part of the name that the emulator in `cuda-sim` gives itself.
-const EMULATOR: &str = "stand-in GPU";
 
 /// One transport, with one size of run.
 pub struct Row {

@@ -26,10 +26,10 @@ pub(super) fn adopt(attention: &mut Attention, kernels: Kernels, stream: &Stream
         start: (CONTEXT - rows) as u32,
         input: Input::Known(vec![0; rows]),
         pages: PerGroup::from_iter([(0..pages as u32).map(PageId).collect()]).into(),
-        picks: Default::default(),
+        logits_requests: Default::default(),
     };
     let chunks = vec![chunk(kernels.wide.queries.div_ceil(attention.group_size)), chunk(1)];
-    let batch = Batch { chunks, stamps: Vec::new() };
+    let batch = Batch { chunks, trailer_writes: Vec::new() };
     let (rows, kv_width) = (batch.rows(), attention.kv_heads * attention.head_dim);
     let qkv = Matrix::random(stream, rows, (attention.group_size + 2) * kv_width, 1)?;
     let attended = Memory::new(&stream.context, 2 * rows * attention.group_size * kv_width, "a comparison of kernels")?;

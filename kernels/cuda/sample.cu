@@ -7,7 +7,7 @@ constexpr int THREADS = 1 << RADIX_BITS, WARPS = THREADS / 32;
 constexpr float LARGEST = 3.402823466e38f;
 constexpr float FULL_WEIGHT = 1099511627776.0f;
 
-struct alignas(16) Pick {
+struct alignas(16) LogitsRequest {
     u32 row;
     u32 given;         // NONE draws a token
     u32 alternatives;  // NONE asks for no logprobs
@@ -15,13 +15,13 @@ struct alignas(16) Pick {
     float sharpness;   // 0 is greedy
     u32 top_k;
     float top_p;
-    u32 nudge_count;
+    u32 adjustment_count;
     u64 random, least_weight;
-    u32 nudges;   // in words from the plan's start
+    u32 adjustments;   // in words from the plan's start
     u32 allowed;  // the same, or NONE
 };
 
-struct alignas(16) Nudge {
+struct alignas(16) LogitAdjustment {
     u32 token;
     float penalty, add;
     float original;  // room for the logit while it is nudged
@@ -192,7 +192,7 @@ INLINE u32 walk(Logits logits, u64 random, Kept kept) {
     }
 }
 
-INLINE u32 draw(Logits logits, const Pick& pick) {
+INLINE u32 draw(Logits logits, const LogitsRequest& pick) {
     const u32 first = likeliest(logits);
     const float best = logits[first], sharpness = pick.sharpness;
     if (sharpness == 0.0f || best == negative_infinity()) return first;
@@ -251,25 +251,25 @@ KERNEL __launch_bounds__(THREADS) pick(Plan* plan, u32 section, u32 first, float
     static_assert(THREADS >= MAX_TOP, "a thread places one alternative");
     let_next_kernel_start();
     await_earlier_kernels();
-    const Section picks = plan->sections[section];
+    const Section logits_requests = plan->sections[section];
     const u32 index = first + blockIdx.x;
-    if (index >= picks.count) return;
-    const Pick& pick = plan->at<Pick>(picks.at)[index];
+    if (index >= logits_requests.count) return;
+    const LogitsRequest& pick = plan->at<LogitsRequest>(logits_requests.at)[index];
     float* logits = slab + u64(blockIdx.x) * PITCH;
 
     u32 token = pick.given;
     if (token == NONE) {
-        Nudge* nudges = const_cast<Nudge*>(plan->at<Nudge>(pick.nudges));
-        for (u32 i = threadIdx.x; i < pick.nudge_count; i += THREADS) {
-            Nudge& nudge = nudges[i];
-            nudge.original = logits[nudge.token];
-            const float logit = clean(nudge.original);
-            logits[nudge.token] = (logit > 0.0f ? logit / nudge.penalty : logit * nudge.penalty) + nudge.add;
+        LogitAdjustment* adjustments = const_cast<LogitAdjustment*>(plan->at<LogitAdjustment>(pick.adjustments));
+        for (u32 i = threadIdx.x; i < pick.adjustment_count; i += THREADS) {
+            LogitAdjustment& adjustment = adjustments[i];
+            adjustment.original = logits[adjustment.token];
+            const float logit = clean(adjustment.original);
+            logits[adjustment.token] = (logit > 0.0f ? logit / adjustment.penalty : logit * adjustment.penalty) + adjustment.add;
         }
         __syncthreads();
         token = draw({logits, pick.allowed == NONE ? nullptr : plan->at<u32>(pick.allowed)}, pick);
         __syncthreads();
-        for (u32 i = threadIdx.x; i < pick.nudge_count; i += THREADS) logits[nudges[i].token] = nudges[i].original;
+        for (u32 i = threadIdx.x; i < pick.adjustment_count; i += THREADS) logits[adjustments[i].token] = adjustments[i].original;
         __syncthreads();
     }
     if (threadIdx.x == 0) results[index] = {token, 0.0f};

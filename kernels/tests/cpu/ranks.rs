@@ -7,9 +7,9 @@ use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use baton_batch::{Batch, Input, Stamp};
+use baton_batch::{Batch, Input, TrailerWrite};
 use baton_hicache::{PageId, Tag};
-use baton_kernels::{Backend, BackendError, Dtype, Split, Team};
+use baton_kernels::{Backend, BackendError, Dtype, ProcessGroup, Split};
 
 use crate::families::varied;
 use crate::model::Model;
@@ -26,8 +26,8 @@ const A_HOST_EACH: Hosts = |rank| rank;
 const TWO_A_HOST: Hosts = |rank| rank / 2;
 
 /// Ranks take a connection with two addresses to be between hosts.
-fn teams(tp: usize, pp: usize, hosts: Hosts) -> Vec<Team> {
-    let team = |rank| Team { split: Split { tp, pp, rank }, links: (0..tp * pp).map(|_| None).collect() };
+fn teams(tp: usize, pp: usize, hosts: Hosts) -> Vec<ProcessGroup> {
+    let team = |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..tp * pp).map(|_| None).collect() };
     let mut teams: Vec<_> = (0..tp * pp).map(team).collect();
     for (low, high) in (0..tp * pp).flat_map(|high| (0..high).map(move |low| (low, high))) {
         let listener =
@@ -39,8 +39,8 @@ fn teams(tp: usize, pp: usize, hosts: Hosts) -> Vec<Team> {
 }
 
 /// Runs `body` on every rank. Neighbours differ in instruction set and in threads.
-fn together<T: Send>(model: &Model, teams: Vec<Team>, body: impl Fn(Rig, Split) -> T + Sync) -> Vec<T> {
-    let run = &|team: Team| {
+fn together<T: Send>(model: &Model, teams: Vec<ProcessGroup>, body: impl Fn(Rig, Split) -> T + Sync) -> Vec<T> {
+    let run = &|team: ProcessGroup| {
         let (split, paths) = (team.split, paths());
         let isa = paths[paths.len() - 1 - split.rank % paths.len().min(2)];
         let mut rig = Rig::of_rank(model, split, isa, 2 - split.rank / 2 % 2, 16);
@@ -68,8 +68,8 @@ fn check_texts(mut rig: Rig, split: Split, texts: &[Text; 2]) -> BTreeMap<(u32, 
         assert!(rig.run(chunks) == expected, "rows {rows:?} differ on {split:?}");
     }
     let pages = rig.page(0, 3);
-    let stamp = Stamp { pages: pages.clone(), rows: 12, tag: Tag([7; 16]) };
-    assert_eq!(rig.step(&Batch { chunks: Vec::new(), stamps: vec![stamp] }), Ok(Vec::new()));
+    let stamp = TrailerWrite { pages: pages.clone(), rows: 12, tag: Tag([7; 16]) };
+    assert_eq!(rig.step(&Batch { chunks: Vec::new(), trailer_writes: vec![stamp] }), Ok(Vec::new()));
     assert!(rig.progress.iter().map(|done| done - 1).eq(split.layers(4)));
     let mut tiles = BTreeMap::new();
     for (group, layout) in rig.arenas.iter().map(|arena| arena.layout()).enumerate() {
@@ -165,7 +165,7 @@ fn a_rank_sleeps_while_it_waits_and_fails_without_announcing_a_layer_when_the_ot
                 return;
             }
             let chunks = vec![rig.chunk(0, 0, Input::Known(vec![1]), vec![pick(0)])];
-            let batch = Batch { chunks, stamps: Vec::new() };
+            let batch = Batch { chunks, trailer_writes: Vec::new() };
             waiter.set(std::fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
             let Err(BackendError::Device(message)) = rig.step(&batch) else { panic!("the step did not fail") };
             assert!(message.contains("rank 0 is lost") && rig.progress.is_empty(), "{message}");

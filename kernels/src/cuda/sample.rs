@@ -2,7 +2,7 @@
 //!
 //! Results are (token, logprob) pairs: one for each pick, then the alternatives of each pick that has any.
 
-use baton_batch::{Batch, Choice, Draw};
+use baton_batch::{Batch, NextToken, SamplingParams};
 use baton_request::{Logprob, MAX_TOP_LOGPROBS, Scored};
 
 use super::compiler::Source;
@@ -26,7 +26,7 @@ pub(super) fn source(shape: &Shape) -> Source {
         ("MAX_TOP", MAX_TOP_LOGPROBS as usize),
         ("RADIX_BITS", threads(shape).ilog2() as usize),
     ];
-    Source { name: "pick", text: include_str!("../../cuda/pick.cu"), defines }
+    Source { name: "pick", text: include_str!("../../cuda/sample.cu"), defines }
 }
 
 /// The most that a step's results can take.
@@ -41,42 +41,42 @@ pub(super) struct Expected(Vec<Option<u32>>);
 /// Adds the picks of `batch` to its plan.
 pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
     let most = MAX_TOP_LOGPROBS.min(shape.vocab as u32);
-    let expected: Vec<_> = batch.picks().map(|pick| pick.logprobs.map(|count| count.min(most))).collect();
+    let expected: Vec<_> = batch.logits_requests().map(|pick| pick.logprobs.map(|count| count.min(most))).collect();
     let mut records: Vec<[u32; RECORD_WORDS]> = Vec::with_capacity(expected.len());
     let mut top = expected.len() as u32;
     for (index, chunk) in batch.chunks.iter().enumerate() {
-        for pick in &chunk.picks {
+        for pick in &chunk.logits_requests {
             let alternatives = expected[records.len()];
             let mut record = [0; RECORD_WORDS];
             record[..4].copy_from_slice(&[plan.qo_indptr[index] + pick.row, NONE, alternatives.unwrap_or(NONE), top]);
             let mut sample = |draw| record[4..14].copy_from_slice(&plan_draw(plan, draw, chunk.start + pick.row));
-            match &pick.choice {
-                Choice::Given(token) => record[1] = *token,
-                Choice::Draw(draw) => sample(draw),
-                Choice::Late(late) => sample(late.wait()),
+            match &pick.next_token {
+                NextToken::Given(token) => record[1] = *token,
+                NextToken::Sampled(draw) => sample(draw),
+                NextToken::Deferred(late) => sample(late.wait()),
             }
             top += alternatives.unwrap_or(0);
             records.push(record);
         }
     }
-    plan.set(Section::Picks, &records);
+    plan.set(Section::Logits, &records);
     Expected(expected)
 }
 
-fn plan_draw(plan: &mut Plan, draw: &Draw, position: u32) -> [u32; 10] {
-    let nudges = draw.nudges.iter().flat_map(|x| [x.token, x.penalty.to_bits(), x.add.to_bits(), 0]);
+fn plan_draw(plan: &mut Plan, draw: &SamplingParams, position: u32) -> [u32; 10] {
+    let adjustments = draw.adjustments.iter().flat_map(|x| [x.token, x.penalty.to_bits(), x.add.to_bits(), 0]);
     let sharpness = if draw.temperature == 0.0 { 0.0 } else { sharpness(draw.temperature) };
     let (random, least_weight) = (random(draw.seed, draw.sample, position), share(FULL_WEIGHT, draw.min_p));
     [
         sharpness.to_bits(),
         draw.top_k,
         draw.top_p.to_bits(),
-        draw.nudges.len() as u32,
+        draw.adjustments.len() as u32,
         random as u32,
         (random >> 32) as u32,
         least_weight as u32,
         (least_weight >> 32) as u32,
-        plan.append(nudges),
+        plan.append(adjustments),
         draw.allowed.as_ref().map_or(NONE, |words| plan.append(words.iter().copied())),
     ]
 }

@@ -13,7 +13,7 @@ use std::{mem, slice};
 use self::link::{Link, Transfer};
 use super::memory::{Address, Grid};
 use super::pool::Pool;
-use crate::{BackendError, Split, Team};
+use crate::{BackendError, ProcessGroup, Split};
 
 /// Values that are worth a task.
 const TASK_VALUES: usize = 16 << 10;
@@ -33,7 +33,7 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn new(Team { split, mut links }: Team, spin: bool) -> Result<Self, BackendError> {
+    pub fn new(ProcessGroup { split, mut links }: ProcessGroup, spin: bool) -> Result<Self, BackendError> {
         let peers = split.peers().map(|peer| peer.rank).filter(|&rank| rank != split.rank);
         let stream = |rank: usize| match links.get_mut(rank).and_then(Option::take) {
             Some(stream) => Ok((rank, stream)),

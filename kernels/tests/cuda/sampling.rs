@@ -1,6 +1,6 @@
 //! Picks against their definition, from the very logits that the device had.
 
-use baton_batch::{Choice, Draw, Nudge, Pick};
+use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_kernels::cuda::Buffer;
 use baton_kernels::{Shape, reference};
 use rand::rngs::SmallRng;
@@ -10,15 +10,15 @@ use rand::{Rng, SeedableRng};
 use crate::model::shape;
 use crate::rig::{self, EAGER, Rig, assert_close};
 
-fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> Pick {
-    let nudged = *[0.0, 0.0, 0.1, 1.0].choose(rng).unwrap();
+fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
+    let adjusted = *[0.0, 0.0, 0.1, 1.0].choose(rng).unwrap();
     let adds: &[f32] = if rng.random_bool(0.2) { &[f32::NEG_INFINITY] } else { &[0.0, 2.5, -1.0, f32::NEG_INFINITY] };
-    let nudge = |token| {
+    let adjustment = |token| {
         let (penalty, add) = (*[1.0, 1.3].choose(rng).unwrap(), *adds.choose(rng).unwrap());
-        rng.random_bool(nudged).then_some(Nudge { token, penalty, add })
+        rng.random_bool(adjusted).then_some(LogitAdjustment { token, penalty, add })
     };
-    let draw = Draw {
-        nudges: (0..vocab).filter_map(nudge).collect(),
+    let draw = SamplingParams {
+        adjustments: (0..vocab).filter_map(adjustment).collect(),
         temperature: *[0.0, 1e-30, 0.3, 1.0, 1.0, 4.0, 1e30].choose(rng).unwrap(),
         top_k: *[0, 0, 1, 2, 40, vocab - 1, vocab, u32::MAX].choose(rng).unwrap(),
         top_p: *[1.0, 1.0, 0.999, 0.9, 0.5, 1e-9].choose(rng).unwrap(),
@@ -27,8 +27,9 @@ fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> Pick {
         sample: rng.random(),
         allowed: crate::model::random_mask(rng, vocab),
     };
-    let choice = if rng.random_bool(0.1) { Choice::Given(rng.random_range(0..vocab)) } else { Choice::Draw(draw) };
-    Pick { row, choice, logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
+    let next_token =
+        if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(draw) };
+    LogitsRequest { row, next_token, logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
 }
 
 #[test]
@@ -49,11 +50,13 @@ fn every_kind_of_pick_gives_the_bits_of_the_reference_even_from_ties_infinities_
         };
         rig.cuda.write(Buffer::Normed, &(0..rows).flat_map(&mut row).collect::<Vec<_>>()).unwrap();
         let mut chunk = rig.rows(0, 7, rows);
-        chunk.picks = (0..rows as u32).map(|row| random_pick(&mut rng, row, vocab as u32)).collect();
+        chunk.logits_requests = (0..rows as u32).map(|row| random_pick(&mut rng, row, vocab as u32)).collect();
         let scored = rig.run(vec![chunk.clone()], &|pass| pass.pick(head));
         let logits = rig.cuda.read(Buffer::Logits, rows).unwrap();
         assert_eq!(scored.len(), rows);
-        for ((pick, got), logits) in chunk.picks.iter().zip(scored).zip(logits.chunks(vocab.next_multiple_of(8))) {
+        for ((pick, got), logits) in
+            chunk.logits_requests.iter().zip(scored).zip(logits.chunks(vocab.next_multiple_of(8)))
+        {
             assert_eq!(got, reference::sample::pick(&logits[..vocab], pick, 7 + pick.row), "{vocab}, {}", pick.row);
         }
     }
@@ -68,8 +71,8 @@ fn a_prompt_is_scored_across_slabs_as_f64_scores_it() {
     let head = rig.matrix(&weights, 16);
     rig.cuda.write(Buffer::Normed, &normed).unwrap();
     let mut chunks = vec![rig.rows(0, 0, 300), rig.rows(1, 9, 300)];
-    let given = |row| Pick { row, choice: Choice::Given(row % vocab as u32), logprobs: Some(0) };
-    chunks.iter_mut().for_each(|chunk| chunk.picks = (0..300).step_by(2).map(given).collect());
+    let given = |row| LogitsRequest { row, next_token: NextToken::Given(row % vocab as u32), logprobs: Some(0) };
+    chunks.iter_mut().for_each(|chunk| chunk.logits_requests = (0..300).step_by(2).map(given).collect());
     let scored = rig.run(chunks, &|pass| pass.pick(head));
     assert_eq!(scored.len(), 300);
     for (row, (scored, input)) in (0..300).step_by(2).cycle().zip(scored.iter().zip(normed.chunks(16).step_by(2))) {
