@@ -14,7 +14,7 @@ pub use card::{ModelCard, SamplingDefaults};
 pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Phase, Scored, Started};
 pub use grammar::{Grammar, Guide};
 pub use namespace::Namespace;
-pub use request::{ClientId, MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop, Ticket};
+pub use request::{AdmissionClass, ClientId, MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop};
 pub use resume::{Lineage, Resume};
 
 /// An index into the model's vocabulary.

@@ -32,7 +32,7 @@ pub struct Request {
     /// A worker that may hold some of the prompt's KV. It can only save time: the answer is the same without it.
     pub hint: Option<PeerHint>,
     /// Its claim on a worker's queue.
-    pub ticket: Ticket,
+    pub admission: AdmissionClass,
     /// From a router: the fingerprint of the tokenizer that made the prompt. A worker with another must refuse.
     pub tokenizer: Option<String>,
     /// Once an answer or a sibling sample has begun, a worker of another lineage must refuse.
@@ -47,7 +47,7 @@ pub struct ClientId(pub u64);
 
 /// What a request may expect of a worker's queue. What a client has been promised is never refused for want of room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ticket {
+pub enum AdmissionClass {
     /// The first of a client's prompts and samples. It is refused if the queue is full.
     First {
         /// How many will follow it. They count against the queue until its prompt is processed.
@@ -61,7 +61,7 @@ pub enum Ticket {
     Spare,
 }
 
-impl Default for Ticket {
+impl Default for AdmissionClass {
     fn default() -> Self {
         Self::First { others: 0 }
     }

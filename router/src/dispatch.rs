@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_request::{Event, Failure, REQUEST_LOG, Request, Ticket};
+use baton_request::{AdmissionClass, Event, Failure, REQUEST_LOG, Request};
 use baton_server::{Events, Generation, LinkError, Move, Trail, WorkerId};
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
@@ -35,7 +35,7 @@ pub(crate) async fn generate(
         ours
     });
     request.tokenizer = cluster.roster().tokenizer();
-    let (is_owed, losses) = (request.ticket == Ticket::Sibling, Losses::default());
+    let (is_owed, losses) = (request.admission == AdmissionClass::Sibling, Losses::default());
     let trail = Trail::default();
     let mut dispatch = Dispatch { cluster, request, client_hinted, beside, is_owed, losses, turn: None, trail };
     let attempt = dispatch.submit(None).await?;
@@ -136,7 +136,7 @@ impl Dispatch {
         let (worker, url) = (lost.route.decode, lost.route.decode_load.link().url().to_owned());
         drop(lost);
         self.losses.lost_decode();
-        self.request.ticket = Ticket::Stranded;
+        self.request.admission = AdmissionClass::Stranded;
         let attempt = self.submit(Some(worker)).await.map_err(|failure| {
             tracing::warn!(id = self.request.id, "gave a request up: {failure}");
             Failure::Unavailable(format!("decode worker {url} was lost ({why}), and {failure}"))
@@ -147,7 +147,7 @@ impl Dispatch {
 
     /// Keeps `attempt` unless another worker takes the request.
     async fn improve(&mut self, mut attempt: Attempt, (label, cause): (&'static str, &str)) -> Attempt {
-        self.request.ticket = Ticket::Spare;
+        self.request.admission = AdmissionClass::Spare;
         match self.offer_around(Vec::new()).await {
             Ok(better) => {
                 self.record(&better, Some((label, cause.to_owned())));

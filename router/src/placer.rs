@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_hicache::{EventChain, EventForm, EventId};
-use baton_request::{PeerHint, Request, Ticket};
+use baton_request::{AdmissionClass, PeerHint, Request};
 
 use crate::cluster::Cluster;
 use crate::coming::{Coming, Marks};
@@ -90,8 +90,8 @@ impl Wanted<'_> {
     /// Those of its lineage whose pool can hold it. If none can, any will say why, or hold as much as it can of an answer
     /// with no limit of its own. A request that still has a worker does not settle for that, or for a queue.
     pub fn decoders(&self, roster: &Roster) -> Vec<usize> {
-        let Request { prompt, stop, lineage: pinned, resume, ticket, .. } = self.request;
-        let (heard, is_spare) = (|worker| &roster.member(worker).heard, *ticket == Ticket::Spare);
+        let Request { prompt, stop, lineage: pinned, resume, admission, .. } = self.request;
+        let (heard, is_spare) = (|worker| &roster.member(worker).heard, *admission == AdmissionClass::Spare);
         let limit = resume.as_ref().map(|resume| resume.token_limit).or(stop.max_tokens).unwrap_or(0);
         // The last token needs no KV.
         let tokens = prompt.len() + (limit as usize).saturating_sub(1);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Add, Sub};
 
 use baton_hicache::Eviction;
-use baton_request::{CachedTokens, Phase, Ticket};
+use baton_request::{AdmissionClass, CachedTokens, Phase};
 
 use crate::Admission;
 use crate::checks::Stage;
@@ -57,7 +57,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, mut sequence: Sequence, worker: &mut Worker) -> SeqId {
-        let id = SeqId(self.arrivals + if sequence.ticket == Ticket::Stranded { 0 } else { FIRST_FRESH });
+        let id = SeqId(self.arrivals + if sequence.admission == AdmissionClass::Stranded { 0 } else { FIRST_FRESH });
         self.arrivals += 1;
         self.count_idle(&sequence, usize::add);
         if worker.config.has_storage {

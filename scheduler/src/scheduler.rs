@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use baton_hicache::{KeyChain, PageKey};
-use baton_request::{CachedTokens, Failure, Guide, Namespace, Phase, Request, Stop, Ticket, TokenId};
+use baton_request::{AdmissionClass, CachedTokens, Failure, Guide, Namespace, Phase, Request, Stop, TokenId};
 use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill};
 
 use crate::answer::Answer;
@@ -56,10 +56,10 @@ impl Scheduler {
         let config = &self.worker.config;
         token_limit(config, request)?;
         let Config { max_running, max_queued, .. } = *config;
-        let is_full = match request.ticket {
-            Ticket::First { .. } => self.queue.len() + self.queue.expected() >= max_running + max_queued,
-            Ticket::Spare => self.queue.len() >= max_running,
-            Ticket::Sibling | Ticket::Stranded => false,
+        let is_full = match request.admission {
+            AdmissionClass::First { .. } => self.queue.len() + self.queue.expected() >= max_running + max_queued,
+            AdmissionClass::Spare => self.queue.len() >= max_running,
+            AdmissionClass::Sibling | AdmissionClass::Stranded => false,
         };
         if is_full {
             return Err(Failure::Overloaded(format!(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use baton_batch::{Chunk, DeferredParams, Input, LogitsRequest, LogitsRequests, NextToken, TrailerWrite};
 use baton_hicache::{KeyChain, Lease, PageKey, Pages};
-use baton_request::{Namespace, Phase, PromptScoring, Request, Scored, Started, Ticket, TokenId};
+use baton_request::{AdmissionClass, Namespace, Phase, PromptScoring, Request, Scored, Started, TokenId};
 use baton_transfer::protocol::RoomId;
 
 use crate::answer::Answer;
@@ -35,7 +35,7 @@ pub(crate) struct Sequence {
     /// The prompt tokens that still need logprobs.
     pub scoring: Option<PromptScoring>,
     pub goal: Goal,
-    pub ticket: Ticket,
+    pub admission: AdmissionClass,
     /// Who computes the prompt, until that has been done or has failed.
     pub prefill: Option<SocketAddr>,
     prompt_len: usize,
@@ -80,7 +80,7 @@ impl Sequence {
             sources: Box::new(Sources { hint, ..Sources::default() }),
             scoring: request.prompt_scoring.filter(|scoring| (scoring.from as usize) < request.prompt.len()),
             goal,
-            ticket: request.ticket,
+            admission: request.admission,
             prefill,
             prompt_len: request.prompt.len(),
             page_tokens: config.page_tokens,
@@ -90,8 +90,8 @@ impl Sequence {
 
     /// The samples and prompts that are yet to follow it here.
     pub fn expected(&self) -> usize {
-        match self.ticket {
-            Ticket::First { others } if self.tokens.len() == self.prompt_len => others as usize,
+        match self.admission {
+            AdmissionClass::First { others } if self.tokens.len() == self.prompt_len => others as usize,
             _ => 0,
         }
     }

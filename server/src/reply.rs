@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use baton_budget::{Hold, Pool, Share};
-use baton_request::{Event, Failure, Lineage, Request, Scored, Started, Ticket};
+use baton_request::{AdmissionClass, Event, Failure, Lineage, Request, Scored, Started};
 use futures_util::stream::{self, AbortHandle, AbortRegistration, Abortable, FuturesUnordered, StreamFuture};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
@@ -83,8 +83,9 @@ impl Reply {
             prompt.request.client = share.client();
             let (handles, aborts) = (0..prompt.samples).map(|_| AbortHandle::new_pair()).unzip();
             reply.entries.push(edge.journal.open(arrival, &prompt, handles));
-            let ticket = if index == 0 { Ticket::First { others: samples - 1 } } else { Ticket::Sibling };
-            let submitted = reply.submit(prompt, ticket, prefills.get(index).copied().flatten(), aborts).await;
+            let admission =
+                if index == 0 { AdmissionClass::First { others: samples - 1 } } else { AdmissionClass::Sibling };
+            let submitted = reply.submit(prompt, admission, prefills.get(index).copied().flatten(), aborts).await;
             submitted.inspect_err(|failure| reply.failure = Some(failure.clone()))?;
         }
         Ok(reply)
@@ -94,14 +95,14 @@ impl Reply {
     async fn submit(
         &mut self,
         mut prompt: Prompt,
-        ticket: Ticket,
+        admission: AdmissionClass,
         prefill: Option<SocketAddr>,
         mut aborts: Vec<AbortRegistration>,
     ) -> Result<(), Failure> {
         // Later samples find the prompt in the first one's cache, so they need no hint.
         let hint = prompt.request.hint.take();
-        prompt.request.ticket = Ticket::Sibling;
-        let request = Request { hint, ticket, lineage: self.lineage, ..prompt.request.clone() };
+        prompt.request.admission = AdmissionClass::Sibling;
+        let request = Request { hint, admission, lineage: self.lineage, ..prompt.request.clone() };
         let (prompt, index, choice) = (Arc::new(prompt), self.entries.len() - 1, self.choices.len());
         for sample in 0..prompt.samples {
             let vocabulary = &self.model.vocabulary;

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use baton_budget::{Budget, Pool};
 use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
-use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, Ticket, TokenId};
+use baton_request::{
+    AdmissionClass, Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, TokenId,
+};
 use baton_server::{
     AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Operated, Operation, Pages, Placement, RankStatus,
     Role, Scope, Service, Totals, Trail, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
@@ -131,7 +133,7 @@ impl Service for Worker {
     }
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
-        if self.post().is_draining() && request.ticket != Ticket::Sibling {
+        if self.post().is_draining() && request.admission != AdmissionClass::Sibling {
             return Err(draining());
         }
         if request.tokenizer.as_ref().is_some_and(|used| Some(used) != self.engine.format().fields().get("tokenizer")) {

@@ -1,6 +1,6 @@
 //! Clients with a router's part: each follows its answer, and takes it to another node when it has to.
 
-use baton_request::{Event as Output, Request, Ticket};
+use baton_request::{AdmissionClass, Event as Output, Request};
 use baton_scheduler::{Event, RequestId};
 
 use crate::cluster::Cluster;
@@ -49,7 +49,7 @@ impl Client {
         self.listen(cluster, lost);
         let Some(old) = self.node.take() else { return false };
         let old_id = self.id;
-        self.request.ticket = Ticket::Stranded;
+        self.request.admission = AdmissionClass::Stranded;
         match self.request.finish() {
             Some(finish) => self.heard.push(Output::Finished(finish)),
             None => (self.id, self.node, self.read) = (cluster.submit(node, &self.request, prefill), Some(node), 0),

@@ -1,7 +1,7 @@
 //! Particular orders of events, and the decisions that they must lead to.
 
 use baton_batch::{Batch, Chunk, Input, LogitAdjustment, NextToken};
-use baton_request::{Event as Output, Failure, Request, Sampling, Started, Stop, Ticket};
+use baton_request::{AdmissionClass, Event as Output, Failure, Request, Sampling, Started, Stop};
 use baton_scheduler::{Config, Event, RequestId};
 use baton_transfer::protocol::{Ready, RoomId, ToDecode};
 
@@ -177,17 +177,17 @@ fn penalties_bias_and_early_stop_tokens_become_nudges() {
 #[test]
 fn samples_count_against_the_queue_before_they_come_and_a_stranded_request_goes_first() {
     let mut cluster = Cluster::new([Config { max_running: 1, max_queued: 3, ..config(1, 4, 32) }]);
-    let with = |ticket| Request { ticket, ..request(0, 5, 2) };
+    let with = |admission| Request { admission, ..request(0, 5, 2) };
     let takes = |cluster: &Cluster| {
-        [Ticket::default(), Ticket::Spare, Ticket::Sibling]
+        [AdmissionClass::default(), AdmissionClass::Spare, AdmissionClass::Sibling]
             .map(|it| cluster.nodes[0].scheduler.check(&with(it)).is_ok())
     };
     assert_eq!(takes(&cluster), [true; 3]);
-    cluster.submit(0, &with(Ticket::default()), None);
+    cluster.submit(0, &with(AdmissionClass::default()), None);
     assert_eq!(takes(&cluster), [true, false, true]);
-    let queued = cluster.submit(0, &with(Ticket::First { others: 2 }), None);
+    let queued = cluster.submit(0, &with(AdmissionClass::First { others: 2 }), None);
     assert_eq!(takes(&cluster), [false, false, true]);
-    let stranded = cluster.submit(0, &with(Ticket::Stranded), None);
+    let stranded = cluster.submit(0, &with(AdmissionClass::Stranded), None);
     while cluster.outputs[&stranded].is_empty() {
         cluster.advance(*cluster.lanes().last().unwrap(), false);
     }
