@@ -1,20 +1,22 @@
-//! What an engine is started with, and why it may not start.
+//! The settings that an engine starts with.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use baton_checkpoint::CheckpointError;
-use baton_kernels::BackendError;
+use baton_kernels::Split;
 use baton_kernels::cpu::Isa;
-use baton_transfer::Mismatch;
+use baton_transfer::Format;
 
-use crate::{CanaryMode, Intake, PeerConfig, Policies, RankConfig, TierConfig, Timeouts};
+use crate::{CanaryMode, Intake, PeerConfig, Policies, TierConfig, Timeouts};
+
+/// How long a probe, or a worker's shutdown, waits for L3.
+pub(crate) const STORAGE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where the forward pass runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
-    /// The best that the machine has.
+    /// The best device that the machine has.
     Auto,
     /// The CPU.
     Cpu,
@@ -27,122 +29,106 @@ pub enum Device {
 pub struct GpuConfig {
     /// The first GPU that may be used.
     pub first: usize,
-    /// The number of this worker's first rank among the ranks that share the GPUs from `first` on, and how many they are.
+    /// The index of this worker's first rank among the ranks that share the GPUs from `first` on, and the number of
+    /// those ranks.
     pub seat: (usize, usize),
     /// The share of the GPU's memory for the weights and L1.
     pub memory_fraction: Option<f64>,
-    /// Whether a token's bits must not depend on its batch.
+    /// Whether a token's bits must not depend on its batch (batch invariance).
     pub deterministic: bool,
-    /// Whether decode steps are replayed as graphs.
+    /// Whether decode steps are replayed as CUDA graphs.
     pub decode_graphs: bool,
-    /// Whether short prefill steps are.
+    /// Whether short prefill steps are replayed as CUDA graphs.
     pub prefill_graphs: bool,
+}
+
+/// How a worker is divided into ranks, and where those are.
+#[derive(Clone, Copy, Debug)]
+pub struct RankConfig {
+    /// The tensor-parallel size: ranks in a pipeline stage.
+    pub tp: usize,
+    /// The pipeline-parallel size: the number of stages.
+    pub pp: usize,
+    /// The number of hosts. Each has an equal run of consecutive ranks.
+    pub nodes: usize,
+    /// This host's index.
+    pub node: usize,
+    /// Where the leader listens for its ranks.
+    pub address: SocketAddr,
+    /// How long the ranks may take to connect to the leader.
+    pub dist_timeout: Duration,
+}
+
+impl RankConfig {
+    /// How many ranks each host has.
+    pub fn local_ranks(&self) -> usize {
+        self.tp * self.pp / self.nodes
+    }
+
+    /// The rank of the process that the user starts on this host.
+    pub fn first_rank(&self) -> usize {
+        self.node * self.local_ranks()
+    }
+
+    pub(crate) fn split(&self, rank: usize) -> Split {
+        Split { tp: self.tp, pp: self.pp, rank }
+    }
+
+    /// What ranks must agree on before they can decode each other's messages.
+    pub(crate) fn facts(&self) -> Format {
+        let [tp, pp, nodes] = [self.tp, self.pp, self.nodes].map(|count| count.to_string());
+        let version = env!("CARGO_PKG_VERSION");
+        Format::new([("version", version), ("--tp-size", &tp), ("--pp-size", &pp), ("--nnodes", &nodes)])
+    }
 }
 
 /// A worker's settings. `None` leaves the choice to the device or the model.
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
-    /// Where the model is on this host.
+    /// The model's folder on this host.
     pub folder: PathBuf,
-    /// How it is divided.
+    /// How the model is divided among ranks.
     pub ranks: RankConfig,
     /// Where to compute.
     pub device: Device,
     /// Each rank's compute threads on the CPU.
     pub threads: usize,
-    /// Whether those may spin, which only helps when each has a core.
+    /// Whether compute threads may spin, which only helps when each has a core.
     pub spin: bool,
     /// The CPU's instruction set.
     pub isa: Option<Isa>,
-    /// For a GPU.
+    /// Settings that apply only on a GPU.
     pub gpu: GpuConfig,
     /// The most tokens in a sequence; at most the model's own limit.
     pub context_length: usize,
     /// Tokens in a page.
     pub page_tokens: Option<usize>,
-    /// The size of L1.
+    /// The size of L1, in tokens.
     pub pool_tokens: Option<usize>,
     /// The window group's pages, as a share of the full-attention group's.
     pub window_ratio: Option<f64>,
     /// L2 and L3.
     pub tiers: TierConfig,
-    /// How it orders requests and keeps pages.
+    /// The policies for scheduling, eviction, prefetch and write-back.
     pub policies: Policies,
-    /// What is done about a cached page that has gone bad.
+    /// What the canary does about a damaged cached page.
     pub canary: CanaryMode,
     /// Forward passes between two of the canary's sweeps; 0 is never.
     pub sweep_interval: u64,
     /// The most sequences that hold pages at once.
     pub max_running: Option<usize>,
-    /// How many more may wait.
+    /// How many more requests may wait in the queue.
     pub max_queued: usize,
     /// The most prompt tokens in a step.
     pub chunk_tokens: Option<usize>,
     /// How many steps may be issued before the first has finished.
     pub steps_in_flight: Option<usize>,
-    /// What peers may ask of it at first.
+    /// Which requests the worker accepts from peers when it starts.
     pub intake: Intake,
-    /// With steps that make no progress.
-    pub patience: Timeouts,
+    /// How long a step may make no progress.
+    pub timeouts: Timeouts,
     /// A prompt that lacks fewer tokens than this is computed here. The default is a page.
     pub min_handoff_tokens: Option<usize>,
-    /// How it meets other workers.
+    /// The ports, transport and secret for talking to other workers.
     pub peers: PeerConfig,
-}
-
-/// Why an engine cannot start.
-#[derive(Debug, thiserror::Error)]
-pub enum EngineError {
-    /// The model cannot be read.
-    #[error(transparent)]
-    Checkpoint(#[from] CheckpointError),
-    /// The device cannot run it.
-    #[error(transparent)]
-    Backend(#[from] BackendError),
-    /// The store can never work.
-    #[error("--hicache-storage: {0}")]
-    Storage(#[from] baton_storage::StorageError),
-    /// The pool is too small to hold anything.
-    #[error("--max-total-tokens {pool_tokens} is less than one page of {page_tokens} tokens")]
-    EmptyPool {
-        /// As asked.
-        pool_tokens: usize,
-        /// As asked.
-        page_tokens: usize,
-    },
-    /// The weights leave no room for a page.
-    #[error(
-        "the weights take {weights_mib} MiB and leave no room for KV: the GPU has {total_mib} MiB, {free_mib} MiB of it \
-         free, and --mem-fraction-static is {fraction:.2}"
-    )]
-    #[allow(missing_docs, reason = "the message says what the fields are")]
-    NoRoomOnGpu { weights_mib: usize, total_mib: usize, free_mib: usize, fraction: f64 },
-    /// A port cannot be bound.
-    #[error("cannot listen on {address} for {purpose}: {cause}")]
-    Listen {
-        /// What the port is for.
-        purpose: &'static str,
-        /// As asked.
-        address: SocketAddr,
-        /// From the system.
-        cause: std::io::Error,
-    },
-    /// Another rank cannot be reached.
-    #[error("cannot connect to rank {rank} at {address}: {cause}")]
-    #[allow(missing_docs, reason = "the message says what the fields are")]
-    Rank { rank: usize, address: SocketAddr, cause: std::io::Error },
-    /// A rank never came.
-    #[error("rank {rank}, of --node-rank {node}, did not connect to {address} within --dist-timeout ({patience:?})")]
-    #[allow(missing_docs, reason = "the message says what the fields are")]
-    Absent { rank: usize, node: usize, address: SocketAddr, patience: Duration },
-    /// A rank has other weights or settings than the leader.
-    #[error("rank {rank} differs from the leader in {}", .mismatch.differences())]
-    #[allow(missing_docs, reason = "the message says what the fields are")]
-    Unlike { rank: usize, mismatch: Mismatch },
-    /// Two processes have the same number.
-    #[error("two processes say that they are rank {0}; give each host its own --node-rank")]
-    Twice(usize),
-    /// The transport that was asked for cannot work here.
-    #[error(transparent)]
-    Transport(#[from] baton_transfer::StartError),
 }

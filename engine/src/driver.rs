@@ -1,4 +1,4 @@
-//! The `sched` thread: feeds the scheduler its events and carries its actions to where they belong.
+//! The scheduler's event loop, on the `sched` thread. It feeds events to the scheduler and dispatches its actions.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -13,15 +13,15 @@ use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
 use tokio::sync::oneshot;
 
-use crate::outlet::Outlet;
-use crate::pulse::Pulse;
+use crate::output::OutputSender;
 use crate::rank::Rank;
-use crate::ranks::Crew;
+use crate::ranks::RankSupervisor;
 use crate::telemetry::Telemetry;
+use crate::watchdog::Watchdog;
 
-/// Events that are taken before the scheduler acts. More than one lets a burst of requests share a step.
+/// The most events that are handled before the scheduler acts. More than one lets a burst of requests share a step.
 const EVENTS_AT_ONCE: usize = 256;
-/// Each mask has a thread to itself, so that none waits behind a costly one. They start when they are needed.
+/// Each grammar mask has a thread to itself, so that none waits behind a costly one. Threads start on demand.
 const MAX_MASK_THREADS: usize = baton_budget::job::MAX_THREADS;
 pub(crate) const STALLED: &str = "a step has stalled: no rank has computed within --stall-timeout";
 
@@ -31,12 +31,12 @@ pub(crate) enum Message {
         request: Box<Request>,
         prefill: Option<SocketAddr>,
         guide: Option<Box<dyn Guide>>,
-        outlet: Outlet,
+        output: OutputSender,
         admitted: oneshot::Sender<Result<(), Failure>>,
     },
     Check(Box<Request>, oneshot::Sender<Result<(), Failure>>),
     Event(Event),
-    /// The reply says too whether the worker has stalled.
+    /// The reply also says whether the worker has stalled.
     Stats(oneshot::Sender<(Stats, bool)>),
     Intake(Intake),
     Flush(oneshot::Sender<bool>),
@@ -48,15 +48,16 @@ pub(crate) enum Message {
 pub(crate) struct Driver {
     scheduler: Scheduler,
     rank: Rank,
-    crew: Arc<Crew>,
+    supervisor: Arc<RankSupervisor>,
     control: Arc<Control>,
-    outlets: HashMap<RequestId, Outlet>,
-    /// Who waits for the verification in progress, and who for the one after it: a new one would start it over.
+    outputs: HashMap<RequestId, OutputSender>,
+    /// The callers that wait for the cache verification in progress, and those that wait for the next one. Starting a
+    /// verification during another would restart it.
     verifiers: [Vec<oneshot::Sender<Verdict>>; 2],
     on_change: Box<dyn FnMut(Change) + Send>,
     epoch: Instant,
-    pulse: Pulse,
-    /// The operator's, which a stall overrides while it lasts.
+    watchdog: Watchdog,
+    /// The intake that the operator has set. A stall overrides it while it lasts.
     intake: Intake,
     is_stalled: bool,
 }
@@ -65,34 +66,34 @@ impl Driver {
     pub fn new(
         scheduler: Scheduler,
         rank: Rank,
-        crew: Arc<Crew>,
+        supervisor: Arc<RankSupervisor>,
         control: Arc<Control>,
         on_change: Box<dyn FnMut(Change) + Send>,
-        pulse: Pulse,
+        watchdog: Watchdog,
         intake: Intake,
     ) -> Self {
         Self {
             scheduler,
             rank,
-            crew,
+            supervisor,
             control,
-            outlets: HashMap::new(),
+            outputs: HashMap::new(),
             verifiers: Default::default(),
             on_change,
             epoch: Instant::now(),
-            pulse,
+            watchdog,
             intake,
             is_stalled: false,
         }
     }
 
-    /// `outbox` leads to `inbox`.
+    /// Runs until [`Message::Stop`]. `outbox` is a sender for `inbox`.
     pub fn run(mut self, inbox: &Receiver<Message>, outbox: Sender<Message>) {
-        let (telemetry, masks) = (Telemetry::new(), Masks::new(outbox));
+        let (telemetry, masks) = (Telemetry::new(), MaskThreads::new(outbox));
         loop {
             telemetry.publish(&self.scheduler.stats());
             let deadline = self.scheduler.deadline().map(|tick| self.epoch + tick);
-            let wakes = [deadline, self.pulse.ends_at(), self.pulse.stalls_at().filter(|_| !self.is_stalled)];
+            let wakes = [deadline, self.watchdog.expires_at(), self.watchdog.stalls_at().filter(|_| !self.is_stalled)];
             let wait = wakes.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
             let first = match inbox.recv_timeout(wait.unwrap_or(Duration::MAX)) {
                 Ok(message) => Some(message),
@@ -100,25 +101,25 @@ impl Driver {
                 Err(RecvTimeoutError::Disconnected) => return,
             };
             for message in first.into_iter().chain(inbox.try_iter().take(EVENTS_AT_ONCE)) {
-                if !self.take(message) {
+                if !self.handle_message(message) {
                     return;
                 }
             }
             if has_passed(deadline) {
                 self.handle(Event::Timeout);
             }
-            self.check_pulse();
+            self.check_watchdog();
             while let Some(action) = self.scheduler.poll() {
                 self.act(action, &masks);
             }
         }
     }
 
-    fn check_pulse(&mut self) {
-        if has_passed(self.pulse.ends_at()) {
-            self.crew.halt("no rank has finished a layer within --watchdog-timeout");
+    fn check_watchdog(&mut self) {
+        if has_passed(self.watchdog.expires_at()) {
+            self.supervisor.halt("no rank has finished a layer within --watchdog-timeout");
         }
-        if self.is_stalled != has_passed(self.pulse.stalls_at()) {
+        if self.is_stalled != has_passed(self.watchdog.stalls_at()) {
             self.is_stalled = !self.is_stalled;
             if self.is_stalled {
                 tracing::warn!("the worker is unhealthy: {STALLED}");
@@ -144,13 +145,13 @@ impl Driver {
         self.scheduler.handle(self.epoch.elapsed(), event);
     }
 
-    /// Says whether to go on. Whoever asked a question may have left, so replies can fail.
-    fn take(&mut self, message: Message) -> bool {
+    /// Returns whether the loop should go on. A caller may have left, so failed replies are ignored.
+    fn handle_message(&mut self, message: Message) -> bool {
         match message {
-            Message::Submit { id, request, prefill, guide, outlet, admitted } => {
+            Message::Submit { id, request, prefill, guide, output, admitted } => {
                 let verdict = self.scheduler.check(&request);
                 if verdict.is_ok() {
-                    self.outlets.insert(id, outlet);
+                    self.outputs.insert(id, output);
                     self.handle(Event::Submit { id, request, prefill, guide });
                 }
                 let _ = admitted.send(verdict);
@@ -158,8 +159,8 @@ impl Driver {
             Message::Check(request, reply) => _ = reply.send(self.scheduler.check(&request)),
             Message::Event(event) => {
                 match &event {
-                    Event::Abort(id) => _ = self.outlets.remove(id),
-                    Event::Rank(_, report) => self.pulse.heard(report, Instant::now()),
+                    Event::Abort(id) => _ = self.outputs.remove(id),
+                    Event::Rank(_, report) => self.watchdog.on_report(report, Instant::now()),
                     Event::FromDecode(_, ToPrefill::Claim(claim)) => {
                         tracing::debug!(target: REQUEST_LOG, id = claim.id, prompt_tokens = claim.prompt.len(), "claimed");
                     }
@@ -183,13 +184,13 @@ impl Driver {
         true
     }
 
-    fn act(&mut self, action: Action, masks: &Masks) {
+    fn act(&mut self, action: Action, masks: &MaskThreads) {
         match action {
             Action::ToRanks(order) => {
                 if matches!(order.command, Command::Step { .. }) {
-                    self.pulse.issued(order.id, Instant::now());
+                    self.watchdog.on_step_issued(order.id, Instant::now());
                 }
-                self.crew.send(&order);
+                self.supervisor.send(&order);
                 self.rank.run(order);
             }
             Action::Open(room, peer) => self.control.open(room, peer),
@@ -202,12 +203,12 @@ impl Driver {
                 self.verifiers[0].drain(..).for_each(|reply| _ = reply.send(verdict.clone()));
                 self.start_verifying();
             }
-            Action::Halt(reason) => self.crew.halt(&reason),
+            Action::Halt(reason) => self.supervisor.halt(&reason),
             Action::Output(id, event) => {
                 let last = event.is_last();
-                let is_cut_off = self.outlets.get(&id).is_some_and(|outlet| !outlet.send(event));
+                let is_cut_off = self.outputs.get(&id).is_some_and(|output| !output.send(event));
                 if last || is_cut_off {
-                    self.outlets.remove(&id);
+                    self.outputs.remove(&id);
                 }
                 if is_cut_off {
                     self.handle(Event::Abort(id));
@@ -217,13 +218,13 @@ impl Driver {
     }
 }
 
-/// Moves guides past their tokens, beside the forward pass.
-struct Masks {
+/// Advances grammars by one token and computes their next masks, in parallel with the forward pass.
+struct MaskThreads {
     threads: tokio::runtime::Runtime,
     outbox: Sender<Message>,
 }
 
-impl Masks {
+impl MaskThreads {
     fn new(outbox: Sender<Message>) -> Self {
         let mut builder = tokio::runtime::Builder::new_current_thread();
         let threads = builder.thread_name("mask").max_blocking_threads(MAX_MASK_THREADS).build();

@@ -17,22 +17,21 @@ use baton_storage::Location;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
 
+use crate::config::STORAGE_TIMEOUT;
 use crate::device;
 use crate::driver::{Driver, Message, STALLED};
 use crate::limits::Limits;
-use crate::outlet::{self, Unread};
+use crate::output::{self, OutputReceiver};
 use crate::pools::{Paging, Pools};
-use crate::pulse::Pulse;
 use crate::rank::Member;
-use crate::ranks::Crew;
+use crate::ranks::{RankSupervisor, Rendezvous};
 use crate::stores::Stores;
+use crate::watchdog::Watchdog;
 use crate::{EngineConfig, EngineError, RankInfo, threads};
 
 const KV_TYPE: &str = "bf16";
-/// How long a probe, or the end of the worker, waits for L3.
-pub(crate) const STORAGE_PATIENCE: Duration = Duration::from_secs(2);
 /// The scheduler waits for nothing, so this long without an answer means that it is stuck.
-const SCHEDULER_PATIENCE: Duration = Duration::from_secs(3);
+const SCHEDULER_TIMEOUT: Duration = Duration::from_secs(3);
 /// A sweep checks about this much of the whole model's pages, in at most this many pages.
 const SWEEP_BYTES: usize = 4 << 20;
 const MAX_SWEEP_PAGES: usize = 64;
@@ -48,7 +47,7 @@ pub struct Engine {
     page_tokens: usize,
     max_running: usize,
     format: Format,
-    crew: Arc<Crew>,
+    supervisor: Arc<RankSupervisor>,
     ranks: Vec<RankInfo>,
     next_request: AtomicU64,
 }
@@ -63,12 +62,12 @@ impl Engine {
         config: &EngineConfig,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Result<Self, EngineError> {
-        let crew = Arc::new(Crew::default());
-        Self::lead(&crew, checkpoint, config, on_change).map_err(|error| crew.abandon(error))
+        let supervisor = Arc::new(RankSupervisor::default());
+        Self::lead(&supervisor, checkpoint, config, on_change).map_err(|error| supervisor.fail_startup(error))
     }
 
     fn lead(
-        crew: &Arc<Crew>,
+        supervisor: &Arc<RankSupervisor>,
         checkpoint: &Checkpoint,
         config: &EngineConfig,
         on_change: Box<dyn FnMut(Change) + Send>,
@@ -77,8 +76,9 @@ impl Engine {
         crate::model::check_split(checkpoint.config(), split)?;
         let (inbox, messages) = mpsc::channel();
         let reports = inbox.clone();
-        let muster =
-            crew.gather(config, move |rank, report| _ = reports.send(Message::Event(Event::Rank(rank, report))))?;
+        let rendezvous = Rendezvous::gather(supervisor, config, move |rank, report| {
+            _ = reports.send(Message::Event(Event::Rank(rank, report)))
+        })?;
 
         let (loaded, weights) = device::load(checkpoint, config, split)?;
         let (weights, tokenizer) = (weights.expect("rank 0 is its host's first"), checkpoint.tokenizer_fingerprint()?);
@@ -87,14 +87,23 @@ impl Engine {
         let kv_facts =
             [("weights", &*weights), ("numerics", &numerics), ("kv_type", KV_TYPE), ("page_size", &page_size)];
         let format = Format::new(kv_facts.into_iter().chain([("tokenizer", &*tokenizer)]));
-        let (rank, members, pools) = muster.start(loaded, config, &weights)?;
+        let (rank, members, pools) = rendezvous.start(loaded, config, &weights)?;
 
-        let control = Arc::new(config.peers.start_control(&format, &inbox)?);
+        let from_peers = inbox.clone();
+        let control = config.peers.start_control(&format, move |event| _ = from_peers.send(Message::Event(event)))?;
+        let control = Arc::new(control);
         let scheduler = scheduler(checkpoint, config, (&limits, &paging, &pools), KeyRoot::new(kv_facts), &members);
         let storage = rank.stores().cloned();
-        let pulse = Pulse::new(config.patience, members.len());
-        let driver =
-            Driver::new(scheduler, rank, Arc::clone(crew), Arc::clone(&control), on_change, pulse, config.intake);
+        let watchdog = Watchdog::new(config.timeouts, members.len());
+        let driver = Driver::new(
+            scheduler,
+            rank,
+            Arc::clone(supervisor),
+            Arc::clone(&control),
+            on_change,
+            watchdog,
+            config.intake,
+        );
         let outbox = inbox.clone();
         threads::spawn("sched", move || driver.run(&messages, outbox));
         Ok(Self {
@@ -105,7 +114,7 @@ impl Engine {
             page_tokens: limits.page_tokens,
             max_running: limits.max_running,
             format,
-            crew: Arc::clone(crew),
+            supervisor: Arc::clone(supervisor),
             ranks: members.into_iter().map(|member| member.info).collect(),
             next_request: AtomicU64::new(0),
         })
@@ -128,10 +137,10 @@ impl Engine {
         // The prefill worker can use a hint that names this one.
         request.hint.take_if(|hint| hint.peer == self.control_address && prefill.is_none());
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        let (outlet, events) = outlet::new(unread);
+        let (output, events) = output::channel(unread);
         // Made first, so that the request is aborted even if this future is dropped.
         let answer = Answer { id, events, inbox: self.inbox.clone() };
-        self.ask(|admitted| Message::Submit { id, request: Box::new(request), prefill, guide, outlet, admitted })
+        self.ask(|admitted| Message::Submit { id, request: Box::new(request), prefill, guide, output, admitted })
             .await??;
         Ok(answer)
     }
@@ -139,7 +148,7 @@ impl Engine {
     /// How things stand, from the scheduler itself, and whether requests are making progress.
     pub async fn stats(&self) -> (Stats, Result<(), Failure>) {
         let unhealthy = |why: &str| Err(Failure::Unavailable(why.into()));
-        match tokio::time::timeout(SCHEDULER_PATIENCE, self.ask(Message::Stats)).await {
+        match tokio::time::timeout(SCHEDULER_TIMEOUT, self.ask(Message::Stats)).await {
             Ok(Ok((stats, is_stalled))) => (stats, if is_stalled { unhealthy(STALLED) } else { Ok(()) }),
             Ok(Err(stopped)) => (Stats::default(), Err(stopped)),
             Err(_) => (Stats::default(), unhealthy("its scheduler does not answer")),
@@ -159,7 +168,7 @@ impl Engine {
         let job = u64::MAX - self.next_request.fetch_add(1, Ordering::Relaxed);
         let (reply, mut found) = oneshot::channel();
         storage.lookup(job, keys, Box::new(move |pages| _ = reply.send(pages)));
-        let pages = match tokio::time::timeout(STORAGE_PATIENCE, &mut found).await {
+        let pages = match tokio::time::timeout(STORAGE_TIMEOUT, &mut found).await {
             Ok(pages) => pages,
             Err(_) => {
                 storage.fence(job);
@@ -203,9 +212,9 @@ impl Engine {
     /// ends the other ranks.
     pub async fn say_goodbye(&self) {
         self.control.close().await;
-        let (storage, crew) = (self.storage.clone(), Arc::clone(&self.crew));
-        let flushed = tokio::task::spawn_blocking(move || storage.map(|storage| storage.flush(STORAGE_PATIENCE)));
-        let _ = tokio::join!(flushed, tokio::task::spawn_blocking(move || crew.dismiss()));
+        let (storage, supervisor) = (self.storage.clone(), Arc::clone(&self.supervisor));
+        let flushed = tokio::task::spawn_blocking(move || storage.map(|storage| storage.flush(STORAGE_TIMEOUT)));
+        let _ = tokio::join!(flushed, tokio::task::spawn_blocking(move || supervisor.shut_down()));
     }
 
     async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Message) -> Result<T, Failure> {
@@ -224,7 +233,7 @@ impl Drop for Engine {
 /// A request in progress. Dropping it aborts the request.
 pub struct Answer {
     id: RequestId,
-    events: Unread,
+    events: OutputReceiver,
     inbox: Sender<Message>,
 }
 

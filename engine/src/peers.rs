@@ -1,8 +1,7 @@
-//! How a worker meets its peers: the control channel and the transport.
+//! Starts the control channel and the KV transport, over which a worker talks to other workers.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use baton_hicache::{KvMemory, PerGroup};
@@ -13,12 +12,11 @@ use baton_transfer::{
 };
 
 use crate::EngineError;
-use crate::driver::Message;
 
 /// A peer that sends not even a keep-alive for this long is dead.
-const PEER_SILENCE: Duration = Duration::from_secs(2);
+const PEER_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A worker's ports, and what it asks of peers.
+/// A worker's settings for talking to other workers.
 #[derive(Clone, Debug)]
 pub struct PeerConfig {
     /// How long a hand-off may stall.
@@ -29,20 +27,20 @@ pub struct PeerConfig {
     pub advertised_host: Option<IpAddr>,
     /// UDP ports to try for the control channel, in order. 0 is any.
     pub control_ports: Vec<u16>,
-    /// How pages travel.
+    /// Which transport moves KV pages.
     pub transport: TransportChoice,
-    /// What peers must prove.
+    /// The secret that peers must prove they know.
     pub secret: ClusterSecret,
 }
 
 impl PeerConfig {
-    /// What peers are told of a port that is bound to `bound`.
+    /// The address that peers are told for a socket that is bound to `bound`.
     pub(crate) fn advertised(&self, bound: SocketAddr) -> SocketAddr {
         SocketAddr::new(self.advertised_host.unwrap_or(self.host), bound.port())
     }
 
-    /// For a rank on another host than the leader's, which that host reaches at `own`. Peers could not find the rank at
-    /// loopback, and they take an unspecified address for the leader's.
+    /// Adjusts the addresses for a rank that is not on the leader's host. `own` is the rank's address as that host sees
+    /// it. Peers cannot reach the rank at loopback, and they would take an unspecified address for the leader's.
     pub(crate) fn move_to(&mut self, own: IpAddr) {
         if self.host.is_loopback() {
             self.host = own;
@@ -51,17 +49,22 @@ impl PeerConfig {
         }
     }
 
-    pub(crate) fn start_control(&self, format: &Format, inbox: &Sender<Message>) -> Result<Control, EngineError> {
+    /// Binds the first free control port. `on_event` gets each message from a peer.
+    pub(crate) fn start_control(
+        &self,
+        format: &Format,
+        on_event: impl Fn(Event) + Clone + Send + Sync + 'static,
+    ) -> Result<Control, EngineError> {
         let start_on = |&port: &u16| {
-            let (bind, inbox) = (SocketAddr::new(self.host, port), inbox.clone());
+            let (bind, on_event) = (SocketAddr::new(self.host, port), on_event.clone());
             let deliver = move |incoming| {
-                let _ = inbox.send(Message::Event(match incoming {
+                on_event(match incoming {
                     Incoming::FromPrefill(room, message) => Event::FromPrefill(room, message),
                     Incoming::FromDecode(room, message) => Event::FromDecode(room, message),
-                }));
+                });
             };
             let control =
-                ControlConfig { bind, secret: self.secret.clone(), format: format.clone(), silence: PEER_SILENCE };
+                ControlConfig { bind, secret: self.secret.clone(), format: format.clone(), silence: PEER_IDLE_TIMEOUT };
             Control::start(control, deliver).map_err(|cause| EngineError::Listen {
                 purpose: "hand-offs",
                 address: bind,
@@ -72,7 +75,7 @@ impl PeerConfig {
         preferred.iter().find_map(|port| start_on(port).ok()).map_or_else(|| start_on(last), Ok)
     }
 
-    /// The rank's transport, and what offers say of it.
+    /// Starts a rank's transport. Also returns its endpoints and layouts, which offers give to readers.
     pub(crate) fn start_transport(
         &self,
         memory: &PerGroup<Arc<dyn KvMemory>>,

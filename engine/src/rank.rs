@@ -14,13 +14,24 @@ use crate::device::Loaded;
 #[cfg(debug_assertions)]
 use crate::faults::Faults;
 use crate::model::Model;
-use crate::pulse;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
-use crate::{EngineConfig, EngineError, RankInfo, threads};
+use crate::watchdog;
+use crate::{EngineConfig, EngineError, threads};
 
 type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
 type Alarm = Arc<dyn Fn(String) + Send + Sync>;
+
+/// A description of one rank, for the operator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RankInfo {
+    /// The index of the rank's host.
+    pub node: usize,
+    /// The rank's process id on that host.
+    pub pid: u32,
+    /// The device that the rank computes on.
+    pub device: String,
+}
 
 /// A rank's account of itself.
 #[derive(Serialize, Deserialize)]
@@ -165,7 +176,7 @@ fn start_thread(
         }
     };
     let thread = threads::spawn("rank", run);
-    pulse::watch(thread, move || busy(Report::Busy));
+    watchdog::watch(thread, move || busy(Report::Busy));
     steps
 }
 
@@ -183,7 +194,7 @@ fn progress(id: CommandId, streamed: Option<u32>, report: &Reporter) -> LayersDo
     let (mut reported, mut at) = (0, Instant::now());
     Box::new(move |done| {
         let awaited = streamed.is_some_and(|layers| done >= reported + layers.div_ceil(LAYER_BLOCKS) || done == layers);
-        if awaited || at.elapsed() >= pulse::INTERVAL {
+        if awaited || at.elapsed() >= watchdog::INTERVAL {
             (reported, at) = (done, Instant::now());
             report(Report::Layers(id, done));
         }

@@ -157,7 +157,7 @@ impl WorkerFlags {
             chunk_tokens: self.chunked_prefill_size,
             steps_in_flight: self.steps_in_flight,
             intake: Post::new(role.role).intake(),
-            patience: Timeouts { stall: self.stall_timeout, watchdog: self.watchdog_timeout },
+            timeouts: Timeouts { stall: self.stall_timeout, watchdog: self.watchdog_timeout },
             min_handoff_tokens: self.handoff.disaggregation_min_tokens,
             peers: self.handoff.peer_config(self.host, role, secret),
         })

@@ -53,7 +53,7 @@ impl RankFlags {
             1 => SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
             _ => self.dist_init_addr.with_context(|| format!("--nnodes {nodes} needs --dist-init-addr"))?,
         };
-        Ok(RankConfig { tp, pp, nodes, node, address, patience: self.dist_timeout })
+        Ok(RankConfig { tp, pp, nodes, node, address, dist_timeout: self.dist_timeout })
     }
 }
 

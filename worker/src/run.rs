@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
-use baton_engine::{Engine, EngineConfig, Follower, Summons};
+use baton_engine::{Engine, EngineConfig, Follower, RankSpawnArgs};
 use baton_server::{Grammars, Role};
 use baton_transfer::ClusterSecret;
 use serde_json::{Map, Value, json};
@@ -56,16 +56,17 @@ pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
 }
 
 async fn take_part(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
-    let (ranks, summons) = (flags.ranks.config()?, Summons::receive().context("cannot hear which rank this is")?);
-    let rank = summons.as_ref().map_or(ranks.first_rank(), |summons| summons.rank);
+    let (ranks, spawn_args) =
+        (flags.ranks.config()?, RankSpawnArgs::receive().context("cannot hear which rank this is")?);
+    let rank = spawn_args.as_ref().map_or(ranks.first_rank(), |spawn_args| spawn_args.rank);
     let name = if rank == 0 { role.role.to_string() } else { format!("{} rank {rank}", role.role) };
     flags.log.install(&name);
     flags.sglang.check()?;
     flags.handoff.check_role(role.role)?;
-    if flags.exit_with_stdin && summons.is_none() {
+    if flags.exit_with_stdin && spawn_args.is_none() {
         process::exit_with_stdin();
     }
-    let secret = summons.as_ref().map_or_else(|| flags.secret.load(), |summons| Ok(summons.secret.clone()))?;
+    let secret = spawn_args.as_ref().map_or_else(|| flags.secret.load(), |spawn_args| Ok(spawn_args.secret.clone()))?;
     ensure!(
         ranks.nodes == 1 || !secret.is_empty(),
         "--nnodes {} needs a cluster secret: give every host the same --cluster-secret-file",
@@ -75,10 +76,10 @@ async fn take_part(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()>
         return serve(flags, role, secret).await;
     }
     // It connects before anything else can fail, so that the leader hears why.
-    let mut follower = Follower::connect(&ranks, &secret, summons.as_ref())?;
+    let mut follower = Follower::connect(&ranks, &secret, spawn_args.as_ref())?;
     let started = async {
-        let folder = match &summons {
-            Some(summons) => summons.folder().to_owned(),
+        let folder = match &spawn_args {
+            Some(spawn_args) => spawn_args.folder().to_owned(),
             None => baton_checkpoint::locate(&flags.model.model_path).await?,
         };
         let checkpoint = Checkpoint::open(&folder)?;

@@ -1,4 +1,4 @@
-//! The first rank of a host starts the others there: the same program, with the same arguments.
+//! Child rank processes. The first rank of a host spawns the others there, from the same program and arguments.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -12,47 +12,50 @@ use std::time::Duration;
 use baton_transfer::{ClusterSecret, rank_link};
 use serde::{Deserialize, Serialize};
 
-use super::{GRACE, RankConfig};
-use crate::threads;
+use super::FAILURE_GRACE;
+use crate::{RankConfig, threads};
 
-/// Says that standard input has a summons.
-const VARIABLE: &str = "BATON_SUMMONED";
-const MAX_SUMMONS_BYTES: usize = 64 << 10;
-/// Long enough for pending writes to L3.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// The environment variable that tells a process that its standard input holds [`RankSpawnArgs`].
+const CHILD_RANK_VARIABLE: &str = "BATON_CHILD_RANK";
+const MAX_SPAWN_ARGS_BYTES: usize = 64 << 10;
+/// How long child ranks get to exit. It is long enough for pending writes to L3.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What a rank is told by the process that starts it. It comes through a pipe, where no other user can see it.
+/// What a child rank is told by the process that spawns it. It holds secrets, so it comes through a pipe, where no
+/// other user can see it.
 #[derive(Serialize, Deserialize)]
-pub struct Summons {
+pub struct RankSpawnArgs {
     /// The rank that this process is.
     pub rank: usize,
-    /// The cluster's, which may be empty.
+    /// The cluster secret, which may be empty.
     pub secret: ClusterSecret,
-    /// What ranks prove to each other.
+    /// The secret that this worker's ranks prove to each other.
     pub(super) link_secret: ClusterSecret,
     pub(super) leader: SocketAddr,
     pub(super) parent: u32,
     folder: OsString,
 }
 
-impl Summons {
-    /// This process's, if another rank started it.
+impl RankSpawnArgs {
+    /// Reads the arguments from standard input, if another rank spawned this process.
     pub fn receive() -> io::Result<Option<Self>> {
-        std::env::var_os(VARIABLE).map(|_| rank_link::read(&mut io::stdin(), MAX_SUMMONS_BYTES)).transpose()
+        std::env::var_os(CHILD_RANK_VARIABLE)
+            .map(|_| rank_link::read(&mut io::stdin(), MAX_SPAWN_ARGS_BYTES))
+            .transpose()
     }
 
-    /// Where the model is.
+    /// The model's folder.
     pub fn folder(&self) -> &Path {
         Path::new(&self.folder)
     }
 }
 
-/// Disconnects when all have ended.
-pub(super) struct Children(Mutex<mpsc::Receiver<()>>);
+/// The ranks that this process has spawned. The channel disconnects when all of them have exited.
+pub(super) struct ChildRanks(Mutex<mpsc::Receiver<()>>);
 
-impl Children {
-    /// `secrets` are the cluster's and the links'. `on_loss` is told of a child that fails, though in most cases the
-    /// leader has heard of it by then, with a better reason.
+impl ChildRanks {
+    /// Spawns this host's other ranks. `on_loss` is called if a child fails. By then the leader has usually seen the
+    /// failure on the child's link, with a better reason.
     pub fn start(
         config: &RankConfig,
         leader: SocketAddr,
@@ -63,12 +66,12 @@ impl Children {
         let (on_loss, (alive, ended)) = (Arc::new(on_loss), mpsc::channel::<()>());
         for rank in config.first_rank() + 1..config.first_rank() + config.local_ranks() {
             let (secret, link_secret, parent) = (secret.clone(), link_secret.clone(), std::process::id());
-            let summons = Summons { rank, secret, link_secret, leader, parent, folder: folder.into() };
+            let spawn_args = RankSpawnArgs { rank, secret, link_secret, leader, parent, folder: folder.into() };
             let (on_loss, alive) = (Arc::clone(&on_loss), alive.clone());
             threads::spawn("child", move || {
-                let outcome = run(&summons);
+                let outcome = run(&spawn_args);
                 drop(alive);
-                std::thread::sleep(GRACE);
+                std::thread::sleep(FAILURE_GRACE);
                 match outcome {
                     Ok(status) if status.success() => {}
                     Ok(status) => on_loss(format!("rank {rank} has ended ({status})")),
@@ -79,17 +82,17 @@ impl Children {
         Self(Mutex::new(ended))
     }
 
-    /// Gives them time to end by themselves.
+    /// Waits for the children to exit by themselves, for at most [`EXIT_TIMEOUT`].
     pub fn wait(&self) {
-        let _ = self.0.lock().unwrap().recv_timeout(EXIT_PATIENCE);
+        let _ = self.0.lock().unwrap().recv_timeout(EXIT_TIMEOUT);
     }
 }
 
-fn run(summons: &Summons) -> io::Result<ExitStatus> {
+fn run(spawn_args: &RankSpawnArgs) -> io::Result<ExitStatus> {
     let mut command = own_program();
-    command.args(std::env::args_os().skip(1)).env(VARIABLE, "1").stdin(Stdio::piped()).stdout(Stdio::null());
+    command.args(std::env::args_os().skip(1)).env(CHILD_RANK_VARIABLE, "1").stdin(Stdio::piped()).stdout(Stdio::null());
     die_with_parent(&mut command);
-    // A terminal or a service manager signals every process, and the leader needs its ranks to finish its answers.
+    // A terminal or a service manager signals every process. Children ignore that, so that the leader can drain.
     // SAFETY: the closure makes two system calls, which are async-signal-safe, and allocates nothing.
     unsafe {
         command.pre_exec(|| {
@@ -100,13 +103,13 @@ fn run(summons: &Summons) -> io::Result<ExitStatus> {
     }
     let mut child = command.spawn()?;
     // If this fails, the child's status says why.
-    let _ = child.stdin.take().expect("it is piped").write_all(&rank_link::encode(summons));
+    let _ = child.stdin.take().expect("it is piped").write_all(&rank_link::encode(spawn_args));
     child.wait()
 }
 
 /// The program that this process runs, even if its file has since been rebuilt, upgraded or removed.
 pub fn own_program() -> Command {
-    // The path of a file that has been replaced ends in " (deleted)". Its own path gives a child the better name.
+    // The path of a replaced file ends in " (deleted)". The real path is preferred, because it names the child in `ps`.
     Command::new(std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into()))
 }
 

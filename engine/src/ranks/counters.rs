@@ -1,4 +1,4 @@
-//! Carries what a rank counts to the leader, which has the worker's `/metrics`.
+//! Forwards a follower's metric counters to the leader, which serves the worker's `/metrics`.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,10 +12,10 @@ type Name = (String, Vec<(String, String)>);
 
 /// How much a counter has grown.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Count(Name, u64);
+pub(super) struct CounterDelta(Name, u64);
 
-impl Count {
-    /// Adds it to this process's counter.
+impl CounterDelta {
+    /// Adds the growth to the same counter in this process.
     pub fn add(self) {
         let Self((name, labels), growth) = self;
         if name == crate::telemetry::READ_BYTES {
@@ -26,28 +26,29 @@ impl Count {
     }
 }
 
-/// A follower's recorder. It keeps only counters: the leader has the same descriptions, and times its own steps.
+/// A follower's metrics recorder. It keeps only counters: the leader has the same descriptions, and times its own
+/// steps.
 #[derive(Clone, Default)]
-pub(super) struct Tally(Arc<Mutex<BTreeMap<Name, Arc<AtomicU64>>>>);
+pub(super) struct CounterRecorder(Arc<Mutex<BTreeMap<Name, Arc<AtomicU64>>>>);
 
-impl Tally {
+impl CounterRecorder {
     pub fn install() -> Self {
-        let tally = Self::default();
-        if metrics::set_global_recorder(tally.clone()).is_err() {
+        let recorder = Self::default();
+        if metrics::set_global_recorder(recorder.clone()).is_err() {
             tracing::warn!("another metrics recorder is installed, so this rank's counts will not reach /metrics");
         }
-        tally
+        recorder
     }
 
     /// What has been counted since the last call.
-    pub fn take(&self) -> Vec<Count> {
+    pub fn take(&self) -> Vec<CounterDelta> {
         let counters = self.0.lock().unwrap();
         let growths = counters.iter().map(|(name, value)| (name, value.swap(0, Ordering::Relaxed)));
-        growths.filter(|&(_, growth)| growth > 0).map(|(name, growth)| Count(name.clone(), growth)).collect()
+        growths.filter(|&(_, growth)| growth > 0).map(|(name, growth)| CounterDelta(name.clone(), growth)).collect()
     }
 }
 
-impl Recorder for Tally {
+impl Recorder for CounterRecorder {
     fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
 
     fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}

@@ -1,4 +1,4 @@
-//! The process of any rank but the leader's. It serves no client, and ends when the leader says so or is lost.
+//! A follower: the process of any rank but rank 0. It serves no client, and exits when the leader says so or is lost.
 
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -7,165 +7,175 @@ use std::time::{Duration, Instant};
 use baton_checkpoint::Checkpoint;
 use baton_transfer::ClusterSecret;
 
-use super::children::{Children, Summons};
-use super::counters::Tally;
-use super::door::{Door, Knock, PROMPTLY, knock};
-use super::link::{Incoming, Link, Loss, Message};
-use super::{RankConfig, settings};
+use super::children::{ChildRanks, RankSpawnArgs};
+use super::counters::CounterRecorder;
+use super::link::{LinkLoss, RankLink, RankLinkReader, RankMessage};
+use super::listener::{HANDSHAKE_TIMEOUT, Hello, RankListener, send_hello};
+use super::settings;
 use crate::device;
 use crate::pools::Pools;
 use crate::rank::Rank;
-use crate::{EngineConfig, EngineError, threads};
+use crate::{EngineConfig, EngineError, RankConfig, threads};
 
-const REDIAL: Duration = Duration::from_millis(100);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A rank that has reached its leader.
 pub struct Follower {
-    shared: Arc<Shared>,
-    door: Option<Door>,
+    state: Arc<FollowerState>,
+    listener: Option<RankListener>,
     /// This host's address, as the leader's host reaches it.
     host: IpAddr,
     plan: mpsc::Receiver<(Pools, Vec<SocketAddr>)>,
-    /// To the thread that takes orders.
+    /// Hands the started rank to the thread that receives orders.
     started: mpsc::Sender<Rank>,
 }
 
-struct Shared {
+struct FollowerState {
     rank: usize,
-    link: Arc<Link>,
-    tally: Tally,
-    /// The rank and the process that started this one, unless the user did.
+    link: Arc<RankLink>,
+    recorder: CounterRecorder,
+    /// The rank and process id of this process's parent. `None` if the user started it.
     parent: Option<(usize, u32)>,
-    children: OnceLock<Children>,
+    children: OnceLock<ChildRanks>,
 }
 
 impl Follower {
-    /// Without a `summons`, this is the first rank of a host other than the leader's, and waits for the leader to listen.
-    /// From here on the process ends by itself with the worker.
+    /// Connects to the leader. Without `spawn_args`, this is the first rank of a host other than the leader's, and it
+    /// retries until the leader listens. From here on, the process exits by itself when the worker ends.
     pub fn connect(
         config: &RankConfig,
         secret: &ClusterSecret,
-        summons: Option<&Summons>,
+        spawn_args: Option<&RankSpawnArgs>,
     ) -> Result<Self, EngineError> {
-        let (rank, address, secret) = match summons {
-            Some(summons) => (summons.rank, summons.leader, &summons.link_secret),
+        let (rank, address, secret) = match spawn_args {
+            Some(spawn_args) => (spawn_args.rank, spawn_args.leader, &spawn_args.link_secret),
             None => (config.first_rank(), config.address, secret),
         };
-        let unreachable = |cause: std::io::Error| EngineError::Rank { rank: 0, address, cause };
-        let stream = dial(address, if summons.is_some() { Duration::ZERO } else { config.patience });
+        let unreachable = |cause: std::io::Error| EngineError::RankUnreachable { rank: 0, address, cause };
+        let stream = dial(address, if spawn_args.is_some() { Duration::ZERO } else { config.dist_timeout });
         let stream = stream.map_err(unreachable)?;
         let host = stream.local_addr().map_err(unreachable)?.ip();
-        let door = Door::open(SocketAddr::new(host, 0), secret)?;
-        knock(&stream, secret, &Knock::Lead { rank, facts: config.facts(), door: door.address })
+        let listener = RankListener::open(SocketAddr::new(host, 0), secret)?;
+        send_hello(&stream, secret, &Hello::ToLeader { rank, facts: config.facts(), listener: listener.address })
             .map_err(unreachable)?;
-        let (link, incoming) = Link::start(stream).map_err(unreachable)?;
-        let parent = summons.map(|summons| (config.first_rank(), summons.parent));
-        let shared = Arc::new(Shared { rank, link, tally: Tally::install(), parent, children: OnceLock::new() });
+        let (link, incoming) = RankLink::start(stream).map_err(unreachable)?;
+        let parent = spawn_args.map(|spawn_args| (config.first_rank(), spawn_args.parent));
+        let state = Arc::new(FollowerState {
+            rank,
+            link,
+            recorder: CounterRecorder::install(),
+            parent,
+            children: OnceLock::new(),
+        });
         let ((planned, plan), (started, own)) = (mpsc::channel(), mpsc::channel());
-        let listener = Arc::clone(&shared);
-        threads::spawn("link", move || listener.obey(incoming, &planned, &own));
-        Ok(Self { shared, door: Some(door), host, plan, started })
+        let receiver = Arc::clone(&state);
+        threads::spawn("link", move || receiver.receive_orders(incoming, &planned, &own));
+        Ok(Self { state, listener: Some(listener), host, plan, started })
     }
 
-    /// Starts this host's other ranks if it is the first, loads its part of the model, and returns once it takes orders.
-    /// It must be called once, inside a tokio runtime.
+    /// Spawns this host's other ranks if this is its first, loads the rank's shard of the model, and returns once the
+    /// rank takes orders. It must be called once, inside a tokio runtime.
     pub fn start(&mut self, checkpoint: &Checkpoint, mut config: EngineConfig) -> Result<(), EngineError> {
-        let (shared, door) = (&self.shared, self.door.take().expect("a rank starts once"));
-        let split = config.ranks.split(shared.rank);
+        let (state, listener) = (&self.state, self.listener.take().expect("a rank starts once"));
+        let split = config.ranks.split(state.rank);
         crate::model::check_split(checkpoint.config(), split)?;
-        let link = Arc::clone(&shared.link);
-        let fail = move |reason: String| link.send(&Message::Failed(reason));
-        if shared.parent.is_none() {
+        let link = Arc::clone(&state.link);
+        let fail = move |reason: String| link.send(&RankMessage::Failed(reason));
+        if state.parent.is_none() {
             let (secrets, folder) = ([&config.peers.secret; 2], &config.folder);
-            shared
+            state
                 .children
-                .get_or_init(|| Children::start(&config.ranks, config.ranks.address, secrets, folder, fail.clone()));
+                .get_or_init(|| ChildRanks::start(&config.ranks, config.ranks.address, secrets, folder, fail.clone()));
         }
         if config.ranks.node > 0 {
             config.peers.move_to(self.host);
         }
         let (mut loaded, weights) = device::load(checkpoint, &config, split)?;
         let settings = settings(&config, &loaded.limits, &loaded.backend.numerics(), weights.as_deref());
-        shared.link.send(&Message::Loaded { settings, pools: loaded.pools.clone() });
-        let Ok((pools, doors)) = self.plan.recv() else { super::wait_for_the_end() };
+        state.link.send(&RankMessage::Loaded { settings, pools: loaded.pools.clone() });
+        let Ok((pools, listeners)) = self.plan.recv() else { super::park_until_exit() };
         loaded.pools = pools;
-        let reporter = Arc::clone(shared);
+        let reporter = Arc::clone(state);
         let report = move |report| {
-            // Counts go first, so that whoever sees the result sees them too.
-            reporter.send_counts();
-            reporter.link.send(&Message::Report(report));
+            // Counters go first, so that whoever sees the result sees them too.
+            reporter.send_counters();
+            reporter.link.send(&RankMessage::Report(report));
         };
-        let (rank, member) = Rank::start(loaded, &config, || door.meet(split, &doors).map(Some), report, fail)?;
+        let (rank, member) =
+            Rank::start(loaded, &config, || listener.form_process_group(split, &listeners).map(Some), report, fail)?;
         tracing::info!("following the leader, on {}", member.info.device);
         let _ = self.started.send(rank);
-        shared.link.send(&Message::Ready(Box::new(member)));
+        state.link.send(&RankMessage::Ready(Box::new(member)));
         Ok(())
     }
 
-    /// Waits for the worker's end. A `failure` brings it about, with this as the reason.
+    /// Blocks until the worker ends. A `failure` is sent to the leader, which ends the worker with it as the reason.
     pub fn wait(self, failure: Option<String>) -> ! {
-        failure.into_iter().for_each(|reason| self.shared.link.send(&Message::Failed(reason)));
-        super::wait_for_the_end()
+        failure.into_iter().for_each(|reason| self.state.link.send(&RankMessage::Failed(reason)));
+        super::park_until_exit()
     }
 }
 
-fn dial(address: SocketAddr, patience: Duration) -> std::io::Result<TcpStream> {
-    let (deadline, mut has_said) = (Instant::now() + patience, false);
+fn dial(address: SocketAddr, timeout: Duration) -> std::io::Result<TcpStream> {
+    let (deadline, mut has_logged) = (Instant::now() + timeout, false);
     loop {
-        match TcpStream::connect_timeout(&address, PROMPTLY) {
+        match TcpStream::connect_timeout(&address, HANDSHAKE_TIMEOUT) {
             Err(error) if Instant::now() < deadline => {
-                if !std::mem::replace(&mut has_said, true) {
+                if !std::mem::replace(&mut has_logged, true) {
                     tracing::info!("waiting for the leader at {address}: {error}");
                 }
-                std::thread::sleep(REDIAL);
+                std::thread::sleep(RECONNECT_INTERVAL);
             }
             outcome => return outcome,
         }
     }
 }
 
-impl Shared {
-    fn obey(
+impl FollowerState {
+    fn receive_orders(
         &self,
-        mut incoming: Incoming,
+        mut incoming: RankLinkReader,
         planned: &mpsc::Sender<(Pools, Vec<SocketAddr>)>,
         own: &mpsc::Receiver<Rank>,
     ) {
         let mut rank: Option<Rank> = None;
-        let Loss { is_silent, how } = loop {
+        let LinkLoss { is_silent, how } = loop {
             let message = incoming.receive();
             rank = rank.or_else(|| own.try_recv().ok());
             match (message, &mut rank) {
-                (Ok(Message::Order(order)), Some(rank)) => rank.run(order),
-                (Ok(Message::Beat(next)), rank) => {
+                (Ok(RankMessage::Order(order)), Some(rank)) => rank.run(order),
+                (Ok(RankMessage::Heartbeat(next)), rank) => {
                     rank.iter_mut().for_each(|rank| rank.expect(next));
-                    self.send_counts();
+                    self.send_counters();
                 }
-                (Ok(Message::Plan { pools, doors }), None) => _ = planned.send((pools, doors)),
-                (Ok(Message::End { reason: Some(reason), silent_rank }), _) => self.leave(&reason, silent_rank),
-                (Ok(Message::End { reason: None, .. }), rank) => {
+                (Ok(RankMessage::Plan { pools, listeners }), None) => _ = planned.send((pools, listeners)),
+                (Ok(RankMessage::Shutdown { reason: Some(reason), silent_rank }), _) => {
+                    self.exit_with_failure(&reason, silent_rank)
+                }
+                (Ok(RankMessage::Shutdown { reason: None, .. }), rank) => {
                     rank.iter()
                         .filter_map(Rank::stores)
-                        .for_each(|stores| stores.flush(crate::engine::STORAGE_PATIENCE));
-                    self.children.get().into_iter().for_each(Children::wait);
+                        .for_each(|stores| stores.flush(crate::config::STORAGE_TIMEOUT));
+                    self.children.get().into_iter().for_each(ChildRanks::wait);
                     super::exit(true);
                 }
-                (Ok(_), _) => break Loss::out_of_turn(),
+                (Ok(_), _) => break LinkLoss::unexpected_message(),
                 (Err(loss), _) => break loss,
             }
         };
-        self.leave(&format!("rank 0 is lost: {how}"), is_silent.then_some(0));
+        self.exit_with_failure(&format!("rank 0 is lost: {how}"), is_silent.then_some(0));
     }
 
-    fn send_counts(&self) {
-        let counts = self.tally.take();
-        if !counts.is_empty() {
-            self.link.send(&Message::Counts(counts));
+    fn send_counters(&self) {
+        let counters = self.recorder.take();
+        if !counters.is_empty() {
+            self.link.send(&RankMessage::Counters(counters));
         }
     }
 
-    /// One process on each host says why. If the host's first rank is the one that has frozen, its children end it.
-    fn leave(&self, reason: &str, silent_rank: Option<usize>) -> ! {
+    /// Exits with a failure. One process on each host logs the reason. If the host's first rank has frozen, its
+    /// children kill it.
+    fn exit_with_failure(&self, reason: &str, silent_rank: Option<usize>) -> ! {
         let frozen_parent = self.parent.filter(|&(rank, _)| silent_rank == Some(rank));
         if self.parent.is_none() || frozen_parent.is_some() {
             tracing::error!("the worker stops, because {reason}");

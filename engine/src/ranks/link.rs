@@ -9,74 +9,74 @@ use baton_scheduler::{CommandId, Order, Report};
 use baton_transfer::{Format, rank_link};
 use serde::{Deserialize, Serialize};
 
-use super::counters::Count;
+use super::counters::CounterDelta;
 use crate::pools::Pools;
 use crate::rank::Member;
 use crate::threads;
 
-const BEAT: Duration = Duration::from_millis(500);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// A process that sends not even a heartbeat for this long is frozen or cut off.
-const SILENCE: Duration = Duration::from_secs(4);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// The first two keep their places and their fields, so that any two versions can refuse each other.
+/// The first two variants must keep their indexes and their fields, so that any two versions can refuse each other.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Message {
-    /// From the leader. With no reason, the worker has been asked to stop.
-    End {
+pub(super) enum RankMessage {
+    /// From the leader: exit. No reason means an orderly shutdown.
+    Shutdown {
         reason: Option<String>,
         silent_rank: Option<usize>,
     },
-    /// From either end. The leader's says which order comes next.
-    Beat(CommandId),
+    /// From either end. The leader's heartbeat carries the id of its next order.
+    Heartbeat(CommandId),
     Loaded {
         settings: Format,
         pools: Pools,
     },
     Plan {
         pools: Pools,
-        doors: Vec<SocketAddr>,
+        listeners: Vec<SocketAddr>,
     },
     Ready(Box<Member>),
     Order(Arc<Order>),
     Report(Report),
-    Counts(Vec<Count>),
-    /// From a rank that cannot start or go on. It waits for the end.
+    Counters(Vec<CounterDelta>),
+    /// From a rank that cannot start or go on. The rank then waits for `Shutdown`.
     Failed(String),
 }
 
-/// The sending half. A send blocks only while the other process is stopped, because its reader waits for nothing. Errors
-/// are left for the receiving half to find.
-pub(super) struct Link(Mutex<(TcpStream, CommandId)>);
+/// The sending half of a link. The peer's reader never waits for anything else, so a send blocks only while the peer's
+/// process is stopped. Send errors are ignored, because the receiving half will find them.
+pub(super) struct RankLink(Mutex<(TcpStream, CommandId)>);
 
-pub(super) struct Incoming(BufReader<TcpStream>);
+pub(super) struct RankLinkReader(BufReader<TcpStream>);
 
 /// Why a link has ended.
-pub(super) struct Loss {
+pub(super) struct LinkLoss {
     pub is_silent: bool,
     pub how: String,
 }
 
-impl Link {
-    pub fn start(stream: TcpStream) -> io::Result<(Arc<Self>, Incoming)> {
-        stream.set_read_timeout(Some(SILENCE))?;
+impl RankLink {
+    pub fn start(stream: TcpStream) -> io::Result<(Arc<Self>, RankLinkReader)> {
+        stream.set_read_timeout(Some(HEARTBEAT_TIMEOUT))?;
         stream.set_write_timeout(None)?;
-        let incoming = Incoming(BufReader::new(stream.try_clone()?));
+        let incoming = RankLinkReader(BufReader::new(stream.try_clone()?));
         let link = Arc::new(Self(Mutex::new((stream, CommandId(0)))));
         let beating = Arc::clone(&link);
         threads::spawn("heartbeat", move || {
-            while beating.beat().is_ok() {
-                std::thread::sleep(BEAT);
+            while beating.send_heartbeat().is_ok() {
+                std::thread::sleep(HEARTBEAT_INTERVAL);
             }
         });
         Ok((link, incoming))
     }
 
-    fn beat(&self) -> io::Result<()> {
+    fn send_heartbeat(&self) -> io::Result<()> {
         let (stream, next) = &mut *self.0.lock().unwrap();
-        stream.write_all(&rank_link::encode(&Message::Beat(*next)))
+        stream.write_all(&rank_link::encode(&RankMessage::Heartbeat(*next)))
     }
 
-    pub fn send(&self, message: &Message) {
+    pub fn send(&self, message: &RankMessage) {
         let frame = rank_link::encode(message);
         let _ = self.0.lock().unwrap().0.write_all(&frame);
     }
@@ -89,22 +89,22 @@ impl Link {
     }
 }
 
-impl Incoming {
-    pub fn receive(&mut self) -> Result<Message, Loss> {
+impl RankLinkReader {
+    pub fn receive(&mut self) -> Result<RankMessage, LinkLoss> {
         rank_link::read(&mut self.0, rank_link::MAX_FRAME_BYTES).map_err(|error| {
             let is_silent = matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut);
             let how = match error.kind() {
-                _ if is_silent => format!("it has been silent for {} s", SILENCE.as_secs()),
+                _ if is_silent => format!("it has been silent for {} s", HEARTBEAT_TIMEOUT.as_secs()),
                 ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => "its process has ended".to_owned(),
                 _ => error.to_string(),
             };
-            Loss { is_silent, how }
+            LinkLoss { is_silent, how }
         })
     }
 }
 
-impl Loss {
-    pub fn out_of_turn() -> Self {
+impl LinkLoss {
+    pub fn unexpected_message() -> Self {
         Self { is_silent: false, how: "it sent a message out of turn".to_owned() }
     }
 }

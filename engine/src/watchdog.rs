@@ -1,4 +1,5 @@
-//! Tells a busy worker from a stuck one. One step can take minutes, so only signs of work within a step can do that.
+//! The watchdog, which tells a busy worker from a stuck one. One step can take minutes, so it looks for progress within
+//! a step: processor time used, and layers finished.
 
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
@@ -8,26 +9,26 @@ use baton_scheduler::{CommandId, Report};
 
 use crate::threads;
 
-/// How often a rank that is computing says so.
+/// How often a rank that is computing reports that it is busy.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(500);
-/// Less processor time than this in an interval is a thread that only wakes to wait again.
-const LEAST_WORK: Duration = Duration::from_millis(1);
+/// A thread that uses less processor time than this in an interval is only waking to wait again.
+const MIN_BUSY_TIME: Duration = Duration::from_millis(1);
 
-/// Calls `busy` after each interval in which `thread` has computed, until it ends.
+/// Calls `busy` after each interval in which `thread` has computed, until the thread ends.
 pub(crate) fn watch(thread: JoinHandle<()>, busy: impl Fn() + Send + 'static) {
     let run = move || {
         let mut before = Duration::ZERO;
         while let Some(used) = processor_time(&thread) {
-            if used - std::mem::replace(&mut before, used) >= LEAST_WORK {
+            if used - std::mem::replace(&mut before, used) >= MIN_BUSY_TIME {
                 busy();
             }
             std::thread::sleep(INTERVAL);
         }
     };
-    threads::spawn("pulse", run);
+    threads::spawn("watchdog", run);
 }
 
-/// None once the thread has ended.
+/// Returns `None` once the thread has ended.
 fn processor_time(thread: &JoinHandle<()>) -> Option<Duration> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     // SAFETY: the handle keeps the thread's id valid, and both pointers are to locals.
@@ -41,41 +42,42 @@ fn processor_time(thread: &JoinHandle<()>) -> Option<Duration> {
 /// How long a step may show no progress.
 #[derive(Clone, Copy, Debug)]
 pub struct Timeouts {
-    /// With no rank computing, before the worker is unhealthy.
+    /// If no rank computes for this long, the worker is unhealthy.
     pub stall: Duration,
-    /// With no rank finishing a layer, before it ends.
+    /// If no rank finishes a layer for this long, the worker exits.
     pub watchdog: Duration,
 }
 
-/// The leader's view of its steps in flight. If one rank sticks, the others soon wait for it and all fall silent.
-pub(crate) struct Pulse {
-    patience: Timeouts,
+/// Tracks the progress of the steps in flight, on the leader. If one rank hangs, the others soon wait for it, so all
+/// reports stop.
+pub(crate) struct Watchdog {
+    timeouts: Timeouts,
     ranks: usize,
-    /// Each step, once for each rank that has yet to finish it.
-    owed: Vec<CommandId>,
+    /// Each step in flight, once for each rank that has yet to finish it.
+    unfinished: Vec<CommandId>,
     last_work: Instant,
     last_layer: Instant,
 }
 
-impl Pulse {
-    pub fn new(patience: Timeouts, ranks: usize) -> Self {
-        Self { patience, ranks, owed: Vec::new(), last_work: Instant::now(), last_layer: Instant::now() }
+impl Watchdog {
+    pub fn new(timeouts: Timeouts, ranks: usize) -> Self {
+        Self { timeouts, ranks, unfinished: Vec::new(), last_work: Instant::now(), last_layer: Instant::now() }
     }
 
-    pub fn issued(&mut self, step: CommandId, now: Instant) {
-        if self.owed.is_empty() {
+    pub fn on_step_issued(&mut self, step: CommandId, now: Instant) {
+        if self.unfinished.is_empty() {
             (self.last_work, self.last_layer) = (now, now);
         }
-        self.owed.extend(std::iter::repeat_n(step, self.ranks));
+        self.unfinished.extend(std::iter::repeat_n(step, self.ranks));
     }
 
-    pub fn heard(&mut self, report: &Report, now: Instant) {
+    pub fn on_report(&mut self, report: &Report, now: Instant) {
         match report {
             Report::Busy => self.last_work = now,
             Report::Layers(..) => (self.last_work, self.last_layer) = (now, now),
             Report::Finished(id, _) => {
-                if let Some(at) = self.owed.iter().position(|step| step == id) {
-                    self.owed.swap_remove(at);
+                if let Some(at) = self.unfinished.iter().position(|step| step == id) {
+                    self.unfinished.swap_remove(at);
                     (self.last_work, self.last_layer) = (now, now);
                 }
             }
@@ -83,14 +85,14 @@ impl Pulse {
         }
     }
 
-    /// When the worker counts as stalled, unless something is heard first.
+    /// When the worker counts as stalled, unless a report comes first.
     pub fn stalls_at(&self) -> Option<Instant> {
-        (!self.owed.is_empty()).then(|| self.last_work + self.patience.stall)
+        (!self.unfinished.is_empty()).then(|| self.last_work + self.timeouts.stall)
     }
 
-    /// When it is to end.
-    pub fn ends_at(&self) -> Option<Instant> {
-        (!self.owed.is_empty()).then(|| self.last_layer + self.patience.watchdog)
+    /// When the worker must exit, unless a layer finishes first.
+    pub fn expires_at(&self) -> Option<Instant> {
+        (!self.unfinished.is_empty()).then(|| self.last_layer + self.timeouts.watchdog)
     }
 }
 
@@ -104,11 +106,12 @@ mod tests {
     fn computing_puts_off_a_stall_and_only_a_layer_puts_off_the_end() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let mut pulse = Pulse::new(Timeouts { stall: Duration::from_secs(3), watchdog: Duration::from_secs(60) }, 2);
-        pulse.issued(CommandId(7), at(100));
+        let mut watchdog =
+            Watchdog::new(Timeouts { stall: Duration::from_secs(3), watchdog: Duration::from_secs(60) }, 2);
+        watchdog.on_step_issued(CommandId(7), at(100));
         let mut after = |report, seconds| {
-            pulse.heard(&report, at(seconds));
-            pulse.stalls_at().zip(pulse.ends_at())
+            watchdog.on_report(&report, at(seconds));
+            watchdog.stalls_at().zip(watchdog.expires_at())
         };
         assert_eq!(after(Report::Finished(CommandId(8), Outcome::Done), 101), Some((at(103), at(160))));
         assert_eq!(after(Report::Busy, 102), Some((at(105), at(160))));
