@@ -23,22 +23,11 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
     let mut bytes = Vec::new();
     file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes).map_err(CheckpointError::io(path))?;
-    let text = decode_text(bytes).ok_or_else(|| CheckpointError::invalid(path, "it is not UTF-8 text"))?;
+    let text = baton_text::decode(&bytes).ok_or_else(|| CheckpointError::invalid(path, "it is not UTF-8 text"))?;
     if text.starts_with(LFS_POINTER) {
         return Err(CheckpointError::LfsPointer(path.to_owned()));
     }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-}
-
-/// UTF-8, or UTF-16 with a byte-order mark, as Windows PowerShell writes. The mark is kept.
-pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).map(std::result::Result::ok).collect()
+    Ok(text.replace("\r\n", "\n"))
 }
 
 /// Parses `text`, which came from `path`.

@@ -23,7 +23,7 @@ use baton_request::ModelCard;
 pub use config::{Activation, ModelConfig, Window};
 pub use error::CheckpointError;
 pub use hub::Hub;
-pub use json::{decode_text, read_text};
+pub use json::read_text;
 pub use weights::{Dtype, Tensor};
 
 use weights::Weights;

@@ -61,8 +61,8 @@ pub fn read_text(input: impl Read, name: &str) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     input.take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
     ensure!(bytes.len() <= MAX_INPUT_BYTES, "{name} holds more than {} MiB", MAX_INPUT_BYTES >> 20);
-    let text = baton_checkpoint::decode_text(bytes).with_context(|| format!("{name} is not UTF-8 text"))?;
-    Ok(text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n"))
+    let text = baton_text::decode(&bytes).with_context(|| format!("{name} is not UTF-8 text"))?;
+    Ok(text.trim_end().replace("\r\n", "\n"))
 }
 
 struct Chat<'a> {

@@ -22,7 +22,7 @@ pub(crate) struct Fields<'a>(BTreeMap<String, &'a RawValue>);
 
 impl<'a> Fields<'a> {
     pub fn of_body(body: &'a [u8]) -> Result<Self, Failure> {
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let body = baton_text::skip_utf8_bom(body);
         check_size(body, MAX_VALUES).map_err(|why| Failure::invalid("", format!("the body {why}")))?;
         let map = serde_json::from_slice(body).map_err(|error| {
             // Such an error would quote a body that was encoded twice, with its salt.

@@ -26,8 +26,7 @@ pub(crate) struct Model {
 impl Model {
     pub fn new(card: Arc<ModelCard>) -> Result<Self, String> {
         tokenizers::utils::parallelism::set_parallelism(false);
-        let json = card.tokenizer.trim_start_matches('\u{feff}');
-        let mut tokenizer = Tokenizer::from_bytes(json).map_err(|error| error.to_string())?;
+        let mut tokenizer = Tokenizer::from_bytes(&card.tokenizer).map_err(|error| error.to_string())?;
         // Settings left over from training would silently cut or pad prompts.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| error.to_string())?;
         let template = match &card.chat_template {

@@ -99,7 +99,8 @@ fn parse_devices(text: &str) -> Result<Devices, String> {
         if names.contains(&String::new()) { Err(format!("{list:?} is not a list of device names")) } else { Ok(names) }
     };
     let map = match text.trim() {
-        path if path.ends_with(".json") => std::fs::read_to_string(path).map_err(|error| error.to_string())?,
+        path if path.ends_with(".json") => baton_text::decode(&std::fs::read(path).map_err(|error| error.to_string())?)
+            .ok_or("it is not UTF-8 text")?,
         map if map.starts_with('{') => map.to_owned(),
         list => return Ok(Devices { common: names(list)?, ..Devices::default() }),
     };

@@ -93,8 +93,8 @@ fn from_file(path: &Path) -> anyhow::Result<ClusterSecret> {
 /// What an editor adds around the text is not part of it.
 fn parse(bytes: &[u8]) -> anyhow::Result<ClusterSecret> {
     ensure!(bytes.len() <= MAX_BYTES, "it is longer than {MAX_BYTES} bytes");
-    let text = baton_checkpoint::decode_text(bytes.to_vec()).context("it is not UTF-8 text")?;
-    let text = text.trim_start_matches('\u{feff}').trim();
+    let text = baton_text::decode(bytes).context("it is not UTF-8 text")?;
+    let text = text.trim();
     ensure!(
         text.len() >= MIN_BYTES,
         "it has {} bytes, and needs at least {MIN_BYTES}; `openssl rand -hex 32` makes a good one",

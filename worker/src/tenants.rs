@@ -25,11 +25,11 @@ fn from_file(path: &Path) -> anyhow::Result<Tenants> {
 /// No error quotes the file: any word of it may be a key.
 fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
     ensure!(bytes.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
-    let text = decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
+    // Names and keys are ASCII, so a comment may be in any encoding.
+    let text = baton_text::decode_lossy(bytes).replace("\r\n", "\n").replace('\r', "\n");
     let (mut tenants, mut keys) = (Tenants::default(), Vec::new());
-    for (number, line) in (1..).zip(text.lines()) {
-        // Files that were joined have a byte order mark in the middle too.
-        let words = line.trim_start_matches('\u{feff}').split_whitespace().take_while(|word| !word.starts_with('#'));
+    for (number, line) in (1..).zip(baton_text::lines(&text)) {
+        let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let (name, key) = match words.take(3).collect::<Vec<_>>()[..] {
             [] => continue,
             [name, key] => (name, key),
@@ -67,16 +67,6 @@ fn is_title(mut text: &str) -> bool {
         text = rest;
     }
     text.is_empty()
-}
-
-/// Names and keys are ASCII, so a comment may be in any encoding. Windows PowerShell writes UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
 }
 
 #[cfg(test)]

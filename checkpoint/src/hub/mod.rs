@@ -47,13 +47,14 @@ impl Hub {
         let home = path("HF_HOME")
             .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or_else(|| user_home.join(".cache")).join("huggingface"));
         let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
-        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok());
+        let token = variable("HF_TOKEN").map(String::into_bytes).or_else(|| fs::read(token_file).ok());
+        let token = token.and_then(|bytes| baton_text::decode(&bytes));
         let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
         let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         Hub {
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
             cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
-            token: token.map(|it| it.trim_start_matches('\u{feff}').trim().to_owned()).filter(|it| !it.is_empty()),
+            token: token.map(|it| it.trim().to_owned()).filter(|it| !it.is_empty()),
             offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
             timeout: Duration::from_secs(timeout.unwrap_or(30).into()),
         }

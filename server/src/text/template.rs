@@ -45,8 +45,8 @@ impl ChatTemplate {
         for (name, token) in special_tokens {
             environment.add_global(name.clone(), token.clone());
         }
-        // Jinja reads every kind of line ending as "\n".
-        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        // A template that was pasted into a JSON file can still have its byte order mark and its Windows line ends.
+        let source = baton_text::decode_lossy(source.as_bytes()).replace("\r\n", "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
         let takes_tools = environment.get_template(NAME)?.undeclared_variables(false).contains("tools");
         let form = if takes_tools { Form::of(&source) } else { Form::Plain };

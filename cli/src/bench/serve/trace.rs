@@ -26,12 +26,11 @@ pub fn read(path: &Path, count: Option<usize>) -> anyhow::Result<Vec<Entry>> {
 }
 
 fn text_of(path: &Path) -> anyhow::Result<String> {
-    baton_checkpoint::decode_text(std::fs::read(path)?).context("it is not UTF-8 text")
+    baton_text::decode(&std::fs::read(path)?).context("it is not UTF-8 text")
 }
 
 fn parse(text: &str, count: Option<usize>) -> anyhow::Result<Vec<Entry>> {
-    // Files that were joined have a byte order mark on later lines too.
-    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
+    let lines = baton_text::lines(text).map(str::trim).zip(1..);
     let lines = lines.filter(|(line, _)| !line.is_empty()).take(count.unwrap_or(usize::MAX));
     let entries = lines.map(|(line, number): (_, usize)| entry(line).with_context(|| format!("line {number}")));
     let mut entries = entries.collect::<anyhow::Result<Vec<_>>>()?;
