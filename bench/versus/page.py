@@ -19,36 +19,72 @@ def surroundings(docs: Path) -> tuple[str, str]:
     before, _, rest = page.read_text().partition(START)
     _, found, after = rest.partition(END)
     if not found:
-        raise BenchError(f"{page} must have the lines {START.strip()} and {END.strip()}")
+        raise BenchError(
+            f"{page} must have the lines {START.strip()} and {END.strip()}"
+        )
     return before, after
 
 
-def write(docs: Path, results: Json) -> str:
-    """Gives the new text."""
+def is_complete(results: Json) -> bool:
+    return all(name in results.get(size, {}) for size in MODELS for name in ROWS)
+
+
+def write(docs: Path, results: Json) -> None:
+    """Replaces every table and plot, so `results` must be complete."""
     before, after = surroundings(docs)
-    blocks = [method(results)]
     for size, model in MODELS.items():
-        if rows := {name: results[size][name] for name in ROWS if name in results.get(size, {})}:
-            plot = f"performance-{size}.svg"
-            (docs / plot).write_text(svg(model.name, rows))
-            blocks += [f"### {model.name}", table(rows), *notes(size, rows), f"![The table as bars]({plot})"]
-    text = "\n\n".join(blocks) + "\n"
-    (docs / "performance.md").write_text(before + START + text + END + after)
-    return text
+        (docs / plot_name(size)).write_text(svg(model.name, rows_of(results, size)))
+    (docs / "performance.md").write_text(before + START + render(results) + END + after)
+
+
+def render(results: Json) -> str:
+    blocks = method(results)
+    for size, model in MODELS.items():
+        if rows := rows_of(results, size):
+            blocks += [
+                f"### {model.name}",
+                table(rows),
+                *notes(size, rows),
+                f"![The table as bars]({plot_name(size)})",
+            ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def rows_of(results: Json, size: str) -> Json:
+    return {name: results[size][name] for name in ROWS if name in results.get(size, {})}
+
+
+def plot_name(size: str) -> str:
+    return f"performance-{size}.svg"
 
 
 def paragraph(text: str) -> str:
     return textwrap.fill(text, 120, break_on_hyphens=False)
 
 
-def method(results: Json) -> str:
-    machines = " and ".join(sorted({row["machine"] for rows in results.values() for row in rows.values()}))
-    return paragraph(
+def method(results: Json) -> list[str]:
+    machines = " and ".join(
+        sorted({row["machine"] for rows in results.values() for row in rows.values()})
+    )
+    turns = (
         f"Baton and a native build of `llama-server` take turns, through HTTP, on the same weights and {machines}. "
         "Figures are medians. The disaggregated cluster splits those cores between one prefill and one decode worker. "
-        "The ratio compares the peer with the figure in bold; above 1, Baton is better. Settings are the best of those "
-        "that the [script](benchmarking.md#against-llamacpp) tries."
+        "The ratio compares llama-server with the figure in bold; above 1, Baton is better. Settings are the best of "
+        "those that the [script](benchmarking.md#against-llamacpp) tries."
     )
+    gap = (
+        "The gap is the time between two tokens of a stream. In that row, llama-server's prompt chunk is fixed at "
+        "`-b 128`. A smaller chunk would shorten its gap, as it does the unified server's, and delay the long prompts."
+    )
+    goodput = (
+        f"Goodput is the highest rate, searched for in steps of {2**0.5**measures.REFINEMENTS - 1:.0%}, at which 90% of "
+        f"turns meet the limits under each table. The {measures.CONVERSATIONS} conversations grow to about four times "
+        f"an L1 of {measures.L1_TOKENS:,} tokens. Each Baton worker has that L1, an L2 of {measures.L2_RATIO} times its "
+        "size, and L3 in a folder. llama-server has a KV cache of as many tokens, and a prompt cache in memory that "
+        f"holds every conversation (`{ROWS['goodput'].flags[PEER]}`). Both reuse a prefix to the token, Baton with "
+        "`--enable-partial-page-reuse`."
+    )
+    return [paragraph(text) for text in (turns, gap, goodput)]
 
 
 def advantage(name: str, ours: float, theirs: float) -> float | None:
@@ -57,17 +93,41 @@ def advantage(name: str, ours: float, theirs: float) -> float | None:
 
 
 def table(rows: Json) -> str:
-    lines = [["Measure", *TITLES.values(), "Ratio", "Rounds", "Unified chunk", "The peer's settings"], ["---"] * 8]
+    lines = [
+        [
+            "Measure",
+            *TITLES.values(),
+            "Ratio",
+            "Rounds",
+            "Unified chunk",
+            "llama-server's settings",
+        ],
+        ["---"] * 8,
+    ]
     for name, result in rows.items():
         row, servers = ROWS[name], result["servers"]
-        cells = {server: figure(servers[server]["median"]) if server in servers else "" for server in TITLES}
+        cells = {
+            server: figure(servers[server]["median"]) if server in servers else ""
+            for server in TITLES
+        }
         cells[row.ours] = f"**{cells[row.ours]}**"
         ratio = advantage(name, servers[row.ours]["median"], servers[PEER]["median"])
         chunk = servers[UNIFIED]["settings"].get("chunk", "default").split()[-1]
         flags = dict(servers[PEER]["settings"])
         weights = flags.pop("weights")
-        facts = ["" if ratio is None else f"{ratio:.{2 if ratio < 5 else 1}f}x", str(len(servers[PEER]["rounds"])), chunk]
-        lines.append([f"{row.title}, {row.unit}", *cells.values(), *facts, f"{weights}, `{' '.join(flags.values())}`"])
+        facts = [
+            "" if ratio is None else f"{ratio:.{2 if ratio < 5 else 1}f}x",
+            str(len(servers[PEER]["rounds"])),
+            chunk,
+        ]
+        lines.append(
+            [
+                f"{row.title}, {row.unit}",
+                *cells.values(),
+                *facts,
+                f"{weights}, `{' '.join(flags.values())}`",
+            ]
+        )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -79,19 +139,32 @@ def notes(size: str, rows: Json) -> list[str]:
         texts.append(goodput_note(size, rows["goodput"]["servers"]))
     if others := sorted({result["tuned_on"] for result in rows.values()} - {size}):
         texts.append(f"Settings were tuned on the {' and '.join(others)} model.")
-    return [paragraph(text) for text in texts if text]
+    return [paragraph(" ".join(text for text in texts if text))]
 
 
 def who_wins(rows: Json) -> str:
-    verdicts: dict[str, list[str]] = {"Disaggregation wins": [], "The unified server wins": [], "They tie": []}
+    verdicts: dict[str, list[str]] = {
+        "Disaggregation wins": [],
+        "The unified server wins": [],
+        "They tie": [],
+    }
     for name, result in rows.items():
         if DISAGGREGATED in result["servers"]:
-            split, whole = (result["servers"][server]["median"] for server in (DISAGGREGATED, UNIFIED))
+            split, whole = (
+                result["servers"][server]["median"]
+                for server in (DISAGGREGATED, UNIFIED)
+            )
             if ROWS[name].is_lower_better:
                 split, whole = whole, split
-            verdict = list(verdicts)[0 if split > TIE * whole else 1 if whole > TIE * split else 2]
+            verdict = list(verdicts)[
+                0 if split > TIE * whole else 1 if whole > TIE * split else 2
+            ]
             verdicts[verdict].append(ROWS[name].title[0].lower() + ROWS[name].title[1:])
-    return " ".join(f"{verdict} on: {'; '.join(titles)}." for verdict, titles in verdicts.items() if titles)
+    return " ".join(
+        f"{verdict} on: {'; '.join(titles)}."
+        for verdict, titles in verdicts.items()
+        if titles
+    )
 
 
 def each(figures: dict[str, str]) -> str:
@@ -99,26 +172,36 @@ def each(figures: dict[str, str]) -> str:
 
 
 def gap_note(servers: Json) -> str:
-    waits = {name: statistics.median(it["first_token_seconds"] for it in servers[name]["rounds"]) for name in servers}
-    return (
-        "In the gap row the peer's chunk is fixed at `-b 128`. A smaller one would shorten its gap as ours does the unified "
-        "server's, at the cost of the long prompts, whose first "
-        f"token took {each({name: f'{wait:.1f} s' for name, wait in waits.items()})}."
-    )
+    waits = {
+        name: statistics.median(
+            it["first_token_seconds"] for it in servers[name]["rounds"]
+        )
+        for name in servers
+    }
+    seconds = {name: f"{wait:.1f} s" for name, wait in waits.items()}
+    return f"In the gap row, the long prompts' first token took {each(seconds)}."
 
 
 def goodput_note(size: str, servers: Json) -> str:
-    runs = {name: [run for it in result["rounds"] for run in it["runs"]] for name, result in servers.items()}
-    hits = {name: f"{statistics.median(run['hit_rate'] or 0 for run in runs[name]):.0%}" for name in runs}
-    failed = {name: str(count) for name in runs if (count := sum(run["failed"] for run in runs[name]))}
-    ttft, tpot = (limit * MODELS[size].slowness for limit in (measures.MAX_TTFT_SECONDS, measures.MAX_TPOT_SECONDS))
+    runs = {
+        name: [run for it in result["rounds"] for run in it["runs"]]
+        for name, result in servers.items()
+    }
+    hits = {
+        name: f"{statistics.median(run['hit_rate'] or 0 for run in runs[name]):.0%}"
+        for name in runs
+    }
+    failed = {
+        name: str(count)
+        for name in runs
+        if (count := sum(run["failed"] for run in runs[name]))
+    }
+    ttft, tpot = (
+        limit * MODELS[size].slowness
+        for limit in (measures.MAX_TTFT_SECONDS, measures.MAX_TPOT_SECONDS)
+    )
     return (
-        f"Goodput is the highest rate, searched for in steps of {2**0.5**measures.REFINEMENTS - 1:.0%}, at which 90% of "
-        f"turns have a first token within {ttft:g} s and then {1e3 * tpot:.0f} ms a token. The "
-        f"{measures.CONVERSATIONS} conversations grow to about four times an L1 of {measures.L1_TOKENS:,} tokens. Each Baton "
-        f"worker has that L1, an L2 of {measures.L2_RATIO} times its size, and L3 in a folder. The peer has a KV cache of "
-        f"as many tokens and a prompt cache in memory that holds every conversation (`{servers[PEER]['flags']}`). "
-        "Both reuse a prefix to the token, Baton with `--enable-partial-page-reuse`. "
+        f"For goodput, a turn needs its first token within {ttft:g} s, and then {1e3 * tpot:.0f} ms a token. "
         f"Hit rates were {each(hits)}. "
         + (f"Failed requests: {each(failed)}." if failed else "No request failed.")
     )
