@@ -8,7 +8,7 @@ use baton_hicache::{KvMemory, PerGroup};
 use baton_scheduler::Event;
 use baton_transfer::protocol::{Endpoint, Holder};
 use baton_transfer::{
-    ClusterSecret, Control, ControlConfig, Format, Incoming, Transport, TransportChoice, TransportConfig,
+    ClusterSecret, Control, Format, Incoming, QuicConfig, Transport, TransportChoice, TransportConfig,
 };
 
 use crate::EngineError;
@@ -63,8 +63,12 @@ impl PeerConfig {
                     Incoming::FromDecode(room, message) => Event::FromDecode(room, message),
                 });
             };
-            let control =
-                ControlConfig { bind, secret: self.secret.clone(), format: format.clone(), silence: PEER_IDLE_TIMEOUT };
+            let control = QuicConfig {
+                bind,
+                secret: self.secret.clone(),
+                format: format.clone(),
+                idle_timeout: PEER_IDLE_TIMEOUT,
+            };
             Control::start(control, deliver).map_err(|cause| EngineError::Listen {
                 purpose: "hand-offs",
                 address: bind,

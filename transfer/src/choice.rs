@@ -1,9 +1,9 @@
-//! Which transports a rank runs, and starting them.
+//! Chooses and starts a rank's transports.
 
+use crate::fallback::FallbackTransport;
 use crate::pipes::PipeTransport;
 use crate::protocol::TransportKind;
 use crate::quic::Quic;
-use crate::ranked::Ranked;
 use crate::rdma::{RdmaOptions, RdmaTransport};
 use crate::tcp::Tcp;
 use crate::{Transport, TransportConfig, shm};
@@ -11,9 +11,10 @@ use crate::{Transport, TransportConfig, shm};
 /// Which transports a rank runs.
 #[derive(Clone, Debug, Default)]
 pub struct TransportChoice {
-    /// This one alone. Without it: the first of shared memory, RDMA and TCP that works between the two ends.
+    /// Run only this transport. Otherwise each read takes the first of shared memory, RDMA and TCP that works between
+    /// the two ends.
     pub only: Option<TransportKind>,
-    /// Setting any of these says that RDMA is expected, so that its absence is an error.
+    /// Setting any RDMA option means that RDMA is expected, so its absence becomes an error.
     pub rdma: RdmaOptions,
 }
 
@@ -31,7 +32,7 @@ impl TransportChoice {
         let start = |kind| self.start_one(kind, config.clone()).map_err(|reason| StartError { kind, reason });
         let asks_for_rdma = self.rdma != RdmaOptions::default();
         if let Some(kind) = self.only {
-            return Ok(Box::new(Ranked::new(vec![start(kind)?])));
+            return Ok(Box::new(FallbackTransport::new(vec![start(kind)?])));
         }
         let mut transports = Vec::new();
         if !config.memory.iter().all(|arena| arena.is_host()) {
@@ -44,7 +45,7 @@ impl TransportChoice {
             Err(error) => tracing::info!("between hosts, KV pages travel over TCP: {}", error.reason),
         }
         transports.push(start(TransportKind::Tcp)?);
-        Ok(Box::new(Ranked::new(transports)))
+        Ok(Box::new(FallbackTransport::new(transports)))
     }
 
     fn start_one(&self, kind: TransportKind, config: TransportConfig) -> Result<Box<dyn Transport>, String> {

@@ -1,4 +1,5 @@
-//! Frames: a length (u32, little-endian), then that many bytes of bincode. Nothing else names the encoding.
+//! The framing of messages: a length (u32, little-endian), then that many bytes of bincode. No other module depends on
+//! the encoding.
 
 use std::io;
 
@@ -11,14 +12,14 @@ pub const MAX_FRAME_BYTES: usize = 8 << 20;
 /// The largest frame from a peer that has not proved the secret yet.
 pub const MAX_HELLO_BYTES: usize = 4 << 10;
 
-/// A one-byte integer can decode to eight.
+/// The most memory that a decoded message may take. A one-byte integer can decode to eight bytes.
 const MAX_DECODED_BYTES: usize = 8 * MAX_FRAME_BYTES;
 
 pub fn invalid(what: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.into())
 }
 
-/// A whole frame.
+/// Encodes `message` as a frame, with its length.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     let mut frame = vec![0; 4];
     let len = bincode::serde::encode_into_std_write(message, &mut frame, bincode::config::standard())
@@ -32,12 +33,12 @@ pub fn read<T: DeserializeOwned>(stream: &mut impl io::Read, limit: usize) -> io
     read_with(|bytes| stream.read_exact(bytes), limit)
 }
 
-/// As [`read`], from whatever fills buffers.
+/// Like [`read`], but the bytes come from `fill`.
 pub fn read_with<T: DeserializeOwned>(fill: impl FnMut(&mut [u8]) -> io::Result<()>, limit: usize) -> io::Result<T> {
     read_up_to::<T, MAX_DECODED_BYTES>(fill, limit)
 }
 
-/// As [`read_with`], for a message that may take `DECODED` bytes of memory.
+/// Like [`read_with`], for a message that may take `DECODED` bytes of memory.
 pub fn read_up_to<T: DeserializeOwned, const DECODED: usize>(
     mut fill: impl FnMut(&mut [u8]) -> io::Result<()>,
     limit: usize,
@@ -49,7 +50,7 @@ pub fn read_up_to<T: DeserializeOwned, const DECODED: usize>(
     decode::<T, DECODED>(&body)
 }
 
-/// As [`read`]. It is not safe to cancel and call again.
+/// Like [`read`]. It is not cancel-safe.
 pub async fn read_async<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<T> {
     let mut header = [0; 4];
     stream.read_exact(&mut header).await?;
@@ -80,7 +81,7 @@ mod tests {
     use super::*;
     use crate::protocol::{Claim, Ready, ToDecode, ToPrefill};
 
-    /// If this fails, the wire has changed: raise `protocol::VERSION`.
+    /// If this fails, the wire format has changed: raise `protocol::VERSION`.
     #[test]
     fn messages_keep_their_bytes() {
         let claim = ToPrefill::Claim(Claim {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Named facts: the protocol version, weights, tokenizer, numerics, KV type and page size. Being a map of strings, it can
-/// be compared, and the difference named, between any two versions.
+/// Named facts: the protocol version, weights, tokenizer, numerics, KV type and page size. It is a map of strings, so
+/// any two versions of Baton can compare theirs and name the difference.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Format(BTreeMap<String, String>);
 
@@ -22,7 +22,7 @@ impl Mismatch {
 }
 
 impl Format {
-    /// From the model's facts. The protocol version is added.
+    /// Builds a format from the model's facts, and adds the protocol version.
     pub fn new<'a>(facts: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let mut fields = BTreeMap::from([("protocol".to_owned(), crate::protocol::VERSION.to_string())]);
         fields.extend(facts.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())));

@@ -4,14 +4,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::codec;
-use crate::links::Hello;
-use crate::pipes::Fetch;
+use crate::connections::Hello;
+use crate::pipes::PageFetch;
 use crate::protocol::{ToDecode, ToPrefill};
 
-/// Parses `bytes` as each kind of frame that a peer can send, and says how many accept it. It panics if a parser does,
-/// if one reads more than its frame, or if what one accepts changes when it is sent on.
+/// Parses `bytes` as each kind of frame that a peer can send, and returns how many parsers accept it. Panics if a
+/// parser panics, reads past its frame, or accepts a message that changes when it is encoded again.
 pub fn parse_frames(bytes: &[u8]) -> usize {
-    [parse::<Hello>, parse::<ToPrefill>, parse::<ToDecode>, parse::<Fetch>].iter().filter(|parse| parse(bytes)).count()
+    [parse::<Hello>, parse::<ToPrefill>, parse::<ToDecode>, parse::<PageFetch>]
+        .iter()
+        .filter(|parse| parse(bytes))
+        .count()
 }
 
 fn parse<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> bool {
@@ -37,7 +40,7 @@ mod tests {
     use crate::Format;
     use crate::protocol::{self, Claim, Endpoint, ExportId, Holder, Offer, Ready, RoomId, TransportKind};
 
-    /// Of every width that the encoding has.
+    /// A number of a random width, to cover every width that the encoding has.
     fn number(rng: &mut SmallRng) -> u32 {
         rng.random::<u32>() >> rng.random_range(0..32)
     }
@@ -101,7 +104,7 @@ mod tests {
             }
             _ => {
                 let runs = list(rng, |rng| (number(rng) as usize, rng.random::<u64>() as usize));
-                codec::encode(&Fetch { export, group: 0, pages, runs })
+                codec::encode(&PageFetch { export, group: 0, pages, runs })
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What a connection between two ranks of one worker has in common with a KV link: the proof of the secret, and frames.
+//! The handshake and the framing of KV links, exported for the connections between the ranks of one worker.
 
 use std::io::{self, Read};
 use std::net::TcpStream;
@@ -13,25 +13,26 @@ use crate::{ClusterSecret, codec, tcp};
 /// The largest frame. A step names every page of every sequence in it, so it can be far larger than any hand-off message.
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
 
-/// Has both ends prove `secret`, on a connection that this end dialed. It leaves the stream's timeouts at `patience`.
-pub fn greet(stream: &TcpStream, secret: &ClusterSecret, patience: Duration) -> io::Result<()> {
-    prove(stream, secret, patience, Side::Dialer)
+/// Has both ends prove `secret`, on a connection that this end dialed. It leaves the stream's timeouts set to
+/// `timeout`.
+pub fn handshake_as_dialer(stream: &TcpStream, secret: &ClusterSecret, timeout: Duration) -> io::Result<()> {
+    prove(stream, secret, timeout, Side::Dialer)
 }
 
-/// The same on a connection that this end accepted.
-pub fn admit(stream: &TcpStream, secret: &ClusterSecret, patience: Duration) -> io::Result<()> {
-    prove(stream, secret, patience, Side::Listener)
+/// Like [`handshake_as_dialer`], on a connection that this end accepted.
+pub fn handshake_as_listener(stream: &TcpStream, secret: &ClusterSecret, timeout: Duration) -> io::Result<()> {
+    prove(stream, secret, timeout, Side::Listener)
 }
 
-fn prove(stream: &TcpStream, secret: &ClusterSecret, patience: Duration, side: Side) -> io::Result<()> {
+fn prove(stream: &TcpStream, secret: &ClusterSecret, timeout: Duration, side: Side) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(patience))?;
-    stream.set_write_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(timeout))?;
+    stream.set_write_timeout(Some(timeout))?;
     tcp::authenticate(stream, secret, side, &[])
 }
 
-/// A whole frame.
+/// Encodes `message` as a frame, with its length.
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     codec::encode(message)
 }

@@ -1,6 +1,6 @@
 //! The secret that makes a process a member of the cluster.
 
-/// Which end of a connection a proof is from, so that one end's proof cannot be sent back to it.
+/// Which end of a connection a proof is from, so that one end's proof cannot be reflected back to it.
 #[derive(Clone, Copy)]
 pub(crate) enum Side {
     Dialer,
@@ -16,7 +16,7 @@ pub struct ClusterSecret {
 }
 
 impl ClusterSecret {
-    /// The secret that `text` stands for.
+    /// Derives the secret's key from `text`.
     pub fn new(text: &str) -> Self {
         Self { key: blake3::derive_key("baton cluster secret v1", text.as_bytes()), empty: text.is_empty() }
     }
@@ -26,17 +26,17 @@ impl ClusterSecret {
         blake3::Hash::from_bytes(random_bytes()).to_hex().to_string()
     }
 
-    /// Whether anyone can prove it.
+    /// Whether this is the empty secret, which anyone can prove.
     pub fn is_empty(&self) -> bool {
         self.empty
     }
 
-    /// What a router shows to a worker's HTTP port. It does not open the other ports.
+    /// The token that a router sends to a worker's HTTP port. It gives no access to the other ports.
     pub fn link_token(&self) -> String {
         blake3::keyed_hash(&self.key, b"router link").to_hex().to_string()
     }
 
-    /// Shows knowledge of the secret, on the one connection that `challenge` is unique to.
+    /// Proves knowledge of the secret. The proof is valid only on the connection that `challenge` is unique to.
     pub(crate) fn proof(&self, side: Side, challenge: &[u8]) -> [u8; 32] {
         blake3::Hasher::new_keyed(&self.key).update(&[side as u8]).update(challenge).finalize().into()
     }

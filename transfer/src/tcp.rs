@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::pipes::{self, Network, PROMPTLY, Pipe, Server};
+use crate::pipes::{self, HANDSHAKE_TIMEOUT, Network, Pipe, Server};
 use crate::protocol::{Endpoint, TransportKind};
 use crate::secret::{Side, random_bytes};
 use crate::{ClusterSecret, TransportConfig};
@@ -33,12 +33,12 @@ impl Tcp {
         std::thread::Builder::new().name("kv-accept".into()).spawn(move || {
             while !stopping.load(Ordering::Acquire) {
                 let Ok((stream, peer)) = listener.accept() else {
-                    // Out of descriptors, most likely: trying again at once would spin.
+                    // Most likely out of descriptors. Trying again at once would spin.
                     std::thread::sleep(Duration::from_millis(50));
                     continue;
                 };
                 let (pipe, secret) = (Arc::new(Connection::new(stream)), secret.clone());
-                server.host(peer, pipe.clone(), move || pipe.greet(&secret, Side::Listener, timeout));
+                server.spawn_server(peer, pipe.clone(), move || pipe.handshake(&secret, Side::Listener, timeout));
             }
         })?;
         Ok(tcp)
@@ -51,8 +51,8 @@ impl Network for Tcp {
     }
 
     fn dial(&self, peer: SocketAddr) -> io::Result<Arc<dyn Pipe>> {
-        let pipe = Connection::new(TcpStream::connect_timeout(&peer, PROMPTLY.min(self.timeout))?);
-        pipe.greet(&self.secret, Side::Dialer, self.timeout)?;
+        let pipe = Connection::new(TcpStream::connect_timeout(&peer, HANDSHAKE_TIMEOUT.min(self.timeout))?);
+        pipe.handshake(&self.secret, Side::Dialer, self.timeout)?;
         Ok(Arc::new(pipe))
     }
 }
@@ -60,32 +60,32 @@ impl Network for Tcp {
 impl Drop for Tcp {
     fn drop(&mut self) {
         self.stopping.store(true, Ordering::Release);
-        // Only a connection wakes `accept` on every system.
-        let _ = TcpStream::connect_timeout(&self.address, PROMPTLY);
+        // A connection is the only portable way to wake `accept`.
+        let _ = TcpStream::connect_timeout(&self.address, HANDSHAKE_TIMEOUT);
     }
 }
 
 struct Connection {
     stream: TcpStream,
-    /// The socket's read timeout, which costs a system call to set.
-    patience: Mutex<Duration>,
+    /// The socket's current read timeout. It is cached, because setting it costs a system call.
+    read_timeout: Mutex<Duration>,
 }
 
 impl Connection {
     fn new(stream: TcpStream) -> Self {
-        Self { stream, patience: Mutex::default() }
+        Self { stream, read_timeout: Mutex::default() }
     }
 
-    fn greet(&self, secret: &ClusterSecret, side: Side, timeout: Duration) -> io::Result<()> {
+    fn handshake(&self, secret: &ClusterSecret, side: Side, timeout: Duration) -> io::Result<()> {
         self.stream.set_nodelay(true)?;
         self.stream.set_write_timeout(Some(timeout))?;
-        self.wait_at_most(PROMPTLY.min(timeout))?;
+        self.set_read_timeout(HANDSHAKE_TIMEOUT.min(timeout))?;
         authenticate(&self.stream, secret, side, &[])
     }
 
-    fn wait_at_most(&self, patience: Duration) -> io::Result<()> {
-        let before = std::mem::replace(&mut *self.patience.lock().unwrap(), patience);
-        if before == patience { Ok(()) } else { self.stream.set_read_timeout(Some(patience)) }
+    fn set_read_timeout(&self, timeout: Duration) -> io::Result<()> {
+        let before = std::mem::replace(&mut *self.read_timeout.lock().unwrap(), timeout);
+        if before == timeout { Ok(()) } else { self.stream.set_read_timeout(Some(timeout)) }
     }
 }
 
@@ -100,18 +100,18 @@ impl Pipe for Connection {
         Ok(())
     }
 
-    fn receive(&self, parts: &mut [&mut [u8]], patience: Duration) -> io::Result<()> {
-        self.wait_at_most(patience)?;
+    fn receive(&self, parts: &mut [&mut [u8]], timeout: Duration) -> io::Result<()> {
+        self.set_read_timeout(timeout)?;
         fill(&self.stream, parts)
     }
 
-    fn cut(&self) {
+    fn abort(&self) {
         let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 
-/// Both ends prove the secret. The listener says nothing that depends on it until the dialer has. A proof holds only
-/// where both ends give the same `port_name`, so it cannot be relayed to a port of another name.
+/// Has both ends prove the secret. The listener sends nothing that depends on the secret until the dialer has proved
+/// it. A proof is valid only if both ends give the same `port_name`, so it cannot be relayed to a port of another name.
 pub fn authenticate(
     mut stream: impl Read + Write + Copy,
     secret: &ClusterSecret,

@@ -1,4 +1,4 @@
-//! What a rank asks of a way to move bytes.
+//! The `Transport` trait, through which a rank serves and pulls KV pages.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -15,45 +15,45 @@ use crate::protocol::{Endpoint, ExportId, Holder, RoomId, TransportKind};
 /// What every transport is started with.
 #[derive(Clone)]
 pub struct TransportConfig {
-    /// Where it listens.
+    /// The address to listen on.
     pub bind: SocketAddr,
-    /// Proved on every connection.
+    /// The secret that both ends of every connection must prove.
     pub secret: ClusterSecret,
-    /// The rank's arenas.
+    /// The rank's KV arenas, one for each layer group.
     pub memory: PerGroup<Arc<dyn KvMemory>>,
     /// How long a peer may be silent in the middle of a transfer.
     pub timeout: Duration,
 }
 
-/// Some layers of some pages, to be pulled into this rank's part of them.
+/// A request to pull some layers of some pages into this rank's shard of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Read {
-    /// This side's room.
+    /// The reader's id for the hand-off.
     pub room: RoomId,
-    /// The other side's name for the pages.
+    /// The holder's id for the offered pages.
     pub export: ExportId,
-    /// The other side's ranks.
+    /// The ranks of the worker that has the pages.
     pub holders: Arc<[Holder]>,
-    /// The model's layers.
+    /// Which of the model's layers to read.
     pub layers: Range<u32>,
-    /// In each layer group.
+    /// The pages to read, for each layer group.
     pub pages: PerGroup<Vec<PageRead>>,
 }
 
 /// One page of a [`Read`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageRead {
-    /// In the holder's arena.
+    /// The page in the holder's arena.
     pub src: PageId,
-    /// In this rank's arena.
+    /// The page in this rank's arena.
     pub dst: PageId,
-    /// What this side, from its own tokens and namespace, knows that the page must be.
+    /// The tag that the page's trailers must have. The reader derives it from its own tokens and namespace.
     pub tag: Tag,
 }
 
 impl Read {
-    /// What to take from each holder's `kind` endpoint to fill this read's layers of a page of group `group`. Fails unless that is every
-    /// tile exactly once.
+    /// Plans the read for one layer group: which runs of each page to take from which holder's `kind` endpoint. Fails
+    /// unless the runs cover every tile of this read's layers exactly once.
     pub(crate) fn parts(
         &self,
         kind: TransportKind,
@@ -66,7 +66,8 @@ impl Read {
         let holders: Vec<(SocketAddr, &Layout)> = (self.holders.iter())
             .filter_map(|holder| Some((holder.address(kind)?, holder.layouts.get(group).filter(alike)?)))
             .collect();
-        // With fewer KV heads than ranks, neighbours hold the same tiles. Rooms take turns among them.
+        // With fewer KV heads than ranks, neighbouring ranks hold the same tiles. Rooms take turns among those
+        // replicas.
         let parts: Vec<_> = (holders.chunk_by(|one, next| one.1 == next.1))
             .map(|replicas| replicas[self.room.0 as usize % replicas.len()])
             .map(|(address, theirs)| (address, own.runs_from(theirs, self.layers.clone())))
@@ -93,7 +94,7 @@ pub enum ReadError {
     /// The offer's layouts do not add up to this rank's.
     #[error("the peer's ranks do not hold every layer and head")]
     Uncovered,
-    /// The room was fenced.
+    /// The read was cancelled by [`Transport::fence`].
     #[error("the transfer was cancelled")]
     Fenced,
     /// The two workers were started with different transports.
@@ -121,12 +122,12 @@ impl ReadError {
     }
 }
 
-/// Given the bytes that were moved and checked, once nothing more will be written to the read's destination.
+/// Called once nothing more will be written to a read's destination, with the number of bytes moved and checked.
 pub type ReadDone = Box<dyn FnOnce(Result<usize, ReadError>) + Send>;
 
 /// Serves a rank's offered pages, and pulls pages from other ranks. No method blocks.
 pub trait Transport: Send + Sync {
-    /// Where peers read from.
+    /// The addresses that peers read from.
     fn endpoints(&self) -> Vec<Endpoint>;
 
     /// Lets peers read `pages`, from the moment that this returns.
@@ -138,6 +139,6 @@ pub trait Transport: Send + Sync {
     /// Pulls and checks pages. The caller holds a lease on the destination until `done`, which is always called.
     fn read(&self, read: Read, done: ReadDone);
 
-    /// Ends a room: its unfinished reads fail soon, and what the transport kept for it is dropped.
+    /// Cancels a room's reads: the unfinished ones fail soon, and the transport drops its state for the room.
     fn fence(&self, room: RoomId);
 }

@@ -10,8 +10,7 @@ use baton_request::Request;
 use baton_server::{Link, LinkError, Operation, Scope};
 use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill, TransportKind};
 use baton_transfer::{
-    ClusterSecret, Control, ControlConfig, Format, Incoming, PageRead, Read, ReadError, TransportChoice,
-    TransportConfig,
+    ClusterSecret, Control, Format, Incoming, PageRead, QuicConfig, Read, ReadError, TransportChoice, TransportConfig,
 };
 use serde_json::{Value, json};
 
@@ -151,7 +150,7 @@ async fn an_offered_page_is_read_only_with_the_secret() {
         let format = prefill.workers().await.remove(0)["format"].take();
         let format = Format::new(format.as_object().unwrap().iter().map(|(name, it)| (&**name, it.as_str().unwrap())));
         let (bind, (sender, mut inbox)) = (([127, 0, 0, 1], 0).into(), tokio::sync::mpsc::unbounded_channel());
-        let config = ControlConfig { bind, secret: ClusterSecret::new(SECRET), format, silence: PATIENCE };
+        let config = QuicConfig { bind, secret: ClusterSecret::new(SECRET), format, idle_timeout: PATIENCE };
         let member = Control::start(config, move |message| drop(sender.send(message))).unwrap();
         member.open(RoomId(0), control_address(&prefill).await);
         member.to_prefill(RoomId(0), ToPrefill::Claim(Claim { prompt: prompt(1, 17), ..Claim::default() }));

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use baton_hicache::{HostArena, KvMemory, PageId, PerGroup, Tag};
 use baton_transfer::protocol::{Claim, Holder, Offer, RoomId, ToDecode, ToPrefill, TransportKind};
 use baton_transfer::{
-    ClusterSecret, Control, ControlConfig, Format, Incoming, PageRead, Read, ReadError, TransportChoice,
-    TransportConfig,
+    ClusterSecret, Control, Format, Incoming, PageRead, QuicConfig, Read, ReadError, TransportChoice, TransportConfig,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -124,7 +123,7 @@ async fn claim(prefill: &Process) -> (Control, Offer) {
     let facts = status["format"].as_object().unwrap().iter().map(|(name, value)| (&**name, value.as_str().unwrap()));
     let (bind, secret) = (([127, 0, 0, 1], 0).into(), ClusterSecret::default());
     let (sender, mut inbox) = tokio::sync::mpsc::unbounded_channel();
-    let config = ControlConfig { bind, secret, format: Format::new(facts), silence: PATIENCE };
+    let config = QuicConfig { bind, secret, format: Format::new(facts), idle_timeout: PATIENCE };
     let control = Control::start(config, move |message| drop(sender.send(message))).unwrap();
     control.open(RoomId(0), control_address(prefill).await);
     let claim = Claim { prompt: prompt(9, 17), ..Claim::default() };

@@ -55,7 +55,7 @@ impl RankListener {
                 };
                 let handshake = Arc::clone(&handshakes);
                 threads::spawn("rank-listener", move || {
-                    let proof = rank_link::admit(&stream, &handshake.0, HANDSHAKE_TIMEOUT);
+                    let proof = rank_link::handshake_as_listener(&stream, &handshake.0, HANDSHAKE_TIMEOUT);
                     match proof.and_then(|()| rank_link::read::<Hello>(&mut stream, MAX_HELLO_BYTES)) {
                         Ok(hello) => _ = handshake.1.send((stream, hello)),
                         Err(error) => tracing::warn!("{peer} was refused as a rank: {error}"),
@@ -101,6 +101,6 @@ impl RankListener {
 
 /// Proves the secret to the listener at the other end of `stream`, and sends `hello`.
 pub(super) fn send_hello(mut stream: &TcpStream, secret: &ClusterSecret, hello: &Hello) -> io::Result<()> {
-    rank_link::greet(stream, secret, HANDSHAKE_TIMEOUT)?;
+    rank_link::handshake_as_dialer(stream, secret, HANDSHAKE_TIMEOUT)?;
     stream.write_all(&rank_link::encode(hello))
 }

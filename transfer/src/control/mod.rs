@@ -7,28 +7,13 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use self::room::Rooms;
-use crate::links::{Links, Stream, Traffic};
+use crate::connections::{QuicConfig, QuicConnections, Stream, Traffic};
 use crate::protocol::{Ready, RoomId, ToDecode, ToPrefill};
-use crate::{ClusterSecret, Format};
 
-/// What a control channel is started with.
-#[derive(Clone, Debug)]
-pub struct ControlConfig {
-    /// The UDP address that it listens on and dials from.
-    pub bind: SocketAddr,
-    /// Proved on every connection.
-    pub secret: ClusterSecret,
-    /// Compared on every connection.
-    pub format: Format,
-    /// A peer that is silent for this long is dead. Live peers send keep-alives.
-    pub silence: Duration,
-}
-
-/// A message from a peer. Every room ends with a message that ends it, from one side or the other: if the link breaks,
-/// the channel makes one up.
+/// A message from a peer. Every room ends with a final message from one side or the other. If the connection breaks,
+/// the channel delivers one in the peer's name.
 #[derive(Debug, PartialEq)]
 pub enum Incoming {
     /// In a room that this worker opened.
@@ -39,12 +24,12 @@ pub enum Incoming {
 
 /// One worker's end of every hand-off. No method blocks.
 pub struct Control {
-    shared: Arc<Shared>,
+    state: Arc<ControlState>,
     runtime: tokio::runtime::Handle,
 }
 
-struct Shared {
-    links: Arc<Links>,
+struct ControlState {
+    connections: Arc<QuicConnections>,
     imports: Rooms<ToPrefill>,
     exports: Rooms<ToDecode>,
     next_export: AtomicU64,
@@ -53,28 +38,28 @@ struct Shared {
 
 impl Control {
     /// Binds the port and starts accepting, on the current tokio runtime.
-    pub fn start(config: ControlConfig, deliver: impl Fn(Incoming) + Send + Sync + 'static) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
-            links: Arc::new(Links::bind(config, Traffic::Messages)?),
+    pub fn start(config: QuicConfig, deliver: impl Fn(Incoming) + Send + Sync + 'static) -> io::Result<Self> {
+        let state = Arc::new(ControlState {
+            connections: Arc::new(QuicConnections::bind(config, Traffic::Messages)?),
             imports: Rooms(Mutex::new(HashMap::new())),
             exports: Rooms(Mutex::new(HashMap::new())),
             next_export: AtomicU64::new(0),
             deliver: Box::new(deliver),
         });
-        let hosting = Arc::clone(&shared);
-        let host = move |_, stream| drop(tokio::spawn(Arc::clone(&hosting).host_room(stream)));
-        tokio::spawn(Arc::clone(&shared.links).accept(host));
-        Ok(Self { shared, runtime: tokio::runtime::Handle::current() })
+        let accepting = Arc::clone(&state);
+        let on_stream = move |_, stream| drop(tokio::spawn(Arc::clone(&accepting).serve_room(stream)));
+        tokio::spawn(Arc::clone(&state.connections).accept(on_stream));
+        Ok(Self { state, runtime: tokio::runtime::Handle::current() })
     }
 
-    /// Where peers dial.
+    /// The address that peers connect to.
     pub fn address(&self) -> SocketAddr {
-        self.shared.links.address()
+        self.state.connections.address()
     }
 
     /// Opens `room` with the worker at `peer`.
     pub fn open(&self, room: RoomId, peer: SocketAddr) {
-        let (shared, outgoing) = (Arc::clone(&self.shared), self.shared.imports.open(room));
+        let (state, outgoing) = (Arc::clone(&self.state), self.state.imports.open(room));
         self.runtime.spawn(async move {
             let deliver = |mut message: ToDecode| {
                 if let ToDecode::Offer(offer) = &mut message {
@@ -85,10 +70,10 @@ impl Control {
                 if matches!(message, ToDecode::Intact) {
                     tracing::debug!(room = room.0, "pages confirmed");
                 }
-                (shared.deliver)(Incoming::FromPrefill(room, message));
+                (state.deliver)(Incoming::FromPrefill(room, message));
             };
-            let result = async { room::run(shared.links.open_stream(peer).await?, outgoing, deliver).await }.await;
-            shared.imports.close(room);
+            let result = async { room::run(state.connections.open_stream(peer).await?, outgoing, deliver).await }.await;
+            state.imports.close(room);
             if let Err(error) = result {
                 deliver(ToDecode::Revoked(format!("the link to {peer} failed: {error}")));
             }
@@ -97,7 +82,7 @@ impl Control {
 
     /// Sends in a room that this worker opened. It does nothing once the room has ended.
     pub fn to_prefill(&self, room: RoomId, message: ToPrefill) {
-        self.shared.imports.send(room, message);
+        self.state.imports.send(room, message);
     }
 
     /// Sends in a room that a peer opened. It does nothing once the room has ended.
@@ -107,17 +92,17 @@ impl Control {
             ToDecode::Ready(Ready { pages, layers }) => tracing::debug!(room = room.0, ?pages, ?layers, "pages ready"),
             _ => {}
         }
-        self.shared.exports.send(room, message);
+        self.state.exports.send(room, message);
     }
 
-    /// Tells every peer that this worker is going, so that none waits for it.
+    /// Tells every peer that this worker is stopping, so that none waits for a timeout.
     pub async fn close(&self) {
-        self.shared.links.close().await;
+        self.state.connections.close().await;
     }
 }
 
-impl Shared {
-    async fn host_room(self: Arc<Self>, stream: Stream) {
+impl ControlState {
+    async fn serve_room(self: Arc<Self>, stream: Stream) {
         let room = RoomId(self.next_export.fetch_add(1, Ordering::Relaxed));
         let deliver = |message| (self.deliver)(Incoming::FromDecode(room, message));
         let result = room::run(stream, self.exports.open(room), deliver).await;

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
 use crate::codec;
-use crate::links::Stream;
+use crate::connections::Stream;
 use crate::protocol::{RoomId, ToDecode, ToPrefill};
 
 pub trait Message: Serialize + DeserializeOwned {
@@ -58,7 +58,7 @@ pub async fn run<Out: Message, In: Message>(
     let writing = async {
         while let Some(message) = outgoing.recv().await {
             if send.write_all(&codec::encode(&message)).await.is_err() {
-                // The reading half learns why: the peer's last message may be waiting there.
+                // The reading half reports the cause. The peer's last message may still be waiting there.
                 return std::future::pending().await;
             }
             if message.ends_room() {

@@ -1,12 +1,13 @@
-//! Splits reads into fetches. Each room has its own lanes to each holder, so no transfer waits behind another.
+//! The reader's side. It splits reads into fetches. Each room has its own stripes to each holder, so no transfer waits
+//! behind another.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::lane::{Lane, Outcome, Piece, Pool};
-use super::{Fetch, Network, PAGES_IN_A_FETCH};
+use super::stripe::{PipePool, QueuedFetch, ReadCompletion, Stripe};
+use super::{MAX_FETCH_PAGES, Network, PageFetch};
 use crate::protocol::{Endpoint, RoomId, TransportKind};
 use crate::{Read, ReadDone, ReadError, TransportConfig};
 
@@ -14,19 +15,19 @@ use crate::{Read, ReadDone, ReadError, TransportConfig};
 const MAX_STRIPES: usize = 4;
 const MIN_STRIPE_BYTES: usize = 1 << 20;
 
-/// A holder, and one of the stripes from it.
-type LaneId = (SocketAddr, usize);
+/// A holder's address, and the index of a stripe from it.
+type StripeId = (SocketAddr, usize);
 
 pub struct Client {
-    pool: Arc<Pool>,
-    lanes: Mutex<HashMap<RoomId, HashMap<LaneId, Lane>>>,
-    /// The stripe of the next fetch from shared memory.
+    pool: Arc<PipePool>,
+    stripes: Mutex<HashMap<RoomId, HashMap<StripeId, Stripe>>>,
+    /// Counts fetches from shared memory, which take the stripes in turn.
     turn: AtomicUsize,
 }
 
 impl Client {
     pub fn new(config: TransportConfig, network: Box<dyn Network>) -> Self {
-        Self { pool: Arc::new(Pool::new(config, network)), lanes: Mutex::default(), turn: AtomicUsize::new(0) }
+        Self { pool: Arc::new(PipePool::new(config, network)), stripes: Mutex::default(), turn: AtomicUsize::new(0) }
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -34,47 +35,51 @@ impl Client {
     }
 
     pub fn read(&self, read: &Read, done: ReadDone) {
-        // It outlives the lock below, so `done` is never called under it.
-        let outcome = Arc::new(Outcome::new(done));
-        let pieces = match self.split(read, &outcome) {
-            Ok(pieces) => pieces,
-            Err(error) => return outcome.add(Err(error)),
+        // This reference outlives the lock below, so `done` is never called under the lock.
+        let completion = Arc::new(ReadCompletion::new(done));
+        let fetches = match self.split(read, &completion) {
+            Ok(fetches) => fetches,
+            Err(error) => return completion.add(Err(error)),
         };
-        let mut rooms = self.lanes.lock().unwrap();
-        let lanes = rooms.entry(read.room).or_default();
-        for (id @ (peer, _), piece) in pieces {
-            lanes.entry(id).or_insert_with(|| Lane::start(Arc::clone(&self.pool), peer)).push(piece);
+        let mut rooms = self.stripes.lock().unwrap();
+        let stripes = rooms.entry(read.room).or_default();
+        for (id @ (peer, _), queued) in fetches {
+            stripes.entry(id).or_insert_with(|| Stripe::start(Arc::clone(&self.pool), peer)).push(queued);
         }
     }
 
     pub fn fence(&self, room: RoomId) {
-        self.lanes.lock().unwrap().remove(&room);
+        self.stripes.lock().unwrap().remove(&room);
     }
 
-    fn split(&self, read: &Read, outcome: &Arc<Outcome>) -> Result<Vec<(LaneId, Piece)>, ReadError> {
-        // One kernel fills a GPU, so nothing is gained by dividing its work. Whole fetches take the stripes in turn, so
-        // that one is copied while the next is asked for.
-        let (mut pieces, is_shm) = (Vec::new(), self.endpoint().kind == TransportKind::Shm);
+    fn split(&self, read: &Read, completion: &Arc<ReadCompletion>) -> Result<Vec<(StripeId, QueuedFetch)>, ReadError> {
+        // With shared memory one copy kernel fills the GPU, so nothing is gained by dividing its work. Whole fetches
+        // take the stripes in turn, so that one is copied while the next is requested.
+        let (mut fetches, is_shm) = (Vec::new(), self.endpoint().kind == TransportKind::Shm);
         for (group, (memory, pages)) in self.pool.config.memory.iter().zip(&read.pages).enumerate() {
             for (peer, runs) in read.parts(self.endpoint().kind, group, memory.layout())? {
                 let bytes = pages.len() * runs.iter().map(|run| run.len).sum::<usize>();
                 let stripes = if is_shm { 1 } else { (bytes / MIN_STRIPE_BYTES).clamp(1, MAX_STRIPES) };
-                let fetches = pages.chunks(pages.len().div_ceil(stripes).clamp(1, PAGES_IN_A_FETCH));
-                pieces.extend(fetches.enumerate().map(|(index, pages)| {
-                    let fetch = Fetch {
+                let chunks = pages.chunks(pages.len().div_ceil(stripes).clamp(1, MAX_FETCH_PAGES));
+                fetches.extend(chunks.enumerate().map(|(index, pages)| {
+                    let fetch = PageFetch {
                         export: read.export,
                         group,
                         pages: pages.iter().map(|page| page.src).collect(),
                         runs: runs.iter().map(|run| (run.src, run.len)).collect(),
                     };
-                    let piece =
-                        Piece { fetch, pages: pages.to_vec(), runs: runs.clone(), outcome: Arc::clone(outcome) };
+                    let queued = QueuedFetch {
+                        fetch,
+                        pages: pages.to_vec(),
+                        runs: runs.clone(),
+                        completion: Arc::clone(completion),
+                    };
                     let stripe =
                         if is_shm { self.turn.fetch_add(1, Ordering::Relaxed) % MAX_STRIPES } else { index % stripes };
-                    ((peer, stripe), piece)
+                    ((peer, stripe), queued)
                 }));
             }
         }
-        Ok(pieces)
+        Ok(fetches)
     }
 }

@@ -1,17 +1,17 @@
-//! Pages over reliable byte streams, which is all that TCP and QUIC have in common: I/O straight between the two arenas,
-//! on blocking threads and kept pipes.
+//! The transport over reliable byte streams (pipes), which TCP and QUIC share. I/O goes straight between the two
+//! arenas, on blocking threads, and idle pipes are reused.
 //!
 //! ```text
-//! dialer    Fetch              any number of times, without waiting
+//! dialer    PageFetch          any number of times, without waiting
 //! listener  true, then bytes   for each, in order; or false, and the pipe closes
-//! listener  true               once it has let go of the pages, so that their revocation does not cut the pipe
+//! listener  true               once it has released the pages, so that their revocation does not abort the pipe
 //! ```
 //!
 //! [Shared memory](crate::shm) uses the same pipes, but no page crosses them.
 
 mod client;
-mod lane;
 mod server;
+mod stripe;
 #[cfg(test)]
 mod tests;
 
@@ -20,39 +20,40 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{PageId, PerGroup};
+use baton_hicache::trailer::Verdict;
+use baton_hicache::{PageId, PerGroup, Run};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::client::Client;
-pub use self::server::Server;
+pub use self::server::{Delivery, Server};
 use crate::protocol::{Endpoint, ExportId, RoomId};
-use crate::shm::Mapping;
-use crate::{Read, ReadDone, Transport, TransportConfig, codec};
+use crate::{PageRead, Read, ReadDone, Transport, TransportConfig, codec};
 
 /// Bytes are moved and checked in batches of about this size, so that they are checked while still in the CPU's cache.
 const BATCH_BYTES: usize = 256 << 10;
-/// With at most one run for each layer, a fetch is a few kilobytes.
-const PAGES_IN_A_FETCH: usize = 256;
+/// With at most one run for each layer, a fetch of this many pages is a few kilobytes.
+const MAX_FETCH_PAGES: usize = 256;
 const MAX_FETCH_BYTES: usize = 64 << 10;
-/// An unused pipe is not trusted for longer than this.
-const KEEP_IDLE: Duration = Duration::from_secs(60);
-/// For what a live peer does at once. A fence cannot interrupt a dial, so this also bounds how long one takes.
-pub const PROMPTLY: Duration = Duration::from_secs(2);
+/// An idle pipe is reused for at most this long.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
+/// The timeout for connecting and for the handshake, which a live peer answers at once. A fence cannot interrupt a
+/// dial, so this also bounds how long a fence takes.
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A byte stream to a peer that has proved the secret. One thread uses it, and any other may cut it.
+/// A byte stream to a peer that has proved the secret. One thread uses it, and any other may abort it.
 pub trait Pipe: Send + Sync {
     /// Sends every part. Once it returns, their memory is no longer needed.
     fn send(&self, parts: &[&[u8]]) -> io::Result<()>;
 
-    /// Fills every part, unless the peer is silent for `patience`.
-    fn receive(&self, parts: &mut [&mut [u8]], patience: Duration) -> io::Result<()>;
+    /// Fills every part. Fails if the peer is silent for `timeout`.
+    fn receive(&self, parts: &mut [&mut [u8]], timeout: Duration) -> io::Result<()>;
 
-    /// Makes calls fail, those in progress too. It does not block.
-    fn cut(&self);
+    /// Makes all calls fail, including those in progress. It does not block.
+    fn abort(&self);
 
-    /// The holder's arenas, if this end takes pages straight from them.
-    fn mapping(&self) -> Option<&Mapping> {
+    /// The holder's arenas, if this end copies pages straight from them.
+    fn mapping(&self) -> Option<&dyn MappedArenas> {
         None
     }
 }
@@ -62,27 +63,37 @@ impl dyn Pipe {
         self.send(&[&codec::encode(message)])
     }
 
-    pub fn receive_frame<T: DeserializeOwned>(&self, patience: Duration) -> io::Result<T> {
-        codec::read_with(|bytes| self.receive(&mut [bytes], patience), MAX_FETCH_BYTES)
+    pub fn receive_frame<T: DeserializeOwned>(&self, timeout: Duration) -> io::Result<T> {
+        codec::read_with(|bytes| self.receive(&mut [bytes], timeout), MAX_FETCH_BYTES)
     }
 }
 
-/// One transport's port. Dropping it stops the listening.
+/// A holder's arenas, mapped into this process.
+pub trait MappedArenas {
+    /// Copies and checks `runs` of each of `pages`.
+    ///
+    /// # Safety
+    /// Nothing else may use those runs of the destination pages until this returns.
+    unsafe fn pull(&self, group: usize, pages: &[PageRead], runs: &[Run]) -> io::Result<Verdict>;
+}
+
+/// A way to make pipes, with its listening port. Dropping it closes the port.
 pub trait Network: Send + Sync {
-    /// Where it listens.
+    /// The address that it listens on.
     fn endpoint(&self) -> Endpoint;
 
     /// A new pipe to the port at `peer`.
     fn dial(&self, peer: SocketAddr) -> io::Result<Arc<dyn Pipe>>;
 }
 
-/// Asks for the same runs of each of some pages. It names no address: only granted pages, and offsets inside them.
+/// A request for the same runs of several pages. It names no memory address: only granted pages, and offsets inside
+/// them.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fetch {
+pub struct PageFetch {
     pub export: ExportId,
     pub group: usize,
     pub pages: Vec<PageId>,
-    /// Offset in the page, and length.
+    /// Each run's offset in the page, and its length.
     pub runs: Vec<(usize, usize)>,
 }
 
@@ -106,12 +117,12 @@ pub struct PipeTransport {
 }
 
 impl PipeTransport {
-    /// `listen` binds a port, and gives the server every peer that comes to it.
+    /// `listen` binds a port, and hands every incoming pipe to the server.
     pub fn start<N: Network + 'static>(
         config: TransportConfig,
         listen: impl FnOnce(&TransportConfig, Arc<Server>) -> io::Result<N>,
     ) -> io::Result<Self> {
-        Self::start_with(Server::new(config.clone(), None), config, listen)
+        Self::start_with(Server::new(config.clone(), Delivery::OverPipe), config, listen)
     }
 
     pub fn start_with<N: Network + 'static>(

@@ -1,4 +1,4 @@
-//! Serves granted pages, with a thread for each pipe.
+//! The holder's side. It serves granted pages, with a thread for each pipe.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -7,33 +7,39 @@ use std::sync::{Arc, Mutex};
 
 use baton_hicache::{PageId, Span};
 
-use super::{Fetch, KEEP_IDLE, Pipe, batch_pages};
-use crate::grants::{Grants, Reading};
-use crate::shm::SocketName;
+use super::{MAX_IDLE_TIME, PageFetch, Pipe, batch_pages};
+use crate::grants::{GrantGuard, Grants};
 use crate::{TransportConfig, codec};
 
 const MAX_PIPES: usize = 1024;
 
+/// How pages get to the reader.
+pub enum Delivery {
+    /// The server sends them.
+    OverPipe,
+    /// The reader copies them from mapped arenas. Each pipe starts with `first_frame`, which says where to get those.
+    Mapped { first_frame: Vec<u8> },
+}
+
 pub struct Server {
     pub(super) grants: Grants,
     config: TransportConfig,
-    /// Where readers get the arenas, if they copy pages for themselves.
-    lender: Option<SocketName>,
-    /// None once the transport has been dropped.
+    delivery: Delivery,
+    /// The open pipes, or `None` once the transport has been dropped.
     pipes: Mutex<Option<Vec<Arc<dyn Pipe>>>>,
 }
 
 impl Server {
-    pub fn new(config: TransportConfig, lender: Option<SocketName>) -> Self {
-        Self { grants: Grants::default(), config, lender, pipes: Mutex::new(Some(Vec::new())) }
+    pub fn new(config: TransportConfig, delivery: Delivery) -> Self {
+        Self { grants: Grants::default(), config, delivery, pipes: Mutex::new(Some(Vec::new())) }
     }
 
-    /// Serves `pipe` on a thread of its own, once `admit` has succeeded there. One pipe too many is dropped.
-    pub fn host(
+    /// Runs `handshake` and then serves `pipe`, on a new thread. A pipe beyond [`MAX_PIPES`] is dropped.
+    pub fn spawn_server(
         self: &Arc<Self>,
         peer: impl Display + Send + 'static,
         pipe: Arc<dyn Pipe>,
-        admit: impl FnOnce() -> io::Result<()> + Send + 'static,
+        handshake: impl FnOnce() -> io::Result<()> + Send + 'static,
     ) {
         match &mut *self.pipes.lock().unwrap() {
             Some(pipes) if pipes.len() < MAX_PIPES => pipes.push(Arc::clone(&pipe)),
@@ -41,43 +47,45 @@ impl Server {
         }
         let (server, served) = (Arc::clone(self), Arc::clone(&pipe));
         let started = std::thread::Builder::new().name("kv-serve".into()).spawn(move || {
-            let Err(error) = admit().and_then(|()| server.serve(&served));
+            let Err(error) = handshake().and_then(|()| server.serve(&served));
             tracing::debug!(%peer, %error, "a KV connection ended");
-            server.forget(&served);
+            server.remove(&served);
         });
         if started.is_err() {
-            self.forget(&pipe);
+            self.remove(&pipe);
         }
     }
 
     pub(super) fn close(&self) {
-        self.pipes.lock().unwrap().take().into_iter().flatten().for_each(|pipe| pipe.cut());
+        self.pipes.lock().unwrap().take().into_iter().flatten().for_each(|pipe| pipe.abort());
     }
 
-    fn forget(&self, pipe: &Arc<dyn Pipe>) {
+    fn remove(&self, pipe: &Arc<dyn Pipe>) {
         if let Some(pipes) = &mut *self.pipes.lock().unwrap() {
             pipes.retain(|other| !Arc::ptr_eq(other, pipe));
         }
     }
 
     fn serve(&self, pipe: &Arc<dyn Pipe>) -> io::Result<Infallible> {
-        self.lender.iter().try_for_each(|name| pipe.send_frame(name))?;
+        if let Delivery::Mapped { first_frame } = &self.delivery {
+            pipe.send(&[first_frame])?;
+        }
         loop {
-            let fetch: Fetch = pipe.receive_frame(KEEP_IDLE * 2)?;
-            let reading = self.enter(&fetch, pipe);
-            pipe.send_frame(&reading.is_some())?;
-            let reading = reading.ok_or_else(|| codec::invalid("it asked for bytes that were not offered"))?;
-            match self.lender {
-                Some(_) => drop(pipe.receive_frame::<bool>(self.config.timeout)?),
-                None => self.send_pages(&fetch, &**pipe)?,
+            let fetch: PageFetch = pipe.receive_frame(MAX_IDLE_TIME * 2)?;
+            let guard = self.acquire(&fetch, pipe);
+            pipe.send_frame(&guard.is_some())?;
+            let guard = guard.ok_or_else(|| codec::invalid("it asked for bytes that were not offered"))?;
+            match self.delivery {
+                Delivery::Mapped { .. } => drop(pipe.receive_frame::<bool>(self.config.timeout)?),
+                Delivery::OverPipe => self.send_pages(&fetch, &**pipe)?,
             }
-            drop(reading);
+            drop(guard);
             pipe.send_frame(&true)?;
         }
     }
 
-    /// Makes `pipe` a reader of the grant, if that covers everything that `fetch` asks for.
-    fn enter(&self, fetch: &Fetch, pipe: &Arc<dyn Pipe>) -> Option<Reading> {
+    /// Makes `pipe` a reader of the grant, if the grant covers everything that `fetch` asks for.
+    fn acquire(&self, fetch: &PageFetch, pipe: &Arc<dyn Pipe>) -> Option<GrantGuard> {
         let layout = self.config.memory.get(fetch.group)?.layout();
         let whole_tiles = |bytes: usize| bytes.is_multiple_of(layout.tile_bytes());
         let runs_end = fetch.runs.iter().try_fold(0, |end, &(offset, len)| {
@@ -86,10 +94,10 @@ impl Server {
         });
         runs_end.filter(|&end| end > 0 && end <= layout.page_bytes())?;
         let pipe = Arc::clone(pipe);
-        self.grants.enter(fetch.export, fetch.group, &fetch.pages, move || pipe.cut())
+        self.grants.acquire(fetch.export, fetch.group, &fetch.pages, move || pipe.abort())
     }
 
-    fn send_pages(&self, fetch: &Fetch, pipe: &dyn Pipe) -> io::Result<()> {
+    fn send_pages(&self, fetch: &PageFetch, pipe: &dyn Pipe) -> io::Result<()> {
         let memory = &self.config.memory[fetch.group];
         let spans_of = |&page: &PageId| {
             let start = memory.layout().page_offset(page);

@@ -1,4 +1,4 @@
-//! What a peer that has the secret, but sends what our client never would, can get from a server.
+//! Tests the server against a peer that has the secret but sends what our client never would.
 
 use baton_hicache::{HostArena, KvMemory, Layout};
 use rand::rngs::SmallRng;
@@ -10,7 +10,7 @@ use crate::quic::Quic;
 use crate::tcp::Tcp;
 
 const EXPORT: ExportId = ExportId { boot: 1, room: RoomId(1) };
-const PATIENCE: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 const TILE: usize = 128;
 const PAGE: usize = 4 * TILE;
 
@@ -19,8 +19,8 @@ fn on_both_networks(test: impl Fn(&dyn Fn() -> Arc<dyn Pipe>)) {
     let layout = Layout { page_tokens: 2, head_dim: 8, layers: vec![0, 1], heads: 0..2 };
     let memory = PerGroup::from_iter([Arc::new(HostArena::new(layout, 4).unwrap()) as Arc<dyn KvMemory>]);
     let (bind, secret) = ("127.0.0.1:0".parse().unwrap(), ClusterSecret::default());
-    let config = TransportConfig { bind, secret, memory, timeout: PATIENCE };
-    let server = Arc::new(Server::new(config.clone(), None));
+    let config = TransportConfig { bind, secret, memory, timeout: TEST_TIMEOUT };
+    let server = Arc::new(Server::new(config.clone(), Delivery::OverPipe));
     server.grants.grant(EXPORT, PerGroup::from_iter([vec![PageId(1), PageId(2)]]));
     let (tcp, quic) = (Tcp::listen(&config, Arc::clone(&server)).unwrap(), Quic::listen(&config, server).unwrap());
     for network in [&tcp as &dyn Network, &quic] {
@@ -28,12 +28,12 @@ fn on_both_networks(test: impl Fn(&dyn Fn() -> Arc<dyn Pipe>)) {
     }
 }
 
-fn fetch(group: usize, pages: &[u32], runs: &[(usize, usize)]) -> Fetch {
-    Fetch { export: EXPORT, group, pages: pages.iter().copied().map(PageId).collect(), runs: runs.to_vec() }
+fn fetch(group: usize, pages: &[u32], runs: &[(usize, usize)]) -> PageFetch {
+    PageFetch { export: EXPORT, group, pages: pages.iter().copied().map(PageId).collect(), runs: runs.to_vec() }
 }
 
 fn assert_closes(pipe: &dyn Pipe) {
-    let error = pipe.receive(&mut [&mut [0]], PATIENCE).unwrap_err();
+    let error = pipe.receive(&mut [&mut [0]], TEST_TIMEOUT).unwrap_err();
     assert_ne!(error.kind(), io::ErrorKind::TimedOut);
 }
 
@@ -56,11 +56,11 @@ fn a_fetch_that_strays_from_its_grant_is_refused_and_closes_the_pipe() {
         for stray in runs.iter().map(|runs| fetch(0, &[1], runs)).chain(others) {
             let pipe = dial();
             pipe.send_frame(&fetch(0, &[2, 1], &whole)).unwrap();
-            assert!(pipe.receive_frame::<bool>(PATIENCE).unwrap());
-            pipe.receive(&mut [&mut [0; 2 * PAGE]], PATIENCE).unwrap();
-            assert!(pipe.receive_frame::<bool>(PATIENCE).unwrap());
+            assert!(pipe.receive_frame::<bool>(TEST_TIMEOUT).unwrap());
+            pipe.receive(&mut [&mut [0; 2 * PAGE]], TEST_TIMEOUT).unwrap();
+            assert!(pipe.receive_frame::<bool>(TEST_TIMEOUT).unwrap());
             pipe.send_frame(&stray).unwrap();
-            assert!(!pipe.receive_frame::<bool>(PATIENCE).unwrap(), "{stray:?}");
+            assert!(!pipe.receive_frame::<bool>(TEST_TIMEOUT).unwrap(), "{stray:?}");
             assert_closes(&*pipe);
         }
     });

@@ -1,60 +1,62 @@
-//! Which ports to use, and which address of each.
+//! Chooses which RDMA ports to use, and which GID of each.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::{Gid, Port, Slot};
+use super::{Gid, PciSlot, Port};
 
-/// A link has queue pairs on every port that it uses.
+/// The most ports that a rank uses. Every link has queue pairs on each of them.
 const MAX_PORTS: usize = 16;
 
-/// Overrides. By default the fastest active ports that can be opened are used, and of those the nearest to the rank's GPU.
+/// The user's overrides. By default a rank uses the fastest active ports that can be opened, and of those the nearest
+/// to its GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RdmaOptions {
-    /// Which devices.
+    /// Which devices to use.
     pub devices: Devices,
-    /// Of each device.
+    /// Which port of each device to use.
     pub port: Option<u8>,
-    /// Of each port.
+    /// Which GID of each port to use.
     pub gid_index: Option<u8>,
-    /// In the global route header. On RoCE v2 it is the IP header's DSCP and ECN bits.
+    /// The traffic class in the global route header. On RoCE v2 it is the IP header's DSCP and ECN bits.
     pub traffic_class: Option<u8>,
-    /// Below 16.
+    /// The service level, which is below 16.
     pub service_level: Option<u8>,
 }
 
-/// Devices by name. Two ranks pair theirs off in the order given.
+/// RDMA devices by name. Two ranks pair their devices in the order given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Devices {
-    /// For a rank that `by_gpu` does not cover.
+    /// The devices of a rank that `by_gpu` does not cover.
     pub common: Vec<String>,
-    /// By the GPU's ordinal.
+    /// The devices for each GPU, by its ordinal.
     pub by_gpu: BTreeMap<usize, Vec<String>>,
 }
 
 /// The GPU that a rank's pool is on.
 #[derive(Clone, Debug)]
 pub struct Gpu {
-    /// Among the GPUs that the driver shows.
+    /// Its index among the GPUs that the driver shows.
     pub ordinal: usize,
-    /// Where it is plugged in.
-    pub slot: Slot,
+    /// Its place in the PCI tree.
+    pub slot: PciSlot,
 }
 
-/// A port to use.
+/// A chosen port, with the settings to use on it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Choice {
-    /// It is active.
+pub struct PortChoice {
+    /// The port, which is active.
     pub port: Port,
-    /// On InfiniBand, only one that was asked for.
+    /// The source GID. On InfiniBand it is `None` unless the user chose one.
     pub gid: Option<Gid>,
-    /// Of the packets that it sends.
+    /// The traffic class of outgoing packets.
     pub traffic_class: u8,
-    /// Likewise.
+    /// The service level of outgoing packets.
     pub service_level: u8,
 }
 
-/// Opens a port's device to see whether it can, or says why not. A container's sysfs shows devices that it was not given.
+/// Tries to open a port's device, and returns why it cannot. A container's sysfs also shows devices that the container
+/// was not given.
 type TryOpen<'a> = &'a dyn Fn(&Port) -> Result<(), String>;
 
 impl Devices {
@@ -70,7 +72,7 @@ impl Devices {
 
 impl RdmaOptions {
     /// Chooses among `ports` for a rank on `gpu`, or says why none will do.
-    pub fn choose(&self, ports: &[Port], gpu: Option<&Gpu>, try_open: TryOpen<'_>) -> Result<Vec<Choice>, String> {
+    pub fn choose(&self, ports: &[Port], gpu: Option<&Gpu>, try_open: TryOpen<'_>) -> Result<Vec<PortChoice>, String> {
         if ports.is_empty() {
             return Err("this machine has no RDMA device".into());
         }
@@ -92,23 +94,23 @@ impl RdmaOptions {
         names.iter().map(best_of).collect()
     }
 
-    /// The ports that tie for first place. There is at least one.
+    /// Returns the usable ports that tie for the best score. There is at least one.
     fn best<'a>(
         &self,
         ports: impl Iterator<Item = &'a Port>,
         gpu: Option<&Gpu>,
         try_open: TryOpen<'_>,
-    ) -> Result<Vec<Choice>, String> {
+    ) -> Result<Vec<PortChoice>, String> {
         let (mut usable, mut faults) = (Vec::new(), Vec::new());
         let (traffic_class, service_level) = (self.traffic_class.unwrap_or(0), self.service_level.unwrap_or(0));
         for port in ports.filter(|port| self.port.is_none_or(|number| number == port.number)) {
             let opened = |gid| try_open(port).map(|()| gid).map_err(|cause| format!("cannot be opened: {cause}"));
             match self.address_of(port).and_then(opened) {
-                Ok(gid) => usable.push(Choice { port: port.clone(), gid, traffic_class, service_level }),
+                Ok(gid) => usable.push(PortChoice { port: port.clone(), gid, traffic_class, service_level }),
                 Err(fault) => faults.push(format!("{port} {fault}")),
             }
         }
-        let rank = |choice: &Choice| (choice.merit(), gpu.map(|gpu| gpu.slot.nearness(&choice.port.slot)));
+        let rank = |choice: &PortChoice| (choice.score(), gpu.map(|gpu| gpu.slot.proximity(&choice.port.slot)));
         let Some(best) = usable.iter().map(rank).max() else {
             return Err(match self.port {
                 Some(number) if faults.is_empty() => format!("there is no RDMA port {number}"),
@@ -129,25 +131,25 @@ impl RdmaOptions {
         match self.gid_index {
             Some(index) => gids.into_iter().find(|gid| gid.index == index).ok_or(format!("has no GID {index}")),
             None if port.is_infiniband => return Ok(None),
-            None => gids.min_by_key(|gid| Reverse(merit(gid))).ok_or("has no GID: give it an IP address".into()),
+            None => gids.min_by_key(|gid| Reverse(score(gid))).ok_or("has no GID: give it an IP address".into()),
         }
         .map(Some)
     }
 }
 
-/// An address that somebody configured beats one that every interface has.
-fn merit(gid: &Gid) -> (bool, bool, bool) {
+/// Ranks a GID. A configured address beats the link-local one that every interface has.
+fn score(gid: &Gid) -> (bool, bool, bool) {
     (!gid.address.is_unicast_link_local(), gid.is_roce_v2, gid.address.to_ipv4_mapped().is_some())
 }
 
-impl Choice {
-    fn merit(&self) -> (bool, u64, bool) {
-        let is_configured = self.port.is_infiniband || self.gid.is_some_and(|gid| merit(&gid).0);
+impl PortChoice {
+    fn score(&self) -> (bool, u64, bool) {
+        let is_configured = self.port.is_infiniband || self.gid.is_some_and(|gid| score(&gid).0);
         (is_configured, self.port.gbps as u64, self.port.is_infiniband)
     }
 }
 
-impl std::fmt::Display for Choice {
+impl std::fmt::Display for PortChoice {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.gid {
             Some(gid) => write!(f, "{} by {gid}", self.port),
@@ -175,7 +177,7 @@ mod tests {
             is_infiniband,
             gbps,
             gids,
-            slot: Slot::default(),
+            slot: PciSlot::default(),
         }
     }
 
@@ -195,8 +197,9 @@ mod tests {
         names.iter().map(|&name| name.into()).collect()
     }
 
-    fn show(chosen: Result<Vec<Choice>, String>) -> String {
-        chosen.map_or_else(|fault| fault, |choices| Vec::from_iter(choices.iter().map(Choice::to_string)).join(" + "))
+    fn show(chosen: Result<Vec<PortChoice>, String>) -> String {
+        chosen
+            .map_or_else(|fault| fault, |choices| Vec::from_iter(choices.iter().map(PortChoice::to_string)).join(" + "))
     }
 
     fn chosen(devices: &[&str], port: Option<u8>, gid_index: Option<u8>) -> String {
@@ -218,7 +221,7 @@ mod tests {
 
     #[test]
     fn a_gpu_takes_the_nearest_of_the_fastest_ports() {
-        let slot = |path: &str, node| Slot { path: path.into(), numa_node: Some(node) };
+        let slot = |path: &str, node| PciSlot { path: path.into(), numa_node: Some(node) };
         let ports = [
             ("ib0", 400.0, slot("pci0/switch0/a/nic", 0)),
             ("ib1", 400.0, slot("pci0/switch1/a/nic", 0)),
@@ -230,7 +233,7 @@ mod tests {
             (slot("pci0/switch1/b/gpu", 0), &["ib1"][..]),
             (slot("pci0/switch2/b/gpu", 0), &["ib0", "ib1"]),
             (slot("pci9/switch0/b/gpu", 1), &["ib2"]),
-            (Slot::default(), &["ib0", "ib1", "ib2"]),
+            (PciSlot::default(), &["ib0", "ib1", "ib2"]),
         ] {
             let choices = RdmaOptions::default().choose(&ports, Some(&Gpu { ordinal: 0, slot }), &|_| Ok(())).unwrap();
             assert_eq!(Vec::from_iter(choices.iter().map(|choice| &choice.port.device)), expected);
@@ -242,7 +245,7 @@ mod tests {
         let of = |common, ordinal: Option<usize>| {
             let by_gpu = BTreeMap::from([(0, names(&["ib2"])), (3, names(&["ib2", "ib0"]))]);
             let options = RdmaOptions { devices: Devices { common: names(common), by_gpu }, ..RdmaOptions::default() };
-            let gpu = ordinal.map(|ordinal| Gpu { ordinal, slot: Slot::default() });
+            let gpu = ordinal.map(|ordinal| Gpu { ordinal, slot: PciSlot::default() });
             show(options.choose(&machine(), gpu.as_ref(), &|_| Ok(())))
         };
         assert_eq!(of(&[], Some(3)), "ib2 port 1 by LID + ib0 port 1 by LID");

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 /// One port of an RDMA device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Port {
-    /// As in `mlx5_0`.
+    /// The device's name, such as `mlx5_0`.
     pub device: String,
-    /// From 1.
+    /// The port's number, from 1.
     pub number: u8,
     /// Whether its device is an InfiniBand or RoCE adapter. iWARP and EFA devices are not.
     pub is_adapter: bool,
@@ -19,22 +19,22 @@ pub struct Port {
     pub is_infiniband: bool,
     /// Its rate, in gigabits a second.
     pub gbps: f64,
-    /// The entries of its table that are in use, by index.
+    /// The entries of its GID table that are in use, by index.
     pub gids: Vec<Gid>,
-    /// Where its device is plugged in.
-    pub slot: Slot,
+    /// Its device's place in the PCI tree.
+    pub slot: PciSlot,
 }
 
-/// A place in the machine's PCI tree. The default is one that is not known.
+/// A place in the machine's PCI tree. The default is an unknown place.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Slot {
+pub struct PciSlot {
     /// The root complex, each bridge, and the device.
     pub(super) path: PathBuf,
     pub(super) numa_node: Option<u32>,
 }
 
-impl Slot {
-    /// Of the device that has an address such as `0000:1b:00.0`.
+impl PciSlot {
+    /// The slot of the device at a PCI address such as `0000:1b:00.0`.
     pub fn at(pci_address: &str) -> Self {
         Self::of(&Path::new("/sys/bus/pci/devices").join(pci_address))
     }
@@ -45,8 +45,8 @@ impl Slot {
         Self { path, numa_node: text(&device.join("numa_node")).parse().ok() }
     }
 
-    /// Greater for a shorter way: under one switch, then under one root complex, then on one processor.
-    pub(super) fn nearness(&self, other: &Self) -> (usize, bool) {
+    /// Greater for a shorter path. The same switch beats the same root complex, which beats the same NUMA node.
+    pub(super) fn proximity(&self, other: &Self) -> (usize, bool) {
         let shared = self.path.iter().zip(&other.path).take_while(|(ours, theirs)| ours == theirs).count();
         (shared, self.numa_node.is_some() && self.numa_node == other.numa_node)
     }
@@ -55,9 +55,9 @@ impl Slot {
 /// One address of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {
-    /// In the port's table.
+    /// Its index in the port's GID table.
     pub index: u8,
-    /// An IPv4 address is mapped.
+    /// An IPv4 address is in its IPv4-mapped form.
     pub address: Ipv6Addr,
     /// Whether it is carried in UDP, and so can be routed.
     pub is_roce_v2: bool,
@@ -82,7 +82,7 @@ fn ports_under(root: &Path) -> Vec<Port> {
                 is_infiniband: text(&port.join("link_layer")) == "InfiniBand",
                 gbps: text(&port.join("rate")).split(' ').next().and_then(|rate| rate.parse().ok()).unwrap_or(0.0),
                 gids: numbers(&port.join("gids")).into_iter().filter_map(|index| gid(&port, index)).collect(),
-                slot: Slot::of(&folder.join("device")),
+                slot: PciSlot::of(&folder.join("device")),
             });
         }
     }
@@ -104,7 +104,7 @@ fn text(file: &Path) -> String {
     fs::read_to_string(file).unwrap_or_default().trim().to_owned()
 }
 
-/// In the order that people count them: `mlx5_2` comes before `mlx5_10`.
+/// The entries of `folder`, in natural order: `mlx5_2` comes before `mlx5_10`.
 fn names(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -154,7 +154,7 @@ mod tests {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, format!("{text}\n")).unwrap();
         }
-        let slot = Slot { path: "pci0000:15/0000:15:01.0/0000:16:00.0".into(), numa_node: Some(1) };
+        let slot = PciSlot { path: "pci0000:15/0000:15:01.0/0000:16:00.0".into(), numa_node: Some(1) };
         std::os::unix::fs::symlink(Path::new("../devices").join(&slot.path), root.path().join("mlx5_10/device"))
             .unwrap();
         let [down, up] = &ports_under(root.path())[..] else { panic!("there are two ports") };
@@ -162,7 +162,7 @@ mod tests {
         assert!(down.is_infiniband && !down.is_active && !down.is_adapter && down.gids.is_empty());
         assert!(!up.is_infiniband && up.is_active && up.is_adapter && up.gbps == 2.5);
         assert_eq!(up.gids.iter().map(Gid::to_string).collect::<Vec<_>>(), ["GID 3 (192.0.2.1, RoCE v2)"]);
-        assert_eq!((&up.slot, &down.slot), (&slot, &Slot::default()));
+        assert_eq!((&up.slot, &down.slot), (&slot, &PciSlot::default()));
         assert_eq!(ports_under(&root.path().join("absent")), []);
     }
 }

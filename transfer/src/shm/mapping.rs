@@ -1,5 +1,5 @@
 //! The holders' arenas that this rank has mapped. A mapping keeps a dead holder's memory from being freed, so a thread
-//! watches each holder and lets go as soon as it ends.
+//! watches each holder and unmaps its arenas as soon as it ends.
 
 use std::collections::HashMap;
 use std::io;
@@ -10,22 +10,22 @@ use std::sync::{Arc, Mutex, RwLock, Weak};
 use baton_hicache::trailer::Verdict;
 use baton_hicache::{KvMemory, PeerArena, PerGroup, Pull, Run, Span};
 
-use super::lender::{self, Loan, SocketName};
-use crate::pipes::{Pipe, closed};
+use super::arena_socket::{self, ArenaHandle, SocketName};
+use crate::pipes::{MappedArenas, Pipe, closed};
 use crate::{PageRead, TransportConfig, codec};
 
-/// Dropping it lets go of every holder.
+/// Dropping it unmaps every holder's arenas.
 pub struct Mappings {
     config: TransportConfig,
     by_holder: Mutex<HashMap<SocketName, Weak<Mapping>>>,
 }
 
-/// One holder's arenas, from when they are mapped until it ends.
+/// One holder's arenas. It is empty before they are mapped and after the holder has ended.
 #[derive(Default)]
 pub struct Mapping(RwLock<Option<Mapped>>);
 
 struct Mapped {
-    /// None where either side has no layer of the group.
+    /// `None` where either side has no layer of the group.
     groups: PerGroup<Option<Group>>,
     connection: Arc<UnixStream>,
 }
@@ -58,7 +58,7 @@ impl Mappings {
             let mapped = self.map(name)?;
             let (watched, connection) = (Arc::clone(&mapping), Arc::clone(&mapped.connection));
             std::thread::Builder::new().name("kv-watch".into()).spawn(move || {
-                lender::wait_for_end(&connection);
+                arena_socket::wait_for_close(&connection);
                 if watched.release() {
                     tracing::info!("let go of the KV pool of {peer}, which has ended");
                 }
@@ -71,9 +71,9 @@ impl Mappings {
     }
 
     fn map(&self, name: SocketName) -> io::Result<Mapped> {
-        let (loans, connection) = lender::borrow(name, &self.config.secret)?;
-        let map = |(loan, own): (Option<Loan>, &Arc<dyn KvMemory>)| {
-            let Some(Loan { arena, page_bytes }) = loan.filter(|_| own.layout().page_bytes() > 0) else {
+        let (handles, connection) = arena_socket::receive_arenas(name, &self.config.secret)?;
+        let map = |(handle, own): (Option<ArenaHandle>, &Arc<dyn KvMemory>)| {
+            let Some(ArenaHandle { arena, page_bytes }) = handle.filter(|_| own.layout().page_bytes() > 0) else {
                 return Ok(None);
             };
             let theirs = Arc::clone(own).map_peer(arena).map_err(|error| {
@@ -82,7 +82,7 @@ impl Mappings {
             })?;
             Ok(Some(Group { theirs, their_page_bytes: page_bytes, own: Arc::clone(own) }))
         };
-        let groups = loans.into_iter().zip(&self.config.memory).map(map).collect::<io::Result<_>>()?;
+        let groups = handles.into_iter().zip(&self.config.memory).map(map).collect::<io::Result<_>>()?;
         Ok(Mapped { groups, connection: Arc::new(connection) })
     }
 }
@@ -93,12 +93,8 @@ impl Drop for Mappings {
     }
 }
 
-impl Mapping {
-    /// Copies and checks `runs` of each of `pages`.
-    ///
-    /// # Safety
-    /// Nothing else may use those runs of the destination pages until this returns.
-    pub unsafe fn pull(&self, group: usize, pages: &[PageRead], runs: &[Run]) -> io::Result<Verdict> {
+impl MappedArenas for Mapping {
+    unsafe fn pull(&self, group: usize, pages: &[PageRead], runs: &[Run]) -> io::Result<Verdict> {
         let state = self.0.read().unwrap();
         let group = state.as_ref().ok_or_else(closed)?.groups.get(group).and_then(Option::as_ref);
         let group = group.ok_or_else(|| codec::invalid("the peer has other layer groups"))?;
@@ -112,10 +108,12 @@ impl Mapping {
         // SAFETY: the caller's promise.
         Ok(unsafe { group.theirs.pull(&pulls) }?.into_iter().collect())
     }
+}
 
-    /// Waits for the copies in progress, and unmaps the arenas. Says whether they were mapped.
+impl Mapping {
+    /// Waits for the copies in progress, and unmaps the arenas. Returns whether they were mapped.
     fn release(&self) -> bool {
         let mapped = self.0.write().unwrap().take();
-        mapped.map(|mapped| mapped.connection.cut()).is_some()
+        mapped.map(|mapped| mapped.connection.abort()).is_some()
     }
 }

@@ -1,18 +1,20 @@
-//! Pages between workers on one host. The reader maps the holder's arenas, once, and copies tiles out of them itself.
+//! The shared-memory transport, for workers on one host. The reader maps the holder's arenas once, and copies tiles out
+//! of them itself.
 //!
-//! Leave to read is still asked for each fetch, on a TCP pipe, so a read succeeds only if its grant stood throughout:
+//! The reader still asks permission for each fetch, on a TCP pipe, so a read succeeds only if its grant was valid
+//! throughout:
 //!
 //! ```text
-//! listener  the name of its lender, a Unix socket that passes out its arenas
-//! dialer    Fetch    any number of times
-//! listener  true     or false, and the pipe closes
-//! dialer    true     once it has copied the pages
-//! listener  true     once it has let go of them
+//! listener  the name of the Unix socket that passes out its arenas
+//! dialer    PageFetch  any number of times
+//! listener  true       or false, and the pipe closes
+//! dialer    true       once it has copied the pages
+//! listener  true       once it has released them
 //! ```
 //!
 //! Nothing here knows what kind of memory an arena is.
 
-mod lender;
+mod arena_socket;
 mod mapping;
 
 use std::io;
@@ -20,28 +22,27 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::lender::Lender;
-pub use self::lender::SocketName;
-pub use self::mapping::Mapping;
-use self::mapping::Mappings;
-use crate::TransportConfig;
-use crate::pipes::{Network, PROMPTLY, Pipe, PipeTransport, Server};
+use self::arena_socket::{ArenaSocket, SocketName};
+use self::mapping::{Mapping, Mappings};
+use crate::pipes::{Delivery, HANDSHAKE_TIMEOUT, MappedArenas, Network, Pipe, PipeTransport, Server};
 use crate::protocol::{Endpoint, TransportKind};
 use crate::tcp::Tcp;
+use crate::{TransportConfig, codec};
 
 /// Fails if the arenas cannot be shared.
 pub fn start(config: TransportConfig) -> io::Result<PipeTransport> {
     let name = SocketName::random();
-    PipeTransport::start_with(Server::new(config.clone(), Some(name)), config, |config, server| {
-        let _lender = Lender::listen(name, config, Arc::clone(&server))?;
-        Ok(Shm { tcp: Tcp::listen(config, server)?, mappings: Mappings::new(config.clone()), _lender })
+    let delivery = Delivery::Mapped { first_frame: codec::encode(&name) };
+    PipeTransport::start_with(Server::new(config.clone(), delivery), config, |config, server| {
+        let _arena_socket = ArenaSocket::listen(name, config, Arc::clone(&server))?;
+        Ok(Shm { tcp: Tcp::listen(config, server)?, mappings: Mappings::new(config.clone()), _arena_socket })
     })
 }
 
 struct Shm {
     tcp: Tcp,
     mappings: Mappings,
-    _lender: Lender,
+    _arena_socket: ArenaSocket,
 }
 
 impl Network for Shm {
@@ -51,7 +52,7 @@ impl Network for Shm {
 
     fn dial(&self, peer: SocketAddr) -> io::Result<Arc<dyn Pipe>> {
         let pipe = self.tcp.dial(peer)?;
-        let mapping = self.mappings.open(pipe.receive_frame(PROMPTLY)?, peer)?;
+        let mapping = self.mappings.open(pipe.receive_frame(HANDSHAKE_TIMEOUT)?, peer)?;
         Ok(Arc::new(MappedPipe { pipe, mapping }))
     }
 }
@@ -66,15 +67,15 @@ impl Pipe for MappedPipe {
         self.pipe.send(parts)
     }
 
-    fn receive(&self, parts: &mut [&mut [u8]], patience: Duration) -> io::Result<()> {
-        self.pipe.receive(parts, patience)
+    fn receive(&self, parts: &mut [&mut [u8]], timeout: Duration) -> io::Result<()> {
+        self.pipe.receive(parts, timeout)
     }
 
-    fn cut(&self) {
-        self.pipe.cut();
+    fn abort(&self) {
+        self.pipe.abort();
     }
 
-    fn mapping(&self) -> Option<&Mapping> {
-        Some(&self.mapping)
+    fn mapping(&self) -> Option<&dyn MappedArenas> {
+        Some(&*self.mapping)
     }
 }

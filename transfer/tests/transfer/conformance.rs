@@ -15,7 +15,8 @@ use rand::{Rng, RngCore, SeedableRng};
 
 use crate::rig::*;
 
-/// The gate stands before the last of these, so the others have been sent when it is reached.
+/// Twelve pages, as source and destination. The gate is before the last, so the others have been sent when it is
+/// reached.
 const DOZEN: [(u32, u32); 12] =
     [(1, 12), (2, 11), (3, 10), (4, 9), (5, 8), (6, 7), (7, 6), (8, 5), (9, 4), (10, 3), (11, 2), (12, 1)];
 
@@ -26,7 +27,7 @@ fn on_every_transport(test: impl Fn(Setup)) {
     }
 }
 
-/// Where the holder sends the bytes, and so can leave a read waiting for them.
+/// Runs `test` on the transports in which the holder sends the bytes, and so can leave a read waiting for them.
 fn on_every_wire(test: impl Fn(Setup)) {
     on_every_transport(|setup| {
         if setup.kind != Some(TransportKind::Shm) {
@@ -137,6 +138,8 @@ fn a_read_that_is_spread_over_several_streams_ends_only_with_the_last() {
 #[test]
 fn a_peer_that_dies_mid_transfer_fails_the_read_and_no_other_peers() {
     on_every_wire(|setup| {
+        // Another test's holder may get the dead one's port, and must not serve this reader.
+        let setup = Setup { secret: "the secret of this test alone", ..setup };
         let MidRead { holder, reader, gate, read } = MidRead::new(&setup);
         let again = read_of(2, &[&holder], &[(1, 1)]);
         drop(holder);

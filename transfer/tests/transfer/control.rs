@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use baton_hicache::PerGroup;
 use baton_request::CachedTokens;
 use baton_transfer::protocol::{Claim, Endpoint, Holder, Offer, RoomId, ToDecode, ToPrefill, TransportKind};
-use baton_transfer::{ClusterSecret, Control, ControlConfig, Format, Incoming};
+use baton_transfer::{ClusterSecret, Control, Format, Incoming, QuicConfig};
 use tokio::runtime::Runtime;
 
-use crate::rig::{EXPORT, PATIENCE, SECRET};
+use crate::rig::{EXPORT, SECRET, TEST_TIMEOUT};
 
-/// A worker's end, on a runtime of its own: dropping it is a death with no goodbye.
+/// A worker's control channel, on a runtime of its own. Dropping the runtime kills it without telling its peers.
 struct Worker {
     control: Control,
     inbox: std::sync::mpsc::Receiver<Incoming>,
@@ -33,13 +33,18 @@ impl std::io::Write for Log {
     }
 }
 
-fn config() -> ControlConfig {
-    ControlConfig {
+fn config() -> QuicConfig {
+    QuicConfig {
         bind: "127.0.0.1:0".parse().unwrap(),
         secret: ClusterSecret::new(SECRET),
         format: Format::new([("kv_type", "bf16"), ("page_size", "16")]),
-        silence: Duration::from_secs(2),
+        idle_timeout: TEST_TIMEOUT * 2,
     }
+}
+
+/// For the tests in which a worker must notice that its peer has died.
+fn short_idle_timeout() -> QuicConfig {
+    QuicConfig { idle_timeout: Duration::from_secs(4), ..config() }
 }
 
 fn claim(token: u32) -> ToPrefill {
@@ -47,7 +52,7 @@ fn claim(token: u32) -> ToPrefill {
 }
 
 impl Worker {
-    fn start(config: ControlConfig) -> Self {
+    fn start(config: QuicConfig) -> Self {
         let (log, (sender, inbox)) = (Log::default(), std::sync::mpsc::channel());
         let thread_log = log.clone();
         let keep_log = move || {
@@ -67,10 +72,10 @@ impl Worker {
     }
 
     fn next(&self) -> Incoming {
-        self.inbox.recv_timeout(PATIENCE).expect("a message comes")
+        self.inbox.recv_timeout(TEST_TIMEOUT).expect("a message comes")
     }
 
-    /// This side's name for the room that a peer calls `room`.
+    /// Waits for the claim of the room that a peer calls `room`, and returns this side's id for it.
     fn claimed(&self, room: u32) -> RoomId {
         match self.next() {
             Incoming::FromDecode(own, message) if message == claim(room) => own,
@@ -78,7 +83,7 @@ impl Worker {
         }
     }
 
-    /// Why `room` has ended.
+    /// Waits for `room` to be revoked, and returns the reason.
     fn revoked(&self, room: u32) -> String {
         match self.next() {
             Incoming::FromPrefill(ended, ToDecode::Revoked(why)) if ended == RoomId(room.into()) => why,
@@ -89,7 +94,7 @@ impl Worker {
     fn wait_for_log(&self, text: &str) {
         let began = std::time::Instant::now();
         while !String::from_utf8_lossy(&self.log.0.lock().unwrap()).contains(text) {
-            assert!(began.elapsed() < PATIENCE, "the log never said {text:?}");
+            assert!(began.elapsed() < TEST_TIMEOUT, "the log never said {text:?}");
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -125,7 +130,7 @@ fn rooms_keep_their_messages_apart_and_an_unnamed_holder_is_the_host_that_was_di
 #[test]
 fn both_workers_name_the_field_in_which_they_differ() {
     for (field, ours, theirs) in [("kv_type", "bf16", "fp8"), ("protocol", "1", "2")] {
-        let worker = |value| Worker::start(ControlConfig { format: Format::new([(field, value)]), ..config() });
+        let worker = |value| Worker::start(QuicConfig { format: Format::new([(field, value)]), ..config() });
         let (prefill, decode) = (worker(theirs), worker(ours));
         decode.claim(1, prefill.control.address());
         let why = decode.revoked(1);
@@ -139,7 +144,7 @@ fn both_workers_name_the_field_in_which_they_differ() {
 fn a_worker_with_another_secret_or_none_opens_no_room() {
     let prefill = Worker::start(config());
     for secret in ["another cluster's secret", ""] {
-        let stranger = Worker::start(ControlConfig { secret: ClusterSecret::new(secret), ..config() });
+        let stranger = Worker::start(QuicConfig { secret: ClusterSecret::new(secret), ..config() });
         stranger.claim(1, prefill.control.address());
         assert!(stranger.revoked(1).contains("the cluster secrets differ"));
     }
@@ -149,7 +154,7 @@ fn a_worker_with_another_secret_or_none_opens_no_room() {
 
 #[test]
 fn the_rooms_of_a_decode_worker_that_dies_are_cancelled() {
-    let (prefill, decode) = (Worker::start(config()), Worker::start(config()));
+    let (prefill, decode) = (Worker::start(short_idle_timeout()), Worker::start(short_idle_timeout()));
     decode.claim(1, prefill.control.address());
     let room = prefill.claimed(1);
     drop(decode.runtime);
@@ -158,7 +163,9 @@ fn the_rooms_of_a_decode_worker_that_dies_are_cancelled() {
 
 #[test]
 fn a_dead_prefill_worker_ends_its_rooms_and_its_successor_on_the_same_port_is_used() {
-    let (prefill, decode) = (Worker::start(config()), Worker::start(config()));
+    // No other test binds this address, so the port is still free for the successor.
+    let prefill = Worker::start(QuicConfig { bind: "127.0.0.2:0".parse().unwrap(), ..short_idle_timeout() });
+    let decode = Worker::start(short_idle_timeout());
     let address = prefill.control.address();
     decode.claim(1, address);
     prefill.claimed(1);
@@ -172,20 +179,19 @@ fn a_dead_prefill_worker_ends_its_rooms_and_its_successor_on_the_same_port_is_us
         assert!(decode.revoked(room).contains("when it was last dialled"), "it waited for another dial");
     }
 
-    let (successor, began) = (Worker::start(ControlConfig { bind: address, ..config() }), Instant::now());
+    let (successor, began) = (Worker::start(QuicConfig { bind: address, ..config() }), Instant::now());
     for room in 6.. {
         decode.claim(room, address);
         if successor.inbox.recv_timeout(Duration::from_millis(100)).is_ok() {
             break;
         }
-        assert!(began.elapsed() < PATIENCE, "the successor is never used");
+        assert!(began.elapsed() < TEST_TIMEOUT, "the successor is never used");
     }
 }
 
 #[test]
 fn a_goodbye_ends_rooms_without_waiting_for_silence() {
-    let patient = || Worker::start(ControlConfig { silence: PATIENCE * 2, ..config() });
-    let (prefill, decode) = (patient(), patient());
+    let (prefill, decode) = (Worker::start(config()), Worker::start(config()));
     decode.claim(1, prefill.control.address());
     prefill.claimed(1);
     prefill.runtime.block_on(prefill.control.close());

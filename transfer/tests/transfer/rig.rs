@@ -17,7 +17,7 @@ use baton_transfer::{
 use crate::shm::Shareable;
 
 /// Far longer than anything takes; it only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 pub const SECRET: &str = "the secret of these tests";
 pub const EXPORT: ExportId = ExportId { boot: 7, room: RoomId(1) };
 pub const LAYERS: Range<u32> = 0..4;
@@ -30,7 +30,7 @@ pub fn kinds() -> Vec<TransportKind> {
     match Setup::new(TransportKind::Rdma).try_start() {
         Ok(_) => kinds.push(TransportKind::Rdma),
         Err(error) if std::env::var_os("BATON_TEST_RDMA").is_some() => panic!("{error}"),
-        // Past the test runner's capture.
+        // Written directly, because the test harness hides what a passing test prints.
         Err(error) => SKIPPED.call_once(|| drop(writeln!(io::stderr(), "SKIPPED over RDMA: {error}"))),
     }
     kinds
@@ -65,7 +65,7 @@ pub struct Setup {
     pub timeout: Duration,
     /// Without a gate, a NIC may use the arena directly.
     pub gate: Option<Arc<Gate>>,
-    /// Whether its arenas stand in for a GPU's, and whether that can map a peer's.
+    /// Whether its arenas can be shared like a GPU's, and whether it can map a peer's.
     pub is_shareable: bool,
     pub has_peer_access: bool,
 }
@@ -78,7 +78,7 @@ impl Setup {
             layouts,
             pages: 16,
             secret: SECRET,
-            timeout: PATIENCE,
+            timeout: TEST_TIMEOUT,
             gate: None,
             is_shareable: kind == TransportKind::Shm,
             has_peer_access: true,
@@ -174,7 +174,7 @@ pub struct Pending<T>(mpsc::Receiver<T>);
 
 impl<T> Pending<T> {
     pub fn wait(self) -> T {
-        self.0.recv_timeout(PATIENCE).expect("it ends")
+        self.0.recv_timeout(TEST_TIMEOUT).expect("it ends")
     }
 
     pub fn is_unfinished(&self) -> bool {
@@ -199,17 +199,17 @@ pub fn read_of(room: u64, holders: &[&Rank], pages: &[(u32, u32)]) -> Read {
     }
 }
 
-/// Stops whoever comes to read certain pages.
+/// Blocks any thread that reads certain pages, until it is opened.
 pub struct Gate {
     state: Mutex<GateState>,
     changed: Condvar,
-    /// Whether it stops them only once they have sent the page.
+    /// Whether it blocks a thread after the page is sent, and not before.
     is_exit: bool,
 }
 
 struct GateState {
     shut: HashSet<usize>,
-    /// Every page that someone has come for.
+    /// Every page that a thread has tried to read.
     asked: HashSet<usize>,
 }
 
@@ -236,7 +236,7 @@ impl Gate {
     }
 
     fn wait_until(&self, holds: impl Fn(&GateState) -> bool) {
-        let waited = self.changed.wait_timeout_while(self.state.lock().unwrap(), PATIENCE, |state| !holds(state));
+        let waited = self.changed.wait_timeout_while(self.state.lock().unwrap(), TEST_TIMEOUT, |state| !holds(state));
         assert!(holds(&waited.unwrap().0), "nobody came to the gate");
     }
 
@@ -267,7 +267,7 @@ impl KvMemory for Gated {
         self.arena.pages()
     }
 
-    /// A span at a time, as device memory may.
+    /// Reads one span at a time, as device memory may.
     unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
         spans.iter().try_for_each(|&span| {
             let pass = || self.gate.pass(span.offset / self.layout().page_bytes());

@@ -1,4 +1,4 @@
-//! What is particular to shared memory, with host arenas standing in for a GPU's.
+//! Tests that are particular to shared memory, with host arenas in place of a GPU's.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -16,7 +16,7 @@ use crate::rig::*;
 /// The arenas that have been shared, each with the file that stands for it.
 static SHARED: Mutex<Vec<(File, Weak<dyn KvMemory>)>> = Mutex::new(Vec::new());
 
-/// A copy passes through the holder's gate, if it has one, on the reader's thread.
+/// An arena that can be shared. A copy from it passes through the holder's gate, if it has one, on the reader's thread.
 pub struct Shareable {
     pub arena: Arc<dyn KvMemory>,
     pub has_peer_access: bool,
@@ -81,7 +81,7 @@ fn shm() -> Setup {
 fn wait_until(what: &str, holds: impl Fn() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TEST_TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }
@@ -117,7 +117,7 @@ fn a_read_that_is_cut_off_in_the_middle_of_its_copy_fails_and_only_once_the_copy
             "fence" => reader.transport.fence(RoomId(1)),
             "revocation" => {
                 holder.revoke().wait();
-                // The page is another's now, which is no damage.
+                // The page now belongs to another request, which must not be reported as damage.
                 holder.put(0, 2, &contents(&shm().layouts[0], 3));
             }
             _ => drop(holder),

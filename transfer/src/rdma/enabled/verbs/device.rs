@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::library::{Library, library};
 use super::{Handle, check};
-use crate::rdma::Choice;
+use crate::rdma::PortChoice;
 
-/// The NIC writes what this side READs, and a peer may only READ. Nothing is looked at before its completion, so the
-/// order in which bytes land is free.
+/// The NIC may write what this side READs, and a peer may only READ. Relaxed ordering is safe, because no byte is
+/// looked at before its completion.
 const ACCESS: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0
     | ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
     | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
@@ -24,7 +24,7 @@ pub struct Device {
     pub(super) domain: Handle<ibv_pd>,
     pub(super) context: Context,
     pub(super) limits: ibv_device_attr,
-    pub choice: Choice,
+    pub choice: PortChoice,
 }
 
 pub(super) struct Context {
@@ -62,7 +62,7 @@ impl Device {
         Context::open(name).map(drop)
     }
 
-    pub fn open(choice: Choice) -> io::Result<Arc<Self>> {
+    pub fn open(choice: PortChoice) -> io::Result<Arc<Self>> {
         let context = Context::open(&choice.port.device)?;
         let (library, mut limits) = (context.library, ibv_device_attr::default());
         // SAFETY: the context is open.
@@ -73,7 +73,7 @@ impl Device {
         Ok(Arc::new(Self { domain, context, limits, choice }))
     }
 
-    /// As it is now: a subnet manager may change the LID, and an operator the MTU.
+    /// Queries the port's current attributes. A subnet manager may change the LID, and an operator the MTU.
     pub(super) fn port(&self) -> io::Result<ibv_port_attr> {
         let (Context { library, handle }, mut port) = (&self.context, ibv_port_attr::default());
         // SAFETY: the context is open, and the structure that the verb fills is a prefix of this one.
@@ -125,18 +125,18 @@ pub struct Region {
 
 /// What a peer needs to READ a region.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Remote {
+pub struct RemoteRegion {
     pub address: u64,
     pub key: u32,
 }
 
 impl Region {
-    pub fn remote(&self) -> Remote {
+    pub fn remote(&self) -> RemoteRegion {
         // SAFETY: the handle is live.
-        Remote { address: self.address, key: unsafe { (*self.handle.raw()).rkey } }
+        RemoteRegion { address: self.address, key: unsafe { (*self.handle.raw()).rkey } }
     }
 
-    /// Names some of its bytes to the NIC.
+    /// A scatter/gather entry for some of the region's bytes.
     pub(super) fn part(&self, offset: usize, len: usize) -> ibverbs_sys::ibv_sge {
         assert!(offset <= self.bytes && len <= self.bytes - offset, "{len} bytes at {offset} are outside the region");
         let length = len.try_into().expect("one READ is far below 4 GiB");
@@ -152,7 +152,7 @@ impl Drop for Region {
     }
 }
 
-/// Registered memory of our own.
+/// A registered host buffer that the transport owns.
 pub struct Buffer {
     pub region: Region,
     map: MmapRaw,

@@ -1,12 +1,12 @@
-//! The Unix socket over which a holder passes its arenas to readers on its host.
+//! The Unix socket over which a holder passes its arenas' file descriptors to readers on its host.
 //!
 //! ```text
-//! both    see that the other is the same user, and prove the cluster secret, for this socket's name
+//! both    check that the other is the same user, and prove the cluster secret, for this socket's name
 //! holder  each arena's sizes
-//! holder  a byte that carries a file, for each arena that is not empty
+//! holder  a byte that carries a file descriptor, for each arena that is not empty
 //! ```
 //!
-//! The connection then stays open and silent. Its end tells the reader to let go of the holder's memory.
+//! The connection then stays open and silent. When it closes, the reader unmaps the holder's memory.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -23,13 +23,13 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::pipes::{self, PROMPTLY, Pipe, Server};
+use crate::pipes::{self, HANDSHAKE_TIMEOUT, Pipe, Server};
 use crate::secret::{Side, random_bytes};
 use crate::{ClusterSecret, TransportConfig, codec, tcp};
 
 const BACKLOG: i32 = 128;
 
-/// Drawn when a rank starts, so it also tells a worker from its replacement.
+/// The socket's name. It is random for each start of a rank, so it also tells a worker from its replacement.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SocketName([u8; 32]);
 
@@ -38,91 +38,100 @@ impl SocketName {
         Self(random_bytes())
     }
 
-    /// It is abstract, so it leaves no file behind, and is seen only in one network namespace.
+    /// An abstract socket address. It leaves no file behind, and is visible only in one network namespace.
     fn address(self) -> io::Result<SockAddr> {
         SockAddr::unix(format!("\0baton-kv-{}", blake3::Hash::from_bytes(self.0)))
     }
 }
 
-/// One of a holder's arenas.
-pub struct Loan {
+/// What a reader needs to map one of a holder's arenas.
+pub struct ArenaHandle {
     pub arena: SharedArena,
     pub page_bytes: usize,
 }
 
-/// None for a group of which the holder has no layer.
-pub type Loans = PerGroup<Option<Loan>>;
+/// `None` for a group of which the holder has no layer.
+pub type ArenaHandles = PerGroup<Option<ArenaHandle>>;
 
-/// An arena's bytes, and a page's.
+/// The size of each arena and of its pages, in bytes.
 type Sizes = PerGroup<Option<(usize, usize)>>;
 
-/// Dropping it closes the socket. The server cuts its connections.
-pub struct Lender {
+/// Dropping it closes the socket. The pipe server closes the accepted connections.
+pub struct ArenaSocket {
     listener: Socket,
-    _loans: Arc<Loans>,
+    _handles: Arc<ArenaHandles>,
 }
 
-impl Lender {
+impl ArenaSocket {
     pub fn listen(name: SocketName, config: &TransportConfig, server: Arc<Server>) -> io::Result<Self> {
-        let loan = |memory: &Arc<dyn KvMemory>| match memory.layout().page_bytes() {
+        let handle = |memory: &Arc<dyn KvMemory>| match memory.layout().page_bytes() {
             0 => Ok(None),
-            page_bytes => memory.share().map(|arena| Some(Loan { arena, page_bytes })),
+            page_bytes => memory.share().map(|arena| Some(ArenaHandle { arena, page_bytes })),
         };
-        let loans = Arc::new(config.memory.iter().map(loan).collect::<io::Result<Loans>>()?);
+        let handles = Arc::new(config.memory.iter().map(handle).collect::<io::Result<ArenaHandles>>()?);
         let listener = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         listener.bind(&name.address()?)?;
         listener.listen(BACKLOG)?;
-        let (secret, lent) = (config.secret.clone(), Arc::downgrade(&loans));
-        let lender = Self { listener: listener.try_clone()?, _loans: loans };
+        let (secret, weak_handles) = (config.secret.clone(), Arc::downgrade(&handles));
+        let arena_socket = Self { listener: listener.try_clone()?, _handles: handles };
         std::thread::Builder::new().name("kv-accept".into()).spawn(move || {
             loop {
                 let stream = match listener.accept() {
                     Ok((socket, _)) => Arc::new(UnixStream::from(OwnedFd::from(socket))),
-                    Err(_) if lent.strong_count() == 0 => return,
-                    // Out of descriptors, most likely: trying again at once would spin.
+                    Err(_) if weak_handles.strong_count() == 0 => return,
+                    // Most likely out of descriptors. Trying again at once would spin.
                     Err(_) => {
                         std::thread::sleep(Duration::from_millis(50));
                         continue;
                     }
                 };
-                let (secret, lent) = (secret.clone(), lent.clone());
-                server.host("this host", stream.clone(), move || lend(&stream, name, &secret, &lent));
+                let (secret, weak_handles) = (secret.clone(), weak_handles.clone());
+                server.spawn_server("this host", stream.clone(), move || {
+                    send_arenas(&stream, name, &secret, &weak_handles)
+                });
             }
         })?;
-        Ok(lender)
+        Ok(arena_socket)
     }
 }
 
-impl Drop for Lender {
+impl Drop for ArenaSocket {
     fn drop(&mut self) {
         // This wakes `accept`.
         let _ = self.listener.shutdown(Shutdown::Both);
     }
 }
 
-/// Lasts as long as the connection, and so always fails.
-fn lend(stream: &UnixStream, name: SocketName, secret: &ClusterSecret, loans: &Weak<Loans>) -> io::Result<()> {
-    greet(stream, name, secret, Side::Listener)?;
-    let loans = loans.upgrade().ok_or_else(pipes::closed)?;
-    let sizes: Sizes = loans.iter().map(|loan| loan.as_ref().map(|loan| (loan.arena.bytes, loan.page_bytes))).collect();
+/// Sends the arenas, and blocks until the connection closes. It therefore always returns an error.
+fn send_arenas(
+    stream: &UnixStream,
+    name: SocketName,
+    secret: &ClusterSecret,
+    handles: &Weak<ArenaHandles>,
+) -> io::Result<()> {
+    handshake(stream, name, secret, Side::Listener)?;
+    let handles = handles.upgrade().ok_or_else(pipes::closed)?;
+    let sizes: Sizes =
+        handles.iter().map(|handle| handle.as_ref().map(|handle| (handle.arena.bytes, handle.page_bytes))).collect();
     (stream as &dyn Pipe).send_frame(&sizes)?;
-    for loan in loans.iter().flatten() {
+    for handle in handles.iter().flatten() {
         let (mut space, files) =
-            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [loan.arena.file.as_fd()]);
+            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [handle.arena.file.as_fd()]);
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
         rustix::net::sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
     }
-    drop(loans);
-    wait_for_end(stream);
+    drop(handles);
+    wait_for_close(stream);
     Err(pipes::closed())
 }
 
-/// The arenas of the holder whose socket has this name, and the connection that lasts as long as it does.
-pub fn borrow(name: SocketName, secret: &ClusterSecret) -> io::Result<(Loans, UnixStream)> {
+/// Gets the arenas of the holder whose socket has this name. Also returns the connection, which closes when the holder
+/// ends.
+pub fn receive_arenas(name: SocketName, secret: &ClusterSecret) -> io::Result<(ArenaHandles, UnixStream)> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     // This bounds `connect` too.
-    socket.set_write_timeout(Some(PROMPTLY))?;
+    socket.set_write_timeout(Some(HANDSHAKE_TIMEOUT))?;
     socket.connect(&name.address()?).map_err(|error| match error.kind() {
         io::ErrorKind::ConnectionRefused => {
             io::Error::new(io::ErrorKind::Unsupported, "it is on another host, or in another network namespace")
@@ -130,29 +139,30 @@ pub fn borrow(name: SocketName, secret: &ClusterSecret) -> io::Result<(Loans, Un
         _ => error,
     })?;
     let stream = UnixStream::from(OwnedFd::from(socket));
-    greet(&stream, name, secret, Side::Dialer)?;
-    let sizes: Sizes = (&stream as &dyn Pipe).receive_frame(PROMPTLY)?;
-    let loan =
-        |(bytes, page_bytes)| Ok(Loan { arena: SharedArena { file: receive_file(&stream)?, bytes }, page_bytes });
-    let loans = sizes.into_iter().map(|sizes| sizes.map(loan).transpose()).collect::<io::Result<_>>()?;
-    Ok((loans, stream))
+    handshake(&stream, name, secret, Side::Dialer)?;
+    let sizes: Sizes = (&stream as &dyn Pipe).receive_frame(HANDSHAKE_TIMEOUT)?;
+    let handle = |(bytes, page_bytes)| {
+        Ok(ArenaHandle { arena: SharedArena { file: receive_file(&stream)?, bytes }, page_bytes })
+    };
+    let handles = sizes.into_iter().map(|sizes| sizes.map(handle).transpose()).collect::<io::Result<_>>()?;
+    Ok((handles, stream))
 }
 
 /// Returns once either end has closed the connection, or has died.
-pub fn wait_for_end(mut stream: &UnixStream) {
+pub fn wait_for_close(mut stream: &UnixStream) {
     let _ = stream.set_read_timeout(None).and_then(|()| stream.read_exact(&mut [0]));
 }
 
-fn greet(stream: &UnixStream, name: SocketName, secret: &ClusterSecret, side: Side) -> io::Result<()> {
+fn handshake(stream: &UnixStream, name: SocketName, secret: &ClusterSecret, side: Side) -> io::Result<()> {
     // SAFETY: it takes no pointers.
     require_user(stream, unsafe { libc::geteuid() })?;
-    stream.set_read_timeout(Some(PROMPTLY))?;
-    stream.set_write_timeout(Some(PROMPTLY))?;
+    stream.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
+    stream.set_write_timeout(Some(HANDSHAKE_TIMEOUT))?;
     tcp::authenticate(stream, secret, side, &name.0)
 }
 
-/// The secret is not enough. It may be empty, and on another host anybody can take a holder's name and pass a reader's
-/// proofs on to that holder.
+/// Refuses a peer that runs as another user. The secret is not enough: it may be empty, and on another host anybody can
+/// bind a holder's socket name and relay a reader's proofs to that holder.
 fn require_user(stream: &UnixStream, own: u32) -> io::Result<()> {
     match rustix::net::sockopt::socket_peercred(stream)?.uid.as_raw() {
         user if user == own => Ok(()),
@@ -178,12 +188,12 @@ impl Pipe for UnixStream {
         parts.iter().try_for_each(|part| (&mut &*self).write_all(part))
     }
 
-    fn receive(&self, parts: &mut [&mut [u8]], patience: Duration) -> io::Result<()> {
-        self.set_read_timeout(Some(patience))?;
+    fn receive(&self, parts: &mut [&mut [u8]], timeout: Duration) -> io::Result<()> {
+        self.set_read_timeout(Some(timeout))?;
         tcp::fill(self, parts)
     }
 
-    fn cut(&self) {
+    fn abort(&self) {
         let _ = self.shutdown(Shutdown::Both);
     }
 }
@@ -193,7 +203,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pool_is_neither_lent_to_another_user_nor_borrowed_from_one() {
+    fn a_pool_is_neither_sent_to_another_user_nor_accepted_from_one() {
         // SAFETY: it takes no pointers.
         let (own, (stream, _other_end)) = (unsafe { libc::geteuid() }, UnixStream::pair().unwrap());
         require_user(&stream, own).unwrap();

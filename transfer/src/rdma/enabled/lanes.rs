@@ -1,36 +1,36 @@
-//! One end of a link's queue pairs. Each is a lane, which carries one batch at a time.
+//! One end of a link's queue pairs. A lane is a queue pair with its staging buffer, and carries one batch at a time.
 
 use std::io;
 use std::sync::Arc;
 
 use super::nics::Nics;
-use super::verbs::{Buffer, Completions, End, QueuePair, Role};
+use super::verbs::{Buffer, CompletionQueue, QueuePair, QueuePairInfo, Role};
 use super::wire;
 use crate::codec;
 
-/// With two, a NIC has work while a batch is being checked.
+/// With two lanes, a NIC has work while a batch is being checked.
 const LANES_PER_NIC: usize = 2;
 const MIN_LANES: usize = 4;
-/// What a lane reads to prove that it works.
+/// How much a new lane reads to prove that it works.
 pub const PROBE_BYTES: usize = 64;
 
 pub struct Lane {
-    /// First, so that it is gone before the memory that it uses.
+    /// Declared first, so that it is dropped before the memory that it uses.
     pub pair: QueuePair,
-    /// It holds a batch if either end stages.
+    /// The staging buffer. It holds a batch if either end stages.
     pub buffer: Buffer,
-    /// Among the rank's.
+    /// An index into the rank's NICs.
     pub nic: usize,
 }
 
 pub struct Lanes {
     pub all: Vec<Lane>,
     /// One for each NIC.
-    pub completions: Vec<Arc<Completions>>,
+    pub completions: Vec<Arc<CompletionQueue>>,
 }
 
 impl Lanes {
-    /// Deals lanes out over the first `count` of `nics`.
+    /// Spreads lanes over the first `count` of `nics`.
     pub fn new(nics: &Nics, count: usize, role: Role) -> io::Result<Self> {
         let devices = nics.devices.get(..count).filter(|devices| !devices.is_empty());
         let devices = devices.ok_or_else(|| codec::invalid(format!("a link cannot use {count} NICs")))?;
@@ -40,7 +40,7 @@ impl Lanes {
             Role::Holder => 1,
         };
         let completions: Vec<_> =
-            devices.iter().map(|device| Completions::new(device, capacity)).collect::<io::Result<_>>()?;
+            devices.iter().map(|device| CompletionQueue::new(device, capacity)).collect::<io::Result<_>>()?;
         let staged = nics.arenas.iter().filter(|arena| arena.regions.is_none());
         let buffer_bytes = staged.map(|arena| wire::batch_bytes(arena.memory.layout().tile_bytes())).max();
         let lane = |nic: usize| {
@@ -51,7 +51,7 @@ impl Lanes {
         Ok(Self { all, completions })
     }
 
-    pub fn connect(&self, peers: &[End]) -> io::Result<()> {
+    pub fn connect(&self, peers: &[QueuePairInfo]) -> io::Result<()> {
         if peers.len() != self.all.len() {
             return Err(codec::invalid(format!("the peer has {} queue pairs, not {}", peers.len(), self.all.len())));
         }

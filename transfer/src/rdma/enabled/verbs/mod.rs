@@ -7,9 +7,9 @@ mod library;
 mod queue;
 mod route;
 
-pub use device::{Buffer, Device, Region, Remote};
+pub use device::{Buffer, Device, Region, RemoteRegion};
 pub use library::library;
-pub use queue::{Completions, End, QueuePair, Role, Work};
+pub use queue::{CompletionQueue, QueuePair, QueuePairInfo, Role, WorkRequest};
 
 use std::ffi::c_int;
 use std::io;
@@ -24,7 +24,7 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// Takes what a verb made. Null means that it failed and set `errno`.
+    /// Wraps the pointer that a verb returned. Null means that the verb failed and set `errno`.
     fn new(made: *mut T, verb: &str) -> io::Result<Self> {
         NonNull::new(made).map(Self).ok_or_else(|| failure(verb, io::Error::last_os_error()))
     }

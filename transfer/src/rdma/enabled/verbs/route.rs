@@ -5,7 +5,7 @@ use std::io;
 use ibverbs_sys::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_port_attr};
 use serde::{Deserialize, Serialize};
 
-use crate::rdma::{Choice, Gid};
+use crate::rdma::{Gid, PortChoice};
 
 /// `IBV_QPF_GRH_REQUIRED`, among a port's flags. A virtual function of an InfiniBand adapter may have it.
 const GRH_REQUIRED: u8 = 1;
@@ -13,20 +13,20 @@ const GRH_REQUIRED: u8 = 1;
 /// What a port tells its peer.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PortAddress {
-    /// None on RoCE.
+    /// `None` on RoCE.
     lid: Option<u16>,
     gid: Option<[u8; 16]>,
     /// Whether packets to and from it must have a global route header.
     needs_header: bool,
 }
 
-/// An InfiniBand port has one too, in case its peer needs the header.
-fn gid_of(choice: &Choice) -> Option<Gid> {
+/// The GID to send from. An InfiniBand port gives one too, in case its peer needs a global route header.
+fn gid_of(choice: &PortChoice) -> Option<Gid> {
     choice.gid.or(choice.port.gids.first().copied())
 }
 
 impl PortAddress {
-    pub fn new(choice: &Choice, port: &ibv_port_attr) -> Self {
+    pub fn new(choice: &PortChoice, port: &ibv_port_attr) -> Self {
         Self {
             lid: choice.port.is_infiniband.then_some(port.lid),
             gid: gid_of(choice).map(|gid| gid.address.octets()),
@@ -35,8 +35,9 @@ impl PortAddress {
         }
     }
 
-    /// From `choice`, which has this address, to `peer`. Both ends agree on whether there is a header.
-    pub fn path_to(&self, choice: &Choice, peer: &Self) -> io::Result<ibv_ah_attr> {
+    /// The address handle attributes for the path from `choice`, which has this address, to `peer`. Both ends agree on
+    /// whether there is a global route header.
+    pub fn path_to(&self, choice: &PortChoice, peer: &Self) -> io::Result<ibv_ah_attr> {
         if self.lid.is_some() != peer.lid.is_some() {
             return Err(io::Error::other("one end is on InfiniBand and the other on RoCE"));
         }
@@ -56,21 +57,22 @@ impl PortAddress {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rdma::{Port, Slot};
+    use crate::rdma::{PciSlot, Port};
 
     /// A port whose LID, and the last byte of whose GID, is `number`.
-    fn end(is_infiniband: bool, number: u16, flags: u8, traffic_class: u8) -> (Choice, PortAddress) {
+    fn end(is_infiniband: bool, number: u16, flags: u8, traffic_class: u8) -> (PortChoice, PortAddress) {
         let gid = Gid { index: 3, address: [0xfe80, 0, 0, 0, 0, 0, 0, number].into(), is_roce_v2: !is_infiniband };
-        let (device, gids, slot) = ("mlx5_0".into(), vec![gid], Slot::default());
+        let (device, gids, slot) = ("mlx5_0".into(), vec![gid], PciSlot::default());
         let port =
             Port { device, number: 1, is_adapter: true, is_active: true, is_infiniband, gbps: 400.0, gids, slot };
-        let choice = Choice { port, gid: (!is_infiniband).then_some(gid), traffic_class, service_level: 5 };
+        let choice = PortChoice { port, gid: (!is_infiniband).then_some(gid), traffic_class, service_level: 5 };
         let address = PortAddress::new(&choice, &ibv_port_attr { lid: number, flags, ..Default::default() });
         (choice, address)
     }
 
-    /// The LID and the service level, and of a header the GID's last byte, the own GID's index and the traffic class.
-    fn path(from: &(Choice, PortAddress), to: &(Choice, PortAddress)) -> (u16, u8, Option<(u8, u8, u8)>) {
+    /// The path's LID and service level. If it has a header, also the peer GID's last byte, the source GID's index and
+    /// the traffic class.
+    fn path(from: &(PortChoice, PortAddress), to: &(PortChoice, PortAddress)) -> (u16, u8, Option<(u8, u8, u8)>) {
         let ibv_ah_attr { dlid, sl, is_global, grh, .. } = from.1.path_to(&from.0, &to.1).unwrap();
         // SAFETY: any bytes are a GID.
         (dlid, sl, (is_global == 1).then_some((unsafe { grh.dgid.raw[15] }, grh.sgid_index, grh.traffic_class)))

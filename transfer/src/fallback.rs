@@ -1,4 +1,4 @@
-//! Which of a rank's transports each read takes.
+//! The fallback transport. It picks the best transport for each read, and falls back to the next when a link fails.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -11,40 +11,41 @@ use baton_hicache::{PageId, PerGroup};
 use crate::protocol::{Endpoint, ExportId, RoomId, TransportKind};
 use crate::{Read, ReadDone, ReadError, Transport};
 
-/// How long a transport that could not reach a peer is passed over for the next best.
-const PASS_OVER: Duration = Duration::from_secs(60);
-/// How long reads fail at once after a peer's last transport has had no answer to a dial. It doubles each time, up to
-/// [`PASS_OVER`].
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
-/// A restarted peer has new ports, so what is remembered of peers must be forgotten some time.
+/// How long a transport that could not reach a peer is skipped for the next best.
+const SKIP_DURATION: Duration = Duration::from_secs(60);
+/// The first backoff: how long reads fail at once after a dial on a peer's last transport has timed out. It doubles
+/// each time, up to [`SKIP_DURATION`].
+const FIRST_BACKOFF: Duration = Duration::from_secs(2);
+/// A restarted peer has new ports, so the table of peers must be bounded.
 const MAX_REMEMBERED_PEERS: usize = 4096;
 
 const READS: &str = "baton_transfer_reads_total";
 
 /// Serves on every transport, and reads through the best one that the holders have too.
-pub(crate) struct Ranked(Arc<Shared>);
+pub(crate) struct FallbackTransport(Arc<FallbackState>);
 
-struct Shared {
+struct FallbackState {
     /// The best first.
     transports: Vec<(TransportKind, Box<dyn Transport>)>,
-    /// Rooms that have read and are not fenced.
+    /// Rooms that have started a read and are not fenced.
     rooms: Mutex<HashSet<RoomId>>,
-    /// Each peer and transport that the log has said is passed over, and when it last failed there, if it has.
-    passed_over: Mutex<HashMap<(SocketAddr, usize), Option<Instant>>>,
-    /// Each peer whose last dial had no answer, when, and how long it is left alone.
-    silent: Mutex<HashMap<SocketAddr, (Instant, Duration)>>,
+    /// Each peer and transport that the log has reported as skipped, with the time of its last failure, if it has
+    /// failed.
+    skipped: Mutex<HashMap<(SocketAddr, usize), Option<Instant>>>,
+    /// Each peer whose last dial timed out, with the time and the length of its backoff.
+    backoffs: Mutex<HashMap<SocketAddr, (Instant, Duration)>>,
 }
 
-impl Ranked {
+impl FallbackTransport {
     pub fn new(transports: Vec<Box<dyn Transport>>) -> Self {
         metrics::describe_counter!(READS, "Reads of a peer's pages, by transport and by how they ended");
         let transports = transports.into_iter().map(|transport| (transport.endpoints()[0].kind, transport)).collect();
-        let (rooms, passed_over, silent) = Default::default();
-        Self(Arc::new(Shared { transports, rooms, passed_over, silent }))
+        let (rooms, skipped, backoffs) = Default::default();
+        Self(Arc::new(FallbackState { transports, rooms, skipped, backoffs }))
     }
 }
 
-impl Transport for Ranked {
+impl Transport for FallbackTransport {
     fn endpoints(&self) -> Vec<Endpoint> {
         self.0.transports.iter().flat_map(|(_, transport)| transport.endpoints()).collect()
     }
@@ -70,9 +71,9 @@ impl Transport for Ranked {
             return done(Err(self.0.nothing_in_common(&read)));
         };
         if best > 0 {
-            self.0.pass_over(&read, best - 1, best, None);
+            self.0.skip(&read, best - 1, best, None);
         }
-        common.retain(|&at| at == last || !self.0.is_passed_over(&read, at));
+        common.retain(|&at| at == last || !self.0.is_skipped(&read, at));
         self.0.read_on_first(common, read, done);
     }
 
@@ -82,50 +83,51 @@ impl Transport for Ranked {
     }
 }
 
-impl Shared {
+impl FallbackState {
     /// Reads through the first of `choices`, and through the next if a link fails.
     fn read_on_first(self: &Arc<Self>, mut choices: Vec<usize>, read: Read, done: ReadDone) {
         let first = choices.remove(0);
         let Some(&next) = choices.first() else { return self.read_on_last(first, read, done) };
-        let (shared, again) = (Arc::downgrade(self), read.clone());
+        let (state, again) = (Arc::downgrade(self), read.clone());
         let repeat = move |result: Result<usize, ReadError>| {
             let Err(ReadError::Unreachable(cause) | ReadError::Link(cause)) = &result else { return done(result) };
-            let Some(shared) = shared.upgrade() else { return done(result) };
-            shared.pass_over(&again, first, next, Some(cause));
+            let Some(state) = state.upgrade() else { return done(result) };
+            state.skip(&again, first, next, Some(cause));
             let room = again.room;
-            let is_fenced = || !shared.rooms.lock().unwrap().contains(&room);
+            let is_fenced = || !state.rooms.lock().unwrap().contains(&room);
             if is_fenced() {
                 return done(Err(ReadError::Fenced));
             }
-            shared.read_on_first(choices, again, done);
-            // A fence that came just now may have missed the new read.
+            state.read_on_first(choices, again, done);
+            // A concurrent fence may have missed the new read.
             if is_fenced() {
-                shared.transports[next].1.fence(room);
+                state.transports[next].1.fence(room);
             }
         };
         self.read_on(first, read, Box::new(repeat));
     }
 
-    /// With no other transport left, a peer that cannot be dialled would cost every hand-off the dial's timeout.
+    /// Reads through the last transport, with a backoff. Without one, a peer that cannot be dialled would cost every
+    /// hand-off the dial's timeout.
     fn read_on_last(self: &Arc<Self>, index: usize, read: Read, done: ReadDone) {
         let Some(peer) = peer_of(&read) else { return self.read_on(index, read, done) };
-        let last = self.silent.lock().unwrap().get(&peer).copied();
-        if last.is_some_and(|(since, pause)| since.elapsed() < pause) {
+        let last = self.backoffs.lock().unwrap().get(&peer).copied();
+        if last.is_some_and(|(since, backoff)| since.elapsed() < backoff) {
             return done(Err(ReadError::Unreachable(io::Error::other("it did not answer when it was last dialled"))));
         }
-        let shared = Arc::downgrade(self);
+        let state = Arc::downgrade(self);
         let note = move |result: Result<usize, ReadError>| {
-            if let Some(shared) = shared.upgrade() {
-                let mut silent = shared.silent.lock().unwrap();
+            if let Some(state) = state.upgrade() {
+                let mut backoffs = state.backoffs.lock().unwrap();
                 match &result {
                     Err(ReadError::Unreachable(cause)) if cause.kind() == io::ErrorKind::TimedOut => {
-                        silent.retain(|_, (since, _)| since.elapsed() < 2 * PASS_OVER);
-                        silent.insert(
+                        backoffs.retain(|_, (since, _)| since.elapsed() < 2 * SKIP_DURATION);
+                        backoffs.insert(
                             peer,
-                            (Instant::now(), last.map_or(FIRST_PAUSE, |(_, pause)| PASS_OVER.min(2 * pause))),
+                            (Instant::now(), last.map_or(FIRST_BACKOFF, |(_, backoff)| SKIP_DURATION.min(2 * backoff))),
                         );
                     }
-                    Ok(_) => _ = silent.remove(&peer),
+                    Ok(_) => _ = backoffs.remove(&peer),
                     Err(_) => {}
                 }
             }
@@ -145,10 +147,11 @@ impl Shared {
         transport.read(read, Box::new(count));
     }
 
-    /// Notes that the read's peer is read through transport `taken`, because `better` is not offered or has failed.
-    fn pass_over(&self, read: &Read, better: usize, taken: usize, failure: Option<&io::Error>) {
+    /// Records, and logs once, that the peer is read through transport `taken`, because `better` is not offered or has
+    /// failed.
+    fn skip(&self, read: &Read, better: usize, taken: usize, failure: Option<&io::Error>) {
         let Some(peer) = peer_of(read) else { return };
-        let mut peers = self.passed_over.lock().unwrap();
+        let mut peers = self.skipped.lock().unwrap();
         if peers.len() == MAX_REMEMBERED_PEERS {
             peers.clear();
         }
@@ -164,9 +167,9 @@ impl Shared {
         }
     }
 
-    fn is_passed_over(&self, read: &Read, transport: usize) -> bool {
-        let failed = peer_of(read).and_then(|peer| *self.passed_over.lock().unwrap().get(&(peer, transport))?);
-        failed.is_some_and(|at| at.elapsed() < PASS_OVER)
+    fn is_skipped(&self, read: &Read, transport: usize) -> bool {
+        let failed = peer_of(read).and_then(|peer| *self.skipped.lock().unwrap().get(&(peer, transport))?);
+        failed.is_some_and(|at| at.elapsed() < SKIP_DURATION)
     }
 
     fn nothing_in_common(&self, read: &Read) -> ReadError {
@@ -183,7 +186,7 @@ impl Shared {
     }
 }
 
-/// A worker is known by the first port of its first rank.
+/// Identifies a worker by the first port of its first rank.
 fn peer_of(read: &Read) -> Option<SocketAddr> {
     Some(read.holders.first()?.endpoints.first()?.address)
 }
@@ -197,7 +200,7 @@ mod tests {
 
     type Drained = Box<dyn FnOnce() + Send>;
 
-    /// Keeps what it is asked to finish, for the test to do so.
+    /// A transport that keeps its callbacks, so that the test decides when and how each operation ends.
     #[derive(Clone)]
     struct Fake {
         kind: TransportKind,
@@ -236,16 +239,16 @@ mod tests {
         Fake { kind, reads: Arc::default(), revocations: Arc::default() }
     }
 
-    fn auto() -> (Ranked, Fake, Fake) {
+    fn auto() -> (FallbackTransport, Fake, Fake) {
         let (rdma, tcp) = (fake(TransportKind::Rdma), fake(TransportKind::Tcp));
-        (Ranked::new(vec![Box::new(rdma.clone()), Box::new(tcp.clone())]), rdma, tcp)
+        (FallbackTransport::new(vec![Box::new(rdma.clone()), Box::new(tcp.clone())]), rdma, tcp)
     }
 
-    fn read(ranked: &Ranked, peer: &dyn Transport) -> mpsc::Receiver<Result<usize, ReadError>> {
+    fn read(fallback: &FallbackTransport, peer: &dyn Transport) -> mpsc::Receiver<Result<usize, ReadError>> {
         let holders = Arc::new([Holder { endpoints: peer.endpoints(), layouts: PerGroup::new() }]);
         let (sender, result) = mpsc::channel();
         let read = Read { room: RoomId(1), export: EXPORT, holders, layers: 0..1, pages: PerGroup::new() };
-        ranked.read(read, Box::new(move |result| sender.send(result).unwrap()));
+        fallback.read(read, Box::new(move |result| sender.send(result).unwrap()));
         result
     }
 
@@ -255,8 +258,8 @@ mod tests {
 
     #[test]
     fn rdma_is_taken_when_both_ends_have_it_and_only_a_failed_link_is_tried_again() {
-        let (ranked, rdma, tcp) = auto();
-        let (both, only_tcp) = (read(&ranked, &ranked), read(&ranked, &tcp));
+        let (fallback, rdma, tcp) = auto();
+        let (both, only_tcp) = (read(&fallback, &fallback), read(&fallback, &tcp));
         rdma.finish(Err(ReadError::Refused));
         tcp.finish(Ok(2));
         assert!(matches!((both.try_recv(), only_tcp.try_recv()), (Ok(Err(ReadError::Refused)), Ok(Ok(2)))));
@@ -264,11 +267,11 @@ mod tests {
 
     #[test]
     fn when_rdma_cannot_connect_the_read_and_those_after_it_take_tcp() {
-        let (ranked, rdma, tcp) = auto();
-        let first = read(&ranked, &ranked);
+        let (fallback, rdma, tcp) = auto();
+        let first = read(&fallback, &fallback);
         rdma.finish(unreachable());
         tcp.finish(Ok(1));
-        let second = read(&ranked, &ranked);
+        let second = read(&fallback, &fallback);
         tcp.finish(Ok(2));
         assert!(matches!((first.try_recv(), second.try_recv()), (Ok(Ok(1)), Ok(Ok(2)))));
     }
@@ -276,9 +279,9 @@ mod tests {
     #[test]
     fn of_three_transports_each_is_passed_over_only_for_its_own_failure() {
         let fakes = [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp].map(fake);
-        let ranked = Ranked::new(fakes.iter().map(|fake| Box::new(fake.clone()) as _).collect());
+        let fallback = FallbackTransport::new(fakes.iter().map(|fake| Box::new(fake.clone()) as _).collect());
         for tried in [&fakes[..2], &fakes[1..2], &fakes[1..], &fakes[2..]] {
-            let (result, (last, failing)) = (read(&ranked, &ranked), tried.split_last().unwrap());
+            let (result, (last, failing)) = (read(&fallback, &fallback), tried.split_last().unwrap());
             failing.iter().for_each(|fake| fake.finish(unreachable()));
             last.finish(Ok(1));
             assert!(matches!(result.try_recv(), Ok(Ok(1))));
@@ -287,27 +290,27 @@ mod tests {
 
     #[test]
     fn a_peer_that_no_transport_can_dial_is_not_dialled_for_the_next_read() {
-        let (ranked, rdma, tcp) = auto();
-        let first = read(&ranked, &ranked);
+        let (fallback, rdma, tcp) = auto();
+        let first = read(&fallback, &fallback);
         [rdma, tcp].iter().for_each(|transport| transport.finish(unreachable()));
-        for result in [first, read(&ranked, &ranked)] {
+        for result in [first, read(&fallback, &fallback)] {
             assert!(matches!(result.try_recv(), Ok(Err(ReadError::Unreachable(_)))));
         }
     }
 
     #[test]
     fn a_read_is_not_repeated_after_its_fence() {
-        let (ranked, rdma, _) = auto();
-        let result = read(&ranked, &ranked);
-        ranked.fence(RoomId(1));
+        let (fallback, rdma, _) = auto();
+        let result = read(&fallback, &fallback);
+        fallback.fence(RoomId(1));
         rdma.finish(unreachable());
         assert!(matches!(result.try_recv(), Ok(Err(ReadError::Fenced))));
     }
 
     #[test]
     fn pages_are_given_back_only_when_every_transport_has_drained() {
-        let ((ranked, rdma, tcp), (sender, drained)) = (auto(), mpsc::channel());
-        ranked.revoke(EXPORT, Box::new(move || sender.send(()).unwrap()));
+        let ((fallback, rdma, tcp), (sender, drained)) = (auto(), mpsc::channel());
+        fallback.revoke(EXPORT, Box::new(move || sender.send(()).unwrap()));
         for transport in [tcp, rdma] {
             assert!(drained.try_recv().is_err());
             transport.revocations.lock().unwrap().pop().unwrap()();

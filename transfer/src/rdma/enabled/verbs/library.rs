@@ -13,7 +13,7 @@ macro_rules! library {
             _loaded: libloading::Library,
         }
 
-        // Each signature must be the header's. A constant that nothing uses links nothing.
+        // Checks each signature against the header. An unused constant adds no link-time dependency.
         $(const _: unsafe extern "C" fn($($argument),*) $(-> $result)? = $name;)*
 
         fn load() -> Result<Library, libloading::Error> {

@@ -10,18 +10,19 @@ use baton_hicache::{Run, Span, trailer};
 
 use super::lanes::{Lanes, PROBE_BYTES};
 use super::nics::{Arena, Nics};
-use super::verbs::{Role, Work};
+use super::verbs::{Role, WorkRequest};
 use super::wire::{self, Piece, Request, Welcome};
 use crate::pipes::{closed, stalled};
 use crate::{PageRead, ReadError, codec};
 
-/// A NIC flushes a halted queue pair at once. One that does not is still stopped by destroying the pair.
+/// How long to wait for a halted queue pair to flush. A NIC does that at once, and if it does not, destroying the pair
+/// still stops it.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// After an error it is of no more use. Once it is dropped, nothing more lands.
+/// A link must not be used after an error. Once it is dropped, the NIC writes nothing more.
 pub struct ReaderLink {
     lanes: Lanes,
-    /// Which lanes have a chain that is not over.
+    /// Which lanes have a chain of READs in flight.
     busy: Vec<bool>,
     /// Where the search for a free lane starts, so that small reads use every NIC too.
     next_lane: usize,
@@ -31,7 +32,7 @@ pub struct ReaderLink {
     timeout: Duration,
 }
 
-/// What one fetch fills.
+/// The destination of one fetch.
 struct Target<'a> {
     group: usize,
     arena: &'a Arena,
@@ -49,13 +50,13 @@ impl ReaderLink {
             return Err(codec::invalid("the peer has other layer groups"));
         }
         let lanes = Lanes::new(nics, holder.nics, Role::Reader(wire::MAX_BATCH_PIECES))?;
-        lanes.connect(&holder.lanes.iter().map(|lane| lane.end).collect::<Vec<_>>())?;
-        wire::send(&stream, &lanes.all.iter().map(|lane| lane.pair.end).collect::<Vec<_>>())?;
+        lanes.connect(&holder.lanes.iter().map(|lane| lane.info).collect::<Vec<_>>())?;
+        wire::send(&stream, &lanes.all.iter().map(|lane| lane.pair.info).collect::<Vec<_>>())?;
         wire::receive::<bool>(&stream)?;
         let busy = vec![false; lanes.all.len()];
         let mut link = Self { lanes, busy, next_lane: 0, holder, nics: Arc::clone(nics), stream, timeout };
         for (index, (lane, theirs)) in link.lanes.all.iter().zip(&link.holder.lanes).enumerate() {
-            let probe = Work { from: 0, to: 0, len: PROBE_BYTES };
+            let probe = WorkRequest { from: 0, to: 0, len: PROBE_BYTES };
             // SAFETY: the buffer is the lane's own, and is not looked at while the lane is busy.
             unsafe { lane.pair.read(index as u32, theirs.buffer, &lane.buffer.region, &[probe]) }?;
             link.busy[index] = true;
@@ -66,16 +67,17 @@ impl ReaderLink {
         Ok(link)
     }
 
-    /// Asks the holder's leave to read, and waits that long for its answer.
-    pub fn open(&self, request: &Request, patience: Duration) -> Result<(), ReadError> {
-        self.stream.set_read_timeout(Some(patience))?;
+    /// Asks the holder's permission to read, and waits at most `timeout` for the answer.
+    pub fn open(&self, request: &Request, timeout: Duration) -> Result<(), ReadError> {
+        self.stream.set_read_timeout(Some(timeout))?;
         wire::send(&self.stream, request)?;
         let is_allowed = wire::receive(&self.stream)?;
         self.stream.set_read_timeout(Some(self.timeout))?;
         if is_allowed { Ok(()) } else { Err(ReadError::Refused) }
     }
 
-    /// Reads and checks what was opened. On an error the link is gone by the time that this returns.
+    /// Reads and checks the pages that [`Self::open`] asked for. On an error, the link is destroyed before this
+    /// returns.
     ///
     /// # Safety
     /// Nothing else may use those runs of the destination pages until this returns.
@@ -105,7 +107,8 @@ impl ReaderLink {
                 match target.arena.regions {
                     None => self.unstage(lane, &target, &carried[lane])?,
                     Some(_) if target.arena.memory.is_host() => target.check(&carried[lane])?,
-                    // A kernel's launch takes longer than a batch does, and the kernel is far faster than the NIC.
+                    // Launching a GPU check takes longer than receiving a batch, and the check is far faster than the
+                    // NIC. So one launch at the end checks everything.
                     Some(_) => unchecked.append(&mut carried[lane]),
                 }
             }
@@ -132,9 +135,9 @@ impl ReaderLink {
             let from = source.map_or(packed, |_| page.wrapping_add(piece.run.src));
             let to = destination.map_or(packed, |_| target.span(piece).offset);
             packed += piece.run.len;
-            Work { from, to, len: piece.run.len }
+            WorkRequest { from, to, len: piece.run.len }
         };
-        let chain: Vec<Work> = batch.iter().map(work).collect();
+        let chain: Vec<WorkRequest> = batch.iter().map(work).collect();
         let (from, to) = (source.unwrap_or(theirs.buffer), destination.unwrap_or(&lane.buffer.region));
         // SAFETY: the caller has the destination to itself, and the buffer is not looked at while the lane is busy.
         unsafe { lane.pair.read(index as u32, from, to, &chain) }?;
@@ -163,14 +166,19 @@ impl ReaderLink {
 
     /// Sleeps until some lane's chain has landed, and returns that lane.
     ///
-    /// The holder says nothing meanwhile, so a readable connection is a closed one: by a fence, a revocation or a death.
+    /// The holder sends nothing meanwhile, so a readable connection has been closed: by a fence, a revocation or the
+    /// peer's death.
     fn wait(&mut self) -> io::Result<usize> {
         let (deadline, stream) = (Instant::now() + self.timeout, Arc::clone(&self.stream));
         self.next_completion(deadline, Some(stream.as_fd()))?
     }
 
-    /// The inner error is a chain's, and the outer one means that there is no news.
-    fn next_completion(&mut self, deadline: Instant, alarm: Option<BorrowedFd<'_>>) -> io::Result<io::Result<usize>> {
+    /// The inner error is a chain's failure. The outer error means that no completion came.
+    fn next_completion(
+        &mut self,
+        deadline: Instant,
+        connection: Option<BorrowedFd<'_>>,
+    ) -> io::Result<io::Result<usize>> {
         let (queues, mut is_armed) = (&self.lanes.completions, false);
         loop {
             if let Some(completion) = queues.iter().find_map(|queue| queue.poll().transpose()).transpose()? {
@@ -179,7 +187,7 @@ impl ReaderLink {
                 return Ok(completion.outcome.map(|()| lane));
             }
             if is_armed {
-                sleep(alarm, queues.iter().map(|queue| queue.bell()), deadline)?;
+                sleep(connection, queues.iter().map(|queue| queue.event_fd()), deadline)?;
             } else {
                 queues.iter().try_for_each(|queue| queue.arm())?;
             }
@@ -190,7 +198,7 @@ impl ReaderLink {
     #[cfg(test)]
     pub(super) fn write_to_holder(&mut self) -> io::Result<usize> {
         let (lane, arena) = (&self.lanes.all[0], self.holder.lanes[0].arenas[0].expect("the holder is not staged"));
-        lane.pair.write(0, arena, &lane.buffer.region, &[Work { from: 0, to: 0, len: PROBE_BYTES }])?;
+        lane.pair.write(0, arena, &lane.buffer.region, &[WorkRequest { from: 0, to: 0, len: PROBE_BYTES }])?;
         self.busy[0] = true;
         self.wait()
     }
@@ -227,14 +235,14 @@ impl Target<'_> {
     }
 }
 
-/// Returns when a bell rings or a signal comes. Fails at the deadline, or when `alarm` is readable.
+/// Returns when a completion event or a signal comes. Fails at the deadline, or when `connection` is readable.
 fn sleep<'a>(
-    alarm: Option<BorrowedFd<'a>>,
-    bells: impl Iterator<Item = BorrowedFd<'a>>,
+    connection: Option<BorrowedFd<'a>>,
+    event_fds: impl Iterator<Item = BorrowedFd<'a>>,
     deadline: Instant,
 ) -> io::Result<()> {
     let watch = |file: BorrowedFd<'_>| libc::pollfd { fd: file.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    let mut files: Vec<_> = alarm.into_iter().chain(bells).map(watch).collect();
+    let mut files: Vec<_> = connection.into_iter().chain(event_fds).map(watch).collect();
     let left = deadline.checked_duration_since(Instant::now()).ok_or_else(stalled)?;
     let milliseconds = i32::try_from(left.as_millis() + 1).unwrap_or(i32::MAX);
     // SAFETY: the list has that many entries.
@@ -242,5 +250,5 @@ fn sleep<'a>(
         let error = io::Error::last_os_error();
         return if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) };
     }
-    if alarm.is_some() && files[0].revents != 0 { Err(closed()) } else { Ok(()) }
+    if connection.is_some() && files[0].revents != 0 { Err(closed()) } else { Ok(()) }
 }

@@ -1,4 +1,5 @@
-//! Pulls pages. Each room has a thread, and a link while it reads, so no transfer waits behind another.
+//! The reader's side. Each room has a thread, and a link of its own while it reads, so no transfer waits behind
+//! another.
 
 use std::collections::HashMap;
 use std::io;
@@ -9,29 +10,29 @@ use std::time::{Duration, Instant};
 use super::nics::Nics;
 use super::reader::ReaderLink;
 use super::wire::{self, Request};
-use crate::pipes::{Fetch, PROMPTLY};
+use crate::pipes::{HANDSHAKE_TIMEOUT, PageFetch};
 use crate::protocol::{RoomId, TransportKind};
 use crate::secret::Side;
 use crate::{Read, ReadDone, ReadError, TransportConfig};
 
-/// An unused link is not trusted for longer than this.
-pub const KEEP_IDLE: Duration = Duration::from_secs(60);
+/// An idle link is reused for at most this long.
+pub const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
 const MAX_IDLE_LINKS: usize = 32;
 
 pub struct Client {
-    pub(super) pool: Arc<Pool>,
+    pub(super) pool: Arc<LinkPool>,
     rooms: Mutex<HashMap<RoomId, Room>>,
 }
 
-/// What every room shares.
-pub(super) struct Pool {
+/// The idle links and the settings that every room shares.
+pub(super) struct LinkPool {
     config: TransportConfig,
     nics: Arc<Nics>,
     /// Oldest first.
     pub(super) idle: Mutex<Vec<(SocketAddr, Instant, ReaderLink)>>,
 }
 
-/// Dropping it is the fence: the link is cut, what is queued fails, and the thread ends.
+/// The handle to a room's thread. Dropping it is the fence: the link is closed, queued reads fail, and the thread ends.
 struct Room {
     queue: mpsc::Sender<(Read, ReadDone)>,
     fence: Arc<Mutex<Fence>>,
@@ -45,7 +46,7 @@ struct Fence {
 
 impl Client {
     pub fn new(config: TransportConfig, nics: Arc<Nics>) -> Self {
-        Self { pool: Arc::new(Pool { config, nics, idle: Mutex::default() }), rooms: Mutex::default() }
+        Self { pool: Arc::new(LinkPool { config, nics, idle: Mutex::default() }), rooms: Mutex::default() }
     }
 
     pub fn read(&self, read: Read, done: ReadDone) {
@@ -61,15 +62,15 @@ impl Client {
     }
 }
 
-impl Pool {
+impl LinkPool {
     fn take(&self, peer: SocketAddr) -> Option<ReaderLink> {
         let mut idle = self.idle.lock().unwrap();
-        idle.retain(|(_, since, _)| since.elapsed() < KEEP_IDLE);
+        idle.retain(|(_, since, _)| since.elapsed() < MAX_IDLE_TIME);
         let newest = idle.iter().rposition(|(other, ..)| *other == peer)?;
         Some(idle.remove(newest).2)
     }
 
-    fn keep(&self, peer: SocketAddr, link: ReaderLink) {
+    fn put_back(&self, peer: SocketAddr, link: ReaderLink) {
         let mut idle = self.idle.lock().unwrap();
         if idle.len() == MAX_IDLE_LINKS {
             idle.remove(0);
@@ -79,15 +80,15 @@ impl Pool {
 }
 
 impl Room {
-    fn start(pool: Arc<Pool>) -> Self {
+    fn start(pool: Arc<LinkPool>) -> Self {
         let (queue, reads) = mpsc::channel::<(Read, ReadDone)>();
         let fence = Arc::default();
-        let mut puller = Puller { pool, fence: Arc::clone(&fence), unreachable: None };
+        let mut reader = RoomReader { pool, fence: Arc::clone(&fence), unreachable: None };
         // If the thread cannot start, its queue closes and the reads fail.
         let _ = std::thread::Builder::new().name("rdma-read".into()).spawn(move || {
             for (read, done) in reads {
-                let result = puller.read(&read);
-                done(puller.watch(None).and(result));
+                let result = reader.read(&read);
+                done(reader.set_active_stream(None).and(result));
             }
         });
         Self { queue, fence }
@@ -104,20 +105,21 @@ impl Drop for Room {
     }
 }
 
-struct Puller {
-    pool: Arc<Pool>,
+struct RoomReader {
+    pool: Arc<LinkPool>,
     fence: Arc<Mutex<Fence>>,
-    /// Finding that there is no fabric takes seconds, which the reads that are queued need not each spend.
+    /// The last peer that could not be reached, and why. Finding that there is no fabric takes seconds, so the queued
+    /// reads fail without trying again.
     unreachable: Option<(SocketAddr, String)>,
 }
 
-impl Puller {
+impl RoomReader {
     fn read(&mut self, read: &Read) -> Result<usize, ReadError> {
         let (pool, mut bytes) = (Arc::clone(&self.pool), 0);
         for (group, (memory, pages)) in pool.config.memory.iter().zip(&read.pages).enumerate() {
             for (peer, runs) in read.parts(TransportKind::Rdma, group, memory.layout())? {
                 for pages in pages.chunks(wire::MAX_FETCH_PAGES) {
-                    let request = Request::Open(Fetch {
+                    let request = Request::Open(PageFetch {
                         export: read.export,
                         group,
                         pages: pages.iter().map(|page| page.src).collect(),
@@ -126,8 +128,8 @@ impl Puller {
                     // SAFETY: the read's lease holds these pages, which are still filling: no step uses them, and no
                     // other read of the room covers these tiles.
                     let link = unsafe { self.open(peer, &request)?.pull(group, pages, &runs) }?;
-                    self.watch(None)?;
-                    pool.keep(peer, link);
+                    self.set_active_stream(None)?;
+                    pool.put_back(peer, link);
                     bytes += pages.len() * runs.iter().map(|run| run.len).sum::<usize>();
                 }
             }
@@ -135,15 +137,15 @@ impl Puller {
         Ok(bytes)
     }
 
-    /// A link on which the holder has allowed `request`.
+    /// Returns a link on which the holder has allowed `request`.
     fn open(&mut self, peer: SocketAddr, request: &Request) -> Result<ReaderLink, ReadError> {
         let timeout = self.pool.config.timeout;
-        self.watch(None)?;
+        self.set_active_stream(None)?;
         if let Some(link) = self.pool.take(peer) {
-            self.watch(Some(&link.stream))?;
-            match link.open(request, PROMPTLY.min(timeout)) {
-                // The network or a restart may have closed it while it was idle, and need not have said so.
-                Err(ReadError::Link(_)) => self.watch(None)?,
+            self.set_active_stream(Some(&link.stream))?;
+            match link.open(request, HANDSHAKE_TIMEOUT.min(timeout)) {
+                // The network or a restart may have closed the link silently while it was idle.
+                Err(ReadError::Link(_)) => self.set_active_stream(None)?,
                 answer => return answer.map(|()| link),
             }
         }
@@ -158,15 +160,15 @@ impl Puller {
     }
 
     fn dial(&self, peer: SocketAddr) -> io::Result<ReaderLink> {
-        let Pool { config, nics, .. } = &*self.pool;
-        let stream = Arc::new(TcpStream::connect_timeout(&peer, PROMPTLY.min(config.timeout))?);
-        self.watch(Some(&stream)).map_err(io::Error::other)?;
-        wire::greet(&stream, config, Side::Dialer)?;
+        let LinkPool { config, nics, .. } = &*self.pool;
+        let stream = Arc::new(TcpStream::connect_timeout(&peer, HANDSHAKE_TIMEOUT.min(config.timeout))?);
+        self.set_active_stream(Some(&stream)).map_err(io::Error::other)?;
+        wire::handshake(&stream, config, Side::Dialer)?;
         ReaderLink::connect(nics, stream, config.timeout)
     }
 
-    /// Names the connection that a fence must cut, or none.
-    fn watch(&self, stream: Option<&Arc<TcpStream>>) -> Result<(), ReadError> {
+    /// Sets the connection that a fence must close, if any. Fails if the room is already fenced.
+    fn set_active_stream(&self, stream: Option<&Arc<TcpStream>>) -> Result<(), ReadError> {
         let mut fence = self.fence.lock().unwrap();
         fence.stream = stream.cloned();
         if fence.raised { Err(ReadError::Fenced) } else { Ok(()) }

@@ -15,16 +15,30 @@ use tokio::time::{Instant, timeout_at};
 
 pub use self::endpoint::Traffic;
 use crate::secret::Side;
-use crate::{ControlConfig, Format, codec};
+use crate::{ClusterSecret, Format, codec};
 
-/// Nothing refuses a UDP packet, so this is how long it takes to learn that nobody is there.
+/// UDP has no refused connection, so this is how long it takes to learn that nobody is listening.
 const DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
-/// How long rooms wait for a peer that did not answer its last dial. The dial goes on without them.
-const REDIAL_PATIENCE: Duration = Duration::from_millis(50);
-/// How long after its last dial such a peer is remembered.
+/// How long rooms wait for a peer that did not answer its last dial. The dial continues in the background.
+const REDIAL_TIMEOUT: Duration = Duration::from_millis(50);
+/// How long after its last dial an unresponsive peer is remembered.
 const SILENT_PEER_MEMORY: Duration = Duration::from_secs(3600);
 
-/// The first frame each way. Its encoding is the same in every version, so that any two can name their difference.
+/// The settings of a QUIC endpoint: the control channel's, or the QUIC transport's.
+#[derive(Clone, Debug)]
+pub struct QuicConfig {
+    /// The UDP address that it listens on and dials from.
+    pub bind: SocketAddr,
+    /// The secret that both ends of every connection must prove.
+    pub secret: ClusterSecret,
+    /// The format that both ends of every connection must have.
+    pub format: Format,
+    /// A peer that is silent for this long is dead. Live peers send keep-alives.
+    pub idle_timeout: Duration,
+}
+
+/// The first frame in each direction. Its encoding is the same in every version, so that any two versions can name
+/// their difference.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     pub proof: [u8; 32],
@@ -33,17 +47,17 @@ pub struct Hello {
 
 pub type Stream = (quinn::SendStream, quinn::RecvStream);
 
-/// One dial, whose outcome every room that waited for it shares.
+/// One connection attempt. Every room that waits for it shares its outcome.
 #[derive(Clone)]
 struct Dial {
     began: Instant,
-    /// Whether the dial before it had no answer.
+    /// Whether the previous dial to this peer timed out.
     is_redial: bool,
     outcome: watch::Receiver<Option<io::Result<Connection>>>,
 }
 
 impl Dial {
-    /// Whether it is in progress, or gave a connection that is still open.
+    /// Whether the dial is in progress, or gave a connection that is still open.
     fn is_alive(&self) -> bool {
         self.outcome.borrow().as_ref().is_none_or(|it| it.as_ref().is_ok_and(|link| link.close_reason().is_none()))
     }
@@ -53,7 +67,7 @@ impl Dial {
     }
 
     async fn connection(mut self) -> io::Result<Connection> {
-        let deadline = self.began + if self.is_redial { REDIAL_PATIENCE } else { 2 * DIAL_TIMEOUT };
+        let deadline = self.began + if self.is_redial { REDIAL_TIMEOUT } else { 2 * DIAL_TIMEOUT };
         let outcome = timeout_at(deadline, self.outcome.wait_for(Option::is_some)).await;
         match outcome.ok().and_then(Result::ok).as_deref() {
             Some(Some(Ok(connection))) => Ok(connection.clone()),
@@ -63,16 +77,17 @@ impl Dial {
     }
 }
 
-pub struct Links {
-    config: ControlConfig,
+/// A QUIC endpoint, with at most one outgoing connection to each peer.
+pub struct QuicConnections {
+    config: QuicConfig,
     endpoint: Endpoint,
     address: SocketAddr,
     dials: Mutex<HashMap<SocketAddr, Dial>>,
 }
 
-impl Links {
-    pub fn bind(config: ControlConfig, traffic: Traffic) -> io::Result<Self> {
-        let endpoint = endpoint::bind(config.bind, config.silence, traffic)?;
+impl QuicConnections {
+    pub fn bind(config: QuicConfig, traffic: Traffic) -> io::Result<Self> {
+        let endpoint = endpoint::bind(config.bind, config.idle_timeout, traffic)?;
         Ok(Self { address: endpoint.local_addr()?, config, endpoint, dials: Mutex::default() })
     }
 
@@ -89,15 +104,15 @@ impl Links {
         Ok(self.live_dial(peer).connection().await?.open_bi().await?)
     }
 
-    /// The dial that rooms with `peer` share, which it starts if there is none.
+    /// Returns the live dial to `peer`, and starts one if there is none.
     fn live_dial(self: &Arc<Self>, peer: SocketAddr) -> Dial {
         let mut dials = self.dials.lock().unwrap();
         let last = dials.get(&peer);
         if let Some(dial) = last.filter(|dial| dial.is_alive()) {
             return dial.clone();
         }
-        let (links, (sender, outcome)) = (Arc::clone(self), watch::channel(None));
-        tokio::spawn(async move { sender.send(Some(within(DIAL_TIMEOUT, links.dial(peer)).await)).is_ok() });
+        let (connections, (sender, outcome)) = (Arc::clone(self), watch::channel(None));
+        tokio::spawn(async move { sender.send(Some(within(DIAL_TIMEOUT, connections.dial(peer)).await)).is_ok() });
         let dial = Dial { began: Instant::now(), is_redial: last.is_some_and(Dial::had_no_answer), outcome };
         dials.retain(|_, dial| dial.is_alive() || dial.had_no_answer() && dial.began.elapsed() < SILENT_PEER_MEMORY);
         dials.insert(peer, dial.clone());
@@ -106,7 +121,7 @@ impl Links {
 
     async fn dial(&self, peer: SocketAddr) -> io::Result<Connection> {
         let connection = self.endpoint.connect(peer, endpoint::SERVER_NAME).map_err(io::Error::other)?.await?;
-        let challenge = endpoint::binding(&connection)?;
+        let challenge = endpoint::channel_binding(&connection)?;
         let (mut send, mut receive) = connection.open_bi().await?;
         send.write_all(&self.hello(Side::Dialer, &challenge)).await?;
         let hello: Hello = codec::read_async(&mut receive, codec::MAX_HELLO_BYTES).await.map_err(|error| {
@@ -122,40 +137,40 @@ impl Links {
         Ok(connection)
     }
 
-    /// Gives `host` every stream that a member opens, until the links are closed.
-    pub async fn accept(self: Arc<Self>, host: impl Fn(SocketAddr, Stream) + Send + Sync + 'static) {
-        let host = Arc::new(host);
+    /// Gives `on_stream` every stream that an authenticated peer opens, until the endpoint is closed.
+    pub async fn accept(self: Arc<Self>, on_stream: impl Fn(SocketAddr, Stream) + Send + Sync + 'static) {
+        let on_stream = Arc::new(on_stream);
         while let Some(incoming) = self.endpoint.accept().await {
-            let (links, host) = (Arc::clone(&self), Arc::clone(&host));
+            let (connections, on_stream) = (Arc::clone(&self), Arc::clone(&on_stream));
             tokio::spawn(async move {
-                let Some(connection) = links.admit(incoming).await else { return };
+                let Some(connection) = connections.accept_connection(incoming).await else { return };
                 while let Ok(stream) = connection.accept_bi().await {
-                    host(connection.remote_address(), stream);
+                    on_stream(connection.remote_address(), stream);
                 }
             });
         }
     }
 
-    /// The connection, if the dialer is a member with our format.
-    async fn admit(&self, incoming: quinn::Incoming) -> Option<Connection> {
+    /// Returns the connection, if the dialer proves the secret and has our format.
+    async fn accept_connection(&self, incoming: quinn::Incoming) -> Option<Connection> {
         let peer = incoming.remote_address();
-        let admitted = within(self.config.silence, async { self.greet(incoming.await?).await }).await;
+        let admitted = within(self.config.idle_timeout, async { self.handshake(incoming.await?).await }).await;
         admitted.inspect_err(|error| tracing::warn!("refused the worker at {peer}: {error}")).ok()
     }
 
-    async fn greet(&self, connection: Connection) -> io::Result<Connection> {
-        let challenge = endpoint::binding(&connection)?;
+    async fn handshake(&self, connection: Connection) -> io::Result<Connection> {
+        let challenge = endpoint::channel_binding(&connection)?;
         let (mut send, mut receive) = connection.accept_bi().await?;
         let hello: Hello = codec::read_async(&mut receive, codec::MAX_HELLO_BYTES).await?;
         if let Err(error) = self.config.secret.verify(Side::Dialer, &challenge, hello.proof) {
             connection.close(1u32.into(), error.to_string().as_bytes());
             return Err(error);
         }
-        endpoint::trust(&connection);
+        endpoint::allow_streams(&connection);
         send.write_all(&self.hello(Side::Listener, &challenge)).await?;
         if let Err(mismatch) = self.config.format.check(&hello.format) {
             // The dialer hangs up once it has read our format and named the difference for itself.
-            let _ = tokio::time::timeout(self.config.silence / 2, connection.closed()).await;
+            let _ = tokio::time::timeout(self.config.idle_timeout / 2, connection.closed()).await;
             return Err(io::Error::other(mismatch));
         }
         Ok(connection)

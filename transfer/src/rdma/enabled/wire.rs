@@ -1,17 +1,17 @@
-//! What crosses a link's TCP connection. Pages never do.
+//! The messages on a link's TCP connection. Pages never cross it.
 //!
 //! ```text
 //! both    prove the cluster secret
 //! reader  how many NICs it has
 //! holder  Welcome
-//! reader  an End for each lane
+//! reader  a QueuePairInfo for each lane
 //! holder  true
 //! reader  Open                   any number of times
 //! holder  true                   or false, and the link closes
 //! reader    Stage                for each batch, if the holder's arena is staged
 //! holder    true
 //! reader  Close                  once its READs are over
-//! holder  true                   once it has let go of the pages, so that their revocation does not cut the link
+//! holder  true                   once it has released the pages, so that their revocation does not close the link
 //! ```
 
 use std::io::{self, Write};
@@ -21,8 +21,8 @@ use baton_hicache::{PerGroup, Run};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::verbs::{End, Remote};
-use crate::pipes::{Fetch, PROMPTLY, closed, stalled};
+use super::verbs::{QueuePairInfo, RemoteRegion};
+use crate::pipes::{HANDSHAKE_TIMEOUT, PageFetch, closed, stalled};
 use crate::secret::Side;
 use crate::{TransportConfig, codec, tcp};
 
@@ -35,7 +35,7 @@ const MAX_FRAME_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub struct Welcome {
-    /// As many as both ends have.
+    /// How many NICs the link uses: as many as both ends have.
     pub nics: usize,
     pub page_bytes: PerGroup<usize>,
     pub lanes: Vec<HolderLane>,
@@ -43,17 +43,17 @@ pub struct Welcome {
 
 #[derive(Serialize, Deserialize)]
 pub struct HolderLane {
-    pub end: End,
-    pub buffer: Remote,
-    /// None where an arena is staged.
-    pub arenas: PerGroup<Option<Remote>>,
+    pub info: QueuePairInfo,
+    pub buffer: RemoteRegion,
+    /// `None` where an arena is staged.
+    pub arenas: PerGroup<Option<RemoteRegion>>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Asks to read, so that a revocation knows whom to cut off and wait for.
-    Open(Fetch),
-    /// Has the next batch copied to this lane's buffer.
+    /// Asks permission to read, so that a revocation knows whom to disconnect and wait for.
+    Open(PageFetch),
+    /// Asks the holder to copy the next batch to this lane's staging buffer.
     Stage(usize),
     Close,
 }
@@ -70,7 +70,7 @@ pub fn batch_bytes(tile_bytes: usize) -> usize {
     (BATCH_BYTES / tile_bytes).max(1) * tile_bytes
 }
 
-/// Divides `runs` of each of `pages` pages into batches. Both ends come to the same ones.
+/// Divides `runs` of each of `pages` pages into batches. Both ends compute the same batches.
 pub fn batches(pages: usize, runs: &[Run], tile_bytes: usize) -> impl Iterator<Item = Vec<Piece>> {
     let most = batch_bytes(tile_bytes);
     let cut = move |Run { src, dst, len }| {
@@ -88,11 +88,11 @@ pub fn batches(pages: usize, runs: &[Run], tile_bytes: usize) -> impl Iterator<I
     })
 }
 
-/// Readies a new connection, and proves the secret on it.
-pub fn greet(stream: &TcpStream, config: &TransportConfig, side: Side) -> io::Result<()> {
+/// Sets a new connection's socket options, and proves the secret on it.
+pub fn handshake(stream: &TcpStream, config: &TransportConfig, side: Side) -> io::Result<()> {
     stream.set_nodelay(true)?;
     stream.set_write_timeout(Some(config.timeout))?;
-    stream.set_read_timeout(Some(PROMPTLY.min(config.timeout)))?;
+    stream.set_read_timeout(Some(HANDSHAKE_TIMEOUT.min(config.timeout)))?;
     tcp::authenticate(stream, &config.secret, side, &[])?;
     stream.set_read_timeout(Some(config.timeout))
 }

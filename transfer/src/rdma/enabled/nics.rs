@@ -7,7 +7,7 @@ use std::sync::Arc;
 use baton_hicache::{Exposure, KvMemory, PerGroup};
 
 use super::verbs::{Device, Region, library};
-use crate::rdma::{Choice, Gpu, Port, RdmaOptions, Slot, ports};
+use crate::rdma::{Gpu, PciSlot, Port, PortChoice, RdmaOptions, ports};
 
 pub struct Nics {
     pub devices: Vec<Arc<Device>>,
@@ -15,7 +15,8 @@ pub struct Nics {
 }
 
 pub struct Arena {
-    /// One for each device, or none if the arena is staged. Before `memory`, which must outlive them.
+    /// The memory region on each device, or `None` if the arena is staged. Declared before `memory`, which must outlive
+    /// the regions.
     pub regions: Option<Vec<Region>>,
     pub memory: Arc<dyn KvMemory>,
 }
@@ -24,13 +25,13 @@ pub struct Arena {
 pub fn open(options: &RdmaOptions, gpu: Option<&Gpu>) -> io::Result<Vec<Arc<Device>>> {
     let ports = ports();
     if !ports.is_empty() {
-        // So that its absence is said once, not of every port.
+        // Loaded here, so that a missing library is reported once and not for every port.
         library()?;
     }
     let try_open = |port: &Port| Device::try_open(&port.device).map_err(|error| error.to_string());
     let choices =
         options.choose(&ports, gpu, &try_open).map_err(|fault| io::Error::new(io::ErrorKind::NotFound, fault))?;
-    let open = |choice: Choice| {
+    let open = |choice: PortChoice| {
         let port = choice.port.to_string();
         Device::open(choice).map_err(|error| io::Error::new(error.kind(), format!("{port}: {error}")))
     };
@@ -40,7 +41,7 @@ pub fn open(options: &RdmaOptions, gpu: Option<&Gpu>) -> io::Result<Vec<Arc<Devi
 impl Nics {
     pub fn new(options: &RdmaOptions, memory: &PerGroup<Arc<dyn KvMemory>>) -> io::Result<Self> {
         let place = memory.iter().find_map(|arena| arena.gpu());
-        let gpu = place.map(|place| Gpu { ordinal: place.ordinal, slot: Slot::at(&place.pci_address) });
+        let gpu = place.map(|place| Gpu { ordinal: place.ordinal, slot: PciSlot::at(&place.pci_address) });
         let devices = open(options, gpu.as_ref())?;
         let arenas = memory.iter().map(|memory| Arena::new(&devices, Arc::clone(memory))).collect::<io::Result<_>>()?;
         Ok(Self { devices, arenas })

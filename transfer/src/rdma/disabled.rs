@@ -1,29 +1,29 @@
-//! What a build without the cargo feature `rdma` has in place of the transport.
+//! The placeholder for the RDMA transport in a build without the cargo feature `rdma`.
 
 use std::io;
 
 use baton_hicache::{PageId, PerGroup};
 
-use super::{Choice, RdmaOptions};
+use super::{PortChoice, RdmaOptions};
 use crate::protocol::{Endpoint, ExportId, RoomId};
 use crate::{Read, ReadDone, Transport, TransportConfig};
 
-/// This build has none.
+/// It cannot be constructed in this build.
 pub enum RdmaTransport {}
 
 impl RdmaTransport {
-    /// Says how to get a build that has one.
+    /// Always fails, with an error that says how to build with RDMA.
     pub fn start(_: TransportConfig, _: RdmaOptions) -> io::Result<Self> {
-        Err(absent())
+        Err(not_built())
     }
 
-    /// As [`Self::start`].
-    pub fn probe(_: &RdmaOptions) -> io::Result<Vec<Choice>> {
-        Err(absent())
+    /// Always fails, like [`Self::start`].
+    pub fn probe(_: &RdmaOptions) -> io::Result<Vec<PortChoice>> {
+        Err(not_built())
     }
 }
 
-fn absent() -> io::Error {
+fn not_built() -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, "this build has no RDMA support: build with `--features rdma`")
 }
 

@@ -1,4 +1,5 @@
-//! The holder's end of a link. The NIC serves the READs, so this only admits readers, and stages what it must.
+//! The holder's end of a link. The NIC serves the READs, so this only admits readers, and stages the pages that the NIC
+//! cannot reach.
 
 use std::convert::Infallible;
 use std::io;
@@ -9,16 +10,16 @@ use baton_hicache::{Run, Span};
 
 use super::lanes::Lanes;
 use super::nics::{Arena, Nics};
-use super::verbs::{End, Role};
+use super::verbs::{QueuePairInfo, Role};
 use super::wire::{self, HolderLane, Piece, Request, Welcome};
 use crate::codec;
-use crate::grants::{Grants, Reading};
-use crate::pipes::Fetch;
+use crate::grants::{GrantGuard, Grants};
+use crate::pipes::PageFetch;
 
 pub struct HolderLink<'a> {
-    /// Before `reading`: however a link ends, the NIC stops serving it before the grant's pages are given back.
+    /// Declared before `guard`, so that the NIC stops serving a link before the grant's pages are released.
     pub(super) lanes: Lanes,
-    reading: Option<Reading>,
+    guard: Option<GrantGuard>,
     nics: &'a Nics,
     stream: &'a Arc<TcpStream>,
 }
@@ -34,14 +35,14 @@ impl<'a> HolderLink<'a> {
         let count = nics.devices.len().min(wire::receive(stream)?);
         let lanes = Lanes::new(nics, count, Role::Holder)?;
         let described = lanes.all.iter().map(|lane| HolderLane {
-            end: lane.pair.end,
+            info: lane.pair.info,
             buffer: lane.buffer.region.remote(),
             arenas: nics.arenas.iter().map(|arena| Some(arena.regions.as_ref()?.get(lane.nic)?.remote())).collect(),
         });
         let page_bytes = nics.arenas.iter().map(|arena| arena.memory.layout().page_bytes()).collect();
         wire::send(stream, &Welcome { nics: count, page_bytes, lanes: described.collect() })?;
-        lanes.connect(&wire::receive::<Vec<End>>(stream)?)?;
-        Ok(Self { lanes, reading: None, nics, stream })
+        lanes.connect(&wire::receive::<Vec<QueuePairInfo>>(stream)?)?;
+        Ok(Self { lanes, guard: None, nics, stream })
     }
 
     pub fn serve(mut self, grants: &Grants) -> io::Result<Infallible> {
@@ -49,19 +50,19 @@ impl<'a> HolderLink<'a> {
             let Request::Open(fetch) = wire::receive(self.stream)? else {
                 return Err(codec::invalid("it has not asked for any pages"));
             };
-            self.reading = self.enter(grants, &fetch);
-            wire::send(self.stream, &self.reading.is_some())?;
-            if self.reading.is_none() {
+            self.guard = self.acquire(grants, &fetch);
+            wire::send(self.stream, &self.guard.is_some())?;
+            if self.guard.is_none() {
                 return Err(codec::invalid("it asked for bytes that were not offered"));
             }
             self.serve_fetch(&fetch)?;
-            self.reading = None;
+            self.guard = None;
             wire::send(self.stream, &true)?;
         }
     }
 
-    /// Makes the link a reader of the grant, if that covers everything that `fetch` asks for.
-    fn enter(&self, grants: &Grants, fetch: &Fetch) -> Option<Reading> {
+    /// Makes the link a reader of the grant, if the grant covers everything that `fetch` asks for.
+    fn acquire(&self, grants: &Grants, fetch: &PageFetch) -> Option<GrantGuard> {
         let page_bytes = self.nics.arenas.get(fetch.group)?.memory.layout().page_bytes();
         let runs_end = fetch.runs.iter().try_fold(0, |end, &(offset, len)| {
             (offset >= end && len > 0).then_some(())?;
@@ -69,10 +70,10 @@ impl<'a> HolderLink<'a> {
         });
         runs_end.filter(|&end| end > 0 && end <= page_bytes)?;
         let stream = Arc::clone(self.stream);
-        grants.enter(fetch.export, fetch.group, &fetch.pages, move || drop(stream.shutdown(Shutdown::Both)))
+        grants.acquire(fetch.export, fetch.group, &fetch.pages, move || drop(stream.shutdown(Shutdown::Both)))
     }
 
-    fn serve_fetch(&mut self, fetch: &Fetch) -> io::Result<()> {
+    fn serve_fetch(&mut self, fetch: &PageFetch) -> io::Result<()> {
         let arena = &self.nics.arenas[fetch.group];
         let runs: Vec<Run> = fetch.runs.iter().map(|&(src, len)| Run { src, dst: 0, len }).collect();
         let mut batches = wire::batches(fetch.pages.len(), &runs, arena.memory.layout().tile_bytes());
@@ -90,7 +91,7 @@ impl<'a> HolderLink<'a> {
     }
 }
 
-fn stage(arena: &Arena, fetch: &Fetch, batch: &[Piece], mut buffer: &mut [u8]) -> io::Result<()> {
+fn stage(arena: &Arena, fetch: &PageFetch, batch: &[Piece], mut buffer: &mut [u8]) -> io::Result<()> {
     let layout = arena.memory.layout();
     let span =
         |&Piece { page, run }: &Piece| Span { offset: layout.page_offset(fetch.pages[page]) + run.src, len: run.len };

@@ -13,13 +13,13 @@ use crate::protocol::{Endpoint, ExportId, Holder, RoomId, TransportKind};
 use crate::rdma::{Devices, RdmaOptions, RdmaTransport};
 use crate::{ClusterSecret, PageRead, Read, ReadError, Transport, TransportConfig};
 
-/// With 80 KiB in each, more batches than a link has lanes.
+/// At 80 KiB a page, this makes more batches than a link has lanes.
 pub const PAGES: u32 = 40;
 pub const EXPORT: ExportId = ExportId { boot: 1, room: RoomId(1) };
-/// It only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// Long enough that it only turns a hang into a failure.
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Whether there is no device, which it says aloud.
+/// Whether there is no RDMA device. If so, it prints that the test is skipped.
 pub fn is_skipped() -> bool {
     let Err(why) = RdmaTransport::probe(&RdmaOptions::default()) else { return false };
     skip(&why.to_string());
@@ -28,7 +28,7 @@ pub fn is_skipped() -> bool {
 
 pub fn skip(why: &str) {
     assert!(std::env::var_os("BATON_TEST_RDMA").is_none(), "RDMA devices were promised, but {why}");
-    // Past the test harness, which hides what a passing test prints.
+    // Written directly, because the test harness hides what a passing test prints.
     writeln!(io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default()).unwrap();
 }
 
@@ -52,7 +52,7 @@ pub struct Memory {
     kind: Kind,
     /// The ordinal of the GPU that it claims to be on.
     pub gpu: Option<usize>,
-    /// Told how many calls to `read` came before.
+    /// Called on each `read`, with the number of earlier calls.
     pub on_read: Box<dyn Fn(usize) + Send + Sync>,
     pub reads: AtomicUsize,
     pub writes: AtomicUsize,
@@ -168,7 +168,7 @@ pub struct Rank {
 
 impl Rank {
     pub fn new(memory: Memory) -> Self {
-        Self::with(memory, on(&[]), PATIENCE)
+        Self::with(memory, on(&[]), TEST_TIMEOUT)
     }
 
     pub fn with(memory: Memory, options: RdmaOptions, timeout: Duration) -> Self {
@@ -195,7 +195,7 @@ impl Rank {
     }
 
     pub fn read(&self, address: SocketAddr) -> Result<usize, ReadError> {
-        self.start_read(address).recv_timeout(PATIENCE).unwrap()
+        self.start_read(address).recv_timeout(TEST_TIMEOUT).unwrap()
     }
 
     /// Reads into a cleared arena, and compares every byte.

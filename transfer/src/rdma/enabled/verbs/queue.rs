@@ -1,4 +1,4 @@
-//! Reliable connections, and the queue on which their work completes.
+//! Reliable-connection queue pairs, and the completion queues that serve them.
 
 use std::ffi::{CStr, c_int};
 use std::io;
@@ -11,18 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use super::library::Library;
 use super::route::PortAddress;
-use super::{Device, Handle, Region, Remote, check};
+use super::{Device, Handle, Region, RemoteRegion, check};
 use crate::secret::random_bytes;
 
 /// A packet is sent again after 4.096 µs << this, about half a second.
-const RESEND_EXPONENT: u8 = 17;
-/// Soft-RoCE takes 7, the most, to mean for ever.
-const RESENDS: u8 = 6;
+const RETRY_TIMEOUT_EXPONENT: u8 = 17;
+/// The retry count. Soft-RoCE takes the maximum, 7, to mean for ever.
+const RETRY_COUNT: u8 = 6;
 /// Set in the id of a chain's last request. The rest of an id is the chain's tag.
 const LAST: u64 = 1 << 32;
 
 /// A completion queue, with a descriptor to sleep on.
-pub struct Completions {
+pub struct CompletionQueue {
     queue: Handle<ibv_cq>,
     channel: Channel,
 }
@@ -32,7 +32,7 @@ struct Channel {
     device: Arc<Device>,
 }
 
-/// News of a chain. A chain that fails has one of these for every request from the failed one on.
+/// A work completion of a chain. A chain that fails has one for every request from the failed one on.
 pub struct Completion {
     pub tag: u32,
     /// Whether the chain is over, so that no more of it will land.
@@ -40,7 +40,7 @@ pub struct Completion {
     pub outcome: io::Result<()>,
 }
 
-impl Completions {
+impl CompletionQueue {
     /// `capacity` must cover every request in flight, since each of them completes when its queue pair fails.
     pub fn new(device: &Arc<Device>, capacity: usize) -> io::Result<Arc<Self>> {
         let (library, context) = (device.context.library, device.context.handle.raw());
@@ -56,12 +56,12 @@ impl Completions {
     }
 
     /// Becomes readable at the first completion after [`Self::arm`].
-    pub fn bell(&self) -> BorrowedFd<'_> {
+    pub fn event_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps it open.
         unsafe { BorrowedFd::borrow_raw((*self.channel.handle.raw()).fd) }
     }
 
-    /// Silences the bell, and asks for the next ring. What completed earlier does not ring, so poll once more.
+    /// Acknowledges pending events, and asks for the next. Earlier completions raise no event, so poll once more.
     pub fn arm(&self) -> io::Result<()> {
         let (library, mut queue, mut unused) = (self.library(), null_mut(), null_mut());
         // SAFETY: the handles are live, and every event is acknowledged, which destroying the queue waits for.
@@ -101,7 +101,7 @@ impl Completions {
     }
 }
 
-impl Drop for Completions {
+impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pairs hold it, so they are gone.
         unsafe { (self.library().ibv_destroy_cq)(self.queue.raw()) };
@@ -126,18 +126,18 @@ pub enum Role {
 
 /// What the other end needs to connect to a queue pair.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct End {
+pub struct QueuePairInfo {
     number: u32,
     first_packet: u32,
     address: PortAddress,
     mtu: u32,
-    /// How many READs its NIC can have on the wire at once, in its role.
+    /// How many outstanding READs its NIC allows, in its role.
     reads: u8,
 }
 
 /// One READ: `len` bytes from `from` in the peer's region to `to` in ours.
 #[derive(Clone, Copy)]
-pub struct Work {
+pub struct WorkRequest {
     pub from: usize,
     pub to: usize,
     pub len: usize,
@@ -146,12 +146,12 @@ pub struct Work {
 /// One end of a reliable connection. Once it is dropped, the NIC touches no memory on its behalf.
 pub struct QueuePair {
     handle: Handle<ibv_qp>,
-    completions: Arc<Completions>,
-    pub end: End,
+    completions: Arc<CompletionQueue>,
+    pub info: QueuePairInfo,
 }
 
 impl QueuePair {
-    pub fn new(completions: &Arc<Completions>, role: Role) -> io::Result<Self> {
+    pub fn new(completions: &Arc<CompletionQueue>, role: Role) -> io::Result<Self> {
         let device = &completions.channel.device;
         let (depth, reads, access) = match role {
             Role::Reader(depth) => (depth, device.limits.max_qp_init_rd_atom, 0),
@@ -175,34 +175,34 @@ impl QueuePair {
         let made = unsafe { (completions.library().ibv_create_qp)(device.domain.raw(), &mut wanted) };
         let handle = Handle::new(made, "ibv_create_qp")?;
         let [a, b, c, ..] = random_bytes();
-        let end = End {
+        let info = QueuePairInfo {
             // SAFETY: the handle is live.
             number: unsafe { (*made).qp_num },
-            // At random, so that a late packet of an earlier connection with this number is not taken for one of ours.
+            // Random, so that a late packet of an earlier connection with this number is not taken for one of ours.
             first_packet: u32::from_le_bytes([a, b, c, 0]),
             address: PortAddress::new(&device.choice, &port),
             mtu: port.active_mtu,
             reads: reads.clamp(1, 128) as u8,
         };
-        let pair = Self { handle, completions: Arc::clone(completions), end };
+        let pair = Self { handle, completions: Arc::clone(completions), info };
         let start = ibv_qp_attr { port_num: device.choice.port.number, qp_access_flags: access, ..Default::default() };
         let fields = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         pair.enter(ibv_qp_state::IBV_QPS_INIT, start, fields).map(|()| pair)
     }
 
-    pub fn connect(&self, peer: &End) -> io::Result<()> {
-        let path = self.end.address.path_to(&self.completions.channel.device.choice, &peer.address)?;
-        let reads = self.end.reads.min(peer.reads);
+    pub fn connect(&self, peer: &QueuePairInfo) -> io::Result<()> {
+        let path = self.info.address.path_to(&self.completions.channel.device.choice, &peer.address)?;
+        let reads = self.info.reads.min(peer.reads);
         let settings = ibv_qp_attr {
             ah_attr: path,
-            path_mtu: self.end.mtu.min(peer.mtu),
+            path_mtu: self.info.mtu.min(peer.mtu),
             dest_qp_num: peer.number,
             rq_psn: peer.first_packet,
-            sq_psn: self.end.first_packet,
+            sq_psn: self.info.first_packet,
             max_dest_rd_atomic: reads,
             max_rd_atomic: reads,
-            timeout: RESEND_EXPONENT,
-            retry_cnt: RESENDS,
+            timeout: RETRY_TIMEOUT_EXPONENT,
+            retry_cnt: RETRY_COUNT,
             ..Default::default()
         };
         let route = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
@@ -228,19 +228,26 @@ impl QueuePair {
     ///
     /// # Safety
     /// Nothing else may use the bytes that it fills until it is over or this pair is dropped, even if this fails.
-    pub unsafe fn read(&self, tag: u32, from: Remote, to: &Region, chain: &[Work]) -> io::Result<()> {
+    pub unsafe fn read(&self, tag: u32, from: RemoteRegion, to: &Region, chain: &[WorkRequest]) -> io::Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.post(ibv_wr_opcode::IBV_WR_RDMA_READ, tag, from, to, chain) }
     }
 
-    /// What no peer may do.
+    /// Posts a WRITE, which no peer may do.
     #[cfg(test)]
-    pub fn write(&self, tag: u32, theirs: Remote, ours: &Region, chain: &[Work]) -> io::Result<()> {
+    pub fn write(&self, tag: u32, theirs: RemoteRegion, ours: &Region, chain: &[WorkRequest]) -> io::Result<()> {
         // SAFETY: a WRITE changes nothing on this side.
         unsafe { self.post(ibv_wr_opcode::IBV_WR_RDMA_WRITE, tag, theirs, ours, chain) }
     }
 
-    unsafe fn post(&self, opcode: u32, tag: u32, theirs: Remote, ours: &Region, chain: &[Work]) -> io::Result<()> {
+    unsafe fn post(
+        &self,
+        opcode: u32,
+        tag: u32,
+        theirs: RemoteRegion,
+        ours: &Region,
+        chain: &[WorkRequest],
+    ) -> io::Result<()> {
         let mut parts: Vec<ibv_sge> = chain.iter().map(|work| ours.part(work.to, work.len)).collect();
         let mut requests = vec![ibv_send_wr::default(); chain.len()];
         let (first, mut refused) = (requests.as_mut_ptr(), null_mut());

@@ -1,7 +1,8 @@
 //! QUIC endpoints whose identity is the cluster secret, not a certificate.
 //!
-//! Each endpoint makes up a certificate, and nobody checks whose it is. Instead each end proves the secret over a value
-//! exported from the TLS session. A machine in the middle has two sessions, so it cannot pass a proof along.
+//! Each endpoint generates a self-signed certificate, which nobody verifies. Instead each end proves the secret over a
+//! value exported from the TLS session (channel binding). A machine in the middle has two sessions, so it cannot relay
+//! a proof.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -15,11 +16,12 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime
 use rustls::{DigitallySignedStruct, SignatureScheme};
 
 pub const SERVER_NAME: &str = "baton";
-/// Rooms or pipes that one peer may have open.
+/// The most rooms or pipes that one peer may have open.
 const MAX_STREAMS: u32 = 4096;
-/// Where the path allows it. Ten packets go to the kernel at once, and must fit in 64 KiB.
+/// The largest packet for pages, where the path allows it. Ten packets go to the kernel at once, and must fit in 64
+/// KiB.
 const MAX_PAGE_PACKET_BYTES: u16 = 6500;
-/// For each stream, and for the socket as far as the system allows.
+/// The receive window of each stream, and the size of the socket's buffers as far as the system allows.
 const PAGE_WINDOW_BYTES: u32 = 4 << 20;
 
 /// What an endpoint is tuned for.
@@ -29,18 +31,18 @@ pub enum Traffic {
     Pages,
 }
 
-pub fn bind(address: SocketAddr, silence: Duration, traffic: Traffic) -> io::Result<quinn::Endpoint> {
+pub fn bind(address: SocketAddr, idle_timeout: Duration, traffic: Traffic) -> io::Result<quinn::Endpoint> {
     let mut transport = quinn::TransportConfig::default();
     transport
-        .max_idle_timeout(Some(silence.try_into().map_err(io::Error::other)?))
-        .keep_alive_interval(Some(silence / 4))
+        .max_idle_timeout(Some(idle_timeout.try_into().map_err(io::Error::other)?))
+        .keep_alive_interval(Some(idle_timeout / 4))
         .initial_rtt(Duration::from_millis(10))
         .max_concurrent_bidi_streams(1u32.into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None);
     let (socket, mut config) = (UdpSocket::bind(address)?, quinn::EndpointConfig::default());
     if traffic == Traffic::Pages {
-        widen(&socket, &mut config, &mut transport);
+        tune_for_pages(&socket, &mut config, &mut transport);
     }
     let transport = Arc::new(transport);
 
@@ -67,7 +69,7 @@ pub fn bind(address: SocketAddr, silence: Duration, traffic: Traffic) -> io::Res
     Ok(endpoint)
 }
 
-fn widen(socket: &UdpSocket, endpoint: &mut quinn::EndpointConfig, transport: &mut quinn::TransportConfig) {
+fn tune_for_pages(socket: &UdpSocket, endpoint: &mut quinn::EndpointConfig, transport: &mut quinn::TransportConfig) {
     let socket = socket2::SockRef::from(socket);
     // Smaller buffers only cost speed.
     let _ = socket.set_recv_buffer_size(PAGE_WINDOW_BYTES as usize);
@@ -78,19 +80,19 @@ fn widen(socket: &UdpSocket, endpoint: &mut quinn::EndpointConfig, transport: &m
     transport
         .mtu_discovery_config(Some(discovery))
         .stream_receive_window(PAGE_WINDOW_BYTES.into())
-        // Room for many streams at once, so that a small transfer need not wait for large ones to drain.
+        // Enough for many streams at once, so that a small transfer need not wait for large ones to drain.
         .send_window(16 * u64::from(PAGE_WINDOW_BYTES));
 }
 
-/// A value that only the two ends of this TLS session share.
-pub fn binding(connection: &quinn::Connection) -> io::Result<[u8; 32]> {
+/// The channel binding: a value that only the two ends of this TLS session share.
+pub fn channel_binding(connection: &quinn::Connection) -> io::Result<[u8; 32]> {
     let mut value = [0; 32];
     let exported = connection.export_keying_material(&mut value, b"baton cluster membership", b"");
     exported.map(|()| value).map_err(|_| io::Error::other("the TLS session has no keys"))
 }
 
 /// Lets a peer that has proved the secret open streams. Until then it has one, for its hello.
-pub fn trust(connection: &quinn::Connection) {
+pub fn allow_streams(connection: &quinn::Connection) {
     connection.set_max_concurrent_bi_streams(MAX_STREAMS.into());
 }
 

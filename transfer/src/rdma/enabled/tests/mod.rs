@@ -1,4 +1,4 @@
-//! What is particular to RDMA. What every transport must do is in the conformance suite.
+//! Tests that are particular to RDMA. What every transport must do is in the conformance suite.
 
 mod faults;
 mod rig;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use baton_hicache::trailer::Damage;
 
-use self::rig::{Kind, Memory, PAGES, PATIENCE, Rank, is_skipped, layout, on};
+use self::rig::{Kind, Memory, PAGES, Rank, TEST_TIMEOUT, is_skipped, layout, on};
 use super::RdmaTransport;
 use crate::ReadError;
 use crate::rdma::RdmaOptions;
@@ -63,7 +63,7 @@ fn a_read_is_spread_over_the_nics_that_both_ends_have() {
     };
     // Each NIC starts with two batches of six pages. The rest go to whichever is free first.
     let least = 12 * layout().page_bytes() / 4096;
-    let holder = Rank::with(Memory::filled(Kind::Host), on(&["rxe0", "rxe1"]), PATIENCE);
+    let holder = Rank::with(Memory::filled(Kind::Host), on(&["rxe0", "rxe1"]), TEST_TIMEOUT);
     let mut by_gpu = on(&[]);
     by_gpu.devices.by_gpu = [(2, on(&["rxe0"]).devices.common), (5, on(&["rxe0", "rxe1"]).devices.common)].into();
     for (options, gpu, used) in [
@@ -74,7 +74,7 @@ fn a_read_is_spread_over_the_nics_that_both_ends_have() {
     ] {
         let (before, mut memory) = (packets(), Memory::empty(Kind::Host));
         memory.gpu = gpu;
-        Rank::with(memory, options, PATIENCE).assert_reads(&holder);
+        Rank::with(memory, options, TEST_TIMEOUT).assert_reads(&holder);
         let after = packets();
         assert_eq!([0, 1].map(|nic| after[nic] - before[nic] >= least), used, "from {before:?} to {after:?}");
     }
@@ -101,8 +101,8 @@ fn pages_arrive_under_a_traffic_class_and_a_service_level() {
         return;
     }
     let options = RdmaOptions { traffic_class: Some(104), service_level: Some(3), ..on(&[]) };
-    let holder = Rank::with(Memory::filled(Kind::Host), options.clone(), PATIENCE);
-    Rank::with(Memory::empty(Kind::Host), options, PATIENCE).assert_reads(&holder);
+    let holder = Rank::with(Memory::filled(Kind::Host), options.clone(), TEST_TIMEOUT);
+    Rank::with(Memory::empty(Kind::Host), options, TEST_TIMEOUT).assert_reads(&holder);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Links that break.
+//! Tests of RDMA links that break.
 
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
@@ -9,12 +9,12 @@ use std::time::Duration;
 use super::super::holder::HolderLink;
 use super::super::nics::Nics;
 use super::super::wire::{self, Request};
-use super::rig::{self, EXPORT, Kind, Memory, PAGES, PATIENCE, Rank, is_skipped, on, place};
+use super::rig::{self, EXPORT, Kind, Memory, PAGES, Rank, TEST_TIMEOUT, is_skipped, on, place};
 use crate::protocol::RoomId;
 use crate::secret::Side;
 use crate::{ReadError, Transport};
 
-/// Shorter than the NIC's resends take.
+/// A timeout that is shorter than the NIC's retries take.
 const SHORT: Duration = Duration::from_secs(2);
 
 fn link_error(result: Result<usize, ReadError>) -> std::io::Error {
@@ -30,7 +30,7 @@ fn a_wrong_rkey_fails_the_read_and_the_link_is_replaced() {
     let (holder, reader) = (Rank::new(Memory::filled(Kind::Host)), Rank::new(Memory::empty(Kind::Host)));
     reader.assert_reads(&holder);
     let idle = &reader.transport.client.pool.idle;
-    // On one lane, so that the others are in flight when it fails.
+    // Breaks the key of one lane only, so that the others are in flight when it fails.
     idle.lock().unwrap()[0].2.holder.lanes[1].arenas[0].as_mut().unwrap().key ^= 0x55;
     let error = link_error(reader.read(holder.address())).to_string();
     assert!(error.contains("remote access error"), "{error}");
@@ -55,12 +55,12 @@ fn a_peer_with_the_right_rkey_cannot_write() {
 /// A holder that keeps its connection and destroys its queue pairs: after it has allowed a read, or as soon as they are
 /// connected. The channel says when a read was allowed.
 fn holder_without_queue_pairs(from_the_start: bool) -> (SocketAddr, mpsc::Receiver<()>) {
-    let config = rig::config(&Arc::new(Memory::filled(Kind::Host)), PATIENCE);
-    let (listener, (allowed, news)) = (TcpListener::bind(config.bind).unwrap(), mpsc::channel());
+    let config = rig::config(&Arc::new(Memory::filled(Kind::Host)), TEST_TIMEOUT);
+    let (listener, (allowed, allowances)) = (TcpListener::bind(config.bind).unwrap(), mpsc::channel());
     let address = listener.local_addr().unwrap();
     std::thread::spawn(move || {
         let (nics, stream) = (Nics::new(&on(&[]), &config.memory).unwrap(), Arc::new(listener.accept().unwrap().0));
-        wire::greet(&stream, &config, Side::Listener).unwrap();
+        wire::handshake(&stream, &config, Side::Listener).unwrap();
         let mut link = HolderLink::welcome(&nics, &stream).unwrap();
         if !from_the_start {
             wire::send(&stream, &true).unwrap();
@@ -71,7 +71,7 @@ fn holder_without_queue_pairs(from_the_start: bool) -> (SocketAddr, mpsc::Receiv
         let _ = allowed.send(());
         let _ = wire::receive::<Request>(&stream);
     });
-    (address, news)
+    (address, allowances)
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn a_destroyed_queue_pair_is_reported_by_the_nic_or_by_our_deadline() {
         return;
     }
     let holder = Rank::new(Memory::filled(Kind::Host));
-    for (timeout, cause) in [(PATIENCE, "retry counter exceeded"), (SHORT, "the peer stalled")] {
+    for (timeout, cause) in [(TEST_TIMEOUT, "retry counter exceeded"), (SHORT, "the peer stalled")] {
         let reader = Rank::with(Memory::empty(Kind::Host), on(&[]), timeout);
         let error = link_error(reader.read(holder_without_queue_pairs(false).0)).to_string();
         assert!(error.contains(cause), "{error}");
@@ -113,7 +113,7 @@ fn a_reader_sleeps_while_it_waits_for_the_nic_and_a_fence_wakes_it() {
         assert!(result.try_recv().is_err(), "the reader never slept");
     }
     reader.transport.fence(RoomId(1));
-    assert!(matches!(result.recv_timeout(PATIENCE), Ok(Err(ReadError::Fenced))));
+    assert!(matches!(result.recv_timeout(TEST_TIMEOUT), Ok(Err(ReadError::Fenced))));
 }
 
 #[test]
@@ -135,15 +135,15 @@ fn a_reader_that_has_the_keys_reads_nothing_after_a_revocation() {
     gate.wait();
     let (done, revoked) = mpsc::channel();
     holder.transport.revoke(EXPORT, Box::new(move || done.send(()).unwrap()));
-    revoked.recv_timeout(PATIENCE).unwrap();
+    revoked.recv_timeout(TEST_TIMEOUT).unwrap();
     let reused = vec![0xEE; rig::layout().page_bytes()];
     (0..PAGES).for_each(|page| holder.memory.change(page, |bytes| bytes.copy_from_slice(&reused)));
     gate.wait();
-    link_error(result.recv_timeout(PATIENCE).unwrap());
+    link_error(result.recv_timeout(TEST_TIMEOUT).unwrap());
     assert!((0..PAGES).all(|page| reader.memory.page(page) != reused));
 }
 
-/// It runs itself as the holder too: a process that signals itself while it stages its third batch.
+/// The test also runs itself as the holder: a process that signals itself while it stages its third batch.
 #[test]
 fn a_holder_that_is_killed_or_stopped_mid_transfer_fails_the_read() {
     const SIGNAL: &str = "BATON_TEST_HOLDER_SIGNAL";

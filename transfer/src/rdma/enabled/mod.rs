@@ -1,4 +1,5 @@
-//! The transport itself. A link is some queue pairs and a TCP connection, which sets them up and whose end is theirs.
+//! The RDMA transport in a build with the cargo feature `rdma`. A link is some queue pairs and a TCP connection. The
+//! connection sets the queue pairs up, and they are destroyed when it closes.
 //!
 //! - Arenas are registered once. A peer can READ them, and can write nothing.
 //! - A link that has failed in any way is drained and destroyed before its read is reported, and is never used again.
@@ -23,7 +24,7 @@ use baton_hicache::{PageId, PerGroup};
 use self::client::Client;
 use self::nics::Nics;
 use self::server::Server;
-use super::{Choice, RdmaOptions};
+use super::{PortChoice, RdmaOptions};
 use crate::grants::Grants;
 use crate::protocol::{Endpoint, ExportId, RoomId, TransportKind};
 use crate::{Read, ReadDone, Transport, TransportConfig};
@@ -45,7 +46,7 @@ impl RdmaTransport {
     }
 
     /// The ports that [`Self::start`] would use for host memory, if they can be opened.
-    pub fn probe(options: &RdmaOptions) -> io::Result<Vec<Choice>> {
+    pub fn probe(options: &RdmaOptions) -> io::Result<Vec<PortChoice>> {
         Ok(nics::open(options, None)?.iter().map(|device| device.choice.clone()).collect())
     }
 }
