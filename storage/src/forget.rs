@@ -1,60 +1,40 @@
-//! Removes pages that pass their checks, but may have been computed from one that did not.
+//! Removes pages that pass their checks, but may have been computed from a damaged page.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use baton_hicache::PageKey;
 
-use crate::link::batches;
-use crate::storage::Rank;
+use crate::client::batches;
+use crate::context::StorageContext;
 
-/// One finds the whole page, one its parts and one nothing. The rest are for a page that is written meanwhile.
+/// One listing finds the whole page, one its parts and one nothing. The rest are for a page that is written meanwhile.
 const MAX_LISTINGS: usize = 5;
 
-/// Pages that this rank must not load, each with the number of removals that have yet to succeed.
-#[derive(Default)]
-pub(crate) struct Banned(Mutex<HashMap<PageKey, usize>>);
-
-impl Banned {
-    pub fn contains(&self, key: &PageKey) -> bool {
-        self.0.lock().unwrap().contains_key(key)
-    }
-
-    fn lift(&self, key: &PageKey) {
-        let mut banned = self.0.lock().unwrap();
-        let removals = banned.get_mut(key).expect("each ban is lifted once");
-        *removals -= 1;
-        if *removals == 0 {
-            banned.remove(key);
-        }
-    }
-}
-
-/// Bans `keys` now, and gives the work of removing them. One that the store does not give up stays banned.
-pub(crate) fn forget(rank: Arc<Rank>, keys: Vec<PageKey>) -> impl Future<Output = ()> {
-    keys.iter().for_each(|&key| *rank.banned.0.lock().unwrap().entry(key).or_default() += 1);
+/// Blocklists `keys` now, and returns the future that removes them. A page that cannot be removed stays blocklisted.
+pub(crate) fn forget(context: Arc<StorageContext>, keys: Vec<PageKey>) -> impl Future<Output = ()> {
+    keys.iter().for_each(|&key| context.blocklist.add(key));
     async move {
         for batch in batches(&keys) {
             for key in batch {
-                rank.pending.until_gone(key).await;
+                context.pending.until_gone(key).await;
             }
-            remove(&rank, batch).await;
+            remove(&context, batch).await;
         }
     }
 }
 
-/// Lifts the ban on each page once the store lists nothing of it. One listing is not enough: a whole page may hide parts.
-async fn remove(rank: &Rank, keys: &[PageKey]) {
+/// Unblocks each page once the store lists nothing of it. One listing is not enough: a whole page may hide its parts.
+async fn remove(context: &StorageContext, keys: &[PageKey]) {
     let mut left = keys.to_vec();
     for _ in 0..MAX_LISTINGS {
-        let listed = rank.link.list(&left).await.unwrap_or_default();
+        let listed = context.client.list(&left).await.unwrap_or_default();
         for (key, parts) in std::mem::take(&mut left).into_iter().zip(listed) {
             let mut removed = true;
             for part in &parts {
-                removed &= rank.link.remove(&key, part).await;
+                removed &= context.client.remove(&key, part).await;
             }
             if parts.is_empty() {
-                rank.banned.lift(&key);
+                context.blocklist.remove(&key);
             } else if removed {
                 left.push(key);
             }

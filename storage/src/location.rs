@@ -1,4 +1,4 @@
-//! Where a store is.
+//! Parses and displays the address of a store.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,10 +14,10 @@ const REDIS_SCHEMES: [&str; 4] = ["redis", "rediss", "valkey", "valkeys"];
 
 /// A folder's path, `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]` or `s3://BUCKET[/PREFIX]`. It never shows a password.
 #[derive(Clone)]
-pub struct Location(pub(crate) Place);
+pub struct Location(pub(crate) StoreAddress);
 
 #[derive(Clone)]
-pub(crate) enum Place {
+pub(crate) enum StoreAddress {
     Folder(PathBuf),
     Redis(Url),
     S3 { bucket: String, prefix: object_store::path::Path, variables: Variables },
@@ -36,7 +36,7 @@ impl FromStr for Location {
 }
 
 impl Location {
-    /// A bucket's endpoint and keys come from `environment`, for which parsing gives the process's.
+    /// Parses `text`. A bucket's endpoint and keys come from `environment`; `FromStr` passes the process's own.
     ///
     /// No error quotes `text`: in a malformed address, any part may be the password.
     pub fn new(text: &str, environment: impl IntoIterator<Item = (String, String)>) -> Result<Self, StorageError> {
@@ -52,26 +52,26 @@ impl Location {
         } else if text.trim().is_empty() {
             Err("it is empty")
         } else {
-            Ok(Place::Folder(text.into()))
+            Ok(StoreAddress::Folder(text.into()))
         };
         place.map(Self).map_err(StorageError::Location)
     }
 
     /// Whether it is a folder, and not a server.
     pub fn is_folder(&self) -> bool {
-        matches!(self.0, Place::Folder(_))
+        matches!(self.0, StoreAddress::Folder(_))
     }
 }
 
-fn redis(text: &str) -> Result<Place, &'static str> {
-    // A query or a fragment is what becomes of a password with a bare `?` or `#`.
+fn redis(text: &str) -> Result<StoreAddress, &'static str> {
+    // A password with a bare `?` or `#` parses as a query or a fragment, so both are refused.
     let usable =
         |url: &Url| url.query().is_none() && url.fragment().is_none() && url.as_str().into_connection_info().is_ok();
-    (Url::parse(text).ok().filter(usable).map(Place::Redis))
+    (Url::parse(text).ok().filter(usable).map(StoreAddress::Redis))
         .ok_or("write redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], with the password percent-encoded")
 }
 
-fn s3(rest: &str, variables: Variables) -> Result<Place, &'static str> {
+fn s3(rest: &str, variables: Variables) -> Result<StoreAddress, &'static str> {
     const FORM: &str = "write s3://BUCKET[/PREFIX], and give the endpoint and the keys in AWS_* variables";
     let rest = rest.strip_prefix("//").ok_or(FORM)?;
     let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
@@ -81,16 +81,16 @@ fn s3(rest: &str, variables: Variables) -> Result<Place, &'static str> {
     }
     let prefix = object_store::path::Path::parse(prefix)
         .map_err(|_| "the prefix has a control character, or a segment that is empty, `.` or `..`")?;
-    Ok(Place::S3 { bucket: bucket.into(), prefix, variables })
+    Ok(StoreAddress::S3 { bucket: bucket.into(), prefix, variables })
 }
 
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Place::Folder(path) => path.display().fmt(f),
-            // The user goes too, since a password is often written in its place.
-            Place::Redis(url) => write!(f, "{}://{}", url.scheme(), &url[url::Position::BeforeHost..]),
-            Place::S3 { bucket, prefix, .. } => write!(f, "s3://{bucket}/{prefix}"),
+            StoreAddress::Folder(path) => path.display().fmt(f),
+            // The user name is hidden too, since a password is often written in its place.
+            StoreAddress::Redis(url) => write!(f, "{}://{}", url.scheme(), &url[url::Position::BeforeHost..]),
+            StoreAddress::S3 { bucket, prefix, .. } => write!(f, "s3://{bucket}/{prefix}"),
         }
     }
 }

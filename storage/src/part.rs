@@ -1,4 +1,4 @@
-//! The part of a page that one rank holds, its name, and when parts add up to a page.
+//! The part of a page that one rank holds: its name in a store, and when parts add up to a page.
 
 use std::fmt;
 use std::ops::Range;
@@ -8,12 +8,12 @@ use baton_hicache::Layout;
 /// The name of the part that is a whole page.
 const WHOLE: &str = "all";
 
-/// Which tiles of a page an object holds. Its name says so, which lets a listing stand for a manifest.
+/// Which tiles of a page an object holds. The object's name says so, so a listing serves as a manifest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Part {
     Whole,
-    /// Those of the group's layers whose numbers are in `layers`, by the KV heads `heads`.
-    Share {
+    /// The tiles of the group's layers that are in `layers`, for the KV heads in `heads`.
+    Shard {
         layers: Range<u32>,
         heads: Range<u32>,
     },
@@ -26,14 +26,14 @@ impl Part {
         (part.layout(model)? == *own).then_some(part)
     }
 
-    /// The smallest share that holds every tile of `layout`.
+    /// The smallest shard that holds every tile of `layout`.
     pub fn around(layout: &Layout) -> Self {
         let ends = layout.layers.first().zip(layout.layers.last());
         let layers = ends.map_or(0..0, |(&first, last)| first..last.saturating_add(1));
-        Self::Share { layers, heads: layout.heads.clone() }
+        Self::Shard { layers, heads: layout.heads.clone() }
     }
 
-    /// Reads a name, in the one spelling that `Display` writes.
+    /// Parses a name. Only the spelling that `Display` writes is accepted.
     pub fn parse(name: &str) -> Option<Self> {
         if name == WHOLE {
             return Some(Self::Whole);
@@ -43,13 +43,13 @@ impl Part {
             Some(start.parse().ok()?..end.parse().ok()?)
         };
         let (layers, heads) = name.strip_prefix('l')?.split_once('h')?;
-        let part = Self::Share { layers: range(layers)?, heads: range(heads)? };
+        let part = Self::Shard { layers: range(layers)?, heads: range(heads)? };
         (part.to_string() == name).then_some(part)
     }
 
-    /// How it is laid out, unless it cannot be a part of `model`.
+    /// The part's layout, or `None` if it cannot be a part of `model`.
     pub fn layout(&self, model: &Layout) -> Option<Layout> {
-        let Self::Share { layers, heads } = self else { return Some(model.clone()) };
+        let Self::Shard { layers, heads } = self else { return Some(model.clone()) };
         (model.heads.start <= heads.start && heads.start <= heads.end && heads.end <= model.heads.end).then(|| {
             let layers = model.layers.iter().copied().filter(|layer| layers.contains(layer)).collect();
             Layout { layers, heads: heads.clone(), ..*model }
@@ -57,19 +57,19 @@ impl Part {
     }
 
     fn holds(&self, layer: u32, head: u32) -> bool {
-        let Self::Share { layers, heads } = self else { return true };
+        let Self::Shard { layers, heads } = self else { return true };
         layers.contains(&layer) && heads.contains(&head)
     }
 }
 
 impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Share { layers, heads } = self else { return f.write_str(WHOLE) };
+        let Self::Shard { layers, heads } = self else { return f.write_str(WHOLE) };
         write!(f, "l{}-{}h{}-{}", layers.start, layers.end, heads.start, heads.end)
     }
 }
 
-/// Some of `parts` that between them hold every tile of `wanted`, if there are such.
+/// A subset of `parts` that holds every tile of `wanted`, if there is one.
 pub(crate) fn cover<'a>(parts: &'a [Part], wanted: &Layout, model: &Layout) -> Option<Vec<&'a Part>> {
     if let Some(whole) = parts.iter().find(|part| **part == Part::Whole) {
         return Some(vec![whole]);

@@ -13,32 +13,33 @@ use tokio::sync::watch;
 use crate::store::Recency;
 
 struct Page {
-    /// `None` until it has been copied out of the arena.
+    /// `None` until the page has been copied out of the arena.
     object: watch::Receiver<Option<Bytes>>,
     recency: Recency,
 }
 
-pub(crate) struct Pending {
+pub(crate) struct PendingPages {
     pages: Mutex<HashMap<PageKey, Page>>,
     emptied: Condvar,
     dropped: Counter,
 }
 
-/// The duty to store one page. Dropping it unsettled gives the page up.
-pub(crate) struct Ticket {
+/// The claim to write one page. Dropping it before [`Self::mark_stored`] counts the page as dropped.
+pub(crate) struct PendingWrite {
     pub key: PageKey,
     object: watch::Sender<Option<Bytes>>,
-    pending: Arc<Pending>,
-    settled: bool,
+    pending: Arc<PendingPages>,
+    is_stored: bool,
 }
 
-impl Pending {
+impl PendingPages {
     pub fn new(dropped: Counter) -> Arc<Self> {
         Arc::new(Self { pages: Mutex::default(), emptied: Condvar::new(), dropped })
     }
 
-    /// Notes that `chain` was used at `used`, and accepts its pages from `from` on, but for those already accepted.
-    pub fn accept(self: &Arc<Self>, chain: &[PageKey], from: usize, used: Recency) -> Vec<Option<Ticket>> {
+    /// Records that `chain` was used at `used`, and accepts its pages from `from` on. A page that is already pending
+    /// gives `None`.
+    pub fn accept(self: &Arc<Self>, chain: &[PageKey], from: usize, used: Recency) -> Vec<Option<PendingWrite>> {
         let mut pages = self.pages.lock().unwrap();
         let accept = |(depth, &key): (usize, &PageKey)| match pages.entry(key) {
             Entry::Occupied(mut page) => {
@@ -48,7 +49,7 @@ impl Pending {
             Entry::Vacant(place) => (depth >= from).then(|| {
                 let (sender, object) = watch::channel(None);
                 place.insert(Page { object, recency: used.at_depth(depth) });
-                Ticket { key, object: sender, pending: self.clone(), settled: false }
+                PendingWrite { key, object: sender, pending: self.clone(), is_stored: false }
             }),
         };
         chain.iter().enumerate().map(accept).collect::<Vec<_>>().split_off(from.min(chain.len()))
@@ -58,13 +59,13 @@ impl Pending {
         self.pages.lock().unwrap().contains_key(key)
     }
 
-    /// This rank's object for `key`, once it is copied.
+    /// This rank's object for `key`, once it has been copied. `None` if the page is not pending.
     pub async fn object(&self, key: &PageKey) -> Option<Bytes> {
         let mut object = self.pages.lock().unwrap().get(key)?.object.clone();
         object.wait_for(Option::is_some).await.ok()?.clone()
     }
 
-    /// Waits until `key` has been stored or given up, if it is pending.
+    /// Waits until `key` has been stored or dropped, if it is pending.
     pub async fn until_gone(&self, key: &PageKey) {
         let object = self.pages.lock().unwrap().get(key).map(|page| page.object.clone());
         if let Some(mut object) = object {
@@ -72,33 +73,33 @@ impl Pending {
         }
     }
 
-    /// Blocks for at most `patience`, and says whether no page is left.
-    pub fn wait_until_empty(&self, patience: Duration) -> bool {
+    /// Blocks for at most `timeout`, and returns whether no page is left.
+    pub fn wait_until_empty(&self, timeout: Duration) -> bool {
         let pages = self.pages.lock().unwrap();
-        self.emptied.wait_timeout_while(pages, patience, |pages| !pages.is_empty()).unwrap().0.is_empty()
+        self.emptied.wait_timeout_while(pages, timeout, |pages| !pages.is_empty()).unwrap().0.is_empty()
     }
 }
 
-impl Ticket {
-    /// Lets loads have the page.
+impl PendingWrite {
+    /// Makes the copied page available to loads.
     pub fn publish(&self, object: Bytes) {
         self.object.send_replace(Some(object));
     }
 
-    /// As of its chain's latest use, which may be later than the save that brought it.
+    /// The recency of the chain's latest use, which may be later than the save that brought the page.
     pub fn recency(&self) -> Recency {
         self.pending.pages.lock().unwrap()[&self.key].recency
     }
 
-    /// Says that the store has the page.
-    pub fn settle(mut self) {
-        self.settled = true;
+    /// Records that the store has the page.
+    pub fn mark_stored(mut self) {
+        self.is_stored = true;
     }
 }
 
-impl Drop for Ticket {
+impl Drop for PendingWrite {
     fn drop(&mut self) {
-        if !self.settled {
+        if !self.is_stored {
             self.pending.dropped.increment(1);
         }
         let mut pages = self.pending.pages.lock().unwrap();

@@ -6,24 +6,24 @@ use std::time::Duration;
 use baton_hicache::PageKey;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use crate::format::{self, Flaw};
-use crate::link::within;
+use crate::client::with_timeout;
+use crate::format::{self, ObjectError};
 use crate::part::Part;
 use crate::store::{self, Store};
 use crate::{Location, StorageError};
 
-/// For each call. No request is waiting, and a folder's listing is one call.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The timeout of each call. It is long, because no request is waiting and a folder's listing is one call.
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OBJECT_BYTES: usize = 1 << 30;
 
 /// What a scrub found, in objects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scrubbed {
-    /// They passed every check.
+    /// Objects that passed every check.
     pub sound: u64,
-    /// They failed one, and were removed.
+    /// Objects that failed a check, and were removed.
     pub damaged: u64,
-    /// They are in a later version of the format, or of 1 GiB or more, and were left alone.
+    /// Objects that were left alone, because they have a later format version or 1 GiB or more.
     pub passed_over: u64,
 }
 
@@ -36,36 +36,39 @@ pub async fn scrub(location: &Location) -> Result<Scrubbed, StorageError> {
 
 async fn walk(store: &dyn Store) -> io::Result<Scrubbed> {
     let (mut batches, mut found) = (store.walk(), Scrubbed::default());
-    while let Some(batch) = within(PATIENCE, batches.try_next()).await? {
-        let mut checks = stream::iter(batch).map(|(key, part)| check(store, key, part)).buffer_unordered(store.depth());
-        while let Some(verdict) = checks.try_next().await? {
-            match verdict {
-                Verdict::Sound => found.sound += 1,
-                Verdict::Damaged => found.damaged += 1,
-                Verdict::PassedOver => found.passed_over += 1,
-                Verdict::Evicted => {}
+    while let Some(batch) = with_timeout(CALL_TIMEOUT, batches.try_next()).await? {
+        let mut checks =
+            stream::iter(batch).map(|(key, part)| check(store, key, part)).buffer_unordered(store.concurrency());
+        while let Some(outcome) = checks.try_next().await? {
+            match outcome {
+                ScrubOutcome::Sound => found.sound += 1,
+                ScrubOutcome::Damaged => found.damaged += 1,
+                ScrubOutcome::PassedOver => found.passed_over += 1,
+                ScrubOutcome::Evicted => {}
             }
         }
     }
     Ok(found)
 }
 
-enum Verdict {
+enum ScrubOutcome {
     Sound,
     Damaged,
     PassedOver,
     Evicted,
 }
 
-async fn check(store: &dyn Store, key: PageKey, part: Part) -> io::Result<Verdict> {
-    let Some(object) = within(PATIENCE, store.get(&key, &part)).await? else { return Ok(Verdict::Evicted) };
+async fn check(store: &dyn Store, key: PageKey, part: Part) -> io::Result<ScrubOutcome> {
+    let Some(object) = with_timeout(CALL_TIMEOUT, store.get(&key, &part)).await? else {
+        return Ok(ScrubOutcome::Evicted);
+    };
     if object.len() >= MAX_OBJECT_BYTES {
-        return Ok(Verdict::PassedOver);
+        return Ok(ScrubOutcome::PassedOver);
     }
     let named = part.clone();
     match tokio::task::spawn_blocking(move || format::verify(&object, &key, &named)).await? {
-        Ok(()) => Ok(Verdict::Sound),
-        Err(Flaw::Newer(_)) => Ok(Verdict::PassedOver),
-        Err(_) => within(PATIENCE, store.remove(&key, &part)).await.map(|()| Verdict::Damaged),
+        Ok(()) => Ok(ScrubOutcome::Sound),
+        Err(ObjectError::Newer(_)) => Ok(ScrubOutcome::PassedOver),
+        Err(_) => with_timeout(CALL_TIMEOUT, store.remove(&key, &part)).await.map(|()| ScrubOutcome::Damaged),
     }
 }

@@ -1,9 +1,7 @@
-//! One rank's way to the store: opening it, and starting and fencing jobs.
+//! The crate's entry point. It opens a store for one rank, and starts and fences jobs.
 
 use std::collections::HashMap;
-use std::io;
 use std::num::NonZero;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,17 +9,16 @@ use baton_hicache::{KvMemory, Layout, PageId, PageKey};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
+use crate::client::StoreClient;
+use crate::context::{Blocklist, StorageContext};
 use crate::counters::Counters;
-use crate::forget::{Banned, forget};
-use crate::link::Link;
+use crate::forget::forget;
 use crate::part::Part;
-use crate::pending::Pending;
-use crate::read::{Progress, Reader};
-use crate::write::Writer;
-use crate::{Location, store};
+use crate::pending::PendingPages;
+use crate::read::{Counted, ReadProgress, Reader};
+use crate::write::{Saved, Writer};
+use crate::{Location, StorageError, store};
 
-/// A folder's cap when none is given.
-pub const DEFAULT_CAPACITY_BYTES: u64 = 10 << 30;
 /// Threads that check and copy pages. More would only compete for memory bandwidth.
 const MAX_THREADS: usize = 4;
 /// Threads that wait for a file system or a name server.
@@ -30,9 +27,9 @@ const MAX_BLOCKING_THREADS: usize = 32;
 /// What a rank's storage is opened with.
 #[derive(Clone)]
 pub struct StorageConfig {
-    /// The store.
+    /// Where the store is.
     pub location: Location,
-    /// A folder's cap, by default [`DEFAULT_CAPACITY_BYTES`]. Other stores enforce their own.
+    /// A folder's cap, by default [`crate::DEFAULT_CAPACITY_BYTES`]. Other stores enforce their own.
     pub capacity_bytes: Option<u64>,
     /// The rank's arena for one layer group. Its layout is the rank's part of a page.
     pub memory: Arc<dyn KvMemory>,
@@ -40,66 +37,17 @@ pub struct StorageConfig {
     pub model: Layout,
 }
 
-/// A setting that can never work, or a scrub that could not finish.
-#[derive(Debug, thiserror::Error)]
-pub enum StorageError {
-    /// The location is malformed, for this reason.
-    #[error("the storage location is not valid: {0}")]
-    Location(&'static str),
-    /// The path can never be a folder.
-    #[error("{0:?} cannot be a storage folder: {1}")]
-    Folder(PathBuf, io::Error),
-    /// The cap holds no page.
-    #[error("a storage folder of {capacity_bytes} bytes holds no page; it needs at least {needed_bytes}")]
-    #[allow(missing_docs, reason = "the message explains both")]
-    Capacity { capacity_bytes: u64, needed_bytes: u64 },
-    /// The store's client refused its settings.
-    #[error("the storage settings are not valid: {0}")]
-    Settings(String),
-    /// The rank's layout is not cut from the model's.
-    #[error("this rank's KV cannot be stored: it is not consecutive layers and heads of the model")]
-    Split,
-    /// A scrub could not get through the store.
-    #[error("the storage cannot be scrubbed: {0}")]
-    Scrub(io::Error),
-    /// The system gave no threads.
-    #[error("the storage tier's threads cannot start: {0}")]
-    Threads(io::Error),
-}
-
-/// Given a number of pages, counted from the first.
-pub type Counted = Box<dyn FnOnce(usize) + Send>;
-
-/// Told whether a page could not be saved because it failed its check.
-pub type Saved = Box<dyn FnOnce(bool) + Send>;
-
-/// What reading and writing share.
-pub(crate) struct Rank {
-    pub memory: Arc<dyn KvMemory>,
-    pub model: Layout,
-    /// The layout of `memory`.
-    pub own: Layout,
-    /// Its name.
-    pub part: Part,
-    pub link: Link,
-    pub pending: Arc<Pending>,
-    pub banned: Banned,
-    pub counters: Counters,
-    /// How many lookups and loads are running.
-    pub reads: watch::Sender<usize>,
-}
-
-/// One rank's way to the store, for one layer group. Groups may share a store if their pages have different keys.
+/// One rank's access to the store, for one layer group. Groups may share a store if their pages have different keys.
 /// Only `open` and `flush` block.
 ///
 /// Every callback is called exactly once, from any thread, even if this is dropped first.
 pub struct Storage {
-    rank: Arc<Rank>,
+    context: Arc<StorageContext>,
     reader: Arc<Reader>,
     writer: Arc<Writer>,
     /// Dropping a job's sender fences it.
     jobs: Arc<Mutex<HashMap<u64, watch::Sender<()>>>>,
-    /// `None` only while it is dropped.
+    /// `None` only during `drop`.
     runtime: Option<Runtime>,
 }
 
@@ -118,36 +66,37 @@ impl Storage {
             .enable_all()
             .build()
             .map_err(StorageError::Threads)?;
-        let link = Link::new(store, location, counters.errors.clone());
-        let pending = Pending::new(counters.dropped.clone());
-        let (banned, reads) = (Banned::default(), watch::Sender::new(0));
-        let rank = Arc::new(Rank { memory, model, own, part, link, pending, banned, counters, reads });
-        let watched = rank.clone();
-        runtime.spawn(async move { watched.link.watch().await });
-        let (reader, writer) = (Arc::new(Reader::new(rank.clone())), Arc::new(Writer::new(rank.clone())));
-        Ok(Self { rank, reader, writer, jobs: Arc::default(), runtime: Some(runtime) })
+        let client = StoreClient::new(store, location, counters.errors.clone());
+        let pending = PendingPages::new(counters.dropped.clone());
+        let (blocklist, reads) = (Blocklist::default(), watch::Sender::new(0));
+        let context =
+            Arc::new(StorageContext { memory, model, own, part, client, pending, blocklist, counters, reads });
+        let watched = context.clone();
+        runtime.spawn(async move { watched.client.monitor().await });
+        let (reader, writer) = (Arc::new(Reader::new(context.clone())), Arc::new(Writer::new(context.clone())));
+        Ok(Self { context, reader, writer, jobs: Arc::default(), runtime: Some(runtime) })
     }
 
     /// Counts how many of these consecutive pages, from the first, the store has. It goes by names and changes nothing,
     /// so a load may still find fewer.
     pub fn lookup(&self, job: u64, keys: Vec<PageKey>, done: Counted) {
-        self.start(job, self.reader.clone().lookup(keys, Progress::new(done)));
+        self.start(job, self.reader.clone().lookup(keys, ReadProgress::new(done)));
     }
 
     /// Fills `pages` with the pages `keys`, and counts how many, from the first, are whole. The caller leaves them alone
     /// until `done`, after which nothing is written to them.
     pub fn load(&self, job: u64, keys: Vec<PageKey>, pages: Vec<PageId>, done: Counted) {
         assert_eq!(keys.len(), pages.len(), "a load needs a page for each key");
-        let read = self.rank.counters.read.clone();
-        let progress = Progress::new(Box::new(move |count| {
+        let read = self.context.counters.read.clone();
+        let progress = ReadProgress::new(Box::new(move |count| {
             read.increment(count as u64);
             done(count);
         }));
         self.start(job, self.reader.clone().load(keys, pages, progress));
     }
 
-    /// Has the job's lookup or load finish at once with what it has, and its save copy only what it has room for now. An
-    /// unknown job is ignored.
+    /// Cancels a job. A lookup or load finishes at once with what it has, and a save copies only what it has buffers
+    /// for now. An unknown job is ignored.
     pub fn fence(&self, job: u64) {
         self.jobs.lock().unwrap().remove(&job);
     }
@@ -164,28 +113,28 @@ impl Storage {
 
     /// Removes these pages, whoever wrote them. From the moment that this returns, no load of this rank finds the old ones.
     pub fn forget(&self, keys: Vec<PageKey>) {
-        self.spawn(forget(self.rank.clone(), keys));
+        self.spawn(forget(self.context.clone(), keys));
     }
 
-    /// Blocks until every accepted page is stored or dropped, or for `patience`. Says whether none is left.
-    pub fn flush(&self, patience: Duration) -> bool {
-        self.rank.pending.wait_until_empty(patience)
+    /// Blocks until every accepted page is stored or dropped, or for at most `timeout`. Returns whether none is left.
+    pub fn flush(&self, timeout: Duration) -> bool {
+        self.context.pending.wait_until_empty(timeout)
     }
 
     fn start(&self, job: u64, work: impl Future<Output = ()> + Send + 'static) {
-        let rank = self.rank.clone();
-        rank.reads.send_modify(|reads| *reads += 1);
+        let context = self.context.clone();
+        context.reads.send_modify(|reads| *reads += 1);
         self.spawn_job(job, |mut fence| async move {
             tokio::select! {
                 biased;
                 _ = fence.changed() => {}
                 () = work => {}
             }
-            rank.reads.send_modify(|reads| *reads -= 1);
+            context.reads.send_modify(|reads| *reads -= 1);
         });
     }
 
-    /// `work` is given the job's fence, and drops it when it ends.
+    /// Spawns `work`, which is given the job's fence and drops it when it ends.
     fn spawn_job<F: Future<Output = ()> + Send + 'static>(
         &self,
         job: u64,
@@ -210,7 +159,7 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        // A thread may be stuck in a file system that does not answer.
+        // The shutdown must not wait: a thread may be stuck in a file system that does not answer.
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();
         }

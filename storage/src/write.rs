@@ -11,29 +11,32 @@ use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
+use crate::client::batches;
+use crate::context::StorageContext;
 use crate::format;
-use crate::link::batches;
 use crate::part::{Part, cover};
-use crate::pending::Ticket;
-use crate::storage::{Rank, Saved};
+use crate::pending::PendingWrite;
 use crate::store::Recency;
 
-/// The most that copies take while they wait to be stored.
+/// The most memory that copies take while they wait to be stored.
 const BUFFER_BYTES: usize = 128 << 20;
 /// However large a page is, one can be copied while another is stored.
 const MIN_BUFFERS: usize = 2;
-/// How long a save may hold its lease for want of a buffer.
-const LEASE_PATIENCE: Duration = Duration::from_secs(1);
-/// How long a save stands back for reads. It is bounded, so that a stalled read cannot starve writes.
-const COURTESY: Duration = Duration::from_millis(100);
-/// How long a save waits to hear what the store has, before it copies every page in case.
-const SURVEY_PATIENCE: Duration = Duration::from_millis(50);
-/// Copying so little takes less time than asking.
-const UNSURVEYED_BYTES: usize = 2 << 20;
-/// A failure is noticed after at most this many writes.
+/// How long a save may hold its lease while it waits for buffers.
+const LEASE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a save yields to running reads. It is bounded, so that a stalled read cannot starve writes.
+const MAX_YIELD_TO_READS: Duration = Duration::from_millis(100);
+/// How long a save waits to learn which pages the store has. After that it copies every page, in case.
+const LISTING_TIMEOUT: Duration = Duration::from_millis(50);
+/// A save of at most this many bytes copies without asking the store first, which would take longer.
+const MAX_UNLISTED_BYTES: usize = 2 << 20;
+/// Pages are written in batches of this many, so a failure is noticed within one batch.
 const BATCH: usize = 32;
 
-/// Calls back when dropped, so a save that is cut short ends its lease too.
+/// The callback of a save. It is told whether a page could not be saved because it failed its check.
+pub type Saved = Box<dyn FnOnce(bool) + Send>;
+
+/// The caller's lease on the pages. It calls back when dropped, so a save that is cut short ends its lease too.
 struct Lease {
     done: Option<Saved>,
     /// Its sender is dropped when the pages are needed back.
@@ -42,7 +45,7 @@ struct Lease {
 }
 
 impl Lease {
-    /// What `work` gives by `deadline`, and before the save is fenced. Work that need not wait is done even afterwards.
+    /// Waits for `work` until `deadline` or the fence. Work that is ready at once is done even after those.
     async fn wait_for<T>(&mut self, work: impl Future<Output = T>, deadline: Instant) -> Option<T> {
         tokio::select! {
             biased;
@@ -62,30 +65,32 @@ impl Drop for Lease {
 }
 
 /// A page on its way to the store.
-struct Copied {
-    ticket: Ticket,
+struct CopiedPage {
+    pending_write: PendingWrite,
     object: Bytes,
     _buffer: OwnedSemaphorePermit,
 }
 
 pub(crate) struct Writer {
-    rank: Arc<Rank>,
+    context: Arc<StorageContext>,
     buffers: Arc<Semaphore>,
     buffer_count: usize,
-    /// From when a save has waited in vain for a buffer, until all are free again. No save waits for the store meanwhile.
+    /// Set when a save times out on a buffer, and cleared when all buffers are free again. While it is set, no save
+    /// waits for the store.
     is_behind: AtomicBool,
     /// Bounds the calls that all saves together have open, and so their connections.
     calls: Semaphore,
 }
 
 impl Writer {
-    pub fn new(rank: Arc<Rank>) -> Self {
-        let buffer_count = (BUFFER_BYTES / rank.own.page_bytes().max(1)).max(MIN_BUFFERS);
-        let (buffers, calls) = (Arc::new(Semaphore::new(buffer_count)), Semaphore::new(2 * rank.link.depth()));
-        Self { rank, buffers, buffer_count, is_behind: false.into(), calls }
+    pub fn new(context: Arc<StorageContext>) -> Self {
+        let buffer_count = (BUFFER_BYTES / context.own.page_bytes().max(1)).max(MIN_BUFFERS);
+        let (buffers, calls) =
+            (Arc::new(Semaphore::new(buffer_count)), Semaphore::new(2 * context.client.concurrency()));
+        Self { context, buffers, buffer_count, is_behind: false.into(), calls }
     }
 
-    /// Accepts the pages now, and gives the work of storing them.
+    /// Accepts the pages now, and returns the future that stores them.
     pub fn save(
         self: Arc<Self>,
         chain: Vec<PageKey>,
@@ -98,39 +103,42 @@ impl Writer {
             (Lease { done: Some(done), fence, has_bad_page: false }, Instant::now(), Recency::now());
         self.is_behind.fetch_and(self.buffers.available_permits() < self.buffer_count, Ordering::Relaxed);
         let is_behind = self.is_behind.load(Ordering::Relaxed);
-        let after = move |patience| if is_behind { began } else { began + patience };
-        let tickets = self.rank.pending.accept(&chain, from, used);
-        let mut pages: Vec<_> =
-            tickets.into_iter().zip(pages).filter_map(|(ticket, page)| Some((ticket?, page))).collect();
+        let after = move |timeout| if is_behind { began } else { began + timeout };
+        let pending_writes = self.context.pending.accept(&chain, from, used);
+        let mut pages: Vec<_> = pending_writes
+            .into_iter()
+            .zip(pages)
+            .filter_map(|(pending_write, page)| Some((pending_write?, page)))
+            .collect();
         async move {
-            let keys = pages.iter().map(|(ticket, _)| ticket.key).collect();
-            let mut survey = self.clone().survey(chain, used, keys).boxed();
-            if pages.len() * self.rank.own.page_bytes() > UNSURVEYED_BYTES {
-                match lease.wait_for(&mut survey, after(SURVEY_PATIENCE)).await {
+            let keys = pages.iter().map(|(pending_write, _)| pending_write.key).collect();
+            let mut already_stored = self.clone().count_stored(chain, used, keys).boxed();
+            if pages.len() * self.context.own.page_bytes() > MAX_UNLISTED_BYTES {
+                match lease.wait_for(&mut already_stored, after(LISTING_TIMEOUT)).await {
                     Some(None) => return,
                     Some(Some(stored)) => {
-                        pages.drain(..stored).for_each(|(ticket, _)| ticket.settle());
-                        survey = std::future::ready(Some(0)).boxed();
+                        pages.drain(..stored).for_each(|(pending_write, _)| pending_write.mark_stored());
+                        already_stored = std::future::ready(Some(0)).boxed();
                     }
                     None => {}
                 }
             }
             let (copies, copied) = mpsc::unbounded_channel();
-            tokio::spawn(self.clone().store(survey, copied, began + COURTESY));
-            self.copy_out(pages, copies, lease, after(LEASE_PATIENCE)).await;
+            tokio::spawn(self.clone().store(already_stored, copied, began + MAX_YIELD_TO_READS));
+            self.copy_out(pages, copies, lease, after(LEASE_TIMEOUT)).await;
         }
     }
 
     /// Marks `chain` as used, and counts how many of `keys`, from the first, the store has. Those after a hole are
     /// written again, which also replaces any that are damaged where no load can reach them.
-    async fn survey(self: Arc<Self>, chain: Vec<PageKey>, used: Recency, keys: Vec<PageKey>) -> Option<usize> {
-        let Rank { model, part, link, .. } = &*self.rank;
-        // Before any write, so that room for the chain's tail is never made by evicting its head.
-        self.in_turn(link.touch(&chain, used)).await;
+    async fn count_stored(self: Arc<Self>, chain: Vec<PageKey>, used: Recency, keys: Vec<PageKey>) -> Option<usize> {
+        let StorageContext { model, part, client, .. } = &*self.context;
+        // Done before any write, so that room for the chain's tail is never made by evicting its head.
+        self.with_permit(client.touch(&chain, used)).await;
         let has_ours = |parts: &Vec<Part>| parts.contains(part) || cover(parts, model, model).is_some();
         let mut stored = 0;
         for batch in batches(&keys) {
-            let listed = self.in_turn(link.list(batch)).await?;
+            let listed = self.with_permit(client.list(batch)).await?;
             if let Some(hole) = listed.iter().position(|parts| !has_ours(parts)) {
                 return Some(stored + hole);
             }
@@ -139,33 +147,35 @@ impl Writer {
         Some(stored)
     }
 
-    /// Stops at the first page that it cannot copy, since the pages after a hole are of no use.
+    /// Copies pages out of the arena. It stops at the first that it cannot copy, since the pages after a hole are of no
+    /// use.
     async fn copy_out(
         &self,
-        pages: Vec<(Ticket, PageId)>,
-        copies: mpsc::UnboundedSender<Copied>,
+        pages: Vec<(PendingWrite, PageId)>,
+        copies: mpsc::UnboundedSender<CopiedPage>,
         mut lease: Lease,
         deadline: Instant,
     ) {
-        let Rank { link, counters, .. } = &*self.rank;
-        for (ticket, page) in pages {
-            if link.is_down() {
+        let StorageContext { client, counters, .. } = &*self.context;
+        for (pending_write, page) in pages {
+            if client.is_down() {
                 return;
             }
             let Some(Ok(buffer)) = lease.wait_for(self.buffers.clone().acquire_owned(), deadline).await else {
                 self.is_behind.fetch_or(deadline <= Instant::now(), Ordering::Relaxed);
-                return link.complain("pages were not saved", "the store takes them more slowly than they are made");
+                return client
+                    .warn_throttled("pages were not saved", "the store takes them more slowly than they are made");
             };
-            let object = match self.object(&ticket.key, page) {
+            let object = match self.object(&pending_write.key, page) {
                 Ok(object) => object,
                 Err(error) => {
                     counters.errors.increment(1);
                     lease.has_bad_page = true;
-                    return link.complain("cannot copy a page from the KV pool", error);
+                    return client.warn_throttled("cannot copy a page from the KV pool", error);
                 }
             };
-            ticket.publish(object.clone());
-            if copies.send(Copied { ticket, object, _buffer: buffer }).is_err() {
+            pending_write.publish(object.clone());
+            if copies.send(CopiedPage { pending_write, object, _buffer: buffer }).is_err() {
                 return;
             }
             tokio::task::yield_now().await;
@@ -173,7 +183,7 @@ impl Writer {
     }
 
     fn object(&self, key: &PageKey, page: PageId) -> io::Result<Bytes> {
-        let Rank { memory, model, own, .. } = &*self.rank;
+        let StorageContext { memory, model, own, .. } = &*self.context;
         let mut object = format::header(key, own, model);
         let tiles_at = object.len();
         object.reserve_exact(own.page_bytes() + format::DIGEST_BYTES);
@@ -183,47 +193,49 @@ impl Writer {
         };
         // SAFETY: the page is sealed, and the save's lease outlives this call.
         unsafe { memory.read(&[own.page_span(page)], &mut append) }?;
-        // A digest over a bad page would vouch for it.
+        // Checked before sealing, because a digest over a damaged page would make it look intact.
         trailer::check(own, key.tag(), 0, &object[tiles_at..]).map_err(io::Error::other)?;
         Ok(format::seal(object))
     }
 
-    /// Stores what is `copied`, but for the pages that `survey` counts.
+    /// Stores the pages from `copied`, except the leading ones that `already_stored` counts.
     async fn store(
         self: Arc<Self>,
-        survey: impl Future<Output = Option<usize>>,
-        mut copied: mpsc::UnboundedReceiver<Copied>,
+        already_stored: impl Future<Output = Option<usize>>,
+        mut copied: mpsc::UnboundedReceiver<CopiedPage>,
         not_after: Instant,
     ) {
-        let Rank { link, reads, .. } = &*self.rank;
-        let Some(stored) = survey.await else { return };
+        let StorageContext { client, reads, .. } = &*self.context;
+        let Some(stored) = already_stored.await else { return };
         for _ in 0..stored {
             let Some(page) = copied.recv().await else { return };
-            page.ticket.settle();
+            page.pending_write.mark_stored();
         }
         let _ = timeout_at(not_after, reads.subscribe().wait_for(|&reads| reads == 0)).await;
         let mut batch = Vec::new();
         while copied.recv_many(&mut batch, BATCH).await > 0 {
             let puts: Vec<_> = batch.drain(..).map(|page| self.put(page)).collect();
-            let stored: Vec<bool> = stream::iter(puts).buffer_unordered(link.depth()).collect().await;
+            let stored: Vec<bool> = stream::iter(puts).buffer_unordered(client.concurrency()).collect().await;
             if stored.contains(&false) {
                 return;
             }
         }
     }
 
-    async fn put(&self, page: Copied) -> bool {
-        let Rank { part, link, counters, .. } = &*self.rank;
-        let stored = self.in_turn(link.put(&page.ticket.key, part, page.object, page.ticket.recency())).await;
+    async fn put(&self, page: CopiedPage) -> bool {
+        let StorageContext { part, client, counters, .. } = &*self.context;
+        let stored = self
+            .with_permit(client.put(&page.pending_write.key, part, page.object, page.pending_write.recency()))
+            .await;
         if stored {
             counters.written.increment(1);
-            page.ticket.settle();
+            page.pending_write.mark_stored();
         }
         stored
     }
 
-    async fn in_turn<T>(&self, call: impl Future<Output = T>) -> T {
-        let _turn = self.calls.acquire().await;
+    async fn with_permit<T>(&self, call: impl Future<Output = T>) -> T {
+        let _permit = self.calls.acquire().await;
         call.await
     }
 }

@@ -1,11 +1,11 @@
-//! The room that a storage folder leaves on its disk, whatever its cap.
+//! The free space that a storage folder leaves on its disk, whatever its cap.
 
 use std::io;
 use std::path::Path;
 
-/// One part in this many of a disk stays free, up to [`MOST_RESERVED_BYTES`].
+/// One part in this many of a disk stays free, up to [`MAX_RESERVED_BYTES`].
 const RESERVED_SHARE: u64 = 20;
-const MOST_RESERVED_BYTES: u64 = 1 << 30;
+const MAX_RESERVED_BYTES: u64 = 1 << 30;
 
 /// A file system's size, and how much of it an unprivileged process may still fill.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ impl Disk {
 
     /// What must be freed before `bytes` more are written. A file system that reports no size lacks nothing.
     pub fn shortfall(self, bytes: u64) -> u64 {
-        let reserved = (self.total_bytes / RESERVED_SHARE).min(MOST_RESERVED_BYTES);
+        let reserved = (self.total_bytes / RESERVED_SHARE).min(MAX_RESERVED_BYTES);
         if self.total_bytes == 0 { 0 } else { (reserved + bytes).saturating_sub(self.free_bytes) }
     }
 }

@@ -11,16 +11,16 @@ use futures_util::stream::{self, BoxStream};
 use metrics::Counter;
 use tokio::sync::Mutex;
 
-use super::ledger::{Ledger, min_capacity_bytes};
-use super::shelf::{Shelf, if_found};
+use super::page_dir::{PageDir, if_found};
+use super::quota::{FolderQuota, min_capacity_bytes};
 use super::{Recency, Store};
 use crate::StorageError;
 use crate::part::Part;
 
 pub(super) struct Folder {
-    shelf: Shelf,
+    page_dir: PageDir,
     /// Writers queue here, so at most one thread waits for another worker's lock.
-    ledger: Arc<Mutex<Ledger>>,
+    quota: Arc<Mutex<FolderQuota>>,
     max_object_bytes: usize,
 }
 
@@ -38,70 +38,71 @@ impl Folder {
         }
         // SAFETY: ignoring a signal runs no handler. A write past the file-size limit then fails instead of killing.
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-        let shelf = Shelf::under(root);
-        let mut ledger = Ledger::new(shelf.clone(), capacity_bytes, evicted);
-        if let Err(error) = ledger.trim() {
+        let page_dir = PageDir::under(root);
+        let mut quota = FolderQuota::new(page_dir.clone(), capacity_bytes, evicted);
+        if let Err(error) = quota.trim() {
             use ErrorKind::{AlreadyExists, InvalidFilename, InvalidInput, NotADirectory};
             if matches!(error.kind(), AlreadyExists | InvalidFilename | InvalidInput | NotADirectory) {
                 return Err(StorageError::Folder(root.into(), error));
             }
             tracing::warn!(store = ?root, %error, "the storage folder cannot be written to, and will be tried again");
         }
-        Ok(Self { shelf, ledger: Arc::new(Mutex::new(ledger)), max_object_bytes })
+        Ok(Self { page_dir, quota: Arc::new(Mutex::new(quota)), max_object_bytes })
     }
 
     pub fn uncapped(root: &Path, max_object_bytes: usize) -> Self {
-        let ledger = Ledger::new(Shelf::under(root), u64::MAX, Counter::noop());
-        Self { shelf: Shelf::under(root), ledger: Arc::new(Mutex::new(ledger)), max_object_bytes }
+        let quota = FolderQuota::new(PageDir::under(root), u64::MAX, Counter::noop());
+        Self { page_dir: PageDir::under(root), quota: Arc::new(Mutex::new(quota)), max_object_bytes }
     }
 
-    async fn on_shelf<T: Send + 'static>(
+    async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Shelf) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&PageDir) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let shelf = self.shelf.clone();
-        tokio::task::spawn_blocking(move || work(&shelf)).await?
+        let page_dir = self.page_dir.clone();
+        tokio::task::spawn_blocking(move || work(&page_dir)).await?
     }
 }
 
 #[async_trait]
 impl Store for Folder {
-    fn depth(&self) -> usize {
+    fn concurrency(&self) -> usize {
         4
     }
 
     async fn probe(&self) -> io::Result<()> {
-        // A folder that has gone is an empty one: the next write makes it again.
-        self.on_shelf(|shelf| if_found(std::fs::read_dir(&shelf.path)).map(drop)).await
+        // A missing folder counts as empty: the next write creates it again.
+        self.blocking(|page_dir| if_found(std::fs::read_dir(&page_dir.path)).map(drop)).await
     }
 
     async fn list(&self, keys: &[PageKey]) -> io::Result<Vec<Vec<Part>>> {
         let keys = keys.to_vec();
-        self.on_shelf(move |shelf| keys.iter().map(|key| shelf.list(key)).collect()).await
+        self.blocking(move |page_dir| keys.iter().map(|key| page_dir.list(key)).collect()).await
     }
 
     async fn get(&self, key: &PageKey, part: &Part) -> io::Result<Option<Bytes>> {
         let (key, part, max_bytes) = (*key, part.clone(), self.max_object_bytes);
-        Ok(self.on_shelf(move |shelf| shelf.read(&key, &part, max_bytes)).await?.map(Bytes::from))
+        Ok(self.blocking(move |page_dir| page_dir.read(&key, &part, max_bytes)).await?.map(Bytes::from))
     }
 
     async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> io::Result<bool> {
-        let (key, part, mut ledger) = (*key, part.clone(), self.ledger.clone().lock_owned().await);
-        tokio::task::spawn_blocking(move || ledger.put(&key, &part, &object, recency)).await?
+        let (key, part, mut quota) = (*key, part.clone(), self.quota.clone().lock_owned().await);
+        tokio::task::spawn_blocking(move || quota.put(&key, &part, &object, recency)).await?
     }
 
-    /// A damaged object's size may not be the one that was counted, so the count is left for the next census to lower.
+    /// Leaves the ledger's count for the next scan to lower, because a damaged object's size may not be the one that
+    /// was counted.
     async fn remove(&self, key: &PageKey, part: &Part) -> io::Result<()> {
-        let path = self.shelf.object_path(key, part);
-        self.on_shelf(|_| if_found(std::fs::remove_file(path)).map(drop)).await
+        let path = self.page_dir.object_path(key, part);
+        self.blocking(|_| if_found(std::fs::remove_file(path)).map(drop)).await
     }
 
     async fn touch(&self, chain: &[PageKey], used: Recency) -> io::Result<()> {
         let chain = chain.to_vec();
-        self.on_shelf(move |shelf| shelf.touch(&chain, used)).await
+        self.blocking(move |page_dir| page_dir.touch(&chain, used)).await
     }
 
     fn walk(&self) -> BoxStream<'_, io::Result<Vec<(PageKey, Part)>>> {
-        Box::pin(stream::once(self.on_shelf(Shelf::objects)))
+        Box::pin(stream::once(self.blocking(PageDir::objects)))
     }
 }

@@ -1,11 +1,11 @@
-//! What the tier asks of a place that keeps objects.
+//! The `Store` trait, which the folder, Redis and S3 back ends implement.
 
 mod disk;
 mod folder;
-mod ledger;
+mod page_dir;
+mod quota;
 mod redis;
 mod s3;
-mod shelf;
 
 use std::io;
 use std::time::{Duration, SystemTime};
@@ -16,12 +16,15 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use metrics::Counter;
 
-use crate::location::Place;
+use crate::location::StoreAddress;
 use crate::part::Part;
-use crate::{DEFAULT_CAPACITY_BYTES, Location, StorageError};
+use crate::{Location, StorageError};
+
+/// A folder's cap when none is given.
+pub const DEFAULT_CAPACITY_BYTES: u64 = 10 << 30;
 
 /// When a page was last used. Each page of a chain is a nanosecond older than its parent, so the least recently used
-/// page is never one that others hang from.
+/// page is never the parent of another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Recency(SystemTime);
 
@@ -30,7 +33,7 @@ impl Recency {
         Self(SystemTime::now())
     }
 
-    /// Of the page `depth` pages down a chain whose head has this recency.
+    /// The recency of the page `depth` pages down a chain whose head has this recency.
     pub fn at_depth(self, depth: usize) -> Self {
         Self(self.0 - Duration::from_nanos(depth as u64))
     }
@@ -40,17 +43,17 @@ impl Recency {
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
     /// How many calls it is worth making at once.
-    fn depth(&self) -> usize;
+    fn concurrency(&self) -> usize;
 
-    /// Succeeds if it can be read from.
+    /// Succeeds if the store can be read from.
     async fn probe(&self) -> io::Result<()>;
 
-    /// The parts that it has of each page. It may leave out the others if it has the whole.
+    /// Lists the stored parts of each page. If the whole page is stored, the other parts may be left out.
     async fn list(&self, keys: &[PageKey]) -> io::Result<Vec<Vec<Part>>>;
 
     async fn get(&self, key: &PageKey, part: &Part) -> io::Result<Option<Bytes>>;
 
-    /// Stores all of `object` or none. Gives `false` if it is full of pages that are more recent.
+    /// Stores all of `object` or none. Returns `false` if the store is full of more recent pages.
     async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> io::Result<bool>;
 
     async fn remove(&self, key: &PageKey, part: &Part) -> io::Result<()>;
@@ -58,7 +61,7 @@ pub(crate) trait Store: Send + Sync {
     /// Marks those pages of `chain` that it has as used.
     async fn touch(&self, chain: &[PageKey], used: Recency) -> io::Result<()>;
 
-    /// Names every object, in batches.
+    /// Lists every object, in batches.
     fn walk(&self) -> BoxStream<'_, io::Result<Vec<(PageKey, Part)>>>;
 }
 
@@ -69,9 +72,9 @@ pub(crate) fn open(
     page_bytes: usize,
     evicted: Counter,
 ) -> Result<Box<dyn Store>, StorageError> {
-    // No more is read of one object, so a huge one fails its digest like any other that is damaged.
+    // At most this much of an object is read, so a huge one fails its digest like any other damaged one.
     let max_object_bytes = 2 * page_bytes + (1 << 20);
-    if let Place::Folder(root) = &location.0 {
+    if let StoreAddress::Folder(root) = &location.0 {
         let capacity_bytes = capacity_bytes.unwrap_or(DEFAULT_CAPACITY_BYTES);
         return Ok(Box::new(folder::Folder::open(root, capacity_bytes, page_bytes, max_object_bytes, evicted)?));
     }
@@ -81,15 +84,17 @@ pub(crate) fn open(
     connect(location, max_object_bytes)
 }
 
-/// Makes a client that leaves a folder's size as it finds it.
+/// Makes a client that puts no cap on a folder.
 pub(crate) fn connect(location: &Location, max_object_bytes: usize) -> Result<Box<dyn Store>, StorageError> {
-    // It fails if a provider is installed, which is as good.
+    // This fails if a provider is already installed, which is fine.
     #[allow(deprecated, reason = "the other provider needs cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     Ok(match &location.0 {
-        Place::Folder(root) => Box::new(folder::Folder::uncapped(root, max_object_bytes)),
-        Place::Redis(url) => Box::new(redis::Redis::new(url)?),
-        Place::S3 { bucket, prefix, variables } => Box::new(s3::S3::new(bucket, prefix, variables, max_object_bytes)?),
+        StoreAddress::Folder(root) => Box::new(folder::Folder::uncapped(root, max_object_bytes)),
+        StoreAddress::Redis(url) => Box::new(redis::Redis::new(url)?),
+        StoreAddress::S3 { bucket, prefix, variables } => {
+            Box::new(s3::S3::new(bucket, prefix, variables, max_object_bytes)?)
+        }
     })
 }
 

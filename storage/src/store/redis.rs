@@ -45,13 +45,13 @@ impl Redis {
                 answer => return answer.map_err(io::Error::other),
             }
         }
-        // The caller keeps the time.
+        // The caller applies the timeouts.
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let connection = self.client.get_multiplexed_async_connection_with_config(&config).await;
         self.run_on(connection.map_err(io::Error::other)?, commands).await.map_err(io::Error::other)
     }
 
-    /// Only a connection that has answered is used again.
+    /// Runs `commands`, and keeps the connection for reuse only if it has answered.
     async fn run_on<T: FromRedisValue>(
         &self,
         mut connection: MultiplexedConnection,
@@ -72,12 +72,12 @@ fn hash_name(key: &PageKey) -> String {
 
 #[async_trait]
 impl Store for Redis {
-    fn depth(&self) -> usize {
+    fn concurrency(&self) -> usize {
         4
     }
 
     async fn probe(&self) -> io::Result<()> {
-        // Whatever broke one connection may have left the others silent, and each would take a deadline to show it.
+        // Whatever broke one connection may have left the others silent, and each would take a timeout to show it.
         self.idle.lock().unwrap().clear();
         self.run(pipe().cmd("HKEYS").arg(PREFIX).ignore()).await
     }

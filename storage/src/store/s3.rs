@@ -22,7 +22,7 @@ use crate::location::Variables;
 use crate::part::Part;
 
 const OBJECT_SUFFIX: &str = ".kv";
-/// Past a moment's trouble, computing the page is quicker than waiting for it.
+/// Retries are brief, because computing a page is soon quicker than waiting for it.
 const RETRIES: RetryConfig = RetryConfig {
     backoff: BackoffConfig {
         init_backoff: Duration::from_millis(10),
@@ -75,8 +75,8 @@ impl S3 {
     }
 }
 
-/// Reads the `AWS_*` variables. It refuses what the client would find wrong only when it signs a request, and settings
-/// with no source of keys, for which the client would try a cloud's metadata address unasked.
+/// Reads the `AWS_*` variables. It refuses values that the client would reject only when it signs a request. It also
+/// refuses settings with no source of keys, for which the client would try a cloud's metadata address unasked.
 fn settings(variables: &Variables) -> Result<AmazonS3Builder, &'static str> {
     use AmazonS3ConfigKey::*;
     let known = variables.iter().filter_map(|(name, value)| Some((name.to_ascii_lowercase().parse().ok()?, value)));
@@ -112,7 +112,7 @@ fn settings(variables: &Variables) -> Result<AmazonS3Builder, &'static str> {
 
 #[async_trait]
 impl Store for S3 {
-    fn depth(&self) -> usize {
+    fn concurrency(&self) -> usize {
         16
     }
 
@@ -157,7 +157,7 @@ impl Store for S3 {
     }
 }
 
-/// Sends the client's requests. Its own sender would bring in an HTTP/2 stack, and take an answer of any size.
+/// The HTTP client under `object_store`. The crate's own would bring in an HTTP/2 stack, and accept a body of any size.
 #[derive(Clone, Debug)]
 struct Http {
     client: reqwest::Client,
@@ -173,7 +173,7 @@ impl HttpConnector for Http {
 #[async_trait]
 impl HttpService for Http {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        // Every request of this store can be repeated.
+        // Every request of this store is idempotent, so every failure may be retried.
         let failed =
             |error: reqwest::Error| HttpError::new_boxed(HttpErrorKind::Request, causes(&error.without_url()).into());
         let request = request.map(reqwest::Body::wrap).try_into().map_err(failed)?;
@@ -194,13 +194,14 @@ impl HttpService for Http {
     }
 }
 
-/// All of a refusal that may be logged. The rest can quote the request, with its key id and its session token.
+/// The only part of an error body that may be logged. The rest can quote the request, with its key id and its session
+/// token.
 fn error_code(body: &[u8]) -> &str {
     let code = str::from_utf8(body).ok().and_then(|text| text.split_once("<Code>")?.1.split_once("</Code>"));
     code.map(|(code, _)| code).filter(|code| code.len() < 64).unwrap_or_default()
 }
 
-/// An error with all that led to it, since `reqwest` names the cause last.
+/// Formats an error with all its sources, since `reqwest` names the cause last.
 fn causes(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
@@ -209,7 +210,7 @@ fn causes(error: &(dyn std::error::Error + 'static)) -> String {
 mod tests {
     use super::*;
 
-    /// No client is made, so nothing is sent whatever the answer.
+    /// Checks the settings in `text`. No client is made, so nothing is sent.
     fn read(text: &str) -> Result<(), &'static str> {
         let pair = |word: &str| word.split_once('=').map(|(name, value)| (format!("AWS_{name}"), value.into()));
         settings(&text.split(' ').filter_map(pair).collect()).map(drop)

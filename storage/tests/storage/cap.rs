@@ -54,7 +54,7 @@ fn a_folder_has_a_cap_by_default() {
     let (store, keys) = (folder(), chain("", 12));
     for key in &keys {
         store.put(key, "all", b"");
-        // It is all a hole, and takes no room.
+        // The file is sparse, and takes no room on disk.
         File::options().write(true).open(store.path(key, "all")).unwrap().set_len(DEFAULT_CAPACITY_BYTES / 10).unwrap();
     }
     assert_eq!((Rank::whole(&store).counter("pages_evicted"), store.files().len()), (3, 9));

@@ -96,7 +96,7 @@ fn a_forgotten_page_goes_both_whole_and_in_parts_and_can_be_saved_again(store: S
     rank.storage.forget(keys.clone());
     assert_eq!(rank.load(&keys), 0);
     eventually("nothing is left of it", || store.scrub().is_ok_and(|found| found.sound == 0));
-    eventually("its ban is lifted", || {
+    eventually("it is no longer blocklisted", || {
         rank.save(&keys);
         rank.load(&keys) == 1
     });

@@ -1,4 +1,4 @@
-//! A store's objects, reached behind Baton's back by the names that `docs/storage.md` gives.
+//! Direct access to a store's objects, bypassing Baton, by the names that `docs/storage.md` gives.
 
 use std::fs;
 use std::io::{Read, Write};

@@ -1,4 +1,4 @@
-//! A rank with an arena and a way to a store. Every byte of its pages follows from their keys.
+//! A rank with an arena and a `Storage`. Every byte of its pages follows from their keys.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,7 +14,7 @@ use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use crate::stores::Store;
 
 /// Far longer than anything takes; it only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 const ARENA_PAGES: usize = 256;
 
 /// The group of four of a model's six layers, with three KV heads. It is the fixture's too.
@@ -48,7 +48,7 @@ pub fn chain(salt: &str, pages: usize) -> Vec<PageKey> {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TEST_TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -79,12 +79,12 @@ pub struct Job {
 
 impl Job {
     pub fn wait(self) -> usize {
-        self.count.recv_timeout(PATIENCE).unwrap()
+        self.count.recv_timeout(TEST_TIMEOUT).unwrap()
     }
 }
 
 impl Rank {
-    /// One that holds all of [`model`].
+    /// A rank that holds all of [`model`].
     pub fn whole(store: &Store) -> Self {
         Self::new(store, &model(), &model(), None)
     }
@@ -118,7 +118,7 @@ impl Rank {
         self.start_save(keys).wait();
     }
 
-    /// The job counts 1 if a page was bad.
+    /// The job's count is 1 if a page was damaged.
     pub fn start_save(&self, keys: &[PageKey]) -> Job {
         self.job(|number, done| {
             self.storage.save(number, keys.into(), 0, ids(0, keys), Box::new(|bad| done(bad.into())))
@@ -126,7 +126,7 @@ impl Rank {
     }
 
     pub fn flush(&self) {
-        assert!(self.storage.flush(PATIENCE));
+        assert!(self.storage.flush(TEST_TIMEOUT));
     }
 
     pub fn lookup(&self, keys: &[PageKey]) -> usize {

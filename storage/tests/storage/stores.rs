@@ -23,15 +23,15 @@ pub enum State {
     AboutToStall,
     /// That page is being held back. Everything else works.
     Stalled,
-    /// A server takes connections and passes nothing on. A folder's lock is taken, so that it can only be read.
+    /// A server accepts connections and passes nothing on. A folder's lock is taken, so that it can only be read.
     Silent,
-    /// A server drops connections. A file stands in a folder's place.
+    /// A server drops connections. A folder is replaced by a file.
     Gone,
 }
 
 pub struct Store {
     pub kind: Kind,
-    /// The server's own port. Baton gets that of a relay.
+    /// The server's own port. Baton gets the port of a relay.
     pub port: u16,
     pub secret: String,
     relay_port: u16,
@@ -41,7 +41,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// `None` once the test has said that it is skipped.
+    /// Returns `None`, and prints that the test is skipped, if there is no such server.
     pub fn new(kind: Kind) -> Option<Self> {
         let gate = Arc::new(Gate { state: Mutex::new(State::Working), changed: Condvar::new() });
         let root = tempfile::tempdir().unwrap();
@@ -52,7 +52,7 @@ impl Store {
             Kind::S3 => "BATON_TEST_S3_PORT",
         };
         let Ok(port) = std::env::var(variable) else {
-            // Past the test harness, which would hide it.
+            // Written directly, because the test harness hides what a passing test prints.
             let _ = writeln!(io::stderr(), "SKIPPED {}: it needs ci/stores", thread::current().name().unwrap());
             return None;
         };
@@ -87,7 +87,7 @@ impl Store {
             .collect()
     }
 
-    /// Unlike that of any other test's store.
+    /// A name that no other test's store has.
     pub fn name(&self) -> String {
         self.root.path().file_name().unwrap().to_str().unwrap().replace('.', "")
     }
@@ -146,7 +146,8 @@ pub fn disk_use(folder: &Path) -> u64 {
     }
     let mut paths = Vec::new();
     list(folder.into(), &mut paths);
-    // Its name is used again and again, so it could otherwise be counted with the page that was evicted for it.
+    // `incoming` is measured first. Its name is reused, so it could otherwise be counted along with the page that was
+    // evicted for it.
     paths.sort_by_key(|path| !path.ends_with("incoming"));
     paths.iter().flat_map(fs::symlink_metadata).map(|file| std::os::unix::fs::MetadataExt::blocks(&file) * 512).sum()
 }
@@ -166,7 +167,7 @@ impl Gate {
         *self.changed.wait_while(self.state.lock().unwrap(), |now| *now == state).unwrap()
     }
 
-    /// Holds a page back, if one is to be.
+    /// Blocks, if this page is the one to be held back.
     fn pass_page(&self) {
         let mut state = self.state.lock().unwrap();
         if *state == State::AboutToStall {
@@ -177,7 +178,7 @@ impl Gate {
     }
 }
 
-/// Puts a pipe in the place of `file` for its next reader.
+/// Replaces `file` with a FIFO, which stalls its next reader.
 fn stall_file(file: PathBuf, aside: PathBuf, gate: Arc<Gate>) {
     let object = fs::read(&file).unwrap();
     fs::rename(&file, &aside).unwrap();
@@ -191,7 +192,7 @@ fn stall_file(file: PathBuf, aside: PathBuf, gate: Arc<Gate>) {
     });
 }
 
-/// Gives the port of a new relay to `port`.
+/// Starts a relay to `port`, and returns the relay's port.
 fn relay(port: u16, gate: Arc<Gate>) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();

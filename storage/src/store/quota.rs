@@ -1,8 +1,10 @@
-//! Every change to a storage folder's size, made under one lock that all of its workers share.
+//! Keeps a storage folder within its cap. Every change to its size is made under one lock that all of its workers
+//! share.
 //!
-//! The files are the truth. `ledger` holds only the lock and a count of their bytes, which is raised before a file
-//! grows and lowered after one goes: a worker that is killed leaves it too high, never too low. A census corrects it,
-//! and picks the oldest eighth of the pages to evict next, so its cost for each eviction is the same at any size.
+//! The page files are the source of truth. The file `ledger` holds only the lock and a count of their bytes. The count
+//! is raised before a file grows and lowered after one is removed, so a killed worker leaves it too high, never too
+//! low. A scan of the folder corrects the count and picks the oldest eighth of the pages to evict next, so the cost of
+//! an eviction does not grow with the folder.
 
 use std::collections::BinaryHeap;
 use std::fs::{self, File, OpenOptions, TryLockError};
@@ -15,7 +17,7 @@ use metrics::Counter;
 
 use super::Recency;
 use super::disk::Disk;
-use super::shelf::{Entry, Shelf, create_private, if_found, part_path, parts_in, recency_of};
+use super::page_dir::{Entry, PageDir, create_private, if_found, part_path, parts_in, recency_of};
 use crate::part::Part;
 
 const LEDGER: &str = "ledger";
@@ -24,28 +26,28 @@ const INCOMING: &str = "incoming";
 const BLOCK_BYTES: u64 = 4096;
 /// Kept free for the ledger, the folder's parent, and what one more name may add to the folder.
 const SLACK_BYTES: u64 = 8 * BLOCK_BYTES;
-/// A census keeps one page in this many as a victim, and at least `MIN_VICTIMS`.
+/// A scan keeps one page in this many as an eviction victim, and at least `MIN_VICTIMS`.
 const VICTIM_SHARE: usize = 8;
 const MIN_VICTIMS: usize = 64;
 
 /// What a file of `len` bytes takes on disk.
-fn charge(len: u64) -> u64 {
+fn bytes_on_disk(len: u64) -> u64 {
     len.next_multiple_of(BLOCK_BYTES)
 }
 
 /// The smallest cap that holds a page with `page_bytes` of tiles.
 pub(super) fn min_capacity_bytes(page_bytes: usize) -> u64 {
-    charge(page_bytes as u64) + 2 * BLOCK_BYTES + SLACK_BYTES
+    bytes_on_disk(page_bytes as u64) + 2 * BLOCK_BYTES + SLACK_BYTES
 }
 
-/// The held lock, and the bytes of all pages.
-struct Account {
+/// The ledger file while its lock is held, and the bytes of all pages.
+struct LockedLedger {
     file: File,
     used_bytes: u64,
 }
 
-impl Account {
-    /// The count goes with its complement, so that a damaged ledger is not believed.
+impl LockedLedger {
+    /// Writes the count with its complement, so that a damaged ledger is detected.
     fn set(&mut self, used_bytes: u64) -> io::Result<()> {
         self.used_bytes = used_bytes;
         self.file.write_all_at([used_bytes.to_le_bytes(), (!used_bytes).to_le_bytes()].as_flattened(), 0)
@@ -58,27 +60,27 @@ impl Account {
         (used_bytes == !complement).then_some(used_bytes)
     }
 
-    fn refund(&mut self, bytes: u64) -> io::Result<()> {
+    fn subtract(&mut self, bytes: u64) -> io::Result<()> {
         self.set(self.used_bytes.saturating_sub(bytes))
     }
 }
 
-/// One worker's view of the folder.
-pub(super) struct Ledger {
-    shelf: Shelf,
+/// One worker's view of the folder's size and eviction order.
+pub(super) struct FolderQuota {
+    page_dir: PageDir,
     capacity_bytes: u64,
-    /// From the last census, oldest last. One that has been used since is passed over.
+    /// The eviction victims from the last scan, oldest last. One that has been used since is skipped.
     victims: Vec<(Recency, Entry)>,
-    /// Files may have been added while no worker ran, so each starts with a census.
-    counted: bool,
+    /// Whether this worker has scanned the folder. Each must once, since files may have been added while no worker ran.
+    has_scanned: bool,
     evicted: Counter,
     /// Measures the disk under a path.
     disk: fn(&Path) -> io::Result<Disk>,
 }
 
-impl Ledger {
-    pub fn new(shelf: Shelf, capacity_bytes: u64, evicted: Counter) -> Self {
-        Self { shelf, capacity_bytes, victims: Vec::new(), counted: false, evicted, disk: Disk::under }
+impl FolderQuota {
+    pub fn new(page_dir: PageDir, capacity_bytes: u64, evicted: Counter) -> Self {
+        Self { page_dir, capacity_bytes, victims: Vec::new(), has_scanned: false, evicted, disk: Disk::under }
     }
 
     /// Brings the folder within the cap. If another worker has the lock, the first write does so instead.
@@ -88,20 +90,20 @@ impl Ledger {
             Err(TryLockError::WouldBlock) => return Ok(()),
             locked => locked?,
         }
-        let mut account = self.account(file)?;
-        self.make_room(&mut account, 0, 0, Recency::now()).map(drop)
+        let mut ledger = self.read_ledger(file)?;
+        self.make_room(&mut ledger, 0, 0, Recency::now()).map(drop)
     }
 
-    /// Gives `false` if room could be made only by evicting a more recent page.
+    /// Writes an object. Returns `false` if room could be made only by evicting a more recent page.
     pub fn put(&mut self, key: &PageKey, part: &Part, object: &[u8], recency: Recency) -> io::Result<bool> {
         let file = self.open()?;
         file.lock()?;
-        let mut account = self.account(file)?;
-        let needed = charge(object.len() as u64) + if Entry::of(key, part).split { BLOCK_BYTES } else { 0 };
-        // A quota, or a lack of inodes, shows only when a write fails. Then pages go to make room for a second try.
+        let mut ledger = self.read_ledger(file)?;
+        let needed = bytes_on_disk(object.len() as u64) + if Entry::of(key, part).split { BLOCK_BYTES } else { 0 };
+        // A disk quota, or a lack of inodes, shows only when a write fails. Pages are then evicted for a second try.
         let mut attempt = |lacking| {
-            Ok(self.make_room(&mut account, needed, lacking, recency)?
-                && self.write(&mut account, (key, part), object, needed, recency).map(|()| true)?)
+            Ok(self.make_room(&mut ledger, needed, lacking, recency)?
+                && self.write(&mut ledger, (key, part), object, needed, recency).map(|()| true)?)
         };
         attempt(0).or_else(|error: io::Error| match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded if attempt(2 * needed)? => Ok(true),
@@ -111,60 +113,66 @@ impl Ledger {
 
     fn write(
         &self,
-        account: &mut Account,
+        ledger: &mut LockedLedger,
         (key, part): (&PageKey, &Part),
         object: &[u8],
         needed: u64,
         recency: Recency,
     ) -> io::Result<()> {
         let entry = Entry::of(key, part);
-        let (entry_path, before) = (self.shelf.entry_path(entry), self.measure(entry)?);
-        account.set(account.used_bytes + needed)?;
-        let incoming = self.shelf.path.join(INCOMING);
+        let (entry_path, before) = (self.page_dir.entry_path(entry), self.measure(entry)?);
+        ledger.set(ledger.used_bytes + needed)?;
+        let incoming = self.page_dir.path.join(INCOMING);
         let written = write_private(&incoming, object).and_then(|()| {
             if entry.split {
                 create_private(&entry_path)?;
             }
-            fs::rename(&incoming, self.shelf.object_path(key, part))?;
+            fs::rename(&incoming, self.page_dir.object_path(key, part))?;
             File::open(&entry_path)?.set_modified(before.map_or(recency, |(was, _)| was.max(recency)).0)
         });
         if written.is_err() {
             if_found(fs::remove_file(&incoming))?;
         }
         let bytes = |measured: Option<(Recency, u64)>| measured.map_or(0, |(_, bytes)| bytes);
-        account.set((account.used_bytes - needed + bytes(self.measure(entry)?)).saturating_sub(bytes(before)))?;
+        ledger.set((ledger.used_bytes - needed + bytes(self.measure(entry)?)).saturating_sub(bytes(before)))?;
         written
     }
 
     /// The ledger is opened by name every time, since anyone may have emptied the folder.
     fn open(&self) -> io::Result<File> {
-        let open = || private().read(true).create(true).open(self.shelf.path.join(LEDGER));
-        open().or_else(|_| create_private(&self.shelf.path).and_then(|()| open()))
+        let open = || private().read(true).create(true).open(self.page_dir.path.join(LEDGER));
+        open().or_else(|_| create_private(&self.page_dir.path).and_then(|()| open()))
     }
 
-    /// Takes over from the lock's last holder. `file` is the ledger, locked.
-    fn account(&mut self, file: File) -> io::Result<Account> {
-        if_found(fs::remove_file(self.shelf.path.join(INCOMING)))?;
-        let believed = Account::read(&file).filter(|_| self.counted);
-        let mut account = Account { file, used_bytes: believed.unwrap_or(0) };
-        if believed.is_none() {
-            self.census(&mut account)?;
+    /// Cleans up after the lock's last holder, and reads the count. `file` is the ledger, locked.
+    fn read_ledger(&mut self, file: File) -> io::Result<LockedLedger> {
+        if_found(fs::remove_file(self.page_dir.path.join(INCOMING)))?;
+        let trusted = LockedLedger::read(&file).filter(|_| self.has_scanned);
+        let mut ledger = LockedLedger { file, used_bytes: trusted.unwrap_or(0) };
+        if trusted.is_none() {
+            self.scan(&mut ledger)?;
         }
-        Ok(account)
+        Ok(ledger)
     }
 
     /// Evicts until `needed` bytes fit in the cap and on the disk, and at least `lacking` have been freed.
-    fn make_room(&mut self, account: &mut Account, needed: u64, lacking: u64, recency: Recency) -> io::Result<bool> {
-        let overhead = charge(fs::metadata(&self.shelf.path)?.len()) + SLACK_BYTES;
-        let mut lacking = lacking.max((self.disk)(&self.shelf.path).map_or(0, |disk| disk.shortfall(needed)));
-        let mut at_census = None;
-        while lacking > 0 || account.used_bytes + overhead + needed > self.capacity_bytes {
+    fn make_room(
+        &mut self,
+        ledger: &mut LockedLedger,
+        needed: u64,
+        lacking: u64,
+        recency: Recency,
+    ) -> io::Result<bool> {
+        let overhead = bytes_on_disk(fs::metadata(&self.page_dir.path)?.len()) + SLACK_BYTES;
+        let mut lacking = lacking.max((self.disk)(&self.page_dir.path).map_or(0, |disk| disk.shortfall(needed)));
+        let mut at_last_scan = None;
+        while lacking > 0 || ledger.used_bytes + overhead + needed > self.capacity_bytes {
             let Some(&(listed, entry)) = self.victims.last() else {
-                if at_census == Some(account.used_bytes) {
+                if at_last_scan == Some(ledger.used_bytes) {
                     return Ok(false);
                 }
-                self.census(account)?;
-                at_census = Some(account.used_bytes);
+                self.scan(ledger)?;
+                at_last_scan = Some(ledger.used_bytes);
                 continue;
             };
             match self.measure(entry)? {
@@ -175,7 +183,7 @@ impl Ledger {
                     let freed = bytes.saturating_sub(self.measure(entry)?.map_or(0, |(_, left)| left));
                     self.evicted.increment(u64::from(freed > 0));
                     lacking = lacking.saturating_sub(freed);
-                    account.refund(freed)?;
+                    ledger.subtract(freed)?;
                 }
                 _ => drop(self.victims.pop()),
             }
@@ -184,12 +192,12 @@ impl Ledger {
     }
 
     fn evict(&self, entry: Entry) -> io::Result<()> {
-        let path = self.shelf.entry_path(entry);
+        let path = self.page_dir.entry_path(entry);
         if entry.split {
             for part in parts_in(&path)? {
                 if_found(fs::remove_file(part_path(&path, &part)))?;
             }
-            // It stays if somebody has put a file of their own in it.
+            // The folder stays if somebody has put a file of their own in it.
             let _ = fs::remove_dir(path);
         } else {
             if_found(fs::remove_file(path))?;
@@ -197,10 +205,10 @@ impl Ledger {
         Ok(())
     }
 
-    fn census(&mut self, account: &mut Account) -> io::Result<()> {
-        let wanted = (self.shelf.entries()?.count() / VICTIM_SHARE).max(MIN_VICTIMS);
+    fn scan(&mut self, ledger: &mut LockedLedger) -> io::Result<()> {
+        let wanted = (self.page_dir.entries()?.count() / VICTIM_SHARE).max(MIN_VICTIMS);
         let (mut oldest, mut used_bytes) = (BinaryHeap::with_capacity(wanted + 1), 0);
-        for entry in self.shelf.entries()? {
+        for entry in self.page_dir.entries()? {
             let entry = entry?;
             let Some((recency, bytes)) = self.measure(entry)? else { continue };
             used_bytes += bytes;
@@ -211,19 +219,20 @@ impl Ledger {
         }
         self.victims = oldest.into_sorted_vec();
         self.victims.reverse();
-        account.set(used_bytes)?;
-        self.counted = true;
+        ledger.set(used_bytes)?;
+        self.has_scanned = true;
         Ok(())
     }
 
     /// A page's recency and the bytes that it takes, if it is there.
     fn measure(&self, entry: Entry) -> io::Result<Option<(Recency, u64)>> {
-        let path = self.shelf.entry_path(entry);
-        let Some(metadata) = self.shelf.stat(entry)? else { return Ok(None) };
-        let mut bytes = charge(metadata.len());
+        let path = self.page_dir.entry_path(entry);
+        let Some(metadata) = self.page_dir.stat(entry)? else { return Ok(None) };
+        let mut bytes = bytes_on_disk(metadata.len());
         if entry.split {
             for part in parts_in(&path)? {
-                bytes += if_found(fs::symlink_metadata(part_path(&path, &part)))?.map_or(0, |file| charge(file.len()));
+                bytes += if_found(fs::symlink_metadata(part_path(&path, &part)))?
+                    .map_or(0, |file| bytes_on_disk(file.len()));
             }
         }
         Ok(Some((recency_of(&metadata)?, bytes)))
@@ -236,7 +245,7 @@ fn private() -> OpenOptions {
     options
 }
 
-/// It is not synced: what a power cut tears fails its digest.
+/// The file is not synced. An object that a power cut tears fails its digest.
 fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     private().create_new(true).open(path)?.write_all(bytes)
 }
@@ -249,23 +258,24 @@ mod tests {
 
     /// A disk that holds nothing but the folder.
     fn small_disk(folder: &Path) -> io::Result<Disk> {
-        let used: u64 = fs::read_dir(folder)?.map(|file| charge(file.unwrap().metadata().unwrap().len())).sum();
+        let used: u64 = fs::read_dir(folder)?.map(|file| bytes_on_disk(file.unwrap().metadata().unwrap().len())).sum();
         Ok(Disk { total_bytes: DISK_BYTES, free_bytes: DISK_BYTES - used })
     }
 
     #[test]
     fn a_folder_on_a_disk_smaller_than_its_cap_leaves_room_and_keeps_the_newest_pages() {
         let root = tempfile::tempdir().unwrap();
-        let shelf = Shelf::under(root.path());
-        let mut ledger = Ledger { disk: small_disk, ..Ledger::new(shelf.clone(), u64::MAX / 2, Counter::noop()) };
+        let page_dir = PageDir::under(root.path());
+        let mut quota =
+            FolderQuota { disk: small_disk, ..FolderQuota::new(page_dir.clone(), u64::MAX / 2, Counter::noop()) };
         let (key, now) = (|number: u8| PageKey::from_bytes([number; 32]), Recency::now());
         for number in 0..200 {
             let recency = now.at_depth(1_000_000_000 * (200 - usize::from(number)));
-            assert!(ledger.put(&key(number), &Part::Whole, b"page", recency).unwrap());
+            assert!(quota.put(&key(number), &Part::Whole, b"page", recency).unwrap());
         }
-        assert_eq!(small_disk(&shelf.path).unwrap().free_bytes, DISK_BYTES / 20);
+        assert_eq!(small_disk(&page_dir.path).unwrap().free_bytes, DISK_BYTES / 20);
         // The ledger takes one block.
-        let kept: Vec<u8> = (0..200).filter(|&number| !shelf.list(&key(number)).unwrap().is_empty()).collect();
+        let kept: Vec<u8> = (0..200).filter(|&number| !page_dir.list(&key(number)).unwrap().is_empty()).collect();
         assert_eq!(kept, Vec::from_iter(106..200));
     }
 }

@@ -1,5 +1,5 @@
-//! A store as jobs use it: every call has a deadline, a failure is counted and reads as a miss, and a store that is
-//! down is not waited for.
+//! The client through which jobs use a store. Every call has a timeout, a failure is counted and reads as a miss, and a
+//! store that is down is not waited for.
 
 use std::fmt::Display;
 use std::io;
@@ -16,82 +16,83 @@ use crate::Location;
 use crate::part::Part;
 use crate::store::{Recency, Store};
 
-/// For a call that moves names.
-const ASK_TIMEOUT: Duration = Duration::from_secs(2);
-/// For a call that moves a page.
-const MOVE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Pages that the store is asked about at once.
+/// The timeout of a call that moves no page.
+const METADATA_TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout of a call that moves a page.
+const OBJECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most pages that are listed in one call.
 const LIST_BATCH: usize = 32;
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
-pub(crate) struct Link {
+pub(crate) struct StoreClient {
     store: Box<dyn Store>,
     location: Location,
     errors: Counter,
     down: AtomicBool,
-    suspected: Notify,
+    probe_needed: Notify,
     logged_at: Mutex<Option<Instant>>,
 }
 
-impl Link {
+impl StoreClient {
     pub fn new(store: Box<dyn Store>, location: Location, errors: Counter) -> Self {
-        Self { store, location, errors, down: false.into(), suspected: Notify::new(), logged_at: None.into() }
+        Self { store, location, errors, down: false.into(), probe_needed: Notify::new(), logged_at: None.into() }
     }
 
-    /// Probes the store at the start, and after any failure until it answers. Only a failed probe marks it down, so
-    /// one stalled read or a refused write costs other jobs nothing.
-    pub async fn watch(&self) {
+    /// The health check. It probes the store at the start, and after any failure until it answers. Only a failed probe
+    /// marks the store down, so one stalled read or refused write costs other jobs nothing.
+    pub async fn monitor(&self) {
         loop {
-            while let Err(error) = within(ASK_TIMEOUT, self.store.probe()).await {
-                self.down.store(true, Ordering::Relaxed);
+            while let Err(error) = with_timeout(METADATA_TIMEOUT, self.store.probe()).await {
+                // Counted first, so that whoever gets a miss because of it also sees the error.
                 self.errors.increment(1);
-                self.complain("the storage tier is unavailable, and will be tried again", error);
+                self.down.store(true, Ordering::Release);
+                self.warn_throttled("the storage tier is unavailable, and will be tried again", error);
                 tokio::time::sleep(PROBE_INTERVAL).await;
             }
             if self.down.swap(false, Ordering::Relaxed) {
                 tracing::info!(store = ?self.location, "the storage tier is available");
             }
-            self.suspected.notified().await;
+            self.probe_needed.notified().await;
         }
     }
 
     pub fn is_down(&self) -> bool {
-        self.down.load(Ordering::Relaxed)
+        self.down.load(Ordering::Acquire)
     }
 
-    pub fn depth(&self) -> usize {
-        self.store.depth()
+    pub fn concurrency(&self) -> usize {
+        self.store.concurrency()
     }
 
     pub async fn list(&self, keys: &[PageKey]) -> Option<Vec<Vec<Part>>> {
-        self.call("cannot look pages up in storage", ASK_TIMEOUT, self.store.list(keys)).await
+        self.call("cannot look pages up in storage", METADATA_TIMEOUT, self.store.list(keys)).await
     }
 
     /// `None` if the store failed, and `Some(None)` if it has no such object.
     pub async fn get(&self, key: &PageKey, part: &Part) -> Option<Option<Bytes>> {
-        self.call("cannot read from storage", MOVE_TIMEOUT, self.store.get(key, part)).await
+        self.call("cannot read from storage", OBJECT_TIMEOUT, self.store.get(key, part)).await
     }
 
-    /// Says whether the object was stored.
+    /// Returns whether the object was stored.
     pub async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> bool {
         let put = self.store.put(key, part, object, recency);
-        self.call("cannot write to storage", MOVE_TIMEOUT, put).await.unwrap_or(false)
+        self.call("cannot write to storage", OBJECT_TIMEOUT, put).await.unwrap_or(false)
     }
 
-    /// Says whether the object is gone.
+    /// Returns whether the object is gone.
     pub async fn remove(&self, key: &PageKey, part: &Part) -> bool {
-        self.call("cannot remove a damaged page from storage", ASK_TIMEOUT, self.store.remove(key, part))
+        self.call("cannot remove a damaged page from storage", METADATA_TIMEOUT, self.store.remove(key, part))
             .await
             .is_some()
     }
 
     pub async fn touch(&self, chain: &[PageKey], used: Recency) {
-        self.call("cannot mark pages in storage as used", ASK_TIMEOUT, self.store.touch(chain, used)).await;
+        self.call("cannot mark pages in storage as used", METADATA_TIMEOUT, self.store.touch(chain, used)).await;
     }
 
-    /// Logs a trouble, unless one was logged lately.
-    pub fn complain(&self, what: &str, cause: impl Display) {
+    /// Logs a warning, at most once in [`LOG_INTERVAL`].
+    pub fn warn_throttled(&self, what: &str, cause: impl Display) {
         let mut logged_at = self.logged_at.lock().unwrap();
         if logged_at.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             *logged_at = Some(Instant::now());
@@ -105,19 +106,19 @@ impl Link {
         }
         let failed = |error| {
             self.errors.increment(1);
-            self.complain(what, error);
-            self.suspected.notify_one();
+            self.warn_throttled(what, error);
+            self.probe_needed.notify_one();
         };
-        within(timeout, call).await.map_err(failed).ok()
+        with_timeout(timeout, call).await.map_err(failed).ok()
     }
 }
 
-/// How to ask for the end of a chain that the store has. It mostly lacks the first page, so that one goes alone.
+/// Splits a chain's keys into batches for listing. The store mostly lacks even the first page, so that one goes alone.
 pub(crate) fn batches(keys: &[PageKey]) -> Vec<&[PageKey]> {
     keys.chunks(1).take(1).chain(keys.get(1..).unwrap_or_default().chunks(LIST_BATCH)).collect()
 }
 
-pub(crate) async fn within<T>(timeout: Duration, call: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub(crate) async fn with_timeout<T>(timeout: Duration, call: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let late = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {timeout:?}"));
     tokio::time::timeout(timeout, call).await.map_err(late)?
 }

@@ -1,11 +1,11 @@
-//! The files of a storage folder, and everything done to them that needs no lock.
+//! The files of a storage folder, and the operations on them that need no lock.
 //!
 //! ```text
 //! baton-pages/KEY.kv             a whole page
 //! baton-pages/KEY.parts/PART.kv  one rank's part of a page
 //! ```
 //!
-//! The modification time of `KEY.kv` or `KEY.parts` is the page's recency. Any other name is somebody else's.
+//! The modification time of `KEY.kv` or `KEY.parts` is the page's recency. Files with any other name are left alone.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
@@ -22,10 +22,10 @@ use crate::part::Part;
 const FOLDER: &str = "baton-pages";
 const OBJECT_SUFFIX: &str = ".kv";
 const PARTS_SUFFIX: &str = ".parts";
-/// A time further ahead than this comes from a wrong clock, and would keep its page for ever.
+/// A time further ahead than this comes from a wrong clock. It is not trusted, or its page would be kept for ever.
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
-/// What is evicted at once: a whole page's file, or the folder of a page's parts.
+/// The unit of eviction: a whole page's file, or the folder of a page's parts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Entry {
     key: [u8; 32],
@@ -48,11 +48,11 @@ impl Entry {
 }
 
 #[derive(Clone)]
-pub(super) struct Shelf {
+pub(super) struct PageDir {
     pub path: PathBuf,
 }
 
-impl Shelf {
+impl PageDir {
     pub fn under(root: &Path) -> Self {
         Self { path: root.join(FOLDER) }
     }
@@ -103,8 +103,8 @@ impl Shelf {
         Ok(if_found(fs::symlink_metadata(self.entry_path(entry)))?.filter(is_ours))
     }
 
-    /// Makes each page of `chain` that is there at least as recent as `used` says. A long chain is touched at every turn
-    /// of a conversation, so a page takes only two calls, which walk no path.
+    /// Raises the recency of each stored page of `chain` to `used`. A long chain is touched at every turn of a
+    /// conversation, so a page takes only two system calls, relative to the open folder.
     pub fn touch(&self, chain: &[PageKey], used: Recency) -> io::Result<()> {
         let Some(folder) = if_found(File::open(&self.path))? else { return Ok(()) };
         for (depth, key) in chain.iter().enumerate() {
@@ -119,7 +119,7 @@ impl Shelf {
     }
 }
 
-/// Says whether the entry is there, and of the kind that its name says.
+/// Raises an entry's recency. Returns whether the entry is there, and of the kind that its name says.
 fn touch(folder: &File, entry: Entry, recency: Recency) -> io::Result<bool> {
     let (name, flags) = (entry.name(), AtFlags::SYMLINK_NOFOLLOW);
     let kind = if entry.split { FileType::Directory } else { FileType::RegularFile };
@@ -127,7 +127,7 @@ fn touch(folder: &File, entry: Entry, recency: Recency) -> io::Result<bool> {
     let Some(found) = found.filter(|found| FileType::from_raw_mode(found.st_mode) == kind) else { return Ok(false) };
     let modified = Timespec { tv_sec: found.st_mtime as _, tv_nsec: found.st_mtime_nsec as _ };
     let modified = Duration::try_from(modified).ok().and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since));
-    if modified.is_none_or(|modified| believed(modified) < recency) {
+    if modified.is_none_or(|modified| trusted(modified) < recency) {
         let since = recency.0.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let times = Timestamps {
             last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
@@ -153,14 +153,14 @@ pub(super) fn parts_in(folder: &Path) -> io::Result<Vec<Part>> {
 }
 
 pub(super) fn recency_of(metadata: &fs::Metadata) -> io::Result<Recency> {
-    metadata.modified().map(believed)
+    metadata.modified().map(trusted)
 }
 
-fn believed(modified: SystemTime) -> Recency {
+fn trusted(modified: SystemTime) -> Recency {
     Recency(if modified > SystemTime::now() + CLOCK_SKEW { SystemTime::UNIX_EPOCH } else { modified })
 }
 
-/// KV gives away the text that it was made from, so only its owner may look.
+/// Creates a folder that only its owner can read, because KV reveals the text that it was made from.
 pub(super) fn create_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
