@@ -1,26 +1,21 @@
 //! Gathers the tokenizer, chat template, special tokens and generation defaults from the files that may hold them.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
 use baton_request::{ModelCard, SamplingDefaults, TokenId};
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::config::{CONFIG, ModelConfig};
 use crate::error::{CheckpointError, Result};
 use crate::json::{self, Object};
-use crate::tokenizer;
+use crate::tokenizer::{self, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, special_tokens};
 
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
-const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE_JINJA: &str = "chat_template.jinja";
 const TEMPLATE_JSON: &str = "chat_template.json";
 
-/// Read if they are there.
+/// Files that a checkpoint may lack.
 pub(crate) const OPTIONAL_FILES: [&str; 5] =
     [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_JINJA, TEMPLATE_JSON];
 
@@ -59,20 +54,6 @@ pub(crate) fn read(folder: &Path, config: &ModelConfig, name: &str) -> Result<Mo
     })
 }
 
-/// The text of `bos_token` and the like, by name.
-pub(crate) fn special_tokens(folder: &Path, tokenizer_config: &Object) -> Result<BTreeMap<String, String>> {
-    let mut tokens = special_tokens_in(&Object::read_optional(&folder.join(SPECIAL_TOKENS))?);
-    tokens.extend(special_tokens_in(tokenizer_config));
-    Ok(tokens)
-}
-
-/// A token is its text, or an object whose `content` is its text. That leaves out flags such as `add_bos_token`.
-fn special_tokens_in(json: &Object) -> BTreeMap<String, String> {
-    let tokens = json.fields().iter().filter(|(key, _)| key.ends_with("_token"));
-    let text = |value: &Value| Some(value.get("content").unwrap_or(value).as_str()?.to_owned());
-    tokens.filter_map(|(key, value)| Some((key.clone(), text(value)?))).collect()
-}
-
 fn eos_ids_in(json: &Object) -> Result<Vec<TokenId>> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a token id or a list of them")]
@@ -89,7 +70,7 @@ fn eos_ids_in(json: &Object) -> Result<Vec<TokenId>> {
     Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }
 
-/// A special token is among the added ones, if the tokenizer has it at all.
+/// The id of a special token. Special tokens are always among the tokenizer's `added_tokens`.
 fn token_id(path: &Path, tokenizer: &str, token: &str) -> Result<Option<TokenId>> {
     #[derive(Deserialize)]
     struct Added {

@@ -94,6 +94,6 @@ impl Checkpoint {
 
     /// BLAKE3, in hex, of what the card's tokenizer says.
     pub fn tokenizer_fingerprint(&self) -> Result<String, CheckpointError> {
-        fingerprint::of_json(&self.folder.join(card::TOKENIZER), &tokenizer::read(&self.folder)?)
+        fingerprint::of_json(&self.folder.join(tokenizer::TOKENIZER), &tokenizer::read(&self.folder)?)
     }
 }

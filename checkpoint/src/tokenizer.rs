@@ -10,9 +10,12 @@ use baton_request::TokenId;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use crate::card::{self, TOKENIZER, TOKENIZER_CONFIG};
 use crate::error::{CheckpointError, Result};
 use crate::json::{self, Object};
+
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 
 /// Classes that begin a text with BOS unless `add_bos_token` is false, whatever `tokenizer.json` says.
 const BOS_CLASSES: [&str; 4] = ["LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer"];
@@ -25,7 +28,7 @@ pub(crate) fn read(folder: &Path) -> Result<String> {
     if config.get("split_special_tokens")? == Some(true) {
         return Err(CheckpointError::unsupported("split_special_tokens", "special tokens that are read whole"));
     }
-    let (text, named) = (json::read_text(&path)?, card::special_tokens(folder, &config)?);
+    let (text, named) = (json::read_text(&path)?, special_tokens(folder, &config)?);
     let mut tokenizer = Tokenizer { parts: json::parse(&path, &text)?, text, path, is_changed: false };
     tokenizer.add_tokens(&config, &named)?;
     tokenizer.set_bos(&config, named.get("bos_token"))?;
@@ -35,11 +38,25 @@ pub(crate) fn read(folder: &Path) -> Result<String> {
     Ok(if tokenizer.is_changed { serde_json::to_string(&tokenizer.parts).expect("it is JSON") } else { tokenizer.text })
 }
 
+/// The text of `bos_token` and the like, by name.
+pub(crate) fn special_tokens(folder: &Path, tokenizer_config: &Object) -> Result<BTreeMap<String, String>> {
+    let mut tokens = special_tokens_in(&Object::read_optional(&folder.join(SPECIAL_TOKENS))?);
+    tokens.extend(special_tokens_in(tokenizer_config));
+    Ok(tokens)
+}
+
+/// A token is its text, or an object whose `content` is its text. That leaves out flags such as `add_bos_token`.
+fn special_tokens_in(json: &Object) -> BTreeMap<String, String> {
+    let tokens = json.fields().iter().filter(|(key, _)| key.ends_with("_token"));
+    let text = |value: &Value| Some(value.get("content").unwrap_or(value).as_str()?.to_owned());
+    tokens.filter_map(|(key, value)| Some((key.clone(), text(value)?))).collect()
+}
+
 struct Tokenizer {
     path: PathBuf,
-    /// As it was read.
+    /// The file's original text.
     text: String,
-    /// Unparsed, because the vocabulary is large and is not changed.
+    /// The file's top-level values. They stay unparsed, because the vocabulary is large and is not changed.
     parts: BTreeMap<String, Box<RawValue>>,
     is_changed: bool,
 }
@@ -166,7 +183,7 @@ fn added_token(id: TokenId, content: &str, is_special: bool) -> Value {
     })
 }
 
-/// A vocabulary maps tokens to ids, or lists tokens with their scores.
+/// A token's id. A BPE vocabulary maps tokens to ids, and a Unigram one lists tokens with their scores.
 fn id_in(vocabulary: &Value, token: &str) -> Option<TokenId> {
     let id = match vocabulary {
         Value::Array(scored) => scored.iter().position(|entry| entry[0] == token).map(|index| index as u64),

@@ -12,7 +12,6 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::progress;
@@ -49,7 +48,7 @@ impl RepoCache {
         if revision == commit {
             return Ok(());
         }
-        replace(&self.root.join("refs").join(revision), |path| fs::write(path, commit))
+        write_atomically(&self.root.join("refs").join(revision), |path| fs::write(path, commit))
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> Snapshot {
@@ -61,7 +60,7 @@ impl RepoCache {
         self.root.join("blobs").join(name)
     }
 
-    /// The right to write a blob, until the file is dropped or the process dies.
+    /// Locks a blob for writing. The lock lasts until the file is dropped or the process dies.
     pub(super) async fn lock(&self, etag: &str, file_name: &str) -> Result<File> {
         let path = self.locks.join(format!("{etag}.lock"));
         create_parent(&path)?;
@@ -76,7 +75,7 @@ impl RepoCache {
             }
             polls += 1;
             if polls == 20 {
-                progress::say(format_args!("Waiting for another process that is downloading {file_name}"));
+                progress::print_line(format_args!("Waiting for another process that is downloading {file_name}"));
             }
         }
     }
@@ -94,21 +93,22 @@ impl Snapshot {
         self.folder.join(file).is_file()
     }
 
-    /// Whether the hub has nothing more to say about this file.
-    pub(super) fn is_settled(&self, file: &str) -> bool {
+    /// Whether the file is cached, or is marked as absent from this commit.
+    pub(super) fn is_cached_or_absent(&self, file: &str) -> bool {
         self.has(file) || self.absent.join(file).exists()
     }
 
-    /// The mark only saves a call, so a cache that cannot be written to does without it.
+    /// Notes that the commit lacks `file`. The mark only saves a call, so a failure to write it is ignored.
     pub(super) fn mark_absent(&self, file: &str) {
-        let _ = replace(&self.absent.join(file), |path| fs::write(path, ""));
+        let _ = write_atomically(&self.absent.join(file), |path| fs::write(path, ""));
     }
 
-    /// The link is relative, so that the cache can be moved. A file system without links gets a copy.
+    /// Links `file` to its blob. The link is relative, so that the cache can be moved. A file system without links gets
+    /// a copy.
     pub(super) fn link(&self, file: &str, etag: &str) -> Result<()> {
         let blob = Path::new("../../blobs").join(etag);
         let copy = |path: &Path| fs::copy(self.folder.join(&blob), path).map(drop);
-        replace(&self.folder.join(file), |path| symlink(&blob, path).or_else(|_| copy(path)))?;
+        write_atomically(&self.folder.join(file), |path| symlink(&blob, path).or_else(|_| copy(path)))?;
         // Other tools would believe a wrong mark before the file.
         let _ = fs::remove_file(self.absent.join(file));
         Ok(())
@@ -121,12 +121,8 @@ pub(super) fn create_parent(path: &Path) -> Result<()> {
 }
 
 /// Creates a file beside `path` and renames it, so that a reader sees all of it or none.
-fn replace(path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-    static COUNT: AtomicU64 = AtomicU64::new(0);
+fn write_atomically(path: &Path, create: impl FnMut(&Path) -> io::Result<()>) -> Result<()> {
     create_parent(path)?;
-    // Containers that share a cache have the same process ids, hence the time.
-    let nanos = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-    let name = format!(".{}-{nanos}-{}.tmp", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-    let temporary = path.with_file_name(name);
-    create(&temporary).and_then(|()| fs::rename(&temporary, path)).map_err(CheckpointError::io(path))
+    let temporary = tempfile::Builder::new().make_in(path.with_file_name(""), create);
+    temporary.and_then(|file| Ok(file.persist(path)?)).map_err(CheckpointError::io(path))
 }

@@ -17,7 +17,7 @@ const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A file as the hub describes it.
-pub(super) struct Remote {
+pub(super) struct RemoteFile {
     pub(super) name: String,
     pub(super) commit: String,
     /// Names the blob. For a large file it is the SHA-256 of the bytes.
@@ -27,7 +27,7 @@ pub(super) struct Remote {
 
 /// What the hub says of a file.
 pub(super) enum Lookup {
-    Found(Remote),
+    Found(RemoteFile),
     /// The hub itself says that this commit lacks the file, which will never change.
     Absent,
     /// A 404 that does not say why, as mirrors and proxies give.
@@ -35,15 +35,15 @@ pub(super) enum Lookup {
 }
 
 /// Talks to the hub about one repository.
-pub(super) struct Client {
+pub(super) struct HubClient {
     pub(super) repo: String,
     http: reqwest::Client,
     endpoint: Url,
     token: Option<String>,
 }
 
-impl Client {
-    pub(super) fn new(hub: &Hub, repo: &str) -> Result<Client> {
+impl HubClient {
+    pub(super) fn new(hub: &Hub, repo: &str) -> Result<HubClient> {
         let failed = |problem| CheckpointError::BadDownload { what: repo.to_owned(), problem };
         let endpoint = Url::parse(&hub.endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let endpoint = endpoint.ok_or_else(|| failed(format!("HF_ENDPOINT {:?} is not an HTTP URL", hub.endpoint)))?;
@@ -60,7 +60,7 @@ impl Client {
             builder = builder.no_proxy();
         }
         let http = builder.build().map_err(|error| failed(root_cause(&error)))?;
-        Ok(Client { repo: repo.to_owned(), http, endpoint, token: hub.token.clone() })
+        Ok(HubClient { repo: repo.to_owned(), http, endpoint, token: hub.token.clone() })
     }
 
     /// The commit that `revision` means now.
@@ -94,11 +94,11 @@ impl Client {
         // A redirect's own length is not the file's.
         let length = header(&response, CONTENT_LENGTH.as_str()).filter(|_| response.status().is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
-        Ok(Lookup::Found(Remote { name: file.to_owned(), commit: commit.to_owned(), etag, size }))
+        Ok(Lookup::Found(RemoteFile { name: file.to_owned(), commit: commit.to_owned(), etag, size }))
     }
 
     /// The file's bytes, and the offset that they start at: `from`, or 0 if the server cannot resume there.
-    pub(super) async fn get(&self, remote: &Remote, from: u64) -> Result<(Response, u64)> {
+    pub(super) async fn get(&self, remote: &RemoteFile, from: u64) -> Result<(Response, u64)> {
         if from > 0 {
             let response = self.send(Method::GET, &remote.commit, &remote.name, from).await?;
             let range = header(&response, "content-range").unwrap_or_default();
@@ -155,7 +155,11 @@ impl Client {
                 return outcome.map_err(|error| self.network(file, root_cause(&error)));
             };
             if let Some(status) = outcome.ok().map(|response| response.status()).filter(|_| pause.as_secs() > 0) {
-                progress::say(format_args!("{} answered {status}; trying again in {} s", self.hub(), pause.as_secs()));
+                progress::print_line(format_args!(
+                    "{} answered {status}; trying again in {} s",
+                    self.hub(),
+                    pause.as_secs()
+                ));
             }
             tokio::time::sleep(pause).await;
             retries += 1;
@@ -168,7 +172,7 @@ impl Client {
             (200..=399, _) => Ok(()),
             (403, _) | (_, Some("GatedRepo")) => Err(CheckpointError::Gated { repo, hub: self.hub() }),
             (401 | 404, _) => Err(CheckpointError::UnknownRepo { repo, hub: self.hub() }),
-            _ if retry::is_busy(status) => Err(self.network(file, format!("the server answered {status}"))),
+            _ if retry::is_transient(status) => Err(self.network(file, format!("the server answered {status}"))),
             _ => Err(self.bad(file, format!("the server answered {status}"))),
         }
     }
@@ -185,7 +189,7 @@ impl Client {
         CheckpointError::MissingFile { place: self.repo.clone(), file: file.to_owned() }
     }
 
-    /// A failure that may pass.
+    /// An error that a later attempt may not meet.
     pub(super) fn network(&self, file: &str, cause: String) -> CheckpointError {
         CheckpointError::Network { what: format!("{file} of {} from {}", self.repo, self.hub()), cause }
     }
@@ -200,7 +204,7 @@ fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// The outer errors only repeat the URL, which for storage is signed and long.
+/// The innermost error. The outer ones only repeat the URL, which for storage is signed and long.
 pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }

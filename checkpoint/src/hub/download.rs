@@ -9,7 +9,7 @@ use reqwest::Response;
 use ring::digest::{Context, SHA256};
 
 use super::cache::{RepoCache, create_parent, is_hex};
-use super::client::{Client, Remote, root_cause};
+use super::client::{HubClient, RemoteFile, root_cause};
 use super::progress::Progress;
 use crate::error::{CheckpointError, Result};
 use crate::json::MAX_TEXT_BYTES;
@@ -18,13 +18,13 @@ use crate::json::MAX_TEXT_BYTES;
 const MAX_STALLS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
-pub(super) async fn to_blob(client: &Client, cache: &RepoCache, remote: &Remote) -> Result<()> {
+pub(super) async fn to_blob(client: &HubClient, cache: &RepoCache, remote: &RemoteFile) -> Result<()> {
     let blob = cache.blob(&remote.etag);
     let _lock = cache.lock(&remote.etag, &remote.name).await?;
     if blob.is_file() {
         return Ok(());
     }
-    let mut partial = Partial::open(cache.blob(&format!("{}.incomplete", remote.etag))).await?;
+    let mut partial = PartialFile::open(cache.blob(&format!("{}.incomplete", remote.etag))).await?;
     let mut progress = Progress::new(&client.repo, &remote.name, remote.size);
     let resumed = partial.len > 0;
     receive_all(client, remote, &mut partial, &mut progress).await?;
@@ -37,14 +37,19 @@ pub(super) async fn to_blob(client: &Client, cache: &RepoCache, remote: &Remote)
         partial.clear()?;
         return Err(client.bad(&remote.name, problem));
     }
-    let Partial { path, file, .. } = partial;
+    let PartialFile { path, file, .. } = partial;
     let synced = tokio::task::spawn_blocking(move || file.sync_all()).await.unwrap_or_else(|error| Err(error.into()));
     synced.and_then(|()| fs::rename(&path, &blob)).map_err(CheckpointError::io(&blob))?;
     progress.finish();
     Ok(())
 }
 
-async fn receive_all(client: &Client, remote: &Remote, partial: &mut Partial, progress: &mut Progress) -> Result<()> {
+async fn receive_all(
+    client: &HubClient,
+    remote: &RemoteFile,
+    partial: &mut PartialFile,
+    progress: &mut Progress,
+) -> Result<()> {
     let (mut furthest, mut stalls) = (partial.len, 0);
     while remote.size.is_none_or(|size| partial.len < size) {
         // The client has retried a call that fails. What is retried here is a body that breaks off.
@@ -68,10 +73,10 @@ async fn receive_all(client: &Client, remote: &Remote, partial: &mut Partial, pr
 }
 
 async fn receive(
-    client: &Client,
-    remote: &Remote,
+    client: &HubClient,
+    remote: &RemoteFile,
     mut response: Response,
-    partial: &mut Partial,
+    partial: &mut PartialFile,
     progress: &mut Progress,
 ) -> Result<()> {
     let limit = if remote.name.ends_with(".safetensors") { u64::MAX } else { MAX_TEXT_BYTES };
@@ -89,15 +94,15 @@ async fn receive(
 }
 
 /// An unfinished file, with the digest of what it holds.
-struct Partial {
+struct PartialFile {
     path: PathBuf,
     file: File,
     len: u64,
     digest: Context,
 }
 
-impl Partial {
-    async fn open(path: PathBuf) -> Result<Partial> {
+impl PartialFile {
+    async fn open(path: PathBuf) -> Result<PartialFile> {
         create_parent(&path)?;
         let file = File::options().create(true).read(true).append(true).open(&path);
         let mut file = file.map_err(CheckpointError::io(&path))?;
@@ -105,7 +110,7 @@ impl Partial {
         loop {
             let count = file.read(&mut buffer).map_err(CheckpointError::io(&path))?;
             if count == 0 {
-                return Ok(Partial { path, file, len, digest });
+                return Ok(PartialFile { path, file, len, digest });
             }
             digest.update(&buffer[..count]);
             len += count as u64;
@@ -126,7 +131,7 @@ impl Partial {
     }
 
     /// How the bytes differ from what the hub promised.
-    fn damage(&self, remote: &Remote) -> Option<String> {
+    fn damage(&self, remote: &RemoteFile) -> Option<String> {
         if let Some(size) = remote.size.filter(|&size| size != self.len) {
             return Some(format!("it has {} bytes, not {size}; try again", self.len));
         }

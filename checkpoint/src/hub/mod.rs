@@ -10,12 +10,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
-use crate::card::{OPTIONAL_FILES, TOKENIZER};
+use crate::card::OPTIONAL_FILES;
 use crate::config::{CONFIG, ModelConfig};
 use crate::error::{CheckpointError, Result};
+use crate::tokenizer::TOKENIZER;
 use crate::weights::{INDEX, PYTORCH, SINGLE, is_plain_name, shard_names};
 use cache::{RepoCache, Snapshot};
-use client::{Client, Lookup};
+use client::{HubClient, Lookup};
 
 /// Where models come from and where they are kept. It has no `Debug`, because of the token.
 #[derive(Clone)]
@@ -69,15 +70,17 @@ impl Hub {
         let cache = RepoCache::new(&self.cache, repo);
         let cached = cache.resolve(revision).filter(has_required_files);
         // Another tool may have fetched the weights without ever asking for, say, the chat template.
-        let is_complete = |snapshot: &Snapshot| OPTIONAL_FILES.iter().all(|file| snapshot.is_settled(file));
+        let is_complete = |snapshot: &Snapshot| OPTIONAL_FILES.iter().all(|file| snapshot.is_cached_or_absent(file));
         match cached {
             Some(snapshot) if self.offline || is_complete(&snapshot) => Ok(snapshot.folder),
             None if self.offline => Err(CheckpointError::Offline { repo: name.to_owned(), cache: self.cache.clone() }),
             Some(snapshot) => {
-                Fetch { client: &Client::new(self, repo)?, cache: &cache, snapshot: &snapshot }.complete().await?;
+                SnapshotFetch { client: &HubClient::new(self, repo)?, cache: &cache, snapshot: &snapshot }
+                    .complete()
+                    .await?;
                 Ok(snapshot.folder)
             }
-            None => fetch_snapshot(&Client::new(self, repo)?, &cache, revision).await,
+            None => fetch_snapshot(&HubClient::new(self, repo)?, &cache, revision).await,
         }
     }
 }
@@ -89,11 +92,11 @@ fn has_required_files(snapshot: &Snapshot) -> bool {
 }
 
 /// Small files come first, so that a model that cannot be served is refused before its weights are fetched.
-async fn fetch_snapshot(client: &Client, cache: &RepoCache, revision: &str) -> Result<PathBuf> {
+async fn fetch_snapshot(client: &HubClient, cache: &RepoCache, revision: &str) -> Result<PathBuf> {
     // The rest is fetched by commit, so that a push meanwhile cannot mix two versions.
     let commit = client.resolve(revision).await?;
     let snapshot = cache.snapshot(&commit);
-    let fetch = Fetch { client, cache, snapshot: &snapshot };
+    let fetch = SnapshotFetch { client, cache, snapshot: &snapshot };
     fetch.required(CONFIG).await?;
     ModelConfig::read(&snapshot.folder)?;
     fetch.required(TOKENIZER).await?;
@@ -106,14 +109,15 @@ async fn fetch_snapshot(client: &Client, cache: &RepoCache, revision: &str) -> R
 }
 
 /// Fills one snapshot.
-struct Fetch<'a> {
-    client: &'a Client,
+struct SnapshotFetch<'a> {
+    client: &'a HubClient,
     cache: &'a RepoCache,
     snapshot: &'a Snapshot,
 }
 
-impl Fetch<'_> {
-    /// Whether the repository has the file. A mark of absence is not believed, since it may be why the model is not whole.
+impl SnapshotFetch<'_> {
+    /// Fetches `file` if the repository has it, and says whether it does. A `.no_exist` mark is ignored, since a wrong
+    /// one may be why the cached model is incomplete.
     async fn optional(&self, file: &str) -> Result<bool> {
         if !self.snapshot.has(file) {
             self.settle(file, self.client.describe(&self.snapshot.commit, file).await?).await?;
@@ -138,13 +142,13 @@ impl Fetch<'_> {
     async fn complete(&self) -> Result<()> {
         let look_up = async {
             let (commit, mut lookups) = (self.client.resolve(&self.snapshot.commit).await?, Vec::new());
-            for file in OPTIONAL_FILES.into_iter().filter(|file| !self.snapshot.is_settled(file)) {
+            for file in OPTIONAL_FILES.into_iter().filter(|file| !self.snapshot.is_cached_or_absent(file)) {
                 lookups.push((file, self.client.describe(&commit, file).await?));
             }
             Ok(lookups)
         };
         let lookups = look_up.await.unwrap_or_else(|error: CheckpointError| {
-            progress::say(format_args!("Using {} as it is cached ({error})", self.client.repo));
+            progress::print_line(format_args!("Using {} as it is cached ({error})", self.client.repo));
             Vec::new()
         });
         for (file, lookup) in lookups {

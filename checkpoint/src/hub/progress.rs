@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-/// Smaller files are over before anyone could read about them.
+/// Smaller files download too quickly to be worth a progress report.
 const MIN_SHOWN_BYTES: u64 = 1 << 20;
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Unlike `eprintln!`, survives a closed stderr.
-pub(super) fn say(line: Arguments) {
+pub(super) fn print_line(line: Arguments) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
@@ -24,7 +24,7 @@ pub(super) enum Progress {
 impl Progress {
     pub(super) fn new(repo: &str, file: &str, size: Option<u64>) -> Progress {
         let Some(size) = size.filter(|&size| size >= MIN_SHOWN_BYTES) else { return Progress::Silent };
-        say(format_args!("Downloading {file} of {repo} ({})", HumanBytes(size)));
+        print_line(format_args!("Downloading {file} of {repo} ({})", HumanBytes(size)));
         if ProgressDrawTarget::stderr().is_hidden() {
             return Progress::Lines { file: file.to_owned(), size, last: Instant::now() };
         }
@@ -45,7 +45,7 @@ impl Progress {
             Progress::Bar(bar) => bar.set_position(bytes),
             Progress::Lines { file, size, last } if last.elapsed() >= LINE_INTERVAL => {
                 *last = Instant::now();
-                say(format_args!("{file}: {} of {}", HumanBytes(bytes), HumanBytes(*size)));
+                print_line(format_args!("{file}: {} of {}", HumanBytes(bytes), HumanBytes(*size)));
             }
             Progress::Lines { .. } | Progress::Silent => {}
         }
@@ -54,7 +54,7 @@ impl Progress {
     pub(super) fn finish(self) {
         match self {
             Progress::Bar(bar) => bar.finish(),
-            Progress::Lines { file, .. } => say(format_args!("{file}: done")),
+            Progress::Lines { file, .. } => print_line(format_args!("{file}: done")),
             Progress::Silent => {}
         }
     }

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{Response, StatusCode};
 
-/// It doubles with each retry.
+/// The first backoff. It doubles with each retry.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The hub counts requests over five minutes. A longer wait is an outage, which the user should hear of.
 const LONGEST_PAUSE: Duration = Duration::from_secs(310);
@@ -14,8 +14,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(310);
 /// The pause before a call is repeated that has been retried `retries` times, or none if `outcome` is final.
 pub(super) fn pause(outcome: &reqwest::Result<Response>, retries: u32) -> Option<Duration> {
     let (most_retries, asked) = match outcome {
-        Ok(response) if is_busy(response.status()) => (5, asked_pause(response.headers())),
-        // A proxy's hiccup looks the same as a mirror's way of saying that there is no such file.
+        Ok(response) if is_transient(response.status()) => (5, retry_after(response.headers())),
+        // A 404 with no error code may be a proxy's passing fault or a mirror's "no such file", so it gets one retry.
         Ok(response) if response.status() == StatusCode::NOT_FOUND => {
             (u32::from(!response.headers().contains_key("x-error-code")), None)
         }
@@ -26,12 +26,13 @@ pub(super) fn pause(outcome: &reqwest::Result<Response>, retries: u32) -> Option
 }
 
 /// Whether the same call may succeed later.
-pub(super) fn is_busy(status: StatusCode) -> bool {
+pub(super) fn is_transient(status: StatusCode) -> bool {
     matches!(status.as_u16(), 408 | 429 | 500..)
 }
 
-/// From `Retry-After`, in seconds or as a date, or else from the `t` of the hub's `RateLimit: "api";r=0;t=55`.
-fn asked_pause(headers: &HeaderMap) -> Option<Duration> {
+/// The pause that the server asks for: `Retry-After`, in seconds or as a date, or else the `t` of the hub's `RateLimit:
+/// "api";r=0;t=55`.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
     let date = |text: &str| {
@@ -53,7 +54,7 @@ mod tests {
     fn a_pause_is_read_in_each_form_that_hubs_write() {
         let asked = |name: &'static str, value: &str| {
             let headers = HeaderMap::from_iter([(name.try_into().unwrap(), value.try_into().unwrap())]);
-            asked_pause(&headers).map(|pause| pause.as_secs())
+            retry_after(&headers).map(|pause| pause.as_secs())
         };
         assert_eq!(asked("retry-after", "7"), Some(7));
         assert_eq!(asked("retry-after", "Sun, 06 Nov 1994 08:49:37 GMT"), Some(0));
