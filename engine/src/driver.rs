@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
 use baton_request::{CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Request, TokenId};
-use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, Verdict};
+use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
 use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
 use tokio::sync::oneshot;
@@ -41,7 +41,7 @@ pub(crate) enum Message {
     Intake(Intake),
     Flush(oneshot::Sender<bool>),
     Probe(Vec<TokenId>, Namespace, oneshot::Sender<(CachedTokens, Vec<PageKey>)>),
-    Verify(oneshot::Sender<Verdict>),
+    Verify(oneshot::Sender<VerifyReport>),
     Stop,
 }
 
@@ -53,7 +53,7 @@ pub(crate) struct Driver {
     outputs: HashMap<RequestId, OutputSender>,
     /// The callers that wait for the cache verification in progress, and those that wait for the next one. Starting a
     /// verification during another would restart it.
-    verifiers: [Vec<oneshot::Sender<Verdict>>; 2],
+    verifiers: [Vec<oneshot::Sender<VerifyReport>>; 2],
     on_change: Box<dyn FnMut(Change) + Send>,
     epoch: Instant,
     watchdog: Watchdog,

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use baton_budget::Hold;
 use baton_checkpoint::Checkpoint;
-use baton_hicache::{Change, FULL, KeyRoot, Layout};
+use baton_hicache::{Change, KeyRoot, Layout};
 use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
-use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, Verdict};
+use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
 use baton_storage::Location;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
@@ -184,7 +184,7 @@ impl Engine {
     }
 
     /// Checks every cached page of L1 and L2 on every rank, and audits the page counts. Bad pages are dropped.
-    pub async fn verify(&self) -> Result<Verdict, Failure> {
+    pub async fn verify(&self) -> Result<VerifyReport, Failure> {
         self.ask(Message::Verify).await
     }
 
@@ -264,10 +264,9 @@ fn scheduler(
         vocab_size: checkpoint.config().vocab as u32,
         context_length: config.context_length as u32,
         layers: checkpoint.config().layers as u32,
-        page_tokens: limits.page_tokens,
-        pages: pools.device[FULL],
-        host_pages: pools.host[FULL],
-        window: paging.window(pools),
+        groups: paging.groups.clone(),
+        pages: pools.device.to_vec(),
+        host_pages: pools.host.to_vec(),
         has_storage: config.tiers.storage.is_some(),
         has_near_storage: config.tiers.storage.as_ref().is_some_and(Location::is_folder),
         canary: CanaryConfig { mode: config.canary, interval_steps: config.sweep_interval, pages: sweep_pages },

@@ -23,10 +23,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{KvMemory, PageId, PerGroup, State};
+use baton_hicache::{KvMemory, PageId, PageState, PerGroup};
 use baton_scheduler::{Command, Order};
 
-/// A tier, a layer group and a page.
+/// A tier, a cache group and a page.
 type Place = (usize, usize, PageId);
 
 const L1: usize = 0;
@@ -105,17 +105,17 @@ impl Faults {
 
     /// Notes what `order` does to pages.
     fn follow(&mut self, order: &Order) {
-        for (tier, moves) in order.moves.iter().enumerate() {
-            for change in moves {
+        for (tier, transitions) in order.transitions.iter().enumerate() {
+            for change in transitions {
                 let place = (tier, usize::from(change.group), change.page);
                 if let Some(at) = self.sealed.iter().position(|&sealed| sealed == place) {
                     self.sealed.remove(at);
                     self.former_contents.insert(place, self.read(place));
                 }
                 match change.entry.state {
-                    State::Filling => _ = self.used.insert(place),
-                    State::Sealed(_) => self.sealed.push(place),
-                    State::Free => {
+                    PageState::Filling => _ = self.used.insert(place),
+                    PageState::Sealed(_) => self.sealed.push(place),
+                    PageState::Free => {
                         self.used.remove(&place);
                         if self.poisons && tier == L1 {
                             self.poison(place);
@@ -127,7 +127,7 @@ impl Faults {
     }
 
     fn evict_wrongly(&mut self, order: &mut Order) {
-        for change in order.moves[L1].iter_mut().filter(|change| change.entry.state == State::Free) {
+        for change in order.transitions[L1].iter_mut().filter(|change| change.entry.state == PageState::Free) {
             let group = usize::from(change.group);
             let was_sealed = self.former_contents.contains_key(&(L1, group, change.page));
             let other = self.sealed.iter().find(|place| (place.0, place.1) == (L1, group) && place.2 != change.page);

@@ -26,9 +26,11 @@ mod threads;
 mod tiers;
 mod watchdog;
 
-pub use baton_hicache::{Change, Eviction};
+pub use baton_hicache::{Change, EvictionPolicy};
 pub use baton_kernels::cpu::Isa;
-pub use baton_scheduler::{Admission, CanaryMode, Counters, Intake, Policies, Prefetch, Stats, Verdict, Write};
+pub use baton_scheduler::{
+    CanaryMode, Counters, Intake, Policies, PrefetchPolicy, SchedulePolicy, Stats, VerifyReport, WritePolicy,
+};
 pub use baton_storage::Location;
 pub use config::{Device, EngineConfig, GpuConfig, RankConfig};
 pub use engine::{Answer, Engine};

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use baton_kernels::{Backend, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
-use baton_scheduler::{Command, CommandId, Divergence, Ledger, Order, Outcome, Report};
+use baton_scheduler::{Command, CommandId, ConsensusChecker, Divergence, Order, Outcome, Report};
 use baton_transfer::protocol::Holder;
 use baton_transfer::{ReadError, Transport};
 use serde::{Deserialize, Serialize};
@@ -46,7 +46,7 @@ pub(crate) struct Rank {
     /// The steps that have yet to be sent their late draws.
     incomplete: HashMap<CommandId, Arc<Order>>,
     /// None once it has dissented.
-    ledger: Option<Ledger>,
+    ledger: Option<ConsensusChecker>,
     transport: Box<dyn Transport>,
     tiers: Tiers,
     report: Reporter,
@@ -65,10 +65,9 @@ impl Rank {
         fail: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(Self, Member), EngineError> {
         let memory = loaded.allocate()?;
-        let Loaded { mut backend, model, split, limits, paging, pools, .. } = loaded;
+        let Loaded { mut backend, model, split, paging, pools, .. } = loaded;
         let (transport, holder) = config.peers.start_transport(&memory)?;
-        let tiers =
-            Tiers::start(&config.tiers, &memory, &paging.layouts, &pools.host, paging.window_span.unwrap_or(0))?;
+        let tiers = Tiers::start(&config.tiers, &memory, &paging.groups, &paging.layouts, &pools.host)?;
         if let Some(team) = meet()? {
             backend.join(team)?;
         }
@@ -78,7 +77,7 @@ impl Rank {
         let rank = Self {
             steps: start_thread(backend, model, Arc::clone(&report), Arc::new(fail)),
             incomplete: HashMap::new(),
-            ledger: Some(Ledger::new(limits.page_tokens, paging.window_span)),
+            ledger: Some(ConsensusChecker::new(paging.groups)),
             #[cfg(debug_assertions)]
             faults: Faults::from_environment(split.rank, [memory, tiers.host.clone()]),
             transport,
@@ -97,7 +96,7 @@ impl Rank {
         self.agrees(|ledger| ledger.expect(next));
     }
 
-    fn agrees(&mut self, check: impl FnOnce(&mut Ledger) -> Result<(), (CommandId, Divergence)>) -> bool {
+    fn agrees(&mut self, check: impl FnOnce(&mut ConsensusChecker) -> Result<(), (CommandId, Divergence)>) -> bool {
         if let Some(Err((id, dissent))) = self.ledger.as_mut().map(check) {
             self.ledger = None;
             (self.report)(Report::Divergence(id, dissent));

@@ -16,9 +16,11 @@ const GAUGES: &[Source<usize>] = &[
     ("baton_kv_free_pages", "L1 pages that hold nothing", |stats| stats.pages.free),
     ("baton_kv_cached_pages", "L1 pages that can be reused or evicted", |stats| stats.pages.cached),
     ("baton_kv_held_pages", "L1 pages under a lease", |stats| stats.pages.held),
-    ("baton_window_free_pages", "L1 window pages that hold nothing", |stats| stats.window_pages.free),
-    ("baton_window_cached_pages", "L1 window pages that can be reused or evicted", |stats| stats.window_pages.cached),
-    ("baton_window_held_pages", "L1 window pages under a lease", |stats| stats.window_pages.held),
+    ("baton_window_free_pages", "L1 window pages that hold nothing", |stats| stats.group_pages.of_windows().free),
+    ("baton_window_cached_pages", "L1 window pages that can be reused or evicted", |stats| {
+        stats.group_pages.of_windows().cached
+    }),
+    ("baton_window_held_pages", "L1 window pages under a lease", |stats| stats.group_pages.of_windows().held),
     ("baton_host_free_pages", "L2 pages that hold nothing", |stats| stats.host_pages.free),
     ("baton_host_cached_pages", "L2 pages that can be restored or evicted", |stats| stats.host_pages.cached),
 ];

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use baton_hicache::{Block, HostArena, KvMemory, Layout, PageId, PerGroup, Tag, Tier};
+use baton_hicache::{Block, CacheGroups, HostArena, KvMemory, Layout, PageId, PerGroup, Tag, Tier};
 use baton_kernels::BackendError;
 use baton_scheduler::PageCopy;
 use baton_storage::Location;
@@ -40,7 +40,7 @@ pub struct TierConfig {
 }
 
 impl TierConfig {
-    /// Each layer group's pages in L2, beside its `pages` in L1. A size in bytes is for all ranks together, so `model` has
+    /// Each cache group's pages in L2, beside its `pages` in L1. A size in bytes is for all ranks together, so `model` has
     /// the whole model's layouts.
     pub(crate) fn host_pages(&self, pages: &[usize], model: &[Layout]) -> PerGroup<usize> {
         let l1_bytes: usize = pages.iter().zip(model).map(|(pages, layout)| pages * layout.page_bytes()).sum();
@@ -67,13 +67,13 @@ pub(crate) struct Tiers {
 }
 
 impl Tiers {
-    /// `memory` is this rank's L1, `model` has the whole model's layouts, and `window_span` is 0 with no window.
+    /// `memory` is this rank's L1, and `model` has the whole model's layouts.
     pub fn start(
         config: &TierConfig,
         memory: &[Arc<dyn KvMemory>],
+        groups: &CacheGroups,
         model: &[Layout],
         host_pages: &[usize],
-        window_span: usize,
     ) -> Result<Self, EngineError> {
         let pair = |(device, &pages): (&Arc<dyn KvMemory>, &usize)| {
             let layout = device.layout();
@@ -94,7 +94,7 @@ impl Tiers {
             })
         };
         let arenas = Arc::new(Arenas(memory.iter().zip(host_pages).map(pair).collect::<Result<_, _>>()?));
-        let open = |location| Stores::open((location, config.storage_bytes), memory, model, window_span);
+        let open = |location| Stores::open((location, config.storage_bytes), memory, groups, model);
         let stores = config.storage.as_ref().map(open).transpose()?;
         Ok(Self {
             #[cfg(debug_assertions)]
@@ -145,7 +145,7 @@ fn start_thread(name: &str, arenas: &Arc<Arenas>) -> mpsc::Sender<Job> {
     queue
 }
 
-/// L1 and L2, for each layer group.
+/// L1 and L2, for each cache group.
 struct Arenas(PerGroup<(Arc<dyn KvMemory>, Arc<HostArena>)>);
 
 impl Arenas {
@@ -244,7 +244,7 @@ mod tests {
         let [device, host] = [(); 2].map(|()| Arc::new(HostArena::new(layout.clone(), 4).unwrap()));
         let copy = |id: u32| {
             let tag = Tag([id as u8; 16]);
-            edit(&device, id, |tile| trailer::stamp(tile, layout.body_bytes(), Label { tag, layer: 0, head: 0 }));
+            edit(&device, id, |tile| trailer::write(tile, layout.body_bytes(), Label { tag, layer: 0, head: 0 }));
             PageCopy { device: PerGroup::from_iter([PageId(id)]), host: PerGroup::from_iter([PageId(4 - id)]), tag }
         };
         let pages = [1, 2, 3].map(copy);

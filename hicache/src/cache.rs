@@ -1,9 +1,9 @@
-//! The cache of one tier: page tables, the leases that hold them, and the tree that outlives them.
+//! The prefix cache of one tier: page tables, the leases that hold them, and the prefix tree that outlives them.
 //!
 //! A lease holds a whole page table, so that taking one for a step costs the same for any length of sequence.
 
+mod groups;
 mod sweep;
-mod window;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,99 +12,47 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 pub use self::sweep::Sweep;
-use self::window::Window;
-pub use self::window::WindowSize;
-use crate::pool::Pool;
-use crate::tree::{NodeId, Tree};
-use crate::{Block, Entries, Eviction, FULL, Move, PageId, PageKey, PerGroup};
+use crate::independent::IndependentGroup;
+use crate::pool::PagePool;
+use crate::table::PageTable;
+use crate::tree::{NodeId, PrefixTree};
+use crate::{
+    Block, CacheGroups, EvictionPolicy, Lease, PageCounts, PageId, PageKey, PageStates, PageTransition, PerGroup,
+    TREE_GROUP,
+};
 
-/// One holder's claim on a page table. Requests, steps, reads and exports each have their own, and no page of the table
-/// is reused until all are released. Dropping one frees nothing. Two are equal if they hold the same table.
-#[derive(Debug, PartialEq, Eq)]
-#[must_use = "a lease holds its pages until it is released"]
-pub struct Lease(usize);
-
-/// A sequence's pages: sealed ones, then private ones that are still filling.
-struct Table {
-    /// Steps share them, and a change makes a copy.
-    pages: Arc<PerGroup<Vec<PageId>>>,
-    /// Of each group's pages. Every step asks, and need not follow that pointer.
-    len: usize,
-    /// The pinned node of each sealed page.
-    sealed: Vec<NodeId>,
-    /// Sealed pages that the tree already had, where the table still names its own copy.
-    duplicates: Vec<usize>,
-    /// It holds no window page before this one.
-    window_start: usize,
-    leases: u32,
-    /// Whether holding the pages counts as using them.
-    is_use: bool,
-}
-
-impl Table {
-    fn group_mut(&mut self, group: usize) -> &mut Vec<PageId> {
-        &mut Arc::make_mut(&mut self.pages)[group]
-    }
-
-    /// Adds `new` pages, as yet with no window pages.
-    fn extend(&mut self, new: &[PageId]) {
-        if new.is_empty() {
-            return;
-        }
-        self.len += new.len();
-        let pages = self.pages.iter().enumerate().map(|(group, old)| {
-            let mut pages = [&old[..], if group == FULL { new } else { &[] }].concat();
-            pages.resize(self.len, PageId::SCRATCH);
-            pages
-        });
-        self.pages = Arc::new(pages.collect());
-    }
-
-    fn private(&self) -> impl Iterator<Item = PageId> + '_ {
-        self.duplicates.iter().copied().chain(self.sealed.len()..self.len).map(|index| self.pages[FULL][index])
-    }
-}
-
-/// The pages of one pool. `total = free + cached + held`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PageCounts {
-    /// Without the scratch page.
-    pub total: usize,
-    /// Holding nothing.
-    pub free: usize,
-    /// Sealed, and under no lease.
-    pub cached: usize,
-    /// Under any lease.
-    pub held: usize,
-}
-
-impl PageCounts {
-    /// Each kind comes from its own books, so it panics if a page has been lost.
-    fn of(pool: &Pool, cached: usize, held: usize) -> Self {
-        let counts = Self { total: pool.total(), free: pool.free(), cached, held };
-        assert_eq!(counts.total, counts.free + cached + held, "pages were lost: {counts:?}");
-        counts
-    }
-}
-
-/// Places pages. It never touches their bytes.
-pub struct Cache {
-    pool: Pool,
-    tree: Tree,
-    window: Option<Window>,
-    tables: Slab<Table>,
+/// Allocates, shares and evicts the pages of one tier, as SGLang's radix cache does. It never touches their bytes.
+pub struct PrefixCache {
+    groups: CacheGroups,
+    /// The page ids of the tree, and of every group that is not independent.
+    pool: PagePool,
+    tree: PrefixTree,
+    independent: Vec<IndependentGroup>,
+    tables: Slab<PageTable>,
+    /// Pages of `pool` that a table holds and no node owns.
     private_pages: usize,
     evicted: Vec<PageKey>,
 }
 
-impl Cache {
-    /// `pages` is without the scratch page.
-    pub fn new(pages: usize, window: Option<WindowSize>, eviction: Eviction) -> Self {
-        let (pool, tree, window) = (Pool::new(FULL, pages), Tree::new(eviction), window.map(Window::new));
-        Self { pool, tree, window, tables: Slab::new(), private_pages: 0, evicted: Vec::new() }
+impl PrefixCache {
+    /// `pages` has the size of each group's pool, without the scratch page. Only an independent group's may differ from
+    /// the first.
+    pub fn new(groups: &CacheGroups, pages: &[usize], eviction: EvictionPolicy) -> Self {
+        let with_tree = || groups.all().filter(|&group| !groups.is_independent(group));
+        let fits = pages.len() == groups.all().len() && with_tree().all(|group| pages[group] == pages[TREE_GROUP]);
+        assert!(fits, "pools of {pages:?} pages do not suit {groups:?}");
+        Self {
+            groups: groups.clone(),
+            pool: PagePool::new(with_tree(), pages[TREE_GROUP]),
+            tree: PrefixTree::new(eviction),
+            independent: groups.independent().map(|group| IndependentGroup::new(group, pages[group])).collect(),
+            tables: Slab::new(),
+            private_pages: 0,
+            evicted: Vec::new(),
+        }
     }
 
-    /// How many of `keys`, from the first, are in the tree, with their window pages or without. It changes nothing.
+    /// How many of `keys`, from the first, are in the tree, tombstones included. It changes nothing.
     pub fn probe(&self, keys: &[PageKey]) -> usize {
         self.tree.path(keys).count()
     }
@@ -123,7 +71,10 @@ impl Cache {
     pub fn touch(&mut self, keys: &[PageKey]) {
         let path: Vec<NodeId> = self.tree.path(keys).collect();
         path.iter().for_each(|&node| self.tree.touch(node));
-        self.touch_window(&path);
+        for independent in &mut self.independent {
+            let needed = self.groups.needed(independent.group, path.len());
+            path[needed].iter().for_each(|&node| independent.touch(node));
+        }
     }
 
     /// The most pages that a table which starts with the cached prefix of `keys` could have.
@@ -131,8 +82,8 @@ impl Cache {
         self.room() + self.tree.path(keys).take_while(|&node| self.tree[node].pins > 0).count()
     }
 
-    /// Opens a table of `len` pages that starts with the cached prefix of `keys`, as yet with no window pages. All or
-    /// nothing: on failure nothing is evicted.
+    /// Opens a table of `len` pages that starts with the cached prefix of `keys`. It holds no page of an
+    /// independent group until it is told to [`cover`](Self::cover) some. On failure nothing is evicted.
     pub fn open(&mut self, keys: &[PageKey], len: usize) -> Option<Lease> {
         (len <= self.room_for(keys)).then(|| {
             let lease = self.table(self.tree.path(keys).collect(), true);
@@ -147,12 +98,10 @@ impl Cache {
     }
 
     fn table(&mut self, sealed: Vec<NodeId>, is_use: bool) -> Lease {
-        let pages = Arc::new(self.pools().map(|_| Vec::new()).collect());
-        let mut table =
-            Table { pages, len: 0, sealed: Vec::new(), duplicates: Vec::new(), window_start: 0, leases: 1, is_use };
+        let mut table = PageTable::new(&self.groups, is_use);
         sealed.iter().for_each(|&node| self.tree.pin(node, is_use));
-        table.extend(&sealed.iter().map(|&node| self.tree[node].page).collect::<Vec<_>>());
-        Lease(self.tables.insert(Table { sealed, ..table }))
+        table.extend(&self.groups, &sealed.iter().map(|&node| self.tree[node].page).collect::<Vec<_>>());
+        Lease(self.tables.insert(PageTable { sealed, ..table }))
     }
 
     /// Grows a table to at least `len` pages, evicting if it must. All or nothing.
@@ -164,7 +113,7 @@ impl Cache {
         }
         self.evict(missing.saturating_sub(self.pool.free()));
         let new: SmallVec<[PageId; 4]> = (0..missing).map(|_| self.pool.take()).collect();
-        self.tables[lease.0].extend(&new);
+        self.tables[lease.0].extend(&self.groups, &new);
         self.private_pages += missing;
         true
     }
@@ -186,8 +135,9 @@ impl Cache {
     }
 
     fn close(&mut self, lease: Lease) {
-        self.release_window(&lease);
-        let table = self.tables.remove(lease.0);
+        let mut table = self.tables.remove(lease.0);
+        let len = table.len;
+        self.independent.iter_mut().for_each(|independent| independent.release(&mut table, len, |_| true));
         for page in table.private() {
             self.pool.give_back(page);
             self.private_pages -= 1;
@@ -201,8 +151,8 @@ impl Cache {
         self.evict_condemned();
     }
 
-    /// Seals the table's next pages, which are full and stamped. It says whether others can find them, which they cannot
-    /// if the table [is tainted](Self::is_tainted).
+    /// Seals the table's next pages, which are full and have their trailers. It says whether others can find them,
+    /// which they cannot if the table [is tainted](Self::is_tainted).
     pub fn seal(&mut self, lease: &Lease, keys: &[PageKey]) -> bool {
         let is_sound = !self.is_tainted(lease);
         let table = &mut self.tables[lease.0];
@@ -213,13 +163,15 @@ impl Cache {
         }
         let known = first..table.sealed.len();
         table.sealed[known.clone()].iter().for_each(|&node| self.tree.pin(node, true));
-        let new = &table.pages[FULL][known.end..first + keys.len()];
+        let new = &table.pages[TREE_GROUP][known.end..first + keys.len()];
         let new = keys[known.len()..].iter().copied().zip(new.iter().copied());
         table.duplicates.extend(known);
         self.private_pages -= new.len();
         new.clone().for_each(|(key, page)| self.pool.seal(page, key.tag()));
         self.tree.extend(&mut table.sealed, new);
-        (first..first + keys.len()).for_each(|index| self.seal_window(lease, index));
+        for independent in &mut self.independent {
+            (first..).zip(keys).for_each(|(index, key)| independent.seal(table, index, key.tag()));
+        }
         is_sound
     }
 
@@ -233,7 +185,10 @@ impl Cache {
         }
         for index in std::mem::take(&mut table.duplicates) {
             let page = self.tree[table.sealed[index]].page;
-            self.pool.give_back(std::mem::replace(&mut table.group_mut(FULL)[index], page));
+            self.pool.give_back(table.pages[TREE_GROUP][index]);
+            for group in self.groups.all().filter(|&group| !self.groups.is_independent(group)) {
+                table.group_mut(group)[index] = page;
+            }
             self.private_pages -= 1;
         }
     }
@@ -254,7 +209,7 @@ impl Cache {
         self.tables[lease.0].sealed.len()
     }
 
-    /// Some of the table's pages, in each layer group.
+    /// Some of the table's pages, in each cache group.
     pub fn pages(&self, lease: &Lease, range: Range<usize>) -> PerGroup<Vec<PageId>> {
         self.tables[lease.0].pages.iter().map(|pages| pages[range.clone()].to_vec()).collect()
     }
@@ -265,7 +220,7 @@ impl Cache {
         Arc::clone(&self.tables[lease.0].pages)
     }
 
-    /// One of the table's pages, in each layer group.
+    /// One of the table's pages, in each cache group.
     pub fn block(&self, lease: &Lease, index: usize) -> Block {
         self.tables[lease.0].pages.iter().map(|pages| pages[index]).collect()
     }
@@ -276,7 +231,7 @@ impl Cache {
     }
 
     /// For a write-back tier: evicts until `pages` are free, but stops at a page that lower tiers have not been offered.
-    /// It then gives the keys from the root to that page, and takes it that they will be.
+    /// It then returns the keys from the root to that page, which the caller must offer them.
     pub fn evict_saved(&mut self, pages: usize) -> Option<Vec<PageKey>> {
         while self.pool.free() < pages {
             let victim = self.tree.victim()?;
@@ -295,30 +250,26 @@ impl Cache {
         std::mem::take(&mut self.evicted)
     }
 
-    /// What has become of pages since the last call, in order within each layer group.
-    pub fn take_moves(&mut self) -> Vec<Move> {
-        let mut moves: Vec<Move> = self.pool.moves.drain(..).collect();
-        moves.extend(self.window.iter_mut().flat_map(|window| window.pool.moves.drain(..)));
-        moves
+    /// The journal of page transitions since the last call, in order within each group.
+    pub fn take_transitions(&mut self) -> Vec<PageTransition> {
+        let mut transitions: Vec<PageTransition> = self.pool.transitions.drain(..).collect();
+        self.independent.iter_mut().for_each(|independent| transitions.append(&mut independent.pool.transitions));
+        transitions
     }
 
-    /// Of what every page is now.
+    /// A digest of every page's state.
     pub fn digest(&self) -> u64 {
-        Entries::digest_of(self.pools().map(|pool| pool.entries.digest()))
+        PageStates::digest_of(self.groups.all().map(|group| self.pool_of(group).states.digest()))
     }
 
-    /// Counts the pages of the group [`FULL`], and panics if one has been lost.
+    /// Counts the pages of the tree's pool, and panics if one has been lost.
     pub fn counts(&self) -> PageCounts {
-        PageCounts::of(&self.pool, self.tree.unpinned(), self.tree.pinned() + self.private_pages)
+        self.pool.counts(self.tree.unpinned(), self.tree.pinned() + self.private_pages)
     }
 
     /// Pages that can be had without evicting.
     pub fn free(&self) -> usize {
         self.pool.free()
-    }
-
-    fn pools(&self) -> impl Iterator<Item = &Pool> {
-        std::iter::once(&self.pool).chain(self.window.as_ref().map(|window| &window.pool))
     }
 
     fn room(&self) -> usize {
@@ -328,11 +279,13 @@ impl Cache {
     fn evict(&mut self, count: usize) {
         self.tree.evict(count, |id, node| {
             self.pool.give_back(node.page);
-            self.window.iter_mut().for_each(|window| window.evict(id));
+            self.independent.iter_mut().for_each(|independent| independent.evict(id));
             self.evicted.extend((!node.condemned).then_some(node.key));
         });
     }
 }
 
+#[cfg(test)]
+mod properties;
 #[cfg(test)]
 mod tests;

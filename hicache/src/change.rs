@@ -1,4 +1,4 @@
-//! What a worker tells the world of its cache.
+//! Insertions into a cache and evictions from it, from which KV events are made.
 
 use std::sync::Arc;
 
@@ -16,23 +16,23 @@ pub enum Tier {
     Host,
 }
 
-/// Consecutive whole pages of one sequence, with all that any other naming of them needs.
+/// Consecutive whole pages of one sequence, with all that is needed to derive their event ids.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pages {
-    /// Whose they are.
+    /// The namespace that the pages belong to.
     pub namespace: Arc<Namespace>,
     /// The page before the first, which is in L1.
     pub parent: Option<PageKey>,
-    /// One for each page.
+    /// The key of each page.
     pub keys: Vec<PageKey>,
-    /// Of all the pages.
+    /// The tokens of all the pages.
     pub tokens: Vec<TokenId>,
 }
 
 /// One change to L1 or L2, in the order that they happen. A page may be announced in a tier that has it already.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
-    /// These are in L1.
+    /// These pages have been added to L1.
     Sealed(Pages),
     /// These consecutive pages, which are in L1, are in L2 as well.
     BackedUp(Vec<PageKey>),

@@ -14,12 +14,12 @@ type Digest = [u8; 32];
 pub struct EventId(u64);
 
 impl EventId {
-    /// As events carry it.
+    /// The id as KV events carry it.
     pub fn signed(self) -> i64 {
         self.0.cast_signed()
     }
 
-    /// As hints carry it.
+    /// The id as hints carry it.
     pub fn unsigned(self) -> u64 {
         self.0
     }

@@ -1,21 +1,16 @@
-//! Page ids and layer groups.
-//!
-//! Layers that keep the same tokens form a group, with a pool and a page table of its own. Every model has the group
-//! [`FULL`], even if no layer is in it, because the prefix tree is made of its pages.
+//! Page ids, and values that come one to a cache group.
 
 use serde::{Deserialize, Serialize};
 
-/// The group of the layers that attend to the whole context.
-pub const FULL: usize = 0;
-/// The group of the layers that attend to a sliding window, in a model that has any.
-pub const WINDOW: usize = 1;
-/// The most layer groups in a model.
-pub const MAX_GROUPS: usize = 2;
+/// The group whose pages the prefix tree is made of. Every model has it, even if no layer is in it.
+pub const TREE_GROUP: usize = 0;
+/// The most cache groups in a model.
+pub const MAX_GROUPS: usize = 4;
 
-/// One value for each layer group.
+/// One value for each cache group.
 pub type PerGroup<T> = arrayvec::ArrayVec<T, MAX_GROUPS>;
 
-/// The pages that hold the same tokens, one in each layer group.
+/// The pages that hold the same tokens, one in each cache group.
 pub type Block = PerGroup<PageId>;
 
 /// A page in one group's pool. It is the same on every rank.
@@ -24,11 +19,11 @@ pub type Block = PerGroup<PageId>;
 pub struct PageId(pub u32);
 
 impl PageId {
-    /// Never given to a sequence. A back end may write padding there. In the group [`WINDOW`] it stands for a page that
+    /// Never given to a sequence. A back end may write padding there. In an independent group it stands for a page that
     /// is not held.
     pub const SCRATCH: Self = Self(0);
 
-    /// Its position in the arena.
+    /// The page's position in the arena.
     pub fn index(self) -> usize {
         self.0 as usize
     }

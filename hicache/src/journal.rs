@@ -1,4 +1,4 @@
-//! What each page of a pool is, how that changes, and a digest by which a leader and its ranks can compare it all.
+//! The state of each page of a pool, its transitions, and a digest by which a leader and its ranks compare their states.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,42 +6,42 @@ use crate::{PageId, Tag};
 
 /// Where a page is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
-    /// Nobody has it.
+pub enum PageState {
+    /// The page is unallocated.
     #[default]
     Free,
-    /// One table has it.
+    /// The page is private to one table.
     Filling,
-    /// The tree has it.
+    /// The page is in the prefix tree, and immutable.
     Sealed(Tag),
 }
 
-/// What is known of a page.
+/// A page's state and generation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    /// How many times it has been given out.
+pub struct PageEntry {
+    /// How many times the page has been allocated.
     pub generation: u32,
-    /// What it is now.
-    pub state: State,
+    /// Its current state.
+    pub state: PageState,
 }
 
-/// A page, and what it has become.
+/// One allocation, seal or release of a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Move {
-    /// Its layer group.
+pub struct PageTransition {
+    /// The page's cache group.
     pub group: u8,
-    /// In that group's pool.
+    /// The page, in that group's pool.
     pub page: PageId,
-    /// Afterwards.
-    pub entry: Entry,
+    /// The page's new entry.
+    pub entry: PageEntry,
 }
 
-impl std::fmt::Display for Entry {
+impl std::fmt::Display for PageEntry {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.state {
-            State::Free => f.write_str("free")?,
-            State::Filling => f.write_str("filling")?,
-            State::Sealed(tag) => write!(f, "sealed as {:08x}", u128::from_be_bytes(tag.0) >> 96)?,
+            PageState::Free => f.write_str("free")?,
+            PageState::Filling => f.write_str("filling")?,
+            PageState::Sealed(tag) => write!(f, "sealed as {:08x}", u128::from_be_bytes(tag.0) >> 96)?,
         }
         write!(f, " in generation {}", self.generation)
     }
@@ -49,31 +49,31 @@ impl std::fmt::Display for Entry {
 
 /// An entry for every page of one pool. It grows as pages are first used.
 #[derive(Default)]
-pub struct Entries {
-    entries: Vec<Entry>,
+pub struct PageStates {
+    entries: Vec<PageEntry>,
     digest: u64,
 }
 
-impl Entries {
-    /// What `page` is.
-    pub fn get(&self, page: PageId) -> Entry {
+impl PageStates {
+    /// The entry of `page`.
+    pub fn get(&self, page: PageId) -> PageEntry {
         self.entries.get(page.index()).copied().unwrap_or_default()
     }
 
     /// Puts `page` in `state`. It begins a generation when it starts to fill.
     #[inline(always)]
-    pub fn set(&mut self, page: PageId, state: State) -> Entry {
+    pub fn set(&mut self, page: PageId, state: PageState) -> PageEntry {
         let old = self.get(page);
-        let new = Entry { generation: old.generation.wrapping_add((state == State::Filling).into()), state };
+        let new = PageEntry { generation: old.generation.wrapping_add((state == PageState::Filling).into()), state };
         if page.index() >= self.entries.len() {
-            self.entries.resize(page.index() + 1, Entry::default());
+            self.entries.resize(page.index() + 1, PageEntry::default());
         }
         self.entries[page.index()] = new;
         self.digest = self.digest.wrapping_sub(hash(page, old)).wrapping_add(hash(page, new));
         new
     }
 
-    /// A sum over the pages, so that a move costs the same in a pool of any size.
+    /// A sum over the pages, so that a transition costs the same in a pool of any size.
     pub fn digest(&self) -> u64 {
         self.digest
     }
@@ -84,11 +84,11 @@ impl Entries {
     }
 }
 
-fn hash(page: PageId, Entry { generation, state }: Entry) -> u64 {
+fn hash(page: PageId, PageEntry { generation, state }: PageEntry) -> u64 {
     let (kind, tag) = match state {
-        State::Free => (1, 0),
-        State::Filling => (2, 0),
-        State::Sealed(tag) => (3, u128::from_le_bytes(tag.0)),
+        PageState::Free => (1, 0),
+        PageState::Filling => (2, 0),
+        PageState::Sealed(tag) => (3, u128::from_le_bytes(tag.0)),
     };
     [u64::from(page.0) << 32 | u64::from(generation), kind, tag as u64, (tag >> 64) as u64].into_iter().fold(0, mix)
 }

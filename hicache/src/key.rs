@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 pub struct KeyRoot([u8; 32]);
 
 impl KeyRoot {
-    /// From named facts: the weights' fingerprint, the numerics and the KV format. None of them may mention a rank.
+    /// Hashes named facts: the weights' fingerprint, the numerics and the KV format. None of them may mention a rank.
     pub fn new<'a>(facts: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("baton page key root v1");
         for (name, value) in facts {
@@ -35,7 +35,7 @@ impl PageKey {
         Self(digest)
     }
 
-    /// Its digest, which reveals neither the tokens nor the namespace.
+    /// The digest, which reveals neither the tokens nor the namespace.
     pub fn as_bytes(&self) -> &[u8; 32] {
         &self.0
     }
@@ -43,13 +43,6 @@ impl PageKey {
     /// What the page's trailers hold of its key.
     pub fn tag(&self) -> Tag {
         Tag(std::array::from_fn(|at| self.0[at]))
-    }
-
-    /// What a store calls the window group's part of the page. It has the same [`tag`](Self::tag).
-    pub fn of_window(&self) -> Self {
-        let mut key = self.0;
-        key[31] ^= 0xff;
-        Self(key)
     }
 
     /// The key of the page that follows this one with `tokens`.

@@ -4,14 +4,16 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{PageId, Span, trailer};
+use crate::PageId;
 
 /// Tiles start on a cache line, which also suits every vector and GPU load.
 const TILE_ALIGNMENT: usize = 64;
+/// The least that a tile's [`trailer`](crate::trailer) takes.
+pub(crate) const TRAILER_BYTES: usize = 28;
 /// K and V are bf16.
 const ELEMENT_BYTES: usize = 2;
 
-/// The part of one layer group that one rank holds. Only kernels know the order of the values inside K and V.
+/// The part of one cache group that one rank holds. Only kernels know the order of the values inside K and V.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     /// Tokens in a page.
@@ -24,6 +26,15 @@ pub struct Layout {
     pub heads: Range<u32>,
 }
 
+/// Bytes of an arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The offset from the arena's start.
+    pub offset: usize,
+    /// The length in bytes.
+    pub len: usize,
+}
+
 /// Whole tiles that are contiguous in a page on both sides of a copy. Offsets are from the page's start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Run {
@@ -31,7 +42,7 @@ pub struct Run {
     pub src: usize,
     /// Where they go in the destination's page.
     pub dst: usize,
-    /// In bytes.
+    /// Their length in bytes.
     pub len: usize,
 }
 
@@ -43,7 +54,7 @@ impl Layout {
 
     /// Bytes of a tile with its trailer.
     pub fn tile_bytes(&self) -> usize {
-        (self.body_bytes() + trailer::MIN_BYTES).next_multiple_of(TILE_ALIGNMENT)
+        (self.body_bytes() + TRAILER_BYTES).next_multiple_of(TILE_ALIGNMENT)
     }
 
     /// Bytes of one layer of a page.

@@ -7,16 +7,7 @@ use std::sync::Arc;
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::trailer::{self, Verdict};
-use crate::{Layout, PageId, Tag, Tier};
-
-/// Bytes of an arena.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    /// From the arena's start.
-    pub offset: usize,
-    /// In bytes.
-    pub len: usize,
-}
+use crate::{Layout, PageId, Span, Tag, Tier};
 
 /// Takes the bytes of consecutive spans, one slice each.
 pub type Sink<'a> = dyn FnMut(&[&[u8]]) -> io::Result<()> + 'a;
@@ -32,7 +23,7 @@ pub enum Exposure {
     Host(u64),
     /// In a device's memory, if the NIC's driver can map that.
     Device {
-        /// For a peer-memory kernel module.
+        /// The device address, for a peer-memory kernel module.
         address: u64,
         /// The same bytes, if the device's driver can export them.
         dma_buf: Option<OwnedFd>,
@@ -42,16 +33,16 @@ pub enum Exposure {
 /// Which GPU an arena is on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GpuPlace {
-    /// Among the GPUs that the driver shows.
+    /// Its index among the GPUs that the driver shows.
     pub ordinal: usize,
-    /// As in `0000:1b:00.0`.
+    /// Its PCI address, as in `0000:1b:00.0`.
     pub pci_address: String,
 }
 
 /// An arena as it is passed to another process on this host. Its memory lasts until every process has let go of it.
 #[derive(Debug)]
 pub struct SharedArena {
-    /// Stands for the memory.
+    /// A file descriptor for the memory.
     pub file: OwnedFd,
     /// How many bytes to map, which may be a few more than the pages take.
     pub bytes: usize,
@@ -60,11 +51,11 @@ pub struct SharedArena {
 /// Whole tiles of one page, to be copied from a peer's arena.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pull {
-    /// From the start of the peer's arena. It is the peer's word, and may be anything.
+    /// The offset in the peer's arena. The peer chose it, so it cannot be trusted.
     pub from: usize,
-    /// In this rank's arena.
+    /// The destination in this rank's arena.
     pub to: Span,
-    /// What the page must be.
+    /// The tag that the page must have.
     pub tag: Tag,
 }
 
@@ -78,7 +69,7 @@ pub trait PeerArena: Send + Sync {
     unsafe fn pull(&self, pulls: &[Pull]) -> io::Result<Vec<Verdict>>;
 }
 
-/// One rank's arena for one layer group. Host memory lends its own bytes; device memory lends a staging buffer, so it
+/// One rank's arena for one cache group. Host memory lends its own bytes; device memory lends a staging buffer, so it
 /// may take the spans in several calls. Both block, and both panic on a span that is not inside one page of the arena.
 pub trait KvMemory: Send + Sync {
     /// The layout of its pages.

@@ -12,21 +12,21 @@ use crate::{Layout, Tag};
 pub const LABEL_BYTES: usize = 24;
 /// Bytes of the checksum, which ends the tile.
 pub const CHECKSUM_BYTES: usize = 4;
-pub(crate) const MIN_BYTES: usize = LABEL_BYTES + CHECKSUM_BYTES;
+const _: () = assert!(LABEL_BYTES + CHECKSUM_BYTES == crate::layout::TRAILER_BYTES);
 
-/// What a tile is.
+/// A tile's identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
-    /// Of its page.
+    /// The tag of the tile's page.
     pub tag: Tag,
-    /// In the model.
+    /// The model's number for the layer.
     pub layer: u32,
-    /// Among the model's KV heads.
+    /// The model's number for the KV head.
     pub head: u32,
 }
 
 impl Label {
-    /// As the trailer holds it.
+    /// The bytes that the trailer holds.
     pub fn to_bytes(self) -> [u8; LABEL_BYTES] {
         let mut bytes = [0; LABEL_BYTES];
         bytes[..16].copy_from_slice(&self.tag.0);
@@ -40,7 +40,7 @@ impl Label {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the fields say where the tile belongs")]
 pub enum Damage {
-    /// Its bytes changed after it was stamped, or it never was.
+    /// Its bytes changed after its trailer was written, or it has no trailer.
     #[error("the tile of layer {layer}, head {head} fails its checksum")]
     Checksum { layer: u32, head: u32 },
     /// It is whole, but it is some other tile.
@@ -52,7 +52,7 @@ pub enum Damage {
 pub type Verdict = Result<(), Damage>;
 
 /// Writes the trailer of `tile`, whose first `body_bytes` are final.
-pub fn stamp(tile: &mut [u8], body_bytes: usize, label: Label) {
+pub fn write(tile: &mut [u8], body_bytes: usize, label: Label) {
     let (covered, checksum) = tile.split_at_mut(tile.len() - CHECKSUM_BYTES);
     let label_at = covered.len() - LABEL_BYTES;
     covered[body_bytes..label_at].fill(0);
@@ -83,19 +83,19 @@ mod tests {
 
     const TAG: Tag = Tag([7; 16]);
 
-    fn stamped_page() -> (Layout, Vec<u8>) {
+    fn page_with_trailers() -> (Layout, Vec<u8>) {
         let layout = Layout { page_tokens: 2, head_dim: 8, layers: vec![3, 5], heads: 1..3 };
         let mut page: Vec<u8> = (0..layout.page_bytes()).map(|at| (at * 31) as u8).collect();
         for (index, tile) in page.chunks_mut(layout.tile_bytes()).enumerate() {
             let (layer, head) = layout.tile_at(index * layout.tile_bytes());
-            stamp(tile, layout.body_bytes(), Label { tag: TAG, layer, head });
+            write(tile, layout.body_bytes(), Label { tag: TAG, layer, head });
         }
         (layout, page)
     }
 
     #[test]
     fn every_flipped_bit_is_found() {
-        let (layout, mut page) = stamped_page();
+        let (layout, mut page) = page_with_trailers();
         assert_eq!(check(&layout, TAG, 0, &page), Ok(()));
         for bit in 0..page.len() * 8 {
             page[bit / 8] ^= 1 << (bit % 8);
@@ -106,7 +106,7 @@ mod tests {
 
     #[test]
     fn a_whole_tile_of_another_page_head_or_layer_is_found() {
-        let (layout, page) = stamped_page();
+        let (layout, page) = page_with_trailers();
         let first = &page[..layout.tile_bytes()];
         assert_eq!(check(&layout, Tag([8; 16]), 0, first), Err(Damage::Identity { layer: 3, head: 1 }));
         assert_eq!(check(&layout, TAG, layout.tile_bytes(), first), Err(Damage::Identity { layer: 3, head: 2 }));
@@ -114,8 +114,8 @@ mod tests {
     }
 
     #[test]
-    fn memory_that_was_never_stamped_fails() {
-        let (layout, page) = stamped_page();
+    fn memory_without_trailers_fails() {
+        let (layout, page) = page_with_trailers();
         assert!(check(&layout, Tag([0; 16]), 0, &vec![0; page.len()]).is_err());
     }
 }

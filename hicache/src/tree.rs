@@ -12,9 +12,9 @@ use smallvec::SmallVec;
 
 use crate::{PageId, PageKey};
 
-/// Which cached page goes first. Ties go to the least recently used.
+/// Which cached page is evicted first. Ties go to the least recently used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Eviction {
+pub enum EvictionPolicy {
     /// The least recently used.
     #[default]
     Lru,
@@ -47,25 +47,25 @@ pub(crate) struct Node {
     pub uses: u32,
     /// Whether lower tiers have been offered it since its last use.
     pub saved: bool,
-    /// Whether it or an ancestor is bad. It cannot be found, and goes as soon as it can.
+    /// Whether it or an ancestor is bad. It cannot be found, and is evicted once it is unpinned.
     pub condemned: bool,
     /// The last round of the canary that took it.
     swept: u64,
     children: u32,
-    /// The slot that its latest child was given. Most nodes have one child, which lies near, unlike its place in the map.
-    heir: NodeId,
+    /// The slot of its latest child. Most nodes have one child, so this saves a cache miss in the hash table.
+    last_child: NodeId,
     /// The logical time of its last use.
     used: u64,
 }
 
 #[derive(Default)]
-pub(crate) struct Tree {
-    eviction: Eviction,
+pub(crate) struct PrefixTree {
+    eviction: EvictionPolicy,
     nodes: Slab<Node>,
-    /// A key covers the whole prefix, so one map finds a child of any node. It holds only slots, to stay in a near cache.
+    /// A key covers the whole prefix, so one map finds a child of any node. It holds only slots, to fit the CPU's cache.
     by_key: HashTable<NodeId>,
     hasher: RandomState,
-    /// The unpinned leaves, first to go first.
+    /// The unpinned leaves, in the order of their eviction.
     victims: BTreeSet<(u32, u64, NodeId)>,
     pinned: usize,
     clock: u64,
@@ -79,7 +79,7 @@ fn hash(hasher: &RandomState, key: &PageKey) -> u64 {
     hasher.hash_one(u128::from_le_bytes(key.tag().0))
 }
 
-impl std::ops::Index<NodeId> for Tree {
+impl std::ops::Index<NodeId> for PrefixTree {
     type Output = Node;
 
     fn index(&self, id: NodeId) -> &Node {
@@ -87,8 +87,8 @@ impl std::ops::Index<NodeId> for Tree {
     }
 }
 
-impl Tree {
-    pub fn new(eviction: Eviction) -> Self {
+impl PrefixTree {
+    pub fn new(eviction: EvictionPolicy) -> Self {
         Self { eviction, ..Self::default() }
     }
 
@@ -109,10 +109,10 @@ impl Tree {
         let (mut last, mut stride) = (None::<NodeId>, 0);
         keys.iter().map_while(move |key| {
             let is_it = |id: &NodeId| self.nodes.get(id.slot()).is_some_and(|node| node.key == *key && !node.condemned);
-            // A prompt's nodes tend to lie in a row. Guessing so lets the processor fetch many at once, unlike following heirs.
+            // A prompt's nodes tend to be evenly spaced. Guessing so lets the processor prefetch, unlike following `last_child`.
             let in_row = last.map(|last| NodeId(last.0.wrapping_add(stride))).filter(is_it);
             let id = in_row.or_else(|| {
-                let id = last.map(|last| self[last].heir).filter(is_it).or_else(|| self.find(key))?;
+                let id = last.map(|last| self[last].last_child).filter(is_it).or_else(|| self.find(key))?;
                 stride = id.0.wrapping_sub(last.unwrap_or(id).0);
                 Some(id)
             });
@@ -136,7 +136,7 @@ impl Tree {
     pub fn extend(&mut self, path: &mut Vec<NodeId>, pages: impl Iterator<Item = (PageKey, PageId)>) {
         let first = path.len();
         pages.for_each(|(key, page)| path.push(self.insert(path.last().copied(), key, page)));
-        // Apart from the rest, so that the processor waits for many of the map's distant places at once.
+        // A loop of its own lets the processor overlap the hash table's cache misses.
         let of_node = |id: &NodeId| hash(&self.hasher, &self.nodes[id.slot()].key);
         for id in path[first..].iter().filter(|id| !self.nodes[id.slot()].condemned) {
             self.by_key.insert_unique(of_node(id), *id, of_node);
@@ -146,7 +146,7 @@ impl Tree {
     fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId) -> NodeId {
         let id = NodeId::at(self.nodes.vacant_key());
         if let Some(parent) = parent.map(|parent| &mut self.nodes[parent.slot()]) {
-            (parent.children, parent.heir) = (parent.children + 1, id);
+            (parent.children, parent.last_child) = (parent.children + 1, id);
         }
         let condemned = parent.is_some_and(|parent| self[parent].condemned);
         let node = Node {
@@ -159,7 +159,7 @@ impl Tree {
             condemned,
             swept: 0,
             children: 0,
-            heir: id,
+            last_child: id,
             used: 0,
         };
         self.nodes.insert(node);
@@ -209,11 +209,11 @@ impl Tree {
             }
             evicted(id, node);
         }
-        // Together, as in `extend`.
+        // A loop of its own, as in `extend`.
         listed.into_iter().for_each(|(hash, id)| self.unlist(hash, id));
     }
 
-    /// Condemns a node and its descendants, and gives their keys, each after its own descendants. Nodes do not list their
+    /// Condemns a node and its descendants, and gives tlast_child keys, each after its own descendants. Nodes do not list tlast_child
     /// children, so this looks at all of them; it is rare.
     pub fn condemn(&mut self, id: NodeId) -> Vec<PageKey> {
         let mut children = HashMap::<NodeId, Vec<NodeId>>::new();
@@ -236,11 +236,11 @@ impl Tree {
         (self.round, self.cursor) = (self.round + 1, self.nodes.capacity());
     }
 
-    /// Takes up to `most` nodes that this round has not, which end a path. Gives the last, and their number.
+    /// Takes up to `most` nodes that this round has not, which end a path. Gives the last, and tlast_child number.
     pub fn next_unswept(&mut self, most: usize) -> Option<(NodeId, usize)> {
         let round = self.round;
         let is_due = |node: &Node| !node.condemned && node.swept < round;
-        // Children tend to lie after their parents, so going backwards finds long runs.
+        // Children tend to lie after tlast_child parents, so going backwards finds long runs.
         self.cursor =
             (0..self.cursor).rfind(|&slot| self.nodes.get(slot).is_some_and(is_due)).map_or(0, |slot| slot + 1);
         let last = NodeId::at(self.cursor.checked_sub(1)?);
@@ -271,9 +271,9 @@ impl Tree {
         let node = &self[id];
         let class = match self.eviction {
             _ if node.condemned => 0,
-            Eviction::Lru => 1,
-            Eviction::Lfu => node.uses,
-            Eviction::Slru => node.uses.min(2),
+            EvictionPolicy::Lru => 1,
+            EvictionPolicy::Lfu => node.uses,
+            EvictionPolicy::Slru => node.uses.min(2),
         };
         (node.pins == 0 && node.children == 0).then_some((class, node.used, id))
     }

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_hicache::{Cache, Eviction, KeyChain, KeyRoot, Layout};
+use baton_hicache::{CacheGroups, EvictionPolicy, KeyChain, KeyRoot, Layout, PrefixCache, Retention};
 use baton_request::{Event as Output, Namespace, Request, Scored, Stop};
 use baton_scheduler::{
     Action, CanaryConfig, CanaryMode, Command, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
@@ -33,10 +33,9 @@ fn config() -> Config {
         vocab_size: VOCAB,
         context_length: 8192,
         layers: 32,
-        page_tokens: PAGE_TOKENS,
-        pages: 32_768,
-        host_pages: 0,
-        window: None,
+        groups: CacheGroups::new(PAGE_TOKENS, [Retention::Full]),
+        pages: vec![32_768],
+        host_pages: vec![0],
         has_storage: false,
         has_near_storage: false,
         policies: Policies::default(),
@@ -106,17 +105,17 @@ fn steps(rng: &mut SmallRng) -> Vec<Duration> {
 /// to replace the oldest prompt with a new one.
 fn tree(pages: usize, rng: &mut SmallRng) -> [f64; 3] {
     const ROUNDS: usize = 10_000;
-    let (mut cache, root) = (Cache::new(pages, None, Eviction::Lru), KeyRoot::new([]));
+    let (mut cache, root) = (PrefixCache::new(&config().groups, &[pages], EvictionPolicy::Lru), KeyRoot::new([]));
     let keys_of = |prompt: usize| {
         let mut chain = KeyChain::new(&root, &Namespace::default(), PAGE_TOKENS);
         chain.extend(&[prompt as u32; CHAIN * PAGE_TOKENS]);
         chain
     };
-    let insert = |cache: &mut Cache, chain: &KeyChain| {
+    let insert = |cache: &mut PrefixCache, chain: &KeyChain| {
         let lease = cache.open(chain.keys(), CHAIN).expect("nothing is held");
         cache.seal(&lease, chain.keys());
         cache.release(lease);
-        black_box((cache.take_evicted(), cache.take_moves()));
+        black_box((cache.take_evicted(), cache.take_transitions()));
     };
     // Twice over, so that the tree's slots have been used again.
     let held = pages / CHAIN..2 * pages / CHAIN;

@@ -70,7 +70,7 @@ impl Answer {
         if request.stop.min_tokens > 0 {
             request.stop.ids.iter().for_each(|&token| _ = tallies.entry(token).or_default());
         }
-        let (token_limit, page_tokens) = (max_tokens as u32, config.page_tokens as u32);
+        let (token_limit, page_tokens) = (max_tokens as u32, config.page_tokens() as u32);
         let mut answer = Self {
             id,
             name: request.id.clone(),

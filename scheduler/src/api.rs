@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_hicache::{Change, KeyRoot, PageCounts, WindowSize};
+use baton_hicache::{CacheGroups, Change, GroupCounts, KeyRoot, PageCounts, TREE_GROUP};
 use baton_request::{Failure, Guide, Request, TokenId};
 use baton_transfer::protocol::{Holder, RoomId, ToDecode, ToPrefill};
 
-use crate::{CanaryConfig, Order, Policies, Report, Verdict};
+use crate::{CanaryConfig, Order, Policies, Report, VerifyReport};
 
 /// Time since any fixed moment. Only deadlines use it; recency is a logical counter.
 pub type Tick = Duration;
@@ -28,14 +28,12 @@ pub struct Config {
     pub context_length: u32,
     /// The model's.
     pub layers: u32,
-    /// Tokens in a page.
-    pub page_tokens: usize,
-    /// Pages of the full-attention group in L1, without the scratch page.
-    pub pages: usize,
-    /// The same in L2, which may be none.
-    pub host_pages: usize,
-    /// The model's sliding-window group, if it has one.
-    pub window: Option<Window>,
+    /// The model's cache groups, and the tokens in a page.
+    pub groups: CacheGroups,
+    /// Each group's pages in L1, without the scratch page. A group needs at least its [`CacheGroups::peak_pages`].
+    pub pages: Vec<usize>,
+    /// Each group's pages in L2, which may be none.
+    pub host_pages: Vec<usize>,
     /// Whether the ranks have an L3.
     pub has_storage: bool,
     /// Whether that gives a page in less time than a few tokens take to compute.
@@ -85,59 +83,26 @@ pub enum Intake {
     Stalled,
 }
 
-/// The layer group whose tokens see only the last few.
-#[derive(Clone, Copy, Debug)]
-pub struct Window {
-    /// How many pages before its own a token may see.
-    pub span: usize,
-    /// Pages in L1: at least [`peak`](Self::peak), or as many as the full-attention group has.
-    pub pages: usize,
-    /// Pages in L2.
-    pub host_pages: usize,
-}
-
-impl Window {
-    /// The span of a window of `tokens` tokens, which counts the token itself.
-    pub fn span_of(tokens: usize, page_tokens: usize) -> usize {
-        (tokens - 1).div_ceil(page_tokens)
-    }
-
-    /// The most window pages that one sequence holds, however long it is: a chunk with the window before it, and the
-    /// last window of a prompt that has been offered to a peer.
-    pub fn peak(span: usize, chunk_tokens: usize, page_tokens: usize) -> usize {
-        2 * (span + 1) + chunk_tokens.div_ceil(page_tokens)
-    }
-}
-
 impl Config {
-    pub(crate) fn groups(&self) -> usize {
-        1 + usize::from(self.window.is_some())
+    /// Tokens in a page.
+    #[inline]
+    pub fn page_tokens(&self) -> usize {
+        self.groups.page_tokens()
     }
 
-    /// The window pools of L1 and L2.
-    pub(crate) fn window_sizes(&self) -> [Option<WindowSize>; 2] {
-        let size = |pages: fn(Window) -> usize| self.window.map(|it| WindowSize { pages: pages(it), span: it.span });
-        [size(|window| window.pages), size(|window| window.host_pages)]
-    }
-
-    /// The most window pages that a sequence of `pages` pages holds.
-    pub(crate) fn window_peak(&self, pages: usize) -> usize {
-        self.window.map_or(0, |window| Window::peak(window.span, self.chunk_tokens, self.page_tokens).min(pages))
-    }
-
-    /// How many new pages make a check due. A sequence holds the window pages that it has left until then.
+    /// How many new pages make a check due.
     pub(crate) fn check_pages(&self) -> usize {
-        (self.check_tokens / self.page_tokens).min(self.window.map_or(usize::MAX, |window| window.span)).max(1)
+        (self.check_tokens / self.page_tokens()).min(self.groups.max_unchecked_pages()).max(1)
     }
 
     /// Pages that hold `tokens` tokens.
     pub(crate) fn pages_for(&self, tokens: usize) -> usize {
-        tokens.div_ceil(self.page_tokens)
+        tokens.div_ceil(self.page_tokens())
     }
 
     /// The longest sequence that the pool can hold.
     pub(crate) fn pool_tokens(&self) -> usize {
-        self.pages * self.page_tokens
+        self.pages[TREE_GROUP] * self.page_tokens()
     }
 }
 
@@ -193,7 +158,7 @@ pub enum Action {
     /// Log this: a cached page was bad, and has been dropped.
     Damaged(String),
     /// A verification has ended.
-    Verified(Verdict),
+    Verified(VerifyReport),
     /// End the worker, for this reason. Nothing follows it.
     Halt(String),
 }
@@ -211,9 +176,9 @@ pub struct Stats {
     pub waiting: usize,
     /// Their tokens.
     pub waiting_tokens: usize,
-    /// L1's window group.
-    pub window_pages: PageCounts,
-    /// L1's full-attention group. No window page is held unless one of these is.
+    /// L1's pages in each cache group.
+    pub group_pages: GroupCounts,
+    /// L1's pages in the first group. No other group's page is held unless one of these is.
     pub pages: PageCounts,
     /// L2's.
     pub host_pages: PageCounts,
@@ -265,7 +230,7 @@ pub struct Counters {
     pub preemptions: u64,
     /// Requests whose client left.
     pub aborts: u64,
-    /// Pages evicted from L1 to make room, counting a page of each layer group as one.
+    /// Pages evicted from L1 to make room, counting a page of each cache group as one.
     pub evicted_pages: u64,
     /// Hand-offs that this worker pulled.
     pub imports: u64,

@@ -5,11 +5,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use baton_hicache::{Change, Lease, PageKey, Tier};
+use baton_hicache::{Change, Lease, PageKey, TREE_GROUP, Tier};
 
 use crate::ranks::Purpose;
 use crate::worker::Worker;
-use crate::{Command, CommandId, Outcome, Write};
+use crate::{Command, CommandId, Outcome, WritePolicy};
 
 #[derive(Default)]
 pub(crate) struct Backups {
@@ -27,16 +27,16 @@ impl Worker {
         if self.has_lower_tiers() {
             let keys = self.cache.keys(table);
             match self.config.policies.write {
-                Write::Through => self.back_up(&keys),
-                Write::Selective => self.back_up(&keys[..self.cache.probe_reused(&keys)]),
-                Write::Back => {}
+                WritePolicy::Through => self.back_up(&keys),
+                WritePolicy::Selective => self.back_up(&keys[..self.cache.probe_reused(&keys)]),
+                WritePolicy::Back => {}
             }
         }
     }
 
     /// Whether `pages` L1 pages can be taken now. Under write-back, their victims have to be copied first.
     pub fn clear_way(&mut self, pages: usize) -> bool {
-        if self.config.policies.write != Write::Back || !self.has_lower_tiers() {
+        if self.config.policies.write != WritePolicy::Back || !self.has_lower_tiers() {
             return true;
         }
         while self.cache.free() < pages {
@@ -58,7 +58,7 @@ impl Worker {
         // Any that has been condemned meanwhile stays out of L2.
         keys.truncate(self.cache.probe(&keys));
         if self.host.seal(&table, &keys) {
-            self.counters.backed_up_tokens += (keys.len() * self.config.page_tokens) as u64;
+            self.counters.backed_up_tokens += (keys.len() * self.config.page_tokens()) as u64;
             self.announce(Change::BackedUp(keys));
         }
         self.host.release(table);
@@ -82,7 +82,7 @@ impl Worker {
     }
 
     fn has_lower_tiers(&self) -> bool {
-        self.config.host_pages > 0 || self.config.has_storage
+        self.config.host_pages[TREE_GROUP] > 0 || self.config.has_storage
     }
 
     fn back_up(&mut self, keys: &[PageKey]) {
@@ -93,9 +93,9 @@ impl Worker {
         self.start_backups();
     }
 
-    /// How many of a chain's pages L2 needs no copy of. A tombstone there is worth one only in the chain's last window.
+    /// How many of a chain's pages L2 needs no copy of. A tombstone there is worth one only if it is needed at the chain's end.
     fn in_host(&self, keys: &[PageKey]) -> usize {
-        self.host.reach(keys, self.host.window_from(keys.len()))
+        self.host.reach(keys, keys.len(), 0)
     }
 
     fn start_backups(&mut self) {
@@ -110,9 +110,11 @@ impl Worker {
             self.host.touch(&keys);
             if from < fits {
                 let table = self.host.open(&keys[..from], fits).expect("the room was counted");
-                // The last window matters most, if L2 cannot take them all.
-                for page in (from..fits).rev().filter(|&page| self.cache.covers(&chain, page)) {
-                    let _ = self.host.cover(&table, page..page + 1);
+                // The last pages matter most, if an independent group of L2 cannot take them all.
+                for group in self.config.groups.independent() {
+                    for page in (from..fits).rev().filter(|&page| self.cache.covers(&chain, group, page)) {
+                        let _ = self.host.cover_group(&table, group, page..page + 1);
+                    }
                 }
                 let (copies, lease) = (self.copies(&keys, from..fits, &chain, &table), self.cache.share(&chain));
                 self.issue_holding(Command::Copy(Tier::Host, copies), Purpose::BackUp, vec![(Tier::Device, lease)]);

@@ -31,7 +31,7 @@ pub struct CanaryConfig {
 
 /// The result of checking every cached page and auditing the books.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Verdict {
+pub struct VerifyReport {
     /// Pages that were checked in L1 and in L2.
     pub checked: [usize; 2],
     /// What was wrong. Bad pages have been dropped.
@@ -47,7 +47,7 @@ pub(crate) struct Canary {
     last_step: u64,
     /// Whether a verification has been asked for that has not started.
     requested: bool,
-    verdict: Option<Verdict>,
+    verdict: Option<VerifyReport>,
 }
 
 impl Canary {

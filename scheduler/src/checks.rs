@@ -4,7 +4,7 @@
 //! stay private, and its first tokens unsent, until a check that began after their step has passed. No tier and no peer
 //! ever gets a page that was computed from a bad one. Steps go on meanwhile.
 //!
-//! A table has one check in flight at most, because a check that passes lets go of window pages that another would read.
+//! A table has one check in flight at most, because a check that passes releases pages that another would read.
 
 use std::collections::HashMap;
 
@@ -138,7 +138,7 @@ impl Check {
             if has_pages && stage != Stage::Checked || resident.is_none() {
                 worker.write_through(&self.table);
             }
-            worker.cache.slide(&self.table, worker.cache.sealed(&self.table), &landmarks);
+            worker.cache.release_unneeded(&self.table, &landmarks);
             if let Some(resident) = resident {
                 resident.computed.is_being_checked = false;
                 if stage == Stage::Unchecked {

@@ -7,7 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use baton_batch::Batch;
-use baton_hicache::{Block, Entries, Entry, FULL, MAX_GROUPS, Move, PageId, State, Tag, Tier};
+use baton_hicache::{
+    Block, CacheGroups, MAX_GROUPS, PageEntry, PageId, PageState, PageStates, PageTransition, PerGroup, Tag, Tier,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Command, CommandId};
@@ -22,7 +24,7 @@ pub struct Order {
     /// One more than the last order's.
     pub id: CommandId,
     /// Allocations, seals and evictions, in L1 and in L2.
-    pub moves: [Vec<Move>; 2],
+    pub transitions: [Vec<PageTransition>; 2],
     /// Of the leader's pages after them.
     pub digest: u64,
     /// What to do then.
@@ -35,26 +37,25 @@ pub enum Divergence {
     /// It never had this order.
     Skipped,
     /// Its pages differ from the leader's. This is what it made of the order's moves.
-    Differs([Vec<Move>; 2]),
+    Differs([Vec<PageTransition>; 2]),
     /// The order would use a page that is not fit for it.
     Refused(String),
 }
 
 /// One rank's own account of its pages.
-pub struct Ledger {
-    page_tokens: usize,
-    window_span: Option<usize>,
-    /// By tier and layer group.
-    pools: [[Entries; MAX_GROUPS]; 2],
+pub struct ConsensusChecker {
+    groups: CacheGroups,
+    /// By tier and cache group.
+    pools: [[PageStates; MAX_GROUPS]; 2],
     /// What each filling page was last written as, if it was finished.
     written: HashMap<(usize, usize, PageId), Tag>,
     next: CommandId,
 }
 
-impl Ledger {
-    /// `window_span` is [`Window::span`](crate::Window::span), in a model that has a window.
-    pub fn new(page_tokens: usize, window_span: Option<usize>) -> Self {
-        Self { page_tokens, window_span, pools: Default::default(), written: HashMap::new(), next: CommandId(0) }
+impl ConsensusChecker {
+    /// A checker whose pages are all free.
+    pub fn new(groups: CacheGroups) -> Self {
+        Self { groups, pools: Default::default(), written: HashMap::new(), next: CommandId(0) }
     }
 
     /// Fails unless it has had every order before `next`.
@@ -66,25 +67,26 @@ impl Ledger {
     pub fn enter(&mut self, order: &Order) -> Result<(), (CommandId, Divergence)> {
         self.expect(order.id)?;
         self.next.0 += 1;
-        let made = TIERS.map(|tier| order.moves[tier as usize].iter().map(|&it| self.make(tier, it)).collect());
-        let groups = 1 + usize::from(self.window_span.is_some());
-        let of_tier = |pools: &[Entries; MAX_GROUPS]| Entries::digest_of(pools[..groups].iter().map(Entries::digest));
-        if Entries::digest_of(self.pools.iter().map(of_tier)) != order.digest {
+        let made = TIERS.map(|tier| order.transitions[tier as usize].iter().map(|&it| self.make(tier, it)).collect());
+        let of_tier = |pools: &[PageStates; MAX_GROUPS]| {
+            PageStates::digest_of(pools[self.groups.all()].iter().map(PageStates::digest))
+        };
+        if PageStates::digest_of(self.pools.iter().map(of_tier)) != order.digest {
             return Err((order.id, Divergence::Differs(made)));
         }
         self.admit(&order.command).map_err(|reason| (order.id, Divergence::Refused(reason)))
     }
 
-    fn make(&mut self, tier: Tier, Move { group, page, entry }: Move) -> Move {
+    fn make(&mut self, tier: Tier, PageTransition { group, page, entry }: PageTransition) -> PageTransition {
         let written = self.written.remove(&(tier as usize, group.into(), page));
         let pool = &mut self.pools[tier as usize][usize::from(group)];
         let entry = match (pool.get(page).state, entry.state, written) {
-            (State::Free, State::Filling, _) => pool.set(page, State::Filling),
-            (State::Filling, State::Sealed(_), Some(tag)) => pool.set(page, State::Sealed(tag)),
-            (_, State::Free, _) => pool.set(page, State::Free),
+            (PageState::Free, PageState::Filling, _) => pool.set(page, PageState::Filling),
+            (PageState::Filling, PageState::Sealed(_), Some(tag)) => pool.set(page, PageState::Sealed(tag)),
+            (_, PageState::Free, _) => pool.set(page, PageState::Free),
             _ => pool.get(page),
         };
-        Move { group, page, entry }
+        PageTransition { group, page, entry }
     }
 
     /// Checks that each page is fit for what `command` does with it, and notes what it writes.
@@ -128,10 +130,9 @@ impl Ledger {
     fn step(&mut self, batch: &Batch) -> Result<(), String> {
         for chunk in &batch.chunks {
             let start = chunk.start as usize;
-            let written = start / self.page_tokens..(start + chunk.rows()).div_ceil(self.page_tokens);
+            let written = start / self.groups.page_tokens()..(start + chunk.rows()).div_ceil(self.groups.page_tokens());
             for (group, pages) in chunk.pages.iter().enumerate() {
-                let seen = self.window_span.filter(|_| group != FULL).map_or(0, |it| written.start.saturating_sub(it));
-                pages[seen..written.start].iter().try_for_each(|&page| self.reads(group, page))?;
+                pages[self.groups.needed(group, written.start)].iter().try_for_each(|&page| self.reads(group, page))?;
                 pages[written.clone()].iter().try_for_each(|&page| self.writes(Tier::Device, group, page, None))?;
             }
         }
@@ -139,11 +140,11 @@ impl Ledger {
     }
 
     fn reads(&self, group: usize, page: PageId) -> Result<(), String> {
-        self.require(Tier::Device, group, page, "read", |state| state != State::Free)
+        self.require(Tier::Device, group, page, "read", |state| state != PageState::Free)
     }
 
     fn writes(&mut self, tier: Tier, group: usize, page: PageId, tag: Option<Tag>) -> Result<(), String> {
-        self.require(tier, group, page, "write", |state| state == State::Filling)?;
+        self.require(tier, group, page, "write", |state| state == PageState::Filling)?;
         let place = (tier as usize, group, page);
         match tag {
             Some(tag) => self.written.insert(place, tag),
@@ -153,17 +154,18 @@ impl Ledger {
     }
 
     fn fills(&mut self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
-        held(block).try_for_each(|(group, page)| self.writes(tier, group, page, Some(tag)))
+        self.held(block).try_for_each(|(group, page)| self.writes(tier, group, page, Some(tag)))
     }
 
     fn is_sealed(&self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
-        held(block).try_for_each(|(group, page)| self.require(tier, group, page, "copy", |it| it == State::Sealed(tag)))
+        self.held(block)
+            .try_for_each(|(group, page)| self.require(tier, group, page, "copy", |it| it == PageState::Sealed(tag)))
     }
 
     fn is_stamped(&self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
         let is_written = |(group, page)| self.written.get(&(tier as usize, group, page)) == Some(&tag);
-        held(block).try_for_each(|(group, page)| {
-            self.require(tier, group, page, "check", |it| it == State::Sealed(tag) || is_written((group, page)))
+        self.held(block).try_for_each(|(group, page)| {
+            self.require(tier, group, page, "check", |it| it == PageState::Sealed(tag) || is_written((group, page)))
         })
     }
 
@@ -173,37 +175,44 @@ impl Ledger {
         group: usize,
         page: PageId,
         verb: &str,
-        is_fit: impl Fn(State) -> bool,
+        is_fit: impl Fn(PageState) -> bool,
     ) -> Result<(), String> {
         let entry = self.pools[tier as usize][group].get(page);
         if is_fit(entry.state) {
             Ok(())
         } else {
-            Err(format!("it would {verb} {}, which is {entry}", name(tier, group, page)))
+            Err(format!("it would {verb} {}, which is {entry}", name(&self.groups, tier, group, page)))
         }
+    }
+
+    /// The pages that a block names, with their groups. Only an independent group may leave its page out.
+    fn held(&self, block: &Block) -> impl Iterator<Item = (usize, PageId)> + use<> {
+        let pages = block.iter().copied().enumerate();
+        let held = pages.filter(|&(group, page)| page.is_real() || !self.groups.is_independent(group));
+        held.collect::<PerGroup<_>>().into_iter()
     }
 }
 
-fn held(block: &Block) -> impl Iterator<Item = (usize, PageId)> {
-    block.iter().copied().enumerate().filter(|&(group, page)| group == FULL || page.is_real())
-}
-
-pub(crate) fn name(tier: Tier, group: usize, page: PageId) -> String {
-    format!("L{} {}page {}", tier as usize + 1, if group == FULL { "" } else { "window " }, page.0)
+fn name(groups: &CacheGroups, tier: Tier, group: usize, page: PageId) -> String {
+    format!("L{} {}", tier as usize + 1, groups.describe_page(group, page))
 }
 
 /// The leader's account of a rank's dissent from `order`. All agreed before it, so only its pages can differ.
-pub(crate) fn explain(rank: usize, order: &Order, dissent: &Divergence) -> String {
-    let ends = |moves: &[Vec<Move>; 2]| -> BTreeMap<(usize, u8, PageId), Entry> {
-        let of_tier = |tier: usize| moves[tier].iter().map(move |it| ((tier, it.group, it.page), it.entry));
+pub(crate) fn explain(groups: &CacheGroups, rank: usize, order: &Order, dissent: &Divergence) -> String {
+    let ends = |transitions: &[Vec<PageTransition>; 2]| -> BTreeMap<(usize, u8, PageId), PageEntry> {
+        let of_tier = |tier: usize| transitions[tier].iter().map(move |it| ((tier, it.group, it.page), it.entry));
         of_tier(0).chain(of_tier(1)).collect()
     };
-    let differences = |made: &[Vec<Move>; 2]| {
-        let (here, there) = (ends(&order.moves), ends(made));
+    let differences = |made: &[Vec<PageTransition>; 2]| {
+        let (here, there) = (ends(&order.transitions), ends(made));
         let places: BTreeSet<_> = here.keys().chain(there.keys()).filter(|at| here.get(at) != there.get(at)).collect();
         let describe = |at: &&(usize, u8, PageId)| {
-            let [here, there] = [&here, &there].map(|side| side.get(*at).map_or("unchanged".into(), Entry::to_string));
-            format!("; {} is {here} on the leader and {there} on the rank", name(TIERS[at.0], at.1.into(), at.2))
+            let [here, there] =
+                [&here, &there].map(|side| side.get(*at).map_or("unchanged".into(), PageEntry::to_string));
+            format!(
+                "; {} is {here} on the leader and {there} on the rank",
+                name(groups, TIERS[at.0], at.1.into(), at.2)
+            )
         };
         let more = places.len().saturating_sub(PAGES_NAMED);
         let more = if more > 0 { format!("; and {more} more") } else { String::new() };

@@ -20,8 +20,8 @@ struct Export {
     sequence: Option<SeqId>,
     /// The leading pages that the peer has already.
     have_pages: usize,
-    /// The first page whose window page it needs.
-    window_from: usize,
+    /// The boundary at which the peer will resume.
+    boundary: usize,
     /// A fetch's table, while the pages that only L2 had are copied into it, and their keys.
     staging: Option<(Lease, Vec<PageKey>)>,
     /// From admission on.
@@ -56,42 +56,41 @@ impl Exports {
         self.0.keys().copied().collect()
     }
 
-    pub fn open(&mut self, room: RoomId, sequence: Option<SeqId>, have_pages: usize, window_from: usize) {
-        let window_from = window_from.max(have_pages);
+    pub fn open(&mut self, room: RoomId, sequence: Option<SeqId>, have_pages: usize, boundary: usize) {
         let (staging, granted, deadline, is_released) = Default::default();
-        self.0.insert(room, Export { sequence, have_pages, window_from, staging, granted, deadline, is_released });
+        self.0.insert(room, Export { sequence, have_pages, boundary, staging, granted, deadline, is_released });
     }
 
-    /// The first page whose window page the room's peer needs.
-    pub fn window_from(&self, room: RoomId) -> usize {
-        self.0[&room].window_from
+    /// The leading pages that the room's peer has already.
+    pub fn have_pages(&self, room: RoomId) -> usize {
+        self.0[&room].have_pages
     }
 
     /// Serves what L1 and L2 hold of a fetch, at once, and says whether that is anything.
     pub fn fetch(&mut self, room: RoomId, fetch: &Fetch, worker: &mut Worker) -> bool {
         let (keys, have_pages) = (&fetch.keys, fetch.have_pages as usize);
-        let window_from = have_pages.max(fetch.window_from as usize);
-        let in_l1 = worker.cache.reach(keys, window_from);
-        let in_l2 = worker.host.reach(keys, window_from.max(in_l1));
-        // Without their last window, fewer pages than were asked for are of no use.
-        let least = (have_pages + 1).max(if worker.config.window.is_some() { keys.len() } else { 0 });
-        let windows = |end: usize| [window_from.min(end)..end, end..end];
+        let boundary = fetch.boundary as usize;
+        let in_l1 = worker.cache.reach(keys, boundary, have_pages);
+        let in_l2 = worker.host.reach(keys, boundary, have_pages.max(in_l1));
+        // A shorter prefix would need other pages of an independent group, so it is of no use.
+        let least = (have_pages + 1).max(if worker.config.groups.has_independent() { keys.len() } else { 0 });
         let mut staging = None;
         if in_l2 > in_l1 && in_l2 >= least {
-            let (windows, window_peak) = (windows(in_l2), in_l2.saturating_sub(window_from));
-            staging = worker.open(Need { keys, have: in_l1, len: in_l2, windows, window_peak, spare: 0 });
+            let (have, len, supplied) = (in_l1, in_l2, have_pages..in_l2);
+            staging =
+                worker.open(Need { keys, have, len, boundary, supplied, offered: None, is_computed: false, spare: 0 });
         }
         if staging.is_none() && in_l1 < least {
             return false;
         }
-        self.open(room, None, have_pages, window_from);
+        self.open(room, None, have_pages, boundary);
         if let Some(table) = staging {
             // The copies stay private: this worker knows their keys, but not the tokens that it would have to announce.
             worker.load_from_host(keys, in_l1..in_l2, &table, Purpose::Stage(room));
             self.0.get_mut(&room).expect("it is open").staging = Some((table, keys[in_l1..in_l2].to_vec()));
         } else {
             let table = worker.cache.open(&keys[..in_l1], in_l1).expect("L1 has these pages");
-            assert!(worker.cache.cover(&table, window_from.min(in_l1)..in_l1), "sealed pages take no room");
+            assert!(worker.cache.cover_needed(&table, boundary, have_pages..in_l1), "sealed pages take no room");
             self.grant(room, table, in_l1..in_l1, CachedTokens::default(), worker);
         }
         true
@@ -122,7 +121,7 @@ impl Exports {
         let offer = Offer {
             export: ExportId { boot: worker.config.boot, room },
             holders: worker.config.ranks.clone(),
-            pages: worker.pages(&table, export.have_pages..to_compute.end, export.window_from),
+            pages: worker.cache.needed_pages(&table, export.boundary, export.have_pages..to_compute.end),
             cached,
         };
         let mut granted = offer.pages.clone();

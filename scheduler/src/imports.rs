@@ -81,7 +81,7 @@ impl Imports {
         let tags = (have..worker.config.pages_for(tokens.len())).map(|page| sequence.chain.tag(page, tokens)).collect();
         let mut import = Import::new(id, &resident.lease, have, tags, worker);
         import.scores_wanted = sequence.scoring.map_or(0, |scoring| sequence.tokens.len() - scoring.from as usize);
-        import.landed.tokens = tokens.len() - have * worker.config.page_tokens;
+        import.landed.tokens = tokens.len() - have * worker.config.page_tokens();
         let claim = Claim {
             prompt: sequence.tokens.clone(),
             namespace: (*sequence.namespace).clone(),
@@ -98,7 +98,7 @@ impl Imports {
         &mut self,
         id: SeqId,
         peer: SocketAddr,
-        (keys, window_from): (&[PageKey], usize),
+        (keys, boundary): (&[PageKey], usize),
         table: &Lease,
         worker: &mut Worker,
     ) -> RoomId {
@@ -107,7 +107,7 @@ impl Imports {
         import.takes_fewer = true;
         // A peer answers a fetch without queueing or computing.
         import.deadline = Some(worker.now + worker.config.handoff_timeout);
-        let fetch = Fetch { keys: keys.to_vec(), have_pages: have as u32, window_from: window_from as u32 };
+        let fetch = Fetch { keys: keys.to_vec(), have_pages: have as u32, boundary: boundary as u32 };
         self.open(peer, ToPrefill::Fetch(fetch), import, worker)
     }
 
@@ -197,7 +197,8 @@ impl Import {
             self.landed.pages = self.landed.pages.min(pages.first().map_or(0, Vec::len));
             self.pages.end = self.pages.start + self.landed.pages;
         }
-        let whole = pages.len() == worker.config.groups() && pages.iter().all(|pages| pages.len() == self.pages.len());
+        let whole = pages.len() == worker.config.groups.all().len()
+            && pages.iter().all(|pages| pages.len() == self.pages.len());
         (self.landed.cached, self.landed.offered, self.landed.computed) = (cached, worker.now, worker.now);
         self.offer.replace(Offered { export, holders: holders.into(), pages }).is_none() && whole
     }

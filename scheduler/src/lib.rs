@@ -5,7 +5,7 @@
 //! - Requests, steps, reads and exports each hold their own lease. Ending a request releases its lease and issues no
 //!   more work for it, and that is the whole abort path. A timeout starts a fence; it never frees a page.
 //! - Every rank gets the same numbered [`Order`]s, and an operation ends when all have reported. Each checks them
-//!   against its own [`Ledger`] first.
+//!   against its own [`ConsensusChecker`] first.
 //! - Nothing that a sequence computes is shared, and no first token is sent, until the pages that it read have been checked.
 //! - Whatever goes wrong with a tier, a peer or a hand-off, the worker computes the prompt itself, and the answer is the same.
 
@@ -29,9 +29,9 @@ mod sequence;
 mod steps;
 mod worker;
 
-pub use api::{Action, Config, Counters, Event, Intake, RequestId, Stats, Tick, Window};
-pub use canary::{CanaryConfig, CanaryMode, Verdict};
-pub use consensus::{Divergence, Ledger, Order};
-pub use policies::{Admission, Policies, Prefetch, Write};
+pub use api::{Action, Config, Counters, Event, Intake, RequestId, Stats, Tick};
+pub use canary::{CanaryConfig, CanaryMode, VerifyReport};
+pub use consensus::{ConsensusChecker, Divergence, Order};
+pub use policies::{Policies, PrefetchPolicy, SchedulePolicy, WritePolicy};
 pub use ranks::{Command, CommandId, Outcome, PageCopy, Report};
 pub use scheduler::Scheduler;

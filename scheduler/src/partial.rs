@@ -12,7 +12,7 @@ use crate::ranks::Purpose;
 use crate::restore::{Coming, Job, Restore, Wait};
 use crate::sequence::{Resident, SeqId};
 use crate::worker::Worker;
-use crate::{Command, Prefetch};
+use crate::{Command, PrefetchPolicy};
 
 /// A page's latest children are the likeliest to be in a tier still.
 const CHILDREN_KEPT: usize = 4;
@@ -75,7 +75,7 @@ impl Loan {
     }
 
     fn start_from(storage_too: bool, id: SeqId, resident: &Resident, worker: &mut Worker) -> Option<Box<Restore>> {
-        let (Resident { sequence, lease, .. }, page_tokens) = (resident, worker.config.page_tokens);
+        let (Resident { sequence, lease, .. }, page_tokens) = (resident, worker.config.page_tokens());
         let page = worker.cache.sealed(lease);
         let prefix = &sequence.chain.keys()[..page];
         let (parent, wanted) = (prefix.last()?, sequence.skippable_tokens().get(page * page_tokens..)?);
@@ -103,7 +103,7 @@ impl Loan {
                 Wait { job: Job::Copy(copy), deadline: None }
             }
             // Others may be queueing behind it, and a few tokens are worth only a moment.
-            None => Wait::load(id, (vec![loan.key], vec![to]), Prefetch::BestEffort, lease, worker),
+            None => Wait::load(id, (vec![loan.key], vec![to]), PrefetchPolicy::BestEffort, lease, worker),
         };
         Some(Box::new(Restore { what: Coming::Part(loan), wait }))
     }

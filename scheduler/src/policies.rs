@@ -2,28 +2,28 @@
 
 use std::time::Duration;
 
-use baton_hicache::Eviction;
+use baton_hicache::EvictionPolicy;
 
 /// One of each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policies {
     /// Who is admitted next.
-    pub order: Admission,
+    pub order: SchedulePolicy,
     /// Which page leaves L1 or L2 next.
-    pub eviction: Eviction,
+    pub eviction: EvictionPolicy,
     /// When a page is copied to L2 and L3.
-    pub write: Write,
+    pub write: WritePolicy,
     /// How long a request waits for L3.
-    pub prefetch: Prefetch,
+    pub prefetch: PrefetchPolicy,
     /// Leaves the cached prefixes of waiting requests to age like any other.
     pub no_refresh: bool,
-    /// Reuses the start of the page in which a prompt parts from an earlier one, unless the model has a window.
+    /// Reuses the start of the page in which a prompt parts from an earlier one, unless a cache group is independent.
     pub partial_pages: bool,
 }
 
 /// Who is admitted next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Admission {
+pub enum SchedulePolicy {
     /// The oldest.
     #[default]
     Fcfs,
@@ -33,7 +33,7 @@ pub enum Admission {
 
 /// When a page is copied to L2 and L3.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Write {
+pub enum WritePolicy {
     /// When it has been computed.
     #[default]
     Through,
@@ -45,7 +45,7 @@ pub enum Write {
 
 /// How long a request waits for L3, to look its pages up and again to load them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Prefetch {
+pub enum PrefetchPolicy {
     /// For a moment, or for as long as other prompts fill the steps anyway.
     BestEffort,
     /// For a second, and a quarter of one more for each 1,024 tokens.
@@ -55,7 +55,7 @@ pub enum Prefetch {
     WaitComplete,
 }
 
-impl Prefetch {
+impl PrefetchPolicy {
     pub(crate) fn patience(self, tokens: usize) -> Option<Duration> {
         match self {
             Self::BestEffort => Some(Duration::from_millis(50)),

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::{Add, Sub};
 
-use baton_hicache::Eviction;
+use baton_hicache::EvictionPolicy;
 use baton_request::{AdmissionClass, CachedTokens, Phase};
 
-use crate::Admission;
 use crate::checks::Stage;
 use crate::exports::Exports;
 use crate::imports::Imports;
@@ -15,6 +14,7 @@ use crate::ranks::Purpose;
 use crate::restore::{Job, Plan, Wait};
 use crate::sequence::{Goal, Handoff, Resident, SeqId, Sequence};
 use crate::worker::{Need, Worker};
+use crate::{Config, SchedulePolicy};
 
 /// Forward passes between two refreshes. Counting passes, not calls or seconds, ties it to how fast pages age.
 const REFRESH_STEPS: u64 = 32;
@@ -131,9 +131,9 @@ impl Queue {
         true
     }
 
-    /// Starts the checks that let go of window pages, ahead of their time. Says whether there are any.
-    pub fn free_windows(&mut self, worker: &mut Worker) -> bool {
-        worker.config.window.is_some()
+    /// Starts the checks that release pages of independent groups, ahead of their time. Says whether there are any.
+    pub fn check_to_release(&mut self, worker: &mut Worker) -> bool {
+        worker.config.groups.has_independent()
             && self.running.iter_mut().fold(false, |any, (&id, resident)| resident.check_unsealed(id, worker) | any)
     }
 
@@ -167,7 +167,8 @@ impl Queue {
     /// last first, so that the prefix of the next to run is the newest and outlives the wait.
     pub fn refresh(&self, worker: &mut Worker) {
         let policies = worker.config.policies;
-        let applies = !policies.no_refresh && policies.order == Admission::Fcfs && policies.eviction != Eviction::Lfu;
+        let applies =
+            !policies.no_refresh && policies.order == SchedulePolicy::Fcfs && policies.eviction != EvictionPolicy::Lfu;
         if applies && worker.counters.steps.is_multiple_of(REFRESH_STEPS) {
             for sequence in self.waiting.values().take(LOOKAHEAD).collect::<Vec<_>>().into_iter().rev() {
                 worker.cache.touch(sequence.cacheable());
@@ -190,7 +191,7 @@ impl Queue {
             }
             let need = need(sequence, &plan, remote, exports, worker);
             let need = Need { spare: self.spare_pages(sequence, need.len, worker), ..need };
-            let can_finish = self.leaves_exports_their_windows(sequence, need.len, worker);
+            let can_finish = self.leaves_exports_their_pages(sequence, need.len, worker);
             let Some(lease) = can_finish.then(|| worker.open(need)).flatten() else { return };
             self.passed_over = if self.waiting.keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
             let sequence = self.waiting.remove(&id).expect("it waits");
@@ -216,26 +217,30 @@ impl Queue {
     }
 
     /// The pages to leave, so that `newcomer` is not preempted as soon as it has its `len`. That is one for each running
-    /// answer, or fewer if fewer may grow. A window takes new pages however short its answer is.
+    /// answer, or fewer if fewer may grow. An independent group takes new pages however short its answer is.
     fn spare_pages(&self, newcomer: &Sequence, len: usize, worker: &Worker) -> usize {
         let (mut answers, mut growing) = (0, usize::from(newcomer.may_outgrow(len)));
         for Resident { sequence, lease, .. } in self.running.values().filter(|it| it.sequence.answer().is_some()) {
             answers += 1;
-            growing += usize::from(worker.config.window.is_some() || sequence.may_outgrow(worker.cache.len(lease)));
+            growing +=
+                usize::from(worker.config.groups.has_independent() || sequence.may_outgrow(worker.cache.len(lease)));
         }
         growing.min(answers)
     }
 
-    /// Exports cannot be preempted, so only as many run as the window pool can hold at their largest.
-    fn leaves_exports_their_windows(&self, sequence: &Sequence, len: usize, worker: &Worker) -> bool {
-        let Some(window) = worker.config.window.filter(|_| sequence.answer().is_none()) else { return true };
-        let exports = self.running.values().filter(|resident| resident.sequence.answer().is_none());
-        let lens = exports.map(|resident| worker.cache.len(&resident.lease)).chain([len]);
-        lens.map(|len| worker.config.window_peak(len)).sum::<usize>() <= window.pages
+    /// Exports cannot be preempted, so only as many run as each independent pool can hold at their largest.
+    fn leaves_exports_their_pages(&self, sequence: &Sequence, len: usize, worker: &Worker) -> bool {
+        let Config { groups, pages, chunk_tokens, .. } = &worker.config;
+        let fits = |group: usize| {
+            let exports = self.running.values().filter(|resident| resident.sequence.answer().is_none());
+            let lens = exports.map(|resident| worker.cache.len(&resident.lease)).chain([len]);
+            lens.map(|len| groups.peak_pages(group, len, *chunk_tokens)).sum::<usize>() <= pages[group]
+        };
+        sequence.answer().is_some() || groups.independent().all(fits)
     }
 
     fn next(&self, worker: &Worker) -> Option<SeqId> {
-        if worker.config.policies.order == Admission::Fcfs || self.passed_over >= LOOKAHEAD {
+        if worker.config.policies.order == SchedulePolicy::Fcfs || self.passed_over >= LOOKAHEAD {
             return self.waiting.keys().next().copied();
         }
         let miss = |sequence: &Sequence| std::cmp::Reverse(worker.cache.hit(sequence.skippable()));
@@ -264,10 +269,10 @@ impl Queue {
 /// Decode-side prefix probing. Says whether enough is left to compute that a hand-off is worth it, and what to restore.
 fn route(sequence: &Sequence, worker: &Worker) -> (bool, Plan) {
     let plan = Plan::whole(sequence, sequence.skippable(), worker);
-    let lacks = sequence.all_but_last().len() - plan.end() * worker.config.page_tokens;
+    let lacks = sequence.all_but_last().len() - plan.end() * worker.config.page_tokens();
     if sequence.prefill.is_none() || lacks < worker.config.min_handoff_tokens.max(1) {
         (false, plan)
-    } else if sequence.scoring.is_some() || worker.config.window.is_some() {
+    } else if sequence.scoring.is_some() || worker.config.groups.has_independent() {
         // Pages that this worker could not go on from by itself still need not be sent.
         (true, Plan::toward(sequence, sequence.cacheable(), worker))
     } else {
@@ -275,18 +280,19 @@ fn route(sequence: &Sequence, worker: &Worker) -> (bool, Plan) {
     }
 }
 
-/// The table that a sequence is admitted with. The window pages of what it computes come chunk by chunk, but for those
+/// The table that a sequence is admitted with. Independent groups' pages for what it computes come chunk by chunk, but for those
 /// that an export must name in its offer.
 fn need<'a>(sequence: &'a Sequence, plan: &Plan, remote: bool, exports: &Exports, worker: &Worker) -> Need<'a> {
     let len = worker.config.pages_for(sequence.wanted().len());
     let end = if remote { worker.config.pages_for(sequence.all_but_last().len()) } else { plan.end() };
-    let from = if worker.config.window.is_some() { plan.window_from } else { end };
     let offered = match sequence.goal {
-        Goal::Export(room) if plan.end() == plan.have => exports.window_from(room).max(end).min(len)..len,
-        _ => len..len,
+        Goal::Export(room) if plan.end() == plan.have => {
+            Some((sequence.cacheable().len(), exports.have_pages(room).max(end).min(len)..len))
+        }
+        _ => None,
     };
-    let window_peak = if remote { end - from } else { worker.config.window_peak(len - from) };
-    Need { keys: sequence.cacheable(), have: plan.have, len, windows: [from..end, offered], window_peak, spare: 0 }
+    let (keys, have, boundary) = (sequence.cacheable(), plan.have, plan.boundary);
+    Need { keys, have, len, boundary, supplied: 0..end, offered, is_computed: !remote, spare: 0 }
 }
 
 /// Counts what the sequence found in L1 and the `part` of a page after that, and tells whoever has to know if its prompt is
@@ -294,7 +300,7 @@ fn need<'a>(sequence: &'a Sequence, plan: &Plan, remote: bool, exports: &Exports
 pub(crate) fn begin(resident: &mut Resident, part: CachedTokens, exports: &mut Exports, worker: &mut Worker) {
     resident.skip(part.total() as usize);
     let (sequence, cached_pages) = (&mut resident.sequence, worker.cache.sealed(&resident.lease));
-    let whole = sequence.sources.account(cached_pages * worker.config.page_tokens);
+    let whole = sequence.sources.account(cached_pages * worker.config.page_tokens());
     let (device, host, storage) = (whole.device + part.device, whole.host + part.host, whole.storage + part.storage);
     let cached = CachedTokens { device, host, storage, ..whole };
     worker.counters.cached_tokens += u64::from(cached.device);

@@ -1,13 +1,13 @@
 //! The numbered command stream to the ranks, and the gathering of their reports.
 //!
 //! Ranks have no policy and no clock. Each runs its steps in order, and carries out a `Grant` before it starts any later
-//! command. Everything else finishes in any order. A block's window page is left out of a command if it is the scratch page.
+//! command. Everything else finishes in any order. A command leaves out any page of a block that is the scratch page.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use baton_batch::{Batch, SamplingParams};
-use baton_hicache::{Block, Lease, PageId, PageKey, PerGroup, Tag, Tier};
+use baton_hicache::{Block, CacheGroups, Lease, PageId, PageKey, PerGroup, Tag, Tier};
 use baton_request::Scored;
 use baton_transfer::Read;
 use baton_transfer::protocol::{ExportId, Holder, RoomId};
@@ -45,7 +45,7 @@ pub enum Command {
     Copy(Tier, Vec<PageCopy>),
     /// Check these pages of a tier, which are sealed or have been stamped, against their trailers.
     Check(Tier, Vec<(Block, Tag)>),
-    /// Count how many of these consecutive pages L3 has, with the window pages that are needed to go on from there.
+    /// Count how many of these consecutive pages L3 has, with all that each group needs to resume after them.
     Lookup(Vec<PageKey>),
     /// Fill these pages from L3. It counts the good ones, from the first, when nothing more will be written.
     Load(Vec<PageKey>, Vec<Block>),
@@ -105,7 +105,7 @@ pub enum Report {
     Layers(CommandId, u32),
     /// The rank has finished this command.
     Finished(CommandId, Outcome),
-    /// The rank's [`Ledger`](crate::Ledger) has stopped it at this command.
+    /// The rank's [`ConsensusChecker`](crate::ConsensusChecker) has stopped it at this command.
     Divergence(CommandId, Divergence),
     /// The rank is computing. It is a sign of health, and changes nothing.
     Busy,
@@ -185,6 +185,7 @@ pub(crate) struct Pending {
 const FINISHED: u32 = u32::MAX;
 
 pub(crate) struct Ranks {
+    groups: CacheGroups,
     /// Each rank's, since it has nothing to do in the layers before that.
     first_layers: Vec<u32>,
     issued: u64,
@@ -192,10 +193,11 @@ pub(crate) struct Ranks {
 }
 
 impl Ranks {
-    pub fn new(ranks: &[Holder]) -> Self {
+    pub fn new(ranks: &[Holder], groups: &CacheGroups) -> Self {
         let first = |rank: &Holder| rank.layouts.iter().flat_map(|layout| layout.layers.first()).copied().min();
         Self {
             first_layers: ranks.iter().map(|rank| first(rank).unwrap_or(0)).collect(),
+            groups: groups.clone(),
             issued: 0,
             pending: HashMap::new(),
         }
@@ -220,7 +222,7 @@ impl Ranks {
         let pending = self.pending.get_mut(&id).filter(|pending| pending.layers[rank] != FINISHED);
         let pending = pending.ok_or_else(|| diverged("it reported on a command that it had finished or never had"))?;
         match report {
-            Report::Divergence(_, dissent) => return Err(explain(rank, &pending.order, &dissent)),
+            Report::Divergence(_, dissent) => return Err(explain(&self.groups, rank, &pending.order, &dissent)),
             Report::Busy => {}
             Report::Layers(_, layers) => pending.layers[rank] = layers,
             Report::Finished(_, outcome) => {

@@ -16,7 +16,7 @@ use crate::partial::Loan;
 use crate::ranks::Purpose;
 use crate::sequence::{SeqId, Sequence};
 use crate::worker::Worker;
-use crate::{Command, CommandId, Prefetch, Tick};
+use crate::{Command, CommandId, PrefetchPolicy, Tick};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
@@ -54,8 +54,8 @@ impl Sources {
 pub(crate) struct Plan {
     /// The pages that L1 has.
     pub have: usize,
-    /// The first page whose window page is needed.
-    pub window_from: usize,
+    /// The boundary at which the sequence will resume.
+    pub boundary: usize,
     /// Which pages to ask of which source, in order.
     parts: VecDeque<(Source, Range<usize>)>,
 }
@@ -66,10 +66,10 @@ impl Plan {
         let mut end = keys.len();
         loop {
             let plan = Self::toward(sequence, &keys[..end], worker);
-            if plan.end() == end || worker.config.window.is_none() {
+            if plan.end() == end || !worker.config.groups.has_independent() {
                 return plan;
             }
-            // A shorter prefix needs another window. Once a peer has had its chance, skip to one that is known to be held.
+            // A shorter prefix needs other pages. Once a peer has had its chance, skip to one that is known to be held.
             let held = || worker.cache.hit(keys).max(worker.host.hit(keys)).max(sequence.sources.stored_pages);
             end = if end == keys.len() { plan.end() } else { plan.end().min(held()) };
         }
@@ -78,13 +78,13 @@ impl Plan {
     /// As much as can be had of all that is needed to go on from the end of `keys`.
     pub fn toward(sequence: &Sequence, keys: &[PageKey], worker: &Worker) -> Self {
         let Sources { hint, stored_pages, tried, .. } = &*sequence.sources;
-        let window_from = worker.cache.window_from(keys.len());
-        let mut plan = Self { have: worker.cache.reach(keys, window_from), window_from, parts: VecDeque::new() };
+        let boundary = keys.len();
+        let mut plan = Self { have: worker.cache.reach(keys, boundary, 0), boundary, parts: VecDeque::new() };
         let sources = [Some(Source::Host), hint.as_ref().map(|hint| Source::Peer(hint.peer)), Some(Source::Storage)];
         for source in sources.into_iter().flatten().filter(|source| !tried.contains(source)) {
             let start = plan.end();
             let end = match (source, hint) {
-                (Source::Host, _) => worker.host.reach(keys, window_from.max(start)),
+                (Source::Host, _) => worker.host.reach(keys, boundary, start),
                 (Source::Peer(_), Some(hint)) => start + hinted_pages(sequence, keys, start, hint, worker),
                 _ => keys.len().min(*stored_pages),
             };
@@ -101,7 +101,7 @@ impl Plan {
 
 /// Hint translation: how many pages after the `have` that were matched the hint covers, in either form of event id.
 fn hinted_pages(sequence: &Sequence, keys: &[PageKey], have: usize, hint: &PeerHint, worker: &Worker) -> usize {
-    let (root, page_tokens) = (&worker.config.key_root, worker.config.page_tokens);
+    let (root, page_tokens) = (&worker.config.key_root, worker.config.page_tokens());
     let (prefix, suffix) = sequence.tokens[..keys.len() * page_tokens].split_at(have * page_tokens);
     let covered = |form| {
         let parent = keys[..have].last().copied();
@@ -138,7 +138,7 @@ impl Wait {
     pub fn load(
         id: SeqId,
         (keys, blocks): (Vec<PageKey>, Vec<Block>),
-        policy: Prefetch,
+        policy: PrefetchPolicy,
         table: &Lease,
         worker: &mut Worker,
     ) -> Self {
@@ -147,8 +147,11 @@ impl Wait {
         Self::new(Job::Store(command), policy, pages, worker)
     }
 
-    fn new(job: Job, policy: Prefetch, pages: usize, worker: &Worker) -> Self {
-        Self { job, deadline: policy.patience(pages * worker.config.page_tokens).map(|patience| worker.now + patience) }
+    fn new(job: Job, policy: PrefetchPolicy, pages: usize, worker: &Worker) -> Self {
+        Self {
+            job,
+            deadline: policy.patience(pages * worker.config.page_tokens()).map(|patience| worker.now + patience),
+        }
     }
 
     /// Has the job end soon. What it writes to stays leased until it has.
@@ -198,9 +201,9 @@ impl Plan {
                 Wait { job: Job::Copy(worker.load_from_host(keys, pages, table, Purpose::Restore(id))), deadline: None }
             }
             Source::Peer(peer) => {
-                let room = imports.fetch(id, peer, (keys, self.window_from), table, worker);
+                let room = imports.fetch(id, peer, (keys, self.boundary), table, worker);
                 // A peer may have to be dialled first, which takes more than a moment.
-                let policy = if policy == Prefetch::BestEffort { Prefetch::Timeout } else { policy };
+                let policy = if policy == PrefetchPolicy::BestEffort { PrefetchPolicy::Timeout } else { policy };
                 Wait::new(Job::Room(room), policy, count, worker)
             }
             Source::Storage => {
@@ -226,8 +229,8 @@ impl Plan {
             Source::Peer(_) => (&mut restored.peer, &mut worker.counters.peer_tokens),
             Source::Storage => (&mut restored.storage, &mut worker.counters.storage_tokens),
         };
-        *own += (good * worker.config.page_tokens) as u32;
-        *total += (good * worker.config.page_tokens) as u64;
+        *own += (good * worker.config.page_tokens()) as u32;
+        *total += (good * worker.config.page_tokens()) as u64;
         if good == pages.len() {
             return self.start(id, sequence, table, imports, worker).map_or(Progress::Complete, Progress::Continues);
         }

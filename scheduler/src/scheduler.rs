@@ -18,7 +18,7 @@ use crate::restore::{Coming, Job, Progress};
 use crate::sequence::{Goal, Handoff, SeqId, Sequence};
 use crate::steps::Steps;
 use crate::worker::Worker;
-use crate::{Action, CommandId, Config, Event, Intake, Outcome, Prefetch, Report, RequestId, Stats, Tick};
+use crate::{Action, CommandId, Config, Event, Intake, Outcome, PrefetchPolicy, Report, RequestId, Stats, Tick};
 
 const STALLED: &str = "it has stalled";
 const BAD_PAGE: &str = "a cached page was bad";
@@ -159,9 +159,9 @@ impl Scheduler {
     /// How much of `prompt` L1 and L2 each hold, and the keys to ask L3 for. It changes nothing.
     pub fn probe(&self, prompt: &[TokenId], namespace: &Namespace) -> (CachedTokens, Vec<PageKey>) {
         let Worker { config, cache, host, .. } = &self.worker;
-        let mut chain = KeyChain::new(&config.key_root, namespace, config.page_tokens);
+        let mut chain = KeyChain::new(&config.key_root, namespace, config.page_tokens());
         chain.extend(prompt);
-        let [device, host] = [cache, host].map(|tier| (tier.hit(chain.keys()) * config.page_tokens) as u32);
+        let [device, host] = [cache, host].map(|tier| (tier.hit(chain.keys()) * config.page_tokens()) as u32);
         (CachedTokens { device, host, ..CachedTokens::default() }, chain.keys().to_vec())
     }
 
@@ -183,7 +183,7 @@ impl Scheduler {
             waiting: self.queue.len() - self.queue.running.len(),
             waiting_tokens: self.queue.waiting_tokens(),
             pages: self.worker.cache.counts(),
-            window_pages: self.worker.cache.window_counts(),
+            group_pages: self.worker.cache.group_counts(),
             host_pages: self.worker.host.counts(),
             counters: self.worker.counters,
         }
@@ -233,8 +233,8 @@ impl Scheduler {
         if self.exports.contains(room) || have_pages as usize > sequence.cacheable().len() {
             return Err("the claim broke the protocol".into());
         }
-        let window_from = self.worker.cache.window_from(sequence.cacheable().len());
-        self.exports.open(room, Some(self.queue.push(sequence, &mut self.worker)), have_pages as usize, window_from);
+        let boundary = sequence.cacheable().len();
+        self.exports.open(room, Some(self.queue.push(sequence, &mut self.worker)), have_pages as usize, boundary);
         Ok(())
     }
 
@@ -380,7 +380,7 @@ impl Scheduler {
     /// A lookup or a restore has had its time.
     fn give_up(&mut self, id: SeqId) {
         let prefetch = self.worker.config.policies.prefetch;
-        let costs_nothing = prefetch == Prefetch::BestEffort && self.queue.has_backlog(id, &self.worker);
+        let costs_nothing = prefetch == PrefetchPolicy::BestEffort && self.queue.has_backlog(id, &self.worker);
         let Some(wait) = self.queue.wait_mut(id) else { return };
         if costs_nothing {
             wait.deadline = prefetch.patience(0).map(|patience| self.worker.now + patience);

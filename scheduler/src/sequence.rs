@@ -69,7 +69,7 @@ pub(crate) enum Handoff {
 
 impl Sequence {
     pub fn new(request: Request, goal: Goal, prefill: Option<SocketAddr>, config: &Config) -> Self {
-        let mut chain = KeyChain::new(&config.key_root, &request.namespace, config.page_tokens);
+        let mut chain = KeyChain::new(&config.key_root, &request.namespace, config.page_tokens());
         let tokens = request.tokens();
         chain.extend(&tokens);
         // What the prefill worker holds comes with the hand-off.
@@ -83,7 +83,7 @@ impl Sequence {
             admission: request.admission,
             prefill,
             prompt_len: request.prompt.len(),
-            page_tokens: config.page_tokens,
+            page_tokens: config.page_tokens(),
             tokens,
         }
     }
@@ -312,7 +312,7 @@ impl Resident {
 
     /// Whether its next `rows` tokens need no more pages than it has.
     pub fn has_room_for(&self, rows: usize, worker: &Worker) -> bool {
-        worker.config.window.is_none()
+        !worker.config.groups.has_independent()
             && self.planned + rows <= worker.cache.len(&self.lease) * self.sequence.page_tokens
     }
 
@@ -346,11 +346,11 @@ impl Resident {
             logits_requests.push(pick(end - 1, next_token, answer.logprobs));
         }
         let ends_in_last_page = end + sequence.page_tokens > worker.cache.len(&self.lease) * sequence.page_tokens;
-        let pages = if worker.config.window.is_none() && ends_in_last_page {
+        let pages = if !worker.config.groups.has_independent() && ends_in_last_page {
             worker.cache.all_pages(&self.lease)
         } else {
             let pages = self.next_pages(rows);
-            Arc::new(worker.pages(&self.lease, 0..pages.end, worker.cache.window_from(pages.start)))
+            Arc::new(worker.cache.needed_pages(&self.lease, pages.start, 0..pages.end))
         };
         self.planned = end;
         Chunk { start: start as u32, input, pages, logits_requests }

@@ -116,7 +116,7 @@ impl Steps {
             if fits
                 || !self.in_flight.is_empty()
                 || queue.is_draining(imports, worker)
-                || queue.free_windows(worker)
+                || queue.check_to_release(worker)
                 || !queue.preempt(imports, worker)
             {
                 return fits;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{Block, Cache, Change, Entries, Lease, PageId, PageKey, Pages, PerGroup, Tier, WINDOW};
+use baton_hicache::{Block, Change, Lease, PageId, PageKey, PageStates, Pages, PrefixCache, Tier};
 
 use crate::backup::Backups;
 use crate::checks::Checks;
@@ -17,9 +17,9 @@ pub(crate) struct Worker {
     /// When the event that is being handled happened.
     pub now: Tick,
     /// L1.
-    pub cache: Cache,
+    pub cache: PrefixCache,
     /// L2. It is a cache of its own, so a page is in it only if the pages before it are.
-    pub host: Cache,
+    pub host: PrefixCache,
     pub backups: Backups,
     pub checks: Checks,
     /// None unless parts of pages are reused.
@@ -39,25 +39,28 @@ pub(crate) struct Need<'a> {
     pub keys: &'a [PageKey],
     pub have: usize,
     pub len: usize,
-    /// The window pages that it holds from the start: cached ones, and then new ones.
-    pub windows: [Range<usize>; 2],
-    /// How many window pages it may come to hold, those included.
-    pub window_peak: usize,
+    /// The boundary at which its sequence will resume.
+    pub boundary: usize,
+    /// The pages that are cached or will be copied in. It holds those of them that are needed at `boundary`.
+    pub supplied: Range<usize>,
+    /// Pages that an export names in its offer before it computes them, and the boundary at which its peer will resume.
+    pub offered: Option<(usize, Range<usize>)>,
+    /// Whether the rest is computed here, chunk by chunk.
+    pub is_computed: bool,
     /// Pages of each group that must be left.
     pub spare: usize,
 }
 
 impl Worker {
     pub fn new(config: Config) -> Self {
-        let [window, host_window] = config.window_sizes();
         Self {
             now: Tick::ZERO,
-            cache: Cache::new(config.pages, window, config.policies.eviction),
-            host: Cache::new(config.host_pages, host_window, config.policies.eviction),
+            cache: PrefixCache::new(&config.groups, &config.pages, config.policies.eviction),
+            host: PrefixCache::new(&config.groups, &config.host_pages, config.policies.eviction),
             backups: Backups::default(),
             checks: Checks::new(),
-            children: (config.policies.partial_pages && config.window.is_none()).then(Children::default),
-            ranks: Ranks::new(&config.ranks),
+            children: (config.policies.partial_pages && !config.groups.has_independent()).then(Children::default),
+            ranks: Ranks::new(&config.ranks, &config.groups),
             counters: Counters::default(),
             actions: VecDeque::new(),
             is_tainted: false,
@@ -86,15 +89,15 @@ impl Worker {
 
     /// `leases` are released when the command ends.
     pub fn issue_holding(&mut self, command: Command, purpose: Purpose, leases: Vec<(Tier, Lease)>) -> CommandId {
-        let (id, moves) = (self.ranks.next_id(), [self.cache.take_moves(), self.host.take_moves()]);
-        let digest = Entries::digest_of([self.cache.digest(), self.host.digest()]);
-        let order = Arc::new(Order { id, moves, digest, command });
+        let (id, transitions) = (self.ranks.next_id(), [self.cache.take_transitions(), self.host.take_transitions()]);
+        let digest = PageStates::digest_of([self.cache.digest(), self.host.digest()]);
+        let order = Arc::new(Order { id, transitions, digest, command });
         self.ranks.expect(Arc::clone(&order), purpose, leases);
         self.act(Action::ToRanks(order));
         id
     }
 
-    pub fn tier(&mut self, tier: Tier) -> &mut Cache {
+    pub fn tier(&mut self, tier: Tier) -> &mut PrefixCache {
         match tier {
             Tier::Device => &mut self.cache,
             Tier::Host => &mut self.host,
@@ -103,8 +106,13 @@ impl Worker {
 
     /// Opens an L1 table, if there is room.
     pub fn open(&mut self, need: Need<'_>) -> Option<Lease> {
-        let (keys, Need { len, windows, window_peak, spare, .. }) = (&need.keys[..need.have], need.clone());
-        if len + spare > self.cache.room_for(keys) || window_peak + spare > self.cache.window_room() {
+        let (keys, Need { len, boundary, supplied, offered, spare, .. }) = (&need.keys[..need.have], need.clone());
+        let Config { groups, chunk_tokens, .. } = &self.config;
+        let peak = |group| match need.is_computed {
+            true => groups.peak_pages(group, groups.needed_among(group, boundary, 0..len).len(), *chunk_tokens),
+            false => groups.needed_among(group, boundary, supplied.clone()).len(),
+        };
+        if len + spare > self.cache.room_for(keys) || !self.cache.groups_have_room(|group| peak(group) + spare) {
             return None;
         }
         // Making way must not push out of L2 what this table is about to restore.
@@ -113,7 +121,9 @@ impl Worker {
         let lease = if self.clear_way(len - self.cache.len(&hit)) { self.cache.open(keys, len) } else { None };
         self.cache.release(hit);
         let lease = lease?;
-        assert!(windows.into_iter().all(|pages| self.cache.cover(&lease, pages)), "the room was counted");
+        for (boundary, pages) in [(boundary, supplied)].into_iter().chain(offered) {
+            assert!(self.cache.cover_needed(&lease, boundary, pages), "the room was counted");
+        }
         Some(lease)
     }
 
@@ -125,7 +135,7 @@ impl Worker {
     /// Seals an L1 table's next pages.
     pub fn seal(&mut self, lease: &Lease, pages: Pages) {
         if !pages.keys.is_empty() && self.cache.seal(lease, &pages.keys) {
-            self.children.iter_mut().for_each(|children| children.note(&pages, self.config.page_tokens));
+            self.children.iter_mut().for_each(|children| children.note(&pages, self.config.page_tokens()));
             self.announce(Change::Sealed(pages));
         }
     }
@@ -139,32 +149,25 @@ impl Worker {
         purpose: Purpose,
     ) -> CommandId {
         let host = self.host.open(&keys[..pages.end], pages.end).expect("L2 has these pages");
-        let window = pages.clone().find(|&page| self.cache.covers(table, page)).unwrap_or(pages.end)..pages.end;
-        assert!(self.host.cover(&host, window), "sealed pages take no room");
+        for group in self.config.groups.independent() {
+            let first = pages.clone().find(|&page| self.cache.covers(table, group, page)).unwrap_or(pages.end);
+            assert!(self.host.cover_group(&host, group, first..pages.end), "sealed pages take no room");
+        }
         let copies = self.copies(keys, pages, table, &host);
         let leases = vec![(Tier::Device, self.cache.share(table)), (Tier::Host, host)];
         self.issue_holding(Command::Copy(Tier::Device, copies), purpose, leases)
     }
 
-    /// A window page is copied only if both tables hold it.
+    /// A group's page is copied only if both tables hold it.
     pub fn copies(&self, keys: &[PageKey], pages: Range<usize>, device: &Lease, host: &Lease) -> Vec<PageCopy> {
         let copy = |at| {
-            let mut blocks = [self.cache.block(device, at), self.host.block(host, at)];
-            if !(self.cache.covers(device, at) && self.host.covers(host, at)) {
-                blocks.iter_mut().flat_map(|block| block.get_mut(WINDOW)).for_each(|page| *page = PageId::SCRATCH);
+            let (mut device, mut host) = (self.cache.block(device, at), self.host.block(host, at));
+            for (device, host) in device.iter_mut().zip(&mut host).filter(|(a, b)| !(a.is_real() && b.is_real())) {
+                (*device, *host) = (PageId::SCRATCH, PageId::SCRATCH);
             }
-            let [device, host] = blocks;
             PageCopy { device, host, tag: keys[at].tag() }
         };
         pages.map(copy).collect()
-    }
-
-    /// Some of a table's pages, without the window pages before `window_from`.
-    pub fn pages(&self, table: &Lease, pages: Range<usize>, window_from: usize) -> PerGroup<Vec<PageId>> {
-        let hidden = window_from.saturating_sub(pages.start).min(pages.len());
-        let mut pages = self.cache.pages(table, pages);
-        pages.get_mut(WINDOW).into_iter().for_each(|pages| pages[..hidden].fill(PageId::SCRATCH));
-        pages
     }
 
     pub fn blocks(&self, table: &Lease, pages: Range<usize>) -> Vec<Block> {

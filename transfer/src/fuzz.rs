@@ -99,7 +99,7 @@ mod tests {
                 let mut chain = KeyChain::new(&KeyRoot::new([]), &Namespace::default(), 1);
                 chain.extend(&list(rng, number));
                 let fetch =
-                    protocol::Fetch { keys: chain.keys().to_vec(), have_pages: number(rng), window_from: number(rng) };
+                    protocol::Fetch { keys: chain.keys().to_vec(), have_pages: number(rng), boundary: number(rng) };
                 codec::encode(&ToPrefill::Fetch(fetch))
             }
             _ => {

@@ -21,7 +21,7 @@ use baton_request::{CachedTokens, Namespace, PeerHint, PromptScoring, Scored, To
 use serde::{Deserialize, Serialize};
 
 /// Changes with any change to the messages, their encoding or the page layout.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// One hand-off. Each side numbers its own rooms; the stream is what joins the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub struct RoomId(pub u64);
 /// Names the pages of one offer to the ranks that serve them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ExportId {
-    /// Drawn when the worker starts, so that an offer from before a restart names nothing.
+    /// Chosen at random when the worker starts, so that an offer from before a restart names nothing.
     pub boot: u64,
     /// The prefill side's room.
     pub room: RoomId,
@@ -69,7 +69,7 @@ pub enum ToDecode {
 pub struct Claim {
     /// The whole prompt.
     pub prompt: Vec<TokenId>,
-    /// Whose it is.
+    /// The prompt's namespace.
     pub namespace: Namespace,
     /// The leading pages that decode found in its own cache.
     pub have_pages: u32,
@@ -84,22 +84,23 @@ pub struct Claim {
 /// Asks any worker for pages that it has cached. It computes nothing, so its offer may be shorter than this.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fetch {
-    /// From the sequence's first page.
+    /// The pages' keys, from the sequence's first page.
     pub keys: Vec<PageKey>,
     /// The leading pages that are not wanted.
     pub have_pages: u32,
-    /// The first page whose window page is wanted.
-    pub window_from: u32,
+    /// How many pages the sequence will have when it resumes, which decides the pages that it needs of each cache group.
+    /// It is past the end of `keys` if another source supplies the rest.
+    pub boundary: u32,
 }
 
 /// Answers a claim.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
-    /// To be shown with each read.
+    /// The id that each read must present.
     pub export: ExportId,
     /// Prefill's ranks.
     pub holders: Vec<Holder>,
-    /// Prefill's ids for the pages that decode lacks. Window pages before the last window are the scratch page.
+    /// Prefill's ids for the pages that decode lacks. One that decode does not need is the scratch page.
     pub pages: PerGroup<Vec<PageId>>,
     /// What prefill did not have to compute.
     pub cached: CachedTokens,
@@ -110,7 +111,7 @@ pub struct Offer {
 pub struct Holder {
     /// One for each transport that it serves on.
     pub endpoints: Vec<Endpoint>,
-    /// Its part.
+    /// Its part of each cache group.
     pub layouts: PerGroup<Layout>,
 }
 
@@ -124,7 +125,7 @@ impl Holder {
 /// Where a rank serves pages on one transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// What is spoken there.
+    /// The transport.
     pub kind: TransportKind,
     /// An unspecified IP means the host that the room was opened with.
     pub address: SocketAddr,
@@ -139,7 +140,7 @@ pub enum TransportKind {
     Quic,
     /// In the clear, read by the NIC. Its address is the TCP port where queue pairs are set up.
     Rdma,
-    /// Copied by the reader's GPU from a pool on its own host. Its address is the TCP port where leave to read is given.
+    /// Copied by the reader's GPU from a pool on its own host. Its address is the TCP port where reads are granted.
     Shm,
 }
 
@@ -147,7 +148,7 @@ impl TransportKind {
     /// Every kind, whether or not this build has it.
     pub const ALL: [Self; 4] = [Self::Tcp, Self::Quic, Self::Rdma, Self::Shm];
 
-    /// As `--transport` spells it.
+    /// Its name, as `--transport` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => "tcp",
@@ -172,8 +173,8 @@ impl std::fmt::Display for TransportKind {
 /// A rectangle of finished tiles. They come in order: every layer of some pages, then every layer of the next.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ready {
-    /// Counted from the prompt's first page.
+    /// The pages, counted from the prompt's first.
     pub pages: Range<u32>,
-    /// The model's layers.
+    /// The layers, by the model's numbers.
     pub layers: Range<u32>,
 }

@@ -1,6 +1,8 @@
 //! The flags that say where a worker keeps pages, and for how long.
 
-use baton_engine::{Admission, CanaryMode, Eviction, HostSize, Location, Policies, Prefetch, TierConfig, Write};
+use baton_engine::{
+    CanaryMode, EvictionPolicy, HostSize, Location, Policies, PrefetchPolicy, SchedulePolicy, TierConfig, WritePolicy,
+};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::gpu::parse_fraction;
@@ -21,9 +23,9 @@ pub(crate) struct CacheFlags {
     hicache_size: Option<u64>,
     /// When a page is copied to L2 and L3: once computed, once used again, or as it leaves L1 [default: write_through]
     #[arg(long, value_name = "POLICY", value_parser = one_of(&[
-        ("write_through", Write::Through), ("write_through_selective", Write::Selective), ("write_back", Write::Back),
+        ("write_through", WritePolicy::Through), ("write_through_selective", WritePolicy::Selective), ("write_back", WritePolicy::Back),
     ]))]
-    hicache_write_policy: Option<Write>,
+    hicache_write_policy: Option<WritePolicy>,
     /// The L3 store, which workers may share: a folder, redis://HOST:PORT or s3://BUCKET/PREFIX
     #[arg(long, value_name = "STORE", env = "BATON_HICACHE_STORAGE", hide_env_values = true, value_parser = Unquoted)]
     hicache_storage: Option<Location>,
@@ -32,19 +34,19 @@ pub(crate) struct CacheFlags {
     hicache_storage_size: Option<u64>,
     /// How long a request waits for L3 [default: timeout]
     #[arg(long, value_name = "POLICY", value_parser = one_of(&[
-        ("best_effort", Prefetch::BestEffort), ("timeout", Prefetch::Timeout), ("wait_complete", Prefetch::WaitComplete),
+        ("best_effort", PrefetchPolicy::BestEffort), ("timeout", PrefetchPolicy::Timeout), ("wait_complete", PrefetchPolicy::WaitComplete),
     ]))]
-    hicache_storage_prefetch_policy: Option<Prefetch>,
+    hicache_storage_prefetch_policy: Option<PrefetchPolicy>,
     /// Which page leaves L1 or L2 first: the least recently used, the least often used, or any used only once
     #[arg(long, value_name = "POLICY", default_value = "lru", value_parser = one_of(&[
-        ("lru", Eviction::Lru), ("lfu", Eviction::Lfu), ("slru", Eviction::Slru),
+        ("lru", EvictionPolicy::Lru), ("lfu", EvictionPolicy::Lfu), ("slru", EvictionPolicy::Slru),
     ]))]
-    radix_eviction_policy: Eviction,
+    radix_eviction_policy: EvictionPolicy,
     /// Who runs next: the oldest request, or the one with the longest cached prefix
     #[arg(long, value_name = "POLICY", default_value = "fcfs", value_parser = one_of(&[
-        ("fcfs", Admission::Fcfs), ("lpm", Admission::Lpm),
+        ("fcfs", SchedulePolicy::Fcfs), ("lpm", SchedulePolicy::Lpm),
     ]))]
-    schedule_policy: Admission,
+    schedule_policy: SchedulePolicy,
     /// Let the cached prefixes of waiting requests age like any other
     #[arg(long)]
     disable_waiting_prefix_refresh: bool,

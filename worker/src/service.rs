@@ -58,7 +58,7 @@ impl Worker {
     pub async fn own_status(&self) -> WorkerStatus {
         let (stats, health) = self.engine.stats().await;
         let (error, post) = (health.err().as_ref().map(Failure::to_string), self.post());
-        let [pages, window_pages, host_pages] = [stats.pages, stats.window_pages, stats.host_pages]
+        let [pages, window_pages, host_pages] = [stats.pages, stats.group_pages.of_windows(), stats.host_pages]
             .map(|pages| Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
         let Counters { computed_tokens, generated_tokens, host_tokens, storage_tokens, peer_tokens, .. } =
             stats.counters;

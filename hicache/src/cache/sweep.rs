@@ -1,10 +1,10 @@
-//! Goes over a cache, whatever its groups and policy: for the canary, to drop what it finds bad, and for an audit.
+//! Finds and drops damaged pages: the canary's sweep over a cache, the removal of a bad page, and the audit of page states.
 
 use std::collections::HashMap;
 
-use super::{Cache, Lease};
+use super::PrefixCache;
 use crate::tree::NodeId;
-use crate::{Block, FULL, PageId, PageKey, State, WINDOW};
+use crate::{Block, Lease, PageId, PageKey, PageState};
 
 /// Holding a page costs as much as its path is long, so one sweep takes pages from only so many paths.
 const PATHS_IN_A_SWEEP: usize = 8;
@@ -12,13 +12,13 @@ const PATHS_IN_A_SWEEP: usize = 8;
 /// Cached pages to be checked.
 #[derive(Default)]
 pub struct Sweep {
-    /// What each must be, and where it is. A tombstone has no window page.
+    /// Each page's key and place. A tombstone has the scratch page in its group.
     pub pages: Vec<(PageKey, Block)>,
-    /// They hold the pages in place.
+    /// Leases that keep the pages from being evicted meanwhile.
     pub leases: Vec<Lease>,
 }
 
-impl Cache {
+impl PrefixCache {
     /// Starts a round, in which [`sweep`](Self::sweep) gives each page once.
     pub fn start_round(&mut self) {
         self.tree.start_round();
@@ -47,7 +47,7 @@ impl Cache {
         sweep
     }
 
-    /// Holds a page and those before it in place, with such window pages as they have.
+    /// Holds a page and those before it in place, in every group that has them.
     pub fn hold_through(&mut self, key: &PageKey) -> Option<Lease> {
         let lease = self.table(self.tree.path_to(self.tree.find(key)?), false);
         assert!(self.cover(&lease, 0..self.len(&lease)), "sealed pages take no room");
@@ -82,22 +82,23 @@ impl Cache {
                 faults.push(format!("page {} of group {group} has two owners", page.0));
             }
         };
-        let window_page = |node| self.window.as_ref().and_then(|window| window.page_of(node));
-        for (id, node) in self.tree.nodes() {
-            claim(FULL, node.page, State::Sealed(node.key.tag()));
-            window_page(id).into_iter().for_each(|page| claim(WINDOW, page, State::Sealed(node.key.tag())));
-        }
-        for (_, table) in &self.tables {
-            table.private().for_each(|page| claim(FULL, page, State::Filling));
-            for (index, &page) in table.pages.get(WINDOW).into_iter().flatten().enumerate() {
-                if page.is_real() && table.sealed.get(index).and_then(|&node| window_page(node)) != Some(page) {
-                    claim(WINDOW, page, State::Filling);
+        for group in self.groups.all() {
+            let independent = self.independent_group(group);
+            let page_of = |node| independent.map_or(Some(self.tree[node].page), |it| it.page_of(node));
+            for (id, node) in self.tree.nodes() {
+                page_of(id).into_iter().for_each(|page| claim(group, page, PageState::Sealed(node.key.tag())));
+            }
+            for (_, table) in &self.tables {
+                for (index, &page) in table.pages[group].iter().enumerate() {
+                    if page.is_real() && table.sealed.get(index).and_then(|&node| page_of(node)) != Some(page) {
+                        claim(group, page, PageState::Filling);
+                    }
                 }
             }
         }
-        for (group, pool) in self.pools().enumerate() {
+        for (group, pool) in self.groups.all().map(|group| (group, self.pool_of(group))) {
             for page in (1..=pool.total() as u32).map(PageId) {
-                let entry = pool.entries.get(page);
+                let entry = pool.states.get(page);
                 if entry.state != expected.get(&(group, page)).copied().unwrap_or_default() {
                     faults.push(format!("page {} of group {group} is {entry}, which no owner accounts for", page.0));
                 }

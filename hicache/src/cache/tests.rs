@@ -1,30 +1,36 @@
 use baton_request::Namespace;
 
 use super::*;
-use crate::{KeyChain, KeyRoot, WINDOW};
+use crate::{KeyChain, KeyRoot, Retention};
 
-/// With one token to a page.
-fn keys(tokens: &[u32]) -> Vec<PageKey> {
+const WINDOW: usize = 1;
+
+fn full_cache(pages: usize, eviction: EvictionPolicy) -> PrefixCache {
+    PrefixCache::new(&CacheGroups::new(1, [Retention::Full]), &[pages], eviction)
+}
+
+/// The keys of `tokens`, with one token to a page.
+pub(super) fn keys(tokens: &[u32]) -> Vec<PageKey> {
     let mut chain = KeyChain::new(&KeyRoot::new([]), &Namespace::default(), 1);
     chain.extend(tokens);
     chain.keys().to_vec()
 }
 
-fn compute(cache: &mut Cache, tokens: &[u32]) -> Lease {
+fn compute(cache: &mut PrefixCache, tokens: &[u32]) -> Lease {
     let keys = keys(tokens);
     let lease = cache.open(&keys, keys.len()).expect("it fits");
     cache.seal(&lease, &keys[cache.sealed(&lease)..]);
     lease
 }
 
-fn warm(cache: &mut Cache, tokens: &[u32]) {
+fn warm(cache: &mut PrefixCache, tokens: &[u32]) {
     let lease = compute(cache, tokens);
     cache.release(lease);
 }
 
 #[test]
 fn only_sealed_pages_can_be_found() {
-    let mut cache = Cache::new(4, None, Eviction::Lru);
+    let mut cache = full_cache(4, EvictionPolicy::Lru);
     let keys = keys(&[1, 2, 3]);
     let lease = cache.open(&keys, 3).unwrap();
     assert_eq!(cache.probe(&keys), 0);
@@ -36,7 +42,7 @@ fn only_sealed_pages_can_be_found() {
 
 #[test]
 fn the_least_recently_used_prefix_is_evicted_from_its_end() {
-    let mut cache = Cache::new(6, None, Eviction::Lru);
+    let mut cache = full_cache(6, EvictionPolicy::Lru);
     warm(&mut cache, &[1, 2, 3]);
     warm(&mut cache, &[4, 5, 6]);
     warm(&mut cache, &[1, 2, 3]);
@@ -47,7 +53,7 @@ fn the_least_recently_used_prefix_is_evicted_from_its_end() {
 
 #[test]
 fn a_table_that_does_not_fit_evicts_nothing() {
-    let mut cache = Cache::new(4, None, Eviction::Lru);
+    let mut cache = full_cache(4, EvictionPolicy::Lru);
     warm(&mut cache, &[1, 2]);
     let other = compute(&mut cache, &[9]);
     assert!(cache.open(&keys(&[1, 2]), 4).is_none());
@@ -59,7 +65,7 @@ fn a_table_that_does_not_fit_evicts_nothing() {
 
 #[test]
 fn pages_stay_held_until_the_last_lease_ends() {
-    let mut cache = Cache::new(2, None, Eviction::Lru);
+    let mut cache = full_cache(2, EvictionPolicy::Lru);
     let request = cache.open(&[], 2).unwrap();
     let step = cache.share(&request);
     cache.release(request);
@@ -72,7 +78,7 @@ fn pages_stay_held_until_the_last_lease_ends() {
 
 #[test]
 fn a_duplicate_page_is_given_up_only_when_nobody_else_may_be_using_it() {
-    let mut cache = Cache::new(4, None, Eviction::Lru);
+    let mut cache = full_cache(4, EvictionPolicy::Lru);
     let keys = keys(&[1, 2]);
     let [first, second] = [(); 2].map(|()| cache.open(&keys, 2).unwrap());
     cache.seal(&first, &keys);
@@ -90,7 +96,7 @@ fn a_duplicate_page_is_given_up_only_when_nobody_else_may_be_using_it() {
 
 #[test]
 fn one_seal_shares_the_pages_that_the_tree_has_and_adds_the_rest() {
-    let mut cache = Cache::new(6, None, Eviction::Lru);
+    let mut cache = full_cache(6, EvictionPolicy::Lru);
     let keys = keys(&[1, 2, 3, 4]);
     let lease = cache.open(&keys, 4).unwrap();
     warm(&mut cache, &[1, 2]);
@@ -107,7 +113,7 @@ fn one_seal_shares_the_pages_that_the_tree_has_and_adds_the_rest() {
 
 #[test]
 fn the_scratch_page_is_never_given_out() {
-    let mut cache = Cache::new(3, None, Eviction::Lru);
+    let mut cache = full_cache(3, EvictionPolicy::Lru);
     let lease = cache.open(&[], 3).unwrap();
     assert!(!cache.pages(&lease, 0..3)[0].contains(&PageId::SCRATCH));
     cache.release(lease);
@@ -118,9 +124,9 @@ fn each_policy_evicts_its_own_choice() {
     // Used twice, three times, twice and once, in that order.
     let history = [1, 1, 2, 2, 2, 3, 3, 4];
     for (eviction, order) in
-        [(Eviction::Lru, [1, 2, 3, 4]), (Eviction::Lfu, [4, 1, 3, 2]), (Eviction::Slru, [4, 1, 2, 3])]
+        [(EvictionPolicy::Lru, [1, 2, 3, 4]), (EvictionPolicy::Lfu, [4, 1, 3, 2]), (EvictionPolicy::Slru, [4, 1, 2, 3])]
     {
-        let mut cache = Cache::new(4, None, eviction);
+        let mut cache = full_cache(4, eviction);
         history.iter().for_each(|&token| warm(&mut cache, &[token]));
         cache.flush();
         assert_eq!(cache.take_evicted(), order.map(|token| keys(&[token])[0]), "{eviction:?}");
@@ -129,7 +135,7 @@ fn each_policy_evicts_its_own_choice() {
 
 #[test]
 fn touching_makes_a_prefix_recent_and_holding_or_probing_does_not() {
-    let mut cache = Cache::new(3, None, Eviction::Lru);
+    let mut cache = full_cache(3, EvictionPolicy::Lru);
     [1, 2, 3].iter().for_each(|&token| warm(&mut cache, &[token]));
     cache.touch(&keys(&[1]));
     let held = cache.hold(&keys(&[2]));
@@ -141,7 +147,7 @@ fn touching_makes_a_prefix_recent_and_holding_or_probing_does_not() {
 
 #[test]
 fn a_write_back_tier_is_offered_a_victims_whole_path_once() {
-    let mut cache = Cache::new(3, None, Eviction::Lru);
+    let mut cache = full_cache(3, EvictionPolicy::Lru);
     warm(&mut cache, &[1, 2, 3]);
     assert_eq!(cache.evict_saved(2), Some(keys(&[1, 2, 3])));
     assert_eq!(cache.free(), 0);
@@ -149,20 +155,24 @@ fn a_write_back_tier_is_offered_a_victims_whole_path_once() {
 }
 
 /// A window of two pages before a token's own.
-fn windowed(window_pages: usize) -> Cache {
-    Cache::new(64, Some(WindowSize { pages: window_pages, span: 2 }), Eviction::Lru)
+fn windowed(window_pages: usize) -> PrefixCache {
+    PrefixCache::new(
+        &CacheGroups::new(1, [Retention::Full, Retention::Window(3)]),
+        &[64, window_pages],
+        EvictionPolicy::Lru,
+    )
 }
 
 /// Computes `tokens` a page at a time, and gives the most window pages that it held.
-fn warm_sliding(cache: &mut Cache, tokens: &[u32], landmarks: &[usize]) -> usize {
+fn warm_sliding(cache: &mut PrefixCache, tokens: &[u32], landmarks: &[usize]) -> usize {
     let keys = keys(tokens);
     let hit = cache.hit(&keys);
     let lease = cache.open(&keys[..hit], keys.len()).unwrap();
     let step = |page: usize| {
-        assert!(cache.cover(&lease, cache.window_from(page)..page + 1));
-        let held = cache.window_counts().held;
+        assert!(cache.cover_needed(&lease, page, 0..page + 1));
+        let held = cache.group_counts().of_windows().held;
         cache.seal(&lease, &keys[page..=page]);
-        cache.slide(&lease, page + 1, landmarks);
+        cache.release_unneeded(&lease, landmarks);
         held
     };
     let most = (hit..keys.len()).map(step).max().unwrap_or(0);
@@ -177,7 +187,7 @@ fn a_hit_ends_at_the_last_boundary_that_has_its_window() {
     assert_eq!(warm_sliding(&mut cache, &tokens, &[]), 3);
     let keys = keys(&tokens);
     assert_eq!([20, 17, 16, 3].map(|len| cache.hit(&keys[..len])), [20, 17, 0, 0]);
-    assert_eq!((cache.probe(&keys), cache.reach(&keys[..16], 16), cache.reach(&keys, 14)), (20, 16, 14));
+    assert_eq!((cache.probe(&keys), cache.reach(&keys[..16], 16, 16), cache.reach(&keys, 16, 0)), (20, 16, 14));
 }
 
 #[test]
@@ -189,7 +199,7 @@ fn a_recomputed_window_revives_its_tombstones_and_a_landmark_outlives_what_was_p
     assert_eq!([6, 20].map(|len| cache.hit(&keys(&tokens[..len]))), [6, 20]);
     assert_eq!(cache.counts().cached, 40);
     cache.flush();
-    assert_eq!(cache.window_counts().free, 8);
+    assert_eq!(cache.group_counts().of_windows().free, 8);
 }
 
 #[test]
@@ -211,7 +221,7 @@ fn a_round_gives_each_cached_page_once_and_passes_over_leases_and_tombstones() {
 
 #[test]
 fn a_condemned_page_and_its_descendants_vanish_at_once_and_are_freed_after_their_leases() {
-    let mut cache = Cache::new(16, None, Eviction::Lfu);
+    let mut cache = full_cache(16, EvictionPolicy::Lfu);
     [&[1, 2, 3, 4][..], &[1, 2, 5], &[1, 6]].iter().for_each(|tokens| warm(&mut cache, tokens));
     let (longer, user) = (keys(&[1, 2, 5, 7]), cache.open(&keys(&[1, 2, 5]), 4).unwrap());
     cache.condemn(&longer[1]);
@@ -225,7 +235,7 @@ fn a_condemned_page_and_its_descendants_vanish_at_once_and_are_freed_after_their
 
 #[test]
 fn an_audit_names_a_page_that_the_pool_and_the_tree_disagree_on() {
-    let mut cache = Cache::new(4, None, Eviction::Lru);
+    let mut cache = full_cache(4, EvictionPolicy::Lru);
     warm(&mut cache, &[1, 2]);
     cache.pool.give_back(PageId(2));
     assert_eq!(cache.audit(), ["page 2 of group 0 is free in generation 1, which no owner accounts for"]);

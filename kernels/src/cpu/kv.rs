@@ -189,7 +189,7 @@ impl Layer {
                     values[4 * self.pairs * used..half_bytes].fill(0);
                 }
                 let label = Label { tag: stamp.tag, layer: self.number, head: self.first_head + head as u32 };
-                trailer::stamp(tile, 2 * half_bytes, label);
+                trailer::write(tile, 2 * half_bytes, label);
             }
         });
     }

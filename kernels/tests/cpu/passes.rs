@@ -140,8 +140,11 @@ fn pages_before_the_window_are_never_used() {
 #[test]
 fn a_stamp_leaves_the_scratch_page_alone() {
     let mut rig = Rig::new(&Model::new(SMALL, Dtype::Bf16, Some(20)), *paths().last().unwrap(), 2, 16);
-    let stamp =
-        |index| TrailerWrite { pages: [rig.page(0, index)[0], PageId::SCRATCH].into(), rows: 1, tag: Tag([1; 16]) };
+    let stamp = |index| TrailerWrite {
+        pages: [rig.page(0, index)[0], PageId::SCRATCH].into_iter().collect(),
+        rows: 1,
+        tag: Tag([1; 16]),
+    };
     let trailer_writes = (0..20).map(stamp).collect();
     rig.step(&Batch { chunks: Vec::new(), trailer_writes }).unwrap();
     assert!(rig.bytes(1, PageId::SCRATCH).iter().all(|&byte| byte == 0xff));

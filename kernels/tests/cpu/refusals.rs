@@ -56,7 +56,10 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),
         (Chunk { input: Input::SampledBy { index: 0 }, ..good.clone() }, "no token 0"),
         (Chunk { start: 15, ..good.clone() }, "17 tokens"),
-        (Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into()), ..good.clone() }, "page 9999"),
+        (
+            Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into_iter().collect()), ..good.clone() },
+            "page 9999",
+        ),
         (Chunk { logits_requests: pick(2, 0).into(), ..good.clone() }, "no row 2"),
         (Chunk { logits_requests: pick(0, 11).into(), ..good.clone() }, "token 11"),
     ];

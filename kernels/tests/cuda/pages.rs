@@ -107,7 +107,7 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
                         half[stamp.rows as usize * 2 * head_dim..].fill(0);
                     }
                     let (layer, head) = (layout.layers[index / 3], FIRST_HEAD + index as u32 % 3);
-                    trailer::stamp(tile, layout.body_bytes(), trailer::Label { tag: stamp.tag, layer, head });
+                    trailer::write(tile, layout.body_bytes(), trailer::Label { tag: stamp.tag, layer, head });
                 }
             }
             expected.push((all, bytes));

@@ -66,9 +66,16 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_wo
         (Chunk { input: Input::SampledBy { index: 0 }, ..good.clone() }, "no pick 0"),
         (Chunk { start: 15, ..good.clone() }, "17 tokens"),
         (Chunk { start: 1023, ..good.clone() }, "1023..1025"),
-        (Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into()), ..good.clone() }, "page 9999"),
         (
-            Chunk { start: 15, pages: Arc::new([vec![PageId(1); 2], vec![PageId(1); 2]].into()), ..good.clone() },
+            Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into_iter().collect()), ..good.clone() },
+            "page 9999",
+        ),
+        (
+            Chunk {
+                start: 15,
+                pages: Arc::new([vec![PageId(1); 2], vec![PageId(1); 2]].into_iter().collect()),
+                ..good.clone()
+            },
             "written twice",
         ),
         (Chunk { logits_requests: pick(2, 0).into(), ..good.clone() }, "no row 2"),

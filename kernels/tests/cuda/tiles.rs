@@ -21,7 +21,7 @@ fn stamped(layout: &Layout, pages: usize, rng: &mut SmallRng) -> Vec<u8> {
     rng.fill_bytes(&mut bytes);
     for (at, tile) in (0..).step_by(layout.tile_bytes()).zip(bytes.chunks_mut(layout.tile_bytes())) {
         let (layer, head) = layout.tile_at(at % layout.page_bytes());
-        trailer::stamp(tile, layout.body_bytes(), Label { tag: tag(at / layout.page_bytes()), layer, head });
+        trailer::write(tile, layout.body_bytes(), Label { tag: tag(at / layout.page_bytes()), layer, head });
     }
     bytes
 }
@@ -60,7 +60,7 @@ fn the_device_gives_the_hosts_verdicts_on_sound_damaged_and_misplaced_tiles() {
                     label[at] ^= 1;
                     let word = |at: usize| u32::from_le_bytes(label[at..][..4].try_into().unwrap());
                     let label = Label { tag: Tag(label[..16].try_into().unwrap()), layer: word(16), head: word(20) };
-                    trailer::stamp(tile, layout.body_bytes(), label);
+                    trailer::write(tile, layout.body_bytes(), label);
                 }
                 at @ 24..40 => tile[tile_bytes - 64 + 4 * (at - 24)] ^= 1,
                 40 => tile[0] ^= 1,

@@ -1,7 +1,7 @@
 //! The consensus checker, the canary, and pipeline stages.
 
 use baton_batch::Input;
-use baton_hicache::{FULL, PageId, State, Tier};
+use baton_hicache::{PageId, PageState, TREE_GROUP, Tier};
 use baton_scheduler::{CanaryConfig, CanaryMode, Command, Config, Order};
 
 use crate::cluster::{Cluster, Lane, config};
@@ -23,7 +23,7 @@ fn halted_by(mut tamper: impl FnMut(Order) -> Option<Order> + 'static) -> String
 #[test]
 fn a_rank_that_evicts_another_page_is_named_with_the_command_and_both_pages() {
     let reason = halted_by(|mut order| {
-        let evicted = order.moves[Tier::Device as usize].iter_mut().rfind(|it| it.entry.state == State::Free);
+        let evicted = order.transitions[Tier::Device as usize].iter_mut().rfind(|it| it.entry.state == PageState::Free);
         evicted.into_iter().for_each(|it| it.page = PageId(1));
         Some(order)
     });
@@ -42,7 +42,7 @@ fn a_rank_that_skips_a_command_is_named_with_it() {
 fn a_rank_writes_to_no_sealed_page() {
     let reason = halted_by(|mut order| {
         if let Command::Step { batch, .. } = &mut order.command {
-            std::sync::Arc::make_mut(&mut batch.chunks[0].pages)[FULL][0] = PageId(1);
+            std::sync::Arc::make_mut(&mut batch.chunks[0].pages)[TREE_GROUP][0] = PageId(1);
         }
         Some(order)
     });
@@ -52,10 +52,10 @@ fn a_rank_writes_to_no_sealed_page() {
 /// A worker of two ranks that has cached 8 pages in both tiers. On one rank, the third in L1 is stale in one layer.
 fn with_a_bad_page(mode: CanaryMode) -> Cluster {
     let canary = CanaryConfig { mode, interval_steps: 2, pages: 3 };
-    let mut cluster = Cluster::new([Config { canary, host_pages: 32, ..config(2, 4, 32) }]);
+    let mut cluster = Cluster::new([Config { canary, host_pages: vec![32], ..config(2, 4, 32) }]);
     serve(&mut cluster, 0, &request(0, 33, 1), None);
     let tiles = &mut cluster.nodes[0].ranks[1].tiles;
-    tiles.insert((FULL, PageId(3), 2), tiles[&(FULL, PageId(4), 2)].clone());
+    tiles.insert((TREE_GROUP, PageId(3), 2), tiles[&(TREE_GROUP, PageId(4), 2)].clone());
     cluster
 }
 
@@ -100,7 +100,7 @@ fn a_pipeline_keeps_a_step_in_each_stage_and_never_runs_ahead_of_a_draw() {
 #[test]
 fn no_layer_is_announced_until_a_later_stage_has_taken_the_grant() {
     let mut prefill = Config { stages: 2, ..config(2, 4, 64) };
-    prefill.ranks[1].layouts[FULL].layers = vec![LAYERS - 1];
+    prefill.ranks[1].layouts[TREE_GROUP].layers = vec![LAYERS - 1];
     let (mut cluster, request) = (Cluster::new([prefill, config(1, 4, 64)]), request(0, 9, 2));
     let id = cluster.submit(DECODE, &request, Some(PREFILL));
     cluster.run(|lane| *lane != Lane::Rank(PREFILL, 1));

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_batch::{Batch, DeferredParams};
-use baton_hicache::{Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageId, PageKey, Tag};
+use baton_hicache::{
+    CacheGroups, Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageId, PageKey, Retention, Tag,
+};
 use baton_request::{Guide, PeerHint, Request};
 use baton_scheduler::{
     Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
-    Scheduler, Tick, Verdict,
+    Scheduler, Tick, VerifyReport,
 };
 use baton_transfer::Read;
 use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
@@ -34,13 +36,12 @@ pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
         vocab_size: VOCAB,
         context_length: 1000,
         layers: LAYERS,
-        page_tokens,
-        pages,
-        window: None,
+        groups: CacheGroups::new(page_tokens, [Retention::Full]),
+        pages: vec![pages],
         canary: CanaryConfig { pages: 4, ..CanaryConfig::default() },
         check_tokens: 16,
         stages: 1,
-        host_pages: 0,
+        host_pages: vec![0],
         has_storage: false,
         has_near_storage: false,
         policies: Policies::default(),
@@ -89,16 +90,16 @@ pub struct Node {
     pub ranks: Vec<FakeRank>,
     /// Why it stopped.
     pub halted: Option<String>,
-    /// The pages that steps have named since it was last idle, by layer group.
+    /// The pages that steps have named since it was last idle, by cache group.
     pub in_use: HashSet<(usize, PageId)>,
-    verdict: Option<Verdict>,
+    verdict: Option<VerifyReport>,
     /// What its changes say that L1 and L2 hold.
     announced: [HashSet<PageKey>; 2],
 }
 
 impl Node {
     pub fn new(config: Config) -> Self {
-        let rank = |_| FakeRank::new(config.page_tokens, config.window.map(|window| window.span));
+        let rank = |_| FakeRank::new(&config.groups);
         let (ranks, scheduler) = (config.ranks.iter().map(rank).collect(), Scheduler::new(config.clone()));
         let (halted, in_use, verdict, announced) = Default::default();
         Self { scheduler, config, ranks, halted, in_use, verdict, announced }
@@ -130,7 +131,7 @@ pub struct Cluster {
     pub outputs: BTreeMap<RequestId, Vec<baton_request::Event>>,
     /// Every batch that was issued, with its node.
     pub batches: Vec<(usize, Batch)>,
-    /// L3, which all nodes share, by layer group.
+    /// L3, which all nodes share, by cache group.
     pub store: HashMap<(PageKey, usize), Page>,
     /// Given each order on its way to a rank, with the rank's number. It says what arrives.
     pub tamper: Option<Tamper>,
@@ -175,7 +176,7 @@ impl Cluster {
     pub fn hint(&self, holder: usize, request: &Request) -> PeerHint {
         let ids = EventChain::new(&request.namespace).ids(
             EventForm::Default,
-            self.nodes[holder].config.page_tokens,
+            self.nodes[holder].config.page_tokens(),
             &request.prompt,
         );
         PeerHint { peer: address(holder), ids: ids.map(EventId::unsigned).collect() }
@@ -244,9 +245,8 @@ impl Cluster {
                     Command::Check(..) if self.bug == Some(Bug::SkipChecks) => outcome = Outcome::Bad(Vec::new()),
                     Command::Fence(_) | Command::Cancel(_) | Command::SamplingParams(..) | Command::Step { .. } => {}
                     command => {
-                        let Node { ranks, config, .. } = &mut self.nodes[node];
-                        let span = config.window.map(|window| window.span);
-                        outcome = crate::stores::run(command, &mut ranks[rank], &mut self.store, span, fault);
+                        outcome =
+                            crate::stores::run(command, &mut self.nodes[node].ranks[rank], &mut self.store, fault);
                     }
                 }
                 self.handle(node, Event::Rank(rank, Report::Finished(order.id, outcome)));
@@ -299,7 +299,7 @@ impl Cluster {
         if intact { Outcome::Done } else { Outcome::Failed("the read failed".into()) }
     }
 
-    pub fn verify(&mut self, node: usize) -> Verdict {
+    pub fn verify(&mut self, node: usize) -> VerifyReport {
         self.handle(node, Event::Verify);
         self.run(|_| true);
         self.nodes[node].verdict.take().expect("a verification ends")
@@ -406,7 +406,7 @@ impl Cluster {
             assert!(node.scheduler.stats().is_clean(), "{:?}", node.scheduler.stats());
             assert!(node.ranks.iter().all(|rank| rank.grants.is_empty()));
             let stats = node.scheduler.stats();
-            assert_eq!((stats.window_pages.held, &node.halted), (0, &None));
+            assert_eq!((stats.group_pages.iter().map(|pages| pages.held).sum::<usize>(), &node.halted), (0, &None));
             assert_eq!(node.announced.each_ref().map(|keys| keys.len()), [stats.pages.cached, stats.host_pages.cached]);
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use baton_batch::Input;
-use baton_hicache::{Change, FULL, PageId, State, Tag, Tier};
+use baton_hicache::{Change, PageId, PageState, TREE_GROUP, Tag, Tier};
 use baton_request::{Request, Sampling};
 use baton_scheduler::{CanaryConfig, CanaryMode, Command, Config, Order};
 use rand::Rng;
@@ -43,10 +43,12 @@ impl Cluster {
     /// Notes which pages `order` finishes and uses, and judges those that it seals.
     pub fn follow_pages(&mut self, node: usize, order: &Order) {
         let node = &mut self.nodes[node];
-        for (tier, moves) in order.moves.iter().enumerate() {
-            for (change, rank) in moves.iter().flat_map(|it| (0..node.config.ranks.len()).map(move |rank| (it, rank))) {
+        for (tier, transitions) in order.transitions.iter().enumerate() {
+            for (change, rank) in
+                transitions.iter().flat_map(|it| (0..node.config.ranks.len()).map(move |rank| (it, rank)))
+            {
                 let (rank, place) = (&mut node.ranks[rank], (usize::from(change.group), change.page));
-                if !matches!(change.entry.state, State::Sealed(_)) {
+                if !matches!(change.entry.state, PageState::Sealed(_)) {
                     rank.finished.remove(&(tier, place.0, place.1));
                     continue;
                 }
@@ -85,7 +87,7 @@ impl Cluster {
 
     /// Flips a bit that the answer depends on, in a tier's third page.
     fn flip_third(&mut self, node: usize, tier: Tier) {
-        self.flip(node, self.nodes[node].ranks.len() - 1, (tier as usize, FULL, PageId(3)), LAYERS - 1);
+        self.flip(node, self.nodes[node].ranks.len() - 1, (tier as usize, TREE_GROUP, PageId(3)), LAYERS - 1);
     }
 
     fn damaged_pages(&self, node: usize) -> u64 {
@@ -95,12 +97,16 @@ impl Cluster {
     /// How much of a prompt L1, L2 and L3 hold.
     fn held(&self, node: usize, request: &Request) -> [u32; 3] {
         let (tiers, keys) = self.nodes[node].scheduler.probe(&request.prompt, &request.namespace);
-        [tiers.device, tiers.host, 4 * keys.iter().filter(|&&key| self.store.contains_key(&(key, FULL))).count() as u32]
+        [
+            tiers.device,
+            tiers.host,
+            4 * keys.iter().filter(|&&key| self.store.contains_key(&(key, TREE_GROUP))).count() as u32,
+        ]
     }
 }
 
 fn tiered() -> Config {
-    Config { host_pages: 32, has_storage: true, ..config(2, 4, 32) }
+    Config { host_pages: vec![32], has_storage: true, ..config(2, 4, 32) }
 }
 
 #[test]
@@ -169,7 +175,8 @@ fn a_peer_whose_page_fails_a_fetch_drops_it() {
 #[test]
 fn a_page_that_fails_on_its_way_to_l2_or_l3_leaves_every_tier() {
     for host_pages in [0, 32] {
-        let (mut cluster, request) = (Cluster::new([Config { host_pages, ..tiered() }]), request(0, 14, 1));
+        let (mut cluster, request) =
+            (Cluster::new([Config { host_pages: vec![host_pages], ..tiered() }]), request(0, 14, 1));
         let id = cluster.submit(0, &request, None);
         while cluster.outputs[&id].is_empty() {
             cluster.advance(cluster.lanes()[0], false);

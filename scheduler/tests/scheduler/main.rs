@@ -6,6 +6,7 @@ mod cluster;
 mod crashes;
 mod damage;
 mod directed;
+mod groups;
 mod late;
 mod model;
 mod partial;

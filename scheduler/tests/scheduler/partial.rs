@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use baton_hicache::{FULL, PageId};
+use baton_hicache::{PageId, TREE_GROUP};
 use baton_request::{CachedTokens, Namespace, PromptScoring, Request};
-use baton_scheduler::{Config, Policies, Prefetch};
+use baton_scheduler::{Config, Policies, PrefetchPolicy};
 
 use crate::cluster::{Cluster, Lane, config};
 use crate::directed::{DECODE, PREFILL, is_transfer, request, started};
@@ -46,7 +46,7 @@ fn the_page_comes_from_l2_or_a_near_l3_and_a_missing_one_costs_only_its_tokens()
     let storage = |has_near_storage| Config { has_storage: true, has_near_storage, ..reusing(6) };
     let none = CachedTokens::default();
     for (config, is_lost, expected) in [
-        (Config { host_pages: 32, ..reusing(6) }, false, CachedTokens { host: 11, ..none }),
+        (Config { host_pages: vec![32], ..reusing(6) }, false, CachedTokens { host: 11, ..none }),
         (storage(true), false, CachedTokens { storage: 11, ..none }),
         (storage(true), true, CachedTokens { storage: 8, ..none }),
         (storage(false), false, CachedTokens { storage: 8, ..none }),
@@ -93,7 +93,7 @@ fn a_page_that_is_bad_on_one_rank_is_dropped_and_none_of_it_is_used() {
     let mut cluster = Cluster::new([reusing(32)]);
     serve(&mut cluster, 0, &request(0, 21, 1), None);
     let tiles = &mut cluster.nodes[0].ranks[1].tiles;
-    tiles.insert((FULL, PageId(3), 2), tiles[&(FULL, PageId(4), 2)].clone());
+    tiles.insert((TREE_GROUP, PageId(3), 2), tiles[&(TREE_GROUP, PageId(4), 2)].clone());
     assert_eq!(serve(&mut cluster, 0, &fork(11), None).total(), 8);
     assert_eq!(cluster.nodes[0].scheduler.stats().counters.damaged_pages, 1);
 }
@@ -111,7 +111,7 @@ fn a_twin_waits_for_the_pages_of_a_prompt_whose_part_is_on_its_way() {
 /// L1 and L3 have two pages of `request(0, ..)`, and the page of `fork(9)` after them. Only L3 has its own third.
 fn with_the_best_page_in_l3() -> Cluster {
     let mut config = Config { has_storage: true, has_near_storage: true, chunk_tokens: 4, ..reusing(12) };
-    config.policies.prefetch = Prefetch::WaitComplete;
+    config.policies.prefetch = PrefetchPolicy::WaitComplete;
     let mut cluster = Cluster::new([config]);
     for request in [request(0, 21, 1), request(1, 48, 1), fork(9)] {
         serve(&mut cluster, 0, &request, None);

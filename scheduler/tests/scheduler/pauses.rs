@@ -13,7 +13,8 @@ const STEP: Duration = Duration::from_millis(12);
 /// `answers` answers take steps of [`STEP`]. During one, `arrivals` requests come whose prefix is in L2, and one has a seat.
 fn restoring(pauses_for_tiers: bool, answers: u32, arrivals: usize) -> Cluster {
     let max_running = answers as usize + 1;
-    let mut cluster = Cluster::new([Config { pauses_for_tiers, max_running, host_pages: 64, ..config(1, 4, 24) }]);
+    let mut cluster =
+        Cluster::new([Config { pauses_for_tiers, max_running, host_pages: vec![64], ..config(1, 4, 24) }]);
     let cached = request(0, 17, 1);
     serve(&mut cluster, 0, &cached, None);
     serve(&mut cluster, 0, &request(1, 95, 1), None);

@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use baton_batch::{Batch, Input, Limits, NextToken, PoolSize, SamplingParams};
-use baton_hicache::{Block, FULL, PageId, PerGroup, Tag, Tier, WINDOW};
+use baton_hicache::{Block, CacheGroups, PageId, PerGroup, TREE_GROUP, Tag, Tier};
 use baton_request::Scored;
-use baton_scheduler::Ledger;
+use baton_scheduler::ConsensusChecker;
 use baton_transfer::protocol::ExportId;
 
 use crate::model;
@@ -31,7 +31,7 @@ pub type Page = Vec<Tile>;
 
 pub struct FakeRank {
     /// None once it has dissented.
-    pub ledger: Option<Ledger>,
+    pub ledger: Option<ConsensusChecker>,
     /// By group, page and layer.
     pub tiles: HashMap<(usize, PageId, u32), Tile>,
     pub host: HashMap<(usize, PageId), Page>,
@@ -40,8 +40,7 @@ pub struct FakeRank {
     pub last_sampled: Vec<Scored>,
     /// The whole pages that have their trailers, by tier and group.
     pub finished: BTreeSet<(usize, usize, PageId)>,
-    page_tokens: usize,
-    window_span: Option<usize>,
+    pub groups: CacheGroups,
 }
 
 /// The pages that a block holds, with their groups.
@@ -50,18 +49,22 @@ pub fn held(block: &Block) -> impl Iterator<Item = (usize, PageId)> {
 }
 
 impl FakeRank {
-    pub fn new(page_tokens: usize, window_span: Option<usize>) -> Self {
+    pub fn new(groups: &CacheGroups) -> Self {
         let (tiles, host, grants, last_sampled, finished) = Default::default();
         Self {
-            ledger: Some(Ledger::new(page_tokens, window_span)),
+            ledger: Some(ConsensusChecker::new(groups.clone())),
             tiles,
             host,
             grants,
             last_sampled,
             finished,
-            page_tokens,
-            window_span,
+            groups: groups.clone(),
         }
+    }
+
+    /// The first page of `group` that a token in page `page` may read. It does not rely on the cache's own rule.
+    pub fn first_visible(&self, group: usize, page: usize) -> usize {
+        page.saturating_sub((self.groups.retentions()[group].visible_tokens() - 1).div_ceil(self.groups.page_tokens()))
     }
 
     /// A page of L1.
@@ -82,7 +85,7 @@ impl FakeRank {
             let Some(NextToken::Sampled(draw)) = chunk.logits_requests.last().map(|pick| &pick.next_token) else {
                 continue;
             };
-            for tag in chunk.pages[FULL].iter().filter_map(|&page| self.tiles.get(&(FULL, page, 0))?.tag) {
+            for tag in chunk.pages[TREE_GROUP].iter().filter_map(|&page| self.tiles.get(&(TREE_GROUP, page, 0))?.tag) {
                 assert_eq!(*owners.entry(tag).or_insert(draw.sample), draw.sample, "two tenants share a page");
             }
         }
@@ -90,9 +93,8 @@ impl FakeRank {
 
     /// Runs one layer of a step in every group, and gives the picks that its KV would make.
     pub fn run_layer(&mut self, batch: &Batch, layer: u32) -> Vec<Scored> {
-        let (mut logits_requests, page_tokens) = (Vec::new(), self.page_tokens);
-        let pools =
-            (0..=usize::from(self.window_span.is_some())).map(|_| PoolSize { pages: 1000, page_tokens }).collect();
+        let (mut logits_requests, page_tokens) = (Vec::new(), self.groups.page_tokens());
+        let pools = self.groups.all().map(|_| PoolSize { pages: 1000, page_tokens }).collect();
         let (vocab, last_sampled) = (model::VOCAB as usize, self.last_sampled.len());
         batch.validate(&Limits { max_rows: 1000, max_context: 1000, vocab, pools, last_sampled }).unwrap();
         for chunk in &batch.chunks {
@@ -104,11 +106,14 @@ impl FakeRank {
             let place =
                 |group: usize, at: usize| ((group, chunk.pages[group][at / page_tokens], layer), at % page_tokens);
             let stored = |(tile, row)| self.tiles.get(&tile).and_then(|tile| tile.rows.get(&row).copied()).unwrap_or(0);
-            // A token in the window is read from both groups, and is right only if they agree.
-            let seen = self.window_span.map_or(start, |span| (start / page_tokens).saturating_sub(span) * page_tokens);
-            let value = |at| stored(place(FULL, at));
-            let in_window = |at| if value(at) == stored(place(WINDOW, at)) { value(at) } else { 0 };
-            let mut kv: Vec<u64> = (0..seen).map(value).chain((seen..start).map(in_window)).collect();
+            // A token is read from every group that can see it, and is right only if they all agree.
+            let mut kv: Vec<u64> = (0..start).map(|at| stored(place(TREE_GROUP, at))).collect();
+            for group in self.groups.all().skip(1) {
+                let seen = self.first_visible(group, start / page_tokens) * page_tokens;
+                for (at, value) in kv.iter_mut().enumerate().skip(seen) {
+                    *value = if *value == stored(place(group, at)) { *value } else { 0 };
+                }
+            }
             for (at, &token) in (start..).zip(&tokens) {
                 kv.push(model::next_kv(&kv, token));
                 for (tile, row) in (0..chunk.pages.len()).map(|group| place(group, at)) {

@@ -6,13 +6,14 @@ use std::panic::catch_unwind;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use baton_hicache::Eviction;
+use baton_hicache::Retention::{self, Full, Window};
+use baton_hicache::{CacheGroups, EvictionPolicy, TREE_GROUP};
 use baton_request::{Namespace, PromptScoring, Request, Sampling, Stop};
 use baton_scheduler::{
-    Admission, CanaryConfig, CanaryMode, Config, Counters, Event, Intake, Policies, Prefetch, Window, Write,
+    CanaryConfig, CanaryMode, Config, Counters, Event, Intake, Policies, PrefetchPolicy, SchedulePolicy, WritePolicy,
 };
 use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
 use crate::clients::Client;
@@ -25,16 +26,30 @@ const NODES: usize = 3;
 const CLIENTS: usize = 16;
 const LONGEST: usize = 48;
 
-fn random_cluster(rng: &mut SmallRng) -> Cluster {
+/// The first group, and in half of the seeds a window. Every third seed has a sidecar too, and perhaps another window.
+fn random_retentions(seed: u64, rng: &mut SmallRng) -> Vec<Retention> {
+    let window = |rng: &mut SmallRng| Window(rng.random_range(1..12));
+    let mut retentions = Vec::from_iter(rng.random_bool(0.5).then(|| window(rng)));
+    if seed % 3 == 2 {
+        retentions.push(Full);
+        retentions.extend(rng.random_bool(0.7).then(|| window(rng)));
+        retentions.shuffle(rng);
+    }
+    [vec![Full], retentions].concat()
+}
+
+fn random_cluster(seed: u64, rng: &mut SmallRng) -> Cluster {
     let page_tokens = *[1, 3, 4, 8].choose(rng).unwrap();
-    let span = rng.random_bool(0.5).then(|| Window::span_of(rng.random_range(1..12), page_tokens));
+    let groups = CacheGroups::new(page_tokens, random_retentions(seed, rng));
     Cluster::new((0..NODES).map(|_| {
         let config = random_config(rng, page_tokens);
-        let window = |span| {
-            let least = Window::peak(span, config.chunk_tokens, page_tokens).min(config.pages);
-            Window { span, pages: rng.random_range(least..=config.pages), host_pages: config.host_pages / 2 }
+        let (pages, host_pages) = (config.pages[TREE_GROUP], config.host_pages[TREE_GROUP]);
+        let pools = |group| match groups.is_independent(group) {
+            true => (rng.random_range(groups.peak_pages(group, pages, config.chunk_tokens)..=pages), host_pages / 2),
+            false => (pages, host_pages),
         };
-        Config { window: span.map(window), ..config }
+        let (pages, host_pages) = groups.all().map(pools).unzip();
+        Config { groups: groups.clone(), pages, host_pages, ..config }
     }))
 }
 
@@ -47,15 +62,17 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
         max_running: rng.random_range(1..6),
         chunk_tokens: rng.random_range(1..20),
         steps_in_flight: rng.random_range(1..=3),
-        host_pages: *[0, 1, 3].choose(rng).unwrap() * LONGEST / page_tokens,
+        host_pages: vec![*[0, 1, 3].choose(rng).unwrap() * LONGEST / page_tokens],
         has_storage,
         has_near_storage: has_storage,
         pauses_for_tiers: true,
         policies: Policies {
-            order: *[Admission::Fcfs, Admission::Lpm].choose(rng).unwrap(),
-            eviction: *[Eviction::Lru, Eviction::Lfu, Eviction::Slru].choose(rng).unwrap(),
-            write: *[Write::Through, Write::Selective, Write::Back].choose(rng).unwrap(),
-            prefetch: *[Prefetch::BestEffort, Prefetch::Timeout, Prefetch::WaitComplete].choose(rng).unwrap(),
+            order: *[SchedulePolicy::Fcfs, SchedulePolicy::Lpm].choose(rng).unwrap(),
+            eviction: *[EvictionPolicy::Lru, EvictionPolicy::Lfu, EvictionPolicy::Slru].choose(rng).unwrap(),
+            write: *[WritePolicy::Through, WritePolicy::Selective, WritePolicy::Back].choose(rng).unwrap(),
+            prefetch: *[PrefetchPolicy::BestEffort, PrefetchPolicy::Timeout, PrefetchPolicy::WaitComplete]
+                .choose(rng)
+                .unwrap(),
             no_refresh: false,
             partial_pages: rng.random_bool(0.7),
         },
@@ -122,7 +139,7 @@ struct Tally {
 impl Simulation {
     fn run(seed: u64, bug: Option<Bug>) -> Tally {
         let mut rng = SmallRng::seed_from_u64(seed);
-        let mut cluster = random_cluster(&mut rng);
+        let mut cluster = random_cluster(seed, &mut rng);
         (cluster.one_sided, cluster.owners, cluster.bug) = (rng.random(), Some(Default::default()), bug);
         let fault_rate = *[0.0, 0.01, 0.03].choose(&mut rng).unwrap();
         let (flips_in_use, tally) = (rng.random_bool(0.25), Tally::default());

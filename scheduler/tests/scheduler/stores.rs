@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use baton_hicache::{Block, FULL, PageKey, Tag, Tier, WINDOW};
+use baton_hicache::{Block, PageKey, Tag, Tier};
 use baton_scheduler::{Command, Outcome};
 
 use crate::rank::{FakeRank, Page, held};
@@ -19,7 +19,7 @@ fn labelled(page: Page, tag: Tag) -> Page {
 }
 
 /// Carries out a command on a tier. With `fault`, only the first half of the pages that it moves are good.
-pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Option<usize>, fault: bool) -> Outcome {
+pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, fault: bool) -> Outcome {
     let good = |pages: usize| if fault { pages / 2 } else { pages };
     match command {
         Command::Copy(to, pages) => {
@@ -38,9 +38,10 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Opti
             Outcome::Pages(count)
         }
         Command::Duplicate { from, to, tag } => {
-            let page = Some(rank.page((FULL, from[FULL]))).filter(|page| !fault && is(page, *tag));
-            rank.fill((FULL, to[FULL]), page.as_ref());
-            Outcome::Pages(page.iter().count())
+            let pages: Vec<Page> = held(from).map(|place| rank.page(place)).collect();
+            let is_good = !fault && pages.iter().all(|page| is(page, *tag));
+            held(to).zip(&pages).for_each(|(place, page)| rank.fill(place, is_good.then_some(page)));
+            Outcome::Pages(is_good.into())
         }
         Command::Check(tier, pages) => {
             let page = |place| if *tier == Tier::Host { rank.host[&place].clone() } else { rank.page(place) };
@@ -48,9 +49,10 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, span: Opti
             Outcome::Bad(bad.map(|(index, _)| (index, "its tag is wrong".into())).collect())
         }
         Command::Lookup(keys) => {
-            let has = |keys: &[PageKey], group| keys.iter().all(|key| store.contains_key(&(*key, group)));
-            let window = |end: usize| &keys[end.saturating_sub(span.unwrap_or(0))..end];
-            let found = (0..=good(keys.len())).rfind(|&end| has(&keys[..end], FULL) && has(window(end), WINDOW));
+            let has = |group, end| {
+                keys[rank.first_visible(group, end)..end].iter().all(|&it| store.contains_key(&(it, group)))
+            };
+            let found = (0..=good(keys.len())).rfind(|&end| rank.groups.all().all(|group| has(group, end)));
             Outcome::Pages(found.unwrap())
         }
         Command::Load(keys, blocks) => {

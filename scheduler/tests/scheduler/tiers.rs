@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_request::{CachedTokens, Request};
-use baton_scheduler::{Admission, Command, Config, Policies, Prefetch, RequestId, Write};
+use baton_scheduler::{Command, Config, Policies, PrefetchPolicy, RequestId, SchedulePolicy, WritePolicy};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -13,7 +13,7 @@ use crate::model::{VOCAB, hash};
 
 /// L1 holds one prompt of 33 tokens, and L2 four.
 fn tiered(policies: Policies, has_storage: bool) -> Config {
-    Config { host_pages: 32, has_storage, policies, ..config(1, 4, 9) }
+    Config { host_pages: vec![32], has_storage, policies, ..config(1, 4, 9) }
 }
 
 pub fn serve(cluster: &mut Cluster, node: usize, request: &Request, prefill: Option<usize>) -> CachedTokens {
@@ -27,7 +27,9 @@ pub fn serve(cluster: &mut Cluster, node: usize, request: &Request, prefill: Opt
 #[test]
 fn each_write_policy_copies_a_page_down_when_it_says() {
     // What L2 holds after a prompt's first and second use, and after another prompt has pushed it out of L1.
-    for (write, held) in [(Write::Through, [32, 32, 32]), (Write::Selective, [0, 32, 32]), (Write::Back, [0, 0, 32])] {
+    for (write, held) in
+        [(WritePolicy::Through, [32, 32, 32]), (WritePolicy::Selective, [0, 32, 32]), (WritePolicy::Back, [0, 0, 32])]
+    {
         let mut cluster = Cluster::new([tiered(Policies { write, ..Policies::default() }, true)]);
         let prompt = request(0, 33, 1);
         for (next, held) in [&prompt, &prompt, &request(1, 33, 1)].into_iter().zip(held) {
@@ -41,7 +43,7 @@ fn each_write_policy_copies_a_page_down_when_it_says() {
 
 #[test]
 fn one_prefix_is_pieced_together_from_every_tier_and_a_peer() {
-    let node = |has_storage| Config { host_pages: 64, has_storage, ..config(1, 4, 12) };
+    let node = |has_storage| Config { host_pages: vec![64], has_storage, ..config(1, 4, 12) };
     let mut cluster = Cluster::new([node(true), node(true), node(false)]);
     serve(&mut cluster, 0, &request(0, 41, 1), None);
     serve(&mut cluster, 2, &request(0, 29, 1), None);
@@ -59,7 +61,7 @@ fn one_prefix_is_pieced_together_from_every_tier_and_a_peer() {
 
 #[test]
 fn decode_restores_its_part_while_prefill_computes_the_rest() {
-    let mut cluster = Cluster::new([config(1, 4, 32), Config { host_pages: 32, ..config(1, 4, 12) }]);
+    let mut cluster = Cluster::new([config(1, 4, 32), Config { host_pages: vec![32], ..config(1, 4, 12) }]);
     serve(&mut cluster, DECODE, &request(0, 17, 1), None);
     serve(&mut cluster, DECODE, &request(1, 48, 1), None);
     let longer = request(0, 40, 1);
@@ -89,9 +91,11 @@ fn a_peer_that_never_answers_costs_one_request_its_deadline_and_others_nothing()
 
 #[test]
 fn each_prefetch_policy_waits_for_the_store_as_long_as_it_says() {
-    for (prefetch, millis) in
-        [(Prefetch::BestEffort, Some(50)), (Prefetch::Timeout, Some(1007)), (Prefetch::WaitComplete, None)]
-    {
+    for (prefetch, millis) in [
+        (PrefetchPolicy::BestEffort, Some(50)),
+        (PrefetchPolicy::Timeout, Some(1007)),
+        (PrefetchPolicy::WaitComplete, None),
+    ] {
         let mut cluster = Cluster::new([tiered(Policies { prefetch, ..Policies::default() }, true)]);
         cluster.submit(0, &request(0, 33, 1), None);
         assert_eq!(cluster.nodes[0].scheduler.deadline().map(|deadline| deadline.as_millis()), millis);
@@ -102,7 +106,7 @@ fn each_prefetch_policy_waits_for_the_store_as_long_as_it_says() {
 
 #[test]
 fn lpm_runs_a_cached_request_before_an_older_cold_one() {
-    for (order, expected) in [(Admission::Fcfs, [true, false]), (Admission::Lpm, [false, true])] {
+    for (order, expected) in [(SchedulePolicy::Fcfs, [true, false]), (SchedulePolicy::Lpm, [false, true])] {
         let policies = Policies { order, ..Policies::default() };
         let mut cluster = Cluster::new([Config { max_running: 1, policies, ..config(1, 4, 32) }]);
         let ids = [0, 1, 0].map(|first| cluster.submit(0, &request(first, 9, 1), None));
@@ -153,7 +157,7 @@ fn the_refresh_keeps_the_prefixes_of_waiting_requests_whatever_the_clock_does() 
 
 #[test]
 fn a_prefix_that_is_evicted_between_its_restore_and_its_turn_is_restored_again() {
-    let mut cluster = Cluster::new([Config { host_pages: 64, has_storage: true, ..config(1, 4, 12) }]);
+    let mut cluster = Cluster::new([Config { host_pages: vec![64], has_storage: true, ..config(1, 4, 12) }]);
     let (cached, older) = (request(0, 33, 1), request(2, 48, 1));
     serve(&mut cluster, 0, &cached, None);
     serve(&mut cluster, 0, &request(1, 48, 1), None);
@@ -169,7 +173,7 @@ fn a_prefix_that_is_evicted_between_its_restore_and_its_turn_is_restored_again()
 
 #[test]
 fn a_restored_request_does_not_wait_for_a_younger_cold_prompt() {
-    let mut cluster = Cluster::new([Config { host_pages: 256, chunk_tokens: 4, ..config(1, 4, 64) }]);
+    let mut cluster = Cluster::new([Config { host_pages: vec![256], chunk_tokens: 4, ..config(1, 4, 64) }]);
     let cached = request(0, 33, 1);
     serve(&mut cluster, 0, &cached, None);
     serve(&mut cluster, 0, &request(1, 256, 1), None);
@@ -185,7 +189,7 @@ fn a_restored_request_does_not_wait_for_a_younger_cold_prompt() {
 
 #[test]
 fn a_step_that_needs_a_page_tells_the_saves_that_hold_it_not_to_wait_for_l3() {
-    let policies = Policies { write: Write::Back, ..Policies::default() };
+    let policies = Policies { write: WritePolicy::Back, ..Policies::default() };
     let mut cluster = Cluster::new([Config { has_storage: true, policies, ..config(1, 4, 5) }]);
     serve(&mut cluster, 0, &request(0, 17, 1), None);
     cluster.submit(0, &request(1, 2, 8), None);

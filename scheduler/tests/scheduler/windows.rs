@@ -3,17 +3,21 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use baton_hicache::{Block, Tier, WINDOW};
+use baton_hicache::Retention::{Full, Window};
+use baton_hicache::{Block, CacheGroups, Tier};
 use baton_request::CachedTokens;
-use baton_scheduler::{Command, Config, Window};
+use baton_scheduler::{Command, Config};
 
 use crate::cluster::{Cluster, Lane, config};
 use crate::directed::{DECODE, PREFILL, is_transfer, request, started};
 use crate::tiers::serve;
 
+const WINDOW: usize = 1;
+
 /// A window of 17 tokens, which is 4 pages before a token's own.
 fn windowed(window_pages: usize) -> Config {
-    Config { window: Some(Window { span: 4, pages: window_pages, host_pages: 64 }), ..config(1, 4, 128) }
+    let groups = CacheGroups::new(4, [Full, Window(17)]);
+    Config { groups, pages: vec![128, window_pages], host_pages: vec![0, 64], ..config(1, 4, 128) }
 }
 
 /// Counts the window pages that are brought into L1, from anywhere.
@@ -43,7 +47,8 @@ fn ten_windows_hold_no_more_window_pages_than_four_in_either_role() {
         let (request, mut most) = (request(0, prompt, answer), [0; 2]);
         let id = cluster.submit(DECODE, &request, prefill);
         while let Some(&lane) = cluster.lanes().last() {
-            most = [PREFILL, DECODE].map(|at| most[at].max(cluster.nodes[at].scheduler.stats().window_pages.held));
+            most = [PREFILL, DECODE]
+                .map(|at| most[at].max(cluster.nodes[at].scheduler.stats().group_pages.of_windows().held));
             cluster.advance(lane, false);
         }
         cluster.assert_answer(id, &request, false);
@@ -75,7 +80,12 @@ fn a_hand_off_moves_the_last_window_and_no_full_page_that_decode_has() {
 
 #[test]
 fn each_tier_and_a_peer_give_back_one_window() {
-    let node = |host_pages, has_storage| Config { host_pages, has_storage, pages: 44, ..windowed(20) };
+    let node = |host_pages, has_storage| Config {
+        host_pages: vec![host_pages, 64],
+        has_storage,
+        pages: vec![44, 20],
+        ..windowed(20)
+    };
     let mut cluster = Cluster::new([node(128, true), node(0, true), node(0, false)]);
     let (arrivals, mut prompt) = (count_arrivals(&mut cluster), request(0, 170, 2));
     serve(&mut cluster, 0, &prompt, None);
@@ -120,8 +130,7 @@ fn a_worker_whose_window_pages_are_held_for_peers_waits_for_them_and_does_not_sp
 
 #[test]
 fn a_restore_that_is_preempted_for_an_export_does_not_take_the_room_back() {
-    let window = Some(Window { span: 4, pages: 26, host_pages: 256 });
-    let prefill = Config { window, chunk_tokens: 64, host_pages: 256, ..config(1, 4, 64) };
+    let prefill = Config { pages: vec![64, 26], host_pages: vec![256, 256], chunk_tokens: 64, ..windowed(26) };
     let (mut cluster, cached, long) = (Cluster::new([prefill, windowed(128)]), request(0, 33, 1), request(2, 192, 1));
     serve(&mut cluster, PREFILL, &cached, None);
     serve(&mut cluster, PREFILL, &request(1, 256, 1), None);

@@ -59,7 +59,7 @@ fn page(layout: &Layout, key: &PageKey) -> Vec<u8> {
         let (layer, head) = layout.tile_at(index * layout.tile_bytes());
         let label = Label { tag: key.tag(), layer, head };
         blake3::Hasher::new().update(&label.to_bytes()).finalize_xof().fill(tile);
-        trailer::stamp(tile, layout.body_bytes(), label);
+        trailer::write(tile, layout.body_bytes(), label);
     }
     page
 }

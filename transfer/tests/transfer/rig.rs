@@ -51,7 +51,7 @@ pub fn contents(layout: &Layout, page: u32) -> Vec<u8> {
     for (index, tile) in bytes.chunks_mut(layout.tile_bytes()).enumerate() {
         let (layer, head) = layout.tile_at(index * layout.tile_bytes());
         tile.fill((page * 31 + layer * 5 + head) as u8);
-        trailer::stamp(tile, layout.body_bytes(), Label { tag: tag(page), layer, head });
+        trailer::write(tile, layout.body_bytes(), Label { tag: tag(page), layer, head });
     }
     bytes
 }

@@ -71,7 +71,7 @@ impl Side {
             for (index, tile) in parts[0].chunks_exact_mut(layout.tile_bytes()).enumerate() {
                 let (layer, head) = layout.tile_at(index * layout.tile_bytes());
                 tile.fill((page.index() + index) as u8);
-                trailer::stamp(tile, layout.body_bytes(), Label { tag: tag(page), layer, head });
+                trailer::write(tile, layout.body_bytes(), Label { tag: tag(page), layer, head });
             }
             Ok(())
         };

@@ -72,7 +72,7 @@ impl Memory {
                 for (index, tile) in bytes.chunks_mut(layout.tile_bytes()).enumerate() {
                     let (layer, head) = layout.tile_at(index * layout.tile_bytes());
                     tile.fill((page as usize * 20 + index) as u8);
-                    trailer::stamp(tile, layout.body_bytes(), Label { tag: tag(page), layer, head });
+                    trailer::write(tile, layout.body_bytes(), Label { tag: tag(page), layer, head });
                 }
             });
         }

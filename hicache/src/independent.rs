@@ -1,0 +1,139 @@
+//! The pages of one independent cache group.
+//!
+//! A table holds only those that it is told to cover. A sealed page belongs to a node of the prefix tree, but is pinned
+//! and evicted by itself. A node without its page is a tombstone in this group: it still leads to its descendants.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use crate::pool::PagePool;
+use crate::table::PageTable;
+use crate::tree::NodeId;
+use crate::{PageCounts, PageId, Tag};
+
+/// A node's page in this group.
+struct SealedPage {
+    page: PageId,
+    pins: u32,
+    /// Whether a sequence has started or ended just after it. Pages that were only passed through are evicted first.
+    is_valued: bool,
+    /// The logical time of its last use.
+    used: u64,
+}
+
+pub(crate) struct IndependentGroup {
+    /// The group's index.
+    pub group: usize,
+    pub pool: PagePool,
+    sealed: HashMap<NodeId, SealedPage>,
+    /// The unpinned sealed pages, in the order of their eviction.
+    victims: BTreeSet<(bool, u64, NodeId)>,
+    private_pages: usize,
+    clock: u64,
+}
+
+impl IndependentGroup {
+    pub fn new(group: usize, pages: usize) -> Self {
+        let pool = PagePool::new([group], pages);
+        Self { group, pool, sealed: HashMap::new(), victims: BTreeSet::new(), private_pages: 0, clock: 0 }
+    }
+
+    pub fn page_of(&self, node: NodeId) -> Option<PageId> {
+        self.sealed.get(&node).map(|sealed| sealed.page)
+    }
+
+    /// Pages that can be had, by evicting if need be.
+    pub fn room(&self) -> usize {
+        self.pool.free() + self.victims.len()
+    }
+
+    pub fn counts(&self) -> PageCounts {
+        self.pool.counts(self.victims.len(), self.sealed.len() - self.victims.len() + self.private_pages)
+    }
+
+    /// Makes a tombstone of a node whose page is unpinned.
+    pub fn evict(&mut self, node: NodeId) {
+        if let Some(SealedPage { page, is_valued, used, .. }) = self.sealed.remove(&node) {
+            assert!(self.victims.remove(&(is_valued, used, node)), "a page was evicted under a lease");
+            self.pool.give_back(page);
+        }
+    }
+
+    /// Makes a node's page, if it has one, the last to be evicted.
+    pub fn touch(&mut self, node: NodeId) {
+        self.update(node, |sealed, now| (sealed.is_valued, sealed.used) = (true, now));
+    }
+
+    /// Has `table` hold the pages of `range`: those that its sealed nodes have, and new ones after them. It takes all of the
+    /// new ones or none, and says which.
+    pub fn cover(&mut self, table: &mut PageTable, range: Range<usize>) -> bool {
+        table.first_held[self.group] = table.first_held[self.group].min(range.start);
+        let mut missing = Vec::new();
+        for index in range {
+            match table.sealed.get(index) {
+                _ if table.pages[self.group][index].is_real() => {}
+                Some(&node) => {
+                    let page = self.update(node, |sealed, _| sealed.pins += 1);
+                    table.group_mut(self.group)[index] = page.unwrap_or(PageId::SCRATCH);
+                }
+                None => missing.push(index),
+            }
+        }
+        let fits = missing.len() <= self.room();
+        for index in missing.into_iter().filter(|_| fits) {
+            table.group_mut(self.group)[index] = self.take();
+        }
+        fits
+    }
+
+    /// Takes from `table` its pages before `end`. Sealed ones stay cached, and private ones are freed.
+    pub fn release(&mut self, table: &mut PageTable, end: usize, is_valued: impl Fn(usize) -> bool) {
+        for index in table.first_held[self.group]..end {
+            let page = std::mem::replace(&mut table.group_mut(self.group)[index], PageId::SCRATCH);
+            if !page.is_real() {
+                continue;
+            }
+            let node = table.sealed.get(index).copied();
+            if node.and_then(|node| self.page_of(node)) != Some(page) {
+                self.private_pages -= 1;
+                self.pool.give_back(page);
+            }
+            let Some(node) = node else { continue };
+            self.update(node, |sealed, now| {
+                sealed.pins -= u32::from(sealed.page == page);
+                if table.is_use {
+                    (sealed.is_valued, sealed.used) = (sealed.is_valued || is_valued(index), now);
+                }
+            });
+        }
+        table.first_held[self.group] = table.first_held[self.group].max(end);
+    }
+
+    /// Gives the table's page `index` to the node that has just been sealed there, unless the node has a page.
+    pub fn seal(&mut self, table: &PageTable, index: usize, tag: Tag) {
+        let (node, page) = (table.sealed[index], table.pages[self.group][index]);
+        if page.is_real() && !self.sealed.contains_key(&node) {
+            self.sealed.insert(node, SealedPage { page, pins: 1, is_valued: false, used: 0 });
+            self.private_pages -= 1;
+            self.pool.seal(page, tag);
+        }
+    }
+
+    fn take(&mut self) -> PageId {
+        if self.pool.free() == 0 {
+            self.evict(self.victims.first().expect("the room was counted").2);
+        }
+        self.private_pages += 1;
+        self.pool.take()
+    }
+
+    /// Changes a node's page, if it has one, and keeps its place among the victims true. `change` is given the time.
+    fn update(&mut self, node: NodeId, change: impl FnOnce(&mut SealedPage, u64)) -> Option<PageId> {
+        let sealed = self.sealed.get_mut(&node)?;
+        self.victims.remove(&(sealed.is_valued, sealed.used, node));
+        self.clock += 1;
+        change(sealed, self.clock);
+        self.victims.extend((sealed.pins == 0).then_some((sealed.is_valued, sealed.used, node)));
+        Some(sealed.page)
+    }
+}
