@@ -9,7 +9,7 @@ use std::time::Duration;
 
 /// Past this, lines are dropped.
 const MAX_QUEUED_BYTES: usize = 4 << 20;
-const FLUSH_PATIENCE: Duration = Duration::from_millis(500);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, dropped: 0 });
 static CHANGED: Condvar = Condvar::new();

@@ -60,6 +60,7 @@ pub(crate) struct Driver {
     /// The intake that the operator has set. A stall overrides it while it lasts.
     intake: Intake,
     is_stalled: bool,
+    telemetry: Telemetry,
 }
 
 impl Driver {
@@ -84,14 +85,15 @@ impl Driver {
             watchdog,
             intake,
             is_stalled: false,
+            telemetry: Telemetry::new(),
         }
     }
 
     /// Runs until [`Message::Stop`]. `outbox` is a sender for `inbox`.
     pub fn run(mut self, inbox: &Receiver<Message>, outbox: Sender<Message>) {
-        let (telemetry, masks) = (Telemetry::new(), MaskThreads::new(outbox));
+        let masks = MaskThreads::new(outbox);
         loop {
-            telemetry.publish(&self.scheduler.stats());
+            self.telemetry.publish(&self.scheduler.stats());
             let deadline = self.scheduler.deadline().map(|tick| self.epoch + tick);
             let wakes = [deadline, self.watchdog.expires_at(), self.watchdog.stalls_at().filter(|_| !self.is_stalled)];
             let wait = wakes.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
@@ -109,7 +111,13 @@ impl Driver {
                 self.handle(Event::Timeout);
             }
             self.check_watchdog();
+            let mut has_published = false;
             while let Some(action) = self.scheduler.poll() {
+                // A client that has its whole answer must find it counted in `/metrics`.
+                if !has_published && matches!(&action, Action::Output(_, event) if event.is_last()) {
+                    self.telemetry.publish(&self.scheduler.stats());
+                    has_published = true;
+                }
                 self.act(action, &masks);
             }
         }
@@ -168,7 +176,12 @@ impl Driver {
                 }
                 self.handle(event);
             }
-            Message::Stats(reply) => _ = reply.send((self.scheduler.stats(), self.is_stalled)),
+            Message::Stats(reply) => {
+                // Published first, so that `/metrics` is never behind a status that was read before it.
+                let stats = self.scheduler.stats();
+                self.telemetry.publish(&stats);
+                let _ = reply.send((stats, self.is_stalled));
+            }
             Message::Intake(intake) => {
                 self.intake = intake;
                 self.announce_intake();

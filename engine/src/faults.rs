@@ -16,6 +16,8 @@
 //! ```
 //!
 //! `N` and `M` count the sealed pages of the tier in `LAYER`'s group, the oldest seal first.
+//!
+//! While the folder has a file named `slow`, every rank that uses the folder sleeps for 20 ms before each step.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -95,6 +97,9 @@ impl Faults {
         }
         if self.poisons && matches!(order.command, Command::Step { .. }) {
             (0..self.arenas[L1].len()).for_each(|group| self.poison((L1, group, PageId::SCRATCH)));
+        }
+        if matches!(order.command, Command::Step { .. }) && self.file.with_file_name("slow").exists() {
+            std::thread::sleep(Duration::from_millis(20));
         }
         let random = |below: u64| RandomState::new().hash_one(order.id) % below;
         if let Some((most, _)) = self.pause.filter(|&(_, one_in)| random(one_in) == 0) {

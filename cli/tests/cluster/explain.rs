@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, baton, eventually, pid, prompt, sampled, with};
 use crate::hints_rig::{SMALL_L1, Space, control, hinted, push_out_of_l1, until_held};
+use crate::ranks_rig::Faults;
 use crate::storage_rig::{self, forget};
 use crate::survival_rig::{busy_decoder, long, read};
 use crate::transfer_rig::{Fault, Pair, by, request};
@@ -115,12 +116,15 @@ async fn a_handoff_that_was_given_up_says_why() {
 
 #[tokio::test]
 async fn a_move_after_a_workers_death_names_both_workers() {
-    let (cluster, body) = (Process::up("--decode 2").await, long());
+    let ((cluster, throttle), body) = (Faults::throttled("up", "--decode 2").await, long());
     let stream = cluster.open("/v1/completions", &body).await;
     let id = stream.headers()["x-request-id"].to_str().unwrap().to_owned();
     let kill = async {
+        let is_generating = async || cluster.metric("decode", "baton_sampled_tokens_total").await >= 40;
+        eventually("each sample has some tokens", is_generating).await;
         let victim = busy_decoder(&cluster).await;
         Process::signal(pid(&victim), libc::SIGKILL);
+        drop(throttle);
         victim
     };
     let (answer, victim) = tokio::join!(read(stream, &body), kill);

@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, bits, eventually, fixture, pid, prompt, sampled, with};
+use crate::ranks_rig::Faults;
 use crate::survival_rig::{busy_decoder, moves, open, read, references};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -108,7 +109,8 @@ async fn a_stream_with_a_schema_and_penalties_outlives_its_worker() {
         crate::survival_rig::long(),
         with(schema_format(schema), json!({"min_tokens": 0, "max_tokens": 1900, "n": 16, "echo": false})),
     );
-    let (reference, cluster) = tokio::join!(references(std::slice::from_ref(&body)), Process::up("--decode 2"));
+    let (reference, (cluster, throttle)) =
+        tokio::join!(references(std::slice::from_ref(&body)), Faults::throttled("up", "--decode 2"));
     let stream = open(&cluster, &body).await;
     let kill = async {
         eventually("each sample has ten tokens", async || {
@@ -116,6 +118,7 @@ async fn a_stream_with_a_schema_and_penalties_outlives_its_worker() {
         })
         .await;
         Process::signal(pid(&busy_decoder(&cluster).await), libc::SIGKILL);
+        drop(throttle);
     };
     let answer = tokio::join!(read(stream, &body), kill).0.unwrap();
     assert!(answer == reference[0] && moves(&cluster, "lost").await > 0);

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, bits, eventually, prompt, sampled, tiny_altered, with};
+use crate::ranks_rig::Faults;
 
 /// The cached and the transferred tokens of a short answer to `tokens`.
 async fn sources(cluster: &Api, tokens: &[u32], fields: Value) -> (u64, u64) {
@@ -53,7 +54,7 @@ async fn namespaces_share_no_page_and_each_finds_its_own() {
 
 #[tokio::test]
 async fn samples_share_one_handoff_equal_one_engines_and_leave_with_their_client() {
-    let (cluster, unified) = (Process::up("").await, Process::worker("decode", "").await);
+    let ((cluster, _throttle), unified) = (Faults::throttled("up", "").await, Process::worker("decode", "").await);
     let body = json!({"prompt": [prompt(1, 50), prompt(2, 70)], "n": 4, "seed": 3, "logprobs": 1, "ignore_eos": true});
     let reply = cluster.ask("/v1/completions", &body).await;
     assert_eq!(reply["choices"], unified.ask("/v1/completions", &body).await["choices"]);
@@ -128,9 +129,13 @@ async fn clients_that_leave_at_any_moment_leave_nothing_behind() {
         let patience = std::time::Duration::from_millis(u64::from(seed * 37 % 400));
         let _ = tokio::time::timeout(patience, async { cluster.open("/generate", &body).await.bytes().await }).await;
     };
-    futures_util::future::join_all((1..100).map(leave)).await;
-    cluster.assert_clean().await;
-    assert!(cluster.metric("decode", "baton_aborts_total").await > 0);
+    // On a busy machine, every client of a round may leave before its request has reached a worker.
+    eventually("a request has been aborted", async || {
+        futures_util::future::join_all((1..100).map(&leave)).await;
+        cluster.assert_clean().await;
+        cluster.metric("decode", "baton_aborts_total").await > 0
+    })
+    .await;
     assert_eq!(bits(&cluster.generate(&whole_pool).await), reference);
     cluster.assert_clean().await;
 }

@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::harness::{Process, baton, eventually, prompt, sampled, with};
+use crate::ranks_rig::Faults;
 use crate::survival_rig::*;
 use crate::transfer_rig::{Fault, PROMPT_TOKENS, Pair, transferred};
 
@@ -97,15 +98,16 @@ async fn work_that_outlasts_the_drain_timeout_does_not_keep_a_worker() {
 
 #[tokio::test]
 async fn the_only_decode_worker_finishes_a_queued_batch_of_samples_before_it_is_drained() {
-    let cluster =
-        Process::up("--prefill 0 --max-running-requests 1 --max-queued-requests 4 --worker-wait-timeout 1").await;
+    let (cluster, throttle) =
+        Faults::throttled("up", "--prefill 0 --max-running-requests 1 --max-queued-requests 4 --worker-wait-timeout 1")
+            .await;
     let body = json!({"prompt": Vec::from_iter((0..8).map(|seed| prompt(seed, 20))), "n": 2, "ignore_eos": true});
     let blocker =
         cluster.open_stream("/v1/completions", &with(long(), json!({"n": 1, "prompt": [5], "max_tokens": 2000}))).await;
     let drain = async {
         eventually("the batch is queued", async || cluster.workers().await[0]["waiting"] == 8).await;
         cluster.ask("/drain", &json!({})).await;
-        drop(blocker);
+        drop((blocker, throttle));
     };
     let (reply, ()) = tokio::join!(cluster.ask("/v1/completions", &body), drain);
     assert_eq!(reply["choices"].as_array().unwrap().len(), 16);

@@ -18,7 +18,8 @@ fn fork(way: u32) -> Value {
 pub async fn assert_forks_have_cold_bits(mode: &str) {
     let cold = bits(&Process::worker("decode", mode).await.generate(&fork(1)).await);
     let folder = tempfile::tempdir().unwrap();
-    let storage = format!("--hicache-ratio 0 --hicache-storage {}", folder.path().display());
+    let waits = "--hicache-storage-prefetch-policy wait_complete";
+    let storage = format!("--hicache-ratio 0 {waits} --hicache-storage {}", folder.path().display());
     for (tier, flags) in ["", "--hicache-ratio 4", &storage].into_iter().enumerate() {
         let worker = Process::worker("decode", &format!("{mode} {FLAGS} {flags}")).await;
         let in_tier = |tokens| std::array::from_fn(|at| if at == tier { tokens } else { 0 });

@@ -188,6 +188,6 @@ async fn nan_in_free_and_scratch_pages_reaches_no_batch_of_any_size() {
             assert!(replies == references[..size], "{model}, in a batch of {size}");
             worker.flush().await;
         }
-        assert_eq!(worker.log().matches("injected fault: nan").count(), ranks);
+        worker.assert_logged("injected fault: nan", ranks).await;
     }
 }

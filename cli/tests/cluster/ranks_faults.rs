@@ -89,7 +89,7 @@ async fn a_burst_of_cancellations_leaves_three_stages_in_step_and_a_divergence_i
 }
 
 async fn lose(split: &str, rank: usize, signal: libc::c_int, is_busy: bool) {
-    let mut worker = worker(LLAMA, split).await;
+    let (mut worker, _throttle) = Faults::throttled("decode", split).await;
     let pids = pids(&worker).await;
     let mut stream = None;
     if is_busy {

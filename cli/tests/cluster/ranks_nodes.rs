@@ -10,15 +10,22 @@ use crate::ranks_rig::{LLAMA, command, end_of, expect_bits, pids, references, re
 const SECRET: &str = "0123456789abcdef0123";
 
 /// The hosts of one worker.
-struct Hosts(SocketAddr);
+struct Hosts {
+    leader: SocketAddr,
+    /// Bound and not listening. The leader can still bind the port, and the system gives it to no other test.
+    _reservation: tokio::net::TcpSocket,
+}
 
 impl Hosts {
     fn new() -> Self {
-        Self(TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap())
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        Self { leader: socket.local_addr().unwrap(), _reservation: socket }
     }
 
     fn node(&self, number: usize, flags: &str) -> Command {
-        let place = format!("--tp-size 2 --nnodes 2 --node-rank {number} --dist-init-addr {}", self.0);
+        let place = format!("--tp-size 2 --nnodes 2 --node-rank {number} --dist-init-addr {}", self.leader);
         let mut command = command(LLAMA, &format!("{place} {flags}"));
         command.env("BATON_CLUSTER_SECRET", SECRET);
         command
@@ -45,7 +52,7 @@ fn an_impossible_split_is_refused_at_start() {
         ("decode --tp-size 2 --nnodes 2 --dist-init-addr 127.0.0.1:0", "that the other hosts can dial"),
         ("decode --pp-size 2 --steps-in-flight 4", "with --pp-size 2 the most is 3"),
         ("prefill --tp-size 2 --max-total-tokens 8", "less than one page"),
-        (&format!("decode --tp-size 2 --nnodes 2 --dist-init-addr {}", Hosts::new().0), "needs a cluster secret"),
+        (&format!("decode --tp-size 2 --nnodes 2 --dist-init-addr {}", Hosts::new().leader), "needs a cluster secret"),
     ] {
         let said = Process::refusal(&format!("{arguments} --port 0 --device cpu"), &fixture(LLAMA));
         assert!(said.contains(cause), "`{arguments}` said: {said}");
@@ -116,7 +123,8 @@ async fn the_leader_admits_no_rank_without_the_secret_and_closes_its_port_once_a
         stranger.env("BATON_CLUSTER_SECRET", "another secret altogether");
         let (is_success, said) = run(stranger).await;
         assert!(!is_success && said.contains("the cluster secrets differ"), "{said}");
-        let (mut noise, silent) = (TcpStream::connect(hosts.0).unwrap(), TcpStream::connect(hosts.0).unwrap());
+        let (mut noise, silent) =
+            (TcpStream::connect(hosts.leader).unwrap(), TcpStream::connect(hosts.leader).unwrap());
         noise.write_all(&[0xff; 64]).unwrap();
         let mut answer = Vec::new();
         noise.read_to_end(&mut answer).unwrap();
@@ -126,5 +134,5 @@ async fn the_leader_admits_no_rank_without_the_secret_and_closes_its_port_once_a
     let mut leader = hosts.node(0, "");
     let (leader, _running) = tokio::join!(Process::start(&mut leader), others);
     assert_eq!(pids(&leader).await.len(), 2);
-    eventually("the port is free", async || TcpListener::bind(hosts.0).is_ok()).await;
+    eventually("the port is free", async || TcpListener::bind(hosts.leader).is_ok()).await;
 }

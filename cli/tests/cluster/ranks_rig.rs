@@ -5,7 +5,7 @@ use std::process::Command;
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use crate::harness::{Api, Process, baton, bits, eventually, fixture, pid, prompt, sampled};
+use crate::harness::{Api, Process, baton, bits, eventually, fixture, pid, prompt, sampled, server};
 use crate::lifecycle::has_ended;
 
 pub const LLAMA: &str = "tiny-llama3";
@@ -73,6 +73,14 @@ pub struct Faults(tempfile::TempDir);
 impl Faults {
     pub async fn worker(model: &str, flags: &str) -> (Process, Self) {
         Self::start(&mut command(model, flags)).await
+    }
+
+    /// `baton COMMAND` on the tiny Llama. Until the second value is dropped, each step takes 20 ms or more, so that a long
+    /// answer is still running when the test comes to disturb it, however late that is.
+    pub async fn throttled(command: &str, flags: &str) -> (Process, Self) {
+        let (process, faults) = Self::start(&mut server(command, &fixture(LLAMA), flags)).await;
+        std::fs::write(faults.0.path().join("slow"), "").unwrap();
+        (process, faults)
     }
 
     pub async fn start(command: &mut Command) -> (Process, Self) {

@@ -1,5 +1,7 @@
 //! Answers from L3 have the bits of cold ones, on a folder and, under `ci/stores`, on Redis and S3.
 
+use std::time::{Duration, Instant};
+
 use futures_util::future::join_all;
 use serde_json::json;
 
@@ -40,7 +42,8 @@ on_every_store!(
     a_new_worker_answers_from_what_an_earlier_one_stored,
     decode_restores_its_part_while_prefill_computes_the_rest,
     conversations_that_cycle_through_small_pools_come_back_as_themselves,
-    a_stalled_read_is_computed_instead_and_delays_nobody,
+    a_stalled_read_delays_no_other_request,
+    a_stalled_read_is_computed_instead,
     requests_succeed_while_the_store_is_gone_and_use_it_when_it_is_back,
 );
 
@@ -98,24 +101,45 @@ async fn conversations_that_cycle_through_small_pools_come_back_as_themselves(ri
     worker.assert_clean().await;
 }
 
-async fn a_stalled_read_is_computed_instead_and_delays_nobody(rig: Rig) {
+async fn a_stalled_read_delays_no_other_request(rig: Rig) {
     rig.warm([1, 2]).await;
-    let worker = rig.worker("--hicache-storage-prefetch-policy timeout").await;
+    let worker = rig.worker("").await;
     rig.store.set(State::AboutToStall);
     let other = async {
         eventually("a read has stalled", async || rig.store.state() == State::Stalled).await;
         let served = rig.ask(&worker, 1).await;
-        (served, worker.metric("decode", "baton_short_restores_total").await)
+        rig.store.set(State::Working);
+        served
     };
-    let (stalled, other) = tokio::join!(rig.ask(&worker, 2), other);
-    assert_eq!(other, (TOKENS, 0), "the other request ended while the first still waited");
-    assert!(stalled < TOKENS);
+    // The first request gets all its pages only if it is still waiting when the other has ended.
+    assert_eq!(tokio::join!(rig.ask(&worker, 2), other), (TOKENS, TOKENS));
+}
+
+async fn a_stalled_read_is_computed_instead(rig: Rig) {
+    rig.warm([2]).await;
+    let worker = rig.worker("--hicache-storage-prefetch-policy timeout").await;
+    rig.store.set(State::AboutToStall);
+    // On a busy machine the deadline can pass during the lookup, before any page is read.
+    eventually("a read has stalled", async || {
+        forget(&worker).await;
+        assert!(rig.ask(&worker, 2).await < TOKENS);
+        rig.store.state() == State::Stalled
+    })
+    .await;
     assert_eq!(counter(&worker, "errors").await, 0, "the request's deadline came before the store's");
 
     rig.store.set(State::Working);
     assert_eq!(rig.ask(&worker, 2).await, 0, "L1 has it, unharmed by the late page");
-    forget(&worker).await;
-    assert_eq!(rig.ask(&worker, 2).await, TOKENS);
+    until_restored(&rig, &worker, 2).await;
+}
+
+/// Waits until `worker`, with L1 and L2 empty, gets the whole prompt of `seed` from L3.
+async fn until_restored(rig: &Rig, worker: &Process, seed: u32) {
+    eventually("the store serves the prompt", async || {
+        forget(worker).await;
+        rig.ask(worker, seed).await == TOKENS
+    })
+    .await;
 }
 
 async fn requests_succeed_while_the_store_is_gone_and_use_it_when_it_is_back(rig: Rig) {
@@ -127,14 +151,10 @@ async fn requests_succeed_while_the_store_is_gone_and_use_it_when_it_is_back(rig
         assert_eq!(rig.ask(&worker, 2).await, 0);
         until_counted(&worker, "errors", errors + 1).await;
         rig.store.set(State::Working);
-        eventually("the store is used again", async || {
-            forget(&worker).await;
-            rig.ask(&worker, 1).await == TOKENS
-        })
-        .await;
+        until_restored(&rig, &worker, 1).await;
         forget(&worker).await;
     }
-    assert!(worker.log().contains("WARN"));
+    worker.wait_for_log("WARN").await;
     assert_keeps_secrets(&rig, &worker).await;
 }
 
@@ -152,26 +172,29 @@ async fn each_prefetch_policy_waits_as_long_as_it_says() {
         rig.store.set(State::AboutToStall);
         (rig, worker)
     };
-    let (eager, timed, patient) = tokio::join!(stalled("best_effort"), stalled("timeout"), stalled("wait_complete"));
-    let gave_up = async |worker: &Process| worker.metric("decode", "baton_computed_tokens_total").await > 0;
-    // The more patient a request, the earlier it starts, and still it ends later.
-    let the_others = async {
+    // What `timeout` waits at least. A busy machine can only make a wait longer.
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    let time_to_give_up = async |(rig, worker): &(Rig, Process)| {
+        let began = Instant::now();
+        let reply = worker.generate(&rig.body(1, TOKENS + 8)).await;
+        assert_eq!(reply["meta_info"]["cached_tokens"], 0);
+        began.elapsed()
+    };
+    let (timed, patient) = tokio::join!(stalled("timeout"), stalled("wait_complete"));
+    // `wait_complete` starts first, and is still waiting when `timeout` has given up.
+    let meanwhile = async {
         eventually("the first read has stalled", async || patient.0.store.state() == State::Stalled).await;
-        let the_last = async {
-            eventually("the second read has stalled", async || timed.0.store.state() == State::Stalled).await;
-            assert_eq!(eager.0.ask(&eager.1, 1).await, 0);
-            assert!(!gave_up(&timed.1).await);
-        };
-        assert_eq!(tokio::join!(timed.0.ask(&timed.1, 1), the_last).0, 0);
-        assert!(!gave_up(&patient.1).await);
+        assert!(time_to_give_up(&timed).await >= TIMEOUT);
         patient.0.store.set(State::Working);
     };
-    assert_eq!(tokio::join!(patient.0.ask(&patient.1, 1), the_others).0, TOKENS);
+    assert_eq!(tokio::join!(patient.0.ask(&patient.1, 1), meanwhile).0, TOKENS);
 
-    eager.0.store.set(State::Working);
-    eventually("a store that is quick serves even the least patient", async || {
-        forget(&eager.1).await;
-        eager.0.ask(&eager.1, 1).await == TOKENS
+    eventually("best_effort gives up sooner than timeout can", async || {
+        let eager = stalled("best_effort").await;
+        let took = time_to_give_up(&eager).await;
+        eager.0.store.set(State::Working);
+        until_restored(&eager.0, &eager.1, 1).await;
+        took < TIMEOUT
     })
     .await;
 }

@@ -66,13 +66,9 @@ async fn a_failed_write_leaves_nothing_and_caching_resumes_when_writes_work() {
 
 /// Stops a worker whenever it is seen writing, until it is caught with the file still there.
 fn stop_in_a_write(pid: u32, incoming: &std::path::Path, wanted: &AtomicBool) {
-    let is_stopped = |thread: std::io::Result<fs::DirEntry>| {
-        fs::read_to_string(thread.unwrap().path().join("status")).map_or(true, |status| status.contains("(stopped)"))
-    };
     while wanted.load(Ordering::Relaxed) {
         if incoming.exists() {
             Process::signal(pid, libc::SIGSTOP);
-            while !fs::read_dir(format!("/proc/{pid}/task")).unwrap().all(is_stopped) {}
             if incoming.exists() {
                 return;
             }

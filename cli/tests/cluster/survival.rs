@@ -6,6 +6,7 @@ use serde_json::json;
 use crate::harness::{
     Process, baton, bits, eventually, pid, prompt, read_json, sampled, tiny_altered, tiny_copy, with,
 };
+use crate::ranks_rig::Faults;
 use crate::survival_rig::*;
 use crate::transfer_rig::{Fault, Pair, by, transferred};
 
@@ -14,13 +15,14 @@ async fn a_stream_outlives_a_worker_that_is_killed_or_frozen_with_or_without_ano
     let body = long();
     let reference = references(std::slice::from_ref(&body)).await.remove(0);
     for (flags, signal) in [("--decode 2", libc::SIGKILL), ("--decode 2", libc::SIGSTOP), ("", libc::SIGKILL)] {
-        let cluster = Process::up(flags).await;
+        let (cluster, throttle) = Faults::throttled("up", flags).await;
         let stream = open(&cluster, &body).await;
         let disturb = async {
             let has_begun = async || cluster.metric("decode", "baton_sampled_tokens_total").await >= 40;
             eventually("each sample has some tokens", has_begun).await;
             let victim = pid(&busy_decoder(&cluster).await);
             Process::signal(victim, signal);
+            drop(throttle);
             victim
         };
         let (answer, victim) = tokio::join!(read(stream, &body), disturb);
@@ -36,7 +38,7 @@ async fn a_stream_outlives_a_worker_that_is_killed_or_frozen_with_or_without_ano
 #[tokio::test]
 async fn a_stream_is_not_continued_by_a_worker_that_came_back_with_other_weights() {
     let altered = tiny_altered();
-    let old = Process::worker("decode", "").await;
+    let (old, _throttle) = Faults::throttled("decode", "").await;
     let flags = format!("route --port 0 --worker-wait-timeout 3 --decode {}", old.url());
     let (router, body) = (Process::start(&mut baton(&flags)).await, long());
     let (stream, port) = (open(&router, &body).await, old.url().rsplit(':').next().unwrap().to_owned());
@@ -44,6 +46,7 @@ async fn a_stream_is_not_continued_by_a_worker_that_came_back_with_other_weights
     let new = Process::serving("decode", altered.path(), &format!("--port {port}")).await;
     assert!(read(stream, &body).await.unwrap_err().contains("server_error"));
     assert_eq!(new.metric("decode", "baton_steps_total").await, 0);
+    router.wait_for_workers().await;
     answer(&router, &mixed(0, 8)).await.unwrap();
 }
 
@@ -54,7 +57,7 @@ async fn a_queued_prompt_is_not_run_by_a_worker_that_came_back_with_another_toke
     let path = altered.path().join("tokenizer.json");
     std::fs::write(&path, with(read_json(&path), json!({"normalizer": {"type": "Lowercase"}})).to_string()).unwrap();
 
-    let old = Process::worker("decode", "--max-running-requests 1").await;
+    let (old, _throttle) = Faults::throttled("decode", "--max-running-requests 1").await;
     let router =
         Process::start(&mut baton(&format!("route --port 0 --worker-wait-timeout 3 --decode {}", old.url()))).await;
     let (_blocker, body) = (open(&router, &with(long(), json!({"n": 16}))).await, mixed(1, 8));

@@ -129,8 +129,9 @@ async fn a_store_serves_a_tenant_under_a_new_key_and_shows_no_secret_to_anybody_
         written += &first.with_key(ACME).worker_api(role).await.get("/metrics").await.1;
     }
     written += &first.with_key(ACME).get("/status").await.1;
+    first.wait_for_log("request ended").await;
     written += &first.log();
-    assert!(written.contains("baton_http_unauthorized_total 1") && written.contains("request ended"));
+    assert!(written.contains("baton_http_unauthorized_total 1"));
     drop(first);
 
     let open = Process::worker("decode", &tiers).await;

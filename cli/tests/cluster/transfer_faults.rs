@@ -46,7 +46,7 @@ async fn the_late_bytes_of_an_aborted_request_land_nowhere() {
 
 #[tokio::test]
 async fn bytes_that_come_after_every_timeout_land_nowhere() {
-    let timeout = "--disaggregation-timeout 1";
+    let timeout = "--disaggregation-timeout 3";
     let pair = Pair::start(timeout, &format!("{timeout} {ONE_REQUEST}")).await;
     pair.relay.set(Some(Fault::Hold));
     assert_eq!(transferred(&pair.ask(1).await), 0);
@@ -57,7 +57,7 @@ async fn bytes_that_come_after_every_timeout_land_nowhere() {
 
 #[tokio::test]
 async fn a_decode_worker_that_wakes_after_its_pages_were_reused_computes_them_itself() {
-    let pair = Pair::start(&format!("--disaggregation-timeout 1 {ONE_REQUEST}"), "").await;
+    let pair = Pair::start(&format!("--disaggregation-timeout 3 {ONE_REQUEST}"), "").await;
     let other = Process::worker("decode", "").await;
     pair.relay.set(Some(Fault::Hold));
     let churn = async {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock, mpsc};
+use std::time::Duration;
 
 use baton_scheduler::{Order, Report};
 use baton_transfer::rank_link;
@@ -12,6 +13,9 @@ use super::children::ChildRanks;
 use super::counters::CounterDelta;
 use super::link::{LinkLoss, RankLink, RankLinkReader, RankMessage};
 use crate::{EngineError, threads};
+
+/// How long the leader waits for its last message to be sent. Only a frozen rank's link takes that long.
+const LAST_SEND_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) type Reporter = Arc<dyn Fn(usize, Report) + Send + Sync>;
 
@@ -125,6 +129,6 @@ impl RankSupervisor {
             });
         }
         drop(sending);
-        let _ = sent.recv_timeout(FAILURE_GRACE);
+        let _ = sent.recv_timeout(LAST_SEND_TIMEOUT);
     }
 }

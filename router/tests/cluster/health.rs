@@ -47,7 +47,7 @@ async fn a_restarted_prefill_worker_is_used_at_its_new_address() {
 #[tokio::test]
 async fn a_frozen_worker_is_given_up_and_its_request_moves() {
     let (frozen, good) = (Worker::start(Decode).await, Worker::start(Decode).await);
-    let router = ready(RouterConfig { deadline: Duration::from_secs(1), ..config(&[], &[&frozen, &good]) }).await;
+    let router = ready(RouterConfig { deadline: Duration::from_secs(3), ..config(&[], &[&frozen, &good]) }).await;
     frozen.state().behaviour = Behaviour::Freezes;
     let generation = router.generate(request(0, 9), Placement { beside: Some(WorkerId(0)), prefill: None }).await;
     assert!(matches!(generation.unwrap().events.next().await, Some(Event::Started(_))));

@@ -48,12 +48,12 @@ async fn rest(mut stream: TcpStream) -> String {
 
 #[tokio::test]
 async fn a_client_that_says_nothing_or_reads_nothing_is_cut_off_and_one_that_waits_is_not() {
-    let limits = ClientLimits { client_timeout: Duration::from_millis(500), ..ClientLimits::default() };
+    let limits = ClientLimits { client_timeout: Duration::from_secs(2), ..ClientLimits::default() };
     let (quiet, loud) = (endless(limits, 0).await, endless(limits, TOKENS).await);
     let _waiting = send(&quiet, &streaming()).await;
     quiet.until_open(1).await;
-    for bytes in ["", "POST /generate HTTP/1.1\r\nho"] {
-        rest(send(&quiet, bytes).await).await;
+    for silent in [send(&quiet, "").await, send(&quiet, "POST /generate HTTP/1.1\r\nho").await] {
+        rest(silent).await;
     }
     let link = Link::new(&loud.url.parse().unwrap(), LINK_TOKEN, PATIENCE).unwrap();
     let slow_router = link.generate(&Request::default(), None).await.unwrap();

@@ -116,7 +116,8 @@ async fn a_killed_prefill_worker_is_a_miss_and_its_replacement_gets_all_its_memo
         maps.lines().filter(|line| line.contains(" r--s ") && line.contains("baton-sim-gpu")).count()
     };
     assert_eq!([hand_off(&prefill, &decode, 1).await, hand_off(&prefill, &decode, 2).await], [TOKENS - 1; 2]);
-    assert_eq!((decode.log().matches("mapped the KV pool").count(), borrowed()), (1, is_emulated(&name).into()));
+    decode.assert_logged("mapped the KV pool", 1).await;
+    assert_eq!(borrowed(), usize::from(is_emulated(&name)));
 
     let (pages, orphan) = (pool(&prefill).await, by(&prefill, request(3)).await);
     drop(prefill);

@@ -9,17 +9,22 @@ pub struct Api {
     client: reqwest::Client,
 }
 
+/// It loads no certificates, which would block the test for tens of milliseconds with each new client.
+fn client_builder() -> reqwest::ClientBuilder {
+    reqwest::Client::builder().no_proxy().tls_certs_only([])
+}
+
 impl Api {
     pub fn new(url: String) -> Self {
         #[allow(deprecated, reason = "no test uses TLS")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        Self { url, client: reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap() }
+        Self { url, client: client_builder().timeout(PATIENCE).build().unwrap() }
     }
 
     /// A client of the same server that sends an API key.
     pub fn with_key(&self, key: &str) -> Self {
         let headers = [(reqwest::header::AUTHORIZATION, format!("Bearer {key}").try_into().unwrap())];
-        let client = reqwest::Client::builder().no_proxy().default_headers(headers.into_iter().collect());
+        let client = client_builder().default_headers(headers.into_iter().collect());
         Self { url: self.url.clone(), client: client.timeout(PATIENCE).build().unwrap() }
     }
 
@@ -70,9 +75,14 @@ impl Api {
         Self::events(self.open_stream(path, body).await).await
     }
 
+    /// Empties the caches, once the checks and copies that follow a request have let go of their pages.
     pub async fn flush(&self) {
-        let (status, text) = self.get("/flush_cache").await;
-        assert_eq!(status, 200, "{text}");
+        eventually("the cache is flushed", async || {
+            let (status, text) = self.get("/flush_cache").await;
+            assert!(status == 200 || text.contains("requests are in progress"), "{status}: {text}");
+            status == 200
+        })
+        .await;
     }
 
     pub async fn workers(&self) -> Vec<Value> {
@@ -108,7 +118,7 @@ impl Api {
             let pages = |kind: &str| worker["pages"][kind].as_u64().unwrap();
             assert_eq!(pages("total"), pages("free") + pages("cached") + pages("held"), "{worker}");
             let idle = worker["requests"] == 0 && worker["rooms"] == 0 && worker["load"].as_u64().unwrap_or(0) == 0;
-            worker["healthy"] == true && idle && pages("held") == 0
+            worker["healthy"] == true && idle && pages("held") == 0 && worker["host_pages"]["held"] == 0
         };
         eventually("the cluster is clean", async || self.workers().await.iter().all(clean)).await;
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
-pub use process::{Process, baton};
+pub use process::{Process, baton, server};
 use serde_json::{Value, json};
 
 /// Far longer than anything takes; it only turns a hang into a failure.

@@ -24,10 +24,9 @@ impl Process {
         Self::serving(role, &fixture("tiny-llama3"), flags).await
     }
 
-    /// `baton COMMAND` on `model`. It runs on the CPU unless `flags` say otherwise.
+    /// Starts a [`server`].
     pub async fn serving(command: &str, model: &Path, flags: &str) -> Self {
-        let defaults = "--device cpu --threads 1 --disaggregation-bootstrap-port 0";
-        Self::start(baton(&format!("{command} --port 0 {defaults} {flags}")).arg("--model-path").arg(model)).await
+        Self::start(&mut server(command, model, flags)).await
     }
 
     /// A router, once it can use every worker.
@@ -98,6 +97,7 @@ impl Process {
         self.child.id()
     }
 
+    /// The log so far. A line can arrive after the reply that it is about, so wait for one that must be there.
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
     }
@@ -112,21 +112,46 @@ impl Process {
         eventually(&format!("the log says {text:?}"), async || self.log.lock().unwrap().contains(text)).await;
     }
 
+    /// Waits until the log has `text` `count` times, and asserts that it has no more.
+    pub async fn assert_logged(&self, text: &str, count: usize) {
+        let found = || self.log.lock().unwrap().matches(text).count();
+        eventually(&format!("the log says {text:?} {count} times"), async || found() >= count).await;
+        assert_eq!(found(), count, "{text}");
+    }
+
     pub fn wait(&mut self) -> ExitStatus {
         self.child.wait().unwrap()
     }
 
-    /// Signals a process that the test started, or a worker of one.
+    /// Signals a process that the test started, or a worker of one. After `SIGSTOP`, it waits until the process is frozen.
     pub fn signal(pid: u32, signal: libc::c_int) {
         // SAFETY: it takes no pointers.
         assert_eq!(unsafe { libc::kill(pid as libc::pid_t, signal) }, 0);
+        // One thread takes the signal and then stops the others, which serve requests until it is scheduled.
+        while signal == libc::SIGSTOP && has_unstopped_thread(pid) {
+            std::thread::yield_now();
+        }
     }
+}
+
+fn has_unstopped_thread(pid: u32) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut statuses = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok());
+    statuses.any(|status| ["(running)", "sleep"].iter().any(|state| status.contains(state)))
 }
 
 fn succeed(arguments: &str, url: &str) -> String {
     let output = baton(arguments).args(["--url", url]).stdin(Stdio::null()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// `baton COMMAND` on `model`, not yet started. It runs on the CPU unless `flags` say otherwise.
+pub fn server(command: &str, model: &Path, flags: &str) -> Command {
+    let defaults = "--device cpu --threads 1 --disaggregation-bootstrap-port 0";
+    let mut command = baton(&format!("{command} --port 0 {defaults} {flags}"));
+    command.arg("--model-path").arg(model);
+    command
 }
 
 /// `baton ARGUMENTS`, with nothing from the environment that would change it.
