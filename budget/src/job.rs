@@ -1,4 +1,4 @@
-//! Runs blocking work on another thread, in turns.
+//! Runs blocking work on another thread, in time slices that clients take in turn.
 //!
 //! The job belongs to its thread, so code at any depth, such as a template's output, can call [`checkpoint`] and
 //! [`reserve`]. Outside a job they do nothing. Once either has failed, the job fails, whatever its work returns.
@@ -9,11 +9,12 @@ use baton_request::Failure;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use crate::{Hold, Lane, Pool, Share, Turn, release_free_memory};
+use crate::{Hold, Lane, MemoryPool, Share, Turn, release_free_memory};
 
-/// For a runtime's `max_blocking_threads`. A job keeps its thread while it waits, so jobs must not wait for threads.
+/// The value for a runtime's `max_blocking_threads`. A job keeps its thread while it waits for a turn, so the supply of
+/// threads must never run out.
 pub const MAX_THREADS: usize = 1 << 16;
-/// A job that has come to more than this is long.
+/// A job that has done more work than this moves to the long lane.
 const SHORT: Work = Work::text(32 << 10);
 /// A turn lasts until the checkpoint that passes this.
 const SLICE: Work = Work::text(16 << 10);
@@ -25,12 +26,12 @@ const LARGE_SLICE: Work = Work::text(64 << 10);
 pub struct Work(usize);
 
 impl Work {
-    /// To parse or write JSON.
+    /// The work of parsing or writing this much JSON.
     pub const fn json(bytes: usize) -> Self {
         Self(bytes)
     }
 
-    /// To tokenize a text.
+    /// The work of tokenizing this much text.
     pub const fn text(bytes: usize) -> Self {
         Self(bytes * 32)
     }
@@ -43,9 +44,9 @@ impl Work {
 struct Job {
     share: Share,
     /// Closed once nobody waits for the job.
-    wanted: oneshot::Sender<()>,
+    cancelled: oneshot::Sender<()>,
     turn: Option<Turn>,
-    /// In all, and in this turn.
+    /// The work done in all, and in the current turn.
     done: Work,
     slice: Work,
     memory: Hold,
@@ -66,9 +67,9 @@ thread_local! {
 }
 
 /// Takes the job off its thread, even in a panic.
-struct Running;
+struct JobGuard;
 
-impl Drop for Running {
+impl Drop for JobGuard {
     fn drop(&mut self) {
         JOB.take().iter_mut().for_each(Job::end_turn);
     }
@@ -81,11 +82,11 @@ impl Share {
         first: Work,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Failure> {
-        let (turn, (wanted, _wanting)) = (Some(self.turn(first.lane()).await), oneshot::channel());
-        let memory = self.hold(Pool::Bodies);
-        let job = Job { share: self.clone(), wanted, turn, done: first, slice: first, memory, failure: None };
+        let (turn, (cancelled, _cancel_on_drop)) = (Some(self.turn(first.lane()).await), oneshot::channel());
+        let memory = self.hold(MemoryPool::Bodies);
+        let job = Job { share: self.clone(), cancelled, turn, done: first, slice: first, memory, failure: None };
         let thread = tokio::task::spawn_blocking(move || {
-            let _running = Running;
+            let _guard = JobGuard;
             JOB.set(Some(job));
             let result = work();
             with_job(|_| Ok(())).map(|()| result)
@@ -94,7 +95,7 @@ impl Share {
     }
 }
 
-/// Says that the job is about to do `next`. It may wait for a new turn, and it fails if the client has left.
+/// Declares that the job is about to do `next`. It may wait for a new turn, and it fails if the client has left.
 pub fn checkpoint(next: Work) -> Result<(), Failure> {
     with_job(|job| {
         let lane = job.done.lane();
@@ -104,23 +105,23 @@ pub fn checkpoint(next: Work) -> Result<(), Failure> {
             job.turn = Handle::current().block_on(async {
                 tokio::select! {
                     biased;
-                    () = job.wanted.closed() => None,
+                    () = job.cancelled.closed() => None,
                     turn = job.share.turn(job.done.lane()) => Some(turn),
                 }
             });
         }
         job.slice.0 += next.0;
-        if job.wanted.is_closed() { Err(Failure::Unavailable("the client has left".into())) } else { Ok(()) }
+        if job.cancelled.is_closed() { Err(Failure::Unavailable("the client has left".into())) } else { Ok(()) }
     })
 }
 
-/// Counts `bytes` against [`Pool::Bodies`] until the job ends.
+/// Counts `bytes` against [`MemoryPool::Bodies`] until the job ends.
 pub fn reserve(bytes: usize) -> Result<(), Failure> {
     with_job(|job| job.memory.grow(bytes))
 }
 
 /// Gives up the turn until the next checkpoint, before a wait for something else.
-pub(crate) fn rest() {
+pub(crate) fn yield_turn() {
     JOB.with_borrow_mut(|job| job.iter_mut().for_each(Job::end_turn));
 }
 

@@ -4,7 +4,7 @@
 //!
 //! - Work is done in slices, and each slice takes a [`Turn`]. Clients take turns in rotation, and work that has proved long
 //!   has a [`Lane`] of its own, so short work never waits for it.
-//! - Memory is a [`Hold`] on a [`Pool`]. No client can take all of a pool, and a small hold is never refused.
+//! - Memory is a [`Hold`] on a [`MemoryPool`]. No client can take all of a pool, and a small hold is never refused.
 //! - Work belongs to a future. Once that is dropped, as it is when a client leaves, the work ends with its slice.
 
 pub mod job;
@@ -20,21 +20,21 @@ use std::sync::{Arc, Mutex, Weak};
 use baton_request::ClientId;
 use tokio::sync::Semaphore;
 
-pub use memory::{Hold, Pool, release_free_memory};
+pub use memory::{Hold, MemoryPool, release_free_memory};
 pub use spool::Spool;
 pub use turns::{Lane, Turn};
 
 /// What all clients share. Clones are the same budget.
 #[derive(Clone)]
-pub struct Budget(Arc<Totals>);
+pub struct Budget(Arc<BudgetState>);
 
-struct Totals {
+struct BudgetState {
     limits: Limits,
-    /// By lane.
+    /// The free turns of each [`Lane`].
     turns: [Arc<Semaphore>; 3],
-    /// By pool.
+    /// The bytes held of each [`MemoryPool`].
     held_bytes: [AtomicIsize; 3],
-    accounts: Mutex<HashMap<ClientId, Weak<Account>>>,
+    clients: Mutex<HashMap<ClientId, Weak<ClientUsage>>>,
 }
 
 /// The sizes of a [`Budget`].
@@ -42,7 +42,7 @@ struct Totals {
 pub struct Limits {
     /// The cores that its lanes are sized for.
     pub cores: usize,
-    /// Of [`Pool::Replies`].
+    /// The size of [`MemoryPool::Replies`].
     pub reply_bytes: usize,
 }
 
@@ -59,30 +59,30 @@ impl Default for Budget {
 }
 
 impl Budget {
-    /// With nothing in use.
+    /// A budget with nothing in use.
     pub fn new(limits: Limits) -> Self {
         let turns = Lane::ALL.map(|lane| Arc::new(Semaphore::new(lane.turns(limits.cores))));
-        Self(Arc::new(Totals { limits, turns, held_bytes: Default::default(), accounts: Mutex::default() }))
+        Self(Arc::new(BudgetState { limits, turns, held_bytes: Default::default(), clients: Mutex::default() }))
     }
 
-    /// All shares of one client count together.
+    /// The share of `client`. All shares of one client count together.
     pub fn share(&self, client: ClientId) -> Share {
-        let mut accounts = self.0.accounts.lock().unwrap();
-        let account = accounts.get(&client).and_then(Weak::upgrade).unwrap_or_else(|| {
+        let mut clients = self.0.clients.lock().unwrap();
+        let usage = clients.get(&client).and_then(Weak::upgrade).unwrap_or_else(|| {
             let turns = Lane::ALL.map(|lane| Arc::new(Semaphore::new(lane.turns_of_one_client(self.0.limits.cores))));
-            let account = Arc::new(Account { budget: self.clone(), client, turns, held_bytes: Default::default() });
-            accounts.insert(client, Arc::downgrade(&account));
-            account
+            let usage = Arc::new(ClientUsage { budget: self.clone(), client, turns, held_bytes: Default::default() });
+            clients.insert(client, Arc::downgrade(&usage));
+            usage
         });
-        Share(account)
+        Share(usage)
     }
 }
 
-/// One client's way to use a [`Budget`].
+/// One client's fair share of a [`Budget`].
 #[derive(Clone)]
-pub struct Share(Arc<Account>);
+pub struct Share(Arc<ClientUsage>);
 
-struct Account {
+struct ClientUsage {
     budget: Budget,
     client: ClientId,
     turns: [Arc<Semaphore>; 3],
@@ -90,23 +90,23 @@ struct Account {
 }
 
 impl Share {
-    /// Whose it is.
+    /// The client that this share belongs to.
     pub fn client(&self) -> ClientId {
         self.0.client
     }
 
-    /// What it is a share of.
+    /// The budget that this is a share of.
     pub fn budget(&self) -> &Budget {
         &self.0.budget
     }
 }
 
-impl Drop for Account {
+impl Drop for ClientUsage {
     fn drop(&mut self) {
-        let mut accounts = self.budget.0.accounts.lock().unwrap();
-        // The client may have opened a new one meanwhile.
-        if accounts.get(&self.client).is_some_and(|account| account.strong_count() == 0) {
-            accounts.remove(&self.client);
+        let mut clients = self.budget.0.clients.lock().unwrap();
+        // The client may have been given a new entry meanwhile.
+        if clients.get(&self.client).is_some_and(|usage| usage.strong_count() == 0) {
+            clients.remove(&self.client);
         }
     }
 }

@@ -12,16 +12,16 @@ const HELD_FOR_EACH_FREE_BYTE: isize = 4;
 
 /// Memory for one purpose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pool {
+pub enum MemoryPool {
     /// Requests' bodies, and what they are parsed into.
     Bodies,
     /// Output that waits for its client.
     Replies,
-    /// Compiled grammars, and each answer's place in one.
+    /// Compiled grammars, and each answer's matcher.
     Grammars,
 }
 
-impl Pool {
+impl MemoryPool {
     fn bytes(self, limits: &Limits) -> isize {
         match self {
             Self::Bodies => 512 << 20,
@@ -30,8 +30,9 @@ impl Pool {
         }
     }
 
-    /// This much of each hold is not counted, so large ones never crowd out small. Other limits bound their number.
-    fn free_bytes(self) -> isize {
+    /// The part of each hold that is not counted, so that large holds never crowd out small ones. Other limits bound
+    /// the number of holds.
+    fn uncounted_bytes(self) -> isize {
         match self {
             Self::Bodies | Self::Replies => 64 << 10,
             Self::Grammars => 2 << 20,
@@ -47,27 +48,27 @@ impl Pool {
     }
 }
 
-/// Bytes that count against a client until this is dropped.
+/// A memory reservation: bytes that count against a client until it is dropped.
 pub struct Hold {
     share: Share,
-    pool: Pool,
+    pool: MemoryPool,
     bytes: AtomicIsize,
 }
 
 impl Share {
-    /// A hold on no bytes yet.
-    pub fn hold(&self, pool: Pool) -> Hold {
+    /// An empty hold on `pool`.
+    pub fn hold(&self, pool: MemoryPool) -> Hold {
         Hold { share: self.clone(), pool, bytes: AtomicIsize::new(0) }
     }
 }
 
 impl Hold {
-    /// What it holds now.
+    /// The bytes that are held now.
     pub fn bytes(&self) -> usize {
         self.bytes.load(Relaxed) as usize
     }
 
-    /// Changes nothing if the client would have more than its share.
+    /// Reserves `bytes` more. It fails, and changes nothing, if the client would exceed its share.
     pub fn grow(&self, bytes: usize) -> Result<(), Failure> {
         let Some((own, total)) = self.add(bytes as isize) else { return Ok(()) };
         let size = self.pool.bytes(&self.share.0.budget.0.limits);
@@ -79,7 +80,7 @@ impl Hold {
         Err(Failure::Overloaded(format!("the server has {size} MiB for {purpose}, and this client has had its share")))
     }
 
-    /// Gives back bytes that it has grown by.
+    /// Releases bytes that [`grow`](Self::grow) reserved.
     pub fn shrink(&self, bytes: usize) {
         self.add(-(bytes as isize));
     }
@@ -90,9 +91,9 @@ impl Hold {
         self.grow(bytes - self.bytes())
     }
 
-    /// Gives what the client, and all clients, then hold of the pool, if that has changed.
+    /// Adds `bytes`. If the counted part changed, returns what this client and all clients now hold of the pool.
     fn add(&self, bytes: isize) -> Option<(isize, isize)> {
-        let counted = |bytes: isize| (bytes - self.pool.free_bytes()).max(0);
+        let counted = |bytes: isize| (bytes - self.pool.uncounted_bytes()).max(0);
         let before = self.bytes.fetch_add(bytes, Relaxed);
         let change = counted(before + bytes) - counted(before);
         let add = |held: &[AtomicIsize; 3]| held[self.pool as usize].fetch_add(change, Relaxed) + change;

@@ -1,4 +1,4 @@
-//! Output of any size in constant memory: a job writes it only as fast as it is taken.
+//! Streams output of any size in constant memory: a job writes only as fast as its reader reads.
 
 use std::io::{self, Write};
 
@@ -68,7 +68,7 @@ impl Write for Chunker {
 
     fn flush(&mut self) -> io::Result<()> {
         if self.sender.capacity() == 0 {
-            job::rest();
+            job::yield_turn();
         }
         self.sender.blocking_send(std::mem::take(&mut self.chunk)).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }

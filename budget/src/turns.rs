@@ -1,4 +1,4 @@
-//! Turns on the processor.
+//! Fair queues for processor time.
 
 use std::sync::Arc;
 
@@ -13,14 +13,14 @@ pub enum Lane {
     Token,
     /// For work that has taken, and is about to take, only milliseconds.
     Short,
-    /// For the rest. It leaves most cores to the model.
+    /// For all other work. It leaves most cores to the model.
     Long,
 }
 
 impl Lane {
     pub(crate) const ALL: [Self; 3] = [Self::Token, Self::Short, Self::Long];
 
-    /// How many run at once. A long turn may tokenize a whole context, so their number bounds memory too.
+    /// How many turns run at once. A long turn may tokenize a whole context, so this number bounds memory too.
     pub(crate) fn turns(self, cores: usize) -> usize {
         match self {
             Self::Token | Self::Short => cores.max(2),
@@ -28,7 +28,8 @@ impl Lane {
         }
     }
 
-    /// How many one client may run or have in the common queue. Its others wait behind those, which makes the rotation.
+    /// How many turns one client may run or have in the common queue. Its further turns wait behind those, so clients
+    /// are served round-robin.
     pub(crate) fn turns_of_one_client(self, cores: usize) -> usize {
         match self {
             Self::Token | Self::Short => self.turns(cores) / 2,

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use baton_budget::job::{self, Work};
-use baton_budget::{Budget, Lane, Limits, Pool, Share};
+use baton_budget::{Budget, Lane, Limits, MemoryPool, Share};
 use baton_request::{ClientId, Failure};
 use tokio::sync::oneshot;
 use tokio::task::{JoinSet, yield_now};
@@ -11,7 +11,7 @@ use tokio::task::{JoinSet, yield_now};
 const MIB: usize = 1 << 20;
 const LONG: Work = Work::text(MIB);
 
-/// Of a budget with one long turn.
+/// Shares of a budget that has a single long turn.
 fn shares<const N: usize>() -> [Share; N] {
     let budget = Budget::new(Limits { cores: 2, reply_bytes: 100 * MIB });
     std::array::from_fn(|client| budget.share(ClientId(client as u64)))
@@ -60,15 +60,15 @@ async fn short_work_does_not_wait_for_a_long_turn() {
 #[test]
 fn no_client_can_take_a_whole_pool_and_small_holds_are_never_refused() {
     let fill = |share: &Share| {
-        let hold = share.hold(Pool::Replies);
+        let hold = share.hold(MemoryPool::Replies);
         while hold.grow(MIB).is_ok() {}
         hold
     };
     let shares = shares::<5>();
     let holds = shares.each_ref().map(fill);
     assert_eq!(holds.each_ref().map(|hold| hold.bytes() / MIB), [80, 16, 3, 1, 0]);
-    assert_eq!(shares[0].hold(Pool::Replies).grow(64 << 10), Ok(()));
-    let refusal = shares[0].hold(Pool::Replies).grow(MIB);
+    assert_eq!(shares[0].hold(MemoryPool::Replies).grow(64 << 10), Ok(()));
+    let refusal = shares[0].hold(MemoryPool::Replies).grow(MIB);
     assert!(matches!(refusal, Err(Failure::Overloaded(why)) if why.contains("--reply-buffer-size")));
     drop(holds);
     assert_eq!(fill(&shares[4]).bytes(), 80 * MIB);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use anyhow::anyhow;
+use baton_daemon::Shutdown;
 use baton_server::{Options, Service};
-use baton_worker::Ending;
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 
@@ -47,10 +47,10 @@ pub async fn bind(host: IpAddr, port: u16) -> anyhow::Result<(TcpListener, Strin
     Ok((listener, format!("http://{local}")))
 }
 
-/// Serves until the process is told to end, and then for as long as `ending` allows replies in progress.
-pub async fn serve(listener: TcpListener, service: Arc<dyn Service>, options: Options, ending: &Ending) {
+/// Serves until the process is told to end, and then for as long as `shutdown` allows replies in progress.
+pub async fn serve(listener: TcpListener, service: Arc<dyn Service>, options: Options, shutdown: &Shutdown) {
     tokio::select! {
-        () = baton_server::serve(listener, service, options, ending.begun()) => {}
-        () = ending.overdue() => {}
+        () = baton_server::serve(listener, service, options, shutdown.begun()) => {}
+        () = shutdown.deadline_passed() => {}
     }
 }

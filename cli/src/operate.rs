@@ -30,7 +30,7 @@ pub struct DrainArgs {
     #[arg(long)]
     undo: bool,
     /// How long to wait. They go on draining after it
-    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = baton_worker::parse_seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = baton_daemon::parse_seconds)]
     timeout: Duration,
 }
 

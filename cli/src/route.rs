@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_daemon::{EdgeFlags, LogFlags, SecretFlags, Shutdown};
 use baton_router::{Discover, Policy, Router, RouterConfig, Url};
 use baton_server::Keys;
-use baton_worker::{EdgeFlags, Ending, LogFlags, SecretFlags};
 
 use crate::client::parse_url;
 use crate::{listen, terminal};
@@ -26,7 +26,7 @@ pub struct Args {
     #[command(flatten)]
     router: RouterFlags,
     /// The address to listen on
-    #[arg(long, default_value = "127.0.0.1", value_parser = baton_worker::parse_host)]
+    #[arg(long, default_value = "127.0.0.1", value_parser = baton_daemon::parse_host)]
     host: IpAddr,
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 30000)]
@@ -46,7 +46,7 @@ pub struct RouterFlags {
     #[arg(long, value_enum, default_value_t)]
     policy: PolicyFlag,
     /// How long a request that has lost its worker waits for another, if none is up
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = baton_worker::parse_seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = baton_daemon::parse_seconds)]
     worker_wait_timeout: Duration,
 }
 
@@ -83,16 +83,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let options = args.edge.options(args.host)?;
     // A worker with no keys and no secret lets any local program name any namespace, so it cannot hold tenants' pages.
     let other_link_token = (given.is_empty() && options.keys.tenants.is_none()).then(|| given.link_token());
-    let config = args.router.config(SecretFlags::behind(&options.keys, given).link_token(), options.keys.clone());
+    let config = args.router.config(SecretFlags::for_keys(&options.keys, given).link_token(), options.keys.clone());
     let (prefill, decode, discover) = (args.prefill, args.decode, args.discover);
     let config = RouterConfig { prefill, decode, discover, other_link_token, ..config };
     listen::block_on(async {
-        let ending = Ending::catch(args.edge.drain_timeout)?;
+        let shutdown = Shutdown::catch(args.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.host, args.port).await?;
         let router = Arc::new(Router::new(config)?);
         // A server is of use even if nobody reads its stdout.
         let _ = terminal::print(&format!("listening on {url}\n"));
-        listen::serve(listener, router, options, &ending).await;
+        listen::serve(listener, router, options, &shutdown).await;
         Ok(())
     })
 }

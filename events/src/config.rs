@@ -18,14 +18,14 @@ pub struct EventsConfig {
     pub(crate) enabled: bool,
     pub(crate) endpoint: Endpoint,
     is_endpoint_given: bool,
-    /// Otherwise the publisher connects to a subscriber that listens at `endpoint`.
+    /// Whether the publisher listens at `endpoint`. If not, it connects to a subscriber that listens there.
     pub(crate) bind: bool,
     pub(crate) replay_endpoint: Option<Endpoint>,
     /// Batches that can be replayed.
     pub(crate) buffer_steps: usize,
-    /// Batches that a subscriber may fall behind.
+    /// The high-water mark: how many batches a subscriber may fall behind.
     pub(crate) hwm: usize,
-    /// Changes that may wait to be named.
+    /// How many cache changes may wait to be turned into events.
     pub(crate) max_queue_size: usize,
     pub(crate) topic: String,
     pub(crate) format: EventForm,
@@ -97,7 +97,7 @@ impl EventsConfig {
                 self.replay_endpoint = read::<Option<String>>(value)?.map(|text| text.parse()).transpose()?;
             }
             "buffer_steps" => self.buffer_steps = read(value)?,
-            // In ZMQ, a mark of 0 is no mark.
+            // In ZMQ, a high-water mark of 0 means no limit.
             "hwm" => self.hwm = Some(read(value)?).filter(|&hwm| hwm > 0).unwrap_or(usize::MAX),
             "max_queue_size" => match read(value)? {
                 size @ 1..=MAX_QUEUE_SIZE => self.max_queue_size = size,
@@ -126,7 +126,7 @@ pub(crate) enum Endpoint {
 }
 
 impl Endpoint {
-    /// Unless the system chooses the port.
+    /// `None` for an IPC path, or if the system chooses the port.
     fn host_and_port(&self) -> Option<(&str, u16)> {
         let Self::Tcp(address) = self else { return None };
         let (host, port) = address.rsplit_once(':')?;

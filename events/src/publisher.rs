@@ -1,20 +1,21 @@
-//! The thread between the scheduler and those who listen.
+//! The KV event publisher: a thread between the scheduler and the subscribers.
 
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
 
 use baton_hicache::Change;
-use baton_server::{CacheFeed, CacheUpdate};
+use baton_request::CacheUpdate;
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, stream};
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 
-use crate::ledger::Ledger;
-use crate::zmq::{self, Log};
+use crate::tracker::PageTracker;
+use crate::zmq::{self, ReplayBuffer};
 use crate::{BindError, EventsConfig};
 
-/// Changes that are waiting together share a batch, up to this many. None waits for company.
+/// The most changes in one batch. A batch takes only those that are already queued, and never waits for more.
 const BATCH_CHANGES: usize = 256;
 /// Updates that a router may fall behind before its feed ends.
 const FEED_UPDATES: usize = 1024;
@@ -22,14 +23,14 @@ const FEED_UPDATES: usize = 1024;
 /// Publishes one worker's cache. Make it before the engine, so that it sees every change.
 pub struct Publisher {
     queue: SyncSender<Change>,
-    books: Arc<Mutex<Books>>,
-    /// Dropping it closes them.
+    state: Arc<Mutex<FeedState>>,
+    /// The sockets' tasks. Dropping the set closes the sockets.
     _sockets: JoinSet<()>,
 }
 
-/// One lock covers both, so no update falls between a snapshot and its feed.
-struct Books {
-    ledger: Ledger,
+/// One lock covers the tracker and the channel, so no update falls between a snapshot and its feed.
+struct FeedState {
+    tracker: PageTracker,
     /// None once the feeds have been ended.
     updates: Option<broadcast::Sender<CacheUpdate>>,
 }
@@ -37,24 +38,24 @@ struct Books {
 impl Publisher {
     /// Opens the sockets that `config` names, on the current tokio runtime.
     pub async fn start(config: &EventsConfig) -> Result<Self, BindError> {
-        let log = config.enabled.then(|| Arc::new(Log::new(config)));
-        let ledger = Ledger::new(config.enabled.then_some(config.format));
-        let books = Arc::new(Mutex::new(Books { ledger, updates: Some(broadcast::Sender::new(FEED_UPDATES)) }));
-        // Whoever remembers an earlier process at this address must forget its pages.
-        publish([Change::Flushed], &books, log.as_deref());
-        let sockets = match &log {
-            Some(log) => zmq::open(config, log).await?,
+        let buffer = config.enabled.then(|| Arc::new(ReplayBuffer::new(config)));
+        let tracker = PageTracker::new(config.enabled.then_some(config.format));
+        let state = Arc::new(Mutex::new(FeedState { tracker, updates: Some(broadcast::Sender::new(FEED_UPDATES)) }));
+        // A subscriber that knew an earlier process at this address must forget that process's pages.
+        publish([Change::Flushed], &state, buffer.as_deref());
+        let sockets = match &buffer {
+            Some(buffer) => zmq::open(config, buffer).await?,
             None => JoinSet::new(),
         };
 
         let (queue, changes) = sync_channel(config.max_queue_size);
-        let (thread, shared) = (std::thread::Builder::new().name("kv-events".into()), Arc::clone(&books));
-        thread.spawn(move || run(&changes, &shared, log.as_deref())).expect("a thread can be started");
-        Ok(Self { queue, books, _sockets: sockets })
+        let (thread, shared) = (std::thread::Builder::new().name("kv-events".into()), Arc::clone(&state));
+        thread.spawn(move || run(&changes, &shared, buffer.as_deref())).expect("a thread can be started");
+        Ok(Self { queue, state, _sockets: sockets })
     }
 
-    /// What the engine calls with each change. It only queues. If the queue is ever full, it waits for one batch to be
-    /// hashed: that takes no I/O, and a lost change would leave every page below it without a name.
+    /// The callback that the engine calls with each change. It only queues the change. On a full queue it blocks until
+    /// one batch is hashed, which takes no I/O. It cannot drop a change, because a page's id derives from its parent's.
     pub fn on_change(&self) -> Box<dyn FnMut(Change) + Send> {
         let (queue, stalls) = (self.queue.clone(), metrics::counter!("baton_kv_events_stalls_total"));
         Box::new(move |change| {
@@ -66,42 +67,42 @@ impl Publisher {
     }
 
     /// A snapshot, and then every update. It ends, rather than skip one, if its reader falls too far behind.
-    pub fn feed(&self) -> Option<CacheFeed> {
-        let books = lock(&self.books);
-        let updates = stream::unfold(books.updates.as_ref()?.subscribe(), |mut updates| async {
+    pub fn feed(&self) -> Option<BoxStream<'static, CacheUpdate>> {
+        let state = lock(&self.state);
+        let updates = stream::unfold(state.updates.as_ref()?.subscribe(), |mut updates| async {
             Some((updates.recv().await.ok()?, updates))
         });
-        Some(stream::iter([books.ledger.snapshot()]).chain(updates).boxed())
+        Some(stream::iter([state.tracker.snapshot()]).chain(updates).boxed())
     }
 
     /// Ends every feed, so that none holds up a shutdown.
     pub fn end_feeds(&self) {
-        lock(&self.books).updates = None;
+        lock(&self.state).updates = None;
     }
 }
 
-fn lock(books: &Mutex<Books>) -> MutexGuard<'_, Books> {
-    books.lock().expect("nothing panics under this lock")
+fn lock(state: &Mutex<FeedState>) -> MutexGuard<'_, FeedState> {
+    state.lock().expect("nothing panics under this lock")
 }
 
-fn run(changes: &Receiver<Change>, books: &Mutex<Books>, log: Option<&Log>) {
+fn run(changes: &Receiver<Change>, state: &Mutex<FeedState>, buffer: Option<&ReplayBuffer>) {
     while let Ok(first) = changes.recv() {
-        publish(std::iter::once(first).chain(changes.try_iter()).take(BATCH_CHANGES), books, log);
+        publish(std::iter::once(first).chain(changes.try_iter()).take(BATCH_CHANGES), state, buffer);
     }
 }
 
-fn publish(changes: impl IntoIterator<Item = Change>, books: &Mutex<Books>, log: Option<&Log>) {
-    let mut books = lock(books);
-    let (update, payload) = books.ledger.record(changes);
-    if let Some((update, updates)) = update.zip(books.updates.as_ref()) {
+fn publish(changes: impl IntoIterator<Item = Change>, state: &Mutex<FeedState>, buffer: Option<&ReplayBuffer>) {
+    let mut state = lock(state);
+    let (update, zmq_batch) = state.tracker.record(changes);
+    if let Some((update, updates)) = update.zip(state.updates.as_ref()) {
         // No router need be listening.
         let _ = updates.send(update);
     }
-    drop(books);
-    if let Some(log) = log
-        && let Some(bytes) = payload.encode(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64())
+    drop(state);
+    if let Some(buffer) = buffer
+        && let Some(bytes) = zmq_batch.encode(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64())
     {
-        log.push(bytes.into());
+        buffer.push(bytes.into());
     }
 }
 
@@ -112,7 +113,7 @@ mod tests {
     use baton_request::Namespace;
 
     use super::*;
-    use crate::ledger::tests::pages;
+    use crate::tracker::tests::pages;
 
     fn sealed(token: u32) -> Change {
         Change::Sealed(pages(&Namespace::default(), &[token, token], 0))

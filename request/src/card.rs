@@ -23,7 +23,7 @@ pub struct ModelCard {
     pub vocab_size: u32,
     /// The most tokens in a prompt and its answer together.
     pub context_length: u32,
-    /// From the generation config.
+    /// Sampling defaults from `generation_config.json`.
     pub sampling: SamplingDefaults,
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Lineage, TokenId};
 
-/// OpenAI's words. Clients look for them, and then shorten the conversation or turn to a larger model.
+/// OpenAI's wording for a prompt that is too long. Clients match it, to shorten the chat or pick a larger model.
 const TOO_LONG: &str = "This model's maximum context length is";
 
 /// One item of an answer.
@@ -38,17 +38,17 @@ pub struct Started {
     pub transferred_tokens: u32,
     /// Why a hand-off was given up and the prompt computed locally, if it was.
     pub fallback: Option<String>,
-    /// One for each prompt token from [`PromptScoring::from`](crate::PromptScoring) on.
+    /// The prompt logprobs: one for each token from [`PromptScoring::from`](crate::PromptScoring) on.
     pub prompt_scores: Vec<Scored>,
     /// The most tokens that the answer will have.
     pub token_limit: u32,
-    /// Of the worker that answers.
+    /// The lineage of the worker that answers.
     pub lineage: Lineage,
-    /// Tokens in one of its pages.
+    /// That worker's page size.
     pub page_tokens: u32,
-    /// Whether a tier or a peer gave it fewer pages than it was thought to hold.
+    /// Whether a tier or a peer supplied fewer pages than the lookup had promised.
     pub restore_fell_short: bool,
-    /// Where the time since it took the request went, in the order in which each phase first came.
+    /// How long each phase took on the worker, in the order in which the phases first began.
     pub phases: Vec<(Phase, Duration)>,
 }
 
@@ -57,17 +57,17 @@ pub struct Started {
 pub enum Phase {
     /// L3 is asked what it holds.
     Lookup,
-    /// It waits for pages or for its turn.
+    /// The request waits for free pages or for its turn.
     Queue,
-    /// Its cached prefix is brought to L1.
+    /// The cached prefix is loaded into L1.
     Restore,
     /// From the claim to the prefill worker's offer.
     PrefillQueue,
     /// From the offer until the last layer is announced.
     Prefill,
-    /// From then until the pages are sealed.
+    /// From the last layer's announcement until the pages are sealed.
     Transfer,
-    /// In place of the three above, if the hand-off was given up.
+    /// Replaces `PrefillQueue`, `Prefill` and `Transfer` if the hand-off failed.
     FailedHandoff,
     /// This worker computes the rest of the prompt.
     Compute,
@@ -87,7 +87,7 @@ pub struct CachedTokens {
 }
 
 impl CachedTokens {
-    /// Over all tiers.
+    /// The sum over all tiers.
     pub fn total(&self) -> u32 {
         self.device + self.host + self.storage + self.peer
     }
@@ -98,14 +98,14 @@ impl CachedTokens {
 pub struct Scored {
     /// The token.
     pub id: TokenId,
-    /// Always finite.
+    /// The token's logprob, which is always finite.
     pub logprob: Option<f32>,
-    /// Likeliest first; ties go to the lowest id.
+    /// The top logprobs, likeliest first. Ties go to the lowest id.
     pub top: Vec<Logprob>,
 }
 
 impl Scored {
-    /// In memory.
+    /// Its size in memory.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + size_of_val(&*self.top)
     }
@@ -116,11 +116,11 @@ impl Scored {
 pub struct Logprob {
     /// The token.
     pub id: TokenId,
-    /// Always finite.
+    /// The token's logprob, which is always finite.
     pub logprob: f32,
 }
 
-/// Why an answer ended.
+/// Why an answer ended: its `finish_reason`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Finish {
     /// The last token was this stop token.

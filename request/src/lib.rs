@@ -3,19 +3,24 @@
 //! A [`Request`] is one sample of one prompt, and it is complete: every default has been filled in and it has a
 //! seed, so any worker with the same weights answers it with the same [`Event`]s.
 
+mod cache_update;
 mod card;
 mod event;
 mod grammar;
+mod lineage;
 mod namespace;
 mod request;
 mod resume;
 
+pub use cache_update::CacheUpdate;
 pub use card::{ModelCard, SamplingDefaults};
 pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Phase, Scored, Started};
 pub use grammar::{Grammar, Guide};
+pub use lineage::Lineage;
 pub use namespace::Namespace;
-pub use request::{AdmissionClass, ClientId, MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Sampling, Stop};
-pub use resume::{Lineage, Resume};
+pub use request::{
+    AdmissionClass, ClientId, MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Resume, Sampling, Stop,
+};
 
 /// An index into the model's vocabulary.
 pub type TokenId = u32;

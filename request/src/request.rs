@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Grammar, Lineage, Namespace, Resume, TokenId};
+use crate::{Failure, Grammar, Lineage, Namespace, TokenId};
 
 /// The most alternatives that a request may ask for at one position.
 pub const MAX_TOP_LOGPROBS: u32 = 128;
@@ -10,20 +10,20 @@ pub const MAX_TOP_LOGPROBS: u32 = 128;
 /// One sample of one prompt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Request {
-    /// For logs. It need not be unique.
+    /// The request's id, for logs. It need not be unique.
     pub id: String,
-    /// At least one token.
+    /// The prompt, which has at least one token.
     pub prompt: Vec<TokenId>,
-    /// Whose budget its work outside the model counts against.
+    /// The client whose budget pays for the work outside the model.
     #[serde(default)]
     pub client: ClientId,
-    /// Whose cache it may use.
+    /// The part of the prefix cache that it may use.
     pub namespace: Namespace,
-    /// How tokens are chosen.
+    /// The sampling parameters.
     pub sampling: Sampling,
-    /// When the answer ends. Stop strings are the edge's business: it drops the stream.
+    /// When the answer ends. Stop strings are not here: the edge matches them, and then drops the stream.
     pub stop: Stop,
-    /// What the answer must be. `stop` then has the model's end-of-sequence tokens.
+    /// The grammar for structured output. With one, `stop` includes the model's end-of-sequence tokens.
     pub grammar: Option<Grammar>,
     /// `Some(k)` gives each output token its logprob and the `k` likeliest alternatives.
     pub logprobs: Option<u32>,
@@ -31,34 +31,47 @@ pub struct Request {
     pub prompt_scoring: Option<PromptScoring>,
     /// A worker that may hold some of the prompt's KV. It can only save time: the answer is the same without it.
     pub hint: Option<PeerHint>,
-    /// Its claim on a worker's queue.
+    /// How a worker admits it. The JSON names never change, so routers and workers can be upgraded apart.
+    #[serde(rename = "ticket")]
     pub admission: AdmissionClass,
     /// From a router: the fingerprint of the tokenizer that made the prompt. A worker with another must refuse.
     pub tokenizer: Option<String>,
     /// Once an answer or a sibling sample has begun, a worker of another lineage must refuse.
     pub lineage: Option<Lineage>,
-    /// Set by [`follow`](Self::follow).
+    /// The output so far, if the answer is resumed on another worker. [`follow`](Self::follow) sets it.
     pub resume: Option<Resume>,
+}
+
+/// The part of an answer that has been sent to its client.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resume {
+    /// The output tokens. They are kept apart from the prompt, because penalties and token limits treat the two
+    /// differently.
+    pub output: Vec<TokenId>,
+    /// The first worker's [`Started::token_limit`](crate::Started).
+    pub token_limit: u32,
 }
 
 /// Names a tenant, or else a connection, for as long as it has requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ClientId(pub u64);
 
-/// What a request may expect of a worker's queue. What a client has been promised is never refused for want of room.
+/// How a worker admits a request. Once a client's request has been accepted, a full queue never refuses the rest of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AdmissionClass {
-    /// The first of a client's prompts and samples. It is refused if the queue is full.
+    /// The first sample of an HTTP request's first prompt. It is refused if the queue is full.
     First {
-        /// How many will follow it. They count against the queue until its prompt is processed.
+        /// How many siblings will follow. They count against the queue until this prompt is processed.
         others: u32,
     },
-    /// One of those others. Even a full or draining worker takes it.
+    /// A later sample or prompt of the same HTTP request. Even a full or draining worker takes it.
     Sibling,
-    /// It has lost its worker, and goes ahead of the queue.
-    Stranded,
-    /// It has a worker, and wants this one only if it can run at once.
-    Spare,
+    /// A request that is resumed after its worker died. It skips the queue.
+    #[serde(rename = "Stranded")]
+    Failover,
+    /// A request that is moving off a worker that could still finish it. It is admitted only if it can run at once.
+    #[serde(rename = "Spare")]
+    Migration,
 }
 
 impl Default for AdmissionClass {
@@ -70,9 +83,9 @@ impl Default for AdmissionClass {
 /// Says that a peer holds the pages with these event ids.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerHint {
-    /// Its control address. Whoever accepts a hint from a client checks that it may be dialled.
+    /// The peer's control address. Whoever accepts a hint from a client checks that it may be dialled.
     pub peer: std::net::SocketAddr,
-    /// In either form, as unsigned integers, in any order.
+    /// The event ids, in SGLang's or Dynamo's form, as unsigned integers in any order.
     pub ids: Vec<u64>,
 }
 
@@ -81,11 +94,11 @@ pub struct PeerHint {
 pub struct PromptScoring {
     /// The first position to score: at least 1, because nothing predicts the first token.
     pub from: u32,
-    /// Alternatives at each position.
+    /// The number of top logprobs at each position.
     pub top: u32,
 }
 
-/// How a token is chosen from the logits. Logprobs are always those of the model, before any of this.
+/// A request's sampling parameters. Logprobs are always the model's own, from before any of these apply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     /// 0 is greedy.
@@ -104,7 +117,7 @@ pub struct Sampling {
     pub repetition_penalty: f32,
     /// Added to the logits.
     pub logit_bias: Vec<(TokenId, f32)>,
-    /// With `sample` and the position, it fixes every random draw.
+    /// The seed. With `sample` and the position, it fixes the random number for every token.
     pub seed: u64,
     /// Which of a prompt's `n` samples this is.
     pub sample: u32,
@@ -178,7 +191,7 @@ impl Request {
 }
 
 impl Sampling {
-    /// The seed with which a first sample makes the draws that `sample` makes with this one.
+    /// The seed that makes sample 0 equal to what `sample` is under this seed.
     ///
     /// A back end's generator is SplitMix64. It starts from its first output for the seed, and skips 2^32 outputs for each
     /// sample. Its mixing can be undone, which leads from that later state back to a seed.

@@ -1,25 +1,10 @@
-//! Keeping a request in step with its answer, so that another worker can go on from where one stopped.
+//! Records an answer's progress in its request, so that another worker can resume it.
 
-use serde::{Deserialize, Serialize};
-
-use crate::{Event, Finish, Request, TokenId};
-
-/// Names the weights, tokenizer and numerics of a worker. Workers of one lineage give a request the same bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lineage(pub u64);
-
-/// The part of an answer that its client has had.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Resume {
-    /// It is kept apart from the prompt, because penalties and token limits tell the two apart.
-    pub output: Vec<TokenId>,
-    /// The first worker's [`Started::token_limit`](crate::Started).
-    pub token_limit: u32,
-}
+use crate::{Event, Finish, Request, Resume, TokenId};
 
 impl Request {
-    /// Takes in an event of its answer, and says whether it is news. A second `Started` is not. From then on, any worker
-    /// answers the request with a `Started` and the events that would have come next.
+    /// Records an event of the answer, and says whether to pass it on: a second `Started` is not passed on. After the
+    /// first, any worker answers the request with a `Started` and the events that would have come next.
     pub fn follow(&mut self, event: &Event) -> bool {
         match (event, &mut self.resume) {
             (Event::Started(_), Some(_)) => return false,

@@ -136,7 +136,7 @@ impl Dispatch {
         let (worker, url) = (lost.route.decode, lost.route.decode_load.link().url().to_owned());
         drop(lost);
         self.losses.lost_decode();
-        self.request.admission = AdmissionClass::Stranded;
+        self.request.admission = AdmissionClass::Failover;
         let attempt = self.submit(Some(worker)).await.map_err(|failure| {
             tracing::warn!(id = self.request.id, "gave a request up: {failure}");
             Failure::Unavailable(format!("decode worker {url} was lost ({why}), and {failure}"))
@@ -147,7 +147,7 @@ impl Dispatch {
 
     /// Keeps `attempt` unless another worker takes the request.
     async fn improve(&mut self, mut attempt: Attempt, (label, cause): (&'static str, &str)) -> Attempt {
-        self.request.admission = AdmissionClass::Spare;
+        self.request.admission = AdmissionClass::Migration;
         match self.offer_around(Vec::new()).await {
             Ok(better) => {
                 self.record(&better, Some((label, cause.to_owned())));

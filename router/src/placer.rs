@@ -91,7 +91,7 @@ impl Wanted<'_> {
     /// with no limit of its own. A request that still has a worker does not settle for that, or for a queue.
     pub fn decoders(&self, roster: &Roster) -> Vec<usize> {
         let Request { prompt, stop, lineage: pinned, resume, admission, .. } = self.request;
-        let (heard, is_spare) = (|worker| &roster.member(worker).heard, *admission == AdmissionClass::Spare);
+        let (heard, is_spare) = (|worker| &roster.member(worker).heard, *admission == AdmissionClass::Migration);
         let limit = resume.as_ref().map(|resume| resume.token_limit).or(stop.max_tokens).unwrap_or(0);
         // The last token needs no KV.
         let tokens = prompt.len() + (limit as usize).saturating_sub(1);

@@ -57,7 +57,7 @@ impl Queue {
     }
 
     pub fn push(&mut self, mut sequence: Sequence, worker: &mut Worker) -> SeqId {
-        let id = SeqId(self.arrivals + if sequence.admission == AdmissionClass::Stranded { 0 } else { FIRST_FRESH });
+        let id = SeqId(self.arrivals + if sequence.admission == AdmissionClass::Failover { 0 } else { FIRST_FRESH });
         self.arrivals += 1;
         self.count_idle(&sequence, usize::add);
         if worker.config.has_storage {

@@ -58,8 +58,8 @@ impl Scheduler {
         let Config { max_running, max_queued, .. } = *config;
         let is_full = match request.admission {
             AdmissionClass::First { .. } => self.queue.len() + self.queue.expected() >= max_running + max_queued,
-            AdmissionClass::Spare => self.queue.len() >= max_running,
-            AdmissionClass::Sibling | AdmissionClass::Stranded => false,
+            AdmissionClass::Migration => self.queue.len() >= max_running,
+            AdmissionClass::Sibling | AdmissionClass::Failover => false,
         };
         if is_full {
             return Err(Failure::Overloaded(format!(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::StatusCode;
-use baton_budget::{Hold, Pool, Share};
+use baton_budget::{Hold, MemoryPool, Share};
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -37,7 +37,7 @@ pub(crate) async fn read(body: Body, share: &Share) -> Result<Whole, ApiError> {
     if declared > MAX_BODY_BYTES as u64 {
         return Err(too_large(chunks));
     }
-    let mut whole = Whole { bytes: Vec::with_capacity(declared as usize), memory: share.hold(Pool::Bodies) };
+    let mut whole = Whole { bytes: Vec::with_capacity(declared as usize), memory: share.hold(MemoryPool::Bodies) };
     loop {
         let earned = Duration::from_secs((whole.len() / LEAST_BYTES_PER_SECOND) as u64);
         let next = timeout_at(Instant::now().min(began + earned) + MAX_SILENCE, chunks.next()).await;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use baton_budget::{Hold, Pool, Share};
+use baton_budget::{Hold, MemoryPool, Share};
 use baton_request::{AdmissionClass, Event, Failure, Lineage, Request, Scored, Started};
 use futures_util::stream::{self, AbortHandle, AbortRegistration, Abortable, FuturesUnordered, StreamFuture};
 use futures_util::{FutureExt, Stream, StreamExt};
@@ -75,7 +75,7 @@ impl Reply {
             entries: Vec::new(),
             arrived: arrival.at,
             failure: None,
-            logprobs: share.hold(Pool::Replies),
+            logprobs: share.hold(MemoryPool::Replies),
             lineage: None,
             fingerprint: None,
         };

@@ -5,15 +5,18 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use baton_request::{Event, Failure, Lineage, ModelCard, Namespace, Request, TokenId};
+use baton_request::{CacheUpdate, Event, Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use futures_util::Stream;
+use futures_util::stream::BoxStream;
 
-use crate::{
-    AllowedPeers, CacheFeed, ClusterStatus, Operated, Operation, Role, Scope, Trail, WorkerProbe, WorkerVerdict,
-};
+use crate::{AllowedPeers, ClusterStatus, Operated, Operation, Role, Scope, Trail, WorkerProbe, WorkerVerdict};
 
 /// The answer to one request. Dropping it aborts the request.
 pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
+
+/// A worker's KV events for a router: first a snapshot, which is an update with `cleared` set, and then every later
+/// update. If the stream ends, ask for a new one.
+pub type CacheFeed = BoxStream<'static, CacheUpdate>;
 
 /// A worker, as one [`Service`] numbers them. A service that is itself a worker uses the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

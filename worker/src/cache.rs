@@ -3,6 +3,7 @@
 use baton_engine::{
     CanaryMode, EvictionPolicy, HostSize, Location, Policies, PrefetchPolicy, SchedulePolicy, TierConfig, WritePolicy,
 };
+use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::gpu::parse_fraction;
@@ -27,7 +28,7 @@ pub(crate) struct CacheFlags {
     ]))]
     hicache_write_policy: Option<WritePolicy>,
     /// The L3 store, which workers may share: a folder, redis://HOST:PORT or s3://BUCKET/PREFIX
-    #[arg(long, value_name = "STORE", env = "BATON_HICACHE_STORAGE", hide_env_values = true, value_parser = Unquoted)]
+    #[arg(long, value_name = "STORE", env = "BATON_HICACHE_STORAGE", hide_env_values = true, value_parser = RedactedLocation)]
     hicache_storage: Option<Location>,
     /// The cap on an L3 folder, with a unit (64MiB) [default: 10GiB]
     #[arg(long, value_name = "SIZE", requires = "hicache_storage", value_parser = |text: &str| parse_size(text, None))]
@@ -98,9 +99,9 @@ impl CacheFlags {
 
 /// Reads a store's address. Clap's own error would quote it, password and all.
 #[derive(Clone)]
-struct Unquoted;
+struct RedactedLocation;
 
-impl TypedValueParser for Unquoted {
+impl TypedValueParser for RedactedLocation {
     type Value = Location;
 
     fn parse_ref(
@@ -125,24 +126,15 @@ fn parse_ratio(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|ratio| (0.0..=1e6).contains(ratio)).ok_or("it must be from 0 to 1000000")
 }
 
-/// A number of bytes. With no unit it is in `bare` bytes, or is refused, since 64 could mean anything.
+/// A number of bytes. A number with no unit counts in units of `bare` bytes. Without `bare` it is refused, since 64
+/// could mean anything.
 fn parse_size(text: &str, bare: Option<f64>) -> Result<u64, &'static str> {
-    let (number, unit) = text.trim().split_at(text.trim().trim_end_matches(char::is_alphabetic).len());
-    let unit = unit.to_ascii_uppercase();
-    let power = |prefix: &str| ["K", "M", "G", "T"].iter().position(|&known| known == prefix).map(|at| at as i32 + 1);
-    let scale = match unit.strip_suffix('B').unwrap_or(&unit) {
-        "" if unit.is_empty() => bare,
-        "" => Some(1.0),
-        prefix => match prefix.strip_suffix('I') {
-            Some(prefix) => power(prefix).map(|power| 1024f64.powi(power)),
-            None => power(prefix).map(|power| 1000f64.powi(power)),
-        },
+    let bytes = match text.trim().parse::<f64>() {
+        Ok(number) => bare.map(|unit| number * unit),
+        Err(_) => text.trim().parse::<ByteSize>().ok().map(|size| size.as_u64() as f64),
     };
-    let bytes = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
-    bytes
-        .filter(|bytes| (0.0..1e18).contains(bytes))
-        .map(|bytes| bytes as u64)
-        .ok_or("it must be a size such as 64MiB or 1.5GB")
+    let bytes = bytes.filter(|bytes| (0.0..1e18).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or("it must be a size such as 64MiB or 1.5GB")
 }
 
 #[cfg(test)]

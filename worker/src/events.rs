@@ -14,7 +14,8 @@ pub(crate) struct EventFlags {
 }
 
 impl EventFlags {
-    /// A subscriber needs no key, so who can reach the stream must be the operator's own choice.
+    /// Refuses the default endpoint if there are tenants. A subscriber needs no key, so the operator must choose who
+    /// can reach the stream.
     pub fn check(&self, keys: &Keys) -> anyhow::Result<()> {
         anyhow::ensure!(
             keys.tenants.is_none() || !self.kv_events_config.as_ref().is_some_and(EventsConfig::uses_default_endpoint),

@@ -1,21 +1,21 @@
 //! A worker's flags. They have SGLang's names and meanings wherever it has the option.
 
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
 use baton_checkpoint::Checkpoint;
+use baton_daemon::{EdgeFlags, LogFlags, SecretFlags, count, parse_host, parse_seconds};
 use baton_engine::{Device, EngineConfig, Isa, Timeouts};
 use baton_transfer::ClusterSecret;
-use clap::builder::RangedU64ValueParser;
 
 use crate::cache::CacheFlags;
 use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
-use crate::post::Post;
-use crate::{EdgeFlags, LogFlags, ModelFlags, RankFlags, RoleSettings, SecretFlags, SglangFlags};
+use crate::role::RoleState;
+use crate::{ModelFlags, RankFlags, RoleSettings, SglangFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
@@ -71,10 +71,10 @@ pub struct WorkerFlags {
     steps_in_flight: Option<usize>,
     /// How long a step may go with no rank computing, before the worker says that it is unhealthy
     #[arg(long, value_name = "SECONDS", default_value = "3", env = "BATON_STALL_TIMEOUT", help_heading = "Scheduling")]
-    #[arg(value_parser = parse_patience)]
+    #[arg(value_parser = parse_timeout)]
     stall_timeout: Duration,
     /// How long a step may go with no rank finishing a layer, before the worker ends
-    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_patience, help_heading = "Scheduling")]
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_timeout, help_heading = "Scheduling")]
     watchdog_timeout: Duration,
 
     #[command(flatten)]
@@ -156,7 +156,7 @@ impl WorkerFlags {
             max_queued: self.max_queued_requests,
             chunk_tokens: self.chunked_prefill_size,
             steps_in_flight: self.steps_in_flight,
-            intake: Post::new(role.role).intake(),
+            intake: RoleState::new(role.role).intake(),
             timeouts: Timeouts { stall: self.stall_timeout, watchdog: self.watchdog_timeout },
             min_handoff_tokens: self.handoff.disaggregation_min_tokens,
             peers: self.handoff.peer_config(self.host, role, secret),
@@ -164,26 +164,8 @@ impl WorkerFlags {
     }
 }
 
-pub(crate) fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
-}
-
-/// An IP address, or a name that resolves to one. IPv4 is preferred.
-pub fn parse_host(text: &str) -> Result<IpAddr, String> {
-    let addresses = (text.trim_matches(['[', ']']), 0).to_socket_addrs().map_err(|error| error.to_string())?;
-    addresses.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6).ok_or_else(|| "it has no address".into())
-}
-
-/// A time, which may have a fraction.
-pub fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86400.0).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| "it must be a number of seconds, with no unit, from 0.001 to 86400".into())
-}
-
-/// Ranks give a sign of work twice a second.
-fn parse_patience(text: &str) -> Result<Duration, String> {
+/// A timeout of at least a second, because ranks report progress only twice a second.
+fn parse_timeout(text: &str) -> Result<Duration, String> {
     parse_seconds(text)
         .ok()
         .filter(|time| time.as_secs() >= 1)

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use baton_daemon::{parse_host, parse_seconds};
 use baton_engine::PeerConfig;
 use baton_server::{AllowedPeers, PeerRule, Role};
 use baton_transfer::protocol::TransportKind;
 use baton_transfer::rdma::{Devices, RdmaOptions};
 use baton_transfer::{ClusterSecret, TransportChoice};
 
-use crate::{RoleSettings, parse_host, parse_seconds};
+use crate::RoleSettings;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Hand-off")]
@@ -92,7 +93,7 @@ impl HandoffFlags {
     }
 }
 
-/// The three forms that SGLang takes.
+/// Reads the three forms that SGLang takes: a list, a JSON map by GPU, or a file with such a map.
 fn parse_devices(text: &str) -> Result<Devices, String> {
     let names = |list: &str| {
         let names: Vec<String> = list.split(',').map(|name| name.trim().to_owned()).collect();

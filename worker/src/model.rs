@@ -4,9 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
+use baton_daemon::count;
 use baton_request::{ModelCard, SamplingDefaults};
-
-use crate::flags::count;
 
 /// The model.
 #[derive(Clone, Debug, clap::Args)]

@@ -1,4 +1,4 @@
-//! Where a serving process runs, and how it ends by itself.
+//! How a worker process ends by itself: on a panic, on an error, or with its parent.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::Write;
@@ -16,15 +16,15 @@ pub(crate) fn exit_on_panic() {
         let trace = if trace.status() == BacktraceStatus::Captured { trace.to_string() } else { String::new() };
         let report = format!("thread '{}' {panic}\n{trace}", thread.name().unwrap_or_default());
         if thread.name() != Some(HTTP_THREAD) {
-            say_last(&report);
+            write_last_log(&report);
             std::process::abort();
         }
         let _ = Stderr.write(report.as_bytes());
     }));
 }
 
-/// After the rest of the log. The process can end even if nobody reads it.
-pub(crate) fn say_last(lines: &str) {
+/// Writes `lines` after the rest of the log, and waits a moment for them. It returns even if nobody reads the log.
+pub(crate) fn write_last_log(lines: &str) {
     let _ = Stderr.write(lines.as_bytes());
     stderr::drain();
 }
@@ -35,9 +35,4 @@ pub(crate) fn exit_with_stdin() {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         std::process::exit(0);
     });
-}
-
-/// This machine's name.
-pub(crate) fn host_name() -> Option<String> {
-    Some(std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?.trim().to_owned())
 }

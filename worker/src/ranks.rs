@@ -4,12 +4,10 @@ use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use baton_daemon::{count, parse_seconds};
 use baton_engine::RankConfig;
 
-use crate::flags::count;
-use crate::parse_seconds;
-
-/// Every two ranks have a connection.
+/// The limit on ranks, which is low because every pair of them has a connection.
 const MAX_RANKS: usize = 256;
 
 /// How many ranks a worker has, and on how many hosts.

@@ -7,28 +7,20 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use baton_checkpoint::Checkpoint;
+use baton_daemon::{SecretFlags, Shutdown};
 use baton_engine::{Engine, EngineConfig, Follower, RankSpawnArgs};
-use baton_server::{Grammars, Role};
+use baton_server::Grammars;
 use baton_transfer::ClusterSecret;
 use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
-use crate::post::Post;
-use crate::service::Worker;
+use crate::role::RoleState;
+use crate::service::WorkerService;
 use crate::verify::Verifier;
-use crate::{Ending, SecretFlags, WorkerFlags, process};
+use crate::{RoleSettings, WorkerFlags, process};
 
 /// One HTTP thread serves this many cores' worth of tokens with room to spare.
 const CORES_FOR_AN_HTTP_THREAD: usize = 8;
-
-/// What sets a role apart.
-#[derive(Clone, Copy, Debug)]
-pub struct RoleSettings {
-    /// Only a prefill worker computes prompts for peers.
-    pub role: Role,
-    /// The control port that it takes if it is free and no flag names another. 0 is any.
-    pub control_port: u16,
-}
 
 /// Serves until SIGINT, or until it has drained after SIGTERM. It makes its own runtime. Once it can serve, it prints `listening on URL`.
 ///
@@ -44,18 +36,18 @@ pub fn run(flags: WorkerFlags, role: RoleSettings) -> ExitCode {
         .enable_all()
         .build()
         .expect("a runtime can be started");
-    let result = runtime.block_on(take_part(flags, role));
+    let result = runtime.block_on(run_rank(flags, role));
     runtime.shutdown_background();
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            process::say_last(&format!("error: {error:#}\n"));
+            process::write_last_log(&format!("error: {error:#}\n"));
             ExitCode::FAILURE
         }
     }
 }
 
-async fn take_part(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
+async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> {
     let (ranks, spawn_args) =
         (flags.ranks.config()?, RankSpawnArgs::receive().context("cannot hear which rank this is")?);
     let rank = spawn_args.as_ref().map_or(ranks.first_rank(), |spawn_args| spawn_args.rank);
@@ -95,7 +87,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     SecretFlags::check_host(&secret, flags.host)?;
     let mut options = flags.edge.options(flags.host)?;
     flags.events.check(&options.keys)?;
-    let secret = SecretFlags::behind(&options.keys, secret);
+    let secret = SecretFlags::for_keys(&options.keys, secret);
     options.link_token = secret.link_token();
     let address = std::net::SocketAddr::new(flags.host, flags.port);
     let listener = TcpListener::bind(address).await;
@@ -112,37 +104,48 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     drop(checkpoint);
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
-    let (lineage, post) = (baton_server::lineage(engine.format().fields()), Post::new(role.role).into());
+    let (lineage, role_state) = (baton_server::lineage(engine.format().fields()), RoleState::new(role.role).into());
     let grammars = Arc::new(Grammars::new(Arc::clone(&card), baton_engine::own_program));
     let budget = options.budget.clone();
     let throughput = Mutex::default();
-    let worker =
-        Arc::new(Worker { engine, publisher, verifier, card, grammars, budget, lineage, post, url, peers, throughput });
+    let worker = Arc::new(WorkerService {
+        engine,
+        publisher,
+        verifier,
+        card,
+        grammars,
+        budget,
+        lineage,
+        role_state,
+        url,
+        peers,
+        throughput,
+    });
     let status = worker.own_status().await;
-    options.launch = launch(&flags, &config, &worker.engine, status.page_tokens());
+    options.launch = launch_info(&flags, &config, &worker.engine, status.page_tokens());
     let pages = status.pages.total;
     let (name, device, seconds) = (&worker.card.name, &worker.engine.ranks()[0].device, began.elapsed().as_secs_f32());
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");
 
     // Until here a signal ends the process by itself, which is all that a worker with no requests needs.
-    let ending = Ending::catch(flags.edge.drain_timeout)?;
+    let shutdown = Shutdown::catch(flags.edge.drain_timeout)?;
     let drained = async {
-        ending.begun().await;
+        shutdown.begun().await;
         worker.drain().await;
         worker.publisher.end_feeds();
     };
-    // Nobody need be reading.
+    // A closed stdout is not an error.
     let _ = writeln!(std::io::stdout(), "listening on {}", worker.url);
     tokio::select! {
         () = baton_server::serve(listener, worker.clone(), options, drained) => {}
-        () = ending.overdue() => {}
+        () = shutdown.deadline_passed() => {}
     }
     worker.engine.say_goodbye().await;
     Ok(())
 }
 
-/// Under SGLang's names. It has no key and no address of a store.
-fn launch(flags: &WorkerFlags, config: &EngineConfig, engine: &Engine, page_tokens: usize) -> Map<String, Value> {
+/// The launch settings for `/server_info`, under SGLang's names. They hold no key and no store's address.
+fn launch_info(flags: &WorkerFlags, config: &EngineConfig, engine: &Engine, page_tokens: usize) -> Map<String, Value> {
     let facts = [
         ("model_path", json!(flags.model.model_path)),
         ("tp_size", json!(config.ranks.tp)),

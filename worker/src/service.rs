@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use baton_budget::{Budget, Pool};
+use baton_budget::{Budget, MemoryPool};
 use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
 use baton_request::{
@@ -15,7 +15,7 @@ use baton_server::{
 };
 use futures_util::{StreamExt, stream};
 
-use crate::post::Post;
+use crate::role::RoleState;
 use crate::throughput::Throughput;
 use crate::verify::Verifier;
 
@@ -24,7 +24,7 @@ const FLUSH_TRIES: u32 = 50;
 /// How often a flush or a drain looks whether the work has ended.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-pub(crate) struct Worker {
+pub(crate) struct WorkerService {
     pub engine: Engine,
     pub publisher: Publisher,
     pub verifier: Verifier,
@@ -32,32 +32,37 @@ pub(crate) struct Worker {
     pub grammars: Arc<Grammars>,
     pub budget: Budget,
     pub lineage: Lineage,
-    pub post: Mutex<Post>,
+    pub role_state: Mutex<RoleState>,
     pub url: String,
     pub peers: AllowedPeers,
     pub throughput: Mutex<Throughput>,
 }
 
-impl Worker {
-    fn post(&self) -> Post {
-        *self.post.lock().unwrap()
+impl WorkerService {
+    fn role_state(&self) -> RoleState {
+        *self.role_state.lock().unwrap()
     }
 
-    /// Gives the post before and after. The engine hears of changes in the order in which they were made.
-    fn change_post(&self, change: impl FnOnce(&mut Post)) -> (Post, Post) {
-        let mut post = self.post.lock().unwrap();
-        let old = *post;
-        change(&mut post);
-        self.engine.set_intake(post.intake());
-        if (post.role, post.is_draining()) != (old.role, old.is_draining()) {
-            tracing::info!("now {} as a {} worker", if post.is_draining() { "draining" } else { "serving" }, post.role);
+    /// Applies `change`, and returns the state before and after. The lock is held while the engine is told, so the
+    /// engine sees changes in order.
+    fn change_role_state(&self, change: impl FnOnce(&mut RoleState)) -> (RoleState, RoleState) {
+        let mut role_state = self.role_state.lock().unwrap();
+        let old = *role_state;
+        change(&mut role_state);
+        self.engine.set_intake(role_state.intake());
+        if (role_state.role, role_state.is_draining()) != (old.role, old.is_draining()) {
+            tracing::info!(
+                "now {} as a {} worker",
+                if role_state.is_draining() { "draining" } else { "serving" },
+                role_state.role
+            );
         }
-        (old, *post)
+        (old, *role_state)
     }
 
     pub async fn own_status(&self) -> WorkerStatus {
         let (stats, health) = self.engine.stats().await;
-        let (error, post) = (health.err().as_ref().map(Failure::to_string), self.post());
+        let (error, role_state) = (health.err().as_ref().map(Failure::to_string), self.role_state());
         let [pages, window_pages, host_pages] = [stats.pages, stats.group_pages.of_windows(), stats.host_pages]
             .map(|pages| Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
         let Counters { computed_tokens, generated_tokens, host_tokens, storage_tokens, peer_tokens, .. } =
@@ -74,9 +79,9 @@ impl Worker {
         };
         WorkerStatus {
             url: self.url.clone(),
-            role: post.role,
-            switched: post.is_switched(),
-            draining: post.is_draining(),
+            role: role_state.role,
+            switched: role_state.is_switched(),
+            draining: role_state.is_draining(),
             pid: Some(std::process::id()),
             healthy: error.is_none(),
             error,
@@ -108,7 +113,7 @@ impl Worker {
 
     /// Takes no new work from now on, and returns once it has none.
     pub async fn drain(&self) {
-        self.change_post(Post::leave);
+        self.change_role_state(RoleState::shut_down);
         while !matches!(self.engine.stats().await, (stats, Ok(())) if stats.requests + stats.rooms == 0) {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
@@ -127,13 +132,13 @@ fn draining() -> Failure {
 }
 
 #[async_trait]
-impl Service for Worker {
+impl Service for WorkerService {
     fn card(&self) -> Option<Arc<ModelCard>> {
         Some(Arc::clone(&self.card))
     }
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
-        if self.post().is_draining() && request.admission != AdmissionClass::Sibling {
+        if self.role_state().is_draining() && request.admission != AdmissionClass::Sibling {
             return Err(draining());
         }
         if request.tokenizer.as_ref().is_some_and(|used| Some(used) != self.engine.format().fields().get("tokenizer")) {
@@ -145,14 +150,14 @@ impl Service for Worker {
         }
         let id = request.id.clone();
         let (share, mut guide) = (self.budget.share(request.client), None);
-        let (wanted, wanting) = tokio::sync::oneshot::channel();
+        let (cancelled, cancel_on_drop) = tokio::sync::oneshot::channel();
         if let Some(grammar) = &request.grammar {
             self.engine.check(request.clone()).await?;
-            guide = Some(self.grammars.guide(grammar, &request, share.clone(), wanted).await?);
+            guide = Some(self.grammars.guide(grammar, &request, share.clone(), cancelled).await?);
         }
-        let mut answer = self.engine.submit(request, placement.prefill, guide, share.hold(Pool::Replies)).await?;
+        let mut answer = self.engine.submit(request, placement.prefill, guide, share.hold(MemoryPool::Replies)).await?;
         let events = stream::poll_fn(move |context| answer.poll_next(context)).map(move |mut event| {
-            let _ = &wanting;
+            let _ = &cancel_on_drop;
             if let Event::Started(started) = &mut event {
                 started.lineage = lineage;
                 log_start(&id, started);
@@ -164,19 +169,19 @@ impl Service for Worker {
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         let cached_tokens = Some(self.engine.probe(prompt, namespace).await?.into());
-        Ok(vec![WorkerProbe { url: self.url.clone(), role: self.post().role, cached_tokens, error: None }])
+        Ok(vec![WorkerProbe { url: self.url.clone(), role: self.role_state().role, cached_tokens, error: None }])
     }
 
     async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
-        let verdict = self.verifier.verify(&self.engine, scope).await?;
-        Ok(vec![WorkerVerdict { url: self.url.clone(), role: self.post().role, ..verdict }])
+        let report = self.verifier.verify(&self.engine, scope).await?;
+        Ok(vec![WorkerVerdict { url: self.url.clone(), role: self.role_state().role, ..report }])
     }
 
     async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
         if worker.is_some_and(|url| url.trim_end_matches('/') != self.url) {
             return Err(Failure::invalid("worker", "this is a worker, and only a router can reach another"));
         }
-        let (old, new) = self.change_post(|post| post.apply(operation));
+        let (old, new) = self.change_role_state(|role_state| role_state.apply(operation));
         Ok(vec![Operated {
             url: self.url.clone(),
             old_role: old.role,
@@ -194,7 +199,7 @@ impl Service for Worker {
     }
 
     fn bootstrap_role(&self) -> Option<Role> {
-        Some(self.post().role)
+        Some(self.role_state().role)
     }
 
     async fn status(&self) -> ClusterStatus {
@@ -202,7 +207,7 @@ impl Service for Worker {
     }
 
     async fn health(&self) -> Result<(), Failure> {
-        if self.post().is_draining() { Err(draining()) } else { self.engine.stats().await.1 }
+        if self.role_state().is_draining() { Err(draining()) } else { self.engine.stats().await.1 }
     }
 
     async fn flush_cache(&self) -> Result<(), Failure> {

@@ -4,31 +4,31 @@ use anyhow::bail;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
 #[derive(Clone, Copy, Debug)]
-enum Verdict {
-    /// Baton always does what it asks.
-    Holds,
+enum Support {
+    /// Baton always does what the flag asks for.
+    AlwaysOn,
     /// Leaving it out changes no answer, for this reason.
     Ignored(&'static str),
     /// Ignoring it would change answers or falsify a measurement, for this reason.
     Refused(&'static str),
 }
-use Verdict::{Holds, Ignored, Refused};
+use Support::{AlwaysOn, Ignored, Refused};
 
-/// Flags that share a verdict. A name that ends in `=` takes a value, and one that ends in `=...` takes several.
-struct Group {
+/// Flags with the same support. A name that ends in `=` takes a value, and one that ends in `=...` takes several.
+struct FlagGroup {
     names: &'static str,
-    /// Values that describe what Baton does.
-    holds: &'static [&'static str],
-    verdict: Verdict,
+    /// Values that ask for what Baton does anyway, and so get no warning.
+    harmless_values: &'static [&'static str],
+    support: Support,
 }
 
-const fn group(names: &'static str, holds: &'static [&'static str], verdict: Verdict) -> Group {
-    Group { names, holds, verdict }
+const fn group(names: &'static str, harmless_values: &'static [&'static str], support: Support) -> FlagGroup {
+    FlagGroup { names, harmless_values, support }
 }
 
-const GROUPS: &[Group] = &[
-    group("enable-cache-report enable-mixed-chunk enable-fp32-lm-head enable-pd-role-switch", &[], Holds),
-    group("disable-custom-all-reduce skip-server-warmup disaggregation-decode-enable-radix-cache", &[], Holds),
+const GROUPS: &[FlagGroup] = &[
+    group("enable-cache-report enable-mixed-chunk enable-fp32-lm-head enable-pd-role-switch", &[], AlwaysOn),
+    group("disable-custom-all-reduce skip-server-warmup disaggregation-decode-enable-radix-cache", &[], AlwaysOn),
     group("trust-remote-code", &[], Ignored("no code from a checkpoint is ever run")),
     group("dtype=", &["auto", "bfloat16"], Ignored("weights are read in the type that the checkpoint has")),
     group("load-format=", &["auto", "safetensors"], Refused("weights are read from safetensors files")),
@@ -85,8 +85,8 @@ const GROUPS: &[Group] = &[
     ),
 ];
 
-/// Each flag's name, what follows it in [`Group::names`], and its group.
-fn flags() -> impl Iterator<Item = (&'static str, &'static str, &'static Group)> {
+/// Each flag's name, what follows it in [`FlagGroup::names`], and its group.
+fn flags() -> impl Iterator<Item = (&'static str, &'static str, &'static FlagGroup)> {
     GROUPS.iter().flat_map(|group| {
         group.names.split_whitespace().map(move |word| {
             let (name, values) = word.split_at(word.find('=').unwrap_or(word.len()));
@@ -97,12 +97,12 @@ fn flags() -> impl Iterator<Item = (&'static str, &'static str, &'static Group)>
 
 /// Those that were given.
 #[derive(Clone, Debug)]
-pub struct SglangFlags(Vec<(&'static str, Verdict)>);
+pub struct SglangFlags(Vec<(&'static str, Support)>);
 
 impl SglangFlags {
-    /// Fails if any is refused.
+    /// Fails if any of the given flags is refused.
     pub fn check(&self) -> anyhow::Result<()> {
-        let refusals = self.0.iter().filter_map(|(name, verdict)| match verdict {
+        let refusals = self.0.iter().filter_map(|(name, support)| match support {
             Refused(why) => Some(format!("--{name} is not supported: {why}")),
             _ => None,
         });
@@ -113,8 +113,8 @@ impl SglangFlags {
     }
 
     pub(crate) fn warn(&self) {
-        for (name, verdict) in &self.0 {
-            if let Ignored(why) = verdict {
+        for (name, support) in &self.0 {
+            if let Ignored(why) = support {
                 tracing::warn!("--{name} has no effect: {why}");
             }
         }
@@ -125,9 +125,11 @@ impl clap::FromArgMatches for SglangFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = flags().filter(|&(name, values, group)| match values {
             "" => matches.get_flag(name),
-            _ => matches.get_many::<String>(name).is_some_and(|mut all| all.any(|it| !group.holds.contains(&&**it))),
+            _ => matches
+                .get_many::<String>(name)
+                .is_some_and(|mut all| all.any(|it| !group.harmless_values.contains(&&**it))),
         });
-        Ok(Self(given.map(|(name, _, group)| (name, group.verdict)).collect()))
+        Ok(Self(given.map(|(name, _, group)| (name, group.support)).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

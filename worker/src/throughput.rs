@@ -1,12 +1,12 @@
-//! A worker's recent rate of output, for those who cannot take the rate of a counter.
+//! A worker's recent output tokens a second, for clients that cannot take the rate of a counter themselves.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 const WINDOW: Duration = Duration::from_secs(5);
-const LEAST_GAP: Duration = Duration::from_millis(500);
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Readings of a total, oldest first.
+/// Readings of the token count, oldest first.
 #[derive(Default)]
 pub(crate) struct Throughput(VecDeque<(Instant, u64)>);
 
@@ -16,11 +16,11 @@ impl Throughput {
         while self.0.get(1).is_some_and(|&(at, _)| now - at >= WINDOW) {
             self.0.pop_front();
         }
-        if self.0.back().is_none_or(|&(at, _)| now - at >= LEAST_GAP) {
+        if self.0.back().is_none_or(|&(at, _)| now - at >= MIN_INTERVAL) {
             self.0.push_back((now, total));
         }
         let (since, before) = self.0[0];
-        total.saturating_sub(before) as f64 / (now - since).max(LEAST_GAP).as_secs_f64()
+        total.saturating_sub(before) as f64 / (now - since).max(MIN_INTERVAL).as_secs_f64()
     }
 }
 

@@ -19,23 +19,23 @@ impl Verifier {
 
     pub async fn verify(&self, engine: &Engine, scope: Scope) -> Result<WorkerVerdict, Failure> {
         // One name can mean different stores on different hosts.
-        let host = crate::process::host_name().unwrap_or_else(|| "this host".into());
+        let host = baton_daemon::host_name().unwrap_or_else(|| "this host".into());
         let store = self.store.as_ref().map(|store| format!("{store} from {host}"));
-        let mut verdict = WorkerVerdict { store, ..WorkerVerdict::default() };
+        let mut report = WorkerVerdict { store, ..WorkerVerdict::default() };
         if scope.memory {
             let found = engine.verify().await?;
-            ([verdict.device_pages, verdict.host_pages], verdict.faults) = (found.checked, found.faults);
+            ([report.device_pages, report.host_pages], report.faults) = (found.checked, found.faults);
         }
-        let Some(store) = self.store.as_ref().filter(|_| scope.storage) else { return Ok(verdict) };
+        let Some(store) = self.store.as_ref().filter(|_| scope.storage) else { return Ok(report) };
         let _turn = self.scrubbing.lock().await;
         match baton_storage::scrub(store).await {
             Ok(Scrubbed { sound, damaged, passed_over }) => {
-                verdict.storage_objects = Some(sound + damaged);
-                verdict.storage_passed_over = passed_over;
-                verdict.faults.extend((damaged > 0).then(|| format!("damaged objects removed from L3: {damaged}")));
+                report.storage_objects = Some(sound + damaged);
+                report.storage_passed_over = passed_over;
+                report.faults.extend((damaged > 0).then(|| format!("damaged objects removed from L3: {damaged}")));
             }
-            Err(error) => verdict.faults.push(format!("L3 was not checked: {error}")),
+            Err(error) => report.faults.push(format!("L3 was not checked: {error}")),
         }
-        Ok(verdict)
+        Ok(report)
     }
 }

@@ -29,7 +29,7 @@ pub struct Args {
     #[command(flatten)]
     target: Target,
     /// The time between updates
-    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = baton_worker::parse_seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = baton_daemon::parse_seconds)]
     interval: Duration,
     /// Watch for one interval, print that as plain text and exit, as it does when stdout is not a terminal
     #[arg(long)]

@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use anyhow::bail;
 use baton_checkpoint::Checkpoint;
+use baton_daemon::Shutdown;
 use baton_router::{Router, RouterConfig, Url};
 use baton_server::{Role, Service};
 use baton_transfer::ClusterSecret;
-use baton_worker::{Ending, WorkerFlags};
+use baton_worker::WorkerFlags;
 use clap::{ArgMatches, value_parser};
 use futures_util::future::{join_all, try_join_all};
 
@@ -94,7 +95,7 @@ fn serve(args: &Args, matches: &ArgMatches, plans: Vec<Plan>) -> anyhow::Result<
     let config = args.router.config(secret.link_token.clone(), options.keys.clone());
     args.worker.log.install("router");
     listen::block_on(async {
-        let ending = Ending::catch(args.worker.edge.drain_timeout)?;
+        let shutdown = Shutdown::catch(args.worker.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.worker.host, args.worker.port).await?;
         let gate = Arc::new(Gate::default());
         let mut workers = Vec::new();
@@ -107,7 +108,7 @@ fn serve(args: &Args, matches: &ArgMatches, plans: Vec<Plan>) -> anyhow::Result<
         let result = tokio::select! {
             biased;
             () = stdin_closed(), if matches.get_flag("exit_with_stdin") => Ok(()),
-            () = listen::serve(listener, gate.clone(), options, &ending) => Ok(()),
+            () = listen::serve(listener, gate.clone(), options, &shutdown) => Ok(()),
             result = cluster => result,
         };
         gate.expect_end();

@@ -7,9 +7,10 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use baton_daemon::SecretFlags;
 use baton_router::Url;
 use baton_server::Role;
-use baton_worker::{SecretFlags, die_with_parent, own_program};
+use baton_worker::{die_with_parent, own_program};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, Command};
 use tokio::task::JoinHandle;

@@ -1,6 +1,6 @@
-//! SGLang's two sockets: PUB for the stream, and ROUTER for replays. Each peer has a task and a place in the [`Log`].
+//! SGLang's two sockets: PUB for the stream, and ROUTER for replays. Each peer has a task and a place in the [`ReplayBuffer`].
 
-mod log;
+mod replay_buffer;
 mod socket;
 mod wire;
 
@@ -13,22 +13,23 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub(crate) use self::log::Log;
+pub(crate) use self::replay_buffer::ReplayBuffer;
 pub use self::socket::BindError;
 use self::socket::Listener;
 use self::wire::{Connection, Stream};
 use crate::EventsConfig;
 use crate::config::Endpoint;
 
-/// On each socket. More are turned away.
+/// The most peers on each socket. More are turned away.
 const MAX_PEERS: usize = 256;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-/// After a failure to connect or to accept.
+/// The pause after a failure to connect or to accept.
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Serves `log` until the tasks are dropped.
-pub(crate) async fn open(config: &EventsConfig, log: &Arc<Log>) -> Result<JoinSet<()>, BindError> {
-    let socket = |kind, window| Socket { kind, window, topic: config.topic.as_str().into(), log: Arc::clone(log) };
+/// Serves `buffer` until the tasks are dropped.
+pub(crate) async fn open(config: &EventsConfig, buffer: &Arc<ReplayBuffer>) -> Result<JoinSet<()>, BindError> {
+    let socket =
+        |kind, window| Socket { kind, window, topic: config.topic.as_str().into(), buffer: Arc::clone(buffer) };
     let (publisher, mut tasks) = (socket(Kind::Pub, config.hwm), JoinSet::new());
     if config.bind {
         tasks.spawn(publisher.listen(Listener::bind(&config.endpoint, "publishing").await?));
@@ -54,7 +55,7 @@ struct Socket {
     /// How many of the latest batches a peer can be sent.
     window: usize,
     topic: Arc<str>,
-    log: Arc<Log>,
+    buffer: Arc<ReplayBuffer>,
 }
 
 impl Socket {
@@ -84,7 +85,7 @@ impl Socket {
     async fn serve(self, stream: Box<dyn Stream>) {
         let greet = |socket_type| timeout(GREETING_TIMEOUT, Connection::open(stream, socket_type));
         // Taken before the greeting, so that a subscriber that has seen the greeting misses no later batch.
-        let next = self.log.end();
+        let next = self.buffer.end();
         let session = async {
             match self.kind {
                 Kind::Pub => self.publish(greet("PUB").await??, next).await,
@@ -106,8 +107,8 @@ impl Socket {
                     [0, prefix @ ..] if topic.starts_with(prefix) => _ = subscriptions.remove(&prefix.len()),
                     _ => {}
                 },
-                () = self.log.reaches(next), if !subscriptions.is_empty() => {
-                    let (sequence, batch) = self.log.first(next, self.window).expect("the latest batch is kept");
+                () = self.buffer.reaches(next), if !subscriptions.is_empty() => {
+                    let (sequence, batch) = self.buffer.first(next, self.window).expect("the latest batch is kept");
                     next = sequence + 1;
                     peer.send(&[topic, &sequence.to_be_bytes(), &batch]).await?;
                 }
@@ -120,8 +121,8 @@ impl Socket {
             let request = peer.receive().await?;
             let [_delimiter, start] = &request[..] else { continue };
             let Ok(mut next) = start[..].try_into().map(u64::from_be_bytes) else { continue };
-            let end = self.log.end();
-            while let Some((sequence, batch)) = self.log.first(next, self.window).filter(|(at, _)| *at < end) {
+            let end = self.buffer.end();
+            while let Some((sequence, batch)) = self.buffer.first(next, self.window).filter(|(at, _)| *at < end) {
                 next = sequence + 1;
                 peer.send(&[b"", self.topic.as_bytes(), &sequence.to_be_bytes(), &batch]).await?;
             }
@@ -148,11 +149,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_stalled_subscriber_skips_to_its_high_water_mark_and_delays_no_other() {
-        let log = Arc::new(Log::new(&EventsConfig::default()));
-        let socket = Socket { kind: Kind::Pub, window: 4, topic: "kv-1".into(), log: Arc::clone(&log) };
+        let buffer = Arc::new(ReplayBuffer::new(&EventsConfig::default()));
+        let socket = Socket { kind: Kind::Pub, window: 4, topic: "kv-1".into(), buffer: Arc::clone(&buffer) };
         let (mut stalled, mut quick) = (subscriber(&socket).await, subscriber(&socket).await);
         for sequence in 0..100 {
-            log.push(vec![0; 1000].into());
+            buffer.push(vec![0; 1000].into());
             assert_eq!(next_sequence(&mut quick).await, sequence);
         }
         let mut seen = vec![next_sequence(&mut stalled).await];

@@ -25,7 +25,7 @@ pub(super) enum Listener {
 }
 
 impl Listener {
-    /// Logs the address, whose port the system may have chosen, as the one for `purpose`.
+    /// Listens at `endpoint`, and logs the address with its `purpose`. The system may have chosen the port.
     pub async fn bind(endpoint: &Endpoint, purpose: &str) -> Result<Self, BindError> {
         let bound = Self::try_bind(endpoint).await;
         let (listener, bound) = bound.map_err(|source| BindError { endpoint: endpoint.to_string(), source })?;

@@ -22,7 +22,7 @@ pub(super) struct Connection {
     stream: Box<dyn Stream>,
     incoming: BytesMut,
     outgoing: BytesMut,
-    /// Of the message that is arriving.
+    /// The frames so far of the message that is arriving.
     frames: Vec<Bytes>,
 }
 

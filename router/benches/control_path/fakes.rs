@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use baton_request::{Event, Failure, Finish, ModelCard, Request, Scored, Started};
+use baton_request::{CacheUpdate, Event, Failure, Finish, ModelCard, Request, Scored, Started};
 use baton_router::Url;
 use baton_server::{
-    CacheFeed, CacheUpdate, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus,
-    async_trait,
+    CacheFeed, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus, async_trait,
 };
 use futures_util::{StreamExt, stream};
 use tokio::net::TcpListener;

@@ -48,7 +48,7 @@ async fn a_stream_goes_on_from_its_last_token_on_another_worker() {
     let router = ready(config(&[], &[&a, &b])).await;
     assert_eq!(answer(&router, request(0, 9)).await, [token(7), token(8), token(9), end]);
     let resumed = b.state().requests.remove(0);
-    assert_eq!((resumed.output(), resumed.prompt.len(), resumed.admission), (&[7, 8][..], 9, AdmissionClass::Stranded));
+    assert_eq!((resumed.output(), resumed.prompt.len(), resumed.admission), (&[7, 8][..], 9, AdmissionClass::Failover));
     assert_eq!(loads(&router).await, [0, 0]);
 }
 
@@ -170,6 +170,6 @@ async fn a_stream_does_not_leave_a_draining_worker_for_a_queue_or_a_smaller_pool
     a.state().status.draining = true;
     until(async || full.state().seen.len() == 2).await;
     assert_eq!(loads(&router).await[0], 1);
-    assert_eq!(full.state().requests[0].admission, AdmissionClass::Spare);
+    assert_eq!(full.state().requests[0].admission, AdmissionClass::Migration);
     assert!(queued.state().seen.is_empty() && small.state().seen.is_empty());
 }

@@ -6,11 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_hicache::{EventChain, EventForm, EventId};
-use baton_request::{Event, Failure, ModelCard, PeerHint, Request};
+use baton_request::{CacheUpdate, Event, Failure, ModelCard, PeerHint, Request};
 use baton_router::{Router, RouterConfig, Url};
 use baton_server::{
-    CacheFeed, CacheUpdate, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus,
-    async_trait,
+    CacheFeed, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus, async_trait,
 };
 use futures_util::{StreamExt, stream};
 use tokio::net::TcpListener;

@@ -49,7 +49,7 @@ impl Client {
         self.listen(cluster, lost);
         let Some(old) = self.node.take() else { return false };
         let old_id = self.id;
-        self.request.admission = AdmissionClass::Stranded;
+        self.request.admission = AdmissionClass::Failover;
         match self.request.finish() {
             Some(finish) => self.heard.push(Output::Finished(finish)),
             None => (self.id, self.node, self.read) = (cluster.submit(node, &self.request, prefill), Some(node), 0),

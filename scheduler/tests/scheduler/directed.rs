@@ -179,7 +179,7 @@ fn samples_count_against_the_queue_before_they_come_and_a_stranded_request_goes_
     let mut cluster = Cluster::new([Config { max_running: 1, max_queued: 3, ..config(1, 4, 32) }]);
     let with = |admission| Request { admission, ..request(0, 5, 2) };
     let takes = |cluster: &Cluster| {
-        [AdmissionClass::default(), AdmissionClass::Spare, AdmissionClass::Sibling]
+        [AdmissionClass::default(), AdmissionClass::Migration, AdmissionClass::Sibling]
             .map(|it| cluster.nodes[0].scheduler.check(&with(it)).is_ok())
     };
     assert_eq!(takes(&cluster), [true; 3]);
@@ -187,7 +187,7 @@ fn samples_count_against_the_queue_before_they_come_and_a_stranded_request_goes_
     assert_eq!(takes(&cluster), [true, false, true]);
     let queued = cluster.submit(0, &with(AdmissionClass::First { others: 2 }), None);
     assert_eq!(takes(&cluster), [false, false, true]);
-    let stranded = cluster.submit(0, &with(AdmissionClass::Stranded), None);
+    let stranded = cluster.submit(0, &with(AdmissionClass::Failover), None);
     while cluster.outputs[&stranded].is_empty() {
         cluster.advance(*cluster.lanes().last().unwrap(), false);
     }

@@ -6,7 +6,7 @@ use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
-use baton_budget::{Pool, Share, job};
+use baton_budget::{MemoryPool, Share, job};
 use baton_request::{Failure, TokenId};
 use serde::Serialize;
 
@@ -101,7 +101,7 @@ async fn answer<T: Serialize + Send + 'static>(
     let body = body::read(body, share).await?;
     let model = edge.model.get(&*edge.service).await?;
     let (reply, bytes) = compute(share, body.len(), move || work(&mut Fields::of_body(&body)?, &model)).await??;
-    let memory = share.hold(Pool::Replies);
+    let memory = share.hold(MemoryPool::Replies);
     memory.grow(bytes)?;
     Ok(output::respond(share, 2 * bytes, move |out| {
         let _memory = memory;

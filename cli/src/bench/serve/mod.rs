@@ -61,7 +61,7 @@ pub struct Args {
     #[arg(long, requires_all = ["max_ttft", "max_tpot"], conflicts_with_all = ["concurrency", "speedup"])]
     goodput: bool,
     /// Send more than --requests where a run of the search would be shorter than this. A trace is not made longer
-    #[arg(long, value_name = "SECONDS", default_value = "10", requires = "goodput", value_parser = baton_worker::parse_seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "10", requires = "goodput", value_parser = baton_daemon::parse_seconds)]
     min_duration: Duration,
     /// How often the search halves the range between a rate that passed and one that did not
     #[arg(long, value_name = "N", default_value_t = 4, requires = "goodput", value_parser = clap::value_parser!(u8).range(..=16))]

@@ -20,7 +20,7 @@ pub struct Flags {
     #[arg(long, value_name = "JSON", default_value = "{}", hide_default_value = true, value_parser = parse_fields)]
     extra_body: Map<String, Value>,
     /// A request that takes longer has failed
-    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = baton_worker::parse_seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = baton_daemon::parse_seconds)]
     timeout: Duration,
 }
 

@@ -25,7 +25,7 @@ pub struct Limits {
 }
 
 fn parse_limit(text: &str) -> Result<f64, String> {
-    baton_worker::parse_seconds(text).map(|limit| limit.as_secs_f64())
+    baton_daemon::parse_seconds(text).map(|limit| limit.as_secs_f64())
 }
 
 impl Limits {

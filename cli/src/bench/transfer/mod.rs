@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use baton_daemon::SecretFlags;
 use baton_hicache::Layout;
 use baton_kernels::LAYER_BLOCKS;
 use baton_transfer::ClusterSecret;
 use baton_transfer::protocol::{Holder, TransportKind};
-use baton_worker::SecretFlags;
 
 use self::report::{GpuLimits, Row};
 use self::side::{Role, Side};

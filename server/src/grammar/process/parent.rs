@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 use std::time::Duration;
 
-use baton_budget::{Hold, Lane, Pool, Share};
+use baton_budget::{Hold, Lane, MemoryPool, Share};
 use baton_request::{Failure, ModelCard};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
@@ -74,7 +74,7 @@ impl Process {
     fn pair(share: Share, first_lane: Lane) -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let (socket, memory) = (UnixStream::from_std(ours)?, share.hold(Pool::Grammars));
+        let (socket, memory) = (UnixStream::from_std(ours)?, share.hold(MemoryPool::Grammars));
         Ok((Self { socket, share, first_lane, memory, used: Duration::ZERO, jobs: 0 }, theirs.into()))
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use baton_server::{TenantError, Tenants};
 
 const MAX_BYTES: usize = 4 << 20;
-/// What column titles and placeholders are made of.
+/// The words that column titles and placeholders are made of.
 const TITLE_WORDS: &str = "access account api auth authorization bearer change client customer display example here id key \
                            me name org organization password placeholder replace s secret string team tenant token \
                            user value x your";
@@ -22,7 +22,7 @@ fn from_file(path: &Path) -> anyhow::Result<Tenants> {
     parse(&bytes)
 }
 
-/// No error quotes the file: any word of it may be a key.
+/// Reads a tenants file. No error quotes it, because any word of it may be a key.
 fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
     ensure!(bytes.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
     // Names and keys are ASCII, so a comment may be in any encoding.

@@ -9,8 +9,8 @@ use anyhow::{Context, ensure};
 use baton_budget::{Budget, Limits};
 use baton_server::{AllowedHost, AllowedOrigin, ApiKey, ClientLimits, Keys, Options, Origins};
 
-use crate::flags::count;
-use crate::{parse_seconds, tenants};
+use crate::host::{host_name, raise_descriptor_limit};
+use crate::{count, parse_seconds, tenants};
 
 /// Descriptors that are left for files, peers and stores.
 const SPARE_DESCRIPTORS: u64 = 256;
@@ -23,7 +23,7 @@ pub struct EdgeFlags {
     api_key: Option<String>,
     /// File of `TENANT KEY` lines. Requests then need one of its API keys, and tenants never share cached pages
     #[arg(long, value_name = "FILE")]
-    pub(crate) tenants: Option<PathBuf>,
+    pub tenants: Option<PathBuf>,
     /// The only key that may flush, verify, drain or switch a role. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_ADMIN_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     admin_api_key: Option<String>,
@@ -53,8 +53,8 @@ pub struct EdgeFlags {
 }
 
 impl EdgeFlags {
-    /// Reads the files that they name, and raises the process's limit on descriptors as far as it may. `host` is
-    /// the address that the server binds.
+    /// The server's options. This reads the files that the flags name, and raises the limit on descriptors as far as it
+    /// may. `host` is the address that the server binds.
     pub fn options(&self, host: IpAddr) -> anyhow::Result<Options> {
         // A third each for idle clients, busy ones, and a router's connections to its workers.
         let room = (raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 3).max(SPARE_DESCRIPTORS) as usize;
@@ -66,7 +66,7 @@ impl EdgeFlags {
             origins: Origins {
                 pages: self.cors_allowed_origins.clone(),
                 hosts: self.allowed_hosts.clone(),
-                own_name: crate::process::host_name().unwrap_or_default(),
+                own_name: host_name().unwrap_or_default(),
             },
             limits,
             budget: Budget::new(Limits { reply_bytes: self.reply_buffer_size << 20, ..Limits::default() }),
@@ -95,16 +95,5 @@ impl EdgeFlags {
             admin: read("--admin-api-key", &self.admin_api_key)?,
             tenants,
         })
-    }
-}
-
-/// Gives the limit that then holds.
-fn raise_descriptor_limit() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls take a pointer to a local.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };
-        if libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0 { raised.rlim_cur } else { limit.rlim_cur }
     }
 }

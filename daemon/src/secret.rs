@@ -32,16 +32,16 @@ impl SecretFlags {
         Ok(())
     }
 
-    /// The secret of a process that has `keys`. Whoever has it can skip them, so it is never the empty one. If none was
-    /// `given`, it is one that all of this user's processes on this machine share.
-    pub fn behind(keys: &Keys, given: ClusterSecret) -> ClusterSecret {
+    /// The cluster secret for a process that has `keys`. A peer with the secret bypasses the keys, so with keys it must
+    /// not be empty. If none was `given`, all of this user's processes on this machine share a generated one.
+    pub fn for_keys(keys: &Keys, given: ClusterSecret) -> ClusterSecret {
         if keys.is_empty() || !given.is_empty() {
             return given;
         }
         let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
         let state =
             state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).context("there is no home folder");
-        state.and_then(|state| of_user(&state.join("baton"))).unwrap_or_else(|error| {
+        state.and_then(|state| user_secret(&state.join("baton"))).unwrap_or_else(|error| {
             tracing::warn!("no router or worker can join this process without --cluster-secret-file: {error:#}");
             ClusterSecret::new(&ClusterSecret::generate())
         })
@@ -62,8 +62,8 @@ impl SecretFlags {
     }
 }
 
-/// The secret in `folder`, which the first process to need it makes.
-fn of_user(folder: &Path) -> anyhow::Result<ClusterSecret> {
+/// The user's own secret in `folder`. The first process that needs it creates it.
+fn user_secret(folder: &Path) -> anyhow::Result<ClusterSecret> {
     let path = folder.join("cluster-secret");
     let load = || {
         if !path.exists() {
@@ -90,7 +90,7 @@ fn from_file(path: &Path) -> anyhow::Result<ClusterSecret> {
     parse(&bytes)
 }
 
-/// What an editor adds around the text is not part of it.
+/// Reads a secret. White space around it, which editors add, is not part of it.
 fn parse(bytes: &[u8]) -> anyhow::Result<ClusterSecret> {
     ensure!(bytes.len() <= MAX_BYTES, "it is longer than {MAX_BYTES} bytes");
     let text = baton_text::decode(bytes).context("it is not UTF-8 text")?;
@@ -125,12 +125,12 @@ mod tests {
         let state = tempfile::tempdir().unwrap();
         let folder = state.path().join("baton");
         let tokens = std::thread::scope(|scope| {
-            [(); 8].map(|()| scope.spawn(|| of_user(&folder).unwrap().link_token())).map(|it| it.join().unwrap())
+            [(); 8].map(|()| scope.spawn(|| user_secret(&folder).unwrap().link_token())).map(|it| it.join().unwrap())
         });
         assert!(tokens.iter().all(|token| *token == tokens[0]) && tokens[0] != ClusterSecret::default().link_token());
         let open = std::os::unix::fs::PermissionsExt::from_mode(0o644);
         fs::set_permissions(folder.join("cluster-secret"), open).unwrap();
-        assert!(format!("{:#}", of_user(&folder).unwrap_err()).contains("open to other users"));
+        assert!(format!("{:#}", user_secret(&folder).unwrap_err()).contains("open to other users"));
     }
 
     #[test]

@@ -1,75 +1,75 @@
-//! Which pages a worker holds and what they are called. It turns changes into news, with no I/O.
+//! Turns cache insertions and evictions into KV events, with no I/O. It tracks the event id of every cached page.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use baton_hicache::{Change, EventChain, EventForm, EventId, PageKey, Pages, Tier};
-use baton_server::CacheUpdate;
+use baton_request::CacheUpdate;
 
-use crate::payload::{Block, Payload};
+use crate::batch::{Block, EventBatch};
 
-pub(crate) struct Ledger {
-    pages: HashMap<PageKey, Page>,
-    /// The form of the ids in payloads. With none, no payload is wanted.
+pub(crate) struct PageTracker {
+    pages: HashMap<PageKey, TrackedPage>,
+    /// The form of the ids in ZMQ events, or `None` if ZMQ is off.
     form: Option<EventForm>,
-    /// Of the latest update.
+    /// The sequence number of the latest update.
     sequence: u64,
 }
 
-struct Page {
+struct TrackedPage {
     chain: EventChain,
-    /// Baton's router knows pages by the dynamo form, because it covers the whole namespace.
-    routed_id: u64,
-    /// Whether each [`Tier`] has it. One always does.
+    /// The id that Baton's router uses. It is in Dynamo's form, which covers the whole namespace.
+    router_id: u64,
+    /// Whether each [`Tier`] has the page. At least one does.
     tiers: [bool; 2],
     block: Option<Box<Block>>,
 }
 
-/// What some changes come to, without repeats.
+/// The net effect of a batch of changes.
 #[derive(Default)]
-struct News {
-    payload: Payload,
+struct PendingEvents {
+    zmq_batch: EventBatch,
     cleared: bool,
-    /// By routed id, whether a page that came or went is held in the end.
+    /// For each page that was stored or removed, by router id: whether it is held in the end.
     held: HashMap<u64, bool>,
 }
 
-impl Ledger {
+impl PageTracker {
     pub fn new(form: Option<EventForm>) -> Self {
         Self { pages: HashMap::new(), form, sequence: 0 }
     }
 
-    /// All that the updates so far add up to.
+    /// One update that lists every page that is held now.
     pub fn snapshot(&self) -> CacheUpdate {
-        let stored = self.pages.values().map(|page| page.routed_id).collect();
+        let stored = self.pages.values().map(|page| page.router_id).collect();
         CacheUpdate { sequence: self.sequence, cleared: true, stored, removed: Vec::new() }
     }
 
-    /// Gives the next update, if a router would see any difference, and the events for ZMQ.
-    pub fn record(&mut self, changes: impl IntoIterator<Item = Change>) -> (Option<CacheUpdate>, Payload) {
-        let mut news = News::default();
+    /// Applies `changes`. Returns the router's update, if there is any difference, and the events for ZMQ.
+    pub fn record(&mut self, changes: impl IntoIterator<Item = Change>) -> (Option<CacheUpdate>, EventBatch) {
+        let mut pending = PendingEvents::default();
         for change in changes {
             match change {
-                Change::Sealed(pages) => self.seal(&pages, &mut news),
-                Change::BackedUp(keys) => keys.iter().for_each(|key| self.set(key, Tier::Host, true, &mut news)),
-                Change::Evicted(tier, keys) => keys.iter().for_each(|key| self.set(key, tier, false, &mut news)),
+                Change::Sealed(pages) => self.seal(&pages, &mut pending),
+                Change::BackedUp(keys) => keys.iter().for_each(|key| self.set(key, Tier::Host, true, &mut pending)),
+                Change::Evicted(tier, keys) => keys.iter().for_each(|key| self.set(key, tier, false, &mut pending)),
                 Change::Flushed => {
                     self.pages.clear();
-                    news.held.clear();
-                    news.cleared = true;
-                    news.payload.clear_all();
+                    pending.held.clear();
+                    pending.cleared = true;
+                    pending.zmq_batch.clear_all();
                 }
             }
         }
-        let ids = |wanted| news.held.iter().filter(|(_, held)| **held == wanted).map(|(id, _)| *id).collect();
-        let update = (news.cleared || !news.held.is_empty()).then(|| {
+        let ids = |wanted| pending.held.iter().filter(|(_, held)| **held == wanted).map(|(id, _)| *id).collect();
+        let update = (pending.cleared || !pending.held.is_empty()).then(|| {
             self.sequence += 1;
-            CacheUpdate { sequence: self.sequence, cleared: news.cleared, stored: ids(true), removed: ids(false) }
+            CacheUpdate { sequence: self.sequence, cleared: pending.cleared, stored: ids(true), removed: ids(false) }
         });
-        (update, news.payload)
+        (update, pending.zmq_batch)
     }
 
-    fn seal(&mut self, pages: &Pages, news: &mut News) {
+    fn seal(&mut self, pages: &Pages, pending: &mut PendingEvents) {
         let Some(page_tokens) = pages.tokens.len().checked_div(pages.keys.len()) else { return };
         let mut parent = match pages.parent.map(|parent| self.pages.get(&parent)) {
             None => EventChain::new(&pages.namespace),
@@ -89,25 +89,25 @@ impl Ledger {
                     tokens: tokens.into(),
                     cache_salt: Arc::clone(&cache_salt),
                 });
-                let routed_id = id(EventForm::Dynamo).unsigned();
-                news.held.insert(routed_id, true);
-                Page { chain, routed_id, tiers: [false; 2], block: block.map(Box::new) }
+                let router_id = id(EventForm::Dynamo).unsigned();
+                pending.held.insert(router_id, true);
+                TrackedPage { chain, router_id, tiers: [false; 2], block: block.map(Box::new) }
             });
             parent = page.chain;
-            self.set(key, Tier::Device, true, news);
+            self.set(key, Tier::Device, true, pending);
         }
     }
 
-    fn set(&mut self, key: &PageKey, tier: Tier, held: bool, news: &mut News) {
+    fn set(&mut self, key: &PageKey, tier: Tier, held: bool, pending: &mut PendingEvents) {
         let Some(page) = self.pages.get_mut(key).filter(|page| page.tiers[tier as usize] != held) else { return };
         page.tiers[tier as usize] = held;
         match &page.block {
-            Some(block) if held => news.payload.store(tier, block),
-            Some(block) => news.payload.remove(tier, block),
+            Some(block) if held => pending.zmq_batch.store(tier, block),
+            Some(block) => pending.zmq_batch.remove(tier, block),
             None => {}
         }
         if page.tiers == [false; 2] {
-            news.held.insert(page.routed_id, false);
+            pending.held.insert(page.router_id, false);
             self.pages.remove(key);
         }
     }
@@ -139,7 +139,7 @@ pub(crate) mod tests {
         for (batch, (salt, form)) in batches.iter().zip(cases) {
             let namespace = Namespace { cache_salt: salt.into(), ..Namespace::default() };
             let whole = pages(&namespace, &[1, 2, 3, 4], 0);
-            let (_, payload) = Ledger::new(Some(form)).record([
+            let (_, zmq_batch) = PageTracker::new(Some(form)).record([
                 Change::Sealed(pages(&namespace, &[1, 2], 0)),
                 Change::Sealed(pages(&namespace, &[1, 2, 3, 4], 1)),
                 Change::Sealed(whole.clone()),
@@ -149,7 +149,7 @@ pub(crate) mod tests {
                 Change::Evicted(Tier::Device, whole.keys.clone()),
                 Change::Flushed,
             ]);
-            let hex: String = payload.encode(1_700_000_000.5).unwrap().iter().map(|b| format!("{b:02x}")).collect();
+            let hex: String = zmq_batch.encode(1_700_000_000.5).unwrap().iter().map(|b| format!("{b:02x}")).collect();
             assert_eq!(hex, batch["msgpack_hex"], "{}", batch["name"]);
         }
     }
@@ -159,18 +159,18 @@ pub(crate) mod tests {
         let namespace = Namespace { extra_key: "lora".into(), ..Namespace::default() };
         let page = pages(&namespace, &[1, 2], 0);
         let id = EventChain::new(&namespace).child(&[1, 2]).id(EventForm::Dynamo).unwrap().unsigned();
-        let mut ledger = Ledger::new(None);
-        let mut hear = |changes: &[Change]| {
-            ledger.record(changes.to_vec()).0.map(|update| (update.sequence, update.stored, update.removed))
+        let mut tracker = PageTracker::new(None);
+        let mut record = |changes: &[Change]| {
+            tracker.record(changes.to_vec()).0.map(|update| (update.sequence, update.stored, update.removed))
         };
         let (sealed, evicted) = (Change::Sealed(page.clone()), |tier| Change::Evicted(tier, page.keys.clone()));
 
-        assert_eq!(hear(std::slice::from_ref(&sealed)), Some((1, vec![id], vec![])));
-        assert_eq!(hear(&[Change::BackedUp(page.keys.clone()), evicted(Tier::Device)]), None);
-        assert_eq!(hear(&[sealed.clone(), evicted(Tier::Host)]), None);
-        assert_eq!(hear(&[evicted(Tier::Device), sealed.clone()]), Some((2, vec![id], vec![])));
-        assert_eq!(hear(&[evicted(Tier::Device)]), Some((3, vec![], vec![id])));
-        assert_eq!(hear(&[sealed, Change::Flushed]), Some((4, vec![], vec![])));
-        assert_eq!(ledger.snapshot().stored, [0; 0]);
+        assert_eq!(record(std::slice::from_ref(&sealed)), Some((1, vec![id], vec![])));
+        assert_eq!(record(&[Change::BackedUp(page.keys.clone()), evicted(Tier::Device)]), None);
+        assert_eq!(record(&[sealed.clone(), evicted(Tier::Host)]), None);
+        assert_eq!(record(&[evicted(Tier::Device), sealed.clone()]), Some((2, vec![id], vec![])));
+        assert_eq!(record(&[evicted(Tier::Device)]), Some((3, vec![], vec![id])));
+        assert_eq!(record(&[sealed, Change::Flushed]), Some((4, vec![], vec![])));
+        assert_eq!(tracker.snapshot().stored, [0; 0]);
     }
 }

@@ -36,11 +36,11 @@ pub(crate) struct Block {
     pub cache_salt: std::sync::Arc<str>,
 }
 
-/// Events in order, each merged into the one before it where it continues that one.
+/// SGLang's `KVEventBatch`. An event that continues the one before it is merged into that one.
 #[derive(Default)]
-pub(crate) struct Payload(Vec<Event>);
+pub(crate) struct EventBatch(Vec<Event>);
 
-impl Payload {
+impl EventBatch {
     pub fn store(&mut self, tier: Tier, block: &Block) {
         match self.0.last_mut() {
             Some(Event::BlockStored { block_hashes, token_ids, medium, .. })
@@ -79,7 +79,7 @@ impl Payload {
         self.0.push(Event::AllBlocksCleared);
     }
 
-    /// Nothing, if there is no event.
+    /// The batch as MessagePack, or `None` if it is empty.
     pub fn encode(&self, unix_seconds: f64) -> Option<Vec<u8>> {
         let data_parallel_rank = 0;
         let batch = (unix_seconds, &self.0, data_parallel_rank);

@@ -28,7 +28,8 @@ pub struct LogFlags {
 }
 
 impl LogFlags {
-    /// Logs to standard error as `name`: the processes of a local cluster share one terminal. It never waits.
+    /// Installs a logger that writes to standard error and never blocks. Each line has `name`, because the processes of
+    /// a local cluster share one terminal.
     pub fn install(&self, name: &str) {
         extern "C" fn drain() {
             stderr::drain();
@@ -43,27 +44,33 @@ impl LogFlags {
         let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Stderr);
         let (logger, name) = (logger.log_internal_errors(false), name.to_owned());
         if self.log_format == "json" {
-            logger.event_format(Named(name, format::format().json().flatten_event(true).with_target(false))).init();
+            logger
+                .event_format(JsonWithProcess(name, format::format().json().flatten_event(true).with_target(false)))
+                .init();
         } else {
-            logger.with_ansi(std::io::stderr().is_terminal()).with_timer(Prefix(name)).with_target(false).init();
+            logger
+                .with_ansi(std::io::stderr().is_terminal())
+                .with_timer(TimeAndProcess(name))
+                .with_target(false)
+                .init();
         }
     }
 }
 
-/// The time, then whose line it is.
-struct Prefix(String);
+/// The prefix of a text line: the time, then the process's name.
+struct TimeAndProcess(String);
 
-impl FormatTime for Prefix {
+impl FormatTime for TimeAndProcess {
     fn format_time(&self, writer: &mut Writer<'_>) -> fmt::Result {
         SystemTime.format_time(writer)?;
         write!(writer, " {}", self.0)
     }
 }
 
-/// An object that begins with whose it is.
-struct Named(String, Format<Json>);
+/// A JSON line whose first field is the process's name.
+struct JsonWithProcess(String, Format<Json>);
 
-impl<S, N> FormatEvent<S, N> for Named
+impl<S, N> FormatEvent<S, N> for JsonWithProcess
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,

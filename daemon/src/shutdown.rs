@@ -1,4 +1,4 @@
-//! The signals that end a router or a worker, and the time that they leave for work in progress.
+//! Graceful shutdown: the signals that end a router or a worker, and the time that they leave for work in progress.
 
 use std::io;
 use std::time::Duration;
@@ -7,46 +7,46 @@ use futures_util::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
-/// What any signal but SIGTERM leaves.
-const MOMENT: Duration = Duration::from_secs(1);
+/// The time that SIGINT and SIGHUP leave. SIGTERM leaves `--drain-timeout`.
+const SHORT_GRACE_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Phase {
     Serving,
-    Ending,
-    Overdue,
+    Draining,
+    DeadlinePassed,
 }
 
-/// How far the process is on its way out.
-pub struct Ending(watch::Receiver<Phase>);
+/// How far the process's shutdown has got.
+pub struct Shutdown(watch::Receiver<Phase>);
 
-impl Ending {
+impl Shutdown {
     /// Catches SIGTERM, SIGINT and SIGHUP from this call on, which must be inside a tokio runtime.
     pub fn catch(drain_timeout: Duration) -> io::Result<Self> {
         let mut signals = vec![(signal(SignalKind::terminate())?, drain_timeout)];
-        signals.push((signal(SignalKind::interrupt())?, MOMENT));
-        // Catching it would undo `nohup`.
+        signals.push((signal(SignalKind::interrupt())?, SHORT_GRACE_PERIOD));
+        // `nohup` ignores SIGHUP, and catching it would undo that.
         if !is_ignored(libc::SIGHUP) {
-            signals.push((signal(SignalKind::hangup())?, MOMENT));
+            signals.push((signal(SignalKind::hangup())?, SHORT_GRACE_PERIOD));
         }
         let (phase, receiver) = watch::channel(Phase::Serving);
         tokio::spawn(async move {
             let time = next(&mut signals).await;
-            phase.send_replace(Phase::Ending);
+            phase.send_replace(Phase::Draining);
             let _ = tokio::time::timeout(time, next(&mut signals)).await;
-            phase.send_replace(Phase::Overdue);
+            phase.send_replace(Phase::DeadlinePassed);
         });
         Ok(Self(receiver))
     }
 
     /// Completes at the first signal.
     pub async fn begun(&self) {
-        self.reached(Phase::Ending).await;
+        self.reached(Phase::Draining).await;
     }
 
     /// Completes when the time is up, or at a second signal.
-    pub async fn overdue(&self) {
-        self.reached(Phase::Overdue).await;
+    pub async fn deadline_passed(&self) {
+        self.reached(Phase::DeadlinePassed).await;
     }
 
     async fn reached(&self, wanted: Phase) {
@@ -54,7 +54,7 @@ impl Ending {
     }
 }
 
-/// Waits for any of `signals`, and gives the time that it leaves.
+/// Waits for any of `signals`, and returns its grace period.
 async fn next(signals: &mut [(Signal, Duration)]) -> Duration {
     let (_, index, _) = select_all(signals.iter_mut().map(|(signal, _)| Box::pin(signal.recv()))).await;
     signals[index].1

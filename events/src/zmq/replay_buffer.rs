@@ -10,7 +10,7 @@ use crate::EventsConfig;
 /// Beyond this the oldest batches go, however few there are.
 const MAX_BYTES: usize = 64 << 20;
 
-pub(crate) struct Log {
+pub(crate) struct ReplayBuffer {
     batches: watch::Sender<Batches>,
     capacity: usize,
 }
@@ -19,11 +19,11 @@ pub(crate) struct Log {
 struct Batches {
     kept: VecDeque<Bytes>,
     bytes: usize,
-    /// The sequence number of the next.
+    /// The sequence number of the next batch.
     end: u64,
 }
 
-impl Log {
+impl ReplayBuffer {
     pub fn new(config: &EventsConfig) -> Self {
         Self { batches: watch::Sender::default(), capacity: config.buffer_steps.max(config.hwm) }
     }
@@ -64,13 +64,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_log_is_bounded_in_batches_and_in_bytes() {
-        let log = Log::new(&r#"{"buffer_steps": 3, "hwm": 2}"#.parse().unwrap());
-        (0..5).for_each(|byte| log.push(vec![byte].into()));
-        let first = |from, latest| log.first(from, latest).map(|(sequence, batch)| (sequence, batch[0]));
+    fn the_buffer_is_bounded_in_batches_and_in_bytes() {
+        let buffer = ReplayBuffer::new(&r#"{"buffer_steps": 3, "hwm": 2}"#.parse().unwrap());
+        (0..5).for_each(|byte| buffer.push(vec![byte].into()));
+        let first = |from, latest| buffer.first(from, latest).map(|(sequence, batch)| (sequence, batch[0]));
         assert_eq!([first(0, 9), first(0, 2), first(4, 2)], [Some((2, 2)), Some((3, 3)), Some((4, 4))]);
         assert_eq!([first(5, 9), first(u64::MAX, 9), first(0, 0)], [None; 3]);
-        log.push(vec![0; MAX_BYTES].into());
+        buffer.push(vec![0; MAX_BYTES].into());
         assert_eq!(first(0, 9), Some((5, 0)));
     }
 }

@@ -1,0 +1,17 @@
+//! What every serving process has, router or worker: the flags of its HTTP edge, its log, its cluster secret, its
+//! tenants file and its shutdown. Nothing here knows of a model or an engine.
+
+mod edge;
+mod host;
+mod logging;
+mod parse;
+mod secret;
+mod shutdown;
+mod tenants;
+
+pub use edge::EdgeFlags;
+pub use host::host_name;
+pub use logging::LogFlags;
+pub use parse::{count, parse_host, parse_seconds};
+pub use secret::SecretFlags;
+pub use shutdown::Shutdown;
