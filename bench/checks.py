@@ -27,7 +27,7 @@ TURNS = [(1, 2048, 32, 64), (4, 1024, 32, 64), (1, 2048, 32, 1)]
 
 
 def thread_times(url: str) -> Counter[str]:
-    """In nanoseconds, by thread name."""
+    """Processor time in nanoseconds, by thread name."""
     pid = json.loads(call(f"{url}/status"))["workers"][0]["pid"]
     times = Counter[str]()
     for thread in Path(f"/proc/{pid}/task").iterdir():

@@ -19,7 +19,7 @@ class Call:
     body: Body
     path: str = COMPLETIONS
     # Its client leaves after this many seconds, if the reply has not ended.
-    patience: float = 60
+    timeout: float = 60
     reads: bool = True
 
 
@@ -80,7 +80,7 @@ def generated(rng: random.Random) -> Call:
         lambda: ("/detokenize", {"tokens": rng.choices(TOKEN_IDS, k=400 * size)}),
     ]
     path, body = rng.choice(shapes)()
-    return Call(body, path, patience=rng.uniform(0.2, 2), reads=rng.random() < 0.7)
+    return Call(body, path, timeout=rng.uniform(0.2, 2), reads=rng.random() < 0.7)
 
 
 def oversized() -> dict[str, tuple[Call, str]]:

@@ -27,7 +27,7 @@ def busy_nanoseconds(folders: list[Path]) -> int:
 
 
 def expected_bytes(model: Path) -> int:
-    """Of bf16 weights, which are kept in 12 bits, and a pool of 16-bit KV."""
+    """The bytes of bf16 weights, which are kept in 12 bits, and a pool of 16-bit KV."""
     config = json.loads((model / "config.json").read_text())
     head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     pool: int = POOL_TOKENS * config["num_hidden_layers"] * config["num_key_value_heads"] * head * 4

@@ -34,7 +34,7 @@ from costly import Call, Load, ordinary
 from servers import call, make_parser, processes, server, status_field
 
 CONTEXT = 32_768
-# Memory for this many is taken at the start, so no growth is the pool's.
+# Memory for this many tokens is taken at the start, so that no growth is the KV pool's.
 POOL = ["--max-total-tokens=4096", "--hicache-ratio=0"]
 # The cluster is idle once it has used at most one clock tick in this time.
 QUIET_SECONDS = 0.2
@@ -57,7 +57,7 @@ def longer(rng: random.Random) -> Call:
 
 
 CASES = {
-    "patterns": Case(4, lambda rng: Call(ordinary(rng, json_schema=costly.intersection(rng)), patience=1), plain),
+    "patterns": Case(4, lambda rng: Call(ordinary(rng, json_schema=costly.intersection(rng)), timeout=1), plain),
     "regex": Case(
         1, lambda rng: Call(ordinary(rng, n=128, regex="(abc ){10000}")), lambda rng: Call(ordinary(rng, n=128))
     ),
@@ -66,11 +66,11 @@ CASES = {
         lambda rng: Call(ordinary(rng, n=32, json_schema={"const": costly.word(rng, 200_000)})),
         lambda rng: Call(ordinary(rng, n=32)),
     ),
-    "tokenize": Case(4, lambda _: Call(costly.long_texts(32), "/tokenize", patience=1), plain),
+    "tokenize": Case(4, lambda _: Call(costly.long_texts(32), "/tokenize", timeout=1), plain),
     "unread": Case(
         4,
-        lambda rng: Call(costly.scored(rng, 128), patience=5, reads=False),
-        lambda rng: Call(costly.scored(rng, 0), patience=5, reads=False),
+        lambda rng: Call(costly.scored(rng, 128), timeout=5, reads=False),
+        lambda rng: Call(costly.scored(rng, 0), timeout=5, reads=False),
     ),
     "schemas": Case(32, lambda rng: Call(ordinary(rng, json_schema=costly.large_schema(rng))), plain),
     "history": Case(4, lambda rng: Call(ordinary(rng, frequency_penalty=1, json_schema=costly.SMALL_SCHEMA)), plain),
@@ -105,7 +105,7 @@ def neighbour(url: str, requests: list[tuple[Call, bytes]], until: float, window
     for request, message in itertools.cycle(requests):
         if time.monotonic() >= until:
             return
-        leaves, status = min(until, time.monotonic() + request.patience), "left"
+        leaves, status = min(until, time.monotonic() + request.timeout), "left"
         with connect(url) as link, contextlib.suppress(TimeoutError, ConnectionError):
             link.sendall(message)
             while request.reads and (left := leaves - time.monotonic()) > 0:
@@ -231,7 +231,7 @@ def time_refusals(url: str) -> None:
 
 
 def time_full_worker(url: str, rng: random.Random) -> None:
-    """The worker has one place, which a long answer takes."""
+    """The worker runs one request at a time, and a long answer keeps it full."""
     messages = [encode(Call(ordinary(rng, json_schema=costly.large_schema(rng)))) for _ in range(32)]
     with connect(url) as holder:
         holder.sendall(encode(Call(ordinary(rng, max_tokens=4000, stream=True))))

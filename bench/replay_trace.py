@@ -33,7 +33,7 @@ TRACE_BLOCK_TOKENS = 512
 TOKEN_IDS = range(3, 320)
 TIERS = ["device", "host", "peer", "storage"]
 GOAL = 0.9
-# Each is a policy and how many tiers there are. Only cache_aware sends hints.
+# Each setup is a routing policy and a number of cache tiers. Only cache_aware sends hints.
 SETUPS = [("cache_aware", 3), ("round_robin", 3), ("cache_aware", 2), ("round_robin", 2), ("round_robin", 1)]
 
 

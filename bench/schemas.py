@@ -53,7 +53,7 @@ def fault(schema: Any, answer: str) -> str | None:
 
 
 def answers(url: str, schema: Any, sampling: dict[str, Any]) -> list[str] | str:
-    """Those that finished, or why the schema is refused."""
+    """The answers that finished, or why the schema is refused."""
     body = {"input_ids": [5], "sampling_params": {**sampling, "json_schema": json.dumps(schema)}}
     try:
         replies = json.loads(call(f"{url}/generate", body))

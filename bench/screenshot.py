@@ -15,7 +15,8 @@ from html import escape
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 8.4, 19, 14
 BACKGROUND, FOREGROUND = "#16181d", "#d7dae0"
 PALETTE = ["#16181d", "#e06c75", "#98c379", "#e5c07b", "#61afef", "#c678dd", "#56b6c2", FOREGROUND]
-# Each one's height in eighths, and its opacity. They are drawn as rectangles, because fonts leave gaps between them.
+# Each block character's height in eighths, and its opacity. They are drawn as rectangles, because fonts leave gaps
+# between them.
 BLOCKS = {block: (at + 1, 1.0) for at, block in enumerate("▁▂▃▄▅▆▇")} | {"█": (7, 1.0), "▒": (7, 0.4)}
 
 

@@ -15,7 +15,7 @@ HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Ordinary tokens in SmolLM2's vocabulary and in any larger one.
 TOKEN_IDS = range(1000, 30000)
 PAGE_TOKENS = 16
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 STOP_SECONDS = 30
 
 
@@ -43,7 +43,7 @@ def server(args: argparse.Namespace, command: str, *flags: str, log: IO[bytes] |
             if not line.startswith("listening on "):
                 sys.exit(f"`baton {command}` did not start" + (f"\n{Path(log.name).read_text()}" if log else ""))
             url = line.split()[-1]
-            # As a readiness probe would. It has the server load its tokenizer.
+            # Ask for its health, as a readiness probe would. That makes the server load its tokenizer.
             call(f"{url}/health")
             yield url
         finally:
@@ -61,7 +61,7 @@ def stop(process: subprocess.Popen[Any], seconds: float = STOP_SECONDS) -> None:
         process.wait()
 
 
-def call(url: str, body: object = None, timeout: float = PATIENCE_SECONDS) -> str:
+def call(url: str, body: object = None, timeout: float = TIMEOUT_SECONDS) -> str:
     data = None if body is None else json.dumps(body).encode()
     with HTTP.open(url, data, timeout=timeout) as response:
         return str(response.read().decode())

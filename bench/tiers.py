@@ -21,13 +21,13 @@ import tempfile
 import time
 from typing import Any
 
-from servers import PAGE_TOKENS, PATIENCE_SECONDS, TOKEN_IDS, call, make_parser, server
+from servers import PAGE_TOKENS, TIMEOUT_SECONDS, TOKEN_IDS, call, make_parser, server
 
 SOURCES = {"host": "L2", "storage": "L3", "peer": "a peer"}
 
 
 def wait_for_metric(url: str, name: str, value: int) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while f"{name} {value}" not in call(f"{url}/metrics").splitlines():
         if time.monotonic() > deadline:
             sys.exit(f"{name} did not reach {value}")

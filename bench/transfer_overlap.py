@@ -28,7 +28,7 @@ from pathlib import Path
 from servers import TOKEN_IDS, call, make_parser, server
 
 HOST, RELAY_HOST = "127.0.0.1", "127.0.0.2"
-# A late wake-up may be made good by this much. An idle link saves up no more.
+# How much the relay may catch up after a late wake-up. An idle link saves up no more than this.
 SLACK_SECONDS = 0.001
 
 

@@ -30,7 +30,7 @@ MODEL = ROOT / "fixtures/tiny-llama3"
 CHART = ROOT / "deploy/helm/baton"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 INSIDE = "BATON_RIG_INSIDE"
-PATIENCE_SECONDS = 90
+TIMEOUT_SECONDS = 90
 CLIENTS = 4
 
 Process = subprocess.Popen[bytes]
@@ -42,13 +42,13 @@ def require_assertions() -> None:
 
 
 def forget_proxies() -> None:
-    """For libraries and child processes, which do not use `HTTP`. Downloads may need a proxy, so they come first."""
+    """Unsets proxies for libraries and child processes, which do not use `HTTP`. Call it after any downloads."""
     for variable in [it for it in os.environ if it.lower().endswith("_proxy")]:
         del os.environ[variable]
 
 
 def run(*command: str | Path, stdin: str | None = None) -> str:
-    """Gives its output, or ends the rig with it."""
+    """Runs a command and returns its output. If it fails, the rig ends and shows the output."""
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
     assert done.returncode == 0, f"{command} failed:\n{done.stdout}{done.stderr}"
     return done.stdout
@@ -69,7 +69,7 @@ def install_once(folder: Path, pins: list[str], install: Callable[[], object]) -
         stamp.write_text(wanted)
 
 
-def eventually(what: str, holds: Callable[[], object], seconds: float = PATIENCE_SECONDS, pause: float = 0.02) -> None:
+def eventually(what: str, holds: Callable[[], object], seconds: float = TIMEOUT_SECONDS, pause: float = 0.02) -> None:
     deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
@@ -189,7 +189,7 @@ def respond(
         return error
 
 
-def call(url: str, body: object = None, key: str | None = None, seconds: float = PATIENCE_SECONDS) -> tuple[int, Any]:
+def call(url: str, body: object = None, key: str | None = None, seconds: float = TIMEOUT_SECONDS) -> tuple[int, Any]:
     """The status and the JSON or text of the reply. The status is 0 if nothing listens."""
     try:
         response = respond(url, body, key, seconds)
@@ -200,7 +200,7 @@ def call(url: str, body: object = None, key: str | None = None, seconds: float =
         return response.status, json.loads(text) if "json" in response.headers.get_content_type() else text
 
 
-def ask(url: str, body: object = None, key: str | None = None, seconds: float = PATIENCE_SECONDS) -> Any:
+def ask(url: str, body: object = None, key: str | None = None, seconds: float = TIMEOUT_SECONDS) -> Any:
     """The JSON or text of a reply that must be a success."""
     status, reply = call(url, body, key, seconds)
     assert status == 200, (url, status, reply)

@@ -61,7 +61,7 @@ class Node:
         self.dns = rig.start(
             "dns", "dnsmasq", *flags, "--bind-interfaces", "--listen-address=127.0.0.1", f"--addn-hosts={self.hosts}"
         )
-        # Before that, SIGHUP might end it.
+        # SIGHUP might end dnsmasq before it has read its hosts file.
         rig.until("the DNS server is up", lambda: str(self.hosts) in (rig.scratch / "dns.log").read_text())
 
     def add(self, objects: list[Any]) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from cluster_rig import MODEL
 from sglang_rig import (
     CPU,
-    PATIENCE_SECONDS,
     PYTHON,
+    TIMEOUT_SECONDS,
     VENV,
     Cluster,
     baton,
@@ -24,7 +24,7 @@ def tool(scratch: Path, *arguments: str) -> str:
     """The output of one of SGLang's tools. They keep files in the home folder."""
     variables = os.environ | {"HOME": str(scratch), "PYTHONUTF8": "1"}
     done = subprocess.run(
-        [PYTHON, *arguments], cwd=scratch, env=variables, capture_output=True, timeout=PATIENCE_SECONDS, check=False
+        [PYTHON, *arguments], cwd=scratch, env=variables, capture_output=True, timeout=TIMEOUT_SECONDS, check=False
     )
     assert done.returncode == 0, (arguments, done.stdout[-2000:], done.stderr[-2000:])
     return done.stdout.decode()

@@ -1,4 +1,4 @@
-"""What the checks of ci/sglang-tools stand on: SGLang's venv, and Baton's workers behind both routers."""
+"""What the checks of ci/sglang-tools need: SGLang's venv, and Baton's workers behind both routers."""
 
 import json
 import shutil
@@ -31,13 +31,13 @@ PACKAGES = [
 ]
 # Both come without their dependencies. Later versions of the benchmark import torch.
 BENCHMARK_VERSION, TEST_VERSION = "0.5.5", "1.0.1"
-# It only turns a hang into a failure.
-PATIENCE_SECONDS = 120
+# Long enough that it only turns a hang into a failure.
+TIMEOUT_SECONDS = 120
 CPU = ["--port", "0", "--device", "cpu", "--threads", "1", "--disaggregation-bootstrap-port", "0"]
 KEYS = {"acme": "the-key-of-tenant-acme", "globex": "the-key-of-tenant-globex"}
 
 Json = dict[str, Any]
-eventually = partial(cluster_rig.eventually, seconds=PATIENCE_SECONDS)
+eventually = partial(cluster_rig.eventually, seconds=TIMEOUT_SECONDS)
 
 
 def create_venv() -> None:
@@ -58,7 +58,7 @@ def install() -> None:
 
 def send(url: str, body: Json | None = None, key: str | None = None) -> Any:
     """The unread reply. SGLang's router takes only a body that is labelled as JSON."""
-    return respond(url, body, key, PATIENCE_SECONDS, "application/json")
+    return respond(url, body, key, TIMEOUT_SECONDS, "application/json")
 
 
 def call(url: str, body: Json | None = None, key: str | None = None) -> tuple[int, str]:
@@ -82,7 +82,7 @@ def baton(program: str, *arguments: str) -> Iterator[str]:
     """The URL of one of Baton's servers, once all its workers are healthy."""
     command = [str(TARGET / "debug" / program), *arguments]
     with log_of(command) as log, running(command, stderr=log) as process:
-        url = listening(process, PATIENCE_SECONDS)
+        url = listening(process, TIMEOUT_SECONDS)
         eventually("it is healthy", lambda: all(worker["healthy"] for worker in workers(url)))
         yield url
 
@@ -128,7 +128,7 @@ class Cluster:
     theirs: str
 
     def total(self, name: str) -> int:
-        """Over both workers, once they are idle."""
+        """The sum of a counter over both workers, once they are idle."""
         eventually("it is idle", lambda: not any(it["requests"] or it["rooms"] for it in workers(self.ours)))
         return sum(worker["totals"][name] for worker in workers(self.ours))
 

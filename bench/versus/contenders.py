@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from servers import PATIENCE_SECONDS, bench_serve, call, server, stop
+from servers import TIMEOUT_SECONDS, bench_serve, call, server, stop
 
 from .setup import PEER, THREADS, UNIFIED, BenchError, Json, Settings, Setup
 
 # Every answer repeats one plain token. Both servers hold back a token that is part of a character, which would look
 # like a long gap.
 BODY = {"logit_bias": {"1000": 100}}
-# Its cheapest way to be greedy.
+# llama-server's cheapest way to be greedy.
 PEER_BODY = {"samplers": ["top_k"], "top_k": 1}
 
 
@@ -68,7 +68,7 @@ def peer(command: list[str]) -> Iterator[str]:
     command = [*command, *f"-t {THREADS} -tb {THREADS} --no-webui --host 127.0.0.1 --port {port}".split()]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
-            deadline = time.monotonic() + PATIENCE_SECONDS
+            deadline = time.monotonic() + TIMEOUT_SECONDS
             while not is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)

@@ -100,6 +100,6 @@ def goodput(server: Contender, seed: int) -> Json:
 
 
 def good_rate(server: Contender, seed: int) -> Json:
-    """Requests a second within the limits, two at a time. It stands in for goodput in tuning, at a fifth of the cost."""
+    """Requests a second within the limits, two at a time. It replaces goodput in tuning, at a fifth of the cost."""
     run = server.report(f"{conversations(server.setup)} --concurrency 2", seed)["runs"][0]
     return {"value": run["within_limits"] / run["seconds"]}

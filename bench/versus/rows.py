@@ -35,7 +35,7 @@ class Row:
     # A cheaper row, whose best settings are where this one's tuning starts.
     starts_from: str | None = None
     tuning_measure: Measure | None = None
-    # Of a setting in tuning, of which the best counts: noise only slows a run, and a short run feels it most.
+    # How many runs a setting gets in tuning. The best counts: noise only slows a run, and a short run feels it most.
     tries: int = 1
     is_lower_better: bool = False
     # It is a search of several runs, so it has its own number of rounds.

@@ -75,7 +75,7 @@ def make_model(folder: Path, shape: Json, device: str) -> tuple[list[float], lis
 
 
 def add_tokenizer(folder: Path, fixture: Path, vocab_size: int) -> None:
-    """The fixture's, with a word for every further id, so that each token is an event in a stream."""
+    """The fixture's tokenizer, with a word for every further id, so that each token is an event in a stream."""
     tokenizer = json.loads((fixture / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab |= {f"Ġw{number}": number for number in range(len(vocab), vocab_size)}
@@ -150,7 +150,7 @@ def show_handoffs(served: Cluster) -> None:
 
 
 def weight_bytes(shape: Json) -> int:
-    """What a step reads of them: all but the embeddings."""
+    """The bytes of weights that a step reads: all but the embeddings."""
     hidden = shape["hidden_size"]
     kv_width = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
     layer = 2 * hidden + 2 * kv_width + 3 * shape["intermediate_size"]

@@ -1,4 +1,4 @@
-//! Which GPU the devices stand in for.
+//! Which GPU generation the devices emulate.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::fault::{Result, ensure};
 
 pub struct Generation {
-    /// As in `sm_80`.
+    /// The compute capability, such as 80 for `sm_80`.
     pub number: u32,
     pub sms: usize,
     pub block_shared_bytes: usize,

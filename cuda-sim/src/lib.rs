@@ -1,4 +1,5 @@
-//! A stand-in for `libcuda`, `libcublas` and `libnccl` that interprets PTX, so that the CUDA back end needs no GPU.
+//! The CUDA emulator: a `libcuda`, `libcublas` and `libnccl` that interpret PTX, so that testing the CUDA back end
+//! needs no GPU.
 //!
 //! It takes every liberty that CUDA allows a device, and reports what CUDA leaves undefined:
 //! - work runs only when the host waits for it, and only what that wait depends on;

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
 pub use self::shared::GRANULARITY;
-use self::shared::{Physical, Shared};
+use self::shared::{Physical, VirtualMemory};
 use crate::fault::{Result, ensure, fault};
 
 /// Repeated, this byte is NaN in every float format and -1 in every signed integer.
@@ -110,10 +110,10 @@ struct Allocation {
 #[derive(Default)]
 pub struct Memory {
     live: BTreeMap<u64, Allocation>,
-    /// Lengths by base, to name a use after free.
+    /// The lengths of freed allocations, by base address, to report a use after free.
     freed: BTreeMap<u64, u64>,
     used: usize,
-    shared: Shared,
+    shared: VirtualMemory,
 }
 
 impl Memory {

@@ -7,14 +7,14 @@ pub const MAX_RANK: usize = 5;
 pub const CHUNK: usize = 16;
 const MAGIC: u64 = u64::from_le_bytes(*b"TiledMap");
 
-/// What the stand-in keeps in a `CUtensorMap`. Dimensions go innermost first, and those past the rank are 1.
+/// What the emulator keeps in a `CUtensorMap`. Dimensions go innermost first, and those past the rank are 1.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct TensorMap {
     magic: u64,
     address: u64,
     dims: [u64; MAX_RANK],
-    /// In bytes. The first is the size of an element.
+    /// Strides in bytes. The first is the size of an element.
     strides: [u64; MAX_RANK],
     box_dims: [u32; MAX_RANK],
     pub rank: u32,

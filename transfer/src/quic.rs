@@ -53,7 +53,7 @@ impl Quic {
         let connections = Arc::new(QuicConnections::bind(link, Traffic::Pages)?);
         let (pipe_runtime, timeout) = (Arc::clone(&runtime), config.timeout);
         tokio::spawn(Arc::clone(&connections).accept(move |peer, stream| {
-            server.spawn_server(peer, StreamPipe::over(stream, &pipe_runtime, timeout), || Ok(()));
+            server.spawn_handler(peer, StreamPipe::over(stream, &pipe_runtime, timeout), || Ok(()));
         }));
         Ok(Self { connections, runtime: Arc::clone(&runtime), timeout })
     }

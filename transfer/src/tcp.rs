@@ -38,7 +38,7 @@ impl Tcp {
                     continue;
                 };
                 let (pipe, secret) = (Arc::new(Connection::new(stream)), secret.clone());
-                server.spawn_server(peer, pipe.clone(), move || pipe.handshake(&secret, Side::Listener, timeout));
+                server.spawn_handler(peer, pipe.clone(), move || pipe.handshake(&secret, Side::Listener, timeout));
             }
         })?;
         Ok(tcp)

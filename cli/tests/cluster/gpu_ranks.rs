@@ -108,7 +108,7 @@ async fn a_dead_rank_ends_the_worker_though_nccl_waits_for_it() {
     stream.chunk().await.unwrap();
     Process::signal(pids[1], libc::SIGKILL);
     let (is_success, log) = end_of(&mut worker, &pids).await;
-    // The stand-in speaks only if the worker outlasts its patience.
+    // The emulator prints an error only if the worker outlasts its timeout for a dead rank.
     assert!(!is_success && log.contains("rank 1 is lost") && !log.contains("cuda-sim"), "{log}");
     assert!(stream.bytes().await.is_err(), "a stream that was cut short looks whole");
 }

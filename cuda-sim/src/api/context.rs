@@ -1,4 +1,4 @@
-//! Initialisation, the devices' description, their primary contexts and error names.
+//! Initialisation, device attributes, primary contexts and error names.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -36,7 +36,7 @@ fn about(ordinal: c_int, call: impl FnOnce() -> Result) -> Code {
     })
 }
 
-/// By `CUdevice_attribute`.
+/// Attribute values, by `CUdevice_attribute`.
 fn attribute(number: c_uint) -> Result<usize> {
     let generation = Generation::current();
     Ok(match number {

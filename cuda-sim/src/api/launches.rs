@@ -1,4 +1,4 @@
-//! Launches, and how many blocks fit at once.
+//! Kernel launches and occupancy queries.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -12,9 +12,9 @@ use crate::ptx::Shape;
 pub const MAX_THREADS: u32 = 1024;
 pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
-/// The most that every GPU with clusters allows.
+/// The largest cluster that every GPU with clusters allows.
 const MAX_CLUSTER_BLOCKS: usize = 8;
-/// The driver takes this for itself in each block.
+/// The shared memory that the driver reserves in each block.
 const RESERVED_SHARED_BYTES: usize = 1 << 10;
 pub const SM_THREADS: usize = 2048;
 const SM_BLOCKS: usize = 32;
@@ -76,7 +76,7 @@ impl Config {
     }
 }
 
-/// Registers are not modelled, so only threads and shared memory limit it.
+/// Registers are not modelled, so only threads and shared memory limit occupancy.
 fn blocks_per_sm(function: &Function, threads: usize, dynamic_shared_bytes: usize) -> usize {
     if dynamic_shared_bytes > function.max_dynamic_shared_bytes {
         return 0;

@@ -94,7 +94,7 @@ extern "C" fn cuMemFreeAsync(address: u64, stream: Handle) -> Code {
     })
 }
 
-/// Submits to the stream, or with none, to the legacy stream and waits for it.
+/// Submits work to the stream. With no stream, it submits to the legacy stream and waits.
 fn transfer(stream: Option<Handle>, len: usize, submit: impl FnOnce(&mut Device, Handle) -> Result) -> Code {
     with_context(|device| {
         if len > 0 {

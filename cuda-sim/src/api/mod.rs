@@ -18,7 +18,7 @@ use std::mem::MaybeUninit;
 use crate::device::Device;
 use crate::fault::{Code, Result, fault};
 
-/// Where the caller wants an answer written.
+/// A pointer to which the caller wants a result written.
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 fn put<T>(out: Out<T>, value: T) -> Result {
@@ -29,7 +29,7 @@ fn put<T>(out: Out<T>, value: T) -> Result {
 /// Prints the cause of a failure, since the caller gets only its code.
 fn report(result: Result) -> Code {
     let Err(fault) = result else { return Code::Success };
-    // These two are answers that callers probe for, not mistakes.
+    // Callers probe for these two codes, so they are not printed as mistakes.
     if !matches!(fault.code, Code::NotReady | Code::InvalidImage) {
         eprintln!("cuda-sim: {:?}: {}", fault.code, fault.cause);
     }

@@ -9,7 +9,7 @@ use crate::device::{Communicator, Device, Handle, Operation, Payload, Work, coun
 use crate::fault::{Code, Result, ensure, fault};
 
 const SUM: c_uint = 0;
-/// By `ncclDataType_t`, with the bytes of a value.
+/// The data types by `ncclDataType_t`, each with the bytes of one value.
 const DATA_TYPES: [(&str, usize); 10] = [
     ("i8", 1),
     ("u8", 1),
@@ -44,7 +44,7 @@ impl From<Code> for Status {
     }
 }
 
-/// Here it is the name of the ranks' sockets.
+/// An `ncclUniqueId`. Here it is the name of the ranks' sockets.
 #[repr(C)]
 struct UniqueId([u8; 128]);
 

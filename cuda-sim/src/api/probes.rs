@@ -1,4 +1,4 @@
-//! What tests may ask of the stand-in, beyond CUDA.
+//! Functions beyond CUDA's, through which tests inspect and steer the emulator.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};

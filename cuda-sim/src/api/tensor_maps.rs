@@ -8,7 +8,7 @@ use crate::fault::{Code, ensure, fault};
 use crate::generation::Generation;
 use crate::tensor_map::{CHUNK, MAX_RANK, TensorMap};
 
-/// By `CUtensorMapDataType`, as far as the types that are copied unchanged.
+/// The data types by `CUtensorMapDataType`, up to the last that TMA copies unchanged.
 const ELEMENT_BYTES: [u64; 10] = [1, 2, 4, 4, 8, 8, 2, 4, 8, 2];
 const _: () = assert!(size_of::<TensorMap>() <= TensorMap::BYTES);
 

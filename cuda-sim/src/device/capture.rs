@@ -1,20 +1,13 @@
-//! Stream capture and its rules. Breaking one fails the call and spoils the capture, as in CUDA.
+//! Stream capture and its rules. Breaking one fails the call and invalidates the capture, as in CUDA.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use super::graph::{CapturePoint, Node};
 use super::streams::Record;
-use super::{Device, Graph, Handle, LEGACY_STREAM, Work};
+use super::{Device, Graph, Handle, LEGACY_STREAM};
 use crate::fault::{Fault, Result, ensure, fault};
-
-#[derive(Clone)]
-pub enum Node {
-    Work(Arc<Work>),
-    /// In a graph, an external event node, which acts at each launch.
-    Record(Handle),
-    Wait(Handle),
-}
 
 /// Which threads a capture forbids to make calls that block.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,23 +17,13 @@ pub enum CaptureMode {
     Relaxed,
 }
 
-/// How much of a capture precedes some point in it.
-#[derive(Clone)]
-pub struct Progress {
-    pub origin: Handle,
-    /// Tells this capture from earlier ones on the same stream.
-    identity: Arc<()>,
-    /// Nodes, by the stream that added them.
-    nodes: HashMap<Handle, usize>,
-}
-
 pub struct Capture {
     mode: CaptureMode,
     thread: ThreadId,
     nodes: Vec<Node>,
-    /// For the origin, and each stream that has forked from it.
-    members: HashMap<Handle, Progress>,
-    spoiled_by: Option<String>,
+    /// The current point of the origin stream, and of each stream that has forked from it.
+    members: HashMap<Handle, CapturePoint>,
+    invalidated_by: Option<String>,
 }
 
 impl Device {
@@ -49,8 +32,9 @@ impl Device {
         let stream = self.stream(origin)?;
         ensure!(stream.capture.is_none(), IllegalState, "the stream is being captured already");
         stream.capture = Some(origin);
-        let members = HashMap::from([(origin, Progress { origin, identity: Arc::new(()), nodes: HashMap::new() })]);
-        let capture = Capture { mode, thread: thread::current().id(), nodes: Vec::new(), members, spoiled_by: None };
+        let members = HashMap::from([(origin, CapturePoint { origin, identity: Arc::new(()), nodes: HashMap::new() })]);
+        let capture =
+            Capture { mode, thread: thread::current().id(), nodes: Vec::new(), members, invalidated_by: None };
         self.captures.insert(origin, capture);
         Ok(())
     }
@@ -69,7 +53,7 @@ impl Device {
         }
         let may_end = capture.mode == CaptureMode::Relaxed || capture.thread == thread::current().id();
         ensure!(may_end, CaptureWrongThread, "a capture must end on the thread that began it");
-        if let Some(cause) = capture.spoiled_by {
+        if let Some(cause) = capture.invalidated_by {
             return Err(fault!(CaptureInvalidated, "the capture was spoiled: {cause}"));
         }
         let joined: usize = capture.members[&origin].nodes.values().sum();
@@ -81,25 +65,25 @@ impl Device {
         Ok(Graph(capture.nodes.into()))
     }
 
-    /// `None` outside a capture, and otherwise whether it is still sound.
+    /// `None` outside a capture, and otherwise whether the capture is still valid.
     pub fn capture_status(&mut self, stream: Handle) -> Result<Option<bool>> {
-        Ok(self.stream(stream)?.capture.map(|origin| self.captures[&origin].spoiled_by.is_none()))
+        Ok(self.stream(stream)?.capture.map(|origin| self.captures[&origin].invalidated_by.is_none()))
     }
 
     pub(super) fn invalidate(&mut self, origin: Handle, fault: Fault) -> Fault {
         if let Some(capture) = self.captures.get_mut(&origin) {
-            capture.spoiled_by.get_or_insert_with(|| fault.cause.clone());
+            capture.invalidated_by.get_or_insert_with(|| fault.cause.clone());
         }
         fault
     }
 
-    /// For what cannot become part of a graph.
+    /// The check for a call that cannot become part of a graph.
     pub fn refuse_in_capture(&mut self, stream: Handle, action: &str) -> Result {
         let origin = self.stream(stream)?.capture;
         self.refuse(origin, action)
     }
 
-    /// For what CUDA calls potentially unsafe, whatever stream it is on.
+    /// The check for a call that CUDA calls potentially unsafe, whatever stream it is on.
     pub fn refuse_beside_capture(&mut self, action: &str) -> Result {
         let forbids = |capture: &Capture| match capture.mode {
             CaptureMode::Global => true,
@@ -109,7 +93,7 @@ impl Device {
         self.refuse(self.captures.iter().find(|(_, capture)| forbids(capture)).map(|(origin, _)| *origin), action)
     }
 
-    /// For what involves every stream.
+    /// The check for a call that involves every stream.
     pub fn refuse_in_any_capture(&mut self, action: &str) -> Result {
         self.refuse(self.captures.keys().next().copied(), action)
     }
@@ -125,7 +109,7 @@ impl Device {
 
     fn sound_capture(&mut self, origin: Handle) -> Result<&mut Capture> {
         let capture = self.captures.get_mut(&origin).expect("a capturing stream has a capture");
-        match &capture.spoiled_by {
+        match &capture.invalidated_by {
             Some(cause) => Err(fault!(CaptureInvalidated, "the capture was spoiled: {cause}")),
             None => Ok(capture),
         }
@@ -138,7 +122,7 @@ impl Device {
         Ok(())
     }
 
-    pub(super) fn is_current(&self, progress: &Progress) -> bool {
+    pub(super) fn is_current(&self, progress: &CapturePoint) -> bool {
         let capture = self.captures.get(&progress.origin);
         capture.is_some_and(|capture| Arc::ptr_eq(&capture.members[&progress.origin].identity, &progress.identity))
     }
@@ -168,8 +152,8 @@ impl Device {
         }
     }
 
-    /// Makes a stream depend on a point in a capture, which draws it into that capture.
-    fn follow(&mut self, stream: Handle, point: Progress) -> Result {
+    /// Makes a stream depend on a point in a capture, which joins the stream to that capture.
+    fn follow(&mut self, stream: Handle, point: CapturePoint) -> Result {
         if stream == LEGACY_STREAM {
             return self.refuse(Some(point.origin), "forking to the legacy stream");
         }

@@ -6,7 +6,7 @@ use crate::fault::Result;
 use crate::memory::{Memory, POISON};
 use crate::ptx::{Format, Rounding, round};
 
-/// How much of a workspace each product spoils.
+/// How much of its workspace each product overwrites with poison.
 const SCRIBBLE_BYTES: usize = 4096;
 
 /// A matrix as it is stored.
@@ -25,7 +25,7 @@ impl Matrix {
         self.format.bits() as usize / 8
     }
 
-    /// From the first element through the last.
+    /// The matrix's extent, from its first element through its last.
     pub fn bytes(&self) -> usize {
         ((self.columns - 1) * self.leading + self.rows) * self.element_bytes()
     }
@@ -95,7 +95,7 @@ impl Gemm {
         for (index, column) in columns.chunks_exact_mut(k).enumerate() {
             self.b.read_line(b, index, self.transposes_b, column);
         }
-        // cuBLAS splits the sum by shape, so a row's bits depend on its batch. So they do here.
+        // cuBLAS splits the sum by shape, so a row's bits depend on its batch. This does the same.
         let split = k.div_ceil(1 + (m + n + n.ilog2() as usize) % 4);
         let (mut row, mut products) = (vec![0.0; k], vec![0.0; m * n]);
         for i in 0..m {

@@ -5,6 +5,7 @@
 mod capture;
 mod counts;
 mod gemm;
+mod graph;
 mod nccl;
 mod streams;
 mod work;
@@ -14,9 +15,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
-pub use capture::{CaptureMode, Node};
+pub use capture::CaptureMode;
 pub use counts::{Counts, count};
 pub use gemm::{Gemm, Matrix};
+pub use graph::Node;
 pub use nccl::{Communicator, Operation, Payload};
 pub use streams::{Event, Stream};
 pub use work::Work;
@@ -31,15 +33,15 @@ pub const GPUS: usize = 8;
 pub type Handle = usize;
 pub const LEGACY_STREAM: Handle = 0;
 
-pub struct Table<T>(HashMap<Handle, T>);
+pub struct HandleTable<T>(HashMap<Handle, T>);
 
-impl<T> Default for Table<T> {
+impl<T> Default for HandleTable<T> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<T> Table<T> {
+impl<T> HandleTable<T> {
     pub fn add(&mut self, value: T) -> Handle {
         static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
         let handle = NEXT.fetch_add(16, Ordering::Relaxed);
@@ -88,19 +90,19 @@ pub struct Blas {
 #[derive(Default)]
 pub struct Device {
     pub memory: Memory,
-    pub modules: Table<Module>,
-    pub functions: Table<Function>,
-    pub streams: Table<Stream>,
-    pub events: Table<Event>,
-    pub graphs: Table<Graph>,
-    pub executables: Table<Graph>,
-    pub blas: Table<Blas>,
-    pub communicators: Table<Communicator>,
+    pub modules: HandleTable<Module>,
+    pub functions: HandleTable<Function>,
+    pub streams: HandleTable<Stream>,
+    pub events: HandleTable<Event>,
+    pub graphs: HandleTable<Graph>,
+    pub executables: HandleTable<Graph>,
+    pub blas: HandleTable<Blas>,
+    pub communicators: HandleTable<Communicator>,
     /// How many times the primary context is retained.
     pub retains: usize,
     /// The fault of work that ran. Every call fails with it until the context is released.
     pub sticky: Option<Fault>,
-    /// By the stream on which each began.
+    /// The captures in progress, by the stream on which each began.
     captures: HashMap<Handle, capture::Capture>,
     /// Time spent running work, which is the clock that events read.
     busy: Duration,
@@ -112,7 +114,7 @@ impl Device {
         DEVICES[ordinal].lock().expect("a panic ends the process")
     }
 
-    /// Starts a new primary context, with nothing of the last.
+    /// Starts a new primary context, which keeps nothing of the last.
     pub fn reset(&mut self) {
         self.memory.free_all();
         *self = Self { memory: std::mem::take(&mut self.memory), ..Self::default() };

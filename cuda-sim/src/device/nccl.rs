@@ -15,13 +15,13 @@ use std::time::{Duration, Instant};
 use crate::fault::{Fault, Result, ensure, fault};
 use crate::memory::Memory;
 
-/// NCCL waits for ever for a rank that has died, or that never comes. This stands for ever.
+/// NCCL waits for ever for a rank that has died, or that never comes. The emulator gives up after this long.
 const FOR_EVER: Duration = Duration::from_secs(60);
 
 /// One rank's end of a communicator.
 pub struct Communicator {
     pub rank: usize,
-    /// By rank. Each call that can still run holds them too.
+    /// The sockets, by rank. Each call that can still run holds them too.
     links: Arc<[Option<UnixStream>]>,
     /// How many captured calls involved each rank.
     captured: Vec<u64>,
@@ -31,7 +31,7 @@ pub struct Communicator {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Operation {
     AllGather,
-    /// Of 32-bit integers.
+    /// A sum of 32-bit integers.
     Sum,
     SendTo(usize),
     ReceiveFrom(usize),
@@ -53,17 +53,17 @@ pub struct Call {
     links: Arc<[Option<UnixStream>]>,
     operation: Operation,
     payload: Payload,
-    /// The other ranks in it, in order, each with the words in which both must describe it.
+    /// The other ranks in the call, in order, each with the description of the call that both must give.
     terms: Vec<(usize, String)>,
 }
 
-/// Sends a line and reads one. A byte at a time, since data may follow it.
+/// Sends a line and reads one. It reads a byte at a time, since data may follow the line.
 fn swap_lines(mut link: &UnixStream, line: &str) -> io::Result<String> {
     link.write_all(format!("{line}\n").as_bytes())?;
     BufReader::with_capacity(1, link).lines().next().unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()))
 }
 
-fn patiently<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+fn retry_until_timeout<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
@@ -82,9 +82,9 @@ impl Communicator {
             listener.set_nonblocking(true)?;
             let greet = |peer| {
                 let link = if peer < rank {
-                    patiently(|| UnixStream::connect_addr(&address(peer)?))?
+                    retry_until_timeout(|| UnixStream::connect_addr(&address(peer)?))?
                 } else {
-                    patiently(|| listener.accept())?.0
+                    retry_until_timeout(|| listener.accept())?.0
                 };
                 Ok((swap_lines(&link, &format!("{rank} {ranks} {gpu}"))?, link))
             };
@@ -111,7 +111,7 @@ impl Communicator {
         Arc::strong_count(&self.links) > 1
     }
 
-    /// Notes a use of `operation`, and says whether it is the first.
+    /// Records a use of `operation`, and returns whether it is the first.
     pub fn is_first(&mut self, operation: Operation) -> bool {
         self.used.insert(operation)
     }
@@ -172,7 +172,7 @@ impl Call {
         Ok(bytes)
     }
 
-    /// Every rank's bytes. All ranks take their pairs in one order, and the lower of a pair speaks first.
+    /// Gathers every rank's bytes. All ranks take their pairs in one order, and the lower rank of a pair sends first.
     fn swap_with_all(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         let swap = |peer: usize| match self.rank.cmp(&peer) {
             Ordering::Less => self.send(peer, own).and_then(|()| self.receive(peer)),

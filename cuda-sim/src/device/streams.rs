@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::capture::{Node, Progress};
+use super::graph::{CapturePoint, Node};
 use super::{Device, Handle, LEGACY_STREAM, Work, count};
 use crate::fault::{Result, ensure, fault};
 use crate::ptx::Footprint;
 
-/// A stream, and a number of its entries.
+/// A position in a stream: the stream, and a number of its entries.
 type Point = (Handle, u64);
 type Timestamp = Arc<OnceLock<Duration>>;
 
@@ -21,17 +21,17 @@ enum Entry {
 
 #[derive(Default)]
 pub struct Stream {
-    /// Whether it takes turns with the legacy stream.
+    /// Whether it synchronises implicitly with the legacy stream.
     pub(super) blocking: bool,
     /// The stream that began the capture that this one is part of.
     pub(super) capture: Option<Handle>,
     queue: VecDeque<Entry>,
     done: u64,
-    /// Of the kernels that have run and that the next may overlap.
+    /// The footprints of the kernels that have run and that the next may overlap.
     footprints: Vec<Footprint>,
     /// The point that the last query asked about.
     polled: u64,
-    /// It lives on until its work has run.
+    /// A destroyed stream lives on until its work has run.
     destroyed: bool,
 }
 
@@ -50,8 +50,8 @@ pub(super) enum Record {
     #[default]
     Never,
     At(Point, Timestamp),
-    /// It marks a dependency within a capture, and no moment in time.
-    Captured(Progress),
+    /// Recorded during a capture. It marks a dependency, and has no timestamp.
+    Captured(CapturePoint),
 }
 
 pub struct Event {
@@ -170,7 +170,7 @@ impl Device {
         self.refuse_in_capture(stream, "synchronising or querying a stream")?;
         self.refuse_beside_capture("synchronising or querying a stream")?;
         let point = match stream {
-            // A wait for nothing, which brings the implied waits with it.
+            // An empty entry, which brings the legacy stream's implied waits with it.
             LEGACY_STREAM if blocks => self.push(stream, Entry::Wait((stream, 0)))?,
             _ => (stream, self.stream(stream)?.end()),
         };

@@ -1,4 +1,4 @@
-//! The things that a stream does. Each finds its memory when it runs, not when it is submitted.
+//! The kinds of work that a stream runs. Each resolves its memory when it runs, not when it is submitted.
 
 use std::sync::Arc;
 

@@ -1,5 +1,5 @@
-//! Virtual memory management. Physical memory is a file in memory, so it passes between processes as a descriptor and,
-//! as in CUDA, lasts until the last of them lets go.
+//! Virtual memory management. Physical memory is an in-memory file, so it passes between processes as a descriptor and,
+//! as in CUDA, lasts until the last of them releases it.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -11,11 +11,11 @@ use std::sync::{Arc, Once};
 use super::{Allocation, Kind, Mapping, Memory, POISON, Span, new_addresses};
 use crate::fault::{Result, ensure, fault};
 
-/// Finer than a real GPU's, so that less of an overrun goes unseen.
+/// The allocation granularity. It is finer than a real GPU's, so that less of an overrun goes unseen.
 pub const GRANULARITY: usize = 64 << 10;
-/// A file starts as zeros and must stay sparse, so its maker poisons this much at a time, as it is first touched.
+/// A file starts as zeros and must stay sparse, so its creator poisons this much at a time, as it is first touched.
 const CHUNK_BYTES: u64 = 256 << 10;
-/// The GPU's number follows it.
+/// The start of a file's name. The GPU's number follows it.
 const FILE_NAME: &str = "baton-sim-gpu-";
 /// Past this, a reservation is refused, as a real one is once addresses run out.
 const MOST_RESERVED: usize = 1 << 47;
@@ -25,7 +25,7 @@ pub struct Physical {
     len: usize,
     gpu: usize,
     is_exportable: bool,
-    /// One for each chunk, in the process that made it.
+    /// One flag for each chunk, kept only in the process that created the memory.
     poisoned: Option<Vec<Once>>,
 }
 
@@ -49,15 +49,15 @@ impl Physical {
 }
 
 #[derive(Default)]
-pub(super) struct Shared {
+pub(super) struct VirtualMemory {
     handles: HashMap<u64, Arc<Physical>>,
-    /// Lengths by base.
+    /// The lengths of reserved address ranges, by base address.
     reserved: HashMap<u64, usize>,
-    /// What this process has made, for as long as it has a handle or a mapping.
+    /// The physical memory that this process has created, for as long as it has a handle or a mapping.
     made: Vec<std::sync::Weak<Physical>>,
 }
 
-impl Shared {
+impl VirtualMemory {
     pub fn used(&self) -> usize {
         self.made.iter().filter_map(|made| Some(made.upgrade()?.len)).sum()
     }

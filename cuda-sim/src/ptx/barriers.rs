@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::order::{Clock, Order};
+use super::order::{Clock, HappensBefore};
 use crate::fault::{Result, ensure};
 
 const PER_BLOCK: usize = 16;
 
-/// What the arrivals at a barrier have brought to it.
+/// What a barrier has accumulated from the warps that have arrived.
 #[derive(Default)]
 pub struct Arrivals {
     clock: Clock,
@@ -27,14 +27,14 @@ struct Barrier {
 }
 
 #[derive(Clone, Default)]
-enum Standing {
+enum Waiter {
     #[default]
     Away,
     At(usize),
     Released(Rc<Arrivals>),
 }
 
-/// A warp may stand at one barrier of each scope.
+/// A warp may wait at one barrier of each scope.
 #[derive(Clone, Copy)]
 pub enum Scope {
     Block,
@@ -51,10 +51,10 @@ pub struct Arrival {
 }
 
 pub struct Barriers {
-    /// Each block's, then the cluster's.
+    /// Each block's barriers, then the cluster's.
     barriers: Vec<Barrier>,
-    /// By warp and scope.
-    standings: Vec<[Standing; 2]>,
+    /// Where each warp waits, by warp and scope.
+    standings: Vec<[Waiter; 2]>,
     exited: Vec<bool>,
 }
 
@@ -70,16 +70,16 @@ impl Barriers {
         self.exited.fill(false);
     }
 
-    pub fn exit(&mut self, warp: usize, order: &mut Order) {
+    pub fn exit(&mut self, warp: usize, order: &mut HappensBefore) {
         self.exited[warp] = true;
         order.tick();
     }
 
     pub fn has_arrived(&self, warp: usize, scope: Scope) -> bool {
-        !matches!(self.standings[warp][scope as usize], Standing::Away)
+        !matches!(self.standings[warp][scope as usize], Waiter::Away)
     }
 
-    pub fn arrive(&mut self, warp: usize, arrival: Arrival, order: &mut Order) -> Result {
+    pub fn arrive(&mut self, warp: usize, arrival: Arrival, order: &mut HappensBefore) -> Result {
         let Arrival { scope, id, expected, .. } = arrival;
         ensure!(id < PER_BLOCK, LaunchFailed, "there is no barrier {id}");
         let index = match scope {
@@ -96,7 +96,7 @@ impl Barriers {
         barrier.arrivals.yes += arrival.yes;
         if arrival.will_wait {
             barrier.waiters.push(warp);
-            self.standings[warp][scope as usize] = Standing::At(index);
+            self.standings[warp][scope as usize] = Waiter::At(index);
         }
         if expected == Some(barrier.arrivals.warps) {
             self.open(index, scope);
@@ -108,20 +108,20 @@ impl Barriers {
         let barrier = &mut self.barriers[index];
         let arrivals = Rc::new(std::mem::take(&mut barrier.arrivals));
         for warp in barrier.waiters.drain(..) {
-            self.standings[warp][scope as usize] = Standing::Released(arrivals.clone());
+            self.standings[warp][scope as usize] = Waiter::Released(arrivals.clone());
         }
     }
 
-    /// Lets a warp go on, if all that its barrier waits for have arrived or exited.
-    pub fn pass(&mut self, warp: usize, scope: Scope, order: &mut Order) -> Option<Rc<Arrivals>> {
-        if let Standing::At(index) = self.standings[warp][scope as usize] {
+    /// Releases a warp, if every warp that its barrier waits for has arrived or exited.
+    pub fn pass(&mut self, warp: usize, scope: Scope, order: &mut HappensBefore) -> Option<Rc<Arrivals>> {
+        if let Waiter::At(index) = self.standings[warp][scope as usize] {
             let mut members: Range<usize> = match scope {
                 Scope::Block => order.warps_of(warp / order.warps_per_block),
                 Scope::Cluster => 0..self.exited.len(),
             };
             let exited = members.clone().filter(|&member| self.exited[member]);
             let is_here =
-                |member: usize| matches!(self.standings[member][scope as usize], Standing::At(at) if at == index);
+                |member: usize| matches!(self.standings[member][scope as usize], Waiter::At(at) if at == index);
             if self.barriers[index].expected.is_some() || !members.all(|member| self.exited[member] || is_here(member))
             {
                 return None;
@@ -129,7 +129,7 @@ impl Barriers {
             exited.for_each(|member| order.release(member, &mut self.barriers[index].arrivals.clock));
             self.open(index, scope);
         }
-        let Standing::Released(arrivals) = std::mem::take(&mut self.standings[warp][scope as usize]) else {
+        let Waiter::Released(arrivals) = std::mem::take(&mut self.standings[warp][scope as usize]) else {
             return None;
         };
         order.acquire(warp, &arrivals.clock);

@@ -1,10 +1,10 @@
 //! Hands out one instruction's modifiers and operands, and refuses the instruction if any is left unread.
 
 use super::builder::{Binding, Builder};
+use super::registers::{Address, Predicate, Register};
 use super::rounding::Rounding;
 use super::syntax::{Instruction, Operand, Target};
 use super::types::{Space, Type};
-use super::warp::{Address, Predicate, Register};
 use crate::fault::{Fault, Result, ensure, fault};
 
 pub struct Decoder<'a, 'b> {
@@ -52,7 +52,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         Ok(())
     }
 
-    /// Takes the first modifier that `read` makes something of.
+    /// Takes the first modifier for which `read` returns a value.
     pub fn take<T>(&mut self, read: impl Fn(&'a str) -> Option<T>) -> Option<T> {
         let (index, value) = self.modifiers.iter().enumerate().find_map(|(index, name)| Some((index, read(name)?)))?;
         self.modifiers.remove(index);
@@ -145,7 +145,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         elements(self.operand()?, count)?.iter().map(|element| self.builder.destination(element)).collect()
     }
 
-    /// `a` or `a|b`.
+    /// The operand `a`, or the pair `a|b`.
     pub fn destination_pair(&mut self) -> Result<[Register; 2]> {
         match self.operands.first() {
             Some(Operand::List(_)) => self.destinations(2).map(|pair| [pair[0], pair[1]]),

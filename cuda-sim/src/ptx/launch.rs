@@ -2,19 +2,20 @@
 
 use std::array::from_fn;
 
-use super::builder::Kernel;
+use super::kernel::{Action, Kernel};
 use super::order::Thread;
 use super::overlap::Overlap;
-use super::shared::Shared;
+use super::registers::{ALL, LANES, WARPGROUP, rows};
+use super::shared::SharedMemory;
 use super::spaces::Spaces;
-use super::warp::{ALL, Action, LANES, WARPGROUP, Warp, rows};
+use super::warp::Warp;
 use crate::fault::{Fault, Result, fault};
 use crate::memory::Memory;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub grid: [u32; 3],
-    /// In blocks. A launch without clusters has one block in each.
+    /// The cluster's size in blocks. A launch without clusters has one block in each.
     pub cluster: [u32; 3],
     pub block: [u32; 3],
     pub dynamic_shared_bytes: u32,
@@ -43,7 +44,7 @@ impl Shape {
         from_fn(|axis| cluster[axis] * self.cluster[axis] + within[axis])
     }
 
-    /// A thread's values of `rows::SPECIALS`, but for its block's and its cluster's indices, which come first.
+    /// A thread's values of `rows::SPECIALS`, except its block's and its cluster's indices, which come first.
     fn specials(&self, rank: usize, warp: usize, lane: usize) -> impl Iterator<Item = u32> {
         let (thread, within) =
             (coordinates((warp * LANES + lane) as u64, self.block), coordinates(rank as u64, self.cluster));
@@ -61,7 +62,7 @@ impl Kernel {
         let per_block = threads.div_ceil(LANES);
         let mut pool = self.warps.lock().expect("a panic ends the process");
         while pool.len() < blocks * per_block {
-            let warp = Warp::new(self, pool.len());
+            let warp = self.new_warp(pool.len());
             pool.push(warp);
         }
         let warps = &mut pool[..blocks * per_block];
@@ -69,7 +70,7 @@ impl Kernel {
         let dynamic_base = self.next_shared_offset(self.dynamic_shared_alignment);
         let mut variables = self.shared_variables.clone();
         variables.push(dynamic_base..dynamic_base + shape.dynamic_shared_bytes as usize);
-        let shared = Shared::new(&variables, self.shared_granule, blocks, per_block);
+        let shared = SharedMemory::new(&variables, self.shared_granule, blocks, per_block);
         let mut spaces = Spaces::new(memory, params, shared, overlap);
         for warp in warps.iter_mut() {
             warp.row_mut(rows::DYNAMIC_SHARED_BASE).fill(dynamic_base as u32);
@@ -96,7 +97,7 @@ impl Kernel {
     fn run_cluster(&self, warps: &mut [Warp], spaces: &mut Spaces) -> Result {
         spaces.start_cluster();
         while !warps.iter().all(Warp::has_exited) {
-            // Whatever may release a warp moves the time on.
+            // Anything that may release a warp advances the logical time.
             let before = spaces.shared.order.now;
             for warp in warps.iter_mut().filter(|warp| !warp.has_exited()) {
                 spaces.enter(warp.index);
@@ -113,14 +114,14 @@ impl Kernel {
         spaces.shared.end_cluster()
     }
 
-    /// Runs each instruction that a whole warpgroup stands at, and says whether there was any.
+    /// Runs each instruction at which a whole warpgroup waits, and returns whether there was any.
     fn run_warpgroups(&self, warps: &mut [Warp], spaces: &mut Spaces) -> Result<bool> {
         let mut ran = false;
         let blocks = warps.chunks_mut(spaces.shared.order.warps_per_block);
         for group in blocks.flat_map(|block| block.as_chunks_mut::<WARPGROUP>().0) {
-            if let Some((step, _)) = { group[0].stands().next() }
+            if let Some((step, _)) = { group[0].waiting_lanes().next() }
                 && let Action::Warpgroup(run) = &self.steps[step].action
-                && group.iter().all(|warp| warp.stands().eq([(step, ALL)]))
+                && group.iter().all(|warp| warp.waiting_lanes().eq([(step, ALL)]))
             {
                 spaces.enter(group[0].index);
                 spaces.step = step as u32;
@@ -135,7 +136,8 @@ impl Kernel {
     /// Names the first warp that waits at each instruction of each block.
     fn deadlock(&self, warps: &[Warp], spaces: &mut Spaces) -> Fault {
         let (order, mut seen, mut waits) = (&spaces.shared.order, Vec::new(), Vec::new());
-        for (warp, (step, lanes)) in warps.iter().flat_map(|warp| warp.stands().map(move |stand| (warp, stand))) {
+        for (warp, (step, lanes)) in warps.iter().flat_map(|warp| warp.waiting_lanes().map(move |stand| (warp, stand)))
+        {
             let place = (warp.index / order.warps_per_block, step);
             if !seen.contains(&place) {
                 seen.push(place);

@@ -1,30 +1,30 @@
-//! The barriers in shared memory, whose phases count arrivals and bytes.
+//! Mbarriers: the barriers in shared memory, whose phases count arrivals and bytes.
 
 use std::fmt;
 
-use super::order::{Clock, Order, Thread};
-use super::shared::{Place, Shared};
+use super::order::{Clock, HappensBefore, Thread};
+use super::shared::{SharedAddress, SharedMemory};
 use crate::fault::{Result, ensure};
 
 /// The most arrivals, or bytes either way, that a phase can count.
 const MAX_COUNT: i64 = (1 << 20) - 1;
 
 pub struct Mbarrier {
-    place: Place,
-    /// The agent that the copies which it counts write as.
+    place: SharedAddress,
+    /// The agent that the copies which this mbarrier counts are attributed to.
     pub agent: usize,
     expected: i64,
     pending: i64,
     pending_bytes: i64,
     phase: u32,
     gathered: Clock,
-    /// What was gathered when the last phase ended.
+    /// The vector clock that was gathered when the last phase ended.
     released: Clock,
 }
 
 impl Mbarrier {
     /// Counts arrivals, and bytes that are expected or, if negative, delivered.
-    pub fn count(&mut self, warp: usize, arrivals: i64, bytes: i64, order: &mut Order) -> Result {
+    pub fn count(&mut self, warp: usize, arrivals: i64, bytes: i64, order: &mut HappensBefore) -> Result {
         ensure!(arrivals <= self.pending, LaunchFailed, "{arrivals} more arrive, and {self}");
         self.pending -= arrivals;
         self.pending_bytes += bytes;
@@ -38,8 +38,9 @@ impl Mbarrier {
         Ok(())
     }
 
-    /// Whether the last phase to end has this parity, as the one before the first has 1. If so, the warp follows it.
-    pub fn try_wait(&self, warp: usize, parity: u32, order: &mut Order) -> bool {
+    /// Whether the last completed phase has this parity. Before the first phase ends, the parity is 1. If it matches,
+    /// the warp synchronises with that phase.
+    pub fn try_wait(&self, warp: usize, parity: u32, order: &mut HappensBefore) -> bool {
         let has_ended = self.phase % 2 != parity;
         if has_ended {
             order.acquire(warp, &self.released);
@@ -64,7 +65,7 @@ impl Mbarriers {
         self.0.clear();
     }
 
-    pub fn init(&mut self, place: Place, expected: i64, order: &Order) -> Result {
+    pub fn init(&mut self, place: SharedAddress, expected: i64, order: &HappensBefore) -> Result {
         ensure!((1..=MAX_COUNT).contains(&expected), LaunchFailed, "an mbarrier of {expected} arrivals");
         let (agent, gathered, released) = (order.mbarrier(self.0.len()), Clock::default(), Clock::default());
         ensure!(agent <= u16::MAX.into(), NotSupported, "too many mbarriers are initialised");
@@ -82,12 +83,12 @@ impl Mbarriers {
     }
 
     /// The mbarrier at a place, if `thread` may use it.
-    pub fn get(&mut self, place: Place, thread: Thread, shared: &Shared) -> Result<&mut Mbarrier> {
+    pub fn get(&mut self, place: SharedAddress, thread: Thread, shared: &SharedMemory) -> Result<&mut Mbarrier> {
         shared.check_mbarrier(place, thread)?;
         Ok(self.0.iter_mut().rfind(|barrier| barrier.place == place).expect("shared memory holds it"))
     }
 
-    pub fn describe(&self, place: Place) -> Option<String> {
+    pub fn describe(&self, place: SharedAddress) -> Option<String> {
         self.0.iter().rfind(|barrier| barrier.place == place).map(Mbarrier::to_string)
     }
 }

@@ -3,7 +3,10 @@
 
 mod barriers;
 mod builder;
+mod compile;
 mod decoder;
+mod divergence;
+mod kernel;
 mod launch;
 mod mbarrier;
 mod ops;
@@ -11,6 +14,7 @@ mod order;
 mod overlap;
 mod parse;
 mod products;
+mod registers;
 mod rounding;
 mod shared;
 mod spaces;
@@ -22,7 +26,7 @@ mod warp;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use builder::Kernel;
+pub use kernel::Kernel;
 pub use launch::Shape;
 pub use overlap::{Footprint, Overlap};
 pub use rounding::{Rounding, round};
@@ -50,8 +54,9 @@ impl Module {
             globals.insert(variable.name.to_owned(), (address, variable.bytes));
         }
         let entries = source.functions.iter().filter(|function| function.is_entry);
-        let build =
-            |entry: &syntax::Function| Ok((entry.name.to_owned(), Arc::new(builder::build(&source, &globals, entry)?)));
+        let build = |entry: &syntax::Function| {
+            Ok((entry.name.to_owned(), Arc::new(compile::compile(&source, &globals, entry)?)))
+        };
         Ok(Self { kernels: entries.map(build).collect::<Result<_>>()?, globals })
     }
 }

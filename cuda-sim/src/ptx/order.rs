@@ -1,13 +1,13 @@
-//! Which accesses of a cluster happen before which, by vector clocks.
+//! The happens-before order of a cluster's memory accesses, tracked with vector clocks.
 //!
 //! An agent is whatever makes accesses: a warp, the tensor cores of a warpgroup, or the copies that an mbarrier counts.
 //! Time moves on at each synchronisation. A warp releases and acquires as one, whichever of its lanes does it.
 
 use std::ops::Range;
 
-/// In place of a lane: several, so equal to none.
+/// A lane number that means several lanes, and so equals none of them.
 const SEVERAL: u16 = 0xff;
-/// In place of a lane: the agent as one, which is in order with whatever its lanes do next.
+/// A lane number that means the whole agent, whose access is ordered before whatever its lanes do next.
 const WHOLE: u16 = 0xfe;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -31,18 +31,18 @@ impl Thread {
     }
 }
 
-/// An access, and through `others` those of other agents that it is not in order with.
+/// The record of an access. `others` links to accesses of other agents that it is not ordered with.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Stamp {
+pub struct AccessRecord {
     pub time: u32,
     pub step: u32,
     pub thread: Thread,
-    /// One more than an index in `Order::others`, or zero.
+    /// One more than an index in `HappensBefore::others`, or zero.
     others: u32,
 }
 
-impl Stamp {
-    /// For when a later access stands for them.
+impl AccessRecord {
+    /// Used when a later access replaces the recorded ones.
     #[inline(always)]
     pub fn forget_others(&mut self) {
         self.others = 0;
@@ -60,8 +60,8 @@ impl Clock {
     }
 
     #[inline(always)]
-    pub fn covers(&self, stamp: &Stamp) -> bool {
-        stamp.time < self.of(stamp.thread.agent())
+    pub fn covers(&self, record: &AccessRecord) -> bool {
+        record.time < self.of(record.thread.agent())
     }
 
     pub fn set(&mut self, agent: usize, time: u32) {
@@ -75,19 +75,20 @@ impl Clock {
     }
 }
 
-/// Agents are numbered: the cluster's warps, as many again for tensor cores, the grid before, then mbarriers.
-pub struct Order {
+/// Agents are numbered in this order: the cluster's warps, as many again for tensor cores, the previous grid, then
+/// mbarriers.
+pub struct HappensBefore {
     pub now: u32,
-    /// When this cluster began. What is older belongs to another.
+    /// The time at which this cluster began. Older records belong to another cluster.
     pub start: u32,
     pub warps_per_block: usize,
     warps: usize,
-    /// What each warp knows, then each warpgroup's tensor cores.
+    /// The vector clock of each warp, then of each warpgroup's tensor cores.
     known: Vec<Clock>,
-    others: Vec<Stamp>,
+    others: Vec<AccessRecord>,
 }
 
-impl Order {
+impl HappensBefore {
     pub fn new(blocks: usize, warps_per_block: usize) -> Self {
         let warps = blocks * warps_per_block;
         Self { now: 0, start: 0, warps_per_block, warps, known: vec![Clock::default(); 2 * warps], others: Vec::new() }
@@ -120,11 +121,11 @@ impl Order {
     }
 
     #[inline(always)]
-    pub fn stamp(&self, thread: Thread, step: u32) -> Stamp {
-        Stamp { time: self.now, step, thread, others: 0 }
+    pub fn record(&self, thread: Thread, step: u32) -> AccessRecord {
+        AccessRecord { time: self.now, step, thread, others: 0 }
     }
 
-    /// Puts what `agent` did before `time` in order with what every lane of `warp` does next.
+    /// Orders what `agent` did before `time` before what every lane of `warp` does next.
     pub fn learn(&mut self, warp: usize, agent: usize, time: u32) {
         self.known[warp].set(agent, time);
     }
@@ -159,16 +160,16 @@ impl Order {
 
     /// Whether one access, leaving out its `others`, happens before what `thread` does now.
     #[inline(always)]
-    pub fn orders(&self, earlier: &Stamp, thread: Thread) -> bool {
+    pub fn orders(&self, earlier: &AccessRecord, thread: Thread) -> bool {
         earlier.time < self.start
             || self.known[thread.agent()].covers(earlier)
             || (earlier.thread.agent == thread.agent
                 && (earlier.thread.lane == thread.lane || earlier.thread.lane == WHOLE))
     }
 
-    /// An access, of those that a stamp stands for, that nothing puts before what `thread` does now.
+    /// Finds an access in a record that does not happen before what `thread` does now.
     #[inline(always)]
-    pub fn racing<'a>(&'a self, mut earlier: &'a Stamp, thread: Thread) -> Option<&'a Stamp> {
+    pub fn racing<'a>(&'a self, mut earlier: &'a AccessRecord, thread: Thread) -> Option<&'a AccessRecord> {
         while self.orders(earlier, thread) {
             if earlier.others == 0 || earlier.time < self.start {
                 return None;
@@ -178,23 +179,24 @@ impl Order {
         Some(earlier)
     }
 
-    /// Makes a stamp stand for a later access too, which does not conflict with it.
+    /// Adds a later access, which does not conflict with the recorded ones, to a record.
     #[inline(always)]
-    pub fn merge(&mut self, stamp: &mut Stamp, later: Stamp) {
-        let any_lane = Thread { lane: SEVERAL, ..stamp.thread };
-        *stamp = if stamp.time < self.start {
+    pub fn merge(&mut self, record: &mut AccessRecord, later: AccessRecord) {
+        let any_lane = Thread { lane: SEVERAL, ..record.thread };
+        *record = if record.time < self.start {
             later
-        } else if self.orders(stamp, later.thread) {
-            Stamp { others: stamp.others, ..later }
-        } else if stamp.thread.agent == later.thread.agent {
-            Stamp { thread: any_lane, others: stamp.others, ..later }
+        } else if self.orders(record, later.thread) {
+            AccessRecord { others: record.others, ..later }
+        } else if record.thread.agent == later.thread.agent {
+            AccessRecord { thread: any_lane, others: record.others, ..later }
         } else {
             // Without their lanes, neighbouring cells nearly always have the same past, and share it.
-            let other = if stamp.thread.lane == WHOLE { *stamp } else { Stamp { thread: any_lane, ..*stamp } };
+            let other =
+                if record.thread.lane == WHOLE { *record } else { AccessRecord { thread: any_lane, ..*record } };
             if self.others.last() != Some(&other) {
                 self.others.push(other);
             }
-            Stamp { others: self.others.len() as u32, ..later }
+            AccessRecord { others: self.others.len() as u32, ..later }
         };
     }
 

@@ -1,4 +1,5 @@
-//! Programmatic dependent launch. Kernels still run one at a time, so what they could do at once is compared instead.
+//! Programmatic dependent launch. Kernels still run one at a time, so the memory footprints of kernels that could
+//! overlap are compared instead.
 
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use crate::fault::{Result, ensure};
 #[derive(Default)]
 struct Addresses {
     ranges: Vec<Range<u64>>,
-    /// How many ranges there were when they last ascended with gaps between them.
+    /// How many ranges there were when they were last sorted and merged.
     tidy_len: usize,
 }
 
@@ -53,11 +54,11 @@ pub struct Footprint {
 /// What one kernel may overlap, and be overlapped by.
 #[derive(Default)]
 pub struct Overlap {
-    /// Of the kernels that may be running until this one's `griddepcontrol.wait`.
+    /// The footprints of the kernels that may be running until this one's `griddepcontrol.wait`.
     earlier: Vec<Footprint>,
-    /// Kept only if the next kernel may start early.
+    /// This kernel's footprint, kept only if the next kernel may start early.
     own: Option<Footprint>,
-    /// Whether some block waits before it lets the next kernel start, which so cannot overlap the earlier ones.
+    /// Whether some block waits before it lets the next kernel start. If so, the next cannot overlap the earlier ones.
     pub holds_dependents: bool,
 }
 
@@ -94,7 +95,7 @@ impl Overlap {
         Ok(())
     }
 
-    /// What the next kernel may overlap.
+    /// The footprints that the next kernel may overlap.
     pub fn finish(mut self) -> Vec<Footprint> {
         if self.holds_dependents || self.own.is_none() {
             self.earlier.clear();

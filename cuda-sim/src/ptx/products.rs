@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::warp::{LANES, Row};
+use super::registers::{LANES, Row};
 
 /// A signalling NaN, which no arithmetic gives. The bits below hold a product's serial number and a register's index.
 const PLACEHOLDER: u32 = 0x7fa0_0000;
@@ -67,7 +67,7 @@ impl Products {
         Some((serial, product))
     }
 
-    /// Makes NaN of some rows of a product that was popped, and of those that add to it.
+    /// Turns some rows of a popped product into NaN, and the same rows of the products that add to it.
     pub fn spoil(&mut self, serial: u32, product: &mut Product, rows: RowSet) {
         if rows == 0 {
             return;

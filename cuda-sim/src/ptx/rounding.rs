@@ -24,7 +24,7 @@ impl Rounding {
     }
 }
 
-/// The nearest `f64` to a sum, and what it left out.
+/// The nearest `f64` to a sum, and the rounding error.
 pub fn exact_sum(a: f64, b: f64) -> (f64, f64) {
     let sum = a + b;
     let from_b = sum - a;

@@ -1,8 +1,8 @@
-//! A cluster's shared memory, which remembers who touched each part of it and reports accesses that nothing orders.
+//! A cluster's shared memory. It records who touched each part of it, and reports data races.
 
 use std::ops::Range;
 
-use super::order::{Clock, Order, Stamp, Thread};
+use super::order::{AccessRecord, Clock, HappensBefore, Thread};
 use crate::fault::{Fault, Result, ensure, fault};
 use crate::memory::POISON;
 
@@ -12,7 +12,7 @@ pub const MBARRIER_BYTES: usize = 8;
 
 /// An offset in the shared memory of one of the cluster's blocks.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Place {
+pub struct SharedAddress {
     pub rank: usize,
     pub offset: usize,
 }
@@ -31,7 +31,7 @@ pub enum Access<'a> {
     Atomic,
     /// The start of a `cp.async`.
     Reserve,
-    /// TMA's write, which is known only to those who wait on the mbarrier that is this agent.
+    /// TMA's write. Only threads that wait on the mbarrier with this agent number may see it.
     Deliver(usize),
 }
 
@@ -46,46 +46,46 @@ enum State {
     /// A `cp.async` may land at any moment.
     Reserved,
     Mbarrier,
-    /// Between variables.
+    /// Padding between variables.
     Unowned,
 }
 
 #[derive(Clone, Copy)]
 struct Cell {
     state: State,
-    write: Stamp,
-    read: Stamp,
+    write: AccessRecord,
+    read: AccessRecord,
 }
 
 #[derive(Clone)]
 struct Block {
     bytes: Vec<u8>,
     cells: Vec<Cell>,
-    /// What a `fence.proxy.async` has followed.
+    /// The accesses that precede a `fence.proxy.async`.
     fenced: Clock,
     /// The last access of each agent that may outlast the block: another block's warps, and TMA.
-    visits: Vec<Stamp>,
+    visits: Vec<AccessRecord>,
 }
 
-pub struct Shared {
-    pub order: Order,
-    /// That of the block whose warp is running.
+pub struct SharedMemory {
+    pub order: HappensBefore,
+    /// The rank, in its cluster, of the block whose warp is running.
     pub rank: usize,
     blocks: Vec<Block>,
     granule_shift: u32,
 }
 
-impl Shared {
+impl SharedMemory {
     /// No access is narrower than `granule`, a power of two. The variables ascend.
     pub fn new(variables: &[Range<usize>], granule: usize, blocks: usize, warps_per_block: usize) -> Self {
         let len = variables.last().map_or(0, |last| last.end);
-        let unowned = Cell { state: State::Unowned, write: Stamp::default(), read: Stamp::default() };
+        let unowned = Cell { state: State::Unowned, write: AccessRecord::default(), read: AccessRecord::default() };
         let mut cells = vec![unowned; len.div_ceil(granule)];
         for index in variables.iter().flat_map(|variable| variable.start.div_ceil(granule)..variable.end / granule) {
             cells[index].state = State::Copied;
         }
         let block = Block { bytes: vec![POISON; len], cells, fenced: Clock::default(), visits: Vec::new() };
-        let order = Order::new(blocks, warps_per_block);
+        let order = HappensBefore::new(blocks, warps_per_block);
         Self { order, rank: 0, blocks: vec![block; blocks], granule_shift: granule.ilog2() }
     }
 
@@ -97,11 +97,12 @@ impl Shared {
         self.order.start_cluster();
     }
 
-    /// A block's shared memory goes when it exits, so it must have waited for whoever else reaches into it.
+    /// A block's shared memory is freed when it exits, so the block must have waited for every other that accesses it.
     pub fn end_cluster(&self) -> Result {
         for (rank, block) in self.blocks.iter().enumerate() {
-            let is_known =
-                |visit: &&Stamp| self.order.warps_of(rank).any(|warp| self.order.orders(visit, Thread::whole(warp)));
+            let is_known = |visit: &&AccessRecord| {
+                self.order.warps_of(rank).any(|warp| self.order.orders(visit, Thread::whole(warp)))
+            };
             if let Some(visit) = block.visits.iter().find(|visit| !is_known(visit)) {
                 let visitor = self.order.name(visit.thread);
                 let fault = fault!(LaunchFailed, "the block of rank {rank} may exit before it is reached by {visitor}");
@@ -117,19 +118,19 @@ impl Shared {
 
     /// Resolves a `.shared::cta` address.
     #[inline(always)]
-    pub fn own(&self, address: u64) -> Place {
-        Place { rank: self.rank, offset: address as usize }
+    pub fn own(&self, address: u64) -> SharedAddress {
+        SharedAddress { rank: self.rank, offset: address as usize }
     }
 
     /// Resolves a `.shared::cluster` address.
-    pub fn anywhere(&self, address: u64) -> Result<Place> {
+    pub fn anywhere(&self, address: u64) -> Result<SharedAddress> {
         let rank = ((address >> RANK_SHIFT) as usize).checked_sub(1).unwrap_or(self.rank);
         ensure!(rank < self.blocks(), IllegalAddress, "rank {rank} is out of bounds of a cluster of {}", self.blocks());
-        Ok(Place { rank, offset: address as usize % (1 << RANK_SHIFT) })
+        Ok(SharedAddress { rank, offset: address as usize % (1 << RANK_SHIFT) })
     }
 
     #[inline(always)]
-    fn cells(&self, at: Place, len: usize) -> Result<Range<usize>> {
+    fn cells(&self, at: SharedAddress, len: usize) -> Result<Range<usize>> {
         let size = self.blocks[at.rank].bytes.len();
         if at.offset >= size || len > size - at.offset {
             return Err(out_of_bounds(at.offset, "of shared memory"));
@@ -139,10 +140,17 @@ impl Shared {
 
     /// Checks and records an access. The caller moves the bytes.
     #[inline(always)]
-    pub fn touch(&mut self, at: Place, len: usize, access: Access, thread: Thread, step: u32) -> Result<&mut [u8]> {
+    pub fn touch(
+        &mut self,
+        at: SharedAddress,
+        len: usize,
+        access: Access,
+        thread: Thread,
+        step: u32,
+    ) -> Result<&mut [u8]> {
         let (range, offset) = (self.cells(at, len)?, at.offset);
         let (Block { bytes, cells, fenced, .. }, order) = (&mut self.blocks[at.rank], &mut self.order);
-        let (bytes, stamp) = (&mut bytes[offset..offset + len], order.stamp(thread, step));
+        let (bytes, record) = (&mut bytes[offset..offset + len], order.record(thread, step));
         for cell in &mut cells[range] {
             if cell.state == State::Unowned {
                 return Err(out_of_bounds(offset, "of its variable"));
@@ -173,15 +181,15 @@ impl Shared {
                 Access::Multiply if cell.lacks_fence(order, fenced) => {
                     return Err(race(order, offset, thread, &cell.write, "no fence.proxy.async follows the write"));
                 }
-                Access::Read | Access::Multiply => order.merge(&mut cell.read, stamp),
-                Access::Write(_) => (cell.state, cell.write) = (State::Stored, stamp),
+                Access::Read | Access::Multiply => order.merge(&mut cell.read, record),
+                Access::Write(_) => (cell.state, cell.write) = (State::Stored, record),
                 Access::Atomic => {
                     cell.state = State::Atomic;
-                    order.merge(&mut cell.write, stamp);
+                    order.merge(&mut cell.write, record);
                 }
-                Access::Reserve => (cell.state, cell.write) = (State::Reserved, stamp),
+                Access::Reserve => (cell.state, cell.write) = (State::Reserved, record),
                 Access::Deliver(agent) => {
-                    (cell.state, cell.write) = (State::Copied, order.stamp(Thread::whole(agent), step))
+                    (cell.state, cell.write) = (State::Copied, order.record(Thread::whole(agent), step))
                 }
             }
         }
@@ -191,15 +199,15 @@ impl Shared {
     /// Completes a `cp.async`. Other threads still need a barrier before they may read it.
     #[inline(always)]
     pub fn land(&mut self, offset: usize, data: &[u8], thread: Thread, step: u32) {
-        let (block, stamp) = (&mut self.blocks[self.rank], self.order.stamp(thread, step));
+        let (block, record) = (&mut self.blocks[self.rank], self.order.record(thread, step));
         block.bytes[offset..offset + data.len()].copy_from_slice(data);
         for cell in &mut block.cells[offset >> self.granule_shift..(offset + data.len()) >> self.granule_shift] {
-            (cell.state, cell.write) = (State::Copied, stamp);
+            (cell.state, cell.write) = (State::Copied, record);
         }
     }
 
-    /// What a `wgmma` would read, unless that is undefined. It leaves no trace.
-    pub fn peek(&self, at: Place, len: usize, thread: Thread) -> Result<Option<&[u8]>> {
+    /// What a `wgmma` would read, unless that is undefined. It records no access.
+    pub fn peek(&self, at: SharedAddress, len: usize, thread: Thread) -> Result<Option<&[u8]>> {
         let (block, order) = (&self.blocks[at.rank], &self.order);
         let is_settled = block.cells[self.cells(at, len)?].iter().all(|cell| {
             cell.state != State::Reserved
@@ -209,7 +217,7 @@ impl Shared {
         Ok(is_settled.then(|| &block.bytes[at.offset..at.offset + len]))
     }
 
-    pub fn is_written_since(&self, at: Place, len: usize, time: u32) -> Result<bool> {
+    pub fn is_written_since(&self, at: SharedAddress, len: usize, time: u32) -> Result<bool> {
         Ok(self.blocks[at.rank].cells[self.cells(at, len)?].iter().any(|cell| cell.write.time >= time))
     }
 
@@ -221,11 +229,11 @@ impl Shared {
     pub fn visit(&mut self, rank: usize, thread: Thread, step: u32) {
         let visits = &mut self.blocks[rank].visits;
         visits.retain(|visit| visit.thread.agent() != thread.agent());
-        visits.push(self.order.stamp(thread, step));
+        visits.push(self.order.record(thread, step));
     }
 
-    /// Sets bytes aside for an mbarrier, or gives them back.
-    pub fn set_mbarrier(&mut self, at: Place, is_live: bool, thread: Thread, step: u32) -> Result {
+    /// Reserves bytes for an mbarrier, or releases them.
+    pub fn set_mbarrier(&mut self, at: SharedAddress, is_live: bool, thread: Thread, step: u32) -> Result {
         let range = self.cells(at, MBARRIER_BYTES)?;
         for cell in self.blocks[at.rank].cells[range.clone()].iter_mut().filter(|cell| cell.state == State::Mbarrier) {
             cell.state = State::Stored;
@@ -239,7 +247,7 @@ impl Shared {
     }
 
     /// Checks that an mbarrier's initialisation happens before its use.
-    pub fn check_mbarrier(&self, at: Place, thread: Thread) -> Result {
+    pub fn check_mbarrier(&self, at: SharedAddress, thread: Thread) -> Result {
         let (cell, offset) = (&self.blocks[at.rank].cells[self.cells(at, MBARRIER_BYTES)?.start], at.offset);
         let is_live = cell.state == State::Mbarrier && cell.write.time >= self.order.start;
         ensure!(is_live, LaunchFailed, "no mbarrier is initialised at shared offset {offset} of rank {}", at.rank);
@@ -252,7 +260,7 @@ impl Shared {
 
 impl Cell {
     #[inline(always)]
-    fn lacks_fence(&self, order: &Order, fenced: &Clock) -> bool {
+    fn lacks_fence(&self, order: &HappensBefore, fenced: &Clock) -> bool {
         matches!(self.state, State::Stored | State::Atomic)
             && self.write.time >= order.start
             && !fenced.covers(&self.write)
@@ -265,7 +273,7 @@ fn out_of_bounds(offset: usize, of_what: &str) -> Fault {
 }
 
 #[cold]
-fn race(order: &Order, offset: usize, thread: Thread, earlier: &Stamp, gap: &str) -> Fault {
+fn race(order: &HappensBefore, offset: usize, thread: Thread, earlier: &AccessRecord, gap: &str) -> Fault {
     let (second, first) = (order.name(thread), order.name(earlier.thread));
     let fault = fault!(LaunchFailed, "race on shared offset {offset}, reached by {second}: {gap} by {first}");
     Fault { earlier_step: Some(earlier.step), ..fault }

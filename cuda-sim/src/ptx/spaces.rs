@@ -1,18 +1,20 @@
-//! What a running cluster can reach. Resolves a lane's address in any state space, checking bounds and alignment.
+//! The state spaces that a running cluster can reach. It resolves a lane's address in any of them, checking bounds and
+//! alignment.
 
 use super::barriers::Barriers;
 use super::mbarrier::Mbarriers;
 use super::order::Thread;
 use super::overlap::Overlap;
-use super::shared::{Access, Place, Shared};
+use super::registers::LANES;
+use super::shared::{Access, SharedAddress, SharedMemory};
 use super::types::Space;
-use super::warp::{LANES, Warp};
+use super::warp::Warp;
 use crate::fault::{Result, ensure};
 use crate::memory::{Memory, Span};
 use crate::tensor_map::TensorMap;
 
 pub struct Spaces<'a> {
-    pub shared: Shared,
+    pub shared: SharedMemory,
     pub barriers: Barriers,
     pub mbarriers: Mbarriers,
     /// The step being run.
@@ -52,7 +54,7 @@ fn fits(offset: usize, len: usize, size: usize) -> bool {
 }
 
 impl<'a> Spaces<'a> {
-    pub fn new(memory: &'a mut Memory, params: &'a [u8], shared: Shared, overlap: &'a mut Overlap) -> Self {
+    pub fn new(memory: &'a mut Memory, params: &'a [u8], shared: SharedMemory, overlap: &'a mut Overlap) -> Self {
         Self {
             barriers: Barriers::new(shared.blocks(), shared.blocks() * shared.order.warps_per_block),
             mbarriers: Mbarriers::default(),
@@ -104,8 +106,8 @@ impl<'a> Spaces<'a> {
         }
     }
 
-    /// Where an address in shared memory leads. One in another block counts as a visit to it.
-    pub fn place(&mut self, at: (Space, u64), alignment: usize) -> Result<Place> {
+    /// Resolves an address in shared memory. An address in another block is recorded as an access to that block.
+    pub fn place(&mut self, at: (Space, u64), alignment: usize) -> Result<SharedAddress> {
         let (space, address) = specific(at);
         check_alignment(address, alignment)?;
         ensure!(matches!(space, Space::Shared | Space::Cluster), IllegalAddress, "{:#x} is not in shared memory", at.1);

@@ -9,11 +9,11 @@ pub struct Source<'a> {
     pub functions: Vec<Function<'a>>,
 }
 
-/// As in `sm_90a`.
+/// The number in a target such as `sm_90a`.
 #[derive(Clone, Copy, Default)]
 pub struct Target {
     pub number: u32,
-    /// Whether it has the `a`, and so instructions that no other generation runs.
+    /// Whether the target ends in `a`, which allows instructions that no other generation runs.
     pub is_specific: bool,
 }
 

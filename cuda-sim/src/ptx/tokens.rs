@@ -13,7 +13,7 @@ pub struct Token<'a> {
 
 pub struct Tokens<'a> {
     pub text: &'a str,
-    /// Last first.
+    /// The remaining tokens, in reverse order.
     remaining: Vec<Token<'a>>,
 }
 
@@ -66,7 +66,7 @@ impl<'a> Tokens<'a> {
         self.remaining.pop_if(|token| token.text == text).is_some()
     }
 
-    /// Takes the next token if `read` makes something of it.
+    /// Takes the next token if `read` returns a value for it.
     pub fn take<T>(&mut self, read: impl FnOnce(&'a str) -> Option<T>) -> Option<T> {
         read(self.remaining.last()?.text).inspect(|_| self.skip())
     }

@@ -1,4 +1,4 @@
-//! The cuBLAS stand-in.
+//! The emulated cuBLAS.
 
 use cudarc::cublas::CudaBlas;
 use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
@@ -35,7 +35,7 @@ impl Call {
         let [alpha, beta] = self.scales.each_ref().map(|scale| std::ptr::from_ref(scale).cast());
         let (compute, algorithm) = (cublasComputeType_t::CUBLAS_COMPUTE_32F, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT);
         let handle = *blas.handle();
-        // SAFETY: the scalars are live, and the stand-in checks the matrices.
+        // SAFETY: the scalars are live, and the emulator checks the matrices.
         unsafe {
             cublasGemmEx(
                 handle, op_a, op_b, m, n, k, alpha, a, ta, lda, b, tb, ldb, beta, c, tc, ldc, compute, algorithm,

@@ -83,7 +83,7 @@ fn a_product_needs_a_fence_before_it_and_a_wait_after_it() {
 
 /// The bits of each row of each of the three products, or `None` for a row of NaN.
 fn three_ways(gpu: &Gpu, rows: u32, fault: Fault) -> Outcome<Option<Vec<u32>>> {
-    // Of many sizes, so that sums round.
+    // The values have many magnitudes, so that sums round.
     let spread = |(index, value): (usize, f32)| bf16_bits(value / 3.0 * (1 << (index % 13)) as f32);
     let [a, b] = [64, 8]
         .map(|rows| exact_values(rows * 32, rows as u64).into_iter().enumerate().map(spread).collect::<Vec<_>>());

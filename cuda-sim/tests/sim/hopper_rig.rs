@@ -99,7 +99,7 @@ pub fn launch_with(
     let config = with_attribute(gpu, config, &mut attribute);
     let mut pointers: Vec<*mut c_void> =
         arguments.iter().map(|value| std::ptr::from_ref(value).cast_mut().cast()).collect();
-    // SAFETY: the arguments match the kernel's, and the stand-in checks every access that it makes.
+    // SAFETY: the arguments match the kernel's, and the emulator checks every access that it makes.
     unsafe { sys::cuLaunchKernelEx(&config, kernel.cu_function(), pointers.as_mut_ptr(), std::ptr::null_mut()) }
         .result()
 }

@@ -18,7 +18,7 @@ fn assert_caught(name: &str, code: CUresult, phrases: &[&str]) {
     gpu.stream.synchronize().unwrap();
     launch!(gpu.stream, &kernel, one_block(64), &out, &1).unwrap();
     assert_fails(gpu.stream.synchronize(), code, phrases);
-    // It is sticky, whatever the call.
+    // The fault is sticky: every later call reports it.
     assert_fails(gpu.context.new_stream(), code, &[name]);
 }
 

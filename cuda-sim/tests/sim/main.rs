@@ -1,4 +1,4 @@
-//! The stand-in, driven through cudarc as the back end drives it. Run under `ci/with-cuda-sim`.
+//! The emulator, driven through cudarc as the back end drives it. Run under `ci/with-cuda-sim`.
 
 mod blas;
 mod dependent_launch;

@@ -11,7 +11,7 @@ use cudarc::nccl::sys::{self, ncclComm_t, ncclDataType_t, ncclResult_t};
 
 use crate::rig::{NO_GRAPH_FLAGS, assert_cause, assert_fails, counts, gpu};
 
-/// More than a socket holds.
+/// More data than a socket's buffer holds.
 const WORDS: usize = 100_000;
 
 struct Rank {
@@ -53,7 +53,7 @@ impl Rank {
 
     fn gather(&self, count: usize, data_type: ncclDataType_t) -> ncclResult_t {
         let (from, to, stream) = (self.address(&self.own), self.address(&self.all), self.stream.cu_stream().cast());
-        // SAFETY: the stand-in checks its arguments.
+        // SAFETY: the emulator checks its arguments.
         unsafe { sys::ncclAllGather(from, to, count, data_type, self.communicator, stream) }
     }
 
@@ -115,7 +115,7 @@ fn calls_run_in_stream_order_directly_and_from_a_graph_which_must_go_before_the_
         graph.launch().unwrap();
         assert_eq!(counts(true).synchronisations, before);
         rank.assert_gathered(&[0, 0, 0]);
-        // SAFETY: the stand-in checks its handles.
+        // SAFETY: the emulator checks its handles.
         let abort = || unsafe { sys::ncclCommAbort(rank.communicator) };
         assert_eq!(abort(), ncclInvalidUsage);
         drop(graph);

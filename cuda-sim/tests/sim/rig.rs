@@ -19,7 +19,7 @@ pub struct Gpu {
     _turn: MutexGuard<'static, ()>,
 }
 
-/// The device, an sm_80 unless told, or a return from the test.
+/// The device, an sm_80 by default. Outside the emulator, it returns from the test.
 macro_rules! gpu {
     () => {
         gpu!(80)
@@ -37,13 +37,13 @@ impl Gpu {
     pub fn open(generation: u32) -> Option<Self> {
         static TURN: Mutex<()> = Mutex::new(());
         if std::env::var("BATON_TEST_GPU").as_deref() != Ok(NAME) {
-            // Straight to the stream, since the harness hides what a passing test prints.
+            // Written directly, because the test harness hides what a passing test prints.
             let test = std::thread::current().name().unwrap_or_default().to_owned();
             std::io::stderr().write_all(format!("SKIPPED {test}: run it under ci/with-cuda-sim\n").as_bytes()).unwrap();
             return None;
         }
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the stand-in exports this signature.
+        // SAFETY: the emulator exports this signature.
         unsafe { sys::culib().get::<extern "C" fn(u32)>(b"batonSimSetGeneration").unwrap()(generation) };
         let context = CudaContext::new(0).unwrap();
         assert_eq!(context.name().unwrap(), NAME);
@@ -90,7 +90,7 @@ pub fn one_block(threads: u32) -> LaunchConfig {
 macro_rules! launch {
     ($stream:expr, $kernel:expr, $config:expr $(, $argument:expr)*) => {{
         use cudarc::driver::PushKernelArg;
-        // SAFETY: the arguments match the kernel's, and the stand-in checks every access that it makes.
+        // SAFETY: the arguments match the kernel's, and the emulator checks every access that it makes.
         unsafe { $stream.launch_builder($kernel)$(.arg($argument))*.launch($config) }.map(drop)
     }};
 }
@@ -106,13 +106,13 @@ pub struct Counts {
 }
 
 pub fn counts(this_thread_only: bool) -> Counts {
-    // SAFETY: the stand-in exports this signature.
+    // SAFETY: the emulator exports this signature.
     unsafe { sys::culib().get::<extern "C" fn(c_int) -> Counts>(b"batonSimCounts").unwrap()(this_thread_only.into()) }
 }
 
 #[track_caller]
 pub fn assert_cause(phrases: &[&str]) {
-    // SAFETY: the stand-in exports this signature, and the string lasts until this thread's next failure.
+    // SAFETY: the emulator exports this signature, and the string lasts until this thread's next failure.
     let cause = unsafe {
         CStr::from_ptr(sys::culib().get::<extern "C" fn() -> *const c_char>(b"batonSimLastCause").unwrap()())
     };

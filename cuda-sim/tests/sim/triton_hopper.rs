@@ -46,7 +46,7 @@ fn is_exact(
     }
     launch.arg(&product).arg(&sizes[0]).arg(&sizes[1]).arg(&sizes[2]).arg(&unused).arg(&unused);
     let grid_dim = (m.div_ceil(64) as u32, (n / tile_columns) as u32, 1);
-    // SAFETY: the arguments match the kernel's, and the stand-in checks every access that it makes.
+    // SAFETY: the arguments match the kernel's, and the emulator checks every access that it makes.
     unsafe { launch.launch(LaunchConfig { grid_dim, block_dim: (128, 1, 1), shared_mem_bytes }) }?;
     gpu.stream.synchronize()?;
 

@@ -35,7 +35,7 @@ impl Server {
     }
 
     /// Runs `handshake` and then serves `pipe`, on a new thread. A pipe beyond [`MAX_PIPES`] is dropped.
-    pub fn spawn_server(
+    pub fn spawn_handler(
         self: &Arc<Self>,
         peer: impl Display + Send + 'static,
         pipe: Arc<dyn Pipe>,

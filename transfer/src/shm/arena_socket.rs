@@ -86,7 +86,7 @@ impl ArenaSocket {
                     }
                 };
                 let (secret, weak_handles) = (secret.clone(), weak_handles.clone());
-                server.spawn_server("this host", stream.clone(), move || {
+                server.spawn_handler("this host", stream.clone(), move || {
                     send_arenas(&stream, name, &secret, &weak_handles)
                 });
             }

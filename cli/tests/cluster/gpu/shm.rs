@@ -88,7 +88,7 @@ async fn handoffs_fetches_and_checks_copy_no_page_to_the_host_and_a_damaged_tile
         let (moved, downloaded) = (decode.metric("decode", "baton_handoff_bytes_total").await, downloaded() - at_start);
         assert!((1..moved / 5).contains(&downloaded), "{downloaded} bytes were downloaded, and {moved} moved");
     } else {
-        say("NOT TESTED: the bytes that reach the host, which only the stand-in counts");
+        say("NOT TESTED: the bytes that reach the host, which only the emulator counts");
     }
 
     // In a hand-off, the holder's own check would race the reader's. The fault takes effect at the order that grants
@@ -134,7 +134,7 @@ async fn a_killed_prefill_worker_is_a_miss_and_its_replacement_gets_all_its_memo
 async fn a_pool_on_a_gpu_that_is_no_peer_is_read_over_tcp() {
     let Some(name) = gpu("GPUs without peer access") else { return };
     if !is_emulated(&name) {
-        return say("NOT TESTED: GPUs without peer access, which only the stand-in can be told to be");
+        return say("NOT TESTED: GPUs without peer access, which only the emulator can be told to be");
     }
     let mut decode = command("decode", &format!("{SMALL} --base-gpu-id 1"));
     let (prefill, decode) =

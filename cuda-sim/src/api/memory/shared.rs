@@ -1,4 +1,4 @@
-//! Physical memory, the addresses that it is mapped at, and passing it to other processes.
+//! The virtual memory management API: physical memory, its mappings, and passing it to other processes.
 
 use std::ffi::{c_int, c_uint};
 
@@ -9,7 +9,7 @@ use crate::memory::GRANULARITY;
 
 /// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
 const AS_FILE: c_uint = 1;
-/// Of `CUmemAccess_flags`.
+/// Values of `CUmemAccess_flags`.
 const READ: c_uint = 1;
 const READ_WRITE: c_uint = 3;
 

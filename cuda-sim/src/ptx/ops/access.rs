@@ -3,10 +3,11 @@
 use super::run;
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
+use crate::ptx::registers::{Address, LANES, Register, lanes, rows};
 use crate::ptx::rounding::{Rounding, exact_sum, round};
 use crate::ptx::shared::Access;
 use crate::ptx::types::{Space, Type};
-use crate::ptx::warp::{Action, Address, LANES, Register, lanes, rows};
 
 /// Memory here is sequentially consistent and has no caches, so these change nothing.
 pub const ORDERINGS: &[&str] =

@@ -5,13 +5,14 @@ use super::run;
 use crate::fault::{Result, ensure};
 use crate::ptx::barriers::{Arrival, Scope};
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
 use crate::ptx::order::Thread;
+use crate::ptx::registers::{ALL, LANES, lanes};
 use crate::ptx::shared::MBARRIER_BYTES;
 use crate::ptx::types::{Space, Type};
-use crate::ptx::warp::{ALL, Action, LANES, lanes};
 
-/// What `bar.red` makes of the number of threads that voted yes and the number that arrived.
-type Tally = fn(u32, u32) -> u32;
+/// Computes the result of `bar.red` from the number of threads that voted yes and the number that arrived.
+type Reduction = fn(u32, u32) -> u32;
 
 pub fn decode(op: &mut Decoder) -> Result<Action> {
     op.ignore(&["cta", "aligned"]);
@@ -41,7 +42,7 @@ fn of_block(op: &mut Decoder) -> Result<Action> {
     let count =
         (!will_wait || op.remaining().len() > usize::from(reduces)).then(|| op.source(Type::U32)).transpose()?;
     let reduction = match destination {
-        Some(destination) => Some((destination, tally(op)?, op.predicate()?)),
+        Some(destination) => Some((destination, reduction(op)?, op.predicate()?)),
         None => None,
     };
     Ok(Action::Meet(Box::new(move |warp, spaces, mask| {
@@ -56,14 +57,14 @@ fn of_block(op: &mut Decoder) -> Result<Action> {
             return spaces.barriers.arrive(warp.index, arrival, order).map(|()| !will_wait);
         }
         let Some(arrivals) = spaces.barriers.pass(warp.index, scope, order) else { return Ok(false) };
-        if let Some((destination, tally, _)) = reduction {
-            warp.row_mut(destination.low).fill(tally(arrivals.yes, arrivals.threads));
+        if let Some((destination, reduction, _)) = reduction {
+            warp.row_mut(destination.low).fill(reduction(arrivals.yes, arrivals.threads));
         }
         Ok(true)
     })))
 }
 
-fn tally(op: &mut Decoder) -> Result<Tally> {
+fn reduction(op: &mut Decoder) -> Result<Reduction> {
     op.ty()?;
     Ok(match op.one(&["popc", "and", "or"])? {
         "popc" => |yes, _| yes,

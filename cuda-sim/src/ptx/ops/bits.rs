@@ -3,8 +3,8 @@
 use super::{any_width, costly, narrow, wide};
 use crate::fault::Result;
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
 use crate::ptx::types::Type;
-use crate::ptx::warp::Action;
 
 pub fn decode(op: &mut Decoder) -> Result<Action> {
     let ty = op.ty()?;

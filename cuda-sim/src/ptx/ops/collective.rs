@@ -6,8 +6,10 @@ use super::access::combination;
 use super::pure;
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
+use crate::ptx::registers::{LANES, Mask, Row, lanes, mask_where};
 use crate::ptx::types::Type;
-use crate::ptx::warp::{Action, LANES, Mask, Row, Warp, lanes, mask_where};
+use crate::ptx::warp::Warp;
 
 /// Reads the closing member mask. `body` is given, for each lane, the running lanes that it named.
 fn together(op: &mut Decoder, body: impl Fn(&mut Warp, &Row, Mask) + Send + Sync + 'static) -> Result<Action> {
@@ -41,7 +43,7 @@ pub fn shuffle(op: &mut Decoder) -> Result<Action> {
         });
         let shuffled = from_fn(|lane| {
             let from = if wanted[lane].1 { wanted[lane].0 as usize % LANES } else { lane };
-            // What an absent lane gives is undefined.
+            // The value from an inactive lane is undefined.
             if (groups[lane] >> from) & 1 == 1 { values[from] } else { !0 }
         });
         warp.set_row(destination.low, &shuffled, mask);

@@ -5,9 +5,11 @@ use std::array::from_fn;
 use super::pure;
 use crate::fault::Result;
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
+use crate::ptx::registers::{ALL, LANES, Mask, Predicate, Register, mask_where, rows};
 use crate::ptx::rounding::flush;
 use crate::ptx::types::{Format, Type};
-use crate::ptx::warp::{ALL, Action, LANES, Mask, Predicate, Register, Warp, mask_where, rows};
+use crate::ptx::warp::Warp;
 
 /// Whether a comparison holds when its operands are less, equal, greater and unordered.
 const COMPARISONS: [(&str, [u8; 4]); 18] = [

@@ -5,9 +5,9 @@ use super::{pure, run};
 use crate::fault::{Result, fault};
 use crate::ptx::builder::Binding;
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
 use crate::ptx::syntax::Operand;
 use crate::ptx::types::{Space, Type};
-use crate::ptx::warp::Action;
 
 fn target(op: &mut Decoder) -> Result<Binding> {
     match op.operand()? {

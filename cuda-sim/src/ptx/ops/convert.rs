@@ -3,11 +3,11 @@
 use super::{costly, narrow, pure, wide};
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
 use crate::ptx::rounding::{Rounding, flush, round, saturate};
 use crate::ptx::shared::map_to_rank;
 use crate::ptx::syntax::Operand;
 use crate::ptx::types::{Format, Type};
-use crate::ptx::warp::Action;
 
 /// `mov`, which also packs a vector into a register and unpacks one.
 pub fn copy(op: &mut Decoder) -> Result<Action> {

@@ -3,9 +3,10 @@
 use super::{costly, narrow};
 use crate::fault::Result;
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
+use crate::ptx::registers::Register;
 use crate::ptx::rounding::{Rounding, exact_sum, flush, round, saturate};
 use crate::ptx::types::{Format, Type};
-use crate::ptx::warp::{Action, Register};
 
 #[derive(Clone, Copy)]
 struct Mode {
@@ -114,7 +115,7 @@ fn any_format(op: &mut Decoder, mode: Mode) -> Result<Action> {
 }
 
 impl Mode {
-    /// `function` gives the nearest `f64` to the exact result, and the sign of what that leaves out.
+    /// `function` returns the nearest `f64` to the exact result, and the sign of the rounding error.
     fn rounded<const N: usize>(
         self,
         operands: (Register, [Register; N]),

@@ -3,8 +3,9 @@
 use super::{any_width, costly, narrow, pure, wide};
 use crate::fault::Result;
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
+use crate::ptx::registers::{LANES, Register, rows};
 use crate::ptx::types::{Type, Width};
-use crate::ptx::warp::{Action, LANES, Register, rows};
 
 pub fn decode(op: &mut Decoder) -> Result<Action> {
     let ty = op.ty()?;

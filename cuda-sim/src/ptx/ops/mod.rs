@@ -16,9 +16,11 @@ mod wgmma;
 use std::array::from_fn;
 
 use super::decoder::Decoder;
+use super::kernel::Action;
+use super::registers::{LANES, Mask, Register, lanes};
 use super::spaces::Spaces;
 use super::types::Type;
-use super::warp::{Action, LANES, Mask, Register, Warp};
+use super::warp::Warp;
 use crate::fault::Result;
 
 pub fn decode(op: &mut Decoder) -> Result<Action> {
@@ -113,7 +115,7 @@ fn costly<const N: usize>(
     pure(move |warp, mask| {
         let inputs = sources.map(|source| warp.get(source));
         let mut values = [0; LANES];
-        for lane in super::warp::lanes(mask) {
+        for lane in lanes(mask) {
             values[lane] = function(from_fn(|index| inputs[index][lane]));
         }
         warp.set(destination, &values, mask);

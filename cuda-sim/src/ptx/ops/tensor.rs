@@ -10,11 +10,13 @@ use super::access::CACHE_HINTS;
 use super::{pure, run};
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
 use crate::ptx::order::Thread;
+use crate::ptx::registers::{ALL, LANES, Row, lanes};
 use crate::ptx::shared::Access;
 use crate::ptx::spaces::{Spaces, check_alignment};
 use crate::ptx::types::{Space, Type};
-use crate::ptx::warp::{ALL, Action, LANES, PendingCopy, Row, Warp, lanes};
+use crate::ptx::warp::{PendingCopy, Warp};
 
 pub fn copy_async(op: &mut Decoder) -> Result<Action> {
     op.all(&["async"])?;
@@ -29,7 +31,7 @@ pub fn copy_async(op: &mut Decoder) -> Result<Action> {
     }
 }
 
-/// Commits `commits` groups, then lands every committed group but the newest `spared`, and nothing more.
+/// Commits `commits` groups, then completes every committed group but the newest `spared`, and nothing more.
 fn wait(commits: u32, spared: u32) -> Action {
     run(move |warp, spaces, mask| {
         for lane in lanes(mask) {
@@ -38,7 +40,7 @@ fn wait(commits: u32, spared: u32) -> Action {
             let committed = queue.committed;
             while let Some(copy) = queue.pending.pop_front_if(|copy| copy.group + spared < committed) {
                 let offset = copy.offset as usize;
-                // The usual length is worth a copy of constant size.
+                // The usual length gets a copy of constant size, which is faster.
                 match copy.len {
                     16 => spaces.shared.land(offset, &copy.data, thread, copy.step),
                     len => spaces.shared.land(offset, &copy.data[..len as usize], thread, copy.step),

@@ -1,15 +1,16 @@
 //! TMA's copies of a tensor's boxes into shared memory.
 //!
-//! A copy is made and counted at once. Its bytes may be touched only by those who then wait on its mbarrier.
+//! A copy is made and counted at once. Its bytes may be touched only by threads that then wait on its mbarrier.
 
 use super::{pure, run};
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
 use crate::ptx::order::Thread;
-use crate::ptx::shared::{Access, MBARRIER_BYTES, Place};
+use crate::ptx::registers::lanes;
+use crate::ptx::shared::{Access, MBARRIER_BYTES, SharedAddress};
 use crate::ptx::spaces::Spaces;
 use crate::ptx::types::{Space, Type};
-use crate::ptx::warp::{Action, lanes};
 use crate::tensor_map::{CHUNK, MAX_RANK, swizzle};
 
 const DESTINATION_ALIGNMENT: usize = 128;
@@ -67,7 +68,7 @@ fn load(op: &mut Decoder) -> Result<Action> {
                 "a multicast to {ranks:#b} among {blocks} blocks"
             );
             for rank in lanes(ranks) {
-                let [to, barrier] = [to, barrier].map(|place| Place { rank, ..place });
+                let [to, barrier] = [to, barrier].map(|place| SharedAddress { rank, ..place });
                 deliver(spaces, Thread::new(warp.index, lane), &bytes, map.swizzle_span as usize, to, barrier)?;
             }
         }
@@ -75,11 +76,18 @@ fn load(op: &mut Decoder) -> Result<Action> {
     }))
 }
 
-fn deliver(spaces: &mut Spaces, issuer: Thread, bytes: &[u8], span: usize, to: Place, barrier: Place) -> Result {
+fn deliver(
+    spaces: &mut Spaces,
+    issuer: Thread,
+    bytes: &[u8],
+    span: usize,
+    to: SharedAddress,
+    barrier: SharedAddress,
+) -> Result {
     let (shared, step) = (&mut spaces.shared, spaces.step);
     let barrier = spaces.mbarriers.get(barrier, issuer, shared)?;
     for (offset, chunk) in (to.offset..).step_by(CHUNK).zip(bytes.as_chunks::<CHUNK>().0) {
-        let place = Place { offset: swizzle(offset, span), ..to };
+        let place = SharedAddress { offset: swizzle(offset, span), ..to };
         shared.touch(place, CHUNK, Access::Deliver(barrier.agent), issuer, step)?.copy_from_slice(chunk);
     }
     shared.visit(to.rank, Thread::whole(barrier.agent), step);

@@ -8,13 +8,15 @@ use std::array::from_fn;
 use super::tensor::{Tile, input_is_bf16, multiply_add, transpose, whole_warp, widen, words};
 use crate::fault::{Result, ensure};
 use crate::ptx::decoder::Decoder;
+use crate::ptx::kernel::Action;
 use crate::ptx::order::Thread;
 use crate::ptx::products::{Product, RowSet, named_by};
-use crate::ptx::shared::{Access, Shared};
+use crate::ptx::registers::{ALL, LANES, Predicate, Register, Row, WARPGROUP, rows};
+use crate::ptx::shared::{Access, SharedMemory};
 use crate::ptx::spaces::Spaces;
 use crate::ptx::syntax::Operand;
 use crate::ptx::types::Type;
-use crate::ptx::warp::{ALL, Action, LANES, Predicate, Register, Row, WARPGROUP, Warp, rows};
+use crate::ptx::warp::Warp;
 use crate::tensor_map::{CHUNK, swizzle};
 
 type Warpgroup = [Warp; WARPGROUP];
@@ -54,7 +56,7 @@ impl Descriptor {
 
 enum Left {
     Registers(Vec<Register>),
-    Shared { descriptor: Register, is_k_major: bool },
+    SharedMemory { descriptor: Register, is_k_major: bool },
 }
 
 struct Multiply {
@@ -119,7 +121,7 @@ impl Multiply {
         ensure!([op.literal()?, op.literal()?] == [1, 1], InvalidPtx, "negating A or B is not supported");
         let a = match is_in_registers {
             true => Left::Registers(a),
-            false => Left::Shared { descriptor: a[0], is_k_major: op.literal()? == 0 },
+            false => Left::SharedMemory { descriptor: a[0], is_k_major: op.literal()? == 0 },
         };
         Ok(Self { accumulators, a, b, b_is_k_major: op.literal()? == 0, adds, is_bf16 })
     }
@@ -135,7 +137,7 @@ impl Multiply {
             let mut a_chunks = Vec::new();
             let a = match &self.a {
                 Left::Registers(a) => from_fn(|tile| *group[index].row(a[tile].low)),
-                &Left::Shared { descriptor, is_k_major } => {
+                &Left::SharedMemory { descriptor, is_k_major } => {
                     let descriptor = Descriptor::read(group, descriptor, is_k_major)?;
                     load_a(&descriptor, index, cores, &spaces.shared, &mut a_chunks)?
                 }
@@ -176,7 +178,7 @@ fn load_a(
     descriptor: &Descriptor,
     warp: usize,
     cores: Thread,
-    shared: &Shared,
+    shared: &SharedMemory,
     chunks: &mut Vec<(usize, RowSet)>,
 ) -> Result<[Row; 4]> {
     let mut fragments = [[!0; LANES]; 4];
@@ -197,7 +199,7 @@ fn load_a(
 }
 
 /// Gives a warp the results of every committed group but the newest `spared`, and nothing more.
-fn finish(warp: &mut Warp, spared: u32, cores: usize, shared: &mut Shared) -> Result {
+fn finish(warp: &mut Warp, spared: u32, cores: usize, shared: &mut SharedMemory) -> Result {
     let mut finished = Vec::new();
     while let Some((serial, mut product)) = warp.products.pop(spared) {
         let mut spoiled = product.spoiled;

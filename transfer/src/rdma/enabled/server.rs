@@ -39,7 +39,7 @@ impl Server {
         std::thread::Builder::new().name("rdma-accept".into()).spawn(move || {
             while state.streams.lock().unwrap().is_some() {
                 match listener.accept() {
-                    Ok((stream, peer)) => state.spawn_server(Arc::new(stream), peer),
+                    Ok((stream, peer)) => state.spawn_handler(Arc::new(stream), peer),
                     // Most likely out of descriptors. Trying again at once would spin.
                     Err(_) => std::thread::sleep(Duration::from_millis(50)),
                 }
@@ -61,7 +61,7 @@ impl Drop for Server {
 
 impl ServerState {
     /// Serves a link on a new thread. A link beyond [`MAX_LINKS`] is dropped.
-    fn spawn_server(self: &Arc<Self>, stream: Arc<TcpStream>, peer: SocketAddr) {
+    fn spawn_handler(self: &Arc<Self>, stream: Arc<TcpStream>, peer: SocketAddr) {
         match &mut *self.streams.lock().unwrap() {
             Some(streams) if streams.len() < MAX_LINKS => streams.push(Arc::clone(&stream)),
             _ => return,
