@@ -9,19 +9,19 @@ use std::time::Duration;
 
 /// Past this, lines are dropped.
 const MAX_QUEUED_BYTES: usize = 4 << 20;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, dropped: 0 });
 static CHANGED: Condvar = Condvar::new();
 
 struct Queue {
     lines: VecDeque<Vec<u8>>,
-    /// With those of the line that is being written.
+    /// The bytes that are queued or are being written.
     bytes: usize,
     dropped: u64,
 }
 
-/// Each write is whole lines, which are queued or dropped together.
+/// A writer that never blocks. Each write must be whole lines, which are queued or dropped together.
 pub struct Stderr;
 
 impl Write for Stderr {
@@ -51,7 +51,7 @@ pub fn dropped() -> u64 {
 
 /// Gives the queued lines a moment to be written. Call it before the process ends.
 pub fn drain() {
-    drop(CHANGED.wait_timeout_while(QUEUE.lock().unwrap(), FLUSH_PATIENCE, |queue| queue.bytes > 0));
+    drop(CHANGED.wait_timeout_while(QUEUE.lock().unwrap(), FLUSH_TIMEOUT, |queue| queue.bytes > 0));
 }
 
 fn write_queue() {

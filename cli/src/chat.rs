@@ -5,10 +5,10 @@ use std::io::{self, IsTerminal, Read};
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 
-use crate::client::{Client, Target};
+use crate::client::{BlockingClient, Target};
 use crate::terminal::{self, StdoutClosed};
 
-/// More than any context holds.
+/// The limit on piped input. It is more than any context holds.
 const MAX_INPUT_BYTES: usize = 16 << 20;
 
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ fn parse_temperature(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let client = Client::new(&args.target)?;
+    let client = BlockingClient::new(&args.target)?;
     let model = client.get("v1/models")?["data"][0]["id"].as_str().map(str::to_owned);
     let model = model.context("the server has no model yet; see `baton status`")?;
     let mut chat = Chat { args, client, model, turns: Vec::new() };
@@ -67,7 +67,7 @@ pub fn read_text(input: impl Read, name: &str) -> anyhow::Result<String> {
 
 struct Chat<'a> {
     args: &'a Args,
-    client: Client,
+    client: BlockingClient,
     model: String,
     /// The user's and the model's messages, in pairs.
     turns: Vec<Value>,

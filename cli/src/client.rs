@@ -1,4 +1,4 @@
-//! HTTP to a running cluster: a [`Client`] for commands that do one thing at a time, and a [`Link`] for the rest.
+//! HTTP to a running cluster: a [`BlockingClient`] for commands that do one thing at a time, and a [`AsyncClient`] for the rest.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -11,9 +11,9 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// For all but generation, which may wait in a queue for any time.
+/// The timeout of every call but generation, which may wait in a queue for any time.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(15);
-/// Of a reply, or of one event in a stream.
+/// The limit on a reply, or on one event of a stream.
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const MAX_QUOTED_CHARS: usize = 500;
 
@@ -45,14 +45,14 @@ pub fn excerpt(message: &str) -> String {
     message.trim().chars().take(MAX_QUOTED_CHARS).collect()
 }
 
-pub struct Client {
+pub struct BlockingClient {
     runtime: Runtime,
-    link: Link,
+    inner: AsyncClient,
 }
 
-impl Client {
-    pub fn new(target: &Target) -> anyhow::Result<Client> {
-        Ok(Client { runtime: runtime()?, link: Link::new(target)? })
+impl BlockingClient {
+    pub fn new(target: &Target) -> anyhow::Result<BlockingClient> {
+        Ok(BlockingClient { runtime: runtime()?, inner: AsyncClient::new(target)? })
     }
 
     pub fn get(&self, route: &str) -> anyhow::Result<Value> {
@@ -60,64 +60,64 @@ impl Client {
     }
 
     pub fn query(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
-        let reply = self.exchange(self.link.request_with(Method::GET, route, query))?;
-        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+        let reply = self.exchange(self.inner.request_with(Method::GET, route, query))?;
+        serde_json::from_slice(&reply).map_err(|_| self.not_baton())
     }
 
     pub fn post(&self, route: &str) -> anyhow::Result<()> {
-        self.exchange(self.link.request(Method::POST, route)).map(drop)
+        self.exchange(self.inner.request(Method::POST, route)).map(drop)
     }
 
     /// Posts `body`, for a reply that comes at once.
-    pub fn ask(&self, route: &str, body: &Value) -> anyhow::Result<Value> {
-        let reply = self.exchange(self.link.request(Method::POST, route).json(body))?;
-        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+    pub fn post_json(&self, route: &str, body: &Value) -> anyhow::Result<Value> {
+        let reply = self.exchange(self.inner.request(Method::POST, route).json(body))?;
+        serde_json::from_slice(&reply).map_err(|_| self.not_baton())
     }
 
     /// Posts nothing but `query`, for a reply that may take any time.
-    pub fn wait_for(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
-        let request = self.link.request_with(Method::POST, route, query);
-        let reply = self.runtime.block_on(async { self.link.read_body(self.link.send(request).await?).await })?;
-        serde_json::from_slice(&reply).map_err(|_| self.stranger())
+    pub fn post_without_timeout(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Value> {
+        let request = self.inner.request_with(Method::POST, route, query);
+        let reply = self.runtime.block_on(async { self.inner.read_body(self.inner.send(request).await?).await })?;
+        serde_json::from_slice(&reply).map_err(|_| self.not_baton())
     }
 
-    /// See [`Link::stream`].
+    /// See [`AsyncClient::stream`].
     pub fn stream(
         &self,
         route: &str,
         body: &Value,
         on_event: impl FnMut(Value) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        self.runtime.block_on(self.link.stream(route, body, on_event))
+        self.runtime.block_on(self.inner.stream(route, body, on_event))
     }
 
-    /// Reads a reply as the type that Baton gives. It is borrowed, since `--json` prints the server's own.
+    /// Parses a reply as one of Baton's types. The reply is only borrowed, because `--json` prints it as it came.
     pub fn parse<T: DeserializeOwned>(&self, reply: &Value) -> anyhow::Result<T> {
-        T::deserialize(reply).map_err(|_| self.stranger())
+        T::deserialize(reply).map_err(|_| self.not_baton())
     }
 
-    /// For a reply that Baton would not give.
-    fn stranger(&self) -> anyhow::Error {
-        self.link.stranger()
+    /// The error for a reply that Baton would not give.
+    fn not_baton(&self) -> anyhow::Error {
+        self.inner.not_baton()
     }
 
     fn exchange(&self, request: RequestBuilder) -> anyhow::Result<Vec<u8>> {
-        self.runtime.block_on(self.link.exchange(request))
+        self.runtime.block_on(self.inner.exchange(request))
     }
 }
 
-/// One that runs on the calling thread.
+/// A runtime that runs on the calling thread.
 pub fn runtime() -> std::io::Result<Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-pub struct Link {
+pub struct AsyncClient {
     http: reqwest::Client,
     url: Url,
 }
 
-impl Link {
-    pub fn new(target: &Target) -> anyhow::Result<Link> {
+impl AsyncClient {
+    pub fn new(target: &Target) -> anyhow::Result<AsyncClient> {
         // This fails only if a provider is installed already.
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
         let _ = rustls::crypto::ring::default_provider().install_default();
@@ -136,7 +136,7 @@ impl Link {
             value.set_sensitive(true);
             builder = builder.default_headers([(AUTHORIZATION, value)].into_iter().collect());
         }
-        Ok(Link { http: builder.build()?, url: target.url.clone() })
+        Ok(AsyncClient { http: builder.build()?, url: target.url.clone() })
     }
 
     pub async fn get(&self, route: &str) -> anyhow::Result<Vec<u8>> {
@@ -155,13 +155,13 @@ impl Link {
         while let Some(chunk) = response.chunk().await.context("the answer was cut off")? {
             for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
                 line.extend_from_slice(piece);
-                ensure!(line.len() <= MAX_REPLY_BYTES, self.stranger());
+                ensure!(line.len() <= MAX_REPLY_BYTES, self.not_baton());
                 if !line.ends_with(b"\n") {
                     continue;
                 }
                 match line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) {
                     Some(b"[DONE]") => return Ok(()),
-                    Some(data) => on_event(serde_json::from_slice(data).map_err(|_| self.stranger())?)?,
+                    Some(data) => on_event(serde_json::from_slice(data).map_err(|_| self.not_baton())?)?,
                     None => {}
                 }
                 line.clear();
@@ -170,7 +170,7 @@ impl Link {
         bail!("the answer was cut off")
     }
 
-    pub fn stranger(&self) -> anyhow::Error {
+    pub fn not_baton(&self) -> anyhow::Error {
         anyhow!("the server at {} does not answer like Baton; check --url", self.origin())
     }
 
@@ -213,7 +213,7 @@ impl Link {
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.context("the reply was cut off")? {
             body.extend_from_slice(&chunk);
-            ensure!(body.len() <= MAX_REPLY_BYTES, self.stranger());
+            ensure!(body.len() <= MAX_REPLY_BYTES, self.not_baton());
         }
         Ok(body)
     }
@@ -233,7 +233,7 @@ mod tests {
     use super::*;
 
     /// A client of a server that answers one request, whose body is `null`.
-    fn answering(status: &str, body: &str) -> Client {
+    fn answering(status: &str, body: &str) -> BlockingClient {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = parse_url(&listener.local_addr().unwrap().to_string()).unwrap();
         let reply = format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
@@ -243,10 +243,10 @@ mod tests {
             stream.read_exact(&mut [0; 4]).unwrap();
             stream.get_mut().write_all(reply.as_bytes()).unwrap();
         });
-        Client::new(&Target { url, api_key: None }).unwrap()
+        BlockingClient::new(&Target { url, api_key: None }).unwrap()
     }
 
-    fn events(client: &Client) -> anyhow::Result<Vec<Value>> {
+    fn events(client: &BlockingClient) -> anyhow::Result<Vec<Value>> {
         let mut events = Vec::new();
         client.stream("route", &Value::Null, |event| {
             events.push(event);

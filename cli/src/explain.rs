@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
-use baton_server::{Account, Explanation, KvPart, Stage};
+use baton_server::{Explanation, KvPart, PromptExplanation, Stage};
 
-use crate::client::{Client, Target};
+use crate::client::{BlockingClient, Target};
 use crate::table::{columns, one_line};
 use crate::terminal;
 
@@ -21,18 +21,18 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let client = Client::new(&args.target)?;
+    let client = BlockingClient::new(&args.target)?;
     let json = client.query("explain", &[("id", args.request_id.trim())])?;
     let Explanation { prompts } = client.parse(&json)?;
     let texts: Vec<String> = prompts.iter().map(text).collect();
     terminal::print(&if args.json { format!("{json:#}\n") } else { texts.join("\n") })
 }
 
-fn text(account: &Account) -> String {
-    let Account { id, route, age_seconds, outcome, timeline, kv, .. } = account;
+fn text(explanation: &PromptExplanation) -> String {
+    let PromptExplanation { id, route, age_seconds, outcome, timeline, kv, .. } = explanation;
     let (id, route, age) = (one_line(id), one_line(route), time(*age_seconds));
-    let mut text = format!("Request {id} to {route}, {age} ago: {}\n{}\n\n", ending(outcome), summary(account));
-    let mut workers = Workers::default();
+    let mut text = format!("Request {id} to {route}, {age} ago: {}\n{}\n\n", ending(outcome), summary(explanation));
+    let mut workers = WorkerNames::default();
     let stages =
         timeline.iter().map(|it| [time(it.start_seconds), time(it.seconds), workers.name(it), one_line(&it.what)]);
     text += &columns(["AT", "TOOK", "WHERE", "WHAT"], stages, 0..2);
@@ -43,10 +43,10 @@ fn text(account: &Account) -> String {
     if !kv.is_empty() {
         text += &format!("\n{}", columns(["FROM", "TOKENS", "KV", "WHY"], kv.iter().map(part), 0..2));
     }
-    if account.transferred_tokens > 0 {
-        let _ = writeln!(text, "\nDecode pulled the KV of {} tokens from prefill.", account.transferred_tokens);
+    if explanation.transferred_tokens > 0 {
+        let _ = writeln!(text, "\nDecode pulled the KV of {} tokens from prefill.", explanation.transferred_tokens);
     }
-    if let Some(why) = &account.handoff_fallback {
+    if let Some(why) = &explanation.handoff_fallback {
         let _ = writeln!(text, "\nThe hand-off failed, so decode computed the prompt: {}", one_line(why));
     }
     text
@@ -63,19 +63,19 @@ fn ending(outcome: &str) -> String {
     })
 }
 
-fn summary(account: &Account) -> String {
-    let mut text = format!("{} tokens in", account.prompt_tokens);
-    if !account.kv.is_empty() {
-        let cached: usize = account.kv.iter().filter(|part| part.why.is_none()).map(|part| part.tokens).sum();
+fn summary(explanation: &PromptExplanation) -> String {
+    let mut text = format!("{} tokens in", explanation.prompt_tokens);
+    if !explanation.kv.is_empty() {
+        let cached: usize = explanation.kv.iter().filter(|part| part.why.is_none()).map(|part| part.tokens).sum();
         let _ = write!(text, ", {cached} of them cached");
     }
-    account.completion_tokens.iter().for_each(|tokens| _ = write!(text, "; {tokens} out"));
-    account.first_token_seconds.iter().for_each(|&seconds| _ = write!(text, "; first token at {}", time(seconds)));
-    if account.samples > 1 {
-        let _ = write!(text, " (sample 1 of {})", account.samples);
+    explanation.completion_tokens.iter().for_each(|tokens| _ = write!(text, "; {tokens} out"));
+    explanation.first_token_seconds.iter().for_each(|&seconds| _ = write!(text, "; first token at {}", time(seconds)));
+    if explanation.samples > 1 {
+        let _ = write!(text, " (sample 1 of {})", explanation.samples);
     }
-    let _ = write!(text, "\nSeed {}", account.seed);
-    account.system_fingerprint.iter().for_each(|name| _ = write!(text, "; system fingerprint {}", one_line(name)));
+    let _ = write!(text, "\nSeed {}", explanation.seed);
+    explanation.system_fingerprint.iter().for_each(|name| _ = write!(text, "; system fingerprint {}", one_line(name)));
     text
 }
 
@@ -89,9 +89,9 @@ fn time(seconds: f64) -> String {
 
 /// The first stage on each worker, and the short name that keeps its URL out of the timeline.
 #[derive(Default)]
-struct Workers<'a>(Vec<(&'a Stage, String)>);
+struct WorkerNames<'a>(Vec<(&'a Stage, String)>);
 
-impl<'a> Workers<'a> {
+impl<'a> WorkerNames<'a> {
     fn name(&mut self, stage: &'a Stage) -> String {
         let alike: Vec<_> = self.0.iter().filter(|(first, _)| first.place == stage.place).collect();
         let name = match alike.iter().find(|(first, _)| first.worker == stage.worker) {

@@ -126,7 +126,7 @@ fn main() -> ExitCode {
 }
 
 fn flush(target: &client::Target) -> anyhow::Result<()> {
-    client::Client::new(target)?.post("flush_cache")?;
+    client::BlockingClient::new(target)?.post("flush_cache")?;
     terminal::print("Cache flushed.\n")
 }
 

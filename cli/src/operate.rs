@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
-use baton_server::{ClusterStatus, Operated, Role, WorkerStatus};
+use baton_server::{ClusterStatus, OperationResult, Role, WorkerStatus};
 use reqwest::Url;
 use serde_json::{Value, json};
 
-use crate::client::{Client, Target, parse_url};
+use crate::client::{BlockingClient, Target, parse_url};
 use crate::table::one_line;
 use crate::terminal;
 
@@ -44,7 +44,7 @@ pub struct SwitchArgs {
 }
 
 pub fn drain(args: &DrainArgs) -> anyhow::Result<()> {
-    let (client, began) = (Client::new(&args.workers.target)?, Instant::now());
+    let (client, began) = (BlockingClient::new(&args.workers.target)?, Instant::now());
     let operated = args.workers.operate(&client, "drain", json!({"undo": args.undo}))?;
     let is_pending = |worker: &WorkerStatus| {
         let is_drained = worker.healthy && worker.draining && worker.requests + worker.rooms == 0;
@@ -68,7 +68,7 @@ pub fn drain(args: &DrainArgs) -> anyhow::Result<()> {
 }
 
 pub fn switch_role(args: &SwitchArgs) -> anyhow::Result<()> {
-    let client = Client::new(&args.workers.target)?;
+    let client = BlockingClient::new(&args.workers.target)?;
     let role = match &args.role {
         Some(role) => role.clone(),
         None => {
@@ -86,18 +86,18 @@ impl Workers {
         self.worker.as_ref().map(|url| url.as_str().trim_end_matches('/'))
     }
 
-    fn operate(&self, client: &Client, route: &str, mut body: Value) -> anyhow::Result<Vec<Operated>> {
+    fn operate(&self, client: &BlockingClient, route: &str, mut body: Value) -> anyhow::Result<Vec<OperationResult>> {
         body["worker"] = self.url().into();
-        client.parse(&client.ask(route, &body)?["workers"])
+        client.parse(&client.post_json(route, &body)?["workers"])
     }
 }
 
-fn status(client: &Client) -> anyhow::Result<Vec<WorkerStatus>> {
+fn status(client: &BlockingClient) -> anyhow::Result<Vec<WorkerStatus>> {
     Ok(client.parse::<ClusterStatus>(&client.get("status")?)?.workers)
 }
 
-fn report(workers: &[Operated]) -> anyhow::Result<()> {
-    let line = |Operated { url, new_role, draining, .. }: &Operated| {
+fn report(workers: &[OperationResult]) -> anyhow::Result<()> {
+    let line = |OperationResult { url, new_role, draining, .. }: &OperationResult| {
         let state = if *draining { "is drained".into() } else { format!("serves as a {new_role} worker") };
         format!("{} {state}.\n", one_line(url))
     };

@@ -5,11 +5,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
-use baton_server::{ClusterProbe, Prefixes, WorkerProbe};
+use baton_server::{CachedPrefixes, ClusterProbe, WorkerProbe};
 use serde_json::{Value, json};
 
 use crate::chat::read_text;
-use crate::client::{Client, Target};
+use crate::client::{BlockingClient, Target};
 use crate::table::{columns, one_line};
 use crate::terminal;
 
@@ -49,8 +49,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     if args.system.is_some() && !args.chat {
         terminal::note_ignored("--system", "--chat");
     }
-    let client = Client::new(&args.target)?;
-    let json = client.ask("probe", &request(args, &read_prompt(args)?)?)?;
+    let client = BlockingClient::new(&args.target)?;
+    let json = client.post_json("probe", &request(args, &read_prompt(args)?)?)?;
     let probe: ClusterProbe = client.parse(&json)?;
     terminal::print(&if args.json { format!("{json:#}\n") } else { table(&probe) })
 }
@@ -98,7 +98,7 @@ fn token_ids(text: &str) -> anyhow::Result<Vec<u32>> {
 fn table(probe: &ClusterProbe) -> String {
     let row = |worker: &WorkerProbe| {
         let [device, host, storage] = match worker.cached_tokens {
-            Some(Prefixes { device, host, storage }) => [device, host, storage].map(|tokens| tokens.to_string()),
+            Some(CachedPrefixes { device, host, storage }) => [device, host, storage].map(|tokens| tokens.to_string()),
             None => ["-"; 3].map(str::to_owned),
         };
         [worker.role.to_string(), one_line(&worker.url), device, host, storage]

@@ -51,7 +51,7 @@ pub struct RouterFlags {
 }
 
 impl RouterFlags {
-    /// With no workers yet.
+    /// The router's settings, with no workers yet.
     pub fn config(&self, link_token: String, keys: Keys) -> RouterConfig {
         let (policy, worker_wait) = (self.policy.into(), self.worker_wait_timeout);
         RouterConfig { policy, worker_wait, link_token, keys, ..RouterConfig::default() }
@@ -90,7 +90,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let shutdown = Shutdown::catch(args.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.host, args.port).await?;
         let router = Arc::new(Router::new(config)?);
-        // A server is of use even if nobody reads its stdout.
+        // A closed stdout is not an error for a server.
         let _ = terminal::print(&format!("listening on {url}\n"));
         listen::serve(listener, router, options, &shutdown).await;
         Ok(())

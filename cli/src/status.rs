@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_server::{ClusterStatus, WorkerStatus};
 
-use crate::client::{Client, Target};
+use crate::client::{BlockingClient, Target};
 use crate::table::{columns, one_line};
 use crate::terminal;
 
@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let client = Client::new(&args.target)?;
+    let client = BlockingClient::new(&args.target)?;
     let json = client.get("status")?;
     let status: ClusterStatus = client.parse(&json)?;
     // The JSON is the server's own, so that a newer server's fields reach scripts.
@@ -43,7 +43,7 @@ fn table(status: &ClusterStatus) -> String {
     text
 }
 
-/// In a word.
+/// A worker's state in one word.
 pub fn state(worker: &WorkerStatus) -> &'static str {
     match (worker.healthy, &worker.mismatch) {
         (false, _) => "down",

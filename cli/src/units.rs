@@ -1,6 +1,6 @@
 //! Numbers in few characters, for people.
 
-/// In at most five characters: `0.4`, `123`, `12.3k`.
+/// A count in at most five characters: `0.4`, `123`, `12.3k`.
 pub fn count(value: f64) -> String {
     let (mut value, mut suffix) = (value, "");
     for larger in ["k", "M", "G", "T"] {

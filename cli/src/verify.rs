@@ -1,9 +1,9 @@
 //! `baton verify`.
 
 use anyhow::ensure;
-use baton_server::{ClusterVerdict, WorkerVerdict};
+use baton_server::{VerifyReport, WorkerVerifyReport};
 
-use crate::client::{Client, Target};
+use crate::client::{BlockingClient, Target};
 use crate::table::{columns, one_line};
 use crate::terminal;
 
@@ -22,25 +22,26 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let client = Client::new(&args.target)?;
-    let json = client.wait_for("verify", &[("storage", if args.skip_storage { "false" } else { "true" })])?;
-    let verdict: ClusterVerdict = client.parse(&json)?;
-    let printed = terminal::print(&if args.json { format!("{json:#}\n") } else { table(&verdict) });
+    let client = BlockingClient::new(&args.target)?;
+    let json =
+        client.post_without_timeout("verify", &[("storage", if args.skip_storage { "false" } else { "true" })])?;
+    let report: VerifyReport = client.parse(&json)?;
+    let printed = terminal::print(&if args.json { format!("{json:#}\n") } else { table(&report) });
     // Damage decides the exit status, even if nobody reads the table.
-    ensure!(verdict.sound, complaint(&verdict));
+    ensure!(report.sound, failure_message(&report));
     printed
 }
 
-fn complaint(verdict: &ClusterVerdict) -> &'static str {
-    if verdict.workers.iter().flat_map(|worker| &worker.faults).all(|fault| fault.contains("not checked: ")) {
+fn failure_message(report: &VerifyReport) -> &'static str {
+    if report.workers.iter().flat_map(|worker| &worker.faults).all(|fault| fault.contains("not checked: ")) {
         "not all of the cache could be checked"
     } else {
         "the cache is not sound; whatever was found damaged has been dropped"
     }
 }
 
-fn table(verdict: &ClusterVerdict) -> String {
-    let row = |worker: &WorkerVerdict| {
+fn table(report: &VerifyReport) -> String {
+    let row = |worker: &WorkerVerifyReport| {
         [
             worker.role.to_string(),
             one_line(&worker.url),
@@ -50,8 +51,8 @@ fn table(verdict: &ClusterVerdict) -> String {
             worker.faults.len().to_string(),
         ]
     };
-    let mut text = columns(HEADINGS, verdict.workers.iter().map(row), 2..6);
-    for worker in &verdict.workers {
+    let mut text = columns(HEADINGS, report.workers.iter().map(row), 2..6);
+    for worker in &report.workers {
         let count = worker.storage_passed_over;
         let passed_over = (count > 0).then(|| format!("L3 objects passed over, as too new or too large: {count}"));
         for remark in worker.faults.iter().chain(&passed_over) {
@@ -68,8 +69,9 @@ mod tests {
     #[test]
     fn damage_is_said_to_be_dropped_only_if_some_was_found() {
         let said = |faults: [&str; 2]| {
-            let workers = faults.map(|fault| WorkerVerdict { faults: vec![fault.into()], ..WorkerVerdict::default() });
-            complaint(&ClusterVerdict::from(workers.to_vec()))
+            let workers =
+                faults.map(|fault| WorkerVerifyReport { faults: vec![fault.into()], ..WorkerVerifyReport::default() });
+            failure_message(&VerifyReport::from(workers.to_vec()))
         };
         assert!(!said(["not checked: it timed out", "L3 was not checked: it is down"]).contains("dropped"));
         assert!(said(["not checked: it timed out", "damaged objects removed from L3: 1"]).contains("dropped"));

@@ -83,9 +83,13 @@ impl EdgeFlags {
             ensure!(!is_shared, "the {flag} is a tenant's key too");
             let usable = ApiKey::new(key)
                 .with_context(|| format!("the {flag} must be 1 to 512 visible ASCII characters, with no space"))?;
-            if key.len() < ApiKey::SOUND_LENGTH {
+            if key.len() < ApiKey::MIN_SAFE_LENGTH {
                 let fault = format!("the {flag} is short enough to guess; `openssl rand -hex 32` makes a good one");
-                ensure!(host.is_loopback(), "--host {host} needs keys of {} characters: {fault}", ApiKey::SOUND_LENGTH);
+                ensure!(
+                    host.is_loopback(),
+                    "--host {host} needs keys of {} characters: {fault}",
+                    ApiKey::MIN_SAFE_LENGTH
+                );
                 tracing::warn!("{fault}");
             }
             Ok(Some(usable))

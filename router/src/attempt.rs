@@ -1,4 +1,4 @@
-//! A request's stay on one decode worker, and what can end it early.
+//! One attempt to run a request on a decode worker, and what can interrupt it.
 
 use std::time::Duration;
 
@@ -7,15 +7,15 @@ use baton_server::{Events, Role};
 use futures_util::future::{BoxFuture, pending};
 use futures_util::{FutureExt, StreamExt};
 
-use crate::gather::gather;
-use crate::placer::Route;
-use crate::worker::Standing;
+use crate::coalesce::coalesce;
+use crate::route::Route;
+use crate::worker::Availability;
 
-/// How long a request that nobody else would take stays, before it is offered around again.
-const STAY: Duration = Duration::from_secs(1);
+/// How long a request that no other worker took stays where it is, before it tries to migrate again.
+const MIGRATION_RETRY: Duration = Duration::from_secs(1);
 
-/// Why a request should go elsewhere.
-pub(crate) enum Trouble {
+/// Why a request should move to other workers.
+pub(crate) enum Interruption {
     /// Its worker died, froze or broke off, for this reason.
     Lost(String),
     /// Its worker is draining or has changed its role, but would still finish it.
@@ -28,32 +28,32 @@ pub(crate) enum Trouble {
 pub(crate) struct Attempt {
     pub route: Route,
     events: Events,
-    trouble: BoxFuture<'static, Trouble>,
+    interruption: BoxFuture<'static, Interruption>,
 }
 
 impl Attempt {
     pub fn new(route: Route, events: Events) -> Self {
-        Self { trouble: watch(&route, Duration::ZERO), route, events: gather(events) }
+        Self { interruption: watch(&route, Duration::ZERO), route, events: coalesce(events) }
     }
 
-    /// The next event that is news to the client, which `request` then takes in.
-    pub async fn next(&mut self, request: &mut Request) -> Result<Event, Trouble> {
+    /// The next event for the client. It is recorded in `request` too, so that the answer can be resumed.
+    pub async fn next(&mut self, request: &mut Request) -> Result<Event, Interruption> {
         loop {
             let event = tokio::select! {
                 biased;
                 event = self.events.next() => event.expect("a link's events end with `Finished` or `Failed`"),
-                trouble = &mut self.trouble => return Err(trouble),
+                interruption = &mut self.interruption => return Err(interruption),
             };
             match &event {
                 // No other worker would do better.
                 Event::Failed(Failure::Invalid { .. }) => {}
-                Event::Failed(failure) => return Err(Trouble::Lost(failure.to_string())),
+                Event::Failed(failure) => return Err(Interruption::Lost(failure.to_string())),
                 Event::Started(started) => {
                     if let Some((_, prefill)) = self.route.prefill.as_ref().filter(|_| started.fallback.is_some()) {
-                        prefill.suspect();
+                        prefill.poll_soon();
                     }
                     self.route.end_prefill();
-                    self.trouble = watch(&self.route, Duration::ZERO);
+                    self.interruption = watch(&self.route, Duration::ZERO);
                 }
                 _ => {}
             }
@@ -63,31 +63,31 @@ impl Attempt {
         }
     }
 
-    /// Goes on after a trouble that was not a loss.
+    /// Keeps the request on this worker, after an interruption that did not lose it.
     pub fn stay(&mut self) {
-        self.trouble = watch(&self.route, STAY);
+        self.interruption = watch(&self.route, MIGRATION_RETRY);
     }
 }
 
-/// Only a loss is reported before `quiet` has passed.
-fn watch(route: &Route, quiet: Duration) -> BoxFuture<'static, Trouble> {
-    let lost = route.decode_load.until(Standing::is_down);
-    let leaving = route.decode_load.until(|standing| standing != Standing::Serves(Role::Decode));
-    let prefill_lost = route.prefill.as_ref().map(|(_, load)| load.until(Standing::is_down));
-    let lesser = async move {
+/// Completes at the route's next interruption. Until `quiet` has passed, only a lost worker counts.
+fn watch(route: &Route, quiet: Duration) -> BoxFuture<'static, Interruption> {
+    let lost = route.decode_load.until(Availability::is_down);
+    let leaving = route.decode_load.until(|availability| availability != Availability::Serves(Role::Decode));
+    let prefill_lost = route.prefill.as_ref().map(|(_, load)| load.until(Availability::is_down));
+    let non_fatal = async move {
         if !quiet.is_zero() {
             tokio::time::sleep(quiet).await;
         }
         tokio::select! {
-            () = leaving => Trouble::Leaving,
-            () = prefill_lost.map_or(pending().right_future(), FutureExt::left_future) => Trouble::PrefillLost,
+            () = leaving => Interruption::Leaving,
+            () = prefill_lost.map_or(pending().right_future(), FutureExt::left_future) => Interruption::PrefillLost,
         }
     };
     Box::pin(async move {
         tokio::select! {
             biased;
-            () = lost => Trouble::Lost("it is down".into()),
-            trouble = lesser => trouble,
+            () = lost => Interruption::Lost("it is down".into()),
+            interruption = non_fatal => interruption,
         }
     })
 }

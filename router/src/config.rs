@@ -1,14 +1,14 @@
-//! What a router is given.
+//! A router's settings.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_server::{Keys, Link, LinkError, Role};
+use baton_server::{Keys, LinkError, Role, WorkerClient};
 use reqwest::Url;
 
-use crate::discovery::SystemResolver;
-use crate::worker::Origin;
+use crate::dns::SystemResolver;
+use crate::worker::WorkerSource;
 use crate::{Discover, Policy, Resolver};
 
 /// The cluster that a router serves.
@@ -18,17 +18,17 @@ pub struct RouterConfig {
     pub prefill: Vec<Url>,
     /// Decode workers: at least one, unless they are discovered.
     pub decode: Vec<Url>,
-    /// Names whose addresses are workers too.
+    /// DNS names whose addresses are workers too.
     pub discover: Vec<Discover>,
-    /// What looks them up. The default is the system's.
+    /// What looks those names up. The default is the system's resolver.
     pub resolver: Arc<dyn Resolver>,
     /// How workers are chosen.
     pub policy: Policy,
     /// What the workers were given as [`baton_server::Options::link_token`].
     pub link_token: String,
-    /// One that some workers may have been given in its place.
+    /// A second link token, which some workers may have in place of the first.
     pub other_link_token: Option<String>,
-    /// Those of the router's edge. A worker that has a kind of key that they lack refuses the router.
+    /// The API keys of the router's edge. A worker refuses a router that lacks a kind of key that the worker has.
     pub keys: Keys,
     /// How often a healthy worker is asked for its status, and a name is looked up.
     pub poll_interval: Duration,
@@ -59,15 +59,15 @@ impl Default for RouterConfig {
 /// A [`RouterConfig`] that cannot work.
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
-    /// Nothing could generate.
+    /// There is no decode worker, so nothing could generate.
     #[error("a router needs at least one --decode URL, or --discover decode=HOST:PORT")]
     NoDecodeWorker,
-    /// All the workers under a name have one role.
+    /// One name is given twice. All the workers under a name must have one role.
     #[error("--discover is given {0} twice; each role needs a name or a port of its own")]
     DiscoveredTwice(String),
     /// One worker's URL is at fault.
     #[error("--{role} {url}: {why}")]
-    Worker {
+    WorkerHandle {
         /// The list that it is in.
         role: Role,
         /// The URL, without any password.
@@ -78,13 +78,13 @@ pub enum ConfigError {
 }
 
 impl RouterConfig {
-    pub(crate) fn link(&self, url: &Url) -> Result<Link, LinkError> {
-        let link = Link::new(url, &self.link_token, self.deadline)?.with_keys(&self.keys);
+    pub(crate) fn link(&self, url: &Url) -> Result<WorkerClient, LinkError> {
+        let link = WorkerClient::new(url, &self.link_token, self.deadline)?.with_keys(&self.keys);
         Ok(self.other_link_token.iter().fold(link, |link, token| link.with_token(token)))
     }
 
     /// A link to each given worker, prefill workers first.
-    pub(crate) fn links(&self) -> Result<Vec<(Origin, Link)>, ConfigError> {
+    pub(crate) fn links(&self) -> Result<Vec<(WorkerSource, WorkerClient)>, ConfigError> {
         if self.decode.is_empty() && self.discover.iter().all(|it| it.role != Role::Decode) {
             return Err(ConfigError::NoDecodeWorker);
         }
@@ -93,11 +93,11 @@ impl RouterConfig {
             return Err(ConfigError::DiscoveredTwice(name));
         }
         let prefill = self.prefill.iter().map(|url| (Role::Prefill, url));
-        let mut links: Vec<(Origin, Link)> = Vec::new();
+        let mut links: Vec<(WorkerSource, WorkerClient)> = Vec::new();
         for (role, url) in prefill.chain(self.decode.iter().map(|url| (Role::Decode, url))) {
             let mut shown = url.clone();
             shown.set_password(None).ok();
-            let refuse = |why: &str| ConfigError::Worker { role, url: shown.to_string(), why: why.to_owned() };
+            let refuse = |why: &str| ConfigError::WorkerHandle { role, url: shown.to_string(), why: why.to_owned() };
             let extras = url.password().or(url.query()).or(url.fragment()).is_some() || !url.username().is_empty();
             if url.scheme() != "http" || extras {
                 return Err(refuse("a worker's URL has the form http://HOST:PORT"));
@@ -106,7 +106,7 @@ impl RouterConfig {
             if links.iter().any(|(_, other)| other.url() == link.url()) {
                 return Err(refuse("this worker is given twice"));
             }
-            links.push((Origin { role, name: link.url().to_owned() }, link));
+            links.push((WorkerSource { role, name: link.url().to_owned() }, link));
         }
         Ok(links)
     }

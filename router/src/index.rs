@@ -1,4 +1,4 @@
-//! Which workers hold which pages. A page's id covers its whole prefix, so no tree is needed.
+//! The KV indexer: which workers hold which pages. A page's id covers its whole prefix, so no radix tree is needed.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -6,14 +6,14 @@ use std::collections::hash_map::Entry;
 const SHARD: usize = u64::BITS as usize;
 
 #[derive(Default)]
-pub(crate) struct Index {
+pub(crate) struct PrefixIndex {
     /// For each 64 workers, a mask of each page's holders. A prefix that they all hold costs one look-up a page.
     shards: Vec<HashMap<u64, u64>>,
     /// How many pages each worker holds.
     counts: Vec<usize>,
 }
 
-impl Index {
+impl PrefixIndex {
     /// Makes room for so many workers in all.
     pub fn grow(&mut self, workers: usize) {
         self.shards.resize_with(workers.div_ceil(SHARD), HashMap::new);
@@ -79,7 +79,7 @@ fn bit(worker: usize) -> u64 {
 mod tests {
     use super::*;
 
-    fn runs(index: &Index, ids: &[u64]) -> Vec<(usize, usize)> {
+    fn runs(index: &PrefixIndex, ids: &[u64]) -> Vec<(usize, usize)> {
         let mut runs = Vec::new();
         index.runs(ids, |worker, run| runs.push((worker, run)));
         runs.sort_unstable();
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_run_ends_at_the_first_missing_page_and_workers_come_and_go_alone() {
-        let mut index = Index::default();
+        let mut index = PrefixIndex::default();
         index.grow(130);
         for (worker, ids) in [(0, &[1, 2, 3][..]), (1, &[1, 1, 3]), (63, &[2, 3]), (129, &[1, 2, 3, 4])] {
             index.store(worker, ids);

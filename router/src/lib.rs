@@ -5,25 +5,28 @@
 //! - A stream outlives its worker: it goes on, from its last token, on any other of the same lineage.
 //! - Load is counted only by guards, so no way of leaving can skew it.
 //! - The index of cached pages only steers. If it is stale, time is lost, and no answer changes.
-//! - A worker keeps its seat, the number that it goes by, for as long as any request has load on it.
+//! - A worker keeps its slot, which is its number in the registry, for as long as any request has load on it.
 //! - A hint that reaches a worker names one of this router's own workers.
 
 mod attempt;
 mod cluster;
-mod coming;
+mod coalesce;
 mod config;
 mod discovery;
 mod dispatch;
+mod dns;
+mod entry;
 mod feed;
-mod gather;
 mod index;
-mod losses;
-mod member;
+mod monitor;
 mod operate;
-mod placer;
+mod pending;
 mod policy;
 mod probe;
-mod roster;
+mod registry;
+mod retries;
+mod route;
+mod state;
 mod verify;
 mod worker;
 
@@ -31,8 +34,8 @@ use std::sync::Arc;
 
 use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    ClusterStatus, Generation, LinkError, Operated, Operation, Placement, Scope, Service, WorkerId, WorkerProbe,
-    WorkerVerdict, async_trait,
+    ClusterStatus, Generation, LinkError, Operation, OperationResult, Placement, Service, VerifyScope, WorkerId,
+    WorkerProbe, WorkerVerifyReport, async_trait,
 };
 use futures_util::future::join_all;
 pub use reqwest::Url;
@@ -41,14 +44,14 @@ use tokio::task::JoinSet;
 use crate::cluster::Cluster;
 pub use crate::config::{ConfigError, RouterConfig};
 use crate::discovery::Discovery;
-pub use crate::discovery::{Discover, Resolver};
-use crate::member::Member;
+pub use crate::dns::{Discover, Resolver};
+use crate::entry::WorkerEntry;
 pub use crate::policy::Policy;
 
 /// The cluster as one [`Service`].
 pub struct Router {
     cluster: Arc<Cluster>,
-    /// Dropping it ends them.
+    /// The tasks that watch workers and DNS names. Dropping the set ends them.
     _watchers: JoinSet<()>,
 }
 
@@ -58,44 +61,46 @@ impl Router {
         dispatch::start_counters();
         let (cluster, mut watchers) = (Arc::new(Cluster::new(&config)), JoinSet::new());
         let given = config.links()?.into_iter().filter_map(|(origin, link)| cluster.admit(link, origin));
-        watchers.extend(given.map(|worker| Arc::clone(&cluster).watch(worker)));
+        watchers.extend(given.map(|worker| monitor::watch(Arc::clone(&cluster), worker)));
         watchers.extend(config.discover.iter().map(|name| Discovery::new(&cluster, &config, name).follow()));
         Ok(Self { _watchers: watchers, cluster })
     }
 
     /// Waits until requests can be served and every known worker is healthy.
     pub async fn all_healthy(&self) {
-        self.cluster.until(|roster| roster.health().is_ok() && roster.members().all(|it| it.verdict.healthy)).await;
+        self.cluster
+            .until(|registry| registry.health().is_ok() && registry.entries().all(|it| it.effective.healthy))
+            .await;
     }
 
     /// Says that the workers are about to be ended, so that none is logged as down.
     pub fn expect_end(&self) {
-        self.cluster.edit_roster(|roster| roster.ending = true);
+        self.cluster.edit_registry(|registry| registry.is_shutting_down = true);
     }
 }
 
 #[async_trait]
 impl Service for Router {
     fn card(&self) -> Option<Arc<ModelCard>> {
-        self.cluster.roster().card()
+        self.cluster.registry().card()
     }
 
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure> {
         dispatch::generate(Arc::clone(&self.cluster), request, placement.beside).await
     }
 
-    fn lineage(&self, WorkerId(seat): WorkerId) -> Option<Lineage> {
-        let roster = self.cluster.roster();
-        roster.is_up(seat).then(|| baton_server::lineage(&roster.member(seat).heard.format))
+    fn lineage(&self, WorkerId(slot): WorkerId) -> Option<Lineage> {
+        let registry = self.cluster.registry();
+        registry.is_up(slot).then(|| baton_server::lineage(&registry.entry(slot).reported.format))
     }
 
     async fn status(&self) -> ClusterStatus {
         join_all(self.cluster.workers().iter().map(|worker| self.cluster.refresh(worker))).await;
-        ClusterStatus { workers: self.cluster.roster().listing().map(Member::status).collect() }
+        ClusterStatus { workers: self.cluster.registry().listing().map(WorkerEntry::status).collect() }
     }
 
     async fn health(&self) -> Result<(), Failure> {
-        self.cluster.roster().health()
+        self.cluster.registry().health()
     }
 
     async fn flush_cache(&self) -> Result<(), Failure> {
@@ -116,11 +121,11 @@ impl Service for Router {
         Ok(probe::all(&self.cluster, &prompt, &namespace).await)
     }
 
-    async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+    async fn verify(&self, scope: VerifyScope) -> Result<Vec<WorkerVerifyReport>, Failure> {
         Ok(verify::all(&self.cluster, scope).await)
     }
 
-    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         operate::apply(&self.cluster, operation, worker).await
     }
 

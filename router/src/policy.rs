@@ -1,22 +1,24 @@
-//! Which worker gets a prompt: cached length against load, both counted in requests.
+//! Load balancing policies. The cache-aware one weighs a worker's cached prefix against its load, both counted in
+//! requests.
 
-/// The load that a whole cached prompt outweighs, beyond a quarter of the least. It is small, because a hint lets any
-/// other worker fetch those pages.
+/// How many requests of extra load a fully cached prompt is worth, on top of a quarter of the lightest load. It is
+/// small, because a hint lets any other worker fetch those pages.
 const HELD_WORTH: usize = 4;
-/// The same for pages that a worker is still computing. Another would have to compute them too.
-const COMING_WORTH: usize = 8;
-/// A short prefix is worth no more than a request for this many tokens.
+/// The same for pending pages. They are worth more, because another worker would have to compute them too.
+const PENDING_WORTH: usize = 8;
+/// A cached prefix is worth at most one request for every so many tokens.
 const TOKENS_FOR_A_REQUEST: usize = 32;
-/// Less than one part in this many of a prompt counts as nothing, or a common preamble would draw all cold traffic.
-const LEAST_SHARE: usize = 8;
+/// A prefix shorter than the prompt divided by this counts as nothing. Otherwise a common preamble would draw all cold
+/// traffic.
+const MIN_SHARE: usize = 8;
 
 /// How a router chooses workers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
-    /// On cached length against load, with hints.
+    /// Weighs cached prefixes against load, and sends KV hints.
     #[default]
     CacheAware,
-    /// In turn.
+    /// Takes the workers in turn.
     RoundRobin,
 }
 
@@ -24,8 +26,8 @@ pub enum Policy {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cached {
     pub held: usize,
-    /// Or will have, from prompts that it has been sent.
-    pub coming: usize,
+    /// The leading tokens that it will have, from prompts that it has been sent.
+    pub pending: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +38,7 @@ pub(crate) struct Candidate {
     /// Whether it would compute what it lacks, rather than be handed it.
     pub computes: bool,
     /// When it was last chosen. The longest wait breaks a tie.
-    pub turn: u64,
+    pub last_chosen: u64,
 }
 
 impl Policy {
@@ -48,19 +50,22 @@ impl Policy {
             }
             Self::RoundRobin => 0,
         };
-        candidates.iter().min_by_key(|candidate| (cost(candidate), candidate.turn)).map(|candidate| candidate.worker)
+        candidates
+            .iter()
+            .min_by_key(|candidate| (cost(candidate), candidate.last_chosen))
+            .map(|candidate| candidate.worker)
     }
 }
 
-/// The load that a candidate's cache outweighs, times `prompt_tokens` so that it is whole.
+/// The load that a candidate's cache is worth, times `prompt_tokens` so that it is an integer.
 fn credit(candidate: &Candidate, prompt_tokens: usize, least_load: usize) -> usize {
-    let Cached { held, coming } = candidate.cached;
-    let all = held.max(coming);
-    if all * LEAST_SHARE < prompt_tokens {
+    let Cached { held, pending } = candidate.cached;
+    let all = held.max(pending);
+    if all * MIN_SHARE < prompt_tokens {
         return 0;
     }
-    let coming_worth = if candidate.computes { COMING_WORTH } else { HELD_WORTH };
-    let credit = held * HELD_WORTH + (all - held) * coming_worth + all * least_load / 4;
+    let pending_worth = if candidate.computes { PENDING_WORTH } else { HELD_WORTH };
+    let credit = held * HELD_WORTH + (all - held) * pending_worth + all * least_load / 4;
     credit.min(all * prompt_tokens / TOKENS_FOR_A_REQUEST)
 }
 
@@ -69,9 +74,10 @@ mod tests {
     use super::*;
 
     /// The most load at which a worker with `cached` is still chosen over one with nothing and `other_load`.
-    fn tolerated(prompt_tokens: usize, held: usize, coming: usize, other_load: usize) -> Option<usize> {
-        let other = Candidate { worker: 0, load: other_load, cached: Cached::default(), computes: true, turn: 0 };
-        let holder = |load| Candidate { worker: 1, load, cached: Cached { held, coming }, turn: 1, ..other };
+    fn tolerated(prompt_tokens: usize, held: usize, pending: usize, other_load: usize) -> Option<usize> {
+        let other =
+            Candidate { worker: 0, load: other_load, cached: Cached::default(), computes: true, last_chosen: 0 };
+        let holder = |load| Candidate { worker: 1, load, cached: Cached { held, pending }, last_chosen: 1, ..other };
         let chosen = |&load: &usize| Policy::CacheAware.choose(prompt_tokens, &[other, holder(load)]) == Some(1);
         (other_load..).take_while(chosen).last()
     }

@@ -10,10 +10,10 @@ use crate::cluster::Cluster;
 pub(crate) async fn all(cluster: &Cluster, prompt: &[TokenId], namespace: &Namespace) -> Vec<WorkerProbe> {
     let workers = cluster.workers();
     let answers = join_all(workers.iter().map(|worker| worker.link.probe(prompt, namespace))).await;
-    let roster = cluster.roster();
+    let registry = cluster.registry();
     let workers = workers.iter().zip(answers).map(|(worker, answer)| WorkerProbe {
         url: worker.link.url().to_owned(),
-        role: roster.role(worker),
+        role: registry.role(worker),
         error: answer.as_ref().err().map(ToString::to_string),
         cached_tokens: answer.ok(),
     });

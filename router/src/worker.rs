@@ -1,34 +1,35 @@
-//! The link to one worker, and what requests and tasks share about it.
+//! The handle on one worker that requests and tasks share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use baton_server::{Link, Role};
+use baton_server::{Role, WorkerClient};
 use metrics::{Counter, Gauge};
 use tokio::sync::{Notify, watch};
 
-/// The flag that brought a worker. Metrics go by it, so workers that come and go leave no series behind.
+/// The flag that a worker came from. Metrics are labelled by it, so discovered workers that come and go leave no series
+/// behind.
 #[derive(Clone)]
-pub(crate) struct Origin {
+pub(crate) struct WorkerSource {
     pub role: Role,
     /// A URL, or the name under which workers are discovered.
     pub name: String,
 }
 
-impl Origin {
+impl WorkerSource {
     pub fn labels(&self) -> [(&'static str, String); 2] {
         [("role", self.role.to_string()), ("worker", self.name.clone())]
     }
 }
 
-pub(crate) struct Worker {
-    /// Its place in the roster, which goes to another worker once this one has left.
-    pub seat: usize,
-    pub link: Link,
-    pub origin: Origin,
-    /// As in the roster. Waiting on this, unlike the roster, is not woken by every poll.
-    pub standing: watch::Sender<Standing>,
-    pub suspected: Notify,
+pub(crate) struct WorkerHandle {
+    /// Its slot in the registry, which goes to another worker once this one has left.
+    pub slot: usize,
+    pub link: WorkerClient,
+    pub origin: WorkerSource,
+    /// A copy of the registry's view. Waiting on this one does not wake at every poll.
+    pub availability: watch::Sender<Availability>,
+    pub poll_requested: Notify,
     load: AtomicUsize,
     load_gauge: Gauge,
     healthy_gauge: Gauge,
@@ -36,27 +37,27 @@ pub(crate) struct Worker {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum Availability {
     Down,
     Draining,
     Serves(Role),
 }
 
-impl Standing {
+impl Availability {
     pub fn is_down(self) -> bool {
         self == Self::Down
     }
 }
 
-impl Worker {
-    pub fn new(seat: usize, link: Link, origin: Origin) -> Self {
+impl WorkerHandle {
+    pub fn new(slot: usize, link: WorkerClient, origin: WorkerSource) -> Self {
         let labels = origin.labels();
         Self {
-            seat,
+            slot,
             link,
             origin,
-            standing: watch::Sender::new(Standing::Down),
-            suspected: Notify::new(),
+            availability: watch::Sender::new(Availability::Down),
+            poll_requested: Notify::new(),
             load: AtomicUsize::new(0),
             load_gauge: metrics::gauge!("baton_router_worker_load", &labels),
             healthy_gauge: metrics::gauge!("baton_router_worker_healthy", &labels),
@@ -69,49 +70,50 @@ impl Worker {
     }
 
     pub fn is_down(&self) -> bool {
-        self.standing.borrow().is_down()
+        self.availability.borrow().is_down()
     }
 
-    pub fn stand(&self, standing: Standing) {
-        self.standing.send_if_modified(|was| {
-            self.healthy_gauge.increment(i8::from(was.is_down()) - i8::from(standing.is_down()));
-            std::mem::replace(was, standing) != standing
+    pub fn set_availability(&self, availability: Availability) {
+        self.availability.send_if_modified(|was| {
+            self.healthy_gauge.increment(i8::from(was.is_down()) - i8::from(availability.is_down()));
+            std::mem::replace(was, availability) != availability
         });
     }
 
-    /// Brings its next poll forward, because something has met trouble there.
-    pub fn suspect(&self) {
-        self.suspected.notify_one();
+    /// Brings the next health check forward, because a call to this worker has failed.
+    pub fn poll_soon(&self) {
+        self.poll_requested.notify_one();
     }
 }
 
-/// One request's share of a worker's load. Take it while the roster is borrowed: a worker with load keeps its seat.
-pub(crate) struct Load(Arc<Worker>);
+/// One request's share of a worker's load. Take it while the registry is borrowed, because a worker with load keeps its
+/// slot.
+pub(crate) struct LoadGuard(Arc<WorkerHandle>);
 
-impl Load {
-    pub fn new(worker: &Arc<Worker>) -> Self {
+impl LoadGuard {
+    pub fn new(worker: &Arc<WorkerHandle>) -> Self {
         worker.load.fetch_add(1, Ordering::Relaxed);
         worker.load_gauge.increment(1);
         worker.requests.increment(1);
         Self(Arc::clone(worker))
     }
 
-    pub fn link(&self) -> &Link {
+    pub fn link(&self) -> &WorkerClient {
         &self.0.link
     }
 
-    pub fn suspect(&self) {
-        self.0.suspect();
+    pub fn poll_soon(&self) {
+        self.0.poll_soon();
     }
 
-    /// Completes once the worker's standing meets `condition`.
-    pub fn until(&self, condition: fn(Standing) -> bool) -> impl Future<Output = ()> + use<> {
-        let mut standing = self.0.standing.subscribe();
-        async move { _ = standing.wait_for(|&standing| condition(standing)).await }
+    /// Completes once the worker's availability meets `condition`.
+    pub fn until(&self, condition: fn(Availability) -> bool) -> impl Future<Output = ()> + use<> {
+        let mut availability = self.0.availability.subscribe();
+        async move { _ = availability.wait_for(|&availability| condition(availability)).await }
     }
 }
 
-impl Drop for Load {
+impl Drop for LoadGuard {
     fn drop(&mut self) {
         self.0.load.fetch_sub(1, Ordering::Relaxed);
         self.0.load_gauge.decrement(1);

@@ -18,10 +18,10 @@ use crate::{Tenants, body};
 pub struct ApiKey(blake3::Hash);
 
 impl ApiKey {
-    /// A key with fewer characters is easily guessed. It is taken on loopback, because SGLang's launch scripts have them.
-    pub const SOUND_LENGTH: usize = MIN_KEY_BYTES;
+    /// A shorter key is easily guessed. It is accepted on loopback, because SGLang's launch scripts use such keys.
+    pub const MIN_SAFE_LENGTH: usize = MIN_KEY_BYTES;
 
-    /// None unless it is one word of visible ASCII, which a header can carry.
+    /// Returns `None` unless `key` is one word of visible ASCII, which a header can carry.
     pub fn new(key: &str) -> Option<Self> {
         let is_word = (1..=MAX_KEY_BYTES).contains(&key.len()) && key.bytes().all(|byte| byte.is_ascii_graphic());
         is_word.then(|| Self(blake3::hash(key.as_bytes())))
@@ -33,43 +33,46 @@ impl ApiKey {
 pub struct Keys {
     /// The key of clients that belong to no tenant.
     pub api: Option<ApiKey>,
-    /// If there are any, or an `api` key, only `/health`, `/metrics` and a worker's load are open.
+    /// The tenants' keys. With these or an `api` key, only `/health`, `/metrics` and a worker's load routes need no
+    /// key.
     pub tenants: Option<Arc<Tenants>>,
-    /// If there is one, only it may flush, verify, drain or switch a role.
+    /// The admin key. If there is one, only it may flush, verify, drain or switch a role.
     pub admin: Option<ApiKey>,
 }
 
-/// What a route lets its caller do. The operator has every right but the first.
+/// What a route needs of its caller. The operator has every permission but `Generate`.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Right {
-    /// Every client has it.
+pub(crate) enum Permission {
+    /// To generate, tokenize or probe. Every client may.
     Generate,
-    /// The same.
-    Look,
-    /// To change what is the caller's own. Clients that share a key, or have none, need the right to tidy.
-    Own,
-    /// Every client has it, unless there is an admin key or there are tenants, whose cache it would reach.
-    Tidy,
-    /// No client has it.
+    /// To read status and explanations. Every client may.
+    Inspect,
+    /// To abort the caller's own requests. Clients that share a key, or have none, cannot be told apart and need
+    /// `Flush`.
+    AbortOwn,
+    /// To flush the cache. Every client may, unless there is an admin key or there are tenants.
+    Flush,
+    /// To verify, drain or switch a role. Only the operator may.
     Operate,
 }
 
-/// Decides for one route.
+/// Checks the callers of one route.
 #[derive(Clone)]
-pub(crate) struct Guard {
+pub(crate) struct AccessGuard {
     pub keys: Keys,
-    pub right: Right,
+    pub permission: Permission,
     /// Whether only this machine can reach the server. If it has no keys either, every caller may operate it.
     pub is_local: bool,
 }
 
 impl Keys {
-    /// Whether there are none.
+    /// Whether the server has no keys at all.
     pub fn is_empty(&self) -> bool {
         self.api.is_none() && self.tenants.is_none() && self.admin.is_none()
     }
 
-    /// What they protect, and the flags that do so. A worker serves only a router that protects as much.
+    /// The kinds of key that are set, each with its flag. A worker serves only a router that has all of the worker's
+    /// kinds.
     pub(crate) fn kinds(&self) -> impl Iterator<Item = (&'static str, &'static str)> + use<> {
         let kinds = [
             self.tenants.is_some().then_some(("tenants", "--tenants")),
@@ -93,21 +96,22 @@ fn matches(known: Option<ApiKey>, given: Result<&[u8], &str>) -> bool {
     known.is_some_and(|ApiKey(known)| given.is_ok_and(|given| blake3::hash(given) == known))
 }
 
-impl Guard {
+impl AccessGuard {
     fn admit(&self, headers: &HeaderMap) -> Result<Caller, &'static str> {
-        let (Self { keys, right, is_local }, key) = (self, bearer(headers));
-        if *right != Right::Generate && matches(keys.admin, key) {
+        let (Self { keys, permission, is_local }, key) = (self, bearer(headers));
+        if *permission != Permission::Generate && matches(keys.admin, key) {
             return Ok(Caller::Operator);
         }
-        match (right, keys.admin, keys.identify(key)) {
-            // Not as the operator, who sees across salts: a proxy on this machine may bring any client here.
+        match (permission, keys.admin, keys.identify(key)) {
+            // The caller is let in, but not as the operator, who sees across salts: a local proxy may bring any client
+            // here.
             (.., caller) if *is_local && keys.is_empty() => caller,
-            (Right::Operate, None, _) => Err("this route needs a server that was started with --admin-api-key"),
-            (Right::Tidy, None, _) if keys.tenants.is_some() => Err(
+            (Permission::Operate, None, _) => Err("this route needs a server that was started with --admin-api-key"),
+            (Permission::Flush, None, _) if keys.tenants.is_some() => Err(
                 "this route reaches every tenant's cache, so it needs a server that was started with --admin-api-key",
             ),
-            (Right::Own, _, Ok(tenant @ Caller::Tenant(_))) => Ok(tenant),
-            (Right::Own | Right::Tidy | Right::Operate, Some(_), _) => {
+            (Permission::AbortOwn, _, Ok(tenant @ Caller::Tenant(_))) => Ok(tenant),
+            (Permission::AbortOwn | Permission::Flush | Permission::Operate, Some(_), _) => {
                 Err("this route needs the admin key, which the server has as its --admin-api-key")
             }
             (.., caller) => caller,
@@ -115,10 +119,10 @@ impl Guard {
     }
 }
 
-pub(crate) async fn guard(State(guard): State<Guard>, mut request: Request, next: Next) -> Response {
+pub(crate) async fn guard(State(guard): State<AccessGuard>, mut request: Request, next: Next) -> Response {
     match guard.admit(request.headers()) {
         Ok(caller) => {
-            // All of a tenant's connections have one share. A key that everybody has tells no clients apart.
+            // All of a tenant's connections share one budget. Other clients are told apart only by their connection.
             if let (Caller::Tenant(name), Some(share)) = (&caller, request.extensions_mut().get_mut::<Share>()) {
                 let digest = blake3::hash(name.as_bytes());
                 *share = share.budget().share(ClientId(u64::from_le_bytes(digest.as_bytes().as_chunks().0[0])));
@@ -156,8 +160,13 @@ mod tests {
     #[test]
     fn a_server_that_other_machines_reach_has_no_operator_without_an_admin_key() {
         for is_local in [true, false] {
-            let admits = |right| Guard { keys: Keys::default(), right, is_local }.admit(&HeaderMap::new()).is_ok();
-            assert_eq!([Right::Generate, Right::Tidy, Right::Operate].map(admits), [true, true, is_local]);
+            let admits = |permission| {
+                AccessGuard { keys: Keys::default(), permission, is_local }.admit(&HeaderMap::new()).is_ok()
+            };
+            assert_eq!(
+                [Permission::Generate, Permission::Flush, Permission::Operate].map(admits),
+                [true, true, is_local]
+            );
         }
     }
 }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use baton_request::{Finish, Request, Scored, Started, TokenId};
 
-use crate::text::{Call, Detokenizer, Reading, StopScanner, StopString, Thinking, Vocabulary};
-use crate::tools::Toolbox;
+use crate::text::{Detokenizer, OutputParser, ReasoningMode, StopScanner, StopString, Vocabulary};
+use crate::tools::{ToolCall, ToolSet};
 
-/// A checked prompt, and how its samples are to be read.
+/// A validated prompt, and how its samples are turned into text.
 pub(crate) struct Prompt {
-    /// The first sample.
+    /// The request for the first sample.
     pub request: Request,
     pub samples: u32,
     pub text: TextOptions,
@@ -23,22 +23,22 @@ pub(crate) struct TextOptions {
     pub skip_special_tokens: bool,
     /// Whether the answer is a text of its own, and not the rest of the prompt's.
     pub stands_alone: bool,
-    /// Reasoning and calls that are to be told apart from the content.
-    pub thinking: Thinking,
-    pub tools: Option<Arc<Toolbox>>,
+    /// The reasoning and the tool calls that are to be parsed out of the content.
+    pub thinking: ReasoningMode,
+    pub tools: Option<Arc<ToolSet>>,
 }
 
 /// Why a choice ended.
-pub(crate) enum Ending {
+pub(crate) enum FinishReason {
     StopToken(TokenId),
     StopString(String),
     Length,
-    /// By `/abort_request`.
+    /// It was ended by `/abort_request`.
     Abort,
 }
 
-impl Ending {
-    /// As a `finish_reason`.
+impl FinishReason {
+    /// The value of `finish_reason` in replies.
     pub fn name(&self) -> &'static str {
         match self {
             Self::StopToken(_) | Self::StopString(_) => "stop",
@@ -48,7 +48,7 @@ impl Ending {
     }
 }
 
-impl From<Finish> for Ending {
+impl From<Finish> for FinishReason {
     fn from(finish: Finish) -> Self {
         match finish {
             Finish::Stop(id) => Self::StopToken(id),
@@ -59,34 +59,34 @@ impl From<Finish> for Ending {
 
 /// How much of a choice a client has been sent. The default is nothing.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Mark {
-    /// Of the content.
+pub(crate) struct Cursor {
+    /// Bytes of the content.
     pub text_bytes: usize,
     pub reasoning_bytes: usize,
     pub calls: usize,
-    /// Of the last call.
+    /// Bytes of the last tool call's arguments.
     pub argument_bytes: usize,
     pub tokens: usize,
     pub ended: bool,
 }
 
 pub(crate) struct Choice {
-    /// Among all the choices of the reply.
+    /// The index among all the choices of the reply.
     pub index: usize,
     pub prompt_index: usize,
     pub prompt: Arc<Prompt>,
-    /// The first sample's, because the prompt is processed once.
+    /// The first sample's `Started`, which all samples share because the prompt is processed once.
     pub started: Arc<Started>,
-    /// The reply's, unless this was aborted before any prompt had been processed.
+    /// The reply's `system_fingerprint`, or `None` if it was aborted before any prompt had been processed.
     pub fingerprint: Option<Arc<str>>,
-    /// With it, a request for one sample gets this answer. It is signed, as SGLang's and OpenAI's are.
+    /// The seed with which a request for one sample gets this answer. It is signed, as SGLang's and OpenAI's are.
     pub seed: i64,
     pub tokens: Vec<Scored>,
     /// For each token, the characters of text before it.
     pub offsets: Vec<usize>,
-    pub ending: Option<Ending>,
-    /// If the text may have more than content.
-    pub reading: Option<Reading>,
+    pub finish_reason: Option<FinishReason>,
+    /// Present if the text may hold reasoning or tool calls.
+    pub parser: Option<OutputParser>,
     text: String,
     characters: usize,
     detokenizer: Detokenizer,
@@ -98,20 +98,21 @@ pub(crate) struct Choice {
 impl Choice {
     pub fn new(index: usize, prompt_index: usize, sample: u32, prompt: Arc<Prompt>, vocabulary: &Vocabulary) -> Self {
         let opens_text = prompt.text.stands_alone || prompt.request.prompt.iter().all(|&id| vocabulary.is_special(id));
-        // A grammar has had its say on the first space.
+        // Under a grammar the first space is kept, because the grammar has already matched it.
         let strips_space = opens_text && vocabulary.strips_first_space && prompt.request.grammar.is_none();
         let TextOptions { thinking, tools, .. } = &prompt.text;
         Self {
-            reading: (*thinking != Thinking::Never || tools.is_some()).then(|| Reading::new(*thinking, tools.clone())),
+            parser: (*thinking != ReasoningMode::Never || tools.is_some())
+                .then(|| OutputParser::new(*thinking, tools.clone())),
             index,
             prompt_index,
             started: Arc::default(),
             fingerprint: None,
             seed: prompt.request.sampling.seed_of_sample(sample) as i64,
-            is_answering: *thinking == Thinking::Never,
+            is_answering: *thinking == ReasoningMode::Never,
             tokens: Vec::new(),
             offsets: Vec::new(),
-            ending: None,
+            finish_reason: None,
             text: String::new(),
             characters: 0,
             detokenizer: Detokenizer::new(strips_space),
@@ -120,33 +121,33 @@ impl Choice {
         }
     }
 
-    /// The text that nothing can take back. It only grows.
+    /// The text so far, without any end that may still become a stop string. It only grows.
     pub fn text(&self) -> &str {
-        let undecided = if self.ending.is_some() { 0 } else { self.scanner.undecided() };
+        let undecided = if self.finish_reason.is_some() { 0 } else { self.scanner.undecided() };
         &self.text[..self.text.len() - undecided]
     }
 
-    /// The same without reasoning and calls.
+    /// [`text`](Self::text) without reasoning and tool calls.
     pub fn content(&self) -> &str {
-        self.reading.as_ref().map_or_else(|| self.text(), |reading| &reading.content)
+        self.parser.as_ref().map_or_else(|| self.text(), |parser| &parser.content)
     }
 
     pub fn reasoning(&self) -> &str {
-        self.reading.as_ref().map_or("", |reading| &reading.reasoning)
+        self.parser.as_ref().map_or("", |parser| &parser.reasoning)
     }
 
-    pub fn calls(&self) -> &[Call] {
-        self.reading.as_ref().map_or(&[], |reading| &reading.calls)
+    pub fn calls(&self) -> &[ToolCall] {
+        self.parser.as_ref().map_or(&[], |parser| &parser.calls)
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark {
+    pub fn cursor(&self) -> Cursor {
+        Cursor {
             text_bytes: self.content().len(),
             reasoning_bytes: self.reasoning().len(),
             calls: self.calls().len(),
             argument_bytes: self.calls().last().map_or(0, |call| call.arguments.len()),
             tokens: self.tokens.len(),
-            ended: self.ending.is_some(),
+            ended: self.finish_reason.is_some(),
         }
     }
 
@@ -156,7 +157,7 @@ impl Choice {
 
     pub fn push(&mut self, token: Scored, vocabulary: &Vocabulary) {
         let Prompt { request, text: options, .. } = &*self.prompt;
-        let is_needed = || (self.reading.is_some() || request.grammar.is_some()) && vocabulary.is_marker(token.id);
+        let is_needed = || (self.parser.is_some() || request.grammar.is_some()) && vocabulary.is_marker(token.id);
         let hidden = (options.skip_special_tokens && vocabulary.is_special(token.id) && !is_needed())
             || (!options.keep_stop && request.stop.ids.contains(&token.id));
         let before = self.text.len();
@@ -167,31 +168,31 @@ impl Choice {
         self.offsets.push(self.characters);
         self.characters += self.text[before..].chars().count();
         self.scan(before, false);
-        self.read_on();
+        self.update_parser();
     }
 
-    pub fn finish(&mut self, ending: Ending) {
+    pub fn finish(&mut self, finish_reason: FinishReason) {
         let before = self.text.len();
         self.detokenizer.finish(&mut self.text);
         self.scan(before, true);
-        self.ending.get_or_insert(ending);
-        self.read_on();
+        self.finish_reason.get_or_insert(finish_reason);
+        self.update_parser();
     }
 
-    fn read_on(&mut self) {
+    fn update_parser(&mut self) {
         let length = self.text().len();
-        self.reading.iter_mut().for_each(|reading| reading.update(&self.text[..length], self.ending.is_some()));
+        self.parser.iter_mut().for_each(|parser| parser.update(&self.text[..length], self.finish_reason.is_some()));
     }
 
     fn scan(&mut self, mut from: usize, has_ended: bool) {
-        if let Some(reading) = self.reading.as_mut().filter(|_| !self.is_answering) {
-            let Some(start) = reading.pass_reasoning(&self.text, has_ended) else { return };
+        if let Some(parser) = self.parser.as_mut().filter(|_| !self.is_answering) {
+            let Some(start) = parser.pass_reasoning(&self.text, has_ended) else { return };
             (self.is_answering, from) = (true, start);
         }
         let armed = self.tokens.len() >= self.prompt.request.stop.min_tokens as usize;
         if let Some((stop, end)) = self.scanner.scan(&self.text[from..], armed) {
             self.text.truncate(from + end - if self.prompt.text.keep_stop { 0 } else { stop.len() });
-            self.ending = Some(Ending::StopString(stop.to_owned()));
+            self.finish_reason = Some(FinishReason::StopString(stop.to_owned()));
         }
     }
 }

@@ -23,17 +23,17 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 const BACKLOG: i32 = 4096;
-/// Of a request's head, and of what is buffered for a client that does not read.
+/// The limit on a request's head, and on what is buffered for a client that does not read.
 const BUFFER_BYTES: usize = 64 << 10;
-/// After the system has refused to accept, which is mostly for want of descriptors.
+/// The pause after `accept` fails, which it mostly does for lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
-/// What clients may hold.
+/// Limits on what clients may hold.
 #[derive(Clone, Copy, Debug)]
 pub struct ClientLimits {
     /// Choices in progress, over all requests. At a router, each has a connection to a worker.
     pub choices: usize,
-    /// Connections that wait for their client. Past them, the one that has waited longest is closed.
+    /// Idle connections. Past this many, the one that has been idle longest is closed.
     pub idle: usize,
     /// How long a client may take to send a request's head, or leave a reply unread.
     pub client_timeout: Duration,
@@ -45,62 +45,63 @@ impl Default for ClientLimits {
     }
 }
 
-/// On a response to a router. That reads only as fast as its own client, so it is never cut off for not reading.
+/// Marks a response to a router. A router reads only as fast as its own client, so it is never cut off for reading
+/// slowly.
 #[derive(Clone)]
 pub(crate) struct ToRouter;
 
-/// The connections that wait for a client to finish a request, the longest first, and how to close each.
+/// The connections that wait for a client to finish a request, oldest first, each with the signal that closes it.
 #[derive(Default)]
-struct Waiting {
+struct IdleConnections {
     queue: BTreeMap<u64, Arc<Notify>>,
     clock: u64,
 }
 
-/// One connection's place in [`Waiting`], which it gives up while a reply is owed.
-struct Seat {
-    waiting: Arc<Mutex<Waiting>>,
-    place: Mutex<Option<u64>>,
+/// One connection's entry in [`IdleConnections`]. The connection leaves the list while it is owed a reply.
+struct IdleSlot {
+    idle: Arc<Mutex<IdleConnections>>,
+    position: Mutex<Option<u64>>,
     evicted: Arc<Notify>,
 }
 
-impl Seat {
-    fn wait(&self) {
-        self.leave();
-        let mut waiting = self.waiting.lock().unwrap();
-        waiting.clock += 1;
-        let place = waiting.clock;
-        waiting.queue.insert(place, Arc::clone(&self.evicted));
-        drop(waiting);
-        *self.place.lock().unwrap() = Some(place);
+impl IdleSlot {
+    fn mark_idle(&self) {
+        self.mark_busy();
+        let mut idle = self.idle.lock().unwrap();
+        idle.clock += 1;
+        let position = idle.clock;
+        idle.queue.insert(position, Arc::clone(&self.evicted));
+        drop(idle);
+        *self.position.lock().unwrap() = Some(position);
     }
 
-    fn leave(&self) {
-        let place = self.place.lock().unwrap().take();
-        place.and_then(|place| self.waiting.lock().unwrap().queue.remove(&place));
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.leave();
+    fn mark_busy(&self) {
+        let position = self.position.lock().unwrap().take();
+        position.and_then(|position| self.idle.lock().unwrap().queue.remove(&position));
     }
 }
 
-/// Lasts from a request's head to the end of its reply.
-struct Exchange(Arc<Seat>);
-
-impl Drop for Exchange {
+impl Drop for IdleSlot {
     fn drop(&mut self) {
-        self.0.wait();
+        self.mark_busy();
     }
 }
 
-/// Lasts while a request's body is being read, which may go on after a refusal has been sent.
-struct Reading(std::sync::Weak<Exchange>);
+/// Lives from a request's head to the end of its reply. The connection is then idle again.
+struct RequestGuard(Arc<IdleSlot>);
 
-impl Drop for Reading {
+impl Drop for RequestGuard {
     fn drop(&mut self) {
-        self.0.upgrade().inspect(|exchange| exchange.0.leave());
+        self.0.mark_idle();
+    }
+}
+
+/// Lives while a request's body is read, and then marks the connection as busy. Reading may outlast a refusal.
+struct BodyGuard(std::sync::Weak<RequestGuard>);
+
+impl Drop for BodyGuard {
+    fn drop(&mut self) {
+        self.0.upgrade().inspect(|request_guard| request_guard.0.mark_busy());
     }
 }
 
@@ -112,11 +113,11 @@ pub(crate) async fn serve(
     budget: Budget,
     shutdown: impl Future<Output = ()>,
 ) {
-    // Listening again only lengthens the queue.
+    // Calling `listen` again only raises the backlog.
     let _ = SockRef::from(&listener).listen(BACKLOG);
-    let (waiting, ending) = (Arc::<Mutex<Waiting>>::default(), watch::Sender::new(()));
+    let (idle, stopping) = (Arc::<Mutex<IdleConnections>>::default(), watch::Sender::new(()));
     let evict_from = |most: usize| {
-        let queue = &mut waiting.lock().unwrap().queue;
+        let queue = &mut idle.lock().unwrap().queue;
         (queue.len() >= most).then(|| queue.pop_first()).flatten().inspect(|(_, evicted)| evicted.notify_one());
     };
     let (mut connections, mut shutdown) = (JoinSet::new(), std::pin::pin!(shutdown));
@@ -130,10 +131,17 @@ pub(crate) async fn serve(
         match accepted {
             Ok((stream, _)) => {
                 evict_from(limits.idle);
-                let seat = Seat { waiting: Arc::clone(&waiting), place: Mutex::default(), evicted: Arc::default() };
-                seat.wait();
-                let share = budget.share(ClientId(crate::api::random()));
-                connections.spawn(converse(stream, routes.clone(), Arc::new(seat), share, limits, ending.subscribe()));
+                let slot = IdleSlot { idle: Arc::clone(&idle), position: Mutex::default(), evicted: Arc::default() };
+                slot.mark_idle();
+                let share = budget.share(ClientId(crate::random::random()));
+                connections.spawn(serve_connection(
+                    stream,
+                    routes.clone(),
+                    Arc::new(slot),
+                    share,
+                    limits,
+                    stopping.subscribe(),
+                ));
             }
             Err(error) => {
                 tracing::debug!(%error, "cannot accept a connection");
@@ -142,34 +150,34 @@ pub(crate) async fn serve(
             }
         }
     }
-    drop((listener, ending));
+    drop((listener, stopping));
     while connections.join_next().await.is_some() {}
 }
 
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
     routes: Router,
-    seat: Arc<Seat>,
+    slot: Arc<IdleSlot>,
     share: Share,
     ClientLimits { client_timeout, .. }: ClientLimits,
-    mut ending: watch::Receiver<()>,
+    mut stopping: watch::Receiver<()>,
 ) {
-    if let Err(error) = tune(&stream, client_timeout) {
+    if let Err(error) = set_socket_options(&stream, client_timeout) {
         tracing::debug!(%error, "cannot set a connection's options");
     }
-    let (routes, evicted) = (TowerToHyperService::new(routes), Arc::clone(&seat.evicted));
+    let (routes, evicted) = (TowerToHyperService::new(routes), Arc::clone(&slot.evicted));
     let descriptor = stream.as_raw_fd();
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(share.clone());
-        let exchange = Arc::new(Exchange(Arc::clone(&seat)));
-        let reading = Reading(Arc::downgrade(&exchange));
-        let response = routes.call(request.map(|body| holding(Body::new(body), reading)));
+        let request_guard = Arc::new(RequestGuard(Arc::clone(&slot)));
+        let body_guard = BodyGuard(Arc::downgrade(&request_guard));
+        let response = routes.call(request.map(|body| with_guard(Body::new(body), body_guard)));
         response.map_ok(move |response| {
             if response.extensions().get::<ToRouter>().is_some() {
                 // SAFETY: only the connection, which owns the stream, polls this future.
                 let _ = SockRef::from(&unsafe { BorrowedFd::borrow_raw(descriptor) }).set_tcp_user_timeout(None);
             }
-            response.map(|body| holding(body, exchange))
+            response.map(|body| with_guard(body, request_guard))
         })
     });
     let mut builder = http1::Builder::new();
@@ -179,22 +187,22 @@ async fn converse(
         biased;
         _ = &mut connection => return,
         () = evicted.notified() => return,
-        _ = ending.changed() => connection.as_mut().graceful_shutdown(),
+        _ = stopping.changed() => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
 }
 
-/// The kernel ends a connection whose client has vanished, or has taken nothing for `patience`.
-fn tune(stream: &TcpStream, patience: Duration) -> std::io::Result<()> {
+/// Has the kernel end a connection whose client has vanished, or has read nothing for `timeout`.
+fn set_socket_options(stream: &TcpStream, timeout: Duration) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
     let socket = SockRef::from(stream);
-    socket.set_tcp_user_timeout(Some(patience))?;
-    let idle = (patience / 2).clamp(Duration::from_secs(1), Duration::from_secs(3600));
+    socket.set_tcp_user_timeout(Some(timeout))?;
+    let idle = (timeout / 2).clamp(Duration::from_secs(1), Duration::from_secs(3600));
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(idle))
 }
 
-/// `body`, which drops `guard` when it is dropped.
-fn holding(body: Body, guard: impl Send + 'static) -> Body {
+/// Wraps `body` so that `guard` is dropped with it.
+fn with_guard(body: Body, guard: impl Send + 'static) -> Body {
     Body::new(body.map_err(move |error| {
         let _ = &guard;
         error

@@ -11,7 +11,7 @@ pub(crate) struct ApiError {
     status: StatusCode,
     message: String,
     param: Option<String>,
-    /// If the status does not say enough.
+    /// OpenAI's `code`, where it does not follow from the status.
     code: Option<&'static str>,
 }
 

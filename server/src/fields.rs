@@ -11,7 +11,7 @@ use serde_json::{Number, Value};
 
 const MAX_DEPTH: usize = 64;
 const MAX_VALUES: usize = 1 << 20;
-/// For a field that is parsed into a tree, where a value costs some twenty times what a token id does.
+/// The limit for a field that is parsed into a tree, where a value costs some twenty times what a token id does.
 const MAX_TREE_VALUES: usize = 1 << 16;
 /// Roughly what a field, or a value in a tree, takes in memory.
 const VALUE_BYTES: usize = 128;
@@ -51,7 +51,7 @@ impl<'a> Fields<'a> {
         self.0.remove(name).map(|raw| parse(name, raw)).transpose()
     }
 
-    /// False if it is absent.
+    /// A boolean, which is false if it is absent.
     pub fn flag(&mut self, name: &str) -> Result<bool, Failure> {
         Ok(self.get(name)?.unwrap_or(false))
     }

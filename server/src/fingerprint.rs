@@ -2,7 +2,7 @@
 
 use baton_request::{Lineage, ModelCard};
 
-/// Names all that decides an answer's bits beside the request: the lineage of the worker that computes it, and the card by
+/// A digest of everything but the request that decides an answer's bits: the worker's lineage, and the model card with
 /// which the edge reads the request.
 pub fn system_fingerprint(card: &ModelCard, Lineage(lineage): Lineage) -> String {
     // Spelled out, so that a new field does not compile until someone decides whether it belongs here. The lineage covers

@@ -1,8 +1,9 @@
 //! Both ends of the link from a router to a worker: JSON over HTTP, under `/internal/`.
 //!
 //! An answer is one [`Event`] a line, and a [`CacheFeed`] is one update a line. A refusal is status 422 with the
-//! [`Failure`] as its body. Every call carries a digest of the link token, because a job names an address that the
-//! worker will dial. It also says which kinds of key the router asks its clients for, because a job skips the worker's own.
+//! [`Failure`] as its body. Every call carries a digest of the link token, because a call can name an address that the
+//! worker will dial. It also says which kinds of key the router asks its clients for, because the link bypasses the
+//! worker's own keys.
 
 mod lines;
 mod operate;
@@ -39,23 +40,24 @@ const FLUSH_CACHE: &str = "/internal/flush_cache";
 const CACHE_FEED: &str = "/internal/cache_feed";
 const TOKEN_HEADER: &str = "x-baton-link";
 const KEYS_HEADER: &str = "x-baton-keys";
-/// Well under the time after which a worker closes an idle connection, so that a call never meets that close.
-const KEEP_IDLE: Duration = Duration::from_secs(20);
-const MOST_IDLE: usize = 256;
+/// How long an idle connection is kept. It is well under the worker's own idle timeout, so a call never races that
+/// close.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_IDLE_CONNECTIONS: usize = 256;
 const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
 
 #[derive(Serialize, Deserialize)]
-struct Job<R> {
+struct GenerateCall<R> {
     request: R,
     prefill: Option<SocketAddr>,
 }
 
-/// Any token fits in a header this way, and two digests compare in constant time.
+/// The form in which a token is sent. Any token fits in a header this way, and two digests compare in constant time.
 fn digest(token: &str) -> blake3::Hash {
     blake3::derive_key("baton link token, as sent in a header", token.as_bytes()).into()
 }
 
-/// The worker's end.
+/// The worker's end of the link.
 pub(crate) fn routes(service: Arc<dyn Service>, token: &str, keys: &Keys) -> Router {
     Router::new()
         .route(CARD, get(card))
@@ -63,9 +65,9 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str, keys: &Keys) -> Rou
         .route(GENERATE, post(generate))
         .route(FLUSH_CACHE, post(flush_cache))
         .route(CACHE_FEED, get(cache_feed))
-        .route(operate::ROUTE, post(operate::answer))
-        .route(probe::ROUTE, post(probe::answer))
-        .route(verify::ROUTE, post(verify::answer))
+        .route(operate::ROUTE, post(operate::handle))
+        .route(probe::ROUTE, post(probe::handle))
+        .route(verify::ROUTE, post(verify::handle))
         .route_layer(middleware::from_fn_with_state((digest(token), keys.clone()), guard))
         .with_state(service)
 }
@@ -116,24 +118,26 @@ async fn generate(
     Extension(share): Extension<Share>,
     body: Body,
 ) -> axum::response::Result<Response> {
-    let Job { request, prefill } = serde_json::from_slice(&body::read(body, &share).await?).map_err(|error| {
-        Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
-    })?;
+    let GenerateCall { request, prefill } =
+        serde_json::from_slice(&body::read(body, &share).await?).map_err(|error| {
+            Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
+        })?;
     if let Some((peers, prefill)) = service.allowed_peers().zip(prefill) {
         peers.add_member(prefill.ip());
     }
     let generation = service.generate(request, Placement { beside: None, prefill }).await.map_err(Refusal)?;
-    Ok(lines::respond(generation.events.flat_map(with_scores_apart)))
+    Ok(lines::respond(generation.events.flat_map(split_prompt_logprobs)))
 }
 
-/// A prompt's scores go first, as `Token`s. In one line they could take a second to write, and another to read.
-fn with_scores_apart(mut event: Event) -> impl Stream<Item = Event> {
+/// Sends the prompt logprobs ahead of `Started`, one `Token` each. As one line they could take a second to write, and
+/// another to read.
+fn split_prompt_logprobs(mut event: Event) -> impl Stream<Item = Event> {
     let scores =
         if let Event::Started(started) = &mut event { std::mem::take(&mut started.prompt_scores) } else { Vec::new() };
     stream::iter(scores.into_iter().map(Event::Token).chain([event]))
 }
 
-/// Undoes [`with_scores_apart`] for the first event of a request that has scores.
+/// Undoes [`split_prompt_logprobs`] for the first event of a request that has scores.
 async fn next_event(lines: &mut Lines, has_scores: bool) -> Result<Event, LinkError> {
     let mut prompt_scores = Vec::new();
     loop {
@@ -154,10 +158,10 @@ async fn cache_feed(State(service): State<Arc<dyn Service>>) -> Result<Response,
 /// Why a call to a worker failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum LinkError {
-    /// No connection, so it cannot have seen the call.
+    /// No connection was made, so the worker cannot have seen the call.
     #[error("it cannot be reached: {0}")]
     Unreachable(String),
-    /// No whole answer in time.
+    /// The worker gave no whole answer in time.
     #[error("it stopped answering: {0}")]
     Lost(String),
     /// The link tokens differ.
@@ -168,7 +172,7 @@ pub enum LinkError {
     Forbidden(String),
     /// Something else answers at that address.
     #[error("it does not answer like a Baton worker of this version: {0}")]
-    Stranger(String),
+    Incompatible(String),
     /// The worker understood, and said no.
     #[error(transparent)]
     Refused(Failure),
@@ -184,14 +188,14 @@ impl From<reqwest::Error> for LinkError {
 }
 
 /// A router's end of the link to one worker.
-pub struct Link {
+pub struct WorkerClient {
     client: reqwest::Client,
     url: String,
     headers: HeaderMap,
     deadline: Duration,
 }
 
-impl Link {
+impl WorkerClient {
     /// Dials nothing yet. `deadline` bounds connecting, and every call that does not give a stream.
     pub fn new(url: &reqwest::Url, token: &str, deadline: Duration) -> Result<Self, LinkError> {
         // An error here means that the process has a provider already, and any will do.
@@ -203,8 +207,8 @@ impl Link {
             // The link is plain HTTP, so it must not wait for the system's certificates or need them.
             .tls_certs_only([])
             .connect_timeout(deadline)
-            .pool_idle_timeout(KEEP_IDLE)
-            .pool_max_idle_per_host(MOST_IDLE)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
             .build()?;
         let url = url.as_str().trim_end_matches('/').to_owned();
         Ok(Self { client, url, headers: HeaderMap::new(), deadline }.with_token(token))
@@ -234,7 +238,7 @@ impl Link {
         decode(self.get(CARD).await?).await
     }
 
-    /// The worker's own account of itself.
+    /// The worker's status.
     pub async fn status(&self) -> Result<WorkerStatus, LinkError> {
         let response = self.get(STATUS).await?;
         let reached = response.remote_addr();
@@ -255,7 +259,8 @@ impl Link {
 
     /// Returns once the worker has queued the request. The events always end with `Finished` or `Failed`.
     pub async fn generate(&self, request: &Request, prefill: Option<SocketAddr>) -> Result<Events, LinkError> {
-        let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&Job { request, prefill })).await?;
+        let response =
+            self.send(self.client.post(self.url.clone() + GENERATE).json(&GenerateCall { request, prefill })).await?;
         let events = stream::unfold(Some((Lines::new(response), request.prompt_scoring.is_some())), |state| async {
             let (mut lines, has_scores) = state?;
             let event = next_event(&mut lines, has_scores).await;
@@ -266,7 +271,7 @@ impl Link {
         Ok(events.fuse().boxed())
     }
 
-    /// What the worker holds, from now until the connection breaks.
+    /// The worker's KV events, from a snapshot until the connection breaks.
     pub async fn cache_feed(&self) -> Result<CacheFeed, LinkError> {
         let lines = Lines::new(self.send(self.client.get(self.url.clone() + CACHE_FEED)).await?);
         Ok(stream::unfold(lines, |mut lines| async { Some((lines.next().await.ok()?, lines)) }).boxed())
@@ -286,11 +291,11 @@ impl Link {
                 Err(LinkError::Forbidden(reply["error"]["message"].as_str().unwrap_or_default().to_owned()))
             }
             REFUSED => Err(LinkError::Refused(decode(response).await?)),
-            status => Err(LinkError::Stranger(format!("HTTP {status}"))),
+            status => Err(LinkError::Incompatible(format!("HTTP {status}"))),
         }
     }
 }
 
 async fn decode<T: DeserializeOwned>(response: reqwest::Response) -> Result<T, LinkError> {
-    serde_json::from_slice(&response.bytes().await?).map_err(|error| LinkError::Stranger(error.to_string()))
+    serde_json::from_slice(&response.bytes().await?).map_err(|error| LinkError::Incompatible(error.to_string()))
 }

@@ -12,13 +12,13 @@ use crate::text::{ChatTemplate, Vocabulary};
 
 /// Tokenizing takes far more memory than the text, so a suspiciously long text is first counted in pieces this big.
 const PIECE_BYTES: usize = 16 << 10;
-/// More than ordinary text has in a token.
+/// More bytes than a token of ordinary text has.
 const SUSPICIOUS_BYTES_PER_TOKEN: usize = 8;
 
 pub(crate) struct Model {
     pub card: Arc<ModelCard>,
     pub vocabulary: Vocabulary,
-    /// Or why there is none. A model without one still serves completions.
+    /// The chat template, or why there is none. A model without one still serves completions.
     pub template: Result<ChatTemplate, String>,
     pub tokenizer: Arc<Tokenizer>,
 }
@@ -39,7 +39,7 @@ impl Model {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Failure> {
-        if self.is_hopeless(text)? {
+        if self.is_far_too_long(text)? {
             let bytes = text.len();
             let rest = format_args!(", but the prompt's {bytes} bytes make many more; shorten it");
             return Err(Failure::too_long("prompt", self.card.context_length as usize, rest));
@@ -48,7 +48,7 @@ impl Model {
     }
 
     /// Whether `text` is far too long, found at a cost that the context bounds.
-    fn is_hopeless(&self, mut text: &str) -> Result<bool, Failure> {
+    fn is_far_too_long(&self, mut text: &str) -> Result<bool, Failure> {
         let context = self.card.context_length as usize;
         if text.len() > context * self.vocabulary.longest {
             return Ok(true);
@@ -101,7 +101,7 @@ impl ModelSlot {
     }
 }
 
-/// The service's card, or its own account of why it has none.
+/// The service's model card, or the reason why it has none.
 pub(crate) async fn card(service: &dyn Service) -> Result<Arc<ModelCard>, Failure> {
     if let Some(card) = service.card() {
         return Ok(card);

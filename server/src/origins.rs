@@ -1,6 +1,6 @@
-//! Keeps web pages out. A browser lets any page send requests to a server that only its user can reach, and lets the page
-//! read the replies if the page's own name is made to resolve to that server. Programs other than browsers send no header
-//! that names a page, so only their `Host` is checked.
+//! CORS and `Host` checks, against cross-site requests and DNS rebinding. A browser lets any page send requests to a
+//! server that only its user can reach. It also lets the page read the replies, if the page's own name is made to
+//! resolve to that server. Other programs send no header that names a page, so only their `Host` is checked.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -76,23 +76,24 @@ fn is_address(host: &str) -> bool {
 /// The pages that may call a server, and the names that it answers to.
 #[derive(Clone, Debug, Default)]
 pub struct Origins {
-    /// With none, no page may.
+    /// The origins that may call the server. If it is empty, no page may.
     pub pages: Vec<AllowedOrigin>,
-    /// Beside addresses and `localhost`. With none, a server that is not on loopback answers to any name.
+    /// The names that are accepted beside addresses and `localhost`. If it is empty, a server that is not on loopback
+    /// accepts any name.
     pub hosts: Vec<AllowedHost>,
     /// The machine's name, which is answered to as well.
     pub own_name: String,
 }
 
-/// Decides for one listener.
+/// Checks the `Host` and `Origin` of every request to one listener.
 pub(crate) struct OriginGuard {
     pub origins: Origins,
-    /// Whether it is on loopback.
+    /// Whether the listener is on loopback.
     pub is_local: bool,
 }
 
 impl OriginGuard {
-    /// Nobody else's DNS can lead an address or `localhost` here.
+    /// Addresses and `localhost` are always accepted, because DNS rebinding cannot use them.
     fn answers_to(&self, authority: &str) -> bool {
         host_of(authority).is_some_and(|host| {
             let Origins { hosts, own_name, .. } = &self.origins;
@@ -136,13 +137,13 @@ impl OriginGuard {
     }
 }
 
-/// A value that is not text reads as one that nothing allows.
+/// The values of a header. One that is not text becomes `?`, which no rule allows.
 fn values(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     headers.get_all(name).into_iter().map(|value| value.to_str().unwrap_or("?"))
 }
 
-/// Over plain HTTP to another machine, a browser does not say which page a GET is from. A page cannot take these two
-/// headers off a request to another origin.
+/// Recognizes a browser by two headers that a page cannot remove from a cross-origin request. Over plain HTTP to
+/// another machine, a browser does not say which page a GET is from.
 fn is_browser(headers: &HeaderMap) -> bool {
     values(headers, header::USER_AGENT).any(|agent| agent.starts_with("Mozilla/"))
         && headers.contains_key(header::ACCEPT_LANGUAGE)

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::sync::Mutex;
 
 use baton_request::Failure;
+use ipnet::IpNet;
 
 use crate::fields::shorten;
 
@@ -21,7 +22,7 @@ pub struct PeerRule(Rule);
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Rule {
     Name(String),
-    Network { base: IpAddr, prefix_bits: u32 },
+    Network(IpNet),
 }
 
 impl FromStr for PeerRule {
@@ -32,9 +33,9 @@ impl FromStr for PeerRule {
         match (address(host), prefix) {
             (Some(base), _) => {
                 let width = if base.is_ipv4() { 32 } else { 128 };
-                let bits = prefix.map_or(Some(width), |prefix| prefix.parse().ok().filter(|&bits| bits <= width));
-                let prefix_bits = bits.ok_or_else(|| format!("the prefix length must be from 0 to {width}"))?;
-                Ok(Self(Rule::Network { base, prefix_bits }))
+                let bits = prefix.map_or(Some(width), |prefix| prefix.parse().ok());
+                let network = bits.and_then(|bits| IpNet::new(base, bits).ok());
+                Ok(Self(Rule::Network(network.ok_or_else(|| format!("the prefix length must be from 0 to {width}"))?)))
             }
             (None, None) if is_name(host) => Ok(Self(Rule::Name(host.to_owned()))),
             _ => Err("it must be a host name, an IP address, or a network such as 10.0.0.0/8".into()),
@@ -43,14 +44,8 @@ impl FromStr for PeerRule {
 }
 
 impl PeerRule {
-    fn holds(&self, ip: IpAddr) -> bool {
-        let Rule::Network { base, prefix_bits } = self.0 else { return false };
-        let shared_bits = match (base, ip) {
-            (IpAddr::V4(base), IpAddr::V4(ip)) => (base.to_bits() ^ ip.to_bits()).leading_zeros(),
-            (IpAddr::V6(base), IpAddr::V6(ip)) => (base.to_bits() ^ ip.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        shared_bits >= prefix_bits
+    fn contains(&self, ip: IpAddr) -> bool {
+        matches!(self.0, Rule::Network(network) if network.contains(&ip))
     }
 
     fn names(&self, host: &str) -> bool {
@@ -66,14 +61,14 @@ pub struct AllowedPeers {
 }
 
 #[derive(Debug, PartialEq)]
-enum Verdict {
+enum DialDecision {
     Dial(IpAddr),
     LookUp,
     Refuse,
 }
 
 impl AllowedPeers {
-    /// With no members yet.
+    /// A list with these rules and no members yet.
     pub fn new(rules: Vec<PeerRule>) -> Self {
         Self { rules, members: Mutex::default() }
     }
@@ -89,26 +84,28 @@ impl AllowedPeers {
     /// The address of `host`, if it is allowed. A name that is not allowed is not looked up either.
     pub(crate) async fn resolve(&self, host: &str) -> Result<IpAddr, Failure> {
         let refusal = |why: &str| Failure::invalid(FIELD, format!("{FIELD} {:?} {why}", shorten(host)));
-        match self.judge(host) {
-            Verdict::Dial(ip) => Ok(ip),
-            Verdict::LookUp => {
+        match self.decide(host) {
+            DialDecision::Dial(ip) => Ok(ip),
+            DialDecision::LookUp => {
                 let found = tokio::net::lookup_host((host, 0)).await.into_iter().flatten();
                 found.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6).ok_or_else(|| refusal("has no address"))
             }
-            Verdict::Refuse => Err(refusal("is not loopback, a member of the cluster, or listed with --allow-peer")),
+            DialDecision::Refuse => {
+                Err(refusal("is not loopback, a member of the cluster, or listed with --allow-peer"))
+            }
         }
     }
 
-    fn judge(&self, host: &str) -> Verdict {
+    fn decide(&self, host: &str) -> DialDecision {
         let allowed = |ip: IpAddr| {
             ip.is_loopback()
-                || self.rules.iter().any(|rule| rule.holds(ip))
+                || self.rules.iter().any(|rule| rule.contains(ip))
                 || self.members.lock().unwrap().contains(&ip)
         };
         match literal(host) {
-            Some(ip) if allowed(ip) => Verdict::Dial(ip),
-            None if self.rules.iter().any(|rule| rule.names(host)) => Verdict::LookUp,
-            _ => Verdict::Refuse,
+            Some(ip) if allowed(ip) => DialDecision::Dial(ip),
+            None if self.rules.iter().any(|rule| rule.names(host)) => DialDecision::LookUp,
+            _ => DialDecision::Refuse,
         }
     }
 }
@@ -124,7 +121,7 @@ fn address(host: &str) -> Option<IpAddr> {
     bare.parse().ok().map(|ip: IpAddr| ip.to_canonical())
 }
 
-/// Digits and dots alone are a mistyped address.
+/// Whether `host` is a DNS name. Digits and dots alone are a mistyped address, not a name.
 pub(crate) fn is_name(host: &str) -> bool {
     host.len() <= MAX_NAME_BYTES
         && host.bytes().any(|byte| byte.is_ascii_alphabetic())
@@ -139,34 +136,34 @@ mod tests {
         AllowedPeers::new(rules.iter().map(|rule| rule.parse().unwrap()).collect())
     }
 
-    fn dial(ip: &str) -> Verdict {
-        Verdict::Dial(ip.parse().unwrap())
+    fn dial(ip: &str) -> DialDecision {
+        DialDecision::Dial(ip.parse().unwrap())
     }
 
     #[test]
     fn without_rules_only_loopback_and_members_are_dialled() {
         let peers = peers(&[]);
-        assert_eq!(peers.judge("127.0.0.2"), dial("127.0.0.2"));
-        assert_eq!(peers.judge("[::1]"), dial("::1"));
-        assert_eq!(peers.judge("LocalHost"), dial("127.0.0.1"));
+        assert_eq!(peers.decide("127.0.0.2"), dial("127.0.0.2"));
+        assert_eq!(peers.decide("[::1]"), dial("::1"));
+        assert_eq!(peers.decide("LocalHost"), dial("127.0.0.1"));
         let strangers = ["192.0.2.7", "::ffff:192.0.2.7", "0.0.0.0", "::", "", "2130706433", "127.1", "localhost.test"];
         for host in strangers {
-            assert_eq!(peers.judge(host), Verdict::Refuse, "{host}");
+            assert_eq!(peers.decide(host), DialDecision::Refuse, "{host}");
         }
         peers.add_member("192.0.2.7".parse().unwrap());
-        assert_eq!(peers.judge("::ffff:192.0.2.7"), dial("192.0.2.7"));
-        assert_eq!(peers.judge("192.0.2.8"), Verdict::Refuse);
+        assert_eq!(peers.decide("::ffff:192.0.2.7"), dial("192.0.2.7"));
+        assert_eq!(peers.decide("192.0.2.8"), DialDecision::Refuse);
     }
 
     #[test]
     fn a_rule_allows_its_own_network_or_name_and_nothing_beside_it() {
         let peers = peers(&["192.0.2.128/25", "198.51.100.4", "2001:db8:1::/48", "prefill.test"]);
         for host in ["192.0.2.128", "192.0.2.255", "198.51.100.4", "2001:db8:1:ffff::1"] {
-            assert_eq!(peers.judge(host), dial(host));
+            assert_eq!(peers.decide(host), dial(host));
         }
-        assert_eq!(peers.judge("Prefill.TEST"), Verdict::LookUp);
+        assert_eq!(peers.decide("Prefill.TEST"), DialDecision::LookUp);
         for host in ["192.0.2.127", "198.51.100.5", "2001:db8:2::1", "a.prefill.test", "prefill.test.other.test"] {
-            assert_eq!(peers.judge(host), Verdict::Refuse, "{host}");
+            assert_eq!(peers.decide(host), DialDecision::Refuse, "{host}");
         }
     }
 

@@ -19,18 +19,18 @@ pub struct ClusterProbe {
 pub struct WorkerProbe {
     /// Its HTTP address.
     pub url: String,
-    /// What it does in a hand-off.
+    /// Its role.
     pub role: Role,
-    /// What it holds.
-    pub cached_tokens: Option<Prefixes>,
-    /// Why it did not say.
+    /// How much of the prompt it holds.
+    pub cached_tokens: Option<CachedPrefixes>,
+    /// Why it did not answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
 
 /// For each tier, the length in tokens of the prompt's prefix that it can supply. They overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Prefixes {
+pub struct CachedPrefixes {
     /// L1.
     pub device: u32,
     /// L2.
@@ -39,7 +39,7 @@ pub struct Prefixes {
     pub storage: u32,
 }
 
-impl From<CachedTokens> for Prefixes {
+impl From<CachedTokens> for CachedPrefixes {
     fn from(CachedTokens { device, host, storage, .. }: CachedTokens) -> Self {
         Self { device, host, storage }
     }

@@ -12,42 +12,44 @@ use futures_util::stream::{self, AbortHandle, AbortRegistration, Abortable, Futu
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::choice::{Choice, Ending, Prompt};
-use crate::journal::{Arrival, Entry};
+use crate::choice::{Choice, FinishReason, Prompt};
+use crate::edge::Edge;
+use crate::journal::{Arrival, JournalEntry};
 use crate::model::Model;
-use crate::serve::Edge;
 use crate::{Events, Placement, Service, WorkerId, system_fingerprint, telemetry};
 
-/// Dropping it aborts every sample.
+/// All the choices of one HTTP request. Dropping it aborts every sample.
 pub(crate) struct Reply {
     pub model: Arc<Model>,
-    /// By prompt, then by sample.
+    /// The choices, ordered by prompt and then by sample.
     pub choices: Vec<Choice>,
     service: Arc<dyn Service>,
-    feeds: FuturesUnordered<StreamFuture<Feed>>,
-    /// By prompt.
-    entries: Vec<Entry>,
+    streams: FuturesUnordered<StreamFuture<ChoiceStream>>,
+    /// Each prompt's entry in the journal.
+    entries: Vec<JournalEntry>,
     arrived: Instant,
     failure: Option<Failure>,
-    /// That of the first prompt's worker. The other prompts keep to it, so that a reply has one fingerprint.
+    /// The lineage of the first prompt's worker. The other prompts are pinned to it, so that a reply has one
+    /// fingerprint.
     lineage: Option<Lineage>,
-    /// Once a prompt has been processed.
+    /// The `system_fingerprint`, once a prompt has been processed.
     fingerprint: Option<Arc<str>>,
-    /// The prompts' scores and the tokens' alternatives, which can far outweigh the tokens.
+    /// The memory of prompt logprobs and top logprobs, which can far outweigh the tokens.
     logprobs: Hold,
-    _places: OwnedSemaphorePermit,
+    _permits: OwnedSemaphorePermit,
 }
 
 /// The events of one choice.
-struct Feed {
+struct ChoiceStream {
     choice: usize,
     events: Abortable<Events>,
-    /// Set on a prompt's first sample until the others have been sent after it: its worker, and how each is aborted.
-    followers: Option<(WorkerId, Vec<AbortRegistration>)>,
+    /// Set on a prompt's first sample until its siblings are submitted: its worker, and each sibling's abort
+    /// registration.
+    siblings: Option<(WorkerId, Vec<AbortRegistration>)>,
     last_token: Option<Instant>,
 }
 
-impl Stream for Feed {
+impl Stream for ChoiceStream {
     type Item = Event;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
@@ -67,11 +69,11 @@ impl Reply {
     ) -> Result<Self, Failure> {
         let samples = prompts.iter().map(|prompt| prompt.samples).sum();
         let mut reply = Self {
-            _places: edge.take_places(samples)?,
+            _permits: edge.acquire_permits(samples)?,
             model,
             choices: Vec::new(),
             service: Arc::clone(&edge.service),
-            feeds: FuturesUnordered::new(),
+            streams: FuturesUnordered::new(),
             entries: Vec::new(),
             arrived: arrival.at,
             failure: None,
@@ -110,17 +112,18 @@ impl Reply {
         }
         let first = self.service.generate(request, Placement { beside: None, prefill }).await?;
         self.lineage = self.lineage.or_else(|| self.service.lineage(first.worker));
-        self.entries[index].sent(first.trail);
+        self.entries[index].sent(first.route_history);
         let events = Abortable::new(first.events, aborts.remove(0));
-        self.feeds
-            .push(Feed { choice, events, followers: Some((first.worker, aborts)), last_token: None }.into_future());
+        self.streams.push(
+            ChoiceStream { choice, events, siblings: Some((first.worker, aborts)), last_token: None }.into_future(),
+        );
         Ok(())
     }
 
     /// Applies one event and returns the choice that it was for, or none when all have ended. Safe to cancel.
     pub async fn advance(&mut self) -> Result<Option<usize>, Failure> {
-        let Some((event, mut feed)) = self.feeds.next().await else { return Ok(None) };
-        let (index, choice) = (feed.choice, &mut self.choices[feed.choice]);
+        let Some((event, mut source)) = self.streams.next().await else { return Ok(None) };
+        let (index, choice) = (source.choice, &mut self.choices[source.choice]);
         let cut_off =
             || Event::Failed(Failure::Unavailable("the worker stopped before the answer was complete".into()));
         let bytes = match &event {
@@ -129,8 +132,8 @@ impl Reply {
             _ => 0,
         };
         let event = self.logprobs.grow(bytes).map_or_else(|failure| Some(Event::Failed(failure)), |()| event);
-        match event.or_else(|| (!feed.events.is_aborted()).then(cut_off)) {
-            Some(Event::Started(started)) if feed.followers.is_some() => {
+        match event.or_else(|| (!source.events.is_aborted()).then(cut_off)) {
+            Some(Event::Started(started)) if source.siblings.is_some() => {
                 telemetry::count_started(choice.prompt.request.prompt.len(), &started, self.arrived.elapsed());
                 let fingerprint: Arc<str> = system_fingerprint(&self.model.card, started.lineage).into();
                 if *self.fingerprint.get_or_insert_with(|| Arc::clone(&fingerprint)) != fingerprint {
@@ -138,38 +141,38 @@ impl Reply {
                     return Err(self.failure.insert(Failure::Unavailable(why.into())).clone());
                 }
                 self.entries[choice.prompt_index].started(&started, fingerprint);
-                self.follow(&mut feed, *started);
+                self.submit_siblings(&mut source, *started);
             }
             Some(Event::Started(_)) => {}
             Some(Event::Token(token)) => {
                 let now = Instant::now();
-                telemetry::count_token(feed.last_token.replace(now).map(|last| now - last));
+                telemetry::count_token(source.last_token.replace(now).map(|last| now - last));
                 choice.push(token, &self.model.vocabulary);
             }
             Some(Event::Finished(finish)) => choice.finish(finish.into()),
             Some(Event::Failed(failure)) => return Err(self.failure.insert(failure).clone()),
             None => {
-                choice.finish(Ending::Abort);
-                // They have been aborted too, and so end without being sent.
-                self.follow(&mut feed, Started::default());
+                choice.finish(FinishReason::Abort);
+                // The siblings have been aborted too, so they end without being submitted.
+                self.submit_siblings(&mut source, Started::default());
             }
         }
-        if self.choices[index].ending.is_none() {
-            self.feeds.push(feed.into_future());
+        if self.choices[index].finish_reason.is_none() {
+            self.streams.push(source.into_future());
         }
         Ok(Some(index))
     }
 
-    /// Frees the alternatives of a choice's tokens from `first` on, which have been sent.
-    pub fn forget_alternatives(&mut self, choice: usize, first: usize) {
+    /// Frees the top logprobs of a choice's tokens from `first` on, which have been sent.
+    pub fn free_top_logprobs(&mut self, choice: usize, first: usize) {
         for token in &mut self.choices[choice].tokens[first..] {
             self.logprobs.shrink(size_of_val(&*std::mem::take(&mut token.top)));
         }
     }
 
     /// Sends a prompt's other samples to the worker that has just cached it, unless that has been done.
-    fn follow(&mut self, first: &mut Feed, started: Started) {
-        let Some((worker, aborts)) = first.followers.take() else { return };
+    fn submit_siblings(&mut self, first: &mut ChoiceStream, started: Started) {
+        let Some((worker, aborts)) = first.siblings.take() else { return };
         let (prompt, started) = (Arc::clone(&self.choices[first.choice].prompt), Arc::new(started));
         for choice in &mut self.choices[first.choice..][..prompt.samples as usize] {
             choice.started = Arc::clone(&started);
@@ -188,7 +191,7 @@ impl Reply {
             };
             let (choice, events) =
                 (first.choice + sample as usize, Abortable::new(submit.flatten_stream().boxed(), abort));
-            self.feeds.push(Feed { choice, events, followers: None, last_token: None }.into_future());
+            self.streams.push(ChoiceStream { choice, events, siblings: None, last_token: None }.into_future());
         }
     }
 }

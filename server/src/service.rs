@@ -9,7 +9,10 @@ use baton_request::{CacheUpdate, Event, Failure, Lineage, ModelCard, Namespace, 
 use futures_util::Stream;
 use futures_util::stream::BoxStream;
 
-use crate::{AllowedPeers, ClusterStatus, Operated, Operation, Role, Scope, Trail, WorkerProbe, WorkerVerdict};
+use crate::{
+    AllowedPeers, ClusterStatus, Operation, OperationResult, Role, RouteHistory, VerifyScope, WorkerProbe,
+    WorkerVerifyReport,
+};
 
 /// The answer to one request. Dropping it aborts the request.
 pub type Events = Pin<Box<dyn Stream<Item = Event> + Send>>;
@@ -35,10 +38,10 @@ pub struct Placement {
 pub struct Generation {
     /// Its answer.
     pub events: Events,
-    /// Where it runs.
+    /// The worker that runs it.
     pub worker: WorkerId,
-    /// Where a router has sent it.
-    pub trail: Trail,
+    /// The workers that a router has sent it to.
+    pub route_history: RouteHistory,
 }
 
 /// A tokenized request in, a stream of tokens out. A worker implements it with its engine, a router with the cluster.
@@ -51,7 +54,7 @@ pub trait Service: Send + Sync + 'static {
     /// Returns once the request is in a queue.
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure>;
 
-    /// A router's belief about a worker that has a [`Generation`] in progress.
+    /// For a router: the last known lineage of a worker that has a [`Generation`] in progress.
     fn lineage(&self, _worker: WorkerId) -> Option<Lineage> {
         None
     }
@@ -71,12 +74,12 @@ pub trait Service: Send + Sync + 'static {
     }
 
     /// Checks what each worker has cached, and drops what is damaged. Requests go on meanwhile.
-    async fn verify(&self, _scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+    async fn verify(&self, _scope: VerifyScope) -> Result<Vec<WorkerVerifyReport>, Failure> {
         Err(Failure::Unavailable("this service has no cache to verify".into()))
     }
 
     /// Drains a worker or changes its role. A router takes the URL of one of its workers, or none for all.
-    async fn operate(&self, _operation: Operation, _worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+    async fn operate(&self, _operation: Operation, _worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         Err(Failure::Unavailable("this service has no worker to operate on".into()))
     }
 
@@ -90,7 +93,8 @@ pub trait Service: Send + Sync + 'static {
         None
     }
 
-    /// Its part in a hand-off that a public request arranges with `bootstrap_*` fields. With none, they are ignored.
+    /// Its role in a hand-off that a public request arranges with `bootstrap_*` fields. With `None`, those fields are
+    /// ignored.
     fn bootstrap_role(&self) -> Option<Role> {
         None
     }

@@ -20,24 +20,24 @@ pub struct ClusterStatus {
 pub struct WorkerStatus {
     /// Its HTTP address, with no trailing slash. A router reports the one that it was given.
     pub url: String,
-    /// What it does in a hand-off.
+    /// Its role.
     pub role: Role,
-    /// Whether that is not the role that it was started in.
+    /// Whether it has been switched from the role that it was started in.
     pub switched: bool,
     /// Whether it takes no new work. It is drained once `requests` and `rooms` are zero.
     pub draining: bool,
-    /// Its process.
+    /// Its process id.
     pub pid: Option<u32>,
     /// Whether it can serve.
     pub healthy: bool,
-    /// Why it cannot.
+    /// Why it is not healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// The name of its model.
     pub model: String,
-    /// That of its own replies.
+    /// The `system_fingerprint` of its own replies.
     pub system_fingerprint: String,
-    /// What it computes on.
+    /// The device that it computes on.
     pub device: String,
     /// Its processes, by rank. The first is the one that serves.
     pub ranks: Vec<RankStatus>,
@@ -47,19 +47,19 @@ pub struct WorkerStatus {
     pub running: usize,
     /// Requests in the queue.
     pub waiting: usize,
-    /// Their tokens.
+    /// The tokens of the requests in the queue.
     pub waiting_tokens: usize,
     /// Hand-offs in progress.
     pub rooms: usize,
     /// L1, for the layers that attend to the whole context.
-    pub pages: Pages,
+    pub pages: PageCounts,
     /// L1, for sliding-window layers. The total is zero if the model has none.
-    pub window_pages: Pages,
+    pub window_pages: PageCounts,
     /// L2, whose total is zero if there is none.
-    pub host_pages: Pages,
-    /// Since it started.
-    pub totals: Totals,
-    /// Output tokens, over the last few seconds.
+    pub host_pages: PageCounts,
+    /// Its counters since it started.
+    pub totals: WorkerTotals,
+    /// Output tokens a second, over the last few seconds.
     pub tokens_per_second: f64,
     /// Its QUIC address, which hand-offs and hints name.
     pub control: Option<SocketAddr>,
@@ -84,7 +84,7 @@ impl WorkerStatus {
 /// What a worker has done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Totals {
+pub struct WorkerTotals {
     /// Tokens whose KV it computed, output tokens included.
     pub computed_tokens: u64,
     /// Tokens that it sent to clients.
@@ -99,11 +99,11 @@ pub struct Totals {
     pub peer_tokens: u64,
     /// Tokens whose KV it pulled from prefill workers.
     pub transferred_tokens: u64,
-    /// The bytes of those, and of what it fetched from peers.
+    /// The bytes of KV that it pulled from prefill workers and fetched from peers.
     pub transferred_bytes: u64,
 }
 
-impl Totals {
+impl WorkerTotals {
     /// The share of prompt tokens that it neither computed nor pulled from a prefill worker.
     pub fn hit_rate(&self) -> f64 {
         let hits = self.device_tokens + self.host_tokens + self.storage_tokens + self.peer_tokens;
@@ -112,7 +112,8 @@ impl Totals {
     }
 }
 
-/// Of a worker with this `format`. The page size and the protocol change no bit of an answer.
+/// The lineage of a worker with this `format`. The page size and the protocol are left out, because they change no
+/// answer.
 pub fn lineage(format: &BTreeMap<String, String>) -> Lineage {
     let facts = ["weights", "tokenizer", "numerics", "kv_type"].map(|name| format.get(name));
     let digest = blake3::hash(format!("{facts:?}").as_bytes());
@@ -124,26 +125,26 @@ pub fn lineage(format: &BTreeMap<String, String>) -> Lineage {
 pub struct RankStatus {
     /// Its host's `--node-rank`.
     pub node: usize,
-    /// Its process on that host.
+    /// Its process id on that host.
     pub pid: u32,
-    /// What it computes on.
+    /// The device that it computes on.
     pub device: String,
 }
 
 /// A pool's pages: `total = free + cached + held`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pages {
+pub struct PageCounts {
     /// The size of the pool.
     pub total: usize,
-    /// Empty.
+    /// Pages that hold nothing.
     pub free: usize,
-    /// Reusable and evictable.
+    /// Pages that can be reused or evicted.
     pub cached: usize,
-    /// Under any lease.
+    /// Pages that a lease holds.
     pub held: usize,
 }
 
-impl Pages {
+impl PageCounts {
     /// The share that is held.
     pub fn usage(&self) -> f64 {
         self.held as f64 / self.total.max(1) as f64

@@ -44,7 +44,7 @@ pub enum TenantError {
     Duplicate,
 }
 
-/// With no keys, so it lets nobody in.
+/// An empty table, which lets nobody in.
 impl Default for Tenants {
     fn default() -> Self {
         let mut secret = [0; 32];
@@ -90,7 +90,7 @@ pub(crate) enum Caller {
     /// A client that belongs to no tenant.
     Anyone,
     Tenant(Arc<str>),
-    /// It has the admin key. Never on a route that generates.
+    /// A caller with the admin key. It never occurs on a route that generates.
     Operator,
 }
 

@@ -6,8 +6,8 @@ use crate::Role;
 
 /// What a verification covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Scope {
-    /// L1 and L2, and the books of their pages.
+pub struct VerifyScope {
+    /// L1 and L2, with an audit of their page counts.
     pub memory: bool,
     /// Every object in L3.
     pub storage: bool,
@@ -15,25 +15,25 @@ pub struct Scope {
 
 /// What the workers behind one address found.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ClusterVerdict {
+pub struct VerifyReport {
     /// Whether every worker answered, and none found a fault.
     pub sound: bool,
     /// In the order of [`ClusterStatus`](crate::ClusterStatus).
-    pub workers: Vec<WorkerVerdict>,
+    pub workers: Vec<WorkerVerifyReport>,
 }
 
-impl From<Vec<WorkerVerdict>> for ClusterVerdict {
-    fn from(workers: Vec<WorkerVerdict>) -> Self {
+impl From<Vec<WorkerVerifyReport>> for VerifyReport {
+    fn from(workers: Vec<WorkerVerifyReport>) -> Self {
         Self { sound: workers.iter().all(|worker| worker.faults.is_empty()), workers }
     }
 }
 
 /// What one worker found.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct WorkerVerdict {
+pub struct WorkerVerifyReport {
     /// Its HTTP address.
     pub url: String,
-    /// What it does in a hand-off.
+    /// Its role.
     pub role: Role,
     /// Pages checked in L1.
     pub device_pages: usize,

@@ -10,8 +10,9 @@ use baton_request::{
     AdmissionClass, Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, TokenId,
 };
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Operated, Operation, Pages, Placement, RankStatus,
-    Role, Scope, Service, Totals, Trail, WorkerId, WorkerProbe, WorkerStatus, WorkerVerdict, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Operation, OperationResult, PageCounts, Placement,
+    RankStatus, Role, RouteHistory, Service, VerifyScope, WorkerId, WorkerProbe, WorkerStatus, WorkerTotals,
+    WorkerVerifyReport, async_trait,
 };
 use futures_util::{StreamExt, stream};
 
@@ -64,10 +65,10 @@ impl WorkerService {
         let (stats, health) = self.engine.stats().await;
         let (error, role_state) = (health.err().as_ref().map(Failure::to_string), self.role_state());
         let [pages, window_pages, host_pages] = [stats.pages, stats.group_pages.of_windows(), stats.host_pages]
-            .map(|pages| Pages { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
+            .map(|pages| PageCounts { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
         let Counters { computed_tokens, generated_tokens, host_tokens, storage_tokens, peer_tokens, .. } =
             stats.counters;
-        let totals = Totals {
+        let totals = WorkerTotals {
             computed_tokens,
             output_tokens: generated_tokens,
             device_tokens: stats.counters.cached_tokens,
@@ -164,7 +165,7 @@ impl Service for WorkerService {
             }
             event
         });
-        Ok(Generation { events: events.boxed(), worker: WorkerId::default(), trail: Trail::default() })
+        Ok(Generation { events: events.boxed(), worker: WorkerId::default(), route_history: RouteHistory::default() })
     }
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
@@ -172,17 +173,17 @@ impl Service for WorkerService {
         Ok(vec![WorkerProbe { url: self.url.clone(), role: self.role_state().role, cached_tokens, error: None }])
     }
 
-    async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+    async fn verify(&self, scope: VerifyScope) -> Result<Vec<WorkerVerifyReport>, Failure> {
         let report = self.verifier.verify(&self.engine, scope).await?;
-        Ok(vec![WorkerVerdict { url: self.url.clone(), role: self.role_state().role, ..report }])
+        Ok(vec![WorkerVerifyReport { url: self.url.clone(), role: self.role_state().role, ..report }])
     }
 
-    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         if worker.is_some_and(|url| url.trim_end_matches('/') != self.url) {
             return Err(Failure::invalid("worker", "this is a worker, and only a router can reach another"));
         }
         let (old, new) = self.change_role_state(|role_state| role_state.apply(operation));
-        Ok(vec![Operated {
+        Ok(vec![OperationResult {
             url: self.url.clone(),
             old_role: old.role,
             new_role: new.role,

@@ -2,7 +2,7 @@
 
 use baton_engine::Engine;
 use baton_request::Failure;
-use baton_server::{Scope, WorkerVerdict};
+use baton_server::{VerifyScope, WorkerVerifyReport};
 use baton_storage::{Location, Scrubbed};
 use tokio::sync::Mutex;
 
@@ -17,11 +17,11 @@ impl Verifier {
         Self { store, scrubbing: Mutex::default() }
     }
 
-    pub async fn verify(&self, engine: &Engine, scope: Scope) -> Result<WorkerVerdict, Failure> {
+    pub async fn verify(&self, engine: &Engine, scope: VerifyScope) -> Result<WorkerVerifyReport, Failure> {
         // One name can mean different stores on different hosts.
         let host = baton_daemon::host_name().unwrap_or_else(|| "this host".into());
         let store = self.store.as_ref().map(|store| format!("{store} from {host}"));
-        let mut report = WorkerVerdict { store, ..WorkerVerdict::default() };
+        let mut report = WorkerVerifyReport { store, ..WorkerVerifyReport::default() };
         if scope.memory {
             let found = engine.verify().await?;
             ([report.device_pages, report.host_pages], report.faults) = (found.checked, found.faults);

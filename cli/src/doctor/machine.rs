@@ -6,17 +6,17 @@ use baton_kernels::cpu::Isa;
 use baton_kernels::cuda;
 use baton_transfer::rdma::{self, Port, RdmaOptions, RdmaTransport};
 
-/// Its number among Linux's capabilities. It lifts the limit on locked memory.
+/// The number of the Linux capability that lifts the limit on locked memory.
 const CAP_IPC_LOCK: u32 = 14;
 
 /// Sizes are in bytes, and a limit of `None` is no limit.
 pub struct Machine {
     pub cpu: String,
-    /// Slowest first.
+    /// The CPU kernels that can run here, slowest first.
     pub kernels: Vec<Isa>,
     /// Why other paths that the processor has cannot be taken.
     pub kernel_obstacles: Vec<&'static str>,
-    /// Total and available.
+    /// The total and the available memory.
     pub memory: Option<(u64, u64)>,
     pub container_memory: Option<u64>,
     pub has_nvidia_device: bool,

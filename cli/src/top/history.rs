@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
-use baton_server::{ClusterStatus, Totals, WorkerStatus};
+use baton_server::{ClusterStatus, WorkerStatus, WorkerTotals};
 
 use super::metrics::Metrics;
 
@@ -24,7 +24,7 @@ pub struct Activity {
     pub seconds: f64,
     pub metrics: Metrics,
     /// By URL, for the workers that were the same process at both ends of an interval.
-    pub workers: HashMap<String, Totals>,
+    pub workers: HashMap<String, WorkerTotals>,
 }
 
 impl Activity {
@@ -45,14 +45,14 @@ impl Activity {
         (self.seconds > 0.0).then(|| count / self.seconds)
     }
 
-    /// The sum over the workers, in a second.
-    pub fn workers_rate(&self, count: fn(&Totals) -> u64) -> Option<f64> {
+    /// The rate of a counter, summed over the workers.
+    pub fn workers_rate(&self, count: fn(&WorkerTotals) -> u64) -> Option<f64> {
         self.rate(self.workers.values().fold(0.0, |sum, totals| sum + count(totals) as f64))
     }
 }
 
-fn combine(a: &Totals, b: &Totals, operation: fn(u64, u64) -> Option<u64>) -> Option<Totals> {
-    Some(Totals {
+fn combine(a: &WorkerTotals, b: &WorkerTotals, operation: fn(u64, u64) -> Option<u64>) -> Option<WorkerTotals> {
+    Some(WorkerTotals {
         computed_tokens: operation(a.computed_tokens, b.computed_tokens)?,
         output_tokens: operation(a.output_tokens, b.output_tokens)?,
         device_tokens: operation(a.device_tokens, b.device_tokens)?,
@@ -114,7 +114,7 @@ mod tests {
     fn rates(polls: &[(u64, u64, Option<u32>, u64)]) -> [Option<f64>; 2] {
         let (start, mut history) = (Instant::now(), History::default());
         for &(second, sent, pid, computed_tokens) in polls {
-            let totals = Totals { computed_tokens, ..Totals::default() };
+            let totals = WorkerTotals { computed_tokens, ..WorkerTotals::default() };
             history.add(Ok(Sample {
                 at: start + Duration::from_secs(second),
                 status: ClusterStatus { workers: vec![WorkerStatus { pid, totals, ..WorkerStatus::default() }] },

@@ -8,8 +8,8 @@ pub const PROMPT_TOKENS: &str = "baton_prompt_tokens_total";
 pub const CACHED_TOKENS: &str = "baton_cached_tokens_total";
 pub const OUTPUT_TOKENS: &str = "baton_output_tokens_total";
 pub const FIRST_TOKEN: &str = "baton_time_to_first_token_seconds_bucket";
-pub const TOKEN_GAP: &str = "baton_inter_token_seconds_bucket";
-const NAMES: [&str; 7] = [ENDED, REPLIES, PROMPT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS, FIRST_TOKEN, TOKEN_GAP];
+pub const INTER_TOKEN: &str = "baton_inter_token_seconds_bucket";
+const NAMES: [&str; 7] = [ENDED, REPLIES, PROMPT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS, FIRST_TOKEN, INTER_TOKEN];
 
 /// Values by name and labels. All are counts, so they can be added and subtracted.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,15 +70,15 @@ mod tests {
     use super::*;
 
     fn gaps([two, ten, all]: [u32; 3]) -> Metrics {
-        let line = |bound, count| format!("{TOKEN_GAP}{{le=\"{bound}\"}} {count}\n");
+        let line = |bound, count| format!("{INTER_TOKEN}{{le=\"{bound}\"}} {count}\n");
         Metrics::parse(&[line("2", two), line("10", ten), line("+Inf", all)].concat())
     }
 
     #[test]
     fn a_quantile_is_of_what_was_added_since_the_earlier_reading() {
         let growth = gaps([102, 108, 110]).since(&gaps([100, 100, 100])).unwrap();
-        assert_eq!([0.1, 0.5, 0.99].map(|share| growth.quantile(TOKEN_GAP, share)), [1.0, 6.0, 10.0].map(Some));
-        assert_eq!(gaps([0, 0, 0]).quantile(TOKEN_GAP, 0.5), None);
+        assert_eq!([0.1, 0.5, 0.99].map(|share| growth.quantile(INTER_TOKEN, share)), [1.0, 6.0, 10.0].map(Some));
+        assert_eq!(gaps([0, 0, 0]).quantile(INTER_TOKEN, 0.5), None);
     }
 
     #[test]

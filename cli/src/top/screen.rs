@@ -24,7 +24,7 @@ pub struct Screen {
     signals: Vec<Signal>,
 }
 
-/// Of the terminal at stdout, if that is one.
+/// The width of the terminal, if stdout is one.
 pub fn width() -> Option<usize> {
     let size = io::stdout().is_terminal().then(ratatui::crossterm::terminal::size)?;
     size.ok().map(|(columns, _)| columns.into()).filter(|&columns| columns > 0)
@@ -32,7 +32,7 @@ pub fn width() -> Option<usize> {
 
 impl Screen {
     pub fn open() -> anyhow::Result<Self> {
-        // First, so that no signal finds the terminal changed and nobody to restore it.
+        // Signals are caught first, so that none can end the process with the terminal in raw mode.
         let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()];
         let signals = kinds.into_iter().map(signal).collect::<io::Result<_>>()?;
         let terminal = ratatui::try_init().inspect_err(|_| _ = ratatui::try_restore());

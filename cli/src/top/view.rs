@@ -4,11 +4,10 @@ use baton_server::WorkerStatus;
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 
+use super::cell::fit;
 use super::history::{Activity, History};
-use super::metrics::{CACHED_TOKENS, ENDED, FIRST_TOKEN, OUTPUT_TOKENS, PROMPT_TOKENS, REPLIES, TOKEN_GAP};
+use super::metrics::{CACHED_TOKENS, ENDED, FIRST_TOKEN, INTER_TOKEN, OUTPUT_TOKENS, PROMPT_TOKENS, REPLIES};
 use super::workers;
-use crate::table::one_line;
-use crate::terminal::harmless;
 use crate::units::{count, or_dash, percent, time};
 
 const LEVELS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -18,7 +17,7 @@ const DETAIL_WIDTH: usize = 36;
 /// A lower screen has only the title and the workers.
 const MIN_HEIGHT_FOR_RATES: usize = 15;
 
-/// Everything, with no limit on the height.
+/// The whole report, with no limit on the height.
 pub fn report(origin: &str, history: &History, width: usize) -> Vec<Line<'static>> {
     let recent = history.recent();
     let mut lines = vec![title(origin, history, width), Line::default()];
@@ -152,9 +151,9 @@ const RATES: [Rate; 7] = [
     },
     Rate {
         label: "Token gap",
-        value: |activity| activity.metrics.quantile(TOKEN_GAP, 0.5),
+        value: |activity| activity.metrics.quantile(INTER_TOKEN, 0.5),
         show: |median| format!("p50 {}", time(median)),
-        detail: |activity, _| tail(activity, TOKEN_GAP),
+        detail: |activity, _| tail(activity, INTER_TOKEN),
         color: Color::Yellow,
     },
 ];
@@ -195,19 +194,6 @@ fn chart(values: &[Option<f64>]) -> String {
     values.iter().map(|value| value.map_or(' ', level)).collect()
 }
 
-/// Harmless text of exactly `width` cells.
-pub fn fit(text: &str, width: usize) -> String {
-    let cells = |text: &str| Span::raw(text).width();
-    // The limit bounds the work for a very long text.
-    let mut text: String = harmless(&one_line(text)).chars().take(2 * width + 1).collect();
-    if cells(&text) > width {
-        while cells(&text) >= width && text.pop().is_some() {}
-        text.extend((width > 0).then_some('…'));
-    }
-    let padding = " ".repeat(width.saturating_sub(cells(&text)));
-    text + &padding
-}
-
 fn wrap(text: &str, width: usize) -> impl Iterator<Item = String> {
     let mut lines: Vec<String> = Vec::new();
     for word in text.split_whitespace() {
@@ -228,7 +214,7 @@ mod tests {
     use super::super::history::Sample;
     use super::*;
 
-    /// Of 40 workers, of which the last is down.
+    /// A history of 40 workers, of which the last is down.
     fn history(text: &str) -> History {
         let pages = json!({"total": 100, "free": 25, "cached": 50, "held": 25});
         let worker = |at| json!({"url": format!("http://10.0.0.{at}:30000"), "pid": at, "healthy": true, "model": text, "pages": pages});

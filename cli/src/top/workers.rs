@@ -1,11 +1,11 @@
 //! The table of workers, which gains columns and longer gauges as the screen widens.
 
-use baton_server::{Pages, Totals, WorkerStatus};
+use baton_server::{PageCounts, WorkerStatus, WorkerTotals};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 
+use super::cell::fit;
 use super::history::Activity;
-use super::view::fit;
 use crate::status::state;
 use crate::units::{count, or_dash, percent};
 
@@ -18,9 +18,9 @@ const MAX_BAR_WIDTH: usize = 24;
 const GAUGE_WIDTH: usize = " 100%".len() + 1;
 
 struct Column {
-    /// With the spaces that make it as wide as the column.
+    /// The heading, padded to the column's width.
     heading: &'static str,
-    /// The narrowest screen that has it.
+    /// The narrowest screen that shows this column.
     from_width: usize,
     cell: fn(&WorkerStatus, &Activity) -> String,
 }
@@ -49,13 +49,13 @@ const COLUMNS: [Column; 9] = [
     Column { heading: "     PID", from_width: 132, cell: |worker, _| worker.pid.unwrap_or_default().to_string() },
 ];
 
-fn rate(worker: &WorkerStatus, recent: &Activity, of: fn(&Totals) -> f64) -> String {
+fn rate(worker: &WorkerStatus, recent: &Activity, of: fn(&WorkerTotals) -> f64) -> String {
     or_dash(recent.workers.get(&worker.url).and_then(|totals| recent.rate(of(totals))), count)
 }
 
 fn hits(worker: &WorkerStatus, recent: &Activity) -> String {
-    let totals = recent.workers.get(&worker.url).filter(|&totals| *totals != Totals::default());
-    or_dash(totals.map(Totals::hit_rate), percent)
+    let totals = recent.workers.get(&worker.url).filter(|&totals| *totals != WorkerTotals::default());
+    or_dash(totals.map(WorkerTotals::hit_rate), percent)
 }
 
 /// The headings, and a line for each worker. Those with a problem come first, where no scrolling hides them.
@@ -112,7 +112,7 @@ fn fit_address(address: &str, width: usize) -> String {
 }
 
 /// The share that is not free, and a bar of held, cached and free pages.
-fn gauge(pages: Pages, bar_width: usize) -> Vec<Span<'static>> {
+fn gauge(pages: PageCounts, bar_width: usize) -> Vec<Span<'static>> {
     if pages.total == 0 {
         return vec![fit("    -", GAUGE_WIDTH + bar_width).dim()];
     }

@@ -14,11 +14,11 @@ use anyhow::{Context, anyhow, ensure};
 /// Above the limit of the largest such file, so that its own reader reports it.
 const MAX_BYTES: u64 = 16 << 20;
 
-/// By the path that was given.
+/// The copies, by the path that was given.
 #[derive(Default)]
-pub struct Copies(BTreeMap<PathBuf, File>);
+pub struct FileCopies(BTreeMap<PathBuf, File>);
 
-impl Copies {
+impl FileCopies {
     /// Where this process and its children can read what is now at `path`, the value of the flag `name`.
     pub fn of(&mut self, name: &str, path: &Path) -> anyhow::Result<PathBuf> {
         if !self.0.contains_key(path) {
@@ -42,7 +42,7 @@ fn copy(path: &Path) -> anyhow::Result<File> {
     Ok(copy)
 }
 
-/// Opening it starts at the first byte, whatever other processes have read.
+/// The path of a copy. Opening it starts at the first byte, whatever other processes have read.
 fn path_of(copy: &File) -> PathBuf {
     format!("/proc/self/fd/{}", copy.as_raw_fd()).into()
 }

@@ -5,14 +5,14 @@ use std::sync::{Arc, OnceLock};
 use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operated, Operation, Placement, Role, Scope, Service, WorkerId,
-    WorkerProbe, WorkerVerdict, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operation, OperationResult, Placement, Role, Service,
+    VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
 };
 
 #[derive(Default)]
-pub struct Gate(OnceLock<Router>);
+pub struct StartupGate(OnceLock<Router>);
 
-impl Gate {
+impl StartupGate {
     pub fn open(&self, router: Router) {
         assert!(self.0.set(router).is_ok(), "the gate opens once");
     }
@@ -31,7 +31,7 @@ impl Gate {
 // A method left to its default would never reach the router.
 #[deny(clippy::missing_trait_methods)]
 #[async_trait]
-impl Service for Gate {
+impl Service for StartupGate {
     fn card(&self) -> Option<Arc<ModelCard>> {
         self.0.get()?.card()
     }
@@ -63,11 +63,11 @@ impl Service for Gate {
         self.router()?.probe(prompt, namespace).await
     }
 
-    async fn verify(&self, scope: Scope) -> Result<Vec<WorkerVerdict>, Failure> {
+    async fn verify(&self, scope: VerifyScope) -> Result<Vec<WorkerVerifyReport>, Failure> {
         self.router()?.verify(scope).await
     }
 
-    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<Operated>, Failure> {
+    async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         self.router()?.operate(operation, worker).await
     }
 

@@ -21,10 +21,10 @@ use futures_util::future::{join_all, try_join_all};
 
 use crate::route::RouterFlags;
 use crate::{listen, terminal};
-use files::Copies;
-use gate::Gate;
-use plan::Plan;
-use worker::Worker;
+use files::FileCopies;
+use gate::StartupGate;
+use plan::WorkerPlan;
+use worker::WorkerProcess;
 
 /// How long the router may take to reach workers that say they are listening.
 const CONTACT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -58,7 +58,7 @@ pub struct Args {
 /// How the router and the workers know each other.
 struct Secret {
     link_token: String,
-    /// None if the user gave one, which workers then get the way that this process did.
+    /// The secret that was generated. It is `None` if the user gave one, which workers then read as this process did.
     generated: Option<String>,
 }
 
@@ -74,8 +74,8 @@ impl Secret {
 }
 
 pub fn run(mut args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
-    let (mut plans, mut copies) = (plan::workers(&args, matches, listen::cores())?, Copies::default());
-    for Plan { files, flags, .. } in &mut plans {
+    let (mut plans, mut copies) = (plan::workers(&args, matches, listen::cores())?, FileCopies::default());
+    for WorkerPlan { files, flags, .. } in &mut plans {
         for (name, path) in files {
             flags.push(plan::flag(name, copies.of(name, path)?));
         }
@@ -86,7 +86,7 @@ pub fn run(mut args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
     serve(&args, matches, plans).map_err(|error| copies.in_given_paths(error))
 }
 
-fn serve(args: &Args, matches: &ArgMatches, plans: Vec<Plan>) -> anyhow::Result<()> {
+fn serve(args: &Args, matches: &ArgMatches, plans: Vec<WorkerPlan>) -> anyhow::Result<()> {
     let secret = Secret::of(args)?;
     if secret.generated.is_some() && plans.iter().any(|plan| plan.spans_hosts) {
         bail!("a worker with --nnodes needs a cluster secret: give every host the same --cluster-secret-file");
@@ -97,12 +97,12 @@ fn serve(args: &Args, matches: &ArgMatches, plans: Vec<Plan>) -> anyhow::Result<
     listen::block_on(async {
         let shutdown = Shutdown::catch(args.worker.edge.drain_timeout)?;
         let (listener, url) = listen::bind(args.worker.host, args.worker.port).await?;
-        let gate = Arc::new(Gate::default());
+        let gate = Arc::new(StartupGate::default());
         let mut workers = Vec::new();
         let cluster = async {
             workers = prepare(plans, &secret).await?;
             let router = Router::new(start(&mut workers, config).await?)?;
-            let supervise = async { Ok(join_all(workers.iter_mut().map(Worker::supervise)).await) };
+            let supervise = async { Ok(join_all(workers.iter_mut().map(WorkerProcess::supervise)).await) };
             tokio::try_join!(open(&gate, router, &url), supervise).map(drop)
         };
         let result = tokio::select! {
@@ -112,7 +112,7 @@ fn serve(args: &Args, matches: &ArgMatches, plans: Vec<Plan>) -> anyhow::Result<
             result = cluster => result,
         };
         gate.expect_end();
-        join_all(workers.iter_mut().map(Worker::stop)).await;
+        join_all(workers.iter_mut().map(WorkerProcess::stop)).await;
         result
     })
 }
@@ -122,7 +122,7 @@ async fn stdin_closed() {
 }
 
 /// Downloads and checks each model once. Workers get its folder, so a restarted one has the same weights.
-async fn prepare(plans: Vec<Plan>, secret: &Secret) -> anyhow::Result<Vec<Worker>> {
+async fn prepare(plans: Vec<WorkerPlan>, secret: &Secret) -> anyhow::Result<Vec<WorkerProcess>> {
     let mut folders = BTreeMap::new();
     let mut workers = Vec::new();
     for plan in plans {
@@ -134,13 +134,13 @@ async fn prepare(plans: Vec<Plan>, secret: &Secret) -> anyhow::Result<Vec<Worker
             folders.insert(plan.model_path.clone(), folder);
         }
         let folder = &folders[&plan.model_path];
-        workers.push(Worker::new(plan, folder, secret.generated.clone()));
+        workers.push(WorkerProcess::new(plan, folder, secret.generated.clone()));
     }
     Ok(workers)
 }
 
-async fn start(workers: &mut [Worker], mut config: RouterConfig) -> anyhow::Result<RouterConfig> {
-    let urls: Vec<Url> = try_join_all(workers.iter_mut().map(Worker::start)).await?;
+async fn start(workers: &mut [WorkerProcess], mut config: RouterConfig) -> anyhow::Result<RouterConfig> {
+    let urls: Vec<Url> = try_join_all(workers.iter_mut().map(WorkerProcess::start)).await?;
     for (worker, url) in workers.iter().zip(urls) {
         match worker.role {
             Role::Prefill => config.prefill.push(url),
@@ -151,7 +151,7 @@ async fn start(workers: &mut [Worker], mut config: RouterConfig) -> anyhow::Resu
 }
 
 /// Lets requests through once the router has reached every worker, and tells the user.
-async fn open(gate: &Gate, router: Router, url: &str) -> anyhow::Result<()> {
+async fn open(gate: &StartupGate, router: Router, url: &str) -> anyhow::Result<()> {
     if tokio::time::timeout(CONTACT_TIMEOUT, router.all_healthy()).await.is_err() {
         let workers = router.status().await.workers.into_iter();
         let problems: Vec<_> =
@@ -159,7 +159,7 @@ async fn open(gate: &Gate, router: Router, url: &str) -> anyhow::Result<()> {
         bail!("the workers started, but the router cannot use them all\n{}", problems.join("\n"));
     }
     gate.open(router);
-    // A server is of use even if nobody reads its stdout.
+    // A closed stdout is not an error for a server.
     let _ = terminal::print(&format!(
         "listening on {url}\n\n\
          Try it with `baton chat --url {url}`, or:\n\n  \

@@ -16,7 +16,7 @@ use super::Args;
 const DEFAULTS: [&str; 3] = ["--host=127.0.0.1", "--port=0", "--exit-with-stdin"];
 const BOOTSTRAP_PORT: &str = "disaggregation-bootstrap-port";
 
-pub struct Plan {
+pub struct WorkerPlan {
     pub role: Role,
     /// A folder or a hub name.
     pub model_path: String,
@@ -27,18 +27,18 @@ pub struct Plan {
 }
 
 /// The workers of one role.
-struct Kind {
+struct RolePlan {
     role: Role,
     workers: usize,
     flags: Vec<OsString>,
     parsed: WorkerFlags,
     first_port: u16,
-    /// Each worker's, on this host.
+    /// The ranks that each worker has on this host.
     ranks: usize,
     spans_hosts: bool,
 }
 
-impl Kind {
+impl RolePlan {
     fn new(role: Role, workers: u16, given: &[OsString], extra: Option<&str>) -> anyhow::Result<Self> {
         let extra = shlex::split(extra.unwrap_or_default());
         let extra = extra.with_context(|| format!("--{role}-args has an unclosed quote"))?;
@@ -58,25 +58,31 @@ impl Kind {
     }
 }
 
-pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<Plan>> {
+pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<WorkerPlan>> {
     let given = given_worker_flags(matches);
-    let kinds = [
-        Kind::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
-        Kind::new(Role::Decode, args.decode, &given, args.decode_args.as_deref())?,
+    let role_plans = [
+        RolePlan::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
+        RolePlan::new(Role::Decode, args.decode, &given, args.decode_args.as_deref())?,
     ];
-    let seats: usize = kinds.iter().map(|kind| kind.workers * kind.ranks).sum();
+    let seats: usize = role_plans.iter().map(|role_plan| role_plan.workers * role_plan.ranks).sum();
     let (mut plans, mut seat, mut total_threads) = (Vec::new(), 0, 0);
     let mut bootstrap_ports = BTreeSet::new();
-    for kind in kinds.iter().flat_map(|kind| std::iter::repeat_n(kind, kind.workers)) {
-        let Kind { role, ranks, spans_hosts, .. } = *kind;
+    for role_plan in role_plans.iter().flat_map(|role_plan| std::iter::repeat_n(role_plan, role_plan.workers)) {
+        let RolePlan { role, ranks, spans_hosts, .. } = *role_plan;
         // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
         let share = (cores / seats + usize::from(seat + ranks <= cores % seats)).max(1);
-        total_threads += kind.parsed.threads.unwrap_or(share) * ranks;
-        let dealt = [flag("threads", share.to_string()), flag("seat", format!("{seat}/{seats}"))];
-        let port = deal_port(kind.first_port, &mut bootstrap_ports)?;
-        let flags = [&dealt, &kind.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
-        let files = kind.parsed.clone().files().map(|(name, path)| (name, path.clone())).collect();
-        plans.push(Plan { role, model_path: kind.parsed.model.model_path.clone(), flags, files, spans_hosts });
+        total_threads += role_plan.parsed.threads.unwrap_or(share) * ranks;
+        let assigned = [flag("threads", share.to_string()), flag("seat", format!("{seat}/{seats}"))];
+        let port = assign_port(role_plan.first_port, &mut bootstrap_ports)?;
+        let flags = [&assigned, &role_plan.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
+        let files = role_plan.parsed.clone().files().map(|(name, path)| (name, path.clone())).collect();
+        plans.push(WorkerPlan {
+            role,
+            model_path: role_plan.parsed.model.model_path.clone(),
+            flags,
+            files,
+            spans_hosts,
+        });
         seat += ranks;
     }
     if total_threads > cores {
@@ -86,12 +92,12 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
 }
 
 /// The lowest port from `first` on that no other worker has. With 0, each worker asks the system.
-fn deal_port(first: u16, taken: &mut BTreeSet<u16>) -> anyhow::Result<u16> {
+fn assign_port(first: u16, taken: &mut BTreeSet<u16>) -> anyhow::Result<u16> {
     let port = (first..=u16::MAX).find(|&port| port == 0 || taken.insert(port));
     port.with_context(|| format!("--{BOOTSTRAP_PORT} {first} is too high: each worker takes the next port"))
 }
 
-/// One word, so that a value that starts with a hyphen stays a value.
+/// `--name=value` as one word, so that a value that starts with a hyphen stays a value.
 pub fn flag(name: &str, value: impl AsRef<OsStr>) -> OsString {
     let mut word = OsString::from(format!("--{name}="));
     word.push(value);
@@ -139,17 +145,17 @@ fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<(WorkerFlags, u16)> {
 mod tests {
     use super::*;
 
-    fn plan(line: &str, cores: usize) -> anyhow::Result<Vec<Plan>> {
+    fn plan(line: &str, cores: usize) -> anyhow::Result<Vec<WorkerPlan>> {
         let command = Args::augment_args(Command::new("up").no_binary_name(true));
         let matches = command.try_get_matches_from(shlex::split(line).unwrap()).unwrap();
         workers(&Args::from_arg_matches(&matches).unwrap(), &matches, cores)
     }
 
-    fn read(plan: &Plan) -> WorkerFlags {
+    fn read(plan: &WorkerPlan) -> WorkerFlags {
         parse(plan.role, &plan.flags).unwrap().0
     }
 
-    fn has(plan: &Plan, flag: &str) -> bool {
+    fn has(plan: &WorkerPlan, flag: &str) -> bool {
         plan.flags.contains(&flag.into())
     }
 

@@ -15,19 +15,19 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, Command};
 use tokio::task::JoinHandle;
 
-use super::plan::{Plan, flag};
+use super::plan::{WorkerPlan, flag};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// A worker that lived this long is not crashing in a loop, so the pause starts over.
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+/// A worker that lived this long is not crashing in a loop, so the backoff starts over.
 const STABLE_AFTER: Duration = Duration::from_secs(1);
-const STOP_PATIENCE: Duration = Duration::from_secs(4);
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long a worker's log may take to end after the worker has. A child of the worker can hold the pipe open.
 const LOG_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most of a worker's log that is held in memory.
 const MAX_HELD_BYTES: usize = 64 << 10;
 
-pub struct Worker {
+pub struct WorkerProcess {
     pub role: Role,
     flags: Vec<OsString>,
     secret: Option<String>,
@@ -38,10 +38,10 @@ pub struct Worker {
     has_port: bool,
 }
 
-impl Worker {
-    pub fn new(Plan { role, mut flags, .. }: Plan, folder: &Path, secret: Option<String>) -> Worker {
+impl WorkerProcess {
+    pub fn new(WorkerPlan { role, mut flags, .. }: WorkerPlan, folder: &Path, secret: Option<String>) -> WorkerProcess {
         flags.push(flag("model-path", folder));
-        Worker { role, flags, secret, process: None, relay: None, has_port: false }
+        WorkerProcess { role, flags, secret, process: None, relay: None, has_port: false }
     }
 
     fn command(&self) -> Command {
@@ -49,9 +49,10 @@ impl Worker {
         command.arg(self.role.to_string()).args(&self.flags);
         command.envs(self.secret.as_ref().map(|secret| (SecretFlags::VARIABLE, secret)));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // In a group of its own, Ctrl-C reaches only this process, which does not then mistake the exit for a crash.
+        // The worker gets its own process group. Ctrl-C then reaches only this process, which does not mistake the exit
+        // for a crash.
         command.process_group(0).kill_on_drop(true);
-        // Even a worker that is stopped, and cannot see its stdin close.
+        // This ends even a worker that is stopped by SIGSTOP, and so cannot see its stdin close.
         die_with_parent(command.as_std_mut());
         command
     }
@@ -92,18 +93,18 @@ impl Worker {
 
     /// Restarts the worker whenever it ends. Never returns.
     pub async fn supervise(&mut self) {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = FIRST_BACKOFF;
         loop {
             let since = Instant::now();
             let (child, _) = self.process.as_mut().expect("only a started worker is supervised");
             let status = child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
             tracing::warn!("a {} worker ended ({status}); restarting it", self.role);
             if since.elapsed() >= STABLE_AFTER {
-                pause = FIRST_PAUSE;
+                backoff = FIRST_BACKOFF;
             }
             loop {
-                tokio::time::sleep(pause).await;
-                pause = LONGEST_PAUSE.min(pause * 2);
+                tokio::time::sleep(backoff).await;
+                backoff = MAX_BACKOFF.min(backoff * 2);
                 let Err(error) = self.start().await else { break };
                 tracing::error!("{error:#}");
             }
@@ -117,7 +118,7 @@ impl Worker {
             // SAFETY: it takes no pointers, and a child that has not been waited for keeps its id.
             unsafe { libc::kill(pid as libc::pid_t, signal) };
         }
-        if tokio::time::timeout(STOP_PATIENCE, child.wait()).await.is_err() {
+        if tokio::time::timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
             // This fails only if it is gone already.
             let _ = child.kill().await;
         }
@@ -127,7 +128,7 @@ impl Worker {
     }
 }
 
-/// Reads to the end, keeping the last of it. Nothing is lost if it is cancelled.
+/// Reads `stderr` to its end, and keeps the last part in `log`. Nothing is lost if it is cancelled.
 async fn hold(stderr: &mut ChildStderr, log: &mut Vec<u8>) {
     while stderr.read_buf(log).await.is_ok_and(|count| count > 0) {
         log.drain(..log.len().saturating_sub(MAX_HELD_BYTES));
@@ -156,8 +157,14 @@ mod tests {
         child.wait().await.unwrap();
         let relay = tokio::spawn(relay(Vec::new(), stderr));
         let (task, process) = (relay.abort_handle(), Some((child, stdin)));
-        let mut worker =
-            Worker { role: Role::Decode, flags: Vec::new(), secret: None, process, relay: Some(relay), has_port: true };
+        let mut worker = WorkerProcess {
+            role: Role::Decode,
+            flags: Vec::new(),
+            secret: None,
+            process,
+            relay: Some(relay),
+            has_port: true,
+        };
         worker.stop().await;
         assert!(task.is_finished());
     }

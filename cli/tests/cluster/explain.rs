@@ -1,6 +1,6 @@
 //! Following one request through real processes: `baton explain`, the logs, and aborting it.
 
-use baton_server::{Account, Explanation};
+use baton_server::{Explanation, PromptExplanation};
 use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, baton, eventually, pid, prompt, sampled, with};
@@ -15,7 +15,7 @@ fn named(id: &str, body: Value) -> Value {
 }
 
 /// Whatever happened, neither its timeline nor its account of the KV has a gap.
-async fn explain(server: &Api, id: &str) -> Account {
+async fn explain(server: &Api, id: &str) -> PromptExplanation {
     let (status, text) = server.get(&format!("/explain?id={id}")).await;
     assert_eq!(status, 200, "{text}");
     let account = serde_json::from_str::<Explanation>(&text).unwrap().prompts.remove(0);
@@ -32,15 +32,15 @@ async fn explain(server: &Api, id: &str) -> Account {
     account
 }
 
-async fn ask_and_explain(server: &Api, body: &Value) -> Account {
+async fn ask_and_explain(server: &Api, body: &Value) -> PromptExplanation {
     explain(server, server.generate(body).await["meta_info"]["id"].as_str().unwrap()).await
 }
 
-fn sources(account: &Account) -> Vec<(&str, usize)> {
+fn sources(account: &PromptExplanation) -> Vec<(&str, usize)> {
     account.kv.iter().map(|part| (&*part.source, part.tokens)).collect()
 }
 
-fn took(account: &Account, what: &str) -> f64 {
+fn took(account: &PromptExplanation, what: &str) -> f64 {
     account.timeline.iter().filter(|stage| stage.what.contains(what)).map(|stage| stage.seconds).sum()
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use baton_hicache::{HostArena, KvMemory, PageId, PerGroup, Tag};
 use baton_request::Request;
-use baton_server::{Link, LinkError, Operation, Scope};
+use baton_server::{LinkError, Operation, VerifyScope, WorkerClient};
 use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill, TransportKind};
 use baton_transfer::{
     ClusterSecret, Control, Format, Incoming, PageRead, QuicConfig, Read, ReadError, TransportChoice, TransportConfig,
@@ -113,7 +113,8 @@ async fn no_listener_does_anything_for_a_wrong_secret_or_none() {
         let stranger = Process::worker("decode", flags).await;
         let pages = Space::NONE.default_ids(&prompt(1, PROMPT_TOKENS as usize));
         for worker in &workers {
-            let link = Link::new(&worker.url().parse().unwrap(), &ClusterSecret::new(text).link_token(), PATIENCE);
+            let link =
+                WorkerClient::new(&worker.url().parse().unwrap(), &ClusterSecret::new(text).link_token(), PATIENCE);
             let (link, job) = (link.unwrap(), Request { prompt: vec![7; 40], ..Request::default() });
             let errors = [
                 link.card().await.err(),
@@ -123,7 +124,7 @@ async fn no_listener_does_anything_for_a_wrong_secret_or_none() {
                 link.generate(&job, None).await.err(),
                 link.operate(Operation::Drain).await.err(),
                 link.probe(&job.prompt, &job.namespace).await.err(),
-                link.verify(Scope { memory: true, storage: false }).await.err(),
+                link.verify(VerifyScope { memory: true, storage: false }).await.err(),
             ];
             assert!(errors.iter().all(|error| matches!(error, Some(LinkError::SecretRefused))), "{errors:?}");
 

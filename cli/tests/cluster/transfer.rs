@@ -103,7 +103,8 @@ async fn no_port_of_a_worker_serves_another_secret_or_none() {
     assert_eq!(prefill.metric("prefill", "baton_computed_tokens_total").await, 0);
     for secret in ["another cluster's secret", ""] {
         let token = baton_transfer::ClusterSecret::new(secret).link_token();
-        let link = baton_server::Link::new(&prefill.url().parse().unwrap(), &token, crate::harness::PATIENCE).unwrap();
+        let link =
+            baton_server::WorkerClient::new(&prefill.url().parse().unwrap(), &token, crate::harness::PATIENCE).unwrap();
         assert!(matches!(link.flush_cache().await, Err(baton_server::LinkError::SecretRefused)));
     }
     assert_eq!(prefill.post("/internal/generate", &json!({})).await.0, 401);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use baton_request::{CacheUpdate, Event, Failure, Finish, ModelCard, Request, Scored, Started};
 use baton_router::Url;
 use baton_server::{
-    CacheFeed, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus, async_trait,
+    CacheFeed, ClusterStatus, Generation, Options, PageCounts, Placement, Role, Service, WorkerStatus, async_trait,
 };
 use futures_util::{StreamExt, stream};
 use tokio::net::TcpListener;
@@ -15,7 +15,7 @@ pub const PAGE_TOKENS: usize = 16;
 /// The character `1`, so that each token is an event of its own.
 const TOKEN: u32 = 19;
 
-struct Worker {
+struct FakeWorker {
     status: WorkerStatus,
     card: Arc<ModelCard>,
     pages: Vec<u64>,
@@ -32,7 +32,7 @@ pub async fn start(role: Role, pages: Vec<u64>, steps: watch::Receiver<u32>) -> 
     let status = WorkerStatus {
         role,
         healthy: true,
-        pages: Pages { total: 1 << 20, ..Pages::default() },
+        pages: PageCounts { total: 1 << 20, ..PageCounts::default() },
         control: Some(address),
         format: format.into_iter().collect(),
         ..Default::default()
@@ -47,13 +47,13 @@ pub async fn start(role: Role, pages: Vec<u64>, steps: watch::Receiver<u32>) -> 
         context_length: 1 << 16,
         sampling: Default::default(),
     });
-    let worker = Arc::new(Worker { status, card, pages, steps });
+    let worker = Arc::new(FakeWorker { status, card, pages, steps });
     tokio::spawn(baton_server::serve(listener, worker, Options::default(), std::future::pending()));
     format!("http://{address}").parse().unwrap()
 }
 
 #[async_trait]
-impl Service for Worker {
+impl Service for FakeWorker {
     fn card(&self) -> Option<Arc<ModelCard>> {
         Some(Arc::clone(&self.card))
     }
@@ -69,7 +69,7 @@ impl Service for Worker {
         let events = stream::iter([Event::Started(Box::new(Started { token_limit, ..Default::default() }))])
             .chain(tokens.take(token_limit as usize))
             .chain(stream::iter([Event::Finished(Finish::Length)]));
-        Ok(Generation { events: events.boxed(), worker: Default::default(), trail: Default::default() })
+        Ok(Generation { events: events.boxed(), worker: Default::default(), route_history: Default::default() })
     }
 
     async fn status(&self) -> ClusterStatus {

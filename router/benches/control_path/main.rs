@@ -53,14 +53,14 @@ impl Running {
         Self { router, url, thread, _end }
     }
 
-    /// Of its thread so far, in user space and in the kernel.
+    /// The processor time of the router's thread so far, in user space and in the kernel.
     async fn processor_time(&self) -> Duration {
         let stats = self.thread.spawn(async { std::fs::read_to_string("/proc/thread-self/schedstat").unwrap() });
         Duration::from_nanos(stats.await.unwrap().split(' ').next().unwrap().parse().unwrap())
     }
 }
 
-/// All share their first half.
+/// A prompt. All prompts share their first half.
 fn prompt(topic: usize) -> Vec<u32> {
     let topic = topic as u32;
     let own = [topic % 300, topic / 300].into_iter().cycle();
@@ -200,7 +200,7 @@ async fn pick(client: &Client) {
 async fn main() {
     baton_server::install_metrics();
     // A link installs the TLS provider that any client needs.
-    drop(baton_server::Link::new(&"http://127.0.0.1".parse().unwrap(), "", Duration::ZERO));
+    drop(baton_server::WorkerClient::new(&"http://127.0.0.1".parse().unwrap(), "", Duration::ZERO));
     let client = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
     first_token(&client).await;
     relay_at_a_pace(&client).await;

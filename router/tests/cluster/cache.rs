@@ -7,7 +7,7 @@ use baton_server::{Generation, Placement, Service, WorkerId};
 
 use crate::rig::*;
 
-/// Of 100 whole pages.
+/// A request whose prompt has 100 whole pages.
 fn document(topic: u32) -> Request {
     request(topic, 100 * PAGE as u32 + 1)
 }
@@ -24,8 +24,8 @@ async fn occupy(router: &Router, worker: usize, load: usize) -> Vec<Generation> 
 
 #[tokio::test]
 async fn a_prompt_goes_to_the_worker_of_each_role_that_holds_most_of_it() {
-    let prefill = [Worker::start(Prefill).await, Worker::start(Prefill).await];
-    let decode = [Worker::start(Decode).await, Worker::start(Decode).await];
+    let prefill = [FakeWorker::start(Prefill).await, FakeWorker::start(Prefill).await];
+    let decode = [FakeWorker::start(Decode).await, FakeWorker::start(Decode).await];
     let router = ready(config(&[&prefill[0], &prefill[1]], &[&decode[0], &decode[1]])).await;
     for (topic, (p, d)) in (0..).zip([(1, 1), (1, 0), (1, 0), (0, 0), (0, 1)]) {
         let document = document(topic);
@@ -40,7 +40,7 @@ async fn a_prompt_goes_to_the_worker_of_each_role_that_holds_most_of_it() {
 
 #[tokio::test]
 async fn a_holder_that_is_clearly_busier_is_passed_over_and_named_in_a_hint() {
-    let (holder, other) = (Worker::start(Decode).await, Worker::start(Decode).await);
+    let (holder, other) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[], &[&holder, &other])).await;
     holder.hold(&document(0), 90).await;
     holder.hold(&document(1), 90).await;
@@ -53,7 +53,7 @@ async fn a_holder_that_is_clearly_busier_is_passed_over_and_named_in_a_hint() {
 
 #[tokio::test]
 async fn prefill_is_told_of_a_decode_worker_that_holds_more_but_not_of_one_page_or_of_scored_ones() {
-    let (prefill, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[&prefill], &[&decode])).await;
     let scored = Request { prompt_scoring: Some(PromptScoring { from: 60 * PAGE as u32, top: 0 }), ..document(0) };
     prefill.hold(&document(0), 50).await;
@@ -66,7 +66,7 @@ async fn prefill_is_told_of_a_decode_worker_that_holds_more_but_not_of_one_page_
 
 #[tokio::test]
 async fn a_holder_with_other_weights_is_never_hinted() {
-    let (stranger, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (stranger, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     stranger.set_format("weights", "w2");
     let router = ready(config(&[&stranger], &[&decode])).await;
     stranger.hold(&document(0), 100).await;
@@ -82,7 +82,7 @@ async fn pages_held_or_being_computed_in_one_namespace_steer_no_request_of_anoth
         ..document(0)
     };
     for owner in spaces {
-        let (holder, other) = (Worker::start(Decode).await, Worker::start(Decode).await);
+        let (holder, other) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
         let router = ready(config(&[], &[&holder, &other])).await;
         holder.hold(&within(owner), 50).await;
         let _computing = router.generate(within(owner), Placement::default()).await.unwrap();
@@ -96,7 +96,7 @@ async fn pages_held_or_being_computed_in_one_namespace_steer_no_request_of_anoth
 
 #[tokio::test]
 async fn a_burst_of_one_prompt_waits_for_one_worker_to_compute_it_until_that_is_much_busier() {
-    let (a, b) = (Worker::start(Decode).await, Worker::start(Decode).await);
+    let (a, b) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[], &[&a, &b])).await;
     let mut open = Vec::new();
     for _ in 0..9 {
@@ -109,7 +109,7 @@ async fn a_burst_of_one_prompt_waits_for_one_worker_to_compute_it_until_that_is_
 
 #[tokio::test]
 async fn a_preamble_that_every_prompt_shares_draws_none_of_them() {
-    let (a, b) = (Worker::start(Decode).await, Worker::start(Decode).await);
+    let (a, b) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[], &[&a, &b])).await;
     a.hold(&document(0), 10).await;
     for topic in 1..=10 {
@@ -120,15 +120,16 @@ async fn a_preamble_that_every_prompt_shares_draws_none_of_them() {
     assert_eq!([&a, &b].map(|worker| worker.state().seen.len()), [5, 5]);
 }
 
-/// What the index says that `holder`, a decode worker, has of `request`. An empty prefill worker makes that a hint.
-async fn believed(router: &Router, holder: &Worker, request: Request) -> usize {
+/// How many pages of `request` the index has for `holder`, a decode worker. The prefill worker is empty, so they show
+/// as a hint.
+async fn indexed_pages(router: &Router, holder: &FakeWorker, request: Request) -> usize {
     started(router, request).await;
     holder.last_hint().map_or(0, |hint| hint.ids.len())
 }
 
 #[tokio::test]
 async fn the_index_holds_only_what_the_worker_does_however_much_has_passed_through() {
-    let (prefill, holder) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, holder) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[&prefill], &[&holder])).await;
     holder.hold(&document(0), 100).await;
     for topic in 1..200 {
@@ -136,39 +137,42 @@ async fn the_index_holds_only_what_the_worker_does_however_much_has_passed_throu
     }
     holder.state().cache.change(&[], &ids(&document(199))[70..]);
     holder.until_indexed(70).await;
-    assert_eq!(believed(&router, &holder, document(198)).await, 0);
-    assert_eq!(believed(&router, &holder, document(199)).await, 70);
+    assert_eq!(indexed_pages(&router, &holder, document(198)).await, 0);
+    assert_eq!(indexed_pages(&router, &holder, document(199)).await, 70);
     assert_eq!(holder.state().cache.feeds.len(), 1);
 }
 
 #[tokio::test]
 async fn a_gap_a_restart_and_an_outage_each_end_in_a_true_index() {
-    let (prefill, holder) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, holder) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     // Before the router starts, and more than goes in under one lock.
     (0..50).for_each(|topic| holder.state().cache.change(&ids(&document(topic)), &[]));
     let router = ready(config(&[&prefill], &[&holder])).await;
     holder.until_indexed(5000).await;
-    let believed = async |topic| believed(&router, &holder, document(topic)).await;
+    let indexed_pages = async |topic| indexed_pages(&router, &holder, document(topic)).await;
 
-    holder.state().cache.change_unheard(&ids(&document(50))[..20], &ids(&document(0)));
+    holder.state().cache.change_silently(&ids(&document(50))[..20], &ids(&document(0)));
     holder.hold(&document(51), 30).await;
-    assert_eq!([believed(0).await, believed(1).await, believed(50).await, believed(51).await], [0, 100, 20, 30]);
+    assert_eq!(
+        [indexed_pages(0).await, indexed_pages(1).await, indexed_pages(50).await, indexed_pages(51).await],
+        [0, 100, 20, 30]
+    );
     assert_eq!(holder.state().cache.feeds.len(), 2);
 
-    holder.state().cache = Cache::default();
+    holder.state().cache = FakeCache::default();
     holder.hold(&document(52), 40).await;
-    assert_eq!([believed(1).await, believed(52).await], [0, 40]);
+    assert_eq!([indexed_pages(1).await, indexed_pages(52).await], [0, 40]);
 
     holder.state().status.healthy = false;
     holder.until_indexed(0).await;
     holder.state().status.healthy = true;
     holder.until_indexed(40).await;
-    assert_eq!(believed(52).await, 40);
+    assert_eq!(indexed_pages(52).await, 40);
 }
 
 #[tokio::test]
 async fn a_clients_hint_is_passed_on_only_if_it_names_one_of_the_workers() {
-    let (prefill, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[&prefill], &[&decode])).await;
     let ours = prefill.as_holder(&document(0), 5);
     let foreign = Some(PeerHint { peer: "127.0.0.1:9".parse().unwrap(), ids: ids(&document(0)) });
@@ -180,7 +184,7 @@ async fn a_clients_hint_is_passed_on_only_if_it_names_one_of_the_workers() {
 
 #[tokio::test]
 async fn round_robin_takes_turns_whatever_is_cached_or_loaded_and_reads_no_feed() {
-    let (a, b) = (Worker::start(Decode).await, Worker::start(Decode).await);
+    let (a, b) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     a.state().cache.change(&ids(&document(0)), &[]);
     let router = ready(RouterConfig { policy: Policy::RoundRobin, ..config(&[], &[&a, &b]) }).await;
     let _open = occupy(&router, 1, 10).await;

@@ -15,23 +15,23 @@ use futures_util::StreamExt;
 
 use crate::rig::*;
 
-/// Its names end in its `zone`, because all tests share one set of metrics.
+/// A resolver whose names end in `zone`, because all tests share one set of metrics.
 #[derive(Default)]
-struct Dns {
+struct FakeDns {
     zone: &'static str,
     records: Mutex<HashMap<String, Vec<SocketAddr>>>,
     lookups: AtomicUsize,
 }
 
 #[async_trait]
-impl Resolver for Dns {
+impl Resolver for FakeDns {
     async fn resolve(&self, host: &str, _: u16) -> io::Result<Vec<SocketAddr>> {
         self.lookups.fetch_add(1, Ordering::SeqCst);
         self.records.lock().unwrap().get(host).cloned().ok_or_else(|| io::Error::other("no such name"))
     }
 }
 
-impl Dns {
+impl FakeDns {
     fn start(zone: &'static str, given: RouterConfig) -> (Arc<Self>, Router) {
         baton_server::install_metrics();
         let dns = Arc::new(Self { zone, ..Self::default() });
@@ -41,7 +41,7 @@ impl Dns {
         (dns, router.unwrap())
     }
 
-    fn set(&self, name: &str, workers: &[&Worker]) {
+    fn set(&self, name: &str, workers: &[&FakeWorker]) {
         let addresses = workers.iter().map(|worker| address(worker)).collect();
         self.records.lock().unwrap().insert(format!("{name}.{}", self.zone), addresses);
     }
@@ -52,18 +52,18 @@ impl Dns {
     }
 
     /// Waits for a value of one of the router's metrics about its decode workers.
-    async fn until_metric(&self, through: &Worker, name: &str, value: usize) {
+    async fn until_metric(&self, through: &FakeWorker, name: &str, value: usize) {
         let line = format!("baton_router_{name}{{role=\"decode\",worker=\"decode.{}:1\"}} {value}\n", self.zone);
         until(async || through.metrics().await.contains(&line)).await;
     }
 }
 
-fn address(worker: &Worker) -> SocketAddr {
+fn address(worker: &FakeWorker) -> SocketAddr {
     worker.state().status.control.unwrap()
 }
 
 /// Waits until these are all the router's workers, and all take requests.
-async fn until_serving(router: &Router, workers: &[&Worker]) {
+async fn until_serving(router: &Router, workers: &[&FakeWorker]) {
     let mut expected: Vec<_> = workers.iter().map(|worker| (format!("http://{}", address(worker)), true)).collect();
     expected.sort();
     until(async || {
@@ -77,11 +77,11 @@ async fn until_serving(router: &Router, workers: &[&Worker]) {
 
 #[tokio::test]
 async fn a_router_starts_with_no_record_and_pairs_the_workers_that_appear() {
-    let (dns, router) = Dns::start("empty", config(&[], &[]));
+    let (dns, router) = FakeDns::start("empty", config(&[], &[]));
     dns.until_asked(2).await;
     assert!(router.health().await.unwrap_err().to_string().contains("none has been discovered"));
 
-    let (prefill, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     dns.set("decode", &[&decode]);
     until(async || router.health().await.is_ok()).await;
     dns.set("prefill", &[&prefill]);
@@ -93,8 +93,8 @@ async fn a_router_starts_with_no_record_and_pairs_the_workers_that_appear() {
 
 #[tokio::test]
 async fn a_worker_without_a_record_keeps_its_stream_gets_no_other_and_then_leaves_no_trace() {
-    let (old, new) = (Worker::start(Decode).await, Worker::start(Decode).await);
-    let (dns, router) = Dns::start("leaving", config(&[], &[]));
+    let (old, new) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
+    let (dns, router) = FakeDns::start("leaving", config(&[], &[]));
     old.state().behaviour =
         Behaviour::Sends(vec![Event::Started(Box::new(Started { token_limit: 9, ..Default::default() }))]);
     old.state().cache.change(&ids(&request(0, 64)), &[]);
@@ -122,7 +122,7 @@ async fn a_worker_without_a_record_keeps_its_stream_gets_no_other_and_then_leave
     for (name, value) in [("worker_indexed_pages", 0), ("worker_healthy", 1), ("discovered_workers", 1)] {
         dns.until_metric(&new, name, value).await;
     }
-    // A later sample that names its seat goes elsewhere.
+    // A later sample that names the old worker's slot goes elsewhere.
     let beside = Placement { beside: Some(WorkerId(0)), prefill: None };
     assert_eq!(router.generate(request(0, 64), beside).await.unwrap().worker, WorkerId(1));
     assert_eq!(new.last_hint(), None);
@@ -130,8 +130,8 @@ async fn a_worker_without_a_record_keeps_its_stream_gets_no_other_and_then_leave
 
 #[tokio::test]
 async fn failed_lookups_drop_only_workers_that_stay_down() {
-    let (live, dead) = (Worker::start(Decode).await, Worker::start(Decode).await);
-    let (dns, router) = Dns::start("failing", config(&[], &[]));
+    let (live, dead) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
+    let (dns, router) = FakeDns::start("failing", config(&[], &[]));
     dns.set("decode", &[&live, &dead]);
     until_serving(&router, &[&live, &dead]).await;
     dns.records.lock().unwrap().clear();
@@ -148,8 +148,8 @@ async fn failed_lookups_drop_only_workers_that_stay_down() {
 
 #[tokio::test]
 async fn a_record_that_comes_back_revives_its_worker_and_an_address_can_change_its_role() {
-    let (worker, other) = (Worker::start(Decode).await, Worker::start(Decode).await);
-    let (dns, router) = Dns::start("reused", config(&[], &[]));
+    let (worker, other) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
+    let (dns, router) = FakeDns::start("reused", config(&[], &[]));
     dns.set("decode", &[&worker]);
     until(async || router.health().await.is_ok()).await;
     let stream = started(&router, request(0, 9)).await;
@@ -172,11 +172,11 @@ async fn a_record_that_comes_back_revives_its_worker_and_an_address_can_change_i
 }
 
 #[tokio::test]
-async fn churn_reuses_seats_and_leaves_no_task_or_feed_behind() {
-    let (dns, router) = Dns::start("churn", config(&[], &[]));
+async fn churn_reuses_slots_and_leaves_no_task_or_feed_behind() {
+    let (dns, router) = FakeDns::start("churn", config(&[], &[]));
     let mut all = Vec::new();
     for topic in 0..20 {
-        let worker = Worker::start(Decode).await;
+        let worker = FakeWorker::start(Decode).await;
         dns.set("decode", &[&worker]);
         until_serving(&router, &[&worker]).await;
         until(async || !worker.state().cache.feeds.is_empty()).await;
@@ -191,8 +191,8 @@ async fn churn_reuses_seats_and_leaves_no_task_or_feed_behind() {
 
 #[tokio::test]
 async fn a_worker_counts_once_if_it_is_also_given_or_has_two_families_of_address() {
-    let (given, found) = (Worker::start(Decode).await, Worker::start(Decode).await);
-    let (dns, router) = Dns::start("twice", config(&[], &[&given]));
+    let (given, found) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
+    let (dns, router) = FakeDns::start("twice", config(&[], &[&given]));
     let v6 = SocketAddr::new(Ipv6Addr::LOCALHOST.into(), address(&found).port());
     let records = vec![address(&given), v6, address(&found), address(&found)];
     dns.records.lock().unwrap().insert("decode.twice".into(), records);

@@ -23,14 +23,14 @@ async fn a_router_is_unhealthy_until_a_worker_listens_and_then_joins_it_unaided(
     assert!(router.card().is_none() && router.health().await.is_err());
     assert!(matches!(router.generate(request(0, 9), Placement::default()).await, Err(Failure::Unavailable(_))));
 
-    serve(socket.listen(16).unwrap(), Worker::start(Decode).await);
+    serve(socket.listen(16).unwrap(), FakeWorker::start(Decode).await);
     until(async || router.health().await.is_ok()).await;
     started(&router, request(0, 9)).await;
 }
 
 #[tokio::test]
 async fn a_restarted_prefill_worker_is_used_at_its_new_address() {
-    let (prefill, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[&prefill], &[&decode])).await;
     let moved = Some("127.0.0.1:9".parse().unwrap());
     for (healthy, expected) in [(false, None), (true, moved)] {
@@ -46,7 +46,7 @@ async fn a_restarted_prefill_worker_is_used_at_its_new_address() {
 
 #[tokio::test]
 async fn a_frozen_worker_is_given_up_and_its_request_moves() {
-    let (frozen, good) = (Worker::start(Decode).await, Worker::start(Decode).await);
+    let (frozen, good) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     let router = ready(RouterConfig { deadline: Duration::from_secs(3), ..config(&[], &[&frozen, &good]) }).await;
     frozen.state().behaviour = Behaviour::Freezes;
     let generation = router.generate(request(0, 9), Placement { beside: Some(WorkerId(0)), prefill: None }).await;
@@ -56,7 +56,7 @@ async fn a_frozen_worker_is_given_up_and_its_request_moves() {
 
 #[tokio::test]
 async fn swapped_roles_and_a_wrong_secret_are_explained() {
-    let (prefill, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     let workers = Router::new(config(&[&decode], &[&prefill])).unwrap().status().await.workers;
     assert_eq!(workers[0].error.as_deref(), Some("it was given as --prefill, but it is a decode worker"));
     assert_eq!(workers[1].error.as_deref(), Some("it was given as --decode, but it is a prefill worker"));
@@ -68,7 +68,7 @@ async fn swapped_roles_and_a_wrong_secret_are_explained() {
 
 #[tokio::test]
 async fn another_tokenizer_is_refused_until_no_worker_has_the_old_one() {
-    let (old, new) = (Worker::start(Decode).await, Worker::start(Decode).await);
+    let (old, new) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[], &[&old, &new])).await;
     let card = router.card().unwrap();
     new.set_format("tokenizer", "t2");

@@ -25,8 +25,8 @@ fn dies() -> Event {
     Event::Failed(Failure::Unavailable("it hung up".into()))
 }
 
-async fn pair(first: Vec<Event>, second: Vec<Event>) -> [Arc<Worker>; 2] {
-    let workers = [Worker::start(Decode).await, Worker::start(Decode).await];
+async fn pair(first: Vec<Event>, second: Vec<Event>) -> [Arc<FakeWorker>; 2] {
+    let workers = [FakeWorker::start(Decode).await, FakeWorker::start(Decode).await];
     workers
         .iter()
         .zip([first, second])
@@ -34,7 +34,7 @@ async fn pair(first: Vec<Event>, second: Vec<Event>) -> [Arc<Worker>; 2] {
     workers
 }
 
-/// What follows the one `Started`.
+/// The events after the answer's only `Started`.
 async fn answer(router: &impl Service, request: Request) -> Vec<Event> {
     let mut events: Vec<Event> = router.generate(request, ON_FIRST).await.unwrap().events.collect().await;
     assert!(matches!(events.remove(0), Event::Started(_)));
@@ -91,7 +91,7 @@ async fn a_request_that_keeps_killing_workers_is_failed_whether_or_not_it_gets_f
 
 #[tokio::test]
 async fn suspects_are_tried_one_at_a_time_and_with_no_prefill_worker() {
-    let (prefill, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     // Each request is lost twice, and is then left waiting.
     decode.state().behaviour = Behaviour::DiesTimes(2);
     let router = ready(config(&[&prefill], &[&decode])).await;
@@ -126,7 +126,7 @@ async fn a_stream_stays_on_a_draining_worker_until_another_takes_it() {
 #[tokio::test]
 async fn a_prompt_whose_prefill_worker_goes_down_is_given_to_another() {
     let (prefills, decode) =
-        ([Worker::start(Prefill).await, Worker::start(Prefill).await], Worker::start(Decode).await);
+        ([FakeWorker::start(Prefill).await, FakeWorker::start(Prefill).await], FakeWorker::start(Decode).await);
     decode.state().behaviour = Behaviour::Sends(Vec::new());
     let router = ready(config(&[&prefills[0], &prefills[1]], &[&decode])).await;
     let mut generation = router.generate(request(0, 9), Placement::default()).await.unwrap();
@@ -149,7 +149,7 @@ async fn a_request_goes_to_a_pool_that_can_hold_it() {
 
 #[tokio::test]
 async fn the_last_decode_worker_is_not_switched_and_an_unknown_one_is_not_dialled() {
-    let decode = Worker::start(Decode).await;
+    let decode = FakeWorker::start(Decode).await;
     let router = ready(config(&[], &[&decode])).await;
     for (operation, worker, cause) in [
         (Operation::Switch(Prefill), Some(decode.url.as_str()), "no decode worker"),

@@ -9,7 +9,7 @@ use baton_hicache::{EventChain, EventForm, EventId};
 use baton_request::{CacheUpdate, Event, Failure, ModelCard, PeerHint, Request};
 use baton_router::{Router, RouterConfig, Url};
 use baton_server::{
-    CacheFeed, ClusterStatus, Generation, Options, Pages, Placement, Role, Service, WorkerStatus, async_trait,
+    CacheFeed, ClusterStatus, Generation, Options, PageCounts, Placement, Role, Service, WorkerStatus, async_trait,
 };
 use futures_util::{StreamExt, stream};
 use tokio::net::TcpListener;
@@ -18,7 +18,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 pub const TOKEN: &str = "token";
 pub const PAGE: usize = 4;
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub enum Behaviour {
@@ -35,27 +35,27 @@ pub struct State {
     pub status: WorkerStatus,
     pub behaviour: Behaviour,
     pub seen: Vec<Placement>,
-    /// One for each of `seen`.
+    /// The requests that it got, one for each of `seen`.
     pub requests: Vec<Request>,
-    pub cache: Cache,
+    pub cache: FakeCache,
 }
 
-/// A new one is a restart: it holds nothing, counts from 0, and the old one's feeds end.
+/// A fake worker's cache. Replacing it acts as a restart: it holds nothing, counts from 0, and the old feeds end.
 #[derive(Default)]
-pub struct Cache {
+pub struct FakeCache {
     held: BTreeSet<u64>,
     sequence: u64,
-    /// Every one that was ever opened.
+    /// Every feed that was ever opened.
     pub feeds: Vec<UnboundedSender<CacheUpdate>>,
 }
 
-impl Cache {
+impl FakeCache {
     pub fn change(&mut self, stored: &[u64], removed: &[u64]) {
-        let update = self.change_unheard(stored, removed);
+        let update = self.change_silently(stored, removed);
         self.feeds.iter().for_each(|feed| _ = feed.send(update.clone()));
     }
 
-    pub fn change_unheard(&mut self, stored: &[u64], removed: &[u64]) -> CacheUpdate {
+    pub fn change_silently(&mut self, stored: &[u64], removed: &[u64]) -> CacheUpdate {
         self.held.extend(stored);
         removed.iter().for_each(|id| _ = self.held.remove(id));
         self.sequence += 1;
@@ -63,14 +63,14 @@ impl Cache {
     }
 }
 
-pub struct Worker {
+pub struct FakeWorker {
     pub url: Url,
     state: Mutex<State>,
     /// Each open stream holds a clone.
     streams: Arc<()>,
 }
 
-impl Worker {
+impl FakeWorker {
     pub async fn start(role: Role) -> Arc<Self> {
         baton_server::install_metrics();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -79,14 +79,19 @@ impl Worker {
             role,
             healthy: true,
             pid: Some(1),
-            pages: Pages { total: 1000, ..Pages::default() },
+            pages: PageCounts { total: 1000, ..PageCounts::default() },
             control: Some(address),
             format: [("weights".into(), "w1".into()), ("tokenizer".into(), "t1".into())].into(),
             ..Default::default()
         };
         let behaviour = Behaviour::Sends(vec![Event::Started(Box::default())]);
-        let state =
-            Mutex::new(State { status, behaviour, seen: Vec::new(), requests: Vec::new(), cache: Cache::default() });
+        let state = Mutex::new(State {
+            status,
+            behaviour,
+            seen: Vec::new(),
+            requests: Vec::new(),
+            cache: FakeCache::default(),
+        });
         let worker = Arc::new(Self { url: url(address), state, streams: Arc::default() });
         worker.set_format("page_size", &PAGE.to_string());
         serve(listener, worker.clone());
@@ -101,7 +106,7 @@ impl Worker {
         self.state().status.format.insert(field.into(), value.into());
     }
 
-    /// All the servers of this process show the same ones.
+    /// The metrics, which all the servers of this process share.
     pub async fn metrics(&self) -> String {
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         client.get(self.url.join("metrics").unwrap()).send().await.unwrap().text().await.unwrap()
@@ -125,7 +130,7 @@ impl Worker {
         self.state().requests.last().expect("it has had a request").hint.clone()
     }
 
-    /// The hint that it holds the first `pages` pages of a prompt.
+    /// A hint that this worker holds the first `pages` pages of a prompt.
     pub fn as_holder(&self, request: &Request, pages: usize) -> Option<PeerHint> {
         Some(PeerHint { peer: self.state().status.control.unwrap(), ids: ids(request)[..pages].to_vec() })
     }
@@ -136,7 +141,7 @@ impl Worker {
 }
 
 #[async_trait]
-impl Service for Worker {
+impl Service for FakeWorker {
     fn card(&self) -> Option<Arc<ModelCard>> {
         Some(Arc::new(ModelCard {
             name: self.state().status.format["tokenizer"].clone(),
@@ -166,7 +171,7 @@ impl Service for Worker {
             started.lineage = baton_server::lineage(&self.state().status.format);
         }
         let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &open);
-        Ok(Generation { events: events.boxed(), worker: Default::default(), trail: Default::default() })
+        Ok(Generation { events: events.boxed(), worker: Default::default(), route_history: Default::default() })
     }
 
     async fn status(&self) -> ClusterStatus {
@@ -206,21 +211,21 @@ pub fn serve(listener: TcpListener, service: Arc<dyn Service>) {
     ));
 }
 
-pub fn config(prefill: &[&Worker], decode: &[&Worker]) -> RouterConfig {
-    let urls = |workers: &[&Worker]| workers.iter().map(|worker| worker.url.clone()).collect();
+pub fn config(prefill: &[&FakeWorker], decode: &[&FakeWorker]) -> RouterConfig {
+    let urls = |workers: &[&FakeWorker]| workers.iter().map(|worker| worker.url.clone()).collect();
     RouterConfig {
         prefill: urls(prefill),
         decode: urls(decode),
         link_token: TOKEN.into(),
         poll_interval: Duration::from_millis(20),
-        deadline: PATIENCE,
+        deadline: TEST_TIMEOUT,
         ..RouterConfig::default()
     }
 }
 
 pub async fn ready(config: RouterConfig) -> Router {
     let router = Router::new(config).unwrap();
-    tokio::time::timeout(PATIENCE, router.all_healthy()).await.unwrap();
+    tokio::time::timeout(TEST_TIMEOUT, router.all_healthy()).await.unwrap();
     router
 }
 
@@ -230,7 +235,7 @@ pub async fn until(mut condition: impl AsyncFnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, wait).await.unwrap();
+    tokio::time::timeout(TEST_TIMEOUT, wait).await.unwrap();
 }
 
 /// A prompt of `length` tokens that starts like no other topic's.
@@ -238,7 +243,7 @@ pub fn request(topic: u32, length: u32) -> Request {
     Request { prompt: (0..length).map(|at| topic + at).collect(), ..Default::default() }
 }
 
-/// Of the prompt's whole pages, as a worker's feed names them.
+/// The event ids of the prompt's whole pages.
 pub fn ids(request: &Request) -> Vec<u64> {
     EventChain::new(&request.namespace).ids(EventForm::Dynamo, PAGE, &request.prompt).map(EventId::unsigned).collect()
 }

@@ -10,7 +10,7 @@ use crate::rig::*;
 
 #[tokio::test]
 async fn prefill_is_loaded_until_started_and_decode_until_the_stream_is_dropped() {
-    let (prefill, decode) = (Worker::start(Prefill).await, Worker::start(Decode).await);
+    let (prefill, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[&prefill], &[&decode])).await;
     let mut generation = router.generate(request(0, 9), Placement::default()).await.unwrap();
     assert_eq!(decode.state().seen[0].prefill, prefill.state().status.control);
@@ -28,7 +28,8 @@ async fn prefill_is_loaded_until_started_and_decode_until_the_stream_is_dropped(
 
 #[tokio::test]
 async fn later_samples_go_beside_the_first_with_no_prefill_worker() {
-    let (prefill, a, b) = (Worker::start(Prefill).await, Worker::start(Decode).await, Worker::start(Decode).await);
+    let (prefill, a, b) =
+        (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[&prefill], &[&a, &b])).await;
     let first = started(&router, request(0, 9)).await;
     let mut open = Vec::new();
@@ -45,7 +46,7 @@ async fn later_samples_go_beside_the_first_with_no_prefill_worker() {
 #[tokio::test]
 async fn only_workers_of_one_format_are_paired_and_a_mismatch_names_both_values() {
     let (prefill, same, other) =
-        (Worker::start(Prefill).await, Worker::start(Decode).await, Worker::start(Decode).await);
+        (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     other.set_format("weights", "w2");
     let router = ready(config(&[&prefill], &[&same, &other])).await;
     let mut open = Vec::new();
@@ -63,7 +64,7 @@ async fn only_workers_of_one_format_are_paired_and_a_mismatch_names_both_values(
 
 #[tokio::test]
 async fn a_worker_that_refuses_or_fails_before_any_event_passes_the_request_on() {
-    let (bad, good) = (Worker::start(Decode).await, Worker::start(Decode).await);
+    let (bad, good) = (FakeWorker::start(Decode).await, FakeWorker::start(Decode).await);
     let router = ready(config(&[], &[&bad, &good])).await;
     let beside_bad = Placement { beside: Some(baton_server::WorkerId(0)), prefill: None };
     let full = Failure::Overloaded("full".into());
@@ -85,7 +86,7 @@ async fn a_worker_that_refuses_or_fails_before_any_event_passes_the_request_on()
 
 #[tokio::test]
 async fn a_router_serves_text_through_its_workers_and_does_not_serve_the_link() {
-    let decode = Worker::start(Decode).await;
+    let decode = FakeWorker::start(Decode).await;
     let started = Started { fallback: Some("prefill left".into()), ..Default::default() };
     let token = Scored { id: 19, logprob: None, top: Vec::new() };
     decode.state().behaviour =

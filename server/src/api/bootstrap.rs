@@ -9,7 +9,7 @@ use baton_request::Failure;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::native::each;
+use super::native::per_prompt;
 use crate::AllowedPeers;
 use crate::choice::Prompt;
 use crate::fields::Fields;
@@ -17,9 +17,9 @@ use crate::fields::Fields;
 /// SGLang's default: where a prefill worker listens for claims, and what a request that names no port means.
 pub const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
 
-/// A prefill worker's whole reply, if `body` is its copy of a request that a decode worker answers. The router waits for
-/// this before it relays a token, and puts the logprobs in front of decode's, which are complete.
-pub(super) fn receipt(body: &[u8]) -> Option<Value> {
+/// A prefill worker's empty reply, if `body` is its copy of a request that a decode worker answers. SGLang's router
+/// waits for this reply before it relays a token. It puts these logprobs in front of decode's, so there must be none.
+pub(super) fn prefill_reply(body: &[u8]) -> Option<Value> {
     Fields::of_body(body).ok()?.peek("bootstrap_room")?;
     let meta_info = json!({"finish_reason": {"type": "length", "length": 0}, "input_token_logprobs": []});
     Some(json!({"text": "", "output_ids": [], "choices": [], "meta_info": meta_info}))
@@ -52,11 +52,12 @@ impl Bootstrap {
     }
 }
 
-/// A lone prompt may have a list with an item for each sample. Its samples share their pages, so the first is taken.
+/// A field's value for each prompt. A single prompt may have a list with an item for each sample. Its samples share
+/// their pages, so the first item is used.
 fn by_prompt<T>(fields: &mut Fields, name: &str, prompts: &[Prompt]) -> Result<Vec<Option<T>>, Failure>
 where
     T: DeserializeOwned + Clone,
 {
-    let [only] = prompts else { return each(fields, name, prompts.len()) };
+    let [only] = prompts else { return per_prompt(fields, name, prompts.len()) };
     Ok(vec![fields.list::<Option<T>>(name, only.samples as usize)?.into_iter().next().flatten()])
 }

@@ -7,38 +7,38 @@ use baton_request::{Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::Serialize;
 
 use super::conversation::Conversation;
-use super::openai::{Extras, Heading, finish_reason, read_id, read_params};
+use super::openai::{Extras, ResponseMeta, finish_reason, read_id, read_params};
 use super::output::Lazy;
-use super::params::Names;
-use super::{Dialect, conversation, widen};
-use crate::choice::{Choice, Mark, Prompt};
+use super::params::FieldNames;
+use super::{Endpoint, conversation, to_f64};
+use crate::choice::{Choice, Cursor, Prompt};
 use crate::fields::{Fields, unsupported};
 use crate::model::Model;
 use crate::text::Vocabulary;
 
-const NAMES: Names = Names {
+const NAMES: FieldNames = FieldNames {
     max_tokens: &["max_completion_tokens", "max_tokens", "max_new_tokens"],
     min_tokens: "min_tokens",
     default_max_tokens: None,
 };
 const CHUNK: &str = "chat.completion.chunk";
 
-pub(crate) struct Chat(Heading);
+pub(crate) struct Chat(ResponseMeta);
 
-impl Dialect for Chat {
+impl Endpoint for Chat {
     const ROUTE: &'static str = "/v1/chat/completions";
 
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
         fields.refuse(&["echo"])?;
         let id = &read_id(fields, id)?;
-        let heading = Heading::read(fields, format!("chatcmpl-{id}"), &model.card)?;
+        let meta = ResponseMeta::read(fields, format!("chatcmpl-{id}"), &model.card)?;
         let mut params = read_params(fields, &NAMES, &model.card)?;
         params.text.stands_alone = true;
         let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
         params.logprobs = fields.get("logprobs")?.unwrap_or(top > 0).then_some(top);
 
         let Conversation { tokens, thinking, tools, continues } = conversation::read(fields, model)?;
-        params.converse(thinking, tools.as_ref())?;
+        params.set_chat_grammar(thinking, tools.as_ref())?;
         params.text.tools = tools.map(Arc::new);
         if fields.get("separate_reasoning")?.unwrap_or(true) {
             params.text.thinking = thinking;
@@ -50,15 +50,16 @@ impl Dialect for Chat {
                 &format!("continue_final_message with {}", grammar.field),
             ));
         }
-        Ok((Self(heading), vec![prompt]))
+        Ok((Self(meta), vec![prompt]))
     }
 
     fn rename(field: &str) -> Option<&'static str> {
         (field == "prompt").then_some("messages")
     }
 
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Mark) -> impl Serialize {
-        let mut event = self.0.event(CHUNK, choice, view(&self.0, &model.vocabulary, choice, sent, Said::Delta));
+    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Cursor) -> impl Serialize {
+        let mut event =
+            self.0.event(CHUNK, choice, view(&self.0, &model.vocabulary, choice, sent, MessageOrDelta::Delta));
         event.prompt_token_ids = self.0.prompt_token_ids(choice, sent).filter(|_| choice.index == 0);
         event
     }
@@ -68,9 +69,9 @@ impl Dialect for Chat {
     }
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
-        let view = |choice| view(&self.0, &model.vocabulary, choice, Mark::default(), Said::Message);
+        let view = |choice| view(&self.0, &model.vocabulary, choice, Cursor::default(), MessageOrDelta::Message);
         let mut whole = self.0.whole("chat.completion", choices, view);
-        whole.prompt_token_ids = self.0.prompt_token_ids(&choices[0], Mark::default());
+        whole.prompt_token_ids = self.0.prompt_token_ids(&choices[0], Cursor::default());
         whole
     }
 }
@@ -79,7 +80,7 @@ impl Dialect for Chat {
 struct ChoiceView<'a> {
     index: usize,
     #[serde(flatten)]
-    said: Said<'a>,
+    message: MessageOrDelta<'a>,
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
     #[serde(flatten)]
@@ -88,7 +89,7 @@ struct ChoiceView<'a> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Said<'a> {
+enum MessageOrDelta<'a> {
     Message(Message<'a>),
     Delta(Message<'a>),
 }
@@ -97,7 +98,7 @@ enum Said<'a> {
 struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    /// Null if there is none, but there is something else.
+    /// Null if it is empty and the message has reasoning or tool calls.
     content: Option<&'a str>,
     #[serde(skip_serializing_if = "str::is_empty")]
     reasoning_content: &'a str,
@@ -124,8 +125,8 @@ struct Function<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// What a client that has `sent` lacks.
-    fn since(choice: &'a Choice, sent: Mark) -> Self {
+    /// The part of the message after `sent`.
+    fn since(choice: &'a Choice, sent: Cursor) -> Self {
         let calls = choice.calls().iter().enumerate().skip(sent.calls.saturating_sub(1));
         let tool_calls = calls.filter_map(|(index, call)| {
             let new = (index >= sent.calls).then_some(call);
@@ -136,7 +137,7 @@ impl<'a> Message<'a> {
         });
         let is_plain = choice.calls().is_empty() && choice.reasoning().is_empty();
         Self {
-            role: (sent == Mark::default()).then_some("assistant"),
+            role: (sent == Cursor::default()).then_some("assistant"),
             content: Some(&choice.content()[sent.text_bytes..]).filter(|content| is_plain || !content.is_empty()),
             reasoning_content: &choice.reasoning()[sent.reasoning_bytes..],
             tool_calls: tool_calls.collect(),
@@ -146,28 +147,28 @@ impl<'a> Message<'a> {
 
 #[derive(Serialize)]
 struct Logprobs<'a> {
-    content: Lazy<'a, Entry<'a>>,
+    content: Lazy<'a, TokenLogprob<'a>>,
 }
 
 #[derive(Serialize)]
-struct Entry<'a> {
+struct TokenLogprob<'a> {
     token: Cow<'a, str>,
     logprob: Option<f64>,
     bytes: &'a [u8],
     #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<Entry<'a>>>,
+    top_logprobs: Option<Vec<TokenLogprob<'a>>>,
 }
 
 fn view<'a>(
-    heading: &Heading,
+    meta: &ResponseMeta,
     vocabulary: &'a Vocabulary,
     choice: &'a Choice,
-    sent: Mark,
-    said: fn(Message<'a>) -> Said<'a>,
+    sent: Cursor,
+    message: fn(Message<'a>) -> MessageOrDelta<'a>,
 ) -> ChoiceView<'a> {
-    let entry = move |id: TokenId, logprob: Option<f32>, top_logprobs| Entry {
+    let entry = move |id: TokenId, logprob: Option<f32>, top_logprobs| TokenLogprob {
         token: vocabulary.text(id),
-        logprob: logprob.map(widen),
+        logprob: logprob.map(to_f64),
         bytes: vocabulary.bytes(id),
         top_logprobs,
     };
@@ -178,9 +179,9 @@ fn view<'a>(
     let tokens = &choice.tokens[sent.tokens..];
     ChoiceView {
         index: choice.index,
-        said: said(Message::since(choice, sent)),
+        message: message(Message::since(choice, sent)),
         logprobs: choice.has_logprobs().then(|| Logprobs { content: Lazy::new(tokens.iter().map(scored)) }),
         finish_reason: finish_reason(choice),
-        extras: heading.extras(choice, sent),
+        extras: meta.extras(choice, sent),
     }
 }

@@ -5,35 +5,35 @@ use std::borrow::Cow;
 use baton_request::{Failure, Logprob, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::{Serialize, Serializer};
 
-use super::openai::{Extras, Heading, finish_reason, read_id, read_params};
-use super::params::{Input, Names, check_choices};
-use super::{Dialect, widen};
-use crate::choice::{Choice, Mark, Prompt};
+use super::openai::{Extras, ResponseMeta, finish_reason, read_id, read_params};
+use super::params::{FieldNames, Input, check_choices};
+use super::{Endpoint, to_f64};
+use crate::choice::{Choice, Cursor, Prompt};
 use crate::fields::{Fields, at_most};
 use crate::model::Model;
 use crate::text::{Detokenizer, Vocabulary};
 
-const NAMES: Names = Names {
+const NAMES: FieldNames = FieldNames {
     max_tokens: &["max_completion_tokens", "max_tokens", "max_new_tokens"],
     min_tokens: "min_tokens",
     default_max_tokens: Some(16),
 };
 const OBJECT: &str = "text_completion";
-/// Each choice repeats its prompt's.
+/// The limit on prompt token ids in one reply. Each choice repeats those of its prompt.
 const MAX_PROMPT_TOKEN_IDS: usize = 1 << 22;
 
 pub(crate) struct Completions {
-    heading: Heading,
-    /// By prompt, or empty without `echo`.
+    meta: ResponseMeta,
+    /// One for each prompt, or empty without `echo`.
     echoes: Vec<Echo>,
 }
 
-impl Dialect for Completions {
+impl Endpoint for Completions {
     const ROUTE: &'static str = "/v1/completions";
 
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
         let id = &read_id(fields, id)?;
-        let heading = Heading::read(fields, format!("cmpl-{id}"), &model.card)?;
+        let meta = ResponseMeta::read(fields, format!("cmpl-{id}"), &model.card)?;
         let mut params = read_params(fields, &NAMES, &model.card)?;
         let echo = fields.flag("echo")?;
         params.logprobs = fields.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?;
@@ -48,34 +48,34 @@ impl Dialect for Completions {
             echoes.extend(echo.then(|| Echo::new(input, &prompt, &model.vocabulary)));
             prompts.push(prompt);
         }
-        if heading.returns_token_ids {
+        if meta.returns_token_ids {
             let ids = prompts.iter().map(|prompt| prompt.samples as usize * prompt.request.prompt.len()).sum();
             at_most("return_token_ids", ids, MAX_PROMPT_TOKEN_IDS, "prompt tokens over all the choices")?;
         }
-        Ok((Self { heading, echoes }, prompts))
+        Ok((Self { meta, echoes }, prompts))
     }
 
     fn rename(field: &str) -> Option<&'static str> {
         (field == "top_logprobs").then_some("logprobs")
     }
 
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Mark) -> impl Serialize {
-        self.heading.event(OBJECT, choice, self.view(&model.vocabulary, choice, sent))
+    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Cursor) -> impl Serialize {
+        self.meta.event(OBJECT, choice, self.view(&model.vocabulary, choice, sent))
     }
 
     fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize> {
-        self.heading.last_event(OBJECT, choices)
+        self.meta.last_event(OBJECT, choices)
     }
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
-        self.heading.whole(OBJECT, choices, |choice| self.view(&model.vocabulary, choice, Mark::default()))
+        self.meta.whole(OBJECT, choices, |choice| self.view(&model.vocabulary, choice, Cursor::default()))
     }
 }
 
 impl Completions {
-    fn view<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice, sent: Mark) -> ChoiceView<'a> {
+    fn view<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice, sent: Cursor) -> ChoiceView<'a> {
         let echo = self.echoes.get(choice.prompt_index);
-        let unsent_echo = echo.filter(|_| sent == Mark::default());
+        let unsent_echo = echo.filter(|_| sent == Cursor::default());
         let fresh = &choice.text()[sent.text_bytes..];
         let logprobs = choice.has_logprobs().then(|| {
             let mut logprobs = Logprobs::default();
@@ -88,8 +88,7 @@ impl Completions {
             logprobs
         });
         let text = unsent_echo.map_or(fresh.into(), |echo| [&echo.text, fresh].concat().into());
-        let (extras, prompt_token_ids) =
-            (self.heading.extras(choice, sent), self.heading.prompt_token_ids(choice, sent));
+        let (extras, prompt_token_ids) = (self.meta.extras(choice, sent), self.meta.prompt_token_ids(choice, sent));
         ChoiceView {
             index: choice.index,
             text,
@@ -153,7 +152,7 @@ struct Logprobs<'a> {
 }
 
 impl<'a> Logprobs<'a> {
-    /// Nothing predicts a prompt's first token.
+    /// Adds a prompt's first token, which has no logprob because nothing predicts it.
     fn push_unscored(&mut self, vocabulary: &'a Vocabulary, id: TokenId) {
         self.tokens.push(name(vocabulary, id));
         self.token_logprobs.push(None);
@@ -164,7 +163,7 @@ impl<'a> Logprobs<'a> {
     fn extend(&mut self, vocabulary: &'a Vocabulary, tokens: &'a [Scored], offsets: &[usize], base: usize) {
         for (token, offset) in tokens.iter().zip(offsets) {
             self.tokens.push(name(vocabulary, token.id));
-            self.token_logprobs.push(token.logprob.map(widen));
+            self.token_logprobs.push(token.logprob.map(to_f64));
             self.top_logprobs.push(Some(Alternatives { vocabulary, token }));
             self.text_offset.push(base + offset);
         }
@@ -184,7 +183,7 @@ impl Serialize for Alternatives<'_> {
         let own = logprob.map(|logprob| Logprob { id, logprob });
         let entries = top.iter().chain(&own).enumerate();
         let distinct = entries.filter(|&(rank, entry)| top[..rank].iter().all(|other| bytes(other) != bytes(entry)));
-        serializer.collect_map(distinct.map(|(_, entry)| (name(self.vocabulary, entry.id), widen(entry.logprob))))
+        serializer.collect_map(distinct.map(|(_, entry)| (name(self.vocabulary, entry.id), to_f64(entry.logprob))))
     }
 }
 

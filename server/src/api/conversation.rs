@@ -3,11 +3,11 @@
 use baton_request::{Failure, TokenId};
 use serde_json::{Map, Value};
 
-use super::variables::Variables;
+use super::template_variables::TemplateVariables;
 use crate::fields::{Fields, parse_tree, shorten};
 use crate::model::Model;
-use crate::text::{ChatTemplate, Thinking};
-use crate::tools::{self, Need, Toolbox};
+use crate::text::{ChatTemplate, ReasoningMode};
+use crate::tools::{self, ToolChoice, ToolSet};
 
 /// Put after a message that is to be continued, to find its end in the prompt. The space shows whether the template trims.
 const CONTINUE_HERE: &str = "BATON_CONTINUES_HERE ";
@@ -15,29 +15,29 @@ const CONTINUE_HERE: &str = "BATON_CONTINUES_HERE ";
 /// A prompt, and what its answer may hold beside content.
 pub(super) struct Conversation {
     pub tokens: Vec<TokenId>,
-    pub thinking: Thinking,
-    pub tools: Option<Toolbox>,
+    pub thinking: ReasoningMode,
+    pub tools: Option<ToolSet>,
     /// Whether the answer goes on from the last message.
     pub continues: bool,
 }
 
 pub(super) fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, Failure> {
     let template = model.template.as_ref().map_err(invalid)?;
-    let (toolbox, written) = Toolbox::read(fields, template.form)?.unzip();
-    let tools = toolbox.filter(|toolbox| toolbox.need != Need::Barred);
+    let (tool_set, written) = ToolSet::read(fields, template.tool_format)?.unzip();
+    let tools = tool_set.filter(|tool_set| tool_set.choice != ToolChoice::None);
     let (mut messages, mut offered) = (read_messages(fields)?, written.filter(|_| tools.is_some()));
     let is_about_tools = |message: &Value| message["role"] == "tool" || message["tool_calls"][0].is_object();
-    if !template.takes_tools && (offered.is_some() || messages.iter().any(is_about_tools)) {
-        messages = tools::teach(messages, &offered.take().unwrap_or_default());
+    if !template.supports_tools && (offered.is_some() || messages.iter().any(is_about_tools)) {
+        messages = tools::inline_tools(messages, &offered.take().unwrap_or_default());
     }
-    let Variables { values: mut variables, stops_thinking } = Variables::read(fields)?;
+    let TemplateVariables { values: mut variables, stops_thinking } = TemplateVariables::read(fields)?;
     variables.insert("tools".into(), offered.into());
     let continues = fields.flag("continue_final_message")? || messages.last().is_some_and(|it| it["prefix"] == true);
     let opens_answer = fields.get("add_generation_prompt")?.unwrap_or(true) && !continues;
     variables.insert("add_generation_prompt".into(), opens_answer.into());
     let text = render(template, variables, messages, continues)?;
-    let thinking = template.thinking_after(&text);
-    if let Some(name) = stops_thinking.filter(|_| thinking == Thinking::Begun && !continues) {
+    let thinking = template.reasoning_after(&text);
+    if let Some(name) = stops_thinking.filter(|_| thinking == ReasoningMode::Open && !continues) {
         return Err(Failure::invalid(
             name,
             format!("{name} cannot turn reasoning off: the chat template always begins it"),
@@ -82,7 +82,7 @@ fn read_messages(fields: &mut Fields) -> Result<Vec<Value>, Failure> {
     messages.into_iter().enumerate().map(read).collect()
 }
 
-/// A message as templates expect it: no nulls, its content one string, and the arguments of its calls objects.
+/// A message as templates expect it: it has no nulls, its content is one string, and its calls' arguments are objects.
 fn plain_message(message: Value) -> Result<Value, String> {
     let Value::Object(mut message) = message else { return Err("must be an object".into()) };
     message.retain(|_, value| !value.is_null());

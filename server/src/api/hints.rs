@@ -1,4 +1,4 @@
-//! SGLang's `kv_hints`: a client's word that a peer holds some of a prompt's pages.
+//! SGLang's `kv_hints`, with which a client says that a peer holds some of a prompt's pages.
 //!
 //! An envelope of the wrong shape refuses the request. Anything inside a sound one that we cannot use is skipped,
 //! because a hint can only save time.
@@ -12,7 +12,7 @@ use baton_request::{Failure, PeerHint};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::native::each;
+use super::native::per_prompt;
 use crate::choice::Prompt;
 use crate::fields::{Fields, at_most};
 use crate::{AllowedPeers, peers};
@@ -26,7 +26,7 @@ const MAX_TOTAL_IDS: usize = 1 << 20;
 
 /// A `kv.fetch` action that is usable if its host may be dialled.
 struct Fetch {
-    /// In lower case.
+    /// The peer's host, in lower case.
     host: String,
     port: u16,
     ids: Vec<u64>,
@@ -39,7 +39,7 @@ impl Hints {
     pub fn read(fields: &mut Fields, prompts: usize) -> Result<Self, Failure> {
         let shared = !fields.peek(FIELD).is_some_and(|json| json.starts_with('['));
         let mut all: Vec<Arc<[Fetch]>> = Vec::new();
-        for envelope in each::<&RawValue>(fields, FIELD, prompts)? {
+        for envelope in per_prompt::<&RawValue>(fields, FIELD, prompts)? {
             all.push(match all.first() {
                 Some(first) if shared => Arc::clone(first),
                 _ => envelope.map(read_envelope).transpose().map_err(malformed)?.unwrap_or_default().into(),
@@ -96,16 +96,16 @@ fn read_action(raw: &RawValue) -> Result<Option<Fetch>, Failure> {
 }
 
 fn read_fetch(mut payload: Fields) -> Option<Fetch> {
-    fn sound<'a, T: Deserialize<'a>>(payload: &mut Fields<'a>, name: &str) -> Option<T> {
+    fn valid<'a, T: Deserialize<'a>>(payload: &mut Fields<'a>, name: &str) -> Option<T> {
         payload.get(name).ok().flatten()
     }
     if payload.flag("no_retain").ok()? || payload.get::<String>("mode").ok()?.is_some_and(|mode| mode != "copy") {
         return None;
     }
-    let endpoint: String = sound(&mut payload, "source_control_endpoint")?;
+    let endpoint: String = valid(&mut payload, "source_control_endpoint")?;
     let (host, port) = endpoint.strip_prefix("tcp://")?.rsplit_once(':')?;
     let port = port.parse::<NonZeroU16>().ok()?.get();
-    let ids: Vec<u64> = sound(&mut payload, "block_hashes")?;
+    let ids: Vec<u64> = valid(&mut payload, "block_hashes")?;
     (!ids.is_empty() && host.len() <= peers::MAX_NAME_BYTES).then(|| Fetch {
         host: host.to_ascii_lowercase(),
         port,

@@ -1,21 +1,24 @@
-//! The routes that generate. They differ only in their JSON, which is a [`Dialect`].
+//! The handlers of the public routes. The three that generate share [`generate`], and differ only in their JSON, which
+//! an [`Endpoint`] reads and writes.
 
+pub(crate) mod admin;
 mod bootstrap;
+mod by_id;
 mod chat;
 mod completions;
 mod conversation;
-mod follow_up;
-mod foreign;
-mod format;
 mod hints;
+pub(crate) mod info;
 mod native;
 mod openai;
 mod output;
 mod params;
 mod probe;
+mod response_format;
 mod sse;
+mod template_variables;
 mod tokenize;
-mod variables;
+mod unsupported;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -32,20 +35,21 @@ use serde::Serialize;
 
 use self::bootstrap::Bootstrap;
 pub use self::bootstrap::DEFAULT_BOOTSTRAP_PORT;
+pub(crate) use self::by_id::{abort, explain};
 pub(crate) use self::chat::Chat;
 pub(crate) use self::completions::Completions;
-pub(crate) use self::follow_up::{abort, explain};
 use self::hints::Hints;
 pub(crate) use self::native::Native;
 pub(crate) use self::probe::probe;
 pub(crate) use self::tokenize::{detokenize, tokenize};
-use crate::choice::{Choice, Mark, Prompt};
+use crate::choice::{Choice, Cursor, Prompt};
+use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::journal::Arrival;
 use crate::model::Model;
+use crate::random::random;
 use crate::reply::Reply;
-use crate::serve::Edge;
 use crate::tenants::Caller;
 use crate::{Role, body};
 
@@ -54,8 +58,8 @@ const MAX_ID_BYTES: usize = 128;
 /// A body up to this size is read on the runtime's own thread: that takes about as long as waking another.
 const INLINE_SIZE: usize = 1024;
 
-/// One route's way to write requests and replies. A value holds what a request said about its reply.
-pub(crate) trait Dialect: Sized + Send + 'static {
+/// The JSON protocol of one route that generates. A value holds what a request said about the form of its reply.
+pub(crate) trait Endpoint: Sized + Send + 'static {
     const ROUTE: &'static str;
     /// Whether each event repeats all before it, so that only the latest need be sent.
     const CUMULATIVE: bool = false;
@@ -66,7 +70,7 @@ pub(crate) trait Dialect: Sized + Send + 'static {
     fn rename(field: &str) -> Option<&'static str>;
 
     /// The event that brings a client from `sent` up to date with `choice`.
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Mark) -> impl Serialize;
+    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Cursor) -> impl Serialize;
 
     /// An event that follows those of all the choices.
     fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize>;
@@ -74,7 +78,7 @@ pub(crate) trait Dialect: Sized + Send + 'static {
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize;
 }
 
-pub(crate) async fn generate<D: Dialect>(
+pub(crate) async fn generate<D: Endpoint>(
     State(edge): State<Arc<Edge>>,
     Extension(caller): Extension<Caller>,
     Extension(share): Extension<Share>,
@@ -94,11 +98,11 @@ pub(crate) async fn generate<D: Dialect>(
     response
 }
 
-async fn respond<D: Dialect>(edge: &Edge, arrival: &Arrival, share: Share, body: Body) -> Result<Response, ApiError> {
+async fn respond<D: Endpoint>(edge: &Edge, arrival: &Arrival, share: Share, body: Body) -> Result<Response, ApiError> {
     let (body, role) = (body::read(body, &share).await?, edge.service.bootstrap_role());
     let body = if role == Some(Role::Prefill) {
-        match compute(&share, body.len(), move || (bootstrap::receipt(&body), body)).await? {
-            (Some(receipt), _) => return Ok(Json(receipt).into_response()),
+        match run_off_thread(&share, body.len(), move || (bootstrap::prefill_reply(&body), body)).await? {
+            (Some(prefill_reply), _) => return Ok(Json(prefill_reply).into_response()),
             (None, body) => body,
         }
     } else {
@@ -108,53 +112,54 @@ async fn respond<D: Dialect>(edge: &Edge, arrival: &Arrival, share: Share, body:
     let reader = Arc::clone(&model);
     let peers = edge.service.allowed_peers();
     let (Arrival { caller, id, .. }, takes_bootstrap) = (arrival.clone(), role == Some(Role::Decode));
-    let asked = compute(&share, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
-    let Asked { dialect, mut prompts, bootstrap, hints, stream } = asked.map_err(refusal::<D>)?;
+    let parsed =
+        run_off_thread(&share, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
+    let ParsedRequest { endpoint, mut prompts, bootstrap, hints, stream } = parsed.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
     hints.attach(&mut prompts, peers).await;
     let mut reply = Reply::start(edge, model, arrival, &share, prompts, &prefills).await.map_err(refusal::<D>)?;
     if stream {
-        let moved = reply.advance().await.map_err(refusal::<D>)?;
-        return Ok(sse::respond(dialect, reply, moved, share));
+        let advanced = reply.advance().await.map_err(refusal::<D>)?;
+        return Ok(sse::respond(endpoint, reply, advanced, share));
     }
     while reply.advance().await.map_err(refusal::<D>)?.is_some() {}
     let prompt_bytes = |choice: &Choice| choice.prompt.request.prompt.len() * output::TOKEN_BYTES;
     let bytes =
-        reply.choices.iter().map(|choice| prompt_bytes(choice) + output::estimate(choice, Mark::default())).sum();
+        reply.choices.iter().map(|choice| prompt_bytes(choice) + output::estimate(choice, Cursor::default())).sum();
     Ok(output::respond(&share, bytes, move |out| {
         let reply = reply;
-        Ok(serde_json::to_writer(out, &dialect.whole(&reply.model, &reply.choices))?)
+        Ok(serde_json::to_writer(out, &endpoint.whole(&reply.model, &reply.choices))?)
     }))
 }
 
-/// A body, checked whole.
-struct Asked<D> {
-    dialect: D,
+/// A request's body, parsed and validated.
+struct ParsedRequest<D> {
+    endpoint: D,
     prompts: Vec<Prompt>,
     bootstrap: Bootstrap,
     hints: Hints,
     stream: bool,
 }
 
-fn read<D: Dialect>(
+fn read<D: Endpoint>(
     body: &[u8],
     model: &Model,
     caller: &Caller,
     id: &str,
     takes_bootstrap: bool,
-) -> Result<Asked<D>, Failure> {
+) -> Result<ParsedRequest<D>, Failure> {
     let mut fields = Fields::of_body(body)?;
     let stream = fields.flag("stream")?;
-    let (dialect, mut prompts) = D::read(&mut fields, model, id)?;
+    let (endpoint, mut prompts) = D::read(&mut fields, model, id)?;
     prompts.iter_mut().try_for_each(|prompt| caller.confine(&mut prompt.request.namespace))?;
     params::check_totals(&prompts, &model.card)?;
     let bootstrap = if takes_bootstrap { Bootstrap::read(&mut fields, &prompts)? } else { Bootstrap::default() };
     let hints = Hints::read(&mut fields, prompts.len())?;
-    Ok(Asked { dialect, prompts, bootstrap, hints, stream })
+    Ok(ParsedRequest { endpoint, prompts, bootstrap, hints, stream })
 }
 
 /// Runs `work`, which reads a body of `size` bytes, where it cannot hold up other clients' streams.
-async fn compute<T: Send + 'static>(
+async fn run_off_thread<T: Send + 'static>(
     share: &Share,
     size: usize,
     work: impl FnOnce() -> T + Send + 'static,
@@ -162,7 +167,7 @@ async fn compute<T: Send + 'static>(
     if size <= INLINE_SIZE { Ok(work()) } else { share.run(Work::json(size), work).await }
 }
 
-fn refusal<D: Dialect>(mut failure: Failure) -> ApiError {
+fn refusal<D: Endpoint>(mut failure: Failure) -> ApiError {
     if let Failure::Invalid { field, .. } = &mut failure
         && let Some(name) = D::rename(field)
     {
@@ -178,7 +183,7 @@ fn request_id(headers: &HeaderMap) -> String {
     }
 }
 
-/// Lays a fault in the prompt on `name`, the field that the client gave it in.
+/// Makes an error about the prompt name the field `name`, in which the client gave it.
 fn rename_prompt(failure: Failure, name: &str) -> Failure {
     match failure {
         Failure::Invalid { field, message } if field == "prompt" => Failure::invalid(name, message),
@@ -196,11 +201,7 @@ fn is_valid_id(id: &str) -> bool {
     (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-pub(crate) fn random() -> u64 {
-    getrandom::u64().expect("the system has a source of randomness")
-}
-
 /// A logprob is printed as the f64 of the same value, so that a reader gets its bits back at either width.
-fn widen(logprob: f32) -> f64 {
+fn to_f64(logprob: f32) -> f64 {
     logprob.into()
 }

@@ -9,15 +9,15 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::output::Lazy;
-use super::params::{Input, MAX_CHOICES, Names, Params, check_choices, namespace};
-use super::{Dialect, check_id, foreign, rename_prompt, widen};
-use crate::choice::{Choice, Ending, Mark, Prompt};
+use super::params::{FieldNames, Input, MAX_CHOICES, Params, check_choices, namespace};
+use super::{Endpoint, check_id, rename_prompt, to_f64, unsupported};
+use crate::choice::{Choice, Cursor, FinishReason, Prompt};
 use crate::fields::Fields;
 use crate::model::Model;
 use crate::text::Vocabulary;
 
-const NAMES: Names =
-    Names { max_tokens: &["max_new_tokens"], min_tokens: "min_new_tokens", default_max_tokens: Some(128) };
+const NAMES: FieldNames =
+    FieldNames { max_tokens: &["max_new_tokens"], min_tokens: "min_new_tokens", default_max_tokens: Some(128) };
 const SAMPLING_PARAMS: &str = "frequency_penalty ignore_eos include_stop_str_in_output json_schema logit_bias \
                                max_new_tokens min_new_tokens min_p n n_predict no_stop_trim presence_penalty regex \
                                repetition_penalty response_format sampling_seed seed skip_special_tokens stop \
@@ -33,15 +33,19 @@ pub(crate) struct Native {
     arrived: Instant,
 }
 
-impl Dialect for Native {
+impl Endpoint for Native {
     const ROUTE: &'static str = "/generate";
     const CUMULATIVE: bool = true;
 
     fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
         let arrived = Instant::now();
-        foreign::refuse(fields)?;
-        foreign::refuse_misplaced(fields, SAMPLING_PARAMS, "belongs in sampling_params")?;
-        foreign::refuse_misplaced(fields, "max_completion_tokens max_tokens", "is max_new_tokens in sampling_params")?;
+        unsupported::refuse(fields)?;
+        unsupported::refuse_misplaced(fields, SAMPLING_PARAMS, "belongs in sampling_params")?;
+        unsupported::refuse_misplaced(
+            fields,
+            "max_completion_tokens max_tokens",
+            "is max_new_tokens in sampling_params",
+        )?;
         let with_text = fields.flag("return_text_in_logprobs")?;
         let name = match (fields.peek("text"), fields.peek("input_ids")) {
             (Some(_), None) => "text",
@@ -52,7 +56,7 @@ impl Dialect for Native {
         let params = read_params(fields, model, inputs.len())?;
         let choices = params.iter().map(|params| params.samples as usize).sum();
         check_choices(choices)?;
-        let ids: Vec<Option<String>> = each(fields, "rid", inputs.len())?;
+        let ids: Vec<Option<String>> = per_prompt(fields, "rid", inputs.len())?;
         ids.iter().flatten().try_for_each(|id| check_id("rid", id))?;
         let prompts = inputs.iter().zip(&params).zip(&ids).map(|((input, params), rid)| {
             params.prompt(rid.as_deref().unwrap_or(id), input.tokens(model, true)?, &model.card)
@@ -71,7 +75,7 @@ impl Dialect for Native {
         }
     }
 
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, _: Mark) -> impl Serialize {
+    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, _: Cursor) -> impl Serialize {
         Output { index: self.many.then_some(choice.index), ..self.view(&model.vocabulary, choice) }
     }
 
@@ -88,7 +92,7 @@ impl Dialect for Native {
 }
 
 /// A field that is one value for the whole batch, or a list with one for each prompt.
-pub(super) fn each<'a, T>(fields: &mut Fields<'a>, name: &str, prompts: usize) -> Result<Vec<Option<T>>, Failure>
+pub(super) fn per_prompt<'a, T>(fields: &mut Fields<'a>, name: &str, prompts: usize) -> Result<Vec<Option<T>>, Failure>
 where
     T: Deserialize<'a> + Clone,
 {
@@ -103,20 +107,20 @@ where
     Ok(values)
 }
 
-/// One for each prompt.
+/// The parameters of each prompt.
 fn read_params(fields: &mut Fields, model: &Model, prompts: usize) -> Result<Vec<Params>, Failure> {
     let mut all: Vec<Params> = Vec::new();
     let shared = !fields.peek("sampling_params").is_some_and(|json| json.starts_with('['));
-    for raw in each::<&RawValue>(fields, "sampling_params", prompts)? {
+    for raw in per_prompt::<&RawValue>(fields, "sampling_params", prompts)? {
         all.push(match all.first() {
             Some(first) if shared => first.clone(),
             _ => read_sampling_params(raw.unwrap_or(RawValue::NULL), model)?,
         });
     }
-    let (salts, keys) = (each(fields, "cache_salt", prompts)?, each(fields, "extra_key", prompts)?);
-    let wanted: Vec<Option<bool>> = each(fields, "return_logprob", prompts)?;
-    let tops: Vec<Option<u32>> = each(fields, "top_logprobs_num", prompts)?;
-    let starts: Vec<Option<i32>> = each(fields, "logprob_start_len", prompts)?;
+    let (salts, keys) = (per_prompt(fields, "cache_salt", prompts)?, per_prompt(fields, "extra_key", prompts)?);
+    let wanted: Vec<Option<bool>> = per_prompt(fields, "return_logprob", prompts)?;
+    let tops: Vec<Option<u32>> = per_prompt(fields, "top_logprobs_num", prompts)?;
+    let starts: Vec<Option<i32>> = per_prompt(fields, "logprob_start_len", prompts)?;
     for (i, params) in all.iter_mut().enumerate() {
         let (top, start) = (tops[i].unwrap_or(0), starts[i].unwrap_or(-1));
         if top > MAX_TOP_LOGPROBS {
@@ -196,11 +200,11 @@ struct Logprobs<'a> {
 impl Native {
     fn view<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice) -> Output<'a> {
         let (request, started) = (&choice.prompt.request, &choice.started);
-        let finish_reason = choice.ending.as_ref().map(|ending| match ending {
-            Ending::StopToken(id) => json!({"type": "stop", "matched": id}),
-            Ending::StopString(text) => json!({"type": "stop", "matched": text}),
-            Ending::Length => json!({"type": "length", "length": choice.tokens.len()}),
-            Ending::Abort => json!({"type": "abort", "message": "aborted by /abort_request"}),
+        let finish_reason = choice.finish_reason.as_ref().map(|reason| match reason {
+            FinishReason::StopToken(id) => json!({"type": "stop", "matched": id}),
+            FinishReason::StopString(text) => json!({"type": "stop", "matched": text}),
+            FinishReason::Length => json!({"type": "length", "length": choice.tokens.len()}),
+            FinishReason::Abort => json!({"type": "abort", "message": "aborted by /abort_request"}),
         });
         let meta_info = MetaInfo {
             id: &request.id,
@@ -222,7 +226,7 @@ impl Native {
 
     fn logprobs<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice, with_top: bool) -> Logprobs<'a> {
         let with_text = self.with_text;
-        let triple = move |id, logprob: Option<f32>| (logprob.map(widen), id, with_text.then(|| vocabulary.text(id)));
+        let triple = move |id, logprob: Option<f32>| (logprob.map(to_f64), id, with_text.then(|| vocabulary.text(id)));
         let own = |token: &Scored| triple(token.id, token.logprob);
         let top = move |token: &Scored| token.top.iter().map(|other| triple(other.id, Some(other.logprob))).collect();
         // Nothing predicts the first token, so its entry is made here.

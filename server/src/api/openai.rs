@@ -7,11 +7,11 @@ use serde::Serialize;
 
 use super::check_id;
 use super::output::Lazy;
-use super::params::{Names, Params, namespace};
-use crate::choice::{Choice, Ending, Mark};
+use super::params::{FieldNames, Params, namespace};
+use crate::choice::{Choice, Cursor, FinishReason};
 use crate::fields::{Fields, unsupported};
 
-pub(super) fn read_params(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Params, Failure> {
+pub(super) fn read_params(fields: &mut Fields, names: &FieldNames, card: &ModelCard) -> Result<Params, Failure> {
     let mut params = Params::read(fields, names, card)?;
     params.namespace = namespace(fields.get("cache_salt")?, fields.get("extra_key")?)?;
     if fields.integer("best_of", 1..=u32::MAX)?.is_some_and(|best_of| best_of > params.samples) {
@@ -31,7 +31,7 @@ pub(super) fn read_id(fields: &mut Fields, default: &str) -> Result<String, Fail
 }
 
 /// The fields around the choices.
-pub(super) struct Heading {
+pub(super) struct ResponseMeta {
     id: String,
     created: u64,
     model: String,
@@ -51,7 +51,7 @@ pub(super) struct Envelope<'a, Choices> {
     choices: Choices,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Option<Usage>>,
-    /// A chat's. Completions have them in each choice.
+    /// Only for a chat. A completion has them in each choice.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<&'a [TokenId]>,
 }
@@ -65,7 +65,7 @@ pub(super) struct Extras {
     token_ids: Option<Vec<TokenId>>,
 }
 
-impl Heading {
+impl ResponseMeta {
     pub fn read(fields: &mut Fields, id: String, card: &ModelCard) -> Result<Self, Failure> {
         fields.refuse(&["input_ids"])?;
         let mut stream_options = fields.object("stream_options")?;
@@ -80,18 +80,19 @@ impl Heading {
         })
     }
 
-    /// For a client that has `sent`.
-    pub fn extras(&self, choice: &Choice, sent: Mark) -> Extras {
+    /// The extra fields of a choice's part after `sent`.
+    pub fn extras(&self, choice: &Choice, sent: Cursor) -> Extras {
         let ids = || choice.tokens[sent.tokens..].iter().map(|token| token.id).collect();
-        Extras { seed: (sent == Mark::default()).then_some(choice.seed), token_ids: self.returns_token_ids.then(ids) }
+        Extras { seed: (sent == Cursor::default()).then_some(choice.seed), token_ids: self.returns_token_ids.then(ids) }
     }
 
-    /// If they were asked for, and a client that has `sent` lacks them.
-    pub fn prompt_token_ids<'a>(&self, choice: &'a Choice, sent: Mark) -> Option<&'a [TokenId]> {
-        (self.returns_token_ids && sent == Mark::default()).then_some(&choice.prompt.request.prompt)
+    /// The prompt's token ids, if they were asked for and nothing has been sent yet.
+    pub fn prompt_token_ids<'a>(&self, choice: &'a Choice, sent: Cursor) -> Option<&'a [TokenId]> {
+        (self.returns_token_ids && sent == Cursor::default()).then_some(&choice.prompt.request.prompt)
     }
 
-    /// Unless it is continuous, its usage is null if a last event will bring it, and otherwise absent.
+    /// One streamed chunk. Without `continuous_usage_stats`, its `usage` is null if a last chunk will carry it, and
+    /// otherwise absent.
     pub fn event<'a, C>(&'a self, object: &'static str, choice: &'a Choice, view: C) -> Envelope<'a, [C; 1]> {
         let choices = std::slice::from_ref(choice);
         let usage = self.continuous_usage.then(|| Usage::of(choices));
@@ -153,11 +154,11 @@ impl Usage {
 }
 
 pub(super) fn finish_reason(choice: &Choice) -> Option<&'static str> {
-    let ending = choice.ending.as_ref()?;
-    let is_cut_off = matches!(ending, Ending::Length | Ending::Abort);
-    Some(if choice.reading.as_ref().is_some_and(|it| it.ends_with_calls(is_cut_off)) {
+    let finish_reason = choice.finish_reason.as_ref()?;
+    let is_cut_off = matches!(finish_reason, FinishReason::Length | FinishReason::Abort);
+    Some(if choice.parser.as_ref().is_some_and(|it| it.ends_with_calls(is_cut_off)) {
         "tool_calls"
     } else {
-        ending.name()
+        finish_reason.name()
     })
 }

@@ -9,11 +9,11 @@ use baton_budget::Share;
 use futures_util::stream;
 use serde::{Serialize, Serializer};
 
-use crate::choice::{Choice, Mark};
+use crate::choice::{Choice, Cursor};
 
 /// Output up to this size is written on the runtime's own thread: that takes about as long as waking another.
 pub(super) const INLINE_BYTES: usize = 64 << 10;
-/// Roughly, in JSON.
+/// The rough size in JSON of a token id, and of a logprob.
 pub(super) const TOKEN_BYTES: usize = 8;
 const LOGPROB_BYTES: usize = 64;
 
@@ -33,10 +33,10 @@ impl<T: Serialize> Serialize for Lazy<'_, T> {
 }
 
 /// About how much JSON it takes to bring a client from `sent` up to date with `choice`.
-pub(super) fn estimate(choice: &Choice, sent: Mark) -> usize {
-    let scores = if sent == Mark::default() { choice.started.prompt_scores.len() } else { 0 };
-    let each = choice.prompt.request.logprobs.map_or(TOKEN_BYTES, |top| LOGPROB_BYTES * (1 + top as usize));
-    (scores + choice.tokens.len() - sent.tokens) * each
+pub(super) fn estimate(choice: &Choice, sent: Cursor) -> usize {
+    let scores = if sent == Cursor::default() { choice.started.prompt_scores.len() } else { 0 };
+    let token_bytes = choice.prompt.request.logprobs.map_or(TOKEN_BYTES, |top| LOGPROB_BYTES * (1 + top as usize));
+    (scores + choice.tokens.len() - sent.tokens) * token_bytes
 }
 
 /// A reply of about `bytes`.

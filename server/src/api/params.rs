@@ -6,15 +6,16 @@ use std::sync::Arc;
 use baton_request::{Failure, Grammar, ModelCard, Namespace, PromptScoring, Request, Sampling, Stop, TokenId};
 use serde_json::value::RawValue;
 
-use super::{foreign, format, random};
+use super::{response_format, unsupported};
 use crate::choice::{Prompt, TextOptions};
 use crate::fields::{Fields, at_most, shorten};
-use crate::grammar::{Format, Shape};
+use crate::grammar::{Constraints, OutputFormat};
 use crate::model::Model;
-use crate::text::{StopString, Thinking};
-use crate::tools::Toolbox;
+use crate::random::random;
+use crate::text::{ReasoningMode, StopString};
+use crate::tools::ToolSet;
 
-/// Prompts times samples, in one request.
+/// The most choices in one request: prompts times samples.
 pub(super) const MAX_CHOICES: usize = 256;
 const MAX_SAMPLES: u32 = 128;
 const MAX_STOP_STRINGS: usize = 64;
@@ -22,13 +23,13 @@ const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_IDS: usize = 1024;
 const MAX_BIASES: usize = 4096;
 const MAX_SALT_BYTES: usize = 1024;
-/// Top logprobs in one reply, which is held in memory whole.
+/// The most top logprobs in one reply, which is held in memory whole.
 const MAX_ALTERNATIVES: usize = 1 << 22;
 /// A lower temperature is greedy.
 const MIN_TEMPERATURE: f32 = 1e-6;
 
 /// A route's names for the fields that routes name differently. The first that a request has wins.
-pub(super) struct Names {
+pub(super) struct FieldNames {
     pub max_tokens: &'static [&'static str],
     pub min_tokens: &'static str,
     pub default_max_tokens: Option<u32>,
@@ -40,11 +41,11 @@ pub(super) struct Params {
     pub samples: u32,
     pub text: TextOptions,
     pub namespace: Namespace,
-    /// Alternatives for each output token, if logprobs are wanted.
+    /// The number of top logprobs for each output token, if logprobs are wanted.
     pub logprobs: Option<u32>,
     /// The first prompt position whose logprob is wanted.
     pub score_from: Option<u32>,
-    format: Option<Arc<(&'static str, Format)>>,
+    format: Option<Arc<(&'static str, OutputFormat)>>,
     grammar: Option<Grammar>,
     sampling: Sampling,
     seed: Option<u64>,
@@ -53,17 +54,18 @@ pub(super) struct Params {
 }
 
 impl Params {
-    /// Leaves the namespace and logprobs, which routes keep in different places, to the caller.
-    pub fn read(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Self, Failure> {
-        foreign::refuse(fields)?;
+    /// Reads the shared fields. The caller sets the namespace and the logprobs, which each route keeps in a different
+    /// place.
+    pub fn read(fields: &mut Fields, names: &FieldNames, card: &ModelCard) -> Result<Self, Failure> {
+        unsupported::refuse(fields)?;
         let seeds = i128::from(i64::MIN)..=i128::from(u64::MAX);
         let seed = fields.integer("seed", seeds.clone())?.or(fields.integer("sampling_seed", seeds)?);
-        let format = format::read(fields)?.map(Arc::new);
+        let format = response_format::read(fields)?.map(Arc::new);
         // llama.cpp's name for the limit, where -1 is none.
         let n_predict = fields.integer("n_predict", -1..=i64::from(u32::MAX))?.map(|most| u32::try_from(most).ok());
         let stop = read_stop(fields, names, card)?;
         Ok(Self {
-            grammar: Shape { format: format.as_deref(), ..Shape::default() }.grammar()?,
+            grammar: Constraints { format: format.as_deref(), ..Constraints::default() }.grammar()?,
             format,
             samples: fields.integer("n", 1..=MAX_SAMPLES)?.unwrap_or(1),
             text: read_text_options(fields)?,
@@ -77,14 +79,15 @@ impl Params {
         })
     }
 
-    /// Makes room in the answer for reasoning and for calls.
-    pub fn converse(&mut self, thinking: Thinking, tools: Option<&Toolbox>) -> Result<(), Failure> {
-        self.grammar = Shape { format: self.format.as_deref(), tools, thinking }.grammar()?;
+    /// Rebuilds the grammar for a chat, so that it allows reasoning and tool calls.
+    pub fn set_chat_grammar(&mut self, thinking: ReasoningMode, tools: Option<&ToolSet>) -> Result<(), Failure> {
+        self.grammar = Constraints { format: self.format.as_deref(), tools, thinking }.grammar()?;
         Ok(())
     }
 
-    /// It has 53 bits, so that a client that reads every JSON number as a double can send it back. A greedy answer needs none.
-    fn draw_seed(&self) -> u64 {
+    /// A seed for a request that gave none. It has 53 bits, so that it survives a client that reads JSON numbers as
+    /// doubles. A greedy answer needs no seed.
+    fn random_seed(&self) -> u64 {
         if self.sampling.temperature == 0.0 { 0 } else { random() >> 11 }
     }
 
@@ -98,7 +101,7 @@ impl Params {
             id: id.to_owned(),
             prompt: tokens,
             namespace: self.namespace.clone(),
-            sampling: Sampling { seed: self.seed.unwrap_or_else(|| self.draw_seed()), ..self.sampling.clone() },
+            sampling: Sampling { seed: self.seed.unwrap_or_else(|| self.random_seed()), ..self.sampling.clone() },
             stop: Stop { max_tokens: self.stop.max_tokens.or(default), ..self.stop.clone() },
             logprobs: self.logprobs,
             prompt_scoring: from.zip(self.logprobs).map(|(from, top)| PromptScoring { from, top }),
@@ -141,7 +144,7 @@ fn read_logit_bias(fields: &mut Fields) -> Result<Vec<(TokenId, f32)>, Failure> 
     biases.into_iter().filter_map(|(key, bias)| Some((key, bias?))).map(entry).collect()
 }
 
-fn read_stop(fields: &mut Fields, names: &Names, card: &ModelCard) -> Result<Stop, Failure> {
+fn read_stop(fields: &mut Fields, names: &FieldNames, card: &ModelCard) -> Result<Stop, Failure> {
     let mut max_tokens = None;
     for name in names.max_tokens {
         max_tokens = max_tokens.or(fields.integer(name, 0..=u32::MAX)?);

@@ -9,11 +9,11 @@ use baton_budget::Share;
 use baton_request::{Failure, Request, Stop};
 
 use super::params::namespace;
-use super::{compute, conversation, rename_prompt};
+use super::{conversation, rename_prompt, run_off_thread};
+use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::model::Model;
-use crate::serve::Edge;
 use crate::tenants::Caller;
 use crate::{ClusterProbe, body};
 
@@ -25,7 +25,8 @@ pub(crate) async fn probe(
 ) -> Result<Json<ClusterProbe>, ApiError> {
     let body = body::read(body, &share).await?;
     let model = edge.model.get(&*edge.service).await?;
-    let Request { prompt, namespace, .. } = compute(&share, body.len(), move || read(&body, &model, &caller)).await??;
+    let Request { prompt, namespace, .. } =
+        run_off_thread(&share, body.len(), move || read(&body, &model, &caller)).await??;
     let prompt_tokens = prompt.len();
     Ok(Json(ClusterProbe { prompt_tokens, workers: edge.service.probe(prompt, namespace).await? }))
 }

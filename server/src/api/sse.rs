@@ -12,32 +12,32 @@ use futures_util::{FutureExt, stream};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-use super::{Dialect, output, refusal};
-use crate::choice::Mark;
+use super::{Endpoint, output, refusal};
+use crate::choice::Cursor;
 use crate::reply::Reply;
 
 /// Events that are ready together share a write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
 const IN_MEMORY: &str = "events are plain data, written to memory";
 
-/// `moved` is the choice that the reply has already advanced.
-pub(super) fn respond<D: Dialect>(dialect: D, reply: Reply, moved: Option<usize>, share: Share) -> Response {
-    let sent = vec![Mark::default(); reply.choices.len()];
-    let stale = moved.into_iter().collect();
-    let writer = Writer { dialect, reply, share, sent, stale, turn: 0, large: None, outcome: None };
+/// Streams `reply`. `advanced` is the choice whose first event the caller has already applied.
+pub(super) fn respond<D: Endpoint>(endpoint: D, reply: Reply, advanced: Option<usize>, share: Share) -> Response {
+    let sent = vec![Cursor::default(); reply.choices.len()];
+    let deferred = advanced.into_iter().collect();
+    let writer = EventWriter { endpoint, reply, share, sent, deferred, next_choice: 0, large: None, outcome: None };
     let writes = stream::try_unfold(State::Writing(Box::new(writer)), State::next);
     let headers = [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];
     (headers, Body::from_stream(writes)).into_response()
 }
 
 enum State<D> {
-    Writing(Box<Writer<D>>),
-    /// A job has the writer, for one large event.
-    Spooling(Spool<Box<Writer<D>>>),
+    Writing(Box<EventWriter<D>>),
+    /// A job on another thread has the writer, to write one large event.
+    Spooling(Spool<Box<EventWriter<D>>>),
     Over,
 }
 
-impl<D: Dialect> State<D> {
+impl<D: Endpoint> State<D> {
     async fn next(mut self) -> Result<Option<(Vec<u8>, Self)>, Failure> {
         loop {
             self = match self {
@@ -49,7 +49,7 @@ impl<D: Dialect> State<D> {
                     None => {
                         let mut out = Vec::with_capacity(512);
                         let more = writer.fill(&mut out).await;
-                        // A stream that always has more to say must not keep the thread from the others.
+                        // A stream that always has output ready must not starve the thread's other tasks.
                         if out.len() >= WRITE_BYTES {
                             tokio::task::yield_now().await;
                         }
@@ -66,24 +66,24 @@ impl<D: Dialect> State<D> {
     }
 }
 
-struct Writer<D> {
-    dialect: D,
+struct EventWriter<D> {
+    endpoint: D,
     reply: Reply,
     share: Share,
-    /// By choice.
-    sent: Vec<Mark>,
-    /// Choices that have moved and whose event has been put off.
-    stale: BTreeSet<usize>,
-    /// The choice whose turn is next.
-    turn: usize,
+    /// How much of each choice has been sent.
+    sent: Vec<Cursor>,
+    /// Choices that have advanced, and whose event is not written yet.
+    deferred: BTreeSet<usize>,
+    /// Where the round-robin over `deferred` goes on.
+    next_choice: usize,
     /// A choice whose event comes next, and is too large to write here.
     large: Option<usize>,
     /// How the reply ended, while events are left to write.
     outcome: Option<Result<(), Failure>>,
 }
 
-impl<D: Dialect> Writer<D> {
-    /// Waits for something to say and says all that is ready. False when the stream is over.
+impl<D: Endpoint> EventWriter<D> {
+    /// Waits for output, and writes all the events that are ready. Returns false when the stream is over.
     async fn fill(&mut self, out: &mut Vec<u8>) -> bool {
         while self.outcome.is_none() {
             if self.is_full(out) {
@@ -92,7 +92,7 @@ impl<D: Dialect> Writer<D> {
             let step = match self.reply.advance().now_or_never() {
                 Some(step) => step,
                 None => {
-                    self.catch_up(out);
+                    self.write_deferred(out);
                     if !out.is_empty() || self.large.is_some() {
                         return true;
                     }
@@ -100,18 +100,18 @@ impl<D: Dialect> Writer<D> {
                 }
             };
             match step {
-                Ok(Some(index)) if D::CUMULATIVE => drop(self.stale.insert(index)),
+                Ok(Some(index)) if D::CUMULATIVE => drop(self.deferred.insert(index)),
                 Ok(Some(index)) => self.update(index, out),
                 last => self.outcome = Some(last.map(drop)),
             }
         }
-        self.catch_up(out);
-        if !self.stale.is_empty() || self.large.is_some() {
+        self.write_deferred(out);
+        if !self.deferred.is_empty() || self.large.is_some() {
             return true;
         }
         let last = match self.outcome.take() {
             Some(Err(failure)) => write_event(&refusal::<D>(failure).to_json(), out),
-            _ => self.dialect.last_event(&self.reply.choices).iter().try_for_each(|event| write_event(event, out)),
+            _ => self.endpoint.last_event(&self.reply.choices).iter().try_for_each(|event| write_event(event, out)),
         };
         last.expect(IN_MEMORY);
         out.extend_from_slice(b"data: [DONE]\n\n");
@@ -122,25 +122,25 @@ impl<D: Dialect> Writer<D> {
         out.len() >= WRITE_BYTES || self.large.is_some()
     }
 
-    /// Writes one write's worth of the events that were put off, taking the choices in turn.
-    fn catch_up(&mut self, out: &mut Vec<u8>) {
+    /// Writes deferred events, round-robin, until `out` is full.
+    fn write_deferred(&mut self, out: &mut Vec<u8>) {
         while !self.is_full(out)
-            && let Some(&index) = self.stale.range(self.turn..).next().or(self.stale.first())
+            && let Some(&index) = self.deferred.range(self.next_choice..).next().or(self.deferred.first())
         {
-            self.stale.remove(&index);
-            self.turn = index + 1;
+            self.deferred.remove(&index);
+            self.next_choice = index + 1;
             self.update(index, out);
         }
     }
 
     fn update(&mut self, index: usize, out: &mut Vec<u8>) {
         let choice = &self.reply.choices[index];
-        let (sent, now) = (self.sent[index], choice.mark());
+        let (sent, now) = (self.sent[index], choice.cursor());
         let shows_tokens = D::CUMULATIVE || choice.has_logprobs();
-        if sent == (Mark { tokens: if shows_tokens { now.tokens } else { sent.tokens }, ..now }) {
+        if sent == (Cursor { tokens: if shows_tokens { now.tokens } else { sent.tokens }, ..now }) {
             return;
         }
-        if output::estimate(choice, if D::CUMULATIVE { Mark::default() } else { sent }) > output::INLINE_BYTES {
+        if output::estimate(choice, if D::CUMULATIVE { Cursor::default() } else { sent }) > output::INLINE_BYTES {
             self.large = Some(index);
         } else {
             self.write(index, out).expect(IN_MEMORY);
@@ -149,10 +149,10 @@ impl<D: Dialect> Writer<D> {
 
     fn write(&mut self, index: usize, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
         let choice = &self.reply.choices[index];
-        let sent = std::mem::replace(&mut self.sent[index], choice.mark());
-        write_event(&self.dialect.event(&self.reply.model, choice, sent), out)?;
+        let sent = std::mem::replace(&mut self.sent[index], choice.cursor());
+        write_event(&self.endpoint.event(&self.reply.model, choice, sent), out)?;
         if !D::CUMULATIVE {
-            self.reply.forget_alternatives(index, sent.tokens);
+            self.reply.free_top_logprobs(index, sent.tokens);
         }
         Ok(())
     }
@@ -160,14 +160,14 @@ impl<D: Dialect> Writer<D> {
 
 fn write_event(event: &impl Serialize, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
     out.write_all(b"data: ")?;
-    event.serialize(&mut Serializer::with_formatter(&mut *out, WithoutDone))?;
+    event.serialize(&mut Serializer::with_formatter(&mut *out, EscapeDone))?;
     out.write_all(b"\n\n")
 }
 
-/// SGLang's router ends a stream at `data: [DONE]` wherever it is, and that can only be in a string.
-struct WithoutDone;
+/// Escapes `data: [DONE]` inside JSON strings, because SGLang's router ends a stream wherever it sees those bytes.
+struct EscapeDone;
 
-impl Formatter for WithoutDone {
+impl Formatter for EscapeDone {
     fn write_string_fragment<W: Write + ?Sized>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
         match text.contains("data: [DONE]") {
             true => out.write_all(text.replace("data: [DONE]", "data: \\u005bDONE]").as_bytes()),

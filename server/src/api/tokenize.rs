@@ -11,12 +11,12 @@ use baton_request::{Failure, TokenId};
 use serde::Serialize;
 
 use super::params::Input;
-use super::{compute, conversation, output};
+use super::{conversation, output, run_off_thread};
 use crate::body;
+use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::{Fields, at_most};
 use crate::model::Model;
-use crate::serve::Edge;
 use crate::text::Detokenizer;
 
 /// The most text that one reply may have.
@@ -24,7 +24,7 @@ const MAX_TEXT_BYTES: usize = 16 << 20;
 
 type Answer = Result<Response, ApiError>;
 /// A reply, and its size in memory.
-type Made<T> = Result<(T, usize), Failure>;
+type ReplyAndSize<T> = Result<(T, usize), Failure>;
 
 #[derive(Serialize)]
 struct Tokens {
@@ -96,11 +96,12 @@ async fn answer<T: Serialize + Send + 'static>(
     edge: &Edge,
     share: &Share,
     body: Body,
-    work: fn(&mut Fields, &Model) -> Made<T>,
+    work: fn(&mut Fields, &Model) -> ReplyAndSize<T>,
 ) -> Answer {
     let body = body::read(body, share).await?;
     let model = edge.model.get(&*edge.service).await?;
-    let (reply, bytes) = compute(share, body.len(), move || work(&mut Fields::of_body(&body)?, &model)).await??;
+    let (reply, bytes) =
+        run_off_thread(share, body.len(), move || work(&mut Fields::of_body(&body)?, &model)).await??;
     let memory = share.hold(MemoryPool::Replies);
     memory.grow(bytes)?;
     Ok(output::respond(share, 2 * bytes, move |out| {

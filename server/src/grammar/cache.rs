@@ -1,4 +1,5 @@
-//! Finds a compiled grammar again, within one namespace: a hit would tell a stranger, by its speed, what was asked before.
+//! The cache of compiled grammars. Keys include the namespace, because a fast hit would reveal what another tenant had
+//! asked for.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
@@ -8,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::Compiled;
 
-/// Of the grammars that are kept though no answer uses them.
+/// The limits on grammars that are kept while no answer uses them.
 const MAX_KEPT: usize = 64;
 const MAX_KEPT_BYTES: usize = 64 << 20;
 
@@ -16,10 +17,10 @@ const MAX_KEPT_BYTES: usize = 64 << 20;
 pub(super) type Slot = OnceCell<Result<Compiled, String>>;
 
 #[derive(Default)]
-pub(super) struct Cache {
-    /// All that are in use or kept.
+pub(super) struct GrammarCache {
+    /// Every grammar that is in use or kept.
     slots: HashMap<blake3::Hash, Weak<Slot>>,
-    /// The last used first.
+    /// The grammars that are kept, most recently used first.
     kept: VecDeque<Arc<Slot>>,
 }
 
@@ -31,7 +32,7 @@ pub(super) fn key(Namespace { cache_salt, extra_key }: &Namespace, grammar: &Gra
     hasher.finalize()
 }
 
-impl Cache {
+impl GrammarCache {
     pub fn slot(&mut self, key: blake3::Hash) -> Arc<Slot> {
         let is_usable = |slot: &Arc<Slot>| !compiled(slot).is_some_and(|it| it.process.has_ended());
         self.slots.get(&key).and_then(Weak::upgrade).filter(is_usable).unwrap_or_else(|| {
@@ -42,7 +43,7 @@ impl Cache {
         })
     }
 
-    /// Takes a slot that has been filled.
+    /// Marks a filled slot as the most recently used, and evicts others if the cache is over its limits.
     pub fn keep(&mut self, slot: &Arc<Slot>) {
         let bytes = |slot: &Arc<Slot>| compiled(slot).map_or(0, |it| it.process.memory_bytes());
         self.kept.retain(|other| !Arc::ptr_eq(other, slot));

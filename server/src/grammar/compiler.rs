@@ -7,12 +7,12 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 
-use super::tokens::Tokens;
+use super::tokens::GrammarTokenizer;
 use super::{gaps, lark, one_of};
 use crate::fields::shorten;
 use crate::model::Model;
 
-/// They bound an answer's memory by a count, long before its process is stopped.
+/// This limit bounds an answer's memory long before its process would be killed for it.
 const MAX_LEXER_STATES: usize = 50_000;
 
 /// What all of a model's grammars share.
@@ -24,7 +24,7 @@ pub(super) struct Compiler {
 impl Compiler {
     pub fn new(card: ModelCard) -> Result<Self, String> {
         let words = card.vocab_size.div_ceil(u32::BITS) as usize;
-        let tokens: TokEnv = Arc::new(Tokens::new(&Model::new(card.into())?)?);
+        let tokens: TokEnv = Arc::new(GrammarTokenizer::new(&Model::new(card.into())?)?);
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
         let limits = factory.quiet().limits_mut();
         // A verbose error quotes the answer.
@@ -53,7 +53,7 @@ impl Compiler {
         }
     }
 
-    /// Moves past `tokens`, and gives the mask of those that may follow.
+    /// Consumes `tokens`, and returns the bitmask of the tokens that may follow.
     pub fn advance(&self, matcher: &mut Matcher, tokens: &[TokenId]) -> Result<Vec<u32>, String> {
         let passed = tokens.iter().try_for_each(|&token| matcher.consume_token(token));
         let mask = passed.and_then(|()| matcher.compute_mask_or_eos()).map_err(|error| cause(&error.to_string()))?;
@@ -61,7 +61,7 @@ impl Compiler {
     }
 }
 
-/// Without the lines of our own Lark text that llguidance points at, which the client never saw.
+/// An llguidance error for the client, without the excerpts of our own Lark text, which the client never saw.
 fn cause(error: &str) -> String {
     // Its advice here is about settings that a client does not have.
     if ["fuel", "too many", "Too many", "too large", "row has", "Unable to determine"]

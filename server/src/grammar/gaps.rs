@@ -11,10 +11,10 @@ const DATE: &str = concat!(
 );
 const TIME: &str = "[0-9]{2}:[0-9]{2}:[0-5]";
 const MAX_HOSTNAME_CHARACTERS: usize = 253;
-/// Without `\u`.
+/// JSON's escapes other than `\u`.
 const PLAIN_ESCAPES: &str = r#"nrbtf\""#;
 
-/// `schema` is a whole rule's.
+/// Closes llguidance's gaps in `schema`, which is the root schema of one Lark rule.
 pub(super) fn close(schema: &mut Value) {
     // Under a name such as `"\u0061"`, an additional property would replace a listed one, with any value.
     if !schema.as_object_mut().is_some_and(spells_control_characters) {
@@ -23,7 +23,7 @@ pub(super) fn close(schema: &mut Value) {
     schema.as_object_mut().into_iter().for_each(narrow_formats);
 }
 
-/// Only they need `\u`.
+/// Whether a `const` or an `enum` has a control character, which only `\u` can spell.
 fn spells_control_characters(schema: &mut Schema) -> bool {
     let has_any =
         |value: &Value| value.to_string().replace(r"\\", "").contains(r"\u") || value.to_string().contains('\x7f');
@@ -45,7 +45,8 @@ fn narrow_formats(schema: &mut Schema) {
     }
 }
 
-/// Nothing keeps an answer from repeating a name that its schema does not list, and a repeat does not count.
+/// Whether a `minProperties` depends on names that the schema does not list. That cannot be enforced: an answer could
+/// repeat such a name, and a validator would count it once.
 pub(super) fn counts_free_names(schema: &mut Schema) -> bool {
     let required = schema.get("required").and_then(Value::as_array).map_or(0, Vec::len) as u64;
     schema.get("minProperties").and_then(Value::as_u64).is_some_and(|least| least > required + 1)

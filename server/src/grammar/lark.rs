@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::schema::{Schema, enforceable, longest_pattern, nested};
 use crate::fields::at_most;
-use crate::text::{THINK, THINK_END, Thinking};
-use crate::tools::{Form, Need, Toolbox};
+use crate::text::{ReasoningMode, THINK, THINK_END};
+use crate::tools::{ToolChoice, ToolFormat, ToolSet};
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 /// The cost of one step through a regex grows with the square of its length.
@@ -17,38 +17,40 @@ const JSON_RULE: &str = "%json ";
 
 /// What an answer's own text must be.
 #[derive(Clone)]
-pub(crate) enum Format {
+pub(crate) enum OutputFormat {
     Json(Schema),
     Regex(String),
 }
 
 /// All that constrains an answer.
 #[derive(Default)]
-pub(crate) struct Shape<'a> {
-    /// With the field that asked for it.
-    pub format: Option<&'a (&'static str, Format)>,
-    pub tools: Option<&'a Toolbox>,
-    pub thinking: Thinking,
+pub(crate) struct Constraints<'a> {
+    /// The output format, and the field that asked for it.
+    pub format: Option<&'a (&'static str, OutputFormat)>,
+    pub tools: Option<&'a ToolSet>,
+    pub thinking: ReasoningMode,
 }
 
-impl Shape<'_> {
-    /// None if the answer is free.
+impl Constraints<'_> {
+    /// The grammar, or `None` if the answer is unconstrained.
     pub fn grammar(&self) -> Result<Option<Grammar>, Failure> {
         let (field, answer) = match (self.format, self.tools) {
             (Some((field, format)), None) => (*field, format!("answer: {}", expression(format))),
-            (Some((field, format)), Some(tools)) if tools.need == Need::Optional => {
+            (Some((field, format)), Some(tools)) if tools.choice == ToolChoice::Auto => {
                 (*field, format_or_calls(format, tools))
             }
-            (_, Some(tools)) if tools.need != Need::Optional => ("tools", format!("answer: calls\n{}", calls(tools))),
+            (_, Some(tools)) if tools.choice != ToolChoice::Auto => {
+                ("tools", format!("answer: calls\n{}", calls(tools)))
+            }
             (None, Some(tools)) if tools.is_strict => ("tools", prose_or_calls(tools)),
             _ => return Ok(None),
         };
         at_most(field, self.longest_regex(), MAX_REGEX_BYTES, "bytes in one regex")?;
         let thought = format!("thought[lazy]: TEXT {}\nSPACE: /[ \\n]{{1,4}}/", json!(THINK_END));
         let start = match self.thinking {
-            Thinking::Never => "start: answer".to_owned(),
-            Thinking::Begun => format!("start: thought SPACE? answer\n{thought}"),
-            Thinking::Optional => format!("start: ({} thought SPACE?)? answer\n{thought}", json!(THINK)),
+            ReasoningMode::Never => "start: answer".to_owned(),
+            ReasoningMode::Open => format!("start: thought SPACE? answer\n{thought}"),
+            ReasoningMode::Optional => format!("start: ({} thought SPACE?)? answer\n{thought}", json!(THINK)),
         };
         let lark = format!("{start}\n{answer}\nTEXT: /(?s:.*)/\n");
         at_most(field, lark.len(), MAX_GRAMMAR_BYTES, "bytes as a grammar")?;
@@ -57,18 +59,18 @@ impl Shape<'_> {
 
     fn longest_regex(&self) -> usize {
         let own = self.format.map(|(_, format)| match format {
-            Format::Json(schema) => longest_pattern(schema),
-            Format::Regex(regex) => regex.len(),
+            OutputFormat::Json(schema) => longest_pattern(schema),
+            OutputFormat::Regex(regex) => regex.len(),
         });
-        let tools = self.tools.into_iter().flat_map(Toolbox::callable);
+        let tools = self.tools.into_iter().flat_map(ToolSet::callable);
         tools.map(|tool| longest_pattern(&tool.parameters)).chain(own).max().unwrap_or(0)
     }
 }
 
-fn expression(format: &Format) -> String {
+fn expression(format: &OutputFormat) -> String {
     match format {
-        Format::Json(schema) => json_rule(enforceable(schema, true), json!({"whitespace_pattern": JSON_SPACE})),
-        Format::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(regex, "")),
+        OutputFormat::Json(schema) => json_rule(enforceable(schema, true), json!({"whitespace_pattern": JSON_SPACE})),
+        OutputFormat::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(regex, "")),
     }
 }
 
@@ -80,7 +82,7 @@ fn json_rule(mut schema: Schema, mut options: Value) -> String {
     format!("{JSON_RULE}{}", Value::Object(schema))
 }
 
-/// `lark`, which a [`Shape`] wrote, with each of its schemas edited. A rule has one line, and a schema is a whole rule.
+/// `lark`, which a [`Constraints`] wrote, with each of its schemas edited. A rule has one line, and a schema is a whole rule.
 pub(super) fn map_schemas(lark: &str, mut edit: impl FnMut(&mut Value)) -> String {
     let mut edited = |line: &str| {
         let (name, rule) = line.split_once(": ")?;
@@ -95,10 +97,10 @@ fn any_of(schemas: impl Iterator<Item = Value>) -> Schema {
     Schema::from_iter([("anyOf".to_owned(), schemas.collect())])
 }
 
-fn call_schemas(tools: &Toolbox) -> impl Iterator<Item = Value> {
+fn call_schemas(tools: &ToolSet) -> impl Iterator<Item = Value> {
     tools.callable().enumerate().map(|(index, tool)| {
         let (key, arguments) = (
-            tools.form.arguments_key(),
+            tools.format.arguments_key(),
             nested(enforceable(&tool.parameters, tool.is_strict), &format!("tool{index}")),
         );
         json!({
@@ -110,26 +112,27 @@ fn call_schemas(tools: &Toolbox) -> impl Iterator<Item = Value> {
     })
 }
 
-/// Defines `calls`, and `after_marker` in a form that has a marker. Calls are spaced as templates write them.
-fn calls(tools: &Toolbox) -> String {
+/// Defines the rule `calls`, and `after_marker` in a tool format that has a marker. Calls are spaced as templates write
+/// them.
+fn calls(tools: &ToolSet) -> String {
     let options = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});
     let more = |rule: &str| if tools.is_single { String::new() } else { format!("({rule})*") };
-    let marker = json!(tools.form.marker());
-    let rules = match tools.form {
-        Form::Tagged => format!(
+    let marker = json!(tools.format.marker());
+    let rules = match tools.format {
+        ToolFormat::Hermes => format!(
             "calls: {marker} after_marker\nafter_marker: tagged {}\ntagged: \"\\n\" call \"\\n</tool_call>\"",
             more(&format!("\"\\n\" {marker} tagged"))
         ),
-        Form::Listed => {
+        ToolFormat::Mistral => {
             format!("calls: {marker} after_marker\nafter_marker: (\" [\" | \"[\") call {} \"]\"", more("\", \" call"))
         }
-        Form::Llama | Form::Plain => format!("calls: call {}", more("\"\\n\" call")),
+        ToolFormat::Llama3 | ToolFormat::JsonLines => format!("calls: call {}", more("\"\\n\" call")),
     };
     format!("{rules}\ncall: {}", json_rule(any_of(call_schemas(tools)), options))
 }
 
-fn prose_or_calls(tools: &Toolbox) -> String {
-    match tools.form.marker() {
+fn prose_or_calls(tools: &ToolSet) -> String {
+    match tools.format.marker() {
         Some(marker) => {
             format!("answer: TEXT | lead after_marker\nlead[lazy]: TEXT {}\n{}", json!(marker), calls(tools))
         }
@@ -137,12 +140,12 @@ fn prose_or_calls(tools: &Toolbox) -> String {
     }
 }
 
-fn format_or_calls(format: &Format, tools: &Toolbox) -> String {
-    match (format, tools.form.marker()) {
+fn format_or_calls(format: &OutputFormat, tools: &ToolSet) -> String {
+    match (format, tools.format.marker()) {
         // Both begin with a brace, and two JSON rules cannot share one.
-        (Format::Json(schema), None) => {
+        (OutputFormat::Json(schema), None) => {
             let either = any_of([nested(schema.clone(), "answer")].into_iter().chain(call_schemas(tools)));
-            format!("answer: {}", expression(&Format::Json(either)))
+            format!("answer: {}", expression(&OutputFormat::Json(either)))
         }
         _ => format!("answer: own | calls\nown: {}\n{}", expression(format), calls(tools)),
     }

@@ -22,10 +22,10 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use self::cache::{Cache, Slot};
-pub(crate) use self::lark::{Format, Shape};
+use self::cache::{GrammarCache, Slot};
+pub(crate) use self::lark::{Constraints, OutputFormat};
 pub use self::process::serve_grammars_if_asked;
-use self::process::{Process, from_words, to_words};
+use self::process::{GrammarProcess, from_words, to_words};
 
 /// llguidance's own counts refuse most costly grammars. These limits catch the work that it does not count.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(5);
@@ -39,37 +39,38 @@ const SHORT_GRAMMAR_BYTES: usize = 64 << 10;
 pub struct Grammars {
     card: Arc<ModelCard>,
     program: fn() -> Command,
-    /// Started for the first request that has a grammar.
+    /// The root process, which is started for the first request that has a grammar.
     root: Arc<tokio::sync::Mutex<Root>>,
-    cache: Mutex<Cache>,
+    cache: Mutex<GrammarCache>,
 }
 
-/// Or why the model can have no grammar.
-type Root = Option<Result<Arc<Process>, String>>;
+/// The root process, or why the model can have no grammar.
+type Root = Option<Result<Arc<GrammarProcess>, String>>;
 
 struct Compiled {
-    process: Process,
+    process: GrammarProcess,
     first_mask: Arc<[u32]>,
 }
 
 impl Grammars {
-    /// It starts nothing yet. `program` runs this same program again.
+    /// Starts no process yet. `program` runs this same program again.
     pub fn new(card: Arc<ModelCard>, program: fn() -> Command) -> Self {
         Self { card, program, root: Arc::default(), cache: Mutex::default() }
     }
 
-    /// A guide through the request's `grammar` that has passed the output that the request has. It gives up a mask
-    /// once the receiver of `wanted` has been dropped.
+    /// A matcher for `grammar` that has already consumed the request's output so far. It abandons a mask once the
+    /// receiver of `cancelled` is dropped.
     pub async fn guide(
         self: &Arc<Self>,
         grammar: &Grammar,
         request: &Request,
         share: Share,
-        wanted: oneshot::Sender<()>,
+        cancelled: oneshot::Sender<()>,
     ) -> Result<Box<dyn Guide>, Failure> {
         let key = cache::key(&request.namespace, grammar);
-        let make = Arc::clone(self).make_guide(key, grammar.clone(), request.output().to_vec(), share, wanted);
-        // In a task, which ends with this future. A stream is polled only as its client reads, so it must hold no turn.
+        let make = Arc::clone(self).make_guide(key, grammar.clone(), request.output().to_vec(), share, cancelled);
+        // This runs in a task, which ends with this future. A stream is polled only as its client reads, so the future
+        // itself must hold no turn.
         let made = JoinSet::from_iter([make]).join_next().await.expect("it has a task");
         made.unwrap_or_else(|error| Err(Failure::Unavailable(error.to_string())))
     }
@@ -80,18 +81,18 @@ impl Grammars {
         grammar: Grammar,
         output: Vec<TokenId>,
         share: Share,
-        wanted: oneshot::Sender<()>,
+        cancelled: oneshot::Sender<()>,
     ) -> Result<Box<dyn Guide>, Failure> {
         let slot = self.cache.lock().unwrap().slot(key);
         let compiled = slot.get_or_try_init(|| self.compile(&grammar, &share)).await?;
         self.cache.lock().unwrap().keep(&slot);
         let allowed = Arc::clone(&compiled.as_ref().map_err(|why| refusal(&grammar.field, why))?.first_mask);
         let (field, runtime) = (grammar.field, Handle::current());
-        let mut follower = Follower { grammar: slot, process: None, share, field, allowed, runtime, wanted };
+        let mut matcher = GrammarMatcher { grammar: slot, process: None, share, field, allowed, runtime, cancelled };
         if !output.is_empty() {
-            follower.pass(&output, MAX_COMPILE_TIME).await?;
+            matcher.advance(&output, MAX_COMPILE_TIME).await?;
         }
-        Ok(Box::new(follower))
+        Ok(Box::new(matcher))
     }
 
     async fn compile(&self, grammar: &Grammar, share: &Share) -> Result<Result<Compiled, String>, Failure> {
@@ -103,14 +104,15 @@ impl Grammars {
         Ok(mask.map(|mask| Compiled { process, first_mask: to_words(&mask) }))
     }
 
-    async fn root(&self, share: &Share) -> Result<Result<Arc<Process>, String>, Failure> {
+    async fn root(&self, share: &Share) -> Result<Result<Arc<GrammarProcess>, String>, Failure> {
         let mut root = Arc::clone(&self.root).lock_owned().await;
         if let Some(root) = root.as_ref().filter(|root| !root.as_ref().is_ok_and(|root| root.has_ended())) {
             return Ok(root.clone());
         }
         // The task holds the lock and fills the slot, so its work is kept even if this client leaves.
         let (program, card, share) = ((self.program)(), Arc::clone(&self.card), share.clone());
-        let start = async move { Ok(root.insert(Process::start(program, &card, share).await?.map(Arc::new)).clone()) };
+        let start =
+            async move { Ok(root.insert(GrammarProcess::start(program, &card, share).await?.map(Arc::new)).clone()) };
         tokio::spawn(start).await.unwrap_or_else(|error| Err(Failure::Unavailable(error.to_string())))
     }
 }
@@ -119,20 +121,20 @@ fn refusal(field: &str, why: &str) -> Failure {
     Failure::invalid(field, format!("{field} cannot be used: {why}"))
 }
 
-struct Follower {
+struct GrammarMatcher {
     grammar: Arc<Slot>,
-    /// Forked at its first token, so that a request has none while it is queued.
-    process: Option<Process>,
+    /// The answer's process. It is forked at the first token, so a queued request has none.
+    process: Option<GrammarProcess>,
     share: Share,
     field: String,
     allowed: Arc<[u32]>,
     runtime: Handle,
-    wanted: oneshot::Sender<()>,
+    cancelled: oneshot::Sender<()>,
 }
 
-impl Follower {
-    async fn pass(&mut self, tokens: &[TokenId], limit: Duration) -> Result<(), Failure> {
-        let compiled = cache::compiled(&self.grammar).expect("a refused grammar has no follower");
+impl GrammarMatcher {
+    async fn advance(&mut self, tokens: &[TokenId], limit: Duration) -> Result<(), Failure> {
+        let compiled = cache::compiled(&self.grammar).expect("a refused grammar has no matcher");
         let work = async {
             let mut process = match self.process.take() {
                 Some(process) => process,
@@ -143,24 +145,24 @@ impl Follower {
         };
         let (process, mask) = tokio::select! {
             done = work => done?,
-            () = self.wanted.closed() => return Err(Failure::Unavailable("the client has left".into())),
+            () = self.cancelled.closed() => return Err(Failure::Unavailable("the client has left".into())),
         };
         (self.process, self.allowed) = (Some(process), to_words(&mask));
         Ok(())
     }
 }
 
-impl Guide for Follower {
+impl Guide for GrammarMatcher {
     fn allowed(&self) -> &Arc<[u32]> {
         &self.allowed
     }
 
     fn accept(&mut self, token: TokenId) -> Result<(), Failure> {
-        self.runtime.clone().block_on(self.pass(&[token], MAX_MASK_TIME))
+        self.runtime.clone().block_on(self.advance(&[token], MAX_MASK_TIME))
     }
 }
 
-impl fmt::Debug for Follower {
+impl fmt::Debug for GrammarMatcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "a guide for {}", self.field)
     }

@@ -8,15 +8,15 @@ pub(crate) type Schema = Map<String, Value>;
 pub(super) const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 const HOLDING: [&str; 7] =
     ["items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
-/// Any other is only an annotation.
+/// The formats that are enforced. Any other is only an annotation.
 const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uuid uri";
 const UNENFORCEABLE: &str = "uniqueItems contains minContains maxContains unevaluatedItems not if then else dependencies \
     dependentRequired dependentSchemas propertyNames minProperties maxProperties unevaluatedProperties";
 const LOOKAROUND: [&str; 4] = ["(?=", "(?!", "(?<=", "(?<!"];
-/// Beside a `oneOf` that need not hold where it cannot be enforced.
+/// A keyword that marks a `oneOf` which is skipped, not refused, where it cannot be enforced.
 pub(super) const LENIENT: &str = "x-baton-lenient";
 
-/// Without unknown formats and, unless it `is_strict`, without what cannot be enforced.
+/// A copy of `schema` without unknown formats. Unless `is_strict`, it also lacks the keywords that cannot be enforced.
 pub(super) fn enforceable(schema: &Schema, is_strict: bool) -> Schema {
     let mut schema = schema.clone();
     prune(&mut schema, is_strict);
@@ -59,7 +59,7 @@ pub(super) fn nested(mut schema: Schema, name: &str) -> Value {
     schema.into()
 }
 
-/// It looks everywhere, because a reference can make a schema of any part.
+/// The length of the longest regex. It visits every part, because a reference can make a schema of any of them.
 pub(super) fn longest_pattern(schema: &Schema) -> usize {
     fn within(value: &Value) -> usize {
         let items = value.as_array().into_iter().flatten().map(within);

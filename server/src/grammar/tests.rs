@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::compiler::Compiler;
 use super::schema::enforceable;
-use super::{Format, Shape};
+use super::{Constraints, OutputFormat};
 use crate::model::Model;
 
 const EOS: TokenId = 2;
@@ -24,8 +24,8 @@ fn card() -> ModelCard {
 fn allows(schema: &Value, text: &str) -> Result<bool, String> {
     static MODEL: LazyLock<Model> = LazyLock::new(|| Model::new(card().into()).unwrap());
     static COMPILER: LazyLock<Compiler> = LazyLock::new(|| Compiler::new(card()).unwrap());
-    let format = ("json_schema", Format::Json(schema.as_object().unwrap().clone()));
-    let grammar = Shape { format: Some(&format), ..Shape::default() }.grammar().unwrap().unwrap();
+    let format = ("json_schema", OutputFormat::Json(schema.as_object().unwrap().clone()));
+    let grammar = Constraints { format: Some(&format), ..Constraints::default() }.grammar().unwrap().unwrap();
     let mask = COMPILER.advance(&mut COMPILER.compile(&grammar.lark)?, &MODEL.encode(text, false).unwrap());
     Ok(mask.is_ok_and(|mask| mask[0] >> EOS & 1 == 1))
 }

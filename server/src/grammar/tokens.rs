@@ -8,15 +8,16 @@ use tokenizers::Tokenizer;
 
 use crate::model::Model;
 
-/// Forced text is tokenized again at each step, and only its first token is used. So only this much is tokenized well.
-const CAREFUL_BYTES: usize = 512;
+/// Forced text is tokenized again at each step, and only its first token is used. So only this many bytes get the
+/// model's own tokenization.
+const CANONICAL_BYTES: usize = 512;
 
-pub(super) struct Tokens {
+pub(super) struct GrammarTokenizer {
     trie: TokTrie,
     tokenizer: Arc<Tokenizer>,
 }
 
-impl Tokens {
+impl GrammarTokenizer {
     /// No grammar allows a special token, but for the markers of reasoning and of calls, which count as their text.
     pub fn new(Model { card, vocabulary, tokenizer, .. }: &Model) -> Result<Self, String> {
         let eos = *card.eos_ids.first().ok_or("the model has no end-of-sequence token")?;
@@ -29,8 +30,8 @@ impl Tokens {
         Ok(Self { trie, tokenizer: Arc::clone(tokenizer) })
     }
 
-    /// The model's own spelling of `text` in the middle of an answer, if that gives back the same bytes.
-    fn usual_spelling(&self, text: &str) -> Option<Vec<TokenId>> {
+    /// The model's own tokens for `text` in the middle of an answer, if they decode to the same bytes.
+    fn canonical_tokens(&self, text: &str) -> Option<Vec<TokenId>> {
         // Some tokenizers put a space before a text. A control character takes that space, and joins no other token.
         ["", "\u{2}"].into_iter().find_map(|lead| {
             let encoding = self.tokenizer.encode_fast(format!("{lead}{text}"), false).ok()?;
@@ -46,16 +47,17 @@ impl Tokens {
 }
 
 /// Text that a grammar forces is given the tokens that the model was trained on.
-impl TokenizerEnv for Tokens {
+impl TokenizerEnv for GrammarTokenizer {
     fn tok_trie(&self) -> &TokTrie {
         &self.trie
     }
 
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<TokenId> {
         let spell =
-            |text: &str| self.usual_spelling(text).unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()));
-        let (near, far) = bytes.split_at(bytes.len().min(CAREFUL_BYTES));
-        // llguidance takes back the last tokens, which may join what follows. These are there to be taken.
+            |text: &str| self.canonical_tokens(text).unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()));
+        let (near, far) = bytes.split_at(bytes.len().min(CANONICAL_BYTES));
+        // llguidance drops the last tokens, because they may merge with what follows. These spare ones are there to be
+        // dropped.
         let spare = self.trie.greedy_tokenize(&far[..far.len().min(self.trie.max_token_len() * 2)]);
         [self.trie.tokenize_with_greedy_fallback(near, spell), spare].concat()
     }

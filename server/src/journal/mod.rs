@@ -2,7 +2,7 @@
 //!
 //! It keeps their tokens, within a bound, so that why a prompt missed the cache is worked out only if somebody asks.
 
-mod account;
+mod explanation;
 mod sources;
 mod timeline;
 
@@ -13,14 +13,14 @@ use std::time::Instant;
 use baton_request::{Failure, Namespace, REQUEST_LOG, Started, TokenId};
 use futures_util::stream::AbortHandle;
 
-pub use self::account::{Account, Explanation, KvPart, Stage};
-pub use self::timeline::{Move, Trail};
+pub use self::explanation::{Explanation, KvPart, PromptExplanation, Stage};
+pub use self::timeline::{Hop, RouteHistory};
 use crate::choice::{Choice, Prompt};
 use crate::tenants::Caller;
 
-/// Of requests that have ended.
-const MOST_STORIES: usize = 2048;
-const MOST_TOKENS: usize = 1 << 20;
+/// The limits on records of requests that have ended.
+const MAX_RECORDS: usize = 2048;
+const MAX_TOKENS: usize = 1 << 20;
 
 /// How an HTTP request came in.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub(crate) struct Arrival {
 }
 
 /// One prompt of a request. Its times and output are those of its first sample.
-struct Story {
+struct RequestRecord {
     arrival: Arrival,
     /// The prompt's own id, which differs from the request's if it has a `rid`.
     id: String,
@@ -49,39 +49,44 @@ struct Story {
     seed: u64,
     fingerprint: Option<Arc<str>>,
     submitted: Instant,
-    trail: Trail,
+    route_history: RouteHistory,
     started: Option<(Instant, Started)>,
     ended: Option<(Instant, String)>,
     aborts: Vec<AbortHandle>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Journal(Arc<Mutex<Stories>>);
+pub(crate) struct Journal(Arc<Mutex<Records>>);
 
 #[derive(Default)]
-struct Stories {
-    /// By the order of their arrival.
-    all: BTreeMap<u64, Story>,
+struct Records {
+    /// Every record, keyed by its number in order of arrival.
+    all: BTreeMap<u64, RequestRecord>,
     opened: u64,
-    /// Oldest first.
+    /// The numbers of the records that have ended, oldest first.
     ended: VecDeque<u64>,
     ended_tokens: usize,
 }
 
-/// A story that is being written.
-pub(crate) struct Entry {
+/// A handle on the record of a prompt in progress.
+pub(crate) struct JournalEntry {
     journal: Journal,
     number: u64,
 }
 
 impl Journal {
-    fn stories(&self) -> MutexGuard<'_, Stories> {
+    fn records(&self) -> MutexGuard<'_, Records> {
         self.0.lock().expect("nothing panics under this lock")
     }
 
-    /// `aborts` end the prompt's samples.
-    pub fn open(&self, arrival: &Arrival, Prompt { request, samples, .. }: &Prompt, aborts: Vec<AbortHandle>) -> Entry {
-        let story = Story {
+    /// Starts a record for a prompt. `aborts` end the prompt's samples.
+    pub fn open(
+        &self,
+        arrival: &Arrival,
+        Prompt { request, samples, .. }: &Prompt,
+        aborts: Vec<AbortHandle>,
+    ) -> JournalEntry {
+        let record = RequestRecord {
             arrival: arrival.clone(),
             id: request.id.clone(),
             namespace: request.namespace.clone(),
@@ -92,43 +97,49 @@ impl Journal {
             seed: request.sampling.seed,
             fingerprint: None,
             submitted: Instant::now(),
-            trail: Trail::default(),
+            route_history: RouteHistory::default(),
             started: None,
             ended: None,
             aborts,
         };
-        let mut stories = self.stories();
-        stories.opened += 1;
-        let number = stories.opened;
-        stories.all.insert(number, story);
-        Entry { journal: self.clone(), number }
+        let mut records = self.records();
+        records.opened += 1;
+        let number = records.opened;
+        records.all.insert(number, record);
+        JournalEntry { journal: self.clone(), number }
     }
 
     /// Ends those of the caller's requests whose id starts with `prefix`.
     pub fn abort(&self, caller: &Caller, prefix: &str) {
-        let stories = self.stories();
-        let named = stories
+        let records = self.records();
+        let named = records
             .all
             .values()
-            .filter(|story| story.ids().any(|id| id.starts_with(prefix) || id.starts_with(bare(prefix))));
-        named.filter(|story| caller.owns(&story.arrival.caller)).flat_map(|it| &it.aborts).for_each(AbortHandle::abort);
+            .filter(|record| record.ids().any(|id| id.starts_with(prefix) || id.starts_with(strip_id_prefix(prefix))));
+        named
+            .filter(|record| caller.owns(&record.arrival.caller))
+            .flat_map(|it| &it.aborts)
+            .for_each(AbortHandle::abort);
     }
 
     /// Each prompt of the caller's latest request with this id.
-    pub fn explain(&self, caller: &Caller, id: &str) -> Vec<Account> {
-        let is_named = |story: &Story| story.ids().any(|own| own == id || own == bare(id));
-        let stories = self.stories();
-        let named = stories.all.iter().filter(|(_, story)| is_named(story) && caller.owns(&story.arrival.caller));
-        let latest = named.clone().next_back().map(|(_, story)| story.arrival.at);
-        let account = |(number, story): (&u64, &Story)| {
-            Account::of(story, sources::of(story, stories.all.range(..number).map(|(_, other)| other), caller))
+    pub fn explain(&self, caller: &Caller, id: &str) -> Vec<PromptExplanation> {
+        let is_named = |record: &RequestRecord| record.ids().any(|own| own == id || own == strip_id_prefix(id));
+        let records = self.records();
+        let named = records.all.iter().filter(|(_, record)| is_named(record) && caller.owns(&record.arrival.caller));
+        let latest = named.clone().next_back().map(|(_, record)| record.arrival.at);
+        let explanation = |(number, record): (&u64, &RequestRecord)| {
+            PromptExplanation::of(
+                record,
+                sources::of(record, records.all.range(..number).map(|(_, other)| other), caller),
+            )
         };
-        named.filter(|(_, story)| Some(story.arrival.at) == latest).map(account).collect()
+        named.filter(|(_, record)| Some(record.arrival.at) == latest).map(explanation).collect()
     }
 }
 
-/// Without what OpenAI's replies put before an id.
-fn bare(id: &str) -> &str {
+/// The id without the prefix that OpenAI's replies add.
+fn strip_id_prefix(id: &str) -> &str {
     ["chatcmpl-", "cmpl-"]
         .into_iter()
         .find_map(|prefix| id.strip_prefix(prefix))
@@ -136,7 +147,7 @@ fn bare(id: &str) -> &str {
         .unwrap_or(id)
 }
 
-impl Story {
+impl RequestRecord {
     fn ids(&self) -> impl Iterator<Item = &str> {
         [&*self.id, &self.arrival.id].into_iter()
     }
@@ -146,36 +157,58 @@ impl Story {
     }
 }
 
-impl Entry {
-    fn edit<T>(&self, change: impl FnOnce(&mut Story) -> T) -> T {
-        change(self.journal.stories().all.get_mut(&self.number).expect("a story stays until it has ended"))
+impl PromptExplanation {
+    fn of(record: &RequestRecord, kv: Vec<KvPart>) -> Self {
+        let started = record.started.as_ref();
+        Self {
+            id: record.id.clone(),
+            route: record.arrival.route.to_owned(),
+            age_seconds: record.arrival.at.elapsed().as_secs_f64(),
+            outcome: record.ended.as_ref().map_or("running", |(_, outcome)| outcome).to_owned(),
+            prompt_tokens: record.prompt_tokens,
+            completion_tokens: record.ended.as_ref().map(|_| record.tokens.len() - record.prompt_tokens),
+            samples: record.samples,
+            seed: record.seed as i64,
+            system_fingerprint: record.fingerprint.as_deref().map(str::to_owned),
+            first_token_seconds: started.map(|&(at, _)| (at - record.arrival.at).as_secs_f64()),
+            timeline: timeline::of(record),
+            kv,
+            transferred_tokens: started.map_or(0, |(_, started)| started.transferred_tokens),
+            handoff_fallback: started.and_then(|(_, started)| started.fallback.clone()),
+        }
+    }
+}
+
+impl JournalEntry {
+    fn edit<T>(&self, change: impl FnOnce(&mut RequestRecord) -> T) -> T {
+        change(self.journal.records().all.get_mut(&self.number).expect("a record stays until it has ended"))
     }
 
-    pub fn sent(&self, trail: Trail) {
-        self.edit(|story| story.trail = trail);
+    pub fn sent(&self, route_history: RouteHistory) {
+        self.edit(|record| record.route_history = route_history);
     }
 
     pub fn started(&self, started: &Started, fingerprint: Arc<str>) {
         let Started { phases, fallback, .. } = started;
         let started =
             Started { prompt_scores: Vec::new(), phases: phases.clone(), fallback: fallback.clone(), ..*started };
-        self.edit(|story| (story.started, story.fingerprint) = (Some((Instant::now(), started)), Some(fingerprint)));
+        self.edit(|record| (record.started, record.fingerprint) = (Some((Instant::now(), started)), Some(fingerprint)));
     }
 
-    /// `samples` are the prompt's, and `failure` is what ended the reply, if anything did.
+    /// Ends the record. `samples` are the prompt's choices, and `failure` is what ended the reply, if anything did.
     pub fn close(self, samples: &[Choice], failure: Option<&Failure>) {
-        let (first, is_whole) = (&samples[0], samples.iter().all(|sample| sample.ending.is_some()));
-        let outcome = match (&first.ending, failure) {
-            (Some(ending), _) if is_whole => ending.name(),
+        let (first, is_whole) = (&samples[0], samples.iter().all(|sample| sample.finish_reason.is_some()));
+        let outcome = match (&first.finish_reason, failure) {
+            (Some(finish_reason), _) if is_whole => finish_reason.name(),
             (_, Some(_)) => "failed",
             (_, None) => "disconnected",
         };
-        let (tokens, Arrival { route, at, .. }, first_token) = self.edit(|story| {
-            story.tokens.reserve_exact(first.tokens.len());
-            story.tokens.extend(first.tokens.iter().map(|token| token.id));
+        let (tokens, Arrival { route, at, .. }, first_token) = self.edit(|record| {
+            record.tokens.reserve_exact(first.tokens.len());
+            record.tokens.extend(first.tokens.iter().map(|token| token.id));
             let cause = failure.filter(|_| !is_whole).map_or(String::new(), |failure| format!(": {failure}"));
-            (story.ended, story.aborts) = (Some((Instant::now(), format!("{outcome}{cause}"))), Vec::new());
-            (story.tokens.len(), story.arrival.clone(), story.started.as_ref().map(|&(at, _)| at))
+            (record.ended, record.aborts) = (Some((Instant::now(), format!("{outcome}{cause}"))), Vec::new());
+            (record.tokens.len(), record.arrival.clone(), record.started.as_ref().map(|&(at, _)| at))
         });
         tracing::debug!(
             target: REQUEST_LOG,
@@ -190,17 +223,17 @@ impl Entry {
             "request ended"
         );
         crate::telemetry::count_ended(outcome, at.elapsed());
-        self.journal.stories().retire(self.number, tokens);
+        self.journal.records().retire(self.number, tokens);
     }
 }
 
-impl Stories {
+impl Records {
     fn retire(&mut self, number: u64, tokens: usize) {
         self.ended.push_back(number);
         self.ended_tokens += tokens;
-        while self.ended.len() > MOST_STORIES || self.ended_tokens > MOST_TOKENS && self.ended.len() > 1 {
+        while self.ended.len() > MAX_RECORDS || self.ended_tokens > MAX_TOKENS && self.ended.len() > 1 {
             let oldest = self.ended.pop_front().and_then(|number| self.all.remove(&number));
-            self.ended_tokens -= oldest.map_or(0, |story| story.tokens.len());
+            self.ended_tokens -= oldest.map_or(0, |record| record.tokens.len());
         }
     }
 }

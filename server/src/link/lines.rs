@@ -25,7 +25,7 @@ pub(super) fn respond(values: impl Stream<Item: Serialize + Send> + Send + Unpin
             lines.push(b'\n');
             next = if lines.len() < WRITE_BYTES { values.next().now_or_never().flatten() } else { None };
         }
-        // A stream that always has more to say must not keep the thread from the others.
+        // A stream that always has output ready must not starve the thread's other tasks.
         if lines.len() >= WRITE_BYTES {
             tokio::task::yield_now().await;
         }
@@ -53,7 +53,7 @@ impl Lines {
             if let Some(length) = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n') {
                 self.searched += length + 1;
                 let line = &self.buffer[std::mem::replace(&mut self.start, self.searched)..self.searched];
-                return serde_json::from_slice(line).map_err(|error| LinkError::Stranger(error.to_string()));
+                return serde_json::from_slice(line).map_err(|error| LinkError::Incompatible(error.to_string()));
             }
             self.buffer.drain(..std::mem::take(&mut self.start));
             self.searched = self.buffer.len();

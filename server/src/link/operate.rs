@@ -5,21 +5,21 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 
-use super::{Link, LinkError, Refusal, decode};
-use crate::{Operated, Operation, Service};
+use super::{LinkError, Refusal, WorkerClient, decode};
+use crate::{Operation, OperationResult, Service};
 
 pub(super) const ROUTE: &str = "/internal/operate";
 
-pub(super) async fn answer(
+pub(super) async fn handle(
     State(service): State<Arc<dyn Service>>,
     Json(operation): Json<Operation>,
-) -> Result<Json<Option<Operated>>, Refusal> {
+) -> Result<Json<Option<OperationResult>>, Refusal> {
     Ok(Json(service.operate(operation, None).await.map_err(Refusal)?.pop()))
 }
 
-impl Link {
+impl WorkerClient {
     /// Returns once the worker has changed.
-    pub async fn operate(&self, operation: Operation) -> Result<Operated, LinkError> {
+    pub async fn operate(&self, operation: Operation) -> Result<OperationResult, LinkError> {
         decode(self.send(self.client.post(self.url.clone() + ROUTE).json(&operation).timeout(self.deadline)).await?)
             .await
     }

@@ -5,21 +5,22 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 
-use super::{Link, LinkError, Refusal, decode};
-use crate::{Scope, Service, WorkerVerdict};
+use super::{LinkError, Refusal, WorkerClient, decode};
+use crate::{Service, VerifyScope, WorkerVerifyReport};
 
 pub(super) const ROUTE: &str = "/internal/verify";
 
-pub(super) async fn answer(
+pub(super) async fn handle(
     State(service): State<Arc<dyn Service>>,
-    Json(scope): Json<Scope>,
-) -> Result<Json<WorkerVerdict>, Refusal> {
+    Json(scope): Json<VerifyScope>,
+) -> Result<Json<WorkerVerifyReport>, Refusal> {
     Ok(Json(service.verify(scope).await.map_err(Refusal)?.pop().unwrap_or_default()))
 }
 
-impl Link {
-    /// Has the worker check `scope`. That takes as long as the cache is large, so the worker's health bounds it.
-    pub async fn verify(&self, scope: Scope) -> Result<WorkerVerdict, LinkError> {
+impl WorkerClient {
+    /// Has the worker check `scope`. The time grows with the cache, so there is no deadline: the call fails if the
+    /// worker stops answering status polls.
+    pub async fn verify(&self, scope: VerifyScope) -> Result<WorkerVerifyReport, LinkError> {
         let watch = async {
             loop {
                 self.status().await?;

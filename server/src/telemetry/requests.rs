@@ -1,4 +1,5 @@
-//! What the edge measures of answers. So behind Baton's router these are the router's, and behind another a worker's.
+//! Request metrics: TTFT, inter-token latency, token counts and outcomes. The process that a client talks to records
+//! them, which is Baton's router or else a worker.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -11,7 +12,7 @@ pub(super) const INTER_TOKEN_SECONDS: &str = "baton_inter_token_seconds";
 /// The outcomes of answers that a client gave up.
 pub(super) const ABORTED: [&str; 2] = ["abort", "disconnected"];
 
-/// Handles, because these are used for every token.
+/// These handles are kept, because they are used for every token.
 static TOKENS: LazyLock<(Counter, Histogram)> =
     LazyLock::new(|| (counter!("baton_output_tokens_total"), histogram!(INTER_TOKEN_SECONDS)));
 

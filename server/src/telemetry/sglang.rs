@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::requests::{ABORTED, is_finished};
 use crate::WorkerStatus;
 
-/// Ours, and SGLang's for the same thing.
+/// Baton's name for a metric, and SGLang's.
 const ALIASES: &[(&str, &str)] = &[
     ("baton_prompt_tokens_total", "prompt_tokens_total"),
     ("baton_output_tokens_total", "generation_tokens_total"),
@@ -20,7 +20,7 @@ const ALIASES: &[(&str, &str)] = &[
     ("baton_host_written_tokens_total", "hicache_backup_tokens_total"),
 ];
 
-/// `own` is the process's metrics as text. A router has no `worker`.
+/// The metrics under SGLang's names. `own` is the process's own metrics as text. A router has no `worker`.
 pub(crate) fn render(own: &str, model: &str, worker: Option<&WorkerStatus>) -> String {
     let model = model.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     let engine = worker.map_or("router".to_owned(), |worker| worker.role.to_string());

@@ -1,4 +1,4 @@
-//! Turns tokens' bytes into text as they come.
+//! The incremental detokenizer: turns tokens' bytes into text as they come.
 
 /// Whatever the tokens' boundaries, the text is `String::from_utf8_lossy` of all their bytes.
 pub(crate) struct Detokenizer {

@@ -1,17 +1,13 @@
-//! Between text and tokens.
+//! Chat templates on the way in, and detokenizing, stop strings and output parsing on the way out.
 
-mod calls;
 mod detokenizer;
-mod python;
-mod reading;
+mod output_parser;
 mod stops;
 mod template;
 mod vocabulary;
 
-pub(crate) use calls::Call;
 pub(crate) use detokenizer::Detokenizer;
-pub(crate) use python::spaced_json;
-pub(crate) use reading::{Reading, THINK, THINK_END, Thinking};
+pub(crate) use output_parser::{OutputParser, ReasoningMode, THINK, THINK_END};
 pub(crate) use stops::{StopScanner, StopString};
 pub(crate) use template::ChatTemplate;
 pub(crate) use vocabulary::Vocabulary;

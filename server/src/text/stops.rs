@@ -19,7 +19,7 @@ impl StopString {
         stop
     }
 
-    /// How many bytes match after `byte`, if `matched` did before it.
+    /// How many bytes of the stop string match after `byte`, if `matched` did before it.
     fn advance(&self, mut matched: usize, byte: u8) -> usize {
         while self.text.as_bytes().get(matched) != Some(&byte) {
             let Some(last) = matched.checked_sub(1) else { return 0 };

@@ -10,11 +10,12 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
-use super::{THINK, THINK_END, Thinking, python};
-use crate::tools::Form;
+use super::{ReasoningMode, THINK, THINK_END};
+use crate::python;
+use crate::tools::ToolFormat;
 
 const NAME: &str = "chat template";
-/// Some templates go through all the messages for each one, or repeat the tools for each.
+/// The limit on a template's steps. Some templates loop over all the messages, or all the tools, for each message.
 const MAX_STEPS: u64 = 20_000_000;
 const MAX_PROMPT_BYTES: usize = 32 << 20;
 /// Rendering a message takes about as long as tokenizing this much.
@@ -22,11 +23,11 @@ const TEXT_BYTES_PER_MESSAGE: usize = 32;
 
 pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
-    /// How its model calls tools.
-    pub form: Form,
-    /// Whether it tells the model of tools by itself.
-    pub takes_tools: bool,
-    reasons: bool,
+    /// The format of its model's tool calls.
+    pub tool_format: ToolFormat,
+    /// Whether the template renders `tools` itself.
+    pub supports_tools: bool,
+    has_reasoning: bool,
 }
 
 impl ChatTemplate {
@@ -48,24 +49,30 @@ impl ChatTemplate {
         // A template that was pasted into a JSON file can still have its byte order mark and its Windows line ends.
         let source = baton_text::decode_lossy(source.as_bytes()).replace("\r\n", "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
-        let takes_tools = environment.get_template(NAME)?.undeclared_variables(false).contains("tools");
-        let form = if takes_tools { Form::of(&source) } else { Form::Plain };
-        Ok(Self { environment, form, takes_tools, reasons: source.contains(THINK) || source.contains(THINK_END) })
+        let supports_tools = environment.get_template(NAME)?.undeclared_variables(false).contains("tools");
+        let tool_format = if supports_tools { ToolFormat::of(&source) } else { ToolFormat::JsonLines };
+        Ok(Self {
+            environment,
+            tool_format,
+            supports_tools,
+            has_reasoning: source.contains(THINK) || source.contains(THINK_END),
+        })
     }
 
-    /// Of the answer to a prompt that it has rendered.
-    pub fn thinking_after(&self, prompt: &str) -> Thinking {
+    /// Whether the answer to `prompt`, which this template rendered, begins with reasoning.
+    pub fn reasoning_after(&self, prompt: &str) -> ReasoningMode {
         match prompt.trim_end() {
-            end if !self.reasons || end.ends_with(THINK_END) => Thinking::Never,
-            end if end.ends_with(THINK) => Thinking::Begun,
-            _ => Thinking::Optional,
+            end if !self.has_reasoning || end.ends_with(THINK_END) => ReasoningMode::Never,
+            end if end.ends_with(THINK) => ReasoningMode::Open,
+            _ => ReasoningMode::Optional,
         }
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String, String> {
         let messages = variables.get("messages").and_then(Value::as_array).map_or(0, Vec::len);
         job::checkpoint(Work::text(messages * TEXT_BYTES_PER_MESSAGE)).map_err(|failure| failure.to_string())?;
-        let (template, mut prompt) = (self.environment.get_template(NAME).expect("it was added"), Prompt(Vec::new()));
+        let (template, mut prompt) =
+            (self.environment.get_template(NAME).expect("it was added"), PromptWriter(Vec::new()));
         match template.render_captured_to(Serde(variables), &mut prompt) {
             Ok(_) => Ok(String::from_utf8(prompt.0).expect("a template writes text")),
             Err(error) => Err(match error.kind() {
@@ -78,9 +85,9 @@ impl ChatTemplate {
 }
 
 /// A template's output, which counts against its job.
-struct Prompt(Vec<u8>);
+struct PromptWriter(Vec<u8>);
 
-impl io::Write for Prompt {
+impl io::Write for PromptWriter {
     fn write(&mut self, text: &[u8]) -> io::Result<usize> {
         if self.0.len() + text.len() > MAX_PROMPT_BYTES {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -23,23 +23,25 @@ pub(crate) struct Vocabulary {
 
 impl Vocabulary {
     pub fn new(tokenizer: &Tokenizer, size: u32) -> Result<Self, String> {
-        let mut spelling = Spelling::default();
-        spelling.add(&serde_json::to_value(tokenizer.get_decoder()).map_err(|error| error.to_string())?)?;
+        let mut token_decoder = TokenDecoder::default();
+        token_decoder.add(&serde_json::to_value(tokenizer.get_decoder()).map_err(|error| error.to_string())?)?;
         let added = tokenizer.get_added_tokens_decoder();
         let (mut bytes, mut starts, mut special) = (Vec::new(), vec![0], Vec::new());
         for id in 0..size {
             match added.get(&id) {
-                Some(token) => bytes.extend(spelling.replace(token.content.clone()).as_bytes()),
-                None => bytes.extend(tokenizer.id_to_token(id).map(|piece| spelling.spell(piece)).unwrap_or_default()),
+                Some(token) => bytes.extend(token_decoder.replace(token.content.clone()).as_bytes()),
+                None => {
+                    bytes.extend(tokenizer.id_to_token(id).map(|piece| token_decoder.decode(piece)).unwrap_or_default())
+                }
             }
             starts.push(bytes.len() as u32);
             special.push(added.get(&id).is_some_and(|token| token.special));
         }
         let longest = starts.windows(2).map(|pair| (pair[1] - pair[0]) as usize).max().unwrap_or(0);
-        Ok(Self { bytes, starts, special, strips_first_space: spelling.strips_first_space, longest })
+        Ok(Self { bytes, starts, special, strips_first_space: token_decoder.strips_first_space, longest })
     }
 
-    /// Empty for an id that only pads the model's vocabulary.
+    /// A token's bytes. They are empty for an id that only pads the model's vocabulary.
     pub fn bytes(&self, id: TokenId) -> &[u8] {
         match self.starts.get(id as usize..id as usize + 2) {
             Some(&[start, end]) => &self.bytes[start as usize..end as usize],
@@ -47,14 +49,14 @@ impl Vocabulary {
         }
     }
 
-    /// With U+FFFD for any part of a character.
+    /// A token's text, with U+FFFD for any partial character.
     pub fn text(&self, id: TokenId) -> Cow<'_, str> {
         String::from_utf8_lossy(self.bytes(id))
     }
 
-    /// Whether it marks reasoning or a tool call.
+    /// Whether a token marks reasoning or a tool call.
     pub fn is_marker(&self, id: TokenId) -> bool {
-        super::reading::MARKERS.iter().any(|marker| marker.as_bytes() == self.bytes(id))
+        super::output_parser::MARKERS.iter().any(|marker| marker.as_bytes() == self.bytes(id))
     }
 
     pub fn is_special(&self, id: TokenId) -> bool {
@@ -64,14 +66,14 @@ impl Vocabulary {
 
 /// What the `decoder` of a `tokenizer.json` does to a token.
 #[derive(Default)]
-struct Spelling {
+struct TokenDecoder {
     replacements: Vec<(String, String)>,
     byte_level: Option<HashMap<char, u8>>,
     byte_fallback: bool,
     strips_first_space: bool,
 }
 
-impl Spelling {
+impl TokenDecoder {
     fn add(&mut self, decoder: &Value) -> Result<(), String> {
         let unsupported = || format!("its decoder is not supported: {decoder}");
         let text = |value: &Value| value.as_str().map(str::to_owned).ok_or_else(unsupported);
@@ -97,7 +99,7 @@ impl Spelling {
         self.replacements.iter().fold(piece, |piece, (from, to)| piece.replace(from, to))
     }
 
-    fn spell(&self, piece: String) -> Vec<u8> {
+    fn decode(&self, piece: String) -> Vec<u8> {
         if self.byte_fallback
             && let Some(hex) = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'))
             && let (2, Ok(byte)) = (hex.len(), u8::from_str_radix(hex, 16))

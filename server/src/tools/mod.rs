@@ -1,64 +1,66 @@
-//! The tools of a chat, and the forms in which models call them.
+//! Tool calling (function calling): a chat's tools, and the formats in which models call them.
 
-mod plain;
+mod fallback;
+mod parser;
 
 use std::collections::HashSet;
 
 use baton_request::Failure;
 use serde_json::{Map, Value, json};
 
-pub(crate) use self::plain::teach;
+pub(crate) use self::fallback::inline_tools;
+pub(crate) use self::parser::{CallHead, JsonScanner, ToolCall};
 use crate::fields::{Fields, at_most, shorten};
 
 const MAX_TOOLS: usize = 512;
-pub(crate) const MAX_NAME_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
 
 /// How a model writes a call. Each holds `{"name": ..., "arguments": {...}}`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
-    /// Qwen's: each between `<tool_call>` and `</tool_call>`.
-    Tagged,
-    /// Mistral's: a list after `[TOOL_CALLS]`.
-    Listed,
-    /// Llama 3's: one, as the whole answer, with `parameters` for `arguments`.
-    Llama,
-    /// One on each line, as the whole answer.
-    Plain,
+pub(crate) enum ToolFormat {
+    /// The Hermes format, which Qwen uses: each call is between `<tool_call>` and `</tool_call>`.
+    Hermes,
+    /// A list of calls after `[TOOL_CALLS]`.
+    Mistral,
+    /// One call as the whole answer, with `parameters` in place of `arguments`.
+    Llama3,
+    /// One call on each line, as the whole answer.
+    JsonLines,
 }
 
-impl Form {
-    /// The form that a chat template writes or asks for.
+impl ToolFormat {
+    /// The format that a chat template writes or asks for.
     pub fn of(template: &str) -> Self {
-        let has_marker = |form: &Self| form.marker().is_some_and(|marker| template.contains(marker));
+        let has_marker = |format: &Self| format.marker().is_some_and(|marker| template.contains(marker));
         let is_llama = template.contains("<|start_header_id|>") && template.contains("\"parameters\"");
-        [Self::Listed, Self::Tagged].into_iter().find(has_marker).unwrap_or(if is_llama {
-            Self::Llama
+        [Self::Mistral, Self::Hermes].into_iter().find(has_marker).unwrap_or(if is_llama {
+            Self::Llama3
         } else {
-            Self::Plain
+            Self::JsonLines
         })
     }
 
     /// What comes before calls, anywhere in an answer.
     pub fn marker(self) -> Option<&'static str> {
         match self {
-            Self::Tagged => Some("<tool_call>"),
-            Self::Listed => Some("[TOOL_CALLS]"),
-            Self::Llama | Self::Plain => None,
+            Self::Hermes => Some("<tool_call>"),
+            Self::Mistral => Some("[TOOL_CALLS]"),
+            Self::Llama3 | Self::JsonLines => None,
         }
     }
 
     pub fn arguments_key(self) -> &'static str {
-        if self == Self::Llama { "parameters" } else { "arguments" }
+        if self == Self::Llama3 { "parameters" } else { "arguments" }
     }
 }
 
 /// A request's `tool_choice`.
 #[derive(PartialEq, Eq)]
-pub(crate) enum Need {
+pub(crate) enum ToolChoice {
     /// The tools are not offered.
-    Barred,
-    Optional,
-    Any,
+    None,
+    Auto,
+    Required,
     Named(String),
 }
 
@@ -70,20 +72,21 @@ pub(crate) struct Tool {
 }
 
 /// What a request lets its model call.
-pub(crate) struct Toolbox {
-    pub form: Form,
-    pub need: Need,
+pub(crate) struct ToolSet {
+    pub format: ToolFormat,
+    pub choice: ToolChoice,
     /// Whether an answer has at most one call.
     pub is_single: bool,
-    /// Whether even a call that the model makes freely must be kept to the rules.
+    /// Whether a grammar constrains calls even under `tool_choice: "auto"`.
     pub is_strict: bool,
     tools: Vec<Tool>,
 }
 
-impl Toolbox {
-    /// With the tools as they were written, for the template. None if there are none.
-    pub fn read(fields: &mut Fields, form: Form) -> Result<Option<(Self, Vec<Value>)>, Failure> {
-        let need = read_need(fields)?;
+impl ToolSet {
+    /// Reads `tools` and `tool_choice`, and returns the tools' JSON too, for the template. Returns `None` if there are
+    /// no tools.
+    pub fn read(fields: &mut Fields, format: ToolFormat) -> Result<Option<(Self, Vec<Value>)>, Failure> {
+        let choice = read_tool_choice(fields)?;
         let is_parallel = fields.get("parallel_tool_calls")?.unwrap_or(true);
         let written = match fields.tree("tools")? {
             Some(Value::Array(tools)) => tools,
@@ -98,34 +101,34 @@ impl Toolbox {
         if let Some(Tool { name, .. }) = tools.iter().find(|tool| !names.insert(&tool.name)) {
             return Err(Failure::invalid("tools", format!("tools has two functions named {:?}", shorten(name))));
         }
-        let is_single = !is_parallel || form == Form::Llama || matches!(need, Need::Named(_));
+        let is_single = !is_parallel || format == ToolFormat::Llama3 || matches!(choice, ToolChoice::Named(_));
         let is_strict = !is_parallel || tools.iter().any(|tool| tool.is_strict);
-        let toolbox = Self { form, need, is_single, is_strict, tools };
-        let has_any = toolbox.callable().next().is_some();
-        match (&toolbox.need, has_any) {
-            (Need::Named(name), false) => Err(Failure::invalid(
+        let tool_set = Self { format, choice, is_single, is_strict, tools };
+        let has_any = tool_set.callable().next().is_some();
+        match (&tool_set.choice, has_any) {
+            (ToolChoice::Named(name), false) => Err(Failure::invalid(
                 "tool_choice",
                 format!("tool_choice names {:?}, which tools lacks", shorten(name)),
             )),
-            (Need::Any, false) => {
+            (ToolChoice::Required, false) => {
                 Err(Failure::invalid("tool_choice", "tool_choice is required, but there are no tools"))
             }
-            _ => Ok((!written.is_empty()).then_some((toolbox, written))),
+            _ => Ok((!written.is_empty()).then_some((tool_set, written))),
         }
     }
 
     pub fn callable(&self) -> impl Iterator<Item = &Tool> {
-        self.tools.iter().filter(|tool| !matches!(&self.need, Need::Named(name) if *name != tool.name))
+        self.tools.iter().filter(|tool| !matches!(&self.choice, ToolChoice::Named(name) if *name != tool.name))
     }
 }
 
-fn read_need(fields: &mut Fields) -> Result<Need, Failure> {
+fn read_tool_choice(fields: &mut Fields) -> Result<ToolChoice, Failure> {
     let choice = fields.tree("tool_choice")?.unwrap_or(json!("auto"));
     match (choice.as_str(), choice["function"]["name"].as_str()) {
-        (Some("none"), _) => Ok(Need::Barred),
-        (Some("auto"), _) => Ok(Need::Optional),
-        (Some("required"), _) => Ok(Need::Any),
-        (_, Some(name)) => Ok(Need::Named(name.to_owned())),
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some(name)) => Ok(ToolChoice::Named(name.to_owned())),
         _ => Err(Failure::invalid(
             "tool_choice",
             r#"tool_choice must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}"#,

@@ -1,6 +1,6 @@
 //! Who may use which route.
 
-use baton_server::{ApiKey, Keys, Link, LinkError, Options};
+use baton_server::{ApiKey, Keys, LinkError, Options, WorkerClient};
 
 use crate::rig::*;
 
@@ -8,7 +8,8 @@ const API: &str = "sk-123";
 const TENANT: &str = "a-key-of-some-tenant";
 const ADMIN: &str = "the-key-of-the-operator";
 
-/// The routes, by the letter of the right that they need: generate, look, own, tidy, and `X` to operate.
+/// The routes, by the permission that they need: `G` generate, `L` inspect, `O` abort one's own, `T` flush, `X`
+/// operate.
 const ROUTES: [(char, &str); 6] = [
     (
         'G',
@@ -41,7 +42,8 @@ async fn a_worker_serves_only_a_router_that_asks_for_every_kind_of_key_that_it_d
         (&[TENANT, ADMIN], &[TENANT], Some("--admin-api-key")),
     ] {
         let rig = server(worker).await;
-        let link = Link::new(&rig.url.parse().unwrap(), LINK_TOKEN, PATIENCE).unwrap().with_keys(&keys(router));
+        let link =
+            WorkerClient::new(&rig.url.parse().unwrap(), LINK_TOKEN, TEST_TIMEOUT).unwrap().with_keys(&keys(router));
         for error in [link.generate(&Default::default(), None).await.err(), link.flush_cache().await.err()] {
             match (error, lacking) {
                 (None, None) => {}

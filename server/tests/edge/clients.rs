@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_request::{Event, Request, Scored};
-use baton_server::{ClientLimits, Link, Options};
+use baton_server::{ClientLimits, Options, WorkerClient};
 use futures_util::StreamExt;
 use futures_util::future::ready;
 use serde_json::json;
@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 
 use crate::rig::*;
 
-/// More than sockets hold.
+/// More output than the sockets' buffers hold.
 const TOKENS: usize = 200_000;
 
 /// A server whose answers never end. They have `tokens` tokens at once.
@@ -42,7 +42,7 @@ fn streaming() -> String {
 /// What the server says until it hangs up.
 async fn rest(mut stream: TcpStream) -> String {
     let mut bytes = Vec::new();
-    let _ = tokio::time::timeout(PATIENCE, stream.read_to_end(&mut bytes)).await.unwrap();
+    let _ = tokio::time::timeout(TEST_TIMEOUT, stream.read_to_end(&mut bytes)).await.unwrap();
     String::from_utf8(bytes).unwrap()
 }
 
@@ -55,7 +55,7 @@ async fn a_client_that_says_nothing_or_reads_nothing_is_cut_off_and_one_that_wai
     for silent in [send(&quiet, "").await, send(&quiet, "POST /generate HTTP/1.1\r\nho").await] {
         rest(silent).await;
     }
-    let link = Link::new(&loud.url.parse().unwrap(), LINK_TOKEN, PATIENCE).unwrap();
+    let link = WorkerClient::new(&loud.url.parse().unwrap(), LINK_TOKEN, TEST_TIMEOUT).unwrap();
     let slow_router = link.generate(&Request::default(), None).await.unwrap();
     for _ in 0..2 {
         let _deaf = send(&loud, &streaming()).await;

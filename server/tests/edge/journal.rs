@@ -1,7 +1,7 @@
 //! `/explain` and `/abort_request`, on answers whose every event is scripted.
 
 use baton_request::{CachedTokens, Event, Failure, Finish, Request, Scored, Started, TokenId};
-use baton_server::{Account, ApiKey, Explanation, Keys, Options};
+use baton_server::{ApiKey, Explanation, Keys, Options, PromptExplanation};
 use serde_json::{Value, json};
 
 use crate::rig::*;
@@ -37,7 +37,7 @@ async fn post(rig: &Rig, key: &str, route: &str, body: &Value) -> reqwest::Respo
     rig.client.post(rig.url.clone() + route).bearer_auth(key).json(body).send().await.unwrap()
 }
 
-async fn explain(rig: &Rig, key: &str, id: &str) -> Option<Vec<Account>> {
+async fn explain(rig: &Rig, key: &str, id: &str) -> Option<Vec<PromptExplanation>> {
     let response = rig.client.get(format!("{}/explain?id={id}", rig.url)).bearer_auth(key).send().await.unwrap();
     assert!([200, 404].contains(&response.status().as_u16()));
     response.json::<Explanation>().await.ok().map(|explanation| explanation.prompts)

@@ -1,13 +1,14 @@
 //! The link between a router and a worker.
 
+use baton_request::AdmissionClass::{Failover, First, Migration, Sibling};
 use baton_request::{Event, Failure, PromptScoring, Request};
-use baton_server::{Link, LinkError};
+use baton_server::{LinkError, WorkerClient};
 use futures_util::StreamExt;
 
 use crate::rig::*;
 
-fn link(rig: &Rig, token: &str) -> Link {
-    Link::new(&rig.url.parse().unwrap(), token, PATIENCE).unwrap()
+fn link(rig: &Rig, token: &str) -> WorkerClient {
+    WorkerClient::new(&rig.url.parse().unwrap(), token, TEST_TIMEOUT).unwrap()
 }
 
 #[tokio::test]
@@ -23,6 +24,15 @@ async fn requests_events_and_the_card_cross_unchanged() {
     assert!(events == expected);
     assert_eq!((rig.last_request(), rig.seen()[0].1.prefill), (request, prefill));
     assert_eq!(link.card().await.unwrap(), card());
+}
+
+#[test]
+fn admission_classes_keep_the_json_that_routers_of_other_versions_send() {
+    let sent = |admission| serde_json::json!(Request { admission, ..Request::default() })["ticket"].to_string();
+    assert_eq!(
+        [First { others: 2 }, Sibling, Failover, Migration].map(sent),
+        [r#"{"First":{"others":2}}"#, r#""Sibling""#, r#""Stranded""#, r#""Spare""#]
+    );
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! `/probe`.
 
 use baton_request::Namespace;
-use baton_server::{Link, LinkError};
+use baton_server::{LinkError, WorkerClient};
 use serde_json::json;
 
 use crate::rig::*;
@@ -44,7 +44,7 @@ async fn a_probe_needs_one_prompt_that_the_model_could_take() {
 #[tokio::test]
 async fn a_probe_crosses_the_link_unchanged_and_only_with_the_secret() {
     let rig = Rig::saying("").await;
-    let link = |token| Link::new(&rig.url.parse().unwrap(), token, PATIENCE).unwrap();
+    let link = |token| WorkerClient::new(&rig.url.parse().unwrap(), token, TEST_TIMEOUT).unwrap();
     let namespace = Namespace { cache_salt: "\u{1f}é".into(), extra_key: "k".into() };
     assert!(matches!(link("").probe(&[4, 5], &namespace).await, Err(LinkError::SecretRefused)));
     assert_eq!(link(LINK_TOKEN).probe(&[4, 5], &namespace).await.unwrap(), HELD);

@@ -7,7 +7,7 @@ use baton_request::{
     CachedTokens, Event, Failure, Finish, Logprob, ModelCard, Namespace, Request, Scored, Started, TokenId,
 };
 use baton_server::{
-    ClusterStatus, Generation, Keys, Options, Placement, Prefixes, Role, Service, Tenants, WorkerId, WorkerProbe,
+    CachedPrefixes, ClusterStatus, Generation, Keys, Options, Placement, Role, Service, Tenants, WorkerId, WorkerProbe,
     WorkerStatus, async_trait,
 };
 use futures_util::{StreamExt, stream};
@@ -23,10 +23,10 @@ pub const PROBE: &str = "/probe";
 pub const EOS: TokenId = 2;
 pub const CONTEXT: usize = 2048;
 pub const LINK_TOKEN: &str = "a token\nthat no header could hold";
-pub const HELD: Prefixes = Prefixes { device: 1, host: 2, storage: 3 };
+pub const HELD: CachedPrefixes = CachedPrefixes { device: 1, host: 2, storage: 3 };
 pub const WORKER: WorkerId = WorkerId(7);
 /// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn card() -> ModelCard {
     ModelCard {
@@ -45,7 +45,7 @@ pub fn encode(text: &str) -> Vec<TokenId> {
     Tokenizer::from_bytes(card().tokenizer).unwrap().encode(text, false).unwrap().get_ids().to_vec()
 }
 
-/// Needs all of an f32's digits.
+/// A token's scripted logprob. Printing it exactly takes all of an f32's digits.
 pub fn logprob(id: TokenId) -> f32 {
     -(id as f32 + 1.0) / 7.0
 }
@@ -79,8 +79,8 @@ pub fn answer(request: &Request, script: &[TokenId]) -> Vec<Event> {
 
 pub type Script = Box<dyn Fn(&Request) -> Result<Vec<Event>, Failure> + Send + Sync>;
 
-/// Its streams stay open after their scripted events, as those of a slow model would.
-struct Fake {
+/// A scripted service. Its streams stay open after their scripted events, as those of a slow model would.
+struct FakeService {
     card: Arc<ModelCard>,
     script: Script,
     seen: Mutex<Vec<(Request, Placement)>>,
@@ -96,7 +96,7 @@ impl Drop for OpenStream {
 }
 
 #[async_trait]
-impl Service for Fake {
+impl Service for FakeService {
     fn card(&self) -> Option<Arc<ModelCard>> {
         Some(self.card.clone())
     }
@@ -107,7 +107,7 @@ impl Service for Fake {
         self.open.send_modify(|open| *open += 1);
         let guard = OpenStream(self.open.clone());
         let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &guard);
-        Ok(Generation { events: events.boxed(), worker: WORKER, trail: Default::default() })
+        Ok(Generation { events: events.boxed(), worker: WORKER, route_history: Default::default() })
     }
 
     async fn status(&self) -> ClusterStatus {
@@ -140,7 +140,7 @@ pub fn tenants(keys: &[(&str, &str)]) -> Arc<Tenants> {
 pub struct Rig {
     pub url: String,
     pub client: reqwest::Client,
-    fake: Arc<Fake>,
+    fake: Arc<FakeService>,
 }
 
 impl Rig {
@@ -159,14 +159,14 @@ impl Rig {
 
     pub async fn start(card: ModelCard, script: Script, options: Options) -> Self {
         let card = Arc::new(card);
-        let fake = Arc::new(Fake { card, script, seen: Mutex::default(), open: watch::Sender::new(0) });
+        let fake = Arc::new(FakeService { card, script, seen: Mutex::default(), open: watch::Sender::new(0) });
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let options = Options { link_token: LINK_TOKEN.into(), ..options };
         tokio::spawn(baton_server::serve(listener, fake.clone(), options, std::future::pending()));
         #[allow(deprecated, reason = "the provider that the product uses")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap();
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TEST_TIMEOUT).build().unwrap();
         Self { url, client, fake }
     }
 
@@ -185,7 +185,7 @@ impl Rig {
 
     pub async fn until_open(&self, streams: usize) {
         let mut open = self.fake.open.subscribe();
-        tokio::time::timeout(PATIENCE, open.wait_for(|&open| open == streams)).await.unwrap().unwrap();
+        tokio::time::timeout(TEST_TIMEOUT, open.wait_for(|&open| open == streams)).await.unwrap().unwrap();
     }
 
     pub async fn get(&self, route: &str) -> (u16, String) {
@@ -193,7 +193,7 @@ impl Rig {
         (response.status().as_u16(), response.text().await.unwrap())
     }
 
-    /// Sends no content type.
+    /// Posts `body` with no content type.
     pub async fn send(&self, route: &str, body: impl ToString) -> reqwest::Response {
         self.client.post(self.url.clone() + route).body(body.to_string()).send().await.unwrap()
     }

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-const TAGGED: &str = include_str!("../../../fixtures/templates/tagged.jinja");
+const HERMES: &str = include_str!("../../../fixtures/templates/tagged.jinja");
 const LLAMA: &str = include_str!("../../../fixtures/templates/llama.jinja");
-const LISTED: &str = include_str!("../../../fixtures/templates/listed.jinja");
+const MISTRAL: &str = include_str!("../../../fixtures/templates/listed.jinja");
 const PLAIN: &str = include_str!("../../../fixtures/tiny-llama3/chat_template.jinja");
 const ARGUMENTS: &str = r#"{"a": "}\"{é</tool_call>", "b": [{}]}"#;
 
@@ -51,11 +51,11 @@ async fn each_familys_calls_are_found_streamed_and_whole() {
     let both = json!([["f", ARGUMENTS], ["g", r#"{"x": 1}"#]]);
     for (template, text, content) in [
         (
-            TAGGED,
+            HERMES,
             format!("Let me see.\n\n<tool_call>\n{f}\n</tool_call>\n<tool_call>\n{g}\n</tool_call>"),
             "Let me see.",
         ),
-        (LISTED, format!("[TOOL_CALLS] [{}, \"id\": \"123456789\"}}, {g}]", &f[..f.len() - 1]), ""),
+        (MISTRAL, format!("[TOOL_CALLS] [{}, \"id\": \"123456789\"}}, {g}]", &f[..f.len() - 1]), ""),
         (LLAMA, format!("{}; {g}", f.replace("arguments", "parameters")), ""),
         (PLAIN, format!("{f}\n{g}\nDone."), "Done."),
         (PLAIN, format!("\n```json\n{f}\n{g}\n```"), ""),
@@ -71,10 +71,10 @@ async fn each_familys_calls_are_found_streamed_and_whole() {
 #[tokio::test]
 async fn what_only_resembles_a_call_stays_content() {
     for (template, text) in [
-        (TAGGED, "a < b, and <tool_call> is a tag \n"),
-        (TAGGED, r#"<tool_call>{"name": "unknown", "arguments": {}}</tool_call>"#),
-        (TAGGED, r#"<tool_call>{"name": "f", "argu"#),
-        (TAGGED, r#"{"name": "f", "arguments": {}} <tool_"#),
+        (HERMES, "a < b, and <tool_call> is a tag \n"),
+        (HERMES, r#"<tool_call>{"name": "unknown", "arguments": {}}</tool_call>"#),
+        (HERMES, r#"<tool_call>{"name": "f", "argu"#),
+        (HERMES, r#"{"name": "f", "arguments": {}} <tool_"#),
         (PLAIN, r#" {"name": "f", "age": 3} is a person"#),
         (PLAIN, r#"Try {"name": "f", "arguments": {}}"#),
         (PLAIN, r#"{"name": "f"}"#),
@@ -84,15 +84,15 @@ async fn what_only_resembles_a_call_stays_content() {
         assert_eq!(read(&saying(template, text).await, &asking()).await, json!(["", text, [], "stop"]));
     }
     let call = r#"{"name": "f", "arguments": {}}"#;
-    let barred = with(&asking(), "tool_choice", "none");
-    assert_eq!(read(&saying(PLAIN, call).await, &barred).await, json!(["", call, [], "stop"]));
+    let no_tools = with(&asking(), "tool_choice", "none");
+    assert_eq!(read(&saying(PLAIN, call).await, &no_tools).await, json!(["", call, [], "stop"]));
 }
 
 #[tokio::test]
 async fn a_call_that_is_cut_off_is_reported_as_length_until_it_is_whole() {
     let text = format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {ARGUMENTS}}}\n</tool_call>");
     let (rig, named) =
-        (saying(TAGGED, &text).await, with(&asking(), "tool_choice", json!({"function": {"name": "f"}})));
+        (saying(HERMES, &text).await, with(&asking(), "tool_choice", json!({"function": {"name": "f"}})));
     for most in 1..=encode(&text).len() + 1 {
         let read = read(&rig, &with(&named, "max_tokens", most)).await;
         assert_eq!(read[3], if read[2] == json!([["f", ARGUMENTS]]) { "tool_calls" } else { "length" }, "{read}");
@@ -115,7 +115,7 @@ async fn reasoning_is_kept_apart_wherever_it_begins() {
         (options(json!({"enable_thinking": false})), thought, json!(["", thought, [], "stop"])),
         (with(&asking(), "separate_reasoning", false), thought, json!(["", thought, [], "stop"])),
     ] {
-        assert_eq!(read(&saying(TAGGED, text).await, &body).await, expected);
+        assert_eq!(read(&saying(HERMES, text).await, &body).await, expected);
     }
     assert_eq!(read(&saying(PLAIN, thought).await, &asking()).await[1], thought);
 }
@@ -126,7 +126,7 @@ async fn markers_that_are_special_tokens_are_read_too() {
     let added = tokenizer["added_tokens"].as_array_mut().unwrap();
     added.push(with(&with(&added[0], "id", 320), "content", "[TOOL_CALLS]"));
     let card =
-        ModelCard { tokenizer: tokenizer.to_string(), chat_template: Some(LISTED.into()), vocab_size: 321, ..card() };
+        ModelCard { tokenizer: tokenizer.to_string(), chat_template: Some(MISTRAL.into()), vocab_size: 321, ..card() };
     let card = ModelCard { special_tokens: [("eos_token".into(), "<|im_end|>".into())].into(), ..card };
     let script = [vec![320], encode(r#"[{"name": "g", "arguments": {}}]"#), vec![EOS]].concat();
     let rig = Rig::new(card, move |request| Ok(answer(request, &script))).await;

@@ -24,15 +24,16 @@ impl Driver<'_> {
         let (planned, bar) = (requests.len(), progress_bar(title, requests.len()));
         let (due_times, start) = (pace.due_times(&requests, seed), Instant::now());
         let mut pending: VecDeque<_> = due_times.into_iter().map(|due| start + due).zip(requests).collect();
-        let (mut in_flight, mut talking) = (FuturesUnordered::new(), HashSet::new());
+        let (mut in_flight, mut busy_conversations) = (FuturesUnordered::new(), HashSet::new());
         let (mut timelines, mut failed, mut missed) = (Vec::new(), 0, 0);
         loop {
             let now = Instant::now();
             while in_flight.len() < pace.most_in_flight() {
-                let is_free = |request: &Request| request.conversation.is_none_or(|it| !talking.contains(&it));
+                let is_free =
+                    |request: &Request| request.conversation.is_none_or(|it| !busy_conversations.contains(&it));
                 let next = pending.iter().take_while(|(due, _)| *due <= now).position(|(_, request)| is_free(request));
                 let Some((due, request)) = next.and_then(|at| pending.remove(at)) else { break };
-                talking.extend(request.conversation);
+                busy_conversations.extend(request.conversation);
                 let late = if matches!(pace, Pace::Concurrency(_)) { 0.0 } else { (now - due).as_secs_f64() };
                 in_flight.push(async move {
                     (Timeline { late, ..self.sender.send(&request, start).await }, request.conversation)
@@ -42,7 +43,7 @@ impl Driver<'_> {
             let next_due = pending.get(pending.partition_point(|(due, _)| *due <= now)).map(|(due, _)| *due);
             tokio::select! {
                 Some((timeline, conversation)) = in_flight.next() => {
-                    conversation.inspect(|it| _ = talking.remove(it));
+                    conversation.inspect(|it| _ = busy_conversations.remove(it));
                     failed += usize::from(timeline.error.is_some());
                     missed += usize::from(!self.limits.are_met_by(&timeline));
                     if self.gives_up && !is_enough(planned - missed, planned) {
@@ -60,7 +61,7 @@ impl Driver<'_> {
     }
 }
 
-/// On stderr, if that is a terminal and there is something to wait for.
+/// A progress bar on stderr, if that is a terminal and there is something to wait for.
 fn progress_bar(title: &str, requests: usize) -> ProgressBar {
     if requests == 0 {
         return ProgressBar::hidden();

@@ -82,7 +82,7 @@ pub struct Request {
     pub output_tokens: usize,
     /// Requests of one conversation never overlap.
     pub conversation: Option<usize>,
-    /// In a trace: since its first request.
+    /// For a trace: the time since its first request.
     pub seconds: f64,
 }
 
@@ -96,13 +96,13 @@ impl Request {
     }
 }
 
-pub struct Load<'a> {
+pub struct Workload<'a> {
     flags: &'a Flags,
     trace: Option<Vec<trace::Entry>>,
     pub seed: u64,
 }
 
-impl<'a> Load<'a> {
+impl<'a> Workload<'a> {
     pub fn new(flags: &'a Flags, seed: u64) -> anyhow::Result<Self> {
         ensure!(
             flags.load != Kind::Random || (flags.prefix_tokens.is_none() && flags.groups.is_none()),
@@ -123,7 +123,7 @@ impl<'a> Load<'a> {
         self.trace.is_some()
     }
 
-    /// Each has one request in flight at most.
+    /// The number of conversations, if the load has them. Each has at most one request in flight.
     pub fn conversations(&self) -> Option<usize> {
         (self.flags.load == Kind::MultiTurn).then(|| self.groups())
     }
@@ -144,7 +144,7 @@ impl<'a> Load<'a> {
         prompts.into_iter().map(|piece| self.request(vec![longer(piece)], 1)).collect()
     }
 
-    /// A trial shares no token with another, but for prefixes that were warmed up.
+    /// The requests of one trial. Trials share no tokens, except for prefixes that were warmed up.
     pub fn requests(&self, trial: u64, at_least: usize) -> Vec<Request> {
         let salt = mix(self.seed, 2 * trial);
         if let Some(entries) = &self.trace {
@@ -164,7 +164,7 @@ impl<'a> Load<'a> {
             }
             Request { conversation: (*load == Kind::MultiTurn).then_some(group), ..request }
         };
-        // At random, because taking turns is the worst case of an LRU cache.
+        // Groups are chosen at random, because taking them in turn is the worst case of an LRU cache.
         let mut order = SmallRng::seed_from_u64(self.seed);
         (0..self.count().max(at_least)).map(|_| order.random_range(0..self.groups())).map(request).collect()
     }

@@ -21,7 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 use self::drive::Driver;
-use self::load::Load;
+use self::load::Workload;
 use self::pace::Pace;
 use self::report::Report;
 use self::request::Sender;
@@ -30,7 +30,7 @@ use self::summary::{Limits, Summary};
 use crate::client::{self, Target};
 use crate::terminal;
 
-/// Of any count that sizes a run.
+/// The limit on any count that sizes a run.
 const MAX_COUNT: usize = 10_000_000;
 
 #[derive(clap::Args)]
@@ -69,13 +69,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    // Small, so that it is easy to type and survives JSON.
+    // The seed is small, so that it is easy to type and survives JSON.
     let seed = args.seed.unwrap_or_else(|| RandomState::new().hash_one(()) % 1_000_000_000);
-    let load = Load::new(&args.load, seed)?;
+    let load = Workload::new(&args.load, seed)?;
     warn_of_surprises(args, &load);
     let runtime = client::runtime()?;
     let sender = runtime.block_on(Sender::new(&args.target, &args.request))?;
-    // Tried before the run, which may be long. An older plot stays until there is a new one.
+    // The plot's file is opened before the run, which may be long. An older plot stays until there is a new one.
     let unwritable = |path: &PathBuf| format!("cannot write {}", path.display());
     let open = |path| File::options().create(true).append(true).open(path).with_context(|| unwritable(path));
     let _held_open = args.plot.as_ref().map(open).transpose()?;
@@ -94,10 +94,10 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(path) = &args.plot {
         fs::write(path, plot::svg(&report)?).with_context(|| unwritable(path))?;
     }
-    report.verdict()
+    report.exit_status()
 }
 
-fn warn_of_surprises(args: &Args, load: &Load<'_>) {
+fn warn_of_surprises(args: &Args, load: &Workload<'_>) {
     for (flag, is_given) in
         [("--speedup", args.pace.speedup.is_some()), ("--block-tokens", args.load.block_tokens.is_some())]
     {
@@ -119,7 +119,7 @@ fn warn_of_surprises(args: &Args, load: &Load<'_>) {
 
 async fn measure(
     args: &Args,
-    load: &Load<'_>,
+    load: &Workload<'_>,
     sender: &Sender,
 ) -> anyhow::Result<(Vec<Summary>, Option<search::Goodput>)> {
     let driver = Driver { sender, limits: args.limits, gives_up: false };

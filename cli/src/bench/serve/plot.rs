@@ -4,9 +4,9 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::report::Report;
-use super::summary::{GOOD_PERCENT, Spread, Summary};
+use super::summary::{Distribution, GOOD_PERCENT, Summary};
 use crate::table::one_line;
-use crate::terminal::harmless;
+use crate::terminal::escape_controls;
 
 const SIZE: (u32, u32) = (900, 380);
 const FONT: &str = "sans-serif";
@@ -32,7 +32,7 @@ pub fn svg(report: &Report) -> anyhow::Result<String> {
         }
         None => (report.runs[0].pace.to_string(), latencies(report)),
     };
-    let title = format!("{}: {}, {subject}, {failed} failed", harmless(&one_line(&report.model)), report.load);
+    let title = format!("{}: {}, {subject}, {failed} failed", escape_controls(&one_line(&report.model)), report.load);
     let mut svg = String::new();
     {
         let root = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
@@ -45,11 +45,11 @@ pub fn svg(report: &Report) -> anyhow::Result<String> {
 }
 
 fn latencies(report: &Report) -> Vec<Panel> {
-    let panel = |y_label, spread: &Option<Spread>, limit: Option<f64>| {
-        let curve = |spread: &Spread| {
-            (0..=1000).step_by(2).map(|at| (at as f64 / 10.0, 1e3 * spread.at_permille(at))).collect()
+    let panel = |y_label, distribution: &Option<Distribution>, limit: Option<f64>| {
+        let curve = |distribution: &Distribution| {
+            (0..=1000).step_by(2).map(|at| (at as f64 / 10.0, 1e3 * distribution.at_permille(at))).collect()
         };
-        let points = spread.as_ref().map(curve).unwrap_or_default();
+        let points = distribution.as_ref().map(curve).unwrap_or_default();
         Panel { x_label: "Percentile", y_label, points, has_dots: false, limit: limit.map(|limit| 1e3 * limit) }
     };
     let run = &report.runs[0];

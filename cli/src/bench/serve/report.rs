@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use super::pace::Pace;
 use super::search::Goodput;
-use super::summary::{GOOD_PERCENT, Limits, Spread, Summary};
+use super::summary::{Distribution, GOOD_PERCENT, Limits, Summary};
 use crate::table::{columns, one_line};
 use crate::units::{count, or_dash, percent, time};
 
-/// In the table. The JSON has them all.
+/// The most causes of failure that the table shows. The JSON has them all.
 const MAX_CAUSES: usize = 5;
 
 #[derive(Serialize)]
@@ -22,9 +22,9 @@ pub struct Report {
     pub load: String,
     pub seed: u64,
     pub limits: Limits,
-    /// If it was searched for.
+    /// The goodput, if it was searched for.
     pub goodput: Option<Goodput>,
-    /// One, or each of a search's.
+    /// The only run, or each run of a search.
     pub runs: Vec<Summary>,
 }
 
@@ -48,7 +48,7 @@ impl Report {
     }
 
     /// A search overloads the server on purpose, so failures do not fail it.
-    pub fn verdict(&self) -> anyhow::Result<()> {
+    pub fn exit_status(&self) -> anyhow::Result<()> {
         match (&self.goodput, &self.runs[0]) {
             (Some(goodput), _) => ensure!(
                 goodput.requests_per_second.is_some(),
@@ -73,8 +73,8 @@ impl Report {
         if self.limits.max_ttft.or(self.limits.max_tpot).is_some() {
             text += &format!("In limits:  {} of {} requests\n", run.within_limits, run.sent);
         }
-        let row = |(name, spread): (&str, &Option<Spread>)| {
-            let times = spread.as_ref().map(|it| [it.mean, it.p50, it.p90, it.p99, it.max]);
+        let row = |(name, distribution): (&str, &Option<Distribution>)| {
+            let times = distribution.as_ref().map(|it| [it.mean, it.p50, it.p90, it.p99, it.max]);
             let [mean, p50, p90, p99, max] = std::array::from_fn(|at| or_dash(times.map(|times| times[at]), time));
             [name.to_owned(), mean, p50, p90, p99, max]
         };
@@ -89,7 +89,9 @@ impl Report {
 
     fn search_table(&self, goodput: &Goodput) -> String {
         let row = |run: &Summary| {
-            let p90 = |spread: &Option<Spread>| or_dash(spread.as_ref().map(|spread| spread.p90), time);
+            let p90 = |distribution: &Option<Distribution>| {
+                or_dash(distribution.as_ref().map(|distribution| distribution.p90), time)
+            };
             let rate = |rate: f64| format!("{rate:.2}");
             [
                 or_dash(if let Pace::Rate(asked) = run.pace { Some(asked) } else { None }, rate),

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
 use super::load::Request;
-use crate::client::{Link, Target, excerpt};
+use crate::client::{AsyncClient, Target, excerpt};
 
 #[derive(clap::Args)]
 #[group(id = "request_flags")]
@@ -36,13 +36,13 @@ fn parse_fields(text: &str) -> Result<Map<String, Value>, String> {
 #[derive(Default, Serialize)]
 pub struct Timeline {
     pub sent: f64,
-    /// How long after its time that was, as when a turn had to wait for the one before.
+    /// How late the request was sent, as when a turn had to wait for the one before.
     pub late: f64,
     /// When each event with output arrived. One may hold several tokens.
     pub events: Vec<f64>,
     pub ended: f64,
     pub prompt_tokens: u64,
-    /// If the server says.
+    /// The cached tokens, if the server reports them.
     pub cached_tokens: Option<u64>,
     /// The server's count, or else that of the events.
     pub output_tokens: u64,
@@ -85,7 +85,7 @@ impl Timeline {
 }
 
 pub struct Sender {
-    link: Link,
+    http: AsyncClient,
     pub model: String,
     extra_body: Map<String, Value>,
     timeout: Duration,
@@ -93,23 +93,23 @@ pub struct Sender {
 
 impl Sender {
     pub async fn new(target: &Target, flags: &Flags) -> anyhow::Result<Self> {
-        let link = Link::new(target)?;
+        let http = AsyncClient::new(target)?;
         let model = match &flags.model {
             Some(model) => model.clone(),
             None => {
-                let models = link.get("v1/models").await.context("cannot list the models")?;
+                let models = http.get("v1/models").await.context("cannot list the models")?;
                 let models: Value = serde_json::from_slice(&models).unwrap_or_default();
                 let model = models["data"][0]["id"].as_str();
                 model
-                    .with_context(|| format!("{} lists no model; check --url, or give --model", link.origin()))?
+                    .with_context(|| format!("{} lists no model; check --url, or give --model", http.origin()))?
                     .to_owned()
             }
         };
-        Ok(Self { link, model, extra_body: flags.extra_body.clone(), timeout: flags.timeout })
+        Ok(Self { http, model, extra_body: flags.extra_body.clone(), timeout: flags.timeout })
     }
 
     pub fn origin(&self) -> String {
-        self.link.origin()
+        self.http.origin()
     }
 
     pub async fn send(&self, request: &Request, start: Instant) -> Timeline {
@@ -122,7 +122,7 @@ impl Sender {
         let now = || start.elapsed().as_secs_f64();
         let (prompt_tokens, wanted_tokens) = (prompt.len() as u64, request.output_tokens as u64);
         let mut timeline = Timeline { sent: now(), prompt_tokens, wanted_tokens, ..Timeline::default() };
-        let stream = self.link.stream("v1/completions", &body, |event| timeline.add(&event, now()));
+        let stream = self.http.stream("v1/completions", &body, |event| timeline.add(&event, now()));
         let error = match tokio::time::timeout(self.timeout, stream).await {
             Err(_) => Some(anyhow!("it did not end within --timeout")),
             Ok(Ok(())) if timeline.events.is_empty() => Some(anyhow!("the stream had no output")),

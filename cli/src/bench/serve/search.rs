@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 const MAX_DOUBLINGS: u8 = 12;
-/// Each takes twice as long as the last.
+/// Halvings are few, because each takes twice as long as the last.
 const MAX_HALVINGS: u8 = 4;
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -68,7 +68,7 @@ impl Search {
 mod tests {
     use super::*;
 
-    /// Of a server that passes up to `capacity`, from a client that can send at `fastest`.
+    /// The goodput of a server that passes up to `capacity`, as found by a client that can send at `fastest`.
     fn search(first_rate: f64, capacity: f64, fastest: f64) -> Goodput {
         let mut search = Search::new(first_rate, 4);
         while let Some(sent) = search.next_rate().map(|rate| rate.min(fastest)) {

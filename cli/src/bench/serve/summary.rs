@@ -31,15 +31,15 @@ fn parse_limit(text: &str) -> Result<f64, String> {
 impl Limits {
     pub fn are_met_by(self, timeline: &Timeline) -> bool {
         let within = |time: Option<f64>, limit: Option<f64>| time.zip(limit).is_none_or(|(time, limit)| time <= limit);
-        // Or a slow server would be sent less, and meet the limits at any rate.
+        // The delay in sending counts too. Otherwise a slow server would be sent less, and meet the limits at any rate.
         let waited = timeline.ttft().map(|ttft| timeline.late + ttft);
         timeline.error.is_none() && within(waited, self.max_ttft) && within(timeline.tpot(), self.max_tpot)
     }
 }
 
-/// In seconds. A percentile is the least value that so many of the values do not exceed.
+/// A distribution of times, in seconds. Percentiles are by nearest rank.
 #[derive(Serialize)]
-pub struct Spread {
+pub struct Distribution {
     pub mean: f64,
     pub p50: f64,
     pub p90: f64,
@@ -49,7 +49,7 @@ pub struct Spread {
     sorted: Vec<f64>,
 }
 
-impl Spread {
+impl Distribution {
     fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
         let mut sorted: Vec<_> = values.collect();
         sorted.sort_by(f64::total_cmp);
@@ -76,7 +76,7 @@ pub struct Summary {
     pub sent: usize,
     pub completed: usize,
     pub failed: usize,
-    /// By cause.
+    /// The number of failures for each cause.
     pub failures: BTreeMap<String, usize>,
     /// Completed with fewer tokens than were asked for.
     pub short: usize,
@@ -89,11 +89,11 @@ pub struct Summary {
     pub output_tokens_per_second: f64,
     /// `None` if the server never says what was cached.
     pub hit_rate: Option<f64>,
-    pub ttft: Option<Spread>,
-    pub tpot: Option<Spread>,
-    pub itl: Option<Spread>,
-    pub latency: Option<Spread>,
-    /// In the order sent.
+    pub ttft: Option<Distribution>,
+    pub tpot: Option<Distribution>,
+    pub itl: Option<Distribution>,
+    pub latency: Option<Distribution>,
+    /// Each request's timeline, in the order sent.
     #[serde(skip)]
     pub timelines: Vec<Timeline>,
 }
@@ -129,10 +129,10 @@ impl Summary {
             prompt_tokens_per_second: prompt_tokens / seconds,
             output_tokens_per_second: sum(|timeline| timeline.output_tokens) / seconds,
             hit_rate: completed().any(|it| it.cached_tokens.is_some()).then(|| cached_tokens / prompt_tokens),
-            ttft: Spread::of(completed().filter_map(Timeline::ttft)),
-            tpot: Spread::of(completed().filter_map(Timeline::tpot)),
-            itl: Spread::of(completed().flat_map(Timeline::gaps)),
-            latency: Spread::of(completed().map(|timeline| timeline.ended - timeline.sent)),
+            ttft: Distribution::of(completed().filter_map(Timeline::ttft)),
+            tpot: Distribution::of(completed().filter_map(Timeline::tpot)),
+            itl: Distribution::of(completed().flat_map(Timeline::gaps)),
+            latency: Distribution::of(completed().map(|timeline| timeline.ended - timeline.sent)),
             timelines,
         }
     }
@@ -146,7 +146,7 @@ impl Summary {
         self.sent_per_second.map(|sent| sent.min(self.requests_per_second))
     }
 
-    /// Of the requests that were sent.
+    /// The share of the requests that were sent which met the limits.
     pub fn share_within_limits(&self) -> f64 {
         self.within_limits as f64 / self.sent as f64
     }
@@ -187,8 +187,11 @@ mod tests {
 
     #[test]
     fn percentiles_are_nearest_ranks_and_ninety_percent_is_enough() {
-        let spread = Spread::of((1..=200).rev().map(f64::from)).unwrap();
-        assert_eq!([spread.mean, spread.p50, spread.p90, spread.p99, spread.max], [100.5, 100.0, 180.0, 198.0, 200.0]);
+        let distribution = Distribution::of((1..=200).rev().map(f64::from)).unwrap();
+        assert_eq!(
+            [distribution.mean, distribution.p50, distribution.p90, distribution.p99, distribution.max],
+            [100.5, 100.0, 180.0, 198.0, 200.0]
+        );
         assert!(is_enough(9, 10) && !is_enough(89, 99));
     }
 }

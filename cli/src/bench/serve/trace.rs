@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
 
-/// What each hash id stands for.
+/// The tokens that each hash id stands for.
 pub const BLOCK_TOKENS: usize = 512;
 /// A year.
 const MAX_SPAN_MS: f64 = 3.2e10;

@@ -12,17 +12,17 @@ const HEADINGS: [&str; 6] = ["TRANSPORT", "RUN KiB", "ROUND MiB", "MEDIAN GB/s",
 pub struct Row {
     pub transport: TransportKind,
     pub run_bytes: usize,
-    /// In a round.
+    /// The bytes in a round.
     pub bytes: usize,
-    /// Of each round, the shortest first.
+    /// The time of each round, the shortest first.
     pub seconds: Vec<f64>,
 }
 
 pub struct GpuLimits {
     pub device: String,
-    /// Read and written, by the driver's own copy.
+    /// The bytes read and written by the driver's own copy.
     pub copy_bytes_per_second: f64,
-    /// Read, by a check of pages in place.
+    /// The bytes read by a check of pages in place.
     pub check_bytes_per_second: f64,
 }
 
@@ -52,7 +52,7 @@ impl Row {
     }
 }
 
-/// There is one row.
+/// The report for pages in host memory, which has one row.
 pub fn of_host(rows: &[Row], as_json: bool) -> String {
     if as_json { format!("{:#}\n", rows[0].json()) } else { columns(HEADINGS, rows.iter().map(Row::cells), 1..6) }
 }

@@ -17,11 +17,11 @@ use rand::seq::SliceRandom;
 
 use super::{Args, Device};
 
-/// As a worker splits them.
+/// The pages in one read, which is the same as for a worker.
 const PAGES_IN_A_READ: usize = 256;
 const EXPORT: ExportId = ExportId { boot: 0, room: RoomId(0) };
 
-/// Its number seeds the order of the side's pages.
+/// Which side a process is. The number seeds the order of its pages.
 #[derive(Clone, Copy)]
 pub enum Role {
     Holder = 1,
@@ -67,7 +67,7 @@ impl Side {
 
     fn fill(&self, page: PageId) -> std::io::Result<()> {
         let layout = self.arena.layout();
-        let mut stamp = |parts: &mut [&mut [u8]]| {
+        let mut write_page = |parts: &mut [&mut [u8]]| {
             for (index, tile) in parts[0].chunks_exact_mut(layout.tile_bytes()).enumerate() {
                 let (layer, head) = layout.tile_at(index * layout.tile_bytes());
                 tile.fill((page.index() + index) as u8);
@@ -76,7 +76,7 @@ impl Side {
             Ok(())
         };
         // SAFETY: the page has not been granted yet.
-        unsafe { self.arena.write(&[layout.page_span(page)], &mut stamp) }
+        unsafe { self.arena.write(&[layout.page_span(page)], &mut write_page) }
     }
 
     /// Each round puts another page in each place, so what an earlier round left there would fail its check.
@@ -115,9 +115,9 @@ impl Side {
             self.reads().iter().map(|read| (self.arena.layout().page_span(read.dst), read.tag)).collect();
         let began = Instant::now();
         // SAFETY: every read has ended.
-        let verdicts = unsafe { self.arena.check(&spans) }?;
+        let results = unsafe { self.arena.check(&spans) }?;
         let seconds = began.elapsed().as_secs_f64();
-        verdicts.into_iter().collect::<Result<(), _>>().context("a page that was pulled is not in its place")?;
+        results.into_iter().collect::<Result<(), _>>().context("a page that was pulled is not in its place")?;
         Ok(seconds)
     }
 }

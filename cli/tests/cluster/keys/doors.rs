@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use baton_server::{Keys, Link, LinkError};
+use baton_server::{Keys, LinkError, WorkerClient};
 use baton_transfer::ClusterSecret;
 use serde_json::json;
 
@@ -78,7 +78,8 @@ async fn workers_with_keys_and_no_secret_pair_with_each_other_and_with_no_strang
     let flags = format!("--api-key {ACME}");
     let (prefill, decode) = tokio::join!(Process::worker("prefill", &flags), Process::worker("decode", &flags));
     let keys = Keys { api: baton_server::ApiKey::new("any"), ..Keys::default() };
-    let link = Link::new(&decode.url().parse().unwrap(), &ClusterSecret::default().link_token(), PATIENCE).unwrap();
+    let link =
+        WorkerClient::new(&decode.url().parse().unwrap(), &ClusterSecret::default().link_token(), PATIENCE).unwrap();
     assert!(matches!(link.with_keys(&keys).status().await, Err(LinkError::SecretRefused)));
     assert_cannot_route(route(&decode, ""), "the same keys").await;
 

@@ -23,11 +23,11 @@ pub(super) struct Site<'a> {
 #[derive(Default)]
 pub(super) struct Document<'a> {
     pub sites: Vec<Site<'a>>,
-    /// 4, 6 or 7, if it is one of those.
+    /// The schema's draft, if that is 4, 6 or 7.
     old_draft: Option<u8>,
-    /// By `$id` or anchor.
+    /// Subschemas, by their `$id` or anchor.
     named: HashMap<Url, &'a Value>,
-    /// By the address of the schema that has the `$ref`.
+    /// The target of each `$ref`, by the address of the schema that has it.
     references: HashMap<*const Schema, Url>,
 }
 
@@ -41,7 +41,7 @@ impl<'a> Document<'a> {
         document
     }
 
-    /// It looks everywhere, because a reference can make a schema of any part.
+    /// Indexes `value`. It visits every part, because a reference can make a schema of any of them.
     fn visit(&mut self, value: &'a Value, path: &str, root: &str, base: &Url) {
         for (index, item) in value.as_array().into_iter().flatten().enumerate() {
             self.visit(item, &format!("{path}/{index}"), root, base);

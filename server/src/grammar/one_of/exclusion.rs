@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::document::{All, Document, property_names, required, unions};
 use super::overlap::{KINDS, property};
 
-/// Levels within a value, and unions within unions.
+/// The limit on nesting, within a value and within unions.
 const MAX_DEPTH: usize = 4;
 /// A bound on a kind, the bound that contradicts it, and what to add to a count for that.
 const BOUNDS: [(&str, &str, &str, i64); 8] = [
@@ -37,7 +37,7 @@ impl Document<'_> {
         };
         let options: Vec<Value> =
             KINDS.into_iter().filter(|kind| self.may_hold(own, kind)).filter_map(of_kind).collect();
-        // A union costs every later question a search.
+        // A union makes every later overlap test search its branches, so one is made only if needed.
         if options.len() > 1 { Some(json!({"anyOf": options})) } else { options.into_iter().next() }
     }
 }
@@ -76,7 +76,7 @@ impl Overlap<'_> {
         self.viable(json!({"enum": values}))
     }
 
-    /// In the order of how little each takes from the branch.
+    /// Excludes by a property. The ways are tried from the one that narrows the branch least.
     fn by_property(&self) -> Option<Value> {
         let (named, needed) = (property_names(self.own), required(self.other));
         let forbid = |name: &&str| self.viable(json!({"properties": {*name: false}}));
@@ -133,7 +133,7 @@ impl Overlap<'_> {
     }
 }
 
-/// A text is none of `words` if it leaves them after some prefix, or ends early.
+/// A regex for any text but `words`. Such a text differs from them after some prefix, or ends early.
 fn any_text_but(words: &[&str]) -> String {
     let spell = |text: &str| text.chars().map(|c| format!("\\x{{{:x}}}", u32::from(c))).collect::<String>();
     let mut next = BTreeMap::<&str, String>::new();

@@ -22,7 +22,8 @@ struct Edit {
     constraints: Vec<Value>,
 }
 
-/// Gives the place of a `oneOf` that has no branch left, if there is one. The schema holds only if it can do without that.
+/// Makes the branches of every `oneOf` exclusive. Returns the place of one that has no branch left, if any. The schema
+/// can then be met only by values that avoid that place.
 pub(super) fn narrow(schema: &mut Value) -> Option<String> {
     let (document, mut edits, mut emptied) = (Document::new(schema), Vec::new(), None);
     for Site { path, root, parent, branches } in &document.sites {
@@ -46,7 +47,8 @@ pub(super) fn narrow(schema: &mut Value) -> Option<String> {
     emptied
 }
 
-/// None if no value of the branch, which is given after its parent, can be kept from the others.
+/// The constraints that keep a branch apart from `others`, or `None` if no value would be left. `branch` is the parent
+/// schema and then the branch.
 fn constraints<'a>(
     document: &Document,
     branch: [&Value; 2],

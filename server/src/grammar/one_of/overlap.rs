@@ -8,10 +8,10 @@ use super::document::{All, Document, required, unions};
 
 /// JSON's types. An integer is a number.
 pub(super) const KINDS: [&str; 6] = ["object", "array", "string", "number", "boolean", "null"];
-/// What one question may look at: combinations of schemas, and levels within a value.
+/// The limits on one overlap test: combinations of schemas, and levels within a value.
 const MAX_STEPS: usize = 2000;
 const MAX_DEPTH: usize = 8;
-/// Of an array, where a tuple has its tag.
+/// How many of an array's first items are compared. A tagged tuple has its tag among them.
 const MAX_ITEMS: u64 = 8;
 const STRING_KEYWORDS: [&str; 4] = ["pattern", "format", "minLength", "maxLength"];
 const NUMBER_KEYWORDS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
@@ -49,7 +49,7 @@ impl Search<'_> {
         let Some(parts) = self.document.flatten(all) else { return false };
         self.without_unions(&parts, kind, depth)
             && unions(&parts).get(chosen).is_none_or(|branches| {
-                // One whose branch is given holds already.
+                // A union needs no search if one of its branches is already among the schemas.
                 let given =
                     all.iter().chain(&parts).find(|part| branches.as_ptr_range().contains(&std::ptr::from_ref(**part)));
                 let branches = given.map_or(*branches, |branch| std::slice::from_ref(*branch));

@@ -1,4 +1,4 @@
-//! Tells most branches of a long `oneOf` apart at a glance. A search for each pair of them would take seconds.
+//! Tells most branches of a long `oneOf` apart by their discriminators. A full search for each pair would take seconds.
 
 use serde_json::Value;
 
@@ -9,7 +9,7 @@ use super::overlap::{are_equal, property, types};
 pub(super) struct Tags<'a>(Vec<Tag<'a>>);
 
 struct Tag<'a> {
-    /// Of a property, or none for the value itself.
+    /// The property's name, or `None` for the value itself.
     name: Option<&'a str>,
     values: &'a [Value],
     /// Whether every value of the schema has it.

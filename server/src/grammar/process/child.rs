@@ -1,4 +1,4 @@
-//! The life of the grammars' processes.
+//! The main function of the grammars' processes.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use baton_budget::release_free_memory;
 
-use super::meter::{Meter, serve_freely};
+use super::meter::{Meter, serve_unmetered};
 use super::{VARIABLE, from_words, to_words, wire};
 use crate::grammar::MAX_MEMORY_BYTES;
 use crate::grammar::compiler::Compiler;
@@ -35,10 +35,10 @@ fn serve() -> io::Result<()> {
     let mut root = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // SAFETY: nothing else uses standard input. A descendant that kept it open would hide the end of the root.
     unsafe { libc::dup2(libc::STDOUT_FILENO, libc::STDIN_FILENO) };
-    let compiler = serve_freely(&mut root, |card| {
+    let compiler = serve_unmetered(&mut root, |card| {
         Compiler::new(serde_json::from_slice(&card).map_err(|error| error.to_string())?)
     })?;
-    // Or else every fork would copy it, and could use it uncounted.
+    // Otherwise every fork would inherit the freed memory, and could use it uncounted.
     release_free_memory();
 
     let mut grammar = Meter::new(fork_on_request(root)?)?;

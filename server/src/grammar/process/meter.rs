@@ -14,7 +14,7 @@ use super::wire::{Report, Status};
 
 const SLICE_NANOS: libc::c_long = 4_000_000;
 
-// For the handler. The process has one thread that runs, and one `Meter` at a time.
+// State for the signal handler. The process has one running thread, and one `Meter` at a time.
 static SOCKET: AtomicI32 = AtomicI32::new(-1);
 static STATM: AtomicI32 = AtomicI32::new(-1);
 static FIRST_BYTES: AtomicU64 = AtomicU64::new(0);
@@ -28,7 +28,7 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    /// For a process that has just been forked. It tells the worker that it is there.
+    /// Sets up a process that has just been forked, and tells the worker that it is ready.
     pub fn new(mut socket: UnixStream) -> io::Result<Self> {
         let (statm, mut timer) = (File::open("/proc/self/statm")?, null_mut());
         SOCKET.store(socket.as_raw_fd(), Relaxed);
@@ -59,7 +59,7 @@ impl Meter {
         self.socket
     }
 
-    /// 0 is never.
+    /// Sets the length of a slice. 0 turns pausing off.
     fn pause_every(&self, nanos: libc::c_long) {
         let slice = libc::timespec { tv_sec: 0, tv_nsec: nanos };
         // SAFETY: the timer is this process's, and the setting is a local.
@@ -70,7 +70,7 @@ impl Meter {
 }
 
 /// The same as [`Meter::serve`] for a job that no client chose, which is not measured.
-pub(super) fn serve_freely<T>(
+pub(super) fn serve_unmetered<T>(
     socket: &mut UnixStream,
     work: impl FnOnce(Vec<u8>) -> Result<T, String>,
 ) -> io::Result<T> {

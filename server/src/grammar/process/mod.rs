@@ -18,7 +18,7 @@ mod parent;
 mod wire;
 
 pub use self::child::serve_grammars_if_asked;
-pub(super) use self::parent::Process;
+pub(super) use self::parent::GrammarProcess;
 pub(super) use self::wire::{from_words, to_words};
 
 /// Says that standard input is the socket of a root.

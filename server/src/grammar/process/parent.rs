@@ -15,12 +15,12 @@ use super::VARIABLE;
 use super::wire::{self, Report, Status};
 use crate::grammar::MAX_MEMORY_BYTES;
 
-/// A process keeps its first lane while it has used less than the first, and the second for each job.
+/// A process stays in its first lane until it has used `SHORT_TIME`, plus `SHORT_TIME_PER_JOB` for each job.
 const SHORT_TIME: Duration = Duration::from_millis(20);
 const SHORT_TIME_PER_JOB: Duration = Duration::from_millis(2);
 
-/// Dropping it ends the process.
-pub struct Process {
+/// A handle on a grammar's process. Dropping it ends the process.
+pub struct GrammarProcess {
     socket: UnixStream,
     share: Share,
     first_lane: Lane,
@@ -32,8 +32,8 @@ pub struct Process {
 /// A mask, or why the grammar is refused.
 type Outcome = Result<Vec<u8>, String>;
 
-impl Process {
-    /// The root, once it has loaded the vocabulary.
+impl GrammarProcess {
+    /// Starts the root process, and waits until it has loaded the vocabulary.
     pub async fn start(
         program: std::process::Command,
         card: &ModelCard,
@@ -60,7 +60,7 @@ impl Process {
         Ok(outcome(&report, reply).map(|_| root))
     }
 
-    /// A copy that works for the client of `share`. This one must have finished its one job.
+    /// Forks a child that works for the client of `share`. This process must have finished its one job.
     pub async fn fork(&self, share: Share, first_lane: Lane) -> Result<Self, Failure> {
         let _turn = share.turn(first_lane).await;
         let (mut child, socket) = Self::pair(share, first_lane).map_err(lost)?;
@@ -78,7 +78,7 @@ impl Process {
         Ok((Self { socket, share, first_lane, memory, used: Duration::ZERO, jobs: 0 }, theirs.into()))
     }
 
-    /// Whether one that has finished its job has been killed since.
+    /// Whether this process, which must be idle, has been killed.
     pub fn has_ended(&self) -> bool {
         self.socket.try_read(&mut [0]).err().is_none_or(|error| error.kind() != io::ErrorKind::WouldBlock)
     }
@@ -87,7 +87,8 @@ impl Process {
         self.memory.bytes()
     }
 
-    /// Has it do `job`, within `limit` of its own processor time. Waiting does not count. After any error, drop it.
+    /// Runs `job` in the process, within `limit` of processor time. Waiting does not count. Drop the process after any
+    /// error.
     pub async fn work(&mut self, job: &[u8], limit: Duration) -> Result<Outcome, Failure> {
         let (mut message, before) = (frame(job), self.used);
         self.jobs += 1;

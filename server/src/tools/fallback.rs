@@ -1,8 +1,8 @@
-//! Tools for a model whose template has none: they are told of in plain messages.
+//! Tool calling for a model whose template has none: the tools, calls and results are written into ordinary messages.
 
 use serde_json::{Value, json};
 
-use crate::text::spaced_json;
+use crate::python::spaced_json;
 
 const OPENING: &str = "You can call these functions:";
 const RULE: &str = "To call a function, answer with nothing but one line of JSON for each call: \
@@ -10,7 +10,7 @@ const RULE: &str = "To call a function, answer with nothing but one line of JSON
     If no function helps, answer as usual.";
 
 /// Rewrites `messages` to have only the roles that every template knows, and to begin with what is `offered`.
-pub(crate) fn teach(messages: Vec<Value>, offered: &[Value]) -> Vec<Value> {
+pub(crate) fn inline_tools(messages: Vec<Value>, offered: &[Value]) -> Vec<Value> {
     let mut plain: Vec<(Value, String)> = Vec::new();
     let mut follows_result = false;
     for mut message in messages {
@@ -29,7 +29,7 @@ pub(crate) fn teach(messages: Vec<Value>, offered: &[Value]) -> Vec<Value> {
         }
         follows_result = is_result;
     }
-    // In the first message, because some templates have no system role.
+    // The tools go in the first message, because some templates have no system role.
     if let Some((_, first)) = plain.first_mut().filter(|_| !offered.is_empty()) {
         let functions: Vec<String> = offered.iter().map(|tool| spaced_json(&tool["function"])).collect();
         *first = format!("{OPENING}\n{}\n{RULE}\n\n{first}", functions.join("\n"));

@@ -1,41 +1,42 @@
-//! Tells reasoning, content and tool calls apart in a growing answer. Each part only grows, so it can be streamed.
+//! The reasoning parser, which also finds tool calls. It splits a growing answer into reasoning, content and calls.
+//! Each part only grows, so it can be streamed.
 
 use std::sync::Arc;
 
-use super::calls::{Call, Head, JsonScanner};
-use crate::tools::{Form, Toolbox};
+use crate::tools::{CallHead, JsonScanner, ToolCall, ToolFormat, ToolSet};
 
 pub(crate) const THINK: &str = "<think>";
 pub(crate) const THINK_END: &str = "</think>";
 const TAG_END: &str = "</tool_call>";
 /// Tokens that are part of an answer's form, even if they are special.
 pub(super) const MARKERS: [&str; 5] = [THINK, THINK_END, "<tool_call>", TAG_END, "[TOOL_CALLS]"];
-/// Models that were taught tools in the prompt like to put their calls in one.
+/// A code fence. Models that learn of their tools from plain messages often put their calls in one.
 const FENCE: &str = "```json";
-/// The most white space that waits to see what follows it.
-const MOST_SPACE: usize = 64;
+/// The most white space that is held back until it is known whether a marker follows.
+const MAX_HELD_SPACE: usize = 64;
 
 /// Whether an answer begins with reasoning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Thinking {
+pub(crate) enum ReasoningMode {
     #[default]
     Never,
-    /// If it begins with [`THINK`].
+    /// It does if it begins with [`THINK`].
     Optional,
-    /// The prompt ends with that.
-    Begun,
+    /// It does, because the prompt ends with [`THINK`].
+    Open,
 }
 
 enum State {
     /// Reasoning may begin here.
     Opening,
     Reasoning,
-    /// The content's start, where a form with no marker has its calls.
+    /// The start of the content, where a tool format with no marker has its calls.
     Leading,
     Content,
     /// A call may begin at this byte, after a marker.
     Head(usize),
-    /// The object at the first byte is not laid out as usual, so it is read whole. The second is how far that has got.
+    /// An object that cannot be streamed, and so is parsed whole. The offsets are its start and how far it has been
+    /// scanned.
     Object(usize, usize, JsonScanner),
     Arguments(JsonScanner),
     /// What is left of the object around the arguments.
@@ -43,36 +44,37 @@ enum State {
     AfterCall,
 }
 
-pub(crate) struct Reading {
+pub(crate) struct OutputParser {
     pub reasoning: String,
     pub content: String,
-    pub calls: Vec<Call>,
-    tools: Option<Arc<Toolbox>>,
+    pub calls: Vec<ToolCall>,
+    tools: Option<Arc<ToolSet>>,
     state: State,
-    /// The bytes that have been given a place.
+    /// How many bytes of the text have been parsed.
     at: usize,
-    /// Whether white space here only follows a marker.
+    /// Whether white space here is dropped, because it follows a marker.
     skips_space: bool,
 }
 
-impl Reading {
-    pub fn new(thinking: Thinking, tools: Option<Arc<Toolbox>>) -> Self {
+impl OutputParser {
+    pub fn new(thinking: ReasoningMode, tools: Option<Arc<ToolSet>>) -> Self {
         let state = match thinking {
-            Thinking::Never => State::Leading,
-            Thinking::Optional => State::Opening,
-            Thinking::Begun => State::Reasoning,
+            ReasoningMode::Never => State::Leading,
+            ReasoningMode::Optional => State::Opening,
+            ReasoningMode::Open => State::Reasoning,
         };
         let (reasoning, content, calls) = Default::default();
-        Self { reasoning, content, calls, tools, state, at: 0, skips_space: thinking == Thinking::Begun }
+        Self { reasoning, content, calls, tools, state, at: 0, skips_space: thinking == ReasoningMode::Open }
     }
 
-    /// Whether the answer is its calls. One that was cut off is not, unless it could have had no further call.
+    /// Whether the finish reason is `tool_calls`. For an answer that was cut off, it is only if no further call was
+    /// allowed.
     pub fn ends_with_calls(&self, is_cut_off: bool) -> bool {
         let is_single = self.tools.as_ref().is_some_and(|tools| tools.is_single);
         !self.calls.is_empty() && !matches!(self.state, State::Arguments(_)) && (is_single || !is_cut_off)
     }
 
-    /// `text` is the whole answer so far.
+    /// Parses what is new in `text`, which is the whole answer so far.
     pub fn update(&mut self, text: &str, has_ended: bool) {
         self.skip_space(text);
         while let Some(state) = self.step(text, has_ended) {
@@ -100,10 +102,10 @@ impl Reading {
 
     /// Takes what it can of the text, and gives the state that follows, or none if more text is needed.
     fn step(&mut self, text: &str, has_ended: bool) -> Option<State> {
-        let (rest, marker) = (&text[self.at..], self.tools.as_ref().and_then(|tools| tools.form.marker()));
+        let (rest, marker) = (&text[self.at..], self.tools.as_ref().and_then(|tools| tools.format.marker()));
         let bare = rest.trim_start();
         let opening = text.len() - bare.len();
-        let may_become = |word: &str| !has_ended && word.starts_with(bare) && rest.len() - bare.len() <= MOST_SPACE;
+        let may_become = |word: &str| !has_ended && word.starts_with(bare) && rest.len() - bare.len() <= MAX_HELD_SPACE;
         match &mut self.state {
             State::Opening if bare.starts_with(THINK) => Some(self.skip_to(opening + THINK.len(), State::Reasoning)),
             State::Opening => (!may_become(THINK)).then_some(State::Leading),
@@ -129,7 +131,7 @@ impl Reading {
                 let start = *start;
                 *scanned = text.len();
                 let end = end.or(has_ended.then_some(text.len()))?;
-                let Some(call) = self.tools.as_ref().and_then(|tools| Call::parse(&text[start..end], tools)) else {
+                let Some(call) = self.tools.as_ref().and_then(|tools| ToolCall::parse(&text[start..end], tools)) else {
                     return Some(self.give_up(text, end));
                 };
                 self.calls.push(call);
@@ -163,15 +165,15 @@ impl Reading {
 
     fn head(&mut self, text: &str, start: usize, has_ended: bool) -> Option<State> {
         let tools = self.tools.as_ref().expect("only an answer with tools has calls");
-        match Head::read(&text[start..], tools.form == Form::Listed, tools) {
-            Head::Usual(call, length) => {
+        match CallHead::read(&text[start..], tools.format == ToolFormat::Mistral, tools) {
+            CallHead::Streamable(call, length) => {
                 self.calls.push(call);
                 self.at = start + length;
                 Some(State::Arguments(JsonScanner::default()))
             }
-            Head::Object(offset) => Some(State::Object(start + offset, start + offset, JsonScanner::default())),
-            Head::Undecided if !has_ended => None,
-            Head::Undecided | Head::Text => Some(self.give_up(text, start)),
+            CallHead::Object(offset) => Some(State::Object(start + offset, start + offset, JsonScanner::default())),
+            CallHead::Undecided if !has_ended => None,
+            CallHead::Undecided | CallHead::Text => Some(self.give_up(text, start)),
         }
     }
 
@@ -199,5 +201,5 @@ fn until<'a>(text: &'a str, marker: Option<&str>, has_ended: bool) -> (&'a str, 
         return (text, None);
     }
     let begun = (1..marker.len()).rev().find_map(|length| text.strip_suffix(&marker[..length])).unwrap_or(text);
-    (&begun[..begun.trim_end().len().max(begun.floor_char_boundary(begun.len().saturating_sub(MOST_SPACE)))], None)
+    (&begun[..begun.trim_end().len().max(begun.floor_char_boundary(begun.len().saturating_sub(MAX_HELD_SPACE)))], None)
 }

@@ -1,14 +1,14 @@
 //! Fields that OpenAI, SGLang, vLLM or llama.cpp documents as changing the reply, and that Baton does not honour.
 //!
-//! Ignoring one would give a wrong result silently, so each is refused by name, unless its value asks for nothing. Fields
-//! that change only where, when or how fast a reply is made are not here, nor those that only tune one that is.
+//! Ignoring one would silently give a wrong result, so each is refused by name unless its value is a no-op. Fields that
+//! change only where, when or how fast a reply is made are not listed. Nor are those that only tune a listed one.
 
 use baton_request::Failure;
 use serde_json::Value;
 
 use crate::fields::{Fields, unsupported};
 
-/// Those that ask for nothing when they are false or empty.
+/// Fields that are a no-op when they are false or empty.
 const SWITCHES: &[&str] = &[
     // OpenAI.
     "audio functions moderation suffix",
@@ -30,7 +30,7 @@ const SWITCHES: &[&str] = &[
     "return_tokens timings_per_token",
 ];
 
-/// The others, and the JSON values of them that ask for nothing.
+/// The other fields, each with the JSON values that are a no-op.
 const SETTINGS: &[(&str, &[&str])] = &[
     // OpenAI.
     ("function_call", &["\"none\"", "\"auto\""]),

@@ -7,8 +7,8 @@ use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 
+use crate::edge::Edge;
 use crate::error::ApiError;
-use crate::serve::Edge;
 use crate::{WorkerStatus, model};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -59,7 +59,7 @@ pub(crate) async fn loads(State(edge): State<Arc<Edge>>) -> Json<Value> {
     Json(json!({"timestamp": now.as_secs_f64(), "version": VERSION, "loads": loads}))
 }
 
-/// The older form, which `sglang-router` 0.3 polls.
+/// `/get_load`, the older form of `/v1/loads`, which `sglang-router` 0.3 polls.
 pub(crate) async fn get_load(State(edge): State<Arc<Edge>>) -> Json<Value> {
     let load = |worker: &WorkerStatus| {
         json!({

@@ -1,33 +1,34 @@
-//! The JSON of a tool call, read as it comes.
+//! The tool call parser: reads a call's JSON while it is being generated.
 
 use serde_json::Value;
 
-use super::spaced_json;
-use crate::tools::{Form, MAX_NAME_BYTES, Toolbox};
+use super::{MAX_NAME_BYTES, ToolFormat, ToolSet};
+use crate::python::spaced_json;
 
-/// A head is read again for each token, so a longer one is read as a whole object.
+/// The longest head that is streamed. A head is parsed again for each token, so a longer one is parsed once, as a whole
+/// object.
 const MAX_HEAD_BYTES: usize = MAX_NAME_BYTES + 256;
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
-pub(crate) struct Call {
+pub(crate) struct ToolCall {
     pub id: String,
     pub name: String,
     /// JSON as the model wrote it, so far.
     pub arguments: String,
 }
 
-impl Call {
-    /// None unless the request has that tool.
-    fn new(name: &str, arguments: String, tools: &Toolbox) -> Option<Self> {
+impl ToolCall {
+    /// Returns `None` unless the request has a tool called `name`.
+    fn new(name: &str, arguments: String, tools: &ToolSet) -> Option<Self> {
         tools.callable().find(|tool| tool.name == name)?;
-        let digits = format!("{:016x}", crate::api::random());
+        let digits = format!("{:016x}", crate::random::random());
         // Mistral's templates insist on nine letters and digits.
-        let id = if tools.form == Form::Listed { digits[..9].to_owned() } else { format!("call_{digits}") };
+        let id = if tools.format == ToolFormat::Mistral { digits[..9].to_owned() } else { format!("call_{digits}") };
         Some(Self { id, name: name.to_owned(), arguments })
     }
 
-    /// From a whole object, with its keys in any order.
-    pub(super) fn parse(json: &str, tools: &Toolbox) -> Option<Self> {
+    /// Parses a whole object, whose keys may be in any order.
+    pub(crate) fn parse(json: &str, tools: &ToolSet) -> Option<Self> {
         let object: Value = serde_json::from_str(json).ok()?;
         let arguments = match ARGUMENT_KEYS.into_iter().find_map(|key| object.get(key)) {
             Some(Value::String(json)) => json.clone(),
@@ -38,42 +39,42 @@ impl Call {
     }
 }
 
-/// What a text begins with, where a call may.
-pub(super) enum Head {
+/// What a text begins with, at a place where a tool call may start.
+pub(crate) enum CallHead {
     /// `{"name": "f", "arguments": `, in this many bytes, and then a brace.
-    Usual(Call, usize),
+    Streamable(ToolCall, usize),
     /// Some other object, at this byte.
     Object(usize),
     Text,
     Undecided,
 }
 
-impl Head {
-    /// `in_list` allows a bracket first.
-    pub fn read(text: &str, in_list: bool, tools: &Toolbox) -> Self {
+impl CallHead {
+    /// Classifies the start of `text`. `in_list` allows a `[` first.
+    pub fn read(text: &str, in_list: bool, tools: &ToolSet) -> Self {
         let bare = text.trim_start();
         let object = bare.strip_prefix('[').filter(|_| in_list).unwrap_or(bare).trim_start();
-        let mut words = Words { rest: object, has_run_out: false };
-        match words.usual(tools) {
-            Some(call) => Self::Usual(call, text.len() - words.rest.len()),
-            None if words.has_run_out && text.len() <= MAX_HEAD_BYTES => Self::Undecided,
+        let mut words = HeadScanner { rest: object, needs_more_text: false };
+        match words.streamable_head(tools) {
+            Some(call) => Self::Streamable(call, text.len() - words.rest.len()),
+            None if words.needs_more_text && text.len() <= MAX_HEAD_BYTES => Self::Undecided,
             None if object.starts_with('{') => Self::Object(text.len() - object.len()),
             None => Self::Text,
         }
     }
 }
 
-struct Words<'a> {
+struct HeadScanner<'a> {
     rest: &'a str,
     /// Whether more text might have matched.
-    has_run_out: bool,
+    needs_more_text: bool,
 }
 
-impl<'a> Words<'a> {
-    fn usual(&mut self, tools: &Toolbox) -> Option<Call> {
+impl<'a> HeadScanner<'a> {
+    fn streamable_head(&mut self, tools: &ToolSet) -> Option<ToolCall> {
         self.mark("{")?;
         self.key().filter(|&key| key == "name")?;
-        let call = Call::new(self.string()?, String::new(), tools)?;
+        let call = ToolCall::new(self.string()?, String::new(), tools)?;
         self.mark(",")?;
         self.key().filter(|key| ARGUMENT_KEYS.contains(key))?;
         let arguments = self.rest.trim_start();
@@ -84,7 +85,7 @@ impl<'a> Words<'a> {
 
     fn mark(&mut self, mark: &str) -> Option<()> {
         let rest = self.rest.trim_start();
-        self.has_run_out = rest.is_empty();
+        self.needs_more_text = rest.is_empty();
         self.rest = rest.strip_prefix(mark)?;
         Some(())
     }
@@ -92,7 +93,7 @@ impl<'a> Words<'a> {
     fn string(&mut self) -> Option<&'a str> {
         self.mark("\"")?;
         let split = self.rest.split_once('"');
-        self.has_run_out = split.is_none();
+        self.needs_more_text = split.is_none();
         let (string, rest) = split?;
         self.rest = rest;
         Some(string)
@@ -105,19 +106,19 @@ impl<'a> Words<'a> {
 
 /// Finds where a JSON object ends, looking at each byte once.
 #[derive(Default)]
-pub(super) struct JsonScanner {
+pub(crate) struct JsonScanner {
     depth: usize,
     is_quoted: bool,
     is_escaped: bool,
 }
 
 impl JsonScanner {
-    /// For an object that has begun already.
+    /// A scanner for an object whose `{` has been read.
     pub fn inside() -> Self {
         Self { depth: 1, ..Self::default() }
     }
 
-    /// Reads more of it. If it ends in `text`, gives the length up to there.
+    /// Scans more text. If the object ends in `text`, returns the length up to its end.
     pub fn scan(&mut self, text: &str) -> Option<usize> {
         let last = text.bytes().position(|byte| {
             match byte {

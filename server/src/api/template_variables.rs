@@ -5,14 +5,14 @@ use serde_json::{Map, Value};
 
 use crate::fields::Fields;
 
-/// `chat_template_kwargs`, over what other fields set.
-pub(super) struct Variables {
+/// A template's variables: `chat_template_kwargs`, with defaults from the request's other fields.
+pub(super) struct TemplateVariables {
     pub values: Map<String, Value>,
     /// The field that turns reasoning off, if one does.
     pub stops_thinking: Option<&'static str>,
 }
 
-impl Variables {
+impl TemplateVariables {
     pub fn read(fields: &mut Fields) -> Result<Self, Failure> {
         let mut values = match fields.tree("chat_template_kwargs")? {
             None => Map::new(),
@@ -22,7 +22,7 @@ impl Variables {
         values.entry("documents").or_insert(fields.tree("documents")?.unwrap_or_default());
 
         let (mut thinking, thinks) = object_or_flag(fields, "thinking")?;
-        let (mut reasoning, reasons) = object_or_flag(fields, "reasoning")?;
+        let (mut reasoning, has_reasoning) = object_or_flag(fields, "reasoning")?;
         thinking.refuse(&["budget_tokens"])?;
         reasoning.refuse(&["exclude", "max_tokens"])?;
         let efforts = [
@@ -34,7 +34,7 @@ impl Variables {
         let switches = [
             ("enable_thinking", fields.get("enable_thinking")?),
             ("thinking", thinks.or(thinking.get::<String>("type")?.map(|kind| is_on(&kind)).transpose()?)),
-            ("reasoning", reasons.or(reasoning.get("enabled")?)),
+            ("reasoning", has_reasoning.or(reasoning.get("enabled")?)),
         ];
         let switch = switches.into_iter().find_map(|(name, is_on)| Some((name, is_on?)));
         let switch = switch.or(effort.as_ref().map(|(name, effort)| (*name, effort != "none")));

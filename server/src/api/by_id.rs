@@ -10,10 +10,10 @@ use axum::{Extension, Json};
 use baton_budget::Share;
 use baton_request::Failure;
 
-use super::compute;
+use super::run_off_thread;
+use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::{Fields, shorten};
-use crate::serve::Edge;
 use crate::tenants::Caller;
 use crate::{Explanation, body};
 
@@ -43,7 +43,7 @@ pub(crate) async fn abort(
     body: Body,
 ) -> Result<(), ApiError> {
     let body = body::read(body, &share).await?;
-    let prefix = compute(&share, body.len(), move || read_prefix(&body)).await??;
+    let prefix = run_off_thread(&share, body.len(), move || read_prefix(&body)).await??;
     edge.journal.abort(&caller, &prefix);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What the router has heard from one worker, and what it makes of that.
+//! One worker's entry in the registry: the status that it reported, and the status that the router gives it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,37 +6,37 @@ use std::time::Instant;
 
 use baton_server::{Role, WorkerStatus};
 
-use crate::worker::{Standing, Worker};
+use crate::worker::{Availability, WorkerHandle};
 
-pub(crate) struct Member {
-    pub worker: Arc<Worker>,
-    /// What it last said, or why it said nothing.
-    pub heard: WorkerStatus,
+pub(crate) struct WorkerEntry {
+    pub worker: Arc<WorkerHandle>,
+    /// The status that it last reported, or why it did not answer.
+    pub reported: WorkerStatus,
     pub asked: Instant,
     /// False once its DNS record has gone. It is then treated as draining.
     pub listed: bool,
-    pub verdict: Verdict,
+    pub effective: EffectiveStatus,
     /// Why it pairs with no worker of the other role.
     pub mismatch: Option<String>,
-    /// Its place among the roster's families, if it takes work.
-    pub family: Option<usize>,
+    /// The index of its format group in the registry, if it takes work.
+    pub group: Option<usize>,
 }
 
-/// These overrule the fields of the same names in what it said.
+/// The router's view of a worker. Each field overrides the reported field of the same name.
 #[derive(Default, PartialEq)]
-pub(crate) struct Verdict {
+pub(crate) struct EffectiveStatus {
     pub role: Role,
     pub healthy: bool,
     pub draining: bool,
     pub error: Option<String>,
 }
 
-impl Member {
-    pub fn new(worker: Arc<Worker>) -> Self {
+impl WorkerEntry {
+    pub fn new(worker: Arc<WorkerHandle>) -> Self {
         let (role, error) = (worker.origin.role, Some("it has not answered yet".to_owned()));
-        let heard = WorkerStatus { role, error: error.clone(), ..Default::default() };
-        let verdict = Verdict { role, error, ..Verdict::default() };
-        Self { worker, heard, asked: Instant::now(), listed: true, verdict, mismatch: None, family: None }
+        let reported = WorkerStatus { role, error: error.clone(), ..Default::default() };
+        let effective = EffectiveStatus { role, error, ..EffectiveStatus::default() };
+        Self { worker, reported, asked: Instant::now(), listed: true, effective, mismatch: None, group: None }
     }
 
     pub fn url(&self) -> &str {
@@ -44,24 +44,24 @@ impl Member {
     }
 
     pub fn tokenizer(&self) -> Option<&String> {
-        self.heard.format.get("tokenizer")
+        self.reported.format.get("tokenizer")
     }
 
-    /// Whether the router has no more use for it.
-    pub fn is_done(&self) -> bool {
+    /// Whether it has neither a DNS record nor a request, and so can be removed.
+    pub fn is_unused(&self) -> bool {
         !self.listed && self.worker.load() == 0
     }
 
     pub fn status(&self) -> WorkerStatus {
-        let Verdict { healthy, draining, ref error, .. } = self.verdict;
+        let EffectiveStatus { healthy, draining, ref error, .. } = self.effective;
         let (url, load) = (self.url().to_owned(), Some(self.worker.load()));
         let (error, mismatch) = (error.clone(), self.mismatch.clone());
-        WorkerStatus { url, healthy, draining, error, load, mismatch, ..self.heard.clone() }
+        WorkerStatus { url, healthy, draining, error, load, mismatch, ..self.reported.clone() }
     }
 
-    /// An answer as the router takes it.
+    /// Turns the result of a poll into a status. A worker in the wrong role counts as unhealthy.
     pub fn interpret(&self, answer: Result<WorkerStatus, String>) -> WorkerStatus {
-        let silent = |why| WorkerStatus { role: self.heard.role, error: Some(why), ..Default::default() };
+        let silent = |why| WorkerStatus { role: self.reported.role, error: Some(why), ..Default::default() };
         let (mut new, given) = (answer.unwrap_or_else(silent), self.worker.origin.role);
         if new.healthy && new.role != given && !new.switched {
             new.error = Some(format!("it was given as --{given}, but it is a {} worker", new.role));
@@ -73,32 +73,32 @@ impl Member {
         new
     }
 
-    /// Judges it against the tokenizer that the router has `adopted`, if it has a card, and tells its requests.
-    pub fn judge(&mut self, adopted: Option<&Option<String>>, quiet: bool) {
-        let WorkerStatus { role, healthy, draining, ref error, .. } = self.heard;
-        let mut new = Verdict { role, healthy, draining: draining || !self.listed, error: error.clone() };
-        if let Some(ours) = adopted.filter(|ours| healthy && role == Role::Decode && ours.as_ref() != self.tokenizer())
-        {
+    /// Works out the effective status, and tells the worker's requests if it changed. `served` is the tokenizer of the
+    /// router's model, if it has one yet.
+    pub fn reassess(&mut self, served: Option<&Option<String>>, quiet: bool) {
+        let WorkerStatus { role, healthy, draining, ref error, .. } = self.reported;
+        let mut new = EffectiveStatus { role, healthy, draining: draining || !self.listed, error: error.clone() };
+        if let Some(ours) = served.filter(|ours| healthy && role == Role::Decode && ours.as_ref() != self.tokenizer()) {
             let (theirs, ours) = (shown(self.tokenizer()), shown(ours.as_ref()));
             new.error = Some(format!("its tokenizer is {theirs}, but this router serves tokenizer {ours}"));
             new.healthy = false;
         }
-        if new == self.verdict {
+        if new == self.effective {
             return;
         }
         if !quiet {
             self.log_change(&new);
         }
-        self.worker.stand(match new {
-            Verdict { healthy: false, .. } => Standing::Down,
-            Verdict { draining: true, .. } => Standing::Draining,
-            Verdict { role, .. } => Standing::Serves(role),
+        self.worker.set_availability(match new {
+            EffectiveStatus { healthy: false, .. } => Availability::Down,
+            EffectiveStatus { draining: true, .. } => Availability::Draining,
+            EffectiveStatus { role, .. } => Availability::Serves(role),
         });
-        self.verdict = new;
+        self.effective = new;
     }
 
-    fn log_change(&self, new: &Verdict) {
-        let (old, url, role) = (&self.verdict, self.url(), new.role);
+    fn log_change(&self, new: &EffectiveStatus) {
+        let (old, url, role) = (&self.effective, self.url(), new.role);
         match &new.error {
             _ if new.healthy && !old.healthy => tracing::info!("{role} worker {url} is up"),
             None if new.draining && !old.draining => tracing::info!("{role} worker {url} is draining"),
@@ -111,9 +111,9 @@ impl Member {
     }
 
     /// How its format differs from that of a worker of the other role.
-    pub fn against(&self, other: &Self) -> String {
-        let (prefill, decode) = if self.heard.role == Role::Prefill { (self, other) } else { (other, self) };
-        let differences = differences(&prefill.heard.format, &decode.heard.format);
+    pub fn describe_mismatch(&self, other: &Self) -> String {
+        let (prefill, decode) = if self.reported.role == Role::Prefill { (self, other) } else { (other, self) };
+        let differences = differences(&prefill.reported.format, &decode.reported.format);
         format!("prefill {} and decode {} differ in {differences}", prefill.url(), decode.url())
     }
 }

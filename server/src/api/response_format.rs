@@ -5,10 +5,10 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use crate::fields::{Fields, parse_tree, shorten};
-use crate::grammar::Format;
+use crate::grammar::OutputFormat;
 
 /// OpenAI's `response_format`, or SGLang's `json_schema` or `regex`, with the name of the one that was given.
-pub(super) fn read(fields: &mut Fields) -> Result<Option<(&'static str, Format)>, Failure> {
+pub(super) fn read(fields: &mut Fields) -> Result<Option<(&'static str, OutputFormat)>, Failure> {
     let json_schema = match fields.tree("json_schema")? {
         Some(Value::String(text)) => Some(parse_tree("json_schema", &text)?),
         other => other,
@@ -27,7 +27,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Option<(&'static str, Format)>
     }
 }
 
-fn regex(fields: &mut Fields) -> Result<Option<Format>, Failure> {
+fn regex(fields: &mut Fields) -> Result<Option<OutputFormat>, Failure> {
     let Some(regex) = fields.get::<String>("regex")? else { return Ok(None) };
     if regex.is_empty() {
         return Err(Failure::invalid("regex", "regex is empty, so no text but the empty one matches it; leave it out"));
@@ -36,10 +36,10 @@ fn regex(fields: &mut Fields) -> Result<Option<Format>, Failure> {
     if (regex.len() - regex.trim_end_matches('\\').len()) % 2 == 1 {
         return Err(Failure::invalid("regex", "regex ends with a backslash that escapes nothing"));
     }
-    Ok(Some(Format::Regex(regex)))
+    Ok(Some(OutputFormat::Regex(regex)))
 }
 
-fn response_format(fields: &mut Fields) -> Result<Option<Format>, Failure> {
+fn response_format(fields: &mut Fields) -> Result<Option<OutputFormat>, Failure> {
     const NAME: &str = "response_format";
     let invalid = |why: String| Failure::invalid(NAME, format!("{NAME} {why}"));
     let mut format = fields.object(NAME)?;
@@ -61,10 +61,10 @@ fn response_format(fields: &mut Fields) -> Result<Option<Format>, Failure> {
     json_format(NAME, schema).map(Some)
 }
 
-fn json_format(name: &str, schema: Value) -> Result<Format, Failure> {
+fn json_format(name: &str, schema: Value) -> Result<OutputFormat, Failure> {
     match schema {
-        Value::Object(schema) => Ok(Format::Json(schema)),
-        Value::Bool(true) => Ok(Format::Json(Map::new())),
+        Value::Object(schema) => Ok(OutputFormat::Json(schema)),
+        Value::Bool(true) => Ok(OutputFormat::Json(Map::new())),
         _ => Err(Failure::invalid(name, format!("the schema in {name} must be a JSON object"))),
     }
 }

@@ -14,7 +14,7 @@ struct Style {
     ascii_only: bool,
     sort_keys: bool,
     indent: Option<String>,
-    /// After an item, and after a key.
+    /// The separators after an item and after a key.
     separators: [String; 2],
 }
 
@@ -96,7 +96,8 @@ fn python_string(text: &str, out: &mut String) {
     out.push(quote);
 }
 
-/// Rust changes to an exponent at the same sizes, but writes it with no plus and no padding.
+/// A float as Python writes it. Rust changes to an exponent at the same sizes, but writes it with no plus and no
+/// padding.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
@@ -106,12 +107,12 @@ fn float(number: f64) -> String {
 }
 
 /// `str(value)`.
-pub(super) fn string(value: &Value) -> String {
+pub(crate) fn string(value: &Value) -> String {
     value.as_str().map_or_else(|| Style::plain(false).text(value), str::to_owned)
 }
 
 /// To Jinja, strings and dictionaries are sequences too, and none is not iterable.
-pub(super) fn is_iterable(value: &Value) -> bool {
+pub(crate) fn is_iterable(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
     matches!(value.kind(), String | Seq | Map | Iterable | Undefined)
 }
@@ -122,7 +123,7 @@ pub(crate) fn spaced_json(value: &serde_json::Value) -> String {
 }
 
 /// The filter that transformers puts in place of Jinja's: it keeps the order of keys, and escapes no HTML.
-pub(super) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+pub(crate) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let mut style = Style::plain(true);
     style.ascii_only = ensure_ascii.or(options.get("ensure_ascii")?).unwrap_or(false);
     style.sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);

@@ -1,4 +1,4 @@
-//! Lets a router that has fallen behind catch up.
+//! Coalesces events that have already arrived, so that a router that has fallen behind can catch up.
 //!
 //! The HTTP client hands over one chunk for each turn of its task, however many are in the socket. The edge would then
 //! write to its client once for each token, and a write is most of what a token costs.
@@ -12,16 +12,16 @@ use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-/// It bounds what is read ahead for a client that does not read.
-const MOST_EVENTS: usize = 64;
+/// The most events in a batch. It bounds what is read ahead for a client that does not read.
+const MAX_EVENTS: usize = 64;
 
 /// The same events, but those that have all arrived are ready together. It never waits for one that has not.
-pub(crate) fn gather(mut events: Events) -> Events {
+pub(crate) fn coalesce(mut events: Events) -> Events {
     let (sender, mut batches) = mpsc::channel(1);
     let reader = JoinSet::from_iter([async move {
         while let Some(first) = events.next().await {
             let mut batch = vec![first];
-            while batch.len() < MOST_EVENTS
+            while batch.len() < MAX_EVENTS
                 && let Some(event) = arrived(&mut events).await
             {
                 batch.push(event);
@@ -74,7 +74,7 @@ mod tests {
             }
             sender.closed().await;
         });
-        let mut events = gather(stream::poll_fn(move |context| receiver.poll_recv(context)).boxed());
+        let mut events = coalesce(stream::poll_fn(move |context| receiver.poll_recv(context)).boxed());
         assert_eq!(events.next().await, Some(token(0)));
         assert!((1..10).all(|id| events.next().now_or_never() == Some(Some(token(id)))));
         drop(events);
