@@ -23,7 +23,7 @@ use crate::driver::{Driver, Message, STALLED};
 use crate::limits::Limits;
 use crate::output::{self, OutputReceiver};
 use crate::pools::{Paging, Pools};
-use crate::rank::Member;
+use crate::rank::ReadyRank;
 use crate::ranks::{RankSupervisor, Rendezvous};
 use crate::stores::Stores;
 use crate::watchdog::Watchdog;
@@ -255,7 +255,7 @@ fn scheduler(
     config: &EngineConfig,
     (limits, paging, pools): (&Limits, &Paging, &Pools),
     key_root: KeyRoot,
-    members: &[Member],
+    members: &[ReadyRank],
 ) -> Scheduler {
     let page_bytes: usize = paging.layouts.iter().map(Layout::page_bytes).sum();
     let sweep_pages = (SWEEP_BYTES / page_bytes).clamp(1, MAX_SWEEP_PAGES);

@@ -38,7 +38,7 @@ pub(crate) struct Faults {
     arenas: [PerGroup<Arc<dyn KvMemory>>; 2],
     /// Pages that are not free.
     used: HashSet<Place>,
-    /// The oldest seal first.
+    /// The sealed pages, the oldest seal first.
     sealed: Vec<Place>,
     former_contents: HashMap<Place, Vec<u8>>,
     pause: Option<(u64, u64)>,

@@ -20,7 +20,7 @@ use crate::watchdog;
 use crate::{EngineConfig, EngineError, threads};
 
 type Reporter = Arc<dyn Fn(Report) + Send + Sync>;
-type Alarm = Arc<dyn Fn(String) + Send + Sync>;
+type OnFailure = Arc<dyn Fn(String) + Send + Sync>;
 
 /// A description of one rank, for the operator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,20 +33,20 @@ pub struct RankInfo {
     pub device: String,
 }
 
-/// A rank's account of itself.
+/// What a rank tells the leader about itself once it is ready.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Member {
+pub(crate) struct ReadyRank {
     pub holder: Holder,
     pub info: RankInfo,
 }
 
 pub(crate) struct Rank {
-    /// The scheduler's limit on steps in flight bounds it.
+    /// The queue to the `rank` thread. The scheduler's limit on steps in flight bounds it.
     steps: mpsc::Sender<Arc<Order>>,
-    /// The steps that have yet to be sent their late draws.
+    /// The steps that have yet to be sent their deferred sampling parameters.
     incomplete: HashMap<CommandId, Arc<Order>>,
-    /// None once it has dissented.
-    ledger: Option<ConsensusChecker>,
+    /// None once the rank has diverged.
+    checker: Option<ConsensusChecker>,
     transport: Box<dyn Transport>,
     tiers: Tiers,
     report: Reporter,
@@ -55,21 +55,21 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    /// Allocates the pools, binds the KV ports, joins the team that `meet` gives, if any, and starts the `rank` thread,
+    /// Allocates the pools, binds the KV ports, joins the process group that `connect` gives, if any, and starts the `rank` thread,
     /// which ends when the rank is dropped. `fail` is told why a step has failed, and must end the worker.
     pub fn start(
         mut loaded: Loaded,
         config: &EngineConfig,
-        meet: impl FnOnce() -> Result<Option<ProcessGroup>, EngineError>,
+        connect: impl FnOnce() -> Result<Option<ProcessGroup>, EngineError>,
         report: impl Fn(Report) + Send + Sync + 'static,
         fail: impl Fn(String) + Send + Sync + 'static,
-    ) -> Result<(Self, Member), EngineError> {
+    ) -> Result<(Self, ReadyRank), EngineError> {
         let memory = loaded.allocate()?;
         let Loaded { mut backend, model, split, paging, pools, .. } = loaded;
         let (transport, holder) = config.peers.start_transport(&memory)?;
         let tiers = Tiers::start(&config.tiers, &memory, &paging.groups, &paging.layouts, &pools.host)?;
-        if let Some(team) = meet()? {
-            backend.join(team)?;
+        if let Some(group) = connect()? {
+            backend.join(group)?;
         }
         let node = split.rank / config.ranks.local_ranks();
         let info = RankInfo { node, pid: std::process::id(), device: backend.describe() };
@@ -77,38 +77,38 @@ impl Rank {
         let rank = Self {
             steps: start_thread(backend, model, Arc::clone(&report), Arc::new(fail)),
             incomplete: HashMap::new(),
-            ledger: Some(ConsensusChecker::new(paging.groups)),
+            checker: Some(ConsensusChecker::new(paging.groups)),
             #[cfg(debug_assertions)]
             faults: Faults::from_environment(split.rank, [memory, tiers.host.clone()]),
             transport,
             tiers,
             report,
         };
-        Ok((rank, Member { holder, info }))
+        Ok((rank, ReadyRank { holder, info }))
     }
 
     pub fn stores(&self) -> Option<&Arc<Stores>> {
         self.tiers.stores.as_ref()
     }
 
-    /// Dissents unless it has had every order before `next`.
+    /// Reports a divergence unless the rank has had every order before `next`.
     pub fn expect(&mut self, next: CommandId) {
-        self.agrees(|ledger| ledger.expect(next));
+        self.agrees(|checker| checker.expect(next));
     }
 
     fn agrees(&mut self, check: impl FnOnce(&mut ConsensusChecker) -> Result<(), (CommandId, Divergence)>) -> bool {
-        if let Some(Err((id, dissent))) = self.ledger.as_mut().map(check) {
-            self.ledger = None;
-            (self.report)(Report::Divergence(id, dissent));
+        if let Some(Err((id, divergence))) = self.checker.as_mut().map(check) {
+            self.checker = None;
+            (self.report)(Report::Divergence(id, divergence));
         }
-        self.ledger.is_some()
+        self.checker.is_some()
     }
 
-    /// Starts `order` without waiting for it, if the ledger agrees.
+    /// Starts `order` without waiting for it, if the consensus checker agrees.
     pub fn run(&mut self, order: Arc<Order>) {
         #[cfg(debug_assertions)]
         let Some(order) = self.faults.iter_mut().try_fold(order, |order, faults| faults.apply(order)) else { return };
-        if !self.agrees(|ledger| ledger.enter(&order)) {
+        if !self.agrees(|checker| checker.enter(&order)) {
             return;
         }
         let (id, report) = (order.id, Arc::clone(&self.report));
@@ -118,10 +118,12 @@ impl Rank {
                 self.incomplete.extend(batch.deferred_params().next().map(|_| (id, Arc::clone(&order))));
                 self.steps.send(order).expect("the rank thread outlives its rank");
             }
-            Command::SamplingParams(step, draws) => {
-                let step = self.incomplete.remove(step).expect("a step is sent its draws once");
-                let Command::Step { batch, .. } = &step.command else { unreachable!("only steps have draws") };
-                batch.deferred_params().zip(draws).for_each(|(late, draw)| late.set(draw.clone()));
+            Command::SamplingParams(step, all_params) => {
+                let step = self.incomplete.remove(step).expect("a step is sent its sampling parameters once");
+                let Command::Step { batch, .. } = &step.command else {
+                    unreachable!("only steps have sampling parameters")
+                };
+                batch.deferred_params().zip(all_params).for_each(|(deferred, params)| deferred.set(params.clone()));
                 finish(Outcome::Done);
             }
             Command::Grant(export, pages) => {
@@ -163,7 +165,7 @@ fn start_thread(
     mut backend: Box<dyn Backend>,
     model: Model,
     report: Reporter,
-    fail: Alarm,
+    fail: OnFailure,
 ) -> mpsc::Sender<Arc<Order>> {
     let (steps, queue) = mpsc::channel::<Arc<Order>>();
     let busy = Arc::clone(&report);
@@ -200,7 +202,7 @@ fn progress(id: CommandId, streamed: Option<u32>, report: &Reporter) -> LayersDo
     })
 }
 
-fn done(id: CommandId, report: &Reporter, fail: &Alarm) -> StepDone {
+fn done(id: CommandId, report: &Reporter, fail: &OnFailure) -> StepDone {
     let (report, fail, issued) = (Arc::clone(report), Arc::clone(fail), Instant::now());
     Box::new(move |tokens| {
         crate::telemetry::time_step(issued.elapsed());

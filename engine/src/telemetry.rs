@@ -57,7 +57,7 @@ const COUNTERS: &[Source<u64>] = &[
 pub(crate) const READ_BYTES: &str = "baton_handoff_bytes_total";
 const STEP_SECONDS: &str = "baton_step_seconds";
 
-/// As [`READ_BYTES`], which the recorder does not give back.
+/// A copy of the [`READ_BYTES`] counter, because the metrics recorder cannot be read.
 static READ: AtomicU64 = AtomicU64::new(0);
 
 /// Handles for what the scheduler counts, so that publishing it after every event costs a few stores.

@@ -1,4 +1,4 @@
-//! The state of one answer: how its next token is drawn, and when it ends.
+//! The state of one answer: how its next token is sampled, and when it ends.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,16 +7,16 @@ use baton_batch::{LogitAdjustment, SamplingParams};
 use baton_request::{CachedTokens, Event, Finish, Guide, Phase, Request, Sampling, Scored, Started, TokenId};
 use smallvec::SmallVec;
 
-use crate::worker::Worker;
+use crate::outbox::Outbox;
 use crate::{Action, Config, RequestId, Tick};
 
 /// After a mask has missed its step, this many tokens wait for theirs outside the steps. So a costly grammar delays other
 /// answers by at most one step in so many.
-const TOKENS_SAT_OUT: usize = 16;
+const UNOVERLAPPED_TOKENS: usize = 16;
 
 /// All that changes one token's logit.
 #[derive(Default)]
-struct Tally {
+struct TokenStats {
     bias: f32,
     in_prompt: bool,
     in_output: u32,
@@ -31,25 +31,25 @@ pub(crate) struct Answer {
     pub started: Option<Box<Started>>,
     /// Whether `started` has its cached tokens. After a preemption, a sequence finds pages that it computed itself.
     counted: bool,
-    /// What it has been doing since when, until its first token.
+    /// Its current phase and when that began, until its first token.
     phase: Option<(Phase, Tick)>,
     sampling: Sampling,
-    /// Sorted, and distinct.
+    /// The stop tokens, sorted and distinct.
     stop_ids: SmallVec<[TokenId; 4]>,
     min_tokens: usize,
     max_tokens: usize,
-    /// Its tokens so far, the unsent ones included.
+    /// The number of its tokens so far, the unsent ones included.
     len: usize,
-    /// Tokens that wait for a check of the pages that they were drawn from.
+    /// Tokens that wait for a check of the pages that they were sampled from.
     unsent: Vec<Scored>,
-    /// Its last event, from when that is known.
+    /// Its last event, once that is known.
     last: Option<Event>,
-    tallies: BTreeMap<TokenId, Tally>,
+    token_stats: BTreeMap<TokenId, TokenStats>,
     is_guided: bool,
-    /// It has passed the tokens that have been sent. It is away while it works out a mask.
+    /// The grammar's state after the tokens that have been sent. None while another thread computes its next mask.
     pub guide: Option<Box<dyn Guide>>,
     /// Until it has this many tokens, it enters a step only with its mask.
-    sits_out_until: usize,
+    unoverlapped_until: usize,
 }
 
 impl Answer {
@@ -60,15 +60,15 @@ impl Answer {
         guide: Option<Box<dyn Guide>>,
         config: &Config,
     ) -> Self {
-        let mut tallies = BTreeMap::<TokenId, Tally>::new();
+        let mut token_stats = BTreeMap::<TokenId, TokenStats>::new();
         for &(token, bias) in &request.sampling.logit_bias {
-            tallies.entry(token).or_default().bias = bias;
+            token_stats.entry(token).or_default().bias = bias;
         }
         if request.sampling.repetition_penalty != 1.0 {
-            request.prompt.iter().for_each(|&token| tallies.entry(token).or_default().in_prompt = true);
+            request.prompt.iter().for_each(|&token| token_stats.entry(token).or_default().in_prompt = true);
         }
         if request.stop.min_tokens > 0 {
-            request.stop.ids.iter().for_each(|&token| _ = tallies.entry(token).or_default());
+            request.stop.ids.iter().for_each(|&token| _ = token_stats.entry(token).or_default());
         }
         let (token_limit, page_tokens) = (max_tokens as u32, config.page_tokens() as u32);
         let mut answer = Self {
@@ -85,10 +85,10 @@ impl Answer {
             len: 0,
             unsent: Vec::new(),
             last: None,
-            tallies,
+            token_stats,
             is_guided: guide.is_some(),
             guide,
-            sits_out_until: 0,
+            unoverlapped_until: 0,
         };
         request.output().iter().for_each(|&token| answer.count(token));
         answer
@@ -96,7 +96,7 @@ impl Answer {
 
     fn count(&mut self, token: TokenId) {
         if self.has_penalties() {
-            self.tallies.entry(token).or_default().in_output += 1;
+            self.token_stats.entry(token).or_default().in_output += 1;
         }
         self.len += 1;
     }
@@ -109,7 +109,7 @@ impl Answer {
         self.counted = true;
     }
 
-    /// What it found in the cache was bad, so it will be counted again.
+    /// Its cached pages were bad, so its cached tokens will be counted again.
     pub fn uncount_cached(&mut self) {
         self.counted = false;
     }
@@ -125,24 +125,24 @@ impl Answer {
         }
     }
 
-    /// Whether all that its draw at `index` depends on is known. A guide cannot go back, so it passes only tokens that
+    /// Whether the sampling parameters of its token at `index` are known. A guide cannot go back, so it passes only tokens that
     /// have been sent.
-    pub fn knows_draw(&self, index: usize) -> bool {
+    pub fn knows_params(&self, index: usize) -> bool {
         match self.is_guided {
             true => index == self.len && self.guide.is_some() && self.unsent.is_empty(),
             false => index == self.len || !self.has_penalties(),
         }
     }
 
-    /// Whether a step may have its draw at `index`. A mask that waits for a check, or that tends to be slow, would hold
+    /// Whether a step may sample its token at `index`. A mask that waits for a check, or that tends to be slow, would hold
     /// the step up.
-    pub fn may_draw(&self, index: usize, is_checked: bool) -> bool {
+    pub fn may_sample(&self, index: usize, is_checked: bool) -> bool {
         !self.has_ended()
-            && (!self.is_guided || is_checked && self.len >= self.sits_out_until || self.knows_draw(index))
+            && (!self.is_guided || is_checked && self.len >= self.unoverlapped_until || self.knows_params(index))
     }
 
     pub fn missed_a_step(&mut self) {
-        self.sits_out_until = self.len + TOKENS_SAT_OUT;
+        self.unoverlapped_until = self.len + UNOVERLAPPED_TOKENS;
     }
 
     fn has_penalties(&self) -> bool {
@@ -159,17 +159,18 @@ impl Answer {
         index < self.max_tokens
     }
 
-    /// How to choose the answer's token at `index`.
+    /// The sampling parameters of the answer's token at `index`.
     #[inline]
-    pub fn draw(&self, index: usize) -> SamplingParams {
+    pub fn sampling_params(&self, index: usize) -> SamplingParams {
         let Sampling { temperature, top_k, top_p, min_p, seed, sample, .. } = self.sampling;
         let allowed = self.guide.as_ref().map(|guide| Arc::clone(guide.allowed()));
-        let draw = SamplingParams { temperature, top_k, top_p, min_p, seed, sample, adjustments: Vec::new(), allowed };
-        let must_go_on = index < self.min_tokens && !self.allows_only_stops(&draw);
-        let adjustment = |(&token, tally): (&TokenId, &Tally)| {
-            let seen = tally.in_prompt || tally.in_output > 0;
-            let presence = if tally.in_output > 0 { self.sampling.presence_penalty } else { 0.0 };
-            let add = tally.bias - self.sampling.frequency_penalty * tally.in_output as f32 - presence;
+        let params =
+            SamplingParams { temperature, top_k, top_p, min_p, seed, sample, adjustments: Vec::new(), allowed };
+        let must_go_on = index < self.min_tokens && !self.allows_only_stops(&params);
+        let adjustment = |(&token, stats): (&TokenId, &TokenStats)| {
+            let seen = stats.in_prompt || stats.in_output > 0;
+            let presence = if stats.in_output > 0 { self.sampling.presence_penalty } else { 0.0 };
+            let add = stats.bias - self.sampling.frequency_penalty * stats.in_output as f32 - presence;
             let banned = must_go_on && self.stops_at(token);
             LogitAdjustment {
                 token,
@@ -177,13 +178,13 @@ impl Answer {
                 add: if banned { f32::NEG_INFINITY } else { add },
             }
         };
-        SamplingParams { adjustments: self.tallies.iter().map(adjustment).collect(), ..draw }
+        SamplingParams { adjustments: self.token_stats.iter().map(adjustment).collect(), ..params }
     }
 
     /// A grammar that is complete ends its answer, however short that is.
-    fn allows_only_stops(&self, draw: &SamplingParams) -> bool {
-        let stops = || self.stop_ids.iter().filter(|&&token| draw.allows(token)).count() as u32;
-        draw.allowed.as_ref().is_some_and(|words| words.iter().map(|word| word.count_ones()).sum::<u32>() == stops())
+    fn allows_only_stops(&self, params: &SamplingParams) -> bool {
+        let stops = || self.stop_ids.iter().filter(|&&token| params.allows(token)).count() as u32;
+        params.allowed.as_ref().is_some_and(|words| words.iter().map(|word| word.count_ones()).sum::<u32>() == stops())
     }
 
     pub fn has_ended(&self) -> bool {
@@ -205,7 +206,7 @@ impl Answer {
     pub fn rewind(&mut self) -> usize {
         for token in std::mem::take(&mut self.unsent) {
             if self.has_penalties() {
-                self.tallies.entry(token.id).or_default().in_output -= 1;
+                self.token_stats.entry(token.id).or_default().in_output -= 1;
             }
             self.len -= 1;
         }
@@ -215,25 +216,25 @@ impl Answer {
 
     /// Sends the tokens that have not been sent, and before the first what is known of the prompt.
     #[inline]
-    pub fn send(&mut self, worker: &mut Worker) {
+    pub fn send(&mut self, out: &mut Outbox) {
         if self.started.is_some() {
-            self.enter(Phase::Compute, worker.now);
+            self.enter(Phase::Compute, out.now);
             self.started
                 .take()
                 .into_iter()
-                .for_each(|started| worker.act(Action::Output(self.id, Event::Started(started))));
+                .for_each(|started| out.push(Action::Output(self.id, Event::Started(started))));
         }
         for token in self.unsent.drain(..) {
             if let Some(guide) = self.guide.take_if(|_| self.last.is_none()) {
-                worker.act(Action::Advance(self.id, guide, token.id));
+                out.push(Action::Advance(self.id, guide, token.id));
             }
-            worker.counters.generated_tokens += 1;
-            worker.act(Action::Output(self.id, Event::Token(token)));
+            out.counters.generated_tokens += 1;
+            out.push(Action::Output(self.id, Event::Token(token)));
         }
     }
 
     /// Sends its last event.
-    pub fn finish(&mut self, worker: &mut Worker) {
-        worker.act(Action::Output(self.id, self.last.clone().expect("the answer has ended")));
+    pub fn finish(&mut self, out: &mut Outbox) {
+        out.push(Action::Output(self.id, self.last.clone().expect("the answer has ended")));
     }
 }

@@ -1,6 +1,6 @@
-//! The consensus checker: each rank keeps a ledger of its pages, and carries out no order unless it agrees with the leader.
+//! The consensus checker: each rank tracks its pages' states, and carries out no order unless they agree with the leader's.
 //!
-//! - Only orders change a ledger, in their own order, because reads and copies finish in a different one on each rank.
+//! - Only orders change those states, in their own order, because reads and copies finish in a different one on each rank.
 //! - A rank seals a page as what it wrote there itself, and counts generations itself. It copies nothing from the leader.
 //! - A rank that disagrees runs nothing more, so no step that could give a wrong token ever ends.
 
@@ -10,39 +10,14 @@ use baton_batch::Batch;
 use baton_hicache::{
     Block, CacheGroups, MAX_GROUPS, PageEntry, PageId, PageState, PageStates, PageTransition, PerGroup, Tag, Tier,
 };
-use serde::{Deserialize, Serialize};
 
-use crate::{Command, CommandId};
+use crate::{Command, CommandId, Divergence, Order};
 
 const TIERS: [Tier; 2] = [Tier::Device, Tier::Host];
 /// A message names at most this many pages.
 const PAGES_NAMED: usize = 8;
 
-/// A command, with all that the leader has done to pages since the one before.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Order {
-    /// One more than the last order's.
-    pub id: CommandId,
-    /// Allocations, seals and evictions, in L1 and in L2.
-    pub transitions: [Vec<PageTransition>; 2],
-    /// Of the leader's pages after them.
-    pub digest: u64,
-    /// What to do then.
-    pub command: Command,
-}
-
-/// Why a rank has stopped.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Divergence {
-    /// It never had this order.
-    Skipped,
-    /// Its pages differ from the leader's. This is what it made of the order's moves.
-    Differs([Vec<PageTransition>; 2]),
-    /// The order would use a page that is not fit for it.
-    Refused(String),
-}
-
-/// One rank's own account of its pages.
+/// One rank's own record of its pages' states.
 pub struct ConsensusChecker {
     groups: CacheGroups,
     /// By tier and cache group.
@@ -116,7 +91,7 @@ impl ConsensusChecker {
             Command::Save(keys, pages) => (keys.iter().rev().zip(pages.iter().rev()))
                 .try_for_each(|(key, block)| self.is_sealed(Tier::Device, block, key.tag())),
             Command::Check(tier, pages) => {
-                pages.iter().try_for_each(|(block, tag)| self.is_stamped(*tier, block, *tag))
+                pages.iter().try_for_each(|(block, tag)| self.has_trailer(*tier, block, *tag))
             }
             Command::SamplingParams(..)
             | Command::Revoke(_)
@@ -136,7 +111,7 @@ impl ConsensusChecker {
                 pages[written.clone()].iter().try_for_each(|&page| self.writes(Tier::Device, group, page, None))?;
             }
         }
-        batch.trailer_writes.iter().try_for_each(|stamp| self.fills(Tier::Device, &stamp.pages, stamp.tag))
+        batch.trailer_writes.iter().try_for_each(|write| self.fills(Tier::Device, &write.pages, write.tag))
     }
 
     fn reads(&self, group: usize, page: PageId) -> Result<(), String> {
@@ -162,7 +137,7 @@ impl ConsensusChecker {
             .try_for_each(|(group, page)| self.require(tier, group, page, "copy", |it| it == PageState::Sealed(tag)))
     }
 
-    fn is_stamped(&self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
+    fn has_trailer(&self, tier: Tier, block: &Block, tag: Tag) -> Result<(), String> {
         let is_written = |(group, page)| self.written.get(&(tier as usize, group, page)) == Some(&tag);
         self.held(block).try_for_each(|(group, page)| {
             self.require(tier, group, page, "check", |it| it == PageState::Sealed(tag) || is_written((group, page)))
@@ -197,8 +172,8 @@ fn name(groups: &CacheGroups, tier: Tier, group: usize, page: PageId) -> String 
     format!("L{} {}", tier as usize + 1, groups.describe_page(group, page))
 }
 
-/// The leader's account of a rank's dissent from `order`. All agreed before it, so only its pages can differ.
-pub(crate) fn explain(groups: &CacheGroups, rank: usize, order: &Order, dissent: &Divergence) -> String {
+/// Describes how a rank diverged at `order`. All agreed before it, so only its pages can differ.
+pub(crate) fn explain(groups: &CacheGroups, rank: usize, order: &Order, divergence: &Divergence) -> String {
     let ends = |transitions: &[Vec<PageTransition>; 2]| -> BTreeMap<(usize, u8, PageId), PageEntry> {
         let of_tier = |tier: usize| transitions[tier].iter().map(move |it| ((tier, it.group, it.page), it.entry));
         of_tier(0).chain(of_tier(1)).collect()
@@ -218,7 +193,7 @@ pub(crate) fn explain(groups: &CacheGroups, rank: usize, order: &Order, dissent:
         let more = if more > 0 { format!("; and {more} more") } else { String::new() };
         places.iter().take(PAGES_NAMED).map(describe).collect::<String>() + &more
     };
-    let what = match dissent {
+    let what = match divergence {
         Divergence::Skipped => format!("it skipped the command{}", differences(&Default::default())),
         Divergence::Differs(made) => format!("its pages differ{}", differences(made)),
         Divergence::Refused(reason) => reason.clone(),

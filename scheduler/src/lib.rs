@@ -4,34 +4,51 @@
 //!   a sequence: its KV is computed here or pulled from a peer, and it ends in an answer or in an export.
 //! - Requests, steps, reads and exports each hold their own lease. Ending a request releases its lease and issues no
 //!   more work for it, and that is the whole abort path. A timeout starts a fence; it never frees a page.
-//! - Every rank gets the same numbered [`Order`]s, and an operation ends when all have reported. Each checks them
-//!   against its own [`ConsensusChecker`] first.
+//! - Every rank gets the same numbered [`Order`]s, and a command ends when all have reported. Each rank puts them through
+//!   its own [`ConsensusChecker`] first.
 //! - Nothing that a sequence computes is shared, and no first token is sent, until the pages that it read have been checked.
 //! - Whatever goes wrong with a tier, a peer or a hand-off, the worker computes the prompt itself, and the answer is the same.
+//!
+//! [`Scheduler`] only routes events. Each of its parts owns its state, and is lent to the calls that need it:
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | `Queue` | The sequences, waiting and running |
+//! | `Admission` | The choice of who runs next |
+//! | `Steps` | The forward passes in flight |
+//! | `CacheManager` | L1 and L2, with the backups and checks in flight |
+//! | `Imports`, `Exports` | The two ends of hand-offs and peer fetches |
+//! | `Canary` | The sweep over cached pages |
+//! | `Outbox` | Actions, counters, and the commands that ranks have yet to finish |
 
+mod admission;
 mod answer;
-mod api;
-mod backup;
+mod cache;
 mod canary;
-mod checks;
+mod command;
+mod config;
 mod consensus;
+mod event;
 mod exports;
+mod ids;
 mod imports;
-mod late;
+mod outbox;
 mod partial;
-mod pause;
+mod pending;
 mod policies;
 mod queue;
-mod ranks;
 mod restore;
+mod running;
 mod scheduler;
 mod sequence;
+mod stats;
 mod steps;
-mod worker;
 
-pub use api::{Action, Config, Counters, Event, Intake, RequestId, Stats, Tick};
-pub use canary::{CanaryConfig, CanaryMode, VerifyReport};
-pub use consensus::{ConsensusChecker, Divergence, Order};
+pub use command::{Command, CommandId, Divergence, Order, Outcome, PageCopy, Report};
+pub use config::{CanaryConfig, CanaryMode, Config, Intake};
+pub use consensus::ConsensusChecker;
+pub use event::{Action, Event};
+pub use ids::{RequestId, Tick};
 pub use policies::{Policies, PrefetchPolicy, SchedulePolicy, WritePolicy};
-pub use ranks::{Command, CommandId, Outcome, PageCopy, Report};
 pub use scheduler::Scheduler;
+pub use stats::{Counters, Stats, VerifyReport};

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use baton_hicache::EvictionPolicy;
 
-/// One of each.
+/// A worker's choice of each policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Policies {
-    /// Who is admitted next.
+    /// Which waiting request is admitted next.
     pub order: SchedulePolicy,
     /// Which page leaves L1 or L2 next.
     pub eviction: EvictionPolicy,
@@ -15,13 +15,13 @@ pub struct Policies {
     pub write: WritePolicy,
     /// How long a request waits for L3.
     pub prefetch: PrefetchPolicy,
-    /// Leaves the cached prefixes of waiting requests to age like any other.
+    /// Turns off the waiting-prefix refresh, so that the cached prefixes of waiting requests age like any other.
     pub no_refresh: bool,
     /// Reuses the start of the page in which a prompt parts from an earlier one, unless a cache group is independent.
     pub partial_pages: bool,
 }
 
-/// Who is admitted next.
+/// Which waiting request is admitted next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SchedulePolicy {
     /// The oldest.
@@ -56,7 +56,8 @@ pub enum PrefetchPolicy {
 }
 
 impl PrefetchPolicy {
-    pub(crate) fn patience(self, tokens: usize) -> Option<Duration> {
+    /// How long to wait for `tokens` tokens. `None` is no limit.
+    pub(crate) fn timeout(self, tokens: usize) -> Option<Duration> {
         match self {
             Self::BestEffort => Some(Duration::from_millis(50)),
             Self::Timeout => Some(Duration::from_secs(1) + Duration::from_millis(250) * tokens as u32 / 1024),

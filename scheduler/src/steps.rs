@@ -1,229 +1,200 @@
-//! Plans steps, and takes their results.
+//! Plans steps, which are forward passes, and takes their results.
+
+mod batch;
+mod deferred;
+mod pause;
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::sync::Arc;
 
-use baton_batch::{Batch, NextToken};
-use baton_hicache::Lease;
 use baton_request::Scored;
-use baton_transfer::protocol::RoomId;
 
-use crate::checks::Stage;
+use self::batch::{BatchBuilder, StepEntry};
+use self::pause::Pause;
+use crate::cache::CacheManager;
 use crate::exports::Exports;
+use crate::ids::SeqId;
 use crate::imports::Imports;
-use crate::pause::Pause;
+use crate::outbox::Outbox;
+use crate::pending::Purpose;
 use crate::queue::Queue;
-use crate::ranks::Purpose;
-use crate::sequence::{Goal, Resident, SeqId};
-use crate::worker::Worker;
+use crate::restore::Job;
 use crate::{Command, CommandId, Config, Tick};
 
-/// One sequence's share of a step. Its lease may outlive the sequence's.
-pub(crate) struct Part {
-    pub sequence: SeqId,
-    lease: Lease,
-    /// The pages that the step stamps.
-    pages: Range<usize>,
-    /// Its picks: prompt scores, then perhaps a draw.
-    scores: usize,
-    draws: bool,
-    /// The index in the answer of its draw, if that is late.
-    pub late_draw: Option<usize>,
-    /// Whether its results are to be thrown away.
-    pub is_void: bool,
-    export: Option<RoomId>,
-    /// Whether it is an export's last.
-    completes: bool,
-}
-
-impl Part {
-    /// Whether `resident` takes its results. A sequence that has lost its table since is planned afresh.
-    pub fn is_of(&self, resident: &Resident) -> bool {
-        !self.is_void && self.lease == resident.lease
-    }
-}
-
-pub(crate) struct Step {
-    pub command: CommandId,
-    pub parts: Vec<Part>,
-    /// Whether the ranks have yet to be sent some of its draws.
-    pub has_late_draws: bool,
+/// A step that has been issued.
+struct Step {
+    command: CommandId,
+    /// One for each of its sequences, in the order of their ids.
+    entries: Vec<StepEntry>,
+    /// Whether the ranks have yet to be sent some of its sampling parameters.
+    has_deferred: bool,
     /// The layers that peers have been told of.
     announced: u32,
 }
 
-#[derive(Default)]
 pub(crate) struct Steps {
+    config: Arc<Config>,
     /// Oldest first.
-    pub in_flight: VecDeque<Step>,
-    pub pause: Pause,
-    /// When the oldest step stops waiting for masks.
-    pub mask_deadline: Option<Tick>,
+    in_flight: VecDeque<Step>,
+    pause: Pause,
+    /// When the oldest step stops waiting for grammar masks.
+    mask_deadline: Option<Tick>,
 }
 
 impl Steps {
+    pub fn new(config: &Arc<Config>) -> Self {
+        Self { config: Arc::clone(config), in_flight: VecDeque::new(), pause: Pause::default(), mask_deadline: None }
+    }
+
+    /// When a step stops waiting for a tier or for a mask.
+    pub fn deadlines(&self) -> impl Iterator<Item = Tick> {
+        [self.pause.deadline, self.mask_deadline].into_iter().flatten()
+    }
+
     /// Issues a step, if one can be issued and has work.
-    pub fn plan(&mut self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
-        let Config { stages, steps_in_flight, chunk_tokens, .. } = worker.config;
+    pub fn plan(
+        &mut self,
+        queue: &mut Queue,
+        imports: &mut Imports,
+        cache: &mut CacheManager,
+        out: &mut Outbox,
+    ) -> bool {
+        let Config { stages, steps_in_flight, chunk_tokens, pauses_for_tiers, .. } = *self.config;
+        // A pipeline's first stage cannot know what its last has sampled.
+        let previous = out.counters.steps.checked_sub(1).filter(|_| stages == 1);
         if self.in_flight.len() >= steps_in_flight
-            || steps_in_flight == 1 && self.pause.holds(queue, worker)
-            || !self.make_room(queue, imports, worker)
+            || steps_in_flight == 1 && pauses_for_tiers && self.pause.holds(queue, &out.pending, out.now)
+            || !self.make_room(previous, queue, imports, cache, out)
         {
             return false;
         }
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
-        let batch = Batch { chunks: Vec::with_capacity(queue.running.len()), trailer_writes: Vec::new() };
-        let parts = Vec::with_capacity(queue.running.len());
-        let mut draft = Draft { batch, parts, logits_requests: 0, prompt_budget: chunk_tokens, decode_budget };
-        let takes_part = |resident: &Resident| !resident.is_arriving() && !resident.sequence.has_ended();
-        for (&id, resident) in queue.running.iter_mut().filter(|(_, resident)| takes_part(resident)) {
-            draft.add(id, resident, worker);
+        let mut builder = BatchBuilder::new(out.counters.steps, queue.running.len(), chunk_tokens, decode_budget);
+        for running in queue.running.values_mut().filter(|it| !it.is_loading() && !it.sequence.has_ended()) {
+            let rows = running.ready_rows(previous);
+            builder.add(running, rows, &mut cache.tiers.device);
         }
-        let Draft { batch, parts, prompt_budget, .. } = draft;
-        if parts.is_empty() {
+        let BatchBuilder { batch, entries, prompt_budget, .. } = builder;
+        if entries.is_empty() {
             return false;
         }
         let prompt_rows = chunk_tokens - prompt_budget;
-        worker.counters.steps += 1;
-        worker.counters.mixed_steps += u64::from(prompt_rows > 0 && batch.rows() > prompt_rows);
-        worker.counters.computed_tokens += batch.rows() as u64;
-        let streams = parts.iter().any(|part| part.export.is_some());
-        let command = worker.issue(Command::Step { batch, streams }, Purpose::Step);
-        let has_late_draws = parts.iter().any(|part| part.late_draw.is_some());
-        self.in_flight.push_back(Step { command, parts, has_late_draws, announced: 0 });
-        self.pause.issued(command, prompt_rows > 0, worker.now);
-        queue.refresh(worker);
+        out.counters.steps += 1;
+        out.counters.mixed_steps += u64::from(prompt_rows > 0 && batch.rows() > prompt_rows);
+        out.counters.computed_tokens += batch.rows() as u64;
+        let streams = entries.iter().any(|entry| entry.export.is_some());
+        let command = cache.tiers.issue(Command::Step { batch, streams }, Purpose::Step, out);
+        let has_deferred = entries.iter().any(|entry| entry.deferred.is_some());
+        self.in_flight.push_back(Step { command, entries, has_deferred, announced: 0 });
+        self.pause.issued(command, prompt_rows > 0, out.now);
         true
     }
 
     /// Grows every table for its next tokens, preempting if it must. Fails if pages that are on their way back should
     /// be waited for first.
-    fn make_room(&self, queue: &mut Queue, imports: &mut Imports, worker: &mut Worker) -> bool {
+    fn make_room(
+        &self,
+        previous: Option<u64>,
+        queue: &mut Queue,
+        imports: &mut Imports,
+        cache: &mut CacheManager,
+        out: &mut Outbox,
+    ) -> bool {
+        let chunk_tokens = self.config.chunk_tokens;
         loop {
-            let fits = queue.running.values().all(|resident| {
-                let rows = resident.ready_rows(worker).min(worker.config.chunk_tokens);
-                if rows == 0 || resident.has_room_for(rows, worker) {
-                    return true;
-                }
-                let pages = resident.next_pages(rows);
-                worker.grow(&resident.lease, pages.end) && worker.cache.cover(&resident.lease, pages)
+            let fits = queue.running.values().all(|running| {
+                let rows = running.ready_rows(previous).min(chunk_tokens);
+                rows == 0
+                    || running.has_room_for(rows, &cache.tiers.device)
+                    || cache.allocate(&running.lease, running.next_pages(rows), out)
             });
-            queue.is_short &= !fits;
-            if !fits {
-                worker.hurry_saves();
+            if fits {
+                queue.is_short_of_pages = false;
+                return true;
             }
-            if fits
-                || !self.in_flight.is_empty()
-                || queue.is_draining(imports, worker)
-                || queue.check_to_release(worker)
-                || !queue.preempt(imports, worker)
+            cache.hurry_saves(out);
+            if !self.in_flight.is_empty()
+                || are_pages_returning(queue, imports, out)
+                || self.config.groups.has_independent() && check_early(queue, cache, out)
+                || !queue.preempt(imports, cache, out)
             {
-                return fits;
+                return false;
             }
         }
     }
 
     /// Tells peers of the tiles that the oldest step has finished on every rank.
-    pub fn announce(&mut self, exports: &mut Exports, worker: &mut Worker) {
+    pub fn announce(&mut self, exports: &mut Exports, out: &mut Outbox) {
         let Some(step) = self.in_flight.front_mut() else { return };
-        let layers = step.announced..worker.ranks.layers_done(step.command).min(worker.config.layers);
+        let layers = step.announced..out.pending.layers_done(step.command).min(self.config.layers);
         if layers.is_empty() {
             return;
         }
         step.announced = layers.end;
-        for part in &step.parts {
-            if let Some(room) = part.export {
-                exports.ready(room, part.pages.clone(), layers.clone(), worker);
+        for entry in &step.entries {
+            if let Some(room) = entry.export {
+                exports.ready(room, entry.pages.clone(), layers.clone(), out);
             }
         }
     }
 
-    /// Takes the oldest step's picks, and returns the sequences that have ended.
+    /// Takes the oldest step's tokens, and returns the sequences that have ended.
     pub fn finish(
         &mut self,
         command: CommandId,
-        sampled: Vec<Scored>,
+        tokens: Vec<Scored>,
         queue: &mut Queue,
         exports: &mut Exports,
-        worker: &mut Worker,
+        cache: &mut CacheManager,
+        out: &mut Outbox,
     ) -> Vec<SeqId> {
-        self.announce(exports, worker);
+        self.announce(exports, out);
         let step = self.in_flight.pop_front().filter(|step| step.command == command).expect("steps finish in order");
-        self.pause.finished(worker.now);
-        assert_eq!(sampled.len(), step.parts.iter().map(|part| part.scores + usize::from(part.draws)).sum::<usize>());
-        let (mut sampled, mut ended) = (sampled.into_iter(), Vec::new());
-        // The parts are in the same order.
-        let mut running = queue.running.iter_mut().peekable();
-        for part in step.parts {
-            while running.next_if(|&(&id, _)| id < part.sequence).is_some() {}
-            let resident = running.next_if(|(id, resident)| **id == part.sequence && part.is_of(resident));
-            worker.cache.release(part.lease);
-            let Some((_, resident)) = resident else {
-                sampled.by_ref().take(part.scores + usize::from(part.draws)).for_each(drop);
+        self.pause.finished(out.now);
+        assert_eq!(tokens.len(), step.entries.iter().map(StepEntry::logits_requests).sum::<usize>());
+        let (mut tokens, mut ended) = (tokens.into_iter(), Vec::new());
+        // The entries are in the same order.
+        let mut all_running = queue.running.iter_mut().peekable();
+        for entry in step.entries {
+            while all_running.next_if(|&(&id, _)| id < entry.sequence).is_some() {}
+            let running = all_running.next_if(|(id, running)| **id == entry.sequence && entry.is_of(running));
+            let logits_requests = entry.logits_requests();
+            cache.tiers.device.release(entry.lease);
+            let Some((_, running)) = running else {
+                tokens.by_ref().take(logits_requests).for_each(drop);
                 continue;
             };
-            resident.finish_stamps(part.pages);
-            if part.scores > 0 {
-                let scores: Vec<Scored> = sampled.by_ref().take(part.scores).collect();
-                match part.export {
-                    Some(room) => exports.scores(room, &scores, worker),
-                    None => resident.computed.scores.extend(scores),
+            running.step_finished(entry.pages, entry.samples || entry.completes_export);
+            if entry.scores > 0 {
+                let scores: Vec<Scored> = tokens.by_ref().take(entry.scores).collect();
+                match entry.export {
+                    Some(room) => exports.scores(room, &scores, out),
+                    None => running.hold_scores(scores),
                 }
             }
-            if part.draws {
-                resident.sequence.drawn(sampled.next().expect("they were counted"));
+            if entry.samples {
+                running.sequence.push_sampled(tokens.next().expect("they were counted"));
             }
-            if (part.draws || part.completes) && resident.computed.stage == Stage::Prompt {
-                resident.computed.stage = Stage::Unchecked;
-            }
-            if resident.review(part.sequence, worker) {
-                ended.push(part.sequence);
+            if running.send_and_check(cache, out) {
+                ended.push(entry.sequence);
             }
         }
         ended
     }
 }
 
-/// A step that is being planned.
-struct Draft {
-    batch: Batch,
-    parts: Vec<Part>,
-    logits_requests: usize,
-    prompt_budget: usize,
-    decode_budget: usize,
+/// Whether pages will come back without anything more being preempted.
+fn are_pages_returning(queue: &Queue, imports: &Imports, out: &Outbox) -> bool {
+    out.pending.is_draining(|purpose, command| match purpose {
+        Purpose::Read(room) => imports.contains(room),
+        Purpose::Restore(id) => queue.awaits(id, &[Job::Copy(command), Job::Store(command)]),
+        _ => false,
+    })
 }
 
-impl Draft {
-    fn add(&mut self, id: SeqId, resident: &mut Resident, worker: &mut Worker) {
-        let step = worker.counters.steps;
-        let mut rows = resident.ready_rows(worker);
-        // A single token is a decode token, which no prompt may crowd out.
-        let budget = if rows > 1 { &mut self.prompt_budget } else { &mut self.decode_budget };
-        rows = rows.min(*budget);
-        *budget -= rows;
-        if rows > 0 {
-            self.batch.chunks.push(resident.take_chunk(rows, step, self.logits_requests, worker));
-        }
-        let pages = resident.take_stamps(&mut self.batch.trailer_writes, worker);
-        if rows == 0 && pages.is_empty() {
-            return;
-        }
-        let logits_requests =
-            self.batch.chunks.last().filter(|_| rows > 0).map_or(&[][..], |chunk| &chunk.logits_requests);
-        let last = logits_requests.last().map(|pick| &pick.next_token);
-        let draws = matches!(last, Some(NextToken::Sampled(_) | NextToken::Deferred(_)));
-        self.parts.push(Part {
-            sequence: id,
-            lease: worker.cache.share(&resident.lease),
-            pages,
-            scores: logits_requests.len() - usize::from(draws),
-            draws,
-            late_draw: matches!(last, Some(NextToken::Deferred(_))).then(|| resident.last_draw_index()),
-            is_void: false,
-            export: if let Goal::Export(room) = resident.sequence.goal { Some(room) } else { None },
-            completes: resident.is_planned_export(),
-        });
-        self.logits_requests += logits_requests.len();
-    }
+/// Starts every sequence's next check ahead of its time, because a check that passes releases pages of independent groups.
+/// Says whether any check is in flight.
+fn check_early(queue: &mut Queue, cache: &mut CacheManager, out: &mut Outbox) -> bool {
+    queue.running.values_mut().fold(false, |any, running| running.check_unsealed(cache, out) | any)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::counters::CounterDelta;
 use crate::pools::Pools;
-use crate::rank::Member;
+use crate::rank::ReadyRank;
 use crate::threads;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
@@ -36,7 +36,7 @@ pub(super) enum RankMessage {
         pools: Pools,
         listeners: Vec<SocketAddr>,
     },
-    Ready(Box<Member>),
+    Ready(Box<ReadyRank>),
     Order(Arc<Order>),
     Report(Report),
     Counters(Vec<CounterDelta>),

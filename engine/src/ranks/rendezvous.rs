@@ -15,7 +15,7 @@ use super::settings;
 use super::supervisor::{RankSupervisor, Reporter};
 use crate::device::Loaded;
 use crate::pools::Pools;
-use crate::rank::{Member, Rank};
+use crate::rank::{Rank, ReadyRank};
 use crate::{EngineConfig, EngineError, RankConfig, threads};
 
 /// A worker's start-up, once all its ranks have connected and while they load their weights.
@@ -72,7 +72,7 @@ impl Rendezvous {
         mut loaded: Loaded,
         config: &EngineConfig,
         weights: &str,
-    ) -> Result<(Rank, Vec<Member>, Pools), EngineError> {
+    ) -> Result<(Rank, Vec<ReadyRank>, Pools), EngineError> {
         let Self { supervisor, listener, listeners, answers, report } = self;
         let others = listeners.len().saturating_sub(1);
         for (rank, answer) in answers.iter().take(others) {

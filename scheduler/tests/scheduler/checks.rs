@@ -81,12 +81,12 @@ fn a_verification_checks_both_tiers_whole_even_with_the_canary_off() {
     serve(&mut cluster, 0, &request(1, 2, 2), None);
     assert_eq!(cluster.nodes[0].scheduler.stats().counters.swept_pages, 0);
     assert_eq!(cluster.verify(0).faults, ["a page cached in L1 is bad: its tag is wrong"]);
-    let verdict = cluster.verify(0);
-    assert_eq!((verdict.checked, verdict.faults.len()), ([2, 2], 0));
+    let report = cluster.verify(0);
+    assert_eq!((report.checked, report.faults.len()), ([2, 2], 0));
 }
 
 #[test]
-fn a_pipeline_keeps_a_step_in_each_stage_and_never_runs_ahead_of_a_draw() {
+fn a_pipeline_keeps_a_step_in_each_stage_and_never_runs_ahead_of_a_sampled_token() {
     let mut cluster = Cluster::new([Config { stages: 2, steps_in_flight: 2, ..config(2, 4, 64) }]);
     let requests = [0, 1, 2, 3].map(|first| request(first, 2, 20));
     let ids = requests.each_ref().map(|request| cluster.submit(0, request, None));

@@ -1,18 +1,16 @@
 //! Schedulers joined by fake ranks and a fake network. All that may happen next is in queues, and a test picks the order.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_batch::{Batch, DeferredParams};
-use baton_hicache::{
-    CacheGroups, Change, EventChain, EventForm, EventId, KeyRoot, Layout, PageId, PageKey, Retention, Tag,
-};
+use baton_hicache::{CacheGroups, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Retention, Tag};
 use baton_request::{Guide, PeerHint, Request};
 use baton_scheduler::{
-    Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
-    Scheduler, Tick, VerifyReport,
+    Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId, Tick,
+    VerifyReport,
 };
 use baton_transfer::Read;
 use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
@@ -20,7 +18,8 @@ use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, Tr
 use crate::crashes::Bug;
 use crate::damage::Truth;
 use crate::model::{Hashing, LAYERS, VOCAB};
-use crate::rank::{FakeRank, Page, Tile};
+use crate::node::Node;
+use crate::rank::{Page, Tile};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -84,44 +83,6 @@ fn deferred_params(order: &Order) -> impl Iterator<Item = &DeferredParams> {
     batch.into_iter().flat_map(Batch::deferred_params)
 }
 
-pub struct Node {
-    pub scheduler: Scheduler,
-    pub config: Config,
-    pub ranks: Vec<FakeRank>,
-    /// Why it stopped.
-    pub halted: Option<String>,
-    /// The pages that steps have named since it was last idle, by cache group.
-    pub in_use: HashSet<(usize, PageId)>,
-    verdict: Option<VerifyReport>,
-    /// What its changes say that L1 and L2 hold.
-    announced: [HashSet<PageKey>; 2],
-}
-
-impl Node {
-    pub fn new(config: Config) -> Self {
-        let rank = |_| FakeRank::new(&config.groups);
-        let (ranks, scheduler) = (config.ranks.iter().map(rank).collect(), Scheduler::new(config.clone()));
-        let (halted, in_use, verdict, announced) = Default::default();
-        Self { scheduler, config, ranks, halted, in_use, verdict, announced }
-    }
-
-    fn follow(&mut self, change: Change) {
-        let [device, host] = &mut self.announced;
-        match change {
-            Change::Sealed(pages) => {
-                assert!(pages.parent.is_none_or(|parent| device.contains(&parent)));
-                device.extend(pages.keys);
-            }
-            Change::BackedUp(keys) => {
-                assert!(keys.iter().all(|key| device.contains(key)));
-                host.extend(keys);
-            }
-            Change::Evicted(tier, keys) => assert!(keys.iter().all(|key| self.announced[tier as usize].remove(key))),
-            Change::Flushed => self.announced = Default::default(),
-        }
-    }
-}
-
 type Tamper = Box<dyn FnMut(usize, Order) -> Option<Order>>;
 
 #[derive(Default)]
@@ -182,7 +143,7 @@ impl Cluster {
         PeerHint { peer: address(holder), ids: ids.map(EventId::unsigned).collect() }
     }
 
-    /// Those that can go on. A step's last layer waits for its late draws.
+    /// The lanes that can go on. A step's last layer waits for its deferred sampling parameters.
     pub fn lanes(&self) -> Vec<Lane> {
         let waits = |work: &Work| matches!(work, Work::Layer(order, layer) if layer + 1 == LAYERS && deferred_params(order).any(|it| it.get().is_none()));
         self.lanes.iter().filter(|(_, works)| !waits(&works[0])).map(|(&lane, _)| lane).collect()
@@ -302,7 +263,7 @@ impl Cluster {
     pub fn verify(&mut self, node: usize) -> VerifyReport {
         self.handle(node, Event::Verify);
         self.run(|_| true);
-        self.nodes[node].verdict.take().expect("a verification ends")
+        self.nodes[node].report.take().expect("a verification ends")
     }
 
     pub fn handle(&mut self, node: usize, event: Event) {
@@ -315,7 +276,7 @@ impl Cluster {
                     self.push(Lane::Mask(node, id), Work::Deliver(node, advanced));
                 }
                 Action::Damaged(_) => {}
-                Action::Verified(verdict) => self.nodes[node].verdict = Some(verdict),
+                Action::Verified(report) => self.nodes[node].report = Some(report),
                 Action::Halt(reason) => self.nodes[node].halted = Some(reason),
                 Action::Open(room, peer) => {
                     self.opened += 1;
@@ -359,13 +320,13 @@ impl Cluster {
         self.follow_pages(node, order);
         match &order.command {
             Command::Step { batch, .. } => self.batches.push((node, batch.clone())),
-            // The ranks share each order, and so its late draws.
-            Command::SamplingParams(step, draws) => {
+            // The ranks share each order, and so its deferred sampling parameters.
+            Command::SamplingParams(step, all_params) => {
                 for work in self.lanes.range(Lane::Rank(node, 0)..Lane::Rank(node + 1, 0)).flat_map(|(_, works)| works)
                 {
                     let Work::Layer(order, _) = work else { continue };
-                    let late = deferred_params(order).filter(|_| order.id == *step);
-                    late.zip(draws).for_each(|(late, draw)| late.set(draw.clone()));
+                    let deferred = deferred_params(order).filter(|_| order.id == *step);
+                    deferred.zip(all_params).for_each(|(deferred, params)| deferred.set(params.clone()));
                 }
             }
             Command::Fence(room) if self.bug == Some(Bug::ReleaseOnTimeout) => self.abandon_reads(node, *room),
@@ -374,12 +335,12 @@ impl Cluster {
         for rank in 0..self.nodes[node].ranks.len() {
             let tamper = |tamper: &mut Tamper| tamper(rank, Order::clone(order)).map(Arc::new);
             let Some(order) = self.tamper.as_mut().map_or(Some(Arc::clone(order)), tamper) else { continue };
-            let (ledger, in_order) = (&mut self.nodes[node].ranks[rank].ledger, Lane::Rank(node, rank));
-            match (ledger.as_mut().map(|ledger| ledger.enter(&order)), &order.command) {
+            let (checker, in_order) = (&mut self.nodes[node].ranks[rank].checker, Lane::Rank(node, rank));
+            match (checker.as_mut().map(|checker| checker.enter(&order)), &order.command) {
                 (None, _) => {}
-                (Some(Err((id, dissent))), _) => {
-                    *ledger = None;
-                    self.push(in_order, Work::Deliver(node, Event::Rank(rank, Report::Divergence(id, dissent))));
+                (Some(Err((id, divergence))), _) => {
+                    *checker = None;
+                    self.push(in_order, Work::Deliver(node, Event::Rank(rank, Report::Divergence(id, divergence))));
                 }
                 (_, Command::Step { .. }) => {
                     (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(order.clone(), at)))

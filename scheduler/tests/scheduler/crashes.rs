@@ -5,7 +5,8 @@ use std::sync::Arc;
 use baton_scheduler::{Command, Config, Event, Outcome, Report};
 use baton_transfer::protocol::{RoomId, ToDecode, ToPrefill};
 
-use crate::cluster::{Cluster, Lane, Node, Work};
+use crate::cluster::{Cluster, Lane, Work};
+use crate::node::Node;
 
 /// Each is planted at a scheduler's edge, where it has the effect that it would have inside.
 #[derive(Clone, Copy, Debug, PartialEq)]

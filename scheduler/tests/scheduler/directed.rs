@@ -45,7 +45,7 @@ fn a_long_prompt_is_chunked_beside_the_tokens_of_a_running_answer() {
 
 #[test]
 fn a_page_is_spared_only_for_an_answer_that_may_outgrow_its_own() {
-    // The prompts fill the pool. A fourth token is drawn from the last row that fits, and a fifth needs another page.
+    // The prompts fill the pool. A fourth token is sampled from the last row that fits, and a fifth needs another page.
     for (max_tokens, running) in [([4, 4], 2), ([5, 4], 1), ([4, 5], 1)] {
         let mut cluster = Cluster::new([config(1, 4, 4)]);
         cluster.submit(0, &request(0, 5, max_tokens[0]), None);
@@ -147,7 +147,7 @@ fn a_full_worker_refuses_and_a_busy_one_does_not_flush() {
 }
 
 #[test]
-fn penalties_bias_and_early_stop_tokens_become_nudges() {
+fn penalties_bias_and_early_stop_tokens_become_logit_adjustments() {
     let mut cluster = pair(32);
     let sampling = Sampling {
         frequency_penalty: 0.5,
@@ -160,7 +160,7 @@ fn penalties_bias_and_early_stop_tokens_become_nudges() {
     let id = cluster.submit(DECODE, &Request { sampling, stop, ..request(3, 1, 0) }, None);
     cluster.run(|_| true);
     let adjustments = |(_, batch): &(usize, Batch)| match &batch.chunks[0].logits_requests[0].next_token {
-        NextToken::Sampled(draw) => draw.adjustments.clone(),
+        NextToken::Sampled(params) => params.adjustments.clone(),
         other => unreachable!("{other:?}"),
     };
     let adjustment = |token, penalty, add| LogitAdjustment { token, penalty, add };
@@ -175,7 +175,7 @@ fn penalties_bias_and_early_stop_tokens_become_nudges() {
 }
 
 #[test]
-fn samples_count_against_the_queue_before_they_come_and_a_stranded_request_goes_first() {
+fn samples_count_against_the_queue_before_they_come_and_a_failover_request_goes_first() {
     let mut cluster = Cluster::new([Config { max_running: 1, max_queued: 3, ..config(1, 4, 32) }]);
     let with = |admission| Request { admission, ..request(0, 5, 2) };
     let takes = |cluster: &Cluster| {
@@ -187,8 +187,8 @@ fn samples_count_against_the_queue_before_they_come_and_a_stranded_request_goes_
     assert_eq!(takes(&cluster), [true, false, true]);
     let queued = cluster.submit(0, &with(AdmissionClass::First { others: 2 }), None);
     assert_eq!(takes(&cluster), [false, false, true]);
-    let stranded = cluster.submit(0, &with(AdmissionClass::Failover), None);
-    while cluster.outputs[&stranded].is_empty() {
+    let failover = cluster.submit(0, &with(AdmissionClass::Failover), None);
+    while cluster.outputs[&failover].is_empty() {
         cluster.advance(*cluster.lanes().last().unwrap(), false);
     }
     assert!(cluster.outputs[&queued].is_empty());

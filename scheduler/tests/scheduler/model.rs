@@ -28,8 +28,8 @@ fn sample(kv: u64, seed: u64, penalty: u32, mask: Option<&Arc<[u32]>>) -> Scored
     score(kv, (hash((kv, seed, penalty, mask)) % u64::from(VOCAB)) as TokenId)
 }
 
-pub fn draw(kv: u64, draw: &SamplingParams) -> Scored {
-    sample(kv, draw.seed, -draw.adjustments.iter().map(|it| it.add).sum::<f32>() as u32, draw.allowed.as_ref())
+pub fn sample_with(kv: u64, params: &SamplingParams) -> Scored {
+    sample(kv, params.seed, -params.adjustments.iter().map(|it| it.add).sum::<f32>() as u32, params.allowed.as_ref())
 }
 
 /// Follows any grammar. Its mask is a hash of the output so far.

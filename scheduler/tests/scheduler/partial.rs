@@ -36,7 +36,11 @@ fn a_prefix_of_a_page_or_more_is_reused_to_the_token_only_if_that_is_asked_for()
             serve(&mut cluster, 0, &request(0, 21, 1), None);
             assert_eq!(serve(&mut cluster, 0, &fork(shared), None).device as usize, reused);
             assert_eq!(computed(&cluster, 0) as usize, 21 + 23 - reused);
-            assert_eq!(serve(&mut cluster, 0, &request(0, 21, 3), None).device, 20, "the lender is as it was");
+            assert_eq!(
+                serve(&mut cluster, 0, &request(0, 21, 3), None).device,
+                20,
+                "the page that was copied is unchanged"
+            );
         }
     }
 }
@@ -54,8 +58,8 @@ fn the_page_comes_from_l2_or_a_near_l3_and_a_missing_one_costs_only_its_tokens()
         let (mut cluster, first) = (Cluster::new([config]), request(0, 21, 1));
         serve(&mut cluster, 0, &first, None);
         serve(&mut cluster, 0, &request(1, 24, 1), None);
-        let lender = cluster.nodes[0].scheduler.probe(&first.prompt, &first.namespace).1[2];
-        cluster.store.retain(|(key, _), _| !is_lost || *key != lender);
+        let source = cluster.nodes[0].scheduler.probe(&first.prompt, &first.namespace).1[2];
+        cluster.store.retain(|(key, _), _| !is_lost || *key != source);
         assert_eq!(serve(&mut cluster, 0, &fork(11), None), expected);
     }
 }

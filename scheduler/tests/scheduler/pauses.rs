@@ -48,11 +48,11 @@ fn a_step_waits_for_a_restore_only_if_it_may_and_others_queue() {
 
 #[test]
 fn a_slow_restore_is_waited_for_once_and_the_less_the_more_answers_it_delays() {
-    for (answers, patience) in [(1, STEP), (2, STEP), (4, STEP / 2)] {
+    for (answers, timeout) in [(1, STEP), (2, STEP), (4, STEP / 2)] {
         let mut cluster = restoring(true, answers, 2);
         assert!(!finish_step(&mut cluster));
         let issued = cluster.batches.len();
-        cluster.pass_time(patience - Duration::from_nanos(1));
+        cluster.pass_time(timeout - Duration::from_nanos(1));
         assert_eq!(cluster.batches.len(), issued, "{answers}");
         cluster.pass_time(Duration::from_nanos(1));
         assert_eq!(cluster.batches.len(), issued + 1, "{answers}");

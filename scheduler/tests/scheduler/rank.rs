@@ -15,7 +15,7 @@ use crate::model;
 pub struct Tile {
     pub rows: HashMap<usize, u64>,
     pub tag: Option<Tag>,
-    /// Whether a bit has flipped since it was stamped.
+    /// Whether a bit has flipped since its trailer was written.
     pub is_flipped: bool,
 }
 
@@ -30,8 +30,8 @@ impl Tile {
 pub type Page = Vec<Tile>;
 
 pub struct FakeRank {
-    /// None once it has dissented.
-    pub ledger: Option<ConsensusChecker>,
+    /// None once the rank has diverged.
+    pub checker: Option<ConsensusChecker>,
     /// By group, page and layer.
     pub tiles: HashMap<(usize, PageId, u32), Tile>,
     pub host: HashMap<(usize, PageId), Page>,
@@ -52,7 +52,7 @@ impl FakeRank {
     pub fn new(groups: &CacheGroups) -> Self {
         let (tiles, host, grants, last_sampled, finished) = Default::default();
         Self {
-            ledger: Some(ConsensusChecker::new(groups.clone())),
+            checker: Some(ConsensusChecker::new(groups.clone())),
             tiles,
             host,
             grants,
@@ -79,19 +79,20 @@ impl FakeRank {
         }
     }
 
-    /// Checks that no token is drawn from a page that one was drawn from for another tenant.
+    /// Checks that no token is sampled from a page that one was sampled from for another tenant.
     pub fn assert_own_pages(&self, batch: &Batch, owners: &mut HashMap<Tag, u32>) {
         for chunk in &batch.chunks {
-            let Some(NextToken::Sampled(draw)) = chunk.logits_requests.last().map(|pick| &pick.next_token) else {
+            let Some(NextToken::Sampled(params)) = chunk.logits_requests.last().map(|request| &request.next_token)
+            else {
                 continue;
             };
             for tag in chunk.pages[TREE_GROUP].iter().filter_map(|&page| self.tiles.get(&(TREE_GROUP, page, 0))?.tag) {
-                assert_eq!(*owners.entry(tag).or_insert(draw.sample), draw.sample, "two tenants share a page");
+                assert_eq!(*owners.entry(tag).or_insert(params.sample), params.sample, "two tenants share a page");
             }
         }
     }
 
-    /// Runs one layer of a step in every group, and gives the picks that its KV would make.
+    /// Runs one layer of a step in every group, and gives the tokens that its KV would make.
     pub fn run_layer(&mut self, batch: &Batch, layer: u32) -> Vec<Scored> {
         let (mut logits_requests, page_tokens) = (Vec::new(), self.groups.page_tokens());
         let pools = self.groups.all().map(|_| PoolSize { pages: 1000, page_tokens }).collect();
@@ -122,22 +123,24 @@ impl FakeRank {
                     (tile.tag, tile.is_flipped) = (None, false);
                 }
             }
-            logits_requests.extend(chunk.logits_requests.iter().map(|pick| {
-                let kv = kv[start + pick.row as usize];
-                match &pick.next_token {
+            logits_requests.extend(chunk.logits_requests.iter().map(|request| {
+                let kv = kv[start + request.row as usize];
+                match &request.next_token {
                     NextToken::Given(token) => model::score(kv, *token),
-                    NextToken::Sampled(draw) => model::draw(kv, draw),
-                    // Only the last layer's picks count, and it waits for them.
-                    NextToken::Deferred(late) => model::draw(kv, late.get().unwrap_or(&SamplingParams::GREEDY)),
+                    NextToken::Sampled(params) => model::sample_with(kv, params),
+                    // Only the last layer's tokens count, and it waits for their parameters.
+                    NextToken::Deferred(deferred) => {
+                        model::sample_with(kv, deferred.get().unwrap_or(&SamplingParams::GREEDY))
+                    }
                 }
             }));
         }
-        for stamp in &batch.trailer_writes {
-            for (group, &page) in stamp.pages.iter().enumerate() {
-                let tile = self.tiles.get_mut(&(group, page, layer)).expect("a stamped page has been written");
-                tile.rows.retain(|&row, _| row < stamp.rows as usize);
-                tile.tag = Some(stamp.tag);
-                if layer + 1 == model::LAYERS && stamp.rows as usize == page_tokens {
+        for write in &batch.trailer_writes {
+            for (group, &page) in write.pages.iter().enumerate() {
+                let tile = self.tiles.get_mut(&(group, page, layer)).expect("a page gets its trailer after its rows");
+                tile.rows.retain(|&row, _| row < write.rows as usize);
+                tile.tag = Some(write.tag);
+                if layer + 1 == model::LAYERS && write.rows as usize == page_tokens {
                     self.finished.insert((Tier::Device as usize, group, page));
                 }
             }

@@ -19,7 +19,7 @@ use rand::{Rng, SeedableRng};
 use crate::clients::Client;
 use crate::cluster::{Cluster, Lane, config};
 use crate::crashes::Bug;
-use crate::late::any_grammar;
+use crate::deferred::any_grammar;
 use crate::model::{VOCAB, hash};
 
 const NODES: usize = 3;

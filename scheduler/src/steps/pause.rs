@@ -4,19 +4,18 @@
 
 use std::time::Duration;
 
+use crate::pending::{PendingCommands, Purpose};
 use crate::queue::Queue;
-use crate::ranks::Purpose;
-use crate::worker::Worker;
 use crate::{CommandId, Tick};
 
-/// A pause delays each answer that could go on, and saves at most a step. All together lose at most this many.
+/// A pause delays each answer that could go on, and saves at most a step. All answers together lose at most this many steps.
 const STEPS_LOST: u32 = 2;
 
 #[derive(Default)]
-pub(crate) struct Pause {
+pub(super) struct Pause {
     /// The last step. A command that is older has had its pause.
     step: Option<CommandId>,
-    /// When that was issued, if it computes no prompt.
+    /// When the last step was issued, if it computes no prompt.
     issued: Option<Tick>,
     /// How long the last such step took.
     pub step_time: Duration,
@@ -34,16 +33,16 @@ impl Pause {
     }
 
     /// Whether the next step should wait. No step may be in flight.
-    pub fn holds(&mut self, queue: &Queue, worker: &Worker) -> bool {
-        let (Some(step), true) = (self.step, worker.config.pauses_for_tiers) else { return false };
+    pub fn holds(&mut self, queue: &Queue, pending: &PendingCommands, now: Tick) -> bool {
+        let Some(step) = self.step else { return false };
         let moves_pages = |purpose| matches!(purpose, Purpose::Restore(_) | Purpose::BackUp | Purpose::Save);
-        let ready = || queue.running.values().filter(|resident| !resident.is_arriving());
-        let gains = !queue.waiting.is_empty()
-            && worker.ranks.any_since(step, moves_pages)
-            && ready().all(|resident| resident.backlog() <= 1);
-        let patience = || self.step_time * STEPS_LOST / (ready().count() as u32).max(STEPS_LOST);
-        let deadline = gains.then(|| self.deadline.unwrap_or_else(|| worker.now + patience()));
-        self.deadline = deadline.filter(|&deadline| worker.now < deadline);
+        let ready = || queue.running.values().filter(|running| !running.is_loading());
+        let gains = !queue.waiting().is_empty()
+            && pending.any_since(step, moves_pages)
+            && ready().all(|running| running.backlog() <= 1);
+        let timeout = || self.step_time * STEPS_LOST / (ready().count() as u32).max(STEPS_LOST);
+        let deadline = gains.then(|| self.deadline.unwrap_or_else(|| now + timeout()));
+        self.deadline = deadline.filter(|&deadline| now < deadline);
         if gains && self.deadline.is_none() {
             self.step = None;
         }

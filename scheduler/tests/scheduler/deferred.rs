@@ -1,4 +1,4 @@
-//! Penalties and grammars, whose draws follow their steps.
+//! Penalties and grammars, whose sampling parameters follow their steps.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -86,7 +86,7 @@ impl Guide for Echo {
 }
 
 #[test]
-fn each_draw_waits_for_its_mask_and_a_guide_that_fails_ends_only_its_answer() {
+fn each_token_waits_for_its_mask_and_a_guide_that_fails_ends_only_its_answer() {
     let mut cluster = Cluster::new([Config { steps_in_flight: 2, ..config(1, 4, 32) }]);
     cluster.next_guide = Some(Box::new(Echo([0].into(), 0)));
     let (guided, free) = (cluster.submit(0, &request(0, 5, 8), None), cluster.submit(0, &request(1, 5, 8), None));
@@ -96,10 +96,10 @@ fn each_draw_waits_for_its_mask_and_a_guide_that_fails_ends_only_its_answer() {
     else {
         panic!("{:?}", cluster.outputs[&guided])
     };
-    let masks = cluster.batches.iter().flat_map(|(_, batch)| batch.logits_requests()).filter_map(|pick| {
-        match &pick.next_token {
-            NextToken::Sampled(draw) => Some(draw.allowed.as_ref()?[0]),
-            NextToken::Deferred(late) => Some(late.get()?.allowed.as_ref()?[0]),
+    let masks = cluster.batches.iter().flat_map(|(_, batch)| batch.logits_requests()).filter_map(|request| {
+        match &request.next_token {
+            NextToken::Sampled(params) => Some(params.allowed.as_ref()?[0]),
+            NextToken::Deferred(deferred) => Some(deferred.get()?.allowed.as_ref()?[0]),
             NextToken::Given(_) => None,
         }
     });

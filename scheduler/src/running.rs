@@ -1,0 +1,41 @@
+//! A running sequence: one that holds pages. It has three concerns, each with its own state.
+//!
+//! - `loading`: KV that comes from a tier, a peer or a prefill worker, before the sequence takes part in steps.
+//! - `chunks`: what it puts in the next step.
+//! - `checking`: when its pages are checked, and so when its tokens are sent.
+
+mod checking;
+mod chunks;
+mod loading;
+
+use baton_hicache::{Lease, PrefixCache};
+
+use self::checking::Computed;
+use self::chunks::Planned;
+use self::loading::{Handoff, Restore};
+use crate::ids::SeqId;
+use crate::sequence::Sequence;
+
+/// Every step goes over all running sequences, so what is large and rarely read is boxed.
+pub(crate) struct RunningSequence {
+    pub id: SeqId,
+    pub sequence: Sequence,
+    /// Its L1 table. A sequence that is admitted again gets another.
+    pub lease: Lease,
+    /// Its cached prefix, on the way to L1.
+    restore: Option<Box<Restore>>,
+    /// The rest of its prompt, on the way from prefill at the same time.
+    handoff: Option<Handoff>,
+    planned: Planned,
+    computed: Computed,
+}
+
+impl RunningSequence {
+    /// `sequence`, with a table that has just been opened on its cached pages.
+    pub fn new(id: SeqId, sequence: Sequence, lease: Lease, device: &PrefixCache) -> Self {
+        let (pages, page_tokens) = (device.sealed(&lease), sequence.page_tokens);
+        let landmarks = [device.probe(sequence.cacheable()), sequence.prompt_len / page_tokens];
+        let planned = Planned { tokens: pages * page_tokens, pages, last_sample: (0, 0) };
+        Self { id, sequence, lease, restore: None, handoff: None, planned, computed: Computed::new(pages, landmarks) }
+    }
+}

@@ -1,0 +1,138 @@
+//! What a running sequence puts in a step: its next chunk of tokens, and the trailers of the pages that they finish.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use baton_batch::{Chunk, DeferredParams, Input, LogitsRequest, LogitsRequests, NextToken, TrailerWrite};
+use baton_hicache::PrefixCache;
+use baton_request::PromptScoring;
+
+use super::RunningSequence;
+use crate::answer::Answer;
+use crate::sequence::{Goal, Sequence};
+
+/// How far a sequence will be once the steps in flight have finished.
+pub(super) struct Planned {
+    /// Tokens whose KV is there or is in a step. It passes the sequence's length when a step's input is yet to be sampled.
+    pub tokens: usize,
+    /// Pages whose trailers are written, or will be by a step.
+    pub pages: usize,
+    /// The number of the step that samples its latest token, and the token's index among that step's logits requests.
+    pub last_sample: (u64, u32),
+}
+
+impl RunningSequence {
+    /// Known tokens that this worker has yet to put in a step.
+    pub fn backlog(&self) -> usize {
+        if self.computes() { self.sequence.wanted().len().saturating_sub(self.planned.tokens) } else { 0 }
+    }
+
+    /// Whether it is an export that needs no further step.
+    pub fn is_planned_export(&self) -> bool {
+        matches!(self.sequence.goal, Goal::Export(_)) && !self.is_loading() && self.backlog() == 0
+    }
+
+    /// Whether its next input is a token that a step in flight is sampling.
+    fn awaits_sample(&self) -> bool {
+        let (Sequence { tokens, prompt_len, .. }, planned) = (&self.sequence, self.planned.tokens);
+        planned >= tokens.len() && self.sequence.answer().is_some_and(|answer| answer.allows(planned + 1 - prompt_len))
+    }
+
+    /// The index in its answer of the token that is sampled from the row before `position`.
+    fn answer_index(&self, position: usize) -> usize {
+        position - self.sequence.prompt_len
+    }
+
+    /// The index in its answer of the token that its last planned row samples.
+    pub fn last_sample_index(&self) -> usize {
+        self.answer_index(self.planned.tokens)
+    }
+
+    /// The most tokens that it can put in the next step, which can take as input what step `previous` samples.
+    pub fn ready_rows(&self, previous: Option<u64>) -> usize {
+        let rows = match self.is_loading() {
+            true => 0,
+            false if previous == Some(self.planned.last_sample.0) && self.awaits_sample() => 1,
+            false => self.backlog(),
+        };
+        let may_sample = |answer: &Answer| {
+            answer.may_sample(self.answer_index(self.planned.tokens + rows), self.is_prompt_checked())
+        };
+        if rows > 0 && self.sequence.answer().is_none_or(may_sample) { rows } else { 0 }
+    }
+
+    /// Its share of the steps in flight has been thrown away. Those steps began with its last token.
+    pub fn replan_last_token(&mut self) {
+        (self.planned.tokens, self.planned.pages) = (self.sequence.tokens.len() - 1, self.computed.pages);
+    }
+
+    /// The pages that its next `rows` tokens go in.
+    pub fn next_pages(&self, rows: usize) -> Range<usize> {
+        let (start, page_tokens) = (self.planned.tokens, self.sequence.page_tokens);
+        start / page_tokens..(start + rows).div_ceil(page_tokens)
+    }
+
+    /// Whether its next `rows` tokens are sure to need no more pages than it has.
+    pub fn has_room_for(&self, rows: usize, device: &PrefixCache) -> bool {
+        !device.groups().has_independent()
+            && self.planned.tokens + rows <= device.len(&self.lease) * self.sequence.page_tokens
+    }
+
+    /// Its next `rows` tokens, for step number `step`, which has `requests_before` logits requests so far.
+    #[inline]
+    pub fn take_chunk(&mut self, rows: usize, step: u64, requests_before: usize, device: &PrefixCache) -> Chunk {
+        let sequence = &self.sequence;
+        let (start, end) = (self.planned.tokens, self.planned.tokens + rows);
+        let input = match sequence.tokens.get(start..end) {
+            Some(tokens) => Input::Known(tokens.to_vec()),
+            None => Input::SampledBy { index: self.planned.last_sample.1 },
+        };
+        let request =
+            |at: usize, next_token, logprobs| LogitsRequest { row: (at - start) as u32, next_token, logprobs };
+        let mut logits_requests = LogitsRequests::new();
+        if let Some(PromptScoring { from, top }) = sequence.scoring {
+            let positions = start.max(from as usize - 1)..end.min(sequence.prompt_len - 1);
+            logits_requests
+                .extend(positions.map(|at| request(at, NextToken::Given(sequence.tokens[at + 1]), Some(top))));
+        }
+        if let Some(answer) = sequence.answer().filter(|_| end >= sequence.tokens.len()) {
+            self.planned.last_sample = (step, (requests_before + logits_requests.len()) as u32);
+            let index = self.answer_index(end);
+            let next_token = if answer.knows_params(index) {
+                NextToken::Sampled(answer.sampling_params(index))
+            } else {
+                NextToken::Deferred(DeferredParams::default())
+            };
+            logits_requests.push(request(end - 1, next_token, answer.logprobs));
+        }
+        let ends_in_last_page = end + sequence.page_tokens > device.len(&self.lease) * sequence.page_tokens;
+        let pages = if !device.groups().has_independent() && ends_in_last_page {
+            device.all_pages(&self.lease)
+        } else {
+            let pages = self.next_pages(rows);
+            Arc::new(device.needed_pages(&self.lease, pages.start, 0..pages.end))
+        };
+        self.planned.tokens = end;
+        Chunk { start: start as u32, input, pages, logits_requests }
+    }
+
+    /// Adds to `writes` the pages that will be finished once its planned tokens have KV, and says which they are. A page
+    /// whose last token is still being sampled has no key yet, so it waits for a later step.
+    #[inline]
+    pub fn take_trailer_writes(&mut self, writes: &mut Vec<TrailerWrite>, device: &PrefixCache) -> Range<usize> {
+        let Sequence { chain, page_tokens, .. } = &self.sequence;
+        let wanted = self.sequence.wanted();
+        let tokens = &wanted[..self.planned.tokens.min(wanted.len())];
+        let least_rows = if self.is_planned_export() { 1 } else { *page_tokens };
+        let (from, page) = (self.planned.pages, &mut self.planned.pages);
+        while *page * page_tokens + least_rows <= tokens.len() {
+            writes.push(TrailerWrite {
+                pages: device.block(&self.lease, *page),
+                rows: (tokens.len() - *page * page_tokens).min(*page_tokens) as u32,
+                tag: chain.tag(*page, tokens),
+            });
+            *page += 1;
+        }
+        from..*page
+    }
+}

@@ -1,0 +1,90 @@
+//! Builds a step's batch from the running sequences, within its token budgets.
+
+use std::ops::Range;
+
+use baton_batch::{Batch, NextToken};
+use baton_hicache::{Lease, PrefixCache};
+use baton_transfer::protocol::RoomId;
+
+use crate::ids::SeqId;
+use crate::running::RunningSequence;
+use crate::sequence::Goal;
+
+/// One sequence's share of a step. Its lease may outlive the sequence's.
+pub(super) struct StepEntry {
+    pub sequence: SeqId,
+    pub lease: Lease,
+    /// The pages whose trailers the step writes.
+    pub pages: Range<usize>,
+    /// How many of its logits requests score prompt tokens. They come first.
+    pub scores: usize,
+    /// Whether its last logits request samples a token.
+    pub samples: bool,
+    /// That token's index in the answer, if its sampling parameters are deferred.
+    pub deferred: Option<usize>,
+    /// Whether its results are to be thrown away.
+    pub is_void: bool,
+    pub export: Option<RoomId>,
+    /// Whether it is an export's last.
+    pub completes_export: bool,
+}
+
+impl StepEntry {
+    /// Whether `running` takes its results. A sequence that has lost its table since is planned afresh.
+    pub fn is_of(&self, running: &RunningSequence) -> bool {
+        !self.is_void && self.lease == running.lease
+    }
+
+    pub fn logits_requests(&self) -> usize {
+        self.scores + usize::from(self.samples)
+    }
+}
+
+pub(super) struct BatchBuilder {
+    pub batch: Batch,
+    pub entries: Vec<StepEntry>,
+    /// The prompt tokens that the step can still take.
+    pub prompt_budget: usize,
+    decode_budget: usize,
+    /// The step's number.
+    step: u64,
+    logits_requests: usize,
+}
+
+impl BatchBuilder {
+    /// An empty step number `step`, with room for `sequences` sequences.
+    pub fn new(step: u64, sequences: usize, prompt_budget: usize, decode_budget: usize) -> Self {
+        let batch = Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new() };
+        Self { batch, entries: Vec::with_capacity(sequences), prompt_budget, decode_budget, step, logits_requests: 0 }
+    }
+
+    /// Adds as many of a sequence's `ready_rows` as the budget allows, and the trailers that are due.
+    pub fn add(&mut self, running: &mut RunningSequence, ready_rows: usize, device: &mut PrefixCache) {
+        // A single token is a decode token, which no prompt may crowd out.
+        let budget = if ready_rows > 1 { &mut self.prompt_budget } else { &mut self.decode_budget };
+        let rows = ready_rows.min(*budget);
+        *budget -= rows;
+        if rows > 0 {
+            self.batch.chunks.push(running.take_chunk(rows, self.step, self.logits_requests, device));
+        }
+        let pages = running.take_trailer_writes(&mut self.batch.trailer_writes, device);
+        if rows == 0 && pages.is_empty() {
+            return;
+        }
+        let requests = self.batch.chunks.last().filter(|_| rows > 0).map_or(&[][..], |chunk| &chunk.logits_requests);
+        let last = requests.last().map(|request| &request.next_token);
+        let samples = matches!(last, Some(NextToken::Sampled(_) | NextToken::Deferred(_)));
+        self.entries.push(StepEntry {
+            sequence: running.id,
+            lease: device.share(&running.lease),
+            pages,
+            scores: requests.len() - usize::from(samples),
+            samples,
+            deferred: matches!(last, Some(NextToken::Deferred(_))).then(|| running.last_sample_index()),
+            is_void: false,
+            export: if let Goal::Export(room) = running.sequence.goal { Some(room) } else { None },
+            completes_export: running.is_planned_export(),
+        });
+        self.logits_requests += requests.len();
+    }
+}
