@@ -8,7 +8,7 @@ use tokio::sync::{Mutex, watch};
 
 use crate::registry::WorkerRegistry;
 use crate::state::RoutingState;
-use crate::worker::{WorkerHandle, WorkerSource};
+use crate::worker::{WorkerHandle, WorkerOrigin};
 use crate::{Policy, RouterConfig};
 
 pub(crate) struct Cluster {
@@ -65,7 +65,7 @@ impl Cluster {
 
     /// Registers a worker, unless its URL is registered already. The caller must then run
     /// [`watch`](crate::monitor::watch).
-    pub fn admit(&self, link: WorkerClient, origin: WorkerSource) -> Option<Arc<WorkerHandle>> {
+    pub fn admit(&self, link: WorkerClient, origin: WorkerOrigin) -> Option<Arc<WorkerHandle>> {
         self.edit_registry(|registry| registry.admit(link, origin).inspect(|worker| self.routing().admit(worker.slot)))
     }
 
@@ -83,7 +83,7 @@ impl Cluster {
         if card_wanted() {
             let card = worker.link.card().await;
             self.edit_registry(|registry| match card {
-                Ok(card) => registry.adopt(worker, card),
+                Ok(card) => registry.set_served_model(worker, card),
                 Err(error) => registry.record(worker, Instant::now(), Err(error.to_string())),
             });
         }

@@ -8,7 +8,7 @@ use baton_server::{Keys, LinkError, Role, WorkerClient};
 use reqwest::Url;
 
 use crate::dns::SystemResolver;
-use crate::worker::WorkerSource;
+use crate::worker::WorkerOrigin;
 use crate::{Discover, Policy, Resolver};
 
 /// The cluster that a router serves.
@@ -84,7 +84,7 @@ impl RouterConfig {
     }
 
     /// A link to each given worker, prefill workers first.
-    pub(crate) fn links(&self) -> Result<Vec<(WorkerSource, WorkerClient)>, ConfigError> {
+    pub(crate) fn links(&self) -> Result<Vec<(WorkerOrigin, WorkerClient)>, ConfigError> {
         if self.decode.is_empty() && self.discover.iter().all(|it| it.role != Role::Decode) {
             return Err(ConfigError::NoDecodeWorker);
         }
@@ -93,7 +93,7 @@ impl RouterConfig {
             return Err(ConfigError::DiscoveredTwice(name));
         }
         let prefill = self.prefill.iter().map(|url| (Role::Prefill, url));
-        let mut links: Vec<(WorkerSource, WorkerClient)> = Vec::new();
+        let mut links: Vec<(WorkerOrigin, WorkerClient)> = Vec::new();
         for (role, url) in prefill.chain(self.decode.iter().map(|url| (Role::Decode, url))) {
             let mut shown = url.clone();
             shown.set_password(None).ok();
@@ -106,7 +106,7 @@ impl RouterConfig {
             if links.iter().any(|(_, other)| other.url() == link.url()) {
                 return Err(refuse("this worker is given twice"));
             }
-            links.push((WorkerSource { role, name: link.url().to_owned() }, link));
+            links.push((WorkerOrigin { role, name: link.url().to_owned() }, link));
         }
         Ok(links)
     }

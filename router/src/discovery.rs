@@ -10,7 +10,7 @@ use metrics::{Counter, Gauge};
 use tokio::task::JoinSet;
 
 use crate::cluster::Cluster;
-use crate::worker::{WorkerHandle, WorkerSource};
+use crate::worker::{WorkerHandle, WorkerOrigin};
 use crate::{Discover, RouterConfig, monitor};
 
 /// A name with no record fails just as a broken DNS server does. So while lookups fail, a worker is removed only after
@@ -22,7 +22,7 @@ pub(crate) struct Discovery {
     cluster: Arc<Cluster>,
     config: RouterConfig,
     name: Discover,
-    origin: WorkerSource,
+    origin: WorkerOrigin,
     /// The registered workers, each with the number of failed lookups in a row at which it was down.
     workers: BTreeMap<SocketAddr, (Arc<WorkerHandle>, u32)>,
     /// The workers' monitors. Dropping the set ends them.
@@ -33,7 +33,7 @@ pub(crate) struct Discovery {
 
 impl Discovery {
     pub fn new(cluster: &Arc<Cluster>, config: &RouterConfig, name: &Discover) -> Self {
-        let origin = WorkerSource { role: name.role, name: name.name() };
+        let origin = WorkerOrigin { role: name.role, name: name.name() };
         Self {
             cluster: Arc::clone(cluster),
             config: config.clone(),

@@ -8,7 +8,7 @@ use baton_request::{Failure, Lineage, ModelCard};
 use baton_server::{Role, WorkerClient, WorkerStatus, lineage};
 
 use crate::entry::WorkerEntry;
-use crate::worker::{Availability, WorkerHandle, WorkerSource};
+use crate::worker::{Availability, WorkerHandle, WorkerOrigin};
 
 /// Workers are numbered by their slots. A new worker takes the first free slot.
 #[derive(Default)]
@@ -134,7 +134,7 @@ impl WorkerRegistry {
     }
 
     /// Registers a worker, or returns `None` if its URL is registered already.
-    pub fn admit(&mut self, link: WorkerClient, origin: WorkerSource) -> Option<Arc<WorkerHandle>> {
+    pub fn admit(&mut self, link: WorkerClient, origin: WorkerOrigin) -> Option<Arc<WorkerHandle>> {
         if self.entries().any(|entry| entry.url() == link.url()) {
             return None;
         }
@@ -205,7 +205,7 @@ impl WorkerRegistry {
         self.decoders().next().or_else(|| Some(self.entries().find(is_up)?.worker.slot))
     }
 
-    pub fn adopt(&mut self, source: &WorkerHandle, card: ModelCard) {
+    pub fn set_served_model(&mut self, source: &WorkerHandle, card: ModelCard) {
         // An equal card keeps its `Arc`, and so the edge keeps its loaded tokenizer.
         let card = self.card().filter(|old| **old == card).unwrap_or_else(|| Arc::new(card));
         if let Some(entry) = self.find(source).filter(|entry| entry.reported.healthy) {

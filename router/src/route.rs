@@ -123,16 +123,10 @@ impl Route {
         };
         let best = |candidates: Vec<Candidate>| cluster.policy.choose(prompt.tokens, &candidates);
         let decoders = requirements.decoders(&registry).into_iter();
-        let decode = best(
-            decoders.map(|worker| candidate(worker, registry.prefill_partners(worker).next().is_none())).collect(),
-        )?;
-        let prefill = best(
-            registry
-                .prefill_partners(decode)
-                .filter(|_| requirements.prefill)
-                .map(|worker| candidate(worker, true))
-                .collect(),
-        );
+        let has_no_partner = |worker| registry.prefill_partners(worker).next().is_none();
+        let decode = best(decoders.map(|worker| candidate(worker, has_no_partner(worker))).collect())?;
+        let partners = registry.prefill_partners(decode).filter(|_| requirements.prefill);
+        let prefill = best(partners.map(|worker| candidate(worker, true)).collect());
 
         let (pages, mut prefixes) = (prompt.pages_at(decode, &registry), Vec::new());
         routing.clock += 1;

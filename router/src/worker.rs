@@ -10,13 +10,13 @@ use tokio::sync::{Notify, watch};
 /// The flag that a worker came from. Metrics are labelled by it, so discovered workers that come and go leave no series
 /// behind.
 #[derive(Clone)]
-pub(crate) struct WorkerSource {
+pub(crate) struct WorkerOrigin {
     pub role: Role,
     /// A URL, or the name under which workers are discovered.
     pub name: String,
 }
 
-impl WorkerSource {
+impl WorkerOrigin {
     pub fn labels(&self) -> [(&'static str, String); 2] {
         [("role", self.role.to_string()), ("worker", self.name.clone())]
     }
@@ -26,7 +26,7 @@ pub(crate) struct WorkerHandle {
     /// Its slot in the registry, which goes to another worker once this one has left.
     pub slot: usize,
     pub link: WorkerClient,
-    pub origin: WorkerSource,
+    pub origin: WorkerOrigin,
     /// A copy of the registry's view. Waiting on this one does not wake at every poll.
     pub availability: watch::Sender<Availability>,
     pub poll_requested: Notify,
@@ -50,7 +50,7 @@ impl Availability {
 }
 
 impl WorkerHandle {
-    pub fn new(slot: usize, link: WorkerClient, origin: WorkerSource) -> Self {
+    pub fn new(slot: usize, link: WorkerClient, origin: WorkerOrigin) -> Self {
         let labels = origin.labels();
         Self {
             slot,

@@ -64,15 +64,15 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
         RolePlan::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
         RolePlan::new(Role::Decode, args.decode, &given, args.decode_args.as_deref())?,
     ];
-    let seats: usize = role_plans.iter().map(|role_plan| role_plan.workers * role_plan.ranks).sum();
-    let (mut plans, mut seat, mut total_threads) = (Vec::new(), 0, 0);
+    let total_ranks: usize = role_plans.iter().map(|role_plan| role_plan.workers * role_plan.ranks).sum();
+    let (mut plans, mut rank_offset, mut total_threads) = (Vec::new(), 0, 0);
     let mut bootstrap_ports = BTreeSet::new();
     for role_plan in role_plans.iter().flat_map(|role_plan| std::iter::repeat_n(role_plan, role_plan.workers)) {
         let RolePlan { role, ranks, spans_hosts, .. } = *role_plan;
         // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
-        let share = (cores / seats + usize::from(seat + ranks <= cores % seats)).max(1);
+        let share = (cores / total_ranks + usize::from(rank_offset + ranks <= cores % total_ranks)).max(1);
         total_threads += role_plan.parsed.threads.unwrap_or(share) * ranks;
-        let assigned = [flag("threads", share.to_string()), flag("seat", format!("{seat}/{seats}"))];
+        let assigned = [flag("threads", share.to_string()), flag("seat", format!("{rank_offset}/{total_ranks}"))];
         let port = assign_port(role_plan.first_port, &mut bootstrap_ports)?;
         let flags = [&assigned, &role_plan.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
         let files = role_plan.parsed.clone().files().map(|(name, path)| (name, path.clone())).collect();
@@ -83,7 +83,7 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
             files,
             spans_hosts,
         });
-        seat += ranks;
+        rank_offset += ranks;
     }
     if total_threads > cores {
         plans.iter_mut().for_each(|plan| plan.flags.push("--shared-cores".into()));
@@ -180,9 +180,14 @@ mod tests {
     }
 
     #[test]
-    fn a_workers_ranks_get_consecutive_seats() {
+    fn a_workers_ranks_get_consecutive_numbers_among_those_that_share_the_gpus() {
         let plans = plan("--decode 2 --tp-size 2 --prefill-args '--pp-size 2'", 8).unwrap();
-        assert!(plans.iter().zip(["--seat=0/8", "--seat=4/8", "--seat=6/8"]).all(|(plan, seat)| has(plan, seat)));
+        assert!(
+            plans
+                .iter()
+                .zip(["--seat=0/8", "--seat=4/8", "--seat=6/8"])
+                .all(|(plan, rank_offset)| has(plan, rank_offset))
+        );
     }
 
     #[test]

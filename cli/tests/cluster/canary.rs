@@ -39,7 +39,7 @@ async fn a_flipped_bit_in_any_layer_two_swapped_pages_and_a_stale_page_are_each_
                 "{fault}"
             );
 
-            // So that the next fault counts pages from the first again, and a stale page has another's bytes.
+            // This makes the next fault count pages from the first again, and gives a stale page another page's bytes.
             for next in [&sampled(&prompt(2, 100), 4), &body] {
                 worker.flush().await;
                 worker.generate(next).await;

@@ -4,7 +4,7 @@ use baton_server::{Explanation, PromptExplanation};
 use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, baton, eventually, pid, prompt, sampled, with};
-use crate::hints_rig::{SMALL_L1, Space, control, hinted, push_out_of_l1, until_held};
+use crate::hints_rig::{SMALL_L1, TestNamespace, control, hinted, push_out_of_l1, until_held};
 use crate::ranks_rig::Faults;
 use crate::storage_rig::{self, forget};
 use crate::survival_rig::{busy_decoder, long, read};
@@ -14,34 +14,34 @@ fn named(id: &str, body: Value) -> Value {
     with(body, json!({"rid": id}))
 }
 
-/// Whatever happened, neither its timeline nor its account of the KV has a gap.
+/// Explains a request, and checks that neither its timeline nor its KV sources have a gap.
 async fn explain(server: &Api, id: &str) -> PromptExplanation {
     let (status, text) = server.get(&format!("/explain?id={id}")).await;
     assert_eq!(status, 200, "{text}");
-    let account = serde_json::from_str::<Explanation>(&text).unwrap().prompts.remove(0);
-    let end = account.timeline.iter().fold(0.0, |end, stage| {
+    let explanation = serde_json::from_str::<Explanation>(&text).unwrap().prompts.remove(0);
+    let end = explanation.timeline.iter().fold(0.0, |end, stage| {
         assert!((stage.start_seconds - end).abs() < 1e-6 && stage.seconds >= 0.0, "{text}");
         end + stage.seconds
     });
-    assert!(account.first_token_seconds.unwrap_or(0.0) <= end + 1e-6, "{text}");
-    let tokens = account.kv.iter().fold(0, |end, part| {
+    assert!(explanation.first_token_seconds.unwrap_or(0.0) <= end + 1e-6, "{text}");
+    let tokens = explanation.kv.iter().fold(0, |end, part| {
         assert_eq!(part.start, end, "{text}");
         end + part.tokens
     });
-    assert_eq!(tokens, account.first_token_seconds.map_or(0, |_| account.prompt_tokens), "{text}");
-    account
+    assert_eq!(tokens, explanation.first_token_seconds.map_or(0, |_| explanation.prompt_tokens), "{text}");
+    explanation
 }
 
 async fn ask_and_explain(server: &Api, body: &Value) -> PromptExplanation {
     explain(server, server.generate(body).await["meta_info"]["id"].as_str().unwrap()).await
 }
 
-fn sources(account: &PromptExplanation) -> Vec<(&str, usize)> {
-    account.kv.iter().map(|part| (&*part.source, part.tokens)).collect()
+fn sources(explanation: &PromptExplanation) -> Vec<(&str, usize)> {
+    explanation.kv.iter().map(|part| (&*part.source, part.tokens)).collect()
 }
 
-fn took(account: &PromptExplanation, what: &str) -> f64 {
-    account.timeline.iter().filter(|stage| stage.what.contains(what)).map(|stage| stage.seconds).sum()
+fn took(explanation: &PromptExplanation, what: &str) -> f64 {
+    explanation.timeline.iter().filter(|stage| stage.what.contains(what)).map(|stage| stage.seconds).sum()
 }
 
 #[tokio::test]
@@ -83,7 +83,7 @@ async fn l1_l2_a_peer_and_a_flush_are_each_named() {
     assert!(sources(&restored) == [("host", 288), tail] && took(&restored, "restore") > 0.0, "{restored:#?}");
 
     other.generate(&sampled(&tokens[..100], 1)).await;
-    let hinted = hinted(&body, &control(&worker).await, &Space::NONE.default_ids(&tokens));
+    let hinted = hinted(&body, &control(&worker).await, &TestNamespace::NONE.default_ids(&tokens));
     assert_eq!(sources(&ask_and_explain(&other, &hinted).await), [("device", 96), ("peer", 192), tail]);
 
     forget(&worker).await;
@@ -109,9 +109,9 @@ async fn l3_is_named_and_so_is_a_page_that_it_could_not_give() {
 async fn a_handoff_that_was_given_up_says_why() {
     let pair = Pair::start("", "").await;
     pair.relay.set(Some(Fault::FlipBit));
-    let account = ask_and_explain(&pair.decode, &by(&pair.prefill, named("flipped", request(1))).await).await;
-    assert!(account.transferred_tokens == 0 && took(&account, "given up") > 0.0, "{account:#?}");
-    assert!(pair.decode.command("explain flipped").contains(&account.handoff_fallback.unwrap()));
+    let explanation = ask_and_explain(&pair.decode, &by(&pair.prefill, named("flipped", request(1))).await).await;
+    assert!(explanation.transferred_tokens == 0 && took(&explanation, "given up") > 0.0, "{explanation:#?}");
+    assert!(pair.decode.command("explain flipped").contains(&explanation.handoff_fallback.unwrap()));
 }
 
 #[tokio::test]
@@ -129,11 +129,11 @@ async fn a_move_after_a_workers_death_names_both_workers() {
     };
     let (answer, victim) = tokio::join!(read(stream, &body), kill);
     answer.unwrap();
-    let account = explain(&cluster, &id).await;
-    let [.., before, after] = &account.timeline[..] else { panic!("{account:#?}") };
+    let explanation = explain(&cluster, &id).await;
+    let [.., before, after] = &explanation.timeline[..] else { panic!("{explanation:#?}") };
     assert_eq!((&*before.what, before.worker.as_deref()), ("generate", victim["url"].as_str()));
     assert!(after.what.starts_with("go on generating, after its decode worker was lost"), "{after:?}");
-    assert!(after.worker.is_some() && after.worker != before.worker && account.completion_tokens == Some(900));
+    assert!(after.worker.is_some() && after.worker != before.worker && explanation.completion_tokens == Some(900));
     let text = cluster.command(&format!("explain {id}"));
     assert!(text.contains(&format!("\ndecode 2  {}\n", after.worker.as_ref().unwrap())), "{text}");
 }

@@ -22,9 +22,9 @@ fn objects(store: &Path) -> BTreeMap<OsString, Vec<u8>> {
 /// A load of conversations, on a prefill worker and two decode workers that share an L3.
 pub struct Load<'a> {
     pub model: &'a str,
-    /// For every worker, and for the reference.
+    /// Flags for every worker, and for the reference.
     pub flags: &'a str,
-    /// Of the second decode worker. Each must hold whole pages.
+    /// The ranks of the second decode worker. Each must hold whole pages.
     pub ranks: usize,
     pub flips: usize,
     pub conversations: usize,
@@ -59,7 +59,7 @@ impl Load<'_> {
         let (mut rng, opening) = (SmallRng::seed_from_u64(1), prompt(0, 24));
         let (mut histories, mut turns) = (vec![opening.clone(); self.conversations], 0);
         while flipped() < self.flips {
-            // It takes effect before the worker's next order, which is before it reads any page.
+            // A fault takes effect before the worker's next order, which is before it reads any page.
             let ((_, faults), ranks) = workers[rng.random_range(0..workers.len())];
             let (tier, page, bit) = (rng.random_range(1..=2), rng.random::<u32>(), rng.random::<u32>());
             faults.inject(rng.random_range(0..ranks), &format!("cosmic L{tier} {page} {bit}"));

@@ -12,7 +12,7 @@ use crate::partial_pages::assert_forks_have_cold_bits;
 use crate::reference::check_tiny_model;
 use crate::same_bits::{assert_same_bits, references};
 
-/// Not `eprintln!`, which the test runner would swallow.
+/// Prints to stderr directly, because the test runner would capture `eprintln!`.
 pub fn say(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }

@@ -2,17 +2,17 @@
 
 use serde_json::{Value, json};
 
+use crate::deferred_sampling::assert_same_bits_when_overlapped;
 use crate::flips::Load;
 use crate::gpu::{gpu, say};
 use crate::harness::{Process, bits, eventually, fixture, prompt, sampled};
-use crate::late_draws::assert_same_bits_when_overlapped;
 use crate::ranks_rig::{self, Faults, GEMMA, LLAMA, end_of, pids};
 use crate::reference::check_fixture;
 use crate::same_bits::{assert_same_bits, references};
 
 const SMALL: &str = "--device cuda --max-total-tokens 2048 --chunked-prefill-size 256 --max-running-requests 4";
 
-/// If not, the test has said that it is skipped.
+/// Whether there are two GPUs. If not, it says that the test is skipped.
 fn has_two_gpus(test: &str) -> bool {
     let Some(_) = gpu(test) else { return false };
     let has_two = baton_kernels::cuda::gpu_count() >= 2;
@@ -31,7 +31,7 @@ async fn the_other_families_agree_with_transformers_across_a_handoff() {
     }
 }
 
-/// Past Gemma's window of 40, with a shared prefix.
+/// Requests that are longer than Gemma's window of 40, with a shared prefix.
 fn requests() -> Vec<Value> {
     [(0, 70), (0, 35), (1, 18)].map(|(seed, len)| sampled(&prompt(seed, len), 6)).to_vec()
 }

@@ -13,7 +13,7 @@ use crate::survival_rig::{busy_decoder, moves, open, read, references};
 
 const CHAT: &str = "/v1/chat/completions";
 
-/// It allows few enough texts that a random answer ends.
+/// A schema that allows few enough texts that a random answer ends.
 fn place() -> Value {
     json!({
         "type": "object",

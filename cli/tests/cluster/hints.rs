@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use crate::harness::{Api, Process, bits, prompt, with};
-use crate::hints_rig::{PAGE, SMALL_L1, Space, control, hinted, push_out_of_l1, served, until_held};
+use crate::hints_rig::{PAGE, SMALL_L1, TestNamespace, control, hinted, push_out_of_l1, served, until_held};
 
-const SALTED: Space = Space("tenant-A", "");
+const SALTED: TestNamespace = TestNamespace("tenant-A", "");
 
 /// Bytes pulled from any peer, tokens restored from hinted ones, and tokens computed.
 async fn counters(worker: &Api) -> [u64; 3] {
@@ -21,7 +21,13 @@ async fn counters(worker: &Api) -> [u64; 3] {
 async fn a_fresh_worker_restores_every_whole_page_in_any_namespace_by_either_form_of_id() {
     let (holder, fresh) = (Process::worker("decode", "").await, Process::worker("decode", "").await);
     let (document, peer) = (prompt(1, 1000), control(&holder).await);
-    let spaces = [SALTED, Space("租户-é-🦀", ""), Space("", "adapter-7"), Space("tenant-A", "adapter-7"), Space::NONE];
+    let spaces = [
+        SALTED,
+        TestNamespace("租户-é-🦀", ""),
+        TestNamespace("", "adapter-7"),
+        TestNamespace("tenant-A", "adapter-7"),
+        TestNamespace::NONE,
+    ];
     for space in spaces {
         let cold = holder.generate(&space.body(&document)).await;
         assert_eq!(served(&cold), [0; 4]);
@@ -61,11 +67,16 @@ async fn another_namespaces_hint_gives_no_token_and_causes_no_transfer() {
     let (holder, fresh) = (Process::worker("decode", "").await, Process::worker("decode", "").await);
     let peer = control(&holder).await;
     // Under an extra key alone, the default ids are the same for everybody.
-    for (seed, owner) in [(1, SALTED), (2, Space("", "adapter-7"))] {
+    for (seed, owner) in [(1, SALTED), (2, TestNamespace("", "adapter-7"))] {
         let document = prompt(seed, 200);
         let cold = holder.generate(&owner.body(&document)).await;
         let before = counters(&fresh).await;
-        for other in [Space("tenant-B", ""), Space("", "adapter-8"), Space("tenant-A", "adapter-8"), Space::NONE] {
+        for other in [
+            TestNamespace("tenant-B", ""),
+            TestNamespace("", "adapter-8"),
+            TestNamespace("tenant-A", "adapter-8"),
+            TestNamespace::NONE,
+        ] {
             let ids = [owner.default_ids(&document), owner.dynamo_ids(&document), other.default_ids(&document)];
             let reply = fresh.generate(&hinted(&other.body(&document), &peer, &ids.concat())).await;
             assert_eq!((served(&reply), bits(&reply)), ([0; 4], bits(&cold)), "{other:?} after {owner:?}");
@@ -85,10 +96,10 @@ async fn a_hint_restores_only_the_unbroken_run_of_pages_that_its_event_ids_cover
     let (body, ids) = (SALTED.body(&document), SALTED.default_ids(&document));
     let cold = holder.generate(&body).await;
     // The same tokens with no salt are there too, for a worker that would fetch by the hint's word alone.
-    holder.generate(&Space::NONE.body(&document)).await;
+    holder.generate(&TestNamespace::NONE.body(&document)).await;
     for (what, ids, pages) in [
         ("storage ids", SALTED.storage_ids(&document), 0),
-        ("unsalted ids", Space::NONE.default_ids(&document), 0),
+        ("unsalted ids", TestNamespace::NONE.default_ids(&document), 0),
         ("another prompt's", SALTED.default_ids(&prompt(2, 200)), 0),
         ("all but the first", ids[1..].to_vec(), 0),
         ("the first five", ids[..5].to_vec(), 5),

@@ -28,9 +28,9 @@ fn chain(mut previous: Vec<u8>, tokens: &[u32]) -> Vec<u64> {
 
 /// A `cache_salt` and an `extra_key`. Empty is none.
 #[derive(Clone, Copy, Debug)]
-pub struct Space<'a>(pub &'a str, pub &'a str);
+pub struct TestNamespace<'a>(pub &'a str, pub &'a str);
 
-impl Space<'_> {
+impl TestNamespace<'_> {
     pub const NONE: Self = Self("", "");
 
     /// A request for a short answer to `tokens`.
@@ -56,7 +56,7 @@ impl Space<'_> {
         chain(self.digest("sglang-cache-namespace-v1"), tokens)
     }
 
-    /// Empty with no namespace.
+    /// The namespace's digest, which is empty for the default namespace.
     fn digest(self, tag: &str) -> Vec<u8> {
         let frame = |text: &str| match text.len() as u64 {
             0 => vec![0],
@@ -66,7 +66,8 @@ impl Space<'_> {
     }
 }
 
-/// The other ids are proved by the pages that they restore. These must restore none, which wrong ones would do too.
+/// The other forms of id are checked by the pages that they restore. Storage ids must restore none, and wrong ids would
+/// pass that test too.
 #[test]
 fn the_storage_ids_made_here_are_sglangs() {
     let reference = read_json(&fixture("sglang-hashes.json"));
@@ -74,7 +75,7 @@ fn the_storage_ids_made_here_are_sglangs() {
         reference["vectors"].as_array().unwrap().iter().find(|it| it["name"] == "extra_key_equal_to_a_salt_p16");
     let vector = vector.unwrap();
     let tokens: Vec<u32> = serde_json::from_value(vector["tokens"].clone()).unwrap();
-    let last = Space("", vector["extra_key"].as_str().unwrap()).storage_ids(&tokens)[2];
+    let last = TestNamespace("", vector["extra_key"].as_str().unwrap()).storage_ids(&tokens)[2];
     assert!(vector["storage_hashes_hex"][2].as_str().unwrap().starts_with(&format!("{last:016x}")));
 }
 

@@ -1,6 +1,6 @@
 //! What a router and its workers do for a caller with each key or secret, and with none.
 
-mod doors;
+mod defaults;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use baton_transfer::{
 };
 use serde_json::{Value, json};
 
-use crate::harness::{Api, PATIENCE, Process, baton, fixture, prompt};
-use crate::hints_rig::{Space, control, hinted, served};
+use crate::harness::{Api, Process, TEST_TIMEOUT, baton, fixture, prompt};
+use crate::hints_rig::{TestNamespace, control, hinted, served};
 use crate::transfer_rig::{PROMPT_TOKENS, control_address, request, transferred};
 
 const SECRET: &str = "this cluster's secret";
@@ -111,10 +111,10 @@ async fn no_listener_does_anything_for_a_wrong_secret_or_none() {
     }
     for (text, flags) in [(WRONG, &*wrong), ("", "")] {
         let stranger = Process::worker("decode", flags).await;
-        let pages = Space::NONE.default_ids(&prompt(1, PROMPT_TOKENS as usize));
+        let pages = TestNamespace::NONE.default_ids(&prompt(1, PROMPT_TOKENS as usize));
         for worker in &workers {
             let link =
-                WorkerClient::new(&worker.url().parse().unwrap(), &ClusterSecret::new(text).link_token(), PATIENCE);
+                WorkerClient::new(&worker.url().parse().unwrap(), &ClusterSecret::new(text).link_token(), TEST_TIMEOUT);
             let (link, job) = (link.unwrap(), Request { prompt: vec![7; 40], ..Request::default() });
             let errors = [
                 link.card().await.err(),
@@ -151,7 +151,7 @@ async fn an_offered_page_is_read_only_with_the_secret() {
         let format = prefill.workers().await.remove(0)["format"].take();
         let format = Format::new(format.as_object().unwrap().iter().map(|(name, it)| (&**name, it.as_str().unwrap())));
         let (bind, (sender, mut inbox)) = (([127, 0, 0, 1], 0).into(), tokio::sync::mpsc::unbounded_channel());
-        let config = QuicConfig { bind, secret: ClusterSecret::new(SECRET), format, idle_timeout: PATIENCE };
+        let config = QuicConfig { bind, secret: ClusterSecret::new(SECRET), format, idle_timeout: TEST_TIMEOUT };
         let member = Control::start(config, move |message| drop(sender.send(message))).unwrap();
         member.open(RoomId(0), control_address(&prefill).await);
         member.to_prefill(RoomId(0), ToPrefill::Claim(Claim { prompt: prompt(1, 17), ..Claim::default() }));
@@ -160,7 +160,7 @@ async fn an_offered_page_is_read_only_with_the_secret() {
         for text in ["", WRONG, SECRET] {
             let arena = Arc::new(HostArena::new(offer.holders[0].layouts[0].clone(), 1).unwrap());
             let memory = PerGroup::from_iter([arena as Arc<dyn KvMemory>]);
-            let config = TransportConfig { bind, secret: ClusterSecret::new(text), memory, timeout: PATIENCE };
+            let config = TransportConfig { bind, secret: ClusterSecret::new(text), memory, timeout: TEST_TIMEOUT };
             let transport = TransportChoice { only: Some(kind), ..Default::default() }.start(&config).unwrap();
             let page = PageRead { src: offer.pages[0][0], dst: PageId(0), tag: Tag([0; 16]) };
             let (holders, pages) = (offer.holders.clone().into(), PerGroup::from_iter([vec![page]]));

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::harness::{Process, bits, fixture, prompt, sampled, with};
-use crate::hints_rig::{Space, control, hinted, served};
+use crate::hints_rig::{TestNamespace, control, hinted, served};
 use crate::ranks_rig::{Faults, GEMMA, LLAMA, end_of, expect_bits, pids, references, requests, worker};
 
-/// Each pair is prefill's flags and decode's.
+/// Checks a hand-off for each of `splits`, a pair of prefill's flags and decode's.
 async fn check_handoffs(model: &str, clients: u32, splits: &[(&str, &str)]) {
     let mut requests = requests(clients);
     requests[0] = with(sampled(&prompt(7, 200), 6), json!({"logprob_start_len": 0}));
@@ -70,7 +70,7 @@ async fn store(model: &str, flags: &str, request: &Value) -> Value {
     let mut writer = worker(model, flags).await;
     let (reply, pids) = (writer.generate(request).await, pids(&writer).await);
     writer.assert_clean().await;
-    // The leader last, or it may have ended the others before they are signalled.
+    // The leader is signalled last, or it may end the others before they are signalled.
     pids.iter().rev().for_each(|&pid| Process::signal(pid, libc::SIGTERM));
     let (is_success, log) = end_of(&mut writer, &pids).await;
     assert!(is_success && !log.contains("ERROR"), "{log}");
@@ -131,9 +131,9 @@ async fn a_salted_hint_restores_only_its_tenants_pages_under_any_split_and_with_
     let both = "--tp-size 2 --pp-size 2";
     for (model, holder, fresh) in [(LLAMA, both, both), (GEMMA, "", ""), (GEMMA, both, "--tp-size 2")] {
         let (holder, fresh) = (worker(model, holder).await, worker(model, fresh).await);
-        let (owner, document, peer) = (Space("tenant-A", ""), prompt(1, 200), control(&holder).await);
+        let (owner, document, peer) = (TestNamespace("tenant-A", ""), prompt(1, 200), control(&holder).await);
         let cold = bits(&holder.generate(&owner.body(&document)).await);
-        for (space, restored) in [(Space("tenant-B", ""), 0), (Space::NONE, 0), (owner, 192)] {
+        for (space, restored) in [(TestNamespace("tenant-B", ""), 0), (TestNamespace::NONE, 0), (owner, 192)] {
             let ids = [owner.default_ids(&document), space.default_ids(&document)].concat();
             let reply = fresh.generate(&hinted(&space.body(&document), &peer, &ids)).await;
             assert_eq!((served(&reply), bits(&reply)), ([0, 0, 0, restored], cold.clone()), "{model}, {space:?}");

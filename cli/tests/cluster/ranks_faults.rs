@@ -11,14 +11,14 @@ use crate::ranks_rig::{
     Faults, LLAMA, attempt, batched_references, end_of, expect_bits, pids, references, requests, worker,
 };
 
-/// Pages are evicted and copied all the time.
-const CRAMPED: &str = "--max-total-tokens 256 --hicache-ratio 2 --kv-canary-sweep-interval 2";
+/// Pools so small that pages are evicted and copied all the time.
+const SMALL_POOLS: &str = "--max-total-tokens 256 --hicache-ratio 2 --kv-canary-sweep-interval 2";
 
 #[tokio::test]
 async fn the_checker_stays_quiet_while_single_ranks_pause_for_up_to_a_second() {
     let requests = requests(9);
     let references = references(LLAMA, &requests).await;
-    let (worker, faults) = Faults::worker(LLAMA, &format!("--tp-size 2 --pp-size 2 {CRAMPED}")).await;
+    let (worker, faults) = Faults::worker(LLAMA, &format!("--tp-size 2 --pp-size 2 {SMALL_POOLS}")).await;
     let pids = pids(&worker).await;
     (1..4).for_each(|rank| faults.inject(rank, "pause 20 16"));
     for (rank, milliseconds) in [(3, 1000), (0, 400), (1, 100), (2, 250)] {
@@ -36,7 +36,7 @@ async fn the_checker_stays_quiet_while_single_ranks_pause_for_up_to_a_second() {
 }
 
 /// Sends requests until the worker has ended, and gives the line that says why. No answer on the way may be wrong.
-async fn last_words(worker: &mut Process, requests: &[Value], references: &[Value]) -> String {
+async fn exit_reason(worker: &mut Process, requests: &[Value], references: &[Value]) -> String {
     let pids = pids(worker).await;
     let replies = join_all(requests.iter().map(|request| attempt(worker.url(), request))).await;
     assert!(replies.contains(&None), "the worker answered everything");
@@ -59,9 +59,9 @@ async fn a_rank_that_evicts_another_page_or_skips_a_command_is_named_before_a_wr
         // No order follows this one, so only a heartbeat can tell.
         ("--tp-size 2", 1, "skip", 1, "at command 0 (step): it skipped the command"),
     ] {
-        let (mut worker, faults) = Faults::worker(LLAMA, &format!("{split} {CRAMPED}")).await;
+        let (mut worker, faults) = Faults::worker(LLAMA, &format!("{split} {SMALL_POOLS}")).await;
         faults.inject(rank, fault);
-        let said = last_words(&mut worker, &requests[..requests_sent], &references).await;
+        let said = exit_reason(&mut worker, &requests[..requests_sent], &references).await;
         assert!(said.contains(&format!("rank {rank} diverged from the leader at command ")), "{said}");
         assert!(said.contains(what), "{said}");
     }
@@ -84,7 +84,7 @@ async fn a_burst_of_cancellations_leaves_three_stages_in_step_and_a_divergence_i
     assert_eq!(worker.metric("decode", "baton_aborts_total").await, 100);
 
     faults.inject(2, "skip");
-    let said = last_words(&mut worker, &requests[..1], &references).await;
+    let said = exit_reason(&mut worker, &requests[..1], &references).await;
     assert!(said.contains("rank 2 diverged from the leader at command ") && said.contains("(step)"), "{said}");
 }
 
@@ -161,7 +161,7 @@ async fn baton_up_restarts_a_worker_with_a_frozen_rank() {
     assert_eq!(bits(&cluster.generate(&request).await), reference);
 }
 
-/// All at once, because each takes seconds of waiting.
+/// The cases run at once, because each takes seconds of waiting.
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_frozen_rank_ends_the_whole_worker_and_a_long_step_does_not() {

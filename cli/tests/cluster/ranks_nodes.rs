@@ -36,7 +36,8 @@ impl Hosts {
 fn run(command: Command) -> impl Future<Output = (bool, String)> {
     let child = tokio::process::Command::from(command).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
     async {
-        let output = tokio::time::timeout(crate::harness::PATIENCE, child.wait_with_output()).await.unwrap().unwrap();
+        let output =
+            tokio::time::timeout(crate::harness::TEST_TIMEOUT, child.wait_with_output()).await.unwrap().unwrap();
         (output.status.success(), String::from_utf8(output.stderr).unwrap())
     }
 }

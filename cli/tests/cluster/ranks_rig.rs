@@ -9,7 +9,7 @@ use crate::harness::{Api, Process, baton, bits, eventually, fixture, pid, prompt
 use crate::lifecycle::has_ended;
 
 pub const LLAMA: &str = "tiny-llama3";
-/// One KV head, and layers with a sliding window.
+/// A model with one KV head, and layers with a sliding window.
 pub const GEMMA: &str = "tiny-gemma3";
 
 /// A decode worker on the fixture `model`, not yet started.
@@ -28,12 +28,12 @@ pub fn requests(count: u32) -> Vec<Value> {
     (0..count).map(|at| sampled(&[prompt(at % 3, 33), prompt(100 + at, (at * 29 % 70) as usize)].concat(), 6)).collect()
 }
 
-/// Each request alone, on a cold worker with one rank.
+/// The reference answers: each request alone, on a cold worker with one rank.
 pub async fn references(model: &str, requests: &[Value]) -> Vec<Value> {
     crate::same_bits::references(&*worker(model, "").await, requests).await
 }
 
-/// All the requests at once, for when one at a time would take too long.
+/// Reference answers from one batch, for when one request at a time would take too long.
 pub async fn batched_references(worker: &Api, requests: &[Value]) -> Vec<Value> {
     join_all(requests.iter().map(|request| worker.generate(request))).await.iter().map(bits).collect()
 }
@@ -88,7 +88,7 @@ impl Faults {
         (Process::start(command.env("BATON_FAULTS", folder.path())).await, Self(folder))
     }
 
-    /// It takes effect at the rank's next order.
+    /// Injects `fault`, which takes effect at the rank's next order.
     pub fn inject(&self, rank: usize, fault: &str) {
         let draft = self.0.path().join("draft");
         std::fs::write(&draft, fault).unwrap();

@@ -12,7 +12,7 @@ fn obstacle() -> Option<String> {
 }
 
 fn skip(why: &str) {
-    // Past the test runner's capture.
+    // This bypasses the test runner's capture.
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
 }
 
@@ -48,7 +48,7 @@ fn doctor() -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// RDMA pins the whole pool.
+/// A small pool, because RDMA pins all of it.
 const SMALL: &str = "--max-total-tokens 2048";
 
 #[tokio::test]

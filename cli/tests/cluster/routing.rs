@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::harness::{Api, Process, bits, eventually, pid, prompt, sampled};
-use crate::hints_rig::{PAGE, Space, served};
+use crate::hints_rig::{PAGE, TestNamespace, served};
 
 /// One of the router's metrics, for each worker in the order of `/status`.
 pub async fn per_worker(router: &Api, name: &str) -> Vec<u64> {
@@ -50,14 +50,15 @@ async fn next_turns_find_their_pages_under_cache_aware_and_not_under_round_robin
 #[tokio::test]
 async fn a_router_that_starts_late_has_a_tenants_pages_fetched_from_their_holder_and_no_others() {
     let (holder, fresh) = (Process::worker("decode", "").await, Process::worker("decode", "").await);
-    let (owner, document) = (Space("租户-A", "adapter-7"), prompt(1, 1000));
+    let (owner, document) = (TestNamespace("租户-A", "adapter-7"), prompt(1, 1000));
     // So small a part of the prompt is not worth going to.
     holder.generate(&owner.body(&document[..7 * PAGE + 1])).await;
     let cold = bits(&fresh.generate(&owner.body(&document)).await);
     fresh.flush().await;
     assert_eq!(holder.get("/internal/cache_feed").await.0, 401);
 
-    for (space, fetched) in [(Space("租户-B", "adapter-7"), 0), (Space("租户-A", ""), 0), (owner, 7 * PAGE as u64)]
+    for (space, fetched) in
+        [(TestNamespace("租户-B", "adapter-7"), 0), (TestNamespace("租户-A", ""), 0), (owner, 7 * PAGE as u64)]
     {
         // Among equals, a new router starts with its first worker.
         let router = Process::router(&[], &[&fresh, &holder]).await;

@@ -24,7 +24,7 @@ fn requests() -> Vec<Value> {
     lengths.into_iter().enumerate().map(request).collect()
 }
 
-/// Each request alone, on a cold unified server.
+/// The reference answers: each request alone, on a cold unified server.
 pub async fn references(server: &Api, requests: &[Value]) -> Vec<Value> {
     let mut references = Vec::new();
     for request in requests {

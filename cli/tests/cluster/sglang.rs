@@ -33,7 +33,7 @@ impl Scrape {
         Self(samples)
     }
 
-    /// Of the one sample of `name` whose labels hold `label`.
+    /// The value of the one sample of `name` whose labels hold `label`.
     fn value(&self, name: &str, label: &str) -> f64 {
         let found =
             self.0.iter().filter(|(series, _)| series.starts_with(&format!("{name}{{")) && series.contains(label));

@@ -78,9 +78,9 @@ fn stop_in_a_write(pid: u32, incoming: &std::path::Path, wanted: &AtomicBool) {
 }
 
 /// Tells another thread that it is no longer wanted, even if the test fails.
-struct Wanted(Arc<AtomicBool>);
+struct CancelOnDrop(Arc<AtomicBool>);
 
-impl Drop for Wanted {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         self.0.store(false, Ordering::Relaxed);
     }
@@ -89,7 +89,7 @@ impl Drop for Wanted {
 #[tokio::test]
 async fn a_worker_that_is_killed_in_a_write_leaves_no_partial_page() {
     let rig = Rig::on_folder().await;
-    let (victim, wanted, mut seed) = (rig.worker("").await, Wanted(Arc::new(true.into())), 0);
+    let (victim, wanted, mut seed) = (rig.worker("").await, CancelOnDrop(Arc::new(true.into())), 0);
     let incoming = rig.store.folder().join("incoming");
     let (pid, path, flag) = (victim.pid(), incoming.clone(), wanted.0.clone());
     let load = eventually("the worker is caught in a write", async || {

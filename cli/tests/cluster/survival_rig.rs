@@ -26,7 +26,7 @@ pub fn mixed(number: u32, tokens: u32) -> Value {
     with(body, kinds[number as usize % kinds.len()].clone())
 }
 
-/// Four long streamed samples, with everything that makes a draw depend on the answer so far.
+/// Four long streamed samples, with every option that makes sampling depend on the answer so far.
 pub fn long() -> Value {
     json!({"prompt": prompt(1, 100), "n": 4, "seed": 5, "max_tokens": 900, "min_tokens": 900, "logprobs": 2, "echo": true,
            "stream": true, "frequency_penalty": 0.5, "presence_penalty": 0.3, "repetition_penalty": 1.1})
@@ -108,7 +108,7 @@ pub fn scale(variable: &str, default: u32) -> u32 {
 pub struct StuckThread(libc::pid_t);
 
 impl StuckThread {
-    /// None, and a word on why, where the system does not allow it.
+    /// Stops the thread `name`. Where the system forbids that, it says why and returns `None`.
     pub fn new(process: &Process, name: &str) -> Option<Self> {
         let threads = std::fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().map(Result::unwrap);
         let is_named = |thread: &std::fs::DirEntry| {

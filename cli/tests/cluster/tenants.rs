@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, baton, bits, eventually, fixture, prompt, sampled, with};
-use crate::hints_rig::{SMALL_L1, Space, control, held, hinted, push_out_of_l1, served, until_held};
+use crate::hints_rig::{SMALL_L1, TestNamespace, control, held, hinted, push_out_of_l1, served, until_held};
 
 const ACME: &str = "sk-test-acme-0000000001";
 const ACME_TOO: &str = "sk-test-acme-0000000002";
@@ -32,7 +32,7 @@ async fn in_each_tier_and_on_a_peer_a_prompt_is_found_under_its_own_salt_alone()
     let store = tempfile::tempdir().unwrap();
     let (worker, peer) =
         (Process::worker("decode", &all_tiers(store.path())).await, Process::worker("decode", "").await);
-    let owner = Space("salt-A", "");
+    let owner = TestNamespace("salt-A", "");
     for (tier, name) in ["L1", "L2", "L3", "a peer"].into_iter().enumerate() {
         let document = prompt(tier as u32, 300);
         let cold = if name == "a peer" { &peer } else { &worker }.generate(&owner.body(&document)).await;
@@ -44,7 +44,7 @@ async fn in_each_tier_and_on_a_peer_a_prompt_is_found_under_its_own_salt_alone()
             "L3" => worker.flush().await,
             _ => {}
         }
-        for (space, tokens) in [(Space("salt-B", ""), 0), (Space::NONE, 0), (owner, 288)] {
+        for (space, tokens) in [(TestNamespace("salt-B", ""), 0), (TestNamespace::NONE, 0), (owner, 288)] {
             let mut body = space.body(&document);
             if name == "a peer" {
                 let ids = [owner.default_ids(&document), space.default_ids(&document)].concat();
@@ -97,7 +97,7 @@ async fn a_tenant_with_anothers_hint_gets_no_token_and_causes_no_transfer() {
     let (holder, fresh) = (Process::worker("decode", &tenants()).await, Process::worker("decode", &tenants()).await);
     let (acme, globex, document) = (fresh.with_key(ACME), fresh.with_key(GLOBEX), prompt(1, 1000));
     let cold = holder.with_key(ACME).generate(&sampled(&document, 4)).await;
-    let ids = Space(ACME_SALT, "").default_ids(&document);
+    let ids = TestNamespace(ACME_SALT, "").default_ids(&document);
     let body = hinted(&sampled(&document, 4), &control(&holder.with_key(ACME)).await, &ids);
     for salt in ["", ACME_SALT] {
         let reply = globex.generate(&with(body.clone(), json!({"cache_salt": salt}))).await;
@@ -117,7 +117,7 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 async fn a_store_serves_a_tenant_under_a_new_key_and_shows_no_secret_to_anybody_else() {
     let (store, settings) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let (salt, extra_key, new_key) = ("a-secret-salt", "a-secret-extra-key", "a-secret-key-after-rotation");
-    let body = Space(salt, extra_key).body(&prompt(1, 300));
+    let body = TestNamespace(salt, extra_key).body(&prompt(1, 300));
     let tiers = all_tiers(store.path()) + " --log-level trace";
 
     let first = Process::up(&format!("{tiers} {}", tenants())).await;

@@ -3,20 +3,20 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Process, prompt, sampled};
-use crate::hints_rig::{SMALL_L1, Space, held, push_out_of_l1, served, until_held};
+use crate::hints_rig::{SMALL_L1, TestNamespace, held, push_out_of_l1, served, until_held};
 
 #[tokio::test]
 async fn a_probe_follows_a_prompt_down_the_tiers_and_brings_nothing_back_up() {
     let store = tempfile::tempdir().unwrap();
     let path = shlex::try_quote(store.path().to_str().unwrap()).unwrap();
     let worker = Process::worker("decode", &format!("{SMALL_L1} --hicache-storage {path}")).await;
-    let space = Space("salt", "key");
+    let space = TestNamespace("salt", "key");
     let body = space.body(&prompt(1, 300));
     assert_eq!(held(&worker, &body).await, [0; 3]);
     worker.generate(&body).await;
     until_held(&worker, &body, [288; 3]).await;
     assert_eq!(held(&worker, &space.body(&[prompt(1, 100), prompt(2, 200)].concat())).await, [96; 3]);
-    for other in [Space("salt", ""), Space("", "key"), Space::NONE] {
+    for other in [TestNamespace("salt", ""), TestNamespace("", "key"), TestNamespace::NONE] {
         assert_eq!(held(&worker, &other.body(&prompt(1, 300))).await, [0; 3], "{other:?}");
     }
     push_out_of_l1(&worker).await;
@@ -79,6 +79,6 @@ async fn the_command_takes_a_prompt_in_every_form_and_lists_every_worker() {
     let table = router.command(&format!("probe --ids {:?}", prompt(1, 70)));
     let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
     assert_eq!(rows[3..5], [["prefill", prefill.url(), "-", "-", "-"], ["decode", decode.url(), "64", "0", "0"]]);
-    // The second, if the router still had a connection.
+    // It is the second message if the router still had a connection.
     assert!(table.contains("it cannot be reached") || table.contains("it stopped answering"), "{table}");
 }

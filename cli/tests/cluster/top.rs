@@ -49,7 +49,7 @@ impl Top {
         top
     }
 
-    /// Only cells that change are written, so `text` must be new in all of its.
+    /// Waits for `text`. Only cells that change are written, so every cell of `text` must be new.
     async fn wait_for(&self, text: &str) {
         let is_shown = async || String::from_utf8_lossy(&self.output.lock().unwrap()).contains(text);
         eventually(&format!("the terminal gets {text:?}"), is_shown).await;

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::harness::{Process, bits, fixture, prompt, read_json, tiny_copy, with};
-use crate::hints_rig::{Space, hinted};
+use crate::hints_rig::{TestNamespace, hinted};
 use crate::transfer_rig::*;
 
 /// Negates the first layer's keys.
@@ -104,7 +104,8 @@ async fn no_port_of_a_worker_serves_another_secret_or_none() {
     for secret in ["another cluster's secret", ""] {
         let token = baton_transfer::ClusterSecret::new(secret).link_token();
         let link =
-            baton_server::WorkerClient::new(&prefill.url().parse().unwrap(), &token, crate::harness::PATIENCE).unwrap();
+            baton_server::WorkerClient::new(&prefill.url().parse().unwrap(), &token, crate::harness::TEST_TIMEOUT)
+                .unwrap();
         assert!(matches!(link.flush_cache().await, Err(baton_server::LinkError::SecretRefused)));
     }
     assert_eq!(prefill.post("/internal/generate", &json!({})).await.0, 401);
@@ -152,7 +153,7 @@ async fn a_router_dials_no_address_that_a_client_gives_it() {
         let fields = json!({"bootstrap_host": "127.0.0.1", "bootstrap_port": bait.port(), "bootstrap_room": 1,
             "prefill": bait, "routing_key": bait,
             "kv_transfer_params": {"remote_host": "127.0.0.1", "remote_port": bait.port()}});
-        let pages = Space::NONE.default_ids(&prompt(seed, PROMPT_TOKENS as usize));
+        let pages = TestNamespace::NONE.default_ids(&prompt(seed, PROMPT_TOKENS as usize));
         let body = hinted(&with(request(seed), fields), &bait.to_string(), &pages);
         let call = client.post(format!("{}/generate", cluster.url())).json(&body);
         let headers = ["x-prefiller-host-port", "x-prefiller-url", "x-smg-routing-key", "x-forwarded-host", "host"];

@@ -11,7 +11,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{PATIENCE, Process, eventually, prompt};
+use crate::harness::{Process, TEST_TIMEOUT, eventually, prompt};
 use crate::transfer_rig::*;
 
 const ONE_REQUEST: &str = "--max-total-tokens 224";
@@ -123,7 +123,7 @@ async fn claim(prefill: &Process) -> (Control, Offer) {
     let facts = status["format"].as_object().unwrap().iter().map(|(name, value)| (&**name, value.as_str().unwrap()));
     let (bind, secret) = (([127, 0, 0, 1], 0).into(), ClusterSecret::default());
     let (sender, mut inbox) = tokio::sync::mpsc::unbounded_channel();
-    let config = QuicConfig { bind, secret, format: Format::new(facts), idle_timeout: PATIENCE };
+    let config = QuicConfig { bind, secret, format: Format::new(facts), idle_timeout: TEST_TIMEOUT };
     let control = Control::start(config, move |message| drop(sender.send(message))).unwrap();
     control.open(RoomId(0), control_address(prefill).await);
     let claim = Claim { prompt: prompt(9, 17), ..Claim::default() };
@@ -138,7 +138,7 @@ async fn claim(prefill: &Process) -> (Control, Offer) {
 async fn read_page(offer: &Offer, holder: Holder, src: PageId) -> ReadError {
     let arena = Arc::new(HostArena::new(offer.holders[0].layouts[0].clone(), 1).unwrap());
     let (bind, memory) = (([127, 0, 0, 1], 0).into(), PerGroup::from_iter([arena as Arc<dyn KvMemory>]));
-    let config = TransportConfig { bind, secret: ClusterSecret::default(), memory, timeout: PATIENCE };
+    let config = TransportConfig { bind, secret: ClusterSecret::default(), memory, timeout: TEST_TIMEOUT };
     let transport = TransportChoice { only: Some(TransportKind::Tcp), ..Default::default() }.start(&config).unwrap();
     let pages = PerGroup::from_iter([vec![PageRead { src, dst: PageId(0), tag: Tag([0; 16]) }]]);
     let read = Read { room: RoomId(0), export: offer.export, holders: Arc::new([holder]), layers: 0..4, pages };

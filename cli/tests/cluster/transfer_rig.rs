@@ -13,7 +13,8 @@ use crate::harness::{Process, bits, eventually, prompt, sampled, with};
 
 /// The relay listens here, on the port that the prefill worker has on 127.0.0.1.
 const RELAY_HOST: &str = "127.0.0.2";
-/// Inside the second layer of the pages of a [`request`], so that some of it has landed and passed its check.
+/// A byte offset inside the second layer of a [`request`]'s pages, so that some of them have landed and passed their
+/// check.
 const FAULT_AT: usize = 150_000;
 pub const PROMPT_TOKENS: u64 = 200;
 
@@ -89,7 +90,7 @@ pub enum Fault {
 }
 
 #[derive(Default)]
-struct State {
+struct RelayState {
     fault: Option<Fault>,
     /// What has come since the fault was set.
     seen: Vec<u8>,
@@ -98,14 +99,14 @@ struct State {
 }
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
+struct RelayShared {
+    state: Mutex<RelayState>,
     release: Notify,
     sever: Notify,
 }
 
 pub struct Relay {
-    shared: Arc<Shared>,
+    shared: Arc<RelayShared>,
     _tasks: JoinSet<()>,
 }
 
@@ -151,7 +152,7 @@ impl Relay {
     }
 }
 
-impl Shared {
+impl RelayShared {
     async fn carry(self: Arc<Self>, mut near: TcpStream, mut far: TcpStream) {
         [&near, &far].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
         let ((mut asks, mut to_decode), (mut answers, mut to_prefill)) = (near.split(), far.split());

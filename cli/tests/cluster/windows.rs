@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::harness::{Process, bits, fixture, prompt, sampled};
-use crate::hints_rig::{Space, control, held, hinted, served, until_held};
+use crate::hints_rig::{TestNamespace, control, held, hinted, served, until_held};
 
 /// Both have a window of 40 tokens, which is 3 pages before a token's own. With chunks of one page, a sequence may come to
 /// hold 9 window pages, and this is all that the pool has.
@@ -57,7 +57,7 @@ async fn each_tier_and_a_peer_restore_a_long_prompt_for_its_own_tenant_under_any
             format!("--hicache-storage '{}' --hicache-storage-prefetch-policy wait_complete", store.path().display());
         let start = async |flags: &str| Process::serving("decode", &fixture(model), flags).await;
         let first = start(&format!("{storage} --max-total-tokens 512 --hicache-ratio 4 --tp-size 2 --pp-size 2")).await;
-        let (space, document) = (Space("tenant-A", ""), prompt(1, 400));
+        let (space, document) = (TestNamespace("tenant-A", ""), prompt(1, 400));
         let body = space.body(&document);
         let cold = bits(&first.generate(&body).await);
         first.generate(&sampled(&prompt(2, 508), 4)).await;
@@ -65,7 +65,7 @@ async fn each_tier_and_a_peer_restore_a_long_prompt_for_its_own_tenant_under_any
 
         let fresh = start("--pp-size 3").await;
         let (peer, ids) = (control(&first).await, space.default_ids(&document));
-        let stranger = fresh.generate(&hinted(&Space("tenant-B", "").body(&document), &peer, &ids)).await;
+        let stranger = fresh.generate(&hinted(&TestNamespace("tenant-B", "").body(&document), &peer, &ids)).await;
         assert_eq!((served(&stranger), fresh.metric("decode", "baton_handoff_bytes_total").await), ([0; 4], 0));
         let reply = fresh.generate(&hinted(&body, &peer, &ids)).await;
         assert_eq!((served(&reply), bits(&reply)), ([0, 0, 0, 384], cold.clone()), "{model}");

@@ -46,28 +46,28 @@ pub(super) fn of(record: &RequestRecord) -> Vec<Stage> {
         StageStart(at, "decode", Some(hop.decode.clone()), what)
     };
     let edge = if record.arrival.is_routed { "router" } else { "decode" };
-    let mut marks = vec![StageStart(record.arrival.at, edge, None, "read and tokenize the request".into())];
+    let mut starts = vec![StageStart(record.arrival.at, edge, None, "read and tokenize the request".into())];
     let submit = if record.arrival.is_routed { "choose workers and send it" } else { "submit it" };
-    marks.push(StageStart(record.submitted, edge, None, submit.into()));
+    starts.push(StageStart(record.submitted, edge, None, submit.into()));
     // The worker that gave the first token reports its own phases, so its hop needs no stage here.
     let unaccounted = &before[..before.len().saturating_sub(usize::from(first_token.is_some()))];
-    marks.extend(unaccounted.iter().map(|(at, hop)| on_decode(*at, hop, "wait for the first token")));
+    starts.extend(unaccounted.iter().map(|(at, hop)| on_decode(*at, hop, "wait for the first token")));
     if let Some((first_token, started)) = &record.started {
         let hop = before.last().map(|(_, hop)| hop);
         let decode = hop.map(|hop| hop.decode.clone());
         let mut left: Duration = started.phases.iter().map(|&(_, time)| time).sum();
         let began = |left| first_token.checked_sub(left).unwrap_or(record.submitted);
-        marks.extend(hop.filter(|hop| hop.cause.is_some()).map(|hop| on_decode(began(left), hop, "start again")));
+        starts.extend(hop.filter(|hop| hop.cause.is_some()).map(|hop| on_decode(began(left), hop, "start again")));
         for &(phase, time) in &started.phases {
             let (place, what) = describe(phase);
             let worker = if place == "prefill" { hop.and_then(|hop| hop.prefill.clone()) } else { decode.clone() };
-            marks.push(StageStart(began(left), place, worker, what.into()));
+            starts.push(StageStart(began(left), place, worker, what.into()));
             left -= time;
         }
-        marks.push(StageStart(*first_token, "decode", decode, "generate".into()));
+        starts.push(StageStart(*first_token, "decode", decode, "generate".into()));
     }
-    marks.extend(after.iter().map(|(at, hop)| on_decode(*at, hop, "go on generating")));
-    stages(marks, record.arrival.at, record.ended.as_ref().map_or_else(Instant::now, |&(at, _)| at))
+    starts.extend(after.iter().map(|(at, hop)| on_decode(*at, hop, "go on generating")));
+    stages(starts, record.arrival.at, record.ended.as_ref().map_or_else(Instant::now, |&(at, _)| at))
 }
 
 fn describe(phase: Phase) -> (&'static str, &'static str) {
@@ -83,13 +83,13 @@ fn describe(phase: Phase) -> (&'static str, &'static str) {
     }
 }
 
-fn stages(marks: Vec<StageStart>, arrived: Instant, ended: Instant) -> Vec<Stage> {
+fn stages(starts: Vec<StageStart>, arrived: Instant, ended: Instant) -> Vec<Stage> {
     let mut start = 0.0;
-    let ends = marks.iter().skip(1).map(|mark| mark.0).chain([ended]).collect::<Vec<_>>();
+    let ends = starts.iter().skip(1).map(|stage| stage.0).chain([ended]).collect::<Vec<_>>();
     let stage = |(StageStart(_, place, worker, what), end): (StageStart, Instant)| {
         let end = (end - arrived).as_secs_f64().max(start);
         let start_seconds = std::mem::replace(&mut start, end);
         Stage { start_seconds, seconds: end - start_seconds, place: place.into(), worker, what }
     };
-    marks.into_iter().zip(ends).map(stage).collect()
+    starts.into_iter().zip(ends).map(stage).collect()
 }

@@ -29,7 +29,7 @@ impl WorkerClient {
         };
         let call = async { decode(self.send(self.client.post(self.url.clone() + ROUTE).json(&scope)).await?).await };
         tokio::select! {
-            verdict = call => verdict,
+            report = call => report,
             failure = watch => failure,
         }
     }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{gpu, say};
 use crate::harness::{Api, Process, baton, bits, fixture, prompt, sampled};
-use crate::hints_rig::{Space, control, hinted, served};
+use crate::hints_rig::{TestNamespace, control, hinted, served};
 use crate::ranks_rig::{GEMMA, LLAMA};
 use crate::transfer_rig::{by, transferred};
 
@@ -73,7 +73,7 @@ async fn handoffs_fetches_and_checks_copy_no_page_to_the_host_and_a_damaged_tile
 
     assert_eq!(hand_off(&prefill, &decode, 1).await, TOKENS - 1);
     let document = prompt(2, TOKENS as usize);
-    let (body, ids) = (Space::NONE.body(&document), Space::NONE.default_ids(&document));
+    let (body, ids) = (TestNamespace::NONE.body(&document), TestNamespace::NONE.default_ids(&document));
     let cold = decode.generate(&body).await;
     let fetched = prefill.generate(&hinted(&body, &control(&decode).await, &ids)).await;
     assert_eq!((served(&fetched), bits(&fetched)), ([0, 0, 0, 64], bits(&cold)));
@@ -84,7 +84,7 @@ async fn handoffs_fetches_and_checks_copy_no_page_to_the_host_and_a_damaged_tile
         assert_eq!(reads(worker).await, ["shm ok"]);
     }
     if is_emulated(&name) {
-        // Picks and verdicts come to less than one page, and five were handed off.
+        // Sampled tokens and check results come to less than one page, and five pages were handed off.
         let (moved, downloaded) = (decode.metric("decode", "baton_handoff_bytes_total").await, downloaded() - at_start);
         assert!((1..moved / 5).contains(&downloaded), "{downloaded} bytes were downloaded, and {moved} moved");
     } else {

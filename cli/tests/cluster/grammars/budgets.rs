@@ -16,7 +16,7 @@ use crate::harness::{Process, eventually};
 
 const COMPILES: &str = "baton_grammar_compiles_total";
 
-/// One step of compiling it has 2^60 cases, which llguidance does not count.
+/// A schema whose compilation has one step of 2^60 cases, which llguidance does not count.
 fn intersection(seed: u8) -> Value {
     let pattern =
         |at: u8| json!({"pattern": format!(".*{}{}{seed}.*", char::from(b'a' + at % 6), char::from(b'g' + at / 6))});
@@ -43,7 +43,7 @@ async fn endless_grammars_hold_up_no_other_and_end_when_their_clients_leave() {
     let server = Process::worker("decode", "").await;
     let bodies = [0, 1, 2, 3].map(|seed| chat(1, intersection(seed)));
     let other = async {
-        // The root and one for each grammar.
+        // The root process, and one for each grammar.
         until_processes(&server, 5).await;
         assert_serves_a_schema(&server).await;
     };

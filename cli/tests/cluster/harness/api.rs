@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{PATIENCE, eventually, with};
+use super::{TEST_TIMEOUT, eventually, with};
 
 pub struct Api {
     url: String,
@@ -18,14 +18,14 @@ impl Api {
     pub fn new(url: String) -> Self {
         #[allow(deprecated, reason = "no test uses TLS")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        Self { url, client: client_builder().timeout(PATIENCE).build().unwrap() }
+        Self { url, client: client_builder().timeout(TEST_TIMEOUT).build().unwrap() }
     }
 
     /// A client of the same server that sends an API key.
     pub fn with_key(&self, key: &str) -> Self {
         let headers = [(reqwest::header::AUTHORIZATION, format!("Bearer {key}").try_into().unwrap())];
         let client = client_builder().default_headers(headers.into_iter().collect());
-        Self { url: self.url.clone(), client: client.timeout(PATIENCE).build().unwrap() }
+        Self { url: self.url.clone(), client: client.timeout(TEST_TIMEOUT).build().unwrap() }
     }
 
     pub fn url(&self) -> &str {

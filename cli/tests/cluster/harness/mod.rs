@@ -11,9 +11,10 @@ pub use process::{Process, baton, server};
 use serde_json::{Value, json};
 
 /// Far longer than anything takes; it only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// `baton`. The variables here and in [`fixture`] let these tests run on another machine, as `ci/gpu-check` has them do.
+/// The path of `baton`. The variables here and in [`fixture`] let these tests run on another machine, as `ci/gpu-check`
+/// has them do.
 pub fn program() -> PathBuf {
     std::env::var_os("BATON_TEST_PROGRAM").map_or(env!("CARGO_BIN_EXE_baton").into(), PathBuf::from)
 }
@@ -91,7 +92,7 @@ pub fn pid(status: &Value) -> u32 {
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !holds().await {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TEST_TIMEOUT, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

@@ -47,12 +47,12 @@ impl Process {
         process
     }
 
-    /// The same, but it need not be healthy.
+    /// Starts `command`, and waits only for it to print its URL.
     pub async fn listening(command: &mut Command) -> Self {
         Self::reading(command, Stdio::null()).await
     }
 
-    /// The same, with this standard input.
+    /// Like [`listening`](Self::listening), with this standard input.
     pub async fn reading(command: &mut Command, stdin: Stdio) -> Self {
         let mut child = command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (stdout, stderr) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
@@ -87,7 +87,7 @@ impl Process {
         succeed(arguments, self.url())
     }
 
-    /// The same, while the test's other futures go on.
+    /// Like [`command`](Self::command), but the test's other futures go on meanwhile.
     pub async fn run(&self, arguments: &str) -> String {
         let (arguments, url) = (arguments.to_owned(), self.url().to_owned());
         tokio::task::spawn_blocking(move || succeed(&arguments, &url)).await.unwrap()

@@ -6,9 +6,9 @@ use std::process::{Child, Stdio};
 
 use crate::harness::{Api, Process, baton, eventually, fixture, prompt, sampled};
 
-struct Killed(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Killed {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
@@ -24,10 +24,10 @@ async fn a_server_whose_log_is_full_serves_and_can_be_stopped() {
         let flags = "--port 0 --device cpu --threads 1 --disaggregation-bootstrap-port 0 --log-requests --model-path";
         let mut command = baton(&format!("{command} {flags}"));
         command.arg(fixture("tiny-llama3")).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
-        let mut server = Killed(command.spawn().unwrap());
+        let mut server = KillOnDrop(command.spawn().unwrap());
         let stdout = BufReader::new(server.0.stdout.take().unwrap());
         let line = tokio::task::spawn_blocking(|| stdout.lines().next());
-        let line = tokio::time::timeout(crate::harness::PATIENCE, line).await.unwrap().unwrap().unwrap().unwrap();
+        let line = tokio::time::timeout(crate::harness::TEST_TIMEOUT, line).await.unwrap().unwrap().unwrap().unwrap();
         let api = Api::new(line.strip_prefix("listening on ").unwrap().into());
         eventually("it is healthy", async || api.get("/health").await.0 == 200).await;
         for seed in 0..4 {

@@ -8,7 +8,7 @@ use baton_transfer::ClusterSecret;
 use serde_json::json;
 
 use super::file_flag;
-use crate::harness::{Api, PATIENCE, Process, baton, eventually, fixture, pid, program, prompt, sampled};
+use crate::harness::{Api, Process, TEST_TIMEOUT, baton, eventually, fixture, pid, program, prompt, sampled};
 
 const SECRET: &str = "this cluster's secret";
 const ACME: &str = "the-key-of-tenant-acme";
@@ -78,8 +78,8 @@ async fn workers_with_keys_and_no_secret_pair_with_each_other_and_with_no_strang
     let flags = format!("--api-key {ACME}");
     let (prefill, decode) = tokio::join!(Process::worker("prefill", &flags), Process::worker("decode", &flags));
     let keys = Keys { api: baton_server::ApiKey::new("any"), ..Keys::default() };
-    let link =
-        WorkerClient::new(&decode.url().parse().unwrap(), &ClusterSecret::default().link_token(), PATIENCE).unwrap();
+    let link = WorkerClient::new(&decode.url().parse().unwrap(), &ClusterSecret::default().link_token(), TEST_TIMEOUT)
+        .unwrap();
     assert!(matches!(link.with_keys(&keys).status().await, Err(LinkError::SecretRefused)));
     assert_cannot_route(route(&decode, ""), "the same keys").await;
 

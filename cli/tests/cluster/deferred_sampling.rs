@@ -1,4 +1,4 @@
-//! Penalties and grammars in overlapped steps, whose draws reach the ranks while the forward pass runs.
+//! Penalties and grammars in overlapped steps, whose sampling parameters reach the ranks while the forward pass runs.
 
 use serde_json::{Value, json};
 
@@ -29,7 +29,7 @@ pub async fn assert_same_bits_when_overlapped(flags: &str, setups: &[&str]) {
 }
 
 #[tokio::test]
-async fn on_the_cpu_they_give_the_bits_of_one_step_at_a_time() {
+async fn on_the_cpu_overlapped_steps_give_the_bits_of_one_step_at_a_time() {
     assert_same_bits_when_overlapped("", &["--steps-in-flight 2", "--steps-in-flight 2 --tp-size 2", "--pp-size 2"])
         .await;
 }
