@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use baton_hicache::{Change, EventChain, EventForm, EventId, PageKey, Pages, Tier};
+use baton_hicache::{Change, EventChain, EventForm, EventId, PageKey, SealedPages, Tier};
 use baton_request::CacheUpdate;
 
 use crate::batch::{Block, EventBatch};
@@ -69,7 +69,7 @@ impl PageTracker {
         (update, pending.zmq_batch)
     }
 
-    fn seal(&mut self, pages: &Pages, pending: &mut PendingEvents) {
+    fn seal(&mut self, pages: &SealedPages, pending: &mut PendingEvents) {
         let Some(page_tokens) = pages.tokens.len().checked_div(pages.keys.len()) else { return };
         let mut parent = match pages.parent.map(|parent| self.pages.get(&parent)) {
             None => EventChain::new(&pages.namespace),
@@ -122,12 +122,12 @@ pub(crate) mod tests {
     use super::*;
 
     /// The pages of `tokens` from page `first` on, two tokens to a page.
-    pub fn pages(namespace: &Namespace, tokens: &[TokenId], first: usize) -> Pages {
+    pub fn pages(namespace: &Namespace, tokens: &[TokenId], first: usize) -> SealedPages {
         let mut chain = KeyChain::new(&KeyRoot::new([]), namespace, 2);
         chain.extend(tokens);
         let (before, keys) = chain.keys().split_at(first);
         let (parent, tokens) = (before.last().copied(), tokens[2 * first..].to_vec());
-        Pages { namespace: Arc::new(namespace.clone()), parent, keys: keys.to_vec(), tokens }
+        SealedPages { namespace: Arc::new(namespace.clone()), parent, keys: keys.to_vec(), tokens }
     }
 
     #[test]

@@ -18,7 +18,7 @@ pub enum Tier {
 
 /// Consecutive whole pages of one sequence, with all that is needed to derive their event ids.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pages {
+pub struct SealedPages {
     /// The namespace that the pages belong to.
     pub namespace: Arc<Namespace>,
     /// The page before the first, which is in L1.
@@ -33,7 +33,7 @@ pub struct Pages {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     /// These pages have been added to L1.
-    Sealed(Pages),
+    Sealed(SealedPages),
     /// These consecutive pages, which are in L1, are in L2 as well.
     BackedUp(Vec<PageKey>),
     /// These have left a tier, each after its descendants.

@@ -24,7 +24,7 @@ mod tree;
 
 pub use binding::Binding;
 pub use cache::{PrefixCache, Sweep};
-pub use change::{Change, Pages, Tier};
+pub use change::{Change, SealedPages, Tier};
 pub use event_id::{EventChain, EventForm, EventId};
 pub use group::{Block, MAX_GROUPS, PageId, PerGroup, TREE_GROUP};
 pub use journal::{PageEntry, PageState, PageStates, PageTransition};

@@ -59,7 +59,7 @@ struct Import {
     announced: Ready,
     reads: usize,
     released: bool,
-    /// Unset while the wait is for prefill's queue or arithmetic, which may take any time; the link says if it dies.
+    /// None while prefill queues or computes, which may take any time. If prefill dies, the control channel reports it.
     deadline: Option<Tick>,
     imported: Imported,
 }
@@ -120,13 +120,8 @@ impl Imports {
         out: &mut Outbox,
     ) -> RoomId {
         let have = tiers.device.sealed(table);
-        let mut import = Import::new(
-            id,
-            tiers.device.share(table),
-            have,
-            keys[have..].iter().map(PageKey::tag).collect(),
-            &self.config,
-        );
+        let tags = keys[have..].iter().map(PageKey::tag).collect();
+        let mut import = Import::new(id, tiers.device.share(table), have, tags, &self.config);
         import.takes_fewer = true;
         // A peer answers a fetch without queueing or computing.
         import.deadline = Some(out.now + self.config.handoff_timeout);

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{KeyChain, PageKey, Pages};
+use baton_hicache::{KeyChain, PageKey, SealedPages};
 use baton_request::{
     AdmissionClass, CachedTokens, Namespace, PeerHint, Phase, PromptScoring, Request, Scored, Started, TokenId,
 };
@@ -129,10 +129,10 @@ impl Sequence {
     }
 
     /// Those of `pages` that are full, to be sealed.
-    pub fn pages(&self, pages: Range<usize>) -> Pages {
+    pub fn pages(&self, pages: Range<usize>) -> SealedPages {
         let whole = self.wanted().len() / self.page_tokens;
         let (start, end, keys) = (pages.start.min(whole), pages.end.min(whole), self.chain.keys());
-        Pages {
+        SealedPages {
             namespace: Arc::clone(&self.namespace),
             parent: keys[..start].last().copied(),
             keys: keys[start..end].to_vec(),

@@ -8,7 +8,7 @@
 
 use std::collections::HashMap;
 
-use baton_hicache::{Lease, PageKey, Pages, PrefixCache, Tier};
+use baton_hicache::{Lease, PageKey, PrefixCache, SealedPages, Tier};
 
 use super::Tiers;
 use crate::ids::SeqId;
@@ -27,7 +27,7 @@ pub(super) struct Check {
 pub(crate) struct NewPages {
     pub sequence: SeqId,
     /// They follow the table's sealed pages.
-    pub pages: Pages,
+    pub pages: SealedPages,
     /// Whether they are a prompt's, which are backed up at once. An answer's are backed up together when it ends.
     pub is_prompt: bool,
     /// The boundaries at which a later prompt is likeliest to resume.

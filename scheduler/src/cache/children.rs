@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use baton_hicache::{Pages, Tag};
+use baton_hicache::{SealedPages, Tag};
 use baton_request::TokenId;
 
 /// A page's latest children are the likeliest to be in a tier still.
@@ -23,7 +23,7 @@ pub(crate) struct ChildIndex {
 }
 
 impl ChildIndex {
-    pub fn note(&mut self, pages: &Pages, page_tokens: usize) {
+    pub fn note(&mut self, pages: &SealedPages, page_tokens: usize) {
         let parents = [pages.parent].into_iter().chain(pages.keys.iter().copied().map(Some));
         for (parent, tokens) in parents.zip(pages.tokens.chunks_exact(page_tokens)) {
             let Some(parent) = parent.map(|parent| parent.tag()) else { continue };
@@ -58,7 +58,7 @@ mod tests {
 
     fn note(children: &mut ChildIndex, number: u32, token: TokenId) {
         let (namespace, keys) = (Default::default(), vec![parent(u32::MAX)]);
-        children.note(&Pages { namespace, parent: Some(parent(number)), keys, tokens: vec![token; 2] }, 2);
+        children.note(&SealedPages { namespace, parent: Some(parent(number)), keys, tokens: vec![token; 2] }, 2);
     }
 
     fn first_tokens(children: &ChildIndex, number: u32) -> Vec<TokenId> {

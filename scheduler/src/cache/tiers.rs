@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_hicache::{Block, Change, Lease, PageId, PageKey, PageStates, Pages, PrefixCache, Tier};
+use baton_hicache::{Block, Change, Lease, PageId, PageKey, PageStates, PrefixCache, SealedPages, Tier};
 
 use super::ChildIndex;
 use crate::outbox::Outbox;
@@ -69,7 +69,7 @@ impl Tiers {
     }
 
     /// Seals an L1 table's next pages.
-    pub fn seal(&mut self, table: &Lease, pages: Pages, out: &mut Outbox) {
+    pub fn seal(&mut self, table: &Lease, pages: SealedPages, out: &mut Outbox) {
         if !pages.keys.is_empty() && self.device.seal(table, &pages.keys) {
             self.children.iter_mut().for_each(|children| children.note(&pages, self.device.groups().page_tokens()));
             self.announce(Change::Sealed(pages), out);
