@@ -74,12 +74,15 @@ async fn the_default_sweep_drops_a_bad_page_while_another_request_runs_and_raise
 async fn verify_scrubs_a_shared_store_once_and_fails_for_a_worker_that_does_not_answer() {
     let store = tempfile::tempdir().unwrap();
     let cluster = Process::up(&format!("--hicache-storage '{}'", store.path().display())).await;
-    cluster.generate(&sampled(&prompt(1, 100), 1)).await;
+    // One worker stores the pages first, so that no late write of the other can repair what this test damages.
+    let body = sampled(&prompt(1, 100), 1);
+    cluster.worker_api("prefill").await.generate(&body).await;
     let objects = || {
         let paths = std::fs::read_dir(store.path().join("baton-pages")).unwrap().map(|entry| entry.unwrap().path());
         paths.filter(|path| path.extension().is_some_and(|extension| extension == "kv")).collect::<Vec<_>>()
     };
     eventually("the pages are stored", async || objects().len() == 6).await;
+    cluster.worker_api("decode").await.generate(&body).await;
     cluster.assert_clean().await;
     let table = cluster.command("verify");
     let rows: Vec<Vec<_>> = table.lines().skip(1).map(|line| line.split_whitespace().skip(2).collect()).collect();
