@@ -6,11 +6,11 @@ use std::path::Path;
 use baton_request::{ModelCard, SamplingDefaults, TokenId};
 use serde::Deserialize;
 
-use crate::config::{CONFIG, ModelConfig};
 use crate::error::{CheckpointError, Result};
 use crate::json::{self, Object};
 use crate::tokenizer::{self, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, special_tokens};
 
+pub(crate) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TEMPLATE_JINJA: &str = "chat_template.jinja";
 const TEMPLATE_JSON: &str = "chat_template.json";
@@ -19,7 +19,7 @@ const TEMPLATE_JSON: &str = "chat_template.json";
 pub(crate) const OPTIONAL_FILES: [&str; 5] =
     [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_JINJA, TEMPLATE_JSON];
 
-pub(crate) fn read(folder: &Path, config: &ModelConfig, name: &str) -> Result<ModelCard> {
+pub(crate) fn read(folder: &Path, name: &str, vocab: usize, context_length: usize) -> Result<ModelCard> {
     let optional = |file| Object::read_optional(&folder.join(file));
     let tokenizer_path = folder.join(TOKENIZER);
     let tokenizer = tokenizer::read(folder)?;
@@ -32,7 +32,7 @@ pub(crate) fn read(folder: &Path, config: &ModelConfig, name: &str) -> Result<Mo
         eos_ids.extend(token_id(&tokenizer_path, &tokenizer, eos)?);
     }
     // An id outside the vocabulary can never be sampled.
-    eos_ids.retain(|&id| (id as usize) < config.vocab);
+    eos_ids.retain(|&id| (id as usize) < vocab);
     eos_ids.sort_unstable();
     eos_ids.dedup();
 
@@ -48,8 +48,8 @@ pub(crate) fn read(folder: &Path, config: &ModelConfig, name: &str) -> Result<Mo
         chat_template,
         special_tokens,
         eos_ids,
-        vocab_size: config.vocab as u32,
-        context_length: config.context_length as u32,
+        vocab_size: vocab as u32,
+        context_length: context_length as u32,
         sampling: sampling_in(&generation)?,
     })
 }

@@ -68,7 +68,8 @@ impl CheckpointError {
         Self::Invalid { path: path.to_owned(), problem: problem.to_string() }
     }
 
-    pub(crate) fn unsupported(what: impl Into<String>, supported: impl Into<String>) -> Self {
+    /// Refuses a model that uses `what`, and says what is `supported` in its place.
+    pub fn unsupported(what: impl Into<String>, supported: impl Into<String>) -> Self {
         Self::Unsupported { what: what.into(), supported: supported.into() }
     }
 }

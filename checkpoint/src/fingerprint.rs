@@ -9,85 +9,54 @@ use blake3::{Hash, Hasher};
 use serde_json::Value;
 
 use crate::error::{CheckpointError, Result};
-use crate::family::dense::inverse_root;
+use crate::json;
 use crate::weights::{Entry, Weights};
-use crate::{Activation, ModelConfig, json};
 
 /// Small enough to stay in L2 between the read and the hash.
 const BUFFER_BYTES: usize = 256 << 10;
 /// More would only queue for the disk or for memory.
 const MAX_THREADS: usize = 8;
 
-pub(crate) fn of_model(config: &ModelConfig, weights: &Weights) -> Result<String> {
-    // Spelled out, so that a new field does not compile until someone decides whether it belongs here.
-    let ModelConfig {
-        hidden,
-        intermediate,
-        layers,
-        heads,
-        kv_heads,
-        head_dim,
-        vocab,
-        norm_epsilon,
-        tied_embeddings,
-        activation,
-        attention_scale,
-        embedding_scale,
-        qkv_bias,
-        head_norms,
-        output_norms,
-        norms_add_one,
-        ref window,
-        context_length: _,
-        rope: _,
-    } = *config;
-    let mut hasher = Hasher::new_derive_key("baton model fingerprint 1");
-    add_sizes(&mut hasher, &[hidden, intermediate, layers, heads, kv_heads, head_dim, vocab, tied_embeddings.into()]);
-    add_values(&mut hasher, config.rope_frequencies().into_iter().chain([norm_epsilon]));
-    // Only departures from a Llama are named, so a new one leaves the fingerprints of other models as they are.
-    let flags = [
-        ("gelu_tanh", activation == Activation::GeluTanh),
-        ("qkv_bias", qkv_bias),
-        ("head_norms", head_norms),
-        ("output_norms", output_norms),
-        ("norms_add_one", norms_add_one),
-    ];
-    flags.into_iter().filter(|&(_, is_set)| is_set).for_each(|(name, _)| add_text(&mut hasher, name));
-    if (attention_scale, embedding_scale) != (inverse_root(head_dim as f32), 1.0) {
-        add_text(&mut hasher, "scales");
-        add_values(&mut hasher, [attention_scale, embedding_scale]);
-    }
-    if let Some(window) = window {
-        add_text(&mut hasher, "window");
-        add_sizes(&mut hasher, &[window.tokens]);
-        add_sizes(&mut hasher, &window.layers.iter().map(|&layer| layer as usize).collect::<Vec<_>>());
-        add_values(&mut hasher, window.rope_frequencies(head_dim));
-    }
-    let entries: Vec<&Entry> = weights.entries.values().collect();
-    for ((name, entry), digest) in weights.entries.iter().zip(digest_all(&entries)?) {
-        add_text(&mut hasher, name);
-        add_text(&mut hasher, &entry.dtype.to_string());
-        add_sizes(&mut hasher, &entry.shape);
-        hasher.update(digest.as_bytes());
-    }
-    Ok(hasher.finalize().to_string())
-}
+/// A model's fingerprint in the making. Its settings go in first, and then the checkpoint adds its tensors.
+pub struct Fingerprint(Hasher);
 
-fn add_sizes(hasher: &mut Hasher, sizes: &[usize]) {
-    for &size in [sizes.len()].iter().chain(sizes) {
-        hasher.update(&(size as u64).to_le_bytes());
+impl Default for Fingerprint {
+    fn default() -> Self {
+        Self(Hasher::new_derive_key("baton model fingerprint 1"))
     }
 }
 
-fn add_values(hasher: &mut Hasher, values: impl IntoIterator<Item = f32>) {
-    for value in values {
-        hasher.update(&value.to_le_bytes());
+impl Fingerprint {
+    /// Adds `sizes`, and how many they are.
+    pub fn sizes(&mut self, sizes: &[usize]) {
+        for &size in [sizes.len()].iter().chain(sizes) {
+            self.0.update(&(size as u64).to_le_bytes());
+        }
     }
-}
 
-fn add_text(hasher: &mut Hasher, text: &str) {
-    add_sizes(hasher, &[text.len()]);
-    hasher.update(text.as_bytes());
+    /// Adds `values`, whose number must follow from what came before.
+    pub fn values(&mut self, values: &[f32]) {
+        for value in values {
+            self.0.update(&value.to_le_bytes());
+        }
+    }
+
+    /// Adds `text`, and its length.
+    pub fn text(&mut self, text: &str) {
+        self.sizes(&[text.len()]);
+        self.0.update(text.as_bytes());
+    }
+
+    pub(crate) fn finish(mut self, weights: &Weights) -> Result<String> {
+        let entries: Vec<&Entry> = weights.entries.values().collect();
+        for ((name, entry), digest) in weights.entries.iter().zip(digest_all(&entries)?) {
+            self.text(name);
+            self.text(&entry.dtype.to_string());
+            self.sizes(&entry.shape);
+            self.0.update(digest.as_bytes());
+        }
+        Ok(self.0.finalize().to_string())
+    }
 }
 
 /// The digest of each entry's bytes, in order.

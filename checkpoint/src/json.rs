@@ -36,14 +36,20 @@ pub(crate) fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
 }
 
 /// A JSON object that remembers its file, so that errors name the file and the key. `null` counts as absent.
-pub(crate) struct Object {
+#[derive(Clone, Debug)]
+pub struct Object {
     path: PathBuf,
     fields: Map<String, Value>,
 }
 
 impl Object {
+    /// Reads `text`, which errors will say is from `path`.
+    pub fn parse(path: &Path, text: &str) -> Result<Object> {
+        Ok(Object { path: path.to_owned(), fields: parse(path, text)? })
+    }
+
     pub(crate) fn read(path: &Path) -> Result<Object> {
-        Ok(Object { path: path.to_owned(), fields: parse(path, &read_text(path)?)? })
+        Object::parse(path, &read_text(path)?)
     }
 
     /// An absent file reads as an empty object.
@@ -54,22 +60,24 @@ impl Object {
         }
     }
 
-    pub(crate) fn fields(&self) -> &Map<String, Value> {
+    /// All its keys and values.
+    pub fn fields(&self) -> &Map<String, Value> {
         &self.fields
     }
 
-    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+    /// The value of `key`, if it has one.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.fields.get(key) else { return Ok(None) };
         serde::Deserialize::deserialize(value).map_err(|error| self.invalid(format!("{key}: {error}")))
     }
 
     /// For a key whose `null` means something else than its absence.
-    pub(crate) fn nullable<T: DeserializeOwned>(&self, key: &str, absent: Option<T>) -> Result<Option<T>> {
+    pub fn nullable<T: DeserializeOwned>(&self, key: &str, absent: Option<T>) -> Result<Option<T>> {
         if self.fields.contains_key(key) { self.get(key) } else { Ok(absent) }
     }
 
-    /// The bounds keep every frequency and scale finite in f32.
-    pub(crate) fn positive(&self, key: &str) -> Result<Option<f64>> {
+    /// A number from 1e-6 to 1e15. The bounds keep every frequency and scale finite in f32.
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         match self.get::<f64>(key)? {
             Some(value) if !(1e-6..=1e15).contains(&value) => {
                 Err(self.invalid(format!("{key} is {value:?}, but must be from 1e-6 to 1e15")))
@@ -82,11 +90,13 @@ impl Object {
         self.get(key)?.ok_or_else(|| self.invalid(format!("{key} is missing")))
     }
 
-    pub(crate) fn object(&self, key: &str) -> Result<Option<Object>> {
+    /// The object under `key`, if there is one.
+    pub fn object(&self, key: &str) -> Result<Option<Object>> {
         Ok(self.get(key)?.map(|fields| Object { path: self.path.clone(), fields }))
     }
 
-    pub(crate) fn invalid(&self, problem: impl ToString) -> CheckpointError {
+    /// An error that names its file.
+    pub fn invalid(&self, problem: impl ToString) -> CheckpointError {
         CheckpointError::invalid(&self.path, problem)
     }
 }

@@ -1,99 +1,100 @@
-//! Finds, downloads and reads model checkpoints.
+//! Finds, downloads and reads the files of a model. What they mean is the business of `baton-models`.
 //!
-//! - A model that would be computed wrongly is refused by name, before its weights are downloaded.
 //! - A file in the cache is whole and checked, or it is not there under its name.
 //! - Weights are resident only while a [`Tensor`] holds them.
 //! - Fingerprints depend on content alone: not on sharding, key order or white space.
 
 mod card;
-mod config;
 mod error;
-mod family;
 mod fingerprint;
 mod hub;
 mod json;
-mod rope;
 mod tokenizer;
 mod weights;
 
 use std::path::{Path, PathBuf};
 
+use baton_program::{Tensor, WeightError, WeightFormat, WeightSource};
 use baton_request::ModelCard;
 
-pub use config::{Activation, ModelConfig, Window};
 pub use error::CheckpointError;
-pub use hub::Hub;
-pub use json::read_text;
-pub use weights::{Dtype, Tensor};
+pub use fingerprint::Fingerprint;
+pub use hub::{ConfigCheck, Hub};
+pub use json::{Object, read_text};
 
 use weights::Weights;
 
 /// The folder that holds `model_path`, which is a folder itself or a hub name (`owner/name[@revision]`).
 ///
 /// A hub name is downloaded as the environment says ([`Hub::from_env`]), unless it is cached already.
-pub async fn locate(model_path: &str) -> Result<PathBuf, CheckpointError> {
+pub async fn locate(model_path: &str, check_config: ConfigCheck) -> Result<PathBuf, CheckpointError> {
     let path = Path::new(model_path);
     if path.is_dir() {
         Ok(path.to_owned())
     } else if path.exists() {
         Err(weights::foreign_format(path).unwrap_or_else(|| CheckpointError::NotAFolder(path.to_owned())))
     } else {
-        Hub::from_env().fetch(model_path).await
+        Hub::from_env(check_config).fetch(model_path).await
     }
 }
 
-/// A supported model on disk, whose config and tensor directory have been checked.
+/// The `config.json` in `folder`.
+pub fn read_config(folder: &Path) -> Result<Object, CheckpointError> {
+    if !folder.is_dir() {
+        return Err(CheckpointError::NoFolder(folder.to_owned()));
+    }
+    Object::read(&folder.join(card::CONFIG)).map_err(|error| match error {
+        CheckpointError::MissingFile { .. } => weights::foreign_format_in(folder).unwrap_or(error),
+        error => error,
+    })
+}
+
+/// A model's folder, whose weight files are open and whole.
 #[derive(Debug)]
 pub struct Checkpoint {
     folder: PathBuf,
-    config: ModelConfig,
     weights: Weights,
 }
 
 impl Checkpoint {
-    /// Reads the config and the headers of the weight files. Of the weights, it reads only an output matrix that the
-    /// config ties to the embedding: as in transformers, the two are tied only if they are equal.
+    /// Reads the headers of the weight files.
     pub fn open(folder: &Path) -> Result<Checkpoint, CheckpointError> {
-        if !folder.is_dir() {
-            return Err(CheckpointError::NoFolder(folder.to_owned()));
-        }
-        let mut config = ModelConfig::read(folder).map_err(|error| match error {
-            CheckpointError::MissingFile { .. } => weights::foreign_format_in(folder).unwrap_or(error),
-            error => error,
-        })?;
-        let weights = Weights::open(folder)?;
-        config.tied_embeddings = config.tied_embeddings && !weights.has_own_head()?;
-        Ok(Checkpoint { folder: folder.to_owned(), config, weights })
+        Ok(Checkpoint { folder: folder.to_owned(), weights: Weights::open(folder)? })
     }
 
-    /// The model's shape.
-    pub fn config(&self) -> &ModelConfig {
-        &self.config
+    /// What the API server needs to serve this model as `name`, given its vocabulary size and its longest context.
+    pub fn card(&self, name: &str, vocab: usize, context_length: usize) -> Result<ModelCard, CheckpointError> {
+        card::read(&self.folder, name, vocab, context_length)
     }
 
-    /// What the edge needs to serve this model as `name`.
-    pub fn card(&self, name: &str) -> Result<ModelCard, CheckpointError> {
-        card::read(&self.folder, &self.config, name)
+    /// The name and shape of each tensor, in the order of their names.
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.weights.entries.iter().map(|(name, entry)| (&**name, &*entry.shape))
     }
 
-    /// Maps the tensor `name`, which must have this shape.
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, CheckpointError> {
-        self.weights.tensor(name, shape)
+    /// How the tensor `name` is stored. It must be there, with this shape, in a supported format.
+    pub fn format(&self, name: &str, shape: &[usize]) -> Result<WeightFormat, CheckpointError> {
+        self.weights.find(name, shape).map(|(_, format)| format)
     }
 
-    /// Refuses a tensor of the decoder that has not been asked for, among those whose names `is_owned` holds for. The model
-    /// would be computed without it.
-    pub fn refuse_unused(&self, is_owned: impl Fn(&str) -> bool) -> Result<(), CheckpointError> {
-        self.weights.refuse_unused(is_owned)
+    /// Maps the tensor `name`, on the same conditions.
+    pub fn map(&self, name: &str, shape: &[usize]) -> Result<Tensor, CheckpointError> {
+        self.weights.map(name, shape)
     }
 
-    /// BLAKE3, in hex, of every tensor and of the config values that affect the arithmetic. Reads all weights.
-    pub fn fingerprint(&self) -> Result<String, CheckpointError> {
-        fingerprint::of_model(&self.config, &self.weights)
+    /// BLAKE3, in hex, of `settings` and of every tensor. It reads all weights.
+    pub fn fingerprint(&self, settings: Fingerprint) -> Result<String, CheckpointError> {
+        settings.finish(&self.weights)
     }
 
     /// BLAKE3, in hex, of what the card's tokenizer says.
     pub fn tokenizer_fingerprint(&self) -> Result<String, CheckpointError> {
         fingerprint::of_json(&self.folder.join(tokenizer::TOKENIZER), &tokenizer::read(&self.folder)?)
+    }
+}
+
+impl WeightSource for Checkpoint {
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, WeightError> {
+        self.map(name, shape).map_err(|error| WeightError(error.to_string()))
     }
 }

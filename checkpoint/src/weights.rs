@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use half::{bf16, f16};
-use memmap2::{Mmap, MmapOptions};
+use baton_program::{Dtype, Tensor, WeightFormat};
+use bytes::Bytes;
+use memmap2::MmapOptions;
 use safetensors::tensor::Metadata;
 
 use crate::error::{CheckpointError, Result};
@@ -18,45 +18,8 @@ pub(crate) const SINGLE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const PYTORCH: &str = "PyTorch pickle (.bin)";
 
-const EMBEDDING: &str = "model.embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
-
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-/// How a tensor's elements are stored, little-endian.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the names are the formats")]
-pub enum Dtype {
-    Bf16,
-    F16,
-    F32,
-}
-
-/// One tensor, mapped on its own: dropping it takes its pages out of the process's resident memory.
-#[derive(Debug)]
-pub struct Tensor {
-    /// The type of the elements.
-    pub dtype: Dtype,
-    map: Mmap,
-}
-
-impl Tensor {
-    /// The elements in row-major order. The format does not promise any alignment.
-    pub fn bytes(&self) -> &[u8] {
-        &self.map
-    }
-
-    /// The elements' exact values.
-    pub fn values(&self) -> Vec<f32> {
-        let halves = self.map.as_chunks().0.iter();
-        match self.dtype {
-            Dtype::Bf16 => halves.map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
-            Dtype::F16 => halves.map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
-            Dtype::F32 => self.map.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
-        }
-    }
-}
 
 /// Held open, so that the bytes that are fingerprinted and those that are loaded come from the same file.
 #[derive(Debug)]
@@ -73,7 +36,6 @@ pub(crate) struct Entry {
     pub(crate) shape: Vec<usize>,
     pub(crate) offset: u64,
     pub(crate) len: usize,
-    is_used: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -108,14 +70,13 @@ impl Weights {
             }
             let (start, end) = info.data_offsets;
             let (offset, len) = (data_offset + start as u64, end - start);
-            let (shard, shape, is_used) = (shard.clone(), info.shape.clone(), AtomicBool::new(false));
-            let entry = Entry { shard, dtype: info.dtype, shape, offset, len, is_used };
+            let entry = Entry { shard: shard.clone(), dtype: info.dtype, shape: info.shape.clone(), offset, len };
             self.entries.insert(name, entry);
         }
         Ok(())
     }
 
-    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+    pub(crate) fn find(&self, name: &str, shape: &[usize]) -> Result<(&Entry, WeightFormat)> {
         let entry = self.entries.get(name).ok_or_else(|| CheckpointError::MissingTensor(name.to_owned()))?;
         let dtype = match entry.dtype {
             safetensors::Dtype::BF16 => Dtype::Bf16,
@@ -127,43 +88,17 @@ impl Weights {
             let (found, expected) = (entry.shape.clone(), shape.to_vec());
             return Err(CheckpointError::WrongShape { name: name.to_owned(), found, expected });
         }
-        entry.is_used.store(true, Ordering::Relaxed);
+        Ok((entry, WeightFormat::Float(dtype)))
+    }
+
+    /// Each tensor is mapped on its own, so that dropping it takes its pages out of the process's resident memory.
+    pub(crate) fn map(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let (entry, format) = self.find(name, shape)?;
         // SAFETY: the range was checked against the file's length, and the mapping is read-only. As for any mapped
         // file, nobody may rewrite it in place meanwhile; the cache only ever replaces files by renaming.
         let map = unsafe { MmapOptions::new().offset(entry.offset).len(entry.len).map(&entry.shard.file) };
-        Ok(Tensor { dtype, map: map.map_err(CheckpointError::io(&entry.shard.path))? })
+        Ok(Tensor::new(format, shape, Bytes::from_owner(map.map_err(CheckpointError::io(&entry.shard.path))?)))
     }
-
-    /// Whether there is an output matrix that is not a copy of the embedding.
-    pub(crate) fn has_own_head(&self) -> Result<bool> {
-        let (Some(head), Some(embedding)) = (self.entries.get(HEAD), self.entries.get(EMBEDDING)) else {
-            return Ok(false);
-        };
-        let (head, embedding) = (self.tensor(HEAD, &head.shape)?, self.tensor(EMBEDDING, &embedding.shape)?);
-        Ok(head.dtype != embedding.dtype || head.bytes() != embedding.bytes())
-    }
-
-    pub(crate) fn refuse_unused(&self, is_owned: impl Fn(&str) -> bool) -> Result<()> {
-        for (name, entry) in &self.entries {
-            if entry.is_used.load(Ordering::Relaxed) || !is_in_decoder(name) || !is_owned(name) {
-                continue;
-            }
-            // Converters write biases of zeros for layers that have none.
-            if !name.ends_with(".bias") || self.tensor(name, &entry.shape)?.values().iter().any(|&value| value != 0.0) {
-                return Err(CheckpointError::UnusedTensor(name.clone()));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Whether text passes through the tensor. It does not through a vision tower or another task's head, and the RoPE
-/// frequencies that old checkpoints store are computed from the config.
-fn is_in_decoder(name: &str) -> bool {
-    let is_under = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-    is_under(&["model.", "lm_head."])
-        && !is_under(&["model.vision_tower.", "model.multi_modal_projector."])
-        && !name.contains(".rotary_emb.")
 }
 
 /// A checkpoint with a vision tower keeps its text model under one of two prefixes.

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use baton_kernels::Split;
 use baton_kernels::cpu::Isa;
+use baton_program::Split;
 use baton_transfer::Format;
 
 use crate::{CanaryMode, Intake, PeerConfig, Policies, TierConfig, Timeouts};

@@ -2,126 +2,115 @@
 
 use std::sync::Arc;
 
-use baton_checkpoint::{Checkpoint, ModelConfig};
-use baton_hicache::{CacheSpec, KvMemory, PerGroup, Retention};
+use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cpu::{Cpu, CpuOptions};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
-use baton_kernels::{Backend, BackendError, Group, Shape, Split};
+use baton_kernels::{Backend, BackendError};
+use baton_models::Model;
+use baton_program::{Program, Split};
 
+use crate::config::{Device, EngineConfig, GpuConfig};
+use crate::error::EngineError;
 use crate::limits::{CPU_LIMITS, GPU_LIMITS, Limits};
-use crate::model::{self, Model};
 use crate::pools::{Paging, Pools};
-use crate::{Device, EngineConfig, EngineError, GpuConfig};
 
 /// The default L1 of a worker on CPUs, unless one context needs more or a machine has too little.
 const CPU_POOL_BYTES: usize = 2 << 30;
 
-/// A device that has its weights, and no pool yet.
+/// A back end that has its weights, and no KV pool yet.
 pub(crate) struct Loaded {
     pub backend: Box<dyn Backend>,
-    pub model: Model,
+    /// In the whole model.
+    pub layers: u32,
     pub split: Split,
     pub limits: Limits,
     pub paging: Paging,
     /// What this rank has room for, until all ranks have agreed.
     pub pools: Pools,
-    groups: Vec<Group>,
 }
 
 impl Loaded {
+    /// Allocates L1: each group's pool, and its scratch page.
     pub fn allocate(&mut self) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
-        self.groups.iter_mut().zip(&self.pools.device).for_each(|(group, pages)| group.pages = pages + 1);
-        self.backend.allocate_kv(&self.groups)
+        self.backend.allocate_kv(&self.pools.device.iter().map(|pages| pages + 1).collect::<Vec<_>>())
     }
 }
 
 /// The first rank of each host also gives the weights' fingerprint. The others there read the same files.
 pub(crate) fn load(
-    checkpoint: &Checkpoint,
+    model: &Model,
     config: &EngineConfig,
     split: Split,
 ) -> Result<(Loaded, Option<String>), EngineError> {
     std::thread::scope(|scope| {
-        let weights = (split.rank == config.ranks.first_rank()).then(|| scope.spawn(|| checkpoint.fingerprint()));
-        let loaded = load_device(checkpoint, config, split)?;
+        let weights = (split.rank == config.ranks.first_rank()).then(|| scope.spawn(|| model.fingerprint()));
+        let loaded = load_backend(model, config, split)?;
         Ok((loaded, weights.map(|weights| weights.join().expect("hashing does not panic")).transpose()?))
     })
 }
 
-fn load_device(checkpoint: &Checkpoint, config: &EngineConfig, split: Split) -> Result<Loaded, EngineError> {
-    if config.device == Device::Cpu {
-        return load_cpu(checkpoint, config, split);
-    }
-    if let Some(reason) = (config.device == Device::Auto).then(cuda::absence).flatten() {
-        tracing::info!("using the CPU, because {reason}");
-        return load_cpu(checkpoint, config, split);
-    }
-    let limits = GPU_LIMITS.overridden_by(config, split);
-    let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
-    let start = |(ordinal, sharers): (usize, usize)| -> Result<_, BackendError> {
-        let options = CudaOptions { ordinal, deterministic, decode_graphs, prefill_graphs };
-        Ok((Cuda::new(shape(&limits, checkpoint.config(), config, split), options)?, sharers))
-    };
-    let local_ranks = config.ranks.local_ranks();
-    match config.gpu.place(cuda::gpu_count(), (split.rank % local_ranks, local_ranks)).and_then(start) {
-        Err(BackendError::Unsupported(reason)) if config.device == Device::Auto => {
-            Err(BackendError::Unsupported(format!("{reason}; or serve without the GPU, with --device cpu")).into())
-        }
-        Err(error) => Err(error.into()),
-        Ok((backend, sharers)) => finish(backend, checkpoint, config, split, limits, |backend, model, [own, _]| {
-            config.gpu.pool_pages(sharers, backend.memory()?, model.bytes, own)
-        }),
-    }
-}
-
-fn shape(limits: &Limits, model: &ModelConfig, config: &EngineConfig, split: Split) -> Shape {
-    Shape {
-        max_rows: limits.chunk_tokens + limits.max_running,
-        max_chunks: limits.max_running,
-        max_context: config.context_length,
-        ..model::shape(model, split)
-    }
-}
-
-fn load_cpu(checkpoint: &Checkpoint, config: &EngineConfig, split: Split) -> Result<Loaded, EngineError> {
-    let limits = CPU_LIMITS.overridden_by(config, split);
-    let options = CpuOptions { threads: config.threads, spin: config.spin, isa: config.isa };
-    let backend = Cpu::new(shape(&limits, checkpoint.config(), config, split), options)?;
-    finish(backend, checkpoint, config, split, limits, |_, _, [own, whole]| {
-        let context_pages = config.context_length.div_ceil(limits.page_tokens);
-        let wanted = (CPU_POOL_BYTES / whole).clamp(context_pages, context_pages * limits.max_running.max(64));
-        Ok(wanted.min(host_memory_bytes().map_or(usize::MAX, |bytes| bytes / 4 / config.ranks.local_ranks() / own)))
-    })
-}
-
-/// Loads the weights. `default_pages` is given what a page costs this rank, and what it costs the whole model.
-fn finish<B: Backend + 'static>(
-    mut backend: B,
-    checkpoint: &Checkpoint,
-    config: &EngineConfig,
-    split: Split,
-    limits: Limits,
-    default_pages: impl FnOnce(&B, &Model, [usize; 2]) -> Result<usize, EngineError>,
-) -> Result<Loaded, EngineError> {
+fn load_backend(model: &Model, config: &EngineConfig, split: Split) -> Result<Loaded, EngineError> {
+    let uses_gpu = uses_gpu(config.device);
+    let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
     let page_tokens = limits.page_tokens;
     if let Some(pool_tokens) = config.pool_tokens.filter(|&tokens| tokens < page_tokens) {
         return Err(EngineError::EmptyPool { pool_tokens, page_tokens });
     }
-    let model = Model::load(checkpoint, &mut backend, split)?;
-    let groups = model::groups(checkpoint.config(), page_tokens, split);
-    let spec = |group: Group| CacheSpec {
-        layout: group.layout,
-        retention: group.window.map_or(Retention::Full, Retention::Window),
-    };
-    let specs: Vec<_> = model::groups(checkpoint.config(), page_tokens, Split::WHOLE).into_iter().map(spec).collect();
-    let paging = Paging::of(&specs, config);
-    let bytes = [paging.page_bytes(groups.iter().map(|group| &group.layout)), paging.page_bytes(paging.layouts.iter())];
-    let pages = match config.pool_tokens {
-        Some(tokens) => tokens / page_tokens,
-        None => default_pages(&backend, &model, bytes)?.max(1),
+    let program = model.architecture().program(split)?;
+    let paging = Paging::of(&model.architecture().whole().cache_specs(page_tokens), config);
+    let own_page_bytes = paging.page_bytes(program.cache_specs(page_tokens).iter().map(|spec| &spec.layout));
+    let asked_pages = config.pool_tokens.map(|tokens| tokens / page_tokens);
+    let (backend, pages): (Box<dyn Backend>, _) = if uses_gpu {
+        let (gpu, sharers) = open_gpu(program, model, config, &limits)?;
+        let default = || config.gpu.pool_pages(sharers, gpu.memory()?, gpu.weight_bytes(), own_page_bytes);
+        let pages = asked_pages.map_or_else(default, Ok)?;
+        (Box::new(gpu), pages)
+    } else {
+        let options = CpuOptions { threads: config.threads, spin: config.spin, isa: config.isa };
+        let cpu = Cpu::new(program, model.checkpoint(), limits.capacity(config), options)?;
+        (Box::new(cpu), asked_pages.unwrap_or_else(|| cpu_pool_pages(config, &limits, &paging, own_page_bytes)))
     };
     let pools = paging.pools(pages, config, &limits);
-    Ok(Loaded { backend: Box::new(backend), model, split, limits, paging, pools, groups })
+    Ok(Loaded { backend, layers: model.config().layers as u32, split, limits, paging, pools })
+}
+
+fn uses_gpu(device: Device) -> bool {
+    match device {
+        Device::Cpu => false,
+        Device::Cuda => true,
+        Device::Auto => cuda::absence().inspect(|reason| tracing::info!("using the CPU, because {reason}")).is_none(),
+    }
+}
+
+/// Also gives how many ranks of all workers share its GPU.
+fn open_gpu(
+    program: Program,
+    model: &Model,
+    config: &EngineConfig,
+    limits: &Limits,
+) -> Result<(Cuda, usize), BackendError> {
+    let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
+    let local_ranks = config.ranks.local_ranks();
+    let place = config.gpu.place(cuda::gpu_count(), (program.split.rank % local_ranks, local_ranks));
+    let opened = place.and_then(|(ordinal, sharers)| {
+        let options = CudaOptions { ordinal, deterministic, decode_graphs, prefill_graphs };
+        Ok((Cuda::new(program, model.checkpoint(), limits.capacity(config), options)?, sharers))
+    });
+    opened.map_err(|error| match error {
+        BackendError::Unsupported(reason) if config.device == Device::Auto => {
+            BackendError::Unsupported(format!("{reason}; or serve without the GPU, with --device cpu"))
+        }
+        error => error,
+    })
+}
+
+/// The default size of L1 on a CPU, if a page costs this rank `own_page_bytes`.
+fn cpu_pool_pages(config: &EngineConfig, limits: &Limits, paging: &Paging, own_page_bytes: usize) -> usize {
+    let context_pages = config.context_length.div_ceil(limits.page_tokens);
+    let wanted = CPU_POOL_BYTES / paging.page_bytes(paging.layouts.iter());
+    let affordable =
+        host_memory_bytes().map_or(usize::MAX, |bytes| bytes / 4 / config.ranks.local_ranks() / own_page_bytes);
+    wanted.clamp(context_pages, context_pages * limits.max_running.max(64)).min(affordable).max(1)
 }
 
 /// The machine's memory, or the container's limit if that is lower. Unknown outside Linux.

@@ -9,8 +9,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use baton_budget::Hold;
-use baton_checkpoint::Checkpoint;
 use baton_hicache::{Change, KeyRoot, Layout};
+use baton_models::Model;
 use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
 use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
 use baton_storage::Location;
@@ -58,30 +58,31 @@ impl Engine {
     ///
     /// Once another rank has connected, any failure is logged, told to the ranks, and ends the process.
     pub fn start(
-        checkpoint: &Checkpoint,
+        model: &Model,
         config: &EngineConfig,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Result<Self, EngineError> {
         let supervisor = Arc::new(RankSupervisor::default());
-        Self::lead(&supervisor, checkpoint, config, on_change).map_err(|error| supervisor.fail_startup(error))
+        Self::lead(&supervisor, model, config, on_change).map_err(|error| supervisor.fail_startup(error))
     }
 
     fn lead(
         supervisor: &Arc<RankSupervisor>,
-        checkpoint: &Checkpoint,
+        model: &Model,
         config: &EngineConfig,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Result<Self, EngineError> {
         let split = config.ranks.split(0);
-        crate::model::check_split(checkpoint.config(), split)?;
+        model.architecture().check_split(split)?;
         let (inbox, messages) = mpsc::channel();
         let reports = inbox.clone();
         let rendezvous = Rendezvous::gather(supervisor, config, move |rank, report| {
             _ = reports.send(Message::Event(Event::Rank(rank, report)))
         })?;
 
-        let (loaded, weights) = device::load(checkpoint, config, split)?;
-        let (weights, tokenizer) = (weights.expect("rank 0 is its host's first"), checkpoint.tokenizer_fingerprint()?);
+        let (loaded, weights) = device::load(model, config, split)?;
+        let (weights, tokenizer) =
+            (weights.expect("rank 0 is its host's first"), model.checkpoint().tokenizer_fingerprint()?);
         let (limits, paging) = (loaded.limits, loaded.paging.clone());
         let (numerics, page_size) = (loaded.backend.numerics(), limits.page_tokens.to_string());
         let kv_facts =
@@ -92,7 +93,7 @@ impl Engine {
         let from_peers = inbox.clone();
         let control = config.peers.start_control(&format, move |event| _ = from_peers.send(Message::Event(event)))?;
         let control = Arc::new(control);
-        let scheduler = scheduler(checkpoint, config, (&limits, &paging, &pools), KeyRoot::new(kv_facts), &members);
+        let scheduler = scheduler(model, config, (&limits, &paging, &pools), KeyRoot::new(kv_facts), &members);
         let storage = rank.stores().cloned();
         let watchdog = Watchdog::new(config.timeouts, members.len());
         let driver = Driver::new(
@@ -251,7 +252,7 @@ impl Drop for Answer {
 }
 
 fn scheduler(
-    checkpoint: &Checkpoint,
+    model: &Model,
     config: &EngineConfig,
     (limits, paging, pools): (&Limits, &Paging, &Pools),
     key_root: KeyRoot,
@@ -261,9 +262,9 @@ fn scheduler(
     let sweep_pages = (SWEEP_BYTES / page_bytes).clamp(1, MAX_SWEEP_PAGES);
     Scheduler::new(baton_scheduler::Config {
         key_root,
-        vocab_size: checkpoint.config().vocab as u32,
+        vocab_size: model.config().vocab as u32,
         context_length: config.context_length as u32,
-        layers: checkpoint.config().layers as u32,
+        layers: model.config().layers as u32,
         groups: paging.groups.clone(),
         pages: pools.device.to_vec(),
         host_pages: pools.host.to_vec(),

@@ -13,6 +13,9 @@ pub enum EngineError {
     /// The model cannot be read.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
+    /// The model cannot be divided among so many ranks.
+    #[error(transparent)]
+    Split(#[from] baton_program::SplitError),
     /// The device cannot run the model.
     #[error(transparent)]
     Backend(#[from] BackendError),

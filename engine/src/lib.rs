@@ -14,7 +14,6 @@ mod error;
 mod faults;
 mod gpu;
 mod limits;
-mod model;
 mod output;
 mod peers;
 mod pools;

@@ -1,6 +1,7 @@
 //! The sizes of pages, batches and queues that each kind of device runs with.
 
-use baton_kernels::Split;
+use baton_kernels::Capacity;
+use baton_program::Split;
 
 use crate::EngineConfig;
 
@@ -30,5 +31,12 @@ impl Limits {
             steps_in_flight: config.steps_in_flight.unwrap_or(self.steps_in_flight + split.pp - 1),
             ..self
         }
+    }
+
+    /// What the back end must have room for.
+    pub fn capacity(&self, config: &EngineConfig) -> Capacity {
+        let &Self { page_tokens, max_running, chunk_tokens, .. } = self;
+        let max_context = config.context_length;
+        Capacity { max_rows: chunk_tokens + max_running, max_chunks: max_running, max_context, page_tokens }
     }
 }

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use crate::device::Loaded;
 #[cfg(debug_assertions)]
 use crate::faults::Faults;
-use crate::model::Model;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
 use crate::watchdog;
@@ -65,7 +64,7 @@ impl Rank {
         fail: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(Self, ReadyRank), EngineError> {
         let memory = loaded.allocate()?;
-        let Loaded { mut backend, model, split, paging, pools, .. } = loaded;
+        let Loaded { mut backend, layers, split, paging, pools, .. } = loaded;
         let (transport, holder) = config.peers.start_transport(&memory)?;
         let tiers = Tiers::start(&config.tiers, &memory, &paging.groups, &paging.layouts, &pools.host)?;
         if let Some(group) = connect()? {
@@ -75,7 +74,7 @@ impl Rank {
         let info = RankInfo { node, pid: std::process::id(), device: backend.describe() };
         let report: Reporter = Arc::new(report);
         let rank = Self {
-            steps: start_thread(backend, model, Arc::clone(&report), Arc::new(fail)),
+            steps: start_thread(backend, layers, Arc::clone(&report), Arc::new(fail)),
             incomplete: HashMap::new(),
             checker: Some(ConsensusChecker::new(paging.groups)),
             #[cfg(debug_assertions)]
@@ -163,7 +162,7 @@ impl Rank {
 
 fn start_thread(
     mut backend: Box<dyn Backend>,
-    model: Model,
+    layers: u32,
     report: Reporter,
     fail: OnFailure,
 ) -> mpsc::Sender<Arc<Order>> {
@@ -172,8 +171,8 @@ fn start_thread(
     let run = move || {
         for order in queue {
             let Command::Step { batch, streams } = &order.command else { unreachable!("only steps are queued") };
-            let progress = progress(order.id, streams.then(|| model.layers()), &report);
-            backend.step(batch, &|pass| model.forward(pass), progress, done(order.id, &report, &fail));
+            let progress = progress(order.id, streams.then_some(layers), &report);
+            backend.step(batch, progress, done(order.id, &report, &fail));
         }
     };
     let thread = threads::spawn("rank", run);

@@ -27,8 +27,9 @@ INLINE float2 rotation(double turns) {
 // A block rotates one row's Q in place, and puts its rotated K and its V in its page. First it adds `bias`, and norms
 // each head of Q and K, unless those pointers are null.
 KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, const float* frequencies, bf16* qkv,
-                                                 const Eight* bias, const Eight* query_norm, const Eight* key_norm,
-                                                 float epsilon, char* layer, u32 page_bytes) {
+                                                 const Eight* bias, const Eight* query_norm, float query_epsilon,
+                                                 const Eight* key_norm, float key_epsilon, char* layer,
+                                                 u32 page_bytes) {
     let_next_kernel_start();
     __shared__ Eight cosines[UNITS], sines[UNITS];
     __shared__ float squares[(HEADS + KV_HEADS) * UNITS];
@@ -65,7 +66,7 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, co
             if (query_norm) {
                 float sum = 0.0f;
                 UNROLL for (int i = 0; i < UNITS; i++) sum += squares[head * UNITS + i];
-                const float scale = fast_rsqrt(sum / HEAD_DIM + epsilon);
+                const float scale = fast_rsqrt(sum / HEAD_DIM + (head < HEADS ? query_epsilon : key_epsilon));
                 const Eight* weight = head < HEADS ? query_norm : key_norm;
                 x = weighted(x, scale, weight[unit]);
                 y = weighted(y, scale, weight[UNITS + unit]);

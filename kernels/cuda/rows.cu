@@ -26,17 +26,18 @@ INLINE float norm_scale(float squares, u32 width, float epsilon) {
     return fast_rsqrt(block_reduce<THREADS>(squares, [](float a, float b) { return a + b; }) / width + epsilon);
 }
 
-// Three parts, each left out if its pointer is null: the RMS norm of delta, times delta_weight, stands for delta;
-// residual += delta; normed = RMS norm of residual, times weight.
+// Four parts, each left out if its pointer is null: the RMS norm of delta, times delta_weight, stands for delta;
+// residual += delta * factor; output = residual; and output is that residual's RMS norm instead, times weight.
 KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* delta, const Eight* delta_weight,
-                                               const Eight* weight, bf16* normed, u32 width, float epsilon) {
+                                               float delta_epsilon, float factor, const Eight* weight, float epsilon,
+                                               bf16* output, u32 width) {
     let_next_kernel_start();
     await_earlier_kernels();
     const u64 row = u64(blockIdx.x) * (width / 8);
     float delta_scale = 0.0f, squares = 0.0f;
     if (delta_weight) {
         for (u32 at = threadIdx.x; at < width / 8; at += THREADS) squares = add_squares(squares, delta[row + at]);
-        delta_scale = norm_scale(squares, width, epsilon);
+        delta_scale = norm_scale(squares, width, delta_epsilon);
         squares = 0.0f;
     }
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
@@ -44,15 +45,36 @@ KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* del
         if (delta) {
             Eight change = delta[row + at];
             if (delta_weight) change = weighted(change, delta_scale, delta_weight[at]);
-            UNROLL for (int i = 0; i < 8; i++) x.v[i] += change.v[i];
+            UNROLL for (int i = 0; i < 8; i++) x.v[i] += change.v[i] * factor;
             residual[row + at] = x;
         }
         squares = add_squares(squares, x);
     }
-    if (!weight) return;
-    const float scale = norm_scale(squares, width, epsilon);
+    if (!output) return;
+    const float scale = weight ? norm_scale(squares, width, epsilon) : 0.0f;
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
-        store_eight(normed + 8 * (row + at), weighted(residual[row + at], scale, weight[at]));
+        const Eight x = residual[row + at];
+        store_eight(output + 8 * (row + at), weight ? weighted(x, scale, weight[at]) : x);
+    }
+}
+
+// Takes the RMS norm of `count` values of a row, times weight, unless that is null. Of the result, it stores the `kept`
+// values from `first` on. A pitch is the distance between rows.
+KERNEL __launch_bounds__(THREADS) norm_columns(const bf16* input, u32 pitch, u32 count, const Eight* weight,
+                                               float epsilon, u32 first, u32 kept, bf16* output, u32 output_pitch) {
+    let_next_kernel_start();
+    await_earlier_kernels();
+    input += u64(blockIdx.x) * pitch;
+    output += u64(blockIdx.x) * output_pitch;
+    float scale = 0.0f;
+    if (weight) {
+        float squares = 0.0f;
+        for (u32 at = threadIdx.x; at < count / 8; at += THREADS) squares = add_squares(squares, load_eight(input + 8 * at));
+        scale = norm_scale(squares, count, epsilon);
+    }
+    for (u32 at = threadIdx.x; at < kept / 8; at += THREADS) {
+        const Eight x = load_eight(input + first + 8 * at);
+        store_eight(output + 8 * at, weight ? weighted(x, scale, weight[first / 8 + at]) : x);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The arithmetic of a forward pass, behind one [`Backend`] trait.
+//! Runs a [`Program`](baton_program::Program) on a device. The CPU, CUDA and the scalar reference are each a [`Backend`].
 //!
 //! Each output element is a fixed sequence of operations that depends only on the model, the tokens and the absolute
 //! position. Work is divided among outputs freely; a reduction is never divided by anything known only at run time.
@@ -8,8 +8,6 @@ mod ceilings;
 pub mod cpu;
 pub mod cuda;
 pub mod reference;
-mod split;
 
-pub use backend::*;
+pub use backend::{Backend, BackendError, Capacity, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
 pub use ceilings::Ceilings;
-pub use split::{SHARD_MULTIPLE, Split, SplitError};

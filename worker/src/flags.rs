@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
-use baton_checkpoint::Checkpoint;
 use baton_daemon::{EdgeFlags, LogFlags, SecretFlags, count, parse_host, parse_seconds};
 use baton_engine::{Device, EngineConfig, Isa, Timeouts};
+use baton_models::Model;
 use baton_transfer::ClusterSecret;
 
 use crate::cache::CacheFlags;
@@ -121,11 +121,11 @@ impl WorkerFlags {
     pub(crate) fn engine_config(
         &self,
         role: &RoleSettings,
-        checkpoint: &Checkpoint,
+        model: &Model,
         folder: PathBuf,
         secret: ClusterSecret,
     ) -> anyhow::Result<EngineConfig> {
-        let (ranks, limit) = (self.ranks.config()?, checkpoint.config().context_length);
+        let (ranks, limit) = (self.ranks.config()?, model.config().context_length);
         let context_length = self.model.context_length.unwrap_or(limit);
         ensure!(context_length <= limit, "--context-length {context_length} is more than the model's {limit} tokens");
         let (steps, most) = (self.steps_in_flight.unwrap_or(1), ranks.pp + 1);

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use baton_checkpoint::Checkpoint;
 use baton_daemon::count;
+use baton_models::Model;
 use baton_request::{ModelCard, SamplingDefaults};
 
 /// The model.
@@ -28,8 +28,8 @@ pub struct ModelFlags {
 }
 
 impl ModelFlags {
-    pub(crate) fn card(&self, checkpoint: &Checkpoint, context_length: usize) -> anyhow::Result<ModelCard> {
-        let mut card = checkpoint.card(self.served_model_name.as_ref().unwrap_or(&self.model_path))?;
+    pub(crate) fn card(&self, model: &Model, context_length: usize) -> anyhow::Result<ModelCard> {
+        let mut card = model.card(self.served_model_name.as_ref().unwrap_or(&self.model_path))?;
         card.context_length = context_length as u32;
         if let Some(path) = &self.chat_template {
             ensure!(path.is_file(), "--chat-template takes a Jinja file, and there is none at {path:?}");

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
-use baton_checkpoint::Checkpoint;
 use baton_daemon::{SecretFlags, Shutdown};
 use baton_engine::{Engine, EngineConfig, Follower, RankSpawnArgs};
+use baton_models::Model;
 use baton_server::Grammars;
 use baton_transfer::ClusterSecret;
 use serde_json::{Map, Value, json};
@@ -72,10 +72,10 @@ async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> 
     let started = async {
         let folder = match &spawn_args {
             Some(spawn_args) => spawn_args.folder().to_owned(),
-            None => baton_checkpoint::locate(&flags.model.model_path).await?,
+            None => baton_models::locate(&flags.model.model_path).await?,
         };
-        let checkpoint = Checkpoint::open(&folder)?;
-        anyhow::Ok(follower.start(&checkpoint, flags.engine_config(&role, &checkpoint, folder, secret)?)?)
+        let model = Model::open(&folder)?;
+        anyhow::Ok(follower.start(&model, flags.engine_config(&role, &model, folder, secret)?)?)
     };
     let failure = started.await.err().map(|error| format!("{error:#}"));
     follower.wait(failure)
@@ -95,13 +95,13 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let url = format!("http://{}", listener.local_addr()?);
 
     baton_server::install_metrics();
-    let folder = baton_checkpoint::locate(&flags.model.model_path).await?;
+    let folder = baton_models::locate(&flags.model.model_path).await?;
     let publisher = flags.events.publisher().await?;
-    let checkpoint = Checkpoint::open(&folder)?;
-    let config = flags.engine_config(&role, &checkpoint, folder, secret)?;
-    let card = Arc::new(flags.model.card(&checkpoint, config.context_length)?);
-    let engine = Engine::start(&checkpoint, &config, publisher.on_change())?;
-    drop(checkpoint);
+    let model = Model::open(&folder)?;
+    let config = flags.engine_config(&role, &model, folder, secret)?;
+    let card = Arc::new(flags.model.card(&model, config.context_length)?);
+    let engine = Engine::start(&model, &config, publisher.on_change())?;
+    drop(model);
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
     let (lineage, role_state) = (baton_server::lineage(engine.format().fields()), RoleState::new(role.role).into());

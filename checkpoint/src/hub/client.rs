@@ -9,7 +9,7 @@ use reqwest::{Method, RequestBuilder, Response, StatusCode, Url, redirect};
 
 use super::cache::is_commit;
 use super::{Hub, progress, retry};
-use crate::config::CONFIG;
+use crate::card::CONFIG;
 use crate::error::{CheckpointError, Result};
 use crate::weights::is_plain_name;
 

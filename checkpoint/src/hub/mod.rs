@@ -10,13 +10,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
-use crate::card::OPTIONAL_FILES;
-use crate::config::{CONFIG, ModelConfig};
+use crate::card::{CONFIG, OPTIONAL_FILES};
 use crate::error::{CheckpointError, Result};
+use crate::json::Object;
 use crate::tokenizer::TOKENIZER;
 use crate::weights::{INDEX, PYTORCH, SINGLE, is_plain_name, shard_names};
 use cache::{RepoCache, Snapshot};
 use client::{HubClient, Lookup};
+
+/// Refuses a `config.json` whose model cannot be served.
+pub type ConfigCheck = fn(Object) -> std::result::Result<(), CheckpointError>;
 
 /// Where models come from and where they are kept. It has no `Debug`, because of the token.
 #[derive(Clone)]
@@ -31,15 +34,17 @@ pub struct Hub {
     pub offline: bool,
     /// How long the hub may stay silent.
     pub timeout: Duration,
+    /// Applied before any weights are downloaded.
+    pub check_config: ConfigCheck,
 }
 
 impl Hub {
     /// Follows the `HF_*` variables and the token file, as `huggingface_hub` does.
-    pub fn from_env() -> Hub {
-        Hub::from_variables(|name| env::var(name).ok())
+    pub fn from_env(check_config: ConfigCheck) -> Hub {
+        Hub::from_variables(|name| env::var(name).ok(), check_config)
     }
 
-    fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Hub {
+    fn from_variables(lookup: impl Fn(&str) -> Option<String>, check_config: ConfigCheck) -> Hub {
         let variable = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let user_home = env::home_dir().unwrap_or_default();
         let path = |name: &str| {
@@ -58,6 +63,7 @@ impl Hub {
             token: token.map(|it| it.trim().to_owned()).filter(|it| !it.is_empty()),
             offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
             timeout: Duration::from_secs(timeout.unwrap_or(30).into()),
+            check_config,
         }
     }
 
@@ -80,7 +86,7 @@ impl Hub {
                     .await?;
                 Ok(snapshot.folder)
             }
-            None => fetch_snapshot(&HubClient::new(self, repo)?, &cache, revision).await,
+            None => fetch_snapshot(&HubClient::new(self, repo)?, &cache, revision, self.check_config).await,
         }
     }
 }
@@ -92,13 +98,18 @@ fn has_required_files(snapshot: &Snapshot) -> bool {
 }
 
 /// Small files come first, so that a model that cannot be served is refused before its weights are fetched.
-async fn fetch_snapshot(client: &HubClient, cache: &RepoCache, revision: &str) -> Result<PathBuf> {
+async fn fetch_snapshot(
+    client: &HubClient,
+    cache: &RepoCache,
+    revision: &str,
+    check_config: ConfigCheck,
+) -> Result<PathBuf> {
     // The rest is fetched by commit, so that a push meanwhile cannot mix two versions.
     let commit = client.resolve(revision).await?;
     let snapshot = cache.snapshot(&commit);
     let fetch = SnapshotFetch { client, cache, snapshot: &snapshot };
     fetch.required(CONFIG).await?;
-    ModelConfig::read(&snapshot.folder)?;
+    check_config(Object::read(&snapshot.folder.join(CONFIG))?)?;
     fetch.required(TOKENIZER).await?;
     for file in OPTIONAL_FILES {
         fetch.optional(file).await?;
@@ -187,7 +198,10 @@ mod tests {
     use super::*;
 
     fn hub_with(variables: &[(&str, &str)]) -> Hub {
-        Hub::from_variables(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string()))
+        Hub::from_variables(
+            |name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string()),
+            |_| Ok(()),
+        )
     }
 
     #[test]

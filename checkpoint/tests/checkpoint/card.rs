@@ -7,7 +7,7 @@ use crate::assert_refused;
 use crate::folder::{Folder, TOKENIZER, config};
 
 fn card(folder: &Folder) -> ModelCard {
-    folder.open().unwrap().card("model").unwrap()
+    folder.open().unwrap().card("model", 32000, 2048).unwrap()
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn sampling_defaults_come_from_the_generation_config_and_are_checked() {
     let with = |generation| Folder::new().with_json("generation_config.json", generation);
     let expected = SamplingDefaults { temperature: Some(0.6), top_p: Some(0.9), ..Default::default() };
     assert_eq!(card(&with(json!({"temperature": 0.6, "top_p": 0.9, "top_k": 0}))).sampling, expected);
-    assert_refused(with(json!({"top_p": 1.5})).open().unwrap().card("model"), "top_p cannot be 1.5");
+    assert_refused(with(json!({"top_p": 1.5})).open().unwrap().card("model", 32000, 2048), "top_p cannot be 1.5");
 }
 
 #[test]
@@ -75,7 +75,10 @@ fn the_tokenizer_fingerprint_follows_content_and_not_formatting() {
 
 #[test]
 fn a_missing_tokenizer_is_named() {
-    assert_refused(Folder::new().without("tokenizer.json").open().unwrap().card("model"), "has no tokenizer.json");
+    assert_refused(
+        Folder::new().without("tokenizer.json").open().unwrap().card("model", 32000, 2048),
+        "has no tokenizer.json",
+    );
 }
 
 /// The card's tokenizer, from a `tokenizer.json` with these parts added and a config with these settings.
@@ -137,5 +140,8 @@ fn a_tokenizer_that_agrees_with_its_config_is_left_as_it_is() {
     let with = |settings| Folder::new().with_json("tokenizer_config.json", settings);
     let settings = json!({"eos_token": "</s>", "add_bos_token": false, "add_prefix_space": false});
     assert_eq!(card(&with(settings)).tokenizer, TOKENIZER);
-    assert_refused(with(json!({"split_special_tokens": true})).open().unwrap().card("model"), "split_special_tokens");
+    assert_refused(
+        with(json!({"split_special_tokens": true})).open().unwrap().card("model", 32000, 2048),
+        "split_special_tokens",
+    );
 }

@@ -70,6 +70,7 @@ impl Folder {
     }
 
     pub fn open(&self) -> Result<Checkpoint, CheckpointError> {
+        baton_checkpoint::read_config(self.path())?;
         Checkpoint::open(self.path())
     }
 }

@@ -3,7 +3,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use axum::http::StatusCode;
-use baton_checkpoint::{Checkpoint, Hub};
+use baton_checkpoint::{Checkpoint, ConfigCheck, Hub};
+use baton_program::Dtype;
 use serde_json::json;
 
 use crate::assert_refused;
@@ -22,8 +23,8 @@ fn weights_blob() -> String {
 
 async fn assert_fetches(mock: &MockHub) {
     let checkpoint = Checkpoint::open(&mock.hub.fetch(MODEL).await.unwrap()).unwrap();
-    assert_eq!(checkpoint.tensor(A.0, A.2).unwrap().bytes(), A.3);
-    assert_eq!(checkpoint.tensor(B.0, B.2).unwrap().bytes(), B.3);
+    assert_eq!(checkpoint.map(A.0, A.2).unwrap().bytes_as(Dtype::Bf16), A.3);
+    assert_eq!(checkpoint.map(B.0, B.2).unwrap().bytes_as(Dtype::F32), B.3);
 }
 
 fn leave_partial(mock: &MockHub, bytes: &[u8]) {
@@ -85,7 +86,8 @@ async fn the_token_goes_to_the_hub_and_not_to_storage() {
 async fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let mock = MockHub::start().await;
     mock.repo().files.insert("config.json", config(json!({"architectures": ["BertModel"]})).into());
-    assert_refused(mock.hub.fetch(MODEL).await, "BertModel");
+    let check_config: ConfigCheck = |json| Err(json.invalid(&json.fields()["architectures"]));
+    assert_refused(Hub { check_config, ..mock.hub.clone() }.fetch(MODEL).await, "BertModel");
     assert!(mock.repo().storage_requests.is_empty());
 }
 

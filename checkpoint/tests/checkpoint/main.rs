@@ -1,8 +1,6 @@
 //! Checkpoints as users have them: in folders, and on a hub.
 
 mod card;
-mod config;
-mod families;
 mod folder;
 mod hub;
 mod mock_hub;

@@ -79,6 +79,7 @@ impl MockHub {
             token: Some(TOKEN.to_owned()),
             offline: false,
             timeout: Duration::from_secs(60),
+            check_config: |_| Ok(()),
         };
         MockHub { hub, repo, _cache: cache }
     }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
-use baton_checkpoint::Checkpoint;
 use baton_daemon::Shutdown;
+use baton_models::Model;
 use baton_router::{Router, RouterConfig, Url};
 use baton_server::{Role, Service};
 use baton_transfer::ClusterSecret;
@@ -127,8 +127,8 @@ async fn prepare(plans: Vec<WorkerPlan>, secret: &Secret) -> anyhow::Result<Vec<
     let mut workers = Vec::new();
     for plan in plans {
         if !folders.contains_key(&plan.model_path) {
-            let folder = baton_checkpoint::locate(&plan.model_path).await?;
-            Checkpoint::open(&folder)?;
+            let folder = baton_models::locate(&plan.model_path).await?;
+            Model::open(&folder)?;
             // A link may be turned to another model while the cluster runs.
             let folder = folder.canonicalize()?;
             folders.insert(plan.model_path.clone(), folder);

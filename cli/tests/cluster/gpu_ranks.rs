@@ -25,7 +25,7 @@ fn has_two_gpus(test: &str) -> bool {
 #[tokio::test]
 async fn the_other_families_agree_with_transformers_across_a_handoff() {
     let Some(_) = gpu("the families on CUDA") else { return };
-    for model in ["tiny-qwen2", "tiny-qwen3", "tiny-mistral-swa", GEMMA] {
+    for model in ["tiny-qwen2", "tiny-qwen3", "tiny-mistral-swa", GEMMA, "tiny-granite", "tiny-olmo2", "tiny-smollm3"] {
         let cluster = Process::serving("up", &fixture(model), &format!("{SMALL} --disaggregation-min-tokens 1")).await;
         check_fixture(&cluster, model).await;
     }

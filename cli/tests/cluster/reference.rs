@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, fixture, read_json};
+use crate::harness::{Api, fixture, read_json};
 
 /// Logprob differences over all of a model's cases.
 #[derive(Default)]
@@ -60,9 +60,4 @@ pub async fn check_fixture(cluster: &Api, model: &str) {
     }
     errors.assert_within_tolerance();
     cluster.assert_clean().await;
-}
-
-#[tokio::test]
-async fn the_tiny_llama_agrees_with_transformers_across_a_handoff() {
-    check_tiny_model(&*Process::up("--disaggregation-min-tokens 1").await).await;
 }

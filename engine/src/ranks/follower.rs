@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use baton_checkpoint::Checkpoint;
+use baton_models::Model;
 use baton_transfer::ClusterSecret;
 
 use super::children::{ChildRanks, RankSpawnArgs};
@@ -75,10 +75,10 @@ impl Follower {
 
     /// Spawns this host's other ranks if this is its first, loads the rank's shard of the model, and returns once the
     /// rank takes orders. It must be called once, inside a tokio runtime.
-    pub fn start(&mut self, checkpoint: &Checkpoint, mut config: EngineConfig) -> Result<(), EngineError> {
+    pub fn start(&mut self, model: &Model, mut config: EngineConfig) -> Result<(), EngineError> {
         let (state, listener) = (&self.state, self.listener.take().expect("a rank starts once"));
         let split = config.ranks.split(state.rank);
-        crate::model::check_split(checkpoint.config(), split)?;
+        model.architecture().check_split(split)?;
         let link = Arc::clone(&state.link);
         let fail = move |reason: String| link.send(&RankMessage::Failed(reason));
         if state.parent.is_none() {
@@ -90,7 +90,7 @@ impl Follower {
         if config.ranks.node > 0 {
             config.peers.move_to(self.host);
         }
-        let (mut loaded, weights) = device::load(checkpoint, &config, split)?;
+        let (mut loaded, weights) = device::load(model, &config, split)?;
         let settings = settings(&config, &loaded.limits, &loaded.backend.numerics(), weights.as_deref());
         state.link.send(&RankMessage::Loaded { settings, pools: loaded.pools.clone() });
         let Ok((pools, listeners)) = self.plan.recv() else { super::park_until_exit() };

@@ -5,7 +5,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use baton_kernels::{ProcessGroup, Split};
+use baton_kernels::ProcessGroup;
+use baton_program::Split;
 use baton_transfer::{ClusterSecret, Format, rank_link};
 use serde::{Deserialize, Serialize};
 

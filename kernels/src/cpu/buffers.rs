@@ -1,10 +1,14 @@
-//! The buffers of a forward pass.
+//! The memory of a program's buffers.
+
+use std::ops::Index;
+
+use baton_program::{BufferId, Precision, Program};
 
 use super::memory::{Address, Grid, Memory};
 use super::pairs::SPARE_ROWS;
-use crate::{BackendError, Shape};
+use crate::BackendError;
 
-/// Logits are made for as many picks at a time as fit in this.
+/// Logits are made for as many rows at a time as fit in this.
 const LOGITS_BYTES: usize = 12 << 20;
 
 /// A buffer for the most rows. A step's rows are packed at its start, so the rest is never touched.
@@ -12,52 +16,54 @@ const LOGITS_BYTES: usize = 12 << 20;
 pub struct Buffer {
     base: Address<f32>,
     pub width: usize,
+    /// Whatever fills an operand rounds its values as [`operand`](crate::reference::operand) does.
+    precision: Precision,
 }
 
 impl Buffer {
-    pub fn by_row(self) -> Grid {
-        Grid::by_row(self.base, self.width)
-    }
-
-    pub fn by_block(self, rows: usize) -> Grid {
-        Grid::by_block(self.base, rows)
+    /// Its layout in a step of `rows` rows: by block if it is the input of a product, and otherwise by row.
+    pub fn grid(self, rows: usize) -> Grid {
+        match self.precision {
+            Precision::Operand => Grid::by_block(self.base, rows),
+            Precision::Full | Precision::Intermediate => Grid::by_row(self.base, self.width),
+        }
     }
 }
 
-/// The buffers that [`Forward`] names, and those of a slab of picks. Whatever fills one that is the input of a product
-/// rounds its values to [operands](crate::reference::operand).
-#[derive(Clone, Copy)]
+/// The program's buffers, and those that kernels use inside an operation.
 pub struct Buffers {
-    pub residual: Buffer,
-    pub normed: Buffer,
-    pub qkv: Buffer,
-    pub attended: Buffer,
-    pub activated: Buffer,
-    pub delta: Buffer,
+    named: Vec<Buffer>,
     /// The inputs of the product in progress, if its matrix is paired.
     pub pairs: Buffer,
-    pub picked: Buffer,
+    /// The rows whose logits are being made, and those logits. They hold a slab of `slab_rows` rows.
+    pub head_input: Buffer,
     pub logits: Buffer,
     pub slab_rows: usize,
 }
 
 impl Buffers {
-    pub fn new(shape: &Shape, memory: &mut Memory) -> Result<Self, BackendError> {
-        let &Shape { hidden, intermediate, heads, head_dim, vocab, max_rows, .. } = shape;
-        let own = shape.shard();
-        let slab_rows = (LOGITS_BYTES / (size_of::<f32>() * vocab.max(hidden))).clamp(1, max_rows);
-        let mut buffer = |rows, width| memory.take(Grid::capacity(rows, width)).map(|base| Buffer { base, width });
+    pub fn new(program: &Program, max_rows: usize, memory: &mut Memory) -> Result<Self, BackendError> {
+        let (vocab, widest_input) = (program.vocab.width(), program.matrices.iter().map(|spec| spec.inputs).max());
+        let widest_input = widest_input.unwrap_or(0);
+        let slab_rows = (LOGITS_BYTES / (size_of::<f32>() * vocab.max(widest_input))).clamp(1, max_rows);
+        let mut buffer = |rows, width, precision| {
+            memory.take(Grid::capacity(rows, width)).map(|base| Buffer { base, width, precision })
+        };
+        let named = program.buffers.iter().map(|named| buffer(max_rows, named.columns.width(), named.precision));
         Ok(Self {
-            residual: buffer(max_rows, hidden)?,
-            normed: buffer(max_rows, hidden)?,
-            qkv: buffer(max_rows, (own.heads.len() + 2 * own.kv_heads.len()) * head_dim)?,
-            attended: buffer(max_rows, heads * head_dim)?,
-            activated: buffer(max_rows, intermediate)?,
-            delta: buffer(max_rows, hidden)?,
-            pairs: buffer(max_rows.saturating_add(SPARE_ROWS), hidden.max(intermediate).max(heads * head_dim))?,
-            picked: buffer(slab_rows, hidden)?,
-            logits: buffer(slab_rows, vocab)?,
+            named: named.collect::<Result<_, _>>()?,
+            pairs: buffer(max_rows.saturating_add(SPARE_ROWS), widest_input, Precision::Operand)?,
+            head_input: buffer(slab_rows, widest_input, Precision::Operand)?,
+            logits: buffer(slab_rows, vocab, Precision::Full)?,
             slab_rows,
         })
+    }
+}
+
+impl Index<BufferId> for Buffers {
+    type Output = Buffer;
+
+    fn index(&self, id: BufferId) -> &Buffer {
+        &self.named[id.0]
     }
 }

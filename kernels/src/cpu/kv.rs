@@ -9,76 +9,58 @@ use std::sync::Arc;
 use baton_batch::TrailerWrite;
 use baton_hicache::trailer::{self, Label};
 use baton_hicache::{HostArena, KvMemory, PageId};
+use baton_program::CacheGroup;
 
+use super::MAX_HEAD_DIM;
 use super::memory::{Address, Grid};
+use super::norm::Norm;
 use super::plan::Row;
 use super::pool::Pool;
+use super::rope::Rope;
 use super::vector::Vector;
-use super::{MAX_HEAD_DIM, Shape};
-use crate::reference::{cached, rope_angle, rotate};
-use crate::{BackendError, Group};
+use crate::BackendError;
+use crate::reference::cached;
 
-/// One layer group's pool.
+/// One cache group's arena.
 pub struct Cache {
-    pub group: Group,
     pub arena: Arc<HostArena>,
-    /// For each row of the step, RoPE's sines and then its cosines.
-    angles: Grid,
+    group: CacheGroup,
 }
 
 impl Cache {
-    /// `angles` must be laid out by row, and hold the most rows of `head_dim` values.
-    pub fn new(group: &Group, shape: &Shape, angles: Grid) -> Result<Self, BackendError> {
-        let Group { layout, pages, window, rope_frequencies } = group;
-        let fits = layout.head_dim == shape.head_dim
-            && layout.heads.len() == shape.shard().kv_heads.len()
-            && 2 * rope_frequencies.len() == shape.head_dim;
-        if !fits || layout.page_tokens == 0 || *window == Some(0) {
-            let frequencies = rope_frequencies.len();
-            return Err(BackendError::Unsupported(format!(
-                "{layout:?} with window {window:?} and {frequencies} RoPE frequencies does not suit {shape:?}"
-            )));
-        }
-        let arena = HostArena::new(layout.clone(), *pages).map_err(|error| {
+    pub fn new(group: &CacheGroup, page_tokens: usize, pages: usize) -> Result<Self, BackendError> {
+        let layout = group.spec(page_tokens).layout;
+        let arena = HostArena::new(layout.clone(), pages).map_err(|error| {
             BackendError::OutOfMemory(format!("cannot map {pages} KV pages of {} bytes: {error}", layout.page_bytes()))
         })?;
-        Ok(Self { group: group.clone(), arena: Arc::new(arena), angles })
+        Ok(Self { arena: Arc::new(arena), group: group.clone() })
     }
 
-    /// Works out the step's angles, which all of the group's layers use.
-    ///
-    /// # Safety
-    /// There must be no more than the most rows, and nothing else may use this cache meanwhile.
-    pub unsafe fn prepare_rope(&self, rows: &[Row], pool: &mut Pool) {
-        let frequencies = &self.group.rope_frequencies;
-        pool.run(rows.len(), 8, &|indices| {
-            for index in indices {
-                // SAFETY: the grid has the row, and only this task has it.
-                let angles = unsafe { self.angles.row(index, 2 * frequencies.len()) };
-                let (sines, cosines) = angles.split_at_mut(frequencies.len());
-                for ((sin, cos), &frequency) in sines.iter_mut().zip(cosines).zip(frequencies) {
-                    (*sin, *cos) = rope_angle(rows[index].position, frequency);
-                }
-            }
-        });
-    }
-
-    /// The tiles of the model's layer `layer`, if it belongs to this group.
-    pub fn layer(&self, layer: u32) -> Option<Layer> {
+    /// The tiles of the model's layer `layer`, which belongs to this group.
+    pub fn layer(&self, layer: u32) -> Layer {
         let layout = self.arena.layout();
-        Some(Layer {
-            first_tile: Address(self.arena.base().wrapping_add(layout.layer_offset(layer)?)),
+        let offset = layout.layer_offset(layer).expect("the program was checked");
+        Layer {
+            first_tile: Address(self.arena.base().wrapping_add(offset)),
             page_bytes: layout.page_bytes(),
             tile_bytes: layout.tile_bytes(),
             number: layer,
             first_head: layout.heads.start,
-            angles: self.angles,
+            query_heads: self.group.query_heads,
             heads: layout.heads.len(),
             page_tokens: layout.page_tokens,
             pairs: layout.head_dim / 2,
-            window: self.group.window.unwrap_or(usize::MAX),
-        })
+            window: self.group.retention.visible_tokens(),
+        }
     }
+}
+
+/// What is done to a row of Q, K and V before K and V are stored, in this order.
+pub struct Preparation<'a> {
+    pub bias: Option<&'a [f32]>,
+    /// For each head of Q, and for each head of K.
+    pub head_norms: Option<[Norm<'a>; 2]>,
+    pub rope: &'a Rope,
 }
 
 /// One layer of a [`Cache`], which must outlive it.
@@ -89,11 +71,13 @@ pub struct Layer {
     tile_bytes: usize,
     number: u32,
     first_head: u32,
-    angles: Grid,
+    pub query_heads: usize,
+    /// KV heads.
     pub heads: usize,
     pub page_tokens: usize,
     /// Words in a key, and in a value.
     pub pairs: usize,
+    /// The most tokens that one token attends to.
     pub window: usize,
 }
 
@@ -108,18 +92,21 @@ impl Layer {
         self.keys(page, head).wrapping_add(self.pairs * self.page_tokens)
     }
 
-    /// Rotates Q and K in each row of `qkv`, which has `query_heads` heads of Q, and stores K and V in the row's page.
+    /// Prepares each row of `qkv`, and stores its K and V in its page.
     ///
     /// # Safety
-    /// `qkv` must hold `rows` by row, and `pages` must hold a page of the arena for each. Nothing else may use either.
+    /// `qkv` must hold `rows` by row, the RoPE must have their angles, and `pages` must hold a page of the arena for
+    /// each. Nothing else may use any of these.
     pub unsafe fn rope_and_store<V: Vector>(
         &self,
         qkv: Grid,
-        query_heads: usize,
+        &Preparation { bias, head_norms, rope }: &Preparation<'_>,
         rows: &[Row],
         pages: &[&[PageId]],
         pool: &mut Pool,
     ) {
+        let head_dim = 2 * self.pairs;
+        let (query_width, kv_width) = (self.query_heads * head_dim, self.heads * head_dim);
         // Tokens of one page share the cache lines of its keys, so a long chunk is better not cut finely.
         let grain = (rows.len() / pages.len().max(1)).clamp(2, 32);
         pool.run(rows.len(), grain, &|indices| {
@@ -127,25 +114,23 @@ impl Layer {
                 #[inline(always)]
                 || {
                     for index in indices {
-                        let (Row { chunk, position }, head_dim) = (rows[index], 2 * self.pairs);
-                        // SAFETY: the grids have the row, and only this task has it.
-                        let (row, angles) = unsafe {
-                            (
-                                qkv.row(index, (query_heads + 2 * self.heads) * head_dim),
-                                self.angles.row(index, head_dim),
-                            )
-                        };
-                        let (rotated, values) = row.split_at_mut((query_heads + self.heads) * head_dim);
-                        for head in rotated.chunks_exact_mut(head_dim) {
-                            rope::<V>(head, angles);
+                        // SAFETY: the grid has the row, and only this task has it.
+                        let row = unsafe { qkv.row(index, query_width + 2 * kv_width) };
+                        for (x, bias) in row.iter_mut().zip(bias.unwrap_or_default()) {
+                            *x += bias;
                         }
+                        let (rotated, values) = row.split_at_mut(query_width + kv_width);
+                        if let Some([query, key]) = head_norms {
+                            for (number, head) in rotated.chunks_exact_mut(head_dim).enumerate() {
+                                let norm = if number < self.query_heads { query } else { key };
+                                norm.in_place::<V>(head);
+                            }
+                        }
+                        // SAFETY: as above.
+                        unsafe { rope.rotate::<V>(index, rotated) };
+                        let (Row { chunk, position }, keys) = (rows[index], &rotated[query_width..]);
                         let page = pages[chunk as usize][position as usize / self.page_tokens];
-                        self.store(
-                            page,
-                            position as usize % self.page_tokens,
-                            &rotated[query_heads * head_dim..],
-                            values,
-                        );
+                        self.store(page, position as usize % self.page_tokens, keys, values);
                     }
                 },
             );
@@ -175,7 +160,7 @@ impl Layer {
     ///
     /// # Safety
     /// The pages must be the scratch page or distinct pages of the arena, whose tiles in this layer nothing else is using.
-    pub unsafe fn stamp(&self, trailer_writes: &[TrailerWrite], group: usize, pool: &mut Pool) {
+    pub unsafe fn write_trailers(&self, trailer_writes: &[TrailerWrite], group: usize, pool: &mut Pool) {
         let half_bytes = 4 * self.pairs * self.page_tokens;
         pool.run(trailer_writes.len(), 4, &|indices| {
             let trailer_writes = trailer_writes[indices].iter().filter(|stamp| stamp.pages[group] != PageId::SCRATCH);
@@ -192,22 +177,6 @@ impl Layer {
                 trailer::write(tile, 2 * half_bytes, label);
             }
         });
-    }
-}
-
-#[inline(always)]
-fn rope<V: Vector>(head: &mut [f32], angles: &[f32]) {
-    let pairs = head.len() / 2;
-    let ((xs, ys), (sines, cosines)) = (head.split_at_mut(pairs), angles.split_at(pairs));
-    let whole = pairs - pairs % V::LANES;
-    for pair in (0..whole).step_by(V::LANES) {
-        let (x, y) = (V::read(&xs[pair..]), V::read(&ys[pair..]));
-        let (sin, cos) = (V::read(&sines[pair..]), V::read(&cosines[pair..]));
-        x.mul_add(cos, y * sin * V::splat(-1.0)).write(&mut xs[pair..]);
-        y.mul_add(cos, x * sin).write(&mut ys[pair..]);
-    }
-    for pair in whole..pairs {
-        (xs[pair], ys[pair]) = rotate((xs[pair], ys[pair]), (sines[pair], cosines[pair]));
     }
 }
 

@@ -10,18 +10,19 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use baton_program::{Dtype, Tensor};
 use half::{bf16, f16};
 
 use super::Path;
 use super::compact::{BASES, PLANES, Panel, Patch, STRIPE};
-use super::head_start::Streams;
 use super::memory::{Address, BLOCK, Memory};
 use super::pairs::Pairing;
 use super::pool::Pool;
+use super::prefetch::Streams;
 use super::reading::Reading;
 use super::vector::LINE;
+use crate::BackendError;
 use crate::reference::{CHAIN, LEAST_OPERAND};
-use crate::{BackendError, Dtype, Tensor};
 
 /// Inputs that are packed at a time, so that what is being transposed stays in the first cache.
 const PACK_INPUTS: usize = 4 * (2 * CHAIN);
@@ -37,38 +38,41 @@ pub const RUN_AHEAD_BYTES: usize = 128 * LINE;
 #[derive(Clone, Copy)]
 pub struct Matrix {
     data: Address<u16>,
-    /// If it is compact.
-    patches: Option<Patches>,
+    pub packing: Packing,
     lanes: usize,
     reading: Reading,
-    /// Otherwise the values are bf16.
-    pub is_f16: bool,
     pub pairing: Option<Pairing>,
     pub is_gated: bool,
     pub inputs: usize,
     pub outputs: usize,
 }
 
-/// All the patches of a matrix, and where those of each panel start.
-type Patches = (Address<Patch>, Address<usize>);
+/// How a packed matrix keeps its weights. Every `WeightFormat` converts to one of these.
+#[derive(Clone, Copy)]
+pub enum Packing {
+    /// bf16, in 12 bits a weight. It has all the patches of the matrix, and where those of each panel start.
+    Compact(Address<Patch>, Address<usize>),
+    Bf16,
+    F16,
+}
 
 impl Matrix {
     /// Packs `parts` one after another or, if `is_gated`, the gate and the up matrix side by side.
     pub fn pack(
-        parts: &[Tensor<'_>],
+        parts: &[Tensor],
         is_gated: bool,
         &Path { lanes, pairing, reading, .. }: &Path,
         memory: &mut Memory,
         pool: &mut Pool,
     ) -> Result<Self, BackendError> {
-        check_parts(parts, is_gated)?;
-        let outputs = if is_gated { parts[0].rows } else { parts.iter().map(|part| part.rows).sum() };
-        let (inputs, is_f16) = (parts[0].columns, parts[0].dtype == Dtype::F16);
-        let (data, pairing) = (Address(std::ptr::null_mut()), pairing.filter(|_| !is_f16));
-        let mut matrix = Self { data, patches: None, lanes, reading, is_f16, pairing, is_gated, inputs, outputs };
+        let packing = if half_type(parts)? == Dtype::F16 { Packing::F16 } else { Packing::Bf16 };
+        let outputs = if is_gated { parts[0].rows() } else { parts.iter().map(Tensor::rows).sum() };
+        let (inputs, is_bf16) = (parts[0].columns(), matches!(packing, Packing::Bf16));
+        let (data, pairing) = (Address(std::ptr::null_mut()), pairing.filter(|_| is_bf16));
+        let mut matrix = Self { data, packing, lanes, reading, pairing, is_gated, inputs, outputs };
         matrix.data = memory.take(matrix.room())?;
-        if !is_f16 {
-            matrix.patches = matrix.pack_compact(parts, memory, pool)?;
+        if is_bf16 {
+            matrix.packing = matrix.pack_compact(parts, memory, pool)?.unwrap_or(packing);
         }
         if !matrix.is_compact() {
             pool.run(matrix.panels(), PACK_PANELS, &|panels| {
@@ -85,10 +89,10 @@ impl Matrix {
     /// Fills the start of the room that was last taken and gives back the rest, unless there are too many patches.
     fn pack_compact(
         &self,
-        parts: &[Tensor<'_>],
+        parts: &[Tensor],
         memory: &mut Memory,
         pool: &mut Pool,
-    ) -> Result<Option<Patches>, BackendError> {
+    ) -> Result<Option<Packing>, BackendError> {
         let len = self.panel_len();
         let (count, limit) = (AtomicUsize::new(0), self.panels() * len / WEIGHTS_PER_PATCH);
         let compress = if self.lanes == BLOCK { Panel::compress::<{ 2 * BLOCK }> } else { Panel::compress::<BLOCK> };
@@ -111,16 +115,21 @@ impl Matrix {
             patches.extend(list.into_inner().expect("every panel is packed"));
             starts.push(patches.len());
         }
-        Ok(Some((memory.keep(&patches)?, memory.keep(&starts)?)))
+        Ok(Some(Packing::Compact(memory.keep(&patches)?, memory.keep(&starts)?)))
     }
 
     pub fn is_compact(&self) -> bool {
-        self.patches.is_some()
+        matches!(self.packing, Packing::Compact(..))
+    }
+
+    /// Bytes of its panels, without the few patches.
+    pub fn bytes(&self) -> usize {
+        size_of::<u16>() * if self.is_compact() { self.compact_len() } else { self.panels() * self.panel_len() }
     }
 
     /// Those of a panel of a compact matrix.
     pub fn patches(&self, panel: usize) -> &[Patch] {
-        let (patches, starts) = self.patches.expect("the matrix is compact");
+        let Packing::Compact(patches, starts) = self.packing else { panic!("the matrix is not compact") };
         assert!(panel < self.panels());
         // SAFETY: there is a start for each panel, and one for the end.
         unsafe { slice::from_raw_parts(patches.at(*starts.at(panel)), *starts.at(panel + 1) - *starts.at(panel)) }
@@ -218,7 +227,10 @@ impl Matrix {
                     None => self.panel(panel).add(slot).read(),
                 }
             };
-            *weight = if self.is_f16 { f16::from_bits(bits).to_f32() } else { f32::from_bits(u32::from(bits) << 16) };
+            *weight = match self.packing {
+                Packing::F16 => f16::from_bits(bits).to_f32(),
+                Packing::Compact(..) | Packing::Bf16 => f32::from_bits(u32::from(bits) << 16),
+            };
         }
     }
 
@@ -231,27 +243,27 @@ impl Matrix {
             Self { pairing: Some(Pairing::Chains), .. } => {
                 ((input / (2 * CHAIN) * CHAIN + input % CHAIN) * width + column) * 2 + input / CHAIN % 2
             }
-            Self { is_f16: true, .. } => input * width + column,
+            Self { packing: Packing::F16, .. } => input * width + column,
             _ => input * width + column % self.lanes * 2 + column / self.lanes,
         }
     }
 
     /// The tensor and the row that a column of a panel comes from, unless it is padding.
-    fn source<'a>(&self, parts: &[Tensor<'a>], panel: usize, column: usize) -> Option<(Tensor<'a>, usize)> {
+    fn source<'a>(&self, parts: &'a [Tensor], panel: usize, column: usize) -> Option<(&'a Tensor, usize)> {
         let mut row = panel * self.panel_outputs() + column % self.panel_outputs();
         if self.is_gated {
-            return (row < self.outputs).then(|| (parts[column / self.lanes], row));
+            return (row < self.outputs).then(|| (&parts[column / self.lanes], row));
         }
-        for &part in parts {
-            if row < part.rows {
+        for part in parts {
+            if row < part.rows() {
                 return Some((part, row));
             }
-            row -= part.rows;
+            row -= part.rows();
         }
         None
     }
 
-    fn pack_panel(&self, parts: &[Tensor<'_>], panel: usize, packed: &mut [u16]) {
+    fn pack_panel(&self, parts: &[Tensor], panel: usize, packed: &mut [u16]) {
         packed.fill(0);
         let width = 2 * self.lanes;
         let source = |column| Some((self.slot(0, column), self.source(parts, panel, column)?));
@@ -263,15 +275,8 @@ impl Matrix {
         for (first, packed) in (0..self.inputs).step_by(PACK_INPUTS).zip(packed.chunks_mut(PACK_INPUTS * width)) {
             let count = PACK_INPUTS.min(self.inputs - first);
             for &(start, (part, row)) in &sources {
-                let bytes = &part.bytes[(row * self.inputs + first) * value_bytes(part.dtype)..];
-                let own = values[..count].iter_mut();
-                if part.dtype == Dtype::F32 {
-                    let round = |bytes| bf16::from_f32(f32::from_le_bytes(bytes)).to_bits();
-                    own.zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = round(bytes));
-                } else {
-                    own.zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = u16::from_le_bytes(bytes));
-                }
-                if !self.is_f16 {
+                part.read_halves(row, first, &mut values[..count]);
+                if !matches!(self.packing, Packing::F16) {
                     values.iter_mut().for_each(|value| *value = if *value & 0x7fff < least { 0 } else { *value });
                 }
                 for (&step, &value) in steps.iter().zip(&values[..count]) {
@@ -282,40 +287,13 @@ impl Matrix {
     }
 }
 
-/// The exact values of `vector`, padded with zeros to whole blocks.
-pub fn widen(vector: Tensor<'_>) -> Result<Vec<f32>, BackendError> {
-    check_size(&vector)?;
-    let halves = vector.bytes.as_chunks().0.iter();
-    let mut values: Vec<f32> = match vector.dtype {
-        Dtype::Bf16 => halves.map(|&bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
-        Dtype::F16 => halves.map(|&bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
-        Dtype::F32 => vector.bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
-    };
-    values.resize(values.len().next_multiple_of(BLOCK), 0.0);
-    Ok(values)
-}
-
-fn value_bytes(dtype: Dtype) -> usize {
-    if dtype == Dtype::F32 { 4 } else { 2 }
-}
-
-fn check_size(&Tensor { dtype, rows, columns, bytes }: &Tensor<'_>) -> Result<(), BackendError> {
-    if bytes.is_empty() || rows.saturating_mul(columns).saturating_mul(value_bytes(dtype)) != bytes.len() {
-        let len = bytes.len();
-        return Err(BackendError::Unsupported(format!("a {rows} x {columns} tensor of {dtype:?} has {len} bytes")));
-    }
-    Ok(())
-}
-
-fn check_parts(parts: &[Tensor<'_>], is_gated: bool) -> Result<(), BackendError> {
-    let first = parts.first().ok_or_else(|| BackendError::Unsupported("a matrix has no parts".to_owned()))?;
-    parts.iter().try_for_each(|part| {
-        check_size(part)?;
-        let same_shape = part.columns == first.columns && (!is_gated || part.rows == first.rows);
-        if same_shape && (part.dtype == Dtype::F16) == (first.dtype == Dtype::F16) {
-            return Ok(());
+/// The 16-bit type that all `parts` of a matrix are multiplied in.
+fn half_type(parts: &[Tensor]) -> Result<Dtype, BackendError> {
+    let first = parts[0].format();
+    match parts.iter().map(Tensor::format).find(|other| other.half_type() != first.half_type()) {
+        Some(other) => {
+            Err(BackendError::Unsupported(format!("one matrix cannot have both {first} and {other} weights")))
         }
-        let name = |part: &Tensor<'_>| format!("{} x {} of {:?}", part.rows, part.columns, part.dtype);
-        Err(BackendError::Unsupported(format!("one matrix cannot have both {} and {}", name(first), name(part))))
-    })
+        None => Ok(first.half_type()),
+    }
 }

@@ -6,7 +6,6 @@ mod attention;
 mod buffers;
 mod ceilings;
 mod compact;
-mod head_start;
 mod isa;
 mod kv;
 mod matmul;
@@ -17,8 +16,10 @@ mod pairs;
 mod pass;
 mod plan;
 mod pool;
+mod prefetch;
 mod process_group;
 mod reading;
+mod rope;
 mod sample;
 mod vector;
 #[cfg(target_arch = "x86_64")]
@@ -27,28 +28,25 @@ mod x86;
 use std::sync::Arc;
 
 use baton_batch::Batch;
-use baton_hicache::{KvMemory, MAX_GROUPS, PerGroup};
+use baton_hicache::{KvMemory, PerGroup};
+use baton_program::{MatrixId, Op, Program, WeightSource};
 use baton_request::{Scored, TokenId};
 
 use self::buffers::Buffers;
-use self::head_start::Itinerary;
 pub use self::isa::Isa;
 use self::kv::Cache;
 use self::matrix::Matrix;
-use self::memory::{Grid, Memory};
+use self::memory::{BLOCK, Memory};
 use self::pairs::Pairing;
 use self::pool::Pool;
 use self::process_group::Links;
 use self::reading::Reading;
+use self::rope::Rope;
 use self::vector::Vector;
+use crate::reference::NUMERICS;
 use crate::reference::sample::MAX_VOCAB;
-use crate::{
-    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, ProcessGroup, Shape, Shard,
-    StepDone, Tensor, VectorId,
-};
+use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, ProcessGroup, StepDone};
 
-/// Changes whenever the reference's bits or the inside of a KV tile do.
-const NUMERICS: &str = "cpu-3";
 /// A value's pairs fill the widest register.
 const MIN_HEAD_DIM: usize = 32;
 const MAX_HEAD_DIM: usize = 256;
@@ -66,29 +64,33 @@ pub struct CpuOptions {
 
 /// A back end that runs each step before it returns, and calls back on the calling thread.
 pub struct Cpu {
-    shape: Shape,
-    /// Of each rank in the stage.
-    shards: Vec<Shard>,
-    /// From when it has joined a team, until a step fails.
+    program: Program,
+    capacity: Capacity,
+    /// What a step runs: the program's operations, unless some were selected.
+    ops: Arc<[Op]>,
+    /// For each matrix, the one that `ops` multiply by next.
+    successors: Vec<MatrixId>,
+    /// From when it has joined a process group, until a step fails.
     links: Option<Links>,
     spin: bool,
     path: Path,
     /// Why the fastest path that the processor has was passed over, if none was named.
     obstacle: Option<&'static str>,
     pool: Pool,
-    /// Holds the buffers and the matrices.
-    memory: Memory,
+    /// Holds the buffers and the matrices, which point into it.
+    _memory: Memory,
     buffers: Buffers,
     matrices: Vec<Matrix>,
+    /// Each padded with zeros to whole blocks.
     vectors: Vec<Vec<f32>>,
+    ropes: Vec<Rope>,
     caches: Vec<Cache>,
     partials: Vec<attention::Partial>,
-    itinerary: Itinerary,
-    /// What the last step chose.
-    picked: Vec<TokenId>,
+    /// The tokens that the last step gave.
+    sampled: Vec<TokenId>,
 }
 
-type RunPass = fn(&mut Cpu, &Batch, &dyn Fn(&mut dyn Forward), LayersDone) -> Result<Vec<Scored>, BackendError>;
+type RunPass = fn(&mut Cpu, &Batch, LayersDone) -> Result<Vec<Scored>, BackendError>;
 
 /// The kernels of an instruction set that this machine has.
 struct Path {
@@ -140,49 +142,51 @@ impl Path {
 }
 
 impl Cpu {
-    /// Starts the threads and reserves the buffers, which take memory only as steps use them.
-    pub fn new(shape: Shape, options: CpuOptions) -> Result<Self, BackendError> {
-        check_shape(&shape)?;
-        shape.check_split()?;
+    /// Starts the threads, reserves the buffers, which take memory only as steps use them, and loads the weights.
+    pub fn new(
+        program: Program,
+        weights: &dyn WeightSource,
+        capacity: Capacity,
+        options: CpuOptions,
+    ) -> Result<Self, BackendError> {
+        program.check()?;
+        check_limits(&program, capacity)?;
         let path = Path::choose(options.isa)?;
         let threads = options.threads.max(1);
-        let pool = Pool::new(threads, options.spin)
+        let mut pool = Pool::new(threads, options.spin)
             .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))?;
         let mut memory = Memory::default();
-        let buffers = Buffers::new(&shape, &mut memory)?;
-        let (shards, spin) = (shape.shards(), options.spin);
-        let (links, matrices, vectors, caches, partials, itinerary, picked) = Default::default();
+        let buffers = Buffers::new(&program, capacity.max_rows, &mut memory)?;
+        let rope = |frequencies: &Vec<f32>| Rope::new(frequencies, capacity.max_rows, &mut memory);
+        let ropes = program.ropes.iter().map(rope).collect::<Result<_, _>>()?;
+        let matrices = program
+            .load_matrices(weights, |spec, parts| Matrix::pack(parts, spec.is_gated, &path, &mut memory, &mut pool))?;
+        let mut vectors = program.load_vectors(weights)?;
+        vectors.iter_mut().for_each(|vector| vector.resize(vector.len().next_multiple_of(BLOCK), 0.0));
         Ok(Self {
-            shape,
-            shards,
-            links,
-            spin,
+            ops: program.ops.as_slice().into(),
+            successors: prefetch::successors(&program.ops, matrices.len()),
+            program,
+            capacity,
+            links: None,
+            spin: options.spin,
             path,
             obstacle: options.isa.map_or_else(|| Isa::Amx.obstacle(), |_| None),
             pool,
-            memory,
+            _memory: memory,
             buffers,
             matrices,
             vectors,
-            caches,
-            partials,
-            itinerary,
-            picked,
+            ropes,
+            caches: Vec::new(),
+            partials: Vec::new(),
+            sampled: Vec::new(),
         })
     }
 
     /// Times its threads on bare FMAs, and on reading `bytes`, which should be far more than the caches hold.
     pub fn measure_ceilings(&mut self, bytes: usize) -> Result<Ceilings, BackendError> {
         (self.path.measure)(&mut self.pool, bytes)
-    }
-
-    fn shard(&self) -> &Shard {
-        &self.shards[self.shape.split.position()]
-    }
-
-    fn pack(&mut self, parts: &[Tensor<'_>], is_gated: bool) -> Result<usize, BackendError> {
-        self.matrices.push(Matrix::pack(parts, is_gated, &self.path, &mut self.memory, &mut self.pool)?);
-        Ok(self.matrices.len() - 1)
     }
 }
 
@@ -198,54 +202,45 @@ impl Backend for Cpu {
         format!("CPU ({}, {threads} thread{}{links}{obstacle})", self.path.isa, if threads == 1 { "" } else { "s" })
     }
 
-    fn load_matrix(&mut self, parts: &[Tensor<'_>]) -> Result<MatrixId, BackendError> {
-        self.pack(parts, false).map(MatrixId)
+    fn weight_bytes(&self) -> usize {
+        self.matrices.iter().map(Matrix::bytes).sum()
     }
 
-    fn load_gated(&mut self, gate: Tensor<'_>, up: Tensor<'_>) -> Result<GatedId, BackendError> {
-        self.pack(&[gate, up], true).map(GatedId)
-    }
-
-    fn load_vector(&mut self, vector: Tensor<'_>) -> Result<VectorId, BackendError> {
-        self.vectors.push(matrix::widen(vector)?);
-        Ok(VectorId(self.vectors.len() - 1))
-    }
-
-    fn allocate_kv(&mut self, groups: &[Group]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
-        assert!(self.caches.is_empty() && groups.len() <= MAX_GROUPS, "there are too many layer groups");
-        let Shape { max_rows, head_dim, .. } = self.shape;
-        for group in groups {
-            let angles = Grid::by_row(self.memory.take(Grid::capacity(max_rows, head_dim))?, head_dim);
-            self.caches.push(Cache::new(group, &self.shape, angles)?);
-        }
+    fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
+        assert!(self.caches.is_empty() && pages.len() == self.program.caches.len(), "each group gets one arena");
+        let cache = |(group, &pages)| Cache::new(group, self.capacity.page_tokens, pages);
+        self.caches = self.program.caches.iter().zip(pages).map(cache).collect::<Result<_, _>>()?;
         Ok(self.caches.iter().map(|cache| Arc::clone(&cache.arena) as Arc<dyn KvMemory>).collect())
     }
 
-    fn join(&mut self, team: ProcessGroup) -> Result<(), BackendError> {
-        assert_eq!(team.split, self.shape.split, "the team is that of another rank");
-        self.links = Some(Links::new(team, self.spin)?);
+    fn join(&mut self, ranks: ProcessGroup) -> Result<(), BackendError> {
+        assert_eq!(ranks.split, self.program.split, "the process group is that of another rank");
+        self.links = Some(Links::new(ranks, self.spin)?);
         Ok(())
     }
 
-    fn step(&mut self, batch: &Batch, model: &dyn Fn(&mut dyn Forward), progress: LayersDone, done: StepDone) {
-        let scored = (self.path.run)(self, batch, model, progress);
+    fn select_ops(&mut self, indices: &[usize]) {
+        self.ops = indices.iter().map(|&index| self.program.ops[index].clone()).collect();
+        self.successors = prefetch::successors(&self.ops, self.matrices.len());
+    }
+
+    fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {
+        let scored = (self.path.run)(self, batch, progress);
         if scored.is_err() {
             // The other ranks would wait for this one for ever.
             self.links = None;
         }
-        self.picked = scored.iter().flatten().map(|scored| scored.id).collect();
+        self.sampled = scored.iter().flatten().map(|scored| scored.id).collect();
         done(scored);
     }
 }
 
-fn check_shape(shape: &Shape) -> Result<(), BackendError> {
-    let &Shape { hidden, intermediate, heads, kv_heads, head_dim, vocab, max_rows, .. } = shape;
-    let needed = if [hidden, intermediate, heads, kv_heads, vocab, max_rows].contains(&0) {
-        format!("sizes above zero, but the model has {shape:?}")
-    } else if !(MIN_HEAD_DIM..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+fn check_limits(program: &Program, capacity: Capacity) -> Result<(), BackendError> {
+    let (vocab, mut head_dims) = (program.vocab.width(), program.caches.iter().map(|group| group.head_dim));
+    let needed = if capacity.max_rows == 0 || capacity.page_tokens == 0 {
+        format!("sizes above zero, but it was given {capacity:?}")
+    } else if let Some(head_dim) = head_dims.find(|head_dim| !(MIN_HEAD_DIM..=MAX_HEAD_DIM).contains(head_dim)) {
         format!("an even head_dim from {MIN_HEAD_DIM} to {MAX_HEAD_DIM}, but it is {head_dim}")
-    } else if !heads.is_multiple_of(kv_heads) {
-        format!("KV heads that divide the query heads, but there are {kv_heads} and {heads}")
     } else if vocab >= MAX_VOCAB {
         format!("a vocabulary below {MAX_VOCAB}, but it has {vocab} tokens")
     } else {

@@ -1,4 +1,6 @@
-//! RMS norm, with the residual addition before it.
+//! RMS norms, and the residual addition before one.
+
+use std::ops::Range;
 
 use super::memory::{BLOCK, Grid};
 use super::pool::Pool;
@@ -8,61 +10,129 @@ use crate::reference::SUM_LANES;
 /// Values that are worth a task.
 const TASK_VALUES: usize = 4096;
 
-/// `residual += delta`, if there is one, and then `normed` = RMS norm of `residual`, times `weight`, as operands.
+/// An RMS norm.
+#[derive(Clone, Copy)]
 pub struct Norm<'a> {
-    pub residual: Grid,
-    pub delta: Option<Grid>,
-    pub normed: Grid,
     /// Padded to whole blocks.
     pub weight: &'a [f32],
-    pub hidden: usize,
     pub epsilon: f32,
 }
 
 impl Norm<'_> {
-    /// # Safety
-    /// The grids must be distinct, hold `rows` rows as long as `weight` with zeros in their padding, and be used by
-    /// nothing else meanwhile. `residual` and `delta` must be laid out by row.
-    pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut Pool) {
-        pool.run(rows, TASK_VALUES / self.hidden, &|rows| {
-            V::compiled(
-                #[inline(always)]
-                || {
-                    for row in rows {
-                        self.row::<V>(row);
-                    }
-                },
-            );
-        });
-    }
-
+    /// `values` = their RMS norm, times the weights.
     #[inline(always)]
-    fn row<V: Vector>(&self, row: usize) {
-        // SAFETY: `run`'s caller vouches for the grids, and only this task has this row.
-        let residual = unsafe { self.residual.row(row, self.weight.len()) };
-        if let Some(delta) = self.delta {
-            // SAFETY: as above.
-            let delta = unsafe { delta.row(row, self.weight.len()) };
-            for (x, delta) in residual.iter_mut().zip(delta) {
-                *x += *delta;
-            }
-        }
-        let scale = V::splat(inverse_rms::<V>(residual, self.hidden, self.epsilon));
-        for (index, (x, weight)) in residual.chunks_exact(V::LANES).zip(self.weight.chunks_exact(V::LANES)).enumerate()
-        {
-            // SAFETY: as above.
-            unsafe { (V::read(x) * scale * V::read(weight)).operand().store(self.normed.at(row, index * V::LANES)) };
+    pub fn in_place<V: Vector>(self, values: &mut [f32]) {
+        let (scale, weight) = (inverse_rms::<V>(values, values.len(), self.epsilon), &self.weight[..values.len()]);
+        for (x, weight) in values.iter_mut().zip(weight) {
+            *x = *x * scale * weight;
         }
     }
 }
 
-/// `values` = their RMS norm, times `weight`.
-#[inline(always)]
-pub fn in_place<V: Vector>(values: &mut [f32], weight: &[f32], epsilon: f32) {
-    let (scale, weight) = (inverse_rms::<V>(values, values.len(), epsilon), &weight[..values.len()]);
-    for (x, weight) in values.iter_mut().zip(weight) {
-        *x = *x * scale * weight;
+/// The kernel of [`Op::AddNorm`](baton_program::Op::AddNorm).
+pub struct AddNorm<'a> {
+    pub residual: Grid,
+    /// With its norm and its scale.
+    pub delta: Option<(Grid, Option<Norm<'a>>, f32)>,
+    pub norm: Option<Norm<'a>>,
+    pub output: Option<Grid>,
+    pub width: usize,
+}
+
+impl AddNorm<'_> {
+    /// # Safety
+    /// The grids must be distinct, hold `rows` rows of `width` values with zeros in their padding, and be used by
+    /// nothing else meanwhile. `residual` and `delta` must be laid out by row.
+    pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut Pool) {
+        each_row::<V>(
+            rows,
+            self.width,
+            pool,
+            #[inline(always)]
+            |row| self.row::<V>(row),
+        );
     }
+
+    #[inline(always)]
+    fn row<V: Vector>(&self, row: usize) {
+        let padded = self.width.next_multiple_of(BLOCK);
+        // SAFETY: `run`'s caller vouches for the grids, and only this task has this row.
+        let residual = unsafe { self.residual.row(row, padded) };
+        if let Some((delta, norm, scale)) = self.delta {
+            // SAFETY: as above.
+            let delta = unsafe { delta.row(row, padded) };
+            if let Some(norm) = norm {
+                norm.in_place::<V>(&mut delta[..self.width]);
+            }
+            for (x, delta) in residual.iter_mut().zip(delta) {
+                *x += *delta * scale;
+            }
+        }
+        let Some(output) = self.output else { return };
+        let registers = residual.chunks_exact(V::LANES).enumerate();
+        if let Some(Norm { weight, epsilon }) = self.norm {
+            let scale = V::splat(inverse_rms::<V>(residual, self.width, epsilon));
+            for ((index, x), weight) in registers.zip(weight.chunks_exact(V::LANES)) {
+                // SAFETY: as above.
+                unsafe { (V::read(x) * scale * V::read(weight)).operand().store(output.at(row, index * V::LANES)) };
+            }
+        } else {
+            for (index, x) in registers {
+                // SAFETY: as above.
+                unsafe { V::read(x).operand().store(output.at(row, index * V::LANES)) };
+            }
+        }
+    }
+}
+
+/// The kernel of [`Op::NormColumns`](baton_program::Op::NormColumns).
+pub struct NormColumns<'a> {
+    pub input: Grid,
+    pub columns: Range<usize>,
+    pub norm: Option<Norm<'a>>,
+    pub kept: Range<usize>,
+    pub output: Grid,
+    pub at: usize,
+}
+
+impl NormColumns<'_> {
+    /// # Safety
+    /// The grids must be distinct and laid out by row, hold these columns of `rows` rows, and be used by nothing else meanwhile.
+    pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut Pool) {
+        let Self { input, columns, norm, kept, output, at } = self;
+        each_row::<V>(
+            rows,
+            columns.len(),
+            pool,
+            #[inline(always)]
+            |row| {
+                // SAFETY: the caller vouches for the grids, and only this task has this row.
+                let (input, output) = unsafe { (input.row(row, columns.end), output.row(row, at + kept.len())) };
+                output[*at..].copy_from_slice(&input[kept.clone()]);
+                if let Some(Norm { weight, epsilon }) = *norm {
+                    let scale = inverse_rms::<V>(&input[columns.clone()], columns.len(), epsilon);
+                    for (x, weight) in output[*at..].iter_mut().zip(&weight[kept.start - columns.start..]) {
+                        *x = *x * scale * weight;
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// Calls `task` on each of `rows` rows of `width` values. `task` must be `#[inline(always)]`.
+#[inline(always)]
+fn each_row<V: Vector>(rows: usize, width: usize, pool: &mut Pool, task: impl Fn(usize) + Sync) {
+    pool.run(rows, TASK_VALUES / width.max(1), &|rows| {
+        V::compiled(
+            #[inline(always)]
+            || {
+                for row in rows {
+                    task(row);
+                }
+            },
+        );
+    });
 }
 
 /// `values` are `count` values, and perhaps zeros after them.

@@ -1,345 +1,243 @@
-//! One forward pass: each operation of [`Forward`] hands its buffers to a kernel.
+//! One forward pass: each operation of the program hands its buffers to a kernel.
 //!
-//! The kernels are sound because a valid batch fits the buffers and the arenas and writes distinct pages, each matrix is
-//! checked against the buffers that it joins, and the pass has the back end to itself.
+//! The kernels are sound because the program has passed its check, a valid batch fits the buffers and the arenas and
+//! writes distinct pages, and the pass has the back end to itself.
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
-use baton_batch::{Batch, LogitsRequest, TrailerWrite};
+use baton_batch::{Batch, LogitsRequest};
+use baton_hicache::{KvMemory, PerGroup};
+use baton_program::{Activation, BufferId, Delta, MatrixId, Op, Program};
 use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
-use super::buffers::{Buffer, Buffers};
-use super::kv::Layer;
+use super::buffers::Buffers;
+use super::kv::Preparation;
 use super::matmul::Product;
-use super::matrix::Matrix;
 use super::memory::{Address, BLOCK, Grid};
-use super::norm::{self, Norm};
+use super::norm::{AddNorm, Norm, NormColumns};
 use super::plan::Plan;
-use super::pool::Pool;
 use super::vector::Vector;
 use super::{Cpu, pairs, sample};
-use crate::{BackendError, Forward, GatedId, LayersDone, MatrixId, Projection, Shape, Shard, VectorId};
+use crate::backend::wait_for_params;
+use crate::{BackendError, LayersDone};
 
-/// Values that are worth a task, in an operation that does little with each.
-const TASK_VALUES: usize = 4096;
-
-/// Runs `model` over `batch` with `V`, and returns its picks.
-pub fn run<V: Vector>(
-    cpu: &mut Cpu,
-    batch: &Batch,
-    model: &dyn Fn(&mut dyn Forward),
-    progress: LayersDone,
-) -> Result<Vec<Scored>, BackendError> {
-    if cpu.shape.split.ranks() > 1 && cpu.links.is_none() {
+/// Runs the back end's operations over `batch` with `V`, and returns a scored token for each logits request.
+pub fn run<V: Vector>(cpu: &mut Cpu, batch: &Batch, progress: LayersDone) -> Result<Vec<Scored>, BackendError> {
+    if cpu.program.split.ranks() > 1 && cpu.links.is_none() {
         return Err(BackendError::Device("this rank is not linked to the others".to_owned()));
     }
-    cpu.shape.validate(batch, cpu.caches.iter().map(|cache| &cache.group), cpu.picked.len())?;
-    let plan = Plan::new(batch, cpu.caches.len(), &cpu.picked);
-    for cache in cpu.caches.iter().filter(|cache| !cache.group.layout.layers.is_empty()) {
+    let pages = cpu.caches.iter().map(|cache| cache.arena.pages());
+    cpu.capacity.validate(batch, &cpu.program, pages, cpu.sampled.len())?;
+    let plan = Plan::new(batch, cpu.caches.len(), &cpu.sampled);
+    for rope in &cpu.ropes {
         // SAFETY: see the module.
-        unsafe { cache.prepare_rope(&plan.rows, &mut cpu.pool) };
+        unsafe { rope.prepare(&plan.rows, &mut cpu.pool) };
     }
-    let (buffers, trailer_writes) = (cpu.buffers, &batch.trailer_writes);
-    let (tiles, scored, failure, vector) = Default::default();
-    let mut pass = Pass::<V> { cpu, buffers, batch, plan, trailer_writes, progress, tiles, scored, failure, vector };
-    model(&mut pass);
-    pass.cpu.itinerary.end_pass();
-    pass.failure.map_or(Ok(pass.scored), Err)
+    let (ops, tiles) = (Arc::clone(&cpu.ops), cpu.caches.iter().map(|_| Vec::new()).collect());
+    let mut pass = Pass::<V> { cpu, batch, plan, progress, tiles, scored: Vec::new(), vector: PhantomData };
+    // After a failure nothing more runs, so no page gets its trailer or is announced with wrong values in it.
+    ops.iter().try_for_each(|op| pass.run(op))?;
+    Ok(pass.scored)
 }
 
 struct Pass<'a, V> {
     cpu: &'a mut Cpu,
-    buffers: Buffers,
     batch: &'a Batch,
     plan: Plan<'a>,
-    trailer_writes: &'a [TrailerWrite],
     progress: LayersDone,
-    /// Those of the plan's rows, or none until they are needed.
-    tiles: Vec<Tile>,
+    /// For each cache group, attention's tiles of the plan's rows. They are made when they are first needed.
+    tiles: PerGroup<Vec<Tile>>,
     scored: Vec<Scored>,
-    failure: Option<BackendError>,
     vector: PhantomData<V>,
 }
 
 impl<V: Vector> Pass<'_, V> {
+    fn run(&mut self, op: &Op) -> Result<(), BackendError> {
+        let (rows, Cpu { program, buffers, vectors, ropes, caches, pool, .. }) = (self.plan.rows.len(), &mut *self.cpu);
+        let grid = |buffer: BufferId| buffers[buffer].grid(rows);
+        let weighted = |norm: baton_program::Norm| Norm { weight: &vectors[norm.weight.0], epsilon: norm.epsilon };
+        match *op {
+            Op::Embed { table, scale, output } => self.embed(table, scale, output)?,
+            Op::Receive { output } => self.receive(output)?,
+            Op::AddNorm { residual, delta, norm, output } => {
+                let delta = delta.map(|Delta { buffer, norm, scale }| (grid(buffer), norm.map(weighted), scale));
+                let (width, norm, output) = (buffers[residual].width, norm.map(weighted), output.map(grid));
+                // SAFETY: see the module.
+                unsafe { AddNorm { residual: grid(residual), delta, norm, output, width }.run::<V>(rows, pool) };
+            }
+            Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
+                let (input, output, norm) = (grid(input), grid(output), norm.map(weighted));
+                let kernel = NormColumns { input, columns: columns.clone(), norm, kept: kept.clone(), output, at };
+                // SAFETY: see the module.
+                unsafe { kernel.run::<V>(rows, pool) };
+            }
+            Op::Linear { input, matrix, output } => {
+                let (input, output) = (grid(input), grid(output).starting_at(program.own_columns(output).start));
+                self.multiply(rows, input, matrix, output, None);
+            }
+            Op::GatedLinear { input, matrix, activation, output } => {
+                let (input, output) = (grid(input), grid(output).starting_at(program.own_columns(output).start));
+                self.multiply(rows, input, matrix, output, Some(activation));
+            }
+            Op::RopeStore { qkv, bias, head_norms, rope, group, layer: number } => {
+                let (bias, rope) = (bias.map(|bias| &vectors[bias.0][..]), &ropes[rope.0]);
+                let preparation = Preparation { bias, head_norms: head_norms.map(|norms| norms.map(weighted)), rope };
+                let (layer, Plan { rows, pages, .. }) = (caches[group].layer(number), &self.plan);
+                // SAFETY: see the module. A batch has the pages that it writes to itself.
+                unsafe {
+                    layer.rope_and_store::<V>(grid(qkv), &preparation, rows, &pages[group], pool);
+                    layer.write_trailers(&self.batch.trailer_writes, group, pool);
+                }
+                (self.progress)(number + 1);
+            }
+            Op::Attend { qkv, group, layer, scale, output } => self.attend(qkv, group, layer, scale, output),
+            Op::Gather(buffer) => {
+                let (grid, width) = (grid(buffer), buffers[buffer].width);
+                self.gather(grid, rows, width, |program, position, _| {
+                    program.buffers[buffer.0].columns.shard(position)
+                })?;
+            }
+            Op::KeepLogitsRows(ref buffers) => self.keep_logits_rows(buffers),
+            Op::Send { input } => self.send(input)?,
+            Op::Sample { input, head } => {
+                wait_for_params(self.batch, program)?;
+                let (requests, slab_rows) = (std::mem::take(&mut self.plan.logits_requests), buffers.slab_rows);
+                requests.chunks(slab_rows).try_for_each(|slab| self.sample(slab, input, head))?;
+            }
+        }
+        Ok(())
+    }
+
     fn rows(&self) -> usize {
         self.plan.rows.len()
     }
 
-    /// The group that has the model's layer `layer`, and its tiles.
-    fn layer(&self, layer: u32) -> (usize, Layer) {
-        let mut found =
-            self.cpu.caches.iter().enumerate().filter_map(|(group, cache)| Some((group, cache.layer(layer)?)));
-        found.next().unwrap_or_else(|| panic!("layer {layer} is in no group"))
-    }
-
-    fn normalize(&mut self, weight: VectorId, delta: Option<Grid>) {
-        let (Buffers { residual, normed, .. }, rows) = (self.buffers, self.rows());
-        let Cpu { shape, vectors, pool, .. } = &mut *self.cpu;
-        let (weight, hidden, epsilon) = (&vectors[weight.0], shape.hidden, shape.norm_epsilon);
-        assert_eq!(weight.len(), hidden.next_multiple_of(BLOCK), "a norm's weights do not suit the residual");
-        let norm = Norm { residual: residual.by_row(), delta, normed: normed.by_block(rows), weight, hidden, epsilon };
-        // SAFETY: see the module.
-        unsafe { norm.run::<V>(rows, pool) };
-    }
-
-    /// Calls `task` on each row of `buffer`, which is laid out by row. `task` must be `#[inline(always)]`.
-    fn each_row(buffer: Buffer, rows: usize, pool: &mut Pool, task: impl Fn(&mut [f32]) + Sync) {
-        pool.run(rows, TASK_VALUES / buffer.width, &|rows| {
-            V::compiled(
-                #[inline(always)]
-                || {
-                    for row in rows {
-                        // SAFETY: see the module. Only this task has this row.
-                        task(unsafe { buffer.by_row().row(row, buffer.width) });
-                    }
-                },
-            );
-        });
-    }
-
-    /// Makes `columns` of `output`. A gated product is the input of another, so its output is laid out by block.
-    fn multiply(&mut self, rows: usize, input: Buffer, matrix: Matrix, output: Buffer, columns: Range<usize>) -> Grid {
-        assert_eq!((matrix.inputs, matrix.outputs), (input.width, columns.len()), "a matrix does not suit its buffers");
-        let whole = if matrix.is_gated { output.by_block(rows) } else { output.by_row() };
-        let next = self.cpu.itinerary.visit(matrix);
-        self.cpu.pool.prefetch_when_idle(next.streams());
+    /// `output` starts at this rank's first column. A gated matrix has an `activation`.
+    fn multiply(&mut self, rows: usize, input: Grid, matrix: MatrixId, output: Grid, activation: Option<Activation>) {
+        let Cpu { matrices, successors, buffers, pool, .. } = &mut *self.cpu;
+        pool.prefetch_when_idle(matrices[successors[matrix.0].0].streams());
         if rows > 0 {
-            let (input, output) = (input.by_block(rows), whole.starting_at(columns.start));
-            let (activation, pool) = (self.cpu.shape.activation, &mut self.cpu.pool);
+            let matrix = matrices[matrix.0];
             // SAFETY: see the module.
             unsafe {
-                let input = pairs::as_needed::<V>(input, self.buffers.pairs.by_block(rows), rows, &matrix, pool);
+                let input = pairs::as_needed::<V>(input, buffers.pairs.grid(rows), rows, &matrix, pool);
                 Product { input, matrix, output, rows, activation }.run::<V>(pool);
             }
         }
-        whole
     }
 
-    /// Makes all of `output`, of which each rank computes the columns `part`.
-    fn multiply_together(
+    /// Makes `grid` whole. In each row, the rank at each position has the columns `shard(program, position, row)`.
+    fn gather(
         &mut self,
+        grid: Grid,
         rows: usize,
-        input: Buffer,
-        matrix: Matrix,
-        output: Buffer,
-        part: fn(&Shard) -> Range<usize>,
-    ) {
-        let grid = self.multiply(rows, input, matrix, output, part(self.cpu.shard()));
-        self.gather(grid, rows, output.width, |shard, _| part(shard));
-    }
-
-    /// Completes `grid`, in each row of which each rank has the columns `part(shard, row)`.
-    fn gather(&mut self, grid: Grid, rows: usize, width: usize, part: impl Fn(&Shard, usize) -> Range<usize> + Sync) {
-        let Cpu { shards, links: Some(links), pool, .. } = &mut *self.cpu else { return };
-        if shards.len() > 1 {
-            // SAFETY: see the module.
-            let result = unsafe {
-                (0..rows).for_each(|row| grid.pad(row, width));
-                links.gather(grid, rows, &|position, row| part(&shards[position], row), pool)
-            };
-            self.stop_unless(result);
+        width: usize,
+        shard: impl Fn(&Program, usize, usize) -> Range<usize> + Sync,
+    ) -> Result<(), BackendError> {
+        let Cpu { program, links, pool, .. } = &mut *self.cpu;
+        let Some(links) = links.as_mut().filter(|_| program.split.tp > 1) else { return Ok(()) };
+        // SAFETY: see the module.
+        unsafe {
+            (0..rows).for_each(|row| grid.pad(row, width));
+            links.gather(grid, rows, &|position, row| shard(program, position, row), pool)
         }
     }
 
-    /// After a failure the rest of the pass has no rows, and so no page is stamped or announced with wrong values in it.
-    fn stop_unless(&mut self, result: Result<(), BackendError>) {
-        if let Err(error) = result {
-            (self.failure, self.cpu.links) = (Some(error), None);
-            self.trailer_writes = &[];
-            self.progress = Box::new(|_| ());
-            self.plan.logits_requests.clear();
-            self.keep_picked_rows();
-        }
-    }
-
-    fn pick_slab(&mut self, logits_requests: &[(usize, &LogitsRequest)], head: Matrix) {
-        let Buffers { normed, picked, logits, .. } = self.buffers;
-        let (from, to) = (normed.by_block(self.rows()), picked.by_block(logits_requests.len()));
-        for (index, &(row, _)) in logits_requests.iter().enumerate() {
-            for column in (0..normed.width).step_by(BLOCK) {
-                // SAFETY: see the module.
-                unsafe { to.at(index, column).copy_from_nonoverlapping(from.at(row, column), BLOCK) };
-            }
-        }
-        self.multiply_together(logits_requests.len(), picked, head, logits, |shard| shard.vocab.clone());
-        if self.failure.is_some() {
-            return;
-        }
-        let first = self.scored.len();
-        self.scored.resize(first + logits_requests.len(), Scored { id: 0, logprob: None, top: Vec::new() });
-        let (scored, rows) = (Address(self.scored[first..].as_mut_ptr()), &self.plan.rows);
-        self.cpu.pool.run(logits_requests.len(), 1, &|indices| {
-            for index in indices {
-                let (row, pick) = logits_requests[index];
-                // SAFETY: only this task has this row of the logits, and this pick's result.
-                let (logits, scored) = unsafe { (logits.by_row().row(index, logits.width), &mut *scored.at(index)) };
-                *scored = sample::pick::<V>(logits, pick, rows[row].position);
-            }
-        });
-    }
-}
-
-impl<V: Vector> Forward for Pass<'_, V> {
-    fn embed(&mut self, table: MatrixId) {
-        let (table, residual, rows) = (self.cpu.matrices[table.0], self.buffers.residual, self.rows());
-        let (tokens, own) = (std::mem::take(&mut self.plan.tokens), self.cpu.shard().vocab.clone());
-        let scale = self.cpu.shape.embedding_scale;
-        self.cpu.pool.run(rows, 2, &|rows| {
-            for row in rows.filter(|&row| own.contains(&(tokens[row] as usize))) {
+    fn embed(&mut self, table: MatrixId, scale: f32, output: BufferId) -> Result<(), BackendError> {
+        let (table, output, rows) = (self.cpu.matrices[table.0], self.cpu.buffers[output], self.rows());
+        let (tokens, own) = (std::mem::take(&mut self.plan.tokens), self.cpu.program.own_vocab());
+        self.cpu.pool.run(rows, 2, &|indices| {
+            for row in indices.filter(|&row| own.contains(&(tokens[row] as usize))) {
                 // SAFETY: only this task has this row.
-                let values = unsafe { residual.by_row().row(row, residual.width.next_multiple_of(BLOCK)) };
-                let (values, padding) = values.split_at_mut(residual.width);
+                let values = unsafe { output.grid(rows).row(row, output.width.next_multiple_of(BLOCK)) };
+                let (values, padding) = values.split_at_mut(output.width);
                 table.read_output(tokens[row] as usize - own.start, values);
                 values.iter_mut().for_each(|value| *value *= scale);
                 padding.fill(0.0);
             }
         });
-        self.gather(residual.by_row(), rows, residual.width, |shard, row| {
-            0..if shard.vocab.contains(&(tokens[row] as usize)) { residual.width } else { 0 }
-        });
+        self.gather(output.grid(rows), rows, output.width, |program, position, row| {
+            0..if program.vocab.shard(position).contains(&(tokens[row] as usize)) { output.width } else { 0 }
+        })
     }
 
-    fn receive(&mut self) {
-        let (residual, rows) = (self.buffers.residual, self.rows());
+    fn receive(&mut self, output: BufferId) -> Result<(), BackendError> {
+        let (output, rows) = (self.cpu.buffers[output], self.rows());
         let links = self.cpu.links.as_mut().expect("a later stage has links");
-        let result = links.receive(rows * residual.width).map(|values| {
-            for (row, values) in values.chunks_exact(residual.width).enumerate() {
-                // SAFETY: see the module.
-                unsafe {
-                    residual.by_row().write(row, 0, values);
-                    residual.by_row().pad(row, residual.width);
-                }
+        for (row, values) in links.receive(rows * output.width)?.chunks_exact(output.width).enumerate() {
+            // SAFETY: see the module.
+            unsafe {
+                output.grid(rows).write(row, 0, values);
+                output.grid(rows).pad(row, output.width);
             }
-        });
-        self.stop_unless(result);
-    }
-
-    fn norm(&mut self, weight: VectorId) {
-        self.normalize(weight, None);
-    }
-
-    fn add_and_norm(&mut self, weight: VectorId) {
-        self.normalize(weight, Some(self.buffers.delta.by_row()));
-    }
-
-    fn norm_delta(&mut self, weight: VectorId) {
-        let (rows, Cpu { shape, vectors, pool, .. }) = (self.rows(), &mut *self.cpu);
-        let (weight, epsilon) = (&vectors[weight.0], shape.norm_epsilon);
-        Self::each_row(
-            self.buffers.delta,
-            rows,
-            pool,
-            #[inline(always)]
-            |row| norm::in_place::<V>(row, weight, epsilon),
-        );
-    }
-
-    fn linear(&mut self, projection: Projection, matrix: MatrixId) {
-        let Buffers { normed, qkv, attended, activated, delta, .. } = self.buffers;
-        let (rows, matrix) = (self.rows(), self.cpu.matrices[matrix.0]);
-        let hidden = |shard: &Shard| shard.hidden.clone();
-        match projection {
-            Projection::Qkv => _ = self.multiply(rows, normed, matrix, qkv, 0..qkv.width),
-            Projection::AttentionOutput => self.multiply_together(rows, attended, matrix, delta, hidden),
-            Projection::Down => self.multiply_together(rows, activated, matrix, delta, hidden),
         }
+        Ok(())
     }
 
-    fn gated_linear(&mut self, matrices: GatedId) {
-        let (Buffers { normed, activated, .. }, matrix) = (self.buffers, self.cpu.matrices[matrices.0]);
-        self.multiply_together(self.rows(), normed, matrix, activated, |shard| shard.intermediate.clone());
+    fn send(&mut self, input: BufferId) -> Result<(), BackendError> {
+        let (input, rows) = (self.cpu.buffers[input], self.rows());
+        let mut values = Vec::with_capacity(rows * input.width);
+        // SAFETY: see the module.
+        (0..rows).for_each(|row| values.extend_from_slice(unsafe { input.grid(rows).row(row, input.width) }));
+        self.cpu.links.as_mut().expect("an earlier stage has links").send(values)
     }
 
-    fn add_bias(&mut self, bias: VectorId) {
-        let (rows, Cpu { vectors, pool, .. }) = (self.rows(), &mut *self.cpu);
-        let bias = &vectors[bias.0][..self.buffers.qkv.width];
-        Self::each_row(
-            self.buffers.qkv,
-            rows,
-            pool,
-            #[inline(always)]
-            |row| row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias),
-        );
-    }
-
-    fn norm_heads(&mut self, query: VectorId, key: VectorId) {
-        let (rows, Shard { heads, kv_heads, .. }) = (self.rows(), self.cpu.shard().clone());
-        let Cpu { shape, vectors, pool, .. } = &mut *self.cpu;
-        let (&mut Shape { head_dim, norm_epsilon, .. }, query, key) = (shape, &vectors[query.0], &vectors[key.0]);
-        Self::each_row(
-            self.buffers.qkv,
-            rows,
-            pool,
-            #[inline(always)]
-            |row| {
-                for (index, head) in row.chunks_exact_mut(head_dim).take(heads.len() + kv_heads.len()).enumerate() {
-                    norm::in_place::<V>(head, if index < heads.len() { query } else { key }, norm_epsilon);
-                }
-            },
-        );
-    }
-
-    fn rope_and_store(&mut self, number: u32) {
-        let ((group, layer), Plan { rows, pages, .. }) = (self.layer(number), &self.plan);
-        let (heads, pool) = (self.cpu.shard().heads.len(), &mut self.cpu.pool);
-        // SAFETY: see the module. A batch has the pages that it writes to itself.
-        unsafe {
-            layer.rope_and_store::<V>(self.buffers.qkv.by_row(), heads, rows, &pages[group], pool);
-            layer.stamp(self.trailer_writes, group, pool);
+    fn attend(&mut self, qkv: BufferId, group: usize, layer: u32, scale: f32, output: BufferId) {
+        let (Cpu { program, buffers, caches, pool, partials, .. }, Plan { rows, pages, .. }) =
+            (&mut *self.cpu, &self.plan);
+        let (layer, group_size) = (caches[group].layer(layer), program.caches[group].group_size());
+        if self.tiles[group].is_empty() {
+            self.tiles[group] = attention::tiles::<V>(rows, &layer, group_size, pool.threads());
         }
-        (self.progress)(number + 1);
-    }
-
-    fn attend(&mut self, layer: u32) {
-        let ((group, layer), Plan { rows, pages, .. }) = (self.layer(layer), &self.plan);
-        let own = self.cpu.shard().heads.clone();
-        let Cpu { shape, pool, partials, .. } = &mut *self.cpu;
-        let (group_size, scale, head_dim) = (own.len() / layer.heads, shape.attention_scale, shape.head_dim);
-        if self.tiles.is_empty() {
-            self.tiles = attention::tiles::<V>(rows, &layer, group_size, pool.threads());
-        }
-        let (qkv, attended) = (self.buffers.qkv.by_row(), self.buffers.attended.by_block(rows.len()));
-        let (tiles, pages, first_column) = (&self.tiles, &pages[group], own.start * head_dim);
+        let (qkv, attended) = (buffers[qkv].grid(rows.len()), buffers[output].grid(rows.len()));
+        let (tiles, pages, first_column) = (&self.tiles[group], &pages[group], program.own_columns(output).start);
         let attention = Attention { layer, rows, tiles, pages, qkv, attended, first_column, group_size, scale };
         // SAFETY: see the module.
         unsafe { attention.run::<V>(partials, pool) };
-        let columns = |shard: &Shard, _| shard.heads.start * head_dim..shard.heads.end * head_dim;
-        self.gather(attended, self.rows(), self.buffers.attended.width, columns);
     }
 
-    fn keep_picked_rows(&mut self) {
-        self.tiles.clear();
-        for (to, from) in self.plan.keep_picked_rows().into_iter().enumerate().filter(|(to, from)| to != from) {
-            for grid in [self.buffers.residual.by_row(), self.buffers.qkv.by_row()] {
-                // SAFETY: see the module.
+    fn keep_logits_rows(&mut self, buffers: &[BufferId]) {
+        let rows = self.rows();
+        self.tiles.iter_mut().for_each(Vec::clear);
+        for (to, from) in self.plan.keep_logits_rows().into_iter().enumerate().filter(|(to, from)| to != from) {
+            for grid in buffers.iter().map(|&buffer| self.cpu.buffers[buffer].grid(rows)) {
+                // SAFETY: see the module. The program's check has shown that the buffer is laid out by row.
                 unsafe { grid.at(to, 0).copy_from_nonoverlapping(grid.at(from, 0), grid.row_stride) };
             }
         }
     }
 
-    fn add_and_send(&mut self) {
-        let (Buffers { residual, delta, .. }, rows) = (self.buffers, self.rows());
-        let Some(links) = &mut self.cpu.links else { return };
-        let mut sums = Vec::with_capacity(rows * residual.width);
-        for row in 0..rows {
-            // SAFETY: see the module.
-            let [residual, delta] = [residual, delta].map(|buffer| unsafe { buffer.by_row().row(row, buffer.width) });
-            sums.extend(residual.iter().zip(&*delta).map(|(x, delta)| x + delta));
-        }
-        let result = links.send(sums);
-        self.stop_unless(result);
-    }
-
-    fn pick(&mut self, head: MatrixId) {
-        self.stop_unless(self.cpu.shape.wait_for_params(self.batch));
-        let logits_requests = std::mem::take(&mut self.plan.logits_requests);
-        for slab in logits_requests.chunks(self.buffers.slab_rows) {
-            if self.failure.is_none() {
-                self.pick_slab(slab, self.cpu.matrices[head.0]);
+    /// Serves one slab of logits requests.
+    fn sample(
+        &mut self,
+        slab: &[(usize, &LogitsRequest)],
+        input: BufferId,
+        head: MatrixId,
+    ) -> Result<(), BackendError> {
+        let (&Buffers { head_input, logits, .. }, input) = (&self.cpu.buffers, self.cpu.buffers[input]);
+        let (from, to, logits_grid) = (input.grid(self.rows()), head_input.grid(slab.len()), logits.grid(slab.len()));
+        for (index, &(row, _)) in slab.iter().enumerate() {
+            for column in (0..input.width).step_by(BLOCK) {
+                // SAFETY: see the module.
+                unsafe { to.at(index, column).copy_from_nonoverlapping(from.at(row, column), BLOCK) };
             }
         }
+        self.multiply(slab.len(), to, head, logits_grid.starting_at(self.cpu.program.own_vocab().start), None);
+        self.gather(logits_grid, slab.len(), logits.width, |program, position, _| program.vocab.shard(position))?;
+        let first = self.scored.len();
+        self.scored.resize(first + slab.len(), Scored { id: 0, logprob: None, top: Vec::new() });
+        let (scored, rows) = (Address(self.scored[first..].as_mut_ptr()), &self.plan.rows);
+        self.cpu.pool.run(slab.len(), 1, &|indices| {
+            for index in indices {
+                let (row, request) = slab[index];
+                // SAFETY: only this task has this row of the logits, and this request's result.
+                let (logits, scored) = unsafe { (logits_grid.row(index, logits.width), &mut *scored.at(index)) };
+                *scored = sample::pick::<V>(logits, request, rows[row].position);
+            }
+        });
+        Ok(())
     }
 }

@@ -17,32 +17,32 @@ pub struct Plan<'a> {
     pub rows: Vec<Row>,
     /// Each with the index of its row.
     pub logits_requests: Vec<(usize, &'a LogitsRequest)>,
-    /// For each layer group, each chunk's pages.
+    /// For each cache group, each chunk's pages.
     pub pages: PerGroup<Vec<&'a [PageId]>>,
 }
 
 impl<'a> Plan<'a> {
-    /// `batch` is valid for `groups` layer groups, and `picked` is what the step before chose.
-    pub fn new(batch: &'a Batch, groups: usize, picked: &[TokenId]) -> Self {
+    /// `batch` is valid for `groups` cache groups, and `sampled` is what the step before gave.
+    pub fn new(batch: &'a Batch, groups: usize, sampled: &[TokenId]) -> Self {
         let pages =
             (0..groups).map(|group| batch.chunks.iter().map(|chunk| &chunk.pages[group][..]).collect()).collect();
         let mut plan = Self { tokens: Vec::new(), rows: Vec::new(), logits_requests: Vec::new(), pages };
         for (index, chunk) in batch.chunks.iter().enumerate() {
-            plan.logits_requests
-                .extend(chunk.logits_requests.iter().map(|pick| (plan.rows.len() + pick.row as usize, pick)));
+            let requests = chunk.logits_requests.iter();
+            plan.logits_requests.extend(requests.map(|request| (plan.rows.len() + request.row as usize, request)));
             match chunk.input {
                 Input::Known(ref tokens) => plan.tokens.extend(tokens),
-                Input::SampledBy { index } => plan.tokens.push(picked[index as usize]),
+                Input::SampledBy { index } => plan.tokens.push(sampled[index as usize]),
             }
             plan.rows.extend((chunk.start..).take(chunk.rows()).map(|position| Row { chunk: index as u32, position }));
         }
         plan
     }
 
-    /// Drops the rows that have no pick, and returns where each of the others was.
-    pub fn keep_picked_rows(&mut self) -> Vec<usize> {
-        let kept: Vec<_> =
-            self.logits_requests.iter_mut().enumerate().map(|(to, (row, _))| std::mem::replace(row, to)).collect();
+    /// Drops the rows that have no logits request, and returns where each of the others was.
+    pub fn keep_logits_rows(&mut self) -> Vec<usize> {
+        let requests = self.logits_requests.iter_mut().enumerate();
+        let kept: Vec<_> = requests.map(|(to, (row, _))| std::mem::replace(row, to)).collect();
         self.rows = kept.iter().map(|&row| self.rows[row]).collect();
         kept
     }

@@ -14,7 +14,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, mem, process};
 
-use super::head_start::{HeadStart, Streams};
+use super::prefetch::{Prefetcher, Streams};
 
 /// Covers the serial parts of a pass and the gap between two passes.
 const SPIN: Duration = Duration::from_micros(100);
@@ -34,7 +34,7 @@ pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
     coming: Streams,
-    head_start: HeadStart,
+    prefetch: Prefetcher,
 }
 
 struct Shared {
@@ -78,7 +78,7 @@ impl Pool {
             finished: Apart::default(),
         });
         let mut pool =
-            Self { shared, helpers: Vec::new(), coming: Streams::default(), head_start: HeadStart::default() };
+            Self { shared, helpers: Vec::new(), coming: Streams::default(), prefetch: Prefetcher::default() };
         for worker in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.helpers
@@ -114,8 +114,8 @@ impl Pool {
         }
         shared.job.0.number.fetch_add(1, SeqCst);
         shared.started.0.notify();
-        shared.work(0, &mut self.head_start);
-        shared.finished.0.wait(shared.spin.then_some(&mut self.head_start), || shared.unfinished.0.load(SeqCst) == 0);
+        shared.work(0, &mut self.prefetch);
+        shared.finished.0.wait(shared.spin.then_some(&mut self.prefetch), || shared.unfinished.0.load(SeqCst) == 0);
     }
 }
 
@@ -133,25 +133,25 @@ impl Drop for Pool {
 
 impl Shared {
     fn help(&self, worker: usize) {
-        let (job, mut seen, mut head_start) = (&self.job.0, 0, HeadStart::default());
+        let (job, mut seen, mut prefetch) = (&self.job.0, 0, Prefetcher::default());
         loop {
-            self.started.0.wait(self.spin.then_some(&mut head_start), || job.number.load(SeqCst) != seen);
+            self.started.0.wait(self.spin.then_some(&mut prefetch), || job.number.load(SeqCst) != seen);
             seen = job.number.load(SeqCst);
             if job.closing.load(SeqCst) {
                 return;
             }
-            self.work(worker, &mut head_start);
+            self.work(worker, &mut prefetch);
         }
     }
 
-    fn work(&self, worker: usize, head_start: &mut HeadStart) {
+    fn work(&self, worker: usize, prefetch: &mut Prefetcher) {
         for owner in (worker..self.shares.len()).chain(0..worker) {
             let mut finished = 0;
             while let Some(items) = self.shares[owner].0.claim(owner == worker) {
                 finished += items.len();
                 // SAFETY: these items are unfinished, so the cell holds their task, whichever job woke this worker.
                 let (task, coming) = unsafe { *self.job.0.task.get() };
-                head_start.aim(coming, part(coming.items, self.shares.len(), worker).start);
+                prefetch.aim(coming, part(coming.items, self.shares.len(), worker).start);
                 // Others may still be using what the task borrows, so a panic must not unwind the owner's stack.
                 panic::catch_unwind(AssertUnwindSafe(|| task(items))).unwrap_or_else(|_| process::abort());
             }
@@ -197,8 +197,8 @@ struct Signal {
 }
 
 impl Signal {
-    fn wait(&self, spin: Option<&mut HeadStart>, ready: impl Fn() -> bool) {
-        if ready() || spin.is_some_and(|head_start| spin_until(&ready, head_start)) {
+    fn wait(&self, spin: Option<&mut Prefetcher>, ready: impl Fn() -> bool) {
+        if ready() || spin.is_some_and(|prefetch| spin_until(&ready, prefetch)) {
             return;
         }
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
@@ -216,14 +216,14 @@ impl Signal {
     }
 }
 
-fn spin_until(ready: impl Fn() -> bool, head_start: &mut HeadStart) -> bool {
+fn spin_until(ready: impl Fn() -> bool, prefetch: &mut Prefetcher) -> bool {
     let start = Instant::now();
     while start.elapsed() < SPIN {
         for _ in 0..32 {
             if ready() {
                 return true;
             }
-            head_start.advance();
+            prefetch.advance();
         }
     }
     false

@@ -1,123 +1,95 @@
-//! The buffers between the operations of a pass. They never move, so graphs can hold their addresses.
+//! The memory of a program's buffers. It never moves, so graphs can hold its addresses.
 
-use half::bf16;
+use baton_program::{BufferId, Dtype, Op, Precision, Program};
 
 use super::driver::{Address, Memory, Result, Stream};
 use super::matmul::READ_ROWS_MULTIPLE;
-use super::weights::{ROW_MULTIPLE, value_bytes, values};
-use crate::{Dtype, Shape, Shard};
+use super::weights::ROW_MULTIPLE;
 
-/// Logits are made for this many picks at a time, so that scoring a prompt needs no more memory than decoding does.
+/// Logits are made for this many rows at a time, so that scoring a prompt needs no more memory than decoding does.
 const SLAB_ROWS: usize = 256;
-
-/// A buffer of [`Forward`](crate::Forward), or one that an operation uses inside.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Buffer {
-    /// f32.
-    Residual,
-    /// bf16.
-    Normed,
-    /// bf16: this rank's heads.
-    Qkv,
-    /// bf16.
-    Attended,
-    /// bf16: this rank's gates of a row, then its ups.
-    GateUp,
-    /// bf16.
-    Activated,
-    /// f32.
-    Delta,
-    /// bf16: the rows of `Normed` for one slab of picks.
-    Picked,
-    /// f32: one slab, with rows padded to a multiple of 8.
-    Logits,
-}
 
 struct Rows {
     memory: Memory,
     rows: usize,
-    /// Where each rank's columns start, and where the last one's end. A buffer that is not gathered has one part.
+    /// Where each rank's columns start, and where the last one's end. A buffer that is not sharded has one part.
     edges: Vec<usize>,
     dtype: Dtype,
 }
 
+/// The program's buffers, under its own ids, and then those that kernels use inside an operation.
 pub(super) struct Buffers {
     all: Vec<Rows>,
-    position: usize,
+    /// The rows whose logits are being made, and those logits, padded to a multiple of 8. Both hold one slab.
+    pub head_input: BufferId,
+    pub logits: BufferId,
+    /// This rank's gates of a row and then its ups, if products cannot apply an activation themselves.
+    pub gate_up: Option<BufferId>,
 }
 
 impl Buffers {
-    pub fn new(stream: &Stream, shape: &Shape) -> Result<Self> {
-        let (rows, slab_rows, own) = (shape.max_rows, shape.max_rows.min(SLAB_ROWS), shape.shard());
-        let whole = |width| vec![0, width];
-        let divided = |end: &dyn Fn(&Shard) -> usize| [0].into_iter().chain(shape.shards().iter().map(end)).collect();
-        // In the order of `Buffer`.
-        let sizes = [
-            (rows, whole(shape.hidden), Dtype::F32),
-            (rows, whole(shape.hidden), Dtype::Bf16),
-            (rows, whole((own.heads.len() + 2 * own.kv_heads.len()) * shape.head_dim), Dtype::Bf16),
-            (rows, divided(&|shard| shard.heads.end * shape.head_dim), Dtype::Bf16),
-            (rows, whole(2 * own.intermediate.len()), Dtype::Bf16),
-            (rows, divided(&|shard| shard.intermediate.end), Dtype::Bf16),
-            (rows, divided(&|shard| shard.hidden.end), Dtype::F32),
-            (slab_rows, whole(shape.hidden), Dtype::Bf16),
-            (slab_rows, divided(&|shard| shard.vocab.end.next_multiple_of(ROW_MULTIPLE)), Dtype::F32),
-        ];
-        let allocate = |(rows, edges, dtype): (usize, Vec<usize>, Dtype)| {
-            let bytes = rows.next_multiple_of(READ_ROWS_MULTIPLE) * edges[edges.len() - 1] * value_bytes(dtype);
-            let memory = stream.zeroed(bytes, "a batch's activations")?;
-            Ok(Rows { memory, rows, edges, dtype })
+    pub fn new(stream: &Stream, program: &Program, max_rows: usize, can_gate: bool) -> Result<Self> {
+        let mut all = Vec::new();
+        let mut add = |rows: usize, edges: Vec<usize>, dtype: Dtype| -> Result<BufferId> {
+            let bytes = rows.next_multiple_of(READ_ROWS_MULTIPLE) * edges[edges.len() - 1] * dtype.bytes();
+            all.push(Rows { memory: stream.zeroed(bytes, "a batch's activations")?, rows, edges, dtype });
+            Ok(BufferId(all.len() - 1))
         };
-        Ok(Self { all: sizes.into_iter().map(allocate).collect::<Result<_>>()?, position: shape.split.position() })
+        for buffer in &program.buffers {
+            let dtype = if buffer.precision == Precision::Full { Dtype::F32 } else { Dtype::Bf16 };
+            add(max_rows, buffer.columns.edges().to_vec(), dtype)?;
+        }
+        let head_width = |op: &Op| if let &Op::Sample { input, .. } = op { program.width(input) } else { ROW_MULTIPLE };
+        let (slab_rows, head_width) = (max_rows.min(SLAB_ROWS), program.ops.iter().map(head_width).max());
+        let head_input = add(slab_rows, vec![0, head_width.unwrap_or(ROW_MULTIPLE)], Dtype::Bf16)?;
+        let vocab = program.vocab.edges().iter().map(|edge| edge.next_multiple_of(ROW_MULTIPLE));
+        let logits = add(slab_rows, vocab.collect(), Dtype::F32)?;
+        let widest_gated = program.matrices.iter().filter(|spec| spec.is_gated && !can_gate).map(|spec| spec.outputs());
+        let gate_up = widest_gated.max().map(|width| add(max_rows, vec![0, 2 * width], Dtype::Bf16)).transpose()?;
+        Ok(Self { all, head_input, logits, gate_up })
     }
 
-    pub fn address(&self, buffer: Buffer) -> Address {
-        self.all[buffer as usize].memory.address()
+    pub fn address(&self, buffer: BufferId) -> Address {
+        self.all[buffer.0].memory.address()
     }
 
-    pub fn rows(&self, buffer: Buffer) -> usize {
-        self.all[buffer as usize].rows
+    pub fn rows(&self, buffer: BufferId) -> usize {
+        self.all[buffer.0].rows
     }
 
-    pub fn width(&self, buffer: Buffer) -> usize {
-        self.all[buffer as usize].edges.last().copied().unwrap_or(0)
+    pub fn width(&self, buffer: BufferId) -> usize {
+        self.all[buffer.0].edges.last().copied().unwrap_or(0)
     }
 
     /// Whether each rank of the stage computes only some of its columns.
-    pub fn is_divided(&self, buffer: Buffer) -> bool {
-        self.all[buffer as usize].edges.len() > 2
+    pub fn is_sharded(&self, buffer: BufferId) -> bool {
+        self.all[buffer.0].edges.len() > 2
     }
 
-    /// Of the columns that this rank computes.
-    pub fn own_width(&self, buffer: Buffer) -> usize {
-        let edges = &self.all[buffer as usize].edges;
-        if self.is_divided(buffer) { edges[self.position + 1] - edges[self.position] } else { self.width(buffer) }
+    pub fn sharded(&self) -> impl Iterator<Item = BufferId> {
+        (0..self.all.len()).map(BufferId).filter(|&buffer| self.is_sharded(buffer))
     }
 
-    pub fn edge_bytes(&self, buffer: Buffer) -> impl Iterator<Item = usize> {
-        let Rows { edges, dtype, .. } = &self.all[buffer as usize];
-        edges.iter().map(|edge| edge * value_bytes(*dtype))
+    pub fn edge_bytes(&self, buffer: BufferId) -> impl Iterator<Item = usize> {
+        let Rows { edges, dtype, .. } = &self.all[buffer.0];
+        edges.iter().map(|edge| edge * dtype.bytes())
     }
 
-    pub fn is_f32(&self, buffer: Buffer) -> bool {
-        self.all[buffer as usize].dtype == Dtype::F32
+    pub fn dtype(&self, buffer: BufferId) -> Dtype {
+        self.all[buffer.0].dtype
     }
 
-    pub fn read(&self, stream: &Stream, buffer: Buffer, rows: usize) -> Result<Vec<f32>> {
-        let Rows { memory, dtype, .. } = &self.all[buffer as usize];
-        let mut bytes = vec![0; rows * self.width(buffer) * value_bytes(*dtype)];
+    pub fn read(&self, stream: &Stream, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
+        let Rows { memory, dtype, .. } = &self.all[buffer.0];
+        let mut bytes = vec![0; rows * self.width(buffer) * dtype.bytes()];
         assert!(bytes.len() <= memory.bytes, "{buffer:?} has fewer than {rows} rows");
         stream.download(&mut bytes, memory.address())?;
-        Ok(values(*dtype, &bytes).collect())
+        Ok(dtype.decode(&bytes).collect())
     }
 
-    pub fn write(&self, stream: &Stream, buffer: Buffer, values: &[f32]) -> Result<()> {
-        let bytes: Vec<u8> = if self.is_f32(buffer) {
-            values.iter().flat_map(|x| x.to_le_bytes()).collect()
-        } else {
-            values.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes()).collect()
-        };
-        let memory = &self.all[buffer as usize].memory;
+    pub fn write(&self, stream: &Stream, buffer: BufferId, values: &[f32]) -> Result<()> {
+        let Rows { memory, dtype, .. } = &self.all[buffer.0];
+        let bytes = dtype.encode(values.iter().copied());
         assert!(bytes.len() <= memory.bytes, "{buffer:?} has fewer than {} values", values.len());
         stream.upload(memory.address(), &bytes)
     }

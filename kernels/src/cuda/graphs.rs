@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use baton_batch::Batch;
+use baton_program::Op;
 
 use super::CudaOptions;
 use super::driver::{Graph, Result, Stream};
-use super::operation::Operation;
 use super::pass::Pass;
-use crate::{BackendError, Shape};
+use crate::BackendError;
 
 /// Past this many tokens a kernel takes far longer than its launch, and padding would cost more than a graph saves.
 const MOST_PIECEWISE_ROWS: usize = 1024;
@@ -26,7 +26,7 @@ pub(super) enum Mode {
 
 impl Mode {
     /// The mode for `batch`, and the rows to pad it to.
-    pub fn of(batch: &Batch, shape: &Shape, options: &CudaOptions) -> (Self, usize) {
+    pub fn of(batch: &Batch, max_rows: usize, options: &CudaOptions) -> (Self, usize) {
         let rows = batch.rows();
         let is_decode = rows == batch.chunks.len();
         let (mode, padded) = match rows {
@@ -36,7 +36,7 @@ impl Mode {
             ..=MOST_PIECEWISE_ROWS if !is_decode && options.prefill_graphs => (Self::Piecewise, bucket(rows, 16)),
             _ => (Self::Eager, rows),
         };
-        (mode, padded.min(shape.max_rows))
+        (mode, padded.min(max_rows))
     }
 }
 
@@ -61,7 +61,7 @@ impl Graphs {
     ///
     /// The first time, it launches them one by one, which lets cuBLAS and the driver load what they need, and captures
     /// them while the device is busy with that.
-    pub fn run(&mut self, pass: &Pass<'_>, mode: Mode, piece: usize, operations: &[Operation]) -> Result<()> {
+    pub fn run(&mut self, pass: &Pass<'_>, mode: Mode, piece: usize, operations: &[Op]) -> Result<()> {
         if mode == Mode::Eager || operations.is_empty() {
             return pass.run(operations);
         }

@@ -1,10 +1,12 @@
 //! The models and pools that the kernels can serve.
 
+use baton_program::{CacheGroup, Program};
+
 use super::driver::Result;
 use super::plan::PLAN_GROUPS;
 use super::weights::ROW_MULTIPLE;
 use crate::reference::sample::MAX_VOCAB;
-use crate::{BackendError, Group, Shape};
+use crate::{BackendError, Capacity};
 
 /// Positions are exact as f32 below this.
 const MOST_CONTEXT: usize = 1 << 24;
@@ -19,48 +21,35 @@ fn require(holds: bool, need: std::fmt::Arguments<'_>) -> Result<()> {
     if holds { Ok(()) } else { Err(BackendError::Unsupported(format!("the CUDA back end needs {need}"))) }
 }
 
-pub(super) fn check_shape(shape: &Shape) -> Result<()> {
-    let &Shape { heads, kv_heads, head_dim, vocab, attention_scale, max_rows, max_context, .. } = shape;
+pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
+    program.check()?;
+    let Capacity { max_rows, max_context, page_tokens, .. } = capacity;
+    let (groups, vocab) = (program.caches.len(), program.vocab.width());
+    require(groups <= PLAN_GROUPS, format_args!("1 to {PLAN_GROUPS} cache groups, not {groups}"))?;
+    let heads = |group: &CacheGroup| (group.query_heads, group.kv_heads.len(), group.head_dim);
+    let first @ (query_heads, _, head_dim) = heads(&program.caches[0]);
+    require(program.caches.iter().all(|group| heads(group) == first), format_args!("the same heads in every layer"))?;
     require(
         (16..=256).contains(&head_dim) && head_dim.is_multiple_of(16),
         format_args!("a head size that is a multiple of 16, up to 256, not {head_dim}"),
     )?;
     require(
-        heads > 0 && heads.is_multiple_of(kv_heads),
-        format_args!("KV heads that divide the query heads, not {kv_heads} and {heads}"),
+        query_heads * head_dim <= MOST_QUERY_WIDTH,
+        format_args!("at most {MOST_QUERY_WIDTH} values in all heads"),
     )?;
-    for (name, width) in [("hidden", shape.hidden), ("intermediate", shape.intermediate)] {
+    for width in program.buffers.iter().map(|buffer| buffer.columns.width()) {
         require(
-            (1..=MOST_WIDTH).contains(&width) && width.is_multiple_of(ROW_MULTIPLE),
-            format_args!("the {name} size to be a multiple of {ROW_MULTIPLE}, up to {MOST_WIDTH}, not {width}"),
+            width <= MOST_WIDTH && width.is_multiple_of(ROW_MULTIPLE),
+            format_args!(
+                "hidden and intermediate sizes that are multiples of {ROW_MULTIPLE}, up to {MOST_WIDTH}, not {width}"
+            ),
         )?;
     }
-    require(heads * head_dim <= MOST_QUERY_WIDTH, format_args!("at most {MOST_QUERY_WIDTH} values in all heads"))?;
-    require((1..MAX_VOCAB).contains(&vocab), format_args!("a vocabulary below {MAX_VOCAB}, not {vocab}"))?;
-    require(attention_scale > 0.0, format_args!("an attention scale above zero, not {attention_scale}"))?;
+    require(vocab < MAX_VOCAB, format_args!("a vocabulary below {MAX_VOCAB}, not {vocab}"))?;
     require(max_context <= MOST_CONTEXT, format_args!("a context of at most {MOST_CONTEXT}, not {max_context}"))?;
-    let most_rows = MOST_STEP_VALUES / (heads * head_dim);
+    let most_rows = MOST_STEP_VALUES / (query_heads * head_dim);
     require((1..=most_rows).contains(&max_rows), format_args!("1 to {most_rows} tokens in a batch, not {max_rows}"))?;
-    Ok(shape.check_split()?)
-}
-
-pub(super) fn check_groups(shape: &Shape, groups: &[Group]) -> Result<()> {
-    let count = groups.len();
-    require((1..=PLAN_GROUPS).contains(&count), format_args!("1 to {PLAN_GROUPS} layer groups, not {count}"))?;
-    for Group { layout, pages, window, rope_frequencies } in groups {
-        require(
-            layout.head_dim == shape.head_dim
-                && layout.heads.len() == shape.shard().kv_heads.len()
-                && 2 * rope_frequencies.len() == shape.head_dim,
-            format_args!("every layer group to have this rank's heads"),
-        )?;
-        require(
-            layout.page_tokens > 0 && layout.page_tokens == groups[0].layout.page_tokens,
-            format_args!("one page size, above zero"),
-        )?;
-        let bytes = layout.page_bytes();
-        require(bytes <= MOST_PAGE_BYTES, format_args!("pages of at most 1 GiB, not {bytes} bytes"))?;
-        require(*pages > 0 && *window != Some(0), format_args!("a pool and a window that are not empty"))?;
-    }
-    Ok(())
+    let page_bytes = program.cache_specs(page_tokens).iter().map(|spec| spec.layout.page_bytes()).max().unwrap_or(0);
+    require(page_tokens > 0, format_args!("a page size above zero"))?;
+    require(page_bytes <= MOST_PAGE_BYTES, format_args!("pages of at most 1 GiB, not {page_bytes} bytes"))
 }

@@ -16,16 +16,17 @@ mod crc;
 mod driver;
 mod gpu;
 mod graphs;
+mod group;
 mod lanes;
 mod library;
 mod limits;
 mod matmul;
 mod nccl;
 mod nvrtc;
-mod operation;
 mod pages;
 mod pass;
 mod plan;
+mod program;
 mod ranks;
 mod sample;
 mod staging;
@@ -36,22 +37,20 @@ mod weights;
 use std::sync::Arc;
 
 use baton_batch::Batch;
-use baton_hicache::{KvMemory, Layout, PerGroup};
+use baton_hicache::{KvMemory, PerGroup};
+use baton_program::{BufferId, Program, WeightSource};
 
 pub use self::bare_pool::BarePool;
-pub use self::buffers::Buffer;
 use self::compiler::Target;
 use self::driver::Stream;
 use self::gpu::Gpu;
 pub use self::gpu::absence;
+use self::group::Group;
 use self::nccl::Nccl;
-use self::pass::Dense;
+use self::program::DeviceProgram;
 use self::ranks::Links;
 use self::steps::Steps;
-use crate::{
-    Backend, BackendError, Ceilings, Forward, GatedId, Group, LayersDone, MatrixId, ProcessGroup, Shape, StepDone,
-    Tensor, VectorId,
-};
+use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, ProcessGroup, StepDone};
 
 /// Raised by any change to the kernels that changes a bit of their results, or the order of the values in a tile.
 const NUMERICS_VERSION: u32 = 2;
@@ -87,12 +86,17 @@ pub fn probe(ordinal: usize) -> Result<String, BackendError> {
 
 /// The name and machine code of each kernel file, as a GPU of `generation` (90 for sm_90) would run it for this model.
 /// It needs NVRTC, and no GPU.
-pub fn compile(shape: &Shape, layout: &Layout, generation: u32) -> Result<Vec<(&'static str, Vec<u8>)>, BackendError> {
-    limits::check_shape(shape)?;
-    [pass::source(), sample::source(shape), pages::source(shape, layout), tiles::source(layout)]
+pub fn compile(
+    program: &Program,
+    capacity: Capacity,
+    generation: u32,
+) -> Result<Vec<(&'static str, Vec<u8>)>, BackendError> {
+    limits::check(program, capacity)?;
+    let group = Group::new(&program.caches[0], capacity.page_tokens, 0);
+    [program::source(), sample::source(program.vocab.width()), pages::source(&group), tiles::source(&group.layout)]
         .into_iter()
         .chain(matmul::sources(generation))
-        .chain(attention::sources(shape, layout, generation))
+        .chain(attention::sources(&group, generation))
         .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
         .collect()
 }
@@ -102,23 +106,29 @@ pub struct Cuda {
     /// From when the arenas exist. First, so that the steps in flight, and the graphs, end before anything
     /// that they use.
     steps: Option<Steps>,
-    dense: Dense,
+    loaded: DeviceProgram,
     stream: Stream,
     gpu: Gpu,
     options: CudaOptions,
 }
 
 impl Cuda {
-    /// Opens the GPU, compiles what is not in the cache, and allocates a step's buffers.
-    pub fn new(shape: Shape, options: CudaOptions) -> Result<Self, BackendError> {
-        limits::check_shape(&shape)?;
+    /// Opens the GPU, compiles what is not in the cache, allocates a step's buffers, and loads the weights.
+    pub fn new(
+        program: Program,
+        weights: &dyn WeightSource,
+        capacity: Capacity,
+        options: CudaOptions,
+    ) -> Result<Self, BackendError> {
+        limits::check(&program, capacity)?;
         let gpu = Gpu::open(options.ordinal)?;
-        if shape.split.ranks() > 1 {
+        if program.split.ranks() > 1 {
             // Before the weights take their time to load.
             Nccl::get()?;
         }
         let stream = Stream::new(&gpu.context, false)?;
-        Ok(Self { steps: None, dense: Dense::new(&gpu, &stream, shape, options.deterministic)?, stream, gpu, options })
+        let loaded = DeviceProgram::load(&gpu, &stream, program, weights, capacity, options.deterministic)?;
+        Ok(Self { steps: None, loaded, stream, gpu, options })
     }
 
     /// The GPU's free and total bytes. Beside the arenas, attention's workspace, staging and graphs are yet to come out
@@ -132,15 +142,20 @@ impl Cuda {
         ceilings::measure(self.bound()?, bytes)
     }
 
-    /// The first `rows` rows of `buffer` once the steps in flight have run. With [`write`](Self::write) and a model of
-    /// one operation, this tests or times that operation alone.
-    pub fn read(&self, buffer: Buffer, rows: usize) -> Result<Vec<f32>, BackendError> {
-        self.dense.buffers.read(self.bound()?, buffer, rows)
+    /// The first `rows` rows of `buffer` once the steps in flight have run. With [`write`](Self::write) and
+    /// [`select_ops`](Backend::select_ops), this tests one operation alone.
+    pub fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError> {
+        self.loaded.buffers.read(self.bound()?, buffer, rows)
+    }
+
+    /// The first `rows` rows of the last slab of logits. Each is padded to a multiple of 8.
+    pub fn read_logits(&self, rows: usize) -> Result<Vec<f32>, BackendError> {
+        self.read(self.loaded.buffers.logits, rows)
     }
 
     /// Puts `values` at the start of `buffer`, rounded to its type.
-    pub fn write(&mut self, buffer: Buffer, values: &[f32]) -> Result<(), BackendError> {
-        self.dense.buffers.write(self.bound()?, buffer, values)
+    pub fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<(), BackendError> {
+        self.loaded.buffers.write(self.bound()?, buffer, values)
     }
 
     /// The stream, ready for the calling thread.
@@ -157,34 +172,24 @@ impl Backend for Cuda {
 
     fn describe(&self) -> String {
         let attention = self.steps.as_ref().map(|steps| format!(", {} attention", steps.attention.describe()));
-        format!("{}, {} matmuls{}", self.gpu.description, self.dense.matmul.describe(), attention.unwrap_or_default())
+        format!("{}, {} matmuls{}", self.gpu.description, self.loaded.matmul.describe(), attention.unwrap_or_default())
     }
 
-    fn load_matrix(&mut self, parts: &[Tensor<'_>]) -> Result<MatrixId, BackendError> {
-        let matrix = weights::load_matrix(self.bound()?, parts)?;
-        self.dense.matrices.push(matrix);
-        Ok(MatrixId(self.dense.matrices.len() - 1))
+    fn weight_bytes(&self) -> usize {
+        self.loaded.matrices.iter().map(|matrix| matrix.memory.bytes).sum()
     }
 
-    fn load_gated(&mut self, gate: Tensor<'_>, up: Tensor<'_>) -> Result<GatedId, BackendError> {
-        self.load_matrix(&[gate, up]).map(|matrix| GatedId(matrix.0))
-    }
-
-    fn load_vector(&mut self, vector: Tensor<'_>) -> Result<VectorId, BackendError> {
-        let vector = weights::load_vector(self.bound()?, vector)?;
-        self.dense.vectors.push(vector);
-        Ok(VectorId(self.dense.vectors.len() - 1))
-    }
-
-    fn allocate_kv(&mut self, groups: &[Group]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
-        assert!(self.steps.is_none(), "the arenas are allocated once");
-        limits::check_groups(&self.dense.shape, groups)?;
-        let steps = Steps::new(&self.gpu, self.bound()?, &self.dense.shape, groups, self.options)?;
+    fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
+        let DeviceProgram { program, capacity, .. } = &self.loaded;
+        assert!(self.steps.is_none() && pages.len() == program.caches.len(), "each group gets one arena");
+        let group = |(group, &pages)| Group::new(group, capacity.page_tokens, pages);
+        let groups: Vec<_> = program.caches.iter().zip(pages).map(group).collect();
+        let steps = Steps::new(&self.gpu, self.bound()?, &self.loaded, &groups, self.options)?;
         Ok(self.steps.insert(steps).pages.memories())
     }
 
-    fn join(&mut self, team: ProcessGroup) -> Result<(), BackendError> {
-        let Shape { max_rows, max_chunks, max_context, .. } = self.dense.shape;
+    fn join(&mut self, ranks: ProcessGroup) -> Result<(), BackendError> {
+        let Capacity { max_rows, max_chunks, max_context, .. } = self.loaded.capacity;
         let CudaOptions { decode_graphs, prefill_graphs, .. } = self.options;
         let settings = format!(
             "{}, decode graphs {decode_graphs}, prefill graphs {prefill_graphs}, {max_rows} tokens and {max_chunks} \
@@ -192,13 +197,17 @@ impl Backend for Cuda {
             self.numerics()
         );
         let steps = self.steps.as_ref().expect("the arenas are allocated before a rank joins");
-        self.dense.links = Some(Links::join(self.bound()?, &team, &settings, &steps.completion.alarm)?);
+        self.loaded.links = Some(Links::join(self.bound()?, &ranks, &settings, &steps.completion.alarm)?);
         Ok(())
     }
 
-    fn step(&mut self, batch: &Batch, model: &dyn Fn(&mut dyn Forward), progress: LayersDone, done: StepDone) {
+    fn select_ops(&mut self, indices: &[usize]) {
+        let steps = self.steps.as_mut().expect("the arenas are allocated before operations are selected");
+        steps.set_ops(indices.iter().map(|&index| self.loaded.program.ops[index].clone()).collect());
+    }
+
+    fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {
         let steps = self.steps.as_mut().expect("the arenas are allocated before the first step");
-        steps.set_model(operation::record(model, self.dense.shape.split));
-        steps.step(&self.dense, &self.stream, batch, progress, done);
+        steps.step(&self.loaded, &self.stream, batch, progress, done);
     }
 }

@@ -3,38 +3,23 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_batch::Batch;
-use baton_hicache::{KvMemory, Layout, PerGroup};
+use baton_hicache::{KvMemory, PerGroup};
 
 use super::arena::DeviceArena;
 use super::compiler::Source;
-use super::driver::{Address, Kernel, Memory, Result, Stream};
+use super::driver::{Address, Kernel, Result, Stream};
 use super::gpu::Gpu;
-use super::plan::Plan;
-use super::tiles::{self, TileKernels};
-use crate::{Group, Shape, Shard};
-
-/// The sizes that every kernel which reads or writes K and V is compiled for.
-pub(super) fn defines(shape: &Shape, layout: &Layout) -> Vec<(&'static str, usize)> {
-    let Shard { heads, kv_heads, .. } = shape.shard();
-    vec![
-        ("HEAD_DIM", shape.head_dim),
-        ("HEADS", heads.len()),
-        ("KV_HEADS", kv_heads.len()),
-        ("PAGE_TOKENS", layout.page_tokens),
-        ("TILE_BYTES", layout.tile_bytes()),
-    ]
-}
+use super::group::Group;
+use super::tiles::TileKernels;
 
 /// One for every 16 values of a row, so that a step of few rows waits for memory once.
-fn threads(shape: &Shape) -> usize {
-    let Shard { heads, kv_heads, .. } = shape.shard();
-    ((heads.len() + 2 * kv_heads.len()) * shape.head_dim / 16).next_multiple_of(128).min(512)
+fn threads(Group { layout, query_heads, .. }: &Group) -> usize {
+    ((query_heads + 2 * layout.heads.len()) * layout.head_dim / 16).next_multiple_of(128).min(512)
 }
 
-pub(super) fn source(shape: &Shape, layout: &Layout) -> Source {
-    let mut defines = defines(shape, layout);
-    defines.push(("BLOCK_THREADS", threads(shape)));
+pub(super) fn source(group: &Group) -> Source {
+    let mut defines = group.defines();
+    defines.push(("BLOCK_THREADS", threads(group)));
     Source { name: "pages", text: include_str!("../../cuda/pages.cu"), defines }
 }
 
@@ -55,80 +40,62 @@ impl Layer<'_> {
     }
 }
 
-/// A step's Q, K and V, and what is applied to them before RoPE. What a layer lacks is null.
+/// A step's Q, K and V, and what is applied to them, in this order. What a layer lacks is null.
 pub(super) struct Qkv {
     pub address: Address,
     pub rows: usize,
     pub bias: Address,
-    pub query_norm: Address,
-    pub key_norm: Address,
-    pub epsilon: f32,
-}
-
-/// What the device holds for one group.
-struct Pool {
-    arena: Arc<DeviceArena>,
-    frequencies: Memory,
+    /// Each norm's weights, and its epsilon.
+    pub query_norm: (Address, f32),
+    pub key_norm: (Address, f32),
+    pub frequencies: Address,
 }
 
 pub(super) struct Pages {
     pub groups: Vec<Group>,
-    pools: Vec<Pool>,
+    arenas: Vec<Arc<DeviceArena>>,
     rope_and_store: Kernel,
 }
 
 impl Pages {
-    pub fn new(gpu: &Gpu, stream: &Stream, shape: &Shape, groups: &[Group]) -> Result<Self> {
-        let module = gpu.load_for_pass(&source(shape, &groups[0].layout))?;
+    pub fn new(gpu: &Gpu, stream: &Stream, groups: &[Group]) -> Result<Self> {
+        let module = gpu.load_for_pass(&source(&groups[0]))?;
         let tile_kernels = TileKernels::load(gpu, stream, &groups[0].layout)?;
-        let pool = |group: &Group| {
-            Ok(Pool {
-                arena: Arc::new(DeviceArena::new(&tile_kernels, stream, &group.layout, group.pages)?),
-                frequencies: stream.constant(group.rope_frequencies.iter().map(|x| x.to_bits()), "RoPE")?,
-            })
-        };
+        let arena = |group: &Group| DeviceArena::new(&tile_kernels, stream, &group.layout, group.pages).map(Arc::new);
         Ok(Self {
             groups: groups.to_vec(),
-            rope_and_store: module.kernel(c"rope_and_store", threads(shape), 0)?,
-            pools: groups.iter().map(pool).collect::<Result<_>>()?,
+            rope_and_store: module.kernel(c"rope_and_store", threads(&groups[0]), 0)?,
+            arenas: groups.iter().map(arena).collect::<Result<_>>()?,
         })
     }
 
     pub fn memories(&self) -> PerGroup<Arc<dyn KvMemory>> {
-        self.pools.iter().map(|pool| pool.arena.clone() as Arc<dyn KvMemory>).collect()
+        self.arenas.iter().map(|arena| arena.clone() as Arc<dyn KvMemory>).collect()
     }
 
     pub fn layer_count(&self) -> usize {
         self.groups.iter().map(|group| group.layout.layers.len()).sum()
     }
 
-    pub fn layer(&self, layer: u32) -> Layer<'_> {
-        let found = self.groups.iter().zip(&self.pools).enumerate().find_map(|(index, (group, pool))| {
-            Some(Layer { index, group, arena: pool.arena.address(), offset: group.layout.layer_offset(layer)? })
-        });
-        found.unwrap_or_else(|| panic!("layer {layer} is in no group"))
+    /// The model's layer `layer`, which is in group `index`.
+    pub fn layer(&self, index: usize, layer: u32) -> Layer<'_> {
+        let (group, arena) = (&self.groups[index], self.arenas[index].address());
+        Layer { index, group, arena, offset: group.layout.layer_offset(layer).expect("the program was checked") }
     }
 
-    pub fn plan_stamps(plan: &mut Plan, batch: &Batch) {
-        tiles::plan_stamps(plan, batch);
-    }
-
-    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: u32) -> Result<()> {
-        let layer = self.layer(layer);
-        let (index, group, address) = (layer.index, layer.group, layer.address());
-        let (frequencies, page_bytes) = (self.pools[index].frequencies.address(), group.layout.page_bytes() as u32);
-        let (index, Qkv { address: qkv, rows, bias, query_norm, key_norm, epsilon }) = (index as u32, qkv);
+    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: &Layer<'_>) -> Result<()> {
+        let (index, address, page_bytes) =
+            (layer.index as u32, layer.address(), layer.group.layout.page_bytes() as u32);
+        let Qkv { address: qkv, rows, bias, query_norm: query, key_norm: key, frequencies } = qkv;
         self.rope_and_store.launch(
             stream,
             (*rows, 1),
-            [&plan, &index, &frequencies, qkv, bias, query_norm, key_norm, epsilon, &address, &page_bytes],
+            [&plan, &index, frequencies, qkv, bias, &query.0, &query.1, &key.0, &key.1, &address, &page_bytes],
         )
     }
 
-    /// Writes the model's `layers` of the plan's `trailer_writes` stamps.
-    pub fn stamp(&self, stream: &Stream, plan: Address, trailer_writes: usize, layers: Range<u32>) -> Result<()> {
-        (0..)
-            .zip(&self.pools)
-            .try_for_each(|(group, pool)| pool.arena.tiles.stamp(stream, plan, trailer_writes, group, &layers))
+    /// Does the model's `layers` of the plan's `count` trailer writes.
+    pub fn write_trailers(&self, stream: &Stream, plan: Address, count: usize, layers: Range<u32>) -> Result<()> {
+        (0..).zip(&self.arenas).try_for_each(|(group, arena)| arena.tiles.stamp(stream, plan, count, group, &layers))
     }
 }

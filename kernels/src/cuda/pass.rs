@@ -1,68 +1,16 @@
-//! Launches the kernels of one operation.
+//! Launches the kernels of each operation.
+
+use baton_program::{Activation, BufferId, Delta, Dtype, MatrixId, Norm, Op, VectorId};
 
 use super::attention::{Attention, Operands};
-use super::buffers::{Buffer, Buffers};
-use super::compiler::Source;
-use super::driver::{Address, Kernel, Memory, Result, Stream};
-use super::gpu::Gpu;
-use super::matmul::{Form, Matmul, Product};
-use super::operation::{BeforeRope, Operation};
+use super::driver::{Address, Result, Stream};
+use super::matmul::{Form, Product};
 use super::pages::{Pages, Qkv};
 use super::plan::{Plan, Section};
+use super::program::{DeviceProgram, ROW_THREADS};
 use super::ranks::{Gatherer, Links};
 use super::sample;
-use super::weights::{Matrix, ROW_MULTIPLE};
-use crate::{Activation, Projection, Shape, VectorId};
-
-const THREADS: usize = 512;
-
-pub(super) fn source() -> Source {
-    Source { name: "rows", text: include_str!("../../cuda/rows.cu"), defines: Vec::new() }
-}
-
-/// All that a pass needs apart from the KV cache.
-pub(super) struct Dense {
-    pub shape: Shape,
-    pub matrices: Vec<Matrix>,
-    pub vectors: Vec<Memory>,
-    pub buffers: Buffers,
-    /// Of the last step that had picks.
-    pub results: Memory,
-    /// From when it has joined its team.
-    pub links: Option<Links>,
-    /// If its stage has several ranks.
-    gatherer: Option<Gatherer>,
-    pub matmul: Matmul,
-    embed: Kernel,
-    add_and_norm: Kernel,
-    activate: Kernel,
-    gather_picked: Kernel,
-    pick: Kernel,
-}
-
-impl Dense {
-    pub fn new(gpu: &Gpu, stream: &Stream, shape: Shape, deterministic: bool) -> Result<Self> {
-        let matmul = Matmul::new(gpu, stream, deterministic)?;
-        let rows = gpu.load_for_pass(&source())?;
-        let (buffers, interleave) = (Buffers::new(stream, &shape)?, rows.kernel(c"interleave", THREADS, 0)?);
-        let gatherer = (shape.split.tp > 1).then(|| Gatherer::new(stream, &buffers, shape.split.tp, interleave));
-        Ok(Self {
-            matrices: Vec::new(),
-            vectors: Vec::new(),
-            buffers,
-            results: stream.zeroed(sample::most_result_bytes(&shape), "a step's results")?,
-            links: None,
-            gatherer: gatherer.transpose()?,
-            matmul,
-            embed: rows.kernel(c"embed", THREADS, 0)?,
-            add_and_norm: rows.kernel(c"add_and_norm", THREADS, 0)?,
-            activate: rows.kernel(c"activate", THREADS, 0)?,
-            gather_picked: rows.kernel(c"gather_picked", THREADS, 0)?,
-            pick: gpu.load_for_pass(&sample::source(&shape))?.kernel(c"pick", sample::threads(&shape), 0)?,
-            shape,
-        })
-    }
-}
+use super::weights::ROW_MULTIPLE;
 
 /// Which steps a pass's launches must suit.
 #[derive(Clone, Copy)]
@@ -75,7 +23,7 @@ pub(super) enum Scope<'a> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {
-    pub dense: &'a Dense,
+    pub loaded: &'a DeviceProgram,
     pub pages: &'a Pages,
     pub attention: &'a Attention,
     pub stream: &'a Stream,
@@ -86,38 +34,65 @@ pub(super) struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    pub fn run(&self, operations: &[Operation]) -> Result<()> {
-        let matrices = &self.dense.matrices;
-        let (residual, residual_words) = (self.address(Buffer::Residual), self.rows * self.dense.shape.hidden);
-        operations.iter().try_for_each(|&operation| match operation {
-            Operation::Embed(table) => self.embed(&matrices[table.0]),
-            Operation::Receive => self.links().receive(self.stream, residual, residual_words),
-            Operation::Norm(weight) => self.add_and_norm(Address::NULL, None, Some(weight)),
-            Operation::Add { delta_norm, norm } => self.add_and_norm(self.address(Buffer::Delta), delta_norm, norm),
-            Operation::Linear(projection, matrix) => {
-                let (from, to) = match projection {
-                    Projection::Qkv => (Buffer::Normed, Buffer::Qkv),
-                    Projection::AttentionOutput => (Buffer::Attended, Buffer::Delta),
-                    Projection::Down => (Buffer::Activated, Buffer::Delta),
-                };
-                self.multiply(from, &matrices[matrix.0], to, self.rows)
-            }
-            Operation::GatedLinear(pair) => self.gated_linear(&matrices[pair.0]),
-            Operation::RopeAndStore(layer, before) => self.rope_and_store(layer, before),
-            Operation::Attend(layer) => {
-                let may_have = |section| self.most(section) > 0;
-                let (qkv, attended) = (self.address(Buffer::Qkv), self.output(Buffer::Attended));
-                let operands = Operands { plan: self.plan, qkv, attended, rows: self.rows };
-                self.attention.launch(self.stream, operands, &self.pages.layer(layer), may_have)
-            }
-            Operation::Gather(buffer) => self.gather(buffer, self.rows),
-            Operation::KeepPickedRows => Ok(()),
-            Operation::Send => self.links().send(self.stream, residual, residual_words),
-            Operation::Sample(head) => self.pick(&matrices[head.0]),
-        })
+    pub fn run(&self, ops: &[Op]) -> Result<()> {
+        ops.iter().try_for_each(|op| self.launch(op))
     }
 
-    /// For picks, the most that there can be. For attention's sections, zero if there can be none.
+    fn launch(&self, op: &Op) -> Result<()> {
+        let (stream, rows, each_row) = (self.stream, self.rows, (self.rows, 1));
+        let width = |buffer| self.loaded.buffers.width(buffer);
+        match *op {
+            Op::Embed { table, scale, output } => self.embed(table, scale, output),
+            Op::Receive { output } => self.links().receive(stream, self.address(output), rows * width(output)),
+            Op::AddNorm { residual, delta, norm, output } => {
+                let (delta_weight, delta_epsilon) = self.norm(delta.and_then(|delta| delta.norm));
+                let (delta, factor) =
+                    delta.map_or((Address::NULL, 1.0), |Delta { buffer, scale, .. }| (self.address(buffer), scale));
+                let ((weight, epsilon), output) =
+                    (self.norm(norm), output.map_or(Address::NULL, |it| self.address(it)));
+                let (residual, width) = (self.address(residual), width(residual) as u32);
+                self.loaded.add_and_norm.launch(
+                    stream,
+                    each_row,
+                    [&residual, &delta, &delta_weight, &delta_epsilon, &factor, &weight, &epsilon, &output, &width],
+                )
+            }
+            Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
+                let (from, to) = (self.address(input).plus(2 * columns.start), self.address(output).plus(2 * at));
+                let [pitch, count, first, kept, output_pitch] =
+                    [width(input), columns.len(), kept.start - columns.start, kept.len(), width(output)]
+                        .map(|x| x as u32);
+                let (weight, epsilon) = self.norm(norm);
+                self.loaded.norm_columns.launch(
+                    stream,
+                    each_row,
+                    [&from, &pitch, &count, &weight, &epsilon, &first, &kept, &to, &output_pitch],
+                )
+            }
+            Op::Linear { input, matrix, output } => self.multiply(input, matrix, output, rows, None),
+            Op::GatedLinear { input, matrix, activation, output } => {
+                self.gated_linear(input, matrix, activation, output)
+            }
+            Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
+                let [query_norm, key_norm] = [0, 1].map(|index| self.norm(head_norms.map(|norms| norms[index])));
+                let (address, frequencies) = (self.address(qkv), self.loaded.ropes[rope.0].address());
+                let qkv = Qkv { address, rows, bias: self.vector(bias), query_norm, key_norm, frequencies };
+                self.pages.rope_and_store(stream, self.plan, &qkv, &self.pages.layer(group, layer))
+            }
+            Op::Attend { qkv, group, layer, scale, output } => {
+                let (qkv, attended) = (self.address(qkv), self.output(output));
+                let operands = Operands { plan: self.plan, qkv, attended, rows, scale };
+                self.attention
+                    .launch(stream, operands, &self.pages.layer(group, layer), |section| self.most(section) > 0)
+            }
+            Op::Gather(buffer) => self.gather(buffer, rows),
+            Op::KeepLogitsRows(_) => Ok(()),
+            Op::Send { input } => self.links().send(stream, self.address(input), rows * width(input)),
+            Op::Sample { input, head } => self.sample(input, head),
+        }
+    }
+
+    /// For logits requests, the most that there can be. For attention's sections, zero if there can be none.
     fn most(&self, section: Section) -> usize {
         match (self.scope, section) {
             (Scope::Only(plan), _) => plan.count(section),
@@ -126,120 +101,93 @@ impl Pass<'_> {
         }
     }
 
-    fn address(&self, buffer: Buffer) -> Address {
-        self.dense.buffers.address(buffer)
+    fn address(&self, buffer: BufferId) -> Address {
+        self.loaded.buffers.address(buffer)
     }
 
     /// Where this rank writes its columns of `buffer`.
-    fn output(&self, buffer: Buffer) -> Address {
-        let gatherer = self.dense.gatherer.as_ref().filter(|_| self.dense.buffers.is_divided(buffer));
+    fn output(&self, buffer: BufferId) -> Address {
+        let gatherer = self.loaded.gatherer.as_ref().filter(|_| self.loaded.buffers.is_sharded(buffer));
         gatherer.map_or(self.address(buffer), Gatherer::own)
     }
 
-    fn gather(&self, buffer: Buffer, rows: usize) -> Result<()> {
-        let Some(gatherer) = &self.dense.gatherer else { return Ok(()) };
-        gatherer.gather(self.links(), self.stream, &self.dense.buffers, buffer, rows)
+    fn gather(&self, buffer: BufferId, rows: usize) -> Result<()> {
+        let Some(gatherer) = &self.loaded.gatherer else { return Ok(()) };
+        gatherer.gather(self.links(), self.stream, &self.loaded.buffers, buffer, rows)
     }
 
     fn links(&self) -> &Links {
-        self.dense.links.as_ref().expect("a rank joins its team before the first step")
+        self.loaded.links.as_ref().expect("a rank joins its process group before the first step")
     }
 
     /// Null if there is none.
-    fn vector(&self, vector: Option<VectorId>, length: usize) -> Address {
-        vector.map_or(Address::NULL, |vector| {
-            let memory = &self.dense.vectors[vector.0];
-            assert_eq!(memory.bytes, 4 * length, "a norm's weights or a bias have the wrong length");
-            memory.address()
-        })
+    fn vector(&self, vector: Option<VectorId>) -> Address {
+        vector.map_or(Address::NULL, |vector| self.loaded.vectors[vector.0].address())
     }
 
-    fn embed(&self, table: &Matrix) -> Result<()> {
-        let Dense { shape, results, embed, .. } = self.dense;
-        let own = shape.shard().vocab;
-        assert!(table.outputs >= own.len() && table.inputs == shape.hidden, "the embeddings have the wrong shape");
-        let (table, residual) = (table.memory.address(), self.address(Buffer::Residual));
-        let [first, tokens, width] = [own.start, own.len(), shape.hidden].map(|x| x as u32);
+    /// A norm's weights, which are null if there is none, and its epsilon.
+    fn norm(&self, norm: Option<Norm>) -> (Address, f32) {
+        (self.vector(norm.map(|norm| norm.weight)), norm.map_or(0.0, |norm| norm.epsilon))
+    }
+
+    fn embed(&self, table: MatrixId, scale: f32, output: BufferId) -> Result<()> {
+        let DeviceProgram { program, matrices, results, embed, .. } = self.loaded;
+        let (own, table, address) = (program.own_vocab(), matrices[table.0].memory.address(), self.address(output));
+        let [first, tokens, width] = [own.start, own.len(), program.width(output)].map(|x| x as u32);
         embed.launch(
             self.stream,
             (self.rows, 1),
-            [&self.plan, &results.address(), &table, &first, &tokens, &shape.embedding_scale, &residual, &width],
+            [&self.plan, &results.address(), &table, &first, &tokens, &scale, &address, &width],
         )?;
         // The host cannot say which rank has a row, since its token may still be on the device.
-        if shape.split.tp > 1 {
-            self.links().stage().overlay(self.stream, residual, self.rows * shape.hidden)?;
+        if program.split.tp > 1 {
+            self.links().stage().overlay(self.stream, address, self.rows * program.width(output))?;
         }
         Ok(())
     }
 
-    fn add_and_norm(&self, delta: Address, delta_norm: Option<VectorId>, norm: Option<VectorId>) -> Result<()> {
-        let Shape { hidden, norm_epsilon, .. } = self.dense.shape;
-        let (residual, normed) = (self.address(Buffer::Residual), self.address(Buffer::Normed));
-        let (delta_weight, weight, width) = (self.vector(delta_norm, hidden), self.vector(norm, hidden), hidden as u32);
-        self.dense.add_and_norm.launch(
-            self.stream,
-            (self.rows, 1),
-            [&residual, &delta, &delta_weight, &weight, &normed, &width, &norm_epsilon],
-        )
+    /// With an `activation`, the product applies it to its gates.
+    fn multiply(
+        &self,
+        input: BufferId,
+        matrix: MatrixId,
+        output: BufferId,
+        rows: usize,
+        activation: Option<Activation>,
+    ) -> Result<()> {
+        let plain = if self.loaded.buffers.dtype(output) == Dtype::F32 { Form::F32 } else { Form::Bf16 };
+        let (matrix, form) = (&self.loaded.matrices[matrix.0], activation.map_or(plain, Form::Gated));
+        let (input, output) = (self.address(input), self.output(output));
+        self.loaded.matmul.multiply(self.stream, &Product { matrix, rows, input, output, form })
     }
 
-    fn multiply(&self, from: Buffer, matrix: &Matrix, to: Buffer, rows: usize) -> Result<()> {
-        let buffers = &self.dense.buffers;
-        let (form, matrices) = match to {
-            Buffer::Activated => (Form::Gated(self.dense.shape.activation), 2),
-            _ if buffers.is_f32(to) => (Form::F32, 1),
-            _ => (Form::Bf16, 1),
+    fn gated_linear(&self, input: BufferId, matrix: MatrixId, activation: Activation, output: BufferId) -> Result<()> {
+        let Some(gate_up) = self.loaded.buffers.gate_up else {
+            return self.multiply(input, matrix, output, self.rows, Some(activation));
         };
-        let widths = (buffers.width(from), matrices * buffers.own_width(to));
-        assert_eq!((matrix.inputs, matrix.outputs), widths, "the matrix does not lead from {from:?} to {to:?}");
-        let (input, output) = (buffers.address(from), self.output(to));
-        self.dense.matmul.multiply(self.stream, &Product { matrix, rows, input, output, form })
-    }
-
-    fn gated_linear(&self, gate_up: &Matrix) -> Result<()> {
-        if self.dense.matmul.can_gate() {
-            return self.multiply(Buffer::Normed, gate_up, Buffer::Activated, self.rows);
-        }
-        self.multiply(Buffer::Normed, gate_up, Buffer::GateUp, self.rows)?;
-        let width = self.dense.buffers.own_width(Buffer::Activated);
-        let grid = (self.rows, width.div_ceil(ROW_MULTIPLE * THREADS));
-        let (from, to) = (self.address(Buffer::GateUp), self.output(Buffer::Activated));
-        let is_gelu: u32 = match self.dense.shape.activation {
+        self.multiply(input, matrix, gate_up, self.rows, None)?;
+        let width = self.loaded.program.own_columns(output).len();
+        let grid = (self.rows, width.div_ceil(ROW_MULTIPLE * ROW_THREADS));
+        let is_gelu: u32 = match activation {
             Activation::Silu => 0,
             Activation::GeluTanh => 1,
         };
-        self.dense.activate.launch(self.stream, grid, [&from, &to, &(width as u32), &is_gelu])
+        let (from, to) = (self.address(gate_up), self.output(output));
+        self.loaded.activate.launch(self.stream, grid, [&from, &to, &(width as u32), &is_gelu])
     }
 
-    fn rope_and_store(&self, layer: u32, before: BeforeRope) -> Result<()> {
-        let Dense { shape, buffers, .. } = self.dense;
-        let qkv = Qkv {
-            address: buffers.address(Buffer::Qkv),
-            rows: self.rows,
-            bias: self.vector(before.bias, buffers.width(Buffer::Qkv)),
-            query_norm: self.vector(before.query_norm, shape.head_dim),
-            key_norm: self.vector(before.key_norm, shape.head_dim),
-            epsilon: shape.norm_epsilon,
-        };
-        self.pages.rope_and_store(self.stream, self.plan, &qkv, layer)
-    }
-
-    fn pick(&self, head: &Matrix) -> Result<()> {
-        let Dense { shape, buffers, results, gather_picked, pick, .. } = self.dense;
+    fn sample(&self, input: BufferId, head: MatrixId) -> Result<()> {
+        let DeviceProgram { buffers, results, gather_picked, sample, .. } = self.loaded;
         let (plan, section, words) = (self.plan, Section::Logits.index(), sample::RECORD_WORDS as u32);
-        let [normed, picked, logits] = [Buffer::Normed, Buffer::Picked, Buffer::Logits].map(|x| buffers.address(x));
-        let (logits_requests, width) = (self.most(Section::Logits), shape.hidden as u32);
-        let slab_rows = buffers.rows(Buffer::Logits);
-        for first in (0..logits_requests).step_by(slab_rows) {
-            let (rows, first) = (slab_rows.min(logits_requests - first), first as u32);
-            gather_picked.launch(
-                self.stream,
-                (rows, 1),
-                [&plan, &section, &words, &first, &normed, &picked, &width],
-            )?;
-            self.multiply(Buffer::Picked, head, Buffer::Logits, rows)?;
-            self.gather(Buffer::Logits, rows)?;
-            pick.launch(self.stream, (rows, 1), [&plan, &section, &first, &logits, &results.address()])?;
+        let [from, to, logits] = [input, buffers.head_input, buffers.logits].map(|buffer| buffers.address(buffer));
+        let (requests, width) = (self.most(Section::Logits), buffers.width(input) as u32);
+        let slab_rows = buffers.rows(buffers.logits);
+        for first in (0..requests).step_by(slab_rows) {
+            let (rows, first) = (slab_rows.min(requests - first), first as u32);
+            gather_picked.launch(self.stream, (rows, 1), [&plan, &section, &words, &first, &from, &to, &width])?;
+            self.multiply(buffers.head_input, head, buffers.logits, rows, None)?;
+            self.gather(buffers.logits, rows)?;
+            sample.launch(self.stream, (rows, 1), [&plan, &section, &first, &logits, &results.address()])?;
         }
         Ok(())
     }

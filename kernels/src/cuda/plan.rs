@@ -6,7 +6,8 @@
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::PageId;
 
-use crate::{Group, Shape};
+use super::group::Group;
+use crate::Capacity;
 
 /// No page, slot, token or count.
 pub(super) const NONE: u32 = u32::MAX;
@@ -104,10 +105,10 @@ impl Plan {
 
     /// Bytes that hold the plan of any usual step, apart from attention's records. A larger one makes its buffers grow.
     /// They are the same on every rank.
-    pub fn usual_bytes(shape: &Shape, groups: &[Group]) -> usize {
+    pub fn usual_bytes(capacity: Capacity, groups: &[Group]) -> usize {
         const MOST: usize = 16 << 20;
-        let table = |group: &Group| shape.max_context.div_ceil(group.layout.page_tokens);
-        let tables = 4 * shape.max_chunks * groups.iter().map(table).sum::<usize>();
-        (256 * shape.max_rows + 16_384 * shape.max_chunks + 2 * tables).min(MOST)
+        let table = |group: &Group| capacity.max_context.div_ceil(group.layout.page_tokens);
+        let tables = 4 * capacity.max_chunks * groups.iter().map(table).sum::<usize>();
+        (256 * capacity.max_rows + 16_384 * capacity.max_chunks + 2 * tables).min(MOST)
     }
 }

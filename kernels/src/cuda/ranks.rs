@@ -6,11 +6,13 @@
 
 use std::io::{self, Read, Write};
 
-use super::buffers::{Buffer, Buffers};
+use baton_program::{BufferId, Split};
+
+use super::buffers::Buffers;
 use super::completion::Alarm;
 use super::driver::{Address, Kernel, Memory, Result, Stream};
 use super::nccl::{Communicator, Id, Nccl};
-use crate::{BackendError, ProcessGroup, Split};
+use crate::{BackendError, ProcessGroup};
 
 const WORD_BYTES: usize = 4;
 /// What `interleave` in rows.cu moves at a time.
@@ -19,7 +21,7 @@ const SETTINGS_BYTES: usize = 256;
 
 /// How the rows of one buffer are divided among the ranks of a stage.
 struct Cut {
-    buffer: Buffer,
+    buffer: BufferId,
     /// In units: where each rank's columns start, and where the last one's end.
     edges: Memory,
     widest_units: usize,
@@ -41,7 +43,7 @@ pub(super) struct Gatherer {
 impl Gatherer {
     pub fn new(stream: &Stream, buffers: &Buffers, ranks: usize, interleave: Kernel) -> Result<Self> {
         let (mut cuts, mut bytes) = (Vec::new(), 0);
-        for buffer in [Buffer::Attended, Buffer::Activated, Buffer::Delta, Buffer::Logits] {
+        for buffer in buffers.sharded() {
             let edges: Vec<_> = buffers.edge_bytes(buffer).map(|edge| edge / UNIT_BYTES).collect();
             let widest_units = edges.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
             bytes = bytes.max(buffers.rows(buffer) * widest_units * UNIT_BYTES);
@@ -57,7 +59,14 @@ impl Gatherer {
         self.own.address()
     }
 
-    pub fn gather(&self, links: &Links, stream: &Stream, buffers: &Buffers, buffer: Buffer, rows: usize) -> Result<()> {
+    pub fn gather(
+        &self,
+        links: &Links,
+        stream: &Stream,
+        buffers: &Buffers,
+        buffer: BufferId,
+        rows: usize,
+    ) -> Result<()> {
         let cut = self.cuts.iter().find(|cut| cut.buffer == buffer).expect("only a divided buffer is gathered");
         let (all, widest) = (self.all.address(), cut.widest_units as u32);
         links.stage().gather(stream, self.own(), all, rows * cut.widest_units * UNIT_BYTES / WORD_BYTES)?;

@@ -8,30 +8,29 @@ use baton_request::{Logprob, MAX_TOP_LOGPROBS, Scored};
 use super::compiler::Source;
 use super::plan::{NONE, Plan, Section};
 use super::weights::ROW_MULTIPLE;
-use crate::Shape;
 use crate::reference::sample::{FULL_WEIGHT, random, share, sharpness};
 
 pub(super) const RECORD_WORDS: usize = 16;
 const PAIR_BYTES: usize = 8;
 
 /// A block's size. Any gives the same results.
-pub(super) fn threads(shape: &Shape) -> usize {
-    (shape.vocab / 16).next_power_of_two().clamp(MAX_TOP_LOGPROBS as usize, 1024)
+pub(super) fn threads(vocab: usize) -> usize {
+    (vocab / 16).next_power_of_two().clamp(MAX_TOP_LOGPROBS as usize, 1024)
 }
 
-pub(super) fn source(shape: &Shape) -> Source {
+pub(super) fn source(vocab: usize) -> Source {
     let defines = vec![
-        ("VOCAB", shape.vocab),
-        ("PITCH", shape.vocab.next_multiple_of(ROW_MULTIPLE)),
+        ("VOCAB", vocab),
+        ("PITCH", vocab.next_multiple_of(ROW_MULTIPLE)),
         ("MAX_TOP", MAX_TOP_LOGPROBS as usize),
-        ("RADIX_BITS", threads(shape).ilog2() as usize),
+        ("RADIX_BITS", threads(vocab).ilog2() as usize),
     ];
     Source { name: "pick", text: include_str!("../../cuda/sample.cu"), defines }
 }
 
 /// The most that a step's results can take.
-pub(super) fn most_result_bytes(shape: &Shape) -> usize {
-    shape.max_rows * (1 + MAX_TOP_LOGPROBS as usize) * PAIR_BYTES
+pub(super) fn most_result_bytes(max_rows: usize) -> usize {
+    max_rows * (1 + MAX_TOP_LOGPROBS as usize) * PAIR_BYTES
 }
 
 /// For each pick of a step, how many alternatives it has, if it has a logprob.
@@ -39,8 +38,8 @@ pub(super) fn most_result_bytes(shape: &Shape) -> usize {
 pub(super) struct Expected(Vec<Option<u32>>);
 
 /// Adds the picks of `batch` to its plan.
-pub(super) fn plan(plan: &mut Plan, batch: &Batch, shape: &Shape) -> Expected {
-    let most = MAX_TOP_LOGPROBS.min(shape.vocab as u32);
+pub(super) fn plan(plan: &mut Plan, batch: &Batch, vocab: usize) -> Expected {
+    let most = MAX_TOP_LOGPROBS.min(vocab as u32);
     let expected: Vec<_> = batch.logits_requests().map(|pick| pick.logprobs.map(|count| count.min(most))).collect();
     let mut records: Vec<[u32; RECORD_WORDS]> = Vec::with_capacity(expected.len());
     let mut top = expected.len() as u32;

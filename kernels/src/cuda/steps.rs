@@ -3,6 +3,7 @@
 //! A step with late draws has a second upload, of its picks alone. The host waits for them while the device runs the rest.
 
 use baton_batch::Batch;
+use baton_program::Op;
 
 use super::CudaOptions;
 use super::attention::Attention;
@@ -10,12 +11,15 @@ use super::completion::{Completion, Issued, Marks, Slot};
 use super::driver::{Memory, Pinned, Result, Stream};
 use super::gpu::Gpu;
 use super::graphs::{Graphs, Mode};
-use super::operation::Operation;
+use super::group::Group;
 use super::pages::Pages;
-use super::pass::{Dense, Pass, Scope};
+use super::pass::{Pass, Scope};
 use super::plan::Plan;
+use super::program::DeviceProgram;
 use super::sample::{self, Expected};
-use crate::{Group, LAYER_BLOCKS, LayersDone, Shape, StepDone};
+use super::tiles;
+use crate::backend::wait_for_params;
+use crate::{LAYER_BLOCKS, LayersDone, StepDone};
 
 /// The pieces that a step of one token a chunk is replayed from: the first alone, or the other two.
 const WHOLE_PASS: usize = 0;
@@ -27,7 +31,8 @@ pub(super) struct Steps {
     pub completion: Completion,
     graphs: Graphs,
     options: CudaOptions,
-    operations: Vec<Operation>,
+    /// What a step runs: the program's operations, unless some were selected.
+    ops: Vec<Op>,
     plan: Plan,
     last_sampled: usize,
     /// One is enough: a step's upload is behind the last kernel of the step before.
@@ -40,38 +45,55 @@ pub(super) struct Steps {
 }
 
 impl Steps {
-    pub fn new(gpu: &Gpu, stream: &Stream, shape: &Shape, groups: &[Group], options: CudaOptions) -> Result<Self> {
-        let attention = Attention::new(gpu, stream, shape, groups)?;
+    pub fn new(
+        gpu: &Gpu,
+        stream: &Stream,
+        loaded: &DeviceProgram,
+        groups: &[Group],
+        options: CudaOptions,
+    ) -> Result<Self> {
+        let DeviceProgram { program, capacity, .. } = loaded;
+        let attention = Attention::new(gpu, stream, *capacity, groups)?;
         let record_room = groups.len() * attention.most_record_bytes();
-        let plan_bytes = Plan::usual_bytes(shape, groups) + record_room;
+        let plan_bytes = Plan::usual_bytes(*capacity, groups) + record_room;
         // One for each stage to run, while the next is planned and waits behind them.
-        let slots = shape.split.pp + 1;
+        let slots = program.split.pp + 1;
         Ok(Self {
-            completion: Completion::start(&gpu.context, slots, plan_bytes, sample::most_result_bytes(shape))?,
+            completion: Completion::start(
+                &gpu.context,
+                slots,
+                plan_bytes,
+                sample::most_result_bytes(capacity.max_rows),
+            )?,
             graphs: Graphs::new(Stream::new(&gpu.context, false)?),
             options,
-            operations: Vec::new(),
+            ops: program.ops.clone(),
             plan: Plan::default(),
             last_sampled: 0,
             device_plan: Memory::new(&gpu.context, plan_bytes, "a step's plan")?,
             record_room,
             record_bytes: 0,
             attention,
-            pages: Pages::new(gpu, stream, shape, groups)?,
+            pages: Pages::new(gpu, stream, groups)?,
         })
     }
 
-    pub fn set_model(&mut self, operations: Vec<Operation>) {
-        if operations != self.operations {
-            self.graphs.forget();
-            self.operations = operations;
-        }
+    pub fn set_ops(&mut self, ops: Vec<Op>) {
+        self.graphs.forget();
+        self.ops = ops;
     }
 
-    pub fn step(&mut self, dense: &Dense, stream: &Stream, batch: &Batch, progress: LayersDone, done: StepDone) {
-        let planned = self.plan(batch, &dense.shape);
+    pub fn step(
+        &mut self,
+        loaded: &DeviceProgram,
+        stream: &Stream,
+        batch: &Batch,
+        progress: LayersDone,
+        done: StepDone,
+    ) {
+        let planned = self.plan(batch, loaded);
         let mut slot = self.completion.slot();
-        let expected = planned.and_then(|mode| self.issue(dense, stream, batch, mode, &mut slot));
+        let expected = planned.and_then(|mode| self.issue(loaded, stream, batch, mode, &mut slot));
         if expected.is_err() {
             // No event covers the copies that did start, and the slot is about to be used again.
             let _ = stream.wait();
@@ -80,14 +102,14 @@ impl Steps {
     }
 
     /// Plans all but the picks.
-    fn plan(&mut self, batch: &Batch, shape: &Shape) -> Result<Mode> {
+    fn plan(&mut self, batch: &Batch, DeviceProgram { program, capacity, .. }: &DeviceProgram) -> Result<Mode> {
         let groups = &self.pages.groups;
-        shape.validate(batch, groups, self.last_sampled)?;
+        capacity.validate(batch, program, groups.iter().map(|group| group.pages), self.last_sampled)?;
         // The first stage of several never sees the picks.
-        self.last_sampled = if shape.split.pp == 1 { batch.logits_requests().count() } else { 0 };
-        let (mode, rows) = Mode::of(batch, shape, &self.options);
+        self.last_sampled = if program.split.pp == 1 { batch.logits_requests().count() } else { 0 };
+        let (mode, rows) = Mode::of(batch, capacity.max_rows, &self.options);
         self.plan.start(batch, rows, groups);
-        Pages::plan_stamps(&mut self.plan, batch);
+        tiles::plan_stamps(&mut self.plan, batch);
         let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
         self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
         Ok(mode)
@@ -95,20 +117,23 @@ impl Steps {
 
     fn issue(
         &mut self,
-        dense: &Dense,
+        loaded: &DeviceProgram,
         stream: &Stream,
         batch: &Batch,
         mode: Mode,
         slot: &mut Slot,
     ) -> Result<Expected> {
-        let (shape, rows) = (&dense.shape, self.padded_rows());
-        let has_picks = shape.split.next().is_none() && batch.logits_requests().next().is_some();
+        let (program, rows) = (&loaded.program, self.padded_rows());
+        let has_picks = program.split.next().is_none() && batch.logits_requests().next().is_some();
         let is_late = has_picks && batch.deferred_params().next().is_some();
-        let mut expected =
-            if has_picks && !is_late { sample::plan(&mut self.plan, batch, shape) } else { Expected::default() };
+        let mut expected = if has_picks && !is_late {
+            sample::plan(&mut self.plan, batch, program.vocab.width())
+        } else {
+            Expected::default()
+        };
         stream.context.bind()?;
         self.upload(stream, &mut slot.plans[0])?;
-        self.launch(dense, stream, mode, |graphs, pass, operations| {
+        self.launch(loaded, stream, mode, |graphs, pass, operations| {
             let (receive, own, send) = split_at_stage_ends(if rows > 0 { operations } else { &[] });
             let own = &own[..own.len() - usize::from(is_late)];
             let mut stamper =
@@ -124,18 +149,18 @@ impl Steps {
         })?;
 
         if is_late {
-            shape.wait_for_params(batch)?;
+            wait_for_params(batch, program)?;
             self.plan.start(batch, rows, &self.pages.groups);
-            (expected, self.record_bytes) = (sample::plan(&mut self.plan, batch, shape), 0);
+            (expected, self.record_bytes) = (sample::plan(&mut self.plan, batch, program.vocab.width()), 0);
             self.upload(stream, &mut slot.plans[1])?;
-            self.launch(dense, stream, mode, |graphs, pass, operations| {
+            self.launch(loaded, stream, mode, |graphs, pass, operations| {
                 let pick = &operations[operations.len() - 1..];
                 if mode == Mode::Whole { graphs.run(&pass, mode, LATE_PICKS, pick) } else { pass.run(pick) }
             })?;
         }
         if expected.bytes() > 0 {
             // SAFETY: the results are read only once `finished` has passed.
-            unsafe { stream.start_download(&mut slot.results[..expected.bytes()], dense.results.address()) }?;
+            unsafe { stream.start_download(&mut slot.results[..expected.bytes()], loaded.results.address()) }?;
         }
         stream.record(&slot.finished).map(|()| expected)
     }
@@ -147,15 +172,15 @@ impl Steps {
     /// Has `run` launch some of the model's operations, on the plan that was uploaded last.
     fn launch(
         &mut self,
-        dense: &Dense,
+        loaded: &DeviceProgram,
         stream: &Stream,
         mode: Mode,
-        run: impl FnOnce(&mut Graphs, Pass<'_>, &[Operation]) -> Result<()>,
+        run: impl FnOnce(&mut Graphs, Pass<'_>, &[Op]) -> Result<()>,
     ) -> Result<()> {
         let (plan, rows) = (self.device_plan.address(), self.padded_rows());
         let scope = if mode == Mode::Whole { Scope::AnyDecode } else { Scope::Only(&self.plan) };
-        let pass = Pass { dense, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
-        run(&mut self.graphs, pass, &self.operations)
+        let pass = Pass { loaded, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
+        run(&mut self.graphs, pass, &self.ops)
     }
 
     /// Sends the plan by way of `pinned`. It grows the buffers for a plan that is larger than any before, and only that
@@ -182,9 +207,9 @@ impl Steps {
 }
 
 /// A stage's receive, what it does by itself, and its send.
-fn split_at_stage_ends(operations: &[Operation]) -> (&[Operation], &[Operation], &[Operation]) {
-    let (receive, rest) = operations.split_at(usize::from(operations.first() == Some(&Operation::Receive)));
-    let (own, send) = rest.split_at(rest.len() - usize::from(rest.last() == Some(&Operation::Send)));
+fn split_at_stage_ends(operations: &[Op]) -> (&[Op], &[Op], &[Op]) {
+    let (receive, rest) = operations.split_at(usize::from(matches!(operations.first(), Some(Op::Receive { .. }))));
+    let (own, send) = rest.split_at(rest.len() - usize::from(matches!(rest.last(), Some(Op::Send { .. }))));
     (receive, own, send)
 }
 
@@ -192,24 +217,23 @@ fn split_at_stage_ends(operations: &[Operation]) -> (&[Operation], &[Operation],
 fn run_in_pieces(
     graphs: &mut Graphs,
     mode: Mode,
-    operations: &[Operation],
+    operations: &[Op],
     has_picks: bool,
     stamper: &mut Stamper<'_>,
 ) -> Result<()> {
     let pass = stamper.pass;
     let block = (pass.pages.layer_count() as u32).div_ceil(LAYER_BLOCKS);
-    let ends_piece =
-        |x: &Operation| matches!(x, Operation::Attend(_) | Operation::KeepPickedRows | Operation::Sample(_));
+    let ends_piece = |x: &Op| matches!(x, Op::Attend { .. } | Op::KeepLogitsRows(_) | Op::Sample { .. });
     let mut stored = 0;
     for (index, piece) in operations.split_inclusive(ends_piece).enumerate() {
         let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
         graphs.run(&pass, mode, index, fixed)?;
         for operation in fixed {
-            if let Operation::RopeAndStore(layer, _) = operation {
+            if let Op::RopeStore { layer, .. } = operation {
                 stored = stored.max(layer + 1);
             }
         }
-        let is_all_stored = end == [Operation::KeepPickedRows];
+        let is_all_stored = matches!(end, [Op::KeepLogitsRows(_)]);
         if is_all_stored || stored >= stamper.below + block {
             stamper.report_below(stored)?;
         }
@@ -232,7 +256,7 @@ struct Stamper<'a> {
 impl Stamper<'_> {
     fn write_below(&mut self, layer: u32) -> Result<()> {
         let first = std::mem::replace(&mut self.below, layer);
-        self.pass.pages.stamp(self.pass.stream, self.pass.plan, self.trailer_writes, first..layer)
+        self.pass.pages.write_trailers(self.pass.stream, self.pass.plan, self.trailer_writes, first..layer)
     }
 
     fn report_below(&mut self, layer: u32) -> Result<()> {

@@ -10,7 +10,7 @@ use std::f32::consts::LOG2_E;
 use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_request::{Logprob, Scored, TokenId};
 
-use super::exp2;
+use super::arithmetic::exp2;
 
 /// The weight of the likeliest token. A sum over fewer than [`MAX_VOCAB`] tokens fits in 63 bits.
 pub const FULL_WEIGHT: u64 = 1 << 40;

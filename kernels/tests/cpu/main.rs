@@ -1,8 +1,9 @@
 //! The CPU back end against the scalar reference, and the reference against exact arithmetic.
 
 mod accuracy;
+#[path = "../common/mod.rs"]
+mod common;
 mod families;
-mod model;
 mod passes;
 #[cfg(target_os = "linux")]
 mod ranks;

@@ -1,18 +1,17 @@
 //! Whole forward passes give the reference's bits, however they are run.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken, TrailerWrite};
 use baton_hicache::{PageId, Tag, trailer};
-use baton_kernels::Dtype;
-use baton_kernels::reference::sample;
+use baton_kernels::Backend;
+use baton_program::Dtype;
 use baton_request::Scored;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::model::{LAYERS, Model};
-use crate::rig::{Rig, SEQUENCES, paths};
+use crate::common::{Model, Rig, SEQUENCES};
+use crate::rig::{on_cpu, paths};
 use crate::sampling::UNFILTERED;
 
 const SMALL: [usize; 6] = [32, 24, 3, 1, 32, 40];
@@ -31,15 +30,25 @@ pub fn pick(row: usize) -> LogitsRequest {
 
 impl Text {
     pub fn new(model: &Model, len: usize, seed: u64) -> Self {
-        let tokens = model.tokens(len, seed);
-        let logits = model.logits(&tokens);
-        assert!(logits.iter().flatten().all(|logit| logit.is_finite()));
-        let expected = logits.iter().zip(0..).map(|(logits, position)| sample::pick(logits, &pick(0), position));
-        Self { expected: expected.collect(), tokens }
+        Self::of(model, model.tokens(len, seed))
+    }
+
+    fn of(model: &Model, tokens: Vec<u32>) -> Self {
+        let mut reference = Rig::reference(model);
+        let chunk = reference.chunk(0, 0, Input::Known(tokens.clone()), (0..tokens.len()).map(pick).collect());
+        let expected = reference.run(vec![chunk]);
+        assert!(expected.iter().flat_map(|scored| &scored.top).all(|top| top.logprob > -1e4), "a logit is not finite");
+        Self { tokens, expected }
     }
 
     /// The chunk of `rows` that picks every `stride`th position, and what it should yield.
-    pub fn chunk(&self, rig: &Rig, sequence: usize, rows: Range<usize>, stride: usize) -> (Chunk, Vec<Scored>) {
+    pub fn chunk(
+        &self,
+        rig: &Rig<impl Backend>,
+        sequence: usize,
+        rows: Range<usize>,
+        stride: usize,
+    ) -> (Chunk, Vec<Scored>) {
         let picked = rows.clone().filter(|position| position.is_multiple_of(stride));
         let logits_requests = picked.clone().map(|position| pick(position - rows.start)).collect();
         let chunk = rig.chunk(sequence, rows.start, Input::Known(self.tokens[rows].to_vec()), logits_requests);
@@ -47,7 +56,7 @@ impl Text {
     }
 
     /// Runs it alone, in chunks of `sizes` in turn.
-    pub fn check(&self, rig: &mut Rig, sizes: impl IntoIterator<Item = usize>, case: &str) {
+    pub fn check(&self, rig: &mut Rig<impl Backend>, sizes: impl IntoIterator<Item = usize>, case: &str) {
         let (mut start, mut sizes) = (0, sizes.into_iter());
         while start < self.tokens.len() {
             let rows = start..self.tokens.len().min(start + sizes.next().unwrap_or(1));
@@ -73,7 +82,7 @@ fn every_path_gives_the_bits_of_the_reference_for_any_shape_and_tile() {
         let model = Model::new(sizes, dtype, None);
         let text = Text::new(&model, 150, 0);
         for isa in paths() {
-            text.check(&mut Rig::new(&model, isa, 2, 16), (1..=13).chain([59]), &format!("{sizes:?} on {isa}"));
+            text.check(&mut on_cpu(&model, isa, 2, 16), (1..=13).chain([59]), &format!("{sizes:?} on {isa}"));
         }
     }
 }
@@ -94,7 +103,7 @@ fn bits_do_not_depend_on_threads_page_size_or_chunking_with_or_without_a_window(
         ];
         for (isa, (threads, page, sizes)) in paths().into_iter().flat_map(|isa| cases.map(|case| (isa, case))) {
             let case = format!("{isa}, {shape:?}, window {window:?}, {threads} threads, pages of {page}");
-            text.check(&mut Rig::new(&model, isa, threads, page), sizes.iter().copied(), &case);
+            text.check(&mut on_cpu(&model, isa, threads, page), sizes.iter().copied(), &case);
         }
     }
 }
@@ -104,7 +113,7 @@ fn bits_do_not_depend_on_batch_mates_or_on_which_rows_are_picked() {
     let model = Model::new(WIDE, Dtype::Bf16, Some(40));
     let texts: Vec<_> = (0..SEQUENCES).map(|sequence| Text::new(&model, 280, sequence as u64)).collect();
     for isa in paths() {
-        let (mut rig, mut rng, mut done) = (Rig::new(&model, isa, 2, 16), SmallRng::seed_from_u64(2), [0; SEQUENCES]);
+        let (mut rig, mut rng, mut done) = (on_cpu(&model, isa, 2, 16), SmallRng::seed_from_u64(2), [0; SEQUENCES]);
         while done.iter().any(|&done| done < 280) {
             let (mut chunks, mut expected) = (Vec::new(), Vec::new());
             for (sequence, done) in done.iter_mut().enumerate() {
@@ -127,11 +136,10 @@ fn pages_before_the_window_are_never_used() {
     let model = Model::new(SMALL, Dtype::Bf16, Some(20));
     let text = Text::new(&model, 80, 0);
     for (isa, page_tokens) in paths().into_iter().flat_map(|isa| [(isa, 16), (isa, 3)]) {
-        let mut rig = Rig::new(&model, isa, 2, page_tokens);
+        let mut rig = on_cpu(&model, isa, 2, page_tokens);
         for rows in [0..35, 35..36, 36..67, 67..80] {
-            let (mut chunk, expected) = text.chunk(&rig, 0, rows.clone(), 1);
-            Arc::make_mut(&mut chunk.pages)[1][..(rows.start + 1).saturating_sub(20) / page_tokens]
-                .fill(PageId::SCRATCH);
+            let (chunk, expected) = text.chunk(&rig, 0, rows.clone(), 1);
+            assert_eq!(chunk.pages[1][0] == PageId::SCRATCH, rows.start > 0);
             assert!(rig.run(vec![chunk]) == expected, "{isa}, pages of {page_tokens}, rows {rows:?}");
         }
     }
@@ -139,14 +147,14 @@ fn pages_before_the_window_are_never_used() {
 
 #[test]
 fn a_stamp_leaves_the_scratch_page_alone() {
-    let mut rig = Rig::new(&Model::new(SMALL, Dtype::Bf16, Some(20)), *paths().last().unwrap(), 2, 16);
+    let mut rig = on_cpu(&Model::new(SMALL, Dtype::Bf16, Some(20)), *paths().last().unwrap(), 2, 16);
     let stamp = |index| TrailerWrite {
         pages: [rig.page(0, index)[0], PageId::SCRATCH].into_iter().collect(),
         rows: 1,
         tag: Tag([1; 16]),
     };
     let trailer_writes = (0..20).map(stamp).collect();
-    rig.step(&Batch { chunks: Vec::new(), trailer_writes }).unwrap();
+    rig.issue(&Batch { chunks: Vec::new(), trailer_writes })();
     assert!(rig.bytes(1, PageId::SCRATCH).iter().all(|&byte| byte == 0xff));
 }
 
@@ -154,56 +162,51 @@ fn a_stamp_leaves_the_scratch_page_alone() {
 fn more_picks_than_one_slab_of_logits_holds_are_all_made() {
     let model = Model::new([4, 8, 1, 1, 32, 200_003], Dtype::Bf16, None);
     let isa = *paths().last().unwrap();
-    Text::new(&model, 17, 0).check(&mut Rig::new(&model, isa, 2, 16), [17], "a large vocabulary");
+    Text::new(&model, 17, 0).check(&mut on_cpu(&model, isa, 2, 16), [17], "a large vocabulary");
 }
 
 #[test]
 fn a_sampled_input_is_the_pick_of_the_step_before() {
     let model = Model::new(SMALL, Dtype::Bf16, None);
-    let mut rig = Rig::new(&model, *paths().last().unwrap(), 1, 16);
+    let mut rig = on_cpu(&model, *paths().last().unwrap(), 1, 16);
     let prompts = [model.tokens(5, 1), model.tokens(5, 2)];
     let first = rig.run([0, 1].map(|at| rig.chunk(at, 0, Input::Known(prompts[at].clone()), vec![pick(4)])).into());
     assert_ne!(first[0].id, first[1].id);
     let second =
         rig.run([1, 0].map(|at| rig.chunk(at, 5, Input::SampledBy { index: at as u32 }, vec![pick(0)])).into());
     for (at, scored) in [1, 0].into_iter().zip(second) {
-        let logits = model.logits(&[&prompts[at][..], &[first[at].id]].concat());
-        assert_eq!(scored, sample::pick(&logits[5], &pick(0), 5));
+        assert_eq!(scored, Text::of(&model, [&prompts[at][..], &[first[at].id]].concat()).expected[5]);
     }
 }
 
-#[test]
-fn stamped_pages_check_out_hold_zeros_past_their_rows_and_are_the_same_on_every_path() {
-    let model = Model::new([32, 24, 4, 2, 32, 40], Dtype::Bf16, None);
-    let text = Text::new(&model, 30, 0);
-    let stamped = |isa| {
-        let mut rig = Rig::new(&model, isa, 2, 16);
-        let trailer_writes = [(0, 16), (1, 5)].map(|(index, rows)| TrailerWrite {
-            pages: rig.page(0, index),
-            rows,
-            tag: Tag([rows as u8; 16]),
-        });
-        let (chunk, _) = text.chunk(&rig, 0, 0..21, 100);
-        rig.step(&Batch { chunks: vec![chunk], trailer_writes: trailer_writes[..1].to_vec() }).unwrap();
-        assert_eq!(
-            rig.step(&Batch { chunks: Vec::new(), trailer_writes: trailer_writes[1..].to_vec() }),
-            Ok(Vec::new())
-        );
-        assert_eq!(rig.progress, [1, 2]);
-        let mut pages = Vec::new();
-        for (stamp, group) in trailer_writes.iter().flat_map(|stamp| (0..LAYERS).map(move |group| (stamp, group))) {
-            let (layout, page) = (rig.arenas[group].layout(), rig.bytes(group, stamp.pages[group]));
-            assert_eq!(trailer::check(layout, stamp.tag, 0, &page), Ok(()));
-            for tile in page.chunks(layout.tile_bytes()) {
-                let zeros = tile[..layout.body_bytes()].chunks(2).filter(|value| value == &[0, 0]).count();
-                assert_eq!(zeros, 2 * (16 - stamp.rows as usize) * layout.head_dim);
-            }
-            pages.push(page);
+/// Writes the trailers of a full page and of a partial one, checks them, and returns the pages' bytes.
+fn finished_pages(mut rig: Rig<impl Backend>, text: &Text) -> Vec<Vec<u8>> {
+    let write = |(index, rows)| TrailerWrite { pages: rig.page(0, index), rows, tag: Tag([rows as u8; 16]) };
+    let (writes, (chunk, _)) = ([(0, 16), (1, 5)].map(write), text.chunk(&rig, 0, 0..21, 100));
+    rig.issue(&Batch { chunks: vec![chunk], trailer_writes: writes[..1].to_vec() })();
+    let alone = rig.start(&Batch { chunks: Vec::new(), trailer_writes: writes[1..].to_vec() })();
+    assert_eq!(alone, (Ok(Vec::new()), vec![1, 2]));
+    let mut pages = Vec::new();
+    for (write, group) in writes.iter().flat_map(|write| (0..2).map(move |group| (write, group))) {
+        let (layout, page) = (rig.layout(group), rig.bytes(group, write.pages[group]));
+        assert_eq!(trailer::check(layout, write.tag, 0, &page), Ok(()));
+        for tile in page.chunks(layout.tile_bytes()) {
+            let zeros = tile[..layout.body_bytes()].chunks(2).filter(|value| value == &[0, 0]).count();
+            assert_eq!(zeros, 2 * (16 - write.rows as usize) * layout.head_dim);
         }
-        let (chunk, expected) = text.chunk(&rig, 0, 21..30, 1);
-        assert!(rig.run(vec![chunk]) == expected, "stamping spoiled a row on {isa}");
-        pages
-    };
-    let pages: Vec<_> = paths().into_iter().map(stamped).collect();
-    assert!(pages.iter().all(|other| *other == pages[0]));
+        pages.push(page);
+    }
+    let (chunk, expected) = text.chunk(&rig, 0, 21..30, 1);
+    assert!(rig.run(vec![chunk]) == expected, "a trailer spoiled a row on {}", rig.backend.describe());
+    pages
+}
+
+#[test]
+fn finished_pages_check_out_hold_zeros_past_their_rows_and_are_the_references_on_every_path() {
+    let model = Model::plain([32, 24, 4, 2, 32, 40]);
+    let text = Text::new(&model, 30, 0);
+    let expected = finished_pages(Rig::reference(&model), &text);
+    for isa in paths() {
+        assert!(finished_pages(on_cpu(&model, isa, 2, 16), &text) == expected, "{isa}");
+    }
 }

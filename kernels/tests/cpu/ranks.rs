@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use baton_batch::{Batch, Input, TrailerWrite};
-use baton_hicache::{PageId, Tag};
-use baton_kernels::{Backend, BackendError, Dtype, ProcessGroup, Split};
+use baton_hicache::Tag;
+use baton_kernels::cpu::Cpu;
+use baton_kernels::{Backend, BackendError, ProcessGroup};
+use baton_program::{Dtype, Split};
 
-use crate::families::varied;
-use crate::model::Model;
+use crate::common::{Model, Rig, SEQUENCES};
 use crate::passes::{Text, pick};
-use crate::rig::{Rig, SEQUENCES, paths};
+use crate::rig::{on_cpu, paths};
 
 const WINDOW: usize = 20;
 const SMALL: [usize; 6] = [64, 64, 2, 1, 32, 64];
@@ -39,13 +39,13 @@ fn teams(tp: usize, pp: usize, hosts: Hosts) -> Vec<ProcessGroup> {
 }
 
 /// Runs `body` on every rank. Neighbours differ in instruction set and in threads.
-fn together<T: Send>(model: &Model, teams: Vec<ProcessGroup>, body: impl Fn(Rig, Split) -> T + Sync) -> Vec<T> {
+fn together<T: Send>(model: &Model, teams: Vec<ProcessGroup>, body: impl Fn(Rig<Cpu>, Split) -> T + Sync) -> Vec<T> {
     let run = &|team: ProcessGroup| {
         let (split, paths) = (team.split, paths());
         let isa = paths[paths.len() - 1 - split.rank % paths.len().min(2)];
-        let mut rig = Rig::of_rank(model, split, isa, 2 - split.rank / 2 % 2, 16);
+        let mut rig = on_cpu(&model.of_rank(split), isa, 2 - split.rank / 2 % 2, 16);
         if split.ranks() > 1 {
-            rig.cpu.join(team).unwrap();
+            rig.backend.join(team).unwrap();
         }
         body(rig, split)
     };
@@ -56,12 +56,11 @@ fn together<T: Send>(model: &Model, teams: Vec<ProcessGroup>, body: impl Fn(Rig,
 }
 
 /// Runs two texts side by side, and returns the stamped tiles of the last page of one, by layer and head.
-fn check_texts(mut rig: Rig, split: Split, texts: &[Text; 2]) -> BTreeMap<(u32, u32), Vec<u8>> {
+fn check_texts(mut rig: Rig<Cpu>, split: Split, texts: &[Text; 2]) -> BTreeMap<(u32, u32), Vec<u8>> {
     for (rows, stride) in [(0..1, 1), (1..30, 4), (30..41, 100), (41..42, 1), (42..60, 1)] {
         let (mut chunks, mut expected) = (Vec::new(), Vec::new());
         for (sequence, text) in texts.iter().enumerate() {
-            let (mut chunk, scored) = text.chunk(&rig, sequence, rows.clone(), stride);
-            Arc::make_mut(&mut chunk.pages)[1][..(rows.start + 1).saturating_sub(WINDOW) / 16].fill(PageId::SCRATCH);
+            let (chunk, scored) = text.chunk(&rig, sequence, rows.clone(), stride);
             chunks.push(chunk);
             expected.extend(scored.into_iter().filter(|_| split.next().is_none()));
         }
@@ -69,31 +68,28 @@ fn check_texts(mut rig: Rig, split: Split, texts: &[Text; 2]) -> BTreeMap<(u32, 
     }
     let pages = rig.page(0, 3);
     let stamp = TrailerWrite { pages: pages.clone(), rows: 12, tag: Tag([7; 16]) };
-    assert_eq!(rig.step(&Batch { chunks: Vec::new(), trailer_writes: vec![stamp] }), Ok(Vec::new()));
-    assert!(rig.progress.iter().map(|done| done - 1).eq(split.layers(4)));
-    let mut tiles = BTreeMap::new();
-    for (group, layout) in rig.arenas.iter().map(|arena| arena.layout()).enumerate() {
-        for (index, tile) in rig.bytes(group, pages[group]).chunks(layout.tile_bytes()).enumerate() {
-            tiles.insert(layout.tile_at(index * layout.tile_bytes()), tile.to_vec());
-        }
-    }
-    tiles
+    let (result, progress) = rig.start(&Batch { chunks: Vec::new(), trailer_writes: vec![stamp] })();
+    assert!(result == Ok(Vec::new()) && progress.iter().map(|done| done - 1).eq(split.layers(4)));
+    rig.tiles(&pages)
 }
 
 #[test]
 fn logits_and_pages_are_the_same_for_tp_1_to_4_and_pp_1_to_3() {
     // KV heads that are split unevenly or replicated, and widths that end inside a block.
-    for (case, sizes) in
-        [[100, 130, 6, 3, 34, 203], [128, 97, 5, 1, 32, 128], [160, 128, 5, 5, 32, 100]].into_iter().enumerate()
-    {
-        let model = varied(sizes, 4, Dtype::Bf16, Some(WINDOW));
+    let sizes = [[100, 130, 6, 3, 34, 203], [128, 97, 5, 1, 32, 128], [160, 128, 5, 5, 32, 100]];
+    let families = ["gemma3_text", "qwen2", "granite", "olmo2", "olmo2", "olmo2"];
+    for (case, (family, sizes)) in families.into_iter().zip(sizes.into_iter().cycle()).enumerate() {
+        let model = Model::of(family, sizes, 4, Dtype::Bf16, Some(WINDOW));
         let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
         let run = |teams| together(&model, teams, |rig, split| check_texts(rig, split, &texts));
         let whole = run(teams(1, 1, ONE_HOST)).remove(0);
         assert_eq!(whole.len(), 4 * sizes[3]);
         for (tp, pp) in (1..=4).flat_map(|tp| (1..=3).map(move |pp| (tp, pp))) {
             let ranks = run(teams(tp, pp, [ONE_HOST, A_HOST_EACH, TWO_A_HOST][(case + tp + pp) % 3]));
-            assert!(ranks.iter().flatten().all(|(place, tile)| *tile == whole[place]), "{sizes:?}, TP {tp}, PP {pp}");
+            assert!(
+                ranks.iter().flatten().all(|(place, tile)| *tile == whole[place]),
+                "{family}, {sizes:?}, TP {tp}, PP {pp}"
+            );
             assert!(whole.keys().all(|place| ranks.iter().any(|tiles| tiles.contains_key(place))));
         }
     }
@@ -104,7 +100,7 @@ fn ranks_of_one_host_share_memory_that_has_no_name() {
     let model = Model::new(SMALL, Dtype::Bf16, None);
     for (hosts, links) in [(ONE_HOST, (2, 0)), (A_HOST_EACH, (0, 2)), (TWO_A_HOST, (1, 1))] {
         together(&model, teams(2, 2, hosts), |rig, _| {
-            let description = rig.cpu.describe();
+            let description = rig.backend.describe();
             assert!(
                 description.contains(&format!("{} by shared memory, {} by TCP", links.0, links.1)),
                 "{description}"
@@ -134,7 +130,7 @@ fn messages_larger_than_any_buffer_cross_each_other() {
 #[test]
 fn a_stage_finishes_its_steps_before_the_next_has_started_any() {
     let model = Model::new([2048, 8, 1, 1, 32, 40], Dtype::Bf16, None);
-    let steps = |rig: &mut Rig| -> Vec<_> {
+    let steps = |rig: &mut Rig<Cpu>| -> Vec<_> {
         let input = |sequence| Input::Known(model.tokens(600, sequence as u64));
         (0..SEQUENCES).map(|sequence| rig.run(vec![rig.chunk(sequence, 0, input(sequence), vec![pick(599)])])).collect()
     };
@@ -167,9 +163,11 @@ fn a_rank_sleeps_while_it_waits_and_fails_without_announcing_a_layer_when_the_ot
             let chunks = vec![rig.chunk(0, 0, Input::Known(vec![1]), vec![pick(0)])];
             let batch = Batch { chunks, trailer_writes: Vec::new() };
             waiter.set(std::fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
-            let Err(BackendError::Device(message)) = rig.step(&batch) else { panic!("the step did not fail") };
-            assert!(message.contains("rank 0 is lost") && rig.progress.is_empty(), "{message}");
-            assert!(rig.step(&batch).is_err());
+            let (Err(BackendError::Device(message)), progress) = rig.start(&batch)() else {
+                panic!("the step did not fail")
+            };
+            assert!(message.contains("rank 0 is lost") && progress.is_empty(), "{message}");
+            assert!(rig.start(&batch)().0.is_err());
         });
     }
 }

@@ -2,16 +2,21 @@
 
 use std::sync::Arc;
 
-use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken};
+use baton_batch::{Chunk, Input, LogitsRequest, NextToken};
 use baton_hicache::PageId;
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
-use baton_kernels::{Backend, Dtype, Shape, Split, Tensor};
+use baton_kernels::{Backend, BackendError};
+use baton_program::{Dtype, Program, Tensor, WeightError, WeightSource};
 
-use crate::model::{Model, shape};
-use crate::rig::Rig;
+use crate::common::Model;
+use crate::rig::on_cpu;
 
 const SIZES: [usize; 6] = [8, 8, 2, 1, 32, 10];
 const OPTIONS: CpuOptions = CpuOptions { threads: 1, spin: false, isa: None };
+
+fn open(model: &Model, options: CpuOptions) -> Result<Cpu, BackendError> {
+    Cpu::new(model.program.clone(), model, model.capacity, options)
+}
 
 #[track_caller]
 fn assert_names<T>(result: Result<T, impl ToString>, cause: &str) {
@@ -23,7 +28,7 @@ fn assert_names<T>(result: Result<T, impl ToString>, cause: &str) {
 fn each_instruction_set_is_parsed_from_its_name_and_runs_only_where_it_is_available() {
     for isa in Isa::ALL {
         assert_eq!(isa.to_string().parse(), Ok(isa));
-        let cpu = Cpu::new(shape(SIZES), CpuOptions { isa: Some(isa), ..OPTIONS });
+        let cpu = open(&Model::plain(SIZES), CpuOptions { isa: Some(isa), ..OPTIONS });
         if Isa::available().contains(&isa) {
             assert!(cpu.unwrap().describe().contains(&isa.to_string()));
         } else {
@@ -34,21 +39,42 @@ fn each_instruction_set_is_parsed_from_its_name_and_runs_only_where_it_is_availa
 }
 
 #[test]
-fn shapes_and_tensors_that_do_not_fit_are_refused() {
-    assert_names(Cpu::new(shape([8, 8, 2, 1, 512, 10]), OPTIONS), "head_dim");
-    assert_names(Cpu::new(shape([8, 8, 3, 2, 32, 10]), OPTIONS), "KV heads");
-    assert_names(Cpu::new(shape([0, 8, 2, 1, 32, 10]), OPTIONS), "above zero");
-    let split = Split { tp: 2, pp: 1, rank: 0 };
-    assert_names(Cpu::new(Shape { split, ..shape(SIZES) }, OPTIONS), "TP size of 2");
-    let mut cpu = Cpu::new(shape(SIZES), OPTIONS).unwrap();
-    let tensor = Tensor { dtype: Dtype::Bf16, rows: 2, columns: 8, bytes: &[0; 32] };
-    assert_names(cpu.load_matrix(&[Tensor { rows: 3, ..tensor }]), "32 bytes");
-    assert_names(cpu.load_gated(tensor, Tensor { dtype: Dtype::F16, ..tensor }), "F16");
+fn sizes_and_tensors_that_do_not_fit_are_refused() {
+    assert_names(open(&Model::plain([8, 8, 2, 1, 512, 10]), OPTIONS), "head_dim");
+    assert_names(open(&Model::plain(SIZES).with_capacity(|capacity| capacity.max_rows = 0), OPTIONS), "above zero");
+
+    struct Mixed;
+    impl WeightSource for Mixed {
+        fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, WeightError> {
+            let dtype = if name.contains("up_proj") { Dtype::F16 } else { Dtype::Bf16 };
+            Ok(Tensor::from_values(dtype, shape, vec![0.0; shape.iter().product()]))
+        }
+    }
+    let model = Model::plain(SIZES);
+    assert_names(Cpu::new(model.program, &Mixed, model.capacity, OPTIONS), "both Bf16 and F16");
+}
+
+#[test]
+fn a_program_that_would_reach_outside_its_buffers_or_weights_is_refused() {
+    let edits: [(fn(&mut Program), &str); 7] = [
+        (|program| program.matrices[1].inputs += 1, "does not lead from 8 inputs"),
+        (|program| program.matrices[0].parts[0].own.end -= 1, "to the outputs 0..10"),
+        (|program| program.vectors[0].parts[0].own.end -= 1, "does not have 8 values"),
+        (|program| program.buffers.swap(0, 1), "is not Full"),
+        (|program| program.caches[0].query_heads = 4, "is not 192 wide"),
+        (|program| program.caches[1].layers.clear(), "not in the cache group"),
+        (|program| program.ropes[0].push(0.0), "another head size"),
+    ];
+    for (edit, cause) in edits {
+        let mut model = Model::plain(SIZES);
+        edit(&mut model.program);
+        assert_names(open(&model, OPTIONS), cause);
+    }
 }
 
 #[test]
 fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
-    let mut rig = Rig::new(&Model::new(SIZES, Dtype::Bf16, None), Isa::Portable, 1, 16);
+    let mut rig = on_cpu(&Model::plain(SIZES), Isa::Portable, 1, 16);
     let good = rig.chunk(0, 0, Input::Known(vec![1, 2]), Vec::new());
     let pick = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
     let cases = [
@@ -63,8 +89,9 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
         (Chunk { logits_requests: pick(2, 0).into(), ..good.clone() }, "no row 2"),
         (Chunk { logits_requests: pick(0, 11).into(), ..good.clone() }, "token 11"),
     ];
-    assert_names(rig.step(&Batch { chunks: vec![good.clone(); 2], trailer_writes: Vec::new() }), "written twice");
+    assert!(rig.refusal(vec![good.clone(); 2]).contains("written twice"));
     for (chunk, cause) in cases {
-        assert_names(rig.step(&Batch { chunks: vec![chunk], trailer_writes: Vec::new() }), cause);
+        let error = rig.refusal(vec![chunk]);
+        assert!(error.contains(cause), "{error}");
     }
 }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use baton_batch::{Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
-use baton_kernels::Dtype;
+use baton_kernels::Backend;
 use baton_kernels::reference::sample;
+use baton_request::Scored;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::model::{Model, Weights};
-use crate::rig::{Rig, paths};
+use crate::common::{Model, Rig, random_mask};
+use crate::rig::{on_cpu, paths};
 
 pub const UNFILTERED: SamplingParams = SamplingParams {
     temperature: 1.0,
@@ -103,7 +104,7 @@ fn random_pick(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
         min_p: *[0.0, 0.0, 0.05, 1.0].choose(rng).unwrap(),
         seed: rng.random(),
         sample: rng.random(),
-        allowed: crate::model::random_mask(rng, vocab),
+        allowed: random_mask(rng, vocab),
         adjustments: (0..vocab)
             .filter(|_| rng.random_bool(adjusted))
             .map(|token| LogitAdjustment { token, penalty: 1.3, add })
@@ -112,6 +113,15 @@ fn random_pick(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
     let next_token =
         if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(draw) };
     LogitsRequest { row: 0, next_token, logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
+}
+
+/// Serves each request from the logits of a sequence that is the one token 0. A page must hold one token.
+fn serve_each(mut rig: Rig<impl Backend>, requests: &[LogitsRequest]) -> Vec<Scored> {
+    let chunk = |(at, request): (usize, &LogitsRequest)| Chunk {
+        pages: Arc::new(rig.page(0, at).into_iter().map(|page| vec![page]).collect()),
+        ..rig.chunk(0, 0, Input::Known(vec![0]), vec![request.clone()])
+    };
+    rig.run(requests.iter().enumerate().map(chunk).collect())
 }
 
 #[test]
@@ -128,24 +138,17 @@ fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
     let mut rng = SmallRng::seed_from_u64(3);
     for table in tables {
         // The table is also the head, so it shapes the logits. Token 0 is the input, and is kept ordinary.
-        let (mut model, mut ordinary) =
-            (Model::new([2, 8, 1, 1, 32, VOCAB as usize], Dtype::Bf16, None), [1.0, -0.5].into_iter());
-        model.table =
-            Weights::new(Dtype::Bf16, VOCAB as usize, 2, || ordinary.next().unwrap_or_else(|| table(&mut rng)));
-        let logits = &model.logits(&[0])[0];
+        let values = [1.0, -0.5].into_iter().chain((2..2 * VOCAB).map(|_| table(&mut rng))).collect();
+        let model = Model::plain([2, 8, 1, 1, 32, VOCAB as usize]).with_tensor("model.embed_tokens.weight", values);
         let logits_requests: Vec<_> = (0..300).map(|_| random_pick(&mut rng, VOCAB)).collect();
-        let expected: Vec<_> = logits_requests.iter().map(|pick| sample::pick(logits, pick, 0)).collect();
+        let reference = Rig::reference(&model.clone().with_capacity(|capacity| capacity.page_tokens = 1));
+        let expected = serve_each(reference, &logits_requests);
         for scored in &expected {
             assert!(scored.id < VOCAB && scored.logprob.is_none_or(f32::is_finite));
             assert!(scored.top.iter().all(|top| top.id < VOCAB && top.logprob.is_finite()));
         }
         for isa in paths() {
-            let mut rig = Rig::new(&model, isa, 2, 1);
-            let chunk = |(at, pick): (usize, &LogitsRequest)| Chunk {
-                pages: Arc::new(rig.page(0, at).into_iter().map(|page| vec![page]).collect()),
-                ..rig.chunk(0, 0, Input::Known(vec![0]), vec![pick.clone()])
-            };
-            let found = rig.run(logits_requests.iter().enumerate().map(chunk).collect());
+            let found = serve_each(on_cpu(&model, isa, 2, 1), &logits_requests);
             assert_eq!(found.len(), logits_requests.len());
             for ((found, expected), pick) in found.iter().zip(&expected).zip(&logits_requests) {
                 assert_eq!(found, expected, "{isa}, {pick:?}");

@@ -4,13 +4,15 @@ use std::ops::{Range, RangeFrom};
 use std::sync::Arc;
 
 use baton_batch::Chunk;
-use baton_kernels::cuda::Buffer;
-use baton_kernels::{Backend, Shape};
+use baton_kernels::cuda::Cuda;
+use baton_kernels::{Backend, Capacity};
+use baton_models::Config;
+use baton_program::{Dtype, Op};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use crate::model;
-use crate::rig::{self, BF16_ERROR, EAGER, Rig, assert_close, bits};
+use crate::common::{self, Model, Rig, SEQUENCES};
+use crate::rig::{self, BF16_ERROR, EAGER, assert_close, bits, on_gpu};
 
 const SPLIT: usize = 512;
 
@@ -27,7 +29,8 @@ fn cancel(pair: &mut [Vec<f32>], keys_at: usize, values_at: usize) {
 
 /// Layer 0 sees the whole context, and layer 1 has the window.
 struct Cached {
-    rig: Rig,
+    rig: Rig<Cuda>,
+    scale: f32,
     /// For each sequence, a row of Q, K and V for each token.
     sequences: Vec<Vec<Vec<f32>>>,
 }
@@ -35,14 +38,19 @@ struct Cached {
 impl Cached {
     fn new([heads, kv_heads, head_dim]: [usize; 3], page_tokens: usize, window: usize, lengths: &[usize]) -> Self {
         let max_context = lengths.iter().copied().max().unwrap();
-        let shape = model::shape([8, 8, heads, kv_heads, head_dim, 8]);
+        let mut model = Model::new([8, 8, heads, kv_heads, head_dim, 8], Dtype::Bf16, Some(window));
+        model.capacity = Capacity { max_rows: max_context.max(256), max_chunks: 32, max_context, page_tokens };
+        model.program.ropes.iter_mut().for_each(|frequencies| frequencies.fill(0.0));
         // Scores spread over several powers of two, so that maxima differ from block to block.
-        let attention_scale = 8.0 * shape.attention_scale;
-        let shape = Shape { max_rows: max_context.max(256), max_chunks: 32, max_context, attention_scale, ..shape };
-        let mut groups = rig::groups(&shape, 2, page_tokens);
-        groups[1].window = Some(window);
-        let (mut rig, mut rng) = (Rig::new(&shape, EAGER, groups), SmallRng::seed_from_u64(1));
-        let device = rig.cuda.describe();
+        let scale = 8.0 * (head_dim as f32).powf(-0.5);
+        for op in &mut model.program.ops {
+            if let Op::Attend { scale: own, .. } = op {
+                *own = scale;
+            }
+        }
+        let (mut rig, mut rng) = (on_gpu(&model, EAGER), SmallRng::seed_from_u64(1));
+        rig.select(|op| matches!(op, Op::RopeStore { .. }));
+        let device = rig.backend.describe();
         let is_hopper = device.contains("sm_90");
         assert_eq!(device.contains("wgmma matmuls"), is_hopper, "{device}");
         let suits = matches!(head_dim, 64 | 128) && page_tokens.is_multiple_of(16);
@@ -54,19 +62,19 @@ impl Cached {
             for split in (SPLIT..length).step_by(SPLIT) {
                 cancel(&mut rows[split - 1..=split], heads * head_dim, (heads + kv_heads) * head_dim);
             }
-            rig.cuda.write(Buffer::Qkv, &rows.concat()).unwrap();
-            rig.run(vec![rig.rows(sequence, 0, length)], &|pass| (0..2).for_each(|layer| pass.rope_and_store(layer)));
+            rig.backend.write(rig.buffer("qkv"), &rows.concat()).unwrap();
+            rig.run(vec![rig.rows(sequence, 0, length)]);
             sequences.push(rows);
         }
-        Self { rig, sequences }
+        Self { rig, scale, sequences }
     }
 
     /// A row for each token of each chunk.
     fn attend(&mut self, layer: u32, chunks: &[(usize, Range<usize>)]) -> Vec<Vec<f32>> {
         let rows = chunks.iter().flat_map(|(sequence, tokens)| &self.sequences[*sequence][tokens.clone()]);
-        let (count, width) = (rows.clone().count(), self.rig.shape.heads * self.rig.shape.head_dim);
-        self.rig.cuda.write(Buffer::Qkv, &rows.flatten().copied().collect::<Vec<_>>()).unwrap();
-        self.rig.cuda.write(Buffer::Attended, &vec![f32::NAN; count * width]).unwrap();
+        let (count, width) = (rows.clone().count(), self.rig.model.program.width(self.rig.buffer("attended")));
+        self.rig.backend.write(self.rig.buffer("qkv"), &rows.flatten().copied().collect::<Vec<_>>()).unwrap();
+        self.rig.backend.write(self.rig.buffer("attended"), &vec![f32::NAN; count * width]).unwrap();
         let mut spare = 0..;
         let chunk = |(sequence, tokens): &(usize, Range<usize>)| {
             let mut chunk = self.rig.rows(*sequence, tokens.start, tokens.len());
@@ -75,34 +83,36 @@ impl Cached {
             }
             chunk
         };
-        self.rig.run(chunks.iter().map(chunk).collect(), &|pass| pass.attend(layer));
-        self.rig.cuda.read(Buffer::Attended, count).unwrap().chunks(width).map(<[f32]>::to_vec).collect()
+        let chunks = chunks.iter().map(chunk).collect();
+        self.rig.select(|op| matches!(op, Op::Attend { layer: own, .. } if *own == layer));
+        self.rig.run(chunks);
+        self.rig.backend.read(self.rig.buffer("attended"), count).unwrap().chunks(width).map(<[f32]>::to_vec).collect()
     }
 
     /// A chunk has the pages of its own tokens to itself. So one of several from a sequence gets copies, in these
     /// pages of the last sequence.
     fn copy_own_pages(&self, chunk: &mut Chunk, spare: &mut RangeFrom<usize>) {
-        assert!(self.sequences.len() < rig::SEQUENCES, "no sequence is spare");
-        let first = chunk.start as usize / self.rig.groups[0].layout.page_tokens;
+        assert!(self.sequences.len() < SEQUENCES, "no sequence is spare");
+        let first = chunk.start as usize / self.rig.layout(0).page_tokens;
         for (index, place) in (first..chunk.pages[0].len()).zip(spare) {
-            for (group, copy) in self.rig.page(rig::SEQUENCES - 1, place).into_iter().enumerate() {
+            for (group, copy) in self.rig.page(SEQUENCES - 1, place).into_iter().enumerate() {
                 let page = std::mem::replace(&mut Arc::make_mut(&mut chunk.pages)[group][index], copy);
                 let arena = &*self.rig.arenas[group];
-                rig::write(arena, &[rig::span(arena.layout(), copy)], &self.rig.bytes(group, page));
+                common::write(arena, &[arena.layout().page_span(copy)], &self.rig.bytes(group, page));
             }
         }
     }
 
     /// Weights and the result are each rounded to bf16 once, which bounds the error by the weighted mean of |V|.
     fn check(&self, layer: u32, sequence: usize, position: usize, got: &[f32]) {
-        let Shape { heads, kv_heads, head_dim, attention_scale, .. } = self.rig.shape;
-        let window = self.rig.groups[layer as usize].window.unwrap_or(usize::MAX);
+        let &Config { heads, kv_heads, head_dim, .. } = self.rig.model.config();
+        let window = self.rig.model.program.caches[layer as usize].retention.visible_tokens();
         let seen = &self.sequences[sequence][(position + 1).saturating_sub(window)..=position];
         for (head, got) in got.chunks(head_dim).enumerate() {
             let query = &seen[seen.len() - 1][head * head_dim..][..head_dim];
             let key_at = (heads + head / (heads / kv_heads)) * head_dim;
             let score = |row: &[f32]| query.iter().zip(&row[key_at..]).map(|(&q, &k)| f64::from(q * k)).sum::<f64>();
-            let weights: Vec<_> = seen.iter().map(|row| (score(row) * f64::from(attention_scale)).exp()).collect();
+            let weights: Vec<_> = seen.iter().map(|row| (score(row) * f64::from(self.scale)).exp()).collect();
             let total: f64 = weights.iter().sum();
             for (index, &got) in got.iter().enumerate() {
                 let value_at = key_at + kv_heads * head_dim + index;

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::process::Command;
 
-use baton_kernels::cuda;
+use baton_kernels::{Capacity, cuda};
 
-use crate::{model, rig};
+use crate::common::Model;
 
 fn dump(option: &str, cubin: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -22,10 +22,10 @@ fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores(
     let models = [(32, 8, 4, 16), (64, 9, 3, 16), (80, 32, 32, 1), (96, 32, 8, 64), (128, 32, 8, 16), (128, 28, 4, 3)];
     let mut seen = HashSet::new();
     for (head_dim, heads, kv_heads, page_tokens) in models.into_iter().chain([(192, 16, 2, 32), (256, 16, 8, 16)]) {
-        let shape = model::shape([4096, 14336, heads, kv_heads, head_dim, 128_256]);
-        let layout = &rig::groups(&shape, 2, page_tokens)[0].layout;
+        let model = Model::plain([4096, 14336, heads, kv_heads, head_dim, 128_256]);
+        let capacity = Capacity { page_tokens, ..model.capacity };
         for generation in [80, 90] {
-            let cubins = cuda::compile(&shape, layout, generation).unwrap();
+            let cubins = cuda::compile(&model.program, capacity, generation).unwrap();
             for (name, cubin) in cubins.iter().filter(|&file| seen.insert(file.clone())) {
                 let context = format!("{name}.cu for sm_{generation}, head size {head_dim}");
                 let usage = dump("--dump-resource-usage", cubin);

@@ -3,83 +3,110 @@
 use std::f64::consts::FRAC_2_PI;
 
 use baton_batch::Input;
-use baton_kernels::cuda::{Buffer, CudaOptions};
-use baton_kernels::{Activation, Backend, Dtype, Projection, Shape, Tensor};
-use half::{bf16, f16};
+use baton_kernels::cuda::{Cuda, CudaOptions};
+use baton_program::{Activation, Delta, Dtype, Norm, Op, Precision};
+use half::bf16;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
+use serde_json::{Value, json};
 
-use crate::model::shape;
-use crate::rig::{self, BF16_ERROR, EAGER, Rig, assert_close, bits, exact_norm, random, widen};
+use crate::common::{Model, Rig};
+use crate::rig::{self, BF16_ERROR, EAGER, assert_close, bits, exact_norm, on_gpu, random, widen};
 
 /// Tensor cores truncate as they add, so a sum can be off by more than rounding to nearest would leave it.
 const SUM_ERROR: f64 = 4e-6;
 
+/// One layer with one small head, and room for `rows` rows.
+fn one_layer(family: &str, [hidden, intermediate]: [usize; 2], rows: usize, extra: Value) -> Model {
+    let model = Model::with(family, [hidden, intermediate, 1, 1, 32, 8], 1, Dtype::Bf16, extra);
+    model.with_capacity(|capacity| (capacity.max_rows, capacity.max_context) = (rows, rows))
+}
+
+fn run_alone(rig: &mut Rig<Cuda>, op: &Op, rows: usize) {
+    rig.select(|other| other == op);
+    rig.run(vec![rig.rows(0, 0, rows)]);
+}
+
+/// Each row of `width` values, after `norm` if there is one.
+fn exact_rows(model: &Model, rows: &[f32], width: usize, norm: Option<Norm>) -> Vec<f64> {
+    let Some(Norm { weight, epsilon }) = norm else { return widen(rows) };
+    rows.chunks(width).flat_map(|row| exact_norm(&widen(row), &model.vector(weight), epsilon)).collect()
+}
+
 #[test]
 fn embedding_gives_the_rows_of_a_table_of_any_type_rounded_to_bf16_and_scaled() {
     needs_gpu!();
-    let mut rig = Rig::plain(&Shape { embedding_scale: 45.34, ..shape([2056, 8, 1, 1, 32, 5]) }, EAGER);
-    let values: Vec<f32> = (0..5 * 2056).map(|at| f16::from_f32((at as f32).sin()).to_f32()).collect();
-    let encodings = [
-        (Dtype::Bf16, rig::bf16_bytes(&values)),
-        (Dtype::F16, values.iter().flat_map(|&x| f16::from_f32(x).to_le_bytes()).collect()),
-        (Dtype::F32, values.iter().flat_map(|x| x.to_le_bytes()).collect()),
-    ];
-    let tokens = [4, 0, 4, 2];
-    let rows = tokens.iter().flat_map(|&token| &values[token as usize * 2056..][..2056]);
-    let expected: Vec<_> = rows.map(|&x| bf16::from_f32(x).to_f32() * 45.34).collect();
-    for (dtype, bytes) in encodings {
-        let (first, rest) = bytes.split_at(bytes.len() / 5);
-        let parts = [(1, first), (4, rest)].map(|(rows, bytes)| Tensor { dtype, rows, columns: 2056, bytes });
-        let table = rig.cuda.load_matrix(&parts).unwrap();
-        rig.cuda.write(Buffer::Residual, &vec![f32::NAN; expected.len()]).unwrap();
-        rig.run(vec![rig.chunk(0, 0, Input::Known(tokens.to_vec()))], &|pass| pass.embed(table));
-        assert_eq!(rig.cuda.read(Buffer::Residual, 4).unwrap(), expected, "{dtype:?}");
+    for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
+        let model = Model::with("granite", [2056, 8, 1, 1, 32, 5], 1, dtype, json!({"embedding_multiplier": 45.34}));
+        let Op::Embed { table, output, .. } = model.program.ops[0] else { unreachable!() };
+        let (mut rig, tokens, values) = (on_gpu(&model, EAGER), [4, 0, 4, 2], model.matrix(table));
+        let rows = tokens.iter().flat_map(|&token| &values[token as usize * 2056..][..2056]);
+        let expected: Vec<_> = rows.map(|&x| bf16::from_f32(x).to_f32() * 45.34).collect();
+        rig.backend.write(output, &vec![f32::NAN; expected.len()]).unwrap();
+        rig.select(|op| matches!(op, Op::Embed { .. }));
+        rig.run(vec![rig.chunk(0, 0, Input::Known(tokens.to_vec()), Vec::new())]);
+        assert_eq!(rig.backend.read(output, 4).unwrap(), expected, "{dtype:?}");
     }
 }
 
 #[test]
-fn norms_match_f64_with_and_without_the_addition() {
+fn every_familys_residual_additions_and_norms_match_f64() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(1);
-    for (hidden, adds) in [(8, true), (576, false), (576, true), (4104, true)] {
-        let mut rig = Rig::plain(&Shape { max_rows: 3, norm_epsilon: 0.05, ..shape([hidden, 8, 1, 1, 32, 8]) }, EAGER);
-        let [residual, delta, weights] = [3, 3, 1].map(|rows| random(&mut rng, rows * hidden));
-        let weight = rig.vector(&weights);
-        rig.cuda.write(Buffer::Residual, &residual).unwrap();
-        rig.cuda.write(Buffer::Delta, &delta).unwrap();
-        rig.run(vec![rig.rows(0, 0, 3)], &|pass| if adds { pass.add_and_norm(weight) } else { pass.norm(weight) });
-        let sums: Vec<_> = residual.iter().zip(delta).map(|(&x, delta)| if adds { x + delta } else { x }).collect();
-        assert_eq!(rig.cuda.read(Buffer::Residual, 3).unwrap(), sums);
-        for (row, got) in sums.chunks(hidden).zip(rig.cuda.read(Buffer::Normed, 3).unwrap().chunks(hidden)) {
-            for (exact, &got) in exact_norm(&widen(row), &weights, 0.05).into_iter().zip(got) {
-                assert_close(got, exact, (BF16_ERROR + SUM_ERROR) * exact.abs(), hidden);
+    let families = ["llama", "gemma3_text", "granite", "olmo2"];
+    for (hidden, family) in [8, 576, 4104].into_iter().flat_map(|hidden| families.map(|family| (hidden, family))) {
+        let model = one_layer(family, [hidden, 8], 3, json!({"rms_norm_eps": 0.05}));
+        let mut rig = on_gpu(&model, EAGER);
+        for op in &model.program.ops {
+            let &Op::AddNorm { residual, delta, norm, output: Some(output) } = op else { continue };
+            let [before, change] = [(); 2].map(|()| random(&mut rng, 3 * hidden));
+            rig.backend.write(residual, &before).unwrap();
+            rig.backend.write(rig.buffer("delta"), &change).unwrap();
+            run_alone(&mut rig, op, 3);
+            let [sums, normed] = [residual, output].map(|buffer| rig.backend.read(buffer, 3).unwrap());
+            match delta {
+                None => assert_eq!(sums, before),
+                Some(Delta { norm: None, scale, .. }) => {
+                    assert_eq!(sums, Vec::from_iter(before.iter().zip(change).map(|(x, change)| x + change * scale)));
+                }
+                Some(Delta { norm, scale, .. }) => {
+                    for ((&sum, x), change) in
+                        sums.iter().zip(widen(&before)).zip(exact_rows(&model, &change, hidden, norm))
+                    {
+                        assert_close(sum, x + change * f64::from(scale), SUM_ERROR, (family, hidden));
+                    }
+                }
+            }
+            for (&got, exact) in normed.iter().zip(exact_rows(&model, &sums, hidden, norm)) {
+                assert_close(got, exact, (BF16_ERROR + SUM_ERROR) * exact.abs(), (family, hidden));
             }
         }
     }
 }
 
 #[test]
-fn a_normed_delta_matches_f64() {
+fn norms_over_all_heads_match_f64_and_leave_v_as_it_is() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(5);
-    for hidden in [8, 4104] {
-        let mut rig = Rig::plain(&Shape { max_rows: 3, norm_epsilon: 0.05, ..shape([hidden, 8, 1, 1, 32, 8]) }, EAGER);
-        let [residual, delta, of_delta, of_sum] = [3, 3, 1, 1].map(|rows| random(&mut rng, rows * hidden));
-        let weights = [&of_delta, &of_sum].map(|weights| rig.vector(weights));
-        rig.cuda.write(Buffer::Residual, &residual).unwrap();
-        rig.cuda.write(Buffer::Delta, &delta).unwrap();
-        rig.run(vec![rig.rows(0, 0, 3)], &|pass| {
-            pass.norm_delta(weights[0]);
-            pass.add_and_norm(weights[1]);
-        });
-        let [sums, normed] = [Buffer::Residual, Buffer::Normed].map(|buffer| rig.cuda.read(buffer, 3).unwrap());
-        let norm_rows = |rows: &[f32], weights| {
-            Vec::from_iter(rows.chunks(hidden).flat_map(|row| exact_norm(&widen(row), weights, 0.05)))
-        };
-        for (at, (change, exact)) in norm_rows(&delta, &of_delta).iter().zip(norm_rows(&sums, &of_sum)).enumerate() {
-            assert_close(sums[at], f64::from(residual[at]) + change, SUM_ERROR, (hidden, at));
-            assert_close(normed[at], exact, (BF16_ERROR + SUM_ERROR) * exact.abs(), (hidden, at));
+    for (heads, kv_heads) in [(1, 1), (130, 2)] {
+        let model = Model::of("olmo2", [8, 8, heads, kv_heads, 32, 8], 1, Dtype::Bf16, None);
+        let (mut rig, width) = (on_gpu(&model, EAGER), (heads + 2 * kv_heads) * 32);
+        let given = random(&mut rng, 3 * width);
+        rig.backend.write(rig.buffer("whole_qkv"), &given).unwrap();
+        rig.select(|op| matches!(op, Op::NormColumns { .. }));
+        rig.run(vec![rig.rows(0, 0, 3)]);
+        for (given, got) in given.chunks(width).zip(rig.backend.read(rig.buffer("qkv"), 3).unwrap().chunks(width)) {
+            let exact = |op: &Op| match op {
+                Op::NormColumns { columns, norm, .. } => {
+                    exact_rows(&model, &given[columns.clone()], columns.len(), *norm)
+                }
+                _ => Vec::new(),
+            };
+            let exact: Vec<_> = model.program.ops.iter().flat_map(exact).collect();
+            assert!(exact.len() == width && got[width - 32 * kv_heads..] == given[width - 32 * kv_heads..]);
+            for (&got, exact) in got.iter().zip(exact) {
+                assert_close(got, exact, (BF16_ERROR + SUM_ERROR) * exact.abs(), heads);
+            }
         }
     }
 }
@@ -101,19 +128,37 @@ fn products_match_f64_by_cublas_and_by_our_kernels() {
     let mut rng = SmallRng::seed_from_u64(2);
     let sweep = [(1, 8, 8), (17, 40, 1000), (33, 136, 520), (130, 264, 200), (2200, 8, 24)];
     for ((rows, hidden, intermediate), deterministic) in sweep.into_iter().flat_map(|x| [(x, false), (x, true)]) {
-        let shape = Shape { max_rows: rows, max_context: rows, ..shape([hidden, intermediate, 1, 1, 32, 8]) };
-        let mut rig = Rig::plain(&shape, CudaOptions { deterministic, ..EAGER });
-        for (projection, from, to, [inputs, outputs], rounding) in [
-            (Projection::Qkv, Buffer::Normed, Buffer::Qkv, [hidden, 96], BF16_ERROR),
-            (Projection::AttentionOutput, Buffer::Attended, Buffer::Delta, [32, hidden], 0.0),
-            (Projection::Down, Buffer::Activated, Buffer::Delta, [intermediate, hidden], 0.0),
-        ] {
-            let [input, weights] = [rows, outputs].map(|rows| random(&mut rng, rows * inputs));
-            let matrix = rig.matrix(&weights, inputs);
-            rig.cuda.write(from, &input).unwrap();
-            rig.run(vec![rig.rows(0, 0, rows)], &|pass| pass.linear(projection, matrix));
-            check_product(&input, &weights, inputs, &rig.cuda.read(to, rows).unwrap(), rounding);
+        let model = one_layer("llama", [hidden, intermediate], rows, json!({}));
+        let mut rig = on_gpu(&model, CudaOptions { deterministic, ..EAGER });
+        for op in &model.program.ops {
+            let &Op::Linear { input, matrix, output } = op else { continue };
+            let width = model.program.width(input);
+            let rounding = if model.program.buffers[output.0].precision == Precision::Full { 0.0 } else { BF16_ERROR };
+            let inputs = random(&mut rng, rows * width);
+            rig.backend.write(input, &inputs).unwrap();
+            run_alone(&mut rig, op, rows);
+            check_product(&inputs, &model.matrix(matrix), width, &rig.backend.read(output, rows).unwrap(), rounding);
         }
+    }
+}
+
+/// Checks the last product of a layer of these sizes for which `is_wanted` holds.
+fn assert_same_bits_in_any_batch(sizes: [usize; 2], is_wanted: fn(&&Op) -> bool) {
+    let model = one_layer("llama", sizes, 530, json!({}));
+    let op = model.program.ops.iter().rfind(is_wanted).unwrap();
+    let (&Op::Linear { input, output, .. } | &Op::GatedLinear { input, output, .. }) = op else { unreachable!() };
+    let (mut rig, [inputs, outputs]) = (on_gpu(&model, EAGER), [input, output].map(|it| model.program.width(it)));
+    let values = random(&mut SmallRng::seed_from_u64(3), 530 * inputs);
+    let mut last_rows = |rows| {
+        rig.backend.write(input, &values[(530 - rows) * inputs..]).unwrap();
+        rig.backend.write(output, &vec![f32::NAN; rows * outputs]).unwrap();
+        run_alone(&mut rig, op, rows);
+        rig.backend.read(output, rows).unwrap()
+    };
+    let all = last_rows(530);
+    assert!(all.iter().all(|x| x.is_finite()));
+    for rows in [1, 17, 33, 64, 65, 140, 200, 300] {
+        assert!(bits(&last_rows(rows)) == bits(&all[(530 - rows) * outputs..]), "{rows} rows");
     }
 }
 
@@ -122,61 +167,36 @@ fn our_matmul_gives_a_row_the_same_bits_in_any_batch_and_place() {
     needs_gpu!();
     // A larger tile is chosen only if its blocks would fill the GPU, so a real one needs more outputs.
     let hidden = if rig::counts().is_some() { 264 } else { 16_392 };
-    let shape = Shape { max_rows: 530, max_context: 530, ..shape([hidden, 200, 1, 1, 32, 8]) };
-    let (mut rig, mut rng) = (Rig::plain(&shape, EAGER), SmallRng::seed_from_u64(3));
-    let (input, weights) = (random(&mut rng, 530 * 200), random(&mut rng, hidden * 200));
-    let matrix = rig.matrix(&weights, 200);
-    let mut last_rows = |rows| {
-        rig.cuda.write(Buffer::Activated, &input[(530 - rows) * 200..]).unwrap();
-        rig.cuda.write(Buffer::Delta, &vec![f32::NAN; rows * hidden]).unwrap();
-        rig.run(vec![rig.rows(0, 0, rows)], &|pass| pass.linear(Projection::Down, matrix));
-        bits(&rig.cuda.read(Buffer::Delta, rows).unwrap())
-    };
-    let all = last_rows(530);
-    for rows in [1, 17, 33, 64, 65, 140, 300] {
-        assert!(last_rows(rows) == all[(530 - rows) * hidden..], "{rows} rows");
-    }
+    assert_same_bits_in_any_batch([hidden, 200], |op| matches!(op, Op::Linear { .. }));
 }
 
 #[test]
 fn the_gated_product_gives_a_row_the_same_bits_in_any_batch_and_place() {
     needs_gpu!();
     let width = if rig::counts().is_some() { 520 } else { 14_344 };
-    let shape = Shape { max_rows: 530, max_context: 530, ..shape([72, width, 1, 1, 32, 8]) };
-    let (mut rig, mut rng) = (Rig::plain(&shape, EAGER), SmallRng::seed_from_u64(6));
-    let input = random(&mut rng, 530 * 72);
-    let [gate, up] = [(); 2].map(|()| rig::bf16_bytes(&random(&mut rng, width * 72)));
-    let gated = rig.cuda.load_gated(rig::tensor(&gate, 72), rig::tensor(&up, 72)).unwrap();
-    let mut last_rows = |rows| {
-        rig.cuda.write(Buffer::Normed, &input[(530 - rows) * 72..]).unwrap();
-        rig.cuda.write(Buffer::Activated, &vec![f32::NAN; rows * width]).unwrap();
-        rig.run(vec![rig.rows(0, 0, rows)], &|pass| pass.gated_linear(gated));
-        rig.cuda.read(Buffer::Activated, rows).unwrap()
-    };
-    let all = last_rows(530);
-    for rows in [1, 17, 33, 65, 140, 200, 300] {
-        assert!(last_rows(rows) == all[(530 - rows) * width..], "{rows} rows");
-    }
+    assert_same_bits_in_any_batch([72, width], |op| matches!(op, Op::GatedLinear { .. }));
 }
 
 #[test]
 fn the_gated_product_matches_f64_with_silu_and_with_gelu() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(4);
-    for (intermediate, activation) in [(8, Activation::Silu), (2056, Activation::Silu), (2056, Activation::GeluTanh)] {
-        let mut rig = Rig::plain(&Shape { max_rows: 3, activation, ..shape([16, intermediate, 1, 1, 32, 8]) }, EAGER);
+    for (intermediate, name) in [(8, "silu"), (2056, "silu"), (2056, "gelu_new")] {
         // Sixteenths, so that the products are exact. The last row's gates overflow the exponential.
         let mut coarse = |count| Vec::from_iter(random(&mut rng, count).iter().map(|x| (16.0 * x).round() / 16.0));
         let input: Vec<_> = coarse(48).iter().zip(0..).map(|(x, at)| x * [1.0, 4.0, 256.0][at / 16]).collect();
         let weights = coarse(2 * intermediate * 16);
-        let bytes = rig::bf16_bytes(&weights);
-        let (gate, up) = bytes.split_at(bytes.len() / 2);
-        let gated = rig.cuda.load_gated(rig::tensor(gate, 16), rig::tensor(up, 16)).unwrap();
-        rig.cuda.write(Buffer::Normed, &input).unwrap();
-        rig.run(vec![rig.rows(0, 0, 3)], &|pass| pass.gated_linear(gated));
+        let (gate, up) = weights.split_at(weights.len() / 2);
+        let model = one_layer("llama", [16, intermediate], 3, json!({"hidden_act": name}))
+            .with_tensor("model.layers.0.mlp.gate_proj.weight", gate.to_vec())
+            .with_tensor("model.layers.0.mlp.up_proj.weight", up.to_vec());
+        let (mut rig, activation) = (on_gpu(&model, EAGER), model.config().activation);
+        rig.backend.write(rig.buffer("normed"), &input).unwrap();
+        rig.select(|op| matches!(op, Op::GatedLinear { .. }));
+        rig.run(vec![rig.rows(0, 0, 3)]);
         let product = |x: &[f32], y: &[f32]| bf16::from_f32(x.iter().zip(y).map(|(x, y)| x * y).sum()).to_f32();
         let products = Vec::from_iter(input.chunks(16).flat_map(|x| weights.chunks(16).map(|y| product(x, y))));
-        let activated = rig.cuda.read(Buffer::Activated, 3).unwrap();
+        let activated = rig.backend.read(rig.buffer("activated"), 3).unwrap();
         for (products, got) in products.chunks(2 * intermediate).zip(activated.chunks(intermediate)) {
             for ((&gate, &up), &got) in products.iter().zip(&products[intermediate..]).zip(got) {
                 let x = f64::from(gate);

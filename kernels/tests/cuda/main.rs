@@ -11,10 +11,10 @@ macro_rules! needs_gpu {
 }
 
 mod attention;
+#[path = "../common/mod.rs"]
+mod common;
 mod compiling;
 mod dense;
-#[path = "../cpu/model.rs"]
-mod model;
 mod pages;
 mod passes;
 mod ranks;

@@ -5,49 +5,56 @@ use std::sync::mpsc;
 
 use baton_batch::{Batch, TrailerWrite};
 use baton_hicache::{PageId, Span, Tag, trailer};
-use baton_kernels::cuda::Buffer;
-use baton_kernels::{Backend, Forward, Shape};
+use baton_kernels::{Backend, Capacity};
+use baton_program::{Dtype, Op, Program, VectorId};
 use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
+use serde_json::json;
 
-use crate::model::shape;
-use crate::rig::{self, BF16_ERROR, EAGER, FIRST_HEAD, GRAPHS, Rig, assert_close};
+use crate::common::{self, FIRST_HEAD, Model};
+use crate::rig::{self, BF16_ERROR, EAGER, GRAPHS, assert_close, on_gpu, on_gpu_with_pages};
 
 #[test]
 fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_land_in_their_rows() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(1);
     let sizes = [(32, 16, 0), (80, 7, 1000), (256, 1, 90), (64, 64, 1_000_000)];
-    let variants = [[false, false], [true, false], [false, true], [true, true]];
-    let cases = sizes.into_iter().flat_map(|sizes| variants.map(|variant| (sizes, variant)));
-    for ((head_dim, page_tokens, start), [has_bias, has_norms]) in cases {
-        let shape = Shape { max_context: start + 20, norm_epsilon: 0.05, ..shape([8, 8, 4, 2, head_dim, 8]) };
-        let (mut groups, pairs) = (rig::groups(&shape, 4, page_tokens), head_dim / 2);
-        let frequencies: Vec<_> = (0..pairs).map(|pair| 5e5f32.powf(-(pair as f32) / pairs as f32)).collect();
-        groups[1].rope_frequencies = frequencies.clone();
-        groups.iter_mut().for_each(|group| group.pages = 64);
-        let mut rig = Rig::new(&shape, EAGER, groups);
+    let families = ["mistral", "qwen2", "qwen3", "both"];
+    for ((head_dim, page_tokens, start), family) in sizes.into_iter().flat_map(|sizes| families.map(|it| (sizes, it))) {
+        let of = |family| {
+            let extra = json!({"rms_norm_eps": 0.05, "rope_theta": 5e5});
+            let model = Model::with(family, [8, 8, 4, 2, head_dim, 8], 4, Dtype::Bf16, extra);
+            model.with_capacity(|it| (it.max_context, it.page_tokens) = (start + 20, page_tokens))
+        };
+        let is_last_store = |op: &Op| matches!(op, Op::RopeStore { layer: 3, .. });
+        let mut model = of(if family == "both" { "qwen3" } else { family });
+        let Program { ops, vectors, .. } = &mut model.program;
+        let Some(Op::RopeStore { bias, head_norms, rope, .. }) = ops.iter_mut().find(|op| is_last_store(op)) else {
+            unreachable!()
+        };
+        if family == "both" {
+            // No family has a bias and norms together.
+            *bias = Some(VectorId(vectors.len()));
+            vectors.extend(of("qwen2").program.vectors.into_iter().find(|vector| vector.parts.len() == 3));
+        }
+        let (bias, head_norms, rope) = (*bias, *head_norms, *rope);
+        let bias = bias.map(|bias| model.vector(bias));
+        let head_norms = head_norms.map(|norms| norms.map(|norm| model.vector(norm.weight)));
+        let (frequencies, pairs) = (&model.program.ropes[rope.0], head_dim / 2);
+        let mut rig = on_gpu_with_pages(&model, EAGER, &[96; 2]);
+        rig.poison(|_| true);
+        rig.select(is_last_store);
         let mut chunk = rig.rows(0, start % page_tokens, 20);
         chunk.start = start as u32;
         for table in Arc::make_mut(&mut chunk.pages) {
             table.splice(..0, vec![PageId::SCRATCH; start / page_tokens]);
         }
         let qkv = rig::random(&mut rng, 20 * 8 * head_dim);
-        rig.cuda.write(Buffer::Qkv, &qkv).unwrap();
-        let [bias, query, key] = [8, 1, 1].map(|heads| rig::random(&mut rng, heads * head_dim));
-        let vectors = [&bias, &query, &key].map(|values| rig.vector(values));
-        rig.run(vec![chunk.clone()], &|pass| {
-            if has_bias {
-                pass.add_bias(vectors[0]);
-            }
-            if has_norms {
-                pass.norm_heads(vectors[1], vectors[2]);
-            }
-            pass.rope_and_store(3);
-        });
+        rig.backend.write(rig.buffer("qkv"), &qkv).unwrap();
+        rig.run(vec![chunk.clone()]);
 
-        let (rotated, layout) = (rig.cuda.read(Buffer::Qkv, 20).unwrap(), &rig.groups[1].layout);
+        let (rotated, layout) = (rig.backend.read(rig.buffer("qkv"), 20).unwrap(), rig.layout(1));
         for (index, (given, in_place)) in qkv.chunks(head_dim).zip(rotated.chunks(head_dim)).enumerate() {
             let (position, head) = (start + index / 8, index % 8);
             let stored = |kv_head: usize, half: usize| {
@@ -58,15 +65,15 @@ fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_la
             };
             let got: Vec<f32> = if head < 4 { in_place.to_vec() } else { stored(head % 2, (head - 4) / 2) };
             let mut given = rig::widen(given);
-            if has_bias {
+            if let Some(bias) = &bias {
                 given.iter_mut().zip(&bias[head * head_dim..]).for_each(|(x, &bias)| *x += f64::from(bias));
             }
             if head >= 6 {
                 assert_eq!(got, Vec::from_iter(given.iter().map(|&x| bf16::from_f32(x as f32).to_f32())));
                 continue;
             }
-            if has_norms {
-                given = rig::exact_norm(&given, if head < 4 { &query } else { &key }, shape.norm_epsilon);
+            if let Some([query, key]) = &head_norms {
+                given = rig::exact_norm(&given, if head < 4 { query } else { key }, 0.05);
             }
             for (pair, frequency) in frequencies.iter().enumerate() {
                 let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
@@ -84,8 +91,9 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(2);
     for (head_dim, page_tokens) in [(16, 1), (32, 16), (80, 7), (128, 33)] {
-        let shape = Shape { max_rows: 1, max_context: 6 * page_tokens, ..shape([8, 8, 3, 3, head_dim, 8]) };
-        let mut rig = Rig::new(&shape, EAGER, rig::groups(&shape, 3, page_tokens));
+        let mut model = Model::of("mistral", [8, 8, 3, 3, head_dim, 8], 3, Dtype::Bf16, None);
+        model.capacity = Capacity { max_rows: 1, max_context: 6 * page_tokens, page_tokens, ..model.capacity };
+        let mut rig = on_gpu(&model, EAGER);
         let stamp = |index: usize| TrailerWrite {
             pages: rig.page(index % 2, index / 2),
             rows: (page_tokens - index % page_tokens) as u32,
@@ -97,9 +105,9 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
         let mut expected = Vec::new();
         for (number, arena) in rig.arenas.iter().enumerate() {
             let (layout, mut bytes) = (arena.layout(), vec![0; arena.pages() * arena.layout().page_bytes()]);
-            let all: Vec<_> = (0..arena.pages() as u32).map(|page| rig::span(layout, PageId(page))).collect();
+            let all: Vec<_> = (0..arena.pages() as u32).map(|page| layout.page_span(PageId(page))).collect();
             rng.fill_bytes(&mut bytes);
-            rig::write(&**arena, &all, &bytes);
+            common::write(&**arena, &all, &bytes);
             for stamp in batch.trailer_writes.iter().filter(|stamp| stamp.pages[number] != PageId::SCRATCH) {
                 let page = &mut bytes[layout.page_offset(stamp.pages[number])..][..layout.page_bytes()];
                 for (index, tile) in page.chunks_mut(layout.tile_bytes()).enumerate() {
@@ -112,9 +120,9 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
             }
             expected.push((all, bytes));
         }
-        assert_eq!(rig.issue(&batch, &|pass| pass.rope_and_store(0))(), []);
+        assert_eq!(rig.issue(&batch)(), []);
         for (arena, (all, expected)) in rig.arenas.iter().zip(expected) {
-            assert!(rig::read(&**arena, &all) == expected, "head size {head_dim}");
+            assert!(common::read(&**arena, &all) == expected, "head size {head_dim}");
         }
     }
 }
@@ -122,18 +130,8 @@ fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
 #[test]
 fn the_layers_that_progress_names_can_be_read_and_pass_their_check_before_the_step_ends() {
     needs_gpu!();
-    const LAYERS: u32 = 19;
-    let shape = Shape { max_context: 32, ..shape([8, 8, 1, 1, 32, 8]) };
-    let model = |pass: &mut dyn Forward| {
-        for layer in 0..LAYERS {
-            pass.rope_and_store(layer);
-            if layer == LAYERS - 1 {
-                pass.keep_picked_rows();
-            }
-            pass.attend(layer);
-        }
-    };
-    let mut rig = Rig::new(&shape, GRAPHS, rig::groups(&shape, LAYERS, 16));
+    let model = Model::of("mistral", [8, 8, 1, 1, 32, 8], 19, Dtype::Bf16, None);
+    let mut rig = on_gpu(&model.with_capacity(|it| it.max_context = 32), GRAPHS);
     // The second step replays graphs.
     for sequence in 0..2 {
         let stamp = TrailerWrite { pages: rig.page(sequence, 0), rows: 5, tag: Tag([sequence as u8; 16]) };
@@ -147,12 +145,12 @@ fn the_layers_that_progress_names_can_be_read_and_pass_their_check_before_the_st
                     layout,
                     stamp.tag,
                     0,
-                    &rig::read(&**arena, &[Span { offset: layout.page_offset(page), len }]),
+                    &common::read(&**arena, &[Span { offset: layout.page_offset(page), len }]),
                 )
             });
             report.send((below, checked)).unwrap();
         };
-        rig.cuda.step(&batch, &model, Box::new(check), Box::new(move |scored| finish.send(scored).unwrap()));
+        rig.backend.step(&batch, Box::new(check), Box::new(move |scored| finish.send(scored).unwrap()));
         assert_eq!(result.recv().unwrap(), Ok(Vec::new()));
         assert_eq!(reports.try_iter().collect::<Vec<_>>(), [3, 6, 9, 12, 15, 18, 19].map(|below| (below, Ok(()))));
     }

@@ -7,118 +7,60 @@ use baton_batch::{
     Batch, Chunk, DeferredParams, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams, TrailerWrite,
 };
 use baton_hicache::{PageId, Tag, trailer};
-use baton_kernels::cuda::{Buffer, Cuda, CudaOptions};
-use baton_kernels::{Backend, Dtype, Forward, Projection, Shape};
+use baton_kernels::cuda::{Cuda, CudaOptions};
+use baton_kernels::{Backend, Capacity};
+use baton_program::Dtype;
 use baton_request::Scored;
 
-use crate::model::{LAYERS, Model, Weights};
-use crate::rig::{self, Counts, EAGER, GRAPHS, Rig, assert_close, counts};
+use crate::common::{self, FAMILIES, Model, Rig};
+use crate::rig::{self, Counts, EAGER, GRAPHS, assert_close, counts, on_gpu, on_gpu_with_pages};
 
-fn small_model() -> Model {
-    let mut model = Model::new([32, 40, 2, 1, 32, 50], Dtype::Bf16, Some(21));
-    model.shape = Shape { max_rows: 200, max_chunks: 100, max_context: 640, ..model.shape };
+fn small(family: &str) -> Model {
+    let mut model = Model::of(family, [32, 40, 2, 1, 32, 50], 2, Dtype::Bf16, Some(21));
+    model.capacity = Capacity { max_rows: 200, max_chunks: 100, max_context: 640, page_tokens: 16 };
     model
 }
 
-type Pass = Box<dyn Fn(&mut dyn Forward)>;
-
-struct Loaded {
-    rig: Rig,
-    pass: Pass,
+fn small_model() -> Model {
+    small("mistral")
 }
 
-impl Loaded {
-    fn new(model: &Model, options: CudaOptions, page_tokens: usize) -> Self {
-        let mut groups = rig::groups(&model.shape, LAYERS as u32, page_tokens);
-        for (layer, group) in groups.iter_mut().enumerate() {
-            (group.window, group.rope_frequencies) = (model.window(layer), model.frequencies(layer));
-        }
-        let mut rig = Rig::new(&model.shape, options, groups);
-        Self { pass: load(model, &mut rig.cuda), rig }
-    }
-
-    /// Its last row is sampled.
-    fn chunk(&self, sequence: usize, start: usize, input: Input) -> Chunk {
-        let chunk = self.rig.chunk(sequence, start, input);
-        let (seed, adjustments) = (sequence as u64, Vec::new());
-        let draw = SamplingParams {
-            temperature: 1.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            seed,
-            sample: 0,
-            adjustments,
-            allowed: None,
-        };
-        let pick =
-            LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(draw), logprobs: Some(0) };
-        Chunk { logits_requests: [pick].into(), ..chunk }
-    }
-
-    fn run(&mut self, chunks: Vec<Chunk>) -> Vec<Scored> {
-        self.rig.run(chunks, &self.pass)
-    }
-
-    /// The logprob of each token but the first, computed `step` tokens at a time.
-    fn score(&mut self, tokens: &[u32], step: usize) -> Vec<f32> {
-        let mut logprobs = Vec::new();
-        for (index, piece) in tokens[..tokens.len() - 1].chunks(step).enumerate() {
-            let next = &tokens[index * step + 1..][..piece.len()];
-            let pick = |(row, &token)| LogitsRequest { row, next_token: NextToken::Given(token), logprobs: Some(0) };
-            let chunk = self.rig.chunk(0, index * step, Input::Known(piece.to_vec()));
-            let scored = self.run(vec![Chunk { logits_requests: (0..).zip(next).map(pick).collect(), ..chunk }]);
-            logprobs.extend(scored.iter().map(|scored| scored.logprob.unwrap()));
-        }
-        logprobs
-    }
+/// A chunk whose last row is sampled.
+fn sampled(rig: &Rig<Cuda>, sequence: usize, start: usize, input: Input) -> Chunk {
+    let chunk = rig.chunk(sequence, start, input, Vec::new());
+    let params = SamplingParams { temperature: 1.0, seed: sequence as u64, ..SamplingParams::GREEDY };
+    let request =
+        LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(params), logprobs: Some(0) };
+    Chunk { logits_requests: [request].into(), ..chunk }
 }
 
-fn load(model: &Model, backend: &mut dyn Backend) -> Pass {
-    let table = backend.load_matrix(&[model.table.tensor()]).unwrap();
-    let first_norm = backend.load_vector(model.first_norm.tensor()).unwrap();
-    let mut layers = Vec::new();
-    for layer in &model.layers {
-        let qkv = backend.load_matrix(&layer.qkv.each_ref().map(Weights::tensor)).unwrap();
-        let [output, down] = [&layer.output, &layer.down].map(|x| backend.load_matrix(&[x.tensor()]).unwrap());
-        let gated = backend.load_gated(layer.gate.tensor(), layer.up.tensor()).unwrap();
-        let norms = layer.norms.each_ref().map(|norm| backend.load_vector(norm.tensor()).unwrap());
-        layers.push((qkv, output, gated, down, norms));
+/// The logprob of each token but the first, computed `step` tokens at a time.
+fn score(rig: &mut Rig<impl Backend>, tokens: &[u32], step: usize) -> Vec<f32> {
+    let mut logprobs = Vec::new();
+    for (index, piece) in tokens[..tokens.len() - 1].chunks(step).enumerate() {
+        let next = &tokens[index * step + 1..][..piece.len()];
+        let given = |(row, &token)| LogitsRequest { row, next_token: NextToken::Given(token), logprobs: Some(0) };
+        let chunk = rig.chunk(0, index * step, Input::Known(piece.to_vec()), (0..).zip(next).map(given).collect());
+        logprobs.extend(rig.run(vec![chunk]).iter().map(|scored| scored.logprob.unwrap()));
     }
-    Box::new(move |pass| {
-        pass.embed(table);
-        pass.norm(first_norm);
-        for (layer, &(qkv, output, gated, down, norms)) in (0..).zip(&layers) {
-            pass.linear(Projection::Qkv, qkv);
-            pass.rope_and_store(layer);
-            if layer as usize == LAYERS - 1 {
-                pass.keep_picked_rows();
-            }
-            pass.attend(layer);
-            pass.linear(Projection::AttentionOutput, output);
-            pass.add_and_norm(norms[0]);
-            pass.gated_linear(gated);
-            pass.linear(Projection::Down, down);
-            pass.add_and_norm(norms[1]);
-        }
-        pass.pick(table);
-    })
+    logprobs
 }
 
 #[test]
-fn a_pass_is_close_to_the_cpus_in_both_modes_prefilled_and_decoded() {
+fn a_pass_of_every_family_is_close_to_the_references_in_both_modes_prefilled_and_decoded() {
     needs_gpu!();
-    let model = small_model();
-    let tokens = model.tokens(41, 1);
-    let logprob = |(logits, &next): (&Vec<f32>, &u32)| {
-        f64::from(logits[next as usize]) - logits.iter().map(|&x| f64::from(x).exp()).sum::<f64>().ln()
-    };
-    let expected: Vec<_> = model.logits(&tokens).iter().zip(&tokens[1..]).map(logprob).collect();
-    for (deterministic, step) in [(false, 1), (false, 13), (true, 40)] {
-        let got = Loaded::new(&model, CudaOptions { deterministic, ..GRAPHS }, 16).score(&tokens, step);
-        assert_eq!(got.len(), expected.len());
-        // The CPU keeps activations in f32, and the GPU rounds them to bf16 about twenty times on the way.
-        got.iter().zip(&expected).for_each(|(&got, &cpu)| assert_close(got, cpu, 0.1, (deterministic, step)));
+    for family in FAMILIES {
+        let model = small(family);
+        let tokens = model.tokens(41, 1);
+        let expected = score(&mut Rig::reference(&model), &tokens, 40);
+        for (deterministic, step) in [(false, 1), (false, 13), (true, 40)] {
+            let got = score(&mut on_gpu(&model, CudaOptions { deterministic, ..GRAPHS }), &tokens, step);
+            assert_eq!(got.len(), expected.len());
+            // The CPU keeps activations in f32, and the GPU rounds them to bf16 about twenty times on the way.
+            for (&got, &cpu) in got.iter().zip(&expected) {
+                assert_close(got, cpu.into(), 0.1, (family, deterministic, step));
+            }
+        }
     }
 }
 
@@ -126,11 +68,12 @@ fn a_pass_is_close_to_the_cpus_in_both_modes_prefilled_and_decoded() {
 fn deterministic_logprobs_do_not_depend_on_chunks_pages_or_graphs_with_room_for_one_request() {
     needs_gpu!();
     let mut model = small_model();
-    model.shape.max_chunks = 1;
+    model.capacity.max_chunks = 1;
     let tokens = model.tokens(71, 2);
-    let whole = rig::bits(&Loaded::new(&model, EAGER, 16).score(&tokens, 70));
+    let whole = rig::bits(&score(&mut on_gpu(&model, EAGER), &tokens, 70));
     for (page_tokens, step) in [(16, 1), (5, 9), (16, 33)] {
-        assert_eq!(rig::bits(&Loaded::new(&model, GRAPHS, page_tokens).score(&tokens, step)), whole, "steps of {step}");
+        model.capacity.page_tokens = page_tokens;
+        assert_eq!(rig::bits(&score(&mut on_gpu(&model, GRAPHS), &tokens, step)), whole, "steps of {step}");
     }
 }
 
@@ -147,12 +90,12 @@ fn sizes_around(buckets: &[usize]) -> Vec<(usize, bool)> {
 
 /// Runs `chunks` both ways with NaN in the scratch page, and compares their picks and the last norm of every row.
 /// Gives whether graphs were replayed, if the driver tells.
-fn compare_with_eager(eager: &mut Loaded, graphs: &mut Loaded, chunks: &[Chunk]) -> Option<bool> {
+fn compare_with_eager(eager: &mut Rig<Cuda>, graphs: &mut Rig<Cuda>, chunks: &[Chunk]) -> Option<bool> {
     let rows = chunks.iter().map(Chunk::rows).sum();
-    let run = |loaded: &mut Loaded| {
-        loaded.rig.poison(|page| page == PageId::SCRATCH);
-        loaded.rig.cuda.write(Buffer::Normed, &vec![f32::NAN; rows * loaded.rig.shape.hidden]).unwrap();
-        (loaded.run(chunks.to_vec()), loaded.rig.cuda.read(Buffer::Normed, rows).unwrap())
+    let run = |rig: &mut Rig<Cuda>| {
+        rig.poison(|page| page == PageId::SCRATCH);
+        rig.backend.write(rig.buffer("normed"), &vec![f32::NAN; rows * rig.model.config().hidden]).unwrap();
+        (rig.run(chunks.to_vec()), rig.backend.read(rig.buffer("normed"), rows).unwrap())
     };
     let (expected, before) = (run(eager), counts());
     let got = run(graphs);
@@ -166,18 +109,18 @@ fn a_decode_graph_equals_eager_under_at_and_over_each_bucket() {
     needs_gpu!();
     let mut model = small_model();
     // The bucket after the last is cut short by the most that a batch can hold.
-    model.shape = Shape { max_rows: 260, max_chunks: 260, max_context: 16 * 130, ..model.shape };
-    let [mut eager, mut graphs] = [EAGER, GRAPHS].map(|options| Loaded::new(&model, options, 16));
-    for loaded in [&mut eager, &mut graphs] {
+    model.capacity = Capacity { max_rows: 260, max_chunks: 260, max_context: 16 * 130, ..model.capacity };
+    let [mut eager, mut graphs] = [EAGER, GRAPHS].map(|options| on_gpu(&model, options));
+    for rig in [&mut eager, &mut graphs] {
         for start in [0, 176, 352] {
-            loaded.run(vec![loaded.chunk(0, start, Input::Known(model.tokens(176, start as u64)))]);
+            rig.run(vec![sampled(rig, 0, start, Input::Known(model.tokens(176, start as u64)))]);
         }
     }
     // Sequences that share all of sequence 0 up to a page boundary, and go on in a page of their own.
-    let chunk = |loaded: &Loaded, (index, token): (usize, u32)| {
+    let chunk = |rig: &Rig<Cuda>, (index, token): (usize, u32)| {
         let start = if index == 2 { 528 } else { 16 * (index % 3) };
-        let mut chunk = loaded.chunk(0, start, Input::Known(vec![token]));
-        let own = loaded.rig.page(1 + index % 2, index / 2);
+        let mut chunk = sampled(rig, 0, start, Input::Known(vec![token]));
+        let own = rig.page(1 + index % 2, index / 2);
         Arc::make_mut(&mut chunk.pages).iter_mut().zip(own).for_each(|(table, page)| *table.last_mut().unwrap() = page);
         chunk
     };
@@ -192,13 +135,13 @@ fn a_decode_graph_equals_eager_under_at_and_over_each_bucket() {
 }
 
 /// `lengths` divides a step's rows among its chunks.
-fn check_prefill_buckets(max_chunks: usize, lengths: fn(usize) -> Vec<usize>) -> [Loaded; 2] {
+fn check_prefill_buckets(max_chunks: usize, lengths: fn(usize) -> Vec<usize>) -> [Rig<Cuda>; 2] {
     let mut model = small_model();
-    model.shape = Shape { max_rows: 1025, max_chunks, max_context: 1040, ..model.shape };
-    let [mut eager, mut graphs] = [EAGER, GRAPHS].map(|options| Loaded::new(&model, options, 16));
+    model.capacity = Capacity { max_rows: 1025, max_chunks, max_context: 1040, ..model.capacity };
+    let [mut eager, mut graphs] = [EAGER, GRAPHS].map(|options| on_gpu(&model, options));
     for (size, is_new) in sizes_around(&PREFILL_BUCKETS) {
         let chunk =
-            |(sequence, rows)| eager.chunk(sequence, 0, Input::Known(model.tokens(rows, (size + sequence) as u64)));
+            |(sequence, rows)| sampled(&eager, sequence, 0, Input::Known(model.tokens(rows, (size + sequence) as u64)));
         // A graph must not keep the tokens, pages or chunks of the step that it was captured from.
         let captured = Vec::from_iter([2, 0].into_iter().zip(equal_parts(size, max_chunks.min(2))).map(chunk));
         let replayed = Vec::from_iter(lengths(size).into_iter().enumerate().map(chunk));
@@ -207,7 +150,7 @@ fn check_prefill_buckets(max_chunks: usize, lengths: fn(usize) -> Vec<usize>) ->
         if is_new && has_graphs {
             graphs.run(captured);
         }
-        [&eager, &graphs].iter().for_each(|loaded| loaded.rig.poison(|_| true));
+        [&eager, &graphs].iter().for_each(|rig| rig.poison(|_| true));
         assert_ne!(compare_with_eager(&mut eager, &mut graphs, &replayed), Some(!has_graphs), "{size} rows");
     }
     [eager, graphs]
@@ -230,7 +173,7 @@ fn with_room_for_one_request_graphs_equal_eager_under_at_and_over_each_bucket() 
     let [mut eager, mut graphs] = check_prefill_buckets(1, |size| vec![size]);
     // The last prompt goes on, in the one decode bucket that there is.
     for position in 1025..1028 {
-        let chunk = eager.chunk(0, position, Input::Known(vec![position as u32 % 50]));
+        let chunk = sampled(&eager, 0, position, Input::Known(vec![position as u32 % 50]));
         assert_ne!(compare_with_eager(&mut eager, &mut graphs, &[chunk]), Some(position == 1025), "at {position}");
     }
 }
@@ -239,35 +182,31 @@ fn with_room_for_one_request_graphs_equal_eager_under_at_and_over_each_bucket() 
 fn pages_far_into_a_large_pool_give_the_bits_of_those_at_its_start() {
     needs_gpu!();
     let model = small_model();
-    let mut near = Loaded::new(&model, GRAPHS, 16);
-    let (mut cuda, mut groups) = (Cuda::new(model.shape.clone(), GRAPHS).unwrap(), near.rig.groups.clone());
+    let mut near = on_gpu(&model, GRAPHS);
     // Past 16 GiB, even an offset in words overflows 32 bits.
-    let bytes = (cuda.memory().unwrap().0 / 4 * 3).min(17 << 30);
+    let bytes = (near.backend.memory().unwrap().0 / 4 * 3).min(17 << 30);
     if bytes <= 4 << 30 {
         return rig::say_skipped("it needs 6 GiB of GPU memory; on the stand-in, set BATON_SIM_MEMORY_MIB");
     }
     // A rig's sequences start at the end of the pool.
-    groups[0].pages = bytes / groups[0].layout.page_bytes();
-    let (arenas, pass) = (cuda.allocate_kv(&groups).unwrap(), load(&model, &mut cuda));
-    let mut far = Loaded { rig: Rig { cuda, shape: model.shape.clone(), groups, arenas }, pass };
+    let mut far = on_gpu_with_pages(&model, GRAPHS, &[bytes / near.layout(0).page_bytes(), near.arenas[1].pages()]);
     assert_eq!(generate(&mut far, true), generate(&mut near, true));
     let tokens = model.tokens(100, 3);
-    assert_eq!(rig::bits(&far.score(&tokens, 99)), rig::bits(&near.score(&tokens, 99)));
+    assert_eq!(rig::bits(&score(&mut far, &tokens, 99)), rig::bits(&score(&mut near, &tokens, 99)));
     // Enough scattered pages to be gathered by a kernel.
-    let [far, near] = [&far.rig, &near.rig].map(|rig| {
-        let spans = Vec::from_iter((0..6).map(|index| rig::span(&rig.groups[0].layout, rig.page(0, index)[0])));
-        let (bytes, layout) = (rig::read(&*rig.arenas[0], &spans), &rig.groups[0].layout);
+    let [far, near] = [&far, &near].map(|rig| {
+        let spans = Vec::from_iter((0..6).map(|index| rig.layout(0).page_span(rig.page(0, index)[0])));
+        let (bytes, layout) = (common::read(&*rig.arenas[0], &spans), rig.layout(0));
         Vec::from_iter(bytes.chunks(layout.tile_bytes()).map(|tile| tile[..layout.body_bytes()].to_vec()))
     });
     assert!(far == near);
 }
 
 /// Two sequences' tokens, with a page stamped on the way. With `ahead`, each step is issued before the last has ended.
-fn generate(loaded: &mut Loaded, ahead: bool) -> Vec<Vec<Scored>> {
-    let stamp = TrailerWrite { pages: loaded.rig.page(0, 0), rows: 16, tag: Tag([9; 16]) };
-    let prompts = (0..2).map(|sequence| loaded.chunk(sequence, 0, Input::Known(vec![sequence as u32 + 3; 13])));
-    let mut running =
-        Some(loaded.rig.issue(&Batch { chunks: prompts.collect(), trailer_writes: Vec::new() }, &loaded.pass));
+fn generate(rig: &mut Rig<Cuda>, ahead: bool) -> Vec<Vec<Scored>> {
+    let stamp = TrailerWrite { pages: rig.page(0, 0), rows: 16, tag: Tag([9; 16]) };
+    let prompts = (0..2).map(|sequence| sampled(rig, sequence, 0, Input::Known(vec![sequence as u32 + 3; 13])));
+    let mut running = Some(rig.issue(&Batch { chunks: prompts.collect(), trailer_writes: Vec::new() }));
     let mut steps: Vec<Vec<Scored>> = Vec::new();
     for position in 13..20 {
         steps.extend(running.take_if(|_| !ahead).map(|wait| wait()));
@@ -275,15 +214,15 @@ fn generate(loaded: &mut Loaded, ahead: bool) -> Vec<Vec<Scored>> {
         let chunk = |place: usize| {
             let known = || Input::Known(vec![steps[steps.len() - 1][1 - place].id]);
             let input = if ahead { Input::SampledBy { index: 1 - place as u32 } } else { known() };
-            loaded.chunk((place + position) % 2, position, input)
+            sampled(rig, (place + position) % 2, position, input)
         };
         let trailer_writes = if position == 15 { vec![stamp.clone()] } else { Vec::new() };
-        let next = loaded.rig.issue(&Batch { chunks: vec![chunk(0), chunk(1)], trailer_writes }, &loaded.pass);
+        let next = rig.issue(&Batch { chunks: vec![chunk(0), chunk(1)], trailer_writes });
         steps.extend(running.replace(next).map(|wait| wait()));
     }
     steps.extend(running.map(|wait| wait()));
-    for (number, group) in loaded.rig.groups.iter().enumerate() {
-        assert_eq!(trailer::check(&group.layout, stamp.tag, 0, &loaded.rig.bytes(number, stamp.pages[number])), Ok(()));
+    for (group, &page) in stamp.pages.iter().enumerate() {
+        assert_eq!(trailer::check(rig.layout(group), stamp.tag, 0, &rig.bytes(group, page)), Ok(()));
     }
     steps
 }
@@ -291,10 +230,10 @@ fn generate(loaded: &mut Loaded, ahead: bool) -> Vec<Vec<Scored>> {
 #[test]
 fn a_step_takes_its_tokens_from_the_one_still_in_flight() {
     needs_gpu!();
-    let expected = generate(&mut Loaded::new(&small_model(), EAGER, 16), false);
+    let expected = generate(&mut on_gpu(&small_model(), EAGER), false);
     assert!(expected.iter().any(|step| step[0].id != step[1].id));
     for options in [EAGER, GRAPHS] {
-        assert_eq!(generate(&mut Loaded::new(&small_model(), options, 16), true), expected);
+        assert_eq!(generate(&mut on_gpu(&small_model(), options), true), expected);
     }
 }
 
@@ -305,13 +244,13 @@ fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
         return rig::say_skipped("only the stand-in counts waits");
     }
     for options in [EAGER, GRAPHS, CudaOptions { deterministic: false, ..GRAPHS }] {
-        let mut loaded = Loaded::new(&small_model(), options, 16);
+        let mut rig = on_gpu(&small_model(), options);
         for (round, rows) in [(0, 16), (0, 1), (1, 16), (1, 1)] {
             let trailer_writes =
-                (rows == 16).then(|| TrailerWrite { pages: loaded.rig.page(0, 0), rows: 16, tag: Tag([0; 16]) });
-            let chunks = vec![loaded.chunk(0, 0, Input::Known(vec![1; rows]))];
+                (rows == 16).then(|| TrailerWrite { pages: rig.page(0, 0), rows: 16, tag: Tag([0; 16]) });
+            let chunks = vec![sampled(&rig, 0, 0, Input::Known(vec![1; rows]))];
             let before = counts().unwrap();
-            loaded.rig.issue(&Batch { chunks, trailer_writes: trailer_writes.into_iter().collect() }, &loaded.pass)();
+            rig.issue(&Batch { chunks, trailer_writes: trailer_writes.into_iter().collect() })();
             let after = counts().unwrap();
             assert_eq!(after.synchronisations, before.synchronisations);
             assert_eq!(after.pageable_copies, before.pageable_copies);
@@ -326,17 +265,17 @@ fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
 fn late_draws_give_the_same_picks_and_cost_a_decode_step_one_more_graph_and_no_wait() {
     needs_gpu!();
     for (options, rows) in [(EAGER, 1), (GRAPHS, 1), (GRAPHS, 5)] {
-        let mut loaded = Loaded::new(&small_model(), options, 16);
-        let mut chunks = [0, 1].map(|sequence| loaded.chunk(sequence, 0, Input::Known(vec![3; rows]))).to_vec();
+        let mut rig = on_gpu(&small_model(), options);
+        let mut chunks = [0, 1].map(|sequence| sampled(&rig, sequence, 0, Input::Known(vec![3; rows]))).to_vec();
         let NextToken::Sampled(draw) = &mut chunks[1].logits_requests[0].next_token else { unreachable!() };
         draw.allowed = Some([0, 1 << 9].into());
-        let (draw, expected) = (draw.clone(), loaded.run(chunks.clone()));
+        let (draw, expected) = (draw.clone(), rig.run(chunks.clone()));
         assert_eq!(expected[1].id, 41);
         for round in 0..4 {
             let (late, draw, before) = (DeferredParams::default(), draw.clone(), counts());
             chunks[1].logits_requests[0].next_token = NextToken::Deferred(late.clone());
             std::thread::spawn(move || late.set(draw));
-            assert_eq!(loaded.run(chunks.clone()), expected);
+            assert_eq!(rig.run(chunks.clone()), expected);
             if let Some((before, after)) =
                 before.zip(counts()).filter(|_| options.decode_graphs && (round, rows) == (3, 1))
             {
@@ -350,14 +289,14 @@ fn late_draws_give_the_same_picks_and_cost_a_decode_step_one_more_graph_and_no_w
 fn a_plan_that_outgrows_its_buffers_runs_behind_a_step_in_flight_and_graphs_follow_it() {
     needs_gpu!();
     let mut model = Model::new([8, 8, 1, 1, 32, 2000], Dtype::Bf16, None);
-    model.shape = Shape { max_rows: 1, max_chunks: 1, max_context: 16, ..model.shape };
-    let mut loaded = Loaded::new(&model, GRAPHS, 16);
-    let usual = Batch { chunks: vec![loaded.chunk(0, 0, Input::Known(vec![7]))], trailer_writes: Vec::new() };
+    model.capacity = Capacity { max_rows: 1, max_chunks: 1, max_context: 16, ..model.capacity };
+    let mut rig = on_gpu(&model, GRAPHS);
+    let usual = Batch { chunks: vec![sampled(&rig, 0, 0, Input::Known(vec![7]))], trailer_writes: Vec::new() };
     let mut large = usual.clone();
     let NextToken::Sampled(draw) = &mut large.chunks[0].logits_requests[0].next_token else { unreachable!() };
     let ban = |token| LogitAdjustment { token, penalty: 1.0, add: f32::NEG_INFINITY };
     draw.adjustments = (0..2000).filter(|&token| token != 1234).map(ban).collect();
-    let steps = [&usual, &usual, &large, &large, &usual].map(|batch| loaded.rig.issue(batch, &loaded.pass));
+    let steps = [&usual, &usual, &large, &large, &usual].map(|batch| rig.issue(batch));
     let [first, second, third, fourth, fifth] = steps.map(|wait| wait());
     assert_eq!((third[0].id, fourth[0].id), (1234, 1234));
     assert_eq!((&second, &fifth), (&first, &first));

@@ -1,112 +1,39 @@
-//! A model with every family's operations, split over NCCL, with a thread and a GPU for each rank.
+//! Models split over NCCL, with a thread and a GPU for each rank.
 
 use std::collections::BTreeMap;
 use std::net::{TcpListener, TcpStream};
-use std::ops::Range;
 use std::sync::{Barrier, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use baton_batch::{Batch, Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams, TrailerWrite};
-use baton_hicache::{Layout, Tag, trailer};
+use baton_hicache::{Tag, trailer};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
-use baton_kernels::{Activation, Backend, Forward, Group, ProcessGroup, Projection, Shape, Shard, Split};
+use baton_kernels::{Backend, Capacity, ProcessGroup};
+use baton_program::{Dtype, Split};
 use baton_request::Scored;
-use rand::SeedableRng;
-use rand::rngs::SmallRng;
+use serde_json::json;
 
-use crate::model;
-use crate::rig::{self, EAGER, GRAPHS, Rig, counts};
+use crate::common::{Model, Rig};
+use crate::rig::{self, EAGER, GRAPHS, counts, on_gpu};
 
-const LAYERS: usize = 3;
-/// The others have a window.
-const FULL_LAYER: u32 = 1;
+/// Its first and last layers have a window.
+const GEMMA: &str = "gemma3_text";
 
 /// No width divides evenly, and three ranks have two, one and three of the query heads.
-fn shape(split: Split) -> Shape {
-    let shape = model::shape([72, 104, 6, 2, 32, 101]);
-    let (embedding_scale, activation) = (8.5, Activation::GeluTanh);
-    Shape { embedding_scale, activation, split, max_rows: 64, max_chunks: 3, max_context: 64, ..shape }
-}
-
-fn groups(shape: &Shape) -> Vec<Group> {
-    let Range { start, end } = shape.shard().kv_heads;
-    let group = |(group, (window, theta)): (Group, (Option<usize>, f32))| {
-        let layers = shape.split.layers(LAYERS).filter(|&layer| (layer == FULL_LAYER) == window.is_none()).collect();
-        let layout = Layout { layers, heads: start as u32..end as u32, ..group.layout };
-        let rope_frequencies = (0..16).map(|pair| theta.powf(-(pair as f32) / 16.0)).collect();
-        Group { layout, window, rope_frequencies, ..group }
-    };
-    rig::groups(shape, 0, 16).into_iter().zip([(None, 1e4), (Some(21), 500.0)]).map(group).collect()
-}
-
-/// Some rows of a random tensor without end.
-fn rows(name: [u32; 2], rows: &Range<usize>, columns: usize) -> Vec<u8> {
-    let mut rng = SmallRng::seed_from_u64(u64::from(100 * name[0] + name[1]));
-    let values = rig::random(&mut rng, rows.end * columns).into_iter().map(|x| 2.0 * x / (columns as f32).sqrt());
-    rig::bf16_bytes(&values.skip(rows.start * columns).collect::<Vec<_>>())
-}
-
-fn load(cuda: &mut Cuda, shape: &Shape) -> impl Fn(&mut dyn Forward) + use<> {
-    let (split, width) = (shape.split, shape.hidden);
-    let Shard { heads, kv_heads, hidden, intermediate, vocab } = shape.shard();
-    let qkv = [heads, kv_heads.clone(), kv_heads].map(|heads| 32 * heads.start..32 * heads.end);
-    let qkv = |layer, name, columns| Vec::from_iter((name..).zip(&qkv).flat_map(|x| rows([layer, x.0], x.1, columns)));
-    let matrix = |cuda: &mut Cuda, bytes: Vec<u8>, columns| cuda.load_matrix(&[rig::tensor(&bytes, columns)]).unwrap();
-    let vector = |cuda: &mut Cuda, bytes: Vec<u8>| cuda.load_vector(rig::tensor(&bytes, bytes.len() / 2)).unwrap();
-    let table = matrix(cuda, rows([9, 0], &vocab, width), width);
-    let last_norm = vector(cuda, rows([9, 1], &(0..width), 1));
-    let load_layer = |layer| {
-        let [gate, up] = [0, 1].map(|name| rows([layer, name], &intermediate, width));
-        let gated = cuda.load_gated(rig::tensor(&gate, width), rig::tensor(&up, width)).unwrap();
-        let [output, down] = [(2, 32 * shape.heads), (3, shape.intermediate)]
-            .map(|(name, columns)| matrix(cuda, rows([layer, name], &hidden, columns), columns));
-        let norms = [4, 5, 6, 7].map(|name| vector(cuda, rows([layer, name], &(0..width), 1)));
-        let head_norms = [8, 9].map(|name| vector(cuda, rows([layer, name], &(0..32), 1)));
-        let (qkv, bias) = (matrix(cuda, qkv(layer, 10, width), width), vector(cuda, qkv(layer, 13, 1)));
-        (layer, [qkv, output, down], gated, norms, head_norms, bias)
-    };
-    let layers: Vec<_> = split.layers(LAYERS).map(load_layer).collect();
-    move |pass| {
-        if split.previous().is_some() {
-            pass.receive()
-        } else {
-            pass.embed(table)
-        }
-        for (index, &(layer, [qkv, output, down], gated, norms, [query, key], bias)) in layers.iter().enumerate() {
-            if index == 0 {
-                pass.norm(norms[0])
-            } else {
-                pass.add_and_norm(norms[0])
-            }
-            pass.linear(Projection::Qkv, qkv);
-            pass.add_bias(bias);
-            pass.norm_heads(query, key);
-            pass.rope_and_store(layer);
-            if layer as usize == LAYERS - 1 {
-                pass.keep_picked_rows();
-            }
-            pass.attend(layer);
-            pass.linear(Projection::AttentionOutput, output);
-            pass.norm_delta(norms[1]);
-            pass.add_and_norm(norms[2]);
-            pass.gated_linear(gated);
-            pass.linear(Projection::Down, down);
-            pass.norm_delta(norms[3]);
-        }
-        if split.next().is_some() {
-            return pass.add_and_send();
-        }
-        pass.add_and_norm(last_norm);
-        pass.pick(table);
-    }
+fn rank_of(family: &str, split: Split, options: CudaOptions) -> Rig<Cuda> {
+    let types = ["sliding_attention", "full_attention", "sliding_attention"];
+    let extra = if family == GEMMA { json!({"layer_types": types, "sliding_window": 21}) } else { json!({}) };
+    let mut model = Model::with(family, [72, 104, 6, 2, 32, 101], 3, Dtype::Bf16, extra);
+    model.capacity = Capacity { max_rows: 64, max_chunks: 3, max_context: 64, page_tokens: 16 };
+    on_gpu(&model.of_rank(split), options)
 }
 
 /// Prefills with and without picks, decodes, and last a plan that outgrows its buffer. Graphs of each kind are
 /// replayed. With `feeds_back`, a decode takes its tokens from the step before.
-fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
+fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     let known = |start, rows| Input::Known((start..start + rows).map(|at| (37 * at + rows) as u32 % 101).collect());
     let chunk = |sequence: usize, start, input, adjustments| {
-        let chunk = rig.chunk(sequence, start, input);
+        let chunk = rig.chunk(sequence, start, input, Vec::new());
         let adjustments = vec![LogitAdjustment { token: 0, penalty: 1.0, add: 0.0 }; adjustments];
         let draw = SamplingParams {
             temperature: 1.0,
@@ -129,7 +56,7 @@ fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
         batch((0..3).map(|at| chunk(at, [45, 9, 30][at] + step, input(at as u32), adjustments)).collect())
     };
     let usual = vec![
-        batch(vec![rig.chunk(0, 0, known(0, 20))]),
+        batch(vec![rig.chunk(0, 0, known(0, 20), Vec::new())]),
         batch([(0, 20, 24), (1, 0, 7)].map(prefill).to_vec()),
         Batch { chunks: Vec::new(), trailer_writes: vec![stamp(rig)] },
         batch([(0, 44, 1), (1, 7, 2), (2, 0, 30)].map(prefill).to_vec()),
@@ -139,42 +66,37 @@ fn script(rig: &Rig, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     (usual, vec![decode(2, 2000), decode(3, 0)])
 }
 
-fn stamp(rig: &Rig) -> TrailerWrite {
+fn stamp(rig: &Rig<Cuda>) -> TrailerWrite {
     TrailerWrite { pages: rig.page(0, 1), rows: 16, tag: Tag([7; 16]) }
 }
 
 /// What a rank has made.
 struct Outcome {
-    logits_requests: Vec<Vec<Scored>>,
+    scored: Vec<Vec<Scored>>,
     /// Of the stamped page, by layer and KV head.
     tiles: BTreeMap<(u32, u32), Vec<u8>>,
 }
 
-fn run_rank(team: ProcessGroup, options: CudaOptions, feeds_back: bool) -> Outcome {
-    let shape = shape(team.split);
-    let mut rig = Rig::new(&shape, options, groups(&shape));
-    let pass = load(&mut rig.cuda, &shape);
+fn run_rank(family: &str, team: ProcessGroup, options: CudaOptions, feeds_back: bool) -> Outcome {
+    let mut rig = rank_of(family, team.split, options);
     if team.split.ranks() > 1 {
-        rig.cuda.join(team).unwrap();
+        rig.backend.join(team).unwrap();
     }
     let ((usual, large), before) = (script(&rig, feeds_back), counts());
-    let mut steps = Vec::from_iter(usual.iter().map(|batch| rig.issue(batch, &pass)));
+    let mut steps = Vec::from_iter(usual.iter().map(|batch| rig.issue(batch)));
     if let Some((before, after)) = before.zip(counts()) {
         assert_eq!(after.synchronisations, before.synchronisations, "a step waited for the device");
         assert_eq!(after.graph_launches > before.graph_launches, options.decode_graphs);
     }
-    steps.extend(large.iter().map(|batch| rig.issue(batch, &pass)));
-    let (logits_requests, mut tiles, stamp) =
-        (steps.into_iter().map(|wait| wait()).collect(), BTreeMap::new(), stamp(&rig));
-    for (number, Group { layout, .. }) in rig.groups.iter().enumerate() {
-        let page = rig.bytes(number, stamp.pages[number]);
-        assert_eq!(trailer::check(layout, stamp.tag, 0, &page), Ok(()));
-        let labels = layout.layers.iter().flat_map(|&layer| layout.heads.clone().map(move |head| (layer, head)));
-        tiles.extend(labels.zip(page.chunks(layout.tile_bytes()).map(<[u8]>::to_vec)));
+    steps.extend(large.iter().map(|batch| rig.issue(batch)));
+    let (scored, stamp) = (steps.into_iter().map(|wait| wait()).collect(), stamp(&rig));
+    for (group, &page) in stamp.pages.iter().enumerate() {
+        assert_eq!(trailer::check(rig.layout(group), stamp.tag, 0, &rig.bytes(group, page)), Ok(()));
     }
+    let tiles = rig.tiles(&stamp.pages);
     drop(rig);
     assert!(!rig::last_failure().contains("communicator"), "{}", rig::last_failure());
-    Outcome { logits_requests, tiles }
+    Outcome { scored, tiles }
 }
 
 /// Runs `rank` for each rank, with its GPU. `None` if there are too few GPUs.
@@ -199,24 +121,21 @@ fn on_ranks<T: Send>(tp: usize, pp: usize, rank: impl Fn(ProcessGroup, usize) ->
     }))
 }
 
-fn run(tp: usize, pp: usize, options: CudaOptions, feeds_back: bool) -> Vec<Outcome> {
-    on_ranks(tp, pp, |team, ordinal| run_rank(team, CudaOptions { ordinal, ..options }, feeds_back)).unwrap_or_default()
+fn run(family: &str, tp: usize, pp: usize, options: CudaOptions, feeds_back: bool) -> Vec<Outcome> {
+    on_ranks(tp, pp, |team, ordinal| run_rank(family, team, CudaOptions { ordinal, ..options }, feeds_back))
+        .unwrap_or_default()
 }
 
-fn assert_bits_of_a_lone_rank(splits: &[(usize, usize, CudaOptions)], feeds_back: bool) {
-    let lone = run(1, 1, EAGER, feeds_back).remove(0);
-    let logprobs = Vec::from_iter(lone.logits_requests.iter().flatten().map(|scored| scored.logprob.unwrap()));
+fn assert_bits_of_a_lone_rank(family: &str, splits: &[(usize, usize, CudaOptions)], feeds_back: bool) {
+    let lone = run(family, 1, 1, EAGER, feeds_back).remove(0);
+    let logprobs = Vec::from_iter(lone.scored.iter().flatten().map(|scored| scored.logprob.unwrap()));
     assert!(logprobs.len() == 17 && logprobs.iter().all(|x| (-20.0..0.0).contains(x)), "{logprobs:?}");
     for &(tp, pp, options) in splits {
-        for (rank, Outcome { logits_requests, tiles }) in run(tp, pp, options, feeds_back).into_iter().enumerate() {
-            let context = format!("rank {rank} of TP {tp} with PP {pp}");
+        for (rank, Outcome { scored, tiles }) in run(family, tp, pp, options, feeds_back).into_iter().enumerate() {
+            let context = format!("{family}, rank {rank} of TP {tp} with PP {pp}");
             assert!(!tiles.is_empty() && tiles.iter().all(|(label, tile)| *tile == lone.tiles[label]), "{context}");
-            let expected = if rank / tp == pp - 1 {
-                lone.logits_requests.clone()
-            } else {
-                vec![Vec::new(); logits_requests.len()]
-            };
-            assert_eq!(logits_requests, expected, "{context}");
+            let expected = if rank / tp == pp - 1 { lone.scored.clone() } else { vec![Vec::new(); scored.len()] };
+            assert_eq!(scored, expected, "{context}");
         }
     }
 }
@@ -224,29 +143,34 @@ fn assert_bits_of_a_lone_rank(splits: &[(usize, usize, CudaOptions)], feeds_back
 #[test]
 fn tensor_parallel_ranks_give_the_bits_of_a_lone_rank_with_uneven_shards_and_a_shared_kv_head() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank(&[(1, 1, GRAPHS), (2, 1, EAGER), (2, 1, GRAPHS), (3, 1, GRAPHS)], true);
+    assert_bits_of_a_lone_rank(GEMMA, &[(1, 1, GRAPHS), (2, 1, EAGER), (2, 1, GRAPHS), (3, 1, GRAPHS)], true);
 }
 
 #[test]
 fn pipeline_stages_give_the_bits_of_a_lone_rank_though_a_group_has_no_layers() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank(&[(1, 2, EAGER), (1, 3, GRAPHS), (2, 2, GRAPHS)], false);
+    assert_bits_of_a_lone_rank(GEMMA, &[(1, 2, EAGER), (1, 3, GRAPHS), (2, 2, GRAPHS)], false);
+}
+
+#[test]
+fn biases_and_norms_over_all_heads_give_the_bits_of_a_lone_rank_when_split() {
+    needs_gpu!();
+    assert_bits_of_a_lone_rank("qwen2", &[(3, 1, GRAPHS)], true);
+    assert_bits_of_a_lone_rank("olmo2", &[(3, 1, GRAPHS), (2, 2, EAGER)], false);
 }
 
 #[test]
 fn with_cublas_the_ranks_of_a_stage_still_make_the_same_picks() {
     needs_gpu!();
-    let ranks = run(3, 1, CudaOptions { deterministic: false, ..GRAPHS }, true);
-    ranks.windows(2).for_each(|pair| assert_eq!(pair[0].logits_requests, pair[1].logits_requests));
+    let ranks = run(GEMMA, 3, 1, CudaOptions { deterministic: false, ..GRAPHS }, true);
+    ranks.windows(2).for_each(|pair| assert_eq!(pair[0].scored, pair[1].scored));
 }
 
 #[test]
 fn ranks_with_different_flags_all_refuse_to_join_and_so_does_one_whose_peer_has_left() {
     needs_gpu!();
-    let join = |team: ProcessGroup, options| {
-        let shape = shape(team.split);
-        Rig::new(&shape, options, groups(&shape)).cuda.join(team).unwrap_err().to_string()
-    };
+    let join =
+        |team: ProcessGroup, options| rank_of(GEMMA, team.split, options).backend.join(team).unwrap_err().to_string();
     let differing = on_ranks(3, 1, |team, ordinal| {
         let decode_graphs = team.split.rank != 2;
         join(team, CudaOptions { ordinal, decode_graphs, ..GRAPHS })
@@ -270,18 +194,17 @@ fn a_step_that_waits_in_nccl_fails_when_nccl_reports_that_its_network_has() {
     let Ok(&fail_network) = found.as_deref() else { return rig::say_skipped("only the stand-in fails on demand") };
     let has_failed = Barrier::new(2);
     let ranks = on_ranks(2, 1, |team, ordinal| {
-        let shape = shape(team.split);
-        let mut rig = Rig::new(&shape, CudaOptions { ordinal, ..EAGER }, groups(&shape));
-        let (pass, batch) = (load(&mut rig.cuda, &shape), script(&rig, false).0.remove(0));
-        rig.cuda.join(team).unwrap();
-        if shape.split.rank == 1 {
+        let (rank, mut rig) = (team.split.rank, rank_of(GEMMA, team.split, CudaOptions { ordinal, ..EAGER }));
+        let batch = script(&rig, false).0.remove(0);
+        rig.backend.join(team).unwrap();
+        if rank == 1 {
             // It holds the other up, and then lets its GPU go.
             has_failed.wait();
-            rig.cuda.step(&batch, &pass, Box::new(|_| ()), Box::new(drop));
+            rig.backend.step(&batch, Box::new(|_| ()), Box::new(drop));
             return Ok(Ok(Vec::new()));
         }
         let (finish, result) = mpsc::channel();
-        rig.cuda.step(&batch, &pass, Box::new(|_| ()), Box::new(move |scored| finish.send(scored).unwrap()));
+        rig.backend.step(&batch, Box::new(|_| ()), Box::new(move |scored| finish.send(scored).unwrap()));
         fail_network(1);
         let result = result.recv_timeout(Duration::from_secs(60));
         fail_network(0);

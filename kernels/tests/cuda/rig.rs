@@ -1,22 +1,17 @@
-//! A back end with two layer groups whose arenas start full of NaN, and the means to make batches for it.
+//! The CUDA back end in a rig, and the arithmetic that its results are compared with.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use baton_batch::{Batch, Chunk, Input};
-use baton_hicache::{KvMemory, Layout, PageId, PerGroup, Span};
+use baton_kernels::BackendError;
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
-use baton_kernels::{Backend, BackendError, Dtype, Forward, Group, MatrixId, Shape, Tensor, VectorId};
-use baton_request::Scored;
 use half::bf16;
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-/// How many sequences a rig has pages for.
-pub const SEQUENCES: usize = 3;
-/// The model's number for a rig's first KV head.
-pub const FIRST_HEAD: u32 = 2;
+use crate::common::{Model, Rig};
+
 pub const EAGER: CudaOptions =
     CudaOptions { ordinal: 0, deterministic: true, decode_graphs: false, prefill_graphs: false };
 pub const GRAPHS: CudaOptions = CudaOptions { decode_graphs: true, prefill_graphs: true, ..EAGER };
@@ -96,123 +91,11 @@ pub fn assert_close(got: f32, exact: f64, tolerance: f64, context: impl std::fmt
     assert!((f64::from(got) - exact).abs() <= tolerance, "{got} is not within {tolerance} of {exact}: {context:?}");
 }
 
-/// Group 0 has the even layers and group 1 the odd ones.
-pub fn groups(shape: &Shape, layers: u32, page_tokens: usize) -> Vec<Group> {
-    let group = |index| Group {
-        layout: Layout {
-            page_tokens,
-            head_dim: shape.head_dim,
-            layers: (index..layers).step_by(2).collect(),
-            heads: FIRST_HEAD..FIRST_HEAD + shape.kv_heads as u32,
-        },
-        pages: 1 + SEQUENCES * shape.max_context.div_ceil(page_tokens),
-        window: None,
-        rope_frequencies: vec![0.0; shape.head_dim / 2],
-    };
-    vec![group(0), group(1)]
+pub fn on_gpu(model: &Model, options: CudaOptions) -> Rig<Cuda> {
+    Rig::new(model, |program| Cuda::new(program, model, model.capacity, options))
 }
 
-pub fn span(layout: &Layout, page: PageId) -> Span {
-    Span { offset: layout.page_offset(page), len: layout.page_bytes() }
-}
-
-pub fn read(arena: &dyn KvMemory, spans: &[Span]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    // SAFETY: tests read what no step is writing.
-    unsafe { arena.read(spans, &mut |slices| slices.iter().try_for_each(|slice| bytes.write_all(slice))) }.unwrap();
-    bytes
-}
-
-pub fn write(arena: &dyn KvMemory, spans: &[Span], mut bytes: &[u8]) {
-    let mut fill =
-        |slices: &mut [&mut [u8]]| slices.iter_mut().try_for_each(|x| std::io::Read::read_exact(&mut bytes, x));
-    // SAFETY: tests write what nothing else is using.
-    unsafe { arena.write(spans, &mut fill) }.unwrap();
-}
-
-pub struct Rig {
-    pub cuda: Cuda,
-    pub shape: Shape,
-    pub groups: Vec<Group>,
-    pub arenas: PerGroup<Arc<dyn KvMemory>>,
-}
-
-impl Rig {
-    pub fn new(shape: &Shape, options: CudaOptions, groups: Vec<Group>) -> Self {
-        let mut cuda = Cuda::new(shape.clone(), options).unwrap();
-        let arenas = cuda.allocate_kv(&groups).unwrap();
-        let rig = Self { cuda, shape: shape.clone(), groups, arenas };
-        rig.poison(|_| true);
-        rig
-    }
-
-    /// With two layers and pages of 16 tokens.
-    pub fn plain(shape: &Shape, options: CudaOptions) -> Self {
-        Self::new(shape, options, groups(shape, 2, 16))
-    }
-
-    pub fn poison(&self, which: impl Fn(PageId) -> bool) {
-        for arena in &self.arenas {
-            let pages = (0..arena.pages() as u32).map(PageId).filter(|&page| which(page));
-            let spans: Vec<_> = pages.map(|page| span(arena.layout(), page)).collect();
-            write(&**arena, &spans, &vec![0xff; spans.len() * arena.layout().page_bytes()]);
-        }
-    }
-
-    /// Page `index` of a sequence, in each group. Sequences are interleaved, and run backwards through the arena.
-    pub fn page(&self, sequence: usize, index: usize) -> PerGroup<PageId> {
-        let page =
-            |(number, group): (usize, &Group)| group.pages - 1 - index * SEQUENCES - (sequence + number) % SEQUENCES;
-        self.groups.iter().enumerate().map(|group| PageId(page(group) as u32)).collect()
-    }
-
-    /// Pages that lie wholly before the window are gone from its table.
-    pub fn chunk(&self, sequence: usize, start: usize, input: Input) -> Chunk {
-        let mut chunk =
-            Chunk { start: start as u32, input, pages: Arc::default(), logits_requests: Default::default() };
-        for (number, Group { layout, window, .. }) in self.groups.iter().enumerate() {
-            let gone = (start + 1).saturating_sub(window.unwrap_or(usize::MAX)) / layout.page_tokens;
-            let page = |index| if index < gone { PageId::SCRATCH } else { self.page(sequence, index)[number] };
-            let pages = (0..(start + chunk.rows()).div_ceil(layout.page_tokens)).map(page).collect();
-            Arc::make_mut(&mut chunk.pages).push(pages);
-        }
-        chunk
-    }
-
-    /// A chunk for operations that do not look at its tokens.
-    pub fn rows(&self, sequence: usize, start: usize, rows: usize) -> Chunk {
-        self.chunk(sequence, start, Input::Known(vec![0; rows]))
-    }
-
-    pub fn matrix(&mut self, values: &[f32], columns: usize) -> MatrixId {
-        let bytes = bf16_bytes(values);
-        self.cuda.load_matrix(&[tensor(&bytes, columns)]).unwrap()
-    }
-
-    pub fn vector(&mut self, values: &[f32]) -> VectorId {
-        self.cuda.load_vector(tensor(&bf16_bytes(values), values.len())).unwrap()
-    }
-
-    /// Issues a step. What it returns waits for the step.
-    pub fn issue(&mut self, batch: &Batch, model: &dyn Fn(&mut dyn Forward)) -> impl FnOnce() -> Vec<Scored> + use<> {
-        let (finish, result) = mpsc::channel();
-        self.cuda.step(batch, model, Box::new(|_| ()), Box::new(move |scored| finish.send(scored).unwrap()));
-        move || result.recv().unwrap().unwrap()
-    }
-
-    pub fn run(&mut self, chunks: Vec<Chunk>, model: &dyn Fn(&mut dyn Forward)) -> Vec<Scored> {
-        self.issue(&Batch { chunks, trailer_writes: Vec::new() }, model)()
-    }
-
-    pub fn bytes(&self, group: usize, page: PageId) -> Vec<u8> {
-        read(&*self.arenas[group], &[span(&self.groups[group].layout, page)])
-    }
-}
-
-pub fn bf16_bytes(values: &[f32]) -> Vec<u8> {
-    values.iter().flat_map(|&x| bf16::from_f32(x).to_le_bytes()).collect()
-}
-
-pub fn tensor(bytes: &[u8], columns: usize) -> Tensor<'_> {
-    Tensor { dtype: Dtype::Bf16, rows: bytes.len() / 2 / columns, columns, bytes }
+/// With arenas of these sizes, which are left as they come.
+pub fn on_gpu_with_pages(model: &Model, options: CudaOptions, pages: &[usize]) -> Rig<Cuda> {
+    Rig::with_pages(model, pages, |program| Cuda::new(program, model, model.capacity, options))
 }

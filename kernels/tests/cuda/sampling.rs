@@ -1,14 +1,23 @@
 //! Picks against their definition, from the very logits that the device had.
 
 use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
-use baton_kernels::cuda::Buffer;
-use baton_kernels::{Shape, reference};
+use baton_kernels::cuda::Cuda;
+use baton_kernels::reference;
+use baton_program::Op;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::model::shape;
-use crate::rig::{self, EAGER, Rig, assert_close};
+use crate::common::{self, Model, Rig};
+use crate::rig::{self, EAGER, assert_close, on_gpu};
+
+/// A rig whose steps only sample, from the logits that `head` makes of the buffer `normed`.
+fn sampler(hidden: usize, head: &[f32], max_rows: usize) -> Rig<Cuda> {
+    let model = Model::plain([hidden, 8, 1, 1, 32, head.len() / hidden]).with_capacity(|it| it.max_rows = max_rows);
+    let mut rig = on_gpu(&model.with_tensor("model.embed_tokens.weight", head.to_vec()), EAGER);
+    rig.select(|op| matches!(op, Op::Sample { .. }));
+    rig
+}
 
 fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
     let adjusted = *[0.0, 0.0, 0.1, 1.0].choose(rng).unwrap();
@@ -25,7 +34,7 @@ fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
         min_p: *[0.0, 0.0, 0.05, 1.0].choose(rng).unwrap(),
         seed: rng.random(),
         sample: rng.random(),
-        allowed: crate::model::random_mask(rng, vocab),
+        allowed: common::random_mask(rng, vocab),
     };
     let next_token =
         if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(draw) };
@@ -37,10 +46,9 @@ fn every_kind_of_pick_gives_the_bits_of_the_reference_even_from_ties_infinities_
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(1);
     for (vocab, rows) in [(5, 60), (323, 120), (9001, 24)] {
-        let mut rig = Rig::plain(&shape([8, 8, 1, 1, 32, vocab]), EAGER);
         let mut head = rig::random(&mut rng, vocab * 8);
         head.iter_mut().step_by(8).for_each(|x| *x = (*x * 4.0).round());
-        let head = rig.matrix(&head, 8);
+        let mut rig = sampler(8, &head, 1024);
         let mut row = |index| match index % 12 {
             0 | 1 => [1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0].to_vec(),
             2 => vec![0.0; 8],
@@ -48,11 +56,11 @@ fn every_kind_of_pick_gives_the_bits_of_the_reference_even_from_ties_infinities_
             4 if index < 24 => vec![f32::NAN; 8],
             _ => rig::random(&mut rng, 8).iter().map(|x| 2.0 * x).collect(),
         };
-        rig.cuda.write(Buffer::Normed, &(0..rows).flat_map(&mut row).collect::<Vec<_>>()).unwrap();
+        rig.backend.write(rig.buffer("normed"), &(0..rows).flat_map(&mut row).collect::<Vec<_>>()).unwrap();
         let mut chunk = rig.rows(0, 7, rows);
         chunk.logits_requests = (0..rows as u32).map(|row| random_pick(&mut rng, row, vocab as u32)).collect();
-        let scored = rig.run(vec![chunk.clone()], &|pass| pass.pick(head));
-        let logits = rig.cuda.read(Buffer::Logits, rows).unwrap();
+        let scored = rig.run(vec![chunk.clone()]);
+        let logits = rig.backend.read_logits(rows).unwrap();
         assert_eq!(scored.len(), rows);
         for ((pick, got), logits) in
             chunk.logits_requests.iter().zip(scored).zip(logits.chunks(vocab.next_multiple_of(8)))
@@ -66,14 +74,13 @@ fn every_kind_of_pick_gives_the_bits_of_the_reference_even_from_ties_infinities_
 fn a_prompt_is_scored_across_slabs_as_f64_scores_it() {
     needs_gpu!();
     let (mut rng, vocab) = (SmallRng::seed_from_u64(2), 21);
-    let mut rig = Rig::plain(&Shape { max_rows: 600, ..shape([16, 8, 1, 1, 32, vocab]) }, EAGER);
     let [normed, weights] = [600, vocab].map(|rows| rig::random(&mut rng, rows * 16));
-    let head = rig.matrix(&weights, 16);
-    rig.cuda.write(Buffer::Normed, &normed).unwrap();
+    let mut rig = sampler(16, &weights, 600);
+    rig.backend.write(rig.buffer("normed"), &normed).unwrap();
     let mut chunks = vec![rig.rows(0, 0, 300), rig.rows(1, 9, 300)];
     let given = |row| LogitsRequest { row, next_token: NextToken::Given(row % vocab as u32), logprobs: Some(0) };
     chunks.iter_mut().for_each(|chunk| chunk.logits_requests = (0..300).step_by(2).map(given).collect());
-    let scored = rig.run(chunks, &|pass| pass.pick(head));
+    let scored = rig.run(chunks);
     assert_eq!(scored.len(), 300);
     for (row, (scored, input)) in (0..300).step_by(2).cycle().zip(scored.iter().zip(normed.chunks(16).step_by(2))) {
         let logit = |weights: &[f32]| weights.iter().zip(input).map(|(&w, &x)| f64::from(w * x)).sum::<f64>();

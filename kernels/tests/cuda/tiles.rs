@@ -2,12 +2,13 @@
 
 use baton_hicache::trailer::{self, Damage, Label};
 use baton_hicache::{HostArena, KvMemory, Layout, PageId, Pull, SharedArena, Span, Tag};
-use baton_kernels::Shape;
+use baton_kernels::cuda::Cuda;
+use baton_program::Dtype;
 use rand::rngs::SmallRng;
 use rand::{Rng, RngCore, SeedableRng};
 
-use crate::model::shape;
-use crate::rig::{self, EAGER, Rig};
+use crate::common::{self, Model, Rig};
+use crate::rig::{EAGER, on_gpu_with_pages};
 
 /// Head size and page size. A tile is less than a round of a warp's loads, a few rounds, and several batches of them.
 const SIZES: [(usize, usize); 5] = [(16, 1), (32, 16), (80, 7), (128, 16), (128, 33)];
@@ -35,11 +36,15 @@ fn check(arena: &dyn KvMemory, spans: &[(Span, Tag)]) -> Vec<trailer::Verdict> {
     unsafe { arena.check(spans) }.unwrap()
 }
 
-fn rig((head_dim, page_tokens): (usize, usize), layers: u32, pages: usize) -> Rig {
-    let shape = Shape { max_rows: 1, ..shape([8, 8, 2, 2, head_dim, 8]) };
-    let mut groups = rig::groups(&shape, 2 * layers, page_tokens);
-    groups.iter_mut().for_each(|group| group.pages = pages);
-    Rig::new(&shape, EAGER, groups)
+fn rig((head_dim, page_tokens): (usize, usize), layers: usize, pages: usize) -> Rig<Cuda> {
+    let model = Model::of("mistral", [8, 8, 2, 2, head_dim, 8], 2 * layers, Dtype::Bf16, None);
+    let rig = on_gpu_with_pages(
+        &model.with_capacity(|it| (it.max_rows, it.page_tokens) = (1, page_tokens)),
+        EAGER,
+        &[pages; 2],
+    );
+    rig.poison(|_| true);
+    rig
 }
 
 #[test]
@@ -70,8 +75,8 @@ fn the_device_gives_the_hosts_verdicts_on_sound_damaged_and_misplaced_tiles() {
             }
         }
         let host = HostArena::new(layout.clone(), device.pages()).unwrap();
-        rig::write(device, &whole(device), &bytes);
-        rig::write(&host, &whole(device), &bytes);
+        common::write(device, &whole(device), &bytes);
+        common::write(&host, &whole(device), &bytes);
 
         let pages: Vec<_> = whole(device).into_iter().enumerate().map(|(page, span)| (span, tag(page))).collect();
         let part = |&(span, tag): &(Span, Tag)| {
@@ -85,7 +90,7 @@ fn the_device_gives_the_hosts_verdicts_on_sound_damaged_and_misplaced_tiles() {
         assert!(verdicts[10..34].iter().all(|verdict| matches!(verdict, Err(Damage::Identity { .. }))), "{size:?}");
         assert!(verdicts[34..].iter().all(|verdict| matches!(verdict, Err(Damage::Checksum { .. }))), "{size:?}");
         assert_eq!((verdicts, check(device, &parts)), (check(&host, &pages), check(&host, &parts)), "{size:?}");
-        assert!(check(device, &[]).is_empty() && rig::read(device, &whole(device)) == bytes);
+        assert!(check(device, &[]).is_empty() && common::read(device, &whole(device)) == bytes);
     }
 }
 
@@ -94,7 +99,7 @@ fn more_spans_than_one_launch_takes_each_get_their_own_verdict() {
     needs_gpu!();
     let rig = rig(SIZES[0], 1, 7);
     let (arena, pages) = (&*rig.arenas[0], whole(&*rig.arenas[0]));
-    rig::write(arena, &pages, &stamped(arena.layout(), 7, &mut SmallRng::seed_from_u64(2)));
+    common::write(arena, &pages, &stamped(arena.layout(), 7, &mut SmallRng::seed_from_u64(2)));
     let spans: Vec<_> = (0..4200).map(|at| (pages[at % 7], tag(at % 5))).collect();
     assert!(check(arena, &spans).iter().map(Result::is_ok).eq((0..4200).map(|at| at % 7 == at % 5)));
 }
@@ -109,7 +114,7 @@ fn a_pull_copies_and_checks_exactly_its_tiles_even_after_their_holder_has_freed_
         let (tile, page) = (layout.tile_bytes(), layout.page_bytes());
         let mut theirs = stamped(layout, 6, &mut rng);
         theirs[3 * page + 2 * tile + 5] ^= 8;
-        rig::write(&*holder.arenas[0], &whole(&*holder.arenas[0]), &theirs);
+        common::write(&*holder.arenas[0], &whole(&*holder.arenas[0]), &theirs);
         let peer = reader.arenas[0].clone().map_peer(holder.arenas[0].share().unwrap()).unwrap();
         drop(holder);
 
@@ -120,7 +125,7 @@ fn a_pull_copies_and_checks_exactly_its_tiles_even_after_their_holder_has_freed_
             to: Span { offset: to * page + first * tile, len: count * tile },
             tag: tag(tagged),
         });
-        let (layer, head) = (2, rig::FIRST_HEAD);
+        let (layer, head) = (2, common::FIRST_HEAD);
         let (damaged, stale) = (Damage::Checksum { layer, head }, Damage::Identity { layer, head: head + 1 });
         // SAFETY: nothing else uses the arena.
         assert_eq!(unsafe { peer.pull(&pulls) }.unwrap(), [Ok(()), Ok(()), Err(damaged), Err(stale)], "{size:?}");
@@ -128,7 +133,7 @@ fn a_pull_copies_and_checks_exactly_its_tiles_even_after_their_holder_has_freed_
         for Pull { from, to, .. } in pulls {
             expected[to.offset..][..to.len].copy_from_slice(&theirs[from..][..to.len]);
         }
-        assert!(rig::read(arena, &whole(arena)) == expected, "{size:?}");
+        assert!(common::read(arena, &whole(arena)) == expected, "{size:?}");
     }
 }
 
@@ -137,7 +142,7 @@ fn a_peer_that_misstates_its_pool_or_a_place_in_it_gets_an_error_and_the_gpu_goe
     needs_gpu!();
     let (holder, reader) = (rig(SIZES[1], 1, 2), rig(SIZES[1], 1, 2));
     let (theirs, own) = (&*holder.arenas[0], &reader.arenas[0]);
-    rig::write(theirs, &whole(theirs), &stamped(theirs.layout(), 2, &mut SmallRng::seed_from_u64(4)));
+    common::write(theirs, &whole(theirs), &stamped(theirs.layout(), 2, &mut SmallRng::seed_from_u64(4)));
     let SharedArena { bytes, .. } = theirs.share().unwrap();
     for bytes in [0, 2 * bytes, bytes + 1, usize::MAX] {
         assert!(own.clone().map_peer(SharedArena { bytes, ..theirs.share().unwrap() }).is_err(), "{bytes}");

@@ -1,8 +1,14 @@
 //! What is timed, and the least work that each case can take.
 
+use std::path::Path;
 use std::time::Duration;
 
-use baton_kernels::{Activation, Shape, Split};
+use baton_checkpoint::Object;
+use baton_kernels::Capacity;
+use baton_models::Architecture;
+use serde_json::json;
+
+const PAGE_TOKENS: usize = 16;
 
 /// A model's sizes, and the batches to time it on.
 #[derive(Clone, Copy)]
@@ -56,16 +62,12 @@ pub struct Case {
     pub context: usize,
 }
 
-/// How a back end keeps a bf16 weight, and an activation.
+/// How a back end keeps a weight, and an activation.
 #[derive(Clone, Copy)]
 pub struct Formats {
-    weight_bits: usize,
-    value_bytes: usize,
-}
-
-impl Formats {
-    pub const CPU: Self = Self { weight_bits: 12, value_bytes: 4 };
-    pub const GPU: Self = Self { weight_bits: 16, value_bytes: 2 };
+    /// On average, as the back end has packed its matrices.
+    pub weight_bits: f64,
+    pub value_bytes: usize,
 }
 
 /// Of one call. `flops` counts only products, and `bytes` each operand once.
@@ -154,28 +156,28 @@ impl Workload {
         ceiling_bytes: 1 << 18,
     };
 
-    pub fn shape(&self) -> Shape {
-        let &Self { hidden, intermediate, heads, kv_heads, head_dim, vocab, .. } = self;
+    /// A Llama of these sizes, with its embedding tied.
+    pub fn architecture(&self) -> Architecture {
+        let config = json!({
+            "model_type": "llama", "hidden_size": self.hidden, "intermediate_size": self.intermediate,
+            "num_hidden_layers": self.layers, "num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim, "vocab_size": self.vocab, "rope_theta": 1e5, "tie_word_embeddings": true,
+        });
+        Object::parse(Path::new(self.name), &config.to_string()).and_then(Architecture::read).expect("it is a Llama")
+    }
+
+    /// Room for every case.
+    pub fn capacity(&self) -> Capacity {
         let most = |size: fn(Case) -> usize| self.cases().map(size).max().unwrap_or(0);
-        Shape {
-            hidden,
-            intermediate,
-            heads,
-            kv_heads,
-            head_dim,
-            vocab,
-            norm_epsilon: 1e-5,
-            attention_scale: (head_dim as f32).powf(-0.5),
-            embedding_scale: 1.0,
-            activation: Activation::Silu,
-            split: Split::WHOLE,
+        Capacity {
             max_rows: most(|case| case.sequences * case.tokens),
             max_chunks: most(|case| case.sequences),
             max_context: most(|case| case.context),
+            page_tokens: PAGE_TOKENS,
         }
     }
 
-    pub fn qkv_width(&self) -> usize {
+    fn qkv_width(&self) -> usize {
         (self.heads + 2 * self.kv_heads) * self.head_dim
     }
 
@@ -201,9 +203,9 @@ impl Workload {
     pub fn cost(&self, Case { kernel, sequences, tokens, context }: Case, formats: Formats) -> Cost {
         let (&Self { hidden, intermediate, vocab, .. }, Formats { weight_bits, value_bytes }) = (self, formats);
         let (rows, queries, qkv) = (sequences * tokens, self.heads * self.head_dim, self.qkv_width());
-        let product = |weights, row_bytes| Cost {
+        let product = |weights: usize, row_bytes| Cost {
             flops: 2 * rows * weights,
-            bytes: weights * weight_bits / 8 + rows * row_bytes,
+            bytes: (weights as f64 * weight_bits / 8.0) as usize + rows * row_bytes,
         };
         match kernel {
             Kernel::Matmuls => {
@@ -234,19 +236,13 @@ mod tests {
     #[test]
     fn costs_agree_with_the_published_size_of_llama_3_8b_and_count_only_the_keys_that_are_seen() {
         let cost = |kernel, tokens, context| {
-            Workload::LLAMA3_8B.cost(Case { kernel, sequences: 1, tokens, context }, Formats::GPU)
+            Workload::LLAMA3_8B
+                .cost(Case { kernel, sequences: 1, tokens, context }, Formats { weight_bits: 16.0, value_bytes: 2 })
         };
         let weights = |kernel| cost(kernel, 1, 1).flops / 2;
         let layer = weights(Kernel::Matmuls) + weights(Kernel::GatedMlp) + 2 * 4096;
         assert_eq!(32 * layer + 2 * weights(Kernel::Greedy) + 4096, 8_030_261_248);
         assert_eq!(32 * (cost(Kernel::Attention, 1, 9).bytes - cost(Kernel::Attention, 1, 8).bytes), 128 << 10);
         assert_eq!(cost(Kernel::Attention, 3, 10).flops, 4 * 4096 * (8 + 9 + 10));
-    }
-
-    #[test]
-    fn a_cpu_reads_three_quarters_of_the_bytes_of_its_weights() {
-        let case = Case { kernel: Kernel::GatedMlp, sequences: 0, tokens: 1, context: 1 };
-        let bytes = [Formats::CPU, Formats::GPU].map(|formats| Workload::SMOLLM2_135M.cost(case, formats).bytes);
-        assert_eq!(bytes, [3 * 576 * 1536, 4 * 576 * 1536]);
     }
 }

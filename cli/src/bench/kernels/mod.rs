@@ -3,14 +3,17 @@
 mod cases;
 mod report;
 mod rig;
+mod weights;
 
 use baton_kernels::cpu::{Cpu, CpuOptions};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, Ceilings};
+use baton_program::{Dtype, MatrixSpec, Program};
 
 use self::cases::{Formats, Workload};
 use self::report::Report;
 use self::rig::Rig;
+use self::weights::RandomWeights;
 use super::EMULATOR;
 use crate::terminal;
 
@@ -56,27 +59,34 @@ fn on_cpu(args: &Args) -> anyhow::Result<Report> {
     let workload = if args.small { Workload::SMALL } else { Workload::SMOLLM2_135M };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = args.threads.map_or(cores, usize::from);
-    let mut cpu = Cpu::new(workload.shape(), CpuOptions { threads, spin: threads <= cores, isa: None })?;
+    let (program, options) =
+        (workload.architecture().whole().clone(), CpuOptions { threads, spin: threads <= cores, isa: None });
+    let mut cpu = Cpu::new(program.clone(), &RandomWeights::new(&program), workload.capacity(), options)?;
     let ceilings = cpu.measure_ceilings(workload.ceiling_bytes)?;
-    measure(Box::new(cpu), workload, ceilings, Formats::CPU)
+    measure(Box::new(cpu), &program, workload, ceilings, size_of::<f32>())
 }
 
 fn on_gpu(args: &Args, is_emulated: bool) -> anyhow::Result<Report> {
     let workload = if args.small || is_emulated { Workload::SMALL } else { Workload::LLAMA3_8B };
     let deterministic = args.enable_deterministic_inference;
     let options = CudaOptions { ordinal: 0, deterministic, decode_graphs: true, prefill_graphs: true };
-    let gpu = Cuda::new(workload.shape(), options)?;
+    let program = workload.architecture().whole().clone();
+    let gpu = Cuda::new(program.clone(), &RandomWeights::new(&program), workload.capacity(), options)?;
     let ceilings = gpu.measure_ceilings(workload.ceiling_bytes)?;
-    Ok(Report { is_emulated, ..measure(Box::new(gpu), workload, ceilings, Formats::GPU)? })
+    Ok(Report { is_emulated, ..measure(Box::new(gpu), &program, workload, ceilings, Dtype::Bf16.bytes())? })
 }
 
+/// The back end keeps an activation in `value_bytes`.
 fn measure(
     backend: Box<dyn Backend>,
+    program: &Program,
     workload: Workload,
     ceilings: Ceilings,
-    formats: Formats,
+    value_bytes: usize,
 ) -> anyhow::Result<Report> {
-    let mut rig = Rig::new(backend, workload)?;
+    let weights: usize = program.matrices.iter().map(MatrixSpec::weights).sum();
+    let formats = Formats { weight_bits: 8.0 * backend.weight_bytes() as f64 / weights as f64, value_bytes };
+    let mut rig = Rig::new(backend, program, workload)?;
     let mut rows = Vec::new();
     for case in workload.cases() {
         rows.push(report::Row { case, cost: workload.cost(case, formats), seconds: rig.time(case)? });

@@ -1,75 +1,43 @@
-//! A back end with random weights and full sequences, on which steps of one kernel are timed.
+//! A back end with full sequences, on which steps of one kind of operation are timed.
 
 use std::ops::Range;
 use std::sync::mpsc;
 use std::time::Instant;
 
 use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken, SamplingParams};
-use baton_hicache::{Layout, PageId, PerGroup};
-use baton_kernels::{Backend, BackendError, Dtype, Forward, GatedId, Group, MatrixId, Projection, Tensor, VectorId};
+use baton_hicache::{PageId, PerGroup};
+use baton_kernels::{Backend, BackendError};
+use baton_program::{Op, Program};
+use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
-use rand::{Rng, SeedableRng};
 
 use super::cases::{Case, Kernel, Workload};
 
-const PAGE_TOKENS: usize = 16;
 const ROUNDS: usize = 5;
-/// Weights repeat after this many. It is a prime, so that no two rows of a matrix are alike.
-const RANDOM_VALUES: usize = 131_071;
 
-type Model<'a> = &'a dyn Fn(&mut dyn Forward);
-
-struct Layer {
-    qkv: MatrixId,
-    output: MatrixId,
-    gated: GatedId,
-    down: MatrixId,
-}
-
-struct Weights {
-    table: MatrixId,
-    norm: VectorId,
-    layers: Vec<Layer>,
-}
-
-pub struct Rig {
+pub struct Rig<'a> {
     backend: Box<dyn Backend>,
+    /// A Llama's: the embedding, the layers, the last norm, and sampling.
+    program: &'a Program,
     workload: Workload,
-    weights: Weights,
     /// Each sequence's in turn, scattered as in a pool that has been in use.
     pages: Vec<PageId>,
 }
 
-impl Rig {
-    pub fn new(mut backend: Box<dyn Backend>, workload: Workload) -> Result<Self, BackendError> {
-        let Workload { kv_heads, head_dim, batch, chunk, context, .. } = workload;
-        let mut rng = SmallRng::seed_from_u64(1);
-        let weights = Weights::load(&mut *backend, &workload, &mut rng)?;
-        let mut pages: Vec<_> = (1..=(batch * context / PAGE_TOKENS) as u32).map(PageId).collect();
-        pages.shuffle(&mut rng);
-        let layers = 0..workload.layers as u32;
-        backend.allocate_kv(&[Group {
-            layout: Layout {
-                page_tokens: PAGE_TOKENS,
-                head_dim,
-                layers: layers.clone().collect(),
-                heads: 0..kv_heads as u32,
-            },
-            pages: pages.len() + 1,
-            window: None,
-            rope_frequencies: (0..head_dim / 2).map(|pair| 1e5f32.powf(-2.0 * pair as f32 / head_dim as f32)).collect(),
-        }])?;
-        let mut rig = Self { backend, workload, weights, pages };
+impl<'a> Rig<'a> {
+    pub fn new(mut backend: Box<dyn Backend>, program: &'a Program, workload: Workload) -> Result<Self, BackendError> {
+        let Workload { batch, chunk, context, layers, .. } = workload;
+        let mut pages: Vec<_> = (1..=(batch * context / workload.capacity().page_tokens) as u32).map(PageId).collect();
+        pages.shuffle(&mut SmallRng::seed_from_u64(1));
+        backend.allocate_kv(&[pages.len() + 1])?;
+        let mut rig = Self { backend, program, workload, pages };
+        // Every layer stores the first layer's K and V.
+        let stores: Vec<_> = (0..layers).flat_map(|layer| rig.ops_of(Kernel::RopeAndStore, layer)).collect();
+        rig.backend.select_ops(&Vec::from_iter((0..stores[0]).chain(stores)));
         for (sequence, start) in (0..batch).flat_map(|at| (0..context).step_by(chunk).map(move |start| (at, start))) {
-            let batch = Batch {
-                chunks: vec![rig.chunk(sequence * context, start..start + chunk, None)],
-                trailer_writes: Vec::new(),
-            };
-            run(&mut *rig.backend, &batch, 1, &|pass| {
-                rig.weights.start(pass);
-                layers.clone().for_each(|layer| pass.rope_and_store(layer));
-            })?;
+            let chunks = vec![rig.chunk(sequence * context, start..start + chunk, None)];
+            rig.run(&Batch { chunks, trailer_writes: Vec::new() }, 1)?;
         }
         Ok(rig)
     }
@@ -87,122 +55,67 @@ impl Rig {
         };
         let chunks =
             (0..sequences).map(|at| self.chunk(at * context, context - tokens..context, temperature)).collect();
-        let batch = Batch { chunks, trailer_writes: Vec::new() };
-        let Self { backend, weights, workload, .. } = self;
-        // A pick ends its pass, and a long call needs few repeats.
+        let (batch, workload) = (Batch { chunks, trailer_writes: Vec::new() }, self.workload);
+        // Sampling ends its pass, and a long call needs few repeats.
         let calls = match temperature {
             Some(_) => 1,
             None if sequences * tokens > workload.chunk || (kernel == Kernel::Layer && tokens > 1) => workload.layers,
             None => workload.calls,
         };
-        let model: Model<'_> = &|pass| (0..calls).for_each(|call| weights.call(pass, kernel, call % workload.layers));
 
-        run(&mut **backend, &batch, 1, &|pass| weights.fill_buffers(pass))?;
-        let mut time = |steps| run(&mut **backend, &batch, steps, model);
+        // Speed depends on the values in the buffers, so they get a real layer's.
+        self.backend.select_ops(&Vec::from_iter([0].into_iter().chain(self.ops_of(Kernel::Layer, 0))));
+        self.run(&batch, 1)?;
+        let ops: Vec<_> = (0..calls).flat_map(|call| self.ops_of(kernel, call % workload.layers)).collect();
+        self.backend.select_ops(&ops);
         // The first step loads code and captures graphs.
-        time(1)?;
-        let steps = (workload.round.as_secs_f64() / time(1)?) as usize + 1;
-        let mut rounds = (0..ROUNDS).map(|_| time(steps)).collect::<Result<Vec<_>, _>>()?;
+        self.run(&batch, 1)?;
+        let steps = (workload.round.as_secs_f64() / self.run(&batch, 1)?) as usize + 1;
+        let mut rounds = (0..ROUNDS).map(|_| self.run(&batch, steps)).collect::<Result<Vec<_>, _>>()?;
         rounds.sort_by(f64::total_cmp);
         Ok(rounds[ROUNDS / 2] / (steps * calls) as f64)
     }
 
-    /// Of the sequence that starts `first` tokens into the pool. With a temperature, its first row is sampled.
+    /// The indices of the operations that make one call of `kernel` in `layer`.
+    fn ops_of(&self, kernel: Kernel, layer: usize) -> Vec<usize> {
+        let (ops, last) = (&self.program.ops, self.program.ops.len() - 1);
+        let in_layers: Vec<_> = (1..last - 1).filter(|&index| !matches!(ops[index], Op::KeepLogitsRows(_))).collect();
+        let own = in_layers.chunks(in_layers.len() / self.workload.layers).nth(layer).expect("the layer exists");
+        let only = |is_wanted: fn(&Op) -> bool| own.iter().copied().filter(move |&index| is_wanted(&ops[index]));
+        match kernel {
+            Kernel::Matmuls => only(|op| matches!(op, Op::Linear { .. })).collect(),
+            Kernel::GatedMlp => only(|op| matches!(op, Op::GatedLinear { .. })).collect(),
+            Kernel::Norm => only(|op| matches!(op, Op::AddNorm { delta: Some(_), .. })).take(1).collect(),
+            Kernel::RopeAndStore => only(|op| matches!(op, Op::RopeStore { .. })).collect(),
+            Kernel::Attention => only(|op| matches!(op, Op::Attend { .. })).collect(),
+            Kernel::Greedy | Kernel::TopP => vec![last],
+            Kernel::Layer => own.to_vec(),
+        }
+    }
+
+    /// A chunk of the sequence that starts `first` tokens into the pool. With a temperature, its first row is sampled.
     fn chunk(&self, first: usize, positions: Range<usize>, temperature: Option<f32>) -> Chunk {
-        let vocab = self.workload.vocab;
-        let table = &self.pages[first / PAGE_TOKENS..][..positions.end.div_ceil(PAGE_TOKENS)];
-        let pick = |temperature| {
-            let draw = SamplingParams {
-                temperature,
-                top_k: 0,
-                top_p: 0.9,
-                min_p: 0.0,
-                seed: 1,
-                sample: 0,
-                adjustments: Vec::new(),
-                allowed: None,
-            };
-            LogitsRequest { row: 0, next_token: NextToken::Sampled(draw), logprobs: None }
+        let (vocab, page_tokens) = (self.workload.vocab, self.workload.capacity().page_tokens);
+        let table = &self.pages[first / page_tokens..][..positions.end.div_ceil(page_tokens)];
+        let request = |temperature| {
+            let params = SamplingParams { temperature, top_p: 0.9, seed: 1, ..SamplingParams::GREEDY };
+            LogitsRequest { row: 0, next_token: NextToken::Sampled(params), logprobs: None }
         };
         Chunk {
             start: positions.start as u32,
             input: Input::Known(positions.map(|at| ((first + at) * 7919 % vocab) as u32).collect()),
             pages: PerGroup::from_iter([table.to_vec()]).into(),
-            logits_requests: temperature.map(pick).into_iter().collect(),
-        }
-    }
-}
-
-/// Issues `steps` steps as a worker does, each without waiting for the last, and gives the seconds until all have ended.
-fn run(backend: &mut dyn Backend, batch: &Batch, steps: usize, model: Model<'_>) -> Result<f64, BackendError> {
-    let ((sender, results), start) = (mpsc::channel(), Instant::now());
-    for sender in std::iter::repeat_n(sender, steps) {
-        backend.step(batch, model, Box::new(|_| ()), Box::new(move |result| drop(sender.send(result))));
-    }
-    results.iter().take(steps).try_for_each(|result| result.map(drop))?;
-    Ok(start.elapsed().as_secs_f64())
-}
-
-impl Weights {
-    fn load(backend: &mut dyn Backend, workload: &Workload, rng: &mut SmallRng) -> Result<Self, BackendError> {
-        let &Workload { hidden, intermediate, heads, head_dim, vocab, .. } = workload;
-        // A product then keeps the size of its inputs.
-        let bound = (3.0 / hidden as f32).sqrt();
-        let bf16 = |value: f32| ((value.to_bits() >> 16) as u16).to_le_bytes();
-        let random: Vec<_> = (0..RANDOM_VALUES).flat_map(|_| bf16(rng.random_range(-bound..bound))).collect();
-        let most_rows = vocab.max(intermediate).max(workload.qkv_width());
-        let bytes = random.repeat((most_rows * hidden).div_ceil(RANDOM_VALUES));
-        let tensor = |rows, columns| Tensor { dtype: Dtype::Bf16, rows, columns, bytes: &bytes[..2 * rows * columns] };
-        let table = backend.load_matrix(&[tensor(vocab, hidden)])?;
-        let norm = backend.load_vector(Tensor { bytes: &bf16(1.0).repeat(hidden), ..tensor(1, hidden) })?;
-        let layer = |_| {
-            Ok(Layer {
-                qkv: backend.load_matrix(&[tensor(workload.qkv_width(), hidden)])?,
-                output: backend.load_matrix(&[tensor(hidden, heads * head_dim)])?,
-                gated: backend.load_gated(tensor(intermediate, hidden), tensor(intermediate, hidden))?,
-                down: backend.load_matrix(&[tensor(hidden, intermediate)])?,
-            })
-        };
-        Ok(Self { table, norm, layers: (0..workload.layers).map(layer).collect::<Result<_, BackendError>>()? })
-    }
-
-    fn start(&self, pass: &mut dyn Forward) {
-        pass.embed(self.table);
-        pass.norm(self.norm);
-        pass.linear(Projection::Qkv, self.layers[0].qkv);
-    }
-
-    /// Leaves a real layer's values in every buffer, as speed depends on them.
-    fn fill_buffers(&self, pass: &mut dyn Forward) {
-        self.start(pass);
-        for kernel in [Kernel::Attention, Kernel::GatedMlp, Kernel::Matmuls] {
-            self.call(pass, kernel, 0);
+            logits_requests: temperature.map(request).into_iter().collect(),
         }
     }
 
-    fn call(&self, pass: &mut dyn Forward, kernel: Kernel, number: usize) {
-        let layer = &self.layers[number];
-        match kernel {
-            Kernel::Matmuls => {
-                pass.linear(Projection::Qkv, layer.qkv);
-                pass.linear(Projection::AttentionOutput, layer.output);
-                pass.linear(Projection::Down, layer.down);
-            }
-            Kernel::GatedMlp => pass.gated_linear(layer.gated),
-            Kernel::Norm => pass.add_and_norm(self.norm),
-            Kernel::RopeAndStore => pass.rope_and_store(number as u32),
-            Kernel::Attention => pass.attend(number as u32),
-            Kernel::Greedy | Kernel::TopP => pass.pick(self.table),
-            Kernel::Layer => {
-                pass.add_and_norm(self.norm);
-                pass.linear(Projection::Qkv, layer.qkv);
-                pass.rope_and_store(number as u32);
-                pass.attend(number as u32);
-                pass.linear(Projection::AttentionOutput, layer.output);
-                pass.add_and_norm(self.norm);
-                pass.gated_linear(layer.gated);
-                pass.linear(Projection::Down, layer.down);
-            }
+    /// Issues `steps` steps as a worker does, each without waiting for the last, and gives the seconds until all have ended.
+    fn run(&mut self, batch: &Batch, steps: usize) -> Result<f64, BackendError> {
+        let ((sender, results), start) = (mpsc::channel(), Instant::now());
+        for sender in std::iter::repeat_n(sender, steps) {
+            self.backend.step(batch, Box::new(|_| ()), Box::new(move |result| drop(sender.send(result))));
         }
+        results.iter().take(steps).try_for_each(|result| result.map(drop))?;
+        Ok(start.elapsed().as_secs_f64())
     }
 }

@@ -7,8 +7,8 @@ use super::tiles::{self, Ahead};
 use super::{ITEMS_PER_THREAD, MIN_BAND_TILES, Product, TASK_BYTES};
 use crate::cpu::amx::{ROWS, Unit};
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
-use crate::cpu::head_start::Streams;
 use crate::cpu::pool::{Pool, part};
+use crate::cpu::prefetch::Streams;
 use crate::cpu::vector::{LINE, Vector};
 use crate::cpu::x86::Avx512;
 

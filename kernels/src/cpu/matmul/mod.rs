@@ -12,12 +12,12 @@ use std::ops::Range;
 use std::ptr;
 
 use self::tiles::Ahead;
-use super::head_start::Streams;
 use super::matrix::Matrix;
 use super::memory::Grid;
 use super::pool::{Pool, part};
+use super::prefetch::Streams;
 use super::vector::{LINE, Vector, with_rows};
-use crate::Activation;
+use baton_program::Activation;
 
 /// With fewer, fetching a panel again for each band would cost more than a band that spills.
 const MIN_BAND_TILES: usize = 4;
@@ -41,7 +41,8 @@ pub struct Product {
     pub matrix: Matrix,
     pub output: Grid,
     pub rows: usize,
-    pub activation: Activation,
+    /// If the matrix is gated, and only then.
+    pub activation: Option<Activation>,
 }
 
 impl Product {

@@ -1,3 +1,4 @@
+use baton_program::{Dtype, Tensor};
 use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -7,7 +8,7 @@ use crate::cpu::memory::Memory;
 use crate::cpu::reading::Reading;
 use crate::cpu::vector::Portable;
 use crate::cpu::{Isa, Path, pairs};
-use crate::{Dtype, Tensor, reference};
+use crate::reference;
 
 const INPUTS: usize = 160;
 const OUTPUTS: usize = 150;
@@ -36,8 +37,7 @@ fn check_path<V: Vector>(path: &Path) {
     let memory = &mut Memory::default();
     for (rarity, is_compact) in [(1500, true), (20, false), (u32::MAX, true)] {
         let weights = weights(rarity, rng);
-        let bytes: Vec<u8> = weights.iter().flat_map(|weight| weight.to_le_bytes()).collect();
-        let tensor = Tensor { dtype: Dtype::Bf16, rows: OUTPUTS, columns: INPUTS, bytes: &bytes };
+        let tensor = Tensor::from_values(Dtype::Bf16, &[OUTPUTS, INPUTS], weights.iter().map(|weight| weight.to_f32()));
         let matrix = Matrix::pack(&[tensor], false, path, memory, pool).unwrap();
         assert_eq!(matrix.is_compact(), is_compact, "{name}");
         let Streams { runs, run_bytes, .. } = matrix.streams();
@@ -63,7 +63,7 @@ fn check_path<V: Vector>(path: &Path) {
             unsafe {
                 values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
                 let input = pairs::as_needed::<V>(input, room, rows, &matrix, pool);
-                Product { input, matrix, output, rows, activation: Activation::Silu }.run::<V>(pool);
+                Product { input, matrix, output, rows, activation: None }.run::<V>(pool);
                 for (row, values) in values.chunks(INPUTS).enumerate() {
                     let expected: Vec<_> =
                         weights.chunks(INPUTS).map(|weights| reference::product(values, weights).to_bits()).collect();

@@ -7,12 +7,13 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::Product;
 use super::totals::{Sums, Totals};
-use crate::Activation;
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
-use crate::cpu::head_start::Streams;
+use crate::cpu::matrix::Packing;
 use crate::cpu::memory::BLOCK;
+use crate::cpu::prefetch::Streams;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_far};
 use crate::reference::{CHAIN, EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
+use baton_program::Activation;
 
 const _: () = assert!(CHAIN == BLOCK && CHAIN == STRIPE);
 
@@ -70,7 +71,7 @@ impl Product {
         weights: *const u16,
         ahead: Ahead,
     ) {
-        if self.matrix.is_f16 {
+        if matches!(self.matrix.packing, Packing::F16) {
             V::compiled(
                 #[inline(always)]
                 || self.multiply::<V, true, ROWS>(row, panel, weights, ahead),
@@ -242,8 +243,8 @@ impl Product {
                 for (row, &[low, high]) in (first_row..).zip(sums) {
                     // SAFETY: the output is padded to whole panels, and only this task has these rows of this panel.
                     unsafe {
-                        if self.matrix.is_gated {
-                            gated(self.activation, low, high).operand().store(output.at(row, column));
+                        if let Some(activation) = self.activation {
+                            gated(activation, low, high).operand().store(output.at(row, column));
                         } else {
                             low.store(output.at(row, column));
                             high.store(output.at(row, column + V::LANES));

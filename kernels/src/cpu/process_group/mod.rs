@@ -13,7 +13,8 @@ use std::{mem, slice};
 use self::link::{Link, Transfer};
 use super::memory::{Address, Grid};
 use super::pool::Pool;
-use crate::{BackendError, ProcessGroup, Split};
+use crate::{BackendError, ProcessGroup};
+use baton_program::Split;
 
 /// Values that are worth a task.
 const TASK_VALUES: usize = 16 << 10;

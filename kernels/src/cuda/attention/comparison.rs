@@ -8,20 +8,22 @@ use baton_hicache::{Layout, PageId, PerGroup};
 use super::kernels::Kernels;
 use super::tiles::SPLIT_KEYS;
 use super::{Attention, Operands};
+use crate::BackendError;
 use crate::cuda::driver::{Memory, Result, Stream};
+use crate::cuda::group::Group;
 use crate::cuda::pages::Layer;
 use crate::cuda::plan::Plan;
 use crate::cuda::weights::Matrix;
-use crate::{BackendError, Group};
 
 /// Past a split, and in the middle of a page.
 const CONTEXT: usize = SPLIT_KEYS + 25;
 
 /// Has `attention` use `kernels` from now on, if they give the bits of its own for a prefill and a decode.
-pub(super) fn adopt(attention: &mut Attention, kernels: Kernels, stream: &Stream, layout: &Layout) -> Result<()> {
-    let (layout, pages) = (Layout { layers: vec![0], ..layout.clone() }, CONTEXT.div_ceil(layout.page_tokens));
+pub(super) fn adopt(attention: &mut Attention, kernels: Kernels, stream: &Stream, like: &Group) -> Result<()> {
+    let (layout, pages) =
+        (Layout { layers: vec![0], ..like.layout.clone() }, CONTEXT.div_ceil(like.layout.page_tokens));
     let arena = Matrix::random(stream, pages * layout.page_bytes() / 16, 8, 0)?;
-    let group = Group { layout, pages, window: None, rope_frequencies: Vec::new() };
+    let group = Group { layout, pages, query_heads: like.query_heads, visible_tokens: usize::MAX };
     let chunk = |rows: usize| Chunk {
         start: (CONTEXT - rows) as u32,
         input: Input::Known(vec![0; rows]),
@@ -42,7 +44,13 @@ pub(super) fn adopt(attention: &mut Attention, kernels: Kernels, stream: &Stream
         stream.upload(uploaded.address(), plan.bytes())?;
         let (plan, qkv) = (uploaded.address(), qkv.memory.address());
         let layer = Layer { index: 0, group: &group, arena: arena.memory.address(), offset: 0 };
-        let operands = Operands { plan, qkv, attended: attended.address(), rows };
+        let operands = Operands {
+            plan,
+            qkv,
+            attended: attended.address(),
+            rows,
+            scale: (attention.head_dim as f32).sqrt().recip(),
+        };
         stream.result_of(&attended, || attention.launch(stream, operands, &layer, |_| true))
     };
     let expected = result(attention)?;

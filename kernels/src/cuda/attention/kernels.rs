@@ -1,13 +1,11 @@
 //! The two sets of attention kernels, which give the same bits: attention.cu for any GPU, and attention_hopper.cu.
 
-use baton_hicache::Layout;
-
 use super::tiles::SPLIT_KEYS;
-use crate::Shape;
 use crate::cuda::compiler::{HOPPER, Source};
 use crate::cuda::driver::{Dimension, Kernel, LINE_BYTES, LINE_VALUES, Parameter, Result, TensorMap};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::pages::{self, Layer};
+use crate::cuda::group::Group;
+use crate::cuda::pages::Layer;
 
 /// Those of one warp.
 pub(super) const FEWEST_TILE_QUERIES: usize = 16;
@@ -18,42 +16,42 @@ const BOX_KEYS: usize = 16;
 /// Blocks of K, and of V, that a block of the Hopper kernels holds.
 const STAGES: usize = 2;
 
-fn has_hopper_kernels(shape: &Shape, generation: u32) -> bool {
-    generation == HOPPER && matches!(shape.head_dim, 64 | 128)
+fn has_hopper_kernels(group: &Group, generation: u32) -> bool {
+    generation == HOPPER && matches!(group.layout.head_dim, 64 | 128)
 }
 
 /// Keys in a block, and the 16-query tiles of a wide warp in attention.cu: as many as fit in its registers. The first is
 /// part of the numerics, so it must not depend on the page size, although the choice of kernels does.
-fn register_budget(shape: &Shape, generation: u32) -> (usize, usize) {
-    match shape.head_dim {
-        _ if has_hopper_kernels(shape, generation) => (128, 1),
+fn register_budget(group: &Group, generation: u32) -> (usize, usize) {
+    match group.layout.head_dim {
+        _ if has_hopper_kernels(group, generation) => (128, 1),
         ..=128 => (64, 2),
         _ => (32, 1),
     }
 }
 
-fn portable_source(shape: &Shape, layout: &Layout, generation: u32) -> Source {
-    let (block_keys, m_tiles) = register_budget(shape, generation);
-    let mut defines = pages::defines(shape, layout);
+fn portable_source(group: &Group, generation: u32) -> Source {
+    let (block_keys, m_tiles) = register_budget(group, generation);
+    let mut defines = group.defines();
     defines.extend([("SPLIT_KEYS", SPLIT_KEYS), ("BLOCK_KEYS", block_keys), ("WIDE_M_TILES", m_tiles)]);
     let text = concat!(include_str!("../../../cuda/softmax.cuh"), include_str!("../../../cuda/attention.cu"));
     Source { name: "attention", text, defines }
 }
 
-fn hopper_source(shape: &Shape, layout: &Layout, generation: u32) -> Option<Source> {
-    let mut defines = portable_source(shape, layout, generation).defines;
+fn hopper_source(group: &Group, generation: u32) -> Option<Source> {
+    let mut defines = portable_source(group, generation).defines;
     defines.push(("STAGES", STAGES));
     let text = concat!(
         include_str!("../../../cuda/hopper.cuh"),
         include_str!("../../../cuda/softmax.cuh"),
         include_str!("../../../cuda/attention_hopper.cu")
     );
-    let suits = has_hopper_kernels(shape, generation) && layout.page_tokens.is_multiple_of(BOX_KEYS);
+    let suits = has_hopper_kernels(group, generation) && group.layout.page_tokens.is_multiple_of(BOX_KEYS);
     suits.then_some(Source { name: "attention_hopper", text, defines })
 }
 
-pub(in crate::cuda) fn sources(shape: &Shape, layout: &Layout, generation: u32) -> Vec<Source> {
-    hopper_source(shape, layout, generation).into_iter().chain([portable_source(shape, layout, generation)]).collect()
+pub(in crate::cuda) fn sources(group: &Group, generation: u32) -> Vec<Source> {
+    hopper_source(group, generation).into_iter().chain([portable_source(group, generation)]).collect()
 }
 
 /// A kernel, the grid that fills the GPU with it, and the queries in its tiles.
@@ -79,12 +77,12 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
-    pub fn portable(gpu: &Gpu, shape: &Shape, layout: &Layout) -> Result<Self> {
-        let module = gpu.load_for_pass(&portable_source(shape, layout, gpu.context.generation))?;
-        let (block_keys, m_tiles) = register_budget(shape, gpu.context.generation);
+    pub fn portable(gpu: &Gpu, group: &Group) -> Result<Self> {
+        let module = gpu.load_for_pass(&portable_source(group, gpu.context.generation))?;
+        let (block_keys, m_tiles) = register_budget(group, gpu.context.generation);
         let tiled = |name, warps: usize, m_tiles: usize| {
             let queries = 16 * warps * m_tiles;
-            let shared_bytes = (2 * block_keys + queries) * (2 * shape.head_dim + 16);
+            let shared_bytes = (2 * block_keys + queries) * (2 * group.layout.head_dim + 16);
             Tiled::new(module.kernel(name, 32 * warps, shared_bytes)?, queries)
         };
         let merge = module.kernel(c"merge_splits", MERGE_THREADS, 0)?;
@@ -98,12 +96,13 @@ impl Kernels {
     }
 
     /// What can stand in for these, if this GPU, head size and page size have anything.
-    pub fn for_hopper(&self, gpu: &Gpu, shape: &Shape, layout: &Layout) -> Result<Option<Self>> {
-        let Some(source) = hopper_source(shape, layout, gpu.context.generation) else { return Ok(None) };
-        let (module, (block_keys, _)) = (gpu.load_for_pass(&source)?, register_budget(shape, HOPPER));
+    pub fn for_hopper(&self, gpu: &Gpu, group: &Group) -> Result<Option<Self>> {
+        let Some(source) = hopper_source(group, gpu.context.generation) else { return Ok(None) };
+        let (module, (block_keys, _)) = (gpu.load_for_pass(&source)?, register_budget(group, HOPPER));
         let tiled = |name, threads, queries: usize| {
             // The barriers, K and V, and the splits so far.
-            let shared_bytes = 1024 + 2 * STAGES * block_keys * 2 * shape.head_dim + queries * 4 * (shape.head_dim + 8);
+            let shared_bytes =
+                1024 + 2 * STAGES * block_keys * 2 * group.layout.head_dim + queries * 4 * (group.layout.head_dim + 8);
             Tiled::new(module.kernel(name, threads, shared_bytes)?, queries)
         };
         Ok(Some(Self {

@@ -14,9 +14,10 @@ use self::kernels::{FEWEST_TILE_QUERIES, Kernels, MERGE_THREADS, Tiled};
 use self::tiles::{SPLIT_KEYS, Seen, SplitToken, Tile};
 use super::driver::{Address, Memory, Parameter, Result, Stream};
 use super::gpu::Gpu;
+use super::group::Group;
 use super::pages::Layer;
 use super::plan::{Plan, Section};
-use crate::{Group, Shape};
+use crate::Capacity;
 
 /// The window of a layer that has none: more than any distance back, and less than any distance forward, which wraps.
 const NO_WINDOW: usize = i32::MAX as usize;
@@ -53,6 +54,8 @@ pub(super) struct Operands {
     pub attended: Address,
     /// With the padding.
     pub rows: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
 }
 
 pub(super) struct Attention {
@@ -61,7 +64,6 @@ pub(super) struct Attention {
     /// This rank's KV heads, and the query heads that it has for each.
     kv_heads: usize,
     group_size: usize,
-    scale: f32,
     max_rows: usize,
     /// A slot holds one token's result over one split.
     slots: usize,
@@ -72,30 +74,31 @@ pub(super) struct Attention {
 }
 
 impl Attention {
-    pub fn new(gpu: &Gpu, stream: &Stream, shape: &Shape, groups: &[Group]) -> Result<Self> {
-        let kernels = Kernels::portable(gpu, shape, &groups[0].layout)?;
+    pub fn new(gpu: &Gpu, stream: &Stream, capacity: Capacity, groups: &[Group]) -> Result<Self> {
+        let kernels = Kernels::portable(gpu, &groups[0])?;
         let carried_queries = [&kernels.narrow, &kernels.wide].map(|it| it.blocks * it.queries).into_iter().max();
-        let (heads, kv_heads) = (shape.shard().heads.len(), shape.shard().kv_heads.len());
-        let slot_bytes = 4 * heads * shape.head_dim;
+        let (heads, kv_heads, head_dim) =
+            (groups[0].query_heads, groups[0].layout.heads.len(), groups[0].layout.head_dim);
+        let slot_bytes = 4 * heads * head_dim;
         let used = groups.iter().filter(|group| !group.layout.layers.is_empty());
         let pool_tokens = used.map(|group| group.pages * group.layout.page_tokens).max().unwrap_or(0);
-        let slots = (SHARING * pool_tokens / SPLIT_KEYS + 2 * shape.max_chunks).min(MOST_WORKSPACE_BYTES / slot_bytes);
+        let slots =
+            (SHARING * pool_tokens / SPLIT_KEYS + 2 * capacity.max_chunks).min(MOST_WORKSPACE_BYTES / slot_bytes);
         let allocate = |bytes| Memory::new(&gpu.context, bytes, "attention's workspace");
         let mut attention = Self {
             kernels,
-            head_dim: shape.head_dim,
+            head_dim,
             kv_heads,
             group_size: heads / kv_heads,
-            scale: shape.attention_scale * LOG2_E,
-            max_rows: shape.max_rows,
+            max_rows: capacity.max_rows,
             slots,
             partial_values: allocate(slots * slot_bytes)?,
             partial_states: allocate(slots * heads * 8)?,
-            carry: allocate(carried_queries.unwrap_or(0) * 4 * (shape.head_dim + 8))?,
+            carry: allocate(carried_queries.unwrap_or(0) * 4 * (head_dim + 8))?,
             ticket: stream.zeroed(4, "attention's workspace")?,
         };
-        let upgraded = attention.kernels.for_hopper(gpu, shape, &groups[0].layout).and_then(|hopper| {
-            hopper.map_or(Ok(()), |hopper| comparison::adopt(&mut attention, hopper, stream, &groups[0].layout))
+        let upgraded = attention.kernels.for_hopper(gpu, &groups[0]).and_then(|hopper| {
+            hopper.map_or(Ok(()), |hopper| comparison::adopt(&mut attention, hopper, stream, &groups[0]))
         });
         if let Err(error) = upgraded {
             tracing::warn!("attention falls back from wgmma: {error}");
@@ -168,7 +171,7 @@ impl Attention {
     pub fn launch(
         &self,
         stream: &Stream,
-        Operands { plan, qkv, attended, rows }: Operands,
+        Operands { plan, qkv, attended, rows, scale }: Operands,
         layer: &Layer<'_>,
         may_have: impl Fn(Section) -> bool,
     ) -> Result<()> {
@@ -184,7 +187,7 @@ impl Attention {
             section: section.index(),
             page_bytes: layer.group.layout.page_bytes() as u32,
             window: window(layer.group) as u32,
-            scale: self.scale,
+            scale: scale * LOG2_E,
         };
         let Kernels { narrow, wide, merge, merge_blocks, uses_tma } = &self.kernels;
         let launches = [(wide, Section::WideTiles(layer.index)), (narrow, Section::NarrowTiles(layer.index))];
@@ -206,5 +209,5 @@ impl Attention {
 }
 
 fn window(group: &Group) -> usize {
-    group.window.unwrap_or(NO_WINDOW).min(NO_WINDOW)
+    group.visible_tokens.min(NO_WINDOW)
 }

@@ -4,6 +4,8 @@ mod cublas;
 mod mma;
 mod wgmma;
 
+use baton_program::Activation;
+
 pub(super) use self::cublas::Cublas;
 use self::mma::Mma;
 pub(super) use self::wgmma::READ_ROWS_MULTIPLE;
@@ -12,7 +14,6 @@ use super::compiler::{HOPPER, Source};
 use super::driver::{Address, Result, Stream};
 use super::gpu::Gpu;
 use super::weights::Matrix;
-use crate::Activation;
 
 /// Up to this many rows, Hopper's kernels are as fast as cuBLAS, or faster.
 const MOST_ROWS_AHEAD_OF_CUBLAS: usize = 256;

@@ -1,12 +1,14 @@
 //! The host's side of matmul_hopper.cu. Every tiling gives matmul.cu's bits, so the choice among them is one of speed.
 
+use baton_program::Activation;
+
 use super::mma::Mma;
 use super::{Form, Product};
+use crate::BackendError;
 use crate::cuda::compiler::Source;
 use crate::cuda::driver::{Address, Dimension, Kernel, LINE_BYTES, Memory, Parameter, Result, Stream, TensorMap};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::weights::Matrix;
-use crate::{Activation, BackendError};
 
 /// TMA is slow to make up rows that are not there, so a tile reads on to a multiple of this many.
 pub(in crate::cuda) const READ_ROWS_MULTIPLE: usize = 16;

@@ -1,0 +1,33 @@
+//! A cache group, with the size of its arena.
+
+use baton_hicache::Layout;
+use baton_program::CacheGroup;
+
+/// What the kernels that read and write K and V are compiled for and launched with.
+#[derive(Clone)]
+pub(super) struct Group {
+    pub layout: Layout,
+    /// Pages in its arena, the scratch page included.
+    pub pages: usize,
+    /// This rank's.
+    pub query_heads: usize,
+    /// The most tokens that one token attends to.
+    pub visible_tokens: usize,
+}
+
+impl Group {
+    pub fn new(group: &CacheGroup, page_tokens: usize, pages: usize) -> Self {
+        let (query_heads, visible_tokens) = (group.query_heads, group.retention.visible_tokens());
+        Self { layout: group.spec(page_tokens).layout, pages, query_heads, visible_tokens }
+    }
+
+    pub fn defines(&self) -> Vec<(&'static str, usize)> {
+        vec![
+            ("HEAD_DIM", self.layout.head_dim),
+            ("HEADS", self.query_heads),
+            ("KV_HEADS", self.layout.heads.len()),
+            ("PAGE_TOKENS", self.layout.page_tokens),
+            ("TILE_BYTES", self.layout.tile_bytes()),
+        ]
+    }
+}

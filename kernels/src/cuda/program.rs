@@ -1,0 +1,82 @@
+//! A program on the device: its weights, its buffers, and every kernel that does not touch the KV cache.
+
+use baton_program::{Program, WeightSource};
+
+use super::buffers::Buffers;
+use super::compiler::Source;
+use super::driver::{Kernel, Memory, Result, Stream};
+use super::gpu::Gpu;
+use super::matmul::Matmul;
+use super::ranks::{Gatherer, Links};
+use super::sample;
+use super::weights::Matrix;
+use crate::Capacity;
+
+/// In a block of any kernel of rows.cu.
+pub(super) const ROW_THREADS: usize = 512;
+
+pub(super) fn source() -> Source {
+    Source { name: "rows", text: include_str!("../../cuda/rows.cu"), defines: Vec::new() }
+}
+
+/// All that a pass needs apart from the KV cache.
+pub(super) struct DeviceProgram {
+    pub program: Program,
+    pub capacity: Capacity,
+    pub matrices: Vec<Matrix>,
+    /// The program's vectors, and its RoPEs' frequencies, as f32.
+    pub vectors: Vec<Memory>,
+    pub ropes: Vec<Memory>,
+    pub buffers: Buffers,
+    /// The scored tokens of the last step that had logits requests.
+    pub results: Memory,
+    /// From when it has joined its process group.
+    pub links: Option<Links>,
+    /// If its stage has several ranks.
+    pub gatherer: Option<Gatherer>,
+    pub matmul: Matmul,
+    pub embed: Kernel,
+    pub add_and_norm: Kernel,
+    pub norm_columns: Kernel,
+    pub activate: Kernel,
+    pub gather_picked: Kernel,
+    pub sample: Kernel,
+}
+
+impl DeviceProgram {
+    pub fn load(
+        gpu: &Gpu,
+        stream: &Stream,
+        program: Program,
+        weights: &dyn WeightSource,
+        capacity: Capacity,
+        deterministic: bool,
+    ) -> Result<Self> {
+        let (matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
+        let row_kernel = |name| rows.kernel(name, ROW_THREADS, 0);
+        let (buffers, tp) = (Buffers::new(stream, &program, capacity.max_rows, matmul.can_gate())?, program.split.tp);
+        let gatherer = (tp > 1).then(|| Gatherer::new(stream, &buffers, tp, row_kernel(c"interleave")?));
+        let upload = |vectors: &[Vec<f32>]| -> Result<Vec<_>> {
+            vectors.iter().map(|values| stream.constant(values.iter().map(|x| x.to_bits()), "the weights")).collect()
+        };
+        let vocab = program.vocab.width();
+        Ok(Self {
+            buffers,
+            results: stream.zeroed(sample::most_result_bytes(capacity.max_rows), "a step's results")?,
+            links: None,
+            gatherer: gatherer.transpose()?,
+            matmul,
+            embed: row_kernel(c"embed")?,
+            add_and_norm: row_kernel(c"add_and_norm")?,
+            norm_columns: row_kernel(c"norm_columns")?,
+            activate: row_kernel(c"activate")?,
+            gather_picked: row_kernel(c"gather_picked")?,
+            sample: gpu.load_for_pass(&sample::source(vocab))?.kernel(c"pick", sample::threads(vocab), 0)?,
+            matrices: program.load_matrices(weights, |_, parts| Matrix::load(stream, parts))?,
+            vectors: upload(&program.load_vectors(weights)?)?,
+            ropes: upload(&program.ropes)?,
+            program,
+            capacity,
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! The order of every sum, as plain scalar code.
+//!
+//! Everything is f32, rounded to nearest. `mul_add` rounds once, and nothing else is fused or reordered.
+
+use std::f32::consts::LOG2_E;
+
+use half::bf16;
+
+/// Changes whenever the reference's bits or the inside of a KV tile do.
+pub(crate) const NUMERICS: &str = "cpu-3";
+
+/// A long sum is this many interleaved sums, whatever the vector width.
+pub const SUM_LANES: usize = 16;
+/// Inputs in one chain of a matrix product.
+pub const CHAIN: usize = 16;
+/// Attention takes its keys in blocks that start at multiples of this position.
+pub const KEY_BLOCK: usize = 256;
+
+/// Adding this to a small number rounds it to an integer, and leaves that integer's biased exponent in the low bits.
+pub const EXP2_ROUNDER: f32 = 12_582_912.0 + 127.0;
+/// Minimax for 2^r on [-0.5, 0.5], highest power first.
+#[allow(clippy::approx_constant, reason = "the fit moves it off ln 2")]
+pub const EXP2_POLYNOMIAL: [f32; 6] = [0.001_326_472_5, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
+/// [`exp2`] clamps its argument to plus or minus this.
+pub const EXP2_LIMIT: f32 = 127.0;
+
+/// `-2 * sqrt(2 / pi) * log2(e)`
+pub const GELU_LINEAR: f32 = -2.302_208_2;
+/// [`GELU_LINEAR`] times 0.044715.
+pub const GELU_CUBIC: f32 = -0.102_943_24;
+
+/// 2^x, within 3 units in the last place. It is exactly 1 at 0, exactly 0 below -126.5 and for NaN, and always finite.
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    let x = if x > -EXP2_LIMIT { x } else { -EXP2_LIMIT };
+    let x = if x < EXP2_LIMIT { x } else { EXP2_LIMIT };
+    let rounded = x + EXP2_ROUNDER;
+    let fraction = x - (rounded - EXP2_ROUNDER);
+    let mut power = EXP2_POLYNOMIAL[0];
+    for &coefficient in &EXP2_POLYNOMIAL[1..] {
+        power = power.mul_add(fraction, coefficient);
+    }
+    power * f32::from_bits(rounded.to_bits() << 23)
+}
+
+/// Smaller operands count as zero. No sum of products is then subnormal, which bf16 instructions would flush.
+pub const LEAST_OPERAND: f32 = 1.0 / (1_u64 << 50) as f32;
+
+/// A value as products take it: the nearest bf16, ties to even, and 0 below [`LEAST_OPERAND`].
+#[inline(always)]
+pub fn operand(x: f32) -> f32 {
+    let bits = if x.is_nan() { f32::NAN.to_bits() } else { x.to_bits() };
+    let rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff_0000;
+    f32::from_bits(if x.abs() < LEAST_OPERAND { 0 } else { rounded })
+}
+
+/// One output of a matrix product, whose inputs are [`operand`]s. Chains of [`CHAIN`] inputs are added in twos, and each
+/// such sum to the total. This is the order of Intel's matrix unit, which cannot follow any other.
+pub fn product(inputs: &[f32], weights: &[f32]) -> f32 {
+    inputs.chunks(2 * CHAIN).zip(weights.chunks(2 * CHAIN)).fold(0.0, |total, (inputs, weights)| {
+        let half = inputs.len().min(CHAIN);
+        total + (chain(&inputs[..half], &weights[..half]) + chain(&inputs[half..], &weights[half..]))
+    })
+}
+
+/// A sum of products, from the first to the last.
+pub fn chain(inputs: &[f32], weights: &[f32]) -> f32 {
+    inputs.iter().zip(weights).fold(0.0, |sum, (input, &weight)| input.mul_add(weight, sum))
+}
+
+/// Ends an interleaved sum: the upper half of the lanes is added to the lower half until one is left.
+#[inline(always)]
+pub fn fold_lanes(mut lanes: [f32; SUM_LANES]) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+    }
+    lanes[0]
+}
+
+/// RMS norm of `row`, times `weight`.
+pub fn norm(row: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+    let mut squares = [0.0; SUM_LANES];
+    for (index, &x) in row.iter().enumerate() {
+        squares[index % SUM_LANES] = x.mul_add(x, squares[index % SUM_LANES]);
+    }
+    let scale = 1.0 / (fold_lanes(squares) / row.len() as f32 + epsilon).sqrt();
+    row.iter().zip(weight).map(|(x, weight)| x * scale * weight).collect()
+}
+
+/// SiLU of `gate`, times `up`.
+pub fn gated_silu(gate: f32, up: f32) -> f32 {
+    gate / (1.0 + exp2(gate * -LOG2_E)) * up
+}
+
+/// GELU of `gate` in its tanh form, times `up`. `(1 + tanh(x)) / 2` is the sigmoid of `2 * x`.
+pub fn gated_gelu(gate: f32, up: f32) -> f32 {
+    gate / (1.0 + exp2(gate * (gate * gate).mul_add(GELU_CUBIC, GELU_LINEAR))) * up
+}
+
+/// The sine and cosine of RoPE's angle. They do not come from the platform, whose library may differ between workers.
+pub fn rope_angle(position: u32, frequency: f32) -> (f32, f32) {
+    libm::sincosf(position as f32 * frequency)
+}
+
+/// Rotates one pair.
+#[inline(always)]
+pub fn rotate((x, y): (f32, f32), (sin, cos): (f32, f32)) -> (f32, f32) {
+    (x.mul_add(cos, -(y * sin)), y.mul_add(cos, x * sin))
+}
+
+/// Rotates one head of Q or K. A pair is value `i` and value `i + frequencies.len()`.
+pub fn rope(head: &mut [f32], position: u32, frequencies: &[f32]) {
+    let (low, high) = head.split_at_mut(frequencies.len());
+    for ((x, y), &frequency) in low.iter_mut().zip(high).zip(frequencies) {
+        (*x, *y) = rotate((*x, *y), rope_angle(position, frequency));
+    }
+}
+
+/// A value of K or V as the cache keeps it: the nearest finite [`operand`], and 0 for NaN. It is finite so that
+/// a weight of zero hides it from a query that must not see it.
+#[inline(always)]
+pub fn cached(x: f32) -> bf16 {
+    const LARGEST: f32 = bf16::MAX.to_f32_const();
+    let finite = if x.is_nan() { 0.0 } else { x.clamp(-LARGEST, LARGEST) };
+    bf16::from_bits((operand(finite).to_bits() >> 16) as u16)
+}
+
+/// Attention of one query over the `keys` and `values` that it sees, which are at consecutive positions from `first`.
+pub fn attend(query: &[f32], scale: f32, first: usize, keys: &[Vec<f32>], values: &[Vec<f32>]) -> Vec<f32> {
+    let query: Vec<f32> = query.iter().map(|x| operand(x * (scale * LOG2_E))).collect();
+    let positions: Vec<usize> = (first..first + keys.len()).collect();
+    let (mut max, mut sum, mut mixed) = (f32::NEG_INFINITY, 0.0, vec![0.0; query.len()]);
+    for block in positions.chunk_by(|a, b| a / KEY_BLOCK == b / KEY_BLOCK) {
+        let scores: Vec<f32> = block.iter().map(|position| chain(&query, &keys[position - first])).collect();
+        let block_max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let (mut block_sum, mut block_mixed) = ([0.0; SUM_LANES], vec![0.0; query.len()]);
+        for (position, score) in block.iter().zip(scores) {
+            let weight = exp2(score - block_max);
+            block_sum[position % SUM_LANES] += weight;
+            for (mixed, &value) in block_mixed.iter_mut().zip(&values[position - first]) {
+                *mixed = weight.mul_add(value, *mixed);
+            }
+        }
+        let new_max = max.max(block_max);
+        let (old_share, block_share) = (exp2(max - new_max), exp2(block_max - new_max));
+        max = new_max;
+        sum = fold_lanes(block_sum).mul_add(block_share, sum * old_share);
+        for (mixed, block_mixed) in mixed.iter_mut().zip(block_mixed) {
+            *mixed = block_mixed.mul_add(block_share, *mixed * old_share);
+        }
+    }
+    mixed.iter().map(|mixed| mixed * (1.0 / sum)).collect()
+}

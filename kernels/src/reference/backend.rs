@@ -1,0 +1,224 @@
+//! Runs a program one row and one value at a time. It defines what each operation computes on a CPU.
+
+use std::sync::Arc;
+
+use baton_batch::{Batch, Chunk, Input};
+use baton_hicache::{HostArena, KvMemory, PerGroup};
+use baton_program::{Activation, BufferId, Delta, Dtype, Norm, Op, Program, Split, Tensor, WeightSource};
+use baton_request::{Scored, TokenId};
+
+use super::arithmetic::{NUMERICS, attend, gated_gelu, gated_silu, norm, operand, product, rope};
+use super::kv::{Half, Head};
+use super::sample;
+use crate::backend::wait_for_params;
+use crate::{Backend, BackendError, Capacity, LayersDone, ProcessGroup, StepDone};
+
+/// The back end that the others are tested against. It runs a whole model as a lone rank, and is far too slow to serve.
+pub struct Reference {
+    program: Program,
+    capacity: Capacity,
+    ops: Vec<Op>,
+    /// Each is its rows.
+    matrices: Vec<Vec<Vec<f32>>>,
+    vectors: Vec<Vec<f32>>,
+    arenas: Vec<Arc<HostArena>>,
+    /// The tokens that the last step gave.
+    sampled: Vec<TokenId>,
+}
+
+/// One token of a step.
+struct Row<'a> {
+    chunk: &'a Chunk,
+    position: usize,
+    token: TokenId,
+    /// Its row of each of the program's buffers.
+    buffers: Vec<Vec<f32>>,
+}
+
+impl Reference {
+    /// Loads the weights.
+    pub fn new(program: Program, weights: &dyn WeightSource, capacity: Capacity) -> Result<Self, BackendError> {
+        program.check()?;
+        if program.split != Split::WHOLE {
+            return Err(BackendError::Unsupported("the reference runs only a lone rank".to_owned()));
+        }
+        let load = |_: &_, parts: &[Tensor]| Ok::<_, BackendError>(parts.iter().flat_map(rows_of).collect());
+        let (matrices, vectors) = (program.load_matrices(weights, load)?, program.load_vectors(weights)?);
+        Ok(Self {
+            ops: program.ops.clone(),
+            program,
+            capacity,
+            matrices,
+            vectors,
+            arenas: Vec::new(),
+            sampled: Vec::new(),
+        })
+    }
+
+    fn run(&self, batch: &Batch, mut progress: LayersDone) -> Result<Vec<Scored>, BackendError> {
+        let pages = self.arenas.iter().map(|arena| arena.pages());
+        self.capacity.validate(batch, &self.program, pages, self.sampled.len())?;
+        wait_for_params(batch, &self.program)?;
+        let mut rows: Vec<Row<'_>> = batch.chunks.iter().flat_map(|chunk| self.rows(chunk)).collect();
+        let mut scored = Vec::new();
+        for op in &self.ops {
+            scored.extend(rows.iter_mut().filter_map(|row| self.apply(op, row)));
+            if let &Op::RopeStore { group, layer, .. } = op {
+                for write in batch.trailer_writes.iter().filter(|write| write.pages[group].is_real()) {
+                    self.heads(group, layer).for_each(|head| head.finish(write.pages[group], write));
+                }
+                progress(layer + 1);
+            }
+        }
+        Ok(scored)
+    }
+
+    fn rows<'a>(&self, chunk: &'a Chunk) -> Vec<Row<'a>> {
+        let tokens = match &chunk.input {
+            Input::Known(tokens) => tokens.as_slice(),
+            Input::SampledBy { index } => &[self.sampled[*index as usize]],
+        };
+        let buffers = || self.program.buffers.iter().map(|buffer| vec![0.0; buffer.columns.width()]).collect();
+        let row = |(position, &token)| Row { chunk, position, token, buffers: buffers() };
+        (chunk.start as usize..).zip(tokens).map(row).collect()
+    }
+
+    /// Returns the row's scored token, if the operation gives one.
+    fn apply(&self, op: &Op, row: &mut Row<'_>) -> Option<Scored> {
+        let Row { chunk, position, token, ref mut buffers } = *row;
+        match *op {
+            Op::Embed { table, scale, output } => {
+                buffers[output.0] = self.matrices[table.0][token as usize].iter().map(|x| x * scale).collect();
+            }
+            Op::AddNorm { residual, delta, norm, output } => {
+                if let Some(Delta { buffer, norm, scale }) = delta {
+                    let delta = self.norm(&buffers[buffer.0], norm);
+                    buffers[residual.0].iter_mut().zip(delta).for_each(|(x, delta)| *x += delta * scale);
+                }
+                if let Some(output) = output {
+                    buffers[output.0] = self.norm(&buffers[residual.0], norm);
+                }
+            }
+            Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
+                let normed = self.norm(&buffers[input.0][columns.clone()], norm);
+                buffers[output.0][at..][..kept.len()]
+                    .copy_from_slice(&normed[kept.start - columns.start..][..kept.len()]);
+            }
+            Op::Linear { input, matrix, output } => {
+                buffers[output.0] = multiply(&buffers[input.0], &self.matrices[matrix.0]);
+            }
+            Op::GatedLinear { input, matrix, activation, output } => {
+                let gated = match activation {
+                    Activation::Silu => gated_silu,
+                    Activation::GeluTanh => gated_gelu,
+                };
+                let sums = multiply(&buffers[input.0], &self.matrices[matrix.0]);
+                let (gates, ups) = sums.split_at(sums.len() / 2);
+                buffers[output.0] = gates.iter().zip(ups).map(|(&gate, &up)| gated(gate, up)).collect();
+            }
+            Op::RopeStore { qkv, bias, head_norms, rope: frequencies, group, layer } => {
+                let (qkv, cache) = (&mut buffers[qkv.0], &self.program.caches[group]);
+                qkv.iter_mut().zip(bias.iter().flat_map(|bias| &self.vectors[bias.0])).for_each(|(x, bias)| *x += bias);
+                let (queries, kv_heads) = (cache.query_heads, cache.kv_heads.len());
+                let mut heads: Vec<&mut [f32]> = qkv.chunks_mut(cache.head_dim).collect();
+                for (index, head) in heads[..queries + kv_heads].iter_mut().enumerate() {
+                    head.copy_from_slice(
+                        &self.norm(head, head_norms.map(|norms| norms[usize::from(index >= queries)])),
+                    );
+                    rope(head, position as u32, &self.program.ropes[frequencies.0]);
+                }
+                for head in self.heads(group, layer) {
+                    head.write(Half::Key, &chunk.pages[group], position, heads[queries + head.index]);
+                    head.write(Half::Value, &chunk.pages[group], position, heads[queries + kv_heads + head.index]);
+                }
+            }
+            Op::Attend { qkv, group, layer, scale, output } => {
+                row.buffers[output.0] = self.attend(row, qkv, group, layer, scale);
+            }
+            Op::Sample { input, head } => {
+                let own_row = (position - chunk.start as usize) as u32;
+                let request = chunk.logits_requests.iter().find(|request| request.row == own_row)?;
+                let logits = multiply(&buffers[input.0], &self.matrices[head.0]);
+                return Some(sample::pick(&logits, request, position as u32));
+            }
+            // Skipping rows saves work, and changes nothing.
+            Op::KeepLogitsRows(_) => {}
+            Op::Receive { .. } | Op::Send { .. } | Op::Gather(_) => unreachable!("a lone rank has no collectives"),
+        }
+        None
+    }
+
+    fn norm(&self, values: &[f32], with: Option<Norm>) -> Vec<f32> {
+        with.map_or(values.to_vec(), |Norm { weight, epsilon }| norm(values, &self.vectors[weight.0], epsilon))
+    }
+
+    fn heads(&self, group: usize, layer: u32) -> impl Iterator<Item = Head<'_>> {
+        let arena = &*self.arenas[group];
+        (0..arena.layout().heads.len()).map(move |index| Head { arena, layer, index })
+    }
+
+    fn attend(&self, row: &Row<'_>, qkv: BufferId, group: usize, layer: u32, scale: f32) -> Vec<f32> {
+        let cache = &self.program.caches[group];
+        let first = (row.position + 1).saturating_sub(cache.retention.visible_tokens());
+        let mut attended = Vec::new();
+        for (head, queries) in
+            self.heads(group, layer).zip(row.buffers[qkv.0].chunks(cache.group_size() * cache.head_dim))
+        {
+            let read =
+                |half| Vec::from_iter((first..=row.position).map(|at| head.read(half, &row.chunk.pages[group], at)));
+            let (keys, values) = (read(Half::Key), read(Half::Value));
+            attended
+                .extend(queries.chunks(cache.head_dim).flat_map(|query| attend(query, scale, first, &keys, &values)));
+        }
+        attended
+    }
+}
+
+/// A matrix's weights as products take them: f16 as it is, and any other type as operands.
+fn rows_of(tensor: &Tensor) -> Vec<Vec<f32>> {
+    let dtype = tensor.format().half_type();
+    let bytes = tensor.bytes_as(dtype);
+    let weights: Vec<f32> = dtype.decode(&bytes).map(|x| if dtype == Dtype::F16 { x } else { operand(x) }).collect();
+    weights.chunks(tensor.columns()).map(<[f32]>::to_vec).collect()
+}
+
+fn multiply(inputs: &[f32], matrix: &[Vec<f32>]) -> Vec<f32> {
+    let operands: Vec<f32> = inputs.iter().map(|&x| operand(x)).collect();
+    matrix.iter().map(|weights| product(&operands, weights)).collect()
+}
+
+impl Backend for Reference {
+    fn numerics(&self) -> String {
+        NUMERICS.to_owned()
+    }
+
+    fn describe(&self) -> String {
+        "the scalar reference".to_owned()
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.matrices.iter().flatten().map(|row| size_of_val(&row[..])).sum()
+    }
+
+    fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
+        let specs = self.program.cache_specs(self.capacity.page_tokens);
+        let arenas =
+            specs.into_iter().zip(pages).map(|(spec, &pages)| HostArena::new(spec.layout, pages).map(Arc::new));
+        self.arenas = arenas.collect::<Result<_, _>>().map_err(|error| BackendError::OutOfMemory(error.to_string()))?;
+        Ok(self.arenas.iter().map(|arena| Arc::clone(arena) as Arc<dyn KvMemory>).collect())
+    }
+
+    fn join(&mut self, _: ProcessGroup) -> Result<(), BackendError> {
+        unreachable!("a lone rank joins no process group")
+    }
+
+    fn select_ops(&mut self, indices: &[usize]) {
+        self.ops = indices.iter().map(|&index| self.program.ops[index].clone()).collect();
+    }
+
+    fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {
+        let scored = self.run(batch, progress);
+        self.sampled = scored.iter().flatten().map(|scored| scored.id).collect();
+        done(scored);
+    }
+}

@@ -1,0 +1,119 @@
+//! A family's program at any size, with random weights.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::sync::Arc;
+
+use baton_checkpoint::Object;
+use baton_kernels::Capacity;
+use baton_models::{Architecture, Config};
+use baton_program::{Dtype, MatrixId, Program, Split, Tensor, VectorId, WeightError, WeightFormat, WeightSource};
+use bytes::Bytes;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use serde_json::{Value, json};
+
+/// By model type. Between them they have every operation and every field of one.
+pub const FAMILIES: [&str; 6] = ["mistral", "qwen2", "gemma3_text", "granite", "olmo2", "smollm3"];
+
+/// Hidden, intermediate, heads, KV heads, head_dim and vocabulary.
+pub type Sizes = [usize; 6];
+
+#[derive(Clone)]
+pub struct Model {
+    architecture: Arc<Architecture>,
+    /// A test may edit it, or the capacity, before it makes a rig.
+    pub program: Program,
+    pub capacity: Capacity,
+    dtype: Dtype,
+    /// Tensors that are not random.
+    given: HashMap<String, Vec<f32>>,
+}
+
+impl Model {
+    /// Two plain layers, each in a cache group of its own. The second has the window, or one that hides nothing.
+    pub fn new(sizes: Sizes, dtype: Dtype, window: Option<usize>) -> Self {
+        Self::of("mistral", sizes, 2, dtype, window)
+    }
+
+    /// The same in bf16, with a window that hides nothing.
+    pub fn plain(sizes: Sizes) -> Self {
+        Self::new(sizes, Dtype::Bf16, None)
+    }
+
+    /// If the family has sliding windows, its odd layers are a second cache group. The embedding is tied.
+    pub fn of(family: &str, sizes: Sizes, layers: usize, dtype: Dtype, window: Option<usize>) -> Self {
+        Self::with(family, sizes, layers, dtype, json!({"sliding_window": window.unwrap_or(1 << 24)}))
+    }
+
+    /// The same, with the keys of `extra` added to its config.
+    pub fn with(family: &str, sizes: Sizes, layers: usize, dtype: Dtype, extra: Value) -> Self {
+        let [hidden, intermediate, heads, kv_heads, head_dim, vocab] = sizes;
+        let slides = |layer| layer % 2 == 1 && !["llama", "granite", "olmo2"].contains(&family);
+        let types = (0..layers).map(|layer| if slides(layer) { "sliding_attention" } else { "full_attention" });
+        let mut config = json!({
+            "model_type": family, "hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers,
+            "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "vocab_size": vocab,
+            "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+            "layer_types": Vec::from_iter(types), "use_sliding_window": true, "sliding_window": 1 << 24,
+            // Each of these means something to one family.
+            "query_pre_attn_scalar": head_dim, "rope_local_base_freq": 500, "no_rope_layer_interval": 2,
+            "embedding_multiplier": 3.5, "attention_multiplier": 0.1, "residual_multiplier": 0.3, "logits_scaling": 1.7,
+        });
+        config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+        let architecture = Architecture::read(Object::parse(Path::new(family), &config.to_string()).unwrap()).unwrap();
+        let capacity = Capacity { max_rows: 1024, max_chunks: 8, max_context: 1024, page_tokens: 16 };
+        let program = architecture.whole().clone();
+        Self { architecture: architecture.into(), program, capacity, dtype, given: HashMap::new() }
+    }
+
+    /// One rank's part of it.
+    pub fn of_rank(&self, split: Split) -> Self {
+        Self { program: self.architecture.program(split).unwrap(), ..self.clone() }
+    }
+
+    pub fn with_capacity(mut self, edit: impl FnOnce(&mut Capacity)) -> Self {
+        edit(&mut self.capacity);
+        self
+    }
+
+    pub fn with_tensor(mut self, name: &str, values: Vec<f32>) -> Self {
+        self.given.insert(name.to_owned(), values);
+        self
+    }
+
+    pub fn config(&self) -> &Config {
+        self.architecture.config()
+    }
+
+    pub fn tokens(&self, len: usize, seed: u64) -> Vec<u32> {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        (0..len).map(|_| rng.random_range(0..self.config().vocab as u32)).collect()
+    }
+
+    /// The exact weights of one of the program's matrices, row by row.
+    pub fn matrix(&self, id: MatrixId) -> Vec<f32> {
+        let values =
+            |_: &_, parts: &[Tensor]| Ok::<Vec<_>, WeightError>(parts.iter().flat_map(Tensor::values).collect());
+        self.program.load_matrices(self, values).unwrap().swap_remove(id.0)
+    }
+
+    pub fn vector(&self, id: VectorId) -> Vec<f32> {
+        self.program.load_vectors(self).unwrap().swap_remove(id.0)
+    }
+}
+
+impl WeightSource for Model {
+    /// The values depend only on the name and the shape. They lie at an odd address, as a checkpoint's may.
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, WeightError> {
+        let mut hasher = DefaultHasher::new();
+        name.hash(&mut hasher);
+        let (mut rng, limit) =
+            (SmallRng::seed_from_u64(hasher.finish()), 2.0 / (*shape.get(1).unwrap_or(&1) as f32).sqrt());
+        let random = || (0..shape.iter().product()).map(|_: usize| rng.random_range(-limit..limit)).collect();
+        let values = self.given.get(name).cloned().unwrap_or_else(random);
+        let bytes = Bytes::from([vec![0], self.dtype.encode(values.into_iter())].concat());
+        Ok(Tensor::new(WeightFormat::Float(self.dtype), shape, bytes.slice(1..)))
+    }
+}

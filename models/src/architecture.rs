@@ -1,0 +1,79 @@
+//! A model without its weights: a family, and a config that the family has accepted.
+
+use baton_checkpoint::{CheckpointError, Object};
+use baton_hicache::Retention;
+use baton_program::{Program, Split, SplitError};
+
+use crate::Result;
+use crate::builder::Builder;
+use crate::config::Config;
+use crate::families::{self, Family};
+
+/// What `config.json` says a model computes.
+#[derive(Debug)]
+pub struct Architecture {
+    family: &'static Family,
+    /// The text model's keys.
+    json: Object,
+    config: Config,
+    /// The program of a lone rank.
+    whole: Program,
+}
+
+impl Architecture {
+    /// Reads the contents of `config.json`. It refuses any variant that would be computed wrongly.
+    pub fn read(json: Object) -> Result<Self> {
+        let family = families::of(&json)?;
+        if let Some(quantization) = json.object("quantization_config")?.or(json.object("quantization")?) {
+            let method = quantization.get::<String>("quant_method")?;
+            let what = method.map_or("quantization".into(), |method| format!("{method:?} quantization"));
+            return Err(CheckpointError::unsupported(what, "bf16, f16 and f32 weights"));
+        }
+        let json = match family.text_config {
+            Some(key) => json.object(key)?.ok_or_else(|| json.invalid(format!("{key} is missing")))?,
+            None => json,
+        };
+        let config = Config::read(&json, &family.defaults)?;
+        Self::new(family, json, config)
+    }
+
+    fn new(family: &'static Family, json: Object, config: Config) -> Result<Self> {
+        let whole = build(family, &json, config, Split::WHOLE, &[Retention::Full])?;
+        Ok(Self { family, json, config, whole })
+    }
+
+    /// The same model, with an output matrix of its own even if the config ties it to the embedding.
+    pub(crate) fn untied(self) -> Result<Self> {
+        Self::new(self.family, self.json, Config { tied_embeddings: false, ..self.config })
+    }
+
+    /// The sizes that every family has.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The program of a lone rank, which has the whole model.
+    pub fn whole(&self) -> &Program {
+        &self.whole
+    }
+
+    /// Checks that every rank gets a part of the model.
+    pub fn check_split(&self, split: Split) -> std::result::Result<(), SplitError> {
+        let Config { layers, heads, hidden, intermediate, vocab, .. } = self.config;
+        split.check_stages(layers)?;
+        split.check_shards(heads, hidden, intermediate, vocab)
+    }
+
+    /// The program of the rank `split`.
+    pub fn program(&self, split: Split) -> std::result::Result<Program, SplitError> {
+        self.check_split(split)?;
+        let retentions: Vec<_> = self.whole.caches.iter().map(|group| group.retention).collect();
+        Ok(build(self.family, &self.json, self.config, split, &retentions).expect("the config built the whole model"))
+    }
+}
+
+fn build(family: &Family, json: &Object, config: Config, split: Split, groups: &[Retention]) -> Result<Program> {
+    let mut builder = Builder::new(config, split, groups);
+    (family.build)(json, &mut builder)?;
+    Ok(builder.finish())
+}

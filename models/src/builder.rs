@@ -1,0 +1,124 @@
+//! Collects one rank's program while a family composes it.
+
+use baton_hicache::Retention;
+use baton_program::{
+    Buffer, BufferId, CacheGroup, Columns, MatrixId, MatrixSpec, Op, Precision, Program, RopeId, Split, VectorId,
+    VectorSpec,
+};
+
+use crate::config::Config;
+
+/// A program under construction. Layers add to it, and they alone know how the model is split among ranks.
+pub(crate) struct Builder {
+    pub config: Config,
+    pub split: Split,
+    program: Program,
+}
+
+/// A decoder layer, or a module inside one.
+pub(crate) struct Layer {
+    /// In the whole model.
+    pub number: usize,
+    /// What its tensors' names start with.
+    prefix: String,
+}
+
+impl Layer {
+    /// The name of its module `part`.
+    pub fn name(&self, part: &str) -> String {
+        format!("{}.{part}", self.prefix)
+    }
+
+    /// Its module `part`.
+    pub fn module(&self, part: &str) -> Self {
+        Self { number: self.number, prefix: self.name(part) }
+    }
+}
+
+impl Builder {
+    /// `groups` are cache groups that the program has even if none of its layers is in them.
+    pub fn new(config: Config, split: Split, groups: &[Retention]) -> Self {
+        let vocab = Columns::sharded(split, |rank| rank.outputs(config.vocab));
+        let (buffers, matrices, vectors, ropes, caches, ops) = Default::default();
+        let program = Program { split, vocab, buffers, matrices, vectors, ropes, caches, ops };
+        let mut builder = Self { config, split, program };
+        groups.iter().for_each(|&retention| _ = builder.cache_group(retention));
+        builder
+    }
+
+    pub fn finish(self) -> Program {
+        self.program
+    }
+
+    /// The layers of this rank's pipeline stage.
+    pub fn layers(&self) -> impl Iterator<Item = Layer> + use<> {
+        let layer = |number| Layer { number: number as usize, prefix: format!("model.layers.{number}") };
+        self.split.layers(self.config.layers).map(layer)
+    }
+
+    pub fn push(&mut self, op: Op) {
+        self.program.ops.push(op);
+    }
+
+    /// Adds `op`, which writes this rank's columns of `output`, and then makes `output` whole.
+    pub fn push_and_gather(&mut self, op: Op, output: BufferId) {
+        self.push(op);
+        if self.program.buffers[output.0].columns.is_sharded() {
+            self.push(Op::Gather(output));
+        }
+    }
+
+    /// The buffer of this description. All layers that ask for the same one share it.
+    pub fn buffer(&mut self, name: &'static str, precision: Precision, columns: Columns) -> BufferId {
+        BufferId(intern(&mut self.program.buffers, Buffer { name, precision, columns }))
+    }
+
+    /// The residual stream.
+    pub fn residual(&mut self) -> BufferId {
+        self.buffer("residual", Precision::Full, Columns::replicated(self.config.hidden))
+    }
+
+    /// Values in a whole row of `buffer`.
+    pub fn width(&self, buffer: BufferId) -> usize {
+        self.program.width(buffer)
+    }
+
+    pub fn matrix(&mut self, spec: MatrixSpec) -> MatrixId {
+        self.program.matrices.push(spec);
+        MatrixId(self.program.matrices.len() - 1)
+    }
+
+    pub fn vector(&mut self, spec: VectorSpec) -> VectorId {
+        self.program.vectors.push(spec);
+        VectorId(self.program.vectors.len() - 1)
+    }
+
+    pub fn rope(&mut self, frequencies: Vec<f32>) -> RopeId {
+        RopeId(intern(&mut self.program.ropes, frequencies))
+    }
+
+    /// Puts `layer` in the cache group that has `retention`, and returns the group's index.
+    pub fn cache(&mut self, layer: &Layer, retention: Retention) -> usize {
+        let group = self.cache_group(retention);
+        self.program.caches[group].layers.push(layer.number as u32);
+        group
+    }
+
+    fn cache_group(&mut self, retention: Retention) -> usize {
+        let (Config { heads, kv_heads, head_dim, .. }, caches) = (self.config, &mut self.program.caches);
+        caches.iter().position(|group| group.retention == retention).unwrap_or_else(|| {
+            let (query_heads, own) = (self.split.heads(heads, kv_heads).len(), self.split.kv_heads(kv_heads));
+            let kv_heads = own.start as u32..own.end as u32;
+            caches.push(CacheGroup { layers: Vec::new(), kv_heads, query_heads, head_dim, retention });
+            caches.len() - 1
+        })
+    }
+}
+
+/// The index of `item` in `items`, to which it is added if it is new.
+fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+    items.iter().position(|other| *other == item).unwrap_or_else(|| {
+        items.push(item);
+        items.len() - 1
+    })
+}

@@ -1,0 +1,68 @@
+//! Model families. Each is one file, which reads its own keys of `config.json` and composes its layers.
+
+mod gemma3;
+mod granite;
+mod llama;
+mod mistral;
+mod olmo2;
+mod qwen2;
+mod qwen3;
+mod smollm3;
+
+use baton_checkpoint::{CheckpointError, Object};
+
+use crate::Result;
+use crate::builder::Builder;
+use crate::config::Defaults;
+
+const FAMILIES: &[Family] = &[
+    llama::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    mistral::FAMILY,
+    gemma3::FAMILY,
+    gemma3::WITH_VISION,
+    granite::FAMILY,
+    olmo2::FAMILY,
+    smollm3::FAMILY,
+];
+
+#[derive(Debug)]
+pub(crate) struct Family {
+    /// As in the config's `architectures`.
+    architecture: &'static str,
+    model_type: &'static str,
+    /// The key under which a config that also has a vision tower keeps the text model's.
+    pub text_config: Option<&'static str>,
+    pub defaults: Defaults,
+    /// Composes one rank's program. It refuses every variant that it would compute wrongly.
+    pub build: fn(&Object, &mut Builder) -> Result<()>,
+}
+
+impl Family {
+    const fn new(
+        architecture: &'static str,
+        model_type: &'static str,
+        defaults: Defaults,
+        build: fn(&Object, &mut Builder) -> Result<()>,
+    ) -> Self {
+        Self { architecture, model_type, text_config: None, defaults, build }
+    }
+}
+
+/// The family that `config.json` names. If it gives both an architecture and a model type, both must fit.
+pub(crate) fn of(json: &Object) -> Result<&'static Family> {
+    let architecture = json.get::<Vec<String>>("architectures")?.and_then(|names| names.into_iter().next());
+    let model_type = json.get::<String>("model_type")?;
+    let what = match (&architecture, &model_type) {
+        (Some(architecture), Some(kind)) => format!("the architecture {architecture:?} (model type {kind:?})"),
+        (Some(name), None) | (None, Some(name)) => format!("the architecture {name:?}"),
+        (None, None) => return Err(json.invalid("it has neither architectures nor model_type")),
+    };
+    let fits = |given: &Option<String>, ours| given.as_ref().is_none_or(|given| given.eq_ignore_ascii_case(ours));
+    let found = FAMILIES.iter().find(|it| fits(&architecture, it.architecture) && fits(&model_type, it.model_type));
+    found.ok_or_else(|| {
+        let supported: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+        CheckpointError::unsupported(what, supported.join(", "))
+    })
+}

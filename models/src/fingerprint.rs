@@ -1,0 +1,115 @@
+//! The part of a model's fingerprint that its tensors do not give: its sizes, and the settings in its program.
+//!
+//! Page keys are rooted in the fingerprint, so a change to these bytes empties every cache. Only departures from a Llama
+//! are named. A new setting then leaves the fingerprints of other models as they are.
+
+use std::collections::HashMap;
+
+use baton_checkpoint::Fingerprint;
+use baton_program::{Activation, Delta, Norm, Op, Program};
+
+use crate::config::Config;
+use crate::layers::default_scale;
+
+/// Settings that are on or off for a whole model, in the order in which they are hashed.
+const FLAGS: [&str; 5] = ["gelu_tanh", "qkv_bias", "head_norms", "output_norms", "norms_add_one"];
+
+/// `program` is the whole model's.
+pub(crate) fn of_settings(config: &Config, program: &Program) -> Fingerprint {
+    let &Config { hidden, intermediate, layers, heads, kv_heads, head_dim, vocab, norm_epsilon, .. } = config;
+    let mut settings = Settings { program, config, seen: HashMap::new(), exceptions: Vec::new() };
+    program.ops.iter().for_each(|op| settings.note_op(op));
+    let usual = |name: &str| settings.seen.get(name).map(|(first, _)| &first[..]);
+    // Where no layer keeps the whole context, the next group's RoPE stands for the first's.
+    let rope = |group: usize| (group..program.caches.len()).find_map(|group| usual(&format!("rope {group}")));
+
+    let mut fingerprint = Fingerprint::default();
+    fingerprint.sizes(&[hidden, intermediate, layers, heads, kv_heads, head_dim, vocab, config.tied_embeddings.into()]);
+    fingerprint.values(rope(0).unwrap_or_default());
+    fingerprint.values(&[norm_epsilon]);
+    FLAGS.into_iter().filter(|flag| usual(flag) == Some(&[1.0])).for_each(|flag| fingerprint.text(flag));
+    let scales = ["attention_scale", "embedding_scale"].map(|name| usual(name).unwrap_or_default()).concat();
+    if scales != [default_scale(head_dim as f32), 1.0] {
+        fingerprint.text("scales");
+        fingerprint.values(&scales);
+    }
+    for (index, group) in program.caches.iter().enumerate().skip(1) {
+        fingerprint.text("window");
+        fingerprint.sizes(&[group.retention.visible_tokens()]);
+        fingerprint.sizes(&group.layers.iter().map(|&layer| layer as usize).collect::<Vec<_>>());
+        fingerprint.values(rope(index).unwrap_or_default());
+    }
+    for (name, occurrence, values) in &settings.exceptions {
+        fingerprint.text(name);
+        fingerprint.sizes(&[*occurrence, values.len()]);
+        fingerprint.values(values);
+    }
+    fingerprint
+}
+
+struct Settings<'a> {
+    program: &'a Program,
+    config: &'a Config,
+    /// Each setting's usual values, and how many operations have had it so far.
+    seen: HashMap<String, (Vec<f32>, usize)>,
+    /// Each occurrence of a setting that has other values than its usual ones.
+    exceptions: Vec<(String, usize, Vec<f32>)>,
+}
+
+impl Settings<'_> {
+    /// Every field is spelled out, so that a new one does not compile until someone decides whether it belongs here.
+    /// Buffers and matrices follow from the sizes and the tensors.
+    fn note_op(&mut self, op: &Op) {
+        match *op {
+            Op::Embed { scale, table: _, output: _ } => self.note("embedding_scale", &[scale]),
+            Op::AddNorm { delta, norm, residual: _, output: _ } => {
+                if let Some(Delta { norm, scale, buffer: _ }) = delta {
+                    self.note("output_norms", &[norm.is_some().into()]);
+                    self.note_departure("residual_scale", &[scale], &[1.0]);
+                    self.note_norms(norm);
+                }
+                self.note_departure("input_norm", &[norm.is_some().into()], &[1.0]);
+                self.note_norms(norm);
+            }
+            Op::NormColumns { ref columns, norm, input: _, kept: _, output: _, at: _ } => {
+                self.note_departure("norm_columns", &[columns.len() as f32, norm.is_some().into()], &[]);
+                self.note_norms(norm);
+            }
+            Op::GatedLinear { activation, input: _, matrix: _, output: _ } => match activation {
+                Activation::Silu => self.note("gelu_tanh", &[0.0]),
+                Activation::GeluTanh => self.note("gelu_tanh", &[1.0]),
+            },
+            Op::RopeStore { bias, head_norms, rope, group, qkv: _, layer: _ } => {
+                self.note("qkv_bias", &[bias.is_some().into()]);
+                self.note("head_norms", &[head_norms.is_some().into()]);
+                self.note_norms(head_norms.into_iter().flatten());
+                self.note(&format!("rope {group}"), &self.program.ropes[rope.0]);
+            }
+            Op::Attend { scale, qkv: _, group: _, layer: _, output: _ } => self.note("attention_scale", &[scale]),
+            Op::Linear { input: _, matrix: _, output: _ } | Op::Sample { input: _, head: _ } => {}
+            Op::Receive { output: _ } | Op::Send { input: _ } | Op::Gather(_) | Op::KeepLogitsRows(_) => {}
+        }
+    }
+
+    fn note_norms(&mut self, norms: impl IntoIterator<Item = Norm>) {
+        for Norm { weight, epsilon } in norms {
+            let weight = &self.program.vectors[weight.0];
+            self.note("norms_add_one", &[weight.adds_one.into()]);
+            self.note_departure("norm", &[weight.scale, epsilon], &[1.0, self.config.norm_epsilon]);
+        }
+    }
+
+    /// For a setting whose usual values are those of its first occurrence. [`of_settings`] must hash those.
+    fn note(&mut self, name: &str, values: &[f32]) {
+        self.note_departure(name, values, values);
+    }
+
+    /// For a setting whose usual values are a Llama's.
+    fn note_departure(&mut self, name: &str, values: &[f32], llama: &[f32]) {
+        let (usual, count) = self.seen.entry(name.to_owned()).or_insert_with(|| (llama.to_vec(), 0));
+        if usual != values {
+            self.exceptions.push((name.to_owned(), *count, values.to_vec()));
+        }
+        *count += 1;
+    }
+}

@@ -1,0 +1,35 @@
+//! The product that ends attention or an MLP, and what it adds to the residual stream.
+
+use baton_program::{BufferId, Columns, MatrixSpec, Op, Precision, TensorRows};
+
+use super::norm::RmsNorm;
+use crate::builder::Builder;
+
+/// What attention or an MLP gives to the residual stream.
+pub(crate) struct Output {
+    pub(super) buffer: BufferId,
+    pub(super) norm: Option<RmsNorm>,
+    pub(super) scale: f32,
+}
+
+impl Output {
+    /// Applies `norm` to it before it is added.
+    pub fn normed(self, norm: RmsNorm) -> Self {
+        Self { norm: Some(norm), ..self }
+    }
+
+    /// Multiplies it by `scale` before it is added, after any norm.
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+}
+
+/// Multiplies `input` by the module `name`, back to the width of the residual stream.
+pub(super) fn project_out(model: &mut Builder, name: &str, input: BufferId) -> Output {
+    let (hidden, split) = (model.config.hidden, model.split);
+    let parts = vec![TensorRows { name: format!("{name}.weight"), rows: hidden, own: split.outputs(hidden) }];
+    let matrix = model.matrix(MatrixSpec { parts, inputs: model.width(input), is_gated: false });
+    let output = model.buffer("delta", Precision::Full, Columns::sharded(split, |rank| rank.outputs(hidden)));
+    model.push_and_gather(Op::Linear { input, matrix, output }, output);
+    Output { buffer: output, norm: None, scale: 1.0 }
+}

@@ -1,0 +1,13 @@
+//! The parts that families are composed from. Each adds its buffers, weights and operations to a program, and cuts
+//! its matrices for the rank.
+
+mod gqa;
+mod linear;
+mod mlp;
+mod norm;
+mod residual;
+
+pub(crate) use gqa::{Gqa, QkNorm, default_scale, gqa};
+pub(crate) use mlp::mlp;
+pub(crate) use norm::RmsNorm;
+pub(crate) use residual::{EMBEDDING, HEAD, Residual};

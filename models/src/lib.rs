@@ -1,0 +1,21 @@
+//! The model families. Each is one file in `families/`, which composes `layers/` into a [`Program`](baton_program::Program).
+//!
+//! - A family names no device. Every back end runs the program that it builds.
+//! - A model that would be computed wrongly is refused by name, before its weights are downloaded.
+//! - A checkpoint's decoder has exactly the tensors that its program reads, or it is refused.
+//! - The fingerprint covers everything in the program that changes the arithmetic.
+
+mod architecture;
+mod builder;
+mod config;
+mod families;
+mod fingerprint;
+mod layers;
+mod model;
+mod rope;
+
+pub use architecture::Architecture;
+pub use config::Config;
+pub use model::{Model, locate};
+
+type Result<T> = std::result::Result<T, baton_checkpoint::CheckpointError>;

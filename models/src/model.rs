@@ -1,0 +1,99 @@
+//! A checkpoint whose tensors are those of its architecture.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use baton_checkpoint::{Checkpoint, CheckpointError};
+use baton_request::ModelCard;
+
+use crate::architecture::Architecture;
+use crate::config::Config;
+use crate::layers::{EMBEDDING, HEAD};
+use crate::{Result, fingerprint};
+
+/// The folder that holds `model_path`, which is a folder itself or a hub name (`owner/name[@revision]`).
+///
+/// A hub name is downloaded unless it is cached. If no family accepts its config, its weights are not downloaded.
+pub async fn locate(model_path: &str) -> Result<PathBuf> {
+    baton_checkpoint::locate(model_path, |json| Architecture::read(json).map(drop)).await
+}
+
+/// A supported model on disk.
+#[derive(Debug)]
+pub struct Model {
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+}
+
+impl Model {
+    /// Reads the config and the headers of the weight files, and checks that they agree.
+    ///
+    /// Of the weights, it reads only stray biases and an output matrix that the config ties to the embedding. As in
+    /// transformers, the two are tied only if they are equal.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let mut architecture = Architecture::read(baton_checkpoint::read_config(folder)?)?;
+        let checkpoint = Checkpoint::open(folder)?;
+        if architecture.config().tied_embeddings && has_own_head(&checkpoint)? {
+            architecture = architecture.untied()?;
+        }
+        let model = Self { architecture, checkpoint };
+        model.check_tensors().map(|()| model)
+    }
+
+    /// What it computes.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// Its sizes.
+    pub fn config(&self) -> &Config {
+        self.architecture.config()
+    }
+
+    /// Its files.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    /// What the API server needs to serve this model as `name`.
+    pub fn card(&self, name: &str) -> Result<ModelCard> {
+        self.checkpoint.card(name, self.config().vocab, self.config().context_length)
+    }
+
+    /// BLAKE3, in hex, of every tensor and of every setting that affects the arithmetic. It reads all weights.
+    pub fn fingerprint(&self) -> Result<String> {
+        self.checkpoint.fingerprint(fingerprint::of_settings(self.config(), self.architecture.whole()))
+    }
+
+    /// Refuses a tensor that is missing or misshapen, and one that the model would be computed without.
+    fn check_tensors(&self) -> Result<()> {
+        let mut used = HashSet::from([HEAD]);
+        for (name, shape) in self.architecture.whole().tensors() {
+            self.checkpoint.format(name, &shape)?;
+            used.insert(name);
+        }
+        for (name, shape) in self.checkpoint.shapes().filter(|(name, _)| is_in_decoder(name) && !used.contains(name)) {
+            // Converters write biases of zeros for layers that have none.
+            if !name.ends_with(".bias") || self.checkpoint.map(name, shape)?.values().any(|value| value != 0.0) {
+                return Err(CheckpointError::UnusedTensor(name.to_owned()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether there is an output matrix that is not a copy of the embedding.
+fn has_own_head(checkpoint: &Checkpoint) -> Result<bool> {
+    let map = |wanted| checkpoint.shapes().find(|&(name, _)| name == wanted).map(|it| checkpoint.map(it.0, it.1));
+    let (Some(head), Some(embedding)) = (map(HEAD), map(EMBEDDING)) else { return Ok(false) };
+    Ok(head? != embedding?)
+}
+
+/// Whether text passes through the tensor. It does not pass through a vision tower or another task's head. The RoPE
+/// frequencies that old checkpoints store are computed from the config instead.
+fn is_in_decoder(name: &str) -> bool {
+    let is_under = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    is_under(&["model.", "lm_head."])
+        && !is_under(&["model.vision_tower.", "model.multi_modal_projector."])
+        && !name.contains(".rotary_emb.")
+}

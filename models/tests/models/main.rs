@@ -1,0 +1,45 @@
+//! Configs and checkpoints as users have them, and the programs and fingerprints that the families make of them.
+
+mod checkpoints;
+mod config;
+mod families;
+mod programs;
+
+use std::path::{Path, PathBuf};
+
+use baton_checkpoint::{CheckpointError, Object};
+use baton_models::Architecture;
+use serde_json::Value;
+
+/// Asserts that `result` failed with a message that holds `expected`.
+#[track_caller]
+fn assert_refused<T>(result: Result<T, CheckpointError>, expected: &str) {
+    let Err(error) = result else { panic!("accepted, but expected an error with {expected:?}") };
+    assert!(error.to_string().contains(expected), "{expected:?} is not in: {error}");
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
+}
+
+/// The folder of each tiny checkpoint. A family that gets one is covered by the tests that loop over these.
+fn tiny_models() -> Vec<PathBuf> {
+    let folders = std::fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
+    let models: Vec<_> = folders.filter(|folder| folder.join("config.json").exists()).collect();
+    assert!(models.len() >= 8);
+    models
+}
+
+fn config_in(folder: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(folder.join("config.json")).unwrap()).unwrap()
+}
+
+/// `config` with the keys of `extra`.
+fn with(mut config: Value, extra: Value) -> Value {
+    config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    config
+}
+
+fn architecture(config: &Value) -> Result<Architecture, CheckpointError> {
+    Architecture::read(Object::parse(Path::new("config.json"), &config.to_string())?)
+}

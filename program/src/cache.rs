@@ -1,0 +1,40 @@
+//! The KV cache as a program uses it.
+
+use std::ops::Range;
+
+use baton_hicache::{CacheSpec, Layout, Retention};
+
+/// One rank's part of a cache group: attention layers that have the same heads and keep the same tokens.
+///
+/// Every rank of a model has the same groups in the same order. A rank may have no layers in one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CacheGroup {
+    /// This rank's layers, by their numbers in the whole model, ascending.
+    pub layers: Vec<u32>,
+    /// This rank's KV heads, by their numbers in the whole model. Several ranks may hold the same one.
+    pub kv_heads: Range<u32>,
+    /// How many query heads this rank has. Its query head `i` reads its KV head `i / group_size`.
+    pub query_heads: usize,
+    /// Values in a head.
+    pub head_dim: usize,
+    /// Which earlier tokens its layers read.
+    pub retention: Retention,
+}
+
+impl CacheGroup {
+    /// Query heads for each KV head.
+    pub fn group_size(&self) -> usize {
+        self.query_heads / self.kv_heads.len()
+    }
+
+    /// Values in a row of this rank's Q, K and V.
+    pub fn qkv_width(&self) -> usize {
+        (self.query_heads + 2 * self.kv_heads.len()) * self.head_dim
+    }
+
+    /// What the cache needs to know of the group, if a page holds `page_tokens` tokens.
+    pub fn spec(&self, page_tokens: usize) -> CacheSpec {
+        let (layers, heads) = (self.layers.clone(), self.kv_heads.clone());
+        CacheSpec { layout: Layout { page_tokens, head_dim: self.head_dim, layers, heads }, retention: self.retention }
+    }
+}

@@ -1,0 +1,154 @@
+//! Checks that each operation suits its buffers and weights. Kernels use raw addresses, and trust a checked program.
+
+use baton_hicache::{MAX_GROUPS, Retention};
+
+use crate::Precision::{self, Full, Intermediate, Operand};
+use crate::{BufferId, CacheGroup, Columns, Delta, MatrixId, Norm, Op, Program, SHARD_MULTIPLE, VectorId};
+
+/// What is wrong with a program. It is a fault of the family that built it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the model's program is malformed: {0}")]
+pub struct ProgramError(String);
+
+type Checked = Result<(), String>;
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Checked {
+    if holds { Ok(()) } else { Err(otherwise()) }
+}
+
+impl Program {
+    /// Checks every size that a kernel relies on. It panics at an id that is out of range.
+    pub fn check(&self) -> Result<(), ProgramError> {
+        self.check_tables().map_err(ProgramError)?;
+        self.ops
+            .iter()
+            .try_for_each(|op| self.check_op(op).map_err(|cause| ProgramError(format!("in {op:?}, {cause}"))))
+    }
+
+    fn check_tables(&self) -> Checked {
+        let named = self.buffers.iter().map(|buffer| (buffer.name, &buffer.columns));
+        for (name, columns) in named.chain([("the vocabulary", &self.vocab)]) {
+            let edges = columns.edges();
+            let has_each_rank = !columns.is_sharded() || edges.len() == self.split.tp + 1;
+            require(has_each_rank && edges.is_sorted_by(|a, b| a < b), || format!("{name} has the shards {edges:?}"))?;
+        }
+        require(self.vocab.is_sharded() == (self.split.tp > 1), || "the vocabulary is not sharded".to_owned())?;
+        let is_first_full = self.caches.first().is_some_and(|group| group.retention == Retention::Full);
+        require(is_first_full && self.caches.len() <= MAX_GROUPS, || {
+            format!("it needs 1 to {MAX_GROUPS} cache groups, of which the first keeps the whole context")
+        })?;
+        self.caches.iter().try_for_each(|group| {
+            let CacheGroup { layers, kv_heads, query_heads, head_dim, retention } = group;
+            let has_heads = *query_heads > 0 && query_heads.is_multiple_of(kv_heads.len());
+            let has_values = *head_dim > 0 && head_dim.is_multiple_of(2) && retention.visible_tokens() > 0;
+            require(has_heads && has_values && layers.is_sorted_by(|a, b| a < b), || format!("it has {group:?}"))
+        })
+    }
+
+    fn check_op(&self, op: &Op) -> Checked {
+        match *op {
+            Op::Embed { table, output, .. } => {
+                self.check_replicated(output, Full)?;
+                self.check_matrix(table, false, self.width(output), &self.vocab)
+            }
+            Op::Receive { output: buffer } | Op::Send { input: buffer } => self.check_replicated(buffer, Full),
+            Op::AddNorm { residual, delta, norm, output } => {
+                let width = self.width(residual);
+                self.check_replicated(residual, Full)?;
+                if let Some(Delta { buffer, norm, .. }) = delta {
+                    require(buffer != residual, || "the residual is added to itself".to_owned())?;
+                    self.check_buffer(buffer, Full, width)?;
+                    self.check_norm(norm, width)?;
+                }
+                if let Some(output) = output {
+                    self.check_buffer(output, Operand, width)?;
+                    self.check_replicated(output, Operand)?;
+                }
+                self.check_norm(norm, width)
+            }
+            Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
+                self.check_precision(input, Intermediate)?;
+                self.check_replicated(output, Intermediate)?;
+                let edges = [columns.start, kept.start, kept.end, columns.end, self.width(input)];
+                let fits = input != output && edges.is_sorted() && at + kept.len() <= self.width(output);
+                require(fits, || "the columns are outside the buffers".to_owned())?;
+                self.check_norm(norm, columns.len())
+            }
+            Op::Linear { input, matrix, output } => {
+                self.check_precision(input, Operand)?;
+                require(self.buffers[output.0].precision != Operand, || "the output is an operand".to_owned())?;
+                self.check_matrix(matrix, false, self.width(input), &self.buffers[output.0].columns)
+            }
+            Op::GatedLinear { input, matrix, output, .. } => {
+                self.check_precision(input, Operand)?;
+                self.check_precision(output, Operand)?;
+                require(input != output, || "the input is the output".to_owned())?;
+                self.check_matrix(matrix, true, self.width(input), &self.buffers[output.0].columns)
+            }
+            Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
+                let head_dim = self.check_attention(qkv, group, layer)?.head_dim;
+                require(2 * self.ropes[rope.0].len() == head_dim, || "the RoPE is for another head size".to_owned())?;
+                bias.into_iter().try_for_each(|bias| self.check_vector(bias, self.width(qkv)))?;
+                head_norms.into_iter().flatten().try_for_each(|norm| self.check_norm(Some(norm), head_dim))
+            }
+            Op::Attend { qkv, group, layer, scale, output } => {
+                let group = self.check_attention(qkv, group, layer)?;
+                self.check_precision(output, Operand)?;
+                require(scale > 0.0, || "the scale is not above zero".to_owned())?;
+                let fits = self.own_columns(output).len() == group.query_heads * group.head_dim;
+                require(fits, || "the output does not have this rank's query heads".to_owned())
+            }
+            Op::Gather(buffer) => {
+                require(self.buffers[buffer.0].columns.is_sharded(), || "nothing is sharded".to_owned())
+            }
+            Op::KeepLogitsRows(ref buffers) => {
+                let has_operand = buffers.iter().any(|buffer| self.buffers[buffer.0].precision == Operand);
+                require(!has_operand, || "the rows of an operand cannot be moved".to_owned())
+            }
+            Op::Sample { input, head } => {
+                self.check_precision(input, Operand)?;
+                self.check_matrix(head, false, self.width(input), &self.vocab)
+            }
+        }
+    }
+
+    fn check_precision(&self, buffer: BufferId, precision: Precision) -> Checked {
+        let buffer = &self.buffers[buffer.0];
+        require(buffer.precision == precision, || format!("{buffer:?} is not {precision:?}"))
+    }
+
+    fn check_buffer(&self, buffer: BufferId, precision: Precision, width: usize) -> Checked {
+        self.check_precision(buffer, precision)?;
+        require(self.width(buffer) == width, || format!("{:?} is not {width} wide", self.buffers[buffer.0]))
+    }
+
+    fn check_replicated(&self, buffer: BufferId, precision: Precision) -> Checked {
+        self.check_precision(buffer, precision)?;
+        require(!self.buffers[buffer.0].columns.is_sharded(), || format!("{:?} is sharded", self.buffers[buffer.0]))
+    }
+
+    fn check_matrix(&self, matrix: MatrixId, is_gated: bool, inputs: usize, outputs: &Columns) -> Checked {
+        let (spec, own) = (&self.matrices[matrix.0], outputs.shard(self.split.position()));
+        let is_paired = matches!(&spec.parts[..], [gate, up] if gate.own.len() == up.own.len());
+        let fits = (spec.is_gated, spec.inputs, spec.outputs()) == (is_gated, inputs, own.len());
+        require(fits && (is_paired || !is_gated) && own.start.is_multiple_of(SHARD_MULTIPLE), || {
+            format!("{spec:?} does not lead from {inputs} inputs to the outputs {own:?}")
+        })
+    }
+
+    fn check_vector(&self, vector: VectorId, length: usize) -> Checked {
+        let spec = &self.vectors[vector.0];
+        require(spec.length() == length, || format!("{spec:?} does not have {length} values"))
+    }
+
+    fn check_norm(&self, norm: Option<Norm>, width: usize) -> Checked {
+        norm.into_iter().try_for_each(|norm| self.check_vector(norm.weight, width))
+    }
+
+    fn check_attention(&self, qkv: BufferId, group: usize, layer: u32) -> Result<&CacheGroup, String> {
+        let group = &self.caches[group];
+        self.check_buffer(qkv, Intermediate, group.qkv_width())?;
+        self.check_replicated(qkv, Intermediate)?;
+        require(group.layers.contains(&layer), || "the layer is not in the cache group".to_owned()).map(|()| group)
+    }
+}

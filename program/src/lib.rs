@@ -1,0 +1,24 @@
+//! A forward pass as plain data: what a model family builds, and what every back end runs.
+//!
+//! - A [`Program`] is one rank's part of a model. It names no device, and holds no weights: it says which rows of which
+//!   tensors to load.
+//! - Kernels trust a program that has passed [`Program::check`].
+//! - [`WeightFormat`] alone knows how a checkpoint stores a weight.
+
+mod buffer;
+mod cache;
+mod check;
+mod format;
+mod op;
+mod program;
+mod split;
+mod weights;
+
+pub use buffer::{Buffer, BufferId, Columns, Precision};
+pub use cache::CacheGroup;
+pub use check::ProgramError;
+pub use format::{Dtype, Tensor, WeightFormat};
+pub use op::{Activation, Delta, Norm, Op, RopeId};
+pub use program::Program;
+pub use split::{SHARD_MULTIPLE, Split, SplitError};
+pub use weights::{MatrixId, MatrixSpec, TensorRows, VectorId, VectorSpec, WeightError, WeightSource};

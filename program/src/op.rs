@@ -1,0 +1,105 @@
+//! The operations of a forward pass.
+
+use std::ops::Range;
+
+use crate::{BufferId, MatrixId, VectorId};
+
+/// One operation, over every row of a step. Operations are coarse: what a kernel can fuse is a field, not another operation.
+///
+/// An operation whose output buffer is sharded writes only this rank's columns, and a [`Gather`](Op::Gather) follows it.
+/// Ranks only copy values to each other. They never add floats, so the split changes no bit.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each variant's text names its fields")]
+pub enum Op {
+    /// `output` = the embeddings of the step's tokens, times `scale`. `table` has this rank's shard of the vocabulary, so
+    /// each row is copied from the one rank that has its token. It starts the pass in the first pipeline stage.
+    Embed { table: MatrixId, scale: f32, output: BufferId },
+    /// `output` = what the previous pipeline stage sent for this step. It starts the pass in every later stage.
+    Receive { output: BufferId },
+    /// Adds `delta` to `residual`. Then `output` = `residual`, after `norm`. Each of the three may be absent.
+    AddNorm { residual: BufferId, delta: Option<Delta>, norm: Option<Norm>, output: Option<BufferId> },
+    /// Applies `norm`, if there is one, to the columns `columns` of `input` as one vector. Of the result, it writes the
+    /// columns `kept` (numbered as in `input`) to `output`, from column `at` on.
+    NormColumns {
+        input: BufferId,
+        columns: Range<usize>,
+        norm: Option<Norm>,
+        kept: Range<usize>,
+        output: BufferId,
+        at: usize,
+    },
+    /// `output` = `input` times the transpose of `matrix`.
+    Linear { input: BufferId, matrix: MatrixId, output: BufferId },
+    /// `output` = `activation`(gate of `input`) * (up of `input`). `matrix` is a gate matrix and an up matrix.
+    GatedLinear { input: BufferId, matrix: MatrixId, activation: Activation, output: BufferId },
+    /// Stores K and V in the pages of the model's layer `layer`, which is in cache group `group`, and leaves Q in `qkv`,
+    /// ready for attention. A row of `qkv` has this rank's Q, then its K, then its V.
+    ///
+    /// First `bias` is added to the row. Then `head_norms` are applied to each head of Q and of K. Then Q and K are rotated.
+    RopeStore {
+        qkv: BufferId,
+        bias: Option<VectorId>,
+        head_norms: Option<[Norm; 2]>,
+        rope: RopeId,
+        group: usize,
+        layer: u32,
+    },
+    /// `output` = causal attention of the Q in `qkv` over the pages of `layer`, with the scores times `scale`.
+    Attend { qkv: BufferId, group: usize, layer: u32, scale: f32, output: BufferId },
+    /// Makes a sharded buffer whole, on every rank of the stage.
+    Gather(BufferId),
+    /// Says that no more KV will be stored, so later operations may skip the rows that have no logits request. The
+    /// buffers are those whose values are still needed. A back end that drops rows moves the rest to the top of these.
+    KeepLogitsRows(Vec<BufferId>),
+    /// Sends `input` to the next pipeline stage, and does not wait for that stage to finish an earlier step. It ends the
+    /// pass in every stage but the last.
+    Send { input: BufferId },
+    /// For each logits request, multiplies its row of `input` by `head` into f32 logits, gathers them, and samples or
+    /// scores a token. `head` has this rank's shard of the vocabulary. It ends the pass in the last stage.
+    Sample { input: BufferId, head: MatrixId },
+}
+
+impl Op {
+    /// The matrix that it multiplies by.
+    pub fn matrix(&self) -> Option<MatrixId> {
+        match *self {
+            Self::Linear { matrix, .. } | Self::GatedLinear { matrix, .. } | Self::Sample { head: matrix, .. } => {
+                Some(matrix)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// An RMS norm: `x / sqrt(mean(x^2) + epsilon) * weight`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    /// As long as `x`.
+    pub weight: VectorId,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+/// What attention or an MLP adds to the residual stream: `buffer`, after `norm`, times `scale`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Delta {
+    /// The addition may overwrite it.
+    pub buffer: BufferId,
+    /// Applied first.
+    pub norm: Option<Norm>,
+    /// The product is rounded before it is added.
+    pub scale: f32,
+}
+
+/// An index into [`Program::ropes`](crate::Program::ropes).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RopeId(pub usize);
+
+/// The function that a gated MLP applies to its gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// GELU in its tanh form, which is `x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3))`.
+    GeluTanh,
+}

@@ -1,0 +1,94 @@
+//! Which rows of which tensors a program needs.
+
+use std::ops::Range;
+
+use crate::Tensor;
+
+/// An index into [`Program::matrices`](crate::Program::matrices).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixId(pub usize);
+
+/// An index into [`Program::vectors`](crate::Program::vectors).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VectorId(pub usize);
+
+/// Where tensors come from: a checkpoint, or the random weights of a test or a benchmark.
+pub trait WeightSource {
+    /// The tensor `name`, which must have this shape: `[outputs, inputs]` for a matrix, and `[length]` for a vector.
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, WeightError>;
+}
+
+/// Why a tensor cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct WeightError(pub String);
+
+/// Some rows of a matrix in the checkpoint, or some values of a vector.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorRows {
+    /// The tensor's name.
+    pub name: String,
+    /// How many rows the tensor has.
+    pub rows: usize,
+    /// The rows that this rank loads. The others are never read.
+    pub own: Range<usize>,
+}
+
+/// A matrix, `[outputs, inputs]`. Ranks share out its outputs, and each has every input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MatrixSpec {
+    /// The outputs of each part come after those of the part before.
+    pub parts: Vec<TensorRows>,
+    /// Columns of each part.
+    pub inputs: usize,
+    /// Whether the parts are a gate matrix and an up matrix, which give one output together.
+    pub is_gated: bool,
+}
+
+impl MatrixSpec {
+    /// How many values a product with it gives for each row.
+    pub fn outputs(&self) -> usize {
+        self.rows() / if self.is_gated { 2 } else { 1 }
+    }
+
+    /// How many weights this rank has of it.
+    pub fn weights(&self) -> usize {
+        self.rows() * self.inputs
+    }
+
+    fn rows(&self) -> usize {
+        self.parts.iter().map(|part| part.own.len()).sum()
+    }
+
+    pub(crate) fn read(&self, source: &dyn WeightSource) -> Result<Vec<Tensor>, WeightError> {
+        let read =
+            |part: &TensorRows| Ok(source.tensor(&part.name, &[part.rows, self.inputs])?.slice(part.own.clone()));
+        self.parts.iter().map(read).collect()
+    }
+}
+
+/// A norm's weights or a bias. Back ends keep it as f32.
+#[derive(Clone, Debug, PartialEq)]
+pub struct VectorSpec {
+    /// The values of each part come after those of the part before.
+    pub parts: Vec<TensorRows>,
+    /// Whether 1 is added to each stored value. Some families store a norm's weights less one.
+    pub adds_one: bool,
+    /// Multiplies each value, after that.
+    pub scale: f32,
+}
+
+impl VectorSpec {
+    /// How many values this rank has of it.
+    pub fn length(&self) -> usize {
+        self.parts.iter().map(|part| part.own.len()).sum()
+    }
+
+    pub(crate) fn read(&self, source: &dyn WeightSource) -> Result<Vec<f32>, WeightError> {
+        let mut values = Vec::new();
+        for part in &self.parts {
+            values.extend(source.tensor(&part.name, &[part.rows])?.slice(part.own.clone()).values());
+        }
+        Ok(values.into_iter().map(|value| if self.adds_one { value + 1.0 } else { value } * self.scale).collect())
+    }
+}
