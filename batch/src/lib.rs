@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 pub use self::validate::{Limits, PoolSize};
 
-/// The work of one step. It may have stamps and no chunks.
+/// The work of one step. It may have trailer writes and no chunks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     /// At most one for each sequence. No two write the same page, and none reads a page that another writes.
@@ -29,15 +29,16 @@ impl Batch {
         self.chunks.iter().map(Chunk::rows).sum()
     }
 
-    /// The step's picks in order: a step yields one scored token for each.
+    /// The step's logits requests, in order. A step yields one scored token for each.
     pub fn logits_requests(&self) -> impl Iterator<Item = &LogitsRequest> {
         self.chunks.iter().flat_map(|chunk| &chunk.logits_requests)
     }
 
-    /// Those of its draws that come after it, in order.
+    /// The sampling parameters that arrive after the step is issued, in order.
     pub fn deferred_params(&self) -> impl Iterator<Item = &DeferredParams> {
-        self.logits_requests()
-            .filter_map(|pick| if let NextToken::Deferred(late) = &pick.next_token { Some(late) } else { None })
+        self.logits_requests().filter_map(|request| {
+            if let NextToken::Deferred(deferred) = &request.next_token { Some(deferred) } else { None }
+        })
     }
 }
 
@@ -55,11 +56,11 @@ pub struct Chunk {
     pub logits_requests: LogitsRequests,
 }
 
-/// Nearly every chunk has one pick, which then needs no allocation.
+/// Nearly every chunk has one logits request, which then needs no allocation.
 pub type LogitsRequests = SmallVec<[LogitsRequest; 1]>;
 
 impl Chunk {
-    /// How many tokens it has.
+    /// The number of tokens in the chunk.
     pub fn rows(&self) -> usize {
         match &self.input {
             Input::Known(tokens) => tokens.len(),
@@ -75,7 +76,7 @@ pub enum Input {
     Known(Vec<TokenId>),
     /// One token that the step just before this one chooses, so that this step can be issued before that one ends.
     SampledBy {
-        /// Its index among that step's picks.
+        /// The token's index among that step's logits requests.
         index: u32,
     },
 }
@@ -83,7 +84,7 @@ pub enum Input {
 /// What to do with the logits of one row, which predict the token after it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LogitsRequest {
-    /// Within the chunk.
+    /// The row's index within the chunk.
     pub row: u32,
     /// Which token follows.
     pub next_token: NextToken,
@@ -91,43 +92,44 @@ pub struct LogitsRequest {
     pub logprobs: Option<u32>,
 }
 
-/// Where a pick's token comes from.
+/// Where the token of a logits request comes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NextToken {
-    /// It is the next token of the prompt, and is only scored.
+    /// The next token of the prompt, which is only scored (prompt logprobs).
     Given(TokenId),
-    /// It is sampled.
+    /// A token that is sampled with these parameters.
     Sampled(SamplingParams),
-    /// It is sampled, in a way that is said while the step runs.
+    /// A token that is sampled with parameters that arrive while the step runs.
     Deferred(DeferredParams),
 }
 
-/// A draw that depends on a token or a mask which is still being worked out when its step is issued. A back end starts
-/// the forward pass, and waits for the draw only before it picks.
+/// Sampling parameters that depend on a token or a grammar mask which is still being computed when the step is issued.
+/// A back end starts the forward pass, and waits for them only just before it samples.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeferredParams {
     #[serde(skip)]
-    draw: Arc<OnceLock<SamplingParams>>,
+    params: Arc<OnceLock<SamplingParams>>,
 }
 
 impl DeferredParams {
-    /// Gives it, and every clone of it, its draw. Only the first counts.
-    pub fn set(&self, draw: SamplingParams) {
-        let _ = self.draw.set(draw);
+    /// Supplies the parameters to this handle and every clone of it. Only the first call counts.
+    pub fn set(&self, params: SamplingParams) {
+        let _ = self.params.set(params);
     }
 
-    /// The draw, if it has come.
+    /// The parameters, if they have arrived.
     pub fn get(&self) -> Option<&SamplingParams> {
-        self.draw.get()
+        self.params.get()
     }
 
-    /// Blocks until the draw has come.
+    /// Blocks until the parameters have arrived.
     pub fn wait(&self) -> &SamplingParams {
-        self.draw.wait()
+        self.params.wait()
     }
 }
 
-/// One draw: nudges and the mask, then temperature, top-k, top-p and min-p, in that order. Ties go to the lowest id.
+/// How to sample one token: logit adjustments and the mask, then temperature, top-k, top-p and min-p, in that order.
+/// Ties go to the lowest id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SamplingParams {
     /// 0 is greedy.
@@ -161,7 +163,7 @@ impl SamplingParams {
         allowed: None,
     };
 
-    /// Whether the mask lets `token` be drawn.
+    /// Whether the mask lets `token` be sampled.
     pub fn allows(&self, token: TokenId) -> bool {
         self.allowed.as_ref().is_none_or(|words| words[token as usize / 32] >> (token % 32) & 1 == 1)
     }
@@ -170,7 +172,7 @@ impl SamplingParams {
 /// A change to one logit, which covers penalties, bias and bans: `(if x > 0 { x / penalty } else { x * penalty }) + add`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LogitAdjustment {
-    /// Whose logit.
+    /// The token whose logit changes.
     pub token: TokenId,
     /// The repetition penalty, or 1.
     pub penalty: f32,
@@ -181,10 +183,10 @@ pub struct LogitAdjustment {
 /// A page to finish: its unused rows are zeroed, so that no earlier owner's bytes remain, and each tile gets its trailer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrailerWrite {
-    /// The page in each layer group.
+    /// The page in each cache group.
     pub pages: PerGroup<PageId>,
     /// How many of its rows hold tokens.
     pub rows: u32,
-    /// Its identity.
+    /// The page's identity, which goes into each trailer.
     pub tag: Tag,
 }

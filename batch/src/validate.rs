@@ -15,16 +15,16 @@ pub struct Limits {
     pub max_context: usize,
     /// Logits in a row.
     pub vocab: usize,
-    /// One for each layer group.
+    /// One for each cache group.
     pub pools: PerGroup<PoolSize>,
-    /// The picks of the step before, as far as this rank knows their tokens.
+    /// How many of the previous step's sampled tokens this rank knows.
     pub last_sampled: usize,
 }
 
-/// One layer group's arena.
+/// The size of one cache group's arena.
 #[derive(Clone, Copy, Debug)]
 pub struct PoolSize {
-    /// The scratch page included.
+    /// Pages in the arena, the scratch page included.
     pub pages: usize,
     /// Tokens in a page.
     pub page_tokens: usize,
@@ -35,12 +35,12 @@ fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String
 }
 
 impl Batch {
-    /// Checks that it stays within `limits`, and that each page which it writes has one user. An error says what is
-    /// wrong. Late draws are checked by [`wait_for_params`](Self::wait_for_params).
+    /// Checks that the batch stays within `limits`, and that each page which it writes has one user. An error says what
+    /// is wrong. Deferred sampling parameters are checked by [`wait_for_params`](Self::wait_for_params).
     pub fn validate(&self, limits: &Limits) -> Result<(), String> {
         require(self.rows() <= limits.max_rows, || format!("{} rows are more than {}", self.rows(), limits.max_rows))?;
         self.chunks.iter().try_for_each(|chunk| chunk.validate(limits))?;
-        let has_groups = self.trailer_writes.iter().all(|stamp| stamp.pages.len() == limits.pools.len());
+        let has_groups = self.trailer_writes.iter().all(|write| write.pages.len() == limits.pools.len());
         require(has_groups, || "a stamp lacks a layer group".to_owned())?;
         limits.pools.iter().enumerate().try_for_each(|(group, &pool)| {
             self.validate_tables(group, pool)?;
@@ -48,9 +48,9 @@ impl Batch {
         })
     }
 
-    /// Blocks until its late draws have come, and checks them against a vocabulary of this size.
+    /// Blocks until the deferred sampling parameters have arrived, and checks them against a vocabulary of this size.
     pub fn wait_for_params(&self, vocab: usize) -> Result<(), String> {
-        self.deferred_params().try_for_each(|late| check_params(late.wait(), vocab))
+        self.deferred_params().try_for_each(|deferred| check_params(deferred.wait(), vocab))
     }
 
     fn validate_tables(&self, group: usize, pool: PoolSize) -> Result<(), String> {
@@ -72,12 +72,12 @@ impl Batch {
     }
 
     fn validate_trailer_writes(&self, group: usize, pool: PoolSize) -> Result<(), String> {
-        let mut stamped = PageSet::new(pool);
-        self.trailer_writes.iter().try_for_each(|stamp| {
-            let page = stamp.pages[group];
-            require(stamp.rows as usize <= pool.page_tokens, || format!("a stamp has {} rows", stamp.rows))?;
+        let mut finished = PageSet::new(pool);
+        self.trailer_writes.iter().try_for_each(|write| {
+            let page = write.pages[group];
+            require(write.rows as usize <= pool.page_tokens, || format!("a stamp has {} rows", write.rows))?;
             check_page(page, pool)?;
-            require(!page.is_real() || stamped.insert(page), || format!("page {} is stamped twice", page.0))
+            require(!page.is_real() || finished.insert(page), || format!("page {} is stamped twice", page.0))
         })
     }
 }
@@ -94,20 +94,20 @@ impl Chunk {
         require(start < end && end <= limits.max_context, || format!("a chunk has the positions {start}..{end}"))?;
         require(self.pages.len() == limits.pools.len(), || "a chunk lacks a layer group".to_owned())?;
         require(self.logits_requests.is_sorted_by(|a, b| a.row < b.row), || "picks are out of order".to_owned())?;
-        self.logits_requests.iter().try_for_each(|pick| {
-            require((pick.row as usize) < self.rows(), || format!("a chunk has no row {} to pick", pick.row))?;
-            match &pick.next_token {
+        self.logits_requests.iter().try_for_each(|request| {
+            require((request.row as usize) < self.rows(), || format!("a chunk has no row {} to pick", request.row))?;
+            match &request.next_token {
                 NextToken::Given(token) => check_token(*token, limits.vocab),
-                NextToken::Sampled(draw) => check_params(draw, limits.vocab),
+                NextToken::Sampled(params) => check_params(params, limits.vocab),
                 NextToken::Deferred(_) => Ok(()),
             }
         })
     }
 }
 
-fn check_params(draw: &SamplingParams, vocab: usize) -> Result<(), String> {
-    let fits = draw.adjustments.iter().all(|adjustment| (adjustment.token as usize) < vocab)
-        && draw.allowed.as_ref().is_none_or(|words| words.len() == vocab.div_ceil(32));
+fn check_params(params: &SamplingParams, vocab: usize) -> Result<(), String> {
+    let fits = params.adjustments.iter().all(|adjustment| (adjustment.token as usize) < vocab)
+        && params.allowed.as_ref().is_none_or(|words| words.len() == vocab.div_ceil(32));
     require(fits, || format!("a draw is outside a vocabulary of {vocab}"))
 }
 
@@ -156,7 +156,7 @@ mod tests {
         Chunk { start, input: Input::Known(vec![1; rows]), pages, logits_requests: LogitsRequests::new() }
     }
 
-    fn stamp(page: u32, rows: u32) -> TrailerWrite {
+    fn write(page: u32, rows: u32) -> TrailerWrite {
         TrailerWrite { pages: [PageId(page)].into_iter().collect(), rows, tag: Tag([0; 16]) }
     }
 
@@ -170,26 +170,26 @@ mod tests {
         };
         let first = chunk(4, 5, &[1, 2, 70]);
         let sharing = [first.clone(), chunk(8, 1, &[1, 0, 4, 2])];
-        assert_eq!(verdict(&sharing, &[stamp(2, 4), stamp(0, 4), stamp(0, 4)]), "");
+        assert_eq!(verdict(&sharing, &[write(2, 4), write(0, 4), write(0, 4)]), "");
         assert_eq!(verdict(&[first.clone(), chunk(7, 1, &[1, 70])], &[]), "page 70 is written twice");
         assert_eq!(verdict(&[chunk(0, 8, &[3, 3])], &[]), "page 3 is written twice");
         let reader = chunk(4, 1, &[2, 5]);
         assert_eq!(verdict(&[reader, first], &[]), "page 2 is read by one chunk and written by another");
-        assert_eq!(verdict(&[], &[stamp(2, 4), stamp(2, 3)]), "page 2 is stamped twice");
-        assert_eq!(verdict(&[], &[stamp(2, 5)]), "a stamp has 5 rows");
-        assert_eq!(verdict(&[], &[stamp(100, 4)]), "page 100 is outside a pool of 100");
+        assert_eq!(verdict(&[], &[write(2, 4), write(2, 3)]), "page 2 is stamped twice");
+        assert_eq!(verdict(&[], &[write(2, 5)]), "a stamp has 5 rows");
+        assert_eq!(verdict(&[], &[write(100, 4)]), "page 100 is outside a pool of 100");
     }
 
     #[test]
-    fn a_late_draw_is_checked_when_it_has_come() {
-        let late = DeferredParams::default();
-        let pick = LogitsRequest { row: 0, next_token: NextToken::Deferred(late.clone()), logprobs: None };
+    fn deferred_params_are_checked_when_they_have_arrived() {
+        let deferred = DeferredParams::default();
+        let request = LogitsRequest { row: 0, next_token: NextToken::Deferred(deferred.clone()), logprobs: None };
         let batch = Batch {
-            chunks: vec![Chunk { logits_requests: [pick].into(), ..chunk(0, 1, &[1]) }],
+            chunks: vec![Chunk { logits_requests: [request].into(), ..chunk(0, 1, &[1]) }],
             trailer_writes: Vec::new(),
         };
         assert_eq!(batch.validate(&limits()), Ok(()));
-        late.set(SamplingParams {
+        deferred.set(SamplingParams {
             adjustments: vec![LogitAdjustment { token: 10, penalty: 1.0, add: 1.0 }],
             ..SamplingParams::GREEDY
         });

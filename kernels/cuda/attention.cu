@@ -1,5 +1,5 @@
-// Paged causal attention with mma.sync, for any GPU, head size and page size. It follows softmax.cuh. The host also
-// defines WIDE_M_TILES.
+// Causal paged attention in the style of FlashAttention-2, with mma.sync, for any GPU, head size and page size. It is
+// compiled after softmax.cuh. The host also defines WIDE_M_TILES.
 
 // Rows in shared memory are an odd number of 16-byte units apart, so that ldmatrix meets no bank twice.
 constexpr int PITCH = ROW_BYTES + 16;
@@ -136,8 +136,9 @@ INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& kv_head
     }
 }
 
-// The grid is fixed, so that a graph can hold it: blocks draw tiles, which the plan lists longest first, until none is
-// left. There is one draw for each tile, so the counter wraps back to zero for the next launch.
+// The grid is fixed, so that a CUDA graph can hold it. The kernel is persistent: blocks claim tiles, which the plan
+// lists longest first, until none is left. There is one claim for each tile, so the counter wraps back to zero for the
+// next launch.
 template <int WARPS, int M_TILES>
 INLINE void attend(const Arguments& a) {
     // Reading the tile from shared memory at each use spares registers for the accumulators.
@@ -156,7 +157,7 @@ INLINE void attend(const Arguments& a) {
         if (kv_head == NONE) return;
         attend_tile<WARPS, M_TILES>(a, tile, kv_head);
         __syncthreads();
-        if (thread() == 0) take(gridDim.x + atomicInc(a.ticket, a.plan->sections[a.section].count * KV_HEADS - 1));
+        if (thread() == 0) take(gridDim.x + atomicInc(a.job_counter, a.plan->sections[a.section].count * KV_HEADS - 1));
     }
 }
 
@@ -166,7 +167,7 @@ KERNEL __launch_bounds__(32) attend_narrow(const Arguments a) { attend<1, 1>(a);
 // Prefill is bound by arithmetic: four warps share each K and V, and each fragment of them feeds WIDE_M_TILES mmas.
 KERNEL __launch_bounds__(128, 2) attend_wide(const Arguments a) { attend<4, WIDE_M_TILES>(a); }
 
-// A thread merges four values of one head of one token.
+// The reduction of split-KV attention (flash-decoding). A thread merges four values of one head of one token.
 KERNEL __launch_bounds__(128) merge_splits(const Arguments a) {
     constexpr u32 QUADS = HEADS * HEAD_DIM / 4;
     constexpr int AHEAD = 8;

@@ -1,5 +1,6 @@
-// attention.cu's attention, with its bits, on wgmma and TMA. It follows hopper.cuh and softmax.cuh. Heads have 64 or
-// 128 values, and pages a multiple of 16 tokens. The host also defines the STAGES of K, and of V.
+// Paged attention for Hopper in the style of FlashAttention-3, on wgmma and TMA. It gives the same bits as
+// attention.cu, and is compiled after hopper.cuh and softmax.cuh. Heads have 64 or 128 values, and pages a multiple of
+// 16 tokens. The host also defines the STAGES of K, and of V.
 //
 // One warp loads K and V, 16 keys to a box. Each warpgroup has 64 queries, and scores the next block of keys while it
 // adds up the values of the last.
@@ -7,7 +8,7 @@
 constexpr u32 BOX_KEYS = 16, BOX_BYTES = BOX_KEYS * ROW_BYTES, BLOCK_BYTES = BLOCK_KEYS * ROW_BYTES;
 constexpr u32 LINES = HEAD_DIM / LINE_VALUES;
 
-// Two views of one arena. Both end with the tile.
+// Two TMA views of one arena. The last dimension of each is the KV tile.
 struct Maps {
     // [value in line][key in group of 8][line][group], which leaves all the groups of a block equally far apart.
     TensorMap keys;
@@ -108,7 +109,7 @@ struct Turns {
     }
 };
 
-// For when the product that read the ring's stage into `results` has ended.
+// Frees the ring's stage. Call it once the product that read the stage into `results` has ended.
 template <int TILES>
 INLINE void release(Ring& ring, float (&results)[TILES][4]) {
     pin(results);
@@ -222,7 +223,7 @@ INLINE void attend(const Maps& maps, const Arguments& a, u32 first_tile) {
     }
 }
 
-// `first_tile` is the layer's first in a page.
+// `first_tile` is the index of the layer's first KV tile in a page.
 KERNEL __launch_bounds__(160, 1) attend_narrow(const __grid_constant__ Maps maps, const Arguments a, u32 first_tile) {
     attend<1>(maps, a, first_tile);
 }

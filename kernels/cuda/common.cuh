@@ -22,9 +22,9 @@ struct alignas(8) Section {
 };
 
 struct alignas(16) Row {
-    u32 token;  // with SAMPLED set, an index among the picks of the step before
+    u32 token;  // with SAMPLED set, an index among the sampled tokens of the step before
     u32 position;
-    u32 page[2];  // where its K and V go in each layer group
+    u32 page[2];  // where its K and V go in each cache group
 };
 
 constexpr u32 SAMPLED = 0x80000000u;
@@ -40,9 +40,10 @@ struct Plan {
     }
 };
 
-// From sm_90 on, a step's kernels are launched so that each may start before the one before it has ended. Until it has
-// called `await_earlier_kernels`, a kernel may read only the plan and the weights, and write nothing. Pointers to
-// anything else must not be __restrict__, which would let the compiler read through them too early.
+// Programmatic dependent launch (PDL): from sm_90 on, a step's kernels are launched so that each may start before the
+// one before it has ended. Until it has called `await_earlier_kernels`, a kernel may read only the plan and the
+// weights, and write nothing. Pointers to anything else must not be __restrict__, which would let the compiler read
+// through them too early.
 INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -66,7 +66,7 @@ struct Ring {
         if (++stage == stages) stage = 0, parity ^= 1;
     }
 
-    // For one thread, before a barrier of the block or the cluster.
+    // One thread calls it, before a barrier of the block or the cluster.
     INLINE void init(u32 writers, u32 readers) const {
         for (u32 at = barriers; at < barriers + 16 * stages; at += 16) {
             Barrier{at}.init(writers);

@@ -1,4 +1,5 @@
-// out[rows, outputs] = in[rows, inputs] * weights[outputs, inputs]^T, with the same bits for a row in any batch.
+// A batch-invariant GEMM: out[rows, outputs] = in[rows, inputs] * weights[outputs, inputs]^T, with the same bits for a
+// row in any batch.
 //
 // Each output is one chain of mma steps over the inputs, 16 at a time from the first. The three kernels differ only in
 // how they divide the outputs among blocks and warps. `inputs` and `outputs` are multiples of 8.
@@ -21,7 +22,7 @@ struct Operand {
     }
 };
 
-// Row tiles that neighbouring blocks share a column of weights across, so that both operands stay in L2.
+// Neighbouring blocks share one column of weights across this many row tiles, so that both operands stay in L2.
 constexpr u32 BAND = 16;
 
 template <int M, int N, int DEPTH, int WARPS_M, int WARPS_N, int STAGES>

@@ -1,24 +1,24 @@
-// matmul.cu's product, with its bits, on wgmma and TMA. It follows hopper.cuh. Defined by the host: a tile's WARPGROUPS
-// (of 64 rows each) and its COLUMNS (rows of weights), the SLABS of 64 inputs in a stage, and the tiles of a cluster,
-// CLUSTER_DOWN (1 or 2) by CLUSTER_ACROSS.
+// The batch-invariant GEMM for Hopper, on wgmma and TMA. It gives the same bits as matmul.cu, and is compiled after
+// hopper.cuh. Defined by the host: a tile's WARPGROUPS (of 64 rows each) and its COLUMNS (rows of weights), the SLABS
+// of 64 inputs in a stage, and the tiles of a cluster, CLUSTER_DOWN (1 or 2) by CLUSTER_ACROSS.
 //
 // One warp loads weights, another loads rows, and the warpgroups multiply. The blocks of a cluster each load a share of
 // what their tiles have in common, for all of them.
 
 constexpr u32 HALF = COLUMNS / 2, CLUSTER = CLUSTER_DOWN * CLUSTER_ACROSS;
-// Clusters down the rows that take a column of weights one after another, so that both operands stay in L2.
+// This many clusters down the rows take one column of weights in succession, so that both operands stay in L2.
 constexpr u32 BAND = 16 / CLUSTER_DOWN;
 
 enum Output : u32 { BF16, F32, SILU, GELU };
 
 // Both maps are [input][row][matrix]. With SILU or GELU the weights are two matrices, the gates and the ups, and a tile
 // has half its columns from each.
-struct Product {
+struct Gemm {
     TensorMap in, weights;
     void* out;
     u32 rows, outputs, inputs;
     Output output;
-    // Up to 64 for each warpgroup. wgmma reads on past them, and what it makes of that is not stored.
+    // Rows in a tile, up to 64 for each warpgroup. wgmma reads on past them, and the extra results are not stored.
     u32 tile_rows;
     u32 stages;
 };
@@ -29,7 +29,7 @@ struct Schedule {
     u32 tile_outputs, clusters_down, clusters_across, slab_bytes, steps;
     Ring ring;
 
-    INLINE Schedule(const Product& p)
+    INLINE Schedule(const Gemm& p)
         : tile_outputs(p.output >= SILU ? HALF : COLUMNS),
           clusters_down((p.rows - 1) / (p.tile_rows * CLUSTER_DOWN) + 1),
           clusters_across((p.outputs - 1) / (tile_outputs * CLUSTER_ACROSS) + 1),
@@ -44,7 +44,7 @@ struct Schedule {
     // Calls visit(first_row, first_output) for each of this block's tiles. TMA is slow to fill a box with zeros, so a
     // tile that would hang over an edge moves back, and stores some of its neighbour's values a second time.
     template <typename Visit>
-    INLINE void for_tiles(const Product& p, Visit visit) const {
+    INLINE void for_tiles(const Gemm& p, Visit visit) const {
         const u32 last_row = max(p.rows, p.tile_rows) - p.tile_rows;
         const u32 last_output = max(p.outputs, tile_outputs) - tile_outputs;
         const u32 band_jobs = BAND * clusters_across;
@@ -71,8 +71,8 @@ struct Schedule {
     }
 };
 
-// It does not wait for earlier kernels, so the ring fills with weights while they still run.
-INLINE void load_weights(const Product& p, Schedule& s) {
+// This warp does not wait for earlier kernels, so the ring fills with weights while they still run.
+INLINE void load_weights(const Gemm& p, Schedule& s) {
     const u64 policy = cache_policy(s.clusters_down == 1);
     const u32 blocks = (1 | 1 << CLUSTER_ACROSS) << s.across, matrix = p.output >= SILU ? s.down : 0;
     s.for_tiles(p, [&](u32, u32 first_output) {
@@ -81,7 +81,7 @@ INLINE void load_weights(const Product& p, Schedule& s) {
     });
 }
 
-INLINE void load_rows(const Product& p, Schedule& s) {
+INLINE void load_rows(const Gemm& p, Schedule& s) {
     const u64 policy = cache_policy(false);
     const u32 blocks = ((1 << CLUSTER_ACROSS) - 1) << s.down * CLUSTER_ACROSS;
     const u32 own = s.across * (p.tile_rows / CLUSTER_ACROSS);
@@ -95,7 +95,7 @@ INLINE void load_rows(const Product& p, Schedule& s) {
 // Stores TILES groups of eight outputs of one row. Neighbouring lanes swap pairs, so that a row is written 32 bytes at
 // once.
 template <int TILES, typename Pair>
-INLINE void store_bf16(const Product& p, u32 row, bool is_real, u32 first_output, Pair pair_of) {
+INLINE void store_bf16(const Gemm& p, u32 row, bool is_real, u32 first_output, Pair pair_of) {
     const u32 lane = threadIdx.x % 32, is_odd = lane % 2, output = first_output + 8 * is_odd + 2 * (lane & 2);
     uint2* to = reinterpret_cast<uint2*>(static_cast<bf16*>(p.out) + u64(row) * p.outputs + output);
     UNROLL for (int n = 0; n < TILES; n += 2) {
@@ -107,7 +107,7 @@ INLINE void store_bf16(const Product& p, u32 row, bool is_real, u32 first_output
     }
 }
 
-INLINE void store(const Product& p, const float (&sums)[COLUMNS / 8][4], u32 first_row, u32 end_row, u32 first_output) {
+INLINE void store(const Gemm& p, const float (&sums)[COLUMNS / 8][4], u32 first_row, u32 end_row, u32 first_output) {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (int r = 0; r < 2; r++) {
         if (first_row + 8 * r >= end_row) return;
@@ -133,7 +133,7 @@ INLINE void store(const Product& p, const float (&sums)[COLUMNS / 8][4], u32 fir
     }
 }
 
-INLINE void multiply(const Product& p, Schedule& s, u32 warp) {
+INLINE void multiply(const Gemm& p, Schedule& s, u32 warp) {
     const u32 lane = threadIdx.x % 32;
     const auto release = [&](Barrier empty) {
         if (lane < CLUSTER) CLUSTER == 1 ? empty.arrive() : empty.arrive_at(lane);
@@ -165,7 +165,7 @@ INLINE void multiply(const Product& p, Schedule& s, u32 warp) {
     });
 }
 
-KERNEL __launch_bounds__(128 * WARPGROUPS + 64, 1) matmul_hopper(const __grid_constant__ Product product) {
+KERNEL __launch_bounds__(128 * WARPGROUPS + 64, 1) matmul_hopper(const __grid_constant__ Gemm product) {
     Schedule schedule(product);
     const u32 warp = warp_index();
     let_next_kernel_start();

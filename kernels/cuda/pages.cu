@@ -1,4 +1,5 @@
-// Writes K and V into pages. Defined by the host: HEAD_DIM, HEADS, KV_HEADS, PAGE_TOKENS, TILE_BYTES and BLOCK_THREADS.
+// Applies RoPE, and writes K and V into the paged KV cache. Defined by the host: HEAD_DIM, HEADS, KV_HEADS,
+// PAGE_TOKENS, TILE_BYTES and BLOCK_THREADS.
 //
 // The heads are those of one rank. A tile is K[PAGE_TOKENS][HEAD_DIM], V likewise, and the trailer.
 

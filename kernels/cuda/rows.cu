@@ -1,9 +1,10 @@
-// The operations that treat each row by itself. Widths are multiples of 8, and blockIdx.x is the row.
+// The operations that treat each row by itself: embedding, RMS norms, the gated activation, and gathers. Widths are
+// multiples of 8, and blockIdx.x is the row.
 
 constexpr int THREADS = 512;
 
-// `results` still holds the picks of the step before: a token and a logprob each. `table` has `tokens` rows, from that
-// of `first_token` on, and any other token gets zeros.
+// `results` still holds the results of the step before: a token and a logprob each. `table` has `tokens` rows, from
+// that of `first_token` on, and any other token gets zeros.
 KERNEL __launch_bounds__(THREADS) embed(const Plan* plan, const uint2* results, const bf16* table, u32 first_token,
                                         u32 tokens, float scale, Eight* residual, u32 width) {
     let_next_kernel_start();
@@ -26,8 +27,9 @@ INLINE float norm_scale(float squares, u32 width, float epsilon) {
     return fast_rsqrt(block_reduce<THREADS>(squares, [](float a, float b) { return a + b; }) / width + epsilon);
 }
 
-// Four parts, each left out if its pointer is null: the RMS norm of delta, times delta_weight, stands for delta;
-// residual += delta * factor; output = residual; and output is that residual's RMS norm instead, times weight.
+// Fused residual add and RMS norm. It has four parts, each left out if its pointer is null: the RMS norm of delta,
+// times delta_weight, stands for delta; residual += delta * factor; output = residual; and output is that residual's
+// RMS norm instead, times weight.
 KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* delta, const Eight* delta_weight,
                                                float delta_epsilon, float factor, const Eight* weight, float epsilon,
                                                bf16* output, u32 width) {
@@ -78,7 +80,8 @@ KERNEL __launch_bounds__(THREADS) norm_columns(const bf16* input, u32 pitch, u32
     }
 }
 
-// A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y spreads a row over blocks.
+// The activation of SwiGLU or GeGLU (SiLU-and-mul). A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y
+// spreads a row over blocks.
 KERNEL __launch_bounds__(THREADS) activate(const bf16* gate_up, bf16* activated, u32 width, u32 is_gelu) {
     let_next_kernel_start();
     await_earlier_kernels();
@@ -91,8 +94,8 @@ KERNEL __launch_bounds__(THREADS) activate(const bf16* gate_up, bf16* activated,
     store_eight(activated + row + at, x);
 }
 
-// Puts rank blockIdx.y's columns in their place in a row. `shards` has each rank's rows, packed, in a space that would
-// hold them if they were `widest`. Widths and `edges` count 16 bytes.
+// Ends an all-gather: puts rank blockIdx.y's columns in their place in a row. `shards` has each rank's rows, packed, in
+// a space that would hold them if they were `widest`. Widths and `edges` count 16 bytes.
 KERNEL __launch_bounds__(THREADS) interleave(const uint4* shards, const u32* edges, u32 widest, uint4* whole) {
     let_next_kernel_start();
     await_earlier_kernels();
@@ -102,15 +105,16 @@ KERNEL __launch_bounds__(THREADS) interleave(const uint4* shards, const u32* edg
     for (u32 at = threadIdx.x; at < width; at += THREADS) whole[at] = shards[at];
 }
 
-// Gathers the rows of picks `first` and on. A pick is `pick_words` long and starts with its row.
-KERNEL __launch_bounds__(THREADS) gather_picked(const Plan* plan, u32 section, u32 pick_words, u32 first,
-                                                const uint4* normed, uint4* picked, u32 width) {
+// Gathers the rows of the logits requests from number `first` on. A request is `request_words` long and starts with its
+// row.
+KERNEL __launch_bounds__(THREADS) gather_logits_rows(const Plan* plan, u32 section, u32 request_words, u32 first,
+                                                const uint4* normed, uint4* gathered, u32 width) {
     let_next_kernel_start();
     await_earlier_kernels();
     const Section logits_requests = plan->sections[section];
     if (first + blockIdx.x >= logits_requests.count) return;
-    const u32 row = *plan->at<u32>(logits_requests.at + (first + blockIdx.x) * pick_words);
+    const u32 row = *plan->at<u32>(logits_requests.at + (first + blockIdx.x) * request_words);
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
-        picked[u64(blockIdx.x) * (width / 8) + at] = normed[u64(row) * (width / 8) + at];
+        gathered[u64(blockIdx.x) * (width / 8) + at] = normed[u64(row) * (width / 8) + at];
     }
 }

@@ -1,5 +1,5 @@
-// Makes picks from logits, with the arithmetic of reference/sample.rs. Defined by the host: VOCAB, PITCH (floats from
-// one row of logits to the next), MAX_TOP and RADIX_BITS.
+// The sampler: temperature, top-k, top-p, min-p and logprobs, with the arithmetic of reference/sample.rs. Defined by
+// the host: VOCAB, PITCH (floats from one row of logits to the next), MAX_TOP and RADIX_BITS.
 //
 // Probabilities are integers, so neither the order of atomics nor the number of threads can change a result.
 
@@ -9,7 +9,7 @@ constexpr float FULL_WEIGHT = 1099511627776.0f;
 
 struct alignas(16) LogitsRequest {
     u32 row;
-    u32 given;         // NONE draws a token
+    u32 given;         // NONE samples a token
     u32 alternatives;  // NONE asks for no logprobs
     u32 top;           // where the alternatives go among the results
     float sharpness;   // 0 is greedy
@@ -24,7 +24,7 @@ struct alignas(16) LogitsRequest {
 struct alignas(16) LogitAdjustment {
     u32 token;
     float penalty, add;
-    float original;  // room for the logit while it is nudged
+    float original;  // room for the logit while it is adjusted
 };
 
 struct alignas(8) Scored {
@@ -34,7 +34,7 @@ struct alignas(8) Scored {
 
 INLINE float clean(float logit) { return fminf(fmaxf(logit, negative_infinity()), LARGEST) + 0.0f; }
 
-// Logits as a pick sees them: clean, and banned unless `allowed` is null or has the token's bit.
+// Logits as the sampler sees them: clean, and banned unless `allowed` is null or has the token's bit.
 struct Logits {
     const float* raw;
     const u32* allowed;
@@ -130,8 +130,9 @@ INLINE u32 likeliest(Logits logits) {
     return token_of(block_reduce<THREADS>(best, [](u64 a, u64 b) { return max(a, b); }));
 }
 
-// A rank such that the tokens at or above it are the fewest whose `measure`s add up to `goal(sum of all measures)`, not
-// counting those that measure 0. Each round sorts the ranks that are still open into one bin for each thread.
+// Radix select: a rank such that the tokens at or above it are the fewest whose `measure`s add up to `goal(sum of all
+// measures)`, not counting those that measure 0. Each round sorts the ranks that are still open into one bin for each
+// thread.
 template <typename Measure, typename Goal>
 INLINE u64 select(Logits logits, Measure measure, Goal goal) {
     // Shared memory has no 64-bit atomic add, so a bin's sum is two words.
@@ -168,8 +169,8 @@ INLINE u64 select_count(Logits logits, u32 count) {
     return select(logits, [](float, u32) { return u64(1); }, [&](u64) { return u64(count); });
 }
 
-// The first token at which the running sum of `kept` weights exceeds the ticket. Each warp sums one stretch of the
-// vocabulary, and then the whole block walks the stretch that holds the ticket.
+// The first token at which the running sum of `kept` weights exceeds a random threshold. Each warp sums one stretch of
+// the vocabulary, and then the whole block walks the stretch that holds the threshold.
 template <typename Kept>
 INLINE u32 walk(Logits logits, u64 random, Kept kept) {
     constexpr u32 STRETCH = (QUADS + WARPS - 1) / WARPS;
@@ -180,39 +181,41 @@ INLINE u32 walk(Logits logits, u64 random, Kept kept) {
     UNROLL for (int step = 16; step > 0; step /= 2) own += __shfl_xor_sync(ALL_LANES, own, step);
     if (lane != 0) own = 0;
     Scan sums = scan(own);
-    u64 ticket = __umul64hi(random, sums.total);
-    const auto holds_ticket = [&] { return sums.through > ticket && sums.through - own <= ticket; };
-    u32 token = 4 * STRETCH * u32(broadcast(holds_ticket(), warp)) + threadIdx.x;
-    ticket = broadcast(holds_ticket(), ticket - (sums.through - own));
+    u64 threshold = __umul64hi(random, sums.total);
+    const auto holds_threshold = [&] { return sums.through > threshold && sums.through - own <= threshold; };
+    u32 token = 4 * STRETCH * u32(broadcast(holds_threshold(), warp)) + threadIdx.x;
+    threshold = broadcast(holds_threshold(), threshold - (sums.through - own));
     for (;; token += THREADS) {
         own = token < VOCAB ? kept(logits[token], token) : 0;
         sums = scan(own);
-        if (sums.total > ticket) return u32(broadcast(holds_ticket(), token));
-        ticket -= sums.total;
+        if (sums.total > threshold) return u32(broadcast(holds_threshold(), token));
+        threshold -= sums.total;
     }
 }
 
-INLINE u32 draw(Logits logits, const LogitsRequest& pick) {
+INLINE u32 sample_token(Logits logits, const LogitsRequest& request) {
     const u32 first = likeliest(logits);
-    const float best = logits[first], sharpness = pick.sharpness;
+    const float best = logits[first], sharpness = request.sharpness;
     if (sharpness == 0.0f || best == negative_infinity()) return first;
-    u64 least_rank = pick.top_k > 0 && pick.top_k < VOCAB ? select_count(logits, pick.top_k) : 0, least_weight = 0;
+    u64 least_rank = request.top_k > 0 && request.top_k < VOCAB ? select_count(logits, request.top_k) : 0;
+    u64 least_weight = 0;
     const auto kept = [&](float logit, u32 token) {
         if (rank(logit, token) < least_rank) return u64(0);
         const u64 amount = weight(logit, best, sharpness);
         return amount < least_weight ? 0 : amount;
     };
-    if (pick.top_p < 1.0f) {
+    if (request.top_p < 1.0f) {
         const auto share = [&](u64 whole) {
-            return min(max(__double2ull_ru(double(whole) * pick.top_p), u64(1)), whole);
+            return min(max(__double2ull_ru(double(whole) * request.top_p), u64(1)), whole);
         };
         least_rank = max(least_rank, select(logits, kept, share));
     }
-    least_weight = pick.least_weight;
-    return walk(logits, pick.random, kept);
+    least_weight = request.least_weight;
+    return walk(logits, request.random, kept);
 }
 
-// Of a positive x, to about one unit in the last place: e * ln 2 + 2 * atanh((m - 1) / (m + 1)), where x = m * 2^e.
+// The natural logarithm of a positive x, to about one unit in the last place: e * ln 2 + 2 * atanh((m - 1) / (m + 1)),
+// where x = m * 2^e.
 INLINE double logarithm(double x) {
     constexpr long long SQRT_HALF = 0x3fe6a09e667f3bcd;
     const long long bits = __double_as_longlong(x), exponent = (bits - SQRT_HALF) >> 52;
@@ -246,33 +249,36 @@ INLINE void score(Logits logits, u32 token, u32 alternatives, float* logprob, Sc
     }
 }
 
-// A block makes pick `first + blockIdx.x` from its row of `slab`, which it nudges in place and then restores.
-KERNEL __launch_bounds__(THREADS) pick(Plan* plan, u32 section, u32 first, float* slab, Scored* results) {
+// A block serves logits request `first + blockIdx.x` from its row of `slab`, which it adjusts in place and then
+// restores.
+KERNEL __launch_bounds__(THREADS) sample_and_score(Plan* plan, u32 section, u32 first, float* slab, Scored* results) {
     static_assert(THREADS >= MAX_TOP, "a thread places one alternative");
     let_next_kernel_start();
     await_earlier_kernels();
     const Section logits_requests = plan->sections[section];
     const u32 index = first + blockIdx.x;
     if (index >= logits_requests.count) return;
-    const LogitsRequest& pick = plan->at<LogitsRequest>(logits_requests.at)[index];
+    const LogitsRequest& request = plan->at<LogitsRequest>(logits_requests.at)[index];
     float* logits = slab + u64(blockIdx.x) * PITCH;
 
-    u32 token = pick.given;
+    u32 token = request.given;
     if (token == NONE) {
-        LogitAdjustment* adjustments = const_cast<LogitAdjustment*>(plan->at<LogitAdjustment>(pick.adjustments));
-        for (u32 i = threadIdx.x; i < pick.adjustment_count; i += THREADS) {
+        LogitAdjustment* adjustments = const_cast<LogitAdjustment*>(plan->at<LogitAdjustment>(request.adjustments));
+        for (u32 i = threadIdx.x; i < request.adjustment_count; i += THREADS) {
             LogitAdjustment& adjustment = adjustments[i];
             adjustment.original = logits[adjustment.token];
             const float logit = clean(adjustment.original);
             logits[adjustment.token] = (logit > 0.0f ? logit / adjustment.penalty : logit * adjustment.penalty) + adjustment.add;
         }
         __syncthreads();
-        token = draw({logits, pick.allowed == NONE ? nullptr : plan->at<u32>(pick.allowed)}, pick);
+        token = sample_token({logits, request.allowed == NONE ? nullptr : plan->at<u32>(request.allowed)}, request);
         __syncthreads();
-        for (u32 i = threadIdx.x; i < pick.adjustment_count; i += THREADS) logits[adjustments[i].token] = adjustments[i].original;
+        for (u32 i = threadIdx.x; i < request.adjustment_count; i += THREADS) {
+            logits[adjustments[i].token] = adjustments[i].original;
+        }
         __syncthreads();
     }
     if (threadIdx.x == 0) results[index] = {token, 0.0f};
-    if (pick.alternatives == NONE) return;
-    score({logits, nullptr}, token, pick.alternatives, &results[index].logprob, results + pick.top);
+    if (request.alternatives == NONE) return;
+    score({logits, nullptr}, token, request.alternatives, &results[index].logprob, results + request.top);
 }

@@ -2,7 +2,8 @@
 // HEADS, KV_HEADS, PAGE_TOKENS, TILE_BYTES, SPLIT_KEYS and BLOCK_KEYS.
 //
 // A query's result is one sequence of operations, whatever shares its tile and whichever kernel runs it:
-// - Keys come in blocks of BLOCK_KEYS and splits of SPLIT_KEYS, both at absolute positions.
+// - Keys come in blocks of BLOCK_KEYS and splits of SPLIT_KEYS (split-KV, or flash-decoding), both at absolute
+//   positions.
 // - Within a split, an online softmax goes through the blocks from the left, starting afresh.
 // - Splits are merged from the left by `Merge`: by the block that computed them, or later by `merge_splits`.
 // A block or a split of which a query sees nothing changes none of its bits, so a tile may cover more than it needs.
@@ -37,7 +38,7 @@ struct Arguments {
     float* partial_values;   // [slot][head][HEAD_DIM]
     float2* partial_states;  // [slot][head]
     float4* carry;
-    u32* ticket;
+    u32* job_counter;
     u32 section, page_bytes, window;
     float scale;
 };
@@ -79,7 +80,7 @@ INLINE const bf16* query_row(const Arguments& a, const Tile& tile, u32 kv_head, 
 template <int M_TILES>
 using Scores = float[M_TILES][BLOCK_KEYS / 8][4];
 
-// In bf16, as left operands.
+// The softmax weights in bf16, as left operands.
 template <int M_TILES>
 using Weights = u32[M_TILES][BLOCK_KEYS / 16][4];
 

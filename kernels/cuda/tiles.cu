@@ -1,4 +1,5 @@
-// Stamps, checks and moves whole tiles. Defined by the host: HEAD_DIM, KV_HEADS, PAGE_TOKENS and TILE_BYTES.
+// Writes the trailers of KV tiles, checks them, and moves whole tiles. Defined by the host: HEAD_DIM, KV_HEADS,
+// PAGE_TOKENS and TILE_BYTES.
 //
 // A tile is K[PAGE_TOKENS][HEAD_DIM], V likewise, and the trailer. A warp takes a tile, and lane i every 32nd unit of 16
 // bytes. A CRC is linear, so each lane sums its own words, each moved by its distance from the end, and the sums add up.
@@ -121,7 +122,7 @@ struct alignas(16) TrailerWrite {
 };
 
 // Finishes the tiles of layers[first_layer] and of the `layer_count - 1` after it: zeros for unused rows, and trailers.
-KERNEL __launch_bounds__(THREADS, 2) stamp(const Plan* __restrict__ plan, u32 section, u32 group,
+KERNEL __launch_bounds__(THREADS, 2) write_trailers(const Plan* __restrict__ plan, u32 section, u32 group,
                                            const CrcTables* __restrict__ tables, const u32* __restrict__ layers,
                                            u32 first_layer, u32 layer_count, u32 first_head, char* arena,
                                            u32 page_bytes) {

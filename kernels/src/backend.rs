@@ -16,10 +16,10 @@ pub trait Backend: Send {
     /// part of every page key and of the hand-off's format. It does not depend on the split.
     fn numerics(&self) -> String;
 
-    /// Says what it runs on, for the log.
+    /// Says what the back end runs on, for the log.
     fn describe(&self) -> String;
 
-    /// Bytes that the matrices take, as it has packed them.
+    /// Bytes that the matrices take, as the back end has packed them.
     fn weight_bytes(&self) -> usize;
 
     /// Allocates an arena for each of the program's cache groups, once. `pages` are their sizes, the scratch page included.
@@ -86,7 +86,7 @@ fn bad_batch(cause: String) -> BackendError {
 /// The ranks that run one model together.
 #[derive(Debug)]
 pub struct ProcessGroup {
-    /// The same as the program's.
+    /// This rank's place among the TP and PP ranks. It is the same as the program's.
     pub split: Split,
     /// By rank: a connected, authenticated, blocking stream with nothing unread to every rank but this one. The back end
     /// has them to itself, and may close those that it does not need.
@@ -121,6 +121,7 @@ pub type StepDone = Box<dyn FnOnce(Result<Vec<Scored>, BackendError>) + Send>;
 /// the price of more and smaller reads.
 pub const LAYER_BLOCKS: u32 = 8;
 
-/// Told, in ascending order, that a step's trailers are written in every layer below this one, so that those tiles can be
-/// read. It counts the model's layers, and speaks only for this rank's. A back end may skip layers, the last included.
+/// Called with ascending layer numbers during a step. The step's trailers are written in every layer below the number,
+/// so those tiles can be read. Numbers are those of the whole model, and cover only this rank's layers. A back end may
+/// skip layers, the last included.
 pub type LayersDone = Box<dyn FnMut(u32) + Send>;

@@ -1,4 +1,4 @@
-//! The rates that a kernel is judged against.
+//! The roofline: the measured peak rates that a kernel is judged against.
 
 use std::time::Instant;
 
@@ -11,7 +11,7 @@ const ATTEMPTS: usize = 7;
 pub struct Ceilings {
     /// A multiply and an add count as two.
     pub flops_per_second: f64,
-    /// To and from main memory.
+    /// Bandwidth to and from main memory.
     pub bytes_per_second: f64,
 }
 

@@ -1,7 +1,8 @@
 //! Runs a [`Program`](baton_program::Program) on a device. The CPU, CUDA and the scalar reference are each a [`Backend`].
 //!
-//! Each output element is a fixed sequence of operations that depends only on the model, the tokens and the absolute
-//! position. Work is divided among outputs freely; a reduction is never divided by anything known only at run time.
+//! The kernels are batch invariant. Each output element is a fixed sequence of operations that depends only on the
+//! model, the tokens and the absolute position. Work is divided among outputs freely; a reduction is never divided by
+//! anything known only at run time.
 
 mod backend;
 mod ceilings;

@@ -1,4 +1,4 @@
-//! Intel's matrix unit. Each of its eight registers holds 16 lines, and together they multiply 32 rows by a panel.
+//! AMX, Intel's matrix unit. Each of its eight registers holds 16 lines, and together they multiply 32 rows by a panel.
 //!
 //! Rust has no stable intrinsics for it. The compiler never uses these registers, so they last from one `asm!` to the next.
 
@@ -19,7 +19,7 @@ pub const ROWS: usize = 2 * LINES;
 const _: () = assert!(ROWS <= SPARE_ROWS);
 
 /// A thread's use of the unit. Registers 0 to 3 are the sums, 4 and 5 the inputs, and 6 and 7 the weights.
-pub struct Unit(PhantomData<*const ()>);
+pub struct AmxUnit(PhantomData<*const ()>);
 
 /// The operand of `ldtilecfg`.
 #[repr(C, align(64))]
@@ -30,11 +30,11 @@ struct Shapes {
     lines: [u8; 16],
 }
 
-impl Unit {
-    /// Zeroes the sums. The unit will never be given more than `rows` rows, and is the faster for knowing it.
+impl AmxUnit {
+    /// Zeroes the sums. The unit will never be given more than `rows` rows, and knowing that makes it faster.
     ///
     /// # Safety
-    /// The unit must be [present](is_present) and have no [`obstacle`], and this thread must have no other.
+    /// The unit must be [present](is_present) and have no [`obstacle`], and this thread must hold no other `AmxUnit`.
     #[inline(always)]
     pub unsafe fn new(rows: usize) -> Self {
         let mut shapes = Shapes { palette: 1, reserved: [0; 15], line_bytes: [0; 16], lines: [0; 16] };
@@ -47,7 +47,7 @@ impl Unit {
     }
 
     /// Adds the products of one block of `inputs`, a line for each of `rows` rows, and of a paired panel's `weights`.
-    /// The loads are marked as streaming, so that they do not evict each other from the first cache.
+    /// The loads are marked as streaming, so that they do not evict each other from the L1 cache.
     ///
     /// # Safety
     /// `2 * LINES` lines of weights must be readable, and [`ROWS`] of inputs.
@@ -106,7 +106,7 @@ impl Unit {
         }
     }
 
-    /// Multiplies what its registers hold, with no loads. It is [`Self::FLOPS_PER_ROUND`] a round for [`ROWS`] rows.
+    /// Multiplies what its registers hold, with no loads. Each round does [`Self::FLOPS_PER_ROUND`] for [`ROWS`] rows.
     pub fn spin(&mut self, rounds: usize) {
         for _ in 0..rounds {
             // SAFETY: the unit is this thread's.
@@ -126,8 +126,9 @@ impl Unit {
     pub const FLOPS_PER_ROUND: usize = 2 * ROWS * (2 * BLOCK) * (2 * CHAIN);
 }
 
-impl Drop for Unit {
-    /// Otherwise each switch of threads would save the registers, and the core could not sleep deeply.
+impl Drop for AmxUnit {
+    /// Releases the registers. Otherwise each switch of threads would save the registers, and the core could not sleep
+    /// deeply.
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the unit is this thread's.
@@ -172,7 +173,7 @@ fn ask_permission() -> bool {
 /// Whether the unit sums as `product` does. Intel's manuals give two different orders, so a later unit might not.
 ///
 /// # Safety
-/// As for [`Unit::new`], but for the agreement.
+/// As for [`AmxUnit::new`], except that the unit need not agree with the reference.
 unsafe fn agrees_with(product: fn(&[f32], &[f32]) -> f32) -> bool {
     const BLOCKS: usize = 3;
     const COLUMNS: usize = 2 * BLOCK;
@@ -184,7 +185,7 @@ unsafe fn agrees_with(product: fn(&[f32], &[f32]) -> f32) -> bool {
     let mut sums = [[0f32; COLUMNS]; ROWS];
     // SAFETY: the caller's promise, and the arrays are of the sizes that the unit takes.
     unsafe {
-        let mut unit = Unit::new(ROWS);
+        let mut unit = AmxUnit::new(ROWS);
         for first in (0..BLOCKS).map(|block| block * 2 * CHAIN) {
             let word = |values: &[f32], at: usize| pair(values[first + CHAIN + at], values[first + at]);
             let lines: Vec<_> = (0..ROWS * CHAIN).map(|at| word(&inputs[at / CHAIN], at % CHAIN)).collect();

@@ -4,17 +4,17 @@ use std::ops::Index;
 
 use baton_program::{BufferId, Precision, Program};
 
-use super::memory::{Address, Grid, Memory};
+use super::memory::{BumpAllocator, Grid, SendPtr};
 use super::pairs::SPARE_ROWS;
 use crate::BackendError;
 
 /// Logits are made for as many rows at a time as fit in this.
 const LOGITS_BYTES: usize = 12 << 20;
 
-/// A buffer for the most rows. A step's rows are packed at its start, so the rest is never touched.
+/// A buffer with room for the largest batch. A step's rows are packed at its start, so the rest is never touched.
 #[derive(Clone, Copy)]
 pub struct Buffer {
-    base: Address<f32>,
+    base: SendPtr<f32>,
     pub width: usize,
     /// Whatever fills an operand rounds its values as [`operand`](crate::reference::operand) does.
     precision: Precision,
@@ -42,7 +42,7 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(program: &Program, max_rows: usize, memory: &mut Memory) -> Result<Self, BackendError> {
+    pub fn new(program: &Program, max_rows: usize, memory: &mut BumpAllocator) -> Result<Self, BackendError> {
         let (vocab, widest_input) = (program.vocab.width(), program.matrices.iter().map(|spec| spec.inputs).max());
         let widest_input = widest_input.unwrap_or(0);
         let slab_rows = (LOGITS_BYTES / (size_of::<f32>() * vocab.max(widest_input))).clamp(1, max_rows);

@@ -1,10 +1,10 @@
-//! What the processor can do at best, on the kernels' own threads and instruction set.
+//! Measures the processor's peak FLOP/s and memory bandwidth, on the kernels' own threads and instruction set.
 
 use std::array;
 use std::hint::black_box;
 
-use super::memory::{BLOCK, Memory};
-use super::pool::Pool;
+use super::memory::{BLOCK, BumpAllocator};
+use super::thread_pool::ThreadPool;
 use super::vector::{MAX_ROWS, Vector, prefetch};
 use crate::ceilings::best_rate;
 use crate::{BackendError, Ceilings};
@@ -16,11 +16,11 @@ const UNIT_VALUES: usize = 24 * BLOCK;
 /// How far ahead all the streams together are prefetched.
 const PREFETCH_VALUES: usize = 2 * UNIT_VALUES;
 
-pub fn measure<V: Vector>(pool: &mut Pool, bytes: usize) -> Result<Ceilings, BackendError> {
+pub fn measure<V: Vector>(pool: &mut ThreadPool, bytes: usize) -> Result<Ceilings, BackendError> {
     let threads = pool.threads();
     // An odd number keeps the streams out of each other's sets in the cache.
     let share = ((bytes / size_of::<f32>() / threads / UNIT_VALUES) | 1) * UNIT_VALUES;
-    let mut memory = Memory::default();
+    let mut memory = BumpAllocator::default();
     let values = memory.take::<f32>(share * threads)?;
     // Untouched memory is one shared page of zeros, which would be read from the cache.
     // SAFETY: only this task has this share.
@@ -44,15 +44,15 @@ pub fn measure<V: Vector>(pool: &mut Pool, bytes: usize) -> Result<Ceilings, Bac
     Ok(Ceilings { flops_per_second, bytes_per_second })
 }
 
-/// The arithmetic limit is that of Intel's matrix unit.
+/// As [`measure`], with the peak FLOP/s of AMX.
 #[cfg(target_arch = "x86_64")]
-pub fn measure_with_unit(pool: &mut Pool, bytes: usize) -> Result<Ceilings, BackendError> {
-    use super::amx::{ROWS, Unit};
+pub fn measure_with_amx(pool: &mut ThreadPool, bytes: usize) -> Result<Ceilings, BackendError> {
+    use super::amx::{AmxUnit, ROWS};
 
     let (threads, rounds) = (pool.threads(), bytes / 1024);
-    let flops_per_second = best_rate(threads * rounds * Unit::FLOPS_PER_ROUND, || {
+    let flops_per_second = best_rate(threads * rounds * AmxUnit::FLOPS_PER_ROUND, || {
         // SAFETY: only a path that has the unit measures it.
-        pool.run(threads, 1, &|_| unsafe { Unit::new(ROWS) }.spin(rounds));
+        pool.run(threads, 1, &|_| unsafe { AmxUnit::new(ROWS) }.spin(rounds));
         Ok(())
     })?;
     Ok(Ceilings { flops_per_second, ..measure::<super::x86::Avx512>(pool, bytes)? })

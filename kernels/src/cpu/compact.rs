@@ -1,4 +1,5 @@
-//! bf16 weights in 12 bits each, with nothing lost. A decode step is as fast as memory, so it gains what this saves.
+//! Lossless compression of bf16 weights to 12 bits each. A decode step is bound by memory bandwidth, so it gains what
+//! this saves.
 //!
 //! Nearly all the weights of one output lie within 16 powers of two of its largest. Such a weight is kept as its sign and
 //! the 11 bits by which its magnitude exceeds a *base*. Any other is kept whole, as a [`Patch`].
@@ -6,7 +7,7 @@
 //! A compact panel has two registers of bases, which the panel's registers use in turn, and three registers for each
 //! *group* of four. Bits 11 to 14 of their values hold the fourth register.
 //!
-//! Twelve registers hold a *stripe* of four groups. For a core that reads best side by side they lie in twelve distant
+//! Twelve registers hold a *stripe* of four groups. For a core that reads best interleaved, they lie in twelve distant
 //! *planes*, each of which runs through all the panels of a matrix. Otherwise they follow one another.
 
 use super::vector::{Vector, prefetch, prefetch_once};
@@ -18,7 +19,7 @@ const KEPT: usize = 3;
 pub const BASES: usize = 2;
 /// Registers in a stripe.
 pub const STRIPE: usize = 16;
-/// Registers that hold a stripe, and so planes where there are any.
+/// Registers that hold a stripe. It is also the number of planes, in a layout that has them.
 pub const PLANES: usize = STRIPE / GROUP * KEPT;
 
 const SIGN: u16 = 0x8000;
@@ -47,7 +48,7 @@ pub struct Panel {
     pub register_stride: usize,
     /// From one stripe to the next. Strides are in bytes.
     pub stripe_stride: usize,
-    /// How far ahead of a register memory is brought into the first cache.
+    /// How far ahead of a register memory is brought into the L1 cache.
     pub ahead_bytes: usize,
     /// Values in a register.
     pub width: usize,
@@ -61,7 +62,7 @@ impl Panel {
         self.start.wrapping_byte_add(stripe * self.stripe_stride + register * self.register_stride)
     }
 
-    /// Fills it from `whole`, and returns its patches.
+    /// Fills the panel from the uncompressed `whole`, and returns its patches.
     ///
     /// # Safety
     /// `WIDTH` must be its width, and `whole` as many stripes as it has room for. Nothing else may use it meanwhile.
@@ -106,10 +107,10 @@ impl Panel {
         patches
     }
 
-    /// The value that the whole panel had at `slot`.
+    /// The value that the uncompressed panel had at `slot`.
     ///
     /// # Safety
-    /// It must have had one.
+    /// `slot` must be inside the panel.
     #[inline(always)]
     pub unsafe fn value(&self, patches: &[Patch], slot: usize) -> u16 {
         let (register, lane) = (slot >> self.width.ilog2(), slot & (self.width - 1));
@@ -142,7 +143,7 @@ pub struct Groups<V> {
     next: *const f32,
     panel: Panel,
     patch: *const Patch,
-    /// Of the next group.
+    /// The first slot of the next group.
     first_slot: u32,
 }
 
@@ -152,7 +153,7 @@ impl<V: Vector> Groups<V> {
     #[inline(always)]
     pub unsafe fn new(panel: Panel, patch: *const Patch) -> Self {
         let bases = panel.bases.cast::<f32>();
-        // Those of the next panel.
+        // Prefetches the bases of the next panel.
         prefetch(bases.wrapping_add(BASES * V::LANES));
         prefetch(bases.wrapping_add((BASES + 1) * V::LANES));
         // SAFETY: the caller's promise.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-/// A path through the CPU kernels. All give the same bits.
+/// An instruction set that the CPU kernels are compiled for, also called a path. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isa {
     /// Plain arrays, for any processor.

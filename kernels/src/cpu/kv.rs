@@ -1,8 +1,9 @@
 //! The inside of a KV tile, and the operations that write it.
 //!
 //! Both halves are 32-bit words that hold two bf16 values each, so that one load widens to two registers.
-//! - K is `[pair][token]`, where pair `i` is values `2i` (high) and `2i + 1`. Scores have their lanes across tokens.
-//! - V is `[token][pair]`, where pair `i` is values `i` (low) and `i + head_dim / 2`. Outputs have theirs along it.
+//! - K is `[pair][token]`, where pair `i` is values `2i` (high) and `2i + 1`. A register of scores spans tokens.
+//! - V is `[token][pair]`, where pair `i` is values `i` (low) and `i + head_dim / 2`. A register of outputs spans
+//!   pairs.
 
 use std::sync::Arc;
 
@@ -12,22 +13,22 @@ use baton_hicache::{HostArena, KvMemory, PageId};
 use baton_program::CacheGroup;
 
 use super::MAX_HEAD_DIM;
-use super::memory::{Address, Grid};
+use super::memory::{Grid, SendPtr};
 use super::norm::Norm;
 use super::plan::Row;
-use super::pool::Pool;
 use super::rope::Rope;
+use super::thread_pool::ThreadPool;
 use super::vector::Vector;
 use crate::BackendError;
 use crate::reference::cached;
 
 /// One cache group's arena.
-pub struct Cache {
+pub struct KvCache {
     pub arena: Arc<HostArena>,
     group: CacheGroup,
 }
 
-impl Cache {
+impl KvCache {
     pub fn new(group: &CacheGroup, page_tokens: usize, pages: usize) -> Result<Self, BackendError> {
         let layout = group.spec(page_tokens).layout;
         let arena = HostArena::new(layout.clone(), pages).map_err(|error| {
@@ -37,11 +38,11 @@ impl Cache {
     }
 
     /// The tiles of the model's layer `layer`, which belongs to this group.
-    pub fn layer(&self, layer: u32) -> Layer {
+    pub fn layer(&self, layer: u32) -> KvLayer {
         let layout = self.arena.layout();
         let offset = layout.layer_offset(layer).expect("the program was checked");
-        Layer {
-            first_tile: Address(self.arena.base().wrapping_add(offset)),
+        KvLayer {
+            first_tile: SendPtr(self.arena.base().wrapping_add(offset)),
             page_bytes: layout.page_bytes(),
             tile_bytes: layout.tile_bytes(),
             number: layer,
@@ -58,15 +59,15 @@ impl Cache {
 /// What is done to a row of Q, K and V before K and V are stored, in this order.
 pub struct Preparation<'a> {
     pub bias: Option<&'a [f32]>,
-    /// For each head of Q, and for each head of K.
+    /// QK norm: one norm for each head of Q, and one for each head of K.
     pub head_norms: Option<[Norm<'a>; 2]>,
     pub rope: &'a Rope,
 }
 
-/// One layer of a [`Cache`], which must outlive it.
+/// One layer of a [`KvCache`], which must outlive it.
 #[derive(Clone, Copy)]
-pub struct Layer {
-    first_tile: Address<u8>,
+pub struct KvLayer {
+    first_tile: SendPtr<u8>,
     page_bytes: usize,
     tile_bytes: usize,
     number: u32,
@@ -81,7 +82,7 @@ pub struct Layer {
     pub window: usize,
 }
 
-impl Layer {
+impl KvLayer {
     #[inline(always)]
     pub fn keys(&self, page: PageId, head: usize) -> *mut u32 {
         self.first_tile.at(page.index() * self.page_bytes + head * self.tile_bytes).cast()
@@ -103,7 +104,7 @@ impl Layer {
         &Preparation { bias, head_norms, rope }: &Preparation<'_>,
         rows: &[Row],
         pages: &[&[PageId]],
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
     ) {
         let head_dim = 2 * self.pairs;
         let (query_width, kv_width) = (self.query_heads * head_dim, self.heads * head_dim);
@@ -160,20 +161,20 @@ impl Layer {
     ///
     /// # Safety
     /// The pages must be the scratch page or distinct pages of the arena, whose tiles in this layer nothing else is using.
-    pub unsafe fn write_trailers(&self, trailer_writes: &[TrailerWrite], group: usize, pool: &mut Pool) {
+    pub unsafe fn write_trailers(&self, trailer_writes: &[TrailerWrite], group: usize, pool: &mut ThreadPool) {
         let half_bytes = 4 * self.pairs * self.page_tokens;
         pool.run(trailer_writes.len(), 4, &|indices| {
-            let trailer_writes = trailer_writes[indices].iter().filter(|stamp| stamp.pages[group] != PageId::SCRATCH);
-            for (stamp, head) in trailer_writes.flat_map(|stamp| (0..self.heads).map(move |head| (stamp, head))) {
-                let start = self.keys(stamp.pages[group], head).cast::<u8>();
+            let trailer_writes = trailer_writes[indices].iter().filter(|write| write.pages[group] != PageId::SCRATCH);
+            for (write, head) in trailer_writes.flat_map(|write| (0..self.heads).map(move |head| (write, head))) {
+                let start = self.keys(write.pages[group], head).cast::<u8>();
                 // SAFETY: the page is in the arena, and only this task has it.
                 let tile = unsafe { std::slice::from_raw_parts_mut(start, self.tile_bytes) };
-                let (used, (keys, values)) = (stamp.rows as usize, tile.split_at_mut(half_bytes));
+                let (used, (keys, values)) = (write.rows as usize, tile.split_at_mut(half_bytes));
                 if used < self.page_tokens {
                     keys.chunks_exact_mut(4 * self.page_tokens).for_each(|pair| pair[4 * used..].fill(0));
                     values[4 * self.pairs * used..half_bytes].fill(0);
                 }
-                let label = Label { tag: stamp.tag, layer: self.number, head: self.first_head + head as u32 };
+                let label = Label { tag: write.tag, layer: self.number, head: self.first_head + head as u32 };
                 trailer::write(tile, 2 * half_bytes, label);
             }
         });

@@ -1,4 +1,4 @@
-//! Weights, packed for the matmul.
+//! Weights, repacked for the GEMM kernels.
 //!
 //! A matrix is a run of panels. A panel is two registers' worth of outputs, low and high: `[input][2 * lanes]` 16-bit
 //! values, with the inputs padded to whole blocks. A gated matrix has gate outputs low and the same up outputs high.
@@ -13,18 +13,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use baton_program::{Dtype, Tensor};
 use half::{bf16, f16};
 
-use super::Path;
+use super::IsaKernels;
 use super::compact::{BASES, PLANES, Panel, Patch, STRIPE};
-use super::memory::{Address, BLOCK, Memory};
-use super::pairs::Pairing;
-use super::pool::Pool;
-use super::prefetch::Streams;
-use super::reading::Reading;
+use super::memory::{BLOCK, BumpAllocator, SendPtr};
+use super::prefetch::WeightStreams;
+use super::read_order::ReadOrder;
+use super::thread_pool::ThreadPool;
 use super::vector::LINE;
 use crate::BackendError;
 use crate::reference::{CHAIN, LEAST_OPERAND};
 
-/// Inputs that are packed at a time, so that what is being transposed stays in the first cache.
+/// Inputs that are packed at a time, so that what is being transposed stays in the L1 cache.
 const PACK_INPUTS: usize = 4 * (2 * CHAIN);
 /// Panels that are worth a task.
 const PACK_PANELS: usize = 4;
@@ -34,13 +33,13 @@ const WEIGHTS_PER_PATCH: usize = 512;
 const PLANE_AHEAD_BYTES: usize = 4 * LINE;
 pub const RUN_AHEAD_BYTES: usize = 128 * LINE;
 
-/// A packed matrix. It lives as long as the [`Memory`] that it was packed into.
+/// A packed matrix. It lives as long as the [`BumpAllocator`] that it was packed into.
 #[derive(Clone, Copy)]
 pub struct Matrix {
-    data: Address<u16>,
+    data: SendPtr<u16>,
     pub packing: Packing,
     lanes: usize,
-    reading: Reading,
+    read_order: ReadOrder,
     pub pairing: Option<Pairing>,
     pub is_gated: bool,
     pub inputs: usize,
@@ -51,9 +50,19 @@ pub struct Matrix {
 #[derive(Clone, Copy)]
 pub enum Packing {
     /// bf16, in 12 bits a weight. It has all the patches of the matrix, and where those of each panel start.
-    Compact(Address<Patch>, Address<usize>),
+    Compact(SendPtr<Patch>, SendPtr<usize>),
     Bf16,
     F16,
+}
+
+/// Which two inputs share a word, in a matrix and in its operands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub enum Pairing {
+    /// An even input is high and the next one low, since `Vector::dot_pairs` adds both to one chain.
+    Neighbours,
+    /// An input is low and the same input of the next chain high, since AMX keeps a chain for each half.
+    Chains,
 }
 
 impl Matrix {
@@ -61,15 +70,15 @@ impl Matrix {
     pub fn pack(
         parts: &[Tensor],
         is_gated: bool,
-        &Path { lanes, pairing, reading, .. }: &Path,
-        memory: &mut Memory,
-        pool: &mut Pool,
+        &IsaKernels { lanes, pairing, read_order, .. }: &IsaKernels,
+        memory: &mut BumpAllocator,
+        pool: &mut ThreadPool,
     ) -> Result<Self, BackendError> {
         let packing = if half_type(parts)? == Dtype::F16 { Packing::F16 } else { Packing::Bf16 };
         let outputs = if is_gated { parts[0].rows() } else { parts.iter().map(Tensor::rows).sum() };
         let (inputs, is_bf16) = (parts[0].columns(), matches!(packing, Packing::Bf16));
-        let (data, pairing) = (Address(std::ptr::null_mut()), pairing.filter(|_| is_bf16));
-        let mut matrix = Self { data, packing, lanes, reading, pairing, is_gated, inputs, outputs };
+        let (data, pairing) = (SendPtr(std::ptr::null_mut()), pairing.filter(|_| is_bf16));
+        let mut matrix = Self { data, packing, lanes, read_order, pairing, is_gated, inputs, outputs };
         matrix.data = memory.take(matrix.room())?;
         if is_bf16 {
             matrix.packing = matrix.pack_compact(parts, memory, pool)?.unwrap_or(packing);
@@ -90,8 +99,8 @@ impl Matrix {
     fn pack_compact(
         &self,
         parts: &[Tensor],
-        memory: &mut Memory,
-        pool: &mut Pool,
+        memory: &mut BumpAllocator,
+        pool: &mut ThreadPool,
     ) -> Result<Option<Packing>, BackendError> {
         let len = self.panel_len();
         let (count, limit) = (AtomicUsize::new(0), self.panels() * len / WEIGHTS_PER_PATCH);
@@ -127,7 +136,7 @@ impl Matrix {
         size_of::<u16>() * if self.is_compact() { self.compact_len() } else { self.panels() * self.panel_len() }
     }
 
-    /// Those of a panel of a compact matrix.
+    /// The patches of one panel of a compact matrix.
     pub fn patches(&self, panel: usize) -> &[Patch] {
         let Packing::Compact(patches, starts) = self.packing else { panic!("the matrix is not compact") };
         assert!(panel < self.panels());
@@ -140,7 +149,7 @@ impl Matrix {
         if self.is_gated { self.lanes } else { 2 * self.lanes }
     }
 
-    /// They yield whole blocks, and the padding is zero.
+    /// The number of panels. Together they yield whole blocks of outputs, and the padding is zero.
     pub fn panels(&self) -> usize {
         self.outputs.next_multiple_of(BLOCK).div_ceil(self.panel_outputs())
     }
@@ -160,43 +169,44 @@ impl Matrix {
         self.blocks() * self.block_inputs() * 2 * self.lanes
     }
 
-    /// Values that hold the matrix in either form.
+    /// The 16-bit values needed to hold the matrix, whether it is compact or not.
     fn room(&self) -> usize {
         self.compact_len().max(self.panels() * self.panel_len())
     }
 
-    /// The stripes, with room for planes, and then the bases.
+    /// The 16-bit values in a compact matrix: the stripes, with room for planes, and then the bases.
     fn compact_len(&self) -> usize {
         PLANES * self.plane_bytes() / size_of::<u16>() + self.panels() * BASES * 2 * self.lanes
     }
 
-    /// An odd number of cache lines, so that the planes spread over the cache's sets.
+    /// A plane is an odd number of cache lines, so that the planes spread over the cache's sets.
     fn plane_bytes(&self) -> usize {
         ((self.panels() * self.run_bytes()).div_ceil(LINE) | 1) * LINE
     }
 
-    /// One register of each of a panel's stripes.
+    /// Bytes in a run, which has one register of each of a panel's stripes.
     fn run_bytes(&self) -> usize {
         self.panel_len() / STRIPE * size_of::<u16>()
     }
 
-    /// Its panels, each as equal runs.
-    pub fn streams(&self) -> Streams {
+    /// The matrix as the prefetcher sees it: panels, each made of equal runs.
+    pub fn streams(&self) -> WeightStreams {
         self.laid_out(self.is_compact())
     }
 
-    /// The same for either form. A compact one is tried before it is known which the matrix will have.
-    fn laid_out(&self, is_compact: bool) -> Streams {
+    /// As [`streams`](Self::streams), for either form. Packing tries the compact form before it knows which the matrix
+    /// will have.
+    fn laid_out(&self, is_compact: bool) -> WeightStreams {
         let (runs, run_bytes) = (if is_compact { PLANES } else { STRIPE }, self.run_bytes());
-        let (item_stride, run_stride) = match self.reading {
-            Reading::SideBySide if is_compact => (run_bytes, self.plane_bytes()),
+        let (item_stride, run_stride) = match self.read_order {
+            ReadOrder::Interleaved if is_compact => (run_bytes, self.plane_bytes()),
             _ => (runs * run_bytes, run_bytes),
         };
-        let (start, items, reading) = (self.data.0.addr(), self.panels(), self.reading);
-        Streams { start, items, item_stride, runs, run_stride, run_bytes, reading }
+        let (start, items, read_order) = (self.data.0.addr(), self.panels(), self.read_order);
+        WeightStreams { start, items, item_stride, runs, run_stride, run_bytes, read_order }
     }
 
-    /// Of a matrix that is not compact.
+    /// The start of a panel of a matrix that is not compact.
     pub fn panel(&self, panel: usize) -> *mut u16 {
         self.data.at(panel * self.panel_len())
     }
@@ -204,9 +214,9 @@ impl Matrix {
     pub fn compact_panel(&self, panel: usize) -> Panel {
         let (streams, width) = (self.laid_out(true), 2 * self.lanes);
         let (register_stride, stripe_stride) = streams.strides(streams.runs, width * size_of::<u16>());
-        let ahead_bytes = match self.reading {
-            Reading::InOrder => RUN_AHEAD_BYTES,
-            Reading::SideBySide => PLANE_AHEAD_BYTES,
+        let ahead_bytes = match self.read_order {
+            ReadOrder::Sequential => RUN_AHEAD_BYTES,
+            ReadOrder::Interleaved => PLANE_AHEAD_BYTES,
         };
         let bases = self.data.at(panel * BASES * width).wrapping_byte_add(PLANES * self.plane_bytes());
         let start = self.data.0.wrapping_byte_add(panel * streams.item_stride);

@@ -12,17 +12,18 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// Values in a block, which is one cache line.
 pub const BLOCK: usize = LINE / size_of::<f32>();
 
-/// Hands out zeroed memory that lives as long as it does. The system backs it only once it is used.
+/// A bump allocator of zeroed memory, which lives as long as the allocator does. The system backs a page only once it
+/// is used.
 #[derive(Default)]
-pub struct Memory {
+pub struct BumpAllocator {
     mappings: Vec<MmapRaw>,
     /// Bytes taken from the last mapping.
     used: usize,
 }
 
-impl Memory {
+impl BumpAllocator {
     /// Room for `count` values, aligned to a cache line.
-    pub fn take<T>(&mut self, count: usize) -> Result<Address<T>, BackendError> {
+    pub fn take<T>(&mut self, count: usize) -> Result<SendPtr<T>, BackendError> {
         let refuse = |cause: &dyn std::fmt::Display| {
             BackendError::OutOfMemory(format!("cannot map {count} values of {} bytes: {cause}", size_of::<T>()))
         };
@@ -38,11 +39,11 @@ impl Memory {
         }
         let start = self.mappings[self.mappings.len() - 1].as_mut_ptr().wrapping_add(self.used);
         self.used += bytes.next_multiple_of(LINE);
-        Ok(Address(start.cast()))
+        Ok(SendPtr(start.cast()))
     }
 
     /// A copy of `values`.
-    pub fn keep<T: Copy>(&mut self, values: &[T]) -> Result<Address<T>, BackendError> {
+    pub fn keep<T: Copy>(&mut self, values: &[T]) -> Result<SendPtr<T>, BackendError> {
         let address = self.take::<T>(values.len())?;
         // SAFETY: the room is new, and of this size.
         unsafe { address.at(0).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
@@ -57,14 +58,14 @@ impl Memory {
 
 /// A pointer that the tasks of a job share. Each writes only to the part that its items name.
 #[derive(Clone, Copy)]
-pub struct Address<T>(pub *mut T);
+pub struct SendPtr<T>(pub *mut T);
 
 // SAFETY: it is only an address, and each use of it is `unsafe`.
-unsafe impl<T> Send for Address<T> {}
+unsafe impl<T> Send for SendPtr<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Address<T> {}
+unsafe impl<T> Sync for SendPtr<T> {}
 
-impl<T> Address<T> {
+impl<T> SendPtr<T> {
     /// The address of value `index`.
     #[inline(always)]
     pub fn at(&self, index: usize) -> *mut T {
@@ -72,10 +73,15 @@ impl<T> Address<T> {
     }
 }
 
+/// Prevents false sharing: it keeps what one thread writes off the cache lines that another is reading.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct CachePadded<T>(pub T);
+
 /// Rows of f32 values, in blocks. A row is padded to whole panels of any path.
 #[derive(Clone, Copy)]
 pub struct Grid {
-    base: Address<f32>,
+    base: SendPtr<f32>,
     /// From a value to the one below it.
     pub row_stride: usize,
     /// From a block to the next one of its row.
@@ -89,13 +95,13 @@ impl Grid {
     }
 
     /// `[row][column]`.
-    pub fn by_row(base: Address<f32>, width: usize) -> Self {
+    pub fn by_row(base: SendPtr<f32>, width: usize) -> Self {
         Self { base, row_stride: Self::padded(width), block_stride: BLOCK }
     }
 
     /// `[block][row][column]`, for the inputs of a matrix: any tile's rows lie at constant offsets, and threads that
     /// write different columns share no cache line.
-    pub fn by_block(base: Address<f32>, rows: usize) -> Self {
+    pub fn by_block(base: SendPtr<f32>, rows: usize) -> Self {
         Self { base, row_stride: BLOCK, block_stride: (rows | 1) * BLOCK }
     }
 
@@ -107,7 +113,7 @@ impl Grid {
     /// The columns from `column` on, which starts a panel of any path.
     pub fn starting_at(self, column: usize) -> Self {
         assert!(column.is_multiple_of(2 * BLOCK), "a shard starts inside a panel");
-        Self { base: Address(self.at(0, column)), ..self }
+        Self { base: SendPtr(self.at(0, column)), ..self }
     }
 
     #[inline(always)]

@@ -1,4 +1,5 @@
-//! The CPU back end: one generic source for each width of vector, and products on a matrix unit. All give the bits of [`crate::reference`].
+//! The CPU back end: one generic source for each width of vector, and GEMM on AMX. All give the bits of
+//! [`crate::reference`].
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
@@ -15,12 +16,12 @@ mod norm;
 mod pairs;
 mod pass;
 mod plan;
-mod pool;
 mod prefetch;
 mod process_group;
-mod reading;
+mod read_order;
 mod rope;
 mod sample;
+mod thread_pool;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -34,14 +35,13 @@ use baton_request::{Scored, TokenId};
 
 use self::buffers::Buffers;
 pub use self::isa::Isa;
-use self::kv::Cache;
-use self::matrix::Matrix;
-use self::memory::{BLOCK, Memory};
-use self::pairs::Pairing;
-use self::pool::Pool;
-use self::process_group::Links;
-use self::reading::Reading;
+use self::kv::KvCache;
+use self::matrix::{Matrix, Pairing};
+use self::memory::{BLOCK, BumpAllocator};
+use self::process_group::Collectives;
+use self::read_order::ReadOrder;
 use self::rope::Rope;
+use self::thread_pool::ThreadPool;
 use self::vector::Vector;
 use crate::reference::NUMERICS;
 use crate::reference::sample::MAX_VOCAB;
@@ -70,22 +70,22 @@ pub struct Cpu {
     ops: Arc<[Op]>,
     /// For each matrix, the one that `ops` multiply by next.
     successors: Vec<MatrixId>,
-    /// From when it has joined a process group, until a step fails.
-    links: Option<Links>,
+    /// Set from when the rank has joined its process group, until a step fails.
+    collectives: Option<Collectives>,
     spin: bool,
-    path: Path,
+    kernels: IsaKernels,
     /// Why the fastest path that the processor has was passed over, if none was named.
     obstacle: Option<&'static str>,
-    pool: Pool,
+    pool: ThreadPool,
     /// Holds the buffers and the matrices, which point into it.
-    _memory: Memory,
+    _memory: BumpAllocator,
     buffers: Buffers,
     matrices: Vec<Matrix>,
-    /// Each padded with zeros to whole blocks.
+    /// The program's vectors, each padded with zeros to whole blocks.
     vectors: Vec<Vec<f32>>,
     ropes: Vec<Rope>,
-    caches: Vec<Cache>,
-    partials: Vec<attention::Partial>,
+    caches: Vec<KvCache>,
+    partials: Vec<attention::PartialAttention>,
     /// The tokens that the last step gave.
     sampled: Vec<TokenId>,
 }
@@ -93,17 +93,17 @@ pub struct Cpu {
 type RunPass = fn(&mut Cpu, &Batch, LayersDone) -> Result<Vec<Scored>, BackendError>;
 
 /// The kernels of an instruction set that this machine has.
-struct Path {
+struct IsaKernels {
     isa: Isa,
     lanes: usize,
-    /// Of its bf16 matrices.
+    /// How its bf16 matrices pair their inputs.
     pairing: Option<Pairing>,
-    reading: Reading,
+    read_order: ReadOrder,
     run: RunPass,
-    measure: fn(&mut Pool, usize) -> Result<Ceilings, BackendError>,
+    measure: fn(&mut ThreadPool, usize) -> Result<Ceilings, BackendError>,
 }
 
-impl Path {
+impl IsaKernels {
     fn choose(wanted: Option<Isa>) -> Result<Self, BackendError> {
         // Only the wanted path is tried, so naming another keeps the matrix unit untouched.
         match Isa::ALL.into_iter().rfind(|&isa| wanted.is_none_or(|wanted| wanted == isa) && isa.runs_here()) {
@@ -117,7 +117,7 @@ impl Path {
             #[cfg(target_arch = "x86_64")]
             Some(isa @ Isa::Amx) => Ok(Self {
                 pairing: Some(Pairing::Chains),
-                measure: ceilings::measure_with_unit,
+                measure: ceilings::measure_with_amx,
                 ..Self::of::<x86::Avx512>(isa)
             }),
             _ => {
@@ -134,7 +134,7 @@ impl Path {
             isa,
             lanes: V::LANES,
             pairing: V::HAS_PAIRS.then_some(Pairing::Neighbours),
-            reading: Reading::best_here(),
+            read_order: ReadOrder::best_here(),
             run: pass::run::<V>,
             measure: ceilings::measure::<V>,
         }
@@ -151,16 +151,17 @@ impl Cpu {
     ) -> Result<Self, BackendError> {
         program.check()?;
         check_limits(&program, capacity)?;
-        let path = Path::choose(options.isa)?;
+        let kernels = IsaKernels::choose(options.isa)?;
         let threads = options.threads.max(1);
-        let mut pool = Pool::new(threads, options.spin)
+        let mut pool = ThreadPool::new(threads, options.spin)
             .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))?;
-        let mut memory = Memory::default();
+        let mut memory = BumpAllocator::default();
         let buffers = Buffers::new(&program, capacity.max_rows, &mut memory)?;
         let rope = |frequencies: &Vec<f32>| Rope::new(frequencies, capacity.max_rows, &mut memory);
         let ropes = program.ropes.iter().map(rope).collect::<Result<_, _>>()?;
-        let matrices = program
-            .load_matrices(weights, |spec, parts| Matrix::pack(parts, spec.is_gated, &path, &mut memory, &mut pool))?;
+        let matrices = program.load_matrices(weights, |spec, parts| {
+            Matrix::pack(parts, spec.is_gated, &kernels, &mut memory, &mut pool)
+        })?;
         let mut vectors = program.load_vectors(weights)?;
         vectors.iter_mut().for_each(|vector| vector.resize(vector.len().next_multiple_of(BLOCK), 0.0));
         Ok(Self {
@@ -168,9 +169,9 @@ impl Cpu {
             successors: prefetch::successors(&program.ops, matrices.len()),
             program,
             capacity,
-            links: None,
+            collectives: None,
             spin: options.spin,
-            path,
+            kernels,
             obstacle: options.isa.map_or_else(|| Isa::Amx.obstacle(), |_| None),
             pool,
             _memory: memory,
@@ -184,9 +185,9 @@ impl Cpu {
         })
     }
 
-    /// Times its threads on bare FMAs, and on reading `bytes`, which should be far more than the caches hold.
+    /// Times the compute threads on bare FMAs, and on reading `bytes`, which should be far more than the caches hold.
     pub fn measure_ceilings(&mut self, bytes: usize) -> Result<Ceilings, BackendError> {
-        (self.path.measure)(&mut self.pool, bytes)
+        (self.kernels.measure)(&mut self.pool, bytes)
     }
 }
 
@@ -197,9 +198,14 @@ impl Backend for Cpu {
 
     fn describe(&self) -> String {
         let threads = self.pool.threads();
-        let links = self.links.as_ref().map_or(String::new(), |links| format!(", {}", links.description));
+        let collectives =
+            self.collectives.as_ref().map_or(String::new(), |collectives| format!(", {}", collectives.description));
         let obstacle = self.obstacle.map_or(String::new(), |obstacle| format!("; {obstacle}"));
-        format!("CPU ({}, {threads} thread{}{links}{obstacle})", self.path.isa, if threads == 1 { "" } else { "s" })
+        format!(
+            "CPU ({}, {threads} thread{}{collectives}{obstacle})",
+            self.kernels.isa,
+            if threads == 1 { "" } else { "s" }
+        )
     }
 
     fn weight_bytes(&self) -> usize {
@@ -208,14 +214,14 @@ impl Backend for Cpu {
 
     fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
         assert!(self.caches.is_empty() && pages.len() == self.program.caches.len(), "each group gets one arena");
-        let cache = |(group, &pages)| Cache::new(group, self.capacity.page_tokens, pages);
+        let cache = |(group, &pages)| KvCache::new(group, self.capacity.page_tokens, pages);
         self.caches = self.program.caches.iter().zip(pages).map(cache).collect::<Result<_, _>>()?;
         Ok(self.caches.iter().map(|cache| Arc::clone(&cache.arena) as Arc<dyn KvMemory>).collect())
     }
 
     fn join(&mut self, ranks: ProcessGroup) -> Result<(), BackendError> {
         assert_eq!(ranks.split, self.program.split, "the process group is that of another rank");
-        self.links = Some(Links::new(ranks, self.spin)?);
+        self.collectives = Some(Collectives::new(ranks, self.spin)?);
         Ok(())
     }
 
@@ -225,10 +231,10 @@ impl Backend for Cpu {
     }
 
     fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {
-        let scored = (self.path.run)(self, batch, progress);
+        let scored = (self.kernels.run)(self, batch, progress);
         if scored.is_err() {
             // The other ranks would wait for this one for ever.
-            self.links = None;
+            self.collectives = None;
         }
         self.sampled = scored.iter().flatten().map(|scored| scored.id).collect();
         done(scored);

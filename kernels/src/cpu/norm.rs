@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::memory::{BLOCK, Grid};
-use super::pool::Pool;
+use super::thread_pool::ThreadPool;
 use super::vector::Vector;
 use crate::reference::SUM_LANES;
 
@@ -32,7 +32,7 @@ impl Norm<'_> {
 /// The kernel of [`Op::AddNorm`](baton_program::Op::AddNorm).
 pub struct AddNorm<'a> {
     pub residual: Grid,
-    /// With its norm and its scale.
+    /// What is added to the residual, with its norm and its scale.
     pub delta: Option<(Grid, Option<Norm<'a>>, f32)>,
     pub norm: Option<Norm<'a>>,
     pub output: Option<Grid>,
@@ -43,7 +43,7 @@ impl AddNorm<'_> {
     /// # Safety
     /// The grids must be distinct, hold `rows` rows of `width` values with zeros in their padding, and be used by
     /// nothing else meanwhile. `residual` and `delta` must be laid out by row.
-    pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut Pool) {
+    pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut ThreadPool) {
         each_row::<V>(
             rows,
             self.width,
@@ -98,7 +98,7 @@ pub struct NormColumns<'a> {
 impl NormColumns<'_> {
     /// # Safety
     /// The grids must be distinct and laid out by row, hold these columns of `rows` rows, and be used by nothing else meanwhile.
-    pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut Pool) {
+    pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut ThreadPool) {
         let Self { input, columns, norm, kept, output, at } = self;
         each_row::<V>(
             rows,
@@ -122,7 +122,7 @@ impl NormColumns<'_> {
 
 /// Calls `task` on each of `rows` rows of `width` values. `task` must be `#[inline(always)]`.
 #[inline(always)]
-fn each_row<V: Vector>(rows: usize, width: usize, pool: &mut Pool, task: impl Fn(usize) + Sync) {
+fn each_row<V: Vector>(rows: usize, width: usize, pool: &mut ThreadPool, task: impl Fn(usize) + Sync) {
     pool.run(rows, TASK_VALUES / width.max(1), &|rows| {
         V::compiled(
             #[inline(always)]

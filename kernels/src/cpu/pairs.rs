@@ -1,8 +1,8 @@
 //! Puts the inputs of a paired matrix in pairs, once for all the panels that use them.
 
-use super::matrix::Matrix;
+use super::matrix::{Matrix, Pairing};
 use super::memory::{BLOCK, Grid};
-use super::pool::Pool;
+use super::thread_pool::ThreadPool;
 use super::vector::Vector;
 
 /// Values that are worth a task.
@@ -11,28 +11,25 @@ const TASK_VALUES: usize = 16 << 10;
 /// Rows that a matrix unit may read past the last.
 pub const SPARE_ROWS: usize = 32;
 
-/// Which two inputs share a word, in a matrix and in its operands.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub enum Pairing {
-    /// An even input is high and the next one low, since [`Vector::dot_pairs`] adds both to one chain.
-    Neighbours,
-    /// An input is low and its like in the next chain high, since Intel's matrix unit keeps a chain for each half.
-    Chains,
-}
-
 /// Two operands in one word, as [`Vector::dot_pairs`] and a matrix unit take them.
 #[inline(always)]
 pub fn pair(high: f32, low: f32) -> f32 {
     f32::from_bits(high.to_bits() | low.to_bits() >> 16)
 }
 
-/// The operands in `input` as `matrix` takes them. If it is paired that is `room`, where two blocks make one.
+/// The operands in `input` as `matrix` takes them. For a paired matrix they are written to `room`, two blocks into one.
+/// Otherwise `input` is returned.
 ///
 /// # Safety
 /// The grids must be distinct and laid out by block, hold `rows` rows of the matrix's inputs, and be used by nothing else
 /// meanwhile. `input` must have zeros in its padding.
-pub unsafe fn as_needed<V: Vector>(input: Grid, room: Grid, rows: usize, matrix: &Matrix, pool: &mut Pool) -> Grid {
+pub unsafe fn as_needed<V: Vector>(
+    input: Grid,
+    room: Grid,
+    rows: usize,
+    matrix: &Matrix,
+    pool: &mut ThreadPool,
+) -> Grid {
     let Some(pairing) = matrix.pairing else { return input };
     let inputs = matrix.inputs;
     pool.run(matrix.blocks(), TASK_VALUES / (rows * matrix.block_inputs()), &|blocks| {

@@ -15,8 +15,8 @@ use baton_request::Scored;
 use super::attention::{self, Attention, Tile};
 use super::buffers::Buffers;
 use super::kv::Preparation;
-use super::matmul::Product;
-use super::memory::{Address, BLOCK, Grid};
+use super::matmul::Gemm;
+use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Norm, NormColumns};
 use super::plan::Plan;
 use super::vector::Vector;
@@ -26,7 +26,7 @@ use crate::{BackendError, LayersDone};
 
 /// Runs the back end's operations over `batch` with `V`, and returns a scored token for each logits request.
 pub fn run<V: Vector>(cpu: &mut Cpu, batch: &Batch, progress: LayersDone) -> Result<Vec<Scored>, BackendError> {
-    if cpu.program.split.ranks() > 1 && cpu.links.is_none() {
+    if cpu.program.split.ranks() > 1 && cpu.collectives.is_none() {
         return Err(BackendError::Device("this rank is not linked to the others".to_owned()));
     }
     let pages = cpu.caches.iter().map(|cache| cache.arena.pages());
@@ -96,7 +96,7 @@ impl<V: Vector> Pass<'_, V> {
             Op::Attend { qkv, group, layer, scale, output } => self.attend(qkv, group, layer, scale, output),
             Op::Gather(buffer) => {
                 let (grid, width) = (grid(buffer), buffers[buffer].width);
-                self.gather(grid, rows, width, |program, position, _| {
+                self.all_gather(grid, rows, width, |program, position, _| {
                     program.buffers[buffer.0].columns.shard(position)
                 })?;
             }
@@ -124,25 +124,26 @@ impl<V: Vector> Pass<'_, V> {
             // SAFETY: see the module.
             unsafe {
                 let input = pairs::as_needed::<V>(input, buffers.pairs.grid(rows), rows, &matrix, pool);
-                Product { input, matrix, output, rows, activation }.run::<V>(pool);
+                Gemm { input, matrix, output, rows, activation }.run::<V>(pool);
             }
         }
     }
 
-    /// Makes `grid` whole. In each row, the rank at each position has the columns `shard(program, position, row)`.
-    fn gather(
+    /// All-gathers `grid` among the tensor-parallel ranks. In each row, the rank at each position has the columns
+    /// `shard(program, position, row)`.
+    fn all_gather(
         &mut self,
         grid: Grid,
         rows: usize,
         width: usize,
         shard: impl Fn(&Program, usize, usize) -> Range<usize> + Sync,
     ) -> Result<(), BackendError> {
-        let Cpu { program, links, pool, .. } = &mut *self.cpu;
-        let Some(links) = links.as_mut().filter(|_| program.split.tp > 1) else { return Ok(()) };
+        let Cpu { program, collectives, pool, .. } = &mut *self.cpu;
+        let Some(collectives) = collectives.as_mut().filter(|_| program.split.tp > 1) else { return Ok(()) };
         // SAFETY: see the module.
         unsafe {
             (0..rows).for_each(|row| grid.pad(row, width));
-            links.gather(grid, rows, &|position, row| shard(program, position, row), pool)
+            collectives.all_gather(grid, rows, &|position, row| shard(program, position, row), pool)
         }
     }
 
@@ -159,15 +160,15 @@ impl<V: Vector> Pass<'_, V> {
                 padding.fill(0.0);
             }
         });
-        self.gather(output.grid(rows), rows, output.width, |program, position, row| {
+        self.all_gather(output.grid(rows), rows, output.width, |program, position, row| {
             0..if program.vocab.shard(position).contains(&(tokens[row] as usize)) { output.width } else { 0 }
         })
     }
 
     fn receive(&mut self, output: BufferId) -> Result<(), BackendError> {
         let (output, rows) = (self.cpu.buffers[output], self.rows());
-        let links = self.cpu.links.as_mut().expect("a later stage has links");
-        for (row, values) in links.receive(rows * output.width)?.chunks_exact(output.width).enumerate() {
+        let collectives = self.cpu.collectives.as_mut().expect("a later stage has links");
+        for (row, values) in collectives.receive(rows * output.width)?.chunks_exact(output.width).enumerate() {
             // SAFETY: see the module.
             unsafe {
                 output.grid(rows).write(row, 0, values);
@@ -182,7 +183,7 @@ impl<V: Vector> Pass<'_, V> {
         let mut values = Vec::with_capacity(rows * input.width);
         // SAFETY: see the module.
         (0..rows).for_each(|row| values.extend_from_slice(unsafe { input.grid(rows).row(row, input.width) }));
-        self.cpu.links.as_mut().expect("an earlier stage has links").send(values)
+        self.cpu.collectives.as_mut().expect("an earlier stage has links").send(values)
     }
 
     fn attend(&mut self, qkv: BufferId, group: usize, layer: u32, scale: f32, output: BufferId) {
@@ -226,16 +227,16 @@ impl<V: Vector> Pass<'_, V> {
             }
         }
         self.multiply(slab.len(), to, head, logits_grid.starting_at(self.cpu.program.own_vocab().start), None);
-        self.gather(logits_grid, slab.len(), logits.width, |program, position, _| program.vocab.shard(position))?;
+        self.all_gather(logits_grid, slab.len(), logits.width, |program, position, _| program.vocab.shard(position))?;
         let first = self.scored.len();
         self.scored.resize(first + slab.len(), Scored { id: 0, logprob: None, top: Vec::new() });
-        let (scored, rows) = (Address(self.scored[first..].as_mut_ptr()), &self.plan.rows);
+        let (scored, rows) = (SendPtr(self.scored[first..].as_mut_ptr()), &self.plan.rows);
         self.cpu.pool.run(slab.len(), 1, &|indices| {
             for index in indices {
                 let (row, request) = slab[index];
                 // SAFETY: only this task has this row of the logits, and this request's result.
                 let (logits, scored) = unsafe { (logits_grid.row(index, logits.width), &mut *scored.at(index)) };
-                *scored = sample::pick::<V>(logits, request, rows[row].position);
+                *scored = sample::sample_and_score::<V>(logits, request, rows[row].position);
             }
         });
         Ok(())

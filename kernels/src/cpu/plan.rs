@@ -1,4 +1,4 @@
-//! A batch as rows.
+//! Flattens a batch into rows, one for each token.
 
 use baton_batch::{Batch, Input, LogitsRequest};
 use baton_hicache::{PageId, PerGroup};
@@ -15,7 +15,7 @@ pub struct Row {
 pub struct Plan<'a> {
     pub tokens: Vec<TokenId>,
     pub rows: Vec<Row>,
-    /// Each with the index of its row.
+    /// Each logits request, with the index of its row.
     pub logits_requests: Vec<(usize, &'a LogitsRequest)>,
     /// For each cache group, each chunk's pages.
     pub pages: PerGroup<Vec<&'a [PageId]>>,

@@ -6,7 +6,7 @@ use std::{hint, ptr};
 
 use baton_program::{MatrixId, Op};
 
-use super::reading::Reading;
+use super::read_order::ReadOrder;
 use super::vector::{LINE, prefetch_far};
 
 /// The most that a thread prefetches. It fits in the L2 cache.
@@ -20,19 +20,19 @@ pub fn successors(ops: &[Op], count: usize) -> Vec<MatrixId> {
     successors
 }
 
-/// Memory that a coming job will read: `items` items, each of which is `runs` runs. Strides are in bytes.
+/// Weights that a later job will read: `items` items, each of which is `runs` runs. Strides are in bytes.
 #[derive(Clone, Copy, Default)]
-pub struct Streams {
+pub struct WeightStreams {
     pub start: usize,
     pub items: usize,
     pub item_stride: usize,
     pub runs: usize,
     pub run_stride: usize,
     pub run_bytes: usize,
-    pub reading: Reading,
+    pub read_order: ReadOrder,
 }
 
-impl Streams {
+impl WeightStreams {
     /// The start of a run of an item.
     #[inline(always)]
     pub fn at(&self, item: usize, run: usize) -> *const u8 {
@@ -43,17 +43,17 @@ impl Streams {
     /// and between rounds.
     #[inline(always)]
     pub fn strides(&self, runs: usize, piece_bytes: usize) -> (usize, usize) {
-        match self.reading {
-            Reading::InOrder => (piece_bytes, runs * piece_bytes),
-            Reading::SideBySide => (self.run_stride, piece_bytes),
+        match self.read_order {
+            ReadOrder::Sequential => (piece_bytes, runs * piece_bytes),
+            ReadOrder::Interleaved => (self.run_stride, piece_bytes),
         }
     }
 }
 
-/// One worker's progress through some [`Streams`].
+/// One worker's progress through some [`WeightStreams`].
 #[derive(Default)]
 pub struct Prefetcher {
-    streams: Streams,
+    streams: WeightStreams,
     item: usize,
     /// A round fetches as many lines of the item as it has runs.
     round: usize,
@@ -61,14 +61,14 @@ pub struct Prefetcher {
 }
 
 impl Prefetcher {
-    /// Turns to `streams`, from `item` on, unless it is already on them.
-    pub fn aim(&mut self, streams: Streams, item: usize) {
+    /// Starts on `streams` at `item`, unless it is already prefetching them.
+    pub fn aim(&mut self, streams: WeightStreams, item: usize) {
         if streams.start != self.streams.start {
             *self = Self { streams, item, ..Self::default() };
         }
     }
 
-    /// Passes a moment.
+    /// Prefetches one round, or spins once if nothing is left to prefetch.
     pub fn advance(&mut self) {
         if self.item >= self.streams.items || self.fetched_bytes >= MAX_PREFETCH_BYTES {
             return hint::spin_loop();

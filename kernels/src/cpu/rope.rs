@@ -1,8 +1,8 @@
-//! Rotary position embeddings.
+//! Rotary position embeddings (RoPE).
 
-use super::memory::{Grid, Memory};
+use super::memory::{BumpAllocator, Grid};
 use super::plan::Row;
-use super::pool::Pool;
+use super::thread_pool::ThreadPool;
 use super::vector::Vector;
 use crate::BackendError;
 use crate::reference::{rope_angle, rotate};
@@ -15,7 +15,7 @@ pub struct Rope {
 }
 
 impl Rope {
-    pub fn new(frequencies: &[f32], max_rows: usize, memory: &mut Memory) -> Result<Self, BackendError> {
+    pub fn new(frequencies: &[f32], max_rows: usize, memory: &mut BumpAllocator) -> Result<Self, BackendError> {
         let head_dim = 2 * frequencies.len();
         let angles = Grid::by_row(memory.take(Grid::capacity(max_rows, head_dim))?, head_dim);
         Ok(Self { frequencies: frequencies.to_vec(), angles })
@@ -24,8 +24,8 @@ impl Rope {
     /// Works out a step's angles.
     ///
     /// # Safety
-    /// There must be no more than the most rows, and nothing else may use this RoPE meanwhile.
-    pub unsafe fn prepare(&self, rows: &[Row], pool: &mut Pool) {
+    /// There must be at most `max_rows` rows, and nothing else may use this RoPE meanwhile.
+    pub unsafe fn prepare(&self, rows: &[Row], pool: &mut ThreadPool) {
         let frequencies = &self.frequencies;
         pool.run(rows.len(), 8, &|indices| {
             for index in indices {

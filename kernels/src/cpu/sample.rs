@@ -1,4 +1,5 @@
-//! Picks, as [`crate::reference::sample`] defines them, without sorting the vocabulary.
+//! The CPU's sampler. It gives the tokens and logprobs that [`crate::reference::sample`] defines, without sorting the
+//! vocabulary.
 //!
 //! The loops over a whole row are plain, with integer reductions, so that the compiler vectorizes them.
 
@@ -10,7 +11,7 @@ use baton_request::{Logprob, Scored, TokenId};
 
 use super::vector::Vector;
 use crate::reference::sample::{
-    FULL_WEIGHT, adjust, clean, log_total, logprob, rank, share, sharpness, ticket, weight,
+    FULL_WEIGHT, adjust, clean, log_total, logprob, rank, share, sharpness, threshold, weight,
 };
 
 /// A row is summarised in stretches of this many tokens, and only stretches that matter are looked into.
@@ -21,40 +22,40 @@ const USUAL_NUCLEUS: usize = 64;
 const BANDS: usize = 2048;
 const BANDS_PER_HALVING: f32 = 48.0;
 
-/// Makes `pick` from the logits of the row at `position`, which it spoils.
-pub fn pick<V: Vector>(logits: &mut [f32], pick: &LogitsRequest, position: u32) -> Scored {
+/// Serves `request` from the logits of the row at `position`. It overwrites the logits.
+pub fn sample_and_score<V: Vector>(logits: &mut [f32], request: &LogitsRequest, position: u32) -> Scored {
     let row = Logits::new::<V>(logits);
     let (max, mut top) = (row.logits[row.best()], Vec::new());
-    let log_total = pick.logprobs.map(|alternatives| {
-        let log_total = log_total(row.masses::<V>(Kept::all(max, LOG2_E)).iter().sum());
+    let log_total = request.logprobs.map(|alternatives| {
+        let log_total = log_total(row.masses::<V>(TokenFilter::all(max, LOG2_E)).iter().sum());
         let mut ranks = row.highest(alternatives as usize);
         ranks.sort_unstable_by_key(|&rank| Reverse(rank));
         let score = |id| Logprob { id: id as TokenId, logprob: logprob(row.logits[id], max, log_total) };
         top.extend(ranks.into_iter().map(id_of).map(score));
         log_total
     });
-    let sample = |draw: &SamplingParams| match draw.adjustments.is_empty() && draw.allowed.is_none() {
-        true => row.draw::<V>(draw, position),
-        false => Logits::new::<V>(&mut adjusted::<V>(row.logits, draw)).draw::<V>(draw, position),
+    let sample = |params: &SamplingParams| match params.adjustments.is_empty() && params.allowed.is_none() {
+        true => row.sample_token::<V>(params, position),
+        false => Logits::new::<V>(&mut adjusted::<V>(row.logits, params)).sample_token::<V>(params, position),
     };
-    let id = match &pick.next_token {
+    let id = match &request.next_token {
         NextToken::Given(id) => *id as usize,
-        NextToken::Sampled(draw) => sample(draw),
-        NextToken::Deferred(late) => sample(late.wait()),
+        NextToken::Sampled(params) => sample(params),
+        NextToken::Deferred(deferred) => sample(deferred.wait()),
     };
     Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(row.logits[id], max, log_total)), top }
 }
 
-/// A copy of `logits` with the draw's nudges and mask.
-fn adjusted<V: Vector>(logits: &[f32], draw: &SamplingParams) -> Vec<f32> {
+/// A copy of `logits` with the adjustments and the mask of `params` applied.
+fn adjusted<V: Vector>(logits: &[f32], params: &SamplingParams) -> Vec<f32> {
     let mut logits = logits.to_vec();
-    for adjustment in &draw.adjustments {
+    for adjustment in &params.adjustments {
         logits[adjustment.token as usize] = adjust(logits[adjustment.token as usize], adjustment);
     }
     V::compiled(
         #[inline(always)]
         || {
-            for (logits, &word) in logits.chunks_mut(32).zip(draw.allowed.as_deref().unwrap_or_default()) {
+            for (logits, &word) in logits.chunks_mut(32).zip(params.allowed.as_deref().unwrap_or_default()) {
                 for (bit, logit) in logits.iter_mut().enumerate() {
                     *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
                 }
@@ -136,7 +137,7 @@ impl<'a> Logits<'a> {
     }
 
     /// For each stretch, the sum of the weights that `kept` has.
-    fn masses<V: Vector>(&self, kept: Kept) -> Vec<u64> {
+    fn masses<V: Vector>(&self, kept: TokenFilter) -> Vec<u64> {
         let mut masses = vec![0; self.peaks.len()];
         V::compiled(
             #[inline(always)]
@@ -155,42 +156,48 @@ impl<'a> Logits<'a> {
         masses
     }
 
-    fn draw<V: Vector>(&self, draw: &SamplingParams, position: u32) -> usize {
+    fn sample_token<V: Vector>(&self, params: &SamplingParams, position: u32) -> usize {
         let best = self.best();
-        if draw.temperature == 0.0 || self.logits[best] == f32::NEG_INFINITY {
+        if params.temperature == 0.0 || self.logits[best] == f32::NEG_INFINITY {
             return best;
         }
-        let all = Kept::all(self.logits[best], sharpness(draw.temperature));
-        let lowest_rank = self.lowest_rank::<V>(draw, all);
-        let kept = Kept { lowest_rank, least_weight: share(FULL_WEIGHT, draw.min_p), ..all };
+        let all = TokenFilter::all(self.logits[best], sharpness(params.temperature));
+        let lowest_rank = self.lowest_rank::<V>(params, all);
+        let kept = TokenFilter { lowest_rank, least_weight: share(FULL_WEIGHT, params.min_p), ..all };
         let masses = self.masses::<V>(kept);
-        let (stretch, ticket) = holder(masses.iter().copied(), ticket(draw, position, masses.iter().sum()));
+        let (stretch, threshold) =
+            find_threshold(masses.iter().copied(), threshold(params, position, masses.iter().sum()));
         let first = stretch * STRETCH;
-        first + holder(self.logits[first..].iter().zip(first..).map(|(&logit, id)| kept.weight(logit, id)), ticket).0
+        first
+            + find_threshold(
+                self.logits[first..].iter().zip(first..).map(|(&logit, id)| kept.weight(logit, id)),
+                threshold,
+            )
+            .0
     }
 
     /// The rank of the last token that top-k and top-p keep.
-    fn lowest_rank<V: Vector>(&self, draw: &SamplingParams, all: Kept) -> u64 {
-        if draw.top_k > 0 {
-            let mut candidates = self.weighed::<V>(self.highest(draw.top_k as usize), all);
-            let needed = share(mass(&candidates), draw.top_p);
+    fn lowest_rank<V: Vector>(&self, params: &SamplingParams, all: TokenFilter) -> u64 {
+        if params.top_k > 0 {
+            let mut candidates = self.weighed::<V>(self.highest(params.top_k as usize), all);
+            let needed = share(mass(&candidates), params.top_p);
             return last_needed(&mut candidates, needed);
         }
-        if draw.top_p >= 1.0 {
+        if params.top_p >= 1.0 {
             return 0;
         }
-        let needed = share(self.masses::<V>(all).iter().sum(), draw.top_p);
+        let needed = share(self.masses::<V>(all).iter().sum(), params.top_p);
         let mut likeliest = self.weighed::<V>(self.highest(USUAL_NUCLEUS), all);
         if mass(&likeliest) >= needed {
             return last_needed(&mut likeliest, needed);
         }
-        let (band, before) = holder(self.band_masses::<V>(all).into_iter(), needed - 1);
+        let (band, before) = find_threshold(self.band_masses::<V>(all).into_iter(), needed - 1);
         let tokens = self.logits.iter().zip(0..).filter(|&(&logit, _)| all.band(logit) == band);
         last_needed(&mut self.weighed::<V>(tokens.map(|(&logit, id)| rank(logit, id)).collect(), all), before + 1)
     }
 
-    /// The sum of the weights in each [`Kept::band`].
-    fn band_masses<V: Vector>(&self, all: Kept) -> Vec<u64> {
+    /// The sum of the weights in each [`TokenFilter::band`].
+    fn band_masses<V: Vector>(&self, all: TokenFilter) -> Vec<u64> {
         let (mut masses, mut weights) = (vec![0; BANDS], [0; STRETCH]);
         V::compiled(
             #[inline(always)]
@@ -208,7 +215,7 @@ impl<'a> Logits<'a> {
         masses
     }
 
-    fn weighed<V: Vector>(&self, ranks: Vec<u64>, all: Kept) -> Vec<Candidate> {
+    fn weighed<V: Vector>(&self, ranks: Vec<u64>, all: TokenFilter) -> Vec<Candidate> {
         let mut candidates: Vec<_> = ranks.into_iter().map(|rank| Candidate { rank, weight: 0 }).collect();
         V::compiled(
             #[inline(always)]
@@ -224,14 +231,14 @@ impl<'a> Logits<'a> {
 
 /// How tokens are weighed, and which of them count.
 #[derive(Clone, Copy)]
-struct Kept {
+struct TokenFilter {
     max: f32,
     sharpness: f32,
     lowest_rank: u64,
     least_weight: u64,
 }
 
-impl Kept {
+impl TokenFilter {
     fn all(max: f32, sharpness: f32) -> Self {
         Self { max, sharpness, lowest_rank: 0, least_weight: 0 }
     }
@@ -275,13 +282,13 @@ fn last_needed(mut candidates: &mut [Candidate], mut needed: u64) -> u64 {
     candidates[0].rank
 }
 
-/// Which of `weights`, laid end to end, holds `ticket`, and how far into it that is.
-fn holder(weights: impl Iterator<Item = u64>, mut ticket: u64) -> (usize, u64) {
+/// Which of `weights`, laid end to end, holds `threshold`, and how far into it that is.
+fn find_threshold(weights: impl Iterator<Item = u64>, mut threshold: u64) -> (usize, u64) {
     for (index, weight) in weights.enumerate() {
-        if ticket < weight {
-            return (index, ticket);
+        if threshold < weight {
+            return (index, threshold);
         }
-        ticket -= weight;
+        threshold -= weight;
     }
-    unreachable!("a ticket is below the sum of the weights")
+    unreachable!("a threshold is below the sum of the weights")
 }

@@ -1,4 +1,4 @@
-//! The few vector operations that the kernels are written in, and their portable form.
+//! The few SIMD operations that the kernels are written in, and their portable form.
 
 use std::array;
 use std::ops::{Add, Div, Mul, Sub};
@@ -21,13 +21,13 @@ pub trait Vector:
     const WIDENS_ONCE: bool = false;
     /// Registers across a tile of many queries, for which keys and values are widened once: 2 or 4. With 0, none are.
     const WIDE_KEYS: usize = 0;
-    /// Inputs that stay in a cache while a matrix passes by: half of the smallest second cache that matters.
+    /// Inputs that stay in a cache while a matrix passes by: half of the smallest L2 cache that matters.
     const BAND_BYTES: usize = 256 << 10;
     /// Whether a band's first tile is cut short to expand a compact panel as it goes. It is set where that was measured.
     const SHORTENS_FIRST_TILE: bool = false;
     /// Whether a product's chain is one straight run of code, with no zeroing. It is set where that was measured.
     const UNROLLS_CHAINS: bool = false;
-    /// Whether [`prefetch_once`] is the faster for compact weights. It is set where that was measured.
+    /// Whether [`prefetch_once`] is faster for compact weights. It is set where that was measured.
     const BYPASSES_CACHES: bool = false;
 
     /// Runs `body` as a function of its own, compiled for this instruction set. `body` must be `#[inline(always)]`, as
@@ -66,7 +66,7 @@ pub trait Vector:
         self.shift(16)
     }
 
-    /// And this is the high one.
+    /// The high one of each lane's two bf16 values.
     #[inline(always)]
     fn high_bf16(self) -> Self {
         self.and(Self::splat(f32::from_bits(HIGH_HALF)))
@@ -145,7 +145,7 @@ pub const HIGH_HALF: u32 = 0xffff_0000;
 /// Bytes of a cache line.
 pub const LINE: usize = 64;
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -157,7 +157,7 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// As [`prefetch`], for a line that will not be needed soon: it goes to the second cache.
+/// As [`prefetch`], for a line that will not be needed soon: it goes to the L2 cache.
 #[inline(always)]
 pub fn prefetch_far<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

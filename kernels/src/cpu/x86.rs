@@ -1,6 +1,7 @@
 //! [`Vector`] for AVX2 and AVX-512.
 //!
-//! The methods are safe to call only because only a [`super::Path`] that this machine can run leads to these types.
+//! The methods are safe to call because these types are reached only through [`super::IsaKernels`] that this machine
+//! can run.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -87,7 +88,7 @@ impl Vector for Avx2 {
     const LANES: usize = 8;
     const ROWS: usize = 6;
     const WIDE_KEYS: usize = 2;
-    /// These tiles take inputs slowly enough for the third cache, and a longer band expands a panel less often.
+    /// These tiles take inputs slowly enough for the L3 cache, and a longer band expands a panel less often.
     const BAND_BYTES: usize = 4 << 20;
     const SHORTENS_FIRST_TILE: bool = true;
     const UNROLLS_CHAINS: bool = true;

@@ -10,7 +10,7 @@ use baton_hicache::{
     Tier,
 };
 
-use super::driver::{Address, Context, Mapping, PoolMemory, Registered, Result, Stream};
+use super::driver::{Address, Context, Mapping, PoolMemory, RegisteredArena, Result, Stream};
 use super::staging::Staging;
 use super::tiles::{TileKernels, Tiles};
 
@@ -21,7 +21,7 @@ pub(super) struct DeviceArena {
     pub tiles: Tiles,
     staging: Staging,
     memory: PoolMemory,
-    pinned_hosts: Mutex<Vec<Registered>>,
+    pinned_hosts: Mutex<Vec<RegisteredArena>>,
 }
 
 impl DeviceArena {
@@ -75,7 +75,7 @@ impl KvMemory for DeviceArena {
             return Ok(());
         }
         self.context.bind()?;
-        let registered = Registered::new(&self.context, host)?;
+        let registered = RegisteredArena::new(&self.context, host)?;
         self.pinned_hosts.lock().unwrap().push(registered);
         Ok(())
     }

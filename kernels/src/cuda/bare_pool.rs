@@ -27,14 +27,14 @@ impl BarePool {
         Ok(Self { arena: Arc::new(arena), stream, device: gpu.description })
     }
 
-    /// As a transport sees it.
+    /// The arena, as a transport sees it.
     pub fn memory(&self) -> Arc<dyn KvMemory> {
         self.arena.clone()
     }
 
     /// Has the driver copy the first half of the pages over the second, and gives the bytes read and written in a second.
     pub fn measure_copy(&self) -> Result<f64> {
-        /// Queued at once, so that the wait at their end counts for little.
+        /// This many copies are queued at once, so that the wait at their end counts for little.
         const COPIES: usize = 8;
         let (from, bytes) = (self.arena.address(), self.arena.pages() / 2 * self.arena.layout().page_bytes());
         self.stream.context.bind()?;

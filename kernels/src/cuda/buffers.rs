@@ -1,8 +1,8 @@
-//! The memory of a program's buffers. It never moves, so graphs can hold its addresses.
+//! The memory of a program's buffers. It never moves, so CUDA graphs can hold its addresses.
 
 use baton_program::{BufferId, Dtype, Op, Precision, Program};
 
-use super::driver::{Address, Memory, Result, Stream};
+use super::driver::{Address, DeviceMemory, Result, Stream};
 use super::matmul::READ_ROWS_MULTIPLE;
 use super::weights::ROW_MULTIPLE;
 
@@ -10,7 +10,7 @@ use super::weights::ROW_MULTIPLE;
 const SLAB_ROWS: usize = 256;
 
 struct Rows {
-    memory: Memory,
+    memory: DeviceMemory,
     rows: usize,
     /// Where each rank's columns start, and where the last one's end. A buffer that is not sharded has one part.
     edges: Vec<usize>,
@@ -23,7 +23,7 @@ pub(super) struct Buffers {
     /// The rows whose logits are being made, and those logits, padded to a multiple of 8. Both hold one slab.
     pub head_input: BufferId,
     pub logits: BufferId,
-    /// This rank's gates of a row and then its ups, if products cannot apply an activation themselves.
+    /// This rank's gates of a row and then its ups, if the GEMM cannot apply an activation themselves.
     pub gate_up: Option<BufferId>,
 }
 

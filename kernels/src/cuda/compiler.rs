@@ -1,4 +1,4 @@
-//! Compiles the kernel files with NVRTC, and keeps the results on disk.
+//! Compiles the kernel files at run time (JIT) with NVRTC, and caches the results on disk.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io::Write};
@@ -22,12 +22,14 @@ pub(super) struct Source {
 pub(super) enum Target {
     /// Machine code for one generation. Any driver of NVRTC's major version loads it.
     Cubin(u32),
-    /// For the driver to finish. It suits a GPU that is newer than NVRTC, but only a driver that is not older.
+    /// PTX, which the driver compiles further. It suits a GPU that is newer than NVRTC, but only a driver that is not
+    /// older.
     Ptx(u32),
 }
 
 impl Source {
-    /// From the cache if it is there and whole. A cache that cannot be read or written only costs time.
+    /// The compiled image, from the cache if it is there and intact. A cache that cannot be read or written only costs
+    /// time.
     pub fn cached(&self, target: Target) -> Result<Vec<u8>> {
         let Some(folder) = cache_folder() else { return self.compile(target) };
         let key = blake3::hash(format!("{:?}", (nvrtc::version()?, self.options(target), self.program())).as_bytes());

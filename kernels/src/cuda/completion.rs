@@ -6,27 +6,27 @@ use std::thread::{self, JoinHandle};
 
 use baton_request::Scored;
 
-use super::driver::{Context, Event, Pinned, Result, Stream};
-use super::sample::Expected;
+use super::driver::{Context, Event, PinnedMemory, Result, Stream};
+use super::sample::ResultLayout;
 use crate::{BackendError, LayersDone, StepDone};
 
 /// The host's side of one step in flight.
-pub(super) struct Slot {
-    /// The step's plan, and that of its picks if they are late.
-    pub plans: [Option<Pinned>; 2],
-    pub results: Pinned,
-    pub marks: Marks,
+pub(super) struct StepSlot {
+    /// The step's plan, and a second one for its logits requests if their sampling parameters are deferred.
+    pub plans: [Option<PinnedMemory>; 2],
+    pub results: PinnedMemory,
+    pub progress_events: ProgressEvents,
     pub finished: Event,
 }
 
-/// Points in a step at which its stamps are written below some layer.
+/// CUDA events in a step. At each, the step's trailers are written in every layer below the one noted for it.
 #[derive(Default)]
-pub(super) struct Marks {
+pub(super) struct ProgressEvents {
     events: Vec<Event>,
     layers: Vec<u32>,
 }
 
-impl Marks {
+impl ProgressEvents {
     pub fn record(&mut self, stream: &Stream, layer: u32) -> Result<()> {
         if self.events.len() == self.layers.len() {
             self.events.push(Event::new(&stream.context)?);
@@ -38,19 +38,19 @@ impl Marks {
 }
 
 /// A step that is on the device, or that failed on its way there.
-pub(super) struct Issued {
-    pub slot: Slot,
-    pub expected: Result<Expected>,
+pub(super) struct IssuedStep {
+    pub slot: StepSlot,
+    pub result_layout: Result<ResultLayout>,
     pub progress: LayersDone,
     pub done: StepDone,
 }
 
 /// Fails the step that is being waited for, when the device will never finish it.
 #[derive(Clone, Default)]
-pub(super) struct Alarm(Arc<Mutex<Option<StepDone>>>);
+pub(super) struct StepAborter(Arc<Mutex<Option<StepDone>>>);
 
-impl Alarm {
-    pub fn raise(&self, error: BackendError) {
+impl StepAborter {
+    pub fn fail(&self, error: BackendError) {
         self.call_back(Err(error));
     }
 
@@ -64,30 +64,31 @@ impl Alarm {
 }
 
 pub(super) struct Completion {
-    pub alarm: Alarm,
-    free: Receiver<Slot>,
-    running: Option<(Sender<Issued>, JoinHandle<()>)>,
+    pub aborter: StepAborter,
+    free: Receiver<StepSlot>,
+    running: Option<(Sender<IssuedStep>, JoinHandle<()>)>,
 }
 
 impl Completion {
     pub fn start(context: &Arc<Context>, slots: usize, plan_bytes: usize, result_bytes: usize) -> Result<Self> {
-        let ((release, free), (issued, steps)) = (channel(), channel::<Issued>());
+        let ((release, free), (issued, steps)) = (channel(), channel::<IssuedStep>());
         for _ in 0..slots {
-            let (plan, results) = (Pinned::new(context, plan_bytes)?, Pinned::new(context, result_bytes)?);
-            let _ = release.send(Slot {
+            let (plan, results) = (PinnedMemory::new(context, plan_bytes)?, PinnedMemory::new(context, result_bytes)?);
+            let _ = release.send(StepSlot {
                 plans: [Some(plan), None],
                 results,
-                marks: Marks::default(),
+                progress_events: ProgressEvents::default(),
                 finished: Event::new(context)?,
             });
         }
-        let (context, alarm) = (context.clone(), Alarm::default());
-        let awaited = alarm.clone();
+        let (context, aborter) = (context.clone(), StepAborter::default());
+        let awaited = aborter.clone();
         let complete = move || {
-            for Issued { mut slot, expected, mut progress, done } in steps {
+            for IssuedStep { mut slot, result_layout, mut progress, done } in steps {
                 *awaited.0.lock().unwrap() = Some(done);
-                let result = expected.and_then(|expected| finish(&context, &slot, &expected, &mut progress));
-                slot.marks.layers.clear();
+                let result =
+                    result_layout.and_then(|result_layout| finish(&context, &slot, &result_layout, &mut progress));
+                slot.progress_events.layers.clear();
                 // Before `done`, which may lead straight to the next step.
                 let _ = release.send(slot);
                 awaited.call_back(result);
@@ -95,28 +96,33 @@ impl Completion {
         };
         let thread = thread::Builder::new().name("cuda-completion".to_owned()).spawn(complete);
         let thread = thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))?;
-        Ok(Self { alarm, free, running: Some((issued, thread)) })
+        Ok(Self { aborter, free, running: Some((issued, thread)) })
     }
 
-    /// Waits only if every slot has a step that has not finished.
-    pub fn slot(&self) -> Slot {
+    /// Takes a free slot. It waits only if every slot has a step that has not finished.
+    pub fn slot(&self) -> StepSlot {
         self.free.recv().expect("a step's callback panicked")
     }
 
-    pub fn watch(&self, step: Issued) {
+    pub fn watch(&self, step: IssuedStep) {
         let sent = self.running.as_ref().is_some_and(|(steps, _)| steps.send(step).is_ok());
         assert!(sent, "a step's callback panicked");
     }
 }
 
-fn finish(context: &Context, slot: &Slot, expected: &Expected, progress: &mut LayersDone) -> Result<Vec<Scored>> {
+fn finish(
+    context: &Context,
+    slot: &StepSlot,
+    result_layout: &ResultLayout,
+    progress: &mut LayersDone,
+) -> Result<Vec<Scored>> {
     context.bind()?;
-    for (event, &layer) in slot.marks.events.iter().zip(&slot.marks.layers) {
+    for (event, &layer) in slot.progress_events.events.iter().zip(&slot.progress_events.layers) {
         event.wait()?;
         progress(layer);
     }
     slot.finished.wait()?;
-    Ok(expected.read(&slot.results[..expected.bytes()]))
+    Ok(result_layout.read(&slot.results[..result_layout.bytes()]))
 }
 
 impl Drop for Completion {

@@ -12,7 +12,7 @@ use crate::BackendError::{self, Unsupported};
 /// `mma.sync` on bf16 and `cp.async` start here.
 const OLDEST_GENERATION: u32 = 80;
 const OLDEST_CUDA: i32 = 12;
-/// From this driver on, a kernel can start early inside a graph too.
+/// From this driver on, programmatic dependent launch works inside a CUDA graph too.
 const EARLY_STARTS_IN_GRAPHS: (i32, i32) = (12, 3);
 const INSTALL_DRIVER: &str = "install NVIDIA's driver, release 525 or later; in a container, run with `--gpus all`";
 
@@ -50,7 +50,7 @@ impl Gpu {
         Module::load(&self.context, &source.cached(self.target)?, self.starts_early)
     }
 
-    /// The same for several, which are compiled side by side.
+    /// As [`load_for_pass`](Self::load_for_pass) for several files, which are compiled in parallel.
     pub fn load_all_for_pass(&self, sources: &[Source]) -> Result<Vec<Arc<Module>>> {
         thread::scope(|scope| {
             let threads: Vec<_> = sources.iter().map(|source| scope.spawn(|| source.cached(self.target))).collect();
@@ -70,7 +70,7 @@ pub(super) fn start_driver() -> Result<(i32, usize)> {
     })
 }
 
-/// Why this process has no GPU, if it has none. A GPU that it was given and cannot use is still one.
+/// Why this process has no GPU, if it has none. A GPU that it was given but cannot use counts as present.
 pub fn absence() -> Option<BackendError> {
     let error = start_driver().err()?;
     let is_hidden = env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| matches!(list.as_str(), "" | "-1"));

@@ -1,4 +1,5 @@
-//! Which steps run from graphs, and the graphs that they have made so far.
+//! CUDA graphs: which steps use full or piecewise graphs, the batch sizes that they are padded to, and those captured
+//! so far.
 
 use std::collections::HashMap;
 
@@ -15,24 +16,24 @@ const MOST_PIECEWISE_ROWS: usize = 1024;
 
 /// How a step is launched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Mode {
+pub(super) enum GraphMode {
     /// Kernel by kernel.
     Eager,
     /// A graph for each stretch between two attentions, whose own launches depend on more than the number of rows.
     Piecewise,
     /// As one graph. Each chunk has one token.
-    Whole,
+    Full,
 }
 
-impl Mode {
+impl GraphMode {
     /// The mode for `batch`, and the rows to pad it to.
     pub fn of(batch: &Batch, max_rows: usize, options: &CudaOptions) -> (Self, usize) {
         let rows = batch.rows();
         let is_decode = rows == batch.chunks.len();
         let (mode, padded) = match rows {
             0 => (Self::Eager, 0),
-            1..=8 if is_decode && options.decode_graphs => (Self::Whole, rows.next_power_of_two()),
-            _ if is_decode && options.decode_graphs => (Self::Whole, bucket(rows, 8)),
+            1..=8 if is_decode && options.decode_graphs => (Self::Full, rows.next_power_of_two()),
+            _ if is_decode && options.decode_graphs => (Self::Full, bucket(rows, 8)),
             ..=MOST_PIECEWISE_ROWS if !is_decode && options.prefill_graphs => (Self::Piecewise, bucket(rows, 16)),
             _ => (Self::Eager, rows),
         };
@@ -48,8 +49,8 @@ fn bucket(rows: usize, least_step: usize) -> usize {
 pub(super) struct Graphs {
     /// Capture has a stream to itself, so the one that runs steps is never in a state in which waiting is an error.
     recorder: Stream,
-    /// By mode, rows and piece.
-    captured: HashMap<(Mode, usize, usize), Graph>,
+    /// The graphs, by mode, rows and piece.
+    captured: HashMap<(GraphMode, usize, usize), Graph>,
 }
 
 impl Graphs {
@@ -61,8 +62,8 @@ impl Graphs {
     ///
     /// The first time, it launches them one by one, which lets cuBLAS and the driver load what they need, and captures
     /// them while the device is busy with that.
-    pub fn run(&mut self, pass: &Pass<'_>, mode: Mode, piece: usize, operations: &[Op]) -> Result<()> {
-        if mode == Mode::Eager || operations.is_empty() {
+    pub fn run(&mut self, pass: &Pass<'_>, mode: GraphMode, piece: usize, operations: &[Op]) -> Result<()> {
+        if mode == GraphMode::Eager || operations.is_empty() {
             return pass.run(operations);
         }
         let key = (mode, pass.rows, piece);
@@ -78,7 +79,8 @@ impl Graphs {
         Ok(())
     }
 
-    /// For when the operations, or an address that they use, have changed. The driver keeps a graph until it has run.
+    /// Drops the graphs. Call it when the operations, or an address that they use, have changed. The driver keeps a
+    /// graph until it has run.
     pub fn forget(&mut self) {
         self.captured.clear();
     }

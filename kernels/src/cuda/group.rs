@@ -5,17 +5,17 @@ use baton_program::CacheGroup;
 
 /// What the kernels that read and write K and V are compiled for and launched with.
 #[derive(Clone)]
-pub(super) struct Group {
+pub(super) struct KvGroup {
     pub layout: Layout,
     /// Pages in its arena, the scratch page included.
     pub pages: usize,
-    /// This rank's.
+    /// This rank's query heads.
     pub query_heads: usize,
     /// The most tokens that one token attends to.
     pub visible_tokens: usize,
 }
 
-impl Group {
+impl KvGroup {
     pub fn new(group: &CacheGroup, page_tokens: usize, pages: usize) -> Self {
         let (query_heads, visible_tokens) = (group.query_heads, group.retention.visible_tokens());
         Self { layout: group.spec(page_tokens).layout, pages, query_heads, visible_tokens }

@@ -10,10 +10,10 @@ use crate::{BackendError, Capacity};
 
 /// Positions are exact as f32 below this.
 const MOST_CONTEXT: usize = 1 << 24;
-/// Offsets within a page, a matmul's tile and a step's heads then fit in 32 bits.
+/// Within these limits, offsets in a page, a matmul's tile and a step's heads fit in 32 bits.
 const MOST_PAGE_BYTES: usize = 1 << 30;
 const MOST_WIDTH: usize = 1 << 20;
-/// A row's sums of squares then fit in shared memory.
+/// Up to this width, a row's sums of squares fit in shared memory.
 const MOST_QUERY_WIDTH: usize = 1 << 16;
 const MOST_STEP_VALUES: usize = 1 << 32;
 

@@ -2,7 +2,8 @@
 //!
 //! - NVIDIA's libraries are loaded at run time. Whatever is missing is an error that says what to install.
 //! - A step is planned on the host, uploaded once and queued. The host does not wait for it.
-//! - Attention, norms and picks give a token the same bits in any batch. In deterministic mode, so do matrix products.
+//! - Attention, norms and sampling give a token the same bits in any batch. In deterministic mode, so do matrix
+//!   products.
 //! - Ranks only copy values to each other, through NCCL, so a split changes no bit in that mode.
 
 mod arena;
@@ -17,7 +18,6 @@ mod driver;
 mod gpu;
 mod graphs;
 mod group;
-mod lanes;
 mod library;
 mod limits;
 mod matmul;
@@ -31,6 +31,7 @@ mod ranks;
 mod sample;
 mod staging;
 mod steps;
+mod stream_pool;
 mod tiles;
 mod weights;
 
@@ -45,10 +46,10 @@ use self::compiler::Target;
 use self::driver::Stream;
 use self::gpu::Gpu;
 pub use self::gpu::absence;
-use self::group::Group;
+use self::group::KvGroup;
 use self::nccl::Nccl;
 use self::program::DeviceProgram;
-use self::ranks::Links;
+use self::ranks::NcclCollectives;
 use self::steps::Steps;
 use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, ProcessGroup, StepDone};
 
@@ -58,13 +59,13 @@ const NUMERICS_VERSION: u32 = 2;
 /// How to use a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CudaOptions {
-    /// Among the GPUs that the driver shows.
+    /// The GPU's index among those that the driver shows.
     pub ordinal: usize,
     /// Multiplies with our own kernels, whose bits do not depend on the batch, in place of cuBLAS.
     pub deterministic: bool,
-    /// Runs a step with one token in each chunk as one graph.
+    /// Runs a step with one token in each chunk as one CUDA graph.
     pub decode_graphs: bool,
-    /// Runs other short steps as one graph for each layer.
+    /// Runs other short steps as piecewise CUDA graphs, one for each layer.
     pub prefill_graphs: bool,
 }
 
@@ -92,7 +93,7 @@ pub fn compile(
     generation: u32,
 ) -> Result<Vec<(&'static str, Vec<u8>)>, BackendError> {
     limits::check(program, capacity)?;
-    let group = Group::new(&program.caches[0], capacity.page_tokens, 0);
+    let group = KvGroup::new(&program.caches[0], capacity.page_tokens, 0);
     [program::source(), sample::source(program.vocab.width()), pages::source(&group), tiles::source(&group.layout)]
         .into_iter()
         .chain(matmul::sources(generation))
@@ -103,7 +104,7 @@ pub fn compile(
 
 /// One GPU.
 pub struct Cuda {
-    /// From when the arenas exist. First, so that the steps in flight, and the graphs, end before anything
+    /// Set once the arenas exist. It is dropped first, so that the steps in flight, and the graphs, end before anything
     /// that they use.
     steps: Option<Steps>,
     loaded: DeviceProgram,
@@ -123,7 +124,7 @@ impl Cuda {
         limits::check(&program, capacity)?;
         let gpu = Gpu::open(options.ordinal)?;
         if program.split.ranks() > 1 {
-            // Before the weights take their time to load.
+            // Finds a missing NCCL before the weights take their time to load.
             Nccl::get()?;
         }
         let stream = Stream::new(&gpu.context, false)?;
@@ -182,7 +183,7 @@ impl Backend for Cuda {
     fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
         let DeviceProgram { program, capacity, .. } = &self.loaded;
         assert!(self.steps.is_none() && pages.len() == program.caches.len(), "each group gets one arena");
-        let group = |(group, &pages)| Group::new(group, capacity.page_tokens, pages);
+        let group = |(group, &pages)| KvGroup::new(group, capacity.page_tokens, pages);
         let groups: Vec<_> = program.caches.iter().zip(pages).map(group).collect();
         let steps = Steps::new(&self.gpu, self.bound()?, &self.loaded, &groups, self.options)?;
         Ok(self.steps.insert(steps).pages.memories())
@@ -197,7 +198,8 @@ impl Backend for Cuda {
             self.numerics()
         );
         let steps = self.steps.as_ref().expect("the arenas are allocated before a rank joins");
-        self.loaded.links = Some(Links::join(self.bound()?, &ranks, &settings, &steps.completion.alarm)?);
+        self.loaded.collectives =
+            Some(NcclCollectives::join(self.bound()?, &ranks, &settings, &steps.completion.aborter)?);
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::ncclDataType_t::{self, ncclUint32};
 use cudarc::nccl::sys::{ncclComm_t, ncclRedOp_t, ncclUniqueId};
 
-use super::completion::Alarm;
+use super::completion::StepAborter;
 use super::driver::{Address, Context, Result, Stream};
 use super::library::functions;
 use crate::BackendError;
@@ -19,7 +19,7 @@ use crate::BackendError;
 const FILE: &str = "libnccl.so.2";
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
-/// What the ranks of a communicator find each other by.
+/// The unique id by which the ranks of a communicator find each other.
 pub(super) type Id = [u8; size_of::<ncclUniqueId>()];
 
 // A result is an integer, since a later NCCL may add codes.
@@ -98,9 +98,9 @@ unsafe impl Send for Communicator {}
 impl Communicator {
     /// Returns once all `ranks` have called it.
     ///
-    /// When NCCL's network fails, its kernels wait on, and it tells only those who ask. So a thread asks, and raises
-    /// `alarm`.
-    pub fn new(context: &Arc<Context>, id: Id, ranks: usize, rank: usize, alarm: Alarm) -> Result<Self> {
+    /// When NCCL's network fails, its kernels wait on, and it tells only those who ask. So a thread asks, and fails the
+    /// step through `aborter`.
+    pub fn new(context: &Arc<Context>, id: Id, ranks: usize, rank: usize, aborter: StepAborter) -> Result<Self> {
         let (nccl, mut raw) = (Nccl::get()?, null_mut());
         let id = ncclUniqueId { internal: id.map(|byte| c_char::from_ne_bytes([byte])) };
         context.bind()?;
@@ -112,7 +112,7 @@ impl Communicator {
                 let mut state = 0;
                 let asked = call!(nccl, ncclCommGetAsyncError(raw as ncclComm_t, &mut state));
                 if let Err(error) = asked.and_then(|()| nccl.check("NCCL has failed", state)) {
-                    alarm.raise(error);
+                    aborter.fail(error);
                 }
             }
         };
@@ -123,12 +123,12 @@ impl Communicator {
     }
 
     /// Every rank gives the same number of `words`, and gets those of all, in the order of the ranks.
-    pub fn gather(&self, stream: &Stream, own: Address, all: Address, words: usize) -> Result<()> {
+    pub fn all_gather(&self, stream: &Stream, own: Address, all: Address, words: usize) -> Result<()> {
         call!(self.nccl, ncclAllGather(own, all, words, ncclUint32, self.raw, stream.raw()))
     }
 
     /// Adds the ranks' words as integers, in place. Where all ranks but one have zero, that is an exact copy.
-    pub fn overlay(&self, stream: &Stream, at: Address, words: usize) -> Result<()> {
+    pub fn all_reduce(&self, stream: &Stream, at: Address, words: usize) -> Result<()> {
         call!(self.nccl, ncclAllReduce(at, at, words, ncclUint32, ncclRedOp_t::ncclSum, self.raw, stream.raw()))
     }
 
@@ -143,7 +143,7 @@ impl Communicator {
 }
 
 impl Drop for Communicator {
-    /// Destroying it instead would wait for the other ranks, which may be gone.
+    /// Aborts the communicator. Destroying it instead would wait for the other ranks, which may be gone.
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.watcher.take() {
             drop(stop);

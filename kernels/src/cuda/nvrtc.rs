@@ -34,7 +34,7 @@ pub(super) enum Output {
     Log,
 }
 
-/// Its major and minor version, or what to install.
+/// NVRTC's major and minor version, or what to install.
 pub(super) fn version() -> Result<(i32, i32)> {
     let (nvrtc, mut major, mut minor) = (Nvrtc::get()?, 0, 0);
     // SAFETY: both are places for an int.
@@ -42,7 +42,7 @@ pub(super) fn version() -> Result<(i32, i32)> {
     Ok((major, minor))
 }
 
-/// The inner error is what the compiler said of the text.
+/// Compiles `text`. The inner error is the compiler's log.
 pub(super) fn compile(
     text: String,
     options: Vec<String>,

@@ -9,32 +9,32 @@ use super::arena::DeviceArena;
 use super::compiler::Source;
 use super::driver::{Address, Kernel, Result, Stream};
 use super::gpu::Gpu;
-use super::group::Group;
+use super::group::KvGroup;
 use super::tiles::TileKernels;
 
-/// One for every 16 values of a row, so that a step of few rows waits for memory once.
-fn threads(Group { layout, query_heads, .. }: &Group) -> usize {
+/// Threads in a block: one for every 16 values of a row, so that a step of few rows waits for memory once.
+fn threads(KvGroup { layout, query_heads, .. }: &KvGroup) -> usize {
     ((query_heads + 2 * layout.heads.len()) * layout.head_dim / 16).next_multiple_of(128).min(512)
 }
 
-pub(super) fn source(group: &Group) -> Source {
+pub(super) fn source(group: &KvGroup) -> Source {
     let mut defines = group.defines();
     defines.push(("BLOCK_THREADS", threads(group)));
     Source { name: "pages", text: include_str!("../../cuda/pages.cu"), defines }
 }
 
 /// One of the model's layers.
-pub(super) struct Layer<'a> {
-    /// Of its group.
+pub(super) struct KvLayer<'a> {
+    /// The index of its cache group.
     pub index: usize,
-    pub group: &'a Group,
+    pub group: &'a KvGroup,
     pub arena: Address,
-    /// Of its first tile in a page.
+    /// The offset of its first tile in a page.
     pub offset: usize,
 }
 
-impl Layer<'_> {
-    /// Of its first tile in page 0.
+impl KvLayer<'_> {
+    /// The address of its first tile in page 0.
     pub fn address(&self) -> Address {
         self.arena.plus(self.offset)
     }
@@ -52,16 +52,16 @@ pub(super) struct Qkv {
 }
 
 pub(super) struct Pages {
-    pub groups: Vec<Group>,
+    pub groups: Vec<KvGroup>,
     arenas: Vec<Arc<DeviceArena>>,
     rope_and_store: Kernel,
 }
 
 impl Pages {
-    pub fn new(gpu: &Gpu, stream: &Stream, groups: &[Group]) -> Result<Self> {
+    pub fn new(gpu: &Gpu, stream: &Stream, groups: &[KvGroup]) -> Result<Self> {
         let module = gpu.load_for_pass(&source(&groups[0]))?;
         let tile_kernels = TileKernels::load(gpu, stream, &groups[0].layout)?;
-        let arena = |group: &Group| DeviceArena::new(&tile_kernels, stream, &group.layout, group.pages).map(Arc::new);
+        let arena = |group: &KvGroup| DeviceArena::new(&tile_kernels, stream, &group.layout, group.pages).map(Arc::new);
         Ok(Self {
             groups: groups.to_vec(),
             rope_and_store: module.kernel(c"rope_and_store", threads(&groups[0]), 0)?,
@@ -78,12 +78,12 @@ impl Pages {
     }
 
     /// The model's layer `layer`, which is in group `index`.
-    pub fn layer(&self, index: usize, layer: u32) -> Layer<'_> {
+    pub fn layer(&self, index: usize, layer: u32) -> KvLayer<'_> {
         let (group, arena) = (&self.groups[index], self.arenas[index].address());
-        Layer { index, group, arena, offset: group.layout.layer_offset(layer).expect("the program was checked") }
+        KvLayer { index, group, arena, offset: group.layout.layer_offset(layer).expect("the program was checked") }
     }
 
-    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: &Layer<'_>) -> Result<()> {
+    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: &KvLayer<'_>) -> Result<()> {
         let (index, address, page_bytes) =
             (layer.index as u32, layer.address(), layer.group.layout.page_bytes() as u32);
         let Qkv { address: qkv, rows, bias, query_norm: query, key_norm: key, frequencies } = qkv;
@@ -94,8 +94,10 @@ impl Pages {
         )
     }
 
-    /// Does the model's `layers` of the plan's `count` trailer writes.
+    /// Carries out the plan's `count` trailer writes in the model's `layers`.
     pub fn write_trailers(&self, stream: &Stream, plan: Address, count: usize, layers: Range<u32>) -> Result<()> {
-        (0..).zip(&self.arenas).try_for_each(|(group, arena)| arena.tiles.stamp(stream, plan, count, group, &layers))
+        (0..)
+            .zip(&self.arenas)
+            .try_for_each(|(group, arena)| arena.tiles.write_trailers(stream, plan, count, group, &layers))
     }
 }

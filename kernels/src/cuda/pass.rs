@@ -4,20 +4,20 @@ use baton_program::{Activation, BufferId, Delta, Dtype, MatrixId, Norm, Op, Vect
 
 use super::attention::{Attention, Operands};
 use super::driver::{Address, Result, Stream};
-use super::matmul::{Form, Product};
+use super::matmul::{Epilogue, Gemm};
 use super::pages::{Pages, Qkv};
 use super::plan::{Plan, Section};
 use super::program::{DeviceProgram, ROW_THREADS};
-use super::ranks::{Gatherer, Links};
+use super::ranks::{AllGatherer, NcclCollectives};
 use super::sample;
 use super::weights::ROW_MULTIPLE;
 
 /// Which steps a pass's launches must suit.
 #[derive(Clone, Copy)]
-pub(super) enum Scope<'a> {
-    /// Only this one, so kernels with no work are left out.
+pub(super) enum LaunchScope<'a> {
+    /// Only the step with this plan, so kernels with no work are left out.
     Only(&'a Plan),
-    /// Any with one token in each chunk.
+    /// Any step with one token in each chunk, as a full CUDA graph must.
     AnyDecode,
 }
 
@@ -28,9 +28,9 @@ pub(super) struct Pass<'a> {
     pub attention: &'a Attention,
     pub stream: &'a Stream,
     pub plan: Address,
-    /// With the padding.
+    /// The step's rows, padding included.
     pub rows: usize,
-    pub scope: Scope<'a>,
+    pub scope: LaunchScope<'a>,
 }
 
 impl Pass<'_> {
@@ -43,7 +43,7 @@ impl Pass<'_> {
         let width = |buffer| self.loaded.buffers.width(buffer);
         match *op {
             Op::Embed { table, scale, output } => self.embed(table, scale, output),
-            Op::Receive { output } => self.links().receive(stream, self.address(output), rows * width(output)),
+            Op::Receive { output } => self.collectives().receive(stream, self.address(output), rows * width(output)),
             Op::AddNorm { residual, delta, norm, output } => {
                 let (delta_weight, delta_epsilon) = self.norm(delta.and_then(|delta| delta.norm));
                 let (delta, factor) =
@@ -85,9 +85,9 @@ impl Pass<'_> {
                 self.attention
                     .launch(stream, operands, &self.pages.layer(group, layer), |section| self.most(section) > 0)
             }
-            Op::Gather(buffer) => self.gather(buffer, rows),
+            Op::Gather(buffer) => self.all_gather(buffer, rows),
             Op::KeepLogitsRows(_) => Ok(()),
-            Op::Send { input } => self.links().send(stream, self.address(input), rows * width(input)),
+            Op::Send { input } => self.collectives().send(stream, self.address(input), rows * width(input)),
             Op::Sample { input, head } => self.sample(input, head),
         }
     }
@@ -95,9 +95,9 @@ impl Pass<'_> {
     /// For logits requests, the most that there can be. For attention's sections, zero if there can be none.
     fn most(&self, section: Section) -> usize {
         match (self.scope, section) {
-            (Scope::Only(plan), _) => plan.count(section),
-            (Scope::AnyDecode, Section::WideTiles(_)) => 0,
-            (Scope::AnyDecode, _) => self.rows,
+            (LaunchScope::Only(plan), _) => plan.count(section),
+            (LaunchScope::AnyDecode, Section::WideTiles(_)) => 0,
+            (LaunchScope::AnyDecode, _) => self.rows,
         }
     }
 
@@ -108,19 +108,19 @@ impl Pass<'_> {
     /// Where this rank writes its columns of `buffer`.
     fn output(&self, buffer: BufferId) -> Address {
         let gatherer = self.loaded.gatherer.as_ref().filter(|_| self.loaded.buffers.is_sharded(buffer));
-        gatherer.map_or(self.address(buffer), Gatherer::own)
+        gatherer.map_or(self.address(buffer), AllGatherer::own)
     }
 
-    fn gather(&self, buffer: BufferId, rows: usize) -> Result<()> {
+    fn all_gather(&self, buffer: BufferId, rows: usize) -> Result<()> {
         let Some(gatherer) = &self.loaded.gatherer else { return Ok(()) };
-        gatherer.gather(self.links(), self.stream, &self.loaded.buffers, buffer, rows)
+        gatherer.all_gather(self.collectives(), self.stream, &self.loaded.buffers, buffer, rows)
     }
 
-    fn links(&self) -> &Links {
-        self.loaded.links.as_ref().expect("a rank joins its process group before the first step")
+    fn collectives(&self) -> &NcclCollectives {
+        self.loaded.collectives.as_ref().expect("a rank joins its process group before the first step")
     }
 
-    /// Null if there is none.
+    /// The vector's address, or null if there is none.
     fn vector(&self, vector: Option<VectorId>) -> Address {
         vector.map_or(Address::NULL, |vector| self.loaded.vectors[vector.0].address())
     }
@@ -141,7 +141,7 @@ impl Pass<'_> {
         )?;
         // The host cannot say which rank has a row, since its token may still be on the device.
         if program.split.tp > 1 {
-            self.links().stage().overlay(self.stream, address, self.rows * program.width(output))?;
+            self.collectives().stage().all_reduce(self.stream, address, self.rows * program.width(output))?;
         }
         Ok(())
     }
@@ -155,10 +155,10 @@ impl Pass<'_> {
         rows: usize,
         activation: Option<Activation>,
     ) -> Result<()> {
-        let plain = if self.loaded.buffers.dtype(output) == Dtype::F32 { Form::F32 } else { Form::Bf16 };
-        let (matrix, form) = (&self.loaded.matrices[matrix.0], activation.map_or(plain, Form::Gated));
+        let plain = if self.loaded.buffers.dtype(output) == Dtype::F32 { Epilogue::F32 } else { Epilogue::Bf16 };
+        let (matrix, epilogue) = (&self.loaded.matrices[matrix.0], activation.map_or(plain, Epilogue::Gated));
         let (input, output) = (self.address(input), self.output(output));
-        self.loaded.matmul.multiply(self.stream, &Product { matrix, rows, input, output, form })
+        self.loaded.matmul.multiply(self.stream, &Gemm { matrix, rows, input, output, epilogue })
     }
 
     fn gated_linear(&self, input: BufferId, matrix: MatrixId, activation: Activation, output: BufferId) -> Result<()> {
@@ -177,16 +177,16 @@ impl Pass<'_> {
     }
 
     fn sample(&self, input: BufferId, head: MatrixId) -> Result<()> {
-        let DeviceProgram { buffers, results, gather_picked, sample, .. } = self.loaded;
+        let DeviceProgram { buffers, results, gather_logits_rows, sample, .. } = self.loaded;
         let (plan, section, words) = (self.plan, Section::Logits.index(), sample::RECORD_WORDS as u32);
         let [from, to, logits] = [input, buffers.head_input, buffers.logits].map(|buffer| buffers.address(buffer));
         let (requests, width) = (self.most(Section::Logits), buffers.width(input) as u32);
         let slab_rows = buffers.rows(buffers.logits);
         for first in (0..requests).step_by(slab_rows) {
             let (rows, first) = (slab_rows.min(requests - first), first as u32);
-            gather_picked.launch(self.stream, (rows, 1), [&plan, &section, &words, &first, &from, &to, &width])?;
+            gather_logits_rows.launch(self.stream, (rows, 1), [&plan, &section, &words, &first, &from, &to, &width])?;
             self.multiply(buffers.head_input, head, buffers.logits, rows, None)?;
-            self.gather(buffers.logits, rows)?;
+            self.all_gather(buffers.logits, rows)?;
             sample.launch(self.stream, (rows, 1), [&plan, &section, &first, &logits, &results.address()])?;
         }
         Ok(())

@@ -6,7 +6,7 @@
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::PageId;
 
-use super::group::Group;
+use super::group::KvGroup;
 use crate::Capacity;
 
 /// No page, slot, token or count.
@@ -18,11 +18,11 @@ const SECTIONS: usize = 2 + 3 * PLAN_GROUPS;
 /// Records are read 16 bytes at a time.
 const ALIGNMENT_WORDS: usize = 4;
 
-/// A list of records. Attention's are for one layer group.
+/// A list of records. Attention's sections are for one cache group.
 #[derive(Clone, Copy)]
 pub(super) enum Section {
     Logits,
-    Stamps,
+    TrailerWrites,
     NarrowTiles(usize),
     WideTiles(usize),
     SplitTokens(usize),
@@ -32,7 +32,7 @@ impl Section {
     pub fn index(self) -> u32 {
         (match self {
             Self::Logits => 0,
-            Self::Stamps => 1,
+            Self::TrailerWrites => 1,
             Self::NarrowTiles(group) => 2 + 3 * group,
             Self::WideTiles(group) => 3 + 3 * group,
             Self::SplitTokens(group) => 4 + 3 * group,
@@ -49,7 +49,7 @@ pub(super) struct Plan {
 
 impl Plan {
     /// Starts afresh with the rows of `batch`, and pads them to `rows` with one dummy chunk on the scratch page.
-    pub fn start(&mut self, batch: &Batch, rows: usize, groups: &[Group]) {
+    pub fn start(&mut self, batch: &Batch, rows: usize, groups: &[KvGroup]) {
         self.words.clear();
         self.words.resize(2 * SECTIONS, 0);
         self.qo_indptr.clear();
@@ -67,7 +67,7 @@ impl Plan {
         }
     }
 
-    fn add_rows(&mut self, chunk: &Chunk, groups: &[Group]) {
+    fn add_rows(&mut self, chunk: &Chunk, groups: &[KvGroup]) {
         let tokens = match &chunk.input {
             Input::Known(tokens) => tokens.as_slice(),
             Input::SampledBy { index } => &[SAMPLED | index],
@@ -105,9 +105,9 @@ impl Plan {
 
     /// Bytes that hold the plan of any usual step, apart from attention's records. A larger one makes its buffers grow.
     /// They are the same on every rank.
-    pub fn usual_bytes(capacity: Capacity, groups: &[Group]) -> usize {
+    pub fn usual_bytes(capacity: Capacity, groups: &[KvGroup]) -> usize {
         const MOST: usize = 16 << 20;
-        let table = |group: &Group| capacity.max_context.div_ceil(group.layout.page_tokens);
+        let table = |group: &KvGroup| capacity.max_context.div_ceil(group.layout.page_tokens);
         let tables = 4 * capacity.max_chunks * groups.iter().map(table).sum::<usize>();
         (256 * capacity.max_rows + 16_384 * capacity.max_chunks + 2 * tables).min(MOST)
     }

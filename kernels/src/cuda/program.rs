@@ -4,15 +4,15 @@ use baton_program::{Program, WeightSource};
 
 use super::buffers::Buffers;
 use super::compiler::Source;
-use super::driver::{Kernel, Memory, Result, Stream};
+use super::driver::{DeviceMemory, Kernel, Result, Stream};
 use super::gpu::Gpu;
 use super::matmul::Matmul;
-use super::ranks::{Gatherer, Links};
+use super::ranks::{AllGatherer, NcclCollectives};
 use super::sample;
 use super::weights::Matrix;
 use crate::Capacity;
 
-/// In a block of any kernel of rows.cu.
+/// Threads in a block of any kernel of rows.cu.
 pub(super) const ROW_THREADS: usize = 512;
 
 pub(super) fn source() -> Source {
@@ -25,21 +25,21 @@ pub(super) struct DeviceProgram {
     pub capacity: Capacity,
     pub matrices: Vec<Matrix>,
     /// The program's vectors, and its RoPEs' frequencies, as f32.
-    pub vectors: Vec<Memory>,
-    pub ropes: Vec<Memory>,
+    pub vectors: Vec<DeviceMemory>,
+    pub ropes: Vec<DeviceMemory>,
     pub buffers: Buffers,
     /// The scored tokens of the last step that had logits requests.
-    pub results: Memory,
-    /// From when it has joined its process group.
-    pub links: Option<Links>,
-    /// If its stage has several ranks.
-    pub gatherer: Option<Gatherer>,
+    pub results: DeviceMemory,
+    /// Set once the rank has joined its process group.
+    pub collectives: Option<NcclCollectives>,
+    /// Set if the stage has several ranks.
+    pub gatherer: Option<AllGatherer>,
     pub matmul: Matmul,
     pub embed: Kernel,
     pub add_and_norm: Kernel,
     pub norm_columns: Kernel,
     pub activate: Kernel,
-    pub gather_picked: Kernel,
+    pub gather_logits_rows: Kernel,
     pub sample: Kernel,
 }
 
@@ -55,7 +55,7 @@ impl DeviceProgram {
         let (matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
         let row_kernel = |name| rows.kernel(name, ROW_THREADS, 0);
         let (buffers, tp) = (Buffers::new(stream, &program, capacity.max_rows, matmul.can_gate())?, program.split.tp);
-        let gatherer = (tp > 1).then(|| Gatherer::new(stream, &buffers, tp, row_kernel(c"interleave")?));
+        let gatherer = (tp > 1).then(|| AllGatherer::new(stream, &buffers, tp, row_kernel(c"interleave")?));
         let upload = |vectors: &[Vec<f32>]| -> Result<Vec<_>> {
             vectors.iter().map(|values| stream.constant(values.iter().map(|x| x.to_bits()), "the weights")).collect()
         };
@@ -63,15 +63,19 @@ impl DeviceProgram {
         Ok(Self {
             buffers,
             results: stream.zeroed(sample::most_result_bytes(capacity.max_rows), "a step's results")?,
-            links: None,
+            collectives: None,
             gatherer: gatherer.transpose()?,
             matmul,
             embed: row_kernel(c"embed")?,
             add_and_norm: row_kernel(c"add_and_norm")?,
             norm_columns: row_kernel(c"norm_columns")?,
             activate: row_kernel(c"activate")?,
-            gather_picked: row_kernel(c"gather_picked")?,
-            sample: gpu.load_for_pass(&sample::source(vocab))?.kernel(c"pick", sample::threads(vocab), 0)?,
+            gather_logits_rows: row_kernel(c"gather_logits_rows")?,
+            sample: gpu.load_for_pass(&sample::source(vocab))?.kernel(
+                c"sample_and_score",
+                sample::threads(vocab),
+                0,
+            )?,
             matrices: program.load_matrices(weights, |_, parts| Matrix::load(stream, parts))?,
             vectors: upload(&program.load_vectors(weights)?)?,
             ropes: upload(&program.ropes)?,

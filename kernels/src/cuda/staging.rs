@@ -1,24 +1,25 @@
 //! Moves an arena's bytes to and from the host.
 //!
-//! Each call borrows a lane with two pinned buffers, one for the callback while the device works on the other. No stream
-//! waits during a callback.
+//! Each call borrows a stream with two pinned buffers, one for the callback while the device works on the other. No
+//! stream waits during a callback.
 
 use std::io;
 use std::sync::Arc;
 
 use baton_hicache::{HostArena, KvMemory, PageId, Sink, Source, Span, Tier};
 
-use super::driver::{Address, Context, Event, Kernel, Memory, Pinned, Result, Stream};
-use super::lanes::Lanes;
+use super::driver::{Address, Context, DeviceMemory, Event, Kernel, PinnedMemory, Result, Stream};
+use super::stream_pool::StreamPool;
 
-/// One buffer, unless a page is larger. At PCIe's rate it takes far longer to copy than the calls that start the copy.
+/// The size of one buffer, unless a page is larger. At PCIe's rate it takes far longer to copy than the calls that
+/// start the copy.
 const BUFFER_BYTES: usize = 4 << 20;
 /// Up to this many runs are copied one by one. More are gathered by a kernel, and cross in one copy.
 const MOST_DIRECT_RUNS: usize = 4;
 const MOST_SPANS: usize = 4096;
 /// The most that one block of the kernel moves.
 const PIECE_BYTES: usize = 32 << 10;
-/// Of `Piece` in tiles.cu, and of what the kernel moves at a time.
+/// The size of `Piece` in tiles.cu, and of what the kernel moves at a time.
 const UNIT_BYTES: usize = 16;
 
 pub(super) struct Staging {
@@ -27,20 +28,20 @@ pub(super) struct Staging {
     page_bytes: usize,
     mover: Kernel,
     buffer_bytes: usize,
-    lanes: Lanes<Buffers>,
+    streams: StreamPool<StagingBuffers>,
 }
 
-struct Buffers {
-    halves: [Half; 2],
+struct StagingBuffers {
+    halves: [StagingHalf; 2],
     /// The device's side of whichever half the stream is working on.
-    gathered: Memory,
-    pieces: Memory,
+    gathered: DeviceMemory,
+    pieces: DeviceMemory,
 }
 
-struct Half {
-    bytes: Pinned,
-    pieces: Pinned,
-    /// Once this has passed, the device is done with both.
+struct StagingHalf {
+    bytes: PinnedMemory,
+    pieces: PinnedMemory,
+    /// Once this event has passed, the device is done with `bytes` and `pieces`.
     copied: Event,
 }
 
@@ -50,17 +51,17 @@ enum Direction {
     ToArena,
 }
 
-impl Buffers {
+impl StagingBuffers {
     fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let list_bytes = (MOST_SPANS + bytes / PIECE_BYTES) * UNIT_BYTES;
-        let half = || -> Result<Half> {
-            let (bytes, pieces) = (Pinned::new(context, bytes)?, Pinned::new(context, list_bytes)?);
-            Ok(Half { bytes, pieces, copied: Event::new(context)? })
+        let half = || -> Result<StagingHalf> {
+            let (bytes, pieces) = (PinnedMemory::new(context, bytes)?, PinnedMemory::new(context, list_bytes)?);
+            Ok(StagingHalf { bytes, pieces, copied: Event::new(context)? })
         };
         Ok(Self {
             halves: [half()?, half()?],
-            gathered: Memory::new(context, bytes, "staging")?,
-            pieces: Memory::new(context, list_bytes, "staging")?,
+            gathered: DeviceMemory::new(context, bytes, "staging")?,
+            pieces: DeviceMemory::new(context, list_bytes, "staging")?,
         })
     }
 }
@@ -68,20 +69,20 @@ impl Buffers {
 impl Staging {
     pub fn new(context: &Arc<Context>, mover: Kernel, arena: Address, pages: usize, page_bytes: usize) -> Result<Self> {
         let buffer_bytes = BUFFER_BYTES.min(pages * page_bytes).max(page_bytes);
-        let lanes = Lanes::new(context, move |context| Buffers::new(context, buffer_bytes))?;
-        Ok(Self { arena, pages, page_bytes, mover, buffer_bytes, lanes })
+        let streams = StreamPool::new(context, move |context| StagingBuffers::new(context, buffer_bytes))?;
+        Ok(Self { arena, pages, page_bytes, mover, buffer_bytes, streams })
     }
 
     pub fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
         let loads = self.loads(spans);
-        self.lanes.lend(|stream, lane| {
+        self.streams.lend(|stream, buffers| {
             for next in 0..=loads.len() {
                 if let Some(load) = loads.get(next) {
                     // SAFETY: the next round waits for this half before it looks at it.
-                    unsafe { self.start(stream, lane, next % 2, load, Direction::FromArena) }?;
+                    unsafe { self.start(stream, buffers, next % 2, load, Direction::FromArena) }?;
                 }
                 let Some(ready) = next.checked_sub(1) else { continue };
-                let half = &mut lane.halves[ready % 2];
+                let half = &mut buffers.halves[ready % 2];
                 half.copied.wait()?;
                 sink(&slices(&mut half.bytes, loads[ready]).into_iter().map(|slice| &*slice).collect::<Vec<_>>())?;
                 // The callback may have used another GPU.
@@ -93,28 +94,29 @@ impl Staging {
 
     pub fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()> {
         let loads = self.loads(spans);
-        self.lanes.lend(|stream, lane| {
+        self.streams.lend(|stream, buffers| {
             for (index, load) in loads.iter().enumerate() {
-                let half = &mut lane.halves[index % 2];
+                let half = &mut buffers.halves[index % 2];
                 half.copied.wait()?;
                 source(&mut slices(&mut half.bytes, load))?;
                 stream.context.bind()?;
                 // SAFETY: the next use of this half waits for it first, as above.
-                unsafe { self.start(stream, lane, index % 2, load, Direction::ToArena) }?;
+                unsafe { self.start(stream, buffers, index % 2, load, Direction::ToArena) }?;
             }
-            lane.halves.iter().try_for_each(|half| Ok(half.copied.wait()?))
+            buffers.halves.iter().try_for_each(|half| Ok(half.copied.wait()?))
         })
     }
 
     /// # Safety
     /// As for [`KvMemory::copy_pages`]. The two arenas have one layout.
     pub unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
-        self.lanes.lend(|stream, Buffers { halves, .. }| {
+        self.streams.lend(|stream, StagingBuffers { halves, .. }| {
             for &(here, there) in pairs {
                 assert!(here.index() < self.pages && there.index() < host.pages(), "{here:?} or {there:?} is outside");
                 let (here, len) = (self.arena.plus(host.layout().page_offset(here)), self.page_bytes);
                 let there = host.base().wrapping_add(host.layout().page_offset(there));
-                // SAFETY: the page is in `host`, the caller's promise covers it, and the lane's copies end with its loan.
+                // SAFETY: the page is in `host`, the caller's promise covers it, and the stream's copies end with its
+                // loan.
                 unsafe {
                     match to {
                         Tier::Host => stream.start_download(std::slice::from_raw_parts_mut(there, len), here),
@@ -146,19 +148,19 @@ impl Staging {
         loads
     }
 
-    /// Starts to move `load` between the arena and one half of `lane`.
+    /// Starts to move `load` between the arena and one half of `buffers`.
     ///
     /// # Safety
     /// The caller must keep away from that half until its event has passed.
     unsafe fn start(
         &self,
         stream: &Stream,
-        lane: &mut Buffers,
+        buffers: &mut StagingBuffers,
         half: usize,
         load: &[Span],
         direction: Direction,
     ) -> Result<()> {
-        let Buffers { halves, gathered, pieces } = lane;
+        let StagingBuffers { halves, gathered, pieces } = buffers;
         let half = &mut halves[half];
         // SAFETY: the caller's promise.
         let copy = |host: &mut [u8], device| unsafe {

@@ -1,33 +1,34 @@
 //! Issues a step: one upload, the kernels, one download, and no wait for the device.
 //!
-//! A step with late draws has a second upload, of its picks alone. The host waits for them while the device runs the rest.
+//! A step with deferred sampling parameters has a second upload, of its logits requests alone. The host waits for the
+//! parameters while the device runs the rest.
 
 use baton_batch::Batch;
 use baton_program::Op;
 
 use super::CudaOptions;
 use super::attention::Attention;
-use super::completion::{Completion, Issued, Marks, Slot};
-use super::driver::{Memory, Pinned, Result, Stream};
+use super::completion::{Completion, IssuedStep, ProgressEvents, StepSlot};
+use super::driver::{DeviceMemory, PinnedMemory, Result, Stream};
 use super::gpu::Gpu;
-use super::graphs::{Graphs, Mode};
-use super::group::Group;
+use super::graphs::{GraphMode, Graphs};
+use super::group::KvGroup;
 use super::pages::Pages;
-use super::pass::{Pass, Scope};
+use super::pass::{LaunchScope, Pass};
 use super::plan::Plan;
 use super::program::DeviceProgram;
-use super::sample::{self, Expected};
+use super::sample::{self, ResultLayout};
 use super::tiles;
 use crate::backend::wait_for_params;
 use crate::{LAYER_BLOCKS, LayersDone, StepDone};
 
-/// The pieces that a step of one token a chunk is replayed from: the first alone, or the other two.
-const WHOLE_PASS: usize = 0;
-const ALL_BUT_PICKS: usize = 1;
-const LATE_PICKS: usize = 2;
+/// The graphs that a decode step is replayed from: the first alone, or with deferred sampling parameters the other two.
+const FULL_PASS: usize = 0;
+const ALL_BUT_SAMPLING: usize = 1;
+const DEFERRED_SAMPLING: usize = 2;
 
 pub(super) struct Steps {
-    /// First, so that the steps in flight end before anything that they use is freed.
+    /// It is dropped first, so that the steps in flight end before anything that they use is freed.
     pub completion: Completion,
     graphs: Graphs,
     options: CudaOptions,
@@ -35,9 +36,10 @@ pub(super) struct Steps {
     ops: Vec<Op>,
     plan: Plan,
     last_sampled: usize,
-    /// One is enough: a step's upload is behind the last kernel of the step before.
-    device_plan: Memory,
-    /// How much of it is kept for attention's records, which always fit, and how much of the plan they are.
+    /// One copy of the plan on the device is enough: a step's upload is behind the last kernel of the step before.
+    device_plan: DeviceMemory,
+    /// The bytes of `device_plan` that are kept for attention's records, which always fit, and the bytes that this
+    /// step's records take.
     record_room: usize,
     record_bytes: usize,
     pub attention: Attention,
@@ -49,14 +51,14 @@ impl Steps {
         gpu: &Gpu,
         stream: &Stream,
         loaded: &DeviceProgram,
-        groups: &[Group],
+        groups: &[KvGroup],
         options: CudaOptions,
     ) -> Result<Self> {
         let DeviceProgram { program, capacity, .. } = loaded;
         let attention = Attention::new(gpu, stream, *capacity, groups)?;
         let record_room = groups.len() * attention.most_record_bytes();
         let plan_bytes = Plan::usual_bytes(*capacity, groups) + record_room;
-        // One for each stage to run, while the next is planned and waits behind them.
+        // One slot for each stage to run, while the next is planned and waits behind them.
         let slots = program.split.pp + 1;
         Ok(Self {
             completion: Completion::start(
@@ -70,7 +72,7 @@ impl Steps {
             ops: program.ops.clone(),
             plan: Plan::default(),
             last_sampled: 0,
-            device_plan: Memory::new(&gpu.context, plan_bytes, "a step's plan")?,
+            device_plan: DeviceMemory::new(&gpu.context, plan_bytes, "a step's plan")?,
             record_room,
             record_bytes: 0,
             attention,
@@ -93,23 +95,23 @@ impl Steps {
     ) {
         let planned = self.plan(batch, loaded);
         let mut slot = self.completion.slot();
-        let expected = planned.and_then(|mode| self.issue(loaded, stream, batch, mode, &mut slot));
-        if expected.is_err() {
+        let result_layout = planned.and_then(|mode| self.issue(loaded, stream, batch, mode, &mut slot));
+        if result_layout.is_err() {
             // No event covers the copies that did start, and the slot is about to be used again.
             let _ = stream.wait();
         }
-        self.completion.watch(Issued { slot, expected, progress, done });
+        self.completion.watch(IssuedStep { slot, result_layout, progress, done });
     }
 
-    /// Plans all but the picks.
-    fn plan(&mut self, batch: &Batch, DeviceProgram { program, capacity, .. }: &DeviceProgram) -> Result<Mode> {
+    /// Plans all but the logits requests.
+    fn plan(&mut self, batch: &Batch, DeviceProgram { program, capacity, .. }: &DeviceProgram) -> Result<GraphMode> {
         let groups = &self.pages.groups;
         capacity.validate(batch, program, groups.iter().map(|group| group.pages), self.last_sampled)?;
-        // The first stage of several never sees the picks.
+        // The first stage of several never sees the sampled tokens.
         self.last_sampled = if program.split.pp == 1 { batch.logits_requests().count() } else { 0 };
-        let (mode, rows) = Mode::of(batch, capacity.max_rows, &self.options);
+        let (mode, rows) = GraphMode::of(batch, capacity.max_rows, &self.options);
         self.plan.start(batch, rows, groups);
-        tiles::plan_stamps(&mut self.plan, batch);
+        tiles::plan_trailer_writes(&mut self.plan, batch);
         let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
         self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
         Ok(mode)
@@ -120,49 +122,57 @@ impl Steps {
         loaded: &DeviceProgram,
         stream: &Stream,
         batch: &Batch,
-        mode: Mode,
-        slot: &mut Slot,
-    ) -> Result<Expected> {
+        mode: GraphMode,
+        slot: &mut StepSlot,
+    ) -> Result<ResultLayout> {
         let (program, rows) = (&loaded.program, self.padded_rows());
-        let has_picks = program.split.next().is_none() && batch.logits_requests().next().is_some();
-        let is_late = has_picks && batch.deferred_params().next().is_some();
-        let mut expected = if has_picks && !is_late {
+        let wants_logits = program.split.next().is_none() && batch.logits_requests().next().is_some();
+        let is_deferred = wants_logits && batch.deferred_params().next().is_some();
+        let mut result_layout = if wants_logits && !is_deferred {
             sample::plan(&mut self.plan, batch, program.vocab.width())
         } else {
-            Expected::default()
+            ResultLayout::default()
         };
         stream.context.bind()?;
         self.upload(stream, &mut slot.plans[0])?;
         self.launch(loaded, stream, mode, |graphs, pass, operations| {
             let (receive, own, send) = split_at_stage_ends(if rows > 0 { operations } else { &[] });
-            let own = &own[..own.len() - usize::from(is_late)];
-            let mut stamper =
-                Stamper { pass, trailer_writes: batch.trailer_writes.len(), below: 0, marks: &mut slot.marks };
+            let own = &own[..own.len() - usize::from(is_deferred)];
+            let mut trailers = TrailerWriter {
+                pass,
+                write_count: batch.trailer_writes.len(),
+                below: 0,
+                progress_events: &mut slot.progress_events,
+            };
             pass.run(receive)?;
-            if mode == Mode::Whole {
-                graphs.run(&pass, mode, if is_late { ALL_BUT_PICKS } else { WHOLE_PASS }, own)?;
+            if mode == GraphMode::Full {
+                graphs.run(&pass, mode, if is_deferred { ALL_BUT_SAMPLING } else { FULL_PASS }, own)?;
             } else {
-                run_in_pieces(graphs, mode, own, has_picks, &mut stamper)?;
+                run_in_pieces(graphs, mode, own, wants_logits, &mut trailers)?;
             }
-            stamper.write_below(u32::MAX)?;
+            trailers.write_below(u32::MAX)?;
             pass.run(send)
         })?;
 
-        if is_late {
+        if is_deferred {
             wait_for_params(batch, program)?;
             self.plan.start(batch, rows, &self.pages.groups);
-            (expected, self.record_bytes) = (sample::plan(&mut self.plan, batch, program.vocab.width()), 0);
+            (result_layout, self.record_bytes) = (sample::plan(&mut self.plan, batch, program.vocab.width()), 0);
             self.upload(stream, &mut slot.plans[1])?;
             self.launch(loaded, stream, mode, |graphs, pass, operations| {
-                let pick = &operations[operations.len() - 1..];
-                if mode == Mode::Whole { graphs.run(&pass, mode, LATE_PICKS, pick) } else { pass.run(pick) }
+                let sampling = &operations[operations.len() - 1..];
+                if mode == GraphMode::Full {
+                    graphs.run(&pass, mode, DEFERRED_SAMPLING, sampling)
+                } else {
+                    pass.run(sampling)
+                }
             })?;
         }
-        if expected.bytes() > 0 {
+        if result_layout.bytes() > 0 {
             // SAFETY: the results are read only once `finished` has passed.
-            unsafe { stream.start_download(&mut slot.results[..expected.bytes()], loaded.results.address()) }?;
+            unsafe { stream.start_download(&mut slot.results[..result_layout.bytes()], loaded.results.address()) }?;
         }
-        stream.record(&slot.finished).map(|()| expected)
+        stream.record(&slot.finished).map(|()| result_layout)
     }
 
     fn padded_rows(&self) -> usize {
@@ -174,11 +184,11 @@ impl Steps {
         &mut self,
         loaded: &DeviceProgram,
         stream: &Stream,
-        mode: Mode,
+        mode: GraphMode,
         run: impl FnOnce(&mut Graphs, Pass<'_>, &[Op]) -> Result<()>,
     ) -> Result<()> {
         let (plan, rows) = (self.device_plan.address(), self.padded_rows());
-        let scope = if mode == Mode::Whole { Scope::AnyDecode } else { Scope::Only(&self.plan) };
+        let scope = if mode == GraphMode::Full { LaunchScope::AnyDecode } else { LaunchScope::Only(&self.plan) };
         let pass = Pass { loaded, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
         run(&mut self.graphs, pass, &self.ops)
     }
@@ -187,18 +197,18 @@ impl Steps {
     /// makes a step wait for the device.
     ///
     /// The graphs go with the old buffer, so the ranks of a stage must grow theirs at the same step.
-    fn upload(&mut self, stream: &Stream, pinned: &mut Option<Pinned>) -> Result<()> {
+    fn upload(&mut self, stream: &Stream, pinned: &mut Option<PinnedMemory>) -> Result<()> {
         let needed = self.plan.bytes().len();
         let common = needed - self.record_bytes;
         assert!(self.record_bytes <= self.record_room, "attention planned more records than it allowed for");
         if common + self.record_room > self.device_plan.bytes {
             stream.wait()?;
             self.graphs.forget();
-            self.device_plan = Memory::new(&stream.context, 2 * common + self.record_room, "a step's plan")?;
+            self.device_plan = DeviceMemory::new(&stream.context, 2 * common + self.record_room, "a step's plan")?;
         }
         let pinned = match pinned {
             Some(pinned) if needed <= pinned.len() => pinned,
-            _ => pinned.insert(Pinned::new(&stream.context, self.device_plan.bytes)?),
+            _ => pinned.insert(PinnedMemory::new(&stream.context, self.device_plan.bytes)?),
         };
         pinned[..needed].copy_from_slice(self.plan.bytes());
         // SAFETY: its slot comes back only once `finished` has passed.
@@ -213,15 +223,15 @@ fn split_at_stage_ends(operations: &[Op]) -> (&[Op], &[Op], &[Op]) {
     (receive, own, send)
 }
 
-/// Runs a pass in pieces that each end where the launches depend on the batch, and stamps between the pieces.
+/// Runs a pass in pieces that each end where the launches depend on the batch, and writes trailers between the pieces.
 fn run_in_pieces(
     graphs: &mut Graphs,
-    mode: Mode,
+    mode: GraphMode,
     operations: &[Op],
-    has_picks: bool,
-    stamper: &mut Stamper<'_>,
+    wants_logits: bool,
+    trailers: &mut TrailerWriter<'_>,
 ) -> Result<()> {
-    let pass = stamper.pass;
+    let pass = trailers.pass;
     let block = (pass.pages.layer_count() as u32).div_ceil(LAYER_BLOCKS);
     let ends_piece = |x: &Op| matches!(x, Op::Attend { .. } | Op::KeepLogitsRows(_) | Op::Sample { .. });
     let mut stored = 0;
@@ -234,29 +244,29 @@ fn run_in_pieces(
             }
         }
         let is_all_stored = matches!(end, [Op::KeepLogitsRows(_)]);
-        if is_all_stored || stored >= stamper.below + block {
-            stamper.report_below(stored)?;
+        if is_all_stored || stored >= trailers.below + block {
+            trailers.report_below(stored)?;
         }
-        if is_all_stored && !has_picks {
+        if is_all_stored && !wants_logits {
             break;
         }
         pass.run(end)?;
     }
-    stamper.report_below(stored)
+    trailers.report_below(stored)
 }
 
-/// Writes a step's stamps, lowest layers first.
-struct Stamper<'a> {
+/// Writes a step's trailers, lowest layers first.
+struct TrailerWriter<'a> {
     pass: Pass<'a>,
-    trailer_writes: usize,
+    write_count: usize,
     below: u32,
-    marks: &'a mut Marks,
+    progress_events: &'a mut ProgressEvents,
 }
 
-impl Stamper<'_> {
+impl TrailerWriter<'_> {
     fn write_below(&mut self, layer: u32) -> Result<()> {
         let first = std::mem::replace(&mut self.below, layer);
-        self.pass.pages.write_trailers(self.pass.stream, self.pass.plan, self.trailer_writes, first..layer)
+        self.pass.pages.write_trailers(self.pass.stream, self.pass.plan, self.write_count, first..layer)
     }
 
     fn report_below(&mut self, layer: u32) -> Result<()> {
@@ -264,6 +274,6 @@ impl Stamper<'_> {
             return Ok(());
         }
         self.write_below(layer)?;
-        if self.trailer_writes > 0 { self.marks.record(self.pass.stream, layer) } else { Ok(()) }
+        if self.write_count > 0 { self.progress_events.record(self.pass.stream, layer) } else { Ok(()) }
     }
 }

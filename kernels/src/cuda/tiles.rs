@@ -1,4 +1,5 @@
-//! Stamps and checks an arena's tiles where they are, and pulls them from a peer's. Only verdicts come back to the host.
+//! Writes and checks the trailers of an arena's tiles on the device, and pulls tiles from a peer's arena. Only verdicts
+//! come back to the host.
 
 use std::io;
 use std::ops::Range;
@@ -11,15 +12,15 @@ use baton_hicache::{Layout, Pull, Span, Tag};
 
 use super::compiler::Source;
 use super::crc;
-use super::driver::{Address, Context, Event, Kernel, Mapping, Memory, Pinned, Result, Stream};
+use super::driver::{Address, Context, DeviceMemory, Event, Kernel, Mapping, PinnedMemory, Result, Stream};
 use super::gpu::Gpu;
-use super::lanes::Lanes;
 use super::plan::{NONE, Plan, Section};
+use super::stream_pool::StreamPool;
 
 const THREADS: usize = 512;
-/// In one launch.
+/// The most checks in one launch.
 const MOST_CHECKS: usize = 4096;
-/// Of `Check` in tiles.cu.
+/// The size of `Check` in tiles.cu.
 const CHECK_BYTES: usize = 48;
 const VERDICT_BYTES: usize = 4;
 /// Waking from sleep can take longer than pulling a block of layers does. A longer wait is for another process's turn on
@@ -39,12 +40,12 @@ pub(super) fn source(layout: &Layout) -> Source {
 /// The kernels for one size of tile, which all of a rank's arenas share.
 pub(super) struct TileKernels {
     pub mover: Kernel,
-    stamp: Kernel,
+    write_trailers: Kernel,
     check: Kernel,
     pull: Kernel,
     /// How many blocks of any of them fill the GPU.
     most_blocks: usize,
-    crc_tables: Memory,
+    crc_tables: DeviceMemory,
 }
 
 impl TileKernels {
@@ -53,7 +54,7 @@ impl TileKernels {
         let kernel = |name| module.kernel(name, THREADS, 0);
         Ok(Arc::new(Self {
             mover: kernel(c"move_pieces")?,
-            stamp: kernel(c"stamp")?,
+            write_trailers: kernel(c"write_trailers")?,
             check: kernel(c"check")?,
             pull: kernel(c"pull")?,
             most_blocks: kernel(c"pull")?.resident_blocks()?,
@@ -67,18 +68,18 @@ impl TileKernels {
     }
 }
 
-pub(super) fn plan_stamps(plan: &mut Plan, batch: &Batch) {
-    let record = |stamp: &TrailerWrite| {
-        let mut record = [0, 0, 0, 0, 0, 0, stamp.rows, 0];
-        for (word, bytes) in record.iter_mut().zip(stamp.tag.0.as_chunks().0) {
+pub(super) fn plan_trailer_writes(plan: &mut Plan, batch: &Batch) {
+    let record = |write: &TrailerWrite| {
+        let mut record = [0, 0, 0, 0, 0, 0, write.rows, 0];
+        for (word, bytes) in record.iter_mut().zip(write.tag.0.as_chunks().0) {
             *word = u32::from_le_bytes(*bytes);
         }
-        for (word, page) in record[4..].iter_mut().zip(&stamp.pages) {
+        for (word, page) in record[4..].iter_mut().zip(&write.pages) {
             *word = page.0;
         }
         record
     };
-    plan.set(Section::Stamps, &batch.trailer_writes.iter().map(record).collect::<Vec<_>>());
+    plan.set(Section::TrailerWrites, &batch.trailer_writes.iter().map(record).collect::<Vec<_>>());
 }
 
 /// One arena's tiles.
@@ -88,21 +89,21 @@ pub(super) struct Tiles {
     arena: Address,
     pages: usize,
     /// The model's numbers for the layers.
-    layers: Memory,
-    lanes: Lanes<Lists>,
+    layers: DeviceMemory,
+    streams: StreamPool<CheckBuffers>,
 }
 
-/// A launch's checks and then its verdicts, on both sides.
-struct Lists {
-    host: Pinned,
-    device: Memory,
+/// A launch's checks and then its verdicts, on the host and on the device.
+struct CheckBuffers {
+    host: PinnedMemory,
+    device: DeviceMemory,
     done: Event,
 }
 
-impl Lists {
+impl CheckBuffers {
     fn new(context: &Arc<Context>) -> Result<Self> {
         let bytes = MOST_CHECKS * (CHECK_BYTES + VERDICT_BYTES);
-        let (host, device) = (Pinned::new(context, bytes)?, Memory::new(context, bytes, "checks")?);
+        let (host, device) = (PinnedMemory::new(context, bytes)?, DeviceMemory::new(context, bytes, "checks")?);
         Ok(Self { host, device, done: Event::new(context)? })
     }
 }
@@ -121,29 +122,31 @@ impl Tiles {
             arena,
             pages,
             layers: stream.constant(layout.layers.iter().copied(), "checksums")?,
-            lanes: Lanes::new(&stream.context, Lists::new)?,
+            streams: StreamPool::new(&stream.context, CheckBuffers::new)?,
         })
     }
 
-    /// Writes the model's `layers` of the plan's `trailer_writes` stamps. The arena is that of layer group `group`.
-    pub fn stamp(
+    /// Carries out the plan's `write_count` trailer writes in the model's `layers`. The arena is that of cache group
+    /// `group`.
+    pub fn write_trailers(
         &self,
         stream: &Stream,
         plan: Address,
-        trailer_writes: usize,
+        write_count: usize,
         group: u32,
         layers: &Range<u32>,
     ) -> Result<()> {
         let Self { kernels, layout, arena, .. } = self;
         let below = |end| layout.layers.partition_point(|&layer| layer < end) as u32;
         let (first, count) = (below(layers.start), below(layers.end) - below(layers.start));
-        let tiles = trailer_writes * count as usize * layout.heads.len();
+        let tiles = write_count * count as usize * layout.heads.len();
         if tiles == 0 {
             return Ok(());
         }
-        let (section, tables, numbers) = (Section::Stamps.index(), kernels.crc_tables.address(), self.layers.address());
+        let (section, tables, numbers) =
+            (Section::TrailerWrites.index(), kernels.crc_tables.address(), self.layers.address());
         let (head, page_bytes) = (layout.heads.start, layout.page_bytes() as u32);
-        kernels.stamp.launch(
+        kernels.write_trailers.launch(
             stream,
             kernels.grid(tiles),
             [&plan, &section, &group, &tables, &numbers, &first, &count, &head, arena, &page_bytes],
@@ -183,7 +186,7 @@ impl Tiles {
         let Some(most_tiles) = checks.iter().map(|check| check.count).max().filter(|&most| most > 0) else {
             return Ok(vec![Ok(()); checks.len()]);
         };
-        self.lanes.lend(|stream, Lists { host, device, done }| {
+        self.streams.lend(|stream, CheckBuffers { host, device, done }| {
             let mut verdicts = Vec::with_capacity(checks.len());
             // The kernel numbers its tiles in 32 bits.
             for checks in checks.chunks(MOST_CHECKS.min((1 << 31) / most_tiles as usize)) {
@@ -216,7 +219,7 @@ impl Tiles {
     }
 }
 
-/// As in tiles.cu.
+/// `Check` in tiles.cu.
 struct Check {
     tag: Tag,
     tiles: Address,

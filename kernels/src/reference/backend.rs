@@ -18,7 +18,7 @@ pub struct Reference {
     program: Program,
     capacity: Capacity,
     ops: Vec<Op>,
-    /// Each is its rows.
+    /// The program's matrices, each as a list of rows.
     matrices: Vec<Vec<Vec<f32>>>,
     vectors: Vec<Vec<f32>>,
     arenas: Vec<Arc<HostArena>>,
@@ -139,7 +139,7 @@ impl Reference {
                 let own_row = (position - chunk.start as usize) as u32;
                 let request = chunk.logits_requests.iter().find(|request| request.row == own_row)?;
                 let logits = multiply(&buffers[input.0], &self.matrices[head.0]);
-                return Some(sample::pick(&logits, request, position as u32));
+                return Some(sample::sample_and_score(&logits, request, position as u32));
             }
             // Skipping rows saves work, and changes nothing.
             Op::KeepLogitsRows(_) => {}

@@ -20,9 +20,9 @@ pub(super) enum Half {
 /// The tiles of one layer and one KV head. Only one step may use them at a time.
 pub(super) struct Head<'a> {
     pub arena: &'a HostArena,
-    /// By its number in the model.
+    /// The layer's number in the model.
     pub layer: u32,
-    /// Among the arena's heads.
+    /// The head's index among the arena's heads.
     pub index: usize,
 }
 
@@ -35,7 +35,7 @@ impl Head<'_> {
         places.map(|place| unsafe { place.read() }.to_f32()).collect()
     }
 
-    /// Stores them likewise.
+    /// Stores the key or the value at `position` of the sequence that has `pages`.
     pub fn write(&self, half: Half, pages: &[PageId], position: usize, values: &[f32]) {
         let page_tokens = self.arena.layout().page_tokens;
         self.write_row(half, pages[position / page_tokens], position % page_tokens, values);

@@ -1,8 +1,8 @@
-//! What a pick makes of a row of logits.
+//! Defines sampling and logprobs: penalties and masks, temperature, top-k, top-p (nucleus) and min-p.
 //!
 //! Probabilities are integer [`weight`]s, so their sums are exact in any order. Tokens have a total order, [`rank`],
 //! and every filter keeps the tokens at or above some rank. This definition sorts to find that rank; a back end can
-//! select it any way that it likes. The draw then walks the kept tokens in the order of their ids.
+//! select it any way that it likes. Sampling then walks the kept tokens in the order of their ids.
 
 use std::cmp::Reverse;
 use std::f32::consts::LOG2_E;
@@ -17,15 +17,15 @@ pub const FULL_WEIGHT: u64 = 1 << 40;
 /// Vocabularies are smaller than this.
 pub const MAX_VOCAB: usize = 1 << 23;
 
-/// Makes `pick` from the logits of the row at `position` in its sequence.
-pub fn pick(logits: &[f32], pick: &LogitsRequest, position: u32) -> Scored {
+/// Serves `request` from the logits of the row at `position` in its sequence.
+pub fn sample_and_score(logits: &[f32], request: &LogitsRequest, position: u32) -> Scored {
     let logits: Vec<f32> = logits.iter().map(|&logit| clean(logit)).collect();
-    let id = match &pick.next_token {
+    let id = match &request.next_token {
         NextToken::Given(id) => *id,
-        NextToken::Sampled(settings) => draw(logits.clone(), settings, position),
-        NextToken::Deferred(late) => draw(logits.clone(), late.wait(), position),
+        NextToken::Sampled(params) => sample_token(logits.clone(), params, position),
+        NextToken::Deferred(deferred) => sample_token(logits.clone(), deferred.wait(), position),
     };
-    let Some(alternatives) = pick.logprobs else { return Scored { id, logprob: None, top: Vec::new() } };
+    let Some(alternatives) = request.logprobs else { return Scored { id, logprob: None, top: Vec::new() } };
     let ranked = ranked(&logits);
     let max = logits[ranked[0]];
     let log_total = log_total(logits.iter().map(|&logit| weight(logit, max, LOG2_E)).sum());
@@ -34,19 +34,19 @@ pub fn pick(logits: &[f32], pick: &LogitsRequest, position: u32) -> Scored {
     Scored { id, logprob: Some(score(id as usize).logprob), top }
 }
 
-fn draw(mut logits: Vec<f32>, draw: &SamplingParams, position: u32) -> TokenId {
-    for adjustment in &draw.adjustments {
+fn sample_token(mut logits: Vec<f32>, params: &SamplingParams, position: u32) -> TokenId {
+    for adjustment in &params.adjustments {
         logits[adjustment.token as usize] = adjust(logits[adjustment.token as usize], adjustment);
     }
-    for (logit, _) in logits.iter_mut().zip(0..).filter(|&(_, id)| !draw.allows(id)) {
+    for (logit, _) in logits.iter_mut().zip(0..).filter(|&(_, id)| !params.allows(id)) {
         *logit = f32::NEG_INFINITY;
     }
     let mut kept = ranked(&logits);
     let (best, max) = (kept[0], logits[kept[0]]);
-    if draw.temperature == 0.0 || max == f32::NEG_INFINITY {
+    if params.temperature == 0.0 || max == f32::NEG_INFINITY {
         return best as TokenId;
     }
-    let weights: Vec<u64> = logits.iter().map(|&logit| weight(logit, max, sharpness(draw.temperature))).collect();
+    let weights: Vec<u64> = logits.iter().map(|&logit| weight(logit, max, sharpness(params.temperature))).collect();
     let mass = |ids: &[usize]| ids.iter().map(|&id| weights[id]).sum::<u64>();
     // How many of `ids` it takes, in their order, to hold `needed`.
     let count_to = |ids: &[usize], needed: u64| {
@@ -56,13 +56,13 @@ fn draw(mut logits: Vec<f32>, draw: &SamplingParams, position: u32) -> TokenId {
         });
         running.take_while(|&sum| sum < needed).count() + 1
     };
-    if draw.top_k > 0 {
-        kept.truncate(draw.top_k as usize);
+    if params.top_k > 0 {
+        kept.truncate(params.top_k as usize);
     }
-    kept.truncate(count_to(&kept, share(mass(&kept), draw.top_p)));
-    kept.retain(|&id| weights[id] >= share(FULL_WEIGHT, draw.min_p));
+    kept.truncate(count_to(&kept, share(mass(&kept), params.top_p)));
+    kept.retain(|&id| weights[id] >= share(FULL_WEIGHT, params.min_p));
     kept.sort_unstable();
-    kept[count_to(&kept, ticket(draw, position, mass(&kept)) + 1) - 1] as TokenId
+    kept[count_to(&kept, threshold(params, position, mass(&kept)) + 1) - 1] as TokenId
 }
 
 fn ranked(logits: &[f32]) -> Vec<usize> {
@@ -71,14 +71,15 @@ fn ranked(logits: &[f32]) -> Vec<usize> {
     ids
 }
 
-/// A logit as a pick sees it: NaN is a ban (negative infinity), infinity is the largest number, and zero has no sign.
+/// A logit as the sampler sees it: NaN is a ban (negative infinity), infinity is the largest number, and zero has no
+/// sign.
 #[inline(always)]
 pub fn clean(logit: f32) -> f32 {
     let logit = if logit > f32::NEG_INFINITY { logit } else { f32::NEG_INFINITY };
     (if logit < f32::MAX { logit } else { f32::MAX }) + 0.0
 }
 
-/// A clean logit after its nudge.
+/// A clean logit after its adjustment.
 pub fn adjust(logit: f32, adjustment: &LogitAdjustment) -> f32 {
     clean((if logit > 0.0 { logit / adjustment.penalty } else { logit * adjustment.penalty }) + adjustment.add)
 }
@@ -110,9 +111,10 @@ pub fn share(whole: u64, fraction: f32) -> u64 {
     if fraction >= 1.0 { whole } else { ((whole as f64 * f64::from(fraction)).ceil() as u64).clamp(1, whole) }
 }
 
-/// A uniform number below `total`. The draw is the first kept token at which the running sum of weights exceeds it.
-pub fn ticket(draw: &SamplingParams, position: u32, total: u64) -> u64 {
-    ((u128::from(random(draw.seed, draw.sample, position)) * u128::from(total)) >> 64) as u64
+/// A uniform number below `total`. The sampled token is the first kept token at which the running sum of weights
+/// exceeds it.
+pub fn threshold(params: &SamplingParams, position: u32, total: u64) -> u64 {
+    ((u128::from(random(params.seed, params.sample, position)) * u128::from(total)) >> 64) as u64
 }
 
 /// 64 random bits: SplitMix64's output number `sample << 32 | position`, started from its first output for `seed`.

@@ -14,7 +14,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
-/// By model type. Between them they have every operation and every field of one.
+/// Families by model type. Between them they have every operation and every field of one.
 pub const FAMILIES: [&str; 6] = ["mistral", "qwen2", "gemma3_text", "granite", "olmo2", "smollm3"];
 
 /// Hidden, intermediate, heads, KV heads, head_dim and vocabulary.
@@ -42,7 +42,7 @@ impl Model {
         Self::new(sizes, Dtype::Bf16, None)
     }
 
-    /// If the family has sliding windows, its odd layers are a second cache group. The embedding is tied.
+    /// If the family has sliding windows, its odd layers are a L2 cache group. The embedding is tied.
     pub fn of(family: &str, sizes: Sizes, layers: usize, dtype: Dtype, window: Option<usize>) -> Self {
         Self::with(family, sizes, layers, dtype, json!({"sliding_window": window.unwrap_or(1 << 24)}))
     }
@@ -68,7 +68,7 @@ impl Model {
         Self { architecture: architecture.into(), program, capacity, dtype, given: HashMap::new() }
     }
 
-    /// One rank's part of it.
+    /// One rank's part of the model.
     pub fn of_rank(&self, split: Split) -> Self {
         Self { program: self.architecture.program(split).unwrap(), ..self.clone() }
     }

@@ -93,8 +93,11 @@ fn attention_over_several_blocks_is_close_to_one_softmax() {
 fn logprobs_are_close_to_log_softmax() {
     let logits = random(50_000, 15.0, 7);
     let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
-    let scored =
-        sample::pick(&logits, &LogitsRequest { row: 0, next_token: NextToken::Given(9), logprobs: Some(50_000) }, 0);
+    let scored = sample::sample_and_score(
+        &logits,
+        &LogitsRequest { row: 0, next_token: NextToken::Given(9), logprobs: Some(50_000) },
+        0,
+    );
     assert_close(scored.logprob.unwrap(), f64::from(logits[9]) - log_total, 4e-6);
     assert!(scored.top.len() == 50_000 && scored.top.is_sorted_by(|a, b| a.logprob >= b.logprob));
     for top in scored.top {

@@ -24,7 +24,7 @@ pub struct Text {
     expected: Vec<Scored>,
 }
 
-pub fn pick(row: usize) -> LogitsRequest {
+pub fn logits_request(row: usize) -> LogitsRequest {
     LogitsRequest { row: row as u32, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(128) }
 }
 
@@ -35,13 +35,14 @@ impl Text {
 
     fn of(model: &Model, tokens: Vec<u32>) -> Self {
         let mut reference = Rig::reference(model);
-        let chunk = reference.chunk(0, 0, Input::Known(tokens.clone()), (0..tokens.len()).map(pick).collect());
+        let chunk =
+            reference.chunk(0, 0, Input::Known(tokens.clone()), (0..tokens.len()).map(logits_request).collect());
         let expected = reference.run(vec![chunk]);
         assert!(expected.iter().flat_map(|scored| &scored.top).all(|top| top.logprob > -1e4), "a logit is not finite");
         Self { tokens, expected }
     }
 
-    /// The chunk of `rows` that picks every `stride`th position, and what it should yield.
+    /// The chunk of `rows` that asks for logits at every `stride`th position, and what it should yield.
     pub fn chunk(
         &self,
         rig: &Rig<impl Backend>,
@@ -49,13 +50,13 @@ impl Text {
         rows: Range<usize>,
         stride: usize,
     ) -> (Chunk, Vec<Scored>) {
-        let picked = rows.clone().filter(|position| position.is_multiple_of(stride));
-        let logits_requests = picked.clone().map(|position| pick(position - rows.start)).collect();
+        let wanted = rows.clone().filter(|position| position.is_multiple_of(stride));
+        let logits_requests = wanted.clone().map(|position| logits_request(position - rows.start)).collect();
         let chunk = rig.chunk(sequence, rows.start, Input::Known(self.tokens[rows].to_vec()), logits_requests);
-        (chunk, picked.map(|position| self.expected[position].clone()).collect())
+        (chunk, wanted.map(|position| self.expected[position].clone()).collect())
     }
 
-    /// Runs it alone, in chunks of `sizes` in turn.
+    /// Runs the text alone, in chunks of `sizes` in turn.
     pub fn check(&self, rig: &mut Rig<impl Backend>, sizes: impl IntoIterator<Item = usize>, case: &str) {
         let (mut start, mut sizes) = (0, sizes.into_iter());
         while start < self.tokens.len() {
@@ -109,7 +110,7 @@ fn bits_do_not_depend_on_threads_page_size_or_chunking_with_or_without_a_window(
 }
 
 #[test]
-fn bits_do_not_depend_on_batch_mates_or_on_which_rows_are_picked() {
+fn bits_do_not_depend_on_batch_mates_or_on_which_rows_want_logits() {
     let model = Model::new(WIDE, Dtype::Bf16, Some(40));
     let texts: Vec<_> = (0..SEQUENCES).map(|sequence| Text::new(&model, 280, sequence as u64)).collect();
     for isa in paths() {
@@ -146,34 +147,35 @@ fn pages_before_the_window_are_never_used() {
 }
 
 #[test]
-fn a_stamp_leaves_the_scratch_page_alone() {
+fn a_trailer_write_leaves_the_scratch_page_alone() {
     let mut rig = on_cpu(&Model::new(SMALL, Dtype::Bf16, Some(20)), *paths().last().unwrap(), 2, 16);
-    let stamp = |index| TrailerWrite {
+    let write = |index| TrailerWrite {
         pages: [rig.page(0, index)[0], PageId::SCRATCH].into_iter().collect(),
         rows: 1,
         tag: Tag([1; 16]),
     };
-    let trailer_writes = (0..20).map(stamp).collect();
+    let trailer_writes = (0..20).map(write).collect();
     rig.issue(&Batch { chunks: Vec::new(), trailer_writes })();
     assert!(rig.bytes(1, PageId::SCRATCH).iter().all(|&byte| byte == 0xff));
 }
 
 #[test]
-fn more_picks_than_one_slab_of_logits_holds_are_all_made() {
+fn more_logits_requests_than_one_slab_holds_are_all_served() {
     let model = Model::new([4, 8, 1, 1, 32, 200_003], Dtype::Bf16, None);
     let isa = *paths().last().unwrap();
     Text::new(&model, 17, 0).check(&mut on_cpu(&model, isa, 2, 16), [17], "a large vocabulary");
 }
 
 #[test]
-fn a_sampled_input_is_the_pick_of_the_step_before() {
+fn a_sampled_input_is_the_token_that_the_step_before_sampled() {
     let model = Model::new(SMALL, Dtype::Bf16, None);
     let mut rig = on_cpu(&model, *paths().last().unwrap(), 1, 16);
     let prompts = [model.tokens(5, 1), model.tokens(5, 2)];
-    let first = rig.run([0, 1].map(|at| rig.chunk(at, 0, Input::Known(prompts[at].clone()), vec![pick(4)])).into());
+    let first =
+        rig.run([0, 1].map(|at| rig.chunk(at, 0, Input::Known(prompts[at].clone()), vec![logits_request(4)])).into());
     assert_ne!(first[0].id, first[1].id);
-    let second =
-        rig.run([1, 0].map(|at| rig.chunk(at, 5, Input::SampledBy { index: at as u32 }, vec![pick(0)])).into());
+    let second = rig
+        .run([1, 0].map(|at| rig.chunk(at, 5, Input::SampledBy { index: at as u32 }, vec![logits_request(0)])).into());
     for (at, scored) in [1, 0].into_iter().zip(second) {
         assert_eq!(scored, Text::of(&model, [&prompts[at][..], &[first[at].id]].concat()).expected[5]);
     }

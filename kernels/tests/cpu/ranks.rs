@@ -13,7 +13,7 @@ use baton_kernels::{Backend, BackendError, ProcessGroup};
 use baton_program::{Dtype, Split};
 
 use crate::common::{Model, Rig, SEQUENCES};
-use crate::passes::{Text, pick};
+use crate::passes::{Text, logits_request};
 use crate::rig::{on_cpu, paths};
 
 const WINDOW: usize = 20;
@@ -26,36 +26,42 @@ const A_HOST_EACH: Hosts = |rank| rank;
 const TWO_A_HOST: Hosts = |rank| rank / 2;
 
 /// Ranks take a connection with two addresses to be between hosts.
-fn teams(tp: usize, pp: usize, hosts: Hosts) -> Vec<ProcessGroup> {
-    let team = |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..tp * pp).map(|_| None).collect() };
-    let mut teams: Vec<_> = (0..tp * pp).map(team).collect();
+fn process_groups(tp: usize, pp: usize, hosts: Hosts) -> Vec<ProcessGroup> {
+    let process_group =
+        |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..tp * pp).map(|_| None).collect() };
+    let mut process_groups: Vec<_> = (0..tp * pp).map(process_group).collect();
     for (low, high) in (0..tp * pp).flat_map(|high| (0..high).map(move |low| (low, high))) {
         let listener =
             TcpListener::bind((if hosts(low) == hosts(high) { "127.0.0.1" } else { "127.0.0.2" }, 0)).unwrap();
-        teams[low].links[high] = Some(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-        teams[high].links[low] = Some(listener.accept().unwrap().0);
+        process_groups[low].links[high] = Some(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        process_groups[high].links[low] = Some(listener.accept().unwrap().0);
     }
-    teams
+    process_groups
 }
 
 /// Runs `body` on every rank. Neighbours differ in instruction set and in threads.
-fn together<T: Send>(model: &Model, teams: Vec<ProcessGroup>, body: impl Fn(Rig<Cpu>, Split) -> T + Sync) -> Vec<T> {
-    let run = &|team: ProcessGroup| {
-        let (split, paths) = (team.split, paths());
+fn together<T: Send>(
+    model: &Model,
+    process_groups: Vec<ProcessGroup>,
+    body: impl Fn(Rig<Cpu>, Split) -> T + Sync,
+) -> Vec<T> {
+    let run = &|process_group: ProcessGroup| {
+        let (split, paths) = (process_group.split, paths());
         let isa = paths[paths.len() - 1 - split.rank % paths.len().min(2)];
         let mut rig = on_cpu(&model.of_rank(split), isa, 2 - split.rank / 2 % 2, 16);
         if split.ranks() > 1 {
-            rig.backend.join(team).unwrap();
+            rig.backend.join(process_group).unwrap();
         }
         body(rig, split)
     };
     thread::scope(|scope| {
-        let ranks: Vec<_> = teams.into_iter().map(|team| scope.spawn(move || run(team))).collect();
+        let ranks: Vec<_> =
+            process_groups.into_iter().map(|process_group| scope.spawn(move || run(process_group))).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     })
 }
 
-/// Runs two texts side by side, and returns the stamped tiles of the last page of one, by layer and head.
+/// Runs two texts side by side, and returns the finished tiles of the last page of one, by layer and head.
 fn check_texts(mut rig: Rig<Cpu>, split: Split, texts: &[Text; 2]) -> BTreeMap<(u32, u32), Vec<u8>> {
     for (rows, stride) in [(0..1, 1), (1..30, 4), (30..41, 100), (41..42, 1), (42..60, 1)] {
         let (mut chunks, mut expected) = (Vec::new(), Vec::new());
@@ -67,8 +73,8 @@ fn check_texts(mut rig: Rig<Cpu>, split: Split, texts: &[Text; 2]) -> BTreeMap<(
         assert!(rig.run(chunks) == expected, "rows {rows:?} differ on {split:?}");
     }
     let pages = rig.page(0, 3);
-    let stamp = TrailerWrite { pages: pages.clone(), rows: 12, tag: Tag([7; 16]) };
-    let (result, progress) = rig.start(&Batch { chunks: Vec::new(), trailer_writes: vec![stamp] })();
+    let write = TrailerWrite { pages: pages.clone(), rows: 12, tag: Tag([7; 16]) };
+    let (result, progress) = rig.start(&Batch { chunks: Vec::new(), trailer_writes: vec![write] })();
     assert!(result == Ok(Vec::new()) && progress.iter().map(|done| done - 1).eq(split.layers(4)));
     rig.tiles(&pages)
 }
@@ -81,11 +87,11 @@ fn logits_and_pages_are_the_same_for_tp_1_to_4_and_pp_1_to_3() {
     for (case, (family, sizes)) in families.into_iter().zip(sizes.into_iter().cycle()).enumerate() {
         let model = Model::of(family, sizes, 4, Dtype::Bf16, Some(WINDOW));
         let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
-        let run = |teams| together(&model, teams, |rig, split| check_texts(rig, split, &texts));
-        let whole = run(teams(1, 1, ONE_HOST)).remove(0);
+        let run = |process_groups| together(&model, process_groups, |rig, split| check_texts(rig, split, &texts));
+        let whole = run(process_groups(1, 1, ONE_HOST)).remove(0);
         assert_eq!(whole.len(), 4 * sizes[3]);
         for (tp, pp) in (1..=4).flat_map(|tp| (1..=3).map(move |pp| (tp, pp))) {
-            let ranks = run(teams(tp, pp, [ONE_HOST, A_HOST_EACH, TWO_A_HOST][(case + tp + pp) % 3]));
+            let ranks = run(process_groups(tp, pp, [ONE_HOST, A_HOST_EACH, TWO_A_HOST][(case + tp + pp) % 3]));
             assert!(
                 ranks.iter().flatten().all(|(place, tile)| *tile == whole[place]),
                 "{family}, {sizes:?}, TP {tp}, PP {pp}"
@@ -99,7 +105,7 @@ fn logits_and_pages_are_the_same_for_tp_1_to_4_and_pp_1_to_3() {
 fn ranks_of_one_host_share_memory_that_has_no_name() {
     let model = Model::new(SMALL, Dtype::Bf16, None);
     for (hosts, links) in [(ONE_HOST, (2, 0)), (A_HOST_EACH, (0, 2)), (TWO_A_HOST, (1, 1))] {
-        together(&model, teams(2, 2, hosts), |rig, _| {
+        together(&model, process_groups(2, 2, hosts), |rig, _| {
             let description = rig.backend.describe();
             assert!(
                 description.contains(&format!("{} by shared memory, {} by TCP", links.0, links.1)),
@@ -116,14 +122,14 @@ fn ranks_of_one_host_share_memory_that_has_no_name() {
 fn messages_larger_than_any_buffer_cross_each_other() {
     let model = Model::new([33, 33, 2, 1, 32, 200_003], Dtype::Bf16, None);
     let tokens = model.tokens(17, 0);
-    let run = |teams| {
-        together(&model, teams, |mut rig, _| {
-            rig.run(vec![rig.chunk(0, 0, Input::Known(tokens.clone()), (0..17).map(pick).collect())])
+    let run = |process_groups| {
+        together(&model, process_groups, |mut rig, _| {
+            rig.run(vec![rig.chunk(0, 0, Input::Known(tokens.clone()), (0..17).map(logits_request).collect())])
         })
     };
-    let whole = run(teams(1, 1, ONE_HOST)).remove(0);
+    let whole = run(process_groups(1, 1, ONE_HOST)).remove(0);
     for hosts in [ONE_HOST, A_HOST_EACH] {
-        assert!(run(teams(2, 1, hosts)).iter().all(|scored| *scored == whole));
+        assert!(run(process_groups(2, 1, hosts)).iter().all(|scored| *scored == whole));
     }
 }
 
@@ -132,12 +138,14 @@ fn a_stage_finishes_its_steps_before_the_next_has_started_any() {
     let model = Model::new([2048, 8, 1, 1, 32, 40], Dtype::Bf16, None);
     let steps = |rig: &mut Rig<Cpu>| -> Vec<_> {
         let input = |sequence| Input::Known(model.tokens(600, sequence as u64));
-        (0..SEQUENCES).map(|sequence| rig.run(vec![rig.chunk(sequence, 0, input(sequence), vec![pick(599)])])).collect()
+        (0..SEQUENCES)
+            .map(|sequence| rig.run(vec![rig.chunk(sequence, 0, input(sequence), vec![logits_request(599)])]))
+            .collect()
     };
-    let whole = together(&model, teams(1, 1, ONE_HOST), |mut rig, _| steps(&mut rig));
+    let whole = together(&model, process_groups(1, 1, ONE_HOST), |mut rig, _| steps(&mut rig));
     for hosts in [ONE_HOST, A_HOST_EACH] {
         let first_has_finished = Barrier::new(2);
-        let stages = together(&model, teams(1, 2, hosts), |mut rig, split| {
+        let stages = together(&model, process_groups(1, 2, hosts), |mut rig, split| {
             let early = (split.stage() == 0).then(|| steps(&mut rig));
             first_has_finished.wait();
             early.unwrap_or_else(|| steps(&mut rig))
@@ -151,7 +159,7 @@ fn a_rank_sleeps_while_it_waits_and_fails_without_announcing_a_layer_when_the_ot
     let model = Model::new(SMALL, Dtype::Bf16, None);
     for ((tp, pp), hosts) in [(2, 1), (1, 2)].into_iter().flat_map(|sizes| [(sizes, ONE_HOST), (sizes, A_HOST_EACH)]) {
         let waiter = OnceLock::new();
-        together(&model, teams(tp, pp, hosts), |mut rig, split| {
+        together(&model, process_groups(tp, pp, hosts), |mut rig, split| {
             if split.rank == 0 {
                 let (stat, deadline) = (waiter.wait(), Instant::now() + Duration::from_secs(60));
                 while !std::fs::read_to_string(stat).unwrap().contains(") S ") {
@@ -160,7 +168,7 @@ fn a_rank_sleeps_while_it_waits_and_fails_without_announcing_a_layer_when_the_ot
                 }
                 return;
             }
-            let chunks = vec![rig.chunk(0, 0, Input::Known(vec![1]), vec![pick(0)])];
+            let chunks = vec![rig.chunk(0, 0, Input::Known(vec![1]), vec![logits_request(0)])];
             let batch = Batch { chunks, trailer_writes: Vec::new() };
             waiter.set(std::fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
             let (Err(BackendError::Device(message)), progress) = rig.start(&batch)() else {

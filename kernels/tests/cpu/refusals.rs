@@ -56,7 +56,8 @@ fn sizes_and_tensors_that_do_not_fit_are_refused() {
 
 #[test]
 fn a_program_that_would_reach_outside_its_buffers_or_weights_is_refused() {
-    let edits: [(fn(&mut Program), &str); 7] = [
+    type Edit = fn(&mut Program);
+    let edits: [(Edit, &str); 7] = [
         (|program| program.matrices[1].inputs += 1, "does not lead from 8 inputs"),
         (|program| program.matrices[0].parts[0].own.end -= 1, "to the outputs 0..10"),
         (|program| program.vectors[0].parts[0].own.end -= 1, "does not have 8 values"),
@@ -76,7 +77,7 @@ fn a_program_that_would_reach_outside_its_buffers_or_weights_is_refused() {
 fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
     let mut rig = on_cpu(&Model::plain(SIZES), Isa::Portable, 1, 16);
     let good = rig.chunk(0, 0, Input::Known(vec![1, 2]), Vec::new());
-    let pick = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
+    let requests = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
     let cases = [
         (Chunk { input: Input::Known(vec![10]), ..good.clone() }, "token 10"),
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),
@@ -86,8 +87,8 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
             Chunk { pages: Arc::new([vec![PageId(1)], vec![PageId(9999)]].into_iter().collect()), ..good.clone() },
             "page 9999",
         ),
-        (Chunk { logits_requests: pick(2, 0).into(), ..good.clone() }, "no row 2"),
-        (Chunk { logits_requests: pick(0, 11).into(), ..good.clone() }, "token 11"),
+        (Chunk { logits_requests: requests(2, 0).into(), ..good.clone() }, "no row 2"),
+        (Chunk { logits_requests: requests(0, 11).into(), ..good.clone() }, "token 11"),
     ];
     assert!(rig.refusal(vec![good.clone(); 2]).contains("written twice"));
     for (chunk, cause) in cases {

@@ -26,16 +26,20 @@ pub const UNFILTERED: SamplingParams = SamplingParams {
 const ODDS: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 const BAN: f32 = f32::NEG_INFINITY;
 
-fn drawn(logits: &[f32], draw: SamplingParams, position: u32) -> usize {
-    sample::pick(logits, &LogitsRequest { row: 0, next_token: NextToken::Sampled(draw), logprobs: None }, position).id
-        as usize
+fn sampled_id(logits: &[f32], params: SamplingParams, position: u32) -> usize {
+    sample::sample_and_score(
+        logits,
+        &LogitsRequest { row: 0, next_token: NextToken::Sampled(params), logprobs: None },
+        position,
+    )
+    .id as usize
 }
 
-/// `draw` makes 10,000 draws in the proportions of `expected`, to within four standard deviations.
+/// `sample_at` gives 10,000 tokens in the proportions of `expected`, to within four standard deviations.
 #[track_caller]
-fn assert_odds(expected: [f32; 5], draw: impl Fn(u32) -> usize) {
+fn assert_odds(expected: [f32; 5], sample_at: impl Fn(u32) -> usize) {
     let mut counts = [0.0_f32; 5];
-    (0..10_000).for_each(|index| counts[draw(index)] += 1.0);
+    (0..10_000).for_each(|index| counts[sample_at(index)] += 1.0);
     for (count, weight) in counts.into_iter().zip(expected) {
         let odds = weight / expected.iter().sum::<f32>();
         assert!((count - 1e4 * odds).abs() <= 4.0 * (1e4 * odds * (1.0 - odds)).sqrt(), "{counts:?} for {expected:?}");
@@ -43,11 +47,11 @@ fn assert_odds(expected: [f32; 5], draw: impl Fn(u32) -> usize) {
 }
 
 #[test]
-fn draws_follow_the_softmax_across_positions_seeds_and_samples() {
+fn sampled_tokens_follow_the_softmax_across_positions_seeds_and_samples() {
     let logits = ODDS.map(f32::ln);
-    assert_odds(ODDS, |position| drawn(&logits, UNFILTERED, position));
-    assert_odds(ODDS, |seed| drawn(&logits, SamplingParams { seed: seed.into(), ..UNFILTERED }, 0));
-    assert_odds(ODDS, |sample| drawn(&logits, SamplingParams { sample, ..UNFILTERED }, 0));
+    assert_odds(ODDS, |position| sampled_id(&logits, UNFILTERED, position));
+    assert_odds(ODDS, |seed| sampled_id(&logits, SamplingParams { seed: seed.into(), ..UNFILTERED }, 0));
+    assert_odds(ODDS, |sample| sampled_id(&logits, SamplingParams { sample, ..UNFILTERED }, 0));
 }
 
 #[test]
@@ -67,37 +71,38 @@ fn filters_apply_in_order_and_keep_what_they_say() {
         (SamplingParams { min_p: 0.2, ..UNFILTERED }, [0.1, 0.4, 0.0, 0.3, 0.15]),
         (SamplingParams { adjustments: adjustment(1, 2.0, 0.0), ..UNFILTERED }, [0.1, 0.16, 0.05, 0.3, 0.15]),
     ];
-    for (draw, expected) in cases {
-        assert_odds(expected, |position| drawn(&ODDS.map(f32::ln), draw.clone(), position));
+    for (params, expected) in cases {
+        assert_odds(expected, |position| sampled_id(&ODDS.map(f32::ln), params.clone(), position));
     }
 }
 
 #[test]
 fn ties_go_to_the_lowest_id() {
     let logits = [-1.0, -0.0, 0.0, f32::NAN, 0.0];
-    assert_eq!(drawn(&logits, SamplingParams { temperature: 0.0, ..UNFILTERED }, 0), 1);
+    assert_eq!(sampled_id(&logits, SamplingParams { temperature: 0.0, ..UNFILTERED }, 0), 1);
     assert_odds([0.0, 1.0, 1.0, 0.0, 0.0], |position| {
-        drawn(&logits, SamplingParams { top_k: 2, ..UNFILTERED }, position)
+        sampled_id(&logits, SamplingParams { top_k: 2, ..UNFILTERED }, position)
     });
 }
 
 #[test]
-fn logprobs_ignore_the_settings_of_the_draw() {
-    let draw = SamplingParams {
+fn logprobs_ignore_the_sampling_parameters() {
+    let params = SamplingParams {
         temperature: 0.3,
         top_k: 1,
         adjustments: vec![LogitAdjustment { token: 2, penalty: 1.0, add: 50.0 }],
         ..UNFILTERED
     };
-    let score =
-        |next_token| sample::pick(&ODDS.map(f32::ln), &LogitsRequest { row: 0, next_token, logprobs: Some(2) }, 0);
-    assert_eq!(score(NextToken::Sampled(draw)), score(NextToken::Given(2)));
+    let score = |next_token| {
+        sample::sample_and_score(&ODDS.map(f32::ln), &LogitsRequest { row: 0, next_token, logprobs: Some(2) }, 0)
+    };
+    assert_eq!(score(NextToken::Sampled(params)), score(NextToken::Given(2)));
 }
 
-fn random_pick(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
+fn random_request(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
     let adjusted = *[0.0, 0.0, 0.01, 1.0].choose(rng).unwrap();
     let add = *[BAN, 3.0, -100.0].choose(rng).unwrap();
-    let draw = SamplingParams {
+    let params = SamplingParams {
         temperature: *[0.0, 1e-45, 1e-30, 0.7, 1.0, 1.0, 4.0, 1e30, f32::MAX].choose(rng).unwrap(),
         top_k: *[0, 0, 0, 1, 5, 40, vocab, u32::MAX].choose(rng).unwrap(),
         top_p: *[1.0, 1.0, 1e-9, 0.5, 0.9, 0.999_999].choose(rng).unwrap(),
@@ -111,7 +116,7 @@ fn random_pick(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
             .collect(),
     };
     let next_token =
-        if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(draw) };
+        if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(params) };
     LogitsRequest { row: 0, next_token, logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
 }
 
@@ -125,7 +130,7 @@ fn serve_each(mut rig: Rig<impl Backend>, requests: &[LogitsRequest]) -> Vec<Sco
 }
 
 #[test]
-fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
+fn every_path_samples_as_the_reference_does_and_stays_in_range_on_any_logits() {
     const VOCAB: u32 = 1003;
     let tables: [fn(&mut SmallRng) -> f32; 6] = [
         |rng| rng.random_range(-0.1..0.1),
@@ -140,7 +145,7 @@ fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
         // The table is also the head, so it shapes the logits. Token 0 is the input, and is kept ordinary.
         let values = [1.0, -0.5].into_iter().chain((2..2 * VOCAB).map(|_| table(&mut rng))).collect();
         let model = Model::plain([2, 8, 1, 1, 32, VOCAB as usize]).with_tensor("model.embed_tokens.weight", values);
-        let logits_requests: Vec<_> = (0..300).map(|_| random_pick(&mut rng, VOCAB)).collect();
+        let logits_requests: Vec<_> = (0..300).map(|_| random_request(&mut rng, VOCAB)).collect();
         let reference = Rig::reference(&model.clone().with_capacity(|capacity| capacity.page_tokens = 1));
         let expected = serve_each(reference, &logits_requests);
         for scored in &expected {
@@ -150,8 +155,8 @@ fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
         for isa in paths() {
             let found = serve_each(on_cpu(&model, isa, 2, 1), &logits_requests);
             assert_eq!(found.len(), logits_requests.len());
-            for ((found, expected), pick) in found.iter().zip(&expected).zip(&logits_requests) {
-                assert_eq!(found, expected, "{isa}, {pick:?}");
+            for ((found, expected), request) in found.iter().zip(&expected).zip(&logits_requests) {
+                assert_eq!(found, expected, "{isa}, {request:?}");
             }
         }
     }
@@ -160,7 +165,7 @@ fn every_path_picks_as_the_reference_does_and_stays_in_range_on_any_logits() {
 #[test]
 fn a_row_with_no_usable_logit_gives_the_first_token_and_finite_logprobs() {
     for logit in [f32::NAN, BAN] {
-        let scored = sample::pick(
+        let scored = sample::sample_and_score(
             &[logit; 3],
             &LogitsRequest { row: 0, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(1) },
             0,

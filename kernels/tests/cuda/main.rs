@@ -1,4 +1,4 @@
-//! The CUDA back end, on the GPU that `BATON_TEST_GPU` names: a real one, or the stand-in of `ci/with-cuda-sim`.
+//! The CUDA back end, on the GPU that `BATON_TEST_GPU` names: a real one, or the emulator of `ci/with-cuda-sim`.
 
 /// Ends a test, aloud, if there is no GPU to test on, and otherwise waits until it may use the GPU.
 macro_rules! needs_gpu {

@@ -87,35 +87,35 @@ fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_la
 }
 
 #[test]
-fn stamps_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
+fn trailer_writes_with_no_chunks_write_what_the_host_would_and_touch_no_other_page() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(2);
     for (head_dim, page_tokens) in [(16, 1), (32, 16), (80, 7), (128, 33)] {
         let mut model = Model::of("mistral", [8, 8, 3, 3, head_dim, 8], 3, Dtype::Bf16, None);
         model.capacity = Capacity { max_rows: 1, max_context: 6 * page_tokens, page_tokens, ..model.capacity };
         let mut rig = on_gpu(&model, EAGER);
-        let stamp = |index: usize| TrailerWrite {
+        let write = |index: usize| TrailerWrite {
             pages: rig.page(index % 2, index / 2),
             rows: (page_tokens - index % page_tokens) as u32,
             tag: Tag(std::array::from_fn(|at| (16 * index + at) as u8)),
         };
-        let mut batch = Batch { chunks: Vec::new(), trailer_writes: (0..11).map(stamp).collect() };
+        let mut batch = Batch { chunks: Vec::new(), trailer_writes: (0..11).map(write).collect() };
         // These pages have left the window.
-        batch.trailer_writes[..2].iter_mut().for_each(|stamp| stamp.pages[1] = PageId::SCRATCH);
+        batch.trailer_writes[..2].iter_mut().for_each(|write| write.pages[1] = PageId::SCRATCH);
         let mut expected = Vec::new();
         for (number, arena) in rig.arenas.iter().enumerate() {
             let (layout, mut bytes) = (arena.layout(), vec![0; arena.pages() * arena.layout().page_bytes()]);
             let all: Vec<_> = (0..arena.pages() as u32).map(|page| layout.page_span(PageId(page))).collect();
             rng.fill_bytes(&mut bytes);
             common::write(&**arena, &all, &bytes);
-            for stamp in batch.trailer_writes.iter().filter(|stamp| stamp.pages[number] != PageId::SCRATCH) {
-                let page = &mut bytes[layout.page_offset(stamp.pages[number])..][..layout.page_bytes()];
+            for write in batch.trailer_writes.iter().filter(|write| write.pages[number] != PageId::SCRATCH) {
+                let page = &mut bytes[layout.page_offset(write.pages[number])..][..layout.page_bytes()];
                 for (index, tile) in page.chunks_mut(layout.tile_bytes()).enumerate() {
                     for half in tile[..layout.body_bytes()].chunks_mut(layout.body_bytes() / 2) {
-                        half[stamp.rows as usize * 2 * head_dim..].fill(0);
+                        half[write.rows as usize * 2 * head_dim..].fill(0);
                     }
                     let (layer, head) = (layout.layers[index / 3], FIRST_HEAD + index as u32 % 3);
-                    trailer::write(tile, layout.body_bytes(), trailer::Label { tag: stamp.tag, layer, head });
+                    trailer::write(tile, layout.body_bytes(), trailer::Label { tag: write.tag, layer, head });
                 }
             }
             expected.push((all, bytes));
@@ -134,16 +134,16 @@ fn the_layers_that_progress_names_can_be_read_and_pass_their_check_before_the_st
     let mut rig = on_gpu(&model.with_capacity(|it| it.max_context = 32), GRAPHS);
     // The second step replays graphs.
     for sequence in 0..2 {
-        let stamp = TrailerWrite { pages: rig.page(sequence, 0), rows: 5, tag: Tag([sequence as u8; 16]) };
-        let batch = Batch { chunks: vec![rig.rows(sequence, 0, 5)], trailer_writes: vec![stamp.clone()] };
+        let write = TrailerWrite { pages: rig.page(sequence, 0), rows: 5, tag: Tag([sequence as u8; 16]) };
+        let batch = Batch { chunks: vec![rig.rows(sequence, 0, 5)], trailer_writes: vec![write.clone()] };
         let (arenas, (report, reports), (finish, result)) = (rig.arenas.clone(), mpsc::channel(), mpsc::channel());
         let check = move |below: u32| {
-            let checked = arenas.iter().zip(&stamp.pages).try_for_each(|(arena, &page)| {
+            let checked = arenas.iter().zip(&write.pages).try_for_each(|(arena, &page)| {
                 let layout = arena.layout();
                 let len = layout.layers.partition_point(|&layer| layer < below) * layout.layer_bytes();
                 trailer::check(
                     layout,
-                    stamp.tag,
+                    write.tag,
                     0,
                     &common::read(&**arena, &[Span { offset: layout.page_offset(page), len }]),
                 )

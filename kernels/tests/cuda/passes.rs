@@ -88,7 +88,8 @@ fn sizes_around(buckets: &[usize]) -> Vec<(usize, bool)> {
     sizes.into_iter().enumerate().map(|(at, size)| (size, at == 0 || buckets.contains(&(size - 1)))).collect()
 }
 
-/// Runs `chunks` both ways with NaN in the scratch page, and compares their picks and the last norm of every row.
+/// Runs `chunks` both ways with NaN in the scratch page, and compares their sampled tokens and the last norm of every
+/// row.
 /// Gives whether graphs were replayed, if the driver tells.
 fn compare_with_eager(eager: &mut Rig<Cuda>, graphs: &mut Rig<Cuda>, chunks: &[Chunk]) -> Option<bool> {
     let rows = chunks.iter().map(Chunk::rows).sum();
@@ -186,7 +187,7 @@ fn pages_far_into_a_large_pool_give_the_bits_of_those_at_its_start() {
     // Past 16 GiB, even an offset in words overflows 32 bits.
     let bytes = (near.backend.memory().unwrap().0 / 4 * 3).min(17 << 30);
     if bytes <= 4 << 30 {
-        return rig::say_skipped("it needs 6 GiB of GPU memory; on the stand-in, set BATON_SIM_MEMORY_MIB");
+        return rig::say_skipped("it needs 6 GiB of GPU memory; on the emulator, set BATON_SIM_MEMORY_MIB");
     }
     // A rig's sequences start at the end of the pool.
     let mut far = on_gpu_with_pages(&model, GRAPHS, &[bytes / near.layout(0).page_bytes(), near.arenas[1].pages()]);
@@ -202,9 +203,10 @@ fn pages_far_into_a_large_pool_give_the_bits_of_those_at_its_start() {
     assert!(far == near);
 }
 
-/// Two sequences' tokens, with a page stamped on the way. With `ahead`, each step is issued before the last has ended.
+/// Two sequences' tokens, with one page's trailers written on the way. With `ahead`, each step is issued before the
+/// last has ended.
 fn generate(rig: &mut Rig<Cuda>, ahead: bool) -> Vec<Vec<Scored>> {
-    let stamp = TrailerWrite { pages: rig.page(0, 0), rows: 16, tag: Tag([9; 16]) };
+    let write = TrailerWrite { pages: rig.page(0, 0), rows: 16, tag: Tag([9; 16]) };
     let prompts = (0..2).map(|sequence| sampled(rig, sequence, 0, Input::Known(vec![sequence as u32 + 3; 13])));
     let mut running = Some(rig.issue(&Batch { chunks: prompts.collect(), trailer_writes: Vec::new() }));
     let mut steps: Vec<Vec<Scored>> = Vec::new();
@@ -216,13 +218,13 @@ fn generate(rig: &mut Rig<Cuda>, ahead: bool) -> Vec<Vec<Scored>> {
             let input = if ahead { Input::SampledBy { index: 1 - place as u32 } } else { known() };
             sampled(rig, (place + position) % 2, position, input)
         };
-        let trailer_writes = if position == 15 { vec![stamp.clone()] } else { Vec::new() };
+        let trailer_writes = if position == 15 { vec![write.clone()] } else { Vec::new() };
         let next = rig.issue(&Batch { chunks: vec![chunk(0), chunk(1)], trailer_writes });
         steps.extend(running.replace(next).map(|wait| wait()));
     }
     steps.extend(running.map(|wait| wait()));
-    for (group, &page) in stamp.pages.iter().enumerate() {
-        assert_eq!(trailer::check(rig.layout(group), stamp.tag, 0, &rig.bytes(group, page)), Ok(()));
+    for (group, &page) in write.pages.iter().enumerate() {
+        assert_eq!(trailer::check(rig.layout(group), write.tag, 0, &rig.bytes(group, page)), Ok(()));
     }
     steps
 }
@@ -241,7 +243,7 @@ fn a_step_takes_its_tokens_from_the_one_still_in_flight() {
 fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
     needs_gpu!();
     if counts().is_none() {
-        return rig::say_skipped("only the stand-in counts waits");
+        return rig::say_skipped("only the emulator counts waits");
     }
     for options in [EAGER, GRAPHS, CudaOptions { deterministic: false, ..GRAPHS }] {
         let mut rig = on_gpu(&small_model(), options);
@@ -262,19 +264,19 @@ fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
 }
 
 #[test]
-fn late_draws_give_the_same_picks_and_cost_a_decode_step_one_more_graph_and_no_wait() {
+fn deferred_sampling_parameters_give_the_same_tokens_and_cost_a_decode_step_one_more_graph_and_no_wait() {
     needs_gpu!();
     for (options, rows) in [(EAGER, 1), (GRAPHS, 1), (GRAPHS, 5)] {
         let mut rig = on_gpu(&small_model(), options);
         let mut chunks = [0, 1].map(|sequence| sampled(&rig, sequence, 0, Input::Known(vec![3; rows]))).to_vec();
-        let NextToken::Sampled(draw) = &mut chunks[1].logits_requests[0].next_token else { unreachable!() };
-        draw.allowed = Some([0, 1 << 9].into());
-        let (draw, expected) = (draw.clone(), rig.run(chunks.clone()));
+        let NextToken::Sampled(params) = &mut chunks[1].logits_requests[0].next_token else { unreachable!() };
+        params.allowed = Some([0, 1 << 9].into());
+        let (params, expected) = (params.clone(), rig.run(chunks.clone()));
         assert_eq!(expected[1].id, 41);
         for round in 0..4 {
-            let (late, draw, before) = (DeferredParams::default(), draw.clone(), counts());
-            chunks[1].logits_requests[0].next_token = NextToken::Deferred(late.clone());
-            std::thread::spawn(move || late.set(draw));
+            let (deferred, params, before) = (DeferredParams::default(), params.clone(), counts());
+            chunks[1].logits_requests[0].next_token = NextToken::Deferred(deferred.clone());
+            std::thread::spawn(move || deferred.set(params));
             assert_eq!(rig.run(chunks.clone()), expected);
             if let Some((before, after)) =
                 before.zip(counts()).filter(|_| options.decode_graphs && (round, rows) == (3, 1))
@@ -293,9 +295,9 @@ fn a_plan_that_outgrows_its_buffers_runs_behind_a_step_in_flight_and_graphs_foll
     let mut rig = on_gpu(&model, GRAPHS);
     let usual = Batch { chunks: vec![sampled(&rig, 0, 0, Input::Known(vec![7]))], trailer_writes: Vec::new() };
     let mut large = usual.clone();
-    let NextToken::Sampled(draw) = &mut large.chunks[0].logits_requests[0].next_token else { unreachable!() };
+    let NextToken::Sampled(params) = &mut large.chunks[0].logits_requests[0].next_token else { unreachable!() };
     let ban = |token| LogitAdjustment { token, penalty: 1.0, add: f32::NEG_INFINITY };
-    draw.adjustments = (0..2000).filter(|&token| token != 1234).map(ban).collect();
+    params.adjustments = (0..2000).filter(|&token| token != 1234).map(ban).collect();
     let steps = [&usual, &usual, &large, &large, &usual].map(|batch| rig.issue(batch));
     let [first, second, third, fourth, fifth] = steps.map(|wait| wait());
     assert_eq!((third[0].id, fourth[0].id), (1234, 1234));

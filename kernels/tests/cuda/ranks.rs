@@ -28,14 +28,14 @@ fn rank_of(family: &str, split: Split, options: CudaOptions) -> Rig<Cuda> {
     on_gpu(&model.of_rank(split), options)
 }
 
-/// Prefills with and without picks, decodes, and last a plan that outgrows its buffer. Graphs of each kind are
-/// replayed. With `feeds_back`, a decode takes its tokens from the step before.
+/// Prefills with and without logits requests, decodes, and last a plan that outgrows its buffer. Graphs of each kind
+/// are replayed. With `feeds_back`, a decode takes its tokens from the step before.
 fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     let known = |start, rows| Input::Known((start..start + rows).map(|at| (37 * at + rows) as u32 % 101).collect());
     let chunk = |sequence: usize, start, input, adjustments| {
         let chunk = rig.chunk(sequence, start, input, Vec::new());
         let adjustments = vec![LogitAdjustment { token: 0, penalty: 1.0, add: 0.0 }; adjustments];
-        let draw = SamplingParams {
+        let params = SamplingParams {
             temperature: 1.0,
             top_k: 0,
             top_p: 1.0,
@@ -45,9 +45,9 @@ fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
             adjustments,
             allowed: None,
         };
-        let pick =
-            LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(draw), logprobs: Some(3) };
-        Chunk { logits_requests: [pick].into(), ..chunk }
+        let request =
+            LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(params), logprobs: Some(3) };
+        Chunk { logits_requests: [request].into(), ..chunk }
     };
     let prefill = |(sequence, start, rows)| chunk(sequence, start, known(start, rows), 0);
     let batch = |chunks| Batch { chunks, trailer_writes: Vec::new() };
@@ -58,7 +58,7 @@ fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     let usual = vec![
         batch(vec![rig.chunk(0, 0, known(0, 20), Vec::new())]),
         batch([(0, 20, 24), (1, 0, 7)].map(prefill).to_vec()),
-        Batch { chunks: Vec::new(), trailer_writes: vec![stamp(rig)] },
+        Batch { chunks: Vec::new(), trailer_writes: vec![trailer_write(rig)] },
         batch([(0, 44, 1), (1, 7, 2), (2, 0, 30)].map(prefill).to_vec()),
         decode(0, 0),
         decode(1, 0),
@@ -66,21 +66,21 @@ fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     (usual, vec![decode(2, 2000), decode(3, 0)])
 }
 
-fn stamp(rig: &Rig<Cuda>) -> TrailerWrite {
+fn trailer_write(rig: &Rig<Cuda>) -> TrailerWrite {
     TrailerWrite { pages: rig.page(0, 1), rows: 16, tag: Tag([7; 16]) }
 }
 
 /// What a rank has made.
 struct Outcome {
     scored: Vec<Vec<Scored>>,
-    /// Of the stamped page, by layer and KV head.
+    /// The tiles of the page whose trailers were written, by layer and KV head.
     tiles: BTreeMap<(u32, u32), Vec<u8>>,
 }
 
-fn run_rank(family: &str, team: ProcessGroup, options: CudaOptions, feeds_back: bool) -> Outcome {
-    let mut rig = rank_of(family, team.split, options);
-    if team.split.ranks() > 1 {
-        rig.backend.join(team).unwrap();
+fn run_rank(family: &str, process_group: ProcessGroup, options: CudaOptions, feeds_back: bool) -> Outcome {
+    let mut rig = rank_of(family, process_group.split, options);
+    if process_group.split.ranks() > 1 {
+        rig.backend.join(process_group).unwrap();
     }
     let ((usual, large), before) = (script(&rig, feeds_back), counts());
     let mut steps = Vec::from_iter(usual.iter().map(|batch| rig.issue(batch)));
@@ -89,11 +89,11 @@ fn run_rank(family: &str, team: ProcessGroup, options: CudaOptions, feeds_back: 
         assert_eq!(after.graph_launches > before.graph_launches, options.decode_graphs);
     }
     steps.extend(large.iter().map(|batch| rig.issue(batch)));
-    let (scored, stamp) = (steps.into_iter().map(|wait| wait()).collect(), stamp(&rig));
-    for (group, &page) in stamp.pages.iter().enumerate() {
-        assert_eq!(trailer::check(rig.layout(group), stamp.tag, 0, &rig.bytes(group, page)), Ok(()));
+    let (scored, trailer_write) = (steps.into_iter().map(|wait| wait()).collect(), trailer_write(&rig));
+    for (group, &page) in trailer_write.pages.iter().enumerate() {
+        assert_eq!(trailer::check(rig.layout(group), trailer_write.tag, 0, &rig.bytes(group, page)), Ok(()));
     }
-    let tiles = rig.tiles(&stamp.pages);
+    let tiles = rig.tiles(&trailer_write.pages);
     drop(rig);
     assert!(!rig::last_failure().contains("communicator"), "{}", rig::last_failure());
     Outcome { scored, tiles }
@@ -101,29 +101,34 @@ fn run_rank(family: &str, team: ProcessGroup, options: CudaOptions, feeds_back: 
 
 /// Runs `rank` for each rank, with its GPU. `None` if there are too few GPUs.
 fn on_ranks<T: Send>(tp: usize, pp: usize, rank: impl Fn(ProcessGroup, usize) -> T + Sync) -> Option<Vec<T>> {
-    // Ranks of two teams that waited on each other's GPUs would wait for ever. Other tests keep to GPU 0.
+    // Ranks of two process groups that waited on each other's GPUs would wait for ever. Other tests keep to GPU 0.
     static GPUS: Mutex<()> = Mutex::new(());
     let (_turn, ranks) = (GPUS.lock().unwrap_or_else(PoisonError::into_inner), tp * pp);
     let Some(first) = cuda::gpu_count().checked_sub(ranks) else {
         rig::say_skipped(&format!("TP {tp} with PP {pp} needs {ranks} GPUs"));
         return None;
     };
-    let team = |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..ranks).map(|_| None).collect() };
-    let (mut teams, listener) = (Vec::from_iter((0..ranks).map(team)), TcpListener::bind("127.0.0.1:0").unwrap());
+    let process_group =
+        |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..ranks).map(|_| None).collect() };
+    let (mut process_groups, listener) =
+        (Vec::from_iter((0..ranks).map(process_group)), TcpListener::bind("127.0.0.1:0").unwrap());
     for (one, other) in (0..ranks).flat_map(|one| (0..one).map(move |other| (one, other))) {
-        teams[one].links[other] = Some(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-        teams[other].links[one] = Some(listener.accept().unwrap().0);
+        process_groups[one].links[other] = Some(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        process_groups[other].links[one] = Some(listener.accept().unwrap().0);
     }
     let rank = &rank;
     Some(std::thread::scope(|scope| {
-        let threads = Vec::from_iter(teams.into_iter().zip(first..).map(|x| scope.spawn(move || rank(x.0, x.1))));
+        let threads =
+            Vec::from_iter(process_groups.into_iter().zip(first..).map(|x| scope.spawn(move || rank(x.0, x.1))));
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     }))
 }
 
 fn run(family: &str, tp: usize, pp: usize, options: CudaOptions, feeds_back: bool) -> Vec<Outcome> {
-    on_ranks(tp, pp, |team, ordinal| run_rank(family, team, CudaOptions { ordinal, ..options }, feeds_back))
-        .unwrap_or_default()
+    on_ranks(tp, pp, |process_group, ordinal| {
+        run_rank(family, process_group, CudaOptions { ordinal, ..options }, feeds_back)
+    })
+    .unwrap_or_default()
 }
 
 fn assert_bits_of_a_lone_rank(family: &str, splits: &[(usize, usize, CudaOptions)], feeds_back: bool) {
@@ -160,7 +165,7 @@ fn biases_and_norms_over_all_heads_give_the_bits_of_a_lone_rank_when_split() {
 }
 
 #[test]
-fn with_cublas_the_ranks_of_a_stage_still_make_the_same_picks() {
+fn with_cublas_the_ranks_of_a_stage_still_sample_the_same_tokens() {
     needs_gpu!();
     let ranks = run(GEMMA, 3, 1, CudaOptions { deterministic: false, ..GRAPHS }, true);
     ranks.windows(2).for_each(|pair| assert_eq!(pair[0].scored, pair[1].scored));
@@ -169,18 +174,19 @@ fn with_cublas_the_ranks_of_a_stage_still_make_the_same_picks() {
 #[test]
 fn ranks_with_different_flags_all_refuse_to_join_and_so_does_one_whose_peer_has_left() {
     needs_gpu!();
-    let join =
-        |team: ProcessGroup, options| rank_of(GEMMA, team.split, options).backend.join(team).unwrap_err().to_string();
-    let differing = on_ranks(3, 1, |team, ordinal| {
-        let decode_graphs = team.split.rank != 2;
-        join(team, CudaOptions { ordinal, decode_graphs, ..GRAPHS })
+    let join = |process_group: ProcessGroup, options| {
+        rank_of(GEMMA, process_group.split, options).backend.join(process_group).unwrap_err().to_string()
+    };
+    let differing = on_ranks(3, 1, |process_group, ordinal| {
+        let decode_graphs = process_group.split.rank != 2;
+        join(process_group, CudaOptions { ordinal, decode_graphs, ..GRAPHS })
     });
     for error in differing.into_iter().flatten() {
         assert!(error.contains("decode graphs true") && error.contains("decode graphs false"), "{error}");
     }
-    on_ranks(1, 2, |team, ordinal| {
-        if team.split.rank == 0 {
-            let error = join(team, CudaOptions { ordinal, ..GRAPHS });
+    on_ranks(1, 2, |process_group, ordinal| {
+        if process_group.split.rank == 0 {
+            let error = join(process_group, CudaOptions { ordinal, ..GRAPHS });
             assert!(error.contains("rank 1 left"), "{error}");
         }
     });
@@ -189,14 +195,15 @@ fn ranks_with_different_flags_all_refuse_to_join_and_so_does_one_whose_peer_has_
 #[test]
 fn a_step_that_waits_in_nccl_fails_when_nccl_reports_that_its_network_has() {
     needs_gpu!();
-    // SAFETY: the driver is there, and the stand-in declares the function so.
+    // SAFETY: the driver is there, and the emulator declares the function so.
     let found = unsafe { cudarc::driver::sys::culib().get::<extern "C" fn(i32)>(b"batonSimFailNetwork") };
-    let Ok(&fail_network) = found.as_deref() else { return rig::say_skipped("only the stand-in fails on demand") };
+    let Ok(&fail_network) = found.as_deref() else { return rig::say_skipped("only the emulator fails on demand") };
     let has_failed = Barrier::new(2);
-    let ranks = on_ranks(2, 1, |team, ordinal| {
-        let (rank, mut rig) = (team.split.rank, rank_of(GEMMA, team.split, CudaOptions { ordinal, ..EAGER }));
+    let ranks = on_ranks(2, 1, |process_group, ordinal| {
+        let (rank, mut rig) =
+            (process_group.split.rank, rank_of(GEMMA, process_group.split, CudaOptions { ordinal, ..EAGER }));
         let batch = script(&rig, false).0.remove(0);
-        rig.backend.join(team).unwrap();
+        rig.backend.join(process_group).unwrap();
         if rank == 1 {
             // It holds the other up, and then lets its GPU go.
             has_failed.wait();

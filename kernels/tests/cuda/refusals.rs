@@ -63,7 +63,7 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_wo
     needs_gpu!();
     let mut rig = on_gpu(&Model::plain([8, 8, 1, 1, 32, 10]), EAGER);
     let good = rig.rows(0, 0, 2);
-    let pick = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
+    let requests = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
     for (chunk, cause) in [
         (Chunk { input: Input::Known(vec![10]), ..good.clone() }, "token 10"),
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),
@@ -82,8 +82,8 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_wo
             },
             "written twice",
         ),
-        (Chunk { logits_requests: pick(2, 0).into(), ..good.clone() }, "no row 2"),
-        (Chunk { logits_requests: pick(0, 11).into(), ..good.clone() }, "token 11"),
+        (Chunk { logits_requests: requests(2, 0).into(), ..good.clone() }, "no row 2"),
+        (Chunk { logits_requests: requests(0, 11).into(), ..good.clone() }, "token 11"),
     ] {
         let error = rig.refusal(vec![chunk]);
         assert!(error.contains(cause), "{error}");

@@ -18,7 +18,7 @@ pub const GRAPHS: CudaOptions = CudaOptions { decode_graphs: true, prefill_graph
 /// The most by which rounding to bf16 changes a value, as a share of it.
 pub const BF16_ERROR: f64 = 1.0 / 256.0;
 
-/// Says so past the test harness's capture.
+/// Says that a test is skipped, past the test harness's capture.
 pub fn say_skipped(why: &str) {
     let (thread, mut stderr) = (std::thread::current(), std::io::stderr());
     writeln!(stderr, "skipped {}: {why}", thread.name().unwrap_or("a test")).unwrap();
@@ -35,7 +35,7 @@ pub fn has_gpu() -> bool {
     true
 }
 
-/// What the stand-in has seen this thread do.
+/// What the emulator has seen this thread do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Counts {
@@ -47,13 +47,13 @@ pub struct Counts {
 
 /// `None` on a real GPU.
 pub fn counts() -> Option<Counts> {
-    // SAFETY: the driver is there, and the stand-in declares the function so.
+    // SAFETY: the driver is there, and the emulator declares the function so.
     unsafe { cudarc::driver::sys::culib().get::<extern "C" fn(c_int) -> Counts>(b"batonSimCounts") }.ok().map(|f| f(1))
 }
 
-/// Why the stand-in last refused a call of this thread's. Empty on a real GPU.
+/// Why the emulator last refused a call of this thread's. Empty on a real GPU.
 pub fn last_failure() -> String {
-    // SAFETY: the stand-in declares the function so, and the string lasts until this thread's next failure.
+    // SAFETY: the emulator declares the function so, and the string lasts until this thread's next failure.
     unsafe {
         let function = cudarc::driver::sys::culib().get::<extern "C" fn() -> *const c_char>(b"batonSimLastCause");
         function.map(|function| CStr::from_ptr(function()).to_string_lossy().into_owned()).unwrap_or_default()

@@ -1,4 +1,4 @@
-//! Picks against their definition, from the very logits that the device had.
+//! Sampling against its definition, from the very logits that the device had.
 
 use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_kernels::cuda::Cuda;
@@ -19,14 +19,14 @@ fn sampler(hidden: usize, head: &[f32], max_rows: usize) -> Rig<Cuda> {
     rig
 }
 
-fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
+fn random_request(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
     let adjusted = *[0.0, 0.0, 0.1, 1.0].choose(rng).unwrap();
     let adds: &[f32] = if rng.random_bool(0.2) { &[f32::NEG_INFINITY] } else { &[0.0, 2.5, -1.0, f32::NEG_INFINITY] };
     let adjustment = |token| {
         let (penalty, add) = (*[1.0, 1.3].choose(rng).unwrap(), *adds.choose(rng).unwrap());
         rng.random_bool(adjusted).then_some(LogitAdjustment { token, penalty, add })
     };
-    let draw = SamplingParams {
+    let params = SamplingParams {
         adjustments: (0..vocab).filter_map(adjustment).collect(),
         temperature: *[0.0, 1e-30, 0.3, 1.0, 1.0, 4.0, 1e30].choose(rng).unwrap(),
         top_k: *[0, 0, 1, 2, 40, vocab - 1, vocab, u32::MAX].choose(rng).unwrap(),
@@ -37,12 +37,12 @@ fn random_pick(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
         allowed: common::random_mask(rng, vocab),
     };
     let next_token =
-        if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(draw) };
+        if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(params) };
     LogitsRequest { row, next_token, logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
 }
 
 #[test]
-fn every_kind_of_pick_gives_the_bits_of_the_reference_even_from_ties_infinities_and_nan() {
+fn every_kind_of_logits_request_gives_the_bits_of_the_reference_even_from_ties_infinities_and_nan() {
     needs_gpu!();
     let mut rng = SmallRng::seed_from_u64(1);
     for (vocab, rows) in [(5, 60), (323, 120), (9001, 24)] {
@@ -58,14 +58,19 @@ fn every_kind_of_pick_gives_the_bits_of_the_reference_even_from_ties_infinities_
         };
         rig.backend.write(rig.buffer("normed"), &(0..rows).flat_map(&mut row).collect::<Vec<_>>()).unwrap();
         let mut chunk = rig.rows(0, 7, rows);
-        chunk.logits_requests = (0..rows as u32).map(|row| random_pick(&mut rng, row, vocab as u32)).collect();
+        chunk.logits_requests = (0..rows as u32).map(|row| random_request(&mut rng, row, vocab as u32)).collect();
         let scored = rig.run(vec![chunk.clone()]);
         let logits = rig.backend.read_logits(rows).unwrap();
         assert_eq!(scored.len(), rows);
-        for ((pick, got), logits) in
+        for ((request, got), logits) in
             chunk.logits_requests.iter().zip(scored).zip(logits.chunks(vocab.next_multiple_of(8)))
         {
-            assert_eq!(got, reference::sample::pick(&logits[..vocab], pick, 7 + pick.row), "{vocab}, {}", pick.row);
+            assert_eq!(
+                got,
+                reference::sample::sample_and_score(&logits[..vocab], request, 7 + request.row),
+                "{vocab}, {}",
+                request.row
+            );
         }
     }
 }

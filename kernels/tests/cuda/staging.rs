@@ -98,10 +98,10 @@ fn a_stalled_callback_holds_up_neither_steps_nor_other_transfers_and_its_error_i
         });
         assert_eq!(entries.iter().take(2).count(), 2);
 
-        let stamp = TrailerWrite { pages: rig.page(0, 0), rows: 1, tag: Tag([1; 16]) };
-        rig.issue(&Batch { chunks: vec![rig.rows(0, 0, 1)], trailer_writes: vec![stamp] })();
-        let stamped = rig.bytes(0, rig.page(0, 0)[0]);
-        common::write(&*arena, &page(3), &stamped);
+        let trailer_write = TrailerWrite { pages: rig.page(0, 0), rows: 1, tag: Tag([1; 16]) };
+        rig.issue(&Batch { chunks: vec![rig.rows(0, 0, 1)], trailer_writes: vec![trailer_write] })();
+        let finished = rig.bytes(0, rig.page(0, 0)[0]);
+        common::write(&*arena, &page(3), &finished);
         assert_eq!(trailer::check(arena.layout(), Tag([1; 16]), 0, &common::read(&*arena, &page(3))), Ok(()));
 
         for (release, transfer) in stalled {

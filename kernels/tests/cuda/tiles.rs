@@ -17,7 +17,7 @@ fn tag(page: usize) -> Tag {
     Tag(std::array::from_fn(|at| (page * 17 + at) as u8))
 }
 
-fn stamped(layout: &Layout, pages: usize, rng: &mut SmallRng) -> Vec<u8> {
+fn pages_with_trailers(layout: &Layout, pages: usize, rng: &mut SmallRng) -> Vec<u8> {
     let mut bytes = vec![0; pages * layout.page_bytes()];
     rng.fill_bytes(&mut bytes);
     for (at, tile) in (0..).step_by(layout.tile_bytes()).zip(bytes.chunks_mut(layout.tile_bytes())) {
@@ -55,7 +55,7 @@ fn the_device_gives_the_hosts_verdicts_on_sound_damaged_and_misplaced_tiles() {
         let rig = rig(size, 2, 90);
         let (device, layout) = (&*rig.arenas[1], rig.arenas[1].layout());
         let (tile_bytes, page_bytes) = (layout.tile_bytes(), layout.page_bytes());
-        let mut bytes = stamped(layout, device.pages(), &mut rng);
+        let mut bytes = pages_with_trailers(layout, device.pages(), &mut rng);
         for (index, page) in bytes.chunks_mut(page_bytes).enumerate().skip(10) {
             let tile = &mut page[index % 4 * tile_bytes..][..tile_bytes];
             match index - 10 {
@@ -99,7 +99,7 @@ fn more_spans_than_one_launch_takes_each_get_their_own_verdict() {
     needs_gpu!();
     let rig = rig(SIZES[0], 1, 7);
     let (arena, pages) = (&*rig.arenas[0], whole(&*rig.arenas[0]));
-    common::write(arena, &pages, &stamped(arena.layout(), 7, &mut SmallRng::seed_from_u64(2)));
+    common::write(arena, &pages, &pages_with_trailers(arena.layout(), 7, &mut SmallRng::seed_from_u64(2)));
     let spans: Vec<_> = (0..4200).map(|at| (pages[at % 7], tag(at % 5))).collect();
     assert!(check(arena, &spans).iter().map(Result::is_ok).eq((0..4200).map(|at| at % 7 == at % 5)));
 }
@@ -112,7 +112,7 @@ fn a_pull_copies_and_checks_exactly_its_tiles_even_after_their_holder_has_freed_
         let (holder, reader) = (rig(size, 2, 6), rig(size, 2, 5));
         let (arena, layout) = (&*reader.arenas[0], reader.arenas[0].layout());
         let (tile, page) = (layout.tile_bytes(), layout.page_bytes());
-        let mut theirs = stamped(layout, 6, &mut rng);
+        let mut theirs = pages_with_trailers(layout, 6, &mut rng);
         theirs[3 * page + 2 * tile + 5] ^= 8;
         common::write(&*holder.arenas[0], &whole(&*holder.arenas[0]), &theirs);
         let peer = reader.arenas[0].clone().map_peer(holder.arenas[0].share().unwrap()).unwrap();
@@ -142,7 +142,7 @@ fn a_peer_that_misstates_its_pool_or_a_place_in_it_gets_an_error_and_the_gpu_goe
     needs_gpu!();
     let (holder, reader) = (rig(SIZES[1], 1, 2), rig(SIZES[1], 1, 2));
     let (theirs, own) = (&*holder.arenas[0], &reader.arenas[0]);
-    common::write(theirs, &whole(theirs), &stamped(theirs.layout(), 2, &mut SmallRng::seed_from_u64(4)));
+    common::write(theirs, &whole(theirs), &pages_with_trailers(theirs.layout(), 2, &mut SmallRng::seed_from_u64(4)));
     let SharedArena { bytes, .. } = theirs.share().unwrap();
     for bytes in [0, 2 * bytes, bytes + 1, usize::MAX] {
         assert!(own.clone().map_peer(SharedArena { bytes, ..theirs.share().unwrap() }).is_err(), "{bytes}");

@@ -20,25 +20,26 @@ pub struct Workload {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub vocab: usize,
-    /// Calls take them in turn. There are enough that no layer's weights or pages are still cached when it comes again.
+    /// Timed calls cycle through the layers. There are enough that a layer's weights and pages have left the caches
+    /// before its next turn.
     pub layers: usize,
-    /// Of one kernel in a step, so that the step's own cost counts for little.
+    /// Calls of one kernel in a step. There are enough that the step's own cost counts for little.
     pub calls: usize,
     /// Sequences in a decode batch.
     pub batch: usize,
     /// Tokens in a prefill chunk. It divides the context.
     pub chunk: usize,
     pub context: usize,
-    /// Beside those that follow from the three sizes above. None has more tokens in all than a decode batch.
+    /// Cases beside those that follow from the three sizes above. None has more tokens in all than a decode batch.
     pub further_cases: &'static [Case],
-    /// The least that a timed round lasts.
+    /// The minimum length of a timed round.
     pub round: Duration,
     pub ceiling_bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kernel {
-    /// A layer's three plain products: QKV, attention's output and down.
+    /// A layer's three plain GEMMs: QKV, attention's output and down.
     Matmuls,
     GatedMlp,
     Norm,
@@ -65,12 +66,12 @@ pub struct Case {
 /// How a back end keeps a weight, and an activation.
 #[derive(Clone, Copy)]
 pub struct Formats {
-    /// On average, as the back end has packed its matrices.
+    /// The average bits for each weight, as the back end has packed its matrices.
     pub weight_bits: f64,
     pub value_bytes: usize,
 }
 
-/// Of one call. `flops` counts only products, and `bytes` each operand once.
+/// The work of one call. `flops` counts only matrix products, and `bytes` each operand once.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cost {
     pub flops: usize,
@@ -166,7 +167,7 @@ impl Workload {
         Object::parse(Path::new(self.name), &config.to_string()).and_then(Architecture::read).expect("it is a Llama")
     }
 
-    /// Room for every case.
+    /// A capacity that fits every case.
     pub fn capacity(&self) -> Capacity {
         let most = |size: fn(Case) -> usize| self.cases().map(size).max().unwrap_or(0);
         Capacity {

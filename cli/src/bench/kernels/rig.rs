@@ -18,10 +18,10 @@ const ROUNDS: usize = 5;
 
 pub struct Rig<'a> {
     backend: Box<dyn Backend>,
-    /// A Llama's: the embedding, the layers, the last norm, and sampling.
+    /// A Llama program: the embedding, the layers, the last norm, and sampling.
     program: &'a Program,
     workload: Workload,
-    /// Each sequence's in turn, scattered as in a pool that has been in use.
+    /// The pages of each sequence in turn, scattered as in a pool that has been in use.
     pages: Vec<PageId>,
 }
 

@@ -1,4 +1,4 @@
-//! One tile of queries against one block of keys: score, weigh, mix.
+//! One tile of queries against one block of keys: score (Q times K), weigh (softmax) and mix (weights times V).
 
 use std::array;
 use std::ops::Range;
@@ -6,9 +6,8 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use baton_hicache::PageId;
 
-use super::stream;
 use crate::cpu::MAX_HEAD_DIM;
-use crate::cpu::kv::Layer;
+use crate::cpu::kv::KvLayer;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::vector::{MAX_ROWS, Vector, prefetch, with_rows};
 use crate::reference::{KEY_BLOCK, SUM_LANES, exp2};
@@ -30,13 +29,13 @@ pub type Gathered = [[u32; MAX_HEAD_DIM / 2 * BLOCK]; 2];
 
 /// Attention over some of a query's keys, not yet divided by `sum`. Both sums are relative to `2^max`.
 #[derive(Clone, Copy)]
-pub struct Partial {
+pub struct PartialAttention {
     max: f32,
     sum: f32,
     pub(super) mixed: Head,
 }
 
-impl Partial {
+impl PartialAttention {
     pub const EMPTY: Self = Self { max: f32::NEG_INFINITY, sum: 0.0, mixed: Padded([0.0; _]) };
 
     #[inline(always)]
@@ -67,10 +66,10 @@ impl Partial {
     }
 }
 
-/// Room to work on a block in.
+/// Scratch memory for one block.
 pub struct Scratch {
     pub scores: [Scores; MAX_ROWS],
-    /// For pages that do not hold whole registers of keys.
+    /// A copy of keys, for pages that do not hold whole registers of keys.
     pub gathered: Gathered,
 }
 
@@ -85,16 +84,16 @@ pub struct Keys<'a> {
     pub positions: Range<usize>,
 }
 
-/// Runs that are prefetched side by side, which is far faster on an Intel core and no slower on an AMD one.
-struct Ahead {
+/// Prefetches several runs interleaved, which is far faster on an Intel core and no slower on an AMD one.
+struct RunPrefetcher {
     runs: [*const u8; AHEAD_TOKENS / RUN_TOKENS],
     count: usize,
     next: usize,
     offset: usize,
 }
 
-impl Ahead {
-    /// Asks for as much as a register holds.
+impl RunPrefetcher {
+    /// Prefetches as many bytes as a register holds.
     #[inline(always)]
     fn fetch<V: Vector>(&mut self) {
         prefetch(self.runs[self.next % self.runs.len()].wrapping_add(self.offset));
@@ -105,15 +104,15 @@ impl Ahead {
     }
 }
 
-/// What a tile's queries see.
-pub struct View<'a> {
-    pub layer: &'a Layer,
+/// The keys and values that a tile's queries attend to.
+pub struct TileView<'a> {
+    pub layer: &'a KvLayer,
     pub queries: usize,
     /// The positions that each query sees.
     pub seen: [Range<usize>; MAX_ROWS],
-    /// From the first of those to the last.
+    /// The keys from the first position that any query sees to the last.
     pub keys: Keys<'a>,
-    /// Those of the tile that this thread is likely to take next.
+    /// The keys of the tile that this thread is likely to take next.
     pub next: Keys<'a>,
 }
 
@@ -123,20 +122,23 @@ pub fn within(positions: &Range<usize>, block: usize) -> Range<usize> {
     positions.start.max(block * KEY_BLOCK)..positions.end.min((block + 1) * KEY_BLOCK)
 }
 
-impl View<'_> {
+impl TileView<'_> {
     pub fn blocks(&self) -> Range<usize> {
         self.keys.positions.start / KEY_BLOCK..self.keys.positions.end.div_ceil(KEY_BLOCK)
     }
 
     /// Finds the partial result of `block` for each of the `queries`.
-    pub fn attend<V: Vector>(&self, block: usize, queries: &[Head], scratch: &mut Scratch, partials: &mut [Partial]) {
-        if const { V::HAS_PAIRS } && stream::suits::<V>(self.layer) {
-            return stream::attend::<V>(self, block, queries, scratch, partials);
-        }
+    pub fn attend<V: Vector>(
+        &self,
+        block: usize,
+        queries: &[Head],
+        scratch: &mut Scratch,
+        partials: &mut [PartialAttention],
+    ) {
         let keys = within(&self.keys.positions, block);
         // Scoring and mixing read as much as each other, so each fetches the keys and values of half as many tokens.
         let (first, count) = (keys.start + AHEAD_TOKENS, keys.len().div_ceil(2 * RUN_TOKENS));
-        let [scoring, mixing] = [first, first + count * RUN_TOKENS].map(|first| Ahead {
+        let [scoring, mixing] = [first, first + count * RUN_TOKENS].map(|first| RunPrefetcher {
             runs: array::from_fn(|run| self.run(first + run * RUN_TOKENS)),
             count,
             next: 0,
@@ -163,7 +165,7 @@ impl View<'_> {
         (self.layer.keys(keys.pages[(position / page_tokens) as usize], keys.head), (position % page_tokens) as usize)
     }
 
-    /// The start of the run that has `position`. Those of the next tile follow this one's.
+    /// The start of the run that has `position`. Positions past this tile's keys continue into the next tile's.
     #[inline(always)]
     pub fn run(&self, position: usize) -> *const u8 {
         let (position, next) = (position / RUN_TOKENS * RUN_TOKENS, &self.next.positions);
@@ -200,7 +202,7 @@ impl View<'_> {
         keys: &Range<usize>,
         queries: &[Head],
         scratch: &mut Scratch,
-        mut ahead: Ahead,
+        mut ahead: RunPrefetcher,
     ) {
         for first in (keys.start / (2 * V::LANES) * (2 * V::LANES)..keys.end).step_by(2 * V::LANES) {
             let (words, stride) = self.key_words::<V>(keys, first, &mut scratch.gathered);
@@ -246,7 +248,7 @@ impl View<'_> {
     /// Copies two registers of keys, from position `first` on, out of their pages.
     #[inline(never)]
     fn gather(&self, first: usize, lanes: usize, gathered: &mut Gathered) -> [*const u32; 2] {
-        let (Layer { page_tokens, pairs, .. }, stored) = (*self.layer, &self.keys.positions);
+        let (KvLayer { page_tokens, pairs, .. }, stored) = (*self.layer, &self.keys.positions);
         for position in first.max(stored.start)..stored.end.min(first + 2 * lanes) {
             let (tile, token) = self.locate(&self.keys, position);
             let (register, lane) = ((position - first) / lanes, position % lanes);
@@ -261,7 +263,7 @@ impl View<'_> {
     /// Turns the `scores` of `keys` into weights, which are zero where a query does not see. Each stage is done for all
     /// the queries before the next, so that none waits for its own reduction.
     #[inline(always)]
-    pub fn weigh<V: Vector>(&self, keys: &Range<usize>, scores: &mut [Scores], partials: &mut [Partial]) {
+    pub fn weigh<V: Vector>(&self, keys: &Range<usize>, scores: &mut [Scores], partials: &mut [PartialAttention]) {
         let (start, end) = (keys.start / SUM_LANES * SUM_LANES, keys.end.next_multiple_of(SUM_LANES));
         let columns = start % KEY_BLOCK..start % KEY_BLOCK + end - start;
         for ((scores, partial), seen) in scores.iter_mut().zip(&mut *partials).zip(&self.seen) {
@@ -299,10 +301,10 @@ impl View<'_> {
         &self,
         keys: &Range<usize>,
         weights: &[Scores; MAX_ROWS],
-        partials: &mut [Partial],
-        mut ahead: Ahead,
+        partials: &mut [PartialAttention],
+        mut ahead: RunPrefetcher,
     ) {
-        let Layer { page_tokens, pairs, .. } = *self.layer;
+        let KvLayer { page_tokens, pairs, .. } = *self.layer;
         for pair in (0..pairs).step_by(V::LANES) {
             // A last register that would run past the end steps back, and finds some values again.
             let pair = pair.min(pairs - V::LANES);

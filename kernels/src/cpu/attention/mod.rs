@@ -1,8 +1,8 @@
-//! Paged, grouped-query attention.
+//! Paged attention on the CPU, with grouped queries (GQA), sliding windows and an online softmax.
 //!
 //! A tile is some queries of one sequence that share a KV head, whether they are the heads of one token or of several.
-//! Each block of keys gives each query a [`Partial`] result that depends on nothing else, and these merge left to
-//! right.
+//! Each block of keys gives each query a [`PartialAttention`] that depends on nothing else, and these merge left
+//! to right.
 
 mod block;
 mod stream;
@@ -15,22 +15,22 @@ use std::ops::{Range, RangeInclusive};
 
 use baton_hicache::PageId;
 
-pub use self::block::Partial;
-use self::block::{Head, Keys, Padded, Scratch, View, within};
-use self::wide::Wide;
-use super::kv::Layer;
-use super::memory::{Address, Grid};
+pub use self::block::PartialAttention;
+use self::block::{Head, Keys, Padded, Scratch, TileView, within};
+use self::wide::WidenedBlock;
+use super::kv::KvLayer;
+use super::memory::{Grid, SendPtr};
 use super::pairs::pair;
 use super::plan::Row;
-use super::pool::{Pool, part};
+use super::thread_pool::{ThreadPool, part};
 use super::vector::{MAX_ROWS, Vector};
 use crate::reference::operand;
 
-/// Tiles are too few to share out evenly below this many a thread, so their blocks are shared out instead.
+/// With fewer tiles than this for each thread, their key blocks are shared out instead (split-KV, or flash-decoding).
 const TILES_PER_THREAD: usize = 4;
-/// The most partial results that are kept to do so, which bounds their memory.
+/// The most partial results that are kept when blocks are shared out, which bounds their memory.
 const MAX_PARTIALS: usize = 4096;
-/// The queries of a tile that is worth [widening](wide) keys and values for. Any other tile fits in registers.
+/// A tile with this many queries [widens](wide) its keys and values to f32 once. Any other tile fits in registers.
 const WIDE_QUERIES: RangeInclusive<usize> = 36..=240;
 
 /// Consecutive queries of one KV head, numbered `row * group_size + head_in_group`.
@@ -40,7 +40,7 @@ pub struct Tile {
 }
 
 /// Cuts the queries of `rows` into tiles. Neighbours share keys.
-pub fn tiles<V: Vector>(rows: &[Row], layer: &Layer, group_size: usize, threads: usize) -> Vec<Tile> {
+pub fn tiles<V: Vector>(rows: &[Row], layer: &KvLayer, group_size: usize, threads: usize) -> Vec<Tile> {
     let (mut tiles, mut first) = (Vec::new(), 0);
     for chunk in rows.chunk_by(|a, b| a.chunk == b.chunk) {
         let queries = chunk.len() * group_size;
@@ -58,34 +58,51 @@ pub fn tiles<V: Vector>(rows: &[Row], layer: &Layer, group_size: usize, threads:
     tiles
 }
 
+/// Finds the partial result of `block` for each of the `queries`, with the kernel that suits the layer.
+#[inline(always)]
+fn attend_block<V: Vector>(
+    view: &TileView<'_>,
+    block: usize,
+    queries: &[Head],
+    scratch: &mut Scratch,
+    partials: &mut [PartialAttention],
+) {
+    if const { V::HAS_PAIRS } && stream::suits::<V>(view.layer) {
+        stream::attend::<V>(view, block, queries, scratch, partials);
+    } else {
+        view.attend::<V>(block, queries, scratch, partials);
+    }
+}
+
 /// One thread's working memory.
 struct Workspace {
-    /// Scaled, so that a score is a power of two, and rounded. A path that has pairs has them in pairs.
+    /// The tile's queries, scaled so that a score is a base-2 exponent, and rounded. With [`Vector::HAS_PAIRS`], two
+    /// share a word.
     queries: Vec<Head>,
     scratch: Box<Scratch>,
-    wide: Wide,
-    /// Of one block.
-    partials: Vec<Partial>,
-    /// Of the blocks so far.
-    totals: Vec<Partial>,
+    wide: WidenedBlock,
+    /// Each query's result over one block.
+    partials: Vec<PartialAttention>,
+    /// Each query's result over the blocks so far.
+    totals: Vec<PartialAttention>,
 }
 
 thread_local! {
     static WORKSPACE: RefCell<Workspace> = RefCell::new(Workspace {
         queries: Vec::new(),
         scratch: Box::new(Scratch::EMPTY),
-        wide: Wide::default(),
-        partials: vec![Partial::EMPTY; MAX_ROWS],
-        totals: vec![Partial::EMPTY; MAX_ROWS],
+        wide: WidenedBlock::default(),
+        partials: vec![PartialAttention::EMPTY; MAX_ROWS],
+        totals: vec![PartialAttention::EMPTY; MAX_ROWS],
     });
 }
 
 /// `attended` = causal attention of the queries in `qkv` over `layer`.
 pub struct Attention<'a> {
-    pub layer: Layer,
+    pub layer: KvLayer,
     pub rows: &'a [Row],
     pub tiles: &'a [Tile],
-    /// For each chunk.
+    /// The page table of each chunk.
     pub pages: &'a [&'a [PageId]],
     pub qkv: Grid,
     pub attended: Grid,
@@ -97,19 +114,19 @@ pub struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    /// `partials` is only room to work in.
+    /// `partials` is only scratch memory.
     ///
     /// # Safety
     /// The tiles must be those of the rows for `V`. The grids must hold the rows, `qkv` by row. Each chunk must have
     /// pages of the arena up to its last row. Nothing else may write to any of these meanwhile.
-    pub unsafe fn run<V: Vector>(&self, partials: &mut Vec<Partial>, pool: &mut Pool) {
+    pub unsafe fn run<V: Vector>(&self, partials: &mut Vec<PartialAttention>, pool: &mut ThreadPool) {
         let is_wide = |tile: &Tile| const { V::WIDE_KEYS > 0 } && tile.queries.len() > V::ROWS;
         let are_few = pool.threads() > 1 && self.tiles.len() < TILES_PER_THREAD * pool.threads();
         if are_few && !self.tiles.iter().any(is_wide) {
             let views: Vec<_> = (0..self.tiles.len()).map(|index| self.view(&self.tiles[index], index)).collect();
             let count: usize = views.iter().map(|view| view.blocks().len() * view.queries).sum();
             if count <= MAX_PARTIALS && views.iter().any(|view| view.blocks().len() > 1) {
-                partials.resize(count.max(partials.len()), Partial::EMPTY);
+                partials.resize(count.max(partials.len()), PartialAttention::EMPTY);
                 return self.by_block::<V>(&views, partials, pool);
             }
         }
@@ -134,7 +151,7 @@ impl Attention<'_> {
         let (tile, Workspace { queries, scratch, partials, totals, .. }) = (&self.tiles[index], workspace);
         let view = self.view(tile, index);
         for block in view.blocks() {
-            view.attend::<V>(block, queries, scratch, partials);
+            attend_block::<V>(&view, block, queries, scratch, partials);
             self.merge::<V>(tile, &view, block, partials, totals);
         }
     }
@@ -143,7 +160,7 @@ impl Attention<'_> {
     fn wide_tile<V: Vector, const WIDTH: usize>(&self, index: usize, workspace: &mut Workspace) {
         let (tile, Workspace { queries, scratch, wide, partials, totals }) = (&self.tiles[index], workspace);
         let (whole, Range { start, end }) = (self.view(tile, index), tile.queries.clone());
-        totals.resize(totals.len().max(end - start), Partial::EMPTY);
+        totals.resize(totals.len().max(end - start), PartialAttention::EMPTY);
         let count = (end - start).div_ceil(2 * V::ROWS / WIDTH);
         let parts: Vec<_> = (0..count)
             .map(|at| {
@@ -161,7 +178,7 @@ impl Attention<'_> {
         }
     }
 
-    fn by_block<V: Vector>(&self, views: &[View<'_>], partials: &mut [Partial], pool: &mut Pool) {
+    fn by_block<V: Vector>(&self, views: &[TileView<'_>], partials: &mut [PartialAttention], pool: &mut ThreadPool) {
         let (mut items, mut next) = (Vec::new(), 0);
         for (tile, view) in self.tiles.iter().zip(views) {
             for block in view.blocks() {
@@ -169,14 +186,14 @@ impl Attention<'_> {
                 next += view.queries;
             }
         }
-        let room = Address(partials[..next].as_mut_ptr());
+        let room = SendPtr(partials[..next].as_mut_ptr());
         pool.run(items.len(), 1, &|indices| {
             WORKSPACE.with_borrow_mut(|workspace| {
                 for (tile, view, block, slots) in &items[indices] {
                     // SAFETY: the slots are in `partials`, and only this item has them.
                     let partials = unsafe { std::slice::from_raw_parts_mut(room.at(slots.start), slots.len()) };
                     self.load_queries::<V>(tile, &mut workspace.queries);
-                    view.attend::<V>(*block, &workspace.queries, &mut workspace.scratch, partials);
+                    attend_block::<V>(view, *block, &workspace.queries, &mut workspace.scratch, partials);
                 }
             });
         });
@@ -188,10 +205,10 @@ impl Attention<'_> {
     }
 
     /// `tile` is tile number `index`, or a part of it.
-    fn view(&self, tile: &Tile, index: usize) -> View<'_> {
+    fn view(&self, tile: &Tile, index: usize) -> TileView<'_> {
         let next = &self.tiles[(index + 1) % self.tiles.len()];
         let seen = array::from_fn(|offset| self.seen((tile.queries.start + offset).min(tile.queries.end - 1)));
-        View { layer: &self.layer, queries: tile.queries.len(), seen, keys: self.keys(tile), next: self.keys(next) }
+        TileView { layer: &self.layer, queries: tile.queries.len(), seen, keys: self.keys(tile), next: self.keys(next) }
     }
 
     fn keys(&self, &Tile { head, ref queries }: &Tile) -> Keys<'_> {
@@ -238,10 +255,10 @@ impl Attention<'_> {
     fn merge<V: Vector>(
         &self,
         tile: &Tile,
-        view: &View<'_>,
+        view: &TileView<'_>,
         block: usize,
-        partials: &[Partial],
-        totals: &mut [Partial],
+        partials: &[PartialAttention],
+        totals: &mut [PartialAttention],
     ) {
         let (head_dim, blocks) = (2 * self.layer.pairs, view.blocks());
         V::compiled(

@@ -1,12 +1,12 @@
 //! A block's keys and then its values as one stream of runs, which is prefetched in the order that it is read.
 //!
-//! It is for the path that multiplies pairs, whose cores read best in order, and for pages of one register of keys.
+//! It serves the AVX-512 BF16 kernels, whose cores read best sequentially, when a page holds one register of keys.
 
 use std::ops::Range;
 use std::{array, ptr};
 
-use super::block::{Head, Partial, RUN_TOKENS, Scores, Scratch, View, within};
-use crate::cpu::kv::Layer;
+use super::block::{Head, PartialAttention, RUN_TOKENS, Scores, Scratch, TileView, within};
+use crate::cpu::kv::KvLayer;
 use crate::cpu::vector::{MAX_ROWS, Vector, prefetch, with_rows};
 use crate::reference::KEY_BLOCK;
 
@@ -14,24 +14,24 @@ use crate::reference::KEY_BLOCK;
 const AHEAD_RUNS: usize = 4;
 /// Registers of keys that a tile of few queries scores at once. Any other takes half as many.
 const WIDTH: usize = 4;
-/// A block's, and those after them that are prefetched.
+/// The runs of a block, and those after them that are prefetched.
 const MAX_RUNS: usize = 2 * KEY_BLOCK / RUN_TOKENS + AHEAD_RUNS + WIDTH;
 
 /// Whether `layer` can be read this way.
-pub fn suits<V: Vector>(layer: &Layer) -> bool {
+pub fn suits<V: Vector>(layer: &KvLayer) -> bool {
     V::LANES == RUN_TOKENS && layer.page_tokens == RUN_TOKENS && layer.pairs.is_multiple_of(WIDTH / 2 * V::LANES)
 }
 
-/// As [`View::attend`], for a layer that [suits].
+/// As [`TileView::attend`], for a layer that [suits].
 pub fn attend<V: Vector>(
-    view: &View<'_>,
+    view: &TileView<'_>,
     block: usize,
     queries: &[Head],
     scratch: &mut Scratch,
-    partials: &mut [Partial],
+    partials: &mut [PartialAttention],
 ) {
     let (keys, scores) = (within(&view.keys.positions, block), &mut scratch.scores);
-    let stream = Stream::new(view, keys.clone());
+    let stream = RunStream::new(view, keys.clone());
     with_rows!(V, view.queries, ROWS => V::compiled(
         #[inline(always)]
         || if const { ROWS * WIDTH <= 2 * V::ROWS } {
@@ -54,7 +54,7 @@ pub fn attend<V: Vector>(
     ));
 }
 
-struct Stream {
+struct RunStream {
     /// The keys of each page, the values of each, and then the keys that are likely to follow.
     runs: [*const f32; MAX_RUNS],
     pages: usize,
@@ -66,8 +66,8 @@ struct Stream {
     first: usize,
 }
 
-impl Stream {
-    fn new(view: &View<'_>, keys: Range<usize>) -> Self {
+impl RunStream {
+    fn new(view: &TileView<'_>, keys: Range<usize>) -> Self {
         let (start, pairs) = (keys.start / RUN_TOKENS * RUN_TOKENS, view.layer.pairs);
         let (pages, mut runs) = ((keys.end - start).div_ceil(RUN_TOKENS), [ptr::null(); MAX_RUNS]);
         for page in 0..pages + AHEAD_RUNS + WIDTH {
@@ -122,7 +122,7 @@ impl Stream {
     fn mix<V: Vector, const ROWS: usize, const REGISTERS: usize>(
         &self,
         weights: &[Scores; MAX_ROWS],
-        partials: &mut [Partial],
+        partials: &mut [PartialAttention],
     ) {
         for pair in (0..self.pairs).step_by(REGISTERS * V::LANES) {
             let mut sums = [[[V::splat(0.0); 2]; REGISTERS]; ROWS];

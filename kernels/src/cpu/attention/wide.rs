@@ -2,39 +2,39 @@
 
 use std::ops::Range;
 
-use super::block::{Gathered, Head, Padded, Partial, RUN_TOKENS, Scratch, View, within};
-use crate::cpu::kv::Layer;
+use super::block::{Gathered, Head, Padded, PartialAttention, RUN_TOKENS, Scratch, TileView, within};
+use crate::cpu::kv::KvLayer;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::vector::{Vector, prefetch_far, with_rows};
 use crate::reference::KEY_BLOCK;
 
 const RUNS: usize = KEY_BLOCK / RUN_TOKENS;
 
-/// Whether this way is the faster for `layer`.
-pub fn suits<V: Vector>(layer: &Layer) -> bool {
+/// Whether widening is faster for `layer`.
+pub fn suits<V: Vector>(layer: &KvLayer) -> bool {
     V::WIDE_KEYS > 0 && (2 * layer.pairs).is_multiple_of(V::WIDE_KEYS * V::LANES)
 }
 
 #[derive(Default)]
-pub struct Wide {
+pub struct WidenedBlock {
     /// `[key / span][column][key % span]`, where a span is `WIDTH` registers.
     keys: Vec<Padded<BLOCK>>,
     /// `[span][key][column]`. A span has the low and the high half of each of its registers of pairs.
     values: Vec<Padded<BLOCK>>,
-    /// Runs of the next block that nothing has prefetched yet, the first last.
-    coming: Vec<*const u8>,
+    /// Runs of the next block that nothing has prefetched yet, in reverse order.
+    unfetched_runs: Vec<*const u8>,
 }
 
-impl Wide {
-    /// Takes in what `view` sees of `block`. Its layer must [suit](suits).
-    pub fn fill<V: Vector, const WIDTH: usize>(&mut self, view: &View<'_>, block: usize, gathered: &mut Gathered) {
-        let (Layer { pairs, page_tokens, .. }, keys) = (*view.layer, within(&view.keys.positions, block));
+impl WidenedBlock {
+    /// Widens the keys and values that `view` sees of `block`. Its layer must [suit](suits).
+    pub fn fill<V: Vector, const WIDTH: usize>(&mut self, view: &TileView<'_>, block: usize, gathered: &mut Gathered) {
+        let (KvLayer { pairs, page_tokens, .. }, keys) = (*view.layer, within(&view.keys.positions, block));
         let (span, lines) = (WIDTH * V::LANES, KEY_BLOCK * 2 * pairs / BLOCK);
         for room in [&mut self.keys, &mut self.values] {
             room.resize(lines.max(room.len()), Padded([0.0; _]));
         }
-        self.coming.clear();
-        self.coming
+        self.unfetched_runs.clear();
+        self.unfetched_runs
             .extend((0..RUNS).rev().map(|run| view.run(keys.end.next_multiple_of(RUN_TOKENS) + run * RUN_TOKENS)));
         let (wide_keys, wide_values) = (self.keys.as_mut_ptr().cast::<V>(), self.values.as_mut_ptr().cast::<V>());
         V::compiled(
@@ -69,19 +69,20 @@ impl Wide {
         );
     }
 
-    /// As [`View::attend`], for one register tile of queries that see no more of `block` than was taken in.
+    /// As [`TileView::attend`], for one register tile of queries that see no more of `block` than was widened.
     pub fn attend<V: Vector, const WIDTH: usize>(
         &mut self,
-        view: &View<'_>,
+        view: &TileView<'_>,
         block: usize,
         queries: &[Head],
         scratch: &mut Scratch,
-        partials: &mut [Partial],
+        partials: &mut [PartialAttention],
     ) {
         let (keys, pairs, span) = (within(&view.keys.positions, block), view.layer.pairs, WIDTH * V::LANES);
         let own = keys.start - block * KEY_BLOCK..keys.end - block * KEY_BLOCK;
         // Scoring a block and mixing it each take the time to fetch one run.
-        let [mut scoring, mut mixing] = [(); 2].map(|()| self.coming.pop().unwrap_or(self.keys.as_ptr().cast()));
+        let [mut scoring, mut mixing] =
+            [(); 2].map(|()| self.unfetched_runs.pop().unwrap_or(self.keys.as_ptr().cast()));
         let (wide_keys, wide_values) =
             (self.keys.as_ptr().cast::<[V; WIDTH]>(), self.values.as_ptr().cast::<[V; WIDTH]>());
         with_rows!(V, queries.len(), ROWS => if const { ROWS * WIDTH <= 2 * V::ROWS } {
@@ -120,7 +121,7 @@ impl Wide {
     }
 }
 
-/// The `columns` of the first `ROWS` of `rows`, times those of `matrix`. It prefetches from `coming` on.
+/// The `columns` of the first `ROWS` of `rows`, times those of `matrix`. It prefetches from `ahead` on.
 ///
 /// # Safety
 /// The rows and the matrix must have the columns.
@@ -129,12 +130,12 @@ unsafe fn multiply<V: Vector, const ROWS: usize, const WIDTH: usize, const LEN: 
     rows: &[Padded<LEN>],
     matrix: *const [V; WIDTH],
     columns: Range<usize>,
-    coming: &mut *const u8,
+    ahead: &mut *const u8,
 ) -> [[V; WIDTH]; ROWS] {
     let (mut sums, rows) = ([[V::splat(0.0); WIDTH]; ROWS], &rows[..ROWS]);
     for column in columns {
-        prefetch_far(*coming);
-        *coming = coming.wrapping_add(size_of::<[V; WIDTH]>() / RUN_TOKENS);
+        prefetch_far(*ahead);
+        *ahead = ahead.wrapping_add(size_of::<[V; WIDTH]>() / RUN_TOKENS);
         // SAFETY: the caller's promise.
         let weights = unsafe { matrix.add(column).read() };
         for (sums, row) in sums.iter_mut().zip(rows) {

@@ -1,31 +1,31 @@
-//! Products on Intel's matrix unit. The vector registers only expand the weights and finish the sums.
+//! GEMM on AMX, Intel's matrix unit. The vector registers only expand the weights and finish the sums.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::tiles::{self, Ahead};
-use super::{ITEMS_PER_THREAD, MIN_BAND_TILES, Product, TASK_BYTES};
-use crate::cpu::amx::{ROWS, Unit};
+use super::tiles::{self, PanelPrefetcher};
+use super::{Gemm, ITEMS_PER_THREAD, MIN_BAND_TILES, TASK_BYTES};
+use crate::cpu::amx::{AmxUnit, ROWS};
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
-use crate::cpu::pool::{Pool, part};
-use crate::cpu::prefetch::Streams;
+use crate::cpu::prefetch::WeightStreams;
+use crate::cpu::thread_pool::{ThreadPool, part};
 use crate::cpu::vector::{LINE, Vector};
 use crate::cpu::x86::Avx512;
 
-/// Inputs that stay in the second cache, which has 2 MiB, while a matrix passes by.
+/// Inputs that stay in the L2 cache, which has 2 MiB, while a matrix passes by.
 const BAND_BYTES: usize = 768 << 10;
 /// The unit cannot load what is still being stored, so a block is expanded this many blocks before it is multiplied.
 const LEAD: usize = 2;
-/// Blocks that are kept of a panel that only one tile takes. They stay in the first cache.
+/// Blocks that are kept of a panel that only one tile takes. They stay in the L1 cache.
 const RING: usize = (LEAD + 1).next_power_of_two();
 
 /// The weights of a panel for one block of inputs.
 type Block = [[[Avx512; GROUP]; STRIPE / GROUP]; 2];
 
-impl Product {
+impl Gemm {
     /// # Safety
-    /// As for [`Product::run`]. The matrix must be paired for the unit.
-    pub(super) unsafe fn run_on_unit(&self, pool: &mut Pool) {
+    /// As for [`Gemm::run`]. The matrix must be paired for the unit.
+    pub(super) unsafe fn run_on_amx(&self, pool: &mut ThreadPool) {
         let (tiles, weights, panels) = (self.rows.div_ceil(ROWS), self.matrix.streams(), self.matrix.panels());
         let cached_tiles = BAND_BYTES / (ROWS * LINE * self.matrix.blocks());
         let shared_tiles = tiles.div_ceil((ITEMS_PER_THREAD * pool.threads()).div_ceil(panels));
@@ -36,9 +36,9 @@ impl Product {
                 #[inline(always)]
                 || {
                     // SAFETY: only a path that has the unit pairs a matrix for it.
-                    let mut unit = unsafe { Unit::new(self.rows) };
+                    let mut unit = unsafe { AmxUnit::new(self.rows) };
                     for item in items {
-                        self.panel_on_unit(&mut unit, item % panels, part(tiles, bands, item / panels), &weights);
+                        self.panel_on_amx(&mut unit, item % panels, part(tiles, bands, item / panels), &weights);
                     }
                 },
             );
@@ -47,7 +47,7 @@ impl Product {
 
     /// The first tile of `band` expands a compact panel, and the others fetch the next.
     #[inline(always)]
-    fn panel_on_unit(&self, unit: &mut Unit, panel: usize, mut band: Range<usize>, weights: &Streams) {
+    fn panel_on_amx(&self, unit: &mut AmxUnit, panel: usize, mut band: Range<usize>, weights: &WeightStreams) {
         let (blocks, mut whole) = (self.matrix.blocks(), self.matrix.panel(panel).cast::<Block>());
         let rows_of = |tile: usize| tile * ROWS..self.rows.min((tile + 1) * ROWS);
         if self.matrix.is_compact() {
@@ -69,7 +69,7 @@ impl Product {
             band.start += 1;
         }
         for (index, rows) in band.clone().map(rows_of).enumerate() {
-            let mut ahead = Ahead::share::<Avx512>(weights, panel + 1, index..index + 1, band.len());
+            let mut ahead = PanelPrefetcher::share::<Avx512>(weights, panel + 1, index..index + 1, band.len());
             for block in 0..blocks {
                 ahead.stripe();
                 ahead.stripe();
@@ -83,14 +83,14 @@ impl Product {
     /// # Safety
     /// `weights` must be readable.
     #[inline(always)]
-    unsafe fn add_block(&self, unit: &mut Unit, rows: &Range<usize>, block: usize, weights: *const Block) {
+    unsafe fn add_block(&self, unit: &mut AmxUnit, rows: &Range<usize>, block: usize, weights: *const Block) {
         let inputs = self.input.at(rows.start, 0).wrapping_add(block * self.input.block_stride);
-        // SAFETY: the caller's promise, and that of `run_on_unit`'s. The sums of lines past the last row are dropped.
+        // SAFETY: the caller's promise, and that of `run_on_amx`'s. The sums of lines past the last row are dropped.
         unsafe { unit.add_products(inputs, rows.len(), weights.cast()) };
     }
 
     #[inline(always)]
-    fn finish(&self, unit: &mut Unit, rows: Range<usize>, panel: usize) {
+    fn finish(&self, unit: &mut AmxUnit, rows: Range<usize>, panel: usize) {
         let mut sums = [MaybeUninit::<[Avx512; 2]>::uninit(); ROWS];
         // SAFETY: there is room for every row, and the unit sets those that it has.
         let sums = unsafe {

@@ -1,4 +1,5 @@
-//! Matrix products. Lanes lie across outputs, so each output is summed in one order however the work is tiled.
+//! Matrix products (GEMM, and GEMV for one row) on the CPU. Lanes lie across outputs, so each output is summed in one
+//! order however the work is tiled.
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
@@ -11,15 +12,16 @@ mod totals;
 use std::ops::Range;
 use std::ptr;
 
-use self::tiles::Ahead;
+use self::tiles::PanelPrefetcher;
 use super::matrix::Matrix;
 use super::memory::Grid;
-use super::pool::{Pool, part};
-use super::prefetch::Streams;
+use super::prefetch::WeightStreams;
+use super::thread_pool::{ThreadPool, part};
 use super::vector::{LINE, Vector, with_rows};
 use baton_program::Activation;
 
-/// With fewer, fetching a panel again for each band would cost more than a band that spills.
+/// The fewest tiles in a band of rows. With fewer, fetching a panel again for each band would cost more than a band
+/// that spills.
 const MIN_BAND_TILES: usize = 4;
 /// Bands are shortened until each thread has this many items, so that the threads finish together.
 const ITEMS_PER_THREAD: usize = 8;
@@ -30,30 +32,31 @@ const TASK_BYTES: usize = 64 << 10;
 
 /// With fewer rows, writing panels out as f32 costs more than it saves.
 const MIN_WIDE_ROWS: usize = 20;
-/// Two panels of f32 must stay in the second cache. That is at least 1 MiB wherever they pay, so bands are doubled too.
+/// Two panels of f32 must stay in the L2 cache. That cache has at least 1 MiB wherever widening pays, so bands are
+/// doubled too.
 const MAX_WIDE_BYTES: usize = 640 << 10;
 
 /// `output` = `input` times `matrix`, or the activation of the gate times the up product if it is gated.
 #[derive(Clone, Copy)]
-pub struct Product {
+pub struct Gemm {
     /// Operands for this matrix, laid out by block.
     pub input: Grid,
     pub matrix: Matrix,
     pub output: Grid,
     pub rows: usize,
-    /// If the matrix is gated, and only then.
+    /// Set exactly when the matrix is gated.
     pub activation: Option<Activation>,
 }
 
-impl Product {
+impl Gemm {
     /// # Safety
     /// The matrix must be packed for `V`. The grids must be distinct, hold `rows` rows of its inputs and outputs, and
     /// be used by nothing else meanwhile. Paired inputs must have [`SPARE_ROWS`](super::pairs::SPARE_ROWS) more.
-    pub unsafe fn run<V: Vector>(&self, pool: &mut Pool) {
+    pub unsafe fn run<V: Vector>(&self, pool: &mut ThreadPool) {
         #[cfg(target_arch = "x86_64")]
-        if self.matrix.pairing == Some(super::pairs::Pairing::Chains) {
+        if self.matrix.pairing == Some(super::matrix::Pairing::Chains) {
             // SAFETY: the caller's promise.
-            return unsafe { self.run_on_unit(pool) };
+            return unsafe { self.run_on_amx(pool) };
         }
         if const { V::HAS_PAIRS } && self.matrix.pairing.is_some() {
             // SAFETY: the caller's promise.
@@ -84,7 +87,7 @@ impl Product {
 
     /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy. The
     /// pass that expands a panel fetches for itself.
-    fn one_panel<V: Vector>(&self, panel: usize, band: Range<usize>, tiles: usize, weights: &Streams) {
+    fn one_panel<V: Vector>(&self, panel: usize, band: Range<usize>, tiles: usize, weights: &WeightStreams) {
         let (mut whole, mut expanding, mut first_rows) = (self.matrix.panel(panel).cast(), 0, 0);
         if const { !V::HAS_PAIRS } && self.matrix.is_compact() {
             first_rows = match band.len().div_ceil(tiles) {
@@ -108,13 +111,13 @@ impl Product {
         for tile in 0..tiles {
             let rows = part(rest.len(), tiles, tile);
             let work = expanding + rows.start..expanding + rows.end;
-            let ahead = Ahead::share::<V>(weights, panel + 1, work, expanding + rest.len());
+            let ahead = PanelPrefetcher::share::<V>(weights, panel + 1, work, expanding + rest.len());
             with_rows!(V, rows.len(), ROWS => self.tile::<V, ROWS>(rest.start + rows.start, panel, whole.cast(), ahead));
         }
     }
 
     /// The first rows widen `panel` and the next to f32 as they go, and the others take both at once.
-    fn two_panels<V: Vector>(&self, panel: usize, band: Range<usize>, weights: &Streams) {
+    fn two_panels<V: Vector>(&self, panel: usize, band: Range<usize>, weights: &WeightStreams) {
         // The padding keeps the two out of each other's sets in the cache.
         let len = self.matrix.panel_len() + LINE / size_of::<f32>();
         let wide = tiles::scratch(2 * len);
@@ -128,7 +131,7 @@ impl Product {
         let tiles = band.len().div_ceil(V::ROWS / 2);
         for tile in 0..tiles {
             let rows = part(band.len(), tiles, tile);
-            let ahead = [2, 3].map(|step| Ahead::share::<V>(weights, panel + step, tile..tile + 1, tiles));
+            let ahead = [2, 3].map(|step| PanelPrefetcher::share::<V>(weights, panel + step, tile..tile + 1, tiles));
             with_rows!(V, rows.len(), ROWS => if const { ROWS <= V::ROWS / 2 } {
                 self.wide_tile::<V, ROWS>(band.start + rows.start, panel, wide, ahead);
             });

@@ -1,5 +1,6 @@
-//! Products on a path that multiplies pairs. One chain's weights are a stripe, and they stay in registers while the
-//! rows pass by. So a weight is expanded once and never stored, and memory is read at an even pace for any number of rows.
+//! GEMM with bf16 dot-product instructions (AVX-512 BF16), which multiply pairs of inputs. One chain's weights are a
+//! stripe, and they stay in registers while the rows pass by. So a weight is expanded once and never stored, and memory
+//! is read at an even pace for any number of rows.
 
 use std::array;
 use std::mem::MaybeUninit;
@@ -8,17 +9,18 @@ use std::slice;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::totals::{Sums, Totals, add_chains};
-use super::{ITEMS_PER_THREAD, Product, TASK_BYTES};
+use super::{Gemm, ITEMS_PER_THREAD, TASK_BYTES};
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::matrix::RUN_AHEAD_BYTES;
 use crate::cpu::memory::BLOCK;
-use crate::cpu::pool::{Pool, part};
+use crate::cpu::thread_pool::{ThreadPool, part};
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_once};
 use crate::reference::CHAIN;
 
-/// The sums of a band stay in the first cache, and its inputs in the second. A chunk of 128 fits with a few answers.
+/// The sums of a band stay in the L1 cache, and its inputs in L2. A prefill chunk of 128 rows fits with a few decode
+/// rows.
 const MAX_BAND_ROWS: usize = 17 * TILE_ROWS;
-/// With fewer, expanding the weights again for each band would cost more than threads that finish apart.
+/// With fewer rows in a band, expanding the weights again for each band would cost more than threads that finish apart.
 const MIN_BAND_ROWS: usize = 32;
 /// A longer tile is no faster, and has more code.
 const TILE_ROWS: usize = 8;
@@ -65,10 +67,10 @@ impl<V: Vector> Stripes<V> for Whole<V> {
     }
 }
 
-impl Product {
+impl Gemm {
     /// # Safety
     /// As for [`run`](Self::run).
-    pub(super) unsafe fn run_paired<V: Vector>(&self, pool: &mut Pool) {
+    pub(super) unsafe fn run_paired<V: Vector>(&self, pool: &mut ThreadPool) {
         let (matrix, panels) = (&self.matrix, self.matrix.panels());
         let tiles = self.rows.div_ceil(TILE_ROWS);
         let shared_bands = (ITEMS_PER_THREAD * pool.threads()).div_ceil(panels).min(self.rows / MIN_BAND_ROWS);
@@ -120,7 +122,7 @@ impl Product {
 
 /// Some rows, on their way through a panel.
 struct Band<V> {
-    /// Their inputs for the next two stripes.
+    /// The rows' inputs for the next two stripes.
     block: *const f32,
     block_stride: usize,
     rows: usize,
@@ -155,7 +157,8 @@ impl<V: Vector> Band<V> {
         }
     }
 
-    /// It goes in *beats*, each of which takes the rows that are in progress one word further.
+    /// Multiplies one tile of rows by a stripe. It goes in *beats*, each of which takes the rows that are in progress
+    /// one word further.
     ///
     /// # Safety
     /// The pointers must hold for `ROWS` rows from `first` on.

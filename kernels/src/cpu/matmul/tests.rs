@@ -4,10 +4,10 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::cpu::memory::Memory;
-use crate::cpu::reading::Reading;
+use crate::cpu::memory::BumpAllocator;
+use crate::cpu::read_order::ReadOrder;
 use crate::cpu::vector::Portable;
-use crate::cpu::{Isa, Path, pairs};
+use crate::cpu::{Isa, IsaKernels, pairs};
 use crate::reference;
 
 const INPUTS: usize = 160;
@@ -25,22 +25,22 @@ fn weights(rarity: u32, rng: &mut SmallRng) -> Vec<bf16> {
     (0..INPUTS * OUTPUTS).map(&mut weight).collect()
 }
 
-fn check<V: Vector>(path: impl Fn() -> Path) {
-    for reading in [Reading::InOrder, Reading::SideBySide] {
-        check_path::<V>(&Path { reading, ..path() });
+fn check<V: Vector>(kernels: impl Fn() -> IsaKernels) {
+    for read_order in [ReadOrder::Sequential, ReadOrder::Interleaved] {
+        check_kernels::<V>(&IsaKernels { read_order, ..kernels() });
     }
 }
 
-fn check_path<V: Vector>(path: &Path) {
-    let name = format!("{}, {:?}", path.isa, path.reading);
-    let (rng, pool) = (&mut SmallRng::seed_from_u64(1), &mut Pool::new(2, false).unwrap());
-    let memory = &mut Memory::default();
+fn check_kernels<V: Vector>(kernels: &IsaKernels) {
+    let name = format!("{}, {:?}", kernels.isa, kernels.read_order);
+    let (rng, pool) = (&mut SmallRng::seed_from_u64(1), &mut ThreadPool::new(2, false).unwrap());
+    let memory = &mut BumpAllocator::default();
     for (rarity, is_compact) in [(1500, true), (20, false), (u32::MAX, true)] {
         let weights = weights(rarity, rng);
         let tensor = Tensor::from_values(Dtype::Bf16, &[OUTPUTS, INPUTS], weights.iter().map(|weight| weight.to_f32()));
-        let matrix = Matrix::pack(&[tensor], false, path, memory, pool).unwrap();
+        let matrix = Matrix::pack(&[tensor], false, kernels, memory, pool).unwrap();
         assert_eq!(matrix.is_compact(), is_compact, "{name}");
-        let Streams { runs, run_bytes, .. } = matrix.streams();
+        let WeightStreams { runs, run_bytes, .. } = matrix.streams();
         assert_eq!(runs * run_bytes * 8, matrix.panel_len() * if is_compact { 12 } else { 16 }, "{name}");
 
         let weights: Vec<f32> = weights.iter().map(|weight| reference::operand(weight.to_f32())).collect();
@@ -63,7 +63,7 @@ fn check_path<V: Vector>(path: &Path) {
             unsafe {
                 values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
                 let input = pairs::as_needed::<V>(input, room, rows, &matrix, pool);
-                Product { input, matrix, output, rows, activation: None }.run::<V>(pool);
+                Gemm { input, matrix, output, rows, activation: None }.run::<V>(pool);
                 for (row, values) in values.chunks(INPUTS).enumerate() {
                     let expected: Vec<_> =
                         weights.chunks(INPUTS).map(|weights| reference::product(values, weights).to_bits()).collect();
@@ -78,16 +78,16 @@ fn check_path<V: Vector>(path: &Path) {
 #[test]
 fn a_compact_matrix_loses_no_weight_and_one_with_many_patches_stays_whole() {
     for isa in Isa::available() {
-        let path = || Path::choose(Some(isa)).unwrap();
+        let kernels = || IsaKernels::choose(Some(isa)).unwrap();
         match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => check::<crate::cpu::x86::Avx2>(path),
+            Isa::Avx2 => check::<crate::cpu::x86::Avx2>(kernels),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 | Isa::Amx => check::<crate::cpu::x86::Avx512>(path),
+            Isa::Avx512 | Isa::Amx => check::<crate::cpu::x86::Avx512>(kernels),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Bf16 => check::<crate::cpu::x86::Avx512Bf16>(path),
-            _ => check::<Portable>(path),
+            Isa::Avx512Bf16 => check::<crate::cpu::x86::Avx512Bf16>(kernels),
+            _ => check::<Portable>(kernels),
         }
     }
-    check::<Portable<true>>(|| Path::of::<Portable<true>>(Isa::Portable));
+    check::<Portable<true>>(|| IsaKernels::of::<Portable<true>>(Isa::Portable));
 }

@@ -1,23 +1,23 @@
-//! The inner loops: some rows times one or two panels, in registers.
+//! The GEMM microkernels: some rows times one or two panels, in registers.
 
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::Product;
+use super::Gemm;
 use super::totals::{Sums, Totals};
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::matrix::Packing;
 use crate::cpu::memory::BLOCK;
-use crate::cpu::prefetch::Streams;
+use crate::cpu::prefetch::WeightStreams;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_far};
 use crate::reference::{CHAIN, EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
 use baton_program::Activation;
 
 const _: () = assert!(CHAIN == BLOCK && CHAIN == STRIPE);
 
-/// With so few rows, the inputs stay in the first cache.
+/// With so few rows, the inputs stay in the L1 cache.
 const CACHED_ROWS: usize = 2;
 /// The columns from one prefetch of inputs to the next.
 const QUARTER: usize = BLOCK / 4;
@@ -26,7 +26,7 @@ thread_local! {
     static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Room for `len` words of expanded panels. It is this thread's until it asks again.
+/// Room for `len` words of expanded panels. It is valid until this thread's next call.
 pub(super) fn scratch(len: usize) -> *mut f32 {
     SCRATCH.with_borrow_mut(|words| {
         words.resize(words.len().max(len + BLOCK), 0.0);
@@ -36,16 +36,16 @@ pub(super) fn scratch(len: usize) -> *mut f32 {
 
 /// Some runs of a later panel, which a tile prefetches: as many registers as runs for each stripe of its own.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
+pub(super) struct PanelPrefetcher {
     next: *const u8,
     runs: usize,
     register_stride: usize,
     stripe_stride: usize,
 }
 
-impl Ahead {
+impl PanelPrefetcher {
     /// The runs of `panel` that fall to the part `work` of `0..all`. The first panel follows the last.
-    pub fn share<V>(weights: &Streams, panel: usize, work: Range<usize>, all: usize) -> Self {
+    pub fn share<V>(weights: &WeightStreams, panel: usize, work: Range<usize>, all: usize) -> Self {
         let [first, end] = [work.start, work.end].map(|done| weights.runs * done / all);
         let (register_stride, stripe_stride) = weights.strides(end - first, size_of::<V>());
         Self { next: weights.at(panel % weights.items, first), runs: end - first, register_stride, stripe_stride }
@@ -62,14 +62,14 @@ impl Ahead {
     }
 }
 
-impl Product {
+impl Gemm {
     /// `ROWS` rows from `row` on, times `panel`, whose 16-bit `weights` these are.
     pub(super) fn tile<V: Vector, const ROWS: usize>(
         &self,
         row: usize,
         panel: usize,
         weights: *const u16,
-        ahead: Ahead,
+        ahead: PanelPrefetcher,
     ) {
         if matches!(self.matrix.packing, Packing::F16) {
             V::compiled(
@@ -104,7 +104,7 @@ impl Product {
         row: usize,
         panel: usize,
         weights: [*mut f32; 2],
-        ahead: [Ahead; 2],
+        ahead: [PanelPrefetcher; 2],
     ) {
         V::compiled(
             #[inline(always)]
@@ -112,14 +112,14 @@ impl Product {
         );
     }
 
-    /// A block is a chain.
+    /// The kernel of [`tile`](Self::tile). Each block of inputs is one chain of FMAs.
     #[inline(always)]
     fn multiply<V: Vector, const IS_F16: bool, const ROWS: usize>(
         &self,
         row: usize,
         panel: usize,
         mut weights: *const u16,
-        mut ahead: Ahead,
+        mut ahead: PanelPrefetcher,
     ) {
         let (mut sums, mut totals, mut block) = (Totals::<V, ROWS>::zeros(), Totals::new(), self.input.at(row, 0));
         let totals = totals.in_memory();
@@ -199,7 +199,7 @@ impl Product {
         row: usize,
         panel: usize,
         panels: [*mut f32; 2],
-        mut ahead: [Ahead; 2],
+        mut ahead: [PanelPrefetcher; 2],
     ) {
         let (mut sums, mut block) = ([Totals::<V, ROWS>::zeros(); 2], self.input.at(row, 0));
         let (mut of_left, mut of_right) = (Totals::new(), Totals::new());
@@ -291,7 +291,7 @@ unsafe fn add_quarter<V: Vector, const IS_F16: bool, const ROWS: usize>(
     }
 }
 
-/// A tile's part of a block of inputs is `ROWS` lines. Asks for those that fall to `columns` columns from `first` on.
+/// A tile's part of a block of inputs is `ROWS` lines. Prefetches those that fall to `columns` columns from `first` on.
 #[inline(always)]
 fn prefetch_inputs<const ROWS: usize>(block: *const f32, first: usize, columns: usize) {
     for line in 0..if ROWS > CACHED_ROWS { (columns * ROWS).div_ceil(BLOCK) } else { 0 } {

@@ -14,7 +14,7 @@ pub(super) fn add_chains<V: Vector>([low, high]: &mut [V; 2], first: &[V; 2], se
     *high = *high + (first[1] + second[1]);
 }
 
-/// The chains in progress take the registers, so these stay in memory.
+/// A tile's running totals. They stay in memory, because the chains in progress take the registers.
 pub(super) struct Totals<V, const ROWS: usize> {
     totals: Sums<V, ROWS>,
     /// The last chains, if they were the first of two.

@@ -11,16 +11,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use std::{hint, mem};
 
-use super::ring::{Offer, Ring};
+use super::ring::{RingHandle, ShmRing};
 use crate::BackendError;
 
-/// Covers the usual difference between two ranks' times for one operation.
+/// How long a waiting rank spins. It covers the usual difference between two ranks' times for one operation.
 const SPIN: Duration = Duration::from_micros(200);
-/// No process has this id.
-const NO_OFFER: Offer = [0; 3];
+/// Sent in place of a handle when there is no ring. No process has this id.
+const NO_RING: RingHandle = [0; 3];
 
 /// The connection to one other rank.
-pub struct Link {
+pub struct RankLink {
     pub rank: usize,
     stream: TcpStream,
     rings: Option<Rings>,
@@ -29,29 +29,29 @@ pub struct Link {
 }
 
 struct Rings {
-    outgoing: Ring,
-    incoming: Ring,
+    outgoing: ShmRing,
+    incoming: ShmRing,
 }
 
 /// Makes links of `streams`, whose ranks must be doing the same. Each round writes to all before it reads from any.
-pub fn connect(streams: Vec<(usize, TcpStream)>) -> Result<Vec<Link>, BackendError> {
+pub fn connect(streams: Vec<(usize, TcpStream)>) -> Result<Vec<RankLink>, BackendError> {
     let mut links: Vec<_> =
-        streams.into_iter().map(|(rank, stream)| Link { rank, stream, rings: None, has_ended: false }).collect();
+        streams.into_iter().map(|(rank, stream)| RankLink { rank, stream, rings: None, has_ended: false }).collect();
     let mut created = Vec::new();
     for link in &mut links {
-        let ring = link.is_local().then(Ring::create).and_then(Result::ok);
-        let offer = ring.as_ref().map_or(NO_OFFER, |&(_, _, offer)| offer).map(u64::to_le_bytes);
+        let ring = link.is_local().then(ShmRing::create).and_then(Result::ok);
+        let handle = ring.as_ref().map_or(NO_RING, |&(_, _, handle)| handle).map(u64::to_le_bytes);
         link.stream
             .set_nodelay(true)
-            .and_then(|()| link.stream.write_all(offer.as_flattened()))
+            .and_then(|()| link.stream.write_all(handle.as_flattened()))
             .map_err(lost(link.rank))?;
         created.push(ring);
     }
     let mut opened = Vec::new();
     for link in &mut links {
-        let mut offer = [[0; 8]; 3];
-        link.stream.read_exact(offer.as_flattened_mut()).map_err(lost(link.rank))?;
-        let ring = Ring::open(offer.map(u64::from_le_bytes)).ok();
+        let mut handle = [[0; 8]; 3];
+        link.stream.read_exact(handle.as_flattened_mut()).map_err(lost(link.rank))?;
+        let ring = ShmRing::open(handle.map(u64::from_le_bytes)).ok();
         link.stream.write_all(&[ring.is_some().into()]).map_err(lost(link.rank))?;
         opened.push(ring);
     }
@@ -68,7 +68,7 @@ pub fn connect(streams: Vec<(usize, TcpStream)>) -> Result<Vec<Link>, BackendErr
     Ok(links)
 }
 
-impl Link {
+impl RankLink {
     pub fn shares_memory(&self) -> bool {
         self.rings.is_some()
     }
@@ -78,7 +78,7 @@ impl Link {
         matches!((self.stream.local_addr(), self.stream.peer_addr()), (Ok(here), Ok(there)) if here.ip() == there.ip())
     }
 
-    /// Moves what it can without waiting, and says how many bytes were sent and how many received.
+    /// Moves the bytes that it can without waiting, and says how many bytes were sent and how many received.
     fn advance(&mut self, outgoing: &[u8], incoming: &mut [u8]) -> io::Result<(usize, usize)> {
         let Some(rings) = &mut self.rings else {
             let sent = if outgoing.is_empty() { 0 } else { moved(self.stream.write(outgoing))? };
@@ -103,14 +103,14 @@ impl Link {
     }
 }
 
-/// What is still to be sent on a link, and the room for what is still to come.
-pub struct Transfer<'a> {
-    pub link: &'a mut Link,
+/// What is still to be sent on a link, and the buffer for what is still to be received.
+pub struct LinkTransfer<'a> {
+    pub link: &'a mut RankLink,
     pub outgoing: &'a [u8],
     pub incoming: &'a mut [u8],
 }
 
-impl Transfer<'_> {
+impl LinkTransfer<'_> {
     fn is_pending(&self) -> bool {
         !(self.outgoing.is_empty() && self.incoming.is_empty())
     }
@@ -128,9 +128,9 @@ impl Transfer<'_> {
 }
 
 /// Finishes all of `transfers`. With `spin`, it stays awake for a moment before it sleeps.
-pub fn complete(transfers: &mut [Transfer<'_>], spin: bool) -> Result<(), BackendError> {
+pub fn complete(transfers: &mut [LinkTransfer<'_>], spin: bool) -> Result<(), BackendError> {
     let mut idle_since = None;
-    while transfers.iter().any(Transfer::is_pending) {
+    while transfers.iter().any(LinkTransfer::is_pending) {
         if advance(transfers)? {
             idle_since = None;
         } else if spin && idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN {
@@ -147,10 +147,10 @@ pub fn complete(transfers: &mut [Transfer<'_>], spin: bool) -> Result<(), Backen
     Ok(())
 }
 
-/// Whether anything moved.
-fn advance(transfers: &mut [Transfer<'_>]) -> Result<bool, BackendError> {
+/// Advances each transfer without waiting, and returns whether anything moved.
+fn advance(transfers: &mut [LinkTransfer<'_>]) -> Result<bool, BackendError> {
     let mut any = false;
-    for Transfer { link, outgoing, incoming } in transfers.iter_mut().filter(|transfer| transfer.is_pending()) {
+    for LinkTransfer { link, outgoing, incoming } in transfers.iter_mut().filter(|transfer| transfer.is_pending()) {
         let (sent, received) = link.advance(outgoing, incoming).map_err(lost(link.rank))?;
         *outgoing = &outgoing[sent..];
         *incoming = &mut mem::take(incoming)[received..];
@@ -159,8 +159,8 @@ fn advance(transfers: &mut [Transfer<'_>]) -> Result<bool, BackendError> {
     Ok(any)
 }
 
-fn sleep(transfers: &mut [Transfer<'_>]) -> Result<(), BackendError> {
-    let mut awaited: Vec<_> = transfers.iter().map(Transfer::awaited).collect();
+fn sleep(transfers: &mut [LinkTransfer<'_>]) -> Result<(), BackendError> {
+    let mut awaited: Vec<_> = transfers.iter().map(LinkTransfer::awaited).collect();
     // SAFETY: the pointer and the length are those of one array.
     if unsafe { libc::poll(awaited.as_mut_ptr(), awaited.len() as libc::nfds_t, -1) } < 0 {
         let error = io::Error::last_os_error();
@@ -168,7 +168,7 @@ fn sleep(transfers: &mut [Transfer<'_>]) -> Result<(), BackendError> {
             return Err(BackendError::Device(format!("cannot wait for the other ranks: {error}")));
         }
     }
-    for (Transfer { link, .. }, awaited) in transfers.iter_mut().zip(awaited) {
+    for (LinkTransfer { link, .. }, awaited) in transfers.iter_mut().zip(awaited) {
         if link.shares_memory() && awaited.revents != 0 {
             link.has_ended |= moved(link.stream.read(&mut [0; 64])).is_err();
         }

@@ -1,4 +1,5 @@
-//! What a rank exchanges with the others: its columns of a buffer within a stage, and the residual between stages.
+//! The CPU's collectives: all-gather among the tensor-parallel ranks of a stage, and send and receive of the residual
+//! between pipeline stages.
 //!
 //! All ranks run the same operations on the same batches, so each knows the length of every message, and none is framed.
 
@@ -10,9 +11,9 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::{mem, slice};
 
-use self::link::{Link, Transfer};
-use super::memory::{Address, Grid};
-use super::pool::Pool;
+use self::link::{LinkTransfer, RankLink};
+use super::memory::{Grid, SendPtr};
+use super::thread_pool::ThreadPool;
 use crate::{BackendError, ProcessGroup};
 use baton_program::Split;
 
@@ -20,20 +21,20 @@ use baton_program::Split;
 const TASK_VALUES: usize = 16 << 10;
 
 /// One rank's links to those that it works with.
-pub struct Links {
+pub struct Collectives {
     split: Split,
     spin: bool,
-    /// The rest of the stage, by position.
-    peers: Vec<Link>,
-    previous: Option<Link>,
-    next: Option<Outbox>,
-    /// Says what carries the bytes.
+    /// The links to the other ranks of the stage, by position.
+    peers: Vec<RankLink>,
+    previous: Option<RankLink>,
+    next: Option<StageSender>,
+    /// Says how many links use shared memory and how many TCP, for the log.
     pub description: String,
     /// The messages of one exchange.
     values: Vec<f32>,
 }
 
-impl Links {
+impl Collectives {
     pub fn new(ProcessGroup { split, mut links }: ProcessGroup, spin: bool) -> Result<Self, BackendError> {
         let peers = split.peers().map(|peer| peer.rank).filter(|&rank| rank != split.rank);
         let stream = |rank: usize| match links.get_mut(rank).and_then(Option::take) {
@@ -44,22 +45,22 @@ impl Links {
         let mut peers = link::connect(streams)?;
         let shared = peers.iter().filter(|link| link.shares_memory()).count();
         let description = format!("links: {shared} by shared memory, {} by TCP", peers.len() - shared);
-        let next = split.next().and_then(|_| peers.pop()).map(Outbox::new).transpose()?;
+        let next = split.next().and_then(|_| peers.pop()).map(StageSender::new).transpose()?;
         let previous = split.previous().and_then(|_| peers.pop());
         Ok(Self { split, spin, peers, previous, next, description, values: Vec::new() })
     }
 
-    /// Gives every rank of the stage all of `grid`, in whose row `row` the rank at `position` has the columns
-    /// `part(position, row)`.
+    /// All-gather: gives every rank of the stage all of `grid`, in whose row `row` the rank at `position` has the
+    /// columns `part(position, row)`.
     ///
     /// # Safety
     /// The grid must have `rows` rows of those columns, which must not overlap. Nothing else may use it meanwhile.
-    pub unsafe fn gather(
+    pub unsafe fn all_gather(
         &mut self,
         grid: Grid,
         rows: usize,
         part: &(dyn Fn(usize, usize) -> Range<usize> + Sync),
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
     ) -> Result<(), BackendError> {
         let (tp, own) = (self.split.tp, self.split.position());
         // `[position][row]`: where each part starts among the messages.
@@ -71,7 +72,7 @@ impl Links {
         self.values.resize(total.max(self.values.len()), 0.0);
         let grain = TASK_VALUES * rows / total.max(1);
         let mut copy = |values: &mut [f32], is_inward: bool| {
-            let values = Address(values.as_mut_ptr());
+            let values = SendPtr(values.as_mut_ptr());
             pool.run(rows, grain, &|indices| {
                 for position in (0..tp).filter(|&position| (position != own) == is_inward) {
                     for row in indices.clone() {
@@ -102,7 +103,7 @@ impl Links {
             .collect();
         let outgoing = &*messages.remove(own);
         let transfers =
-            self.peers.iter_mut().zip(messages).map(|(link, incoming)| Transfer { link, outgoing, incoming });
+            self.peers.iter_mut().zip(messages).map(|(link, incoming)| LinkTransfer { link, outgoing, incoming });
         link::complete(&mut transfers.collect::<Vec<_>>(), self.spin)?;
         copy(&mut self.values, true);
         Ok(())
@@ -118,28 +119,28 @@ impl Links {
         let link = self.previous.as_mut().expect("the first stage receives nothing");
         self.values.resize(len.max(self.values.len()), 0.0);
         link::complete(
-            &mut [Transfer { link, outgoing: &[], incoming: as_bytes(&mut self.values[..len]) }],
+            &mut [LinkTransfer { link, outgoing: &[], incoming: as_bytes(&mut self.values[..len]) }],
             self.spin,
         )?;
         Ok(&self.values[..len])
     }
 }
 
-/// A thread that sends to the next stage, so that this one can go on while that one is busy.
-struct Outbox {
-    /// The caller's limit on steps in flight bounds it.
+/// A thread that sends to the next stage, so that this stage can go on while that one is busy.
+struct StageSender {
+    /// The caller's limit on steps in flight bounds this queue.
     queue: mpsc::Sender<Vec<f32>>,
-    /// It ends when the queue has been dropped and is empty, or when the link fails.
+    /// The thread ends when the queue has been dropped and is empty, or when the link fails.
     thread: Option<JoinHandle<Result<(), BackendError>>>,
 }
 
-impl Outbox {
-    fn new(mut link: Link) -> Result<Self, BackendError> {
+impl StageSender {
+    fn new(mut link: RankLink) -> Result<Self, BackendError> {
         let (queue, messages) = mpsc::channel::<Vec<f32>>();
         let send_all = move || {
             messages.into_iter().try_for_each(|mut values| {
                 link::complete(
-                    &mut [Transfer { link: &mut link, outgoing: as_bytes(&mut values), incoming: &mut [] }],
+                    &mut [LinkTransfer { link: &mut link, outgoing: as_bytes(&mut values), incoming: &mut [] }],
                     false,
                 )
             })

@@ -1,7 +1,7 @@
-//! A queue of bytes in shared memory, from one process to another.
+//! A ring buffer of bytes in shared memory, from one process to another.
 //!
-//! The memory is a file with no name, which the reader opens through the writer's descriptor. It goes when both have
-//! gone, however they end.
+//! The memory is a file with no name (a memfd), which the reader opens through the writer's descriptor. It is freed
+//! when both processes have ended, however they end.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -11,42 +11,41 @@ use std::{io, process, ptr};
 
 use memmap2::MmapRaw;
 
-/// Small enough to stay in the second cache. A longer message passes through in pieces.
+use crate::cpu::memory::CachePadded;
+
+/// Small enough to stay in the L2 cache. A longer message passes through in pieces.
 const CAPACITY: usize = 256 << 10;
 const FILE_BYTES: usize = size_of::<Header>() + CAPACITY;
 
 /// How another process finds a ring: a process id, a descriptor, and the random part of the file's name.
-pub type Offer = [u64; 3];
+pub type RingHandle = [u64; 3];
 
 /// Each field has its own cache lines.
 #[repr(C)]
 struct Header {
-    /// Bytes so far.
-    written: Apart<AtomicUsize>,
-    read: Apart<AtomicUsize>,
-    writer_sleeps: Apart<AtomicBool>,
+    /// The bytes written and read so far.
+    written: CachePadded<AtomicUsize>,
+    read: CachePadded<AtomicUsize>,
+    writer_sleeps: CachePadded<AtomicBool>,
 }
 
-#[repr(C, align(128))]
-struct Apart<T>(T);
-
 /// One end of a ring: the one that created it writes, and the one that opened it reads.
-pub struct Ring {
+pub struct ShmRing {
     map: MmapRaw,
 }
 
-impl Ring {
-    /// The offer stands while the file is open.
-    pub fn create() -> io::Result<(Self, File, Offer)> {
+impl ShmRing {
+    /// Creates the writer's end. The handle is valid while the file is open.
+    pub fn create() -> io::Result<(Self, File, RingHandle)> {
         let nonce = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
         let file = unnamed_file(&label(nonce))?;
         file.set_len(FILE_BYTES as u64)?;
-        let offer = [process::id().into(), file.as_raw_fd() as u64, nonce];
-        Ok((Self { map: MmapRaw::map_raw(&file)? }, file, offer))
+        let handle = [process::id().into(), file.as_raw_fd() as u64, nonce];
+        Ok((Self { map: MmapRaw::map_raw(&file)? }, file, handle))
     }
 
-    /// It fails if the offer comes from another host, container or user.
-    pub fn open([process, descriptor, nonce]: Offer) -> io::Result<Self> {
+    /// Opens the reader's end. It fails if the handle comes from another host, container or user.
+    pub fn open([process, descriptor, nonce]: RingHandle) -> io::Result<Self> {
         let path = format!("/proc/{process}/fd/{descriptor}");
         // Elsewhere the same numbers may be those of any file, which must not even be opened.
         if !fs::read_link(&path)?.to_string_lossy().contains(&label(nonce)) {
@@ -63,7 +62,7 @@ impl Ring {
 
     /// Appends as much of `bytes` as fits before the end of the memory, and says how much that was.
     pub fn write(&mut self, bytes: &[u8]) -> usize {
-        let Header { written: Apart(written), read: Apart(read), .. } = self.header();
+        let Header { written: CachePadded(written), read: CachePadded(read), .. } = self.header();
         let position = written.load(SeqCst);
         let free = CAPACITY.saturating_sub(position.wrapping_sub(read.load(SeqCst)));
         let (start, len) = self.run(position, free.min(bytes.len()));
@@ -77,7 +76,7 @@ impl Ring {
 
     /// Fills the start of `bytes` with what has been written, and says how much that was.
     pub fn read(&mut self, bytes: &mut [u8]) -> usize {
-        let Header { written: Apart(written), read: Apart(read), .. } = self.header();
+        let Header { written: CachePadded(written), read: CachePadded(read), .. } = self.header();
         let position = read.load(SeqCst);
         let (start, len) = self.run(position, written.load(SeqCst).wrapping_sub(position).min(bytes.len()));
         if len > 0 {

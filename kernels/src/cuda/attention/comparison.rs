@@ -5,25 +5,30 @@ use std::mem::replace;
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::{Layout, PageId, PerGroup};
 
-use super::kernels::Kernels;
+use super::kernels::AttentionKernels;
 use super::tiles::SPLIT_KEYS;
 use super::{Attention, Operands};
 use crate::BackendError;
-use crate::cuda::driver::{Memory, Result, Stream};
-use crate::cuda::group::Group;
-use crate::cuda::pages::Layer;
+use crate::cuda::driver::{DeviceMemory, Result, Stream};
+use crate::cuda::group::KvGroup;
+use crate::cuda::pages::KvLayer;
 use crate::cuda::plan::Plan;
 use crate::cuda::weights::Matrix;
 
-/// Past a split, and in the middle of a page.
+/// The compared sequence ends past a split, and in the middle of a page.
 const CONTEXT: usize = SPLIT_KEYS + 25;
 
-/// Has `attention` use `kernels` from now on, if they give the bits of its own for a prefill and a decode.
-pub(super) fn adopt(attention: &mut Attention, kernels: Kernels, stream: &Stream, like: &Group) -> Result<()> {
+/// Switches `attention` to `kernels`, if they give the same bits as its present kernels for a prefill and a decode.
+pub(super) fn adopt(
+    attention: &mut Attention,
+    kernels: AttentionKernels,
+    stream: &Stream,
+    like: &KvGroup,
+) -> Result<()> {
     let (layout, pages) =
         (Layout { layers: vec![0], ..like.layout.clone() }, CONTEXT.div_ceil(like.layout.page_tokens));
     let arena = Matrix::random(stream, pages * layout.page_bytes() / 16, 8, 0)?;
-    let group = Group { layout, pages, query_heads: like.query_heads, visible_tokens: usize::MAX };
+    let group = KvGroup { layout, pages, query_heads: like.query_heads, visible_tokens: usize::MAX };
     let chunk = |rows: usize| Chunk {
         start: (CONTEXT - rows) as u32,
         input: Input::Known(vec![0; rows]),
@@ -34,16 +39,17 @@ pub(super) fn adopt(attention: &mut Attention, kernels: Kernels, stream: &Stream
     let batch = Batch { chunks, trailer_writes: Vec::new() };
     let (rows, kv_width) = (batch.rows(), attention.kv_heads * attention.head_dim);
     let qkv = Matrix::random(stream, rows, (attention.group_size + 2) * kv_width, 1)?;
-    let attended = Memory::new(&stream.context, 2 * rows * attention.group_size * kv_width, "a comparison of kernels")?;
+    let attended =
+        DeviceMemory::new(&stream.context, 2 * rows * attention.group_size * kv_width, "a comparison of kernels")?;
 
     let result = |attention: &Attention| {
         let mut plan = Plan::default();
         plan.start(&batch, rows, std::slice::from_ref(&group));
         attention.plan(&mut plan, &batch, 0, &group);
-        let uploaded = Memory::new(&stream.context, plan.bytes().len(), "a comparison of kernels")?;
+        let uploaded = DeviceMemory::new(&stream.context, plan.bytes().len(), "a comparison of kernels")?;
         stream.upload(uploaded.address(), plan.bytes())?;
         let (plan, qkv) = (uploaded.address(), qkv.memory.address());
-        let layer = Layer { index: 0, group: &group, arena: arena.memory.address(), offset: 0 };
+        let layer = KvLayer { index: 0, group: &group, arena: arena.memory.address(), offset: 0 };
         let operands = Operands {
             plan,
             qkv,

@@ -4,10 +4,10 @@ use super::tiles::SPLIT_KEYS;
 use crate::cuda::compiler::{HOPPER, Source};
 use crate::cuda::driver::{Dimension, Kernel, LINE_BYTES, LINE_VALUES, Parameter, Result, TensorMap};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::group::Group;
-use crate::cuda::pages::Layer;
+use crate::cuda::group::KvGroup;
+use crate::cuda::pages::KvLayer;
 
-/// Those of one warp.
+/// The smallest tile has the queries of one warp.
 pub(super) const FEWEST_TILE_QUERIES: usize = 16;
 pub(super) const MERGE_THREADS: usize = 128;
 const WIDE_WARPS: usize = 4;
@@ -16,13 +16,13 @@ const BOX_KEYS: usize = 16;
 /// Blocks of K, and of V, that a block of the Hopper kernels holds.
 const STAGES: usize = 2;
 
-fn has_hopper_kernels(group: &Group, generation: u32) -> bool {
+fn has_hopper_kernels(group: &KvGroup, generation: u32) -> bool {
     generation == HOPPER && matches!(group.layout.head_dim, 64 | 128)
 }
 
 /// Keys in a block, and the 16-query tiles of a wide warp in attention.cu: as many as fit in its registers. The first is
 /// part of the numerics, so it must not depend on the page size, although the choice of kernels does.
-fn register_budget(group: &Group, generation: u32) -> (usize, usize) {
+fn register_budget(group: &KvGroup, generation: u32) -> (usize, usize) {
     match group.layout.head_dim {
         _ if has_hopper_kernels(group, generation) => (128, 1),
         ..=128 => (64, 2),
@@ -30,7 +30,7 @@ fn register_budget(group: &Group, generation: u32) -> (usize, usize) {
     }
 }
 
-fn portable_source(group: &Group, generation: u32) -> Source {
+fn portable_source(group: &KvGroup, generation: u32) -> Source {
     let (block_keys, m_tiles) = register_budget(group, generation);
     let mut defines = group.defines();
     defines.extend([("SPLIT_KEYS", SPLIT_KEYS), ("BLOCK_KEYS", block_keys), ("WIDE_M_TILES", m_tiles)]);
@@ -38,7 +38,7 @@ fn portable_source(group: &Group, generation: u32) -> Source {
     Source { name: "attention", text, defines }
 }
 
-fn hopper_source(group: &Group, generation: u32) -> Option<Source> {
+fn hopper_source(group: &KvGroup, generation: u32) -> Option<Source> {
     let mut defines = portable_source(group, generation).defines;
     defines.push(("STAGES", STAGES));
     let text = concat!(
@@ -50,40 +50,40 @@ fn hopper_source(group: &Group, generation: u32) -> Option<Source> {
     suits.then_some(Source { name: "attention_hopper", text, defines })
 }
 
-pub(in crate::cuda) fn sources(group: &Group, generation: u32) -> Vec<Source> {
+pub(in crate::cuda) fn sources(group: &KvGroup, generation: u32) -> Vec<Source> {
     hopper_source(group, generation).into_iter().chain([portable_source(group, generation)]).collect()
 }
 
 /// A kernel, the grid that fills the GPU with it, and the queries in its tiles.
-pub(super) struct Tiled {
+pub(super) struct TiledKernel {
     pub kernel: Kernel,
     pub blocks: usize,
     pub queries: usize,
 }
 
-impl Tiled {
+impl TiledKernel {
     fn new(kernel: Kernel, queries: usize) -> Result<Self> {
         Ok(Self { blocks: kernel.resident_blocks()?, kernel, queries })
     }
 }
 
-pub(super) struct Kernels {
-    /// For decode, and for prefill.
-    pub narrow: Tiled,
-    pub wide: Tiled,
+pub(super) struct AttentionKernels {
+    /// `narrow` serves decode, and `wide` prefill.
+    pub narrow: TiledKernel,
+    pub wide: TiledKernel,
     pub merge: Kernel,
     pub merge_blocks: usize,
     pub uses_tma: bool,
 }
 
-impl Kernels {
-    pub fn portable(gpu: &Gpu, group: &Group) -> Result<Self> {
+impl AttentionKernels {
+    pub fn portable(gpu: &Gpu, group: &KvGroup) -> Result<Self> {
         let module = gpu.load_for_pass(&portable_source(group, gpu.context.generation))?;
         let (block_keys, m_tiles) = register_budget(group, gpu.context.generation);
         let tiled = |name, warps: usize, m_tiles: usize| {
             let queries = 16 * warps * m_tiles;
             let shared_bytes = (2 * block_keys + queries) * (2 * group.layout.head_dim + 16);
-            Tiled::new(module.kernel(name, 32 * warps, shared_bytes)?, queries)
+            TiledKernel::new(module.kernel(name, 32 * warps, shared_bytes)?, queries)
         };
         let merge = module.kernel(c"merge_splits", MERGE_THREADS, 0)?;
         Ok(Self {
@@ -95,15 +95,15 @@ impl Kernels {
         })
     }
 
-    /// What can stand in for these, if this GPU, head size and page size have anything.
-    pub fn for_hopper(&self, gpu: &Gpu, group: &Group) -> Result<Option<Self>> {
+    /// The Hopper kernels that can replace these, if this GPU, head size and page size have any.
+    pub fn for_hopper(&self, gpu: &Gpu, group: &KvGroup) -> Result<Option<Self>> {
         let Some(source) = hopper_source(group, gpu.context.generation) else { return Ok(None) };
         let (module, (block_keys, _)) = (gpu.load_for_pass(&source)?, register_budget(group, HOPPER));
         let tiled = |name, threads, queries: usize| {
             // The barriers, K and V, and the splits so far.
             let shared_bytes =
                 1024 + 2 * STAGES * block_keys * 2 * group.layout.head_dim + queries * 4 * (group.layout.head_dim + 8);
-            Tiled::new(module.kernel(name, threads, shared_bytes)?, queries)
+            TiledKernel::new(module.kernel(name, threads, shared_bytes)?, queries)
         };
         Ok(Some(Self {
             narrow: tiled(c"attend_narrow", 160, 64)?,
@@ -115,7 +115,7 @@ impl Kernels {
     }
 }
 
-/// As in attention_hopper.cu.
+/// `Maps` in attention_hopper.cu.
 #[repr(C)]
 pub(super) struct Maps {
     keys: TensorMap,
@@ -124,7 +124,7 @@ pub(super) struct Maps {
 
 impl Parameter for Maps {}
 
-pub(super) fn maps(layer: &Layer<'_>) -> Result<Maps> {
+pub(super) fn maps(layer: &KvLayer<'_>) -> Result<Maps> {
     let layout = &layer.group.layout;
     let (row_bytes, tile_bytes) = (2 * layout.head_dim, layout.tile_bytes());
     let whole = |size, stride_bytes| Dimension { size, stride_bytes, in_box: size };

@@ -1,4 +1,5 @@
-//! Plans a step's attention, and launches it. softmax.cuh says why no choice here can change a bit.
+//! Plans a step's paged attention on the host, with split-KV (flash-decoding) where it pays, and launches it.
+//! softmax.cuh says why no choice here can change a bit.
 
 mod comparison;
 mod kernels;
@@ -10,12 +11,12 @@ use std::f32::consts::LOG2_E;
 use baton_batch::{Batch, Chunk};
 
 pub(super) use self::kernels::sources;
-use self::kernels::{FEWEST_TILE_QUERIES, Kernels, MERGE_THREADS, Tiled};
-use self::tiles::{SPLIT_KEYS, Seen, SplitToken, Tile};
-use super::driver::{Address, Memory, Parameter, Result, Stream};
+use self::kernels::{AttentionKernels, FEWEST_TILE_QUERIES, MERGE_THREADS, TiledKernel};
+use self::tiles::{ChunkTiler, SPLIT_KEYS, SplitToken, Tile};
+use super::driver::{Address, DeviceMemory, Parameter, Result, Stream};
 use super::gpu::Gpu;
-use super::group::Group;
-use super::pages::Layer;
+use super::group::KvGroup;
+use super::pages::KvLayer;
 use super::plan::{Plan, Section};
 use crate::Capacity;
 
@@ -24,10 +25,10 @@ const NO_WINDOW: usize = i32::MAX as usize;
 /// The workspace has room for the splits of this many times the pool's tokens, as sequences may share their pages.
 const SHARING: usize = 4;
 const MOST_WORKSPACE_BYTES: usize = 256 << 20;
-/// A narrow chunk is left whole if a block's share of the step is at least this many of it.
+/// A narrow chunk is not split if a block's share of the step has at least this many times the chunk's keys.
 const JOBS_FOR_BALANCE: usize = 4;
 
-/// As in softmax.cuh.
+/// `Arguments` in softmax.cuh.
 #[repr(C)]
 struct Arguments {
     plan: Address,
@@ -37,7 +38,7 @@ struct Arguments {
     partial_values: Address,
     partial_states: Address,
     carry: Address,
-    ticket: Address,
+    job_counter: Address,
     section: u32,
     page_bytes: u32,
     window: u32,
@@ -52,14 +53,14 @@ pub(super) struct Operands {
     pub plan: Address,
     pub qkv: Address,
     pub attended: Address,
-    /// With the padding.
+    /// The step's rows, padding included.
     pub rows: usize,
     /// Multiplies the scores.
     pub scale: f32,
 }
 
 pub(super) struct Attention {
-    kernels: Kernels,
+    kernels: AttentionKernels,
     head_dim: usize,
     /// This rank's KV heads, and the query heads that it has for each.
     kv_heads: usize,
@@ -67,15 +68,15 @@ pub(super) struct Attention {
     max_rows: usize,
     /// A slot holds one token's result over one split.
     slots: usize,
-    partial_values: Memory,
-    partial_states: Memory,
-    carry: Memory,
-    ticket: Memory,
+    partial_values: DeviceMemory,
+    partial_states: DeviceMemory,
+    carry: DeviceMemory,
+    job_counter: DeviceMemory,
 }
 
 impl Attention {
-    pub fn new(gpu: &Gpu, stream: &Stream, capacity: Capacity, groups: &[Group]) -> Result<Self> {
-        let kernels = Kernels::portable(gpu, &groups[0])?;
+    pub fn new(gpu: &Gpu, stream: &Stream, capacity: Capacity, groups: &[KvGroup]) -> Result<Self> {
+        let kernels = AttentionKernels::portable(gpu, &groups[0])?;
         let carried_queries = [&kernels.narrow, &kernels.wide].map(|it| it.blocks * it.queries).into_iter().max();
         let (heads, kv_heads, head_dim) =
             (groups[0].query_heads, groups[0].layout.heads.len(), groups[0].layout.head_dim);
@@ -84,7 +85,7 @@ impl Attention {
         let pool_tokens = used.map(|group| group.pages * group.layout.page_tokens).max().unwrap_or(0);
         let slots =
             (SHARING * pool_tokens / SPLIT_KEYS + 2 * capacity.max_chunks).min(MOST_WORKSPACE_BYTES / slot_bytes);
-        let allocate = |bytes| Memory::new(&gpu.context, bytes, "attention's workspace");
+        let allocate = |bytes| DeviceMemory::new(&gpu.context, bytes, "attention's workspace");
         let mut attention = Self {
             kernels,
             head_dim,
@@ -95,7 +96,7 @@ impl Attention {
             partial_values: allocate(slots * slot_bytes)?,
             partial_states: allocate(slots * heads * 8)?,
             carry: allocate(carried_queries.unwrap_or(0) * 4 * (head_dim + 8))?,
-            ticket: stream.zeroed(4, "attention's workspace")?,
+            job_counter: stream.zeroed(4, "attention's workspace")?,
         };
         let upgraded = attention.kernels.for_hopper(gpu, &groups[0]).and_then(|hopper| {
             hopper.map_or(Ok(()), |hopper| comparison::adopt(&mut attention, hopper, stream, &groups[0]))
@@ -116,14 +117,16 @@ impl Attention {
         tiles * size_of::<Tile>() + self.max_rows * size_of::<SplitToken>()
     }
 
-    /// Lists the tiles of layer group `index`. The dummy chunk has none, so nothing ever reads the scratch page.
+    /// Lists the tiles of cache group `index`. The dummy chunk has none, so nothing ever reads the scratch page.
     ///
     /// A chunk's splits run side by side when that helps to fill the GPU and the workspace has room, the longest chunks
     /// first. Otherwise each tile goes through all its splits itself.
     ///
-    /// Returns the bytes of the records, which alone of a plan differ among the ranks of a stage.
-    pub fn plan(&self, plan: &mut Plan, batch: &Batch, index: usize, group: &Group) -> usize {
-        let (group_size, Kernels { narrow: narrow_kernel, wide: wide_kernel, .. }) = (self.group_size, &self.kernels);
+    /// Returns the bytes of the records, which are the only part of a plan whose size differs among the ranks of a
+    /// stage.
+    pub fn plan(&self, plan: &mut Plan, batch: &Batch, index: usize, group: &KvGroup) -> usize {
+        let (group_size, AttentionKernels { narrow: narrow_kernel, wide: wide_kernel, .. }) =
+            (self.group_size, &self.kernels);
         let is_narrow = |chunk: &Chunk| chunk.rows() == 1 || chunk.rows() * group_size <= wide_kernel.queries / 2;
         let keys = |chunk: &Chunk| window(group).min(chunk.start as usize + chunk.rows());
         let narrow_keys: usize = batch.chunks.iter().filter(|chunk| is_narrow(chunk)).map(keys).sum();
@@ -142,20 +145,20 @@ impl Attention {
         chunks.sort_by_key(|(chunk, _)| Reverse(chunk.start));
         let (mut narrow, mut wide, mut split_tokens, mut used_slots) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (chunk, first_row) in chunks {
-            let mut seen = Seen { chunk, window: window(group), first_row, group_size, first_slot: None };
-            let splits = seen.splits(0..chunk.rows()).len();
+            let mut tiler = ChunkTiler { chunk, window: window(group), first_row, group_size, first_slot: None };
+            let splits = tiler.splits(0..chunk.rows()).len();
             let slots = chunk.rows() * splits;
             if splits > 1 && gains_by_splits(chunk) && used_slots + slots <= self.slots {
-                seen.first_slot = Some(used_slots);
+                tiler.first_slot = Some(used_slots);
                 used_slots += slots;
-                seen.add_split_tokens(&mut split_tokens);
+                tiler.add_split_tokens(&mut split_tokens);
             }
-            let table = &chunk.pages[index][..seen.keys(0..chunk.rows()).end.div_ceil(group.layout.page_tokens)];
+            let table = &chunk.pages[index][..tiler.keys(0..chunk.rows()).end.div_ceil(group.layout.page_tokens)];
             let pages = 1 + plan.append([splits as u32].into_iter().chain(table.iter().map(|page| page.0)));
             if is_narrow(chunk) {
-                seen.add_tiles(&mut narrow, narrow_kernel.queries, pages);
+                tiler.add_tiles(&mut narrow, narrow_kernel.queries, pages);
             } else {
-                seen.add_tiles(&mut wide, wide_kernel.queries, pages);
+                tiler.add_tiles(&mut wide, wide_kernel.queries, pages);
             }
         }
         let bytes = (narrow.len() + wide.len()) * size_of::<Tile>() + split_tokens.len() * size_of::<SplitToken>();
@@ -172,7 +175,7 @@ impl Attention {
         &self,
         stream: &Stream,
         Operands { plan, qkv, attended, rows, scale }: Operands,
-        layer: &Layer<'_>,
+        layer: &KvLayer<'_>,
         may_have: impl Fn(Section) -> bool,
     ) -> Result<()> {
         let arguments = |section: Section| Arguments {
@@ -183,15 +186,17 @@ impl Attention {
             partial_values: self.partial_values.address(),
             partial_states: self.partial_states.address(),
             carry: self.carry.address(),
-            ticket: self.ticket.address(),
+            job_counter: self.job_counter.address(),
             section: section.index(),
             page_bytes: layer.group.layout.page_bytes() as u32,
             window: window(layer.group) as u32,
             scale: scale * LOG2_E,
         };
-        let Kernels { narrow, wide, merge, merge_blocks, uses_tma } = &self.kernels;
+        let AttentionKernels { narrow, wide, merge, merge_blocks, uses_tma } = &self.kernels;
         let launches = [(wide, Section::WideTiles(layer.index)), (narrow, Section::NarrowTiles(layer.index))];
-        for (Tiled { kernel, blocks, .. }, section) in launches.into_iter().filter(|&(_, section)| may_have(section)) {
+        for (TiledKernel { kernel, blocks, .. }, section) in
+            launches.into_iter().filter(|&(_, section)| may_have(section))
+        {
             if *uses_tma {
                 let first_tile = (layer.offset / layer.group.layout.tile_bytes()) as u32;
                 kernel.launch(stream, (*blocks, 1), [&kernels::maps(layer)?, &arguments(section), &first_tile])?;
@@ -208,6 +213,6 @@ impl Attention {
     }
 }
 
-fn window(group: &Group) -> usize {
+fn window(group: &KvGroup) -> usize {
     group.visible_tokens.min(NO_WINDOW)
 }

@@ -9,21 +9,21 @@ use crate::cuda::plan::NONE;
 /// Keys are split at multiples of this position. It is part of the numerics.
 pub(super) const SPLIT_KEYS: usize = 512;
 
-/// These two are as in softmax.cuh.
+/// `Tile` and `SplitToken` in softmax.cuh.
 pub(super) type Tile = [u32; 8];
 pub(super) type SplitToken = [u32; 4];
 
-/// What the tokens of one chunk see.
-pub(super) struct Seen<'a> {
+/// Works out the keys that one chunk's tokens attend to, and lists their tiles.
+pub(super) struct ChunkTiler<'a> {
     pub chunk: &'a Chunk,
     pub window: usize,
     pub first_row: u32,
     pub group_size: usize,
-    /// If its splits run side by side: each token in turn has a slot for every split of the chunk.
+    /// Set if the chunk's splits run in parallel. Each token in turn has a slot for every split of the chunk.
     pub first_slot: Option<usize>,
 }
 
-impl Seen<'_> {
+impl ChunkTiler<'_> {
     pub fn keys(&self, tokens: Range<usize>) -> Range<usize> {
         let start = self.chunk.start as usize;
         (start + tokens.start + 1).saturating_sub(self.window)..start + tokens.end

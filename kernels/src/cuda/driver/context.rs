@@ -14,7 +14,7 @@ pub(in crate::cuda) struct Context {
     raw: Handle<sys::CUcontext>,
     pub(super) device: sys::CUdevice,
     pub name: String,
-    /// As in `sm_90`.
+    /// The compute capability, such as 90 for `sm_90`.
     pub generation: u32,
     pub multiprocessors: usize,
 }
@@ -52,7 +52,7 @@ impl Context {
         Ok((free, total))
     }
 
-    /// What the driver does not know, the GPU does not have.
+    /// A device attribute. One that the driver does not know counts as 0.
     pub(super) fn capability(&self, which: sys::CUdevice_attribute) -> c_int {
         let mut value = 0;
         call!(cuDeviceGetAttribute(&mut value, which, self.device)).map_or(0, |()| value)
@@ -66,7 +66,8 @@ impl Context {
         GpuPlace { ordinal: self.device as usize, pci_address: format!("{domain:04x}:{bus:02x}:{slot:02x}.0") }
     }
 
-    /// Whether a NIC can use its memory, in a way that [`Self::flush_nic_writes`] can make visible.
+    /// Whether a NIC can use the GPU's memory (GPUDirect RDMA), in a way that [`Self::flush_nic_writes`] can make
+    /// visible.
     pub fn admits_nics(&self) -> bool {
         use sys::CUdevice_attribute::*;
         let can_flush = || self.capability(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) & 1 != 0;

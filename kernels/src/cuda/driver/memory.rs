@@ -23,15 +23,15 @@ impl Address {
     }
 }
 
-/// Device memory. It starts as anything.
-pub(in crate::cuda) struct Memory {
+/// Device memory. It starts uninitialised.
+pub(in crate::cuda) struct DeviceMemory {
     context: Arc<Context>,
     raw: Address,
     pub bytes: usize,
 }
-freed_by!(Memory, cuMemFree_v2);
+freed_by!(DeviceMemory, cuMemFree_v2);
 
-impl Memory {
+impl DeviceMemory {
     /// `purpose` completes "bytes for" in the error.
     pub fn new(context: &Arc<Context>, bytes: usize, purpose: &str) -> Result<Self> {
         let mut raw = 0;
@@ -53,14 +53,14 @@ impl Memory {
 }
 
 /// Page-locked host memory, which the device copies to and from while the host goes on.
-pub(in crate::cuda) struct Pinned {
+pub(in crate::cuda) struct PinnedMemory {
     context: Arc<Context>,
     raw: Handle<*mut c_void>,
     bytes: usize,
 }
-freed_by!(Pinned, cuMemFreeHost);
+freed_by!(PinnedMemory, cuMemFreeHost);
 
-impl Pinned {
+impl PinnedMemory {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let mut raw = null_mut();
         call!(cuMemHostAlloc(&mut raw, bytes.max(1), 0))?;
@@ -70,7 +70,7 @@ impl Pinned {
     }
 }
 
-impl std::ops::Deref for Pinned {
+impl std::ops::Deref for PinnedMemory {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -79,7 +79,7 @@ impl std::ops::Deref for Pinned {
     }
 }
 
-impl std::ops::DerefMut for Pinned {
+impl std::ops::DerefMut for PinnedMemory {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
         unsafe { std::slice::from_raw_parts_mut(self.raw.0.cast(), self.bytes) }
@@ -87,14 +87,14 @@ impl std::ops::DerefMut for Pinned {
 }
 
 /// A host arena, page-locked for as long as this lives.
-pub(in crate::cuda) struct Registered {
+pub(in crate::cuda) struct RegisteredArena {
     context: Arc<Context>,
     raw: Handle<*mut c_void>,
     _host: Arc<HostArena>,
 }
-freed_by!(Registered, cuMemHostUnregister);
+freed_by!(RegisteredArena, cuMemHostUnregister);
 
-impl Registered {
+impl RegisteredArena {
     pub fn new(context: &Arc<Context>, host: &Arc<HostArena>) -> Result<Self> {
         let (raw, bytes) = (host.base().cast(), host.pages() * host.layout().page_bytes());
         call!(cuMemHostRegister_v2(raw, bytes, 0)).map_err(|error| {

@@ -10,7 +10,7 @@ use std::ptr::null;
 use cudarc::driver::sys::{self, CUresult};
 
 pub(super) use self::context::Context;
-pub(super) use self::memory::{Address, Memory, Pinned, Registered};
+pub(super) use self::memory::{Address, DeviceMemory, PinnedMemory, RegisteredArena};
 pub(super) use self::module::{Kernel, Module, Parameter};
 pub(super) use self::shared::{Mapping, PoolMemory};
 pub(super) use self::stream::{Event, Graph, Stream};

@@ -19,7 +19,8 @@ freed_by!(Module, cuModuleUnload);
 
 impl Module {
     /// `image` is from NVRTC: a cubin, or PTX that ends in a zero byte. If it `starts_early`, each of its kernels
-    /// may start while the one before it in the stream still runs, as common.cuh describes.
+    /// may start while the one before it in the stream still runs (programmatic dependent launch), as common.cuh
+    /// describes.
     pub fn load(context: &Arc<Context>, image: &[u8], starts_early: bool) -> Result<Arc<Self>> {
         let mut raw = null_mut();
         call!(cuModuleLoadData(&mut raw, image.as_ptr().cast()))?;

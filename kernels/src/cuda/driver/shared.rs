@@ -11,25 +11,25 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUmemAccess_flags, CUmemAllocationHandleType};
 
-use super::{Address, Context, Memory, Result, check};
+use super::{Address, Context, DeviceMemory, Result, check};
 use crate::BackendError;
 
 const AS_FILE: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 /// A dma-buf is whole pages of the host's, and this is a multiple of every size that those have.
 const PLAIN_GRANULARITY: usize = 2 << 20;
 
-/// The memory of a KV pool. It starts as anything.
+/// The memory of a KV pool. It starts uninitialised.
 pub(in crate::cuda) enum PoolMemory {
     Shareable(Mapping),
-    /// With the reason.
-    Private(Memory, BackendError),
+    /// Memory that other processes cannot map, with the reason.
+    Private(DeviceMemory, BackendError),
 }
 
 impl PoolMemory {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         Mapping::create(context, bytes).map(Self::Shareable).or_else(|reason| {
             let bytes = bytes.checked_next_multiple_of(PLAIN_GRANULARITY).unwrap_or(bytes);
-            Ok(Self::Private(Memory::new(context, bytes, "the KV pool")?, reason))
+            Ok(Self::Private(DeviceMemory::new(context, bytes, "the KV pool")?, reason))
         })
     }
 
@@ -40,7 +40,7 @@ impl PoolMemory {
         }
     }
 
-    /// What was asked for, rounded up.
+    /// The size that was asked for, rounded up.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Shareable(mapping) => mapping.bytes(),
@@ -48,7 +48,7 @@ impl PoolMemory {
         }
     }
 
-    /// For [`Mapping::import`] in another process.
+    /// A descriptor for [`Mapping::import`] in another process.
     pub fn export(&self) -> io::Result<OwnedFd> {
         let Allocation { context, raw } = match self {
             Self::Shareable(mapping) => &mapping.allocation,
@@ -63,7 +63,7 @@ impl PoolMemory {
         file.try_clone()
     }
 
-    /// Its bytes as a dma-buf, which only NVIDIA's open kernel module can make.
+    /// The pool as a dma-buf, which only NVIDIA's open kernel module can make.
     pub fn dma_buf(&self, context: &Context) -> Option<OwnedFd> {
         if context.capability(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 {
             return None;

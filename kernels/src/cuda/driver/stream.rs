@@ -1,4 +1,4 @@
-//! Streams, their events, and the graphs that are captured from them.
+//! Streams, their events, and the CUDA graphs that are captured from them.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
-use super::{Address, Context, Handle, Memory, Result, check};
+use super::{Address, Context, DeviceMemory, Handle, Result, check};
 
 /// A queue of device work. It never waits for another stream.
 pub(in crate::cuda) struct Stream {
@@ -34,8 +34,8 @@ impl Stream {
     }
 
     /// Allocates memory that later work on this stream finds full of zeros.
-    pub fn zeroed(&self, bytes: usize, purpose: &str) -> Result<Memory> {
-        let memory = Memory::new(&self.context, bytes, purpose)?;
+    pub fn zeroed(&self, bytes: usize, purpose: &str) -> Result<DeviceMemory> {
+        let memory = DeviceMemory::new(&self.context, bytes, purpose)?;
         self.zero(memory.address(), bytes)?;
         Ok(memory)
     }
@@ -73,7 +73,7 @@ impl Stream {
     }
 
     /// What `work` leaves in `memory`, which it finds full of zeros.
-    pub fn result_of(&self, memory: &Memory, work: impl FnOnce() -> Result<()>) -> Result<Vec<u8>> {
+    pub fn result_of(&self, memory: &DeviceMemory, work: impl FnOnce() -> Result<()>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; memory.bytes];
         self.zero(memory.address(), memory.bytes)?;
         work()?;
@@ -82,9 +82,9 @@ impl Stream {
     }
 
     /// Allocates a copy of `words`.
-    pub fn constant(&self, words: impl IntoIterator<Item = u32>, purpose: &str) -> Result<Memory> {
+    pub fn constant(&self, words: impl IntoIterator<Item = u32>, purpose: &str) -> Result<DeviceMemory> {
         let bytes: Vec<u8> = words.into_iter().flat_map(u32::to_le_bytes).collect();
-        let memory = Memory::new(&self.context, bytes.len(), purpose)?;
+        let memory = DeviceMemory::new(&self.context, bytes.len(), purpose)?;
         self.upload(memory.address(), &bytes)?;
         Ok(memory)
     }
@@ -143,7 +143,7 @@ impl Event {
     }
 }
 
-/// Captured work. It holds addresses, and does not keep their memory alive.
+/// A captured CUDA graph. It holds addresses, and does not keep their memory alive.
 pub(in crate::cuda) struct Graph {
     context: Arc<Context>,
     raw: Handle<sys::CUgraphExec>,

@@ -1,4 +1,4 @@
-//! NVIDIA's products, whose order of summation depends on the shape.
+//! GEMM by cuBLAS, whose order of summation depends on the shape.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -7,9 +7,9 @@ use std::sync::{Arc, LazyLock};
 
 use cudarc::cublas::sys::{self, cublasHandle_t, cublasOperation_t, cublasStatus_t, cudaDataType};
 
-use super::{Form, Product};
+use super::{Epilogue, Gemm};
 use crate::BackendError;
-use crate::cuda::driver::{Address, Context, Memory, Result, Stream};
+use crate::cuda::driver::{Address, Context, DeviceMemory, Result, Stream};
 use crate::cuda::library::{Toolkit, functions};
 
 functions! {
@@ -30,8 +30,8 @@ pub(in crate::cuda) struct Cublas {
     library: &'static Library,
     context: Arc<Context>,
     handle: cublasHandle_t,
-    /// Without one of ours, cuBLAS allocates inside a graph.
-    workspace: Memory,
+    /// Without a workspace of ours, cuBLAS allocates inside a graph.
+    workspace: DeviceMemory,
     stream: Cell<sys::cudaStream_t>,
 }
 
@@ -53,7 +53,7 @@ impl Cublas {
         const TOOLKIT: Toolkit = Toolkit { name: "cuBLAS", stem: "libcublas", wheel: "nvidia-cublas" };
         static LIBRARY: LazyLock<Result<Library>> = LazyLock::new(|| TOOLKIT.find(Library::find));
         let library = LIBRARY.as_ref().map_err(Clone::clone)?;
-        let workspace = Memory::new(context, WORKSPACE_BYTES, "cuBLAS")?;
+        let workspace = DeviceMemory::new(context, WORKSPACE_BYTES, "cuBLAS")?;
         let mut handle = null_mut();
         // SAFETY: the thread has a context.
         check(unsafe { (library.cublasCreate_v2)(&mut handle) })?;
@@ -65,7 +65,7 @@ impl Cublas {
         Ok(cublas)
     }
 
-    pub fn multiply(&self, stream: &Stream, product: &Product<'_>) -> Result<()> {
+    pub fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
         use cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
         use cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
         let stream = stream.raw().cast();
@@ -97,7 +97,7 @@ impl Cublas {
                 inputs,
                 from_ref(&zero).cast(),
                 product.output,
-                if product.form == Form::F32 { CUDA_R_32F } else { CUDA_R_16BF },
+                if product.epilogue == Epilogue::F32 { CUDA_R_32F } else { CUDA_R_16BF },
                 outputs,
                 sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
                 sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,

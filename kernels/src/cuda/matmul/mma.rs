@@ -1,8 +1,8 @@
-//! The host's side of matmul.cu, which runs on any GPU.
+//! The host's side of matmul.cu, the mma.sync GEMM, which runs on any GPU.
 
 use std::ffi::CStr;
 
-use super::{Form, Product};
+use super::{Epilogue, Gemm};
 use crate::cuda::compiler::Source;
 use crate::cuda::driver::{Kernel, Result, Stream};
 use crate::cuda::gpu::Gpu;
@@ -25,7 +25,7 @@ const TILINGS: [Tiling; 3] = [
 ];
 
 impl Tiling {
-    fn blocks(&self, product: &Product<'_>) -> usize {
+    fn blocks(&self, product: &Gemm<'_>) -> usize {
         product.rows.div_ceil(self.rows) * product.matrix.outputs.div_ceil(self.outputs)
     }
 }
@@ -43,15 +43,15 @@ impl Mma {
         TILINGS.into_iter().map(kernel).collect::<Result<_>>().map(Self)
     }
 
-    pub fn multiply(&self, stream: &Stream, product: &Product<'_>) -> Result<()> {
+    pub fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
         // The largest tile that the rows more than half fill, and that has a block for a third of the SMs or more.
         let suits = |tiling: &Tiling| {
             2 * product.rows > tiling.rows && 3 * tiling.blocks(product) >= stream.context.multiprocessors
         };
         let (tiling, kernel) = self.0.iter().rfind(|(tiling, _)| suits(tiling)).unwrap_or(&self.0[0]);
-        let Product { matrix, rows, input, output, form } = product;
+        let Gemm { matrix, rows, input, output, epilogue } = product;
         let (rows, outputs, inputs) = (*rows as u32, matrix.outputs as u32, matrix.inputs as u32);
-        let (weights, f32_output) = (matrix.memory.address(), u32::from(*form == Form::F32));
+        let (weights, f32_output) = (matrix.memory.address(), u32::from(*epilogue == Epilogue::F32));
         let grid = (tiling.blocks(product), 1);
         kernel.launch(stream, grid, [input, &weights, output, &rows, &outputs, &inputs, &f32_output])
     }

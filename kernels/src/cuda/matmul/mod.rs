@@ -1,4 +1,5 @@
-//! Matrix products. Our own kernels give a row the same bits in any batch, and cuBLAS does not.
+//! Matrix products (GEMM). Our own kernels are batch invariant: they give a row the same bits in any batch. cuBLAS is
+//! not.
 
 mod cublas;
 mod mma;
@@ -21,17 +22,17 @@ const MOST_ROWS_AHEAD_OF_CUBLAS: usize = 256;
 /// `output[rows, matrix.outputs] = input[rows, matrix.inputs] * matrix^T`. The input is bf16, and may be read on to a
 /// multiple of [`READ_ROWS_MULTIPLE`] rows.
 #[derive(Clone, Copy)]
-pub(super) struct Product<'a> {
+pub(super) struct Gemm<'a> {
     pub matrix: &'a Matrix,
     pub rows: usize,
     pub input: Address,
     pub output: Address,
-    pub form: Form,
+    pub epilogue: Epilogue,
 }
 
 /// What is stored of a product's sums.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Form {
+pub(super) enum Epilogue {
     Bf16,
     F32,
     /// The matrix is gates and then ups. Both are rounded to bf16, and each gate's activation times its up is stored.
@@ -47,7 +48,7 @@ pub(super) fn sources(generation: u32) -> Vec<Source> {
 pub(super) struct Matmul {
     mma: Mma,
     wgmma: Option<Wgmma>,
-    /// Unless the mode is deterministic.
+    /// `None` in deterministic mode.
     cublas: Option<Cublas>,
 }
 
@@ -73,8 +74,8 @@ impl Matmul {
         }
     }
 
-    pub fn multiply(&self, stream: &Stream, product: &Product<'_>) -> Result<()> {
-        let is_ahead = product.rows <= MOST_ROWS_AHEAD_OF_CUBLAS || matches!(product.form, Form::Gated(_));
+    pub fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
+        let is_ahead = product.rows <= MOST_ROWS_AHEAD_OF_CUBLAS || matches!(product.epilogue, Epilogue::Gated(_));
         match (&self.wgmma, &self.cublas) {
             (Some(wgmma), cublas) if is_ahead || cublas.is_none() => wgmma.multiply(stream, product),
             (_, Some(cublas)) => cublas.multiply(stream, product),

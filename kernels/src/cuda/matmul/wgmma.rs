@@ -1,12 +1,13 @@
-//! The host's side of matmul_hopper.cu. Every tiling gives matmul.cu's bits, so the choice among them is one of speed.
+//! The host's side of matmul_hopper.cu, the wgmma GEMM. Every tiling gives matmul.cu's bits, so the choice among them
+//! is one of speed.
 
 use baton_program::Activation;
 
 use super::mma::Mma;
-use super::{Form, Product};
+use super::{Epilogue, Gemm};
 use crate::BackendError;
 use crate::cuda::compiler::Source;
-use crate::cuda::driver::{Address, Dimension, Kernel, LINE_BYTES, Memory, Parameter, Result, Stream, TensorMap};
+use crate::cuda::driver::{Address, DeviceMemory, Dimension, Kernel, LINE_BYTES, Parameter, Result, Stream, TensorMap};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::weights::Matrix;
 
@@ -23,7 +24,7 @@ const MOST_UNSHARED_ROWS: usize = 16;
 struct Tiling {
     warpgroups: usize,
     columns: usize,
-    /// A cluster's tiles.
+    /// The tiles of a cluster, down the rows and across the columns.
     down: usize,
     across: usize,
 }
@@ -87,7 +88,7 @@ pub(super) fn sources() -> Vec<Source> {
     TILINGS.map(Tiling::source).into()
 }
 
-/// `Product` in matmul_hopper.cu.
+/// `Gemm` in matmul_hopper.cu.
 #[repr(C)]
 struct Arguments {
     input: TensorMap,
@@ -96,20 +97,20 @@ struct Arguments {
     rows: u32,
     outputs: u32,
     inputs: u32,
-    form: u32,
+    epilogue: u32,
     tile_rows: u32,
     stages: u32,
 }
 
 impl Parameter for Arguments {}
 
-struct Tiled {
+struct TiledKernel {
     tiling: Tiling,
     kernel: Kernel,
     resident_blocks: usize,
 }
 
-pub(super) struct Wgmma(Vec<Tiled>);
+pub(super) struct Wgmma(Vec<TiledKernel>);
 
 impl Wgmma {
     /// Fails unless every tiling gives the bits of `mma` on this GPU.
@@ -118,26 +119,27 @@ impl Wgmma {
         for (tiling, module) in TILINGS.into_iter().zip(gpu.load_all_for_pass(&sources())?) {
             let kernel = module.kernel(c"matmul_hopper", 128 * tiling.warpgroups + 64, SHARED_BYTES)?;
             let kernel = kernel.in_clusters(tiling.down * tiling.across);
-            all.push(Tiled { tiling, resident_blocks: kernel.resident_blocks()?, kernel });
+            all.push(TiledKernel { tiling, resident_blocks: kernel.resident_blocks()?, kernel });
         }
         compare(stream, mma, &all).map(|()| Self(all))
     }
 
-    pub fn multiply(&self, stream: &Stream, product: &Product<'_>) -> Result<()> {
+    pub fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
         let (rows, columns) = (product.rows, product.matrix.outputs);
-        let cost = |it: &Tiled| it.tiling.cost(rows, columns, it.resident_blocks, stream.context.multiprocessors);
-        let suits = |it: &&Tiled| rows > MOST_UNSHARED_ROWS || it.tiling.down * it.tiling.across == 1;
+        let cost = |it: &TiledKernel| it.tiling.cost(rows, columns, it.resident_blocks, stream.context.multiprocessors);
+        let suits = |it: &&TiledKernel| rows > MOST_UNSHARED_ROWS || it.tiling.down * it.tiling.across == 1;
         let best = self.0.iter().filter(suits).min_by(|a, b| cost(a).total_cmp(&cost(b)));
         best.expect("some tilings have no cluster").multiply(stream, product)
     }
 }
 
-impl Tiled {
-    fn multiply(&self, stream: &Stream, product: &Product<'_>) -> Result<()> {
-        let (&Product { matrix, rows, input, output, form }, tiling) = (product, self.tiling);
+impl TiledKernel {
+    fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
+        let (&Gemm { matrix, rows, input, output, epilogue }, tiling) = (product, self.tiling);
         let (tile_rows, tiles) = tiling.divide(rows, matrix.outputs);
         // The matrices that a tile's columns are from, and that one block loads them from.
-        let (matrices, box_matrices) = if matches!(form, Form::Gated(_)) { (2, 2 / tiling.down) } else { (1, 1) };
+        let (matrices, box_matrices) =
+            if matches!(epilogue, Epilogue::Gated(_)) { (2, 2 / tiling.down) } else { (1, 1) };
         let (outputs, row_bytes) = (matrix.outputs / matrices, 2 * matrix.inputs);
         let map = |at, [rows, box_rows]: [usize; 2], [matrices, box_matrices]: [usize; 2], reads_ahead| {
             let dimensions = [
@@ -158,11 +160,11 @@ impl Tiled {
             rows: rows as u32,
             outputs: outputs as u32,
             inputs: matrix.inputs as u32,
-            form: match form {
-                Form::Bf16 => 0,
-                Form::F32 => 1,
-                Form::Gated(Activation::Silu) => 2,
-                Form::Gated(Activation::GeluTanh) => 3,
+            epilogue: match epilogue {
+                Epilogue::Bf16 => 0,
+                Epilogue::F32 => 1,
+                Epilogue::Gated(Activation::Silu) => 2,
+                Epilogue::Gated(Activation::GeluTanh) => 3,
             },
             tile_rows: tile_rows as u32,
             stages: (lines / (slab_lines * tiling.slabs())) as u32,
@@ -171,13 +173,13 @@ impl Tiled {
     }
 }
 
-/// NVIDIA does not promise that wgmma rounds as mma.sync does.
-fn compare(stream: &Stream, mma: &Mma, all: &[Tiled]) -> Result<()> {
+/// Checks that every tiling gives the bits of `mma`. NVIDIA does not promise that wgmma rounds as mma.sync does.
+fn compare(stream: &Stream, mma: &Mma, all: &[TiledKernel]) -> Result<()> {
     let (rows, outputs, inputs) = (5 * READ_ROWS_MULTIPLE, 72, 136);
     let (matrix, input) = (Matrix::random(stream, outputs, inputs, 0)?, Matrix::random(stream, rows, inputs, 1)?);
-    let sums = Memory::new(&stream.context, 4 * rows * outputs, "a comparison of kernels")?;
+    let sums = DeviceMemory::new(&stream.context, 4 * rows * outputs, "a comparison of kernels")?;
     let (input, output) = (input.memory.address(), sums.address());
-    let product = Product { matrix: &matrix, rows, input, output, form: Form::F32 };
+    let product = Gemm { matrix: &matrix, rows, input, output, epilogue: Epilogue::F32 };
     let expected = stream.result_of(&sums, || mma.multiply(stream, &product))?;
     for tiled in all {
         if stream.result_of(&sums, || tiled.multiply(stream, &product))? != expected {

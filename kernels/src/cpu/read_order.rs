@@ -1,22 +1,22 @@
 //! The order in which a core best reads memory. It decides layouts and prefetches, and never a result.
 
 #[derive(Clone, Copy, Debug, Default)]
-pub enum Reading {
+pub enum ReadOrder {
     /// One run of addresses after another.
     #[default]
-    InOrder,
+    Sequential,
     /// Many distant runs at once.
-    SideBySide,
+    Interleaved,
 }
 
-impl Reading {
-    /// An Intel core reads far faster side by side, and an AMD core about a quarter faster in order. Other
-    /// architectures, which have not been measured, get the plain order.
+impl ReadOrder {
+    /// An Intel core reads far faster interleaved, and an AMD core about a quarter faster sequentially. Other
+    /// architectures, which have not been measured, read sequentially.
     pub fn best_here() -> Self {
         #[cfg(target_arch = "x86_64")]
         if !super::x86::is_amd() {
-            return Self::SideBySide;
+            return Self::Interleaved;
         }
-        Self::InOrder
+        Self::Sequential
     }
 }

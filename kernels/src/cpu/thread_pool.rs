@@ -1,8 +1,8 @@
-//! The compute threads.
+//! The work-stealing pool of compute threads.
 //!
 //! A job is a range of items. Each worker starts on a contiguous share of its own, so that it reads memory in long
-//! runs, and then takes from the far end of the others'. A job ends when its items are finished, whoever finished them:
-//! a helper that is not running holds nobody up, unless it is in the middle of its work.
+//! runs, and then steals from the far end of the other shares. A job ends when its items are finished, whoever finished
+//! them: a helper that is not running holds nobody up, unless it is in the middle of its work.
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
@@ -14,9 +14,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, mem, process};
 
-use super::prefetch::{Prefetcher, Streams};
+use super::memory::CachePadded;
+use super::prefetch::{Prefetcher, WeightStreams};
 
-/// Covers the serial parts of a pass and the gap between two passes.
+/// How long a waiting thread spins. It covers the serial parts of a pass and the gap between two passes.
 const SPIN: Duration = Duration::from_micros(100);
 /// A share's two ends and its grain fit in one atomic word.
 const END_BITS: u32 = 26;
@@ -30,55 +31,54 @@ pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
 }
 
 /// Threads that run jobs together with the thread that owns the pool.
-pub struct Pool {
-    shared: Arc<Shared>,
+pub struct ThreadPool {
+    shared: Arc<PoolState>,
     helpers: Vec<JoinHandle<()>>,
-    coming: Streams,
+    next_weights: WeightStreams,
     prefetch: Prefetcher,
 }
 
-struct Shared {
+struct PoolState {
     spin: bool,
-    shares: Vec<Apart<Share>>,
-    job: Apart<Job>,
-    unfinished: Apart<AtomicUsize>,
-    started: Apart<Signal>,
-    finished: Apart<Signal>,
+    shares: Vec<CachePadded<Share>>,
+    job: CachePadded<Job>,
+    unfinished: CachePadded<AtomicUsize>,
+    started: CachePadded<Signal>,
+    finished: CachePadded<Signal>,
 }
-
-/// Keeps what one thread writes off the cache lines that another is reading.
-#[derive(Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
 
 struct Job {
     /// Counts the jobs.
     number: AtomicU64,
-    /// With what to prefetch afterwards.
-    task: UnsafeCell<(&'static Task<'static>, Streams)>,
+    /// The job's task, and the weights to prefetch after it.
+    task: UnsafeCell<(&'static Task<'static>, WeightStreams)>,
     closing: AtomicBool,
 }
 
 // SAFETY: `task` is written only while no item is unfinished, and read only by a worker that holds an unfinished item.
 unsafe impl Sync for Job {}
 
-impl Pool {
+impl ThreadPool {
     /// Starts `threads - 1` helpers. With `spin`, a waiting thread stays awake for a moment before it sleeps.
     pub fn new(threads: usize, spin: bool) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(PoolState {
             spin,
-            shares: (0..threads).map(|_| Apart::default()).collect(),
-            job: Apart(Job {
+            shares: (0..threads).map(|_| CachePadded::default()).collect(),
+            job: CachePadded(Job {
                 number: 0.into(),
-                task: UnsafeCell::new((&|_| (), Streams::default())),
+                task: UnsafeCell::new((&|_| (), WeightStreams::default())),
                 closing: false.into(),
             }),
-            unfinished: Apart::default(),
-            started: Apart::default(),
-            finished: Apart::default(),
+            unfinished: CachePadded::default(),
+            started: CachePadded::default(),
+            finished: CachePadded::default(),
         });
-        let mut pool =
-            Self { shared, helpers: Vec::new(), coming: Streams::default(), prefetch: Prefetcher::default() };
+        let mut pool = Self {
+            shared,
+            helpers: Vec::new(),
+            next_weights: WeightStreams::default(),
+            prefetch: Prefetcher::default(),
+        };
         for worker in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.helpers
@@ -87,14 +87,14 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Workers, the owner included.
+    /// The number of threads, the owner included.
     pub fn threads(&self) -> usize {
         self.shared.shares.len()
     }
 
     /// From the next job on, a worker that has to wait prefetches the start of its share of `streams`.
-    pub fn prefetch_when_idle(&mut self, streams: Streams) {
-        self.coming = streams;
+    pub fn prefetch_when_idle(&mut self, streams: WeightStreams) {
+        self.next_weights = streams;
     }
 
     /// Calls `task` on ranges of at most `grain` items that cover `0..items` once, and returns when all have returned.
@@ -107,7 +107,7 @@ impl Pool {
         let shared = &*self.shared;
         // SAFETY: the last job has finished, so nobody reads the cell. Nor will anybody after this job has finished,
         // which this function waits for and cannot unwind past, so the borrow lasts long enough.
-        unsafe { *shared.job.0.task.get() = (mem::transmute::<&Task<'_>, &Task<'static>>(task), self.coming) };
+        unsafe { *shared.job.0.task.get() = (mem::transmute::<&Task<'_>, &Task<'static>>(task), self.next_weights) };
         shared.unfinished.0.store(items, Relaxed);
         for (worker, share) in shared.shares.iter().enumerate() {
             share.0.0.store(Share::pack(part(items, self.threads(), worker), grain), Release);
@@ -119,7 +119,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.job.0.closing.store(true, SeqCst);
         self.shared.job.0.number.fetch_add(1, SeqCst);
@@ -131,7 +131,7 @@ impl Drop for Pool {
     }
 }
 
-impl Shared {
+impl PoolState {
     fn help(&self, worker: usize) {
         let (job, mut seen, mut prefetch) = (&self.job.0, 0, Prefetcher::default());
         loop {
@@ -150,8 +150,8 @@ impl Shared {
             while let Some(items) = self.shares[owner].0.claim(owner == worker) {
                 finished += items.len();
                 // SAFETY: these items are unfinished, so the cell holds their task, whichever job woke this worker.
-                let (task, coming) = unsafe { *self.job.0.task.get() };
-                prefetch.aim(coming, part(coming.items, self.shares.len(), worker).start);
+                let (task, next_weights) = unsafe { *self.job.0.task.get() };
+                prefetch.aim(next_weights, part(next_weights.items, self.shares.len(), worker).start);
                 // Others may still be using what the task borrows, so a panic must not unwind the owner's stack.
                 panic::catch_unwind(AssertUnwindSafe(|| task(items))).unwrap_or_else(|_| process::abort());
             }
@@ -236,7 +236,7 @@ mod tests {
     #[test]
     fn every_item_of_every_job_runs_once_before_the_job_returns() {
         for (threads, spin) in [(1, false), (2, true), (5, false)] {
-            let mut pool = Pool::new(threads, spin).unwrap();
+            let mut pool = ThreadPool::new(threads, spin).unwrap();
             for job in 0..2000 {
                 let runs: Vec<AtomicUsize> = (0..job % 97).map(|_| 0.into()).collect();
                 pool.run(runs.len(), 1 + job % 5, &|items| {
@@ -250,7 +250,7 @@ mod tests {
 
     #[test]
     fn a_worker_that_is_held_up_loses_the_rest_of_its_share() {
-        let (mut pool, finished) = (Pool::new(2, false).unwrap(), AtomicUsize::new(0));
+        let (mut pool, finished) = (ThreadPool::new(2, false).unwrap(), AtomicUsize::new(0));
         pool.run(10, 1, &|items| {
             while items.start == 0 && finished.load(SeqCst) < 9 {
                 thread::yield_now();
@@ -262,7 +262,7 @@ mod tests {
 
     #[test]
     fn idle_helpers_fall_asleep_even_if_they_spin() {
-        let mut pool = Pool::new(3, true).unwrap();
+        let mut pool = ThreadPool::new(3, true).unwrap();
         pool.run(100, 1, &|_| ());
         let deadline = Instant::now() + Duration::from_secs(60);
         while pool.shared.started.0.sleepers.load(SeqCst) < 2 {

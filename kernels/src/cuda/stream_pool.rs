@@ -1,6 +1,6 @@
-//! Streams, each with buffers of its own, that are lent to one call at a time.
+//! A pool of CUDA streams, each with buffers of its own, that are lent to one call at a time.
 //!
-//! No lock is held during a loan, so a call that is stuck holds up only its own lane.
+//! No lock is held during a loan, so a call that is stuck holds up only its own stream.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};
@@ -8,12 +8,12 @@ use std::sync::{Arc, Condvar, Mutex};
 use super::driver::{Context, Result, Stream};
 use crate::BackendError;
 
-/// Lanes are made as calls overlap, and kept. A call past this many waits for one.
-const MOST_LANES: usize = 64;
+/// Streams are made as calls overlap, and kept. A call past this many waits for one.
+const MOST_STREAMS: usize = 64;
 
 type Make<T> = dyn Fn(&Arc<Context>) -> Result<T> + Send + Sync;
 
-pub(super) struct Lanes<T> {
+pub(super) struct StreamPool<T> {
     context: Arc<Context>,
     make: Box<Make<T>>,
     state: Mutex<State<T>>,
@@ -25,8 +25,8 @@ struct State<T> {
     lent: usize,
 }
 
-impl<T> Lanes<T> {
-    /// Makes the first lane at once. `make` allocates a lane's buffers.
+impl<T> StreamPool<T> {
+    /// Makes the first stream at once. `make` allocates a stream's buffers.
     pub fn new(
         context: &Arc<Context>,
         make: impl Fn(&Arc<Context>) -> Result<T> + Send + Sync + 'static,
@@ -35,15 +35,16 @@ impl<T> Lanes<T> {
         Ok(Self { context: context.clone(), make: Box::new(make), state, returned: Condvar::new() })
     }
 
-    /// Lends `work` a lane. However that ends, what it queued has too when this returns.
+    /// Lends `work` a stream and its buffers. However `work` ends, all that it queued has ended when this returns.
     pub fn lend<R>(&self, work: impl FnOnce(&Stream, &mut T) -> io::Result<R>) -> io::Result<R> {
         self.context.bind()?;
-        let mut state = self.returned.wait_while(self.state.lock().unwrap(), |state| state.lent == MOST_LANES).unwrap();
+        let mut state =
+            self.returned.wait_while(self.state.lock().unwrap(), |state| state.lent == MOST_STREAMS).unwrap();
         state.lent += 1;
-        let mut loan = Loan { lanes: self, lane: state.idle.pop() };
+        let mut loan = Loan { pool: self, entry: state.idle.pop() };
         drop(state);
-        let (stream, buffers) = match &mut loan.lane {
-            Some(lane) => lane,
+        let (stream, buffers) = match &mut loan.entry {
+            Some(entry) => entry,
             none => none.insert((Stream::new(&self.context, true)?, (self.make)(&self.context)?)),
         };
         work(stream, buffers)
@@ -51,18 +52,18 @@ impl<T> Lanes<T> {
 }
 
 struct Loan<'a, T> {
-    lanes: &'a Lanes<T>,
-    lane: Option<(Stream, T)>,
+    pool: &'a StreamPool<T>,
+    entry: Option<(Stream, T)>,
 }
 
 impl<T> Drop for Loan<'_, T> {
     fn drop(&mut self) {
-        // A lane whose stream has failed is not kept.
-        let lane = self.lane.take().filter(|(stream, _)| stream.wait().is_ok());
-        let mut state = self.lanes.state.lock().unwrap();
-        state.idle.extend(lane);
+        // A stream that has failed is not kept.
+        let entry = self.entry.take().filter(|(stream, _)| stream.wait().is_ok());
+        let mut state = self.pool.state.lock().unwrap();
+        state.idle.extend(entry);
         state.lent -= 1;
-        self.lanes.returned.notify_one();
+        self.pool.returned.notify_one();
     }
 }
 
