@@ -49,6 +49,8 @@ pub struct RankConfig {
     pub tp: usize,
     /// The pipeline-parallel size: the number of stages.
     pub pp: usize,
+    /// The expert-parallel size: how many teams of a stage's ranks share out the experts.
+    pub ep: usize,
     /// The number of hosts. Each has an equal run of consecutive ranks.
     pub nodes: usize,
     /// This host's index.
@@ -76,9 +78,15 @@ impl RankConfig {
 
     /// What ranks must agree on before they can decode each other's messages.
     pub(crate) fn facts(&self) -> Format {
-        let [tp, pp, nodes] = [self.tp, self.pp, self.nodes].map(|count| count.to_string());
+        let [tp, pp, ep, nodes] = [self.tp, self.pp, self.ep, self.nodes].map(|count| count.to_string());
         let version = env!("CARGO_PKG_VERSION");
-        Format::new([("version", version), ("--tp-size", &tp), ("--pp-size", &pp), ("--nnodes", &nodes)])
+        Format::new([
+            ("version", version),
+            ("--tp-size", &tp),
+            ("--pp-size", &pp),
+            ("--ep-size", &ep),
+            ("--nnodes", &nodes),
+        ])
     }
 }
 

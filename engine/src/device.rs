@@ -56,7 +56,7 @@ fn load_backend(model: &Model, config: &EngineConfig, split: Split) -> Result<Lo
     if let Some(pool_tokens) = config.pool_tokens.filter(|&tokens| tokens < page_tokens) {
         return Err(EngineError::EmptyPool { pool_tokens, page_tokens });
     }
-    let program = model.architecture().program(split)?;
+    let program = model.architecture().program_with_ep(split, config.ranks.ep)?;
     let paging = Paging::of(&model.architecture().whole().cache_specs(page_tokens), config);
     let own_page_bytes = paging.page_bytes(program.cache_specs(page_tokens).iter().map(|spec| &spec.layout));
     let asked_pages = config.pool_tokens.map(|tokens| tokens / page_tokens);

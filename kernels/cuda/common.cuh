@@ -85,6 +85,19 @@ INLINE float gated(float gate, float up, bool is_gelu) {
     return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * logit)) * up;
 }
 
+// An activation, as in matmul/mod.rs. Only a clamped one has the last three.
+struct Gating {
+    enum : u32 { SILU, GELU, CLAMPED } kind;
+    float limit, alpha, up_offset;
+};
+
+INLINE float gated(float gate, float up, const Gating& gating) {
+    if (gating.kind != Gating::CLAMPED) return gated(gate, up, gating.kind == Gating::GELU);
+    gate = fminf(gate, gating.limit);
+    up = fmaxf(fminf(up, gating.limit), -gating.limit) + gating.up_offset;
+    return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * gating.alpha * gate)) * up;
+}
+
 // Eight values: one 16-byte access as bf16, two as f32.
 struct alignas(16) Eight {
     float v[8];

@@ -82,7 +82,7 @@ KERNEL __launch_bounds__(THREADS) norm_columns(const bf16* input, u32 pitch, u32
 
 // The activation of SwiGLU or GeGLU (SiLU-and-mul). A row of `gate_up` is `width` gates, then `width` ups. blockIdx.y
 // spreads a row over blocks.
-KERNEL __launch_bounds__(THREADS) activate(const bf16* gate_up, bf16* activated, u32 width, u32 is_gelu) {
+KERNEL __launch_bounds__(THREADS) activate(const bf16* gate_up, bf16* activated, u32 width, const Gating gating) {
     let_next_kernel_start();
     await_earlier_kernels();
     const u32 at = 8 * (blockIdx.y * THREADS + threadIdx.x);
@@ -90,7 +90,7 @@ KERNEL __launch_bounds__(THREADS) activate(const bf16* gate_up, bf16* activated,
     const u64 row = u64(blockIdx.x) * width;
     Eight x = load_eight(gate_up + 2 * row + at);
     const Eight up = load_eight(gate_up + 2 * row + width + at);
-    UNROLL for (int i = 0; i < 8; i++) x.v[i] = gated(x.v[i], up.v[i], is_gelu);
+    UNROLL for (int i = 0; i < 8; i++) x.v[i] = gated(x.v[i], up.v[i], gating);
     store_eight(activated + row + at, x);
 }
 

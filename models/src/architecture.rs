@@ -38,13 +38,13 @@ impl Architecture {
     }
 
     fn new(family: &'static Family, json: Object, config: Config) -> Result<Self> {
-        let whole = build(family, &json, config, Split::WHOLE, &[Retention::Full])?;
+        let whole = build(family, &json, config, Split::WHOLE, 1, &[Retention::Full])?;
         Ok(Self { family, json, config, whole })
     }
 
-    /// The same model, with an output matrix of its own even if the config ties it to the embedding.
-    pub(crate) fn untied(self) -> Result<Self> {
-        Self::new(self.family, self.json, Config { tied_embeddings: false, ..self.config })
+    /// The same model, with what its tensors have shown about its `config`.
+    pub(crate) fn with_config(self, config: Config) -> Result<Self> {
+        if config == self.config { Ok(self) } else { Self::new(self.family, self.json, config) }
     }
 
     /// The sizes that every family has.
@@ -59,21 +59,34 @@ impl Architecture {
 
     /// Checks that every rank gets a part of the model.
     pub fn check_split(&self, split: Split) -> std::result::Result<(), SplitError> {
-        let Config { layers, heads, hidden, intermediate, vocab, .. } = self.config;
+        let Config { layers, heads, hidden, vocab, .. } = self.config;
         split.check_stages(layers)?;
-        split.check_shards(heads, hidden, intermediate, vocab)
+        split.check_shards(heads, hidden, vocab)
     }
 
     /// The program of the rank `split`.
     pub fn program(&self, split: Split) -> std::result::Result<Program, SplitError> {
+        self.program_with_ep(split, 1)
+    }
+
+    /// The same, with an expert-parallel size of at least `ep`.
+    pub fn program_with_ep(&self, split: Split, ep: usize) -> std::result::Result<Program, SplitError> {
         self.check_split(split)?;
         let retentions: Vec<_> = self.whole.caches.iter().map(|group| group.retention).collect();
-        Ok(build(self.family, &self.json, self.config, split, &retentions).expect("the config built the whole model"))
+        Ok(build(self.family, &self.json, self.config, split, ep, &retentions)
+            .expect("the config built the whole model"))
     }
 }
 
-fn build(family: &Family, json: &Object, config: Config, split: Split, groups: &[Retention]) -> Result<Program> {
-    let mut builder = Builder::new(config, split, groups);
+fn build(
+    family: &Family,
+    json: &Object,
+    config: Config,
+    split: Split,
+    ep: usize,
+    groups: &[Retention],
+) -> Result<Program> {
+    let mut builder = Builder::new(config, split, ep, groups);
     (family.build)(json, &mut builder)?;
     Ok(builder.finish())
 }

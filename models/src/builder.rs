@@ -12,6 +12,8 @@ use crate::config::Config;
 pub(crate) struct Builder {
     pub config: Config,
     pub split: Split,
+    /// The expert-parallel size that was asked for.
+    pub ep: usize,
     program: Program,
 }
 
@@ -37,11 +39,11 @@ impl Layer {
 
 impl Builder {
     /// `groups` are cache groups that the program has even if none of its layers is in them.
-    pub fn new(config: Config, split: Split, groups: &[Retention]) -> Self {
+    pub fn new(config: Config, split: Split, ep: usize, groups: &[Retention]) -> Self {
         let vocab = Columns::sharded(split, |rank| rank.outputs(config.vocab));
         let (buffers, matrices, vectors, ropes, caches, ops) = Default::default();
         let program = Program { split, vocab, buffers, matrices, vectors, ropes, caches, ops };
-        let mut builder = Self { config, split, program };
+        let mut builder = Self { config, split, ep, program };
         groups.iter().for_each(|&retention| _ = builder.cache_group(retention));
         builder
     }

@@ -32,6 +32,8 @@ pub struct Config {
     pub norm_epsilon: f32,
     /// Whether the embedding is also the output matrix.
     pub tied_embeddings: bool,
+    /// Whether one tensor holds all the experts of a layer, as transformers can save them. Only the tensors' names say so.
+    pub has_fused_experts: bool,
     /// What the MLP applies to its gate.
     pub activation: Activation,
 }
@@ -73,6 +75,7 @@ impl Config {
             context_length: json.get("max_position_embeddings")?.unwrap_or(defaults.context_length),
             norm_epsilon: json.get("rms_norm_eps")?.unwrap_or(defaults.norm_epsilon),
             tied_embeddings: json.get("tie_word_embeddings")?.unwrap_or(defaults.tied_embeddings),
+            has_fused_experts: false,
             activation: activation(json, defaults.activation)?,
         };
         config.check().map_err(|problem| json.invalid(problem)).map(|()| config)

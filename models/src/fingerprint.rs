@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use baton_checkpoint::Fingerprint;
-use baton_program::{Activation, Delta, Norm, Op, Program};
+use baton_program::{Activation, Delta, Experts, Norm, Op, Program, Route, Scoring};
 
 use crate::config::Config;
 use crate::layers::default_scale;
@@ -75,10 +75,39 @@ impl Settings<'_> {
                 self.note_departure("norm_columns", &[columns.len() as f32, norm.is_some().into()], &[]);
                 self.note_norms(norm);
             }
-            Op::GatedLinear { activation, input: _, matrix: _, output: _ } => match activation {
-                Activation::Silu => self.note("gelu_tanh", &[0.0]),
-                Activation::GeluTanh => self.note("gelu_tanh", &[1.0]),
-            },
+            Op::GatedLinear { activation, input: _, matrix: _, output: _ } => self.note_activation(activation),
+            Op::Route(Route {
+                scoring,
+                groups,
+                kept_groups,
+                top_k,
+                renormalize,
+                scale,
+                input: _,
+                router: _,
+                experts: _,
+                has_shared_gate: _,
+                logit_bias: _,
+                choice_bias: _,
+                expert_scales: _,
+                output: _,
+            }) => {
+                let choice = [groups, kept_groups, top_k, renormalize.into(), (scoring == Scoring::Sigmoid).into()];
+                self.note_departure("route", &choice.map(|size| size as f32), &[]);
+                self.note_departure("route_scale", &[scale], &[1.0]);
+            }
+            Op::Experts(Experts {
+                activation,
+                input: _,
+                routes: _,
+                top_k: _,
+                split: _,
+                intermediate: _,
+                matrices: _,
+                biases: _,
+                shared: _,
+                output: _,
+            }) => self.note_activation(activation),
             Op::RopeStore { bias, head_norms, rope, group, qkv: _, layer: _ } => {
                 self.note("qkv_bias", &[bias.is_some().into()]);
                 self.note("head_norms", &[head_norms.is_some().into()]);
@@ -88,6 +117,16 @@ impl Settings<'_> {
             Op::Attend { scale, qkv: _, group: _, layer: _, output: _ } => self.note("attention_scale", &[scale]),
             Op::Linear { input: _, matrix: _, output: _ } | Op::Sample { input: _, head: _ } => {}
             Op::Receive { output: _ } | Op::Send { input: _ } | Op::Gather(_) | Op::KeepLogitsRows(_) => {}
+        }
+    }
+
+    fn note_activation(&mut self, activation: Activation) {
+        self.note("gelu_tanh", &[(activation == Activation::GeluTanh).into()]);
+        match activation {
+            Activation::Silu | Activation::GeluTanh => {}
+            Activation::Clamped { limit, alpha, up_offset } => {
+                self.note_departure("clamped", &[limit, alpha, up_offset], &[]);
+            }
         }
     }
 

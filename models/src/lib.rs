@@ -3,7 +3,8 @@
 //! - A family names no device. Every back end runs the program that it builds.
 //! - A model that would be computed wrongly is refused by name, before its weights are downloaded.
 //! - A checkpoint's decoder has exactly the tensors that its program reads, or it is refused.
-//! - The fingerprint covers everything in the program that changes the arithmetic.
+//! - The fingerprint covers the tensors and every setting of an operation. It does not cover how a family wires its
+//!   operations, so a change to that needs new numerics.
 
 mod architecture;
 mod builder;

@@ -31,12 +31,14 @@ impl Model {
     /// Of the weights, it reads only stray biases and an output matrix that the config ties to the embedding. As in
     /// transformers, the two are tied only if they are equal.
     pub fn open(folder: &Path) -> Result<Self> {
-        let mut architecture = Architecture::read(baton_checkpoint::read_config(folder)?)?;
+        let architecture = Architecture::read(baton_checkpoint::read_config(folder)?)?;
         let checkpoint = Checkpoint::open(folder)?;
-        if architecture.config().tied_embeddings && has_own_head(&checkpoint)? {
-            architecture = architecture.untied()?;
-        }
-        let model = Self { architecture, checkpoint };
+        let config = Config {
+            tied_embeddings: architecture.config().tied_embeddings && !has_own_head(&checkpoint)?,
+            has_fused_experts: checkpoint.shapes().any(|(name, _)| name.ends_with(".experts.gate_up_proj")),
+            ..*architecture.config()
+        };
+        let model = Self { architecture: architecture.with_config(config)?, checkpoint };
         model.check_tensors().map(|()| model)
     }
 

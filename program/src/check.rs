@@ -10,9 +10,9 @@ use crate::{BufferId, CacheGroup, Columns, Delta, MatrixId, Norm, Op, Program, S
 #[error("the model's program is malformed: {0}")]
 pub struct ProgramError(String);
 
-type Checked = Result<(), String>;
+pub(crate) type Checked = Result<(), String>;
 
-fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Checked {
+pub(crate) fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Checked {
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
@@ -85,6 +85,8 @@ impl Program {
                 require(input != output, || "the input is the output".to_owned())?;
                 self.check_matrix(matrix, true, self.width(input), &self.buffers[output.0].columns)
             }
+            Op::Route(ref route) => route.check(self),
+            Op::Experts(ref experts) => experts.check(self),
             Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
                 let head_dim = self.check_attention(qkv, group, layer)?.head_dim;
                 require(2 * self.ropes[rope.0].len() == head_dim, || "the RoPE is for another head size".to_owned())?;
@@ -112,22 +114,22 @@ impl Program {
         }
     }
 
-    fn check_precision(&self, buffer: BufferId, precision: Precision) -> Checked {
+    pub(crate) fn check_precision(&self, buffer: BufferId, precision: Precision) -> Checked {
         let buffer = &self.buffers[buffer.0];
         require(buffer.precision == precision, || format!("{buffer:?} is not {precision:?}"))
     }
 
-    fn check_buffer(&self, buffer: BufferId, precision: Precision, width: usize) -> Checked {
+    pub(crate) fn check_buffer(&self, buffer: BufferId, precision: Precision, width: usize) -> Checked {
         self.check_precision(buffer, precision)?;
         require(self.width(buffer) == width, || format!("{:?} is not {width} wide", self.buffers[buffer.0]))
     }
 
-    fn check_replicated(&self, buffer: BufferId, precision: Precision) -> Checked {
+    pub(crate) fn check_replicated(&self, buffer: BufferId, precision: Precision) -> Checked {
         self.check_precision(buffer, precision)?;
         require(!self.buffers[buffer.0].columns.is_sharded(), || format!("{:?} is sharded", self.buffers[buffer.0]))
     }
 
-    fn check_matrix(&self, matrix: MatrixId, is_gated: bool, inputs: usize, outputs: &Columns) -> Checked {
+    pub(crate) fn check_matrix(&self, matrix: MatrixId, is_gated: bool, inputs: usize, outputs: &Columns) -> Checked {
         let (spec, own) = (&self.matrices[matrix.0], outputs.shard(self.split.position()));
         let is_paired = matches!(&spec.parts[..], [gate, up] if gate.own.len() == up.own.len());
         let fits = (spec.is_gated, spec.inputs, spec.outputs()) == (is_gated, inputs, own.len());
@@ -136,7 +138,7 @@ impl Program {
         })
     }
 
-    fn check_vector(&self, vector: VectorId, length: usize) -> Checked {
+    pub(crate) fn check_vector(&self, vector: VectorId, length: usize) -> Checked {
         let spec = &self.vectors[vector.0];
         require(spec.length() == length, || format!("{spec:?} does not have {length} values"))
     }

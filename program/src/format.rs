@@ -123,6 +123,22 @@ impl Tensor {
         Self { rows: rows.len(), bytes: self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes), ..*self }
     }
 
+    /// Its row `index`, as a matrix of `rows` rows. Nothing is copied.
+    pub(crate) fn entry(&self, index: usize, rows: usize) -> Self {
+        Self::new(self.format, &[rows, self.columns / rows], self.slice(index..index + 1).bytes)
+    }
+
+    /// A copy of some of its `columns`, each as a row.
+    pub(crate) fn columns_as_rows(&self, columns: impl ExactSizeIterator<Item = usize>) -> Self {
+        let WeightFormat::Float(dtype) = self.format;
+        let (shape, size) = ([columns.len(), self.rows], dtype.bytes());
+        let mut bytes = Vec::with_capacity(shape[0] * shape[1] * size);
+        for column in columns {
+            self.bytes.chunks_exact(self.columns * size).for_each(|row| bytes.extend(&row[column * size..][..size]));
+        }
+        Self::new(self.format, &shape, bytes.into())
+    }
+
     /// Its exact values, row by row.
     #[inline]
     pub fn values(&self) -> impl Iterator<Item = f32> {

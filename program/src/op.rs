@@ -1,7 +1,10 @@
 //! The operations of a forward pass.
 
+pub(crate) mod moe;
+
 use std::ops::Range;
 
+use self::moe::{Experts, Route};
 use crate::{BufferId, MatrixId, VectorId};
 
 /// One operation, over every row of a step. Operations are coarse: what a kernel can fuse is a field, not another operation.
@@ -32,6 +35,10 @@ pub enum Op {
     Linear { input: BufferId, matrix: MatrixId, output: BufferId },
     /// `output` = `activation`(gate of `input`) * (up of `input`). `matrix` is a gate matrix and an up matrix.
     GatedLinear { input: BufferId, matrix: MatrixId, activation: Activation, output: BufferId },
+    /// Chooses the experts of a mixture.
+    Route(Route),
+    /// Runs the chosen experts, and mixes their results.
+    Experts(Experts),
     /// Stores K and V in the pages of the model's layer `layer`, which is in cache group `group`, and leaves Q in `qkv`,
     /// ready for attention. A row of `qkv` has this rank's Q, then its K, then its V.
     ///
@@ -60,12 +67,13 @@ pub enum Op {
 }
 
 impl Op {
-    /// The matrix that it multiplies by.
+    /// The matrix that it multiplies by, unless that depends on the rows.
     pub fn matrix(&self) -> Option<MatrixId> {
         match *self {
             Self::Linear { matrix, .. } | Self::GatedLinear { matrix, .. } | Self::Sample { head: matrix, .. } => {
                 Some(matrix)
             }
+            Self::Route(Route { router, .. }) => Some(router),
             _ => None,
         }
     }
@@ -96,10 +104,14 @@ pub struct Delta {
 pub struct RopeId(pub usize);
 
 /// The function that a gated MLP applies to its gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// `x * sigmoid(x)`.
     Silu,
     /// GELU in its tanh form, which is `x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3))`.
     GeluTanh,
+    /// `x * sigmoid(alpha * x)`, of a gate that is first cut off above `limit`. The up value is clamped to plus or minus
+    /// `limit`, and then `up_offset` is added to it.
+    #[allow(missing_docs, reason = "the variant's text names its fields")]
+    Clamped { limit: f32, alpha: f32, up_offset: f32 },
 }

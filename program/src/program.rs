@@ -80,6 +80,6 @@ impl Program {
     pub fn tensors(&self) -> impl Iterator<Item = (&str, Vec<usize>)> {
         let matrices = self.matrices.iter().flat_map(|spec| spec.parts.iter().map(|part| (part, Some(spec.inputs))));
         let vectors = self.vectors.iter().flat_map(|spec| spec.parts.iter().map(|part| (part, None)));
-        matrices.chain(vectors).map(|(part, inputs)| (&*part.name, [part.rows].into_iter().chain(inputs).collect()))
+        matrices.chain(vectors).map(|(part, inputs)| (&*part.name, part.shape(inputs)))
     }
 }

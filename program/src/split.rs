@@ -106,16 +106,10 @@ impl Split {
         if self.pp > layers { Err(SplitError::TooManyStages { pp: self.pp, layers }) } else { Ok(()) }
     }
 
-    /// Checks that the rank exists, and that every rank gets some of the query `heads` and of every matrix.
-    pub fn check_shards(
-        self,
-        heads: usize,
-        hidden: usize,
-        intermediate: usize,
-        vocab: usize,
-    ) -> Result<(), SplitError> {
+    /// Checks that the rank exists, and that every rank gets some of the query `heads`, the hidden size and the vocabulary.
+    pub fn check_shards(self, heads: usize, hidden: usize, vocab: usize) -> Result<(), SplitError> {
         self.check_rank()?;
-        let widths = [("hidden size", hidden), ("MLP size", intermediate), ("vocabulary", vocab)];
+        let widths = [("hidden size", hidden), ("vocabulary", vocab)];
         let limits = widths.map(|(what, size)| (what, size, size.div_ceil(SHARD_MULTIPLE)));
         match limits.into_iter().chain([("number of attention heads", heads, heads)]).min_by_key(|limit| limit.2) {
             Some((what, size, most)) if self.tp > most => {
@@ -127,6 +121,54 @@ impl Split {
 
     fn check_rank(self) -> Result<(), SplitError> {
         if self.rank < self.tp.saturating_mul(self.pp) { Ok(()) } else { Err(SplitError::NoSuchRank(self)) }
+    }
+}
+
+/// How the ranks of a stage share out a layer's experts: each of `ep` teams of neighbouring ranks has a run of the experts,
+/// and the ranks of a team share out the outputs of their matrices. With more teams than experts, the last have none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertSplit {
+    ep: usize,
+    ranks_per_expert: usize,
+    experts: usize,
+}
+
+impl ExpertSplit {
+    /// Makes at least `ep` teams of `tp` ranks. It makes more if `intermediate` is too narrow to share out in so large a team.
+    pub fn new(tp: usize, ep: usize, experts: usize, intermediate: usize) -> Self {
+        let fits = |teams: &usize| tp.is_multiple_of(*teams) && tp / teams <= intermediate.div_ceil(SHARD_MULTIPLE);
+        let ep = (ep..tp).find(fits).unwrap_or(tp);
+        Self { ep, ranks_per_expert: tp / ep, experts }
+    }
+
+    /// The number of teams.
+    pub fn ep(self) -> usize {
+        self.ep
+    }
+
+    /// Whether some rank lacks some expert.
+    pub fn is_expert_parallel(self) -> bool {
+        self.ep > 1
+    }
+
+    /// Ranks in a team.
+    pub fn ranks_per_expert(self) -> usize {
+        self.ranks_per_expert
+    }
+
+    /// Experts in the layer.
+    pub fn all_experts(self) -> usize {
+        self.experts
+    }
+
+    /// The experts of the rank at `position` in its stage.
+    pub fn experts(self, position: usize) -> Range<usize> {
+        part(self.experts, self.ep, position / self.ranks_per_expert)
+    }
+
+    /// That rank's part of the `outputs` of a matrix of its experts.
+    pub fn outputs(self, position: usize, outputs: usize) -> Range<usize> {
+        Split { tp: self.ranks_per_expert, pp: 1, rank: position % self.ranks_per_expert }.outputs(outputs)
     }
 }
 
@@ -176,14 +218,28 @@ mod tests {
     }
 
     #[test]
+    fn every_output_of_every_expert_has_one_rank() {
+        for (tp, ep, experts, intermediate) in
+            [(4, 1, 8, 128), (4, 2, 7, 97), (6, 1, 4, 64), (6, 6, 4, 512), (3, 1, 5, 32)]
+        {
+            let split = ExpertSplit::new(tp, ep, experts, intermediate);
+            assert!(split.ep() >= ep);
+            for expert in 0..experts {
+                let owners = (0..tp).filter(|&position| split.experts(position).contains(&expert));
+                assert_tiles(owners.map(|position| split.outputs(position, intermediate)), intermediate);
+            }
+        }
+    }
+
+    #[test]
     fn an_impossible_split_says_what_limits_it() {
         let message = |result: Result<(), SplitError>| result.unwrap_err().to_string();
         let split = Split { tp: 5, pp: 3, rank: 14 };
-        assert_eq!((split.check_stages(3), split.check_shards(5, 129, 129, 129)), (Ok(()), Ok(())));
+        assert_eq!((split.check_stages(3), split.check_shards(5, 129, 129)), (Ok(()), Ok(())));
         assert!(message(split.check_stages(2)).contains("2 layers"));
-        assert!(message(split.check_shards(4, 256, 256, 256)).contains("attention heads (4) allows at most 4"));
-        assert!(message(split.check_shards(8, 256, 96, 256)).contains("MLP size (96) allows at most 3"));
+        assert!(message(split.check_shards(4, 256, 256)).contains("attention heads (4) allows at most 4"));
+        assert!(message(split.check_shards(8, 96, 256)).contains("hidden size (96) allows at most 3"));
         assert!(message(Split { rank: 15, ..split }.check_stages(3)).contains("no rank 15"));
-        assert!(message(Split { tp: 0, ..split }.check_shards(8, 256, 256, 256)).contains("TP size of 0"));
+        assert!(message(Split { tp: 0, ..split }.check_shards(8, 256, 256)).contains("TP size of 0"));
     }
 }

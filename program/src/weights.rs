@@ -32,6 +32,44 @@ pub struct TensorRows {
     pub rows: usize,
     /// The rows that this rank loads. The others are never read.
     pub own: Range<usize>,
+    /// Set if the tensor holds many such matrices or vectors.
+    pub stacking: Option<Stacking>,
+}
+
+/// One entry of a tensor whose first dimension counts experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stacking {
+    /// The entry.
+    pub index: usize,
+    /// How many the tensor has.
+    pub count: usize,
+    /// With `(offset, step)`, the tensor's last dimension counts rows, and row `r` is at `offset + step * r` along it.
+    pub transposed: Option<(usize, usize)>,
+}
+
+impl TensorRows {
+    /// The rows `own` of a tensor that is one matrix or vector of `rows` rows.
+    pub fn new(name: impl Into<String>, rows: usize, own: Range<usize>) -> Self {
+        Self { name: name.into(), rows, own, stacking: None }
+    }
+
+    /// The shape of the tensor. A vector has no `inputs`.
+    pub(crate) fn shape(&self, inputs: Option<usize>) -> Vec<usize> {
+        let is_transposed = self.stacking.is_some_and(|stacking| stacking.transposed.is_some());
+        let entry = if is_transposed { [inputs, Some(self.rows)] } else { [Some(self.rows), inputs] };
+        self.stacking.map(|stacking| stacking.count).into_iter().chain(entry.into_iter().flatten()).collect()
+    }
+
+    fn read(&self, source: &dyn WeightSource, inputs: Option<usize>) -> Result<Tensor, WeightError> {
+        let (tensor, own) = (source.tensor(&self.name, &self.shape(inputs))?, self.own.clone());
+        Ok(match self.stacking {
+            None => tensor.slice(own),
+            Some(Stacking { index, transposed: None, .. }) => tensor.entry(index, self.rows).slice(own),
+            Some(Stacking { index, transposed: Some((offset, step)), .. }) => {
+                tensor.entry(index, inputs.unwrap_or(1)).columns_as_rows(own.map(|row| offset + step * row))
+            }
+        })
+    }
 }
 
 /// A matrix, `[outputs, inputs]`. Ranks share out its outputs, and each has every input.
@@ -61,9 +99,7 @@ impl MatrixSpec {
     }
 
     pub(crate) fn read(&self, source: &dyn WeightSource) -> Result<Vec<Tensor>, WeightError> {
-        let read =
-            |part: &TensorRows| Ok(source.tensor(&part.name, &[part.rows, self.inputs])?.slice(part.own.clone()));
-        self.parts.iter().map(read).collect()
+        self.parts.iter().map(|part| part.read(source, Some(self.inputs))).collect()
     }
 }
 
@@ -87,7 +123,7 @@ impl VectorSpec {
     pub(crate) fn read(&self, source: &dyn WeightSource) -> Result<Vec<f32>, WeightError> {
         let mut values = Vec::new();
         for part in &self.parts {
-            values.extend(source.tensor(&part.name, &[part.rows])?.slice(part.own.clone()).values());
+            values.extend(part.read(source, None)?.values());
         }
         Ok(values.into_iter().map(|value| if self.adds_one { value + 1.0 } else { value } * self.scale).collect())
     }

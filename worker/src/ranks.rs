@@ -22,6 +22,10 @@ pub struct RankFlags {
     #[arg(long, aliases = ["pp", "pipeline-parallel-size"], value_name = "N", default_value_t = 1)]
     #[arg(value_parser = count(1, MAX_RANKS as u64))]
     pp_size: usize,
+    /// Teams of a stage's ranks, each of which has only some of a mixture's experts. It must divide --tp-size
+    #[arg(long, aliases = ["ep", "expert-parallel-size"], value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = count(1, MAX_RANKS as u64))]
+    ep_size: usize,
     /// Hosts that the ranks are spread over. Run the same command on each, with its own --node-rank
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, MAX_RANKS as u64))]
     nnodes: usize,
@@ -39,19 +43,23 @@ pub struct RankFlags {
 impl RankFlags {
     /// Fails unless the flags fit together.
     pub fn config(&self) -> anyhow::Result<RankConfig> {
-        let Self { tp_size: tp, pp_size: pp, nnodes: nodes, node_rank: node, .. } = *self;
+        let Self { tp_size: tp, pp_size: pp, ep_size: ep, nnodes: nodes, node_rank: node, .. } = *self;
         let ranks = tp * pp;
         ensure!(ranks <= MAX_RANKS, "--tp-size {tp} and --pp-size {pp} make {ranks} ranks; the most is {MAX_RANKS}");
         ensure!(
             ranks.is_multiple_of(nodes),
             "--tp-size {tp} times --pp-size {pp} must be a multiple of --nnodes {nodes}: each host has as many ranks"
         );
+        ensure!(
+            tp.is_multiple_of(ep),
+            "--ep-size {ep} must divide --tp-size {tp}: experts are shared out among those ranks"
+        );
         ensure!(node < nodes, "--node-rank {node} must be less than --nnodes {nodes}");
         let address = match nodes {
             1 => SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
             _ => self.dist_init_addr.with_context(|| format!("--nnodes {nodes} needs --dist-init-addr"))?,
         };
-        Ok(RankConfig { tp, pp, nodes, node, address, dist_timeout: self.dist_timeout })
+        Ok(RankConfig { tp, pp, ep, nodes, node, address, dist_timeout: self.dist_timeout })
     }
 }
 

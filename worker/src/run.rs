@@ -150,6 +150,7 @@ fn launch_info(flags: &WorkerFlags, config: &EngineConfig, engine: &Engine, page
         ("model_path", json!(flags.model.model_path)),
         ("tp_size", json!(config.ranks.tp)),
         ("pp_size", json!(config.ranks.pp)),
+        ("ep_size", json!(config.ranks.ep)),
         ("max_running_requests", json!(engine.max_running())),
         ("max_queued_requests", json!(config.max_queued)),
         ("kv_events", flags.events.advertised(page_tokens)),

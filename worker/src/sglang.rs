@@ -39,7 +39,7 @@ const GROUPS: &[FlagGroup] = &[
     group("kv-cache-dtype=", &["auto", "bf16", "bfloat16"], Refused("KV is kept in bf16")),
     group("quantization= torchao-config=", &[], Refused("there is no quantization")),
     group("dp-size= dp= data-parallel-size=", &["1"], Refused("start more workers behind `baton route`")),
-    group("ep-size= ep= expert-parallel-size= enable-dp-attention", &["1"], Refused("there are no MoE models")),
+    group("enable-dp-attention", &[], Refused("attention is split by heads; start more workers behind `baton route`")),
     group("enable-lora lora-paths=...", &[], Refused("there is no LoRA")),
     group("is-embedding enable-multimodal", &[], Refused("only text is generated, from text")),
     group("skip-tokenizer-init", &[], Ignored("token ids are taken anyway, and replies have text too")),

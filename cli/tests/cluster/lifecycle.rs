@@ -137,13 +137,13 @@ fn doctor_reports_the_limit_on_open_files_that_a_server_would_raise_its_own_to()
 
 #[test]
 fn what_cannot_be_served_is_refused_at_start_by_name() {
-    let mixtral = tiny_copy();
-    let path = mixtral.path().join("config.json");
-    let config = with(read_json(&path), json!({"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}));
+    let falcon = tiny_copy();
+    let path = falcon.path().join("config.json");
+    let config = with(read_json(&path), json!({"architectures": ["FalconForCausalLM"], "model_type": "falcon"}));
     std::fs::write(&path, config.to_string()).unwrap();
     let tiny = fixture("tiny-llama3");
     for (arguments, model, cause) in [
-        ("up --port 0", mixtral.path(), "Mixtral"),
+        ("up --port 0", falcon.path(), "Falcon"),
         ("up --port 0 --max-total-tokens 8", &tiny, "less than one page"),
         ("decode --port 0 --context-length 4096", &tiny, "more than the model's 2048"),
         ("prefill --port 0 --host 0.0.0.0", &tiny, "needs a cluster secret"),

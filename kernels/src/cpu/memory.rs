@@ -116,6 +116,11 @@ impl Grid {
         Self { base: SendPtr(self.at(0, column)), ..self }
     }
 
+    /// The rows from `row` on.
+    pub fn below(self, row: usize) -> Self {
+        Self { base: SendPtr(self.at(row, 0)), ..self }
+    }
+
     #[inline(always)]
     pub fn at(self, row: usize, column: usize) -> *mut f32 {
         self.base.at(row * self.row_stride + column / BLOCK * self.block_stride + column % BLOCK)

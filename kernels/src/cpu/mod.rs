@@ -12,6 +12,7 @@ mod kv;
 mod matmul;
 mod matrix;
 mod memory;
+mod moe;
 mod norm;
 mod pairs;
 mod pass;
@@ -81,6 +82,7 @@ pub struct Cpu {
     _memory: BumpAllocator,
     buffers: Buffers,
     matrices: Vec<Matrix>,
+    experts: moe::Workspace,
     /// The program's vectors, each padded with zeros to whole blocks.
     vectors: Vec<Vec<f32>>,
     ropes: Vec<Rope>,
@@ -162,6 +164,7 @@ impl Cpu {
         let matrices = program.load_matrices(weights, |spec, parts| {
             Matrix::pack(parts, spec.is_gated, &kernels, &mut memory, &mut pool)
         })?;
+        let experts = moe::Workspace::new(&program, &matrices, capacity.max_rows, &mut memory)?;
         let mut vectors = program.load_vectors(weights)?;
         vectors.iter_mut().for_each(|vector| vector.resize(vector.len().next_multiple_of(BLOCK), 0.0));
         Ok(Self {
@@ -177,6 +180,7 @@ impl Cpu {
             _memory: memory,
             buffers,
             matrices,
+            experts,
             vectors,
             ropes,
             caches: Vec::new(),

@@ -2,7 +2,7 @@
 
 use super::matrix::{Matrix, Pairing};
 use super::memory::{BLOCK, Grid};
-use super::thread_pool::ThreadPool;
+use super::thread_pool::Workers;
 use super::vector::Vector;
 
 /// Values that are worth a task.
@@ -28,7 +28,7 @@ pub unsafe fn as_needed<V: Vector>(
     room: Grid,
     rows: usize,
     matrix: &Matrix,
-    pool: &mut ThreadPool,
+    pool: &mut dyn Workers,
 ) -> Grid {
     let Some(pairing) = matrix.pairing else { return input };
     let inputs = matrix.inputs;

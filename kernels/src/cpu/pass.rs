@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, LogitsRequest};
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{Activation, BufferId, Delta, MatrixId, Op, Program};
+use baton_program::{Activation, BufferId, Delta, Experts, MatrixId, Op, Program};
 use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
@@ -20,7 +20,7 @@ use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Norm, NormColumns};
 use super::plan::Plan;
 use super::vector::Vector;
-use super::{Cpu, pairs, sample};
+use super::{Cpu, moe, pairs, sample};
 use crate::backend::wait_for_params;
 use crate::{BackendError, LayersDone};
 
@@ -82,6 +82,13 @@ impl<V: Vector> Pass<'_, V> {
                 let (input, output) = (grid(input), grid(output).starting_at(program.own_columns(output).start));
                 self.multiply(rows, input, matrix, output, Some(activation));
             }
+            Op::Route(ref op) => {
+                let (input, routes, logits) = (grid(op.input), grid(op.output), self.cpu.experts.logits(op));
+                self.multiply(rows, input, op.router, logits, None);
+                // SAFETY: see the module.
+                unsafe { moe::choose(op, &self.cpu.vectors, logits, routes, rows, &mut self.cpu.pool) };
+            }
+            Op::Experts(ref op) => self.experts(op)?,
             Op::RopeStore { qkv, bias, head_norms, rope, group, layer: number } => {
                 let (bias, rope) = (bias.map(|bias| &vectors[bias.0][..]), &ropes[rope.0]);
                 let preparation = Preparation { bias, head_norms: head_norms.map(|norms| norms.map(weighted)), rope };
@@ -124,7 +131,7 @@ impl<V: Vector> Pass<'_, V> {
             // SAFETY: see the module.
             unsafe {
                 let input = pairs::as_needed::<V>(input, buffers.pairs.grid(rows), rows, &matrix, pool);
-                Gemm { input, matrix, output, rows, activation }.run::<V>(pool);
+                Gemm { input, matrix, output, rows, activation, bias: None }.run::<V>(pool);
             }
         }
     }
@@ -141,10 +148,15 @@ impl<V: Vector> Pass<'_, V> {
         let Cpu { program, collectives, pool, .. } = &mut *self.cpu;
         let Some(collectives) = collectives.as_mut().filter(|_| program.split.tp > 1) else { return Ok(()) };
         // SAFETY: see the module.
-        unsafe {
-            (0..rows).for_each(|row| grid.pad(row, width));
-            collectives.all_gather(grid, rows, &|position, row| shard(program, position, row), pool)
-        }
+        unsafe { collectives.all_gather(grid, rows, width, &|position, row| shard(program, position, row), pool) }
+    }
+
+    fn experts(&mut self, op: &Experts) -> Result<(), BackendError> {
+        let (rows, Cpu { program, matrices, vectors, buffers, experts, collectives, pool, .. }) =
+            (self.rows(), &mut *self.cpu);
+        let mixture = moe::Mixture { op, program, matrices, vectors, buffers, workspace: experts, rows };
+        // SAFETY: see the module.
+        unsafe { mixture.run::<V>(pool, collectives.as_mut()) }
     }
 
     fn embed(&mut self, table: MatrixId, scale: f32, output: BufferId) -> Result<(), BackendError> {

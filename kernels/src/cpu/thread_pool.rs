@@ -30,6 +30,43 @@ pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
     (len * index).div_ceil(parts)..(len * (index + 1)).div_ceil(parts)
 }
 
+/// Whoever runs a kernel's jobs.
+pub trait Workers {
+    /// How many share a job.
+    fn threads(&self) -> usize;
+    /// As [`ThreadPool::run`].
+    fn run(&mut self, items: usize, grain: usize, task: &Task<'_>);
+}
+
+impl Workers for ThreadPool {
+    fn threads(&self) -> usize {
+        self.threads()
+    }
+
+    fn run(&mut self, items: usize, grain: usize, task: &Task<'_>) {
+        self.run(items, grain, task);
+    }
+}
+
+/// Runs part `index` of `count` of each job on the calling thread. It lets a task of one job be a part of a kernel.
+pub struct Portion {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Workers for Portion {
+    fn threads(&self) -> usize {
+        1
+    }
+
+    fn run(&mut self, items: usize, _: usize, task: &Task<'_>) {
+        let own = part(items, self.count, self.index);
+        if !own.is_empty() {
+            task(own);
+        }
+    }
+}
+
 /// Threads that run jobs together with the thread that owns the pool.
 pub struct ThreadPool {
     shared: Arc<PoolState>,

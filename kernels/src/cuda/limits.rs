@@ -3,6 +3,7 @@
 use baton_program::{CacheGroup, Program};
 
 use super::driver::Result;
+use super::moe;
 use super::plan::PLAN_GROUPS;
 use super::weights::ROW_MULTIPLE;
 use crate::reference::sample::MAX_VOCAB;
@@ -15,6 +16,8 @@ const MOST_PAGE_BYTES: usize = 1 << 30;
 const MOST_WIDTH: usize = 1 << 20;
 /// Up to this width, a row's sums of squares fit in shared memory.
 const MOST_QUERY_WIDTH: usize = 1 << 16;
+/// Rows times the experts of each. A grid has fewer than 65,536 tiles of them.
+const MOST_SLOTS: usize = 1 << 21;
 const MOST_STEP_VALUES: usize = 1 << 32;
 
 fn require(holds: bool, need: std::fmt::Arguments<'_>) -> Result<()> {
@@ -37,7 +40,15 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
         query_heads * head_dim <= MOST_QUERY_WIDTH,
         format_args!("at most {MOST_QUERY_WIDTH} values in all heads"),
     )?;
-    for width in program.buffers.iter().map(|buffer| buffer.columns.width()) {
+    for op in moe::mixtures(program) {
+        let slots = max_rows.saturating_mul(op.top_k);
+        require(
+            slots <= MOST_SLOTS,
+            format_args!("at most {} tokens in a batch, not {max_rows}", MOST_SLOTS / op.top_k),
+        )?;
+    }
+    let in_experts = moe::mixtures(program).map(|op| op.intermediate);
+    for width in program.buffers.iter().map(|buffer| buffer.columns.width()).chain(in_experts) {
         require(
             width <= MOST_WIDTH && width.is_multiple_of(ROW_MULTIPLE),
             format_args!(

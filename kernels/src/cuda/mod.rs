@@ -21,6 +21,7 @@ mod group;
 mod library;
 mod limits;
 mod matmul;
+mod moe;
 mod nccl;
 mod nvrtc;
 mod pages;
@@ -97,6 +98,7 @@ pub fn compile(
     [program::source(), sample::source(program.vocab.width()), pages::source(&group), tiles::source(&group.layout)]
         .into_iter()
         .chain(matmul::sources(generation))
+        .chain(moe::mixtures(program).next().map(|_| moe::source()))
         .chain(attention::sources(&group, generation))
         .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
         .collect()

@@ -1,10 +1,11 @@
 //! Launches the kernels of each operation.
 
-use baton_program::{Activation, BufferId, Delta, Dtype, MatrixId, Norm, Op, VectorId};
+use baton_program::{Activation, BufferId, Delta, Dtype, Experts, MatrixId, Norm, Op, Route, VectorId};
 
 use super::attention::{Attention, Operands};
 use super::driver::{Address, Result, Stream};
-use super::matmul::{Epilogue, Gemm};
+use super::matmul::{Epilogue, Gating, Gemm};
+use super::moe::{self, Moe};
 use super::pages::{Pages, Qkv};
 use super::plan::{Plan, Section};
 use super::program::{DeviceProgram, ROW_THREADS};
@@ -73,6 +74,8 @@ impl Pass<'_> {
             Op::GatedLinear { input, matrix, activation, output } => {
                 self.gated_linear(input, matrix, activation, output)
             }
+            Op::Route(ref op) => self.route(op),
+            Op::Experts(ref op) => self.experts(op),
             Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
                 let [query_norm, key_norm] = [0, 1].map(|index| self.norm(head_norms.map(|norms| norms[index])));
                 let (address, frequencies) = (self.address(qkv), self.loaded.ropes[rope.0].address());
@@ -162,18 +165,40 @@ impl Pass<'_> {
     }
 
     fn gated_linear(&self, input: BufferId, matrix: MatrixId, activation: Activation, output: BufferId) -> Result<()> {
-        let Some(gate_up) = self.loaded.buffers.gate_up else {
+        let Some(gate_up) = self.loaded.buffers.gate_up.filter(|_| !self.loaded.matmul.can_gate(activation)) else {
             return self.multiply(input, matrix, output, self.rows, Some(activation));
         };
         self.multiply(input, matrix, gate_up, self.rows, None)?;
         let width = self.loaded.program.own_columns(output).len();
         let grid = (self.rows, width.div_ceil(ROW_MULTIPLE * ROW_THREADS));
-        let is_gelu: u32 = match activation {
-            Activation::Silu => 0,
-            Activation::GeluTanh => 1,
-        };
         let (from, to) = (self.address(gate_up), self.output(output));
-        self.loaded.activate.launch(self.stream, grid, [&from, &to, &(width as u32), &is_gelu])
+        self.loaded.activate.launch(self.stream, grid, [&from, &to, &(width as u32), &Gating::from(activation)])
+    }
+
+    fn moe(&self) -> &Moe {
+        self.loaded.moe.as_ref().expect("a program that routes has experts")
+    }
+
+    fn route(&self, op: &Route) -> Result<()> {
+        let (matrix, input, output) =
+            (&self.loaded.matrices[op.router.0], self.address(op.input), self.moe().logits.address());
+        self.loaded
+            .matmul
+            .multiply(self.stream, &Gemm { matrix, rows: self.rows, input, output, epilogue: Epilogue::F32 })?;
+        self.moe().route(self.stream, op, |vector| self.vector(vector), self.address(op.output), self.rows)
+    }
+
+    fn experts(&self, op: &Experts) -> Result<()> {
+        let operands = moe::Operands {
+            input: self.address(op.input),
+            routes: self.address(op.routes),
+            biases: [0, 1].map(|which| self.vector(op.biases.map(|biases| biases[which]))),
+            shared: op.shared.map_or(Address::NULL, |shared| self.address(shared)),
+            output: self.output(op.output),
+            rows: self.rows,
+        };
+        let stage = (self.loaded.program.split.tp > 1).then(|| self.collectives().stage());
+        self.moe().run(self.stream, &self.loaded.program, op, operands, stage)
     }
 
     fn sample(&self, input: BufferId, head: MatrixId) -> Result<()> {

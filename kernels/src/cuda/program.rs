@@ -7,6 +7,7 @@ use super::compiler::Source;
 use super::driver::{DeviceMemory, Kernel, Result, Stream};
 use super::gpu::Gpu;
 use super::matmul::Matmul;
+use super::moe::Moe;
 use super::ranks::{AllGatherer, NcclCollectives};
 use super::sample;
 use super::weights::Matrix;
@@ -35,6 +36,8 @@ pub(super) struct DeviceProgram {
     /// Set if the stage has several ranks.
     pub gatherer: Option<AllGatherer>,
     pub matmul: Matmul,
+    /// Set if the program has experts.
+    pub moe: Option<Moe>,
     pub embed: Kernel,
     pub add_and_norm: Kernel,
     pub norm_columns: Kernel,
@@ -54,11 +57,12 @@ impl DeviceProgram {
     ) -> Result<Self> {
         let (matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
         let row_kernel = |name| rows.kernel(name, ROW_THREADS, 0);
-        let (buffers, tp) = (Buffers::new(stream, &program, capacity.max_rows, matmul.can_gate())?, program.split.tp);
+        let (buffers, tp) = (Buffers::new(stream, &program, capacity.max_rows, &matmul)?, program.split.tp);
         let gatherer = (tp > 1).then(|| AllGatherer::new(stream, &buffers, tp, row_kernel(c"interleave")?));
         let upload = |vectors: &[Vec<f32>]| -> Result<Vec<_>> {
             vectors.iter().map(|values| stream.constant(values.iter().map(|x| x.to_bits()), "the weights")).collect()
         };
+        let matrices = program.load_matrices(weights, |_, parts| Matrix::load(stream, parts))?;
         let vocab = program.vocab.width();
         Ok(Self {
             buffers,
@@ -76,7 +80,8 @@ impl DeviceProgram {
                 sample::threads(vocab),
                 0,
             )?,
-            matrices: program.load_matrices(weights, |_, parts| Matrix::load(stream, parts))?,
+            moe: Moe::new(gpu, stream, &program, &matrices, capacity.max_rows)?,
+            matrices,
             vectors: upload(&program.load_vectors(weights)?)?,
             ropes: upload(&program.ropes)?,
             program,

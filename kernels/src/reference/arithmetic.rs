@@ -4,6 +4,7 @@
 
 use std::f32::consts::LOG2_E;
 
+use baton_program::Activation;
 use half::bf16;
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
@@ -89,14 +90,17 @@ pub fn norm(row: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
     row.iter().zip(weight).map(|(x, weight)| x * scale * weight).collect()
 }
 
-/// SiLU of `gate`, times `up`.
-pub fn gated_silu(gate: f32, up: f32) -> f32 {
-    gate / (1.0 + exp2(gate * -LOG2_E)) * up
-}
-
-/// GELU of `gate` in its tanh form, times `up`. `(1 + tanh(x)) / 2` is the sigmoid of `2 * x`.
-pub fn gated_gelu(gate: f32, up: f32) -> f32 {
-    gate / (1.0 + exp2(gate * (gate * gate).mul_add(GELU_CUBIC, GELU_LINEAR))) * up
+/// The activation of `gate`, times `up`. Each activation is the gate times a sigmoid: in GELU's tanh form,
+/// `(1 + tanh(x)) / 2` is the sigmoid of `2 * x`.
+pub fn gated(activation: Activation, gate: f32, up: f32) -> f32 {
+    let (gate, up, slope) = match activation {
+        Activation::Silu => (gate, up, -LOG2_E),
+        Activation::GeluTanh => (gate, up, (gate * gate).mul_add(GELU_CUBIC, GELU_LINEAR)),
+        Activation::Clamped { limit, alpha, up_offset } => {
+            (gate.min(limit), up.min(limit).max(-limit) + up_offset, alpha * -LOG2_E)
+        }
+    };
+    gate / (1.0 + exp2(gate * slope)) * up
 }
 
 /// The sine and cosine of RoPE's angle. They do not come from the platform, whose library may differ between workers.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::{HostArena, KvMemory, PerGroup};
-use baton_program::{Activation, BufferId, Delta, Dtype, Norm, Op, Program, Split, Tensor, WeightSource};
+use baton_program::{Activation, BufferId, Delta, Dtype, Experts, Norm, Op, Program, Split, Tensor, WeightSource};
 use baton_request::{Scored, TokenId};
 
-use super::arithmetic::{NUMERICS, attend, gated_gelu, gated_silu, norm, operand, product, rope};
+use super::arithmetic::{NUMERICS, attend, gated, norm, operand, product, rope};
 use super::kv::{Half, Head};
-use super::sample;
+use super::{moe, sample};
 use crate::backend::wait_for_params;
 use crate::{Backend, BackendError, Capacity, LayersDone, ProcessGroup, StepDone};
 
@@ -108,14 +108,14 @@ impl Reference {
                 buffers[output.0] = multiply(&buffers[input.0], &self.matrices[matrix.0]);
             }
             Op::GatedLinear { input, matrix, activation, output } => {
-                let gated = match activation {
-                    Activation::Silu => gated_silu,
-                    Activation::GeluTanh => gated_gelu,
-                };
                 let sums = multiply(&buffers[input.0], &self.matrices[matrix.0]);
-                let (gates, ups) = sums.split_at(sums.len() / 2);
-                buffers[output.0] = gates.iter().zip(ups).map(|(&gate, &up)| gated(gate, up)).collect();
+                buffers[output.0] = activate(activation, &sums);
             }
+            Op::Route(ref op) => {
+                let logits = multiply(&buffers[op.input.0], &self.matrices[op.router.0]);
+                moe::route(op, &self.vectors, &logits, &mut buffers[op.output.0]);
+            }
+            Op::Experts(ref op) => buffers[op.output.0] = self.mix(op, buffers),
             Op::RopeStore { qkv, bias, head_norms, rope: frequencies, group, layer } => {
                 let (qkv, cache) = (&mut buffers[qkv.0], &self.program.caches[group]);
                 qkv.iter_mut().zip(bias.iter().flat_map(|bias| &self.vectors[bias.0])).for_each(|(x, bias)| *x += bias);
@@ -152,6 +152,22 @@ impl Reference {
         with.map_or(values.to_vec(), |Norm { weight, epsilon }| norm(values, &self.vectors[weight.0], epsilon))
     }
 
+    fn mix(&self, op: &Experts, buffers: &[Vec<f32>]) -> Vec<f32> {
+        let (routes, mut mixture) = (&buffers[op.routes.0], vec![0.0; self.program.width(op.output)]);
+        for (&expert, &weight) in routes[..op.top_k].iter().zip(&routes[op.top_k..]) {
+            let (expert, widths) = (expert as usize, [2 * op.intermediate, mixture.len()]);
+            let bias = |which: usize| op.biases.map(|biases| &self.vectors[biases[which].0][expert * widths[which]..]);
+            let [gate_up, down] = op.matrices[expert].map(|matrix| &self.matrices[matrix.0]);
+            let mut sums = multiply(&buffers[op.input.0], gate_up);
+            sums.iter_mut().zip(bias(0).unwrap_or_default()).for_each(|(sum, bias)| *sum += bias);
+            moe::add_expert(&mut mixture, &multiply(&activate(op.activation, &sums), down), bias(1), weight);
+        }
+        if let Some(shared) = op.shared {
+            moe::add_expert(&mut mixture, &buffers[shared.0], None, routes[2 * op.top_k]);
+        }
+        mixture
+    }
+
     fn heads(&self, group: usize, layer: u32) -> impl Iterator<Item = Head<'_>> {
         let arena = &*self.arenas[group];
         (0..arena.layout().heads.len()).map(move |index| Head { arena, layer, index })
@@ -185,6 +201,12 @@ fn rows_of(tensor: &Tensor) -> Vec<Vec<f32>> {
 fn multiply(inputs: &[f32], matrix: &[Vec<f32>]) -> Vec<f32> {
     let operands: Vec<f32> = inputs.iter().map(|&x| operand(x)).collect();
     matrix.iter().map(|weights| product(&operands, weights)).collect()
+}
+
+/// `sums` are the gates, and then the ups.
+fn activate(activation: Activation, sums: &[f32]) -> Vec<f32> {
+    let (gates, ups) = sums.split_at(sums.len() / 2);
+    gates.iter().zip(ups).map(|(&gate, &up)| gated(activation, gate, up)).collect()
 }
 
 impl Backend for Reference {

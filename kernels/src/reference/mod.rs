@@ -3,6 +3,7 @@
 mod arithmetic;
 mod backend;
 mod kv;
+pub mod moe;
 pub mod sample;
 
 pub use self::arithmetic::*;

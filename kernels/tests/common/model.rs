@@ -15,7 +15,8 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 /// Families by model type. Between them they have every operation and every field of one.
-pub const FAMILIES: [&str; 6] = ["mistral", "qwen2", "gemma3_text", "granite", "olmo2", "smollm3"];
+pub const FAMILIES: [&str; 8] =
+    ["mistral", "qwen2", "gemma3_text", "granite", "olmo2", "smollm3", "qwen3_moe", "granitemoe"];
 
 /// Hidden, intermediate, heads, KV heads, head_dim and vocabulary.
 pub type Sizes = [usize; 6];
@@ -26,6 +27,8 @@ pub struct Model {
     /// A test may edit it, or the capacity, before it makes a rig.
     pub program: Program,
     pub capacity: Capacity,
+    /// The expert-parallel size of its ranks.
+    pub ep: usize,
     dtype: Dtype,
     /// Tensors that are not random.
     given: HashMap<String, Vec<f32>>,
@@ -50,7 +53,7 @@ impl Model {
     /// The same, with the keys of `extra` added to its config.
     pub fn with(family: &str, sizes: Sizes, layers: usize, dtype: Dtype, extra: Value) -> Self {
         let [hidden, intermediate, heads, kv_heads, head_dim, vocab] = sizes;
-        let slides = |layer| layer % 2 == 1 && !["llama", "granite", "olmo2"].contains(&family);
+        let slides = |layer| layer % 2 == 1 && !["llama", "granite", "granitemoe", "olmo2"].contains(&family);
         let types = (0..layers).map(|layer| if slides(layer) { "sliding_attention" } else { "full_attention" });
         let mut config = json!({
             "model_type": family, "hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers,
@@ -60,17 +63,18 @@ impl Model {
             // Each of these means something to one family.
             "query_pre_attn_scalar": head_dim, "rope_local_base_freq": 500, "no_rope_layer_interval": 2,
             "embedding_multiplier": 3.5, "attention_multiplier": 0.1, "residual_multiplier": 0.3, "logits_scaling": 1.7,
+            "num_local_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40,
         });
         config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
         let architecture = Architecture::read(Object::parse(Path::new(family), &config.to_string()).unwrap()).unwrap();
         let capacity = Capacity { max_rows: 1024, max_chunks: 8, max_context: 1024, page_tokens: 16 };
         let program = architecture.whole().clone();
-        Self { architecture: architecture.into(), program, capacity, dtype, given: HashMap::new() }
+        Self { architecture: architecture.into(), program, capacity, ep: 1, dtype, given: HashMap::new() }
     }
 
     /// One rank's part of the model.
     pub fn of_rank(&self, split: Split) -> Self {
-        Self { program: self.architecture.program(split).unwrap(), ..self.clone() }
+        Self { program: self.architecture.program_with_ep(split, self.ep).unwrap(), ..self.clone() }
     }
 
     pub fn with_capacity(mut self, edit: impl FnOnce(&mut Capacity)) -> Self {
@@ -110,7 +114,7 @@ impl WeightSource for Model {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         let (mut rng, limit) =
-            (SmallRng::seed_from_u64(hasher.finish()), 2.0 / (*shape.get(1).unwrap_or(&1) as f32).sqrt());
+            (SmallRng::seed_from_u64(hasher.finish()), 2.0 / (*shape[1..].last().unwrap_or(&1) as f32).sqrt());
         let random = || (0..shape.iter().product()).map(|_: usize| rng.random_range(-limit..limit)).collect();
         let values = self.given.get(name).cloned().unwrap_or_else(random);
         let bytes = Bytes::from([vec![0], self.dtype.encode(values.into_iter())].concat());

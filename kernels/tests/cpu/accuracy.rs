@@ -2,6 +2,7 @@
 
 use baton_batch::{LogitsRequest, NextToken};
 use baton_kernels::reference::{self, sample};
+use baton_program::Activation;
 use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -40,7 +41,7 @@ fn dot_norm_and_silu_are_close() {
     }
     for gate in random(1000, 12.0, 3).into_iter().chain([-1000.0, 1000.0]) {
         let exact = f64::from(gate) / (1.0 + f64::from(-gate).exp()) * 0.5;
-        assert_close(reference::gated_silu(gate, 0.5), exact, 2e-6);
+        assert_close(reference::gated(Activation::Silu, gate, 0.5), exact, 2e-6);
     }
 }
 
@@ -49,7 +50,7 @@ fn gelu_is_close_to_its_tanh_form() {
     for gate in random(1000, 8.0, 8).into_iter().chain([0.0, -1000.0, 1000.0]) {
         let x = f64::from(gate);
         let exact = 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
-        assert_close(reference::gated_gelu(gate, 0.5), exact * 0.5, 1e-6);
+        assert_close(reference::gated(Activation::GeluTanh, gate, 0.5), exact * 0.5, 1e-6);
     }
 }
 

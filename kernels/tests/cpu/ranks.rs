@@ -11,6 +11,7 @@ use baton_hicache::Tag;
 use baton_kernels::cpu::Cpu;
 use baton_kernels::{Backend, BackendError, ProcessGroup};
 use baton_program::{Dtype, Split};
+use serde_json::json;
 
 use crate::common::{Model, Rig, SEQUENCES};
 use crate::passes::{Text, logits_request};
@@ -97,6 +98,20 @@ fn logits_and_pages_are_the_same_for_tp_1_to_4_and_pp_1_to_3() {
                 "{family}, {sizes:?}, TP {tp}, PP {pp}"
             );
             assert!(whole.keys().all(|place| ranks.iter().any(|tiles| tiles.contains_key(place))));
+        }
+    }
+}
+
+#[test]
+fn experts_give_the_same_logits_under_any_tp_and_ep() {
+    // With three experts, the last of four ranks has none.
+    for (experts, intermediate) in [(8, 130), (3, 40)] {
+        let extra = json!({"num_local_experts": experts, "num_experts_per_tok": 2});
+        let mut model = Model::with("mixtral", [100, intermediate, 4, 2, 32, 128], 4, Dtype::Bf16, extra);
+        let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
+        for (tp, ep, pp) in [(2, 1, 1), (2, 2, 2), (3, 1, 1), (4, 2, 1), (4, 4, 1)] {
+            model.ep = ep;
+            together(&model, process_groups(tp, pp, TWO_A_HOST), |rig, split| check_texts(rig, split, &texts));
         }
     }
 }

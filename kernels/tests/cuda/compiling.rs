@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::process::Command;
 
 use baton_kernels::{Capacity, cuda};
+use baton_program::Dtype;
 
 use crate::common::Model;
 
@@ -22,7 +23,7 @@ fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores(
     let models = [(32, 8, 4, 16), (64, 9, 3, 16), (80, 32, 32, 1), (96, 32, 8, 64), (128, 32, 8, 16), (128, 28, 4, 3)];
     let mut seen = HashSet::new();
     for (head_dim, heads, kv_heads, page_tokens) in models.into_iter().chain([(192, 16, 2, 32), (256, 16, 8, 16)]) {
-        let model = Model::plain([4096, 14336, heads, kv_heads, head_dim, 128_256]);
+        let model = Model::of("mixtral", [4096, 14336, heads, kv_heads, head_dim, 128_256], 2, Dtype::Bf16, None);
         let capacity = Capacity { page_tokens, ..model.capacity };
         for generation in [80, 90] {
             let cubins = cuda::compile(&model.program, capacity, generation).unwrap();
@@ -34,7 +35,7 @@ fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores(
                 assert!(!kernels.is_empty() && kernels.iter().all(is_in_registers), "{context}: {usage}");
                 let (prefix, instructions): (_, &[_]) = match *name {
                     "attention" => ("attend_", &["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"]),
-                    "matmul" => ("matmul_", &["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"]),
+                    "matmul" | "experts" => ("matmul_", &["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"]),
                     // The assembler may wait after every wgmma, and then leaves no wait that lets one run on.
                     "attention_hopper" | "matmul_hopper" => ("", &["HGMMA", "UTMALDG", "DEPBAR.LE gsb0, 0x1"]),
                     _ => continue,

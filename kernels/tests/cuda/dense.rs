@@ -204,6 +204,7 @@ fn the_gated_product_matches_f64_with_silu_and_with_gelu() {
                 let (share, floor) = match activation {
                     Activation::Silu => (1.0 / (1.0 + (-x).exp()), 1e-30),
                     Activation::GeluTanh => (0.5 + 0.5 * (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh(), 1e-12),
+                    Activation::Clamped { .. } => unreachable!("`hidden_act` cannot name it"),
                 };
                 let exact = x * share * f64::from(up);
                 assert_close(got, exact, (BF16_ERROR + 1e-4) * exact.abs() + floor, (activation, gate, up));

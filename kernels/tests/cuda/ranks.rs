@@ -164,6 +164,13 @@ fn biases_and_norms_over_all_heads_give_the_bits_of_a_lone_rank_when_split() {
     assert_bits_of_a_lone_rank("olmo2", &[(3, 1, GRAPHS), (2, 2, EAGER)], false);
 }
 
+/// Two ranks share out each expert's outputs. The experts are too narrow for three, so those share out the experts.
+#[test]
+fn experts_give_the_bits_of_a_lone_rank_when_split() {
+    needs_gpu!();
+    assert_bits_of_a_lone_rank("qwen3_moe", &[(1, 1, GRAPHS), (2, 1, EAGER), (3, 1, GRAPHS)], true);
+}
+
 #[test]
 fn with_cublas_the_ranks_of_a_stage_still_sample_the_same_tokens() {
     needs_gpu!();

@@ -1,12 +1,13 @@
 //! Llama, and the models published in its shape.
 
 use baton_checkpoint::Object;
+use baton_program::BufferId;
 
 use super::Family;
 use crate::Result;
 use crate::builder::{Builder, Layer};
 use crate::config::{Defaults, refuse};
-use crate::layers::{Gqa, Residual, RmsNorm, gqa, mlp};
+use crate::layers::{Gqa, Output, Residual, RmsNorm, gqa, mlp};
 use crate::rope::Rope;
 
 pub(super) const FAMILY: Family = Family::new("LlamaForCausalLM", "llama", DEFAULTS, build);
@@ -36,12 +37,26 @@ fn build(json: &Object, model: &mut Builder) -> Result<()> {
 
 /// Llama's decoder, for the families that differ from it only in how a layer attends.
 pub(super) fn decoder(model: &mut Builder, attention: impl Fn(&Layer) -> Gqa) {
+    decoder_with(model, attention, dense);
+}
+
+/// A layer's MLP.
+pub(super) fn dense(model: &mut Builder, layer: &Layer, input: BufferId) -> Output {
+    mlp(model, &layer.module("mlp"), input)
+}
+
+/// Llama's decoder, with `feed_forward` in place of each layer's MLP.
+pub(super) fn decoder_with(
+    model: &mut Builder,
+    attention: impl Fn(&Layer) -> Gqa,
+    feed_forward: impl Fn(&mut Builder, &Layer, BufferId) -> Output,
+) {
     let mut stream = Residual::embed(model, 1.0);
     for layer in model.layers() {
         let input = stream.norm(model, RmsNorm::new(layer.name("input_layernorm")));
         stream.add(gqa(model, &layer.module("self_attn"), input, attention(&layer)));
         let input = stream.norm(model, RmsNorm::new(layer.name("post_attention_layernorm")));
-        stream.add(mlp(model, &layer.module("mlp"), input));
+        stream.add(feed_forward(model, &layer, input));
     }
     stream.sample(model, RmsNorm::new("model.norm"));
 }

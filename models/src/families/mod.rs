@@ -2,11 +2,14 @@
 
 mod gemma3;
 mod granite;
+mod granite_moe;
 mod llama;
 mod mistral;
+mod mixtral;
 mod olmo2;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod smollm3;
 
 use baton_checkpoint::{CheckpointError, Object};
@@ -25,6 +28,9 @@ const FAMILIES: &[Family] = &[
     granite::FAMILY,
     olmo2::FAMILY,
     smollm3::FAMILY,
+    qwen3_moe::FAMILY,
+    mixtral::FAMILY,
+    granite_moe::FAMILY,
 ];
 
 #[derive(Debug)]

@@ -84,7 +84,7 @@ fn projections(config: &Config, split: Split, module: &Layer, kind: &str) -> [Te
     let (own, own_kv) = (split.heads(heads, kv_heads), split.kv_heads(kv_heads));
     [("q", heads, own), ("k", kv_heads, own_kv.clone()), ("v", kv_heads, own_kv)].map(|(letter, heads, own)| {
         let name = module.name(&format!("{letter}_proj.{kind}"));
-        TensorRows { name, rows: heads * head_dim, own: values(own, head_dim) }
+        TensorRows::new(name, heads * head_dim, values(own, head_dim))
     })
 }
 

@@ -13,6 +13,10 @@ pub(crate) struct Output {
 }
 
 impl Output {
+    pub(super) fn of(buffer: BufferId) -> Self {
+        Self { buffer, norm: None, scale: 1.0 }
+    }
+
     /// Applies `norm` to it before it is added.
     pub fn normed(self, norm: RmsNorm) -> Self {
         Self { norm: Some(norm), ..self }
@@ -27,9 +31,9 @@ impl Output {
 /// Multiplies `input` by the module `name`, back to the width of the residual stream.
 pub(super) fn project_out(model: &mut Builder, name: &str, input: BufferId) -> Output {
     let (hidden, split) = (model.config.hidden, model.split);
-    let parts = vec![TensorRows { name: format!("{name}.weight"), rows: hidden, own: split.outputs(hidden) }];
+    let parts = vec![TensorRows::new(format!("{name}.weight"), hidden, split.outputs(hidden))];
     let matrix = model.matrix(MatrixSpec { parts, inputs: model.width(input), is_gated: false });
     let output = model.buffer("delta", Precision::Full, Columns::sharded(split, |rank| rank.outputs(hidden)));
     model.push_and_gather(Op::Linear { input, matrix, output }, output);
-    Output { buffer: output, norm: None, scale: 1.0 }
+    Output::of(output)
 }

@@ -4,10 +4,13 @@
 mod gqa;
 mod linear;
 mod mlp;
+mod moe;
 mod norm;
 mod residual;
 
 pub(crate) use gqa::{Gqa, QkNorm, default_scale, gqa};
+pub(crate) use linear::Output;
 pub(crate) use mlp::mlp;
+pub(crate) use moe::{ExpertTensors, Moe, moe};
 pub(crate) use norm::RmsNorm;
 pub(crate) use residual::{EMBEDDING, HEAD, Residual};

@@ -23,7 +23,7 @@ impl RmsNorm {
     /// Adds its `width` weights to the program.
     pub(super) fn load(self, model: &mut Builder, width: usize) -> Norm {
         let Self { name, adds_one, scale } = self;
-        let parts = vec![TensorRows { name: format!("{name}.weight"), rows: width, own: 0..width }];
+        let parts = vec![TensorRows::new(format!("{name}.weight"), width, 0..width)];
         Norm { weight: model.vector(VectorSpec { parts, adds_one, scale }), epsilon: model.config.norm_epsilon }
     }
 }

@@ -77,6 +77,6 @@ impl Residual {
 /// This rank's rows of a matrix that has one for each token.
 fn vocabulary(model: &mut Builder, name: &str) -> MatrixId {
     let Config { hidden, vocab, .. } = model.config;
-    let parts = vec![TensorRows { name: name.to_owned(), rows: vocab, own: model.split.outputs(vocab) }];
+    let parts = vec![TensorRows::new(name, vocab, model.split.outputs(vocab))];
     model.matrix(MatrixSpec { parts, inputs: hidden, is_gated: false })
 }

@@ -8,7 +8,7 @@ use super::{Gemm, ITEMS_PER_THREAD, MIN_BAND_TILES, TASK_BYTES};
 use crate::cpu::amx::{AmxUnit, ROWS};
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::prefetch::WeightStreams;
-use crate::cpu::thread_pool::{ThreadPool, part};
+use crate::cpu::thread_pool::{Workers, part};
 use crate::cpu::vector::{LINE, Vector};
 use crate::cpu::x86::Avx512;
 
@@ -25,7 +25,7 @@ type Block = [[[Avx512; GROUP]; STRIPE / GROUP]; 2];
 impl Gemm {
     /// # Safety
     /// As for [`Gemm::run`]. The matrix must be paired for the unit.
-    pub(super) unsafe fn run_on_amx(&self, pool: &mut ThreadPool) {
+    pub(super) unsafe fn run_on_amx(&self, pool: &mut dyn Workers) {
         let (tiles, weights, panels) = (self.rows.div_ceil(ROWS), self.matrix.streams(), self.matrix.panels());
         let cached_tiles = BAND_BYTES / (ROWS * LINE * self.matrix.blocks());
         let shared_tiles = tiles.div_ceil((ITEMS_PER_THREAD * pool.threads()).div_ceil(panels));

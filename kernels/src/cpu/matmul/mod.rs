@@ -14,9 +14,9 @@ use std::ptr;
 
 use self::tiles::PanelPrefetcher;
 use super::matrix::Matrix;
-use super::memory::Grid;
+use super::memory::{Grid, SendPtr};
 use super::prefetch::WeightStreams;
-use super::thread_pool::{ThreadPool, part};
+use super::thread_pool::{Workers, part};
 use super::vector::{LINE, Vector, with_rows};
 use baton_program::Activation;
 
@@ -46,13 +46,15 @@ pub struct Gemm {
     pub rows: usize,
     /// Set exactly when the matrix is gated.
     pub activation: Option<Activation>,
+    /// For a gated matrix, what is added to the gates and to the ups. Both are padded to whole panels.
+    pub bias: Option<[SendPtr<f32>; 2]>,
 }
 
 impl Gemm {
     /// # Safety
     /// The matrix must be packed for `V`. The grids must be distinct, hold `rows` rows of its inputs and outputs, and
     /// be used by nothing else meanwhile. Paired inputs must have [`SPARE_ROWS`](super::pairs::SPARE_ROWS) more.
-    pub unsafe fn run<V: Vector>(&self, pool: &mut ThreadPool) {
+    pub unsafe fn run<V: Vector>(&self, pool: &mut dyn Workers) {
         #[cfg(target_arch = "x86_64")]
         if self.matrix.pairing == Some(super::matrix::Pairing::Chains) {
             // SAFETY: the caller's promise.

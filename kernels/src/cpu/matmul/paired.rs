@@ -13,7 +13,7 @@ use super::{Gemm, ITEMS_PER_THREAD, TASK_BYTES};
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::matrix::RUN_AHEAD_BYTES;
 use crate::cpu::memory::BLOCK;
-use crate::cpu::thread_pool::{ThreadPool, part};
+use crate::cpu::thread_pool::{Workers, part};
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_once};
 use crate::reference::CHAIN;
 
@@ -70,7 +70,7 @@ impl<V: Vector> Stripes<V> for Whole<V> {
 impl Gemm {
     /// # Safety
     /// As for [`run`](Self::run).
-    pub(super) unsafe fn run_paired<V: Vector>(&self, pool: &mut ThreadPool) {
+    pub(super) unsafe fn run_paired<V: Vector>(&self, pool: &mut dyn Workers) {
         let (matrix, panels) = (&self.matrix, self.matrix.panels());
         let tiles = self.rows.div_ceil(TILE_ROWS);
         let shared_bands = (ITEMS_PER_THREAD * pool.threads()).div_ceil(panels).min(self.rows / MIN_BAND_ROWS);

@@ -6,6 +6,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::cpu::memory::BumpAllocator;
 use crate::cpu::read_order::ReadOrder;
+use crate::cpu::thread_pool::ThreadPool;
 use crate::cpu::vector::Portable;
 use crate::cpu::{Isa, IsaKernels, pairs};
 use crate::reference;
@@ -63,7 +64,7 @@ fn check_kernels<V: Vector>(kernels: &IsaKernels) {
             unsafe {
                 values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
                 let input = pairs::as_needed::<V>(input, room, rows, &matrix, pool);
-                Gemm { input, matrix, output, rows, activation: None }.run::<V>(pool);
+                Gemm { input, matrix, output, rows, activation: None, bias: None }.run::<V>(pool);
                 for (row, values) in values.chunks(INPUTS).enumerate() {
                     let expected: Vec<_> =
                         weights.chunks(INPUTS).map(|weights| reference::product(values, weights).to_bits()).collect();

@@ -244,7 +244,11 @@ impl Gemm {
                     // SAFETY: the output is padded to whole panels, and only this task has these rows of this panel.
                     unsafe {
                         if let Some(activation) = self.activation {
-                            gated(activation, low, high).operand().store(output.at(row, column));
+                            let (gate, up) = match self.bias {
+                                Some([gate, up]) => (low + V::load(gate.at(column)), high + V::load(up.at(column))),
+                                None => (low, high),
+                            };
+                            gated(activation, gate, up).operand().store(output.at(row, column));
                         } else {
                             low.store(output.at(row, column));
                             high.store(output.at(row, column + V::LANES));
@@ -318,9 +322,13 @@ unsafe fn widen<V: Vector, const IS_F16: bool>(weights: *const u16) -> [V; 2] {
 
 #[inline(always)]
 fn gated<V: Vector>(activation: Activation, gate: V, up: V) -> V {
-    let slope = match activation {
-        Activation::Silu => V::splat(-LOG2_E),
-        Activation::GeluTanh => (gate * gate).mul_add(V::splat(GELU_CUBIC), V::splat(GELU_LINEAR)),
+    let (gate, up, slope) = match activation {
+        Activation::Silu => (gate, up, V::splat(-LOG2_E)),
+        Activation::GeluTanh => (gate, up, (gate * gate).mul_add(V::splat(GELU_CUBIC), V::splat(GELU_LINEAR))),
+        Activation::Clamped { limit, alpha, up_offset } => {
+            let up = up.lesser(V::splat(limit)).greater(V::splat(-limit)) + V::splat(up_offset);
+            (gate.lesser(V::splat(limit)), up, V::splat(alpha * -LOG2_E))
+        }
     };
     let decay = V::splat(EXP2_LIMIT).lesser(gate * slope).exp2();
     gate / (V::splat(1.0) + decay) * up

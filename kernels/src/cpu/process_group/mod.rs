@@ -51,7 +51,7 @@ impl Collectives {
     }
 
     /// All-gather: gives every rank of the stage all of `grid`, in whose row `row` the rank at `position` has the
-    /// columns `part(position, row)`.
+    /// columns `part(position, row)`. It also zeroes the padding of each row past `width`.
     ///
     /// # Safety
     /// The grid must have `rows` rows of those columns, which must not overlap. Nothing else may use it meanwhile.
@@ -59,9 +59,12 @@ impl Collectives {
         &mut self,
         grid: Grid,
         rows: usize,
+        width: usize,
         part: &(dyn Fn(usize, usize) -> Range<usize> + Sync),
         pool: &mut ThreadPool,
     ) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        (0..rows).for_each(|row| unsafe { grid.pad(row, width) });
         let (tp, own) = (self.split.tp, self.split.position());
         // `[position][row]`: where each part starts among the messages.
         let mut starts = vec![0; tp * rows + 1];

@@ -31,7 +31,8 @@ impl Tiling {
 }
 
 pub(super) fn source() -> Source {
-    Source { name: "matmul", text: include_str!("../../../cuda/matmul.cu"), defines: Vec::new() }
+    let text = concat!(include_str!("../../../cuda/gemm.cuh"), include_str!("../../../cuda/matmul.cu"));
+    Source { name: "matmul", text, defines: Vec::new() }
 }
 
 pub(super) struct Mma(Vec<(Tiling, Kernel)>);

@@ -12,7 +12,7 @@ use self::mma::Mma;
 pub(super) use self::wgmma::READ_ROWS_MULTIPLE;
 use self::wgmma::Wgmma;
 use super::compiler::{HOPPER, Source};
-use super::driver::{Address, Result, Stream};
+use super::driver::{Address, Parameter, Result, Stream};
 use super::gpu::Gpu;
 use super::weights::Matrix;
 
@@ -40,6 +40,25 @@ pub(super) enum Epilogue {
     Gated(Activation),
 }
 
+/// An activation, as in common.cuh.
+#[repr(C)]
+pub(super) struct Gating {
+    kind: u32,
+    settings: [f32; 3],
+}
+
+impl Parameter for Gating {}
+
+impl From<Activation> for Gating {
+    fn from(activation: Activation) -> Self {
+        match activation {
+            Activation::Silu => Self { kind: 0, settings: [0.0; 3] },
+            Activation::GeluTanh => Self { kind: 1, settings: [0.0; 3] },
+            Activation::Clamped { limit, alpha, up_offset } => Self { kind: 2, settings: [limit, alpha, up_offset] },
+        }
+    }
+}
+
 pub(super) fn sources(generation: u32) -> Vec<Source> {
     let hopper = (generation == HOPPER).then(wgmma::sources);
     hopper.into_iter().flatten().chain([mma::source()]).collect()
@@ -61,8 +80,8 @@ impl Matmul {
         Ok(Self { mma, wgmma: wgmma.unwrap_or(None), cublas })
     }
 
-    pub fn can_gate(&self) -> bool {
-        self.wgmma.is_some()
+    pub fn can_gate(&self, activation: Activation) -> bool {
+        self.wgmma.is_some() && !matches!(activation, Activation::Clamped { .. })
     }
 
     pub fn describe(&self) -> &'static str {

@@ -1,0 +1,244 @@
+//! The host's side of experts.cu: a mixture of experts (fused MoE), whose launches depend only on the number of rows.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+
+use baton_program::{Experts, MAX_EXPERTS, MatrixId, Op, Program, Route, Scoring, VectorId};
+
+use super::compiler::Source;
+use super::driver::{Address, DeviceMemory, Kernel, Parameter, Result, Stream};
+use super::gpu::Gpu;
+use super::matmul::Gating;
+use super::nccl::Communicator;
+use super::weights::{Matrix, ROW_MULTIPLE};
+
+const THREADS: usize = 256;
+/// Of `Tile` in experts.cu.
+const TILE_BYTES: usize = 16;
+
+/// One grouped GEMM of experts.cu. They give the same bits.
+struct Tiling {
+    name: &'static CStr,
+    rows: usize,
+    columns: usize,
+    /// Inputs that a block holds for each row and column, over all its stages.
+    depth: usize,
+    threads: usize,
+}
+
+const TILINGS: [Tiling; 2] = [
+    Tiling { name: c"matmul_experts_16", rows: 16, columns: 32, depth: 6 * 128, threads: 64 },
+    Tiling { name: c"matmul_experts_64", rows: 64, columns: 128, depth: 4 * 64, threads: 128 },
+];
+
+pub(super) fn source() -> Source {
+    let text = concat!(include_str!("../../cuda/gemm.cuh"), include_str!("../../cuda/experts.cu"));
+    Source { name: "experts", text, defines: vec![("MAX_EXPERTS", MAX_EXPERTS)] }
+}
+
+/// The program's operations that run experts.
+pub(super) fn mixtures(program: &Program) -> impl Iterator<Item = &Experts> {
+    program.ops.iter().filter_map(|op| if let Op::Experts(op) = op { Some(op) } else { None })
+}
+
+/// As in experts.cu.
+#[repr(C)]
+struct Router {
+    logits: Address,
+    logit_bias: Address,
+    choice_bias: Address,
+    expert_scales: Address,
+    routes: Address,
+    pitches: [u32; 2],
+    sizes: [u32; 4],
+    flags: [u32; 3],
+    scale: f32,
+}
+
+impl Parameter for Router {}
+
+/// As in experts.cu.
+#[repr(C)]
+struct Grouped {
+    tiles: Address,
+    sorted: Address,
+    matrices: Address,
+    biases: Address,
+    input: Address,
+    output: Address,
+    sizes: [u32; 5],
+    gating: Gating,
+}
+
+impl Parameter for Grouped {}
+
+/// The addresses of one [`Experts`] operation's buffers and vectors. What it lacks is null.
+pub(super) struct Operands {
+    pub input: Address,
+    pub routes: Address,
+    pub biases: [Address; 2],
+    pub shared: Address,
+    /// Where this rank's columns go, packed.
+    pub output: Address,
+    pub rows: usize,
+}
+
+/// The kernels and the memory that every mixture of a program uses.
+pub(super) struct Moe {
+    route: Kernel,
+    sort: Kernel,
+    products: Vec<Kernel>,
+    clear: Kernel,
+    mix: Kernel,
+    /// f32, padded to a multiple of 8.
+    pub logits: DeviceMemory,
+    sorted: DeviceMemory,
+    tiles: DeviceMemory,
+    /// By slot: bf16 activations, and f32 results.
+    activated: DeviceMemory,
+    results: DeviceMemory,
+    /// By an operation's first matrix: the addresses of its experts' gate and up matrices, and then of their down matrices.
+    tables: HashMap<usize, DeviceMemory>,
+}
+
+impl Moe {
+    /// `None` for a program that has no experts.
+    pub fn new(
+        gpu: &Gpu,
+        stream: &Stream,
+        program: &Program,
+        matrices: &[Matrix],
+        max_rows: usize,
+    ) -> Result<Option<Self>> {
+        let mixtures: Vec<_> = mixtures(program).collect();
+        let most = |size: &dyn Fn(&Experts) -> usize| mixtures.iter().map(|op| size(op)).max().unwrap_or(0);
+        if mixtures.is_empty() {
+            return Ok(None);
+        }
+        let module = gpu.load_for_pass(&source())?;
+        let product = |it: &Tiling| module.kernel(it.name, it.threads, 2 * (it.rows + it.columns) * it.depth);
+        let allocate = |bytes| DeviceMemory::new(&gpu.context, bytes, "the experts' activations");
+        let mut tables = HashMap::new();
+        for op in mixtures.iter().filter(|op| !op.matrices.is_empty()) {
+            let addresses = [0, 1]
+                .into_iter()
+                .flat_map(|which| op.matrices.iter().map(move |ids| matrices[ids[which].0].memory.address().0));
+            let words = addresses.flat_map(|address| [address as u32, (address >> 32) as u32]);
+            tables.insert(op.matrices[0][0].0, stream.constant(words, "the weights")?);
+        }
+        Ok(Some(Self {
+            route: module.kernel(c"route", 32, 0)?,
+            sort: module.kernel(c"sort_slots", THREADS, 0)?,
+            products: TILINGS.iter().map(product).collect::<Result<_>>()?,
+            clear: module.kernel(c"clear", THREADS, 0)?,
+            mix: module.kernel(c"mix", THREADS, 0)?,
+            logits: allocate(4 * max_rows * most(&|op| (op.split.all_experts() + 1).next_multiple_of(ROW_MULTIPLE)))?,
+            sorted: allocate(4 * max_rows * most(&|op| op.top_k))?,
+            tiles: allocate(TILE_BYTES * most(&|op| most_tiles(op, max_rows, &TILINGS[0])))?,
+            activated: allocate(2 * max_rows * most(&|op| op.top_k * op.intermediate))?,
+            results: allocate(4 * max_rows * most(&|op| op.top_k * program.width(op.output)))?,
+            tables,
+        }))
+    }
+
+    /// Turns [`logits`](Self::logits) into `routes`. `vector` gives the address of a vector, or null.
+    pub fn route(
+        &self,
+        stream: &Stream,
+        op: &Route,
+        vector: impl Fn(Option<VectorId>) -> Address,
+        routes: Address,
+        rows: usize,
+    ) -> Result<()> {
+        let router = Router {
+            logits: self.logits.address(),
+            logit_bias: vector(op.logit_bias),
+            choice_bias: vector(op.choice_bias),
+            expert_scales: vector(op.expert_scales),
+            routes,
+            pitches: [op.logits().next_multiple_of(ROW_MULTIPLE), Route::width(op.top_k)].map(|x| x as u32),
+            sizes: [op.experts, op.top_k, op.groups, op.kept_groups].map(|x| x as u32),
+            flags: [op.scoring == Scoring::Sigmoid, op.renormalize, op.has_shared_gate].map(u32::from),
+            scale: op.scale,
+        };
+        self.route.launch(stream, (rows, 1), [&router])
+    }
+
+    /// Runs the experts and mixes their results. `stage` joins the ranks of the stage, if there are several.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        program: &Program,
+        op: &Experts,
+        Operands { input, routes, biases, shared, output, rows }: Operands,
+        stage: Option<&Communicator>,
+    ) -> Result<()> {
+        let (position, slots, hidden) = (program.split.position(), rows * op.top_k, program.width(op.output));
+        let (own, [pitch, top_k]) = (op.split.experts(position), [Route::width(op.top_k), op.top_k].map(|x| x as u32));
+        // The larger tile, once an expert's usual rows more than fill the smaller.
+        let choice = usize::from(slots > TILINGS[0].rows * op.split.all_experts());
+        let (tiling, [sorted, tiles]) = (&TILINGS[choice], [&self.sorted, &self.tiles].map(DeviceMemory::address));
+        let tile_count = most_tiles(op, rows, tiling);
+        let [count, first, experts, tile_rows, limit] =
+            [rows, own.start, own.len(), tiling.rows, tile_count].map(|x| x as u32);
+        self.sort.launch(
+            stream,
+            (1, 1),
+            [&routes, &pitch, &count, &top_k, &first, &experts, &tile_rows, &limit, &sorted, &tiles],
+        )?;
+
+        // Each value that ranks exchange has one owner, and is zero on the others.
+        let product = |is_gated: bool, input, inputs: usize, to: &DeviceMemory, width: usize, is_exchanged: bool| {
+            let (value_bytes, columns) = (if is_gated { 2 } else { 4 }, op.split.outputs(position, width));
+            if is_exchanged {
+                self.clear.launch(stream, (slots, 1), [&to.address(), &((width * value_bytes / 16) as u32)])?;
+            }
+            if let Some(&[MatrixId(key), _]) = op.matrices.first() {
+                let job = Grouped {
+                    tiles,
+                    sorted,
+                    matrices: self.tables[&key].address().plus(if is_gated { 0 } else { 8 * own.len() }),
+                    biases: if is_gated { biases[0] } else { Address::NULL },
+                    input,
+                    output: to.address().plus(columns.start * value_bytes),
+                    sizes: [inputs, columns.len(), width, op.top_k, is_gated.into()].map(|x| x as u32),
+                    gating: op.activation.into(),
+                };
+                let blocks = (columns.len() << usize::from(is_gated)).div_ceil(tiling.columns);
+                self.products[choice].launch(stream, (blocks, tile_count), [&job])?;
+            }
+            let stage = stage.filter(|_| is_exchanged);
+            stage.map_or(Ok(()), |stage| stage.all_reduce(stream, to.address(), slots * width * value_bytes / 4))
+        };
+        product(
+            true,
+            input,
+            program.width(op.input),
+            &self.activated,
+            op.intermediate,
+            op.split.ranks_per_expert() > 1,
+        )?;
+        product(
+            false,
+            self.activated.address(),
+            op.intermediate,
+            &self.results,
+            hidden,
+            op.split.is_expert_parallel(),
+        )?;
+
+        let columns = program.own_columns(op.output);
+        let [width, first, count] = [hidden, columns.start, columns.len()].map(|x| (x / 8) as u32);
+        self.mix.launch(
+            stream,
+            (rows, (count as usize).div_ceil(THREADS)),
+            [&routes, &pitch, &top_k, &self.results.address(), &biases[1], &shared, &width, &first, &count, &output],
+        )
+    }
+}
+
+/// The most tiles that this rank's experts can have in a step of `rows` rows. Each busy expert has at most one that is not full.
+fn most_tiles(op: &Experts, rows: usize, tiling: &Tiling) -> usize {
+    let slots = rows * op.top_k;
+    slots / tiling.rows + op.matrices.len().min(slots)
+}

@@ -1,0 +1,145 @@
+//! The two operations of a mixture of experts.
+
+use crate::Precision::{Full, Operand};
+use crate::check::{Checked, require};
+use crate::{Activation, BufferId, Columns, ExpertSplit, MatrixId, Op, Program, VectorId};
+
+/// The most experts in a layer.
+pub const MAX_EXPERTS: usize = 1024;
+/// The most experts that run for one token.
+pub const MAX_TOP_K: usize = 32;
+/// The most groups that a router sorts its experts into.
+pub const MAX_GROUPS_OF_EXPERTS: usize = 32;
+
+/// Chooses each row's experts, and their weights. Ties go to the lowest expert, or the lowest group.
+///
+/// A row of `output` has the `top_k` chosen experts in ascending order, then their weights, then the shared expert's weight.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Route {
+    /// What the router sees.
+    pub input: BufferId,
+    /// It gives a logit for each expert, and then one for the shared expert's gate if there is one. Every rank has all of it.
+    pub router: MatrixId,
+    /// How many experts there are.
+    pub experts: usize,
+    /// Whether the shared expert's weight is the sigmoid of a logit. Otherwise it is 1.
+    pub has_shared_gate: bool,
+    /// Added to the experts' logits.
+    pub logit_bias: Option<VectorId>,
+    /// Turns logits into scores.
+    pub scoring: Scoring,
+    /// Added to sigmoid scores to choose the experts, but not to weigh them.
+    pub choice_bias: Option<VectorId>,
+    /// The experts are in this many equal runs. A run's merit is the sum of its two best.
+    pub groups: usize,
+    /// Only the experts of the best so many runs can be chosen.
+    pub kept_groups: usize,
+    /// How many experts are chosen.
+    pub top_k: usize,
+    /// Whether a weight is its score over the sum of the chosen scores. Otherwise it is its score.
+    pub renormalize: bool,
+    /// Multiplies each weight.
+    pub scale: f32,
+    /// A further factor for each expert.
+    pub expert_scales: Option<VectorId>,
+    /// It is [`width`](Self::width) wide.
+    pub output: BufferId,
+}
+
+impl Route {
+    /// Values in a row of routes, with padding.
+    pub fn width(top_k: usize) -> usize {
+        (2 * top_k + 1).next_multiple_of(8)
+    }
+
+    /// Logits in a row.
+    pub fn logits(&self) -> usize {
+        self.experts + usize::from(self.has_shared_gate)
+    }
+
+    pub(crate) fn check(&self, program: &Program) -> Checked {
+        let &Self { experts, groups, kept_groups, top_k, .. } = self;
+        let are_in_range =
+            experts <= MAX_EXPERTS && (1..=MAX_TOP_K).contains(&top_k) && groups <= MAX_GROUPS_OF_EXPERTS;
+        let are_equal = (1..=groups).contains(&kept_groups) && experts.is_multiple_of(groups);
+        let are_enough = || kept_groups * (experts / groups) >= top_k && (groups == 1 || experts / groups > 1);
+        require(are_in_range && are_equal && are_enough(), || "so many experts cannot be chosen".to_owned())?;
+        program.check_precision(self.input, Operand)?;
+        program.check_matrix(self.router, false, program.width(self.input), &Columns::replicated(self.logits()))?;
+        program.check_buffer(self.output, Full, Self::width(top_k))?;
+        program.check_replicated(self.output, Full)?;
+        let vectors = [self.logit_bias, self.choice_bias, self.expert_scales];
+        vectors.into_iter().flatten().try_for_each(|vector| program.check_vector(vector, experts))
+    }
+}
+
+/// How a router's logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    /// A softmax over all experts.
+    Softmax,
+    /// The sigmoid of each.
+    Sigmoid,
+}
+
+/// Runs each row of `input` through the gated MLPs that its `routes` name, and adds their results times their weights, in
+/// ascending order of expert. The shared expert's comes last.
+///
+/// The ranks copy what they have computed to each other inside the operation, before anything is added.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Experts {
+    /// The experts' input.
+    pub input: BufferId,
+    /// What a [`Route`] gave.
+    pub routes: BufferId,
+    /// As in that route.
+    pub top_k: usize,
+    /// Which experts each rank has, and which of their outputs.
+    pub split: ExpertSplit,
+    /// The width inside an expert.
+    pub intermediate: usize,
+    /// For each of this rank's experts, its gate and up matrices as one, and its down matrix.
+    pub matrices: Vec<[MatrixId; 2]>,
+    /// First, for each of this rank's experts, its gate biases and then its up biases. Second, every expert's down biases.
+    pub biases: Option<[VectorId; 2]>,
+    /// Combines a gate and its up.
+    pub activation: Activation,
+    /// The shared expert's result.
+    pub shared: Option<BufferId>,
+    /// The mixture.
+    pub output: BufferId,
+}
+
+impl Experts {
+    pub(crate) fn check(&self, program: &Program) -> Checked {
+        let (&Self { top_k, split, intermediate, output, .. }, position) = (self, program.split.position());
+        let mut routers = program.ops.iter().filter_map(|op| match op {
+            Op::Route(route) if route.output == self.routes => Some((route.experts, route.top_k)),
+            _ => None,
+        });
+        let expected = (split.all_experts(), top_k);
+        let is_routed = routers.next() == Some(expected) && routers.all(|router| router == expected);
+        require(is_routed, || "the routes are not for these experts".to_owned())?;
+        program.check_precision(self.input, Operand)?;
+        program.check_precision(output, Full)?;
+        let (hidden, own) = (program.width(output), program.own_columns(output));
+        let is_split_so = split == ExpertSplit::new(program.split.tp, split.ep(), split.all_experts(), intermediate)
+            && self.matrices.len() == split.experts(position).len()
+            && own == program.split.outputs(hidden);
+        require(is_split_so, || "the experts are not this rank's".to_owned())?;
+        let [inner, outer] =
+            [intermediate, hidden].map(|width| Columns::replicated(split.outputs(position, width).len()));
+        for &[gate_up, down] in &self.matrices {
+            program.check_matrix(gate_up, true, program.width(self.input), &inner)?;
+            program.check_matrix(down, false, intermediate, &outer)?;
+        }
+        if let Some([gate_up, down]) = self.biases {
+            program.check_vector(gate_up, self.matrices.len() * 2 * inner.width())?;
+            program.check_vector(down, split.all_experts() * hidden)?;
+        }
+        self.shared.into_iter().try_for_each(|shared| {
+            require(shared != output, || "the shared expert's result is the output".to_owned())?;
+            program.check_buffer(shared, Full, hidden)
+        })
+    }
+}
