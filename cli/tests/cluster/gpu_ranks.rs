@@ -1,5 +1,7 @@
 //! Families, ranks and the canary with `--device cuda`, on real processes.
 
+mod families;
+
 use serde_json::{Value, json};
 
 use crate::deferred_sampling::assert_same_bits_when_overlapped;
@@ -7,7 +9,6 @@ use crate::flips::Load;
 use crate::gpu::{gpu, say};
 use crate::harness::{Process, bits, eventually, fixture, prompt, sampled};
 use crate::ranks_rig::{self, Faults, GEMMA, LLAMA, end_of, pids};
-use crate::reference::check_fixture;
 use crate::same_bits::{assert_same_bits, references};
 
 const SMALL: &str = "--device cuda --max-total-tokens 2048 --chunked-prefill-size 256 --max-running-requests 4";
@@ -20,15 +21,6 @@ fn has_two_gpus(test: &str) -> bool {
         say(&format!("SKIPPED {test}: it needs two GPUs"));
     }
     has_two
-}
-
-#[tokio::test]
-async fn the_other_families_agree_with_transformers_across_a_handoff() {
-    let Some(_) = gpu("the families on CUDA") else { return };
-    for model in ["tiny-qwen2", "tiny-qwen3", "tiny-mistral-swa", GEMMA, "tiny-granite", "tiny-olmo2", "tiny-smollm3"] {
-        let cluster = Process::serving("up", &fixture(model), &format!("{SMALL} --disaggregation-min-tokens 1")).await;
-        check_fixture(&cluster, model).await;
-    }
 }
 
 /// Requests that are longer than Gemma's window of 40, with a shared prefix.

@@ -79,8 +79,13 @@ impl Faults {
     /// answer is still running when the test comes to disturb it, however late that is.
     pub async fn throttled(command: &str, flags: &str) -> (Process, Self) {
         let (process, faults) = Self::start(&mut server(command, &fixture(LLAMA), flags)).await;
-        std::fs::write(faults.0.path().join("slow"), "").unwrap();
+        faults.throttle();
         (process, faults)
+    }
+
+    /// Makes each step take 20 ms or more, until this is dropped.
+    pub fn throttle(&self) {
+        std::fs::write(self.0.path().join("slow"), "").unwrap();
     }
 
     pub async fn start(command: &mut Command) -> (Process, Self) {

@@ -49,7 +49,7 @@ fn a_config_that_does_not_describe_the_tensors_is_refused_by_the_tensors_name() 
 #[test]
 fn a_tied_head_is_untied_only_if_it_differs_from_the_embedding() {
     assert!(!edited("tiny-llama3", json!({"tie_word_embeddings": true})).unwrap().config().tied_embeddings);
-    let file = std::fs::read(fixture("tiny-qwen2/model.safetensors")).unwrap();
+    let file = std::fs::read(fixture("tiny-qwen2").join("model.safetensors")).unwrap();
     let (tensors, folder) = (SafeTensors::deserialize(&file).unwrap(), tempfile::tempdir().unwrap());
     let copy = ("lm_head.weight".to_owned(), tensors.tensor("model.embed_tokens.weight").unwrap());
     let both = safetensors::serialize(tensors.tensors().into_iter().chain([copy]), None).unwrap();

@@ -8,6 +8,7 @@ mod programs;
 use std::path::{Path, PathBuf};
 
 use baton_checkpoint::{CheckpointError, Object};
+use baton_fixtures::{committed, fixture};
 use baton_models::Architecture;
 use serde_json::Value;
 
@@ -18,14 +19,11 @@ fn assert_refused<T>(result: Result<T, CheckpointError>, expected: &str) {
     assert!(error.to_string().contains(expected), "{expected:?} is not in: {error}");
 }
 
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
-}
-
-/// The folder of each tiny checkpoint. A family that gets one is covered by the tests that loop over these.
+/// The folder of each tiny checkpoint whose family is supported. The tests that loop over these cover a new family.
 fn tiny_models() -> Vec<PathBuf> {
-    let folders = std::fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
-    let models: Vec<_> = folders.filter(|folder| folder.join("config.json").exists()).collect();
+    let is_supported = |name: &String| architecture(&config_in(&committed(name))).is_ok();
+    let models =
+        Vec::from_iter(baton_fixtures::checkpoints().into_iter().filter(is_supported).map(|name| fixture(&name)));
     assert!(models.len() >= 8);
     models
 }

@@ -7,21 +7,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
+pub use baton_fixtures::fixture;
 pub use process::{Process, baton, server};
 use serde_json::{Value, json};
 
 /// Far longer than anything takes; it only turns a hang into a failure.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// The path of `baton`. The variables here and in [`fixture`] let these tests run on another machine, as `ci/gpu-check`
-/// has them do.
+/// The path of `baton`. This variable and `BATON_TEST_FIXTURES` let these tests run on another machine, as
+/// `ci/gpu-check` has them do.
 pub fn program() -> PathBuf {
     std::env::var_os("BATON_TEST_PROGRAM").map_or(env!("CARGO_BIN_EXE_baton").into(), PathBuf::from)
-}
-
-pub fn fixture(name: &str) -> PathBuf {
-    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures");
-    std::env::var_os("BATON_TEST_FIXTURES").map_or(usual, PathBuf::from).join(name)
 }
 
 pub fn read_json(path: &Path) -> Value {

@@ -1,0 +1,25 @@
+//! The families that the tests serve. A family's line here gives it every test in `families` and `gpu_ranks`.
+
+/// What `--device cuda` does with a family.
+pub enum Cuda {
+    Serves,
+    /// It refuses to start, with an error that has this text.
+    #[allow(dead_code, reason = "every family may be served on CUDA")]
+    Refuses(&'static str),
+}
+
+/// Calls the macro `$each` with each family's module name, fixture and [`Cuda`].
+macro_rules! for_each_family {
+    ($each:ident) => {
+        $each!(gemma3, "tiny-gemma3", Cuda::Serves);
+        $each!(granite, "tiny-granite", Cuda::Serves);
+        $each!(llama3, "tiny-llama3", Cuda::Serves);
+        $each!(mistral, "tiny-mistral-swa", Cuda::Serves);
+        $each!(olmo2, "tiny-olmo2", Cuda::Serves);
+        $each!(qwen2, "tiny-qwen2", Cuda::Serves);
+        $each!(qwen3, "tiny-qwen3", Cuda::Serves);
+        $each!(smollm3, "tiny-smollm3", Cuda::Serves);
+    };
+}
+
+pub(crate) use for_each_family;
