@@ -50,7 +50,8 @@ pub struct Chunk {
     /// At least one token.
     pub input: Input,
     /// The sequence's pages from its start to at least the chunk's end. Rows past the end hold anything, NaN included.
-    /// Most steps share them with the step before.
+    /// Most steps share them with the step before. [`Retention::Snapshot`](baton_hicache::Retention::Snapshot) says what
+    /// the entries of a recurrent state's group mean.
     pub pages: Arc<PerGroup<Vec<PageId>>>,
     /// The rows whose logits are needed, in ascending order.
     pub logits_requests: LogitsRequests,
@@ -185,7 +186,7 @@ pub struct LogitAdjustment {
 pub struct TrailerWrite {
     /// The page in each cache group.
     pub pages: PerGroup<PageId>,
-    /// How many of its rows hold tokens.
+    /// How many of its rows hold tokens. A recurrent state has no rows, and nothing of it is zeroed.
     pub rows: u32,
     /// The page's identity, which goes into each trailer.
     pub tag: Tag,

@@ -1,7 +1,7 @@
 //! Checks a batch before a back end plans it. Kernels trust their plan: a stray address, or a page with two writers, would
 //! spoil every request on the device.
 
-use baton_hicache::{PageId, PerGroup};
+use baton_hicache::{PageId, PerGroup, Retention};
 use baton_request::TokenId;
 
 use crate::{Batch, Chunk, Input, NextToken, SamplingParams};
@@ -28,6 +28,8 @@ pub struct PoolSize {
     pub pages: usize,
     /// Tokens in a page.
     pub page_tokens: usize,
+    /// Which pages of a table a chunk reads and writes.
+    pub retention: Retention,
 }
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
@@ -63,7 +65,9 @@ impl Batch {
             table.iter().max().into_iter().try_for_each(|&page| check_page(page, pool))?;
             let (before, own) =
                 table[..end.div_ceil(pool.page_tokens)].split_at(chunk.start as usize / pool.page_tokens);
-            own.iter()
+            let is_state = pool.retention == Retention::Snapshot;
+            let before = if is_state { chunk.earlier_state(table, pool.page_tokens)? } else { before };
+            (own.iter().filter(|page| page.is_real() || !is_state))
                 .try_for_each(|&page| require(written.insert(page), || format!("page {} is written twice", page.0)))?;
             read.push(before);
         }
@@ -83,6 +87,18 @@ impl Batch {
 }
 
 impl Chunk {
+    /// Checks that a `table` of recurrent states has those that the chunk starts from and ends with. Gives the one that it
+    /// starts from, unless it updates that in place.
+    fn earlier_state<'a>(&self, table: &'a [PageId], page_tokens: usize) -> Result<&'a [PageId], String> {
+        let start = self.start as usize;
+        for position in start.checked_sub(1).into_iter().chain([start + self.rows() - 1]) {
+            require(table[position / page_tokens].is_real(), || {
+                format!("the state at position {position} has no page")
+            })?;
+        }
+        Ok(&table[start.saturating_sub(1) / page_tokens..start / page_tokens])
+    }
+
     fn validate(&self, limits: &Limits) -> Result<(), String> {
         match self.input {
             Input::Known(ref tokens) => tokens.iter().try_for_each(|&token| check_token(token, limits.vocab)),
@@ -147,7 +163,7 @@ mod tests {
     use crate::{DeferredParams, LogitAdjustment, LogitsRequest, LogitsRequests, TrailerWrite};
 
     fn limits() -> Limits {
-        let pools = [PoolSize { pages: 100, page_tokens: 4 }].into_iter().collect();
+        let pools = [PoolSize { pages: 100, page_tokens: 4, retention: Retention::Full }].into_iter().collect();
         Limits { max_rows: 16, max_context: 16, vocab: 10, pools, last_sampled: 0 }
     }
 
@@ -178,6 +194,24 @@ mod tests {
         assert_eq!(verdict(&[], &[write(2, 4), write(2, 3)]), "page 2 is stamped twice");
         assert_eq!(verdict(&[], &[write(2, 5)]), "a stamp has 5 rows");
         assert_eq!(verdict(&[], &[write(100, 4)]), "page 100 is outside a pool of 100");
+    }
+
+    #[test]
+    fn a_chunk_needs_the_states_that_it_starts_from_and_ends_with_and_no_other() {
+        let mut limits = limits();
+        limits.pools[0].retention = Retention::Snapshot;
+        let verdict = |chunks: &[Chunk]| {
+            Batch { chunks: chunks.to_vec(), trailer_writes: Vec::new() }.validate(&limits).err().unwrap_or_default()
+        };
+        assert_eq!(verdict(&[chunk(0, 9, &[0, 0, 1]), chunk(4, 5, &[2, 0, 3]), chunk(4, 1, &[2, 4])]), "");
+        // Neither reads the entry before its live state.
+        assert_eq!(verdict(&[chunk(5, 4, &[0, 1, 2]), chunk(6, 1, &[2, 3])]), "");
+        assert_eq!(verdict(&[chunk(0, 5, &[1, 0])]), "the state at position 4 has no page");
+        assert_eq!(verdict(&[chunk(4, 1, &[0, 1])]), "the state at position 3 has no page");
+        assert_eq!(verdict(&[chunk(6, 3, &[1, 0, 2])]), "the state at position 5 has no page");
+        assert_eq!(verdict(&[chunk(1, 1, &[1]), chunk(1, 4, &[1, 2])]), "page 1 is written twice");
+        let reader = chunk(4, 1, &[1, 3]);
+        assert_eq!(verdict(&[chunk(0, 5, &[1, 2]), reader]), "page 1 is read by one chunk and written by another");
     }
 
     #[test]

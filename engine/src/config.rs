@@ -115,6 +115,10 @@ pub struct EngineConfig {
     pub pool_tokens: Option<usize>,
     /// The window group's pages, as a share of the full-attention group's.
     pub window_ratio: Option<f64>,
+    /// The bytes of the recurrent states' pool, for one byte of the full-attention groups'.
+    pub snapshot_ratio: Option<f64>,
+    /// Tokens between two snapshots of a long sequence's recurrent state.
+    pub snapshot_interval: Option<usize>,
     /// L2 and L3.
     pub tiers: TierConfig,
     /// The policies for scheduling, eviction, prefetch and write-back.

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use baton_budget::Hold;
-use baton_hicache::{Change, KeyRoot, Layout};
+use baton_hicache::{Change, KeyRoot};
 use baton_models::Model;
 use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
 use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
@@ -89,6 +89,7 @@ impl Engine {
             [("weights", &*weights), ("numerics", &numerics), ("kv_type", KV_TYPE), ("page_size", &page_size)];
         let format = Format::new(kv_facts.into_iter().chain([("tokenizer", &*tokenizer)]));
         let (rank, members, pools) = rendezvous.start(loaded, config, &weights)?;
+        let limits = Limits { max_running: paging.max_running(&pools, limits.max_running), ..limits };
 
         let from_peers = inbox.clone();
         let control = config.peers.start_control(&format, move |event| _ = from_peers.send(Message::Event(event)))?;
@@ -258,8 +259,7 @@ fn scheduler(
     key_root: KeyRoot,
     members: &[ReadyRank],
 ) -> Scheduler {
-    let page_bytes: usize = paging.layouts.iter().map(Layout::page_bytes).sum();
-    let sweep_pages = (SWEEP_BYTES / page_bytes).clamp(1, MAX_SWEEP_PAGES);
+    let sweep_pages = (SWEEP_BYTES / paging.page_bytes(paging.layouts.iter())).clamp(1, MAX_SWEEP_PAGES);
     Scheduler::new(baton_scheduler::Config {
         key_root,
         vocab_size: model.config().vocab as u32,

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::EngineConfig;
 use crate::limits::Limits;
 
+/// Unless `--mamba-full-memory-ratio` says otherwise, even a small L1 has the recurrent states for this many sequences.
+const MIN_RUNNING: usize = 8;
+
 /// The pages of each cache group, without the scratch page. They are the same on every rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Pools {
@@ -34,9 +37,12 @@ impl Paging {
     /// `specs` are the whole model's.
     pub fn of(specs: &[CacheSpec], config: &EngineConfig) -> Self {
         Self {
-            groups: CacheGroups::of(specs),
+            groups: config
+                .snapshot_interval
+                .into_iter()
+                .fold(CacheGroups::of(specs), CacheGroups::with_snapshot_interval),
             layouts: specs.iter().map(|spec| spec.layout.clone()).collect(),
-            shares: CacheSpec::pool_shares(specs, config.window_ratio),
+            shares: CacheSpec::pool_shares(specs, config.window_ratio, config.snapshot_ratio),
         }
     }
 
@@ -49,9 +55,23 @@ impl Paging {
     /// The pools that go with `pages` pages of the first group. None is smaller than one sequence needs.
     pub fn pools(&self, pages: usize, config: &EngineConfig, limits: &Limits) -> Pools {
         let size = |(group, share): (usize, &f64)| {
-            self.groups.peak_pages(group, pages, limits.chunk_tokens).max((pages as f64 * share) as usize)
+            let running = if config.snapshot_ratio.is_some() { 1 } else { limits.max_running.min(MIN_RUNNING) };
+            let to_run = self.groups.pages_to_run(group, running).map_or(0, |to_run| to_run.min(pages));
+            self.groups.peak_pages(group, pages, limits.chunk_tokens).max(to_run).max((pages as f64 * share) as usize)
         };
         let device: PerGroup<usize> = self.shares.iter().enumerate().map(size).collect();
         Pools { host: config.tiers.host_pages(&device, &self.layouts), device }
+    }
+
+    /// The most sequences that run at once: as many as are `wanted`, if `pools` have their recurrent states.
+    pub fn max_running(&self, pools: &Pools, wanted: usize) -> usize {
+        let most = self.groups.max_running(&pools.device);
+        if most < wanted {
+            tracing::warn!(
+                "the pool of recurrent states lets {most} requests run at once, not {wanted} (--max-running-requests); \
+                 --mamba-full-memory-ratio enlarges it"
+            );
+        }
+        most.min(wanted)
     }
 }

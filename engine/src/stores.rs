@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_hicache::{Block, CacheGroups, HitSearch, KvMemory, Layout, PageId, PageKey, PerGroup};
+use baton_hicache::{Block, CacheGroups, HitSearch, KvMemory, Layout, PageId, PageKey, PerGroup, Question};
 use baton_storage::{Counted, Location, Saved, Storage, StorageConfig, StorageError};
 
 pub(crate) struct Stores {
@@ -69,7 +69,7 @@ impl Stores {
     }
 
     fn continue_lookup(self: &Arc<Self>, job: u64, mut search: HitSearch, keys: Vec<PageKey>, done: Counted) {
-        let Some((group, pages)) = search.question() else {
+        let Some(Question { group, pages, skips_gaps }) = search.question() else {
             self.lookups.lock().unwrap().remove(&job);
             return done(search.boundary());
         };
@@ -86,7 +86,8 @@ impl Stores {
             search.answer(found);
             stores.continue_lookup(job, search, keys, done);
         };
-        store.lookup(job, asked, Box::new(go_on));
+        let lookup = if skips_gaps { Storage::lookup_last } else { Storage::lookup };
+        lookup(store, job, asked, Box::new(go_on));
         // The fence may have come between the two calls.
         if is_fenced() {
             store.fence(job);

@@ -21,6 +21,13 @@ const GAUGES: &[Source<usize>] = &[
         stats.group_pages.of_windows().cached
     }),
     ("baton_window_held_pages", "L1 window pages under a lease", |stats| stats.group_pages.of_windows().held),
+    ("baton_snapshot_free_pages", "L1 recurrent states that hold nothing", |stats| {
+        stats.group_pages.of_snapshots().free
+    }),
+    ("baton_snapshot_cached_pages", "L1 snapshots that can be reused or evicted", |stats| {
+        stats.group_pages.of_snapshots().cached
+    }),
+    ("baton_snapshot_held_pages", "L1 recurrent states under a lease", |stats| stats.group_pages.of_snapshots().held),
     ("baton_host_free_pages", "L2 pages that hold nothing", |stats| stats.host_pages.free),
     ("baton_host_cached_pages", "L2 pages that can be restored or evicted", |stats| stats.host_pages.cached),
 ];

@@ -74,11 +74,12 @@ impl Tiers {
         model: &[Layout],
         host_pages: &[usize],
     ) -> Result<Self, EngineError> {
-        let pair = |(device, &pages): (&Arc<dyn KvMemory>, &usize)| {
+        let pair = |(group, (device, &pages)): (usize, (&Arc<dyn KvMemory>, &usize))| {
             let layout = device.layout();
             let allocate = || {
                 let host = Arc::new(HostArena::new(layout.clone(), pages + 1)?);
-                let populated = 1 + POPULATED_TOKENS.div_ceil(layout.page_tokens);
+                let to_run = groups.pages_to_run(group, 1);
+                let populated = 1 + to_run.unwrap_or(POPULATED_TOKENS.div_ceil(layout.page_tokens));
                 device.populate(populated);
                 host.populate(populated);
                 if pages * layout.page_bytes() > 0 {
@@ -92,7 +93,7 @@ impl Tiers {
                 BackendError::OutOfMemory(format!("L2 cannot have {size} MiB ({error}); {advice}"))
             })
         };
-        let arenas = Arc::new(Arenas(memory.iter().zip(host_pages).map(pair).collect::<Result<_, _>>()?));
+        let arenas = Arc::new(Arenas(memory.iter().zip(host_pages).enumerate().map(pair).collect::<Result<_, _>>()?));
         let open = |location| Stores::open((location, config.storage_bytes), memory, groups, model);
         let stores = config.storage.as_ref().map(open).transpose()?;
         Ok(Self {

@@ -3,6 +3,7 @@
 //! A lease holds a whole page table, so that taking one for a step costs the same for any length of sequence.
 
 mod groups;
+mod snapshots;
 mod sweep;
 
 use std::ops::Range;
@@ -72,7 +73,11 @@ impl PrefixCache {
         let path: Vec<NodeId> = self.tree.path(keys).collect();
         path.iter().for_each(|&node| self.tree.touch(node));
         for independent in &mut self.independent {
-            let needed = self.groups.needed(independent.group, path.len());
+            let boundary = match self.groups.is_snapshot(independent.group) {
+                true => path.iter().rposition(|&node| independent.page_of(node).is_some()).map_or(0, |last| last + 1),
+                false => path.len(),
+            };
+            let needed = self.groups.needed(independent.group, boundary);
             path[needed].iter().for_each(|&node| independent.touch(node));
         }
     }

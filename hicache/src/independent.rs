@@ -109,6 +109,14 @@ impl IndependentGroup {
         table.first_held[self.group] = table.first_held[self.group].max(end);
     }
 
+    /// Frees the table's page `index`, which is private, if it holds one.
+    pub fn discard(&mut self, table: &mut PageTable, index: usize) {
+        if table.pages[self.group][index].is_real() {
+            self.private_pages -= 1;
+            self.pool.give_back(std::mem::replace(&mut table.group_mut(self.group)[index], PageId::SCRATCH));
+        }
+    }
+
     /// Gives the table's page `index` to the node that has just been sealed there, unless the node has a page.
     pub fn seal(&mut self, table: &PageTable, index: usize, tag: Tag) {
         let (node, page) = (table.sealed[index], table.pages[self.group][index]);

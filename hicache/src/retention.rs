@@ -10,6 +10,12 @@ use crate::{Layout, MAX_GROUPS, PageCounts, PageId, PageKey, PerGroup, TREE_GROU
 
 /// The default size of a window group's pool, as a share of the first group's.
 const WINDOW_POOL_SHARE: f64 = 0.8;
+/// The default bytes of the snapshots' pool, for one byte of the pages that are kept whole.
+const SNAPSHOT_MEMORY_RATIO: f64 = 0.9;
+/// The bounds of the default number of tokens between two snapshots.
+const SNAPSHOT_INTERVALS: (usize, usize) = (256, 8192);
+/// The snapshots of a sequence that decodes: its live state, the state after its last whole page, and the next page's.
+const RUNNING_SNAPSHOTS: usize = 3;
 
 /// One cache group: layers that keep the same tokens, in an arena and a page table of their own.
 ///
@@ -23,15 +29,31 @@ pub struct CacheSpec {
 }
 
 impl CacheSpec {
-    /// Each group's pages for one page of the first group. `window_ratio` is `--swa-full-tokens-ratio`.
-    pub fn pool_shares(specs: &[Self], window_ratio: Option<f64>) -> PerGroup<f64> {
-        let has_full_layer =
-            specs.iter().any(|spec| spec.retention == Retention::Full && !spec.layout.layers.is_empty());
+    /// Each group's pages for one page of the first group. The ratios are `--swa-full-tokens-ratio` and
+    /// `--mamba-full-memory-ratio`.
+    pub fn pool_shares(specs: &[Self], window_ratio: Option<f64>, snapshot_ratio: Option<f64>) -> PerGroup<f64> {
+        let has_full_layer = Self::page_bytes(specs, Retention::Full) > 0;
         let share = |spec: &Self| match spec.retention {
             Retention::Full => 1.0,
             Retention::Window(_) => window_ratio.unwrap_or(if has_full_layer { WINDOW_POOL_SHARE } else { 1.0 }),
+            // A page has one snapshot at most.
+            Retention::Snapshot => {
+                (snapshot_ratio.unwrap_or(SNAPSHOT_MEMORY_RATIO) / Self::pages_like_a_snapshot(specs)).min(1.0)
+            }
         };
         specs.iter().map(share).collect()
+    }
+
+    fn page_bytes(specs: &[Self], retention: Retention) -> usize {
+        specs.iter().filter(|spec| spec.retention == retention).map(|spec| spec.layout.page_bytes()).sum()
+    }
+
+    /// How many of the pages that are kept whole take as much memory as one snapshot.
+    fn pages_like_a_snapshot(specs: &[Self]) -> f64 {
+        match [Retention::Snapshot, Retention::Full].map(|retention| Self::page_bytes(specs, retention)) {
+            [_, 0] => SNAPSHOT_INTERVALS.1.div_ceil(specs[TREE_GROUP].layout.page_tokens) as f64,
+            [snapshot, page] => snapshot as f64 / page as f64,
+        }
     }
 }
 
@@ -42,13 +64,21 @@ pub enum Retention {
     Full,
     /// The last so many tokens, the current one included.
     Window(usize),
+    /// A recurrent state, which sums up the whole context. Entry `i` of a page table holds the state after the last token
+    /// that has been computed of page `i`, or is the scratch page if that state is not kept.
+    ///
+    /// - A chunk that starts at position `p > 0` reads entry `(p - 1) / page_tokens`. At position 0 the state is zero.
+    /// - It writes each real entry whose tokens it computes. The entry of its last token is always real.
+    /// - So the entry of a partly filled page is the *live state*, which is updated in place, and no token may be computed
+    ///   into it twice. The entry of a whole page is a *snapshot*, which is only read.
+    Snapshot,
 }
 
 impl Retention {
     /// The most tokens that one token attends to, itself included. Attention kernels mask the rest.
     pub fn visible_tokens(self) -> usize {
         match self {
-            Self::Full => usize::MAX,
+            Self::Full | Self::Snapshot => usize::MAX,
             Self::Window(tokens) => tokens,
         }
     }
@@ -56,7 +86,7 @@ impl Retention {
     fn is_independent(self) -> bool {
         match self {
             Self::Full => false,
-            Self::Window(_) => true,
+            Self::Window(_) | Self::Snapshot => true,
         }
     }
 }
@@ -71,6 +101,10 @@ pub struct CacheGroups {
     page_tokens: usize,
     retentions: PerGroup<Retention>,
     has_independent: bool,
+    has_windows: bool,
+    has_snapshots: bool,
+    /// Pages between two snapshots that are taken for no other reason.
+    snapshot_stride: usize,
 }
 
 impl CacheGroups {
@@ -78,14 +112,29 @@ impl CacheGroups {
     pub fn new(page_tokens: usize, retentions: impl IntoIterator<Item = Retention>) -> Self {
         let retentions: PerGroup<Retention> = retentions.into_iter().collect();
         assert_eq!(retentions.get(TREE_GROUP), Some(&Retention::Full), "the first cache group must keep every page");
-        Self { page_tokens, has_independent: retentions.iter().any(|it| it.is_independent()), retentions }
+        Self {
+            page_tokens,
+            has_independent: retentions.iter().any(|it| it.is_independent()),
+            has_windows: retentions.iter().any(|it| matches!(it, Retention::Window(_))),
+            has_snapshots: retentions.contains(&Retention::Snapshot),
+            snapshot_stride: SNAPSHOT_INTERVALS.0.div_ceil(page_tokens),
+            retentions,
+        }
     }
 
-    /// The groups that `specs` describe.
+    /// The groups that `specs` describe. The snapshots of a long sequence take about as much memory as its other pages.
     pub fn of(specs: &[CacheSpec]) -> Self {
         let page_tokens = specs[TREE_GROUP].layout.page_tokens;
         assert!(specs.iter().all(|spec| spec.layout.page_tokens == page_tokens), "cache groups differ in page size");
-        Self::new(page_tokens, specs.iter().map(|spec| spec.retention))
+        let tokens = (CacheSpec::pages_like_a_snapshot(specs) * page_tokens as f64) as usize;
+        let interval = tokens.clamp(SNAPSHOT_INTERVALS.0, SNAPSHOT_INTERVALS.1).next_power_of_two();
+        Self::new(page_tokens, specs.iter().map(|spec| spec.retention)).with_snapshot_interval(interval)
+    }
+
+    /// The same groups, with a snapshot after every so many `tokens`, rounded up to whole pages.
+    #[must_use]
+    pub fn with_snapshot_interval(self, tokens: usize) -> Self {
+        Self { snapshot_stride: tokens.div_ceil(self.page_tokens).max(1), ..self }
     }
 
     /// Tokens in a page, in every group.
@@ -121,17 +170,59 @@ impl CacheGroups {
         self.has_independent
     }
 
+    /// Whether any group has a sliding window.
+    #[inline]
+    pub fn has_windows(&self) -> bool {
+        self.has_windows
+    }
+
+    /// Whether any group holds a recurrent state.
+    #[inline]
+    pub fn has_snapshots(&self) -> bool {
+        self.has_snapshots
+    }
+
+    /// Whether `group` holds a recurrent state.
+    #[inline]
+    pub fn is_snapshot(&self, group: usize) -> bool {
+        self.retentions[group] == Retention::Snapshot
+    }
+
+    /// The index of every group that holds a recurrent state.
+    pub fn snapshots(&self) -> impl Iterator<Item = usize> + '_ {
+        self.all().filter(|&group| self.is_snapshot(group))
+    }
+
+    /// Whether a sequence keeps its state after `page`. It does at each of its `marks`, which are boundaries, and at a stride.
+    pub(crate) fn keeps_snapshot(&self, page: usize, marks: &[usize]) -> bool {
+        (page + 1).is_multiple_of(self.snapshot_stride) || marks.contains(&(page + 1))
+    }
+
     /// The pages of `group` that a sequence needs to resume at `boundary`. It can release those before them.
     pub fn needed(&self, group: usize, boundary: usize) -> Range<usize> {
         match self.retentions[group] {
             Retention::Full => 0..boundary,
             Retention::Window(tokens) => boundary.saturating_sub(self.window_pages(tokens))..boundary,
+            Retention::Snapshot => boundary.saturating_sub(1)..boundary,
         }
     }
 
-    /// `pages`, less those before the ones that are [`needed`](Self::needed) at `boundary`.
+    /// Those of `pages` that must be copied to a sequence which resumes at `boundary`, or inside the page after it if that
+    /// is among them.
     pub fn needed_among(&self, group: usize, boundary: usize, pages: Range<usize>) -> Range<usize> {
-        self.needed(group, boundary).start.max(pages.start).min(pages.end)..pages.end
+        self.first_needed(group, boundary, pages.end > boundary).max(pages.start).min(pages.end)..pages.end
+    }
+
+    /// The first page of `group` that is needed by a sequence which is at `boundary`, or which `is_past` it.
+    pub fn first_needed(&self, group: usize, boundary: usize, is_past: bool) -> usize {
+        // A later state replaces the snapshot.
+        if is_past && self.is_snapshot(group) { boundary } else { self.needed(group, boundary).start }
+    }
+
+    /// Whether a chunk that computes `pages` must have a real page of `group` for page `index`, which is among them.
+    /// `starts_inside` says that the first of them is partly filled already.
+    pub fn must_write(&self, group: usize, index: usize, pages: &Range<usize>, starts_inside: bool) -> bool {
+        !self.is_snapshot(group) || index + 1 == pages.end || starts_inside && index == pages.start
     }
 
     /// Whether a page that is being released should stay cached for longer, because a later prompt is likely to resume at
@@ -148,13 +239,27 @@ impl CacheGroups {
             Retention::Window(tokens) => {
                 len.min(2 * (self.window_pages(tokens) + 1) + chunk_tokens.div_ceil(self.page_tokens))
             }
+            // A prompt also holds the state that has been offered to a peer. It takes other snapshots only if there is room.
+            Retention::Snapshot => len.min(RUNNING_SNAPSHOTS + 1),
         }
+    }
+
+    /// The pages of `group` with which so many `sequences` can decode at once, whatever their length. None if that depends
+    /// on their length.
+    pub fn pages_to_run(&self, group: usize, sequences: usize) -> Option<usize> {
+        self.is_snapshot(group).then(|| sequences.saturating_mul(RUNNING_SNAPSHOTS).saturating_add(1))
+    }
+
+    /// The most sequences that can decode at once in pools of these sizes, however short they are.
+    pub fn max_running(&self, pools: &[usize]) -> usize {
+        let scarce = self.snapshots().filter(|&group| pools[group] < pools[TREE_GROUP]);
+        scarce.map(|group| (pools[group].saturating_sub(1) / RUNNING_SNAPSHOTS).max(1)).min().unwrap_or(usize::MAX)
     }
 
     /// The most pages that a sequence should compute between two checks. It can release none until they are checked.
     pub fn max_unchecked_pages(&self) -> usize {
         let most = |retention: &Retention| match *retention {
-            Retention::Full => usize::MAX,
+            Retention::Full | Retention::Snapshot => usize::MAX,
             Retention::Window(tokens) => self.window_pages(tokens),
         };
         self.retentions.iter().map(most).min().expect("there is a first group")
@@ -174,6 +279,7 @@ impl CacheGroups {
         let kind = match self.retentions[group] {
             Retention::Full => "",
             Retention::Window(_) => "window ",
+            Retention::Snapshot => "snapshot ",
         };
         let is_ambiguous = self.retentions.len() > 1 + usize::from(self.has_independent);
         format!("{kind}page {}{}", page.0, if is_ambiguous { format!(" of group {group}") } else { String::new() })
@@ -182,45 +288,6 @@ impl CacheGroups {
     /// How many pages before its own a token may see, in a window of `tokens`.
     fn window_pages(&self, tokens: usize) -> usize {
         (tokens - 1).div_ceil(self.page_tokens)
-    }
-}
-
-/// Finds a hit: the longest boundary at which every group has the pages that it needs.
-///
-/// It asks about one run of one group's pages at a time, so that a store can answer in its own time.
-pub struct HitSearch {
-    groups: CacheGroups,
-    boundary: usize,
-    /// The last run that was found in each group.
-    present: [Range<usize>; MAX_GROUPS],
-}
-
-impl HitSearch {
-    /// A search among the boundaries up to `pages`.
-    pub fn new(groups: &CacheGroups, pages: usize) -> Self {
-        Self { groups: groups.clone(), boundary: pages, present: Default::default() }
-    }
-
-    /// The group and the pages to look for next, or `None` when the search has ended.
-    pub fn question(&self) -> Option<(usize, Range<usize>)> {
-        let mut needs = self.groups.all().map(|group| (group, self.groups.needed(group, self.boundary)));
-        needs.find(|(group, needed)| {
-            let present = &self.present[*group];
-            !needed.is_empty() && (needed.start < present.start || present.end < needed.end)
-        })
-    }
-
-    /// Takes how many of the [`question`](Self::question)'s pages, from the first, are there.
-    pub fn answer(&mut self, found: usize) {
-        let (group, asked) = self.question().expect("the search has not ended");
-        self.present[group] = asked.start..asked.start + found;
-        // Every later boundary needs the first missing page.
-        self.boundary = asked.start + found;
-    }
-
-    /// The hit, once the search has ended.
-    pub fn boundary(&self) -> usize {
-        self.boundary
     }
 }
 
@@ -236,8 +303,17 @@ impl GroupCounts {
 
     /// The sum over the sliding-window groups, which metrics and `/status` show.
     pub fn of_windows(&self) -> PageCounts {
-        let windows = self.0.iter().flatten().filter(|(retention, _)| matches!(retention, Retention::Window(_)));
-        windows.fold(PageCounts::default(), |sum, (_, counts)| PageCounts {
+        self.sum(|retention| matches!(retention, Retention::Window(_)))
+    }
+
+    /// The same for the groups that hold recurrent states.
+    pub fn of_snapshots(&self) -> PageCounts {
+        self.sum(|retention| retention == Retention::Snapshot)
+    }
+
+    fn sum(&self, counts_in: impl Fn(Retention) -> bool) -> PageCounts {
+        let groups = self.0.iter().flatten().filter(|(retention, _)| counts_in(*retention));
+        groups.fold(PageCounts::default(), |sum, (_, counts)| PageCounts {
             total: sum.total + counts.total,
             free: sum.free + counts.free,
             cached: sum.cached + counts.cached,
@@ -248,33 +324,25 @@ impl GroupCounts {
 
 #[cfg(test)]
 mod tests {
-    use super::Retention::{Full, Window};
+    use super::Retention::{Full, Snapshot, Window};
     use super::*;
 
     #[test]
-    fn a_search_finds_the_longest_boundary_that_has_every_visible_token_whatever_is_missing() {
-        const PAGES: usize = 4;
-        const PAGE_TOKENS: usize = 2;
-        for retentions in
-            [&[Full][..], &[Full, Window(1)], &[Full, Window(4), Full], &[Full, Full, Window(3), Window(6)]]
-        {
-            let groups = CacheGroups::new(PAGE_TOKENS, retentions.iter().copied());
-            for present in 0..1u32 << (retentions.len() * PAGES) {
-                let has = |group: usize, page: usize| present >> (group * PAGES + page) & 1 == 1;
-                let can_resume = |boundary: &usize| {
-                    let next = boundary * PAGE_TOKENS;
-                    retentions.iter().enumerate().all(|(group, retention)| {
-                        let first = (next + 1).saturating_sub(retention.visible_tokens());
-                        (first..next).all(|token| has(group, token / PAGE_TOKENS))
-                    })
-                };
-                let mut search = HitSearch::new(&groups, PAGES);
-                while let Some((group, pages)) = search.question() {
-                    search.answer(pages.take_while(|&page| has(group, page)).count());
-                }
-                assert_eq!(Some(search.boundary()), (0..=PAGES).rfind(can_resume), "{retentions:?}, {present:b}");
-            }
-        }
+    fn snapshots_are_spaced_and_budgeted_by_their_size() {
+        let spec = |retention, layers: u32, heads, head_dim| CacheSpec {
+            layout: Layout { page_tokens: 16, head_dim, layers: (0..layers).collect(), heads: 0..heads },
+            retention,
+        };
+        // Qwen3-Next has 0.4 MB of K and V in a page, and a state of 75 MB.
+        let specs = [spec(Full, 12, 2, 256), spec(Snapshot, 36, 32, 1024)];
+        let groups = CacheGroups::of(&specs);
+        assert_eq!(
+            (0..1024).filter(|&page| groups.keeps_snapshot(page, &[7])).collect::<Vec<_>>(),
+            [6, 255, 511, 767, 1023]
+        );
+        let snapshots = |ratio| (100_000.0 * CacheSpec::pool_shares(&specs, None, ratio)[1]) as usize;
+        assert_eq!([None, Some(0.1), Some(1000.0)].map(snapshots), [470, 52, 100_000]);
+        assert_eq!([4, 52, 100].map(|pool| groups.max_running(&[100, pool])), [1, 17, usize::MAX]);
     }
 
     #[test]

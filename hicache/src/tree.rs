@@ -213,7 +213,7 @@ impl PrefixTree {
         listed.into_iter().for_each(|(hash, id)| self.unlist(hash, id));
     }
 
-    /// Condemns a node and its descendants, and gives tlast_child keys, each after its own descendants. Nodes do not list tlast_child
+    /// Condemns a node and its descendants, and gives their keys, each after its own descendants. Nodes do not list their
     /// children, so this looks at all of them; it is rare.
     pub fn condemn(&mut self, id: NodeId) -> Vec<PageKey> {
         let mut children = HashMap::<NodeId, Vec<NodeId>>::new();
@@ -236,11 +236,11 @@ impl PrefixTree {
         (self.round, self.cursor) = (self.round + 1, self.nodes.capacity());
     }
 
-    /// Takes up to `most` nodes that this round has not, which end a path. Gives the last, and tlast_child number.
+    /// Takes up to `most` nodes that this round has not, which end a path. Gives the last, and their number.
     pub fn next_unswept(&mut self, most: usize) -> Option<(NodeId, usize)> {
         let round = self.round;
         let is_due = |node: &Node| !node.condemned && node.swept < round;
-        // Children tend to lie after tlast_child parents, so going backwards finds long runs.
+        // Children tend to lie after their parents, so going backwards finds long runs.
         self.cursor =
             (0..self.cursor).rfind(|&slot| self.nodes.get(slot).is_some_and(is_due)).map_or(0, |slot| slot + 1);
         let last = NodeId::at(self.cursor.checked_sub(1)?);

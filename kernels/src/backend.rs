@@ -69,7 +69,8 @@ impl Capacity {
         last_sampled: usize,
     ) -> Result<(), BackendError> {
         let (&Self { max_rows, max_context, page_tokens, .. }, vocab) = (self, program.vocab.width());
-        let pools = pages.map(|pages| PoolSize { pages, page_tokens }).collect();
+        let pools = pages.zip(&program.caches);
+        let pools = pools.map(|(pages, group)| PoolSize { pages, page_tokens, retention: group.retention }).collect();
         batch.validate(&Limits { max_rows, max_context, vocab, pools, last_sampled }).map_err(bad_batch)
     }
 }

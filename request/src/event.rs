@@ -48,6 +48,8 @@ pub struct Started {
     pub page_tokens: u32,
     /// Whether a tier or a peer supplied fewer pages than the lookup had promised.
     pub restore_fell_short: bool,
+    /// Tokens after the cached ones whose K and V were cached too, but with no snapshot of the recurrent state after them.
+    pub tokens_without_snapshot: u32,
     /// How long each phase took on the worker, in the order in which the phases first began.
     pub phases: Vec<(Phase, Duration)>,
 }

@@ -47,7 +47,7 @@ impl Admission {
         {
             let (sequence, device) = (&queue.waiting()[&id], &cache.tiers.device);
             let (plan, is_remote) = self.plan(sequence, &cache.tiers);
-            if !is_remote && plan.end() == plan.have && self.is_too_early_to_compute(id, queue, cache) {
+            if !is_remote && plan.end() == plan.have && self.is_too_early_to_compute(id, plan.have, queue, cache) {
                 return;
             }
             let mut request = self.table_request(sequence, &plan, is_remote, exports);
@@ -56,7 +56,7 @@ impl Admission {
             let Some(lease) = can_finish.then(|| cache.open(request, out)).flatten() else { return };
             self.passed_over = if queue.waiting().keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
             let sequence = queue.take_waiting(id).expect("it waits");
-            let mut running = RunningSequence::new(id, sequence, lease, &cache.tiers.device);
+            let mut running = RunningSequence::new(id, sequence, lease, &cache.tiers);
             running.start_loading((plan, is_remote), imports, exports, &mut cache.tiers, &self.config, out);
             let is_complete = running.is_planned_export();
             queue.running.insert(id, running);
@@ -149,14 +149,15 @@ impl Admission {
     }
 
     /// Whether a waiting sequence gains by waiting longer: the next step is full anyway, or another sequence is about to
-    /// seal the page that it would start with.
-    fn is_too_early_to_compute(&self, id: SeqId, queue: &Queue, cache: &CacheManager) -> bool {
-        let keys = queue.waiting()[&id].skippable();
-        let mut in_prompt = queue.running.values().filter(|running| running.computes() && !running.is_prompt_checked());
-        let page = cache.tiers.device.probe(keys);
+    /// seal the page that it would start with, or a snapshot after its `hit`.
+    fn is_too_early_to_compute(&self, id: SeqId, hit: usize, queue: &Queue, cache: &CacheManager) -> bool {
+        let (keys, device) = (queue.waiting()[&id].skippable(), &cache.tiers.device);
+        let in_prompt = || queue.running.values().filter(|running| running.computes() && !running.is_prompt_checked());
+        let page = device.probe(keys);
         queue.has_backlog(id, self.config.chunk_tokens)
             || keys.get(page).is_some_and(|key| {
-                cache.will_seal(key) || in_prompt.any(|it| it.sequence.cacheable().get(page) == Some(key))
+                cache.will_seal(key) || in_prompt().any(|it| it.sequence.cacheable().get(page) == Some(key))
             })
+            || device.groups().has_snapshots() && in_prompt().any(|it| it.will_snapshot(keys, hit, device))
     }
 }

@@ -10,10 +10,6 @@ use smallvec::SmallVec;
 use crate::outbox::Outbox;
 use crate::{Action, Config, RequestId, Tick};
 
-/// After a mask has missed its step, this many tokens wait for theirs outside the steps. So a costly grammar delays other
-/// answers by at most one step in so many.
-const UNOVERLAPPED_TOKENS: usize = 16;
-
 /// All that changes one token's logit.
 #[derive(Default)]
 struct TokenStats {
@@ -102,9 +98,9 @@ impl Answer {
     }
 
     /// Notes what was found in the cache by the first worker to compute the prompt.
-    pub fn count_cached(&mut self, cached: CachedTokens) {
+    pub fn count_cached(&mut self, cached: CachedTokens, without_snapshot: u32) {
         if let Some(started) = self.started.as_mut().filter(|_| !self.counted) {
-            started.cached = cached;
+            (started.cached, started.tokens_without_snapshot) = (cached, without_snapshot);
         }
         self.counted = true;
     }
@@ -141,8 +137,9 @@ impl Answer {
             && (!self.is_guided || is_checked && self.len >= self.unoverlapped_until || self.knows_params(index))
     }
 
-    pub fn missed_a_step(&mut self) {
-        self.unoverlapped_until = self.len + UNOVERLAPPED_TOKENS;
+    /// Has its next `tokens` enter a step only with their masks.
+    pub fn wait_for_masks(&mut self, tokens: usize) {
+        self.unoverlapped_until = self.len + tokens;
     }
 
     fn has_penalties(&self) -> bool {

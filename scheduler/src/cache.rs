@@ -66,7 +66,7 @@ impl CacheManager {
         let TableRequest { keys, have, len, boundary, supplied, offered, is_computed, spare } = request;
         let (Config { groups, chunk_tokens, .. }, device) = (&*self.config, &self.tiers.device);
         let peak = |group| match is_computed {
-            true => groups.peak_pages(group, groups.needed_among(group, boundary, 0..len).len(), *chunk_tokens),
+            true => groups.peak_pages(group, len - groups.needed(group, boundary).start, *chunk_tokens),
             false => groups.needed_among(group, boundary, supplied.clone()).len(),
         };
         if len + spare > device.room_for(&keys[..have]) || !device.groups_have_room(|group| peak(group) + spare) {
@@ -85,12 +85,12 @@ impl CacheManager {
         Some(table)
     }
 
-    /// Has an L1 table hold `pages` in every group, for a step to write. Says whether there was room.
+    /// Has an L1 table hold `pages` for a step to write, in every group but a recurrent state's. Says whether there was room.
     pub fn allocate(&mut self, table: &Lease, pages: Range<usize>, out: &mut Outbox) -> bool {
         let missing = pages.end.saturating_sub(self.tiers.device.len(table));
         self.backups.write_back(missing, &mut self.tiers, out)
             && (missing == 0 || self.tiers.device.grow(table, pages.end))
-            && self.tiers.device.cover(table, pages)
+            && self.tiers.device.cover_written(table, pages)
     }
 
     /// Backs up the sealed pages of a table that has just been filled or used, if the write policy says so.
@@ -163,13 +163,13 @@ impl CacheManager {
             self.damaged(Tier::Device, &check.keys(&self.tiers.device)[*index], reason, out);
         }
         let is_sound = bad.is_empty() && !is_tainted;
-        if let Some(NewPages { pages, is_prompt, landmarks, .. }) = check.new_pages.filter(|_| is_sound) {
+        if let Some(NewPages { pages, is_prompt, is_past, landmarks, .. }) = check.new_pages.filter(|_| is_sound) {
             let backs_up = is_prompt && !pages.keys.is_empty() || !is_in_use;
             self.tiers.seal(&check.table, pages, out);
             if backs_up {
                 self.write_through(&check.table, out);
             }
-            self.tiers.device.release_unneeded(&check.table, &landmarks);
+            self.tiers.device.release_unneeded(&check.table, is_past, &landmarks);
         }
         self.tiers.device.release(check.table);
         is_sound

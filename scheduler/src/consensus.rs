@@ -106,9 +106,15 @@ impl ConsensusChecker {
         for chunk in &batch.chunks {
             let start = chunk.start as usize;
             let written = start / self.groups.page_tokens()..(start + chunk.rows()).div_ceil(self.groups.page_tokens());
+            let starts_inside = !start.is_multiple_of(self.groups.page_tokens());
             for (group, pages) in chunk.pages.iter().enumerate() {
-                pages[self.groups.needed(group, written.start)].iter().try_for_each(|&page| self.reads(group, page))?;
-                pages[written.clone()].iter().try_for_each(|&page| self.writes(Tier::Device, group, page, None))?;
+                let read = self.groups.first_needed(group, written.start, starts_inside)..written.start;
+                pages[read].iter().try_for_each(|&page| self.reads(group, page))?;
+                for (index, &page) in written.clone().zip(&pages[written.clone()]) {
+                    if page.is_real() || self.groups.must_write(group, index, &written, starts_inside) {
+                        self.writes(Tier::Device, group, page, None)?;
+                    }
+                }
             }
         }
         batch.trailer_writes.iter().try_for_each(|write| self.fills(Tier::Device, &write.pages, write.tag))

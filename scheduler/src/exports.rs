@@ -76,7 +76,13 @@ impl Exports {
 
     /// Serves what L1 and L2 hold of a fetch, at once, and says whether that is anything.
     pub fn fetch(&mut self, room: RoomId, fetch: &Fetch, cache: &mut CacheManager, out: &mut Outbox) -> bool {
-        let (keys, have_pages, boundary) = (&fetch.keys, fetch.have_pages as usize, fetch.boundary as usize);
+        let (mut keys, have_pages, mut boundary) =
+            (&fetch.keys[..], fetch.have_pages as usize, fetch.boundary as usize);
+        // A hint cannot tell which pages have a snapshot, so the peer is offered the prefix that ends with the last one.
+        if self.config.groups.has_snapshots() && boundary == keys.len() {
+            boundary = cache.tiers.hit(keys);
+            keys = &keys[..boundary];
+        }
         let in_l1 = cache.tiers.device.reach(keys, boundary, have_pages);
         let in_l2 = cache.tiers.host.reach(keys, boundary, have_pages.max(in_l1));
         // A shorter prefix would need other pages of an independent group, so it is of no use.
@@ -100,7 +106,7 @@ impl Exports {
         } else {
             let table = tiers.device.open(&keys[..in_l1], in_l1).expect("L1 has these pages");
             assert!(tiers.device.cover_needed(&table, boundary, have_pages..in_l1), "sealed pages take no room");
-            self.grant(room, table, in_l1..in_l1, CachedTokens::default(), tiers, out);
+            self.grant(room, table, in_l1..in_l1, Default::default(), tiers, out);
         }
         true
     }
@@ -114,7 +120,7 @@ impl Exports {
         }
         let pages = cache.tiers.device.sealed(&table) + good;
         export.have_pages = export.have_pages.min(pages);
-        self.grant(room, table, pages..pages, CachedTokens::default(), &mut cache.tiers, out);
+        self.grant(room, table, pages..pages, Default::default(), &mut cache.tiers, out);
     }
 
     /// Has the ranks serve the pages of `table` that the peer lacks. Those in `to_compute` are not ready yet.
@@ -123,7 +129,7 @@ impl Exports {
         room: RoomId,
         table: Lease,
         to_compute: Range<usize>,
-        cached: CachedTokens,
+        (cached, tokens_without_snapshot): (CachedTokens, u32),
         tiers: &mut Tiers,
         out: &mut Outbox,
     ) {
@@ -133,6 +139,7 @@ impl Exports {
             holders: self.config.ranks.clone(),
             pages: tiers.device.needed_pages(&table, export.boundary, export.have_pages..to_compute.end),
             cached,
+            tokens_without_snapshot,
         };
         let mut granted = offer.pages.clone();
         granted.iter_mut().for_each(|pages| pages.retain(|page| page.is_real()));

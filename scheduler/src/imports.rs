@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{Lease, PageId, PageKey, PerGroup, Tag};
+use baton_hicache::{Lease, PageId, PageKey, PerGroup, PrefixCache, Tag};
 use baton_request::{CachedTokens, Scored};
 use baton_transfer::protocol::{Claim, ExportId, Fetch, Holder, Offer, Ready, RoomId, ToDecode, ToPrefill};
 use baton_transfer::{PageRead, Read};
@@ -27,6 +27,7 @@ const PAGES_IN_A_READ: usize = 256;
 #[derive(Default)]
 pub(crate) struct Imported {
     pub cached: CachedTokens,
+    pub without_snapshot: u32,
     pub pages: usize,
     pub tokens: usize,
     pub scores: Vec<Scored>,
@@ -147,7 +148,7 @@ impl Imports {
     ) -> Option<ImportEnd> {
         let import = self.rooms.get_mut(&room)?;
         let accepted = match message {
-            ToDecode::Offer(offer) => import.offered(*offer, &self.config, out.now),
+            ToDecode::Offer(offer) => import.offered(*offer, &mut tiers.device, &self.config, out.now),
             ToDecode::Ready(ready) => import.read(room, ready, &self.config, tiers, out),
             ToDecode::Scores(scores) => import.scored(scores, &self.config),
             ToDecode::Intact if import.released => {
@@ -222,13 +223,21 @@ impl Import {
         }
     }
 
-    fn offered(&mut self, Offer { export, holders, pages, cached }: Offer, config: &Config, now: Tick) -> bool {
+    fn offered(&mut self, offer: Offer, device: &mut PrefixCache, config: &Config, now: Tick) -> bool {
+        let (Offer { export, holders, pages, cached, tokens_without_snapshot }, asked) = (offer, self.pages.end);
         if self.takes_fewer {
             self.imported.pages = self.imported.pages.min(pages.first().map_or(0, Vec::len));
             self.pages.end = self.pages.start + self.imported.pages;
         }
         let whole =
             pages.len() == config.groups.all().len() && pages.iter().all(|pages| pages.len() == self.pages.len());
+        if whole && self.offer.is_none() && self.pages.end < asked {
+            // A shorter prefix may end with a snapshot of its own.
+            for group in config.groups.snapshots().filter(|&group| pages[group].last().is_some_and(|it| it.is_real())) {
+                device.move_state(&self.lease, group, asked - 1, self.pages.end - 1);
+            }
+        }
+        self.imported.without_snapshot = tokens_without_snapshot;
         (self.imported.cached, self.imported.offered, self.imported.computed) = (cached, now, now);
         self.offer.replace(Offered { export, holders: holders.into(), pages }).is_none() && whole
     }

@@ -38,7 +38,8 @@ impl RestorePlan {
                 return plan;
             }
             // A shorter prefix needs other pages. Once a peer has had its chance, skip to one that is known to be a hit.
-            let known_hit = || tiers.hit(keys).max(sequence.sources.stored_pages);
+            let Sources { stored_pages, tried, .. } = &*sequence.sources;
+            let known_hit = || tiers.hit(keys).max(if tried.contains(&Source::Storage) { 0 } else { *stored_pages });
             end = if end == keys.len() { plan.end() } else { plan.end().min(known_hit()) };
         }
     }
@@ -113,11 +114,17 @@ impl RestorePlan {
         if good == pages.len() {
             return true;
         }
-        out.counters.short_restores += 1;
         tried.push(source);
+        let (device, end) = (&cache.tiers.device, pages.start + good);
+        if good > 0 && device.groups().snapshots().any(|group| device.covers(table, group, end - 1)) {
+            // Nothing has failed: a peer has given the pages up to its last snapshot.
+            sequence.sources.pages_on_peer = pages.end;
+            return false;
+        }
+        out.counters.short_restores += 1;
         sequence.started().into_iter().for_each(|started| started.restore_fell_short = true);
         if source == Source::Host {
-            let key = &sequence.chain.keys()[pages.start + good];
+            let key = &sequence.chain.keys()[end];
             cache.damaged(Tier::Host, key, "it failed its check on the way to L1", out);
         }
         false

@@ -1,18 +1,22 @@
-//! A running sequence: one that holds pages. It has three concerns, each with its own state.
+//! A running sequence: one that holds pages. It has four concerns, each with its own state.
 //!
 //! - `loading`: KV that comes from a tier, a peer or a prefill worker, before the sequence takes part in steps.
 //! - `chunks`: what it puts in the next step.
 //! - `checking`: when its pages are checked, and so when its tokens are sent.
+//! - `marks`: where a later prompt is likely to resume, and so which snapshots and windows it keeps.
 
 mod checking;
 mod chunks;
 mod loading;
+mod marks;
 
-use baton_hicache::{Lease, PrefixCache};
+use baton_hicache::Lease;
 
 use self::checking::Computed;
 use self::chunks::Planned;
 use self::loading::{Handoff, Restore};
+use self::marks::Marks;
+use crate::cache::Tiers;
 use crate::ids::SeqId;
 use crate::sequence::Sequence;
 
@@ -28,14 +32,14 @@ pub(crate) struct RunningSequence {
     handoff: Option<Handoff>,
     planned: Planned,
     computed: Computed,
+    marks: Box<Marks>,
 }
 
 impl RunningSequence {
     /// `sequence`, with a table that has just been opened on its cached pages.
-    pub fn new(id: SeqId, sequence: Sequence, lease: Lease, device: &PrefixCache) -> Self {
-        let (pages, page_tokens) = (device.sealed(&lease), sequence.page_tokens);
-        let landmarks = [device.probe(sequence.cacheable()), sequence.prompt_len / page_tokens];
-        let planned = Planned { tokens: pages * page_tokens, pages, last_sample: (0, 0) };
-        Self { id, sequence, lease, restore: None, handoff: None, planned, computed: Computed::new(pages, landmarks) }
+    pub fn new(id: SeqId, sequence: Sequence, lease: Lease, tiers: &Tiers) -> Self {
+        let (pages, marks) = (tiers.device.sealed(&lease), Box::new(Marks::new(&sequence, tiers)));
+        let planned = Planned { tokens: pages * sequence.page_tokens, pages, last_sample: (0, 0) };
+        Self { id, sequence, lease, restore: None, handoff: None, planned, computed: Computed::new(pages), marks }
     }
 }

@@ -170,7 +170,7 @@ impl Scheduler {
             }
             has_retried = !is_planned;
         }
-        steps.send_deferred(queue, &mut cache.tiers, out);
+        steps.send_deferred(queue, imports, cache, out);
         canary.poll(&mut cache.tiers, out);
         cache.tiers.announce_evictions(out);
     }

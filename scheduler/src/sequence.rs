@@ -50,6 +50,8 @@ pub(crate) struct Sources {
     pub hint: Option<PeerHint>,
     /// The end of the pages that a lookup found in L3.
     pub stored_pages: usize,
+    /// The end of the pages that a peer was asked for, if it had a snapshot only before that.
+    pub pages_on_peer: usize,
     /// The sources that have fallen short.
     pub tried: Vec<Source>,
     /// The tokens that each source has given.

@@ -64,13 +64,14 @@ impl Steps {
         let previous = out.counters.steps.checked_sub(1).filter(|_| stages == 1);
         if self.in_flight.len() >= steps_in_flight
             || steps_in_flight == 1 && pauses_for_tiers && self.pause.holds(queue, &out.pending, out.now)
-            || !self.make_room(previous, queue, imports, cache, out)
         {
             return false;
         }
+        let Some(states) = self.make_room(previous, queue, imports, cache, out) else { return false };
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
-        let mut builder = BatchBuilder::new(out.counters.steps, queue.running.len(), chunk_tokens, decode_budget);
+        let mut builder =
+            BatchBuilder::new(out.counters.steps, queue.running.len(), (chunk_tokens, decode_budget), states);
         for running in queue.running.values_mut().filter(|it| !it.is_loading() && !it.sequence.has_ended()) {
             let rows = running.ready_rows(previous);
             builder.add(running, rows, &mut cache.tiers.device);
@@ -92,7 +93,7 @@ impl Steps {
     }
 
     /// Grows every table for its next tokens, preempting if it must. Fails if pages that are on their way back should
-    /// be waited for first.
+    /// be waited for first. Returns the most new recurrent states that the step needs, for which there is room too.
     fn make_room(
         &self,
         previous: Option<u64>,
@@ -100,18 +101,23 @@ impl Steps {
         imports: &mut Imports,
         cache: &mut CacheManager,
         out: &mut Outbox,
-    ) -> bool {
-        let chunk_tokens = self.config.chunk_tokens;
+    ) -> Option<usize> {
+        let (chunk_tokens, has_snapshots) = (self.config.chunk_tokens, self.config.groups.has_snapshots());
         loop {
+            let mut states = 0;
             let fits = queue.running.values().all(|running| {
                 let rows = running.ready_rows(previous).min(chunk_tokens);
-                rows == 0
+                let fits = rows == 0
                     || running.has_room_for(rows, &cache.tiers.device)
-                    || cache.allocate(&running.lease, running.next_pages(rows), out)
+                    || cache.allocate(&running.lease, running.next_pages(rows), out);
+                if has_snapshots && fits && rows > 0 {
+                    states += usize::from(cache.tiers.device.may_need_state(&running.lease, running.next_pages(rows)));
+                }
+                fits
             });
-            if fits {
+            if fits && cache.tiers.device.has_room_for_states(states) {
                 queue.is_short_of_pages = false;
-                return true;
+                return Some(states);
             }
             cache.hurry_saves(out);
             if !self.in_flight.is_empty()
@@ -119,7 +125,7 @@ impl Steps {
                 || self.config.groups.has_independent() && check_early(queue, cache, out)
                 || !queue.preempt(imports, cache, out)
             {
-                return false;
+                return None;
             }
         }
     }
@@ -165,7 +171,7 @@ impl Steps {
                 tokens.by_ref().take(logits_requests).for_each(drop);
                 continue;
             };
-            running.step_finished(entry.pages, entry.samples || entry.completes_export);
+            running.step_finished(entry.pages, entry.samples || entry.completes_export, &mut cache.tiers.device);
             if entry.scores > 0 {
                 let scores: Vec<Scored> = tokens.by_ref().take(entry.scores).collect();
                 match entry.export {

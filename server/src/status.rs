@@ -55,6 +55,8 @@ pub struct WorkerStatus {
     pub pages: PageCounts,
     /// L1, for sliding-window layers. The total is zero if the model has none.
     pub window_pages: PageCounts,
+    /// L1, for recurrent layers: live states and snapshots. The total is zero if the model has none.
+    pub snapshot_pages: PageCounts,
     /// L2, whose total is zero if there is none.
     pub host_pages: PageCounts,
     /// Its counters since it started.

@@ -74,21 +74,38 @@ impl Reader {
     }
 
     pub async fn lookup(self: Arc<Self>, keys: Vec<PageKey>, progress: Arc<ReadProgress>) {
-        let StorageContext { model, client, pending, .. } = &*self.context;
         let mut found = 0;
         for batch in batches(&keys) {
-            // A page leaves `pending` after it reaches the store, so checking in this order cannot miss it.
-            let asked: Vec<PageKey> = batch.iter().copied().filter(|key| !pending.contains(key)).collect();
-            let listed = if asked.is_empty() { Vec::new() } else { client.list(&asked).await.unwrap_or_default() };
-            let stored = listed.iter().take_while(|parts| cover(parts, model, model).is_some()).count();
-            for key in batch {
-                if asked.get(stored) == Some(key) {
+            for is_stored in self.are_stored(batch).await {
+                if !is_stored {
                     return;
                 }
                 progress.note(found);
                 found += 1;
             }
         }
+    }
+
+    pub async fn lookup_last(self: Arc<Self>, mut keys: Vec<PageKey>, progress: Arc<ReadProgress>) {
+        keys.reverse();
+        let mut left = keys.len();
+        for batch in batches(&keys) {
+            if let Some(missing) = self.are_stored(batch).await.into_iter().position(|is_stored| is_stored) {
+                return (0..left - missing).for_each(|page| progress.note(page));
+            }
+            left -= batch.len();
+        }
+    }
+
+    /// Whether each of `keys` is stored whole, or is on its way to the store.
+    async fn are_stored(&self, keys: &[PageKey]) -> Vec<bool> {
+        let StorageContext { model, client, pending, .. } = &*self.context;
+        // A page leaves `pending` after it reaches the store, so checking in this order cannot miss it.
+        let is_pending: Vec<bool> = keys.iter().map(|key| pending.contains(key)).collect();
+        let asked: Vec<PageKey> = keys.iter().zip(&is_pending).filter(|(_, it)| !**it).map(|(key, _)| *key).collect();
+        let listed = if asked.is_empty() { Vec::new() } else { client.list(&asked).await.unwrap_or_default() };
+        let mut listed = listed.iter().map(|parts| cover(parts, model, model).is_some());
+        is_pending.into_iter().map(|is_pending| is_pending || listed.next() == Some(true)).collect()
     }
 
     pub async fn load(self: Arc<Self>, keys: Vec<PageKey>, pages: Vec<PageId>, progress: Arc<ReadProgress>) {

@@ -83,6 +83,11 @@ impl Storage {
         self.start(job, self.reader.clone().lookup(keys, ReadProgress::new(done)));
     }
 
+    /// As [`lookup`](Self::lookup), but it counts through the last of the pages that the store has, past any gaps.
+    pub fn lookup_last(&self, job: u64, keys: Vec<PageKey>, done: Counted) {
+        self.start(job, self.reader.clone().lookup_last(keys, ReadProgress::new(done)));
+    }
+
     /// Fills `pages` with the pages `keys`, and counts how many, from the first, are whole. The caller leaves them alone
     /// until `done`, after which nothing is written to them.
     pub fn load(&self, job: u64, keys: Vec<PageKey>, pages: Vec<PageId>, done: Counted) {

@@ -84,6 +84,7 @@ mod tests {
                     holders,
                     pages,
                     cached: CachedTokens::default(),
+                    tokens_without_snapshot: 0,
                 })))
             }
             2 => codec::encode(&ToDecode::Ready(Ready { pages: 0..number(rng), layers: number(rng)..number(rng) })),

@@ -21,7 +21,7 @@ use baton_request::{CachedTokens, Namespace, PeerHint, PromptScoring, Scored, To
 use serde::{Deserialize, Serialize};
 
 /// Changes with any change to the messages, their encoding or the page layout.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// One hand-off. Each side numbers its own rooms; the stream is what joins the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -104,6 +104,8 @@ pub struct Offer {
     pub pages: PerGroup<Vec<PageId>>,
     /// What prefill did not have to compute.
     pub cached: CachedTokens,
+    /// See [`Started::tokens_without_snapshot`](baton_request::Started::tokens_without_snapshot).
+    pub tokens_without_snapshot: u32,
 }
 
 /// A rank that serves part of each page.

@@ -1,5 +1,7 @@
 //! The flags that say where a worker keeps pages, and for how long.
 
+use std::num::NonZero;
+
 use baton_engine::{
     CanaryMode, EvictionPolicy, HostSize, Location, Policies, PrefetchPolicy, SchedulePolicy, TierConfig, WritePolicy,
 };
@@ -59,6 +61,14 @@ pub(crate) struct CacheFlags {
     /// model has no others]
     #[arg(long, value_name = "RATIO", value_parser = parse_fraction)]
     pub swa_full_tokens_ratio: Option<f64>,
+    /// In a model with recurrent layers, the memory for their states and snapshots, as a multiple of the other layers'
+    /// KV [default: 0.9]
+    #[arg(long, value_name = "RATIO", value_parser = parse_ratio)]
+    pub mamba_full_memory_ratio: Option<f64>,
+    /// Tokens between two snapshots of a long sequence's recurrent state [default: as many as have KV of a snapshot's
+    /// size, as a power of two from 256 to 8192]
+    #[arg(long, value_name = "TOKENS")]
+    pub mamba_track_interval: Option<NonZero<usize>>,
     /// What to do about a cached page that has gone bad: none and log both drop it, and raise stops the worker. With
     /// none, pages are checked only when they are used
     #[arg(long, value_name = "MODE", default_value = "log", value_parser = one_of(&[

@@ -148,6 +148,8 @@ impl WorkerFlags {
             page_tokens: self.page_size,
             pool_tokens: self.max_total_tokens,
             window_ratio: self.cache.swa_full_tokens_ratio,
+            snapshot_ratio: self.cache.mamba_full_memory_ratio,
+            snapshot_interval: self.cache.mamba_track_interval.map(usize::from),
             tiers: self.cache.tiers(),
             policies: self.cache.policies(),
             canary: self.cache.kv_canary,

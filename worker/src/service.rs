@@ -64,8 +64,10 @@ impl WorkerService {
     pub async fn own_status(&self) -> WorkerStatus {
         let (stats, health) = self.engine.stats().await;
         let (error, role_state) = (health.err().as_ref().map(Failure::to_string), self.role_state());
-        let [pages, window_pages, host_pages] = [stats.pages, stats.group_pages.of_windows(), stats.host_pages]
-            .map(|pages| PageCounts { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held });
+        let [pages, window_pages, snapshot_pages, host_pages] =
+            [stats.pages, stats.group_pages.of_windows(), stats.group_pages.of_snapshots(), stats.host_pages].map(
+                |pages| PageCounts { total: pages.total, free: pages.free, cached: pages.cached, held: pages.held },
+            );
         let Counters { computed_tokens, generated_tokens, host_tokens, storage_tokens, peer_tokens, .. } =
             stats.counters;
         let totals = WorkerTotals {
@@ -105,6 +107,7 @@ impl WorkerService {
             rooms: stats.rooms,
             pages,
             window_pages,
+            snapshot_pages,
             host_pages,
             control: Some(self.engine.control_address()),
             format: self.engine.format().fields().clone(),

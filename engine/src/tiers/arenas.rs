@@ -20,10 +20,11 @@ impl Arenas {
 
     /// Returns how many pages, from the first, are good. The check is on L2's side either way, where the CPU can read the bytes.
     pub fn copy(&self, pages: &[PageCopy], to: Tier) -> usize {
-        let page_bytes: usize = self.0.iter().map(|(_, host)| host.layout().page_bytes()).sum();
+        let held = |group: usize| pages.iter().filter(|page| page.device[group].is_real()).count();
+        let bytes: usize = self.groups().map(|(group, (_, host))| held(group) * host.layout().page_bytes()).sum();
         let is_host = self.groups().all(|(_, (device, _))| device.is_host());
         let mut good = 0;
-        for batch in pages.chunks(if is_host { 1 } else { (BATCH_BYTES / page_bytes).max(1) }) {
+        for batch in pages.chunks(if is_host { 1 } else { (BATCH_BYTES * pages.len() / bytes.max(1)).max(1) }) {
             for (group, (device, host)) in self.groups() {
                 let pairs = batch.iter().map(|page| (page.device[group], page.host[group]));
                 let pairs: Vec<(PageId, PageId)> = pairs.filter(|(page, _)| page.is_real()).collect();

@@ -22,9 +22,9 @@ impl PrefixCache {
         }
         let path: Vec<NodeId> = self.tree.path(keys).collect();
         let mut search = HitSearch::new(&self.groups, path.len());
-        while let Some((group, pages)) = search.question() {
-            let has = |node| self.independent_group(group).is_none_or(|it| it.page_of(node).is_some());
-            search.answer(path[pages].iter().take_while(|&&node| has(node)).count());
+        while let Some(question) = search.question() {
+            let independent = self.independent_group(question.group);
+            search.answer(question.count(|page| independent.is_none_or(|it| it.page_of(path[page]).is_some())));
         }
         search.boundary()
     }
@@ -59,6 +59,14 @@ impl PrefixCache {
         self.independent.iter_mut().all(|it| it.cover(&mut self.tables[lease.0], range.clone()))
     }
 
+    /// As [`cover`](Self::cover), for a step that will write `range`. It leaves out the recurrent states, which depend on
+    /// where the step's chunk ends: see [`cover_states`](Self::cover_states).
+    #[must_use]
+    pub fn cover_written(&mut self, lease: &Lease, range: Range<usize>) -> bool {
+        let mut written = self.independent.iter_mut().filter(|it| !self.groups.is_snapshot(it.group));
+        written.all(|it| it.cover(&mut self.tables[lease.0], range.clone()))
+    }
+
     /// As [`cover`](Self::cover), without the pages that a sequence no longer needs at `boundary`.
     #[must_use]
     pub fn cover_needed(&mut self, lease: &Lease, boundary: usize, range: Range<usize>) -> bool {
@@ -81,14 +89,23 @@ impl PrefixCache {
         pages
     }
 
-    /// Releases the pages that a table does not need to resume after its sealed ones. They stay cached until their room is
-    /// wanted, and longest if a sequence would need them at one of `landmarks`.
+    /// The table's first `len` pages, for a chunk that starts in page `first`. Those that it cannot need are the scratch page.
+    pub fn chunk_pages(&self, lease: &Lease, first: usize, len: usize) -> PerGroup<Vec<PageId>> {
+        let mut pages = self.pages(lease, 0..len);
+        for group in self.groups.independent() {
+            pages[group][..self.groups.needed(group, first).start].fill(PageId::SCRATCH);
+        }
+        pages
+    }
+
+    /// Releases the pages that a table does not need to resume after its sealed ones, or to go on if it `is_past` them.
+    /// They stay cached until their room is wanted, and longest if a sequence would need them at one of `landmarks`.
     #[inline]
-    pub fn release_unneeded(&mut self, lease: &Lease, landmarks: &[usize]) {
+    pub fn release_unneeded(&mut self, lease: &Lease, is_past: bool, landmarks: &[usize]) {
         for independent in &mut self.independent {
             let (table, group) = (&mut self.tables[lease.0], independent.group);
             let is_valued = |page| landmarks.iter().any(|&mark| self.groups.serves_landmark(group, page, mark));
-            independent.release(table, self.groups.needed(group, table.sealed.len()).start, is_valued);
+            independent.release(table, self.groups.first_needed(group, table.sealed.len(), is_past), is_valued);
         }
     }
 

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 
 use super::tests::keys;
 use super::*;
-use crate::Retention::{self, Full, Window};
+use crate::Retention::{self, Full, Snapshot, Window};
 
 const LONGEST: usize = 10;
 
@@ -25,7 +25,8 @@ impl Rig {
     /// The pages that the token at `boundary` reads, in each group. A page has one token.
     fn visible(&self, boundary: usize) -> impl Iterator<Item = (usize, usize)> {
         self.cache.groups.retentions().iter().enumerate().flat_map(move |(group, retention)| {
-            ((boundary + 1).saturating_sub(retention.visible_tokens())..boundary).map(move |page| (group, page))
+            let visible = if *retention == Snapshot { 2 } else { retention.visible_tokens() };
+            ((boundary + 1).saturating_sub(visible)..boundary).map(move |page| (group, page))
         })
     }
 
@@ -57,7 +58,7 @@ impl Rig {
         self.contents.extend(self.cache.block(lease, next).into_iter().enumerate().map(|place| (place, keys[next])));
         self.cache.seal(lease, &keys[next..=next]);
         self.cache.drop_duplicates(lease);
-        self.cache.release_unneeded(lease, &[keys.len()]);
+        self.cache.release_unneeded(lease, false, &[keys.len()]);
         self.sequences[sequence].2 += 1;
         true
     }
@@ -90,7 +91,13 @@ fn run(retentions: &[Retention], seed: u64) -> usize {
 
 #[test]
 fn a_hit_is_the_longest_boundary_with_every_groups_data_and_every_page_comes_back() {
-    for retentions in [&[Full][..], &[Full, Full], &[Full, Window(3)], &[Full, Full, Window(2), Window(5)]] {
+    for retentions in [
+        &[Full][..],
+        &[Full, Full],
+        &[Full, Window(3)],
+        &[Full, Full, Window(2), Window(5)],
+        &[Full, Snapshot, Window(3)],
+    ] {
         let shortened_hits: usize = (0..40).map(|seed| run(retentions, seed)).sum();
         assert_eq!(shortened_hits > 0, retentions.iter().any(|&retention| retention != Full), "{retentions:?}");
     }

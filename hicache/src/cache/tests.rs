@@ -172,7 +172,7 @@ fn warm_sliding(cache: &mut PrefixCache, tokens: &[u32], landmarks: &[usize]) ->
         assert!(cache.cover_needed(&lease, page, 0..page + 1));
         let held = cache.group_counts().of_windows().held;
         cache.seal(&lease, &keys[page..=page]);
-        cache.release_unneeded(&lease, landmarks);
+        cache.release_unneeded(&lease, false, landmarks);
         held
     };
     let most = (hit..keys.len()).map(step).max().unwrap_or(0);

@@ -42,7 +42,7 @@ impl Backups {
         let Some(policy @ (WritePolicy::Through | WritePolicy::Selective)) = self.policy else { return };
         let keys = tiers.device.keys(table);
         let len = if policy == WritePolicy::Selective { tiers.device.probe_reused(&keys) } else { keys.len() };
-        self.back_up(&keys[..len], tiers, out);
+        self.back_up(&keys[..len], Some(table), tiers, out);
     }
 
     /// Whether `pages` L1 pages can be taken now. Under write-back, their victims have to be copied first.
@@ -52,7 +52,7 @@ impl Backups {
                 return false;
             }
             let Some(keys) = tiers.device.evict_saved(pages) else { break };
-            self.back_up(&keys, tiers, out);
+            self.back_up(&keys, None, tiers, out);
         }
         true
     }
@@ -87,10 +87,11 @@ impl Backups {
         }
     }
 
-    fn back_up(&mut self, keys: &[PageKey], tiers: &mut Tiers, out: &mut Outbox) {
+    /// Queues a chain, which may come from a sequence's `table`.
+    fn back_up(&mut self, keys: &[PageKey], table: Option<&Lease>, tiers: &mut Tiers, out: &mut Outbox) {
         let chain = tiers.device.hold(keys);
         let len = tiers.device.len(&chain);
-        let lacking = pages_in_host(&keys[..len], tiers)..len;
+        let lacking = pages_in_host(&keys[..len], table.unwrap_or(&chain), tiers)..len;
         assert!(tiers.device.cover(&chain, lacking), "sealed pages take no room");
         self.queue.push_back(chain);
         self.start_queued(tiers, out);
@@ -101,7 +102,7 @@ impl Backups {
             && let Some(chain) = self.queue.pop_front()
         {
             let keys = if tiers.device.is_tainted(&chain) { Vec::new() } else { tiers.device.keys(&chain) };
-            let from = pages_in_host(&keys, tiers);
+            let from = pages_in_host(&keys, &chain, tiers);
             let fits = tiers.host.room_for(&keys[..from]).min(keys.len());
             // L2 must not lose what is popular only because L1 has been answering for it.
             tiers.host.touch(&keys);
@@ -127,7 +128,10 @@ impl Backups {
     }
 }
 
-/// How many of a chain's pages L2 needs no copy of. A tombstone there is worth one only if the chain's end needs it.
-fn pages_in_host(keys: &[PageKey], tiers: &Tiers) -> usize {
-    tiers.host.reach(keys, keys.len(), 0)
+/// How many of a chain's pages L2 needs no copy of. A tombstone there is worth one only if the chain's end needs it, or
+/// if it stands for a snapshot that the L1 `table` holds, such as one where a prompt has parted from the cache.
+fn pages_in_host(keys: &[PageKey], table: &Lease, tiers: &Tiers) -> usize {
+    let reach = tiers.host.reach(keys, keys.len(), 0);
+    let is_held = |group, page| tiers.device.covers(table, group, page);
+    tiers.host.first_lacking_snapshot(&keys[..reach], is_held).unwrap_or(reach)
 }

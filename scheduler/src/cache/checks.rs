@@ -30,6 +30,8 @@ pub(crate) struct NewPages {
     pub pages: SealedPages,
     /// Whether they are a prompt's, which are backed up at once. An answer's are backed up together when it ends.
     pub is_prompt: bool,
+    /// Whether a token after them has been computed, so that no later step reads their last snapshot.
+    pub is_past: bool,
     /// The boundaries at which a later prompt is likeliest to resume.
     pub landmarks: [usize; 2],
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use baton_hicache::PrefixCache;
 use baton_request::Scored;
 
 use super::RunningSequence;
@@ -28,13 +29,13 @@ pub(super) struct Computed {
     checking: Option<Stage>,
     /// Logprobs of its prompt, until they are checked.
     scores: Vec<Scored>,
-    /// Where, in pages, a later prompt is likeliest to part from this one: where this parted from the cache, and its end.
-    landmarks: [usize; 2],
+    /// The end of the pages of its last check.
+    checked_pages: usize,
 }
 
 impl Computed {
-    pub fn new(pages: usize, landmarks: [usize; 2]) -> Self {
-        Self { pages, stage: Stage::Prompt, checking: None, scores: Vec::new(), landmarks }
+    pub fn new(pages: usize) -> Self {
+        Self { pages, stage: Stage::Prompt, checking: None, scores: Vec::new(), checked_pages: 0 }
     }
 }
 
@@ -51,9 +52,12 @@ impl RunningSequence {
 
     /// A step has finished that wrote the trailers of `pages`, and that may have reached the end of its prompt.
     #[inline]
-    pub fn step_finished(&mut self, pages: Range<usize>, is_past_prompt: bool) {
+    pub fn step_finished(&mut self, pages: Range<usize>, is_past_prompt: bool, device: &mut PrefixCache) {
         if !pages.is_empty() {
             self.computed.pages = pages.end.min(self.whole_pages());
+            // No step in flight uses a state before the last whole page's. That one is kept in case the answer ends.
+            let passed = self.computed.checked_pages..self.computed.pages.saturating_sub(1);
+            device.discard_states(&self.lease, passed, &self.marks.snapshots);
         }
         if is_past_prompt && self.computed.stage == Stage::Prompt {
             self.computed.stage = Stage::Unchecked;
@@ -80,8 +84,14 @@ impl RunningSequence {
             self.pass_prompt();
             return self.send_and_check(cache, out);
         }
-        if stage == Stage::Unchecked || unsealed >= if is_over { 1 } else { cache.check_pages() } {
-            self.check(cache, out);
+        if stage == Stage::Unchecked || is_over && unsealed > 0 {
+            self.check(self.computed.pages, cache, out);
+            return false;
+        }
+        // A routine check leaves out the last whole page, so as not to seal a state that is only passed through.
+        let left_out = usize::from(cache.tiers.device.groups().has_snapshots());
+        if unsealed >= cache.check_pages() + left_out {
+            self.check(self.computed.pages - left_out, cache, out);
             return false;
         }
         // A step in flight may still finish a whole page.
@@ -92,7 +102,7 @@ impl RunningSequence {
     pub fn check_unsealed(&mut self, cache: &mut CacheManager, out: &mut Outbox) -> bool {
         let is_due = self.computed.checking.is_none() && self.unsealed_pages(cache) > 0;
         if is_due && !cache.tiers.device.is_tainted(&self.lease) {
-            self.check(cache, out);
+            self.check(self.computed.pages, cache, out);
         }
         self.computed.checking.is_some()
     }
@@ -113,11 +123,15 @@ impl RunningSequence {
         self.computed.pages.saturating_sub(cache.tiers.device.sealed(&self.lease))
     }
 
-    fn check(&mut self, cache: &mut CacheManager, out: &mut Outbox) {
-        self.computed.checking = Some(self.computed.stage);
-        let pages = self.sequence.pages(cache.tiers.device.sealed(&self.lease)..self.computed.pages);
-        let (is_prompt, landmarks) = (!self.is_prompt_checked(), self.computed.landmarks);
-        cache.check(&self.lease, NewPages { sequence: self.id, pages, is_prompt, landmarks }, out);
+    /// Starts a check of its first `end` pages.
+    fn check(&mut self, end: usize, cache: &mut CacheManager, out: &mut Outbox) {
+        let (Self { sequence, computed, .. }, is_prompt) = (&*self, !self.is_prompt_checked());
+        let pages = sequence.pages(cache.tiers.device.sealed(&self.lease)..end);
+        let is_past = end < computed.pages
+            || computed.stage != Stage::Prompt && end * sequence.page_tokens < sequence.all_but_last().len();
+        let new_pages = NewPages { sequence: self.id, pages, is_prompt, is_past, landmarks: self.marks.landmarks };
+        (self.computed.checking, self.computed.checked_pages) = (Some(self.computed.stage), end);
+        cache.check(&self.lease, new_pages, out);
     }
 
     fn pass_prompt(&mut self) {

@@ -61,7 +61,8 @@ impl RunningSequence {
         if rows > 0 && self.sequence.answer().is_none_or(may_sample) { rows } else { 0 }
     }
 
-    /// Its share of the steps in flight has been thrown away. Those steps began with its last token.
+    /// Its share of the steps in flight has been thrown away. Those steps began with its last token, which is computed
+    /// again. A recurrent state does not allow that.
     pub fn replan_last_token(&mut self) {
         (self.planned.tokens, self.planned.pages) = (self.sequence.tokens.len() - 1, self.computed.pages);
     }
@@ -72,10 +73,15 @@ impl RunningSequence {
         start / page_tokens..(start + rows).div_ceil(page_tokens)
     }
 
-    /// Whether its next `rows` tokens are sure to need no more pages than it has.
+    /// Whether its next `rows` tokens are sure to need no more pages than it has, recurrent states aside.
     pub fn has_room_for(&self, rows: usize, device: &PrefixCache) -> bool {
-        !device.groups().has_independent()
+        !device.groups().has_windows()
             && self.planned.tokens + rows <= device.len(&self.lease) * self.sequence.page_tokens
+    }
+
+    /// Takes the recurrent states that its next `rows` tokens write. Those that it can do without leave room for `reserved`.
+    pub fn take_states(&self, rows: usize, reserved: usize, device: &mut PrefixCache) {
+        device.cover_states(&self.lease, self.next_pages(rows), &self.marks.snapshots, reserved);
     }
 
     /// Its next `rows` tokens, for step number `step`, which has `requests_before` logits requests so far.
@@ -106,11 +112,11 @@ impl RunningSequence {
             logits_requests.push(request(end - 1, next_token, answer.logprobs));
         }
         let ends_in_last_page = end + sequence.page_tokens > device.len(&self.lease) * sequence.page_tokens;
-        let pages = if !device.groups().has_independent() && ends_in_last_page {
+        let pages = if !device.groups().has_windows() && ends_in_last_page {
             device.all_pages(&self.lease)
         } else {
             let pages = self.next_pages(rows);
-            Arc::new(device.needed_pages(&self.lease, pages.start, 0..pages.end))
+            Arc::new(device.chunk_pages(&self.lease, pages.start, pages.end))
         };
         self.planned.tokens = end;
         Chunk { start: start as u32, input, pages, logits_requests }

@@ -153,6 +153,7 @@ impl RunningSequence {
     /// Counts its cached tokens: those in L1, and the `part` of a page after them. An export's pages are granted.
     fn begin(&mut self, part: CachedTokens, exports: &mut Exports, tiers: &mut Tiers, out: &mut Outbox) {
         self.planned.tokens += part.total() as usize;
+        let without_snapshot = self.tokens_without_snapshot(&tiers.device);
         let (sequence, cached_pages) = (&mut self.sequence, tiers.device.sealed(&self.lease));
         let whole = sequence.sources.account(cached_pages * sequence.page_tokens);
         let (device, host, storage) =
@@ -162,10 +163,17 @@ impl RunningSequence {
         match &mut sequence.goal {
             &mut Goal::Export(room) => {
                 let to_compute = cached_pages..tiers.device.len(&self.lease);
-                exports.grant(room, tiers.device.share(&self.lease), to_compute, cached, tiers, out);
+                exports.grant(
+                    room,
+                    tiers.device.share(&self.lease),
+                    to_compute,
+                    (cached, without_snapshot),
+                    tiers,
+                    out,
+                );
             }
             Goal::Generate(answer) if self.handoff.is_none() => {
-                answer.count_cached(cached);
+                answer.count_cached(cached, without_snapshot);
                 sequence.prefill = None;
             }
             Goal::Generate(_) => {}
@@ -177,14 +185,14 @@ impl RunningSequence {
     fn finish_handoff(&mut self, cache: &mut CacheManager, out: &mut Outbox) {
         let is_ready = |handoff: &mut Handoff| self.restore.is_none() && matches!(handoff, Handoff::Done(_));
         let Some(Handoff::Done(imported)) = self.handoff.take_if(is_ready) else { return };
-        let Imported { cached, tokens, scores, offered, computed, .. } = *imported;
+        let Imported { cached, without_snapshot, tokens, scores, offered, computed, .. } = *imported;
         for (phase, since) in [(Phase::Prefill, offered), (Phase::Transfer, computed), (Phase::Compute, out.now)] {
             self.sequence.enter(phase, since);
         }
         out.counters.imports += 1;
         out.counters.imported_tokens += tokens as u64;
         if let Goal::Generate(answer) = &mut self.sequence.goal {
-            answer.count_cached(cached);
+            answer.count_cached(cached, without_snapshot);
         }
         if let Some(started) = self.sequence.started() {
             started.transferred_tokens = tokens as u32;

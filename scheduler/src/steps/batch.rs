@@ -46,6 +46,8 @@ pub(super) struct BatchBuilder {
     /// The prompt tokens that the step can still take.
     pub prompt_budget: usize,
     decode_budget: usize,
+    /// The most new recurrent states that its chunks need, for which there is room.
+    states: usize,
     /// The step's number.
     step: u64,
     logits_requests: usize,
@@ -53,9 +55,17 @@ pub(super) struct BatchBuilder {
 
 impl BatchBuilder {
     /// An empty step number `step`, with room for `sequences` sequences.
-    pub fn new(step: u64, sequences: usize, prompt_budget: usize, decode_budget: usize) -> Self {
+    pub fn new(step: u64, sequences: usize, (prompt_budget, decode_budget): (usize, usize), states: usize) -> Self {
         let batch = Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new() };
-        Self { batch, entries: Vec::with_capacity(sequences), prompt_budget, decode_budget, step, logits_requests: 0 }
+        Self {
+            batch,
+            entries: Vec::with_capacity(sequences),
+            prompt_budget,
+            decode_budget,
+            states,
+            step,
+            logits_requests: 0,
+        }
     }
 
     /// Adds as many of a sequence's `ready_rows` as the budget allows, and the trailers that are due.
@@ -65,6 +75,9 @@ impl BatchBuilder {
         let rows = ready_rows.min(*budget);
         *budget -= rows;
         if rows > 0 {
+            if self.states > 0 {
+                running.take_states(rows, self.states, device);
+            }
             self.batch.chunks.push(running.take_chunk(rows, self.step, self.logits_requests, device));
         }
         let pages = running.take_trailer_writes(&mut self.batch.trailer_writes, device);

@@ -75,7 +75,7 @@ impl Cluster {
         Some(was_in_use)
     }
 
-    fn flip(&mut self, node: usize, rank: usize, (tier, group, page): (usize, usize, PageId), layer: u32) {
+    pub fn flip(&mut self, node: usize, rank: usize, (tier, group, page): (usize, usize, PageId), layer: u32) {
         let rank = &mut self.nodes[node].ranks[rank];
         let tile = match tier == Tier::Host as usize {
             true => &mut rank.host.get_mut(&(group, page)).unwrap()[layer as usize],
@@ -90,7 +90,7 @@ impl Cluster {
         self.flip(node, self.nodes[node].ranks.len() - 1, (tier as usize, TREE_GROUP, PageId(3)), LAYERS - 1);
     }
 
-    fn damaged_pages(&self, node: usize) -> u64 {
+    pub fn damaged_pages(&self, node: usize) -> u64 {
         self.nodes[node].scheduler.stats().counters.damaged_pages
     }
 

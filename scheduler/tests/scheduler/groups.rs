@@ -20,7 +20,7 @@ fn node(host_pages: usize, has_storage: bool) -> Config {
 }
 
 /// Counts each group's pages that are brought into L1, from anywhere.
-fn count_arrivals(cluster: &mut Cluster) -> Rc<Cell<[usize; 4]>> {
+pub fn count_arrivals(cluster: &mut Cluster) -> Rc<Cell<[usize; 4]>> {
     let counts = Rc::new(Cell::new([0; 4]));
     let seen = Rc::clone(&counts);
     cluster.tamper = Some(Box::new(move |_, order| {

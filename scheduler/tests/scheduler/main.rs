@@ -14,6 +14,7 @@ mod partial;
 mod pauses;
 mod rank;
 mod seeded;
+mod snapshots;
 mod stores;
 mod tiers;
 mod windows;

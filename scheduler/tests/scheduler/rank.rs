@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 
 use baton_batch::{Batch, Input, Limits, NextToken, PoolSize, SamplingParams};
-use baton_hicache::{Block, CacheGroups, PageId, PerGroup, TREE_GROUP, Tag, Tier};
+use baton_hicache::{Block, CacheGroups, PageId, PerGroup, Retention, TREE_GROUP, Tag, Tier};
 use baton_request::Scored;
 use baton_scheduler::ConsensusChecker;
 use baton_transfer::protocol::ExportId;
 
 use crate::model;
 
-/// One layer of one page.
+/// One layer of one page. A recurrent state is one row, which holds the KV of the last token that it has taken.
 #[derive(Clone, Default)]
 pub struct Tile {
     pub rows: HashMap<usize, u64>,
@@ -64,7 +64,10 @@ impl FakeRank {
 
     /// The first page of `group` that a token in page `page` may read. It does not rely on the cache's own rule.
     pub fn first_visible(&self, group: usize, page: usize) -> usize {
-        page.saturating_sub((self.groups.retentions()[group].visible_tokens() - 1).div_ceil(self.groups.page_tokens()))
+        match self.groups.retentions()[group] {
+            Retention::Snapshot => page.saturating_sub(1),
+            retention => page.saturating_sub((retention.visible_tokens() - 1).div_ceil(self.groups.page_tokens())),
+        }
     }
 
     /// A page of L1.
@@ -95,7 +98,8 @@ impl FakeRank {
     /// Runs one layer of a step in every group, and gives the tokens that its KV would make.
     pub fn run_layer(&mut self, batch: &Batch, layer: u32) -> Vec<Scored> {
         let (mut logits_requests, page_tokens) = (Vec::new(), self.groups.page_tokens());
-        let pools = self.groups.all().map(|_| PoolSize { pages: 1000, page_tokens }).collect();
+        let pools = self.groups.retentions().iter().map(|&retention| PoolSize { pages: 1000, page_tokens, retention });
+        let (pools, groups) = (pools.collect(), self.groups.clone());
         let (vocab, last_sampled) = (model::VOCAB as usize, self.last_sampled.len());
         batch.validate(&Limits { max_rows: 1000, max_context: 1000, vocab, pools, last_sampled }).unwrap();
         for chunk in &batch.chunks {
@@ -104,20 +108,27 @@ impl FakeRank {
                 Input::SampledBy { index } => vec![self.last_sampled[index as usize].id],
             };
             let start = chunk.start as usize;
-            let place =
-                |group: usize, at: usize| ((group, chunk.pages[group][at / page_tokens], layer), at % page_tokens);
+            let place = |group: usize, at: usize| {
+                let row = if groups.is_snapshot(group) { 0 } else { at % page_tokens };
+                ((group, chunk.pages[group][at / page_tokens], layer), row)
+            };
             let stored = |(tile, row)| self.tiles.get(&tile).and_then(|tile| tile.rows.get(&row).copied()).unwrap_or(0);
             // A token is read from every group that can see it, and is right only if they all agree.
             let mut kv: Vec<u64> = (0..start).map(|at| stored(place(TREE_GROUP, at))).collect();
             for group in self.groups.all().skip(1) {
-                let seen = self.first_visible(group, start / page_tokens) * page_tokens;
+                let seen = match groups.is_snapshot(group) {
+                    true => start.saturating_sub(1),
+                    false => self.first_visible(group, start / page_tokens) * page_tokens,
+                };
                 for (at, value) in kv.iter_mut().enumerate().skip(seen) {
                     *value = if *value == stored(place(group, at)) { *value } else { 0 };
                 }
             }
             for (at, &token) in (start..).zip(&tokens) {
                 kv.push(model::next_kv(&kv, token));
-                for (tile, row) in (0..chunk.pages.len()).map(|group| place(group, at)) {
+                for (tile, row) in
+                    (0..chunk.pages.len()).map(|group| place(group, at)).filter(|(tile, _)| tile.1.is_real())
+                {
                     let tile = self.tiles.entry(tile).or_default();
                     tile.rows.insert(row, kv[at]);
                     (tile.tag, tile.is_flipped) = (None, false);
@@ -136,11 +147,12 @@ impl FakeRank {
             }));
         }
         for write in &batch.trailer_writes {
-            for (group, &page) in write.pages.iter().enumerate() {
+            for (group, page) in held(&write.pages) {
                 let tile = self.tiles.get_mut(&(group, page, layer)).expect("a page gets its trailer after its rows");
                 tile.rows.retain(|&row, _| row < write.rows as usize);
                 tile.tag = Some(write.tag);
-                if layer + 1 == model::LAYERS && write.rows as usize == page_tokens {
+                // Until it is sealed, a state is as exposed to a flip as the page that is being filled.
+                if layer + 1 == model::LAYERS && write.rows as usize == page_tokens && !groups.is_snapshot(group) {
                     self.finished.insert((Tier::Device as usize, group, page));
                 }
             }

@@ -6,7 +6,7 @@ use std::panic::catch_unwind;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use baton_hicache::Retention::{self, Full, Window};
+use baton_hicache::Retention::{self, Full, Snapshot, Window};
 use baton_hicache::{CacheGroups, EvictionPolicy, TREE_GROUP};
 use baton_request::{Namespace, PromptScoring, Request, Sampling, Stop};
 use baton_scheduler::{
@@ -27,6 +27,7 @@ const CLIENTS: usize = 16;
 const LONGEST: usize = 48;
 
 /// The first group, and in half of the seeds a window. Every third seed has a sidecar too, and perhaps another window.
+/// Two seeds in five have a recurrent state, which takes the place of a fourth group.
 fn random_retentions(seed: u64, rng: &mut SmallRng) -> Vec<Retention> {
     let window = |rng: &mut SmallRng| Window(rng.random_range(1..12));
     let mut retentions = Vec::from_iter(rng.random_bool(0.5).then(|| window(rng)));
@@ -35,17 +36,25 @@ fn random_retentions(seed: u64, rng: &mut SmallRng) -> Vec<Retention> {
         retentions.extend(rng.random_bool(0.7).then(|| window(rng)));
         retentions.shuffle(rng);
     }
+    if seed % 5 < 2 {
+        retentions.truncate(2);
+        retentions.insert(rng.random_range(0..=retentions.len()), Snapshot);
+    }
     [vec![Full], retentions].concat()
 }
 
 fn random_cluster(seed: u64, rng: &mut SmallRng) -> Cluster {
     let page_tokens = *[1, 3, 4, 8].choose(rng).unwrap();
-    let groups = CacheGroups::new(page_tokens, random_retentions(seed, rng));
+    let groups =
+        CacheGroups::new(page_tokens, random_retentions(seed, rng)).with_snapshot_interval(rng.random_range(1..40));
     Cluster::new((0..NODES).map(|_| {
         let config = random_config(rng, page_tokens);
         let (pages, host_pages) = (config.pages[TREE_GROUP], config.host_pages[TREE_GROUP]);
         let pools = |group| match groups.is_independent(group) {
-            true => (rng.random_range(groups.peak_pages(group, pages, config.chunk_tokens)..=pages), host_pages / 2),
+            true => {
+                let most = if groups.is_snapshot(group) { pages.min(20) } else { pages };
+                (rng.random_range(groups.peak_pages(group, pages, config.chunk_tokens)..=most), host_pages / 2)
+            }
             false => (pages, host_pages),
         };
         let (pages, host_pages) = groups.all().map(pools).unzip();

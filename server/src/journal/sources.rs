@@ -34,6 +34,10 @@ pub(super) fn of<'a>(
     let had = |shared: usize, other: &RequestRecord| {
         whole_pages(shared.min(other.prompt_tokens.max(other.tokens.len() - 1))).min(reusable)
     };
+    computed(
+        cached.total() as usize + started.tokens_without_snapshot as usize,
+        "their KV was cached, but no snapshot of the recurrent state was kept there".into(),
+    );
     if started.restore_fell_short {
         computed(reusable, "a tier or peer that held some of them failed or was too slow".into());
     }

@@ -115,6 +115,7 @@ fn rooms_keep_their_messages_apart_and_an_unnamed_holder_is_the_host_that_was_di
             holders,
             pages: PerGroup::new(),
             cached: CachedTokens::default(),
+            tokens_without_snapshot: 0,
         }))
     };
     prefill.control.to_decode(second, offer("0.0.0.0:5"));
