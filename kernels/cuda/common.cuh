@@ -21,16 +21,18 @@ struct alignas(8) Section {
     u32 count;
 };
 
-struct alignas(16) Row {
+constexpr int MAX_GROUPS = 4;
+
+struct alignas(8) Row {
     u32 token;  // with SAMPLED set, an index among the sampled tokens of the step before
     u32 position;
-    u32 page[2];  // where its K and V go in each cache group
+    u32 page[MAX_GROUPS];  // where its K and V go in each cache group
 };
 
 constexpr u32 SAMPLED = 0x80000000u;
 
 struct Plan {
-    Section sections[8];
+    Section sections[2 + 3 * MAX_GROUPS];
 
     INLINE const Row& row(u32 index) const { return reinterpret_cast<const Row*>(this + 1)[index]; }
 
@@ -79,10 +81,12 @@ INLINE u32 pack(float low, float high) {
 INLINE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
 INLINE float high_half(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
+INLINE float times_sigmoid(float value, float logit) { return __fdividef(value, 1.0f + fast_exp2(-LOG2_E * logit)); }
+
 // SiLU and GELU's tanh form are both the gate times a sigmoid.
 INLINE float gated(float gate, float up, bool is_gelu) {
     const float logit = is_gelu ? 1.59576912160573071f * gate * fmaf(0.044715f * gate, gate, 1.0f) : gate;
-    return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * logit)) * up;
+    return times_sigmoid(gate, logit) * up;
 }
 
 // An activation, as in matmul/mod.rs. Only a clamped one has the last three.

@@ -1,5 +1,5 @@
-// Applies RoPE, and writes K and V into the paged KV cache. Defined by the host: HEAD_DIM, HEADS, KV_HEADS,
-// PAGE_TOKENS, TILE_BYTES and BLOCK_THREADS.
+// Applies RoPE, and writes K and V into the paged KV cache. It follows rope.cuh. Defined by the host: HEAD_DIM, HEADS,
+// KV_HEADS, PAGE_TOKENS, TILE_BYTES and BLOCK_THREADS.
 //
 // The heads are those of one rank. A tile is K[PAGE_TOKENS][HEAD_DIM], V likewise, and the trailer.
 
@@ -7,27 +7,13 @@ constexpr int THREADS = BLOCK_THREADS;
 constexpr int PAIRS = HEAD_DIM / 2;
 constexpr float LARGEST_BF16 = 3.38953139e38f;
 
-// A job is eight pairs of one head.
+// A job is two units of eight values in one head: eight pairs to rotate, or else neighbours.
 constexpr int UNITS = PAIRS / 8;
-
-// The cosine and the sine of some whole turns and a part, by Taylor series about the nearest quarter turn.
-INLINE float2 rotation(double turns) {
-    const double quarters = rint(4.0 * turns);
-    const float x = float((4.0 * turns - quarters) * 1.5707963267948966), square = x * x;
-    float cosine = 1.0f, sine = 1.0f;
-    UNROLL for (int n = 10; n > 0; n -= 2) {
-        cosine = fmaf(cosine, square * (-1.0f / (n * (n - 1))), 1.0f);
-        sine = fmaf(sine, square * (-1.0f / (n * (n + 1))), 1.0f);
-    }
-    sine *= x;
-    const u32 quadrant = u32(__double2ll_rn(quarters));
-    const float2 turned = quadrant & 1 ? make_float2(-sine, cosine) : make_float2(cosine, sine);
-    return quadrant & 2 ? make_float2(-turned.x, -turned.y) : turned;
-}
 
 // A block rotates one row's Q in place, and puts its rotated K and its V in its page. First it adds `bias`, and norms
 // each head of Q and K, unless those pointers are null.
-KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, const float* frequencies, bf16* qkv,
+KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, const float* frequencies,
+                                                 u32 rotated_pairs, float rope_scale, bf16* qkv,
                                                  const Eight* bias, const Eight* query_norm, float query_epsilon,
                                                  const Eight* key_norm, float key_epsilon, char* layer,
                                                  u32 page_bytes) {
@@ -44,10 +30,8 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, co
         return x;
     };
     const Row& row = plan->row(blockIdx.x);
-    if (threadIdx.x < PAIRS) {
-        // The angle is an f32 product, as models are trained with. Whole turns come off in f64, which keeps it exact.
-        const double turns = double(float(row.position) * frequencies[threadIdx.x]) * 0.15915494309189535;
-        const float2 turned = rotation(turns);
+    if (threadIdx.x < rotated_pairs) {
+        const float2 turned = rotation(row.position, frequencies[threadIdx.x], rope_scale);
         cosines[threadIdx.x / 8].v[threadIdx.x % 8] = turned.x;
         sines[threadIdx.x / 8].v[threadIdx.x % 8] = turned.y;
     }
@@ -62,21 +46,25 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, co
     for (u32 job = threadIdx.x; job < (HEADS + 2 * KV_HEADS) * UNITS; job += THREADS) {
         const u32 head = job / UNITS, unit = job % UNITS;
         bf16* to = qkv + head * HEAD_DIM;
-        Eight x = load(head, unit), y = load(head, UNITS + unit);
+        const bool is_rotated = unit < rotated_pairs / 8;
+        const u32 low = is_rotated ? unit : 2 * unit, high = low + (is_rotated ? rotated_pairs / 8 : 1);
+        Eight x = load(head, low), y = load(head, high);
         if (head < HEADS + KV_HEADS) {
             if (query_norm) {
                 float sum = 0.0f;
                 UNROLL for (int i = 0; i < UNITS; i++) sum += squares[head * UNITS + i];
                 const float scale = fast_rsqrt(sum / HEAD_DIM + (head < HEADS ? query_epsilon : key_epsilon));
                 const Eight* weight = head < HEADS ? query_norm : key_norm;
-                x = weighted(x, scale, weight[unit]);
-                y = weighted(y, scale, weight[UNITS + unit]);
+                x = weighted(x, scale, weight[low]);
+                y = weighted(y, scale, weight[high]);
             }
-            const Eight cosine = cosines[unit], sine = sines[unit];
-            UNROLL for (int i = 0; i < 8; i++) {
-                const float first = x.v[i], second = y.v[i];
-                x.v[i] = fmaf(first, cosine.v[i], -second * sine.v[i]);
-                y.v[i] = fmaf(second, cosine.v[i], first * sine.v[i]);
+            if (is_rotated) {
+                const Eight cosine = cosines[unit], sine = sines[unit];
+                UNROLL for (int i = 0; i < 8; i++) {
+                    const float first = x.v[i], second = y.v[i];
+                    x.v[i] = fmaf(first, cosine.v[i], -second * sine.v[i]);
+                    y.v[i] = fmaf(second, cosine.v[i], first * sine.v[i]);
+                }
             }
         }
         if (head >= HEADS) {
@@ -88,7 +76,7 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, co
             const u32 kv = head - HEADS;
             to = reinterpret_cast<bf16*>(slot + kv % KV_HEADS * TILE_BYTES) + kv / KV_HEADS * PAGE_TOKENS * HEAD_DIM;
         }
-        store_eight(to + 8 * unit, x);
-        store_eight(to + PAIRS + 8 * unit, y);
+        store_eight(to + 8 * low, x);
+        store_eight(to + 8 * high, y);
     }
 }

@@ -94,6 +94,19 @@ KERNEL __launch_bounds__(THREADS) activate(const bf16* gate_up, bf16* activated,
     store_eight(activated + row + at, x);
 }
 
+// Multiplies a row of `values` by the sigmoids of its `gates`.
+KERNEL __launch_bounds__(THREADS) sigmoid_gate(const bf16* gates, bf16* values, u32 width) {
+    let_next_kernel_start();
+    await_earlier_kernels();
+    const u64 row = u64(blockIdx.x) * width;
+    for (u32 at = 8 * threadIdx.x; at < width; at += 8 * THREADS) {
+        Eight x = load_eight(values + row + at);
+        const Eight gate = load_eight(gates + row + at);
+        UNROLL for (int i = 0; i < 8; i++) x.v[i] = times_sigmoid(x.v[i], gate.v[i]);
+        store_eight(values + row + at, x);
+    }
+}
+
 // Ends an all-gather: puts rank blockIdx.y's columns in their place in a row. `shards` has each rank's rows, packed, in
 // a space that would hold them if they were `widest`. Widths and `edges` count 16 bytes.
 KERNEL __launch_bounds__(THREADS) interleave(const uint4* shards, const u32* edges, u32 widest, uint4* whole) {

@@ -117,8 +117,8 @@ INLINE uint4 label_unit(uint4 tag, u32 layer, u32 head) {
 
 struct alignas(16) TrailerWrite {
     uint4 tag;
-    u32 page[2];
-    u32 rows, unused;
+    u32 page[MAX_GROUPS];
+    u32 rows, unused[3];
 };
 
 // Finishes the tiles of layers[first_layer] and of the `layer_count - 1` after it: zeros for unused rows, and trailers.

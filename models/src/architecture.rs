@@ -2,12 +2,13 @@
 
 use baton_checkpoint::{CheckpointError, Object};
 use baton_hicache::Retention;
-use baton_program::{Program, Split, SplitError};
+use baton_program::{CacheGroup, Program, Split, SplitError};
 
 use crate::Result;
 use crate::builder::Builder;
 use crate::config::Config;
 use crate::families::{self, Family};
+use crate::layers::Heads;
 
 /// What `config.json` says a model computes.
 #[derive(Debug)]
@@ -38,7 +39,13 @@ impl Architecture {
     }
 
     fn new(family: &'static Family, json: Object, config: Config) -> Result<Self> {
-        let whole = build(family, &json, config, Split::WHOLE, 1, &[Retention::Full])?;
+        let mut whole = build(family, &json, config, Split::WHOLE, 1, &[])?;
+        // The first group must keep the whole context, even if no layer does.
+        let full = whole.caches.iter().position(|group| group.retention == Retention::Full);
+        if full != Some(0) {
+            let first = full.map_or(Heads::of(&config).cache(Retention::Full), |full| whole.caches[full].clone());
+            whole = build(family, &json, config, Split::WHOLE, 1, &[first])?;
+        }
         Ok(Self { family, json, config, whole })
     }
 
@@ -72,8 +79,7 @@ impl Architecture {
     /// The same, with an expert-parallel size of at least `ep`.
     pub fn program_with_ep(&self, split: Split, ep: usize) -> std::result::Result<Program, SplitError> {
         self.check_split(split)?;
-        let retentions: Vec<_> = self.whole.caches.iter().map(|group| group.retention).collect();
-        Ok(build(self.family, &self.json, self.config, split, ep, &retentions)
+        Ok(build(self.family, &self.json, self.config, split, ep, &self.whole.caches)
             .expect("the config built the whole model"))
     }
 }
@@ -84,7 +90,7 @@ fn build(
     config: Config,
     split: Split,
     ep: usize,
-    groups: &[Retention],
+    groups: &[CacheGroup],
 ) -> Result<Program> {
     let mut builder = Builder::new(config, split, ep, groups);
     (family.build)(json, &mut builder)?;

@@ -1,8 +1,7 @@
 //! Collects one rank's program while a family composes it.
 
-use baton_hicache::Retention;
 use baton_program::{
-    Buffer, BufferId, CacheGroup, Columns, MatrixId, MatrixSpec, Op, Precision, Program, RopeId, Split, VectorId,
+    Buffer, BufferId, CacheGroup, Columns, MatrixId, MatrixSpec, Op, Precision, Program, Rope, RopeId, Split, VectorId,
     VectorSpec,
 };
 
@@ -15,6 +14,8 @@ pub(crate) struct Builder {
     /// The expert-parallel size that was asked for.
     pub ep: usize,
     program: Program,
+    /// The whole model's heads in each of the program's cache groups. Their layers are left out.
+    groups: Vec<CacheGroup>,
 }
 
 /// A decoder layer, or a module inside one.
@@ -38,13 +39,13 @@ impl Layer {
 }
 
 impl Builder {
-    /// `groups` are cache groups that the program has even if none of its layers is in them.
-    pub fn new(config: Config, split: Split, ep: usize, groups: &[Retention]) -> Self {
+    /// `groups` are the whole model's cache groups. The program has each, even if none of its layers is in it.
+    pub fn new(config: Config, split: Split, ep: usize, groups: &[CacheGroup]) -> Self {
         let vocab = Columns::sharded(split, |rank| rank.outputs(config.vocab));
         let (buffers, matrices, vectors, ropes, caches, ops) = Default::default();
         let program = Program { split, vocab, buffers, matrices, vectors, ropes, caches, ops };
-        let mut builder = Self { config, split, ep, program };
-        groups.iter().for_each(|&retention| _ = builder.cache_group(retention));
+        let mut builder = Self { config, split, ep, program, groups: Vec::new() };
+        groups.iter().for_each(|group| _ = builder.cache_group(group.clone()));
         builder
     }
 
@@ -95,25 +96,24 @@ impl Builder {
         VectorId(self.program.vectors.len() - 1)
     }
 
-    pub fn rope(&mut self, frequencies: Vec<f32>) -> RopeId {
-        RopeId(intern(&mut self.program.ropes, frequencies))
+    pub fn rope(&mut self, rope: Rope) -> RopeId {
+        RopeId(intern(&mut self.program.ropes, rope))
     }
 
-    /// Puts `layer` in the cache group that has `retention`, and returns the group's index.
-    pub fn cache(&mut self, layer: &Layer, retention: Retention) -> usize {
-        let group = self.cache_group(retention);
+    /// Puts `layer` in the cache group that has the kind, heads and retention of `whole`, and returns the group's index.
+    /// The heads are the whole model's, so that every rank makes the same groups.
+    pub fn cache(&mut self, layer: &Layer, whole: CacheGroup) -> usize {
+        let group = self.cache_group(whole);
         self.program.caches[group].layers.push(layer.number as u32);
         group
     }
 
-    fn cache_group(&mut self, retention: Retention) -> usize {
-        let (Config { heads, kv_heads, head_dim, .. }, caches) = (self.config, &mut self.program.caches);
-        caches.iter().position(|group| group.retention == retention).unwrap_or_else(|| {
-            let (query_heads, own) = (self.split.heads(heads, kv_heads).len(), self.split.kv_heads(kv_heads));
-            let kv_heads = own.start as u32..own.end as u32;
-            caches.push(CacheGroup { layers: Vec::new(), kv_heads, query_heads, head_dim, retention });
-            caches.len() - 1
-        })
+    fn cache_group(&mut self, whole: CacheGroup) -> usize {
+        let group = intern(&mut self.groups, CacheGroup { layers: Vec::new(), ..whole });
+        if group == self.program.caches.len() {
+            self.program.caches.push(self.groups[group].of_rank(self.split));
+        }
+        group
     }
 }
 

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use baton_checkpoint::Fingerprint;
-use baton_program::{Activation, Delta, Experts, Norm, Op, Program, Route, Scoring};
+use baton_program::{Activation, CacheKind, Delta, Experts, Norm, Op, Program, Rope, Route, Scoring};
 
 use crate::config::Config;
 use crate::layers::default_scale;
@@ -38,6 +38,13 @@ pub(crate) fn of_settings(config: &Config, program: &Program) -> Fingerprint {
         fingerprint.sizes(&[group.retention.visible_tokens()]);
         fingerprint.sizes(&group.layers.iter().map(|&layer| layer as usize).collect::<Vec<_>>());
         fingerprint.values(rope(index).unwrap_or_default());
+    }
+    for (index, group) in program.caches.iter().enumerate() {
+        let shape = [group.query_heads, group.kv_heads.len(), group.head_dim];
+        if (group.kind, shape) != (CacheKind::KeysAndValues, [heads, kv_heads, head_dim]) {
+            fingerprint.text(&format!("cache {index} holds {:?}", group.kind));
+            fingerprint.sizes(&shape);
+        }
     }
     for (name, occurrence, values) in &settings.exceptions {
         fingerprint.text(name);
@@ -112,9 +119,10 @@ impl Settings<'_> {
                 self.note("qkv_bias", &[bias.is_some().into()]);
                 self.note("head_norms", &[head_norms.is_some().into()]);
                 self.note_norms(head_norms.into_iter().flatten());
-                self.note(&format!("rope {group}"), &self.program.ropes[rope.0]);
+                self.note_rope(group, &self.program.ropes[rope.0]);
             }
             Op::Attend { scale, qkv: _, group: _, layer: _, output: _ } => self.note("attention_scale", &[scale]),
+            Op::SigmoidGate { gates: _, output: _ } => self.note_departure("sigmoid_gate", &[1.0], &[]),
             Op::Linear { input: _, matrix: _, output: _ } | Op::Sample { input: _, head: _ } => {}
             Op::Receive { output: _ } | Op::Send { input: _ } | Op::Gather(_) | Op::KeepLogitsRows(_) => {}
         }
@@ -128,6 +136,13 @@ impl Settings<'_> {
                 self.note_departure("clamped", &[limit, alpha, up_offset], &[]);
             }
         }
+    }
+
+    /// For the RoPE of a layer in cache group `group`.
+    fn note_rope(&mut self, group: usize, Rope { frequencies, scale, is_interleaved }: &Rope) {
+        self.note(&format!("rope {group}"), frequencies);
+        let form = [frequencies.len() as f32, *scale, (*is_interleaved).into()];
+        self.note_departure("rope_form", &form, &[(self.config.head_dim / 2) as f32, 1.0, 0.0]);
     }
 
     fn note_norms(&mut self, norms: impl IntoIterator<Item = Norm>) {

@@ -4,11 +4,22 @@ use std::ops::Range;
 
 use baton_hicache::{CacheSpec, Layout, Retention};
 
-/// One rank's part of a cache group: attention layers that have the same heads and keep the same tokens.
+use crate::Split;
+
+/// What a cache group's tiles hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheKind {
+    /// A key and a value for each token.
+    KeysAndValues,
+}
+
+/// One rank's part of a cache group: attention layers that have the same kind and heads, and keep the same tokens.
 ///
 /// Every rank of a model has the same groups in the same order. A rank may have no layers in one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheGroup {
+    /// What its tiles hold.
+    pub kind: CacheKind,
     /// This rank's layers, by their numbers in the whole model, ascending.
     pub layers: Vec<u32>,
     /// This rank's KV heads, by their numbers in the whole model. Several ranks may hold the same one.
@@ -22,6 +33,13 @@ pub struct CacheGroup {
 }
 
 impl CacheGroup {
+    /// The heads that the rank `split` has of this group, which is the whole model's. It has no layers yet.
+    pub fn of_rank(&self, split: Split) -> Self {
+        let (first, count) = (self.kv_heads.start, self.kv_heads.len());
+        let (own, query_heads) = (split.kv_heads(count), split.heads(self.query_heads, count).len());
+        Self { layers: Vec::new(), kv_heads: first + own.start as u32..first + own.end as u32, query_heads, ..*self }
+    }
+
     /// Query heads for each KV head.
     pub fn group_size(&self) -> usize {
         self.query_heads / self.kv_heads.len()

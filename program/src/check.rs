@@ -3,7 +3,9 @@
 use baton_hicache::{MAX_GROUPS, Retention};
 
 use crate::Precision::{self, Full, Intermediate, Operand};
-use crate::{BufferId, CacheGroup, Columns, Delta, MatrixId, Norm, Op, Program, SHARD_MULTIPLE, VectorId};
+use crate::{
+    BufferId, CacheGroup, CacheKind, Columns, Delta, MatrixId, Norm, Op, Program, RopeId, SHARD_MULTIPLE, VectorId,
+};
 
 /// What is wrong with a program. It is a fault of the family that built it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -38,7 +40,7 @@ impl Program {
             format!("it needs 1 to {MAX_GROUPS} cache groups, of which the first keeps the whole context")
         })?;
         self.caches.iter().try_for_each(|group| {
-            let CacheGroup { layers, kv_heads, query_heads, head_dim, retention } = group;
+            let CacheGroup { layers, kv_heads, query_heads, head_dim, retention, kind: _ } = group;
             let has_heads = *query_heads > 0 && query_heads.is_multiple_of(kv_heads.len());
             let has_values = *head_dim > 0 && head_dim.is_multiple_of(2) && retention.visible_tokens() > 0;
             require(has_heads && has_values && layers.is_sorted_by(|a, b| a < b), || format!("it has {group:?}"))
@@ -89,7 +91,7 @@ impl Program {
             Op::Experts(ref experts) => experts.check(self),
             Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
                 let head_dim = self.check_attention(qkv, group, layer)?.head_dim;
-                require(2 * self.ropes[rope.0].len() == head_dim, || "the RoPE is for another head size".to_owned())?;
+                self.check_rope(rope, head_dim)?;
                 bias.into_iter().try_for_each(|bias| self.check_vector(bias, self.width(qkv)))?;
                 head_norms.into_iter().flatten().try_for_each(|norm| self.check_norm(Some(norm), head_dim))
             }
@@ -99,6 +101,11 @@ impl Program {
                 require(scale > 0.0, || "the scale is not above zero".to_owned())?;
                 let fits = self.own_columns(output).len() == group.query_heads * group.head_dim;
                 require(fits, || "the output does not have this rank's query heads".to_owned())
+            }
+            Op::SigmoidGate { gates, output } => {
+                self.check_precision(output, Operand)?;
+                self.check_replicated(gates, Intermediate)?;
+                self.check_buffer(gates, Intermediate, self.own_columns(output).len())
             }
             Op::Gather(buffer) => {
                 require(self.buffers[buffer.0].columns.is_sharded(), || "nothing is sharded".to_owned())
@@ -147,8 +154,14 @@ impl Program {
         norm.into_iter().try_for_each(|norm| self.check_vector(norm.weight, width))
     }
 
+    fn check_rope(&self, rope: RopeId, head_dim: usize) -> Checked {
+        require(self.ropes[rope.0].width() <= head_dim, || "the RoPE is for another head size".to_owned())?;
+        require(!self.ropes[rope.0].is_interleaved, || "the RoPE of K and V is interleaved".to_owned())
+    }
+
     fn check_attention(&self, qkv: BufferId, group: usize, layer: u32) -> Result<&CacheGroup, String> {
         let group = &self.caches[group];
+        require(group.kind == CacheKind::KeysAndValues, || "the cache group does not hold K and V".to_owned())?;
         self.check_buffer(qkv, Intermediate, group.qkv_width())?;
         self.check_replicated(qkv, Intermediate)?;
         require(group.layers.contains(&layer), || "the layer is not in the cache group".to_owned()).map(|()| group)

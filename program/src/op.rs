@@ -5,7 +5,7 @@ pub(crate) mod moe;
 use std::ops::Range;
 
 use self::moe::{Experts, Route};
-use crate::{BufferId, MatrixId, VectorId};
+use crate::{BufferId, MatrixId, RopeId, VectorId};
 
 /// One operation, over every row of a step. Operations are coarse: what a kernel can fuse is a field, not another operation.
 ///
@@ -53,6 +53,8 @@ pub enum Op {
     },
     /// `output` = causal attention of the Q in `qkv` over the pages of `layer`, with the scores times `scale`.
     Attend { qkv: BufferId, group: usize, layer: u32, scale: f32, output: BufferId },
+    /// Multiplies this rank's columns of the operand `output` by the sigmoids of `gates`, which has one for each.
+    SigmoidGate { gates: BufferId, output: BufferId },
     /// Makes a sharded buffer whole, on every rank of the stage.
     Gather(BufferId),
     /// Says that no more KV will be stored, so later operations may skip the rows that have no logits request. The
@@ -98,10 +100,6 @@ pub struct Delta {
     /// The product is rounded before it is added.
     pub scale: f32,
 }
-
-/// An index into [`Program::ropes`](crate::Program::ropes).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RopeId(pub usize);
 
 /// The function that a gated MLP applies to its gate.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,7 +6,7 @@ use std::ops::Range;
 use baton_hicache::CacheSpec;
 
 use crate::{
-    Buffer, BufferId, CacheGroup, Columns, MatrixSpec, Op, Split, Tensor, VectorSpec, WeightError, WeightSource,
+    Buffer, BufferId, CacheGroup, Columns, MatrixSpec, Op, Rope, Split, Tensor, VectorSpec, WeightError, WeightSource,
 };
 
 /// One rank's forward pass. It is built once, from a model's config alone.
@@ -22,9 +22,8 @@ pub struct Program {
     pub matrices: Vec<MatrixSpec>,
     /// The norm weights and biases to load.
     pub vectors: Vec<VectorSpec>,
-    /// Each RoPE's angle per position, for each of a head's `head_dim / 2` pairs. Pair `i` is values `i` and
-    /// `i + head_dim / 2`. A layer with no RoPE has angles of zero.
-    pub ropes: Vec<Vec<f32>>,
+    /// The rotary position embeddings.
+    pub ropes: Vec<Rope>,
     /// The cache groups. The first keeps the whole context.
     pub caches: Vec<CacheGroup>,
     /// What a step runs, in order.

@@ -128,7 +128,7 @@ impl KvLayer {
                             }
                         }
                         // SAFETY: as above.
-                        unsafe { rope.rotate::<V>(index, rotated) };
+                        unsafe { rope.rotate::<V>(index, rotated, head_dim) };
                         let (Row { chunk, position }, keys) = (rows[index], &rotated[query_width..]);
                         let page = pages[chunk as usize][position as usize / self.page_tokens];
                         self.store(page, position as usize % self.page_tokens, keys, values);

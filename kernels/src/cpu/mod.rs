@@ -7,6 +7,7 @@ mod attention;
 mod buffers;
 mod ceilings;
 mod compact;
+mod gate;
 mod isa;
 mod kv;
 mod matmul;
@@ -31,7 +32,7 @@ use std::sync::Arc;
 
 use baton_batch::Batch;
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{MatrixId, Op, Program, WeightSource};
+use baton_program::{CacheKind, MatrixId, Op, Program, WeightSource};
 use baton_request::{Scored, TokenId};
 
 use self::buffers::Buffers;
@@ -159,7 +160,7 @@ impl Cpu {
             .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))?;
         let mut memory = BumpAllocator::default();
         let buffers = Buffers::new(&program, capacity.max_rows, &mut memory)?;
-        let rope = |frequencies: &Vec<f32>| Rope::new(frequencies, capacity.max_rows, &mut memory);
+        let rope = |spec| Rope::new(spec, capacity.max_rows, &mut memory);
         let ropes = program.ropes.iter().map(rope).collect::<Result<_, _>>()?;
         let matrices = program.load_matrices(weights, |spec, parts| {
             Matrix::pack(parts, spec.is_gated, &kernels, &mut memory, &mut pool)
@@ -246,7 +247,8 @@ impl Backend for Cpu {
 }
 
 fn check_limits(program: &Program, capacity: Capacity) -> Result<(), BackendError> {
-    let (vocab, mut head_dims) = (program.vocab.width(), program.caches.iter().map(|group| group.head_dim));
+    let kv_groups = program.caches.iter().filter(|group| group.kind == CacheKind::KeysAndValues);
+    let (vocab, mut head_dims) = (program.vocab.width(), kv_groups.map(|group| group.head_dim));
     let needed = if capacity.max_rows == 0 || capacity.page_tokens == 0 {
         format!("sizes above zero, but it was given {capacity:?}")
     } else if let Some(head_dim) = head_dims.find(|head_dim| !(MIN_HEAD_DIM..=MAX_HEAD_DIM).contains(head_dim)) {

@@ -122,7 +122,7 @@ impl NormColumns<'_> {
 
 /// Calls `task` on each of `rows` rows of `width` values. `task` must be `#[inline(always)]`.
 #[inline(always)]
-fn each_row<V: Vector>(rows: usize, width: usize, pool: &mut ThreadPool, task: impl Fn(usize) + Sync) {
+pub fn each_row<V: Vector>(rows: usize, width: usize, pool: &mut ThreadPool, task: impl Fn(usize) + Sync) {
     pool.run(rows, TASK_VALUES / width.max(1), &|rows| {
         V::compiled(
             #[inline(always)]

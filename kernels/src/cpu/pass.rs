@@ -20,7 +20,7 @@ use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Norm, NormColumns};
 use super::plan::Plan;
 use super::vector::Vector;
-use super::{Cpu, moe, pairs, sample};
+use super::{Cpu, gate, moe, pairs, sample};
 use crate::backend::wait_for_params;
 use crate::{BackendError, LayersDone};
 
@@ -101,6 +101,10 @@ impl<V: Vector> Pass<'_, V> {
                 (self.progress)(number + 1);
             }
             Op::Attend { qkv, group, layer, scale, output } => self.attend(qkv, group, layer, scale, output),
+            // SAFETY: see the module.
+            Op::SigmoidGate { gates, output } => unsafe {
+                gate::sigmoid_gate::<V>(grid(gates), grid(output), program.own_columns(output), rows, pool);
+            },
             Op::Gather(buffer) => {
                 let (grid, width) = (grid(buffer), buffers[buffer].width);
                 self.all_gather(grid, rows, width, |program, position, _| {

@@ -1,11 +1,12 @@
 //! A cache group, with the size of its arena.
 
 use baton_hicache::Layout;
-use baton_program::CacheGroup;
+use baton_program::{CacheGroup, CacheKind};
 
-/// What the kernels that read and write K and V are compiled for and launched with.
+/// What the kernels that read and write its pages are compiled for and launched with.
 #[derive(Clone)]
 pub(super) struct KvGroup {
+    pub kind: CacheKind,
     pub layout: Layout,
     /// Pages in its arena, the scratch page included.
     pub pages: usize,
@@ -18,7 +19,16 @@ pub(super) struct KvGroup {
 impl KvGroup {
     pub fn new(group: &CacheGroup, page_tokens: usize, pages: usize) -> Self {
         let (query_heads, visible_tokens) = (group.query_heads, group.retention.visible_tokens());
-        Self { layout: group.spec(page_tokens).layout, pages, query_heads, visible_tokens }
+        Self { kind: group.kind, layout: group.spec(page_tokens).layout, pages, query_heads, visible_tokens }
+    }
+
+    pub fn holds_kv(&self) -> bool {
+        self.kind == CacheKind::KeysAndValues
+    }
+
+    /// Groups for which this is the same can share their kernels.
+    pub fn shape(&self) -> (CacheKind, usize, usize, usize) {
+        (self.kind, self.query_heads, self.layout.heads.len(), self.layout.head_dim)
     }
 
     pub fn defines(&self) -> Vec<(&'static str, usize)> {
@@ -30,4 +40,11 @@ impl KvGroup {
             ("TILE_BYTES", self.layout.tile_bytes()),
         ]
     }
+}
+
+/// The first of `groups` that has each shape.
+pub(super) fn distinct(groups: &[KvGroup]) -> impl Iterator<Item = &KvGroup> {
+    let is_first =
+        move |&(index, group): &(usize, &KvGroup)| groups[..index].iter().all(|it| it.shape() != group.shape());
+    groups.iter().enumerate().filter(is_first).map(|(_, group)| group)
 }

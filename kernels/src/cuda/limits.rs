@@ -1,10 +1,9 @@
 //! The models and pools that the kernels can serve.
 
-use baton_program::{CacheGroup, Program};
+use baton_program::{CacheGroup, CacheKind, Op, Program};
 
 use super::driver::Result;
 use super::moe;
-use super::plan::PLAN_GROUPS;
 use super::weights::ROW_MULTIPLE;
 use crate::reference::sample::MAX_VOCAB;
 use crate::{BackendError, Capacity};
@@ -27,19 +26,17 @@ fn require(holds: bool, need: std::fmt::Arguments<'_>) -> Result<()> {
 pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
     program.check()?;
     let Capacity { max_rows, max_context, page_tokens, .. } = capacity;
-    let (groups, vocab) = (program.caches.len(), program.vocab.width());
-    require(groups <= PLAN_GROUPS, format_args!("1 to {PLAN_GROUPS} cache groups, not {groups}"))?;
-    let heads = |group: &CacheGroup| (group.query_heads, group.kv_heads.len(), group.head_dim);
-    let first @ (query_heads, _, head_dim) = heads(&program.caches[0]);
-    require(program.caches.iter().all(|group| heads(group) == first), format_args!("the same heads in every layer"))?;
-    require(
-        (16..=256).contains(&head_dim) && head_dim.is_multiple_of(16),
-        format_args!("a head size that is a multiple of 16, up to 256, not {head_dim}"),
-    )?;
-    require(
-        query_heads * head_dim <= MOST_QUERY_WIDTH,
-        format_args!("at most {MOST_QUERY_WIDTH} values in all heads"),
-    )?;
+    let vocab = program.vocab.width();
+    let mut kv_groups = program.caches.iter().filter(|group| group.kind == CacheKind::KeysAndValues);
+    kv_groups.try_for_each(|group| check_heads(group, max_rows))?;
+    for op in &program.ops {
+        let Op::RopeStore { rope, .. } = op else { continue };
+        let width = program.ropes[rope.0].width();
+        require(
+            width > 0 && width.is_multiple_of(16),
+            format_args!("RoPE on a multiple of 16 values in a head, not {width}"),
+        )?;
+    }
     for op in moe::mixtures(program) {
         let slots = max_rows.saturating_mul(op.top_k);
         require(
@@ -58,9 +55,21 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
     }
     require(vocab < MAX_VOCAB, format_args!("a vocabulary below {MAX_VOCAB}, not {vocab}"))?;
     require(max_context <= MOST_CONTEXT, format_args!("a context of at most {MOST_CONTEXT}, not {max_context}"))?;
-    let most_rows = MOST_STEP_VALUES / (query_heads * head_dim);
-    require((1..=most_rows).contains(&max_rows), format_args!("1 to {most_rows} tokens in a batch, not {max_rows}"))?;
+    require(max_rows > 0, format_args!("a token in a batch"))?;
     let page_bytes = program.cache_specs(page_tokens).iter().map(|spec| spec.layout.page_bytes()).max().unwrap_or(0);
     require(page_tokens > 0, format_args!("a page size above zero"))?;
     require(page_bytes <= MOST_PAGE_BYTES, format_args!("pages of at most 1 GiB, not {page_bytes} bytes"))
+}
+
+fn check_heads(&CacheGroup { query_heads, head_dim, .. }: &CacheGroup, max_rows: usize) -> Result<()> {
+    require(
+        (16..=256).contains(&head_dim) && head_dim.is_multiple_of(16),
+        format_args!("a head size that is a multiple of 16, up to 256, not {head_dim}"),
+    )?;
+    require(
+        query_heads * head_dim <= MOST_QUERY_WIDTH,
+        format_args!("at most {MOST_QUERY_WIDTH} values in all heads"),
+    )?;
+    let most_rows = MOST_STEP_VALUES / (query_heads * head_dim);
+    require(max_rows <= most_rows, format_args!("1 to {most_rows} tokens in a batch, not {max_rows}"))
 }

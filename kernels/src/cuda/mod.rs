@@ -94,12 +94,15 @@ pub fn compile(
     generation: u32,
 ) -> Result<Vec<(&'static str, Vec<u8>)>, BackendError> {
     limits::check(program, capacity)?;
-    let group = KvGroup::new(&program.caches[0], capacity.page_tokens, 0);
-    [program::source(), sample::source(program.vocab.width()), pages::source(&group), tiles::source(&group.layout)]
+    let groups = Vec::from_iter(program.caches.iter().map(|group| KvGroup::new(group, capacity.page_tokens, 0)));
+    let kv_groups = || group::distinct(&groups).filter(|group| group.holds_kv());
+    [program::source(), sample::source(program.vocab.width())]
         .into_iter()
         .chain(matmul::sources(generation))
         .chain(moe::mixtures(program).next().map(|_| moe::source()))
-        .chain(attention::sources(&group, generation))
+        .chain(group::distinct(&groups).map(|group| tiles::source(&group.layout)))
+        .chain(kv_groups().map(pages::source))
+        .chain(kv_groups().flat_map(|group| attention::sources(group, generation)))
         .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
         .collect()
 }

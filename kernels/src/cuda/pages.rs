@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_hicache::{KvMemory, PerGroup};
+use baton_program::Rope;
 
 use super::arena::DeviceArena;
 use super::compiler::Source;
@@ -20,7 +21,11 @@ fn threads(KvGroup { layout, query_heads, .. }: &KvGroup) -> usize {
 pub(super) fn source(group: &KvGroup) -> Source {
     let mut defines = group.defines();
     defines.push(("BLOCK_THREADS", threads(group)));
-    Source { name: "pages", text: include_str!("../../cuda/pages.cu"), defines }
+    Source {
+        name: "pages",
+        text: concat!(include_str!("../../cuda/rope.cuh"), include_str!("../../cuda/pages.cu")),
+        defines,
+    }
 }
 
 /// One of the model's layers.
@@ -41,32 +46,42 @@ impl KvLayer<'_> {
 }
 
 /// A step's Q, K and V, and what is applied to them, in this order. What a layer lacks is null.
-pub(super) struct Qkv {
+pub(super) struct Qkv<'a> {
     pub address: Address,
     pub rows: usize,
     pub bias: Address,
     /// Each norm's weights, and its epsilon.
     pub query_norm: (Address, f32),
     pub key_norm: (Address, f32),
+    pub rope: &'a Rope,
+    /// The RoPE's, on the device.
     pub frequencies: Address,
 }
 
 pub(super) struct Pages {
     pub groups: Vec<KvGroup>,
     arenas: Vec<Arc<DeviceArena>>,
-    rope_and_store: Kernel,
+    /// For each group that holds K and V.
+    rope_and_store: Vec<Option<Kernel>>,
 }
 
 impl Pages {
     pub fn new(gpu: &Gpu, stream: &Stream, groups: &[KvGroup]) -> Result<Self> {
-        let module = gpu.load_for_pass(&source(&groups[0]))?;
-        let tile_kernels = TileKernels::load(gpu, stream, &groups[0].layout)?;
-        let arena = |group: &KvGroup| DeviceArena::new(&tile_kernels, stream, &group.layout, group.pages).map(Arc::new);
-        Ok(Self {
-            groups: groups.to_vec(),
-            rope_and_store: module.kernel(c"rope_and_store", threads(&groups[0]), 0)?,
-            arenas: groups.iter().map(arena).collect::<Result<_>>()?,
-        })
+        let (mut arenas, mut rope_and_store) = (Vec::new(), Vec::new());
+        let mut kernels: Vec<(Arc<TileKernels>, Option<Kernel>)> = Vec::new();
+        for (index, group) in groups.iter().enumerate() {
+            let load_store = || gpu.load_for_pass(&source(group))?.kernel(c"rope_and_store", threads(group), 0);
+            let (tiles, store) = match groups[..index].iter().position(|earlier| earlier.shape() == group.shape()) {
+                Some(earlier) => kernels[earlier].clone(),
+                None => {
+                    (TileKernels::load(gpu, stream, &group.layout)?, group.holds_kv().then(load_store).transpose()?)
+                }
+            };
+            arenas.push(Arc::new(DeviceArena::new(&tiles, stream, &group.layout, group.pages)?));
+            rope_and_store.push(store.clone());
+            kernels.push((tiles, store));
+        }
+        Ok(Self { groups: groups.to_vec(), arenas, rope_and_store })
     }
 
     pub fn memories(&self) -> PerGroup<Arc<dyn KvMemory>> {
@@ -83,14 +98,29 @@ impl Pages {
         KvLayer { index, group, arena, offset: group.layout.layer_offset(layer).expect("the program was checked") }
     }
 
-    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv, layer: &KvLayer<'_>) -> Result<()> {
+    pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv<'_>, layer: &KvLayer<'_>) -> Result<()> {
         let (index, address, page_bytes) =
             (layer.index as u32, layer.address(), layer.group.layout.page_bytes() as u32);
-        let Qkv { address: qkv, rows, bias, query_norm: query, key_norm: key, frequencies } = qkv;
-        self.rope_and_store.launch(
+        let Qkv { address: qkv, rows, bias, query_norm: query, key_norm: key, rope, frequencies } = qkv;
+        let pairs = rope.frequencies.len() as u32;
+        self.rope_and_store[layer.index].as_ref().expect("the program was checked").launch(
             stream,
             (*rows, 1),
-            [&plan, &index, frequencies, qkv, bias, &query.0, &query.1, &key.0, &key.1, &address, &page_bytes],
+            [
+                &plan,
+                &index,
+                frequencies,
+                &pairs,
+                &rope.scale,
+                qkv,
+                bias,
+                &query.0,
+                &query.1,
+                &key.0,
+                &key.1,
+                &address,
+                &page_bytes,
+            ],
         )
     }
 

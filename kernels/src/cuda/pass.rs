@@ -79,7 +79,8 @@ impl Pass<'_> {
             Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
                 let [query_norm, key_norm] = [0, 1].map(|index| self.norm(head_norms.map(|norms| norms[index])));
                 let (address, frequencies) = (self.address(qkv), self.loaded.ropes[rope.0].address());
-                let qkv = Qkv { address, rows, bias: self.vector(bias), query_norm, key_norm, frequencies };
+                let (bias, rope) = (self.vector(bias), &self.loaded.program.ropes[rope.0]);
+                let qkv = Qkv { address, rows, bias, query_norm, key_norm, rope, frequencies };
                 self.pages.rope_and_store(stream, self.plan, &qkv, &self.pages.layer(group, layer))
             }
             Op::Attend { qkv, group, layer, scale, output } => {
@@ -87,6 +88,10 @@ impl Pass<'_> {
                 let operands = Operands { plan: self.plan, qkv, attended, rows, scale };
                 self.attention
                     .launch(stream, operands, &self.pages.layer(group, layer), |section| self.most(section) > 0)
+            }
+            Op::SigmoidGate { gates, output } => {
+                let (from, to, width) = (self.address(gates), self.output(output), width(gates) as u32);
+                self.loaded.sigmoid_gate.launch(stream, each_row, [&from, &to, &width])
             }
             Op::Gather(buffer) => self.all_gather(buffer, rows),
             Op::KeepLogitsRows(_) => Ok(()),

@@ -4,7 +4,7 @@
 //! step to step through those, so a graph that holds only the plan's address serves any batch of its bucket.
 
 use baton_batch::{Batch, Chunk, Input};
-use baton_hicache::PageId;
+use baton_hicache::{MAX_GROUPS, PageId};
 
 use super::group::KvGroup;
 use crate::Capacity;
@@ -12,9 +12,8 @@ use crate::Capacity;
 /// No page, slot, token or count.
 pub(super) const NONE: u32 = u32::MAX;
 const SAMPLED: u32 = 1 << 31;
-/// The most cache groups that a row's record has pages for.
-pub(super) const PLAN_GROUPS: usize = 2;
-const SECTIONS: usize = 2 + 3 * PLAN_GROUPS;
+const _: () = assert!(MAX_GROUPS == 4, "common.cuh has its own MAX_GROUPS");
+const SECTIONS: usize = 2 + 3 * MAX_GROUPS;
 /// Records are read 16 bytes at a time.
 const ALIGNMENT_WORDS: usize = 4;
 
@@ -61,8 +60,7 @@ impl Plan {
             self.qo_indptr.push(filled as u32);
         }
         if filled < rows {
-            let scratch = PageId::SCRATCH.0;
-            self.words.extend((0..(rows - filled) as u32).flat_map(|position| [0, position, scratch, scratch]));
+            self.words.extend((0..(rows - filled) as u32).flat_map(|position| row_on_scratch(0, position)));
             self.qo_indptr.push(rows as u32);
         }
     }
@@ -73,7 +71,7 @@ impl Plan {
             Input::SampledBy { index } => &[SAMPLED | index],
         };
         for (position, &token) in (chunk.start..).zip(tokens) {
-            let mut row: [u32; 2 + PLAN_GROUPS] = [token, position, 0, 0];
+            let mut row = row_on_scratch(token, position);
             for ((page, group), table) in row[2..].iter_mut().zip(groups).zip(chunk.pages.iter()) {
                 *page = table[position as usize / group.layout.page_tokens].0;
             }
@@ -111,4 +109,11 @@ impl Plan {
         let tables = 4 * capacity.max_chunks * groups.iter().map(table).sum::<usize>();
         (256 * capacity.max_rows + 16_384 * capacity.max_chunks + 2 * tables).min(MOST)
     }
+}
+
+/// `Row` in common.cuh, with the scratch page in every group.
+fn row_on_scratch(token: u32, position: u32) -> [u32; 2 + MAX_GROUPS] {
+    let mut row = [PageId::SCRATCH.0; _];
+    (row[0], row[1]) = (token, position);
+    row
 }

@@ -42,6 +42,7 @@ pub(super) struct DeviceProgram {
     pub add_and_norm: Kernel,
     pub norm_columns: Kernel,
     pub activate: Kernel,
+    pub sigmoid_gate: Kernel,
     pub gather_logits_rows: Kernel,
     pub sample: Kernel,
 }
@@ -74,6 +75,7 @@ impl DeviceProgram {
             add_and_norm: row_kernel(c"add_and_norm")?,
             norm_columns: row_kernel(c"norm_columns")?,
             activate: row_kernel(c"activate")?,
+            sigmoid_gate: row_kernel(c"sigmoid_gate")?,
             gather_logits_rows: row_kernel(c"gather_logits_rows")?,
             sample: gpu.load_for_pass(&sample::source(vocab))?.kernel(
                 c"sample_and_score",
@@ -83,7 +85,7 @@ impl DeviceProgram {
             moe: Moe::new(gpu, stream, &program, &matrices, capacity.max_rows)?,
             matrices,
             vectors: upload(&program.load_vectors(weights)?)?,
-            ropes: upload(&program.ropes)?,
+            ropes: upload(&Vec::from_iter(program.ropes.iter().map(|rope| rope.frequencies.clone())))?,
             program,
             capacity,
         })

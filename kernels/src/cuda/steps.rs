@@ -56,7 +56,7 @@ impl Steps {
     ) -> Result<Self> {
         let DeviceProgram { program, capacity, .. } = loaded;
         let attention = Attention::new(gpu, stream, *capacity, groups)?;
-        let record_room = groups.len() * attention.most_record_bytes();
+        let record_room: usize = groups.iter().map(|group| attention.most_record_bytes(group)).sum();
         let plan_bytes = Plan::usual_bytes(*capacity, groups) + record_room;
         // One slot for each stage to run, while the next is planned and waits behind them.
         let slots = program.split.pp + 1;

@@ -37,7 +37,7 @@ pub(super) fn source(layout: &Layout) -> Source {
     Source { name: "tiles", text: include_str!("../../cuda/tiles.cu"), defines }
 }
 
-/// The kernels for one size of tile, which all of a rank's arenas share.
+/// The kernels for one size of tile and number of heads.
 pub(super) struct TileKernels {
     pub mover: Kernel,
     write_trailers: Kernel,
@@ -70,7 +70,7 @@ impl TileKernels {
 
 pub(super) fn plan_trailer_writes(plan: &mut Plan, batch: &Batch) {
     let record = |write: &TrailerWrite| {
-        let mut record = [0, 0, 0, 0, 0, 0, write.rows, 0];
+        let mut record = [0, 0, 0, 0, 0, 0, 0, 0, write.rows, 0, 0, 0];
         for (word, bytes) in record.iter_mut().zip(write.tag.0.as_chunks().0) {
             *word = u32::from_le_bytes(*bytes);
         }

@@ -4,7 +4,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use baton_program::Activation;
+use baton_program::{Activation, Rope};
 use half::bf16;
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
@@ -103,9 +103,17 @@ pub fn gated(activation: Activation, gate: f32, up: f32) -> f32 {
     gate / (1.0 + exp2(gate * slope)) * up
 }
 
-/// The sine and cosine of RoPE's angle. They do not come from the platform, whose library may differ between workers.
-pub fn rope_angle(position: u32, frequency: f32) -> (f32, f32) {
-    libm::sincosf(position as f32 * frequency)
+/// `value` times the sigmoid of `gate`.
+#[inline(always)]
+pub fn gated_sigmoid(gate: f32, value: f32) -> f32 {
+    value / (1.0 + exp2(gate * -LOG2_E))
+}
+
+/// The sine and cosine of RoPE's angle, times `scale`. They do not come from the platform, whose library may differ
+/// between workers.
+pub fn rope_angle(position: u32, frequency: f32, scale: f32) -> (f32, f32) {
+    let (sin, cos) = libm::sincosf(position as f32 * frequency);
+    (sin * scale, cos * scale)
 }
 
 /// Rotates one pair.
@@ -114,11 +122,11 @@ pub fn rotate((x, y): (f32, f32), (sin, cos): (f32, f32)) -> (f32, f32) {
     (x.mul_add(cos, -(y * sin)), y.mul_add(cos, x * sin))
 }
 
-/// Rotates one head of Q or K. A pair is value `i` and value `i + frequencies.len()`.
-pub fn rope(head: &mut [f32], position: u32, frequencies: &[f32]) {
-    let (low, high) = head.split_at_mut(frequencies.len());
-    for ((x, y), &frequency) in low.iter_mut().zip(high).zip(frequencies) {
-        (*x, *y) = rotate((*x, *y), rope_angle(position, frequency));
+/// Rotates one head of Q or K.
+pub fn rope(head: &mut [f32], position: u32, rope: &Rope) {
+    for (pair, &frequency) in rope.frequencies.iter().enumerate() {
+        let (x, y) = if rope.is_interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + rope.width() / 2) };
+        (head[x], head[y]) = rotate((head[x], head[y]), rope_angle(position, frequency, rope.scale));
     }
 }
 

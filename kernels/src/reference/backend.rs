@@ -7,7 +7,7 @@ use baton_hicache::{HostArena, KvMemory, PerGroup};
 use baton_program::{Activation, BufferId, Delta, Dtype, Experts, Norm, Op, Program, Split, Tensor, WeightSource};
 use baton_request::{Scored, TokenId};
 
-use super::arithmetic::{NUMERICS, attend, gated, norm, operand, product, rope};
+use super::arithmetic::{NUMERICS, attend, gated, gated_sigmoid, norm, operand, product, rope};
 use super::kv::{Half, Head};
 use super::{moe, sample};
 use crate::backend::wait_for_params;
@@ -134,6 +134,10 @@ impl Reference {
             }
             Op::Attend { qkv, group, layer, scale, output } => {
                 row.buffers[output.0] = self.attend(row, qkv, group, layer, scale);
+            }
+            Op::SigmoidGate { gates, output } => {
+                let pairs = buffers[gates.0].iter().zip(&buffers[output.0]);
+                buffers[output.0] = pairs.map(|(&gate, &value)| gated_sigmoid(gate, operand(value))).collect();
             }
             Op::Sample { input, head } => {
                 let own_row = (position - chunk.start as usize) as u32;

@@ -8,7 +8,10 @@ use std::sync::Arc;
 use baton_checkpoint::Object;
 use baton_kernels::Capacity;
 use baton_models::{Architecture, Config};
-use baton_program::{Dtype, MatrixId, Program, Split, Tensor, VectorId, WeightError, WeightFormat, WeightSource};
+use baton_program::{
+    Buffer, BufferId, CacheGroup, Dtype, MatrixId, Op, Program, RopeId, Split, Tensor, VectorId, WeightError,
+    WeightFormat, WeightSource,
+};
 use bytes::Bytes;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -70,6 +73,59 @@ impl Model {
         let capacity = Capacity { max_rows: 1024, max_chunks: 8, max_context: 1024, page_tokens: 16 };
         let program = architecture.whole().clone();
         Self { architecture: architecture.into(), program, capacity, ep: 1, dtype, given: HashMap::new() }
+    }
+
+    /// What no one family has: four cache groups with three shapes of heads, partial RoPE under YaRN, and gates on
+    /// attention's output. It is made of the layers of several models, so it cannot be split among ranks.
+    pub fn of_mixed_layers() -> Self {
+        let rope = json!({"rope_type": "yarn", "factor": 8, "partial_rotary_factor": 0.5});
+        let of = |[heads, kv_heads, head_dim]: [usize; 3]| {
+            let extra = json!({"rope_parameters": rope, "sliding_window": 21});
+            Self::with("qwen3", [32, 40, heads, kv_heads, head_dim, 50], 4, Dtype::Bf16, extra)
+        };
+        let mut model = of([2, 1, 32]);
+        let (program, donors) = (&mut model.program, [[2, 1, 32], [2, 1, 32], [3, 3, 64], [4, 1, 96]].map(of));
+        program.caches.clear();
+        for (layer, Self { program: donor, .. }) in donors.into_iter().enumerate() {
+            // Every model has the same operations and ids, so the layer's own are swapped for the donor's.
+            let is_store = |op: &Op| matches!(op, Op::RopeStore { layer: own, .. } if *own == layer as u32);
+            let store = program.ops.iter().position(is_store).unwrap();
+            let mut add_buffer = |like: &str, from: &str| {
+                let named = |name| donor.buffers.iter().find(|buffer| buffer.name == name).unwrap();
+                program.buffers.push(Buffer { columns: named(from).columns.clone(), ..named(like).clone() });
+                BufferId(program.buffers.len() - 1)
+            };
+            let [own_qkv, attended, gates] =
+                [("qkv", "qkv"), ("attended", "attended"), ("qkv", "attended")].map(|it| add_buffer(it.0, it.1));
+            let end = store + program.ops[store..].iter().position(|op| op.matrix().is_some()).unwrap();
+            program.caches.push(CacheGroup { layers: vec![layer as u32], ..donor.caches[layer % 2].clone() });
+            program.ropes.push(donor.ropes[0].clone());
+            for op in &mut program.ops[store - 1..=end] {
+                if let Some(matrix) = op.matrix() {
+                    program.matrices[matrix.0] = donor.matrices[matrix.0].clone();
+                }
+                match op {
+                    Op::RopeStore { qkv, head_norms, rope, group, .. } => {
+                        (*qkv, *head_norms, *rope, *group) = (own_qkv, None, RopeId(layer + 1), layer);
+                    }
+                    Op::KeepLogitsRows(buffers) => buffers.extend([own_qkv, gates]),
+                    Op::Attend { qkv, group, scale, output, .. } => {
+                        // The scale is that of the largest head. Sharper attention magnifies rounding from layer to layer.
+                        (*qkv, *group, *scale, *output) = (own_qkv, layer, 0.1, attended);
+                    }
+                    Op::Linear { output, .. } if donor.buffers[output.0].name == "qkv" => *output = own_qkv,
+                    Op::Linear { input, .. } => *input = attended,
+                    _ => unreachable!(),
+                }
+            }
+            // The gates are a copy of Q.
+            let (columns, output) = (0..program.width(gates), attended);
+            let copy =
+                Op::NormColumns { input: own_qkv, kept: columns.clone(), columns, norm: None, output: gates, at: 0 };
+            program.ops.insert(end, Op::SigmoidGate { gates, output });
+            program.ops.insert(store, copy);
+        }
+        model
     }
 
     /// One rank's part of the model.

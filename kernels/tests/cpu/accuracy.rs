@@ -58,7 +58,8 @@ fn gelu_is_close_to_its_tanh_form() {
 fn rope_turns_each_pair_by_its_angle() {
     let (before, frequencies) = (random(6, 1.0, 4), [1.0, 0.25, 0.0078125]);
     let mut after = before.clone();
-    reference::rope(&mut after, 100_001, &frequencies);
+    let rope = baton_program::Rope { frequencies: frequencies.into(), scale: 1.0, is_interleaved: false };
+    reference::rope(&mut after, 100_001, &rope);
     for (pair, frequency) in frequencies.into_iter().enumerate() {
         let (sin, cos) = (100_001.0 * f64::from(frequency)).sin_cos();
         let (x, y) = (f64::from(before[pair]), f64::from(before[pair + 3]));

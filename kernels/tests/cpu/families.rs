@@ -21,3 +21,12 @@ fn every_family_gives_the_bits_of_the_reference_on_every_path() {
         }
     }
 }
+
+#[test]
+fn layers_with_heads_of_their_own_partial_rope_and_gates_give_the_bits_of_the_reference() {
+    let model = Model::of_mixed_layers();
+    let text = Text::new(&model, 90, 0);
+    for isa in paths() {
+        text.check(&mut on_cpu(&model, isa, 2, 16), [1, 2, 3, 13, 70], &isa.to_string());
+    }
+}

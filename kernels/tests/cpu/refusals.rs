@@ -64,7 +64,7 @@ fn a_program_that_would_reach_outside_its_buffers_or_weights_is_refused() {
         (|program| program.buffers.swap(0, 1), "is not Full"),
         (|program| program.caches[0].query_heads = 4, "is not 192 wide"),
         (|program| program.caches[1].layers.clear(), "not in the cache group"),
-        (|program| program.ropes[0].push(0.0), "another head size"),
+        (|program| program.ropes[0].frequencies.push(0.0), "another head size"),
     ];
     for (edit, cause) in edits {
         let mut model = Model::plain(SIZES);

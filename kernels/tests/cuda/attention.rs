@@ -40,7 +40,7 @@ impl Cached {
         let max_context = lengths.iter().copied().max().unwrap();
         let mut model = Model::new([8, 8, heads, kv_heads, head_dim, 8], Dtype::Bf16, Some(window));
         model.capacity = Capacity { max_rows: max_context.max(256), max_chunks: 32, max_context, page_tokens };
-        model.program.ropes.iter_mut().for_each(|frequencies| frequencies.fill(0.0));
+        model.program.ropes.iter_mut().for_each(|rope| rope.frequencies.fill(0.0));
         // Scores spread over several powers of two, so that maxima differ from block to block.
         let scale = 8.0 * (head_dim as f32).powf(-0.5);
         for op in &mut model.program.ops {

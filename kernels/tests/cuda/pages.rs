@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use baton_batch::{Batch, TrailerWrite};
 use baton_hicache::{PageId, Span, Tag, trailer};
 use baton_kernels::{Backend, Capacity};
-use baton_program::{Dtype, Op, Program, VectorId};
+use baton_program::{Dtype, Op, Program, Rope, VectorId};
 use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
@@ -22,8 +22,13 @@ fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_la
     let sizes = [(32, 16, 0), (80, 7, 1000), (256, 1, 90), (64, 64, 1_000_000)];
     let families = ["mistral", "qwen2", "qwen3", "both"];
     for ((head_dim, page_tokens, start), family) in sizes.into_iter().flat_map(|sizes| families.map(|it| (sizes, it))) {
+        let is_partial = family == "both";
         let of = |family| {
-            let extra = json!({"rms_norm_eps": 0.05, "rope_theta": 5e5});
+            let mut extra = json!({"rms_norm_eps": 0.05, "rope_theta": 5e5});
+            if is_partial {
+                extra["partial_rotary_factor"] = json!(if head_dim == 80 { 0.6 } else { 0.5 });
+                extra["rope_scaling"] = json!({"rope_type": "yarn", "factor": 4});
+            }
             let model = Model::with(family, [8, 8, 4, 2, head_dim, 8], 4, Dtype::Bf16, extra);
             model.with_capacity(|it| (it.max_context, it.page_tokens) = (start + 20, page_tokens))
         };
@@ -41,7 +46,9 @@ fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_la
         let (bias, head_norms, rope) = (*bias, *head_norms, *rope);
         let bias = bias.map(|bias| model.vector(bias));
         let head_norms = head_norms.map(|norms| norms.map(|norm| model.vector(norm.weight)));
-        let (frequencies, pairs) = (&model.program.ropes[rope.0], head_dim / 2);
+        let Rope { frequencies, scale, .. } = &model.program.ropes[rope.0];
+        let (pairs, scale) = (frequencies.len(), f64::from(*scale));
+        assert_eq!((2 * pairs < head_dim, scale > 1.0), (is_partial, is_partial));
         let mut rig = on_gpu_with_pages(&model, EAGER, &[96; 2]);
         rig.poison(|_| true);
         rig.select(is_last_store);
@@ -77,10 +84,11 @@ fn biases_head_norms_and_rope_match_f64_at_near_and_far_positions_and_k_and_v_la
             }
             for (pair, frequency) in frequencies.iter().enumerate() {
                 let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-                let (x, y) = (given[pair], given[pair + pairs]);
-                for (got, exact) in [(got[pair], x * cos - y * sin), (got[pair + pairs], y * cos + x * sin)] {
-                    assert_close(got, exact, BF16_ERROR * exact.abs() + 1e-6, (head_dim, position, head, pair));
-                }
+                let (x, y) = (given[pair] * scale, given[pair + pairs] * scale);
+                (given[pair], given[pair + pairs]) = (x * cos - y * sin, y * cos + x * sin);
+            }
+            for (index, (got, exact)) in got.into_iter().zip(given).enumerate() {
+                assert_close(got, exact, BF16_ERROR * exact.abs() + 1e-6, (head_dim, position, head, index));
             }
         }
     }

@@ -65,6 +65,22 @@ fn a_pass_of_every_family_is_close_to_the_references_in_both_modes_prefilled_and
 }
 
 #[test]
+fn four_cache_groups_with_heads_of_their_own_are_close_to_the_reference_and_get_their_trailers() {
+    needs_gpu!();
+    let model = Model::of_mixed_layers().with_capacity(|it| (it.max_rows, it.max_context) = (64, 64));
+    let (tokens, mut rig) = (model.tokens(41, 1), on_gpu(&model, GRAPHS));
+    let (got, expected) = (score(&mut rig, &tokens, 40), score(&mut Rig::reference(&model), &tokens, 40));
+    got.iter().zip(expected).for_each(|(&got, cpu)| assert_close(got, cpu.into(), 0.1, "mixed layers"));
+    assert_eq!(rig::bits(&score(&mut rig, &tokens, 1)), rig::bits(&got));
+    let write = TrailerWrite { pages: rig.page(0, 1), rows: 9, tag: Tag([9; 16]) };
+    rig.issue(&Batch { chunks: Vec::new(), trailer_writes: vec![write.clone()] })();
+    assert_eq!(write.pages.len(), 4);
+    for (group, &page) in write.pages.iter().enumerate() {
+        assert_eq!(trailer::check(rig.layout(group), write.tag, 0, &rig.bytes(group, page)), Ok(()));
+    }
+}
+
+#[test]
 fn deterministic_logprobs_do_not_depend_on_chunks_pages_or_graphs_with_room_for_one_request() {
     needs_gpu!();
     let mut model = small_model();

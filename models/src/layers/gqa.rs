@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use baton_hicache::Retention;
-use baton_program::{BufferId, Columns, MatrixSpec, Op, Precision, Split, TensorRows, VectorSpec};
+use baton_program::{
+    BufferId, CacheGroup, CacheKind, Columns, MatrixSpec, Op, Precision, Split, TensorRows, VectorSpec,
+};
 
 use super::linear::{Output, project_out};
 use super::norm::RmsNorm;
@@ -13,6 +15,8 @@ use crate::rope::Rope;
 
 /// How one layer attends.
 pub(crate) struct Gqa {
+    /// `None` is the config's.
+    pub heads: Option<Heads>,
     /// `None` leaves Q and K as they are (NoPE).
     pub rope: Option<Rope>,
     pub retention: Retention,
@@ -21,6 +25,34 @@ pub(crate) struct Gqa {
     /// Whether Q, K and V have biases.
     pub qkv_bias: bool,
     pub qk_norm: QkNorm,
+    /// Whether each head of Q is followed in `q_proj` by gates, whose sigmoids multiply that head's output.
+    pub output_gate: bool,
+}
+
+/// A layer's heads in the whole model.
+#[derive(Clone, Copy)]
+pub(crate) struct Heads {
+    /// A multiple of `kv`.
+    pub query: usize,
+    pub kv: usize,
+    /// Values in each.
+    pub size: usize,
+}
+
+impl Heads {
+    pub fn of(config: &Config) -> Self {
+        Self { query: config.heads, kv: config.kv_heads, size: config.head_dim }
+    }
+
+    /// The cache group of layers that have these heads.
+    pub fn cache(self, retention: Retention) -> CacheGroup {
+        let (kind, kv_heads) = (CacheKind::KeysAndValues, 0..self.kv as u32);
+        CacheGroup { kind, layers: Vec::new(), kv_heads, query_heads: self.query, head_dim: self.size, retention }
+    }
+
+    fn values(self, heads: Range<usize>) -> Range<usize> {
+        heads.start * self.size..heads.end * self.size
+    }
 }
 
 /// The norms of Q and of K, which come before RoPE.
@@ -35,7 +67,15 @@ pub(crate) enum QkNorm {
 impl Gqa {
     /// Attention as Llama has it.
     pub fn new(rope: Rope) -> Self {
-        Self { rope: Some(rope), retention: Retention::Full, scale: None, qkv_bias: false, qk_norm: QkNorm::None }
+        Self {
+            heads: None,
+            rope: Some(rope),
+            retention: Retention::Full,
+            scale: None,
+            qkv_bias: false,
+            qk_norm: QkNorm::None,
+            output_gate: false,
+        }
     }
 }
 
@@ -46,50 +86,69 @@ pub(crate) fn default_scale(size: f32) -> f32 {
 
 /// Adds the attention whose tensors are in `module`.
 pub(crate) fn gqa(model: &mut Builder, module: &Layer, input: BufferId, attention: Gqa) -> Output {
-    let (Config { heads, kv_heads, head_dim, layers, .. }, split) = (model.config, model.split);
-    let Gqa { rope, retention, scale, qkv_bias, qk_norm } = attention;
-    let own = |kind| projections(&model.config, split, module, kind);
+    let Gqa { heads, rope, retention, scale, qkv_bias, qk_norm, output_gate } = attention;
+    let (heads, split) = (heads.unwrap_or(Heads::of(&model.config)), model.split);
+    let own = |kind| projections(heads, split, module, kind);
     let (weights, biases) = (own("weight"), own("bias"));
     let own_width = weights.iter().map(|part| part.own.len()).sum();
     let qkv = model.buffer("qkv", Precision::Intermediate, Columns::replicated(own_width));
 
+    let mut gates = None;
     let head_norms = if let QkNorm::AllHeads(norms) = qk_norm {
-        assert!(!qkv_bias, "a bias would be added after the norm of all heads");
+        assert!(!qkv_bias && !output_gate, "the norm of all heads takes no bias and no gate");
         project_and_norm(model, input, weights, norms, qkv);
         None
     } else {
-        let matrix = model.matrix(MatrixSpec { parts: weights.into(), inputs: model.width(input), is_gated: false });
-        model.push(Op::Linear { input, matrix, output: qkv });
-        if let QkNorm::EachHead(norms) = qk_norm { Some(norms.map(|norm| norm.load(model, head_dim))) } else { None }
+        let mut parts = Vec::from(weights);
+        if output_gate {
+            assert!(!qkv_bias, "the gates would have no bias");
+            let width = parts[0].own.len();
+            let [queries, gate_parts] = queries_and_gates(&parts[0], heads.size);
+            parts.splice(..1, queries);
+            let output = *gates.insert(model.buffer("gates", Precision::Intermediate, Columns::replicated(width)));
+            project(model, input, gate_parts, output);
+        }
+        project(model, input, parts, qkv);
+        if let QkNorm::EachHead(norms) = qk_norm { Some(norms.map(|norm| norm.load(model, heads.size))) } else { None }
     };
     let bias = qkv_bias.then(|| model.vector(VectorSpec { parts: biases.into(), adds_one: false, scale: 1.0 }));
-    let rope = model.rope(rope.map_or(vec![0.0; head_dim / 2], |rope| rope.frequencies(head_dim)));
-    let (group, layer) = (model.cache(module, retention), module.number as u32);
+    let rope = model.rope(rope.map_or(baton_program::Rope::none(heads.size), |rope| rope.for_heads_of(heads.size)));
+    let (group, layer) = (model.cache(module, heads.cache(retention)), module.number as u32);
     model.push(Op::RopeStore { qkv, bias, head_norms, rope, group, layer });
-    if module.number + 1 == layers {
+    if module.number + 1 == model.config.layers {
         let residual = model.residual();
-        model.push(Op::KeepLogitsRows(vec![residual, qkv]));
+        model.push(Op::KeepLogitsRows([residual, qkv].into_iter().chain(gates).collect()));
     }
 
-    let columns = Columns::sharded(split, |rank| values(rank.heads(heads, kv_heads), head_dim));
+    let columns = Columns::sharded(split, |rank| heads.values(rank.heads(heads.query, heads.kv)));
     let output = model.buffer("attended", Precision::Operand, columns);
-    let scale = scale.unwrap_or(default_scale(head_dim as f32));
-    model.push_and_gather(Op::Attend { qkv, group, layer, scale, output }, output);
+    let scale = scale.unwrap_or(default_scale(heads.size as f32));
+    let mut last = Op::Attend { qkv, group, layer, scale, output };
+    if let Some(gates) = gates {
+        model.push(std::mem::replace(&mut last, Op::SigmoidGate { gates, output }));
+    }
+    model.push_and_gather(last, output);
     project_out(model, &module.name("o_proj"), output)
 }
 
 /// The rows of Q, K and V that belong to the heads of the rank `split`. `kind` is `weight` or `bias`.
-fn projections(config: &Config, split: Split, module: &Layer, kind: &str) -> [TensorRows; 3] {
-    let &Config { heads, kv_heads, head_dim, .. } = config;
-    let (own, own_kv) = (split.heads(heads, kv_heads), split.kv_heads(kv_heads));
-    [("q", heads, own), ("k", kv_heads, own_kv.clone()), ("v", kv_heads, own_kv)].map(|(letter, heads, own)| {
+fn projections(heads: Heads, split: Split, module: &Layer, kind: &str) -> [TensorRows; 3] {
+    let (own, own_kv) = (split.heads(heads.query, heads.kv), split.kv_heads(heads.kv));
+    [("q", heads.query, own), ("k", heads.kv, own_kv.clone()), ("v", heads.kv, own_kv)].map(|(letter, count, own)| {
         let name = module.name(&format!("{letter}_proj.{kind}"));
-        TensorRows::new(name, heads * head_dim, values(own, head_dim))
+        TensorRows::new(name, count * heads.size, heads.values(own))
     })
 }
 
-fn values(heads: Range<usize>, head_dim: usize) -> Range<usize> {
-    heads.start * head_dim..heads.end * head_dim
+/// The rows of Q and of its gates in a `q_proj` that has both, head by head. `plain` are Q's rows if it had no gates.
+fn queries_and_gates(plain: &TensorRows, size: usize) -> [Vec<TensorRows>; 2] {
+    let head = |start: usize| TensorRows { rows: 2 * plain.rows, own: start..start + size, ..plain.clone() };
+    [0, size].map(|offset| plain.own.clone().step_by(size).map(|start| head(2 * start + offset)).collect())
+}
+
+fn project(model: &mut Builder, input: BufferId, parts: Vec<TensorRows>, output: BufferId) {
+    let matrix = model.matrix(MatrixSpec { parts, inputs: model.width(input), is_gated: false });
+    model.push(Op::Linear { input, matrix, output });
 }
 
 /// Fills `qkv` with this rank's `parts` of Q, K and V, after norms over all heads of Q and over all heads of K.

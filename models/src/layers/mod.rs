@@ -8,7 +8,7 @@ mod moe;
 mod norm;
 mod residual;
 
-pub(crate) use gqa::{Gqa, QkNorm, default_scale, gqa};
+pub(crate) use gqa::{Gqa, Heads, QkNorm, default_scale, gqa};
 pub(crate) use linear::Output;
 pub(crate) use mlp::mlp;
 pub(crate) use moe::{ExpertTensors, Moe, moe};

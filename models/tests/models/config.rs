@@ -14,7 +14,7 @@ fn llama(extra: Value) -> Result<Architecture, CheckpointError> {
 }
 
 fn frequencies(extra: Value) -> Vec<f32> {
-    llama(extra).unwrap().whole().ropes.concat()
+    llama(extra).unwrap().whole().ropes[0].frequencies.clone()
 }
 
 #[test]
@@ -46,6 +46,54 @@ fn llama3_scaling_keeps_fast_pairs_slows_slow_ones_and_blends_between() {
 }
 
 #[test]
+fn partial_rope_has_the_frequencies_of_a_smaller_head_and_text_makes_mrope_plain() {
+    assert_eq!(frequencies(json!({"partial_rotary_factor": 0.5})), [1.0, 0.01]);
+    assert_eq!(frequencies(json!({"rope_parameters": {"partial_rotary_factor": 0.5}})), [1.0, 0.01]);
+    let mrope = json!({"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}});
+    assert_eq!(frequencies(mrope), frequencies(json!({})));
+}
+
+/// The expected values are those of transformers' `_compute_yarn_parameters`.
+#[test]
+fn yarn_has_the_frequencies_and_the_attention_factor_of_transformers() {
+    let cases: [(Value, &[f32], f32); 5] = [
+        (
+            json!({"factor": 4, "original_max_position_embeddings": 512}),
+            &[1.00000e+00, 1.61583e-01, 2.32079e-02, 2.50000e-03, 5.38609e-04, 1.16040e-04],
+            1.13863e+00,
+        ),
+        (
+            json!({"factor": 32, "original_max_position_embeddings": 256, "truncate": false, "beta_fast": 16, "beta_slow": 2}),
+            &[1.00000e+00, 1.55188e-01, 1.45050e-03, 3.12500e-04, 6.73261e-05, 1.45050e-05],
+            1.34657e+00,
+        ),
+        (
+            json!({"factor": 40, "original_max_position_embeddings": 4096, "mscale": 0.707, "mscale_all_dim": 1.0}),
+            &[1.00000e+00, 2.15443e-01, 3.51020e-02, 5.12500e-03, 5.79004e-04, 1.16040e-05],
+            9.21042e-01,
+        ),
+        (
+            json!({"factor": 8, "attention_factor": 1.5, "partial_rotary_factor": 0.5}),
+            &[1.00000e+00, 2.61089e-02, 2.69304e-04],
+            1.50000e+00,
+        ),
+        (
+            json!({"factor": null, "original_max_position_embeddings": 128}),
+            &[1.00000e+00, 1.14454e-01, 2.90099e-03, 6.25000e-04, 1.34652e-04, 2.90099e-05],
+            1.27726e+00,
+        ),
+    ];
+    for (scaling, expected, factor) in cases {
+        let scaling = with(scaling, json!({"rope_type": "yarn"}));
+        let architecture = llama(json!({"head_dim": 12, "rope_scaling": scaling})).unwrap();
+        let rope = &architecture.whole().ropes[0];
+        let is_close = |(got, expected): (&f32, &f32)| (got / expected - 1.0).abs() < 1e-5;
+        let (has_all, mut pairs) = (rope.frequencies.len() == expected.len(), rope.frequencies.iter().zip(expected));
+        assert!(has_all && pairs.all(is_close) && is_close((&rope.scale, &factor)), "{scaling}: {rope:?}");
+    }
+}
+
+#[test]
 fn what_would_be_computed_wrongly_is_refused_by_name() {
     for (extra, expected) in [
         (
@@ -59,11 +107,12 @@ fn what_would_be_computed_wrongly_is_refused_by_name() {
         (json!({"attention_bias": true}), "attention_bias"),
         (json!({"mlp_bias": true}), "mlp_bias"),
         (json!({"hidden_act": "gelu"}), "gelu"),
-        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "yarn"),
+        (json!({"rope_scaling": {"type": "longrope", "factor": 4}}), "longrope"),
+        (json!({"rope_theta": 1, "rope_scaling": {"type": "yarn", "factor": 4}}), "YaRN needs one above 1"),
         (json!({"rope_scaling": {"factor": 4}}), "lacks rope_type"),
         (json!({"rope_parameters": {"rope_type": "linear"}}), "lacks factor"),
-        (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
-        (json!({"partial_rotary_factor": 0.25}), "partial_rotary_factor"),
+        (json!({"rope_parameters": {"partial_rotary_factor": 1.5}}), "partial_rotary_factor is 1.5"),
+        (json!({"partial_rotary_factor": 0}), "partial_rotary_factor is 0"),
         (json!({"rope_interleaved": true}), "rope_interleaved"),
         (json!({"rope_theta": 0}), "rope_theta is 0"),
         (json!({"num_attention_heads": 0}), "num_attention_heads is 0"),

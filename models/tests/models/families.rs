@@ -36,7 +36,8 @@ fn window(name: &str, extra: Value) -> Option<(usize, Vec<u32>)> {
 /// Each layer's RoPE frequencies.
 fn ropes(architecture: &Architecture) -> Vec<&[f32]> {
     let program = architecture.whole();
-    let rope = |op: &Op| if let Op::RopeStore { rope, .. } = op { Some(&program.ropes[rope.0][..]) } else { None };
+    let rope =
+        |op: &Op| if let Op::RopeStore { rope, .. } = op { Some(&program.ropes[rope.0].frequencies[..]) } else { None };
     program.ops.iter().filter_map(rope).collect()
 }
 
@@ -129,7 +130,7 @@ fn a_smollm3_leaves_out_rope_where_it_says_and_has_its_window_there() {
 fn variants_that_would_be_computed_wrongly_are_refused_by_name() {
     let layers = |kind| json!({"layer_types": [kind, kind, kind, kind]});
     for (name, extra, expected) in [
-        (QWEN2, json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "yarn"),
+        (QWEN2, json!({"rope_scaling": {"type": "dynamic", "factor": 4}}), "dynamic"),
         (QWEN2, json!({"dual_chunk_attention_config": {"chunk_size": 8}}), "dual_chunk_attention_config"),
         (
             QWEN2,
@@ -162,7 +163,6 @@ fn variants_that_would_be_computed_wrongly_are_refused_by_name() {
         (OLMO2, layers("sliding_attention"), "no sliding_window in use"),
         (SMOLLM3, json!({"no_rope_layers": [1, 1]}), "2 entries for 4 layers"),
         (SMOLLM3, json!({"no_rope_layer_interval": 0}), "no_rope_layer_interval"),
-        (SMOLLM3, json!({"rope_scaling": {"type": "yarn", "factor": 2}}), "yarn"),
     ] {
         assert_refused(read(name, extra), expected);
     }

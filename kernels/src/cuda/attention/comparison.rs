@@ -6,8 +6,8 @@ use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::{Layout, PageId, PerGroup};
 
 use super::kernels::AttentionKernels;
+use super::shape::{Operands, ShapeAttention, Workspace};
 use super::tiles::SPLIT_KEYS;
-use super::{Attention, Operands};
 use crate::BackendError;
 use crate::cuda::driver::{DeviceMemory, Result, Stream};
 use crate::cuda::group::KvGroup;
@@ -20,15 +20,16 @@ const CONTEXT: usize = SPLIT_KEYS + 25;
 
 /// Switches `attention` to `kernels`, if they give the same bits as its present kernels for a prefill and a decode.
 pub(super) fn adopt(
-    attention: &mut Attention,
+    attention: &mut ShapeAttention,
     kernels: AttentionKernels,
     stream: &Stream,
+    workspace: &Workspace,
     like: &KvGroup,
 ) -> Result<()> {
     let (layout, pages) =
         (Layout { layers: vec![0], ..like.layout.clone() }, CONTEXT.div_ceil(like.layout.page_tokens));
     let arena = Matrix::random(stream, pages * layout.page_bytes() / 16, 8, 0)?;
-    let group = KvGroup { layout, pages, query_heads: like.query_heads, visible_tokens: usize::MAX };
+    let group = KvGroup { layout, pages, visible_tokens: usize::MAX, ..*like };
     let chunk = |rows: usize| Chunk {
         start: (CONTEXT - rows) as u32,
         input: Input::Known(vec![0; rows]),
@@ -42,7 +43,7 @@ pub(super) fn adopt(
     let attended =
         DeviceMemory::new(&stream.context, 2 * rows * attention.group_size * kv_width, "a comparison of kernels")?;
 
-    let result = |attention: &Attention| {
+    let result = |attention: &ShapeAttention| {
         let mut plan = Plan::default();
         plan.start(&batch, rows, std::slice::from_ref(&group));
         attention.plan(&mut plan, &batch, 0, &group);
@@ -57,7 +58,7 @@ pub(super) fn adopt(
             rows,
             scale: (attention.head_dim as f32).sqrt().recip(),
         };
-        stream.result_of(&attended, || attention.launch(stream, operands, &layer, |_| true))
+        stream.result_of(&attended, || attention.launch(stream, workspace, operands, &layer, |_| true))
     };
     let expected = result(attention)?;
     let own = replace(&mut attention.kernels, kernels);
