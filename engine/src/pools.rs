@@ -67,7 +67,7 @@ impl Paging {
     pub fn max_running(&self, pools: &Pools, wanted: usize) -> usize {
         let most = self.groups.max_running(&pools.device);
         if most < wanted {
-            tracing::warn!(
+            tracing::info!(
                 "the pool of recurrent states lets {most} requests run at once, not {wanted} (--max-running-requests); \
                  --mamba-full-memory-ratio enlarges it"
             );

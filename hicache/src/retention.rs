@@ -1,4 +1,4 @@
-//! What each [`Retention`] means. Every rule that tells one retention from another is in this file.
+//! What each [`Retention`] means. The rules that tell one retention from another are in this file.
 //!
 //! A *boundary* is a number of whole pages from a sequence's start. To *resume* at one is to compute the tokens after it.
 
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Layout, MAX_GROUPS, PageCounts, PageId, PageKey, PerGroup, TREE_GROUP};
+use crate::{Layout, PageId, PageKey, PerGroup, TREE_GROUP};
 
 /// The default size of a window group's pool, as a share of the first group's.
 const WINDOW_POOL_SHARE: f64 = 0.8;
@@ -14,6 +14,8 @@ const WINDOW_POOL_SHARE: f64 = 0.8;
 const SNAPSHOT_MEMORY_RATIO: f64 = 0.9;
 /// The bounds of the default number of tokens between two snapshots.
 const SNAPSHOT_INTERVALS: (usize, usize) = (256, 8192);
+/// A snapshot is worth a trip over the network only with pages of at least one part in this many of its size.
+const MAX_SNAPSHOT_OVERHEAD: f64 = 16.0;
 /// The snapshots of a sequence that decodes: its live state, the state after its last whole page, and the next page's.
 const RUNNING_SNAPSHOTS: usize = 3;
 
@@ -105,10 +107,11 @@ pub struct CacheGroups {
     has_snapshots: bool,
     /// Pages between two snapshots that are taken for no other reason.
     snapshot_stride: usize,
+    min_fetch_pages: usize,
 }
 
 impl CacheGroups {
-    /// Panics unless there are 1 to [`MAX_GROUPS`] retentions, and the first is [`Retention::Full`].
+    /// Panics unless there are 1 to [`MAX_GROUPS`](crate::MAX_GROUPS) retentions, and the first is [`Retention::Full`].
     pub fn new(page_tokens: usize, retentions: impl IntoIterator<Item = Retention>) -> Self {
         let retentions: PerGroup<Retention> = retentions.into_iter().collect();
         assert_eq!(retentions.get(TREE_GROUP), Some(&Retention::Full), "the first cache group must keep every page");
@@ -118,6 +121,7 @@ impl CacheGroups {
             has_windows: retentions.iter().any(|it| matches!(it, Retention::Window(_))),
             has_snapshots: retentions.contains(&Retention::Snapshot),
             snapshot_stride: SNAPSHOT_INTERVALS.0.div_ceil(page_tokens),
+            min_fetch_pages: 0,
             retentions,
         }
     }
@@ -126,9 +130,14 @@ impl CacheGroups {
     pub fn of(specs: &[CacheSpec]) -> Self {
         let page_tokens = specs[TREE_GROUP].layout.page_tokens;
         assert!(specs.iter().all(|spec| spec.layout.page_tokens == page_tokens), "cache groups differ in page size");
-        let tokens = (CacheSpec::pages_like_a_snapshot(specs) * page_tokens as f64) as usize;
-        let interval = tokens.clamp(SNAPSHOT_INTERVALS.0, SNAPSHOT_INTERVALS.1).next_power_of_two();
-        Self::new(page_tokens, specs.iter().map(|spec| spec.retention)).with_snapshot_interval(interval)
+        let groups = Self::new(page_tokens, specs.iter().map(|spec| spec.retention));
+        if !groups.has_snapshots {
+            return groups;
+        }
+        let pages = CacheSpec::pages_like_a_snapshot(specs);
+        let interval = ((pages * page_tokens as f64) as usize).clamp(SNAPSHOT_INTERVALS.0, SNAPSHOT_INTERVALS.1);
+        let min_fetch_pages = (pages / MAX_SNAPSHOT_OVERHEAD) as usize;
+        Self { min_fetch_pages, ..groups }.with_snapshot_interval(interval.next_power_of_two())
     }
 
     /// The same groups, with a snapshot after every so many `tokens`, rounded up to whole pages.
@@ -196,6 +205,11 @@ impl CacheGroups {
     /// Whether a sequence keeps its state after `page`. It does at each of its `marks`, which are boundaries, and at a stride.
     pub(crate) fn keeps_snapshot(&self, page: usize, marks: &[usize]) -> bool {
         (page + 1).is_multiple_of(self.snapshot_stride) || marks.contains(&(page + 1))
+    }
+
+    /// The fewest pages by which a peer or L3 must lengthen a hit. Fewer are computed sooner than their snapshot is moved.
+    pub fn min_fetch_pages(&self) -> usize {
+        self.min_fetch_pages
     }
 
     /// The pages of `group` that a sequence needs to resume at `boundary`. It can release those before them.
@@ -291,37 +305,6 @@ impl CacheGroups {
     }
 }
 
-/// The page counts of each group of one tier.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct GroupCounts(pub(crate) [Option<(Retention, PageCounts)>; MAX_GROUPS]);
-
-impl GroupCounts {
-    /// One for each group.
-    pub fn iter(&self) -> impl Iterator<Item = PageCounts> {
-        self.0.iter().flatten().map(|&(_, counts)| counts)
-    }
-
-    /// The sum over the sliding-window groups, which metrics and `/status` show.
-    pub fn of_windows(&self) -> PageCounts {
-        self.sum(|retention| matches!(retention, Retention::Window(_)))
-    }
-
-    /// The same for the groups that hold recurrent states.
-    pub fn of_snapshots(&self) -> PageCounts {
-        self.sum(|retention| retention == Retention::Snapshot)
-    }
-
-    fn sum(&self, counts_in: impl Fn(Retention) -> bool) -> PageCounts {
-        let groups = self.0.iter().flatten().filter(|(retention, _)| counts_in(*retention));
-        groups.fold(PageCounts::default(), |sum, (_, counts)| PageCounts {
-            total: sum.total + counts.total,
-            free: sum.free + counts.free,
-            cached: sum.cached + counts.cached,
-            held: sum.held + counts.held,
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::Retention::{Full, Snapshot, Window};
@@ -340,6 +323,7 @@ mod tests {
             (0..1024).filter(|&page| groups.keeps_snapshot(page, &[7])).collect::<Vec<_>>(),
             [6, 255, 511, 767, 1023]
         );
+        assert_eq!([&specs[..], &specs[..1]].map(|specs| CacheGroups::of(specs).min_fetch_pages()), [11, 0]);
         let snapshots = |ratio| (100_000.0 * CacheSpec::pool_shares(&specs, None, ratio)[1]) as usize;
         assert_eq!([None, Some(0.1), Some(1000.0)].map(snapshots), [470, 52, 100_000]);
         assert_eq!([4, 52, 100].map(|pool| groups.max_running(&[100, pool])), [1, 17, usize::MAX]);

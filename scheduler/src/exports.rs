@@ -82,6 +82,9 @@ impl Exports {
         if self.config.groups.has_snapshots() && boundary == keys.len() {
             boundary = cache.tiers.hit(keys);
             keys = &keys[..boundary];
+            if boundary < self.config.groups.min_fetch_pages() {
+                return false;
+            }
         }
         let in_l1 = cache.tiers.device.reach(keys, boundary, have_pages);
         let in_l2 = cache.tiers.host.reach(keys, boundary, have_pages.max(in_l1));

@@ -29,13 +29,22 @@ pub(crate) struct RestorePlan {
 }
 
 impl RestorePlan {
-    /// The longest prefix of `keys` at which the sequence can resume, once it is restored.
+    /// The longest prefix of `keys` at which the sequence can resume, once it is restored. A peer and L3 are left out if
+    /// they add too little to it.
     pub fn longest_hit(sequence: &Sequence, keys: &[PageKey], tiers: &Tiers, config: &Config) -> Self {
         let mut end = keys.len();
         loop {
             let plan = Self::toward(sequence, &keys[..end], tiers, config);
-            if plan.end() == end || !config.groups.has_independent() {
+            if !config.groups.has_independent() {
                 return plan;
+            }
+            if plan.end() == end {
+                let is_remote = plan.parts.iter().any(|(source, _)| *source != Source::Host);
+                let own_hit = is_remote.then(|| tiers.hit(&keys[..end]));
+                return match own_hit.filter(|hit| end - hit < config.groups.min_fetch_pages()) {
+                    Some(hit) => Self::toward(sequence, &keys[..hit], tiers, config),
+                    None => plan,
+                };
             }
             // A shorter prefix needs other pages. Once a peer has had its chance, skip to one that is known to be a hit.
             let Sources { stored_pages, tried, .. } = &*sequence.sources;

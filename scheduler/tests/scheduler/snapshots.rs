@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_hicache::Retention::{Full, Snapshot};
-use baton_hicache::{CacheGroups, Tier};
+use baton_hicache::{CacheGroups, CacheSpec, Layout, Tier};
 use baton_request::{CachedTokens, Namespace, Request};
 use baton_scheduler::{Config, RequestId};
 
@@ -174,6 +174,25 @@ fn a_peer_gives_the_pages_up_to_its_last_snapshot_and_none_under_another_salt() 
     assert_eq!(cluster.nodes[1].scheduler.stats().counters.short_restores, 0);
     let theirs = Request { hint, ..salted("theirs", request(0, 170, 2)) };
     assert_eq!((hit(&mut cluster, 2, &theirs, None), arrivals.take()), ((0, 0), [0; 4]));
+}
+
+#[test]
+fn a_large_snapshot_is_not_fetched_to_save_a_few_pages() {
+    // A snapshot is as large as 80 pages, so it must bring 5.
+    let spec = |retention, heads| CacheSpec {
+        layout: Layout { page_tokens: 4, head_dim: 8, layers: vec![0], heads: 0..heads },
+        retention,
+    };
+    let groups = CacheGroups::of(&[spec(Full, 1), spec(Snapshot, 80)]);
+    for (has_storage, (len, fetched)) in [false, true].into_iter().flat_map(|l3| [(l3, (60, 0)), (l3, (64, 20))]) {
+        let node = || Config { groups: groups.clone(), has_storage, ..recurrent(16) };
+        let (mut cluster, mut longer) = (Cluster::new([node(), node()]), request(0, len, 1));
+        serve(&mut cluster, 1, &request(0, 41, 1), None);
+        serve(&mut cluster, 0, &request(0, len - 1, 1), None);
+        longer.hint = (!has_storage).then(|| cluster.hint(0, &longer));
+        let cached = serve(&mut cluster, 1, &longer, None);
+        assert_eq!((cached.device, cached.peer + cached.storage), (40, fetched), "{len}, {has_storage}");
+    }
 }
 
 #[test]

@@ -133,6 +133,10 @@ impl Rank {
         self.job(|number, done| self.storage.lookup(number, keys.into(), done)).wait()
     }
 
+    pub fn lookup_last(&self, keys: &[PageKey]) -> usize {
+        self.job(|number, done| self.storage.lookup_last(number, keys.into(), done)).wait()
+    }
+
     /// Loads `keys` to blank pages. Those that it counts must have the right bytes.
     pub fn load(&self, keys: &[PageKey]) -> usize {
         self.arena.blank(keys.len());

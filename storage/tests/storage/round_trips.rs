@@ -7,6 +7,7 @@ use crate::stores::Store;
 
 on_every_store!(
     another_worker_finds_and_loads_what_was_saved,
+    the_last_stored_page_is_found_past_any_gap,
     pages_saved_under_one_split_load_under_every_other,
     a_page_is_present_once_parts_of_any_splits_cover_it,
     only_the_pages_that_the_store_lacks_are_written,
@@ -29,6 +30,15 @@ fn another_worker_finds_and_loads_what_was_saved(store: Store) {
     assert_eq!(reader.lookup(&chain("another salt", 80)), 0);
     assert_eq!([writer.counter("pages_written"), reader.counter("pages_read")], [70, 174]);
     assert_eq!([writer.counter("errors"), reader.counter("errors"), writer.counter("pages_dropped")], [0; 3]);
+}
+
+fn the_last_stored_page_is_found_past_any_gap(store: Store) {
+    let (writer, reader, keys) = (Rank::whole(&store), Rank::whole(&store), chain("", 80));
+    [5, 9].into_iter().for_each(|page| writer.save(&keys[page..=page]));
+    assert_eq!(
+        [0, 5, 6, 9, 10, 42, 43, 80].map(|asked| reader.lookup_last(&keys[..asked])),
+        [0, 0, 6, 6, 10, 10, 10, 10]
+    );
 }
 
 /// Under PP 6, two ranks have no layer of the group.
