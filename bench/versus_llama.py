@@ -27,7 +27,7 @@ from servers import ROOT, positive
 from versus import page
 from versus.contenders import running
 from versus.rows import ROWS
-from versus.setup import MODELS, WEIGHT_TYPES, BenchError, Json, Setup, machine
+from versus.setup import MODELS, PAGE_MODELS, WEIGHT_TYPES, BenchError, Json, Setup, machine
 from versus.tuning import best_settings
 
 
@@ -75,7 +75,7 @@ def parse_args() -> argparse.Namespace:
         help="has SmolLM2-135M-Instruct-f16.gguf, -bf16.gguf and so on",
     )
     add("--baton", default=str(ROOT / "target/release/baton"), metavar="PROGRAM")
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--models", nargs="+", choices=MODELS, default=PAGE_MODELS)
     add("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     add("--rounds", type=positive, default=3)
     add("--goodput-rounds", type=positive, default=1, help="each is a whole search")

@@ -52,7 +52,7 @@ def running(setup: Setup, name: str, fixed: str, settings: Settings) -> Iterator
         if name == PEER:
             process = peer([setup.llama_server, "-m", str(setup.gguf(settings["weights"])), *flags])
         else:
-            args = argparse.Namespace(baton=setup.baton, model_path=f"HuggingFaceTB/{setup.model.name}")
+            args = argparse.Namespace(baton=setup.baton, model_path=f"{setup.model.owner}/{setup.model.name}")
             process = server(args, "up", "--device=cpu", f"--prefill={0 if name == UNIFIED else 1}", *flags)
         with process as url:
             contender = Contender(name, url, setup)

@@ -7,7 +7,7 @@ from pathlib import Path
 from . import measures
 from .plots import figure, svg
 from .rows import ROWS
-from .setup import DISAGGREGATED, MODELS, PEER, TITLES, UNIFIED, BenchError, Json
+from .setup import DISAGGREGATED, MODELS, PAGE_MODELS, PEER, TITLES, UNIFIED, BenchError, Json
 
 START, END = "<!-- versus_llama.py writes from here -->\n", "<!-- to here -->\n"
 # Closer figures than this are within the noise.
@@ -26,14 +26,15 @@ def surroundings(docs: Path) -> tuple[str, str]:
 
 
 def is_complete(results: Json) -> bool:
-    return all(name in results.get(size, {}) for size in MODELS for name in ROWS)
+    return all(name in results.get(size, {}) for size in PAGE_MODELS for name in ROWS)
 
 
 def write(docs: Path, results: Json) -> None:
     """Replaces every table and plot, so `results` must be complete."""
     before, after = surroundings(docs)
-    for size, model in MODELS.items():
-        (docs / plot_name(size)).write_text(svg(model.name, rows_of(results, size)))
+    results = {size: results[size] for size in PAGE_MODELS}
+    for size in results:
+        (docs / plot_name(size)).write_text(svg(MODELS[size].name, rows_of(results, size)))
     (docs / "performance.md").write_text(before + START + render(results) + END + after)
 
 

@@ -28,12 +28,16 @@ class Model:
     name: str
     # About how much longer it takes than the smallest. Latency limits and pauses grow with it.
     slowness: float
+    owner: str = "HuggingFaceTB"
 
 
 MODELS = {
     "135M": Model("SmolLM2-135M-Instruct", 1),
     "360M": Model("SmolLM2-360M-Instruct", 2.5),
+    "granite": Model("granite-3.1-1b-a400m-instruct", 4, "ibm-granite"),
 }
+# The page has every row of these.
+PAGE_MODELS = ["135M", "360M"]
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ pub(crate) fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Checke
 }
 
 impl Program {
-    /// Checks every size that a kernel relies on. It panics at an id that is out of range.
+    /// Checks every size that a kernel relies on, and the order of the operations. It panics at an id that is out of range.
     pub fn check(&self) -> Result<(), ProgramError> {
-        self.check_tables().map_err(ProgramError)?;
+        self.check_tables().and_then(|()| self.check_order()).map_err(ProgramError)?;
         self.ops
             .iter()
             .try_for_each(|op| self.check_op(op).map_err(|cause| ProgramError(format!("in {op:?}, {cause}"))))
@@ -72,7 +72,7 @@ impl Program {
                 self.check_precision(input, Intermediate)?;
                 self.check_replicated(output, Intermediate)?;
                 let edges = [columns.start, kept.start, kept.end, columns.end, self.width(input)];
-                let fits = input != output && edges.is_sorted() && at + kept.len() <= self.width(output);
+                let fits = input != output && edges.is_sorted() && at.saturating_add(kept.len()) <= self.width(output);
                 require(fits, || "the columns are outside the buffers".to_owned())?;
                 self.check_norm(norm, columns.len())
             }

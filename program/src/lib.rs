@@ -10,6 +10,7 @@ mod cache;
 mod check;
 mod format;
 mod op;
+mod order;
 mod program;
 mod rope;
 mod split;

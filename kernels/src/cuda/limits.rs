@@ -53,6 +53,13 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
             ),
         )?;
     }
+    for op in &program.ops {
+        if let Op::NormColumns { columns, kept, at, .. } = op {
+            let are_aligned =
+                [columns.start, columns.end, kept.start, kept.end, *at].iter().all(|x| x.is_multiple_of(ROW_MULTIPLE));
+            require(are_aligned, format_args!("norms over multiples of {ROW_MULTIPLE} values, not {columns:?}"))?;
+        }
+    }
     require(vocab < MAX_VOCAB, format_args!("a vocabulary below {MAX_VOCAB}, not {vocab}"))?;
     require(max_context <= MOST_CONTEXT, format_args!("a context of at most {MOST_CONTEXT}, not {max_context}"))?;
     require(max_rows > 0, format_args!("a token in a batch"))?;

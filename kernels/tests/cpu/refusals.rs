@@ -6,7 +6,7 @@ use baton_batch::{Chunk, Input, LogitsRequest, NextToken};
 use baton_hicache::PageId;
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
 use baton_kernels::{Backend, BackendError};
-use baton_program::{Dtype, Program, Tensor, WeightError, WeightSource};
+use baton_program::{Dtype, Op, Program, Tensor, WeightError, WeightSource};
 
 use crate::common::Model;
 use crate::rig::on_cpu;
@@ -57,10 +57,12 @@ fn sizes_and_tensors_that_do_not_fit_are_refused() {
 #[test]
 fn a_program_that_would_reach_outside_its_buffers_or_weights_is_refused() {
     type Edit = fn(&mut Program);
-    let edits: [(Edit, &str); 7] = [
+    let edits: [(Edit, &str); 9] = [
         (|program| program.matrices[1].inputs += 1, "does not lead from 8 inputs"),
         (|program| program.matrices[0].parts[0].own.end -= 1, "to the outputs 0..10"),
         (|program| program.vectors[0].parts[0].own.end -= 1, "does not have 8 values"),
+        (|program| _ = program.ops.pop(), "end with its output"),
+        (|program| program.ops.insert(1, Op::KeepLogitsRows(Vec::new())), "after rows were dropped"),
         (|program| program.buffers.swap(0, 1), "is not Full"),
         (|program| program.caches[0].query_heads = 4, "is not 192 wide"),
         (|program| program.caches[1].layers.clear(), "not in the cache group"),

@@ -37,6 +37,19 @@ fn under_any_split_each_rank_passes_its_check_and_every_weight_has_a_rank() {
 }
 
 #[test]
+fn a_program_that_lacks_any_one_gather_fails_its_check() {
+    let architecture = architecture(&config_in(&crate::fixture("tiny-qwen3"))).unwrap();
+    let program = architecture.program(Split { tp: 2, pp: 1, rank: 0 }).unwrap();
+    let gathers = Vec::from_iter((0..program.ops.len()).filter(|&at| matches!(program.ops[at], Op::Gather(_))));
+    assert!(!gathers.is_empty());
+    for at in gathers {
+        let mut program = program.clone();
+        program.ops.remove(at);
+        assert!(program.check().unwrap_err().to_string().contains("not gathered"));
+    }
+}
+
+#[test]
 fn a_split_that_leaves_a_rank_nothing_is_refused() {
     let architecture = architecture(&config_in(&crate::fixture("tiny-qwen3"))).unwrap();
     let refusal = |tp, pp| architecture.program(Split { tp, pp, rank: 0 }).unwrap_err().to_string();
