@@ -13,11 +13,14 @@ macro_rules! for_each_family {
     ($each:ident) => {
         $each!(gemma3, "tiny-gemma3", Cuda::Serves);
         $each!(granite, "tiny-granite", Cuda::Serves);
+        $each!(granitemoe, "tiny-granitemoe", Cuda::Serves);
         $each!(llama3, "tiny-llama3", Cuda::Serves);
         $each!(mistral, "tiny-mistral-swa", Cuda::Serves);
+        $each!(mixtral, "tiny-mixtral", Cuda::Serves);
         $each!(olmo2, "tiny-olmo2", Cuda::Serves);
         $each!(qwen2, "tiny-qwen2", Cuda::Serves);
         $each!(qwen3, "tiny-qwen3", Cuda::Serves);
+        $each!(qwen3_moe, "tiny-qwen3_moe", Cuda::Serves);
         $each!(smollm3, "tiny-smollm3", Cuda::Serves);
     };
 }

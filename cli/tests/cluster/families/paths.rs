@@ -25,7 +25,7 @@ async fn batches_chunks_and_splits(model: &Path, unified: &Api) {
     assert_same_bits(unified, &requests, &references, "one batch").await;
     for setup in [
         "--prefill-args '--tp-size 2 --chunked-prefill-size 37' --decode-args '--pp-size 2'",
-        "--prefill-args '--pp-size 2 --chunked-prefill-size 1' --decode-args '--tp-size 2'",
+        "--prefill-args '--pp-size 2 --chunked-prefill-size 1' --decode-args '--tp-size 2 --ep-size 2'",
     ] {
         let cluster = Process::serving("up", model, &format!("--disaggregation-min-tokens 1 {setup}")).await;
         assert_same_bits(&cluster, &requests, &references, setup).await;
