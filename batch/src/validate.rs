@@ -43,7 +43,7 @@ impl Batch {
         require(self.rows() <= limits.max_rows, || format!("{} rows are more than {}", self.rows(), limits.max_rows))?;
         self.chunks.iter().try_for_each(|chunk| chunk.validate(limits))?;
         let has_groups = self.trailer_writes.iter().all(|write| write.pages.len() == limits.pools.len());
-        require(has_groups, || "a stamp lacks a layer group".to_owned())?;
+        require(has_groups, || "a trailer write lacks a cache group".to_owned())?;
         limits.pools.iter().enumerate().try_for_each(|(group, &pool)| {
             self.validate_tables(group, pool)?;
             self.validate_trailer_writes(group, pool)
@@ -79,9 +79,9 @@ impl Batch {
         let mut finished = PageSet::new(pool);
         self.trailer_writes.iter().try_for_each(|write| {
             let page = write.pages[group];
-            require(write.rows as usize <= pool.page_tokens, || format!("a stamp has {} rows", write.rows))?;
+            require(write.rows as usize <= pool.page_tokens, || format!("a trailer write has {} rows", write.rows))?;
             check_page(page, pool)?;
-            require(!page.is_real() || finished.insert(page), || format!("page {} is stamped twice", page.0))
+            require(!page.is_real() || finished.insert(page), || format!("page {} has two trailer writes", page.0))
         })
     }
 }
@@ -108,10 +108,14 @@ impl Chunk {
         }?;
         let (start, end) = (self.start as usize, self.start as usize + self.rows());
         require(start < end && end <= limits.max_context, || format!("a chunk has the positions {start}..{end}"))?;
-        require(self.pages.len() == limits.pools.len(), || "a chunk lacks a layer group".to_owned())?;
-        require(self.logits_requests.is_sorted_by(|a, b| a.row < b.row), || "picks are out of order".to_owned())?;
+        require(self.pages.len() == limits.pools.len(), || "a chunk lacks a cache group".to_owned())?;
+        require(self.logits_requests.is_sorted_by(|a, b| a.row < b.row), || {
+            "logits requests are out of order".to_owned()
+        })?;
         self.logits_requests.iter().try_for_each(|request| {
-            require((request.row as usize) < self.rows(), || format!("a chunk has no row {} to pick", request.row))?;
+            require((request.row as usize) < self.rows(), || {
+                format!("a chunk has no row {} for a logits request", request.row)
+            })?;
             match &request.next_token {
                 NextToken::Given(token) => check_token(*token, limits.vocab),
                 NextToken::Sampled(params) => check_params(params, limits.vocab),
@@ -124,7 +128,7 @@ impl Chunk {
 fn check_params(params: &SamplingParams, vocab: usize) -> Result<(), String> {
     let fits = params.adjustments.iter().all(|adjustment| (adjustment.token as usize) < vocab)
         && params.allowed.as_ref().is_none_or(|words| words.len() == vocab.div_ceil(32));
-    require(fits, || format!("a draw is outside a vocabulary of {vocab}"))
+    require(fits, || format!("sampling parameters are outside a vocabulary of {vocab}"))
 }
 
 fn check_token(token: TokenId, vocab: usize) -> Result<(), String> {
@@ -191,8 +195,8 @@ mod tests {
         assert_eq!(verdict(&[chunk(0, 8, &[3, 3])], &[]), "page 3 is written twice");
         let reader = chunk(4, 1, &[2, 5]);
         assert_eq!(verdict(&[reader, first], &[]), "page 2 is read by one chunk and written by another");
-        assert_eq!(verdict(&[], &[write(2, 4), write(2, 3)]), "page 2 is stamped twice");
-        assert_eq!(verdict(&[], &[write(2, 5)]), "a stamp has 5 rows");
+        assert_eq!(verdict(&[], &[write(2, 4), write(2, 3)]), "page 2 has two trailer writes");
+        assert_eq!(verdict(&[], &[write(2, 5)]), "a trailer write has 5 rows");
         assert_eq!(verdict(&[], &[write(100, 4)]), "page 100 is outside a pool of 100");
     }
 
@@ -228,6 +232,6 @@ mod tests {
             ..SamplingParams::GREEDY
         });
         assert_eq!(batch.wait_for_params(11), Ok(()));
-        assert_eq!(batch.wait_for_params(10), Err("a draw is outside a vocabulary of 10".into()));
+        assert_eq!(batch.wait_for_params(10), Err("sampling parameters are outside a vocabulary of 10".into()));
     }
 }

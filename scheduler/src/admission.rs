@@ -96,7 +96,7 @@ impl Admission {
         if sequence.prefill.is_none() || lacks < config.min_handoff_tokens.max(1) {
             (plan, false)
         } else if sequence.scoring.is_some() || config.groups.has_independent() {
-            // Pages that this worker could not resume from by itself still need not be sent.
+            // Restore every cached page, even past the last point of resumption, so that the hand-off need not send it.
             (RestorePlan::toward(sequence, sequence.cacheable(), tiers, config), true)
         } else {
             (plan, true)

@@ -87,7 +87,7 @@ impl Command {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Step { .. } => "step",
-            Self::SamplingParams(..) => "draws",
+            Self::SamplingParams(..) => "sampling parameters",
             Self::Grant(..) => "grant",
             Self::Revoke(_) => "revoke",
             Self::Read(_) => "read",

@@ -43,7 +43,7 @@ const FINISHED: u32 = u32::MAX;
 
 pub(crate) struct PendingCommands {
     groups: CacheGroups,
-    /// Each rank's first layer. It has nothing to do in those before it.
+    /// Each rank's first layer. The layers before it count as done for that rank.
     first_layers: Vec<u32>,
     issued: u64,
     pending: HashMap<CommandId, PendingCommand>,

@@ -31,7 +31,8 @@ pub(crate) struct Queue {
     lookups: BTreeMap<SeqId, Lookup>,
     waiting: BTreeMap<SeqId, Sequence>,
     pub running: BTreeMap<SeqId, RunningSequence>,
-    /// True from a preemption until those left have their pages. An admission meanwhile would take what was freed for them.
+    /// True from a preemption until the running sequences have the pages that they lacked. Admission stops meanwhile,
+    /// because a newcomer would take those pages.
     pub is_short_of_pages: bool,
     /// The tokens of all sequences that hold no pages.
     waiting_tokens: usize,

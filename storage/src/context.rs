@@ -14,7 +14,7 @@ use crate::pending::PendingPages;
 /// The state that one rank's reads and writes share.
 pub(crate) struct StorageContext {
     pub memory: Arc<dyn KvMemory>,
-    /// The layer group's layout in the whole model.
+    /// The cache group's layout in the whole model.
     pub model: Layout,
     /// The layout of `memory`.
     pub own: Layout,

@@ -31,13 +31,13 @@ pub struct StorageConfig {
     pub location: Location,
     /// A folder's cap, by default [`crate::DEFAULT_CAPACITY_BYTES`]. Other stores enforce their own.
     pub capacity_bytes: Option<u64>,
-    /// The rank's arena for one layer group. Its layout is the rank's part of a page.
+    /// The rank's arena for one cache group. Its layout is the rank's part of a page.
     pub memory: Arc<dyn KvMemory>,
     /// That group's layout in the whole model.
     pub model: Layout,
 }
 
-/// One rank's access to the store, for one layer group. Groups may share a store if their pages have different keys.
+/// One rank's access to the store, for one cache group. Groups may share a store if their pages have different keys.
 /// Only `open` and `flush` block.
 ///
 /// Every callback is called exactly once, from any thread, even if this is dropped first.

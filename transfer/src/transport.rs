@@ -19,7 +19,7 @@ pub struct TransportConfig {
     pub bind: SocketAddr,
     /// The secret that both ends of every connection must prove.
     pub secret: ClusterSecret,
-    /// The rank's KV arenas, one for each layer group.
+    /// The rank's KV arenas, one for each cache group.
     pub memory: PerGroup<Arc<dyn KvMemory>>,
     /// How long a peer may be silent in the middle of a transfer.
     pub timeout: Duration,
@@ -36,7 +36,7 @@ pub struct Read {
     pub holders: Arc<[Holder]>,
     /// Which of the model's layers to read.
     pub layers: Range<u32>,
-    /// The pages to read, for each layer group.
+    /// The pages to read, for each cache group.
     pub pages: PerGroup<Vec<PageRead>>,
 }
 
@@ -52,7 +52,7 @@ pub struct PageRead {
 }
 
 impl Read {
-    /// Plans the read for one layer group: which runs of each page to take from which holder's `kind` endpoint. Fails
+    /// Plans the read for one cache group: which runs of each page to take from which holder's `kind` endpoint. Fails
     /// unless the runs cover every tile of this read's layers exactly once.
     pub(crate) fn parts(
         &self,

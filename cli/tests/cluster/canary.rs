@@ -14,7 +14,7 @@ fn verify(cluster: &Process) -> (bool, Value) {
 
 #[tokio::test]
 async fn a_flipped_bit_in_any_layer_two_swapped_pages_and_a_stale_page_are_each_found_and_recomputed() {
-    // Gemma 3 has both layer groups. Ranks 0 and 1 have its first two layers.
+    // Gemma 3 has both cache groups. Ranks 0 and 1 have its first two layers.
     let (worker, faults) = Faults::worker(GEMMA, "--hicache-ratio 1 --tp-size 2 --pp-size 2 --kv-canary none").await;
     let body = sampled(&prompt(1, 100), 4);
     let cold = bits(&worker.generate(&body).await);
@@ -57,7 +57,7 @@ async fn the_default_sweep_drops_a_bad_page_while_another_request_runs_and_raise
         worker.assert_clean().await;
         faults.inject(0, "flip L1 3 2");
         let other = worker.open_stream("/generate", &sampled(&prompt(2, 4), 100)).await;
-        worker.wait_for_log("a page cached in L1 is bad: in page 3 of layer group 0, the tile of layer 3").await;
+        worker.wait_for_log("a page cached in L1 is bad: in page 3 of cache group 0, the tile of layer 3").await;
         if flags.is_empty() {
             drop(other);
             let reply = worker.generate(&body).await;

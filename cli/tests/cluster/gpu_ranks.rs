@@ -32,7 +32,7 @@ fn requests() -> Vec<Value> {
 async fn the_canary_finds_nothing_on_a_sound_worker_and_finds_a_flipped_bit() {
     let Some(_) = gpu("the canary on CUDA") else { return };
     let canary = "--enable-deterministic-inference --hicache-ratio 2 --kv-canary raise --kv-canary-sweep-interval 1";
-    // Mistral's first layer group has no layers.
+    // Mistral's first cache group has no layers.
     for model in [GEMMA, "tiny-mistral-swa"] {
         let ((worker, faults), request) = (Faults::worker(model, &format!("{SMALL} {canary}")).await, &requests()[1]);
         let cold = bits(&worker.generate(request).await);

@@ -80,7 +80,7 @@ impl Arenas {
             let verdicts = unsafe { arena.check(&spans) }.unwrap_or_else(|error| panic!("a check failed: {error}"));
             for ((at, (page, _)), verdict) in held.zip(verdicts) {
                 if let Err(damage) = verdict {
-                    faults[at].get_or_insert(format!("in page {} of layer group {group}, {damage}", page.0));
+                    faults[at].get_or_insert(format!("in page {} of cache group {group}, {damage}", page.0));
                 }
             }
         }

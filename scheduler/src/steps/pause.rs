@@ -8,12 +8,12 @@ use crate::pending::{PendingCommands, Purpose};
 use crate::queue::Queue;
 use crate::{CommandId, Tick};
 
-/// A pause delays each answer that could go on, and saves at most a step. All answers together lose at most this many steps.
+/// Bounds a pause: its length times the number of answers that it delays is at most this many steps.
 const STEPS_LOST: u32 = 2;
 
 #[derive(Default)]
 pub(super) struct Pause {
-    /// The last step. A command that is older has had its pause.
+    /// The last step. Only a command that was issued after it can cause a pause.
     step: Option<CommandId>,
     /// When the last step was issued, if it computes no prompt.
     issued: Option<Tick>,

@@ -97,7 +97,7 @@ impl MappedArenas for Mapping {
     unsafe fn pull(&self, group: usize, pages: &[PageRead], runs: &[Run]) -> io::Result<Verdict> {
         let state = self.0.read().unwrap();
         let group = state.as_ref().ok_or_else(closed)?.groups.get(group).and_then(Option::as_ref);
-        let group = group.ok_or_else(|| codec::invalid("the peer has other layer groups"))?;
+        let group = group.ok_or_else(|| codec::invalid("the peer has other cache groups"))?;
         // The arena refuses a source that is outside it.
         let pull = |page: &PageRead, run: &Run| Pull {
             from: page.src.index().saturating_mul(group.their_page_bytes).saturating_add(run.src),

@@ -150,7 +150,7 @@ async fn workers_that_are_split_differently_read_each_others_ranks_across_gpus()
     if baton_kernels::cuda::gpu_count() < 2 {
         return say("NOT TESTED: shared memory between ranks, which needs two GPUs");
     }
-    // Gemma has two layer groups and one KV head. Mistral's first group has no layers.
+    // Gemma has two cache groups and one KV head. Mistral's first group has no layers.
     for (model, splits) in [(LLAMA, ["tp", "pp"]), (GEMMA, ["pp", "tp"]), ("tiny-mistral-swa", ["pp", "tp"])] {
         let start = async |role, split| {
             let flags = format!("{SMALL} --transport shm --{split}-size 2");

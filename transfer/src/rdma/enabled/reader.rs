@@ -47,7 +47,7 @@ impl ReaderLink {
         let holder: Welcome = wire::receive(&stream)?;
         let groups = nics.arenas.len();
         if holder.page_bytes.len() != groups || holder.lanes.iter().any(|lane| lane.arenas.len() != groups) {
-            return Err(codec::invalid("the peer has other layer groups"));
+            return Err(codec::invalid("the peer has other cache groups"));
         }
         let lanes = Lanes::new(nics, holder.nics, Role::Reader(wire::MAX_BATCH_PIECES))?;
         lanes.connect(&holder.lanes.iter().map(|lane| lane.info).collect::<Vec<_>>())?;
