@@ -28,14 +28,27 @@ use weights::Weights;
 ///
 /// A hub name is downloaded as the environment says ([`Hub::from_env`]), unless it is cached already.
 pub async fn locate(model_path: &str, check_config: ConfigCheck) -> Result<PathBuf, CheckpointError> {
-    let path = Path::new(model_path);
-    if path.is_dir() {
-        Ok(path.to_owned())
-    } else if path.exists() {
-        Err(weights::foreign_format(path).unwrap_or_else(|| CheckpointError::NotAFolder(path.to_owned())))
-    } else {
-        Hub::from_env(check_config).fetch(model_path).await
+    match local_folder(model_path)? {
+        Some(folder) => Ok(folder),
+        None => Hub::from_env(check_config).fetch(model_path).await,
     }
+}
+
+/// The `config.json` of `model_path`, which is as in [`locate`]. No weights are downloaded.
+pub async fn locate_config(model_path: &str) -> Result<Object, CheckpointError> {
+    read_config(&match local_folder(model_path)? {
+        Some(folder) => folder,
+        None => Hub::from_env(|_| Ok(())).fetch_config(model_path).await?,
+    })
+}
+
+/// `None` if there is nothing at `model_path`, so that it may be a hub name.
+fn local_folder(model_path: &str) -> Result<Option<PathBuf>, CheckpointError> {
+    let path = Path::new(model_path);
+    if path.exists() && !path.is_dir() {
+        return Err(weights::foreign_format(path).unwrap_or_else(|| CheckpointError::NotAFolder(path.to_owned())));
+    }
+    Ok(path.is_dir().then(|| path.to_owned()))
 }
 
 /// The `config.json` in `folder`.

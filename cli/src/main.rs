@@ -75,9 +75,9 @@ enum Command {
     /// Check the cached pages of L1, L2 and L3, and audit the page counts. It fails if anything was damaged
     #[command(after_help = "Examples:\n  baton verify\n  baton verify --skip-storage --json")]
     Verify(verify::Args),
-    /// Show what this machine has, and what to fix
-    #[command(after_help = "Example:\n  baton doctor")]
-    Doctor,
+    /// Show what this machine has and what to fix, and what a model needs
+    #[command(after_help = "Examples:\n  baton doctor\n  baton doctor --model-path Qwen/Qwen3-32B")]
+    Doctor(doctor::Args),
     /// Print a script that completes commands and flags in a shell
     #[command(
         after_help = "Examples:\n  baton completions bash > ~/.local/share/bash-completion/completions/baton\n  \
@@ -111,7 +111,7 @@ fn main() -> ExitCode {
         Command::SwitchRole(args) => operate::switch_role(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Bench(command) => bench::run(command),
-        Command::Doctor => doctor::run(),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Completions { shell } => completions(shell),
         Command::Prefill(args) => return baton_prefill::run(args),
         Command::Decode(args) => return baton_decode::run(args),

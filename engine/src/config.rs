@@ -97,6 +97,8 @@ pub struct EngineConfig {
     pub folder: PathBuf,
     /// How the model is divided among ranks.
     pub ranks: RankConfig,
+    /// How many workers on this host load the same model on the same kind of device, this one included.
+    pub copies: usize,
     /// Where to compute.
     pub device: Device,
     /// Each rank's compute threads on the CPU.

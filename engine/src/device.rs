@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cpu::{Cpu, CpuOptions};
-use baton_kernels::cuda::{self, Cuda, CudaOptions};
+use baton_kernels::cuda::{self, Cuda, CudaOptions, GpuMemory};
 use baton_kernels::{Backend, BackendError};
 use baton_models::Model;
 use baton_program::{Program, Split};
@@ -12,6 +12,7 @@ use baton_program::{Program, Split};
 use crate::config::{Device, EngineConfig, GpuConfig};
 use crate::error::EngineError;
 use crate::limits::{CPU_LIMITS, GPU_LIMITS, Limits};
+use crate::memory::{Demand, host_memory_bytes};
 use crate::pools::{Paging, Pools};
 
 /// The default L1 of a worker on CPUs, unless one context needs more or a machine has too little.
@@ -42,21 +43,40 @@ pub(crate) fn load(
     config: &EngineConfig,
     split: Split,
 ) -> Result<(Loaded, Option<String>), EngineError> {
+    let uses_gpu = uses_gpu(config.device);
+    let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
+    let program = model.architecture().program_with_ep(split, config.ranks.ep)?;
+    let demand = Demand::new(model.architecture(), config.context_length, limits.page_tokens);
+    // It keeps the GPU's context open for the back end. If the GPU cannot be used, the back end says why.
+    let gpu = uses_gpu.then(|| measure_gpu(config, split).ok()).flatten();
+    if let Some((GpuMemory { free, total, .. }, sharers)) = gpu {
+        demand.check_gpu(
+            &program,
+            config.gpu.room(sharers, (free, total), 0),
+            config.gpu.room(1, (total, total), 0),
+        )?;
+    } else if let (false, Some(memory)) = (uses_gpu, host_memory_bytes()) {
+        demand.check_host(config, memory)?;
+    }
     std::thread::scope(|scope| {
         let weights = (split.rank == config.ranks.first_rank()).then(|| scope.spawn(|| model.fingerprint()));
-        let loaded = load_backend(model, config, split)?;
+        let loaded = load_backend(program, model, config, uses_gpu, limits)?;
         Ok((loaded, weights.map(|weights| weights.join().expect("hashing does not panic")).transpose()?))
     })
 }
 
-fn load_backend(model: &Model, config: &EngineConfig, split: Split) -> Result<Loaded, EngineError> {
-    let uses_gpu = uses_gpu(config.device);
-    let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
+fn load_backend(
+    program: Program,
+    model: &Model,
+    config: &EngineConfig,
+    uses_gpu: bool,
+    limits: Limits,
+) -> Result<Loaded, EngineError> {
+    let split = program.split;
     let page_tokens = limits.page_tokens;
     if let Some(pool_tokens) = config.pool_tokens.filter(|&tokens| tokens < page_tokens) {
         return Err(EngineError::EmptyPool { pool_tokens, page_tokens });
     }
-    let program = model.architecture().program_with_ep(split, config.ranks.ep)?;
     let paging = Paging::of(&model.architecture().whole().cache_specs(page_tokens), config);
     let own_page_bytes = paging.page_bytes(program.cache_specs(page_tokens).iter().map(|spec| &spec.layout));
     let asked_pages = config.pool_tokens.map(|tokens| tokens / page_tokens);
@@ -82,6 +102,17 @@ fn uses_gpu(device: Device) -> bool {
     }
 }
 
+/// The GPU of the rank `split`, and how many ranks of all workers share it.
+fn place(config: &EngineConfig, split: Split) -> Result<(usize, usize), BackendError> {
+    let local_ranks = config.ranks.local_ranks();
+    config.gpu.place(cuda::gpu_count(), (split.rank % local_ranks, local_ranks))
+}
+
+fn measure_gpu(config: &EngineConfig, split: Split) -> Result<(GpuMemory, usize), BackendError> {
+    let (ordinal, sharers) = place(config, split)?;
+    Ok((GpuMemory::measure(ordinal)?, sharers))
+}
+
 /// Also gives how many ranks of all workers share its GPU.
 fn open_gpu(
     program: Program,
@@ -90,9 +121,7 @@ fn open_gpu(
     limits: &Limits,
 ) -> Result<(Cuda, usize), BackendError> {
     let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
-    let local_ranks = config.ranks.local_ranks();
-    let place = config.gpu.place(cuda::gpu_count(), (program.split.rank % local_ranks, local_ranks));
-    let opened = place.and_then(|(ordinal, sharers)| {
+    let opened = place(config, program.split).and_then(|(ordinal, sharers)| {
         let options = CudaOptions { ordinal, deterministic, decode_graphs, prefill_graphs };
         Ok((Cuda::new(program, model.checkpoint(), limits.capacity(config), options)?, sharers))
     });
@@ -111,12 +140,4 @@ fn cpu_pool_pages(config: &EngineConfig, limits: &Limits, paging: &Paging, own_p
     let affordable =
         host_memory_bytes().map_or(usize::MAX, |bytes| bytes / 4 / config.ranks.local_ranks() / own_page_bytes);
     wanted.clamp(context_pages, context_pages * limits.max_running.max(64)).min(affordable).max(1)
-}
-
-/// The machine's memory, or the container's limit if that is lower. Unknown outside Linux.
-fn host_memory_bytes() -> Option<usize> {
-    let machine = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes: usize = machine.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse().ok()?;
-    let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    Some((kibibytes << 10).min(container.unwrap_or(usize::MAX)))
 }

@@ -30,6 +30,9 @@ pub enum EngineError {
         /// The requested page size.
         page_tokens: usize,
     },
+    /// The weights are larger than the memory. The text has the sizes, and a split that would fit.
+    #[error("the model does not fit in memory: {0}")]
+    TooLarge(String),
     /// The weights leave no room for a page.
     #[error(
         "the weights take {weights_mib} MiB and leave no room for KV: the GPU has {total_mib} MiB, {free_mib} MiB of it \

@@ -25,6 +25,16 @@ impl GpuConfig {
         Ok((self.first + turn, (seats - turn).div_ceil(usable)))
     }
 
+    fn fraction(&self, sharers: usize) -> f64 {
+        self.memory_fraction.unwrap_or(DEFAULT_FRACTION / sharers as f64)
+    }
+
+    /// How much more a rank may take, once `weights` bytes are loaded and the GPU has `free` of its `total` bytes left.
+    pub(crate) fn room(&self, sharers: usize, (free, total): (usize, usize), weights: usize) -> usize {
+        let share = ((total as f64 * self.fraction(sharers)) as usize).saturating_sub(weights);
+        share.min(free.saturating_sub(LATER_BYTES.min(total / 16)))
+    }
+
     /// The pages of L1, once `weights` bytes are loaded and the GPU has `free` of its `total` bytes left.
     pub(crate) fn pool_pages(
         &self,
@@ -33,15 +43,13 @@ impl GpuConfig {
         weights: usize,
         page_bytes: usize,
     ) -> Result<usize, EngineError> {
-        let fraction = self.memory_fraction.unwrap_or(DEFAULT_FRACTION / sharers as f64);
-        let share = ((total as f64 * fraction) as usize).saturating_sub(weights);
         // One of them is the scratch page.
-        match share.min(free.saturating_sub(LATER_BYTES.min(total / 16))) / page_bytes {
+        match self.room(sharers, (free, total), weights) / page_bytes {
             0 | 1 => Err(EngineError::NoRoomOnGpu {
                 weights_mib: weights >> 20,
                 total_mib: total >> 20,
                 free_mib: free >> 20,
-                fraction,
+                fraction: self.fraction(sharers),
             }),
             pages => Ok(pages - 1),
         }

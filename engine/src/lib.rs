@@ -14,6 +14,7 @@ mod error;
 mod faults;
 mod gpu;
 mod limits;
+mod memory;
 mod output;
 mod peers;
 mod pools;

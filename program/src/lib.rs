@@ -8,6 +8,7 @@
 mod buffer;
 mod cache;
 mod check;
+mod footprint;
 mod format;
 mod op;
 mod order;
@@ -19,6 +20,7 @@ mod weights;
 pub use buffer::{Buffer, BufferId, Columns, Precision};
 pub use cache::{CacheGroup, CacheKind};
 pub use check::ProgramError;
+pub use footprint::CacheBytes;
 pub use format::{Dtype, Tensor, WeightFormat};
 pub use op::moe::{Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Route, Scoring};
 pub use op::{Activation, Delta, Norm, Op};

@@ -98,9 +98,12 @@ pub struct WorkerFlags {
     /// Other workers use the same cores, so never spin
     #[arg(long, hide = true)]
     shared_cores: bool,
+    /// How many workers on this host hold the same weights
+    #[arg(long, hide = true, default_value_t = 1, value_parser = count(1, 1024))]
+    copies: usize,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum DeviceFlag {
     Auto,
     Cpu,
@@ -116,6 +119,11 @@ impl WorkerFlags {
             ("chat-template", &mut self.model.chat_template),
         ];
         files.into_iter().filter_map(|(name, path)| Some((name, path.as_mut()?)))
+    }
+
+    /// Whether a worker with `other` would load the same model on the same kind of device.
+    pub fn loads_same_weights(&self, other: &Self) -> bool {
+        self.model.model_path == other.model.model_path && self.device == other.device
     }
 
     pub(crate) fn engine_config(
@@ -135,6 +143,7 @@ impl WorkerFlags {
         Ok(EngineConfig {
             folder,
             ranks,
+            copies: self.copies,
             device: match self.device {
                 DeviceFlag::Auto => Device::Auto,
                 DeviceFlag::Cpu => Device::Cpu,

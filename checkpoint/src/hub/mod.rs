@@ -69,10 +69,7 @@ impl Hub {
 
     /// The cached folder of `owner/name[@revision]`. The network is used only if something is missing from it.
     pub async fn fetch(&self, name: &str) -> std::result::Result<PathBuf, CheckpointError> {
-        let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
-        if repo.split('/').count() != 2 || !repo.split('/').chain(revision.split('/')).all(is_plain_name) {
-            return Err(CheckpointError::NoFolder(name.into()));
-        }
+        let (repo, revision) = split_name(name)?;
         let cache = RepoCache::new(&self.cache, repo);
         let cached = cache.resolve(revision).filter(has_required_files);
         // Another tool may have fetched the weights without ever asking for, say, the chat template.
@@ -89,6 +86,31 @@ impl Hub {
             None => fetch_snapshot(&HubClient::new(self, repo)?, &cache, revision, self.check_config).await,
         }
     }
+
+    /// A cached folder that has the config of `owner/name[@revision]`. Nothing else is downloaded.
+    pub async fn fetch_config(&self, name: &str) -> std::result::Result<PathBuf, CheckpointError> {
+        let (repo, revision) = split_name(name)?;
+        let cache = RepoCache::new(&self.cache, repo);
+        match cache.resolve(revision).filter(|snapshot| snapshot.has(CONFIG)) {
+            Some(snapshot) => Ok(snapshot.folder),
+            None if self.offline => Err(CheckpointError::Offline { repo: name.to_owned(), cache: self.cache.clone() }),
+            None => {
+                let client = HubClient::new(self, repo)?;
+                let snapshot = cache.snapshot(&client.resolve(revision).await?);
+                SnapshotFetch { client: &client, cache: &cache, snapshot: &snapshot }.required(CONFIG).await?;
+                Ok(snapshot.folder)
+            }
+        }
+    }
+}
+
+/// The repository and the revision.
+fn split_name(name: &str) -> Result<(&str, &str)> {
+    let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
+    if repo.split('/').count() != 2 || !repo.split('/').chain(revision.split('/')).all(is_plain_name) {
+        return Err(CheckpointError::NoFolder(name.into()));
+    }
+    Ok((repo, revision))
 }
 
 fn has_required_files(snapshot: &Snapshot) -> bool {

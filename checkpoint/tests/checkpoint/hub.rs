@@ -45,6 +45,16 @@ async fn the_needed_files_land_in_the_standard_layout() {
 }
 
 #[tokio::test]
+async fn a_config_is_fetched_without_weights_and_the_model_can_follow() {
+    let mock = MockHub::start().await;
+    let folder = mock.hub.fetch_config(MODEL).await.unwrap();
+    let files = Vec::from_iter(fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name()));
+    assert_eq!(files, ["config.json"]);
+    assert_fetches(&mock).await;
+    assert_eq!(Hub { offline: true, ..mock.hub.clone() }.fetch_config(MODEL).await.unwrap(), folder);
+}
+
+#[tokio::test]
 async fn a_cached_model_needs_no_request() {
     let mock = MockHub::start().await;
     let offline = Hub { offline: true, ..mock.hub.clone() };

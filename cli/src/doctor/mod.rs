@@ -1,22 +1,39 @@
-//! `baton doctor`: what this machine has, and what to fix.
+//! `baton doctor`: what this machine has and what to fix, and what a model needs.
 
 mod machine;
+mod model;
 
+use baton_models::Architecture;
 use baton_transfer::rdma::Port;
 
 use self::machine::Machine;
-use crate::terminal;
+use crate::{client, terminal};
 
 /// Every client, peer and RDMA link takes a descriptor or more.
 const ENOUGH_OPEN_FILES: u64 = 4096;
 
-pub fn run() -> anyhow::Result<()> {
-    terminal::print(&report(&Machine::examine()))
+/// A subject, and the lines about it.
+type Fact = (&'static str, Vec<String>);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also show what this model needs: a folder, or a name on the Hugging Face hub. Only its config is read
+    #[arg(long, alias = "model", value_name = "MODEL")]
+    model_path: Option<String>,
 }
 
-fn report(machine: &Machine) -> String {
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let mut needs = Vec::new();
+    if let Some(model_path) = &args.model_path {
+        let config = client::runtime()?.block_on(baton_checkpoint::locate_config(model_path))?;
+        needs = model::facts(&Architecture::read(config)?);
+    }
+    terminal::print(&report(&Machine::examine(), needs))
+}
+
+fn report(machine: &Machine, needs: Vec<Fact>) -> String {
     let mut text = String::new();
-    for (subject, lines) in facts(machine) {
+    for (subject, lines) in facts(machine).into_iter().chain(needs) {
         for (index, line) in lines.iter().enumerate() {
             text += &format!("{:<15}{line}\n", if index == 0 { subject } else { "" });
         }
@@ -27,19 +44,20 @@ fn report(machine: &Machine) -> String {
     }
 }
 
-fn facts(machine: &Machine) -> Vec<(&'static str, Vec<String>)> {
+fn facts(machine: &Machine) -> Vec<Fact> {
     let kernels: Vec<String> = machine.kernels.iter().rev().map(ToString::to_string).collect();
     let mut memory = vec![machine.memory.map_or("unknown".into(), |(total, available)| {
         format!("{}, of which {} is available", size(total), size(available))
     })];
     memory.extend(machine.container_memory.map(|limit| format!("the container may use {}", size(limit))));
-    let build = if machine.has_rdma_feature { "has" } else { "lacks" };
     let library = if machine.has_libibverbs { "installed" } else { "not installed" };
     let mut rdma = vec![match &machine.rdma {
         Ok(ports) => format!("pages can travel over {}", ports.join(" and ")),
         Err(why) => format!("not used, so pages travel over TCP: {why}"),
     }];
-    rdma.push(format!("this build {build} the `rdma` feature; libibverbs is {library}"));
+    // Without the feature, the line above has said so.
+    let build = if machine.has_rdma_feature { "this build has the `rdma` feature; " } else { "" };
+    rdma.push(format!("{build}libibverbs is {library}"));
     rdma.extend(machine.ports.iter().flat_map(describe));
     vec![
         ("CPU", vec![machine.cpu.clone(), format!("kernels, fastest first: {}", kernels.join(", "))]),
@@ -88,11 +106,7 @@ fn fixes(machine: &Machine) -> Vec<String> {
 }
 
 fn size(bytes: u64) -> String {
-    match bytes {
-        ..0x10_0000 => format!("{} KiB", bytes >> 10),
-        0x10_0000..0x4000_0000 => format!("{} MiB", bytes >> 20),
-        _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
-    }
+    bytesize::ByteSize(bytes).to_string()
 }
 
 #[cfg(test)]
@@ -121,8 +135,9 @@ mod tests {
 
     #[test]
     fn hardware_that_is_absent_needs_no_fix() {
-        let report = report(&laptop());
+        let report = report(&laptop(), Vec::new());
         assert!(report.contains("Memory         16.0 GiB, of which 1.5 GiB is available\n"), "{report}");
+        assert_eq!(report.matches("this build").count(), 1, "{report}");
         assert!(report.ends_with("\nNothing to fix.\n"), "{report}");
     }
 
@@ -146,8 +161,9 @@ mod tests {
             slot: Default::default(),
         };
         let server = Machine { has_nvidia_device: true, ports: vec![port], open_files: Some(1024), ..laptop() };
-        assert!(report(&server).contains("mlx5_0 port 1: active, InfiniBand, 400 Gb/s\n"));
-        let (fixes, causes) = (fixes(&server), ["too old", "no RDMA support", "rdma-core", "only 8 MiB", "only 1024"]);
+        assert!(report(&server, Vec::new()).contains("mlx5_0 port 1: active, InfiniBand, 400 Gb/s\n"));
+        let (fixes, causes) =
+            (fixes(&server), ["too old", "no RDMA support", "rdma-core", "only 8.0 MiB", "only 1024"]);
         assert_eq!(fixes.len(), causes.len(), "{fixes:?}");
         assert!(fixes.iter().zip(causes).all(|(fix, cause)| fix.contains(cause)), "{fixes:?}");
     }

@@ -72,7 +72,10 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
         // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
         let share = (cores / total_ranks + usize::from(rank_offset + ranks <= cores % total_ranks)).max(1);
         total_threads += role_plan.parsed.threads.unwrap_or(share) * ranks;
-        let assigned = [flag("threads", share.to_string()), flag("seat", format!("{rank_offset}/{total_ranks}"))];
+        let is_copy = |other: &&RolePlan| !other.spans_hosts && other.parsed.loads_same_weights(&role_plan.parsed);
+        let copies: usize = if spans_hosts { 1 } else { role_plans.iter().filter(is_copy).map(|it| it.workers).sum() };
+        let seat = flag("seat", format!("{rank_offset}/{total_ranks}"));
+        let assigned = [flag("threads", share.to_string()), seat, flag("copies", copies.to_string())];
         let port = assign_port(role_plan.first_port, &mut bootstrap_ports)?;
         let flags = [&assigned, &role_plan.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
         let files = role_plan.parsed.clone().files().map(|(name, path)| (name, path.clone())).collect();

@@ -20,6 +20,7 @@ mod hints;
 mod hints_rig;
 mod keys;
 mod lifecycle;
+mod memory;
 mod operate;
 mod partial_pages;
 mod ranks;

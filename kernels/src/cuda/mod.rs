@@ -75,6 +75,25 @@ pub fn gpu_count() -> usize {
     gpu::start_driver().map_or(0, |(_, count)| count)
 }
 
+/// A GPU's memory before a model is loaded, in bytes.
+pub struct GpuMemory {
+    /// What no process has taken.
+    pub free: usize,
+    /// All of it.
+    pub total: usize,
+    /// Opening a context is slow, so this one stays open for a [`Cuda`] that is made meanwhile.
+    _gpu: Gpu,
+}
+
+impl GpuMemory {
+    /// Asks the driver about GPU `ordinal`.
+    pub fn measure(ordinal: usize) -> Result<Self, BackendError> {
+        let gpu = Gpu::open(ordinal)?;
+        let (free, total) = gpu.context.memory()?;
+        Ok(Self { free, total, _gpu: gpu })
+    }
+}
+
 /// Describes GPU `ordinal` if [`Cuda`] can run on it in any mode.
 ///
 /// Otherwise the error is [`BackendError::Unsupported`], and says what is missing and what to install.

@@ -4,6 +4,7 @@ mod checkpoints;
 mod config;
 mod families;
 mod programs;
+mod sizes;
 
 use std::path::{Path, PathBuf};
 

@@ -1,0 +1,58 @@
+//! The sizes that a config implies, against those that the models' makers publish.
+
+use serde_json::{Value, json};
+
+use crate::{architecture, config_in, tiny_models, with};
+
+/// The keys that every family has: layers, hidden size, intermediate size, heads, KV heads and vocabulary.
+fn config(model_type: &str, [layers, hidden, intermediate, heads, kv_heads, vocab]: [usize; 6], own: Value) -> Value {
+    let shared = json!({
+        "model_type": model_type, "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": intermediate,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocab,
+    });
+    with(shared, own)
+}
+
+/// Asserts that the model has `billions` of parameters, to as many digits as that has, and `kv_bytes` for each token.
+#[track_caller]
+fn assert_sizes(config: Value, billions: &str, kv_bytes: usize) {
+    let architecture = architecture(&config).unwrap();
+    let (program, decimals) = (architecture.whole(), billions.split_once('.').map_or(0, |(_, rest)| rest.len()));
+    assert_eq!(format!("{:.decimals$}", program.parameters() as f64 / 1e9), billions);
+    // Trailers add a little.
+    let per_token = program.cache_bytes(16, 16).growing / 16;
+    assert!((kv_bytes..kv_bytes * 102 / 100).contains(&per_token), "{per_token} bytes for each token");
+}
+
+#[test]
+fn dense_models_have_their_published_sizes() {
+    assert_sizes(config("llama", [32, 4096, 14336, 32, 8, 128_256], json!({})), "8.03", 32 * 8 * 128 * 4);
+    assert_sizes(config("llama", [80, 8192, 28672, 64, 8, 128_256], json!({})), "70.6", 80 * 8 * 128 * 4);
+    assert_sizes(
+        config("qwen3", [64, 5120, 25600, 64, 8, 151_936], json!({"head_dim": 128})),
+        "32.8",
+        64 * 8 * 128 * 4,
+    );
+}
+
+#[test]
+fn mixtures_of_experts_have_their_published_sizes() {
+    let mixtral = json!({"num_local_experts": 8, "num_experts_per_tok": 2});
+    assert_sizes(config("mixtral", [32, 4096, 14336, 32, 8, 32_000], mixtral), "46.7", 32 * 8 * 128 * 4);
+    let qwen =
+        |width| json!({"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": width});
+    assert_sizes(config("qwen3_moe", [48, 2048, 6144, 32, 4, 151_936], qwen(768)), "30.5", 48 * 4 * 128 * 4);
+    assert_sizes(config("qwen3_moe", [94, 4096, 12288, 64, 4, 151_936], qwen(1536)), "235", 94 * 4 * 128 * 4);
+    let granite = json!({"num_local_experts": 32, "num_experts_per_tok": 8, "tie_word_embeddings": true});
+    assert_sizes(config("granitemoe", [24, 1024, 512, 16, 8, 49_155], granite), "1.33", 24 * 8 * 64 * 4);
+}
+
+/// A kind of weight that `weight_bytes` did not know of would let a model that is too large begin to load.
+#[test]
+fn every_familys_weights_take_about_two_bytes_for_each_parameter() {
+    for folder in tiny_models() {
+        let architecture = architecture(&config_in(&folder)).unwrap();
+        let ratio = architecture.whole().weight_bytes() as f64 / architecture.whole().parameters() as f64;
+        assert!((2.0..2.4).contains(&ratio), "{folder:?} has {ratio} bytes for each parameter");
+    }
+}
