@@ -26,7 +26,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from servers import ROOT, call, make_parser, positive, server
+from servers import call, make_parser, positive, server, tiny_model
 
 TRACE_BLOCK_TOKENS = 512
 # Ordinary tokens in the tiny model's vocabulary.
@@ -94,7 +94,7 @@ def busiest_share(url: str, requests: int) -> float:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, str(ROOT / "fixtures/tiny-llama3"))
+    parser = make_parser(__doc__, tiny_model())
     parser.add_argument("trace", type=Path, help="from FAST25-release/traces in kvcache-ai/Mooncake")
     parser.add_argument("--requests", type=positive, default=2000)
     parser.add_argument("--concurrency", type=positive, default=4)

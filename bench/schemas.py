@@ -21,7 +21,7 @@ from typing import Any
 
 import jsonschema
 import referencing
-from servers import ROOT, call, make_parser, positive, server
+from servers import call, make_parser, positive, server, tiny_model
 
 FORMATS = ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"]
 MAX_TOKENS = 600
@@ -66,7 +66,7 @@ def answers(url: str, schema: Any, sampling: dict[str, Any]) -> list[str] | str:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, str(ROOT / "fixtures/tiny-llama3"))
+    parser = make_parser(__doc__, tiny_model())
     parser.add_argument("data", type=Path)
     parser.add_argument("--samples", type=positive, default=8, help="answers for each schema")
     parser.add_argument("--list", action="store_true", help="say why each refused schema is refused")

@@ -25,6 +25,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def tiny_model() -> str:
+    """Makes the tests' tiny Llama, and gives its folder."""
+    command = ["cargo", "run", "--quiet", "--package=baton-fixtures", "tiny-llama3"]
+    return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+
+
 def make_parser(description: str | None, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--baton", default=str(ROOT / "target/release/baton"))

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from servers import ROOT, call, make_parser, processes, server, status_field
+from servers import call, make_parser, processes, server, status_field, tiny_model
 
 CLIENTS = 16
 SAMPLES = 5
@@ -32,7 +32,7 @@ def request(url: str, number: int) -> None:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, str(ROOT / "fixtures/tiny-llama3"))
+    parser = make_parser(__doc__, tiny_model())
     parser.add_argument("--requests", type=int, default=50_000)
     args = parser.parse_args()
     with server(args, "up", "--prefill=2", "--decode=2", "--max-total-tokens=4096", "--hicache-ratio=2") as url:

@@ -26,7 +26,6 @@ from typing import IO, Any
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 BATON = str(TARGET / "debug/baton")
-MODEL = ROOT / "fixtures/tiny-llama3"
 CHART = ROOT / "deploy/helm/baton"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 INSIDE = "BATON_RIG_INSIDE"
@@ -34,6 +33,18 @@ TIMEOUT_SECONDS = 90
 CLIENTS = 4
 
 Process = subprocess.Popen[bytes]
+
+
+def tiny_model() -> Path:
+    """The tests' tiny Llama. Only the first rig needs cargo to make it, and none does after `cargo test`."""
+    name = "fixtures/tiny-llama3"
+    made, wanted = TARGET / name / "tensors.json", ROOT / name / "tensors.json"
+    if not made.exists() or made.read_bytes() != wanted.read_bytes():
+        subprocess.check_output(["cargo", "run", "--quiet", "--package=baton-fixtures", made.parent.name], cwd=ROOT)
+    return made.parent
+
+
+MODEL = tiny_model()
 
 
 def require_assertions() -> None:

@@ -39,7 +39,7 @@ pub async fn start(role: Role, pages: Vec<u64>, steps: watch::Receiver<u32>) -> 
     };
     let card = Arc::new(ModelCard {
         name: "fake".into(),
-        tokenizer: include_str!("../../../fixtures/tiny-llama3/tokenizer.json").into(),
+        tokenizer: include_str!("../../../fixtures/common/tokenizer.json").into(),
         chat_template: None,
         special_tokens: Default::default(),
         eos_ids: vec![2],

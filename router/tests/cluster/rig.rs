@@ -145,7 +145,7 @@ impl Service for FakeWorker {
     fn card(&self) -> Option<Arc<ModelCard>> {
         Some(Arc::new(ModelCard {
             name: self.state().status.format["tokenizer"].clone(),
-            tokenizer: include_str!("../../../fixtures/tiny-llama3/tokenizer.json").into(),
+            tokenizer: include_str!("../../../fixtures/common/tokenizer.json").into(),
             chat_template: None,
             special_tokens: Default::default(),
             eos_ids: vec![2],

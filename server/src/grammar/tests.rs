@@ -13,7 +13,7 @@ use crate::model::Model;
 const EOS: TokenId = 2;
 
 fn card() -> ModelCard {
-    let tokenizer = include_str!("../../../fixtures/tiny-llama3/tokenizer.json");
+    let tokenizer = include_str!("../../../fixtures/common/tokenizer.json");
     let card = json!({
         "name": "tiny", "tokenizer": tokenizer, "special_tokens": {}, "eos_ids": [EOS], "vocab_size": 320,
         "context_length": 2048, "sampling": {},

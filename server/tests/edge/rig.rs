@@ -31,8 +31,8 @@ pub const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub fn card() -> ModelCard {
     ModelCard {
         name: "tiny".into(),
-        tokenizer: include_str!("../../../fixtures/tiny-llama3/tokenizer.json").into(),
-        chat_template: Some(include_str!("../../../fixtures/tiny-llama3/chat_template.jinja").into()),
+        tokenizer: include_str!("../../../fixtures/common/tokenizer.json").into(),
+        chat_template: Some(include_str!("../../../fixtures/common/chat_template.jinja").into()),
         special_tokens: [("bos_token".into(), "<|im_start|>".into())].into(),
         eos_ids: vec![EOS],
         vocab_size: 320,

@@ -8,7 +8,7 @@ use crate::rig::*;
 const HERMES: &str = include_str!("../../../fixtures/templates/tagged.jinja");
 const LLAMA: &str = include_str!("../../../fixtures/templates/llama.jinja");
 const MISTRAL: &str = include_str!("../../../fixtures/templates/listed.jinja");
-const PLAIN: &str = include_str!("../../../fixtures/tiny-llama3/chat_template.jinja");
+const PLAIN: &str = include_str!("../../../fixtures/common/chat_template.jinja");
 const ARGUMENTS: &str = r#"{"a": "}\"{é</tool_call>", "b": [{}]}"#;
 
 fn asking() -> Value {

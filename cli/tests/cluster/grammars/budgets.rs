@@ -111,7 +111,7 @@ async fn a_full_worker_compiles_nothing() {
 #[tokio::test]
 async fn a_request_that_is_not_polled_keeps_no_turn() {
     let card = json!({
-        "name": "tiny", "tokenizer": include_str!("../../../../fixtures/tiny-llama3/tokenizer.json"),
+        "name": "tiny", "tokenizer": include_str!("../../../../fixtures/common/tokenizer.json"),
         "special_tokens": {}, "eos_ids": [2], "vocab_size": 320, "context_length": 2048, "sampling": {},
     });
     // The shell drops the test's own arguments, which are added to these.
