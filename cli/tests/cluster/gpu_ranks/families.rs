@@ -24,7 +24,7 @@ async fn check(name: &str, cuda: Cuda) {
     let eager = "--enable-deterministic-inference --disable-cuda-graph --steps-in-flight 1";
     let references = references(&*serve("decode", eager).await, &requests).await;
     let setup = match has_two_gpus(&format!("{name} on two GPUs")) {
-        true => "--prefill-args '--pp-size 2 --chunked-prefill-size 37' --decode-args '--tp-size 2'",
+        true => "--prefill-args '--pp-size 2 --chunked-prefill-size 37' --decode-args '--tp-size 2 --ep-size 2'",
         false => "--prefill-args '--chunked-prefill-size 37'",
     };
     let cluster = serve("up", &format!("--enable-deterministic-inference --disaggregation-min-tokens 1 {setup}")).await;
