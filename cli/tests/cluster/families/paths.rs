@@ -34,10 +34,16 @@ async fn batches_chunks_and_splits(model: &Path, unified: &Api) {
 }
 
 async fn preemption(model: &Path, unified: &Api) {
-    let small = Process::serving("decode", model, "--max-total-tokens 128").await;
-    // Two samples start together, and outgrow the pool together.
+    let (small, faults) = Faults::start(&mut server("decode", model, "--max-total-tokens 128")).await;
+    // Two samples outgrow the pool together. Steps are slow at first, so that one does not end before the other arrives.
     let pair = with(sampled(&prompt(4, 2), 90), json!({"sampling_params": {"n": 2}}));
-    let (reply, reference) = tokio::join!(small.generate(&pair), unified.generate(&pair));
+    faults.throttle();
+    let release = async {
+        let has_run = async || small.metric("decode", "baton_sampled_tokens_total").await >= 90;
+        eventually("both have arrived", async || small.workers().await[0]["requests"] == 2 || has_run().await).await;
+        drop(faults);
+    };
+    let (reply, reference, ()) = tokio::join!(small.generate(&pair), unified.generate(&pair), release);
     assert!((0..2).all(|sample| bits(&reply[sample]) == bits(&reference[sample])), "a preempted answer differs");
     assert!(small.metric("decode", "baton_preemptions_total").await > 0);
     small.assert_clean().await;
