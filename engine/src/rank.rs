@@ -66,7 +66,8 @@ impl Rank {
         let memory = loaded.allocate()?;
         let Loaded { mut backend, layers, split, paging, pools, .. } = loaded;
         let (transport, holder) = config.peers.start_transport(&memory)?;
-        let tiers = Tiers::start(&config.tiers, &memory, &paging.groups, &paging.layouts, &pools.host)?;
+        let tiers =
+            Tiers::start(&config.tiers, &memory, &paging.groups, &paging.layouts, &pools.host, split.position())?;
         if let Some(group) = connect()? {
             backend.join(group)?;
         }

@@ -13,6 +13,9 @@ pub(crate) struct Stores {
     groups: CacheGroups,
     /// None for a group of which this rank holds no layer.
     stores: PerGroup<Option<Storage>>,
+    /// This rank's place in its pipeline stage, and for each group whether every rank there holds the same pages.
+    position: usize,
+    is_replicated: PerGroup<bool>,
     /// Lookups that have not been fenced. One takes several calls.
     lookups: Mutex<HashSet<u64>>,
 }
@@ -37,12 +40,13 @@ impl Drop for MinCount {
 }
 
 impl Stores {
-    /// `memory` is this rank's L1, and `model` has the whole model's layouts.
+    /// `memory` is this rank's L1, and `model` has the whole model's layouts. `position` is the rank's in its stage.
     pub fn open(
         (location, capacity_bytes): (&Location, Option<u64>),
         memory: &[Arc<dyn KvMemory>],
         groups: &CacheGroups,
         model: &[Layout],
+        position: usize,
     ) -> Result<Arc<Self>, StorageError> {
         let open = |(memory, model): (&Arc<dyn KvMemory>, &Layout)| {
             let (location, memory, model) = (location.clone(), Arc::clone(memory), model.clone());
@@ -50,7 +54,8 @@ impl Stores {
             has_layers.then(|| Storage::open(StorageConfig { location, capacity_bytes, memory, model })).transpose()
         };
         let stores = memory.iter().zip(model).map(open).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Self { groups: groups.clone(), stores, lookups: Mutex::default() }))
+        let is_replicated = model.iter().map(|layout| layout.heads.len() == 1).collect();
+        Ok(Arc::new(Self { groups: groups.clone(), stores, position, is_replicated, lookups: Mutex::default() }))
     }
 
     /// The stores that this rank has, with their groups.
@@ -114,7 +119,8 @@ impl Stores {
     pub fn save(&self, job: u64, keys: &[PageKey], blocks: &[Block], done: Saved) {
         // Each part reports 1 if its pages were good.
         let (all_good, skipped) = (MinCount::new(1, Box::new(|good| done(good == 0))), keys.len() - blocks.len());
-        for (group, store) in self.all() {
+        // Of pages that every rank of the stage holds, such as latents, only the first rank's are written.
+        for (group, store) in self.all().filter(|&(group, _)| self.position == 0 || !self.is_replicated[group]) {
             for (run, pages) in held_runs(blocks, group) {
                 let (all_good, from) = (Arc::clone(&all_good), skipped + run.start);
                 // The store marks the earlier keys as used. An independent group's pages do not depend on theirs.
@@ -207,7 +213,7 @@ mod tests {
             unsafe { arena.write(&[layout.page_span(PageId(id))], &mut fill) }.unwrap();
         }
         let location: Location = folder.path().to_str().unwrap().parse().unwrap();
-        let stores = Stores::open((&location, None), &memory, &groups, &layouts).unwrap();
+        let stores = Stores::open((&location, None), &memory, &groups, &layouts, 0).unwrap();
         assert!(!wait(|done| stores.save(0, &keys, &blocks(1, &[0, 1, 4, 5]), done)));
         assert!(stores.all().all(|(_, store)| store.flush(Duration::from_secs(60))));
 

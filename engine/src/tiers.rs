@@ -40,7 +40,7 @@ pub struct TierConfig {
 
 impl TierConfig {
     /// Each cache group's pages in L2, beside its `pages` in L1. A size in bytes is for all ranks together, so `model` has
-    /// the whole model's layouts.
+    /// the whole model's layouts. `position` is the rank's in its stage.
     pub(crate) fn host_pages(&self, pages: &[usize], model: &[Layout]) -> PerGroup<usize> {
         let l1_bytes: usize = pages.iter().zip(model).map(|(pages, layout)| pages * layout.page_bytes()).sum();
         let scale = |&pages: &usize| match self.host {
@@ -73,6 +73,7 @@ impl Tiers {
         groups: &CacheGroups,
         model: &[Layout],
         host_pages: &[usize],
+        position: usize,
     ) -> Result<Self, EngineError> {
         let pair = |(group, (device, &pages)): (usize, (&Arc<dyn KvMemory>, &usize))| {
             let layout = device.layout();
@@ -94,7 +95,7 @@ impl Tiers {
             })
         };
         let arenas = Arc::new(Arenas(memory.iter().zip(host_pages).enumerate().map(pair).collect::<Result<_, _>>()?));
-        let open = |location| Stores::open((location, config.storage_bytes), memory, groups, model);
+        let open = |location| Stores::open((location, config.storage_bytes), memory, groups, model, position);
         let stores = config.storage.as_ref().map(open).transpose()?;
         Ok(Self {
             #[cfg(debug_assertions)]

@@ -14,6 +14,7 @@ typedef unsigned short bf16;
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr u32 NONE = 0xffffffffu;
 constexpr float LOG2_E = 1.44269504088896341f;
+constexpr float LARGEST_BF16 = 3.38953139e38f;
 
 // A step's plan, as plan.rs writes it: the sections' places, one Row for each token, then the sections.
 struct alignas(8) Section {

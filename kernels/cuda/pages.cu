@@ -5,7 +5,6 @@
 
 constexpr int THREADS = BLOCK_THREADS;
 constexpr int PAIRS = HEAD_DIM / 2;
-constexpr float LARGEST_BF16 = 3.38953139e38f;
 
 // A job is two units of eight values in one head: eight pairs to rotate, or else neighbours.
 constexpr int UNITS = PAIRS / 8;

@@ -6,7 +6,10 @@
 use std::collections::HashMap;
 
 use baton_checkpoint::Fingerprint;
-use baton_program::{Activation, CacheKind, Delta, Experts, Norm, Op, Program, Rope, Route, Scoring};
+use baton_program::{
+    Activation, CacheKind, CachedKey, Delta, Experts, HeadLinear, IndexTopK, LatentAttend, LatentStore, Norm, Op,
+    Program, Rope, RotateHeads, Rotation, Route, Scoring,
+};
 
 use crate::config::Config;
 use crate::layers::default_scale;
@@ -123,6 +126,43 @@ impl Settings<'_> {
             }
             Op::Attend { scale, qkv: _, group: _, layer: _, output: _ } => self.note("attention_scale", &[scale]),
             Op::SigmoidGate { gates: _, output: _ } => self.note_departure("sigmoid_gate", &[1.0], &[]),
+            Op::LatentStore(LatentStore { latent, index, input: _, layer: _ }) => {
+                self.note_departure("indexer", &[index.is_some().into()], &[]);
+                for CachedKey { norm, bias, rotation, group: _, first: _, pool_bias: _ } in
+                    [latent].into_iter().chain(index)
+                {
+                    self.note_departure("cached_key", &[bias.is_some().into(), rotation.is_some().into()], &[]);
+                    self.note_norms([norm]);
+                    rotation.into_iter().for_each(|rotation| self.note_rotation(rotation));
+                }
+            }
+            Op::RotateHeads(RotateHeads { rotation, buffer: _, heads: _ }) => self.note_rotation(rotation),
+            Op::HeadLinear(HeadLinear { first, input: _, heads: _, output: _ }) => {
+                let matrix = &self.program.matrices[first.0];
+                self.note_departure("head_linear", &[matrix.inputs as f32, matrix.outputs() as f32], &[]);
+            }
+            Op::IndexTopK(IndexTopK {
+                top_k,
+                queries: _,
+                weights: _,
+                first_weight: _,
+                group: _,
+                layer: _,
+                output: _,
+            }) => {
+                self.note_departure("index_top_k", &[top_k as f32], &[]);
+            }
+            Op::LatentAttend(LatentAttend {
+                scale,
+                selection,
+                absorbed: _,
+                queries: _,
+                group: _,
+                layer: _,
+                output: _,
+            }) => {
+                self.note_departure("latent_attention", &[scale, selection.is_some().into()], &[]);
+            }
             Op::Linear { input: _, matrix: _, output: _ } | Op::Sample { input: _, head: _ } => {}
             Op::Receive { output: _ } | Op::Send { input: _ } | Op::Gather(_) | Op::KeepLogitsRows(_) => {}
         }
@@ -143,6 +183,15 @@ impl Settings<'_> {
         self.note(&format!("rope {group}"), frequencies);
         let form = [frequencies.len() as f32, *scale, (*is_interleaved).into()];
         self.note_departure("rope_form", &form, &[(self.config.head_dim / 2) as f32, 1.0, 0.0]);
+    }
+
+    fn note_rotation(&mut self, Rotation { rope, first }: Rotation) {
+        let Rope { frequencies, scale, is_interleaved } = &self.program.ropes[rope.0];
+        self.note_departure(
+            "rotation",
+            &[frequencies, &[*scale, (*is_interleaved).into(), first as f32][..]].concat(),
+            &[],
+        );
     }
 
     fn note_norms(&mut self, norms: impl IntoIterator<Item = Norm>) {

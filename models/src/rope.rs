@@ -97,13 +97,11 @@ impl Rope {
     }
 
     /// Pairs neighbouring values if `is_interleaved`. Only latent attention takes such a RoPE.
-    #[allow(dead_code)]
     pub(crate) fn interleaved(self, is_interleaved: bool) -> Rope {
         Rope { is_interleaved, ..self }
     }
 
     /// What DeepSeek's attention multiplies its scores by, under YaRN with `mscale_all_dim`.
-    #[allow(dead_code)]
     pub(crate) fn score_factor(&self) -> f64 {
         let Scaling::Yarn(Yarn { factor, mscale_all_dim: Some(weight), .. }) = self.scaling else { return 1.0 };
         mscale(factor, weight) * mscale(factor, weight)

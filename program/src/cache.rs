@@ -11,6 +11,13 @@ use crate::Split;
 pub enum CacheKind {
     /// A key and a value for each token.
     KeysAndValues,
+    /// A latent of `rank` values and then a RoPE key, for each token: `2 * head_dim` values in all. It has one head.
+    #[allow(missing_docs, reason = "the variant's text names it")]
+    Latent { rank: usize },
+    /// A sparse indexer's key for each token, in one head of `2 * head_dim` values. If `pool` tokens share a key, half of
+    /// those values are the token's pooling gates.
+    #[allow(missing_docs, reason = "the variant's text names it")]
+    IndexKeys { pool: usize },
 }
 
 /// One rank's part of a cache group: attention layers that have the same kind and heads, and keep the same tokens.
@@ -35,6 +42,8 @@ pub struct CacheGroup {
 impl CacheGroup {
     /// The heads that the rank `split` has of this group, which is the whole model's. It has no layers yet.
     pub fn of_rank(&self, split: Split) -> Self {
+        // Every rank has all of an indexer's heads.
+        let split = if matches!(self.kind, CacheKind::IndexKeys { .. }) { Split::WHOLE } else { split };
         let (first, count) = (self.kv_heads.start, self.kv_heads.len());
         let (own, query_heads) = (split.kv_heads(count), split.heads(self.query_heads, count).len());
         Self { layers: Vec::new(), kv_heads: first + own.start as u32..first + own.end as u32, query_heads, ..*self }

@@ -1,5 +1,7 @@
 //! Checks that each operation suits its buffers and weights. Kernels use raw addresses, and trust a checked program.
 
+mod latent;
+
 use baton_hicache::{MAX_GROUPS, Retention};
 
 use crate::Precision::{self, Full, Intermediate, Operand};
@@ -70,7 +72,8 @@ impl Program {
             }
             Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
                 self.check_precision(input, Intermediate)?;
-                self.check_replicated(output, Intermediate)?;
+                let is_operand = self.buffers[output.0].precision == Operand && kept.len() == self.width(output);
+                self.check_replicated(output, if is_operand { Operand } else { Intermediate })?;
                 let edges = [columns.start, kept.start, kept.end, columns.end, self.width(input)];
                 let fits = input != output && edges.is_sorted() && at.saturating_add(kept.len()) <= self.width(output);
                 require(fits, || "the columns are outside the buffers".to_owned())?;
@@ -107,6 +110,11 @@ impl Program {
                 self.check_replicated(gates, Intermediate)?;
                 self.check_buffer(gates, Intermediate, self.own_columns(output).len())
             }
+            Op::LatentStore(ref op) => self.check_latent_store(op),
+            Op::RotateHeads(ref op) => self.check_rotate_heads(op),
+            Op::HeadLinear(ref op) => self.check_head_linear(op),
+            Op::IndexTopK(ref op) => self.check_index_top_k(op),
+            Op::LatentAttend(ref op) => self.check_latent_attend(op),
             Op::Gather(buffer) => {
                 require(self.buffers[buffer.0].columns.is_sharded(), || "nothing is sharded".to_owned())
             }
@@ -150,7 +158,7 @@ impl Program {
         require(spec.length() == length, || format!("{spec:?} does not have {length} values"))
     }
 
-    fn check_norm(&self, norm: Option<Norm>, width: usize) -> Checked {
+    pub(crate) fn check_norm(&self, norm: Option<Norm>, width: usize) -> Checked {
         norm.into_iter().try_for_each(|norm| self.check_vector(norm.weight, width))
     }
 

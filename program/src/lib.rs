@@ -22,9 +22,15 @@ pub use cache::{CacheGroup, CacheKind};
 pub use check::ProgramError;
 pub use footprint::CacheBytes;
 pub use format::{Dtype, Tensor, WeightFormat};
+pub use op::latent::{
+    CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, MAX_KEY_WIDTH, MAX_POOL, RANK_MULTIPLE,
+    RotateHeads, Rotation,
+};
 pub use op::moe::{Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Route, Scoring};
 pub use op::{Activation, Delta, Norm, Op};
 pub use program::Program;
 pub use rope::{Rope, RopeId};
 pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};
-pub use weights::{MatrixId, MatrixSpec, Stacking, TensorRows, VectorId, VectorSpec, WeightError, WeightSource};
+pub use weights::{
+    MatrixId, MatrixSpec, Stacking, TensorRows, Transposed, VectorId, VectorSpec, WeightError, WeightSource,
+};

@@ -1,9 +1,11 @@
 //! The operations of a forward pass.
 
+pub(crate) mod latent;
 pub(crate) mod moe;
 
 use std::ops::Range;
 
+use self::latent::{HeadLinear, IndexTopK, LatentAttend, LatentStore, RotateHeads};
 use self::moe::{Experts, Route};
 use crate::{BufferId, MatrixId, RopeId, VectorId};
 
@@ -17,12 +19,12 @@ pub enum Op {
     /// `output` = the embeddings of the step's tokens, times `scale`. `table` has this rank's shard of the vocabulary, so
     /// each row is copied from the one rank that has its token. It starts the pass in the first pipeline stage.
     Embed { table: MatrixId, scale: f32, output: BufferId },
-    /// `output` = what the previous pipeline stage sent for this step. It starts the pass in every later stage.
+    /// `output` = what the previous pipeline stage sent for this step. Such operations start the pass in every later stage.
     Receive { output: BufferId },
     /// Adds `delta` to `residual`. Then `output` = `residual`, after `norm`. Each of the three may be absent.
     AddNorm { residual: BufferId, delta: Option<Delta>, norm: Option<Norm>, output: Option<BufferId> },
     /// Applies `norm`, if there is one, to the columns `columns` of `input` as one vector. Of the result, it writes the
-    /// columns `kept` (numbered as in `input`) to `output`, from column `at` on.
+    /// columns `kept` (numbered as in `input`) to `output`, from column `at` on. An operand must be written whole.
     NormColumns {
         input: BufferId,
         columns: Range<usize>,
@@ -55,13 +57,23 @@ pub enum Op {
     Attend { qkv: BufferId, group: usize, layer: u32, scale: f32, output: BufferId },
     /// Multiplies this rank's columns of the operand `output` by the sigmoids of `gates`, which has one for each.
     SigmoidGate { gates: BufferId, output: BufferId },
+    /// Stores a layer's latent, and its indexer's key.
+    LatentStore(LatentStore),
+    /// RoPE on a part of each head.
+    RotateHeads(RotateHeads),
+    /// A product with one matrix for each head.
+    HeadLinear(HeadLinear),
+    /// Selects the tokens of sparse attention.
+    IndexTopK(IndexTopK),
+    /// Attention over latents.
+    LatentAttend(LatentAttend),
     /// Makes a sharded buffer whole, on every rank of the stage.
     Gather(BufferId),
     /// Says that no more KV will be stored, so later operations may skip the rows that have no logits request. The
     /// buffers are those whose values are still needed. A back end that drops rows moves the rest to the top of these.
     KeepLogitsRows(Vec<BufferId>),
-    /// Sends `input` to the next pipeline stage, and does not wait for that stage to finish an earlier step. It ends the
-    /// pass in every stage but the last.
+    /// Sends `input` to the next pipeline stage, and does not wait for that stage to finish an earlier step. Such
+    /// operations end the pass in every stage but the last.
     Send { input: BufferId },
     /// For each logits request, multiplies its row of `input` by `head` into f32 logits, gathers them, and samples or
     /// scores a token. `head` has this rank's shard of the vocabulary. It ends the pass in the last stage.

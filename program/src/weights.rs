@@ -34,6 +34,17 @@ pub struct TensorRows {
     pub own: Range<usize>,
     /// Set if the tensor holds many such matrices or vectors.
     pub stacking: Option<Stacking>,
+    /// Set if the matrix is the transpose of some of the tensor's rows. Then `rows` and `own` count the tensor's columns.
+    pub transposed: Option<Transposed>,
+}
+
+/// The rows of a tensor that are the inputs of a transposed matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transposed {
+    /// The row of the first input.
+    pub first: usize,
+    /// How many rows the tensor has.
+    pub rows: usize,
 }
 
 /// One entry of a tensor whose first dimension counts experts.
@@ -50,11 +61,14 @@ pub struct Stacking {
 impl TensorRows {
     /// The rows `own` of a tensor that is one matrix or vector of `rows` rows.
     pub fn new(name: impl Into<String>, rows: usize, own: Range<usize>) -> Self {
-        Self { name: name.into(), rows, own, stacking: None }
+        Self { name: name.into(), rows, own, stacking: None, transposed: None }
     }
 
     /// The shape of the tensor. A vector has no `inputs`.
     pub(crate) fn shape(&self, inputs: Option<usize>) -> Vec<usize> {
+        if let Some(Transposed { rows, .. }) = self.transposed {
+            return vec![rows, self.rows];
+        }
         let is_transposed = self.stacking.is_some_and(|stacking| stacking.transposed.is_some());
         let entry = if is_transposed { [inputs, Some(self.rows)] } else { [Some(self.rows), inputs] };
         self.stacking.map(|stacking| stacking.count).into_iter().chain(entry.into_iter().flatten()).collect()
@@ -62,6 +76,9 @@ impl TensorRows {
 
     fn read(&self, source: &dyn WeightSource, inputs: Option<usize>) -> Result<Tensor, WeightError> {
         let (tensor, own) = (source.tensor(&self.name, &self.shape(inputs))?, self.own.clone());
+        if let Some(Transposed { first, .. }) = self.transposed {
+            return Ok(tensor.slice(first..first + inputs.unwrap_or(1)).columns_as_rows(own));
+        }
         Ok(match self.stacking {
             None => tensor.slice(own),
             Some(Stacking { index, transposed: None, .. }) => tensor.entry(index, self.rows).slice(own),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use baton_batch::TrailerWrite;
 use baton_hicache::trailer::{self, Label};
 use baton_hicache::{HostArena, KvMemory, PageId};
-use baton_program::CacheGroup;
+use baton_program::{CacheGroup, CacheKind};
 
 use super::MAX_HEAD_DIM;
 use super::memory::{Grid, SendPtr};
@@ -47,6 +47,7 @@ impl KvCache {
             tile_bytes: layout.tile_bytes(),
             number: layer,
             first_head: layout.heads.start,
+            kind: self.group.kind,
             query_heads: self.group.query_heads,
             heads: layout.heads.len(),
             page_tokens: layout.page_tokens,
@@ -72,6 +73,7 @@ pub struct KvLayer {
     tile_bytes: usize,
     number: u32,
     first_head: u32,
+    kind: CacheKind,
     pub query_heads: usize,
     /// KV heads.
     pub heads: usize,
@@ -169,8 +171,11 @@ impl KvLayer {
                 let start = self.keys(write.pages[group], head).cast::<u8>();
                 // SAFETY: the page is in the arena, and only this task has it.
                 let tile = unsafe { std::slice::from_raw_parts_mut(start, self.tile_bytes) };
-                let (used, (keys, values)) = (write.rows as usize, tile.split_at_mut(half_bytes));
-                if used < self.page_tokens {
+                let used = write.rows as usize;
+                if matches!(self.kind, CacheKind::Latent { .. } | CacheKind::IndexKeys { .. }) {
+                    tile[8 * self.pairs * used..2 * half_bytes].fill(0);
+                } else if used < self.page_tokens {
+                    let (keys, values) = tile.split_at_mut(half_bytes);
                     keys.chunks_exact_mut(4 * self.page_tokens).for_each(|pair| pair[4 * used..].fill(0));
                     values[4 * self.pairs * used..half_bytes].fill(0);
                 }

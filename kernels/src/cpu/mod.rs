@@ -10,6 +10,7 @@ mod compact;
 mod gate;
 mod isa;
 mod kv;
+mod latent;
 mod matmul;
 mod matrix;
 mod memory;
@@ -89,6 +90,7 @@ pub struct Cpu {
     ropes: Vec<Rope>,
     caches: Vec<KvCache>,
     partials: Vec<attention::PartialAttention>,
+    latent_scratch: latent::SharedScratch,
     /// The tokens that the last step gave.
     sampled: Vec<TokenId>,
 }
@@ -186,6 +188,7 @@ impl Cpu {
             ropes,
             caches: Vec::new(),
             partials: Vec::new(),
+            latent_scratch: latent::SharedScratch::default(),
             sampled: Vec::new(),
         })
     }

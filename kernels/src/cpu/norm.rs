@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::memory::{BLOCK, Grid};
 use super::thread_pool::ThreadPool;
 use super::vector::Vector;
-use crate::reference::SUM_LANES;
+use crate::reference::{SUM_LANES, operand};
 
 /// Values that are worth a task.
 const TASK_VALUES: usize = 4096;
@@ -93,13 +93,16 @@ pub struct NormColumns<'a> {
     pub kept: Range<usize>,
     pub output: Grid,
     pub at: usize,
+    /// Whether `output` is an operand, which is then written whole.
+    pub is_operand: bool,
 }
 
 impl NormColumns<'_> {
     /// # Safety
-    /// The grids must be distinct and laid out by row, hold these columns of `rows` rows, and be used by nothing else meanwhile.
+    /// The grids must be distinct, hold these columns of `rows` rows, and be used by nothing else meanwhile. Unless it is
+    /// an operand, each must be laid out by row.
     pub unsafe fn run<V: Vector>(&self, rows: usize, pool: &mut ThreadPool) {
-        let Self { input, columns, norm, kept, output, at } = self;
+        let Self { input, columns, norm, kept, output, at, is_operand } = self;
         each_row::<V>(
             rows,
             columns.len(),
@@ -107,13 +110,25 @@ impl NormColumns<'_> {
             #[inline(always)]
             |row| {
                 // SAFETY: the caller vouches for the grids, and only this task has this row.
-                let (input, output) = unsafe { (input.row(row, columns.end), output.row(row, at + kept.len())) };
-                output[*at..].copy_from_slice(&input[kept.clone()]);
-                if let Some(Norm { weight, epsilon }) = *norm {
-                    let scale = inverse_rms::<V>(&input[columns.clone()], columns.len(), epsilon);
-                    for (x, weight) in output[*at..].iter_mut().zip(&weight[kept.start - columns.start..]) {
-                        *x = *x * scale * weight;
+                let input = unsafe { input.row(row, columns.end) };
+                let scaled = norm.map(|Norm { weight, epsilon }| {
+                    (
+                        inverse_rms::<V>(&input[columns.clone()], columns.len(), epsilon),
+                        &weight[kept.start - columns.start..],
+                    )
+                });
+                for (first, values) in (0..).step_by(BLOCK).zip(input[kept.clone()].chunks(BLOCK)) {
+                    let mut block = [0.0; BLOCK];
+                    block.iter_mut().zip(values).for_each(|(x, value)| *x = *value);
+                    if let Some((scale, weight)) = scaled {
+                        block
+                            .iter_mut()
+                            .zip(&weight[first..first + values.len()])
+                            .for_each(|(x, weight)| *x = *x * scale * weight);
                     }
+                    let written = if *is_operand { &block.map(operand)[..] } else { &block[..values.len()] };
+                    // SAFETY: as above. An operand's last block is padded.
+                    unsafe { output.write(row, at + first, written) };
                 }
             },
         );

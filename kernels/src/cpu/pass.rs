@@ -20,7 +20,7 @@ use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Norm, NormColumns};
 use super::plan::Plan;
 use super::vector::Vector;
-use super::{Cpu, gate, moe, pairs, sample};
+use super::{Cpu, gate, latent, moe, pairs, sample};
 use crate::backend::wait_for_params;
 use crate::{BackendError, LayersDone};
 
@@ -69,8 +69,10 @@ impl<V: Vector> Pass<'_, V> {
                 unsafe { AddNorm { residual: grid(residual), delta, norm, output, width }.run::<V>(rows, pool) };
             }
             Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
+                let is_operand = program.buffers[output.0].precision == baton_program::Precision::Operand;
                 let (input, output, norm) = (grid(input), grid(output), norm.map(weighted));
-                let kernel = NormColumns { input, columns: columns.clone(), norm, kept: kept.clone(), output, at };
+                let kernel =
+                    NormColumns { input, columns: columns.clone(), norm, kept: kept.clone(), output, at, is_operand };
                 // SAFETY: see the module.
                 unsafe { kernel.run::<V>(rows, pool) };
             }
@@ -105,6 +107,25 @@ impl<V: Vector> Pass<'_, V> {
             Op::SigmoidGate { gates, output } => unsafe {
                 gate::sigmoid_gate::<V>(grid(gates), grid(output), program.own_columns(output), rows, pool);
             },
+            Op::LatentStore(ref store) => {
+                let (step, _, pool) = latent::Step::new(self.cpu, &self.plan);
+                // SAFETY: see the module.
+                unsafe { step.store::<V>(store, &self.batch.trailer_writes, pool) };
+                (self.progress)(store.layer + 1);
+            }
+            Op::RotateHeads(_) | Op::HeadLinear(_) | Op::IndexTopK(_) | Op::LatentAttend(_) => {
+                let (step, scratch, pool) = latent::Step::new(self.cpu, &self.plan);
+                // SAFETY: see the module.
+                unsafe {
+                    match op {
+                        Op::RotateHeads(op) => step.rotate_heads::<V>(op, pool),
+                        Op::HeadLinear(op) => step.head_linear::<V>(op, pool),
+                        Op::IndexTopK(op) => step.select::<V>(op, scratch, pool),
+                        Op::LatentAttend(op) => step.attend::<V>(op, scratch, pool),
+                        _ => unreachable!("the outer arm has no other"),
+                    }
+                }
+            }
             Op::Gather(buffer) => {
                 let (grid, width) = (grid(buffer), buffers[buffer].width);
                 self.all_gather(grid, rows, width, |program, position, _| {

@@ -45,6 +45,9 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
         )?;
     }
     let in_experts = moe::mixtures(program).map(|op| op.intermediate);
+    if let Some(need) = super::latent::unmet_need(program) {
+        return require(false, format_args!("{need}"));
+    }
     for width in program.buffers.iter().map(|buffer| buffer.columns.width()).chain(in_experts) {
         require(
             width <= MOST_WIDTH && width.is_multiple_of(ROW_MULTIPLE),

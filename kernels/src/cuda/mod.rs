@@ -18,6 +18,7 @@ mod driver;
 mod gpu;
 mod graphs;
 mod group;
+mod latent;
 mod library;
 mod limits;
 mod matmul;
@@ -121,6 +122,7 @@ pub fn compile(
         .chain(moe::mixtures(program).next().map(|_| moe::source()))
         .chain(group::distinct(&groups).map(|group| tiles::source(&group.layout)))
         .chain(kv_groups().map(pages::source))
+        .chain(latent::sources(program, capacity.page_tokens))
         .chain(kv_groups().flat_map(|group| attention::sources(group, generation)))
         .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
         .collect()

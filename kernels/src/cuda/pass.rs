@@ -1,5 +1,7 @@
 //! Launches the kernels of each operation.
 
+mod latent;
+
 use baton_program::{Activation, BufferId, Delta, Dtype, Experts, MatrixId, Norm, Op, Route, VectorId};
 
 use super::attention::{Attention, Operands};
@@ -93,6 +95,11 @@ impl Pass<'_> {
                 let (from, to, width) = (self.address(gates), self.output(output), width(gates) as u32);
                 self.loaded.sigmoid_gate.launch(stream, each_row, [&from, &to, &width])
             }
+            Op::LatentStore(ref op) => self.latent_store(op),
+            Op::RotateHeads(ref op) => self.rotate_heads(op),
+            Op::HeadLinear(ref op) => self.head_linear(op),
+            Op::IndexTopK(ref op) => self.index_top_k(op),
+            Op::LatentAttend(ref op) => self.latent_attend(op),
             Op::Gather(buffer) => self.all_gather(buffer, rows),
             Op::KeepLogitsRows(_) => Ok(()),
             Op::Send { input } => self.collectives().send(stream, self.address(input), rows * width(input)),

@@ -25,6 +25,8 @@ pub(super) enum Section {
     NarrowTiles(usize),
     WideTiles(usize),
     SplitTokens(usize),
+    /// For a group of latents or of an indexer's keys, which has no tiles: the place of each row's page table.
+    PageTables(usize),
 }
 
 impl Section {
@@ -32,7 +34,7 @@ impl Section {
         (match self {
             Self::Logits => 0,
             Self::TrailerWrites => 1,
-            Self::NarrowTiles(group) => 2 + 3 * group,
+            Self::NarrowTiles(group) | Self::PageTables(group) => 2 + 3 * group,
             Self::WideTiles(group) => 3 + 3 * group,
             Self::SplitTokens(group) => 4 + 3 * group,
         }) as u32

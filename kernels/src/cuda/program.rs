@@ -6,6 +6,7 @@ use super::buffers::Buffers;
 use super::compiler::Source;
 use super::driver::{DeviceMemory, Kernel, Result, Stream};
 use super::gpu::Gpu;
+use super::latent::Latent;
 use super::matmul::Matmul;
 use super::moe::Moe;
 use super::ranks::{AllGatherer, NcclCollectives};
@@ -38,6 +39,8 @@ pub(super) struct DeviceProgram {
     pub matmul: Matmul,
     /// Set if the program has experts.
     pub moe: Option<Moe>,
+    /// Set if the program has latents.
+    pub latent: Option<Latent>,
     pub embed: Kernel,
     pub add_and_norm: Kernel,
     pub norm_columns: Kernel,
@@ -82,6 +85,7 @@ impl DeviceProgram {
                 sample::threads(vocab),
                 0,
             )?,
+            latent: Latent::new(gpu, stream, &program, &matrices, capacity)?,
             moe: Moe::new(gpu, stream, &program, &matrices, capacity.max_rows)?,
             matrices,
             vectors: upload(&program.load_vectors(weights)?)?,

@@ -4,7 +4,7 @@
 //! parameters while the device runs the rest.
 
 use baton_batch::Batch;
-use baton_program::Op;
+use baton_program::{LatentStore, Op};
 
 use super::CudaOptions;
 use super::attention::Attention;
@@ -104,7 +104,11 @@ impl Steps {
     }
 
     /// Plans all but the logits requests.
-    fn plan(&mut self, batch: &Batch, DeviceProgram { program, capacity, .. }: &DeviceProgram) -> Result<GraphMode> {
+    fn plan(
+        &mut self,
+        batch: &Batch,
+        DeviceProgram { program, capacity, latent, .. }: &DeviceProgram,
+    ) -> Result<GraphMode> {
         let groups = &self.pages.groups;
         capacity.validate(batch, program, groups.iter().map(|group| group.pages), self.last_sampled)?;
         // The first stage of several never sees the sampled tokens.
@@ -112,6 +116,7 @@ impl Steps {
         let (mode, rows) = GraphMode::of(batch, capacity.max_rows, &self.options);
         self.plan.start(batch, rows, groups);
         tiles::plan_trailer_writes(&mut self.plan, batch);
+        latent.iter().for_each(|latent| latent.plan(&mut self.plan, batch, capacity.page_tokens));
         let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
         self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
         Ok(mode)
@@ -216,10 +221,11 @@ impl Steps {
     }
 }
 
-/// A stage's receive, what it does by itself, and its send.
+/// A stage's receives, what it does by itself, and its sends.
 fn split_at_stage_ends(operations: &[Op]) -> (&[Op], &[Op], &[Op]) {
-    let (receive, rest) = operations.split_at(usize::from(matches!(operations.first(), Some(Op::Receive { .. }))));
-    let (own, send) = rest.split_at(rest.len() - usize::from(matches!(rest.last(), Some(Op::Send { .. }))));
+    let (receive, rest) =
+        operations.split_at(operations.iter().take_while(|op| matches!(op, Op::Receive { .. })).count());
+    let (own, send) = rest.split_at(rest.iter().take_while(|op| !matches!(op, Op::Send { .. })).count());
     (receive, own, send)
 }
 
@@ -233,13 +239,14 @@ fn run_in_pieces(
 ) -> Result<()> {
     let pass = trailers.pass;
     let block = (pass.pages.layer_count() as u32).div_ceil(LAYER_BLOCKS);
-    let ends_piece = |x: &Op| matches!(x, Op::Attend { .. } | Op::KeepLogitsRows(_) | Op::Sample { .. });
+    let ends_piece =
+        |x: &Op| matches!(x, Op::Attend { .. } | Op::LatentAttend(_) | Op::KeepLogitsRows(_) | Op::Sample { .. });
     let mut stored = 0;
     for (index, piece) in operations.split_inclusive(ends_piece).enumerate() {
         let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
         graphs.run(&pass, mode, index, fixed)?;
         for operation in fixed {
-            if let Op::RopeStore { layer, .. } = operation {
+            if let Op::RopeStore { layer, .. } | Op::LatentStore(LatentStore { layer, .. }) = operation {
                 stored = stored.max(layer + 1);
             }
         }

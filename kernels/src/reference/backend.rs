@@ -1,5 +1,7 @@
 //! Runs a program one row and one value at a time. It defines what each operation computes on a CPU.
 
+mod latent;
+
 use std::sync::Arc;
 
 use baton_batch::{Batch, Chunk, Input};
@@ -63,6 +65,10 @@ impl Reference {
         let mut scored = Vec::new();
         for op in &self.ops {
             scored.extend(rows.iter_mut().filter_map(|row| self.apply(op, row)));
+            if let Op::LatentStore(store) = op {
+                self.finish_latent_pages(store, batch);
+                progress(store.layer + 1);
+            }
             if let &Op::RopeStore { group, layer, .. } = op {
                 for write in batch.trailer_writes.iter().filter(|write| write.pages[group].is_real()) {
                     self.heads(group, layer).for_each(|head| head.finish(write.pages[group], write));
@@ -139,6 +145,11 @@ impl Reference {
                 let pairs = buffers[gates.0].iter().zip(&buffers[output.0]);
                 buffers[output.0] = pairs.map(|(&gate, &value)| gated_sigmoid(gate, operand(value))).collect();
             }
+            Op::LatentStore(ref op) => self.latent_store(op, row),
+            Op::RotateHeads(ref op) => self.rotate_heads(op, row),
+            Op::HeadLinear(ref op) => self.head_linear(op, row),
+            Op::IndexTopK(ref op) => self.index_top_k(op, row),
+            Op::LatentAttend(ref op) => self.latent_attend(op, row),
             Op::Sample { input, head } => {
                 let own_row = (position - chunk.start as usize) as u32;
                 let request = chunk.logits_requests.iter().find(|request| request.row == own_row)?;

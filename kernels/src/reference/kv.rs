@@ -49,10 +49,46 @@ impl Head<'_> {
                 self.write_row(half, page, token, &vec![0.0; layout.head_dim]);
             }
         }
+        self.write_trailer(page, write);
+    }
+
+    /// Writes the trailer of the tile in `page`.
+    fn write_trailer(&self, page: PageId, write: &TrailerWrite) {
+        let layout = self.arena.layout();
         // SAFETY: a valid batch has the pages that it finishes to itself.
         let tile = unsafe { std::slice::from_raw_parts_mut(self.tile(page), layout.tile_bytes()) };
         let label = Label { tag: write.tag, layer: self.layer, head: layout.heads.start + self.index as u32 };
         trailer::write(tile, layout.body_bytes(), label);
+    }
+
+    /// All that a tile of latents, or of an indexer's keys, has for the token at `position`.
+    pub fn read_token(&self, pages: &[PageId], position: usize) -> Vec<f32> {
+        let page_tokens = self.arena.layout().page_tokens;
+        let places = self.token_places(pages[position / page_tokens], position % page_tokens);
+        // SAFETY: a valid batch names only pages of the arena, and no step writes them meanwhile.
+        places.map(|place| unsafe { place.read() }.to_f32()).collect()
+    }
+
+    /// Sets the first of those values.
+    pub fn write_token(&self, pages: &[PageId], position: usize, values: &[f32]) {
+        let page_tokens = self.arena.layout().page_tokens;
+        for (place, &value) in self.token_places(pages[position / page_tokens], position % page_tokens).zip(values) {
+            // SAFETY: a valid batch has the pages that it writes to itself.
+            unsafe { place.write(cached(value)) };
+        }
+    }
+
+    /// As [`finish`](Self::finish), for such a tile.
+    pub fn finish_tokens(&self, page: PageId, write: &TrailerWrite) {
+        let layout = self.arena.layout();
+        (write.rows as usize..layout.page_tokens)
+            .for_each(|token| self.write_token(&[page], token, &vec![0.0; 2 * layout.head_dim]));
+        self.write_trailer(page, write);
+    }
+
+    fn token_places(&self, page: PageId, token: usize) -> impl Iterator<Item = *mut bf16> {
+        let (tile, width) = (self.tile(page).cast::<bf16>(), 2 * self.arena.layout().head_dim);
+        (0..width).map(move |index| tile.wrapping_add(token * width + (index ^ 1)))
     }
 
     fn write_row(&self, half: Half, page: PageId, token: usize, values: &[f32]) {

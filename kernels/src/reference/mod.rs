@@ -3,8 +3,10 @@
 mod arithmetic;
 mod backend;
 mod kv;
+mod latent;
 pub mod moe;
 pub mod sample;
 
 pub use self::arithmetic::*;
 pub use self::backend::Reference;
+pub use self::latent::*;

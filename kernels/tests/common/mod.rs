@@ -2,6 +2,7 @@
 
 #![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
+mod latent;
 mod model;
 mod rig;
 

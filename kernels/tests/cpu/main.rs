@@ -4,6 +4,7 @@ mod accuracy;
 #[path = "../common/mod.rs"]
 mod common;
 mod families;
+mod latent;
 mod passes;
 #[cfg(target_os = "linux")]
 mod ranks;

@@ -16,6 +16,26 @@ fn dump(option: &str, cubin: &[u8]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// Whether a file has kernels, and none of them spills.
+fn is_in_registers(usage: &str) -> bool {
+    let kernels: Vec<_> = usage.lines().filter(|line| line.contains("REG:")).collect();
+    !kernels.is_empty() && kernels.iter().all(|line| line.contains(" STACK:0 ") && line.contains(" LOCAL:0 "))
+}
+
+#[test]
+fn no_kernel_of_latent_or_sparse_attention_spills_at_the_sizes_of_deepseek_v32() {
+    needs_gpu!();
+    let indexer = serde_json::json!({"index_n_heads": 64, "index_head_dim": 128});
+    let model = Model::latent("deepseek_v32", [128, 512, 128, 64, 128], 1, baton_program::Dtype::Bf16, indexer);
+    for generation in [80, 90] {
+        let cubins = cuda::compile(&model.program, model.capacity, generation).unwrap();
+        for wanted in ["heads", "latent", "index"] {
+            let usage = dump("--dump-resource-usage", &cubins.iter().find(|(name, _)| *name == wanted).unwrap().1);
+            assert!(is_in_registers(&usage), "{wanted}.cu for sm_{generation}: {usage}");
+        }
+    }
+}
+
 #[test]
 fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores() {
     needs_gpu!();
@@ -30,9 +50,7 @@ fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores(
             for (name, cubin) in cubins.iter().filter(|&file| seen.insert(file.clone())) {
                 let context = format!("{name}.cu for sm_{generation}, head size {head_dim}");
                 let usage = dump("--dump-resource-usage", cubin);
-                let kernels: Vec<_> = usage.lines().filter(|line| line.contains("REG:")).collect();
-                let is_in_registers = |line: &&str| line.contains(" STACK:0 ") && line.contains(" LOCAL:0 ");
-                assert!(!kernels.is_empty() && kernels.iter().all(is_in_registers), "{context}: {usage}");
+                assert!(is_in_registers(&usage), "{context}: {usage}");
                 let (prefix, instructions): (_, &[_]) = match *name {
                     "attention" => ("attend_", &["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"]),
                     "matmul" | "experts" => ("matmul_", &["HMMA.16816.F32.BF16", "LDSM", "LDGSTS"]),

@@ -35,7 +35,7 @@ fn sampled(rig: &Rig<Cuda>, sequence: usize, start: usize, input: Input) -> Chun
 }
 
 /// The logprob of each token but the first, computed `step` tokens at a time.
-fn score(rig: &mut Rig<impl Backend>, tokens: &[u32], step: usize) -> Vec<f32> {
+pub fn score(rig: &mut Rig<impl Backend>, tokens: &[u32], step: usize) -> Vec<f32> {
     let mut logprobs = Vec::new();
     for (index, piece) in tokens[..tokens.len() - 1].chunks(step).enumerate() {
         let next = &tokens[index * step + 1..][..piece.len()];

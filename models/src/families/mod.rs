@@ -1,6 +1,9 @@
 //! Model families. Each is one file, which reads its own keys of `config.json` and composes its layers.
 
+mod deepseek_v3;
+mod deepseek_v32;
 mod gemma3;
+mod glm_moe_dsa;
 mod granite;
 mod granite_moe;
 mod llama;
@@ -31,6 +34,9 @@ const FAMILIES: &[Family] = &[
     qwen3_moe::FAMILY,
     mixtral::FAMILY,
     granite_moe::FAMILY,
+    deepseek_v3::FAMILY,
+    deepseek_v32::FAMILY,
+    glm_moe_dsa::FAMILY,
 ];
 
 #[derive(Debug)]

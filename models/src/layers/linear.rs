@@ -37,3 +37,17 @@ pub(super) fn project_out(model: &mut Builder, name: &str, input: BufferId) -> O
     model.push_and_gather(Op::Linear { input, matrix, output }, output);
     Output::of(output)
 }
+
+/// Multiplies `input` by `parts` into the buffer `name`, which no other rank needs.
+pub(super) fn project_replicated(
+    model: &mut Builder,
+    input: BufferId,
+    parts: Vec<TensorRows>,
+    name: &'static str,
+) -> BufferId {
+    let spec = MatrixSpec { parts, inputs: model.width(input), is_gated: false };
+    let output = model.buffer(name, Precision::Intermediate, Columns::replicated(spec.outputs()));
+    let matrix = model.matrix(spec);
+    model.push(Op::Linear { input, matrix, output });
+    output
+}

@@ -108,7 +108,6 @@ impl Moe {
     }
 
     /// Routes as DeepSeek-V3 does: by sigmoid scores with a bias, among the best groups, beside `shared_experts`.
-    #[expect(dead_code, reason = "no family has it yet")]
     pub fn grouped(self, json: &Object, defaults: GroupedDefaults) -> Result<Self> {
         let sigmoid =
             [("scoring_func", "sigmoid"), ("moe_router_activation_func", "sigmoid"), ("topk_method", "noaux_tc")];
@@ -145,7 +144,7 @@ impl Moe {
 }
 
 /// The value of the first of `keys` that the config has. It may be either end of `limits`.
-fn size(json: &Object, keys: &[&str], default: usize, limits: Range<usize>) -> Result<usize> {
+pub(super) fn size(json: &Object, keys: &[&str], default: usize, limits: Range<usize>) -> Result<usize> {
     let key =
         keys.iter().find(|key| json.fields().get(**key).is_some_and(|value| !value.is_null())).unwrap_or(&keys[0]);
     let (value, Range { start, end }) = (json.get(key)?.unwrap_or(default), limits);

@@ -1,6 +1,6 @@
 //! Random weights for any program, made quickly.
 
-use baton_program::{Dtype, MatrixSpec, Program, Tensor, WeightError, WeightFormat, WeightSource};
+use baton_program::{Dtype, Program, Tensor, WeightError, WeightFormat, WeightSource};
 use bytes::Bytes;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -16,7 +16,7 @@ impl RandomWeights {
         // A product then keeps the size of its inputs.
         let (bound, mut rng) = ((3.0 / program.matrices[0].inputs as f32).sqrt(), SmallRng::seed_from_u64(1));
         let random = Dtype::Bf16.encode((0..RANDOM_VALUES).map(|_| rng.random_range(-bound..bound)));
-        let largest = program.matrices.iter().map(MatrixSpec::weights).max().unwrap_or(0);
+        let largest = program.tensors().map(|(_, shape)| shape.iter().product::<usize>()).max().unwrap_or(0);
         Self(random.repeat(largest.div_ceil(RANDOM_VALUES)).into())
     }
 }

@@ -11,7 +11,10 @@ pub enum Cuda {
 /// Calls the macro `$each` with each family's module name, fixture and [`Cuda`].
 macro_rules! for_each_family {
     ($each:ident) => {
+        $each!(deepseek_v3, "tiny-deepseek_v3", Cuda::Serves);
+        $each!(deepseek_v32, "tiny-deepseek_v32", Cuda::Serves);
         $each!(gemma3, "tiny-gemma3", Cuda::Serves);
+        $each!(glm_moe_dsa, "tiny-glm_moe_dsa", Cuda::Serves);
         $each!(granite, "tiny-granite", Cuda::Serves);
         $each!(granitemoe, "tiny-granitemoe", Cuda::Serves);
         $each!(llama3, "tiny-llama3", Cuda::Serves);

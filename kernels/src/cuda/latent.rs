@@ -1,0 +1,153 @@
+//! The kernels and the workspace of latent attention (MLA) and of its sparse indexer (DSA), and their part of a plan.
+
+use baton_batch::Batch;
+use baton_program::{CacheGroup, CacheKind, HeadLinear, KeyShape, Op, Program};
+
+use super::compiler::Source;
+use super::driver::{DeviceMemory, Kernel, Result, Stream};
+use super::gpu::Gpu;
+use super::plan::{NONE, Plan, Section};
+use super::weights::{Matrix, ROW_MULTIPLE};
+use crate::Capacity;
+
+/// Threads in a block of every kernel but `select_tokens`, and in one of that.
+const THREADS: usize = 128;
+const SELECT_THREADS: usize = 256;
+/// The heads of a block of attention, the keys that it holds at once, and the rows of a block of `head_linear`.
+pub(super) const TILE_HEADS: usize = 16;
+const TILE_KEYS: usize = 32;
+pub(super) const TILE_ROWS: usize = 16;
+/// The most splits that a row's keys are cut into. It is part of the numerics.
+pub(super) const SPLITS: usize = 16;
+/// A step with more tiles of heads than this fills the GPU without running their splits side by side.
+pub(super) const MOST_SPLIT_TILES: usize = 128;
+/// The indexer scores as many rows at a time as have their scores fit in this.
+const MOST_SCORE_BYTES: usize = 128 << 20;
+
+macro_rules! text {
+    ($($file:literal),*) => {
+        concat!(include_str!("../../cuda/rope.cuh"), $(include_str!(concat!("../../cuda/", $file))),*)
+    };
+}
+
+fn heads_source() -> Source {
+    Source { name: "heads", text: text!("heads.cuh", "heads.cu"), defines: Vec::new() }
+}
+
+fn group_source(group: &CacheGroup, page_tokens: usize) -> Option<Source> {
+    let (KeyShape { width, normed, pool }, heads) = (group.key_shape()?, group.query_heads);
+    let sizes = [("WIDTH", width), ("NORMED", normed), ("POOL", pool), ("HEADS", heads)];
+    let defines = sizes.into_iter().chain([("PAGE_TOKENS", page_tokens), ("SPLITS", SPLITS)]).collect();
+    Some(match group.kind {
+        CacheKind::Latent { .. } => {
+            Source { name: "latent", text: text!("heads.cuh", "keys.cuh", "latent.cu"), defines }
+        }
+        _ => Source { name: "index", text: text!("heads.cuh", "keys.cuh", "index.cu"), defines },
+    })
+}
+
+/// It is empty for a program that has no latents.
+pub(super) fn sources(program: &Program, page_tokens: usize) -> Vec<Source> {
+    let mut sources: Vec<_> = program.caches.iter().filter_map(|group| group_source(group, page_tokens)).collect();
+    sources.extend((!sources.is_empty()).then(heads_source));
+    sources
+}
+
+/// What these kernels need of `program`, if it lacks that.
+pub(super) fn unmet_need(program: &Program) -> Option<String> {
+    let of_group = |group: &CacheGroup| {
+        let (KeyShape { width, normed, .. }, heads) = (group.key_shape()?, group.query_heads);
+        if !width.is_multiple_of(32) || !normed.is_multiple_of(32) {
+            Some(format!("latents, RoPE keys and indexer keys of multiples of 32 values, not {width} in all"))
+        } else if matches!(group.kind, CacheKind::IndexKeys { .. }) && !heads.is_multiple_of(8) {
+            Some(format!("a multiple of 8 heads in an indexer, not {heads}"))
+        } else {
+            None
+        }
+    };
+    let of_op = |op: &Op| {
+        let Op::HeadLinear(HeadLinear { first, .. }) = op else { return None };
+        let sizes = [program.matrices[first.0].inputs, program.matrices[first.0].outputs()];
+        let size = sizes.into_iter().find(|size| !size.is_multiple_of(ROW_MULTIPLE))?;
+        Some(format!("a qk_nope_head_dim and a v_head_dim that are multiples of {ROW_MULTIPLE}, not {size}"))
+    };
+    program.caches.iter().find_map(of_group).or_else(|| program.ops.iter().find_map(of_op))
+}
+
+/// The kernels that read one cache group, with their workspace.
+pub(super) enum Readers {
+    Latents { attend: Kernel, merge: Kernel, partials: DeviceMemory },
+    IndexKeys { pool: Kernel, score: Kernel, select: Kernel, orders: DeviceMemory, slab_rows: usize, most_keys: usize },
+}
+
+/// Everything of a program that has latents.
+pub(super) struct Latent {
+    pub rotate_heads: Kernel,
+    pub head_linear: Kernel,
+    /// The address of each of the program's matrices.
+    pub matrices: DeviceMemory,
+    /// For each cache group of latents or of an indexer's keys, the kernel that stores them and those that read them.
+    pub groups: Vec<Option<(Kernel, Readers)>>,
+}
+
+impl Latent {
+    pub fn new(
+        gpu: &Gpu,
+        stream: &Stream,
+        program: &Program,
+        matrices: &[Matrix],
+        capacity: Capacity,
+    ) -> Result<Option<Self>> {
+        let sources = sources(program, capacity.page_tokens);
+        let mut modules = gpu.load_all_for_pass(&sources)?;
+        let Some(heads) = modules.pop() else { return Ok(None) };
+        let workspace = |words: usize| DeviceMemory::new(&gpu.context, 4 * words, "latent attention's workspace");
+        let mut modules = modules.into_iter();
+        let load = |group: &CacheGroup| {
+            let Some(KeyShape { width, normed, pool }) = group.key_shape() else { return Ok(None) };
+            let module = modules.next().expect("each such group has a source");
+            let kernel = |name| module.kernel(name, THREADS, 0);
+            let readers = if let CacheKind::Latent { .. } = group.kind {
+                let tiles = MOST_SPLIT_TILES.min(capacity.max_rows * group.query_heads.div_ceil(TILE_HEADS));
+                Readers::Latents {
+                    attend: module.kernel(c"attend", THREADS, (TILE_HEADS + TILE_KEYS) * (2 * width + 16))?,
+                    merge: kernel(c"merge_splits")?,
+                    partials: workspace(tiles * SPLITS * THREADS * (4 + 8 * normed.div_ceil(64)))?,
+                }
+            } else {
+                let most_keys = capacity.max_context.div_ceil(pool);
+                let slab_rows = (MOST_SCORE_BYTES / (4 * most_keys)).clamp(1, capacity.max_rows);
+                Readers::IndexKeys {
+                    pool: kernel(c"pool_keys")?,
+                    score: kernel(c"score_keys")?,
+                    select: module.kernel(c"select_tokens", SELECT_THREADS, 0)?,
+                    orders: workspace(slab_rows * most_keys)?,
+                    slab_rows,
+                    most_keys,
+                }
+            };
+            Ok(Some((kernel(c"store_key")?, readers)))
+        };
+        let addresses = matrices.iter().map(|matrix| matrix.memory.address().0);
+        Ok(Some(Self {
+            groups: program.caches.iter().map(load).collect::<Result<_>>()?,
+            rotate_heads: heads.kernel(c"rotate_heads", THREADS, 0)?,
+            head_linear: heads.kernel(c"head_linear", THREADS, 0)?,
+            matrices: stream
+                .constant(addresses.flat_map(|address| [address as u32, (address >> 32) as u32]), "the weights")?,
+        }))
+    }
+
+    /// Gives each row of a plan that has been started the page table of its chunk, in each of these groups.
+    pub fn plan(&self, plan: &mut Plan, batch: &Batch, page_tokens: usize) {
+        for group in (0..self.groups.len()).filter(|&group| self.groups[group].is_some()) {
+            let mut tables = Vec::new();
+            for chunk in &batch.chunks {
+                let pages = &chunk.pages[group][..(chunk.start as usize + chunk.rows()).div_ceil(page_tokens)];
+                tables.resize(tables.len() + chunk.rows(), [plan.append(pages.iter().map(|page| page.0))]);
+            }
+            tables.resize(plan.qo_indptr.last().map_or(0, |&rows| rows as usize), [NONE]);
+            plan.set(Section::PageTables(group), &tables);
+        }
+    }
+}
