@@ -73,6 +73,8 @@ INLINE float fast_rsqrt(float x) {
     return y;
 }
 
+INLINE float logistic(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(fminf(-LOG2_E * x, 126.0f))); }
+
 INLINE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -19,8 +19,6 @@ struct Router {
     float scale;
 };
 
-INLINE float logistic(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(fminf(-LOG2_E * x, 126.0f))); }
-
 // NaN becomes the lowest value, and zero loses its sign.
 INLINE float ordinary(float x) { return fminf(fmaxf(x, -3.4e38f), 3.4e38f) + 0.0f; }
 

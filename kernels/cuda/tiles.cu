@@ -123,6 +123,7 @@ struct alignas(16) TrailerWrite {
 
 // Finishes the tiles of layers[first_layer] and of the `layer_count - 1` after it: zeros for unused rows, and trailers.
 KERNEL __launch_bounds__(THREADS, 2) write_trailers(const Plan* __restrict__ plan, u32 section, u32 group,
+                                           u32 least_rows,
                                            const CrcTables* __restrict__ tables, const u32* __restrict__ layers,
                                            u32 first_layer, u32 layer_count, u32 first_head, char* arena,
                                            u32 page_bytes) {
@@ -134,7 +135,8 @@ KERNEL __launch_bounds__(THREADS, 2) write_trailers(const Plan* __restrict__ pla
         const TrailerWrite& page = plan->at<TrailerWrite>(trailer_writes.at)[job / KV_HEADS / layer_count];
         // The scratch page stands for one that has left the window.
         if (page.page[group] == 0) continue;
-        const u32 layer = first_layer + job / KV_HEADS % layer_count, head = job % KV_HEADS, used = page.rows * ROW;
+        const u32 layer = first_layer + job / KV_HEADS % layer_count, head = job % KV_HEADS;
+        const u32 used = max(page.rows, least_rows) * ROW;
         uint4* tile = reinterpret_cast<uint4*>(arena + u64(page.page[group]) * page_bytes) +
                       (layer * KV_HEADS + head) * UNITS;
         const auto is_kept = [&](int at) { return u32(at) < used || u32(at - HALF) < used; };

@@ -11,6 +11,8 @@ const ATTEMPTS: usize = 7;
 pub struct Ceilings {
     /// A multiply and an add count as two.
     pub flops_per_second: f64,
+    /// The same for bare f32 FMAs, where that is measured. It limits the kernels that cannot round their operands.
+    pub f32_flops_per_second: Option<f64>,
     /// Bandwidth to and from main memory.
     pub bytes_per_second: f64,
 }

@@ -68,7 +68,8 @@ impl Architecture {
     pub fn check_split(&self, split: Split) -> std::result::Result<(), SplitError> {
         let Config { layers, heads, hidden, vocab, .. } = self.config;
         split.check_stages(layers)?;
-        split.check_shards(heads, hidden, vocab)
+        let recurrent = self.whole.caches.iter().filter(|group| group.retention == Retention::Snapshot);
+        split.check_shards(recurrent.map(|group| group.kv_heads.len()).fold(heads, usize::min), hidden, vocab)
     }
 
     /// The program of the rank `split`.

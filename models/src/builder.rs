@@ -71,6 +71,15 @@ impl Builder {
         }
     }
 
+    /// Says that `buffers` too are needed after the last layer has dropped the rows that have no logits request.
+    pub fn keep_logits_rows_of(&mut self, buffers: impl IntoIterator<Item = BufferId>) {
+        if let Some(Op::KeepLogitsRows(kept)) =
+            self.program.ops.iter_mut().rfind(|op| matches!(op, Op::KeepLogitsRows(_)))
+        {
+            kept.extend(buffers);
+        }
+    }
+
     /// The buffer of this description. All layers that ask for the same one share it.
     pub fn buffer(&mut self, name: &'static str, precision: Precision, columns: Columns) -> BufferId {
         BufferId(intern(&mut self.program.buffers, Buffer { name, precision, columns }))

@@ -64,13 +64,16 @@ impl Config {
         }
         let hidden = json.get("hidden_size")?.unwrap_or(defaults.hidden);
         let heads = json.get("num_attention_heads")?.unwrap_or(defaults.heads);
+        // With latent attention it is the size of the RoPE key, which a model may lack.
+        let head_dim =
+            json.get("head_dim")?.filter(|&size: &usize| size > 0 || !json.fields().contains_key("kv_lora_rank"));
         let config = Self {
             hidden,
             intermediate: json.get("intermediate_size")?.unwrap_or(defaults.intermediate),
             layers: json.get("num_hidden_layers")?.unwrap_or(defaults.layers),
             heads,
             kv_heads: json.nullable("num_key_value_heads", defaults.kv_heads)?.unwrap_or(heads),
-            head_dim: json.get("head_dim")?.or(defaults.head_dim).or(hidden.checked_div(heads)).unwrap_or(0),
+            head_dim: head_dim.or(defaults.head_dim).or(hidden.checked_div(heads)).unwrap_or(0),
             vocab: json.get("vocab_size")?.unwrap_or(defaults.vocab),
             context_length: json.get("max_position_embeddings")?.unwrap_or(defaults.context_length),
             norm_epsilon: json.get("rms_norm_eps")?.unwrap_or(defaults.norm_epsilon),

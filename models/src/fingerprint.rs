@@ -7,8 +7,9 @@ use std::collections::HashMap;
 
 use baton_checkpoint::Fingerprint;
 use baton_program::{
-    Activation, CacheKind, CachedKey, Delta, Experts, HeadLinear, IndexTopK, LatentAttend, LatentStore, Norm, Op,
-    Program, Rope, RotateHeads, Rotation, Route, Scoring,
+    Activation, CacheKind, CachedKey, Decay, Delta, DeltaRule, Experts, HeadLinear, IndexTopK, LatentAttend,
+    LatentStore, Norm, Op, OutputGate, Program, ReadStreams, Rope, RotateHeads, Rotation, Route, Scoring, StreamMixing,
+    WriteStreams,
 };
 
 use crate::config::Config;
@@ -163,6 +164,15 @@ impl Settings<'_> {
             }) => {
                 self.note_departure("latent_attention", &[scale, selection.is_some().into()], &[]);
             }
+            Op::ReadStreams(ReadStreams { mixing, streams: _, output: _ }) => {
+                if let Some(StreamMixing { norm_epsilon, epsilon, iterations, weights: _, biases: _, scales: _ }) =
+                    mixing
+                {
+                    self.note_departure("stream_mixing", &[norm_epsilon, epsilon, iterations as f32], &[]);
+                }
+            }
+            Op::WriteStreams(WriteStreams { input: _, weights: _, streams: _ }) => {}
+            Op::DeltaRule(rule) => self.note_delta_rule(rule),
             Op::Linear { input: _, matrix: _, output: _ } | Op::Sample { input: _, head: _ } => {}
             Op::Receive { output: _ } | Op::Send { input: _ } | Op::Gather(_) | Op::KeepLogitsRows(_) => {}
         }
@@ -192,6 +202,31 @@ impl Settings<'_> {
             &[frequencies, &[*scale, (*is_interleaved).into(), first as f32][..]].concat(),
             &[],
         );
+    }
+
+    fn note_delta_rule(&mut self, rule: DeltaRule) {
+        let DeltaRule {
+            heads_per_key,
+            decay: Decay { is_per_channel, lower_bound, inputs: _, biases: _, log_rates: _ },
+            norm,
+            gate,
+            qkv: _,
+            skipped_heads: _,
+            convolution: _,
+            betas: _,
+            gates: _,
+            group: _,
+            layer: _,
+            output: _,
+        } = rule;
+        let form = [
+            heads_per_key as f32,
+            is_per_channel.into(),
+            lower_bound.unwrap_or(0.0),
+            (gate == OutputGate::Silu).into(),
+        ];
+        self.note_departure("delta_rule", &form, &[]);
+        self.note_norms([norm]);
     }
 
     fn note_norms(&mut self, norms: impl IntoIterator<Item = Norm>) {

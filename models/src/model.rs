@@ -96,6 +96,6 @@ fn has_own_head(checkpoint: &Checkpoint) -> Result<bool> {
 fn is_in_decoder(name: &str) -> bool {
     let is_under = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
     is_under(&["model.", "lm_head."])
-        && !is_under(&["model.vision_tower.", "model.multi_modal_projector."])
+        && !is_under(&["model.vision_tower.", "model.visual.", "model.multi_modal_projector."])
         && !name.contains(".rotary_emb.")
 }

@@ -91,7 +91,6 @@ impl Rope {
     }
 
     /// Rotates `share` of each head, unless the config has a `partial_rotary_factor`.
-    #[allow(dead_code)]
     pub(crate) fn or_partial(self, share: f64) -> Rope {
         Rope { share: self.share.or(Some(share)), ..self }
     }

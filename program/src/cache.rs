@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_hicache::{CacheSpec, Layout, Retention};
 
-use crate::Split;
+use crate::{RecurrentState, Split};
 
 /// What a cache group's tiles hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub enum CacheKind {
     /// those values are the token's pooling gates.
     #[allow(missing_docs, reason = "the variant's text names it")]
     IndexKeys { pool: usize },
+    /// The state of a recurrent layer. The heads of its group are the value heads.
+    Recurrent(RecurrentState),
 }
 
 /// One rank's part of a cache group: attention layers that have the same kind and heads, and keep the same tokens.
@@ -62,6 +64,11 @@ impl CacheGroup {
     /// What the cache needs to know of the group, if a page holds `page_tokens` tokens.
     pub fn spec(&self, page_tokens: usize) -> CacheSpec {
         let (layers, heads) = (self.layers.clone(), self.kv_heads.clone());
-        CacheSpec { layout: Layout { page_tokens, head_dim: self.head_dim, layers, heads }, retention: self.retention }
+        // A state takes as many bytes in any page. It is padded, because a GPU moves a row's K or V 16 bytes at a time.
+        let head_dim = match self.kind {
+            CacheKind::Recurrent(state) => state.bytes().div_ceil(4 * page_tokens.max(1)).next_multiple_of(8),
+            _ => self.head_dim,
+        };
+        CacheSpec { layout: Layout { page_tokens, head_dim, layers, heads }, retention: self.retention }
     }
 }

@@ -115,6 +115,9 @@ impl Program {
             Op::HeadLinear(ref op) => self.check_head_linear(op),
             Op::IndexTopK(ref op) => self.check_index_top_k(op),
             Op::LatentAttend(ref op) => self.check_latent_attend(op),
+            Op::DeltaRule(ref rule) => rule.check(self),
+            Op::ReadStreams(ref read) => read.check(self),
+            Op::WriteStreams(ref write) => write.check(self),
             Op::Gather(buffer) => {
                 require(self.buffers[buffer.0].columns.is_sharded(), || "nothing is sharded".to_owned())
             }

@@ -117,6 +117,11 @@ impl Tensor {
         self.columns
     }
 
+    /// Its values as one column. Nothing is copied.
+    pub(crate) fn flattened(self) -> Self {
+        Self { rows: self.rows * self.columns, columns: 1, ..self }
+    }
+
     /// Some of its rows. Nothing is copied.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         let row_bytes = self.format.row_bytes(self.columns);

@@ -22,11 +22,13 @@ pub use cache::{CacheGroup, CacheKind};
 pub use check::ProgramError;
 pub use footprint::CacheBytes;
 pub use format::{Dtype, Tensor, WeightFormat};
+pub use op::delta_rule::{CONVOLUTION_TAPS, ColumnsFrom, Decay, DeltaRule, OutputGate, RecurrentState};
 pub use op::latent::{
     CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, MAX_KEY_WIDTH, MAX_POOL, RANK_MULTIPLE,
     RotateHeads, Rotation,
 };
 pub use op::moe::{Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Route, Scoring};
+pub use op::streams::{ReadStreams, STREAM_WEIGHTS, STREAMS, StreamMixing, WriteStreams};
 pub use op::{Activation, Delta, Norm, Op};
 pub use program::Program;
 pub use rope::{Rope, RopeId};

@@ -1,12 +1,16 @@
 //! The operations of a forward pass.
 
+pub(crate) mod delta_rule;
 pub(crate) mod latent;
 pub(crate) mod moe;
+pub(crate) mod streams;
 
 use std::ops::Range;
 
+use self::delta_rule::DeltaRule;
 use self::latent::{HeadLinear, IndexTopK, LatentAttend, LatentStore, RotateHeads};
 use self::moe::{Experts, Route};
+use self::streams::{ReadStreams, WriteStreams};
 use crate::{BufferId, MatrixId, RopeId, VectorId};
 
 /// One operation, over every row of a step. Operations are coarse: what a kernel can fuse is a field, not another operation.
@@ -67,6 +71,12 @@ pub enum Op {
     IndexTopK(IndexTopK),
     /// Attention over latents.
     LatentAttend(LatentAttend),
+    /// Runs a recurrent layer, and stores its state.
+    DeltaRule(DeltaRule),
+    /// Makes one row of several residual streams.
+    ReadStreams(ReadStreams),
+    /// Adds a row to several residual streams.
+    WriteStreams(WriteStreams),
     /// Makes a sharded buffer whole, on every rank of the stage.
     Gather(BufferId),
     /// Says that no more KV will be stored, so later operations may skip the rows that have no logits request. The

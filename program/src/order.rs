@@ -9,11 +9,15 @@ impl Program {
         let ends = matches!(self.ops.last(), Some(Op::Sample { .. } | Op::Send { .. }));
         require(starts && ends, || "it does not start with its input and end with its output".to_owned())?;
         let mut after_cut = self.ops.iter().skip_while(|op| !matches!(op, Op::KeepLogitsRows(_)));
-        let stores_late = after_cut.any(|op| matches!(op, Op::RopeStore { .. }));
+        let stores_late =
+            after_cut.any(|op| matches!(op, Op::RopeStore { .. } | Op::LatentStore(_) | Op::DeltaRule(_)));
         require(!stores_late, || "it stores KV after rows were dropped".to_owned())?;
         // On a GPU, all sharded outputs pass through one staging buffer.
         self.ops.windows(2).try_for_each(|pair| match pair[0] {
+            Op::Attend { output, .. } if matches!(pair[1], Op::SigmoidGate { output: gated, .. } if gated == output) => Ok(()),
             Op::Linear { output, .. }
+            | Op::SigmoidGate { output, .. }
+            | Op::DeltaRule(crate::DeltaRule { output, .. })
             | Op::GatedLinear { output, .. }
             | Op::Attend { output, .. }
             | Op::Experts(crate::Experts { output, .. }) => {

@@ -34,6 +34,8 @@ pub struct TensorRows {
     pub own: Range<usize>,
     /// Set if the tensor holds many such matrices or vectors.
     pub stacking: Option<Stacking>,
+    /// Set for a vector that is stored with several dimensions. Its rows are then the tensor's values, in their order.
+    pub stored_shape: Option<Vec<usize>>,
     /// Set if the matrix is the transpose of some of the tensor's rows. Then `rows` and `own` count the tensor's columns.
     pub transposed: Option<Transposed>,
 }
@@ -61,13 +63,21 @@ pub struct Stacking {
 impl TensorRows {
     /// The rows `own` of a tensor that is one matrix or vector of `rows` rows.
     pub fn new(name: impl Into<String>, rows: usize, own: Range<usize>) -> Self {
-        Self { name: name.into(), rows, own, stacking: None, transposed: None }
+        Self { name: name.into(), rows, own, stacking: None, stored_shape: None, transposed: None }
+    }
+
+    /// The values `own` of a tensor of any `shape`, as a part of a vector.
+    pub fn flattened(name: impl Into<String>, shape: &[usize], own: Range<usize>) -> Self {
+        Self { stored_shape: Some(shape.to_vec()), ..Self::new(name, shape.iter().product(), own) }
     }
 
     /// The shape of the tensor. A vector has no `inputs`.
     pub(crate) fn shape(&self, inputs: Option<usize>) -> Vec<usize> {
         if let Some(Transposed { rows, .. }) = self.transposed {
             return vec![rows, self.rows];
+        }
+        if let Some(shape) = &self.stored_shape {
+            return shape.clone();
         }
         let is_transposed = self.stacking.is_some_and(|stacking| stacking.transposed.is_some());
         let entry = if is_transposed { [inputs, Some(self.rows)] } else { [Some(self.rows), inputs] };
@@ -80,6 +90,7 @@ impl TensorRows {
             return Ok(tensor.slice(first..first + inputs.unwrap_or(1)).columns_as_rows(own));
         }
         Ok(match self.stacking {
+            None if self.stored_shape.is_some() => tensor.flattened().slice(own),
             None => tensor.slice(own),
             Some(Stacking { index, transposed: None, .. }) => tensor.entry(index, self.rows).slice(own),
             Some(Stacking { index, transposed: Some((offset, step)), .. }) => {

@@ -35,6 +35,7 @@ mod reference;
 mod routing;
 mod same_bits;
 mod sglang;
+mod sidecars;
 mod storage;
 mod storage_faults;
 mod storage_rig;

@@ -39,9 +39,10 @@ pub fn measure<V: Vector>(pool: &mut ThreadPool, bytes: usize) -> Result<Ceiling
         bytes_per_second = bytes_per_second.max(rate(share * size_of::<f32>(), &read)?);
     }
     let rounds = bytes / 128;
-    let flops_per_second =
-        rate(rounds * 2 * V::ROWS * 2 * V::LANES * (1 + usize::from(V::HAS_PAIRS)), &|_| multiply::<V>(rounds))?;
-    Ok(Ceilings { flops_per_second, bytes_per_second })
+    let flops = rounds * 2 * V::ROWS * 2 * V::LANES;
+    let of_f32 = rate(flops, &|_| multiply::<V, false>(rounds))?;
+    let flops_per_second = if V::HAS_PAIRS { rate(2 * flops, &|_| multiply::<V, true>(rounds))? } else { of_f32 };
+    Ok(Ceilings { flops_per_second, f32_flops_per_second: Some(of_f32), bytes_per_second })
 }
 
 /// As [`measure`], with the peak FLOP/s of AMX.
@@ -59,7 +60,7 @@ pub fn measure_with_amx(pool: &mut ThreadPool, bytes: usize) -> Result<Ceilings,
 }
 
 /// As many independent chains of FMAs as a matrix product's tile has, with no loads.
-fn multiply<V: Vector>(rounds: usize) -> f32 {
+fn multiply<V: Vector, const IN_PAIRS: bool>(rounds: usize) -> f32 {
     V::compiled(
         #[inline(always)]
         || {
@@ -71,8 +72,7 @@ fn multiply<V: Vector>(rounds: usize) -> f32 {
             }
             for _ in 0..rounds {
                 for chain in &mut chains[..2 * V::ROWS] {
-                    *chain =
-                        if V::HAS_PAIRS { factor.dot_pairs(addend, *chain) } else { factor.mul_add(addend, *chain) };
+                    *chain = if IN_PAIRS { factor.dot_pairs(addend, *chain) } else { factor.mul_add(addend, *chain) };
                 }
             }
             let mut sum = addend;

@@ -7,6 +7,7 @@ mod attention;
 mod buffers;
 mod ceilings;
 mod compact;
+mod delta_rule;
 mod gate;
 mod isa;
 mod kv;
@@ -24,6 +25,7 @@ mod process_group;
 mod read_order;
 mod rope;
 mod sample;
+mod streams;
 mod thread_pool;
 mod vector;
 #[cfg(target_arch = "x86_64")]

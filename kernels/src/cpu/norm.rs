@@ -152,7 +152,7 @@ pub fn each_row<V: Vector>(rows: usize, width: usize, pool: &mut ThreadPool, tas
 
 /// `values` are `count` values, and perhaps zeros after them.
 #[inline(always)]
-fn inverse_rms<V: Vector>(values: &[f32], count: usize, epsilon: f32) -> f32 {
+pub fn inverse_rms<V: Vector>(values: &[f32], count: usize, epsilon: f32) -> f32 {
     const { assert!(BLOCK == SUM_LANES) };
     let (blocks, rest) = values.as_chunks::<SUM_LANES>();
     let squares = V::sum_lanes(

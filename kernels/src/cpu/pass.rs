@@ -14,13 +14,14 @@ use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
 use super::buffers::Buffers;
+use super::delta_rule::Recurrence;
 use super::kv::Preparation;
 use super::matmul::Gemm;
 use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Norm, NormColumns};
 use super::plan::Plan;
 use super::vector::Vector;
-use super::{Cpu, gate, latent, moe, pairs, sample};
+use super::{Cpu, gate, latent, moe, pairs, sample, streams};
 use crate::backend::wait_for_params;
 use crate::{BackendError, LayersDone};
 
@@ -126,6 +127,18 @@ impl<V: Vector> Pass<'_, V> {
                     }
                 }
             }
+            Op::DeltaRule(ref op) => {
+                // SAFETY: see the module. No rows have been dropped, since this stores state.
+                unsafe {
+                    Recurrence { op, program, vectors, buffers, arena: &caches[op.group].arena }
+                        .run::<V>(self.batch, pool)
+                };
+                (self.progress)(op.layer + 1);
+            }
+            // SAFETY: see the module.
+            Op::ReadStreams(ref op) => unsafe { streams::read::<V>(op, buffers, vectors, rows, pool) },
+            // SAFETY: see the module.
+            Op::WriteStreams(ref op) => unsafe { streams::write::<V>(op, buffers, rows, pool) },
             Op::Gather(buffer) => {
                 let (grid, width) = (grid(buffer), buffers[buffer].width);
                 self.all_gather(grid, rows, width, |program, position, _| {

@@ -14,6 +14,7 @@ mod ceilings;
 mod compiler;
 mod completion;
 mod crc;
+mod delta_rule;
 mod driver;
 mod gpu;
 mod graphs;
@@ -34,6 +35,7 @@ mod sample;
 mod staging;
 mod steps;
 mod stream_pool;
+mod streams;
 mod tiles;
 mod weights;
 
@@ -119,10 +121,12 @@ pub fn compile(
     [program::source(), sample::source(program.vocab.width())]
         .into_iter()
         .chain(matmul::sources(generation))
+        .chain(streams::source(program))
         .chain(moe::mixtures(program).next().map(|_| moe::source()))
         .chain(group::distinct(&groups).map(|group| tiles::source(&group.layout)))
         .chain(kv_groups().map(pages::source))
         .chain(latent::sources(program, capacity.page_tokens))
+        .chain(groups.iter().filter_map(delta_rule::source))
         .chain(kv_groups().flat_map(|group| attention::sources(group, generation)))
         .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
         .collect()

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::Rope;
+use baton_program::{CacheKind, Rope};
 
 use super::arena::DeviceArena;
 use super::compiler::Source;
@@ -126,8 +126,11 @@ impl Pages {
 
     /// Carries out the plan's `count` trailer writes in the model's `layers`.
     pub fn write_trailers(&self, stream: &Stream, plan: Address, count: usize, layers: Range<u32>) -> Result<()> {
-        (0..)
-            .zip(&self.arenas)
-            .try_for_each(|(group, arena)| arena.tiles.write_trailers(stream, plan, count, group, &layers))
+        (0..).zip(self.arenas.iter().zip(&self.groups)).try_for_each(|(index, (arena, group))| {
+            // A recurrent state has no rows, so none of it is zeroed.
+            let least_rows =
+                if matches!(group.kind, CacheKind::Recurrent(_)) { group.layout.page_tokens as u32 } else { 0 };
+            arena.tiles.write_trailers(stream, plan, count, index, least_rows, &layers)
+        })
     }
 }

@@ -5,6 +5,7 @@ mod latent;
 use baton_program::{Activation, BufferId, Delta, Dtype, Experts, MatrixId, Norm, Op, Route, VectorId};
 
 use super::attention::{Attention, Operands};
+use super::delta_rule::Recurrence;
 use super::driver::{Address, Result, Stream};
 use super::matmul::{Epilogue, Gating, Gemm};
 use super::moe::{self, Moe};
@@ -13,6 +14,7 @@ use super::plan::{Plan, Section};
 use super::program::{DeviceProgram, ROW_THREADS};
 use super::ranks::{AllGatherer, NcclCollectives};
 use super::sample;
+use super::streams::StreamKernels;
 use super::weights::ROW_MULTIPLE;
 
 /// Which steps a pass's launches must suit.
@@ -29,6 +31,7 @@ pub(super) struct Pass<'a> {
     pub loaded: &'a DeviceProgram,
     pub pages: &'a Pages,
     pub attention: &'a Attention,
+    pub recurrences: &'a [Option<Recurrence>],
     pub stream: &'a Stream,
     pub plan: Address,
     /// The step's rows, padding included.
@@ -100,6 +103,21 @@ impl Pass<'_> {
             Op::HeadLinear(ref op) => self.head_linear(op),
             Op::IndexTopK(ref op) => self.index_top_k(op),
             Op::LatentAttend(ref op) => self.latent_attend(op),
+            Op::DeltaRule(ref op) => {
+                let (kernel, layer) = (self.recurrences[op.group].as_ref(), self.pages.layer(op.group, op.layer));
+                kernel.expect("the program was checked").launch(
+                    stream,
+                    self.loaded,
+                    op,
+                    &layer,
+                    (self.plan, rows),
+                    self.output(op.output),
+                )
+            }
+            Op::ReadStreams(ref op) => {
+                self.streams().read(stream, op, &self.loaded.buffers, &self.loaded.vectors, rows)
+            }
+            Op::WriteStreams(ref op) => self.streams().write(stream, op, &self.loaded.buffers, rows),
             Op::Gather(buffer) => self.all_gather(buffer, rows),
             Op::KeepLogitsRows(_) => Ok(()),
             Op::Send { input } => self.collectives().send(stream, self.address(input), rows * width(input)),
@@ -129,6 +147,10 @@ impl Pass<'_> {
     fn all_gather(&self, buffer: BufferId, rows: usize) -> Result<()> {
         let Some(gatherer) = &self.loaded.gatherer else { return Ok(()) };
         gatherer.all_gather(self.collectives(), self.stream, &self.loaded.buffers, buffer, rows)
+    }
+
+    fn streams(&self) -> &StreamKernels {
+        self.loaded.streams.as_ref().expect("they are loaded for a program that has their operations")
     }
 
     fn collectives(&self) -> &NcclCollectives {

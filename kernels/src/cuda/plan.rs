@@ -27,6 +27,8 @@ pub(super) enum Section {
     SplitTokens(usize),
     /// For a group of latents or of an indexer's keys, which has no tiles: the place of each row's page table.
     PageTables(usize),
+    /// For a group that holds a recurrent state, and so has none of attention's sections.
+    RecurrentChunks(usize),
 }
 
 impl Section {
@@ -34,7 +36,7 @@ impl Section {
         (match self {
             Self::Logits => 0,
             Self::TrailerWrites => 1,
-            Self::NarrowTiles(group) | Self::PageTables(group) => 2 + 3 * group,
+            Self::NarrowTiles(group) | Self::PageTables(group) | Self::RecurrentChunks(group) => 2 + 3 * group,
             Self::WideTiles(group) => 3 + 3 * group,
             Self::SplitTokens(group) => 4 + 3 * group,
         }) as u32

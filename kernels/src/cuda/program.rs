@@ -11,6 +11,7 @@ use super::matmul::Matmul;
 use super::moe::Moe;
 use super::ranks::{AllGatherer, NcclCollectives};
 use super::sample;
+use super::streams::StreamKernels;
 use super::weights::Matrix;
 use crate::Capacity;
 
@@ -41,6 +42,8 @@ pub(super) struct DeviceProgram {
     pub moe: Option<Moe>,
     /// Set if the program has latents.
     pub latent: Option<Latent>,
+    /// Set if the program has several residual streams.
+    pub streams: Option<StreamKernels>,
     pub embed: Kernel,
     pub add_and_norm: Kernel,
     pub norm_columns: Kernel,
@@ -74,6 +77,7 @@ impl DeviceProgram {
             collectives: None,
             gatherer: gatherer.transpose()?,
             matmul,
+            streams: StreamKernels::load(gpu, &program)?,
             embed: row_kernel(c"embed")?,
             add_and_norm: row_kernel(c"add_and_norm")?,
             norm_columns: row_kernel(c"norm_columns")?,

@@ -4,11 +4,12 @@
 //! parameters while the device runs the rest.
 
 use baton_batch::Batch;
-use baton_program::{LatentStore, Op};
+use baton_program::{DeltaRule, LatentStore, Op};
 
 use super::CudaOptions;
 use super::attention::Attention;
 use super::completion::{Completion, IssuedStep, ProgressEvents, StepSlot};
+use super::delta_rule::Recurrence;
 use super::driver::{DeviceMemory, PinnedMemory, Result, Stream};
 use super::gpu::Gpu;
 use super::graphs::{GraphMode, Graphs};
@@ -18,7 +19,7 @@ use super::pass::{LaunchScope, Pass};
 use super::plan::Plan;
 use super::program::DeviceProgram;
 use super::sample::{self, ResultLayout};
-use super::tiles;
+use super::{delta_rule, tiles};
 use crate::backend::wait_for_params;
 use crate::{LAYER_BLOCKS, LayersDone, StepDone};
 
@@ -44,6 +45,8 @@ pub(super) struct Steps {
     record_bytes: usize,
     pub attention: Attention,
     pub pages: Pages,
+    /// For each cache group that holds a recurrent state.
+    recurrences: Vec<Option<Recurrence>>,
 }
 
 impl Steps {
@@ -77,6 +80,7 @@ impl Steps {
             record_bytes: 0,
             attention,
             pages: Pages::new(gpu, stream, groups)?,
+            recurrences: groups.iter().map(|group| Recurrence::load(gpu, group)).collect::<Result<_>>()?,
         })
     }
 
@@ -117,6 +121,7 @@ impl Steps {
         self.plan.start(batch, rows, groups);
         tiles::plan_trailer_writes(&mut self.plan, batch);
         latent.iter().for_each(|latent| latent.plan(&mut self.plan, batch, capacity.page_tokens));
+        delta_rule::plan(&mut self.plan, batch, groups);
         let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
         self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
         Ok(mode)
@@ -194,7 +199,16 @@ impl Steps {
     ) -> Result<()> {
         let (plan, rows) = (self.device_plan.address(), self.padded_rows());
         let scope = if mode == GraphMode::Full { LaunchScope::AnyDecode } else { LaunchScope::Only(&self.plan) };
-        let pass = Pass { loaded, pages: &self.pages, attention: &self.attention, stream, plan, rows, scope };
+        let pass = Pass {
+            loaded,
+            pages: &self.pages,
+            attention: &self.attention,
+            recurrences: &self.recurrences,
+            stream,
+            plan,
+            rows,
+            scope,
+        };
         run(&mut self.graphs, pass, &self.ops)
     }
 
@@ -246,7 +260,10 @@ fn run_in_pieces(
         let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
         graphs.run(&pass, mode, index, fixed)?;
         for operation in fixed {
-            if let Op::RopeStore { layer, .. } | Op::LatentStore(LatentStore { layer, .. }) = operation {
+            if let Op::RopeStore { layer, .. }
+            | Op::LatentStore(LatentStore { layer, .. })
+            | Op::DeltaRule(DeltaRule { layer, .. }) = operation
+            {
                 stored = stored.max(layer + 1);
             }
         }

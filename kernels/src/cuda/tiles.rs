@@ -128,12 +128,14 @@ impl Tiles {
 
     /// Carries out the plan's `write_count` trailer writes in the model's `layers`. The arena is that of cache group
     /// `group`.
+    /// At least `least_rows` rows of each tile are kept.
     pub fn write_trailers(
         &self,
         stream: &Stream,
         plan: Address,
         write_count: usize,
         group: u32,
+        least_rows: u32,
         layers: &Range<u32>,
     ) -> Result<()> {
         let Self { kernels, layout, arena, .. } = self;
@@ -149,7 +151,7 @@ impl Tiles {
         kernels.write_trailers.launch(
             stream,
             kernels.grid(tiles),
-            [&plan, &section, &group, &tables, &numbers, &first, &count, &head, arena, &page_bytes],
+            [&plan, &section, &group, &least_rows, &tables, &numbers, &first, &count, &head, arena, &page_bytes],
         )
     }
 

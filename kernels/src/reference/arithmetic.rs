@@ -80,13 +80,18 @@ pub fn fold_lanes(mut lanes: [f32; SUM_LANES]) -> f32 {
     lanes[0]
 }
 
-/// RMS norm of `row`, times `weight`.
-pub fn norm(row: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+/// What an RMS norm multiplies `row` by.
+pub fn inverse_rms(row: &[f32], epsilon: f32) -> f32 {
     let mut squares = [0.0; SUM_LANES];
     for (index, &x) in row.iter().enumerate() {
         squares[index % SUM_LANES] = x.mul_add(x, squares[index % SUM_LANES]);
     }
-    let scale = 1.0 / (fold_lanes(squares) / row.len() as f32 + epsilon).sqrt();
+    1.0 / (fold_lanes(squares) / row.len() as f32 + epsilon).sqrt()
+}
+
+/// RMS norm of `row`, times `weight`.
+pub fn norm(row: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+    let scale = inverse_rms(row, epsilon);
     row.iter().zip(weight).map(|(x, weight)| x * scale * weight).collect()
 }
 
@@ -101,6 +106,12 @@ pub fn gated(activation: Activation, gate: f32, up: f32) -> f32 {
         }
     };
     gate / (1.0 + exp2(gate * slope)) * up
+}
+
+/// `1 / (1 + exp(-x))`.
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    gated_sigmoid(x, 1.0)
 }
 
 /// `value` times the sigmoid of `gate`.

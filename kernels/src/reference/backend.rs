@@ -9,8 +9,10 @@ use baton_hicache::{HostArena, KvMemory, PerGroup};
 use baton_program::{Activation, BufferId, Delta, Dtype, Experts, Norm, Op, Program, Split, Tensor, WeightSource};
 use baton_request::{Scored, TokenId};
 
-use super::arithmetic::{NUMERICS, attend, gated, gated_sigmoid, norm, operand, product, rope};
+use super::arithmetic::{NUMERICS, attend, gated, gated_sigmoid, inverse_rms, norm, operand, product, rope};
+use super::delta_rule;
 use super::kv::{Half, Head};
+use super::streams;
 use super::{moe, sample};
 use crate::backend::wait_for_params;
 use crate::{Backend, BackendError, Capacity, LayersDone, ProcessGroup, StepDone};
@@ -64,6 +66,15 @@ impl Reference {
         let mut rows: Vec<Row<'_>> = batch.chunks.iter().flat_map(|chunk| self.rows(chunk)).collect();
         let mut scored = Vec::new();
         for op in &self.ops {
+            if let Op::DeltaRule(rule) = op {
+                let mut buffers: Vec<_> = rows.iter_mut().map(|row| &mut row.buffers).collect();
+                // SAFETY: the batch is valid, and the step has the back end to itself.
+                unsafe {
+                    delta_rule::run(rule, &self.program, &self.vectors, &self.arenas[rule.group], batch, &mut buffers)
+                };
+                progress(rule.layer + 1);
+                continue;
+            }
             scored.extend(rows.iter_mut().filter_map(|row| self.apply(op, row)));
             if let Op::LatentStore(store) = op {
                 self.finish_latent_pages(store, batch);
@@ -158,6 +169,20 @@ impl Reference {
             }
             // Skipping rows saves work, and changes nothing.
             Op::KeepLogitsRows(_) => {}
+            Op::ReadStreams(op) => {
+                let all = buffers[op.streams.0].clone();
+                let weights = op.mixing.map(|mixing| {
+                    let weights = &mut buffers[mixing.weights.0];
+                    streams::mix(&mixing, &self.vectors, inverse_rms(&all, mixing.norm_epsilon), weights);
+                    weights.clone()
+                });
+                streams::read(&all, weights.as_deref(), &mut buffers[op.output.0]);
+            }
+            Op::WriteStreams(op) => {
+                let (input, weights) = (buffers[op.input.0].clone(), op.weights.map(|it| buffers[it.0].clone()));
+                streams::write(&input, weights.as_deref(), &mut buffers[op.streams.0]);
+            }
+            Op::DeltaRule(_) => unreachable!("it takes a whole chunk at a time"),
             Op::Receive { .. } | Op::Send { .. } | Op::Gather(_) => unreachable!("a lone rank has no collectives"),
         }
         None

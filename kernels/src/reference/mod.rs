@@ -2,10 +2,12 @@
 
 mod arithmetic;
 mod backend;
+pub mod delta_rule;
 mod kv;
 mod latent;
 pub mod moe;
 pub mod sample;
+pub mod streams;
 
 pub use self::arithmetic::*;
 pub use self::backend::Reference;

@@ -5,16 +5,11 @@ use std::f32::consts::LOG2_E;
 
 use baton_program::{Route, Scoring};
 
-use super::arithmetic::exp2;
+use super::arithmetic::{exp2, sigmoid};
 use super::sample::{clean, rank};
 
 /// Keeps a sum of sigmoid scores above zero.
 const LEAST_TOTAL: f32 = 1e-20;
-
-/// `1 / (1 + e^-x)`
-fn logistic(x: f32) -> f32 {
-    1.0 / (1.0 + exp2(x * -LOG2_E))
-}
 
 /// Fills one row of `routes` from that row's `logits`. `vectors` are the program's. Every CPU path calls this.
 pub fn route(op: &Route, vectors: &[Vec<f32>], logits: &[f32], routes: &mut [f32]) {
@@ -23,7 +18,7 @@ pub fn route(op: &Route, vectors: &[Vec<f32>], logits: &[f32], routes: &mut [f32
     let biased = |expert: usize| clean(at(op.logit_bias, expert).map_or(logits[expert], |bias| logits[expert] + bias));
     let values: Vec<f32> = match op.scoring {
         Scoring::Softmax => (0..experts).map(biased).collect(),
-        Scoring::Sigmoid => (0..experts).map(biased).map(logistic).collect(),
+        Scoring::Sigmoid => (0..experts).map(biased).map(sigmoid).collect(),
     };
     let merits: Vec<f32> =
         (0..experts).map(|expert| values[expert] + at(op.choice_bias, expert).unwrap_or(0.0)).collect();
@@ -52,7 +47,7 @@ pub fn route(op: &Route, vectors: &[Vec<f32>], logits: &[f32], routes: &mut [f32
         routes[slot] = expert as f32;
         routes[top_k + slot] = score(expert) / total * op.scale * at(op.expert_scales, expert).unwrap_or(1.0);
     }
-    routes[2 * top_k] = if op.has_shared_gate { logistic(logits[experts]) } else { 1.0 };
+    routes[2 * top_k] = if op.has_shared_gate { sigmoid(logits[experts]) } else { 1.0 };
 }
 
 /// The `count` of `candidates` that have the highest `merits`, in ascending order. Ties go to the lowest.

@@ -4,11 +4,13 @@
 
 mod latent;
 mod model;
+mod recurrent;
 mod rig;
 
 use rand::Rng;
 
 pub use self::model::{FAMILIES, Model};
+pub use self::recurrent::{STATE, finished_states, keep_snapshots, recurrent, recurrent_models};
 pub use self::rig::{FIRST_HEAD, Rig, SEQUENCES, read, write};
 
 /// No mask, or one that allows no token, a few, or half of them.

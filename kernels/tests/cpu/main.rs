@@ -8,6 +8,7 @@ mod latent;
 mod passes;
 #[cfg(target_os = "linux")]
 mod ranks;
+mod recurrence;
 mod refusals;
 mod rig;
 mod sampling;

@@ -13,7 +13,7 @@ use baton_kernels::{Backend, BackendError, ProcessGroup};
 use baton_program::{Dtype, Split};
 use serde_json::json;
 
-use crate::common::{Model, Rig, SEQUENCES};
+use crate::common::{Model, Rig, SEQUENCES, recurrent};
 use crate::passes::{Text, logits_request};
 use crate::rig::{on_cpu, paths};
 
@@ -78,6 +78,23 @@ fn check_texts(mut rig: Rig<Cpu>, split: Split, texts: &[Text; 2]) -> BTreeMap<(
     let (result, progress) = rig.start(&Batch { chunks: Vec::new(), trailer_writes: vec![write] })();
     assert!(result == Ok(Vec::new()) && progress.iter().map(|done| done - 1).eq(split.layers(4)));
     rig.tiles(&pages)
+}
+
+#[test]
+fn ranks_share_out_a_recurrent_layers_value_heads_even_within_a_key_head() {
+    for (family, heads) in
+        [("qwen3_5_text", [2, 6, 32, 32]), ("qwen3_next", [2, 6, 32, 64]), ("glm5_next", [5, 5, 32, 32])]
+    {
+        let model = recurrent(family, [128, 128, 4, 4, 32, 128], 4, heads);
+        let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
+        let run =
+            |tp, pp| together(&model, process_groups(tp, pp, ONE_HOST), |rig, split| check_texts(rig, split, &texts));
+        let whole = run(1, 1).remove(0);
+        for (tp, pp) in [(2, 1), (3, 2), (4, 1), (1, 4)] {
+            let tiles: BTreeMap<_, _> = run(tp, pp).into_iter().flatten().collect();
+            assert!(tiles == whole, "{family}, TP {tp}, PP {pp}");
+        }
+    }
 }
 
 #[test]

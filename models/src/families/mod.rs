@@ -3,16 +3,21 @@
 mod deepseek_v3;
 mod deepseek_v32;
 mod gemma3;
+mod glm5_next;
 mod glm_moe_dsa;
 mod granite;
 mod granite_moe;
+mod kimi_linear;
 mod llama;
 mod mistral;
 mod mixtral;
 mod olmo2;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod smollm3;
 
 use baton_checkpoint::{CheckpointError, Object};
@@ -25,12 +30,19 @@ const FAMILIES: &[Family] = &[
     llama::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    qwen3_next::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::WITH_VISION,
+    qwen3_5_moe::FAMILY,
+    qwen3_5_moe::WITH_VISION,
     mistral::FAMILY,
     gemma3::FAMILY,
     gemma3::WITH_VISION,
     granite::FAMILY,
     olmo2::FAMILY,
     smollm3::FAMILY,
+    kimi_linear::FAMILY,
+    glm5_next::FAMILY,
     qwen3_moe::FAMILY,
     mixtral::FAMILY,
     granite_moe::FAMILY,

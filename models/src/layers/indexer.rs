@@ -85,7 +85,7 @@ impl Indexer {
         }
     }
 
-    pub(super) fn selects_in(&self, layer: usize) -> bool {
+    pub fn selects_in(&self, layer: usize) -> bool {
         !self.is_shared[layer]
     }
 

@@ -1,6 +1,7 @@
 //! The parts that families are composed from. Each adds its buffers, weights and operations to a program, and cuts
 //! its matrices for the rank.
 
+mod delta_net;
 mod gqa;
 mod indexer;
 mod linear;
@@ -9,12 +10,15 @@ mod mlp;
 mod moe;
 mod norm;
 mod residual;
+mod streams;
 
+pub(crate) use delta_net::{DeltaForm, DeltaNet, delta_net, recurrent_layers};
 pub(crate) use gqa::{Gqa, Heads, QkNorm, default_scale, gqa};
 pub(crate) use indexer::Indexer;
 pub(crate) use linear::Output;
 pub(crate) use mla::{Mla, mla};
-pub(crate) use mlp::mlp;
-pub(crate) use moe::{ExpertTensors, GroupedDefaults, Moe, moe};
+pub(crate) use mlp::{mlp, sized_mlp};
+pub(crate) use moe::{ExpertTensors, GroupedDefaults, Moe, SharedExpert, moe};
 pub(crate) use norm::RmsNorm;
 pub(crate) use residual::{EMBEDDING, HEAD, Residual};
+pub(crate) use streams::Streams;

@@ -13,6 +13,7 @@ pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// The residual stream of a program. An addition waits for the next read, so that one operation does both.
+#[derive(Default)]
 pub(crate) struct Residual {
     /// Only in the first pipeline stage.
     embedding: Option<MatrixId>,

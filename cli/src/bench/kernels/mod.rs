@@ -1,13 +1,14 @@
 //! `baton bench kernels`: each kernel's rate, as a share of what the same device was just measured to do at best.
 
 mod cases;
+mod recurrent;
 mod report;
 mod rig;
 mod weights;
 
 use baton_kernels::cpu::{Cpu, CpuOptions};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
-use baton_kernels::{Backend, Ceilings};
+use baton_kernels::{Backend, BackendError, Capacity, Ceilings};
 use baton_program::{Dtype, MatrixSpec, Program};
 
 use self::cases::{Formats, Workload};
@@ -61,9 +62,10 @@ fn on_cpu(args: &Args) -> anyhow::Result<Report> {
     let threads = args.threads.map_or(cores, usize::from);
     let (program, options) =
         (workload.architecture().whole().clone(), CpuOptions { threads, spin: threads <= cores, isa: None });
-    let mut cpu = Cpu::new(program.clone(), &RandomWeights::new(&program), workload.capacity(), options)?;
+    let open = |program: &Program, capacity| Cpu::new(program.clone(), &RandomWeights::new(program), capacity, options);
+    let mut cpu = open(&program, workload.capacity())?;
     let ceilings = cpu.measure_ceilings(workload.ceiling_bytes)?;
-    measure(Box::new(cpu), &program, workload, ceilings, size_of::<f32>())
+    measure(cpu, open, &program, workload, ceilings, size_of::<f32>())
 }
 
 fn on_gpu(args: &Args, is_emulated: bool) -> anyhow::Result<Report> {
@@ -71,14 +73,17 @@ fn on_gpu(args: &Args, is_emulated: bool) -> anyhow::Result<Report> {
     let deterministic = args.enable_deterministic_inference;
     let options = CudaOptions { ordinal: 0, deterministic, decode_graphs: true, prefill_graphs: true };
     let program = workload.architecture().whole().clone();
-    let gpu = Cuda::new(program.clone(), &RandomWeights::new(&program), workload.capacity(), options)?;
+    let open =
+        |program: &Program, capacity| Cuda::new(program.clone(), &RandomWeights::new(program), capacity, options);
+    let gpu = open(&program, workload.capacity())?;
     let ceilings = gpu.measure_ceilings(workload.ceiling_bytes)?;
-    Ok(Report { is_emulated, ..measure(Box::new(gpu), &program, workload, ceilings, Dtype::Bf16.bytes())? })
+    Ok(Report { is_emulated, ..measure(gpu, open, &program, workload, ceilings, Dtype::Bf16.bytes())? })
 }
 
-/// The back end keeps an activation in `value_bytes`.
-fn measure(
-    backend: Box<dyn Backend>,
+/// The back end keeps an activation in `value_bytes`. `open` makes another like it, for another program.
+fn measure<B: Backend + 'static>(
+    backend: B,
+    open: impl Fn(&Program, Capacity) -> Result<B, BackendError>,
     program: &Program,
     workload: Workload,
     ceilings: Ceilings,
@@ -86,10 +91,14 @@ fn measure(
 ) -> anyhow::Result<Report> {
     let weights: usize = program.matrices.iter().map(MatrixSpec::weights).sum();
     let formats = Formats { weight_bits: 8.0 * backend.weight_bytes() as f64 / weights as f64, value_bytes };
-    let mut rig = Rig::new(backend, program, workload)?;
+    let mut rig = Rig::new(Box::new(backend), program, workload)?;
     let mut rows = Vec::new();
     for case in workload.cases() {
-        rows.push(report::Row { case, cost: workload.cost(case, formats), seconds: rig.time(case)? });
+        let (sizes, cost) = ([case.sequences, case.tokens, case.context], workload.cost(case, formats));
+        rows.push(report::Row { name: case.name(), sizes, cost, is_f32: false, seconds: rig.time(case)? });
     }
-    Ok(Report { device: rig.describe(), is_emulated: false, workload, ceilings, rows })
+    let device = rig.describe();
+    drop(rig);
+    rows.extend(recurrent::measure(workload, value_bytes, &open)?);
+    Ok(Report { device, is_emulated: false, workload, ceilings, rows })
 }

@@ -3,7 +3,7 @@
 use baton_kernels::Ceilings;
 use serde_json::{Value, json};
 
-use super::cases::{Case, Cost, Workload};
+use super::cases::{Cost, Workload};
 
 const EMULATED: &str = "This GPU is an emulator, so these rates mean nothing.";
 
@@ -16,12 +16,20 @@ pub struct Report {
 }
 
 pub struct Row {
-    pub case: Case,
+    pub name: &'static str,
+    /// Sequences, new tokens in each, and tokens in each.
+    pub sizes: [usize; 3],
     pub cost: Cost,
+    /// Whether its products have f32 operands.
+    pub is_f32: bool,
     pub seconds: f64,
 }
 
 impl Row {
+    fn flops_limit(&self, ceilings: Ceilings) -> f64 {
+        ceilings.f32_flops_per_second.filter(|_| self.is_f32).unwrap_or(ceilings.flops_per_second)
+    }
+
     /// FLOPs and bytes in a second.
     fn rates(&self) -> (f64, f64) {
         (self.cost.flops as f64 / self.seconds, self.cost.bytes as f64 / self.seconds)
@@ -30,24 +38,26 @@ impl Row {
 
 impl Report {
     pub fn table(&self) -> String {
-        let Ceilings { flops_per_second, bytes_per_second } = self.ceilings;
+        let Ceilings { flops_per_second, f32_flops_per_second, bytes_per_second } = self.ceilings;
         let mut text = format!(
-            "Device: {}\nShape:  {}\nLimits: {:.1} GFLOP/s and {:.1} GB/s, as measured just now\n\n\
+            "Device: {}\nShape:  {}\nLimits: {:.1} GFLOP/s{} and {:.1} GB/s, as measured just now\n\n\
              KERNEL             SEQUENCES  TOKENS  CONTEXT  MICROSECONDS   GFLOP/s  OF LIMIT     GB/s  OF LIMIT\n",
             self.device,
             self.workload.name,
             flops_per_second / 1e9,
+            f32_flops_per_second
+                .map_or(String::new(), |rate| format!(" ({:.1} in f32, for recurrent layers)", rate / 1e9)),
             bytes_per_second / 1e9,
         );
         for row in &self.rows {
-            let (Case { sequences, tokens, context, .. }, (flops, bytes)) = (row.case, row.rates());
+            let ([sequences, tokens, context], (flops, bytes)) = (row.sizes, row.rates());
             let arithmetic = match row.cost.flops {
                 0 => format!("{:>8}  {:>8}", "-", "-"),
-                _ => format!("{:>8.1}  {:>7.0}%", flops / 1e9, 100.0 * flops / flops_per_second),
+                _ => format!("{:>8.1}  {:>7.0}%", flops / 1e9, 100.0 * flops / row.flops_limit(self.ceilings)),
             };
             text += &format!(
                 "{:<17}  {sequences:>9}  {tokens:>6}  {context:>7}  {:>12.1}  {arithmetic}  {:>7.1}  {:>7.0}%\n",
-                row.case.name(),
+                row.name,
                 row.seconds * 1e6,
                 bytes / 1e9,
                 100.0 * bytes / bytes_per_second,
@@ -57,14 +67,14 @@ impl Report {
     }
 
     pub fn json(&self) -> Value {
-        let Ceilings { flops_per_second, bytes_per_second } = self.ceilings;
+        let Ceilings { flops_per_second, f32_flops_per_second, bytes_per_second } = self.ceilings;
         let Workload { name, hidden, intermediate, heads, kv_heads, head_dim, vocab, layers, .. } = self.workload;
         let kernel = |row: &Row| {
-            let (Case { sequences, tokens, context, .. }, (flops, bytes)) = (row.case, row.rates());
+            let ([sequences, tokens, context], (flops, bytes)) = (row.sizes, row.rates());
             json!({
-                "name": row.case.name(), "sequences": sequences, "tokens": tokens, "context": context,
+                "name": row.name, "sequences": sequences, "tokens": tokens, "context": context,
                 "seconds": row.seconds, "flops": row.cost.flops, "bytes": row.cost.bytes,
-                "share_of_arithmetic": flops / flops_per_second, "share_of_memory": bytes / bytes_per_second,
+                "share_of_arithmetic": flops / row.flops_limit(self.ceilings), "share_of_memory": bytes / bytes_per_second,
             })
         };
         json!({
@@ -74,7 +84,10 @@ impl Report {
                 "name": name, "hidden": hidden, "intermediate": intermediate, "heads": heads, "kv_heads": kv_heads,
                 "head_dim": head_dim, "vocab": vocab, "layers": layers,
             },
-            "limits": {"flops_per_second": flops_per_second, "bytes_per_second": bytes_per_second},
+            "limits": {
+                "flops_per_second": flops_per_second, "f32_flops_per_second": f32_flops_per_second,
+                "bytes_per_second": bytes_per_second,
+            },
             "kernels": self.rows.iter().map(kernel).collect::<Vec<_>>(),
         })
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::mpsc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken, SamplingParams};
 use baton_hicache::{PageId, PerGroup};
@@ -37,7 +37,7 @@ impl<'a> Rig<'a> {
         rig.backend.select_ops(&Vec::from_iter((0..stores[0]).chain(stores)));
         for (sequence, start) in (0..batch).flat_map(|at| (0..context).step_by(chunk).map(move |start| (at, start))) {
             let chunks = vec![rig.chunk(sequence * context, start..start + chunk, None)];
-            rig.run(&Batch { chunks, trailer_writes: Vec::new() }, 1)?;
+            run_steps(&mut *rig.backend, &Batch { chunks, trailer_writes: Vec::new() }, 1)?;
         }
         Ok(rig)
     }
@@ -65,15 +65,10 @@ impl<'a> Rig<'a> {
 
         // Speed depends on the values in the buffers, so they get a real layer's.
         self.backend.select_ops(&Vec::from_iter([0].into_iter().chain(self.ops_of(Kernel::Layer, 0))));
-        self.run(&batch, 1)?;
+        run_steps(&mut *self.backend, &batch, 1)?;
         let ops: Vec<_> = (0..calls).flat_map(|call| self.ops_of(kernel, call % workload.layers)).collect();
         self.backend.select_ops(&ops);
-        // The first step loads code and captures graphs.
-        self.run(&batch, 1)?;
-        let steps = (workload.round.as_secs_f64() / self.run(&batch, 1)?) as usize + 1;
-        let mut rounds = (0..ROUNDS).map(|_| self.run(&batch, steps)).collect::<Result<Vec<_>, _>>()?;
-        rounds.sort_by(f64::total_cmp);
-        Ok(rounds[ROUNDS / 2] / (steps * calls) as f64)
+        Ok(median_seconds(&mut *self.backend, &batch, workload.round)? / calls as f64)
     }
 
     /// The indices of the operations that make one call of `kernel` in `layer`.
@@ -108,14 +103,24 @@ impl<'a> Rig<'a> {
             logits_requests: temperature.map(request).into_iter().collect(),
         }
     }
+}
 
-    /// Issues `steps` steps as a worker does, each without waiting for the last, and gives the seconds until all have ended.
-    fn run(&mut self, batch: &Batch, steps: usize) -> Result<f64, BackendError> {
-        let ((sender, results), start) = (mpsc::channel(), Instant::now());
-        for sender in std::iter::repeat_n(sender, steps) {
-            self.backend.step(batch, Box::new(|_| ()), Box::new(move |result| drop(sender.send(result))));
-        }
-        results.iter().take(steps).try_for_each(|result| result.map(drop))?;
-        Ok(start.elapsed().as_secs_f64())
+/// The seconds that a step of `batch` takes, in the median of some rounds that each last at least `round`.
+pub fn median_seconds(backend: &mut dyn Backend, batch: &Batch, round: Duration) -> Result<f64, BackendError> {
+    // The first step loads code and captures graphs.
+    run_steps(backend, batch, 1)?;
+    let steps = (round.as_secs_f64() / run_steps(backend, batch, 1)?) as usize + 1;
+    let mut rounds = (0..ROUNDS).map(|_| run_steps(backend, batch, steps)).collect::<Result<Vec<_>, _>>()?;
+    rounds.sort_by(f64::total_cmp);
+    Ok(rounds[ROUNDS / 2] / steps as f64)
+}
+
+/// Issues `steps` steps as a worker does, each without waiting for the last, and gives the seconds until all have ended.
+pub fn run_steps(backend: &mut dyn Backend, batch: &Batch, steps: usize) -> Result<f64, BackendError> {
+    let ((sender, results), start) = (mpsc::channel(), Instant::now());
+    for sender in std::iter::repeat_n(sender, steps) {
+        backend.step(batch, Box::new(|_| ()), Box::new(move |result| drop(sender.send(result))));
     }
+    results.iter().take(steps).try_for_each(|result| result.map(drop))?;
+    Ok(start.elapsed().as_secs_f64())
 }

@@ -26,7 +26,7 @@ impl WeightSource for RandomWeights {
         let format = WeightFormat::Float(Dtype::Bf16);
         Ok(match *shape {
             [rows, columns] => Tensor::new(format, shape, self.0.slice(..rows * format.row_bytes(columns))),
-            _ => Tensor::from_values(Dtype::Bf16, shape, vec![1.0; shape[0]]),
+            _ => Tensor::from_values(Dtype::Bf16, shape, vec![1.0; shape.iter().product()]),
         })
     }
 }

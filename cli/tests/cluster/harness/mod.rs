@@ -26,8 +26,13 @@ pub fn read_json(path: &Path) -> Value {
 
 /// A copy of the tiny model, for a test to alter.
 pub fn tiny_copy() -> tempfile::TempDir {
+    copy_of("tiny-llama3")
+}
+
+/// The same, of any tiny checkpoint.
+pub fn copy_of(name: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for entry in std::fs::read_dir(fixture("tiny-llama3")).unwrap().map(Result::unwrap) {
+    for entry in std::fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
         std::fs::write(folder.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
     }
     folder
