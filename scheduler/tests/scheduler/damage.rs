@@ -81,8 +81,7 @@ impl Cluster {
             true => &mut rank.host.get_mut(&(group, page)).unwrap()[layer as usize],
             false => rank.tiles.get_mut(&(group, page, layer)).unwrap(),
         };
-        tile.rows.entry(0).and_modify(|value| *value = value.wrapping_add(1));
-        tile.is_flipped = true;
+        tile.set_flipped(true);
     }
 
     /// Flips a bit that the answer depends on, in a tier's third page.

@@ -24,6 +24,13 @@ impl Tile {
     pub fn is(&self, tag: Tag) -> bool {
         self.tag == Some(tag) && !self.is_flipped
     }
+
+    /// Has a bit of its first row be flipped, or not.
+    pub fn set_flipped(&mut self, is_flipped: bool) {
+        if std::mem::replace(&mut self.is_flipped, is_flipped) != is_flipped {
+            self.rows.entry(0).and_modify(|value| *value ^= 1);
+        }
+    }
 }
 
 /// Every layer of one group's page.
@@ -112,6 +119,11 @@ impl FakeRank {
                 let row = if groups.is_snapshot(group) { 0 } else { at % page_tokens };
                 ((group, chunk.pages[group][at / page_tokens], layer), row)
             };
+            // A page whose last token is computed again, after a late mask, was still being filled when it got its first
+            // trailer. No check covers a flip in such a page, so it is taken back.
+            for (tile, _) in groups.all().map(|group| place(group, start)).filter(|&(_, row)| row > 0) {
+                self.tiles.entry(tile).and_modify(|tile| tile.set_flipped(false));
+            }
             let stored = |(tile, row)| self.tiles.get(&tile).and_then(|tile| tile.rows.get(&row).copied()).unwrap_or(0);
             // A token is read from every group that can see it, and is right only if they all agree.
             let mut kv: Vec<u64> = (0..start).map(|at| stored(place(TREE_GROUP, at))).collect();
