@@ -6,7 +6,7 @@ use std::process::Command;
 use baton_kernels::{Capacity, cuda};
 use baton_program::Dtype;
 
-use crate::common::Model;
+use crate::common::{Model, recurrent};
 
 fn dump(option: &str, cubin: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -33,6 +33,20 @@ fn no_kernel_of_latent_or_sparse_attention_spills_at_the_sizes_of_deepseek_v32()
             let usage = dump("--dump-resource-usage", &cubins.iter().find(|(name, _)| *name == wanted).unwrap().1);
             assert!(is_in_registers(&usage), "{wanted}.cu for sm_{generation}: {usage}");
         }
+    }
+}
+
+#[test]
+fn no_kernel_of_the_delta_rule_or_of_hyper_connections_spills_at_the_sizes_of_glm_5_3() {
+    needs_gpu!();
+    let model = recurrent("glm5_next", [4096, 64, 1, 1, 32, 64], 1, [64, 64, 128, 128]);
+    for generation in [80, 90] {
+        let cubins = cuda::compile(&model.program, model.capacity, generation).unwrap();
+        for (name, cubin) in cubins.iter().filter(|(name, _)| ["delta_rule", "streams", "tiles"].contains(name)) {
+            let usage = dump("--dump-resource-usage", cubin);
+            assert!(is_in_registers(&usage), "{name}.cu for sm_{generation}: {usage}");
+        }
+        assert!(cubins.iter().any(|(name, _)| *name == "delta_rule"));
     }
 }
 
