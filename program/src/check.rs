@@ -1,6 +1,9 @@
 //! Checks that each operation suits its buffers and weights. Kernels use raw addresses, and trust a checked program.
 
+mod delta_rule;
 mod latent;
+mod moe;
+mod streams;
 
 use baton_hicache::{MAX_GROUPS, Retention};
 

@@ -15,6 +15,8 @@ mod order;
 mod program;
 mod rope;
 mod split;
+mod state;
+mod value_heads;
 mod weights;
 
 pub use buffer::{Buffer, BufferId, Columns, Precision};
@@ -22,7 +24,7 @@ pub use cache::{CacheGroup, CacheKind};
 pub use check::ProgramError;
 pub use footprint::CacheBytes;
 pub use format::{Dtype, Tensor, WeightFormat};
-pub use op::delta_rule::{CONVOLUTION_TAPS, ColumnsFrom, Decay, DeltaRule, OutputGate, RecurrentState};
+pub use op::delta_rule::{ColumnsFrom, Decay, DeltaRule, OutputGate};
 pub use op::latent::{
     CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, MAX_KEY_WIDTH, MAX_POOL, RANK_MULTIPLE,
     RotateHeads, Rotation,
@@ -33,6 +35,7 @@ pub use op::{Activation, Delta, Norm, Op};
 pub use program::Program;
 pub use rope::{Rope, RopeId};
 pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};
+pub use state::{CONVOLUTION_TAPS, RecurrentState};
 pub use weights::{
     MatrixId, MatrixSpec, Stacking, TensorRows, Transposed, VectorId, VectorSpec, WeightError, WeightSource,
 };

@@ -1,8 +1,6 @@
 //! The two operations of a mixture of experts.
 
-use crate::Precision::{Full, Operand};
-use crate::check::{Checked, require};
-use crate::{Activation, BufferId, Columns, ExpertSplit, MatrixId, Op, Program, VectorId};
+use crate::{Activation, BufferId, ExpertSplit, MatrixId, VectorId};
 
 /// The most experts in a layer.
 pub const MAX_EXPERTS: usize = 1024;
@@ -56,21 +54,6 @@ impl Route {
     pub fn logits(&self) -> usize {
         self.experts + usize::from(self.has_shared_gate)
     }
-
-    pub(crate) fn check(&self, program: &Program) -> Checked {
-        let &Self { experts, groups, kept_groups, top_k, .. } = self;
-        let are_in_range =
-            experts <= MAX_EXPERTS && (1..=MAX_TOP_K).contains(&top_k) && groups <= MAX_GROUPS_OF_EXPERTS;
-        let are_equal = (1..=groups).contains(&kept_groups) && experts.is_multiple_of(groups);
-        let are_enough = || kept_groups * (experts / groups) >= top_k && (groups == 1 || experts / groups > 1);
-        require(are_in_range && are_equal && are_enough(), || "so many experts cannot be chosen".to_owned())?;
-        program.check_precision(self.input, Operand)?;
-        program.check_matrix(self.router, false, program.width(self.input), &Columns::replicated(self.logits()))?;
-        program.check_buffer(self.output, Full, Self::width(top_k))?;
-        program.check_replicated(self.output, Full)?;
-        let vectors = [self.logit_bias, self.choice_bias, self.expert_scales];
-        vectors.into_iter().flatten().try_for_each(|vector| program.check_vector(vector, experts))
-    }
 }
 
 /// How a router's logits become scores.
@@ -108,38 +91,4 @@ pub struct Experts {
     pub shared: Option<BufferId>,
     /// The mixture.
     pub output: BufferId,
-}
-
-impl Experts {
-    pub(crate) fn check(&self, program: &Program) -> Checked {
-        let (&Self { top_k, split, intermediate, output, .. }, position) = (self, program.split.position());
-        let mut routers = program.ops.iter().filter_map(|op| match op {
-            Op::Route(route) if route.output == self.routes => Some((route.experts, route.top_k)),
-            _ => None,
-        });
-        let expected = (split.all_experts(), top_k);
-        let is_routed = routers.next() == Some(expected) && routers.all(|router| router == expected);
-        require(is_routed, || "the routes are not for these experts".to_owned())?;
-        program.check_precision(self.input, Operand)?;
-        program.check_precision(output, Full)?;
-        let (hidden, own) = (program.width(output), program.own_columns(output));
-        let is_split_so = split == ExpertSplit::new(program.split.tp, split.ep(), split.all_experts(), intermediate)
-            && self.matrices.len() == split.experts(position).len()
-            && own == program.split.outputs(hidden);
-        require(is_split_so, || "the experts are not this rank's".to_owned())?;
-        let [inner, outer] =
-            [intermediate, hidden].map(|width| Columns::replicated(split.outputs(position, width).len()));
-        for &[gate_up, down] in &self.matrices {
-            program.check_matrix(gate_up, true, program.width(self.input), &inner)?;
-            program.check_matrix(down, false, intermediate, &outer)?;
-        }
-        if let Some([gate_up, down]) = self.biases {
-            program.check_vector(gate_up, self.matrices.len() * 2 * inner.width())?;
-            program.check_vector(down, split.all_experts() * hidden)?;
-        }
-        self.shared.into_iter().try_for_each(|shared| {
-            require(shared != output, || "the shared expert's result is the output".to_owned())?;
-            program.check_buffer(shared, Full, hidden)
-        })
-    }
 }

@@ -1,9 +1,7 @@
 //! Manifold-constrained hyper-connections (mHC): several residual streams, which each block reads from and writes to
 //! with weights that depend on the token.
 
-use crate::Precision::Full;
-use crate::check::{Checked, require};
-use crate::{BufferId, Program, VectorId};
+use crate::{BufferId, VectorId};
 
 /// Residual streams. A row of their buffer has one after another.
 pub const STREAMS: usize = 4;
@@ -48,34 +46,4 @@ pub struct WriteStreams {
     pub input: BufferId,
     pub weights: Option<BufferId>,
     pub streams: BufferId,
-}
-
-impl ReadStreams {
-    pub(crate) fn check(&self, program: &Program) -> Checked {
-        program.check_replicated(self.output, Full)?;
-        check_buffers(program, self.streams, self.mixing.map(|mixing| mixing.weights), self.output)?;
-        self.mixing.into_iter().try_for_each(|StreamMixing { biases, scales, iterations, .. }| {
-            program.check_vector(biases, STREAM_WEIGHTS)?;
-            program.check_vector(scales, 3)?;
-            require(iterations > 0, || "it has no iterations".to_owned())
-        })
-    }
-}
-
-impl WriteStreams {
-    pub(crate) fn check(&self, program: &Program) -> Checked {
-        check_buffers(program, self.streams, self.weights, self.input)
-    }
-}
-
-/// `single` is as wide as one stream.
-fn check_buffers(program: &Program, streams: BufferId, weights: Option<BufferId>, single: BufferId) -> Checked {
-    program.check_precision(single, Full)?;
-    program.check_replicated(streams, Full)?;
-    program.check_buffer(streams, Full, STREAMS * program.width(single))?;
-    weights.into_iter().try_for_each(|weights| {
-        require(weights != streams && weights != single, || "the weights have no buffer of their own".to_owned())?;
-        program.check_replicated(weights, Full)?;
-        program.check_buffer(weights, Full, STREAM_WEIGHTS)
-    })
 }
