@@ -83,7 +83,7 @@ fn doctor_needs_only_a_config() {
 
 #[tokio::test]
 async fn a_handoff_moves_the_bytes_that_the_config_implies_under_any_split() {
-    for name in ["tiny-llama3", "tiny-gemma3", "tiny-mistral-swa"] {
+    for name in ["tiny-llama3", "tiny-gemma3", "tiny-mistral-swa", "tiny-deepseek_v32", "tiny-qwen3_5"] {
         let model = fixture(name);
         let cluster = Process::serving("up", &model, "--prefill-args '--tp-size 2'").await;
         cluster.generate(&sampled(&prompt(1, 161), 1)).await;

@@ -47,6 +47,83 @@ fn mixtures_of_experts_have_their_published_sizes() {
     assert_sizes(config("granitemoe", [24, 1024, 512, 16, 8, 49_155], granite), "1.33", 24 * 8 * 64 * 4);
 }
 
+/// A full-size model. Most are the defaults of their config in transformers, so the config needs few keys.
+struct FullSize {
+    config: Value,
+    /// The size that its makers publish. Some round it down, or include a vision tower.
+    billions: f64,
+    /// The text model's parameters, as transformers 5.27 counts them on the meta device.
+    parameters: usize,
+    /// In the layers that keep every token.
+    token_bytes: usize,
+    /// In windows, and in f32 recurrent states.
+    request_bytes: usize,
+}
+
+impl FullSize {
+    #[track_caller]
+    fn check(self) {
+        let architecture = architecture(&self.config).unwrap();
+        let program = architecture.whole();
+        assert_eq!(program.parameters(), self.parameters);
+        assert!((self.parameters as f64 / 1e9 / self.billions - 1.0).abs() < 0.03);
+        // Trailers add a little, and so does a recurrent layer's convolution history.
+        let cache = program.cache_bytes(1 << 16, 16);
+        let (token_bytes, request_bytes) = (cache.growing >> 16, cache.bounded);
+        assert!((self.token_bytes..=self.token_bytes * 102 / 100).contains(&token_bytes), "{token_bytes} a token");
+        assert!(
+            (self.request_bytes..=self.request_bytes * 110 / 100).contains(&request_bytes),
+            "{request_bytes} a request"
+        );
+    }
+}
+
+#[test]
+fn deepseek_v3_has_its_published_size() {
+    let (config, token_bytes) = (json!({"model_type": "deepseek_v3"}), 61 * (512 + 64) * 2);
+    FullSize { config, billions: 671.0, parameters: 671_026_419_200, token_bytes, request_bytes: 0 }.check();
+}
+
+#[test]
+fn deepseek_v32_has_its_published_size() {
+    let (config, token_bytes) = (json!({"model_type": "deepseek_v32"}), 61 * (512 + 64 + 128) * 2);
+    FullSize { config, billions: 671.0, parameters: 671_877_944_064, token_bytes, request_bytes: 0 }.check();
+}
+
+#[test]
+fn glm_5_has_its_published_size() {
+    let (config, token_bytes) = (json!({"model_type": "glm_moe_dsa"}), 78 * (512 + 64 + 128) * 2);
+    FullSize { config, billions: 744.0, parameters: 743_911_218_432, token_bytes, request_bytes: 0 }.check();
+}
+
+#[test]
+fn qwen3_next_80b_has_its_published_size() {
+    let config = json!({"model_type": "qwen3_next"});
+    let (token_bytes, request_bytes) = (12 * 2 * 256 * 4, 36 * 32 * 128 * 128 * 4);
+    FullSize { config, billions: 80.0, parameters: 79_674_391_296, token_bytes, request_bytes }.check();
+}
+
+#[test]
+fn qwen3_5_9b_has_its_published_size() {
+    let config = json!({"model_type": "qwen3_5", "text_config": {}});
+    let (token_bytes, request_bytes) = (8 * 4 * 256 * 4, 24 * 32 * 128 * 128 * 4);
+    FullSize { config, billions: 9.0, parameters: 8_953_803_264, token_bytes, request_bytes }.check();
+}
+
+#[test]
+fn qwen3_5_35b_has_its_published_size() {
+    let config = json!({"model_type": "qwen3_5_moe", "text_config": {}});
+    let (token_bytes, request_bytes) = (10 * 2 * 256 * 4, 30 * 32 * 128 * 128 * 4);
+    FullSize { config, billions: 35.0, parameters: 34_660_610_688, token_bytes, request_bytes }.check();
+}
+
+#[test]
+fn kimi_linear_48b_has_its_published_size() {
+    let config = json!({"model_type": "kimi_linear"});
+    let (token_bytes, request_bytes) = (6 * (512 + 64) * 2, 21 * 32 * 128 * 128 * 4);
+    FullSize { config, billions: 48.0, parameters: 49_133_081_120, token_bytes, request_bytes }.check();
+}
+
 /// A kind of weight that `weight_bytes` did not know of would let a model that is too large begin to load.
 #[test]
 fn every_familys_weights_take_about_two_bytes_for_each_parameter() {
