@@ -36,6 +36,7 @@ mod routing;
 mod same_bits;
 mod sglang;
 mod sidecars;
+mod snapshots;
 mod storage;
 mod storage_faults;
 mod storage_rig;
