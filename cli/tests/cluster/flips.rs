@@ -111,6 +111,11 @@ async fn flipped_bits_change_no_answer_and_no_stored_page_with_windows_and_ranks
 }
 
 #[tokio::test]
+async fn flipped_bits_change_no_answer_and_no_stored_page_with_latents_and_an_indexers_keys() {
+    on_the_cpu("tiny-deepseek_v32", "", 2).await;
+}
+
+#[tokio::test]
 async fn prompts_that_extend_a_bad_prefix_are_answered_rightly_under_default_settings() {
     let ((worker, faults), cold) = tokio::join!(Faults::worker(LLAMA, ""), Process::worker("decode", ""));
     let prefix = prompt(1, 64);

@@ -1,8 +1,9 @@
-//! Every TP rank holds all of a latent and of an indexer's key, but a page of them is stored once and read once a rank.
+//! Latents, an indexer's keys and its selections, among ranks and tiers.
 
 use baton_models::Model;
 use serde_json::json;
 
+use crate::gpu::gpu;
 use crate::harness::{Process, bits, eventually, fixture, prompt, sampled, with};
 use crate::hints_rig::held;
 use crate::storage_rig::{Kind, Store, counter, until_counted};
@@ -50,5 +51,21 @@ async fn a_hand_off_from_two_tp_ranks_moves_a_page_once_for_each_rank_that_reads
         assert_eq!(bits(&cluster.generate(&body).await), expected);
         let moved = cluster.metric("decode", "baton_handoff_bytes_total").await;
         assert_eq!(moved, readers * PAGES * page_bytes(name).iter().sum::<u64>(), "{readers} readers");
+    }
+}
+
+/// The model's second layer has no indexer, so the middle stage of three holds none of its keys.
+#[tokio::test]
+async fn a_stage_that_reuses_the_selection_of_the_one_before_gives_the_bits_of_a_lone_rank() {
+    let on_gpus = gpu("a reused selection on CUDA").filter(|_| baton_kernels::cuda::gpu_count() >= 3).map(|_| {
+        ("--device cuda --enable-deterministic-inference --max-total-tokens 1024 --chunked-prefill-size 64", "")
+    });
+    // It is longer than a selection.
+    let (model, body) = (fixture("tiny-glm_moe_dsa"), sampled(&prompt(2, 80), 4));
+    for (device, tp) in [("", "--tp-size 3")].into_iter().chain(on_gpus) {
+        let ask = async |split: &str| {
+            bits(&Process::serving("decode", &model, &format!("{device} {split}")).await.generate(&body).await)
+        };
+        assert_eq!(ask(&format!("--pp-size 3 {tp}")).await, ask("").await, "{device}");
     }
 }

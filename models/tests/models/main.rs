@@ -3,6 +3,7 @@
 mod checkpoints;
 mod config;
 mod families;
+mod latent;
 mod programs;
 mod sizes;
 
