@@ -19,6 +19,7 @@ impl Program {
             | Op::SigmoidGate { output, .. }
             | Op::DeltaRule(crate::DeltaRule { output, .. })
             | Op::GatedLinear { output, .. }
+            | Op::HeadLinear(crate::HeadLinear { output, .. })
             | Op::Attend { output, .. }
             | Op::Experts(crate::Experts { output, .. }) => {
                 let buffer = &self.buffers[output.0];

@@ -112,7 +112,9 @@ async fn flipped_bits_change_no_answer_and_no_stored_page_with_windows_and_ranks
 
 #[tokio::test]
 async fn flipped_bits_change_no_answer_and_no_stored_page_with_latents_and_an_indexers_keys() {
-    on_the_cpu("tiny-deepseek_v32", "", 2).await;
+    let (model, flags) = ("tiny-deepseek_v32", "--device cpu --threads 1");
+    let found = Load { model, flags, ranks: 2, flips: 150, conversations: 4, longest: 160, turn: 24 }.run().await;
+    assert!(found > 0, "no flip was in a page that was used again");
 }
 
 #[tokio::test]

@@ -159,7 +159,7 @@ fn the_kernel_benchmark_rates_every_kernel_on_each_device_and_disowns_an_emulato
         let is_emulated = table.contains("stand-in");
         assert_eq!((report["warning"].is_string(), table.contains("mean nothing")), (is_emulated, is_emulated));
         let kernels = report["kernels"].as_array().unwrap();
-        assert_eq!(kernels.len(), 30);
+        assert_eq!(kernels.len(), 44);
         for kernel in kernels {
             let number = |value: &Value| value.as_f64().unwrap();
             let rate = number(&kernel["share_of_memory"]) * number(&report["limits"]["bytes_per_second"]);

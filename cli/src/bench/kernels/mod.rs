@@ -1,6 +1,7 @@
 //! `baton bench kernels`: each kernel's rate, as a share of what the same device was just measured to do at best.
 
 mod cases;
+mod latent;
 mod recurrent;
 mod report;
 mod rig;
@@ -99,6 +100,7 @@ fn measure<B: Backend + 'static>(
     }
     let device = rig.describe();
     drop(rig);
+    rows.extend(latent::measure(workload, value_bytes, &open)?);
     rows.extend(recurrent::measure(workload, value_bytes, &open)?);
     Ok(Report { device, is_emulated: false, workload, ceilings, rows })
 }

@@ -7,15 +7,17 @@ use baton_program::{HeadLinear, Precision, RotateHeads, Rotation};
 use super::Step;
 use super::scores::Aligned;
 use crate::cpu::matmul::Gemm;
-use crate::cpu::memory::{Grid, SendPtr};
+use crate::cpu::memory::{BLOCK, Grid, SendPtr};
 use crate::cpu::norm::each_row;
 use crate::cpu::pairs::{self, SPARE_ROWS};
 use crate::cpu::thread_pool::{Portion, ThreadPool};
-use crate::cpu::vector::Vector;
+use crate::cpu::vector::{Vector, prefetch_far};
 use crate::reference::operand;
 
 /// Rows that a head's product takes at a time, so that its inputs and sums stay in the L2 cache.
 const BAND_ROWS: usize = 128;
+/// How many rows ahead inputs are prefetched.
+const AHEAD_ROWS: usize = 4;
 /// Products of a weight and an input that are worth a task.
 const TASK_PRODUCTS: usize = 1 << 18;
 
@@ -95,6 +97,13 @@ impl Step<'_> {
             // SAFETY: the caller's promise. The scratch grids are distinct, and have room for the band.
             || unsafe {
                 for (index, row) in band.clone().enumerate() {
+                    // Rows are far apart, so the hardware cannot guess the next one's inputs, or this one's outputs.
+                    for at in (0..inputs).step_by(BLOCK) {
+                        prefetch_far(self.grid(op.input).at(row + AHEAD_ROWS, head * head_dim + at));
+                    }
+                    for at in (0..outputs).step_by(BLOCK) {
+                        prefetch_far(output.at(row, column + at));
+                    }
                     for (rounded, &x) in line.iter_mut().zip(&self.read(op.input, row)[head * head_dim..]) {
                         *rounded = operand(x);
                     }
