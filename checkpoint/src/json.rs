@@ -95,6 +95,13 @@ impl Object {
         Ok(self.get(key)?.map(|fields| Object { path: self.path.clone(), fields }))
     }
 
+    /// A copy in which `key` has `value`.
+    pub fn with(&self, key: &str, value: Value) -> Object {
+        let mut copy = self.clone();
+        copy.fields.insert(key.to_owned(), value);
+        copy
+    }
+
     /// An error that names its file.
     pub fn invalid(&self, problem: impl ToString) -> CheckpointError {
         CheckpointError::invalid(&self.path, problem)

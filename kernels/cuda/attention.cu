@@ -6,9 +6,10 @@ constexpr int PITCH = ROW_BYTES + 16;
 constexpr int LANES_PER_ROW = HEAD_DIM % 64 == 0 ? 8 : HEAD_DIM % 32 == 0 ? 4 : 2;
 constexpr int ROWS_AT_ONCE = 32 / LANES_PER_ROW;
 
+template <int BYTES = ROW_BYTES>
 INLINE void copy_row(u32 to, const char* from, bool real) {
     const u32 first = thread() % LANES_PER_ROW * 16;
-    UNROLL for (int at = 0; at < ROW_BYTES; at += 16 * LANES_PER_ROW) {
+    UNROLL for (int at = 0; at < BYTES; at += 16 * LANES_PER_ROW) {
         copy_async(to + first + at, from + first + at, real);
     }
 }
@@ -29,12 +30,13 @@ struct BlockPages {
     }
 
     // `rows` is where page 0 has the K, or the V, of this layer and head.
+    template <int BYTES = ROW_BYTES>
     INLINE void copy(u32 to, const char* rows, u32 page_bytes, u32 block) const {
         UNROLL for (int first = 0; first < KEYS; first += ROWS_AT_ONCE) {
             const u32 of_warp = first + thread() % 32 / LANES_PER_ROW, key = thread() / 32 * KEYS + of_warp;
             const u32 id = __shfl_sync(ALL_LANES, page[first / 32], of_warp % 32);
             const char* from = rows + u64(id == NONE ? 0 : id) * page_bytes + (block + key) % PAGE_TOKENS * ROW_BYTES;
-            if (KEYS >= ROWS_AT_ONCE || of_warp < KEYS) copy_row(to + key * PITCH, from, id != NONE);
+            if (KEYS >= ROWS_AT_ONCE || of_warp < KEYS) copy_row<BYTES>(to + key * PITCH, from, id != NONE);
         }
     }
 };
@@ -81,7 +83,7 @@ INLINE void add_values(Attended<M_TILES>& attended, const Weights<M_TILES>& p, u
     const u32 lane = thread() % 32;
     values += lane % 16 * PITCH + lane / 16 * 16;
     UNROLL for (int n = 0; n < BLOCK_KEYS / 16; n++) {
-        UNROLL for (int d = 0; d < HEAD_DIM / 16; d++) {
+        UNROLL for (int d = 0; d < VALUE_DIM / 16; d++) {
             u32 v[4];
             load_matrices_transposed(v, values + 16 * n * PITCH + 32 * d);
             UNROLL for (int m = 0; m < M_TILES; m++) {
@@ -92,18 +94,24 @@ INLINE void add_values(Attended<M_TILES>& attended, const Weights<M_TILES>& p, u
     }
 }
 
+// A tile has a job for each part of the values of each KV head.
+constexpr int PARTS = KV_HEADS * VALUE_PARTS;
+
 template <int WARPS, int M_TILES>
-INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& kv_head) {
+INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& part) {
+    const auto kv_head = [&] { return part / VALUE_PARTS; };
+    const auto first_value = [&] { return part % VALUE_PARTS * VALUE_DIM; };
     const u32 keys = dynamic_shared(), values = keys + BLOCK_KEYS * PITCH;
     const auto queries = [&] { return values + (BLOCK_KEYS + thread() / 32 * 16 * M_TILES) * PITCH; };
     const auto first_query = [&] { return tile.first_query + thread() / 32 * 16 * M_TILES; };
-    const auto k_rows = [&] { return a.layer + kv_head * TILE_BYTES; };
+    const auto k_rows = [&] { return a.layer + kv_head() * TILE_BYTES; };
+    const auto v_rows = [&] { return k_rows() + PAGE_TOKENS * ROW_BYTES + 2 * first_value(); };
 
     u32 block = tile.first_key / BLOCK_KEYS * BLOCK_KEYS;
     BlockPages<WARPS> pages(a.plan, tile, block);
     UNROLL for (int first = 0; first < 16 * M_TILES; first += ROWS_AT_ONCE) {
         const u32 row = first + thread() % 32 / LANES_PER_ROW, query = min(first_query() + row, tile.end_query - 1);
-        copy_row(queries() + row * PITCH, reinterpret_cast<const char*>(query_row(a, tile, kv_head, query)), true);
+        copy_row(queries() + row * PITCH, reinterpret_cast<const char*>(query_row(a, tile, kv_head(), query)), true);
     }
     pages.copy(keys, k_rows(), a.page_bytes, block);
     commit_copies();
@@ -112,7 +120,7 @@ INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& kv_head
         Softmax<M_TILES> softmax;
         Attended<M_TILES> attended = {};
         do {
-            swap_buffers<WARPS>([&] { pages.copy(values, k_rows() + PAGE_TOKENS * ROW_BYTES, a.page_bytes, block); });
+            swap_buffers<WARPS>([&] { pages.template copy<2 * VALUE_DIM>(values, v_rows(), a.page_bytes, block); });
             pages = BlockPages<WARPS>(a.plan, tile, block + BLOCK_KEYS);
             Scores<M_TILES> scores = {};
             score(scores, queries(), keys);
@@ -131,7 +139,7 @@ INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& kv_head
         float4* carry = a.carry + (blockIdx.x * WARPS + thread() / 32) * 32 * attended.CARRIED + thread() % 32;
         softmax.end_split();
         if ((block - 1) / SPLIT_KEYS > tile.first_key / SPLIT_KEYS) attended.carry_in(softmax, carry);
-        if (block >= tile.end_key) return attended.write(softmax, a, tile, kv_head, first_query());
+        if (block >= tile.end_key) return attended.write(softmax, a, tile, kv_head(), first_query(), first_value());
         attended.carry_out(softmax, carry);
     }
 }
@@ -143,21 +151,21 @@ template <int WARPS, int M_TILES>
 INLINE void attend(const Arguments& a) {
     // Reading the tile from shared memory at each use spares registers for the accumulators.
     __shared__ Tile tile;
-    __shared__ u32 kv_head;
+    __shared__ u32 part;
     const auto take = [&](u32 job) {
         const Section tiles = a.plan->sections[a.section];
-        kv_head = job < tiles.count * KV_HEADS ? job % KV_HEADS : NONE;
-        if (kv_head != NONE) tile = a.plan->at<Tile>(tiles.at)[job / KV_HEADS];
+        part = job < tiles.count * PARTS ? job % PARTS : NONE;
+        if (part != NONE) tile = a.plan->at<Tile>(tiles.at)[job / PARTS];
     };
     let_next_kernel_start();
     if (thread() == 0) take(blockIdx.x);
     await_earlier_kernels();
     while (true) {
         __syncthreads();
-        if (kv_head == NONE) return;
-        attend_tile<WARPS, M_TILES>(a, tile, kv_head);
+        if (part == NONE) return;
+        attend_tile<WARPS, M_TILES>(a, tile, part);
         __syncthreads();
-        if (thread() == 0) take(gridDim.x + atomicInc(a.job_counter, a.plan->sections[a.section].count * KV_HEADS - 1));
+        if (thread() == 0) take(gridDim.x + atomicInc(a.job_counter, a.plan->sections[a.section].count * PARTS - 1));
     }
 }
 
@@ -197,7 +205,7 @@ KERNEL __launch_bounds__(128) merge_splits(const Arguments a) {
                 out = {merge(out.x, x[i].x), merge(out.y, x[i].y), merge(out.z, x[i].z), merge(out.w, x[i].w)};
             }
         }
-        const float inverse = reciprocal(sum);
+        const float inverse = inverse_sum(a, quad / (HEAD_DIM / 4), top, sum);
         reinterpret_cast<uint2*>(a.attended)[u64(token.row) * QUADS + quad] =
             make_uint2(normalized(out.x, out.y, inverse), normalized(out.z, out.w, inverse));
     }

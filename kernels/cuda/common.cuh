@@ -131,6 +131,11 @@ INLINE float add_squares(float sum, const Eight x) {
     return sum;
 }
 
+INLINE Eight plus(Eight x, const Eight y) {
+    UNROLL for (int i = 0; i < 8; i++) x.v[i] += y.v[i];
+    return x;
+}
+
 // The last part of an RMS norm.
 INLINE Eight weighted(Eight x, float scale, const Eight weight) {
     UNROLL for (int i = 0; i < 8; i++) x.v[i] = x.v[i] * scale * weight.v[i];

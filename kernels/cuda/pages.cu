@@ -7,27 +7,33 @@ constexpr int THREADS = BLOCK_THREADS;
 constexpr int PAIRS = HEAD_DIM / 2;
 
 // A job is two units of eight values in one head: eight pairs to rotate, or else neighbours.
-constexpr int UNITS = PAIRS / 8;
+constexpr int UNITS = PAIRS / 8, JOBS = (HEADS + 2 * KV_HEADS) * UNITS;
+// limits.rs keeps the heads that have norms within this.
+constexpr int MOST_NORMED_JOBS = 8192;
 
 // A block rotates one row's Q in place, and puts its rotated K and its V in its page. First it adds `bias`, and norms
-// each head of Q and K, unless those pointers are null.
-KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, const float* frequencies,
-                                                 u32 rotated_pairs, float rope_scale, bf16* qkv,
-                                                 const Eight* bias, const Eight* query_norm, float query_epsilon,
-                                                 const Eight* key_norm, float key_epsilon, char* layer,
-                                                 u32 page_bytes) {
+// each head of Q and K, unless those pointers are null, and each head of V, unless its epsilon is zero. A row has `heads`
+// heads: those of Q, K and V, or of Q alone.
+KERNEL __launch_bounds__(THREADS, 1) rope_and_store(const Plan* plan, u32 group, const float* frequencies,
+                                                    u32 rotated_pairs, float rope_scale, bf16* qkv, u32 heads,
+                                                    const Eight* bias, const Eight* query_norm, float query_epsilon,
+                                                    const Eight* key_norm, float key_epsilon, float value_epsilon,
+                                                    char* layer, u32 page_bytes) {
     let_next_kernel_start();
     __shared__ Eight cosines[UNITS], sines[UNITS];
-    __shared__ float squares[(HEADS + KV_HEADS) * UNITS];
-    qkv += u64(blockIdx.x) * (HEADS + 2 * KV_HEADS) * HEAD_DIM;
+    __shared__ float squares[JOBS < MOST_NORMED_JOBS ? JOBS : MOST_NORMED_JOBS];
+    qkv += u64(blockIdx.x) * heads * HEAD_DIM;
     const auto load = [&](u32 head, u32 unit) {
         Eight x = load_eight(qkv + head * HEAD_DIM + 8 * unit);
-        if (bias) {
-            const Eight change = bias[head * 2 * UNITS + unit];
-            UNROLL for (int i = 0; i < 8; i++) x.v[i] += change.v[i];
-        }
+        if (bias) x = plus(x, bias[head * 2 * UNITS + unit]);
         return x;
     };
+    const auto norm_scale = [&](u32 head, float epsilon) {
+        float sum = 0.0f;
+        UNROLL for (int i = 0; i < UNITS; i++) sum += squares[head * UNITS + i];
+        return fast_rsqrt(sum / HEAD_DIM + epsilon);
+    };
+    const u32 normed_heads = value_epsilon > 0.0f ? heads : query_norm ? min(heads, u32(HEADS + KV_HEADS)) : 0;
     const Row& row = plan->row(blockIdx.x);
     if (threadIdx.x < rotated_pairs) {
         const float2 turned = rotation(row.position, frequencies[threadIdx.x], rope_scale);
@@ -36,13 +42,13 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, co
     }
     char* slot = layer + u64(row.page[group]) * page_bytes + row.position % PAGE_TOKENS * HEAD_DIM * 2;
     await_earlier_kernels();
-    for (u32 job = threadIdx.x; query_norm && job < (HEADS + KV_HEADS) * UNITS; job += THREADS) {
+    for (u32 job = threadIdx.x; job < normed_heads * UNITS; job += THREADS) {
         const u32 head = job / UNITS, unit = job % UNITS;
         squares[job] = add_squares(add_squares(0.0f, load(head, unit)), load(head, UNITS + unit));
     }
     __syncthreads();
 
-    for (u32 job = threadIdx.x; job < (HEADS + 2 * KV_HEADS) * UNITS; job += THREADS) {
+    for (u32 job = threadIdx.x; job < heads * UNITS; job += THREADS) {
         const u32 head = job / UNITS, unit = job % UNITS;
         bf16* to = qkv + head * HEAD_DIM;
         const bool is_rotated = unit < rotated_pairs / 8;
@@ -50,9 +56,7 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, co
         Eight x = load(head, low), y = load(head, high);
         if (head < HEADS + KV_HEADS) {
             if (query_norm) {
-                float sum = 0.0f;
-                UNROLL for (int i = 0; i < UNITS; i++) sum += squares[head * UNITS + i];
-                const float scale = fast_rsqrt(sum / HEAD_DIM + (head < HEADS ? query_epsilon : key_epsilon));
+                const float scale = norm_scale(head, head < HEADS ? query_epsilon : key_epsilon);
                 const Eight* weight = head < HEADS ? query_norm : key_norm;
                 x = weighted(x, scale, weight[low]);
                 y = weighted(y, scale, weight[high]);
@@ -65,6 +69,9 @@ KERNEL __launch_bounds__(THREADS) rope_and_store(const Plan* plan, u32 group, co
                     y.v[i] = fmaf(second, cosine.v[i], first * sine.v[i]);
                 }
             }
+        } else if (value_epsilon > 0.0f) {
+            const float scale = norm_scale(head, value_epsilon);
+            UNROLL for (int i = 0; i < 8; i++) x.v[i] *= scale, y.v[i] *= scale;
         }
         if (head >= HEADS) {
             // The cache holds only finite values, so that a weight of zero hides one from an earlier query.

@@ -27,27 +27,35 @@ INLINE float norm_scale(float squares, u32 width, float epsilon) {
     return fast_rsqrt(block_reduce<THREADS>(squares, [](float a, float b) { return a + b; }) / width + epsilon);
 }
 
-// Fused residual add and RMS norm. It has four parts, each left out if its pointer is null: the RMS norm of delta,
-// times delta_weight, stands for delta; residual += delta * factor; output = residual; and output is that residual's
-// RMS norm instead, times weight.
-KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* delta, const Eight* delta_weight,
-                                               float delta_epsilon, float factor, const Eight* weight, float epsilon,
+// Fused residual add and RMS norm. It has six parts, each left out if its pointer is null: delta += bias; the RMS norm of
+// delta, times delta_weight, stands for delta; residual += delta * factor, or = if `replaces`; that sum is multiplied by
+// sum_scale's one value; output = residual; and output is that residual's RMS norm instead, times weight.
+KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* delta, const Eight* bias,
+                                               const Eight* delta_weight, float delta_epsilon, float factor,
+                                               u32 replaces, const float* sum_scale, const Eight* weight, float epsilon,
                                                bf16* output, u32 width) {
     let_next_kernel_start();
+    const float sum_factor = sum_scale ? *sum_scale : 1.0f;
     await_earlier_kernels();
     const u64 row = u64(blockIdx.x) * (width / 8);
+    const auto load_delta = [&](u32 at) {
+        Eight x = delta[row + at];
+        if (bias) x = plus(x, bias[at]);
+        return x;
+    };
     float delta_scale = 0.0f, squares = 0.0f;
     if (delta_weight) {
-        for (u32 at = threadIdx.x; at < width / 8; at += THREADS) squares = add_squares(squares, delta[row + at]);
+        for (u32 at = threadIdx.x; at < width / 8; at += THREADS) squares = add_squares(squares, load_delta(at));
         delta_scale = norm_scale(squares, width, delta_epsilon);
         squares = 0.0f;
     }
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
-        Eight x = residual[row + at];
+        Eight x = {};
+        if (!replaces) x = residual[row + at];
         if (delta) {
-            Eight change = delta[row + at];
+            Eight change = load_delta(at);
             if (delta_weight) change = weighted(change, delta_scale, delta_weight[at]);
-            UNROLL for (int i = 0; i < 8; i++) x.v[i] += change.v[i] * factor;
+            UNROLL for (int i = 0; i < 8; i++) x.v[i] = (x.v[i] + change.v[i] * factor) * sum_factor;
             residual[row + at] = x;
         }
         squares = add_squares(squares, x);
@@ -105,6 +113,39 @@ KERNEL __launch_bounds__(THREADS) sigmoid_gate(const bf16* gates, bf16* values, 
         UNROLL for (int i = 0; i < 8; i++) x.v[i] = times_sigmoid(x.v[i], gate.v[i]);
         store_eight(values + row + at, x);
     }
+}
+
+// output = GELU(gates) * (the RMS norm of projected, times weight, + embedded), over `width` values. A pitch is the
+// distance between rows.
+KERNEL __launch_bounds__(THREADS) per_layer_input(const bf16* gates, const bf16* projected, u32 projected_pitch,
+                                                  const Eight* weight, float epsilon, const Eight* embedded,
+                                                  u32 embedded_pitch, bf16* output, u32 width) {
+    let_next_kernel_start();
+    await_earlier_kernels();
+    const u64 row = blockIdx.x;
+    projected += row * projected_pitch;
+    embedded += row * (embedded_pitch / 8);
+    float squares = 0.0f;
+    for (u32 at = threadIdx.x; at < width / 8; at += THREADS) squares = add_squares(squares, load_eight(projected + 8 * at));
+    const float scale = norm_scale(squares, width, epsilon);
+    for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
+        const Eight input = plus(weighted(load_eight(projected + 8 * at), scale, weight[at]), embedded[at]);
+        Eight x = load_eight(gates + row * width + 8 * at);
+        UNROLL for (int i = 0; i < 8; i++) x.v[i] = gated(x.v[i], input.v[i], true);
+        store_eight(output + row * width + 8 * at, x);
+    }
+}
+
+// Makes each logit cap * tanh(logit / cap). blockIdx.y spreads a row over blocks.
+KERNEL __launch_bounds__(THREADS) soft_cap(Eight* logits, u32 width, float cap) {
+    let_next_kernel_start();
+    await_earlier_kernels();
+    const u32 at = blockIdx.y * THREADS + threadIdx.x;
+    if (at >= width / 8) return;
+    logits += u64(blockIdx.x) * (width / 8) + at;
+    Eight x = *logits;
+    UNROLL for (int i = 0; i < 8; i++) x.v[i] = times_sigmoid(2.0f * cap, x.v[i] * (2.0f / cap)) - cap;
+    *logits = x;
 }
 
 // Ends an all-gather: puts rank blockIdx.y's columns in their place in a row. `shards` has each rank's rows, packed, in

@@ -9,7 +9,8 @@
 // A block or a split of which a query sees nothing changes none of its bits, so a tile may cover more than it needs.
 
 constexpr int GROUP = HEADS / KV_HEADS;
-constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
+// Registers hold the sums of at most 256 values. A larger head is attended to in parts, which each find the same scores.
+constexpr int VALUE_DIM = HEAD_DIM > 256 ? 256 : HEAD_DIM, VALUE_PARTS = HEAD_DIM / VALUE_DIM;
 constexpr int ROW_BYTES = 2 * HEAD_DIM;
 // The maximum of no scores. It is finite, so that subtracting it from itself gives zero.
 constexpr float NO_SCORE = -1e30f;
@@ -39,7 +40,8 @@ struct Arguments {
     float2* partial_states;  // [slot][head]
     float4* carry;
     u32* job_counter;
-    u32 section, page_bytes, window;
+    const float* sinks;  // one for each head, or null
+    u32 qkv_width, section, page_bytes, window;
     float scale;
 };
 
@@ -59,9 +61,14 @@ INLINE float reciprocal(float x) {
     return y;
 }
 
+// The inverse of a finished softmax's sum, to which the head's sink is added last.
+INLINE float inverse_sum(const Arguments& a, u32 head, float top, float sum) {
+    return reciprocal(a.sinks ? sum + fast_exp2(fmaf(a.sinks[head], LOG2_E, -top)) : sum);
+}
+
 // Adding zero turns -0 into 0, the one difference that a merge with nothing can make.
-INLINE u32 normalized(float low, float high, float inverse_sum) {
-    return pack(fmaf(low, inverse_sum, 0.0f), fmaf(high, inverse_sum, 0.0f));
+INLINE u32 normalized(float low, float high, float inverse) {
+    return pack(fmaf(low, inverse, 0.0f), fmaf(high, inverse, 0.0f));
 }
 
 // threadIdx.x, read afresh at each use. Otherwise the compiler keeps every address that follows from it in a register
@@ -73,7 +80,7 @@ INLINE u32 thread() {
 }
 
 INLINE const bf16* query_row(const Arguments& a, const Tile& tile, u32 kv_head, u32 query) {
-    return a.qkv + u64(tile.first_row + query / GROUP) * QKV_WIDTH + (kv_head * GROUP + query % GROUP) * HEAD_DIM;
+    return a.qkv + u64(tile.first_row + query / GROUP) * a.qkv_width + (kv_head * GROUP + query % GROUP) * HEAD_DIM;
 }
 
 // A warp has 16 * M_TILES queries, and a thread two of each 16: its row r is query 8 * r + lane / 4.
@@ -152,13 +159,13 @@ struct Softmax {
 template <int M_TILES>
 struct Attended {
     // float4s that a thread carries from split to split.
-    static constexpr int CARRIED = M_TILES * (HEAD_DIM / 8 + 1);
+    static constexpr int CARRIED = M_TILES * (VALUE_DIM / 8 + 1);
 
-    float out[M_TILES][HEAD_DIM / 8][4];
+    float out[M_TILES][VALUE_DIM / 8][4];
 
     INLINE void rescale(const Softmax<M_TILES>& softmax) {
         UNROLL for (int r = 0; r < 2 * M_TILES; r++) {
-            UNROLL for (int i = 0; i < HEAD_DIM / 4; i++) out[r / 2][i / 2][r % 2 * 2 + i % 2] *= softmax.decay[r];
+            UNROLL for (int i = 0; i < VALUE_DIM / 4; i++) out[r / 2][i / 2][r % 2 * 2 + i % 2] *= softmax.decay[r];
         }
     }
 
@@ -167,9 +174,9 @@ struct Attended {
     INLINE void carry_out(const Softmax<M_TILES>& softmax, float4* carry) const {
         const auto &top = softmax.top, &sum = softmax.sum;
         UNROLL for (int m = 0; m < M_TILES; m++) {
-            float4* to = carry + 32 * m * (HEAD_DIM / 8 + 1);
+            float4* to = carry + 32 * m * (VALUE_DIM / 8 + 1);
             to[0] = make_float4(top[2 * m], sum[2 * m], top[2 * m + 1], sum[2 * m + 1]);
-            UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) {
+            UNROLL for (int d = 0; d < VALUE_DIM / 8; d++) {
                 to[32 * (d + 1)] = make_float4(out[m][d][0], out[m][d][1], out[m][d][2], out[m][d][3]);
             }
         }
@@ -178,14 +185,14 @@ struct Attended {
     INLINE void carry_in(Softmax<M_TILES>& softmax, const float4* carry) {
         auto &top = softmax.top, &sum = softmax.sum;
         UNROLL for (int m = 0; m < M_TILES; m++) {
-            const float4* from = carry + 32 * m * (HEAD_DIM / 8 + 1);
+            const float4* from = carry + 32 * m * (VALUE_DIM / 8 + 1);
             const float4 state = from[0];
             const Merge upper(state.x, top[2 * m]), lower(state.z, top[2 * m + 1]);
             top[2 * m] = upper.top;
             sum[2 * m] = upper(state.y, sum[2 * m]);
             top[2 * m + 1] = lower.top;
             sum[2 * m + 1] = lower(state.w, sum[2 * m + 1]);
-            UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) {
+            UNROLL for (int d = 0; d < VALUE_DIM / 8; d++) {
                 const float4 x = from[32 * (d + 1)];
                 float(&o)[4] = out[m][d];
                 o[0] = upper(x.x, o[0]);
@@ -197,7 +204,7 @@ struct Attended {
     }
 
     INLINE void write(const Softmax<M_TILES>& softmax, const Arguments& a, const Tile& tile, u32 kv_head,
-                      u32 first_query) const {
+                      u32 first_query, u32 first_value = 0) const {
         const u32 lane = thread() % 32, slots_per_token = tile.slot == NONE ? 0 : *a.plan->at<u32>(tile.pages - 1);
         UNROLL for (int r = 0; r < 2 * M_TILES; r++) {
             const u32 query = first_query + 8 * r + lane / 4;
@@ -206,16 +213,19 @@ struct Attended {
             const auto& o = out[r / 2];
             const int c = r % 2 * 2;
             if (tile.slot == NONE) {
-                u32* to = reinterpret_cast<u32*>(a.attended + (u64(tile.first_row + token) * HEADS + head) * HEAD_DIM);
-                const float inverse = reciprocal(softmax.sum[r]);
-                UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) {
+                const u64 at = u64(tile.first_row + token) * HEADS + head;
+                u32* to = reinterpret_cast<u32*>(a.attended + at * HEAD_DIM + first_value);
+                const float inverse = inverse_sum(a, head, softmax.top[r], softmax.sum[r]);
+                UNROLL for (int d = 0; d < VALUE_DIM / 8; d++) {
                     to[4 * d + lane % 4] = normalized(o[d][c], o[d][c + 1], inverse);
                 }
             } else {
                 const u64 at = u64(tile.slot + token * slots_per_token) * HEADS + head;
-                float2* to = reinterpret_cast<float2*>(a.partial_values + at * HEAD_DIM);
-                UNROLL for (int d = 0; d < HEAD_DIM / 8; d++) to[4 * d + lane % 4] = make_float2(o[d][c], o[d][c + 1]);
-                if (lane % 4 == 0) a.partial_states[at] = make_float2(softmax.top[r], softmax.sum[r]);
+                float2* to = reinterpret_cast<float2*>(a.partial_values + at * HEAD_DIM + first_value);
+                UNROLL for (int d = 0; d < VALUE_DIM / 8; d++) to[4 * d + lane % 4] = make_float2(o[d][c], o[d][c + 1]);
+                if (lane % 4 == 0 && first_value == 0) {
+                    a.partial_states[at] = make_float2(softmax.top[r], softmax.sum[r]);
+                }
             }
         }
     }

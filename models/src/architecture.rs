@@ -2,7 +2,7 @@
 
 use baton_checkpoint::{CheckpointError, Object};
 use baton_hicache::Retention;
-use baton_program::{CacheGroup, Program, Split, SplitError};
+use baton_program::{CacheGroup, Op, Program, Split, SplitError};
 
 use crate::Result;
 use crate::builder::Builder;
@@ -19,6 +19,8 @@ pub struct Architecture {
     config: Config,
     /// The program of a lone rank.
     whole: Program,
+    /// As [`Builder::passed_over`].
+    passed_over: Vec<String>,
 }
 
 impl Architecture {
@@ -39,14 +41,15 @@ impl Architecture {
     }
 
     fn new(family: &'static Family, json: Object, config: Config) -> Result<Self> {
-        let mut whole = build(family, &json, config, Split::WHOLE, 1, &[])?;
+        let mut builder = build(family, &json, config, Split::WHOLE, 1, &[])?;
+        let (passed_over, mut whole) = (std::mem::take(&mut builder.passed_over), builder.finish());
         // The first group must keep the whole context, even if no layer does.
         let full = whole.caches.iter().position(|group| group.retention == Retention::Full);
         if full != Some(0) {
             let first = full.map_or(Heads::of(&config).cache(Retention::Full), |full| whole.caches[full].clone());
-            whole = build(family, &json, config, Split::WHOLE, 1, &[first])?;
+            whole = build(family, &json, config, Split::WHOLE, 1, &[first])?.finish();
         }
-        Ok(Self { family, json, config, whole })
+        Ok(Self { family, json, config, whole, passed_over })
     }
 
     /// The same model, with what its tensors have shown about its `config`.
@@ -64,12 +67,26 @@ impl Architecture {
         &self.whole
     }
 
+    /// Whether a checkpoint may have the tensor `name`, though the model does not read it.
+    pub(crate) fn passes_over(&self, name: &str) -> bool {
+        self.passed_over.iter().any(|prefix| name.starts_with(prefix))
+    }
+
     /// Checks that every rank gets a part of the model.
     pub fn check_split(&self, split: Split) -> std::result::Result<(), SplitError> {
         let Config { layers, heads, hidden, vocab, .. } = self.config;
         split.check_stages(layers)?;
+        self.check_shared_kv(split.pp)?;
         let recurrent = self.whole.caches.iter().filter(|group| group.retention == Retention::Snapshot);
         split.check_shards(recurrent.map(|group| group.kv_heads.len()).fold(heads, usize::min), hidden, vocab)
+    }
+
+    /// A layer can read only the pages of its own stage. The layers that read another's are always a model's last.
+    fn check_shared_kv(&self, pp: usize) -> std::result::Result<(), SplitError> {
+        let source = |op: &Op| if let Op::RopeQueries { layer, .. } = *op { Some(layer) } else { None };
+        let Some(layer) = self.whole.ops.iter().filter_map(source).min() else { return Ok(()) };
+        let most = layer as usize + 1;
+        if pp <= most { Ok(()) } else { Err(SplitError::SharedKv { pp, layer, most }) }
     }
 
     /// The program of the rank `split`.
@@ -81,7 +98,8 @@ impl Architecture {
     pub fn program_with_ep(&self, split: Split, ep: usize) -> std::result::Result<Program, SplitError> {
         self.check_split(split)?;
         Ok(build(self.family, &self.json, self.config, split, ep, &self.whole.caches)
-            .expect("the config built the whole model"))
+            .expect("the config built the whole model")
+            .finish())
     }
 }
 
@@ -92,8 +110,8 @@ fn build(
     split: Split,
     ep: usize,
     groups: &[CacheGroup],
-) -> Result<Program> {
+) -> Result<Builder> {
     let mut builder = Builder::new(config, split, ep, groups);
     (family.build)(json, &mut builder)?;
-    Ok(builder.finish())
+    Ok(builder)
 }

@@ -1,10 +1,14 @@
 //! Collects one rank's program while a family composes it.
 
+use std::ops::Range;
+
+use baton_checkpoint::Object;
 use baton_program::{
-    Buffer, BufferId, CacheGroup, Columns, MatrixId, MatrixSpec, Op, Precision, Program, Rope, RopeId, Split, VectorId,
-    VectorSpec,
+    Buffer, BufferId, CacheGroup, Columns, MatrixId, MatrixSpec, Op, Precision, Program, Rope, RopeId, Split,
+    TensorRows, VectorId, VectorSpec,
 };
 
+use crate::Result;
 use crate::config::Config;
 
 /// A program under construction. Layers add to it, and they alone know how the model is split among ranks.
@@ -13,6 +17,12 @@ pub(crate) struct Builder {
     pub split: Split,
     /// The expert-parallel size that was asked for.
     pub ep: usize,
+    /// The last layer that stores anything in the cache. After it, only rows with logits requests matter.
+    pub last_storing_layer: usize,
+    /// The last pipeline stage starts no later than this layer.
+    pub last_stage_by: usize,
+    /// What the names start with of the tensors that a checkpoint may have, though the model does not read them.
+    pub passed_over: Vec<String>,
     program: Program,
     /// The whole model's heads in each of the program's cache groups. Their layers are left out.
     groups: Vec<CacheGroup>,
@@ -44,7 +54,17 @@ impl Builder {
         let vocab = Columns::sharded(split, |rank| rank.outputs(config.vocab));
         let (buffers, matrices, vectors, ropes, caches, ops) = Default::default();
         let program = Program { split, vocab, buffers, matrices, vectors, ropes, caches, ops };
-        let mut builder = Self { config, split, ep, program, groups: Vec::new() };
+        let last_storing_layer = config.layers - 1;
+        let mut builder = Self {
+            last_stage_by: config.layers,
+            passed_over: Vec::new(),
+            last_storing_layer,
+            config,
+            split,
+            ep,
+            program,
+            groups: Vec::new(),
+        };
         groups.iter().for_each(|group| _ = builder.cache_group(group.clone()));
         builder
     }
@@ -56,7 +76,19 @@ impl Builder {
     /// The layers of this rank's pipeline stage.
     pub fn layers(&self) -> impl Iterator<Item = Layer> + use<> {
         let layer = |number| Layer { number: number as usize, prefix: format!("model.layers.{number}") };
-        self.split.layers(self.config.layers).map(layer)
+        self.split.layers_with_last_stage_by(self.config.layers, self.last_stage_by).map(layer)
+    }
+
+    /// Lets a checkpoint have tensors whose names start with any of `prefixes`.
+    pub fn pass_over(&mut self, prefixes: impl IntoIterator<Item = String>) {
+        self.passed_over.extend(prefixes);
+    }
+
+    /// Lets a checkpoint have the layers for multi-token prediction (MTP) that its config puts after the last one.
+    pub fn pass_over_mtp_layers(&mut self, json: &Object) -> Result<()> {
+        let count: u8 = json.get("num_nextn_predict_layers")?.unwrap_or(1);
+        self.pass_over((self.config.layers..).take(count.into()).map(|number| format!("model.layers.{number}.")));
+        Ok(())
     }
 
     pub fn push(&mut self, op: Op) {
@@ -105,6 +137,11 @@ impl Builder {
         VectorId(self.program.vectors.len() - 1)
     }
 
+    /// The values `own` of the tensor `name`, which has `length`, as they are stored.
+    pub fn plain_vector(&mut self, name: String, length: usize, own: Range<usize>) -> VectorId {
+        self.vector(VectorSpec { parts: vec![TensorRows::new(name, length, own)], adds_one: false, scale: 1.0 })
+    }
+
     pub fn rope(&mut self, rope: Rope) -> RopeId {
         RopeId(intern(&mut self.program.ropes, rope))
     }
@@ -117,7 +154,8 @@ impl Builder {
         group
     }
 
-    fn cache_group(&mut self, whole: CacheGroup) -> usize {
+    /// The index of that group, for a layer that only reads it.
+    pub fn cache_group(&mut self, whole: CacheGroup) -> usize {
         let group = intern(&mut self.groups, CacheGroup { layers: Vec::new(), ..whole });
         if group == self.program.caches.len() {
             self.program.caches.push(self.groups[group].of_rank(self.split));

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use baton_checkpoint::Fingerprint;
 use baton_program::{
-    Activation, CacheKind, CachedKey, Decay, Delta, DeltaRule, Experts, HeadLinear, IndexTopK, LatentAttend,
+    Activation, CacheKind, CachedKey, Combine, Decay, Delta, DeltaRule, Experts, HeadLinear, IndexTopK, LatentAttend,
     LatentStore, Norm, Op, OutputGate, Program, ReadStreams, Rope, RotateHeads, Rotation, Route, Scoring, StreamMixing,
     WriteStreams,
 };
@@ -74,7 +74,13 @@ impl Settings<'_> {
         match *op {
             Op::Embed { scale, table: _, output: _ } => self.note("embedding_scale", &[scale]),
             Op::AddNorm { delta, norm, residual: _, output: _ } => {
-                if let Some(Delta { norm, scale, buffer: _ }) = delta {
+                if let Some(Delta { bias, norm, scale, combine, buffer: _ }) = delta {
+                    let combine = match combine {
+                        Combine::Add => 0.0,
+                        Combine::AddThenScale(_) => 1.0,
+                        Combine::Replace => 2.0,
+                    };
+                    self.note_departure("addition", &[bias.is_some().into(), combine], &[0.0, 0.0]);
                     self.note("output_norms", &[norm.is_some().into()]);
                     self.note_departure("residual_scale", &[scale], &[1.0]);
                     self.note_norms(norm);
@@ -119,13 +125,27 @@ impl Settings<'_> {
                 shared: _,
                 output: _,
             }) => self.note_activation(activation),
-            Op::RopeStore { bias, head_norms, rope, group, qkv: _, layer: _ } => {
+            Op::RopeStore { bias, head_norms, value_norm, rope, group, qkv: _, layer: _ } => {
+                self.note_departure("value_norm", value_norm.as_slice(), &[]);
                 self.note("qkv_bias", &[bias.is_some().into()]);
                 self.note("head_norms", &[head_norms.is_some().into()]);
                 self.note_norms(head_norms.into_iter().flatten());
                 self.note_rope(group, &self.program.ropes[rope.0]);
             }
-            Op::Attend { scale, qkv: _, group: _, layer: _, output: _ } => self.note("attention_scale", &[scale]),
+            Op::RopeQueries { norm, rope, group, layer, queries: _ } => {
+                self.note_departure("shared_kv", &[layer as f32, norm.is_some().into()], &[]);
+                self.note_norms(norm);
+                self.note_rope(group, &self.program.ropes[rope.0]);
+            }
+            Op::Attend { scale, sinks, qkv: _, group: _, layer: _, output: _ } => {
+                self.note("attention_scale", &[scale]);
+                self.note_departure("sinks", &[sinks.is_some().into()], &[0.0]);
+            }
+            Op::PerLayerInput { norm, at, gates: _, projected: _, embedded: _, output: _ } => {
+                self.note_departure("per_layer_input", &[at as f32], &[]);
+                self.note_norms([norm]);
+            }
+            Op::Sample { soft_cap, input: _, head: _ } => self.note_departure("soft_cap", soft_cap.as_slice(), &[]),
             Op::SigmoidGate { gates: _, output: _ } => self.note_departure("sigmoid_gate", &[1.0], &[]),
             Op::LatentStore(LatentStore { latent, index, input: _, layer: _ }) => {
                 self.note_departure("indexer", &[index.is_some().into()], &[]);
@@ -173,7 +193,7 @@ impl Settings<'_> {
             }
             Op::WriteStreams(WriteStreams { input: _, weights: _, streams: _ }) => {}
             Op::DeltaRule(rule) => self.note_delta_rule(rule),
-            Op::Linear { input: _, matrix: _, output: _ } | Op::Sample { input: _, head: _ } => {}
+            Op::Linear { input: _, matrix: _, output: _ } => {}
             Op::Receive { output: _ } | Op::Send { input: _ } | Op::Gather(_) | Op::KeepLogitsRows(_) => {}
         }
     }

@@ -74,7 +74,11 @@ impl Model {
             self.checkpoint.format(name, &shape)?;
             used.insert(name);
         }
-        for (name, shape) in self.checkpoint.shapes().filter(|(name, _)| is_in_decoder(name) && !used.contains(name)) {
+        for (name, shape) in self
+            .checkpoint
+            .shapes()
+            .filter(|(name, _)| is_in_decoder(name) && !self.architecture.passes_over(name) && !used.contains(name))
+        {
             // Converters write biases of zeros for layers that have none.
             if !name.ends_with(".bias") || self.checkpoint.map(name, shape)?.values().any(|value| value != 0.0) {
                 return Err(CheckpointError::UnusedTensor(name.to_owned()));

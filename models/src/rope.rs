@@ -32,6 +32,10 @@ enum Scaling {
         original_context: f64,
     },
     Yarn(Yarn),
+    /// As `Linear`, but pairs span the whole head even if only a share of them turn.
+    Proportional {
+        factor: f64,
+    },
 }
 
 /// As Llama 3's scaling, but the blend is linear in the pair's number, and the rotated values grow.
@@ -73,6 +77,15 @@ impl Rope {
         }
     }
 
+    /// `config`, with `defaults` as its `rope_parameters` if it has neither those nor `rope_scaling`.
+    pub(crate) fn settings_or(config: &Object, defaults: &str) -> Object {
+        let has = |key: &str| config.fields().get(key).is_some_and(|value| !value.is_null());
+        if has("rope_parameters") || has("rope_scaling") {
+            return config.clone();
+        }
+        config.with("rope_parameters", defaults.parse().expect("a family's defaults are JSON"))
+    }
+
     fn with(config: &Object, parameters: Option<&Object>, default_theta: f64, context_length: usize) -> Result<Rope> {
         // As in transformers, `rope_scaling` wins: it is what people add by hand to extend a context.
         let scaling = config.object("rope_scaling")?;
@@ -110,12 +123,14 @@ impl Rope {
     ///
     /// `libm` is plain Rust, so unlike the system's `pow` it rounds the same way everywhere.
     pub(crate) fn for_heads_of(&self, size: usize) -> baton_program::Rope {
-        let width = (size as f64 * self.share.unwrap_or(1.0)) as usize;
+        let rotated = (size as f64 * self.share.unwrap_or(1.0)) as usize;
+        let width = if matches!(self.scaling, Scaling::Proportional { .. }) { size } else { rotated };
         let frequency = |pair: usize| {
             let unscaled = libm::pow(self.theta, -2.0 * pair as f64 / width as f64);
             (match self.scaling {
                 Scaling::None => unscaled,
-                Scaling::Linear { factor } => unscaled / factor,
+                Scaling::Proportional { .. } if pair >= rotated / 2 => 0.0,
+                Scaling::Linear { factor } | Scaling::Proportional { factor } => unscaled / factor,
                 Scaling::Llama3 { factor, low, high, original_context } => {
                     let turns = original_context * unscaled / TAU;
                     let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
@@ -153,10 +168,12 @@ impl Scaling {
                     json.positive("original_max_position_embeddings")?.unwrap_or(context_length as f64);
                 Ok(Scaling::Llama3 { factor: required("factor")?, low, high, original_context })
             }
+            Some("proportional") => Ok(Scaling::Proportional { factor: json.positive("factor")?.unwrap_or(1.0) }),
             Some("yarn") => Yarn::read(config, json, context_length).map(Scaling::Yarn),
-            Some(other) => {
-                Err(CheckpointError::unsupported(format!("the RoPE type {other:?}"), "default, linear, llama3, yarn"))
-            }
+            Some(other) => Err(CheckpointError::unsupported(
+                format!("the RoPE type {other:?}"),
+                "default, linear, llama3, yarn, proportional",
+            )),
         }
     }
 }

@@ -9,7 +9,8 @@ use baton_hicache::{MAX_GROUPS, Retention};
 
 use crate::Precision::{self, Full, Intermediate, Operand};
 use crate::{
-    BufferId, CacheGroup, CacheKind, Columns, Delta, MatrixId, Norm, Op, Program, RopeId, SHARD_MULTIPLE, VectorId,
+    BufferId, CacheGroup, CacheKind, Columns, Combine, Delta, MatrixId, Norm, Op, Program, RopeId, SHARD_MULTIPLE,
+    VectorId,
 };
 
 /// What is wrong with a program. It is a fault of the family that built it.
@@ -62,9 +63,13 @@ impl Program {
             Op::AddNorm { residual, delta, norm, output } => {
                 let width = self.width(residual);
                 self.check_replicated(residual, Full)?;
-                if let Some(Delta { buffer, norm, .. }) = delta {
+                if let Some(Delta { buffer, bias, norm, combine, .. }) = delta {
                     require(buffer != residual, || "the residual is added to itself".to_owned())?;
                     self.check_buffer(buffer, Full, width)?;
+                    bias.into_iter().try_for_each(|bias| self.check_vector(bias, width))?;
+                    if let Combine::AddThenScale(factor) = combine {
+                        self.check_vector(factor, 1)?;
+                    }
                     self.check_norm(norm, width)?;
                 }
                 if let Some(output) = output {
@@ -95,14 +100,37 @@ impl Program {
             }
             Op::Route(ref route) => route.check(self),
             Op::Experts(ref experts) => experts.check(self),
-            Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
+            Op::RopeStore { qkv, bias, head_norms, value_norm, rope, group, layer } => {
                 let head_dim = self.check_attention(qkv, group, layer)?.head_dim;
+                self.check_buffer(qkv, Intermediate, self.caches[group].qkv_width())?;
+                require(value_norm.is_none_or(|epsilon| epsilon > 0.0), || "an epsilon is not above zero".to_owned())?;
                 self.check_rope(rope, head_dim)?;
                 bias.into_iter().try_for_each(|bias| self.check_vector(bias, self.width(qkv)))?;
                 head_norms.into_iter().flatten().try_for_each(|norm| self.check_norm(Some(norm), head_dim))
             }
-            Op::Attend { qkv, group, layer, scale, output } => {
+            Op::RopeQueries { queries, norm, rope, group, layer } => {
+                let &CacheGroup { query_heads, head_dim, .. } = self.check_attention(queries, group, layer)?;
+                self.check_buffer(queries, Intermediate, query_heads * head_dim)?;
+                self.check_rope(rope, head_dim)?;
+                self.check_norm(norm, head_dim)
+            }
+            Op::PerLayerInput { gates, projected, norm, embedded, at, output } => {
+                let width = self.width(gates);
+                for (buffer, precision) in [(gates, Intermediate), (projected, Intermediate), (embedded, Full)] {
+                    self.check_replicated(buffer, precision)?;
+                }
+                self.check_replicated(output, Operand)?;
+                self.check_buffer(output, Operand, width)?;
+                let fits = at.is_multiple_of(width) && at + width <= self.width(projected).min(self.width(embedded));
+                require(fits && gates != projected, || "the columns are outside the buffers".to_owned())?;
+                self.check_norm(Some(norm), width)
+            }
+            Op::Attend { qkv, group, layer, scale, sinks, output } => {
                 let group = self.check_attention(qkv, group, layer)?;
+                if self.width(qkv) != group.query_heads * group.head_dim {
+                    self.check_buffer(qkv, Intermediate, group.qkv_width())?;
+                }
+                sinks.into_iter().try_for_each(|sinks| self.check_vector(sinks, group.query_heads))?;
                 self.check_precision(output, Operand)?;
                 require(scale > 0.0, || "the scale is not above zero".to_owned())?;
                 let fits = self.own_columns(output).len() == group.query_heads * group.head_dim;
@@ -128,7 +156,8 @@ impl Program {
                 let has_operand = buffers.iter().any(|buffer| self.buffers[buffer.0].precision == Operand);
                 require(!has_operand, || "the rows of an operand cannot be moved".to_owned())
             }
-            Op::Sample { input, head } => {
+            Op::Sample { input, head, soft_cap } => {
+                require(soft_cap.is_none_or(|cap| cap > 0.0), || "the soft cap is not above zero".to_owned())?;
                 self.check_precision(input, Operand)?;
                 self.check_matrix(head, false, self.width(input), &self.vocab)
             }
@@ -176,7 +205,6 @@ impl Program {
     fn check_attention(&self, qkv: BufferId, group: usize, layer: u32) -> Result<&CacheGroup, String> {
         let group = &self.caches[group];
         require(group.kind == CacheKind::KeysAndValues, || "the cache group does not hold K and V".to_owned())?;
-        self.check_buffer(qkv, Intermediate, group.qkv_width())?;
         self.check_replicated(qkv, Intermediate)?;
         require(group.layers.contains(&layer), || "the layer is not in the cache group".to_owned()).map(|()| group)
     }

@@ -31,7 +31,7 @@ pub use op::latent::{
 };
 pub use op::moe::{Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Route, Scoring};
 pub use op::streams::{ReadStreams, STREAM_WEIGHTS, STREAMS, StreamMixing, WriteStreams};
-pub use op::{Activation, Delta, Norm, Op};
+pub use op::{Activation, Combine, Delta, Norm, Op};
 pub use program::Program;
 pub use rope::{Rope, RopeId};
 pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};

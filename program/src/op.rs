@@ -21,7 +21,7 @@ use crate::{BufferId, MatrixId, RopeId, VectorId};
 #[allow(missing_docs, reason = "each variant's text names its fields")]
 pub enum Op {
     /// `output` = the embeddings of the step's tokens, times `scale`. `table` has this rank's shard of the vocabulary, so
-    /// each row is copied from the one rank that has its token. It starts the pass in the first pipeline stage.
+    /// each row is copied from the one rank that has its token. It starts the pass in the first pipeline stage, and any stage may use it.
     Embed { table: MatrixId, scale: f32, output: BufferId },
     /// `output` = what the previous pipeline stage sent for this step. Such operations start the pass in every later stage.
     Receive { output: BufferId },
@@ -48,17 +48,25 @@ pub enum Op {
     /// Stores K and V in the pages of the model's layer `layer`, which is in cache group `group`, and leaves Q in `qkv`,
     /// ready for attention. A row of `qkv` has this rank's Q, then its K, then its V.
     ///
-    /// First `bias` is added to the row. Then `head_norms` are applied to each head of Q and of K. Then Q and K are rotated.
+    /// First `bias` is added to the row. Then `head_norms` are applied to each head of Q and of K, and an RMS
+    /// norm with no weights and the epsilon `value_norm` to each head of V. Then Q and K are rotated.
     RopeStore {
         qkv: BufferId,
         bias: Option<VectorId>,
         head_norms: Option<[Norm; 2]>,
+        value_norm: Option<f32>,
         rope: RopeId,
         group: usize,
         layer: u32,
     },
-    /// `output` = causal attention of the Q in `qkv` over the pages of `layer`, with the scores times `scale`.
-    Attend { qkv: BufferId, group: usize, layer: u32, scale: f32, output: BufferId },
+    /// As [`RopeStore`](Op::RopeStore), for a layer that has only Q, and reads the K and V of the earlier layer `layer`.
+    RopeQueries { queries: BufferId, norm: Option<Norm>, rope: RopeId, group: usize, layer: u32 },
+    /// `output` = causal attention of the Q that starts each row of `qkv` over the pages of `layer`, with the scores times
+    /// `scale`. `sinks` has a further score for each of this rank's query heads, whose value is zero.
+    Attend { qkv: BufferId, group: usize, layer: u32, scale: f32, sinks: Option<VectorId>, output: BufferId },
+    /// `output` = GELU(`gates`) * (`norm` of `projected` + `embedded`), with GELU in its tanh form. Of `projected` and
+    /// `embedded`, it takes as many columns as there are gates, from column `at` on. It may overwrite `gates`.
+    PerLayerInput { gates: BufferId, projected: BufferId, norm: Norm, embedded: BufferId, at: usize, output: BufferId },
     /// Multiplies this rank's columns of the operand `output` by the sigmoids of `gates`, which has one for each.
     SigmoidGate { gates: BufferId, output: BufferId },
     /// Stores a layer's latent, and its indexer's key.
@@ -87,7 +95,9 @@ pub enum Op {
     Send { input: BufferId },
     /// For each logits request, multiplies its row of `input` by `head` into f32 logits, gathers them, and samples or
     /// scores a token. `head` has this rank's shard of the vocabulary. It ends the pass in the last stage.
-    Sample { input: BufferId, head: MatrixId },
+    ///
+    /// With a `soft_cap`, each logit becomes `soft_cap * tanh(logit / soft_cap)` first.
+    Sample { input: BufferId, head: MatrixId, soft_cap: Option<f32> },
 }
 
 impl Op {
@@ -112,15 +122,30 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
-/// What attention or an MLP adds to the residual stream: `buffer`, after `norm`, times `scale`.
+/// What attention or an MLP adds to the residual stream: `buffer` plus `bias`, after `norm`, times `scale`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Delta {
     /// The addition may overwrite it.
     pub buffer: BufferId,
-    /// Applied first.
+    /// Added first.
+    pub bias: Option<VectorId>,
+    /// Applied next.
     pub norm: Option<Norm>,
     /// The product is rounded before it is added.
     pub scale: f32,
+    /// What becomes of the residual.
+    pub combine: Combine,
+}
+
+/// How a [`Delta`] changes the residual.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Combine {
+    /// It is added.
+    Add,
+    /// It is added, and the sum is multiplied by this vector's one value.
+    AddThenScale(VectorId),
+    /// It takes the residual's place.
+    Replace,
 }
 
 /// The function that a gated MLP applies to its gate.

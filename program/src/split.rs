@@ -29,6 +29,11 @@ pub enum SplitError {
     NoSuchRank(Split),
     #[error("a PP size of {pp} is more than this model's {layers} layers")]
     TooManyStages { pp: usize, layers: usize },
+    #[error(
+        "a PP size of {pp} is too large for this model, which allows at most {most}: later layers read the K and V of \
+         layer {layer}, so all layers from that one on must be in the last stage. TP has no such limit"
+    )]
+    SharedKv { pp: usize, layer: u32, most: usize },
     #[error("a TP size of {tp} is too large for this model: its {what} ({size}) allows at most {most}")]
     TooManyShards { tp: usize, what: &'static str, size: usize, most: usize },
 }
@@ -71,6 +76,17 @@ impl Split {
     pub fn layers(self, layers: usize) -> Range<u32> {
         let Range { start, end } = part(layers, self.pp, self.stage());
         start as u32..end as u32
+    }
+
+    /// The same, if the last stage must start no later than layer `latest`, which is at least `pp - 1`.
+    pub fn layers_with_last_stage_by(self, layers: usize, latest: usize) -> Range<u32> {
+        if part(layers, self.pp, self.pp - 1).start <= latest {
+            self.layers(layers)
+        } else if self.next().is_none() {
+            latest as u32..layers as u32
+        } else {
+            Self { pp: self.pp - 1, ..self }.layers(latest)
+        }
     }
 
     /// Its part of a model's `kv_heads`. If there are fewer than ranks, it is one head, which neighbours hold too.

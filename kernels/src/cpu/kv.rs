@@ -62,6 +62,8 @@ pub struct Preparation<'a> {
     pub bias: Option<&'a [f32]>,
     /// QK norm: one norm for each head of Q, and one for each head of K.
     pub head_norms: Option<[Norm<'a>; 2]>,
+    /// The epsilon of a norm with no weights on each head of V.
+    pub value_norm: Option<f32>,
     pub rope: &'a Rope,
 }
 
@@ -103,7 +105,7 @@ impl KvLayer {
     pub unsafe fn rope_and_store<V: Vector>(
         &self,
         qkv: Grid,
-        &Preparation { bias, head_norms, rope }: &Preparation<'_>,
+        &Preparation { bias, head_norms, value_norm, rope }: &Preparation<'_>,
         rows: &[Row],
         pages: &[&[PageId]],
         pool: &mut ThreadPool,
@@ -116,6 +118,7 @@ impl KvLayer {
             V::compiled(
                 #[inline(always)]
                 || {
+                    let mut rounded = [0; MAX_HEAD_DIM];
                     for index in indices {
                         // SAFETY: the grid has the row, and only this task has it.
                         let row = unsafe { qkv.row(index, query_width + 2 * kv_width) };
@@ -129,28 +132,34 @@ impl KvLayer {
                                 norm.in_place::<V>(head);
                             }
                         }
+                        if let Some(epsilon) = value_norm {
+                            for head in values.chunks_exact_mut(head_dim) {
+                                Norm { weight: &[1.0; MAX_HEAD_DIM], epsilon }.in_place::<V>(head);
+                            }
+                        }
                         // SAFETY: as above.
                         unsafe { rope.rotate::<V>(index, rotated, head_dim) };
                         let (Row { chunk, position }, keys) = (rows[index], &rotated[query_width..]);
                         let page = pages[chunk as usize][position as usize / self.page_tokens];
-                        self.store(page, position as usize % self.page_tokens, keys, values);
+                        self.store(page, position as usize % self.page_tokens, keys, values, &mut rounded);
                     }
                 },
             );
         });
     }
 
+    /// `rounded` is scratch memory for one head.
     #[inline(always)]
-    fn store(&self, page: PageId, token: usize, keys: &[f32], values: &[f32]) {
-        let (head_dim, mut rounded) = (2 * self.pairs, [0; MAX_HEAD_DIM]);
+    fn store(&self, page: PageId, token: usize, keys: &[f32], values: &[f32], rounded: &mut [u32; MAX_HEAD_DIM]) {
+        let head_dim = 2 * self.pairs;
         for (head, (key, value)) in keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim)).enumerate() {
-            round(key, &mut rounded);
+            round(key, rounded);
             let words = self.keys(page, head).wrapping_add(token);
             for (pair, &[high, low]) in rounded[..head_dim].as_chunks().0.iter().enumerate() {
                 // SAFETY: the page is in the arena, and only this task has this token of it.
                 unsafe { words.add(pair * self.page_tokens).write(low | high << 16) };
             }
-            round(value, &mut rounded);
+            round(value, rounded);
             let words = self.values(page, head).wrapping_add(token * self.pairs);
             for (pair, (low, high)) in rounded.iter().zip(&rounded[self.pairs..head_dim]).enumerate() {
                 // SAFETY: as above.

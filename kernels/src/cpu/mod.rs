@@ -54,7 +54,7 @@ use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, ProcessGroup,
 
 /// A value's pairs fill the widest register.
 const MIN_HEAD_DIM: usize = 32;
-const MAX_HEAD_DIM: usize = 256;
+const MAX_HEAD_DIM: usize = 512;
 
 /// How a [`Cpu`] runs. None of it changes a bit of the results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use baton_program::Combine;
+
 use super::memory::{BLOCK, Grid};
 use super::thread_pool::ThreadPool;
 use super::vector::Vector;
@@ -29,11 +31,34 @@ impl Norm<'_> {
     }
 }
 
+/// As [`baton_program::Delta`].
+#[derive(Clone, Copy)]
+pub struct Delta<'a> {
+    pub values: Grid,
+    pub bias: Option<&'a [f32]>,
+    pub norm: Option<Norm<'a>>,
+    pub scale: f32,
+    /// Multiplies the sum. `None` leaves the residual out of it.
+    pub sum_scale: Option<f32>,
+}
+
+impl<'a> Delta<'a> {
+    /// `values` is the grid of `delta`'s buffer, and `vectors` are the program's.
+    pub fn new(delta: baton_program::Delta, values: Grid, vectors: &'a [Vec<f32>]) -> Self {
+        let sum_scale = match delta.combine {
+            Combine::Add => Some(1.0),
+            Combine::AddThenScale(factor) => Some(vectors[factor.0][0]),
+            Combine::Replace => None,
+        };
+        let norm = delta.norm.map(|norm| Norm { weight: &vectors[norm.weight.0], epsilon: norm.epsilon });
+        Self { values, bias: delta.bias.map(|bias| &vectors[bias.0][..]), norm, scale: delta.scale, sum_scale }
+    }
+}
+
 /// The kernel of [`Op::AddNorm`](baton_program::Op::AddNorm).
 pub struct AddNorm<'a> {
     pub residual: Grid,
-    /// What is added to the residual, with its norm and its scale.
-    pub delta: Option<(Grid, Option<Norm<'a>>, f32)>,
+    pub delta: Option<Delta<'a>>,
     pub norm: Option<Norm<'a>>,
     pub output: Option<Grid>,
     pub width: usize,
@@ -58,14 +83,23 @@ impl AddNorm<'_> {
         let padded = self.width.next_multiple_of(BLOCK);
         // SAFETY: `run`'s caller vouches for the grids, and only this task has this row.
         let residual = unsafe { self.residual.row(row, padded) };
-        if let Some((delta, norm, scale)) = self.delta {
+        if let Some(Delta { values, bias, norm, scale, sum_scale }) = self.delta {
             // SAFETY: as above.
-            let delta = unsafe { delta.row(row, padded) };
+            let delta = unsafe { values.row(row, padded) };
+            for (x, bias) in delta.iter_mut().zip(bias.unwrap_or_default()) {
+                *x += bias;
+            }
             if let Some(norm) = norm {
                 norm.in_place::<V>(&mut delta[..self.width]);
             }
-            for (x, delta) in residual.iter_mut().zip(delta) {
-                *x += *delta * scale;
+            if let Some(sum_scale) = sum_scale {
+                for (x, delta) in residual.iter_mut().zip(delta) {
+                    *x = (*x + *delta * scale) * sum_scale;
+                }
+            } else {
+                for (x, delta) in residual.iter_mut().zip(delta) {
+                    *x = *delta * scale;
+                }
             }
         }
         let Some(output) = self.output else { return };

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, LogitsRequest};
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{Activation, BufferId, Delta, Experts, MatrixId, Op, Program};
+use baton_program::{Activation, BufferId, Experts, MatrixId, Op, Program, VectorId};
 use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
@@ -18,7 +18,7 @@ use super::delta_rule::Recurrence;
 use super::kv::Preparation;
 use super::matmul::Gemm;
 use super::memory::{BLOCK, Grid, SendPtr};
-use super::norm::{AddNorm, Norm, NormColumns};
+use super::norm::{AddNorm, Delta, Norm, NormColumns};
 use super::plan::Plan;
 use super::vector::Vector;
 use super::{Cpu, gate, latent, moe, pairs, sample, streams};
@@ -64,7 +64,7 @@ impl<V: Vector> Pass<'_, V> {
             Op::Embed { table, scale, output } => self.embed(table, scale, output)?,
             Op::Receive { output } => self.receive(output)?,
             Op::AddNorm { residual, delta, norm, output } => {
-                let delta = delta.map(|Delta { buffer, norm, scale }| (grid(buffer), norm.map(weighted), scale));
+                let delta = delta.map(|delta| Delta::new(delta, grid(delta.buffer), vectors));
                 let (width, norm, output) = (buffers[residual].width, norm.map(weighted), output.map(grid));
                 // SAFETY: see the module.
                 unsafe { AddNorm { residual: grid(residual), delta, norm, output, width }.run::<V>(rows, pool) };
@@ -92,9 +92,10 @@ impl<V: Vector> Pass<'_, V> {
                 unsafe { moe::choose(op, &self.cpu.vectors, logits, routes, rows, &mut self.cpu.pool) };
             }
             Op::Experts(ref op) => self.experts(op)?,
-            Op::RopeStore { qkv, bias, head_norms, rope, group, layer: number } => {
+            Op::RopeStore { qkv, bias, head_norms, value_norm, rope, group, layer: number } => {
                 let (bias, rope) = (bias.map(|bias| &vectors[bias.0][..]), &ropes[rope.0]);
-                let preparation = Preparation { bias, head_norms: head_norms.map(|norms| norms.map(weighted)), rope };
+                let preparation =
+                    Preparation { bias, head_norms: head_norms.map(|norms| norms.map(weighted)), value_norm, rope };
                 let (layer, Plan { rows, pages, .. }) = (caches[group].layer(number), &self.plan);
                 // SAFETY: see the module. A batch has the pages that it writes to itself.
                 unsafe {
@@ -103,7 +104,27 @@ impl<V: Vector> Pass<'_, V> {
                 }
                 (self.progress)(number + 1);
             }
-            Op::Attend { qkv, group, layer, scale, output } => self.attend(qkv, group, layer, scale, output),
+            Op::RopeQueries { queries, norm, rope, group, layer: _ } => {
+                let sizes = [rows, buffers[queries].width, program.caches[group].head_dim];
+                // SAFETY: see the module.
+                unsafe {
+                    if std::mem::take(&mut self.plan.have_rows_moved) {
+                        ropes.iter().for_each(|rope| rope.prepare(&self.plan.rows, pool));
+                    }
+                    ropes[rope.0].rotate_queries::<V>(grid(queries), norm.map(weighted), sizes, pool);
+                }
+            }
+            Op::Attend { qkv, group, layer, scale, sinks, output } => {
+                self.attend(qkv, group, layer, scale, sinks, output)
+            }
+            Op::PerLayerInput { gates, projected, norm, embedded, at, output } => {
+                let (columns, norm) = (at..at + buffers[gates].width, weighted(norm));
+                let [gates, projected, embedded, output] = [gates, projected, embedded, output].map(grid);
+                // SAFETY: see the module.
+                unsafe {
+                    gate::PerLayerInput { gates, projected, norm, embedded, columns, output }.run::<V>(rows, pool)
+                };
+            }
             // SAFETY: see the module.
             Op::SigmoidGate { gates, output } => unsafe {
                 gate::sigmoid_gate::<V>(grid(gates), grid(output), program.own_columns(output), rows, pool);
@@ -147,10 +168,10 @@ impl<V: Vector> Pass<'_, V> {
             }
             Op::KeepLogitsRows(ref buffers) => self.keep_logits_rows(buffers),
             Op::Send { input } => self.send(input)?,
-            Op::Sample { input, head } => {
+            Op::Sample { input, head, soft_cap } => {
                 wait_for_params(self.batch, program)?;
                 let (requests, slab_rows) = (std::mem::take(&mut self.plan.logits_requests), buffers.slab_rows);
-                requests.chunks(slab_rows).try_for_each(|slab| self.sample(slab, input, head))?;
+                requests.chunks(slab_rows).try_for_each(|slab| self.sample(slab, input, head, soft_cap))?;
             }
         }
         Ok(())
@@ -199,7 +220,7 @@ impl<V: Vector> Pass<'_, V> {
 
     fn embed(&mut self, table: MatrixId, scale: f32, output: BufferId) -> Result<(), BackendError> {
         let (table, output, rows) = (self.cpu.matrices[table.0], self.cpu.buffers[output], self.rows());
-        let (tokens, own) = (std::mem::take(&mut self.plan.tokens), self.cpu.program.own_vocab());
+        let (tokens, own) = (self.plan.tokens.clone(), self.cpu.program.own_vocab());
         self.cpu.pool.run(rows, 2, &|indices| {
             for row in indices.filter(|&row| own.contains(&(tokens[row] as usize))) {
                 // SAFETY: only this task has this row.
@@ -236,8 +257,16 @@ impl<V: Vector> Pass<'_, V> {
         self.cpu.collectives.as_mut().expect("an earlier stage has links").send(values)
     }
 
-    fn attend(&mut self, qkv: BufferId, group: usize, layer: u32, scale: f32, output: BufferId) {
-        let (Cpu { program, buffers, caches, pool, partials, .. }, Plan { rows, pages, .. }) =
+    fn attend(
+        &mut self,
+        qkv: BufferId,
+        group: usize,
+        layer: u32,
+        scale: f32,
+        sinks: Option<VectorId>,
+        output: BufferId,
+    ) {
+        let (Cpu { program, buffers, vectors, caches, pool, partials, .. }, Plan { rows, pages, .. }) =
             (&mut *self.cpu, &self.plan);
         let (layer, group_size) = (caches[group].layer(layer), program.caches[group].group_size());
         if self.tiles[group].is_empty() {
@@ -245,7 +274,8 @@ impl<V: Vector> Pass<'_, V> {
         }
         let (qkv, attended) = (buffers[qkv].grid(rows.len()), buffers[output].grid(rows.len()));
         let (tiles, pages, first_column) = (&self.tiles[group], &pages[group], program.own_columns(output).start);
-        let attention = Attention { layer, rows, tiles, pages, qkv, attended, first_column, group_size, scale };
+        let sinks = sinks.map(|sinks| &vectors[sinks.0][..]);
+        let attention = Attention { layer, rows, tiles, pages, qkv, attended, first_column, group_size, scale, sinks };
         // SAFETY: see the module.
         unsafe { attention.run::<V>(partials, pool) };
     }
@@ -267,6 +297,7 @@ impl<V: Vector> Pass<'_, V> {
         slab: &[(usize, &LogitsRequest)],
         input: BufferId,
         head: MatrixId,
+        soft_cap: Option<f32>,
     ) -> Result<(), BackendError> {
         let (&Buffers { head_input, logits, .. }, input) = (&self.cpu.buffers, self.cpu.buffers[input]);
         let (from, to, logits_grid) = (input.grid(self.rows()), head_input.grid(slab.len()), logits.grid(slab.len()));
@@ -286,6 +317,9 @@ impl<V: Vector> Pass<'_, V> {
                 let (row, request) = slab[index];
                 // SAFETY: only this task has this row of the logits, and this request's result.
                 let (logits, scored) = unsafe { (logits_grid.row(index, logits.width), &mut *scored.at(index)) };
+                if let Some(cap) = soft_cap {
+                    gate::soft_cap::<V>(logits, cap);
+                }
                 *scored = sample::sample_and_score::<V>(logits, request, rows[row].position);
             }
         });

@@ -15,6 +15,8 @@ pub struct Row {
 pub struct Plan<'a> {
     pub tokens: Vec<TokenId>,
     pub rows: Vec<Row>,
+    /// Whether rows were dropped since RoPE's angles were worked out.
+    pub have_rows_moved: bool,
     /// Each logits request, with the index of its row.
     pub logits_requests: Vec<(usize, &'a LogitsRequest)>,
     /// For each cache group, each chunk's pages.
@@ -26,7 +28,8 @@ impl<'a> Plan<'a> {
     pub fn new(batch: &'a Batch, groups: usize, sampled: &[TokenId]) -> Self {
         let pages =
             (0..groups).map(|group| batch.chunks.iter().map(|chunk| &chunk.pages[group][..]).collect()).collect();
-        let mut plan = Self { tokens: Vec::new(), rows: Vec::new(), logits_requests: Vec::new(), pages };
+        let mut plan =
+            Self { tokens: Vec::new(), rows: Vec::new(), have_rows_moved: false, logits_requests: Vec::new(), pages };
         for (index, chunk) in batch.chunks.iter().enumerate() {
             let requests = chunk.logits_requests.iter();
             plan.logits_requests.extend(requests.map(|request| (plan.rows.len() + request.row as usize, request)));
@@ -43,6 +46,7 @@ impl<'a> Plan<'a> {
     pub fn keep_logits_rows(&mut self) -> Vec<usize> {
         let requests = self.logits_requests.iter_mut().enumerate();
         let kept: Vec<_> = requests.map(|(to, (row, _))| std::mem::replace(row, to)).collect();
+        self.have_rows_moved = kept.iter().enumerate().any(|(to, &from)| to != from);
         self.rows = kept.iter().map(|&row| self.rows[row]).collect();
         kept
     }

@@ -1,6 +1,7 @@
 //! Rotary position embeddings (RoPE).
 
 use super::memory::{BumpAllocator, Grid};
+use super::norm::{Norm, each_row};
 use super::plan::Row;
 use super::thread_pool::ThreadPool;
 use super::vector::Vector;
@@ -36,6 +37,36 @@ impl Rope {
                 }
             }
         });
+    }
+
+    /// The kernel of [`Op::RopeQueries`](baton_program::Op::RopeQueries), for rows of `width` values.
+    ///
+    /// # Safety
+    /// `queries` must hold the step's `rows` rows by row, and nothing else may use them or their angles meanwhile.
+    pub unsafe fn rotate_queries<V: Vector>(
+        &self,
+        queries: Grid,
+        norm: Option<Norm<'_>>,
+        [rows, width, head_dim]: [usize; 3],
+        pool: &mut ThreadPool,
+    ) {
+        each_row::<V>(
+            rows,
+            width,
+            pool,
+            #[inline(always)]
+            |row| {
+                // SAFETY: the caller vouches for the grid, and only this task has this row.
+                let heads = unsafe { queries.row(row, width) };
+                if let Some(norm) = norm {
+                    for head in heads.chunks_exact_mut(head_dim) {
+                        norm.in_place::<V>(head);
+                    }
+                }
+                // SAFETY: as above.
+                unsafe { self.rotate::<V>(row, heads, head_dim) };
+            },
+        );
     }
 
     /// Rotates each of `heads`, which have `head_dim` values and are in the step's row `row`.

@@ -30,7 +30,11 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
     let mut kv_groups = program.caches.iter().filter(|group| group.kind == CacheKind::KeysAndValues);
     kv_groups.try_for_each(|group| check_heads(group, max_rows))?;
     for op in &program.ops {
-        let Op::RopeStore { rope, .. } = op else { continue };
+        if let &Op::RopeStore { qkv, value_norm: Some(_), .. } = op {
+            let most = 2 * MOST_QUERY_WIDTH;
+            require(program.width(qkv) <= most, format_args!("at most {most} values in the heads of Q, K and V"))?;
+        }
+        let (Op::RopeStore { rope, .. } | Op::RopeQueries { rope, .. }) = op else { continue };
         let width = program.ropes[rope.0].width();
         require(
             width > 0 && width.is_multiple_of(16),
@@ -73,8 +77,8 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
 
 fn check_heads(&CacheGroup { query_heads, head_dim, .. }: &CacheGroup, max_rows: usize) -> Result<()> {
     require(
-        (16..=256).contains(&head_dim) && head_dim.is_multiple_of(16),
-        format_args!("a head size that is a multiple of 16, up to 256, not {head_dim}"),
+        ((16..=256).contains(&head_dim) && head_dim.is_multiple_of(16)) || head_dim == 512,
+        format_args!("a head size that is a multiple of 16, up to 256, or of 512, not {head_dim}"),
     )?;
     require(
         query_heads * head_dim <= MOST_QUERY_WIDTH,

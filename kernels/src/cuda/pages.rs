@@ -13,9 +13,13 @@ use super::gpu::Gpu;
 use super::group::KvGroup;
 use super::tiles::TileKernels;
 
-/// Threads in a block: one for every 16 values of a row, so that a step of few rows waits for memory once.
+/// Threads in a block: one for every 16 values of a row, so that a step of few rows waits for memory once, and at
+/// least one for each of RoPE's angles.
 fn threads(KvGroup { layout, query_heads, .. }: &KvGroup) -> usize {
-    ((query_heads + 2 * layout.heads.len()) * layout.head_dim / 16).next_multiple_of(128).min(512)
+    ((query_heads + 2 * layout.heads.len()) * layout.head_dim / 16)
+        .max(layout.head_dim / 2)
+        .next_multiple_of(128)
+        .min(512)
 }
 
 pub(super) fn source(group: &KvGroup) -> Source {
@@ -49,10 +53,14 @@ impl KvLayer<'_> {
 pub(super) struct Qkv<'a> {
     pub address: Address,
     pub rows: usize,
+    /// Values in a row. If it has only Q, nothing is stored.
+    pub width: usize,
     pub bias: Address,
     /// Each norm's weights, and its epsilon.
     pub query_norm: (Address, f32),
     pub key_norm: (Address, f32),
+    /// The epsilon of V's norm, which has no weights.
+    pub value_norm: Option<f32>,
     pub rope: &'a Rope,
     /// The RoPE's, on the device.
     pub frequencies: Address,
@@ -101,8 +109,9 @@ impl Pages {
     pub fn rope_and_store(&self, stream: &Stream, plan: Address, qkv: &Qkv<'_>, layer: &KvLayer<'_>) -> Result<()> {
         let (index, address, page_bytes) =
             (layer.index as u32, layer.address(), layer.group.layout.page_bytes() as u32);
-        let Qkv { address: qkv, rows, bias, query_norm: query, key_norm: key, rope, frequencies } = qkv;
-        let pairs = rope.frequencies.len() as u32;
+        let Qkv { address: qkv, rows, width, bias, query_norm: query, key_norm: key, value_norm, rope, frequencies } =
+            qkv;
+        let (pairs, heads) = (rope.frequencies.len() as u32, (width / layer.group.layout.head_dim) as u32);
         self.rope_and_store[layer.index].as_ref().expect("the program was checked").launch(
             stream,
             (*rows, 1),
@@ -113,11 +122,13 @@ impl Pages {
                 &pairs,
                 &rope.scale,
                 qkv,
+                &heads,
                 bias,
                 &query.0,
                 &query.1,
                 &key.0,
                 &key.1,
+                &value_norm.unwrap_or(0.0),
                 &address,
                 &page_bytes,
             ],

@@ -2,7 +2,9 @@
 
 mod latent;
 
-use baton_program::{Activation, BufferId, Delta, Dtype, Experts, MatrixId, Norm, Op, Route, VectorId};
+use baton_program::{
+    Activation, BufferId, Combine, Delta, Dtype, Experts, MatrixId, Norm, Op, RopeId, Route, VectorId,
+};
 
 use super::attention::{Attention, Operands};
 use super::delta_rule::Recurrence;
@@ -50,19 +52,7 @@ impl Pass<'_> {
         match *op {
             Op::Embed { table, scale, output } => self.embed(table, scale, output),
             Op::Receive { output } => self.collectives().receive(stream, self.address(output), rows * width(output)),
-            Op::AddNorm { residual, delta, norm, output } => {
-                let (delta_weight, delta_epsilon) = self.norm(delta.and_then(|delta| delta.norm));
-                let (delta, factor) =
-                    delta.map_or((Address::NULL, 1.0), |Delta { buffer, scale, .. }| (self.address(buffer), scale));
-                let ((weight, epsilon), output) =
-                    (self.norm(norm), output.map_or(Address::NULL, |it| self.address(it)));
-                let (residual, width) = (self.address(residual), width(residual) as u32);
-                self.loaded.add_and_norm.launch(
-                    stream,
-                    each_row,
-                    [&residual, &delta, &delta_weight, &delta_epsilon, &factor, &weight, &epsilon, &output, &width],
-                )
-            }
+            Op::AddNorm { residual, delta, norm, output } => self.add_and_norm(residual, delta, norm, output),
             Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
                 let (from, to) = (self.address(input).plus(2 * columns.start), self.address(output).plus(2 * at));
                 let [pitch, count, first, kept, output_pitch] =
@@ -81,16 +71,41 @@ impl Pass<'_> {
             }
             Op::Route(ref op) => self.route(op),
             Op::Experts(ref op) => self.experts(op),
-            Op::RopeStore { qkv, bias, head_norms, rope, group, layer } => {
+            Op::RopeStore { qkv, bias, head_norms, value_norm, rope, group, layer } => {
                 let [query_norm, key_norm] = [0, 1].map(|index| self.norm(head_norms.map(|norms| norms[index])));
-                let (address, frequencies) = (self.address(qkv), self.loaded.ropes[rope.0].address());
-                let (bias, rope) = (self.vector(bias), &self.loaded.program.ropes[rope.0]);
-                let qkv = Qkv { address, rows, bias, query_norm, key_norm, rope, frequencies };
+                let qkv = Qkv { bias: self.vector(bias), query_norm, key_norm, value_norm, ..self.qkv(qkv, rope) };
                 self.pages.rope_and_store(stream, self.plan, &qkv, &self.pages.layer(group, layer))
             }
-            Op::Attend { qkv, group, layer, scale, output } => {
-                let (qkv, attended) = (self.address(qkv), self.output(output));
-                let operands = Operands { plan: self.plan, qkv, attended, rows, scale };
+            Op::RopeQueries { queries, norm, rope, group, layer } => {
+                let queries = Qkv { query_norm: self.norm(norm), ..self.qkv(queries, rope) };
+                self.pages.rope_and_store(stream, self.plan, &queries, &self.pages.layer(group, layer))
+            }
+            Op::PerLayerInput { gates, projected, norm, embedded, at, output } => {
+                let [width, projected_pitch, embedded_pitch] = [gates, projected, embedded].map(|it| width(it) as u32);
+                let [gates, projected, embedded, output] =
+                    [gates, projected, embedded, output].map(|it| self.address(it));
+                let (projected, embedded, norm) =
+                    (projected.plus(2 * at), embedded.plus(4 * at), self.norm(Some(norm)));
+                self.loaded.per_layer_input.launch(
+                    stream,
+                    each_row,
+                    [
+                        &gates,
+                        &projected,
+                        &projected_pitch,
+                        &norm.0,
+                        &norm.1,
+                        &embedded,
+                        &embedded_pitch,
+                        &output,
+                        &width,
+                    ],
+                )
+            }
+            Op::Attend { qkv, group, layer, scale, sinks, output } => {
+                let (qkv_width, qkv, attended) = (width(qkv), self.address(qkv), self.output(output));
+                let operands =
+                    Operands { plan: self.plan, qkv, qkv_width, sinks: self.vector(sinks), attended, rows, scale };
                 self.attention
                     .launch(stream, operands, &self.pages.layer(group, layer), |section| self.most(section) > 0)
             }
@@ -121,7 +136,7 @@ impl Pass<'_> {
             Op::Gather(buffer) => self.all_gather(buffer, rows),
             Op::KeepLogitsRows(_) => Ok(()),
             Op::Send { input } => self.collectives().send(stream, self.address(input), rows * width(input)),
-            Op::Sample { input, head } => self.sample(input, head),
+            Op::Sample { input, head, soft_cap } => self.sample(input, head, soft_cap),
         }
     }
 
@@ -165,6 +180,45 @@ impl Pass<'_> {
     /// A norm's weights, which are null if there is none, and its epsilon.
     fn norm(&self, norm: Option<Norm>) -> (Address, f32) {
         (self.vector(norm.map(|norm| norm.weight)), norm.map_or(0.0, |norm| norm.epsilon))
+    }
+
+    /// The heads in `buffer`, with nothing applied to them but `rope`.
+    fn qkv(&self, buffer: BufferId, rope: RopeId) -> Qkv<'_> {
+        Qkv {
+            address: self.address(buffer),
+            rows: self.rows,
+            width: self.loaded.buffers.width(buffer),
+            bias: Address::NULL,
+            query_norm: self.norm(None),
+            key_norm: self.norm(None),
+            value_norm: None,
+            rope: &self.loaded.program.ropes[rope.0],
+            frequencies: self.loaded.ropes[rope.0].address(),
+        }
+    }
+
+    fn add_and_norm(
+        &self,
+        residual: BufferId,
+        delta: Option<Delta>,
+        norm: Option<Norm>,
+        output: Option<BufferId>,
+    ) -> Result<()> {
+        let address = |buffer: Option<BufferId>| buffer.map_or(Address::NULL, |buffer| self.address(buffer));
+        let (values, bias) = (address(delta.map(|it| it.buffer)), self.vector(delta.and_then(|it| it.bias)));
+        let (first, factor) = (self.norm(delta.and_then(|it| it.norm)), delta.map_or(1.0, |it| it.scale));
+        let (replaces, sum_scale) = match delta.map_or(Combine::Add, |it| it.combine) {
+            Combine::Add => (0_u32, Address::NULL),
+            Combine::AddThenScale(factor) => (0, self.vector(Some(factor))),
+            Combine::Replace => (1, Address::NULL),
+        };
+        let (sum, width) = (self.address(residual), self.loaded.buffers.width(residual) as u32);
+        let (last, to) = (self.norm(norm), address(output));
+        self.loaded.add_and_norm.launch(
+            self.stream,
+            (self.rows, 1),
+            [&sum, &values, &bias, &first.0, &first.1, &factor, &replaces, &sum_scale, &last.0, &last.1, &to, &width],
+        )
     }
 
     fn embed(&self, table: MatrixId, scale: f32, output: BufferId) -> Result<()> {
@@ -235,7 +289,7 @@ impl Pass<'_> {
         self.moe().run(self.stream, &self.loaded.program, op, operands, stage)
     }
 
-    fn sample(&self, input: BufferId, head: MatrixId) -> Result<()> {
+    fn sample(&self, input: BufferId, head: MatrixId, soft_cap: Option<f32>) -> Result<()> {
         let DeviceProgram { buffers, results, gather_logits_rows, sample, .. } = self.loaded;
         let (plan, section, words) = (self.plan, Section::Logits.index(), sample::RECORD_WORDS as u32);
         let [from, to, logits] = [input, buffers.head_input, buffers.logits].map(|buffer| buffers.address(buffer));
@@ -246,6 +300,11 @@ impl Pass<'_> {
             gather_logits_rows.launch(self.stream, (rows, 1), [&plan, &section, &words, &first, &from, &to, &width])?;
             self.multiply(buffers.head_input, head, buffers.logits, rows, None)?;
             self.all_gather(buffers.logits, rows)?;
+            if let Some(cap) = soft_cap {
+                let vocab = buffers.width(buffers.logits);
+                let grid = (rows, vocab.div_ceil(ROW_MULTIPLE * ROW_THREADS));
+                self.loaded.soft_cap.launch(self.stream, grid, [&logits, &(vocab as u32), &cap])?;
+            }
             sample.launch(self.stream, (rows, 1), [&plan, &section, &first, &logits, &results.address()])?;
         }
         Ok(())

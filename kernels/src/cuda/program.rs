@@ -49,6 +49,8 @@ pub(super) struct DeviceProgram {
     pub norm_columns: Kernel,
     pub activate: Kernel,
     pub sigmoid_gate: Kernel,
+    pub per_layer_input: Kernel,
+    pub soft_cap: Kernel,
     pub gather_logits_rows: Kernel,
     pub sample: Kernel,
 }
@@ -83,6 +85,8 @@ impl DeviceProgram {
             norm_columns: row_kernel(c"norm_columns")?,
             activate: row_kernel(c"activate")?,
             sigmoid_gate: row_kernel(c"sigmoid_gate")?,
+            per_layer_input: row_kernel(c"per_layer_input")?,
+            soft_cap: row_kernel(c"soft_cap")?,
             gather_logits_rows: row_kernel(c"gather_logits_rows")?,
             sample: gpu.load_for_pass(&sample::source(vocab))?.kernel(
                 c"sample_and_score",

@@ -97,6 +97,7 @@ pub fn norm(row: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
 
 /// The activation of `gate`, times `up`. Each activation is the gate times a sigmoid: in GELU's tanh form,
 /// `(1 + tanh(x)) / 2` is the sigmoid of `2 * x`.
+#[inline(always)]
 pub fn gated(activation: Activation, gate: f32, up: f32) -> f32 {
     let (gate, up, slope) = match activation {
         Activation::Silu => (gate, up, -LOG2_E),
@@ -118,6 +119,12 @@ pub fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub fn gated_sigmoid(gate: f32, value: f32) -> f32 {
     value / (1.0 + exp2(gate * -LOG2_E))
+}
+
+/// `cap * tanh(x / cap)`.
+#[inline(always)]
+pub fn soft_capped(x: f32, cap: f32) -> f32 {
+    cap - 2.0 * cap / (1.0 + exp2(x * (2.0 * LOG2_E / cap)))
 }
 
 /// The sine and cosine of RoPE's angle, times `scale`. They do not come from the platform, whose library may differ
@@ -150,11 +157,25 @@ pub fn cached(x: f32) -> bf16 {
     bf16::from_bits((operand(finite).to_bits() >> 16) as u16)
 }
 
+/// The maximum and the sum of a softmax that has seen no key yet.
+#[inline(always)]
+pub fn softmax_start(sink: Option<f32>) -> (f32, f32) {
+    sink.map_or((f32::NEG_INFINITY, 0.0), |sink| (sink * LOG2_E, 1.0))
+}
+
 /// Attention of one query over the `keys` and `values` that it sees, which are at consecutive positions from `first`.
-pub fn attend(query: &[f32], scale: f32, first: usize, keys: &[Vec<f32>], values: &[Vec<f32>]) -> Vec<f32> {
+/// A `sink` is a score that comes before them all, and whose value is zero.
+pub fn attend(
+    query: &[f32],
+    scale: f32,
+    sink: Option<f32>,
+    first: usize,
+    keys: &[Vec<f32>],
+    values: &[Vec<f32>],
+) -> Vec<f32> {
     let query: Vec<f32> = query.iter().map(|x| operand(x * (scale * LOG2_E))).collect();
     let positions: Vec<usize> = (first..first + keys.len()).collect();
-    let (mut max, mut sum, mut mixed) = (f32::NEG_INFINITY, 0.0, vec![0.0; query.len()]);
+    let ((mut max, mut sum), mut mixed) = (softmax_start(sink), vec![0.0; query.len()]);
     for block in positions.chunk_by(|a, b| a / KEY_BLOCK == b / KEY_BLOCK) {
         let scores: Vec<f32> = block.iter().map(|position| chain(&query, &keys[position - first])).collect();
         let block_max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);

@@ -6,10 +6,14 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::{HostArena, KvMemory, PerGroup};
-use baton_program::{Activation, BufferId, Delta, Dtype, Experts, Norm, Op, Program, Split, Tensor, WeightSource};
+use baton_program::{
+    Activation, BufferId, Combine, Delta, Dtype, Experts, Norm, Op, Program, Split, Tensor, VectorId, WeightSource,
+};
 use baton_request::{Scored, TokenId};
 
-use super::arithmetic::{NUMERICS, attend, gated, gated_sigmoid, inverse_rms, norm, operand, product, rope};
+use super::arithmetic::{
+    NUMERICS, attend, gated, gated_sigmoid, inverse_rms, norm, operand, product, rope, soft_capped,
+};
 use super::delta_rule;
 use super::kv::{Half, Head};
 use super::streams;
@@ -108,9 +112,16 @@ impl Reference {
                 buffers[output.0] = self.matrices[table.0][token as usize].iter().map(|x| x * scale).collect();
             }
             Op::AddNorm { residual, delta, norm, output } => {
-                if let Some(Delta { buffer, norm, scale }) = delta {
+                if let Some(Delta { buffer, bias, norm, scale, combine }) = delta {
+                    self.add_bias(&mut buffers[buffer.0], bias);
                     let delta = self.norm(&buffers[buffer.0], norm);
-                    buffers[residual.0].iter_mut().zip(delta).for_each(|(x, delta)| *x += delta * scale);
+                    for (x, delta) in buffers[residual.0].iter_mut().zip(delta) {
+                        *x = match combine {
+                            Combine::Add => *x + delta * scale,
+                            Combine::AddThenScale(factor) => (*x + delta * scale) * self.vectors[factor.0][0],
+                            Combine::Replace => delta * scale,
+                        };
+                    }
                 }
                 if let Some(output) = output {
                     buffers[output.0] = self.norm(&buffers[residual.0], norm);
@@ -133,9 +144,9 @@ impl Reference {
                 moe::route(op, &self.vectors, &logits, &mut buffers[op.output.0]);
             }
             Op::Experts(ref op) => buffers[op.output.0] = self.mix(op, buffers),
-            Op::RopeStore { qkv, bias, head_norms, rope: frequencies, group, layer } => {
+            Op::RopeStore { qkv, bias, head_norms, value_norm, rope: frequencies, group, layer } => {
                 let (qkv, cache) = (&mut buffers[qkv.0], &self.program.caches[group]);
-                qkv.iter_mut().zip(bias.iter().flat_map(|bias| &self.vectors[bias.0])).for_each(|(x, bias)| *x += bias);
+                self.add_bias(qkv, bias);
                 let (queries, kv_heads) = (cache.query_heads, cache.kv_heads.len());
                 let mut heads: Vec<&mut [f32]> = qkv.chunks_mut(cache.head_dim).collect();
                 for (index, head) in heads[..queries + kv_heads].iter_mut().enumerate() {
@@ -144,13 +155,33 @@ impl Reference {
                     );
                     rope(head, position as u32, &self.program.ropes[frequencies.0]);
                 }
+                if let Some(epsilon) = value_norm {
+                    for head in &mut heads[queries + kv_heads..] {
+                        head.copy_from_slice(&norm(head, &vec![1.0; cache.head_dim], epsilon));
+                    }
+                }
                 for head in self.heads(group, layer) {
                     head.write(Half::Key, &chunk.pages[group], position, heads[queries + head.index]);
                     head.write(Half::Value, &chunk.pages[group], position, heads[queries + kv_heads + head.index]);
                 }
             }
-            Op::Attend { qkv, group, layer, scale, output } => {
-                row.buffers[output.0] = self.attend(row, qkv, group, layer, scale);
+            Op::RopeQueries { queries, norm, rope: frequencies, group, layer: _ } => {
+                for head in buffers[queries.0].chunks_mut(self.program.caches[group].head_dim) {
+                    head.copy_from_slice(&self.norm(head, norm));
+                    rope(head, position as u32, &self.program.ropes[frequencies.0]);
+                }
+            }
+            Op::PerLayerInput { gates, projected, norm, embedded, at, output } => {
+                let normed = self.norm(&buffers[projected.0][at..][..buffers[gates.0].len()], Some(norm));
+                let inputs = normed.iter().zip(&buffers[embedded.0][at..]).map(|(normed, embedded)| normed + embedded);
+                buffers[output.0] = buffers[gates.0]
+                    .iter()
+                    .zip(inputs)
+                    .map(|(&gate, x)| gated(Activation::GeluTanh, gate, x))
+                    .collect();
+            }
+            Op::Attend { qkv, group, layer, scale, sinks, output } => {
+                row.buffers[output.0] = self.attend(row, qkv, group, layer, scale, sinks);
             }
             Op::SigmoidGate { gates, output } => {
                 let pairs = buffers[gates.0].iter().zip(&buffers[output.0]);
@@ -161,10 +192,11 @@ impl Reference {
             Op::HeadLinear(ref op) => self.head_linear(op, row),
             Op::IndexTopK(ref op) => self.index_top_k(op, row),
             Op::LatentAttend(ref op) => self.latent_attend(op, row),
-            Op::Sample { input, head } => {
+            Op::Sample { input, head, soft_cap } => {
                 let own_row = (position - chunk.start as usize) as u32;
                 let request = chunk.logits_requests.iter().find(|request| request.row == own_row)?;
-                let logits = multiply(&buffers[input.0], &self.matrices[head.0]);
+                let mut logits = multiply(&buffers[input.0], &self.matrices[head.0]);
+                logits.iter_mut().for_each(|x| *x = soft_cap.map_or(*x, |cap| soft_capped(*x, cap)));
                 return Some(sample::sample_and_score(&logits, request, position as u32));
             }
             // Skipping rows saves work, and changes nothing.
@@ -186,6 +218,10 @@ impl Reference {
             Op::Receive { .. } | Op::Send { .. } | Op::Gather(_) => unreachable!("a lone rank has no collectives"),
         }
         None
+    }
+
+    fn add_bias(&self, values: &mut [f32], bias: Option<VectorId>) {
+        values.iter_mut().zip(bias.iter().flat_map(|bias| &self.vectors[bias.0])).for_each(|(x, bias)| *x += bias);
     }
 
     fn norm(&self, values: &[f32], with: Option<Norm>) -> Vec<f32> {
@@ -213,7 +249,15 @@ impl Reference {
         (0..arena.layout().heads.len()).map(move |index| Head { arena, layer, index })
     }
 
-    fn attend(&self, row: &Row<'_>, qkv: BufferId, group: usize, layer: u32, scale: f32) -> Vec<f32> {
+    fn attend(
+        &self,
+        row: &Row<'_>,
+        qkv: BufferId,
+        group: usize,
+        layer: u32,
+        scale: f32,
+        sinks: Option<VectorId>,
+    ) -> Vec<f32> {
         let cache = &self.program.caches[group];
         let first = (row.position + 1).saturating_sub(cache.retention.visible_tokens());
         let mut attended = Vec::new();
@@ -223,8 +267,10 @@ impl Reference {
             let read =
                 |half| Vec::from_iter((first..=row.position).map(|at| head.read(half, &row.chunk.pages[group], at)));
             let (keys, values) = (read(Half::Key), read(Half::Value));
-            attended
-                .extend(queries.chunks(cache.head_dim).flat_map(|query| attend(query, scale, first, &keys, &values)));
+            for query in queries.chunks(cache.head_dim) {
+                let sink = sinks.map(|sinks| self.vectors[sinks.0][attended.len() / cache.head_dim]);
+                attended.extend(attend(query, scale, sink, first, &keys, &values));
+            }
         }
         attended
     }

@@ -18,8 +18,8 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 /// Families by model type. Between them they have every operation and every field of one.
-pub const FAMILIES: [&str; 8] =
-    ["mistral", "qwen2", "gemma3_text", "granite", "olmo2", "smollm3", "qwen3_moe", "granitemoe"];
+pub const FAMILIES: [&str; 9] =
+    ["gpt_oss", "mistral", "qwen2", "gemma3_text", "granite", "olmo2", "smollm3", "qwen3_moe", "granitemoe"];
 
 /// Hidden, intermediate, heads, KV heads, head_dim and vocabulary.
 pub type Sizes = [usize; 6];
@@ -126,6 +126,26 @@ impl Model {
             program.ops.insert(store, copy);
         }
         model
+    }
+
+    /// A Gemma 4 with all that any has. Its last two layers read the K and V of the two before.
+    pub fn gemma4(sizes: Sizes, dtype: Dtype) -> Self {
+        let [.., head_dim, vocab] = sizes;
+        let (layer_types, global_head_dim) = (["sliding_attention", "full_attention"].repeat(4), 2 * head_dim);
+        let extra = json!({
+            "layer_types": layer_types, "sliding_window": 21, "global_head_dim": global_head_dim, "attention_k_eq_v": true,
+            "num_global_key_value_heads": 1, "num_kv_shared_layers": 2, "use_double_wide_mlp": true,
+            "hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": vocab, "final_logit_softcapping": 3.0,
+            "enable_moe_block": true, "num_local_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96,
+        });
+        (0..8).fold(Self::with("gemma4_text", sizes, 8, dtype, extra), |model, layer| {
+            // Gemma 4 does not scale its scores, so a trained Q is small.
+            let weights = (0..[head_dim, global_head_dim][layer % 2]).map(|at| 0.05 + (at % 7) as f32 / 50.0);
+            let name = |part| format!("model.layers.{layer}.{part}");
+            model
+                .with_tensor(&name("self_attn.q_norm.weight"), weights.collect())
+                .with_tensor(&name("layer_scalar"), vec![0.875])
+        })
     }
 
     /// One rank's part of the model.

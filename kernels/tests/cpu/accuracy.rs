@@ -85,7 +85,7 @@ fn attention_over_several_blocks_is_close_to_one_softmax() {
     let scaled: Vec<f32> =
         query.iter().map(|x| bf16::from_f32(x * (0.25 * std::f32::consts::LOG2_E)).to_f32()).collect();
     let weights: Vec<f64> = keys.iter().map(|key| exact_dot(&scaled, key).exp2()).collect();
-    for (index, found) in reference::attend(&query, 0.25, 100, &keys, &values).into_iter().enumerate() {
+    for (index, found) in reference::attend(&query, 0.25, None, 100, &keys, &values).into_iter().enumerate() {
         let mixed: f64 = weights.iter().zip(&values).map(|(weight, value)| weight * f64::from(value[index])).sum();
         assert_close(found, mixed / weights.iter().sum::<f64>(), 5e-6);
     }

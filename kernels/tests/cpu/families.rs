@@ -30,3 +30,18 @@ fn layers_with_heads_of_their_own_partial_rope_and_gates_give_the_bits_of_the_re
         text.check(&mut on_cpu(&model, isa, 2, 16), [1, 2, 3, 13, 70], &isa.to_string());
     }
 }
+
+#[test]
+fn gemma4_gives_the_bits_of_the_reference_when_only_some_rows_have_logits() {
+    for (sizes, dtype) in [([64, 96, 4, 2, 32, 40], Dtype::Bf16), ([50, 37, 3, 3, 34, 33], Dtype::F16)] {
+        let model = Model::gemma4(sizes, dtype);
+        let text = Text::new(&model, 60, 0);
+        for isa in paths() {
+            let mut rig = on_cpu(&model, isa, 2, 16);
+            for (rows, stride) in [(0..1, 1), (1..30, 4), (30..41, 100), (41..42, 1), (42..60, 1)] {
+                let (chunk, expected) = text.chunk(&rig, 0, rows.clone(), stride);
+                assert!(rig.run(vec![chunk]) == expected, "rows {rows:?} of {sizes:?} on {isa}");
+            }
+        }
+    }
+}

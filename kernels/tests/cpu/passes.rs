@@ -76,6 +76,7 @@ fn every_path_gives_the_bits_of_the_reference_for_any_shape_and_tile() {
         ([17, 130, 7, 1, 32, 203], Dtype::F32),
         ([72, 8, 4, 2, 96, 64], Dtype::Bf16),
         ([33, 49, 1, 1, 256, 17], Dtype::F16),
+        ([16, 16, 2, 1, 512, 9], Dtype::Bf16),
         ([24, 16, 13, 1, 34, 2], Dtype::Bf16),
         ([20, 1500, 3, 3, 100, 5], Dtype::Bf16),
     ];

@@ -134,6 +134,23 @@ fn experts_give_the_same_logits_under_any_tp_and_ep() {
 }
 
 #[test]
+fn a_later_stage_of_gemma4_computes_its_own_per_layer_inputs_and_reads_its_own_shared_kv() {
+    let model = Model::gemma4([96, 96, 6, 3, 32, 100], Dtype::Bf16);
+    let text = Text::new(&model, 40, 0);
+    for (tp, pp) in [(1, 3), (2, 2), (3, 1)] {
+        together(&model, process_groups(tp, pp, ONE_HOST), |mut rig, split| {
+            for (rows, stride) in [(0..30, 4), (30..39, 100), (39..40, 1)] {
+                let (chunk, expected) = text.chunk(&rig, 0, rows, stride);
+                assert!(
+                    rig.run(vec![chunk]) == if split.next().is_none() { expected } else { Vec::new() },
+                    "{split:?}"
+                );
+            }
+        });
+    }
+}
+
+#[test]
 fn ranks_of_one_host_share_memory_that_has_no_name() {
     let model = Model::new(SMALL, Dtype::Bf16, None);
     for (hosts, links) in [(ONE_HOST, (2, 0)), (A_HOST_EACH, (0, 2)), (TWO_A_HOST, (1, 1))] {

@@ -40,7 +40,7 @@ fn each_instruction_set_is_parsed_from_its_name_and_runs_only_where_it_is_availa
 
 #[test]
 fn sizes_and_tensors_that_do_not_fit_are_refused() {
-    assert_names(open(&Model::plain([8, 8, 2, 1, 512, 10]), OPTIONS), "head_dim");
+    assert_names(open(&Model::plain([8, 8, 2, 1, 514, 10]), OPTIONS), "head_dim");
     assert_names(open(&Model::plain(SIZES).with_capacity(|capacity| capacity.max_rows = 0), OPTIONS), "above zero");
 
     struct Mixed;

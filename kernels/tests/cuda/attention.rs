@@ -7,7 +7,7 @@ use baton_batch::Chunk;
 use baton_kernels::cuda::Cuda;
 use baton_kernels::{Backend, Capacity};
 use baton_models::Config;
-use baton_program::{Dtype, Op};
+use baton_program::{Dtype, Op, TensorRows, VectorId, VectorSpec};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
@@ -27,6 +27,11 @@ fn cancel(pair: &mut [Vec<f32>], keys_at: usize, values_at: usize) {
     }
 }
 
+/// Some sinks outweigh every key, and some are outweighed.
+fn sink(head: usize) -> f32 {
+    [6.0, -3.0, 12.0][head % 3]
+}
+
 /// Layer 0 sees the whole context, and layer 1 has the window.
 struct Cached {
     rig: Rig<Cuda>,
@@ -44,10 +49,15 @@ impl Cached {
         // Scores spread over several powers of two, so that maxima differ from block to block.
         let scale = 8.0 * (head_dim as f32).powf(-0.5);
         for op in &mut model.program.ops {
-            if let Op::Attend { scale: own, .. } = op {
+            if let Op::Attend { scale: own, sinks, layer, .. } = op {
                 *own = scale;
+                // The layer that has the window also has sinks.
+                *sinks = (*layer == 1).then_some(VectorId(model.program.vectors.len()));
             }
         }
+        let parts = vec![TensorRows::new("sinks".to_owned(), heads, 0..heads)];
+        model.program.vectors.push(VectorSpec { parts, adds_one: false, scale: 1.0 });
+        let model = model.with_tensor("sinks", (0..heads).map(sink).collect());
         let (mut rig, mut rng) = (on_gpu(&model, EAGER), SmallRng::seed_from_u64(1));
         rig.select(|op| matches!(op, Op::RopeStore { .. }));
         let device = rig.backend.describe();
@@ -113,7 +123,7 @@ impl Cached {
             let key_at = (heads + head / (heads / kv_heads)) * head_dim;
             let score = |row: &[f32]| query.iter().zip(&row[key_at..]).map(|(&q, &k)| f64::from(q * k)).sum::<f64>();
             let weights: Vec<_> = seen.iter().map(|row| (score(row) * f64::from(self.scale)).exp()).collect();
-            let total: f64 = weights.iter().sum();
+            let total = weights.iter().sum::<f64>() + if layer == 1 { f64::from(sink(head)).exp() } else { 0.0 };
             for (index, &got) in got.iter().enumerate() {
                 let value_at = key_at + kv_heads * head_dim + index;
                 let terms = seen.iter().zip(&weights).map(|(row, weight)| weight / total * f64::from(row[value_at]));
@@ -144,6 +154,7 @@ fn attention_matches_f64_for_every_head_size_grouping_page_size_and_window() {
         ([7, 1, 128], 16, 17),
         ([2, 1, 144], 3, 40),
         ([2, 1, 256], 128, 50),
+        ([2, 2, 512], 16, 40),
     ];
     for (heads, page_tokens, window) in sweep {
         let mut cached = Cached::new(heads, page_tokens, window, &[530, 70, 3]);

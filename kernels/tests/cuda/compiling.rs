@@ -56,7 +56,9 @@ fn no_kernel_spills_on_sm_80_or_sm_90_and_attention_and_matmul_use_tensor_cores(
     // Head size, heads, KV heads and page size. The odd ones need the most registers for addresses.
     let models = [(32, 8, 4, 16), (64, 9, 3, 16), (80, 32, 32, 1), (96, 32, 8, 64), (128, 32, 8, 16), (128, 28, 4, 3)];
     let mut seen = HashSet::new();
-    for (head_dim, heads, kv_heads, page_tokens) in models.into_iter().chain([(192, 16, 2, 32), (256, 16, 8, 16)]) {
+    for (head_dim, heads, kv_heads, page_tokens) in
+        models.into_iter().chain([(192, 16, 2, 32), (256, 16, 8, 16), (512, 8, 2, 16)])
+    {
         let model = Model::of("mixtral", [4096, 14336, heads, kv_heads, head_dim, 128_256], 2, Dtype::Bf16, None);
         let capacity = Capacity { page_tokens, ..model.capacity };
         for generation in [80, 90] {

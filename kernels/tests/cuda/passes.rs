@@ -81,6 +81,19 @@ fn four_cache_groups_with_heads_of_their_own_are_close_to_the_reference_and_get_
 }
 
 #[test]
+fn gemma4_is_close_to_the_reference_with_heads_of_up_to_512_values_and_has_the_same_bits_decoded() {
+    needs_gpu!();
+    for head_dim in [32, 256] {
+        let model = Model::gemma4([32, 40, 2, 2, head_dim, 50], Dtype::Bf16);
+        let model = model.with_capacity(|it| (it.max_rows, it.max_context) = (32, 32));
+        let (tokens, mut rig) = (model.tokens(26, 1), on_gpu(&model, GRAPHS));
+        let (got, expected) = (score(&mut rig, &tokens, 25), score(&mut Rig::reference(&model), &tokens, 25));
+        got.iter().zip(expected).for_each(|(&got, cpu)| assert_close(got, cpu.into(), 0.1, head_dim));
+        assert_eq!(rig::bits(&score(&mut rig, &tokens[..4], 1)), rig::bits(&got[..3]));
+    }
+}
+
+#[test]
 fn deterministic_logprobs_do_not_depend_on_chunks_pages_or_graphs_with_room_for_one_request() {
     needs_gpu!();
     let mut model = small_model();

@@ -29,8 +29,8 @@ fn a_gpu_that_is_not_there_is_an_error_that_says_what_to_do_with_or_without_a_dr
 #[test]
 fn a_model_that_the_kernels_cannot_run_is_refused_with_the_size_at_fault() {
     for (sizes, fault) in [
-        ([8, 8, 1, 1, 72, 8], "head size that is a multiple of 16, up to 256, not 72"),
-        ([8, 8, 1, 1, 512, 8], "not 512"),
+        ([8, 8, 1, 1, 72, 8], "head size that is a multiple of 16, up to 256, or of 512, not 72"),
+        ([8, 8, 1, 1, 384, 8], "not 384"),
         ([12, 8, 1, 1, 32, 8], "hidden and intermediate sizes that are multiples of 8, up to 1048576, not 12"),
         ([8, 20, 1, 1, 32, 8], "not 20"),
     ] {

@@ -46,6 +46,7 @@ pub(super) fn decoder(
     routing: GroupedDefaults,
 ) -> Result<()> {
     refuse(json, &["mlp_bias"], "MLPs without biases")?;
+    model.pass_over_mtp_layers(json)?;
     let experts = Moe::read(json, &model.config, [256, 8], Some(2048))?.grouped(json, routing)?;
     let is_sparse = sparse_layers(json, model.config.layers, 3)?;
 

@@ -19,7 +19,7 @@ pub(super) const WITH_VISION: Family = Family {
     ..Family::new("Gemma3ForConditionalGeneration", "gemma3", DEFAULTS, build)
 };
 
-const DEFAULTS: Defaults = Defaults {
+pub(super) const DEFAULTS: Defaults = Defaults {
     hidden: 2304,
     intermediate: 9216,
     layers: 26,

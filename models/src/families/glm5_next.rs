@@ -57,6 +57,7 @@ fn build(json: &Object, model: &mut Builder) -> Result<()> {
     let experts = Moe { activation, ..Moe::read(json, &config, [288, 8], Some(2048))?.grouped(json, ROUTING)? };
     let is_sparse = deepseek_v3::sparse_layers(json, config.layers, 3)?;
 
+    model.pass_over_mtp_layers(json)?;
     let mut streams = Streams::embed(json, model)?;
     indexer.receive(model);
     for layer in model.layers() {

@@ -3,8 +3,11 @@
 mod deepseek_v3;
 mod deepseek_v32;
 mod gemma3;
+mod gemma4;
+mod glm4_moe;
 mod glm5_next;
 mod glm_moe_dsa;
+mod gpt_oss;
 mod granite;
 mod granite_moe;
 mod kimi_linear;
@@ -38,6 +41,10 @@ const FAMILIES: &[Family] = &[
     mistral::FAMILY,
     gemma3::FAMILY,
     gemma3::WITH_VISION,
+    gemma4::FAMILY,
+    gemma4::WITH_VISION,
+    gpt_oss::FAMILY,
+    glm4_moe::FAMILY,
     granite::FAMILY,
     olmo2::FAMILY,
     smollm3::FAMILY,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_hicache::Retention;
 use baton_program::{
-    BufferId, CacheGroup, CacheKind, Columns, MatrixSpec, Op, Precision, Split, TensorRows, VectorSpec,
+    BufferId, CacheGroup, CacheKind, Columns, MatrixSpec, Op, Precision, RopeId, Split, TensorRows, VectorSpec,
 };
 
 use super::linear::{Output, project_out};
@@ -27,6 +27,23 @@ pub(crate) struct Gqa {
     pub qk_norm: QkNorm,
     /// Whether each head of Q is followed in `q_proj` by gates, whose sigmoids multiply that head's output.
     pub output_gate: bool,
+    pub kv: KvSource,
+    /// Whether each head of V has an RMS norm with no weights.
+    pub value_norm: bool,
+    /// Whether each head has an attention sink.
+    pub sinks: bool,
+    /// Whether `o_proj` has a bias.
+    pub output_bias: bool,
+}
+
+/// Where a layer's K and V come from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum KvSource {
+    Projections,
+    /// There is no `v_proj`: V is `k_proj`'s product, before K's norm and RoPE.
+    KeyProjection,
+    /// The pages of this earlier layer, which has the same heads and retention.
+    Layer(usize),
 }
 
 /// A layer's heads in the whole model.
@@ -75,6 +92,10 @@ impl Gqa {
             qkv_bias: false,
             qk_norm: QkNorm::None,
             output_gate: false,
+            kv: KvSource::Projections,
+            value_norm: false,
+            sinks: false,
+            output_bias: false,
         }
     }
 }
@@ -86,10 +107,67 @@ pub(crate) fn default_scale(size: f32) -> f32 {
 
 /// Adds the attention whose tensors are in `module`.
 pub(crate) fn gqa(model: &mut Builder, module: &Layer, input: BufferId, attention: Gqa) -> Output {
-    let Gqa { heads, rope, retention, scale, qkv_bias, qk_norm, output_gate } = attention;
-    let (heads, split) = (heads.unwrap_or(Heads::of(&model.config)), model.split);
-    let own = |kind| projections(heads, split, module, kind);
-    let (weights, biases) = (own("weight"), own("bias"));
+    let (heads, split) = (attention.heads.unwrap_or(Heads::of(&model.config)), model.split);
+    let Gqa { retention, scale, kv, sinks, output_bias, .. } = attention;
+    let (qkv, gates, layer) = match kv {
+        KvSource::Layer(source) => (queries(model, module, input, heads, attention, source as u32), None, source),
+        KvSource::Projections | KvSource::KeyProjection => {
+            let (qkv, gates) = project_and_store(model, module, input, heads, attention);
+            (qkv, gates, module.number)
+        }
+    };
+    if module.number == model.last_storing_layer {
+        let needed = [model.residual(), qkv].into_iter().chain(gates);
+        model.push(Op::KeepLogitsRows(needed.collect()));
+    }
+
+    let columns = Columns::sharded(split, |rank| heads.values(rank.heads(heads.query, heads.kv)));
+    let output = model.buffer("attended", Precision::Operand, columns);
+    let (group, scale) = (model.cache_group(heads.cache(retention)), scale.unwrap_or(default_scale(heads.size as f32)));
+    let sinks =
+        sinks.then(|| model.plain_vector(module.name("sinks"), heads.query, split.heads(heads.query, heads.kv)));
+    let mut last = Op::Attend { qkv, group, layer: layer as u32, scale, sinks, output };
+    if let Some(gates) = gates {
+        model.push(std::mem::replace(&mut last, Op::SigmoidGate { gates, output }));
+    }
+    model.push_and_gather(last, output);
+    let hidden = model.config.hidden;
+    let bias = output_bias.then(|| model.plain_vector(module.name("o_proj.bias"), hidden, 0..hidden));
+    Output { bias, ..project_out(model, &module.name("o_proj"), output) }
+}
+
+/// Computes Q alone, for a layer that reads the K and V of the layer `source`.
+fn queries(
+    model: &mut Builder,
+    module: &Layer,
+    input: BufferId,
+    heads: Heads,
+    attention: Gqa,
+    source: u32,
+) -> BufferId {
+    let Gqa { rope, retention, qkv_bias: false, output_gate: false, qk_norm: QkNorm::EachHead([norm, _]), .. } =
+        attention
+    else {
+        unreachable!("a layer that shares K and V has a norm on each head, and no bias or gate")
+    };
+    let [weights, ..] = projections(heads, model.split, module, attention.kv, "weight");
+    let queries = model.buffer("queries", Precision::Intermediate, Columns::replicated(weights.own.len()));
+    project(model, input, vec![weights], queries);
+    let (norm, rope) = (Some(norm.load(model, heads.size)), load_rope(model, rope, heads));
+    let group = model.cache_group(heads.cache(retention));
+    model.push(Op::RopeQueries { queries, norm, rope, group, layer: source });
+    queries
+}
+
+/// Computes Q, K and V, and stores K and V. Returns the buffer that has Q, and the one that has its gates.
+fn project_and_store(
+    model: &mut Builder,
+    module: &Layer,
+    input: BufferId,
+    heads: Heads,
+    Gqa { rope, retention, qkv_bias, qk_norm, output_gate, kv, value_norm, .. }: Gqa,
+) -> (BufferId, Option<BufferId>) {
+    let [weights, biases] = ["weight", "bias"].map(|kind| projections(heads, model.split, module, kv, kind));
     let own_width = weights.iter().map(|part| part.own.len()).sum();
     let qkv = model.buffer("qkv", Precision::Intermediate, Columns::replicated(own_width));
 
@@ -112,32 +190,26 @@ pub(crate) fn gqa(model: &mut Builder, module: &Layer, input: BufferId, attentio
         if let QkNorm::EachHead(norms) = qk_norm { Some(norms.map(|norm| norm.load(model, heads.size))) } else { None }
     };
     let bias = qkv_bias.then(|| model.vector(VectorSpec { parts: biases.into(), adds_one: false, scale: 1.0 }));
-    let rope = model.rope(rope.map_or(baton_program::Rope::none(heads.size), |rope| rope.for_heads_of(heads.size)));
+    let (rope, value_norm) = (load_rope(model, rope, heads), value_norm.then_some(model.config.norm_epsilon));
     let (group, layer) = (model.cache(module, heads.cache(retention)), module.number as u32);
-    model.push(Op::RopeStore { qkv, bias, head_norms, rope, group, layer });
-    if module.number + 1 == model.config.layers {
-        let residual = model.residual();
-        model.push(Op::KeepLogitsRows([residual, qkv].into_iter().chain(gates).collect()));
-    }
+    model.push(Op::RopeStore { qkv, bias, head_norms, value_norm, rope, group, layer });
+    (qkv, gates)
+}
 
-    let columns = Columns::sharded(split, |rank| heads.values(rank.heads(heads.query, heads.kv)));
-    let output = model.buffer("attended", Precision::Operand, columns);
-    let scale = scale.unwrap_or(default_scale(heads.size as f32));
-    let mut last = Op::Attend { qkv, group, layer, scale, output };
-    if let Some(gates) = gates {
-        model.push(std::mem::replace(&mut last, Op::SigmoidGate { gates, output }));
-    }
-    model.push_and_gather(last, output);
-    project_out(model, &module.name("o_proj"), output)
+fn load_rope(model: &mut Builder, rope: Option<Rope>, heads: Heads) -> RopeId {
+    model.rope(rope.map_or(baton_program::Rope::none(heads.size), |rope| rope.for_heads_of(heads.size)))
 }
 
 /// The rows of Q, K and V that belong to the heads of the rank `split`. `kind` is `weight` or `bias`.
-fn projections(heads: Heads, split: Split, module: &Layer, kind: &str) -> [TensorRows; 3] {
+fn projections(heads: Heads, split: Split, module: &Layer, kv: KvSource, kind: &str) -> [TensorRows; 3] {
     let (own, own_kv) = (split.heads(heads.query, heads.kv), split.kv_heads(heads.kv));
-    [("q", heads.query, own), ("k", heads.kv, own_kv.clone()), ("v", heads.kv, own_kv)].map(|(letter, count, own)| {
-        let name = module.name(&format!("{letter}_proj.{kind}"));
-        TensorRows::new(name, count * heads.size, heads.values(own))
-    })
+    let values = if kv == KvSource::KeyProjection { "k" } else { "v" };
+    [("q", heads.query, own), ("k", heads.kv, own_kv.clone()), (values, heads.kv, own_kv)].map(
+        |(letter, count, own)| {
+            let name = module.name(&format!("{letter}_proj.{kind}"));
+            TensorRows::new(name, count * heads.size, heads.values(own))
+        },
+    )
 }
 
 /// The rows of Q and of its gates in a `q_proj` that has both, head by head. `plain` are Q's rows if it had no gates.
@@ -146,7 +218,7 @@ fn queries_and_gates(plain: &TensorRows, size: usize) -> [Vec<TensorRows>; 2] {
     [0, size].map(|offset| plain.own.clone().step_by(size).map(|start| head(2 * start + offset)).collect())
 }
 
-fn project(model: &mut Builder, input: BufferId, parts: Vec<TensorRows>, output: BufferId) {
+pub(super) fn project(model: &mut Builder, input: BufferId, parts: Vec<TensorRows>, output: BufferId) {
     let matrix = model.matrix(MatrixSpec { parts, inputs: model.width(input), is_gated: false });
     model.push(Op::Linear { input, matrix, output });
 }

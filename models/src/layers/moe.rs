@@ -50,7 +50,6 @@ pub(crate) enum ExpertTensors {
     /// In two tensors of these names: `[experts, 2 * intermediate, hidden]`, gates first, and `[experts, hidden, intermediate]`.
     Fused([&'static str; 2]),
     /// As gpt-oss does: fused, transposed, with gates and ups alternating, and with biases.
-    #[expect(dead_code, reason = "no family has it yet")]
     Interleaved,
 }
 

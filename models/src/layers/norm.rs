@@ -6,7 +6,7 @@ use crate::builder::Builder;
 
 /// An RMS norm in the checkpoint.
 pub(crate) struct RmsNorm {
-    /// The module's name.
+    /// The tensor of its weights.
     pub name: String,
     /// Whether it multiplies by one plus its weights.
     pub adds_one: bool,
@@ -15,15 +15,20 @@ pub(crate) struct RmsNorm {
 }
 
 impl RmsNorm {
-    /// A plain one.
+    /// A plain one, which is the module `name`.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), adds_one: false, scale: 1.0 }
+        Self::of_tensor(name.into() + ".weight")
+    }
+
+    /// A plain one, whose weights are the tensor `name`.
+    pub fn of_tensor(name: String) -> Self {
+        Self { name, adds_one: false, scale: 1.0 }
     }
 
     /// Adds its `width` weights to the program.
     pub(super) fn load(self, model: &mut Builder, width: usize) -> Norm {
         let Self { name, adds_one, scale } = self;
-        let parts = vec![TensorRows::new(format!("{name}.weight"), width, 0..width)];
+        let parts = vec![TensorRows::new(name, width, 0..width)];
         Norm { weight: model.vector(VectorSpec { parts, adds_one, scale }), epsilon: model.config.norm_epsilon }
     }
 }

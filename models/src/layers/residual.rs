@@ -1,6 +1,6 @@
 //! The residual stream, from the embedding to the logits, and from one pipeline stage to the next.
 
-use baton_program::{BufferId, Columns, Delta, MatrixId, MatrixSpec, Op, Precision, TensorRows};
+use baton_program::{BufferId, Columns, MatrixId, MatrixSpec, Op, Precision, TensorRows};
 
 use super::linear::Output;
 use super::norm::RmsNorm;
@@ -15,9 +15,10 @@ pub(crate) const HEAD: &str = "lm_head.weight";
 /// The residual stream of a program. An addition waits for the next read, so that one operation does both.
 #[derive(Default)]
 pub(crate) struct Residual {
-    /// Only in the first pipeline stage.
+    /// Only in a pipeline stage that embeds its tokens.
     embedding: Option<MatrixId>,
     pending: Option<Output>,
+    soft_cap: Option<f32>,
 }
 
 impl Residual {
@@ -26,7 +27,26 @@ impl Residual {
         let output = model.residual();
         let embedding = model.split.previous().is_none().then(|| vocabulary(model, EMBEDDING));
         model.push(embedding.map_or(Op::Receive { output }, |table| Op::Embed { table, scale, output }));
-        Self { embedding, pending: None }
+        Self { embedding, pending: None, soft_cap: None }
+    }
+
+    /// Makes each logit `cap * tanh(logit / cap)`, if there is a `cap`.
+    pub fn with_soft_cap(self, cap: Option<f32>) -> Self {
+        Self { soft_cap: cap, ..self }
+    }
+
+    /// The embeddings of the tokens times `scale`, as a matrix's input, in any pipeline stage. Call it before any addition.
+    pub(super) fn embeddings(&mut self, model: &mut Builder, scale: f32) -> BufferId {
+        if self.embedding.is_some() {
+            return self.read(model);
+        }
+        let (table, columns) =
+            (*self.embedding.insert(vocabulary(model, EMBEDDING)), Columns::replicated(model.config.hidden));
+        let embedded = model.buffer("embedded", Precision::Full, columns.clone());
+        let output = model.buffer("normed", Precision::Operand, columns);
+        model.push(Op::Embed { table, scale, output: embedded });
+        model.push(Op::AddNorm { residual: embedded, delta: None, norm: None, output: Some(output) });
+        output
     }
 
     /// Adds what attention or an MLP gave.
@@ -57,7 +77,7 @@ impl Residual {
             Some(embedding) => embedding,
             None => vocabulary(model, EMBEDDING),
         };
-        model.push(Op::Sample { input, head });
+        model.push(Op::Sample { input, head, soft_cap: self.soft_cap });
     }
 
     fn read_through(&mut self, model: &mut Builder, norm: Option<RmsNorm>) -> BufferId {
@@ -68,9 +88,8 @@ impl Residual {
 
     fn flush(&mut self, model: &mut Builder, norm: Option<RmsNorm>, output: Option<BufferId>) {
         let (residual, hidden) = (model.residual(), model.config.hidden);
-        let mut load = |norm: Option<RmsNorm>| norm.map(|norm| norm.load(model, hidden));
-        let delta = self.pending.take().map(|Output { buffer, norm, scale }| Delta { buffer, norm: load(norm), scale });
-        let norm = load(norm);
+        let delta = self.pending.take().map(|output| output.load(model));
+        let norm = norm.map(|norm| norm.load(model, hidden));
         model.push(Op::AddNorm { residual, delta, norm, output });
     }
 }

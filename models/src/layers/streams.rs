@@ -2,8 +2,8 @@
 
 use baton_checkpoint::{CheckpointError, Object};
 use baton_program::{
-    BufferId, Columns, MatrixSpec, Op, Precision, ReadStreams, STREAM_WEIGHTS, STREAMS, StreamMixing, TensorRows,
-    VectorSpec, WriteStreams,
+    BufferId, Columns, Combine, MatrixSpec, Op, Precision, ReadStreams, STREAM_WEIGHTS, STREAMS, StreamMixing,
+    TensorRows, VectorSpec, WriteStreams,
 };
 
 use super::linear::Output;
@@ -71,7 +71,9 @@ impl Streams {
 
     /// Mixes the streams, and adds what the block gave.
     pub fn add(&self, model: &mut Builder, output: Output) {
-        assert!(output.norm.is_none() && output.scale == 1.0, "the streams take a block's output as it is");
+        let is_plain =
+            matches!(output, Output { bias: None, norm: None, scale: 1.0, combine: Combine::Add, buffer: _ });
+        assert!(is_plain, "the streams take a block's output as it is");
         model.push(Op::WriteStreams(WriteStreams {
             input: output.buffer,
             weights: Some(self.weights),

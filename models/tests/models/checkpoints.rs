@@ -104,3 +104,23 @@ fn the_fingerprint_ignores_what_does_not_affect_the_arithmetic() {
         json!({"rope_parameters": null, "rope_theta": 1e4, "max_position_embeddings": 64, "pad_token_id": 5});
     assert_eq!(fingerprint(respelled), fingerprint(json!({})));
 }
+
+#[test]
+fn tensors_that_published_checkpoints_have_and_nothing_reads_are_passed_over() {
+    for (name, extra, is_passed_over) in [
+        ("tiny-gemma4", "model.language_model.layers.4.self_attn.k_proj.weight", true),
+        ("tiny-gemma4", "model.audio_tower.output_proj.weight", true),
+        ("tiny-gemma4_moe", "model.language_model.layers.3.self_attn.v_proj.weight", false),
+        ("tiny-glm5_next", "model.language_model.layers.4.eh_proj.weight", true),
+        ("tiny-deepseek_v3", "model.layers.3.eh_proj.weight", true),
+        ("tiny-glm4_moe", "model.layers.3.eh_proj.weight", true),
+        ("tiny-glm4_moe", "model.layers.4.eh_proj.weight", false),
+    ] {
+        let file = std::fs::read(fixture(name).join("model.safetensors")).unwrap();
+        let (mut tensors, folder) = (SafeTensors::deserialize(&file).unwrap().tensors(), tempfile::tempdir().unwrap());
+        tensors.push((extra.to_owned(), tensors[0].1.clone()));
+        std::fs::write(folder.path().join("model.safetensors"), safetensors::serialize(tensors, None).unwrap())
+            .unwrap();
+        assert_eq!(open_with(folder.path(), &config_in(&fixture(name))).is_ok(), is_passed_over, "{extra}");
+    }
+}

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod config;
 mod families;
+mod gemma4;
 mod latent;
 mod programs;
 mod sizes;

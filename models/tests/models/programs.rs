@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use baton_program::{Op, Program, Split};
+use baton_program::{Op, Program, Split, SplitError};
 
 use crate::{architecture, config_in, tiny_models};
 
@@ -24,6 +24,9 @@ fn under_any_split_each_rank_passes_its_check_and_every_weight_has_a_rank() {
         let architecture = architecture(&config_in(&folder)).unwrap();
         let whole = [architecture.whole().clone()];
         for (tp, pp) in (1..=4).flat_map(|tp| (1..=architecture.config().layers).map(move |pp| (tp, pp))) {
+            if let Err(SplitError::SharedKv { most: 2.., .. }) = architecture.check_split(Split { tp, pp, rank: 0 }) {
+                continue;
+            }
             let ranks = Vec::from_iter((0..tp * pp).map(|rank| architecture.program(Split { tp, pp, rank }).unwrap()));
             assert_eq!(rows_loaded(&ranks), rows_loaded(&whole), "{folder:?}, TP {tp}, PP {pp}");
             for program in &ranks {

@@ -14,8 +14,12 @@ macro_rules! for_each_family {
         $each!(deepseek_v3, "tiny-deepseek_v3", Cuda::Serves);
         $each!(deepseek_v32, "tiny-deepseek_v32", Cuda::Serves);
         $each!(gemma3, "tiny-gemma3", Cuda::Serves);
+        $each!(gemma4, "tiny-gemma4", Cuda::Serves);
+        $each!(gemma4_moe, "tiny-gemma4_moe", Cuda::Serves);
+        $each!(glm4_moe, "tiny-glm4_moe", Cuda::Serves);
         $each!(glm5_next, "tiny-glm5_next", Cuda::Serves);
         $each!(glm_moe_dsa, "tiny-glm_moe_dsa", Cuda::Serves);
+        $each!(gpt_oss, "tiny-gpt_oss", Cuda::Serves);
         $each!(granite, "tiny-granite", Cuda::Serves);
         $each!(granitemoe, "tiny-granitemoe", Cuda::Serves);
         $each!(kimi_linear, "tiny-kimi_linear", Cuda::Serves);

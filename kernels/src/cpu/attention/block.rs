@@ -10,7 +10,7 @@ use crate::cpu::MAX_HEAD_DIM;
 use crate::cpu::kv::KvLayer;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::vector::{MAX_ROWS, Vector, prefetch, with_rows};
-use crate::reference::{KEY_BLOCK, SUM_LANES, exp2};
+use crate::reference::{KEY_BLOCK, SUM_LANES, exp2, softmax_start};
 
 /// How far ahead keys and values are prefetched. The hardware cannot guess where the next page is.
 const AHEAD_TOKENS: usize = KEY_BLOCK / 2;
@@ -39,8 +39,8 @@ impl PartialAttention {
     pub const EMPTY: Self = Self { max: f32::NEG_INFINITY, sum: 0.0, mixed: Padded([0.0; _]) };
 
     #[inline(always)]
-    pub(super) fn clear<V: Vector>(&mut self, head_dim: usize) {
-        (self.max, self.sum) = (Self::EMPTY.max, Self::EMPTY.sum);
+    pub(super) fn clear<V: Vector>(&mut self, head_dim: usize, sink: Option<f32>) {
+        (self.max, self.sum) = softmax_start(sink);
         self.mixed.0[..head_dim.next_multiple_of(V::LANES)].fill(0.0);
     }
 

@@ -111,6 +111,8 @@ pub struct Attention<'a> {
     /// Query heads for each KV head.
     pub group_size: usize,
     pub scale: f32,
+    /// One for each of this rank's query heads.
+    pub sinks: Option<&'a [f32]>,
 }
 
 impl Attention<'_> {
@@ -267,7 +269,8 @@ impl Attention<'_> {
                 for (index, query) in tile.queries.clone().enumerate() {
                     let total = &mut totals[index];
                     if block == blocks.start {
-                        total.clear::<V>(head_dim);
+                        let sink = self.sinks.map(|sinks| sinks[tile.head * self.group_size + query % self.group_size]);
+                        total.clear::<V>(head_dim, sink);
                     }
                     if !within(&view.seen[index], block).is_empty() {
                         total.merge::<V>(&partials[index], head_dim);

@@ -9,7 +9,7 @@ use super::kernels::AttentionKernels;
 use super::shape::{Operands, ShapeAttention, Workspace};
 use super::tiles::SPLIT_KEYS;
 use crate::BackendError;
-use crate::cuda::driver::{DeviceMemory, Result, Stream};
+use crate::cuda::driver::{Address, DeviceMemory, Result, Stream};
 use crate::cuda::group::KvGroup;
 use crate::cuda::pages::KvLayer;
 use crate::cuda::plan::Plan;
@@ -54,6 +54,8 @@ pub(super) fn adopt(
         let operands = Operands {
             plan,
             qkv,
+            qkv_width: (attention.group_size + 2) * kv_width,
+            sinks: Address::NULL,
             attended: attended.address(),
             rows,
             scale: (attention.head_dim as f32).sqrt().recip(),

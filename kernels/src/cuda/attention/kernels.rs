@@ -26,7 +26,9 @@ fn register_budget(group: &KvGroup, generation: u32) -> (usize, usize) {
     match group.layout.head_dim {
         _ if has_hopper_kernels(group, generation) => (128, 1),
         ..=128 => (64, 2),
-        _ => (32, 1),
+        129..=256 => (32, 1),
+        // Shared memory is the limit here.
+        _ => (16, 1),
     }
 }
 

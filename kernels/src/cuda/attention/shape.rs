@@ -28,6 +28,8 @@ struct Arguments {
     partial_states: Address,
     carry: Address,
     job_counter: Address,
+    sinks: Address,
+    qkv_width: u32,
     section: u32,
     page_bytes: u32,
     window: u32,
@@ -41,6 +43,10 @@ impl Parameter for Arguments {}
 pub(in crate::cuda) struct Operands {
     pub plan: Address,
     pub qkv: Address,
+    /// Values in a row of `qkv`, which starts with Q.
+    pub qkv_width: usize,
+    /// Null if the heads have no sinks.
+    pub sinks: Address,
     pub attended: Address,
     /// The step's rows, padding included.
     pub rows: usize,
@@ -143,7 +149,7 @@ impl ShapeAttention {
         &self,
         stream: &Stream,
         workspace: &Workspace,
-        Operands { plan, qkv, attended, rows, scale }: Operands,
+        Operands { plan, qkv, qkv_width, sinks, attended, rows, scale }: Operands,
         layer: &KvLayer<'_>,
         may_have: impl Fn(Section) -> bool,
     ) -> Result<()> {
@@ -156,6 +162,8 @@ impl ShapeAttention {
             partial_states: workspace.partial_states.address(),
             carry: workspace.carry.address(),
             job_counter: workspace.job_counter.address(),
+            sinks,
+            qkv_width: qkv_width as u32,
             section: section.index(),
             page_bytes: layer.group.layout.page_bytes() as u32,
             window: window(layer.group) as u32,
