@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use baton_request::{Finish, Request, Scored, Started, TokenId};
 
-use crate::text::{Detokenizer, OutputParser, ReasoningMode, StopScanner, StopString, Vocabulary};
-use crate::tools::{ToolCall, ToolSet};
+use crate::text::{AnswerForm, Detokenizer, OutputParser, StopScanner, StopString, Vocabulary};
+use crate::tools::ToolCall;
 
 /// A validated prompt, and how its samples are turned into text.
 pub(crate) struct Prompt {
@@ -24,8 +24,7 @@ pub(crate) struct TextOptions {
     /// Whether the answer is a text of its own, and not the rest of the prompt's.
     pub stands_alone: bool,
     /// The reasoning and the tool calls that are to be parsed out of the content.
-    pub thinking: ReasoningMode,
-    pub tools: Option<Arc<ToolSet>>,
+    pub form: AnswerForm,
 }
 
 /// Why a choice ended.
@@ -100,16 +99,15 @@ impl Choice {
         let opens_text = prompt.text.stands_alone || prompt.request.prompt.iter().all(|&id| vocabulary.is_special(id));
         // Under a grammar the first space is kept, because the grammar has already matched it.
         let strips_space = opens_text && vocabulary.strips_first_space && prompt.request.grammar.is_none();
-        let TextOptions { thinking, tools, .. } = &prompt.text;
+        let parser = OutputParser::new(&prompt.text.form);
         Self {
-            parser: (*thinking != ReasoningMode::Never || tools.is_some())
-                .then(|| OutputParser::new(*thinking, tools.clone())),
+            is_answering: parser.is_none(),
+            parser,
             index,
             prompt_index,
             started: Arc::default(),
             fingerprint: None,
             seed: prompt.request.sampling.seed_of_sample(sample) as i64,
-            is_answering: *thinking == ReasoningMode::Never,
             tokens: Vec::new(),
             offsets: Vec::new(),
             finish_reason: None,
@@ -129,15 +127,15 @@ impl Choice {
 
     /// [`text`](Self::text) without reasoning and tool calls.
     pub fn content(&self) -> &str {
-        self.parser.as_ref().map_or_else(|| self.text(), |parser| &parser.content)
+        self.parser.as_ref().map_or_else(|| self.text(), |parser| &parser.answer.content)
     }
 
     pub fn reasoning(&self) -> &str {
-        self.parser.as_ref().map_or("", |parser| &parser.reasoning)
+        self.parser.as_ref().map_or("", |parser| &parser.answer.reasoning)
     }
 
     pub fn calls(&self) -> &[ToolCall] {
-        self.parser.as_ref().map_or(&[], |parser| &parser.calls)
+        self.parser.as_ref().map_or(&[], |parser| &parser.answer.calls)
     }
 
     pub fn cursor(&self) -> Cursor {

@@ -30,11 +30,14 @@ impl Model {
         // Settings left over from training would silently cut or pad prompts.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| error.to_string())?;
         let template = match &card.chat_template {
-            Some(source) => ChatTemplate::new(source, &card.special_tokens)
+            Some(source) => ChatTemplate::new(source, &card.special_tokens, |it| tokenizer.token_to_id(it).is_some())
                 .map_err(|error| format!("the chat template of {} cannot be used: {error}", card.name)),
             None => Err(format!("{} has no chat template; use /v1/completions", card.name)),
         };
-        let vocabulary = Vocabulary::new(&tokenizer, card.vocab_size)?;
+        let mut vocabulary = Vocabulary::new(&tokenizer, card.vocab_size)?;
+        if let Ok(template) = &template {
+            vocabulary.add_markers(&template.framing_texts(), &card.eos_ids);
+        }
         Ok(Self { vocabulary, template, tokenizer: Arc::new(tokenizer), card })
     }
 

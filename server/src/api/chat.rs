@@ -1,7 +1,6 @@
 //! `/v1/chat/completions`.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use baton_request::{Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::Serialize;
@@ -38,11 +37,8 @@ impl Endpoint for Chat {
         params.logprobs = fields.get("logprobs")?.unwrap_or(top > 0).then_some(top);
 
         let Conversation { tokens, thinking, tools, continues } = conversation::read(fields, model)?;
-        params.set_chat_grammar(thinking, tools.as_ref())?;
-        params.text.tools = tools.map(Arc::new);
-        if fields.get("separate_reasoning")?.unwrap_or(true) {
-            params.text.thinking = thinking;
-        }
+        params.set_chat_form(thinking, tools)?;
+        params.text.form.keeps_reasoning = !fields.get("separate_reasoning")?.unwrap_or(true);
         let prompt = params.prompt(id, tokens, &model.card)?;
         if let Some(grammar) = prompt.request.grammar.as_ref().filter(|_| continues) {
             return Err(unsupported(

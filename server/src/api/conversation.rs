@@ -3,6 +3,7 @@
 use baton_request::{Failure, TokenId};
 use serde_json::{Map, Value};
 
+use super::media::{self, TEXT_ONLY};
 use super::template_variables::TemplateVariables;
 use crate::fields::{Fields, parse_tree, shorten};
 use crate::model::Model;
@@ -24,20 +25,30 @@ pub(super) struct Conversation {
 pub(super) fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, Failure> {
     let template = model.template.as_ref().map_err(invalid)?;
     let (tool_set, written) = ToolSet::read(fields, template.tool_format)?.unzip();
-    let tools = tool_set.filter(|tool_set| tool_set.choice != ToolChoice::None);
+    let mut tools = tool_set.filter(|tool_set| tool_set.choice != ToolChoice::None);
     let (mut messages, mut offered) = (read_messages(fields)?, written.filter(|_| tools.is_some()));
     let is_about_tools = |message: &Value| message["role"] == "tool" || message["tool_calls"][0].is_object();
-    if !template.supports_tools && (offered.is_some() || messages.iter().any(is_about_tools)) {
-        messages = tools::inline_tools(messages, &offered.take().unwrap_or_default());
+    if let Some(tools) = &mut tools {
+        tools.earlier_calls = messages.iter().filter_map(|it| it["tool_calls"].as_array()).map(Vec::len).sum();
     }
+    if !template.supports_tools {
+        match (template.tool_format.example(), offered.take()) {
+            (Some(example), Some(offered)) => tools::describe_tools(&mut messages, &offered, &example),
+            (None, offered) if offered.is_some() || messages.iter().any(is_about_tools) => {
+                messages = tools::inline_tools(messages, &offered.unwrap_or_default());
+            }
+            _ => {}
+        }
+    }
+    template.adapt(&mut messages, offered.as_deref_mut().unwrap_or_default());
     let TemplateVariables { values: mut variables, stops_thinking } = TemplateVariables::read(fields)?;
     variables.insert("tools".into(), offered.into());
     let continues = fields.flag("continue_final_message")? || messages.last().is_some_and(|it| it["prefix"] == true);
     let opens_answer = fields.get("add_generation_prompt")?.unwrap_or(true) && !continues;
     variables.insert("add_generation_prompt".into(), opens_answer.into());
     let text = render(template, variables, messages, continues)?;
-    let thinking = template.reasoning_after(&text);
-    if let Some(name) = stops_thinking.filter(|_| thinking == ReasoningMode::Open && !continues) {
+    let thinking = template.reasoning.after(&text);
+    if let Some(name) = stops_thinking.filter(|_| thinking.is_certain() && !continues) {
         return Err(Failure::invalid(
             name,
             format!("{name} cannot turn reasoning off: the chat template always begins it"),
@@ -82,10 +93,16 @@ fn read_messages(fields: &mut Fields) -> Result<Vec<Value>, Failure> {
     messages.into_iter().enumerate().map(read).collect()
 }
 
-/// A message as templates expect it: it has no nulls, its content is one string, and its calls' arguments are objects.
+/// A message as templates expect it: it has no nulls and no empty list of calls, its content is one string, and its
+/// calls' arguments are objects.
 fn plain_message(message: Value) -> Result<Value, String> {
+    if let Some(medium) = media::find(&message) {
+        return Err(format!("has {medium:?}, but {TEXT_ONLY}"));
+    }
     let Value::Object(mut message) = message else { return Err("must be an object".into()) };
-    message.retain(|_, value| !value.is_null());
+    message.retain(|name, value| {
+        !value.is_null() && (name != "tool_calls" || value.as_array().is_none_or(|it| !it.is_empty()))
+    });
     match message.get_mut("role") {
         Some(Value::String(role)) if role == "developer" => "system".clone_into(role),
         Some(Value::String(role)) if !role.is_empty() => {}

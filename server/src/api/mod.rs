@@ -9,6 +9,7 @@ mod completions;
 mod conversation;
 mod hints;
 pub(crate) mod info;
+mod media;
 mod native;
 mod openai;
 mod output;

@@ -12,7 +12,7 @@ use crate::fields::{Fields, at_most, shorten};
 use crate::grammar::{Constraints, OutputFormat};
 use crate::model::Model;
 use crate::random::random;
-use crate::text::{ReasoningMode, StopString};
+use crate::text::{AnswerForm, ReasoningMode, StopString};
 use crate::tools::ToolSet;
 
 /// The most choices in one request: prompts times samples.
@@ -79,9 +79,11 @@ impl Params {
         })
     }
 
-    /// Rebuilds the grammar for a chat, so that it allows reasoning and tool calls.
-    pub fn set_chat_grammar(&mut self, thinking: ReasoningMode, tools: Option<&ToolSet>) -> Result<(), Failure> {
-        self.grammar = Constraints { format: self.format.as_deref(), tools, thinking }.grammar()?;
+    /// Lets a chat's answer have reasoning and tool calls, in its grammar and in its parser.
+    pub fn set_chat_form(&mut self, thinking: ReasoningMode, tools: Option<ToolSet>) -> Result<(), Failure> {
+        self.grammar = Constraints { format: self.format.as_deref(), tools: tools.as_ref(), thinking }.grammar()?;
+        let has_format = self.format.is_some();
+        self.text.form = AnswerForm { thinking, keeps_reasoning: false, tools: tools.map(Arc::new), has_format };
         Ok(())
     }
 

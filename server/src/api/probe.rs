@@ -9,7 +9,7 @@ use baton_budget::Share;
 use baton_request::{Failure, Request, Stop};
 
 use super::params::namespace;
-use super::{conversation, rename_prompt, run_off_thread};
+use super::{conversation, media, rename_prompt, run_off_thread};
 use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::Fields;
@@ -33,6 +33,7 @@ pub(crate) async fn probe(
 
 fn read(body: &[u8], model: &Model, caller: &Caller) -> Result<Request, Failure> {
     let mut fields = Fields::of_body(body)?;
+    media::refuse(&mut fields)?;
     let mut namespace = namespace(fields.get("cache_salt")?, fields.get("extra_key")?)?;
     caller.confine(&mut namespace)?;
     let mut given = ["text", "input_ids", "messages"].into_iter().filter(|name| fields.peek(name).is_some());

@@ -11,7 +11,7 @@ use baton_request::{Failure, TokenId};
 use serde::Serialize;
 
 use super::params::Input;
-use super::{conversation, output, run_off_thread};
+use super::{conversation, media, output, run_off_thread};
 use crate::body;
 use crate::edge::Edge;
 use crate::error::ApiError;
@@ -54,6 +54,7 @@ impl<T: Default> OneOrMany<T> {
 
 pub(crate) async fn tokenize(State(edge): State<Arc<Edge>>, Extension(share): Extension<Share>, body: Body) -> Answer {
     answer(&edge, &share, body, |fields, model| {
+        media::refuse(fields)?;
         let (lists, is_batch) = if fields.peek("messages").is_some() {
             (vec![conversation::read(fields, model)?.tokens], false)
         } else {

@@ -11,9 +11,9 @@ use crate::fields::{Fields, unsupported};
 /// Fields that are a no-op when they are false or empty.
 const SWITCHES: &[&str] = &[
     // OpenAI.
-    "audio functions moderation suffix",
+    "functions moderation suffix",
     // SGLang.
-    "audio_data image_data input_embeds positional_embed_overrides video_data",
+    "input_embeds positional_embed_overrides",
     "choice custom_logit_processor custom_params ebnf stop_regex structural_tag watermark",
     "lora_id lora_path require_reasoning session_params task token_ids_logprob use_remaining_context",
     "return_bytes return_cached_tokens_details return_entropy return_hidden_states return_indexer_topk",
@@ -59,12 +59,14 @@ const SETTINGS: &[(&str, &[&str])] = &[
 ];
 
 pub(super) fn refuse(fields: &mut Fields) -> Result<(), Failure> {
+    super::media::refuse(fields)?;
     SWITCHES.iter().flat_map(|names| names.split(' ')).try_for_each(|name| fields.refuse(&[name]))?;
     for (names, harmless) in SETTINGS {
         for name in names.split(' ') {
             let Some(value) = fields.tree(name)? else { continue };
             if !harmless.iter().any(|json| is_same(&value, json)) {
-                let other = harmless.last().map(|json| format!(" other than {json}"));
+                // An empty string is how some clients leave a field out, and is no advice.
+                let other = harmless.last().filter(|json| **json != "\"\"").map(|json| format!(" other than {json}"));
                 return Err(unsupported(name, &format!("{name}{}", other.unwrap_or_default())));
             }
         }

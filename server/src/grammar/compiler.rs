@@ -16,7 +16,7 @@ use crate::model::Model;
 const MAX_LEXER_STATES: usize = 50_000;
 
 /// What all of a model's grammars share.
-pub(super) struct Compiler {
+pub(crate) struct Compiler {
     factory: ParserFactory,
     words: usize,
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::schema::{Schema, subschemas};
 
 /// llguidance has a 29th of February in every year, a year 0, and a 60th second in every minute.
-const DATE: &str = concat!(
+pub(super) const DATE: &str = concat!(
     "(?:(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-(?:(?:0[13-9]|1[0-2])-[0-9]{2}|02-(?:[01][0-9]|2[0-8]))",
     "|(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)-02-29)",
 );

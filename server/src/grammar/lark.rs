@@ -3,17 +3,17 @@
 use baton_request::{Failure, Grammar};
 use serde_json::{Value, json};
 
-use super::schema::{Schema, enforceable, longest_pattern, nested};
+use super::calls;
+use super::rules::{JSON_RULE, MAX_GRAMMAR_BYTES, json_rule, literal};
+use super::schema::{Schema, any_of, enforceable, longest_pattern, nested};
 use crate::fields::at_most;
-use crate::text::{ReasoningMode, THINK, THINK_END};
-use crate::tools::{ToolChoice, ToolFormat, ToolSet};
+use crate::text::{HARMONY_RULES, ReasoningMode};
+use crate::tools::{Call, ToolChoice, ToolSet};
 
-const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 /// The cost of one step through a regex grows with the square of its length.
 const MAX_REGEX_BYTES: usize = 4 << 10;
 /// Between two parts of JSON: a space, or a new line and its indent. So a model cannot spend its answer on white space.
 const JSON_SPACE: &str = r"\x20|\x0A[\x20\x09]{0,24}";
-const JSON_RULE: &str = "%json ";
 
 /// What an answer's own text must be.
 #[derive(Clone)]
@@ -34,23 +34,28 @@ pub(crate) struct Constraints<'a> {
 impl Constraints<'_> {
     /// The grammar, or `None` if the answer is unconstrained.
     pub fn grammar(&self) -> Result<Option<Grammar>, Failure> {
+        // What comes before content.
+        let lead = if self.thinking == ReasoningMode::Channels { "before_content " } else { "" };
         let (field, answer) = match (self.format, self.tools) {
-            (Some((field, format)), None) => (*field, format!("answer: {}", expression(format))),
+            (Some((field, format)), None) => (*field, format!("answer: {lead}own\nown: {}", expression(format))),
             (Some((field, format)), Some(tools)) if tools.choice == ToolChoice::Auto => {
-                (*field, format_or_calls(format, tools))
+                (*field, format_or_calls(lead, format, tools)?)
             }
             (_, Some(tools)) if tools.choice != ToolChoice::Auto => {
-                ("tools", format!("answer: calls\n{}", calls(tools)))
+                ("tools", format!("answer: calls\n{}", calls::rules(tools)?))
             }
-            (None, Some(tools)) if tools.is_strict => ("tools", prose_or_calls(tools)),
+            (None, Some(tools)) if tools.is_strict => ("tools", prose_or_calls(lead, tools)?),
             _ => return Ok(None),
         };
         at_most(field, self.longest_regex(), MAX_REGEX_BYTES, "bytes in one regex")?;
-        let thought = format!("thought[lazy]: TEXT {}\nSPACE: /[ \\n]{{1,4}}/", json!(THINK_END));
+        let thought = |close| format!("thought[lazy]: TEXT {}\nSPACE: /[ \\n]{{1,4}}/", literal(close));
         let start = match self.thinking {
             ReasoningMode::Never => "start: answer".to_owned(),
-            ReasoningMode::Open => format!("start: thought SPACE? answer\n{thought}"),
-            ReasoningMode::Optional => format!("start: ({} thought SPACE?)? answer\n{thought}", json!(THINK)),
+            ReasoningMode::Open(tags) => format!("start: thought SPACE? answer\n{}", thought(tags.close)),
+            ReasoningMode::Optional(tags) => {
+                format!("start: ({} thought SPACE?)? answer\n{}", literal(tags.open), thought(tags.close))
+            }
+            ReasoningMode::Channels => HARMONY_RULES.to_owned(),
         };
         let lark = format!("{start}\n{answer}\nTEXT: /(?s:.*)/\n");
         at_most(field, lark.len(), MAX_GRAMMAR_BYTES, "bytes as a grammar")?;
@@ -63,7 +68,7 @@ impl Constraints<'_> {
             OutputFormat::Regex(regex) => regex.len(),
         });
         let tools = self.tools.into_iter().flat_map(ToolSet::callable);
-        tools.map(|tool| longest_pattern(&tool.parameters)).chain(own).max().unwrap_or(0)
+        tools.map(|tool| longest_pattern(tool.schema())).chain(own).max().unwrap_or(0)
     }
 }
 
@@ -72,14 +77,6 @@ fn expression(format: &OutputFormat) -> String {
         OutputFormat::Json(schema) => json_rule(enforceable(schema, true), json!({"whitespace_pattern": JSON_SPACE})),
         OutputFormat::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(regex, "")),
     }
-}
-
-/// A schema's own `x-guidance` is replaced, because it could lift the bound on white space.
-fn json_rule(mut schema: Schema, mut options: Value) -> String {
-    // The compiler makes its branches exclude each other.
-    options["coerce_one_of"] = json!(true);
-    schema.insert("x-guidance".into(), options);
-    format!("{JSON_RULE}{}", Value::Object(schema))
 }
 
 /// `lark`, which a [`Constraints`] wrote, with each of its schemas edited. A rule has one line, and a schema is a whole rule.
@@ -93,60 +90,23 @@ pub(super) fn map_schemas(lark: &str, mut edit: impl FnMut(&mut Value)) -> Strin
     lark.split('\n').map(|line| edited(line).unwrap_or_else(|| line.to_owned())).collect::<Vec<_>>().join("\n")
 }
 
-fn any_of(schemas: impl Iterator<Item = Value>) -> Schema {
-    Schema::from_iter([("anyOf".to_owned(), schemas.collect())])
-}
-
-fn call_schemas(tools: &ToolSet) -> impl Iterator<Item = Value> {
-    tools.callable().enumerate().map(|(index, tool)| {
-        let (key, arguments) = (
-            tools.format.arguments_key(),
-            nested(enforceable(&tool.parameters, tool.is_strict), &format!("tool{index}")),
-        );
-        json!({
-            "type": "object",
-            "properties": {"name": {"const": tool.name}, key: arguments},
-            "required": ["name", key],
-            "additionalProperties": false,
-        })
-    })
-}
-
-/// Defines the rule `calls`, and `after_marker` in a tool format that has a marker. Calls are spaced as templates write
-/// them.
-fn calls(tools: &ToolSet) -> String {
-    let options = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false});
-    let more = |rule: &str| if tools.is_single { String::new() } else { format!("({rule})*") };
-    let marker = json!(tools.format.marker());
-    let rules = match tools.format {
-        ToolFormat::Hermes => format!(
-            "calls: {marker} after_marker\nafter_marker: tagged {}\ntagged: \"\\n\" call \"\\n</tool_call>\"",
-            more(&format!("\"\\n\" {marker} tagged"))
-        ),
-        ToolFormat::Mistral => {
-            format!("calls: {marker} after_marker\nafter_marker: (\" [\" | \"[\") call {} \"]\"", more("\", \" call"))
-        }
-        ToolFormat::Llama3 | ToolFormat::JsonLines => format!("calls: call {}", more("\"\\n\" call")),
+fn prose_or_calls(lead: &str, tools: &ToolSet) -> Result<String, Failure> {
+    let markers: Vec<String> = tools.format.markers.iter().map(|marker| literal(marker)).collect();
+    let answer = match (lead, markers.is_empty()) {
+        ("", true) => "/\\s*[^{\\s](?s:.*)/ | calls".to_owned(),
+        ("", false) => format!("TEXT | lead after_marker\nlead[lazy]: TEXT ({})", markers.join(" | ")),
+        _ => format!("{lead}LAST_MESSAGE | calls"),
     };
-    format!("{rules}\ncall: {}", json_rule(any_of(call_schemas(tools)), options))
+    Ok(format!("answer: {answer}\n{}", calls::rules(tools)?))
 }
 
-fn prose_or_calls(tools: &ToolSet) -> String {
-    match tools.format.marker() {
-        Some(marker) => {
-            format!("answer: TEXT | lead after_marker\nlead[lazy]: TEXT {}\n{}", json!(marker), calls(tools))
-        }
-        None => format!("answer: /\\s*[^{{\\s](?s:.*)/ | calls\n{}", calls(tools)),
-    }
-}
-
-fn format_or_calls(format: &OutputFormat, tools: &ToolSet) -> String {
-    match (format, tools.format.marker()) {
+fn format_or_calls(lead: &str, format: &OutputFormat, tools: &ToolSet) -> Result<String, Failure> {
+    Ok(match (format, &tools.format.call) {
         // Both begin with a brace, and two JSON rules cannot share one.
-        (OutputFormat::Json(schema), None) => {
-            let either = any_of([nested(schema.clone(), "answer")].into_iter().chain(call_schemas(tools)));
-            format!("answer: {}", expression(&OutputFormat::Json(either)))
+        (OutputFormat::Json(schema), Call::Object(key)) if tools.format.markers.is_empty() => {
+            let either = [nested(schema.clone(), "answer")].into_iter().chain(calls::object_schemas(tools, key));
+            format!("answer: {}", expression(&OutputFormat::Json(any_of(either))))
         }
-        _ => format!("answer: own | calls\nown: {}\n{}", expression(format), calls(tools)),
-    }
+        _ => format!("answer: {lead}own | calls\nown: {}\n{}", expression(format), calls::rules(tools)?),
+    })
 }

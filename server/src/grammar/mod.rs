@@ -1,12 +1,18 @@
 //! Structured output, through llguidance. The edge writes a [`Grammar`], and the worker that answers compiles it.
 
 mod cache;
+mod calls;
 mod compiler;
 mod gaps;
+mod gemma;
 mod lark;
+mod members;
 mod one_of;
 mod process;
+mod rules;
 mod schema;
+mod strings;
+mod tags;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -23,6 +29,8 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use self::cache::{GrammarCache, Slot};
+#[cfg(test)]
+pub(crate) use self::compiler::Compiler;
 pub(crate) use self::lark::{Constraints, OutputFormat};
 pub use self::process::serve_grammars_if_asked;
 use self::process::{GrammarProcess, from_words, to_words};

@@ -52,6 +52,10 @@ pub(super) fn subschemas(schema: &mut Schema) -> impl Iterator<Item = &mut Schem
     inner.filter_map(Value::as_object_mut)
 }
 
+pub(super) fn any_of(schemas: impl Iterator<Item = Value>) -> Schema {
+    Schema::from_iter([("anyOf".to_owned(), schemas.collect())])
+}
+
 /// A schema within another, whose references still start from its own root. Older drafts would ignore the `$id`.
 pub(super) fn nested(mut schema: Schema, name: &str) -> Value {
     schema.retain(|keyword, _| keyword != "x-guidance" && keyword != "$schema");

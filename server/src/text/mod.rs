@@ -1,13 +1,22 @@
 //! Chat templates on the way in, and detokenizing, stop strings and output parsing on the way out.
 
+mod answer;
 mod detokenizer;
+mod harmony;
+mod history;
+mod list;
+mod markers;
 mod output_parser;
+mod reasoning;
 mod stops;
 mod template;
 mod vocabulary;
 
+pub(crate) use answer::AnswerForm;
 pub(crate) use detokenizer::Detokenizer;
-pub(crate) use output_parser::{OutputParser, ReasoningMode, THINK, THINK_END};
+pub(crate) use harmony::HARMONY_RULES;
+pub(crate) use output_parser::OutputParser;
+pub(crate) use reasoning::ReasoningMode;
 pub(crate) use stops::{StopScanner, StopString};
 pub(crate) use template::ChatTemplate;
 pub(crate) use vocabulary::Vocabulary;

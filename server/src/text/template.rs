@@ -10,9 +10,10 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
-use super::{ReasoningMode, THINK, THINK_END};
+use super::history::HistoryForm;
+use super::{ReasoningMode, harmony, list};
 use crate::python;
-use crate::tools::ToolFormat;
+use crate::tools::{JSON_LINES, ToolFormat};
 
 const NAME: &str = "chat template";
 /// The limit on a template's steps. Some templates loop over all the messages, or all the tools, for each message.
@@ -24,14 +25,20 @@ const TEXT_BYTES_PER_MESSAGE: usize = 32;
 pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
     /// The format of its model's tool calls.
-    pub tool_format: ToolFormat,
+    pub tool_format: &'static ToolFormat,
     /// Whether the template renders `tools` itself.
     pub supports_tools: bool,
-    has_reasoning: bool,
+    pub reasoning: ReasoningMode,
+    history: HistoryForm,
 }
 
 impl ChatTemplate {
-    pub fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Self, Error> {
+    /// `is_token` says whether a text is one token of the model.
+    pub fn new(
+        source: &str,
+        special_tokens: &BTreeMap<String, String>,
+        is_token: impl Fn(&str) -> bool,
+    ) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(MAX_STEPS));
@@ -43,6 +50,9 @@ impl ChatTemplate {
         environment.add_test("sequence", python::is_iterable);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
+        if source.contains(".append(") {
+            environment.add_function("namespace", list::namespace);
+        }
         for (name, token) in special_tokens {
             environment.add_global(name.clone(), token.clone());
         }
@@ -50,22 +60,25 @@ impl ChatTemplate {
         let source = baton_text::decode_lossy(source.as_bytes()).replace("\r\n", "\n");
         environment.add_template_owned(NAME, without_generation_tags(&source))?;
         let supports_tools = environment.get_template(NAME)?.undeclared_variables(false).contains("tools");
-        let tool_format = if supports_tools { ToolFormat::of(&source) } else { ToolFormat::JsonLines };
-        Ok(Self {
-            environment,
-            tool_format,
-            supports_tools,
-            has_reasoning: source.contains(THINK) || source.contains(THINK_END),
-        })
+        let own = ToolFormat::of(&source);
+        let can_be_taught = || own.example().is_some() && (!own.is_inherited || is_token(own.markers[0]));
+        let tool_format = if supports_tools || can_be_taught() { own } else { &JSON_LINES };
+        let (reasoning, history) = (ReasoningMode::of(&source), HistoryForm::default());
+        let template = Self { environment, tool_format, supports_tools, reasoning, history };
+        Ok(Self { history: HistoryForm::of(|variables| template.render(variables).ok()), ..template })
     }
 
-    /// Whether the answer to `prompt`, which this template rendered, begins with reasoning.
-    pub fn reasoning_after(&self, prompt: &str) -> ReasoningMode {
-        match prompt.trim_end() {
-            end if !self.has_reasoning || end.ends_with(THINK_END) => ReasoningMode::Never,
-            end if end.ends_with(THINK) => ReasoningMode::Open,
-            _ => ReasoningMode::Optional,
+    /// The texts that frame its model's reasoning and calls.
+    pub fn framing_texts(&self) -> Vec<&'static str> {
+        [self.reasoning.texts(), self.tool_format.texts()].concat()
+    }
+
+    /// Gives a chat's messages and tools the form that this template wants.
+    pub fn adapt(&self, messages: &mut [Value], tools: &mut [Value]) {
+        if self.reasoning == ReasoningMode::Channels {
+            harmony::adapt(messages, tools);
         }
+        self.history.apply(messages);
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String, String> {

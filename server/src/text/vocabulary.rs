@@ -10,11 +10,16 @@ use baton_request::TokenId;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
+/// Tokens that are part of an answer's form in any model, even if they are special.
+const MARKERS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"];
+
 pub(crate) struct Vocabulary {
     /// Token `id` is `bytes[starts[id]..starts[id + 1]]`.
     bytes: Vec<u8>,
     starts: Vec<u32>,
     special: Vec<bool>,
+    /// The other special tokens that are part of an answer's form in this model.
+    markers: Vec<TokenId>,
     /// Whether encoding puts a space before a text, which decoding must take off again.
     pub strips_first_space: bool,
     /// The most bytes in one token.
@@ -38,7 +43,21 @@ impl Vocabulary {
             special.push(added.get(&id).is_some_and(|token| token.special));
         }
         let longest = starts.windows(2).map(|pair| (pair[1] - pair[0]) as usize).max().unwrap_or(0);
-        Ok(Self { bytes, starts, special, strips_first_space: token_decoder.strips_first_space, longest })
+        Ok(Self {
+            bytes,
+            starts,
+            special,
+            markers: Vec::new(),
+            strips_first_space: token_decoder.strips_first_space,
+            longest,
+        })
+    }
+
+    /// Makes markers of the special tokens that are part of any of `texts`, but for `eos_ids`.
+    pub fn add_markers(&mut self, texts: &[&str], eos_ids: &[TokenId]) {
+        let is_part = |token: &str| !token.trim().is_empty() && texts.iter().any(|text| text.contains(token));
+        let special = (0..self.special.len() as TokenId).filter(|id| self.is_special(*id) && !eos_ids.contains(id));
+        self.markers = special.filter(|&id| is_part(&self.text(id))).collect();
     }
 
     /// A token's bytes. They are empty for an id that only pads the model's vocabulary.
@@ -56,7 +75,7 @@ impl Vocabulary {
 
     /// Whether a token marks reasoning or a tool call.
     pub fn is_marker(&self, id: TokenId) -> bool {
-        super::output_parser::MARKERS.iter().any(|marker| marker.as_bytes() == self.bytes(id))
+        self.markers.contains(&id) || MARKERS.iter().any(|marker| marker.as_bytes() == self.bytes(id))
     }
 
     pub fn is_special(&self, id: TokenId) -> bool {

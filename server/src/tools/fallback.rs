@@ -9,6 +9,22 @@ const RULE: &str = "To call a function, answer with nothing but one line of JSON
     {\"name\": the function's name, \"arguments\": an object}. Its result comes in the next message. \
     If no function helps, answer as usual.";
 
+/// Describes what is `offered` in the system message, for a template that writes calls and results but not tools.
+/// `example` has calls in the template's format.
+pub(crate) fn describe_tools(messages: &mut Vec<Value>, offered: &[Value], example: &str) {
+    let description =
+        format!("{}\nTo call one or more, write the calls in exactly this form:\n{example}", listing(offered));
+    match messages.first_mut().filter(|first| first["role"] == "system").map(|first| &mut first["content"]) {
+        Some(Value::String(system)) => system.extend(["\n\n", &description]),
+        _ => messages.insert(0, json!({"role": "system", "content": description})),
+    }
+}
+
+fn listing(offered: &[Value]) -> String {
+    let functions: Vec<String> = offered.iter().map(|tool| spaced_json(&tool["function"])).collect();
+    format!("{OPENING}\n{}", functions.join("\n"))
+}
+
 /// Rewrites `messages` to have only the roles that every template knows, and to begin with what is `offered`.
 pub(crate) fn inline_tools(messages: Vec<Value>, offered: &[Value]) -> Vec<Value> {
     let mut plain: Vec<(Value, String)> = Vec::new();
@@ -31,8 +47,7 @@ pub(crate) fn inline_tools(messages: Vec<Value>, offered: &[Value]) -> Vec<Value
     }
     // The tools go in the first message, because some templates have no system role.
     if let Some((_, first)) = plain.first_mut().filter(|_| !offered.is_empty()) {
-        let functions: Vec<String> = offered.iter().map(|tool| spaced_json(&tool["function"])).collect();
-        *first = format!("{OPENING}\n{}\n{RULE}\n\n{first}", functions.join("\n"));
+        *first = format!("{}\n{RULE}\n\n{first}", listing(offered));
     }
     plain.into_iter().map(|(role, content)| json!({"role": role, "content": content})).collect()
 }

@@ -1,58 +1,33 @@
 //! Tool calling (function calling): a chat's tools, and the formats in which models call them.
 
+mod arguments;
 mod fallback;
+mod format;
+mod formats;
+mod gemma;
 mod parser;
+pub(crate) mod pattern;
+mod tags;
+#[cfg(test)]
+mod tests;
+mod types;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use baton_request::Failure;
 use serde_json::{Map, Value, json};
 
-pub(crate) use self::fallback::inline_tools;
-pub(crate) use self::parser::{CallHead, JsonScanner, ToolCall};
+pub(crate) use self::arguments::{ArgumentReader, JsonScanner};
+pub(crate) use self::fallback::{describe_tools, inline_tools};
+pub(crate) use self::format::{Arguments, Call, GEMMA_QUOTE, ParameterTags, Piece, ToolFormat};
+pub(crate) use self::formats::{HARMONY, JSON_LINES};
+pub(crate) use self::parser::{CallHead, ToolCall};
+pub(crate) use self::types::{Types, referenced};
 use crate::fields::{Fields, at_most, shorten};
 
 const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 256;
-
-/// How a model writes a call. Each holds `{"name": ..., "arguments": {...}}`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ToolFormat {
-    /// The Hermes format, which Qwen uses: each call is between `<tool_call>` and `</tool_call>`.
-    Hermes,
-    /// A list of calls after `[TOOL_CALLS]`.
-    Mistral,
-    /// One call as the whole answer, with `parameters` in place of `arguments`.
-    Llama3,
-    /// One call on each line, as the whole answer.
-    JsonLines,
-}
-
-impl ToolFormat {
-    /// The format that a chat template writes or asks for.
-    pub fn of(template: &str) -> Self {
-        let has_marker = |format: &Self| format.marker().is_some_and(|marker| template.contains(marker));
-        let is_llama = template.contains("<|start_header_id|>") && template.contains("\"parameters\"");
-        [Self::Mistral, Self::Hermes].into_iter().find(has_marker).unwrap_or(if is_llama {
-            Self::Llama3
-        } else {
-            Self::JsonLines
-        })
-    }
-
-    /// What comes before calls, anywhere in an answer.
-    pub fn marker(self) -> Option<&'static str> {
-        match self {
-            Self::Hermes => Some("<tool_call>"),
-            Self::Mistral => Some("[TOOL_CALLS]"),
-            Self::Llama3 | Self::JsonLines => None,
-        }
-    }
-
-    pub fn arguments_key(self) -> &'static str {
-        if self == Self::Llama3 { "parameters" } else { "arguments" }
-    }
-}
 
 /// A request's `tool_choice`.
 #[derive(PartialEq, Eq)]
@@ -67,25 +42,27 @@ pub(crate) enum ToolChoice {
 pub(crate) struct Tool {
     pub name: String,
     /// The schema of an object.
-    pub parameters: Map<String, Value>,
+    parameters: Arc<Value>,
     pub is_strict: bool,
 }
 
 /// What a request lets its model call.
 pub(crate) struct ToolSet {
-    pub format: ToolFormat,
+    pub format: &'static ToolFormat,
     pub choice: ToolChoice,
     /// Whether an answer has at most one call.
     pub is_single: bool,
     /// Whether a grammar constrains calls even under `tool_choice: "auto"`.
     pub is_strict: bool,
+    /// How many calls the conversation has already.
+    pub earlier_calls: usize,
     tools: Vec<Tool>,
 }
 
 impl ToolSet {
     /// Reads `tools` and `tool_choice`, and returns the tools' JSON too, for the template. Returns `None` if there are
     /// no tools.
-    pub fn read(fields: &mut Fields, format: ToolFormat) -> Result<Option<(Self, Vec<Value>)>, Failure> {
+    pub fn read(fields: &mut Fields, format: &'static ToolFormat) -> Result<Option<(Self, Vec<Value>)>, Failure> {
         let choice = read_tool_choice(fields)?;
         let is_parallel = fields.get("parallel_tool_calls")?.unwrap_or(true);
         let written = match fields.tree("tools")? {
@@ -101,9 +78,9 @@ impl ToolSet {
         if let Some(Tool { name, .. }) = tools.iter().find(|tool| !names.insert(&tool.name)) {
             return Err(Failure::invalid("tools", format!("tools has two functions named {:?}", shorten(name))));
         }
-        let is_single = !is_parallel || format == ToolFormat::Llama3 || matches!(choice, ToolChoice::Named(_));
+        let is_single = !is_parallel || format.separator.is_none() || matches!(choice, ToolChoice::Named(_));
         let is_strict = !is_parallel || tools.iter().any(|tool| tool.is_strict);
-        let tool_set = Self { format, choice, is_single, is_strict, tools };
+        let tool_set = Self { format, choice, is_single, is_strict, earlier_calls: 0, tools };
         let has_any = tool_set.callable().next().is_some();
         match (&tool_set.choice, has_any) {
             (ToolChoice::Named(name), false) => Err(Failure::invalid(
@@ -115,6 +92,11 @@ impl ToolSet {
             }
             _ => Ok((!written.is_empty()).then_some((tool_set, written))),
         }
+    }
+
+    /// The callable tool of this name.
+    pub fn find(&self, name: &str) -> Option<&Tool> {
+        self.callable().find(|tool| tool.name == name)
     }
 
     pub fn callable(&self) -> impl Iterator<Item = &Tool> {
@@ -137,6 +119,10 @@ fn read_tool_choice(fields: &mut Fields) -> Result<ToolChoice, Failure> {
 }
 
 impl Tool {
+    pub fn schema(&self) -> &Map<String, Value> {
+        self.parameters.as_object().expect("it was read as an object")
+    }
+
     fn read(tool: &Value) -> Result<Self, String> {
         let function = &tool["function"];
         let name = function["name"].as_str().filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()));
@@ -154,6 +140,10 @@ impl Tool {
         if !["$ref", "allOf", "anyOf", "oneOf"].into_iter().any(has) && (has("properties") || !has("required")) {
             parameters.entry("additionalProperties").or_insert(json!(false));
         }
-        Ok(Self { name: name.to_owned(), parameters, is_strict: function["strict"] == true })
+        Ok(Self {
+            name: name.to_owned(),
+            parameters: Arc::new(parameters.into()),
+            is_strict: function["strict"] == true,
+        })
     }
 }

@@ -1,8 +1,12 @@
-//! The tool call parser: reads a call's JSON while it is being generated.
+//! The tool call parser: reads the head of a call while it is being generated.
 
 use serde_json::Value;
 
-use super::{MAX_NAME_BYTES, ToolFormat, ToolSet};
+use super::format::{Arguments, CallId};
+use super::gemma::GemmaReader;
+use super::pattern::{self, Miss};
+use super::tags::TagReader;
+use super::{ArgumentReader, Call, JsonScanner, MAX_NAME_BYTES, Tool, ToolSet};
 use crate::python::spaced_json;
 
 /// The longest head that is streamed. A head is parsed again for each token, so a longer one is parsed once, as a whole
@@ -13,50 +17,64 @@ const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 pub(crate) struct ToolCall {
     pub id: String,
     pub name: String,
-    /// JSON as the model wrote it, so far.
+    /// The JSON so far. If the model writes JSON, it is as the model wrote it.
     pub arguments: String,
 }
 
 impl ToolCall {
-    /// Returns `None` unless the request has a tool called `name`.
-    fn new(name: &str, arguments: String, tools: &ToolSet) -> Option<Self> {
-        tools.callable().find(|tool| tool.name == name)?;
+    /// A call with no arguments yet. `index` counts the answer's calls.
+    pub(crate) fn new(name: &str, tools: &ToolSet, index: usize) -> Self {
         let digits = format!("{:016x}", crate::random::random());
-        // Mistral's templates insist on nine letters and digits.
-        let id = if tools.format == ToolFormat::Mistral { digits[..9].to_owned() } else { format!("call_{digits}") };
-        Some(Self { id, name: name.to_owned(), arguments })
+        let id = match tools.format.id {
+            CallId::Any => format!("call_{digits}"),
+            CallId::NineCharacters => digits[..9].to_owned(),
+            CallId::Numbered => format!("functions.{name}:{}", tools.earlier_calls + index),
+        };
+        Self { id, name: name.to_owned(), arguments: String::new() }
     }
 
-    /// Parses a whole object, whose keys may be in any order.
-    pub(crate) fn parse(json: &str, tools: &ToolSet) -> Option<Self> {
+    /// Parses a whole object, whose keys may be in any order. Returns `None` unless it calls a tool of the request.
+    pub(crate) fn parse(json: &str, tools: &ToolSet, index: usize) -> Option<Self> {
         let object: Value = serde_json::from_str(json).ok()?;
         let arguments = match ARGUMENT_KEYS.into_iter().find_map(|key| object.get(key)) {
             Some(Value::String(json)) => json.clone(),
             Some(arguments) => spaced_json(arguments),
             None => return None,
         };
-        Self::new(object["name"].as_str()?, arguments, tools)
+        Some(Self { arguments, ..Self::new(&tools.find(object["name"].as_str()?)?.name, tools, index) })
     }
 }
 
 /// What a text begins with, at a place where a tool call may start.
-pub(crate) enum CallHead {
-    /// `{"name": "f", "arguments": `, in this many bytes, and then a brace.
-    Streamable(ToolCall, usize),
+pub(crate) enum CallHead<'a> {
+    /// A tool's name, the reader of its arguments, and the bytes before those.
+    Streamable(&'a str, Box<dyn ArgumentReader>, usize),
     /// Some other object, at this byte.
     Object(usize),
     Text,
     Undecided,
 }
 
-impl CallHead {
-    /// Classifies the start of `text`. `in_list` allows a `[` first.
-    pub fn read(text: &str, in_list: bool, tools: &ToolSet) -> Self {
+impl<'a> CallHead<'a> {
+    /// Classifies the start of `text`.
+    pub fn read(text: &str, tools: &'a ToolSet) -> Self {
+        let format = tools.format;
+        let Call::Headed(pieces, arguments) = &format.call else { return Self::read_object(text, tools) };
+        match pattern::at_start(text, |text| pattern::head(text, pieces, arguments, tools)) {
+            Ok((Some(tool), length)) => Self::Streamable(&tool.name, arguments.reader(tool), length),
+            Err(Miss::NeedsMoreText) => Self::Undecided,
+            _ => Self::Text,
+        }
+    }
+
+    /// An object is streamed if it begins `{"name": "f", "arguments": {`.
+    fn read_object(text: &str, tools: &'a ToolSet) -> Self {
+        let in_list = tools.format.openings.contains(&"[");
         let bare = text.trim_start();
         let object = bare.strip_prefix('[').filter(|_| in_list).unwrap_or(bare).trim_start();
         let mut words = HeadScanner { rest: object, needs_more_text: false };
         match words.streamable_head(tools) {
-            Some(call) => Self::Streamable(call, text.len() - words.rest.len()),
+            Some(name) => Self::Streamable(name, Box::new(JsonScanner::default()), text.len() - words.rest.len()),
             None if words.needs_more_text && text.len() <= MAX_HEAD_BYTES => Self::Undecided,
             None if object.starts_with('{') => Self::Object(text.len() - object.len()),
             None => Self::Text,
@@ -71,16 +89,16 @@ struct HeadScanner<'a> {
 }
 
 impl<'a> HeadScanner<'a> {
-    fn streamable_head(&mut self, tools: &ToolSet) -> Option<ToolCall> {
+    fn streamable_head<'t>(&mut self, tools: &'t ToolSet) -> Option<&'t str> {
         self.mark("{")?;
         self.key().filter(|&key| key == "name")?;
-        let call = ToolCall::new(self.string()?, String::new(), tools)?;
+        let tool = tools.find(self.string()?)?;
         self.mark(",")?;
         self.key().filter(|key| ARGUMENT_KEYS.contains(key))?;
         let arguments = self.rest.trim_start();
         self.mark("{")?;
         self.rest = arguments;
-        Some(call)
+        Some(&tool.name)
     }
 
     fn mark(&mut self, mark: &str) -> Option<()> {
@@ -104,33 +122,12 @@ impl<'a> HeadScanner<'a> {
     }
 }
 
-/// Finds where a JSON object ends, looking at each byte once.
-#[derive(Default)]
-pub(crate) struct JsonScanner {
-    depth: usize,
-    is_quoted: bool,
-    is_escaped: bool,
-}
-
-impl JsonScanner {
-    /// A scanner for an object whose `{` has been read.
-    pub fn inside() -> Self {
-        Self { depth: 1, ..Self::default() }
-    }
-
-    /// Scans more text. If the object ends in `text`, returns the length up to its end.
-    pub fn scan(&mut self, text: &str) -> Option<usize> {
-        let last = text.bytes().position(|byte| {
-            match byte {
-                _ if self.is_escaped => self.is_escaped = false,
-                b'\\' => self.is_escaped = self.is_quoted,
-                b'"' => self.is_quoted = !self.is_quoted,
-                b'{' if !self.is_quoted => self.depth += 1,
-                b'}' if !self.is_quoted => self.depth = self.depth.saturating_sub(1),
-                _ => {}
-            }
-            self.depth == 0
-        });
-        last.map(|last| last + 1)
+impl Arguments {
+    fn reader(&'static self, tool: &Tool) -> Box<dyn ArgumentReader> {
+        match self {
+            Self::Json => Box::new(JsonScanner::default()),
+            Self::Tagged(tags) => Box::new(TagReader::new(tags, tool)),
+            Self::Gemma => Box::new(GemmaReader::default()),
+        }
     }
 }

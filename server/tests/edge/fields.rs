@@ -49,6 +49,43 @@ async fn a_field_that_is_not_honoured_is_refused_by_name_unless_it_asks_for_noth
 }
 
 #[tokio::test]
+async fn an_empty_guided_json_is_refused_in_plain_words() {
+    let error = Rig::saying("1").await.refused(CHAT, with(&body(), "guided_json", json!({})), 400).await;
+    assert_eq!(error["message"], "guided_json is not supported");
+}
+
+#[tokio::test]
+async fn images_audio_and_video_are_refused_by_name_on_every_route() {
+    let rig = Rig::saying("1").await;
+    let text = json!({"type": "text", "text": "What is this?"});
+    let mut cases = Vec::new();
+    for (medium, part) in [
+        ("image_url", json!({"type": "image_url", "image_url": {"url": "data:,"}})),
+        ("input_audio", json!({"type": "input_audio", "input_audio": {"data": "", "format": "wav"}})),
+        ("video", json!({"type": "video", "url": "data:,"})),
+        ("image", json!({"image": "data:,"})),
+        ("video_url", json!({"type": "text", "text": "", "video_url": "data:,"})),
+    ] {
+        let chat = json!({"messages": [{"role": "user", "content": [text, part]}]});
+        cases.extend([CHAT, "/tokenize", PROBE].map(|route| (route, chat.clone(), medium)));
+        cases.extend([COMPLETIONS, "/tokenize"].map(|route| (route, json!({"prompt": [text, part]}), medium)));
+        cases.extend([GENERATE, PROBE].map(|route| (route, json!({"text": [text, part]}), medium)));
+    }
+    cases.push((CHAT, json!({"messages": [{"role": "user", "content": "a", "images": ["data:,"]}]}), "images"));
+    cases.push((COMPLETIONS, json!({"prompt": {"prompt_string": "a", "multimodal_data": [""]}}), "multimodal_data"));
+    for field in ["image_data", "audio_data", "video_data", "multi_modal_data"] {
+        let routes = [CHAT, COMPLETIONS, GENERATE, "/tokenize", PROBE];
+        cases.extend(routes.map(|route| (route, with(&body(), field, "data:,"), field)));
+    }
+    for (route, body, medium) in cases {
+        let error = rig.refused(route, &body, 400).await;
+        let message = error["message"].as_str().unwrap();
+        assert!(message.contains(medium) && message.contains("only text is supported"), "{route} {body}: {message}");
+    }
+    assert!(rig.seen().is_empty());
+}
+
+#[tokio::test]
 async fn a_sampling_field_beside_sampling_params_is_refused_and_not_dropped() {
     let rig = Rig::saying("1").await;
     for field in ["seed", "temperature", "n", "max_new_tokens", "max_tokens", "stop_token_ids"] {
