@@ -97,6 +97,32 @@ fn glm_5_has_its_published_size() {
 }
 
 #[test]
+fn glm_4_5_air_has_its_published_size() {
+    let config = json!({"model_type": "glm4_moe", "head_dim": 128, "attention_bias": true});
+    let token_bytes = 46 * 8 * 128 * 4;
+    FullSize { config, billions: 106.0, parameters: 106_852_251_264, token_bytes, request_bytes: 0 }.check();
+}
+
+#[test]
+fn gpt_oss_120b_has_its_published_size() {
+    let (config, token_bytes) = (json!({"model_type": "gpt_oss"}), 18 * 8 * 64 * 4);
+    let request_bytes = 128 * token_bytes;
+    FullSize { config, billions: 117.0, parameters: 116_829_156_672, token_bytes, request_bytes }.check();
+}
+
+#[test]
+fn gemma_4_31b_has_its_published_size() {
+    let text = json!({
+        "num_hidden_layers": 60, "hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32,
+        "num_key_value_heads": 16, "num_global_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
+        "attention_k_eq_v": true, "hidden_size_per_layer_input": 0, "sliding_window": 1024,
+    });
+    let config = json!({"model_type": "gemma4", "text_config": text});
+    let (token_bytes, request_bytes) = (10 * 4 * 512 * 4, 1024 * 50 * 16 * 256 * 4);
+    FullSize { config, billions: 31.0, parameters: 30_697_345_340, token_bytes, request_bytes }.check();
+}
+
+#[test]
 fn qwen3_next_80b_has_its_published_size() {
     let config = json!({"model_type": "qwen3_next"});
     let (token_bytes, request_bytes) = (12 * 2 * 256 * 4, 36 * 32 * 128 * 128 * 4);
