@@ -1,6 +1,6 @@
 //! Writes what `tokenizer_config.json` says about encoding into the text of `tokenizer.json`.
 //!
-//! The edge then needs the one text, and its fingerprint covers all that turns text into tokens. A tokenizer that agrees
+//! The frontend then needs the one text, and its fingerprint covers all that turns text into tokens. A tokenizer that agrees
 //! with its config is returned as it was read.
 
 use std::collections::BTreeMap;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_daemon::{EdgeFlags, LogFlags, SecretFlags, Shutdown};
+use baton_daemon::{FrontendFlags, LogFlags, SecretFlags, Shutdown};
 use baton_router::{Discover, Policy, Router, RouterConfig, Url};
 use baton_server::Keys;
 
@@ -34,7 +34,7 @@ pub struct Args {
     #[command(flatten)]
     secret: SecretFlags,
     #[command(flatten)]
-    edge: EdgeFlags,
+    frontend: FrontendFlags,
     #[command(flatten)]
     log: LogFlags,
 }
@@ -80,14 +80,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     args.log.install("router");
     let given = args.secret.load()?;
     SecretFlags::check_host(&given, args.host)?;
-    let options = args.edge.options(args.host)?;
+    let options = args.frontend.options(args.host)?;
     // A worker with no keys and no secret lets any local program name any namespace, so it cannot hold tenants' pages.
     let other_link_token = (given.is_empty() && options.keys.tenants.is_none()).then(|| given.link_token());
     let config = args.router.config(SecretFlags::for_keys(&options.keys, given).link_token(), options.keys.clone());
     let (prefill, decode, discover) = (args.prefill, args.decode, args.discover);
     let config = RouterConfig { prefill, decode, discover, other_link_token, ..config };
     listen::block_on(async {
-        let shutdown = Shutdown::catch(args.edge.drain_timeout)?;
+        let shutdown = Shutdown::catch(args.frontend.drain_timeout)?;
         let (listener, url) = listen::bind(args.host, args.port).await?;
         let router = Arc::new(Router::new(config)?);
         // A closed stdout is not an error for a server.

@@ -1,7 +1,7 @@
-//! What every serving process has, router or worker: the flags of its HTTP edge, its log, its cluster secret, its
+//! What every serving process has, router or worker: the flags of its HTTP frontend, its log, its cluster secret, its
 //! tenants file and its shutdown. Nothing here knows of a model or an engine.
 
-mod edge;
+mod frontend;
 mod host;
 mod logging;
 mod parse;
@@ -9,7 +9,7 @@ mod secret;
 mod shutdown;
 mod tenants;
 
-pub use edge::EdgeFlags;
+pub use frontend::FrontendFlags;
 pub use host::host_name;
 pub use logging::LogFlags;
 pub use parse::{count, parse_host, parse_seconds};

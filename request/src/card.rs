@@ -1,4 +1,4 @@
-//! What the edge must know of a model to turn text into requests.
+//! What the frontend must know of a model to turn text into requests.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! A tokenized request and the stream that answers it: all that the HTTP edge and an engine say to each other.
+//! A tokenized request and the stream that answers it: all that the HTTP frontend and an engine say to each other.
 //!
 //! A [`Request`] is one sample of one prompt, and it is complete: every default has been filled in and it has a
 //! seed, so any worker with the same weights answers it with the same [`Event`]s.

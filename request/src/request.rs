@@ -21,7 +21,7 @@ pub struct Request {
     pub namespace: Namespace,
     /// The sampling parameters.
     pub sampling: Sampling,
-    /// When the answer ends. Stop strings are not here: the edge matches them, and then drops the stream.
+    /// When the answer ends. Stop strings are not here: the frontend matches them, and then drops the stream.
     pub stop: Stop,
     /// The grammar for structured output. With one, `stop` includes the model's end-of-sequence tokens.
     pub grammar: Option<Grammar>,
@@ -153,7 +153,7 @@ pub struct Stop {
 }
 
 impl Request {
-    /// Checks every field against its range and the model's limits. The edge calls this to refuse early, and an engine
+    /// Checks every field against its range and the model's limits. The frontend calls this to refuse early, and an engine
     /// calls it again, because nothing that arrives over a socket may break a step that others share.
     pub fn validate(&self, vocab_size: u32, context_length: u32) -> Result<(), Failure> {
         self.validate_length(context_length as usize)?;

@@ -1,6 +1,6 @@
 //! Coalesces events that have already arrived, so that a router that has fallen behind can catch up.
 //!
-//! The HTTP client hands over one chunk for each turn of its task, however many are in the socket. The edge would then
+//! The HTTP client hands over one chunk for each turn of its task, however many are in the socket. The frontend would then
 //! write to its client once for each token, and a write is most of what a token costs.
 
 use std::future::poll_fn;

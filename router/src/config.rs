@@ -28,7 +28,7 @@ pub struct RouterConfig {
     pub link_token: String,
     /// A second link token, which some workers may have in place of the first.
     pub other_link_token: Option<String>,
-    /// The API keys of the router's edge. A worker refuses a router that lacks a kind of key that the worker has.
+    /// The API keys of the router's frontend. A worker refuses a router that lacks a kind of key that the worker has.
     pub keys: Keys,
     /// How often a healthy worker is asked for its status, and a name is looked up.
     pub poll_interval: Duration,

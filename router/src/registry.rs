@@ -206,7 +206,7 @@ impl WorkerRegistry {
     }
 
     pub fn set_served_model(&mut self, source: &WorkerHandle, card: ModelCard) {
-        // An equal card keeps its `Arc`, and so the edge keeps its loaded tokenizer.
+        // An equal card keeps its `Arc`, and so the frontend keeps its loaded tokenizer.
         let card = self.card().filter(|old| **old == card).unwrap_or_else(|| Arc::new(card));
         if let Some(entry) = self.find(source).filter(|entry| entry.reported.healthy) {
             self.served = Some(ServedModel { card, tokenizer: entry.tokenizer().cloned(), source: Some(source.slot) });

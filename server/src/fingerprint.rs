@@ -3,7 +3,7 @@
 use baton_request::{Lineage, ModelCard};
 
 /// A digest of everything but the request that decides an answer's bits: the worker's lineage, and the model card with
-/// which the edge reads the request.
+/// which the frontend reads the request.
 pub fn system_fingerprint(card: &ModelCard, Lineage(lineage): Lineage) -> String {
     // Spelled out, so that a new field does not compile until someone decides whether it belongs here. The lineage covers
     // the tokenizer and the vocabulary, and a context's length only cuts an answer short.

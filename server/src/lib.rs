@@ -1,4 +1,4 @@
-//! The HTTP edge: text and JSON on one side, a [`Service`] on the other. Routers and workers serve the same routes.
+//! The HTTP frontend: text and JSON on one side, a [`Service`] on the other. Routers and workers serve the same routes.
 //!
 //! - A request is checked whole, every prompt of a batch, before any of it reaches the service.
 //! - The status line waits for the service's first event, so a refusal is an HTTP error and never a broken stream.
@@ -14,10 +14,10 @@ mod api;
 mod body;
 mod choice;
 mod connections;
-mod edge;
 mod error;
 mod fields;
 mod fingerprint;
+mod frontend;
 mod grammar;
 mod journal;
 mod link;

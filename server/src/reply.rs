@@ -13,7 +13,7 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::choice::{Choice, FinishReason, Prompt};
-use crate::edge::Edge;
+use crate::frontend::Frontend;
 use crate::journal::{Arrival, JournalEntry};
 use crate::model::Model;
 use crate::{Events, Placement, Service, WorkerId, system_fingerprint, telemetry};
@@ -60,7 +60,7 @@ impl Stream for ChoiceStream {
 impl Reply {
     /// Submits each prompt's first sample, in order. `prefills` has, by prompt, any prefill worker that it named.
     pub async fn start(
-        edge: &Edge,
+        frontend: &Frontend,
         model: Arc<Model>,
         arrival: &Arrival,
         share: &Share,
@@ -69,10 +69,10 @@ impl Reply {
     ) -> Result<Self, Failure> {
         let samples = prompts.iter().map(|prompt| prompt.samples).sum();
         let mut reply = Self {
-            _permits: edge.acquire_permits(samples)?,
+            _permits: frontend.acquire_permits(samples)?,
             model,
             choices: Vec::new(),
-            service: Arc::clone(&edge.service),
+            service: Arc::clone(&frontend.service),
             streams: FuturesUnordered::new(),
             entries: Vec::new(),
             arrived: arrival.at,
@@ -84,7 +84,7 @@ impl Reply {
         for (index, mut prompt) in prompts.into_iter().enumerate() {
             prompt.request.client = share.client();
             let (handles, aborts) = (0..prompt.samples).map(|_| AbortHandle::new_pair()).unzip();
-            reply.entries.push(edge.journal.open(arrival, &prompt, handles));
+            reply.entries.push(frontend.journal.open(arrival, &prompt, handles));
             let admission =
                 if index == 0 { AdmissionClass::First { others: samples - 1 } } else { AdmissionClass::Sibling };
             let submitted = reply.submit(prompt, admission, prefills.get(index).copied().flatten(), aborts).await;

@@ -11,9 +11,9 @@ use tokio::net::TcpListener;
 
 use crate::access::{self, AccessGuard, Permission};
 use crate::api::{self, Chat, Completions, Endpoint, Native, admin, generate, info};
-use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::shorten;
+use crate::frontend::Frontend;
 use crate::origins::{self, OriginGuard, Origins};
 use crate::{ClientLimits, Keys, Service, connections, link, telemetry};
 
@@ -32,7 +32,7 @@ pub struct Options {
     pub sglang_metrics: bool,
     /// How the process was started, for `/server_info`.
     pub launch: Map<String, Value>,
-    /// The budget for work outside the model. A worker shares it with its edge.
+    /// The budget for work outside the model. A worker shares it with its frontend.
     pub budget: Budget,
 }
 
@@ -57,7 +57,7 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
     // SGLang's router polls a worker's load routes with no key. On Baton's router they need one, because they call
     // every worker.
     let load = (!service.is_worker()).then_some(Permission::Inspect);
-    let edge = Edge::new(service, launch, sglang_metrics, limits.choices);
+    let frontend = Frontend::new(service, launch, sglang_metrics, limits.choices);
     let table = [
         (Some(Permission::Generate), Chat::ROUTE, post(generate::<Chat>)),
         (Some(Permission::Generate), Completions::ROUTE, post(generate::<Completions>)),
@@ -89,7 +89,7 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         }
         router = paths.split(' ').fold(router, |router, path| router.route(path, route.clone()));
     }
-    let router = router.with_state(Arc::new(edge)).merge(link.unwrap_or_default());
+    let router = router.with_state(Arc::new(frontend)).merge(link.unwrap_or_default());
     let guard = middleware::from_fn_with_state(Arc::new(OriginGuard { origins, is_local }), origins::guard);
     // The origin guard wraps the whole router, so it runs before a route or a method is matched.
     Router::new().fallback_service(router.method_not_allowed_fallback(wrong_method).fallback(no_route)).layer(guard)

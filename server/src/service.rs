@@ -1,4 +1,4 @@
-//! What the edge needs of whatever is behind it.
+//! What the frontend needs of whatever is behind it.
 
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -47,7 +47,7 @@ pub struct Generation {
 /// A tokenized request in, a stream of tokens out. A worker implements it with its engine, a router with the cluster.
 #[async_trait]
 pub trait Service: Send + Sync + 'static {
-    /// The model, or none while a router has heard from no worker. The edge loads the tokenizer again whenever this is
+    /// The model, or none while a router has heard from no worker. The frontend loads the tokenizer again whenever this is
     /// a different `Arc`, so keep one and clone it.
     fn card(&self) -> Option<Arc<ModelCard>>;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
-use baton_daemon::{EdgeFlags, LogFlags, SecretFlags, count, parse_host, parse_seconds};
+use baton_daemon::{FrontendFlags, LogFlags, SecretFlags, count, parse_host, parse_seconds};
 use baton_engine::{Device, EngineConfig, Isa, Timeouts};
 use baton_models::Model;
 use baton_transfer::ClusterSecret;
@@ -35,7 +35,7 @@ pub struct WorkerFlags {
     pub secret: SecretFlags,
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
-    pub edge: EdgeFlags,
+    pub frontend: FrontendFlags,
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub log: LogFlags,
@@ -115,7 +115,7 @@ impl WorkerFlags {
     pub fn files(&mut self) -> impl Iterator<Item = (&'static str, &mut PathBuf)> {
         let files = [
             ("cluster-secret-file", &mut self.secret.cluster_secret_file),
-            ("tenants", &mut self.edge.tenants),
+            ("tenants", &mut self.frontend.tenants),
             ("chat-template", &mut self.model.chat_template),
         ];
         files.into_iter().filter_map(|(name, path)| Some((name, path.as_mut()?)))

@@ -1,4 +1,4 @@
-//! Joins an engine to the HTTP edge: the flags and the wiring that both roles share.
+//! Joins an engine to the HTTP frontend: the flags and the wiring that both roles share.
 //!
 //! Both roles run the same engine and answer the same routes. A [`RoleSettings`] is all that differs.
 

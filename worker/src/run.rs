@@ -85,7 +85,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let began = Instant::now();
     flags.sglang.warn();
     SecretFlags::check_host(&secret, flags.host)?;
-    let mut options = flags.edge.options(flags.host)?;
+    let mut options = flags.frontend.options(flags.host)?;
     flags.events.check(&options.keys)?;
     let secret = SecretFlags::for_keys(&options.keys, secret);
     options.link_token = secret.link_token();
@@ -128,7 +128,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     tracing::info!("loaded {name:?} in {seconds:.1} s on {device}, with {pages} KV pages");
 
     // Until here a signal ends the process by itself, which is all that a worker with no requests needs.
-    let shutdown = Shutdown::catch(flags.edge.drain_timeout)?;
+    let shutdown = Shutdown::catch(flags.frontend.drain_timeout)?;
     let drained = async {
         shutdown.begun().await;
         worker.drain().await;

@@ -1,4 +1,4 @@
-//! The edge's [`Service`], answered by this worker's engine.
+//! The frontend's [`Service`], answered by this worker's engine.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

@@ -110,7 +110,7 @@ mod tests {
     use super::super::metrics::OUTPUT_TOKENS;
     use super::*;
 
-    /// The edge's and the workers' rates after polls of (second, the edge's count, the worker's pid, its count).
+    /// The frontend's and the workers' rates after polls of (second, the frontend's count, the worker's pid, its count).
     fn rates(polls: &[(u64, u64, Option<u32>, u64)]) -> [Option<f64>; 2] {
         let (start, mut history) = (Instant::now(), History::default());
         for &(second, sent, pid, computed_tokens) in polls {

@@ -1,4 +1,4 @@
-//! The counters and histograms of a server's edge, read from Prometheus text.
+//! The counters and histograms of a server's frontend, read from Prometheus text.
 
 use std::collections::BTreeMap;
 

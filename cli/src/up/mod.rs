@@ -91,11 +91,11 @@ fn serve(args: &Args, matches: &ArgMatches, plans: Vec<WorkerPlan>) -> anyhow::R
     if secret.generated.is_some() && plans.iter().any(|plan| plan.spans_hosts) {
         bail!("a worker with --nnodes needs a cluster secret: give every host the same --cluster-secret-file");
     }
-    let options = args.worker.edge.options(args.worker.host)?;
+    let options = args.worker.frontend.options(args.worker.host)?;
     let config = args.router.config(secret.link_token.clone(), options.keys.clone());
     args.worker.log.install("router");
     listen::block_on(async {
-        let shutdown = Shutdown::catch(args.worker.edge.drain_timeout)?;
+        let shutdown = Shutdown::catch(args.worker.frontend.drain_timeout)?;
         let (listener, url) = listen::bind(args.worker.host, args.worker.port).await?;
         let gate = Arc::new(StartupGate::default());
         let mut workers = Vec::new();

@@ -1,4 +1,4 @@
-//! Workers that compute nothing, behind the real edge.
+//! Workers that compute nothing, behind the real frontend.
 
 use std::sync::Arc;
 

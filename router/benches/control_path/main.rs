@@ -28,7 +28,7 @@ const PACED_STREAMS: usize = 500;
 const PACED_STEPS: u32 = 2000;
 const STEP: Duration = Duration::from_millis(4);
 
-/// A router behind the public edge, on a thread that ends with this.
+/// A router behind the public frontend, on a thread that ends with this.
 struct Running {
     router: Arc<Router>,
     url: Url,

@@ -1,4 +1,4 @@
-//! Fake workers behind the real edge.
+//! Fake workers behind the real frontend.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;

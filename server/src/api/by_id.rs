@@ -11,20 +11,20 @@ use baton_budget::Share;
 use baton_request::Failure;
 
 use super::run_off_thread;
-use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::{Fields, shorten};
+use crate::frontend::Frontend;
 use crate::tenants::Caller;
 use crate::{Explanation, body};
 
 pub(crate) async fn explain(
-    State(edge): State<Arc<Edge>>,
+    State(frontend): State<Arc<Frontend>>,
     Extension(caller): Extension<Caller>,
     uri: Uri,
 ) -> Result<Json<Explanation>, ApiError> {
     let id = Query::<HashMap<String, String>>::try_from_uri(&uri).ok().and_then(|mut query| query.0.remove("id"));
     let id = id.ok_or_else(|| Failure::invalid("id", "name the request, as in /explain?id=ID"))?;
-    let prompts = edge.journal.explain(&caller, &id);
+    let prompts = frontend.journal.explain(&caller, &id);
     if prompts.is_empty() {
         let message = format!(
             "no recent request of yours has the id {:?}; only the server that a request was sent to knows it",
@@ -37,14 +37,14 @@ pub(crate) async fn explain(
 
 /// As in SGLang, `rid` is a prefix, and naming no request is not an error.
 pub(crate) async fn abort(
-    State(edge): State<Arc<Edge>>,
+    State(frontend): State<Arc<Frontend>>,
     Extension(caller): Extension<Caller>,
     Extension(share): Extension<Share>,
     body: Body,
 ) -> Result<(), ApiError> {
     let body = body::read(body, &share).await?;
     let prefix = run_off_thread(&share, body.len(), move || read_prefix(&body)).await??;
-    edge.journal.abort(&caller, &prefix);
+    frontend.journal.abort(&caller, &prefix);
     Ok(())
 }
 

@@ -7,14 +7,14 @@ use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 
-use crate::edge::Edge;
 use crate::error::ApiError;
+use crate::frontend::Frontend;
 use crate::{WorkerStatus, model};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub(crate) async fn models(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
-    let card = model::card(&*edge.service).await?;
+pub(crate) async fn models(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*frontend.service).await?;
     let model = json!({
         "id": card.name,
         "object": "model",
@@ -26,15 +26,15 @@ pub(crate) async fn models(State(edge): State<Arc<Edge>>) -> Result<Json<Value>,
     Ok(Json(json!({"object": "list", "data": [model]})))
 }
 
-pub(crate) async fn model_info(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
-    let card = model::card(&*edge.service).await?;
-    let path = edge.launch.get("model_path").cloned().unwrap_or_else(|| json!(card.name));
+pub(crate) async fn model_info(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*frontend.service).await?;
+    let path = frontend.launch.get("model_path").cloned().unwrap_or_else(|| json!(card.name));
     Ok(Json(json!({"model_path": path, "tokenizer_path": path, "served_model_name": card.name, "is_generation": true})))
 }
 
-pub(crate) async fn server_info(State(edge): State<Arc<Edge>>) -> Result<Json<Value>, ApiError> {
-    let card = model::card(&*edge.service).await?;
-    let workers = edge.service.status().await.workers;
+pub(crate) async fn server_info(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*frontend.service).await?;
+    let workers = frontend.service.status().await.workers;
     let mut info = json!({
         "version": VERSION,
         "model_path": card.name,
@@ -44,8 +44,8 @@ pub(crate) async fn server_info(State(edge): State<Arc<Edge>>) -> Result<Json<Va
         "kv_events": null,
         "internal_states": workers.iter().map(load).collect::<Value>(),
     });
-    edge.launch.iter().for_each(|(name, value)| info[name] = value.clone());
-    if let Some(worker) = workers.first().filter(|_| edge.service.is_worker()) {
+    frontend.launch.iter().for_each(|(name, value)| info[name] = value.clone());
+    if let Some(worker) = workers.first().filter(|_| frontend.service.is_worker()) {
         info["disaggregation_mode"] = json!(worker.role);
         info["page_size"] = json!(worker.page_tokens());
         info["max_total_tokens"] = json!(worker.pages.total * worker.page_tokens());
@@ -53,14 +53,14 @@ pub(crate) async fn server_info(State(edge): State<Arc<Edge>>) -> Result<Json<Va
     Ok(Json(info))
 }
 
-pub(crate) async fn loads(State(edge): State<Arc<Edge>>) -> Json<Value> {
-    let loads: Value = edge.service.status().await.workers.iter().map(load).collect();
+pub(crate) async fn loads(State(frontend): State<Arc<Frontend>>) -> Json<Value> {
+    let loads: Value = frontend.service.status().await.workers.iter().map(load).collect();
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     Json(json!({"timestamp": now.as_secs_f64(), "version": VERSION, "loads": loads}))
 }
 
 /// `/get_load`, the older form of `/v1/loads`, which `sglang-router` 0.3 polls.
-pub(crate) async fn get_load(State(edge): State<Arc<Edge>>) -> Json<Value> {
+pub(crate) async fn get_load(State(frontend): State<Arc<Frontend>>) -> Json<Value> {
     let load = |worker: &WorkerStatus| {
         json!({
             "dp_rank": null,
@@ -69,7 +69,7 @@ pub(crate) async fn get_load(State(edge): State<Arc<Edge>>) -> Json<Value> {
             "num_tokens": worker.pages.held * worker.page_tokens() + worker.waiting_tokens,
         })
     };
-    Json(edge.service.status().await.workers.iter().map(load).collect())
+    Json(frontend.service.status().await.workers.iter().map(load).collect())
 }
 
 fn load(worker: &WorkerStatus) -> Value {

@@ -44,9 +44,9 @@ pub(crate) use self::native::Native;
 pub(crate) use self::probe::probe;
 pub(crate) use self::tokenize::{detokenize, tokenize};
 use crate::choice::{Choice, Cursor, Prompt};
-use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::Fields;
+use crate::frontend::Frontend;
 use crate::journal::Arrival;
 use crate::model::Model;
 use crate::random::random;
@@ -80,15 +80,15 @@ pub(crate) trait Endpoint: Sized + Send + 'static {
 }
 
 pub(crate) async fn generate<D: Endpoint>(
-    State(edge): State<Arc<Edge>>,
+    State(frontend): State<Arc<Frontend>>,
     Extension(caller): Extension<Caller>,
     Extension(share): Extension<Share>,
     headers: HeaderMap,
     body: Body,
 ) -> Response {
-    let (id, is_routed) = (request_id(&headers), !edge.service.is_worker());
+    let (id, is_routed) = (request_id(&headers), !frontend.service.is_worker());
     let arrival = Arrival { id, route: D::ROUTE, caller, at: Instant::now(), is_routed };
-    let mut response = respond::<D>(&edge, &arrival, share, body).await.unwrap_or_else(IntoResponse::into_response);
+    let mut response = respond::<D>(&frontend, &arrival, share, body).await.unwrap_or_else(IntoResponse::into_response);
     let (Arrival { id, at: arrived, .. }, status) = (arrival, response.status().as_u16());
     if !response.status().is_success() {
         tracing::debug!(target: REQUEST_LOG, id, route = D::ROUTE, status, "request refused");
@@ -99,8 +99,13 @@ pub(crate) async fn generate<D: Endpoint>(
     response
 }
 
-async fn respond<D: Endpoint>(edge: &Edge, arrival: &Arrival, share: Share, body: Body) -> Result<Response, ApiError> {
-    let (body, role) = (body::read(body, &share).await?, edge.service.bootstrap_role());
+async fn respond<D: Endpoint>(
+    frontend: &Frontend,
+    arrival: &Arrival,
+    share: Share,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (body, role) = (body::read(body, &share).await?, frontend.service.bootstrap_role());
     let body = if role == Some(Role::Prefill) {
         match run_off_thread(&share, body.len(), move || (bootstrap::prefill_reply(&body), body)).await? {
             (Some(prefill_reply), _) => return Ok(Json(prefill_reply).into_response()),
@@ -109,16 +114,16 @@ async fn respond<D: Endpoint>(edge: &Edge, arrival: &Arrival, share: Share, body
     } else {
         body
     };
-    let model = edge.model.get(&*edge.service).await?;
+    let model = frontend.model.get(&*frontend.service).await?;
     let reader = Arc::clone(&model);
-    let peers = edge.service.allowed_peers();
+    let peers = frontend.service.allowed_peers();
     let (Arrival { caller, id, .. }, takes_bootstrap) = (arrival.clone(), role == Some(Role::Decode));
     let parsed =
         run_off_thread(&share, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
     let ParsedRequest { endpoint, mut prompts, bootstrap, hints, stream } = parsed.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
     hints.attach(&mut prompts, peers).await;
-    let mut reply = Reply::start(edge, model, arrival, &share, prompts, &prefills).await.map_err(refusal::<D>)?;
+    let mut reply = Reply::start(frontend, model, arrival, &share, prompts, &prefills).await.map_err(refusal::<D>)?;
     if stream {
         let advanced = reply.advance().await.map_err(refusal::<D>)?;
         return Ok(sse::respond(endpoint, reply, advanced, share));

@@ -10,25 +10,25 @@ use baton_request::{Failure, Request, Stop};
 
 use super::params::namespace;
 use super::{conversation, media, rename_prompt, run_off_thread};
-use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::Fields;
+use crate::frontend::Frontend;
 use crate::model::Model;
 use crate::tenants::Caller;
 use crate::{ClusterProbe, body};
 
 pub(crate) async fn probe(
-    State(edge): State<Arc<Edge>>,
+    State(frontend): State<Arc<Frontend>>,
     Extension(caller): Extension<Caller>,
     Extension(share): Extension<Share>,
     body: Body,
 ) -> Result<Json<ClusterProbe>, ApiError> {
     let body = body::read(body, &share).await?;
-    let model = edge.model.get(&*edge.service).await?;
+    let model = frontend.model.get(&*frontend.service).await?;
     let Request { prompt, namespace, .. } =
         run_off_thread(&share, body.len(), move || read(&body, &model, &caller)).await??;
     let prompt_tokens = prompt.len();
-    Ok(Json(ClusterProbe { prompt_tokens, workers: edge.service.probe(prompt, namespace).await? }))
+    Ok(Json(ClusterProbe { prompt_tokens, workers: frontend.service.probe(prompt, namespace).await? }))
 }
 
 fn read(body: &[u8], model: &Model, caller: &Caller) -> Result<Request, Failure> {

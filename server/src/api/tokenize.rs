@@ -13,9 +13,9 @@ use serde::Serialize;
 use super::params::Input;
 use super::{conversation, media, output, run_off_thread};
 use crate::body;
-use crate::edge::Edge;
 use crate::error::ApiError;
 use crate::fields::{Fields, at_most};
+use crate::frontend::Frontend;
 use crate::model::Model;
 use crate::text::Detokenizer;
 
@@ -52,8 +52,12 @@ impl<T: Default> OneOrMany<T> {
     }
 }
 
-pub(crate) async fn tokenize(State(edge): State<Arc<Edge>>, Extension(share): Extension<Share>, body: Body) -> Answer {
-    answer(&edge, &share, body, |fields, model| {
+pub(crate) async fn tokenize(
+    State(frontend): State<Arc<Frontend>>,
+    Extension(share): Extension<Share>,
+    body: Body,
+) -> Answer {
+    answer(&frontend, &share, body, |fields, model| {
         media::refuse(fields)?;
         let (lists, is_batch) = if fields.peek("messages").is_some() {
             (vec![conversation::read(fields, model)?.tokens], false)
@@ -75,11 +79,11 @@ pub(crate) async fn tokenize(State(edge): State<Arc<Edge>>, Extension(share): Ex
 }
 
 pub(crate) async fn detokenize(
-    State(edge): State<Arc<Edge>>,
+    State(frontend): State<Arc<Frontend>>,
     Extension(share): Extension<Share>,
     body: Body,
 ) -> Answer {
-    answer(&edge, &share, body, |fields, model| {
+    answer(&frontend, &share, body, |fields, model| {
         let skips_special = fields.get("skip_special_tokens")?.unwrap_or(true);
         let (inputs, is_batch) = Input::read(fields, "tokens")?;
         let mut bytes = 0;
@@ -94,13 +98,13 @@ pub(crate) async fn detokenize(
 }
 
 async fn answer<T: Serialize + Send + 'static>(
-    edge: &Edge,
+    frontend: &Frontend,
     share: &Share,
     body: Body,
     work: fn(&mut Fields, &Model) -> ReplyAndSize<T>,
 ) -> Answer {
     let body = body::read(body, share).await?;
-    let model = edge.model.get(&*edge.service).await?;
+    let model = frontend.model.get(&*frontend.service).await?;
     let (reply, bytes) =
         run_off_thread(share, body.len(), move || work(&mut Fields::of_body(&body)?, &model)).await??;
     let memory = share.hold(MemoryPool::Replies);

@@ -1,4 +1,4 @@
-//! Structured output, through llguidance. The edge writes a [`Grammar`], and the worker that answers compiles it.
+//! Structured output, through llguidance. The frontend writes a [`Grammar`], and the worker that answers compiles it.
 
 mod cache;
 mod calls;

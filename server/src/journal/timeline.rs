@@ -45,10 +45,10 @@ pub(super) fn of(record: &RequestRecord) -> Vec<Stage> {
         let what = hop.cause.as_ref().map_or(what.to_owned(), |cause| format!("{what}, after {cause}"));
         StageStart(at, "decode", Some(hop.decode.clone()), what)
     };
-    let edge = if record.arrival.is_routed { "router" } else { "decode" };
-    let mut starts = vec![StageStart(record.arrival.at, edge, None, "read and tokenize the request".into())];
+    let frontend = if record.arrival.is_routed { "router" } else { "decode" };
+    let mut starts = vec![StageStart(record.arrival.at, frontend, None, "read and tokenize the request".into())];
     let submit = if record.arrival.is_routed { "choose workers and send it" } else { "submit it" };
-    starts.push(StageStart(record.submitted, edge, None, submit.into()));
+    starts.push(StageStart(record.submitted, frontend, None, submit.into()));
     // The worker that gave the first token reports its own phases, so its hop needs no stage here.
     let unaccounted = &before[..before.len().saturating_sub(usize::from(first_token.is_some()))];
     starts.extend(unaccounted.iter().map(|(at, hop)| on_decode(*at, hop, "wait for the first token")));

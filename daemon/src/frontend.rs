@@ -1,4 +1,4 @@
-//! The flags of the HTTP edge, which routers and workers share.
+//! The flags of the HTTP frontend, which routers and workers share.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ const SPARE_DESCRIPTORS: u64 = 256;
 
 /// Who may call, and what a caller may hold.
 #[derive(Clone, Debug, clap::Args)]
-pub struct EdgeFlags {
+pub struct FrontendFlags {
     /// The key that clients must send. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_SERVER_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     api_key: Option<String>,
@@ -52,7 +52,7 @@ pub struct EdgeFlags {
     pub drain_timeout: Duration,
 }
 
-impl EdgeFlags {
+impl FrontendFlags {
     /// The server's options. This reads the files that the flags name, and raises the limit on descriptors as far as it
     /// may. `host` is the address that the server binds.
     pub fn options(&self, host: IpAddr) -> anyhow::Result<Options> {

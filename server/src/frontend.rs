@@ -10,7 +10,7 @@ use crate::Service;
 use crate::journal::Journal;
 use crate::model::ModelSlot;
 
-pub(crate) struct Edge {
+pub(crate) struct Frontend {
     pub service: Arc<dyn Service>,
     pub model: ModelSlot,
     pub journal: Journal,
@@ -20,7 +20,7 @@ pub(crate) struct Edge {
     permits: (Arc<Semaphore>, usize),
 }
 
-impl Edge {
+impl Frontend {
     pub fn new(
         service: Arc<dyn Service>,
         launch: Map<String, Value>,

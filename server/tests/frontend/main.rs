@@ -1,4 +1,4 @@
-//! The edge over loopback sockets, in front of a scripted service.
+//! The frontend over loopback sockets, in front of a scripted service.
 
 mod access;
 mod budgets;

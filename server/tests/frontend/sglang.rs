@@ -1,4 +1,4 @@
-//! What SGLang's router and tools need of the edge. `ci/sglang-tools` runs the real ones.
+//! What SGLang's router and tools need of the frontend. `ci/sglang-tools` runs the real ones.
 
 use baton_server::Options;
 use serde_json::{Value, json};
