@@ -23,22 +23,24 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let mut needs = Vec::new();
+    let mut architecture = None;
     if let Some(model_path) = &args.model_path {
         let config = client::runtime()?.block_on(baton_checkpoint::locate_config(model_path))?;
-        needs = model::facts(&Architecture::read(config)?);
+        architecture = Some(Architecture::read(config)?);
     }
-    terminal::print(&report(&Machine::examine(), needs))
+    terminal::print(&report(&Machine::examine(), architecture.as_ref()))
 }
 
-fn report(machine: &Machine, needs: Vec<Fact>) -> String {
+fn report(machine: &Machine, architecture: Option<&Architecture>) -> String {
     let mut text = String::new();
-    for (subject, lines) in facts(machine).into_iter().chain(needs) {
+    for (subject, lines) in facts(machine).into_iter().chain(architecture.into_iter().flat_map(model::facts)) {
         for (index, line) in lines.iter().enumerate() {
             text += &format!("{:<15}{line}\n", if index == 0 { subject } else { "" });
         }
     }
-    match &fixes(machine)[..] {
+    let mut fixes = fixes(machine);
+    fixes.extend(architecture.and_then(|architecture| model::shortage(architecture, machine)));
+    match &fixes[..] {
         [] => text + "\nNothing to fix.\n",
         fixes => text + "\nTo fix:\n" + &fixes.iter().map(|fix| format!("- {fix}\n")).collect::<String>(),
     }
@@ -135,7 +137,7 @@ mod tests {
 
     #[test]
     fn hardware_that_is_absent_needs_no_fix() {
-        let report = report(&laptop(), Vec::new());
+        let report = report(&laptop(), None);
         assert!(report.contains("Memory         16.0 GiB, of which 1.5 GiB is available\n"), "{report}");
         assert_eq!(report.matches("this build").count(), 1, "{report}");
         assert!(report.ends_with("\nNothing to fix.\n"), "{report}");
@@ -161,10 +163,19 @@ mod tests {
             slot: Default::default(),
         };
         let server = Machine { has_nvidia_device: true, ports: vec![port], open_files: Some(1024), ..laptop() };
-        assert!(report(&server, Vec::new()).contains("mlx5_0 port 1: active, InfiniBand, 400 Gb/s\n"));
+        assert!(report(&server, None).contains("mlx5_0 port 1: active, InfiniBand, 400 Gb/s\n"));
         let (fixes, causes) =
             (fixes(&server), ["too old", "no RDMA support", "rdma-core", "only 8.0 MiB", "only 1024"]);
         assert_eq!(fixes.len(), causes.len(), "{fixes:?}");
         assert!(fixes.iter().zip(causes).all(|(fix, cause)| fix.contains(cause)), "{fixes:?}");
+    }
+
+    #[test]
+    fn a_model_that_outgrows_a_machine_with_no_gpu_is_something_to_fix() {
+        let config = baton_checkpoint::Object::parse("config.json".as_ref(), r#"{"model_type": "llama"}"#).unwrap();
+        let llama_7b = Architecture::read(config).unwrap();
+        let with_memory = |bytes| report(&Machine { memory: Some((bytes, bytes)), ..laptop() }, Some(&llama_7b));
+        assert!(with_memory(8 << 30).contains("do not fit in this machine's 8.0 GiB"));
+        assert!(with_memory(64 << 30).ends_with("Nothing to fix.\n"));
     }
 }

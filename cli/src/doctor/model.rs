@@ -2,7 +2,7 @@
 
 use baton_models::Architecture;
 
-use super::{Fact, size};
+use super::{Fact, Machine, size};
 use crate::units;
 
 /// The default on every device.
@@ -26,4 +26,15 @@ pub fn facts(architecture: &Architecture) -> Vec<Fact> {
         ("KV cache", cache),
         ("Hand-off", prompts.map(handoff).collect()),
     ]
+}
+
+/// What to do if the machine has no GPU, and less memory than the weights alone need.
+pub fn shortage(architecture: &Architecture, machine: &Machine) -> Option<String> {
+    let memory = machine.memory.map(|(total, _)| total).into_iter().chain(machine.container_memory).min()?;
+    (machine.gpus.is_err() && architecture.whole().weight_bytes() as u64 > memory).then(|| {
+        format!(
+            "The weights do not fit in this machine's {}. Split the model over hosts with --pp-size and --nnodes.",
+            size(memory)
+        )
+    })
 }
