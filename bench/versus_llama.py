@@ -27,7 +27,15 @@ from servers import ROOT, positive
 from versus import page
 from versus.contenders import running
 from versus.rows import ROWS
-from versus.setup import MODELS, PAGE_MODELS, WEIGHT_TYPES, BenchError, Json, Setup, machine
+from versus.setup import (
+    MODELS,
+    PAGE_MODELS,
+    WEIGHT_TYPES,
+    BenchError,
+    Json,
+    Setup,
+    machine,
+)
 from versus.tuning import best_settings
 
 

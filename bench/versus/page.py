@@ -7,7 +7,16 @@ from pathlib import Path
 from . import measures
 from .plots import figure, svg
 from .rows import ROWS
-from .setup import DISAGGREGATED, MODELS, PAGE_MODELS, PEER, TITLES, UNIFIED, BenchError, Json
+from .setup import (
+    DISAGGREGATED,
+    MODELS,
+    PAGE_MODELS,
+    PEER,
+    TITLES,
+    UNIFIED,
+    BenchError,
+    Json,
+)
 
 START, END = "<!-- versus_llama.py writes from here -->\n", "<!-- to here -->\n"
 # Closer figures than this are within the noise.
