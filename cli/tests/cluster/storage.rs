@@ -145,10 +145,11 @@ async fn until_restored(rig: &Rig, worker: &Process, seed: u32) {
 async fn requests_succeed_while_the_store_is_gone_and_use_it_when_it_is_back(rig: Rig) {
     rig.warm([1]).await;
     let worker = rig.worker("").await;
-    for outage in [State::Gone, State::Silent] {
+    // Each outage has a new prompt, because pages that still wait to be written count as stored.
+    for (outage, seed) in [(State::Gone, 2), (State::Silent, 3)] {
         rig.store.set(outage);
         let errors = counter(&worker, "errors").await;
-        assert_eq!(rig.ask(&worker, 2).await, 0);
+        assert_eq!(rig.ask(&worker, seed).await, 0);
         until_counted(&worker, "errors", errors + 1).await;
         rig.store.set(State::Working);
         until_restored(&rig, &worker, 1).await;
