@@ -87,7 +87,7 @@ impl Checkpoint {
 
     /// How the tensor `name` is stored. It must be there, with this shape, in a supported format.
     pub fn format(&self, name: &str, shape: &[usize]) -> Result<WeightFormat, CheckpointError> {
-        self.weights.find(name, shape).map(|(_, format)| format)
+        self.weights.find(name, shape).map(|(_, dtype)| WeightFormat::Float(dtype))
     }
 
     /// Maps the tensor `name`, on the same conditions.

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use baton_program::{Dtype, Tensor, WeightFormat};
+use baton_program::{Dtype, Tensor};
 use bytes::Bytes;
 use memmap2::MmapOptions;
 use safetensors::tensor::Metadata;
@@ -76,7 +76,7 @@ impl Weights {
         Ok(())
     }
 
-    pub(crate) fn find(&self, name: &str, shape: &[usize]) -> Result<(&Entry, WeightFormat)> {
+    pub(crate) fn find(&self, name: &str, shape: &[usize]) -> Result<(&Entry, Dtype)> {
         let entry = self.entries.get(name).ok_or_else(|| CheckpointError::MissingTensor(name.to_owned()))?;
         let dtype = match entry.dtype {
             safetensors::Dtype::BF16 => Dtype::Bf16,
@@ -88,16 +88,16 @@ impl Weights {
             let (found, expected) = (entry.shape.clone(), shape.to_vec());
             return Err(CheckpointError::WrongShape { name: name.to_owned(), found, expected });
         }
-        Ok((entry, WeightFormat::Float(dtype)))
+        Ok((entry, dtype))
     }
 
     /// Each tensor is mapped on its own, so that dropping it takes its pages out of the process's resident memory.
     pub(crate) fn map(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let (entry, format) = self.find(name, shape)?;
+        let (entry, dtype) = self.find(name, shape)?;
         // SAFETY: the range was checked against the file's length, and the mapping is read-only. As for any mapped
         // file, nobody may rewrite it in place meanwhile; the cache only ever replaces files by renaming.
         let map = unsafe { MmapOptions::new().offset(entry.offset).len(entry.len).map(&entry.shard.file) };
-        Ok(Tensor::new(format, shape, Bytes::from_owner(map.map_err(CheckpointError::io(&entry.shard.path))?)))
+        Ok(Tensor::new(dtype, shape, Bytes::from_owner(map.map_err(CheckpointError::io(&entry.shard.path))?)))
     }
 }
 

@@ -13,6 +13,8 @@ pub struct Ceilings {
     pub flops_per_second: f64,
     /// The same for bare f32 FMAs, where that is measured. It limits the kernels that cannot round their operands.
     pub f32_flops_per_second: Option<f64>,
+    /// The same for dot products of 8-bit integers, where those are used.
+    pub integer_ops_per_second: Option<f64>,
     /// Bandwidth to and from main memory.
     pub bytes_per_second: f64,
 }

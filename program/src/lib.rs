@@ -13,9 +13,11 @@ mod format;
 mod op;
 mod order;
 mod program;
+mod quantization;
 mod rope;
 mod split;
 mod state;
+mod tensor;
 mod value_heads;
 mod weights;
 
@@ -23,7 +25,7 @@ pub use buffer::{Buffer, BufferId, Columns, Precision};
 pub use cache::{CacheGroup, CacheKind};
 pub use check::ProgramError;
 pub use footprint::CacheBytes;
-pub use format::{Dtype, Tensor, WeightFormat};
+pub use format::{Dtype, WeightFormat};
 pub use op::delta_rule::{ColumnsFrom, Decay, DeltaRule, OutputGate};
 pub use op::latent::{
     CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, MAX_KEY_WIDTH, MAX_POOL, RANK_MULTIPLE,
@@ -33,9 +35,13 @@ pub use op::moe::{Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Route,
 pub use op::streams::{ReadStreams, STREAM_WEIGHTS, STREAMS, StreamMixing, WriteStreams};
 pub use op::{Activation, Combine, Delta, Norm, Op};
 pub use program::Program;
+pub use quantization::{
+    Codes, Factor, FactorType, QUANTIZED_BLOCK, Quantization, QuantizedRow, QuantizedRows, fp8_e4m3,
+};
 pub use rope::{Rope, RopeId};
 pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};
 pub use state::{CONVOLUTION_TAPS, RecurrentState};
+pub use tensor::Tensor;
 pub use weights::{
     MatrixId, MatrixSpec, Stacking, TensorRows, Transposed, VectorId, VectorSpec, WeightError, WeightSource,
 };

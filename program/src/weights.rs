@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Tensor;
+use crate::{Dtype, Tensor};
 
 /// An index into [`Program::matrices`](crate::Program::matrices).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,6 +92,11 @@ impl TensorRows {
         Ok(match self.stacking {
             None if self.stored_shape.is_some() => tensor.flattened().slice(own),
             None => tensor.slice(own),
+            Some(Stacking { index, transposed, .. }) if tensor.format().quantization().is_some() => {
+                let (offset, step) = transposed.unwrap_or((0, 1));
+                let first = index * self.rows + offset + step * own.start;
+                tensor.select_rows(own.len(), move |row| first + step * row)
+            }
             Some(Stacking { index, transposed: None, .. }) => tensor.entry(index, self.rows).slice(own),
             Some(Stacking { index, transposed: Some((offset, step)), .. }) => {
                 tensor.entry(index, inputs.unwrap_or(1)).columns_as_rows(own.map(|row| offset + step * row))
@@ -126,8 +131,13 @@ impl MatrixSpec {
         self.parts.iter().map(|part| part.own.len()).sum()
     }
 
+    /// Parts may differ in format, except that a gate and an up matrix are multiplied as one. If those differ, each that
+    /// is quantized becomes bf16.
     pub(crate) fn read(&self, source: &dyn WeightSource) -> Result<Vec<Tensor>, WeightError> {
-        self.parts.iter().map(|part| part.read(source, Some(self.inputs))).collect()
+        let parts =
+            self.parts.iter().map(|part| part.read(source, Some(self.inputs))).collect::<Result<Vec<_>, _>>()?;
+        let is_mixed = self.is_gated && parts[0].format() != parts[1].format();
+        Ok(if is_mixed { parts.iter().map(|part| part.dequantized(Dtype::Bf16)).collect() } else { parts })
     }
 }
 

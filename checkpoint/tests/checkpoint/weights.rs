@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use baton_checkpoint::{Fingerprint, locate};
-use baton_program::{Dtype, Tensor, WeightFormat};
+use baton_program::{Dtype, Tensor};
 use safetensors::Dtype::{BF16, F16, I8};
 use serde_json::json;
 
@@ -31,8 +31,7 @@ fn tensors_are_read_from_one_file_or_from_shards() {
     for folder in [Folder::new(), sharded()] {
         let checkpoint = folder.open().unwrap();
         let (a, b) = (checkpoint.map("a", &[2, 2]).unwrap(), checkpoint.map("b", &[1]).unwrap());
-        let stored =
-            |dtype, (_, _, shape, bytes): Stored<'static>| Tensor::new(WeightFormat::Float(dtype), shape, bytes.into());
+        let stored = |dtype, (_, _, shape, bytes): Stored<'static>| Tensor::new(dtype, shape, bytes.into());
         assert_eq!((a, b), (stored(Dtype::Bf16, A), stored(Dtype::F32, B)));
     }
 }

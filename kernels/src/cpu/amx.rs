@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 use super::memory::BLOCK;
-use super::pairs::{SPARE_ROWS, pair};
+use super::operands::{SPARE_ROWS, pair};
 use super::vector::LINE;
 use crate::reference::{self, CHAIN};
 

@@ -5,7 +5,7 @@ use std::ops::Index;
 use baton_program::{BufferId, Precision, Program};
 
 use super::memory::{BumpAllocator, Grid, SendPtr};
-use super::pairs::SPARE_ROWS;
+use super::operands::SPARE_ROWS;
 use crate::BackendError;
 
 /// Logits are made for as many rows at a time as fit in this.
@@ -33,8 +33,8 @@ impl Buffer {
 /// The program's buffers, and those that kernels use inside an operation.
 pub struct Buffers {
     named: Vec<Buffer>,
-    /// The inputs of the product in progress, if its matrix is paired.
-    pub pairs: Buffer,
+    /// The inputs of the product in progress, unless its matrix takes them plain.
+    pub laid_out: Buffer,
     /// The rows whose logits are being made, and those logits. They hold a slab of `slab_rows` rows.
     pub head_input: Buffer,
     pub logits: Buffer,
@@ -52,7 +52,7 @@ impl Buffers {
         let named = program.buffers.iter().map(|named| buffer(max_rows, named.columns.width(), named.precision));
         Ok(Self {
             named: named.collect::<Result<_, _>>()?,
-            pairs: buffer(max_rows.saturating_add(SPARE_ROWS), widest_input, Precision::Operand)?,
+            laid_out: buffer(max_rows.saturating_add(SPARE_ROWS), widest_input, Precision::Operand)?,
             head_input: buffer(slab_rows, widest_input, Precision::Operand)?,
             logits: buffer(slab_rows, vocab, Precision::Full)?,
             slab_rows,

@@ -3,6 +3,7 @@
 use std::array;
 use std::hint::black_box;
 
+use super::integers::{IntegerKernel, Integers};
 use super::memory::{BLOCK, BumpAllocator};
 use super::thread_pool::ThreadPool;
 use super::vector::{MAX_ROWS, Vector, prefetch};
@@ -42,7 +43,12 @@ pub fn measure<V: Vector>(pool: &mut ThreadPool, bytes: usize) -> Result<Ceiling
     let flops = rounds * 2 * V::ROWS * 2 * V::LANES;
     let of_f32 = rate(flops, &|_| multiply::<V, false>(rounds))?;
     let flops_per_second = if V::HAS_PAIRS { rate(2 * flops, &|_| multiply::<V, true>(rounds))? } else { of_f32 };
-    Ok(Ceilings { flops_per_second, f32_flops_per_second: Some(of_f32), bytes_per_second })
+    Ok(Ceilings {
+        flops_per_second,
+        f32_flops_per_second: Some(of_f32),
+        integer_ops_per_second: None,
+        bytes_per_second,
+    })
 }
 
 /// As [`measure`], with the peak FLOP/s of AMX.
@@ -57,6 +63,34 @@ pub fn measure_with_amx(pool: &mut ThreadPool, bytes: usize) -> Result<Ceilings,
         Ok(())
     })?;
     Ok(Ceilings { flops_per_second, ..measure::<super::x86::Avx512>(pool, bytes)? })
+}
+
+/// The peak rate of `kernel`'s dot products, in a run about as long as reading `bytes`.
+pub fn measure_integers(pool: &mut ThreadPool, kernel: IntegerKernel, bytes: usize) -> Result<f64, BackendError> {
+    let (threads, rounds) = (pool.threads(), bytes / 128);
+    best_rate(threads * rounds * (kernel.spin)(1), || {
+        pool.run(threads, 1, &|_| _ = (kernel.spin)(rounds));
+        Ok(())
+    })
+}
+
+/// Runs independent chains of integer dot products with no loads, and returns how many operations that was.
+pub fn integer_operations<I: Integers>(rounds: usize) -> usize {
+    const CHAINS: usize = 12;
+    I::compiled(
+        #[inline(always)]
+        || {
+            let (weights, mut chains) = black_box((I::V::splat(0.5), [I::V::splat(1.0); CHAINS]));
+            for _ in 0..rounds {
+                // Each chain is its own input too, so that no part of a product can be worked out once for all.
+                for chain in &mut chains {
+                    *chain = I::dot(*chain, weights, *chain);
+                }
+            }
+            black_box(chains);
+        },
+    );
+    rounds * CHAINS * 2 * size_of::<I::V>()
 }
 
 /// As many independent chains of FMAs as a matrix product's tile has, with no loads.

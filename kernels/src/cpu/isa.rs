@@ -10,7 +10,9 @@ pub enum Isa {
     Portable,
     /// AVX2 with FMA and F16C.
     Avx2,
-    /// AVX-512F.
+    /// AVX2, with AVX-VNNI for integer weights.
+    AvxVnni,
+    /// AVX-512F. Integer weights use AVX-512 VNNI if the processor has it, and otherwise AVX2.
     Avx512,
     /// AVX-512 with bf16 dot products, on AMD: their bits and their speed have been seen only there.
     Avx512Bf16,
@@ -20,7 +22,7 @@ pub enum Isa {
 
 impl Isa {
     /// Every path, slowest first.
-    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Amx];
+    pub const ALL: [Self; 6] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Bf16, Self::Amx];
 
     /// The paths that this machine can run, slowest first.
     pub fn available() -> Vec<Self> {
@@ -38,17 +40,19 @@ impl Isa {
 
     pub(super) fn runs_here(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        let (avx2, avx512, bf16, amx) = (
+        let (avx2, vnni, avx512, bf16, amx) = (
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"),
+            is_x86_feature_detected!("avxvnni"),
             is_x86_feature_detected!("avx512f"),
             is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vl") && super::x86::is_amd(),
             super::amx::is_present(),
         );
         #[cfg(not(target_arch = "x86_64"))]
-        let (avx2, avx512, bf16, amx) = (false, false, false, false);
+        let (avx2, vnni, avx512, bf16, amx) = (false, false, false, false, false);
         match self {
             Self::Portable => true,
             Self::Avx2 => avx2,
+            Self::AvxVnni => avx2 && vnni,
             Self::Avx512 => avx2 && avx512,
             Self::Avx512Bf16 => avx2 && avx512 && bf16,
             Self::Amx => avx2 && avx512 && amx && self.obstacle().is_none(),
@@ -59,6 +63,7 @@ impl Isa {
         match self {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
+            Self::AvxVnni => "avxvnni",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512bf16",
             Self::Amx => "amx",
@@ -77,7 +82,8 @@ impl FromStr for Isa {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let known = Self::ALL.into_iter().find(|isa| isa.name() == name);
-        known
-            .ok_or_else(|| format!("{name:?} is not an instruction set; use portable, avx2, avx512, avx512bf16 or amx"))
+        known.ok_or_else(|| {
+            format!("{name:?} is not an instruction set; use one of {}", Self::ALL.map(Self::name).join(", "))
+        })
     }
 }

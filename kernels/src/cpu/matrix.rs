@@ -2,21 +2,24 @@
 //!
 //! A matrix is a run of panels. A panel is two registers' worth of outputs, low and high: `[input][2 * lanes]` 16-bit
 //! values, with the inputs padded to whole blocks. A gated matrix has gate outputs low and the same up outputs high.
-//! A paired matrix is `[input / 2][2 * lanes]` words, each with two inputs, as its [`Pairing`] says.
+//! A paired matrix is `[input / 2][2 * lanes]` words, each with two inputs, as its [`OperandLayout`] says.
 //! The panels of a bf16 matrix are kept [compact](super::compact), unless that would take too many patches.
+//! Those of a [quantized](super::quantized) matrix have the same columns.
 
 use std::slice;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use baton_program::{Dtype, Tensor};
+use baton_program::{Codes, Dtype, Quantization, QuantizedRow, Tensor};
 use half::{bf16, f16};
 
 use super::IsaKernels;
 use super::compact::{BASES, PLANES, Panel, Patch, STRIPE};
 use super::memory::{BLOCK, BumpAllocator, SendPtr};
+use super::operands::OperandLayout;
 use super::prefetch::WeightStreams;
+use super::quantized::Layout;
 use super::read_order::ReadOrder;
 use super::thread_pool::ThreadPool;
 use super::vector::LINE;
@@ -40,7 +43,7 @@ pub struct Matrix {
     pub packing: Packing,
     lanes: usize,
     read_order: ReadOrder,
-    pub pairing: Option<Pairing>,
+    pub operands: OperandLayout,
     pub is_gated: bool,
     pub inputs: usize,
     pub outputs: usize,
@@ -53,35 +56,81 @@ pub enum Packing {
     Compact(SendPtr<Patch>, SendPtr<usize>),
     Bf16,
     F16,
-}
-
-/// Which two inputs share a word, in a matrix and in its operands.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub enum Pairing {
-    /// An even input is high and the next one low, since `Vector::dot_pairs` adds both to one chain.
-    Neighbours,
-    /// An input is low and the same input of the next chain high, since AMX keeps a chain for each half.
-    Chains,
+    Integers(Layout),
 }
 
 impl Matrix {
-    /// Packs `parts` one after another or, if `is_gated`, the gate and the up matrix side by side.
+    /// Packs `parts` one after another or, if `is_gated`, the gate and the up matrix side by side. Each run of parts that
+    /// are multiplied alike becomes a matrix of its own, called a segment.
     pub fn pack(
         parts: &[Tensor],
         is_gated: bool,
-        &IsaKernels { lanes, pairing, read_order, .. }: &IsaKernels,
+        kernels: &IsaKernels,
+        memory: &mut BumpAllocator,
+        pool: &mut ThreadPool,
+    ) -> Result<Vec<Self>, BackendError> {
+        let kind = |part: &Tensor| (integers(part), part.format().half_type());
+        if is_gated && kind(&parts[0]) != kind(&parts[1]) {
+            let [gate, up] = [0, 1].map(|part| parts[part].format());
+            return Err(BackendError::Unsupported(format!("one matrix cannot have both {gate} and {up} weights")));
+        }
+        let pack = |parts: &[Tensor]| {
+            let outputs = if is_gated { parts[0].rows() } else { parts.iter().map(Tensor::rows).sum() };
+            let (&IsaKernels { lanes, operands, read_order, .. }, inputs) = (kernels, parts[0].columns());
+            let (data, packing) = (SendPtr(std::ptr::null_mut()), Packing::Bf16);
+            let matrix = Self { data, packing, lanes, read_order, operands, is_gated, inputs, outputs };
+            match kind(&parts[0]) {
+                (Some(quantization), _) => {
+                    matrix.pack_integers(Layout::new(quantization, inputs, kernels.integers), parts, memory, pool)
+                }
+                (None, Dtype::F16) => Self { packing: Packing::F16, operands: OperandLayout::Plain, ..matrix }
+                    .pack_floats(parts, memory, pool),
+                (None, _) => {
+                    let parts: Vec<_> = parts.iter().map(|part| part.dequantized(Dtype::Bf16)).collect();
+                    matrix.pack_floats(&parts, memory, pool)
+                }
+            }
+        };
+        parts.chunk_by(|first, second| kind(first) == kind(second)).map(pack).collect()
+    }
+
+    fn pack_integers(
+        self,
+        layout: Layout,
+        parts: &[Tensor],
         memory: &mut BumpAllocator,
         pool: &mut ThreadPool,
     ) -> Result<Self, BackendError> {
-        let packing = if half_type(parts)? == Dtype::F16 { Packing::F16 } else { Packing::Bf16 };
-        let outputs = if is_gated { parts[0].rows() } else { parts.iter().map(Tensor::rows).sum() };
-        let (inputs, is_bf16) = (parts[0].columns(), matches!(packing, Packing::Bf16));
-        let (data, pairing) = (SendPtr(std::ptr::null_mut()), pairing.filter(|_| is_bf16));
-        let mut matrix = Self { data, packing, lanes, read_order, pairing, is_gated, inputs, outputs };
+        let (packing, lanes) = (Packing::Integers(layout), layout.kernel.lanes);
+        let mut matrix = Self { packing, lanes, operands: OperandLayout::Int8, ..self };
+        matrix.data = SendPtr(memory.take::<u8>(matrix.bytes())?.0.cast());
+        pool.run(matrix.panels(), PACK_PANELS, &|panels| {
+            let mut row = QuantizedRow::new(layout.quantization, matrix.inputs);
+            for panel in panels {
+                // SAFETY: the panel is in the matrix, and only this task has it.
+                let packed =
+                    unsafe { slice::from_raw_parts_mut(matrix.quantized_panel(&layout, panel), layout.panel_bytes) };
+                for column in 0..2 * lanes {
+                    if let Some((part, index)) = matrix.source(parts, panel, column) {
+                        part.read_quantized(index, &mut row);
+                        layout.pack(&row, column, packed);
+                    }
+                }
+            }
+        });
+        Ok(matrix)
+    }
+
+    fn pack_floats(
+        self,
+        parts: &[Tensor],
+        memory: &mut BumpAllocator,
+        pool: &mut ThreadPool,
+    ) -> Result<Self, BackendError> {
+        let mut matrix = self;
         matrix.data = memory.take(matrix.room())?;
-        if is_bf16 {
-            matrix.packing = matrix.pack_compact(parts, memory, pool)?.unwrap_or(packing);
+        if matches!(matrix.packing, Packing::Bf16) {
+            matrix.packing = matrix.pack_compact(parts, memory, pool)?.unwrap_or(Packing::Bf16);
         }
         if !matrix.is_compact() {
             pool.run(matrix.panels(), PACK_PANELS, &|panels| {
@@ -133,7 +182,11 @@ impl Matrix {
 
     /// Bytes of its panels, without the few patches.
     pub fn bytes(&self) -> usize {
-        size_of::<u16>() * if self.is_compact() { self.compact_len() } else { self.panels() * self.panel_len() }
+        match &self.packing {
+            Packing::Compact(..) => size_of::<u16>() * self.compact_len(),
+            Packing::Bf16 | Packing::F16 => size_of::<u16>() * self.panels() * self.panel_len(),
+            Packing::Integers(layout) => self.panels() * layout.panel_bytes,
+        }
     }
 
     /// The patches of one panel of a compact matrix.
@@ -156,7 +209,7 @@ impl Matrix {
 
     /// Inputs in one block of its operands.
     pub fn block_inputs(&self) -> usize {
-        if self.pairing.is_some() { 2 * BLOCK } else { BLOCK }
+        if self.operands == OperandLayout::Plain { BLOCK } else { 2 * BLOCK }
     }
 
     /// Blocks in a row of its operands.
@@ -191,7 +244,11 @@ impl Matrix {
 
     /// The matrix as the prefetcher sees it: panels, each made of equal runs.
     pub fn streams(&self) -> WeightStreams {
-        self.laid_out(self.is_compact())
+        let Packing::Integers(Layout { panel_bytes, .. }) = self.packing else {
+            return self.laid_out(self.is_compact());
+        };
+        let (run_bytes, read_order) = (panel_bytes / STRIPE, ReadOrder::Sequential);
+        WeightStreams { item_stride: panel_bytes, run_stride: run_bytes, run_bytes, read_order, ..self.laid_out(false) }
     }
 
     /// As [`streams`](Self::streams), for either form. Packing tries the compact form before it knows which the matrix
@@ -211,6 +268,11 @@ impl Matrix {
         self.data.at(panel * self.panel_len())
     }
 
+    /// The start of a panel of a matrix that has this `layout`.
+    pub fn quantized_panel(&self, layout: &Layout, panel: usize) -> *mut u8 {
+        self.data.0.cast::<u8>().wrapping_add(panel * layout.panel_bytes)
+    }
+
     pub fn compact_panel(&self, panel: usize) -> Panel {
         let (streams, width) = (self.laid_out(true), 2 * self.lanes);
         let (register_stride, stripe_stride) = streams.strides(streams.runs, width * size_of::<u16>());
@@ -227,6 +289,12 @@ impl Matrix {
     pub fn read_output(&self, output: usize, weights: &mut [f32]) {
         assert!(!self.is_gated && output < self.outputs && weights.len() == self.inputs);
         let (panel, column) = (output / (2 * self.lanes), output % (2 * self.lanes));
+        if let Packing::Integers(layout) = &self.packing {
+            // SAFETY: the panel is in the matrix.
+            let packed = unsafe { slice::from_raw_parts(self.quantized_panel(layout, panel), layout.panel_bytes) };
+            let row = layout.read(packed, column, self.inputs);
+            return weights.iter_mut().zip(row.values()).for_each(|(weight, value)| *weight = value);
+        }
         let compact = self.is_compact().then(|| (self.compact_panel(panel), self.patches(panel)));
         for (input, weight) in weights.iter_mut().enumerate() {
             let slot = self.slot(input, column);
@@ -239,7 +307,7 @@ impl Matrix {
             };
             *weight = match self.packing {
                 Packing::F16 => f16::from_bits(bits).to_f32(),
-                Packing::Compact(..) | Packing::Bf16 => f32::from_bits(u32::from(bits) << 16),
+                _ => f32::from_bits(u32::from(bits) << 16),
             };
         }
     }
@@ -249,8 +317,8 @@ impl Matrix {
     fn slot(&self, input: usize, column: usize) -> usize {
         let width = 2 * self.lanes;
         match self {
-            Self { pairing: Some(Pairing::Neighbours), .. } => (input / 2 * width + column) * 2 + 1 - input % 2,
-            Self { pairing: Some(Pairing::Chains), .. } => {
+            Self { operands: OperandLayout::Neighbours, .. } => (input / 2 * width + column) * 2 + 1 - input % 2,
+            Self { operands: OperandLayout::Chains, .. } => {
                 ((input / (2 * CHAIN) * CHAIN + input % CHAIN) * width + column) * 2 + input / CHAIN % 2
             }
             Self { packing: Packing::F16, .. } => input * width + column,
@@ -297,13 +365,7 @@ impl Matrix {
     }
 }
 
-/// The 16-bit type that all `parts` of a matrix are multiplied in.
-fn half_type(parts: &[Tensor]) -> Result<Dtype, BackendError> {
-    let first = parts[0].format();
-    match parts.iter().map(Tensor::format).find(|other| other.half_type() != first.half_type()) {
-        Some(other) => {
-            Err(BackendError::Unsupported(format!("one matrix cannot have both {first} and {other} weights")))
-        }
-        None => Ok(first.half_type()),
-    }
+/// How `part` is quantized, if its codes are integers.
+fn integers(part: &Tensor) -> Option<Quantization> {
+    part.format().quantization().filter(|quantization| quantization.codes != Codes::Fp8)
 }

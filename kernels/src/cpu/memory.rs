@@ -105,14 +105,19 @@ impl Grid {
         Self { base, row_stride: BLOCK, block_stride: (rows | 1) * BLOCK }
     }
 
-    /// Strides are odd numbers of cache lines, so that they spread over the cache's sets.
+    /// A panel fits after any column. Strides are odd numbers of cache lines, so that they spread over the cache's sets.
     fn padded(width: usize) -> usize {
-        width.next_multiple_of(2 * BLOCK) + BLOCK
+        width.next_multiple_of(2 * BLOCK) + 3 * BLOCK
     }
 
     /// The columns from `column` on, which starts a panel of any path.
     pub fn starting_at(self, column: usize) -> Self {
         assert!(column.is_multiple_of(2 * BLOCK), "a shard starts inside a panel");
+        self.after(column)
+    }
+
+    /// The columns from any `column` on, of a grid that is laid out [`by_row`](Self::by_row).
+    pub fn after(self, column: usize) -> Self {
         Self { base: SendPtr(self.at(0, column)), ..self }
     }
 

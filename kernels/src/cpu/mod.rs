@@ -9,6 +9,7 @@ mod ceilings;
 mod compact;
 mod delta_rule;
 mod gate;
+mod integers;
 mod isa;
 mod kv;
 mod latent;
@@ -17,11 +18,12 @@ mod matrix;
 mod memory;
 mod moe;
 mod norm;
-mod pairs;
+mod operands;
 mod pass;
 mod plan;
 mod prefetch;
 mod process_group;
+mod quantized;
 mod read_order;
 mod rope;
 mod sample;
@@ -30,6 +32,8 @@ mod thread_pool;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_integers;
 
 use std::sync::Arc;
 
@@ -39,10 +43,12 @@ use baton_program::{CacheKind, MatrixId, Op, Program, WeightSource};
 use baton_request::{Scored, TokenId};
 
 use self::buffers::Buffers;
+use self::integers::{IntegerKernel, PortableIntegers};
 pub use self::isa::Isa;
 use self::kv::KvCache;
-use self::matrix::{Matrix, Pairing};
+use self::matrix::Matrix;
 use self::memory::{BLOCK, BumpAllocator};
+use self::operands::OperandLayout;
 use self::process_group::Collectives;
 use self::read_order::ReadOrder;
 use self::rope::Rope;
@@ -85,7 +91,8 @@ pub struct Cpu {
     /// Holds the buffers and the matrices, which point into it.
     _memory: BumpAllocator,
     buffers: Buffers,
-    matrices: Vec<Matrix>,
+    /// The segments of each matrix. Only one with several parts that is not gated can have more than one.
+    matrices: Vec<Vec<Matrix>>,
     experts: moe::Workspace,
     /// The program's vectors, each padded with zeros to whole blocks.
     vectors: Vec<Vec<f32>>,
@@ -103,8 +110,9 @@ type RunPass = fn(&mut Cpu, &Batch, LayersDone) -> Result<Vec<Scored>, BackendEr
 struct IsaKernels {
     isa: Isa,
     lanes: usize,
-    /// How its bf16 matrices pair their inputs.
-    pairing: Option<Pairing>,
+    /// How its bf16 matrices take their inputs.
+    operands: OperandLayout,
+    integers: IntegerKernel,
     read_order: ReadOrder,
     run: RunPass,
     measure: fn(&mut ThreadPool, usize) -> Result<Ceilings, BackendError>,
@@ -116,14 +124,14 @@ impl IsaKernels {
         match Isa::ALL.into_iter().rfind(|&isa| wanted.is_none_or(|wanted| wanted == isa) && isa.runs_here()) {
             Some(isa @ Isa::Portable) => Ok(Self::of::<vector::Portable>(isa)),
             #[cfg(target_arch = "x86_64")]
-            Some(isa @ Isa::Avx2) => Ok(Self::of::<x86::Avx2>(isa)),
+            Some(isa @ (Isa::Avx2 | Isa::AvxVnni)) => Ok(Self::of::<x86::Avx2>(isa)),
             #[cfg(target_arch = "x86_64")]
             Some(isa @ Isa::Avx512) => Ok(Self::of::<x86::Avx512>(isa)),
             #[cfg(target_arch = "x86_64")]
             Some(isa @ Isa::Avx512Bf16) => Ok(Self::of::<x86::Avx512Bf16>(isa)),
             #[cfg(target_arch = "x86_64")]
             Some(isa @ Isa::Amx) => Ok(Self {
-                pairing: Some(Pairing::Chains),
+                operands: OperandLayout::Chains,
                 measure: ceilings::measure_with_amx,
                 ..Self::of::<x86::Avx512>(isa)
             }),
@@ -140,11 +148,26 @@ impl IsaKernels {
         Self {
             isa,
             lanes: V::LANES,
-            pairing: V::HAS_PAIRS.then_some(Pairing::Neighbours),
+            operands: if V::HAS_PAIRS { OperandLayout::Neighbours } else { OperandLayout::Plain },
+            integers: integer_kernel(isa),
             read_order: ReadOrder::best_here(),
             run: pass::run::<V>,
             measure: ceilings::measure::<V>,
         }
+    }
+}
+
+fn integer_kernel(isa: Isa) -> IntegerKernel {
+    #[cfg(target_arch = "x86_64")]
+    use x86_integers::{Avx2Integers, Avx512Vnni, AvxVnni};
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx if Avx512Vnni::is_present() => IntegerKernel::of::<Avx512Vnni>(),
+        #[cfg(target_arch = "x86_64")]
+        Isa::AvxVnni => IntegerKernel::of::<AvxVnni>(),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx => IntegerKernel::of::<Avx2Integers>(),
+        _ => IntegerKernel::of::<PortableIntegers>(),
     }
 }
 
@@ -197,7 +220,8 @@ impl Cpu {
 
     /// Times the compute threads on bare FMAs, and on reading `bytes`, which should be far more than the caches hold.
     pub fn measure_ceilings(&mut self, bytes: usize) -> Result<Ceilings, BackendError> {
-        (self.kernels.measure)(&mut self.pool, bytes)
+        let integer_ops_per_second = Some(ceilings::measure_integers(&mut self.pool, self.kernels.integers, bytes)?);
+        Ok(Ceilings { integer_ops_per_second, ..(self.kernels.measure)(&mut self.pool, bytes)? })
     }
 }
 
@@ -219,7 +243,7 @@ impl Backend for Cpu {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.matrices.iter().map(Matrix::bytes).sum()
+        self.matrices.iter().flatten().map(Matrix::bytes).sum()
     }
 
     fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {

@@ -11,7 +11,7 @@ use super::buffers::Buffers;
 use super::matmul::Gemm;
 use super::matrix::Matrix;
 use super::memory::{BLOCK, BumpAllocator, Grid, SendPtr};
-use super::pairs::{self, SPARE_ROWS};
+use super::operands::{self, OperandLayout, SPARE_ROWS};
 use super::process_group::Collectives;
 use super::thread_pool::{Portion, ThreadPool, Workers};
 use super::vector::Vector;
@@ -29,7 +29,7 @@ pub struct Workspace {
     /// For all slots, when threads or ranks share an expert.
     inputs: SendPtr<f32>,
     activated: SendPtr<f32>,
-    paired: SendPtr<f32>,
+    laid_out: SendPtr<f32>,
     results: SendPtr<f32>,
 }
 
@@ -45,7 +45,7 @@ thread_local! {
 impl Workspace {
     pub fn new(
         program: &Program,
-        matrices: &[Matrix],
+        matrices: &[Vec<Matrix>],
         max_rows: usize,
         memory: &mut BumpAllocator,
     ) -> Result<Self, BackendError> {
@@ -57,8 +57,14 @@ impl Workspace {
                 slots = (max_rows * op.top_k + SPARE_ROWS).max(slots);
                 outer = program.width(op.input).max(program.width(op.output)).max(outer);
                 inner = op.intermediate.max(inner);
-                if !op.matrices.windows(2).all(|two| matrices[two[0][0].0].pairing == matrices[two[1][0].0].pairing) {
-                    return Err(BackendError::Unsupported("a layer's experts must all be f16, or none".to_owned()));
+                if !op
+                    .matrices
+                    .windows(2)
+                    .all(|two| matrices[two[0][0].0][0].operands == matrices[two[1][0].0][0].operands)
+                {
+                    return Err(BackendError::Unsupported(
+                        "a layer's experts must all be f16, all bf16, or all have integer codes".to_owned(),
+                    ));
                 }
             }
         }
@@ -67,7 +73,7 @@ impl Workspace {
             logits: take(max_rows.min(slots), logits)?,
             inputs: take(slots, outer)?,
             activated: take(slots, inner)?,
-            paired: take(slots, inner)?,
+            laid_out: take(slots, inner)?,
             results: take(slots, outer)?,
         })
     }
@@ -95,7 +101,7 @@ pub unsafe fn choose(op: &Route, vectors: &[Vec<f32>], logits: Grid, routes: Gri
 pub struct Mixture<'a> {
     pub op: &'a Experts,
     pub program: &'a Program,
-    pub matrices: &'a [Matrix],
+    pub matrices: &'a [Vec<Matrix>],
     pub vectors: &'a [Vec<f32>],
     pub buffers: &'a Buffers,
     pub workspace: &'a Workspace,
@@ -124,7 +130,7 @@ struct Busy {
 struct Stages {
     inputs: Grid,
     activated: Grid,
-    paired: Grid,
+    laid_out: Grid,
 }
 
 impl Mixture<'_> {
@@ -150,7 +156,7 @@ impl Mixture<'_> {
         if let Some(first) = busy.first() {
             // SAFETY: the caller's promise.
             input = unsafe {
-                pairs::as_needed::<V>(input, self.buffers.pairs.grid(rows), rows, self.matrix(first, 0), pool)
+                operands::as_needed::<V>(input, self.buffers.laid_out.grid(rows), rows, self.matrix(first, 0), pool)
             };
         }
         let mut gather = |grid: Grid, width: usize, pool: &mut ThreadPool| {
@@ -174,17 +180,17 @@ impl Mixture<'_> {
                 }
             });
         } else {
-            let [inputs, activated, paired] =
-                [workspace.inputs, workspace.activated, workspace.paired].map(|base| Grid::by_block(base, count));
+            let [inputs, activated, laid_out] =
+                [workspace.inputs, workspace.activated, workspace.laid_out].map(|base| Grid::by_block(base, count));
             let each = |pieces: usize, pool: &mut ThreadPool, stage: &(dyn Fn(&Busy, Stages, &mut Portion) + Sync)| {
                 pool.run(busy.len() * pieces, 1, &|items| {
                     for item in items {
                         let expert = &busy[item / pieces];
-                        let [inputs, activated, paired] =
-                            [inputs, activated, paired].map(|grid| grid.below(expert.slots.start));
+                        let [inputs, activated, laid_out] =
+                            [inputs, activated, laid_out].map(|grid| grid.below(expert.slots.start));
                         stage(
                             expert,
-                            Stages { inputs, activated, paired },
+                            Stages { inputs, activated, laid_out },
                             &mut Portion { index: item % pieces, count: pieces },
                         );
                     }
@@ -198,7 +204,7 @@ impl Mixture<'_> {
                 if op.split.ranks_per_expert() > 1 {
                     gather(activated, op.intermediate, pool)?;
                 }
-                each(1, pool, &|expert, stages, portion| self.pair::<V>(expert, stages, portion));
+                each(1, pool, &|expert, stages, portion| self.lay_out::<V>(expert, stages, portion));
                 each(pieces, pool, &|expert, stages, portion| self.down::<V>(expert, stages, portion));
             }
         }
@@ -211,7 +217,7 @@ impl Mixture<'_> {
     }
 
     fn matrix(&self, expert: &Busy, which: usize) -> &Matrix {
-        &self.matrices[self.op.matrices[expert.index][which].0]
+        &self.matrices[self.op.matrices[expert.index][which].0][0]
     }
 
     fn results(&self) -> Grid {
@@ -252,13 +258,13 @@ impl Mixture<'_> {
             own.resize(own.len().max(lines.iter().sum()), Line([0.0; BLOCK]));
             let first = own.as_mut_ptr();
             let grid = |line: usize| Grid::by_block(SendPtr(first.wrapping_add(line).cast()), rows);
-            let stages = Stages { inputs: grid(0), activated: grid(lines[0]), paired: grid(lines[0] + lines[1]) };
+            let stages = Stages { inputs: grid(0), activated: grid(lines[0]), laid_out: grid(lines[0] + lines[1]) };
             let whole = &mut Portion { index: 0, count: 1 };
             // SAFETY: the caller's promise, and the stages are this thread's.
             unsafe {
                 self.copy_inputs::<V>(expert, slots, input, stages);
                 self.gate_up::<V>(expert, stages, whole);
-                self.pair::<V>(expert, stages, whole);
+                self.lay_out::<V>(expert, stages, whole);
                 self.down::<V>(expert, stages, whole);
             }
         });
@@ -300,16 +306,22 @@ impl Mixture<'_> {
         unsafe { Gemm { input, matrix, output, rows, activation: Some(self.op.activation), bias }.run::<V>(workers) };
     }
 
-    unsafe fn pair<V: Vector>(&self, expert: &Busy, stages: Stages, workers: &mut dyn Workers) {
+    unsafe fn lay_out<V: Vector>(&self, expert: &Busy, stages: Stages, workers: &mut dyn Workers) {
         // SAFETY: the caller's promise.
         unsafe {
-            pairs::as_needed::<V>(stages.activated, stages.paired, expert.slots.len(), self.matrix(expert, 1), workers)
+            operands::as_needed::<V>(
+                stages.activated,
+                stages.laid_out,
+                expert.slots.len(),
+                self.matrix(expert, 1),
+                workers,
+            )
         };
     }
 
     unsafe fn down<V: Vector>(&self, expert: &Busy, stages: Stages, workers: &mut dyn Workers) {
         let (matrix, hidden) = (*self.matrix(expert, 1), self.program.width(self.op.output));
-        let input = if matrix.pairing.is_some() { stages.paired } else { stages.activated };
+        let input = if matrix.operands == OperandLayout::Plain { stages.activated } else { stages.laid_out };
         let own = self.op.split.outputs(self.program.split.position(), hidden);
         let (output, rows) = (self.results().below(expert.slots.start).starting_at(own.start), expert.slots.len());
         // SAFETY: the caller's promise.

@@ -19,9 +19,10 @@ use super::kv::Preparation;
 use super::matmul::Gemm;
 use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Delta, Norm, NormColumns};
+use super::operands::OperandLayout;
 use super::plan::Plan;
 use super::vector::Vector;
-use super::{Cpu, gate, latent, moe, pairs, sample, streams};
+use super::{Cpu, gate, latent, moe, operands, sample, streams};
 use crate::backend::wait_for_params;
 use crate::{BackendError, LayersDone};
 
@@ -184,14 +185,20 @@ impl<V: Vector> Pass<'_, V> {
     /// `output` starts at this rank's first column. A gated matrix has an `activation`.
     fn multiply(&mut self, rows: usize, input: Grid, matrix: MatrixId, output: Grid, activation: Option<Activation>) {
         let Cpu { matrices, successors, buffers, pool, .. } = &mut *self.cpu;
-        pool.prefetch_when_idle(matrices[successors[matrix.0].0].streams());
-        if rows > 0 {
-            let matrix = matrices[matrix.0];
+        let (segments, next) = (&matrices[matrix.0], &matrices[successors[matrix.0].0][0]);
+        let (mut output, mut laid_out) = (output, (OperandLayout::Plain, input));
+        // A segment's padding lands on the next one's outputs, so they run in order.
+        for (index, &matrix) in segments.iter().enumerate().filter(|(_, matrix)| rows > 0 && matrix.outputs > 0) {
+            pool.prefetch_when_idle(segments.get(index + 1).unwrap_or(next).streams());
             // SAFETY: see the module.
             unsafe {
-                let input = pairs::as_needed::<V>(input, buffers.pairs.grid(rows), rows, &matrix, pool);
-                Gemm { input, matrix, output, rows, activation, bias: None }.run::<V>(pool);
+                if laid_out.0 != matrix.operands {
+                    let room = buffers.laid_out.grid(rows);
+                    laid_out = (matrix.operands, operands::as_needed::<V>(input, room, rows, &matrix, pool));
+                }
+                Gemm { input: laid_out.1, matrix, output, rows, activation, bias: None }.run::<V>(pool);
             }
+            output = output.after(matrix.outputs);
         }
     }
 
@@ -219,7 +226,7 @@ impl<V: Vector> Pass<'_, V> {
     }
 
     fn embed(&mut self, table: MatrixId, scale: f32, output: BufferId) -> Result<(), BackendError> {
-        let (table, output, rows) = (self.cpu.matrices[table.0], self.cpu.buffers[output], self.rows());
+        let (table, output, rows) = (self.cpu.matrices[table.0][0], self.cpu.buffers[output], self.rows());
         let (tokens, own) = (self.plan.tokens.clone(), self.cpu.program.own_vocab());
         self.cpu.pool.run(rows, 2, &|indices| {
             for row in indices.filter(|&row| own.contains(&(tokens[row] as usize))) {

@@ -205,7 +205,7 @@ pub const MAX_ROWS: usize = 12;
 
 /// An array that the compiler vectorizes as the target allows. With `HAS_PAIRS`, tests cover that layout on any machine.
 #[derive(Clone, Copy)]
-pub struct Portable<const HAS_PAIRS: bool = false>([f32; 8]);
+pub struct Portable<const HAS_PAIRS: bool = false>(pub [f32; 8]);
 
 impl<const HAS_PAIRS: bool> Portable<HAS_PAIRS> {
     #[inline(always)]
@@ -289,13 +289,13 @@ impl<const HAS_PAIRS: bool> Vector for Portable<HAS_PAIRS> {
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
         // SAFETY: the caller promises that they are readable.
-        Self(unsafe { from.cast::<[f32; 8]>().read() })
+        Self(unsafe { from.cast::<[f32; 8]>().read_unaligned() })
     }
 
     #[inline(always)]
     unsafe fn load_f16(from: *const u16) -> Self {
         // SAFETY: the caller promises that they are readable.
-        let halves = unsafe { from.cast::<[f16; 8]>().read() };
+        let halves = unsafe { from.cast::<[f16; 8]>().read_unaligned() };
         Self(array::from_fn(|lane| halves[lane].to_f32_const()))
     }
 

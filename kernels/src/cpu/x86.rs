@@ -80,7 +80,7 @@ macro_rules! bit_methods {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx2(__m256);
+pub struct Avx2(pub __m256);
 
 operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
@@ -124,7 +124,7 @@ fn hidden(mut mask: __m256) -> __m256 {
 macro_rules! avx512 {
     ($vector:ident, $features:literal, $($extra:tt)*) => {
         #[derive(Clone, Copy)]
-        pub struct $vector(__m512);
+        pub struct $vector(pub __m512);
 
         operators!($vector: Add add _mm512_add_ps, Sub sub _mm512_sub_ps);
         operators!($vector: Mul mul _mm512_mul_ps, Div div _mm512_div_ps);

@@ -29,5 +29,5 @@ pub(super) fn measure(stream: &Stream, bytes: usize) -> Result<Ceilings> {
     };
     let cublas = Cublas::new(&stream.context)?;
     let flops_per_second = rate(2 * side.pow(3), &|| cublas.multiply(stream, &product))?;
-    Ok(Ceilings { flops_per_second, f32_flops_per_second: None, bytes_per_second })
+    Ok(Ceilings { flops_per_second, f32_flops_per_second: None, integer_ops_per_second: None, bytes_per_second })
 }

@@ -1,19 +1,19 @@
 //! Runs a program one row and one value at a time. It defines what each operation computes on a CPU.
 
 mod latent;
+mod matrix;
 
 use std::sync::Arc;
 
 use baton_batch::{Batch, Chunk, Input};
 use baton_hicache::{HostArena, KvMemory, PerGroup};
 use baton_program::{
-    Activation, BufferId, Combine, Delta, Dtype, Experts, Norm, Op, Program, Split, Tensor, VectorId, WeightSource,
+    Activation, BufferId, Combine, Delta, Experts, Norm, Op, Program, Split, Tensor, VectorId, WeightSource,
 };
 use baton_request::{Scored, TokenId};
 
-use super::arithmetic::{
-    NUMERICS, attend, gated, gated_sigmoid, inverse_rms, norm, operand, product, rope, soft_capped,
-};
+use self::matrix::{Matrix, multiply};
+use super::arithmetic::{NUMERICS, attend, gated, gated_sigmoid, inverse_rms, norm, operand, rope, soft_capped};
 use super::delta_rule;
 use super::kv::{Half, Head};
 use super::streams;
@@ -26,8 +26,7 @@ pub struct Reference {
     program: Program,
     capacity: Capacity,
     ops: Vec<Op>,
-    /// The program's matrices, each as a list of rows.
-    matrices: Vec<Vec<Vec<f32>>>,
+    matrices: Vec<Matrix>,
     vectors: Vec<Vec<f32>>,
     arenas: Vec<Arc<HostArena>>,
     /// The tokens that the last step gave.
@@ -50,7 +49,7 @@ impl Reference {
         if program.split != Split::WHOLE {
             return Err(BackendError::Unsupported("the reference runs only a lone rank".to_owned()));
         }
-        let load = |_: &_, parts: &[Tensor]| Ok::<_, BackendError>(parts.iter().flat_map(rows_of).collect());
+        let load = |_: &_, parts: &[Tensor]| Ok::<_, BackendError>(Matrix::new(parts));
         let (matrices, vectors) = (program.load_matrices(weights, load)?, program.load_vectors(weights)?);
         Ok(Self {
             ops: program.ops.clone(),
@@ -109,7 +108,7 @@ impl Reference {
         let Row { chunk, position, token, ref mut buffers } = *row;
         match *op {
             Op::Embed { table, scale, output } => {
-                buffers[output.0] = self.matrices[table.0][token as usize].iter().map(|x| x * scale).collect();
+                buffers[output.0] = self.matrices[table.0].weights(token as usize).iter().map(|x| x * scale).collect();
             }
             Op::AddNorm { residual, delta, norm, output } => {
                 if let Some(Delta { buffer, bias, norm, scale, combine }) = delta {
@@ -276,19 +275,6 @@ impl Reference {
     }
 }
 
-/// A matrix's weights as products take them: f16 as it is, and any other type as operands.
-fn rows_of(tensor: &Tensor) -> Vec<Vec<f32>> {
-    let dtype = tensor.format().half_type();
-    let bytes = tensor.bytes_as(dtype);
-    let weights: Vec<f32> = dtype.decode(&bytes).map(|x| if dtype == Dtype::F16 { x } else { operand(x) }).collect();
-    weights.chunks(tensor.columns()).map(<[f32]>::to_vec).collect()
-}
-
-fn multiply(inputs: &[f32], matrix: &[Vec<f32>]) -> Vec<f32> {
-    let operands: Vec<f32> = inputs.iter().map(|&x| operand(x)).collect();
-    matrix.iter().map(|weights| product(&operands, weights)).collect()
-}
-
 /// `sums` are the gates, and then the ups.
 fn activate(activation: Activation, sums: &[f32]) -> Vec<f32> {
     let (gates, ups) = sums.split_at(sums.len() / 2);
@@ -305,7 +291,7 @@ impl Backend for Reference {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.matrices.iter().flatten().map(|row| size_of_val(&row[..])).sum()
+        self.matrices.iter().map(Matrix::bytes).sum()
     }
 
     fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {

@@ -6,9 +6,11 @@ pub mod delta_rule;
 mod kv;
 mod latent;
 pub mod moe;
+mod quantized;
 pub mod sample;
 pub mod streams;
 
 pub use self::arithmetic::*;
 pub use self::backend::Reference;
 pub use self::latent::*;
+pub use self::quantized::*;

@@ -4,12 +4,14 @@
 
 mod latent;
 mod model;
+mod quantized;
 mod recurrent;
 mod rig;
 
 use rand::Rng;
 
 pub use self::model::{FAMILIES, Model};
+pub use self::quantized::{QUANTIZATIONS, random_quantized};
 pub use self::recurrent::{STATE, finished_states, keep_snapshots, recurrent, recurrent_models};
 pub use self::rig::{FIRST_HEAD, Rig, SEQUENCES, read, write};
 

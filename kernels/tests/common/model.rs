@@ -9,13 +9,15 @@ use baton_checkpoint::Object;
 use baton_kernels::Capacity;
 use baton_models::{Architecture, Config};
 use baton_program::{
-    Buffer, BufferId, CacheGroup, Dtype, MatrixId, Op, Program, RopeId, Split, Tensor, VectorId, WeightError,
-    WeightFormat, WeightSource,
+    Buffer, BufferId, CacheGroup, Dtype, MatrixId, Op, Program, Quantization, RopeId, Split, Tensor, TensorRows,
+    VectorId, WeightError, WeightSource,
 };
 use bytes::Bytes;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
+
+use super::quantized::random_quantized;
 
 /// Families by model type. Between them they have every operation and every field of one.
 pub const FAMILIES: [&str; 9] =
@@ -33,6 +35,8 @@ pub struct Model {
     /// The expert-parallel size of its ranks.
     pub ep: usize,
     dtype: Dtype,
+    /// What a matrix may be stored as, where `None` is `dtype`. Its name chooses.
+    formats: Vec<Option<Quantization>>,
     /// Tensors that are not random.
     given: HashMap<String, Vec<f32>>,
 }
@@ -72,7 +76,15 @@ impl Model {
         let architecture = Architecture::read(Object::parse(Path::new(family), &config.to_string()).unwrap()).unwrap();
         let capacity = Capacity { max_rows: 1024, max_chunks: 8, max_context: 1024, page_tokens: 16 };
         let program = architecture.whole().clone();
-        Self { architecture: architecture.into(), program, capacity, ep: 1, dtype, given: HashMap::new() }
+        Self {
+            architecture: architecture.into(),
+            program,
+            capacity,
+            ep: 1,
+            dtype,
+            formats: vec![None],
+            given: HashMap::new(),
+        }
     }
 
     /// What no one family has: four cache groups with three shapes of heads, partial RoPE under YaRN, and gates on
@@ -158,6 +170,19 @@ impl Model {
         self
     }
 
+    pub fn with_formats(self, formats: impl IntoIterator<Item = Option<Quantization>>) -> Self {
+        Self { formats: formats.into_iter().collect(), ..self }
+    }
+
+    /// The outputs and inputs of the tensor `name`, if it is a matrix or a stack of them.
+    fn matrix_shape(&self, name: &str, shape: &[usize]) -> Option<[usize; 2]> {
+        let is_named = |part: &TensorRows| part.name == name;
+        let spec = self.architecture.whole().matrices.iter().find(|spec| spec.parts.iter().any(is_named))?;
+        let is_transposed = spec.parts.iter().any(|part| part.transposed.is_some());
+        let inputs = if is_transposed { shape[1] } else { spec.inputs };
+        Some([shape.iter().product::<usize>() / inputs, inputs])
+    }
+
     pub fn with_tensor(mut self, name: &str, values: Vec<f32>) -> Self {
         self.given.insert(name.to_owned(), values);
         self
@@ -191,9 +216,16 @@ impl WeightSource for Model {
         name.hash(&mut hasher);
         let (mut rng, limit) =
             (SmallRng::seed_from_u64(hasher.finish()), 2.0 / (*shape[1..].last().unwrap_or(&1) as f32).sqrt());
+        // A layer's experts share a format.
+        let choice = name.bytes().filter(|byte| !byte.is_ascii_digit()).map(usize::from).sum::<usize>();
+        if let Some(quantization) = self.formats[choice % self.formats.len()].filter(|_| !self.given.contains_key(name))
+            && let Some(shape) = self.matrix_shape(name, shape)
+        {
+            return Ok(random_quantized(quantization, shape, 2.0 / (shape[1] as f32).sqrt(), hasher.finish()));
+        }
         let random = || (0..shape.iter().product()).map(|_: usize| rng.random_range(-limit..limit)).collect();
         let values = self.given.get(name).cloned().unwrap_or_else(random);
         let bytes = Bytes::from([vec![0], self.dtype.encode(values.into_iter())].concat());
-        Ok(Tensor::new(WeightFormat::Float(self.dtype), shape, bytes.slice(1..)))
+        Ok(Tensor::new(self.dtype, shape, bytes.slice(1..)))
     }
 }

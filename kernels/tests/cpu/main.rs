@@ -6,6 +6,7 @@ mod common;
 mod families;
 mod latent;
 mod passes;
+mod quantized;
 #[cfg(target_os = "linux")]
 mod ranks;
 mod recurrence;

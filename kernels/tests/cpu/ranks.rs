@@ -13,7 +13,7 @@ use baton_kernels::{Backend, BackendError, ProcessGroup};
 use baton_program::{Dtype, Split};
 use serde_json::json;
 
-use crate::common::{Model, Rig, SEQUENCES, recurrent};
+use crate::common::{Model, QUANTIZATIONS, Rig, SEQUENCES, recurrent};
 use crate::passes::{Text, logits_request};
 use crate::rig::{on_cpu, paths};
 
@@ -115,6 +115,19 @@ fn logits_and_pages_are_the_same_for_tp_1_to_4_and_pp_1_to_3() {
                 "{family}, {sizes:?}, TP {tp}, PP {pp}"
             );
             assert!(whole.keys().all(|place| ranks.iter().any(|tiles| tiles.contains_key(place))));
+        }
+    }
+}
+
+#[test]
+fn quantized_weights_give_the_same_logits_under_any_split() {
+    for family in ["qwen2", "gpt_oss", "granitemoe"] {
+        let model = Model::of(family, [100, 130, 6, 3, 34, 203], 4, Dtype::Bf16, Some(WINDOW));
+        let mut model = model.with_formats(QUANTIZATIONS.map(Some));
+        let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
+        for (tp, ep, pp) in [(2, 1, 2), (3, 1, 1), (4, 2, 1)] {
+            model.ep = ep;
+            together(&model, process_groups(tp, pp, TWO_A_HOST), |rig, split| check_texts(rig, split, &texts));
         }
     }
 }

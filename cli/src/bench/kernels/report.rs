@@ -38,7 +38,7 @@ impl Row {
 
 impl Report {
     pub fn table(&self) -> String {
-        let Ceilings { flops_per_second, f32_flops_per_second, bytes_per_second } = self.ceilings;
+        let Ceilings { flops_per_second, f32_flops_per_second, bytes_per_second, .. } = self.ceilings;
         let mut text = format!(
             "Device: {}\nShape:  {}\nLimits: {:.1} GFLOP/s{} and {:.1} GB/s, as measured just now\n\n\
              KERNEL             SEQUENCES  TOKENS  CONTEXT  MICROSECONDS   GFLOP/s  OF LIMIT     GB/s  OF LIMIT\n",
@@ -67,7 +67,8 @@ impl Report {
     }
 
     pub fn json(&self) -> Value {
-        let Ceilings { flops_per_second, f32_flops_per_second, bytes_per_second } = self.ceilings;
+        let Ceilings { flops_per_second, f32_flops_per_second, integer_ops_per_second, bytes_per_second } =
+            self.ceilings;
         let Workload { name, hidden, intermediate, heads, kv_heads, head_dim, vocab, layers, .. } = self.workload;
         let kernel = |row: &Row| {
             let ([sequences, tokens, context], (flops, bytes)) = (row.sizes, row.rates());
@@ -86,7 +87,7 @@ impl Report {
             },
             "limits": {
                 "flops_per_second": flops_per_second, "f32_flops_per_second": f32_flops_per_second,
-                "bytes_per_second": bytes_per_second,
+                "integer_ops_per_second": integer_ops_per_second, "bytes_per_second": bytes_per_second,
             },
             "kernels": self.rows.iter().map(kernel).collect::<Vec<_>>(),
         })

@@ -1,6 +1,6 @@
 //! Random weights for any program, made quickly.
 
-use baton_program::{Dtype, Program, Tensor, WeightError, WeightFormat, WeightSource};
+use baton_program::{Dtype, Program, Tensor, WeightError, WeightSource};
 use bytes::Bytes;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -23,9 +23,8 @@ impl RandomWeights {
 
 impl WeightSource for RandomWeights {
     fn tensor(&self, _: &str, shape: &[usize]) -> Result<Tensor, WeightError> {
-        let format = WeightFormat::Float(Dtype::Bf16);
         Ok(match *shape {
-            [rows, columns] => Tensor::new(format, shape, self.0.slice(..rows * format.row_bytes(columns))),
+            [rows, columns] => Tensor::new(Dtype::Bf16, shape, self.0.slice(..rows * columns * Dtype::Bf16.bytes())),
             _ => Tensor::from_values(Dtype::Bf16, shape, vec![1.0; shape.iter().product()]),
         })
     }

@@ -20,7 +20,7 @@ use self::block::{Head, Keys, Padded, Scratch, TileView, within};
 use self::wide::WidenedBlock;
 use super::kv::KvLayer;
 use super::memory::{Grid, SendPtr};
-use super::pairs::pair;
+use super::operands::pair;
 use super::plan::Row;
 use super::thread_pool::{ThreadPool, part};
 use super::vector::{MAX_ROWS, Vector};

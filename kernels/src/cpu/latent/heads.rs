@@ -9,7 +9,7 @@ use super::scores::Aligned;
 use crate::cpu::matmul::Gemm;
 use crate::cpu::memory::{BLOCK, Grid, SendPtr};
 use crate::cpu::norm::each_row;
-use crate::cpu::pairs::{self, SPARE_ROWS};
+use crate::cpu::operands::{self, SPARE_ROWS};
 use crate::cpu::thread_pool::{Portion, ThreadPool};
 use crate::cpu::vector::{Vector, prefetch_far};
 use crate::reference::operand;
@@ -61,7 +61,7 @@ impl Step<'_> {
     /// See [`Step`].
     pub unsafe fn head_linear<V: Vector>(&self, op: &HeadLinear, pool: &mut ThreadPool) {
         let (rows, matrices) = (self.rows(), &self.matrices[op.first.0..][..op.heads]);
-        let (inputs, outputs, bands) = (matrices[0].inputs, matrices[0].outputs, rows.div_ceil(BAND_ROWS));
+        let (inputs, outputs, bands) = (matrices[0][0].inputs, matrices[0][0].outputs, rows.div_ceil(BAND_ROWS));
         let grain = TASK_PRODUCTS / (inputs * outputs * rows.clamp(1, BAND_ROWS));
         pool.run(op.heads * bands, grain, &|items| {
             SCRATCH.with_borrow_mut(|scratch| {
@@ -81,13 +81,13 @@ impl Step<'_> {
         op: &HeadLinear,
         head: usize,
         band: std::ops::Range<usize>,
-        [operands, paired, sums, line]: &mut [Aligned; 4],
+        [operands, laid_out, sums, line]: &mut [Aligned; 4],
     ) {
-        let (matrix, rows) = (self.matrices[op.first.0 + head], band.len());
+        let (matrix, rows) = (self.matrices[op.first.0 + head][0], band.len());
         let (inputs, outputs, head_dim) = (matrix.inputs, matrix.outputs, self.buffers[op.input].width / op.heads);
         let room =
             |memory: &mut Aligned, width| SendPtr(memory.take(Grid::capacity(rows + SPARE_ROWS, width)).as_mut_ptr());
-        let [operands, paired] = [operands, paired].map(|memory| Grid::by_block(room(memory, inputs), rows));
+        let [operands, laid_out] = [operands, laid_out].map(|memory| Grid::by_block(room(memory, inputs), rows));
         let (sums, line) = (Grid::by_row(room(sums, outputs), outputs), line.take(inputs));
         let (output, column) = (self.grid(op.output), self.program.own_columns(op.output).start + head * outputs);
         let is_operand = self.program.buffers[op.output.0].precision == Precision::Operand;
@@ -110,7 +110,7 @@ impl Step<'_> {
                     operands.write(index, 0, line);
                     operands.pad(index, inputs);
                 }
-                let input = pairs::as_needed::<V>(operands, paired, rows, &matrix, alone);
+                let input = operands::as_needed::<V>(operands, laid_out, rows, &matrix, alone);
                 Gemm { input, matrix, output: sums, rows, activation: None, bias: None }.run::<V>(alone);
                 for (index, row) in band.enumerate() {
                     let sums = sums.row(index, outputs);

@@ -32,7 +32,7 @@ pub struct SharedScratch {
 pub struct Step<'a> {
     program: &'a baton_program::Program,
     buffers: &'a super::buffers::Buffers,
-    matrices: &'a [super::matrix::Matrix],
+    matrices: &'a [Vec<super::matrix::Matrix>],
     vectors: &'a [Vec<f32>],
     ropes: &'a [super::rope::Rope],
     caches: &'a [super::kv::KvCache],

@@ -5,7 +5,7 @@
 use baton_program::MAX_KEY_WIDTH;
 
 use crate::cpu::memory::BLOCK;
-use crate::cpu::pairs::pair;
+use crate::cpu::operands::pair;
 use crate::cpu::vector::{HIGH_HALF, LINE, MAX_ROWS, Vector, prefetch_far, with_rows};
 use crate::reference::operand;
 

@@ -3,6 +3,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
+mod bands;
+mod integer;
 mod paired;
 #[cfg(test)]
 mod tests;
@@ -13,8 +15,9 @@ use std::ops::Range;
 use std::ptr;
 
 use self::tiles::PanelPrefetcher;
-use super::matrix::Matrix;
+use super::matrix::{Matrix, Packing};
 use super::memory::{Grid, SendPtr};
+use super::operands::OperandLayout;
 use super::prefetch::WeightStreams;
 use super::thread_pool::{Workers, part};
 use super::vector::{LINE, Vector, with_rows};
@@ -53,14 +56,18 @@ pub struct Gemm {
 impl Gemm {
     /// # Safety
     /// The matrix must be packed for `V`. The grids must be distinct, hold `rows` rows of its inputs and outputs, and
-    /// be used by nothing else meanwhile. Paired inputs must have [`SPARE_ROWS`](super::pairs::SPARE_ROWS) more.
+    /// be used by nothing else meanwhile. Paired inputs must have [`SPARE_ROWS`](super::operands::SPARE_ROWS) more.
     pub unsafe fn run<V: Vector>(&self, pool: &mut dyn Workers) {
+        if let Packing::Integers(layout) = &self.matrix.packing {
+            // SAFETY: the caller's promise.
+            return unsafe { (layout.kernel.multiply)(self, pool) };
+        }
         #[cfg(target_arch = "x86_64")]
-        if self.matrix.pairing == Some(super::matrix::Pairing::Chains) {
+        if self.matrix.operands == OperandLayout::Chains {
             // SAFETY: the caller's promise.
             return unsafe { self.run_on_amx(pool) };
         }
-        if const { V::HAS_PAIRS } && self.matrix.pairing.is_some() {
+        if const { V::HAS_PAIRS } && self.matrix.operands == OperandLayout::Neighbours {
             // SAFETY: the caller's promise.
             return unsafe { self.run_paired::<V>(pool) };
         }

@@ -8,26 +8,18 @@ use std::ops::Range;
 use std::slice;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use super::Gemm;
+use super::bands::{MAX_BAND_ROWS, TILE_ROWS};
 use super::totals::{Sums, Totals, add_chains};
-use super::{Gemm, ITEMS_PER_THREAD, TASK_BYTES};
 use crate::cpu::compact::{GROUP, Groups, STRIPE};
 use crate::cpu::matrix::RUN_AHEAD_BYTES;
 use crate::cpu::memory::BLOCK;
-use crate::cpu::thread_pool::{Workers, part};
+use crate::cpu::thread_pool::Workers;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_once};
 use crate::reference::CHAIN;
 
-/// The sums of a band stay in the L1 cache, and its inputs in L2. A prefill chunk of 128 rows fits with a few decode
-/// rows.
-const MAX_BAND_ROWS: usize = 17 * TILE_ROWS;
-/// With fewer rows in a band, expanding the weights again for each band would cost more than threads that finish apart.
-const MIN_BAND_ROWS: usize = 32;
-/// A longer tile is no faster, and has more code.
-const TILE_ROWS: usize = 8;
 /// The rows of a tile that are in progress at once. Their chains and a stripe nearly fill the registers.
 const LIVE_ROWS: usize = 5;
-/// Multiplying this many rows takes as long as reading the weights.
-const BALANCED_ROWS: usize = 8;
 /// The words of a row that go with a stripe.
 const WORDS: usize = CHAIN / 2;
 
@@ -71,29 +63,21 @@ impl Gemm {
     /// # Safety
     /// As for [`run`](Self::run).
     pub(super) unsafe fn run_paired<V: Vector>(&self, pool: &mut dyn Workers) {
-        let (matrix, panels) = (&self.matrix, self.matrix.panels());
-        let tiles = self.rows.div_ceil(TILE_ROWS);
-        let shared_bands = (ITEMS_PER_THREAD * pool.threads()).div_ceil(panels).min(self.rows / MIN_BAND_ROWS);
-        let bands = self.rows.div_ceil(MAX_BAND_ROWS).max(shared_bands);
-        let item_bytes = matrix.panel_len() * size_of::<u16>() * self.rows.div_ceil(bands * BALANCED_ROWS);
-        pool.run(bands * panels, TASK_BYTES / item_bytes, &|items| {
-            for item in items {
-                let (band, panel) = (part(tiles, bands, item / panels), item % panels);
-                let rows = band.start * TILE_ROWS..self.rows.min(band.end * TILE_ROWS);
-                if matrix.is_compact() {
-                    let (weights, patches) = (matrix.compact_panel(panel), matrix.patches(panel).as_ptr());
-                    prefetch(patches.wrapping_byte_add(2 * LINE));
-                    V::compiled(
-                        #[inline(always)]
-                        // SAFETY: the caller vouches for the matrix.
-                        || self.band(rows, panel, unsafe { Groups::<V>::new(weights, patches) }),
-                    );
-                } else {
-                    V::compiled(
-                        #[inline(always)]
-                        || self.band(rows, panel, Whole::<V>(matrix.panel(panel).cast())),
-                    );
-                }
+        let matrix = &self.matrix;
+        self.each_band(pool, matrix.panel_len() * size_of::<u16>(), |rows, panel| {
+            if matrix.is_compact() {
+                let (weights, patches) = (matrix.compact_panel(panel), matrix.patches(panel).as_ptr());
+                prefetch(patches.wrapping_byte_add(2 * LINE));
+                V::compiled(
+                    #[inline(always)]
+                    // SAFETY: the caller vouches for the matrix.
+                    || self.band(rows, panel, unsafe { Groups::<V>::new(weights, patches) }),
+                );
+            } else {
+                V::compiled(
+                    #[inline(always)]
+                    || self.band(rows, panel, Whole::<V>(matrix.panel(panel).cast())),
+                );
             }
         });
     }

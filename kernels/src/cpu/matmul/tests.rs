@@ -8,7 +8,7 @@ use crate::cpu::memory::BumpAllocator;
 use crate::cpu::read_order::ReadOrder;
 use crate::cpu::thread_pool::ThreadPool;
 use crate::cpu::vector::Portable;
-use crate::cpu::{Isa, IsaKernels, pairs};
+use crate::cpu::{Isa, IsaKernels, operands};
 use crate::reference;
 
 const INPUTS: usize = 160;
@@ -39,7 +39,7 @@ fn check_kernels<V: Vector>(kernels: &IsaKernels) {
     for (rarity, is_compact) in [(1500, true), (20, false), (u32::MAX, true)] {
         let weights = weights(rarity, rng);
         let tensor = Tensor::from_values(Dtype::Bf16, &[OUTPUTS, INPUTS], weights.iter().map(|weight| weight.to_f32()));
-        let matrix = Matrix::pack(&[tensor], false, kernels, memory, pool).unwrap();
+        let matrix = Matrix::pack(&[tensor], false, kernels, memory, pool).unwrap()[0];
         assert_eq!(matrix.is_compact(), is_compact, "{name}");
         let WeightStreams { runs, run_bytes, .. } = matrix.streams();
         assert_eq!(runs * run_bytes * 8, matrix.panel_len() * if is_compact { 12 } else { 16 }, "{name}");
@@ -52,7 +52,7 @@ fn check_kernels<V: Vector>(kernels: &IsaKernels) {
         }
 
         for rows in [1, 2, 3, 4, 5, 7, 8, 10, 13, 16, 17, 24, 25, 32, 33, 40, 135, 272] {
-            let mut take = |width| memory.take(Grid::capacity(rows + pairs::SPARE_ROWS, width)).unwrap();
+            let mut take = |width| memory.take(Grid::capacity(rows + operands::SPARE_ROWS, width)).unwrap();
             let (input, room) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
             let output = Grid::by_row(take(OUTPUTS), OUTPUTS);
             let mut values: Vec<f32> =
@@ -63,7 +63,7 @@ fn check_kernels<V: Vector>(kernels: &IsaKernels) {
             // SAFETY: the grids are new, and of these sizes.
             unsafe {
                 values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
-                let input = pairs::as_needed::<V>(input, room, rows, &matrix, pool);
+                let input = operands::as_needed::<V>(input, room, rows, &matrix, pool);
                 Gemm { input, matrix, output, rows, activation: None, bias: None }.run::<V>(pool);
                 for (row, values) in values.chunks(INPUTS).enumerate() {
                     let expected: Vec<_> =
@@ -82,7 +82,7 @@ fn a_compact_matrix_loses_no_weight_and_one_with_many_patches_stays_whole() {
         let kernels = || IsaKernels::choose(Some(isa)).unwrap();
         match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => check::<crate::cpu::x86::Avx2>(kernels),
+            Isa::Avx2 | Isa::AvxVnni => check::<crate::cpu::x86::Avx2>(kernels),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 | Isa::Amx => check::<crate::cpu::x86::Avx512>(kernels),
             #[cfg(target_arch = "x86_64")]

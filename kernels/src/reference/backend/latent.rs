@@ -18,7 +18,7 @@ impl Reference {
 
     pub(super) fn head_linear(&self, &HeadLinear { input, first, heads, output }: &HeadLinear, row: &mut Row<'_>) {
         let heads = row.buffers[input.0].chunks(self.program.width(input) / heads).zip(&self.matrices[first.0..]);
-        row.buffers[output.0] = heads.flat_map(|(head, matrix)| multiply(&head[..matrix[0].len()], matrix)).collect();
+        row.buffers[output.0] = heads.flat_map(|(head, matrix)| multiply(&head[..matrix.inputs()], matrix)).collect();
     }
 
     pub(super) fn latent_store(&self, store: &LatentStore, row: &Row<'_>) {

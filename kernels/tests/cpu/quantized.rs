@@ -1,0 +1,83 @@
+//! Quantized weights give the reference's bits, and the reference is close to exact arithmetic.
+
+use baton_kernels::Backend;
+use baton_kernels::reference::{integer_product, quantize_inputs, quantize_row};
+use baton_program::{Codes, Dtype, QuantizedRow};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::common::{FAMILIES, Model, QUANTIZATIONS, random_quantized};
+use crate::passes::Text;
+use crate::rig::{on_cpu, paths};
+
+#[test]
+fn every_format_gives_the_bits_of_the_reference_on_every_path() {
+    for quantization in QUANTIZATIONS {
+        for sizes in [[160, 96, 4, 2, 32, 70], [50, 37, 3, 1, 34, 33]] {
+            let model = Model::of("qwen2", sizes, 1, Dtype::Bf16, None).with_formats([Some(quantization)]);
+            let text = Text::new(&model, 170, 0);
+            for isa in paths() {
+                let case = format!("{}, {sizes:?} on {isa}", quantization.name);
+                text.check(&mut on_cpu(&model, isa, 2, 16), [1, 2, 3, 15, 149], &case);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_parts_of_a_matrix_and_the_matrices_of_any_family_may_differ_in_format() {
+    for (index, family) in FAMILIES.into_iter().enumerate() {
+        let formats = QUANTIZATIONS.into_iter().map(Some).chain([None; 2]).cycle().skip(index).step_by(3).take(7);
+        let model = Model::of(family, [72, 40, 3, 1, 34, 33], 2, Dtype::Bf16, Some(9)).with_formats(formats);
+        let text = Text::new(&model, 40, 0);
+        for isa in paths() {
+            text.check(&mut on_cpu(&model, isa, 2, 16), [1, 2, 3, 13, 21], &format!("{family} on {isa}"));
+        }
+    }
+}
+
+#[test]
+fn quantized_weights_take_their_stored_size_or_four_bits() {
+    for quantization in QUANTIZATIONS.into_iter().filter(|quantization| quantization.codes != Codes::Fp8) {
+        let model =
+            Model::of("llama", [128, 256, 4, 2, 32, 64], 1, Dtype::Bf16, None).with_formats([Some(quantization)]);
+        let widened = |inputs: usize| inputs * 4_usize.saturating_sub(quantization.codes.bits()) / 8;
+        let specs = model.program.matrices.iter();
+        let stored: usize = specs
+            .map(|spec| spec.weights() / spec.inputs * (quantization.row_bytes(spec.inputs) + widened(spec.inputs)))
+            .sum();
+        assert_eq!(
+            on_cpu(&model, *paths().last().unwrap(), 1, 16).backend.weight_bytes(),
+            stored,
+            "{}",
+            quantization.name
+        );
+    }
+}
+
+#[test]
+fn an_integer_product_is_exact_but_for_half_a_step_in_each_input() {
+    let mut rng = SmallRng::seed_from_u64(1);
+    for quantization in QUANTIZATIONS.into_iter().filter(|quantization| quantization.codes != Codes::Fp8) {
+        let (tensor, mut row) =
+            (random_quantized(quantization, [1, 200], 1.0, 2), QuantizedRow::new(quantization, 200));
+        tensor.read_quantized(0, &mut row);
+        let inputs: Vec<f32> = (0..200).map(|at| rng.random_range(-1.0..1.0) * (1 + at / 32 * 9) as f32).collect();
+        let blocks = quantize_row(&inputs);
+        let rounded =
+            Vec::from_iter(blocks.iter().flat_map(|(codes, scale)| codes.map(|code| f32::from(code) * scale)));
+        for (at, (x, rounded)) in inputs.iter().zip(&rounded).enumerate() {
+            assert!((x - rounded).abs() <= 0.5001 * blocks[at / 32].1);
+        }
+        let exact: f64 = rounded.iter().zip(tensor.values()).map(|(&x, w)| f64::from(x) * f64::from(w)).sum();
+        assert!((f64::from(integer_product(&blocks, &row)) - exact).abs() < 1e-3, "{}", quantization.name);
+    }
+}
+
+#[test]
+fn a_block_of_zeros_has_no_scale_and_one_that_is_not_finite_spoils_its_product() {
+    assert_eq!(quantize_inputs(&[0.0; 32]), ([0; 32], 0.0));
+    for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        assert!(quantize_inputs(&std::array::from_fn(|at| if at == 7 { bad } else { 1.0 })).1.is_nan());
+    }
+}
