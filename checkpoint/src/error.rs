@@ -37,6 +37,8 @@ pub enum CheckpointError {
     Invalid { path: PathBuf, problem: String },
     #[error("this model uses {what}, which is not supported (supported: {supported})")]
     Unsupported { what: String, supported: String },
+    #[error("--quantization {name} does not apply: {problem}")]
+    QuantizationFlag { name: String, problem: String },
     #[error("the checkpoint has no tensor {0}")]
     MissingTensor(String),
     #[error("the model that config.json describes has no place for the tensor {0:?}; correct the config, or remove it")]

@@ -2,13 +2,14 @@
 
 use baton_checkpoint::{CheckpointError, Object};
 use baton_hicache::Retention;
-use baton_program::{CacheGroup, Op, Program, Split, SplitError};
+use baton_program::{CacheGroup, Op, Program, Quantizer, Split, SplitError};
 
 use crate::Result;
 use crate::builder::Builder;
 use crate::config::Config;
 use crate::families::{self, Family};
 use crate::layers::Heads;
+use crate::quantization::Quantized;
 
 /// What `config.json` says a model computes.
 #[derive(Debug)]
@@ -21,6 +22,7 @@ pub struct Architecture {
     whole: Program,
     /// As [`Builder::passed_over`].
     passed_over: Vec<String>,
+    quantized: Quantized,
 }
 
 impl Architecture {
@@ -49,12 +51,30 @@ impl Architecture {
             let first = full.map_or(Heads::of(&config).cache(Retention::Full), |full| whole.caches[full].clone());
             whole = build(family, &json, config, Split::WHOLE, 1, &[first])?.finish();
         }
-        Ok(Self { family, json, config, whole, passed_over })
+        Ok(Self { family, json, config, whole, passed_over, quantized: Quantized::No })
     }
 
     /// The same model, with what its tensors have shown about its `config`.
     pub(crate) fn with_config(self, config: Config) -> Result<Self> {
         if config == self.config { Ok(self) } else { Self::new(self.family, self.json, config) }
+    }
+
+    /// The same model, with these matrices quantized.
+    pub(crate) fn with_quantized(mut self, quantized: Quantized) -> Self {
+        quantized.apply(&mut self.whole);
+        Self { quantized, ..self }
+    }
+
+    /// The same model under `--quantization name`, if there is a `name`.
+    pub fn quantized(mut self, name: Option<&str>) -> Result<Self> {
+        let Some(name) = name else { return Ok(self) };
+        let quantized = std::mem::take(&mut self.quantized).with_flag(name)?;
+        Ok(self.with_quantized(quantized))
+    }
+
+    /// What quantizes its floats as they load.
+    pub(crate) fn quantizer(&self) -> Option<Quantizer> {
+        if let Quantized::AtLoad(quantizer) = self.quantized { Some(quantizer) } else { None }
     }
 
     /// The sizes that every family has.
@@ -97,9 +117,10 @@ impl Architecture {
     /// The same, with an expert-parallel size of at least `ep`.
     pub fn program_with_ep(&self, split: Split, ep: usize) -> std::result::Result<Program, SplitError> {
         self.check_split(split)?;
-        Ok(build(self.family, &self.json, self.config, split, ep, &self.whole.caches)
-            .expect("the config built the whole model")
-            .finish())
+        let builder = build(self.family, &self.json, self.config, split, ep, &self.whole.caches);
+        let mut program = builder.expect("the config built the whole model").finish();
+        self.quantized.apply(&mut program);
+        Ok(program)
     }
 }
 

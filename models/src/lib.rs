@@ -13,10 +13,12 @@ mod families;
 mod fingerprint;
 mod layers;
 mod model;
+mod quantization;
 mod rope;
 
 pub use architecture::Architecture;
 pub use config::Config;
 pub use model::{Model, locate};
+pub use quantization::quantization_names;
 
 type Result<T> = std::result::Result<T, baton_checkpoint::CheckpointError>;

@@ -1,6 +1,6 @@
 //! A checkpoint whose tensors are those of its architecture.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use baton_checkpoint::{Checkpoint, CheckpointError};
@@ -9,6 +9,7 @@ use baton_request::ModelCard;
 use crate::architecture::Architecture;
 use crate::config::Config;
 use crate::layers::{EMBEDDING, HEAD};
+use crate::quantization::Quantized;
 use crate::{Result, fingerprint};
 
 /// The folder that holds `model_path`, which is a folder itself or a hub name (`owner/name[@revision]`).
@@ -38,8 +39,15 @@ impl Model {
             has_fused_experts: checkpoint.shapes().any(|(name, _)| name.ends_with(".experts.gate_up_proj")),
             ..*architecture.config()
         };
-        let model = Self { architecture: architecture.with_config(config)?, checkpoint };
+        let architecture = architecture.with_config(config)?;
+        let quantized = stored_formats(&architecture, &checkpoint)?;
+        let model = Self { architecture: architecture.with_quantized(quantized), checkpoint };
         model.check_tensors().map(|()| model)
+    }
+
+    /// The same model under `--quantization name`, if there is a `name`.
+    pub fn quantized(self, name: Option<&str>) -> Result<Self> {
+        Ok(Self { architecture: self.architecture.quantized(name)?, ..self })
     }
 
     /// What it computes.
@@ -64,16 +72,16 @@ impl Model {
 
     /// BLAKE3, in hex, of every tensor and of every setting that affects the arithmetic. It reads all weights.
     pub fn fingerprint(&self) -> Result<String> {
-        self.checkpoint.fingerprint(fingerprint::of_settings(self.config(), self.architecture.whole()))
+        let mut settings = fingerprint::of_settings(self.config(), self.architecture.whole());
+        if let Some(quantizer) = self.architecture.quantizer() {
+            settings.text(&quantizer.identity());
+        }
+        self.checkpoint.fingerprint(settings)
     }
 
-    /// Refuses a tensor that is missing or misshapen, and one that the model would be computed without.
+    /// Refuses a tensor that the model would be computed without.
     fn check_tensors(&self) -> Result<()> {
-        let mut used = HashSet::from([HEAD]);
-        for (name, shape) in self.architecture.whole().tensors() {
-            self.checkpoint.format(name, &shape)?;
-            used.insert(name);
-        }
+        let used: HashSet<_> = self.architecture.whole().tensors().map(|(name, _)| name).chain([HEAD]).collect();
         for (name, shape) in self
             .checkpoint
             .shapes()
@@ -86,6 +94,15 @@ impl Model {
         }
         Ok(())
     }
+}
+
+/// How the tensors that the model reads are quantized. It refuses one that is missing or misshapen.
+fn stored_formats(architecture: &Architecture, checkpoint: &Checkpoint) -> Result<Quantized> {
+    let mut formats = HashMap::new();
+    for (name, shape) in architecture.whole().tensors() {
+        formats.extend(checkpoint.format(name, &shape)?.quantization().map(|format| (name.to_owned(), format)));
+    }
+    Ok(if formats.is_empty() { Quantized::No } else { Quantized::Stored("gguf", formats) })
 }
 
 /// Whether there is an output matrix that is not a copy of the embedding.

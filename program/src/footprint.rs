@@ -13,10 +13,10 @@ impl Program {
         sizes.values().sum()
     }
 
-    /// The bytes of this rank's weights once they are loaded. Back ends keep matrices in 16 bits, and vectors in 32.
+    /// The bytes of this rank's weights once they are loaded. Back ends keep vectors in 32 bits.
     pub fn weight_bytes(&self) -> usize {
-        let matrices: usize = self.matrices.iter().map(MatrixSpec::weights).sum();
-        2 * matrices + 4 * self.vectors.iter().map(VectorSpec::length).sum::<usize>()
+        let matrices: usize = self.matrices.iter().map(MatrixSpec::bytes).sum();
+        matrices + 4 * self.vectors.iter().map(VectorSpec::length).sum::<usize>()
     }
 
     /// The bytes of cache that this rank needs to go on from a sequence of `tokens`. A hand-off moves that many.

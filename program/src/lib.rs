@@ -14,6 +14,7 @@ mod op;
 mod order;
 mod program;
 mod quantization;
+mod quantizer;
 mod rope;
 mod split;
 mod state;
@@ -38,10 +39,11 @@ pub use program::Program;
 pub use quantization::{
     Codes, Factor, FactorType, QUANTIZED_BLOCK, Quantization, QuantizedRow, QuantizedRows, fp8_e4m3,
 };
+pub use quantizer::{NONLINEAR_VALUES, Quantizer};
 pub use rope::{Rope, RopeId};
 pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};
 pub use state::{CONVOLUTION_TAPS, RecurrentState};
 pub use tensor::Tensor;
 pub use weights::{
-    MatrixId, MatrixSpec, Stacking, TensorRows, Transposed, VectorId, VectorSpec, WeightError, WeightSource,
+    Kept, MatrixId, MatrixSpec, Stacking, TensorRows, Transposed, VectorId, VectorSpec, WeightError, WeightSource,
 };

@@ -6,7 +6,8 @@ use std::ops::Range;
 use baton_hicache::CacheSpec;
 
 use crate::{
-    Buffer, BufferId, CacheGroup, Columns, MatrixSpec, Op, Rope, Split, Tensor, VectorSpec, WeightError, WeightSource,
+    Buffer, BufferId, CacheGroup, Columns, Kept, MatrixSpec, Op, Quantization, Quantizer, Rope, Split, Tensor,
+    VectorSpec, WeightError, WeightSource,
 };
 
 /// One rank's forward pass. It is built once, from a model's config alone.
@@ -49,6 +50,32 @@ impl Program {
     /// This rank's cache groups, if a page holds `page_tokens` tokens.
     pub fn cache_specs(&self, page_tokens: usize) -> Vec<CacheSpec> {
         self.caches.iter().map(|group| group.spec(page_tokens)).collect()
+    }
+
+    /// Has its matrices quantized as they are loaded, but for the sensitive ones. Embeddings and the head keep at
+    /// least 6 bits.
+    pub fn quantize(&mut self, quantizer: Quantizer) {
+        let vocabulary = |op: &Op| match *op {
+            Op::Embed { table: matrix, .. } | Op::Sample { head: matrix, .. } => Some(matrix.0),
+            _ => None,
+        };
+        let vocabularies: Vec<_> = self.ops.iter().filter_map(vocabulary).collect();
+        for (index, spec) in self.matrices.iter_mut().enumerate() {
+            let kept =
+                Kept::Quantized(if vocabularies.contains(&index) { quantizer.for_vocabulary() } else { quantizer });
+            spec.parts.iter_mut().filter(|part| part.kept == Kept::Floats).for_each(|part| part.kept = kept);
+        }
+    }
+
+    /// Notes which matrices the checkpoint has quantized, so that [`weight_bytes`](Self::weight_bytes) counts them so.
+    /// `stored` gets a tensor's name and shape.
+    pub fn note_stored(&mut self, stored: impl Fn(&str, &[usize]) -> Option<Quantization>) {
+        for MatrixSpec { parts, inputs, .. } in &mut self.matrices {
+            // A transposed matrix is widened.
+            for part in parts.iter_mut().filter(|part| part.transposed.is_none()) {
+                part.kept = stored(&part.name, &part.shape(Some(*inputs))).map_or(part.kept, Kept::Stored);
+            }
+        }
     }
 
     /// Has `load` make each matrix from its parts, and returns them in the order of [`matrices`](Self::matrices).

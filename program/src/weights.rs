@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Dtype, Tensor};
+use crate::{Dtype, Quantization, Quantizer, Tensor};
 
 /// An index into [`Program::matrices`](crate::Program::matrices).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,33 @@ pub struct TensorRows {
     pub stored_shape: Option<Vec<usize>>,
     /// Set if the matrix is the transpose of some of the tensor's rows. Then `rows` and `own` count the tensor's columns.
     pub transposed: Option<Transposed>,
+    /// How they are kept in memory.
+    pub kept: Kept,
+}
+
+/// How some rows of a matrix are kept in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kept {
+    /// As floats, unless the program is [quantized](crate::Program::quantize).
+    Floats,
+    /// As floats even then, because they are few and the model is sensitive to their rounding.
+    SensitiveFloats,
+    /// As the checkpoint has quantized them. This serves only to count their bytes: the tensor that is read decides.
+    Stored(Quantization),
+    /// Quantized as they are read.
+    Quantized(Quantizer),
+}
+
+impl Kept {
+    /// Bytes in a row of `inputs` weights. Back ends keep floats in 16 bits, and no code in under 4.
+    pub(crate) fn row_bytes(self, inputs: usize) -> usize {
+        let quantization = match self {
+            Self::Floats | Self::SensitiveFloats => return 2 * inputs,
+            Self::Stored(quantization) => quantization,
+            Self::Quantized(quantizer) => quantizer.quantization(),
+        };
+        quantization.row_bytes(inputs) + inputs * 4_usize.saturating_sub(quantization.codes.bits()) / 8
+    }
 }
 
 /// The rows of a tensor that are the inputs of a transposed matrix.
@@ -63,7 +90,12 @@ pub struct Stacking {
 impl TensorRows {
     /// The rows `own` of a tensor that is one matrix or vector of `rows` rows.
     pub fn new(name: impl Into<String>, rows: usize, own: Range<usize>) -> Self {
-        Self { name: name.into(), rows, own, stacking: None, stored_shape: None, transposed: None }
+        Self { name: name.into(), rows, own, stacking: None, stored_shape: None, transposed: None, kept: Kept::Floats }
+    }
+
+    /// The same rows, which are never quantized as they are loaded.
+    pub fn sensitive(self) -> Self {
+        Self { kept: Kept::SensitiveFloats, ..self }
     }
 
     /// The values `own` of a tensor of any `shape`, as a part of a vector.
@@ -85,6 +117,11 @@ impl TensorRows {
     }
 
     fn read(&self, source: &dyn WeightSource, inputs: Option<usize>) -> Result<Tensor, WeightError> {
+        let stored = self.read_stored(source, inputs)?;
+        Ok(if let Kept::Quantized(quantizer) = self.kept { quantizer.apply(stored) } else { stored })
+    }
+
+    fn read_stored(&self, source: &dyn WeightSource, inputs: Option<usize>) -> Result<Tensor, WeightError> {
         let (tensor, own) = (source.tensor(&self.name, &self.shape(inputs))?, self.own.clone());
         if let Some(Transposed { first, .. }) = self.transposed {
             return Ok(tensor.slice(first..first + inputs.unwrap_or(1)).columns_as_rows(own));
@@ -125,6 +162,13 @@ impl MatrixSpec {
     /// How many weights this rank has of it.
     pub fn weights(&self) -> usize {
         self.rows() * self.inputs
+    }
+
+    /// The bytes that this rank keeps of it.
+    pub(crate) fn bytes(&self) -> usize {
+        let is_widened = self.is_gated && self.parts[0].kept != self.parts[1].kept;
+        let kept = |part: &TensorRows| if is_widened { Kept::Floats } else { part.kept };
+        self.parts.iter().map(|part| part.own.len() * kept(part).row_bytes(self.inputs)).sum()
     }
 
     fn rows(&self) -> usize {

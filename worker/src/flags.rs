@@ -123,7 +123,8 @@ impl WorkerFlags {
 
     /// Whether a worker with `other` would load the same model on the same kind of device.
     pub fn loads_same_weights(&self, other: &Self) -> bool {
-        self.model.model_path == other.model.model_path && self.device == other.device
+        (&self.model.model_path, &self.model.quantization, self.device)
+            == (&other.model.model_path, &other.model.quantization, other.device)
     }
 
     pub(crate) fn engine_config(

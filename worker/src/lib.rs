@@ -20,7 +20,7 @@ mod verify;
 pub use baton_engine::{die_with_parent, own_program};
 pub use baton_server::{DEFAULT_BOOTSTRAP_PORT, Role};
 pub use flags::WorkerFlags;
-pub use model::ModelFlags;
+pub use model::{ModelFlags, QuantizationFlag};
 pub use ranks::RankFlags;
 pub use role::RoleSettings;
 pub use run::run;

@@ -1,11 +1,13 @@
 //! The flags that say which model is served, and how clients see it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use baton_daemon::count;
 use baton_models::Model;
+use baton_program::Quantizer;
 use baton_request::{ModelCard, SamplingDefaults};
+use clap::builder::{PossibleValue, PossibleValuesParser};
 
 /// The model.
 #[derive(Clone, Debug, clap::Args)]
@@ -13,6 +15,9 @@ pub struct ModelFlags {
     /// A model on the Hugging Face hub (owner/name, or owner/name@revision), or a folder
     #[arg(long, alias = "model", value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model_path: String,
+    /// How its weights are kept.
+    #[command(flatten)]
+    pub quantization: QuantizationFlag,
     /// The name that clients see [default: the model path]
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
@@ -27,7 +32,27 @@ pub struct ModelFlags {
     sampling_defaults: String,
 }
 
+/// How the weights are kept.
+#[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
+pub struct QuantizationFlag {
+    /// Quantize a 16-bit model as it loads: int8, int4 or fp8. A quantized checkpoint needs no flag
+    #[arg(id = "quantization", long = "quantization", value_name = "FORMAT", hide_possible_values = true)]
+    #[arg(value_parser = quantizations())]
+    pub name: Option<String>,
+}
+
+/// The names that only confirm a checkpoint's method are not offered.
+fn quantizations() -> PossibleValuesParser {
+    let value = |name| PossibleValue::new(name).hide(Quantizer::named(name).is_none());
+    PossibleValuesParser::new(baton_models::quantization_names().map(value))
+}
+
 impl ModelFlags {
+    /// The model in `folder`, as these flags would have it.
+    pub fn open(&self, folder: &Path) -> anyhow::Result<Model> {
+        Ok(Model::open(folder)?.quantized(self.quantization.name.as_deref())?)
+    }
+
     pub(crate) fn card(&self, model: &Model, context_length: usize) -> anyhow::Result<ModelCard> {
         let mut card = model.card(self.served_model_name.as_ref().unwrap_or(&self.model_path))?;
         card.context_length = context_length as u32;

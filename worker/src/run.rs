@@ -8,7 +8,6 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use baton_daemon::{SecretFlags, Shutdown};
 use baton_engine::{Engine, EngineConfig, Follower, RankSpawnArgs};
-use baton_models::Model;
 use baton_server::Grammars;
 use baton_transfer::ClusterSecret;
 use serde_json::{Map, Value, json};
@@ -74,7 +73,7 @@ async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> 
             Some(spawn_args) => spawn_args.folder().to_owned(),
             None => baton_models::locate(&flags.model.model_path).await?,
         };
-        let model = Model::open(&folder)?;
+        let model = flags.model.open(&folder)?;
         anyhow::Ok(follower.start(&model, flags.engine_config(&role, &model, folder, secret)?)?)
     };
     let failure = started.await.err().map(|error| format!("{error:#}"));
@@ -97,7 +96,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     baton_server::install_metrics();
     let folder = baton_models::locate(&flags.model.model_path).await?;
     let publisher = flags.events.publisher().await?;
-    let model = Model::open(&folder)?;
+    let model = flags.model.open(&folder)?;
     let config = flags.engine_config(&role, &model, folder, secret)?;
     let card = Arc::new(flags.model.card(&model, config.context_length)?);
     let engine = Engine::start(&model, &config, publisher.on_change())?;
@@ -148,6 +147,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
 fn launch_info(flags: &WorkerFlags, config: &EngineConfig, engine: &Engine, page_tokens: usize) -> Map<String, Value> {
     let facts = [
         ("model_path", json!(flags.model.model_path)),
+        ("quantization", json!(flags.model.quantization.name)),
         ("tp_size", json!(config.ranks.tp)),
         ("pp_size", json!(config.ranks.pp)),
         ("ep_size", json!(config.ranks.ep)),

@@ -5,6 +5,7 @@ mod model;
 
 use baton_models::Architecture;
 use baton_transfer::rdma::Port;
+use baton_worker::QuantizationFlag;
 
 use self::machine::Machine;
 use crate::{client, terminal};
@@ -20,13 +21,15 @@ pub struct Args {
     /// Also show what this model needs: a folder, or a name on the Hugging Face hub. Only its config is read
     #[arg(long, alias = "model", value_name = "MODEL")]
     model_path: Option<String>,
+    #[command(flatten)]
+    quantization: QuantizationFlag,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut architecture = None;
     if let Some(model_path) = &args.model_path {
         let config = client::runtime()?.block_on(baton_checkpoint::locate_config(model_path))?;
-        architecture = Some(Architecture::read(config)?);
+        architecture = Some(Architecture::read(config)?.quantized(args.quantization.name.as_deref())?);
     }
     terminal::print(&report(&Machine::examine(), architecture.as_ref()))
 }

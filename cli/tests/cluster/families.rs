@@ -3,7 +3,7 @@
 
 mod checkpoints;
 pub mod list;
-mod paths;
+pub mod paths;
 
 use std::path::{Path, PathBuf};
 
@@ -47,7 +47,7 @@ macro_rules! tests {
 
             #[tokio::test]
             async fn has_the_same_bits_on_every_path() {
-                paths::check(&fixture($name)).await;
+                paths::check(&fixture($name), "").await;
             }
         }
     };

@@ -24,6 +24,7 @@ mod lifecycle;
 mod memory;
 mod operate;
 mod partial_pages;
+mod quantization;
 mod ranks;
 mod ranks_faults;
 mod ranks_nodes;

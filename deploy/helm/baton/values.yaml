@@ -8,6 +8,8 @@ image:
 
 # A hub name, or a folder in one of worker.volumes.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+# int8, int4 or fp8 quantizes a 16-bit model as it loads.
+quantization: ""
 
 clusterDomain: cluster.local
 logFormat: json

@@ -224,12 +224,12 @@ impl<'a> Tensors<'a> {
     fn projections(&self) -> Vec<Vec<TensorRows>> {
         let (qkv, rest) = match self.net.form {
             DeltaForm::Separate => {
-                let rest = [("z", self.net.state.value_dim), ("b", 1), ("a", 1)];
-                let rest = rest.map(|(letter, size)| self.of_heads(&format!("in_proj_{letter}.weight"), size));
-                (self.joined_qkv("in_proj_qkv.weight"), Vec::from(rest))
+                let of_heads = |letter, size| self.of_heads(&format!("in_proj_{letter}.weight"), size);
+                let [betas, decays] = ["b", "a"].map(|letter| of_heads(letter, 1).sensitive());
+                (self.joined_qkv("in_proj_qkv.weight"), vec![of_heads("z", self.net.state.value_dim), betas, decays])
             }
             DeltaForm::Interleaved => return self.interleaved_projections(),
-            DeltaForm::Kda { .. } => (self.separate_qkv("proj"), vec![self.of_heads("b_proj.weight", 1)]),
+            DeltaForm::Kda { .. } => (self.separate_qkv("proj"), vec![self.of_heads("b_proj.weight", 1).sensitive()]),
         };
         qkv.into_iter().chain(rest).map(|part| vec![part]).collect()
     }
@@ -246,10 +246,11 @@ impl<'a> Tensors<'a> {
         };
         let of_keys = |at| self.keys.clone().map(|head| rows(qkvz, head, at, key_dim)).collect();
         let of_values = |tensor, at: usize, size: usize| {
-            self.values.clone().map(|head| rows(tensor, head / run, at + head % run * size, size)).collect()
+            self.values.clone().map(move |head| rows(tensor, head / run, at + head % run * size, size))
         };
-        let [values, gates] = [0, run * value_dim].map(|at| of_values(qkvz, 2 * key_dim + at, value_dim));
-        vec![of_keys(0), of_keys(key_dim), values, gates, of_values(ba, 0, 1), of_values(ba, run, 1)]
+        let [values, gates] = [0, run * value_dim].map(|at| of_values(qkvz, 2 * key_dim + at, value_dim).collect());
+        let [betas, decays] = [0, run].map(|at| of_values(ba, at, 1).map(TensorRows::sensitive).collect());
+        vec![of_keys(0), of_keys(key_dim), values, gates, betas, decays]
     }
 
     fn convolution(&self) -> Vec<TensorRows> {
@@ -274,12 +275,13 @@ impl<'a> Tensors<'a> {
     /// KDA's gates and decays: `g_b_proj(g_a_proj(input))`, and the same with `f`. Every rank computes all of the first products.
     fn low_rank(&self, model: &mut Builder, input: BufferId) -> [ColumnsFrom; 2] {
         let rank = self.net.state.key_dim;
-        let first = |letter| TensorRows::new(self.module.name(&format!("{letter}_a_proj.weight")), rank, 0..rank);
+        let first =
+            |letter| TensorRows::new(self.module.name(&format!("{letter}_a_proj.weight")), rank, 0..rank).sensitive();
         let both = project_replicated(model, input, vec![first("g"), first("f")], "low_ranks");
         let output = model.buffer("low_rank", Precision::Operand, Columns::replicated(rank));
         [("g", 0..rank, "recurrent_gates"), ("f", rank..2 * rank, "recurrent_decays")].map(|(letter, columns, name)| {
             model.push(Op::NormColumns { input: both, kept: columns.clone(), columns, norm: None, output, at: 0 });
-            let second = self.of_heads(&format!("{letter}_b_proj.weight"), rank);
+            let second = self.of_heads(&format!("{letter}_b_proj.weight"), rank).sensitive();
             ColumnsFrom { buffer: project_replicated(model, output, vec![second], name), first: 0 }
         })
     }

@@ -99,7 +99,7 @@ impl Indexer {
         let whole = |name: &str, rows| TensorRows::new(module.name(&format!("indexer.{name}")), rows, 0..rows);
         let gates = (self.pool > 1).then(|| whole("index_kpool_compress_gate", self.head_dim));
         let parts = [Some(whole("wk.weight", self.head_dim)), gates, Some(whole("weights_proj.weight", self.heads))];
-        parts.into_iter().flatten().collect()
+        parts.into_iter().flatten().map(TensorRows::sensitive).collect()
     }
 
     /// Puts the layer in the indexer's cache group. The [`projections`](Self::projections) start at column `first`.

@@ -149,7 +149,11 @@ fn attend(
     let (own, name) = (model.split.heads(all_heads, 1), module.name("kv_b_proj.weight"));
     let (heads, head_rows) = (own.len(), nope_dim + value_dim);
     let each_head = |model: &mut Builder, inputs, part: &dyn Fn(usize) -> TensorRows| -> MatrixId {
-        let specs = own.clone().map(|head| MatrixSpec { parts: vec![part(head * head_rows)], inputs, is_gated: false });
+        let specs = own.clone().map(|head| MatrixSpec {
+            parts: vec![part(head * head_rows).sensitive()],
+            inputs,
+            is_gated: false,
+        });
         specs.map(|spec| model.matrix(spec)).collect::<Vec<_>>()[0]
     };
     let [absorbed, mixed] = ["absorbed", "mixed_latents"]

@@ -164,7 +164,8 @@ pub(crate) fn route(model: &mut Builder, module: &Layer, input: BufferId, moe: &
     let &Moe { experts, top_k, scoring, groups, kept_groups, renormalize, scale, .. } = moe;
     let whole = |name, rows| TensorRows::new(module.name(name), rows, 0..rows);
     let shared_gate = moe.shared.and_then(|shared| shared.gate);
-    let parts = [whole(moe.router, experts)].into_iter().chain(shared_gate.map(|gate| whole(gate, 1))).collect();
+    let parts = [whole(moe.router, experts)].into_iter().chain(shared_gate.map(|gate| whole(gate, 1)));
+    let parts = parts.map(TensorRows::sensitive).collect();
     let router = model.matrix(MatrixSpec { parts, inputs: model.width(input), is_gated: false });
     let [logit_bias, choice_bias, expert_scales] = [moe.logit_bias, moe.choice_bias, moe.expert_scales]
         .map(|name| name.map(|name| plain_vector(model, vec![whole(name, experts)])));

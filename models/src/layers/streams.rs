@@ -57,7 +57,7 @@ impl Streams {
     pub fn norm(&mut self, model: &mut Builder, prefix: &str, norm: RmsNorm) -> BufferId {
         let Self { streams, weights, epsilon, iterations, .. } = *self;
         let width = model.width(streams);
-        let whole = |suffix, rows| vec![TensorRows::new(format!("{prefix}_{suffix}"), rows, 0..rows)];
+        let whole = |suffix, rows| vec![TensorRows::new(format!("{prefix}_{suffix}"), rows, 0..rows).sensitive()];
         let rounded = model.buffer("rounded_streams", Precision::Operand, Columns::replicated(width));
         let matrix = model.matrix(MatrixSpec { parts: whole("fn", STREAM_WEIGHTS), inputs: width, is_gated: false });
         model.push(Op::AddNorm { residual: streams, delta: None, norm: None, output: Some(rounded) });

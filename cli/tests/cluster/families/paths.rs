@@ -1,6 +1,7 @@
 //! One model's bits on every path, against those of each request alone on a cold unified worker.
 
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -10,13 +11,29 @@ use crate::ranks_rig::Faults;
 use crate::same_bits::{assert_same_bits, references};
 use crate::survival_rig::{answer, busy_decoder, moves, open, read};
 
-pub async fn check(model: &Path) {
-    let unified = Process::serving("decode", model, "").await;
+/// A checkpoint, and flags that every worker gets.
+#[derive(Clone, Copy)]
+struct Served<'a>(&'a Path, &'a str);
+
+impl Served<'_> {
+    fn server(self, command: &str, flags: &str) -> Command {
+        server(command, self.0, &format!("{} {flags}", self.1))
+    }
+
+    async fn start(self, command: &str, flags: &str) -> Process {
+        Process::start(&mut self.server(command, flags)).await
+    }
+}
+
+/// Every worker gets `flags`.
+pub async fn check(model: &Path, flags: &str) {
+    let model = Served(model, flags);
+    let unified = model.start("decode", "").await;
     tokio::join!(preemption(model, &unified), tiers(model, &unified), death(model, &unified));
     batches_chunks_and_splits(model, &unified).await;
 }
 
-async fn batches_chunks_and_splits(model: &Path, unified: &Api) {
+async fn batches_chunks_and_splits(model: Served<'_>, unified: &Api) {
     // Lengths on both sides of a page, a window and a sparse selection. The second prompt starts with the first.
     let mut requests = [(0, 49), (0, 100), (1, 16), (2, 1)].map(|(seed, len)| sampled(&prompt(seed, len), 6)).to_vec();
     requests.push(with(sampled(&prompt(3, 40), 2), json!({"logprob_start_len": 0})));
@@ -27,14 +44,14 @@ async fn batches_chunks_and_splits(model: &Path, unified: &Api) {
         "--prefill-args '--tp-size 2 --chunked-prefill-size 37' --decode-args '--pp-size 2'",
         "--prefill-args '--pp-size 2 --chunked-prefill-size 1' --decode-args '--tp-size 2 --ep-size 2'",
     ] {
-        let cluster = Process::serving("up", model, &format!("--disaggregation-min-tokens 1 {setup}")).await;
+        let cluster = model.start("up", &format!("--disaggregation-min-tokens 1 {setup}")).await;
         assert_same_bits(&cluster, &requests, &references, setup).await;
         assert!(cluster.metric("decode", "baton_handoffs_pulled_total").await > 0, "{setup}");
     }
 }
 
-async fn preemption(model: &Path, unified: &Api) {
-    let (small, faults) = Faults::start(&mut server("decode", model, "--max-total-tokens 128")).await;
+async fn preemption(model: Served<'_>, unified: &Api) {
+    let (small, faults) = Faults::start(&mut model.server("decode", "--max-total-tokens 128")).await;
     // Two samples outgrow the pool together. Steps are slow at first, so that one does not end before the other arrives.
     let pair = with(sampled(&prompt(4, 2), 90), json!({"sampling_params": {"n": 2}}));
     faults.throttle();
@@ -50,11 +67,11 @@ async fn preemption(model: &Path, unified: &Api) {
 }
 
 /// A TP 2 worker computes a prompt. It then comes from that worker as a peer, from its L2, and from L3.
-async fn tiers(model: &Path, unified: &Api) {
+async fn tiers(model: Served<'_>, unified: &Api) {
     const WHOLE_PAGES: u64 = 96;
     let store = tempfile::tempdir().unwrap();
     let l3 = format!("--hicache-storage '{}' --hicache-storage-prefetch-policy wait_complete", store.path().display());
-    let start = async |flags: String| Process::serving("decode", model, &flags).await;
+    let start = async |flags: String| model.start("decode", &flags).await;
     let (first, fresh, second) = tokio::join!(
         start(format!("{l3} --max-total-tokens 256 --hicache-ratio 4 --tp-size 2")),
         start("--pp-size 2".into()),
@@ -85,9 +102,9 @@ async fn tiers(model: &Path, unified: &Api) {
 }
 
 /// A stream's worker is killed, and another finishes the stream.
-async fn death(model: &Path, unified: &Api) {
+async fn death(model: Served<'_>, unified: &Api) {
     let body = json!({"prompt": prompt(7, 40), "seed": 5, "max_tokens": 300, "ignore_eos": true, "logprobs": 1, "stream": true});
-    let (cluster, faults) = Faults::start(&mut server("up", model, "--prefill 0 --decode 2")).await;
+    let (cluster, faults) = Faults::start(&mut model.server("up", "--prefill 0 --decode 2")).await;
     let reference = answer(unified, &body).await.unwrap();
     faults.throttle();
     let stream = open(&cluster, &body).await;

@@ -26,6 +26,9 @@ spec:
       args:
         - {{ .role }}
         - {{ printf "--model-path=%s" $root.Values.model | quote }}
+        {{- with $root.Values.quantization }}
+        - --quantization={{ . }}
+        {{- end }}
         - --host=$(POD_IP)
         - --port=30001
         - --device={{ ternary "cuda" "cpu" $pool.gpu.enabled }}
