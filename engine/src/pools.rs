@@ -55,8 +55,8 @@ impl Paging {
     /// The pools that go with `pages` pages of the first group. None is smaller than one sequence needs.
     pub fn pools(&self, pages: usize, config: &EngineConfig, limits: &Limits) -> Pools {
         let size = |(group, share): (usize, &f64)| {
-            let running = if config.snapshot_ratio.is_some() { 1 } else { limits.max_running.min(MIN_RUNNING) };
-            let to_run = self.groups.pages_to_run(group, running).map_or(0, |to_run| to_run.min(pages));
+            let to_run = self.groups.pages_to_run(group, limits.max_running.min(MIN_RUNNING));
+            let to_run = to_run.filter(|_| config.snapshot_ratio.is_none()).map_or(0, |to_run| to_run.min(pages));
             self.groups.peak_pages(group, pages, limits.chunk_tokens).max(to_run).max((pages as f64 * share) as usize)
         };
         let device: PerGroup<usize> = self.shares.iter().enumerate().map(size).collect();
@@ -68,8 +68,8 @@ impl Paging {
         let most = self.groups.max_running(&pools.device);
         if most < wanted {
             tracing::info!(
-                "the pool of recurrent states lets {most} requests run at once, not {wanted} (--max-running-requests); \
-                 --mamba-full-memory-ratio enlarges it"
+                "the pool of recurrent states lowers --max-running-requests from {wanted} to {most}; \
+                 --mamba-full-memory-ratio enlarges the pool"
             );
         }
         most.min(wanted)

@@ -22,6 +22,8 @@ struct TrackedPage {
     router_id: u64,
     /// Whether each [`Tier`] has the page. At least one does.
     tiers: [bool; 2],
+    /// Whether each tier has the snapshot after it.
+    snapshots: [bool; 2],
     block: Option<Box<Block>>,
 }
 
@@ -32,6 +34,22 @@ struct PendingEvents {
     cleared: bool,
     /// For each page that was stored or removed, by router id: whether it is held in the end.
     held: HashMap<u64, bool>,
+    /// The same for snapshots.
+    snapshots: HashMap<u64, bool>,
+}
+
+impl TrackedPage {
+    fn has_snapshot(&self) -> bool {
+        self.snapshots.contains(&true)
+    }
+
+    fn set_snapshot(&mut self, tier: Tier, held: bool, pending: &mut PendingEvents) {
+        let had_snapshot = self.has_snapshot();
+        self.snapshots[tier as usize] = held;
+        if self.has_snapshot() != had_snapshot {
+            pending.snapshots.insert(self.router_id, !had_snapshot);
+        }
+    }
 }
 
 impl PageTracker {
@@ -42,7 +60,9 @@ impl PageTracker {
     /// One update that lists every page that is held now.
     pub fn snapshot(&self) -> CacheUpdate {
         let stored = self.pages.values().map(|page| page.router_id).collect();
-        CacheUpdate { sequence: self.sequence, cleared: true, stored, removed: Vec::new() }
+        let snapshots_stored =
+            self.pages.values().filter(|page| page.has_snapshot()).map(|page| page.router_id).collect();
+        CacheUpdate { sequence: self.sequence, cleared: true, stored, snapshots_stored, ..CacheUpdate::default() }
     }
 
     /// Applies `changes`. Returns the router's update, if there is any difference, and the events for ZMQ.
@@ -53,20 +73,39 @@ impl PageTracker {
                 Change::Sealed(pages) => self.seal(&pages, &mut pending),
                 Change::BackedUp(keys) => keys.iter().for_each(|key| self.set(key, Tier::Host, true, &mut pending)),
                 Change::Evicted(tier, keys) => keys.iter().for_each(|key| self.set(key, tier, false, &mut pending)),
+                Change::Snapshots(tier, changes) => {
+                    for (key, held) in changes {
+                        self.pages
+                            .get_mut(&key)
+                            .into_iter()
+                            .for_each(|page| page.set_snapshot(tier, held, &mut pending));
+                    }
+                }
                 Change::Flushed => {
                     self.pages.clear();
                     pending.held.clear();
+                    pending.snapshots.clear();
                     pending.cleared = true;
                     pending.zmq_batch.clear_all();
                 }
             }
         }
-        let ids = |wanted| pending.held.iter().filter(|(_, held)| **held == wanted).map(|(id, _)| *id).collect();
-        let update = (pending.cleared || !pending.held.is_empty()).then(|| {
+        let PendingEvents { zmq_batch, cleared, held, snapshots } = pending;
+        let ids = |changes: &HashMap<u64, bool>, wanted| {
+            changes.iter().filter(|(_, held)| **held == wanted).map(|(id, _)| *id).collect()
+        };
+        let update = (cleared || !held.is_empty() || !snapshots.is_empty()).then(|| {
             self.sequence += 1;
-            CacheUpdate { sequence: self.sequence, cleared: pending.cleared, stored: ids(true), removed: ids(false) }
+            CacheUpdate {
+                sequence: self.sequence,
+                cleared,
+                stored: ids(&held, true),
+                removed: ids(&held, false),
+                snapshots_stored: ids(&snapshots, true),
+                snapshots_removed: ids(&snapshots, false),
+            }
         });
-        (update, pending.zmq_batch)
+        (update, zmq_batch)
     }
 
     fn seal(&mut self, pages: &SealedPages, pending: &mut PendingEvents) {
@@ -91,7 +130,7 @@ impl PageTracker {
                 });
                 let router_id = id(EventForm::Dynamo).unsigned();
                 pending.held.insert(router_id, true);
-                TrackedPage { chain, router_id, tiers: [false; 2], block: block.map(Box::new) }
+                TrackedPage { chain, router_id, tiers: [false; 2], snapshots: [false; 2], block: block.map(Box::new) }
             });
             parent = page.chain;
             self.set(key, Tier::Device, true, pending);
@@ -101,6 +140,7 @@ impl PageTracker {
     fn set(&mut self, key: &PageKey, tier: Tier, held: bool, pending: &mut PendingEvents) {
         let Some(page) = self.pages.get_mut(key).filter(|page| page.tiers[tier as usize] != held) else { return };
         page.tiers[tier as usize] = held;
+        page.set_snapshot(tier, false, pending);
         match &page.block {
             Some(block) if held => pending.zmq_batch.store(tier, block),
             Some(block) => pending.zmq_batch.remove(tier, block),
@@ -172,5 +212,23 @@ pub(crate) mod tests {
         assert_eq!(record(&[evicted(Tier::Device)]), Some((3, vec![], vec![id])));
         assert_eq!(record(&[sealed, Change::Flushed]), Some((4, vec![], vec![])));
         assert_eq!(tracker.snapshot().stored, [0; 0]);
+    }
+
+    #[test]
+    fn a_router_hears_when_a_snapshot_enters_its_first_tier_and_leaves_its_last() {
+        let page = pages(&Namespace::default(), &[1, 2], 0);
+        let mut tracker = PageTracker::new(None);
+        tracker.record([Change::Sealed(page.clone()), Change::BackedUp(page.keys.clone())]);
+        let snapshot = |tier, held| Change::Snapshots(tier, vec![(page.keys[0], held)]);
+        for (change, counts) in [
+            (snapshot(Tier::Device, true), [1, 0, 1]),
+            (snapshot(Tier::Host, true), [0, 0, 1]),
+            (snapshot(Tier::Device, false), [0, 0, 1]),
+            (Change::Evicted(Tier::Host, page.keys.clone()), [0, 1, 0]),
+        ] {
+            let update = tracker.record([change.clone()]).0.unwrap_or_default();
+            let lists = [update.snapshots_stored, update.snapshots_removed, tracker.snapshot().snapshots_stored];
+            assert_eq!(lists.map(|ids| ids.len()), counts, "{change:?}");
+        }
     }
 }

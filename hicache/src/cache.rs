@@ -42,11 +42,12 @@ impl PrefixCache {
         let with_tree = || groups.all().filter(|&group| !groups.is_independent(group));
         let fits = pages.len() == groups.all().len() && with_tree().all(|group| pages[group] == pages[TREE_GROUP]);
         assert!(fits, "pools of {pages:?} pages do not suit {groups:?}");
+        let independent = |group| IndependentGroup::new(group, pages[group], groups.is_snapshot(group));
         Self {
             groups: groups.clone(),
             pool: PagePool::new(with_tree(), pages[TREE_GROUP]),
             tree: PrefixTree::new(eviction),
-            independent: groups.independent().map(|group| IndependentGroup::new(group, pages[group])).collect(),
+            independent: groups.independent().map(independent).collect(),
             tables: Slab::new(),
             private_pages: 0,
             evicted: Vec::new(),
@@ -175,7 +176,7 @@ impl PrefixCache {
         new.clone().for_each(|(key, page)| self.pool.seal(page, key.tag()));
         self.tree.extend(&mut table.sealed, new);
         for independent in &mut self.independent {
-            (first..).zip(keys).for_each(|(index, key)| independent.seal(table, index, key.tag()));
+            (first..).zip(keys).for_each(|(index, &key)| independent.seal(table, index, key));
         }
         is_sound
     }

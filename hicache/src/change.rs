@@ -38,6 +38,8 @@ pub enum Change {
     BackedUp(Vec<PageKey>),
     /// These have left a tier, each after its descendants.
     Evicted(Tier, Vec<PageKey>),
+    /// Whether a tier now has the snapshot after each of these pages. A snapshot also leaves with its page.
+    Snapshots(Tier, Vec<(PageKey, bool)>),
     /// Both tiers are empty.
     Flushed,
 }

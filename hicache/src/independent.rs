@@ -9,11 +9,12 @@ use std::ops::Range;
 use crate::pool::PagePool;
 use crate::table::PageTable;
 use crate::tree::NodeId;
-use crate::{PageCounts, PageId, Tag};
+use crate::{PageCounts, PageId, PageKey};
 
 /// A node's page in this group.
 struct SealedPage {
     page: PageId,
+    key: PageKey,
     pins: u32,
     /// Whether a sequence has started or ended just after it. Pages that were only passed through are evicted first.
     is_valued: bool,
@@ -25,6 +26,8 @@ pub(crate) struct IndependentGroup {
     /// The group's index.
     pub group: usize,
     pub pool: PagePool,
+    /// The keys of the pages that have been sealed or evicted, if the group reports them.
+    pub changed: Option<Vec<PageKey>>,
     sealed: HashMap<NodeId, SealedPage>,
     /// The unpinned sealed pages, in the order of their eviction.
     victims: BTreeSet<(bool, u64, NodeId)>,
@@ -33,9 +36,9 @@ pub(crate) struct IndependentGroup {
 }
 
 impl IndependentGroup {
-    pub fn new(group: usize, pages: usize) -> Self {
-        let pool = PagePool::new([group], pages);
-        Self { group, pool, sealed: HashMap::new(), victims: BTreeSet::new(), private_pages: 0, clock: 0 }
+    pub fn new(group: usize, pages: usize, reports_changes: bool) -> Self {
+        let (pool, changed) = (PagePool::new([group], pages), reports_changes.then(Vec::new));
+        Self { group, pool, changed, sealed: HashMap::new(), victims: BTreeSet::new(), private_pages: 0, clock: 0 }
     }
 
     pub fn page_of(&self, node: NodeId) -> Option<PageId> {
@@ -53,9 +56,10 @@ impl IndependentGroup {
 
     /// Makes a tombstone of a node whose page is unpinned.
     pub fn evict(&mut self, node: NodeId) {
-        if let Some(SealedPage { page, is_valued, used, .. }) = self.sealed.remove(&node) {
+        if let Some(SealedPage { page, key, is_valued, used, .. }) = self.sealed.remove(&node) {
             assert!(self.victims.remove(&(is_valued, used, node)), "a page was evicted under a lease");
             self.pool.give_back(page);
+            self.changed.iter_mut().for_each(|changed| changed.push(key));
         }
     }
 
@@ -118,12 +122,13 @@ impl IndependentGroup {
     }
 
     /// Gives the table's page `index` to the node that has just been sealed there, unless the node has a page.
-    pub fn seal(&mut self, table: &PageTable, index: usize, tag: Tag) {
+    pub fn seal(&mut self, table: &PageTable, index: usize, key: PageKey) {
         let (node, page) = (table.sealed[index], table.pages[self.group][index]);
         if page.is_real() && !self.sealed.contains_key(&node) {
-            self.sealed.insert(node, SealedPage { page, pins: 1, is_valued: false, used: 0 });
+            self.sealed.insert(node, SealedPage { page, key, pins: 1, is_valued: false, used: 0 });
             self.private_pages -= 1;
-            self.pool.seal(page, tag);
+            self.pool.seal(page, key.tag());
+            self.changed.iter_mut().for_each(|changed| changed.push(key));
         }
     }
 

@@ -18,6 +18,8 @@ const SNAPSHOT_INTERVALS: (usize, usize) = (256, 8192);
 const MAX_SNAPSHOT_OVERHEAD: f64 = 16.0;
 /// The snapshots of a sequence that decodes: its live state, the state after its last whole page, and the next page's.
 const RUNNING_SNAPSHOTS: usize = 3;
+/// A running sequence's share of the snapshots' pool. It leaves two cached ones, where a prompt and an answer have ended.
+const SNAPSHOTS_PER_SEQUENCE: usize = RUNNING_SNAPSHOTS + 2;
 
 /// One cache group: layers that keep the same tokens, in an arena and a page table of their own.
 ///
@@ -258,16 +260,17 @@ impl CacheGroups {
         }
     }
 
-    /// The pages of `group` with which so many `sequences` can decode at once, whatever their length. None if that depends
-    /// on their length.
+    /// The pages of `group` with which so many `sequences` can decode at once and leave room for cached snapshots. None if
+    /// that depends on their length.
     pub fn pages_to_run(&self, group: usize, sequences: usize) -> Option<usize> {
-        self.is_snapshot(group).then(|| sequences.saturating_mul(RUNNING_SNAPSHOTS).saturating_add(1))
+        self.is_snapshot(group).then(|| sequences.saturating_mul(SNAPSHOTS_PER_SEQUENCE))
     }
 
-    /// The most sequences that can decode at once in pools of these sizes, however short they are.
+    /// The most sequences that should run at once in pools of these sizes, however short they are. More would evict every
+    /// cached snapshot.
     pub fn max_running(&self, pools: &[usize]) -> usize {
         let scarce = self.snapshots().filter(|&group| pools[group] < pools[TREE_GROUP]);
-        scarce.map(|group| (pools[group].saturating_sub(1) / RUNNING_SNAPSHOTS).max(1)).min().unwrap_or(usize::MAX)
+        scarce.map(|group| (pools[group] / SNAPSHOTS_PER_SEQUENCE).max(1)).min().unwrap_or(usize::MAX)
     }
 
     /// The most pages that a sequence should compute between two checks. It can release none until they are checked.
@@ -326,7 +329,7 @@ mod tests {
         assert_eq!([&specs[..], &specs[..1]].map(|specs| CacheGroups::of(specs).min_fetch_pages()), [11, 0]);
         let snapshots = |ratio| (100_000.0 * CacheSpec::pool_shares(&specs, None, ratio)[1]) as usize;
         assert_eq!([None, Some(0.1), Some(1000.0)].map(snapshots), [470, 52, 100_000]);
-        assert_eq!([4, 52, 100].map(|pool| groups.max_running(&[100, pool])), [1, 17, usize::MAX]);
+        assert_eq!([4, 52, 100].map(|pool| groups.max_running(&[100, pool])), [1, 10, usize::MAX]);
     }
 
     #[test]

@@ -13,4 +13,10 @@ pub struct CacheUpdate {
     pub stored: Vec<u64>,
     /// Pages that the worker no longer holds.
     pub removed: Vec<u64>,
+    /// Pages that now have a snapshot of the recurrent state. Only at those can a recurrent model resume.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snapshots_stored: Vec<u64>,
+    /// Pages that no longer have one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snapshots_removed: Vec<u64>,
 }

@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
+use baton_request::CacheUpdate;
 use baton_server::LinkError;
 use futures_util::StreamExt;
 use metrics::{Counter, Gauge};
@@ -39,7 +40,7 @@ pub(crate) async fn follow(cluster: &Cluster, worker: &WorkerHandle) -> Infallib
             Err(error) = reader.read() => Some(error),
             _ = availability.wait_for(|availability| availability.is_down()) => None,
         };
-        reader.edit(PrefixIndex::clear);
+        reader.clear();
         if let Some(error) = broken {
             tracing::debug!(%error, "lost the cache feed of {}", worker.link.url());
             worker.poll_soon();
@@ -58,8 +59,9 @@ impl FeedReader<'_> {
                 return Err(LinkError::Incompatible("its feed skipped an update".into()));
             }
             if update.cleared {
-                self.edit(PrefixIndex::clear);
+                self.clear();
             }
+            self.edit_snapshots(&update);
             self.edit(|index, slot| index.remove(slot, &update.removed));
             for ids in update.stored.chunks(IDS_UNDER_ONE_LOCK) {
                 self.edit(|index, slot| index.store(slot, ids));
@@ -74,6 +76,17 @@ impl FeedReader<'_> {
         Err(LinkError::Lost("its feed ended".into()))
     }
 
+    fn edit_snapshots(&self, CacheUpdate { snapshots_stored, snapshots_removed, .. }: &CacheUpdate) {
+        let snapshots = &mut self.cluster.routing().snapshots;
+        snapshots.remove(self.worker.slot, snapshots_removed);
+        snapshots.store(self.worker.slot, snapshots_stored);
+    }
+
+    fn clear(&self) {
+        self.edit(PrefixIndex::clear);
+        self.cluster.routing().snapshots.clear(self.worker.slot);
+    }
+
     fn edit(&self, change: impl FnOnce(&mut PrefixIndex, usize)) {
         let (index, slot) = (&mut self.cluster.routing().index, self.worker.slot);
         let before = index.pages_of(slot);
@@ -84,6 +97,6 @@ impl FeedReader<'_> {
 
 impl Drop for FeedReader<'_> {
     fn drop(&mut self) {
-        self.edit(PrefixIndex::clear);
+        self.clear();
     }
 }

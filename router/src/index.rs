@@ -24,6 +24,10 @@ impl PrefixIndex {
         self.counts[worker]
     }
 
+    pub fn holds(&self, worker: usize, id: u64) -> bool {
+        self.shards[worker / SHARD].get(&id).is_some_and(|holders| holders & bit(worker) != 0)
+    }
+
     pub fn store(&mut self, worker: usize, ids: &[u64]) {
         for &id in ids {
             let holders = self.shards[worker / SHARD].entry(id).or_default();

@@ -25,7 +25,10 @@ pub enum Policy {
 /// The leading tokens of one prompt that one worker has.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cached {
+    /// The leading tokens whose pages it holds.
     pub held: usize,
+    /// Those that it need not compute. On a recurrent model they end at the last snapshot.
+    pub hit: usize,
     /// The leading tokens that it will have, from prompts that it has been sent.
     pub pending: usize,
 }
@@ -50,16 +53,20 @@ impl Policy {
             }
             Self::RoundRobin => 0,
         };
+        // A worker whose pages lack a snapshot takes one where this prompt parts from them, which later prompts will hit.
+        let takes_snapshot = |Cached { held, hit, .. }| (held - hit) * MIN_SHARE >= prompt_tokens;
         candidates
             .iter()
-            .min_by_key(|candidate| (cost(candidate), candidate.last_chosen))
+            .min_by_key(|candidate| (cost(candidate), !takes_snapshot(candidate.cached), candidate.last_chosen))
             .map(|candidate| candidate.worker)
     }
 }
 
 /// The load that a candidate's cache is worth, times `prompt_tokens` so that it is an integer.
 fn credit(candidate: &Candidate, prompt_tokens: usize, least_load: usize) -> usize {
-    let Cached { held, pending } = candidate.cached;
+    let Cached { held, hit, pending } = candidate.cached;
+    // A hand-off brings the state, so pages without a snapshot still shorten it.
+    let held = if candidate.computes { hit } else { held };
     let all = held.max(pending);
     if all * MIN_SHARE < prompt_tokens {
         return 0;
@@ -77,7 +84,8 @@ mod tests {
     fn tolerated(prompt_tokens: usize, held: usize, pending: usize, other_load: usize) -> Option<usize> {
         let other =
             Candidate { worker: 0, load: other_load, cached: Cached::default(), computes: true, last_chosen: 0 };
-        let holder = |load| Candidate { worker: 1, load, cached: Cached { held, pending }, last_chosen: 1, ..other };
+        let holder =
+            |load| Candidate { worker: 1, load, cached: Cached { held, hit: held, pending }, last_chosen: 1, ..other };
         let chosen = |&load: &usize| Policy::CacheAware.choose(prompt_tokens, &[other, holder(load)]) == Some(1);
         (other_load..).take_while(chosen).last()
     }

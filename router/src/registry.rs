@@ -54,6 +54,11 @@ impl WorkerRegistry {
         self.slots[slot].as_ref().expect("the slot is taken")
     }
 
+    /// Whether the worker's model has a recurrent state. The index may still have the pages of a slot that is empty.
+    pub fn is_recurrent(&self, slot: usize) -> bool {
+        matches!(self.slots.get(slot), Some(Some(entry)) if entry.reported.snapshot_pages.total > 0)
+    }
+
     pub fn is_up(&self, slot: usize) -> bool {
         matches!(self.slots.get(slot), Some(Some(entry)) if entry.effective.healthy)
     }

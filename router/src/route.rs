@@ -116,7 +116,7 @@ impl Route {
     /// A route to the best workers that meet `requirements`.
     pub fn choose(cluster: &Arc<Cluster>, prompt: &PromptIds, requirements: &Requirements) -> Option<Self> {
         let (registry, mut routing) = (cluster.registry(), cluster.routing());
-        let cached = routing.cached(&prompt.ids);
+        let cached = routing.cached(prompt.tokens, &prompt.ids, |worker| registry.is_recurrent(worker));
         let candidate = |worker: usize, computes| {
             let (load, last_chosen) = (registry.entry(worker).worker.load(), routing.last_chosen[worker]);
             Candidate { worker, load, cached: cached[worker], computes, last_chosen }
@@ -132,16 +132,17 @@ impl Route {
         routing.clock += 1;
         for worker in std::iter::once(decode).chain(prefill) {
             routing.last_chosen[worker] = routing.clock;
-            prefixes.extend(pages.map(|(size, ids)| routing.pending.add(worker, ids, cached[worker].held / size)));
+            prefixes.extend(pages.map(|(size, ids)| routing.pending.add(worker, ids, cached[worker].hit / size)));
         }
         let hint = pages.and_then(|(page_tokens, ids)| {
             // Prefill computes whatever it lacks, even if decode has it. Among equals, decode fetches nothing from itself.
             let holder = registry.compatible(decode).max_by_key(|&worker| {
-                (cached[worker].held, worker == decode, Reverse(registry.entry(worker).worker.load()))
+                (cached[worker].hit, worker == decode, Reverse(registry.entry(worker).worker.load()))
             })?;
-            let [theirs, ours] = [holder, prefill.unwrap_or(decode)].map(|worker| cached[worker].held / page_tokens);
+            let [theirs, ours] = [holder, prefill.unwrap_or(decode)].map(|worker| cached[worker].hit / page_tokens);
             let peer = registry.entry(holder).reported.control.filter(|_| theirs >= ours + MIN_HINT_PAGES)?;
-            Some(PeerHint { peer, ids: ids[..theirs].to_vec() })
+            // Pages past the holder's last snapshot do not move. They show where the prompt parts, for a snapshot there.
+            Some(PeerHint { peer, ids: ids[..cached[holder].held / page_tokens].to_vec() })
         });
         let load = |worker: usize| LoadGuard::new(&registry.entry(worker).worker);
         let prefill = prefill.and_then(|worker| Some((registry.entry(worker).reported.control?, load(worker))));

@@ -172,7 +172,7 @@ impl Scheduler {
         }
         steps.send_deferred(queue, imports, cache, out);
         canary.poll(&mut cache.tiers, out);
-        cache.tiers.announce_evictions(out);
+        cache.tiers.announce_rest(out);
     }
 
     fn submit(&mut self, id: RequestId, request: Request, prefill: Option<SocketAddr>, guide: Option<Box<dyn Guide>>) {

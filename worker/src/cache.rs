@@ -67,7 +67,7 @@ pub(crate) struct CacheFlags {
     pub mamba_full_memory_ratio: Option<f64>,
     /// Tokens between two snapshots of a long sequence's recurrent state [default: as many as have KV of a snapshot's
     /// size, as a power of two from 256 to 8192]
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", value_parser = baton_daemon::count(1, 1 << 30).try_map(NonZero::<usize>::try_from))]
     pub mamba_track_interval: Option<NonZero<usize>>,
     /// What to do about a cached page that has gone bad: none and log both drop it, and raise stops the worker. With
     /// none, pages are checked only when they are used

@@ -59,6 +59,18 @@ impl PrefixCache {
         table.first_held[group] = table.first_held[group].min(to);
     }
 
+    /// The pages whose snapshot has been sealed or evicted since the last call, and whether each has one now.
+    pub fn take_snapshot_changes(&mut self) -> Vec<(PageKey, bool)> {
+        let changed = self.independent.iter_mut().filter_map(|it| it.changed.as_mut());
+        let keys: Vec<PageKey> = changed.flat_map(|keys| keys.drain(..)).collect();
+        keys.into_iter().map(|key| (key, self.has_snapshot(&key))).collect()
+    }
+
+    fn has_snapshot(&self, key: &PageKey) -> bool {
+        let mut groups = self.independent.iter().filter(|it| self.groups.is_snapshot(it.group));
+        self.tree.find(key).is_some_and(|node| groups.all(|it| it.page_of(node).is_some()))
+    }
+
     /// The first page of the cached prefix of `keys` that lacks a snapshot which another tier `has`, by group and page.
     pub fn first_lacking_snapshot(&self, keys: &[PageKey], has: impl Fn(usize, usize) -> bool) -> Option<usize> {
         let first = |group| {

@@ -77,7 +77,7 @@ impl Service for FakeWorker {
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {
-        let snapshot = CacheUpdate { sequence: 0, cleared: true, stored: self.pages.clone(), removed: Vec::new() };
+        let snapshot = CacheUpdate { sequence: 0, cleared: true, stored: self.pages.clone(), ..CacheUpdate::default() };
         Some(stream::iter([snapshot]).chain(stream::pending()).boxed())
     }
 

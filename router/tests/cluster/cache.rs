@@ -65,6 +65,35 @@ async fn prefill_is_told_of_a_decode_worker_that_holds_more_but_not_of_one_page_
 }
 
 #[tokio::test]
+async fn a_recurrent_models_pages_count_as_far_as_their_last_snapshot() {
+    let workers = [FakeWorker::start(Decode).await, FakeWorker::start(Decode).await, FakeWorker::start(Decode).await];
+    let [fresh, longer, resumable] = &workers;
+    workers.iter().for_each(|worker| worker.state().status.snapshot_pages.total = 8);
+    let router = ready(config(&[], &[fresh, longer, resumable])).await;
+    for topic in 0..3 {
+        longer.hold_with_snapshots(&document(topic), 100, &[20], &[]).await;
+        resumable.hold_with_snapshots(&document(topic), 70, &[30, 60], &[]).await;
+    }
+    assert_eq!(started(&router, document(0)).await.worker, WorkerId(2));
+    // With no snapshot anywhere, the worker that has the pages is to take one.
+    longer.hold_with_snapshots(&document(3), 50, &[], &[]).await;
+    longer.hold_with_snapshots(&document(4), 50, &[], &[]).await;
+    for topic in [3, 4] {
+        assert_eq!((started(&router, document(topic)).await.worker, longer.last_hint()), (WorkerId(1), None));
+    }
+
+    let _open = (occupy(&router, 1, 6).await, occupy(&router, 2, 6).await);
+    started(&router, document(1)).await;
+    assert_eq!(fresh.last_hint(), resumable.as_holder(&document(1), 70));
+    resumable.hold_with_snapshots(&document(2), 71, &[], &[30, 60]).await;
+    started(&router, document(2)).await;
+    assert_eq!(fresh.last_hint(), longer.as_holder(&document(2), 100));
+    longer.hold_with_snapshots(&document(5), 100, &[], &[]).await;
+    started(&router, document(5)).await;
+    assert_eq!(fresh.last_hint(), None);
+}
+
+#[tokio::test]
 async fn a_holder_with_other_weights_is_never_hinted() {
     let (stranger, decode) = (FakeWorker::start(Prefill).await, FakeWorker::start(Decode).await);
     stranger.set_format("weights", "w2");

@@ -59,7 +59,12 @@ impl FakeCache {
         self.held.extend(stored);
         removed.iter().for_each(|id| _ = self.held.remove(id));
         self.sequence += 1;
-        CacheUpdate { sequence: self.sequence, cleared: false, stored: stored.into(), removed: removed.into() }
+        CacheUpdate {
+            sequence: self.sequence,
+            stored: stored.into(),
+            removed: removed.into(),
+            ..CacheUpdate::default()
+        }
     }
 }
 
@@ -126,6 +131,22 @@ impl FakeWorker {
         self.until_indexed(held).await;
     }
 
+    /// As [`hold`](Self::hold), for pages that it lacked. Of the boundaries among them, `stored` get a snapshot and
+    /// `removed` lose theirs.
+    pub async fn hold_with_snapshots(&self, request: &Request, pages: usize, stored: &[usize], removed: &[usize]) {
+        let ids = ids(request);
+        let [snapshots_stored, snapshots_removed] =
+            [stored, removed].map(|ends| ends.iter().map(|end| ids[end - 1]).collect());
+        let held = {
+            let cache = &mut self.state().cache;
+            let update =
+                CacheUpdate { snapshots_stored, snapshots_removed, ..cache.change_silently(&ids[..pages], &[]) };
+            cache.feeds.iter().for_each(|feed| _ = feed.send(update.clone()));
+            cache.held.len()
+        };
+        self.until_indexed(held).await;
+    }
+
     pub fn last_hint(&self) -> Option<PeerHint> {
         self.state().requests.last().expect("it has had a request").hint.clone()
     }
@@ -184,7 +205,7 @@ impl Service for FakeWorker {
     fn cache_feed(&self) -> Option<CacheFeed> {
         let (cache, (feed, mut updates)) = (&mut self.state().cache, unbounded_channel());
         let stored = cache.held.iter().copied().collect();
-        feed.send(CacheUpdate { sequence: cache.sequence, cleared: true, stored, removed: Vec::new() }).unwrap();
+        feed.send(CacheUpdate { sequence: cache.sequence, cleared: true, stored, ..CacheUpdate::default() }).unwrap();
         cache.feeds.push(feed);
         Some(stream::poll_fn(move |context| updates.poll_recv(context)).boxed())
     }

@@ -118,7 +118,18 @@ impl Tiers {
         out.push(Action::Changed(change));
     }
 
-    pub fn announce_evictions(&mut self, out: &mut Outbox) {
+    /// Reports the evictions and the changes to snapshots that are still unreported. Every sealed page has been announced.
+    pub fn announce_rest(&mut self, out: &mut Outbox) {
+        self.announce_evictions(out);
+        for tier in [Tier::Device, Tier::Host] {
+            let snapshots = self.get_mut(tier).take_snapshot_changes();
+            if !snapshots.is_empty() {
+                out.push(Action::Changed(Change::Snapshots(tier, snapshots)));
+            }
+        }
+    }
+
+    fn announce_evictions(&mut self, out: &mut Outbox) {
         for tier in [Tier::Device, Tier::Host] {
             let keys = self.get_mut(tier).take_evicted();
             out.counters.evicted_pages += if tier == Tier::Device { keys.len() as u64 } else { 0 };
@@ -135,6 +146,7 @@ impl Tiers {
         for tier in [&mut self.device, &mut self.host] {
             tier.flush();
             tier.take_evicted();
+            tier.take_snapshot_changes();
         }
     }
 }

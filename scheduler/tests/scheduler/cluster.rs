@@ -368,7 +368,7 @@ impl Cluster {
             assert!(node.ranks.iter().all(|rank| rank.grants.is_empty()));
             let stats = node.scheduler.stats();
             assert_eq!((stats.group_pages.iter().map(|pages| pages.held).sum::<usize>(), &node.halted), (0, &None));
-            assert_eq!(node.announced.each_ref().map(|keys| keys.len()), [stats.pages.cached, stats.host_pages.cached]);
+            node.assert_announced();
         }
     }
 }

@@ -135,6 +135,26 @@ fn three_states_for_each_request_let_all_run_and_the_smallest_pool_still_answers
 }
 
 #[test]
+fn as_many_conversations_as_may_run_all_hit_after_a_full_batch_of_others() {
+    let max_running = recurrent(30).groups.max_running(&[200, 30]);
+    let mut cluster = Cluster::new([Config { max_running, steps_in_flight: 2, ..recurrent(30) }]);
+    let firsts = |from: u32| (from..).take(max_running).map(|first| request(first, 10, 1)).collect::<Vec<_>>();
+    for request in firsts(0) {
+        serve(&mut cluster, 0, &request, None);
+    }
+    for first in (100..).take(max_running) {
+        cluster.submit(0, &request(first, 3, 40), None);
+    }
+    while let Some(&lane) = cluster.lanes().last() {
+        cluster.advance(lane, false);
+    }
+    assert_eq!(cluster.batches.iter().map(|(_, batch)| batch.chunks.len()).max(), Some(max_running));
+    for request in firsts(0) {
+        assert_eq!(hit(&mut cluster, 0, &request, None), (8, 0));
+    }
+}
+
+#[test]
 fn each_tier_a_peer_and_a_hand_off_move_one_state() {
     let mut cluster = Cluster::new([tiered(), tiered(), recurrent(4), recurrent(4)]);
     let (arrivals, mut prompt) = (count_arrivals(&mut cluster), request(0, 171, 2));
