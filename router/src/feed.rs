@@ -4,7 +4,6 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use baton_request::CacheUpdate;
 use baton_server::LinkError;
 use futures_util::StreamExt;
 use metrics::{Counter, Gauge};
@@ -24,6 +23,7 @@ struct FeedReader<'a> {
     cluster: &'a Cluster,
     worker: &'a WorkerHandle,
     pages: Gauge,
+    state_snapshots: Gauge,
     snapshots: Counter,
 }
 
@@ -31,8 +31,9 @@ struct FeedReader<'a> {
 pub(crate) async fn follow(cluster: &Cluster, worker: &WorkerHandle) -> Infallible {
     let (labels, mut availability) = (worker.origin.labels(), worker.availability.subscribe());
     let pages = metrics::gauge!("baton_router_worker_indexed_pages", &labels);
+    let state_snapshots = metrics::gauge!("baton_router_worker_indexed_states", &labels);
     let snapshots = metrics::counter!("baton_router_worker_snapshots_total", &labels);
-    let (reader, mut pause) = (FeedReader { cluster, worker, pages, snapshots }, SHORTEST_PAUSE);
+    let (reader, mut pause) = (FeedReader { cluster, worker, pages, state_snapshots, snapshots }, SHORTEST_PAUSE);
     loop {
         availability.wait_for(|availability| !availability.is_down()).await.expect("the worker holds the sender");
         let began = Instant::now();
@@ -61,7 +62,10 @@ impl FeedReader<'_> {
             if update.cleared {
                 self.clear();
             }
-            self.edit_snapshots(&update);
+            self.edit_snapshots(|index, slot| {
+                index.remove(slot, &update.snapshots_removed);
+                index.store(slot, &update.snapshots_stored);
+            });
             self.edit(|index, slot| index.remove(slot, &update.removed));
             for ids in update.stored.chunks(IDS_UNDER_ONE_LOCK) {
                 self.edit(|index, slot| index.store(slot, ids));
@@ -76,22 +80,23 @@ impl FeedReader<'_> {
         Err(LinkError::Lost("its feed ended".into()))
     }
 
-    fn edit_snapshots(&self, CacheUpdate { snapshots_stored, snapshots_removed, .. }: &CacheUpdate) {
-        let snapshots = &mut self.cluster.routing().snapshots;
-        snapshots.remove(self.worker.slot, snapshots_removed);
-        snapshots.store(self.worker.slot, snapshots_stored);
-    }
-
     fn clear(&self) {
         self.edit(PrefixIndex::clear);
-        self.cluster.routing().snapshots.clear(self.worker.slot);
+        self.edit_snapshots(PrefixIndex::clear);
     }
 
     fn edit(&self, change: impl FnOnce(&mut PrefixIndex, usize)) {
-        let (index, slot) = (&mut self.cluster.routing().index, self.worker.slot);
-        let before = index.pages_of(slot);
-        change(index, slot);
-        self.pages.increment(index.pages_of(slot) as f64 - before as f64);
+        self.edit_counted(&mut self.cluster.routing().index, &self.pages, change);
+    }
+
+    fn edit_snapshots(&self, change: impl FnOnce(&mut PrefixIndex, usize)) {
+        self.edit_counted(&mut self.cluster.routing().snapshots, &self.state_snapshots, change);
+    }
+
+    fn edit_counted(&self, index: &mut PrefixIndex, count: &Gauge, change: impl FnOnce(&mut PrefixIndex, usize)) {
+        let before = index.pages_of(self.worker.slot);
+        change(index, self.worker.slot);
+        count.increment(index.pages_of(self.worker.slot) as f64 - before as f64);
     }
 }
 
