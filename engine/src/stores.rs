@@ -121,7 +121,12 @@ impl Stores {
         let (all_good, skipped) = (MinCount::new(1, Box::new(|good| done(good == 0))), keys.len() - blocks.len());
         // Of pages that every rank of the stage holds, such as latents, only the first rank's are written.
         for (group, store) in self.all().filter(|&(group, _)| self.position == 0 || !self.is_replicated[group]) {
-            for (run, pages) in held_runs(blocks, group) {
+            // A slow store drops what it is offered last, and a later snapshot saves more than an earlier one.
+            let mut runs: Vec<_> = held_runs(blocks, group).collect();
+            if self.groups.is_snapshot(group) {
+                runs.reverse();
+            }
+            for (run, pages) in runs {
                 let (all_good, from) = (Arc::clone(&all_good), skipped + run.start);
                 // The store marks the earlier keys as used. An independent group's pages do not depend on theirs.
                 let first = if self.groups.is_independent(group) { from } else { 0 };

@@ -15,7 +15,7 @@ const SNAPSHOT_MEMORY_RATIO: f64 = 0.9;
 /// The bounds of the default number of tokens between two snapshots.
 const SNAPSHOT_INTERVALS: (usize, usize) = (256, 8192);
 /// A snapshot is worth a trip over the network only with pages of at least one part in this many of its size.
-const MAX_SNAPSHOT_OVERHEAD: f64 = 16.0;
+const MAX_SNAPSHOT_OVERHEAD: usize = 16;
 /// The snapshots of a sequence that decodes: its live state, the state after its last whole page, and the next page's.
 const RUNNING_SNAPSHOTS: usize = 3;
 /// A running sequence's share of the snapshots' pool. It leaves two cached ones, where a prompt and an answer have ended.
@@ -109,7 +109,8 @@ pub struct CacheGroups {
     has_snapshots: bool,
     /// Pages between two snapshots that are taken for no other reason.
     snapshot_stride: usize,
-    min_fetch_pages: usize,
+    /// How many whole pages of K and V are as large as a snapshot.
+    snapshot_size: usize,
 }
 
 impl CacheGroups {
@@ -123,7 +124,7 @@ impl CacheGroups {
             has_windows: retentions.iter().any(|it| matches!(it, Retention::Window(_))),
             has_snapshots: retentions.contains(&Retention::Snapshot),
             snapshot_stride: SNAPSHOT_INTERVALS.0.div_ceil(page_tokens),
-            min_fetch_pages: 0,
+            snapshot_size: 0,
             retentions,
         }
     }
@@ -138,8 +139,7 @@ impl CacheGroups {
         }
         let pages = CacheSpec::pages_like_a_snapshot(specs);
         let interval = ((pages * page_tokens as f64) as usize).clamp(SNAPSHOT_INTERVALS.0, SNAPSHOT_INTERVALS.1);
-        let min_fetch_pages = (pages / MAX_SNAPSHOT_OVERHEAD) as usize;
-        Self { min_fetch_pages, ..groups }.with_snapshot_interval(interval.next_power_of_two())
+        Self { snapshot_size: pages as usize, ..groups }.with_snapshot_interval(interval.next_power_of_two())
     }
 
     /// The same groups, with a snapshot after every so many `tokens`, rounded up to whole pages.
@@ -211,7 +211,12 @@ impl CacheGroups {
 
     /// The fewest pages by which a peer or L3 must lengthen a hit. Fewer are computed sooner than their snapshot is moved.
     pub fn min_fetch_pages(&self) -> usize {
-        self.min_fetch_pages
+        self.snapshot_size / MAX_SNAPSHOT_OVERHEAD
+    }
+
+    /// What a restore of so many `pages` moves, in tokens of K and V. It includes their snapshot.
+    pub fn tokens_moved(&self, pages: usize) -> usize {
+        (pages + self.snapshot_size) * self.page_tokens
     }
 
     /// The pages of `group` that a sequence needs to resume at `boundary`. It can release those before them.
@@ -327,6 +332,7 @@ mod tests {
             [6, 255, 511, 767, 1023]
         );
         assert_eq!([&specs[..], &specs[..1]].map(|specs| CacheGroups::of(specs).min_fetch_pages()), [11, 0]);
+        assert_eq!([&specs[..], &specs[..1]].map(|specs| CacheGroups::of(specs).tokens_moved(11)), [3216, 176]);
         let snapshots = |ratio| (100_000.0 * CacheSpec::pool_shares(&specs, None, ratio)[1]) as usize;
         assert_eq!([None, Some(0.1), Some(1000.0)].map(snapshots), [470, 52, 100_000]);
         assert_eq!([4, 52, 100].map(|pool| groups.max_running(&[100, pool])), [1, 10, usize::MAX]);

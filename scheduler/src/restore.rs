@@ -85,7 +85,7 @@ impl RestorePlan {
         out: &mut Outbox,
     ) -> Option<Wait> {
         let (source, pages) = self.parts.front()?.clone();
-        let (keys, tokens) = (&sequence.chain.keys()[..pages.end], pages.len() * sequence.page_tokens);
+        let (keys, tokens) = (&sequence.chain.keys()[..pages.end], tiers.device.groups().tokens_moved(pages.len()));
         Some(match source {
             Source::Host => Wait::for_copy(tiers.load_from_host(keys, pages, table, Purpose::Restore(id), out)),
             Source::Peer(peer) => {

@@ -18,8 +18,9 @@ use crate::store::{Recency, Store};
 
 /// The timeout of a call that moves no page.
 const METADATA_TIMEOUT: Duration = Duration::from_secs(2);
-/// The timeout of a call that moves a page.
+/// The timeout of a call that moves a page. It is a second longer for each [`SLOWEST_BYTES_PER_SECOND`] of the page.
 const OBJECT_TIMEOUT: Duration = Duration::from_secs(5);
+const SLOWEST_BYTES_PER_SECOND: usize = 8 << 20;
 /// The most pages that are listed in one call.
 const LIST_BATCH: usize = 32;
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
@@ -28,6 +29,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 pub(crate) struct StoreClient {
     store: Box<dyn Store>,
     location: Location,
+    object_timeout: Duration,
     errors: Counter,
     down: AtomicBool,
     probe_needed: Notify,
@@ -35,8 +37,17 @@ pub(crate) struct StoreClient {
 }
 
 impl StoreClient {
-    pub fn new(store: Box<dyn Store>, location: Location, errors: Counter) -> Self {
-        Self { store, location, errors, down: false.into(), probe_needed: Notify::new(), logged_at: None.into() }
+    pub fn new(store: Box<dyn Store>, location: Location, page_bytes: usize, errors: Counter) -> Self {
+        let object_timeout = OBJECT_TIMEOUT + Duration::from_secs((page_bytes / SLOWEST_BYTES_PER_SECOND) as u64);
+        Self {
+            store,
+            location,
+            object_timeout,
+            errors,
+            down: false.into(),
+            probe_needed: Notify::new(),
+            logged_at: None.into(),
+        }
     }
 
     /// The health check. It probes the store at the start, and after any failure until it answers. Only a failed probe
@@ -71,13 +82,13 @@ impl StoreClient {
 
     /// `None` if the store failed, and `Some(None)` if it has no such object.
     pub async fn get(&self, key: &PageKey, part: &Part) -> Option<Option<Bytes>> {
-        self.call("cannot read from storage", OBJECT_TIMEOUT, self.store.get(key, part)).await
+        self.call("cannot read from storage", self.object_timeout, self.store.get(key, part)).await
     }
 
     /// Returns whether the object was stored.
     pub async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> bool {
         let put = self.store.put(key, part, object, recency);
-        self.call("cannot write to storage", OBJECT_TIMEOUT, put).await.unwrap_or(false)
+        self.call("cannot write to storage", self.object_timeout, put).await.unwrap_or(false)
     }
 
     /// Returns whether the object is gone.

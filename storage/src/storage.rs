@@ -66,7 +66,7 @@ impl Storage {
             .enable_all()
             .build()
             .map_err(StorageError::Threads)?;
-        let client = StoreClient::new(store, location, counters.errors.clone());
+        let client = StoreClient::new(store, location, model.page_bytes(), counters.errors.clone());
         let pending = PendingPages::new(counters.dropped.clone());
         let (blocklist, reads) = (Blocklist::default(), watch::Sender::new(0));
         let context =

@@ -20,8 +20,8 @@ use crate::store::Recency;
 
 /// The most memory that copies take while they wait to be stored.
 const BUFFER_BYTES: usize = 128 << 20;
-/// However large a page is, one can be copied while another is stored.
-const MIN_BUFFERS: usize = 2;
+/// However large a page is, the snapshots that a prompt and its answer leave can all wait.
+const MIN_BUFFERS: usize = 4;
 /// How long a save may hold its lease while it waits for buffers.
 const LEASE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a save yields to running reads. It is bounded, so that a stalled read cannot starve writes.
