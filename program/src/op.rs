@@ -101,6 +101,37 @@ pub enum Op {
 }
 
 impl Op {
+    /// The buffer that it fills with its result, if it has one.
+    pub fn output(&self) -> Option<BufferId> {
+        match *self {
+            Self::Embed { output, .. }
+            | Self::Receive { output }
+            | Self::NormColumns { output, .. }
+            | Self::Linear { output, .. }
+            | Self::GatedLinear { output, .. }
+            | Self::Route(Route { output, .. })
+            | Self::Experts(Experts { output, .. })
+            | Self::Attend { output, .. }
+            | Self::PerLayerInput { output, .. }
+            | Self::SigmoidGate { output, .. }
+            | Self::HeadLinear(HeadLinear { output, .. })
+            | Self::IndexTopK(IndexTopK { output, .. })
+            | Self::LatentAttend(LatentAttend { output, .. })
+            | Self::DeltaRule(DeltaRule { output, .. })
+            | Self::ReadStreams(ReadStreams { output, .. })
+            | Self::WriteStreams(WriteStreams { streams: output, .. }) => Some(output),
+            Self::AddNorm { output, .. } => output,
+            Self::RopeStore { .. }
+            | Self::RopeQueries { .. }
+            | Self::LatentStore(_)
+            | Self::RotateHeads(_)
+            | Self::Gather(_)
+            | Self::KeepLogitsRows(_)
+            | Self::Send { .. }
+            | Self::Sample { .. } => None,
+        }
+    }
+
     /// The matrix that it multiplies by, unless that depends on the rows.
     pub fn matrix(&self) -> Option<MatrixId> {
         match *self {

@@ -13,20 +13,13 @@ impl Program {
             after_cut.any(|op| matches!(op, Op::RopeStore { .. } | Op::LatentStore(_) | Op::DeltaRule(_)));
         require(!stores_late, || "it stores KV after rows were dropped".to_owned())?;
         // On a GPU, all sharded outputs pass through one staging buffer.
-        self.ops.windows(2).try_for_each(|pair| match pair[0] {
-            Op::Attend { output, .. } if matches!(pair[1], Op::SigmoidGate { output: gated, .. } if gated == output) => Ok(()),
-            Op::Linear { output, .. }
-            | Op::SigmoidGate { output, .. }
-            | Op::DeltaRule(crate::DeltaRule { output, .. })
-            | Op::GatedLinear { output, .. }
-            | Op::HeadLinear(crate::HeadLinear { output, .. })
-            | Op::Attend { output, .. }
-            | Op::Experts(crate::Experts { output, .. }) => {
-                let buffer = &self.buffers[output.0];
-                let is_whole = !buffer.columns.is_sharded() || pair[1] == Op::Gather(output);
-                require(is_whole, || format!("{} is not gathered at once", buffer.name))
-            }
-            _ => Ok(()),
+        self.ops.windows(2).try_for_each(|pair| {
+            let Some(output) = pair[0].output() else { return Ok(()) };
+            let is_gated =
+                matches!(pair, [Op::Attend { .. }, Op::SigmoidGate { output: gated, .. }] if *gated == output);
+            let buffer = &self.buffers[output.0];
+            let is_whole = !buffer.columns.is_sharded() || pair[1] == Op::Gather(output);
+            require(is_gated || is_whole, || format!("{} is not gathered at once", buffer.name))
         })
     }
 }
