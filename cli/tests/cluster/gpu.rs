@@ -7,10 +7,11 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Process, bits, eventually, fixture, program, prompt, sampled, with};
+use crate::harness::{Process, bits, eventually, fixture, program, prompt, sampled, server, with};
 use crate::partial_pages::assert_forks_have_cold_bits;
+use crate::ranks_rig::Faults;
 use crate::reference::check_tiny_model;
-use crate::same_bits::{assert_same_bits, references};
+use crate::same_bits::{assert_same_bits, assert_same_bits_after_preemption, references};
 
 /// Prints to stderr directly, because the test runner would capture `eprintln!`.
 pub fn say(line: &str) {
@@ -46,21 +47,16 @@ async fn deterministic_mode_gives_the_same_bits_across_roles_batches_graphs_and_
     let mode = "--device cuda --enable-deterministic-inference --mem-fraction-static 0.1";
     let eager = Process::worker("decode", &format!("{mode} --disable-cuda-graph --steps-in-flight 1")).await;
     let references = references(&eager, &requests).await;
-    for (setup, path) in [
-        ("--chunked-prefill-size 20", "baton_handoffs_pulled_total"),
-        ("--max-running-requests 1", "baton_handoffs_pulled_total"),
-        ("--prefill 0 --page-size 4 --max-total-tokens 64", "baton_preemptions_total"),
-    ] {
+    for setup in ["--chunked-prefill-size 20", "--max-running-requests 1"] {
         let cluster = Process::up(&format!("{mode} {setup}")).await;
         assert_same_bits(&cluster, &requests, &references, setup).await;
-        if path == "baton_preemptions_total" {
-            // In some orders of arrival those requests all fit. Two samples start together, and outgrow the pool together.
-            let pair = with(sampled(&prompt(2, 2), 44), json!({"sampling_params": {"n": 2}}));
-            let (reply, reference) = tokio::join!(cluster.generate(&pair), eager.generate(&pair));
-            assert!((0..2).all(|sample| bits(&reply[sample]) == bits(&reference[sample])));
-        }
-        assert!(cluster.metric("decode", path).await > 0, "{setup}");
+        assert!(cluster.metric("decode", "baton_handoffs_pulled_total").await > 0, "{setup}");
     }
+    let setup = "--prefill 0 --page-size 4 --max-total-tokens 64";
+    let (small, faults) = Faults::start(&mut server("up", &fixture("tiny-llama3"), &format!("{mode} {setup}"))).await;
+    assert_same_bits(&small, &requests, &references, setup).await;
+    // In some orders of arrival those requests all fit.
+    assert_same_bits_after_preemption(&small, faults, &eager, 44).await;
 }
 
 #[tokio::test]

@@ -5,7 +5,8 @@ mod replay;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, bits, prompt, sampled, with};
+use crate::harness::{Api, Process, bits, eventually, prompt, sampled, with};
+use crate::ranks_rig::Faults;
 
 /// Lengths on both sides of page and chunk boundaries, shared prefixes, and every way to sample.
 fn requests() -> Vec<Value> {
@@ -33,6 +34,24 @@ pub async fn references(server: &Api, requests: &[Value]) -> Vec<Value> {
     }
     server.assert_clean().await;
     references
+}
+
+/// Has two samples of `tokens` each outgrow the pool of `small` together, and compares them with those of `unified`.
+pub async fn assert_same_bits_after_preemption(small: &Api, faults: Faults, unified: &Api, tokens: usize) {
+    let pair = with(sampled(&prompt(4, 2), tokens), json!({"sampling_params": {"n": 2}}));
+    let sampled_tokens = async || small.metric("decode", "baton_sampled_tokens_total").await;
+    let one_answer = sampled_tokens().await + tokens as u64;
+    // Steps are slow at first, so that one sample does not end before the other arrives.
+    faults.throttle();
+    let release = async {
+        let have_arrived = async || small.workers().await[0]["requests"] == 2 || sampled_tokens().await >= one_answer;
+        eventually("both have arrived", have_arrived).await;
+        drop(faults);
+    };
+    let (reply, reference, ()) = tokio::join!(small.generate(&pair), unified.generate(&pair), release);
+    assert!((0..2).all(|sample| bits(&reply[sample]) == bits(&reference[sample])), "a preempted answer differs");
+    assert!(small.metric("decode", "baton_preemptions_total").await > 0);
+    small.assert_clean().await;
 }
 
 /// Sends all the requests at once, cold and then warm.

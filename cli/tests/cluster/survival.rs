@@ -73,9 +73,18 @@ async fn a_queued_prompt_is_not_run_by_a_worker_that_came_back_with_another_toke
     assert_eq!(new.metric("decode", "baton_steps_total").await, 0);
 }
 
+/// A free port below the range that the system gives out, so that no other socket takes it while its owner restarts.
+fn unassigned_udp_port() -> u16 {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap();
+    let end: u32 = range.split_whitespace().next().unwrap().parse().unwrap();
+    // Test runs that share a machine start at different ports.
+    let mut ports = (1024..end).cycle().skip(std::process::id() as usize % end as usize).take(end as usize);
+    ports.find(|&port| std::net::UdpSocket::bind(("127.0.0.1", port as u16)).is_ok()).expect("no port is free") as u16
+}
+
 #[tokio::test]
 async fn prefill_is_killed_five_times_under_load_and_hands_off_again_from_the_same_ports() {
-    let port = std::net::UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = unassigned_udp_port();
     let cluster = Process::up(&format!("--prefill-args '--disaggregation-bootstrap-port {port}'")).await;
     let bodies: Vec<_> = (0..40).map(|number| mixed(number, 20)).collect();
     let expected = references(&bodies).await;
