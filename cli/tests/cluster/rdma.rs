@@ -5,6 +5,7 @@ use std::io::Write;
 use baton_transfer::rdma::{RdmaOptions, RdmaTransport};
 
 use crate::harness::{Api, Process, bits, fixture, prompt, sampled};
+use crate::sidecars::assert_sidecars_move_over;
 
 /// Why this build cannot use RDMA on this machine.
 fn obstacle() -> Option<String> {
@@ -17,7 +18,7 @@ fn skip(why: &str) {
 }
 
 /// The transports that `decode` has read through. Every read must have succeeded.
-async fn transports_used(decode: &Api) -> Vec<&'static str> {
+pub async fn transports_used(decode: &Api) -> Vec<&'static str> {
     let metrics = decode.get("/metrics").await.1;
     let counts =
         || metrics.lines().filter(|line| line.starts_with("baton_transfer_reads_total{") && !line.ends_with(" 0"));
@@ -28,7 +29,7 @@ async fn transports_used(decode: &Api) -> Vec<&'static str> {
 
 /// Hands a prompt from `prefill` to `decode`, and compares the answer with one that `decode` computes alone. It is two
 /// pages and a part, and no more, because the emulator that has the RDMA device is very slow at arithmetic.
-async fn assert_hands_off(prefill: &Process, decode: &Process, seed: u32) {
+pub async fn assert_hands_off(prefill: &Process, decode: &Process, seed: u32) {
     let (router, body) = (Process::router(&[prefill], &[decode]).await, sampled(&prompt(seed, 40), 8));
     let handed = router.generate(&body).await;
     assert_eq!(handed["meta_info"]["transferred_tokens"], 39);
@@ -51,11 +52,25 @@ fn doctor() -> String {
 /// A small pool, because RDMA pins all of it.
 const SMALL: &str = "--max-total-tokens 2048";
 
+/// Whether there is RDMA. If not, the test has said that it is skipped.
+fn has_verbs() -> bool {
+    let Some(why) = obstacle() else { return true };
+    assert!(std::env::var_os("BATON_TEST_RDMA").is_none(), "RDMA was promised, but {why}");
+    skip(&why);
+    false
+}
+
+#[tokio::test]
+async fn over_verbs_sidecar_state_goes_with_its_pages() {
+    if has_verbs() {
+        assert_sidecars_move_over("rdma", ["", ""]).await;
+    }
+}
+
 #[tokio::test]
 async fn over_verbs_a_handoff_has_the_bits_of_one_engine_and_auto_prefers_them() {
-    if let Some(why) = obstacle() {
-        assert!(std::env::var_os("BATON_TEST_RDMA").is_none(), "RDMA was promised, but {why}");
-        return skip(&why);
+    if !has_verbs() {
+        return;
     }
     let prefill = Process::worker("prefill", &format!("{SMALL} --transport rdma")).await;
     let decode = Process::worker("decode", SMALL).await;

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::harness::{Process, eventually};
+use crate::harness::{Process, eventually, fixture};
+use crate::hints_rig::held;
+use crate::sidecars::{FEWEST_STATES, model_with_large_state};
 use crate::storage_rig::{PAGE, PAGES, Rig, State, TOKENS, counter, forget, until_counted};
 
 /// Runs each function as a test on every store.
@@ -42,6 +44,8 @@ on_every_store!(
     a_new_worker_answers_from_what_an_earlier_one_stored,
     decode_restores_its_part_while_prefill_computes_the_rest,
     conversations_that_cycle_through_small_pools_come_back_as_themselves,
+    sidecar_state_comes_back_with_its_pages_under_another_split,
+    a_state_of_a_published_size_comes_back,
     a_stalled_read_delays_no_other_request,
     a_stalled_read_is_computed_instead,
     requests_succeed_while_the_store_is_gone_and_use_it_when_it_is_back,
@@ -63,6 +67,28 @@ async fn a_new_worker_answers_from_what_an_earlier_one_stored(rig: Rig) {
     assert_eq!(rig.ask(&worker, 1).await, 0, "L1 has it now");
     assert_keeps_secrets(&rig, &worker).await;
     worker.assert_clean().await;
+}
+
+/// Has a worker with the first flags store a prompt, and one with the second answer from the store.
+async fn assert_comes_back(rig: &Rig, [writer, reader]: [&str; 2]) {
+    let ((writer, reader), body) = (tokio::join!(rig.worker(writer), rig.worker(reader)), rig.body(1, TOKENS + 8));
+    writer.generate(&body).await;
+    eventually("L3 has the prompt", async || held(&reader, &body).await[2] == TOKENS).await;
+    assert_eq!(rig.ask(&reader, 1).await, TOKENS);
+    for worker in [&writer, &reader] {
+        assert_eq!(counter(worker, "errors").await, 0);
+        worker.assert_clean().await;
+    }
+}
+
+async fn sidecar_state_comes_back_with_its_pages_under_another_split(rig: Rig) {
+    let rig = Rig::serving(rig.store, &fixture("tiny-glm5_next")).await;
+    assert_comes_back(&rig, ["--tp-size 2", "--pp-size 2"]).await;
+}
+
+async fn a_state_of_a_published_size_comes_back(rig: Rig) {
+    let model = model_with_large_state();
+    assert_comes_back(&Rig::serving(rig.store, model.path()).await, [FEWEST_STATES; 2]).await;
 }
 
 async fn decode_restores_its_part_while_prefill_computes_the_rest(rig: Rig) {

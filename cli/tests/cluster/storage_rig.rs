@@ -1,5 +1,6 @@
 //! Workers on one L3 store, and a cold unified worker whose answers theirs must equal.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -17,12 +18,17 @@ pub const TOKENS: u64 = PAGES * PAGE;
 
 pub struct Rig {
     pub store: Store,
+    model: PathBuf,
     cold: Process,
 }
 
 impl Rig {
     pub async fn new(store: Store) -> Self {
-        Self { store, cold: Process::worker("decode", "").await }
+        Self::serving(store, &fixture("tiny-llama3")).await
+    }
+
+    pub async fn serving(store: Store, model: &Path) -> Self {
+        Self { store, model: model.to_owned(), cold: Process::serving("decode", model, "").await }
     }
 
     pub async fn on_folder() -> Self {
@@ -33,7 +39,7 @@ impl Rig {
     pub fn command(&self, name: &str) -> Command {
         let mut command = Command::new(program());
         command.arg(name).args("--port 0 --device cpu --threads 1 --disaggregation-bootstrap-port 0".split(' '));
-        command.arg("--model-path").arg(fixture("tiny-llama3"));
+        command.arg("--model-path").arg(&self.model);
         for (variable, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_")) {
             command.env_remove(variable);
         }
