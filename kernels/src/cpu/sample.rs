@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::f32::consts::LOG2_E;
 
-use baton_batch::{LogitsRequest, NextToken, SamplingParams};
+use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_request::{Logprob, Scored, TokenId};
 
 use super::vector::Vector;
@@ -34,35 +34,12 @@ pub fn sample_and_score<V: Vector>(logits: &mut [f32], request: &LogitsRequest, 
         top.extend(ranks.into_iter().map(id_of).map(score));
         log_total
     });
-    let sample = |params: &SamplingParams| match params.adjustments.is_empty() && params.allowed.is_none() {
-        true => row.sample_token::<V>(params, position),
-        false => Logits::new::<V>(&mut adjusted::<V>(row.logits, params)).sample_token::<V>(params, position),
+    let (id, logit) = match &request.next_token {
+        NextToken::Given(id) => (*id as usize, row.logits[*id as usize]),
+        NextToken::Sampled(params) => row.adjust_and_sample::<V>(params, position),
+        NextToken::Deferred(deferred) => row.adjust_and_sample::<V>(deferred.wait(), position),
     };
-    let id = match &request.next_token {
-        NextToken::Given(id) => *id as usize,
-        NextToken::Sampled(params) => sample(params),
-        NextToken::Deferred(deferred) => sample(deferred.wait()),
-    };
-    Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(row.logits[id], max, log_total)), top }
-}
-
-/// A copy of `logits` with the adjustments and the mask of `params` applied.
-fn adjusted<V: Vector>(logits: &[f32], params: &SamplingParams) -> Vec<f32> {
-    let mut logits = logits.to_vec();
-    for adjustment in &params.adjustments {
-        logits[adjustment.token as usize] = adjust(logits[adjustment.token as usize], adjustment);
-    }
-    V::compiled(
-        #[inline(always)]
-        || {
-            for (logits, &word) in logits.chunks_mut(32).zip(params.allowed.as_deref().unwrap_or_default()) {
-                for (bit, logit) in logits.iter_mut().enumerate() {
-                    *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-                }
-            }
-        },
-    );
-    logits
+    Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(logit, max, log_total)), top }
 }
 
 fn id_of(rank: u64) -> usize {
@@ -78,6 +55,16 @@ fn level_of(rank: u64) -> u32 {
 #[inline(always)]
 fn level(logit: f32) -> u32 {
     level_of(rank(logit, 0))
+}
+
+/// The highest [`level`] among clean `logits`.
+#[inline(always)]
+fn peak_of(logits: &[f32]) -> u32 {
+    let mut highest = 0;
+    for &logit in logits {
+        highest = highest.max(level(logit));
+    }
+    highest
 }
 
 /// A row of clean logits.
@@ -104,6 +91,60 @@ impl<'a> Logits<'a> {
             },
         );
         Self { logits, peaks }
+    }
+
+    /// The sampled token, and the logit that it had before the adjustments and the mask of `params`.
+    fn adjust_and_sample<V: Vector>(mut self, params: &SamplingParams, position: u32) -> (usize, f32) {
+        // The mask changes only tokens that cannot be sampled, but a row with every token banned gives the first.
+        let changed = [0].into_iter().chain(params.adjustments.iter().map(|adjustment| adjustment.token as usize));
+        let originals: Vec<(usize, f32)> = changed.map(|id| (id, self.logits[id])).collect();
+        self.adjust::<V>(&params.adjustments);
+        if let Some(allowed) = &params.allowed {
+            self.mask::<V>(allowed);
+        }
+        let id = self.sample_token::<V>(params, position);
+        originals.into_iter().find(|&(other, _)| other == id).unwrap_or((id, self.logits[id]))
+    }
+
+    fn adjust<V: Vector>(&mut self, adjustments: &[LogitAdjustment]) {
+        let stretch_of = |adjustment: &LogitAdjustment| adjustment.token as usize / STRETCH;
+        V::compiled(
+            #[inline(always)]
+            || {
+                for group in adjustments.chunk_by(|a, b| stretch_of(a) == stretch_of(b)) {
+                    for adjustment in group {
+                        let logit = &mut self.logits[adjustment.token as usize];
+                        *logit = adjust(*logit, adjustment);
+                    }
+                    let index = stretch_of(&group[0]);
+                    let end = self.logits.len().min((index + 1) * STRETCH);
+                    self.peaks[index] = peak_of(&self.logits[index * STRETCH..end]);
+                }
+            },
+        );
+    }
+
+    fn mask<V: Vector>(&mut self, allowed: &[u32]) {
+        V::compiled(
+            #[inline(always)]
+            || {
+                let stretches = self.logits.chunks_mut(STRETCH).zip(allowed.chunks(STRETCH / 32));
+                for ((stretch, words), peak) in stretches.zip(&mut self.peaks) {
+                    for (logits, &word) in stretch.chunks_mut(32).zip(words) {
+                        match word {
+                            u32::MAX => {}
+                            0 => logits.fill(f32::NEG_INFINITY),
+                            _ => {
+                                for (bit, logit) in logits.iter_mut().enumerate() {
+                                    *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+                                }
+                            }
+                        }
+                    }
+                    *peak = peak_of(stretch);
+                }
+            },
+        );
     }
 
     fn best(&self) -> usize {
@@ -143,13 +184,18 @@ impl<'a> Logits<'a> {
             #[inline(always)]
             || {
                 for (index, stretch) in self.logits.chunks(STRETCH).enumerate() {
-                    if self.peaks[index] >= level_of(kept.lowest_rank) {
-                        let mut sum = 0;
+                    let mut sum = 0;
+                    if kept.lowest_rank == 0 && kept.least_weight <= 1 {
+                        // Every token that has a weight is kept, and the loop is much shorter without ranks.
+                        for &logit in stretch {
+                            sum += weight(logit, kept.max, kept.sharpness);
+                        }
+                    } else if self.peaks[index] >= level_of(kept.lowest_rank) {
                         for (offset, &logit) in stretch.iter().enumerate() {
                             sum += kept.weight(logit, index * STRETCH + offset);
                         }
-                        masses[index] = sum;
                     }
+                    masses[index] = sum;
                 }
             },
         );
