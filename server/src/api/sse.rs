@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header;
@@ -11,6 +12,7 @@ use baton_request::Failure;
 use futures_util::{FutureExt, stream};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
+use tokio::time::{Instant, timeout_at};
 
 use super::{Endpoint, output, refusal};
 use crate::choice::Cursor;
@@ -18,13 +20,18 @@ use crate::reply::Reply;
 
 /// Events that are ready together share a write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
+/// A cumulative event repeats its whole answer, so writing one for each token would take time that grows with the square of
+/// the length. One of over `UNPACED_BYTES` therefore delays the next by this much for each byte, and tokens gather meanwhile.
+const PAUSE_PER_BYTE: Duration = Duration::from_nanos(100);
+const UNPACED_BYTES: usize = 16 << 10;
 const IN_MEMORY: &str = "events are plain data, written to memory";
 
 /// Streams `reply`. `advanced` is the choice whose first event the caller has already applied.
 pub(super) fn respond<D: Endpoint>(endpoint: D, reply: Reply, advanced: Option<usize>, share: Share) -> Response {
     let sent = vec![Cursor::default(); reply.choices.len()];
     let deferred = advanced.into_iter().collect();
-    let writer = EventWriter { endpoint, reply, share, sent, deferred, next_choice: 0, large: None, outcome: None };
+    let (next_choice, pace) = (0, Pace::default());
+    let writer = EventWriter { endpoint, reply, share, sent, deferred, next_choice, pace, large: None, outcome: None };
     let writes = stream::try_unfold(State::Writing(Box::new(writer)), State::next);
     let headers = [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];
     (headers, Body::from_stream(writes)).into_response()
@@ -76,6 +83,7 @@ struct EventWriter<D> {
     deferred: BTreeSet<usize>,
     /// Where the round-robin over `deferred` goes on.
     next_choice: usize,
+    pace: Pace,
     /// A choice whose event comes next, and is too large to write here.
     large: Option<usize>,
     /// How the reply ended, while events are left to write.
@@ -91,6 +99,10 @@ impl<D: Endpoint> EventWriter<D> {
             }
             let step = match self.reply.advance().now_or_never() {
                 Some(step) => step,
+                None if let Some(until) = self.pace.pause(Instant::now()).filter(|_| !self.deferred.is_empty()) => {
+                    let Ok(step) = timeout_at(until, self.reply.advance()).await else { continue };
+                    step
+                }
                 None => {
                     self.write_deferred(out);
                     if !out.is_empty() || self.large.is_some() {
@@ -140,7 +152,11 @@ impl<D: Endpoint> EventWriter<D> {
         if sent == (Cursor { tokens: if shows_tokens { now.tokens } else { sent.tokens }, ..now }) {
             return;
         }
-        if output::estimate(choice, if D::CUMULATIVE { Cursor::default() } else { sent }) > output::INLINE_BYTES {
+        let bytes = output::estimate(choice, if D::CUMULATIVE { Cursor::default() } else { sent });
+        if D::CUMULATIVE {
+            self.pace.count(bytes, Instant::now());
+        }
+        if bytes > output::INLINE_BYTES {
             self.large = Some(index);
         } else {
             self.write(index, out).expect(IN_MEMORY);
@@ -155,6 +171,23 @@ impl<D: Endpoint> EventWriter<D> {
             self.reply.free_top_logprobs(index, sent.tokens);
         }
         Ok(())
+    }
+}
+
+/// When a stream's next cumulative event is due. The events that end a stream do not wait for it.
+#[derive(Default)]
+struct Pace(Option<Instant>);
+
+impl Pace {
+    /// The end of the pause in progress, if there is one.
+    fn pause(&self, now: Instant) -> Option<Instant> {
+        self.0.filter(|&until| now < until)
+    }
+
+    fn count(&mut self, event_bytes: usize, now: Instant) {
+        if event_bytes > UNPACED_BYTES {
+            self.0 = Some(self.pause(now).unwrap_or(now) + PAUSE_PER_BYTE * event_bytes as u32);
+        }
     }
 }
 
@@ -173,5 +206,21 @@ impl Formatter for EscapeDone {
             true => out.write_all(text.replace("data: [DONE]", "data: \\u005bDONE]").as_bytes()),
             false => out.write_all(text.as_bytes()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_large_events_delay_the_next_and_their_delays_add_up() {
+        let (mut pace, now) = (Pace::default(), Instant::now());
+        pace.count(UNPACED_BYTES, now);
+        assert_eq!(pace.pause(now), None);
+        pace.count(100_000, now);
+        pace.count(200_000, now);
+        let until = now + Duration::from_millis(30);
+        assert_eq!((pace.pause(now), pace.pause(until)), (Some(until), None));
     }
 }
