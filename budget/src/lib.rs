@@ -22,6 +22,7 @@ use tokio::sync::Semaphore;
 
 pub use memory::{Hold, MemoryPool, release_free_memory};
 pub use spool::Spool;
+use turns::Turns;
 pub use turns::{Lane, Turn};
 
 /// What all clients share. Clones are the same budget.
@@ -30,8 +31,7 @@ pub struct Budget(Arc<BudgetState>);
 
 struct BudgetState {
     limits: Limits,
-    /// The free turns of each [`Lane`].
-    turns: [Arc<Semaphore>; 3],
+    turns: Turns,
     /// The bytes held of each [`MemoryPool`].
     held_bytes: [AtomicIsize; 3],
     clients: Mutex<HashMap<ClientId, Weak<ClientUsage>>>,
@@ -85,7 +85,7 @@ pub struct Share(Arc<ClientUsage>);
 struct ClientUsage {
     budget: Budget,
     client: ClientId,
-    turns: [Arc<Semaphore>; 3],
+    turns: Turns,
     held_bytes: [AtomicIsize; 3],
 }
 

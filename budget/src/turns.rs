@@ -9,6 +9,9 @@ use crate::Share;
 /// A queue for turns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
+    /// For work between two tokens that has proved to take about as long as waking a process. Several such turns run on each
+    /// core, so that one's wake-up overlaps another's work.
+    Quick,
     /// For short work between two tokens of a stream, which new requests must not hold up.
     Token,
     /// For work that has taken, and is about to take, only milliseconds.
@@ -18,11 +21,12 @@ pub enum Lane {
 }
 
 impl Lane {
-    pub(crate) const ALL: [Self; 3] = [Self::Token, Self::Short, Self::Long];
+    pub(crate) const ALL: [Self; 4] = [Self::Quick, Self::Token, Self::Short, Self::Long];
 
     /// How many turns run at once. A long turn may tokenize a whole context, so this number bounds memory too.
     pub(crate) fn turns(self, cores: usize) -> usize {
         match self {
+            Self::Quick => 4 * cores.max(2),
             Self::Token | Self::Short => cores.max(2),
             Self::Long => (cores / 2).clamp(1, 4),
         }
@@ -32,11 +36,14 @@ impl Lane {
     /// are served round-robin.
     pub(crate) fn turns_of_one_client(self, cores: usize) -> usize {
         match self {
-            Self::Token | Self::Short => self.turns(cores) / 2,
+            Self::Quick | Self::Token | Self::Short => self.turns(cores) / 2,
             Self::Long => self.turns(cores),
         }
     }
 }
+
+/// The free turns of each [`Lane`].
+pub(crate) type Turns = [Arc<Semaphore>; Lane::ALL.len()];
 
 /// The right to do one slice of work.
 pub struct Turn {
@@ -46,9 +53,8 @@ pub struct Turn {
 impl Share {
     /// Waits for a turn.
     pub async fn turn(&self, lane: Lane) -> Turn {
-        let take = async |turns: &[Arc<Semaphore>; 3]| {
-            Arc::clone(&turns[lane as usize]).acquire_owned().await.expect("it is never closed")
-        };
+        let take =
+            async |turns: &Turns| Arc::clone(&turns[lane as usize]).acquire_owned().await.expect("it is never closed");
         Turn { _permits: [take(&self.0.turns).await, take(&self.0.budget.0.turns).await] }
     }
 }

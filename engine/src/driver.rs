@@ -21,8 +21,6 @@ use crate::watchdog::Watchdog;
 
 /// The most events that are handled before the scheduler acts. More than one lets a burst of requests share a step.
 const EVENTS_AT_ONCE: usize = 256;
-/// Each grammar mask has a thread to itself, so that none waits behind a costly one. Threads start on demand.
-const MAX_MASK_THREADS: usize = baton_budget::job::MAX_THREADS;
 pub(crate) const STALLED: &str = "a step has stalled: no rank has computed within --stall-timeout";
 
 pub(crate) enum Message {
@@ -91,7 +89,6 @@ impl Driver {
 
     /// Runs until [`Message::Stop`]. `outbox` is a sender for `inbox`.
     pub fn run(mut self, inbox: &Receiver<Message>, outbox: Sender<Message>) {
-        let masks = MaskThreads::new(outbox);
         loop {
             self.telemetry.publish(&self.scheduler.stats());
             let deadline = self.scheduler.deadline().map(|tick| self.epoch + tick);
@@ -118,7 +115,7 @@ impl Driver {
                     self.telemetry.publish(&self.scheduler.stats());
                     has_published = true;
                 }
-                self.act(action, &masks);
+                self.act(action, &outbox);
             }
         }
     }
@@ -197,7 +194,7 @@ impl Driver {
         true
     }
 
-    fn act(&mut self, action: Action, masks: &MaskThreads) {
+    fn act(&mut self, action: Action, outbox: &Sender<Message>) {
         match action {
             Action::ToRanks(order) => {
                 if matches!(order.command, Command::Step { .. }) {
@@ -209,7 +206,10 @@ impl Driver {
             Action::Open(room, peer) => self.control.open(room, peer),
             Action::ToPrefill(room, message) => self.control.to_prefill(room, *message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
-            Action::Advance(id, guide, token) => masks.advance(id, guide, token),
+            Action::Advance(id, guide, token) => {
+                let outbox = outbox.clone();
+                guide.accept(token, Box::new(move |guide| _ = outbox.send(Message::Event(Event::Advanced(id, guide)))));
+            }
             Action::Changed(change) => (self.on_change)(change),
             Action::Damaged(message) => tracing::error!("{message}"),
             Action::Verified(verdict) => {
@@ -228,28 +228,6 @@ impl Driver {
                 }
             }
         }
-    }
-}
-
-/// Advances grammars by one token and computes their next masks, in parallel with the forward pass.
-struct MaskThreads {
-    threads: tokio::runtime::Runtime,
-    outbox: Sender<Message>,
-}
-
-impl MaskThreads {
-    fn new(outbox: Sender<Message>) -> Self {
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        let threads = builder.thread_name("mask").max_blocking_threads(MAX_MASK_THREADS).build();
-        Self { threads: threads.expect("a runtime with no I/O needs nothing from the system"), outbox }
-    }
-
-    fn advance(&self, id: RequestId, mut guide: Box<dyn Guide>, token: TokenId) {
-        let outbox = self.outbox.clone();
-        self.threads.spawn_blocking(move || {
-            let advanced = guide.accept(token).map(|()| guide);
-            let _ = outbox.send(Message::Event(Event::Advanced(id, advanced)));
-        });
     }
 }
 

@@ -22,6 +22,7 @@ pub trait Guide: Send + fmt::Debug {
     /// tokens are set if the answer may end here.
     fn allowed(&self) -> &Arc<[u32]>;
 
-    /// Moves past a token. It fails if the grammar has become too costly to follow.
-    fn accept(&mut self, token: TokenId) -> Result<(), Failure>;
+    /// Starts to move past a token, and never blocks. `done` gets the guide back with its next mask, or a failure if the
+    /// grammar has become too costly to follow.
+    fn accept(self: Box<Self>, token: TokenId, done: Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>);
 }

@@ -271,8 +271,10 @@ impl Cluster {
         while let Some(action) = self.nodes[node].scheduler.poll() {
             match action {
                 Action::ToRanks(order) => self.command(node, &order),
-                Action::Advance(id, mut guide, token) => {
-                    let advanced = Event::Advanced(id, guide.accept(token).map(|()| guide));
+                Action::Advance(id, guide, token) => {
+                    let (done, outcome) = std::sync::mpsc::channel();
+                    guide.accept(token, Box::new(move |guide| done.send(guide).unwrap()));
+                    let advanced = Event::Advanced(id, outcome.try_recv().unwrap());
                     self.push(Lane::Mask(node, id), Work::Deliver(node, advanced));
                 }
                 Action::Damaged(_) => {}

@@ -79,9 +79,9 @@ impl Guide for Echo {
         &self.0
     }
 
-    fn accept(&mut self, token: u32) -> Result<(), Failure> {
+    fn accept(mut self: Box<Self>, token: u32, done: Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>) {
         *self = Self([token].into(), self.1 + 1);
-        if self.1 < 3 { Ok(()) } else { Err(Failure::invalid("regex", "too costly")) }
+        done(if self.1 < 3 { Ok(self) } else { Err(Failure::invalid("regex", "too costly")) });
     }
 }
 

@@ -39,8 +39,12 @@ pub struct Hashing(Arc<[u32]>);
 impl Hashing {
     pub fn after(output: &[TokenId]) -> Self {
         let mut guide = Self([0].into());
-        output.iter().for_each(|&token| guide.accept(token).unwrap());
+        output.iter().for_each(|&token| guide.push(token));
         guide
+    }
+
+    fn push(&mut self, token: TokenId) {
+        self.0 = [hash((&self.0, token)) as u32].into();
     }
 }
 
@@ -49,9 +53,9 @@ impl Guide for Hashing {
         &self.0
     }
 
-    fn accept(&mut self, token: TokenId) -> Result<(), Failure> {
-        self.0 = [hash((&self.0, token)) as u32].into();
-        Ok(())
+    fn accept(mut self: Box<Self>, token: TokenId, done: Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>) {
+        self.push(token);
+        done(Ok(self));
     }
 }
 
@@ -66,7 +70,7 @@ fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
         let (penalty, mask) =
             (index * request.sampling.frequency_penalty as u32, request.grammar.as_ref().map(|_| &guide.0));
         let token = sample(*kv.last().unwrap(), request.sampling.seed, penalty, mask);
-        guide.accept(token.id).unwrap();
+        guide.push(token.id);
         kv.push(next_kv(&kv, token.id));
         answer.push(token);
         if request.stop.ids.contains(&answer[index as usize].id) {

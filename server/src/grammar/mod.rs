@@ -165,8 +165,12 @@ impl Guide for GrammarMatcher {
         &self.allowed
     }
 
-    fn accept(&mut self, token: TokenId) -> Result<(), Failure> {
-        self.runtime.clone().block_on(self.advance(&[token], MAX_MASK_TIME))
+    fn accept(mut self: Box<Self>, token: TokenId, done: Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>) {
+        // The runtime's thread is woken for the token's event anyway, and only waits for the process.
+        self.runtime.clone().spawn(async move {
+            let advanced = self.advance(&[token], MAX_MASK_TIME).await;
+            done(advanced.map(|()| self as Box<dyn Guide>));
+        });
     }
 }
 

@@ -1,6 +1,7 @@
 //! The main function of the grammars' processes.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
@@ -30,13 +31,14 @@ pub fn serve_grammars_if_asked() {
     std::process::exit(1);
 }
 
-/// Each generation goes on from where its parent forked it.
+/// Each generation goes on from where its parent forked it. Nothing large is dropped at the end, because freeing what a
+/// fork has inherited copies every page of it.
 fn serve() -> io::Result<()> {
     let mut root = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     // SAFETY: nothing else uses standard input. A descendant that kept it open would hide the end of the root.
     unsafe { libc::dup2(libc::STDOUT_FILENO, libc::STDIN_FILENO) };
     let compiler = serve_unmetered(&mut root, |card| {
-        Compiler::new(serde_json::from_slice(&card).map_err(|error| error.to_string())?)
+        Compiler::new(serde_json::from_slice(&card).map_err(|error| error.to_string())?).map(ManuallyDrop::new)
     })?;
     // Otherwise every fork would inherit the freed memory, and could use it uncounted.
     release_free_memory();
@@ -46,7 +48,7 @@ fn serve() -> io::Result<()> {
         let mut matcher = compiler.compile(&String::from_utf8_lossy(&lark))?;
         let mask = from_words(&compiler.advance(&mut matcher, &[])?);
         release_free_memory();
-        Ok((matcher, mask))
+        Ok((ManuallyDrop::new(matcher), mask))
     })?;
 
     let mut answer = Meter::new(fork_on_request(grammar.into_socket())?)?;

@@ -83,6 +83,10 @@ fn unmeasured(status: Status, bytes: u32) -> Report {
 }
 
 fn read_job(socket: &mut UnixStream) -> io::Result<Vec<u8>> {
+    // A process that sleeps in `read` is also woken when the worker takes its last reply. One that sleeps in `poll` is not.
+    let mut readable = libc::pollfd { fd: socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: it is given one local entry. If it fails, the read waits instead.
+    unsafe { libc::poll(&mut readable, 1, -1) };
     let mut length = [0; size_of::<usize>()];
     socket.read_exact(&mut length)?;
     let mut job = vec![0; usize::from_ne_bytes(length)];

@@ -15,6 +15,7 @@
 mod child;
 mod meter;
 mod parent;
+mod socket;
 mod wire;
 
 pub use self::child::serve_grammars_if_asked;

@@ -1,27 +1,28 @@
 //! The worker's end of a grammar's process: it gives the process its turns, and counts its time and memory.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::time::Duration;
 
 use baton_budget::{Hold, Lane, MemoryPool, Share};
 use baton_request::{Failure, ModelCard};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::UnixStream;
 use tokio::process::Command;
 
 use super::VARIABLE;
-use super::wire::{self, Report, Status};
+use super::socket::Socket;
+use super::wire::{Report, Status};
 use crate::grammar::MAX_MEMORY_BYTES;
 
 /// A process stays in its first lane until it has used `SHORT_TIME`, plus `SHORT_TIME_PER_JOB` for each job.
 const SHORT_TIME: Duration = Duration::from_millis(20);
 const SHORT_TIME_PER_JOB: Duration = Duration::from_millis(2);
+/// An answer whose masks have taken less than this on average is in the quick lane.
+const QUICK_TIME_PER_JOB: Duration = Duration::from_micros(250);
 
 /// A handle on a grammar's process. Dropping it ends the process.
 pub struct GrammarProcess {
-    socket: UnixStream,
+    socket: Socket,
     share: Share,
     first_lane: Lane,
     memory: Hold,
@@ -56,7 +57,7 @@ impl GrammarProcess {
         command.spawn().map_err(lost)?;
         drop(command);
         let job = frame(&serde_json::to_vec(card).expect("a card is plain data"));
-        let (report, reply) = root.exchange(&job).await.map_err(lost)?;
+        let (report, reply) = root.socket.exchange(&job).await.map_err(lost)?;
         Ok(outcome(&report, reply).map(|_| root))
     }
 
@@ -64,23 +65,19 @@ impl GrammarProcess {
     pub async fn fork(&self, share: Share, first_lane: Lane) -> Result<Self, Failure> {
         let _turn = share.turn(first_lane).await;
         let (mut child, socket) = Self::pair(share, first_lane).map_err(lost)?;
-        let send = || wire::send_socket(self.socket.as_fd(), socket.as_fd());
-        self.socket.async_io(Interest::WRITABLE, send).await.map_err(lost)?;
-        drop(socket);
-        child.exchange(&[]).await.map_err(lost)?;
+        self.socket.pass(socket).await.map_err(lost)?;
+        child.socket.exchange(&[]).await.map_err(lost)?;
         Ok(child)
     }
 
     fn pair(share: Share, first_lane: Lane) -> io::Result<(Self, OwnedFd)> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let (socket, memory) = (UnixStream::from_std(ours)?, share.hold(MemoryPool::Grammars));
-        Ok((Self { socket, share, first_lane, memory, used: Duration::ZERO, jobs: 0 }, theirs.into()))
+        let ((socket, theirs), memory) = (Socket::pair()?, share.hold(MemoryPool::Grammars));
+        Ok((Self { socket, share, first_lane, memory, used: Duration::ZERO, jobs: 0 }, theirs))
     }
 
     /// Whether this process, which must be idle, has been killed.
     pub fn has_ended(&self) -> bool {
-        self.socket.try_read(&mut [0]).err().is_none_or(|error| error.kind() != io::ErrorKind::WouldBlock)
+        self.socket.is_closed()
     }
 
     pub fn memory_bytes(&self) -> usize {
@@ -91,11 +88,14 @@ impl GrammarProcess {
     /// error.
     pub async fn work(&mut self, job: &[u8], limit: Duration) -> Result<Outcome, Failure> {
         let (mut message, before) = (frame(job), self.used);
+        let mut is_quick = self.used < QUICK_TIME_PER_JOB * self.jobs;
         self.jobs += 1;
         loop {
             let is_short = self.used < SHORT_TIME + SHORT_TIME_PER_JOB * self.jobs;
-            let _turn = self.share.turn(if is_short { self.first_lane } else { Lane::Long }).await;
-            let (report, reply) = self.exchange(&message).await.map_err(lost)?;
+            let usual_lane = if is_short { self.first_lane } else { Lane::Long };
+            // Only a job's first slice can be quick.
+            let _turn = self.share.turn(if std::mem::take(&mut is_quick) { Lane::Quick } else { usual_lane }).await;
+            let (report, reply) = self.socket.exchange(&message).await.map_err(lost)?;
             let (time, bytes) = (Duration::from_micros(report.micros.into()), (report.kibibytes as usize) << 10);
             if bytes > MAX_MEMORY_BYTES {
                 return Ok(Err(format!("it is too complex: the limit is {} MiB of memory", MAX_MEMORY_BYTES >> 20)));
@@ -110,16 +110,6 @@ impl GrammarProcess {
                 _ => return Ok(outcome(&report, reply)),
             }
         }
-    }
-
-    async fn exchange(&mut self, message: &[u8]) -> io::Result<(Report, Vec<u8>)> {
-        self.socket.write_all(message).await?;
-        let mut report = [0; Report::BYTES];
-        self.socket.read_exact(&mut report).await?;
-        let report = Report::decode(&report);
-        let mut reply = vec![0; report.bytes as usize];
-        self.socket.read_exact(&mut reply).await?;
-        Ok((report, reply))
     }
 }
 
