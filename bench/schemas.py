@@ -66,11 +66,12 @@ def answers(url: str, schema: Any, sampling: dict[str, Any]) -> list[str] | str:
 
 
 def main() -> None:
-    parser = make_parser(__doc__, tiny_model())
+    parser = make_parser(__doc__, "")
     parser.add_argument("data", type=Path)
     parser.add_argument("--samples", type=positive, default=8, help="answers for each schema")
     parser.add_argument("--list", action="store_true", help="say why each refused schema is refused")
     args = parser.parse_args()
+    args.model_path = args.model_path or tiny_model()
     decimal.getcontext().prec = 2 * MAX_TOKENS
     lines = args.data.read_text().splitlines()
     with server(args, "decode", "--threads=1") as url, ThreadPoolExecutor(4) as pool:

@@ -1,9 +1,15 @@
-"""Starts Baton's servers for a benchmark, and talks to them."""
+"""Starts Baton's servers and llama-server for a benchmark, and talks to them."""
 
 import argparse
 import json
+import os
+import shlex
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
+import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +23,18 @@ TOKEN_IDS = range(1000, 30000)
 PAGE_TOKENS = 16
 TIMEOUT_SECONDS = 120
 STOP_SECONDS = 30
+THREADS = len(os.sched_getaffinity(0))
+# The fields that are llama-server's cheapest way to be greedy.
+LLAMA_GREEDY = {"samplers": ["top_k"], "top_k": 1}
+
+
+class DidNotStart(SystemExit):
+    """A server ended before it could serve. Unless this is caught, the script ends with the message."""
+
+
+def stop_servers_on_sigterm() -> None:
+    """Makes the script leave by the normal path, which stops its servers."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def positive(text: str) -> int:
@@ -29,6 +47,10 @@ def tiny_model() -> str:
     """Makes the tests' tiny Llama, and gives its folder."""
     command = ["cargo", "run", "--quiet", "--package=baton-fixtures", "tiny-llama3"]
     return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+
+
+def gguf_path(folder: Path, model: str, weights: str) -> Path:
+    return folder / f"{model}-{weights}.gguf"
 
 
 def make_parser(description: str | None, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> argparse.ArgumentParser:
@@ -47,13 +69,43 @@ def server(args: argparse.Namespace, command: str, *flags: str, log: IO[bytes] |
         try:
             line = process.stdout.readline() if process.stdout else ""
             if not line.startswith("listening on "):
-                sys.exit(f"`baton {command}` did not start" + (f"\n{Path(log.name).read_text()}" if log else ""))
+                said = f"\n{Path(log.name).read_text()}" if log else ""
+                raise DidNotStart(f"`baton {command}` did not start{said}")
             url = line.split()[-1]
             # Ask for its health, as a readiness probe would. That makes the server load its tokenizer.
             call(f"{url}/health")
             yield url
         finally:
             stop(process)
+
+
+@contextmanager
+def llama_server(program: str, *flags: str) -> Iterator[str]:
+    """Runs llama-server on loopback with a thread for each core, and gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    command = [program, *flags, *f"-t {THREADS} -tb {THREADS} --no-webui --host 127.0.0.1 --port {port}".split()]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while not is_healthy(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    tail = log.read()[-2000:].decode(errors="replace")
+                    raise DidNotStart(f"{shlex.join(command)} did not start:\n{tail}")
+                time.sleep(0.01)
+            yield url
+        finally:
+            stop(process)
+
+
+def is_healthy(url: str) -> bool:
+    try:
+        call(f"{url}/health", timeout=5)
+    except OSError:
+        return False
+    return True
 
 
 def stop(process: subprocess.Popen[Any], seconds: float = STOP_SECONDS) -> None:
@@ -69,7 +121,9 @@ def stop(process: subprocess.Popen[Any], seconds: float = STOP_SECONDS) -> None:
 
 def call(url: str, body: object = None, timeout: float = TIMEOUT_SECONDS) -> str:
     data = None if body is None else json.dumps(body).encode()
-    with HTTP.open(url, data, timeout=timeout) as response:
+    with HTTP.open(
+        urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=timeout
+    ) as response:
         return str(response.read().decode())
 
 
@@ -93,3 +147,11 @@ def processes(url: str) -> dict[str, Path]:
 def status_field(process: Path, name: str) -> int:
     """Sizes are in KiB."""
     return int((process / "status").read_text().split(f"\n{name}:")[1].split()[0])
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -17,13 +17,12 @@ examples:
 import argparse
 import json
 import shutil
-import signal
 import statistics
 import sys
 import time
 from pathlib import Path
 
-from servers import ROOT, positive
+from servers import ROOT, DidNotStart, positive, stop_servers_on_sigterm
 from versus import page
 from versus.contenders import running
 from versus.rows import ROWS
@@ -153,7 +152,7 @@ def run(args: argparse.Namespace) -> None:
         for name in args.rows:
             try:
                 result = compare(args, size, name)
-            except (BenchError, ChildProcessError) as error:
+            except (BenchError, ChildProcessError, DidNotStart) as error:
                 failures.append(f"{size} {name}")
                 print(f"error: {size}, {name}: {error}", file=sys.stderr)
                 continue
@@ -177,8 +176,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    # Leave by the normal path, which stops the servers.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    stop_servers_on_sigterm()
     try:
         run(parse_args())
     except (BenchError, OSError, json.JSONDecodeError) as error:

@@ -3,23 +3,20 @@
 import argparse
 import json
 import shlex
-import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from servers import TIMEOUT_SECONDS, bench_serve, call, server, stop
+from servers import LLAMA_GREEDY, bench_serve, llama_server, server, stop
 
-from .setup import PEER, THREADS, UNIFIED, BenchError, Json, Settings, Setup
+from .setup import OPENVINO, PEER, UNIFIED, BenchError, Json, Settings, Setup
 
 # Every answer repeats one plain token. Both servers hold back a token that is part of a character, which would look
 # like a long gap.
 BODY = {"logit_bias": {"1000": 100}}
-# llama-server's cheapest way to be greedy.
-PEER_BODY = {"samplers": ["top_k"], "top_k": 1}
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Contender:
     setup: Setup
 
     def report(self, flags: str, seed: int) -> Json:
-        body = json.dumps(BODY | (PEER_BODY if self.name == PEER else {}))
+        body = json.dumps(BODY | (LLAMA_GREEDY if self.name == PEER else {}))
         return bench_serve(self.setup.baton, self.url, f"--extra-body={body}", f"--seed={seed}", *shlex.split(flags))
 
     def cold_run(self, flags: str, seed: int) -> Json:
@@ -43,46 +40,47 @@ class Contender:
         return run
 
 
+@dataclass(frozen=True)
+class OpenVino(Contender):
+    """OpenVINO GenAI has no server. It runs in a process that takes each load on standard input."""
+
+    process: subprocess.Popen[str]
+
+    def report(self, flags: str, seed: int) -> Json:
+        print(f"{flags} --seed {seed}", file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout and self.process.stdout.readline()):
+            raise BenchError("OpenVINO's process has ended")
+        return dict(json.loads(line))
+
+
 @contextmanager
 def running(setup: Setup, name: str, fixed: str, settings: Settings) -> Iterator[Contender]:
     """A warm server on loopback. In `fixed`, `{folder}` stands for an empty one."""
     with tempfile.TemporaryDirectory() as folder:
         tuned = " ".join(choice for setting, choice in settings.items() if setting != "weights")
         flags = shlex.split(f"{fixed.format(folder=shlex.quote(folder))} {tuned}")
-        if name == PEER:
-            process = peer([setup.llama_server, "-m", str(setup.gguf(settings["weights"])), *flags])
-        else:
-            args = argparse.Namespace(baton=setup.baton, model_path=f"{setup.model.owner}/{setup.model.name}")
-            process = server(args, "up", "--device=cpu", f"--prefill={0 if name == UNIFIED else 1}", *flags)
-        with process as url:
-            contender = Contender(name, url, setup)
+        with started(setup, name, settings.get("weights"), flags) as contender:
             contender.cold_run("--requests 1 --input-tokens 48 --output-tokens 4", seed=0)
             yield contender
 
 
 @contextmanager
-def peer(command: list[str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [*command, *f"-t {THREADS} -tb {THREADS} --no-webui --host 127.0.0.1 --port {port}".split()]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            deadline = time.monotonic() + TIMEOUT_SECONDS
-            while not is_healthy(url):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    tail = log.read()[-2000:].decode(errors="replace")
-                    raise BenchError(f"{shlex.join(command)} did not start:\n{tail}")
-                time.sleep(0.05)
-            yield url
-        finally:
-            stop(process)
-
-
-def is_healthy(url: str) -> bool:
-    try:
-        call(f"{url}/health", timeout=5)
-    except OSError:
-        return False
-    return True
+def started(setup: Setup, name: str, weights: str | None, flags: list[str]) -> Iterator[Contender]:
+    """Without `weights`, it serves the model's own checkpoint."""
+    model_path = str(setup.gguf(weights)) if weights else setup.model.hub_name
+    if name == OPENVINO:
+        script, folder = Path(__file__).with_name("openvino_loads.py"), setup.openvino_model(str(weights))
+        command = [setup.openvino_python, str(script), str(folder), *flags]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                yield OpenVino(name, "", setup, process)
+            finally:
+                stop(process)
+    elif name == PEER:
+        with llama_server(setup.llama_server, "-m", model_path, *flags) as url:
+            yield Contender(name, url, setup)
+    else:
+        args = argparse.Namespace(baton=setup.baton, model_path=model_path)
+        kernels = [f"--cpu-kernels={setup.cpu_kernels}"] if setup.cpu_kernels else []
+        with server(args, "up", "--device=cpu", f"--prefill={0 if name == UNIFIED else 1}", *kernels, *flags) as url:
+            yield Contender(name, url, setup)

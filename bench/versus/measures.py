@@ -9,9 +9,6 @@ import tempfile
 from .contenders import Contender
 from .setup import DISAGGREGATED, PEER, UNIFIED, BenchError, Json, Setup
 
-# The context grows from 96 to 416 tokens, so it is 256 on average.
-DECODE_PROMPT_TOKENS, DECODE_TOKENS = 96, 320
-
 GAP_STREAMS = 4
 # Enough to outlast the prompts. A stream that is not held up needs more, and what it does afterwards is not measured.
 GAP_STREAM_TOKENS = {PEER: 128, UNIFIED: 320, DISAGGREGATED: 480}
@@ -36,11 +33,12 @@ def prefill(tokens: int, server: Contender, seed: int) -> Json:
     return {"value": tokens / run["ttft"]["mean"]}
 
 
-def decode(streams: int, server: Contender, seed: int) -> Json:
+def decode(streams: int, server: Contender, seed: int, most_tokens: int = 1 << 20) -> Json:
     """The streams' summed rate while all of them decode: from the last first token to the first last one."""
-    prompt_tokens = server.setup.tokens(DECODE_PROMPT_TOKENS)
+    prompt_tokens, tokens = server.setup.model.decode_tokens
+    prompt_tokens, tokens = server.setup.tokens(prompt_tokens), min(tokens, most_tokens)
     flags = f"--requests {streams} --concurrency {streams} --input-tokens {prompt_tokens}"
-    run = server.cold_run(f"{flags} --output-tokens {DECODE_TOKENS}", seed)
+    run = server.cold_run(f"{flags} --output-tokens {tokens}", seed)
     timelines = [it["events"] for it in run["timelines"]]
     start, end = max(events[0] for events in timelines), min(events[-1] for events in timelines)
     total = 0.0
@@ -49,7 +47,7 @@ def decode(streams: int, server: Contender, seed: int) -> Json:
         if len(inside) < max(2, len(events) / 4):
             raise BenchError(f"the streams of {server.name} hardly overlapped, so it did not batch them")
         # An event may hold several tokens.
-        total += (len(inside) - 1) * DECODE_TOKENS / len(events) / (inside[-1] - inside[0])
+        total += (len(inside) - 1) * tokens / len(events) / (inside[-1] - inside[0])
     return {"value": total}
 
 

@@ -4,8 +4,10 @@ import statistics
 import textwrap
 from pathlib import Path
 
+from servers import figure, markdown
+
 from . import measures
-from .plots import figure, svg
+from .plots import svg
 from .rows import ROWS
 from .setup import (
     DISAGGREGATED,
@@ -103,17 +105,8 @@ def advantage(name: str, ours: float, theirs: float) -> float | None:
 
 
 def table(rows: Json) -> str:
-    lines = [
-        [
-            "Measure",
-            *TITLES.values(),
-            "Ratio",
-            "Rounds",
-            "Unified chunk",
-            "llama-server's settings",
-        ],
-        ["---"] * 8,
-    ]
+    header = ["Measure", *TITLES.values(), "Ratio", "Rounds", "Unified chunk", "llama-server's settings"]
+    lines = []
     for name, result in rows.items():
         row, servers = ROWS[name], result["servers"]
         cells = {
@@ -138,7 +131,7 @@ def table(rows: Json) -> str:
                 f"{weights}, `{' '.join(flags.values())}`",
             ]
         )
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(header, lines)
 
 
 def notes(size: str, rows: Json) -> list[str]:

@@ -2,6 +2,8 @@
 
 from html import escape
 
+from servers import figure
+
 from .rows import ROWS
 from .setup import DISAGGREGATED, PEER, TITLES, UNIFIED, Json
 
@@ -9,10 +11,6 @@ COLORS = {UNIFIED: "#1f6fb5", DISAGGREGATED: "#63b0e3", PEER: "#a0a0a0"}
 PANEL_WIDTH, PANEL_HEIGHT, COLUMNS = 440, 112, 2
 LABEL_WIDTH, BAR_WIDTH, BAR_PITCH = 140, 220, 23
 MARGIN, HEADING_HEIGHT = 16, 44
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:

@@ -1,13 +1,13 @@
 """The rows of the table: what each measures, how each server is started for it, and what is tuned."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from . import measures
 from .contenders import Contender
 from .measures import L1_TOKENS, L2_RATIO
-from .setup import DISAGGREGATED, PEER, UNIFIED, WEIGHT_TYPES, Json
+from .setup import DISAGGREGATED, MODELS, OPENVINO, PEER, UNIFIED, WEIGHT_TYPES, Json
 
 Measure = Callable[[Contender, int], Json]
 # The choices for each setting, in the order that the settings are tried.
@@ -60,7 +60,7 @@ def tiered() -> dict[str, str]:
     return {UNIFIED: ours, DISAGGREGATED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram 8192"}
 
 
-DECODE_CONTEXT = measures.DECODE_PROMPT_TOKENS + measures.DECODE_TOKENS
+DECODE_CONTEXT = max(sum(model.decode_tokens) for model in MODELS.values())
 ROWS = {
     "prefill-1024": Row(
         "Prefill, 1,024 tokens",
@@ -113,3 +113,20 @@ ROWS = {
         is_search=True,
     ),
 }
+
+
+def headline_rows(weights: list[str]) -> dict[str, Row]:
+    """The rows of versus_engines.py, in which the peers are tuned on short answers and choose among `weights`."""
+    kv = {"kv": ["--kv u8", "--kv bf16"]}
+
+    def brief(name: str, openvino: Axes, streams: int | None = None) -> Row:
+        row = ROWS[name]
+        axes = {PEER: row.axes[PEER] | {"weights": weights}, OPENVINO: {"weights": weights} | openvino}
+        measure = partial(measures.decode, streams, most_tokens=64) if streams else None
+        return replace(row, flags=row.flags | {OPENVINO: ""}, axes=axes, tuning_measure=measure, tries=1)
+
+    return {
+        "prefill-1024": brief("prefill-1024", {"chunk": ["--chunk 1024", "--chunk 256"]} | kv),
+        "decode-1": brief("decode-1", kv, streams=1),
+        "decode-16": brief("decode-16", kv, streams=16),
+    }

@@ -1,6 +1,5 @@
 """What is compared: the models, the servers, and the machine."""
 
-import os
 import platform
 import re
 import zlib
@@ -8,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from servers import THREADS, gguf_path
+
 Json = dict[str, Any]
-# A choice for each of a server's tuned settings. A choice is flags, but for the peer's `weights`.
+# A choice for each of a server's tuned settings. A choice is flags, but for `weights`, which is a file's type.
 Settings = dict[str, str]
 
 CPU_INFO = Path("/proc/cpuinfo")
-THREADS = len(os.sched_getaffinity(0))
 UNIFIED, DISAGGREGATED, PEER = "unified", "disaggregated", "llama-server"
+OPENVINO = "OpenVINO"
 TITLES = {UNIFIED: "Baton, unified", DISAGGREGATED: "Baton, disaggregated", PEER: "llama-server"}
 WEIGHT_TYPES = ["bf16", "f16"]
 
@@ -28,13 +29,25 @@ class Model:
     name: str
     # About how much longer it takes than the smallest. Latency limits and pauses grow with it.
     slowness: float
+    # The weights of the layers' matrices that a token is multiplied by.
+    layer_weights: float
+    # The layers times the width of their queries, and times that of their keys.
+    query_width: int
+    key_width: int
     owner: str = "HuggingFaceTB"
+    # The tokens of each prompt and of each answer in the decode rows. The context is then 256 on average.
+    decode_tokens: tuple[int, int] = (96, 320)
+
+    @property
+    def hub_name(self) -> str:
+        return f"{self.owner}/{self.name}"
 
 
 MODELS = {
-    "135M": Model("SmolLM2-135M-Instruct", 1),
-    "360M": Model("SmolLM2-360M-Instruct", 2.5),
-    "granite": Model("granite-3.1-1b-a400m-instruct", 4, "ibm-granite"),
+    "135M": Model("SmolLM2-135M-Instruct", 1, 106e6, 30 * 576, 30 * 192),
+    "360M": Model("SmolLM2-360M-Instruct", 2.5, 315e6, 32 * 960, 32 * 320),
+    "1.7B": Model("SmolLM2-1.7B-Instruct", 12, 1611e6, 24 * 2048, 24 * 2048, decode_tokens=(16, 48)),
+    "granite": Model("granite-3.1-1b-a400m-instruct", 4, 378e6, 24 * 1024, 24 * 512, "ibm-granite"),
 }
 # The page has every row of these.
 PAGE_MODELS = ["135M", "360M"]
@@ -47,13 +60,21 @@ class Setup:
     gguf_folder: Path
     model: Model
     # Every length is divided by this.
-    shrink: int
+    shrink: int = 1
+    # Baton's `--cpu-kernels`, if llama-server was built for that instruction set alone.
+    cpu_kernels: str | None = None
+    # A Python that has OpenVINO GenAI, and the folder of its models.
+    openvino_python: str = "python3"
+    openvino_folder: Path = Path()
 
     def tokens(self, count: int) -> int:
         return max(count // self.shrink, min(count, 8))
 
     def gguf(self, weights: str) -> Path:
-        return self.gguf_folder / f"{self.model.name}-{weights}.gguf"
+        return gguf_path(self.gguf_folder, self.model.name, weights)
+
+    def openvino_model(self, weights: str) -> Path:
+        return self.openvino_folder / f"{self.model.name}-{weights}"
 
 
 def cpu_info(field: str) -> str:
