@@ -142,11 +142,13 @@ pub struct Quantization {
 
 impl Quantization {
     /// The fine and the coarse factor of the scale, and then those of the offset.
+    #[inline]
     pub fn factors(self) -> [Option<Factor>; 4] {
         [Some(self.scale.0), self.scale.1, self.offset.map(|offset| offset.0), self.offset.and_then(|offset| offset.1)]
     }
 
     /// Inputs of a block that have the same scale and offset: all of them, or half.
+    #[inline]
     pub fn group(self) -> usize {
         self.scale.0.span.min(QUANTIZED_BLOCK)
     }

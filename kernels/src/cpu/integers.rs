@@ -13,8 +13,8 @@ pub trait Integers: 'static {
     type V: Vector;
     /// What [`dot`](Self::dot) needs added to each weight: 128 if it takes them unsigned, and otherwise 0.
     const BIAS: u8;
-    /// Rows that are multiplied at once.
-    const ROWS: usize;
+    /// Whether four staggered rows are multiplied at once, and not two side by side. It takes much more code.
+    const STAGGERS: bool;
 
     /// As [`Vector::compiled`].
     fn compiled<T>(body: impl FnOnce() -> T) -> T;
@@ -92,7 +92,7 @@ impl PortableIntegers {
 impl Integers for PortableIntegers {
     type V = Portable;
     const BIAS: u8 = 0;
-    const ROWS: usize = 2;
+    const STAGGERS: bool = false;
 
     #[inline(never)]
     fn compiled<T>(body: impl FnOnce() -> T) -> T {

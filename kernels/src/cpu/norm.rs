@@ -6,7 +6,7 @@ use baton_program::Combine;
 
 use super::memory::{BLOCK, Grid};
 use super::thread_pool::ThreadPool;
-use super::vector::Vector;
+use super::vector::{Vector, prefetch, prefetch_to_write};
 use crate::reference::{SUM_LANES, operand};
 
 /// Values that are worth a task.
@@ -74,8 +74,27 @@ impl AddNorm<'_> {
             self.width,
             pool,
             #[inline(always)]
-            |row| self.row::<V>(row),
+            |row| {
+                if row + 1 < rows {
+                    self.prefetch(row + 1);
+                }
+                self.row::<V>(row);
+            },
         );
+    }
+
+    /// Many of a row's lines were last in another core's cache.
+    #[inline(always)]
+    fn prefetch(&self, row: usize) {
+        for column in (0..self.width).step_by(BLOCK) {
+            prefetch_to_write(self.residual.at(row, column));
+            if let Some(delta) = self.delta {
+                prefetch(delta.values.at(row, column));
+            }
+            if let Some(output) = self.output {
+                prefetch_to_write(output.at(row, column));
+            }
+        }
     }
 
     #[inline(always)]

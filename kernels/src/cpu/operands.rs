@@ -1,15 +1,21 @@
 //! Lays a product's inputs out as its matrix takes them, once for all the panels that use them.
 
+use std::ops::Range;
+
 use baton_program::QUANTIZED_BLOCK;
 
+use super::integers::splat_bits;
 use super::matrix::Matrix;
 use super::memory::{BLOCK, Grid};
 use super::thread_pool::Workers;
-use super::vector::{LINE, Vector};
-use crate::reference::quantize_inputs;
+use super::vector::{LINE, Vector, prefetch, prefetch_to_write};
+use crate::reference::{LEAST_OPERAND, ROUNDER};
 
 /// Values that are worth a task.
 const TASK_VALUES: usize = 16 << 10;
+
+/// How far ahead lines are prefetched. Most were last in another core's cache.
+const AHEAD_ROWS: usize = 12;
 
 /// Rows that a matrix unit may read past the last.
 pub const SPARE_ROWS: usize = 32;
@@ -34,23 +40,36 @@ pub struct Int8Block {
     pub codes: [i8; QUANTIZED_BLOCK],
     pub scale: f32,
     /// Each sum times -128. A dot product that starts from it undoes the bias of unsigned weights.
-    pub corrections: [i32; 3],
+    pub corrections: [u32; 3],
     pub sums: [f32; 3],
 }
 
 const _: () = assert!(size_of::<Int8Block>() == LINE && QUANTIZED_BLOCK == 2 * BLOCK);
 
 impl Int8Block {
+    /// [`quantize_inputs`](crate::reference::quantize_inputs) of a block, with the sums of its codes.
     #[inline(always)]
-    fn new(operands: &[f32; QUANTIZED_BLOCK]) -> Self {
-        let ((codes, scale), mut halves) = (quantize_inputs(operands), [0; 2]);
-        for (sum, half) in halves.iter_mut().zip(codes.as_chunks::<BLOCK>().0) {
-            // Unsigned bytes have an instruction that adds them up.
-            *sum = half.iter().map(|&code| i32::from(code as u8 ^ 128)).sum::<i32>() - 128 * BLOCK as i32;
+    fn fill<V: Vector>(&mut self, halves: &[[f32; BLOCK]; 2]) {
+        let (operands, mut largest) = (halves.as_flattened(), V::splat(0.0));
+        for x in operands.chunks_exact(V::LANES) {
+            largest = V::read(x).and(splat_bits(u32::MAX >> 1)).greater(largest);
         }
-        let sums = [halves[0] + halves[1], halves[0], halves[1]];
-        let corrections = [-128 * sums[0], -128 * sums[1], -128 * sums[2]];
-        Self { codes, scale, corrections, sums: [sums[0] as f32, sums[1] as f32, sums[2] as f32] }
+        let largest = largest.fold(V::greater);
+        // Only a block of zeros is below the least operand, and any factor leaves those zeros.
+        let inverse = V::splat(127.0 / if largest > LEAST_OPERAND { largest } else { LEAST_OPERAND });
+        let mut sums = [V::splat(0.0); 2];
+        for at in (0..QUANTIZED_BLOCK).step_by(V::LANES) {
+            let x = V::read(&operands[at..]).mul_add(inverse, V::splat(ROUNDER));
+            x.write_low_bytes(&mut self.codes[at..]);
+            sums[at / BLOCK] = sums[at / BLOCK] + (x - V::splat(ROUNDER));
+        }
+        let (first, second) = (sums[0].fold(V::add), sums[1].fold(V::add));
+        self.sums = [first + second, first, second];
+        for (correction, sum) in self.corrections.iter_mut().zip(self.sums) {
+            *correction = sum.mul_add(-128.0, ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+        }
+        // The sum is NaN if any operand is not finite.
+        self.scale = largest * (1.0 / 127.0) + self.sums[0] * 0.0;
     }
 }
 
@@ -78,34 +97,75 @@ pub unsafe fn as_needed<V: Vector>(
         return input;
     }
     pool.run(matrix.blocks(), TASK_VALUES / (rows * matrix.block_inputs()), &|blocks| {
-        V::compiled(
-            #[inline(always)]
-            || {
-                for (block, row) in blocks.flat_map(|block| (0..rows).map(move |row| (block, row))) {
-                    // SAFETY: the caller's promise.
-                    let read = |block: usize| unsafe { input.at(row, block * BLOCK).cast::<[f32; BLOCK]>().read() };
-                    let has_second = (2 * block + 1) * BLOCK < inputs;
-                    let both = [read(2 * block), if has_second { read(2 * block + 1) } else { [0.0; BLOCK] }];
-                    let (line, mut words) = (room.at(row, block * BLOCK), [0.0; BLOCK]);
-                    if layout == OperandLayout::Int8 {
-                        let block = Int8Block::new(both.as_flattened().try_into().expect("a block is two lines"));
-                        // SAFETY: the caller's promise, and only this task has this block.
-                        unsafe { line.cast::<Int8Block>().write(block) };
-                        continue;
-                    } else if layout == OperandLayout::Neighbours {
-                        for (word, &[first, second]) in words.iter_mut().zip(both.as_flattened().as_chunks().0) {
+        // SAFETY: the caller's promise, and only this task has these blocks.
+        unsafe {
+            match layout {
+                OperandLayout::Int8 => each_block::<V>(
+                    [input, room],
+                    rows,
+                    inputs,
+                    blocks,
+                    #[inline(always)]
+                    |halves, line| (*line.cast::<Int8Block>()).fill::<V>(halves),
+                ),
+                OperandLayout::Neighbours => each_block::<V>(
+                    [input, room],
+                    rows,
+                    inputs,
+                    blocks,
+                    #[inline(always)]
+                    |halves, line| {
+                        for (word, &[first, second]) in (*line).iter_mut().zip(halves.as_flattened().as_chunks().0) {
                             *word = pair(first, second);
                         }
-                    } else {
-                        for (at, word) in words.iter_mut().enumerate() {
-                            *word = pair(both[1][at], both[0][at]);
+                    },
+                ),
+                OperandLayout::Chains | OperandLayout::Plain => each_block::<V>(
+                    [input, room],
+                    rows,
+                    inputs,
+                    blocks,
+                    #[inline(always)]
+                    |[first, second], line| {
+                        for (at, word) in (*line).iter_mut().enumerate() {
+                            *word = pair(second[at], first[at]);
                         }
-                    }
-                    // SAFETY: as above.
-                    unsafe { line.cast::<[f32; BLOCK]>().write(words) };
-                }
-            },
-        );
+                    },
+                ),
+            }
+        }
     });
     room
+}
+
+/// Has `convert` make each line of `blocks` in `room` from its two lines of `input`.
+///
+/// # Safety
+/// As for [`as_needed`].
+#[inline(always)]
+unsafe fn each_block<V: Vector>(
+    [input, room]: [Grid; 2],
+    rows: usize,
+    inputs: usize,
+    blocks: Range<usize>,
+    convert: impl Fn(&[[f32; BLOCK]; 2], *mut [f32; BLOCK]),
+) {
+    V::compiled(
+        #[inline(always)]
+        || {
+            for block in blocks {
+                let [first, second] = [0, 1].map(|half| input.at(0, (2 * block + half) * BLOCK).cast::<[f32; BLOCK]>());
+                let (has_second, lines) =
+                    ((2 * block + 1) * BLOCK < inputs, room.at(0, block * BLOCK).cast::<[f32; BLOCK]>());
+                for row in 0..rows {
+                    prefetch(first.wrapping_add(row + AHEAD_ROWS));
+                    prefetch(second.wrapping_add(row + AHEAD_ROWS));
+                    prefetch_to_write(lines.wrapping_add(row + AHEAD_ROWS));
+                    // SAFETY: the caller's promise.
+                    let halves = unsafe { [*first.add(row), if has_second { *second.add(row) } else { [0.0; BLOCK] }] };
+                    convert(&halves, lines.wrapping_add(row));
+                }
+            }
+        },
+    );
 }

@@ -93,6 +93,16 @@ pub trait Vector:
         unsafe { self.store(values[..Self::LANES].as_mut_ptr()) }
     }
 
+    /// Sets the first `LANES` of `bytes` to the lowest byte of each lane's bits.
+    #[inline(always)]
+    fn write_low_bytes(self, bytes: &mut [i8]) {
+        let mut lanes = [0.0; 16];
+        self.write(&mut lanes);
+        for (byte, lane) in bytes[..Self::LANES].iter_mut().zip(lanes) {
+            *byte = lane.to_bits() as i8;
+        }
+    }
+
     /// [`operand`] of each lane.
     #[inline(always)]
     fn operand(self) -> Self {
@@ -181,6 +191,18 @@ pub fn prefetch_once<T>(address: *const T) {
     let _ = address;
 }
 
+/// As [`prefetch`], for a line that will be written. It is taken from any other core that has it.
+#[inline(always)]
+pub fn prefetch_to_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and a processor that lacks this one skips it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
 /// Calls `$kernel` with the run-time row count `$rows`, from 1 to `$vector::ROWS`, as the constant `$name`.
 macro_rules! with_rows {
     ($vector:ty, $rows:expr, $name:ident => $kernel:expr) => {
@@ -199,6 +221,15 @@ macro_rules! with_rows {
     };
 }
 pub(super) use with_rows;
+
+/// Repeats `$body` with `$name` as each of some constants. The compiler would not unroll so long a loop.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal)*] $body:block) => {$({
+        const $name: usize = $value;
+        $body
+    })*};
+}
+pub(super) use unrolled;
 
 /// The largest [`Vector::ROWS`].
 pub const MAX_ROWS: usize = 12;

@@ -110,6 +110,16 @@ impl Vector for Avx2 {
         );
         fn high_bf16(self) = _mm256_and_ps(self.0, hidden(Self::splat(f32::from_bits(HIGH_HALF)).0));
     }
+
+    #[inline(always)]
+    fn write_low_bytes(self, bytes: &mut [i8]) {
+        // SAFETY: the machine has this instruction set, and the slice has room.
+        unsafe {
+            let halves = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), _mm256_set1_epi32(0x0c08_0400));
+            let both = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+            _mm_storel_epi64(bytes[..Self::LANES].as_mut_ptr().cast(), both);
+        }
+    }
 }
 
 /// Hides a mask from the compiler, which would otherwise blend with a zero that it makes anew each time.
@@ -150,6 +160,13 @@ macro_rules! avx512 {
                     let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
                     _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), self.0)
                 };
+            }
+
+            #[inline(always)]
+            fn write_low_bytes(self, bytes: &mut [i8]) {
+                let to = bytes[..Self::LANES].as_mut_ptr();
+                // SAFETY: the machine has this instruction set, and the slice has room.
+                unsafe { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(self.0))) }
             }
         }
     };

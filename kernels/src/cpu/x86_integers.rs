@@ -64,7 +64,7 @@ macro_rules! avx2 {
         impl Integers for $name {
             type V = Avx2;
             const BIAS: u8 = $bias;
-            const ROWS: usize = 4;
+            const STAGGERS: bool = $bias != 0;
 
             loads! {
                 __m256i, $features,
@@ -98,7 +98,7 @@ impl Avx512Vnni {
 impl Integers for Avx512Vnni {
     type V = Avx512;
     const BIAS: u8 = 128;
-    const ROWS: usize = 4;
+    const STAGGERS: bool = true;
 
     loads! {
         __m512i, "avx512vnni,avx512bw,avx512f,avx2,fma,f16c",

@@ -4,7 +4,7 @@
 use baton_program::{QUANTIZED_BLOCK, QuantizedRow};
 
 /// Adding this to a small number rounds it to an integer, and leaves that integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 
 /// A block of operands as codes from -127 to 127, and their scale. The scale is NaN if any operand is not finite.
 #[inline(always)]

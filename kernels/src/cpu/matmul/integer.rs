@@ -4,6 +4,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use baton_program::QUANTIZED_BLOCK;
 
@@ -12,10 +13,14 @@ use super::bands::MAX_BAND_ROWS;
 use super::totals::Sums;
 use crate::cpu::integers::{Integers, splat_bits};
 use crate::cpu::matrix::Packing;
+use crate::cpu::memory::BLOCK;
 use crate::cpu::operands::Int8Block;
 use crate::cpu::quantized::{Block, Layout, Unpacker, WORDS};
 use crate::cpu::thread_pool::Workers;
-use crate::cpu::vector::{Vector, prefetch};
+use crate::cpu::vector::{Vector, prefetch, unrolled};
+
+/// Rows that are in progress at once. Their sums and a block nearly fill the registers.
+const LIVE_ROWS: usize = 4;
 
 impl Gemm {
     /// # Safety
@@ -45,31 +50,16 @@ impl Gemm {
                 let mut room = MaybeUninit::<Sums<I::V, MAX_BAND_ROWS>>::uninit();
                 let (totals, count) = (room.as_mut_ptr().cast::<[I::V; 2]>(), rows.len());
                 let mut inputs = self.input.at(rows.start, 0).cast_const().cast::<Int8Block>();
+                let block_stride = self.input.block_stride / BLOCK;
                 let mut weights = Unpacker::<I, GROUPS>::new(layout, self.matrix.quantized_panel(layout, panel));
                 // SAFETY: `run`'s caller vouches for the panel and the rows, and the room holds their totals.
                 unsafe {
                     totals.write_bytes(0, count);
-                    for _ in 0..self.matrix.blocks() {
-                        let block = weights.next::<HAS_OFFSETS>();
-                        let next_inputs = inputs.wrapping_byte_add(self.input.block_stride * size_of::<f32>());
-                        let mut row = 0;
-                        macro_rules! tile {
-                            ($rows:literal) => {{
-                                let (inputs, next) = (inputs.add(row), next_inputs.wrapping_add(row));
-                                tile::<I, GROUPS, HAS_OFFSETS, $rows>(&block, inputs, next, totals.add(row));
-                                row += $rows;
-                            }};
-                        }
-                        while I::ROWS >= 4 && row + 4 <= count {
-                            tile!(4);
-                        }
-                        while row + 2 <= count {
-                            tile!(2);
-                        }
-                        while row < count {
-                            tile!(1);
-                        }
-                        inputs = next_inputs;
+                    for left in (0..self.matrix.blocks()).rev() {
+                        self.prefetch_outputs(&rows, panel, left);
+                        let block = &weights.next::<HAS_OFFSETS>();
+                        Band::<I, GROUPS, HAS_OFFSETS> { block, inputs, block_stride, totals }.multiply(count);
+                        inputs = inputs.wrapping_add(block_stride);
                     }
                     self.store(rows.start, panel, slice::from_raw_parts(totals, count));
                 }
@@ -78,52 +68,114 @@ impl Gemm {
     }
 }
 
-/// Adds one block's products to the totals of `ROWS` rows, and prefetches their `next` inputs.
-///
-/// # Safety
-/// `inputs` and `totals` must hold for that many rows.
-#[inline(always)]
-unsafe fn tile<I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool, const ROWS: usize>(
-    block: &Block<I::V, GROUPS>,
+/// Some rows, and the block of weights that they are passing.
+struct Band<'a, I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> {
+    block: &'a Block<I::V, GROUPS>,
     inputs: *const Int8Block,
-    next: *const Int8Block,
+    /// From a row's inputs to its next ones.
+    block_stride: usize,
     totals: *mut [I::V; 2],
-) {
-    // SAFETY: the caller's promise.
-    let (inputs, totals) = unsafe { (&*inputs.cast::<[Int8Block; ROWS]>(), &mut *totals.cast::<Sums<I::V, ROWS>>()) };
-    let mut block_sums = [[I::V::splat(0.0); 2]; ROWS];
-    for group in 0..GROUPS {
-        // Which of an input block's sums goes with this group.
-        let which = GROUPS - 1 + group;
-        let mut dots = [[I::V::splat(0.0); 2]; ROWS];
-        for row in 0..if I::BIAS == 0 { 0 } else { ROWS } {
-            dots[row] = [splat_bits(inputs[row].corrections[which] as u32); 2];
-        }
-        for word in group * WORDS / GROUPS..(group + 1) * WORDS / GROUPS {
-            let [low, high] = block.words[word];
-            for (dots, inputs) in dots.iter_mut().zip(inputs) {
-                // SAFETY: the word is in the codes, which are aligned.
-                let codes = I::V::splat(unsafe { *inputs.codes.as_ptr().cast::<f32>().add(word) });
-                *dots = [I::dot(dots[0], low, codes), I::dot(dots[1], high, codes)];
-            }
-        }
-        for row in 0..ROWS {
-            for half in 0..2 {
-                let (dot, scale, sum) =
-                    (I::to_float(dots[row][half]), block.scales[group][half], &mut block_sums[row][half]);
-                // A product can be -0 where an FMA onto 0 gives 0, but a total starts from 0 and so never shows that.
-                *sum = if group == 0 { dot * scale } else { dot.mul_add(scale, *sum) };
-                if HAS_OFFSETS {
-                    *sum = I::V::splat(inputs[row].sums[which]).mul_add(block.offsets[group][half], *sum);
+}
+
+/// One row on its way through a block.
+#[derive(Clone, Copy)]
+struct Progress<V> {
+    /// The integer sums of the current group.
+    dots: [V; 2],
+    /// The scaled sums of the groups before.
+    sums: [V; 2],
+}
+
+impl<I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> Band<'_, I, GROUPS, HAS_OFFSETS> {
+    /// Adds the block's products to the totals of the first `count` rows.
+    ///
+    /// # Safety
+    /// The pointers must hold for that many rows.
+    #[inline(always)]
+    unsafe fn multiply(&self, count: usize) {
+        let zeros = [I::V::splat(0.0); 2];
+        let (mut live, mut row) = ([Progress { dots: zeros, sums: zeros }; LIVE_ROWS], 0);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if I::STAGGERS && count >= LIVE_ROWS {
+                self.round::<false, true>(0, &mut live);
+                row = LIVE_ROWS;
+                while row + LIVE_ROWS <= count {
+                    self.round::<true, true>(row, &mut live);
+                    row += LIVE_ROWS;
                 }
+                self.round::<true, false>(row, &mut live);
+            }
+            while row + 2 <= count {
+                unrolled!(WORD in [0 1 2 3 4 5 6 7] {
+                    self.step(row, WORD, &mut live[0]);
+                    self.step(row + 1, WORD, &mut live[1]);
+                });
+                row += 2;
+            }
+            if row < count {
+                unrolled!(WORD in [0 1 2 3 4 5 6 7] {
+                    self.step(row, WORD, &mut live[0]);
+                });
             }
         }
     }
-    for row in 0..ROWS {
-        let (scale, [low, high]) = (I::V::splat(inputs[row].scale), block_sums[row]);
-        totals[row] = [low.mul_add(scale, totals[row][0]), high.mul_add(scale, totals[row][1])];
-        if ROWS > 2 {
-            prefetch(next.wrapping_add(row));
+
+    /// Takes each live row eight words further. The rows are staggered, so that they end one at a time and scaling their sums
+    /// leaves no gap in the multiplying. So a round `ENDS` the rows before `first`, and `STARTS` those from it on.
+    ///
+    /// # Safety
+    /// The pointers must hold for those rows.
+    #[inline(always)]
+    unsafe fn round<const ENDS: bool, const STARTS: bool>(&self, first: usize, live: &mut [Progress<I::V>; LIVE_ROWS]) {
+        unrolled!(BEAT in [0 1 2 3 4 5 6 7] {
+            unrolled!(SLOT in [0 1 2 3] {
+                const DELAY: usize = SLOT * WORDS / LIVE_ROWS;
+                if const { if BEAT < DELAY { ENDS } else { STARTS } } {
+                    let row = first + SLOT - if const { BEAT < DELAY } { LIVE_ROWS } else { 0 };
+                    if const { BEAT == DELAY } {
+                        prefetch(self.inputs.wrapping_add(row + self.block_stride));
+                    }
+                    // SAFETY: the caller's promise.
+                    unsafe { self.step(row, (BEAT + WORDS - DELAY) % WORDS, &mut live[SLOT]) };
+                }
+            });
+            // Keeps the compiler from undoing the order.
+            compiler_fence(Ordering::SeqCst);
+        });
+    }
+
+    /// Takes `row` through one word of the block. `word` must be a constant.
+    ///
+    /// # Safety
+    /// The pointers must hold for the row.
+    #[inline(always)]
+    unsafe fn step(&self, row: usize, word: usize, Progress { dots, sums }: &mut Progress<I::V>) {
+        // SAFETY: the caller's promise.
+        let (inputs, totals) = unsafe { (&*self.inputs.add(row), &mut *self.totals.add(row)) };
+        let (block, group_words) = (self.block, WORDS / GROUPS);
+        let group = word / group_words;
+        // Which of the inputs' sums goes with this group.
+        let which = GROUPS - 1 + group;
+        if word.is_multiple_of(group_words) {
+            *dots = [splat_bits(if I::BIAS == 0 { 0 } else { inputs.corrections[which] }); 2];
+        }
+        // SAFETY: the word is in the codes, which are aligned.
+        let codes = I::V::splat(unsafe { *inputs.codes.as_ptr().cast::<f32>().add(word) });
+        *dots = [I::dot(dots[0], block.words[word][0], codes), I::dot(dots[1], block.words[word][1], codes)];
+        if (word + 1).is_multiple_of(group_words) {
+            for half in 0..2 {
+                let (dot, scale) = (I::to_float(dots[half]), block.scales[group][half]);
+                // A product can be -0 where an FMA onto 0 gives 0, but a total starts from 0 and so never shows that.
+                sums[half] = if group == 0 { dot * scale } else { dot.mul_add(scale, sums[half]) };
+                if HAS_OFFSETS {
+                    sums[half] = I::V::splat(inputs.sums[which]).mul_add(block.offsets[group][half], sums[half]);
+                }
+            }
+        }
+        if word + 1 == WORDS {
+            let scale = I::V::splat(inputs.scale);
+            *totals = [sums[0].mul_add(scale, totals[0]), sums[1].mul_add(scale, totals[1])];
         }
     }
 }

@@ -94,7 +94,8 @@ impl Gemm {
         // both kinds of sum, and a block's first chains are written before its second read them.
         unsafe {
             totals.write_bytes(0, rows.len());
-            for _ in 0..self.matrix.blocks() {
+            for left in (0..self.matrix.blocks()).rev() {
+                self.prefetch_outputs(&rows, panel, left);
                 band.multiply::<false>(&weights.stripe());
                 band.multiply::<true>(&weights.stripe());
                 band.block = band.block.wrapping_add(block_stride);

@@ -8,7 +8,7 @@ use baton_program::{Factor, FactorType, QUANTIZED_BLOCK};
 use super::{EACH_BYTE, Layout, WORDS};
 use crate::cpu::integers::{Integers, splat_bits};
 use crate::cpu::matrix::RUN_AHEAD_BYTES;
-use crate::cpu::vector::{LINE, Vector, prefetch_once};
+use crate::cpu::vector::{LINE, Vector, prefetch_once, unrolled};
 
 /// The weights of a panel for 32 inputs, in `GROUPS` groups. Each pair of registers is the low and the high columns.
 pub struct Block<V, const GROUPS: usize> {
@@ -147,22 +147,29 @@ impl<I: Integers, const GROUPS: usize> Unpacker<I, GROUPS> {
         self.prefetch(2 * BITS * register_bytes);
         self.next = from.wrapping_add(2 * BITS * register_bytes);
         let mut words = [[self.table; 2]; WORDS];
-        for (index, word) in words.as_flattened_mut().iter_mut().enumerate() {
+        unrolled!(WORD in [0 1 2 3 4 5 6 7] {
             // SAFETY: the caller's promise.
-            let first =
-                unsafe { I::V::load(from.add(if BITS == 8 { index } else { index / 2 } * register_bytes).cast()) };
-            let nibbles = if index % 2 == 0 { first } else { first.shift(-4) }.and(splat_bits(15 * EACH_BYTE));
-            *word = match BITS {
-                8 => first,
-                4 => I::look_up(self.table, nibbles),
-                _ => {
-                    let (first_bit, mask) = (index * (BITS - 4), ((1 << BITS) - 16) * EACH_BYTE);
-                    // SAFETY: the caller's promise.
-                    let rest = unsafe { I::V::load(from.add((WORDS + first_bit / 8) * register_bytes).cast()) };
-                    I::add_bytes(nibbles.or(rest.shift(4 - (first_bit % 8) as i32).and(splat_bits(mask))), self.added)
-                }
-            };
-        }
+            words[WORD] = unsafe { [self.register::<BITS>(from, 2 * WORD), self.register::<BITS>(from, 2 * WORD + 1)] };
+        });
         words
+    }
+
+    /// One of the 16 registers of the block whose codes start at `from`. `index` must be a constant.
+    #[inline(always)]
+    unsafe fn register<const BITS: usize>(&self, from: *const u8, index: usize) -> I::V {
+        let from = from.cast::<I::V>();
+        // SAFETY: the caller's promise.
+        let first = unsafe { I::V::load(from.add(if BITS == 8 { index } else { index / 2 }).cast()) };
+        let nibbles = if index.is_multiple_of(2) { first } else { first.shift(-4) }.and(splat_bits(15 * EACH_BYTE));
+        match BITS {
+            8 => first,
+            4 => I::look_up(self.table, nibbles),
+            _ => {
+                let (first_bit, mask) = (index * (BITS - 4), ((1 << BITS) - 16) * EACH_BYTE);
+                // SAFETY: the caller's promise.
+                let rest = unsafe { I::V::load(from.add(WORDS + first_bit / 8).cast()) };
+                I::add_bytes(nibbles.or(rest.shift(4 - (first_bit % 8) as i32).and(splat_bits(mask))), self.added)
+            }
+        }
     }
 }
