@@ -15,7 +15,7 @@ use rand::seq::SliceRandom;
 use serde_json::json;
 
 use super::cases::{Cost, Workload};
-use super::report::Row;
+use super::report::{Operands, Row};
 use super::rig::{median_seconds, run_steps};
 
 const VOCAB: usize = 8191;
@@ -173,7 +173,7 @@ pub fn measure<B: Backend>(
             backend.select_ops(&ops[..ops.len() / shape.layers * layers]);
             let seconds = median_seconds(&mut backend, &batch, workload.round)? / layers as f64;
             let cost = shape.cost(kernel, sizes, weight_bytes, value_bytes);
-            rows.push(Row { name: kernel.name(), sizes, cost, is_f32: false, seconds });
+            rows.push(Row { name: kernel.name(), sizes, cost, operands: Operands::Bf16, seconds });
         }
     }
     Ok(rows)

@@ -10,10 +10,11 @@ mod weights;
 use baton_kernels::cpu::{Cpu, CpuOptions};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, BackendError, Capacity, Ceilings};
-use baton_program::{Dtype, MatrixSpec, Program};
+use baton_program::{Dtype, MatrixSpec, Program, Quantizer};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use self::cases::{Formats, Workload};
-use self::report::Report;
+use self::cases::{Formats, Kernel, Workload};
+use self::report::{Operands, Report};
 use self::rig::Rig;
 use self::weights::RandomWeights;
 use super::EMULATOR;
@@ -33,6 +34,12 @@ pub struct Args {
     /// Use a tiny shape, which only shows that everything runs [default: SmolLM2-135M's on a CPU, Llama 3 8B's on a GPU]
     #[arg(long)]
     small: bool,
+    /// Quantize the dense model's weights
+    #[arg(long, value_name = "FORMAT", value_parser = quantizers())]
+    quantization: Option<Quantizer>,
+    /// Time only the kernels of these layers [default: all]
+    #[arg(long, value_enum, num_args = 1..)]
+    layers: Vec<Layers>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -43,6 +50,32 @@ enum Device {
     Auto,
     Cpu,
     Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Layers {
+    Dense,
+    Latent,
+    Recurrent,
+}
+
+fn quantizers() -> impl TypedValueParser<Value = Quantizer> {
+    PossibleValuesParser::new(Quantizer::NAMED.map(|quantizer| quantizer.quantization().name))
+        .map(|name| Quantizer::named(&name).expect("it is one of the names"))
+}
+
+impl Args {
+    fn times(&self, layers: Layers) -> bool {
+        self.layers.is_empty() || self.layers.contains(&layers)
+    }
+
+    fn program(&self, workload: Workload) -> Program {
+        let mut program = workload.architecture().whole().clone();
+        if let Some(quantizer) = self.quantization {
+            program.quantize(quantizer);
+        }
+        program
+    }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
@@ -61,28 +94,28 @@ fn on_cpu(args: &Args) -> anyhow::Result<Report> {
     let workload = if args.small { Workload::SMALL } else { Workload::SMOLLM2_135M };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = args.threads.map_or(cores, usize::from);
-    let (program, options) =
-        (workload.architecture().whole().clone(), CpuOptions { threads, spin: threads <= cores, isa: None });
+    let (program, options) = (args.program(workload), CpuOptions { threads, spin: threads <= cores, isa: None });
     let open = |program: &Program, capacity| Cpu::new(program.clone(), &RandomWeights::new(program), capacity, options);
     let mut cpu = open(&program, workload.capacity())?;
     let ceilings = cpu.measure_ceilings(workload.ceiling_bytes)?;
-    measure(cpu, open, &program, workload, ceilings, size_of::<f32>())
+    measure(args, cpu, open, &program, workload, ceilings, size_of::<f32>())
 }
 
 fn on_gpu(args: &Args, is_emulated: bool) -> anyhow::Result<Report> {
     let workload = if args.small || is_emulated { Workload::SMALL } else { Workload::LLAMA3_8B };
     let deterministic = args.enable_deterministic_inference;
     let options = CudaOptions { ordinal: 0, deterministic, decode_graphs: true, prefill_graphs: true };
-    let program = workload.architecture().whole().clone();
+    let program = args.program(workload);
     let open =
         |program: &Program, capacity| Cuda::new(program.clone(), &RandomWeights::new(program), capacity, options);
     let gpu = open(&program, workload.capacity())?;
     let ceilings = gpu.measure_ceilings(workload.ceiling_bytes)?;
-    Ok(Report { is_emulated, ..measure(gpu, open, &program, workload, ceilings, Dtype::Bf16.bytes())? })
+    Ok(Report { is_emulated, ..measure(args, gpu, open, &program, workload, ceilings, Dtype::Bf16.bytes())? })
 }
 
 /// The back end keeps an activation in `value_bytes`. `open` makes another like it, for another program.
 fn measure<B: Backend + 'static>(
+    args: &Args,
     backend: B,
     open: impl Fn(&Program, Capacity) -> Result<B, BackendError>,
     program: &Program,
@@ -94,13 +127,19 @@ fn measure<B: Backend + 'static>(
     let formats = Formats { weight_bits: 8.0 * backend.weight_bytes() as f64 / weights as f64, value_bytes };
     let mut rig = Rig::new(Box::new(backend), program, workload)?;
     let mut rows = Vec::new();
-    for case in workload.cases() {
+    let has_integers = args.quantization.is_some_and(|quantizer| quantizer != Quantizer::Fp8);
+    for case in workload.cases().filter(|_| args.times(Layers::Dense)) {
+        let operands = if has_integers && case.kernel != Kernel::Attention { Operands::Int8 } else { Operands::Bf16 };
         let (sizes, cost) = ([case.sequences, case.tokens, case.context], workload.cost(case, formats));
-        rows.push(report::Row { name: case.name(), sizes, cost, is_f32: false, seconds: rig.time(case)? });
+        rows.push(report::Row { name: case.name(), sizes, cost, operands, seconds: rig.time(case)? });
     }
     let device = rig.describe();
     drop(rig);
-    rows.extend(latent::measure(workload, value_bytes, &open)?);
-    rows.extend(recurrent::measure(workload, value_bytes, &open)?);
+    if args.times(Layers::Latent) {
+        rows.extend(latent::measure(workload, value_bytes, &open)?);
+    }
+    if args.times(Layers::Recurrent) {
+        rows.extend(recurrent::measure(workload, value_bytes, &open)?);
+    }
     Ok(Report { device, is_emulated: false, workload, ceilings, rows })
 }

@@ -11,7 +11,7 @@ use baton_program::{DeltaRule, Op, Program};
 use serde_json::json;
 
 use super::cases::{Cost, Workload};
-use super::report::Row;
+use super::report::{Operands, Row};
 use super::rig::{median_seconds, run_steps};
 
 /// The long context is this many times the workload's.
@@ -88,7 +88,7 @@ pub fn measure<B: Backend>(
                     name: shape.kernel,
                     sizes: [sequences, tokens, context],
                     cost: cost(rule, &program, sequences, tokens, value_bytes),
-                    is_f32: true,
+                    operands: Operands::F32,
                     seconds: median_seconds(&mut backend, &batch, workload.round)? / rules.len() as f64,
                 });
             }

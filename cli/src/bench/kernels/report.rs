@@ -20,14 +20,26 @@ pub struct Row {
     /// Sequences, new tokens in each, and tokens in each.
     pub sizes: [usize; 3],
     pub cost: Cost,
-    /// Whether its products have f32 operands.
-    pub is_f32: bool,
+    pub operands: Operands,
     pub seconds: f64,
+}
+
+/// What a kernel's products take on a CPU, which decides their limit there.
+#[derive(Clone, Copy)]
+pub enum Operands {
+    Bf16,
+    F32,
+    Int8,
 }
 
 impl Row {
     fn flops_limit(&self, ceilings: Ceilings) -> f64 {
-        ceilings.f32_flops_per_second.filter(|_| self.is_f32).unwrap_or(ceilings.flops_per_second)
+        let own = match self.operands {
+            Operands::Bf16 => None,
+            Operands::F32 => ceilings.f32_flops_per_second,
+            Operands::Int8 => ceilings.integer_ops_per_second,
+        };
+        own.unwrap_or(ceilings.flops_per_second)
     }
 
     /// FLOPs and bytes in a second.
@@ -38,15 +50,17 @@ impl Row {
 
 impl Report {
     pub fn table(&self) -> String {
-        let Ceilings { flops_per_second, f32_flops_per_second, bytes_per_second, .. } = self.ceilings;
+        let Ceilings { flops_per_second, f32_flops_per_second, integer_ops_per_second, bytes_per_second } =
+            self.ceilings;
         let mut text = format!(
             "Device: {}\nShape:  {}\nLimits: {:.1} GFLOP/s{} and {:.1} GB/s, as measured just now\n\n\
              KERNEL             SEQUENCES  TOKENS  CONTEXT  MICROSECONDS   GFLOP/s  OF LIMIT     GB/s  OF LIMIT\n",
             self.device,
             self.workload.name,
             flops_per_second / 1e9,
-            f32_flops_per_second
-                .map_or(String::new(), |rate| format!(" ({:.1} in f32, for recurrent layers)", rate / 1e9)),
+            f32_flops_per_second.zip(integer_ops_per_second).map_or(String::new(), |(floats, integers)| {
+                format!(" ({:.1} in f32 for recurrent layers, {:.1} for integer weights)", floats / 1e9, integers / 1e9)
+            }),
             bytes_per_second / 1e9,
         );
         for row in &self.rows {
