@@ -3,11 +3,12 @@
 //! Tokens go in blocks. Some columns of the state stay in the L1 cache while a block passes through them, and each token
 //! takes one sweep: it updates them, reads its output from them, and reads the next token's prediction.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use baton_batch::{Batch, Chunk};
 use baton_hicache::{HostArena, KvMemory};
-use baton_program::{BufferId, CONVOLUTION_TAPS, ColumnsFrom, DeltaRule, Program, RecurrentState};
+use baton_program::{BufferId, CONVOLUTION_TAPS, ColumnsFrom, DeltaRule, OutputGate, Program, RecurrentState};
 
 use super::buffers::Buffers;
 use super::memory::{BLOCK, Grid};
@@ -15,9 +16,9 @@ use super::norm::Norm;
 use super::thread_pool::ThreadPool;
 use super::vector::{Vector, prefetch_far};
 use crate::reference::delta_rule::{
-    HISTORY, PANEL_COLUMNS, StateTiles, decay, decay_rate, l2_norms, matrix_index, output_gate, silu,
+    HISTORY, PANEL_COLUMNS, StateTiles, decay, decay_exponent, decay_factor, decay_rate, l2_norms, matrix_index,
 };
-use crate::reference::{operand, sigmoid};
+use crate::reference::{EXP2_LIMIT, sigmoid};
 
 const MAX_DIM: usize = RecurrentState::MAX_DIM;
 /// Tokens in a block.
@@ -153,7 +154,7 @@ impl<'a> Task<'a> {
             }
             while done < goal {
                 let block = &mut tokens[..BLOCK_TOKENS.min(goal - done)];
-                self.convolve(&convolution, done, block);
+                self.convolve::<V>(&convolution, done, block);
                 self.prepare::<V>(done, block);
                 self.advance::<V>(done, block, source.replace(tile).unwrap_or(tile), tile);
                 self.write_outputs::<V>(done, block);
@@ -211,10 +212,11 @@ impl<'a> Task<'a> {
 
     /// Fills Q, K and V of `block`, which starts at the chunk's token `first`.
     #[inline(always)]
-    fn convolve(&self, convolution: &Convolution, first: usize, block: &mut [Token]) {
+    fn convolve<V: Vector>(&self, convolution: &Convolution, first: usize, block: &mut [Token]) {
         for (index, token) in (first..).zip(block) {
             for (part, (values, taps)) in token.qkv.iter_mut().zip(&convolution.taps).enumerate() {
-                let values = &mut values[..self.qkv[part].len];
+                let (all_values, len) = (values, self.qkv[part].len);
+                let values = &mut all_values[..len];
                 let mut inputs = [&[][..]; CONVOLUTION_TAPS];
                 for (tap, input) in inputs.iter_mut().enumerate() {
                     *input = &self.window(convolution, part, index + tap)[..values.len()];
@@ -229,9 +231,7 @@ impl<'a> Task<'a> {
                     }
                     *values = sums;
                 }
-                for x in values {
-                    *x = silu(*x);
-                }
+                activate::<V>(OutputGate::Silu, all_values, len);
             }
         }
     }
@@ -263,7 +263,11 @@ impl<'a> Task<'a> {
             token.beta = betas[at];
             if op.decay.is_per_channel {
                 for ((factor, x), bias) in token.decays.iter_mut().zip(self.read(self.decays, first + at)).zip(biases) {
-                    *factor = decay(x + bias, rate, bound);
+                    *factor = decay_exponent(x + bias, rate, bound);
+                }
+                // Two short loops overlap their steps better than one long one.
+                for factor in &mut token.decays[..key_dim] {
+                    *factor = decay_factor(*factor);
                 }
             } else {
                 token.decays = [of_head[at]; MAX_DIM];
@@ -369,12 +373,36 @@ impl<'a> Task<'a> {
             norm.in_place::<V>(&mut token.qkv[2][..value_dim]);
         }
         for (index, token) in (first..).zip(block) {
-            let output = &mut token.qkv[2][..value_dim];
-            for (x, &gate) in output.iter_mut().zip(self.read(self.gates, index)) {
-                *x = operand(*x * output_gate(op.gate, gate));
+            // The query's room is free now.
+            let [gates, _, output] = &mut token.qkv;
+            let output = &mut output[..value_dim];
+            for (gate, input) in
+                gates.chunks_exact_mut(V::LANES).zip(self.read(self.gates, index).chunks_exact(V::LANES))
+            {
+                V::read(input).write(gate);
+            }
+            activate::<V>(op.gate, gates, value_dim);
+            for (x, gate) in output.chunks_exact_mut(V::LANES).zip(gates.chunks_exact(V::LANES)) {
+                (V::read(x) * V::read(gate)).operand().write(x);
             }
             // SAFETY: see the type.
             unsafe { self.output.write(self.first_row + index, 0, output) };
+        }
+    }
+}
+
+/// Applies [`output_gate`](crate::reference::delta_rule::output_gate) to the first `len` of `values`, and perhaps to more.
+#[inline(always)]
+fn activate<V: Vector>(gate: OutputGate, values: &mut [f32; MAX_DIM], len: usize) {
+    const REGISTERS: usize = 8;
+    for values in values.chunks_exact_mut(REGISTERS * V::LANES).take(len.div_ceil(REGISTERS * V::LANES)) {
+        let (one, mut exponents) = (V::splat(1.0), [V::splat(0.0); REGISTERS]);
+        for (at, exponent) in exponents.iter_mut().enumerate() {
+            *exponent = V::splat(EXP2_LIMIT).lesser(V::read(&values[at * V::LANES..]) * V::splat(-LOG2_E));
+        }
+        for (at, &power) in V::exp2_each(exponents).iter().enumerate() {
+            let (values, sigmoid) = (&mut values[at * V::LANES..], one / (one + power));
+            if gate == OutputGate::Silu { V::read(values) * sigmoid } else { sigmoid }.write(values);
         }
     }
 }

@@ -138,14 +138,28 @@ pub trait Vector:
     /// [`crate::reference::exp2`], for lanes that are at most [`EXP2_LIMIT`], or NaN.
     #[inline(always)]
     fn exp2(self) -> Self {
-        let x = self.greater(Self::splat(-EXP2_LIMIT));
-        let rounded = x + Self::splat(EXP2_ROUNDER);
-        let fraction = x - (rounded - Self::splat(EXP2_ROUNDER));
-        let mut power = Self::splat(EXP2_POLYNOMIAL[0]);
-        for &coefficient in &EXP2_POLYNOMIAL[1..] {
-            power = power.mul_add(fraction, Self::splat(coefficient));
+        Self::exp2_each([self])[0]
+    }
+
+    /// The same for several registers. They take each step together, so that no step waits for the one before.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "an index names the same register in several arrays")]
+    fn exp2_each<const N: usize>(mut fractions: [Self; N]) -> [Self; N] {
+        let (mut rounded, mut powers) = (fractions, [Self::splat(EXP2_POLYNOMIAL[0]); N]);
+        for at in 0..N {
+            let x = fractions[at].greater(Self::splat(-EXP2_LIMIT));
+            rounded[at] = x + Self::splat(EXP2_ROUNDER);
+            fractions[at] = x - (rounded[at] - Self::splat(EXP2_ROUNDER));
         }
-        power * rounded.shift(f32::MANTISSA_DIGITS as i32 - 1)
+        for &coefficient in &EXP2_POLYNOMIAL[1..] {
+            for at in 0..N {
+                powers[at] = powers[at].mul_add(fractions[at], Self::splat(coefficient));
+            }
+        }
+        for at in 0..N {
+            powers[at] = powers[at] * rounded[at].shift(f32::MANTISSA_DIGITS as i32 - 1);
+        }
+        powers
     }
 }
 

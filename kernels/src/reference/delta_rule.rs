@@ -63,10 +63,21 @@ pub fn decay_rate(log_rate: f32) -> f32 {
 /// The factor on a row of the state, as [`Decay`](baton_program::Decay) defines it.
 #[inline(always)]
 pub fn decay(x: f32, rate: f32, lower_bound: Option<f32>) -> f32 {
-    let exponent = match lower_bound {
+    decay_factor(decay_exponent(x, rate, lower_bound))
+}
+
+/// The logarithm of [`decay`], to base 2.
+#[inline(always)]
+pub fn decay_exponent(x: f32, rate: f32, lower_bound: Option<f32>) -> f32 {
+    match lower_bound {
         Some(bound) => bound * LOG2_E * sigmoid(rate * x),
         None => -rate * softplus_in_bits(x),
-    };
+    }
+}
+
+/// The [`decay`] that has this exponent.
+#[inline(always)]
+pub fn decay_factor(exponent: f32) -> f32 {
     let factor = exp2(exponent) - DECAY_FLOOR;
     if factor > 0.0 { factor } else { 0.0 }
 }
