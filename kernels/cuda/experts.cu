@@ -1,5 +1,5 @@
 // A mixture of experts: routing, grouping rows by expert, a grouped GEMM, and the weighted sum.
-// Defined by the host: MAX_EXPERTS.
+// It follows gemm.cuh and slots.cuh. Defined by the host: MAX_EXPERTS.
 //
 // A slot is one row's use of one expert, numbered row * top_k + choice. A row of routes has the chosen experts in
 // ascending order, then their weights, then the shared expert's weight.
@@ -99,11 +99,6 @@ KERNEL __launch_bounds__(32) route(const Router router) {
     if (lane == 0) routes[2 * top_k] = router.has_shared_gate ? logistic(logits[experts]) : 1.0f;
 }
 
-// Some consecutive entries of the sorted slots, all of one of this rank's experts. One with no slots has no work.
-struct alignas(16) Tile {
-    u32 expert, first, count;
-};
-
 // One block sorts the slots of this rank's experts by expert, and cuts them into `tile_count` tiles. A slot's place among
 // those of its expert varies from run to run, and no result depends on it.
 KERNEL __launch_bounds__(THREADS) sort_slots(const float* routes, u32 routes_pitch, u32 rows, u32 top_k,
@@ -140,7 +135,8 @@ KERNEL __launch_bounds__(THREADS) sort_slots(const float* routes, u32 routes_pit
 }
 
 // As in moe.rs. With `is_gated`, a matrix is `outputs` gates and then as many ups, a slot's input is its row's, and the
-// output is bf16. Otherwise each slot has an input of its own, and the output is f32.
+// output is bf16. Otherwise each slot has an input of its own, and the output is f32. An expert whose matrix is
+// null is left to quantized.cu.
 struct Grouped {
     const Tile* tiles;
     const u32* sorted;
@@ -162,6 +158,7 @@ INLINE void multiply_experts(const Grouped& job) {
     if (tile.count == 0) return;
     const u32* slots = job.sorted + tile.first;
     const bf16* matrix = job.matrices[tile.expert];
+    if (!matrix) return;
     const u32 first_output = blockIdx.x * (job.is_gated ? N / 2 : N);
 
     // Eight gates alternate with their eight ups, so that one thread has both sums of an output.

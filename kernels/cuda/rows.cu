@@ -1,25 +1,12 @@
 // The operations that treat each row by itself: embedding, RMS norms, the gated activation, and gathers. Widths are
-// multiples of 8, and blockIdx.x is the row.
+// multiples of 8, and blockIdx.x is the row. It follows embed.cuh.
 
 constexpr int THREADS = 512;
 
-// `results` still holds the results of the step before: a token and a logprob each. `table` has `tokens` rows, from
-// that of `first_token` on, and any other token gets zeros.
 KERNEL __launch_bounds__(THREADS) embed(const Plan* plan, const uint2* results, const bf16* table, u32 first_token,
                                         u32 tokens, float scale, Eight* residual, u32 width) {
-    let_next_kernel_start();
-    await_earlier_kernels();
-    u32 token = plan->row(blockIdx.x).token;
-    if (token & SAMPLED) token = results[token & ~SAMPLED].x;
-    token -= first_token;
-    for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
-        Eight x = {};
-        if (token < tokens) {
-            x = load_eight(table + u64(token) * width + 8 * at);
-            UNROLL for (int i = 0; i < 8; i++) x.v[i] *= scale;
-        }
-        residual[u64(blockIdx.x) * (width / 8) + at] = x;
-    }
+    embed_row(plan, results, first_token, tokens, scale, residual, width,
+              [&](u32 token, u32 at) { return load_eight(table + u64(token) * width + 8 * at); });
 }
 
 // What an RMS norm multiplies a row by, from each thread's sum of squares.

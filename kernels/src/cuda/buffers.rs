@@ -4,7 +4,7 @@ use baton_program::{BufferId, Dtype, Op, Precision, Program};
 
 use super::driver::{Address, DeviceMemory, Result, Stream};
 use super::matmul::{Matmul, READ_ROWS_MULTIPLE};
-use super::weights::ROW_MULTIPLE;
+use super::weights::{Matrix, ROW_MULTIPLE};
 
 /// Logits are made for this many rows at a time, so that scoring a prompt needs no more memory than decoding does.
 const SLAB_ROWS: usize = 256;
@@ -28,7 +28,13 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(stream: &Stream, program: &Program, max_rows: usize, matmul: &Matmul) -> Result<Self> {
+    pub fn new(
+        stream: &Stream,
+        program: &Program,
+        matrices: &[Matrix],
+        max_rows: usize,
+        matmul: &Matmul,
+    ) -> Result<Self> {
         let mut all = Vec::new();
         let mut add = |rows: usize, edges: Vec<usize>, dtype: Dtype| -> Result<BufferId> {
             let bytes = rows.next_multiple_of(READ_ROWS_MULTIPLE) * edges[edges.len() - 1] * dtype.bytes();
@@ -45,7 +51,9 @@ impl Buffers {
         let vocab = program.vocab.edges().iter().map(|edge| edge.next_multiple_of(ROW_MULTIPLE));
         let logits = add(slab_rows, vocab.collect(), Dtype::F32)?;
         let widest_gated = program.ops.iter().filter_map(|op| match *op {
-            Op::GatedLinear { output, activation, .. } if !matmul.can_gate(activation) => {
+            Op::GatedLinear { matrix, output, activation, .. }
+                if !matmul.can_gate(&matrices[matrix.0], max_rows, activation) =>
+            {
                 Some(program.own_columns(output).len())
             }
             _ => None,

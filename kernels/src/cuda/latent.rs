@@ -26,7 +26,7 @@ const MOST_SCORE_BYTES: usize = 128 << 20;
 
 macro_rules! text {
     ($($file:literal),*) => {
-        concat!(include_str!("../../cuda/rope.cuh"), $(include_str!(concat!("../../cuda/", $file))),*)
+        concat!(include_str!("../../cuda/rope.cuh"), include_str!("../../cuda/fragments.cuh"), $(include_str!(concat!("../../cuda/", $file))),*)
     };
 }
 

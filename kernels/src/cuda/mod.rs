@@ -26,6 +26,7 @@ mod matmul;
 mod moe;
 mod nccl;
 mod nvrtc;
+mod packing;
 mod pages;
 mod pass;
 mod plan;
@@ -43,7 +44,7 @@ use std::sync::Arc;
 
 use baton_batch::Batch;
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{BufferId, Program, WeightSource};
+use baton_program::{BufferId, Program, Quantization, WeightSource};
 
 pub use self::bare_pool::BarePool;
 use self::compiler::Target;
@@ -52,6 +53,7 @@ use self::gpu::Gpu;
 pub use self::gpu::absence;
 use self::group::KvGroup;
 use self::nccl::Nccl;
+use self::packing::Packing;
 use self::program::DeviceProgram;
 use self::ranks::NcclCollectives;
 use self::steps::Steps;
@@ -130,6 +132,12 @@ pub fn compile(
         .chain(kv_groups().flat_map(|group| attention::sources(group, generation)))
         .map(|source| Ok((source.name, source.cached(Target::Cubin(generation))?)))
         .collect()
+}
+
+/// The machine code for matrices of one `format`, as [`compile`] gives the rest. `None` is for the floats of a matrix whose
+/// other parts are quantized.
+pub fn compile_format(format: Option<Quantization>, generation: u32) -> Result<Vec<u8>, BackendError> {
+    matmul::quantized_source(Packing(format)).cached(Target::Cubin(generation))
 }
 
 /// One GPU.

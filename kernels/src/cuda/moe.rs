@@ -1,38 +1,32 @@
 //! The host's side of experts.cu: a mixture of experts (fused MoE), whose launches depend only on the number of rows.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
 
 use baton_program::{Experts, MAX_EXPERTS, MatrixId, Op, Program, Route, Scoring, VectorId};
 
 use super::compiler::Source;
 use super::driver::{Address, DeviceMemory, Kernel, Parameter, Result, Stream};
 use super::gpu::Gpu;
-use super::matmul::Gating;
+use super::matmul::{Epilogue, Gating, Gemm, Job, Quantized, Tiling};
 use super::nccl::Communicator;
 use super::weights::{Matrix, ROW_MULTIPLE};
 
 const THREADS: usize = 256;
-/// Of `Tile` in experts.cu.
+/// Of `Tile` in slots.cuh.
 const TILE_BYTES: usize = 16;
 
-/// One grouped GEMM of experts.cu. They give the same bits.
-struct Tiling {
-    name: &'static CStr,
-    rows: usize,
-    columns: usize,
-    /// Inputs that a block holds for each row and column, over all its stages.
-    depth: usize,
-    threads: usize,
-}
-
+/// The grouped GEMMs of experts.cu.
 const TILINGS: [Tiling; 2] = [
     Tiling { name: c"matmul_experts_16", rows: 16, columns: 32, depth: 6 * 128, threads: 64 },
     Tiling { name: c"matmul_experts_64", rows: 64, columns: 128, depth: 4 * 64, threads: 128 },
 ];
 
 pub(super) fn source() -> Source {
-    let text = concat!(include_str!("../../cuda/gemm.cuh"), include_str!("../../cuda/experts.cu"));
+    let text = concat!(
+        include_str!("../../cuda/gemm.cuh"),
+        include_str!("../../cuda/slots.cuh"),
+        include_str!("../../cuda/experts.cu")
+    );
     Source { name: "experts", text, defines: vec![("MAX_EXPERTS", MAX_EXPERTS)] }
 }
 
@@ -73,7 +67,7 @@ struct Grouped {
 impl Parameter for Grouped {}
 
 /// The addresses of one [`Experts`] operation's buffers and vectors. What it lacks is null.
-pub(super) struct Operands {
+pub(super) struct Operands<'a> {
     pub input: Address,
     pub routes: Address,
     pub biases: [Address; 2],
@@ -81,6 +75,33 @@ pub(super) struct Operands {
     /// Where this rank's columns go, packed.
     pub output: Address,
     pub rows: usize,
+    /// All of the program's.
+    pub matrices: &'a [Matrix],
+    pub quantized: &'a Quantized,
+}
+
+/// Those experts of an operation whose gate and up matrices, or whose down matrices, have one format.
+struct Table {
+    /// One of the matrices.
+    example: MatrixId,
+    /// Each expert's matrix, or null if it has another format.
+    addresses: DeviceMemory,
+}
+
+impl Table {
+    fn for_each_format(stream: &Stream, ids: &[MatrixId], matrices: &[Matrix]) -> Result<Vec<Self>> {
+        let (mut tables, packing) = (Vec::<Self>::new(), |id: MatrixId| matrices[id.0].packing());
+        for &example in ids {
+            if tables.iter().any(|table| packing(table.example) == packing(example)) {
+                continue;
+            }
+            let address =
+                |&id: &MatrixId| if packing(id) == packing(example) { matrices[id.0].memory.address().0 } else { 0 };
+            let words = ids.iter().map(address).flat_map(|address| [address as u32, (address >> 32) as u32]);
+            tables.push(Self { example, addresses: stream.constant(words, "the weights")? });
+        }
+        Ok(tables)
+    }
 }
 
 /// The kernels and the memory that every mixture of a program uses.
@@ -97,8 +118,8 @@ pub(super) struct Moe {
     /// By slot: bf16 activations, and f32 results.
     activated: DeviceMemory,
     results: DeviceMemory,
-    /// By an operation's first matrix: the addresses of its experts' gate and up matrices, and then of their down matrices.
-    tables: HashMap<usize, DeviceMemory>,
+    /// By the first expert's gate and up matrix, and by its down matrix.
+    tables: HashMap<usize, Vec<Table>>,
 }
 
 impl Moe {
@@ -116,20 +137,17 @@ impl Moe {
             return Ok(None);
         }
         let module = gpu.load_for_pass(&source())?;
-        let product = |it: &Tiling| module.kernel(it.name, it.threads, 2 * (it.rows + it.columns) * it.depth);
         let allocate = |bytes| DeviceMemory::new(&gpu.context, bytes, "the experts' activations");
         let mut tables = HashMap::new();
         for op in mixtures.iter().filter(|op| !op.matrices.is_empty()) {
-            let addresses = [0, 1]
-                .into_iter()
-                .flat_map(|which| op.matrices.iter().map(move |ids| matrices[ids[which].0].memory.address().0));
-            let words = addresses.flat_map(|address| [address as u32, (address >> 32) as u32]);
-            tables.insert(op.matrices[0][0].0, stream.constant(words, "the weights")?);
+            for ids in [0, 1].map(|which| Vec::from_iter(op.matrices.iter().map(|ids| ids[which]))) {
+                tables.insert(ids[0].0, Table::for_each_format(stream, &ids, matrices)?);
+            }
         }
         Ok(Some(Self {
             route: module.kernel(c"route", 32, 0)?,
             sort: module.kernel(c"sort_slots", THREADS, 0)?,
-            products: TILINGS.iter().map(product).collect::<Result<_>>()?,
+            products: TILINGS.iter().map(|tiling| tiling.kernel(&module)).collect::<Result<_>>()?,
             clear: module.kernel(c"clear", THREADS, 0)?,
             mix: module.kernel(c"mix", THREADS, 0)?,
             logits: allocate(4 * max_rows * most(&|op| (op.split.all_experts() + 1).next_multiple_of(ROW_MULTIPLE)))?,
@@ -170,7 +188,7 @@ impl Moe {
         stream: &Stream,
         program: &Program,
         op: &Experts,
-        Operands { input, routes, biases, shared, output, rows }: Operands,
+        Operands { input, routes, biases, shared, output, rows, matrices, quantized }: Operands<'_>,
         stage: Option<&Communicator>,
     ) -> Result<()> {
         let (position, slots, hidden) = (program.split.position(), rows * op.top_k, program.width(op.output));
@@ -193,17 +211,29 @@ impl Moe {
             if is_exchanged {
                 self.clear.launch(stream, (slots, 1), [&to.address(), &((width * value_bytes / 16) as u32)])?;
             }
-            if let Some(&[MatrixId(key), _]) = op.matrices.first() {
-                let job = Grouped {
-                    tiles,
-                    sorted,
-                    matrices: self.tables[&key].address().plus(if is_gated { 0 } else { 8 * own.len() }),
-                    biases: if is_gated { biases[0] } else { Address::NULL },
-                    input,
-                    output: to.address().plus(columns.start * value_bytes),
-                    sizes: [inputs, columns.len(), width, op.top_k, is_gated.into()].map(|x| x as u32),
-                    gating: op.activation.into(),
-                };
+            let (output, biases) =
+                (to.address().plus(columns.start * value_bytes), if is_gated { biases[0] } else { Address::NULL });
+            let tables = op.matrices.first().map(|ids| &self.tables[&ids[usize::from(!is_gated)].0]);
+            for Table { example, addresses } in tables.into_iter().flatten() {
+                let (matrix, matrices) = (&matrices[example.0], addresses.address());
+                if let Some(packing) = matrix.packing() {
+                    let epilogue = if is_gated { Epilogue::Gated(op.activation) } else { Epilogue::F32 };
+                    let job = Job {
+                        matrices,
+                        tiles,
+                        sorted,
+                        biases,
+                        output_pitch: width as u32,
+                        slots_per_input: if is_gated { top_k } else { 1 },
+                        ..Job::new(&Gemm { matrix, rows, input, output, epilogue })
+                    };
+                    // An expert has at most one slot of each row.
+                    quantized.of(packing).multiply_experts(stream, &job, tile_count, tiling.rows.min(rows))?;
+                    continue;
+                }
+                let sizes = [inputs, columns.len(), width, op.top_k, is_gated.into()].map(|x| x as u32);
+                let job =
+                    Grouped { tiles, sorted, matrices, biases, input, output, sizes, gating: op.activation.into() };
                 let blocks = (columns.len() << usize::from(is_gated)).div_ceil(tiling.columns);
                 self.products[choice].launch(stream, (blocks, tile_count), [&job])?;
             }

@@ -222,7 +222,8 @@ impl Pass<'_> {
     }
 
     fn embed(&self, table: MatrixId, scale: f32, output: BufferId) -> Result<()> {
-        let DeviceProgram { program, matrices, results, embed, .. } = self.loaded;
+        let DeviceProgram { program, matrices, matmul, results, embed, .. } = self.loaded;
+        let embed = matrices[table.0].packing().map_or(embed, |packing| &matmul.quantized.of(packing).embed);
         let (own, table, address) = (program.own_vocab(), matrices[table.0].memory.address(), self.address(output));
         let [first, tokens, width] = [own.start, own.len(), program.width(output)].map(|x| x as u32);
         embed.launch(
@@ -253,7 +254,8 @@ impl Pass<'_> {
     }
 
     fn gated_linear(&self, input: BufferId, matrix: MatrixId, activation: Activation, output: BufferId) -> Result<()> {
-        let Some(gate_up) = self.loaded.buffers.gate_up.filter(|_| !self.loaded.matmul.can_gate(activation)) else {
+        let can_gate = self.loaded.matmul.can_gate(&self.loaded.matrices[matrix.0], self.rows, activation);
+        let Some(gate_up) = self.loaded.buffers.gate_up.filter(|_| !can_gate) else {
             return self.multiply(input, matrix, output, self.rows, Some(activation));
         };
         self.multiply(input, matrix, gate_up, self.rows, None)?;
@@ -284,6 +286,8 @@ impl Pass<'_> {
             shared: op.shared.map_or(Address::NULL, |shared| self.address(shared)),
             output: self.output(op.output),
             rows: self.rows,
+            matrices: &self.loaded.matrices,
+            quantized: &self.loaded.matmul.quantized,
         };
         let stage = (self.loaded.program.split.tp > 1).then(|| self.collectives().stage());
         self.moe().run(self.stream, &self.loaded.program, op, operands, stage)

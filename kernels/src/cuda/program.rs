@@ -19,7 +19,8 @@ use crate::Capacity;
 pub(super) const ROW_THREADS: usize = 512;
 
 pub(super) fn source() -> Source {
-    Source { name: "rows", text: include_str!("../../cuda/rows.cu"), defines: Vec::new() }
+    let text = concat!(include_str!("../../cuda/embed.cuh"), include_str!("../../cuda/rows.cu"));
+    Source { name: "rows", text, defines: Vec::new() }
 }
 
 /// All that a pass needs apart from the KV cache.
@@ -64,14 +65,15 @@ impl DeviceProgram {
         capacity: Capacity,
         deterministic: bool,
     ) -> Result<Self> {
-        let (matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
+        let (mut matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
         let row_kernel = |name| rows.kernel(name, ROW_THREADS, 0);
-        let (buffers, tp) = (Buffers::new(stream, &program, capacity.max_rows, &matmul)?, program.split.tp);
+        let matrices = program.load_matrices(weights, |spec, parts| Matrix::load(stream, parts, spec.is_gated))?;
+        matmul.prepare(gpu, &program, &matrices, capacity.max_rows)?;
+        let (buffers, tp) = (Buffers::new(stream, &program, &matrices, capacity.max_rows, &matmul)?, program.split.tp);
         let gatherer = (tp > 1).then(|| AllGatherer::new(stream, &buffers, tp, row_kernel(c"interleave")?));
         let upload = |vectors: &[Vec<f32>]| -> Result<Vec<_>> {
             vectors.iter().map(|values| stream.constant(values.iter().map(|x| x.to_bits()), "the weights")).collect()
         };
-        let matrices = program.load_matrices(weights, |_, parts| Matrix::load(stream, parts))?;
         let vocab = program.vocab.width();
         Ok(Self {
             buffers,

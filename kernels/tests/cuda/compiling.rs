@@ -6,7 +6,7 @@ use std::process::Command;
 use baton_kernels::{Capacity, cuda};
 use baton_program::Dtype;
 
-use crate::common::{Model, recurrent};
+use crate::common::{Model, QUANTIZATIONS, recurrent};
 
 fn dump(option: &str, cubin: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -47,6 +47,21 @@ fn no_kernel_of_the_delta_rule_or_of_hyper_connections_spills_at_the_sizes_of_gl
             assert!(is_in_registers(&usage), "{name}.cu for sm_{generation}: {usage}");
         }
         assert!(cubins.iter().any(|(name, _)| *name == "delta_rule"));
+    }
+}
+
+#[test]
+fn no_kernel_for_quantized_weights_spills_and_their_products_use_tensor_cores_and_wide_copies() {
+    needs_gpu!();
+    // Each kind of code, and the most factors.
+    let formats = QUANTIZATIONS.into_iter().filter(|it| ["Q2_K", "Q6_K", "NVFP4", "FP8 by block"].contains(&it.name));
+    for (format, generation) in formats.map(Some).chain([None]).flat_map(|format| [(format, 80), (format, 90)]) {
+        let cubin = cuda::compile_format(format, generation).unwrap();
+        let (usage, code) = (dump("--dump-resource-usage", &cubin), dump("--dump-sass", &cubin));
+        assert!(is_in_registers(&usage), "{format:?} for sm_{generation}: {usage}");
+        let kernels: Vec<_> = code.split("Function : ").filter(|code| code.starts_with("matmul_")).collect();
+        let is_fast = |code: &&str| ["HMMA.16816.F32.BF16", "LDGSTS.E.BYPASS.128"].iter().all(|x| code.contains(x));
+        assert!(kernels.len() == 4 && kernels.iter().all(is_fast), "{format:?} for sm_{generation}");
     }
 }
 

@@ -17,12 +17,12 @@ use crate::rig::{self, BF16_ERROR, EAGER, assert_close, bits, exact_norm, on_gpu
 const SUM_ERROR: f64 = 4e-6;
 
 /// One layer with one small head, and room for `rows` rows.
-fn one_layer(family: &str, [hidden, intermediate]: [usize; 2], rows: usize, extra: Value) -> Model {
+pub fn one_layer(family: &str, [hidden, intermediate]: [usize; 2], rows: usize, extra: Value) -> Model {
     let model = Model::with(family, [hidden, intermediate, 1, 1, 32, 8], 1, Dtype::Bf16, extra);
     model.with_capacity(|capacity| (capacity.max_rows, capacity.max_context) = (rows, rows))
 }
 
-fn run_alone(rig: &mut Rig<Cuda>, op: &Op, rows: usize) {
+pub fn run_alone(rig: &mut Rig<Cuda>, op: &Op, rows: usize) {
     rig.select(|other| other == op);
     rig.run(vec![rig.rows(0, 0, rows)]);
 }
@@ -112,7 +112,7 @@ fn norms_over_all_heads_match_f64_and_leave_v_as_it_is() {
 }
 
 /// Checks that `got` is `inputs` times `weights` transposed, rounded by at most `rounding` of itself.
-fn check_product(inputs: &[f32], weights: &[f32], width: usize, got: &[f32], rounding: f64) {
+pub fn check_product(inputs: &[f32], weights: &[f32], width: usize, got: &[f32], rounding: f64) {
     let pairs = inputs.chunks(width).flat_map(|input| weights.chunks(width).map(move |weights| (input, weights)));
     assert_eq!(pairs.clone().count(), got.len());
     for (at, ((input, weights), &got)) in pairs.zip(got).enumerate() {

@@ -18,6 +18,7 @@ mod dense;
 mod latent;
 mod pages;
 mod passes;
+mod quantized;
 mod ranks;
 mod recurrence;
 mod refusals;

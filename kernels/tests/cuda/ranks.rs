@@ -13,17 +13,21 @@ use baton_program::{Dtype, Split};
 use baton_request::Scored;
 use serde_json::json;
 
-use crate::common::{Model, Rig};
+use crate::common::{Model, QUANTIZATIONS, Rig};
 use crate::rig::{self, EAGER, GRAPHS, counts, on_gpu};
 
 /// Its first and last layers have a window.
 const GEMMA: &str = "gemma3_text";
 
-/// No width divides evenly, and three ranks have two, one and three of the query heads.
+/// No width divides evenly, and three ranks have two, one and three of the query heads. A `family` that starts with
+/// "quantized " has matrices of several formats.
 fn rank_of(family: &str, split: Split, options: CudaOptions) -> Rig<Cuda> {
+    let formats =
+        [Some(QUANTIZATIONS[6]), Some(QUANTIZATIONS[7]), None, Some(QUANTIZATIONS[6]), Some(QUANTIZATIONS[13])];
+    let (family, formats) = family.strip_prefix("quantized ").map_or((family, vec![None]), |it| (it, formats.into()));
     let types = ["sliding_attention", "full_attention", "sliding_attention"];
     let extra = if family == GEMMA { json!({"layer_types": types, "sliding_window": 21}) } else { json!({}) };
-    let mut model = Model::with(family, [72, 104, 6, 2, 32, 101], 3, Dtype::Bf16, extra);
+    let mut model = Model::with(family, [72, 104, 6, 2, 32, 101], 3, Dtype::Bf16, extra).with_formats(formats);
     model.capacity = Capacity { max_rows: 64, max_chunks: 3, max_context: 64, page_tokens: 16 };
     on_gpu(&model.of_rank(split), options)
 }
@@ -169,6 +173,13 @@ fn biases_and_norms_over_all_heads_give_the_bits_of_a_lone_rank_when_split() {
 fn experts_give_the_bits_of_a_lone_rank_when_split() {
     needs_gpu!();
     assert_bits_of_a_lone_rank("qwen3_moe", &[(1, 1, GRAPHS), (2, 1, EAGER), (3, 1, GRAPHS)], true);
+}
+
+#[test]
+fn quantized_weights_give_the_bits_of_a_lone_rank_when_split() {
+    needs_gpu!();
+    assert_bits_of_a_lone_rank("quantized qwen2", &[(3, 1, GRAPHS)], true);
+    assert_bits_of_a_lone_rank("quantized qwen3_moe", &[(2, 1, EAGER), (3, 1, GRAPHS)], true);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr::{from_ref, null_mut};
 use std::sync::{Arc, LazyLock};
 
@@ -66,6 +67,17 @@ impl Cublas {
     }
 
     pub fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
+        self.multiply_part(stream, product, product.matrix.memory.address(), 0..product.matrix.outputs)
+    }
+
+    /// Makes only these `columns` of the product. Their rows of bf16 are at `weights`.
+    pub fn multiply_part(
+        &self,
+        stream: &Stream,
+        product: &Gemm<'_>,
+        weights: Address,
+        columns: Range<usize>,
+    ) -> Result<()> {
         use cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
         use cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
         let stream = stream.raw().cast();
@@ -85,18 +97,18 @@ impl Cublas {
                 self.handle,
                 CUBLAS_OP_T,
                 CUBLAS_OP_N,
-                outputs,
+                columns.len() as c_int,
                 product.rows as c_int,
                 inputs,
                 from_ref(&one).cast(),
-                product.matrix.memory.address(),
+                weights,
                 CUDA_R_16BF,
                 inputs,
                 product.input,
                 CUDA_R_16BF,
                 inputs,
                 from_ref(&zero).cast(),
-                product.output,
+                product.output.plus(columns.start * product.epilogue.value_bytes()),
                 if product.epilogue == Epilogue::F32 { CUDA_R_32F } else { CUDA_R_16BF },
                 outputs,
                 sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,

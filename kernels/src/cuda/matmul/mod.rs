@@ -2,13 +2,19 @@
 //! not.
 
 mod cublas;
+mod expansion;
 mod mma;
+mod quantized;
+mod tiling;
 mod wgmma;
 
-use baton_program::Activation;
+use baton_program::{Activation, Op, Program};
 
 pub(super) use self::cublas::Cublas;
+use self::expansion::Expansion;
 use self::mma::Mma;
+pub(super) use self::quantized::{Job, Quantized, source as quantized_source};
+pub(super) use self::tiling::Tiling;
 pub(super) use self::wgmma::READ_ROWS_MULTIPLE;
 use self::wgmma::Wgmma;
 use super::compiler::{HOPPER, Source};
@@ -35,9 +41,15 @@ pub(super) struct Gemm<'a> {
 pub(super) enum Epilogue {
     Bf16,
     F32,
-    /// The matrix is gates and then ups. Both are rounded to bf16, and each gate's activation times its up is stored.
-    /// Only a [`Matmul`] that [`can_gate`](Matmul::can_gate) takes it.
+    /// The matrix is gates and then ups, and each gate's activation times its up is stored. Unless the matrix is packed,
+    /// both are first rounded to bf16. Only a [`Matmul`] that [`can_gate`](Matmul::can_gate) takes it.
     Gated(Activation),
+}
+
+impl Epilogue {
+    pub fn value_bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
 }
 
 /// An activation, as in common.cuh.
@@ -69,6 +81,9 @@ pub(super) struct Matmul {
     wgmma: Option<Wgmma>,
     /// `None` in deterministic mode.
     cublas: Option<Cublas>,
+    pub quantized: Quantized,
+    /// `None` in deterministic mode too.
+    expansion: Option<Expansion>,
 }
 
 impl Matmul {
@@ -77,11 +92,31 @@ impl Matmul {
         let mma = Mma::new(gpu)?;
         let wgmma = (gpu.context.generation == HOPPER).then(|| Wgmma::new(gpu, stream, &mma)).transpose();
         let wgmma = wgmma.inspect_err(|error| tracing::warn!("matrix products fall back from wgmma: {error}"));
-        Ok(Self { mma, wgmma: wgmma.unwrap_or(None), cublas })
+        Ok(Self { mma, wgmma: wgmma.unwrap_or(None), cublas, quantized: Quantized::default(), expansion: None })
     }
 
-    pub fn can_gate(&self, activation: Activation) -> bool {
-        self.wgmma.is_some() && !matches!(activation, Activation::Clamped { .. })
+    /// Gets ready for those of the program's `matrices` that are packed.
+    pub fn prepare(&mut self, gpu: &Gpu, program: &Program, matrices: &[Matrix], max_rows: usize) -> Result<()> {
+        self.quantized = Quantized::new(gpu, matrices)?;
+        if self.cublas.is_some() {
+            // The output matrix is left out, since logits are made for few rows at a time.
+            let ids = program.ops.iter().filter(|op| !matches!(op, Op::Sample { .. })).filter_map(Op::matrix);
+            self.expansion = Expansion::new(gpu, ids.map(|id| &matrices[id.0]), max_rows)?;
+        }
+        Ok(())
+    }
+
+    /// If this holds for some number of rows, it does for fewer.
+    pub fn can_gate(&self, matrix: &Matrix, rows: usize, activation: Activation) -> bool {
+        if matrix.segments.is_empty() {
+            self.wgmma.is_some() && !matches!(activation, Activation::Clamped { .. })
+        } else {
+            self.expansion_for(matrix, rows).is_none()
+        }
+    }
+
+    fn expansion_for(&self, matrix: &Matrix, rows: usize) -> Option<(&Expansion, &Cublas)> {
+        self.expansion.as_ref().zip(self.cublas.as_ref()).filter(|_| Expansion::suits(matrix, rows))
     }
 
     pub fn describe(&self) -> &'static str {
@@ -94,6 +129,12 @@ impl Matmul {
     }
 
     pub fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
+        if let Some((expansion, cublas)) = self.expansion_for(product.matrix, product.rows) {
+            return expansion.multiply(stream, &self.quantized, cublas, product);
+        }
+        if !product.matrix.segments.is_empty() {
+            return self.quantized.multiply(stream, product);
+        }
         let is_ahead = product.rows <= MOST_ROWS_AHEAD_OF_CUBLAS || matches!(product.epilogue, Epilogue::Gated(_));
         match (&self.wgmma, &self.cublas) {
             (Some(wgmma), cublas) if is_ahead || cublas.is_none() => wgmma.multiply(stream, product),

@@ -7,6 +7,7 @@ use baton_program::{CachedKey, HeadLinear, IndexTopK, LatentAttend, LatentStore,
 use super::Pass;
 use crate::cuda::driver::{Address, Kernel, Parameter, Result};
 use crate::cuda::latent::{Latent, MOST_SPLIT_TILES, Readers, SPLITS, TILE_HEADS, TILE_ROWS};
+use crate::cuda::matmul::{Epilogue, Gemm, Job};
 use crate::cuda::plan::Section;
 use crate::cuda::weights::ROW_MULTIPLE;
 
@@ -78,10 +79,22 @@ impl Pass<'_> {
 
     pub(super) fn head_linear(&self, &HeadLinear { input, first, heads, output }: &HeadLinear) -> Result<()> {
         let (Latent { head_linear, matrices, .. }, matrix) = (self.latent(), &self.loaded.matrices[first.0]);
-        let [head_units, input_units, output_units] =
-            [self.loaded.buffers.width(input) / heads, matrix.inputs, matrix.outputs]
-                .map(|x| (x / ROW_MULTIPLE) as u32);
         let (from, to, matrices) = (self.address(input), self.output(output), matrices.address().plus(8 * first.0));
+        let width = self.loaded.buffers.width(input);
+        if let Some(packing) = matrix.packing() {
+            let job = Job {
+                matrices,
+                heads: heads as u32,
+                input_pitch: width as u32,
+                head_input_pitch: (width / heads) as u32,
+                output_pitch: (heads * matrix.outputs) as u32,
+                head_output_pitch: matrix.outputs as u32,
+                ..Job::new(&Gemm { matrix, rows: self.rows, input: from, output: to, epilogue: Epilogue::Bf16 })
+            };
+            return self.loaded.matmul.quantized.of(packing).multiply(self.stream, job);
+        }
+        let [head_units, input_units, output_units] =
+            [width / heads, matrix.inputs, matrix.outputs].map(|x| (x / ROW_MULTIPLE) as u32);
         head_linear.launch(
             self.stream,
             (self.rows.div_ceil(TILE_ROWS), heads),
