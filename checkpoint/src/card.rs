@@ -104,7 +104,7 @@ fn template_in(json: &Object) -> Result<Option<String>> {
     }))
 }
 
-fn sampling_in(json: &Object) -> Result<SamplingDefaults> {
+pub(crate) fn sampling_in(json: &Object) -> Result<SamplingDefaults> {
     let within = |key, range: RangeInclusive<f32>| match json.get::<f32>(key)? {
         Some(value) if !range.contains(&value) => Err(json.invalid(format!("{key} cannot be {value}"))),
         value => Ok(value),

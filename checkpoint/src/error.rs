@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum CheckpointError {
-    #[error("there is no folder {0:?}; give a checkpoint's folder, or a hub name of the form owner/name")]
+    #[error(
+        "there is no folder or file {0:?}; give a checkpoint's folder, a GGUF file, or a hub name of the form owner/name"
+    )]
     NoFolder(PathBuf),
-    #[error("{0:?} is a file; give the folder that holds config.json, tokenizer.json and the safetensors files")]
+    #[error("{0:?} is a file, but not a GGUF file; give the folder that holds config.json and the safetensors files")]
     NotAFolder(PathBuf),
     #[error(
         "{repo:?} is neither a folder here nor a model on {hub}; check the spelling, or set HF_TOKEN if it is private"
@@ -29,6 +31,12 @@ pub enum CheckpointError {
     MissingFile { place: String, file: String },
     #[error("{place} holds {format} weights, which are not supported; use the model's safetensors release")]
     ForeignFormat { place: String, format: &'static str },
+    #[error("{place} has several GGUF models; name one of {files}")]
+    SeveralModels { place: String, files: String },
+    #[error("{place} has no GGUF model with {quant:?} in its name; it has {files}")]
+    UnknownQuant { place: String, quant: String, files: String },
+    #[error("{0} has no safetensors checkpoint; to serve one of its GGUF files, give a name such as {0}:Q4_K_M")]
+    NoQuant(String),
     #[error("{0:?} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")]
     LfsPointer(PathBuf),
     #[error("{path:?} is truncated: it has {found} bytes of {expected}; download it again")]
@@ -41,7 +49,7 @@ pub enum CheckpointError {
     QuantizationFlag { name: String, problem: String },
     #[error("the checkpoint has no tensor {0}")]
     MissingTensor(String),
-    #[error("the model that config.json describes has no place for the tensor {0:?}; correct the config, or remove it")]
+    #[error("the model that the config describes has no place for the tensor {0:?}; correct the config, or remove it")]
     UnusedTensor(String),
     #[error("tensor {name} has shape {found:?}, but config.json implies {expected:?}")]
     WrongShape { name: String, found: Vec<usize>, expected: Vec<usize> },

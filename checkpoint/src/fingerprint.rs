@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::error::{CheckpointError, Result};
 use crate::json;
-use crate::weights::{Entry, Weights};
+use crate::weights::{Entry, Shard, Weights};
 
 /// Small enough to stay in L2 between the read and the hash.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -47,20 +47,38 @@ impl Fingerprint {
         self.0.update(text.as_bytes());
     }
 
-    pub(crate) fn finish(mut self, weights: &Weights) -> Result<String> {
-        let entries: Vec<&Entry> = weights.entries.values().collect();
-        for ((name, entry), digest) in weights.entries.iter().zip(digest_all(&entries)?) {
-            self.text(name);
-            self.text(&entry.dtype.to_string());
-            self.sizes(&entry.shape);
+    pub(crate) fn finish(self, weights: &Weights) -> Result<String> {
+        let tensors = weights.entries.iter().map(|(name, entry)| {
+            let &Entry { ref shard, dtype, ref shape, offset, len } = entry;
+            Digested { name, kind: dtype.to_string(), shape, shard, offset, len }
+        });
+        self.finish_with(&Vec::from_iter(tensors))
+    }
+
+    pub(crate) fn finish_with(mut self, tensors: &[Digested]) -> Result<String> {
+        for (tensor, digest) in tensors.iter().zip(digest_all(tensors)?) {
+            self.text(tensor.name);
+            self.text(&tensor.kind);
+            self.sizes(tensor.shape);
             self.0.update(digest.as_bytes());
         }
         Ok(self.0.finalize().to_string())
     }
 }
 
+/// A tensor as its file has it.
+pub(crate) struct Digested<'a> {
+    pub name: &'a str,
+    /// The name of its type.
+    pub kind: String,
+    pub shape: &'a [usize],
+    pub shard: &'a Shard,
+    pub offset: u64,
+    pub len: usize,
+}
+
 /// The digest of each entry's bytes, in order.
-fn digest_all(entries: &[&Entry]) -> Result<Vec<Hash>> {
+fn digest_all(entries: &[Digested]) -> Result<Vec<Hash>> {
     let next = AtomicUsize::new(0);
     let work = || {
         let mut buffer = vec![0; BUFFER_BYTES];
@@ -76,7 +94,7 @@ fn digest_all(entries: &[&Entry]) -> Result<Vec<Hash>> {
     digests.into_iter().map(|(_, digest)| digest).collect()
 }
 
-fn digest(entry: &Entry, buffer: &mut [u8]) -> Result<Hash> {
+fn digest(entry: &Digested, buffer: &mut [u8]) -> Result<Hash> {
     let mut hasher = Hasher::new();
     for start in (0..entry.len).step_by(BUFFER_BYTES) {
         let piece = &mut buffer[..BUFFER_BYTES.min(entry.len - start)];

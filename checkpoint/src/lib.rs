@@ -7,6 +7,7 @@
 mod card;
 mod error;
 mod fingerprint;
+mod gguf;
 mod hub;
 mod json;
 mod tokenizer;
@@ -22,37 +23,62 @@ pub use fingerprint::Fingerprint;
 pub use hub::{ConfigCheck, Hub};
 pub use json::{Object, read_text};
 
+use gguf::Gguf;
 use weights::Weights;
 
-/// The folder that holds `model_path`, which is a folder itself or a hub name (`owner/name[@revision]`).
+/// The folder or the GGUF file of `model_path`, which is one itself or a hub name (`owner/name[:quant][@revision]`).
 ///
 /// A hub name is downloaded as the environment says ([`Hub::from_env`]), unless it is cached already.
 pub async fn locate(model_path: &str, check_config: ConfigCheck) -> Result<PathBuf, CheckpointError> {
-    match local_folder(model_path)? {
-        Some(folder) => Ok(folder),
+    match local_path(model_path)? {
+        Some(path) => Ok(path),
         None => Hub::from_env(check_config).fetch(model_path).await,
     }
 }
 
-/// The `config.json` of `model_path`, which is as in [`locate`]. No weights are downloaded.
+/// The `config.json` of `model_path`, which is as in [`locate`] but is not GGUF. No weights are downloaded.
 pub async fn locate_config(model_path: &str) -> Result<Object, CheckpointError> {
-    read_config(&match local_folder(model_path)? {
+    read_config(&match local_path(model_path)? {
         Some(folder) => folder,
         None => Hub::from_env(|_| Ok(())).fetch_config(model_path).await?,
     })
 }
 
+/// The checkpoint of `model_path`, if it is GGUF. No weights are downloaded, so its tensors may be only listed.
+pub async fn locate_gguf(model_path: &str) -> Result<Option<Checkpoint>, CheckpointError> {
+    match local_path(model_path)? {
+        Some(path) => gguf::files::find(&path)?.map(|file| Checkpoint::open(&file)).transpose(),
+        None => Hub::from_env(|_| Ok(())).fetch_gguf_headers(model_path).await,
+    }
+}
+
 /// `None` if there is nothing at `model_path`, so that it may be a hub name.
-fn local_folder(model_path: &str) -> Result<Option<PathBuf>, CheckpointError> {
+fn local_path(model_path: &str) -> Result<Option<PathBuf>, CheckpointError> {
     let path = Path::new(model_path);
-    if path.exists() && !path.is_dir() {
+    if let Some(file) = gguf::files::find(path)? {
+        return Ok(Some(file));
+    } else if path.exists() && !path.is_dir() {
         return Err(weights::foreign_format(path).unwrap_or_else(|| CheckpointError::NotAFolder(path.to_owned())));
     }
     Ok(path.is_dir().then(|| path.to_owned()))
 }
 
-/// The `config.json` in `folder`.
+/// What [`locate`] gave, without links that could later be turned to another model.
+pub fn resolve_links(path: &Path) -> std::io::Result<PathBuf> {
+    match (path.parent(), path.file_name()) {
+        // The files of a split model find each other by their names.
+        (Some(folder), Some(name)) if gguf::files::parts(path).len() > 1 => {
+            Ok(Path::new(".").join(folder).canonicalize()?.join(name))
+        }
+        _ => path.canonicalize(),
+    }
+}
+
+/// The `config.json` in `folder`, or the one that a GGUF file stands for.
 pub fn read_config(folder: &Path) -> Result<Object, CheckpointError> {
+    if let Some(file) = gguf::files::find(folder)? {
+        return Ok(Gguf::open(&file)?.config);
+    }
     if !folder.is_dir() {
         return Err(CheckpointError::NoFolder(folder.to_owned()));
     }
@@ -62,47 +88,84 @@ pub fn read_config(folder: &Path) -> Result<Object, CheckpointError> {
     })
 }
 
-/// A model's folder, whose weight files are open and whole.
+/// A model's files, which are open and whole.
 #[derive(Debug)]
-pub struct Checkpoint {
-    folder: PathBuf,
-    weights: Weights,
+pub struct Checkpoint(Files);
+
+#[derive(Debug)]
+enum Files {
+    /// With the folder, which has the other files.
+    Safetensors(Weights, PathBuf),
+    Gguf(Box<Gguf>),
 }
 
 impl Checkpoint {
-    /// Reads the headers of the weight files.
-    pub fn open(folder: &Path) -> Result<Checkpoint, CheckpointError> {
-        Ok(Checkpoint { folder: folder.to_owned(), weights: Weights::open(folder)? })
+    /// Reads the headers of the weight files. `path` is a folder or a GGUF file.
+    pub fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
+        Ok(Checkpoint(match gguf::files::find(path)? {
+            Some(file) => Files::Gguf(Gguf::open(&file)?.into()),
+            None => Files::Safetensors(Weights::open(path)?, path.to_owned()),
+        }))
+    }
+
+    /// As [`read_config`].
+    pub fn config(&self) -> Result<Object, CheckpointError> {
+        match &self.0 {
+            Files::Safetensors(_, folder) => read_config(folder),
+            Files::Gguf(gguf) => Ok(gguf.config.clone()),
+        }
     }
 
     /// What the API server needs to serve this model as `name`, given its vocabulary size and its longest context.
     pub fn card(&self, name: &str, vocab: usize, context_length: usize) -> Result<ModelCard, CheckpointError> {
-        card::read(&self.folder, name, vocab, context_length)
+        match &self.0 {
+            Files::Safetensors(_, folder) => card::read(folder, name, vocab, context_length),
+            Files::Gguf(gguf) => gguf.card(name, vocab, context_length),
+        }
     }
 
     /// The name and shape of each tensor, in the order of their names.
-    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.weights.entries.iter().map(|(name, entry)| (&**name, &*entry.shape))
+    pub fn shapes(&self) -> Box<dyn Iterator<Item = (&str, &[usize])> + '_> {
+        match &self.0 {
+            Files::Safetensors(weights, _) => {
+                Box::new(weights.entries.iter().map(|(name, entry)| (&**name, &*entry.shape)))
+            }
+            Files::Gguf(gguf) => Box::new(gguf.shapes()),
+        }
     }
 
     /// How the tensor `name` is stored. It must be there, with this shape, in a supported format.
     pub fn format(&self, name: &str, shape: &[usize]) -> Result<WeightFormat, CheckpointError> {
-        self.weights.find(name, shape).map(|(_, dtype)| WeightFormat::Float(dtype))
+        match &self.0 {
+            Files::Safetensors(weights, _) => weights.find(name, shape).map(|(_, dtype)| WeightFormat::Float(dtype)),
+            Files::Gguf(gguf) => gguf.format(name, shape),
+        }
     }
 
     /// Maps the tensor `name`, on the same conditions.
     pub fn map(&self, name: &str, shape: &[usize]) -> Result<Tensor, CheckpointError> {
-        self.weights.map(name, shape)
+        match &self.0 {
+            Files::Safetensors(weights, _) => weights.map(name, shape),
+            Files::Gguf(gguf) => gguf.map(name, shape),
+        }
     }
 
     /// BLAKE3, in hex, of `settings` and of every tensor. It reads all weights.
     pub fn fingerprint(&self, settings: Fingerprint) -> Result<String, CheckpointError> {
-        settings.finish(&self.weights)
+        match &self.0 {
+            Files::Safetensors(weights, _) => settings.finish(weights),
+            Files::Gguf(gguf) => gguf.fingerprint(settings),
+        }
     }
 
     /// BLAKE3, in hex, of what the card's tokenizer says.
     pub fn tokenizer_fingerprint(&self) -> Result<String, CheckpointError> {
-        fingerprint::of_json(&self.folder.join(tokenizer::TOKENIZER), &tokenizer::read(&self.folder)?)
+        match &self.0 {
+            Files::Safetensors(_, folder) => {
+                fingerprint::of_json(&folder.join(tokenizer::TOKENIZER), &tokenizer::read(folder)?)
+            }
+            Files::Gguf(gguf) => Ok(blake3::hash(gguf.tokenizer()?.as_bytes()).to_string()),
+        }
     }
 }
 

@@ -126,14 +126,7 @@ impl Tokenizer {
             Some(bos) => {
                 let added = self.added_tokens()?.into_iter().find(|token| token["content"] == **bos);
                 let unknown = || config.invalid(format!("bos_token {bos:?} is not a token of {TOKENIZER}"));
-                let first = json!({"SpecialToken": {"id": bos, "type_id": 0}});
-                let [a, b] = ["A", "B"].map(|id| json!({"Sequence": {"id": id, "type_id": 0}}));
-                json!({
-                    "type": "TemplateProcessing",
-                    "single": [first, a],
-                    "pair": [first, a, first, b],
-                    "special_tokens": {bos: {"id": bos, "ids": [added.ok_or_else(unknown)?["id"]], "tokens": [bos]}},
-                })
+                bos_processor(bos, added.ok_or_else(unknown)?["id"].take())
             }
         };
         self.set_part("post_processor", replacement)
@@ -171,7 +164,19 @@ fn steps<'a>(part: &'a mut Value, list: &str) -> std::slice::IterMut<'a, Value> 
     }
 }
 
-fn added_token(id: TokenId, content: &str, is_special: bool) -> Value {
+/// The `post_processor` that starts a text with the token `bos`.
+pub(crate) fn bos_processor(bos: &str, id: Value) -> Value {
+    let first = json!({"SpecialToken": {"id": bos, "type_id": 0}});
+    let [a, b] = ["A", "B"].map(|id| json!({"Sequence": {"id": id, "type_id": 0}}));
+    json!({
+        "type": "TemplateProcessing",
+        "single": [first, a],
+        "pair": [first, a, first, b],
+        "special_tokens": {bos: {"id": bos, "ids": [id], "tokens": [bos]}},
+    })
+}
+
+pub(crate) fn added_token(id: TokenId, content: &str, is_special: bool) -> Value {
     json!({
         "id": id,
         "content": content,

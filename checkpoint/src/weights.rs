@@ -28,6 +28,16 @@ pub(crate) struct Shard {
     pub(crate) file: File,
 }
 
+impl Shard {
+    /// Maps a range that was checked against the file's length.
+    pub(crate) fn map(&self, offset: u64, len: usize) -> Result<Bytes> {
+        // SAFETY: the range is in the file, and the mapping is read-only. As for any mapped file, nobody may rewrite it
+        // in place meanwhile; the cache only ever replaces files by renaming.
+        let map = unsafe { MmapOptions::new().offset(offset).len(len).map(&self.file) };
+        Ok(Bytes::from_owner(map.map_err(CheckpointError::io(&self.path))?))
+    }
+}
+
 /// Where a tensor lies.
 #[derive(Debug)]
 pub(crate) struct Entry {
@@ -94,10 +104,7 @@ impl Weights {
     /// Each tensor is mapped on its own, so that dropping it takes its pages out of the process's resident memory.
     pub(crate) fn map(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (entry, dtype) = self.find(name, shape)?;
-        // SAFETY: the range was checked against the file's length, and the mapping is read-only. As for any mapped
-        // file, nobody may rewrite it in place meanwhile; the cache only ever replaces files by renaming.
-        let map = unsafe { MmapOptions::new().offset(entry.offset).len(entry.len).map(&entry.shard.file) };
-        Ok(Tensor::new(dtype, shape, Bytes::from_owner(map.map_err(CheckpointError::io(&entry.shard.path))?)))
+        Ok(Tensor::new(dtype, shape, entry.shard.map(entry.offset, entry.len)?))
     }
 }
 
@@ -158,7 +165,6 @@ fn read_header(path: &Path, file: &File) -> Result<(u64, Metadata)> {
 /// The refusal for a file of weights in another format, if `path` is one.
 pub(crate) fn foreign_format(path: &Path) -> Option<CheckpointError> {
     let format = match path.extension()?.to_str()? {
-        "gguf" => "GGUF",
         "bin" | "pt" | "pth" => PYTORCH,
         _ => return None,
     };

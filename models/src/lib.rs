@@ -18,7 +18,7 @@ mod rope;
 
 pub use architecture::Architecture;
 pub use config::Config;
-pub use model::{Model, locate};
+pub use model::{Model, locate, locate_architecture};
 pub use quantization::quantization_names;
 
 type Result<T> = std::result::Result<T, baton_checkpoint::CheckpointError>;

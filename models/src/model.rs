@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use baton_checkpoint::{Checkpoint, CheckpointError};
+use baton_checkpoint::{Checkpoint, CheckpointError, Object};
 use baton_request::ModelCard;
 
 use crate::architecture::Architecture;
@@ -12,11 +12,19 @@ use crate::layers::{EMBEDDING, HEAD};
 use crate::quantization::Quantized;
 use crate::{Result, fingerprint};
 
-/// The folder that holds `model_path`, which is a folder itself or a hub name (`owner/name[@revision]`).
+/// The folder or the GGUF file of `model_path`, which is one itself or a hub name (`owner/name[:quant][@revision]`).
 ///
 /// A hub name is downloaded unless it is cached. If no family accepts its config, its weights are not downloaded.
 pub async fn locate(model_path: &str) -> Result<PathBuf> {
     baton_checkpoint::locate(model_path, |json| Architecture::read(json).map(drop)).await
+}
+
+/// What `model_path` computes, from its config or its GGUF headers. No weights are downloaded.
+pub async fn locate_architecture(model_path: &str) -> Result<Architecture> {
+    match baton_checkpoint::locate_gguf(model_path).await? {
+        Some(checkpoint) => Ok(Model::new(checkpoint.config()?, || Ok(checkpoint))?.architecture),
+        None => Architecture::read(baton_checkpoint::locate_config(model_path).await?),
+    }
 }
 
 /// A supported model on disk.
@@ -31,9 +39,13 @@ impl Model {
     ///
     /// Of the weights, it reads only stray biases and an output matrix that the config ties to the embedding. As in
     /// transformers, the two are tied only if they are equal.
-    pub fn open(folder: &Path) -> Result<Self> {
-        let architecture = Architecture::read(baton_checkpoint::read_config(folder)?)?;
-        let checkpoint = Checkpoint::open(folder)?;
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(baton_checkpoint::read_config(path)?, || Checkpoint::open(path))
+    }
+
+    fn new(json: Object, open: impl FnOnce() -> Result<Checkpoint>) -> Result<Self> {
+        let architecture = Architecture::read(json)?;
+        let checkpoint = open()?;
         let config = Config {
             tied_embeddings: architecture.config().tied_embeddings && !has_own_head(&checkpoint)?,
             has_fused_experts: checkpoint.shapes().any(|(name, _)| name.ends_with(".experts.gate_up_proj")),

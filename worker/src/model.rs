@@ -12,7 +12,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 /// The model.
 #[derive(Clone, Debug, clap::Args)]
 pub struct ModelFlags {
-    /// A model on the Hugging Face hub (owner/name, or owner/name@revision), or a folder
+    /// A model on the Hugging Face hub (owner/name, owner/name:quant for GGUF, either with @revision), a folder, or a GGUF file
     #[arg(long, alias = "model", value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model_path: String,
     /// How its weights are kept.

@@ -106,8 +106,8 @@ impl Snapshot {
     /// Links `file` to its blob. The link is relative, so that the cache can be moved. A file system without links gets
     /// a copy.
     pub(super) fn link(&self, file: &str, etag: &str) -> Result<()> {
-        let blob = Path::new("../../blobs").join(etag);
-        let copy = |path: &Path| fs::copy(self.folder.join(&blob), path).map(drop);
+        let blob = Path::new(&"../".repeat(file.matches('/').count())).join("../../blobs").join(etag);
+        let copy = |path: &Path| fs::copy(path.with_file_name("").join(&blob), path).map(drop);
         write_atomically(&self.folder.join(file), |path| symlink(&blob, path).or_else(|_| copy(path)))?;
         // Other tools would believe a wrong mark before the file.
         let _ = fs::remove_file(self.absent.join(file));

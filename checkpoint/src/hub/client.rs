@@ -6,14 +6,19 @@ use std::time::Duration;
 
 use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, LOCATION, RANGE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url, redirect};
+use serde::Deserialize;
 
 use super::cache::is_commit;
 use super::{Hub, progress, retry};
 use crate::card::CONFIG;
 use crate::error::{CheckpointError, Result};
+use crate::tokenizer::TOKENIZER;
 use crate::weights::is_plain_name;
 
 const MAX_REDIRECTS: usize = 10;
+/// What messages call a repository's listing.
+const LISTING: &str = "the list of files";
+const MAX_LISTING_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A file as the hub describes it.
@@ -68,14 +73,35 @@ impl HubClient {
         let response = self.send(Method::HEAD, revision, CONFIG, 0).await?;
         match header(&response, "x-error-code") {
             Some("EntryNotFound") => return Err(self.missing(CONFIG)),
-            Some("RevisionNotFound") => {
-                let (repo, revision) = (self.repo.clone(), revision.to_owned());
-                return Err(CheckpointError::UnknownRevision { repo, revision, hub: self.hub() });
-            }
-            _ => self.check_status(&response, CONFIG)?,
+            _ => self.check_revision(&response, revision, CONFIG)?,
         }
         let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
         commit.map(str::to_owned).ok_or_else(|| self.bad(CONFIG, "the answer names no commit; is HF_ENDPOINT a hub?"))
+    }
+
+    /// The commit that `revision` means now, and the paths of its files.
+    pub(super) async fn list(&self, revision: &str) -> Result<(String, Vec<String>)> {
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        #[derive(Deserialize)]
+        struct Listing {
+            sha: String,
+            siblings: Vec<Sibling>,
+        }
+        let path = ["api", "models"].into_iter().chain(self.repo.split('/')).chain(["revision", revision]);
+        let (mut response, mut body) = (self.send_to(Method::GET, self.url(path), LISTING, 0).await?, Vec::new());
+        self.check_revision(&response, revision, LISTING)?;
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.network(LISTING, root_cause(&error)))? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_LISTING_BYTES {
+                return Err(self.bad(LISTING, format!("it is longer than {MAX_LISTING_BYTES} bytes")));
+            }
+        }
+        let listing = serde_json::from_slice(&body).ok().filter(|listing: &Listing| is_commit(&listing.sha));
+        let listing = listing.ok_or_else(|| self.bad(LISTING, "the answer names no commit; is HF_ENDPOINT a hub?"))?;
+        Ok((listing.sha, listing.siblings.into_iter().map(|sibling| sibling.rfilename).collect()))
     }
 
     pub(super) async fn describe(&self, commit: &str, file: &str) -> Result<Lookup> {
@@ -119,12 +145,20 @@ impl HubClient {
         }
     }
 
+    async fn send(&self, method: Method, revision: &str, file: &str, from: u64) -> Result<Response> {
+        let url = self.url(self.repo.split('/').chain(["resolve", revision]).chain(file.split('/')));
+        self.send_to(method, url, file, from).await
+    }
+
+    fn url<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
+        url
+    }
+
     /// Follows redirects by hand, for two reasons: the token must stay with the hub, and a large file is described
     /// by the hub's redirect to its storage, so `HEAD` stops there.
-    async fn send(&self, method: Method, revision: &str, file: &str, from: u64) -> Result<Response> {
-        let mut url = self.endpoint.clone();
-        let segments = self.repo.split('/').chain(["resolve", revision, file]);
-        url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
+    async fn send_to(&self, method: Method, mut url: Url, file: &str, from: u64) -> Result<Response> {
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
             if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
@@ -166,6 +200,14 @@ impl HubClient {
         }
     }
 
+    fn check_revision(&self, response: &Response, revision: &str, file: &str) -> Result<()> {
+        if header(response, "x-error-code") == Some("RevisionNotFound") {
+            let (repo, revision) = (self.repo.clone(), revision.to_owned());
+            return Err(CheckpointError::UnknownRevision { repo, revision, hub: self.hub() });
+        }
+        self.check_status(response, file)
+    }
+
     fn check_status(&self, response: &Response, file: &str) -> Result<()> {
         let (repo, status) = (self.repo.clone(), response.status());
         match (status.as_u16(), header(response, "x-error-code")) {
@@ -183,8 +225,8 @@ impl HubClient {
     }
 
     pub(super) fn missing(&self, file: &str) -> CheckpointError {
-        if file == CONFIG && self.repo.to_lowercase().contains("gguf") {
-            return CheckpointError::ForeignFormat { place: self.repo.clone(), format: "GGUF" };
+        if [CONFIG, TOKENIZER].contains(&file) && self.repo.to_lowercase().contains("gguf") {
+            return CheckpointError::NoQuant(self.repo.clone());
         }
         CheckpointError::MissingFile { place: self.repo.clone(), file: file.to_owned() }
     }

@@ -79,7 +79,8 @@ async fn receive(
     partial: &mut PartialFile,
     progress: &mut Progress,
 ) -> Result<()> {
-    let limit = if remote.name.ends_with(".safetensors") { u64::MAX } else { MAX_TEXT_BYTES };
+    let limit =
+        if [".safetensors", ".gguf"].iter().any(|end| remote.name.ends_with(end)) { u64::MAX } else { MAX_TEXT_BYTES };
     let limit = limit.min(remote.size.unwrap_or(u64::MAX));
     progress.start_at(partial.len);
     while let Some(chunk) = response.chunk().await.map_err(|error| client.network(&remote.name, root_cause(&error)))? {

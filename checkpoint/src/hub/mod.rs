@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod download;
+mod gguf;
 mod progress;
 mod retry;
 
@@ -12,9 +13,11 @@ use std::{env, fs};
 
 use crate::card::{CONFIG, OPTIONAL_FILES};
 use crate::error::{CheckpointError, Result};
+use crate::gguf::files::EXTENSION;
 use crate::json::Object;
 use crate::tokenizer::TOKENIZER;
 use crate::weights::{INDEX, PYTORCH, SINGLE, is_plain_name, shard_names};
+use crate::{Checkpoint, Files};
 use cache::{RepoCache, Snapshot};
 use client::{HubClient, Lookup};
 
@@ -67,8 +70,12 @@ impl Hub {
         }
     }
 
-    /// The cached folder of `owner/name[@revision]`. The network is used only if something is missing from it.
+    /// The cached folder of `owner/name[@revision]`, or the GGUF file of `owner/name:quant[@revision]`. The network is
+    /// used only if something is missing.
     pub async fn fetch(&self, name: &str) -> std::result::Result<PathBuf, CheckpointError> {
+        if let Some(name) = gguf_name(name) {
+            return name.fetch(self).await;
+        }
         let (repo, revision) = split_name(name)?;
         let cache = RepoCache::new(&self.cache, repo);
         let cached = cache.resolve(revision).filter(has_required_files);
@@ -85,6 +92,12 @@ impl Hub {
             }
             None => fetch_snapshot(&HubClient::new(self, repo)?, &cache, revision, self.check_config).await,
         }
+    }
+
+    /// The checkpoint of `owner/name:quant[@revision]`, whose tensors may be only listed. Any other name gives `None`.
+    pub async fn fetch_gguf_headers(&self, name: &str) -> std::result::Result<Option<Checkpoint>, CheckpointError> {
+        let Some(name) = gguf_name(name) else { return Ok(None) };
+        Ok(Some(Checkpoint(Files::Gguf(name.outline(self).await?.into()))))
     }
 
     /// A cached folder that has the config of `owner/name[@revision]`. Nothing else is downloaded.
@@ -107,10 +120,21 @@ impl Hub {
 /// The repository and the revision.
 fn split_name(name: &str) -> Result<(&str, &str)> {
     let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
-    if repo.split('/').count() != 2 || !repo.split('/').chain(revision.split('/')).all(is_plain_name) {
+    // `models/x.gguf` is a mistyped path, and is not sent to the hub.
+    if !is_valid_name(repo, revision) || name.ends_with(EXTENSION) {
         return Err(CheckpointError::NoFolder(name.into()));
     }
     Ok((repo, revision))
+}
+
+fn gguf_name(whole: &str) -> Option<gguf::Name<'_>> {
+    let (model, revision) = whole.split_once('@').unwrap_or((whole, "main"));
+    let (repo, quant) = model.split_once(':')?;
+    (is_valid_name(repo, revision) && is_plain_name(quant)).then_some(gguf::Name { whole, repo, revision, quant })
+}
+
+fn is_valid_name(repo: &str, revision: &str) -> bool {
+    repo.split('/').count() == 2 && repo.split('/').chain(revision.split('/')).all(is_plain_name)
 }
 
 fn has_required_files(snapshot: &Snapshot) -> bool {

@@ -74,7 +74,6 @@ fn other_files_in_the_place_of_weights_are_recognised() {
     );
     assert_refused(Folder::new().with("model.safetensors", "<!DOCTYPE html>").open(), "not a safetensors file");
     assert_refused(Folder::new().without("model.safetensors").with("pytorch_model.bin", "").open(), "(.bin)");
-    assert_refused(Folder::empty().with("model.Q4.gguf", "").open(), "GGUF");
     assert_refused(Folder::new().without("model.safetensors").open(), "has no model.safetensors");
 }
 
@@ -115,7 +114,7 @@ async fn a_path_is_located_as_itself_or_refused() {
     let folder = Folder::new().with("model.gguf", "");
     let path = |name| format!("{}/{name}", folder.path().display());
     assert_eq!(locate(&path(""), |_| Ok(())).await.unwrap(), folder.path());
-    assert_refused(locate(&path("model.gguf"), |_| Ok(())).await, "GGUF");
+    assert_eq!(locate(&path("model.gguf"), |_| Ok(())).await.unwrap(), folder.path().join("model.gguf"));
     assert_refused(locate(&path("model.safetensors"), |_| Ok(())).await, "is a file");
     assert_refused(locate(&path("absent"), |_| Ok(())).await, "there is no folder");
 }

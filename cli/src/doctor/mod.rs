@@ -18,7 +18,7 @@ type Fact = (&'static str, Vec<String>);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also show what this model needs: a folder, or a name on the Hugging Face hub. Only its config is read
+    /// Also show what this model needs: a folder, a GGUF file, or a name on the Hugging Face hub. No weights are read
     #[arg(long, alias = "model", value_name = "MODEL")]
     model_path: Option<String>,
     #[command(flatten)]
@@ -28,8 +28,8 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut architecture = None;
     if let Some(model_path) = &args.model_path {
-        let config = client::runtime()?.block_on(baton_checkpoint::locate_config(model_path))?;
-        architecture = Some(Architecture::read(config)?.quantized(args.quantization.name.as_deref())?);
+        let found = client::runtime()?.block_on(baton_models::locate_architecture(model_path))?;
+        architecture = Some(found.quantized(args.quantization.name.as_deref())?);
     }
     terminal::print(&report(&Machine::examine(), architecture.as_ref()))
 }

@@ -130,7 +130,7 @@ async fn prepare(plans: Vec<WorkerPlan>, secret: &Secret) -> anyhow::Result<Vec<
             let folder = baton_models::locate(&plan.model_path).await?;
             Model::open(&folder)?;
             // A link may be turned to another model while the cluster runs.
-            let folder = folder.canonicalize()?;
+            let folder = baton_checkpoint::resolve_links(&folder)?;
             folders.insert(plan.model_path.clone(), folder);
         }
         let folder = &folders[&plan.model_path];

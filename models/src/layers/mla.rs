@@ -33,12 +33,21 @@ pub(crate) struct Mla {
     pub value_dim: usize,
     /// `None` leaves the shared values as they are.
     pub rope: Option<Rope>,
+    /// Whether the checkpoint has `kv_b_proj` as each head's two matrices, `k_b_proj.HEAD` (transposed) and `v_b_proj.HEAD`.
+    pub is_split: bool,
 }
 
 impl Mla {
     /// DeepSeek-V3's sizes, with no RoPE.
-    pub const DEEPSEEK_V3: Self =
-        Self { query_rank: Some(1536), rank: 512, nope_dim: 128, rope_dim: 64, value_dim: 128, rope: None };
+    pub const DEEPSEEK_V3: Self = Self {
+        query_rank: Some(1536),
+        rank: 512,
+        nope_dim: 128,
+        rope_dim: 64,
+        value_dim: 128,
+        rope: None,
+        is_split: false,
+    };
 
     /// Reads the sizes. Those of `self` are the values of absent keys.
     pub fn read(self, json: &Object) -> Result<Self> {
@@ -50,6 +59,7 @@ impl Mla {
             nope_dim: size(json, &["qk_nope_head_dim"], self.nope_dim, 1..1 << 10)?,
             rope_dim: size(json, &["qk_rope_head_dim"], self.rope_dim, 0..MAX_KEY_WIDTH)?,
             value_dim: size(json, &["v_head_dim"], self.value_dim, 1..1 << 10)?,
+            is_split: json.get("has_split_kv_b")?.unwrap_or(false),
             ..self
         };
         let Self { rank, rope_dim, .. } = read;
@@ -148,18 +158,21 @@ fn attend(
     let (&Mla { rank, nope_dim, rope_dim, value_dim, rope, .. }, all_heads) = (mla, model.config.heads);
     let (own, name) = (model.split.heads(all_heads, 1), module.name("kv_b_proj.weight"));
     let (heads, head_rows) = (own.len(), nope_dim + value_dim);
-    let each_head = |model: &mut Builder, inputs, part: &dyn Fn(usize) -> TensorRows| -> MatrixId {
-        let specs = own.clone().map(|head| MatrixSpec {
-            parts: vec![part(head * head_rows).sensitive()],
-            inputs,
-            is_gated: false,
+    let each_head = |model: &mut Builder, letter, inputs, part: &dyn Fn(usize) -> TensorRows| -> MatrixId {
+        let specs = own.clone().map(|head| {
+            let mut part = part(head * head_rows);
+            if mla.is_split {
+                let rows = part.own.len();
+                part = TensorRows::new(module.name(&format!("{letter}_b_proj.{head}.weight")), rows, 0..rows);
+            }
+            MatrixSpec { parts: vec![part.sensitive()], inputs, is_gated: false }
         });
         specs.map(|spec| model.matrix(spec)).collect::<Vec<_>>()[0]
     };
     let [absorbed, mixed] = ["absorbed", "mixed_latents"]
         .map(|name| model.buffer(name, Precision::Intermediate, Columns::replicated(heads * rank)));
 
-    let first = each_head(model, nope_dim, &|first| TensorRows {
+    let first = each_head(model, "k", nope_dim, &|first| TensorRows {
         transposed: Some(Transposed { first, rows: all_heads * head_rows }),
         ..TensorRows::new(&name, rank, 0..rank)
     });
@@ -168,7 +181,7 @@ fn attend(
     let layer = module.number as u32;
     model.push(Op::LatentAttend(LatentAttend { absorbed, queries, group, layer, scale, selection, output: mixed }));
 
-    let first = each_head(model, rank, &|first| {
+    let first = each_head(model, "v", rank, &|first| {
         TensorRows::new(&name, all_heads * head_rows, first + nope_dim..first + head_rows)
     });
     let columns = Columns::sharded(model.split, |peer| {

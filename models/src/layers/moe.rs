@@ -24,6 +24,8 @@ pub(crate) struct Moe {
     pub intermediate: usize,
     pub activation: Activation,
     pub tensors: ExpertTensors,
+    /// Whether this checkpoint has a tensor for each matrix and each bias, with Qwen's names, whatever `tensors` says.
+    pub is_separate: bool,
     /// The router's matrix, and a bias on its logits.
     pub router: &'static str,
     pub logit_bias: Option<&'static str>,
@@ -70,6 +72,7 @@ pub(crate) struct GroupedDefaults {
     pub shared_experts: usize,
 }
 
+const SEPARATE: ExpertTensors = ExpertTensors::Separate(["gate_proj", "up_proj", "down_proj"]);
 const FUSED: [&str; 2] = ["experts.gate_up_proj", "experts.down_proj"];
 
 impl Moe {
@@ -92,7 +95,8 @@ impl Moe {
             top_k: size(json, &top_k_keys, top_k, 1..experts.min(MAX_TOP_K))?,
             intermediate,
             activation: config.activation,
-            tensors: ExpertTensors::Separate(["gate_proj", "up_proj", "down_proj"]),
+            tensors: SEPARATE,
+            is_separate: json.get("has_separate_experts")?.unwrap_or(false),
             router: "gate.weight",
             logit_bias: None,
             scoring: Scoring::Softmax,
@@ -198,6 +202,7 @@ pub(crate) fn experts(model: &mut Builder, module: &Layer, input: BufferId, rout
         .map(|shared| sized_mlp(model, &module.module(shared.module), input, shared.intermediate, activation).buffer);
     let split = ExpertSplit::new(rank.tp, model.ep, experts, intermediate);
     let tensors = match moe.tensors {
+        _ if moe.is_separate => SEPARATE,
         ExpertTensors::Separate(_) if model.config.has_fused_experts => ExpertTensors::Fused(FUSED),
         tensors => tensors,
     };
@@ -210,8 +215,10 @@ pub(crate) fn experts(model: &mut Builder, module: &Layer, input: BufferId, rout
         let down = MatrixSpec { parts: vec![names.down(expert, &outer)], inputs: intermediate, is_gated: false };
         matrices.push([gate_up, down].map(|spec| model.matrix(spec)));
     }
-    let biases = matches!(tensors, ExpertTensors::Interleaved).then(|| {
-        let bias = |rows: TensorRows| TensorRows { name: format!("{}_bias", rows.name), ..rows };
+    let biases = matches!(moe.tensors, ExpertTensors::Interleaved).then(|| {
+        let name =
+            |matrix: &str| matrix.strip_suffix("weight").map_or(format!("{matrix}_bias"), |it| format!("{it}bias"));
+        let bias = |rows: TensorRows| TensorRows { name: name(&rows.name), ..rows };
         let gate_up = own.flat_map(|expert| names.gate_up(expert, &inner)).map(bias).collect();
         let down = (0..experts).map(|expert| bias(names.down(expert, &(0..hidden)))).collect();
         [gate_up, down].map(|parts| plain_vector(model, parts))

@@ -4,6 +4,7 @@ mod checkpoints;
 mod config;
 mod families;
 mod gemma4;
+mod gguf;
 mod latent;
 mod programs;
 mod sizes;
