@@ -47,7 +47,10 @@ impl Fingerprint {
         self.0.update(text.as_bytes());
     }
 
-    pub(crate) fn finish(self, weights: &Weights) -> Result<String> {
+    pub(crate) fn finish(mut self, weights: &Weights) -> Result<String> {
+        if let Some(quantization) = weights.quantization() {
+            self.text(&quantization.identity());
+        }
         let tensors = weights.entries.iter().map(|(name, entry)| {
             let &Entry { ref shard, dtype, ref shape, offset, len } = entry;
             Digested { name, kind: dtype.to_string(), shape, shard, offset, len }

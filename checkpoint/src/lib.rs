@@ -22,6 +22,7 @@ pub use error::CheckpointError;
 pub use fingerprint::Fingerprint;
 pub use hub::{ConfigCheck, Hub};
 pub use json::{Object, read_text};
+pub use weights::QuantizationConfig;
 
 use gguf::Gguf;
 use weights::Weights;
@@ -82,10 +83,11 @@ pub fn read_config(folder: &Path) -> Result<Object, CheckpointError> {
     if !folder.is_dir() {
         return Err(CheckpointError::NoFolder(folder.to_owned()));
     }
-    Object::read(&folder.join(card::CONFIG)).map_err(|error| match error {
+    let config = Object::read(&folder.join(card::CONFIG)).map_err(|error| match error {
         CheckpointError::MissingFile { .. } => weights::foreign_format_in(folder).unwrap_or(error),
         error => error,
-    })
+    })?;
+    weights::with_modelopt_config(folder, config)
 }
 
 /// A model's files, which are open and whole.
@@ -127,9 +129,7 @@ impl Checkpoint {
     /// The name and shape of each tensor, in the order of their names.
     pub fn shapes(&self) -> Box<dyn Iterator<Item = (&str, &[usize])> + '_> {
         match &self.0 {
-            Files::Safetensors(weights, _) => {
-                Box::new(weights.entries.iter().map(|(name, entry)| (&**name, &*entry.shape)))
-            }
+            Files::Safetensors(weights, _) => Box::new(weights.shapes()),
             Files::Gguf(gguf) => Box::new(gguf.shapes()),
         }
     }
@@ -137,7 +137,7 @@ impl Checkpoint {
     /// How the tensor `name` is stored. It must be there, with this shape, in a supported format.
     pub fn format(&self, name: &str, shape: &[usize]) -> Result<WeightFormat, CheckpointError> {
         match &self.0 {
-            Files::Safetensors(weights, _) => weights.find(name, shape).map(|(_, dtype)| WeightFormat::Float(dtype)),
+            Files::Safetensors(weights, _) => weights.format(name, shape),
             Files::Gguf(gguf) => gguf.format(name, shape),
         }
     }

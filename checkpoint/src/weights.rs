@@ -1,16 +1,27 @@
 //! The directory of tensors across a checkpoint's safetensors files.
 
+mod config;
+mod modules;
+mod parts;
+mod quantized;
+mod reader;
+mod scheme;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use baton_program::{Dtype, Tensor};
+use baton_program::{Dtype, Tensor, WeightFormat};
 use bytes::Bytes;
 use memmap2::MmapOptions;
 use safetensors::tensor::Metadata;
 
+pub use self::config::QuantizationConfig;
+pub(crate) use self::config::with_modelopt_config;
+use self::quantized::Quantized;
+use crate::card::CONFIG;
 use crate::error::{CheckpointError, Result};
 use crate::json::{LFS_POINTER, Object};
 
@@ -39,7 +50,7 @@ impl Shard {
 }
 
 /// Where a tensor lies.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub(crate) shard: Arc<Shard>,
     pub(crate) dtype: safetensors::Dtype,
@@ -48,9 +59,27 @@ pub(crate) struct Entry {
     pub(crate) len: usize,
 }
 
+impl Entry {
+    /// `None` unless it holds weights as floats.
+    fn float_type(&self) -> Option<Dtype> {
+        match self.dtype {
+            safetensors::Dtype::BF16 => Some(Dtype::Bf16),
+            safetensors::Dtype::F16 => Some(Dtype::F16),
+            safetensors::Dtype::F32 => Some(Dtype::F32),
+            _ => None,
+        }
+    }
+
+    /// Each tensor is mapped on its own, so that dropping it takes its pages out of the process's resident memory.
+    fn map(&self) -> Result<Bytes> {
+        self.shard.map(self.offset, self.len)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Weights {
     pub(crate) entries: BTreeMap<String, Entry>,
+    quantized: Option<Quantized>,
 }
 
 impl Weights {
@@ -64,8 +93,12 @@ impl Weights {
                 CheckpointError::MissingFile { place: format!("{folder:?}"), file: format!("{SINGLE} or {INDEX}") };
             return Err(foreign_format_in(folder).unwrap_or(missing));
         };
-        let mut weights = Weights { entries: BTreeMap::new() };
+        let mut weights = Weights { entries: BTreeMap::new(), quantized: None };
         files.iter().try_for_each(|file| weights.add_shard(&folder.join(file)))?;
+        let config = with_modelopt_config(folder, Object::read_optional(&folder.join(CONFIG))?)?;
+        if let Some(config) = QuantizationConfig::read(&config)? {
+            weights.quantized = Some(Quantized::new(config, &weights.entries)?);
+        }
         Ok(weights)
     }
 
@@ -86,25 +119,42 @@ impl Weights {
         Ok(())
     }
 
-    pub(crate) fn find(&self, name: &str, shape: &[usize]) -> Result<(&Entry, Dtype)> {
+    pub(crate) fn quantization(&self) -> Option<&QuantizationConfig> {
+        self.quantized.as_ref().map(|quantized| &quantized.config)
+    }
+
+    /// A quantized matrix is listed once, with the name that its floats would have and the shape of its codes.
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        let is_listed = |name: &str| !self.quantized.as_ref().is_some_and(|quantized| quantized.accounts_for(name));
+        let plain = self.entries.iter().filter(|(name, _)| is_listed(name)).map(|(name, it)| (&**name, &*it.shape));
+        BTreeMap::from_iter(plain.chain(self.quantized.iter().flat_map(Quantized::shapes))).into_iter()
+    }
+
+    pub(crate) fn format(&self, name: &str, shape: &[usize]) -> Result<WeightFormat> {
+        match &self.quantized {
+            Some(quantized) if quantized.has(name) => quantized.format(name, shape),
+            _ => self.floats(name, shape).map(|(_, dtype)| WeightFormat::Float(dtype)),
+        }
+    }
+
+    pub(crate) fn map(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        match &self.quantized {
+            Some(quantized) if quantized.has(name) => quantized.map(name, shape),
+            _ => self.floats(name, shape).and_then(|(entry, dtype)| Ok(Tensor::new(dtype, shape, entry.map()?))),
+        }
+    }
+
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<(&Entry, Dtype)> {
         let entry = self.entries.get(name).ok_or_else(|| CheckpointError::MissingTensor(name.to_owned()))?;
-        let dtype = match entry.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => return Err(CheckpointError::unsupported(format!("{other} for tensor {name}"), "BF16, F16, F32")),
-        };
+        let dtype = entry.float_type().ok_or_else(|| {
+            let supported = "BF16, F16, F32, and codes that have their scales and a quantization_config";
+            CheckpointError::unsupported(format!("{} for tensor {name}", entry.dtype), supported)
+        })?;
         if entry.shape != shape {
             let (found, expected) = (entry.shape.clone(), shape.to_vec());
             return Err(CheckpointError::WrongShape { name: name.to_owned(), found, expected });
         }
         Ok((entry, dtype))
-    }
-
-    /// Each tensor is mapped on its own, so that dropping it takes its pages out of the process's resident memory.
-    pub(crate) fn map(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let (entry, dtype) = self.find(name, shape)?;
-        Ok(Tensor::new(dtype, shape, entry.shard.map(entry.offset, entry.len)?))
     }
 }
 

@@ -35,6 +35,7 @@ pub use baton_storage::Location;
 pub use config::{Device, EngineConfig, GpuConfig, RankConfig};
 pub use engine::{Answer, Engine};
 pub use error::EngineError;
+pub use memory::{HostMemory, check_lone_worker};
 pub use peers::PeerConfig;
 pub use rank::RankInfo;
 pub use ranks::{Follower, RankSpawnArgs, die_with_parent, own_program};

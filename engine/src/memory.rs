@@ -4,6 +4,7 @@ use baton_models::Architecture;
 use baton_program::{Program, Split};
 use bytesize::ByteSize;
 
+use crate::limits::CPU_LIMITS;
 use crate::{EngineConfig, EngineError};
 
 /// A split is suggested only if it leaves room for the cache of a request this long, or of a whole context.
@@ -30,10 +31,14 @@ impl<'a> Demand<'a> {
         for rank in ranks.first_rank()..ranks.first_rank() + ranks.local_ranks() {
             one_copy += self.architecture.program_with_ep(ranks.split(rank), ranks.ep)?.weight_bytes();
         }
-        if one_copy * config.copies <= memory {
+        self.check_copies(one_copy, config.copies, memory)
+    }
+
+    fn check_copies(&self, one_copy: usize, count: usize, memory: usize) -> Result<(), EngineError> {
+        if one_copy * count <= memory {
             return Ok(());
         }
-        let copies = if config.copies > 1 { format!(" for {} workers", config.copies) } else { String::new() };
+        let copies = if count > 1 { format!(" for {count} workers") } else { String::new() };
         // Between hosts, pipeline stages exchange far less than the ranks of one stage do.
         let advice = match self.smallest_split(memory, TP_SIZES.into_iter().rev()) {
             Some(Split::WHOLE) => "One worker with one rank would fit: `baton up --prefill 0`".into(),
@@ -42,7 +47,7 @@ impl<'a> Demand<'a> {
             }
             None => "No split would fit on hosts like this one".into(),
         };
-        let (needed, memory) = (size(one_copy * config.copies), size(memory));
+        let (needed, memory) = (size(one_copy * count), size(memory));
         Err(EngineError::TooLarge(format!(
             "its weights need {needed}{copies} on this host, which allows {memory}. {advice}"
         )))
@@ -90,13 +95,46 @@ fn size(bytes: usize) -> ByteSize {
     ByteSize(bytes as u64)
 }
 
-/// The machine's memory, or the container's limit if that is lower. Unknown outside Linux.
+/// Whether one worker with one rank has room for its weights in `memory` bytes of a host.
+pub fn check_lone_worker(architecture: &Architecture, memory: usize) -> Result<(), EngineError> {
+    let demand = Demand::new(architecture, architecture.config().context_length, CPU_LIMITS.page_tokens);
+    demand.check_copies(architecture.whole().weight_bytes(), 1, memory)
+}
+
+/// A host's memory, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct HostMemory {
+    /// What the machine has.
+    pub total: usize,
+    /// What it could give a new process now.
+    pub available: usize,
+    /// The container's limit, if that is lower than the total.
+    pub container: Option<usize>,
+}
+
+impl HostMemory {
+    /// Unknown outside Linux.
+    pub fn read() -> Option<Self> {
+        let machine = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let field = |name| {
+            let kibibytes = machine.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?;
+            Some(kibibytes.parse::<usize>().ok()? << 10)
+        };
+        let total = field("MemTotal:")?;
+        let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+        let limits = files.into_iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
+        let container = limits.filter(|&limit| limit < total).min();
+        Some(Self { total, available: field("MemAvailable:").unwrap_or(total), container })
+    }
+
+    /// The most that this process could have.
+    pub fn limit(self) -> usize {
+        self.container.unwrap_or(self.total)
+    }
+}
+
 pub(crate) fn host_memory_bytes() -> Option<usize> {
-    let machine = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes: usize = machine.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse().ok()?;
-    let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = files.into_iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse::<usize>().ok());
-    limits.chain([kibibytes << 10]).min()
+    HostMemory::read().map(HostMemory::limit)
 }
 
 #[cfg(test)]

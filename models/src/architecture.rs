@@ -1,6 +1,6 @@
 //! A model without its weights: a family, and a config that the family has accepted.
 
-use baton_checkpoint::{CheckpointError, Object};
+use baton_checkpoint::{Object, QuantizationConfig};
 use baton_hicache::Retention;
 use baton_program::{CacheGroup, Op, Program, Quantizer, Split, SplitError};
 
@@ -27,19 +27,23 @@ pub struct Architecture {
 
 impl Architecture {
     /// Reads the contents of `config.json`. It refuses any variant that would be computed wrongly.
+    ///
+    /// The sizes of a quantized checkpoint's weights are an estimate, which [`Model::open`](crate::Model::open) corrects.
     pub fn read(json: Object) -> Result<Self> {
-        let family = families::of(&json)?;
-        if let Some(quantization) = json.object("quantization_config")?.or(json.object("quantization")?) {
-            let method = quantization.get::<String>("quant_method")?;
-            let what = method.map_or("quantization".into(), |method| format!("{method:?} quantization"));
-            return Err(CheckpointError::unsupported(what, "bf16, f16 and f32 weights"));
-        }
+        let (architecture, stored) = Self::read_unquantized(json)?;
+        let quantized = stored.map(|stored| Quantized::estimate(&stored, &architecture.whole)).transpose()?;
+        Ok(architecture.with_quantized(quantized.unwrap_or_default()))
+    }
+
+    /// The model as floats, and how its checkpoint is quantized.
+    pub(crate) fn read_unquantized(json: Object) -> Result<(Self, Option<QuantizationConfig>)> {
+        let (family, stored) = (families::of(&json)?, QuantizationConfig::read(&json)?);
         let json = match family.text_config {
             Some(key) => json.object(key)?.ok_or_else(|| json.invalid(format!("{key} is missing")))?,
             None => json,
         };
         let config = Config::read(&json, &family.defaults)?;
-        Self::new(family, json, config)
+        Ok((Self::new(family, json, config)?, stored))
     }
 
     fn new(family: &'static Family, json: Object, config: Config) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! A checkpoint whose tensors are those of its architecture.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use baton_checkpoint::{Checkpoint, CheckpointError, Object};
@@ -44,15 +44,16 @@ impl Model {
     }
 
     fn new(json: Object, open: impl FnOnce() -> Result<Checkpoint>) -> Result<Self> {
-        let architecture = Architecture::read(json)?;
+        let (architecture, stored) = Architecture::read_unquantized(json)?;
         let checkpoint = open()?;
         let config = Config {
-            tied_embeddings: architecture.config().tied_embeddings && !has_own_head(&checkpoint)?,
+            tied_embeddings: architecture.config().tied_embeddings
+                && !has_own_head(&checkpoint, architecture.config())?,
             has_fused_experts: checkpoint.shapes().any(|(name, _)| name.ends_with(".experts.gate_up_proj")),
             ..*architecture.config()
         };
         let architecture = architecture.with_config(config)?;
-        let quantized = stored_formats(&architecture, &checkpoint)?;
+        let quantized = Quantized::find(stored.as_ref(), architecture.whole(), &checkpoint)?;
         let model = Self { architecture: architecture.with_quantized(quantized), checkpoint };
         model.check_tensors().map(|()| model)
     }
@@ -108,20 +109,10 @@ impl Model {
     }
 }
 
-/// How the tensors that the model reads are quantized. It refuses one that is missing or misshapen.
-fn stored_formats(architecture: &Architecture, checkpoint: &Checkpoint) -> Result<Quantized> {
-    let mut formats = HashMap::new();
-    for (name, shape) in architecture.whole().tensors() {
-        formats.extend(checkpoint.format(name, &shape)?.quantization().map(|format| (name.to_owned(), format)));
-    }
-    Ok(if formats.is_empty() { Quantized::No } else { Quantized::Stored("gguf", formats) })
-}
-
 /// Whether there is an output matrix that is not a copy of the embedding.
-fn has_own_head(checkpoint: &Checkpoint) -> Result<bool> {
-    let map = |wanted| checkpoint.shapes().find(|&(name, _)| name == wanted).map(|it| checkpoint.map(it.0, it.1));
-    let (Some(head), Some(embedding)) = (map(HEAD), map(EMBEDDING)) else { return Ok(false) };
-    Ok(head? != embedding?)
+fn has_own_head(checkpoint: &Checkpoint, config: &Config) -> Result<bool> {
+    let map = |name| checkpoint.map(name, &[config.vocab, config.hidden]);
+    Ok(checkpoint.shapes().any(|(name, _)| name == HEAD) && map(HEAD)? != map(EMBEDDING)?)
 }
 
 /// Whether text passes through the tensor. It does not pass through a vision tower or another task's head. The RoPE

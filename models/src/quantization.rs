@@ -1,9 +1,9 @@
 //! Which of a model's matrices are quantized: by its checkpoint, or by `--quantization` as they load.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use baton_checkpoint::CheckpointError;
-use baton_program::{Program, Quantization, Quantizer};
+use baton_checkpoint::{Checkpoint, CheckpointError, QuantizationConfig};
+use baton_program::{Kept, Program, Quantization, Quantizer};
 
 use crate::Result;
 
@@ -34,6 +34,32 @@ pub(crate) enum Quantized {
 }
 
 impl Quantized {
+    /// What a checkpoint with this config probably has. `program` is the whole model's.
+    pub fn estimate(config: &QuantizationConfig, program: &Program) -> Result<Self> {
+        check_method(config, program)?;
+        let parts = program.matrices.iter().flat_map(|spec| &spec.parts);
+        let names: HashSet<_> = parts.filter(|part| part.kept == Kept::Floats).map(|part| &*part.name).collect();
+        let tensors: HashMap<_, _> = program.tensors().filter(|(name, _)| names.contains(name)).collect();
+        let estimate = config.estimator();
+        let formats = tensors.into_iter().filter_map(|(name, shape)| Some((name.to_owned(), estimate(name, &shape)?)));
+        Ok(Self::Stored(config.method(), formats.collect()))
+    }
+
+    /// What `checkpoint` has. It refuses a tensor of the whole model's `program` that is missing or misshapen.
+    pub fn find(config: Option<&QuantizationConfig>, program: &Program, checkpoint: &Checkpoint) -> Result<Self> {
+        config.map_or(Ok(()), |config| check_method(config, program))?;
+        let (mut seen, mut formats) = (HashSet::new(), HashMap::new());
+        for (name, shape) in program.tensors().filter(|tensor| seen.insert(tensor.clone())) {
+            formats.extend(checkpoint.format(name, &shape)?.quantization().map(|format| (name.to_owned(), format)));
+        }
+        let mut vectors = program.vectors.iter().flat_map(|spec| &spec.parts);
+        if let Some(part) = vectors.find(|part| part.stacking.is_some() && formats.contains_key(&part.name)) {
+            return Err(CheckpointError::unsupported(format!("a quantized {}", part.name), "quantized matrices"));
+        }
+        let method = config.map(QuantizationConfig::method).or((!formats.is_empty()).then_some("gguf"));
+        Ok(method.map_or(Self::No, |method| Self::Stored(method, formats)))
+    }
+
     /// What `--quantization name` makes of it.
     pub fn with_flag(self, name: &str) -> Result<Self> {
         let problem = match (&self, Quantizer::named(name)) {
@@ -55,5 +81,18 @@ impl Quantized {
             Self::AtLoad(quantizer) => program.quantize(*quantizer),
             Self::Stored(_, formats) => program.note_stored(|name, _| formats.get(name).copied()),
         }
+    }
+}
+
+/// gpt-oss stores its experts transposed, so only its own format is known to run along their inputs.
+fn check_method(config: &QuantizationConfig, program: &Program) -> Result<()> {
+    let mut stackings = program.matrices.iter().flat_map(|spec| &spec.parts).filter_map(|part| part.stacking);
+    let (has_transposed_experts, method) = (stackings.any(|it| it.transposed.is_some()), config.method());
+    match (has_transposed_experts, method == "mxfp4") {
+        (true, false) => Err(CheckpointError::unsupported(format!("{method:?} quantization of gpt-oss"), "mxfp4")),
+        (false, true) => {
+            Err(CheckpointError::unsupported("\"mxfp4\" quantization outside gpt-oss", "compressed-tensors"))
+        }
+        _ => Ok(()),
     }
 }

@@ -17,7 +17,7 @@ mod sglang;
 mod throughput;
 mod verify;
 
-pub use baton_engine::{die_with_parent, own_program};
+pub use baton_engine::{HostMemory, check_lone_worker, die_with_parent, own_program};
 pub use baton_server::{DEFAULT_BOOTSTRAP_PORT, Role};
 pub use flags::WorkerFlags;
 pub use model::{ModelFlags, QuantizationFlag};

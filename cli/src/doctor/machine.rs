@@ -5,6 +5,7 @@ use std::path::Path;
 use baton_kernels::cpu::Isa;
 use baton_kernels::cuda;
 use baton_transfer::rdma::{self, Port, RdmaOptions, RdmaTransport};
+use baton_worker::HostMemory;
 
 /// The number of the Linux capability that lifts the limit on locked memory.
 const CAP_IPC_LOCK: u32 = 14;
@@ -16,9 +17,7 @@ pub struct Machine {
     pub kernels: Vec<Isa>,
     /// Why other paths that the processor has cannot be taken.
     pub kernel_obstacles: Vec<&'static str>,
-    /// The total and the available memory.
-    pub memory: Option<(u64, u64)>,
-    pub container_memory: Option<u64>,
+    pub memory: Option<HostMemory>,
     pub has_nvidia_device: bool,
     /// Each GPU, or why none can be used.
     pub gpus: Result<Vec<String>, String>,
@@ -36,8 +35,6 @@ impl Machine {
     pub fn examine() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let model = field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
-        let memory = |name| Some(field("/proc/meminfo", name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10);
-        let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
         let capabilities = field("/proc/self/status", "CapEff").and_then(|bits| u64::from_str_radix(&bits, 16).ok());
         let may_lock_anything = capabilities.is_some_and(|bits| bits >> CAP_IPC_LOCK & 1 == 1);
         let chosen = RdmaTransport::probe(&RdmaOptions::default()).map_err(|error| error.to_string());
@@ -45,8 +42,7 @@ impl Machine {
             cpu: format!("{model}, {threads} usable threads"),
             kernels: Isa::available(),
             kernel_obstacles: Isa::ALL.into_iter().filter_map(Isa::obstacle).collect(),
-            memory: memory("MemTotal").zip(memory("MemAvailable")),
-            container_memory: container.trim().parse().ok(),
+            memory: HostMemory::read(),
             has_nvidia_device: Path::new("/dev/nvidiactl").exists(),
             gpus: gpus(),
             ports: rdma::ports(),

@@ -51,10 +51,11 @@ fn report(machine: &Machine, architecture: Option<&Architecture>) -> String {
 
 fn facts(machine: &Machine) -> Vec<Fact> {
     let kernels: Vec<String> = machine.kernels.iter().rev().map(ToString::to_string).collect();
-    let mut memory = vec![machine.memory.map_or("unknown".into(), |(total, available)| {
-        format!("{}, of which {} is available", size(total), size(available))
+    let mut memory = vec![machine.memory.map_or("unknown".into(), |memory| {
+        format!("{}, of which {} is available", size(memory.total as u64), size(memory.available as u64))
     })];
-    memory.extend(machine.container_memory.map(|limit| format!("the container may use {}", size(limit))));
+    let container = machine.memory.and_then(|memory| memory.container);
+    memory.extend(container.map(|limit| format!("the container may use {}", size(limit as u64))));
     let library = if machine.has_libibverbs { "installed" } else { "not installed" };
     let mut rdma = vec![match &machine.rdma {
         Ok(ports) => format!("pages can travel over {}", ports.join(" and ")),
@@ -117,6 +118,7 @@ fn size(bytes: u64) -> String {
 #[cfg(test)]
 mod tests {
     use baton_kernels::cpu::Isa;
+    use baton_worker::HostMemory;
 
     use super::*;
 
@@ -125,8 +127,7 @@ mod tests {
             cpu: "a CPU".into(),
             kernels: vec![Isa::Portable, Isa::Avx2],
             kernel_obstacles: Vec::new(),
-            memory: Some((16 << 30, 3 << 29)),
-            container_memory: None,
+            memory: Some(HostMemory { total: 16 << 30, available: 3 << 29, container: None }),
             has_nvidia_device: false,
             gpus: Err("the driver is too old".into()),
             ports: Vec::new(),
@@ -177,8 +178,9 @@ mod tests {
     fn a_model_that_outgrows_a_machine_with_no_gpu_is_something_to_fix() {
         let config = baton_checkpoint::Object::parse("config.json".as_ref(), r#"{"model_type": "llama"}"#).unwrap();
         let llama_7b = Architecture::read(config).unwrap();
-        let with_memory = |bytes| report(&Machine { memory: Some((bytes, bytes)), ..laptop() }, Some(&llama_7b));
-        assert!(with_memory(8 << 30).contains("do not fit in this machine's 8.0 GiB"));
+        let memory = |limit| Some(HostMemory { total: 128 << 30, available: 0, container: Some(limit) });
+        let with_memory = |limit| report(&Machine { memory: memory(limit), ..laptop() }, Some(&llama_7b));
+        assert!(with_memory(8 << 30).contains("which allows 8.0 GiB. On hosts like this one, it would fit with"));
         assert!(with_memory(64 << 30).ends_with("Nothing to fix.\n"));
     }
 }

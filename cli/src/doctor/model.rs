@@ -30,11 +30,7 @@ pub fn facts(architecture: &Architecture) -> Vec<Fact> {
 
 /// What to do if the machine has no GPU, and less memory than the weights alone need.
 pub fn shortage(architecture: &Architecture, machine: &Machine) -> Option<String> {
-    let memory = machine.memory.map(|(total, _)| total).into_iter().chain(machine.container_memory).min()?;
-    (machine.gpus.is_err() && architecture.whole().weight_bytes() as u64 > memory).then(|| {
-        format!(
-            "The weights do not fit in this machine's {}. Split the model over hosts with --pp-size and --nnodes.",
-            size(memory)
-        )
-    })
+    let memory = machine.memory.filter(|_| machine.gpus.is_err())?;
+    let refusal = baton_worker::check_lone_worker(architecture, memory.limit()).err()?;
+    Some(format!("A worker would not start, because {refusal}."))
 }

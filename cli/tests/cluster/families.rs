@@ -1,5 +1,5 @@
-//! Each family in [`list`] agrees with transformers, keeps the bits and the fingerprint that are recorded for it, and
-//! gives the same bits on every path.
+//! Each family and format in [`list`] agrees with transformers, keeps the bits and the fingerprint that are recorded for
+//! it, and gives the same bits on every path.
 
 mod checkpoints;
 pub mod list;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use baton_fixtures::committed;
 use serde_json::json;
 
-use self::list::for_each_family;
+use self::list::{for_each_family, for_each_format};
 use crate::gpu::say;
 use crate::harness::{Api, Process, bits, fixture, prompt, read_json, sampled};
 use crate::reference::{Cases, check_checkpoint};
@@ -54,6 +54,7 @@ macro_rules! tests {
 }
 
 for_each_family!(tests);
+for_each_format!(tests);
 
 /// Three ranks share four query heads unevenly, and at least two of them hold the same KV head.
 #[tokio::test]

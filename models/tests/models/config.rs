@@ -103,7 +103,7 @@ fn what_would_be_computed_wrongly_is_refused_by_name() {
         (json!({"architectures": null, "model_type": "mamba"}), "mamba"),
         (json!({"model_type": "granite"}), "granite"),
         (json!({"architectures": []}), "neither architectures nor model_type"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "\"awq\" quantization"),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "\"hqq\" quantization"),
         (json!({"attention_bias": true}), "attention_bias"),
         (json!({"mlp_bias": true}), "mlp_bias"),
         (json!({"hidden_act": "gelu"}), "gelu"),

@@ -150,6 +150,13 @@ fn kimi_linear_48b_has_its_published_size() {
     FullSize { config, billions: 48.0, parameters: 49_133_081_120, token_bytes, request_bytes }.check();
 }
 
+#[test]
+fn glm_5_3_flash_has_its_published_size() {
+    let config = json!({"model_type": "glm5_next", "text_config": {}});
+    let (token_bytes, request_bytes) = (11 * (512 + 2 * 128) * 2, 34 * 64 * 128 * 128 * 4);
+    FullSize { config, billions: 320.0, parameters: 313_326_828_862, token_bytes, request_bytes }.check();
+}
+
 /// A kind of weight that `weight_bytes` did not know of would let a model that is too large begin to load.
 #[test]
 fn every_familys_weights_take_about_two_bytes_for_each_parameter() {

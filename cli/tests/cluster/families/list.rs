@@ -38,3 +38,27 @@ macro_rules! for_each_family {
 }
 
 pub(crate) use for_each_family;
+
+/// The same for the checkpoints in quantized formats.
+macro_rules! for_each_format {
+    ($each:ident) => {
+        $each!(awq, "quantized/awq", Cuda::Serves);
+        $each!(ct_fp8_channel, "quantized/ct-fp8-channel", Cuda::Serves);
+        $each!(ct_mxfp4, "quantized/ct-mxfp4", Cuda::Serves);
+        $each!(ct_nvfp4, "quantized/ct-nvfp4", Cuda::Serves);
+        $each!(ct_w4a16, "quantized/ct-w4a16", Cuda::Serves);
+        $each!(ct_w4a16_zeros, "quantized/ct-w4a16-zeros", Cuda::Serves);
+        $each!(ct_w8a16, "quantized/ct-w8a16", Cuda::Serves);
+        $each!(ct_w8a8, "quantized/ct-w8a8", Cuda::Serves);
+        $each!(fp8_block, "quantized/fp8-block", Cuda::Serves);
+        $each!(fp8_stacked, "quantized/fp8-stacked", Cuda::Serves);
+        $each!(fp8_tensor, "quantized/fp8-tensor", Cuda::Serves);
+        $each!(gptq_4, "quantized/gptq-4", Cuda::Serves);
+        $each!(gptq_8_v2, "quantized/gptq-8-v2", Cuda::Serves);
+        $each!(gptq_act_order, "quantized/gptq-act-order", Cuda::Serves);
+        $each!(modelopt_nvfp4, "quantized/modelopt-nvfp4", Cuda::Serves);
+        $each!(mxfp4, "quantized/mxfp4", Cuda::Serves);
+    };
+}
+
+pub(crate) use for_each_format;
