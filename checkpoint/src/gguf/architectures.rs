@@ -20,8 +20,7 @@ const ARCHITECTURES: [(&str, &str, Describe); 20] = [
     ("qwen2", "qwen2", plain),
     ("qwen3", "qwen3", plain),
     ("qwen3moe", "qwen3_moe", qwen3_moe),
-    // The converter parts Qwen3-Next's fused projections, which leaves a Qwen3.5.
-    ("qwen3next", "qwen3_5_moe_text", |file, names| qwen3_5_moe(file, names, false)),
+    ("qwen3next", "qwen3_5_moe_text", qwen3_next),
     ("qwen35", "qwen3_5_text", |file, names| qwen3_5(file, names, true)),
     ("qwen35moe", "qwen3_5_moe_text", |file, names| qwen3_5_moe(file, names, true)),
     ("gemma3", "gemma3_text", gemma3),
@@ -91,6 +90,16 @@ fn qwen3_5_moe(file: &mut Settings, names: &mut Names, is_tiled: bool) -> Result
     file.copy(&[("shared_expert_intermediate_size", "expert_shared_feed_forward_length")])?;
     experts(file, names, ["mlp.", "gate"])?;
     qwen3_5(file, names, is_tiled)
+}
+
+/// The converter takes the fused projections apart, which leaves a Qwen3.5. Older files still have them.
+fn qwen3_next(file: &mut Settings, names: &mut Names) -> Result<()> {
+    qwen3_5_moe(file, names, false)?;
+    if file.has_in_layers("ssm_in.weight") {
+        file.set(json!({"model_type": "qwen3_next"}));
+        names.rename(&[("ssm_in.", "linear_attn.in_proj_qkvz."), ("ssm_ba.", "linear_attn.in_proj_ba.")]);
+    }
+    Ok(())
 }
 
 /// What Gemma 3 and Gemma 4 share.

@@ -65,6 +65,7 @@ const LATENT_ATTENTION: &[Rename] = &[
 
 pub(super) fn latent_attention(file: &mut Settings, names: &mut Names) -> Result<()> {
     // Older files keep `kv_b_proj` whole, and have no keys of their own for its heads' sizes.
+    let is_whole = file.has_in_layers("attn_kv_b.weight");
     let size = |key| file.size(&format!("attention.{key}_mla")).or_else(|_| file.size(&format!("attention.{key}")));
     let rope_dim: usize = file.require("rope.dimension_count")?;
     file.set(json!({
@@ -76,9 +77,12 @@ pub(super) fn latent_attention(file: &mut Settings, names: &mut Names) -> Result
         "kv_lora_rank": file.size("attention.kv_lora_rank")?,
         "q_lora_rank": file.get::<usize>("attention.q_lora_rank")?.filter(|&rank| rank > 0),
         "rope_scaling": rope::read(file, rope_dim)?,
-        "has_split_kv_b": file.has_in_layers("attn_k_b.weight"),
+        "has_split_kv_b": !is_whole,
     }));
     names.rename(LATENT_ATTENTION);
+    if is_whole {
+        ["attn_k_b.", "attn_v_b."].into_iter().for_each(|half| names.pass_over(half));
+    }
     Ok(())
 }
 

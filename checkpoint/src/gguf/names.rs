@@ -64,6 +64,11 @@ impl Names {
         self.rules.insert(from.to_owned(), vec![(to.to_owned(), steps.into())]);
     }
 
+    /// Lets a file have the tensor `from`, which is a copy of another.
+    pub fn pass_over(&mut self, from: &str) {
+        self.rules.insert(from.to_owned(), Vec::new());
+    }
+
     /// The tensor `from` is the rows of other tensors, whose rules then apply. Each has so many equal shares of it.
     pub fn split(&mut self, from: &str, parts: &[(&str, usize)]) {
         let (all, mut start) = (parts.iter().map(|part| part.1).sum(), 0);

@@ -70,8 +70,13 @@ impl<'a> Vocabulary<'a> {
         if texts.is_empty() || !(types.is_empty() || types.len() == texts.len()) {
             return Err(metadata.invalid(format!("it has {} tokens, and types for {}", texts.len(), types.len())));
         }
+        // The converter calls some of Gemma 4's special tokens user-defined, so that llama.cpp prints them.
+        let are_all_special = metadata.require::<String>("tokenizer.ggml.model")? == "gemma4";
         let token = |(id, text): (usize, &'a str)| match types.get(id).map(|&kind| kind as u32) {
             _ if text.is_empty() => (text.into(), TokenType::Unused),
+            // Older converters call their padding user-defined.
+            Some(4) if text == format!("[PAD{id}]") => (text.into(), TokenType::Unused),
+            Some(4) if are_all_special => (text.into(), TokenType::Control),
             Some(2 | 3) => (text.into(), TokenType::Control),
             Some(4) => (text.into(), TokenType::UserDefined),
             Some(5) => (text.into(), TokenType::Unused),

@@ -2,6 +2,7 @@
 //! it, and gives the same bits on every path.
 
 mod checkpoints;
+mod gguf;
 pub mod list;
 pub mod paths;
 

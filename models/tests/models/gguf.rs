@@ -79,6 +79,26 @@ fn every_family_has_the_program_and_the_weights_of_its_safetensors() {
     }
 }
 
+#[test]
+fn files_from_before_the_converter_took_tensors_apart_give_the_same() {
+    for (name, layers, whole, stored, parts) in [
+        ("tiny-deepseek_v3", [0, 1, 2], "self_attn.kv_b_proj", "attn_kv_b", ["attn_k_b", "attn_v_b"]),
+        ("tiny-qwen3_next", [0, 1, 3], "linear_attn.in_proj_qkvz", "ssm_in", ["attn_qkv", "attn_gate"]),
+    ] {
+        let (mut file, source) = (Gguf::converted(name), source(name));
+        file.tensors.retain(|tensor| !parts.iter().any(|part| tensor.name.ends_with(&format!("{part}.weight"))));
+        for layer in layers {
+            let whole = format!("model.layers.{layer}.{whole}.weight");
+            let (_, shape) = source.checkpoint().shapes().find(|it| it.0 == whole).unwrap();
+            let data = source.checkpoint().map(&whole, shape).unwrap().bytes_as(Dtype::Bf16).into();
+            let name = format!("blk.{layer}.{stored}.weight");
+            file.tensors.push(GgufTensor { name, kind: 30, shape: vec![shape[1], shape[0]], data });
+        }
+        let converted = Loaded::of(&open(&file).unwrap(), Split::WHOLE);
+        converted.assert_equals(&Loaded::of(&source, Split::WHOLE), Dtype::Bf16, name);
+    }
+}
+
 /// The values of a tensor, read as the output matrix, to which nothing is done.
 fn values_of(tensor: &GgufTensor) -> Tensor {
     let (columns, count) = (tensor.shape[0], tensor.shape.iter().product::<usize>());
