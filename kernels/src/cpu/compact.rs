@@ -5,21 +5,15 @@
 //! the 11 bits by which its magnitude exceeds a *base*. Any other is kept whole, as a [`Patch`].
 //!
 //! A compact panel has two registers of bases, which the panel's registers use in turn, and three registers for each
-//! *group* of four. Bits 11 to 14 of their values hold the fourth register.
-//!
-//! Twelve registers hold a *stripe* of four groups. For a core that reads best interleaved, they lie in twelve distant
-//! *planes*, each of which runs through all the panels of a matrix. Otherwise they follow one another.
+//! [group](super::planes) of four. Bits 11 to 14 of their values hold the fourth register.
 
-use super::vector::{Vector, prefetch, prefetch_once};
+use super::planes::{GROUP, Groups, Planes, STRIPE};
+use super::vector::{Vector, in_halves, prefetch};
 
-/// Registers in a group.
-pub const GROUP: usize = 4;
 /// Registers that hold a group.
 const KEPT: usize = 3;
 pub const BASES: usize = 2;
-/// Registers in a stripe.
-pub const STRIPE: usize = 16;
-/// Registers that hold a stripe. It is also the number of planes, in a layout that has them.
+/// Registers that hold a stripe.
 pub const PLANES: usize = STRIPE / GROUP * KEPT;
 
 const SIGN: u16 = 0x8000;
@@ -43,25 +37,10 @@ impl Patch {
 #[derive(Clone, Copy)]
 pub struct Panel {
     pub bases: *mut u16,
-    pub start: *mut u16,
-    /// From one register of a stripe to the next.
-    pub register_stride: usize,
-    /// From one stripe to the next. Strides are in bytes.
-    pub stripe_stride: usize,
-    /// How far ahead of a register memory is brought into the L1 cache.
-    pub ahead_bytes: usize,
-    /// Values in a register.
-    pub width: usize,
+    pub planes: Planes,
 }
 
 impl Panel {
-    /// Register `at` of those that hold `group`.
-    #[inline(always)]
-    fn kept(&self, group: usize, at: usize) -> *mut u16 {
-        let (stripe, register) = (group / (STRIPE / GROUP), group % (STRIPE / GROUP) * KEPT + at);
-        self.start.wrapping_byte_add(stripe * self.stripe_stride + register * self.register_stride)
-    }
-
     /// Fills the panel from the uncompressed `whole`, and returns its patches.
     ///
     /// # Safety
@@ -94,7 +73,7 @@ impl Panel {
             }
             for (at, register) in kept.into_iter().enumerate() {
                 // SAFETY: the caller's promise.
-                unsafe { self.kept(index, at).cast::<[u16; WIDTH]>().write(register) };
+                unsafe { self.planes.register(KEPT, index, at).cast::<[u16; WIDTH]>().write(register) };
             }
             if shortfall != 0 {
                 let slots = (index * GROUP * WIDTH..).zip(group.as_flattened());
@@ -113,10 +92,11 @@ impl Panel {
     /// `slot` must be inside the panel.
     #[inline(always)]
     pub unsafe fn value(&self, patches: &[Patch], slot: usize) -> u16 {
-        let (register, lane) = (slot >> self.width.ilog2(), slot & (self.width - 1));
+        let width = self.planes.width;
+        let (register, lane) = (slot >> width.ilog2(), slot & (width - 1));
         // SAFETY: the caller's promise.
         let read = |register: *mut u16| unsafe { register.add(lane).read() };
-        let kept = |at| read(self.kept(register / GROUP, at));
+        let kept = |at| read(self.planes.register(KEPT, register / GROUP, at));
         let short = match register % GROUP {
             KEPT => PIECES.iter().fold(0, |short, &(at, left, bits)| short | shifted(kept(at), -left) & bits),
             at => kept(at) & (SIGN | EXCESS),
@@ -127,7 +107,7 @@ impl Panel {
         {
             return patches[found].value;
         }
-        short + read(self.bases.wrapping_add(register % BASES * self.width))
+        short + read(self.bases.wrapping_add(register % BASES * width))
     }
 }
 
@@ -138,16 +118,15 @@ fn shifted(value: u16, left: i32) -> u16 {
 
 /// Yields the groups of a compact panel, in order.
 #[derive(Clone, Copy)]
-pub struct Groups<V> {
+pub struct CompactGroups<V> {
     bases: [V; BASES],
-    next: *const f32,
-    panel: Panel,
+    planes: Planes,
     patch: *const Patch,
     /// The first slot of the next group.
     first_slot: u32,
 }
 
-impl<V: Vector> Groups<V> {
+impl<V: Vector> CompactGroups<V> {
     /// # Safety
     /// These must be a panel that was compressed for `V`, and its patches.
     #[inline(always)]
@@ -158,32 +137,22 @@ impl<V: Vector> Groups<V> {
         prefetch(bases.wrapping_add((BASES + 1) * V::LANES));
         // SAFETY: the caller's promise.
         let bases = unsafe { [V::load(bases), V::load(bases.add(V::LANES))] };
-        Self { bases, next: panel.start.cast(), panel, patch, first_slot: 0 }
+        Self { bases, planes: panel.planes, patch, first_slot: 0 }
+    }
+}
+
+impl<V: Vector> Groups<V> for CompactGroups<V> {
+    const IS_F16: bool = false;
+
+    #[inline(always)]
+    fn end_stripe(&mut self) {
+        self.planes.end_stripe(PLANES);
     }
 
-    /// Turns to the next stripe, once this one has yielded its groups.
     #[inline(always)]
-    pub fn end_stripe(&mut self) {
-        self.next =
-            self.next.wrapping_byte_add(self.panel.stripe_stride.wrapping_sub(PLANES * self.panel.register_stride));
-    }
-
-    /// # Safety
-    /// The stripe must be in the panel, and have another group.
-    #[inline(always)]
-    pub unsafe fn next(&mut self) -> [V; GROUP] {
-        let mut kept = [V::splat(0.0); KEPT];
-        for register in &mut kept {
-            let ahead = self.next.wrapping_byte_add(self.panel.ahead_bytes);
-            if V::BYPASSES_CACHES {
-                prefetch_once(ahead)
-            } else {
-                prefetch(ahead)
-            }
-            // SAFETY: the caller's promise.
-            *register = unsafe { V::load(self.next) };
-            self.next = self.next.wrapping_byte_add(self.panel.register_stride);
-        }
+    unsafe fn next(&mut self) -> [V; GROUP] {
+        // SAFETY: the caller's promise.
+        let kept = unsafe { self.planes.next::<V, KEPT>() };
         let mut group = [V::splat(0.0); GROUP];
         for at in 0..KEPT {
             group[at] = kept[at].and(in_halves(SIGN | EXCESS));
@@ -211,9 +180,4 @@ impl<V: Vector> Groups<V> {
         self.first_slot = end;
         group
     }
-}
-
-#[inline(always)]
-fn in_halves<V: Vector>(bits: u16) -> V {
-    V::splat(f32::from_bits(u32::from(bits) * 0x1_0001))
 }

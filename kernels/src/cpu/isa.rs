@@ -44,7 +44,10 @@ impl Isa {
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"),
             is_x86_feature_detected!("avxvnni"),
             is_x86_feature_detected!("avx512f"),
-            is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vl") && super::x86::is_amd(),
+            is_x86_feature_detected!("avx512bf16")
+                && is_x86_feature_detected!("avx512vl")
+                && is_x86_feature_detected!("avx512vbmi")
+                && super::x86::is_amd(),
             super::amx::is_present(),
         );
         #[cfg(not(target_arch = "x86_64"))]

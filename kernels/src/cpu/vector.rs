@@ -72,6 +72,34 @@ pub trait Vector:
         self.and(Self::splat(f32::from_bits(HIGH_HALF)))
     }
 
+    /// The register's bits are f16 values: these are the first half of them, and the second.
+    #[inline(always)]
+    fn widen_f16(self) -> [Self; 2] {
+        let halves = (&raw const self).cast::<u16>();
+        // SAFETY: the register has `2 * LANES` of them.
+        unsafe { [Self::load_f16(halves), Self::load_f16(halves.add(Self::LANES))] }
+    }
+
+    /// The register's bytes are FP8 codes: these are the [f16](crate::reference::FP8_PER_F16) of each even one, and of
+    /// each odd one. Processors widen that type at full speed even where it is subnormal.
+    #[inline(always)]
+    fn fp8_to_f16(self) -> [Self; 2] {
+        let (sign, magnitude) = (in_halves(FP8_IN_F16 & 0x8000), in_halves(FP8_IN_F16 & 0x7fff));
+        [self.shift(8).and(sign).or(self.shift(7).and(magnitude)), self.and(sign).or(self.shift(-1).and(magnitude))]
+    }
+
+    /// The same values as bf16. A lane's low and high one are those that it gets from [`widen_f16`](Self::widen_f16).
+    #[inline(always)]
+    fn fp8_to_pairs(self) -> [Self; 2] {
+        let mut registers = self.fp8_to_f16();
+        for register in &mut registers {
+            // A code has so few digits that the low half of its f32 is zero.
+            let [low, high] = register.widen_f16();
+            *register = low.shift(-16).or(high);
+        }
+        registers
+    }
+
     /// Each lane of `self` and of `other` is two operands. Adds the product of the high ones to `sum`, and then that of
     /// the low ones.
     #[inline(always)]
@@ -165,6 +193,15 @@ pub trait Vector:
 
 /// The bits of a lane's high bf16 value.
 pub const HIGH_HALF: u32 = 0xffff_0000;
+
+/// The bits of an f16 that an FP8 code's sign and magnitude fill.
+pub const FP8_IN_F16: u16 = 0xbf80;
+
+/// A register that has these bits in both halves of each lane.
+#[inline(always)]
+pub fn in_halves<V: Vector>(bits: u16) -> V {
+    V::splat(f32::from_bits(u32::from(bits) * 0x1_0001))
+}
 
 /// Bytes of a cache line.
 pub const LINE: usize = 64;

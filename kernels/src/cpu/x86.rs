@@ -8,7 +8,9 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::vector::{HIGH_HALF, Vector};
+use half::f16;
+
+use super::vector::{FP8_IN_F16, HIGH_HALF, Vector, in_halves};
 
 /// Defines methods that are one intrinsic expression each.
 macro_rules! intrinsics {
@@ -120,6 +122,18 @@ impl Vector for Avx2 {
             _mm_storel_epi64(bytes[..Self::LANES].as_mut_ptr().cast(), both);
         }
     }
+
+    #[inline(always)]
+    fn fp8_to_f16(self) -> [Self; 2] {
+        // SAFETY: the machine has this instruction set, as the module says.
+        unsafe {
+            // Each is a signed byte times 128.
+            let even = _mm256_maddubs_epi16(_mm256_set1_epi16(128), _mm256_castps_si256(self.0));
+            let odd = _mm256_srai_epi16::<1>(_mm256_castps_si256(self.0));
+            let mask = in_halves(FP8_IN_F16);
+            [Self(_mm256_castsi256_ps(even)).and(mask), Self(_mm256_castsi256_ps(odd)).and(mask)]
+        }
+    }
 }
 
 /// Hides a mask from the compiler, which would otherwise blend with a zero that it makes anew each time.
@@ -179,7 +193,7 @@ avx512! {
     const WIDE_KEYS: usize = 4;
 }
 avx512! {
-    Avx512Bf16, "avx512bf16,avx512bw,avx512vl,avx512f,avx2,fma,f16c",
+    Avx512Bf16, "avx512bf16,avx512vbmi,avx512bw,avx512vl,avx512f,avx2,fma,f16c",
 
     const HAS_PAIRS: bool = true;
     const BYPASSES_CACHES: bool = true;
@@ -188,7 +202,43 @@ avx512! {
         fn dot_pairs(self, other: Self, sum: Self) =
             _mm512_dpbf16_ps(sum.0, transmute::<__m512, __m512bh>(self.0), transmute::<__m512, __m512bh>(other.0));
     }
+
+    /// Looks up each magnitude's two bytes.
+    #[inline(always)]
+    fn fp8_to_pairs(self) -> [Self; 2] {
+        // SAFETY: the machine has this instruction set, as the module says, and any bits are a valid register.
+        unsafe {
+            let [low, high] = transmute::<[[u8; 128]; 2], [[__m512i; 2]; 2]>(FP8_MAGNITUDES);
+            let codes = _mm512_permutexvar_epi8(transmute::<[u8; 64], __m512i>(FP8_ORDER), _mm512_castps_si512(self.0));
+            let signs = _mm512_and_si512(codes, _mm512_set1_epi8(i8::MIN));
+            let low = _mm512_permutex2var_epi8(low[0], codes, low[1]);
+            let high = _mm512_or_si512(_mm512_permutex2var_epi8(high[0], codes, high[1]), signs);
+            transmute::<[__m512i; 2], [Self; 2]>([_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)])
+        }
+    }
 }
+
+/// The low bytes and the high bytes of the bf16 that [`Vector::fp8_to_pairs`] makes of each positive code.
+const FP8_MAGNITUDES: [[u8; 128]; 2] = {
+    let (mut bytes, mut code) = ([[0; 128]; 2], 0);
+    while code < 128 {
+        [_, _, bytes[0][code], bytes[1][code]] = f16::from_bits((code as u16) << 7).to_f32_const().to_le_bytes();
+        code += 1;
+    }
+    bytes
+};
+
+/// The code that each byte must have, so that unpacking leaves the values in the order of [`Vector::fp8_to_pairs`].
+/// Unpacking takes eight of each 16 bytes for the first register, and the other eight for the second.
+const FP8_ORDER: [u8; 64] = {
+    let (mut order, mut byte) = ([0; 64], 0);
+    while byte < 64 {
+        let (register, value) = (byte / 8 % 2, byte / 16 * 8 + byte % 8);
+        order[byte] = (2 * (value % 2 * 16 + value / 2) + register) as u8;
+        byte += 1;
+    }
+    order
+};
 
 /// Whether the processor is AMD's.
 pub fn is_amd() -> bool {

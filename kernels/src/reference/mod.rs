@@ -3,6 +3,7 @@
 mod arithmetic;
 mod backend;
 pub mod delta_rule;
+mod fp8;
 mod kv;
 mod latent;
 pub mod moe;
@@ -12,5 +13,6 @@ pub mod streams;
 
 pub use self::arithmetic::*;
 pub use self::backend::Reference;
+pub use self::fp8::*;
 pub use self::latent::*;
 pub use self::quantized::*;

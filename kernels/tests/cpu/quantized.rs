@@ -1,7 +1,7 @@
 //! Quantized weights give the reference's bits, and the reference is close to exact arithmetic.
 
 use baton_kernels::Backend;
-use baton_kernels::reference::{integer_product, quantize_inputs, quantize_row};
+use baton_kernels::reference::{fp8_product, integer_product, operand, quantize_inputs, quantize_row};
 use baton_program::{Codes, Dtype, QuantizedRow};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -37,11 +37,15 @@ fn the_parts_of_a_matrix_and_the_matrices_of_any_family_may_differ_in_format() {
 }
 
 #[test]
-fn quantized_weights_take_their_stored_size_or_four_bits() {
-    for quantization in QUANTIZATIONS.into_iter().filter(|quantization| quantization.codes != Codes::Fp8) {
+fn quantized_weights_take_their_stored_size_with_at_least_four_bits_a_code_and_fp8s_scales_in_f32() {
+    for quantization in QUANTIZATIONS {
         let model =
             Model::of("llama", [128, 256, 4, 2, 32, 64], 1, Dtype::Bf16, None).with_formats([Some(quantization)]);
-        let widened = |inputs: usize| inputs * 4_usize.saturating_sub(quantization.codes.bits()) / 8;
+        let (scale, _) = quantization.scale;
+        let widened = |inputs: usize| match quantization.codes {
+            Codes::Fp8 => scale.count(inputs) * (size_of::<f32>() - scale.kind.bytes()),
+            codes => inputs * 4_usize.saturating_sub(codes.bits()) / 8,
+        };
         let specs = model.program.matrices.iter();
         let stored: usize = specs
             .map(|spec| spec.weights() / spec.inputs * (quantization.row_bytes(spec.inputs) + widened(spec.inputs)))
@@ -71,6 +75,23 @@ fn an_integer_product_is_exact_but_for_half_a_step_in_each_input() {
         }
         let exact: f64 = rounded.iter().zip(tensor.values()).map(|(&x, w)| f64::from(x) * f64::from(w)).sum();
         assert!((f64::from(integer_product(&blocks, &row)) - exact).abs() < 1e-3, "{}", quantization.name);
+    }
+}
+
+#[test]
+fn an_fp8_product_rounds_no_weight() {
+    let mut rng = SmallRng::seed_from_u64(1);
+    for quantization in QUANTIZATIONS.into_iter().filter(|quantization| quantization.codes == Codes::Fp8) {
+        let (tensor, mut row) =
+            (random_quantized(quantization, [1, 200], 1.0, 2), QuantizedRow::new(quantization, 200));
+        tensor.read_quantized(0, &mut row);
+        let inputs: Vec<f32> = (0..200).map(|_| operand(rng.random_range(-1.0..1.0))).collect();
+        let exact: f64 = inputs.iter().zip(tensor.values()).map(|(&x, w)| f64::from(x) * f64::from(w)).sum();
+        assert!((f64::from(fp8_product(&inputs, &row)) - exact).abs() < 1e-6, "{}", quantization.name);
+        for (at, weight) in tensor.values().enumerate() {
+            let only_one = Vec::from_iter((0..200).map(|input| f32::from(input == at)));
+            assert_eq!(fp8_product(&only_one, &row), weight, "weight {at} of {}", quantization.name);
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod amx;
 mod bands;
 mod integer;
 mod paired;
+mod runs;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -28,7 +29,7 @@ use baton_program::Activation;
 const MIN_BAND_TILES: usize = 4;
 /// Bands are shortened until each thread has this many items, so that the threads finish together.
 const ITEMS_PER_THREAD: usize = 8;
-/// Expanding a compact panel takes as long as this many rows.
+/// Expanding a panel takes as long as this many rows.
 const EXPANDING_ROWS: usize = 2;
 /// Weights that the tiles of one task read.
 const TASK_BYTES: usize = 64 << 10;
@@ -73,7 +74,7 @@ impl Gemm {
         }
         let wide_bytes = 2 * self.matrix.panel_len() * size_of::<f32>();
         let is_wide =
-            V::WIDENS_ONCE && self.matrix.is_compact() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
+            V::WIDENS_ONCE && self.matrix.has_planes() && self.rows >= MIN_WIDE_ROWS && wide_bytes <= MAX_WIDE_BYTES;
         let tiles = self.rows.div_ceil(V::ROWS);
         let (weights, panels) = (self.matrix.streams(), self.matrix.panels());
         let cached_tiles = V::BAND_BYTES / (V::ROWS * LINE * self.matrix.blocks());
@@ -98,7 +99,7 @@ impl Gemm {
     /// pass that expands a panel fetches for itself.
     fn one_panel<V: Vector>(&self, panel: usize, band: Range<usize>, tiles: usize, weights: &WeightStreams) {
         let (mut whole, mut expanding, mut first_rows) = (self.matrix.panel(panel).cast(), 0, 0);
-        if const { !V::HAS_PAIRS } && self.matrix.is_compact() {
+        if const { !V::HAS_PAIRS } && self.matrix.has_planes() {
             first_rows = match band.len().div_ceil(tiles) {
                 rows if rows <= expanding_rows::<V>() => rows,
                 _ if V::SHORTENS_FIRST_TILE && tiles > 1 => expanding_rows::<V>(),
@@ -108,10 +109,10 @@ impl Gemm {
             whole =
                 if first_rows == band.len() { ptr::null_mut() } else { tiles::scratch(self.matrix.panel_len() / 2) };
             if first_rows == 0 {
-                self.compact_tile::<V, 0, false>(band.start, panel, whole);
+                self.expanding_tile::<V, 0, false>(band.start, panel, whole);
             } else {
                 with_rows!(V, first_rows, ROWS => if const { ROWS <= expanding_rows::<V>() } {
-                    self.compact_tile::<V, ROWS, false>(band.start, panel, whole);
+                    self.expanding_tile::<V, ROWS, false>(band.start, panel, whole);
                 });
             }
         }
@@ -133,7 +134,7 @@ impl Gemm {
         let wide = [wide, wide.wrapping_add(len)];
         for (panel, wide) in (panel..).zip(wide) {
             with_rows!(V, expanding_rows::<V>(), ROWS => if const { ROWS == expanding_rows::<V>() } {
-                self.compact_tile::<V, ROWS, true>(band.start, panel, wide);
+                self.expanding_tile::<V, ROWS, true>(band.start, panel, wide);
             });
         }
         let band = band.start + expanding_rows::<V>()..band.end;

@@ -10,10 +10,13 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::Gemm;
 use super::bands::{MAX_BAND_ROWS, TILE_ROWS};
+use super::runs::{Runs, end_run};
 use super::totals::{Sums, Totals, add_chains};
-use crate::cpu::compact::{GROUP, Groups, STRIPE};
+use crate::cpu::compact::CompactGroups;
+use crate::cpu::fp8::Fp8Groups;
 use crate::cpu::matrix::RUN_AHEAD_BYTES;
 use crate::cpu::memory::BLOCK;
+use crate::cpu::planes::{GROUP, Groups, STRIPE};
 use crate::cpu::thread_pool::Workers;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_once};
 use crate::reference::CHAIN;
@@ -22,6 +25,11 @@ use crate::reference::CHAIN;
 const LIVE_ROWS: usize = 5;
 /// The words of a row that go with a stripe.
 const WORDS: usize = CHAIN / 2;
+
+/// Which chain of its block a stripe is for. The second may also be the last of a run that has scales.
+const FIRST: u8 = 0;
+const SECOND: u8 = 1;
+const LAST: u8 = 2;
 
 /// For each word of a row, the low and the high weights.
 type Stripe<V> = [[V; 2]; WORDS];
@@ -33,17 +41,20 @@ trait Stripes<V> {
     unsafe fn stripe(&mut self) -> Stripe<V>;
 }
 
-impl<V: Vector> Stripes<V> for Groups<V> {
+/// The rest of a panel in planes.
+struct Expanded<G>(G);
+
+impl<V: Vector, G: Groups<V>> Stripes<V> for Expanded<G> {
     #[inline(always)]
     unsafe fn stripe(&mut self) -> Stripe<V> {
         // SAFETY: the caller's promise.
-        let groups: [_; STRIPE / GROUP] = unsafe { [self.next(), self.next(), self.next(), self.next()] };
-        self.end_stripe();
+        let groups: [_; STRIPE / GROUP] = unsafe { [self.0.next(), self.0.next(), self.0.next(), self.0.next()] };
+        self.0.end_stripe();
         array::from_fn(|word| [groups[word / 2][word % 2 * 2], groups[word / 2][word % 2 * 2 + 1]])
     }
 }
 
-/// The rest of a panel that is not compact.
+/// The rest of a panel of 16-bit weights.
 struct Whole<V>(*const Stripe<V>);
 
 impl<V: Vector> Stripes<V> for Whole<V> {
@@ -71,12 +82,18 @@ impl Gemm {
                 V::compiled(
                     #[inline(always)]
                     // SAFETY: the caller vouches for the matrix.
-                    || self.band(rows, panel, unsafe { Groups::<V>::new(weights, patches) }),
+                    || self.band::<V, false>(rows, panel, Expanded(unsafe { CompactGroups::new(weights, patches) })),
+                );
+            } else if matrix.has_planes() {
+                let weights = Expanded(Fp8Groups::<true>(matrix.planes(panel)));
+                V::compiled(
+                    #[inline(always)]
+                    || self.band::<V, true>(rows, panel, weights),
                 );
             } else {
                 V::compiled(
                     #[inline(always)]
-                    || self.band(rows, panel, Whole::<V>(matrix.panel(panel).cast())),
+                    || self.band::<V, false>(rows, panel, Whole(matrix.panel(panel).cast())),
                 );
             }
         });
@@ -84,23 +101,34 @@ impl Gemm {
 
     /// `rows` times `panel`, whose `weights` these are. A block is two chains.
     #[inline(always)]
-    fn band<V: Vector>(&self, rows: Range<usize>, panel: usize, mut weights: impl Stripes<V>) {
+    fn band<V: Vector, const HAS_SCALES: bool>(&self, rows: Range<usize>, panel: usize, mut weights: impl Stripes<V>) {
         assert!(rows.len() <= MAX_BAND_ROWS);
-        let mut room = MaybeUninit::<[Sums<V, MAX_BAND_ROWS>; 2]>::uninit();
+        let mut room = MaybeUninit::<[Sums<V, MAX_BAND_ROWS>; 3]>::uninit();
         let firsts = room.as_mut_ptr().cast::<[V; 2]>();
-        let (totals, block_stride) = (firsts.wrapping_add(rows.len()), self.input.block_stride);
-        let mut band = Band { block: self.input.at(rows.start, 0), block_stride, rows: rows.len(), firsts, totals };
+        let (count, blocks, mut runs) = (rows.len(), self.matrix.blocks(), Runs::of(&self.matrix, panel));
+        let (totals, scaled) = (firsts.wrapping_add(count), firsts.wrapping_add(2 * count));
+        let (block, block_stride, scales) = (self.input.at(rows.start, 0), self.input.block_stride, [V::splat(1.0); 2]);
+        let mut band = Band { block, block_stride, rows: count, firsts, totals, scales, scaled };
         // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks. The room holds
-        // both kinds of sum, and a block's first chains are written before its second read them.
+        // each kind of sum, and a block's first chains are written before its second read them.
         unsafe {
-            totals.write_bytes(0, rows.len());
-            for left in (0..self.matrix.blocks()).rev() {
-                self.prefetch_outputs(&rows, panel, left);
-                band.multiply::<false>(&weights.stripe());
-                band.multiply::<true>(&weights.stripe());
+            let scaled_count = if HAS_SCALES { count } else { 0 };
+            totals.write_bytes(0, count + scaled_count);
+            for next in 1..blocks + 1 {
+                self.prefetch_outputs(&rows, panel, blocks - next);
+                band.multiply::<FIRST>(&weights.stripe());
+                let second = weights.stripe();
+                if HAS_SCALES && runs.ends_before(2 * next) && next < blocks {
+                    band.scales = runs.take_scales();
+                    band.multiply::<LAST>(&second);
+                } else {
+                    band.multiply::<SECOND>(&second);
+                }
                 band.block = band.block.wrapping_add(block_stride);
             }
-            self.store(rows.start, panel, slice::from_raw_parts(totals, rows.len()));
+            let (totals, scaled) =
+                (slice::from_raw_parts_mut(totals, count), slice::from_raw_parts_mut(scaled, scaled_count));
+            self.store(rows.start, panel, runs.finish(totals, scaled));
         }
     }
 }
@@ -114,30 +142,34 @@ struct Band<V> {
     /// Each row's first chain of the block.
     firsts: *mut [V; 2],
     totals: *mut [V; 2],
+    /// Those of the run that is ending.
+    scales: [V; 2],
+    /// Each row's sums of the runs that have ended.
+    scaled: *mut [V; 2],
 }
 
 impl<V: Vector> Band<V> {
     /// # Safety
     /// The pointers must hold for every row.
     #[inline(always)]
-    unsafe fn multiply<const IS_SECOND: bool>(&self, stripe: &Stripe<V>) {
+    unsafe fn multiply<const WHICH: u8>(&self, stripe: &Stripe<V>) {
         let mut row = 0;
         // SAFETY: the caller's promise.
         unsafe {
             while row + TILE_ROWS <= self.rows {
-                self.tile::<IS_SECOND, TILE_ROWS>(row, stripe);
+                self.tile::<WHICH, TILE_ROWS>(row, stripe);
                 row += TILE_ROWS;
             }
             if row + 4 <= self.rows {
-                self.tile::<IS_SECOND, 4>(row, stripe);
+                self.tile::<WHICH, 4>(row, stripe);
                 row += 4;
             }
             if row + 2 <= self.rows {
-                self.tile::<IS_SECOND, 2>(row, stripe);
+                self.tile::<WHICH, 2>(row, stripe);
                 row += 2;
             }
             if row < self.rows {
-                self.tile::<IS_SECOND, 1>(row, stripe);
+                self.tile::<WHICH, 1>(row, stripe);
             }
         }
     }
@@ -148,13 +180,13 @@ impl<V: Vector> Band<V> {
     /// # Safety
     /// The pointers must hold for `ROWS` rows from `first` on.
     #[inline(always)]
-    unsafe fn tile<const IS_SECOND: bool, const ROWS: usize>(&self, first: usize, stripe: &Stripe<V>) {
+    unsafe fn tile<const WHICH: u8, const ROWS: usize>(&self, first: usize, stripe: &Stripe<V>) {
         let mut chains = Totals::<V, ROWS>::zeros();
         macro_rules! beats {
             ($($beat:literal)*) => {
                 const { assert!(start::<ROWS>(ROWS - 1) + WORDS <= [$($beat),*].len()) };
                 // SAFETY: the caller's promise.
-                $(unsafe { self.beat::<IS_SECOND, ROWS, $beat>(first, stripe, &mut chains) };)*
+                $(unsafe { self.beat::<WHICH, ROWS, $beat>(first, stripe, &mut chains) };)*
             };
         }
         // The compiler would not unroll so long a loop.
@@ -164,7 +196,7 @@ impl<V: Vector> Band<V> {
     /// # Safety
     /// As for [`tile`](Self::tile).
     #[inline(always)]
-    unsafe fn beat<const IS_SECOND: bool, const ROWS: usize, const BEAT: usize>(
+    unsafe fn beat<const WHICH: u8, const ROWS: usize, const BEAT: usize>(
         &self,
         first: usize,
         stripe: &Stripe<V>,
@@ -175,8 +207,8 @@ impl<V: Vector> Band<V> {
         for (at, chains) in (ended..begun).zip(&mut chains[ended..begun]) {
             let (row, word) = (first + at, BEAT - start::<ROWS>(at));
             let [low, high] = stripe[word];
-            let inputs = self.block.wrapping_add(row * BLOCK + usize::from(IS_SECOND) * WORDS);
-            if word == 0 && !IS_SECOND {
+            let inputs = self.block.wrapping_add(row * BLOCK + usize::from(WHICH != FIRST) * WORDS);
+            if word == 0 && WHICH == FIRST {
                 prefetch(inputs.wrapping_add(self.block_stride));
             }
             // SAFETY: the caller's promise.
@@ -185,10 +217,15 @@ impl<V: Vector> Band<V> {
                 *chains = [low.dot_pairs(inputs, chains[0]), high.dot_pairs(inputs, chains[1])];
                 if word + 1 == WORDS {
                     let (firsts, totals) = (self.firsts.add(row), self.totals.add(row));
-                    if IS_SECOND {
-                        add_chains(&mut *totals, &*firsts, chains);
-                    } else {
+                    if WHICH == FIRST {
                         firsts.write(*chains);
+                    } else {
+                        let mut sums = totals.read();
+                        add_chains(&mut sums, &*firsts, chains);
+                        if WHICH == LAST {
+                            end_run(&mut sums, &self.scales, &mut *self.scaled.add(row));
+                        }
+                        totals.write(sums);
                     }
                 }
             }

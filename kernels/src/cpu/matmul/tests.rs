@@ -1,4 +1,4 @@
-use baton_program::{Dtype, Tensor};
+use baton_program::{Codes, Dtype, Factor, FactorType, Quantization, QuantizedRow, Tensor};
 use half::bf16;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -26,69 +26,116 @@ fn weights(rarity: u32, rng: &mut SmallRng) -> Vec<bf16> {
     (0..INPUTS * OUTPUTS).map(&mut weight).collect()
 }
 
-fn check<V: Vector>(kernels: impl Fn() -> IsaKernels) {
-    for read_order in [ReadOrder::Sequential, ReadOrder::Interleaved] {
-        check_kernels::<V>(&IsaKernels { read_order, ..kernels() });
+/// A path's kernels, and its parts that are generic over the vector.
+struct Path {
+    name: String,
+    kernels: IsaKernels,
+    lay_out: unsafe fn(Grid, Grid, usize, &Matrix, &mut dyn Workers) -> Grid,
+    run: unsafe fn(&Gemm, &mut dyn Workers),
+}
+
+impl Path {
+    fn of<V: Vector>(isa: Isa, kernels: IsaKernels, read_order: ReadOrder) -> Self {
+        let (name, kernels) = (format!("{isa}, {read_order:?}"), IsaKernels { read_order, ..kernels });
+        Self { name, kernels, lay_out: operands::as_needed::<V>, run: Gemm::run::<V> }
+    }
+
+    /// Each that this machine has, in each order of reading, and a paired one that any machine has.
+    fn all() -> Vec<Self> {
+        let mut paths = Vec::new();
+        for order in [ReadOrder::Sequential, ReadOrder::Interleaved] {
+            for isa in Isa::available() {
+                let of = match isa {
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx2 | Isa::AvxVnni => Self::of::<crate::cpu::x86::Avx2>,
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx512 | Isa::Amx => Self::of::<crate::cpu::x86::Avx512>,
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx512Bf16 => Self::of::<crate::cpu::x86::Avx512Bf16>,
+                    _ => Self::of::<Portable>,
+                };
+                paths.push(of(isa, IsaKernels::choose(Some(isa)).unwrap(), order));
+            }
+            let paired = IsaKernels::of::<Portable<true>>(Isa::Portable);
+            paths.push(Self::of::<Portable<true>>(Isa::Portable, paired, order));
+        }
+        paths
     }
 }
 
-fn check_kernels<V: Vector>(kernels: &IsaKernels) {
-    let name = format!("{}, {:?}", kernels.isa, kernels.read_order);
+/// Packs `tensor` on every path, and gives each matrix to `inspect`. A matrix must read back as `weights`, and its
+/// outputs must be the `product` of a row of inputs and an output's index.
+fn check(tensor: Tensor, weights: &[f32], product: impl Fn(&[f32], usize) -> f32, inspect: impl Fn(&Matrix, &str)) {
+    const ROW_COUNTS: [usize; 18] = [1, 2, 3, 4, 5, 7, 8, 10, 13, 16, 17, 24, 25, 32, 33, 40, 135, 272];
     let (rng, pool) = (&mut SmallRng::seed_from_u64(1), &mut ThreadPool::new(2, false).unwrap());
-    let memory = &mut BumpAllocator::default();
-    for (rarity, is_compact) in [(1500, true), (20, false), (u32::MAX, true)] {
-        let weights = weights(rarity, rng);
-        let tensor = Tensor::from_values(Dtype::Bf16, &[OUTPUTS, INPUTS], weights.iter().map(|weight| weight.to_f32()));
-        let matrix = Matrix::pack(&[tensor], false, kernels, memory, pool).unwrap()[0];
-        assert_eq!(matrix.is_compact(), is_compact, "{name}");
-        let WeightStreams { runs, run_bytes, .. } = matrix.streams();
-        assert_eq!(runs * run_bytes * 8, matrix.panel_len() * if is_compact { 12 } else { 16 }, "{name}");
+    let (inputs, outputs, most_rows) = (tensor.columns(), tensor.rows(), ROW_COUNTS[ROW_COUNTS.len() - 1]);
+    let mut values: Vec<_> = (0..most_rows * inputs).map(|_| reference::operand(rng.random_range(-1.0..1.0))).collect();
+    values[8 * inputs..][..inputs].fill(0.0);
+    let bits = |values: &[f32]| Vec::from_iter(values.iter().map(|value| value.to_bits()));
+    let products = |values: &[f32]| Vec::from_iter((0..outputs).map(|output| product(values, output).to_bits()));
+    let expected: Vec<_> = values.chunks(inputs).map(products).collect();
 
-        let weights: Vec<f32> = weights.iter().map(|weight| reference::operand(weight.to_f32())).collect();
-        for (output, expected) in weights.chunks(INPUTS).enumerate() {
-            let mut read = [0.0; INPUTS];
+    for Path { name, kernels, lay_out, run } in Path::all() {
+        let memory = &mut BumpAllocator::default();
+        let matrix = Matrix::pack(std::slice::from_ref(&tensor), false, &kernels, memory, pool).unwrap()[0];
+        inspect(&matrix, &name);
+        for (output, expected) in weights.chunks(inputs).enumerate() {
+            let mut read = vec![0.0; inputs];
             matrix.read_output(output, &mut read);
-            assert_eq!(read, expected, "output {output} on {name}");
+            assert_eq!(bits(&read), bits(expected), "output {output} on {name}");
         }
-
-        for rows in [1, 2, 3, 4, 5, 7, 8, 10, 13, 16, 17, 24, 25, 32, 33, 40, 135, 272] {
+        for rows in ROW_COUNTS {
             let mut take = |width| memory.take(Grid::capacity(rows + operands::SPARE_ROWS, width)).unwrap();
-            let (input, room) = (Grid::by_block(take(INPUTS), rows), Grid::by_block(take(INPUTS), rows));
-            let output = Grid::by_row(take(OUTPUTS), OUTPUTS);
-            let mut values: Vec<f32> =
-                (0..rows * INPUTS).map(|_| reference::operand(rng.random_range(-1.0..1.0))).collect();
-            if let Some(zeros) = values.chunks_mut(INPUTS).nth(8) {
-                zeros.fill(0.0);
-            }
+            let (input, room) = (Grid::by_block(take(inputs), rows), Grid::by_block(take(inputs), rows));
+            let output = Grid::by_row(take(outputs), outputs);
             // SAFETY: the grids are new, and of these sizes.
             unsafe {
-                values.chunks(INPUTS).enumerate().for_each(|(row, values)| input.write(row, 0, values));
-                let input = operands::as_needed::<V>(input, room, rows, &matrix, pool);
-                Gemm { input, matrix, output, rows, activation: None, bias: None }.run::<V>(pool);
-                for (row, values) in values.chunks(INPUTS).enumerate() {
-                    let expected: Vec<_> =
-                        weights.chunks(INPUTS).map(|weights| reference::product(values, weights).to_bits()).collect();
-                    let bits: Vec<_> = output.row(row, OUTPUTS).iter().map(|sum| sum.to_bits()).collect();
-                    assert_eq!(bits, expected, "row {row} of {rows} on {name}");
+                values.chunks(inputs).take(rows).enumerate().for_each(|(row, values)| input.write(row, 0, values));
+                let input = lay_out(input, room, rows, &matrix, pool);
+                run(&Gemm { input, matrix, output, rows, activation: None, bias: None }, pool);
+                for (row, expected) in expected[..rows].iter().enumerate() {
+                    assert_eq!(&bits(output.row(row, outputs)), expected, "row {row} of {rows} on {name}");
                 }
             }
         }
     }
 }
 
+fn bits_per_weight(matrix: &Matrix) -> usize {
+    let WeightStreams { runs, run_bytes, .. } = matrix.streams();
+    runs * run_bytes * 8 / matrix.panel_len()
+}
+
 #[test]
 fn a_compact_matrix_loses_no_weight_and_one_with_many_patches_stays_whole() {
-    for isa in Isa::available() {
-        let kernels = || IsaKernels::choose(Some(isa)).unwrap();
-        match isa {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 | Isa::AvxVnni => check::<crate::cpu::x86::Avx2>(kernels),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 | Isa::Amx => check::<crate::cpu::x86::Avx512>(kernels),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Bf16 => check::<crate::cpu::x86::Avx512Bf16>(kernels),
-            _ => check::<Portable>(kernels),
-        }
+    let rng = &mut SmallRng::seed_from_u64(1);
+    for (rarity, bits) in [(1500, 12), (20, 16), (u32::MAX, 12)] {
+        let weights = weights(rarity, rng);
+        let tensor = Tensor::from_values(Dtype::Bf16, &[OUTPUTS, INPUTS], weights.iter().map(|weight| weight.to_f32()));
+        let weights: Vec<f32> = weights.iter().map(|weight| reference::operand(weight.to_f32())).collect();
+        let product = |inputs: &[f32], output: usize| reference::product(inputs, &weights[output * INPUTS..][..INPUTS]);
+        check(tensor, &weights, product, |matrix, name| assert_eq!(bits_per_weight(matrix), bits, "{name}"));
     }
-    check::<Portable<true>>(|| IsaKernels::of::<Portable<true>>(Isa::Portable));
+}
+
+#[test]
+fn an_fp8_matrix_keeps_every_code_in_8_bits_with_runs_of_any_length() {
+    let factor = |span| Factor { span, kind: FactorType::F32 };
+    for (inputs, fine, coarse) in [(144, 128, None), (70, Factor::ROW, None), (200, 96, Some(64))] {
+        let scale = (factor(fine), coarse.map(factor));
+        let quantization = Quantization { name: "FP8", codes: Codes::Fp8, scale, offset: None };
+        let read = |output: usize, into: &mut QuantizedRow| {
+            let mut rng = SmallRng::seed_from_u64(output as u64);
+            // Every third output has only subnormals and zeros, which larger weights would hide.
+            let mask = if output.is_multiple_of(3) { 0x87 } else { 0xff };
+            into.codes.fill_with(|| rng.random::<u8>() & mask);
+            into.factors.iter_mut().flatten().for_each(|scale| *scale = rng.random_range(-2.0..2.0));
+        };
+        let tensor = Tensor::quantized(quantization, [70, inputs], read);
+        let mut rows = vec![QuantizedRow::new(quantization, inputs); tensor.rows()];
+        rows.iter_mut().enumerate().for_each(|(output, row)| read(output, row));
+        let weights: Vec<f32> = tensor.values().collect();
+        let product = |inputs: &[f32], output: usize| reference::fp8_product(inputs, &rows[output]);
+        check(tensor, &weights, product, |matrix, name| assert_eq!(bits_per_weight(matrix), 8, "{name}"));
+    }
 }

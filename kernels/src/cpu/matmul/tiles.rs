@@ -2,14 +2,16 @@
 
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::Gemm;
 use super::totals::{Sums, Totals};
-use crate::cpu::compact::{GROUP, Groups, STRIPE};
-use crate::cpu::matrix::Packing;
+use crate::cpu::compact::CompactGroups;
+use crate::cpu::fp8::Fp8Groups;
 use crate::cpu::memory::BLOCK;
+use crate::cpu::planes::{GROUP, Groups, STRIPE};
 use crate::cpu::prefetch::WeightStreams;
 use crate::cpu::vector::{LINE, Vector, prefetch, prefetch_far};
 use crate::reference::{CHAIN, EXP2_LIMIT, GELU_CUBIC, GELU_LINEAR};
@@ -71,7 +73,7 @@ impl Gemm {
         weights: *const u16,
         ahead: PanelPrefetcher,
     ) {
-        if matches!(self.matrix.packing, Packing::F16) {
+        if self.matrix.is_f16() {
             V::compiled(
                 #[inline(always)]
                 || self.multiply::<V, true, ROWS>(row, panel, weights, ahead),
@@ -84,18 +86,31 @@ impl Gemm {
         }
     }
 
-    /// The same for a compact panel, which is expanded in registers. Unless `keep` is null it gets the panel, as f32 if
+    /// The same for a panel in planes, which is expanded in registers. Unless `keep` is null it gets the panel, as f32 if
     /// `WIDENS`.
-    pub(super) fn compact_tile<V: Vector, const ROWS: usize, const WIDENS: bool>(
+    pub(super) fn expanding_tile<V: Vector, const ROWS: usize, const WIDENS: bool>(
         &self,
         row: usize,
         panel: usize,
         keep: *mut f32,
     ) {
-        V::compiled(
-            #[inline(always)]
-            || self.multiply_compact::<V, ROWS, WIDENS>(row, panel, keep),
-        );
+        if self.matrix.is_compact() {
+            let (weights, patches) = (self.matrix.compact_panel(panel), self.matrix.patches(panel).as_ptr());
+            V::compiled(
+                #[inline(always)]
+                || {
+                    // SAFETY: `run`'s caller vouches for the matrix.
+                    let groups = unsafe { CompactGroups::new(weights, patches) };
+                    self.multiply_expanding::<V, _, ROWS, WIDENS>(row, panel, groups, keep);
+                },
+            );
+        } else {
+            let groups = Fp8Groups::<false>(self.matrix.planes(panel));
+            V::compiled(
+                #[inline(always)]
+                || self.multiply_expanding::<V, _, ROWS, WIDENS>(row, panel, groups, keep),
+            );
+        }
     }
 
     /// The same for `panel` and the next, whose f32 `weights` these are.
@@ -112,6 +127,12 @@ impl Gemm {
         );
     }
 
+    #[inline(always)]
+    fn totals<V: Vector, const ROWS: usize>(&self, panel: usize) -> Totals<V, ROWS> {
+        // SAFETY: `run`'s caller vouches for the matrix, and a tile takes one chain for each block.
+        unsafe { Totals::new(&self.matrix, panel) }
+    }
+
     /// The kernel of [`tile`](Self::tile). Each block of inputs is one chain of FMAs.
     #[inline(always)]
     fn multiply<V: Vector, const IS_F16: bool, const ROWS: usize>(
@@ -121,7 +142,8 @@ impl Gemm {
         mut weights: *const u16,
         mut ahead: PanelPrefetcher,
     ) {
-        let (mut sums, mut totals, mut block) = (Totals::<V, ROWS>::zeros(), Totals::new(), self.input.at(row, 0));
+        let (mut sums, mut block) = (Totals::<V, ROWS>::zeros(), self.input.at(row, 0));
+        let mut totals = self.totals(panel);
         let totals = totals.in_memory();
         for chain in 0..self.matrix.blocks() {
             let next_block = block.wrapping_add(self.input.block_stride);
@@ -145,25 +167,27 @@ impl Gemm {
         self.store(row, panel, totals.finish(self.matrix.blocks()));
     }
 
-    /// The same for a compact panel, a group at a time.
+    /// The same for a panel that is expanded a group at a time.
     #[inline(always)]
-    fn multiply_compact<V: Vector, const ROWS: usize, const WIDENS: bool>(
+    fn multiply_expanding<V: Vector, G: Groups<V>, const ROWS: usize, const WIDENS: bool>(
         &self,
         row: usize,
         panel: usize,
+        mut groups: G,
         keep: *mut f32,
     ) {
         let (mut sums, mut block, mut keep) = (Totals::<V, ROWS>::zeros(), self.input.at(row, 0), keep.cast::<V>());
-        let mut totals = Totals::new();
+        let mut totals = self.totals(panel);
         let totals = totals.in_memory();
+        // If the compiler knew this count it would expand a whole stripe first, and have no registers to keep it in.
+        let groups_in_stripe = if G::IS_F16 { black_box(STRIPE / GROUP) } else { STRIPE / GROUP };
         let (keeps_whole, block_stride) = (!WIDENS && !keep.is_null(), self.input.block_stride);
         // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks. There is room to
         // keep the panel.
         unsafe {
-            let mut groups = Groups::<V>::new(self.matrix.compact_panel(panel), self.matrix.patches(panel).as_ptr());
             for chain in 0..self.matrix.blocks() {
                 let next_block = block.wrapping_add(block_stride);
-                for index in 0..STRIPE / GROUP {
+                for index in 0..groups_in_stripe {
                     let first = index * GROUP;
                     prefetch_inputs::<ROWS>(next_block, first, GROUP);
                     let group = groups.next();
@@ -172,7 +196,8 @@ impl Gemm {
                         keep = keep.add(GROUP);
                     }
                     for (column, weights) in group.into_iter().enumerate() {
-                        let wide = [weights.low_bf16(), weights.high_bf16()];
+                        let wide =
+                            if G::IS_F16 { weights.widen_f16() } else { [weights.low_bf16(), weights.high_bf16()] };
                         if WIDENS {
                             keep.cast::<[V; 2]>().write(wide);
                             keep = keep.add(2);
@@ -202,7 +227,7 @@ impl Gemm {
         mut ahead: [PanelPrefetcher; 2],
     ) {
         let (mut sums, mut block) = ([Totals::<V, ROWS>::zeros(); 2], self.input.at(row, 0));
-        let (mut of_left, mut of_right) = (Totals::new(), Totals::new());
+        let (mut of_left, mut of_right) = (self.totals(panel), self.totals(panel + 1));
         let totals = [of_left.in_memory(), of_right.in_memory()];
         let [mut left, mut right] = panels.map(|panel| panel.cast::<[V; 2]>());
         for chain in 0..self.matrix.blocks() {

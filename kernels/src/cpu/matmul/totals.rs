@@ -2,6 +2,8 @@
 
 use std::hint::black_box;
 
+use super::runs::Runs;
+use crate::cpu::matrix::Matrix;
 use crate::cpu::vector::Vector;
 
 /// `[row][low, high]`
@@ -19,12 +21,17 @@ pub(super) struct Totals<V, const ROWS: usize> {
     totals: Sums<V, ROWS>,
     /// The last chains, if they were the first of two.
     firsts: Sums<V, ROWS>,
+    runs: Runs,
+    /// The sums of the runs that have ended.
+    scaled: Sums<V, ROWS>,
 }
 
 impl<V: Vector, const ROWS: usize> Totals<V, ROWS> {
+    /// # Safety
+    /// The matrix must be packed for `V`, and the totals must take no more chains than `panel` has.
     #[inline(always)]
-    pub fn new() -> Self {
-        Self { totals: Self::zeros(), firsts: Self::zeros() }
+    pub unsafe fn new(matrix: &Matrix, panel: usize) -> Self {
+        Self { totals: Self::zeros(), firsts: Self::zeros(), runs: Runs::of(matrix, panel), scaled: Self::zeros() }
     }
 
     #[inline(always)]
@@ -43,6 +50,10 @@ impl<V: Vector, const ROWS: usize> Totals<V, ROWS> {
     pub fn take(&mut self, index: usize, chains: &mut Sums<V, ROWS>) {
         if index.is_multiple_of(2) {
             self.firsts = *chains;
+            if self.runs.ends_before(index) {
+                // SAFETY: the promise of `new`'s caller.
+                unsafe { self.runs.end(&mut self.totals, &mut self.scaled) };
+            }
         } else {
             for (row, totals) in self.totals.iter_mut().enumerate() {
                 add_chains(totals, &self.firsts[row], &chains[row]);
@@ -53,10 +64,11 @@ impl<V: Vector, const ROWS: usize> Totals<V, ROWS> {
 
     /// The totals, once it has taken `count` chains.
     #[inline(always)]
-    pub fn finish(&mut self, count: usize) -> &Sums<V, ROWS> {
+    pub fn finish(&mut self, count: usize) -> &[[V; 2]] {
         if !count.is_multiple_of(2) {
             self.take(count, &mut Self::zeros());
         }
-        &self.totals
+        // SAFETY: the promise of `new`'s caller.
+        unsafe { self.runs.finish(&mut self.totals, &mut self.scaled) }
     }
 }

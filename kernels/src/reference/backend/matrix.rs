@@ -2,7 +2,7 @@
 
 use baton_program::{Codes, Dtype, QuantizedRow, Tensor};
 
-use crate::reference::{integer_product, operand, product, quantize_row};
+use crate::reference::{fp8_product, integer_product, operand, product, quantize_row};
 
 /// The weights of each output.
 pub struct Matrix(Vec<Output>);
@@ -10,7 +10,7 @@ pub struct Matrix(Vec<Output>);
 enum Output {
     /// As products take them: f16 as it is, and any other type as operands.
     Floats(Vec<f32>),
-    Integers(QuantizedRow),
+    Quantized(QuantizedRow),
 }
 
 impl Matrix {
@@ -30,7 +30,7 @@ impl Matrix {
     pub fn weights(&self, output: usize) -> Vec<f32> {
         match &self.0[output] {
             Output::Floats(weights) => weights.clone(),
-            Output::Integers(row) => row.values().collect(),
+            Output::Quantized(row) => row.values().collect(),
         }
     }
 }
@@ -40,17 +40,18 @@ pub fn multiply(inputs: &[f32], matrix: &Matrix) -> Vec<f32> {
     let integers = quantize_row(&operands);
     let sum = |output: &Output| match output {
         Output::Floats(weights) => product(&operands, weights),
-        Output::Integers(weights) => integer_product(&integers, weights),
+        Output::Quantized(weights) if weights.quantization().codes == Codes::Fp8 => fp8_product(&operands, weights),
+        Output::Quantized(weights) => integer_product(&integers, weights),
     };
     matrix.0.iter().map(sum).collect()
 }
 
 fn outputs_of(tensor: &Tensor) -> Vec<Output> {
-    if let Some(quantization) = tensor.format().quantization().filter(|format| format.codes != Codes::Fp8) {
+    if let Some(quantization) = tensor.format().quantization() {
         let read = |index| {
             let mut row = QuantizedRow::new(quantization, tensor.columns());
             tensor.read_quantized(index, &mut row);
-            Output::Integers(row)
+            Output::Quantized(row)
         };
         return (0..tensor.rows()).map(read).collect();
     }
