@@ -27,7 +27,11 @@ pub(crate) fn read(folder: &Path, name: &str, vocab: usize, context_length: usiz
 
     let special_tokens = special_tokens(folder, &tokenizer_config)?;
 
-    let mut eos_ids = [eos_ids_in(&optional(CONFIG)?)?, eos_ids_in(&generation)?].concat();
+    let config = optional(CONFIG)?;
+    let mut eos_ids = Vec::new();
+    for json in [config.object("text_config")?.as_ref(), Some(&config), Some(&generation)].into_iter().flatten() {
+        eos_ids.extend(eos_ids_in(json)?);
+    }
     if let Some(eos) = special_tokens.get("eos_token") {
         eos_ids.extend(token_id(&tokenizer_path, &tokenizer, eos)?);
     }

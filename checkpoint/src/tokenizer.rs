@@ -3,6 +3,8 @@
 //! The frontend then needs the one text, and its fingerprint covers all that turns text into tokens. A tokenizer that agrees
 //! with its config is returned as it was read.
 
+mod tiktoken;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +12,7 @@ use baton_request::TokenId;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
+pub(crate) use self::tiktoken::TIKTOKEN;
 use crate::error::{CheckpointError, Result};
 use crate::json::{self, Object};
 
@@ -28,7 +31,13 @@ pub(crate) fn read(folder: &Path) -> Result<String> {
     if config.get("split_special_tokens")? == Some(true) {
         return Err(CheckpointError::unsupported("split_special_tokens", "special tokens that are read whole"));
     }
-    let (text, named) = (json::read_text(&path)?, special_tokens(folder, &config)?);
+    let text = match json::read_text(&path) {
+        Err(CheckpointError::MissingFile { .. }) if folder.join(TIKTOKEN).exists() => {
+            tiktoken::read(&folder.join(TIKTOKEN), &config)?
+        }
+        text => text?,
+    };
+    let named = special_tokens(folder, &config)?;
     let mut tokenizer = Tokenizer { parts: json::parse(&path, &text)?, text, path, is_changed: false };
     tokenizer.add_tokens(&config, &named)?;
     tokenizer.set_bos(&config, named.get("bos_token"))?;

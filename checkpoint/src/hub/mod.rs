@@ -15,7 +15,7 @@ use crate::card::{CONFIG, OPTIONAL_FILES};
 use crate::error::{CheckpointError, Result};
 use crate::gguf::files::EXTENSION;
 use crate::json::Object;
-use crate::tokenizer::TOKENIZER;
+use crate::tokenizer::{TIKTOKEN, TOKENIZER};
 use crate::weights::{INDEX, PYTORCH, SINGLE, is_plain_name, shard_names};
 use crate::{Checkpoint, Files};
 use cache::{RepoCache, Snapshot};
@@ -140,7 +140,9 @@ fn is_valid_name(repo: &str, revision: &str) -> bool {
 fn has_required_files(snapshot: &Snapshot) -> bool {
     let has_shards =
         || shard_names(&snapshot.folder.join(INDEX)).is_ok_and(|shards| shards.iter().all(|it| snapshot.has(it)));
-    snapshot.has(CONFIG) && snapshot.has(TOKENIZER) && (snapshot.has(SINGLE) || has_shards())
+    snapshot.has(CONFIG)
+        && (snapshot.has(TOKENIZER) || snapshot.has(TIKTOKEN))
+        && (snapshot.has(SINGLE) || has_shards())
 }
 
 /// Small files come first, so that a model that cannot be served is refused before its weights are fetched.
@@ -156,7 +158,9 @@ async fn fetch_snapshot(
     let fetch = SnapshotFetch { client, cache, snapshot: &snapshot };
     fetch.required(CONFIG).await?;
     check_config(Object::read(&snapshot.folder.join(CONFIG))?)?;
-    fetch.required(TOKENIZER).await?;
+    if !fetch.optional(TOKENIZER).await? && !fetch.optional(TIKTOKEN).await? {
+        return Err(client.missing(TOKENIZER));
+    }
     for file in OPTIONAL_FILES {
         fetch.optional(file).await?;
     }

@@ -23,6 +23,12 @@ fn the_template_comes_from_the_most_specific_file() {
 }
 
 #[test]
+fn end_tokens_may_be_in_the_config_of_the_text_model() {
+    let folder = Folder::new().with_json("config.json", json!({"text_config": {"eos_token_id": [7, 9]}}));
+    assert_eq!(card(&folder).eos_ids, [7, 9]);
+}
+
+#[test]
 fn special_tokens_may_be_strings_or_objects_in_either_file() {
     let folder = Folder::new()
         .with_json("special_tokens_map.json", json!({"bos_token": "old", "unk_token": {"content": "?"}}))

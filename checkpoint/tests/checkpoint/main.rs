@@ -4,6 +4,7 @@ mod card;
 mod folder;
 mod hub;
 mod mock_hub;
+mod tiktoken;
 mod weights;
 
 /// Asserts that `result` failed with a message that holds `expected`.
