@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::{Api, Process, bits, eventually, pid, prompt, sampled, server, with};
 use crate::hints_rig::{TestNamespace, control, held, hinted, served};
 use crate::ranks_rig::Faults;
-use crate::same_bits::{assert_same_bits, references};
+use crate::same_bits::{assert_same_bits, assert_same_bits_after_preemption, references};
 use crate::survival_rig::{answer, busy_decoder, moves, open, read};
 
 /// A checkpoint, and flags that every worker gets.
@@ -52,18 +52,7 @@ async fn batches_chunks_and_splits(model: Served<'_>, unified: &Api) {
 
 async fn preemption(model: Served<'_>, unified: &Api) {
     let (small, faults) = Faults::start(&mut model.server("decode", "--max-total-tokens 128")).await;
-    // Two samples outgrow the pool together. Steps are slow at first, so that one does not end before the other arrives.
-    let pair = with(sampled(&prompt(4, 2), 90), json!({"sampling_params": {"n": 2}}));
-    faults.throttle();
-    let release = async {
-        let has_run = async || small.metric("decode", "baton_sampled_tokens_total").await >= 90;
-        eventually("both have arrived", async || small.workers().await[0]["requests"] == 2 || has_run().await).await;
-        drop(faults);
-    };
-    let (reply, reference, ()) = tokio::join!(small.generate(&pair), unified.generate(&pair), release);
-    assert!((0..2).all(|sample| bits(&reply[sample]) == bits(&reference[sample])), "a preempted answer differs");
-    assert!(small.metric("decode", "baton_preemptions_total").await > 0);
-    small.assert_clean().await;
+    assert_same_bits_after_preemption(&small, faults, unified, 90).await;
 }
 
 /// A TP 2 worker computes a prompt. It then comes from that worker as a peer, from its L2, and from L3.
