@@ -51,6 +51,8 @@ pub(crate) struct Defaults {
     pub head_dim: Option<usize>,
     pub vocab: usize,
     pub context_length: usize,
+    /// The key that has the context length. `max_position_embeddings` stands in for it.
+    pub context_key: &'static str,
     pub norm_epsilon: f32,
     pub tied_embeddings: bool,
     /// The key that names the activation, and its default.
@@ -59,14 +61,13 @@ pub(crate) struct Defaults {
 
 impl Config {
     pub(crate) fn read(json: &Object, defaults: &Defaults) -> Result<Self> {
-        if json.get("is_causal")? == Some(false) {
-            return Err(CheckpointError::unsupported("is_causal: false", "causal attention"));
-        }
+        refuse_false(json, &["is_causal"], "causal attention")?;
         let hidden = json.get("hidden_size")?.unwrap_or(defaults.hidden);
         let heads = json.get("num_attention_heads")?.unwrap_or(defaults.heads);
         // With latent attention it is the size of the RoPE key, which a model may lack.
         let head_dim =
             json.get("head_dim")?.filter(|&size: &usize| size > 0 || !json.fields().contains_key("kv_lora_rank"));
+        let context_length = json.get(defaults.context_key)?.or(json.get("max_position_embeddings")?);
         let config = Self {
             hidden,
             intermediate: json.get("intermediate_size")?.unwrap_or(defaults.intermediate),
@@ -75,7 +76,7 @@ impl Config {
             kv_heads: json.nullable("num_key_value_heads", defaults.kv_heads)?.unwrap_or(heads),
             head_dim: head_dim.or(defaults.head_dim).or(hidden.checked_div(heads)).unwrap_or(0),
             vocab: json.get("vocab_size")?.unwrap_or(defaults.vocab),
-            context_length: json.get("max_position_embeddings")?.unwrap_or(defaults.context_length),
+            context_length: context_length.unwrap_or(defaults.context_length),
             norm_epsilon: json.get("rms_norm_eps")?.unwrap_or(defaults.norm_epsilon),
             tied_embeddings: json.get("tie_word_embeddings")?.unwrap_or(defaults.tied_embeddings),
             has_fused_experts: false,
@@ -148,6 +149,14 @@ impl Config {
 pub(crate) fn refuse(json: &Object, keys: &[&str], supported: &str) -> Result<()> {
     let is_set = |key: &&&str| json.fields().get(**key).is_some_and(|value| !value.is_null() && value != false);
     keys.iter().find(is_set).map_or(Ok(()), |key| Err(CheckpointError::unsupported(*key, supported)))
+}
+
+/// Refuses a config in which any of `keys` is false.
+pub(crate) fn refuse_false(json: &Object, keys: &[&str], supported: &str) -> Result<()> {
+    keys.iter().try_for_each(|key| match json.get(key)? {
+        Some(false) => Err(CheckpointError::unsupported(format!("{key}: false"), supported)),
+        Some(true) | None => Ok(()),
+    })
 }
 
 fn activation(json: &Object, (key, default): (&str, &str)) -> Result<Activation> {

@@ -1,4 +1,4 @@
-//! DeepSeek-V3 and R1: latent attention, and experts with grouped routing after a few dense layers.
+//! DeepSeek-V3, R1 and Kimi K2: latent attention, and experts with grouped routing after a few dense layers.
 
 use baton_checkpoint::Object;
 
@@ -10,6 +10,7 @@ use crate::layers::{GroupedDefaults, Indexer, Mla, Moe, Residual, RmsNorm, mla, 
 use crate::rope::Rope;
 
 pub(super) const FAMILY: Family = Family::new("DeepseekV3ForCausalLM", "deepseek_v3", DEFAULTS, build);
+pub(super) const KIMI_K2: Family = Family { model_type: "kimi_k2", ..FAMILY };
 
 pub(super) const DEFAULTS: Defaults = Defaults {
     hidden: 7168,

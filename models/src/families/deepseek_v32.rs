@@ -11,6 +11,8 @@ use crate::layers::{Indexer, Mla};
 pub(super) const FAMILY: Family = Family::new("DeepseekV32ForCausalLM", "deepseek_v32", DEFAULTS, build);
 
 const DEFAULTS: Defaults = Defaults { context_length: 163_840, ..deepseek_v3::DEFAULTS };
+/// What `layer_types` calls a layer with sparse attention: transformers' name, and that of published configs.
+pub(super) const LAYER_TYPES: [&str; 2] = ["indexed_attention", "deepseek_sparse_attention"];
 
 fn build(json: &Object, model: &mut Builder) -> Result<()> {
     let attention = deepseek_v3::attention(json, model, Mla::DEEPSEEK_V3)?;
@@ -26,7 +28,6 @@ pub(super) fn indexer(
     heads: usize,
     is_interleaved: bool,
 ) -> Result<Indexer> {
-    const LAYER_TYPES: [&str; 2] = ["indexed_attention", "deepseek_sparse_attention"];
     let types: Vec<String> = json.get("layer_types")?.unwrap_or_default();
     if let Some(other) = types.iter().find(|name| !LAYER_TYPES.contains(&name.as_str())) {
         return Err(CheckpointError::unsupported(format!("the layer type {other:?}"), LAYER_TYPES.join(", ")));

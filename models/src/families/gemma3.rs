@@ -28,6 +28,7 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     head_dim: Some(256),
     vocab: 262_208,
     context_length: 131_072,
+    context_key: "max_position_embeddings",
     norm_epsilon: 1e-6,
     tied_embeddings: true,
     activation: ("hidden_activation", "gelu_pytorch_tanh"),

@@ -3,10 +3,10 @@
 use baton_checkpoint::{CheckpointError, Object};
 use baton_program::Activation;
 
-use super::{Family, deepseek_v3};
+use super::{Family, deepseek_v3, deepseek_v32};
 use crate::Result;
 use crate::builder::Builder;
-use crate::config::Defaults;
+use crate::config::{Defaults, refuse_false};
 use crate::layers::{
     DeltaForm, DeltaNet, GroupedDefaults, Indexer, Mla, Moe, RmsNorm, Streams, delta_net, mla, moe, recurrent_layers,
     sized_mlp,
@@ -33,6 +33,7 @@ const ROUTING: GroupedDefaults = GroupedDefaults { groups: 1, kept_groups: 1, ..
 const LOWER_BOUND: f32 = -5.0;
 
 fn build(json: &Object, model: &mut Builder) -> Result<()> {
+    refuse_false(json, &["mhc", "index_kpool_compress"], "four residual streams, and pooled indexer keys")?;
     let (config, attention) = (model.config, ATTENTION.read(json)?);
     if attention.rope_dim > 0 {
         return Err(CheckpointError::unsupported("qk_rope_head_dim above 0", "latent attention with no RoPE key"));
@@ -44,8 +45,9 @@ fn build(json: &Object, model: &mut Builder) -> Result<()> {
         64,
         DeltaForm::Kda { lower_bound: lower_bound(json)?, has_padded_rates: false },
     )?;
-    let is_recurrent = recurrent_layers(json, &config, &["indexed_attention", "full_attention"])?
-        .unwrap_or_else(|| (0..config.layers).map(|layer| layer % 4 != 3).collect());
+    let is_recurrent =
+        recurrent_layers(json, &config, &[&deepseek_v32::LAYER_TYPES[..], &["full_attention"]].concat())?
+            .unwrap_or_else(|| (0..config.layers).map(|layer| layer % 4 != 3).collect());
     // A recurrent layer hands no selection on, so only a layer just after attention can reuse one.
     let lacks_selection =
         |&layer: &usize| !indexer.selects_in(layer) && is_recurrent[layer - 1] && !is_recurrent[layer];

@@ -1,11 +1,11 @@
 //! Kimi Linear: KDA in most layers, latent attention with no RoPE in the others, and experts as DeepSeek-V3 routes them.
 
-use baton_checkpoint::{CheckpointError, Object};
+use baton_checkpoint::Object;
 
 use super::{Family, deepseek_v3};
 use crate::Result;
 use crate::builder::Builder;
-use crate::config::{Config, Defaults, refuse};
+use crate::config::{Config, Defaults, refuse, refuse_false};
 use crate::layers::{
     DeltaForm, DeltaNet, ExpertTensors, GroupedDefaults, Mla, Moe, Residual, RmsNorm, delta_net, mla, mlp, moe,
     recurrent_layers,
@@ -22,6 +22,7 @@ const DEFAULTS: Defaults = Defaults {
     head_dim: Some(64),
     vocab: 163_840,
     context_length: 1 << 20,
+    context_key: "model_max_length",
     norm_epsilon: 1e-5,
     tied_embeddings: false,
     activation: ("hidden_act", "silu"),
@@ -30,9 +31,7 @@ const DEFAULTS: Defaults = Defaults {
 fn build(json: &Object, model: &mut Builder) -> Result<()> {
     let variants = ["mla_use_output_gate", "dsa_config", "attn_res_block_size", "routed_expert_hidden_size"];
     refuse(json, &variants, "the layers of Kimi-Linear-48B-A3B")?;
-    if json.get("mla_use_nope")? == Some(false) {
-        return Err(CheckpointError::unsupported("mla_use_nope: false", "latent attention with no RoPE"));
-    }
+    refuse_false(json, &["mla_use_nope"], "latent attention with no RoPE")?;
     let config = model.config;
     let net = DeltaNet::read_kda(json, &config, 32, DeltaForm::Kda { lower_bound: None, has_padded_rates: true })?;
     let attention = Mla { query_rank: None, ..Mla::DEEPSEEK_V3 }.read(json)?;

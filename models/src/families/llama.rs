@@ -21,6 +21,7 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     head_dim: None,
     vocab: 32000,
     context_length: 2048,
+    context_key: "max_position_embeddings",
     norm_epsilon: 1e-6,
     tied_embeddings: false,
     activation: ("hidden_act", "silu"),

@@ -54,6 +54,7 @@ const FAMILIES: &[Family] = &[
     mixtral::FAMILY,
     granite_moe::FAMILY,
     deepseek_v3::FAMILY,
+    deepseek_v3::KIMI_K2,
     deepseek_v32::FAMILY,
     glm_moe_dsa::FAMILY,
 ];
@@ -91,9 +92,15 @@ pub(crate) fn of(json: &Object) -> Result<&'static Family> {
         (None, None) => return Err(json.invalid("it has neither architectures nor model_type")),
     };
     let fits = |given: &Option<String>, ours| given.as_ref().is_none_or(|given| given.eq_ignore_ascii_case(ours));
-    let found = FAMILIES.iter().find(|it| fits(&architecture, it.architecture) && fits(&model_type, it.model_type));
-    found.ok_or_else(|| {
-        let supported: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+    let named = || FAMILIES.iter().filter(|family| fits(&architecture, family.architecture));
+    named().find(|family| fits(&model_type, family.model_type)).ok_or_else(|| {
+        if let (Some(known), Some(_), Some(kind)) = (named().next(), &architecture, &model_type) {
+            let types: Vec<_> = named().map(|family| family.model_type).collect();
+            let what = format!("the model type {kind:?} for {}", known.architecture);
+            return CheckpointError::unsupported(what, types.join(", "));
+        }
+        let mut supported: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+        supported.dedup();
         CheckpointError::unsupported(what, supported.join(", "))
     })
 }

@@ -2,12 +2,12 @@
 
 use std::num::NonZeroUsize;
 
-use baton_checkpoint::{CheckpointError, Object};
+use baton_checkpoint::Object;
 
 use super::Family;
 use crate::Result;
 use crate::builder::{Builder, Layer};
-use crate::config::{Defaults, refuse};
+use crate::config::{Defaults, refuse, refuse_false};
 use crate::layers::{
     DeltaForm, DeltaNet, Gqa, Moe, QkNorm, Residual, RmsNorm, delta_net, gqa, mlp, moe, recurrent_layers,
 };
@@ -29,6 +29,7 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     head_dim: Some(256),
     vocab: 248_320,
     context_length: 32768,
+    context_key: "max_position_embeddings",
     norm_epsilon: 1e-6,
     tied_embeddings: false,
     activation: ("hidden_act", "silu"),
@@ -46,9 +47,7 @@ pub(super) fn decoder(
     experts: impl Fn(&Layer) -> Option<Moe>,
 ) -> Result<()> {
     refuse(json, &["attention_bias"], "attention without biases")?;
-    if json.get("attn_output_gate")? == Some(false) {
-        return Err(CheckpointError::unsupported("attn_output_gate: false", "attention with an output gate"));
-    }
+    refuse_false(json, &["attn_output_gate"], "attention with an output gate")?;
     let config = model.config;
     let rope = Rope::read(json, 10_000.0, config.context_length)?.or_partial(0.25);
     let net = DeltaNet::read(json, &config, form)?;

@@ -1,10 +1,8 @@
 //! Qwen3-Next: a Qwen3.5 mixture of experts whose recurrent layers have fused projections, and which may have dense layers.
 
-use std::num::NonZeroUsize;
-
 use baton_checkpoint::Object;
 
-use super::{Family, qwen3_5, qwen3_5_moe};
+use super::{Family, qwen3_5, qwen3_5_moe, qwen3_moe};
 use crate::Result;
 use crate::builder::Builder;
 use crate::config::Defaults;
@@ -16,9 +14,6 @@ const DEFAULTS: Defaults = Defaults { intermediate: 5632, layers: 48, vocab: 151
 
 fn build(json: &Object, model: &mut Builder) -> Result<()> {
     let experts = qwen3_5_moe::experts(json, &model.config, [512, 10])?;
-    let period = json.get("decoder_sparse_step")?.map_or(1, NonZeroUsize::get);
-    let dense: Vec<usize> = json.get("mlp_only_layers")?.unwrap_or_default();
-    qwen3_5::decoder(json, model, DeltaForm::Interleaved, |layer| {
-        ((layer.number + 1).is_multiple_of(period) && !dense.contains(&layer.number)).then_some(experts)
-    })
+    let is_sparse = qwen3_moe::sparse_layers(json)?;
+    qwen3_5::decoder(json, model, DeltaForm::Interleaved, |layer| is_sparse(layer.number).then_some(experts))
 }

@@ -7,6 +7,7 @@ mod gemma4;
 mod gguf;
 mod latent;
 mod programs;
+mod published;
 mod quantized;
 mod sizes;
 
