@@ -97,7 +97,7 @@ pub struct Checkpoint(Files);
 #[derive(Debug)]
 enum Files {
     /// With the folder, which has the other files.
-    Safetensors(Weights, PathBuf),
+    Safetensors(Box<Weights>, PathBuf),
     Gguf(Box<Gguf>),
 }
 
@@ -106,7 +106,7 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
         Ok(Checkpoint(match gguf::files::find(path)? {
             Some(file) => Files::Gguf(Gguf::open(&file)?.into()),
-            None => Files::Safetensors(Weights::open(path)?, path.to_owned()),
+            None => Files::Safetensors(Weights::open(path)?.into(), path.to_owned()),
         }))
     }
 

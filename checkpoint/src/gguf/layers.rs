@@ -10,7 +10,7 @@ use crate::error::{CheckpointError, Result};
 
 const LINEAR_OR_FULL: [&str; 2] = ["linear_attention", "full_attention"];
 /// The file has `-exp(A_log)`.
-const LOG_RATES: Step = Step::Map(|rate| (-f64::from(rate)).ln() as f32);
+const LOG_RATES: Step = Step::Map(|rate| libm::log(-f64::from(rate)) as f32);
 
 /// Grouped-query attention. With `is_paired`, the converter reordered Q and K for a RoPE on neighbouring values.
 pub(super) fn attention(file: &mut Settings, names: &mut Names, is_paired: bool) -> Result<()> {

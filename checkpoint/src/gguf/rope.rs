@@ -63,7 +63,7 @@ fn from_divisors(divisors: &[f32], theta: f64, size: usize) -> Result<Value> {
     }
     let fits = |&(context, high): &(f64, f64)| {
         divisors.iter().enumerate().all(|(pair, &divisor)| {
-            let turns = context * theta.powf(-2.0 * pair as f64 / size as f64) / TAU;
+            let turns = context * libm::pow(theta, -2.0 * pair as f64 / size as f64) / TAU;
             let kept = if turns >= high { 1.0 } else { ((turns - 1.0) / (high - 1.0)).max(0.0) };
             (f64::from(divisor) * (kept + (1.0 - kept) / factor) - 1.0).abs() < 1e-4
         })

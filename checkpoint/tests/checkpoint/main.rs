@@ -2,6 +2,8 @@
 
 mod card;
 mod folder;
+mod gguf_hub;
+mod gguf_tokenizer;
 mod hub;
 mod mock_hub;
 mod tiktoken;

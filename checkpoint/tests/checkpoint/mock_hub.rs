@@ -48,6 +48,19 @@ impl Repo {
         *left -= 1;
         Some((*status, [("retry-after", self.retry_after.to_string())]).into_response())
     }
+
+    /// Counts a call to the hub, and gives its answer if it fails.
+    fn turn_away(&mut self, revision: &str, file: &str, headers: &HeaderMap) -> Option<Response> {
+        self.hub_requests += 1;
+        self.hiccup(file).or_else(|| match self.refusal {
+            Some((status, code)) => Some(refuse(status, code)),
+            None if headers.get("authorization").is_none_or(|given| *given != format!("Bearer {TOKEN}")) => {
+                Some(refuse(StatusCode::UNAUTHORIZED, "GatedRepo"))
+            }
+            None if ["main", "refs/pr/1", COMMIT].contains(&revision) => None,
+            None => Some(refuse(StatusCode::NOT_FOUND, "RevisionNotFound")),
+        })
+    }
 }
 
 type Shared = Arc<Mutex<Repo>>;
@@ -69,9 +82,11 @@ impl MockHub {
             ("README.md", "not needed".into()),
         ]);
         let repo = Shared::new(Mutex::new(Repo { files, ..Repo::default() }));
-        let storage_url = serve(Router::new().route("/{file}", get(storage)).with_state(repo.clone())).await;
+        let storage_url = serve(Router::new().route("/{*file}", get(storage)).with_state(repo.clone())).await;
         repo.lock().unwrap().storage_url = storage_url;
-        let routes = Router::new().route("/owner/model/resolve/{revision}/{file}", get(resolve));
+        let routes = Router::new()
+            .route("/owner/model/resolve/{revision}/{*file}", get(resolve))
+            .route("/api/models/owner/model/revision/{revision}", get(list));
         let cache = TempDir::new().unwrap();
         let hub = Hub {
             endpoint: serve(routes.with_state(repo.clone())).await,
@@ -100,31 +115,29 @@ async fn serve(routes: Router) -> String {
     url
 }
 
+fn refuse(status: StatusCode, code: &str) -> Response {
+    (status, [("x-error-code", code), ("x-repo-commit", COMMIT), ("retry-after", "0")]).into_response()
+}
+
+async fn list(State(repo): State<Shared>, Path(revision): Path<String>, headers: HeaderMap) -> Response {
+    let mut repo = repo.lock().unwrap();
+    let siblings = Vec::from_iter(repo.files.keys().map(|file| json!({"rfilename": file})));
+    let listing = json!({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).to_string();
+    repo.turn_away(&revision, "", &headers).unwrap_or(listing.into_response())
+}
+
 async fn resolve(
     State(repo): State<Shared>,
     Path((revision, file)): Path<(String, String)>,
     headers: HeaderMap,
 ) -> Response {
     let mut repo = repo.lock().unwrap();
-    repo.hub_requests += 1;
-    let refuse = |status: StatusCode, code: &str| {
-        (status, [("x-error-code", code), ("x-repo-commit", COMMIT), ("retry-after", "0")]).into_response()
-    };
-    if let Some(response) = repo.hiccup(&file) {
+    if let Some(response) = repo.turn_away(&revision, &file, &headers) {
         return response;
-    }
-    if let Some((status, code)) = repo.refusal {
-        return refuse(status, code);
-    }
-    if headers.get("authorization").is_none_or(|given| *given != format!("Bearer {TOKEN}")) {
-        return refuse(StatusCode::UNAUTHORIZED, "GatedRepo");
-    }
-    if !["main", "refs/pr/1", COMMIT].contains(&revision.as_str()) {
-        return refuse(StatusCode::NOT_FOUND, "RevisionNotFound");
     }
     let Some(bytes) = repo.files.get(file.as_str()) else { return refuse(StatusCode::NOT_FOUND, "EntryNotFound") };
     let commit = ("x-repo-commit", COMMIT.to_owned());
-    if !file.ends_with(".safetensors") {
+    if !file.ends_with(".safetensors") && !file.ends_with(".gguf") {
         let etag = format!("W/\"{}\"", repo.etag.unwrap_or(&sha256(bytes)[..40]));
         return ([commit, ("etag", etag)], bytes.clone()).into_response();
     }

@@ -46,7 +46,8 @@ fn a_file_that_is_truncated_mislabelled_or_oversized_is_refused() {
 #[test]
 fn a_tensor_of_a_wrong_or_unsupported_type_shape_or_name_is_refused() {
     let file = Gguf::converted("tiny-qwen3");
-    let changes: [(fn(&mut GgufTensor), &str); 9] = [
+    type Change = fn(&mut GgufTensor);
+    let changes: [(Change, &str); 9] = [
         (|it| it.kind = 16, "the GGUF type IQ2_XXS for the tensor \"blk.0.attn_k.weight\""),
         (|it| it.kind = 999, "the GGUF type number 999"),
         (|it| it.kind = 8, "but the types and shapes before it end at"),
@@ -111,7 +112,7 @@ fn a_split_model_needs_each_of_its_files_under_its_name() {
 /// Half of the changes are to the values of keys, since those reach furthest.
 #[test]
 fn a_header_with_random_changes_is_refused_or_loads_and_never_panics() {
-    let rounds = std::env::var("BATON_TEST_FUZZ_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
+    let rounds: usize = std::env::var("BATON_TEST_FUZZ_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
     let (folder, mut state, mut outcomes) = (TempDir::new().unwrap(), 1_u64, [0; 2]);
     let mut random = |below: usize| {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -126,7 +127,7 @@ fn a_header_with_random_changes_is_refused_or_loads_and_never_panics() {
         let file = File::options().write(true).open(&path).unwrap();
         for round in 0..rounds {
             for _ in 0..=random(3) {
-                let at = if round % 2 == 0 { keys[random(keys.len())] + 4 } else { random(header) };
+                let at = if round.is_multiple_of(2) { keys[random(keys.len())] + 4 } else { random(header) };
                 let patches: [&[u8]; 5] = [&[0], &[random(9) as u8], &[random(256) as u8], &[0xff; 4], &[0, 0, 16]];
                 file.write_all_at(patches[random(patches.len())], at as u64).unwrap();
             }
