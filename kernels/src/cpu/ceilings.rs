@@ -3,7 +3,8 @@
 use std::array;
 use std::hint::black_box;
 
-use super::integers::{IntegerKernel, Integers};
+use super::integer_kernel::{IntegerKernel, with_integers};
+use super::integers::Integers;
 use super::memory::{BLOCK, BumpAllocator};
 use super::thread_pool::ThreadPool;
 use super::vector::{MAX_ROWS, Vector, prefetch};
@@ -68,14 +69,15 @@ pub fn measure_with_amx(pool: &mut ThreadPool, bytes: usize) -> Result<Ceilings,
 /// The peak rate of `kernel`'s dot products, in a run about as long as reading `bytes`.
 pub fn measure_integers(pool: &mut ThreadPool, kernel: IntegerKernel, bytes: usize) -> Result<f64, BackendError> {
     let (threads, rounds) = (pool.threads(), bytes / 128);
-    best_rate(threads * rounds * (kernel.spin)(1), || {
-        pool.run(threads, 1, &|_| _ = (kernel.spin)(rounds));
+    let spin = with_integers!(kernel.instructions, I => integer_operations::<I> as fn(usize) -> usize);
+    best_rate(threads * rounds * spin(1), || {
+        pool.run(threads, 1, &|_| _ = spin(rounds));
         Ok(())
     })
 }
 
 /// Runs independent chains of integer dot products with no loads, and returns how many operations that was.
-pub fn integer_operations<I: Integers>(rounds: usize) -> usize {
+fn integer_operations<I: Integers>(rounds: usize) -> usize {
     const CHAINS: usize = 12;
     I::compiled(
         #[inline(always)]

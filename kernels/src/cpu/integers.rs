@@ -4,8 +4,6 @@
 
 use std::array;
 
-use super::matmul::Gemm;
-use super::thread_pool::Workers;
 use super::vector::{Portable, Vector};
 
 /// Operations on the bits of a register. A lane is four bytes, or one `i32`.
@@ -15,12 +13,20 @@ pub trait Integers: 'static {
     const BIAS: u8;
     /// Whether four staggered rows are multiplied at once, and not two side by side. It takes much more code.
     const STAGGERS: bool;
+    /// If not 0, [`dot`](Self::dot) adds to 16-bit sums, which hold this many of its results. The weights are then unsigned,
+    /// with the bias of their [kernel](super::integer_kernel::IntegerKernel).
+    const SHORT_DOTS: usize = 0;
 
     /// As [`Vector::compiled`].
     fn compiled<T>(body: impl FnOnce() -> T) -> T;
 
     /// Adds the four products of each lane's `weights` and signed `inputs` to its sum. No input may be -128.
     fn dot(sums: Self::V, weights: Self::V, inputs: Self::V) -> Self::V;
+    /// Adds up each lane's two 16-bit sums, if `dot` makes such.
+    #[inline(always)]
+    fn widen(sums: Self::V) -> Self::V {
+        sums
+    }
     /// Each lane's `i32` as a float.
     fn to_float(integers: Self::V) -> Self::V;
     fn add_bytes(bytes: Self::V, other: Self::V) -> Self::V;
@@ -39,23 +45,6 @@ pub trait Integers: 'static {
     /// # Safety
     /// They must be readable.
     unsafe fn load_u16(from: *const u8) -> Self::V;
-}
-
-/// The product kernel of one [`Integers`], and what packing a matrix for it must know.
-#[derive(Clone, Copy)]
-pub struct IntegerKernel {
-    pub lanes: usize,
-    pub bias: u8,
-    pub multiply: unsafe fn(&Gemm, &mut dyn Workers),
-    /// As [`super::ceilings::integer_operations`].
-    pub spin: fn(usize) -> usize,
-}
-
-impl IntegerKernel {
-    pub fn of<I: Integers>() -> Self {
-        let spin = super::ceilings::integer_operations::<I>;
-        Self { lanes: I::V::LANES, bias: I::BIAS, multiply: Gemm::run_integer::<I>, spin }
-    }
 }
 
 /// A register whose lanes all have these bits.

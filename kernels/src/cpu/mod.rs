@@ -10,6 +10,7 @@ mod compact;
 mod delta_rule;
 mod fp8;
 mod gate;
+mod integer_kernel;
 mod integers;
 mod isa;
 mod kv;
@@ -18,6 +19,8 @@ mod matmul;
 mod matrix;
 mod memory;
 mod moe;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod norm;
 mod operands;
 mod pass;
@@ -45,7 +48,7 @@ use baton_program::{CacheKind, MatrixId, Op, Program, WeightSource};
 use baton_request::{Scored, TokenId};
 
 use self::buffers::Buffers;
-use self::integers::{IntegerKernel, PortableIntegers};
+use self::integer_kernel::{Instructions, IntegerKernel};
 pub use self::isa::Isa;
 use self::kv::KvCache;
 use self::matrix::Matrix;
@@ -125,6 +128,8 @@ impl IsaKernels {
         // Only the wanted path is tried, so naming another keeps the matrix unit untouched.
         match Isa::ALL.into_iter().rfind(|&isa| wanted.is_none_or(|wanted| wanted == isa) && isa.runs_here()) {
             Some(isa @ Isa::Portable) => Ok(Self::of::<vector::Portable>(isa)),
+            #[cfg(target_arch = "aarch64")]
+            Some(isa @ Isa::Neon) => Ok(Self::of::<neon::Neon>(isa)),
             #[cfg(target_arch = "x86_64")]
             Some(isa @ (Isa::Avx2 | Isa::AvxVnni)) => Ok(Self::of::<x86::Avx2>(isa)),
             #[cfg(target_arch = "x86_64")]
@@ -151,7 +156,7 @@ impl IsaKernels {
             isa,
             lanes: V::LANES,
             operands: if V::HAS_PAIRS { OperandLayout::Neighbours } else { OperandLayout::Plain },
-            integers: integer_kernel(isa),
+            integers: IntegerKernel::of(integer_instructions(isa)),
             read_order: ReadOrder::best_here(),
             run: pass::run::<V>,
             measure: ceilings::measure::<V>,
@@ -159,17 +164,20 @@ impl IsaKernels {
     }
 }
 
-fn integer_kernel(isa: Isa) -> IntegerKernel {
-    #[cfg(target_arch = "x86_64")]
-    use x86_integers::{Avx2Integers, Avx512Vnni, AvxVnni};
+/// Those of a path that take any codes.
+fn integer_instructions(isa: Isa) -> Instructions {
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx if Avx512Vnni::is_present() => IntegerKernel::of::<Avx512Vnni>(),
+        Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx if x86_integers::Avx512Vnni::is_present() => Instructions::Avx512Vnni,
         #[cfg(target_arch = "x86_64")]
-        Isa::AvxVnni => IntegerKernel::of::<AvxVnni>(),
+        Isa::AvxVnni => Instructions::AvxVnni,
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx => IntegerKernel::of::<Avx2Integers>(),
-        _ => IntegerKernel::of::<PortableIntegers>(),
+        Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx => Instructions::Avx2,
+        #[cfg(target_arch = "aarch64")]
+        Isa::Neon if neon::has_dot() => Instructions::NeonDot,
+        #[cfg(target_arch = "aarch64")]
+        Isa::Neon => Instructions::Neon,
+        _ => Instructions::Portable,
     }
 }
 

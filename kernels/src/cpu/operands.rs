@@ -6,6 +6,7 @@ use baton_program::QUANTIZED_BLOCK;
 
 use super::integers::splat_bits;
 use super::matrix::Matrix;
+pub use super::matrix::OperandLayout;
 use super::memory::{BLOCK, Grid};
 use super::thread_pool::Workers;
 use super::vector::{LINE, Vector, prefetch, prefetch_to_write};
@@ -19,20 +20,6 @@ const AHEAD_ROWS: usize = 12;
 
 /// Rows that a matrix unit may read past the last.
 pub const SPARE_ROWS: usize = 32;
-
-/// What a cache line of a product's inputs holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub enum OperandLayout {
-    /// 16 operands, as f32.
-    Plain,
-    /// 32 in pairs. An even input is high and the next one low, since `Vector::dot_pairs` adds both to one chain.
-    Neighbours,
-    /// 32 in pairs. An input is low and the same input of the next chain high, since AMX keeps a chain for each half.
-    Chains,
-    /// An [`Int8Block`].
-    Int8,
-}
 
 /// A block of inputs as integers. Its sums are those of the whole block, of its first half and of its second half.
 #[repr(C, align(64))]

@@ -9,6 +9,8 @@ use baton_program::{MatrixId, Op};
 use super::read_order::ReadOrder;
 use super::vector::{LINE, prefetch_far};
 
+/// How far ahead a kernel prefetches weights that are one run.
+pub const RUN_AHEAD_BYTES: usize = 128 * LINE;
 /// The most that a thread prefetches. It fits in the L2 cache.
 const MAX_PREFETCH_BYTES: usize = 256 << 10;
 

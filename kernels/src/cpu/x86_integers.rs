@@ -58,13 +58,15 @@ macro_rules! loads {
 }
 
 macro_rules! avx2 {
-    ($name:ident, $features:literal, $bias:literal, |$sums:ident, $weights:ident, $inputs:ident| $dot:expr) => {
+    ($name:ident, $features:literal, $bias:literal, |$sums:ident, $weights:ident, $inputs:ident| $dot:expr, $($extra:tt)*) => {
         pub struct $name;
 
         impl Integers for $name {
             type V = Avx2;
             const BIAS: u8 = $bias;
             const STAGGERS: bool = $bias != 0;
+
+            $($extra)*
 
             loads! {
                 __m256i, $features,
@@ -81,11 +83,30 @@ macro_rules! avx2 {
 }
 
 // The sum of two products fits in 16 bits only if the unsigned factors are at most 128. So the inputs take the weights' signs.
-avx2!(Avx2Integers, "avx2,fma,f16c", 0, |sums, weights, inputs| {
-    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
-    _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-});
-avx2!(AvxVnni, "avxvnni,avx2,fma,f16c", 128, |sums, weights, inputs| _mm256_dpbusd_avx_epi32(sums, weights, inputs));
+avx2! {
+    Avx2Integers, "avx2,fma,f16c", 0,
+    |sums, weights, inputs| {
+        let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+        _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+    },
+}
+
+/// Narrow weights need no signs moved, and their products add up for a while in 16 bits. That halves the instructions.
+macro_rules! avx2_narrow {
+    ($name:ident, $short_dots:literal) => {
+        avx2! {
+            $name, "avx2,fma,f16c", 0,
+            |sums, weights, inputs| _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs)),
+
+            const SHORT_DOTS: usize = $short_dots;
+            intrinsics!(__m256i: fn widen(sums) = _mm256_madd_epi16(sums, _mm256_set1_epi16(1)););
+        }
+    };
+}
+
+avx2_narrow!(Avx2FourBits, 8);
+avx2_narrow!(Avx2SixBits, 2);
+avx2!(AvxVnni, "avxvnni,avx2,fma,f16c", 128, |sums, weights, inputs| _mm256_dpbusd_avx_epi32(sums, weights, inputs),);
 
 pub struct Avx512Vnni;
 

@@ -11,8 +11,8 @@ use baton_program::QUANTIZED_BLOCK;
 use super::Gemm;
 use super::bands::MAX_BAND_ROWS;
 use super::totals::Sums;
+use crate::cpu::integer_kernel::with_integers;
 use crate::cpu::integers::{Integers, splat_bits};
-use crate::cpu::matrix::Packing;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::operands::Int8Block;
 use crate::cpu::quantized::{Block, Layout, Unpacker, WORDS};
@@ -24,9 +24,12 @@ const LIVE_ROWS: usize = 4;
 
 impl Gemm {
     /// # Safety
-    /// As for [`run`](Self::run). The matrix must be packed for `I`.
-    pub unsafe fn run_integer<I: Integers>(&self, pool: &mut dyn Workers) {
-        let Packing::Integers(layout) = &self.matrix.packing else { unreachable!("the matrix is quantized") };
+    /// As for [`run`](Self::run). The matrix must have this `layout`.
+    pub(super) unsafe fn run_integer(&self, layout: &Layout, pool: &mut dyn Workers) {
+        with_integers!(layout.kernel.instructions, I => self.integer_bands::<I>(layout, pool));
+    }
+
+    fn integer_bands<I: Integers>(&self, layout: &Layout, pool: &mut dyn Workers) {
         let band = match (layout.quantization.group() < QUANTIZED_BLOCK, layout.quantization.offset.is_some()) {
             (false, false) => Self::integer_band::<I, 1, false>,
             (false, true) => Self::integer_band::<I, 1, true>,
@@ -51,6 +54,7 @@ impl Gemm {
                 let (totals, count) = (room.as_mut_ptr().cast::<[I::V; 2]>(), rows.len());
                 let mut inputs = self.input.at(rows.start, 0).cast_const().cast::<Int8Block>();
                 let block_stride = self.input.block_stride / BLOCK;
+                let bias = f32::from(layout.kernel.bias);
                 let mut weights = Unpacker::<I, GROUPS>::new(layout, self.matrix.quantized_panel(layout, panel));
                 // SAFETY: `run`'s caller vouches for the panel and the rows, and the room holds their totals.
                 unsafe {
@@ -58,7 +62,7 @@ impl Gemm {
                     for left in (0..self.matrix.blocks()).rev() {
                         self.prefetch_outputs(&rows, panel, left);
                         let block = &weights.next::<HAS_OFFSETS>();
-                        Band::<I, GROUPS, HAS_OFFSETS> { block, inputs, block_stride, totals }.multiply(count);
+                        Band::<I, GROUPS, HAS_OFFSETS> { block, bias, inputs, block_stride, totals }.multiply(count);
                         inputs = inputs.wrapping_add(block_stride);
                     }
                     self.store(rows.start, panel, slice::from_raw_parts(totals, count));
@@ -71,6 +75,8 @@ impl Gemm {
 /// Some rows, and the block of weights that they are passing.
 struct Band<'a, I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> {
     block: &'a Block<I::V, GROUPS>,
+    /// What was added to each weight.
+    bias: f32,
     inputs: *const Int8Block,
     /// From a row's inputs to its next ones.
     block_stride: usize,
@@ -82,6 +88,8 @@ struct Band<'a, I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> {
 struct Progress<V> {
     /// The integer sums of the current group.
     dots: [V; 2],
+    /// The 16-bit sums that are not yet in those.
+    shorts: [V; 2],
     /// The scaled sums of the groups before.
     sums: [V; 2],
 }
@@ -94,7 +102,7 @@ impl<I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> Band<'_, I, GROU
     #[inline(always)]
     unsafe fn multiply(&self, count: usize) {
         let zeros = [I::V::splat(0.0); 2];
-        let (mut live, mut row) = ([Progress { dots: zeros, sums: zeros }; LIVE_ROWS], 0);
+        let (mut live, mut row) = ([Progress { dots: zeros, shorts: zeros, sums: zeros }; LIVE_ROWS], 0);
         // SAFETY: the caller's promise.
         unsafe {
             if I::STAGGERS && count >= LIVE_ROWS {
@@ -127,6 +135,7 @@ impl<I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> Band<'_, I, GROU
     /// # Safety
     /// The pointers must hold for those rows.
     #[inline(always)]
+    #[allow(clippy::absurd_extreme_comparisons, reason = "only the first slot has no delay")]
     unsafe fn round<const ENDS: bool, const STARTS: bool>(&self, first: usize, live: &mut [Progress<I::V>; LIVE_ROWS]) {
         unrolled!(BEAT in [0 1 2 3 4 5 6 7] {
             unrolled!(SLOT in [0 1 2 3] {
@@ -150,7 +159,7 @@ impl<I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> Band<'_, I, GROU
     /// # Safety
     /// The pointers must hold for the row.
     #[inline(always)]
-    unsafe fn step(&self, row: usize, word: usize, Progress { dots, sums }: &mut Progress<I::V>) {
+    unsafe fn step(&self, row: usize, word: usize, Progress { dots, shorts, sums }: &mut Progress<I::V>) {
         // SAFETY: the caller's promise.
         let (inputs, totals) = unsafe { (&*self.inputs.add(row), &mut *self.totals.add(row)) };
         let (block, group_words) = (self.block, WORDS / GROUPS);
@@ -162,10 +171,23 @@ impl<I: Integers, const GROUPS: usize, const HAS_OFFSETS: bool> Band<'_, I, GROU
         }
         // SAFETY: the word is in the codes, which are aligned.
         let codes = I::V::splat(unsafe { *inputs.codes.as_ptr().cast::<f32>().add(word) });
-        *dots = [I::dot(dots[0], block.words[word][0], codes), I::dot(dots[1], block.words[word][1], codes)];
+        let ([low, high], short_words) = (block.words[word], I::SHORT_DOTS.min(group_words));
+        if short_words == 0 {
+            *dots = [I::dot(dots[0], low, codes), I::dot(dots[1], high, codes)];
+        } else {
+            let before = if word.is_multiple_of(short_words) { [I::V::splat(0.0); 2] } else { *shorts };
+            *shorts = [I::dot(before[0], low, codes), I::dot(before[1], high, codes)];
+            if (word + 1).is_multiple_of(short_words) {
+                *dots = [dots[0].add_bits(I::widen(shorts[0])), dots[1].add_bits(I::widen(shorts[1]))];
+            }
+        }
         if (word + 1).is_multiple_of(group_words) {
             for half in 0..2 {
-                let (dot, scale) = (I::to_float(dots[half]), block.scales[group][half]);
+                let (mut dot, scale) = (I::to_float(dots[half]), block.scales[group][half]);
+                if short_words > 0 {
+                    // All three are small integers, so this is exact.
+                    dot = I::V::splat(inputs.sums[which]).mul_add(I::V::splat(-self.bias), dot);
+                }
                 // A product can be -0 where an FMA onto 0 gives 0, but a total starts from 0 and so never shows that.
                 sums[half] = if group == 0 { dot * scale } else { dot.mul_add(scale, sums[half]) };
                 if HAS_OFFSETS {

@@ -61,7 +61,7 @@ impl Gemm {
     pub unsafe fn run<V: Vector>(&self, pool: &mut dyn Workers) {
         if let Packing::Integers(layout) = &self.matrix.packing {
             // SAFETY: the caller's promise.
-            return unsafe { (layout.kernel.multiply)(self, pool) };
+            return unsafe { self.run_integer(layout, pool) };
         }
         #[cfg(target_arch = "x86_64")]
         if self.matrix.operands == OperandLayout::Chains {

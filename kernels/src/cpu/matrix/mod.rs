@@ -17,17 +17,15 @@ use half::f16;
 use super::compact::{self, BASES, Panel, Patch};
 use super::fp8;
 use super::memory::{BLOCK, SendPtr};
-use super::operands::OperandLayout;
 use super::planes::{Planes, STRIPE};
-use super::prefetch::WeightStreams;
+use super::prefetch::{RUN_AHEAD_BYTES, WeightStreams};
 use super::quantized::Layout;
 use super::read_order::ReadOrder;
 use super::vector::LINE;
 use crate::reference::CHAIN;
 
-/// How far ahead weights are prefetched: in each plane, and in a single run.
+/// How far ahead weights are prefetched in each plane.
 const PLANE_AHEAD_BYTES: usize = 4 * LINE;
-pub const RUN_AHEAD_BYTES: usize = 128 * LINE;
 
 /// A packed matrix. It lives as long as the [allocator](super::memory::BumpAllocator) that it was packed into.
 #[derive(Clone, Copy)]
@@ -51,6 +49,20 @@ pub enum Packing {
     F16,
     Fp8(Scales),
     Integers(Layout),
+}
+
+/// What a cache line of a product's inputs holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub enum OperandLayout {
+    /// 16 operands, as f32.
+    Plain,
+    /// 32 in pairs. An even input is high and the next one low, since `Vector::dot_pairs` adds both to one chain.
+    Neighbours,
+    /// 32 in pairs. An input is low and the same input of the next chain high, since AMX keeps a chain for each half.
+    Chains,
+    /// An `Int8Block`.
+    Int8,
 }
 
 /// The scales of an FP8 matrix: `[panel][run][column]`.

@@ -8,11 +8,10 @@ use std::{ptr, slice};
 use baton_program::{Codes, Dtype, Quantization, QuantizedRow, Tensor};
 use half::bf16;
 
-use super::{Matrix, Packing, Scales};
+use super::{Matrix, OperandLayout, Packing, Scales};
 use crate::BackendError;
 use crate::cpu::compact::Panel;
 use crate::cpu::memory::{BLOCK, BumpAllocator, SendPtr};
-use crate::cpu::operands::OperandLayout;
 use crate::cpu::quantized::Layout;
 use crate::cpu::thread_pool::ThreadPool;
 use crate::cpu::{IsaKernels, fp8};
@@ -50,7 +49,8 @@ impl Matrix {
                     matrix.pack_fp8(quantization, parts, memory, pool)
                 }
                 (Some(quantization), _) => {
-                    matrix.pack_integers(Layout::new(quantization, inputs, kernels.integers), parts, memory, pool)
+                    let kernel = kernels.integers.for_codes(quantization.codes);
+                    matrix.pack_integers(Layout::new(quantization, inputs, kernel), parts, memory, pool)
                 }
                 (None, Dtype::F16) => Self { packing: Packing::F16, operands: OperandLayout::Plain, ..matrix }
                     .pack_floats(parts, memory, pool),

@@ -15,7 +15,7 @@ mod unpack;
 use baton_program::{Factor, QUANTIZED_BLOCK, Quantization, QuantizedRow};
 
 pub use self::unpack::{Block, Unpacker};
-use super::integers::IntegerKernel;
+use super::integer_kernel::IntegerKernel;
 
 /// Lanes of codes that one output has in a block.
 pub const WORDS: usize = QUANTIZED_BLOCK / 4;

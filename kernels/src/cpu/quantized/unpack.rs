@@ -7,7 +7,7 @@ use baton_program::{Factor, FactorType, QUANTIZED_BLOCK};
 
 use super::{EACH_BYTE, Layout, WORDS};
 use crate::cpu::integers::{Integers, splat_bits};
-use crate::cpu::matrix::RUN_AHEAD_BYTES;
+use crate::cpu::prefetch::RUN_AHEAD_BYTES;
 use crate::cpu::vector::{LINE, Vector, prefetch_once, unrolled};
 
 /// The weights of a panel for 32 inputs, in `GROUPS` groups. Each pair of registers is the low and the high columns.
