@@ -8,6 +8,8 @@ use std::str::FromStr;
 pub enum Isa {
     /// Plain arrays, for any processor.
     Portable,
+    /// NEON, on AArch64. Integer weights use its dot products if the processor has them.
+    Neon,
     /// AVX2 with FMA and F16C.
     Avx2,
     /// AVX2, with AVX-VNNI for integer weights.
@@ -22,7 +24,8 @@ pub enum Isa {
 
 impl Isa {
     /// Every path, slowest first.
-    pub const ALL: [Self; 6] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Bf16, Self::Amx];
+    pub const ALL: [Self; 7] =
+        [Self::Portable, Self::Neon, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Bf16, Self::Amx];
 
     /// The paths that this machine can run, slowest first.
     pub fn available() -> Vec<Self> {
@@ -54,6 +57,7 @@ impl Isa {
         let (avx2, vnni, avx512, bf16, amx) = (false, false, false, false, false);
         match self {
             Self::Portable => true,
+            Self::Neon => cfg!(target_arch = "aarch64"),
             Self::Avx2 => avx2,
             Self::AvxVnni => avx2 && vnni,
             Self::Avx512 => avx2 && avx512,
@@ -65,6 +69,7 @@ impl Isa {
     fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
+            Self::Neon => "neon",
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avxvnni",
             Self::Avx512 => "avx512",

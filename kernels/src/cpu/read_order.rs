@@ -6,6 +6,7 @@ pub enum ReadOrder {
     #[default]
     Sequential,
     /// Many distant runs at once.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     Interleaved,
 }
 

@@ -1,5 +1,9 @@
 //! The few SIMD operations that the kernels are written in, and their portable form.
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use std::arch::asm;
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{_MM_HINT_NTA, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 use std::array;
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -206,52 +210,35 @@ pub fn in_halves<V: Vector>(bits: u16) -> V {
 /// Bytes of a cache line.
 pub const LINE: usize = 64;
 
-/// Prefetches the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and SSE is part of the baseline.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+/// Defines prefetches, each with its instruction for x86 and its hint for AArch64.
+macro_rules! prefetches {
+    ($($(#[$doc:meta])* fn $name:ident($address:ident) = $x86:expr, $arm:literal;)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name<T>($address: *const T) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch never faults, and a processor that lacks one skips it.
+            unsafe { $x86 };
+            #[cfg(target_arch = "aarch64")]
+            // SAFETY: as above.
+            unsafe {
+                asm!(concat!("prfm ", $arm, ", [{}]"), in(reg) $address.addr(), options(nomem, nostack, preserves_flags));
+            }
+            let _ = $address;
+        }
+    )*};
 }
 
-/// As [`prefetch`], for a line that will not be needed soon: it goes to the L2 cache.
-#[inline(always)]
-pub fn prefetch_far<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and SSE is part of the baseline.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
-/// As [`prefetch`], for a line that is read once and need not stay in the outer caches.
-#[inline(always)]
-pub fn prefetch_once<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and SSE is part of the baseline.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_NTA }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
-/// As [`prefetch`], for a line that will be written. It is taken from any other core that has it.
-#[inline(always)]
-pub fn prefetch_to_write<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and a processor that lacks this one skips it.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    prefetch(address);
+prefetches! {
+    /// Prefetches the cache line at `address`, which need not be valid.
+    fn prefetch(address) = _mm_prefetch::<_MM_HINT_T0>(address.cast()), "pldl1keep";
+    /// As [`prefetch`], for a line that will not be needed soon: it goes to the L2 cache.
+    fn prefetch_far(address) = _mm_prefetch::<_MM_HINT_T1>(address.cast()), "pldl2keep";
+    /// As [`prefetch`], for a line that is read once and need not stay in the outer caches.
+    fn prefetch_once(address) = _mm_prefetch::<_MM_HINT_NTA>(address.cast()), "pldl1strm";
+    /// As [`prefetch`], for a line that will be written. It is taken from any other core that has it.
+    fn prefetch_to_write(address) =
+        asm!("prefetchw [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags)), "pstl1keep";
 }
 
 /// Calls `$kernel` with the run-time row count `$rows`, from 1 to `$vector::ROWS`, as the constant `$name`.

@@ -35,7 +35,15 @@ fn each_instruction_set_is_parsed_from_its_name_and_runs_only_where_it_is_availa
             assert_names(cpu, &isa.to_string());
         }
     }
-    assert_names("neon".parse::<Isa>(), "neon");
+    assert_names("sve".parse::<Isa>(), "sve");
+}
+
+#[test]
+fn the_default_path_is_the_fastest_and_on_aarch64_that_is_neon() {
+    let fastest = *Isa::available().last().unwrap();
+    assert_eq!(fastest == Isa::Neon, cfg!(target_arch = "aarch64"));
+    let cpu = open(&Model::plain(SIZES), CpuOptions { isa: None, ..OPTIONS }).unwrap();
+    assert!(cpu.describe().starts_with(&format!("CPU ({fastest},")), "{}", cpu.describe());
 }
 
 #[test]

@@ -52,6 +52,8 @@ impl Path {
                     Isa::Avx512 | Isa::Amx => Self::of::<crate::cpu::x86::Avx512>,
                     #[cfg(target_arch = "x86_64")]
                     Isa::Avx512Bf16 => Self::of::<crate::cpu::x86::Avx512Bf16>,
+                    #[cfg(target_arch = "aarch64")]
+                    Isa::Neon => Self::of::<crate::cpu::neon::Neon>,
                     _ => Self::of::<Portable>,
                 };
                 paths.push(of(isa, IsaKernels::choose(Some(isa)).unwrap(), order));
