@@ -12,7 +12,7 @@ use crate::mock_hub::MockHub;
 
 /// `BATON_TEST_TIKTOKEN` names other records, such as those of a published vocabulary.
 fn recorded(file: &str) -> Vec<u8> {
-    let folder = std::env::var_os("BATON_TEST_TIKTOKEN").map_or(committed("tiktoken"), Into::into);
+    let folder = std::env::var_os("BATON_TEST_TIKTOKEN").map_or(committed("kimi-tokenizer"), Into::into);
     fs::read(folder.join(file)).unwrap()
 }
 
