@@ -29,7 +29,6 @@ use crate::stores::Stores;
 use crate::watchdog::Watchdog;
 use crate::{EngineConfig, EngineError, RankInfo, threads};
 
-const KV_TYPE: &str = "bf16";
 /// The scheduler waits for nothing, so this long without an answer means that it is stuck.
 const SCHEDULER_TIMEOUT: Duration = Duration::from_secs(3);
 /// A sweep checks about this much of the whole model's pages, in at most this many pages.
@@ -85,10 +84,11 @@ impl Engine {
             (weights.expect("rank 0 is its host's first"), model.checkpoint().tokenizer_fingerprint()?);
         let (limits, paging) = (loaded.limits, loaded.paging.clone());
         let (numerics, page_size) = (loaded.backend.numerics(), limits.page_tokens.to_string());
+        let kv_type = model.architecture().kv_type();
         let kv_facts =
-            [("weights", &*weights), ("numerics", &numerics), ("kv_type", KV_TYPE), ("page_size", &page_size)];
+            [("weights", &*weights), ("numerics", &numerics), ("kv_type", kv_type.name()), ("page_size", &page_size)];
         let format = Format::new(kv_facts.into_iter().chain([("tokenizer", &*tokenizer)]));
-        let (rank, members, pools) = rendezvous.start(loaded, config, &weights)?;
+        let (rank, members, pools) = rendezvous.start(loaded, config, kv_type, &weights)?;
         let limits = Limits { max_running: paging.max_running(&pools, limits.max_running), ..limits };
 
         let from_peers = inbox.clone();

@@ -18,7 +18,7 @@ const ELEMENT_BYTES: usize = 2;
 pub struct Layout {
     /// Tokens in a page.
     pub page_tokens: usize,
-    /// Values in one head's key, and in its value.
+    /// Values in one head's key, and in its value, if they are bf16. In general a token takes four times as many bytes.
     pub head_dim: usize,
     /// The model's numbers for the layers held, ascending.
     pub layers: Vec<u32>,
@@ -47,7 +47,7 @@ pub struct Run {
 }
 
 impl Layout {
-    /// Bytes of K and V in a tile. V starts halfway.
+    /// Bytes of K and V in a tile.
     pub fn body_bytes(&self) -> usize {
         2 * self.page_tokens * self.head_dim * ELEMENT_BYTES
     }

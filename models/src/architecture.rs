@@ -2,7 +2,7 @@
 
 use baton_checkpoint::{Object, QuantizationConfig};
 use baton_hicache::Retention;
-use baton_program::{CacheGroup, Op, Program, Quantizer, Split, SplitError};
+use baton_program::{CacheGroup, KvType, Op, Program, Quantizer, Split, SplitError};
 
 use crate::Result;
 use crate::builder::Builder;
@@ -23,6 +23,7 @@ pub struct Architecture {
     /// As [`Builder::passed_over`].
     passed_over: Vec<String>,
     quantized: Quantized,
+    kv_type: KvType,
 }
 
 impl Architecture {
@@ -55,7 +56,7 @@ impl Architecture {
             let first = full.map_or(Heads::of(&config).cache(Retention::Full), |full| whole.caches[full].clone());
             whole = build(family, &json, config, Split::WHOLE, 1, &[first])?.finish();
         }
-        Ok(Self { family, json, config, whole, passed_over, quantized: Quantized::No })
+        Ok(Self { family, json, config, whole, passed_over, quantized: Quantized::No, kv_type: KvType::Bf16 })
     }
 
     /// The same model, with what its tensors have shown about its `config`.
@@ -74,6 +75,16 @@ impl Architecture {
         let Some(name) = name else { return Ok(self) };
         let quantized = std::mem::take(&mut self.quantized).with_flag(name)?;
         Ok(self.with_quantized(quantized))
+    }
+
+    /// The same model, with its keys, values and latents cached as `kv_type`.
+    pub fn with_kv_type(self, kv_type: KvType) -> Self {
+        Self { whole: self.whole.with_kv_type(kv_type), kv_type, ..self }
+    }
+
+    /// How its keys, values and latents are cached.
+    pub fn kv_type(&self) -> KvType {
+        self.kv_type
     }
 
     /// What quantizes its floats as they load.
@@ -124,7 +135,7 @@ impl Architecture {
         let builder = build(self.family, &self.json, self.config, split, ep, &self.whole.caches);
         let mut program = builder.expect("the config built the whole model").finish();
         self.quantized.apply(&mut program);
-        Ok(program)
+        Ok(program.with_kv_type(self.kv_type))
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_checkpoint::Object;
 use baton_program::{
-    Buffer, BufferId, CacheGroup, Columns, MatrixId, MatrixSpec, Op, Precision, Program, Rope, RopeId, Split,
+    Buffer, BufferId, CacheGroup, Columns, KvType, MatrixId, MatrixSpec, Op, Precision, Program, Rope, RopeId, Split,
     TensorRows, VectorId, VectorSpec,
 };
 
@@ -156,7 +156,7 @@ impl Builder {
 
     /// The index of that group, for a layer that only reads it.
     pub fn cache_group(&mut self, whole: CacheGroup) -> usize {
-        let group = intern(&mut self.groups, CacheGroup { layers: Vec::new(), ..whole });
+        let group = intern(&mut self.groups, CacheGroup { layers: Vec::new(), kv_type: KvType::Bf16, ..whole });
         if group == self.program.caches.len() {
             self.program.caches.push(self.groups[group].of_rank(self.split));
         }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use baton_checkpoint::{Checkpoint, CheckpointError, Object};
+use baton_program::KvType;
 use baton_request::ModelCard;
 
 use crate::architecture::Architecture;
@@ -61,6 +62,11 @@ impl Model {
     /// The same model under `--quantization name`, if there is a `name`.
     pub fn quantized(self, name: Option<&str>) -> Result<Self> {
         Ok(Self { architecture: self.architecture.quantized(name)?, ..self })
+    }
+
+    /// The same model, with its keys, values and latents cached as `kv_type`.
+    pub fn with_kv_type(self, kv_type: KvType) -> Self {
+        Self { architecture: self.architecture.with_kv_type(kv_type), ..self }
     }
 
     /// What it computes.

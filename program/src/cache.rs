@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_hicache::{CacheSpec, Layout, Retention};
 
-use crate::{RecurrentState, Split};
+use crate::{KvType, RecurrentState, Split};
 
 /// What a cache group's tiles hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +29,8 @@ pub enum CacheKind {
 pub struct CacheGroup {
     /// What its tiles hold.
     pub kind: CacheKind,
+    /// How they hold it. Only keys and values, and latents, can have another type than the default.
+    pub kv_type: KvType,
     /// This rank's layers, by their numbers in the whole model, ascending.
     pub layers: Vec<u32>,
     /// This rank's KV heads, by their numbers in the whole model. Several ranks may hold the same one.
@@ -61,13 +63,21 @@ impl CacheGroup {
         (self.query_heads + 2 * self.kv_heads.len()) * self.head_dim
     }
 
+    /// Bytes of one token in a tile, unless the group is recurrent.
+    pub fn token_bytes(&self) -> usize {
+        match self.kind {
+            CacheKind::KeysAndValues => 2 * self.kv_type.row_bytes(self.head_dim),
+            _ => self.kv_type.row_bytes(2 * self.head_dim),
+        }
+    }
+
     /// What the cache needs to know of the group, if a page holds `page_tokens` tokens.
     pub fn spec(&self, page_tokens: usize) -> CacheSpec {
         let (layers, heads) = (self.layers.clone(), self.kv_heads.clone());
         // A state takes as many bytes in any page. It is padded, because a GPU moves a row's K or V 16 bytes at a time.
         let head_dim = match self.kind {
             CacheKind::Recurrent(state) => state.bytes().div_ceil(4 * page_tokens.max(1)).next_multiple_of(8),
-            _ => self.head_dim,
+            _ => self.token_bytes().div_ceil(4),
         };
         CacheSpec { layout: Layout { page_tokens, head_dim, layers, heads }, retention: self.retention }
     }

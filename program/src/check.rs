@@ -9,8 +9,8 @@ use baton_hicache::{MAX_GROUPS, Retention};
 
 use crate::Precision::{self, Full, Intermediate, Operand};
 use crate::{
-    BufferId, CacheGroup, CacheKind, Columns, Combine, Delta, MatrixId, Norm, Op, Program, RopeId, SHARD_MULTIPLE,
-    VectorId,
+    BufferId, CacheGroup, CacheKind, Columns, Combine, Delta, KvType, MatrixId, Norm, Op, Program, RopeId,
+    SHARD_MULTIPLE, VectorId,
 };
 
 /// What is wrong with a program. It is a fault of the family that built it.
@@ -46,10 +46,14 @@ impl Program {
             format!("it needs 1 to {MAX_GROUPS} cache groups, of which the first keeps the whole context")
         })?;
         self.caches.iter().try_for_each(|group| {
-            let CacheGroup { layers, kv_heads, query_heads, head_dim, retention, kind: _ } = group;
+            let CacheGroup { layers, kv_heads, query_heads, head_dim, retention, kind, kv_type } = group;
             let has_heads = *query_heads > 0 && query_heads.is_multiple_of(kv_heads.len());
             let has_values = *head_dim > 0 && head_dim.is_multiple_of(2) && retention.visible_tokens() > 0;
-            require(has_heads && has_values && layers.is_sorted_by(|a, b| a < b), || format!("it has {group:?}"))
+            let has_type =
+                *kv_type == KvType::Bf16 || matches!(kind, CacheKind::KeysAndValues | CacheKind::Latent { .. });
+            require(has_heads && has_values && has_type && layers.is_sorted_by(|a, b| a < b), || {
+                format!("it has {group:?}")
+            })
         })
     }
 

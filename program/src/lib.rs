@@ -10,6 +10,7 @@ mod cache;
 mod check;
 mod footprint;
 mod format;
+mod kv_type;
 mod op;
 mod order;
 mod program;
@@ -27,6 +28,7 @@ pub use cache::{CacheGroup, CacheKind};
 pub use check::ProgramError;
 pub use footprint::CacheBytes;
 pub use format::{Dtype, WeightFormat};
+pub use kv_type::{KvType, SCALE_BLOCK};
 pub use op::delta_rule::{ColumnsFrom, Decay, DeltaRule, OutputGate};
 pub use op::latent::{
     CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, MAX_KEY_WIDTH, MAX_POOL, RANK_MULTIPLE,

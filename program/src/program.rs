@@ -6,8 +6,8 @@ use std::ops::Range;
 use baton_hicache::CacheSpec;
 
 use crate::{
-    Buffer, BufferId, CacheGroup, Columns, Kept, MatrixSpec, Op, Quantization, Quantizer, Rope, Split, Tensor,
-    VectorSpec, WeightError, WeightSource,
+    Buffer, BufferId, CacheGroup, CacheKind, Columns, Kept, KvType, MatrixSpec, Op, Quantization, Quantizer, Rope,
+    Split, Tensor, VectorSpec, WeightError, WeightSource,
 };
 
 /// One rank's forward pass. It is built once, from a model's config alone.
@@ -45,6 +45,17 @@ impl Program {
     /// The tokens whose embeddings and logits this rank has.
     pub fn own_vocab(&self) -> Range<usize> {
         self.vocab.shard(self.split.position())
+    }
+
+    /// The same program, with its keys, values and latents kept as `kv_type`.
+    ///
+    /// An indexer's keys stay bf16, because a small error in them changes which tokens are attended to at all. A
+    /// recurrent state stays f32, because its errors would add up.
+    pub fn with_kv_type(mut self, kv_type: KvType) -> Self {
+        let takes_it =
+            |group: &&mut CacheGroup| matches!(group.kind, CacheKind::KeysAndValues | CacheKind::Latent { .. });
+        self.caches.iter_mut().filter(takes_it).for_each(|group| group.kv_type = kv_type);
+        self
     }
 
     /// This rank's cache groups, if a page holds `page_tokens` tokens.

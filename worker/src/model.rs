@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use baton_daemon::count;
 use baton_models::Model;
-use baton_program::Quantizer;
+use baton_program::{KvType, Quantizer};
 use baton_request::{ModelCard, SamplingDefaults};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
@@ -18,6 +18,9 @@ pub struct ModelFlags {
     /// How its weights are kept.
     #[command(flatten)]
     pub quantization: QuantizationFlag,
+    /// How KV is kept in every tier: auto (bf16), or int8 or fp8_e4m3, which take about half the bytes
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
+    pub(crate) kv_cache_dtype: KvType,
     /// The name that clients see [default: the model path]
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
@@ -50,7 +53,7 @@ fn quantizations() -> PossibleValuesParser {
 impl ModelFlags {
     /// The model in `folder`, as these flags would have it.
     pub fn open(&self, folder: &Path) -> anyhow::Result<Model> {
-        Ok(Model::open(folder)?.quantized(self.quantization.name.as_deref())?)
+        Ok(Model::open(folder)?.quantized(self.quantization.name.as_deref())?.with_kv_type(self.kv_cache_dtype))
     }
 
     pub(crate) fn card(&self, model: &Model, context_length: usize) -> anyhow::Result<ModelCard> {

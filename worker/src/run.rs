@@ -148,6 +148,7 @@ fn launch_info(flags: &WorkerFlags, config: &EngineConfig, engine: &Engine, page
     let facts = [
         ("model_path", json!(flags.model.model_path)),
         ("quantization", json!(flags.model.quantization.name)),
+        ("kv_cache_dtype", json!(flags.model.kv_cache_dtype.name())),
         ("tp_size", json!(config.ranks.tp)),
         ("pp_size", json!(config.ranks.pp)),
         ("ep_size", json!(config.ranks.ep)),

@@ -36,7 +36,6 @@ const GROUPS: &[FlagGroup] = &[
     group("tokenizer-path=", &[], Refused("the tokenizer comes from --model-path; put tokenizer.json there")),
     group("revision=", &["main"], Refused("write --model-path OWNER/NAME@REVISION")),
     group("download-dir=", &[], Refused("set HF_HUB_CACHE")),
-    group("kv-cache-dtype=", &["auto", "bf16", "bfloat16"], Refused("KV is kept in bf16")),
     group("torchao-config=", &[], Refused("give --quantization int8, int4 or fp8")),
     group("dp-size= dp= data-parallel-size=", &["1"], Refused("start more workers behind `baton route`")),
     group("enable-dp-attention", &[], Refused("attention is split by heads; start more workers behind `baton route`")),

@@ -4,6 +4,7 @@ mod machine;
 mod model;
 
 use baton_models::Architecture;
+use baton_program::KvType;
 use baton_transfer::rdma::Port;
 use baton_worker::QuantizationFlag;
 
@@ -23,13 +24,16 @@ pub struct Args {
     model_path: Option<String>,
     #[command(flatten)]
     quantization: QuantizationFlag,
+    /// Count the cache as a worker with this flag keeps it: auto, int8 or fp8_e4m3
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
+    kv_cache_dtype: KvType,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut architecture = None;
     if let Some(model_path) = &args.model_path {
         let found = client::runtime()?.block_on(baton_models::locate_architecture(model_path))?;
-        architecture = Some(found.quantized(args.quantization.name.as_deref())?);
+        architecture = Some(found.quantized(args.quantization.name.as_deref())?.with_kv_type(args.kv_cache_dtype));
     }
     terminal::print(&report(&Machine::examine(), architecture.as_ref()))
 }

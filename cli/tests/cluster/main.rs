@@ -19,6 +19,7 @@ mod handoff;
 mod hints;
 mod hints_rig;
 mod keys;
+mod kv_types;
 mod latents;
 mod lifecycle;
 mod memory;

@@ -103,6 +103,7 @@ async fn ranks_that_differ_or_cannot_start_end_every_host_with_the_reason() {
     for (flags, reasons) in [
         (&*model(&altered), ["rank 1 differs from the leader", "in weights"]),
         ("--page-size 32", ["rank 1 differs from the leader", r#"in --page-size ("16" here, "32" there)"#]),
+        ("--kv-cache-dtype int8", ["differs from the leader", r#"in --kv-cache-dtype ("bf16" here, "int8" there)"#]),
         ("--pp-size 2", ["differs from the leader", r#"in --pp-size ("1" here, "2" there)"#]),
         (&*model(&empty), ["rank 1 failed", "config.json"]),
     ] {

@@ -91,7 +91,8 @@ impl Follower {
             config.peers.move_to(self.host);
         }
         let (mut loaded, weights) = device::load(model, &config, split)?;
-        let settings = settings(&config, &loaded.limits, &loaded.backend.numerics(), weights.as_deref());
+        let (numerics, kv_type) = (loaded.backend.numerics(), model.architecture().kv_type());
+        let settings = settings(&config, &loaded.limits, &numerics, kv_type, weights.as_deref());
         state.link.send(&RankMessage::Loaded { settings, pools: loaded.pools.clone() });
         let Ok((pools, listeners)) = self.plan.recv() else { super::park_until_exit() };
         loaded.pools = pools;

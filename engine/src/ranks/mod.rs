@@ -24,6 +24,7 @@ mod supervisor;
 
 use std::time::Duration;
 
+use baton_program::KvType;
 use baton_transfer::Format;
 
 pub use self::children::{RankSpawnArgs, die_with_parent, own_program};
@@ -38,11 +39,12 @@ use crate::limits::Limits;
 const FAILURE_GRACE: Duration = Duration::from_millis(300);
 
 /// What ranks must agree on to run a step together. Only the first rank of a host has hashed the `weights`.
-fn settings(config: &EngineConfig, limits: &Limits, numerics: &str, weights: Option<&str>) -> Format {
+fn settings(config: &EngineConfig, limits: &Limits, numerics: &str, kv_type: KvType, weights: Option<&str>) -> Format {
     let facts = [
         ("role", if config.intake == crate::Intake::Claims { "prefill" } else { "decode" }.to_owned()),
         ("numerics", numerics.to_owned()),
         ("--context-length", config.context_length.to_string()),
+        ("--kv-cache-dtype", kv_type.to_string()),
         ("--page-size", limits.page_tokens.to_string()),
         ("--max-running-requests", limits.max_running.to_string()),
         ("--chunked-prefill-size", limits.chunk_tokens.to_string()),

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
+use baton_program::KvType;
 use baton_scheduler::Report;
 use baton_transfer::ClusterSecret;
 
@@ -71,6 +72,7 @@ impl Rendezvous {
         self,
         mut loaded: Loaded,
         config: &EngineConfig,
+        kv_type: KvType,
         weights: &str,
     ) -> Result<(Rank, Vec<ReadyRank>, Pools), EngineError> {
         let Self { supervisor, listener, listeners, answers, report } = self;
@@ -78,7 +80,7 @@ impl Rendezvous {
         for (rank, answer) in answers.iter().take(others) {
             let RankMessage::Loaded { settings: theirs, pools } = answer else { supervisor.unexpected_message(rank) };
             let weights = rank.is_multiple_of(config.ranks.local_ranks()).then_some(weights);
-            let own = settings(config, &loaded.limits, &loaded.backend.numerics(), weights);
+            let own = settings(config, &loaded.limits, &loaded.backend.numerics(), kv_type, weights);
             own.check(&theirs).map_err(|mismatch| EngineError::RankMismatch { rank, mismatch })?;
             loaded.pools.cut_to(&pools);
         }

@@ -1,18 +1,21 @@
 //! The inside of a KV tile, and the operations that write it.
 //!
-//! Both halves are 32-bit words that hold two bf16 values each, so that one load widens to two registers.
+//! In bf16, both halves are 32-bit words that hold two bf16 values each, so that one load widens to two registers.
 //! - K is `[pair][token]`, where pair `i` is values `2i` (high) and `2i + 1`. A register of scores spans tokens.
 //! - V is `[token][pair]`, where pair `i` is values `i` (low) and `i + head_dim / 2`. A register of outputs spans
 //!   pairs.
+//!
+//! [`kv_codes`](super::kv_codes) has the inside of an 8-bit tile.
 
 use std::sync::Arc;
 
 use baton_batch::TrailerWrite;
 use baton_hicache::trailer::{self, Label};
 use baton_hicache::{HostArena, KvMemory, PageId};
-use baton_program::{CacheGroup, CacheKind};
+use baton_program::{CacheGroup, CacheKind, KvType};
 
 use super::MAX_HEAD_DIM;
+use super::kv_codes::CodedRun;
 use super::memory::{Grid, SendPtr};
 use super::norm::Norm;
 use super::plan::Row;
@@ -20,7 +23,7 @@ use super::rope::Rope;
 use super::thread_pool::ThreadPool;
 use super::vector::Vector;
 use crate::BackendError;
-use crate::reference::cached;
+use crate::reference::{RUN_TOKENS, cached};
 
 /// One cache group's arena.
 pub struct KvCache {
@@ -45,13 +48,16 @@ impl KvCache {
             first_tile: SendPtr(self.arena.base().wrapping_add(offset)),
             page_bytes: layout.page_bytes(),
             tile_bytes: layout.tile_bytes(),
+            body_bytes: layout.body_bytes(),
             number: layer,
             first_head: layout.heads.start,
             kind: self.group.kind,
             query_heads: self.group.query_heads,
             heads: layout.heads.len(),
             page_tokens: layout.page_tokens,
-            pairs: layout.head_dim / 2,
+            pairs: self.group.head_dim / 2,
+            kv_type: self.group.kv_type,
+            token_bytes: self.group.token_bytes(),
             window: self.group.retention.visible_tokens(),
         }
     }
@@ -73,6 +79,7 @@ pub struct KvLayer {
     first_tile: SendPtr<u8>,
     page_bytes: usize,
     tile_bytes: usize,
+    body_bytes: usize,
     number: u32,
     first_head: u32,
     kind: CacheKind,
@@ -80,8 +87,11 @@ pub struct KvLayer {
     /// KV heads.
     pub heads: usize,
     pub page_tokens: usize,
-    /// Words in a key, and in a value.
+    /// Half of the values in a key, and in a value.
     pub pairs: usize,
+    pub kv_type: KvType,
+    /// Bytes of one token in a tile.
+    pub token_bytes: usize,
     /// The most tokens that one token attends to.
     pub window: usize,
 }
@@ -95,6 +105,13 @@ impl KvLayer {
     #[inline(always)]
     pub fn values(&self, page: PageId, head: usize) -> *mut u32 {
         self.keys(page, head).wrapping_add(self.pairs * self.page_tokens)
+    }
+
+    /// The run of the 8-bit `tile` that has `token`.
+    #[inline(always)]
+    pub fn coded_run(&self, tile: *const u32, token: usize) -> CodedRun {
+        let start = tile.cast::<u8>().wrapping_add(token / RUN_TOKENS * RUN_TOKENS * self.token_bytes);
+        CodedRun::new(start.cast_mut(), 2 * self.pairs)
     }
 
     /// Prepares each row of `qkv`, and stores its K and V in its page.
@@ -153,6 +170,12 @@ impl KvLayer {
     fn store(&self, page: PageId, token: usize, keys: &[f32], values: &[f32], rounded: &mut [u32; MAX_HEAD_DIM]) {
         let head_dim = 2 * self.pairs;
         for (head, (key, value)) in keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim)).enumerate() {
+            if self.kv_type != KvType::Bf16 {
+                let run = self.coded_run(self.keys(page, head), token);
+                // SAFETY: the page is in the arena, and only this task has this token of it.
+                unsafe { run.store(self.kv_type, token % RUN_TOKENS, key, value) };
+                continue;
+            }
             round(key, rounded);
             let words = self.keys(page, head).wrapping_add(token);
             for (pair, &[high, low]) in rounded[..head_dim].as_chunks().0.iter().enumerate() {
@@ -178,18 +201,24 @@ impl KvLayer {
             let trailer_writes = trailer_writes[indices].iter().filter(|write| write.pages[group] != PageId::SCRATCH);
             for (write, head) in trailer_writes.flat_map(|write| (0..self.heads).map(move |head| (write, head))) {
                 let start = self.keys(write.pages[group], head).cast::<u8>();
+                let used = write.rows as usize;
+                if self.kind == CacheKind::KeysAndValues && self.kv_type != KvType::Bf16 {
+                    for token in used..self.page_tokens {
+                        // SAFETY: the page is in the arena, and only this task has it.
+                        unsafe { self.coded_run(start.cast(), token).clear(token % RUN_TOKENS) };
+                    }
+                }
                 // SAFETY: the page is in the arena, and only this task has it.
                 let tile = unsafe { std::slice::from_raw_parts_mut(start, self.tile_bytes) };
-                let used = write.rows as usize;
-                if matches!(self.kind, CacheKind::Latent { .. } | CacheKind::IndexKeys { .. }) {
-                    tile[8 * self.pairs * used..2 * half_bytes].fill(0);
-                } else if used < self.page_tokens {
+                let end = if self.kind == CacheKind::KeysAndValues { self.page_tokens } else { used };
+                tile[end * self.token_bytes..self.body_bytes].fill(0);
+                if self.kind == CacheKind::KeysAndValues && self.kv_type == KvType::Bf16 && used < self.page_tokens {
                     let (keys, values) = tile.split_at_mut(half_bytes);
                     keys.chunks_exact_mut(4 * self.page_tokens).for_each(|pair| pair[4 * used..].fill(0));
                     values[4 * self.pairs * used..half_bytes].fill(0);
                 }
                 let label = Label { tag: write.tag, layer: self.number, head: self.first_head + head as u32 };
-                trailer::write(tile, 2 * half_bytes, label);
+                trailer::write(tile, self.body_bytes, label);
             }
         });
     }

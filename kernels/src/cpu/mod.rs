@@ -14,6 +14,7 @@ mod integer_kernel;
 mod integers;
 mod isa;
 mod kv;
+mod kv_codes;
 mod latent;
 mod matmul;
 mod matrix;
@@ -288,10 +289,14 @@ impl Backend for Cpu {
 fn check_limits(program: &Program, capacity: Capacity) -> Result<(), BackendError> {
     let kv_groups = program.caches.iter().filter(|group| group.kind == CacheKind::KeysAndValues);
     let (vocab, mut head_dims) = (program.vocab.width(), kv_groups.map(|group| group.head_dim));
+    let mut kv_types = program.caches.iter().map(|group| group.kv_type);
     let needed = if capacity.max_rows == 0 || capacity.page_tokens == 0 {
         format!("sizes above zero, but it was given {capacity:?}")
     } else if let Some(head_dim) = head_dims.find(|head_dim| !(MIN_HEAD_DIM..=MAX_HEAD_DIM).contains(head_dim)) {
         format!("an even head_dim from {MIN_HEAD_DIM} to {MAX_HEAD_DIM}, but it is {head_dim}")
+    } else if let Some(kv_type) = kv_types.find(|it| !capacity.page_tokens.is_multiple_of(it.page_multiple())) {
+        let (multiple, page_tokens) = (kv_type.page_multiple(), capacity.page_tokens);
+        format!("a page size that is a multiple of {multiple} for KV in {kv_type}, but it is {page_tokens}")
     } else if vocab >= MAX_VOCAB {
         format!("a vocabulary below {MAX_VOCAB}, but it has {vocab} tokens")
     } else {

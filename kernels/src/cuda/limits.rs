@@ -1,6 +1,6 @@
 //! The models and pools that the kernels can serve.
 
-use baton_program::{CacheGroup, CacheKind, Op, Program};
+use baton_program::{CacheGroup, CacheKind, KvType, Op, Program};
 
 use super::driver::Result;
 use super::moe;
@@ -27,6 +27,9 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
     program.check()?;
     let Capacity { max_rows, max_context, page_tokens, .. } = capacity;
     let vocab = program.vocab.width();
+    for &CacheGroup { kv_type, .. } in &program.caches {
+        require(kv_type == KvType::Bf16, format_args!("KV in bf16, not --kv-cache-dtype {kv_type}"))?;
+    }
     let mut kv_groups = program.caches.iter().filter(|group| group.kind == CacheKind::KeysAndValues);
     kv_groups.try_for_each(|group| check_heads(group, max_rows))?;
     for op in &program.ops {

@@ -8,7 +8,7 @@ use baton_program::{Activation, Rope};
 use half::bf16;
 
 /// Changes whenever the reference's bits or the inside of a KV tile do.
-pub(crate) const NUMERICS: &str = "cpu-3";
+pub(crate) const NUMERICS: &str = "cpu-4";
 
 /// A long sum is this many interleaved sums, whatever the vector width.
 pub const SUM_LANES: usize = 16;
@@ -42,6 +42,34 @@ pub fn exp2(x: f32) -> f32 {
         power = power.mul_add(fraction, coefficient);
     }
     power * f32::from_bits(rounded.to_bits() << 23)
+}
+
+/// A softmax weight is 0 from this many powers of two below the highest.
+pub const WEIGHT_RANGE: f32 = 49.0;
+/// As [`EXP2_ROUNDER`], with a bias of [`WEIGHT_RANGE`].
+pub const WEIGHT_ROUNDER: f32 = 12_582_912.0 + WEIGHT_RANGE;
+/// Minimax for 2^r on [-0.5, 0.5], highest power first, times [`WEIGHT_FACTOR`].
+pub const WEIGHT_POLYNOMIAL: [f32; 4] = [
+    0.055_171_67 * WEIGHT_FACTOR,
+    0.242_611_12 * WEIGHT_FACTOR,
+    0.693_261 * WEIGHT_FACTOR,
+    0.999_928_06 * WEIGHT_FACTOR,
+];
+/// The first factor makes up for what truncation takes on average, and the second for the bias of [`WEIGHT_ROUNDER`].
+const WEIGHT_FACTOR: f32 = 1.002_82 * (1_u128 << (127 - WEIGHT_RANGE as u32)) as f32;
+
+/// The weight of a score that is `-x` below the highest: 2^x as an [`operand`], within one unit in its last place and
+/// with no bias. It is exactly 1 at 0, and exactly 0 below -48.5 and for NaN.
+#[inline(always)]
+pub fn softmax_weight(x: f32) -> f32 {
+    let x = if x > -WEIGHT_RANGE { x } else { -WEIGHT_RANGE };
+    let rounded = x + WEIGHT_ROUNDER;
+    let fraction = x - (rounded - WEIGHT_ROUNDER);
+    let mut power = WEIGHT_POLYNOMIAL[0];
+    for &coefficient in &WEIGHT_POLYNOMIAL[1..] {
+        power = power.mul_add(fraction, coefficient);
+    }
+    f32::from_bits((power * f32::from_bits(rounded.to_bits() << 23)).to_bits() & 0xffff_0000)
 }
 
 /// Smaller operands count as zero. No sum of products is then subnormal, which bf16 instructions would flush.
@@ -181,7 +209,7 @@ pub fn attend(
         let block_max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let (mut block_sum, mut block_mixed) = ([0.0; SUM_LANES], vec![0.0; query.len()]);
         for (position, score) in block.iter().zip(scores) {
-            let weight = exp2(score - block_max);
+            let weight = softmax_weight(score - block_max);
             block_sum[position % SUM_LANES] += weight;
             for (mixed, &value) in block_mixed.iter_mut().zip(&values[position - first]) {
                 *mixed = weight.mul_add(value, *mixed);

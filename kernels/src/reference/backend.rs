@@ -15,7 +15,7 @@ use baton_request::{Scored, TokenId};
 use self::matrix::{Matrix, multiply};
 use super::arithmetic::{NUMERICS, attend, gated, gated_sigmoid, inverse_rms, norm, operand, rope, soft_capped};
 use super::delta_rule;
-use super::kv::{Half, Head};
+use super::kv::{Head, Part};
 use super::streams;
 use super::{moe, sample};
 use crate::backend::wait_for_params;
@@ -160,8 +160,8 @@ impl Reference {
                     }
                 }
                 for head in self.heads(group, layer) {
-                    head.write(Half::Key, &chunk.pages[group], position, heads[queries + head.index]);
-                    head.write(Half::Value, &chunk.pages[group], position, heads[queries + kv_heads + head.index]);
+                    head.write(Part::Key, &chunk.pages[group], position, heads[queries + head.index]);
+                    head.write(Part::Value, &chunk.pages[group], position, heads[queries + kv_heads + head.index]);
                 }
             }
             Op::RopeQueries { queries, norm, rope: frequencies, group, layer: _ } => {
@@ -244,8 +244,8 @@ impl Reference {
     }
 
     fn heads(&self, group: usize, layer: u32) -> impl Iterator<Item = Head<'_>> {
-        let arena = &*self.arenas[group];
-        (0..arena.layout().heads.len()).map(move |index| Head { arena, layer, index })
+        let (arena, group) = (&*self.arenas[group], &self.program.caches[group]);
+        (0..arena.layout().heads.len()).map(move |index| Head { arena, group, layer, index })
     }
 
     fn attend(
@@ -264,8 +264,8 @@ impl Reference {
             self.heads(group, layer).zip(row.buffers[qkv.0].chunks(cache.group_size() * cache.head_dim))
         {
             let read =
-                |half| Vec::from_iter((first..=row.position).map(|at| head.read(half, &row.chunk.pages[group], at)));
-            let (keys, values) = (read(Half::Key), read(Half::Value));
+                |part| Vec::from_iter((first..=row.position).map(|at| head.read(part, &row.chunk.pages[group], at)));
+            let (keys, values) = (read(Part::Key), read(Part::Value));
             for query in queries.chunks(cache.head_dim) {
                 let sink = sinks.map(|sinks| self.vectors[sinks.0][attended.len() / cache.head_dim]);
                 attended.extend(attend(query, scale, sink, first, &keys, &values));

@@ -32,6 +32,19 @@ fn exp2_is_within_three_places_and_has_exact_ends() {
 }
 
 #[test]
+fn a_softmax_weight_is_an_unbiased_operand_within_one_place_and_has_exact_ends() {
+    let mut bias = 0.0;
+    for x in random(100_000, 48.0, 9).into_iter().map(|x| -x.abs()) {
+        let (weight, exact) = (reference::softmax_weight(x), f64::from(x).exp2());
+        assert_close(weight, exact, f64::from(bf16::EPSILON) * f64::from(x).floor().exp2());
+        assert_eq!(reference::operand(weight), weight);
+        bias += (f64::from(weight) / exact - 1.0) / 100_000.0;
+    }
+    assert!(bias.abs() < 1e-4, "{bias}");
+    assert_eq!([0.0, -48.6, f32::NEG_INFINITY, f32::NAN].map(reference::softmax_weight), [1.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
 fn dot_norm_and_silu_are_close() {
     let (row, weight) = (random(1001, 3.0, 1), random(1001, 1.0, 2));
     assert_close(reference::product(&row, &weight), exact_dot(&row, &weight), 1e-4);
@@ -84,10 +97,21 @@ fn attention_over_several_blocks_is_close_to_one_softmax() {
         [1000, 2000].map(|seed| (seed..seed + 700).map(|seed| random(32, 2.0, seed)).collect::<Vec<_>>());
     let scaled: Vec<f32> =
         query.iter().map(|x| bf16::from_f32(x * (0.25 * std::f32::consts::LOG2_E)).to_f32()).collect();
-    let weights: Vec<f64> = keys.iter().map(|key| exact_dot(&scaled, key).exp2()).collect();
+    // A weight is rounded beside the highest score of its block, and the keys start at position 100.
+    let scores: Vec<f32> = keys.iter().map(|key| reference::chain(&scaled, key)).collect();
+    let mut weights = Vec::new();
+    for block in [&scores[..156], &scores[156..412], &scores[412..668], &scores[668..]] {
+        let max = block.iter().copied().fold(f32::MIN, f32::max);
+        weights.extend(
+            block.iter().map(|score| f64::from(reference::softmax_weight(score - max)) * f64::from(max).exp2()),
+        );
+    }
+    let exact: Vec<f64> = keys.iter().map(|key| exact_dot(&scaled, key).exp2()).collect();
     for (index, found) in reference::attend(&query, 0.25, None, 100, &keys, &values).into_iter().enumerate() {
-        let mixed: f64 = weights.iter().zip(&values).map(|(weight, value)| weight * f64::from(value[index])).sum();
-        assert_close(found, mixed / weights.iter().sum::<f64>(), 5e-6);
+        for (weights, tolerance) in [(&weights, 5e-6), (&exact, 2e-3)] {
+            let mixed: f64 = weights.iter().zip(&values).map(|(weight, value)| weight * f64::from(value[index])).sum();
+            assert_close(found, mixed / weights.iter().sum::<f64>(), tolerance);
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod accuracy;
 #[path = "../common/mod.rs"]
 mod common;
 mod families;
+mod kv_types;
 mod latent;
 mod passes;
 mod quantized;

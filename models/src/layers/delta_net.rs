@@ -5,7 +5,7 @@ use std::ops::Range;
 use baton_checkpoint::{CheckpointError, Object};
 use baton_hicache::Retention;
 use baton_program::{
-    Activation, BufferId, CONVOLUTION_TAPS, CacheGroup, CacheKind, Columns, ColumnsFrom, Decay, DeltaRule, Op,
+    Activation, BufferId, CONVOLUTION_TAPS, CacheGroup, CacheKind, Columns, ColumnsFrom, Decay, DeltaRule, KvType, Op,
     OutputGate, Precision, RecurrentState, Split, TensorRows, VectorSpec,
 };
 
@@ -132,6 +132,7 @@ pub(crate) fn delta_net(model: &mut Builder, module: &Layer, input: BufferId, ne
         .map(|parts| model.vector(VectorSpec { parts, adds_one: false, scale: 1.0 }));
     let whole = CacheGroup {
         kind: CacheKind::Recurrent(state),
+        kv_type: KvType::Bf16,
         layers: Vec::new(),
         kv_heads: 0..value_heads as u32,
         query_heads: value_heads,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_hicache::Retention;
 use baton_program::{
-    BufferId, CacheGroup, CacheKind, Columns, MatrixSpec, Op, Precision, RopeId, Split, TensorRows, VectorSpec,
+    BufferId, CacheGroup, CacheKind, Columns, KvType, MatrixSpec, Op, Precision, RopeId, Split, TensorRows, VectorSpec,
 };
 
 use super::linear::{Output, project_out};
@@ -64,7 +64,15 @@ impl Heads {
     /// The cache group of layers that have these heads.
     pub fn cache(self, retention: Retention) -> CacheGroup {
         let (kind, kv_heads) = (CacheKind::KeysAndValues, 0..self.kv as u32);
-        CacheGroup { kind, layers: Vec::new(), kv_heads, query_heads: self.query, head_dim: self.size, retention }
+        CacheGroup {
+            kind,
+            kv_type: KvType::Bf16,
+            layers: Vec::new(),
+            kv_heads,
+            query_heads: self.query,
+            head_dim: self.size,
+            retention,
+        }
     }
 
     fn values(self, heads: Range<usize>) -> Range<usize> {

@@ -7,8 +7,8 @@ use std::num::NonZeroUsize;
 use baton_checkpoint::{CheckpointError, Object};
 use baton_hicache::Retention;
 use baton_program::{
-    BufferId, CacheGroup, CacheKind, CachedKey, Columns, IndexTopK, MAX_KEY_WIDTH, MAX_POOL, Norm, Op, Precision,
-    RotateHeads, Rotation, Stacking, TensorRows, VectorSpec,
+    BufferId, CacheGroup, CacheKind, CachedKey, Columns, IndexTopK, KvType, MAX_KEY_WIDTH, MAX_POOL, Norm, Op,
+    Precision, RotateHeads, Rotation, Stacking, TensorRows, VectorSpec,
 };
 
 use super::linear::project_replicated;
@@ -109,6 +109,7 @@ impl Indexer {
         let (kind, kv_heads, retention) = (CacheKind::IndexKeys { pool }, 1..2, Retention::Full);
         let cache = CacheGroup {
             kind,
+            kv_type: KvType::Bf16,
             layers: Vec::new(),
             kv_heads,
             query_heads: heads,

@@ -6,7 +6,7 @@
 use baton_checkpoint::Object;
 use baton_hicache::Retention;
 use baton_program::{
-    BufferId, CacheGroup, CacheKind, CachedKey, Columns, HeadLinear, LatentAttend, LatentStore, MAX_KEY_WIDTH,
+    BufferId, CacheGroup, CacheKind, CachedKey, Columns, HeadLinear, KvType, LatentAttend, LatentStore, MAX_KEY_WIDTH,
     MatrixId, MatrixSpec, Op, Precision, RANK_MULTIPLE, RotateHeads, Rotation, TensorRows, Transposed,
 };
 
@@ -110,6 +110,7 @@ pub(crate) fn mla(
     let (kind, retention) = (CacheKind::Latent { rank }, Retention::Full);
     let cache = CacheGroup {
         kind,
+        kv_type: KvType::Bf16,
         layers: Vec::new(),
         kv_heads: 0..1,
         query_heads: all_heads,

@@ -1,6 +1,7 @@
 //! One tile of queries against one block of keys: score (Q times K), weigh (softmax) and mix (weights times V).
 
 use std::array;
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -10,12 +11,11 @@ use crate::cpu::MAX_HEAD_DIM;
 use crate::cpu::kv::KvLayer;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::vector::{MAX_ROWS, Vector, prefetch, with_rows};
-use crate::reference::{KEY_BLOCK, SUM_LANES, exp2, softmax_start};
+use crate::reference::{KEY_BLOCK, RUN_TOKENS, softmax_start};
 
-/// How far ahead keys and values are prefetched. The hardware cannot guess where the next page is.
+/// How far ahead keys and values are prefetched, in runs of [`RUN_TOKENS`]. The hardware cannot guess where the next page
+/// is. A run is a page of the default size, and other sizes are prefetched less well.
 const AHEAD_TOKENS: usize = KEY_BLOCK / 2;
-/// Tokens whose keys and values are prefetched as one run: a page of the default size. Other sizes are prefetched less well.
-pub const RUN_TOKENS: usize = 16;
 
 /// A row of values. The padding lets a register run past the end, and spreads rows over the cache's sets.
 #[derive(Clone, Copy)]
@@ -30,8 +30,8 @@ pub type Gathered = [[u32; MAX_HEAD_DIM / 2 * BLOCK]; 2];
 /// Attention over some of a query's keys, not yet divided by `sum`. Both sums are relative to `2^max`.
 #[derive(Clone, Copy)]
 pub struct PartialAttention {
-    max: f32,
-    sum: f32,
+    pub(super) max: f32,
+    pub(super) sum: f32,
     pub(super) mixed: Head,
 }
 
@@ -41,17 +41,19 @@ impl PartialAttention {
     #[inline(always)]
     pub(super) fn clear<V: Vector>(&mut self, head_dim: usize, sink: Option<f32>) {
         (self.max, self.sum) = softmax_start(sink);
-        self.mixed.0[..head_dim.next_multiple_of(V::LANES)].fill(0.0);
+        for mixed in self.mixed.0[..head_dim.next_multiple_of(V::LANES)].chunks_exact_mut(V::LANES) {
+            // Hiding the zero keeps this short loop from becoming a call.
+            V::splat(black_box(0.0)).write(mixed);
+        }
     }
 
+    /// A share is `exp2` of a maximum less the higher of the two.
     #[inline(always)]
-    pub(super) fn merge<V: Vector>(&mut self, block: &Self, head_dim: usize) {
-        let max = self.max.max(block.max);
-        let (old_share, block_share) = (exp2(self.max - max), exp2(block.max - max));
-        (self.max, self.sum) = (max, block.sum.mul_add(block_share, self.sum * old_share));
-        for at in (0..head_dim).step_by(V::LANES) {
-            let old = V::read(&self.mixed.0[at..]) * V::splat(old_share);
-            V::read(&block.mixed.0[at..]).mul_add(V::splat(block_share), old).write(&mut self.mixed.0[at..]);
+    pub(super) fn merge<V: Vector>(&mut self, block: &Self, [old_share, block_share]: [f32; 2], head_dim: usize) {
+        (self.max, self.sum) = (self.max.max(block.max), block.sum.mul_add(block_share, self.sum * old_share));
+        let totals = self.mixed.0[..head_dim.next_multiple_of(V::LANES)].chunks_exact_mut(V::LANES);
+        for (total, block) in totals.zip(block.mixed.0.chunks_exact(V::LANES)) {
+            V::read(block).mul_add(V::splat(block_share), V::read(total) * V::splat(old_share)).write(total);
         }
     }
 
@@ -59,8 +61,8 @@ impl PartialAttention {
     #[inline(always)]
     pub(super) fn finish<V: Vector>(&mut self, head_dim: usize) -> &[f32] {
         let scale = V::splat(1.0 / self.sum);
-        for at in (0..head_dim).step_by(V::LANES) {
-            (V::read(&self.mixed.0[at..]) * scale).operand().write(&mut self.mixed.0[at..]);
+        for mixed in self.mixed.0[..head_dim.next_multiple_of(V::LANES)].chunks_exact_mut(V::LANES) {
+            (V::read(mixed) * scale).operand().write(mixed);
         }
         &self.mixed.0[..head_dim]
     }
@@ -69,12 +71,15 @@ impl PartialAttention {
 /// Scratch memory for one block.
 pub struct Scratch {
     pub scores: [Scores; MAX_ROWS],
+    /// The weights, times the scales of 8-bit values.
+    pub scaled: [Scores; MAX_ROWS],
     /// A copy of keys, for pages that do not hold whole registers of keys.
     pub gathered: Gathered,
 }
 
 impl Scratch {
-    pub const EMPTY: Self = Self { scores: [Padded([0.0; _]); _], gathered: [[0; _]; _] };
+    pub const EMPTY: Self =
+        Self { scores: [Padded([0.0; _]); _], scaled: [Padded([0.0; _]); _], gathered: [[0; _]; _] };
 }
 
 /// Keys and values of one head of one sequence. They are all stored, and so they are finite.
@@ -122,6 +127,17 @@ pub fn within(positions: &Range<usize>, block: usize) -> Range<usize> {
     positions.start.max(block * KEY_BLOCK)..positions.end.min((block + 1) * KEY_BLOCK)
 }
 
+/// Values in an operand word: a pair of bf16 values with [`Vector::HAS_PAIRS`], and otherwise one f32.
+pub const fn word_values<V: Vector>() -> usize {
+    if V::HAS_PAIRS { 2 } else { 1 }
+}
+
+/// Adds the products of two registers of operand words to `sum`.
+#[inline(always)]
+pub fn add_products<V: Vector>(x: V, y: V, sum: V) -> V {
+    if V::HAS_PAIRS { y.dot_pairs(x, sum) } else { x.mul_add(y, sum) }
+}
+
 impl TileView<'_> {
     pub fn blocks(&self) -> Range<usize> {
         self.keys.positions.start / KEY_BLOCK..self.keys.positions.end.div_ceil(KEY_BLOCK)
@@ -148,10 +164,7 @@ impl TileView<'_> {
             #[inline(always)]
             || self.score::<V, ROWS>(&keys, &queries[..ROWS], scratch, scoring)
         ));
-        V::compiled(
-            #[inline(always)]
-            || self.weigh::<V>(&keys, &mut scratch.scores[..self.queries], partials),
-        );
+        self.weigh::<V, false>(&keys, &mut scratch.scores, partials);
         with_rows!(V, self.queries, ROWS => V::compiled(
             #[inline(always)]
             || self.mix::<V, ROWS>(&keys, &scratch.scores, partials, mixing)
@@ -173,7 +186,7 @@ impl TileView<'_> {
             None => self.locate(&self.keys, position),
             Some(beyond) => self.locate(&self.next, (next.start + beyond).min(next.end - 1) / RUN_TOKENS * RUN_TOKENS),
         };
-        tile.wrapping_add(2 * token * self.layer.pairs).cast()
+        tile.wrapping_byte_add(token * self.layer.token_bytes).cast()
     }
 
     /// The first pair of the two registers of `keys` from position `first` on, and the words from one pair to the next.
@@ -258,41 +271,6 @@ impl TileView<'_> {
             }
         }
         [gathered[0].as_ptr(), gathered[1].as_ptr()]
-    }
-
-    /// Turns the `scores` of `keys` into weights, which are zero where a query does not see. Each stage is done for all
-    /// the queries before the next, so that none waits for its own reduction.
-    #[inline(always)]
-    pub fn weigh<V: Vector>(&self, keys: &Range<usize>, scores: &mut [Scores], partials: &mut [PartialAttention]) {
-        let (start, end) = (keys.start / SUM_LANES * SUM_LANES, keys.end.next_multiple_of(SUM_LANES));
-        let columns = start % KEY_BLOCK..start % KEY_BLOCK + end - start;
-        for ((scores, partial), seen) in scores.iter_mut().zip(&mut *partials).zip(&self.seen) {
-            let scores = &mut scores.0[columns.clone()];
-            if seen.start > start || seen.end < end {
-                scores[..seen.start.clamp(start, end) - start].fill(f32::NEG_INFINITY);
-                scores[seen.end.clamp(start, end) - start..].fill(f32::NEG_INFINITY);
-            }
-            let mut max = V::splat(f32::NEG_INFINITY);
-            for scores in scores.chunks_exact(V::LANES) {
-                max = V::read(scores).greater(max);
-            }
-            partial.max = max.fold(V::greater);
-        }
-        for (scores, partial) in scores.iter_mut().zip(partials) {
-            let (max, (groups, _)) = (V::splat(partial.max), scores.0[columns.clone()].as_chunks_mut::<SUM_LANES>());
-            partial.sum = V::sum_lanes(
-                #[inline(always)]
-                |lane| {
-                    let mut sum = V::splat(0.0);
-                    for group in &mut *groups {
-                        let weight = (V::read(&group[lane..]) - max).exp2();
-                        weight.write(&mut group[lane..]);
-                        sum = sum + weight;
-                    }
-                    sum
-                },
-            );
-        }
     }
 
     /// Sums the values at `keys` by their `weights`, one register of pairs at a time.

@@ -5,6 +5,8 @@
 //! to right.
 
 mod block;
+mod coded;
+mod softmax;
 mod stream;
 mod wide;
 
@@ -14,12 +16,14 @@ use std::f32::consts::LOG2_E;
 use std::ops::{Range, RangeInclusive};
 
 use baton_hicache::PageId;
+use baton_program::{KvType, SCALE_BLOCK};
 
-pub use self::block::PartialAttention;
 use self::block::{Head, Keys, Padded, Scratch, TileView, within};
-use self::wide::WidenedBlock;
+pub use self::block::{PartialAttention, word_values};
+use self::wide::StagedBlock;
 use super::kv::KvLayer;
-use super::memory::{Grid, SendPtr};
+use super::kv_codes::{Fp8, Int8};
+use super::memory::{BLOCK, Grid, SendPtr};
 use super::operands::pair;
 use super::plan::Row;
 use super::thread_pool::{ThreadPool, part};
@@ -30,7 +34,7 @@ use crate::reference::operand;
 const TILES_PER_THREAD: usize = 4;
 /// The most partial results that are kept when blocks are shared out, which bounds their memory.
 const MAX_PARTIALS: usize = 4096;
-/// A tile with this many queries [widens](wide) its keys and values to f32 once. Any other tile fits in registers.
+/// A tile with this many queries [stages](wide) its keys and values once. Any other tile fits in registers.
 const WIDE_QUERIES: RangeInclusive<usize> = 36..=240;
 
 /// Consecutive queries of one KV head, numbered `row * group_size + head_in_group`.
@@ -50,7 +54,8 @@ pub fn tiles<V: Vector>(rows: &[Row], layer: &KvLayer, group_size: usize, thread
         let is_wide = wide::suits::<V>(layer) && WIDE_QUERIES.contains(&(queries / wide));
         let count = if is_wide { wide } else { queries.div_ceil(V::ROWS) };
         for head in 0..layer.heads {
-            let parts = (0..count).map(|index| part(queries, count, index));
+            // Later queries see more keys. Taking them first leaves the threads little to wait for at the end.
+            let parts = (0..count).rev().map(|index| part(queries, count, index));
             tiles.extend(parts.map(|part| Tile { head, queries: first + part.start..first + part.end }));
         }
         first += queries;
@@ -67,10 +72,13 @@ fn attend_block<V: Vector>(
     scratch: &mut Scratch,
     partials: &mut [PartialAttention],
 ) {
-    if const { V::HAS_PAIRS } && stream::suits::<V>(view.layer) {
-        stream::attend::<V>(view, block, queries, scratch, partials);
-    } else {
-        view.attend::<V>(block, queries, scratch, partials);
+    match view.layer.kv_type {
+        KvType::Int8 => coded::attend::<V, Int8<V>>(view, block, queries, scratch, partials),
+        KvType::Fp8E4m3 => coded::attend::<V, Fp8<V>>(view, block, queries, scratch, partials),
+        KvType::Bf16 if const { V::HAS_PAIRS } && stream::suits::<V>(view.layer) => {
+            stream::attend::<V>(view, block, queries, scratch, partials);
+        }
+        KvType::Bf16 => view.attend::<V>(block, queries, scratch, partials),
     }
 }
 
@@ -80,7 +88,7 @@ struct Workspace {
     /// share a word.
     queries: Vec<Head>,
     scratch: Box<Scratch>,
-    wide: WidenedBlock,
+    wide: StagedBlock,
     /// Each query's result over one block.
     partials: Vec<PartialAttention>,
     /// Each query's result over the blocks so far.
@@ -91,7 +99,7 @@ thread_local! {
     static WORKSPACE: RefCell<Workspace> = RefCell::new(Workspace {
         queries: Vec::new(),
         scratch: Box::new(Scratch::EMPTY),
-        wide: WidenedBlock::default(),
+        wide: StagedBlock::default(),
         partials: vec![PartialAttention::EMPTY; MAX_ROWS],
         totals: vec![PartialAttention::EMPTY; MAX_ROWS],
     });
@@ -122,7 +130,7 @@ impl Attention<'_> {
     /// The tiles must be those of the rows for `V`. The grids must hold the rows, `qkv` by row. Each chunk must have
     /// pages of the arena up to its last row. Nothing else may write to any of these meanwhile.
     pub unsafe fn run<V: Vector>(&self, partials: &mut Vec<PartialAttention>, pool: &mut ThreadPool) {
-        let is_wide = |tile: &Tile| const { V::WIDE_KEYS > 0 } && tile.queries.len() > V::ROWS;
+        let is_wide = |tile: &Tile| const { wide::width::<V>() > 0 } && tile.queries.len() > V::ROWS;
         let are_few = pool.threads() > 1 && self.tiles.len() < TILES_PER_THREAD * pool.threads();
         if are_few && !self.tiles.iter().any(is_wide) {
             let views: Vec<_> = (0..self.tiles.len()).map(|index| self.view(&self.tiles[index], index)).collect();
@@ -137,9 +145,9 @@ impl Attention<'_> {
                 for index in indices {
                     let tile = &self.tiles[index];
                     self.load_queries::<V>(tile, &mut workspace.queries);
-                    if const { V::WIDE_KEYS == 2 } && is_wide(tile) {
+                    if const { wide::width::<V>() == 2 } && is_wide(tile) {
                         self.wide_tile::<V, 2>(index, workspace);
-                    } else if const { V::WIDE_KEYS == 4 } && is_wide(tile) {
+                    } else if const { wide::width::<V>() == 4 } && is_wide(tile) {
                         self.wide_tile::<V, 4>(index, workspace);
                     } else {
                         self.small_tile::<V>(index, workspace);
@@ -158,7 +166,7 @@ impl Attention<'_> {
         }
     }
 
-    /// Each block is widened, and then the tile's parts take it in turn, `WIDTH` registers at a time.
+    /// Each block is staged, and then the tile's parts take it in turn, `WIDTH` registers at a time.
     fn wide_tile<V: Vector, const WIDTH: usize>(&self, index: usize, workspace: &mut Workspace) {
         let (tile, Workspace { queries, scratch, wide, partials, totals }) = (&self.tiles[index], workspace);
         let (whole, Range { start, end }) = (self.view(tile, index), tile.queries.clone());
@@ -209,7 +217,8 @@ impl Attention<'_> {
     /// `tile` is tile number `index`, or a part of it.
     fn view(&self, tile: &Tile, index: usize) -> TileView<'_> {
         let next = &self.tiles[(index + 1) % self.tiles.len()];
-        let seen = array::from_fn(|offset| self.seen((tile.queries.start + offset).min(tile.queries.end - 1)));
+        let mut queries = tile.queries.clone();
+        let seen = array::from_fn(|_| queries.next().map_or(0..0, |query| self.seen(query)));
         TileView { layer: &self.layer, queries: tile.queries.len(), seen, keys: self.keys(tile), next: self.keys(next) }
     }
 
@@ -231,13 +240,15 @@ impl Attention<'_> {
 
     fn load_queries<V: Vector>(&self, tile: &Tile, queries: &mut Vec<Head>) {
         queries.resize(queries.len().max(tile.queries.len()), Padded([0.0; _]));
+        let head_dim = 2 * self.layer.pairs;
+        let padding = head_dim / word_values::<V>()..head_dim.next_multiple_of(SCALE_BLOCK) / word_values::<V>();
         V::compiled(
             #[inline(always)]
             || {
                 for (query, scaled) in tile.queries.clone().zip(queries) {
                     let (row, column) = self.place(tile, query);
                     // SAFETY: the row has the query.
-                    let values = unsafe { std::slice::from_raw_parts(self.qkv.at(row, column), 2 * self.layer.pairs) };
+                    let values = unsafe { std::slice::from_raw_parts(self.qkv.at(row, column), head_dim) };
                     let scale = self.scale * LOG2_E;
                     if V::HAS_PAIRS {
                         for (word, &[first, second]) in scaled.0.iter_mut().zip(values.as_chunks().0) {
@@ -248,6 +259,8 @@ impl Attention<'_> {
                             *word = operand(value * scale);
                         }
                     }
+                    // An 8-bit key is padded to whole blocks.
+                    scaled.0[padding.clone()].fill(0.0);
                 }
             },
         );
@@ -266,16 +279,31 @@ impl Attention<'_> {
         V::compiled(
             #[inline(always)]
             || {
-                for (index, query) in tile.queries.clone().enumerate() {
-                    let total = &mut totals[index];
-                    if block == blocks.start {
+                let (totals, partials) = (&mut totals[..view.queries], &partials[..view.queries]);
+                if block == blocks.start {
+                    for (total, query) in totals.iter_mut().zip(tile.queries.clone()) {
                         let sink = self.sinks.map(|sinks| sinks[tile.head * self.group_size + query % self.group_size]);
                         total.clear::<V>(head_dim, sink);
                     }
-                    if !within(&view.seen[index], block).is_empty() {
-                        total.merge::<V>(&partials[index], head_dim);
+                }
+                // The shares of all queries' totals and blocks are found together.
+                let mut shares = [[0.0; BLOCK]; 2];
+                for (index, (total, partial)) in totals.iter().zip(partials).enumerate() {
+                    let max = total.max.max(partial.max);
+                    (shares[0][index], shares[1][index]) = (total.max - max, partial.max - max);
+                }
+                for lane in (0..view.queries).step_by(V::LANES) {
+                    for shares in &mut shares {
+                        V::read(&shares[lane..]).exp2().write(&mut shares[lane..]);
                     }
-                    if block + 1 == blocks.end {
+                }
+                for (index, (total, partial)) in totals.iter_mut().zip(partials).enumerate() {
+                    if !within(&view.seen[index], block).is_empty() {
+                        total.merge::<V>(partial, [shares[0][index], shares[1][index]], head_dim);
+                    }
+                }
+                if block + 1 == blocks.end {
+                    for (total, query) in totals.iter_mut().zip(tile.queries.clone()) {
                         self.write(self.place(tile, query), total.finish::<V>(head_dim));
                     }
                 }

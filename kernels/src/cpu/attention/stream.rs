@@ -5,10 +5,10 @@
 use std::ops::Range;
 use std::{array, ptr};
 
-use super::block::{Head, PartialAttention, RUN_TOKENS, Scores, Scratch, TileView, within};
+use super::block::{Head, PartialAttention, Scores, Scratch, TileView, within};
 use crate::cpu::kv::KvLayer;
 use crate::cpu::vector::{MAX_ROWS, Vector, prefetch, with_rows};
-use crate::reference::KEY_BLOCK;
+use crate::reference::{KEY_BLOCK, RUN_TOKENS};
 
 /// How far ahead of a run the stream is prefetched.
 const AHEAD_RUNS: usize = 4;
@@ -40,10 +40,7 @@ pub fn attend<V: Vector>(
             stream.score::<V, ROWS, { WIDTH / 2 }>(queries, scores);
         }
     ));
-    V::compiled(
-        #[inline(always)]
-        || view.weigh::<V>(&keys, &mut scores[..view.queries], partials),
-    );
+    view.weigh::<V, false>(&keys, scores, partials);
     with_rows!(V, view.queries, ROWS => V::compiled(
         #[inline(always)]
         || if const { ROWS * WIDTH <= 2 * V::ROWS } {

@@ -3,12 +3,13 @@
 //! A *state* is attention over some keys for one register of heads, not yet divided by its sums. It is a register of
 //! maxima, a register of sums, and then the mix as `[span][head][even values, odd values]`. A span is two registers.
 
-use std::ops::Range;
+use baton_program::MAX_KEY_WIDTH;
 
-use super::scores::{Aligned, QueryShape, StagedKeys, Words, multiply, word_values};
+use super::scores::{Aligned, QueryShape, StagedKeys, Words, multiply};
 use super::store::Tokens;
+use crate::cpu::attention::word_values;
 use crate::cpu::memory::BLOCK;
-use crate::cpu::vector::{HIGH_HALF, Vector, with_rows};
+use crate::cpu::vector::{HIGH_HALF, MAX_ROWS, Vector, with_rows};
 use crate::reference::LATENT_BLOCK;
 
 /// The latents that one token attends to.
@@ -27,8 +28,8 @@ impl Latents<'_> {
     }
 
     #[inline(always)]
-    fn key(&self, index: usize) -> *const u32 {
-        self.tokens.at(self.selected.map_or(index, |positions| positions[index] as u32 as usize))
+    fn position(&self, index: usize) -> usize {
+        self.selected.map_or(index, |positions| positions[index] as u32 as usize)
     }
 }
 
@@ -40,12 +41,17 @@ pub fn state_len<V: Vector>(rank: usize) -> usize {
 /// One thread's memory for a block.
 #[derive(Default)]
 pub struct BlockScratch {
+    /// One tile of 8-bit latents, as bf16.
+    expanded: Aligned,
     staged: StagedKeys,
     /// `[register][key][lane]`. The weights replace the scores, as words.
     scores: Aligned,
     /// `[span][word][even values, odd values]`. With pairs, a word has one value of two neighbouring keys.
     values: Aligned,
 }
+
+/// Words from one expanded latent to the next.
+const EXPANDED_STRIDE: usize = MAX_KEY_WIDTH / 2 + BLOCK;
 
 /// Words from one span of the values to the next. The padding spreads the spans over the cache's sets.
 const fn span_stride<V: Vector>() -> usize {
@@ -67,19 +73,24 @@ impl BlockScratch {
             (block * LATENT_BLOCK..latents.count.min((block + 1) * LATENT_BLOCK), LATENT_BLOCK * V::LANES);
         let (staged, scores) = (&mut self.staged, self.scores.take(shape.registers::<V>() * stride));
         let values = self.values.take(latents.rank / (2 * V::LANES) * span_stride::<V>());
+        let expanded = self.expanded.take(MAX_ROWS * EXPANDED_STRIDE);
         V::compiled(
             #[inline(always)]
             || {
                 for first in keys.clone().step_by(V::ROWS) {
-                    let tile = first..keys.end.min(first + V::ROWS);
-                    for key in tile.clone() {
-                        let later = latents.key((key + V::ROWS).min(latents.count - 1));
-                        // SAFETY: a key is as wide as a query.
-                        unsafe { staged.stage::<V>(key - first, latents.key(key), later, shape.width) };
+                    let (count, mut tile) = (V::ROWS.min(keys.end - first), [std::ptr::null(); MAX_ROWS]);
+                    for (index, room) in expanded.chunks_exact_mut(EXPANDED_STRIDE).take(count).enumerate() {
+                        let later = latents.position((first + index + V::ROWS).min(latents.count - 1));
+                        latents.tokens.prefetch(later, shape.width);
+                        // SAFETY: no task writes the latents, and a key is as wide as a query.
+                        unsafe {
+                            tile[index] = latents.tokens.words(latents.position(first + index), room);
+                            staged.stage::<V>(index, tile[index], shape.width);
+                        }
                     }
                     pack_values::<V>(
-                        latents,
-                        tile,
+                        &tile[..count],
+                        latents.rank,
                         &mut values[(first - keys.start) / word_values::<V>() * 2 * V::LANES..],
                     );
                     staged.score::<V>(shape, queries, &mut scores[(first - keys.start) * V::LANES..], stride);
@@ -103,14 +114,14 @@ impl BlockScratch {
     }
 }
 
-/// Copies the values of the keys `tile` to the start of each span of `values`.
+/// Copies the first `rank` values of each of `keys` to the start of each span of `values`.
 #[inline(always)]
-fn pack_values<V: Vector>(latents: &Latents<'_>, tile: Range<usize>, values: &mut [f32]) {
+fn pack_values<V: Vector>(keys: &[*const u32], rank: usize, values: &mut [f32]) {
     let low_half = V::splat(f32::from_bits(!HIGH_HALF));
-    for (word, key) in tile.clone().step_by(word_values::<V>()).enumerate() {
+    for (word, keys) in keys.chunks(word_values::<V>()).enumerate() {
         // An odd last key is paired with itself, and the copy gets a weight of zero.
-        let [first, second] = [key, (key + 1).min(tile.end - 1)].map(|key| latents.key(key).cast::<f32>());
-        for span in 0..latents.rank / (2 * V::LANES) {
+        let (first, second) = (keys[0].cast::<f32>(), keys[keys.len() - 1].cast::<f32>());
+        for span in 0..rank / (2 * V::LANES) {
             let to = &mut values[span * span_stride::<V>() + word * 2 * V::LANES..][..2 * V::LANES];
             // SAFETY: a key starts with its values.
             let (first, second) =

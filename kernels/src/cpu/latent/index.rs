@@ -108,11 +108,11 @@ impl Step<'_> {
                 }
                 for (tile, orders) in orders.chunks_mut(V::ROWS).enumerate() {
                     for index in 0..orders.len() {
-                        let key = |ahead: usize| {
-                            tokens.at(((first + tile * V::ROWS + index + ahead).min(last) + 1) * pool - 1)
-                        };
+                        let position =
+                            |ahead: usize| ((first + tile * V::ROWS + index + ahead).min(last) + 1) * pool - 1;
+                        tokens.prefetch(position(AHEAD_KEYS), width);
                         // SAFETY: a key is as wide as a query.
-                        unsafe { staged.stage::<V>(index, key(0), key(AHEAD_KEYS), width) };
+                        unsafe { staged.stage::<V>(index, tokens.at(position(0)), width) };
                     }
                     staged.score::<V>(shape, packed, products, stride);
                     for (index, order) in orders.iter_mut().enumerate() {

@@ -4,9 +4,10 @@
 
 use baton_program::MAX_KEY_WIDTH;
 
+use crate::cpu::attention::word_values;
 use crate::cpu::memory::BLOCK;
 use crate::cpu::operands::pair;
-use crate::cpu::vector::{HIGH_HALF, LINE, MAX_ROWS, Vector, prefetch_far, with_rows};
+use crate::cpu::vector::{HIGH_HALF, MAX_ROWS, Vector, with_rows};
 use crate::reference::operand;
 
 /// Words from one staged key to the next. It is an odd number of cache lines, so that keys spread over the cache's sets.
@@ -30,11 +31,6 @@ impl Aligned {
         // SAFETY: the lines hold that many values.
         unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
     }
-}
-
-/// Values in a word.
-pub const fn word_values<V: Vector>() -> usize {
-    if V::HAS_PAIRS { 2 } else { 1 }
 }
 
 /// How one token's queries are packed: `[register][word][lane]`, with a head in each lane.
@@ -98,13 +94,12 @@ impl QueryShape {
 pub struct StagedKeys(Aligned);
 
 impl StagedKeys {
-    /// Makes the first `width` values of `key` the tile's key number `index`, and prefetches as many of `later`.
+    /// Makes the first `width` values of `key` the tile's key number `index`.
     ///
     /// # Safety
     /// The key must have that many values.
     #[inline(always)]
-    pub unsafe fn stage<V: Vector>(&mut self, index: usize, key: *const u32, later: *const u32, width: usize) {
-        (0..2 * width).step_by(LINE).for_each(|offset| prefetch_far(later.wrapping_byte_add(offset)));
+    pub unsafe fn stage<V: Vector>(&mut self, index: usize, key: *const u32, width: usize) {
         let staged = &mut self.0.take(MAX_ROWS * STAGED_STRIDE)[index * STAGED_STRIDE..][..width];
         // SAFETY: the caller's promise.
         let key = unsafe { std::slice::from_raw_parts(key, width / 2) };

@@ -1,12 +1,10 @@
-//! The reference's operations of latent and sparse attention, and the inside of their tiles.
-//!
-//! A tile has one token's values after another's, as bf16. Value `2i + 1` comes before value `2i`.
+//! The reference's operations of latent and sparse attention.
 
 use baton_batch::Batch;
 use baton_program::{CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, RotateHeads, Rotation};
 
 use super::{Reference, Row, multiply};
-use crate::reference::kv::Head;
+use crate::reference::kv::{Head, Part};
 use crate::reference::latent::{attend_latents, center, index_score, pool_keys, select_tokens};
 
 impl Reference {
@@ -34,10 +32,15 @@ impl Reference {
             if let Some(rotation) = rotation {
                 self.rotate_part(&mut key, rotation, row.position);
             }
-            head.write_token(pages, row.position, &key);
+            head.write(Part::Whole, pages, row.position, &key);
             if let Some(bias) = pool_bias.filter(|_| (row.position + 1).is_multiple_of(shape.pool)) {
-                let tokens = (row.position + 1 - shape.pool..=row.position).map(|at| head.read_token(pages, at));
-                head.write_token(pages, row.position, &pool_keys(&Vec::from_iter(tokens), &self.vectors[bias.0]));
+                let tokens = (row.position + 1 - shape.pool..=row.position).map(|at| head.read(Part::Whole, pages, at));
+                head.write(
+                    Part::Whole,
+                    pages,
+                    row.position,
+                    &pool_keys(&Vec::from_iter(tokens), &self.vectors[bias.0]),
+                );
             }
         }
     }
@@ -45,7 +48,7 @@ impl Reference {
     pub(super) fn finish_latent_pages(&self, store: &LatentStore, batch: &Batch) {
         for CachedKey { group, .. } in store.keys() {
             for write in batch.trailer_writes.iter().filter(|write| write.pages[group].is_real()) {
-                self.keys(group, store.layer).0.finish_tokens(write.pages[group], write);
+                self.keys(group, store.layer).0.finish(write.pages[group], write);
             }
         }
     }
@@ -53,7 +56,8 @@ impl Reference {
     pub(super) fn index_top_k(&self, op: &IndexTopK, row: &mut Row<'_>) {
         let ((head, KeyShape { normed, pool, .. }), tokens) = (self.keys(op.group, op.layer), row.position + 1);
         let (queries, weights) = (&row.buffers[op.queries.0], &row.buffers[op.weights.0][op.first_weight..]);
-        let keys = (1..=tokens / pool).map(|count| head.read_token(&row.chunk.pages[op.group], count * pool - 1));
+        let keys =
+            (1..=tokens / pool).map(|count| head.read(Part::Whole, &row.chunk.pages[op.group], count * pool - 1));
         let scores: Vec<f32> = keys.map(|key| index_score(queries, weights, &key[..normed])).collect();
         let positions = select_tokens(&scores, op.top_k, pool, tokens);
         row.buffers[op.output.0] = [positions.len()].into_iter().chain(positions).map(|x| x as f32).collect();
@@ -65,7 +69,7 @@ impl Reference {
             Some(selection) => selection[1..][..selection[0] as usize].iter().map(|&at| at as usize).collect(),
             None => (0..=row.position).collect(),
         };
-        let keys: Vec<_> = positions.iter().map(|&at| head.read_token(&row.chunk.pages[op.group], at)).collect();
+        let keys: Vec<_> = positions.iter().map(|&at| head.read(Part::Whole, &row.chunk.pages[op.group], at)).collect();
         let head_dim = self.program.width(op.queries) / self.program.caches[op.group].query_heads;
         let heads = row.buffers[op.absorbed.0].chunks(rank).zip(row.buffers[op.queries.0].chunks(head_dim));
         let queries = heads.map(|(absorbed, query)| [absorbed, &query[head_dim - (width - rank)..]].concat());
@@ -78,6 +82,6 @@ impl Reference {
 
     fn keys(&self, group: usize, layer: u32) -> (Head<'_>, KeyShape) {
         let shape = self.program.caches[group].key_shape().expect("the program was checked");
-        (Head { arena: &self.arenas[group], layer, index: 0 }, shape)
+        (Head { arena: &self.arenas[group], group: &self.program.caches[group], layer, index: 0 }, shape)
     }
 }
