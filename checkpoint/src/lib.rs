@@ -37,6 +37,14 @@ pub async fn locate(model_path: &str, check_config: ConfigCheck) -> Result<PathB
     }
 }
 
+/// What [`locate`] would give, if it needs to download no weights.
+pub async fn locate_offline(model_path: &str) -> Option<PathBuf> {
+    match local_path(model_path).ok()? {
+        Some(path) => Some(path),
+        None => Hub { offline: true, ..Hub::from_env(|_| Ok(())) }.fetch(model_path).await.ok(),
+    }
+}
+
 /// The `config.json` of `model_path`, which is as in [`locate`] but is not GGUF. No weights are downloaded.
 pub async fn locate_config(model_path: &str) -> Result<Object, CheckpointError> {
     read_config(&match local_path(model_path)? {

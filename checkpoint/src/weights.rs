@@ -19,7 +19,7 @@ use memmap2::MmapOptions;
 use safetensors::tensor::Metadata;
 
 pub use self::config::QuantizationConfig;
-pub(crate) use self::config::with_modelopt_config;
+pub(crate) use self::config::{MODELOPT_CONFIG, with_modelopt_config};
 use self::quantized::Quantized;
 use crate::card::CONFIG;
 use crate::error::{CheckpointError, Result};

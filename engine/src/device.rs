@@ -6,7 +6,7 @@ use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cpu::{Cpu, CpuOptions};
 use baton_kernels::cuda::{self, Cuda, CudaOptions, GpuMemory};
 use baton_kernels::{Backend, BackendError};
-use baton_models::Model;
+use baton_models::{Architecture, Model};
 use baton_program::{Program, Split};
 
 use crate::config::{Device, EngineConfig, GpuConfig};
@@ -37,27 +37,51 @@ impl Loaded {
     }
 }
 
+/// A rank's part of a model, and the device that has room for its weights.
+struct Placement {
+    program: Program,
+    uses_gpu: bool,
+    limits: Limits,
+    /// It keeps the GPU's context open for the back end.
+    gpu: Option<GpuMemory>,
+}
+
+impl Placement {
+    /// Unless the rank `loads_now`, what other processes hold of its GPU does not count.
+    fn new(
+        architecture: &Architecture,
+        config: &EngineConfig,
+        split: Split,
+        loads_now: bool,
+    ) -> Result<Self, EngineError> {
+        let uses_gpu = uses_gpu(config.device);
+        let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
+        let program = architecture.program_with_ep(split, config.ranks.ep)?;
+        let demand = Demand::new(architecture, config.context_length, limits.page_tokens);
+        // If the GPU cannot be used, the back end says why.
+        let gpu = uses_gpu.then(|| measure_gpu(config, split).ok()).flatten();
+        if let Some((GpuMemory { free, total, .. }, sharers)) = gpu {
+            let room = config.gpu.room(sharers, (if loads_now { free } else { total }, total), 0);
+            demand.check_gpu(&program, room, config.gpu.room(1, (total, total), 0))?;
+        } else if let (false, Some(memory)) = (uses_gpu, host_memory_bytes()) {
+            demand.check_host(config, memory)?;
+        }
+        Ok(Self { program, uses_gpu, limits, gpu: gpu.map(|(memory, _)| memory) })
+    }
+}
+
+/// Refuses a model that this host's first rank would refuse for its size or its split. It needs no weights.
+pub fn check_fit(architecture: &Architecture, config: &EngineConfig) -> Result<(), EngineError> {
+    Placement::new(architecture, config, config.ranks.split(config.ranks.first_rank()), false).map(drop)
+}
+
 /// The first rank of each host also gives the weights' fingerprint. The others there read the same files.
 pub(crate) fn load(
     model: &Model,
     config: &EngineConfig,
     split: Split,
 ) -> Result<(Loaded, Option<String>), EngineError> {
-    let uses_gpu = uses_gpu(config.device);
-    let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
-    let program = model.architecture().program_with_ep(split, config.ranks.ep)?;
-    let demand = Demand::new(model.architecture(), config.context_length, limits.page_tokens);
-    // It keeps the GPU's context open for the back end. If the GPU cannot be used, the back end says why.
-    let gpu = uses_gpu.then(|| measure_gpu(config, split).ok()).flatten();
-    if let Some((GpuMemory { free, total, .. }, sharers)) = gpu {
-        demand.check_gpu(
-            &program,
-            config.gpu.room(sharers, (free, total), 0),
-            config.gpu.room(1, (total, total), 0),
-        )?;
-    } else if let (false, Some(memory)) = (uses_gpu, host_memory_bytes()) {
-        demand.check_host(config, memory)?;
-    }
+    let Placement { program, uses_gpu, limits, gpu: _gpu } = Placement::new(model.architecture(), config, split, true)?;
     std::thread::scope(|scope| {
         let weights = (split.rank == config.ranks.first_rank()).then(|| scope.spawn(|| model.fingerprint()));
         let loaded = load_backend(program, model, config, uses_gpu, limits)?;

@@ -33,6 +33,7 @@ pub use baton_scheduler::{
 };
 pub use baton_storage::Location;
 pub use config::{Device, EngineConfig, GpuConfig, RankConfig};
+pub use device::check_fit;
 pub use engine::{Answer, Engine};
 pub use error::EngineError;
 pub use memory::{HostMemory, check_lone_worker};

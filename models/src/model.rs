@@ -20,8 +20,12 @@ pub async fn locate(model_path: &str) -> Result<PathBuf> {
     baton_checkpoint::locate(model_path, |json| Architecture::read(json).map(drop)).await
 }
 
-/// What `model_path` computes, from its config or its GGUF headers. No weights are downloaded.
+/// What `model_path` computes, from its files if they are all here, and otherwise from its config or its GGUF headers. No
+/// weights are downloaded.
 pub async fn locate_architecture(model_path: &str) -> Result<Architecture> {
+    if let Some(Ok(model)) = baton_checkpoint::locate_offline(model_path).await.map(|path| Model::open(&path)) {
+        return Ok(model.architecture);
+    }
     match baton_checkpoint::locate_gguf(model_path).await? {
         Some(checkpoint) => Ok(Model::new(checkpoint.config()?, || Ok(checkpoint))?.architecture),
         None => Architecture::read(baton_checkpoint::locate_config(model_path).await?),

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::ensure;
 use baton_daemon::{FrontendFlags, LogFlags, SecretFlags, count, parse_host, parse_seconds};
 use baton_engine::{Device, EngineConfig, Isa, Timeouts};
-use baton_models::Model;
+use baton_models::Architecture;
+use baton_server::Role;
 use baton_transfer::ClusterSecret;
 
 use crate::cache::CacheFlags;
@@ -127,10 +128,24 @@ impl WorkerFlags {
             == (&other.model.model_path, &other.model.quantization, other.device)
     }
 
+    /// Where the model's files are. If they must be downloaded, a model that would not fit is refused first.
+    pub async fn locate_model(&self, role: Role) -> anyhow::Result<PathBuf> {
+        let ModelFlags { model_path, quantization, .. } = &self.model;
+        if baton_checkpoint::locate_offline(model_path).await.is_none() {
+            let model = baton_models::locate_architecture(model_path).await?.quantized(quantization.name.as_deref())?;
+            let role = RoleSettings { role, control_port: 0 };
+            baton_engine::check_fit(
+                &model,
+                &self.engine_config(&role, &model, PathBuf::new(), ClusterSecret::new(""))?,
+            )?;
+        }
+        Ok(baton_models::locate(model_path).await?)
+    }
+
     pub(crate) fn engine_config(
         &self,
         role: &RoleSettings,
-        model: &Model,
+        model: &Architecture,
         folder: PathBuf,
         secret: ClusterSecret,
     ) -> anyhow::Result<EngineConfig> {

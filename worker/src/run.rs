@@ -71,10 +71,10 @@ async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> 
     let started = async {
         let folder = match &spawn_args {
             Some(spawn_args) => spawn_args.folder().to_owned(),
-            None => baton_models::locate(&flags.model.model_path).await?,
+            None => flags.locate_model(role.role).await?,
         };
         let model = flags.model.open(&folder)?;
-        anyhow::Ok(follower.start(&model, flags.engine_config(&role, &model, folder, secret)?)?)
+        anyhow::Ok(follower.start(&model, flags.engine_config(&role, model.architecture(), folder, secret)?)?)
     };
     let failure = started.await.err().map(|error| format!("{error:#}"));
     follower.wait(failure)
@@ -94,10 +94,10 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let url = format!("http://{}", listener.local_addr()?);
 
     baton_server::install_metrics();
-    let folder = baton_models::locate(&flags.model.model_path).await?;
+    let folder = flags.locate_model(role.role).await?;
     let publisher = flags.events.publisher().await?;
     let model = flags.model.open(&folder)?;
-    let config = flags.engine_config(&role, &model, folder, secret)?;
+    let config = flags.engine_config(&role, model.architecture(), folder, secret)?;
     let card = Arc::new(flags.model.card(&model, config.context_length)?);
     let engine = Engine::start(&model, &config, publisher.on_change())?;
     drop(model);

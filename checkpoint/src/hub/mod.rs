@@ -16,7 +16,7 @@ use crate::error::{CheckpointError, Result};
 use crate::gguf::files::EXTENSION;
 use crate::json::Object;
 use crate::tokenizer::{TIKTOKEN, TOKENIZER};
-use crate::weights::{INDEX, PYTORCH, SINGLE, is_plain_name, shard_names};
+use crate::weights::{INDEX, MODELOPT_CONFIG, PYTORCH, SINGLE, is_plain_name, shard_names, with_modelopt_config};
 use crate::{Checkpoint, Files};
 use cache::{RepoCache, Snapshot};
 use client::{HubClient, Lookup};
@@ -110,7 +110,7 @@ impl Hub {
             None => {
                 let client = HubClient::new(self, repo)?;
                 let snapshot = cache.snapshot(&client.resolve(revision).await?);
-                SnapshotFetch { client: &client, cache: &cache, snapshot: &snapshot }.required(CONFIG).await?;
+                SnapshotFetch { client: &client, cache: &cache, snapshot: &snapshot }.config().await?;
                 Ok(snapshot.folder)
             }
         }
@@ -156,8 +156,8 @@ async fn fetch_snapshot(
     let commit = client.resolve(revision).await?;
     let snapshot = cache.snapshot(&commit);
     let fetch = SnapshotFetch { client, cache, snapshot: &snapshot };
-    fetch.required(CONFIG).await?;
-    check_config(Object::read(&snapshot.folder.join(CONFIG))?)?;
+    fetch.config().await?;
+    check_config(with_modelopt_config(&snapshot.folder, Object::read(&snapshot.folder.join(CONFIG))?)?)?;
     if !fetch.optional(TOKENIZER).await? && !fetch.optional(TIKTOKEN).await? {
         return Err(client.missing(TOKENIZER));
     }
@@ -220,6 +220,12 @@ impl SnapshotFetch<'_> {
 
     async fn required(&self, file: &str) -> Result<()> {
         if self.optional(file).await? { Ok(()) } else { Err(self.client.missing(file)) }
+    }
+
+    /// `config.json` comes last, so that a snapshot that has it has the other too.
+    async fn config(&self) -> Result<()> {
+        self.optional(MODELOPT_CONFIG).await?;
+        self.required(CONFIG).await
     }
 
     async fn weights(&self) -> Result<()> {

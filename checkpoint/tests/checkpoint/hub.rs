@@ -55,6 +55,15 @@ async fn a_config_is_fetched_without_weights_and_the_model_can_follow() {
 }
 
 #[tokio::test]
+async fn the_settings_that_modelopt_leaves_beside_a_config_are_fetched_with_it() {
+    let mock = MockHub::start().await;
+    let settings = json!({"quantization": {"quant_algo": "NVFP4"}});
+    mock.repo().files.insert("hf_quant_config.json", settings.to_string().into());
+    let config = baton_checkpoint::read_config(&mock.hub.fetch_config(MODEL).await.unwrap()).unwrap();
+    assert_eq!(config.fields()["quantization_config"], settings);
+}
+
+#[tokio::test]
 async fn a_cached_model_needs_no_request() {
     let mock = MockHub::start().await;
     let offline = Hub { offline: true, ..mock.hub.clone() };

@@ -127,7 +127,7 @@ async fn prepare(plans: Vec<WorkerPlan>, secret: &Secret) -> anyhow::Result<Vec<
     let mut workers = Vec::new();
     for plan in plans {
         if !folders.contains_key(&plan.model_path) {
-            let folder = baton_models::locate(&plan.model_path).await?;
+            let folder = plan.parsed()?.locate_model(plan.role).await?;
             Model::open(&folder)?;
             // A link may be turned to another model while the cluster runs.
             let folder = baton_checkpoint::resolve_links(&folder)?;

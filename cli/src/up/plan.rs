@@ -26,6 +26,13 @@ pub struct WorkerPlan {
     pub spans_hosts: bool,
 }
 
+impl WorkerPlan {
+    /// Its flags, as the worker will read them.
+    pub fn parsed(&self) -> anyhow::Result<WorkerFlags> {
+        Ok(parse(self.role, &self.flags)?.0)
+    }
+}
+
 /// The workers of one role.
 struct RolePlan {
     role: Role,
@@ -155,7 +162,7 @@ mod tests {
     }
 
     fn read(plan: &WorkerPlan) -> WorkerFlags {
-        parse(plan.role, &plan.flags).unwrap().0
+        plan.parsed().unwrap()
     }
 
     fn has(plan: &WorkerPlan, flag: &str) -> bool {

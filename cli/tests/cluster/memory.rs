@@ -8,7 +8,7 @@ use baton_models::Architecture;
 use serde_json::{Map, json};
 
 use crate::gpu::gpu;
-use crate::harness::{Process, baton, fixture, prompt, read_json, sampled, tiny_copy, with};
+use crate::harness::{Process, baton, copy_of, fixture, prompt, read_json, sampled, tiny_copy, with};
 
 fn architecture(model: &Path) -> Architecture {
     Architecture::read(read_config(model).unwrap()).unwrap()
@@ -44,6 +44,40 @@ fn a_model_that_is_larger_than_the_hosts_memory_is_refused_before_it_is_read() {
         let said = Process::refusal(&format!("{command} --port 0 --device cpu"), model.path());
         assert!(said.contains(needed) && said.contains("hosts like this one"), "{said}");
     }
+}
+
+/// The hub's cache has only the config. Offline, a worker that went on to the weights would fail for lack of them.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_model_that_is_too_large_is_refused_before_it_is_downloaded() {
+    let (cache, commit) = (tempfile::tempdir().unwrap(), "0".repeat(40));
+    let snapshot = cache.path().join("models--owner--huge/snapshots").join(&commit);
+    std::fs::create_dir_all(&snapshot).unwrap();
+    std::fs::copy(huge_checkpoint().path().join("config.json"), snapshot.join("config.json")).unwrap();
+    for (arguments, needed) in [("decode", "need 5.8 TiB on"), ("up --quantization int4", "need 3.3 TiB for 2 workers")]
+    {
+        let mut command = baton(&format!("{arguments} --port 0 --device cpu --model-path owner/huge@{commit}"));
+        command.env("HF_HUB_CACHE", cache.path()).env("HF_HUB_OFFLINE", "1").env("HF_ENDPOINT", "http://127.0.0.1:0");
+        let said = String::from_utf8(command.output().unwrap().stderr).unwrap();
+        assert!(said.contains(needed), "{said}");
+    }
+}
+
+#[test]
+fn doctor_counts_the_formats_that_a_checkpoint_on_disk_has() {
+    // Its config does not say that its groups are in activation order, so only its tensors show that they are widened.
+    let model = copy_of("quantized/gptq-act-order");
+    let config = model.path().join("config.json");
+    let plain = with(read_json(&config), json!({"quantization_config": {"desc_act": false}}));
+    std::fs::write(&config, plain.to_string()).unwrap();
+    let weights = |model: &Path| {
+        let report = String::from_utf8(baton("doctor --model-path").arg(model).output().unwrap().stdout).unwrap();
+        report.lines().find(|line| line.starts_with("Weights")).unwrap().to_owned()
+    };
+    let floats = weights(&fixture("tiny-qwen3"));
+    assert_eq!(weights(model.path()), floats);
+    std::fs::remove_file(model.path().join("model.safetensors")).unwrap();
+    assert_ne!(weights(model.path()), floats);
 }
 
 /// `ci/gpu-check` finds the tests that need a GPU by this module's name.
