@@ -111,6 +111,21 @@ fn every_format_gives_exactly_the_weights_that_its_own_package_does() {
     }
 }
 
+/// The fingerprint names only a quantizer and its revision. So which matrices it takes, and the codes that it gives them,
+/// may change only with that revision.
+#[test]
+fn each_quantizer_gives_its_recorded_weights() {
+    let crcs = ["int8", "int4", "fp8"].map(|name| {
+        let model = Model::open(&fixture("tiny-glm5_next")).unwrap().quantized(Some(name)).unwrap();
+        let values = |_: &_, parts: &[Tensor]| {
+            Ok::<_, WeightError>(Vec::from_iter(parts.iter().flat_map(|part| part.bytes_as(Dtype::F32))))
+        };
+        let matrices = model.architecture().whole().load_matrices(model.checkpoint(), values).unwrap();
+        crc_fast::crc32_iso_hdlc(&matrices.concat())
+    });
+    assert_eq!(crcs, [0, 0, 0]);
+}
+
 #[test]
 fn the_bytes_of_the_weights_are_exact_from_a_checkpoint_and_close_from_its_config() {
     for format in formats() {
