@@ -75,11 +75,19 @@ impl CheckpointError {
     }
 
     pub(crate) fn invalid(path: &Path, problem: impl ToString) -> Self {
-        Self::Invalid { path: path.to_owned(), problem: problem.to_string() }
+        Self::Invalid { path: path.to_owned(), problem: one_line(&problem.to_string()) }
     }
 
     /// Refuses a model that uses `what`, and says what is `supported` in its place.
     pub fn unsupported(what: impl Into<String>, supported: impl Into<String>) -> Self {
-        Self::Unsupported { what: what.into(), supported: supported.into() }
+        Self::Unsupported { what: one_line(&what.into()), supported: supported.into() }
     }
+}
+
+/// Makes text that quotes a file fit for a log or a terminal.
+fn one_line(text: &str) -> String {
+    const MOST_CHARS: usize = 2000;
+    let shown = |char: char| if char.is_control() { char.escape_default().to_string() } else { char.into() };
+    let rest = text.chars().nth(MOST_CHARS).map(|_| "...".to_owned());
+    text.chars().take(MOST_CHARS).map(shown).chain(rest).collect()
 }

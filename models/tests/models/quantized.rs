@@ -123,7 +123,7 @@ fn each_quantizer_gives_its_recorded_weights() {
         let matrices = model.architecture().whole().load_matrices(model.checkpoint(), values).unwrap();
         crc_fast::crc32_iso_hdlc(&matrices.concat())
     });
-    assert_eq!(crcs, [0, 0, 0]);
+    assert_eq!(crcs, [2_692_426_230, 2_503_070_698, 589_819_573]);
 }
 
 #[test]
@@ -236,6 +236,17 @@ fn tensors_that_are_not_what_the_config_says_are_refused_by_name() {
     let Files { config, .. } = &Files::of("fp8-tensor");
     let unlabelled = with(config.clone(), json!({"quantization_config": null}));
     assert_refused(open_files(&unlabelled, &Files::of("fp8-tensor").weights()), "F8_E4M3 for tensor");
+}
+
+#[test]
+fn a_files_text_reaches_an_error_only_as_one_short_line() {
+    let text = json!(format!("\u{1b}[2J\u{9b}\n{}", "a".repeat(100_000)));
+    let mut bad_type = Files::of("awq");
+    bad_type.header["lm_head.weight"]["dtype"] = text.clone();
+    for files in [bad_type, Files::of("awq").set("version", text.clone()), Files::of("awq").set("group_size", text)] {
+        let said = files.open().unwrap_err().to_string();
+        assert!(said.len() < 5000 && !said.contains(char::is_control), "{said:?}");
+    }
 }
 
 #[test]
