@@ -79,7 +79,7 @@ impl Entry {
 #[derive(Debug)]
 pub(crate) struct Weights {
     pub(crate) entries: BTreeMap<String, Entry>,
-    quantized: Option<Quantized>,
+    quantized: Option<Box<Quantized>>,
 }
 
 impl Weights {
@@ -97,7 +97,7 @@ impl Weights {
         files.iter().try_for_each(|file| weights.add_shard(&folder.join(file)))?;
         let config = with_modelopt_config(folder, Object::read_optional(&folder.join(CONFIG))?)?;
         if let Some(config) = QuantizationConfig::read(&config)? {
-            weights.quantized = Some(Quantized::new(config, &weights.entries)?);
+            weights.quantized = Some(Box::new(Quantized::new(config, &weights.entries)?));
         }
         Ok(weights)
     }
@@ -127,7 +127,7 @@ impl Weights {
     pub(crate) fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         let is_listed = |name: &str| !self.quantized.as_ref().is_some_and(|quantized| quantized.accounts_for(name));
         let plain = self.entries.iter().filter(|(name, _)| is_listed(name)).map(|(name, it)| (&**name, &*it.shape));
-        BTreeMap::from_iter(plain.chain(self.quantized.iter().flat_map(Quantized::shapes))).into_iter()
+        BTreeMap::from_iter(plain.chain(self.quantized.iter().flat_map(|quantized| quantized.shapes()))).into_iter()
     }
 
     pub(crate) fn format(&self, name: &str, shape: &[usize]) -> Result<WeightFormat> {
