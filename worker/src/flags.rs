@@ -133,6 +133,7 @@ impl WorkerFlags {
         let ModelFlags { model_path, quantization, .. } = &self.model;
         if baton_checkpoint::locate_offline(model_path).await.is_none() {
             let model = baton_models::locate_architecture(model_path).await?.quantized(quantization.name.as_deref())?;
+            let model = model.with_kv_type(self.model.kv_cache_dtype);
             let role = RoleSettings { role, control_port: 0 };
             baton_engine::check_fit(
                 &model,
