@@ -47,7 +47,8 @@ pub struct WorkerFlags {
     /// Compute threads on the CPU, for each rank [default: its share of the cores]
     #[arg(long, value_parser = count(1, 1024), help_heading = "Compute")]
     pub threads: Option<usize>,
-    /// The CPU kernels: portable, avx2, avxvnni, avx512, avx512bf16 or amx. All give the same bits [default: the fastest]
+    /// The CPU kernels: portable, neon, avx2, avxvnni, avx512, avx512bf16 or amx. All give the same bits
+    /// [default: the fastest]
     #[arg(long, value_name = "KIND", help_heading = "Compute")]
     cpu_kernels: Option<Isa>,
 
