@@ -1,18 +1,30 @@
 // Causal paged attention in the style of FlashAttention-2, with mma.sync, for any GPU, head size and page size. It is
-// compiled after softmax.cuh. The host also defines WIDE_M_TILES.
+// compiled after kv_codes.cuh and softmax.cuh. The host also defines WIDE_M_TILES.
 
 // Rows in shared memory are an odd number of 16-byte units apart, so that ldmatrix meets no bank twice.
 constexpr int PITCH = ROW_BYTES + 16;
-constexpr int LANES_PER_ROW = HEAD_DIM % 64 == 0 ? 8 : HEAD_DIM % 32 == 0 ? 4 : 2;
-constexpr int ROWS_AT_ONCE = 32 / LANES_PER_ROW;
 
-template <int BYTES = ROW_BYTES>
-INLINE void copy_row(u32 to, const char* from, bool real) {
-    const u32 first = thread() % LANES_PER_ROW * 16;
-    UNROLL for (int at = 0; at < BYTES; at += 16 * LANES_PER_ROW) {
-        copy_async(to + first + at, from + first + at, real);
+// How a warp copies rows of BYTES.
+template <int BYTES>
+struct RowCopy {
+    static constexpr int LANES = BYTES % 128 == 0 ? 8 : BYTES % 64 == 0 ? 4 : 2, ROWS_AT_ONCE = 32 / LANES;
+
+    static INLINE u32 row() { return thread() % 32 / LANES; }
+
+    static INLINE void start(u32 to, const char* from, bool real) {
+        const u32 first = thread() % LANES * 16;
+        UNROLL for (int at = 0; at < BYTES; at += 16 * LANES) {
+            if (at + 16 * LANES <= BYTES || first == 0) copy_async(to + first + at, from + first + at, real);
+        }
     }
-}
+};
+
+// Shared memory starts with a block of K and a block of V, which are copied in turn. Codes are copied with their scales, and
+// then expanded into one more block, which K and V share. attention/kernels.rs holds the same sizes.
+constexpr int STORED_ROW_BYTES = HEAD_DIM * STORED_BYTES, SCALES = (HEAD_DIM + SCALE_BLOCK - 1) / SCALE_BLOCK;
+constexpr int STORED_PITCH = (STORED_ROW_BYTES / 16 | 1) * 16;
+constexpr int COPIED_BYTES = BLOCK_KEYS * (STORED_PITCH + (HAS_CODES ? 2 * SCALES : 0));
+constexpr int QUERIES_AT = 2 * COPIED_BYTES + (HAS_CODES ? BLOCK_KEYS * PITCH : 0);
 
 // The pages of the keys that one warp copies from a block, one key a lane. Keys outside the tile have no page: they may
 // hold NaN, which a mask would not stop, so they are replaced with zeros.
@@ -29,17 +41,49 @@ struct BlockPages {
         }
     }
 
-    // `rows` is where page 0 has the K, or the V, of this layer and head.
-    template <int BYTES = ROW_BYTES>
+    // `rows` is where page 0 has the K, or the V, of this layer and head. It copies VALUES of each row.
+    template <int VALUES>
     INLINE void copy(u32 to, const char* rows, u32 page_bytes, u32 block) const {
-        UNROLL for (int first = 0; first < KEYS; first += ROWS_AT_ONCE) {
-            const u32 of_warp = first + thread() % 32 / LANES_PER_ROW, key = thread() / 32 * KEYS + of_warp;
+        using Rows = RowCopy<VALUES * STORED_BYTES>;
+        UNROLL for (int first = 0; first < KEYS; first += Rows::ROWS_AT_ONCE) {
+            const u32 of_warp = first + Rows::row(), key = thread() / 32 * KEYS + of_warp;
             const u32 id = __shfl_sync(ALL_LANES, page[first / 32], of_warp % 32);
-            const char* from = rows + u64(id == NONE ? 0 : id) * page_bytes + (block + key) % PAGE_TOKENS * ROW_BYTES;
-            if (KEYS >= ROWS_AT_ONCE || of_warp < KEYS) copy_row<BYTES>(to + key * PITCH, from, id != NONE);
+            const char* from = rows + u64(id == NONE ? 0 : id) * page_bytes + (block + key) % PAGE_TOKENS * STORED_ROW_BYTES;
+            if (KEYS >= Rows::ROWS_AT_ONCE || of_warp < KEYS) Rows::start(to + key * STORED_PITCH, from, id != NONE);
         }
     }
 };
+
+// Copies a block's scales, to follow the codes that go `to` shared memory. A thread takes 16 bytes of those of 16 keys, which
+// are in one page. `first_tile` is that of this layer and head in page 0.
+INLINE void copy_scales(u32 to, const Arguments& a, const Tile& tile, const char* first_tile, u32 block) {
+    static_assert(!HAS_CODES || (PAGE_TOKENS % 16 == 0 && BLOCK_KEYS / 16 * 2 * SCALES <= 32));
+    if (!HAS_CODES || thread() >= BLOCK_KEYS / 16 * 2 * SCALES) return;
+    const u32 key = block + thread() / (2 * SCALES) * 16;
+    const bool is_seen = key + 16 > tile.first_key && key < tile.end_key;
+    const u64 page = is_seen ? *a.plan->at<u32>(tile.pages + key / PAGE_TOKENS) : 0;
+    const u32 in_tile = 2 * PAGE_TOKENS * HEAD_DIM + key % PAGE_TOKENS * 2 * SCALES + thread() % (2 * SCALES) * 16;
+    copy_async(to + BLOCK_KEYS * STORED_PITCH + 16 * thread(), first_tile + page * a.page_bytes + in_tile, is_seen);
+}
+
+// Where the block that has landed `at` bytes into shared memory is, as rows of bf16. If it is codes, this expands VALUES of
+// each row, whose scales start at `first_scale` among a token's.
+template <int WARPS, int VALUES>
+INLINE u32 landed(u32 at, u32 first_scale) {
+    if (!HAS_CODES) return dynamic_shared() + at;
+    // A lone warp needs more work at once, and has the registers for it.
+    constexpr int AT_ONCE = WARPS == 1 ? 2 : 1;
+    _Pragma("unroll AT_ONCE") for (u32 job = thread(); job < BLOCK_KEYS * ((VALUES + 31) / 32); job += 32 * WARPS) {
+        const u32 key = job % BLOCK_KEYS, block = job / BLOCK_KEYS;
+        const uint4* codes = reinterpret_cast<const uint4*>(dynamic_bytes + at + key * STORED_PITCH) + 2 * block;
+        const unsigned char scale = dynamic_bytes[at + BLOCK_KEYS * STORED_PITCH + key * 2 * SCALES + first_scale + block];
+        uint4* to = reinterpret_cast<uint4*>(dynamic_bytes + 2 * COPIED_BYTES + key * PITCH) + 4 * block;
+        expand_codes(to, codes[0], scale);
+        if (VALUES % 32 == 0 || block < VALUES / 32) expand_codes(to + 2, codes[1], scale);
+    }
+    WARPS == 1 ? __syncwarp() : __syncthreads();
+    return dynamic_shared() + 2 * COPIED_BYTES;
+}
 
 // Starts `copy` into the buffer that was used last, and returns when the copy before it has landed.
 template <int WARPS, typename Copy>
@@ -101,27 +145,36 @@ template <int WARPS, int M_TILES>
 INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& part) {
     const auto kv_head = [&] { return part / VALUE_PARTS; };
     const auto first_value = [&] { return part % VALUE_PARTS * VALUE_DIM; };
-    const u32 keys = dynamic_shared(), values = keys + BLOCK_KEYS * PITCH;
-    const auto queries = [&] { return values + (BLOCK_KEYS + thread() / 32 * 16 * M_TILES) * PITCH; };
+    const auto queries = [&] { return dynamic_shared() + QUERIES_AT + thread() / 32 * 16 * M_TILES * PITCH; };
     const auto first_query = [&] { return tile.first_query + thread() / 32 * 16 * M_TILES; };
-    const auto k_rows = [&] { return a.layer + kv_head() * TILE_BYTES; };
-    const auto v_rows = [&] { return k_rows() + PAGE_TOKENS * ROW_BYTES + 2 * first_value(); };
 
     u32 block = tile.first_key / BLOCK_KEYS * BLOCK_KEYS;
     BlockPages<WARPS> pages(a.plan, tile, block);
-    UNROLL for (int first = 0; first < 16 * M_TILES; first += ROWS_AT_ONCE) {
-        const u32 row = first + thread() % 32 / LANES_PER_ROW, query = min(first_query() + row, tile.end_query - 1);
-        copy_row(queries() + row * PITCH, reinterpret_cast<const char*>(query_row(a, tile, kv_head(), query)), true);
+    const auto k_rows = [&] { return a.layer + kv_head() * TILE_BYTES; };
+    const auto v_rows = [&] { return k_rows() + PAGE_TOKENS * STORED_ROW_BYTES + first_value() * STORED_BYTES; };
+    const auto copy_keys = [&](u32 block) {
+        pages.template copy<HEAD_DIM>(dynamic_shared(), k_rows(), a.page_bytes, block);
+        copy_scales(dynamic_shared(), a, tile, k_rows(), block);
+    };
+    const auto copy_values = [&] {
+        pages.template copy<VALUE_DIM>(dynamic_shared() + COPIED_BYTES, v_rows(), a.page_bytes, block);
+        copy_scales(dynamic_shared() + COPIED_BYTES, a, tile, k_rows(), block);
+    };
+    using Queries = RowCopy<ROW_BYTES>;
+    UNROLL for (int first = 0; first < 16 * M_TILES; first += Queries::ROWS_AT_ONCE) {
+        const u32 row = first + Queries::row(), query = min(first_query() + row, tile.end_query - 1);
+        Queries::start(queries() + row * PITCH, reinterpret_cast<const char*>(query_row(a, tile, kv_head(), query)), true);
     }
-    pages.copy(keys, k_rows(), a.page_bytes, block);
+    copy_keys(block);
     commit_copies();
 
     while (true) {
         Softmax<M_TILES> softmax;
         Attended<M_TILES> attended = {};
         do {
-            swap_buffers<WARPS>([&] { pages.template copy<2 * VALUE_DIM>(values, v_rows(), a.page_bytes, block); });
+            swap_buffers<WARPS>(copy_values);
             pages = BlockPages<WARPS>(a.plan, tile, block + BLOCK_KEYS);
+            const u32 keys = landed<WARPS, HEAD_DIM>(0, 0);
             Scores<M_TILES> scores = {};
             score(scores, queries(), keys);
             mask(scores, tile.start, first_query(), block, a.window);
@@ -130,9 +183,9 @@ INLINE void attend_tile(const Arguments& a, const Tile& tile, const u32& part) {
             Weights<M_TILES> weights;
             round_weights(weights, scores);
             swap_buffers<WARPS>([&] {
-                if (block + BLOCK_KEYS < tile.end_key) pages.copy(keys, k_rows(), a.page_bytes, block + BLOCK_KEYS);
+                if (block + BLOCK_KEYS < tile.end_key) copy_keys(block + BLOCK_KEYS);
             });
-            add_values(attended, weights, values);
+            add_values(attended, weights, landed<WARPS, VALUE_DIM>(COPIED_BYTES, SCALES + first_value() / SCALE_BLOCK));
             block += BLOCK_KEYS;
         } while (block < tile.end_key && block % SPLIT_KEYS != 0);
 

@@ -1,12 +1,12 @@
-// Stores latents, or an indexer's keys. Defined by the host: WIDTH, NORMED and POOL as in KeyShape, HEADS (this rank's
-// query heads) and PAGE_TOKENS.
+// Stores latents, or an indexer's keys. It follows kv_codes.cuh. Defined by the host: WIDTH, NORMED and POOL as in KeyShape,
+// HEADS (this rank's query heads) and PAGE_TOKENS.
 //
-// A tile has the first half of each token's values where another has K, and the second half where it has V. So tiles.cu
-// zeroes its unused rows as it does any tile's.
+// A tile has the first half of each token's values where another has K, and the second half where it has V. If they are
+// codes, each token's scales follow. So tiles.cu zeroes its unused rows as it does any tile's.
 
 constexpr int THREADS = 128;
-// A unit is 16 bytes.
-constexpr int UNITS = WIDTH / 8, HALF_UNITS = UNITS / 2;
+// A unit is 16 bytes. A token has UNITS as bf16, and twice HALF_UNITS as it is stored.
+constexpr int UNITS = WIDTH / 8, HALF_UNITS = WIDTH * STORED_BYTES / 32, SCALES = WIDTH / SCALE_BLOCK;
 
 // One layer of a cache group. The plan's section has, for each row, the place of its page table, or NONE for padding.
 struct Layer {
@@ -16,9 +16,16 @@ struct Layer {
 
     INLINE u32 table(u32 row) const { return *plan->at<u32>(plan->sections[section].at + row); }
 
+    INLINE char* tile(u32 table, u32 position) const {
+        return first_tile + u64(*plan->at<u32>(table + position / PAGE_TOKENS)) * page_bytes;
+    }
+
     INLINE uint4* token(u32 table, u32 position) const {
-        char* tile = first_tile + u64(*plan->at<u32>(table + position / PAGE_TOKENS)) * page_bytes;
-        return reinterpret_cast<uint4*>(tile) + position % PAGE_TOKENS * HALF_UNITS;
+        return reinterpret_cast<uint4*>(tile(table, position)) + position % PAGE_TOKENS * HALF_UNITS;
+    }
+
+    INLINE unsigned char* scales(u32 table, u32 position) const {
+        return reinterpret_cast<unsigned char*>(tile(table, position)) + PAGE_TOKENS * WIDTH + position % PAGE_TOKENS * SCALES;
     }
 };
 
@@ -26,12 +33,6 @@ struct Layer {
 INLINE u32 unit_offset(u32 unit) { return unit < HALF_UNITS ? unit : unit + (PAGE_TOKENS - 1) * HALF_UNITS; }
 
 INLINE bf16* unit_of(uint4* token, u32 unit) { return reinterpret_cast<bf16*>(token + unit_offset(unit)); }
-
-// The cache holds only finite values, so that a weight of zero hides one.
-INLINE void store_finite(bf16* to, Eight x) {
-    UNROLL for (int i = 0; i < 8; i++) x.v[i] = fminf(fmaxf(x.v[i], -LARGEST_BF16), LARGEST_BF16);
-    store_eight(to, x);
-}
 
 // A block norms one row's key, rotates it, and puts it in its page. With a bias, the norm is a layer norm.
 KERNEL __launch_bounds__(THREADS) store_key(const Layer layer, const bf16* input, u32 pitch, const float* weight,
@@ -61,7 +62,16 @@ KERNEL __launch_bounds__(THREADS) store_key(const Layer layer, const bf16* input
         key[at.y] = rotated.y;
     }
     __syncthreads();
+    const Eight* values = reinterpret_cast<const Eight*>(key);
+    uint4* token = layer.token(table, position);
     for (u32 unit = threadIdx.x; unit < UNITS; unit += THREADS) {
-        store_finite(unit_of(layer.token(table, position), unit), reinterpret_cast<const Eight*>(key)[unit]);
+        if constexpr (HAS_CODES) {
+            u32 exponent = 0;
+            UNROLL for (int i = 0; i < 4; i++) exponent = max(exponent, highest_exponent(values[unit / 4 * 4 + i]));
+            reinterpret_cast<uint2*>(unit_of(token, unit / 2))[unit % 2] = encode(values[unit], scale_of(exponent));
+            if (unit % 4 == 0) layer.scales(table, position)[unit / 4] = scale_of(exponent);
+        } else {
+            store_finite(unit_of(token, unit), values[unit]);
+        }
     }
 }

@@ -98,17 +98,39 @@ INLINE void copy_queries(const Arguments& a, u32 to) {
     }
 }
 
+// Four neighbouring threads expand one token's codes. Each has several loads in flight.
+INLINE void expand_key(uint4* to, const uint4* token, const unsigned char* scales) {
+    constexpr int AHEAD = 5;
+    _Pragma("unroll 1") for (u32 first = threadIdx.x % 4; first < 2 * HALF_UNITS; first += 4 * AHEAD) {
+        uint4 codes[AHEAD];
+        u32 scale[AHEAD];
+        UNROLL for (int i = 0; i < AHEAD; i++) {
+            const u32 unit = min(first + 4 * i, u32(2 * HALF_UNITS - 1));
+            codes[i] = token[unit_offset(unit)], scale[i] = scales[unit / 2];
+        }
+        UNROLL for (int i = 0; i < AHEAD; i++) {
+            if (first + 4 * i < 2 * HALF_UNITS) expand_codes(to + 2 * (first + 4 * i), codes[i], scale[i]);
+        }
+    }
+}
+
 INLINE State attend_split(const Arguments& a, const Keys& keys, u32 split) {
     __shared__ float2 scores[16][KEYS / 2 + 4];
     const u32 queries = dynamic_shared(), tile = queries + 16 * PITCH;
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, end = min(keys.count, (split + 1) * keys.split_keys);
     State state;
     for (u32 first = split * keys.split_keys; first < end; first += KEYS) {
-        // Keys past the end are zeros, since a weight of zero would not hide a NaN.
+        // Keys past the end are zeros or repeat the last, since a weight of zero would not hide a NaN.
         const u32 own = first + threadIdx.x / 4, index = min(own, end - 1);
-        const uint4* token = a.layer.token(keys.table, keys.selected ? u32(keys.selected[index]) : index);
-        for (u32 unit = threadIdx.x % 4; unit < UNITS; unit += 4) {
-            copy_async(tile + threadIdx.x / 4 * PITCH + 16 * unit, token + unit_offset(unit), own < end);
+        const u32 position = keys.selected ? u32(keys.selected[index]) : index;
+        const uint4* token = a.layer.token(keys.table, position);
+        if constexpr (HAS_CODES) {
+            expand_key(reinterpret_cast<uint4*>(dynamic_bytes + (16 + threadIdx.x / 4) * PITCH), token,
+                       a.layer.scales(keys.table, position));
+        } else {
+            for (u32 unit = threadIdx.x % 4; unit < UNITS; unit += 4) {
+                copy_async(tile + threadIdx.x / 4 * PITCH + 16 * unit, token + unit_offset(unit), own < end);
+            }
         }
         commit_copies();
         await_copies<0>();

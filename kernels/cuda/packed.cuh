@@ -110,6 +110,8 @@ class Block {
 
     // The table's entries for the four nibbles in the low half of `codes`.
     static INLINE u32 look_up(u32 codes) {
+        // An entry's sign is then 0, which is what a nibble with its top bit set gives.
+        if (CODES_BELOW_128) return permute(TABLE_0, TABLE_1, codes) | permute(TABLE_2, TABLE_3, codes ^ 0x8888);
         const u32 low = permute(TABLE_0, TABLE_1, codes & 0x7777), high = permute(TABLE_2, TABLE_3, codes & 0x7777);
         return permute(low, high, 0x3210 | (codes & 0x8888) >> 1);
     }

@@ -1,8 +1,9 @@
-// Writes the trailers of KV tiles, checks them, and moves whole tiles. Defined by the host: HEAD_DIM, KV_HEADS,
-// PAGE_TOKENS and TILE_BYTES.
+// Writes the trailers of KV tiles, checks them, and moves whole tiles. Defined by the host: ROW_BYTES, SCALE_BYTES,
+// KV_HEADS, PAGE_TOKENS and TILE_BYTES.
 //
-// A tile is K[PAGE_TOKENS][HEAD_DIM], V likewise, and the trailer. A warp takes a tile, and lane i every 32nd unit of 16
-// bytes. A CRC is linear, so each lane sums its own words, each moved by its distance from the end, and the sums add up.
+// A tile is K[PAGE_TOKENS][ROW_BYTES], V likewise, scales[PAGE_TOKENS][SCALE_BYTES], zeros, and the trailer. A warp takes a
+// tile, and lane i every 32nd unit of 16 bytes. A CRC is linear, so each lane sums its own words, each moved by its distance
+// from the end, and the sums add up.
 
 constexpr int THREADS = 512, WARPS = THREADS / 32;
 constexpr int UNITS = TILE_BYTES / 16, ROUNDS = (UNITS + 31) / 32;
@@ -127,7 +128,7 @@ KERNEL __launch_bounds__(THREADS, 2) write_trailers(const Plan* __restrict__ pla
                                            const CrcTables* __restrict__ tables, const u32* __restrict__ layers,
                                            u32 first_layer, u32 layer_count, u32 first_head, char* arena,
                                            u32 page_bytes) {
-    constexpr int ROW = HEAD_DIM / 8, HALF = PAGE_TOKENS * ROW;
+    constexpr int ROW = ROW_BYTES / 16, HALF = PAGE_TOKENS * ROW;
     const Crc crc(tables);
     const Section trailer_writes = plan->sections[section];
     const u32 lane = threadIdx.x % 32, jobs = trailer_writes.count * layer_count * KV_HEADS;
@@ -139,7 +140,13 @@ KERNEL __launch_bounds__(THREADS, 2) write_trailers(const Plan* __restrict__ pla
         const u32 used = max(page.rows, least_rows) * ROW;
         uint4* tile = reinterpret_cast<uint4*>(arena + u64(page.page[group]) * page_bytes) +
                       (layer * KV_HEADS + head) * UNITS;
-        const auto is_kept = [&](int at) { return u32(at) < used || u32(at - HALF) < used; };
+        // The scales need not end with a unit, so the rest of their last is cleared first.
+        const u32 scale_bytes = page.rows * SCALE_BYTES, scale_units = (scale_bytes + 15) / 16;
+        if (SCALE_BYTES > 0) {
+            if (scale_bytes + lane < 16 * scale_units) reinterpret_cast<char*>(tile + 2 * HALF)[scale_bytes + lane] = 0;
+            __syncwarp();
+        }
+        const auto is_kept = [&](int at) { return u32(at) < used || u32(at - HALF) < used || u32(at - 2 * HALF) < scale_units; };
         const auto clear = [&](int at, uint4) {
             if (!is_kept(at)) tile[at] = uint4{};
         };

@@ -7,6 +7,7 @@ use baton_hicache::{KvMemory, Layout};
 use super::arena::DeviceArena;
 use super::driver::{Result, Stream};
 use super::gpu::Gpu;
+use super::group::TokenBytes;
 use super::tiles::TileKernels;
 use crate::ceilings::best_rate;
 
@@ -23,7 +24,8 @@ impl BarePool {
     pub fn new(ordinal: usize, layout: &Layout, pages: usize) -> Result<Self> {
         let gpu = Gpu::open(ordinal)?;
         let stream = Stream::new(&gpu.context, false)?;
-        let arena = DeviceArena::new(&TileKernels::load(&gpu, &stream, layout)?, &stream, layout, pages)?;
+        let kernels = TileKernels::load(&gpu, &stream, layout, TokenBytes::unscaled(layout))?;
+        let arena = DeviceArena::new(&kernels, &stream, layout, pages)?;
         Ok(Self { arena: Arc::new(arena), stream, device: gpu.description })
     }
 

@@ -10,6 +10,14 @@ use crate::BackendError;
 /// The generation with wgmma and TMA. Later ones have other instructions.
 pub(super) const HOPPER: u32 = 90;
 
+/// The text of these files of `kernels/cuda/`, one after another.
+macro_rules! files {
+    ($($file:literal),+) => {
+        concat!($(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/", $file))),+)
+    };
+}
+pub(super) use files;
+
 /// A kernel file, and the sizes to compile it for.
 pub(super) struct Source {
     pub name: &'static str,

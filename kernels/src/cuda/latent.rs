@@ -3,12 +3,13 @@
 use baton_batch::Batch;
 use baton_program::{CacheGroup, CacheKind, HeadLinear, KeyShape, Op, Program};
 
-use super::compiler::Source;
-use super::driver::{DeviceMemory, Kernel, Result, Stream};
+use super::compiler::{Source, files};
+use super::driver::{Context, DeviceMemory, Kernel, Result, Stream};
 use super::gpu::Gpu;
+use super::group::type_define;
 use super::plan::{NONE, Plan, Section};
 use super::weights::{Matrix, ROW_MULTIPLE};
-use crate::Capacity;
+use crate::{BackendError, Capacity};
 
 /// Threads in a block of every kernel but `select_tokens`, and in one of that.
 const THREADS: usize = 128;
@@ -17,6 +18,8 @@ const SELECT_THREADS: usize = 256;
 pub(super) const TILE_HEADS: usize = 16;
 const TILE_KEYS: usize = 32;
 pub(super) const TILE_ROWS: usize = 16;
+/// The shared memory that a block of attention has for its scores, up to where its dynamic shared memory may start.
+const SCORE_BYTES: usize = 3 << 10;
 /// The most splits that a row's keys are cut into. It is part of the numerics.
 pub(super) const SPLITS: usize = 16;
 /// A step with more tiles of heads than this fills the GPU without running their splits side by side.
@@ -25,24 +28,27 @@ pub(super) const MOST_SPLIT_TILES: usize = 128;
 const MOST_SCORE_BYTES: usize = 128 << 20;
 
 macro_rules! text {
-    ($($file:literal),*) => {
-        concat!(include_str!("../../cuda/rope.cuh"), include_str!("../../cuda/fragments.cuh"), $(include_str!(concat!("../../cuda/", $file))),*)
+    ($($file:literal),+) => {
+        files!("rope.cuh", "fragments.cuh", "bytes.cuh", "heads.cuh", $($file),+)
     };
 }
 
 fn heads_source() -> Source {
-    Source { name: "heads", text: text!("heads.cuh", "heads.cu"), defines: Vec::new() }
+    Source { name: "heads", text: text!("heads.cu"), defines: Vec::new() }
 }
 
 fn group_source(group: &CacheGroup, page_tokens: usize) -> Option<Source> {
     let (KeyShape { width, normed, pool }, heads) = (group.key_shape()?, group.query_heads);
     let sizes = [("WIDTH", width), ("NORMED", normed), ("POOL", pool), ("HEADS", heads)];
-    let defines = sizes.into_iter().chain([("PAGE_TOKENS", page_tokens), ("SPLITS", SPLITS)]).collect();
+    let defines = sizes
+        .into_iter()
+        .chain([("PAGE_TOKENS", page_tokens), ("SPLITS", SPLITS), type_define(group.kv_type)])
+        .collect();
     Some(match group.kind {
         CacheKind::Latent { .. } => {
-            Source { name: "latent", text: text!("heads.cuh", "keys.cuh", "latent.cu"), defines }
+            Source { name: "latent", text: text!("kv_codes.cuh", "keys.cuh", "latent.cu"), defines }
         }
-        _ => Source { name: "index", text: text!("heads.cuh", "keys.cuh", "index.cu"), defines },
+        _ => Source { name: "index", text: text!("kv_codes.cuh", "keys.cuh", "index.cu"), defines },
     })
 }
 
@@ -72,6 +78,29 @@ pub(super) fn unmet_need(program: &Program) -> Option<String> {
         Some(format!("a qk_nope_head_dim and a v_head_dim that are multiples of {ROW_MULTIPLE}, not {size}"))
     };
     program.caches.iter().find_map(of_group).or_else(|| program.ops.iter().find_map(of_op))
+}
+
+/// The dynamic shared memory of a block of attention.
+fn attend_shared_bytes(width: usize) -> usize {
+    (TILE_HEADS + TILE_KEYS) * (2 * width + 16)
+}
+
+/// Refuses latents that are too wide for the shared memory of this GPU.
+pub(super) fn check_fit(context: &Context, program: &Program) -> Result<()> {
+    let room = context.block_shared_bytes.saturating_sub(SCORE_BYTES);
+    let latents = program.caches.iter().filter(|group| matches!(group.kind, CacheKind::Latent { .. }));
+    let Some(KeyShape { width, .. }) =
+        latents.filter_map(CacheGroup::key_shape).find(|it| attend_shared_bytes(it.width) > room)
+    else {
+        return Ok(());
+    };
+    let most = (1..).map(|blocks| 32 * blocks).take_while(|&width| attend_shared_bytes(width) <= room).last();
+    Err(BackendError::Unsupported(format!(
+        "{} gives a block {} KiB of shared memory, so kv_lora_rank and qk_rope_head_dim can come to at most {}, not {width}",
+        context.name,
+        context.block_shared_bytes >> 10,
+        most.unwrap_or(0)
+    )))
 }
 
 /// The kernels that read one cache group, with their workspace.
@@ -110,7 +139,7 @@ impl Latent {
             let readers = if let CacheKind::Latent { .. } = group.kind {
                 let tiles = MOST_SPLIT_TILES.min(capacity.max_rows * group.query_heads.div_ceil(TILE_HEADS));
                 Readers::Latents {
-                    attend: module.kernel(c"attend", THREADS, (TILE_HEADS + TILE_KEYS) * (2 * width + 16))?,
+                    attend: module.kernel(c"attend", THREADS, attend_shared_bytes(width))?,
                     merge: kernel(c"merge_splits")?,
                     partials: workspace(tiles * SPLITS * THREADS * (4 + 8 * normed.div_ceil(64)))?,
                 }

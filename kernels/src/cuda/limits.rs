@@ -1,6 +1,6 @@
 //! The models and pools that the kernels can serve.
 
-use baton_program::{CacheGroup, CacheKind, KvType, Op, Program};
+use baton_program::{CacheGroup, CacheKind, KvType, Op, Program, SCALE_BLOCK};
 
 use super::driver::Result;
 use super::moe;
@@ -15,6 +15,8 @@ const MOST_PAGE_BYTES: usize = 1 << 30;
 const MOST_WIDTH: usize = 1 << 20;
 /// Up to this width, a row's sums of squares fit in shared memory.
 const MOST_QUERY_WIDTH: usize = 1 << 16;
+/// Up to this many blocks in the keys of a row, their exponents fit there too.
+const MOST_SCALE_BLOCKS: usize = 1 << 10;
 /// Rows times the experts of each. A grid has fewer than 65,536 tiles of them.
 const MOST_SLOTS: usize = 1 << 21;
 const MOST_STEP_VALUES: usize = 1 << 32;
@@ -27,9 +29,6 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
     program.check()?;
     let Capacity { max_rows, max_context, page_tokens, .. } = capacity;
     let vocab = program.vocab.width();
-    for &CacheGroup { kv_type, .. } in &program.caches {
-        require(kv_type == KvType::Bf16, format_args!("KV in bf16, not --kv-cache-dtype {kv_type}"))?;
-    }
     let mut kv_groups = program.caches.iter().filter(|group| group.kind == CacheKind::KeysAndValues);
     kv_groups.try_for_each(|group| check_heads(group, max_rows))?;
     for op in &program.ops {
@@ -78,7 +77,15 @@ pub(super) fn check(program: &Program, capacity: Capacity) -> Result<()> {
     require(page_bytes <= MOST_PAGE_BYTES, format_args!("pages of at most 1 GiB, not {page_bytes} bytes"))
 }
 
-fn check_heads(&CacheGroup { query_heads, head_dim, .. }: &CacheGroup, max_rows: usize) -> Result<()> {
+fn check_heads(group: &CacheGroup, max_rows: usize) -> Result<()> {
+    let &CacheGroup { query_heads, head_dim, kv_type, .. } = group;
+    require(
+        kv_type == KvType::Bf16 || group.kv_heads.len() * head_dim.div_ceil(SCALE_BLOCK) <= MOST_SCALE_BLOCKS,
+        format_args!(
+            "at most {} values in all KV heads, for --kv-cache-dtype {kv_type}",
+            MOST_SCALE_BLOCKS * SCALE_BLOCK
+        ),
+    )?;
     require(
         ((16..=256).contains(&head_dim) && head_dim.is_multiple_of(16)) || head_dim == 512,
         format_args!("a head size that is a multiple of 16, up to 256, or of 512, not {head_dim}"),

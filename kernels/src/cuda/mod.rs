@@ -32,6 +32,7 @@ mod pass;
 mod plan;
 mod program;
 mod ranks;
+mod regions;
 mod sample;
 mod staging;
 mod steps;
@@ -125,7 +126,7 @@ pub fn compile(
         .chain(matmul::sources(generation))
         .chain(streams::source(program))
         .chain(moe::mixtures(program).next().map(|_| moe::source()))
-        .chain(group::distinct(&groups).map(|group| tiles::source(&group.layout)))
+        .chain(group::distinct(&groups).map(|group| tiles::source(&group.layout, group.token_bytes())))
         .chain(kv_groups().map(pages::source))
         .chain(latent::sources(program, capacity.page_tokens))
         .chain(groups.iter().filter_map(delta_rule::source))
@@ -161,6 +162,7 @@ impl Cuda {
     ) -> Result<Self, BackendError> {
         limits::check(&program, capacity)?;
         let gpu = Gpu::open(options.ordinal)?;
+        latent::check_fit(&gpu.context, &program)?;
         if program.split.ranks() > 1 {
             // Finds a missing NCCL before the weights take their time to load.
             Nccl::get()?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use baton_program::{Experts, MAX_EXPERTS, MatrixId, Op, Program, Route, Scoring, VectorId};
 
-use super::compiler::Source;
+use super::compiler::{Source, files};
 use super::driver::{Address, DeviceMemory, Kernel, Parameter, Result, Stream};
 use super::gpu::Gpu;
 use super::matmul::{Epilogue, Gating, Gemm, Job, Quantized, Tiling};
@@ -22,11 +22,7 @@ const TILINGS: [Tiling; 2] = [
 ];
 
 pub(super) fn source() -> Source {
-    let text = concat!(
-        include_str!("../../cuda/gemm.cuh"),
-        include_str!("../../cuda/slots.cuh"),
-        include_str!("../../cuda/experts.cu")
-    );
+    let text = files!("gemm.cuh", "slots.cuh", "experts.cu");
     Source { name: "experts", text, defines: vec![("MAX_EXPERTS", MAX_EXPERTS)] }
 }
 

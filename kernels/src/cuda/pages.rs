@@ -7,7 +7,7 @@ use baton_hicache::{KvMemory, PerGroup};
 use baton_program::{CacheKind, Rope};
 
 use super::arena::DeviceArena;
-use super::compiler::Source;
+use super::compiler::{Source, files};
 use super::driver::{Address, Kernel, Result, Stream};
 use super::gpu::Gpu;
 use super::group::KvGroup;
@@ -15,21 +15,14 @@ use super::tiles::TileKernels;
 
 /// Threads in a block: one for every 16 values of a row, so that a step of few rows waits for memory once, and at
 /// least one for each of RoPE's angles.
-fn threads(KvGroup { layout, query_heads, .. }: &KvGroup) -> usize {
-    ((query_heads + 2 * layout.heads.len()) * layout.head_dim / 16)
-        .max(layout.head_dim / 2)
-        .next_multiple_of(128)
-        .min(512)
+fn threads(KvGroup { layout, query_heads, head_dim, .. }: &KvGroup) -> usize {
+    ((query_heads + 2 * layout.heads.len()) * head_dim / 16).max(head_dim / 2).next_multiple_of(128).min(512)
 }
 
 pub(super) fn source(group: &KvGroup) -> Source {
     let mut defines = group.defines();
     defines.push(("BLOCK_THREADS", threads(group)));
-    Source {
-        name: "pages",
-        text: concat!(include_str!("../../cuda/rope.cuh"), include_str!("../../cuda/pages.cu")),
-        defines,
-    }
+    Source { name: "pages", text: files!("rope.cuh", "bytes.cuh", "kv_codes.cuh", "pages.cu"), defines }
 }
 
 /// One of the model's layers.
@@ -81,9 +74,10 @@ impl Pages {
             let load_store = || gpu.load_for_pass(&source(group))?.kernel(c"rope_and_store", threads(group), 0);
             let (tiles, store) = match groups[..index].iter().position(|earlier| earlier.shape() == group.shape()) {
                 Some(earlier) => kernels[earlier].clone(),
-                None => {
-                    (TileKernels::load(gpu, stream, &group.layout)?, group.holds_kv().then(load_store).transpose()?)
-                }
+                None => (
+                    TileKernels::load(gpu, stream, &group.layout, group.token_bytes())?,
+                    group.holds_kv().then(load_store).transpose()?,
+                ),
             };
             arenas.push(Arc::new(DeviceArena::new(&tiles, stream, &group.layout, group.pages)?));
             rope_and_store.push(store.clone());
@@ -111,7 +105,7 @@ impl Pages {
             (layer.index as u32, layer.address(), layer.group.layout.page_bytes() as u32);
         let Qkv { address: qkv, rows, width, bias, query_norm: query, key_norm: key, value_norm, rope, frequencies } =
             qkv;
-        let (pairs, heads) = (rope.frequencies.len() as u32, (width / layer.group.layout.head_dim) as u32);
+        let (pairs, heads) = (rope.frequencies.len() as u32, (width / layer.group.head_dim) as u32);
         self.rope_and_store[layer.index].as_ref().expect("the program was checked").launch(
             stream,
             (*rows, 1),

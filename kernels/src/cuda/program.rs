@@ -3,13 +3,14 @@
 use baton_program::{Program, WeightSource};
 
 use super::buffers::Buffers;
-use super::compiler::Source;
+use super::compiler::{Source, files};
 use super::driver::{DeviceMemory, Kernel, Result, Stream};
 use super::gpu::Gpu;
 use super::latent::Latent;
 use super::matmul::Matmul;
 use super::moe::Moe;
 use super::ranks::{AllGatherer, NcclCollectives};
+use super::regions::Regions;
 use super::sample;
 use super::streams::StreamKernels;
 use super::weights::Matrix;
@@ -19,7 +20,7 @@ use crate::Capacity;
 pub(super) const ROW_THREADS: usize = 512;
 
 pub(super) fn source() -> Source {
-    let text = concat!(include_str!("../../cuda/embed.cuh"), include_str!("../../cuda/rows.cu"));
+    let text = files!("embed.cuh", "rows.cu");
     Source { name: "rows", text, defines: Vec::new() }
 }
 
@@ -67,7 +68,9 @@ impl DeviceProgram {
     ) -> Result<Self> {
         let (mut matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
         let row_kernel = |name| rows.kernel(name, ROW_THREADS, 0);
-        let matrices = program.load_matrices(weights, |spec, parts| Matrix::load(stream, parts, spec.is_gated))?;
+        let mut regions = Regions::default();
+        let matrices =
+            program.load_matrices(weights, |spec, parts| Matrix::load(stream, &mut regions, parts, spec.is_gated))?;
         matmul.prepare(gpu, &program, &matrices, capacity.max_rows)?;
         let (buffers, tp) = (Buffers::new(stream, &program, &matrices, capacity.max_rows, &matmul)?, program.split.tp);
         let gatherer = (tp > 1).then(|| AllGatherer::new(stream, &buffers, tp, row_kernel(c"interleave")?));

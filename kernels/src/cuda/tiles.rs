@@ -14,6 +14,7 @@ use super::compiler::Source;
 use super::crc;
 use super::driver::{Address, Context, DeviceMemory, Event, Kernel, Mapping, PinnedMemory, Result, Stream};
 use super::gpu::Gpu;
+use super::group::TokenBytes;
 use super::plan::{NONE, Plan, Section};
 use super::stream_pool::StreamPool;
 
@@ -27,9 +28,10 @@ const VERDICT_BYTES: usize = 4;
 /// the GPU, which is not worth a core.
 const PULL_SPIN: Duration = Duration::from_micros(500);
 
-pub(super) fn source(layout: &Layout) -> Source {
+pub(super) fn source(layout: &Layout, token: TokenBytes) -> Source {
     let defines = vec![
-        ("HEAD_DIM", layout.head_dim),
+        ("ROW_BYTES", token.row),
+        ("SCALE_BYTES", token.scales),
         ("KV_HEADS", layout.heads.len()),
         ("PAGE_TOKENS", layout.page_tokens),
         ("TILE_BYTES", layout.tile_bytes()),
@@ -49,8 +51,8 @@ pub(super) struct TileKernels {
 }
 
 impl TileKernels {
-    pub fn load(gpu: &Gpu, stream: &Stream, layout: &Layout) -> Result<Arc<Self>> {
-        let module = gpu.load(&source(layout))?;
+    pub fn load(gpu: &Gpu, stream: &Stream, layout: &Layout, token: TokenBytes) -> Result<Arc<Self>> {
+        let module = gpu.load(&source(layout, token))?;
         let kernel = |name| module.kernel(name, THREADS, 0);
         Ok(Arc::new(Self {
             mover: kernel(c"move_pieces")?,

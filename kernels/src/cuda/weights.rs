@@ -6,6 +6,7 @@ use baton_program::{Dtype, Tensor};
 
 use super::driver::{Address, DeviceMemory, Result, Stream};
 use super::packing::{Packing, STRIP};
+use super::regions::{Region, Regions};
 use crate::reference::sample::random;
 
 /// Rows of every buffer and matrix are a multiple of this many values, so that kernels move 16 bytes at a time.
@@ -17,7 +18,7 @@ const THREAD_BYTES: usize = 256 << 10;
 
 /// `[outputs, inputs]`, with outputs of zeros added to reach a multiple of [`ROW_MULTIPLE`].
 pub(super) struct Matrix {
-    pub memory: DeviceMemory,
+    pub memory: Region,
     pub outputs: usize,
     pub inputs: usize,
     /// If any part is quantized, each run of parts that have one format. Otherwise there are none, and `memory` has rows of
@@ -38,11 +39,11 @@ pub(super) struct Segment {
 
 impl Matrix {
     /// The rows of each of `parts` come after those of the one before. If it `is_gated`, they are the gates and the ups.
-    pub fn load(stream: &Stream, parts: &[Tensor], is_gated: bool) -> Result<Self> {
+    pub fn load(stream: &Stream, regions: &mut Regions, parts: &[Tensor], is_gated: bool) -> Result<Self> {
         let outputs = parts.iter().map(Tensor::rows).sum::<usize>().next_multiple_of(ROW_MULTIPLE);
         // Parts of which this rank has no rows count too, so that every rank multiplies in the same way.
         if parts.iter().any(|part| part.format().quantization().is_some()) {
-            Self::pack(stream, parts, outputs, is_gated)
+            Self::pack(stream, regions, parts, outputs, is_gated)
         } else {
             Self::of_floats(stream, parts, outputs)
         }
@@ -54,7 +55,7 @@ impl Matrix {
         self.segments.first().map(|segment| segment.packing)
     }
 
-    fn pack(stream: &Stream, parts: &[Tensor], outputs: usize, is_gated: bool) -> Result<Self> {
+    fn pack(stream: &Stream, regions: &mut Regions, parts: &[Tensor], outputs: usize, is_gated: bool) -> Result<Self> {
         let inputs = parts[0].columns();
         let runs = Vec::from_iter(parts.chunk_by(|a, b| Packing::of(a) == Packing::of(b)));
         let (mut segments, mut first, mut bytes) = (Vec::new(), 0, 0);
@@ -64,7 +65,7 @@ impl Matrix {
             segments.push(Segment { packing, address: Address::NULL.plus(bytes), first, rows });
             (first, bytes) = (first + rows, bytes + rows.div_ceil(STRIP) * packing.strip_bytes(inputs));
         }
-        let memory = DeviceMemory::new(&stream.context, bytes, "the weights")?;
+        let memory = regions.take(&stream.context, bytes)?;
         for (segment, run) in segments.iter_mut().zip(runs) {
             segment.address = memory.address().plus(segment.address.0 as usize);
             segment.upload(stream, inputs, |row| source_row(run, row, is_gated))?;
@@ -85,13 +86,18 @@ impl Matrix {
             }
         }
         stream.zero(memory.address().plus(filled), memory.bytes - filled)?;
-        Ok(Self { memory, outputs, inputs, segments: Vec::new(), interleaves_gates: false })
+        Ok(Self { memory: memory.into(), outputs, inputs, segments: Vec::new(), interleaves_gates: false })
     }
 
     /// A matrix of random values between -1 and 1.
     pub fn random(stream: &Stream, rows: usize, columns: usize, seed: u64) -> Result<Self> {
         let values = (0..rows * columns).map(|at| random(seed, 0, at as u32) as i16 as f32 / 32768.0);
-        Self::load(stream, &[Tensor::from_values(Dtype::Bf16, &[rows, columns], values)], false)
+        Self::load(
+            stream,
+            &mut Regions::default(),
+            &[Tensor::from_values(Dtype::Bf16, &[rows, columns], values)],
+            false,
+        )
     }
 }
 

@@ -151,8 +151,9 @@ impl Model {
             "enable_moe_block": true, "num_local_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96,
         });
         (0..8).fold(Self::with("gemma4_text", sizes, 8, dtype, extra), |model, layer| {
-            // Gemma 4 does not scale its scores, so a trained Q is small.
-            let weights = (0..[head_dim, global_head_dim][layer % 2]).map(|at| 0.05 + (at % 7) as f32 / 50.0);
+            // Gemma 4 does not scale its scores, so a trained Q is small, and smaller in a larger head.
+            let size = (64.0 / global_head_dim as f32).sqrt().min(1.0);
+            let weights = (0..[head_dim, global_head_dim][layer % 2]).map(|at| size * (0.05 + (at % 7) as f32 / 50.0));
             let name = |part| format!("model.layers.{layer}.{part}");
             model
                 .with_tensor(&name("self_attn.q_norm.weight"), weights.collect())

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use baton_batch::Chunk;
 use baton_kernels::cuda::Cuda;
+use baton_kernels::reference::stored;
 use baton_kernels::{Backend, Capacity};
 use baton_models::Config;
-use baton_program::{Dtype, Op, TensorRows, VectorId, VectorSpec};
+use baton_program::{Dtype, KvType, Op, TensorRows, VectorId, VectorSpec};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
@@ -36,15 +37,17 @@ fn sink(head: usize) -> f32 {
 struct Cached {
     rig: Rig<Cuda>,
     scale: f32,
-    /// For each sequence, a row of Q, K and V for each token.
+    /// For each sequence, a row of Q, K and V for each token. K and V are as the reference would store them.
     sequences: Vec<Vec<Vec<f32>>>,
 }
 
 impl Cached {
-    fn new([heads, kv_heads, head_dim]: [usize; 3], page_tokens: usize, window: usize, lengths: &[usize]) -> Self {
+    fn new(kv_type: KvType, sizes: [usize; 3], page_tokens: usize, window: usize, lengths: &[usize]) -> Self {
+        let [heads, kv_heads, head_dim] = sizes;
         let max_context = lengths.iter().copied().max().unwrap();
         let mut model = Model::new([8, 8, heads, kv_heads, head_dim, 8], Dtype::Bf16, Some(window));
         model.capacity = Capacity { max_rows: max_context.max(256), max_chunks: 32, max_context, page_tokens };
+        model.program = model.program.with_kv_type(kv_type);
         model.program.ropes.iter_mut().for_each(|rope| rope.frequencies.fill(0.0));
         // Scores spread over several powers of two, so that maxima differ from block to block.
         let scale = 8.0 * (head_dim as f32).powf(-0.5);
@@ -63,17 +66,25 @@ impl Cached {
         let device = rig.backend.describe();
         let is_hopper = device.contains("sm_90");
         assert_eq!(device.contains("wgmma matmuls"), is_hopper, "{device}");
-        let suits = matches!(head_dim, 64 | 128) && page_tokens.is_multiple_of(16);
+        let suits = kv_type == KvType::Bf16 && matches!(head_dim, 64 | 128) && page_tokens.is_multiple_of(16);
         assert_eq!(device.contains("wgmma attention"), is_hopper && suits, "{device}");
         let mut sequences = Vec::new();
         for (sequence, &length) in lengths.iter().enumerate() {
             let mut rows: Vec<_> =
                 (0..length).map(|_| rig::random(&mut rng, (heads + 2 * kv_heads) * head_dim)).collect();
+            if kv_type != KvType::Bf16 {
+                // Neighbouring blocks, heads and tokens get different scales.
+                let keys_and_values = rows.iter_mut().flat_map(|row| row[heads * head_dim..].chunks_mut(16));
+                keys_and_values.zip(0..).for_each(|(run, at)| run.iter_mut().for_each(|x| *x /= 2f32.powi(at % 7 / 2)));
+            }
             for split in (SPLIT..length).step_by(SPLIT) {
                 cancel(&mut rows[split - 1..=split], heads * head_dim, (heads + kv_heads) * head_dim);
             }
             rig.backend.write(rig.buffer("qkv"), &rows.concat()).unwrap();
             rig.run(vec![rig.rows(sequence, 0, length)]);
+            for head in rows.iter_mut().flat_map(|row| row.chunks_mut(head_dim).skip(heads)) {
+                head.copy_from_slice(&stored(kv_type, head));
+            }
             sequences.push(rows);
         }
         Self { rig, scale, sequences }
@@ -156,12 +167,32 @@ fn attention_matches_f64_for_every_head_size_grouping_page_size_and_window() {
         ([2, 1, 256], 128, 50),
         ([2, 2, 512], 16, 40),
     ];
-    for (heads, page_tokens, window) in sweep {
-        let mut cached = Cached::new(heads, page_tokens, window, &[530, 70, 3]);
-        for layer in 0..2 {
-            cached.attend_and_check(layer, &[(2, 0..3), (0, 529..530), (1, 0..70)]);
-            cached.attend_and_check(layer, &[(1, 63..65), (2, 0..1), (0, 505..530)]);
-        }
+    sweep
+        .into_iter()
+        .for_each(|(heads, page_tokens, window)| check_against_f64(KvType::Bf16, heads, page_tokens, window));
+}
+
+#[test]
+fn attention_over_8_bit_kv_matches_f64_on_the_values_that_the_reference_stores() {
+    needs_gpu!();
+    let sweep = [
+        (KvType::Int8, [3, 1, 16], 16, 1),
+        (KvType::Fp8E4m3, [4, 2, 80], 48, 70),
+        (KvType::Fp8E4m3, [3, 1, 64], 16, 510),
+        (KvType::Int8, [4, 1, 128], 16, 33),
+        (KvType::Fp8E4m3, [1, 1, 256], 32, 50),
+        (KvType::Int8, [1, 1, 512], 16, 40),
+    ];
+    sweep
+        .into_iter()
+        .for_each(|(kv_type, heads, page_tokens, window)| check_against_f64(kv_type, heads, page_tokens, window));
+}
+
+fn check_against_f64(kv_type: KvType, heads: [usize; 3], page_tokens: usize, window: usize) {
+    let mut cached = Cached::new(kv_type, heads, page_tokens, window, &[530, 70, 3]);
+    for layer in 0..2 {
+        cached.attend_and_check(layer, &[(2, 0..3), (0, 529..530), (1, 0..70)]);
+        cached.attend_and_check(layer, &[(1, 63..65), (2, 0..1), (0, 505..530)]);
     }
 }
 
@@ -172,22 +203,33 @@ fn a_token_has_the_same_bits_decoded_or_prefilled_in_any_batch_with_any_page_siz
     let cases = [([4, 1, 32], 500..532), ([4, 1, 32], 1010..1042), ([3, 1, 144], 1010..1042)];
     // On Hopper, these heads take wgmma with the first page size and mma.sync with the second.
     for (heads, tokens) in cases.into_iter().chain([([3, 1, 64], 500..532), ([4, 1, 128], 1010..1042)]) {
-        let mut rigs = [16, 3].map(|page_tokens| Cached::new(heads, page_tokens, 510, &[1042, 90]));
-        for layer in 0..2 {
-            let decoded = tokens.clone().flat_map(|at| rigs[0].attend_and_check(layer, &[(0, at..at + 1)]));
-            let decoded: Vec<_> = decoded.map(|row| bits(&row)).collect();
-            let pieces = |size| tokens.clone().step_by(size).map(move |at| (0, at..tokens.end.min(at + size)));
-            // The workspace has 80 slots. So the splits of the larger pieces, and of some of the single tokens, are
-            // merged where they are computed, and the others by the merge kernel.
-            for (size, rig) in [(32, 0), (1, 0), (1, 1), (5, 1), (13, 0)] {
-                let rows = rigs[rig].attend(layer, &pieces(size).collect::<Vec<_>>());
-                assert!(rows.iter().map(|row| bits(row)).eq(decoded.iter().cloned()), "pieces of {size}, {tokens:?}");
-            }
-            for rig in &mut rigs {
-                let rows = rig.attend(layer, &[(1, 0..90), (0, tokens.start - 45..tokens.end), (1, 89..90)]);
-                let rows: Vec<_> = rows[135..167].iter().map(|row| bits(row)).collect();
-                assert!(rows == decoded, "in a longer chunk, {tokens:?}");
-            }
+        check_same_bits(KvType::Bf16, heads, [16, 3], tokens);
+    }
+}
+
+#[test]
+fn with_8_bit_kv_a_token_has_the_same_bits_decoded_or_prefilled_in_any_batch() {
+    needs_gpu!();
+    check_same_bits(KvType::Fp8E4m3, [3, 1, 64], [16, 32], 500..532);
+    check_same_bits(KvType::Int8, [4, 1, 128], [16, 32], 1010..1042);
+}
+
+fn check_same_bits(kv_type: KvType, heads: [usize; 3], page_sizes: [usize; 2], tokens: Range<usize>) {
+    let mut rigs = page_sizes.map(|page_tokens| Cached::new(kv_type, heads, page_tokens, 510, &[1042, 90]));
+    for layer in 0..2 {
+        let decoded = tokens.clone().flat_map(|at| rigs[0].attend_and_check(layer, &[(0, at..at + 1)]));
+        let decoded: Vec<_> = decoded.map(|row| bits(&row)).collect();
+        let pieces = |size| tokens.clone().step_by(size).map(move |at| (0, at..tokens.end.min(at + size)));
+        // The workspace has 80 slots. So the splits of the larger pieces, and of some of the single tokens, are
+        // merged where they are computed, and the others by the merge kernel.
+        for (size, rig) in [(32, 0), (1, 0), (1, 1), (5, 1), (13, 0)] {
+            let rows = rigs[rig].attend(layer, &pieces(size).collect::<Vec<_>>());
+            assert!(rows.iter().map(|row| bits(row)).eq(decoded.iter().cloned()), "pieces of {size}, {tokens:?}");
+        }
+        for rig in &mut rigs {
+            let rows = rig.attend(layer, &[(1, 0..90), (0, tokens.start - 45..tokens.end), (1, 89..90)]);
+            let rows: Vec<_> = rows[135..167].iter().map(|row| bits(row)).collect();
+            assert!(rows == decoded, "in a longer chunk, {tokens:?}");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::process::Command;
 
 use baton_kernels::{Capacity, cuda};
-use baton_program::Dtype;
+use baton_program::{Dtype, KvType};
 
 use crate::common::{Model, QUANTIZATIONS, recurrent};
 
@@ -62,6 +62,32 @@ fn no_kernel_for_quantized_weights_spills_and_their_products_use_tensor_cores_an
         let kernels: Vec<_> = code.split("Function : ").filter(|code| code.starts_with("matmul_")).collect();
         let is_fast = |code: &&str| ["HMMA.16816.F32.BF16", "LDGSTS.E.BYPASS.128"].iter().all(|x| code.contains(x));
         assert!(kernels.len() == 4 && kernels.iter().all(is_fast), "{format:?} for sm_{generation}");
+    }
+}
+
+#[test]
+fn no_kernel_for_8_bit_kv_spills() {
+    needs_gpu!();
+    let of_heads = |head_dim| Model::of("llama", [4096, 14336, 32, 8, head_dim, 128_256], 1, Dtype::Bf16, None);
+    let latent = || Model::latent("deepseek_v3", [128, 512, 128, 64, 128], 1, Dtype::Bf16, serde_json::json!({}));
+    let cases = [
+        (of_heads(64), KvType::Fp8E4m3),
+        (of_heads(128), KvType::Int8),
+        (of_heads(128), KvType::Fp8E4m3),
+        (of_heads(256), KvType::Int8),
+        (latent(), KvType::Int8),
+    ];
+    for (Model { program, capacity, .. }, kv_type) in cases {
+        let program = program.with_kv_type(kv_type);
+        for generation in [80, 90] {
+            let cubins = cuda::compile(&program, capacity, generation).unwrap();
+            for (name, cubin) in
+                cubins.iter().filter(|(name, _)| ["pages", "attention", "latent", "tiles"].contains(name))
+            {
+                let usage = dump("--dump-resource-usage", cubin);
+                assert!(is_in_registers(&usage), "{name}.cu for sm_{generation}, {:?}: {usage}", program.caches[0]);
+            }
+        }
     }
 }
 

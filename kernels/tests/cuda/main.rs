@@ -15,6 +15,7 @@ mod attention;
 mod common;
 mod compiling;
 mod dense;
+mod kv_types;
 mod latent;
 mod pages;
 mod passes;

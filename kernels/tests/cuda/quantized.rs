@@ -165,3 +165,12 @@ fn the_experts_of_one_layer_may_differ_in_format() {
     let weights = ByExpert(formats.map(|format| model.clone().with_formats([format])));
     check_pass(&model, &weights, 70, &[1, 13], "mixtral");
 }
+
+#[test]
+fn experts_that_share_allocations_keep_their_own_weights() {
+    needs_gpu!();
+    let extra = json!({"num_local_experts": 32, "num_experts_per_tok": 32});
+    let model = Model::with("mixtral", [40, 24, 1, 1, 32, 50], 2, Dtype::Bf16, extra);
+    let model = model.with_formats([Some(QUANTIZATIONS[0])]);
+    check_pass(&model, &model, 4, &[], "many experts");
+}

@@ -6,6 +6,7 @@ use baton_batch::{Chunk, Input, LogitsRequest, NextToken};
 use baton_hicache::PageId;
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, BackendError};
+use baton_program::Dtype;
 
 use crate::common::Model;
 use crate::rig::{EAGER, on_gpu};
@@ -36,6 +37,21 @@ fn a_model_that_the_kernels_cannot_run_is_refused_with_the_size_at_fault() {
     ] {
         let error = open(sizes, EAGER).err().unwrap().to_string();
         assert!(error.contains(fault), "{error}");
+    }
+}
+
+#[test]
+fn a_latent_that_is_too_wide_for_the_gpus_shared_memory_is_refused_with_the_most_that_fits() {
+    needs_gpu!();
+    let open = |rank| {
+        let model = Model::latent("deepseek_v3", [1, rank, 8, 64, 8], 1, Dtype::Bf16, serde_json::json!({}));
+        Cuda::new(model.program.clone(), &model, model.capacity, EAGER).map(drop)
+    };
+    // Only GPUs that give a block 99 KiB refuse it.
+    if let Err(error) = open(960) {
+        let error = error.to_string();
+        assert!(error.contains("99 KiB") && error.contains("can come to at most 992, not 1024"), "{error}");
+        assert_eq!(open(928), Ok(()));
     }
 }
 

@@ -1,10 +1,12 @@
 //! The two sets of attention kernels, which give the same bits: attention.cu for any GPU, and attention_hopper.cu.
 
+use baton_program::KvType;
+
 use super::tiles::SPLIT_KEYS;
-use crate::cuda::compiler::{HOPPER, Source};
+use crate::cuda::compiler::{HOPPER, Source, files};
 use crate::cuda::driver::{Dimension, Kernel, LINE_BYTES, LINE_VALUES, Parameter, Result, TensorMap};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::group::KvGroup;
+use crate::cuda::group::{KvGroup, TokenBytes};
 use crate::cuda::pages::KvLayer;
 
 /// The smallest tile has the queries of one warp.
@@ -17,13 +19,13 @@ const BOX_KEYS: usize = 16;
 const STAGES: usize = 2;
 
 fn has_hopper_kernels(group: &KvGroup, generation: u32) -> bool {
-    generation == HOPPER && matches!(group.layout.head_dim, 64 | 128)
+    generation == HOPPER && group.kv_type == KvType::Bf16 && matches!(group.head_dim, 64 | 128)
 }
 
 /// Keys in a block, and the 16-query tiles of a wide warp in attention.cu: as many as fit in its registers. The first is
 /// part of the numerics, so it must not depend on the page size, although the choice of kernels does.
 fn register_budget(group: &KvGroup, generation: u32) -> (usize, usize) {
-    match group.layout.head_dim {
+    match group.head_dim {
         _ if has_hopper_kernels(group, generation) => (128, 1),
         ..=128 => (64, 2),
         129..=256 => (32, 1),
@@ -36,18 +38,14 @@ fn portable_source(group: &KvGroup, generation: u32) -> Source {
     let (block_keys, m_tiles) = register_budget(group, generation);
     let mut defines = group.defines();
     defines.extend([("SPLIT_KEYS", SPLIT_KEYS), ("BLOCK_KEYS", block_keys), ("WIDE_M_TILES", m_tiles)]);
-    let text = concat!(include_str!("../../../cuda/softmax.cuh"), include_str!("../../../cuda/attention.cu"));
+    let text = files!("bytes.cuh", "kv_codes.cuh", "softmax.cuh", "attention.cu");
     Source { name: "attention", text, defines }
 }
 
 fn hopper_source(group: &KvGroup, generation: u32) -> Option<Source> {
     let mut defines = portable_source(group, generation).defines;
     defines.push(("STAGES", STAGES));
-    let text = concat!(
-        include_str!("../../../cuda/hopper.cuh"),
-        include_str!("../../../cuda/softmax.cuh"),
-        include_str!("../../../cuda/attention_hopper.cu")
-    );
+    let text = files!("hopper.cuh", "softmax.cuh", "attention_hopper.cu");
     let suits = has_hopper_kernels(group, generation) && group.layout.page_tokens.is_multiple_of(BOX_KEYS);
     suits.then_some(Source { name: "attention_hopper", text, defines })
 }
@@ -82,9 +80,12 @@ impl AttentionKernels {
     pub fn portable(gpu: &Gpu, group: &KvGroup) -> Result<Self> {
         let module = gpu.load_for_pass(&portable_source(group, gpu.context.generation))?;
         let (block_keys, m_tiles) = register_budget(group, gpu.context.generation);
+        let (TokenBytes { row, scales }, pitch) = (group.token_bytes(), 2 * group.head_dim + 16);
+        // K and V as they are stored, and one of them expanded.
+        let key_bytes = 2 * ((row | 16) + scales) + if scales > 0 { pitch } else { 0 };
         let tiled = |name, warps: usize, m_tiles: usize| {
             let queries = 16 * warps * m_tiles;
-            let shared_bytes = (2 * block_keys + queries) * (2 * group.layout.head_dim + 16);
+            let shared_bytes = block_keys * key_bytes + queries * pitch;
             TiledKernel::new(module.kernel(name, 32 * warps, shared_bytes)?, queries)
         };
         let merge = module.kernel(c"merge_splits", MERGE_THREADS, 0)?;
@@ -103,8 +104,7 @@ impl AttentionKernels {
         let (module, (block_keys, _)) = (gpu.load_for_pass(&source)?, register_budget(group, HOPPER));
         let tiled = |name, threads, queries: usize| {
             // The barriers, K and V, and the splits so far.
-            let shared_bytes =
-                1024 + 2 * STAGES * block_keys * 2 * group.layout.head_dim + queries * 4 * (group.layout.head_dim + 8);
+            let shared_bytes = 1024 + 2 * STAGES * block_keys * 2 * group.head_dim + queries * 4 * (group.head_dim + 8);
             TiledKernel::new(module.kernel(name, threads, shared_bytes)?, queries)
         };
         Ok(Some(Self {

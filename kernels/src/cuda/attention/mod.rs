@@ -38,10 +38,17 @@ impl Attention {
         let wanted_slots = SHARING * pool_tokens / SPLIT_KEYS + 2 * capacity.max_chunks;
         let examples = || distinct(groups).filter(|group| group.holds_kv());
         let portable = |group: &KvGroup| {
-            let (heads, kv_heads, head_dim) = (group.query_heads, group.layout.heads.len(), group.layout.head_dim);
+            let (heads, kv_heads, head_dim) = (group.query_heads, group.layout.heads.len(), group.head_dim);
             let slots = wanted_slots.min(MOST_WORKSPACE_BYTES / (4 * heads * head_dim));
             let kernels = AttentionKernels::portable(gpu, group)?;
-            Ok(ShapeAttention { kernels, head_dim, kv_heads, group_size: heads / kv_heads, slots })
+            Ok(ShapeAttention {
+                kernels,
+                kv_type: group.kv_type,
+                head_dim,
+                kv_heads,
+                group_size: heads / kv_heads,
+                slots,
+            })
         };
         let mut shapes = examples().map(portable).collect::<Result<Vec<_>>>()?;
         let [partial_values, partial_states, carry] = [0, 1, 2].map(|part| {

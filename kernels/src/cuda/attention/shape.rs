@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::f32::consts::LOG2_E;
 
 use baton_batch::{Batch, Chunk};
+use baton_program::KvType;
 
 use super::kernels::{AttentionKernels, FEWEST_TILE_QUERIES, MERGE_THREADS, TiledKernel, maps};
 use super::tiles::{ChunkTiler, SplitToken, Tile};
@@ -64,6 +65,7 @@ pub(super) struct Workspace {
 
 pub(super) struct ShapeAttention {
     pub kernels: AttentionKernels,
+    pub kv_type: KvType,
     pub head_dim: usize,
     /// This rank's KV heads, and the query heads that it has for each.
     pub kv_heads: usize,
@@ -74,8 +76,10 @@ pub(super) struct ShapeAttention {
 
 impl ShapeAttention {
     pub fn serves(&self, group: &KvGroup) -> bool {
-        let heads = (group.query_heads, group.layout.heads.len(), group.layout.head_dim);
-        group.holds_kv() && heads == (self.kv_heads * self.group_size, self.kv_heads, self.head_dim)
+        let heads = (group.query_heads, group.layout.heads.len(), group.head_dim);
+        group.holds_kv()
+            && group.kv_type == self.kv_type
+            && heads == (self.kv_heads * self.group_size, self.kv_heads, self.head_dim)
     }
 
     /// The bytes that it needs of the workspace's partial values, partial states and carry.

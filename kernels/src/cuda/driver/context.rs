@@ -17,6 +17,8 @@ pub(in crate::cuda) struct Context {
     /// The compute capability, such as 90 for `sm_90`.
     pub generation: u32,
     pub multiprocessors: usize,
+    /// The most shared memory that a block can have.
+    pub block_shared_bytes: usize,
 }
 
 impl Context {
@@ -33,8 +35,10 @@ impl Context {
         let generation = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let block_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize;
         call!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
-        let context = Arc::new(Self { raw: Handle(raw), device, name, generation, multiprocessors });
+        let context =
+            Arc::new(Self { raw: Handle(raw), device, name, generation, multiprocessors, block_shared_bytes });
         context.bind()?;
         Ok(context)
     }

@@ -2,7 +2,7 @@
 
 use super::tiling::Tiling;
 use super::{Epilogue, Gemm};
-use crate::cuda::compiler::Source;
+use crate::cuda::compiler::{Source, files};
 use crate::cuda::driver::{Kernel, Result, Stream};
 use crate::cuda::gpu::Gpu;
 
@@ -17,7 +17,7 @@ fn blocks(tiling: &Tiling, product: &Gemm<'_>) -> usize {
 }
 
 pub(super) fn source() -> Source {
-    let text = concat!(include_str!("../../../cuda/gemm.cuh"), include_str!("../../../cuda/matmul.cu"));
+    let text = files!("gemm.cuh", "matmul.cu");
     Source { name: "matmul", text, defines: Vec::new() }
 }
 

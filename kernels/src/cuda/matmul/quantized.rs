@@ -6,7 +6,7 @@ use std::sync::Arc;
 use baton_program::Activation;
 
 use super::{Epilogue, Gating, Gemm};
-use crate::cuda::compiler::Source;
+use crate::cuda::compiler::{Source, files};
 use crate::cuda::driver::{Address, Kernel, Module, Parameter, Result, Stream};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::packing::{Packing, SLAB, STRIP};
@@ -50,14 +50,7 @@ impl BlockShape {
 pub(in crate::cuda) fn source(packing: Packing) -> Source {
     let mut defines = packing.defines();
     defines.extend(SHAPES.map(|shape| (shape.stages_name, shape.stages(packing).0)));
-    let text = concat!(
-        include_str!("../../../cuda/bytes.cuh"),
-        include_str!("../../../cuda/packed.cuh"),
-        include_str!("../../../cuda/fragments.cuh"),
-        include_str!("../../../cuda/slots.cuh"),
-        include_str!("../../../cuda/embed.cuh"),
-        include_str!("../../../cuda/quantized.cu")
-    );
+    let text = files!("bytes.cuh", "packed.cuh", "fragments.cuh", "slots.cuh", "embed.cuh", "quantized.cu");
     Source { name: "quantized", text, defines }
 }
 

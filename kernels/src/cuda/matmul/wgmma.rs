@@ -6,7 +6,7 @@ use baton_program::Activation;
 use super::mma::Mma;
 use super::{Epilogue, Gemm};
 use crate::BackendError;
-use crate::cuda::compiler::Source;
+use crate::cuda::compiler::{Source, files};
 use crate::cuda::driver::{Address, DeviceMemory, Dimension, Kernel, LINE_BYTES, Parameter, Result, Stream, TensorMap};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::weights::Matrix;
@@ -63,7 +63,7 @@ impl Tiling {
             ("CLUSTER_DOWN", self.down),
             ("CLUSTER_ACROSS", self.across),
         ];
-        let text = concat!(include_str!("../../../cuda/hopper.cuh"), include_str!("../../../cuda/matmul_hopper.cu"));
+        let text = files!("hopper.cuh", "matmul_hopper.cu");
         Source { name: "matmul_hopper", text, defines }
     }
 
