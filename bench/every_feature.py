@@ -42,7 +42,7 @@ from versus.setup import MODELS, BenchError, machine
 # Ordinary tokens of the tiny checkpoints.
 TINY_TOKEN_IDS = range(20, 300)
 # Once a server has spent this long on a row, it gets no further round.
-ROW_SECONDS = 1.5
+ROW_SECONDS = 1.0
 HEADER = ["Row", "Baton, ms", "Tokens/s", "llama-server, ms", "Ratio", "Cost", "Of the limit"]
 
 

@@ -56,7 +56,7 @@ class Pair:
 
 
 PAIRS = {
-    "Q8_0": Pair("135M", PEER, "Q8_0", "Q8_0"),
+    "Q8_0": Pair("135M", PEER, "Q8_0", "Q4_0"),
     "Q4_0": Pair("135M", PEER, "Q4_0", "Q4_0"),
     "Q4_K_M": Pair("1.7B", PEER, "Q4_K_M", "Q4_0"),
     "int8": Pair("135M", OPENVINO, "int8", "int8"),

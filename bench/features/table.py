@@ -53,7 +53,8 @@ def feature(name: str, server: Server, plain: Load, **changes: Any) -> Row:
 def prefill_and_decode(name: str, server: Server, prompt: int = 512, answer: int = 64) -> list[Row]:
     return [
         Row(f"{name}/prefill-{prompt}", server, prefill(prompt)),
-        Row(f"{name}/stream", server, Load(COMPLETIONS, prompt=16, cycle=1, answer=answer)),
+        # Both servers have all but the last token of this prompt cached.
+        Row(f"{name}/stream", server, Load(COMPLETIONS, prompt=17, cycle=1, answer=answer)),
     ]
 
 
@@ -91,9 +92,8 @@ MANY = Server(peer_flags=slots(16, 640))
 LARGE = Server("1.7B", "Q4_K_M", flags="--max-total-tokens 1024", peer_flags=slots(1, 512))
 KV_INT8 = ONE.with_flags("--kv-cache-dtype int8", "-ctk q8_0 -ctv q8_0")
 KV_FP8 = ONE.with_flags("--kv-cache-dtype fp8_e4m3")
-# Both servers get a chat template that has tools, which SmolLM2's own has not.
-TEMPLATE = ROOT / "fixtures/templates/tagged.jinja"
-WITH_TOOLS = ONE.with_flags(f"--chat-template '{TEMPLATE}'", f"--jinja --chat-template-file '{TEMPLATE}'")
+# A chat template that has tools, which SmolLM2's own has not. llama-server makes no call with this model, even if one is required.
+WITH_TOOLS = ONE.with_flags(f"--chat-template '{ROOT / 'fixtures/templates/tagged.jinja'}'")
 # L1 holds one prompt of `cached`, so each of two pushes the other out.
 SMALL_L1 = "--max-total-tokens 1056"
 
@@ -174,9 +174,7 @@ ROWS = [
         WITH_TOOLS,
         Load(fields={"tools": [TOOL]}),
         fields={"tools": [TOOL], "tool_choice": "required"},
-        theirs=MAY_END,
         shows="tool_calls",
-        peer_shows="tool_calls",
     ),
     *(
         row
