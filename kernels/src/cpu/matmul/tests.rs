@@ -72,7 +72,9 @@ fn check(tensor: Tensor, weights: &[f32], product: impl Fn(&[f32], usize) -> f32
     let (rng, pool) = (&mut SmallRng::seed_from_u64(1), &mut ThreadPool::new(2, false).unwrap());
     let (inputs, outputs, most_rows) = (tensor.columns(), tensor.rows(), ROW_COUNTS[ROW_COUNTS.len() - 1]);
     let mut values: Vec<_> = (0..most_rows * inputs).map(|_| reference::operand(rng.random_range(-1.0..1.0))).collect();
-    values[8 * inputs..][..inputs].fill(0.0);
+    for (row, value) in [(8, 0.0), (9, 1.0), (10, -1.0)] {
+        values[row * inputs..][..inputs].fill(value);
+    }
     let bits = |values: &[f32]| Vec::from_iter(values.iter().map(|value| value.to_bits()));
     let products = |values: &[f32]| Vec::from_iter((0..outputs).map(|output| product(values, output).to_bits()));
     let expected: Vec<_> = values.chunks(inputs).map(products).collect();
@@ -139,5 +141,31 @@ fn an_fp8_matrix_keeps_every_code_in_8_bits_with_runs_of_any_length() {
         let weights: Vec<f32> = tensor.values().collect();
         let product = |inputs: &[f32], output: usize| reference::fp8_product(inputs, &rows[output]);
         check(tensor, &weights, product, |matrix, name| assert_eq!(bits_per_weight(matrix), 8, "{name}"));
+    }
+}
+
+#[test]
+fn no_integer_sum_overflows_when_every_weight_and_input_is_at_its_limit() {
+    /// Its first and last values are its extremes.
+    const fn table(lowest: i8, highest: i8) -> [i8; 16] {
+        [lowest, 0, 1, 2, 3, 4, 5, 6, 7, -1, -2, -3, -4, -5, -6, highest]
+    }
+    // These are on both sides of each limit of 16-bit sums.
+    static TABLES: [[i8; 16]; 4] = [table(-8, 8), table(-8, 9), table(-32, 32), table(-32, 33)];
+    let integers = [(4, 0), (6, 32), (7, 0), (8, 128)].map(|(bits, zero)| Codes::Integer { bits, zero });
+    for codes in TABLES.iter().map(Codes::Table).chain(integers) {
+        let scale = (Factor { span: 32, kind: FactorType::F32 }, None);
+        let quantization = Quantization { name: "extreme", codes, scale, offset: None };
+        let read = move |output: usize, into: &mut QuantizedRow| {
+            into.codes.fill((output * ((1 << codes.bits()) - 1)) as u8);
+            into.factors[0].fill(1.0);
+        };
+        let (tensor, mut rows) =
+            (Tensor::quantized(quantization, [2, 32], read), [0, 1].map(|_| QuantizedRow::new(quantization, 32)));
+        rows.iter_mut().enumerate().for_each(|(output, row)| read(output, row));
+        let weights: Vec<f32> = tensor.values().collect();
+        let product =
+            |inputs: &[f32], output: usize| reference::integer_product(&reference::quantize_row(inputs), &rows[output]);
+        check(tensor, &weights, product, |_, _| ());
     }
 }
