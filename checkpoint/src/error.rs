@@ -41,6 +41,10 @@ pub enum CheckpointError {
     LfsPointer(PathBuf),
     #[error("{path:?} is truncated: it has {found} bytes of {expected}; download it again")]
     Truncated { path: PathBuf, found: u64, expected: u64 },
+    #[error("{path:?} is truncated: it has {found} bytes, and ends inside its header; download it again")]
+    TruncatedHeader { path: PathBuf, found: usize },
+    #[error("{0:?} is missing; a split GGUF model needs all its files in one folder")]
+    MissingPart(PathBuf),
     #[error("{path:?} is invalid: {problem}")]
     Invalid { path: PathBuf, problem: String },
     #[error("this model uses {what}, which is not supported (supported: {supported})")]

@@ -39,7 +39,8 @@ pub use op::streams::{ReadStreams, STREAM_WEIGHTS, STREAMS, StreamMixing, WriteS
 pub use op::{Activation, Combine, Delta, Norm, Op};
 pub use program::Program;
 pub use quantization::{
-    Codes, Factor, FactorType, QUANTIZED_BLOCK, Quantization, QuantizedRow, QuantizedRows, fp8_e4m3,
+    Codes, DOUBLED_FP4, Factor, FactorType, QUANTIZED_BLOCK, Quantization, QuantizedRow, QuantizedRows, ROUNDER,
+    fp8_e4m3,
 };
 pub use quantizer::{NONLINEAR_VALUES, Quantizer};
 pub use rope::{Rope, RopeId};

@@ -102,7 +102,7 @@ impl Program {
         order.sort_by_key(|(_, spec)| Reverse(Some(spec.weights()) == largest));
         let mut loaded = Vec::new();
         for (index, spec) in order {
-            loaded.push((index, load(spec, &spec.read(source)?)?));
+            loaded.push((index, spec.load(source, |parts| load(spec, parts))?));
         }
         loaded.sort_by_key(|&(index, _)| index);
         Ok(loaded.into_iter().map(|(_, matrix)| matrix).collect())

@@ -8,6 +8,12 @@ use half::{bf16, f16};
 /// Inputs that are multiplied as one block. A factor holds for half a block, for whole blocks, or for all of a row.
 pub const QUANTIZED_BLOCK: usize = 32;
 
+/// Twice the values of FP4 E2M1, so that they are integers. A format's scale makes up for it.
+pub const DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+/// Adding this to a small number rounds it to an integer, and leaves that integer in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
 /// What the codes of a matrix mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codes {

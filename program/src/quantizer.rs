@@ -1,15 +1,16 @@
 //! Quantizes floats as they are loaded, for `--quantization`.
 //!
 //! A row depends on nothing but its own weights, and every sum has a fixed order. So the codes are the same on any machine
-//! and under any split. A weight that is not finite makes its scale so too. A change to any code needs a new `REVISION`.
+//! and under any split. A weight that is not finite makes its scale so too. A change to any code needs a new `REVISION`,
+//! and so does a change to which matrices are quantized, or how widely.
 
 use half::f16;
 
-use crate::{Codes, Dtype, Factor, FactorType, QUANTIZED_BLOCK, Quantization, QuantizedRow, Tensor, WeightFormat};
+use crate::{
+    Codes, Dtype, Factor, FactorType, QUANTIZED_BLOCK, Quantization, QuantizedRow, ROUNDER, Tensor, WeightFormat,
+};
 
 const REVISION: usize = 1;
-/// Adding this to a small number rounds it to an integer, and leaves that integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
 const LARGEST_FP8: f32 = 448.0;
 
 /// The values of four-bit codes, closest together where weights are most common. GGUF's IQ4 types have the same.

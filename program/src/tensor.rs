@@ -100,6 +100,15 @@ impl Tensor {
         }
     }
 
+    /// The same tensor. If it is quantized, `inspect` sees each row that is read.
+    pub(crate) fn inspected(self, inspect: impl Fn(&QuantizedRow) + Send + Sync + 'static) -> Self {
+        let Some(quantization) = self.format().quantization() else { return self };
+        Self::quantized(quantization, [self.rows, self.columns], move |row: usize, into: &mut QuantizedRow| {
+            self.read_quantized(row, into);
+            inspect(into);
+        })
+    }
+
     /// Row `index` of a tensor of floats, as a matrix of `rows` rows. Nothing is copied.
     pub(crate) fn entry(&self, index: usize, rows: usize) -> Self {
         Self { rows, columns: self.columns / rows, ..self.slice(index..index + 1) }

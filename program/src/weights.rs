@@ -1,6 +1,7 @@
 //! Which rows of which tensors a program needs.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use crate::{Dtype, Quantization, Quantizer, Tensor};
 
@@ -175,13 +176,33 @@ impl MatrixSpec {
         self.parts.iter().map(|part| part.own.len()).sum()
     }
 
-    /// Parts may differ in format, except that a gate and an up matrix are multiplied as one. If those differ, each that
-    /// is quantized becomes bf16.
-    pub(crate) fn read(&self, source: &dyn WeightSource) -> Result<Vec<Tensor>, WeightError> {
-        let parts =
-            self.parts.iter().map(|part| part.read(source, Some(self.inputs))).collect::<Result<Vec<_>, _>>()?;
-        let is_mixed = self.is_gated && parts[0].format() != parts[1].format();
-        Ok(if is_mixed { parts.iter().map(|part| part.dequantized(Dtype::Bf16)).collect() } else { parts })
+    /// Has `load` make the matrix from its parts. They may differ in format, except that a gate and an up matrix are
+    /// multiplied as one. If those differ, both become bf16.
+    pub(crate) fn load<M, E: From<WeightError>>(
+        &self,
+        source: &dyn WeightSource,
+        load: impl FnOnce(&[Tensor]) -> Result<M, E>,
+    ) -> Result<M, E> {
+        // Rows are read only as they are packed, so a bad one is known afterwards.
+        let (mut parts, spoiled) = (Vec::new(), Arc::new(OnceLock::new()));
+        for (index, part) in self.parts.iter().enumerate() {
+            let spoiled = Arc::clone(&spoiled);
+            parts.push(part.read(source, Some(self.inputs))?.inspected(move |row| {
+                if !row.factors.iter().flatten().fold(true, |all, factor| all & factor.is_finite()) {
+                    _ = spoiled.set(index);
+                }
+            }));
+        }
+        if self.is_gated && parts[0].format() != parts[1].format() {
+            for part in &mut parts {
+                *part = Tensor::new(Dtype::Bf16, &[part.rows(), part.columns()], part.bytes_as(Dtype::Bf16));
+            }
+        }
+        let matrix = load(&parts)?;
+        match spoiled.get().map(|&index| &self.parts[index].name) {
+            Some(name) => Err(WeightError(format!("tensor {name} has a weight or a scale that is not finite")).into()),
+            None => Ok(matrix),
+        }
     }
 }
 

@@ -32,7 +32,10 @@ impl Model {
         let template = match &card.chat_template {
             Some(source) => ChatTemplate::new(source, &card.special_tokens, |it| tokenizer.token_to_id(it).is_some())
                 .map_err(|error| format!("the chat template of {} cannot be used: {error}", card.name)),
-            None => Err(format!("{} has no chat template; use /v1/completions", card.name)),
+            None => Err(format!(
+                "{} has no chat template; use /v1/completions, or start the server with --chat-template",
+                card.name
+            )),
         };
         let mut vocabulary = Vocabulary::new(&tokenizer, card.vocab_size)?;
         if let Ok(template) = &template {

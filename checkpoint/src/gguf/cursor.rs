@@ -20,10 +20,9 @@ impl<'a> Cursor<'a> {
         if end > MAX_HEADER_BYTES {
             return Err(self.invalid(format!("its header is larger than {} MiB", MAX_HEADER_BYTES >> 20)));
         }
-        let (found, expected) = (self.bytes.len() as u64, end as u64);
         let taken = self.bytes.get(self.at..end);
         self.at = end;
-        taken.ok_or_else(|| CheckpointError::Truncated { path: self.path.to_owned(), found, expected })
+        taken.ok_or_else(|| CheckpointError::TruncatedHeader { path: self.path.to_owned(), found: self.bytes.len() })
     }
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

@@ -34,7 +34,7 @@ pub(crate) fn models<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
     let is_model = |name: &&str| {
         let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
         let is_extra = file.contains("mmproj") || ["mtp-", "imatrix", "."].iter().any(|it| file.starts_with(it));
-        name.ends_with(EXTENSION) && !is_extra && !file.ends_with("imatrix.gguf")
+        file.ends_with(EXTENSION) && !is_extra && !file.ends_with("imatrix.gguf")
     };
     let mut first: Vec<_> = names.filter(is_model).filter_map(|name| part_names(name).next()).collect();
     first.sort_unstable();

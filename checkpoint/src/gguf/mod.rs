@@ -50,7 +50,11 @@ impl Gguf {
     /// `path` is the model's file, or any of them if it is split.
     pub fn open(path: &Path) -> Result<Self> {
         let (mut headers, mut shards) = (Vec::new(), Vec::new());
-        for path in files::parts(path) {
+        let parts = files::parts(path);
+        if let Some(missing) = parts.iter().find(|part| parts.len() > 1 && !part.exists()) {
+            return Err(CheckpointError::MissingPart(missing.clone()));
+        }
+        for path in parts {
             let shard = Shard { file: File::open(&path).map_err(CheckpointError::io(&path))?, path };
             let len = shard.file.metadata().map_err(CheckpointError::io(&shard.path))?.len();
             let header = Header::parse(&shard.path, &shard.map(0, cursor::MAX_HEADER_BYTES.min(len as usize))?)?;

@@ -16,6 +16,8 @@ use crate::tokenizer::{added_token, bos_processor};
 const SPACE: &str = "▁";
 /// A piece is cut at every place to find its merges, so its length is bounded.
 const MAX_PIECE_BYTES: usize = 256;
+/// Several times the text of the merges of the largest published SentencePiece vocabulary, Gemma's.
+const MAX_MERGE_BYTES: usize = 24 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum TokenType {
@@ -171,14 +173,20 @@ impl<'a> Vocabulary<'a> {
         let score = |id: usize| scores.get(id).copied().unwrap_or(0.0);
         let mut pieces = Vec::from_iter((0..self.tokens.len()).filter(|&id| self.tokens[id].1 == TokenType::Normal));
         pieces.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
-        let mut merges = Vec::new();
+        let (mut merges, mut bytes) = (Vec::new(), 0);
         for id in pieces {
             let piece = &*self.tokens[id].0;
             if piece.len() > MAX_PIECE_BYTES {
                 return Err(self.metadata.invalid(format!("token {id} is longer than {MAX_PIECE_BYTES} bytes")));
             }
             let cuts = piece.char_indices().rev().map(|(at, _)| piece.split_at(at));
+            let before = merges.len();
             merges.extend(cuts.filter(|(left, right)| vocab.contains_key(left) && vocab.contains_key(right)));
+            bytes += (merges.len() - before) * piece.len();
+            if bytes > MAX_MERGE_BYTES {
+                let problem = format!("the merges of its tokens would take more than {} MiB", MAX_MERGE_BYTES >> 20);
+                return Err(self.metadata.invalid(problem));
+            }
         }
         Ok(merges)
     }

@@ -1,14 +1,15 @@
 //! GGML's tensor types, and how a row of each one's blocks unpacks to codes and factors.
 
 use baton_program::FactorType::{E8m0, F16, I8};
-use baton_program::{Codes, Dtype, Factor, FactorType, NONLINEAR_VALUES, Quantization, QuantizedRow, WeightFormat};
+use baton_program::{
+    Codes, DOUBLED_FP4, Dtype, Factor, FactorType, NONLINEAR_VALUES, Quantization, QuantizedRow, WeightFormat,
+};
 
 use crate::error::{CheckpointError, Result};
 
 /// Weights in a block of a K-quant.
 const SUPER_BLOCK: usize = 256;
-/// Twice the values of FP4 E2M1.
-const DOUBLED_FP4: Codes = Codes::Table(&[0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
+const FP4: Codes = Codes::Table(&DOUBLED_FP4);
 const NONLINEAR: Codes = Codes::Table(&NONLINEAR_VALUES);
 
 /// Unpacks the bytes of one row.
@@ -72,7 +73,7 @@ const SUPPORTED: [(u32, TensorType); 16] = [
     (14, blocks("Q6_K", integer(6, 32), nested(16), false, 210, q6_k)),
     (20, blocks("IQ4_NL", NONLINEAR, plain(F16), false, 18, four_bits::<18>)),
     (23, blocks("IQ4_XS", NONLINEAR, nested(32), false, 136, iq4_xs)),
-    (39, blocks("MXFP4", DOUBLED_FP4, plain(E8m0), false, 17, mxfp4)),
+    (39, blocks("MXFP4", FP4, plain(E8m0), false, 17, mxfp4)),
 ];
 
 #[rustfmt::skip]

@@ -127,7 +127,7 @@ async fn header(client: &HubClient, commit: &str, file: &str) -> Result<Header> 
             continue;
         }
         match Header::parse(&path, &Bytes::copy_from_slice(&bytes)) {
-            Err(CheckpointError::Truncated { .. }) if chunk.is_some() => needed = 2 * bytes.len(),
+            Err(CheckpointError::TruncatedHeader { .. }) if chunk.is_some() => needed = 2 * bytes.len(),
             Ok(header) => return remote.size.map_or(Ok(()), |size| header.check_length(size)).map(|()| header),
             error => return error,
         }

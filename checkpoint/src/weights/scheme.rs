@@ -1,11 +1,9 @@
 //! What a quantized checkpoint's codes mean, whichever package packed them.
 
-use baton_program::{Codes, Factor, FactorType, Quantization};
+use baton_program::{Codes, DOUBLED_FP4, Factor, FactorType, Quantization};
 
 /// The size of a block along a dimension that it covers whole.
 pub(super) const WHOLE: usize = Factor::ROW;
-/// Twice the values of FP4 E2M1, so that they are integers. The scale makes up for it.
-const DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// The package that wrote a checkpoint. It decides the names of the tensors and the order of their bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

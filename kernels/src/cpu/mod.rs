@@ -203,7 +203,7 @@ impl Cpu {
         let matrices = program.load_matrices(weights, |spec, parts| {
             Matrix::pack(parts, spec.is_gated, &kernels, &mut memory, &mut pool)
         })?;
-        let experts = moe::Workspace::new(&program, &matrices, capacity.max_rows, &mut memory)?;
+        let experts = moe::Workspace::new(&program, capacity.max_rows, &mut memory)?;
         let mut vectors = program.load_vectors(weights)?;
         vectors.iter_mut().for_each(|vector| vector.resize(vector.len().next_multiple_of(BLOCK), 0.0));
         Ok(Self {

@@ -43,12 +43,7 @@ thread_local! {
 }
 
 impl Workspace {
-    pub fn new(
-        program: &Program,
-        matrices: &[Vec<Matrix>],
-        max_rows: usize,
-        memory: &mut BumpAllocator,
-    ) -> Result<Self, BackendError> {
+    pub fn new(program: &Program, max_rows: usize, memory: &mut BumpAllocator) -> Result<Self, BackendError> {
         let (mut logits, mut slots, mut outer, mut inner) = (0, 0, 0, 0);
         for op in &program.ops {
             if let Op::Route(route) = op {
@@ -57,15 +52,6 @@ impl Workspace {
                 slots = (max_rows * op.top_k + SPARE_ROWS).max(slots);
                 outer = program.width(op.input).max(program.width(op.output)).max(outer);
                 inner = op.intermediate.max(inner);
-                if !op
-                    .matrices
-                    .windows(2)
-                    .all(|two| matrices[two[0][0].0][0].operands == matrices[two[1][0].0][0].operands)
-                {
-                    return Err(BackendError::Unsupported(
-                        "a layer's experts must all be f16, all bf16, or all have integer codes".to_owned(),
-                    ));
-                }
             }
         }
         let mut take = |rows, width| memory.take(Grid::capacity(rows, width));
@@ -125,6 +111,14 @@ struct Busy {
     slots: Range<usize>,
 }
 
+/// The step's rows. They are laid out once, as the first busy expert takes them, since most experts are alike.
+#[derive(Clone, Copy)]
+struct Inputs {
+    plain: Grid,
+    laid_out: Grid,
+    layout: OperandLayout,
+}
+
 /// An expert's rows on their way through it, laid out by block.
 #[derive(Clone, Copy)]
 struct Stages {
@@ -152,12 +146,13 @@ impl Mixture<'_> {
             .map(|(index, expert)| Busy { index, slots: slots.starts[expert]..slots.starts[expert + 1] });
         let busy: Vec<_> = busy.filter(|expert| !expert.slots.is_empty()).collect();
         let (count, hidden) = (slots.sorted.len(), program.width(op.output));
-        let mut input = self.buffers[op.input].grid(rows);
-        if let Some(first) = busy.first() {
+        let plain = self.buffers[op.input].grid(rows);
+        let mut input = Inputs { plain, laid_out: plain, layout: OperandLayout::Plain };
+        if let Some(matrix) = busy.first().map(|first| self.matrix(first, 0)) {
             // SAFETY: the caller's promise.
-            input = unsafe {
-                operands::as_needed::<V>(input, self.buffers.laid_out.grid(rows), rows, self.matrix(first, 0), pool)
-            };
+            let laid_out =
+                unsafe { operands::as_needed::<V>(plain, self.buffers.laid_out.grid(rows), rows, matrix, pool) };
+            input = Inputs { plain, laid_out, layout: matrix.operands };
         }
         let mut gather = |grid: Grid, width: usize, pool: &mut ThreadPool| {
             let shard = |position: usize, slot: usize| {
@@ -250,7 +245,7 @@ impl Mixture<'_> {
     }
 
     /// Runs all of one expert on the calling thread.
-    unsafe fn alone<V: Vector>(&self, expert: &Busy, slots: &Slots, input: Grid) {
+    unsafe fn alone<V: Vector>(&self, expert: &Busy, slots: &Slots, input: Inputs) {
         let (rows, inner) = (expert.slots.len(), self.op.intermediate);
         let lines =
             [self.matrix(expert, 0).inputs, inner, inner].map(|width| Grid::capacity(rows + SPARE_ROWS, width) / BLOCK);
@@ -270,12 +265,24 @@ impl Mixture<'_> {
         });
     }
 
-    /// `input` has the step's rows, as the experts' matrices take them.
-    unsafe fn copy_inputs<V: Vector>(&self, expert: &Busy, slots: &Slots, input: Grid, stages: Stages) {
+    unsafe fn copy_inputs<V: Vector>(&self, expert: &Busy, slots: &Slots, input: Inputs, stages: Stages) {
+        let (matrix, alone) = (self.matrix(expert, 0), &mut Portion { index: 0, count: 1 });
+        let input = match matrix.operands {
+            layout if layout == input.layout => input.laid_out,
+            OperandLayout::Plain => input.plain,
+            _ => {
+                for (to, &(from, _)) in slots.sorted[expert.slots.clone()].iter().enumerate() {
+                    let (from, to) = (input.plain.below(from as usize), stages.inputs.below(to));
+                    // SAFETY: the caller's promise.
+                    unsafe { operands::as_needed::<V>(from, to, 1, matrix, alone) };
+                }
+                return;
+            }
+        };
         V::compiled(
             #[inline(always)]
             || {
-                for column in (0..self.matrix(expert, 0).blocks()).map(|block| block * BLOCK) {
+                for column in (0..matrix.blocks()).map(|block| block * BLOCK) {
                     for (to, &(from, _)) in slots.sorted[expert.slots.clone()].iter().enumerate() {
                         // SAFETY: the caller's promise.
                         unsafe {

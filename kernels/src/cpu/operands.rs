@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_program::QUANTIZED_BLOCK;
+use baton_program::{QUANTIZED_BLOCK, ROUNDER};
 
 use super::integers::splat_bits;
 use super::matrix::Matrix;
@@ -10,7 +10,7 @@ pub use super::matrix::OperandLayout;
 use super::memory::{BLOCK, Grid};
 use super::thread_pool::Workers;
 use super::vector::{LINE, Vector, prefetch, prefetch_to_write};
-use crate::reference::{LEAST_OPERAND, ROUNDER};
+use crate::reference::LEAST_OPERAND;
 
 /// Values that are worth a task.
 const TASK_VALUES: usize = 16 << 10;

@@ -1,10 +1,7 @@
 //! Products with integer weights. The inputs become 8-bit integers too, with a scale for each block of each row, so a row
 //! never depends on its batch. A block's integer sums are exact in any order, and blocks are added from first to last.
 
-use baton_program::{QUANTIZED_BLOCK, QuantizedRow};
-
-/// Adding this to a small number rounds it to an integer, and leaves that integer in the low bits.
-pub const ROUNDER: f32 = 12_582_912.0;
+use baton_program::{QUANTIZED_BLOCK, QuantizedRow, ROUNDER};
 
 /// A block of operands as codes from -127 to 127, and their scale. The scale is NaN if any operand is not finite.
 #[inline(always)]

@@ -217,8 +217,10 @@ impl WeightSource for Model {
         name.hash(&mut hasher);
         let (mut rng, limit) =
             (SmallRng::seed_from_u64(hasher.finish()), 2.0 / (*shape[1..].last().unwrap_or(&1) as f32).sqrt());
-        // A layer's experts share a format.
-        let choice = name.bytes().filter(|byte| !byte.is_ascii_digit()).map(usize::from).sum::<usize>();
+        // Layers are alike, and experts are not.
+        let (start, expert) = name.split_once(".experts.").unwrap_or((name, ""));
+        let choice =
+            start.bytes().filter(|byte| !byte.is_ascii_digit()).chain(expert.bytes()).map(usize::from).sum::<usize>();
         if let Some(quantization) = self.formats[choice % self.formats.len()].filter(|_| !self.given.contains_key(name))
             && let Some(shape) = self.matrix_shape(name, shape)
         {

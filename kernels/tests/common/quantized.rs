@@ -1,11 +1,11 @@
 //! Random quantized weights, in every arrangement of codes and factors that a file format has.
 
 use baton_program::FactorType::{Bf16, E4m3, E8m0, F16, F32, I8};
-use baton_program::{Codes, Factor, FactorType, Quantization, QuantizedRow, Tensor};
+use baton_program::{Codes, DOUBLED_FP4, Factor, FactorType, Quantization, QuantizedRow, Tensor};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-const FP4: Codes = Codes::Table(&[0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
+const FP4: Codes = Codes::Table(&DOUBLED_FP4);
 const WIDE_TABLE: Codes = Codes::Table(&[-128, -100, -80, -60, -45, -30, -20, -9, 1, 12, 25, 40, 55, 70, 90, 127]);
 
 type Product = (Factor, Option<Factor>);

@@ -37,6 +37,22 @@ fn the_parts_of_a_matrix_and_the_matrices_of_any_family_may_differ_in_format() {
 }
 
 #[test]
+fn a_gate_and_its_up_matrix_and_the_experts_of_a_layer_may_differ_in_format() {
+    let [integers, .., fp8] = QUANTIZATIONS;
+    let mut formats = [None, Some(integers), Some(fp8)];
+    for (family, dtype) in
+        [[("llama", Dtype::F16); 3], [("qwen3_moe", Dtype::F16); 3], [("qwen3_moe", Dtype::Bf16); 3]].concat()
+    {
+        formats.rotate_left(1);
+        let model = Model::of(family, [64, 40, 2, 1, 32, 33], 2, dtype, None).with_formats(formats);
+        let text = Text::new(&model, 24, 0);
+        for isa in paths() {
+            text.check(&mut on_cpu(&model, isa, 2, 16), [1, 2, 21], &format!("{family} on {isa}"));
+        }
+    }
+}
+
+#[test]
 fn quantized_weights_take_their_stored_size_with_at_least_four_bits_a_code_and_fp8s_scales_in_f32() {
     for quantization in QUANTIZATIONS {
         let model =

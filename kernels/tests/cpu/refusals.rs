@@ -6,7 +6,7 @@ use baton_batch::{Chunk, Input, LogitsRequest, NextToken};
 use baton_hicache::PageId;
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
 use baton_kernels::{Backend, BackendError};
-use baton_program::{Dtype, Op, Program, Tensor, WeightError, WeightSource};
+use baton_program::{Op, Program, Quantizer};
 
 use crate::common::Model;
 use crate::rig::on_cpu;
@@ -50,16 +50,17 @@ fn the_default_path_is_the_fastest_and_on_aarch64_that_is_neon() {
 fn sizes_and_tensors_that_do_not_fit_are_refused() {
     assert_names(open(&Model::plain([8, 8, 2, 1, 514, 10]), OPTIONS), "head_dim");
     assert_names(open(&Model::plain(SIZES).with_capacity(|capacity| capacity.max_rows = 0), OPTIONS), "above zero");
+}
 
-    struct Mixed;
-    impl WeightSource for Mixed {
-        fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, WeightError> {
-            let dtype = if name.contains("up_proj") { Dtype::F16 } else { Dtype::Bf16 };
-            Ok(Tensor::from_values(dtype, shape, vec![0.0; shape.iter().product()]))
-        }
+#[test]
+fn a_weight_that_is_not_finite_is_refused_when_it_is_quantized() {
+    for quantizer in Quantizer::NAMED {
+        let (name, mut weights) = ("model.layers.1.mlp.up_proj.weight", vec![0.5; SIZES[0] * SIZES[1]]);
+        weights[9] = f32::NAN;
+        let mut model = Model::plain(SIZES).with_tensor(name, weights);
+        model.program.quantize(quantizer);
+        assert_names(open(&model, OPTIONS), &format!("{name} has a weight or a scale that is not finite"));
     }
-    let model = Model::plain(SIZES);
-    assert_names(Cpu::new(model.program, &Mixed, model.capacity, OPTIONS), "both Bf16 and F16");
 }
 
 #[test]

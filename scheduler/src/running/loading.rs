@@ -153,7 +153,7 @@ impl RunningSequence {
     /// Counts its cached tokens: those in L1, and the `part` of a page after them. An export's pages are granted.
     fn begin(&mut self, part: CachedTokens, exports: &mut Exports, tiers: &mut Tiers, out: &mut Outbox) {
         self.planned.tokens += part.total() as usize;
-        let without_snapshot = self.tokens_without_snapshot(&tiers.device);
+        let without_snapshot = self.tokens_without_snapshot(&tiers.device, tiers.device.sealed(&self.lease));
         let (sequence, cached_pages) = (&mut self.sequence, tiers.device.sealed(&self.lease));
         let whole = sequence.sources.account(cached_pages * sequence.page_tokens);
         let (device, host, storage) =
@@ -191,8 +191,11 @@ impl RunningSequence {
         }
         out.counters.imports += 1;
         out.counters.imported_tokens += tokens as u64;
+        // This worker may have had more of the KV than the prefill worker, such as that of an earlier answer.
+        let own =
+            self.tokens_without_snapshot(&cache.tiers.device, cached.total() as usize / self.sequence.page_tokens);
         if let Goal::Generate(answer) = &mut self.sequence.goal {
-            answer.count_cached(cached, without_snapshot);
+            answer.count_cached(cached, without_snapshot.max(own));
         }
         if let Some(started) = self.sequence.started() {
             started.transferred_tokens = tokens as u32;

@@ -35,11 +35,10 @@ impl RunningSequence {
         self.marks.snapshots.iter().any(|&mark| is_ahead(mark) && is_shared(mark - 1))
     }
 
-    /// The tokens that it computes although their K and V were cached, because no snapshot follows them.
-    pub(super) fn tokens_without_snapshot(&self, device: &PrefixCache) -> u32 {
+    /// The tokens after `cached_pages` that are computed although their K and V were cached, because no snapshot follows them.
+    pub(super) fn tokens_without_snapshot(&self, device: &PrefixCache, cached_pages: usize) -> u32 {
         let matched = self.marks.parting.min(self.sequence.skippable().len());
-        let pages =
-            if device.groups().has_snapshots() { matched.saturating_sub(device.sealed(&self.lease)) } else { 0 };
+        let pages = if device.groups().has_snapshots() { matched.saturating_sub(cached_pages) } else { 0 };
         (pages * self.sequence.page_tokens) as u32
     }
 }

@@ -88,6 +88,18 @@ fn a_prompt_that_parts_from_a_cached_one_hits_the_last_snapshot_before_the_parti
 }
 
 #[test]
+fn a_prompt_that_parts_inside_an_answer_is_told_of_the_missing_snapshot_after_a_hand_off_too() {
+    for prefill in [None, Some(PREFILL)] {
+        let (mut cluster, first) = (Cluster::new([recurrent(16), recurrent(16)]), request(0, 21, 30));
+        serve(&mut cluster, DECODE, &first, prefill);
+        let mut second = transcript(&cluster, &first);
+        second.prompt.truncate(40);
+        second.prompt.extend([1; 30]);
+        assert_eq!(hit(&mut cluster, DECODE, &second, prefill), (20, 20));
+    }
+}
+
+#[test]
 fn of_prompts_that_share_an_opening_and_arrive_together_two_compute_it() {
     let mut cluster = Cluster::new([recurrent(32)]);
     let requests = [7, 8, 9, 10].map(|token| branch(40, token, 50));

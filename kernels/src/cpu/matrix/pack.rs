@@ -35,10 +35,6 @@ impl Matrix {
         pool: &mut ThreadPool,
     ) -> Result<Vec<Self>, BackendError> {
         let kind = |part: &Tensor| (part.format().quantization(), part.format().half_type());
-        if is_gated && kind(&parts[0]) != kind(&parts[1]) {
-            let [gate, up] = [0, 1].map(|part| parts[part].format());
-            return Err(BackendError::Unsupported(format!("one matrix cannot have both {gate} and {up} weights")));
-        }
         let pack = |parts: &[Tensor]| {
             let outputs = if is_gated { parts[0].rows() } else { parts.iter().map(Tensor::rows).sum() };
             let (&IsaKernels { lanes, operands, read_order, .. }, inputs) = (kernels, parts[0].columns());

@@ -3,8 +3,10 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use baton_checkpoint::CheckpointError;
+use baton_checkpoint::{Checkpoint, CheckpointError};
 use baton_fixtures::{Gguf, GgufTensor};
+use baton_models::Model;
+use baton_program::{Tensor, WeightError};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -93,11 +95,44 @@ fn settings_that_would_be_computed_wrongly_are_refused_by_name() {
 }
 
 #[test]
+fn a_scale_that_is_not_finite_is_refused_as_its_row_is_read() {
+    let (mut file, folder) = (Gguf::converted("tiny-qwen3"), TempDir::new().unwrap());
+    let tensor = file.tensor("blk.1.attn_v.weight");
+    (tensor.kind, tensor.data) = (8, vec![0; tensor.shape.iter().product::<usize>() / 32 * 34]);
+    tensor.data[34 * 5 + 1] = 0x7e;
+    let model = Model::open(&file.write(folder.path(), "model.gguf")).unwrap();
+    let read = |_: &_, parts: &[Tensor]| Ok::<_, WeightError>(parts.iter().flat_map(Tensor::values).count());
+    let error = model.architecture().whole().load_matrices(model.checkpoint(), read).unwrap_err();
+    assert_eq!(error.0, "tensor model.layers.1.self_attn.v_proj.weight has a weight or a scale that is not finite");
+}
+
+#[test]
+fn a_vocabulary_whose_merges_would_outgrow_their_limit_is_refused() {
+    let runs = ('a'..='e').flat_map(|letter| (1..=256).map(move |count| letter.to_string().repeat(count)));
+    let tokens = Vec::from_iter(runs);
+    let file = Gguf::converted("tiny-llama3")
+        .with("tokenizer.ggml.model", "STRING", "llama")
+        .with("tokenizer.ggml.token_type", "INT32", vec![1; tokens.len()])
+        .with("tokenizer.ggml.scores", "FLOAT32", vec![0.0; tokens.len()])
+        .with("tokenizer.ggml.tokens", "STRING", tokens);
+    let folder = TempDir::new().unwrap();
+    let checkpoint = Checkpoint::open(&file.write(folder.path(), "model.gguf")).unwrap();
+    assert_refused(checkpoint.tokenizer_fingerprint().map(drop), "would take more than 24 MiB");
+}
+
+#[test]
+fn a_folder_may_name_its_file_in_capitals() {
+    let folder = TempDir::new().unwrap();
+    Gguf::converted("tiny-qwen3").write(folder.path(), "MODEL.GGUF");
+    loads(folder.path()).unwrap();
+}
+
+#[test]
 fn a_split_model_needs_each_of_its_files_under_its_name() {
     let (parts, folder) = (Gguf::converted("tiny-qwen3").split("model", 3), TempDir::new().unwrap());
     let first = parts[0].1.write(folder.path(), &parts[0].0);
     parts[2].1.write(folder.path(), &parts[2].0);
-    assert_refused(loads(&first), "model-00002-of-00003.gguf");
+    assert_refused(loads(&first), "model-00002-of-00003.gguf\" is missing");
     for (second, expected) in [
         (parts[2].1.clone(), "it is file 3 of 3"),
         (Gguf { tensors: parts[0].1.tensors.clone(), ..parts[1].1.clone() }, "also in another file"),
@@ -112,7 +147,7 @@ fn a_split_model_needs_each_of_its_files_under_its_name() {
 /// Half of the changes are to the values of keys, since those reach furthest.
 #[test]
 fn a_header_with_random_changes_is_refused_or_loads_and_never_panics() {
-    let rounds: usize = std::env::var("BATON_TEST_FUZZ_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
+    let rounds: usize = std::env::var("BATON_FUZZ_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
     let (folder, mut state, mut outcomes) = (TempDir::new().unwrap(), 1_u64, [0; 2]);
     let mut random = |below: usize| {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
