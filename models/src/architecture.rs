@@ -39,10 +39,7 @@ impl Architecture {
     /// The model as floats, and how its checkpoint is quantized.
     pub(crate) fn read_unquantized(json: Object) -> Result<(Self, Option<QuantizationConfig>)> {
         let (family, stored) = (families::of(&json)?, QuantizationConfig::read(&json)?);
-        let json = match family.text_config {
-            Some(key) => json.object(key)?.ok_or_else(|| json.invalid(format!("{key} is missing")))?,
-            None => json,
-        };
+        let json = family.text_model(json)?;
         let config = Config::read(&json, &family.defaults)?;
         Ok((Self::new(family, json, config)?, stored))
     }

@@ -51,10 +51,13 @@ impl Model {
     fn new(json: Object, open: impl FnOnce() -> Result<Checkpoint>) -> Result<Self> {
         let (architecture, stored) = Architecture::read_unquantized(json)?;
         let checkpoint = open()?;
+        let is_fused = |name: &str| {
+            name.ends_with(".experts.gate_up_proj") && is_in_decoder(name) && !architecture.passes_over(name)
+        };
         let config = Config {
             tied_embeddings: architecture.config().tied_embeddings
                 && !has_own_head(&checkpoint, architecture.config())?,
-            has_fused_experts: checkpoint.shapes().any(|(name, _)| name.ends_with(".experts.gate_up_proj")),
+            has_fused_experts: checkpoint.shapes().any(|(name, _)| is_fused(name)),
             ..*architecture.config()
         };
         let architecture = architecture.with_config(config)?;

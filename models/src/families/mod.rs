@@ -65,7 +65,7 @@ pub(crate) struct Family {
     architecture: &'static str,
     model_type: &'static str,
     /// The key under which a config that also has a vision tower keeps the text model's.
-    pub text_config: Option<&'static str>,
+    text_config: Option<&'static str>,
     pub defaults: Defaults,
     /// Composes one rank's program. It refuses every variant that it would compute wrongly.
     pub build: fn(&Object, &mut Builder) -> Result<()>,
@@ -79,6 +79,17 @@ impl Family {
         build: fn(&Object, &mut Builder) -> Result<()>,
     ) -> Self {
         Self { architecture, model_type, text_config: None, defaults, build }
+    }
+
+    /// The text model's keys in `json`. Whether its embeddings are tied may be said only at the top.
+    pub fn text_model(&self, json: Object) -> Result<Object> {
+        const TIED: &str = "tie_word_embeddings";
+        let Some(key) = self.text_config else { return Ok(json) };
+        let text = json.object(key)?.ok_or_else(|| json.invalid(format!("{key} is missing")))?;
+        Ok(match (text.get::<bool>(TIED)?, json.get::<bool>(TIED)?) {
+            (None, Some(is_tied)) => text.with(TIED, is_tied.into()),
+            _ => text,
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use baton_checkpoint::CheckpointError;
 use baton_fixtures::{Published, published};
 use baton_models::Model;
 use baton_program::Split;
+use safetensors::Dtype;
 use serde_json::json;
 
 use crate::{architecture, assert_refused};
@@ -60,6 +61,20 @@ fn checkpoints_that_are_published_in_fp8_open_as_they_are() {
         let program = model.architecture().whole();
         assert!(program.weight_bytes() < program.parameters() * 11 / 10, "{name}");
     }
+}
+
+#[test]
+fn embeddings_are_tied_as_the_top_of_a_config_says_if_its_text_model_does_not() {
+    let mut config = published("Qwen3.5-35B-A3B").config;
+    config["tie_word_embeddings"] = json!(true);
+    assert!(architecture(&config).unwrap().config().tied_embeddings);
+}
+
+#[test]
+fn fused_experts_in_a_layer_for_multi_token_prediction_say_nothing_of_the_others() {
+    let mut listing = published("Qwen3-30B-A3B");
+    listing.tensors.insert("mtp.layers.0.mlp.experts.gate_up_proj".into(), (Dtype::BF16, vec![128, 1536, 2048]));
+    assert!(!open(&listing).unwrap().config().has_fused_experts);
 }
 
 #[test]
