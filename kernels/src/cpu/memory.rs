@@ -56,6 +56,26 @@ impl BumpAllocator {
     }
 }
 
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Line(#[allow(dead_code, reason = "it is read through pointers")] [f32; BLOCK]);
+
+/// Scratch memory that starts at a cache line, and grows as needed.
+#[derive(Default)]
+pub struct Aligned(Vec<Line>);
+
+impl Aligned {
+    /// The first `len` values. They are whatever was last left there.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> &mut [f32] {
+        if self.0.len() * BLOCK < len {
+            self.0.resize(len.div_ceil(BLOCK), Line([0.0; BLOCK]));
+        }
+        // SAFETY: the lines hold that many values.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
+    }
+}
+
 /// A pointer that the tasks of a job share. Each writes only to the part that its items name.
 #[derive(Clone, Copy)]
 pub struct SendPtr<T>(pub *mut T);

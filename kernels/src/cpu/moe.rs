@@ -10,7 +10,7 @@ use baton_program::{Experts, Op, Program, Route};
 use super::buffers::Buffers;
 use super::matmul::Gemm;
 use super::matrix::Matrix;
-use super::memory::{BLOCK, BumpAllocator, Grid, SendPtr};
+use super::memory::{Aligned, BLOCK, BumpAllocator, Grid, SendPtr};
 use super::operands::{self, OperandLayout, SPARE_ROWS};
 use super::process_group::Collectives;
 use super::thread_pool::{Portion, ThreadPool, Workers};
@@ -33,13 +33,9 @@ pub struct Workspace {
     results: SendPtr<f32>,
 }
 
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct Line([f32; BLOCK]);
-
 thread_local! {
     /// For the slots of one expert that a thread runs by itself. It stays in that thread's cache.
-    static OWN: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
+    static OWN: RefCell<[Aligned; 3]> = RefCell::default();
 }
 
 impl Workspace {
@@ -247,13 +243,12 @@ impl Mixture<'_> {
     /// Runs all of one expert on the calling thread.
     unsafe fn alone<V: Vector>(&self, expert: &Busy, slots: &Slots, input: Inputs) {
         let (rows, inner) = (expert.slots.len(), self.op.intermediate);
-        let lines =
-            [self.matrix(expert, 0).inputs, inner, inner].map(|width| Grid::capacity(rows + SPARE_ROWS, width) / BLOCK);
-        OWN.with_borrow_mut(|own| {
-            own.resize(own.len().max(lines.iter().sum()), Line([0.0; BLOCK]));
-            let first = own.as_mut_ptr();
-            let grid = |line: usize| Grid::by_block(SendPtr(first.wrapping_add(line).cast()), rows);
-            let stages = Stages { inputs: grid(0), activated: grid(lines[0]), laid_out: grid(lines[0] + lines[1]) };
+        OWN.with_borrow_mut(|[inputs, activated, laid_out]| {
+            let grid = |memory: &mut Aligned, width: usize| {
+                Grid::by_block(SendPtr(memory.take(Grid::capacity(rows + SPARE_ROWS, width)).as_mut_ptr()), rows)
+            };
+            let inputs = grid(inputs, self.matrix(expert, 0).inputs);
+            let stages = Stages { inputs, activated: grid(activated, inner), laid_out: grid(laid_out, inner) };
             let whole = &mut Portion { index: 0, count: 1 };
             // SAFETY: the caller's promise, and the stages are this thread's.
             unsafe {

@@ -7,10 +7,10 @@ use std::slice;
 use baton_program::LatentAttend;
 
 use super::block::{BlockScratch, Latents, finish, merge_states, state_len};
-use super::scores::{Aligned, QueryShape};
+use super::scores::QueryShape;
 use super::{SharedScratch, Step};
 use crate::cpu::kv::KvLayer;
-use crate::cpu::memory::SendPtr;
+use crate::cpu::memory::{Aligned, SendPtr};
 use crate::cpu::thread_pool::ThreadPool;
 use crate::cpu::vector::Vector;
 use crate::reference::LATENT_BLOCK;

@@ -5,10 +5,10 @@
 
 use baton_program::MAX_KEY_WIDTH;
 
-use super::scores::{Aligned, QueryShape, StagedKeys, Words, multiply};
+use super::scores::{QueryShape, StagedKeys, Words, multiply};
 use super::store::Tokens;
 use crate::cpu::attention::word_values;
-use crate::cpu::memory::BLOCK;
+use crate::cpu::memory::{Aligned, BLOCK};
 use crate::cpu::vector::{HIGH_HALF, MAX_ROWS, Vector, with_rows};
 use crate::reference::LATENT_BLOCK;
 

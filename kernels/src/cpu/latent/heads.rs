@@ -5,9 +5,8 @@ use std::cell::RefCell;
 use baton_program::{HeadLinear, Precision, RotateHeads, Rotation};
 
 use super::Step;
-use super::scores::Aligned;
 use crate::cpu::matmul::Gemm;
-use crate::cpu::memory::{BLOCK, Grid, SendPtr};
+use crate::cpu::memory::{Aligned, BLOCK, Grid, SendPtr};
 use crate::cpu::norm::each_row;
 use crate::cpu::operands::{self, SPARE_ROWS};
 use crate::cpu::thread_pool::{Portion, ThreadPool};

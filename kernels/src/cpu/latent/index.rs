@@ -5,10 +5,10 @@ use std::slice;
 
 use baton_program::{IndexTopK, KeyShape};
 
-use super::scores::{Aligned, QueryShape, StagedKeys};
+use super::scores::{QueryShape, StagedKeys};
 use super::{SharedScratch, Step};
 use crate::cpu::kv::KvLayer;
-use crate::cpu::memory::SendPtr;
+use crate::cpu::memory::{Aligned, SendPtr};
 use crate::cpu::thread_pool::ThreadPool;
 use crate::cpu::vector::Vector;
 use crate::reference::{SUM_LANES, score_order};

@@ -12,9 +12,8 @@ mod store;
 
 use baton_program::{BufferId, KeyShape};
 
-use self::scores::Aligned;
 use super::Cpu;
-use super::memory::Grid;
+use super::memory::{Aligned, Grid};
 use super::plan::Plan;
 use super::thread_pool::ThreadPool;
 

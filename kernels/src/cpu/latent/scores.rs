@@ -5,33 +5,13 @@
 use baton_program::MAX_KEY_WIDTH;
 
 use crate::cpu::attention::word_values;
-use crate::cpu::memory::BLOCK;
+use crate::cpu::memory::{Aligned, BLOCK};
 use crate::cpu::operands::pair;
 use crate::cpu::vector::{HIGH_HALF, MAX_ROWS, Vector, with_rows};
 use crate::reference::operand;
 
 /// Words from one staged key to the next. It is an odd number of cache lines, so that keys spread over the cache's sets.
 const STAGED_STRIDE: usize = MAX_KEY_WIDTH + BLOCK;
-
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Line(#[allow(dead_code, reason = "it is read through pointers")] [f32; BLOCK]);
-
-/// Scratch memory that starts at a cache line, and grows as needed.
-#[derive(Default)]
-pub struct Aligned(Vec<Line>);
-
-impl Aligned {
-    /// The first `len` values. They are whatever was last left there.
-    #[inline(always)]
-    pub fn take(&mut self, len: usize) -> &mut [f32] {
-        if self.0.len() * BLOCK < len {
-            self.0.resize(len.div_ceil(BLOCK), Line([0.0; BLOCK]));
-        }
-        // SAFETY: the lines hold that many values.
-        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
-    }
-}
 
 /// How one token's queries are packed: `[register][word][lane]`, with a head in each lane.
 #[derive(Clone, Copy)]
