@@ -24,5 +24,8 @@ pub trait Guide: Send + fmt::Debug {
 
     /// Starts to move past a token, and never blocks. `done` gets the guide back with its next mask, or a failure if the
     /// grammar has become too costly to follow.
-    fn accept(self: Box<Self>, token: TokenId, done: Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>);
+    fn accept(self: Box<Self>, token: TokenId, done: Accepted);
 }
+
+/// Gets a [`Guide`] back once it has moved past a token.
+pub type Accepted = Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>;

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use baton_batch::SamplingParams;
-use baton_request::{Event, Failure, Finish, Guide, Request, Scored, TokenId};
+use baton_request::{Accepted, Event, Failure, Finish, Guide, Request, Scored, TokenId};
 
 pub const VOCAB: u32 = 12;
 pub const LAYERS: u32 = 3;
@@ -53,7 +53,7 @@ impl Guide for Hashing {
         &self.0
     }
 
-    fn accept(mut self: Box<Self>, token: TokenId, done: Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>) {
+    fn accept(mut self: Box<Self>, token: TokenId, done: Accepted) {
         self.push(token);
         done(Ok(self));
     }

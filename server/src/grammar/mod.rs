@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_budget::{Lane, Share};
-use baton_request::{Failure, Grammar, Guide, ModelCard, Request, TokenId};
+use baton_request::{Accepted, Failure, Grammar, Guide, ModelCard, Request, TokenId};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -165,7 +165,7 @@ impl Guide for GrammarMatcher {
         &self.allowed
     }
 
-    fn accept(mut self: Box<Self>, token: TokenId, done: Box<dyn FnOnce(Result<Box<dyn Guide>, Failure>) + Send>) {
+    fn accept(mut self: Box<Self>, token: TokenId, done: Accepted) {
         // The runtime's thread is woken for the token's event anyway, and only waits for the process.
         self.runtime.clone().spawn(async move {
             let advanced = self.advance(&[token], MAX_MASK_TIME).await;
