@@ -8,7 +8,7 @@ use tokenizers::Tokenizer;
 use tokio::sync::Mutex;
 
 use crate::Service;
-use crate::text::{ChatTemplate, Vocabulary};
+use crate::text::{ByteLevelEncoder, ChatTemplate, Vocabulary};
 
 /// Tokenizing takes far more memory than the text, so a suspiciously long text is first counted in pieces this big.
 const PIECE_BYTES: usize = 16 << 10;
@@ -21,6 +21,7 @@ pub(crate) struct Model {
     /// The chat template, or why there is none. A model without one still serves completions.
     pub template: Result<ChatTemplate, String>,
     pub tokenizer: Arc<Tokenizer>,
+    byte_level: Option<ByteLevelEncoder>,
 }
 
 impl Model {
@@ -41,7 +42,13 @@ impl Model {
         if let Ok(template) = &template {
             vocabulary.add_markers(&template.framing_texts(), &card.eos_ids);
         }
-        Ok(Self { vocabulary, template, tokenizer: Arc::new(tokenizer), card })
+        Ok(Self {
+            vocabulary,
+            template,
+            byte_level: ByteLevelEncoder::new(&tokenizer),
+            tokenizer: Arc::new(tokenizer),
+            card,
+        })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Failure> {
@@ -74,8 +81,15 @@ impl Model {
 
     fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Failure> {
         job::checkpoint(Work::text(text.len()))?;
-        match self.tokenizer.encode_fast(text, add_special_tokens) {
-            Ok(encoding) => job::reserve(size_of_val(encoding.get_ids())).map(|()| encoding.get_ids().to_vec()),
+        let ids = match &self.byte_level {
+            Some(encoder) => encoder.encode(&self.tokenizer, text, add_special_tokens),
+            None => self.tokenizer.encode_fast(text, add_special_tokens).map(|encoding| encoding.get_ids().to_vec()),
+        };
+        match ids {
+            Ok(mut ids) => {
+                ids.shrink_to_fit();
+                job::reserve(size_of_val(&ids[..])).map(|()| ids)
+            }
             Err(error) => Err(Failure::invalid("prompt", format!("the prompt cannot be tokenized: {error}"))),
         }
     }

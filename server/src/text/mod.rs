@@ -1,6 +1,7 @@
 //! Chat templates on the way in, and detokenizing, stop strings and output parsing on the way out.
 
 mod answer;
+mod byte_level;
 mod detokenizer;
 mod harmony;
 mod history;
@@ -13,6 +14,7 @@ mod template;
 mod vocabulary;
 
 pub(crate) use answer::AnswerForm;
+pub(crate) use byte_level::ByteLevelEncoder;
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use harmony::HARMONY_RULES;
 pub(crate) use output_parser::OutputParser;

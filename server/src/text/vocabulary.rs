@@ -132,7 +132,7 @@ impl TokenDecoder {
 }
 
 /// Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, as characters from U+0100 on.
-fn byte_level_alphabet() -> HashMap<char, u8> {
+pub(super) fn byte_level_alphabet() -> HashMap<char, u8> {
     let (visible, others): (Vec<u8>, Vec<u8>) =
         (0..=u8::MAX).partition(|byte| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff));
     visible.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
