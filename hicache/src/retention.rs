@@ -324,7 +324,7 @@ mod tests {
             layout: Layout { page_tokens: 16, head_dim, layers: (0..layers).collect(), heads: 0..heads },
             retention,
         };
-        // Qwen3-Next has 0.4 MB of K and V in a page, and a state of 75 MB.
+        // Qwen3-Next has 0.4 MB of K and V in a page, and a state of 75 MB, which is 191 pages.
         let specs = [spec(Full, 12, 2, 256), spec(Snapshot, 36, 32, 1024)];
         let groups = CacheGroups::of(&specs);
         assert_eq!(
@@ -332,7 +332,10 @@ mod tests {
             [6, 255, 511, 767, 1023]
         );
         assert_eq!([&specs[..], &specs[..1]].map(|specs| CacheGroups::of(specs).min_fetch_pages()), [11, 0]);
-        assert_eq!([&specs[..], &specs[..1]].map(|specs| CacheGroups::of(specs).tokens_moved(11)), [3216, 176]);
+        assert_eq!(
+            [&specs[..], &specs[..1]].map(|specs| CacheGroups::of(specs).tokens_moved(11)),
+            [(11 + 191) * 16, 11 * 16]
+        );
         let snapshots = |ratio| (100_000.0 * CacheSpec::pool_shares(&specs, None, ratio)[1]) as usize;
         assert_eq!([None, Some(0.1), Some(1000.0)].map(snapshots), [470, 52, 100_000]);
         assert_eq!([4, 52, 100].map(|pool| groups.max_running(&[100, pool])), [1, 10, usize::MAX]);

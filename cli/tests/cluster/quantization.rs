@@ -20,9 +20,21 @@ async fn scored(name: &str, flags: &str) -> Value {
 
 #[tokio::test]
 async fn answers_stray_from_those_of_16_bits_by_what_each_width_allows() {
-    let (exact, mut below) = (scored("tiny-llama3", "").await, 0.0);
+    // One prompt is too few: a change in the last bits of attention moves its distance by several percent.
+    let scored = async |flags: &str| {
+        let server = Process::serving("decode", &fixture("tiny-llama3"), flags).await;
+        let request = |seed| with(sampled(&prompt(seed, 100), 4), json!({"logprob_start_len": 0}));
+        let mut replies = Vec::new();
+        for seed in 0..20 {
+            replies.push(server.generate(&request(seed)).await);
+        }
+        replies
+    };
+    let (exact, mut below) = (scored("").await, 0.0);
     for (name, bound) in [("int8", 0.05), ("fp8", 0.2), ("int4", 0.5)] {
-        let distance = distance([&exact, &scored("tiny-llama3", &format!("--quantization {name}")).await]);
+        let quantized = scored(&format!("--quantization {name}")).await;
+        let distance = exact.iter().zip(&quantized).map(|pair| distance(pair.into())).sum::<f64>() / exact.len() as f64;
+        println!("{name} is off by {distance}");
         assert!(below < distance && distance < bound, "{name} is off by {distance}");
         below = distance;
     }

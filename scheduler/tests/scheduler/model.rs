@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use baton_batch::SamplingParams;
-use baton_request::{Accepted, Event, Failure, Finish, Guide, Request, Scored, TokenId};
+use baton_request::{Accepted, Event, Finish, Guide, Request, Scored, TokenId};
 
 pub const VOCAB: u32 = 12;
 pub const LAYERS: u32 = 3;
