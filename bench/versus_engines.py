@@ -81,9 +81,15 @@ HEADER = [
 SEEDS = itertools.count(1)
 
 
-def take_turns(row: Row, contenders: list[Contender], rounds: int) -> list[list[float]]:
-    """Each contender's figures. They swap places in each round."""
+def take_turns(
+    row: Row, setup: Setup, contenders: list[Contender], rounds: int
+) -> tuple[list[list[float]], list[Limits]]:
+    """Each contender's figures, and the limits just after each of the first one's. They swap places in each round.
+
+    On a shared host, the memory's limit can halve from one minute to the next.
+    """
     values: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    limits = []
     for contender in contenders:
         # OpenVINO prepares its kernels for each shape at the first use.
         if contender.name == OPENVINO:
@@ -92,7 +98,10 @@ def take_turns(row: Row, contenders: list[Contender], rounds: int) -> list[list[
         seed = next(SEEDS)
         for contender in reversed(contenders) if at % 2 else contenders:
             values[contender.name].append(row.measure(contender, seed)["value"])
-    return list(values.values())
+            if contender is contenders[0]:
+                limits.append(Limits.measure(setup.baton, setup.cpu_kernels))
+                print(f"{values[contender.name][-1]:.1f} tokens/s. {limits[-1]}", file=sys.stderr)
+    return list(values.values()), limits
 
 
 def limit_of(limits: Limits, setup: Setup, pair: Pair, row_name: str) -> float | None:
@@ -105,7 +114,7 @@ def limit_of(limits: Limits, setup: Setup, pair: Pair, row_name: str) -> float |
     return limits.decode(setup.model, True, size, STREAMS[row_name], prompt + answer / 2)
 
 
-def compare(args: argparse.Namespace, smallest: Setup, name: str, limits: Limits | None) -> list[list[str]]:
+def compare(args: argparse.Namespace, smallest: Setup, name: str) -> list[list[str]]:
     pair = PAIRS[name]
     setup, rows = (
         replace(smallest, model=MODELS[pair.model]),
@@ -119,11 +128,12 @@ def compare(args: argparse.Namespace, smallest: Setup, name: str, limits: Limits
         for row_name in args.rows:
             row = rows[row_name]
             with running(setup, pair.peer, row.flags[pair.peer], tuned[row_name]) as peer:
-                ours, theirs = take_turns(row, [baton, peer], args.rounds)
+                (ours, theirs), limits = take_turns(row, setup, [baton, peer], args.rounds)
             medians, ratios = [statistics.median(it) for it in (ours, theirs)], [a / b for a, b in zip(ours, theirs)]
-            limit = limits and limit_of(limits, setup, pair, row_name)
+            bounds = [limit_of(it, setup, pair, row_name) for it in limits]
+            shares = [rate / bound for rate, bound in zip(ours, bounds) if bound]
             line = [pair.model, name, row.title, *map(figure, medians), f"{medians[0] / medians[1]:.2f}x"]
-            line += [f"{min(ratios):.1f} to {max(ratios):.1f}", f"{medians[0] / limit:.0%}" if limit else ""]
+            line += [f"{min(ratios):.1f} to {max(ratios):.1f}", f"{statistics.median(shares):.0%}" if shares else ""]
             lines.append([*line, f"{pair.peer}: `{' '.join(tuned[row_name].values())}`"])
             print(", ".join(lines[-1]), file=sys.stderr)
     return lines
@@ -169,15 +179,14 @@ def main() -> None:
     args = parse_args()
     setup = Setup(args.baton, args.llama_server, args.gguf_folder, MODELS["135M"], cpu_kernels=args.cpu_kernels)
     setup = replace(setup, openvino_python=args.openvino_python, openvino_folder=args.openvino_folder)
-    limits = None if args.cpu_kernels else Limits.measure(args.baton)
     lines, failures = [], []
     for name in args.pairs:
         try:
-            lines += compare(args, setup, name, limits)
+            lines += compare(args, setup, name)
         except (BenchError, DidNotStart, OSError) as error:
             failures.append(name)
             print(f"error: {name}: {error}", file=sys.stderr)
-    print(f"{markdown(HEADER, lines)}\n\nMedians of {args.rounds} rounds on {machine()}. {limits or ''}")
+    print(f"{markdown(HEADER, lines)}\n\nMedians of {args.rounds} rounds on {machine()}.")
     if failures:
         sys.exit(f"error: not measured: {', '.join(failures)}")
 

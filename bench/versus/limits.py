@@ -18,9 +18,11 @@ class Limits:
     memory_bytes: float
 
     @staticmethod
-    def measure(baton: str) -> "Limits":
-        """Those of the processor's fastest instructions."""
-        limits = json.loads(subprocess.check_output([baton, "bench", "kernels", "--device=cpu", "--json"]))["limits"]
+    def measure(baton: str, cpu_kernels: str | None = None) -> "Limits":
+        """Those of the processor's fastest instructions, unless others are named."""
+        command = [baton, "bench", "kernels", "--device=cpu", "--layers=none", "--json"]
+        command += [f"--cpu-kernels={cpu_kernels}"] if cpu_kernels else []
+        limits = json.loads(subprocess.check_output(command))["limits"]
         flops = limits["flops_per_second"]
         return Limits(flops, limits.get("integer_ops_per_second") or flops, limits["bytes_per_second"])
 

@@ -7,7 +7,7 @@ mod report;
 mod rig;
 mod weights;
 
-use baton_kernels::cpu::{Cpu, CpuOptions};
+use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, BackendError, Capacity, Ceilings};
 use baton_program::{Dtype, MatrixSpec, Program, Quantizer};
@@ -28,6 +28,9 @@ pub struct Args {
     /// Compute threads on the CPU [default: one for each core]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// The CPU kernels, as a worker takes them [default: the fastest]
+    #[arg(long, value_name = "KIND")]
+    cpu_kernels: Option<Isa>,
     /// On a GPU, time Baton's own matrix products in place of cuBLAS
     #[arg(long)]
     enable_deterministic_inference: bool,
@@ -57,6 +60,8 @@ enum Layers {
     Dense,
     Latent,
     Recurrent,
+    /// Only the limits are measured
+    None,
 }
 
 fn quantizers() -> impl TypedValueParser<Value = Quantizer> {
@@ -94,7 +99,8 @@ fn on_cpu(args: &Args) -> anyhow::Result<Report> {
     let workload = if args.small { Workload::SMALL } else { Workload::SMOLLM2_135M };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = args.threads.map_or(cores, usize::from);
-    let (program, options) = (args.program(workload), CpuOptions { threads, spin: threads <= cores, isa: None });
+    let (program, options) =
+        (args.program(workload), CpuOptions { threads, spin: threads <= cores, isa: args.cpu_kernels });
     let open = |program: &Program, capacity| Cpu::new(program.clone(), &RandomWeights::new(program), capacity, options);
     let mut cpu = open(&program, workload.capacity())?;
     let ceilings = cpu.measure_ceilings(workload.ceiling_bytes)?;
@@ -125,16 +131,18 @@ fn measure<B: Backend + 'static>(
 ) -> anyhow::Result<Report> {
     let weights: usize = program.matrices.iter().map(MatrixSpec::weights).sum();
     let formats = Formats { weight_bits: 8.0 * backend.weight_bytes() as f64 / weights as f64, value_bytes };
-    let mut rig = Rig::new(Box::new(backend), program, workload)?;
-    let mut rows = Vec::new();
-    let has_integers = args.quantization.is_some_and(|quantizer| quantizer != Quantizer::Fp8);
-    for case in workload.cases().filter(|_| args.times(Layers::Dense)) {
-        let operands = if has_integers && case.kernel != Kernel::Attention { Operands::Int8 } else { Operands::Bf16 };
-        let (sizes, cost) = ([case.sequences, case.tokens, case.context], workload.cost(case, formats));
-        rows.push(report::Row { name: case.name(), sizes, cost, operands, seconds: rig.time(case)? });
+    let (device, mut rows) = (backend.describe(), Vec::new());
+    // The back end is dropped before the next is opened.
+    if let Some(backend) = Some(backend).filter(|_| args.times(Layers::Dense)) {
+        let mut rig = Rig::new(Box::new(backend), program, workload)?;
+        let has_integers = args.quantization.is_some_and(|quantizer| quantizer != Quantizer::Fp8);
+        for case in workload.cases() {
+            let operands =
+                if has_integers && case.kernel != Kernel::Attention { Operands::Int8 } else { Operands::Bf16 };
+            let (sizes, cost) = ([case.sequences, case.tokens, case.context], workload.cost(case, formats));
+            rows.push(report::Row { name: case.name(), sizes, cost, operands, seconds: rig.time(case)? });
+        }
     }
-    let device = rig.describe();
-    drop(rig);
     if args.times(Layers::Latent) {
         rows.extend(latent::measure(workload, value_bytes, &open)?);
     }

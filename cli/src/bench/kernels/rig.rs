@@ -42,10 +42,6 @@ impl<'a> Rig<'a> {
         Ok(rig)
     }
 
-    pub fn describe(&self) -> String {
-        self.backend.describe()
-    }
-
     /// The seconds that one call takes, in the median round.
     pub fn time(&mut self, Case { kernel, sequences, tokens, context }: Case) -> Result<f64, BackendError> {
         let temperature = match kernel {
