@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
-use baton_request::{CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Request, TokenId};
+use baton_request::{Advance, CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Request, TokenId};
 use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
 use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
@@ -207,8 +207,11 @@ impl Driver {
             Action::ToPrefill(room, message) => self.control.to_prefill(room, *message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
             Action::Advance(id, guide, token) => {
-                let outbox = outbox.clone();
-                guide.accept(token, Box::new(move |guide| _ = outbox.send(Message::Event(Event::Advanced(id, guide)))));
+                let (outbox, advance) = (outbox.clone(), Advance { tokens: vec![token], ..Advance::default() });
+                guide.advance(
+                    advance,
+                    Box::new(move |guide| _ = outbox.send(Message::Event(Event::Advanced(id, guide)))),
+                );
             }
             Action::Changed(change) => (self.on_change)(change),
             Action::Damaged(message) => tracing::error!("{message}"),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use baton_batch::{Batch, DeferredParams};
 use baton_hicache::{CacheGroups, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Retention, Tag};
-use baton_request::{Guide, PeerHint, Request};
+use baton_request::{Advance, Guide, PeerHint, Request};
 use baton_scheduler::{
     Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId, Tick,
     VerifyReport,
@@ -273,7 +273,8 @@ impl Cluster {
                 Action::ToRanks(order) => self.command(node, &order),
                 Action::Advance(id, guide, token) => {
                     let (done, outcome) = std::sync::mpsc::channel();
-                    guide.accept(token, Box::new(move |guide| done.send(guide).unwrap()));
+                    let advance = Advance { tokens: vec![token], ..Advance::default() };
+                    guide.advance(advance, Box::new(move |guide| done.send(guide).unwrap()));
                     let advanced = Event::Advanced(id, outcome.try_recv().unwrap());
                     self.push(Lane::Mask(node, id), Work::Deliver(node, advanced));
                 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_batch::{Input, NextToken};
-use baton_request::{Accepted, Event as Output, Failure, Grammar, Guide, Request, Sampling};
+use baton_request::{Accepted, Advance, Event as Output, Failure, Grammar, Guide, GuidedToken, Request, Sampling};
 use baton_scheduler::Config;
 
 use crate::cluster::{Cluster, Lane, config};
@@ -79,8 +79,12 @@ impl Guide for Echo {
         &self.0
     }
 
-    fn accept(mut self: Box<Self>, token: u32, done: Accepted) {
-        *self = Self([token].into(), self.1 + 1);
+    fn draft(&self) -> &[GuidedToken] {
+        &[]
+    }
+
+    fn advance(mut self: Box<Self>, advance: Advance, done: Accepted) {
+        *self = Self(advance.tokens.into(), self.1 + 1);
         done(if self.1 < 3 { Ok(self) } else { Err(Failure::invalid("regex", "too costly")) });
     }
 }

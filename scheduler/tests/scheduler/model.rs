@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use baton_batch::SamplingParams;
-use baton_request::{Accepted, Event, Finish, Guide, Request, Scored, TokenId};
+use baton_request::{Accepted, Advance, Event, Finish, Guide, GuidedToken, Request, Scored, TokenId};
 
 pub const VOCAB: u32 = 12;
 pub const LAYERS: u32 = 3;
@@ -53,8 +53,12 @@ impl Guide for Hashing {
         &self.0
     }
 
-    fn accept(mut self: Box<Self>, token: TokenId, done: Accepted) {
-        self.push(token);
+    fn draft(&self) -> &[GuidedToken] {
+        &[]
+    }
+
+    fn advance(mut self: Box<Self>, advance: Advance, done: Accepted) {
+        advance.tokens.iter().for_each(|&token| self.push(token));
         done(Ok(self));
     }
 }

@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_budget::{Lane, Share};
-use baton_request::{Accepted, Failure, Grammar, Guide, ModelCard, Request, TokenId};
+use baton_request::{Accepted, Advance, Failure, Grammar, Guide, GuidedToken, ModelCard, Request, TokenId};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -98,7 +98,7 @@ impl Grammars {
         let (field, runtime) = (grammar.field, Handle::current());
         let mut matcher = GrammarMatcher { grammar: slot, process: None, share, field, allowed, runtime, cancelled };
         if !output.is_empty() {
-            matcher.advance(&output, MAX_COMPILE_TIME).await?;
+            matcher.consume(&output, MAX_COMPILE_TIME).await?;
         }
         Ok(Box::new(matcher))
     }
@@ -141,7 +141,7 @@ struct GrammarMatcher {
 }
 
 impl GrammarMatcher {
-    async fn advance(&mut self, tokens: &[TokenId], limit: Duration) -> Result<(), Failure> {
+    async fn consume(&mut self, tokens: &[TokenId], limit: Duration) -> Result<(), Failure> {
         let compiled = cache::compiled(&self.grammar).expect("a refused grammar has no matcher");
         let work = async {
             let mut process = match self.process.take() {
@@ -165,10 +165,14 @@ impl Guide for GrammarMatcher {
         &self.allowed
     }
 
-    fn accept(mut self: Box<Self>, token: TokenId, done: Accepted) {
+    fn draft(&self) -> &[GuidedToken] {
+        &[]
+    }
+
+    fn advance(mut self: Box<Self>, advance: Advance, done: Accepted) {
         // The runtime's thread is woken for the token's event anyway, and only waits for the process.
         self.runtime.clone().spawn(async move {
-            let advanced = self.advance(&[token], MAX_MASK_TIME).await;
+            let advanced = self.consume(&advance.tokens, MAX_MASK_TIME).await;
             done(advanced.map(|()| self as Box<dyn Guide>));
         });
     }
