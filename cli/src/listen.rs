@@ -13,7 +13,7 @@ use tokio::runtime::Builder;
 /// The router gets a thread for every so many cores. On a small machine that is the main thread alone.
 const CORES_PER_THREAD: usize = 8;
 
-pub fn cores() -> usize {
+fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 

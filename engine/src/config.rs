@@ -101,10 +101,10 @@ pub struct EngineConfig {
     pub copies: usize,
     /// Where to compute.
     pub device: Device,
-    /// Each rank's compute threads on the CPU.
-    pub threads: usize,
-    /// Whether compute threads may spin, which only helps when each has a core.
-    pub spin: bool,
+    /// Each rank's compute threads on the CPU. By default their number follows what other workers leave of the cores.
+    pub threads: Option<usize>,
+    /// The file through which workers share the cores. The default is one for each user of a host.
+    pub core_table: Option<PathBuf>,
     /// The CPU's instruction set.
     pub isa: Option<Isa>,
     /// Settings that apply only on a GPU.

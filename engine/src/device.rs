@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use baton_hicache::{KvMemory, PerGroup};
-use baton_kernels::cpu::{Cpu, CpuOptions};
+use baton_kernels::cpu::Cpu;
 use baton_kernels::cuda::{self, Cuda, CudaOptions, GpuMemory};
 use baton_kernels::{Backend, BackendError};
 use baton_models::{Architecture, Model};
 use baton_program::{Program, Split};
 
 use crate::config::{Device, EngineConfig, GpuConfig};
+use crate::cores;
 use crate::error::EngineError;
 use crate::limits::{CPU_LIMITS, GPU_LIMITS, Limits};
 use crate::memory::{Demand, host_memory_bytes};
@@ -110,8 +111,11 @@ fn load_backend(
         let pages = asked_pages.map_or_else(default, Ok)?;
         (Box::new(gpu), pages)
     } else {
-        let options = CpuOptions { threads: config.threads, spin: config.spin, isa: config.isa };
-        let cpu = Cpu::new(program, model.checkpoint(), limits.capacity(config), options)?;
+        let (options, share) = cores::plan(config);
+        let mut cpu = Cpu::new(program, model.checkpoint(), limits.capacity(config), options)?;
+        if let Some(share) = share {
+            cpu.share_cores(share);
+        }
         (Box::new(cpu), asked_pages.unwrap_or_else(|| cpu_pool_pages(config, &limits, &paging, own_page_bytes)))
     };
     let pools = paging.pools(pages, config, &limits);

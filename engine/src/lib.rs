@@ -6,6 +6,7 @@
 //! - Every thread sleeps when it has nothing to do.
 
 mod config;
+mod cores;
 mod device;
 mod driver;
 mod engine;

@@ -62,6 +62,7 @@ const COUNTERS: &[Source<u64>] = &[
 ];
 
 pub(crate) const READ_BYTES: &str = "baton_handoff_bytes_total";
+const COMPUTE_THREADS: &str = "baton_compute_threads";
 const STEP_SECONDS: &str = "baton_step_seconds";
 
 /// A copy of the [`READ_BYTES`] counter, because the metrics recorder cannot be read.
@@ -103,6 +104,14 @@ pub(crate) fn count_read(bytes: usize) {
 /// The bytes of KV that this worker's ranks have pulled.
 pub fn bytes_read() -> u64 {
     READ.load(Ordering::Relaxed)
+}
+
+pub(crate) fn compute_threads() -> Gauge {
+    metrics::describe_gauge!(
+        COMPUTE_THREADS,
+        "Threads that computed at the latest moment of a forward pass on the CPU"
+    );
+    metrics::gauge!(COMPUTE_THREADS)
 }
 
 pub(crate) fn time_step(time: Duration) {

@@ -44,9 +44,12 @@ pub struct WorkerFlags {
     /// Where to compute; auto takes a GPU if the machine has one
     #[arg(long, value_enum, default_value_t = DeviceFlag::Auto, help_heading = "Compute")]
     device: DeviceFlag,
-    /// Compute threads on the CPU, for each rank [default: its share of the cores]
+    /// Compute threads on the CPU, for each rank [default: the cores that other busy workers leave]
     #[arg(long, value_parser = count(1, 1024), help_heading = "Compute")]
     pub threads: Option<usize>,
+    /// The file through which workers share the cores [default: one for each user, in /dev/shm]
+    #[arg(long, value_name = "FILE", help_heading = "Compute")]
+    core_table: Option<PathBuf>,
     /// The CPU kernels: portable, neon, avx2, avxvnni, avx512, avx512bf16 or amx. All give the same bits
     /// [default: the fastest]
     #[arg(long, value_name = "KIND", help_heading = "Compute")]
@@ -97,9 +100,6 @@ pub struct WorkerFlags {
     /// End when standard input closes, as it does when the parent dies
     #[arg(long, hide = true)]
     pub(crate) exit_with_stdin: bool,
-    /// Other workers use the same cores, so never spin
-    #[arg(long, hide = true)]
-    shared_cores: bool,
     /// How many workers on this host hold the same weights
     #[arg(long, hide = true, default_value_t = 1, value_parser = count(1, 1024))]
     copies: usize,
@@ -156,8 +156,6 @@ impl WorkerFlags {
         ensure!(context_length <= limit, "--context-length {context_length} is more than the model's {limit} tokens");
         let (steps, most) = (self.steps_in_flight.unwrap_or(1), ranks.pp + 1);
         ensure!(steps <= most, "--steps-in-flight {steps} is too many: with --pp-size {} the most is {most}", ranks.pp);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = self.threads.unwrap_or((cores / ranks.local_ranks()).max(1));
         Ok(EngineConfig {
             folder,
             ranks,
@@ -167,8 +165,8 @@ impl WorkerFlags {
                 DeviceFlag::Cpu => Device::Cpu,
                 DeviceFlag::Cuda => Device::Cuda,
             },
-            threads,
-            spin: !self.shared_cores && threads * ranks.local_ranks() <= cores,
+            threads: self.threads,
+            core_table: self.core_table.clone(),
             isa: self.cpu_kernels,
             gpu: self.gpu.config(),
             context_length,

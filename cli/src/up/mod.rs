@@ -32,7 +32,6 @@ const CONTACT_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(clap::Args)]
 #[command(mut_arg("port", |arg| arg.help("The router's port; 0 takes a free one")))]
 #[command(mut_arg("host", |arg| arg.help("The router's address. Workers stay on loopback")))]
-#[command(mut_arg("threads", |arg| arg.help("Compute threads for each rank of each worker [default: its share of the cores]")))]
 #[command(mut_arg("disaggregation_bootstrap_port", |arg| {
     arg.help("The first worker's UDP port for hand-offs; the others take the ports after it [default: free ones]")
 }))]
@@ -74,7 +73,7 @@ impl Secret {
 }
 
 pub fn run(mut args: Args, matches: &ArgMatches) -> anyhow::Result<()> {
-    let (mut plans, mut copies) = (plan::workers(&args, matches, listen::cores())?, FileCopies::default());
+    let (mut plans, mut copies) = (plan::workers(&args, matches)?, FileCopies::default());
     for WorkerPlan { files, flags, .. } in &mut plans {
         for (name, path) in files {
             flags.push(plan::flag(name, copies.of(name, path)?));

@@ -65,24 +65,21 @@ impl RolePlan {
     }
 }
 
-pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Result<Vec<WorkerPlan>> {
+pub fn workers(args: &Args, matches: &ArgMatches) -> anyhow::Result<Vec<WorkerPlan>> {
     let given = given_worker_flags(matches);
     let role_plans = [
         RolePlan::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
         RolePlan::new(Role::Decode, args.decode, &given, args.decode_args.as_deref())?,
     ];
     let total_ranks: usize = role_plans.iter().map(|role_plan| role_plan.workers * role_plan.ranks).sum();
-    let (mut plans, mut rank_offset, mut total_threads) = (Vec::new(), 0, 0);
+    let (mut plans, mut rank_offset) = (Vec::new(), 0);
     let mut bootstrap_ports = BTreeSet::new();
     for role_plan in role_plans.iter().flat_map(|role_plan| std::iter::repeat_n(role_plan, role_plan.workers)) {
         let RolePlan { role, ranks, spans_hosts, .. } = *role_plan;
-        // Prefill comes first, so it gets the spare cores: it is the role that compute limits.
-        let share = (cores / total_ranks + usize::from(rank_offset + ranks <= cores % total_ranks)).max(1);
-        total_threads += role_plan.parsed.threads.unwrap_or(share) * ranks;
         let is_copy = |other: &&RolePlan| !other.spans_hosts && other.parsed.loads_same_weights(&role_plan.parsed);
         let copies: usize = if spans_hosts { 1 } else { role_plans.iter().filter(is_copy).map(|it| it.workers).sum() };
         let seat = flag("seat", format!("{rank_offset}/{total_ranks}"));
-        let assigned = [flag("threads", share.to_string()), seat, flag("copies", copies.to_string())];
+        let assigned = [seat, flag("copies", copies.to_string())];
         let port = assign_port(role_plan.first_port, &mut bootstrap_ports)?;
         let flags = [&assigned, &role_plan.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
         let files = role_plan.parsed.clone().files().map(|(name, path)| (name, path.clone())).collect();
@@ -94,9 +91,6 @@ pub fn workers(args: &Args, matches: &ArgMatches, cores: usize) -> anyhow::Resul
             spans_hosts,
         });
         rank_offset += ranks;
-    }
-    if total_threads > cores {
-        plans.iter_mut().for_each(|plan| plan.flags.push("--shared-cores".into()));
     }
     Ok(plans)
 }
@@ -155,10 +149,10 @@ fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<(WorkerFlags, u16)> {
 mod tests {
     use super::*;
 
-    fn plan(line: &str, cores: usize) -> anyhow::Result<Vec<WorkerPlan>> {
+    fn plan(line: &str) -> anyhow::Result<Vec<WorkerPlan>> {
         let command = Args::augment_args(Command::new("up").no_binary_name(true));
         let matches = command.try_get_matches_from(shlex::split(line).unwrap()).unwrap();
-        workers(&Args::from_arg_matches(&matches).unwrap(), &matches, cores)
+        workers(&Args::from_arg_matches(&matches).unwrap(), &matches)
     }
 
     fn read(plan: &WorkerPlan) -> WorkerFlags {
@@ -170,28 +164,8 @@ mod tests {
     }
 
     #[test]
-    fn cores_are_dealt_out_and_marked_shared_when_they_do_not_suffice() {
-        for (line, cores, threads, shared) in [
-            ("", 2, &[1, 1][..], false),
-            ("", 1, &[1, 1], true),
-            ("--prefill 0", 2, &[2], false),
-            ("--decode 2", 8, &[3, 3, 2], false),
-            ("--threads 2", 2, &[2, 2], true),
-            ("--decode-args '--threads 3'", 4, &[2, 3], true),
-            ("--tp-size 2", 2, &[1, 1], true),
-            ("--prefill-args '--tp-size 2'", 8, &[3, 2], false),
-            ("--prefill-args '--tp-size 2 --pp-size 2' --decode-args '--tp-size 2'", 8, &[1, 1], false),
-            ("--prefill-args '--tp-size 4 --nnodes 2 --dist-init-addr 192.0.2.1:5000'", 3, &[1, 1], false),
-        ] {
-            let plans = plan(line, cores).unwrap();
-            assert_eq!(plans.iter().map(|plan| read(plan).threads.unwrap()).collect::<Vec<_>>(), threads, "{line}");
-            assert!(plans.iter().all(|plan| has(plan, "--shared-cores") == shared), "{line}");
-        }
-    }
-
-    #[test]
     fn a_workers_ranks_get_consecutive_numbers_among_those_that_share_the_gpus() {
-        let plans = plan("--decode 2 --tp-size 2 --prefill-args '--pp-size 2'", 8).unwrap();
+        let plans = plan("--decode 2 --tp-size 2 --prefill-args '--pp-size 2'").unwrap();
         assert!(
             plans
                 .iter()
@@ -202,8 +176,8 @@ mod tests {
 
     #[test]
     fn workers_get_the_users_flags_but_not_the_routers_address() {
-        for plan in plan("--host 0.0.0.0 --port 8000 --page-size 32 --shared-cores", 8).unwrap() {
-            assert!(has(&plan, "--page-size=32") && has(&plan, "--shared-cores"));
+        for plan in plan("--host 0.0.0.0 --port 8000 --page-size 32 --log-requests").unwrap() {
+            assert!(has(&plan, "--page-size=32") && has(&plan, "--log-requests"));
             assert!(read(&plan).host.is_loopback());
             assert_eq!(read(&plan).port, 0);
         }
@@ -220,16 +194,16 @@ mod tests {
                 [9000, 9001, 80],
             ),
         ] {
-            let plans = plan(&format!("--prefill 2 {line}"), 2).unwrap();
+            let plans = plan(&format!("--prefill 2 {line}")).unwrap();
             assert_eq!(plans.iter().map(|plan| parse(plan.role, &plan.flags).unwrap().1).collect::<Vec<_>>(), ports);
         }
-        let error = plan("--disaggregation-bootstrap-port 65535", 2).err().unwrap().to_string();
+        let error = plan("--disaggregation-bootstrap-port 65535").err().unwrap().to_string();
         assert!(error.contains("65535 is too high"), "{error}");
     }
 
     #[test]
     fn a_roles_own_flags_win_and_may_name_another_model() {
-        let plans = plan(r#"--model-path one --prefill-args "--model-path 'my models/two'""#, 2).unwrap();
+        let plans = plan(r#"--model-path one --prefill-args "--model-path 'my models/two'""#).unwrap();
         assert_eq!([&plans[0].model_path, &plans[1].model_path], ["my models/two", "one"]);
         assert!(has(&plans[0], "--served-model-name=my models/two"));
     }
@@ -244,7 +218,7 @@ mod tests {
             ("--tp-size 2 --nnodes 2 --node-rank 1 --dist-init-addr 192.0.2.1:5000", "is for host 0"),
             ("--decode-args=--", "--decode-args: unexpected argument"),
         ] {
-            let error = plan(line, 2).err().expect(line).to_string();
+            let error = plan(line).err().expect(line).to_string();
             assert!(error.contains(expected), "{error}");
         }
     }

@@ -8,6 +8,7 @@ mod api_edges;
 mod bench_serve;
 mod canary;
 mod chaos;
+mod cores;
 mod deferred_sampling;
 mod explain;
 mod families;

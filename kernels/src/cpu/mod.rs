@@ -7,6 +7,7 @@ mod attention;
 mod buffers;
 mod ceilings;
 mod compact;
+mod core_share;
 mod delta_rule;
 mod fp8;
 mod gate;
@@ -43,12 +44,13 @@ mod x86_integers;
 
 use std::sync::Arc;
 
-use baton_batch::Batch;
+use baton_batch::{Batch, NextToken};
 use baton_hicache::{KvMemory, PerGroup};
 use baton_program::{CacheKind, MatrixId, Op, Program, WeightSource};
 use baton_request::{Scored, TokenId};
 
 use self::buffers::Buffers;
+pub use self::core_share::{Allowance, CoreShare};
 use self::integer_kernel::{Instructions, IntegerKernel};
 pub use self::isa::Isa;
 use self::kv::KvCache;
@@ -89,7 +91,6 @@ pub struct Cpu {
     successors: Vec<MatrixId>,
     /// Set from when the rank has joined its process group, until a step fails.
     collectives: Option<Collectives>,
-    spin: bool,
     kernels: IsaKernels,
     /// Why the fastest path that the processor has was passed over, if none was named.
     obstacle: Option<&'static str>,
@@ -212,7 +213,6 @@ impl Cpu {
             program,
             capacity,
             collectives: None,
-            spin: options.spin,
             kernels,
             obstacle: options.isa.map_or_else(|| Isa::Amx.obstacle(), |_| None),
             pool,
@@ -227,6 +227,11 @@ impl Cpu {
             latent_scratch: latent::SharedScratch::default(),
             sampled: Vec::new(),
         })
+    }
+
+    /// From now on, `cores` says how many of the threads compute in a step, and whether they spin.
+    pub fn share_cores(&mut self, cores: Box<dyn CoreShare>) {
+        self.pool.share_cores(cores);
     }
 
     /// Times the compute threads on bare FMAs, and on reading `bytes`, which should be far more than the caches hold.
@@ -266,7 +271,7 @@ impl Backend for Cpu {
 
     fn join(&mut self, ranks: ProcessGroup) -> Result<(), BackendError> {
         assert_eq!(ranks.split, self.program.split, "the process group is that of another rank");
-        self.collectives = Some(Collectives::new(ranks, self.spin)?);
+        self.collectives = Some(Collectives::new(ranks)?);
         Ok(())
     }
 
@@ -276,7 +281,9 @@ impl Backend for Cpu {
     }
 
     fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {
+        self.pool.begin_pass(batch.logits_requests().any(|request| !matches!(request.next_token, NextToken::Given(_))));
         let scored = (self.kernels.run)(self, batch, progress);
+        self.pool.end_pass();
         if scored.is_err() {
             // The other ranks would wait for this one for ever.
             self.collectives = None;

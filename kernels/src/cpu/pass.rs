@@ -246,7 +246,8 @@ impl<V: Vector> Pass<'_, V> {
     fn receive(&mut self, output: BufferId) -> Result<(), BackendError> {
         let (output, rows) = (self.cpu.buffers[output], self.rows());
         let collectives = self.cpu.collectives.as_mut().expect("a later stage has links");
-        for (row, values) in collectives.receive(rows * output.width)?.chunks_exact(output.width).enumerate() {
+        let received = collectives.receive(rows * output.width, self.cpu.pool.spins())?;
+        for (row, values) in received.chunks_exact(output.width).enumerate() {
             // SAFETY: see the module.
             unsafe {
                 output.grid(rows).write(row, 0, values);

@@ -3,25 +3,32 @@
 //! A job is a range of items. Each worker starts on a contiguous share of its own, so that it reads memory in long
 //! runs, and then steals from the far end of the other shares. A job ends when its items are finished, whoever finished
 //! them: a helper that is not running holds nobody up, unless it is in the middle of its work.
+//!
+//! Only as many workers take part as the pool's [`Allowance`] says. When that shrinks, even during a job, the helpers
+//! beyond it finish their tasks and sleep, and the others steal what they leave.
+
+mod share;
+mod signal;
+#[cfg(test)]
+mod tests;
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{self, AtomicBool, AtomicUsize};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 use std::{io, mem, process};
 
+use self::share::{MAX_GRAIN, MAX_ITEMS, Share};
+use self::signal::Signal;
+use super::core_share::{Allowance, CoreShare};
 use super::memory::CachePadded;
 use super::prefetch::{Prefetcher, WeightStreams};
 
-/// How long a waiting thread spins. It covers the serial parts of a pass and the gap between two passes.
-const SPIN: Duration = Duration::from_micros(100);
-/// A share's two ends and its grain fit in one atomic word.
-const END_BITS: u32 = 26;
-const GRAIN_BITS: u32 = 64 - 2 * END_BITS;
+/// The owner asks for its allowance after this many tasks. Asking reads the clock, which would show after every one.
+const TASKS_PER_ALLOWANCE: usize = 8;
 
 type Task<'a> = dyn Fn(Range<usize>) + Sync + 'a;
 
@@ -73,41 +80,92 @@ pub struct ThreadPool {
     helpers: Vec<JoinHandle<()>>,
     next_weights: WeightStreams,
     prefetch: Prefetcher,
+    pacer: Pacer,
+    /// Items that the helpers were left, over all jobs. It wraps.
+    delegated: usize,
 }
 
 struct PoolState {
-    spin: bool,
-    shares: Vec<CachePadded<Share>>,
-    job: CachePadded<Job>,
-    unfinished: CachePadded<AtomicUsize>,
-    started: CachePadded<Signal>,
+    /// One for each worker. The owner is worker 0.
+    lanes: Vec<Lane>,
+    /// The allowance. Only the owner changes it.
+    threads: AtomicUsize,
+    spin: AtomicBool,
+    closing: AtomicBool,
+    /// Where the owner waits for the end of a job.
     finished: CachePadded<Signal>,
 }
 
-struct Job {
-    /// Counts the jobs.
-    number: AtomicU64,
-    /// The job's task, and the weights to prefetch after it.
-    task: UnsafeCell<(&'static Task<'static>, WeightStreams)>,
-    closing: AtomicBool,
+/// All that passes between the owner and one worker. A job starts and ends with few cache lines changing cores, and
+/// with none that every worker writes.
+#[derive(Default)]
+struct Lane {
+    inbox: CachePadded<Inbox>,
+    /// Items that this helper has finished, over all jobs. It wraps.
+    finished: CachePadded<AtomicUsize>,
+    /// Where this helper waits for a job.
+    started: CachePadded<Signal>,
 }
 
-// SAFETY: `task` is written only while no item is unfinished, and read only by a worker that holds an unfinished item.
-unsafe impl Sync for Job {}
+#[derive(Default)]
+#[repr(C)]
+struct Inbox {
+    share: Share,
+    job: UnsafeCell<Job>,
+}
+
+// SAFETY: `job` is written only while no item is unfinished, and read only by a worker that holds an item of `share`.
+unsafe impl Sync for Inbox {}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Job {
+    task: &'static Task<'static>,
+    /// The weights to prefetch after it.
+    next_weights: WeightStreams,
+}
+
+impl Default for Job {
+    fn default() -> Self {
+        Self { task: &|_| (), next_weights: WeightStreams::default() }
+    }
+}
+
+/// Keeps the pool's allowance up to date.
+#[derive(Default)]
+struct Pacer {
+    cores: Option<Box<dyn CoreShare>>,
+    tasks: usize,
+}
+
+impl Pacer {
+    fn after_task(&mut self, pool: &PoolState) {
+        self.tasks += 1;
+        if self.tasks >= TASKS_PER_ALLOWANCE {
+            self.update(pool);
+        }
+    }
+
+    fn update(&mut self, pool: &PoolState) {
+        self.tasks = 0;
+        let Some(Allowance { threads, spin }) = self.cores.as_mut().map(|cores| cores.allowance()) else { return };
+        let threads = threads.clamp(1, pool.lanes.len());
+        // A store would take the line from every helper's cache.
+        if (threads, spin) != (pool.threads.load(Relaxed), pool.spin.load(Relaxed)) {
+            pool.threads.store(threads, SeqCst);
+            pool.spin.store(spin, Relaxed);
+        }
+    }
+}
 
 impl ThreadPool {
     /// Starts `threads - 1` helpers. With `spin`, a waiting thread stays awake for a moment before it sleeps.
     pub fn new(threads: usize, spin: bool) -> io::Result<Self> {
         let shared = Arc::new(PoolState {
-            spin,
-            shares: (0..threads).map(|_| CachePadded::default()).collect(),
-            job: CachePadded(Job {
-                number: 0.into(),
-                task: UnsafeCell::new((&|_| (), WeightStreams::default())),
-                closing: false.into(),
-            }),
-            unfinished: CachePadded::default(),
-            started: CachePadded::default(),
+            lanes: (0..threads).map(|_| Lane::default()).collect(),
+            threads: threads.into(),
+            spin: spin.into(),
+            closing: false.into(),
             finished: CachePadded::default(),
         });
         let mut pool = Self {
@@ -115,6 +173,8 @@ impl ThreadPool {
             helpers: Vec::new(),
             next_weights: WeightStreams::default(),
             prefetch: Prefetcher::default(),
+            pacer: Pacer::default(),
+            delegated: 0,
         };
         for worker in 1..threads {
             let shared = Arc::clone(&pool.shared);
@@ -124,9 +184,29 @@ impl ThreadPool {
         Ok(pool)
     }
 
-    /// The number of threads, the owner included.
+    /// The threads that may compute at the moment, the owner included. Any job can change it.
     pub fn threads(&self) -> usize {
-        self.shared.shares.len()
+        self.shared.threads.load(Relaxed)
+    }
+
+    /// Whether a waiting thread may spin at the moment.
+    pub fn spins(&self) -> bool {
+        self.shared.spin.load(Relaxed)
+    }
+
+    /// From now on, `cores` gives the allowance. Every job must then be part of a pass.
+    pub fn share_cores(&mut self, cores: Box<dyn CoreShare>) {
+        self.pacer.cores = Some(cores);
+    }
+
+    /// As [`CoreShare::begin_pass`].
+    pub fn begin_pass(&mut self, samples: bool) {
+        self.pacer.cores.iter_mut().for_each(|cores| cores.begin_pass(samples));
+        self.pacer.update(&self.shared);
+    }
+
+    pub fn end_pass(&mut self) {
+        self.pacer.cores.iter_mut().for_each(|cores| cores.end_pass());
     }
 
     /// From the next job on, a worker that has to wait prefetches the start of its share of `streams`.
@@ -136,31 +216,42 @@ impl ThreadPool {
 
     /// Calls `task` on ranges of at most `grain` items that cover `0..items` once, and returns when all have returned.
     pub fn run(&mut self, items: usize, grain: usize, task: &Task<'_>) {
-        let grain = grain.clamp(1, (1 << GRAIN_BITS) - 1);
-        if items <= grain || self.helpers.is_empty() {
-            return (0..items).step_by(grain).for_each(|start| task(start..items.min(start + grain)));
+        let (grain, threads, shared) = (grain.clamp(1, MAX_GRAIN), self.threads(), &*self.shared);
+        if items <= grain || threads == 1 {
+            for start in (0..items).step_by(grain) {
+                task(start..items.min(start + grain));
+                self.pacer.after_task(shared);
+            }
+            return;
         }
-        assert!(items < 1 << END_BITS, "a job of {items} items is too large");
-        let shared = &*self.shared;
-        // SAFETY: the last job has finished, so nobody reads the cell. Nor will anybody after this job has finished,
-        // which this function waits for and cannot unwind past, so the borrow lasts long enough.
-        unsafe { *shared.job.0.task.get() = (mem::transmute::<&Task<'_>, &Task<'static>>(task), self.next_weights) };
-        shared.unfinished.0.store(items, Relaxed);
-        for (worker, share) in shared.shares.iter().enumerate() {
-            share.0.0.store(Share::pack(part(items, self.threads(), worker), grain), Release);
+        assert!(items <= MAX_ITEMS, "a job of {items} items is too large");
+        // SAFETY: nobody calls the task after this job has finished, which this function waits for and cannot unwind
+        // past, so the borrow lasts long enough.
+        let task = unsafe { mem::transmute::<&Task<'_>, &Task<'static>>(task) };
+        let lanes = &shared.lanes[..threads];
+        for (worker, Lane { inbox: CachePadded(inbox), .. }) in lanes.iter().enumerate().rev() {
+            // SAFETY: the last job has finished and this share is empty, so nobody reads the cell.
+            unsafe { *inbox.job.get() = Job { task, next_weights: self.next_weights } };
+            inbox.share.fill(part(items, threads, worker), grain);
         }
-        shared.job.0.number.fetch_add(1, SeqCst);
-        shared.started.0.notify();
-        shared.work(0, &mut self.prefetch);
-        shared.finished.0.wait(shared.spin.then_some(&mut self.prefetch), || shared.unfinished.0.load(SeqCst) == 0);
+        // A helper that is going to sleep either sees its share, or is seen.
+        atomic::fence(SeqCst);
+        lanes[1..].iter().for_each(|lane| lane.started.0.notify());
+        let own = work(lanes, 0, &mut self.prefetch, || {
+            self.pacer.after_task(shared);
+            true
+        });
+        self.delegated = self.delegated.wrapping_add(items - own);
+        let finished =
+            || shared.lanes[1..].iter().map(|lane| lane.finished.0.load(SeqCst)).fold(0, usize::wrapping_add);
+        shared.finished.0.wait(self.spins().then_some(&mut self.prefetch), || finished() == self.delegated);
     }
 }
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.shared.job.0.closing.store(true, SeqCst);
-        self.shared.job.0.number.fetch_add(1, SeqCst);
-        self.shared.started.0.notify();
+        self.shared.closing.store(true, SeqCst);
+        self.shared.lanes.iter().for_each(|lane| lane.started.0.notify());
         for helper in self.helpers.drain(..) {
             // A helper's panic ends the process, so there is none to pass on.
             let _ = helper.join();
@@ -170,141 +261,42 @@ impl Drop for ThreadPool {
 
 impl PoolState {
     fn help(&self, worker: usize) {
-        let (job, mut seen, mut prefetch) = (&self.job.0, 0, Prefetcher::default());
+        let (lane, mut finished, mut prefetch) = (&self.lanes[worker], 0usize, Prefetcher::default());
+        let is_allowed = || worker < self.threads.load(SeqCst);
         loop {
-            self.started.0.wait(self.spin.then_some(&mut prefetch), || job.number.load(SeqCst) != seen);
-            seen = job.number.load(SeqCst);
-            if job.closing.load(SeqCst) {
+            let spin = (self.spin.load(Relaxed) && is_allowed()).then_some(&mut prefetch);
+            lane.started.0.wait(spin, || !lane.inbox.0.share.is_empty() && is_allowed() || self.closing.load(SeqCst));
+            if self.closing.load(SeqCst) {
                 return;
             }
-            self.work(worker, &mut prefetch);
+            let lanes = &self.lanes[..self.threads.load(Relaxed).max(worker + 1)];
+            finished = finished.wrapping_add(work(lanes, worker, &mut prefetch, is_allowed));
+            lane.finished.0.store(finished, SeqCst);
+            self.finished.0.notify();
         }
     }
+}
 
-    fn work(&self, worker: usize, prefetch: &mut Prefetcher) {
-        for owner in (worker..self.shares.len()).chain(0..worker) {
-            let mut finished = 0;
-            while let Some(items) = self.shares[owner].0.claim(owner == worker) {
+/// Runs tasks from the share of `worker`, and then from the others, until `goes_on` says no after one. Returns how many
+/// items they had.
+fn work(lanes: &[Lane], worker: usize, prefetch: &mut Prefetcher, mut goes_on: impl FnMut() -> bool) -> usize {
+    let mut finished = 0;
+    // Others may still be using what the task borrows, so a panic must not unwind the owner's stack.
+    let run_tasks = AssertUnwindSafe(|| {
+        for owner in (worker..lanes.len()).chain(0..worker) {
+            let inbox = &lanes[owner].inbox.0;
+            while let Some(items) = inbox.share.claim(owner == worker) {
                 finished += items.len();
-                // SAFETY: these items are unfinished, so the cell holds their task, whichever job woke this worker.
-                let (task, next_weights) = unsafe { *self.job.0.task.get() };
-                prefetch.aim(next_weights, part(next_weights.items, self.shares.len(), worker).start);
-                // Others may still be using what the task borrows, so a panic must not unwind the owner's stack.
-                panic::catch_unwind(AssertUnwindSafe(|| task(items))).unwrap_or_else(|_| process::abort());
-            }
-            if finished > 0 && self.unfinished.0.fetch_sub(finished, SeqCst) == finished {
-                return self.finished.0.notify();
-            }
-        }
-    }
-}
-
-/// The unclaimed items of one worker's share.
-#[derive(Default)]
-struct Share(AtomicU64);
-
-impl Share {
-    fn pack(items: Range<usize>, grain: usize) -> u64 {
-        ((grain as u64) << END_BITS | items.end as u64) << END_BITS | items.start as u64
-    }
-
-    fn claim(&self, from_front: bool) -> Option<Range<usize>> {
-        let mut claimed = 0..0;
-        let split = |word: u64| {
-            let field = |index| (word >> (index * END_BITS) & ((1 << END_BITS) - 1)) as usize;
-            let (start, end, grain) = (field(0), field(1), field(2));
-            let count = grain.min(end - start);
-            let rest;
-            (claimed, rest) = match from_front {
-                true => (start..start + count, start + count..end),
-                false => (end - count..end, start..end - count),
-            };
-            (count > 0).then(|| Self::pack(rest, grain))
-        };
-        self.0.fetch_update(AcqRel, Relaxed, split).ok().map(|_| claimed)
-    }
-}
-
-/// Where threads wait for a condition on `SeqCst` atomics. Notifying costs one load unless somebody is asleep.
-#[derive(Default)]
-struct Signal {
-    sleepers: AtomicUsize,
-    lock: Mutex<()>,
-    wake: Condvar,
-}
-
-impl Signal {
-    fn wait(&self, spin: Option<&mut Prefetcher>, ready: impl Fn() -> bool) {
-        if ready() || spin.is_some_and(|prefetch| spin_until(&ready, prefetch)) {
-            return;
-        }
-        let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
-        self.sleepers.fetch_add(1, SeqCst);
-        let _guard = self.wake.wait_while(guard, |()| !ready());
-        self.sleepers.fetch_sub(1, SeqCst);
-    }
-
-    fn notify(&self) {
-        if self.sleepers.load(SeqCst) > 0 {
-            // A sleeper holds the lock from its last look at the condition until it is asleep.
-            drop(self.lock.lock());
-            self.wake.notify_all();
-        }
-    }
-}
-
-fn spin_until(ready: impl Fn() -> bool, prefetch: &mut Prefetcher) -> bool {
-    let start = Instant::now();
-    while start.elapsed() < SPIN {
-        for _ in 0..32 {
-            if ready() {
-                return true;
-            }
-            prefetch.advance();
-        }
-    }
-    false
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_item_of_every_job_runs_once_before_the_job_returns() {
-        for (threads, spin) in [(1, false), (2, true), (5, false)] {
-            let mut pool = ThreadPool::new(threads, spin).unwrap();
-            for job in 0..2000 {
-                let runs: Vec<AtomicUsize> = (0..job % 97).map(|_| 0.into()).collect();
-                pool.run(runs.len(), 1 + job % 5, &|items| {
-                    assert!((1..=1 + job % 5).contains(&items.len()));
-                    items.for_each(|item| _ = runs[item].fetch_add(1, Relaxed));
-                });
-                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1), "job {job} on {threads} threads");
+                // SAFETY: these items are unfinished, so the cell holds their job, whichever job woke this worker.
+                let Job { task, next_weights } = unsafe { *inbox.job.get() };
+                prefetch.aim(next_weights, part(next_weights.items, lanes.len(), worker).start);
+                task(items);
+                if !goes_on() {
+                    return;
+                }
             }
         }
-    }
-
-    #[test]
-    fn a_worker_that_is_held_up_loses_the_rest_of_its_share() {
-        let (mut pool, finished) = (ThreadPool::new(2, false).unwrap(), AtomicUsize::new(0));
-        pool.run(10, 1, &|items| {
-            while items.start == 0 && finished.load(SeqCst) < 9 {
-                thread::yield_now();
-            }
-            finished.fetch_add(1, SeqCst);
-        });
-        assert_eq!(finished.into_inner(), 10);
-    }
-
-    #[test]
-    fn idle_helpers_fall_asleep_even_if_they_spin() {
-        let mut pool = ThreadPool::new(3, true).unwrap();
-        pool.run(100, 1, &|_| ());
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while pool.shared.started.0.sleepers.load(SeqCst) < 2 {
-            assert!(Instant::now() < deadline, "a helper is still awake");
-            thread::yield_now();
-        }
-    }
+    });
+    panic::catch_unwind(run_tasks).unwrap_or_else(|_| process::abort());
+    finished
 }

@@ -39,7 +39,12 @@ impl Api {
 
     /// Returns at the status line. Dropping the response is a client leaving.
     pub async fn open(&self, path: &str, body: &Value) -> reqwest::Response {
-        self.client.post(format!("{}{path}", self.url)).json(body).send().await.unwrap()
+        self.try_open(path, body).await.unwrap()
+    }
+
+    /// The same, for a server that may be gone.
+    pub async fn try_open(&self, path: &str, body: &Value) -> reqwest::Result<reqwest::Response> {
+        self.client.post(format!("{}{path}", self.url)).json(body).send().await
     }
 
     pub async fn post(&self, path: &str, body: &Value) -> (u16, Value) {

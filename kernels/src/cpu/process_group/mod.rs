@@ -23,7 +23,6 @@ const TASK_VALUES: usize = 16 << 10;
 /// One rank's links to those that it works with.
 pub struct Collectives {
     split: Split,
-    spin: bool,
     /// The links to the other ranks of the stage, by position.
     peers: Vec<RankLink>,
     previous: Option<RankLink>,
@@ -35,7 +34,7 @@ pub struct Collectives {
 }
 
 impl Collectives {
-    pub fn new(ProcessGroup { split, mut links }: ProcessGroup, spin: bool) -> Result<Self, BackendError> {
+    pub fn new(ProcessGroup { split, mut links }: ProcessGroup) -> Result<Self, BackendError> {
         let peers = split.peers().map(|peer| peer.rank).filter(|&rank| rank != split.rank);
         let stream = |rank: usize| match links.get_mut(rank).and_then(Option::take) {
             Some(stream) => Ok((rank, stream)),
@@ -47,7 +46,7 @@ impl Collectives {
         let description = format!("links: {shared} by shared memory, {} by TCP", peers.len() - shared);
         let next = split.next().and_then(|_| peers.pop()).map(StageSender::new).transpose()?;
         let previous = split.previous().and_then(|_| peers.pop());
-        Ok(Self { split, spin, peers, previous, next, description, values: Vec::new() })
+        Ok(Self { split, peers, previous, next, description, values: Vec::new() })
     }
 
     /// All-gather: gives every rank of the stage all of `grid`, in whose row `row` the rank at `position` has the
@@ -74,6 +73,7 @@ impl Collectives {
         let total = starts[tp * rows];
         self.values.resize(total.max(self.values.len()), 0.0);
         let grain = TASK_VALUES * rows / total.max(1);
+        let spin = pool.spins();
         let mut copy = |values: &mut [f32], is_inward: bool| {
             let values = SendPtr(values.as_mut_ptr());
             pool.run(rows, grain, &|indices| {
@@ -107,7 +107,7 @@ impl Collectives {
         let outgoing = &*messages.remove(own);
         let transfers =
             self.peers.iter_mut().zip(messages).map(|(link, incoming)| LinkTransfer { link, outgoing, incoming });
-        link::complete(&mut transfers.collect::<Vec<_>>(), self.spin)?;
+        link::complete(&mut transfers.collect::<Vec<_>>(), spin)?;
         copy(&mut self.values, true);
         Ok(())
     }
@@ -117,14 +117,11 @@ impl Collectives {
         self.next.as_mut().expect("the last stage sends nothing").send(values)
     }
 
-    /// The next `len` values from the stage before.
-    pub fn receive(&mut self, len: usize) -> Result<&[f32], BackendError> {
+    /// The next `len` values from the stage before. With `spin`, it stays awake for a moment before it sleeps.
+    pub fn receive(&mut self, len: usize, spin: bool) -> Result<&[f32], BackendError> {
         let link = self.previous.as_mut().expect("the first stage receives nothing");
         self.values.resize(len.max(self.values.len()), 0.0);
-        link::complete(
-            &mut [LinkTransfer { link, outgoing: &[], incoming: as_bytes(&mut self.values[..len]) }],
-            self.spin,
-        )?;
+        link::complete(&mut [LinkTransfer { link, outgoing: &[], incoming: as_bytes(&mut self.values[..len]) }], spin)?;
         Ok(&self.values[..len])
     }
 }
