@@ -62,9 +62,14 @@ def make_parser(description: str | None, model: str = "HuggingFaceTB/SmolLM2-135
 
 @contextmanager
 def server(args: argparse.Namespace, command: str, *flags: str, log: IO[bytes] | None = None) -> Iterator[str]:
-    """Runs `baton COMMAND`, and gives its URL. It logs to standard error, or to the named file `log`."""
+    """Runs `baton COMMAND`, and gives its URL. It logs to standard error, or to the named file `log`.
+
+    It drafts nothing unless `flags` say so, because a benchmark's answers repeat themselves as real ones do not.
+    """
     words = [args.baton, command, f"--model-path={args.model_path}", "--port=0", "--disaggregation-bootstrap-port=0"]
     words += [f"--page-size={PAGE_TOKENS}", "--log-level=warn", *flags]
+    if not any(flag.startswith("--speculative-algorithm") for flag in flags):
+        words.append("--speculative-algorithm=none")
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         try:
             line = process.stdout.readline() if process.stdout else ""

@@ -64,8 +64,21 @@ impl Chunk {
     /// The number of tokens in the chunk.
     pub fn rows(&self) -> usize {
         match &self.input {
-            Input::Known(tokens) => tokens.len(),
+            Input::Known(tokens) | Input::Speculative { tokens, .. } => tokens.len(),
             Input::SampledBy { .. } => 1,
+        }
+    }
+
+    /// Whether it is an answer's next token, with or without a draft, and not a stretch of a prompt.
+    pub fn is_decode(&self) -> bool {
+        self.rows() == 1 || matches!(self.input, Input::Speculative { .. })
+    }
+
+    /// The number of tokens before its draft. A recurrent state cannot be rolled back, so it keeps only these.
+    pub fn kept_rows(&self) -> usize {
+        match self.input {
+            Input::Speculative { draft_len, .. } => self.rows() - draft_len as usize,
+            Input::Known(_) | Input::SampledBy { .. } => self.rows(),
         }
     }
 }
@@ -75,6 +88,14 @@ impl Chunk {
 pub enum Input {
     /// Tokens that the scheduler knows.
     Known(Vec<TokenId>),
+    /// A few tokens that end with a draft, which is a guess at what follows. K and V are stored for all of them, and a
+    /// later step overwrites those of a wrong guess.
+    Speculative {
+        /// The known tokens, and then the draft.
+        tokens: Vec<TokenId>,
+        /// The number of tokens in the draft.
+        draft_len: u32,
+    },
     /// One token that the step just before this one chooses, so that this step can be issued before that one ends.
     SampledBy {
         /// The token's index among that step's logits requests.

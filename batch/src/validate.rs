@@ -63,9 +63,10 @@ impl Batch {
                 format!("{} pages cannot hold {end} tokens", table.len())
             })?;
             table.iter().max().into_iter().try_for_each(|&page| check_page(page, pool))?;
+            let is_state = pool.retention == Retention::Snapshot;
+            let end = if is_state { chunk.start as usize + chunk.kept_rows() } else { end };
             let (before, own) =
                 table[..end.div_ceil(pool.page_tokens)].split_at(chunk.start as usize / pool.page_tokens);
-            let is_state = pool.retention == Retention::Snapshot;
             let before = if is_state { chunk.earlier_state(table, pool.page_tokens)? } else { before };
             (own.iter().filter(|page| page.is_real() || !is_state))
                 .try_for_each(|&page| require(written.insert(page), || format!("page {} is written twice", page.0)))?;
@@ -91,7 +92,7 @@ impl Chunk {
     /// starts from, unless it updates that in place.
     fn earlier_state<'a>(&self, table: &'a [PageId], page_tokens: usize) -> Result<&'a [PageId], String> {
         let start = self.start as usize;
-        for position in start.checked_sub(1).into_iter().chain([start + self.rows() - 1]) {
+        for position in [start, start + self.kept_rows()].into_iter().filter_map(|end| end.checked_sub(1)) {
             require(table[position / page_tokens].is_real(), || {
                 format!("the state at position {position} has no page")
             })?;
@@ -101,7 +102,12 @@ impl Chunk {
 
     fn validate(&self, limits: &Limits) -> Result<(), String> {
         match self.input {
-            Input::Known(ref tokens) => tokens.iter().try_for_each(|&token| check_token(token, limits.vocab)),
+            Input::Speculative { draft_len, .. } if draft_len as usize > self.rows() => {
+                Err(format!("a chunk of {} tokens has a draft of {draft_len}", self.rows()))
+            }
+            Input::Known(ref tokens) | Input::Speculative { ref tokens, .. } => {
+                tokens.iter().try_for_each(|&token| check_token(token, limits.vocab))
+            }
             Input::SampledBy { index } => {
                 require((index as usize) < limits.last_sampled, || format!("the last step has no token {index}"))
             }
@@ -214,6 +220,13 @@ mod tests {
         assert_eq!(verdict(&[chunk(4, 1, &[0, 1])]), "the state at position 3 has no page");
         assert_eq!(verdict(&[chunk(6, 3, &[1, 0, 2])]), "the state at position 5 has no page");
         assert_eq!(verdict(&[chunk(1, 1, &[1]), chunk(1, 4, &[1, 2])]), "page 1 is written twice");
+        let drafting = |draft_len| Chunk {
+            input: Input::Speculative { tokens: vec![1; 6], draft_len },
+            ..chunk(3, 6, &[1, 0, 0])
+        };
+        assert_eq!(verdict(&[drafting(5)]), "");
+        assert_eq!(verdict(&[drafting(4)]), "the state at position 4 has no page");
+        assert_eq!(verdict(&[drafting(7)]), "a chunk of 6 tokens has a draft of 7");
         let reader = chunk(4, 1, &[1, 3]);
         assert_eq!(verdict(&[chunk(0, 5, &[1, 2]), reader]), "page 1 is read by one chunk and written by another");
     }

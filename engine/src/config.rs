@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kernels::cpu::Isa;
+use baton_models::Model;
 use baton_program::Split;
 use baton_transfer::Format;
 
@@ -90,6 +92,26 @@ impl RankConfig {
     }
 }
 
+/// How a worker drafts tokens.
+#[derive(Clone, Debug)]
+pub struct DraftConfig {
+    /// The most tokens in a draft. With 0 there is no speculation.
+    pub max_draft: usize,
+    /// Whether every draft is checked, even if that cannot pay.
+    pub ignores_costs: bool,
+    /// What drafts beside the request's own text and grammar.
+    pub model: Option<DraftModel>,
+}
+
+/// A model that drafts. It runs on the first rank alone.
+#[derive(Clone, Debug)]
+pub enum DraftModel {
+    /// A smaller model with the same tokens.
+    Standalone(Arc<Model>),
+    /// The served model's layer for multi-token prediction, which it must have. It needs a single pipeline stage.
+    Mtp,
+}
+
 /// A worker's settings. `None` leaves the choice to the device or the model.
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
@@ -137,6 +159,8 @@ pub struct EngineConfig {
     pub chunk_tokens: Option<usize>,
     /// How many steps may be issued before the first has finished.
     pub steps_in_flight: Option<usize>,
+    /// Speculative decoding.
+    pub drafts: DraftConfig,
     /// Which requests the worker accepts from peers when it starts.
     pub intake: Intake,
     /// How long a step may make no progress.

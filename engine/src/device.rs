@@ -5,12 +5,13 @@ use std::sync::Arc;
 use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cpu::Cpu;
 use baton_kernels::cuda::{self, Cuda, CudaOptions, GpuMemory};
-use baton_kernels::{Backend, BackendError};
+use baton_kernels::{Backend, BackendError, Capacity};
 use baton_models::{Architecture, Model};
 use baton_program::{Program, Split};
 
-use crate::config::{Device, EngineConfig, GpuConfig};
-use crate::cores;
+use crate::config::{Device, DraftModel, EngineConfig, GpuConfig};
+use crate::cores::{self, SharedLease};
+use crate::drafter::{Drafter, DrafterPlan, HiddenStates};
 use crate::error::EngineError;
 use crate::limits::{CPU_LIMITS, GPU_LIMITS, Limits};
 use crate::memory::{Demand, host_memory_bytes};
@@ -22,6 +23,8 @@ const CPU_POOL_BYTES: usize = 2 << 30;
 /// A back end that has its weights, and no KV pool yet.
 pub(crate) struct Loaded {
     pub backend: Box<dyn Backend>,
+    /// Only the first rank has the draft model, if there is one. It has its arenas.
+    pub drafter: Option<Drafter>,
     /// In the whole model.
     pub layers: u32,
     pub split: Split,
@@ -57,7 +60,10 @@ impl Placement {
     ) -> Result<Self, EngineError> {
         let uses_gpu = uses_gpu(config.device);
         let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
-        let program = architecture.program_with_ep(split, config.ranks.ep)?;
+        let mut program = architecture.program_with_ep(split, config.ranks.ep)?;
+        if let Some(DraftModel::Mtp) = config.drafts.model {
+            program = program.with_all_hidden_states();
+        }
         let demand = Demand::new(architecture, config.context_length, limits.page_tokens);
         // If the GPU cannot be used, the back end says why.
         let gpu = uses_gpu.then(|| measure_gpu(config, split).ok()).flatten();
@@ -105,21 +111,51 @@ fn load_backend(
     let paging = Paging::of(&model.architecture().whole().cache_specs(page_tokens), config);
     let own_page_bytes = paging.page_bytes(program.cache_specs(page_tokens).iter().map(|spec| &spec.layout));
     let asked_pages = config.pool_tokens.map(|tokens| tokens / page_tokens);
-    let (backend, pages): (Box<dyn Backend>, _) = if uses_gpu {
-        let (gpu, sharers) = open_gpu(program, model, config, &limits)?;
-        let default = || config.gpu.pool_pages(sharers, gpu.memory()?, gpu.weight_bytes(), own_page_bytes);
+    let (capacity, drafting) = (limits.capacity(config), plan_drafter(&program, model, config)?);
+    let load_drafter = |open: &dyn Fn(Program, &Model, Capacity) -> Result<Box<dyn Backend>, BackendError>| {
+        let (served, max_draft) = ((capacity, model.config().vocab), config.drafts.max_draft);
+        let load = |(plan, weights)| Drafter::load(plan, served, max_draft, |program, it| open(program, weights, it));
+        drafting.map(load).transpose().map_err(EngineError::Drafter)
+    };
+    let (backend, drafter, pages): (Box<dyn Backend>, _, _) = if uses_gpu {
+        let (gpu, sharers) = open_gpu(program, model, config, capacity)?;
+        let drafter = load_drafter(&|program, weights, it| Ok(Box::new(open_gpu(program, weights, config, it)?.0)))?;
+        let weight_bytes = gpu.weight_bytes() + drafter.as_ref().map_or(0, Drafter::weight_bytes);
+        let default = || config.gpu.pool_pages(sharers, gpu.memory()?, weight_bytes, own_page_bytes);
         let pages = asked_pages.map_or_else(default, Ok)?;
-        (Box::new(gpu), pages)
+        (Box::new(gpu), drafter, pages)
     } else {
-        let (options, share) = cores::plan(config);
-        let mut cpu = Cpu::new(program, model.checkpoint(), limits.capacity(config), options)?;
-        if let Some(share) = share {
-            cpu.share_cores(share);
-        }
-        (Box::new(cpu), asked_pages.unwrap_or_else(|| cpu_pool_pages(config, &limits, &paging, own_page_bytes)))
+        let (options, lease) = cores::plan(config);
+        let lease = lease.map(SharedLease::new);
+        let open = |program, weights: &Model, capacity| {
+            let mut cpu = Cpu::new(program, weights.checkpoint(), capacity, options)?;
+            if let Some(lease) = &lease {
+                cpu.share_cores(Box::new(lease.clone()));
+            }
+            Ok(Box::new(cpu) as Box<dyn Backend>)
+        };
+        let pages = asked_pages.unwrap_or_else(|| cpu_pool_pages(config, &limits, &paging, own_page_bytes));
+        (open(program, model, capacity)?, load_drafter(&open)?, pages)
     };
     let pools = paging.pools(pages, config, &limits);
-    Ok(Loaded { backend, layers: model.config().layers as u32, split, limits, paging, pools })
+    Ok(Loaded { backend, drafter, layers: model.config().layers as u32, split, limits, paging, pools })
+}
+
+/// The draft model of the rank that runs `served`, if it has one, and the checkpoint of its weights.
+fn plan_drafter<'a>(
+    served: &Program,
+    model: &'a Model,
+    config: &'a EngineConfig,
+) -> Result<Option<(DrafterPlan, &'a Model)>, EngineError> {
+    let Some(draft_model) = config.drafts.model.as_ref().filter(|_| served.split.rank == 0) else { return Ok(None) };
+    let (program, hidden, weights) = match draft_model {
+        DraftModel::Standalone(small) => (small.architecture().whole().clone(), None, &**small),
+        DraftModel::Mtp => {
+            let (mtp, served) = model.mtp()?.zip(served.hidden_states()).expect("the flags were checked");
+            (mtp.program, Some(HiddenStates { served, input: mtp.input }), model)
+        }
+    };
+    Ok(Some((DrafterPlan { program, hidden, context_length: weights.config().context_length }, weights)))
 }
 
 fn uses_gpu(device: Device) -> bool {
@@ -146,12 +182,12 @@ fn open_gpu(
     program: Program,
     model: &Model,
     config: &EngineConfig,
-    limits: &Limits,
+    capacity: Capacity,
 ) -> Result<(Cuda, usize), BackendError> {
     let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
     let opened = place(config, program.split).and_then(|(ordinal, sharers)| {
         let options = CudaOptions { ordinal, deterministic, decode_graphs, prefill_graphs };
-        Ok((Cuda::new(program, model.checkpoint(), limits.capacity(config), options)?, sharers))
+        Ok((Cuda::new(program, model.checkpoint(), capacity, options)?, sharers))
     });
     opened.map_err(|error| match error {
         BackendError::Unsupported(reason) if config.device == Device::Auto => {

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
-use baton_request::{Advance, CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Request, TokenId};
+use baton_request::{CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Request, TokenId};
 use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
 use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
@@ -197,7 +197,7 @@ impl Driver {
     fn act(&mut self, action: Action, outbox: &Sender<Message>) {
         match action {
             Action::ToRanks(order) => {
-                if matches!(order.command, Command::Step { .. }) {
+                if matches!(order.command, Command::Step { .. } | Command::Draft(_)) {
                     self.watchdog.on_step_issued(order.id, Instant::now());
                 }
                 self.supervisor.send(&order);
@@ -206,12 +206,10 @@ impl Driver {
             Action::Open(room, peer) => self.control.open(room, peer),
             Action::ToPrefill(room, message) => self.control.to_prefill(room, *message),
             Action::ToDecode(room, message) => self.control.to_decode(room, message),
-            Action::Advance(id, guide, token) => {
-                let (outbox, advance) = (outbox.clone(), Advance { tokens: vec![token], ..Advance::default() });
-                guide.advance(
-                    advance,
-                    Box::new(move |guide| _ = outbox.send(Message::Event(Event::Advanced(id, guide)))),
-                );
+            Action::Advance(id, guide, advance) => {
+                let outbox = outbox.clone();
+                let done = move |guide| _ = outbox.send(Message::Event(Event::Advanced(id, guide)));
+                guide.advance(*advance, Box::new(done));
             }
             Action::Changed(change) => (self.on_change)(change),
             Action::Damaged(message) => tracing::error!("{message}"),

@@ -12,7 +12,7 @@ use baton_budget::Hold;
 use baton_hicache::{Change, KeyRoot};
 use baton_models::Model;
 use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
-use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
+use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, SpeculationConfig, Stats, VerifyReport};
 use baton_storage::Location;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
@@ -27,7 +27,7 @@ use crate::rank::ReadyRank;
 use crate::ranks::{RankSupervisor, Rendezvous};
 use crate::stores::Stores;
 use crate::watchdog::Watchdog;
-use crate::{EngineConfig, EngineError, RankInfo, threads};
+use crate::{DraftConfig, EngineConfig, EngineError, RankInfo, threads};
 
 /// The scheduler waits for nothing, so this long without an answer means that it is stuck.
 const SCHEDULER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -83,6 +83,9 @@ impl Engine {
         let (weights, tokenizer) =
             (weights.expect("rank 0 is its host's first"), model.checkpoint().tokenizer_fingerprint()?);
         let (limits, paging) = (loaded.limits, loaded.paging.clone());
+        let DraftConfig { max_draft, ignores_costs, .. } = config.drafts;
+        let (free_rows, draft_model) = (limits.free_rows, loaded.drafter.as_ref().map(|drafter| drafter.config));
+        let speculation = SpeculationConfig { max_draft, free_rows, ignores_costs, model: draft_model };
         let (numerics, page_size) = (loaded.backend.numerics(), limits.page_tokens.to_string());
         let kv_type = model.architecture().kv_type();
         let kv_facts =
@@ -94,7 +97,8 @@ impl Engine {
         let from_peers = inbox.clone();
         let control = config.peers.start_control(&format, move |event| _ = from_peers.send(Message::Event(event)))?;
         let control = Arc::new(control);
-        let scheduler = scheduler(model, config, (&limits, &paging, &pools), KeyRoot::new(kv_facts), &members);
+        let scheduler =
+            scheduler(model, config, (&limits, &paging, &pools), speculation, KeyRoot::new(kv_facts), &members);
         let storage = rank.stores().cloned();
         let watchdog = Watchdog::new(config.timeouts, members.len());
         let driver = Driver::new(
@@ -256,6 +260,7 @@ fn scheduler(
     model: &Model,
     config: &EngineConfig,
     (limits, paging, pools): (&Limits, &Paging, &Pools),
+    speculation: SpeculationConfig,
     key_root: KeyRoot,
     members: &[ReadyRank],
 ) -> Scheduler {
@@ -271,6 +276,7 @@ fn scheduler(
         has_storage: config.tiers.storage.is_some(),
         has_near_storage: config.tiers.storage.as_ref().is_some_and(Location::is_folder),
         canary: CanaryConfig { mode: config.canary, interval_steps: config.sweep_interval, pages: sweep_pages },
+        speculation,
         check_tokens: CHECK_TOKENS,
         policies: config.policies,
         max_running: limits.max_running,

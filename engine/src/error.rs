@@ -19,6 +19,9 @@ pub enum EngineError {
     /// The device cannot run the model.
     #[error(transparent)]
     Backend(#[from] BackendError),
+    /// The device cannot run the draft model.
+    #[error("cannot load the draft model: {0}")]
+    Drafter(BackendError),
     /// The L3 store is misconfigured, so a retry cannot help.
     #[error("--hicache-storage: {0}")]
     Storage(#[from] baton_storage::StorageError),

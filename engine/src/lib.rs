@@ -8,6 +8,7 @@
 mod config;
 mod cores;
 mod device;
+mod drafter;
 mod driver;
 mod engine;
 mod error;
@@ -33,7 +34,7 @@ pub use baton_scheduler::{
     CanaryMode, Counters, Intake, Policies, PrefetchPolicy, SchedulePolicy, Stats, VerifyReport, WritePolicy,
 };
 pub use baton_storage::Location;
-pub use config::{Device, EngineConfig, GpuConfig, RankConfig};
+pub use config::{Device, DraftConfig, DraftModel, EngineConfig, GpuConfig, RankConfig};
 pub use device::check_fit;
 pub use engine::{Answer, Engine};
 pub use error::EngineError;

@@ -14,13 +14,27 @@ pub(crate) struct Limits {
     pub steps_in_flight: usize,
     /// Whether steps run on the cores that move pages between tiers.
     pub shares_cores: bool,
+    /// About how many rows take as long as a step's reading of the weights.
+    pub free_rows: usize,
 }
 
 /// A CPU gains nothing from planning ahead: the planning would run on the same cores.
-pub(crate) const CPU_LIMITS: Limits =
-    Limits { page_tokens: 16, max_running: 64, chunk_tokens: 512, steps_in_flight: 1, shares_cores: true };
-pub(crate) const GPU_LIMITS: Limits =
-    Limits { page_tokens: 16, max_running: 256, chunk_tokens: 4096, steps_in_flight: 2, shares_cores: false };
+pub(crate) const CPU_LIMITS: Limits = Limits {
+    page_tokens: 16,
+    max_running: 64,
+    chunk_tokens: 512,
+    steps_in_flight: 1,
+    shares_cores: true,
+    free_rows: 8,
+};
+pub(crate) const GPU_LIMITS: Limits = Limits {
+    page_tokens: 16,
+    max_running: 256,
+    chunk_tokens: 4096,
+    steps_in_flight: 2,
+    shares_cores: false,
+    free_rows: 64,
+};
 
 impl Limits {
     pub fn overridden_by(self, config: &EngineConfig, split: Split) -> Self {

@@ -32,7 +32,7 @@ impl OutputSender {
         let bytes = match &event {
             Event::Started(started) => started.prompt_scores.iter().map(Scored::bytes).sum(),
             Event::Token(token) => token.bytes(),
-            Event::Finished(_) | Event::Failed(_) => 0,
+            Event::Speculated(_) | Event::Finished(_) | Event::Failed(_) => 0,
         };
         let refusal = self.memory.grow(bytes).err();
         let fits = refusal.is_none();

@@ -11,6 +11,7 @@ use baton_transfer::{ReadError, Transport};
 use serde::{Deserialize, Serialize};
 
 use crate::device::Loaded;
+use crate::drafter::Drafter;
 #[cfg(debug_assertions)]
 use crate::faults::Faults;
 use crate::stores::Stores;
@@ -64,7 +65,7 @@ impl Rank {
         fail: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(Self, ReadyRank), EngineError> {
         let memory = loaded.allocate()?;
-        let Loaded { mut backend, layers, split, paging, pools, .. } = loaded;
+        let Loaded { mut backend, drafter, layers, split, paging, pools, .. } = loaded;
         let (transport, holder) = config.peers.start_transport(&memory)?;
         let tiers =
             Tiers::start(&config.tiers, &memory, &paging.groups, &paging.layouts, &pools.host, split.position())?;
@@ -75,7 +76,7 @@ impl Rank {
         let info = RankInfo { node, pid: std::process::id(), device: backend.describe() };
         let report: Reporter = Arc::new(report);
         let rank = Self {
-            steps: start_thread(backend, layers, Arc::clone(&report), Arc::new(fail)),
+            steps: start_thread(backend, drafter, layers, Arc::clone(&report), Arc::new(fail)),
             incomplete: HashMap::new(),
             checker: Some(ConsensusChecker::new(paging.groups)),
             #[cfg(debug_assertions)]
@@ -118,6 +119,7 @@ impl Rank {
                 self.incomplete.extend(batch.deferred_params().next().map(|_| (id, Arc::clone(&order))));
                 self.steps.send(order).expect("the rank thread outlives its rank");
             }
+            Command::Draft(_) => self.steps.send(order).expect("the rank thread outlives its rank"),
             Command::SamplingParams(step, all_params) => {
                 let step = self.incomplete.remove(step).expect("a step is sent its sampling parameters once");
                 let Command::Step { batch, .. } = &step.command else {
@@ -163,6 +165,7 @@ impl Rank {
 
 fn start_thread(
     mut backend: Box<dyn Backend>,
+    mut drafter: Option<Drafter>,
     layers: u32,
     report: Reporter,
     fail: OnFailure,
@@ -170,10 +173,21 @@ fn start_thread(
     let (steps, queue) = mpsc::channel::<Arc<Order>>();
     let busy = Arc::clone(&report);
     let run = move || {
+        let mut last_rows = 0;
         for order in queue {
-            let Command::Step { batch, streams } = &order.command else { unreachable!("only steps are queued") };
-            let progress = progress(order.id, streams.then_some(layers), &report);
-            backend.step(batch, progress, done(order.id, &report, &fail));
+            match &order.command {
+                Command::Step { batch, streams } => {
+                    let progress = progress(order.id, streams.then_some(layers), &report);
+                    backend.step(batch, progress, done(order.id, &report, &fail));
+                    last_rows = batch.rows();
+                }
+                Command::Draft(jobs) => match drafter.as_mut().map(|it| it.run(jobs, &*backend, last_rows)).transpose()
+                {
+                    Ok(drafts) => report(Report::Finished(order.id, drafts.map_or(Outcome::Done, Outcome::Drafted))),
+                    Err(error) => fail(format!("in command {} (draft), {error}", order.id.0)),
+                },
+                _ => unreachable!("only steps and drafts are queued"),
+            }
         }
     };
     let thread = threads::spawn("rank", run);

@@ -51,6 +51,10 @@ const COUNTERS: &[Source<u64>] = &[
     ("baton_checked_pages_total", "L1 pages checked after they were read", |stats| stats.counters.checked_pages),
     ("baton_damaged_pages_total", "Cached pages that were found bad", |stats| stats.counters.damaged_pages),
     ("baton_sampled_tokens_total", "Output tokens", |stats| stats.counters.generated_tokens),
+    ("baton_draft_tokens_total", "Draft tokens that steps have checked", |stats| stats.counters.draft_tokens),
+    ("baton_accepted_draft_tokens_total", "Output tokens that took no step of their own", |stats| {
+        stats.counters.accepted_draft_tokens
+    }),
     ("baton_late_masks_total", "Grammar masks that missed their step", |stats| stats.counters.late_masks),
     ("baton_preemptions_total", "Sequences that had to give their pages back", |stats| stats.counters.preemptions),
     ("baton_aborts_total", "Requests dropped before their end", |stats| stats.counters.aborts),

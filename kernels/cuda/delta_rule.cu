@@ -38,6 +38,7 @@ struct Arguments {
 struct alignas(16) Chunk {
     u32 first_row, rows;
     u32 source;  // the page of the state before its first token, or NONE
+    u32 kept_rows;  // those before its draft
 };
 
 struct alignas(16) Token {
@@ -222,7 +223,8 @@ KERNEL __launch_bounds__(THREADS) delta_rule(const Arguments arguments) {
                 const u32 done = first + at + 1;
                 const Row& row = plan->row(chunk.first_row + first + at);
                 const u32 page = row.page[arguments.group];
-                const bool ends_page = done == chunk.rows || (row.position + 1) % PAGE_TOKENS == 0;
+                const bool is_boundary = (row.position + 1) % PAGE_TOKENS == 0;
+                const bool ends_page = done == chunk.kept_rows || (done < chunk.kept_rows && is_boundary);
                 // Page 0 is the scratch page, which stands for a snapshot that is not kept.
                 if (ends_page && page != 0) task.save(state, page, done);
             }

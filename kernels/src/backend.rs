@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, Limits, PoolSize};
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{Program, ProgramError, Split, WeightError};
+use baton_program::{BufferId, Program, ProgramError, Split, WeightError};
 use baton_request::Scored;
 
 /// A device with one rank's program, weights, buffers and KV arenas.
@@ -36,6 +36,12 @@ pub trait Backend: Send {
     /// From now on, a step runs only the program's operations that have these indices, in this order. Tests and
     /// benchmarks use it to run one kernel alone.
     fn select_ops(&mut self, indices: &[usize]);
+
+    /// The values of `buffer` once the steps in flight have run. The last of them had `rows` rows, and dropped none.
+    fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError>;
+
+    /// Gives the next step `values` as its rows of `buffer`.
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<(), BackendError>;
 
     /// Plans `batch` on the host and runs the program over it. Steps run in the order of these calls. A back end may
     /// return before the step has run, and call back from another thread.

@@ -8,7 +8,8 @@ use crate::Result;
 use crate::builder::Builder;
 use crate::config::Config;
 use crate::families::{self, Family};
-use crate::layers::Heads;
+use crate::layers::{Heads, hidden_input};
+use crate::mtp::{Mtp, MtpNames};
 use crate::quantization::Quantized;
 
 /// What `config.json` says a model computes.
@@ -22,6 +23,8 @@ pub struct Architecture {
     whole: Program,
     /// As [`Builder::passed_over`].
     passed_over: Vec<String>,
+    /// As [`Builder::mtp`].
+    pub(crate) mtp: Option<MtpNames>,
     quantized: Quantized,
     kv_type: KvType,
 }
@@ -46,14 +49,15 @@ impl Architecture {
 
     fn new(family: &'static Family, json: Object, config: Config) -> Result<Self> {
         let mut builder = build(family, &json, config, Split::WHOLE, 1, &[])?;
-        let (passed_over, mut whole) = (std::mem::take(&mut builder.passed_over), builder.finish());
+        let (passed_over, mtp) = (std::mem::take(&mut builder.passed_over), builder.mtp.take());
+        let mut whole = builder.finish();
         // The first group must keep the whole context, even if no layer does.
         let full = whole.caches.iter().position(|group| group.retention == Retention::Full);
         if full != Some(0) {
             let first = full.map_or(Heads::of(&config).cache(Retention::Full), |full| whole.caches[full].clone());
             whole = build(family, &json, config, Split::WHOLE, 1, &[first])?.finish();
         }
-        Ok(Self { family, json, config, whole, passed_over, quantized: Quantized::No, kv_type: KvType::Bf16 })
+        Ok(Self { family, json, config, whole, passed_over, mtp, quantized: Quantized::No, kv_type: KvType::Bf16 })
     }
 
     /// The same model, with what its tensors have shown about its `config`.
@@ -133,6 +137,14 @@ impl Architecture {
         let mut program = builder.expect("the config built the whole model").finish();
         self.quantized.apply(&mut program);
         Ok(program.with_kv_type(self.kv_type))
+    }
+
+    /// The MTP layer of a family that may have one, as floats. Its experts may be stored otherwise than the model's.
+    pub(crate) fn build_mtp(&self, has_fused_experts: bool) -> Result<Mtp> {
+        let mut builder = Builder::new(Config { has_fused_experts, ..self.config }, Split::WHOLE, 1, &[]);
+        builder.builds_mtp = true;
+        (self.family.build)(&self.json, &mut builder)?;
+        Ok(Mtp { input: hidden_input(&mut builder), program: builder.finish().with_all_hidden_states() })
     }
 }
 

@@ -10,6 +10,7 @@ use baton_program::{
 
 use crate::Result;
 use crate::config::Config;
+use crate::mtp::MtpNames;
 
 /// A program under construction. Layers add to it, and they alone know how the model is split among ranks.
 pub(crate) struct Builder {
@@ -23,6 +24,10 @@ pub(crate) struct Builder {
     pub last_stage_by: usize,
     /// What the names start with of the tensors that a checkpoint may have, though the model does not read them.
     pub passed_over: Vec<String>,
+    /// Where the family's checkpoints may have an MTP layer. A family says so before it embeds the tokens.
+    pub mtp: Option<MtpNames>,
+    /// Whether the program is that layer, in place of the model's own. The layer's number follows their last.
+    pub builds_mtp: bool,
     program: Program,
     /// The whole model's heads in each of the program's cache groups. Their layers are left out.
     groups: Vec<CacheGroup>,
@@ -58,6 +63,8 @@ impl Builder {
         let mut builder = Self {
             last_stage_by: config.layers,
             passed_over: Vec::new(),
+            mtp: None,
+            builds_mtp: false,
             last_storing_layer,
             config,
             split,
@@ -73,10 +80,18 @@ impl Builder {
         self.program
     }
 
+    /// The MTP layer, if that is what the program runs.
+    pub fn built_mtp(&self) -> Option<MtpNames> {
+        self.mtp.clone().filter(|_| self.builds_mtp)
+    }
+
     /// The layers of this rank's pipeline stage.
-    pub fn layers(&self) -> impl Iterator<Item = Layer> + use<> {
+    pub fn layers(&self) -> Vec<Layer> {
+        if let Some(mtp) = self.built_mtp() {
+            return vec![Layer { number: self.config.layers, prefix: mtp.layer }];
+        }
         let layer = |number| Layer { number: number as usize, prefix: format!("model.layers.{number}") };
-        self.split.layers_with_last_stage_by(self.config.layers, self.last_stage_by).map(layer)
+        self.split.layers_with_last_stage_by(self.config.layers, self.last_stage_by).map(layer).collect()
     }
 
     /// Lets a checkpoint have tensors whose names start with any of `prefixes`.
@@ -84,10 +99,12 @@ impl Builder {
         self.passed_over.extend(prefixes);
     }
 
-    /// Lets a checkpoint have the layers for multi-token prediction (MTP) that its config puts after the last one.
-    pub fn pass_over_mtp_layers(&mut self, json: &Object) -> Result<()> {
+    /// Lets a checkpoint have the layers for multi-token prediction (MTP) that its config puts after the last one. Only
+    /// the first is ever run.
+    pub fn allow_mtp_layers(&mut self, json: &Object) -> Result<()> {
         let count: u8 = json.get("num_nextn_predict_layers")?.unwrap_or(1);
         self.pass_over((self.config.layers..).take(count.into()).map(|number| format!("model.layers.{number}.")));
+        self.mtp = Some(MtpNames::after_layers(self.config.layers));
         Ok(())
     }
 

@@ -13,12 +13,14 @@ mod families;
 mod fingerprint;
 mod layers;
 mod model;
+mod mtp;
 mod quantization;
 mod rope;
 
 pub use architecture::Architecture;
 pub use config::Config;
 pub use model::{Model, locate, locate_architecture};
+pub use mtp::Mtp;
 pub use quantization::quantization_names;
 
 type Result<T> = std::result::Result<T, baton_checkpoint::CheckpointError>;

@@ -10,8 +10,12 @@ use baton_request::ModelCard;
 use crate::architecture::Architecture;
 use crate::config::Config;
 use crate::layers::{EMBEDDING, HEAD};
+use crate::mtp::Mtp;
 use crate::quantization::Quantized;
 use crate::{Result, fingerprint};
+
+/// How the name of a tensor ends that has all of a layer's experts.
+const FUSED_EXPERTS: &str = ".experts.gate_up_proj";
 
 /// The folder or the GGUF file of `model_path`, which is one itself or a hub name (`owner/name[:quant][@revision]`).
 ///
@@ -51,9 +55,8 @@ impl Model {
     fn new(json: Object, open: impl FnOnce() -> Result<Checkpoint>) -> Result<Self> {
         let (architecture, stored) = Architecture::read_unquantized(json)?;
         let checkpoint = open()?;
-        let is_fused = |name: &str| {
-            name.ends_with(".experts.gate_up_proj") && is_in_decoder(name) && !architecture.passes_over(name)
-        };
+        let is_fused =
+            |name: &str| name.ends_with(FUSED_EXPERTS) && is_in_decoder(name) && !architecture.passes_over(name);
         let config = Config {
             tied_embeddings: architecture.config().tied_embeddings
                 && !has_own_head(&checkpoint, architecture.config())?,
@@ -89,6 +92,18 @@ impl Model {
     /// Its files.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.checkpoint
+    }
+
+    /// Its layer for multi-token prediction, if the checkpoint has one.
+    pub fn mtp(&self) -> Result<Option<Mtp>> {
+        let has = |tensor: &str| self.checkpoint.shapes().any(|(name, _)| name == tensor);
+        let Some(names) = self.architecture.mtp.as_ref().filter(|names| has(&names.projection)) else {
+            return Ok(None);
+        };
+        let mut mtp = self.architecture.build_mtp(has(&format!("{}.mlp{FUSED_EXPERTS}", names.layer)))?;
+        let stored = Quantized::find(None, &mtp.program, &self.checkpoint)?;
+        self.architecture.quantizer().map_or(stored, Quantized::AtLoad).apply(&mut mtp.program);
+        Ok(Some(mtp))
     }
 
     /// What the API server needs to serve this model as `name`.

@@ -77,8 +77,9 @@ impl Program {
                     self.check_norm(norm, width)?;
                 }
                 if let Some(output) = output {
-                    self.check_buffer(output, Operand, width)?;
-                    self.check_replicated(output, Operand)?;
+                    let precision = if self.buffers[output.0].precision == Operand { Operand } else { Intermediate };
+                    self.check_buffer(output, precision, width)?;
+                    self.check_replicated(output, precision)?;
                 }
                 self.check_norm(norm, width)
             }

@@ -25,7 +25,8 @@ pub enum Op {
     Embed { table: MatrixId, scale: f32, output: BufferId },
     /// `output` = what the previous pipeline stage sent for this step. Such operations start the pass in every later stage.
     Receive { output: BufferId },
-    /// Adds `delta` to `residual`. Then `output` = `residual`, after `norm`. Each of the three may be absent.
+    /// Adds `delta` to `residual`. Then `output` = `residual`, after `norm`, rounded as an operand is. Each of the three
+    /// may be absent.
     AddNorm { residual: BufferId, delta: Option<Delta>, norm: Option<Norm>, output: Option<BufferId> },
     /// Applies `norm`, if there is one, to the columns `columns` of `input` as one vector. Of the result, it writes the
     /// columns `kept` (numbered as in `input`) to `output`, from column `at` on. An operand must be written whole.

@@ -47,6 +47,17 @@ impl Program {
         self.vocab.shard(self.split.position())
     }
 
+    /// The buffer of the final hidden states, from which logits are made. Only the last pipeline stage has one.
+    pub fn hidden_states(&self) -> Option<BufferId> {
+        if let Some(&Op::Sample { input, .. }) = self.ops.last() { Some(input) } else { None }
+    }
+
+    /// The same program, which makes the final hidden state of every row, even if nobody wants its logits.
+    pub fn with_all_hidden_states(mut self) -> Self {
+        self.ops.retain(|op| !matches!(op, Op::KeepLogitsRows(_)));
+        self
+    }
+
     /// The same program, with its keys, values and latents kept as `kv_type`.
     ///
     /// An indexer's keys stay bf16, because a small error in them changes which tokens are attended to at all. A

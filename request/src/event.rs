@@ -16,6 +16,8 @@ pub enum Event {
     Started(Box<Started>),
     /// An output token. A token that stops the answer is sent too.
     Token(Scored),
+    /// So many of the tokens before this took no step of their own, because a draft was right.
+    Speculated(u32),
     /// The answer is complete.
     Finished(Finish),
     /// The answer will not be completed.

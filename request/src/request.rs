@@ -31,6 +31,12 @@ pub struct Request {
     pub prompt_scoring: Option<PromptScoring>,
     /// A worker that may hold some of the prompt's KV. It can only save time: the answer is the same without it.
     pub hint: Option<PeerHint>,
+    /// Tokens that the answer is likely to repeat, to draft from. They too can only save time.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prediction: Vec<TokenId>,
+    /// Asks for [`Event::Speculated`](crate::Event::Speculated).
+    #[serde(default)]
+    pub counts_drafts: bool,
     /// How a worker admits it. The JSON names never change, so routers and workers can be upgraded apart.
     #[serde(rename = "ticket")]
     pub admission: AdmissionClass,
@@ -162,6 +168,10 @@ impl Request {
         if self.resume.is_some() && (self.finish().is_some() || self.prompt_scoring.is_some()) {
             return Err(Failure::invalid("", "an answer that is resumed must be unfinished, and past its prompt"));
         }
+        let predicted = self.prediction.len();
+        let limit = format!("at most {context_length} tokens");
+        require("prediction", predicted, predicted <= context_length as usize, &limit)?;
+        known_tokens("prediction", self.prediction.iter().copied(), vocab_size)?;
         known_tokens("stop_token_ids", self.stop.ids.iter().copied(), vocab_size)?;
         known_tokens("logit_bias", self.sampling.logit_bias.iter().map(|&(id, _)| id), vocab_size)?;
         let top = self.logprobs.max(self.prompt_scoring.map(|scoring| scoring.top)).unwrap_or(0);

@@ -9,7 +9,7 @@ use baton_hicache::{CacheGroups, EvictionPolicy, KeyChain, KeyRoot, Layout, Pref
 use baton_request::{Event as Output, Namespace, Request, Scored, Stop};
 use baton_scheduler::{
     Action, CanaryConfig, CanaryMode, Command, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
-    Scheduler, Tick,
+    Scheduler, SpeculationConfig, Tick,
 };
 use baton_transfer::protocol::Holder;
 use rand::rngs::SmallRng;
@@ -40,6 +40,7 @@ fn config() -> Config {
         has_near_storage: false,
         policies: Policies::default(),
         canary: CanaryConfig { mode: CanaryMode::Log, interval_steps: 32, pages: 2 },
+        speculation: SpeculationConfig { max_draft: 15, free_rows: 64, ..SpeculationConfig::default() },
         check_tokens: 256,
         max_running: RUNNING,
         max_queued: WAITING,

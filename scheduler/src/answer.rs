@@ -1,5 +1,8 @@
 //! The state of one answer: how its next token is sampled, and when it ends.
 
+mod guide;
+
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -7,11 +10,12 @@ use baton_batch::{LogitAdjustment, SamplingParams};
 use baton_request::{CachedTokens, Event, Finish, Guide, Phase, Request, Sampling, Scored, Started, TokenId};
 use smallvec::SmallVec;
 
+use crate::drafts::Drafts;
 use crate::outbox::Outbox;
 use crate::{Action, Config, RequestId, Tick};
 
 /// All that changes one token's logit.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct TokenStats {
     bias: f32,
     in_prompt: bool,
@@ -41,11 +45,19 @@ pub(crate) struct Answer {
     /// Its last event, once that is known.
     last: Option<Event>,
     token_stats: BTreeMap<TokenId, TokenStats>,
-    is_guided: bool,
-    /// The grammar's state after the tokens that have been sent. None while another thread computes its next mask.
-    pub guide: Option<Box<dyn Guide>>,
+    pub is_guided: bool,
+    /// The grammar's state. None while another thread computes its next mask.
+    guide: Option<Box<dyn Guide>>,
+    /// The tokens that have been sent, and that the guide has yet to pass.
+    unguided: Vec<TokenId>,
     /// Until it has this many tokens, it enters a step only with its mask.
     unoverlapped_until: usize,
+    /// Until it has this many tokens, no step waits for its grammar's draft.
+    undrafted_until: usize,
+    pub drafts: Box<Drafts>,
+    /// How many of the unsent tokens took no step of their own.
+    pub speculated: usize,
+    counts_drafts: bool,
 }
 
 impl Answer {
@@ -84,7 +96,12 @@ impl Answer {
             token_stats,
             is_guided: guide.is_some(),
             guide,
+            unguided: Vec::new(),
             unoverlapped_until: 0,
+            undrafted_until: 0,
+            drafts: Box::new(Drafts::new(&request.prediction)),
+            speculated: 0,
+            counts_drafts: request.counts_drafts,
         };
         request.output().iter().for_each(|&token| answer.count(token));
         answer
@@ -125,7 +142,7 @@ impl Answer {
     /// have been sent.
     pub fn knows_params(&self, index: usize) -> bool {
         match self.is_guided {
-            true => index == self.len && self.guide.is_some() && self.unsent.is_empty(),
+            true => index == self.len && self.guide.is_some() && self.unsent.is_empty() && self.unguided.is_empty(),
             false => index == self.len || !self.has_penalties(),
         }
     }
@@ -156,11 +173,47 @@ impl Answer {
         index < self.max_tokens
     }
 
+    /// Whether `token`, if it came next, would be the answer's last.
+    pub fn would_end_at(&self, token: TokenId) -> bool {
+        self.stops_at(token) || !self.allows(self.len + 1)
+    }
+
+    /// The longest draft whose every row could give the answer a token.
+    pub fn draft_room(&self) -> usize {
+        self.max_tokens.saturating_sub(self.len + 1)
+    }
+
+    /// The part of its draft in which each token has `least_chance`. Nothing follows a stop token.
+    pub fn likely_draft(&self, least_chance: f32) -> Vec<TokenId> {
+        self.drafts.likely(least_chance).take_while(|&token| !self.stops_at(token)).take(self.draft_room()).collect()
+    }
+
     /// The sampling parameters of the answer's token at `index`.
     #[inline]
     pub fn sampling_params(&self, index: usize) -> SamplingParams {
+        self.params_with(index, &self.token_stats, self.guide.as_ref().map(|guide| Arc::clone(guide.allowed())))
+    }
+
+    /// For each token of `draft`, the sampling parameters that the token after it has if the draft is right so far.
+    #[inline]
+    pub fn params_after(&self, draft: &[TokenId]) -> impl Iterator<Item = SamplingParams> {
+        let mut token_stats = Cow::Borrowed(&self.token_stats);
+        draft.iter().enumerate().map(move |(at, &token)| {
+            if self.has_penalties() {
+                token_stats.to_mut().entry(token).or_default().in_output += 1;
+            }
+            self.params_with(self.len + at + 1, &token_stats, self.mask_after(at, token))
+        })
+    }
+
+    #[inline]
+    fn params_with(
+        &self,
+        index: usize,
+        token_stats: &BTreeMap<TokenId, TokenStats>,
+        allowed: Option<Arc<[u32]>>,
+    ) -> SamplingParams {
         let Sampling { temperature, top_k, top_p, min_p, seed, sample, .. } = self.sampling;
-        let allowed = self.guide.as_ref().map(|guide| Arc::clone(guide.allowed()));
         let params =
             SamplingParams { temperature, top_k, top_p, min_p, seed, sample, adjustments: Vec::new(), allowed };
         let must_go_on = index < self.min_tokens && !self.allows_only_stops(&params);
@@ -175,7 +228,7 @@ impl Answer {
                 add: if banned { f32::NEG_INFINITY } else { add },
             }
         };
-        SamplingParams { adjustments: self.token_stats.iter().map(adjustment).collect(), ..params }
+        SamplingParams { adjustments: token_stats.iter().map(adjustment).collect(), ..params }
     }
 
     /// A grammar that is complete ends its answer, however short that is.
@@ -221,12 +274,17 @@ impl Answer {
                 .into_iter()
                 .for_each(|started| out.push(Action::Output(self.id, Event::Started(started))));
         }
+        if self.is_guided && self.last.is_none() && !self.unsent.is_empty() {
+            self.unguided.extend(self.unsent.iter().map(|token| token.id));
+            out.unguided.push(self.id);
+        }
         for token in self.unsent.drain(..) {
-            if let Some(guide) = self.guide.take_if(|_| self.last.is_none()) {
-                out.push(Action::Advance(self.id, guide, token.id));
-            }
             out.counters.generated_tokens += 1;
             out.push(Action::Output(self.id, Event::Token(token)));
+        }
+        let speculated = std::mem::take(&mut self.speculated);
+        if speculated > 0 && self.counts_drafts {
+            out.push(Action::Output(self.id, Event::Speculated(speculated as u32)));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The numbered commands that every rank gets, and the reports that come back.
 //!
-//! Ranks have no policy and no clock. Each runs its steps in order, and carries out a `Grant` before it starts any later
+//! Ranks have no policy and no clock. Each runs its steps and drafts in order, and carries out a `Grant` before it starts any later
 //! command. Everything else finishes in any order. A command leaves out any page of a block that is the scratch page.
 
 use baton_batch::{Batch, SamplingParams};
@@ -9,6 +9,8 @@ use baton_request::Scored;
 use baton_transfer::Read;
 use baton_transfer::protocol::{ExportId, RoomId};
 use serde::{Deserialize, Serialize};
+
+use crate::draft_job::DraftJob;
 
 /// A command's place in the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -50,6 +52,8 @@ pub enum Command {
     },
     /// Give a step in flight its deferred sampling parameters, in order.
     SamplingParams(CommandId, Vec<SamplingParams>),
+    /// Run the draft model, on the one rank that has it.
+    Draft(Vec<DraftJob>),
     /// Let peers read these pages.
     Grant(ExportId, PerGroup<Vec<PageId>>),
     /// End a grant. It finishes when no peer is reading.
@@ -88,6 +92,7 @@ impl Command {
         match self {
             Self::Step { .. } => "step",
             Self::SamplingParams(..) => "sampling parameters",
+            Self::Draft(_) => "draft",
             Self::Grant(..) => "grant",
             Self::Revoke(_) => "revoke",
             Self::Read(_) => "read",
@@ -135,6 +140,8 @@ pub enum Outcome {
     Done,
     /// A step's sampled and scored tokens. Ranks that do not have the logits report none.
     Sampled(Vec<Scored>),
+    /// Each job's draft, with the draft model's logprobs.
+    Drafted(Vec<Vec<Scored>>),
     /// What a copy, a lookup or a load counted.
     Pages(usize),
     /// Why a read or a save failed.

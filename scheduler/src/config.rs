@@ -33,6 +33,8 @@ pub struct Config {
     pub policies: Policies,
     /// How it checks cached pages.
     pub canary: CanaryConfig,
+    /// How it drafts tokens.
+    pub speculation: SpeculationConfig,
     /// How many tokens a sequence computes between two checks of the pages that it reads. Each costs what a step pays to
     /// read them, and the new pages are shared only after it.
     pub check_tokens: usize,
@@ -40,7 +42,7 @@ pub struct Config {
     pub max_running: usize,
     /// How many more sequences are accepted, to wait for their turn.
     pub max_queued: usize,
-    /// The most prompt tokens in a step. Decode tokens come on top.
+    /// The most tokens of prompts and drafts in a step. Decode tokens come on top.
     pub chunk_tokens: usize,
     /// How many steps may be issued before the first has finished.
     pub steps_in_flight: usize,
@@ -95,6 +97,32 @@ pub struct CanaryConfig {
     pub interval_steps: u64,
     /// The most pages in one sweep.
     pub pages: usize,
+}
+
+/// The settings of speculative decoding. The default is none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SpeculationConfig {
+    /// The most tokens in a draft.
+    pub max_draft: usize,
+    /// About how many rows take as long as a step's reading of the weights. It stands in until steps have been timed.
+    pub free_rows: usize,
+    /// Whether every draft is checked, even if that cannot pay. Tests set it.
+    pub ignores_costs: bool,
+    /// Set if the first rank has a draft model.
+    pub model: Option<DraftModelConfig>,
+}
+
+/// What a draft model can hold.
+#[derive(Clone, Copy, Debug)]
+pub struct DraftModelConfig {
+    /// Whether it is a layer for multi-token prediction, which is given hidden states. That needs a single stage.
+    pub is_mtp: bool,
+    /// How many sequences it has contexts for.
+    pub slots: usize,
+    /// The most tokens in a context and its draft.
+    pub context_tokens: usize,
+    /// The most tokens in all the jobs of one command.
+    pub max_rows: usize,
 }
 
 impl Config {

@@ -94,6 +94,7 @@ impl ConsensusChecker {
                 pages.iter().try_for_each(|(block, tag)| self.has_trailer(*tier, block, *tag))
             }
             Command::SamplingParams(..)
+            | Command::Draft(_)
             | Command::Revoke(_)
             | Command::Fence(_)
             | Command::Lookup(_)
@@ -105,9 +106,10 @@ impl ConsensusChecker {
     fn step(&mut self, batch: &Batch) -> Result<(), String> {
         for chunk in &batch.chunks {
             let start = chunk.start as usize;
-            let written = start / self.groups.page_tokens()..(start + chunk.rows()).div_ceil(self.groups.page_tokens());
             let starts_inside = !start.is_multiple_of(self.groups.page_tokens());
             for (group, pages) in chunk.pages.iter().enumerate() {
+                let end = start + if self.groups.is_snapshot(group) { chunk.kept_rows() } else { chunk.rows() };
+                let written = start / self.groups.page_tokens()..end.div_ceil(self.groups.page_tokens());
                 let read = self.groups.first_needed(group, written.start, starts_inside)..written.start;
                 pages[read].iter().try_for_each(|&page| self.reads(group, page))?;
                 for (index, &page) in written.clone().zip(&pages[written.clone()]) {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_hicache::Change;
-use baton_request::{Failure, Guide, Request, TokenId};
+use baton_request::{Advance, Failure, Guide, Request};
 use baton_transfer::protocol::{RoomId, ToDecode, ToPrefill};
 
 use crate::{Intake, Order, Report, RequestId, VerifyReport};
@@ -54,8 +54,8 @@ pub enum Action {
     ToDecode(RoomId, ToDecode),
     /// The next item of an answer.
     Output(RequestId, baton_request::Event),
-    /// Have a request's guide accept this token, on another thread, and give it back in an [`Event::Advanced`].
-    Advance(RequestId, Box<dyn Guide>, TokenId),
+    /// Have a request's guide advance, on another thread, and give it back in an [`Event::Advanced`].
+    Advance(RequestId, Box<dyn Guide>, Box<Advance>),
     /// The cache has changed.
     Changed(Change),
     /// Log this: a cached page was bad, and has been dropped.

@@ -15,7 +15,7 @@
 //! |---|---|
 //! | `Queue` | The sequences, waiting and running |
 //! | `Admission` | The choice of who runs next |
-//! | `Steps` | The forward passes in flight |
+//! | `Steps` | The forward passes in flight, and which drafts they check |
 //! | `CacheManager` | L1 and L2, with the backups and checks in flight |
 //! | `Imports`, `Exports` | The two ends of hand-offs and peer fetches |
 //! | `Canary` | The sweep over cached pages |
@@ -28,6 +28,8 @@ mod canary;
 mod command;
 mod config;
 mod consensus;
+mod draft_job;
+mod drafts;
 mod event;
 mod exports;
 mod ids;
@@ -45,8 +47,9 @@ mod stats;
 mod steps;
 
 pub use command::{Command, CommandId, Divergence, Order, Outcome, PageCopy, Report};
-pub use config::{CanaryConfig, CanaryMode, Config, Intake};
+pub use config::{CanaryConfig, CanaryMode, Config, DraftModelConfig, Intake, SpeculationConfig};
 pub use consensus::ConsensusChecker;
+pub use draft_job::{CONFIDENCE_CLASSES, DraftJob};
 pub use event::{Action, Event};
 pub use ids::{RequestId, Tick};
 pub use policies::{Policies, PrefetchPolicy, SchedulePolicy, WritePolicy};

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use baton_hicache::{Lease, Tier};
 
 use crate::pending::{PendingCommands, Purpose};
-use crate::{Action, Config, Counters, Order, Tick};
+use crate::{Action, Config, Counters, Order, RequestId, Tick};
 
 pub(crate) struct Outbox {
     /// The time of the event that is being answered. Deadlines count from it.
     pub now: Tick,
     pub counters: Counters,
     pub pending: PendingCommands,
+    /// The answers whose guides have tokens to pass. That waits until the next step is planned, which may want a draft too.
+    pub unguided: Vec<RequestId>,
     actions: VecDeque<Action>,
     is_halted: bool,
 }
@@ -20,7 +22,14 @@ pub(crate) struct Outbox {
 impl Outbox {
     pub fn new(config: &Config) -> Self {
         let pending = PendingCommands::new(&config.ranks, &config.groups);
-        Self { now: Tick::ZERO, counters: Counters::default(), pending, actions: VecDeque::new(), is_halted: false }
+        Self {
+            now: Tick::ZERO,
+            counters: Counters::default(),
+            pending,
+            unguided: Vec::new(),
+            actions: VecDeque::new(),
+            is_halted: false,
+        }
     }
 
     #[inline(always)]

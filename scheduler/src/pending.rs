@@ -14,6 +14,7 @@ use crate::{CommandId, Order, Outcome, Report};
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Step,
+    Draft,
     Grant(RoomId),
     Read(RoomId),
     Lookup(SeqId),

@@ -1,7 +1,8 @@
-//! A running sequence: one that holds pages. It has four concerns, each with its own state.
+//! A running sequence: one that holds pages. Each of its concerns has a file.
 //!
 //! - `loading`: KV that comes from a tier, a peer or a prefill worker, before the sequence takes part in steps.
 //! - `chunks`: what it puts in the next step.
+//! - `verify`: what it takes of a step's tokens.
 //! - `checking`: when its pages are checked, and so when its tokens are sent.
 //! - `marks`: where a later prompt is likely to resume, and so which snapshots and windows it keeps.
 
@@ -9,6 +10,7 @@ mod checking;
 mod chunks;
 mod loading;
 mod marks;
+mod verify;
 
 use baton_hicache::Lease;
 
@@ -39,7 +41,7 @@ impl RunningSequence {
     /// `sequence`, with a table that has just been opened on its cached pages.
     pub fn new(id: SeqId, sequence: Sequence, lease: Lease, tiers: &Tiers) -> Self {
         let (pages, marks) = (tiers.device.sealed(&lease), Box::new(Marks::new(&sequence, tiers)));
-        let planned = Planned { tokens: pages * sequence.page_tokens, pages, last_sample: (0, 0) };
+        let planned = Planned { tokens: pages * sequence.page_tokens, pages, last_sample: None, draft: Vec::new() };
         Self { id, sequence, lease, restore: None, handoff: None, planned, computed: Computed::new(pages), marks }
     }
 }

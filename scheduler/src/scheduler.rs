@@ -155,7 +155,7 @@ impl Scheduler {
         if self.cache.take_condemned() {
             self.abandon_tainted();
         }
-        let Self { queue, admission, steps, cache, imports, exports, canary, out, .. } = self;
+        let Self { queue, admission, steps, cache, imports, exports, canary, out, requests, .. } = self;
         let mut has_retried = false;
         loop {
             admission.admit(queue, imports, exports, cache, out);
@@ -169,6 +169,12 @@ impl Scheduler {
                 break;
             }
             has_retried = !is_planned;
+        }
+        for request in std::mem::take(&mut out.unguided) {
+            let sequence = requests.get(&request).and_then(|&id| queue.admitted_mut(id));
+            if let Some(Goal::Generate(answer)) = sequence.map(|sequence| &mut sequence.goal) {
+                answer.catch_up_guide(steps.watches_grammars().into(), out);
+            }
         }
         steps.send_deferred(queue, imports, cache, out);
         canary.poll(&mut cache.tiers, out);
@@ -191,8 +197,10 @@ impl Scheduler {
 
     fn advanced(&mut self, request: RequestId, guide: Result<Box<dyn Guide>, Failure>) {
         let Some(&id) = self.requests.get(&request) else { return };
-        match (guide, self.queue.admitted_mut(id).map(|sequence| &mut sequence.goal)) {
-            (Ok(guide), Some(Goal::Generate(answer))) => answer.guide = Some(guide),
+        match (guide, self.queue.admitted_mut(id)) {
+            (Ok(guide), Some(Sequence { goal: Goal::Generate(answer), tokens, .. })) => {
+                answer.return_guide(guide, tokens.len());
+            }
             (Ok(_), _) => unreachable!("only an answer that has had a token lends its guide"),
             (Err(failure), _) => {
                 self.out.push(Action::Output(request, baton_request::Event::Failed(failure)));

@@ -199,6 +199,7 @@ impl Sequence {
     pub fn push_sampled(&mut self, token: Scored) {
         let Goal::Generate(answer) = &mut self.goal else { unreachable!("an export samples nothing") };
         if !answer.has_ended() {
+            answer.drafts.judge(self.tokens.len(), token.id);
             self.tokens.push(token.id);
             self.chain.extend(&self.tokens);
             answer.accept(token);

@@ -63,6 +63,10 @@ pub struct Counters {
     pub damaged_pages: u64,
     /// Tokens sent to clients.
     pub generated_tokens: u64,
+    /// Draft tokens that steps have checked.
+    pub draft_tokens: u64,
+    /// Tokens that took no step of their own, because a draft was right.
+    pub accepted_draft_tokens: u64,
     /// Masks that missed their step, whose token was then sampled again.
     pub late_masks: u64,
     /// Sequences that gave their pages back, to be computed again.

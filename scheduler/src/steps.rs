@@ -1,8 +1,11 @@
 //! Plans steps, which are forward passes, and takes their results.
 
 mod batch;
+mod costs;
 mod deferred;
+mod draft_model;
 mod pause;
+mod speculation;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,7 +13,10 @@ use std::sync::Arc;
 use baton_request::Scored;
 
 use self::batch::{BatchBuilder, StepEntry};
+use self::costs::DecodeStep;
+use self::draft_model::StepRows;
 use self::pause::Pause;
+use self::speculation::{Overlap, Speculation};
 use crate::cache::CacheManager;
 use crate::exports::Exports;
 use crate::ids::SeqId;
@@ -30,6 +36,10 @@ struct Step {
     has_deferred: bool,
     /// The layers that peers have been told of.
     announced: u32,
+    has_drafts: bool,
+    has_prompt: bool,
+    /// When it was issued or, if that is later, when the step before it finished.
+    started: Tick,
 }
 
 pub(crate) struct Steps {
@@ -37,18 +47,43 @@ pub(crate) struct Steps {
     /// Oldest first.
     in_flight: VecDeque<Step>,
     pause: Pause,
+    speculation: Speculation,
     /// When the oldest step stops waiting for grammar masks.
     mask_deadline: Option<Tick>,
 }
 
 impl Steps {
     pub fn new(config: &Arc<Config>) -> Self {
-        Self { config: Arc::clone(config), in_flight: VecDeque::new(), pause: Pause::default(), mask_deadline: None }
+        Self {
+            config: Arc::clone(config),
+            in_flight: VecDeque::new(),
+            pause: Pause::default(),
+            speculation: Speculation::new(config),
+            mask_deadline: None,
+        }
     }
 
-    /// When a step stops waiting for a tier or for a mask.
+    /// When a step stops waiting for a tier, a draft or a mask.
     pub fn deadlines(&self) -> impl Iterator<Item = Tick> {
-        [self.pause.deadline, self.mask_deadline].into_iter().flatten()
+        [self.pause.deadline, self.speculation.deadline, self.mask_deadline].into_iter().flatten()
+    }
+
+    /// Whether a guide should say if it forces a token, although no step waits for its draft.
+    pub fn watches_grammars(&self) -> bool {
+        self.speculation.watches_grammars()
+    }
+
+    /// Takes what the draft model has drafted.
+    pub fn drafted(&mut self, drafts: &[Vec<Scored>], queue: &mut Queue, now: Tick) {
+        self.speculation.drafted(drafts, queue, now);
+    }
+
+    fn overlap(&self) -> Overlap {
+        match self.in_flight.back() {
+            Some(step) if self.config.stages == 1 && step.has_drafts => Overlap::Impossible,
+            Some(_) if self.config.stages == 1 => Overlap::Possible,
+            _ => Overlap::None,
+        }
     }
 
     /// Issues a step, if one can be issued and has work.
@@ -65,9 +100,21 @@ impl Steps {
         if self.in_flight.len() >= steps_in_flight
             || steps_in_flight == 1 && pauses_for_tiers && self.pause.holds(queue, &out.pending, out.now)
         {
+            self.speculation.deadline = None;
+            return false;
+        }
+        let overlap = self.overlap();
+        if self.speculation.holds(overlap, self.pause.step_time, queue, &mut cache.tiers, out) {
             return false;
         }
         let Some(states) = self.make_room(previous, queue, imports, cache, out) else { return false };
+        if overlap == Overlap::None {
+            self.speculation.choose(queue, cache, out);
+            // A draft's page may have started a write-back, which holds snapshots until it ends.
+            if !cache.tiers.device.has_room_for_states(states) {
+                return false;
+            }
+        }
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
         let mut builder =
@@ -76,19 +123,30 @@ impl Steps {
             let rows = running.ready_rows(previous);
             builder.add(running, rows, &mut cache.tiers.device);
         }
-        let BatchBuilder { batch, entries, prompt_budget, .. } = builder;
+        let BatchBuilder { batch, entries, prompt_rows, .. } = builder;
         if entries.is_empty() {
             return false;
         }
-        let prompt_rows = chunk_tokens - prompt_budget;
+        let draft_rows: usize = entries.iter().map(|entry| entry.draft.len()).sum();
         out.counters.steps += 1;
         out.counters.mixed_steps += u64::from(prompt_rows > 0 && batch.rows() > prompt_rows);
-        out.counters.computed_tokens += batch.rows() as u64;
+        out.counters.computed_tokens += (batch.rows() - draft_rows) as u64;
+        out.counters.draft_tokens += draft_rows as u64;
         let streams = entries.iter().any(|entry| entry.export.is_some());
         let command = cache.tiers.issue(Command::Step { batch, streams }, Purpose::Step, out);
         let has_deferred = entries.iter().any(|entry| entry.deferred.is_some());
-        self.in_flight.push_back(Step { command, entries, has_deferred, announced: 0 });
-        self.pause.issued(command, prompt_rows > 0, out.now);
+        let (has_drafts, has_prompt, started) = (draft_rows > 0, prompt_rows > 0, out.now);
+        self.in_flight.push_back(Step {
+            command,
+            entries,
+            has_deferred,
+            announced: 0,
+            has_drafts,
+            has_prompt,
+            started,
+        });
+        self.pause.issued(command, has_prompt, out.now);
+        self.speculation.step_issued();
         true
     }
 
@@ -159,6 +217,12 @@ impl Steps {
         let step = self.in_flight.pop_front().filter(|step| step.command == command).expect("steps finish in order");
         self.pause.finished(out.now);
         assert_eq!(tokens.len(), step.entries.iter().map(StepEntry::logits_requests).sum::<usize>());
+        self.in_flight.front_mut().into_iter().for_each(|next| next.started = out.now);
+        if self.in_flight.is_empty() {
+            self.speculation.note_rows(rows_of(&step.entries));
+        }
+        let seconds = out.now.saturating_sub(step.started).as_secs_f32();
+        let mut decode = DecodeStep { answers: 0, extra_rows: 0, tokens: 0, seconds };
         let (mut tokens, mut ended) = (tokens.into_iter(), Vec::new());
         // The entries are in the same order.
         let mut all_running = queue.running.iter_mut().peekable();
@@ -166,6 +230,8 @@ impl Steps {
             while all_running.next_if(|&(&id, _)| id < entry.sequence).is_some() {}
             let running = all_running.next_if(|(id, running)| **id == entry.sequence && entry.is_of(running));
             let logits_requests = entry.logits_requests();
+            decode.answers += usize::from(!entry.positions.is_empty());
+            decode.extra_rows += entry.positions.len().saturating_sub(1);
             cache.tiers.device.release(entry.lease);
             let Some((_, running)) = running else {
                 tokens.by_ref().take(logits_requests).for_each(drop);
@@ -180,14 +246,27 @@ impl Steps {
                 }
             }
             if entry.samples {
-                running.sequence.push_sampled(tokens.next().expect("they were counted"));
+                let mut sampled = tokens.by_ref().take(1 + entry.draft.len());
+                decode.tokens += running.verify(&entry.draft, &mut sampled, self.config.groups.has_snapshots(), out);
+                sampled.for_each(drop);
             }
             if running.send_and_check(cache, out) {
                 ended.push(entry.sequence);
             }
         }
+        if !step.has_prompt && decode.answers > 0 {
+            self.speculation.record(decode);
+        }
         ended
     }
+}
+
+/// Where each sequence's chunk is among a step's rows.
+fn rows_of(entries: &[StepEntry]) -> impl Iterator<Item = StepRows> {
+    entries.iter().scan(0, |row, entry| {
+        let first_row = std::mem::replace(row, *row + entry.positions.len());
+        Some(StepRows { sequence: entry.sequence, first_row, positions: entry.positions.clone() })
+    })
 }
 
 /// Whether pages will come back without anything more being preempted.

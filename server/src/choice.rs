@@ -81,6 +81,8 @@ pub(crate) struct Choice {
     /// The seed with which a request for one sample gets this answer. It is signed, as SGLang's and OpenAI's are.
     pub seed: i64,
     pub tokens: Vec<Scored>,
+    /// How many of those took no step of their own, if the request counts drafts.
+    pub speculated: usize,
     /// For each token, the characters of text before it.
     pub offsets: Vec<usize>,
     pub finish_reason: Option<FinishReason>,
@@ -109,6 +111,7 @@ impl Choice {
             fingerprint: None,
             seed: prompt.request.sampling.seed_of_sample(sample) as i64,
             tokens: Vec::new(),
+            speculated: 0,
             offsets: Vec::new(),
             finish_reason: None,
             text: String::new(),
@@ -147,6 +150,10 @@ impl Choice {
             tokens: self.tokens.len(),
             ended: self.finish_reason.is_some(),
         }
+    }
+
+    pub fn tokens_per_step(&self) -> f64 {
+        self.tokens.len() as f64 / self.tokens.len().saturating_sub(self.speculated).max(1) as f64
     }
 
     pub fn has_logprobs(&self) -> bool {

@@ -149,6 +149,7 @@ impl Reply {
                 telemetry::count_token(source.last_token.replace(now).map(|last| now - last));
                 choice.push(token, &self.model.vocabulary);
             }
+            Some(Event::Speculated(tokens)) => choice.speculated += tokens as usize,
             Some(Event::Finished(finish)) => choice.finish(finish.into()),
             Some(Event::Failed(failure)) => return Err(self.failure.insert(failure).clone()),
             None => {

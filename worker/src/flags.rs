@@ -16,7 +16,7 @@ use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
 use crate::role::RoleState;
-use crate::{ModelFlags, RankFlags, RoleSettings, SglangFlags};
+use crate::{ModelFlags, RankFlags, RoleSettings, SglangFlags, SpeculationFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
@@ -82,6 +82,9 @@ pub struct WorkerFlags {
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_timeout, help_heading = "Scheduling")]
     watchdog_timeout: Duration,
 
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a doc comment would become the command's help")]
+    pub speculation: SpeculationFlags,
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub ranks: RankFlags,
@@ -183,6 +186,7 @@ impl WorkerFlags {
             max_queued: self.max_queued_requests,
             chunk_tokens: self.chunked_prefill_size,
             steps_in_flight: self.steps_in_flight,
+            drafts: self.speculation.config(),
             intake: RoleState::new(role.role).intake(),
             timeouts: Timeouts { stall: self.stall_timeout, watchdog: self.watchdog_timeout },
             min_handoff_tokens: self.handoff.disaggregation_min_tokens,

@@ -14,6 +14,7 @@ mod role;
 mod run;
 mod service;
 mod sglang;
+mod speculation;
 mod throughput;
 mod verify;
 
@@ -25,3 +26,4 @@ pub use ranks::RankFlags;
 pub use role::RoleSettings;
 pub use run::run;
 pub use sglang::SglangFlags;
+pub use speculation::SpeculationFlags;

@@ -74,7 +74,9 @@ async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> 
             None => flags.locate_model(role.role).await?,
         };
         let model = flags.model.open(&folder)?;
-        anyhow::Ok(follower.start(&model, flags.engine_config(&role, model.architecture(), folder, secret)?)?)
+        let mut config = flags.engine_config(&role, model.architecture(), folder, secret)?;
+        flags.speculation.add_draft_model(&mut config, &model, rank).await?;
+        anyhow::Ok(follower.start(&model, config)?)
     };
     let failure = started.await.err().map(|error| format!("{error:#}"));
     follower.wait(failure)
@@ -97,7 +99,8 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let folder = flags.locate_model(role.role).await?;
     let publisher = flags.events.publisher().await?;
     let model = flags.model.open(&folder)?;
-    let config = flags.engine_config(&role, model.architecture(), folder, secret)?;
+    let mut config = flags.engine_config(&role, model.architecture(), folder, secret)?;
+    flags.speculation.add_draft_model(&mut config, &model, 0).await?;
     let card = Arc::new(flags.model.card(&model, config.context_length)?);
     let engine = Engine::start(&model, &config, publisher.on_change())?;
     drop(model);

@@ -80,11 +80,11 @@ const GROUPS: &[FlagGroup] = &[
         Ignored("graphs follow --max-running-requests and --chunked-prefill-size"),
     ),
     group(
-        "speculative-algorithm= speculative-draft-model-path= speculative-num-steps= speculative-eagle-topk= \
-         speculative-num-draft-tokens=",
+        "speculative-num-steps=",
         &[],
-        Ignored("there is no speculative decoding"),
+        Ignored("a draft's length follows its measured gain; see --speculative-num-draft-tokens"),
     ),
+    group("speculative-eagle-topk=", &["1"], Ignored("a draft is one chain of tokens")),
 ];
 
 /// Each flag's name, what follows it in [`FlagGroup::names`], and its group.

@@ -132,6 +132,7 @@ async fn prepare(plans: Vec<WorkerPlan>, secret: &Secret) -> anyhow::Result<Vec<
             let folder = baton_checkpoint::resolve_links(&folder)?;
             folders.insert(plan.model_path.clone(), folder);
         }
+        plan.parsed()?.speculation.locate_draft_model().await?;
         let folder = &folders[&plan.model_path];
         workers.push(WorkerProcess::new(plan, folder, secret.generated.clone()));
     }

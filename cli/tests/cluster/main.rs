@@ -40,6 +40,7 @@ mod same_bits;
 mod sglang;
 mod sidecars;
 mod snapshots;
+mod speculation;
 mod storage;
 mod storage_faults;
 mod storage_rig;

@@ -5,6 +5,7 @@
 //! and a wrong entry costs only speed. A rank that dies, freezes or hangs stops renewing its lease.
 
 mod division;
+mod shared;
 mod table;
 
 use std::io;
@@ -15,6 +16,7 @@ use baton_kernels::cpu::{Allowance, CoreShare, CpuOptions};
 use metrics::Gauge;
 
 use self::division::Demand;
+pub(crate) use self::shared::SharedLease;
 use self::table::CoreTable;
 use crate::EngineConfig;
 

@@ -33,6 +33,7 @@ impl Buffer {
 /// The program's buffers, and those that kernels use inside an operation.
 pub struct Buffers {
     named: Vec<Buffer>,
+    max_rows: usize,
     /// The inputs of the product in progress, unless its matrix takes them plain.
     pub laid_out: Buffer,
     /// The rows whose logits are being made, and those logits. They hold a slab of `slab_rows` rows.
@@ -56,7 +57,32 @@ impl Buffers {
             head_input: buffer(slab_rows, widest_input, Precision::Operand)?,
             logits: buffer(slab_rows, vocab, Precision::Full)?,
             slab_rows,
+            max_rows,
         })
+    }
+
+    /// The values of a buffer in a step of `rows` rows.
+    pub fn read(&self, id: BufferId, rows: usize) -> Vec<f32> {
+        assert!(rows <= self.max_rows, "no step has {rows} rows");
+        let (grid, mut values) = (self[id].grid(rows), vec![0.0; rows * self[id].width]);
+        for (row, values) in values.chunks_exact_mut(self[id].width).enumerate() {
+            // SAFETY: the buffer has the row, and a step runs only while its back end is borrowed mutably.
+            unsafe { grid.read(row, 0, values) };
+        }
+        values
+    }
+
+    /// Fills a buffer for a step that has as many rows as `values`.
+    pub fn write(&mut self, id: BufferId, values: &[f32]) {
+        let (width, rows) = (self[id].width, values.len() / self[id].width);
+        assert!(rows <= self.max_rows, "no step has {rows} rows");
+        for (row, values) in values.chunks_exact(width).enumerate() {
+            // SAFETY: as in `read`.
+            unsafe {
+                self[id].grid(rows).write(row, 0, values);
+                self[id].grid(rows).pad(row, width);
+            }
+        }
     }
 }
 

@@ -141,13 +141,16 @@ impl<'a> Task<'a> {
     #[inline(always)]
     fn run<V: Vector>(&self) {
         let (table, page_tokens) = (&self.chunk.pages[self.kernel.op.group], self.tiles.arena.layout().page_tokens);
-        let (start, end) = (self.chunk.start as usize, self.chunk.start as usize + self.chunk.rows());
+        let (start, end) = (self.chunk.start as usize, self.chunk.start as usize + self.chunk.kept_rows());
         let mut source = (start > 0).then(|| self.tiles.address(table[(start - 1) / page_tokens]).cast_const());
         let convolution = self.convolution(source);
-        let (mut tokens, mut done) = (vec![Token::EMPTY; BLOCK_TOKENS.min(end - start)], 0);
-        // The state is computed in the next tile that must hold it, so it is never copied.
-        for entry in (start / page_tokens..end.div_ceil(page_tokens)).filter(|&entry| table[entry].is_real()) {
-            let (tile, goal) = (self.tiles.address(table[entry]), end.min((entry + 1) * page_tokens) - start);
+        let (rows, mut done) = (self.chunk.rows(), 0);
+        let mut tokens = vec![Token::EMPTY; BLOCK_TOKENS.min(rows)];
+        // The state is computed in the next tile that must hold it, so it is never copied. A draft's goes to a spare one.
+        let entries = (start / page_tokens..end.div_ceil(page_tokens)).filter(|&entry| table[entry].is_real());
+        let kept = entries.map(|entry| (self.tiles.address(table[entry]), end.min((entry + 1) * page_tokens) - start));
+        let mut spare = (start + rows > end).then(|| Vec::with_capacity(self.tiles.state.bytes() / size_of::<f32>()));
+        for (tile, goal) in kept.chain(spare.as_mut().map(|spare| (spare.as_mut_ptr(), rows))) {
             if source.is_none() {
                 // SAFETY: see the type.
                 unsafe { tile.write_bytes(0, self.tiles.state.matrix_values()) };

@@ -46,7 +46,7 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, NextToken};
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{CacheKind, MatrixId, Op, Program, WeightSource};
+use baton_program::{BufferId, CacheKind, MatrixId, Op, Program, WeightSource};
 use baton_request::{Scored, TokenId};
 
 use self::buffers::Buffers;
@@ -278,6 +278,15 @@ impl Backend for Cpu {
     fn select_ops(&mut self, indices: &[usize]) {
         self.ops = indices.iter().map(|&index| self.program.ops[index].clone()).collect();
         self.successors = prefetch::successors(&self.ops, self.matrices.len());
+    }
+
+    fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError> {
+        Ok(self.buffers.read(buffer, rows))
+    }
+
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<(), BackendError> {
+        self.buffers.write(buffer, values);
+        Ok(())
     }
 
     fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {

@@ -34,7 +34,7 @@ impl<'a> Plan<'a> {
             let requests = chunk.logits_requests.iter();
             plan.logits_requests.extend(requests.map(|request| (plan.rows.len() + request.row as usize, request)));
             match chunk.input {
-                Input::Known(ref tokens) => plan.tokens.extend(tokens),
+                Input::Known(ref tokens) | Input::Speculative { ref tokens, .. } => plan.tokens.extend(tokens),
                 Input::SampledBy { index } => plan.tokens.push(sampled[index as usize]),
             }
             plan.rows.extend((chunk.start..).take(chunk.rows()).map(|position| Row { chunk: index as u32, position }));

@@ -68,7 +68,7 @@ pub(super) fn plan(plan: &mut Plan, batch: &Batch, groups: &[KvGroup]) {
         let records = batch.chunks.iter().zip(&plan.qo_indptr).map(|(chunk, &first_row)| {
             let before = (chunk.start as usize).checked_sub(1);
             let source = before.map_or(NONE, |position| chunk.pages[index][position / group.layout.page_tokens].0);
-            [first_row, chunk.rows() as u32, source, 0]
+            [first_row, chunk.rows() as u32, source, chunk.kept_rows() as u32]
         });
         plan.set(Section::RecurrentChunks(index), &records.collect::<Vec<_>>());
     }

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use baton_batch::Batch;
+use baton_batch::{Batch, Chunk};
 use baton_program::Op;
 
 use super::CudaOptions;
@@ -21,7 +21,7 @@ pub(super) enum GraphMode {
     Eager,
     /// A graph for each stretch between two attentions, whose own launches depend on more than the number of rows.
     Piecewise,
-    /// As one graph. Each chunk has one token.
+    /// As one graph. Each chunk is a [decode](Chunk::is_decode).
     Full,
 }
 
@@ -29,7 +29,7 @@ impl GraphMode {
     /// The mode for `batch`, and the rows to pad it to.
     pub fn of(batch: &Batch, max_rows: usize, options: &CudaOptions) -> (Self, usize) {
         let rows = batch.rows();
-        let is_decode = rows == batch.chunks.len();
+        let is_decode = batch.chunks.iter().all(Chunk::is_decode);
         let (mode, padded) = match rows {
             0 => (Self::Eager, 0),
             1..=8 if is_decode && options.decode_graphs => (Self::Full, rows.next_power_of_two()),

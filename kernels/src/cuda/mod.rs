@@ -70,7 +70,7 @@ pub struct CudaOptions {
     pub ordinal: usize,
     /// Multiplies with our own kernels, whose bits do not depend on the batch, in place of cuBLAS.
     pub deterministic: bool,
-    /// Runs a step with one token in each chunk as one CUDA graph.
+    /// Runs a step that only decodes, with or without drafts, as one CUDA graph.
     pub decode_graphs: bool,
     /// Runs other short steps as piecewise CUDA graphs, one for each layer.
     pub prefill_graphs: bool,
@@ -183,20 +183,9 @@ impl Cuda {
         ceilings::measure(self.bound()?, bytes)
     }
 
-    /// The first `rows` rows of `buffer` once the steps in flight have run. With [`write`](Self::write) and
-    /// [`select_ops`](Backend::select_ops), this tests one operation alone.
-    pub fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError> {
-        self.loaded.buffers.read(self.bound()?, buffer, rows)
-    }
-
     /// The first `rows` rows of the last slab of logits. Each is padded to a multiple of 8.
     pub fn read_logits(&self, rows: usize) -> Result<Vec<f32>, BackendError> {
         self.read(self.loaded.buffers.logits, rows)
-    }
-
-    /// Puts `values` at the start of `buffer`, rounded to its type.
-    pub fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<(), BackendError> {
-        self.loaded.buffers.write(self.bound()?, buffer, values)
     }
 
     /// The stream, ready for the calling thread.
@@ -246,6 +235,14 @@ impl Backend for Cuda {
     fn select_ops(&mut self, indices: &[usize]) {
         let steps = self.steps.as_mut().expect("the arenas are allocated before operations are selected");
         steps.set_ops(indices.iter().map(|&index| self.loaded.program.ops[index].clone()).collect());
+    }
+
+    fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError> {
+        self.loaded.buffers.read(self.bound()?, buffer, rows)
+    }
+
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<(), BackendError> {
+        self.loaded.buffers.write(self.bound()?, buffer, values)
     }
 
     fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {

@@ -24,7 +24,7 @@ use super::weights::ROW_MULTIPLE;
 pub(super) enum LaunchScope<'a> {
     /// Only the step with this plan, so kernels with no work are left out.
     Only(&'a Plan),
-    /// Any step with one token in each chunk, as a full CUDA graph must.
+    /// Any step that only decodes, as a full CUDA graph must.
     AnyDecode,
 }
 

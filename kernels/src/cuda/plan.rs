@@ -71,7 +71,7 @@ impl Plan {
 
     fn add_rows(&mut self, chunk: &Chunk, groups: &[KvGroup]) {
         let tokens = match &chunk.input {
-            Input::Known(tokens) => tokens.as_slice(),
+            Input::Known(tokens) | Input::Speculative { tokens, .. } => tokens.as_slice(),
             Input::SampledBy { index } => &[SAMPLED | index],
         };
         for (position, &token) in (chunk.start..).zip(tokens) {

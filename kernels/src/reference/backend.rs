@@ -31,6 +31,10 @@ pub struct Reference {
     arenas: Vec<Arc<HostArena>>,
     /// The tokens that the last step gave.
     sampled: Vec<TokenId>,
+    /// Each of that step's rows of each buffer.
+    last_rows: Vec<Vec<Vec<f32>>>,
+    /// The values that buffers start the next step with.
+    written: Vec<(BufferId, Vec<f32>)>,
 }
 
 /// One token of a step.
@@ -59,14 +63,20 @@ impl Reference {
             vectors,
             arenas: Vec::new(),
             sampled: Vec::new(),
+            last_rows: Vec::new(),
+            written: Vec::new(),
         })
     }
 
-    fn run(&self, batch: &Batch, mut progress: LayersDone) -> Result<Vec<Scored>, BackendError> {
+    fn run(&mut self, batch: &Batch, mut progress: LayersDone) -> Result<Vec<Scored>, BackendError> {
         let pages = self.arenas.iter().map(|arena| arena.pages());
         self.capacity.validate(batch, &self.program, pages, self.sampled.len())?;
         wait_for_params(batch, &self.program)?;
         let mut rows: Vec<Row<'_>> = batch.chunks.iter().flat_map(|chunk| self.rows(chunk)).collect();
+        for (buffer, values) in self.written.drain(..) {
+            let values = values.chunks_exact(self.program.width(buffer));
+            rows.iter_mut().zip(values).for_each(|(row, values)| row.buffers[buffer.0] = values.to_vec());
+        }
         let mut scored = Vec::new();
         for op in &self.ops {
             if let Op::DeltaRule(rule) = op {
@@ -90,12 +100,13 @@ impl Reference {
                 progress(layer + 1);
             }
         }
+        self.last_rows = rows.into_iter().map(|row| row.buffers).collect();
         Ok(scored)
     }
 
     fn rows<'a>(&self, chunk: &'a Chunk) -> Vec<Row<'a>> {
         let tokens = match &chunk.input {
-            Input::Known(tokens) => tokens.as_slice(),
+            Input::Known(tokens) | Input::Speculative { tokens, .. } => tokens.as_slice(),
             Input::SampledBy { index } => &[self.sampled[*index as usize]],
         };
         let buffers = || self.program.buffers.iter().map(|buffer| vec![0.0; buffer.columns.width()]).collect();
@@ -123,7 +134,7 @@ impl Reference {
                     }
                 }
                 if let Some(output) = output {
-                    buffers[output.0] = self.norm(&buffers[residual.0], norm);
+                    buffers[output.0] = self.norm(&buffers[residual.0], norm).into_iter().map(operand).collect();
                 }
             }
             Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
@@ -308,6 +319,15 @@ impl Backend for Reference {
 
     fn select_ops(&mut self, indices: &[usize]) {
         self.ops = indices.iter().map(|&index| self.program.ops[index].clone()).collect();
+    }
+
+    fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError> {
+        Ok(self.last_rows[..rows].iter().flat_map(|row| &row[buffer.0]).copied().collect())
+    }
+
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<(), BackendError> {
+        self.written.push((buffer, values.to_vec()));
+        Ok(())
     }
 
     fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {

@@ -170,7 +170,8 @@ fn run_chunk(
     for (position, buffers) in (start..).zip(rows) {
         let output = step(op, program, vectors, tiles, &mut tile, buffers);
         buffers[op.output.0][tiles.head * output.len()..][..output.len()].copy_from_slice(&output);
-        if let Some(&page) = table.get(position / page_tokens).filter(|page| page.is_real()) {
+        let is_kept = position < start + chunk.kept_rows();
+        if let Some(&page) = table.get(position / page_tokens).filter(|page| is_kept && page.is_real()) {
             // SAFETY: a valid batch has the pages that it writes to itself.
             unsafe { tiles.address(page).copy_from(tile.as_ptr(), tile.len()) };
         }

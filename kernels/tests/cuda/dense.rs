@@ -3,6 +3,7 @@
 use std::f64::consts::FRAC_2_PI;
 
 use baton_batch::Input;
+use baton_kernels::Backend;
 use baton_kernels::cuda::{Cuda, CudaOptions};
 use baton_program::{Activation, Delta, Dtype, Norm, Op, Precision};
 use half::bf16;

@@ -2,6 +2,7 @@
 
 use baton_batch::{Batch, TrailerWrite};
 use baton_hicache::{Tag, trailer};
+use baton_kernels::Backend;
 use baton_kernels::cuda::Cuda;
 use baton_kernels::reference::quantize_block;
 use baton_program::{Dtype, KvType, Op, SCALE_BLOCK};

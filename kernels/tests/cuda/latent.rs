@@ -2,6 +2,7 @@
 
 use baton_batch::{Batch, Input, TrailerWrite};
 use baton_hicache::{Tag, trailer};
+use baton_kernels::Backend;
 use baton_kernels::reference::{index_score, select_tokens};
 use baton_program::{Dtype, Op};
 use rand::rngs::SmallRng;

@@ -1,6 +1,7 @@
 //! Sampling against its definition, from the very logits that the device had.
 
 use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
+use baton_kernels::Backend;
 use baton_kernels::cuda::Cuda;
 use baton_kernels::reference;
 use baton_program::Op;

@@ -47,24 +47,33 @@ pub(super) fn decoder(
     routing: GroupedDefaults,
 ) -> Result<()> {
     refuse(json, &["mlp_bias"], "MLPs without biases")?;
-    model.pass_over_mtp_layers(json)?;
+    model.allow_mtp_layers(json)?;
     let experts = Moe::read(json, &model.config, [256, 8], Some(2048))?.grouped(json, routing)?;
-    let is_sparse = sparse_layers(json, model.config.layers, 3)?;
+    stack(model, attention, indexer, &experts, &sparse_layers(json, model.config.layers, 3)?);
+    Ok(())
+}
 
+/// The layers of that decoder.
+pub(super) fn stack(
+    model: &mut Builder,
+    attention: &Mla,
+    indexer: Option<&Indexer>,
+    experts: &Moe,
+    is_sparse: &[bool],
+) {
     let mut stream = Residual::embed(model, 1.0);
     indexer.inspect(|indexer| indexer.receive(model));
     for layer in model.layers() {
         let input = stream.norm(model, RmsNorm::new(layer.name("input_layernorm")));
         stream.add(mla(model, &layer.module("self_attn"), input, attention, indexer));
         let input = stream.norm(model, RmsNorm::new(layer.name("post_attention_layernorm")));
-        stream.add(match is_sparse[layer.number] {
-            true => moe(model, &layer.module("mlp"), input, &experts),
+        stream.add(match model.builds_mtp || is_sparse[layer.number] {
+            true => moe(model, &layer.module("mlp"), input, experts),
             false => llama::dense(model, &layer, input),
         });
     }
     stream.sample(model, RmsNorm::new("model.norm"));
     indexer.inspect(|indexer| indexer.send(model));
-    Ok(())
 }
 
 /// For each layer, whether it has experts. `dense` is the default of `first_k_dense_replace`.

@@ -30,6 +30,7 @@ fn build(json: &Object, model: &mut Builder) -> Result<()> {
     let has_norms = json.get("use_qk_norm")?.unwrap_or(false);
     let dense_layers: usize = json.get("first_k_dense_replace")?.unwrap_or(1);
     let experts = Moe::read(json, &model.config, [128, 8], Some(1408))?.grouped(json, ROUTING)?;
+    model.allow_mtp_layers(json)?;
     llama::decoder_with(
         model,
         |layer| Gqa {
@@ -42,5 +43,5 @@ fn build(json: &Object, model: &mut Builder) -> Result<()> {
             false => moe(model, &layer.module("mlp"), input, &experts),
         },
     );
-    model.pass_over_mtp_layers(json)
+    Ok(())
 }

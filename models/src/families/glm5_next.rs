@@ -59,7 +59,12 @@ fn build(json: &Object, model: &mut Builder) -> Result<()> {
     let experts = Moe { activation, ..Moe::read(json, &config, [288, 8], Some(2048))?.grouped(json, ROUTING)? };
     let is_sparse = deepseek_v3::sparse_layers(json, config.layers, 3)?;
 
-    model.pass_over_mtp_layers(json)?;
+    model.allow_mtp_layers(json)?;
+    if model.builds_mtp {
+        // That layer has one residual stream.
+        deepseek_v3::stack(model, &attention, Some(&indexer), &experts, &is_sparse);
+        return Ok(());
+    }
     let mut streams = Streams::embed(json, model)?;
     indexer.receive(model);
     for layer in model.layers() {

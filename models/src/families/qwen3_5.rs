@@ -11,6 +11,7 @@ use crate::config::{Defaults, refuse, refuse_false};
 use crate::layers::{
     DeltaForm, DeltaNet, Gqa, Moe, QkNorm, Residual, RmsNorm, delta_net, gqa, mlp, moe, recurrent_layers,
 };
+use crate::mtp::MtpNames;
 use crate::rope::Rope;
 
 pub(super) const FAMILY: Family = Family::new("Qwen3_5ForCausalLM", "qwen3_5_text", DEFAULTS, build);
@@ -55,12 +56,13 @@ pub(super) fn decoder(
     let is_recurrent = recurrent_layers(json, &config, &["full_attention"])?
         .unwrap_or_else(|| (1..=config.layers).map(|count| !count.is_multiple_of(period)).collect());
 
+    model.mtp = Some(MtpNames::qwen());
     let named_norm = |name: String| RmsNorm { adds_one: true, ..RmsNorm::new(name) };
     let mut stream = Residual::embed(model, 1.0);
     for layer in model.layers() {
         let norm = |part| named_norm(layer.name(part));
         let input = stream.norm(model, norm("input_layernorm"));
-        stream.add(if is_recurrent[layer.number] {
+        stream.add(if !model.builds_mtp && is_recurrent[layer.number] {
             delta_net(model, &layer.module("linear_attn"), input, &net)
         } else {
             let qk_norm = QkNorm::EachHead(["self_attn.q_norm", "self_attn.k_norm"].map(norm));

@@ -15,5 +15,8 @@ const DEFAULTS: Defaults = Defaults { intermediate: 5632, layers: 48, vocab: 151
 fn build(json: &Object, model: &mut Builder) -> Result<()> {
     let experts = qwen3_5_moe::experts(json, &model.config, [512, 10])?;
     let is_sparse = qwen3_moe::sparse_layers(json)?;
-    qwen3_5::decoder(json, model, DeltaForm::Interleaved, |layer| is_sparse(layer.number).then_some(experts))
+    let is_mtp = model.builds_mtp;
+    qwen3_5::decoder(json, model, DeltaForm::Interleaved, |layer| {
+        (is_mtp || is_sparse(layer.number)).then_some(experts)
+    })
 }

@@ -85,8 +85,9 @@ impl Indexer {
         }
     }
 
+    /// An MTP layer always does.
     pub fn selects_in(&self, layer: usize) -> bool {
-        !self.is_shared[layer]
+        self.is_shared.get(layer) != Some(&true)
     }
 
     /// The buffer of the selected positions.

@@ -6,6 +6,7 @@ use super::linear::Output;
 use super::norm::RmsNorm;
 use crate::builder::Builder;
 use crate::config::Config;
+use crate::mtp::MtpNames;
 
 /// The embedding's tensor.
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -27,6 +28,9 @@ impl Residual {
         let output = model.residual();
         let embedding = model.split.previous().is_none().then(|| vocabulary(model, EMBEDDING));
         model.push(embedding.map_or(Op::Receive { output }, |table| Op::Embed { table, scale, output }));
+        if let Some(names) = model.built_mtp() {
+            super::mtp::join_hidden_states(model, output, &names);
+        }
         Self { embedding, pending: None, soft_cap: None }
     }
 
@@ -71,7 +75,8 @@ impl Residual {
             self.flush(model, None, None);
             return model.push(Op::Send { input });
         }
-        let input = self.norm(model, norm);
+        let of_mtp = |names: MtpNames| RmsNorm { adds_one: names.adds_one, ..RmsNorm::new(names.final_norm) };
+        let input = self.norm(model, model.built_mtp().map_or(norm, of_mtp));
         let head = match self.embedding {
             _ if !model.config.tied_embeddings => vocabulary(model, HEAD),
             Some(embedding) => embedding,

@@ -48,6 +48,18 @@ opens! {
 }
 
 #[test]
+fn every_published_mtp_layer_opens() {
+    let with = "DeepSeek-V3 DeepSeek-V3.2 GLM-4.5 GLM-5.2 GLM-5.3-Flash Qwen3-Next-80B-A3B Qwen3.5-35B-A3B Qwen3.6-27B";
+    for name in with.split(' ') {
+        let mtp = open(&published(name).in_16_bits()).unwrap().mtp().unwrap();
+        mtp.unwrap_or_else(|| panic!("{name} has none")).program.check().unwrap();
+    }
+    for name in ["Kimi-K2-Instruct", "Mixtral-8x7B"] {
+        assert!(open(&published(name).in_16_bits()).unwrap().mtp().unwrap().is_none(), "{name}");
+    }
+}
+
+#[test]
 fn kimi_linears_context_is_its_model_max_length() {
     let mut config = published("Kimi-Linear-48B-A3B").config;
     config["model_max_length"] = json!(4096);

@@ -31,11 +31,13 @@ pub(super) struct Computed {
     scores: Vec<Scored>,
     /// The end of the pages of its last check.
     checked_pages: usize,
+    /// The accepted draft tokens that its recurrent state has yet to take.
+    pub lag: usize,
 }
 
 impl Computed {
     pub fn new(pages: usize) -> Self {
-        Self { pages, stage: Stage::Prompt, checking: None, scores: Vec::new(), checked_pages: 0 }
+        Self { pages, stage: Stage::Prompt, checking: None, scores: Vec::new(), checked_pages: 0, lag: 0 }
     }
 }
 
@@ -128,7 +130,8 @@ impl RunningSequence {
         let (Self { sequence, computed, .. }, is_prompt) = (&*self, !self.is_prompt_checked());
         let pages = sequence.pages(cache.tiers.device.sealed(&self.lease)..end);
         let is_past = end < computed.pages
-            || computed.stage != Stage::Prompt && end * sequence.page_tokens < sequence.all_but_last().len();
+            || computed.stage != Stage::Prompt
+                && end * sequence.page_tokens + computed.lag < sequence.all_but_last().len();
         let new_pages = NewPages { sequence: self.id, pages, is_prompt, is_past, landmarks: self.marks.landmarks };
         (self.computed.checking, self.computed.checked_pages) = (Some(self.computed.stage), end);
         cache.check(&self.lease, new_pages, out);

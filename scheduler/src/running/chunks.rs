@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_batch::{Chunk, DeferredParams, Input, LogitsRequest, LogitsRequests, NextToken, TrailerWrite};
 use baton_hicache::PrefixCache;
-use baton_request::PromptScoring;
+use baton_request::{PromptScoring, TokenId};
 
 use super::RunningSequence;
 use crate::answer::Answer;
@@ -18,13 +18,43 @@ pub(super) struct Planned {
     /// Pages whose trailers are written, or will be by a step.
     pub pages: usize,
     /// The number of the step that samples its latest token, and the token's index among that step's logits requests.
-    pub last_sample: (u64, u32),
+    /// None if that depends on a draft.
+    pub last_sample: Option<(u64, u32)>,
+    /// The draft for the step that is being planned.
+    pub draft: Vec<TokenId>,
 }
 
 impl RunningSequence {
     /// Known tokens that this worker has yet to put in a step.
     pub fn backlog(&self) -> usize {
         if self.computes() { self.sequence.wanted().len().saturating_sub(self.planned.tokens) } else { 0 }
+    }
+
+    /// Whether it has a stretch of a prompt to put in a step.
+    pub fn has_prompt_left(&self) -> bool {
+        self.backlog() > 1 && !self.is_prompt_checked()
+    }
+
+    /// Whether it is an answer whose tokens so far are all known and sent.
+    pub fn may_draft(&self) -> bool {
+        self.is_prompt_checked() && self.backlog() > 0 && self.sequence.answer().is_some_and(|it| !it.has_ended())
+    }
+
+    /// Has `draft` follow its backlog in the step that is being planned. It must have the pages.
+    pub fn plan_draft(&mut self, draft: Vec<TokenId>) {
+        self.planned.draft = draft;
+    }
+
+    /// The draft that was planned, if a chunk of `rows` tokens reaches it.
+    #[inline]
+    pub fn take_draft(&mut self, rows: usize) -> Vec<TokenId> {
+        let draft = std::mem::take(&mut self.planned.draft);
+        if draft.is_empty() || rows == self.backlog() { draft } else { Vec::new() }
+    }
+
+    /// The position of its next row.
+    pub fn next_position(&self) -> usize {
+        self.planned.tokens
     }
 
     /// Whether it is an export that needs no further step.
@@ -52,7 +82,11 @@ impl RunningSequence {
     pub fn ready_rows(&self, previous: Option<u64>) -> usize {
         let rows = match self.is_loading() {
             true => 0,
-            false if previous == Some(self.planned.last_sample.0) && self.awaits_sample() => 1,
+            false
+                if self.planned.last_sample.is_some_and(|(step, _)| previous == Some(step)) && self.awaits_sample() =>
+            {
+                1
+            }
             false => self.backlog(),
         };
         let may_sample = |answer: &Answer| {
@@ -84,14 +118,21 @@ impl RunningSequence {
         device.cover_states(&self.lease, self.next_pages(rows), &self.marks.snapshots, reserved);
     }
 
-    /// Its next `rows` tokens, for step number `step`, which has `requests_before` logits requests so far.
+    /// Its next `rows` tokens and then `draft`, for step number `step`, which has `requests_before` logits requests so far.
     #[inline]
-    pub fn take_chunk(&mut self, rows: usize, step: u64, requests_before: usize, device: &PrefixCache) -> Chunk {
+    pub fn take_chunk(
+        &mut self,
+        rows: usize,
+        draft: &[TokenId],
+        (step, requests_before): (u64, usize),
+        device: &PrefixCache,
+    ) -> Chunk {
         let sequence = &self.sequence;
         let (start, end) = (self.planned.tokens, self.planned.tokens + rows);
         let input = match sequence.tokens.get(start..end) {
-            Some(tokens) => Input::Known(tokens.to_vec()),
-            None => Input::SampledBy { index: self.planned.last_sample.1 },
+            Some(tokens) if draft.is_empty() => Input::Known(tokens.to_vec()),
+            Some(tokens) => Input::Speculative { tokens: [tokens, draft].concat(), draft_len: draft.len() as u32 },
+            None => Input::SampledBy { index: self.planned.last_sample.expect("a step is sampling it").1 },
         };
         let request =
             |at: usize, next_token, logprobs| LogitsRequest { row: (at - start) as u32, next_token, logprobs };
@@ -102,7 +143,8 @@ impl RunningSequence {
                 .extend(positions.map(|at| request(at, NextToken::Given(sequence.tokens[at + 1]), Some(top))));
         }
         if let Some(answer) = sequence.answer().filter(|_| end >= sequence.tokens.len()) {
-            self.planned.last_sample = (step, (requests_before + logits_requests.len()) as u32);
+            self.planned.last_sample =
+                draft.is_empty().then_some((step, (requests_before + logits_requests.len()) as u32));
             let index = self.answer_index(end);
             let next_token = if answer.knows_params(index) {
                 NextToken::Sampled(answer.sampling_params(index))
@@ -110,12 +152,16 @@ impl RunningSequence {
                 NextToken::Deferred(DeferredParams::default())
             };
             logits_requests.push(request(end - 1, next_token, answer.logprobs));
+            for (at, params) in (end..).zip(answer.params_after(draft)) {
+                logits_requests.push(request(at, NextToken::Sampled(params), answer.logprobs));
+            }
         }
-        let ends_in_last_page = end + sequence.page_tokens > device.len(&self.lease) * sequence.page_tokens;
+        let ends_in_last_page =
+            end + draft.len() + sequence.page_tokens > device.len(&self.lease) * sequence.page_tokens;
         let pages = if !device.groups().has_windows() && ends_in_last_page {
             device.all_pages(&self.lease)
         } else {
-            let pages = self.next_pages(rows);
+            let pages = self.next_pages(rows + draft.len());
             Arc::new(device.chunk_pages(&self.lease, pages.start, pages.end))
         };
         self.planned.tokens = end;

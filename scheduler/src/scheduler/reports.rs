@@ -29,6 +29,10 @@ impl Scheduler {
                 let Outcome::Sampled(tokens) = outcome else { panic!("a step ended with {outcome:?}") };
                 steps.finish(command, tokens, queue, exports, cache, out).into_iter().for_each(|id| self.complete(id));
             }
+            Purpose::Draft => {
+                let Outcome::Drafted(drafts) = outcome else { panic!("a draft ended with {outcome:?}") };
+                steps.drafted(&drafts, queue, out.now);
+            }
             Purpose::Grant(room) => exports.granted(room, out),
             Purpose::Stage(room) => exports.staged(room, outcome.pages(), cache, out),
             Purpose::Read(room) => {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use baton_batch::{Batch, NextToken};
 use baton_hicache::{Lease, PrefixCache};
+use baton_request::TokenId;
 use baton_transfer::protocol::RoomId;
 
 use crate::ids::SeqId;
@@ -16,9 +17,12 @@ pub(super) struct StepEntry {
     pub lease: Lease,
     /// The pages whose trailers the step writes.
     pub pages: Range<usize>,
+    /// The positions of its rows, those of its draft included.
+    pub positions: Range<usize>,
+    pub draft: Vec<TokenId>,
     /// How many of its logits requests score prompt tokens. They come first.
     pub scores: usize,
-    /// Whether its last logits request samples a token.
+    /// Whether the next samples a token. One more follows for each token of the draft.
     pub samples: bool,
     /// That token's index in the answer, if its sampling parameters are deferred.
     pub deferred: Option<usize>,
@@ -36,15 +40,17 @@ impl StepEntry {
     }
 
     pub fn logits_requests(&self) -> usize {
-        self.scores + usize::from(self.samples)
+        self.scores + usize::from(self.samples) + self.draft.len()
     }
 }
 
 pub(super) struct BatchBuilder {
     pub batch: Batch,
     pub entries: Vec<StepEntry>,
-    /// The prompt tokens that the step can still take.
-    pub prompt_budget: usize,
+    /// The step's rows that belong to prompts.
+    pub prompt_rows: usize,
+    /// The tokens of prompts and of drafts that the step can still take.
+    prompt_budget: usize,
     decode_budget: usize,
     /// The most new recurrent states that its chunks need, for which there is room.
     states: usize,
@@ -60,6 +66,7 @@ impl BatchBuilder {
         Self {
             batch,
             entries: Vec::with_capacity(sequences),
+            prompt_rows: 0,
             prompt_budget,
             decode_budget,
             states,
@@ -74,11 +81,15 @@ impl BatchBuilder {
         let budget = if ready_rows > 1 { &mut self.prompt_budget } else { &mut self.decode_budget };
         let rows = ready_rows.min(*budget);
         *budget -= rows;
+        self.prompt_rows += if running.has_prompt_left() { rows } else { 0 };
+        let (start, mut draft) = (running.next_position(), running.take_draft(rows));
+        draft.truncate(self.prompt_budget);
+        self.prompt_budget -= draft.len();
         if rows > 0 {
             if self.states > 0 {
                 running.take_states(rows, self.states, device);
             }
-            self.batch.chunks.push(running.take_chunk(rows, self.step, self.logits_requests, device));
+            self.batch.chunks.push(running.take_chunk(rows, &draft, (self.step, self.logits_requests), device));
         }
         let pages = running.take_trailer_writes(&mut self.batch.trailer_writes, device);
         if rows == 0 && pages.is_empty() {
@@ -91,7 +102,9 @@ impl BatchBuilder {
             sequence: running.id,
             lease: device.share(&running.lease),
             pages,
-            scores: requests.len() - usize::from(samples),
+            positions: start..start + rows + draft.len(),
+            scores: requests.len() - usize::from(samples) - draft.len(),
+            draft,
             samples,
             deferred: matches!(last, Some(NextToken::Deferred(_))).then(|| running.last_sample_index()),
             is_void: false,

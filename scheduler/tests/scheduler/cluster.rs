@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use baton_batch::{Batch, DeferredParams};
 use baton_hicache::{CacheGroups, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Retention, Tag};
-use baton_request::{Advance, Guide, PeerHint, Request};
+use baton_request::{Guide, PeerHint, Request};
 use baton_scheduler::{
     Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId, Tick,
     VerifyReport,
@@ -38,6 +38,7 @@ pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
         groups: CacheGroups::new(page_tokens, [Retention::Full]),
         pages: vec![pages],
         canary: CanaryConfig { pages: 4, ..CanaryConfig::default() },
+        speculation: Default::default(),
         check_tokens: 16,
         stages: 1,
         host_pages: vec![0],
@@ -102,6 +103,8 @@ pub struct Cluster {
     pub owners: Option<HashMap<Tag, u32>>,
     /// For the next request that is submitted.
     pub next_guide: Option<Box<dyn Guide>>,
+    /// The prompt and the right answer of each request so far, from which the draft model cheats.
+    pub texts: Vec<Vec<u32>>,
     pub bug: Option<Bug>,
     pub truth: Truth,
     pub lanes: BTreeMap<Lane, VecDeque<Work>>,
@@ -124,7 +127,13 @@ impl Cluster {
         self.nodes[node].scheduler.check(request).unwrap();
         let id = RequestId(self.outputs.len() as u64);
         self.outputs.insert(id, Vec::new());
-        let hashing = request.grammar.as_ref().map(|_| Box::new(Hashing::after(request.output())) as Box<dyn Guide>);
+        if self.nodes[node].config.speculation.model.is_some() {
+            self.texts.push([request.prompt.clone(), crate::model::answer(request)].concat());
+        }
+        let hashing = request
+            .grammar
+            .as_ref()
+            .map(|_| Box::new(Hashing::after(request.output()).forcing(request)) as Box<dyn Guide>);
         let (mut request, guide) = (Box::new(request.clone()), self.next_guide.take().or(hashing));
         if self.bug == Some(Bug::DropSalt) {
             request.namespace.cache_salt.clear();
@@ -204,7 +213,9 @@ impl Cluster {
                     }
                     Command::Read(read) => outcome = self.read(node, rank, read, fault),
                     Command::Check(..) if self.bug == Some(Bug::SkipChecks) => outcome = Outcome::Bad(Vec::new()),
-                    Command::Fence(_) | Command::Cancel(_) | Command::SamplingParams(..) | Command::Step { .. } => {}
+                    Command::Draft(jobs) if rank == 0 => outcome = self.draft(node, jobs),
+                    Command::Draft(_) | Command::Step { .. } => {}
+                    Command::Fence(_) | Command::Cancel(_) | Command::SamplingParams(..) => {}
                     command => {
                         outcome =
                             crate::stores::run(command, &mut self.nodes[node].ranks[rank], &mut self.store, fault);
@@ -271,10 +282,9 @@ impl Cluster {
         while let Some(action) = self.nodes[node].scheduler.poll() {
             match action {
                 Action::ToRanks(order) => self.command(node, &order),
-                Action::Advance(id, guide, token) => {
+                Action::Advance(id, guide, advance) => {
                     let (done, outcome) = std::sync::mpsc::channel();
-                    let advance = Advance { tokens: vec![token], ..Advance::default() };
-                    guide.advance(advance, Box::new(move |guide| done.send(guide).unwrap()));
+                    guide.advance(*advance, Box::new(move |guide| done.send(guide).unwrap()));
                     let advanced = Event::Advanced(id, outcome.try_recv().unwrap());
                     self.push(Lane::Mask(node, id), Work::Deliver(node, advanced));
                 }
@@ -348,7 +358,9 @@ impl Cluster {
                 (_, Command::Step { .. }) => {
                     (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(order.clone(), at)))
                 }
-                (_, Command::Grant(..) | Command::Revoke(_)) => self.push(in_order, Work::Finish(order.clone())),
+                (_, Command::Grant(..) | Command::Revoke(_) | Command::Draft(_)) => {
+                    self.push(in_order, Work::Finish(order.clone()))
+                }
                 _ => self.push(Lane::Transfer(node, rank, order.id), Work::Finish(order.clone())),
             }
         }

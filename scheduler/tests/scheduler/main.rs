@@ -15,6 +15,7 @@ mod pauses;
 mod rank;
 mod seeded;
 mod snapshots;
+mod speculation;
 mod stores;
 mod tiers;
 mod windows;

@@ -33,34 +33,64 @@ pub fn sample_with(kv: u64, params: &SamplingParams) -> Scored {
 }
 
 /// Follows any grammar. Its mask is a hash of the output so far.
-#[derive(Debug)]
-pub struct Hashing(Arc<[u32]>);
+#[derive(Debug, Default)]
+pub struct Hashing {
+    mask: Arc<[u32]>,
+    len: usize,
+    /// An answer, of which it forces some tokens, rightly or not.
+    expected: Vec<TokenId>,
+    draft: Vec<GuidedToken>,
+}
+
+fn mask_after(mask: &Arc<[u32]>, token: TokenId) -> Arc<[u32]> {
+    [hash((mask, token)) as u32].into()
+}
 
 impl Hashing {
     pub fn after(output: &[TokenId]) -> Self {
-        let mut guide = Self([0].into());
+        let mut guide = Self { mask: [0].into(), ..Self::default() };
         output.iter().for_each(|&token| guide.push(token));
         guide
     }
 
+    pub fn forcing(self, request: &Request) -> Self {
+        Self { expected: answer(request), ..self }
+    }
+
     fn push(&mut self, token: TokenId) {
-        self.0 = [hash((&self.0, token)) as u32].into();
+        (self.mask, self.len) = (mask_after(&self.mask, token), self.len + 1);
     }
 }
 
 impl Guide for Hashing {
     fn allowed(&self) -> &Arc<[u32]> {
-        &self.0
+        &self.mask
     }
 
     fn draft(&self) -> &[GuidedToken] {
-        &[]
+        &self.draft
     }
 
-    fn advance(mut self: Box<Self>, advance: Advance, done: Accepted) {
-        advance.tokens.iter().for_each(|&token| self.push(token));
+    fn advance(mut self: Box<Self>, Advance { tokens, proposed, draft_len }: Advance, done: Accepted) {
+        tokens.iter().for_each(|&token| self.push(token));
+        let (mut mask, mut proposed) = (Arc::clone(&self.mask), &proposed[..]);
+        self.draft.clear();
+        for at in 0..draft_len {
+            let luck = hash(&mask) % 8;
+            proposed = if luck == 0 { &[] } else { proposed };
+            let forced =
+                self.expected.get(self.len + at).filter(|_| luck < 5).map(|id| (id + u32::from(luck == 1)) % VOCAB);
+            let Some(id) = proposed.get(at).copied().or(forced) else { break };
+            mask = mask_after(&mask, id);
+            self.draft.push(GuidedToken { id, is_forced: at >= proposed.len(), allowed: Arc::clone(&mask) });
+        }
         done(Ok(self));
     }
+}
+
+/// The right answer to `request`.
+pub fn answer(request: &Request) -> Vec<TokenId> {
+    oracle(request).1.iter().map(|token| token.id).collect()
 }
 
 /// The prompt's scores and the answer, with no cache and no scheduler.
@@ -72,7 +102,7 @@ fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
     let (mut answer, mut guide) = (Vec::new(), Hashing::after(&[]));
     for index in 0..request.stop.max_tokens.unwrap() {
         let (penalty, mask) =
-            (index * request.sampling.frequency_penalty as u32, request.grammar.as_ref().map(|_| &guide.0));
+            (index * request.sampling.frequency_penalty as u32, request.grammar.as_ref().map(|_| &guide.mask));
         let token = sample(*kv.last().unwrap(), request.sampling.seed, penalty, mask);
         guide.push(token.id);
         kv.push(next_kv(&kv, token.id));

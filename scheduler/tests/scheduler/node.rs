@@ -1,6 +1,6 @@
 //! One simulated worker: a real scheduler, its fake ranks, and what it has said of its cache.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use baton_hicache::{Change, PageId, PageKey};
 use baton_scheduler::{Config, Scheduler, VerifyReport};
@@ -11,6 +11,8 @@ pub struct Node {
     pub scheduler: Scheduler,
     pub config: Config,
     pub ranks: Vec<FakeRank>,
+    /// What each slot of its draft model holds.
+    pub draft_slots: HashMap<usize, Vec<u32>>,
     /// Why it stopped.
     pub halted: Option<String>,
     /// The pages that steps have named since it was last idle, by cache group.
@@ -27,7 +29,17 @@ impl Node {
         let rank = |_| FakeRank::new(&config.groups);
         let (ranks, scheduler) = (config.ranks.iter().map(rank).collect(), Scheduler::new(config.clone()));
         let (halted, in_use, report, announced, announced_snapshots) = Default::default();
-        Self { scheduler, config, ranks, halted, in_use, report, announced, announced_snapshots }
+        Self {
+            scheduler,
+            config,
+            ranks,
+            draft_slots: HashMap::new(),
+            halted,
+            in_use,
+            report,
+            announced,
+            announced_snapshots,
+        }
     }
 
     pub fn follow(&mut self, change: Change) {

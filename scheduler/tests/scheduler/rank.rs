@@ -45,6 +45,8 @@ pub struct FakeRank {
     pub grants: HashMap<ExportId, PerGroup<Vec<PageId>>>,
     /// Of the step before the one that is running.
     pub last_sampled: Vec<Scored>,
+    /// For each row of the last step, its position and its own token.
+    pub last_rows: Vec<(usize, u32)>,
     /// The whole pages that have their trailers, by tier and group.
     pub finished: BTreeSet<(usize, usize, PageId)>,
     pub groups: CacheGroups,
@@ -64,6 +66,7 @@ impl FakeRank {
             host,
             grants,
             last_sampled,
+            last_rows: Vec::new(),
             finished,
             groups: groups.clone(),
         }
@@ -109,9 +112,10 @@ impl FakeRank {
         let (pools, groups) = (pools.collect(), self.groups.clone());
         let (vocab, last_sampled) = (model::VOCAB as usize, self.last_sampled.len());
         batch.validate(&Limits { max_rows: 1000, max_context: 1000, vocab, pools, last_sampled }).unwrap();
+        self.last_rows.clear();
         for chunk in &batch.chunks {
             let tokens = match chunk.input {
-                Input::Known(ref tokens) => tokens.clone(),
+                Input::Known(ref tokens) | Input::Speculative { ref tokens, .. } => tokens.clone(),
                 Input::SampledBy { index } => vec![self.last_sampled[index as usize].id],
             };
             let start = chunk.start as usize;
@@ -138,9 +142,10 @@ impl FakeRank {
             }
             for (at, &token) in (start..).zip(&tokens) {
                 kv.push(model::next_kv(&kv, token));
-                for (tile, row) in
-                    (0..chunk.pages.len()).map(|group| place(group, at)).filter(|(tile, _)| tile.1.is_real())
-                {
+                self.last_rows.push((at, token));
+                let written =
+                    groups.all().filter(|&group| !groups.is_snapshot(group) || at < start + chunk.kept_rows());
+                for (tile, row) in written.map(|group| place(group, at)).filter(|(tile, _)| tile.1.is_real()) {
                     let tile = self.tiles.entry(tile).or_default();
                     tile.rows.insert(row, kv[at]);
                     (tile.tag, tile.is_flipped) = (None, false);

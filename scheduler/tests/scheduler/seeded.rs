@@ -21,6 +21,7 @@ use crate::cluster::{Cluster, Lane, config};
 use crate::crashes::Bug;
 use crate::deferred::any_grammar;
 use crate::model::{VOCAB, hash};
+use crate::speculation::{random_prediction, random_speculation};
 
 const NODES: usize = 3;
 const CLIENTS: usize = 16;
@@ -63,10 +64,11 @@ fn random_cluster(seed: u64, rng: &mut SmallRng) -> Cluster {
 }
 
 fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
-    let has_storage = rng.random_bool(0.4);
+    let (has_storage, stages) = (rng.random_bool(0.4), rng.random_range(1..=2));
     Config {
-        stages: rng.random_range(1..=2),
+        stages,
         canary: CanaryConfig { mode: CanaryMode::Log, interval_steps: rng.random_range(0..20), pages: 3 },
+        speculation: random_speculation(rng, stages),
         check_tokens: rng.random_range(1..24),
         max_running: rng.random_range(1..6),
         chunk_tokens: rng.random_range(1..20),
@@ -194,6 +196,7 @@ impl Simulation {
 
     fn arrive(&mut self) {
         let (mut request, (node, prefill)) = (random_request(&mut self.rng), self.route());
+        request.prediction = random_prediction(&request, &mut self.rng);
         request.hint = self.rng.random_bool(0.4).then(|| self.cluster.hint(self.rng.random_range(0..NODES), &request));
         self.clients.push(Client::new(&mut self.cluster, request, node, prefill));
     }
@@ -284,6 +287,8 @@ fn every_answer_equals_the_oracles_and_every_page_comes_back() {
             ("flips at rest", flips[0]),
             ("flips in use", flips[1]),
             ("masks that missed their step", sum(|it| it.late_masks)),
+            ("accepted draft tokens", sum(|it| it.accepted_draft_tokens)),
+            ("rejected draft tokens", sum(|it| it.draft_tokens - it.accepted_draft_tokens)),
             ("preemptions", sum(|it| it.preemptions)),
             ("hand-offs", sum(|it| it.imports)),
             ("failed hand-offs", sum(|it| it.failed_imports)),

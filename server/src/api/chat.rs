@@ -39,7 +39,8 @@ impl Endpoint for Chat {
         let Conversation { tokens, thinking, tools, continues } = conversation::read(fields, model)?;
         params.set_chat_form(thinking, tools)?;
         params.text.form.keeps_reasoning = !fields.get("separate_reasoning")?.unwrap_or(true);
-        let prompt = params.prompt(id, tokens, &model.card)?;
+        let mut prompt = params.prompt(id, tokens, &model.card)?;
+        prompt.request.prediction = super::prediction::read(fields, model)?;
         if let Some(grammar) = prompt.request.grammar.as_ref().filter(|_| continues) {
             return Err(unsupported(
                 "continue_final_message",

@@ -14,6 +14,7 @@ mod native;
 mod openai;
 mod output;
 mod params;
+mod prediction;
 mod probe;
 mod response_format;
 mod sse;

@@ -61,7 +61,8 @@ impl Endpoint for Native {
         let prompts = inputs.iter().zip(&params).zip(&ids).map(|((input, params), rid)| {
             params.prompt(rid.as_deref().unwrap_or(id), input.tokens(model, true)?, &model.card)
         });
-        let prompts = prompts.collect::<Result<_, _>>().map_err(|failure| rename_prompt(failure, name))?;
+        let mut prompts: Vec<_> = prompts.collect::<Result<_, _>>().map_err(|failure| rename_prompt(failure, name))?;
+        prompts.iter_mut().for_each(|prompt| prompt.request.counts_drafts = true);
         let score_from = params.iter().map(|params| params.score_from).collect();
         Ok((Self { many: batch || choices > 1, with_text, score_from, arrived }, prompts))
     }
@@ -179,6 +180,8 @@ struct MetaInfo<'a> {
     handoff_fallback: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     e2e_latency: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spec_accept_length: Option<f64>,
     #[serde(flatten)]
     logprobs: Option<Logprobs<'a>>,
 }
@@ -211,6 +214,7 @@ impl Native {
             system_fingerprint: choice.fingerprint.as_deref(),
             seed: choice.seed,
             e2e_latency: finish_reason.is_some().then(|| self.arrived.elapsed().as_secs_f64()),
+            spec_accept_length: finish_reason.is_some().then(|| choice.tokens_per_step()),
             finish_reason,
             prompt_tokens: request.prompt.len(),
             completion_tokens: choice.tokens.len(),

@@ -1,4 +1,4 @@
-//! One model's bits on every path, against those of each request alone on a cold unified worker.
+//! One model's bits on every path, against those of each request alone on a cold unified worker with no drafts.
 
 use std::path::Path;
 use std::process::Command;
@@ -9,6 +9,7 @@ use crate::harness::{Api, Process, bits, eventually, pid, prompt, sampled, serve
 use crate::hints_rig::{TestNamespace, control, held, hinted, served};
 use crate::ranks_rig::Faults;
 use crate::same_bits::{assert_same_bits, assert_same_bits_after_preemption, references};
+use crate::speculation::{ALWAYS, NONE, assert_some_drafts_were_right_and_some_wrong, coin_tosses};
 use crate::survival_rig::{answer, busy_decoder, moves, open, read};
 
 /// A checkpoint, and flags that every worker gets.
@@ -28,7 +29,7 @@ impl Served<'_> {
 /// Every worker gets `flags`.
 pub async fn check(model: &Path, flags: &str) {
     let model = Served(model, flags);
-    let unified = model.start("decode", "").await;
+    let unified = model.start("decode", NONE).await;
     tokio::join!(preemption(model, &unified), tiers(model, &unified), death(model, &unified));
     batches_chunks_and_splits(model, &unified).await;
 }
@@ -37,6 +38,8 @@ async fn batches_chunks_and_splits(model: Served<'_>, unified: &Api) {
     // Lengths on both sides of a page, a window and a sparse selection. The second prompt starts with the first.
     let mut requests = [(0, 49), (0, 100), (1, 16), (2, 1)].map(|(seed, len)| sampled(&prompt(seed, len), 6)).to_vec();
     requests.push(with(sampled(&prompt(3, 40), 2), json!({"logprob_start_len": 0})));
+    requests.push(coin_tosses(&prompt(4, 50), 40));
+    requests.push(with(coin_tosses(&prompt(4, 3), 20), json!({"sampling_params": {"temperature": 0}})));
     let references = references(unified, &requests).await;
     unified.flush().await;
     assert_same_bits(unified, &requests, &references, "one batch").await;
@@ -44,9 +47,10 @@ async fn batches_chunks_and_splits(model: Served<'_>, unified: &Api) {
         "--prefill-args '--tp-size 2 --chunked-prefill-size 37' --decode-args '--pp-size 2'",
         "--prefill-args '--pp-size 2 --chunked-prefill-size 1' --decode-args '--tp-size 2 --ep-size 2'",
     ] {
-        let cluster = model.start("up", &format!("--disaggregation-min-tokens 1 {setup}")).await;
+        let cluster = model.start("up", &format!("--disaggregation-min-tokens 1 {ALWAYS} {setup}")).await;
         assert_same_bits(&cluster, &requests, &references, setup).await;
         assert!(cluster.metric("decode", "baton_handoffs_pulled_total").await > 0, "{setup}");
+        assert_some_drafts_were_right_and_some_wrong(&cluster).await;
     }
 }
 
@@ -93,7 +97,7 @@ async fn tiers(model: Served<'_>, unified: &Api) {
 /// A stream's worker is killed, and another finishes the stream.
 async fn death(model: Served<'_>, unified: &Api) {
     let body = json!({"prompt": prompt(7, 40), "seed": 5, "max_tokens": 300, "ignore_eos": true, "logprobs": 1, "stream": true});
-    let (cluster, faults) = Faults::start(&mut model.server("up", "--prefill 0 --decode 2")).await;
+    let (cluster, faults) = Faults::start(&mut model.server("up", &format!("--prefill 0 --decode 2 {ALWAYS}"))).await;
     let reference = answer(unified, &body).await.unwrap();
     faults.throttle();
     let stream = open(&cluster, &body).await;

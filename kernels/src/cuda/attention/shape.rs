@@ -105,7 +105,7 @@ impl ShapeAttention {
     pub fn plan(&self, plan: &mut Plan, batch: &Batch, index: usize, group: &KvGroup) -> usize {
         let (group_size, AttentionKernels { narrow: narrow_kernel, wide: wide_kernel, .. }) =
             (self.group_size, &self.kernels);
-        let is_narrow = |chunk: &Chunk| chunk.rows() == 1 || chunk.rows() * group_size <= wide_kernel.queries / 2;
+        let is_narrow = |chunk: &Chunk| chunk.is_decode() || chunk.rows() * group_size <= wide_kernel.queries / 2;
         let keys = |chunk: &Chunk| window(group).min(chunk.start as usize + chunk.rows());
         let narrow_keys: usize = batch.chunks.iter().filter(|chunk| is_narrow(chunk)).map(keys).sum();
         let wide_chunks = batch.chunks.iter().filter(|chunk| !is_narrow(chunk));
