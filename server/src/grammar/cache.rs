@@ -1,5 +1,5 @@
-//! The cache of compiled grammars. Keys include the namespace, because a fast hit would reveal what another tenant had
-//! asked for.
+//! The cache of compiled grammars, and of the processes whose answers have ended. Keys include the namespace, because a
+//! fast hit would reveal what another tenant had asked for.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
@@ -7,11 +7,19 @@ use std::sync::{Arc, Weak};
 use baton_request::{Grammar, Namespace};
 use tokio::sync::OnceCell;
 
-use super::Compiled;
+use super::process::GrammarProcess;
 
 /// The limits on grammars that are kept while no answer uses them.
 const MAX_KEPT: usize = 64;
 const MAX_KEPT_BYTES: usize = 64 << 20;
+/// The limits on idle processes, and on the memory that each has taken.
+const MAX_IDLE: usize = 32;
+const MAX_IDLE_BYTES: usize = 4 << 20;
+
+pub(super) struct Compiled {
+    pub process: GrammarProcess,
+    pub first_mask: Arc<[u32]>,
+}
 
 /// A grammar or its refusal. The first request fills it and others wait. If that one leaves, the next takes over.
 pub(super) type Slot = OnceCell<Result<Compiled, String>>;
@@ -22,6 +30,8 @@ pub(super) struct GrammarCache {
     slots: HashMap<blake3::Hash, Weak<Slot>>,
     /// The grammars that are kept, most recently used first.
     kept: VecDeque<Arc<Slot>>,
+    /// Answers' processes that have no answer, by their grammars, most recently used first.
+    idle: VecDeque<(blake3::Hash, GrammarProcess)>,
 }
 
 pub(super) fn key(Namespace { cache_salt, extra_key }: &Namespace, grammar: &Grammar) -> blake3::Hash {
@@ -54,6 +64,21 @@ impl GrammarCache {
             let largest = (0..self.kept.len()).max_by_key(|&at| bytes(&self.kept[at]));
             self.kept.remove(largest.expect("it is not empty"));
         }
+    }
+
+    /// Keeps a process whose answer has ended, unless it has grown large. Its lexer is warm, and it needs no fork.
+    pub fn keep_idle(&mut self, key: blake3::Hash, mut process: GrammarProcess) {
+        if process.memory_bytes() <= MAX_IDLE_BYTES {
+            process.release();
+            self.idle.push_front((key, process));
+            self.idle.truncate(MAX_IDLE);
+        }
+    }
+
+    pub fn take_idle(&mut self, key: blake3::Hash) -> Option<GrammarProcess> {
+        self.idle.retain(|(other, process)| *other != key || !process.has_ended());
+        let at = self.idle.iter().position(|(other, _)| *other == key)?;
+        self.idle.remove(at).map(|(_, process)| process)
     }
 }
 

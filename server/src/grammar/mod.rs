@@ -3,12 +3,16 @@
 mod cache;
 mod calls;
 mod compiler;
+mod forced;
 mod gaps;
 mod gemma;
+mod guide;
 mod lark;
+mod matcher;
 mod members;
 mod one_of;
 mod process;
+mod refusal;
 mod rules;
 mod schema;
 mod strings;
@@ -17,23 +21,25 @@ mod tags;
 mod tests;
 mod tokens;
 
-use std::fmt;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_budget::{Lane, Share};
-use baton_request::{Accepted, Advance, Failure, Grammar, Guide, GuidedToken, ModelCard, Request, TokenId};
-use tokio::runtime::Handle;
+use baton_request::{Failure, Grammar, Guide, ModelCard, Request, TokenId};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use self::cache::{GrammarCache, Slot};
+use self::cache::{Compiled, GrammarCache};
 #[cfg(test)]
 pub(crate) use self::compiler::Compiler;
+use self::guide::{GrammarLease, ProcessGuide};
 pub(crate) use self::lark::{Constraints, OutputFormat};
+#[cfg(test)]
+pub(crate) use self::matcher::allows;
 pub use self::process::serve_grammars_if_asked;
-use self::process::{GrammarProcess, from_words, to_words};
+use self::process::{GrammarProcess, to_words};
+use self::refusal::refusal;
 
 /// llguidance's own counts refuse most costly grammars. These limits catch the work that it does not count.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(5);
@@ -49,21 +55,16 @@ pub struct Grammars {
     program: fn() -> Command,
     /// The root process, which is started for the first request that has a grammar.
     root: Arc<tokio::sync::Mutex<Root>>,
-    cache: Mutex<GrammarCache>,
+    cache: Arc<Mutex<GrammarCache>>,
 }
 
 /// The root process, or why the model can have no grammar.
 type Root = Option<Result<Arc<GrammarProcess>, String>>;
 
-struct Compiled {
-    process: GrammarProcess,
-    first_mask: Arc<[u32]>,
-}
-
 impl Grammars {
     /// Starts no process yet. `program` runs this same program again.
     pub fn new(card: Arc<ModelCard>, program: fn() -> Command) -> Self {
-        Self { card, program, root: Arc::default(), cache: Mutex::default() }
+        Self { card, program, root: Arc::default(), cache: Arc::default() }
     }
 
     /// A matcher for `grammar` that has already consumed the request's output so far. It abandons a mask once the
@@ -94,13 +95,9 @@ impl Grammars {
         let slot = self.cache.lock().unwrap().slot(key);
         let compiled = slot.get_or_try_init(|| self.compile(&grammar, &share)).await?;
         self.cache.lock().unwrap().keep(&slot);
-        let allowed = Arc::clone(&compiled.as_ref().map_err(|why| refusal(&grammar.field, why))?.first_mask);
-        let (field, runtime) = (grammar.field, Handle::current());
-        let mut matcher = GrammarMatcher { grammar: slot, process: None, share, field, allowed, runtime, cancelled };
-        if !output.is_empty() {
-            matcher.consume(&output, MAX_COMPILE_TIME).await?;
-        }
-        Ok(Box::new(matcher))
+        compiled.as_ref().map_err(|why| refusal(&grammar.field, why))?;
+        let lease = GrammarLease { cache: Arc::clone(&self.cache), key, slot, share, field: grammar.field };
+        Ok(Box::new(ProcessGuide::new(lease, output, cancelled).await?))
     }
 
     async fn compile(&self, grammar: &Grammar, share: &Share) -> Result<Result<Compiled, String>, Failure> {
@@ -122,64 +119,5 @@ impl Grammars {
         let start =
             async move { Ok(root.insert(GrammarProcess::start(program, &card, share).await?.map(Arc::new)).clone()) };
         tokio::spawn(start).await.unwrap_or_else(|error| Err(Failure::Unavailable(error.to_string())))
-    }
-}
-
-fn refusal(field: &str, why: &str) -> Failure {
-    Failure::invalid(field, format!("{field} cannot be used: {why}"))
-}
-
-struct GrammarMatcher {
-    grammar: Arc<Slot>,
-    /// The answer's process. It is forked at the first token, so a queued request has none.
-    process: Option<GrammarProcess>,
-    share: Share,
-    field: String,
-    allowed: Arc<[u32]>,
-    runtime: Handle,
-    cancelled: oneshot::Sender<()>,
-}
-
-impl GrammarMatcher {
-    async fn consume(&mut self, tokens: &[TokenId], limit: Duration) -> Result<(), Failure> {
-        let compiled = cache::compiled(&self.grammar).expect("a refused grammar has no matcher");
-        let work = async {
-            let mut process = match self.process.take() {
-                Some(process) => process,
-                None => compiled.process.fork(self.share.clone(), Lane::Token).await?,
-            };
-            let mask = process.work(&from_words(tokens), limit).await?.map_err(|why| refusal(&self.field, &why))?;
-            Ok((process, mask))
-        };
-        let (process, mask) = tokio::select! {
-            done = work => done?,
-            () = self.cancelled.closed() => return Err(Failure::Unavailable("the client has left".into())),
-        };
-        (self.process, self.allowed) = (Some(process), to_words(&mask));
-        Ok(())
-    }
-}
-
-impl Guide for GrammarMatcher {
-    fn allowed(&self) -> &Arc<[u32]> {
-        &self.allowed
-    }
-
-    fn draft(&self) -> &[GuidedToken] {
-        &[]
-    }
-
-    fn advance(mut self: Box<Self>, advance: Advance, done: Accepted) {
-        // The runtime's thread is woken for the token's event anyway, and only waits for the process.
-        self.runtime.clone().spawn(async move {
-            let advanced = self.consume(&advance.tokens, MAX_MASK_TIME).await;
-            done(advanced.map(|()| self as Box<dyn Guide>));
-        });
-    }
-}
-
-impl fmt::Debug for GrammarMatcher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a guide for {}", self.field)
     }
 }

@@ -4,17 +4,18 @@ use std::process::Command;
 use std::sync::Arc;
 
 use baton_budget::{Budget, Lane, Limits};
-use baton_request::{ClientId, Grammar, Request};
+use baton_request::{Advance, ClientId, Failure, Grammar, Guide, Request, TokenId};
 use baton_server::Grammars;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{CHAT, assert_is_place, chat, choice, place, schema_format};
+use super::{CHAT, assert_is_place, chat, choice, place, schema_format, with};
 use crate::harness::{Process, eventually};
 
 const COMPILES: &str = "baton_grammar_compiles_total";
+const TOKENIZER: &str = include_str!("../../../../fixtures/common/tokenizer.json");
 
 /// A schema whose compilation has one step of 2^60 cases, which llguidance does not count.
 fn intersection(seed: u8) -> Value {
@@ -51,7 +52,8 @@ async fn endless_grammars_hold_up_no_other_and_end_when_their_clients_leave() {
         replies = join_all(bodies.iter().map(|body| server.post(CHAT, body))) => panic!("they came first: {replies:?}"),
         () = other => {}
     }
-    until_processes(&server, 2).await;
+    // The root process, the schema's, and the one that its answer has left.
+    until_processes(&server, 3).await;
 }
 
 #[tokio::test]
@@ -84,7 +86,7 @@ async fn a_grammar_is_compiled_once_for_all_samples_and_kept_within_its_namespac
 async fn grammars_outlive_their_processes_and_no_process_outlives_its_worker() {
     let server = Process::worker("decode", "").await;
     assert_serves_a_schema(&server).await;
-    until_processes(&server, 2).await;
+    until_processes(&server, 3).await;
     let have_ended = |pids: &[u32]| {
         let state = |pid| std::fs::read_to_string(format!("/proc/{pid}/status"));
         pids.iter().all(|pid| !state(pid).is_ok_and(|status| !status.contains("(zombie)")))
@@ -107,11 +109,9 @@ async fn a_full_worker_compiles_nothing() {
     assert_eq!(server.metric("decode", COMPILES).await, 1);
 }
 
-/// A stream's later samples are polled only as its client reads.
-#[tokio::test]
-async fn a_request_that_is_not_polled_keeps_no_turn() {
+fn grammars() -> Arc<Grammars> {
     let card = json!({
-        "name": "tiny", "tokenizer": include_str!("../../../../fixtures/common/tokenizer.json"),
+        "name": "tiny", "tokenizer": TOKENIZER,
         "special_tokens": {}, "eos_ids": [2], "vocab_size": 320, "context_length": 2048, "sampling": {},
     });
     // The shell drops the test's own arguments, which are added to these.
@@ -120,7 +120,59 @@ async fn a_request_that_is_not_polled_keeps_no_turn() {
         command.args(["-c", r#"exec "$0" decode"#, env!("CARGO_BIN_EXE_baton")]);
         command
     };
-    let grammars = Arc::new(Grammars::new(Arc::new(serde_json::from_value(card).unwrap()), program));
+    Arc::new(Grammars::new(Arc::new(serde_json::from_value(card).unwrap()), program))
+}
+
+async fn advance(guide: Box<dyn Guide>, advance: Advance) -> Result<Box<dyn Guide>, Failure> {
+    let (done, advanced) = oneshot::channel();
+    guide.advance(advance, Box::new(|guide| _ = done.send(guide)));
+    advanced.await.unwrap()
+}
+
+#[tokio::test]
+async fn neither_a_draft_nor_an_earlier_answer_changes_where_an_answer_fails() {
+    // After `y`, there are more ways to go on than llguidance follows.
+    let ways: Vec<String> = (0..2500).map(|at| format!(r#""a" "{at}""#)).collect();
+    let lark = format!(r#"start: "w" ("x" "z" | "y" ({}))"#, ways.join(" | "));
+    let (grammars, grammar) = (grammars(), Grammar { field: "regex".into(), lark: lark.into() });
+    let (share, request) = (Budget::default().share(ClientId(1)), Request::default());
+    let tokenizer: Value = serde_json::from_str(TOKENIZER).unwrap();
+    let [w, x, y, z] = ["w", "x", "y", "z"].map(|it| tokenizer["model"]["vocab"][it].as_u64().unwrap() as TokenId);
+    let answer = async |proposed: TokenId, draft_len: usize, chosen: TokenId| {
+        let (cancelled, _client) = oneshot::channel();
+        let guide = grammars.guide(&grammar, &request, share.clone(), cancelled).await.unwrap();
+        let guide = advance(guide, Advance { tokens: vec![w], proposed: vec![proposed], draft_len }).await.unwrap();
+        let draft: Vec<TokenId> = guide.draft().iter().map(|token| token.id).collect();
+        let guide = advance(guide, Advance { tokens: vec![chosen], ..Advance::default() }).await;
+        (draft, guide.map(|guide| Arc::clone(guide.allowed())).map_err(|failure| failure.to_string()))
+    };
+    let ((_, after_y), (_, after_x)) = (answer(y, 0, y).await, answer(x, 0, x).await);
+    assert!(after_y.as_ref().is_err_and(|why| why.contains("too complex")), "{after_y:?}");
+    assert_eq!(after_x.as_ref().unwrap()[z as usize / 32], 1 << (z % 32));
+    assert_eq!(answer(x, 1, x).await, (vec![x], after_x.clone()));
+    assert_eq!(answer(y, 1, x).await, (vec![], after_x));
+    assert_eq!(answer(x, 1, y).await, (vec![x], after_y));
+}
+
+#[tokio::test]
+async fn an_answers_process_serves_the_next_of_its_grammar_and_namespace_with_the_same_bits() {
+    let server = Process::worker("decode", "").await;
+    let ask = async |seed: u32, salt: &str| {
+        let fields = with(schema_format(place()), json!({"cache_salt": salt, "logprobs": true}));
+        choice(&server, &chat(seed, fields)).await
+    };
+    let first = ask(1, "a").await;
+    let processes = descendants(server.pid());
+    assert!(ask(2, "a").await != first && ask(1, "a").await == first);
+    assert_eq!((processes.len(), descendants(server.pid())), (3, processes));
+    assert_eq!(ask(1, "b").await, first);
+    assert_eq!(descendants(server.pid()).len(), 5);
+}
+
+/// A stream's later samples are polled only as its client reads.
+#[tokio::test]
+async fn a_request_that_is_not_polled_keeps_no_turn() {
+    let grammars = grammars();
     let (budget, request) = (Budget::new(Limits { cores: 2, ..Limits::default() }), Request::default());
     let guide = async |padding: usize| {
         let grammar = Grammar { field: "regex".into(), lark: format!("start: /a/{}", " ".repeat(padding)).into() };

@@ -120,12 +120,16 @@ extern "C" fn pause(_: libc::c_int) {
 }
 
 fn usage(status: Status, bytes: u32) -> Report {
-    let taken = private_bytes(STATM.load(Relaxed)).saturating_sub(FIRST_BYTES.load(Relaxed));
     let micros = processor_micros() - BEGAN_MICROS.load(Relaxed);
-    Report { status, bytes, micros: micros as u32, kibibytes: (taken >> 10) as u32 }
+    Report { status, bytes, micros: micros as u32, kibibytes: (taken_bytes() >> 10) as u32 }
 }
 
-fn processor_micros() -> u64 {
+/// The memory that the process has taken since it was forked.
+pub(super) fn taken_bytes() -> u64 {
+    private_bytes(STATM.load(Relaxed)).saturating_sub(FIRST_BYTES.load(Relaxed))
+}
+
+pub(super) fn processor_micros() -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: it writes to a local.
     unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };

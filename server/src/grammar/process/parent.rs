@@ -11,6 +11,7 @@ use tokio::process::Command;
 
 use super::VARIABLE;
 use super::socket::Socket;
+use super::step::{Masks, Step};
 use super::wire::{Report, Status};
 use crate::grammar::MAX_MEMORY_BYTES;
 
@@ -26,11 +27,16 @@ pub struct GrammarProcess {
     share: Share,
     first_lane: Lane,
     memory: Hold,
+    /// The memory that it has taken since it was forked, and the part that it took for earlier clients.
+    memory_bytes: usize,
+    inherited_bytes: usize,
+    /// Its time and jobs for this client.
     used: Duration,
     jobs: u32,
+    longest_job: Duration,
 }
 
-/// A mask, or why the grammar is refused.
+/// A reply, or why the grammar is refused.
 type Outcome = Result<Vec<u8>, String>;
 
 impl GrammarProcess {
@@ -72,7 +78,22 @@ impl GrammarProcess {
 
     fn pair(share: Share, first_lane: Lane) -> io::Result<(Self, OwnedFd)> {
         let ((socket, theirs), memory) = (Socket::pair()?, share.hold(MemoryPool::Grammars));
-        Ok((Self { socket, share, first_lane, memory, used: Duration::ZERO, jobs: 0 }, theirs))
+        let (memory_bytes, inherited_bytes, used, longest_job) = Default::default();
+        Ok((
+            Self { socket, share, first_lane, memory, memory_bytes, inherited_bytes, used, jobs: 0, longest_job },
+            theirs,
+        ))
+    }
+
+    /// Stops counting its memory and its time so far against its client.
+    pub fn release(&mut self) {
+        self.memory.shrink(self.memory.bytes());
+        (self.inherited_bytes, self.used, self.jobs) = (self.memory_bytes, Duration::ZERO, 0);
+    }
+
+    /// Makes a process that has been released work for the client of `share`.
+    pub fn assign(&mut self, share: Share) {
+        (self.memory, self.share) = (share.hold(MemoryPool::Grammars), share);
     }
 
     /// Whether this process, which must be idle, has been killed.
@@ -81,7 +102,16 @@ impl GrammarProcess {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.memory.bytes()
+        self.memory_bytes
+    }
+
+    pub fn longest_job(&self) -> Duration {
+        self.longest_job
+    }
+
+    /// Runs `step` in an answer's process, as [`work`](Self::work) does.
+    pub async fn step(&mut self, step: &Step, limit: Duration) -> Result<Result<Masks, String>, Failure> {
+        Ok(self.work(&step.encode(), limit).await?.map(|reply| Masks::decode(&reply)))
     }
 
     /// Runs `job` in the process, within `limit` of processor time. Waiting does not count. Drop the process after any
@@ -100,8 +130,8 @@ impl GrammarProcess {
             if bytes > MAX_MEMORY_BYTES {
                 return Ok(Err(format!("it is too complex: the limit is {} MiB of memory", MAX_MEMORY_BYTES >> 20)));
             }
-            self.used = before + time;
-            self.memory.resize(bytes)?;
+            (self.used, self.longest_job, self.memory_bytes) = (before + time, self.longest_job.max(time), bytes);
+            self.memory.resize(bytes.saturating_sub(self.inherited_bytes))?;
             match report.status {
                 Status::Paused if time > limit => {
                     return Ok(Err(format!("it is too complex: the limit is {limit:?} of processor time")));

@@ -50,9 +50,11 @@ impl Report {
     }
 }
 
-/// Encodes tokens or a mask.
-pub fn from_words(words: &[u32]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_ne_bytes()).collect()
+/// Encodes lists of tokens and masks, one after another.
+pub(super) fn from_words(lists: &[&[u32]]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(lists.iter().map(|list| list.len()).sum());
+    lists.iter().for_each(|list| bytes.extend(list.iter().map(|word| word.to_ne_bytes())));
+    bytes.into_flattened()
 }
 
 pub fn to_words<T: FromIterator<u32>>(bytes: &[u8]) -> T {

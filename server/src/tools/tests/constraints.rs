@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::families::{self, BARE, GEMMA4, GLM47, HARMONY, QWEN_XML, request};
 use super::{EOS, Speaker, offering, parts, with};
+use crate::grammar::allows;
 
 #[test]
 fn a_forced_call_is_in_the_familys_own_format() {
@@ -42,9 +43,9 @@ fn wander(speaker: &Speaker, body: &Value, seed: u64) -> Option<Value> {
     let endings = endings.map(|text| speaker.model.encode(text, false).unwrap());
     let mut planned: Vec<TokenId> = Vec::new();
     while tokens.len() < 1500 {
-        let mask = compiler.advance(&mut matcher, &tokens[tokens.len().saturating_sub(1)..]);
-        let mask = mask.unwrap_or_else(|why| panic!("{why} after {}", speaker.text(&tokens)));
-        let is_allowed = |id: &TokenId| mask[*id as usize / 32] >> (id % 32) & 1 == 1;
+        let advanced = matcher.advance(&tokens[tokens.len().saturating_sub(1)..]);
+        advanced.unwrap_or_else(|why| panic!("{why} after {}", speaker.text(&tokens)));
+        let is_allowed = |id: &TokenId| allows(matcher.allowed(), *id);
         if is_allowed(&EOS) {
             return Some(parts(&speaker.hear(&prompt, &tokens)));
         }

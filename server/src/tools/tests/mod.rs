@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::api::{Chat, Endpoint};
 use crate::choice::{Choice, Prompt};
 use crate::fields::Fields;
-use crate::grammar::Compiler;
+use crate::grammar::{Compiler, allows};
 use crate::model::Model;
 use crate::text::OutputParser;
 
@@ -100,8 +100,7 @@ impl Speaker {
         let (prompt, compiler) = (self.ask(body).unwrap(), self.compiler());
         let lark = &prompt.request.grammar.as_ref().unwrap().lark;
         let mut matcher = compiler.compile(lark).unwrap_or_else(|why| panic!("{why}\n{lark}"));
-        let mask = compiler.advance(&mut matcher, &self.model.encode(text, false).unwrap());
-        mask.is_ok_and(|mask| mask[0] >> EOS & 1 == 1)
+        matcher.advance(&self.model.encode(text, false).unwrap()).is_ok() && allows(matcher.allowed(), EOS)
     }
 }
 

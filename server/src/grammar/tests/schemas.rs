@@ -1,41 +1,9 @@
 //! Which whole answers a schema's grammar allows.
 
-use std::sync::LazyLock;
-
-use baton_request::{ModelCard, TokenId};
 use serde_json::{Value, json};
 
-use super::compiler::Compiler;
-use super::schema::enforceable;
-use super::{Constraints, OutputFormat};
-use crate::model::Model;
-
-const EOS: TokenId = 2;
-
-fn card() -> ModelCard {
-    let tokenizer = include_str!("../../../fixtures/common/tokenizer.json");
-    let card = json!({
-        "name": "tiny", "tokenizer": tokenizer, "special_tokens": {}, "eos_ids": [EOS], "vocab_size": 320,
-        "context_length": 2048, "sampling": {},
-    });
-    serde_json::from_value(card).unwrap()
-}
-
-fn allows(schema: &Value, text: &str) -> Result<bool, String> {
-    static MODEL: LazyLock<Model> = LazyLock::new(|| Model::new(card().into()).unwrap());
-    static COMPILER: LazyLock<Compiler> = LazyLock::new(|| Compiler::new(card()).unwrap());
-    let format = ("json_schema", OutputFormat::Json(schema.as_object().unwrap().clone()));
-    let grammar = Constraints { format: Some(&format), ..Constraints::default() }.grammar().unwrap().unwrap();
-    let mask = COMPILER.advance(&mut COMPILER.compile(&grammar.lark)?, &MODEL.encode(text, false).unwrap());
-    Ok(mask.is_ok_and(|mask| mask[0] >> EOS & 1 == 1))
-}
-
-#[track_caller]
-fn check(schema: Value, allowed: &[&str], barred: &[&str]) {
-    for (texts, expected) in [(allowed, true), (barred, false)] {
-        texts.iter().for_each(|text| assert_eq!(allows(&schema, text), Ok(expected), "{text} under {schema}"));
-    }
-}
+use super::{COMPILER, accepts, check};
+use crate::grammar::schema::enforceable;
 
 #[test]
 fn branches_that_cannot_overlap_lose_nothing() {
@@ -121,12 +89,12 @@ fn references_are_followed_as_the_draft_says() {
 fn an_overlap_that_cannot_be_narrowed_is_refused_unless_the_answer_can_do_without_it() {
     let same = json!({"oneOf": [{"type": "integer"}, {"type": "number"}]});
     let holder = |required: Value| json!({"type": "object", "properties": {"a": same}, "required": required});
-    assert!(allows(&holder(json!(["a"])), "{}").is_err_and(|why| why.contains("oneOf at \"#/properties/a\" overlap")));
+    assert!(accepts(&holder(json!(["a"])), "{}").is_err_and(|why| why.contains("oneOf at \"#/properties/a\" overlap")));
     check(holder(json!([])), &["{}"], &[r#"{"a":1}"#]);
     // A tool that is not strict has what cannot be enforced skipped.
     let lenient = enforceable(same.as_object().unwrap(), false);
     let lark = format!("start: %json {}", json!({"x-guidance": {"coerce_one_of": true}, "allOf": [lenient]}));
-    assert!(Compiler::new(card()).unwrap().compile(&lark).is_ok());
+    assert!(COMPILER.compile(&lark).is_ok());
 }
 
 #[test]
@@ -154,6 +122,6 @@ fn dates_and_times_exist() {
 fn a_count_of_properties_that_repeated_names_could_meet_is_refused() {
     check(json!({"type": "object", "minProperties": 1}), &[r#"{"a":1}"#], &["{}"]);
     assert!(
-        allows(&json!({"type": "object", "minProperties": 2}), "{}").is_err_and(|why| why.contains("minProperties"))
+        accepts(&json!({"type": "object", "minProperties": 2}), "{}").is_err_and(|why| why.contains("minProperties"))
     );
 }
