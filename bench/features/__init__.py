@@ -1,1 +1,1 @@
-"""The parts of every_feature.py."""
+"""The parts of every_feature.py and speculation.py."""

@@ -18,6 +18,8 @@ const CONFIDENCE_PRIORS: [f32; CONFIDENCE_CLASSES] = [0.25, 0.4, 0.55, 0.7, 0.9]
 const MODEL_PRIOR: f32 = 0.6;
 /// The same for the tokens that a grammar forces.
 const FORCED_PRIOR: f32 = 0.85;
+/// What such a token must be expected to gain, for the wait and for its mask.
+const MIN_FORCED_GAIN: f32 = 0.2;
 /// A grammar that has forced nothing for this many tokens is not waited for.
 const MAX_UNFORCED: usize = 12;
 
@@ -139,9 +141,14 @@ impl Drafts {
         self.stage = Stage::Unguided;
     }
 
-    /// Whether the answer's grammar has forced a token lately, and such tokens have `least_chance`.
+    /// Whether the tokens that the answer's grammar forces are accepted often enough to wait for them.
+    pub fn forced_tokens_pay(&self, least_chance: f32) -> bool {
+        self.forced.rate() >= least_chance + MIN_FORCED_GAIN
+    }
+
+    /// Whether they do, and the grammar has forced one lately.
     pub fn expects_forced(&self, least_chance: f32) -> bool {
-        self.unforced < MAX_UNFORCED && self.forced.rate() >= least_chance
+        self.unforced < MAX_UNFORCED && self.forced_tokens_pay(least_chance)
     }
 
     /// The guide has come back with `guided`. If it was waited for, that becomes the draft.

@@ -171,9 +171,10 @@ impl Scheduler {
             has_retried = !is_planned;
         }
         for request in std::mem::take(&mut out.unguided) {
+            let least_chance = steps.least_chance(queue);
             let sequence = requests.get(&request).and_then(|&id| queue.admitted_mut(id));
             if let Some(Goal::Generate(answer)) = sequence.map(|sequence| &mut sequence.goal) {
-                answer.catch_up_guide(steps.watches_grammars().into(), out);
+                answer.catch_up_guide(least_chance, out);
             }
         }
         steps.send_deferred(queue, imports, cache, out);

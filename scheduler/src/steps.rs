@@ -68,9 +68,9 @@ impl Steps {
         [self.pause.deadline, self.speculation.deadline, self.mask_deadline].into_iter().flatten()
     }
 
-    /// Whether a guide should say if it forces a token, although no step waits for its draft.
-    pub fn watches_grammars(&self) -> bool {
-        self.speculation.watches_grammars()
+    /// The chance that a draft token needs, if the load allows any.
+    pub fn least_chance(&self, queue: &Queue) -> Option<f32> {
+        self.speculation.least_chance(queue)
     }
 
     /// Takes what the draft model has drafted.

@@ -10,10 +10,12 @@ use crate::drafts::Stage;
 use crate::outbox::Outbox;
 
 impl Answer {
-    /// Has the guide pass the tokens that have been sent, if it has yet to, and then draft up to `draft_len` tokens.
-    pub fn catch_up_guide(&mut self, draft_len: usize, out: &mut Outbox) {
+    /// Has the guide pass the tokens that have been sent, if it has yet to. No step waits for a draft. But if forced tokens
+    /// would pay, at the `least_chance` of a load that allows drafts, the guide also says whether it has come to any.
+    pub fn catch_up_guide(&mut self, least_chance: Option<f32>, out: &mut Outbox) {
         if !self.unguided.is_empty() {
-            self.lend_guide(Vec::new(), draft_len, out);
+            let looks_ahead = least_chance.is_some_and(|chance| self.drafts.forced_tokens_pay(chance));
+            self.lend_guide(Vec::new(), looks_ahead.into(), out);
         }
     }
 

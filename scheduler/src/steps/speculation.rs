@@ -20,9 +20,9 @@ use crate::{Config, Tick};
 
 /// No draft token is surer than this.
 const MAX_CHANCE: f32 = 0.97;
-/// A step with drafts cannot be issued while the one before it runs. Drafts must promise this many tokens for each answer
-/// to be worth that overlap.
-const OVERLAP_TOKENS: f32 = 0.05;
+/// Drafts must promise this many tokens for each answer. A step that has any gives up its overlap with the step before, and
+/// may need one more tile of rows in every product.
+const MIN_GAIN: f32 = 0.05;
 /// A step waits for grammars' drafts for half as long as a step takes, or for this long if that is more.
 const MIN_GUIDE_TIMEOUT: Duration = Duration::from_millis(1);
 /// After a grammar's draft has missed its step, this many tokens go without.
@@ -75,9 +75,9 @@ impl Speculation {
         (terms.least_chance < MAX_CHANCE && terms.most > 0).then_some(terms)
     }
 
-    /// Whether a guide should say if it forces a token, although no step waits for its draft.
-    pub fn watches_grammars(&self) -> bool {
-        self.terms.is_some()
+    /// The chance that a draft token needs, if the load allows any.
+    pub fn least_chance(&self, queue: &Queue) -> Option<f32> {
+        self.terms_at(queue.running.len()).map(|terms| terms.least_chance)
     }
 
     /// Has the next step's drafts made, and says whether that step should wait. A plain step takes `step_time`.
@@ -96,14 +96,14 @@ impl Speculation {
         self.terms = None;
         let Some(terms) = self.terms_at(queue.running.len()) else { return false };
         // A step with a prompt in it has no rows to spare.
-        self.terms = Some(terms).filter(|_| !queue.running.values().any(RunningSequence::has_prompt_left));
-        for running in queue.running.values_mut().filter(|it| self.terms.is_some() && it.is_prompt_checked()) {
-            if let Sequence { tokens, prompt_len, goal: Goal::Generate(answer), .. } = &mut running.sequence {
-                answer.drafts.guess(tokens, *prompt_len, answer.draft_room().min(terms.most));
-            }
+        if !queue.running.values().any(RunningSequence::has_prompt_left) {
+            guess(terms.most, queue);
+            self.terms = self.is_promising(terms, queue).then_some(terms);
         }
         if overlap == Overlap::Possible {
-            return self.is_worth_the_overlap(queue);
+            // An MTP layer needs the hidden states of every step.
+            let has_answer = || queue.running.values().any(|running| running.sequence.answer().is_some());
+            return self.terms.is_some() || self.model.as_ref().is_some_and(DraftModel::is_mtp) && has_answer();
         }
         if let Some(model) = &mut self.model {
             model.start(self.terms, queue, &self.costs, tiers, out);
@@ -124,18 +124,15 @@ impl Speculation {
         !is_overdue
     }
 
-    fn is_worth_the_overlap(&self, queue: &Queue) -> bool {
-        let answers = || queue.running.values().filter_map(|running| running.sequence.answer());
-        // An MTP layer needs the hidden states of every step.
-        if self.model.as_ref().is_some_and(DraftModel::is_mtp) {
-            return answers().next().is_some();
-        }
-        let Some(terms) = self.terms else { return false };
+    /// Whether the drafts so far, or those that a grammar or the model may bring, are worth a step's while.
+    fn is_promising(&self, terms: Terms, queue: &Queue) -> bool {
+        let decoding = || queue.running.values().filter(|running| running.is_prompt_checked());
+        let answers = || decoding().filter_map(|running| running.sequence.answer());
         let gain: f32 = answers().map(|answer| answer.drafts.gain(terms.least_chance)).sum();
-        let wants_model = |model: &DraftModel| {
-            queue.running.values().any(|running| model.terms_for(running, terms, &self.costs).is_some())
-        };
-        gain >= OVERLAP_TOKENS * queue.running.len() as f32
+        let wants_model = |model: &DraftModel| decoding().any(|it| model.terms_for(it, terms, &self.costs).is_some());
+        gain >= MIN_GAIN * queue.running.len() as f32
+            || self.config.speculation.ignores_costs && gain > 0.0
+            || answers().any(|answer| answer.drafts.stage == Stage::WithGuide)
             || answers().any(|answer| answer.is_guided && answer.drafts.expects_forced(terms.least_chance))
             || self.model.as_ref().is_some_and(wants_model)
     }
@@ -181,6 +178,15 @@ impl Speculation {
     pub fn drafted(&mut self, drafts: &[Vec<Scored>], queue: &mut Queue, now: Tick) {
         let (model, least_chance) = (self.model.as_mut(), self.terms.map_or(0.0, |terms| terms.least_chance));
         model.expect("it was asked").finish(drafts, least_chance, queue, &mut self.costs, now);
+    }
+}
+
+/// Has the n-gram drafter guess at up to `most` tokens of each answer.
+fn guess(most: usize, queue: &mut Queue) {
+    for running in queue.running.values_mut().filter(|running| running.is_prompt_checked()) {
+        if let Sequence { tokens, prompt_len, goal: Goal::Generate(answer), .. } = &mut running.sequence {
+            answer.drafts.guess(tokens, *prompt_len, answer.draft_room().min(most));
+        }
     }
 }
 
