@@ -11,8 +11,11 @@ use url::Url;
 use crate::StorageError;
 
 const REDIS_SCHEMES: [&str; 4] = ["redis", "rediss", "valkey", "valkeys"];
+/// It follows any of those.
+const CLUSTER: &str = "+cluster";
 
-/// A folder's path, `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]` or `s3://BUCKET[/PREFIX]`. It never shows a password.
+/// A folder's path, `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]`, `redis+cluster://` with a list of such hosts, or
+/// `s3://BUCKET[/PREFIX]`. It never shows a password.
 #[derive(Clone)]
 pub struct Location(pub(crate) StoreAddress);
 
@@ -20,6 +23,7 @@ pub struct Location(pub(crate) StoreAddress);
 pub(crate) enum StoreAddress {
     Folder(PathBuf),
     Redis(Url),
+    RedisCluster(Vec<Url>),
     S3 { bucket: String, prefix: object_store::path::Path, variables: Variables },
 }
 
@@ -43,7 +47,9 @@ impl Location {
         let (scheme, rest) = text.split_once(':').unwrap_or_default();
         let scheme = scheme.trim().to_ascii_lowercase();
         let place = if REDIS_SCHEMES.contains(&scheme.as_str()) {
-            redis(text)
+            redis(text).map(StoreAddress::Redis)
+        } else if let Some(scheme) = scheme.strip_suffix(CLUSTER).filter(|scheme| REDIS_SCHEMES.contains(scheme)) {
+            redis_cluster(scheme, rest)
         } else if scheme == "s3" {
             let is_set = |(name, value): &(String, String)| name.starts_with("AWS_") && !value.is_empty();
             s3(rest, environment.into_iter().filter(is_set).collect())
@@ -63,12 +69,21 @@ impl Location {
     }
 }
 
-fn redis(text: &str) -> Result<StoreAddress, &'static str> {
+fn redis(text: &str) -> Result<Url, &'static str> {
     // A password with a bare `?` or `#` parses as a query or a fragment, so both are refused.
     let usable =
         |url: &Url| url.query().is_none() && url.fragment().is_none() && url.as_str().into_connection_info().is_ok();
-    (Url::parse(text).ok().filter(usable).map(StoreAddress::Redis))
+    (Url::parse(text).ok().filter(usable))
         .ok_or("write redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], with the password percent-encoded")
+}
+
+fn redis_cluster(scheme: &str, rest: &str) -> Result<StoreAddress, &'static str> {
+    const FORM: &str =
+        "write redis+cluster://[[USER]:PASSWORD@]HOST:PORT[,HOST:PORT...], with the password percent-encoded";
+    let rest = rest.strip_prefix("//").ok_or(FORM)?;
+    let (user, hosts) = rest.split_at(rest.rfind('@').map_or(0, |at| at + 1));
+    let node = |host| redis(&format!("{scheme}://{user}{host}")).ok().filter(|url| matches!(url.path(), "" | "/"));
+    hosts.split(',').map(str::trim).map(node).collect::<Option<_>>().map(StoreAddress::RedisCluster).ok_or(FORM)
 }
 
 fn s3(rest: &str, variables: Variables) -> Result<StoreAddress, &'static str> {
@@ -90,6 +105,11 @@ impl fmt::Display for Location {
             StoreAddress::Folder(path) => path.display().fmt(f),
             // The user name is hidden too, since a password is often written in its place.
             StoreAddress::Redis(url) => write!(f, "{}://{}", url.scheme(), &url[url::Position::BeforeHost..]),
+            StoreAddress::RedisCluster(nodes) => {
+                let hosts =
+                    Vec::from_iter(nodes.iter().map(|url| &url[url::Position::BeforeHost..url::Position::AfterPort]));
+                write!(f, "{}{CLUSTER}://{}", nodes[0].scheme(), hosts.join(","))
+            }
             StoreAddress::S3 { bucket, prefix, .. } => write!(f, "s3://{bucket}/{prefix}"),
         }
     }
@@ -112,6 +132,7 @@ mod tests {
             ("redis://me:hunter2@db:6380/3", "redis://db:6380/3"),
             ("REDISS://:hunter2@[::1]", "rediss://[::1]"),
             ("valkey://hunter2@db", "valkey://db"),
+            ("rediss+cluster://me:hun,ter2@a:1, [::1]:2/", "rediss+cluster://a:1,[::1]:2"),
             ("s3://bucket/a/b/", "s3://bucket/a/b"),
         ] {
             let location: Location = text.parse().unwrap();
@@ -131,6 +152,9 @@ mod tests {
             "redis://:hunter2@db/first",
             "redis://me:1#hunter2@db",
             "redis://me:1/hunter2@db",
+            "redis+cluster://:hunter2@a:1,",
+            "redis+cluster://:hunter2@a:1/3",
+            "redis+cluster://me:1/hunter2@a:1",
             "s3:bucket",
             "s3://",
             "s3://key:hunter2@bucket",

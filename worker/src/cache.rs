@@ -29,7 +29,7 @@ pub(crate) struct CacheFlags {
         ("write_through", WritePolicy::Through), ("write_through_selective", WritePolicy::Selective), ("write_back", WritePolicy::Back),
     ]))]
     hicache_write_policy: Option<WritePolicy>,
-    /// The L3 store, which workers may share: a folder, redis://HOST:PORT or s3://BUCKET/PREFIX
+    /// The L3 store, which workers may share: a folder, redis://HOST:PORT, redis+cluster://HOST:PORT,... or s3://BUCKET/PREFIX
     #[arg(long, value_name = "STORE", env = "BATON_HICACHE_STORAGE", hide_env_values = true, value_parser = RedactedLocation)]
     hicache_storage: Option<Location>,
     /// The cap on an L3 folder, with a unit (64MiB) [default: 10GiB]

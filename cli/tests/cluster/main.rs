@@ -34,6 +34,7 @@ mod ranks_real;
 mod ranks_rig;
 mod rdma;
 mod real_model;
+mod redis_cluster;
 mod reference;
 mod routing;
 mod same_bits;

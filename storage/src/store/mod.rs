@@ -91,7 +91,8 @@ pub(crate) fn connect(location: &Location, max_object_bytes: usize) -> Result<Bo
     let _ = rustls::crypto::ring::default_provider().install_default();
     Ok(match &location.0 {
         StoreAddress::Folder(root) => Box::new(folder::Folder::uncapped(root, max_object_bytes)),
-        StoreAddress::Redis(url) => Box::new(redis::Redis::new(url)?),
+        StoreAddress::Redis(url) => Box::new(redis::Redis(redis::Single::new(url)?)),
+        StoreAddress::RedisCluster(nodes) => Box::new(redis::Redis(redis::Cluster::new(nodes)?)),
         StoreAddress::S3 { bucket, prefix, variables } => {
             Box::new(s3::S3::new(bucket, prefix, variables, max_object_bytes)?)
         }
