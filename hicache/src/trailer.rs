@@ -13,6 +13,8 @@ pub const LABEL_BYTES: usize = 24;
 /// Bytes of the checksum, which ends the tile.
 pub const CHECKSUM_BYTES: usize = 4;
 const _: () = assert!(LABEL_BYTES + CHECKSUM_BYTES == crate::layout::TRAILER_BYTES);
+/// How far ahead a check prefetches. The checksum reads a tile as several short runs, which the processor does not foresee.
+const AHEAD_BYTES: usize = 8 << 10;
 
 /// A tile's identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +67,8 @@ pub fn check(layout: &Layout, tag: Tag, offset: usize, tiles: &[u8]) -> Verdict 
     let tile_bytes = layout.tile_bytes();
     assert!(offset.is_multiple_of(tile_bytes) && tiles.len().is_multiple_of(tile_bytes), "not whole tiles");
     tiles.chunks_exact(tile_bytes).enumerate().try_for_each(|(index, tile)| {
+        let ahead = tiles.get(index * tile_bytes + tile_bytes.max(AHEAD_BYTES)..).unwrap_or_default();
+        prefetch(&ahead[..ahead.len().min(tile_bytes).min(AHEAD_BYTES)]);
         let (layer, head) = layout.tile_at(offset + index * tile_bytes);
         let (covered, checksum) = tile.split_at(tile_bytes - CHECKSUM_BYTES);
         if checksum != crc_fast::crc32_iscsi(covered).to_le_bytes() {
@@ -76,6 +80,23 @@ pub fn check(layout: &Layout, tag: Tag, offset: usize, tiles: &[u8]) -> Verdict 
         }
     })
 }
+
+#[cfg(target_arch = "x86_64")]
+fn prefetch(bytes: &[u8]) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    const LINE: usize = 64;
+    // An iterator would cost a development build more than the prefetch saves.
+    let (start, mut at) = (bytes.as_ptr(), 0);
+    while at < bytes.len() {
+        // SAFETY: every x86-64 processor has the instruction.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
+        at += LINE;
+    }
+}
+
+/// Other architectures have not been measured.
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch(_: &[u8]) {}
 
 #[cfg(test)]
 mod tests {
