@@ -17,6 +17,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -43,7 +44,9 @@ from versus.setup import MODELS, BenchError, machine
 TINY_TOKEN_IDS = range(20, 300)
 # Once a server has spent this long on a row, it gets no further round.
 ROW_SECONDS = 1.0
-HEADER = ["Row", "Baton, ms", "Tokens/s", "llama-server, ms", "Ratio", "Cost", "Of the limit"]
+# A bf16 matrix is kept in 12 bits a weight.
+PACKED_SHARE_OF_16_BITS = 0.75
+HEADER = ["Row", "Baton, ms", "Tokens/s", "llama-server, ms", "Ratio", "Cost", "Of the limit", "Memory, GB/s"]
 
 
 @dataclass
@@ -54,6 +57,9 @@ class Result:
     theirs: list[float] = field(default_factory=list)
     # For each round, the row's time over that of its plain load.
     costs: list[float] = field(default_factory=list)
+    # The machine's limits just after each of the first rounds, and that round's rate as a share of its roofline.
+    limits: list[Limits] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
 
     @property
     def ratio(self) -> float | None:
@@ -67,7 +73,7 @@ class Result:
         """Worst first. Start-up has no bar, so it goes last."""
         return self.row.load is None, self.ratio or float("inf"), -(self.cost or 0)
 
-    def cells(self, limit: float | None) -> list[str]:
+    def cells(self) -> list[str]:
         seconds, tokens = statistics.median(self.ours), self.row.load and self.row.load.tokens
         return [
             self.row.name,
@@ -76,7 +82,8 @@ class Result:
             figure(1e3 * statistics.median(self.theirs)) if self.theirs else "",
             f"{self.ratio:.2f}x" if self.ratio else "",
             "" if self.cost is None else f"{self.cost:+.0%}",
-            f"{tokens / seconds / limit:.0%}" if tokens and limit else "",
+            f"{statistics.median(self.shares):.0%}" if self.shares else "",
+            f"{statistics.median(it.memory_bytes for it in self.limits) / 1e9:.0f}" if self.limits else "",
         ]
 
 
@@ -121,12 +128,29 @@ def start(args: argparse.Namespace, stack: ExitStack, spec: Server, is_peer: boo
     return running
 
 
+def roofline_of(args: argparse.Namespace, row: Row) -> Callable[[Limits], float] | None:
+    """The fewest seconds that limits allow a row, if it is one prefill or one decode of weights whose size is known."""
+    load, model = row.load, MODELS.get(row.server.model)
+    if not (args.limits and model and load and (tokens := load.tokens)) or "n" in load.fields:
+        return None
+    # llama-server's file has the size of the checkpoint's own weights, but a mixture reads only some of its experts.
+    gguf = gguf_of(args, row.server, is_peer=True)
+    if not (gguf and gguf.exists()) or "--quantization" in row.server.flags or row.server.model == "granite":
+        return None
+    is_quantized = gguf_of(args, row.server, is_peer=False) is not None
+    if load.answer > 1:
+        size = int(gguf.stat().st_size * (1 if is_quantized else PACKED_SHARE_OF_16_BITS))
+        return lambda it: tokens / it.decode(model, is_quantized, size, load.clients, load.prompt + load.answer / 2)
+    return None if load.cycle else lambda it: tokens / it.prefill(model, is_quantized, load.prompt)
+
+
 def measure(args: argparse.Namespace, row: Row, baton: Running, peer: Running | None) -> Result:
     if row.load is None:
         return Result(row, [baton.start_seconds], [peer.start_seconds] if peer else [])
     result, ours = Result(row), baton.warm_client(row.load)
     theirs = peer.warm_client(row.load) if peer and row.load.theirs is not None else None
     plain = baton.warm_client(row.plain) if row.plain else None
+    roofline = roofline_of(args, row)
     for at in range(args.cost_rounds if plain else args.rounds):
         if plain:
             # Which goes first alternates, so that a drift in the machine's speed cancels.
@@ -135,21 +159,13 @@ def measure(args: argparse.Namespace, row: Row, baton: Running, peer: Running | 
             result.costs.append(seconds[id(ours)] / seconds[id(plain)])
         elif sum(result.ours) < ROW_SECONDS:
             result.ours.append(ours.seconds())
+        # On a shared host, the memory's limit can halve from one minute to the next.
+        if roofline and len(result.limits) < min(len(result.ours), args.rounds):
+            result.limits.append(Limits.measure(args.baton))
+            result.shares.append(roofline(result.limits[-1]) / result.ours[-1])
         if theirs and at < args.rounds and sum(result.theirs) < ROW_SECONDS:
             result.theirs.append(theirs.seconds())
     return result
-
-
-def limit_of(args: argparse.Namespace, limits: Limits | None, row: Row) -> float | None:
-    """The roofline of a row that is nothing but a prefill or a decode of a quantized file, in tokens a second."""
-    load, model = row.load, MODELS.get(row.server.model)
-    if not (limits and model and load and load.tokens) or load.fields or row.plain:
-        return None
-    if not (gguf := gguf_of(args, row.server, is_peer=False)):
-        return None
-    if load.answer > 1:
-        return limits.decode(model, True, gguf.stat().st_size, load.clients, load.prompt + load.answer / 2)
-    return None if load.cycle else limits.prefill(model, True, load.prompt)
 
 
 def run(args: argparse.Namespace, rows: list[Row]) -> tuple[list[Result], list[str], list[str]]:
@@ -178,7 +194,7 @@ def run(args: argparse.Namespace, rows: list[Row]) -> tuple[list[Result], list[s
                 except (BenchError, OSError) as error:
                     note(failed, [row], error)
                     continue
-                print(f"{time.monotonic() - began:4.1f} s  {'  '.join(results[-1].cells(None))}", file=sys.stderr)
+                print(f"{time.monotonic() - began:4.1f} s  {'  '.join(results[-1].cells())}", file=sys.stderr)
     return results, skipped, failed
 
 
@@ -210,9 +226,8 @@ def main() -> None:
         print("\n".join(row.name for row in rows))
         return
     results, skipped, failed = run(args, rows)
-    limits = Limits.measure(args.baton) if args.limits else None
-    print(markdown(HEADER, [it.cells(limit_of(args, limits, it.row)) for it in sorted(results, key=Result.rank)]))
-    print(f"\nMedians on {machine()}. {limits or ''}" + (f"\nSkipped: {', '.join(skipped)}." if skipped else ""))
+    print(markdown(HEADER, [it.cells() for it in sorted(results, key=Result.rank)]))
+    print(f"\nMedians on {machine()}." + (f"\nSkipped: {', '.join(skipped)}." if skipped else ""))
     if failed:
         sys.exit(f"error: not measured: {', '.join(failed)}")
 
