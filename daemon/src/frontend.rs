@@ -44,6 +44,13 @@ pub struct FrontendFlags {
     /// Memory for logprobs and other output that wait for their clients, in MiB. A client past its share gets a 429
     #[arg(long, value_name = "MIB", default_value_t = Limits::default().reply_bytes >> 20, value_parser = count(1, 1 << 20))]
     reply_buffer_size: usize,
+    /// Memory in each worker for the responses that `previous_response_id` names, in MiB; 0 stores none
+    #[arg(long, value_name = "MIB", default_value_t = ClientLimits::default().stored_response_bytes >> 20)]
+    #[arg(value_parser = count(0, 1 << 20))]
+    response_store_size: usize,
+    /// Each event of a /generate stream has only what is new, and not everything so far
+    #[arg(long)]
+    incremental_streaming_output: bool,
     /// How long a client may leave a connection idle, or a reply unread
     #[arg(long, value_name = "SECONDS", default_value = "75", value_parser = parse_seconds)]
     client_timeout: Duration,
@@ -60,7 +67,12 @@ impl FrontendFlags {
         let room = (raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 3).max(SPARE_DESCRIPTORS) as usize;
         let ClientLimits { choices, idle, .. } = ClientLimits::default();
         let choices = self.max_concurrent_requests.unwrap_or(choices.min(room));
-        let limits = ClientLimits { choices, idle: idle.min(room), client_timeout: self.client_timeout };
+        let limits = ClientLimits {
+            choices,
+            idle: idle.min(room),
+            client_timeout: self.client_timeout,
+            stored_response_bytes: self.response_store_size << 20,
+        };
         Ok(Options {
             keys: self.keys(host)?,
             origins: Origins {
@@ -71,6 +83,7 @@ impl FrontendFlags {
             limits,
             budget: Budget::new(Limits { reply_bytes: self.reply_buffer_size << 20, ..Limits::default() }),
             sglang_metrics: self.enable_metrics,
+            incremental_streaming: self.incremental_streaming_output,
             ..Options::default()
         })
     }

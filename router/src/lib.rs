@@ -27,6 +27,7 @@ mod registry;
 mod retries;
 mod route;
 mod state;
+mod store;
 mod verify;
 mod worker;
 
@@ -34,8 +35,8 @@ use std::sync::Arc;
 
 use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    ClusterStatus, Generation, LinkError, Operation, OperationResult, Placement, Service, VerifyScope, WorkerId,
-    WorkerProbe, WorkerVerifyReport, async_trait,
+    ClusterStatus, Generation, LinkError, Operation, OperationResult, Placement, ResponseKey, ResponseRecord, Service,
+    StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
 };
 use futures_util::future::join_all;
 pub use reqwest::Url;
@@ -127,6 +128,10 @@ impl Service for Router {
 
     async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         operate::apply(&self.cluster, operation, worker).await
+    }
+
+    async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
+        store::call(&self.cluster, key, call).await
     }
 
     fn is_worker(&self) -> bool {

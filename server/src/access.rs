@@ -98,7 +98,7 @@ fn matches(known: Option<ApiKey>, given: Result<&[u8], &str>) -> bool {
 
 impl AccessGuard {
     fn admit(&self, headers: &HeaderMap) -> Result<Caller, &'static str> {
-        let (Self { keys, permission, is_local }, key) = (self, bearer(headers));
+        let (Self { keys, permission, is_local }, key) = (self, key_of(headers));
         if *permission != Permission::Generate && matches(keys.admin, key) {
             return Ok(Caller::Operator);
         }
@@ -138,13 +138,18 @@ pub(crate) async fn guard(State(guard): State<AccessGuard>, mut request: Request
     }
 }
 
-/// The key that a request carries.
-fn bearer(headers: &HeaderMap) -> Result<&[u8], &'static str> {
-    let mut values = headers.get_all(header::AUTHORIZATION).iter();
-    let value = values.next().ok_or("this server needs an API key, sent as `Authorization: Bearer KEY`")?;
+/// The key that a request carries: in `Authorization`, or else in Anthropic's `x-api-key`.
+fn key_of(headers: &HeaderMap) -> Result<&[u8], &'static str> {
+    let is_bearer = headers.contains_key(header::AUTHORIZATION);
+    let mut values = headers.get_all(if is_bearer { "authorization" } else { "x-api-key" }).iter();
+    let missing = "this server needs an API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+    let value = values.next().ok_or(missing)?;
     // A gateway that adds its header to a client's own must not let the client's win.
     if values.next().is_some() {
-        return Err("the request has more than one Authorization header");
+        return Err("the request has more than one Authorization header, or more than one x-api-key");
+    }
+    if !is_bearer {
+        return Ok(value.as_bytes().trim_ascii());
     }
     let scheme = value.as_bytes().split_at_checked("Bearer ".len());
     let (_, key) = scheme

@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
-use axum::http::StatusCode;
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use baton_budget::{Hold, MemoryPool, Share};
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::ApiError;
+use crate::fields::shorten;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 /// The longest that a client may fall silent in the middle of a body.
@@ -55,6 +58,20 @@ pub(crate) async fn read(body: Body, share: &Share) -> Result<BufferedBody, ApiE
         }
         buffered.bytes.extend_from_slice(&chunk);
     }
+}
+
+/// Refuses a compressed body by the name of its encoding. It would otherwise be reported as malformed JSON.
+pub(crate) async fn refuse_encoded(request: Request) -> Result<Request, Response> {
+    let encodings = request.headers().get_all(header::CONTENT_ENCODING).iter();
+    let mut encodings = encodings.map(|name| name.to_str().unwrap_or("?").to_ascii_lowercase());
+    // Some clients put the character set here.
+    let Some(name) = encodings.find(|name| !matches!(name.as_str(), "" | "identity" | "utf-8" | "utf8")) else {
+        return Ok(request);
+    };
+    discard(request.into_body().into_data_stream());
+    let message = format!("Content-Encoding {:?} is not supported; send the body uncompressed", shorten(&name));
+    let error = ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message);
+    Err(([(header::ACCEPT_ENCODING, "identity")], error).into_response())
 }
 
 /// Reads and drops the rest of a refused body. Most clients read only after they have written everything, so closing at

@@ -1,5 +1,6 @@
 //! One sample's answer so far: its tokens, its text, and how much of the text is final.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_request::{Finish, Request, Scored, Started, TokenId};
@@ -56,6 +57,15 @@ impl From<Finish> for FinishReason {
     }
 }
 
+/// A run of one kind of output. The ranges are bytes of the reasoning and of the content.
+#[derive(Clone)]
+pub(crate) enum Block {
+    Reasoning(Range<usize>),
+    Text(Range<usize>),
+    /// The tool call of this index.
+    Call(usize),
+}
+
 /// How much of a choice a client has been sent. The default is nothing.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Cursor {
@@ -65,6 +75,7 @@ pub(crate) struct Cursor {
     pub calls: usize,
     /// Bytes of the last tool call's arguments.
     pub argument_bytes: usize,
+    pub blocks: usize,
     pub tokens: usize,
     pub ended: bool,
 }
@@ -88,6 +99,12 @@ pub(crate) struct Choice {
     pub finish_reason: Option<FinishReason>,
     /// Present if the text may hold reasoning or tool calls.
     pub parser: Option<OutputParser>,
+    /// The reasoning, content and calls in the order in which they came. Only the last block grows.
+    pub blocks: Vec<Block>,
+    /// How much of the answer is in `blocks`.
+    in_blocks: Cursor,
+    /// The tokens that came before the text got past its reasoning.
+    leading_tokens: usize,
     text: String,
     characters: usize,
     detokenizer: Detokenizer,
@@ -114,6 +131,9 @@ impl Choice {
             speculated: 0,
             offsets: Vec::new(),
             finish_reason: None,
+            blocks: Vec::new(),
+            in_blocks: Cursor::default(),
+            leading_tokens: 0,
             text: String::new(),
             characters: 0,
             detokenizer: Detokenizer::new(strips_space),
@@ -141,12 +161,27 @@ impl Choice {
         self.parser.as_ref().map_or(&[], |parser| &parser.answer.calls)
     }
 
+    /// A block's text, or a call's arguments.
+    pub fn text_of(&self, block: &Block) -> &str {
+        match block {
+            Block::Reasoning(range) => &self.reasoning()[range.clone()],
+            Block::Text(range) => &self.content()[range.clone()],
+            Block::Call(index) => &self.calls()[*index].arguments,
+        }
+    }
+
+    /// The tokens of the reasoning, with its tags.
+    pub fn reasoning_tokens(&self) -> usize {
+        if self.reasoning().is_empty() { 0 } else { self.leading_tokens }
+    }
+
     pub fn cursor(&self) -> Cursor {
         Cursor {
             text_bytes: self.content().len(),
             reasoning_bytes: self.reasoning().len(),
             calls: self.calls().len(),
             argument_bytes: self.calls().last().map_or(0, |call| call.arguments.len()),
+            blocks: self.blocks.len(),
             tokens: self.tokens.len(),
             ended: self.finish_reason.is_some(),
         }
@@ -173,6 +208,7 @@ impl Choice {
         self.offsets.push(self.characters);
         self.characters += self.text[before..].chars().count();
         self.scan(before, false);
+        self.leading_tokens += usize::from(!self.is_answering);
         self.update_parser();
     }
 
@@ -187,6 +223,25 @@ impl Choice {
     fn update_parser(&mut self) {
         let length = self.text().len();
         self.parser.iter_mut().for_each(|parser| parser.update(&self.text[..length], self.finish_reason.is_some()));
+        self.update_blocks();
+    }
+
+    fn update_blocks(&mut self) {
+        let now = self.cursor();
+        let before = std::mem::replace(&mut self.in_blocks, now);
+        if now.reasoning_bytes > before.reasoning_bytes {
+            match self.blocks.last_mut() {
+                Some(Block::Reasoning(range)) => range.end = now.reasoning_bytes,
+                _ => self.blocks.push(Block::Reasoning(before.reasoning_bytes..now.reasoning_bytes)),
+            }
+        }
+        if now.text_bytes > before.text_bytes {
+            match self.blocks.last_mut() {
+                Some(Block::Text(range)) => range.end = now.text_bytes,
+                _ => self.blocks.push(Block::Text(before.text_bytes..now.text_bytes)),
+            }
+        }
+        self.blocks.extend((before.calls..now.calls).map(Block::Call));
     }
 
     fn scan(&mut self, mut from: usize, has_ended: bool) {

@@ -37,11 +37,18 @@ pub struct ClientLimits {
     pub idle: usize,
     /// How long a client may take to send a request's head, or leave a reply unread.
     pub client_timeout: Duration,
+    /// The size of a worker's store of responses.
+    pub stored_response_bytes: usize,
 }
 
 impl Default for ClientLimits {
     fn default() -> Self {
-        Self { choices: 16_384, idle: 16_384, client_timeout: Duration::from_secs(75) }
+        Self {
+            choices: 16_384,
+            idle: 16_384,
+            client_timeout: Duration::from_secs(75),
+            stored_response_bytes: 128 << 20,
+        }
     }
 }
 

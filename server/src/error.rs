@@ -1,12 +1,18 @@
-//! Errors in OpenAI's shape.
+//! Errors in OpenAI's shape, or in Anthropic's for its clients.
 
 use axum::Json;
+use axum::body::Body;
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use baton_request::Failure;
 use serde_json::{Value, json};
 
+const TOO_LONG: &str = "context_length_exceeded";
+
 /// An error as a client sees it.
+#[derive(Clone)]
 pub(crate) struct ApiError {
     status: StatusCode,
     message: String,
@@ -18,6 +24,10 @@ pub(crate) struct ApiError {
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), param: None, code: None }
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
     }
 
     pub fn to_json(&self) -> Value {
@@ -33,11 +43,27 @@ impl ApiError {
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": code}})
     }
+
+    pub fn to_anthropic_json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        // This shape has no code. Claude Code looks for these words, and then compacts its conversation.
+        let opening = if self.code == Some(TOO_LONG) { "prompt is too long: " } else { "" };
+        let message = format!("{opening}{}", self.message);
+        json!({"type": "error", "error": {"type": kind, "message": message, "param": self.param}})
+    }
 }
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        let code = failure.is_too_long().then_some("context_length_exceeded");
+        let code = failure.is_too_long().then_some(TOO_LONG);
         match failure {
             Failure::Invalid { field, message } => {
                 let param = Some(field).filter(|field| !field.is_empty());
@@ -55,6 +81,19 @@ impl IntoResponse for ApiError {
         if self.status == StatusCode::TOO_MANY_REQUESTS {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
+        response.extensions_mut().insert(self);
         response
     }
+}
+
+/// Gives Anthropic's clients their own shape of error, whichever guard or handler refused them.
+pub(crate) async fn reshape(request: Request, next: Next) -> Response {
+    let is_anthropic =
+        request.uri().path().starts_with("/v1/messages") || request.headers().contains_key("anthropic-version");
+    let mut response = next.run(request).await;
+    if is_anthropic && let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = Body::from(error.to_anthropic_json().to_string());
+    }
+    response
 }

@@ -42,6 +42,11 @@ impl<'a> Fields<'a> {
         job::reserve(map.len() * VALUE_BYTES).map(|()| Self(map))
     }
 
+    /// Adds or replaces a field.
+    pub fn set(&mut self, name: &str, raw: &'a RawValue) {
+        self.0.insert(name.to_owned(), raw);
+    }
+
     /// The JSON text of a field, which stays unread.
     pub fn peek(&self, name: &str) -> Option<&'a str> {
         self.0.get(name).map(|raw| raw.get())

@@ -8,6 +8,7 @@
 mod lines;
 mod operate;
 mod probe;
+mod store;
 mod verify;
 
 use std::error::Error;
@@ -20,7 +21,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{any, get, post};
 use axum::{Extension, Json, Router};
 use baton_budget::Share;
 use baton_request::{Event, Failure, ModelCard, Request, Started};
@@ -31,6 +32,7 @@ use serde::{Deserialize, Serialize};
 use self::lines::Lines;
 use crate::connections::ToRouter;
 use crate::error::ApiError;
+use crate::store::ResponseStore;
 use crate::{CacheFeed, Events, Keys, Placement, Service, WorkerStatus, body, model};
 
 const CARD: &str = "/internal/card";
@@ -58,7 +60,7 @@ fn digest(token: &str) -> blake3::Hash {
 }
 
 /// The worker's end of the link.
-pub(crate) fn routes(service: Arc<dyn Service>, token: &str, keys: &Keys) -> Router {
+pub(crate) fn routes(service: Arc<dyn Service>, responses: Arc<ResponseStore>, token: &str, keys: &Keys) -> Router {
     Router::new()
         .route(CARD, get(card))
         .route(STATUS, get(status))
@@ -67,6 +69,7 @@ pub(crate) fn routes(service: Arc<dyn Service>, token: &str, keys: &Keys) -> Rou
         .route(CACHE_FEED, get(cache_feed))
         .route(operate::ROUTE, post(operate::handle))
         .route(probe::ROUTE, post(probe::handle))
+        .route(store::ROUTE, any(store::handle).with_state(responses))
         .route(verify::ROUTE, post(verify::handle))
         .route_layer(middleware::from_fn_with_state((digest(token), keys.clone()), guard))
         .with_state(service)

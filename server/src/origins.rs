@@ -161,7 +161,7 @@ pub(crate) async fn guard(State(guard): State<Arc<OriginGuard>>, request: Reques
     let mut response = if is_preflight { preflight(request.headers()) } else { next.run(request).await };
     response.headers_mut().extend([
         (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
-        (header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("x-request-id, retry-after")),
+        (header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("x-request-id, request-id, retry-after")),
         (header::VARY, HeaderValue::from_static("origin")),
     ]);
     response

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{any, get, post};
 use axum::{Router, middleware};
 use baton_budget::Budget;
@@ -10,12 +9,12 @@ use serde_json::{Map, Value};
 use tokio::net::TcpListener;
 
 use crate::access::{self, AccessGuard, Permission};
-use crate::api::{self, Chat, Completions, Endpoint, Native, admin, generate, info};
-use crate::error::ApiError;
-use crate::fields::shorten;
+use crate::api::{
+    self, Chat, Completions, Endpoint, Messages, Native, Responses, admin, count_tokens, generate, info, stored,
+};
 use crate::frontend::Frontend;
 use crate::origins::{self, OriginGuard, Origins};
-use crate::{ClientLimits, Keys, Service, connections, link, telemetry};
+use crate::{ClientLimits, Keys, Service, body, connections, error, link, paths, telemetry};
 
 /// The server's settings.
 #[derive(Clone, Default)]
@@ -30,6 +29,8 @@ pub struct Options {
     pub limits: ClientLimits,
     /// Whether `/metrics` has SGLang's names too.
     pub sglang_metrics: bool,
+    /// Whether each event of `/generate` has only what is new.
+    pub incremental_streaming: bool,
     /// How the process was started, for `/server_info`.
     pub launch: Map<String, Value>,
     /// The budget for work outside the model. A worker shares it with its frontend.
@@ -52,17 +53,24 @@ pub async fn serve(
 }
 
 fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router {
-    let Options { link_token, keys, origins, limits, sglang_metrics, launch, budget: _ } = options;
-    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), &link_token, &keys));
+    let Options { link_token, keys, origins, limits, sglang_metrics, incremental_streaming, launch, .. } = options;
+    let frontend = Frontend::new(Arc::clone(&service), launch, sglang_metrics, incremental_streaming, limits);
+    let responses = Arc::clone(&frontend.responses);
+    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), responses, &link_token, &keys));
     // SGLang's router polls a worker's load routes with no key. On Baton's router they need one, because they call
     // every worker.
     let load = (!service.is_worker()).then_some(Permission::Inspect);
-    let frontend = Frontend::new(service, launch, sglang_metrics, limits.choices);
     let table = [
         (Some(Permission::Generate), Chat::ROUTE, post(generate::<Chat>)),
         (Some(Permission::Generate), Completions::ROUTE, post(generate::<Completions>)),
         (Some(Permission::Generate), Native::ROUTE, post(generate::<Native>).put(generate::<Native>)),
+        (Some(Permission::Generate), Responses::ROUTE, post(generate::<Responses>)),
+        (Some(Permission::Generate), "/v1/responses/input_tokens", post(count_tokens::<Responses>)),
+        (Some(Permission::Generate), "/v1/responses/{id}", get(stored::retrieve).delete(stored::delete)),
+        (Some(Permission::Generate), Messages::ROUTE, post(generate::<Messages>)),
+        (Some(Permission::Generate), "/v1/messages/count_tokens", post(count_tokens::<Messages>)),
         (Some(Permission::Generate), "/v1/models", get(info::models)),
+        (Some(Permission::Generate), "/v1/models/{*id}", get(info::model)),
         (Some(Permission::Generate), "/probe", post(api::probe)),
         (Some(Permission::Generate), "/tokenize /v1/tokenize", post(api::tokenize)),
         (Some(Permission::Generate), "/detokenize /v1/detokenize", post(api::detokenize)),
@@ -91,14 +99,11 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
     }
     let router = router.with_state(Arc::new(frontend)).merge(link.unwrap_or_default());
     let guard = middleware::from_fn_with_state(Arc::new(OriginGuard { origins, is_local }), origins::guard);
-    // The origin guard wraps the whole router, so it runs before a route or a method is matched.
-    Router::new().fallback_service(router.method_not_allowed_fallback(wrong_method).fallback(no_route)).layer(guard)
-}
-
-async fn wrong_method(method: Method, uri: Uri) -> ApiError {
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
-}
-
-async fn no_route(uri: Uri) -> ApiError {
-    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", shorten(uri.path())))
+    // These layers wrap the whole router, so they run before a route or a method is matched. The last runs first.
+    Router::new()
+        .fallback_service(router.method_not_allowed_fallback(paths::wrong_method).fallback(paths::no_route))
+        .layer(middleware::map_request(body::refuse_encoded))
+        .layer(guard)
+        .layer(middleware::from_fn(error::reshape))
+        .layer(middleware::map_request(paths::tidy))
 }

@@ -10,8 +10,8 @@ use futures_util::Stream;
 use futures_util::stream::BoxStream;
 
 use crate::{
-    AllowedPeers, ClusterStatus, Operation, OperationResult, Role, RouteHistory, VerifyScope, WorkerProbe,
-    WorkerVerifyReport,
+    AllowedPeers, ClusterStatus, Operation, OperationResult, ResponseKey, ResponseRecord, Role, RouteHistory,
+    StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
 };
 
 /// The answer to one request. Dropping it aborts the request.
@@ -81,6 +81,11 @@ pub trait Service: Send + Sync + 'static {
     /// Drains a worker or changes its role. A router takes the URL of one of its workers, or none for all.
     async fn operate(&self, _operation: Operation, _worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         Err(Failure::Unavailable("this service has no worker to operate on".into()))
+    }
+
+    /// For a router: uses the responses that its workers store. A worker's own store is in its frontend.
+    async fn store(&self, _key: &ResponseKey, _call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
+        Ok(None)
     }
 
     /// What a worker holds in L1 and L2, for a router's index.

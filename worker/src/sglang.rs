@@ -43,7 +43,6 @@ const GROUPS: &[FlagGroup] = &[
     group("is-embedding enable-multimodal", &[], Refused("only text is generated, from text")),
     group("skip-tokenizer-init", &[], Ignored("token ids are taken anyway, and replies have text too")),
     group("allow-auto-truncate", &[], Refused("a prompt that does not fit gets a 400, and is never cut")),
-    group("incremental-streaming-output", &[], Refused("/generate streams everything so far in each event")),
     group("json-model-override-args=", &["{}"], Refused("change the config.json in a copy of the model")),
     group("hicache-storage-backend=", &[], Refused("give --hicache-storage a folder, redis:// or s3://")),
     group("hicache-storage-backend-extra-config=", &[], Refused("--hicache-storage takes all of L3's settings")),

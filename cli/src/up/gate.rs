@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operation, OperationResult, Placement, Role, Service,
-    VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operation, OperationResult, Placement, ResponseKey,
+    ResponseRecord, Role, Service, StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
 };
 
 #[derive(Default)]
@@ -69,6 +69,10 @@ impl Service for StartupGate {
 
     async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         self.router()?.operate(operation, worker).await
+    }
+
+    async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
+        self.router()?.store(key, call).await
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {

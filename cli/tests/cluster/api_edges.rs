@@ -1,5 +1,7 @@
 //! The edges of the OpenAI API, through a router and a hand-off.
 
+mod agents;
+
 use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, bits, prompt, sampled, with};

@@ -1,6 +1,7 @@
 //! `/v1/chat/completions`.
 
 use std::borrow::Cow;
+use std::io::{self, Write};
 
 use baton_request::{Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::Serialize;
@@ -9,8 +10,9 @@ use super::conversation::Conversation;
 use super::openai::{Extras, ResponseMeta, finish_reason, read_id, read_params};
 use super::output::Lazy;
 use super::params::FieldNames;
-use super::{Endpoint, conversation, to_f64};
+use super::{Context, Endpoint, conversation, sse, to_f64};
 use crate::choice::{Choice, Cursor, Prompt};
+use crate::error::ApiError;
 use crate::fields::{Fields, unsupported};
 use crate::model::Model;
 use crate::text::Vocabulary;
@@ -27,42 +29,25 @@ pub(crate) struct Chat(ResponseMeta);
 impl Endpoint for Chat {
     const ROUTE: &'static str = "/v1/chat/completions";
 
-    fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
-        fields.refuse(&["echo"])?;
+    fn read(fields: &mut Fields, Context { model, id, .. }: &Context) -> Result<(Self, Vec<Prompt>), Failure> {
         let id = &read_id(fields, id)?;
         let meta = ResponseMeta::read(fields, format!("chatcmpl-{id}"), &model.card)?;
-        let mut params = read_params(fields, &NAMES, &model.card)?;
-        params.text.stands_alone = true;
-        let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
-        params.logprobs = fields.get("logprobs")?.unwrap_or(top > 0).then_some(top);
-
-        let Conversation { tokens, thinking, tools, continues } = conversation::read(fields, model)?;
-        params.set_chat_form(thinking, tools)?;
-        params.text.form.keeps_reasoning = !fields.get("separate_reasoning")?.unwrap_or(true);
-        let mut prompt = params.prompt(id, tokens, &model.card)?;
-        prompt.request.prediction = super::prediction::read(fields, model)?;
-        if let Some(grammar) = prompt.request.grammar.as_ref().filter(|_| continues) {
-            return Err(unsupported(
-                "continue_final_message",
-                &format!("continue_final_message with {}", grammar.field),
-            ));
-        }
-        Ok((Self(meta), vec![prompt]))
+        Ok((Self(meta), vec![read_prompt(fields, model, id, None)?]))
     }
 
     fn rename(field: &str) -> Option<&'static str> {
         (field == "prompt").then_some("messages")
     }
 
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Cursor) -> impl Serialize {
+    fn write_update(&mut self, model: &Model, choice: &Choice, sent: Cursor, out: &mut impl Write) -> io::Result<()> {
         let mut event =
             self.0.event(CHUNK, choice, view(&self.0, &model.vocabulary, choice, sent, MessageOrDelta::Delta));
         event.prompt_token_ids = self.0.prompt_token_ids(choice, sent).filter(|_| choice.index == 0);
-        event
+        sse::write_event(&event, out)
     }
 
-    fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize> {
-        self.0.last_event(CHUNK, choices)
+    fn write_end(&mut self, choices: &[Choice], error: Option<ApiError>, out: &mut impl Write) -> io::Result<()> {
+        sse::write_done(self.0.last_event(CHUNK, choices), error, out)
     }
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
@@ -71,6 +56,31 @@ impl Endpoint for Chat {
         whole.prompt_token_ids = self.0.prompt_token_ids(&choices[0], Cursor::default());
         whole
     }
+}
+
+/// Reads what a chat asks of the model. The Responses and Messages APIs come here too. `default_max_tokens` shrinks to
+/// fit the context.
+pub(crate) fn read_prompt(
+    fields: &mut Fields,
+    model: &Model,
+    id: &str,
+    default_max_tokens: Option<u32>,
+) -> Result<Prompt, Failure> {
+    fields.refuse(&["echo"])?;
+    let mut params = read_params(fields, &FieldNames { default_max_tokens, ..NAMES }, &model.card)?;
+    params.text.stands_alone = true;
+    let top = fields.integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+    params.logprobs = fields.get("logprobs")?.unwrap_or(top > 0).then_some(top);
+
+    let Conversation { tokens, thinking, tools, continues } = conversation::read(fields, model)?;
+    params.set_chat_form(thinking, tools)?;
+    params.text.form.keeps_reasoning = !fields.get("separate_reasoning")?.unwrap_or(true);
+    let mut prompt = params.prompt(id, tokens, &model.card)?;
+    prompt.request.prediction = super::prediction::read(fields, model)?;
+    if let Some(grammar) = prompt.request.grammar.as_ref().filter(|_| continues) {
+        return Err(unsupported("continue_final_message", &format!("continue_final_message with {}", grammar.field)));
+    }
+    Ok(prompt)
 }
 
 #[derive(Serialize)]

@@ -1,14 +1,16 @@
 //! `/v1/completions`.
 
 use std::borrow::Cow;
+use std::io::{self, Write};
 
 use baton_request::{Failure, Logprob, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::{Serialize, Serializer};
 
 use super::openai::{Extras, ResponseMeta, finish_reason, read_id, read_params};
 use super::params::{FieldNames, Input, check_choices};
-use super::{Endpoint, to_f64};
+use super::{Context, Endpoint, sse, to_f64};
 use crate::choice::{Choice, Cursor, Prompt};
+use crate::error::ApiError;
 use crate::fields::{Fields, at_most};
 use crate::model::Model;
 use crate::text::{Detokenizer, Vocabulary};
@@ -31,7 +33,7 @@ pub(crate) struct Completions {
 impl Endpoint for Completions {
     const ROUTE: &'static str = "/v1/completions";
 
-    fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
+    fn read(fields: &mut Fields, Context { model, id, .. }: &Context) -> Result<(Self, Vec<Prompt>), Failure> {
         let id = &read_id(fields, id)?;
         let meta = ResponseMeta::read(fields, format!("cmpl-{id}"), &model.card)?;
         let mut params = read_params(fields, &NAMES, &model.card)?;
@@ -59,12 +61,12 @@ impl Endpoint for Completions {
         (field == "top_logprobs").then_some("logprobs")
     }
 
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Cursor) -> impl Serialize {
-        self.meta.event(OBJECT, choice, self.view(&model.vocabulary, choice, sent))
+    fn write_update(&mut self, model: &Model, choice: &Choice, sent: Cursor, out: &mut impl Write) -> io::Result<()> {
+        sse::write_event(&self.meta.event(OBJECT, choice, self.view(&model.vocabulary, choice, sent)), out)
     }
 
-    fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize> {
-        self.meta.last_event(OBJECT, choices)
+    fn write_end(&mut self, choices: &[Choice], error: Option<ApiError>, out: &mut impl Write) -> io::Result<()> {
+        sse::write_done(self.meta.last_event(OBJECT, choices), error, out)
     }
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {

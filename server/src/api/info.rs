@@ -5,9 +5,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::{StatusCode, Uri};
+use baton_request::ModelCard;
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
+use crate::fields::shorten;
 use crate::frontend::Frontend;
 use crate::{WorkerStatus, model};
 
@@ -15,15 +19,36 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub(crate) async fn models(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {
     let card = model::card(&*frontend.service).await?;
-    let model = json!({
+    let (name, data) = (&card.name, [describe(&card)]);
+    Ok(Json(json!({"object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name})))
+}
+
+/// `/v1/models/{id}`. The slash in a hub name may be escaped or not.
+pub(crate) async fn model(State(frontend): State<Arc<Frontend>>, uri: Uri) -> Result<Json<Value>, ApiError> {
+    let card = model::card(&*frontend.service).await?;
+    let id = percent_decode_str(uri.path().trim_start_matches("/v1/models/")).decode_utf8_lossy();
+    if id.trim_matches('/') != card.name.trim_matches('/') {
+        let message = format!("there is no model {:?}; this server has {:?}", shorten(&id), card.name);
+        return Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"));
+    }
+    Ok(Json(describe(&card)))
+}
+
+/// The model, with OpenAI's fields, then vLLM's, then Anthropic's.
+fn describe(card: &ModelCard) -> Value {
+    json!({
         "id": card.name,
         "object": "model",
         "created": 0,
         "owned_by": "baton",
         "root": card.name,
         "max_model_len": card.context_length,
-    });
-    Ok(Json(json!({"object": "list", "data": [model]})))
+        "type": "model",
+        "display_name": card.name,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+        "max_input_tokens": card.context_length,
+    })
 }
 
 pub(crate) async fn model_info(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {

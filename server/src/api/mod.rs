@@ -1,15 +1,17 @@
-//! The handlers of the public routes. The three that generate share [`generate`], and differ only in their JSON, which
+//! The handlers of the public routes. Those that generate share [`generate`], and differ only in their JSON, which
 //! an [`Endpoint`] reads and writes.
 
 pub(crate) mod admin;
+mod blocks;
 mod bootstrap;
 mod by_id;
-mod chat;
+pub(crate) mod chat;
 mod completions;
 mod conversation;
 mod hints;
 pub(crate) mod info;
 mod media;
+mod messages;
 mod native;
 mod openai;
 mod output;
@@ -17,11 +19,15 @@ mod params;
 mod prediction;
 mod probe;
 mod response_format;
+mod responses;
 mod sse;
+pub(crate) mod stored;
 mod template_variables;
 mod tokenize;
+mod translation;
 mod unsupported;
 
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -41,9 +47,13 @@ pub(crate) use self::by_id::{abort, explain};
 pub(crate) use self::chat::Chat;
 pub(crate) use self::completions::Completions;
 use self::hints::Hints;
+pub(crate) use self::messages::Messages;
 pub(crate) use self::native::Native;
 pub(crate) use self::probe::probe;
+pub(crate) use self::responses::Responses;
 pub(crate) use self::tokenize::{detokenize, tokenize};
+pub(crate) use self::translation::count_tokens;
+use crate::body::BufferedBody;
 use crate::choice::{Choice, Cursor, Prompt};
 use crate::error::ApiError;
 use crate::fields::Fields;
@@ -53,9 +63,10 @@ use crate::model::Model;
 use crate::random::random;
 use crate::reply::Reply;
 use crate::tenants::Caller;
-use crate::{Role, body};
+use crate::{ResponseRecord, Role, body};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const MAX_ID_BYTES: usize = 128;
 /// A body up to this size is read on the runtime's own thread: that takes about as long as waking another.
 const INLINE_SIZE: usize = 1024;
@@ -63,21 +74,80 @@ const INLINE_SIZE: usize = 1024;
 /// The JSON protocol of one route that generates. A value holds what a request said about the form of its reply.
 pub(crate) trait Endpoint: Sized + Send + 'static {
     const ROUTE: &'static str;
-    /// Whether each event repeats all before it, so that only the latest need be sent.
-    const CUMULATIVE: bool = false;
+    /// Whether a request may name a stored response, to go on from it.
+    const HAS_PREVIOUS: bool = false;
+    /// What a silent stream sends, so that no client or proxy gives up on it.
+    const KEEP_ALIVE: Option<&'static str> = None;
 
-    fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure>;
+    fn read(fields: &mut Fields, context: &Context) -> Result<(Self, Vec<Prompt>), Failure>;
 
     /// This route's name for a field of a [`baton_request::Request`], if it has its own.
     fn rename(field: &str) -> Option<&'static str>;
 
-    /// The event that brings a client from `sent` up to date with `choice`.
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, sent: Cursor) -> impl Serialize;
+    fn streaming(&self) -> Streaming {
+        Streaming::Text
+    }
 
-    /// An event that follows those of all the choices.
-    fn last_event<'a>(&'a self, choices: &'a [Choice]) -> Option<impl Serialize>;
+    /// About how much of the request and of `choice` is repeated in the whole reply, and where a block or the stream
+    /// begins or ends.
+    fn repeated_bytes(&self, _choice: &Choice) -> usize {
+        0
+    }
+
+    /// Writes the events that bring a client from `sent` up to date with `choice`.
+    fn write_update(&mut self, model: &Model, choice: &Choice, sent: Cursor, out: &mut impl Write) -> io::Result<()>;
+
+    /// Runs once every choice has ended, before the client hears so.
+    fn complete(&mut self, _choices: &[Choice]) -> impl Future<Output = ()> + Send {
+        async {}
+    }
+
+    /// Writes the events that end a stream, which `error` may have cut short.
+    fn write_end(&mut self, choices: &[Choice], error: Option<ApiError>, out: &mut impl Write) -> io::Result<()>;
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize;
+}
+
+/// What the events of a stream hold.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Streaming {
+    /// The new text. A token that adds none makes no event, unless it has a logprob.
+    Text,
+    /// The new tokens.
+    Tokens,
+    /// Everything so far, so only the latest event need be sent.
+    Cumulative,
+}
+
+/// What a body is read with.
+pub(crate) struct Context {
+    frontend: Arc<Frontend>,
+    model: Arc<Model>,
+    caller: Caller,
+    share: Share,
+    id: String,
+    /// The stored response that the body names.
+    previous: Option<ResponseRecord>,
+}
+
+impl Context {
+    /// Waits for the model, and for any stored response that `body` names.
+    async fn new<D: Endpoint>(
+        frontend: Arc<Frontend>,
+        caller: Caller,
+        share: Share,
+        id: String,
+        body: &Arc<BufferedBody>,
+    ) -> Result<Self, ApiError> {
+        let model = frontend.model.get(&*frontend.service).await?;
+        let previous = if D::HAS_PREVIOUS { stored::previous(&frontend, &caller, &share, body).await? } else { None };
+        Ok(Self { frontend, model, caller, share, id, previous })
+    }
+
+    /// The bytes of JSON that there are to read.
+    fn size_with(&self, body: &[u8]) -> usize {
+        body.len() + self.previous.as_ref().map_or(0, |record| record.len())
+    }
 }
 
 pub(crate) async fn generate<D: Endpoint>(
@@ -96,12 +166,14 @@ pub(crate) async fn generate<D: Endpoint>(
     }
     metrics::counter!("baton_http_requests_total", "route" => D::ROUTE, "status" => status.to_string()).increment(1);
     metrics::histogram!("baton_http_response_seconds", "route" => D::ROUTE).record(arrived.elapsed());
-    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));
+    if let Ok(id) = HeaderValue::try_from(id) {
+        response.headers_mut().extend([(ANTHROPIC_REQUEST_ID, id.clone()), (REQUEST_ID, id)]);
+    }
     response
 }
 
 async fn respond<D: Endpoint>(
-    frontend: &Frontend,
+    frontend: &Arc<Frontend>,
     arrival: &Arrival,
     share: Share,
     body: Body,
@@ -115,24 +187,26 @@ async fn respond<D: Endpoint>(
     } else {
         body
     };
-    let model = frontend.model.get(&*frontend.service).await?;
-    let reader = Arc::clone(&model);
-    let peers = frontend.service.allowed_peers();
-    let (Arrival { caller, id, .. }, takes_bootstrap) = (arrival.clone(), role == Some(Role::Decode));
-    let parsed =
-        run_off_thread(&share, body.len(), move || read::<D>(&body, &reader, &caller, &id, takes_bootstrap)).await?;
-    let ParsedRequest { endpoint, mut prompts, bootstrap, hints, stream } = parsed.map_err(refusal::<D>)?;
+    let (Arrival { caller, id, .. }, body) = (arrival.clone(), Arc::new(body));
+    let context = Context::new::<D>(Arc::clone(frontend), caller, share.clone(), id, &body).await?;
+    let (model, peers) = (Arc::clone(&context.model), frontend.service.allowed_peers());
+    let (size, takes_bootstrap) = (context.size_with(&body), role == Some(Role::Decode));
+    let parsed = run_off_thread(&share, size, move || read::<D>(&body, &context, takes_bootstrap)).await?;
+    let ParsedRequest { mut endpoint, mut prompts, bootstrap, hints, stream } = parsed.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
     hints.attach(&mut prompts, peers).await;
     let mut reply = Reply::start(frontend, model, arrival, &share, prompts, &prefills).await.map_err(refusal::<D>)?;
     if stream {
         let advanced = reply.advance().await.map_err(refusal::<D>)?;
-        return Ok(sse::respond(endpoint, reply, advanced, share));
+        return Ok(sse::respond(endpoint, reply, advanced, share, frontend.keep_alive));
     }
     while reply.advance().await.map_err(refusal::<D>)?.is_some() {}
-    let prompt_bytes = |choice: &Choice| choice.prompt.request.prompt.len() * output::TOKEN_BYTES;
-    let bytes =
-        reply.choices.iter().map(|choice| prompt_bytes(choice) + output::estimate(choice, Cursor::default())).sum();
+    endpoint.complete(&reply.choices).await;
+    let bytes = |choice: &Choice| {
+        let prompt_bytes = choice.prompt.request.prompt.len() * output::TOKEN_BYTES;
+        prompt_bytes + output::estimate(choice, Cursor::default()) + endpoint.repeated_bytes(choice)
+    };
+    let bytes = reply.choices.iter().map(bytes).sum();
     Ok(output::respond(&share, bytes, move |out| {
         let reply = reply;
         Ok(serde_json::to_writer(out, &endpoint.whole(&reply.model, &reply.choices))?)
@@ -148,16 +222,11 @@ struct ParsedRequest<D> {
     stream: bool,
 }
 
-fn read<D: Endpoint>(
-    body: &[u8],
-    model: &Model,
-    caller: &Caller,
-    id: &str,
-    takes_bootstrap: bool,
-) -> Result<ParsedRequest<D>, Failure> {
+fn read<D: Endpoint>(body: &[u8], context: &Context, takes_bootstrap: bool) -> Result<ParsedRequest<D>, Failure> {
+    let Context { model, caller, .. } = context;
     let mut fields = Fields::of_body(body)?;
     let stream = fields.flag("stream")?;
-    let (endpoint, mut prompts) = D::read(&mut fields, model, id)?;
+    let (endpoint, mut prompts) = D::read(&mut fields, context)?;
     prompts.iter_mut().try_for_each(|prompt| caller.confine(&mut prompt.request.namespace))?;
     params::check_totals(&prompts, &model.card)?;
     let bootstrap = if takes_bootstrap { Bootstrap::read(&mut fields, &prompts)? } else { Bootstrap::default() };
@@ -186,8 +255,12 @@ fn refusal<D: Endpoint>(mut failure: Failure) -> ApiError {
 fn request_id(headers: &HeaderMap) -> String {
     match headers.get(REQUEST_ID).and_then(|value| value.to_str().ok()) {
         Some(id) if is_valid_id(id) => id.to_owned(),
-        _ => format!("{:016x}{:016x}", random(), random()),
+        _ => random_id(),
     }
+}
+
+fn random_id() -> String {
+    format!("{:016x}{:016x}", random(), random())
 }
 
 /// Makes an error about the prompt name the field `name`, in which the client gave it.

@@ -1,6 +1,7 @@
 //! `/generate`, in SGLang's shapes.
 
 use std::borrow::Cow;
+use std::io::{self, Write};
 use std::time::Instant;
 
 use baton_request::{CachedTokens, Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
@@ -10,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::output::Lazy;
 use super::params::{FieldNames, Input, MAX_CHOICES, Params, check_choices, namespace};
-use super::{Endpoint, check_id, rename_prompt, to_f64, unsupported};
+use super::{Context, Endpoint, Streaming, check_id, rename_prompt, sse, to_f64, unsupported};
 use crate::choice::{Choice, Cursor, FinishReason, Prompt};
+use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::model::Model;
 use crate::text::Vocabulary;
@@ -31,13 +33,17 @@ pub(crate) struct Native {
     /// By prompt: the first position in `input_token_logprobs`.
     score_from: Vec<Option<u32>>,
     arrived: Instant,
+    /// Whether each event has only what is new.
+    is_incremental: bool,
 }
 
 impl Endpoint for Native {
     const ROUTE: &'static str = "/generate";
-    const CUMULATIVE: bool = true;
 
-    fn read(fields: &mut Fields, model: &Model, id: &str) -> Result<(Self, Vec<Prompt>), Failure> {
+    fn read(
+        fields: &mut Fields,
+        Context { model, id, frontend, .. }: &Context,
+    ) -> Result<(Self, Vec<Prompt>), Failure> {
         let arrived = Instant::now();
         unsupported::refuse(fields)?;
         unsupported::refuse_misplaced(fields, SAMPLING_PARAMS, "belongs in sampling_params")?;
@@ -64,7 +70,8 @@ impl Endpoint for Native {
         let mut prompts: Vec<_> = prompts.collect::<Result<_, _>>().map_err(|failure| rename_prompt(failure, name))?;
         prompts.iter_mut().for_each(|prompt| prompt.request.counts_drafts = true);
         let score_from = params.iter().map(|params| params.score_from).collect();
-        Ok((Self { many: batch || choices > 1, with_text, score_from, arrived }, prompts))
+        let is_incremental = frontend.incremental_streaming;
+        Ok((Self { many: batch || choices > 1, with_text, score_from, arrived, is_incremental }, prompts))
     }
 
     fn rename(field: &str) -> Option<&'static str> {
@@ -76,18 +83,24 @@ impl Endpoint for Native {
         }
     }
 
-    fn event<'a>(&'a self, model: &'a Model, choice: &'a Choice, _: Cursor) -> impl Serialize {
-        Output { index: self.many.then_some(choice.index), ..self.view(&model.vocabulary, choice) }
+    fn streaming(&self) -> Streaming {
+        if self.is_incremental { Streaming::Tokens } else { Streaming::Cumulative }
     }
 
-    fn last_event<'a>(&'a self, _: &'a [Choice]) -> Option<impl Serialize> {
-        None::<()>
+    fn write_update(&mut self, model: &Model, choice: &Choice, sent: Cursor, out: &mut impl Write) -> io::Result<()> {
+        let view = self.view(&model.vocabulary, choice, if self.is_incremental { sent } else { Cursor::default() });
+        sse::write_event(&Output { index: self.many.then_some(choice.index), ..view }, out)
+    }
+
+    fn write_end(&mut self, _: &[Choice], error: Option<ApiError>, out: &mut impl Write) -> io::Result<()> {
+        sse::write_done(None::<()>, error, out)
     }
 
     fn whole<'a>(&'a self, model: &'a Model, choices: &'a [Choice]) -> impl Serialize {
+        let view = |choice| self.view(&model.vocabulary, choice, Cursor::default());
         match choices {
-            [only] if !self.many => Whole::One(Box::new(self.view(&model.vocabulary, only))),
-            _ => Whole::Many(Lazy::new(choices.iter().map(|choice| self.view(&model.vocabulary, choice)))),
+            [only] if !self.many => Whole::One(Box::new(view(only))),
+            _ => Whole::Many(Lazy::new(choices.iter().map(view))),
         }
     }
 }
@@ -201,7 +214,8 @@ struct Logprobs<'a> {
 }
 
 impl Native {
-    fn view<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice) -> Output<'a> {
+    /// The part of `choice` after `sent`. Its counts are of the whole.
+    fn view<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice, sent: Cursor) -> Output<'a> {
         let (request, started) = (&choice.prompt.request, &choice.started);
         let finish_reason = choice.finish_reason.as_ref().map(|reason| match reason {
             FinishReason::StopToken(id) => json!({"type": "stop", "matched": id}),
@@ -222,24 +236,33 @@ impl Native {
             cached_tokens_details: started.cached,
             transferred_tokens: started.transferred_tokens,
             handoff_fallback: started.fallback.as_deref(),
-            logprobs: request.logprobs.map(|top| self.logprobs(vocabulary, choice, top > 0)),
+            logprobs: request.logprobs.map(|top| self.logprobs(vocabulary, choice, sent, top > 0)),
         };
-        let output_ids = choice.tokens.iter().map(|token| token.id).collect();
-        Output { text: choice.text(), output_ids, meta_info, index: None }
+        let output_ids = choice.tokens[sent.tokens..].iter().map(|token| token.id).collect();
+        Output { text: &choice.text()[sent.text_bytes..], output_ids, meta_info, index: None }
     }
 
-    fn logprobs<'a>(&self, vocabulary: &'a Vocabulary, choice: &'a Choice, with_top: bool) -> Logprobs<'a> {
+    fn logprobs<'a>(
+        &self,
+        vocabulary: &'a Vocabulary,
+        choice: &'a Choice,
+        sent: Cursor,
+        with_top: bool,
+    ) -> Logprobs<'a> {
         let with_text = self.with_text;
         let triple = move |id, logprob: Option<f32>| (logprob.map(to_f64), id, with_text.then(|| vocabulary.text(id)));
         let own = |token: &Scored| triple(token.id, token.logprob);
         let top = move |token: &Scored| token.top.iter().map(|other| triple(other.id, Some(other.logprob))).collect();
+        let has_prompt = sent == Cursor::default();
         // Nothing predicts the first token, so its entry is made here.
-        let first = (self.score_from[choice.prompt_index] == Some(0)).then(|| choice.prompt.request.prompt[0]);
-        let (input, output) = (&choice.started.prompt_scores, &choice.tokens);
+        let has_first = has_prompt && self.score_from[choice.prompt_index] == Some(0);
+        let first = has_first.then(|| choice.prompt.request.prompt[0]);
+        let input = if has_prompt { &choice.started.prompt_scores[..] } else { &[] };
+        let output = &choice.tokens[sent.tokens..];
         Logprobs {
             input_token_logprobs: first.iter().map(|&id| triple(id, None)).chain(input.iter().map(own)).collect(),
             output_token_logprobs: output.iter().map(own).collect(),
-            output_token_logprobs_length: output.len(),
+            output_token_logprobs_length: choice.tokens.len(),
             input_top_logprobs: with_top
                 .then(|| Lazy::new(first.into_iter().map(|_| None).chain(input.iter().map(top).map(Some)))),
             output_top_logprobs: with_top.then(|| Lazy::new(output.iter().map(top))),

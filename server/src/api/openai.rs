@@ -1,4 +1,4 @@
-//! What OpenAI's two routes have in common.
+//! What OpenAI's routes have in common.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -28,6 +28,10 @@ pub(super) fn read_id(fields: &mut Fields, default: &str) -> Result<String, Fail
         }
     }
     Ok(default.to_owned())
+}
+
+pub(super) fn unix_seconds() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
 /// The fields around the choices.
@@ -72,7 +76,7 @@ impl ResponseMeta {
         stream_options.refuse(&["include_internal_content"])?;
         Ok(Self {
             id,
-            created: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs()),
+            created: unix_seconds(),
             model: card.name.clone(),
             include_usage: stream_options.flag("include_usage")?,
             continuous_usage: stream_options.flag("continuous_usage_stats")?,

@@ -1,4 +1,4 @@
-//! The fields that all three routes share, their defaults and their limits.
+//! The fields that all the routes share, their defaults and their limits.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use baton_budget::{Share, Spool};
 use baton_request::Failure;
@@ -14,8 +13,9 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Endpoint, output, refusal};
+use super::{Endpoint, Streaming, output, refusal};
 use crate::choice::Cursor;
+use crate::error::ApiError;
 use crate::reply::Reply;
 
 /// Events that are ready together share a write, up to about this size.
@@ -27,20 +27,42 @@ const UNPACED_BYTES: usize = 16 << 10;
 const IN_MEMORY: &str = "events are plain data, written to memory";
 
 /// Streams `reply`. `advanced` is the choice whose first event the caller has already applied.
-pub(super) fn respond<D: Endpoint>(endpoint: D, reply: Reply, advanced: Option<usize>, share: Share) -> Response {
+pub(super) fn respond<D: Endpoint>(
+    endpoint: D,
+    reply: Reply,
+    advanced: Option<usize>,
+    share: Share,
+    keep_alive: Duration,
+) -> Response {
     let sent = vec![Cursor::default(); reply.choices.len()];
     let deferred = advanced.into_iter().collect();
     let (next_choice, pace) = (0, Pace::default());
-    let writer = EventWriter { endpoint, reply, share, sent, deferred, next_choice, pace, large: None, outcome: None };
+    let writer = EventWriter {
+        endpoint,
+        reply,
+        share,
+        sent,
+        deferred,
+        next_choice,
+        pace,
+        keep_alive,
+        large: None,
+        outcome: None,
+    };
     let writes = stream::try_unfold(State::Writing(Box::new(writer)), State::next);
-    let headers = [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8"), (header::CACHE_CONTROL, "no-cache")];
+    // The last header keeps nginx from holding events back.
+    let headers = [
+        ("content-type", "text/event-stream; charset=utf-8"),
+        ("cache-control", "no-cache"),
+        ("x-accel-buffering", "no"),
+    ];
     (headers, Body::from_stream(writes)).into_response()
 }
 
 enum State<D> {
     Writing(Box<EventWriter<D>>),
-    /// A job on another thread has the writer, to write one large event.
-    Spooling(Spool<Box<EventWriter<D>>>),
+    /// A job on another thread has the writer, to write large events. It gives back the state that follows.
+    Spooling(Spool<Self>),
     Over,
 }
 
@@ -49,9 +71,12 @@ impl<D: Endpoint> State<D> {
         loop {
             self = match self {
                 Self::Writing(mut writer) => match writer.large.take() {
-                    Some(index) => {
+                    Some(large) => {
                         let share = writer.share.clone();
-                        Self::Spooling(share.spool(move |out| writer.write(index, out).map(|()| writer)))
+                        Self::Spooling(share.spool(move |mut out| match large {
+                            Large::Update(index) => writer.write(index, &mut out).map(|()| Self::Writing(writer)),
+                            Large::End => writer.write_end(&mut out).map(|()| Self::Over),
+                        }))
                     }
                     None => {
                         let mut out = Vec::with_capacity(512);
@@ -65,12 +90,19 @@ impl<D: Endpoint> State<D> {
                 },
                 Self::Spooling(mut spool) => match spool.next().await {
                     Some(chunk) => return Ok(Some((chunk, Self::Spooling(spool)))),
-                    None => Self::Writing(spool.finish().await?),
+                    None => spool.finish().await?,
                 },
                 Self::Over => return Ok(None),
             }
         }
     }
+}
+
+/// Events that are too large to write on the runtime's thread.
+enum Large {
+    /// Those of this choice.
+    Update(usize),
+    End,
 }
 
 struct EventWriter<D> {
@@ -84,8 +116,9 @@ struct EventWriter<D> {
     /// Where the round-robin over `deferred` goes on.
     next_choice: usize,
     pace: Pace,
-    /// A choice whose event comes next, and is too large to write here.
-    large: Option<usize>,
+    keep_alive: Duration,
+    /// What comes next, if it is large.
+    large: Option<Large>,
     /// How the reply ended, while events are left to write.
     outcome: Option<Result<(), Failure>>,
 }
@@ -93,6 +126,7 @@ struct EventWriter<D> {
 impl<D: Endpoint> EventWriter<D> {
     /// Waits for output, and writes all the events that are ready. Returns false when the stream is over.
     async fn fill(&mut self, out: &mut Vec<u8>) -> bool {
+        let began = Instant::now();
         while self.outcome.is_none() {
             if self.is_full(out) {
                 return true;
@@ -108,11 +142,20 @@ impl<D: Endpoint> EventWriter<D> {
                     if !out.is_empty() || self.large.is_some() {
                         return true;
                     }
-                    self.reply.advance().await
+                    match D::KEEP_ALIVE {
+                        None => self.reply.advance().await,
+                        Some(event) => {
+                            let Ok(step) = timeout_at(began + self.keep_alive, self.reply.advance()).await else {
+                                out.extend_from_slice(event.as_bytes());
+                                return true;
+                            };
+                            step
+                        }
+                    }
                 }
             };
             match step {
-                Ok(Some(index)) if D::CUMULATIVE => drop(self.deferred.insert(index)),
+                Ok(Some(index)) if self.is_cumulative() => drop(self.deferred.insert(index)),
                 Ok(Some(index)) => self.update(index, out),
                 last => self.outcome = Some(last.map(drop)),
             }
@@ -121,13 +164,19 @@ impl<D: Endpoint> EventWriter<D> {
         if !self.deferred.is_empty() || self.large.is_some() {
             return true;
         }
-        let last = match self.outcome.take() {
-            Some(Err(failure)) => write_event(&refusal::<D>(failure).to_json(), out),
-            _ => self.endpoint.last_event(&self.reply.choices).iter().try_for_each(|event| write_event(event, out)),
-        };
-        last.expect(IN_MEMORY);
-        out.extend_from_slice(b"data: [DONE]\n\n");
+        if self.outcome == Some(Ok(())) {
+            self.endpoint.complete(&self.reply.choices).await;
+        }
+        if self.endpoint.repeated_bytes(&self.reply.choices[0]) > output::INLINE_BYTES {
+            self.large = Some(Large::End);
+            return true;
+        }
+        self.write_end(out).expect(IN_MEMORY);
         false
+    }
+
+    fn is_cumulative(&self) -> bool {
+        self.endpoint.streaming() == Streaming::Cumulative
     }
 
     fn is_full(&self, out: &[u8]) -> bool {
@@ -148,29 +197,37 @@ impl<D: Endpoint> EventWriter<D> {
     fn update(&mut self, index: usize, out: &mut Vec<u8>) {
         let choice = &self.reply.choices[index];
         let (sent, now) = (self.sent[index], choice.cursor());
-        let shows_tokens = D::CUMULATIVE || choice.has_logprobs();
+        let shows_tokens = self.endpoint.streaming() != Streaming::Text || choice.has_logprobs();
         if sent == (Cursor { tokens: if shows_tokens { now.tokens } else { sent.tokens }, ..now }) {
             return;
         }
-        let bytes = output::estimate(choice, if D::CUMULATIVE { Cursor::default() } else { sent });
-        if D::CUMULATIVE {
+        let mut bytes = output::estimate(choice, if self.is_cumulative() { Cursor::default() } else { sent });
+        if now.blocks > sent.blocks || now.ended {
+            bytes += self.endpoint.repeated_bytes(choice);
+        }
+        if self.is_cumulative() {
             self.pace.count(bytes, Instant::now());
         }
         if bytes > output::INLINE_BYTES {
-            self.large = Some(index);
+            self.large = Some(Large::Update(index));
         } else {
             self.write(index, out).expect(IN_MEMORY);
         }
     }
 
-    fn write(&mut self, index: usize, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
+    fn write(&mut self, index: usize, out: &mut impl Write) -> io::Result<()> {
         let choice = &self.reply.choices[index];
         let sent = std::mem::replace(&mut self.sent[index], choice.cursor());
-        write_event(&self.endpoint.event(&self.reply.model, choice, sent), out)?;
-        if !D::CUMULATIVE {
+        self.endpoint.write_update(&self.reply.model, choice, sent, out)?;
+        if !self.is_cumulative() {
             self.reply.free_top_logprobs(index, sent.tokens);
         }
         Ok(())
+    }
+
+    fn write_end(&mut self, out: &mut impl Write) -> io::Result<()> {
+        let error = self.outcome.take().and_then(Result::err).map(refusal::<D>);
+        self.endpoint.write_end(&self.reply.choices, error, out)
     }
 }
 
@@ -191,7 +248,33 @@ impl Pace {
     }
 }
 
-fn write_event(event: &impl Serialize, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
+/// Ends a stream of unnamed events: with `error` or else any `last` event, and then `[DONE]`.
+pub(super) fn write_done(
+    last: Option<impl Serialize>,
+    error: Option<ApiError>,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    match (error, last) {
+        (Some(error), _) => write_event(&error.to_json(), out)?,
+        (None, Some(last)) => write_event(&last, out)?,
+        (None, None) => {}
+    }
+    out.write_all(b"data: [DONE]\n\n")
+}
+
+/// Writes an event that has `name` as its name, and as the `type` before its `fields`.
+pub(super) fn write_named(name: &str, fields: impl Serialize, out: &mut impl Write) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Named<'a, T> {
+        r#type: &'a str,
+        #[serde(flatten)]
+        fields: T,
+    }
+    writeln!(out, "event: {name}")?;
+    write_event(&Named { r#type: name, fields }, out)
+}
+
+pub(super) fn write_event(event: &impl Serialize, out: &mut impl Write) -> io::Result<()> {
     out.write_all(b"data: ")?;
     event.serialize(&mut Serializer::with_formatter(&mut *out, EscapeDone))?;
     out.write_all(b"\n\n")

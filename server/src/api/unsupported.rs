@@ -61,7 +61,12 @@ const SETTINGS: &[(&str, &[&str])] = &[
 pub(super) fn refuse(fields: &mut Fields) -> Result<(), Failure> {
     super::media::refuse(fields)?;
     SWITCHES.iter().flat_map(|names| names.split(' ')).try_for_each(|name| fields.refuse(&[name]))?;
-    for (names, harmless) in SETTINGS {
+    refuse_settings(fields, SETTINGS)
+}
+
+/// Refuses each of these fields unless it has one of the JSON values beside it.
+pub(super) fn refuse_settings(fields: &mut Fields, settings: &[(&str, &[&str])]) -> Result<(), Failure> {
+    for (names, harmless) in settings {
         for name in names.split(' ') {
             let Some(value) = fields.tree(name)? else { continue };
             if !harmless.iter().any(|json| is_same(&value, json)) {

@@ -140,7 +140,7 @@ impl Journal {
 
 /// The id without the prefix that OpenAI's replies add.
 fn strip_id_prefix(id: &str) -> &str {
-    ["chatcmpl-", "cmpl-"]
+    ["chatcmpl-", "cmpl-", "resp_", "msg_"]
         .into_iter()
         .find_map(|prefix| id.strip_prefix(prefix))
         .filter(|rest| !rest.is_empty())

@@ -10,11 +10,13 @@ const ADMIN: &str = "the-key-of-the-operator";
 
 /// The routes, by the permission that they need: `G` generate, `L` inspect, `O` abort one's own, `T` flush, `X`
 /// operate.
-const ROUTES: [(char, &str); 6] = [
+const ROUTES: [(char, &str); 8] = [
     (
         'G',
         "POST /v1/chat/completions, POST /v1/completions, POST /generate, PUT /generate, POST /probe, GET /v1/models",
     ),
+    ('G', "POST /v1/responses, POST /v1/responses/input_tokens"),
+    ('G', "POST /v1/messages, POST /v1/messages/count_tokens, GET /v1/models/tiny"),
     ('G', "POST /tokenize, POST /v1/tokenize, POST /detokenize, POST /v1/detokenize"),
     ('L', "GET /status, GET /explain, GET /server_info, GET /get_server_info, GET /model_info, GET /get_model_info"),
     ('O', "POST /abort_request"),

@@ -24,7 +24,7 @@ async fn endless(limits: ClientLimits, tokens: usize) -> Rig {
     Rig::start(card(), Box::new(script), Options { limits, ..Options::default() }).await
 }
 
-async fn send(rig: &Rig, bytes: &str) -> TcpStream {
+pub async fn send(rig: &Rig, bytes: &str) -> TcpStream {
     let mut stream = TcpStream::connect(rig.url.trim_start_matches("http://")).await.unwrap();
     stream.write_all(bytes.as_bytes()).await.unwrap();
     stream
@@ -40,7 +40,7 @@ fn streaming() -> String {
 }
 
 /// What the server says until it hangs up.
-async fn rest(mut stream: TcpStream) -> String {
+pub async fn rest(mut stream: TcpStream) -> String {
     let mut bytes = Vec::new();
     let _ = tokio::time::timeout(TEST_TIMEOUT, stream.read_to_end(&mut bytes)).await.unwrap();
     String::from_utf8(bytes).unwrap()

@@ -1,11 +1,13 @@
 //! The frontend over loopback sockets, in front of a scripted service.
 
 mod access;
+mod agents;
 mod budgets;
 mod chat;
 mod clients;
 mod fields;
 mod hints;
+mod http;
 mod journal;
 mod link;
 mod origins;

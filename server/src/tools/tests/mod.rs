@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use baton_request::{Failure, Finish, ModelCard, Scored, TokenId};
 use serde_json::{Value, json};
 
-use crate::api::{Chat, Endpoint};
+use crate::api::chat::read_prompt;
 use crate::choice::{Choice, Prompt};
 use crate::fields::Fields;
 use crate::grammar::{Compiler, allows};
@@ -48,7 +48,7 @@ impl Speaker {
 
     fn ask(&self, body: &Value) -> Result<Arc<Prompt>, Failure> {
         let body = body.to_string();
-        Ok(Chat::read(&mut Fields::of_body(body.as_bytes())?, &self.model, "id")?.1.remove(0).into())
+        Ok(read_prompt(&mut Fields::of_body(body.as_bytes())?, &self.model, "id", None)?.into())
     }
 
     fn text(&self, tokens: &[TokenId]) -> String {
