@@ -54,6 +54,8 @@ class Task:
     model: str = "1.7B"
     algorithm: str = "NGRAM"
     is_concurrent: bool = False
+    # Multiplies the rounds. A short task is noisy, and a cost of a few percent needs many.
+    repeats: int = 1
 
 
 SIXTEEN = [{"messages": [{"role": "user", "content": f"Tell me about {it}."}], "max_tokens": 128} for it in SUBJECTS]
@@ -62,9 +64,9 @@ TASKS = {
     "json": Task("JSON under a schema", EXTRACTIONS),
     "chat": Task("Chat, with a draft model", CHAT, algorithm="STANDALONE"),
     "chat-ngram": Task("Chat", CHAT),
-    "fail": Task("Sampling at temperature 1.5", RAMBLES, "135M"),
+    "fail": Task("Sampling at temperature 1.5", RAMBLES, "135M", repeats=4),
     "fail-draft": Task("Sampling at temperature 1.5, with a draft model", RAMBLES[:1], algorithm="STANDALONE"),
-    "16": Task("Chat, 16 streams", SIXTEEN, "135M", is_concurrent=True),
+    "16": Task("Chat, 16 streams", SIXTEEN, "135M", is_concurrent=True, repeats=8),
 }
 
 
@@ -128,7 +130,7 @@ def measure(args: argparse.Namespace, task: Task) -> list[str]:
             # ngram-mod remembers earlier answers, so llama-server starts afresh and answers each request once.
             servers += [peer(""), peer(peer_flags)]
         rates: list[list[float]] = [[] for _ in servers]
-        for turn in range(args.rounds):
+        for turn in range(args.rounds * task.repeats):
             texts = {}
             for at in range(len(servers) if turn == 0 else 2)[:: -1 if turn % 2 else 1]:
                 rate, texts[at] = run(task, *servers[at])

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure a unified server beside llama-server and OpenVINO GenAI on quantized weights: prefill, one stream and 16 streams.
+"""Measure `baton up` beside llama-server and OpenVINO GenAI on quantized weights: prefill, one stream and 16 streams.
 
 Baton and llama-server serve the same GGUF file. Against OpenVINO, each quantizes the same checkpoint to the same width.
 The peer's settings are tuned briefly, once for a machine, and Baton has its defaults. The two then take turns, and figures
@@ -30,10 +30,10 @@ from versus.contenders import Contender, running
 from versus.limits import Limits
 from versus.rows import DECODE_CONTEXT, Row, headline_rows
 from versus.setup import (
+    CLUSTER,
     MODELS,
     OPENVINO,
     PEER,
-    UNIFIED,
     WEIGHT_TYPES,
     BenchError,
     Settings,
@@ -124,7 +124,7 @@ def compare(args: argparse.Namespace, smallest: Setup, name: str) -> list[list[s
     tuned = {row: best_settings(args.tuning, smallest, row, pair.peer, rows) | weights for row in args.rows}
     flags, settings = (f"{POOL} --quantization {pair.weights}", {}) if pair.peer == OPENVINO else (POOL, weights)
     lines = []
-    with running(setup, UNIFIED, flags, settings) as baton:
+    with running(setup, CLUSTER, flags, settings) as baton:
         for row_name in args.rows:
             row = rows[row_name]
             with running(setup, pair.peer, row.flags[pair.peer], tuned[row_name]) as peer:

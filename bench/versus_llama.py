@@ -3,8 +3,8 @@
 
 For each row the servers' settings are tuned first, once for a machine. Then the servers take turns, so that a noisy spell
 hits them all. Each uses every core that this script may run on: choose the cores with taskset. A row's result replaces
-the stored one, in target/versus-results.json, as soon as it is measured. The page is written once that file has every row
-of both models. Until then the tables are only printed.
+the stored one, in target/versus-results.json, as soon as it is measured. The page is written once that file has every row.
+Until then the tables are only printed.
 
 docs/benchmarking.md has the commands that build the peer and convert the weights.
 
@@ -89,7 +89,7 @@ def parse_args() -> argparse.Namespace:
     add(
         "--tune-on",
         choices=MODELS,
-        help="use this model's best settings for both, which the page then says",
+        help="use this model's best settings for all, which the page then says",
     )
     add(
         "--tuning",

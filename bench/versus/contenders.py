@@ -12,7 +12,7 @@ from pathlib import Path
 
 from servers import LLAMA_GREEDY, bench_serve, llama_server, server, stop
 
-from .setup import OPENVINO, PEER, UNIFIED, BenchError, Json, Settings, Setup
+from .setup import LAYOUTS, OPENVINO, PEER, BenchError, Json, Settings, Setup
 
 # Every answer repeats one plain token. Both servers hold back a token that is part of a character, which would look
 # like a long gap.
@@ -82,5 +82,5 @@ def started(setup: Setup, name: str, weights: str | None, flags: list[str]) -> I
     else:
         args = argparse.Namespace(baton=setup.baton, model_path=model_path)
         kernels = [f"--cpu-kernels={setup.cpu_kernels}"] if setup.cpu_kernels else []
-        with server(args, "up", "--device=cpu", f"--prefill={0 if name == UNIFIED else 1}", *kernels, *flags) as url:
+        with server(args, "up", "--device=cpu", *LAYOUTS[name], *kernels, *flags) as url:
             yield Contender(name, url, setup)

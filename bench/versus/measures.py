@@ -7,11 +7,11 @@ import statistics
 import tempfile
 
 from .contenders import Contender
-from .setup import DISAGGREGATED, PEER, UNIFIED, BenchError, Json, Setup
+from .setup import CLUSTER, FORCED, PEER, UNIFIED, UNTUNED, BenchError, Json, Setup
 
 GAP_STREAMS = 4
 # Enough to outlast the prompts. A stream that is not held up needs more, and what it does afterwards is not measured.
-GAP_STREAM_TOKENS = {PEER: 128, UNIFIED: 320, DISAGGREGATED: 480}
+GAP_STREAM_TOKENS = {PEER: 128, UNIFIED: 320, UNTUNED: 320, CLUSTER: 480, FORCED: 480}
 GAP_PROMPT_TOKENS = 1500
 GAP_ARRIVAL_SECONDS = [0.5, 1.0]
 

@@ -10,19 +10,18 @@ from . import measures
 from .plots import svg
 from .rows import ROWS
 from .setup import (
-    DISAGGREGATED,
+    CLUSTER,
     MODELS,
     PAGE_MODELS,
     PEER,
     TITLES,
     UNIFIED,
+    UNTUNED,
     BenchError,
     Json,
 )
 
 START, END = "<!-- versus_llama.py writes from here -->\n", "<!-- to here -->\n"
-# Closer figures than this are within the noise.
-TIE = 1.1
 
 
 def surroundings(docs: Path) -> tuple[str, str]:
@@ -80,9 +79,10 @@ def method(results: Json) -> list[str]:
     )
     turns = (
         f"Baton and a native build of `llama-server` take turns, through HTTP, on the same weights and {machines}. "
-        "Figures are medians. The disaggregated cluster splits those cores between one prefill and one decode worker. "
-        "The ratio compares llama-server with the figure in bold; above 1, Baton is better. Settings are the best of "
-        "those that the [script](benchmarking.md#against-llamacpp) tries."
+        "Figures are medians, and neither side speculates. *Baton* is plain `baton up`: a prefill and a decode worker, "
+        "which share the cores. Beside it are the same with `--handoff always`, and the unified server at its best chunk. "
+        "The ratio compares llama-server with the figure in bold; above 1, Baton is better. llama-server's settings are "
+        "the best of those that the [script](benchmarking.md#against-llamacpp) tries."
     )
     gap = (
         "The gap is the time between two tokens of a stream. In that row, llama-server's prompt chunk is fixed at "
@@ -113,8 +113,8 @@ def table(rows: Json) -> str:
             server: figure(servers[server]["median"]) if server in servers else ""
             for server in TITLES
         }
-        cells[row.ours] = f"**{cells[row.ours]}**"
-        ratio = advantage(name, servers[row.ours]["median"], servers[PEER]["median"])
+        cells[CLUSTER] = f"**{cells[CLUSTER]}**"
+        ratio = advantage(name, servers[CLUSTER]["median"], servers[PEER]["median"])
         chunk = servers[UNIFIED]["settings"].get("chunk", "default").split()[-1]
         flags = dict(servers[PEER]["settings"])
         weights = flags.pop("weights")
@@ -135,7 +135,7 @@ def table(rows: Json) -> str:
 
 
 def notes(size: str, rows: Json) -> list[str]:
-    texts = [who_wins(rows)]
+    texts = []
     if "gap" in rows:
         texts.append(gap_note(rows["gap"]["servers"]))
     if "goodput" in rows:
@@ -143,31 +143,6 @@ def notes(size: str, rows: Json) -> list[str]:
     if others := sorted({result["tuned_on"] for result in rows.values()} - {size}):
         texts.append(f"Settings were tuned on the {' and '.join(others)} model.")
     return [paragraph(" ".join(text for text in texts if text))]
-
-
-def who_wins(rows: Json) -> str:
-    verdicts: dict[str, list[str]] = {
-        "Disaggregation wins": [],
-        "The unified server wins": [],
-        "They tie": [],
-    }
-    for name, result in rows.items():
-        if DISAGGREGATED in result["servers"]:
-            split, whole = (
-                result["servers"][server]["median"]
-                for server in (DISAGGREGATED, UNIFIED)
-            )
-            if ROWS[name].is_lower_better:
-                split, whole = whole, split
-            verdict = list(verdicts)[
-                0 if split > TIE * whole else 1 if whole > TIE * split else 2
-            ]
-            verdicts[verdict].append(ROWS[name].title[0].lower() + ROWS[name].title[1:])
-    return " ".join(
-        f"{verdict} on: {'; '.join(titles)}."
-        for verdict, titles in verdicts.items()
-        if titles
-    )
 
 
 def each(figures: dict[str, str]) -> str:
@@ -180,9 +155,14 @@ def gap_note(servers: Json) -> str:
             it["first_token_seconds"] for it in servers[name]["rounds"]
         )
         for name in servers
+        if name in TITLES
     }
     seconds = {name: f"{wait:.1f} s" for name, wait in waits.items()}
-    return f"In the gap row, the long prompts' first token took {each(seconds)}."
+    untuned, cluster = servers[UNTUNED]["median"], servers[CLUSTER]["median"]
+    return (
+        f"At its default chunk, the unified server's gap is {figure(untuned)} ms, which is {untuned / cluster:.1f} times "
+        f"the cluster's. The long prompts' first token took {each(seconds)}."
+    )
 
 
 def goodput_note(size: str, servers: Json) -> str:

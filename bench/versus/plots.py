@@ -5,10 +5,10 @@ from html import escape
 from servers import figure
 
 from .rows import ROWS
-from .setup import DISAGGREGATED, PEER, TITLES, UNIFIED, Json
+from .setup import CLUSTER, FORCED, PEER, TITLES, UNIFIED, Json
 
-COLORS = {UNIFIED: "#1f6fb5", DISAGGREGATED: "#63b0e3", PEER: "#a0a0a0"}
-PANEL_WIDTH, PANEL_HEIGHT, COLUMNS = 440, 112, 2
+COLORS = {CLUSTER: "#1f6fb5", FORCED: "#63b0e3", UNIFIED: "#a8d2f0", PEER: "#a0a0a0"}
+PANEL_WIDTH, PANEL_HEIGHT, COLUMNS = 440, 135, 2
 LABEL_WIDTH, BAR_WIDTH, BAR_PITCH = 140, 220, 23
 MARGIN, HEADING_HEIGHT = 16, 44
 
@@ -18,7 +18,7 @@ def text(x: float, y: float, words: str, style: str = "") -> str:
 
 
 def panel(x: int, y: int, row_name: str, servers: Json) -> list[str]:
-    row = ROWS[row_name]
+    row, servers = ROWS[row_name], {name: servers[name] for name in TITLES if name in servers}
     values = {name: [it["value"] for it in result["rounds"]] for name, result in servers.items()}
     scale = BAR_WIDTH / (max(map(max, values.values())) or 1)
     parts, left = [text(x, y, f"{row.title}, {row.unit}", ' font-weight="bold"')], x + LABEL_WIDTH

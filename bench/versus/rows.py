@@ -7,7 +7,17 @@ from functools import partial
 from . import measures
 from .contenders import Contender
 from .measures import L1_TOKENS, L2_RATIO
-from .setup import DISAGGREGATED, MODELS, OPENVINO, PEER, UNIFIED, WEIGHT_TYPES, Json
+from .setup import (
+    CLUSTER,
+    FORCED,
+    MODELS,
+    OPENVINO,
+    PEER,
+    UNIFIED,
+    UNTUNED,
+    WEIGHT_TYPES,
+    Json,
+)
 
 Measure = Callable[[Contender, int], Json]
 # The choices for each setting, in the order that the settings are tried.
@@ -40,13 +50,11 @@ class Row:
     is_lower_better: bool = False
     # It is a search of several runs, so it has its own number of rounds.
     is_search: bool = False
-    # The server of ours that the peer is compared with.
-    ours: str = UNIFIED
 
 
-def cold(slots: int, tokens: int, batch: int = 4096, is_disaggregated_too: bool = True) -> dict[str, str]:
+def cold(slots: int, tokens: int, batch: int = 4096) -> dict[str, str]:
     """The peer gets a slot a request, no more context than they need, and no copying of prompts to a host cache."""
-    ours = {UNIFIED: ""} | ({DISAGGREGATED: ""} if is_disaggregated_too else {})
+    ours = dict.fromkeys([CLUSTER, FORCED, UNIFIED], "")
     return ours | {PEER: f"-np {slots} -c {slots * (tokens + 64)} -b {batch} --cache-ram 0"}
 
 
@@ -57,7 +65,7 @@ def tiered() -> dict[str, str]:
     """
     ours = f"--max-total-tokens {L1_TOKENS} --hicache-ratio {L2_RATIO} --hicache-storage {{folder}}"
     ours += " --enable-partial-page-reuse"
-    return {UNIFIED: ours, DISAGGREGATED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram 8192"}
+    return {CLUSTER: ours, UNIFIED: ours, PEER: f"-np 4 -c {L1_TOKENS} --cache-ram 8192"}
 
 
 DECODE_CONTEXT = max(sum(model.decode_tokens) for model in MODELS.values())
@@ -74,7 +82,7 @@ ROWS = {
         "Prefill, 4,096 tokens",
         "tokens/s",
         partial(measures.prefill, 4096),
-        cold(1, 4096, is_disaggregated_too=False),
+        cold(1, 4096),
         {PEER: ATTENTION},
         starts_from="prefill-1024",
     ),
@@ -92,11 +100,11 @@ ROWS = {
         "p99 gap of 4 streams beside 1,500-token prompts",
         "ms",
         measures.gap,
-        cold(measures.GAP_STREAMS + len(measures.GAP_ARRIVAL_SECONDS), measures.GAP_PROMPT_TOKENS, batch=128),
+        cold(measures.GAP_STREAMS + len(measures.GAP_ARRIVAL_SECONDS), measures.GAP_PROMPT_TOKENS, batch=128)
+        | {UNTUNED: ""},
         {PEER: ATTENTION | KV_LAYOUT, UNIFIED: chunks(16, 32)},
         starts_from="prefill-1024",
         is_lower_better=True,
-        ours=DISAGGREGATED,
     ),
     "goodput": Row(
         "Goodput, multi-turn",

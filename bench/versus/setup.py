@@ -14,9 +14,13 @@ Json = dict[str, Any]
 Settings = dict[str, str]
 
 CPU_INFO = Path("/proc/cpuinfo")
-UNIFIED, DISAGGREGATED, PEER = "unified", "disaggregated", "llama-server"
-OPENVINO = "OpenVINO"
-TITLES = {UNIFIED: "Baton, unified", DISAGGREGATED: "Baton, disaggregated", PEER: "llama-server"}
+CLUSTER, UNIFIED, PEER, OPENVINO = "cluster", "unified", "llama-server", "OpenVINO"
+# The cluster with a hand-off for every prompt, and the unified server at its default chunk.
+FORCED, UNTUNED = "forced", "untuned"
+# The flags of `baton up` for each server of ours.
+LAYOUTS = {CLUSTER: [], FORCED: ["--handoff=always"], UNIFIED: ["--prefill=0"], UNTUNED: ["--prefill=0"]}
+# The columns of a table.
+TITLES = {CLUSTER: "Baton", FORCED: "Hand-offs forced", UNIFIED: "Unified", PEER: "llama-server"}
 WEIGHT_TYPES = ["bf16", "f16"]
 
 
@@ -50,7 +54,7 @@ MODELS = {
     "granite": Model("granite-3.1-1b-a400m-instruct", 4, 378e6, 24 * 1024, 24 * 512, "ibm-granite"),
 }
 # The page has every row of these.
-PAGE_MODELS = ["135M", "360M"]
+PAGE_MODELS = ["135M"]
 
 
 @dataclass(frozen=True)
