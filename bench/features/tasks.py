@@ -75,5 +75,5 @@ RAMBLES = [
     chat(f"Write a strange poem about {it}.", 256) | {"temperature": 1.5, "ignore_eos": True}
     for it in ("the sea", "a clock", "winter", "an attic")
 ]
-SUBJECTS = """volcanoes, jazz, honey bees, the Roman Empire, sourdough, black holes, chess, coral reefs, bicycles, \
-the printing press, tea, glaciers, origami, the immune system, lighthouses, inflation""".split(", ")
+SUBJECTS = ["volcanoes", "jazz", "honey bees", "the Roman Empire", "sourdough", "black holes", "chess", "coral reefs"]
+SUBJECTS += ["bicycles", "printing", "tea", "glaciers", "origami", "the immune system", "lighthouses", "inflation"]
