@@ -111,7 +111,7 @@ const RATES: [Rate; 7] = [
         show: |rate| format!("{} tok/s", count(rate)),
         detail: |_, workers| {
             let (requests, tokens) = (sum(workers, |it| it.waiting), sum(workers, |it| it.waiting_tokens));
-            format!("{requests} waiting, with {tokens} tokens")
+            format!("{} waiting, with {} tokens", count(requests), count(tokens))
         },
         color: Color::Cyan,
     },
@@ -119,7 +119,11 @@ const RATES: [Rate; 7] = [
         label: "Output",
         value: |activity| activity.rate(activity.metrics.total(OUTPUT_TOKENS)),
         show: |rate| format!("{} tok/s", count(rate)),
-        detail: |_, workers| format!("{} running", sum(workers, |worker| worker.running)),
+        detail: |_, workers| {
+            // Both workers of a hand-off count it as waiting or running, but only decode counts it as a request.
+            let running = sum(workers, |it| it.requests) - sum(workers, |it| it.waiting);
+            format!("{} running", count(running.max(0.0)))
+        },
         color: Color::Cyan,
     },
     Rate {
@@ -158,8 +162,8 @@ const RATES: [Rate; 7] = [
     },
 ];
 
-fn sum(workers: &[WorkerStatus], of: fn(&WorkerStatus) -> usize) -> String {
-    count(workers.iter().fold(0.0, |sum, worker| sum + of(worker) as f64))
+fn sum(workers: &[WorkerStatus], of: fn(&WorkerStatus) -> usize) -> f64 {
+    workers.iter().fold(0.0, |sum, worker| sum + of(worker) as f64)
 }
 
 fn hits(activity: &Activity, tier: &str) -> Option<f64> {
@@ -252,6 +256,18 @@ mod tests {
         assert!(top[0].ends_with("39/40 up") && top[11].contains("down") && top[12].contains("75%"), "{top:#?}");
         let end = shown(&history("gone"), 80, 24, usize::MAX);
         assert!(end[22].contains("10.0.0.39:") && end[23].ends_with("workers 29-40 of 40"), "{end:#?}");
+    }
+
+    #[test]
+    fn a_request_in_a_handoff_is_counted_once() {
+        let status = json!({"workers": [
+            {"role": "prefill", "running": 2, "waiting": 1, "waiting_tokens": 90, "rooms": 3},
+            {"role": "decode", "requests": 4, "running": 4, "rooms": 3},
+        ]});
+        let (status, mut history) = (serde_json::from_value(status).unwrap(), History::default());
+        history.add(Ok(Sample { at: Instant::now(), status, metrics: Default::default() }));
+        let page = shown(&history, 80, 24, 0).join("\n");
+        assert!(page.contains(" 1 waiting, with 90 tokens") && page.contains(" 3 running"), "{page}");
     }
 
     #[test]
