@@ -76,7 +76,7 @@ def unlimited_cache(requests: list[Request]) -> tuple[int, int]:
 def cluster(args: argparse.Namespace, policy: str, tiers: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as store:
         flags = ["--prefill=2", "--decode=2", f"--policy={policy}", "--device=cpu", f"--page-size={args.block_tokens}"]
-        flags += [f"--max-total-tokens={args.l1_blocks * args.block_tokens}"]
+        flags += ["--handoff=always", f"--max-total-tokens={args.l1_blocks * args.block_tokens}"]
         flags += [f"--hicache-ratio={args.l2_blocks / args.l1_blocks}"] if tiers >= 2 else []
         flags += [f"--hicache-storage={store}"] if tiers >= 3 else []
         with server(args, "up", *flags) as url:

@@ -97,7 +97,7 @@ def the_determinism_test_passes_in_every_mode_and_fails_on_mixed_weights(scratch
             baton("baton-prefill", *CPU, "--model-path", str(model)) as prefill,
             baton("baton-decode", *CPU, "--model-path", str(model)) as decode,
             baton("baton-decode", *CPU, "--model-path", str(altered)) as other,
-            baton("baton", "route", "--port", "0", "--prefill", prefill, "--decode", decode) as sound,
+            baton("baton", "route", "--port=0", "--handoff=always", "--prefill", prefill, "--decode", decode) as sound,
             baton("baton", "route", "--port=0", "--policy=round_robin", "--decode", decode, "--decode", other) as mixed,
         ):
             for mode, trials in modes.items():

@@ -140,7 +140,9 @@ def cluster(model: Path, *keys: str) -> Iterator[Cluster]:
     with (
         baton("baton-prefill", *common, "--disaggregation-mode", "prefill") as prefill,
         baton("baton-decode", *common, "--disaggregation-mode", "decode") as decode,
-        baton("baton", "route", "--port", "0", "--prefill", prefill, "--decode", decode, *keys) as ours,
+        baton(
+            "baton", "route", "--port=0", "--handoff=always", "--prefill", prefill, "--decode", decode, *keys
+        ) as ours,
         sglang_router(prefill, decode) as theirs,
     ):
         yield Cluster(prefill, decode, ours, theirs)

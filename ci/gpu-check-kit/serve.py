@@ -115,7 +115,7 @@ class Cluster:
 def cluster(args: argparse.Namespace, folder: Path, flags: str) -> Iterator[Cluster]:
     program = argparse.Namespace(baton=args.baton, model_path=folder)
     start = time.monotonic()
-    with server(program, "up", f"--device={args.device}", *flags.split()) as url:
+    with server(program, "up", f"--device={args.device}", "--handoff=always", *flags.split()) as url:
         print(f"baton up {flags}: ready in {time.monotonic() - start:.1f} s")
         yield Cluster(args.baton, url)
 

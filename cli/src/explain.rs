@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use baton_server::{Explanation, KvPart, PromptExplanation, Stage};
+use baton_server::{Explanation, HandoffDecision, HandoffEstimate, HandoffReason, KvPart, PromptExplanation, Stage};
 
 use crate::client::{BlockingClient, Target};
 use crate::table::{columns, one_line};
@@ -43,11 +43,45 @@ fn text(explanation: &PromptExplanation) -> String {
     if !kv.is_empty() {
         text += &format!("\n{}", columns(["FROM", "TOKENS", "KV", "WHY"], kv.iter().map(part), 0..2));
     }
+    if let Some(decision) = &explanation.handoff_decision {
+        let was_tried = explanation.transferred_tokens > 0 || explanation.handoff_fallback.is_some();
+        text += &format!("\n{}", handoff(decision, was_tried));
+    }
     if explanation.transferred_tokens > 0 {
         let _ = writeln!(text, "\nDecode pulled the KV of {} tokens from prefill.", explanation.transferred_tokens);
     }
     if let Some(why) = &explanation.handoff_fallback {
         let _ = writeln!(text, "\nThe hand-off failed, so decode computed the prompt: {}", one_line(why));
+    }
+    text
+}
+
+/// The router's choice, and the estimates that it rested on.
+fn handoff(
+    &HandoffDecision { reason, uncached_tokens, streams, estimate }: &HandoffDecision,
+    was_tried: bool,
+) -> String {
+    let choice = if reason.hands_off() { "chose a hand-off" } else { "left the prompt to decode" };
+    let why = match reason {
+        HandoffReason::Forced => "--handoff always or --disaggregation-min-tokens is set",
+        HandoffReason::Unmeasured => "it had yet to measure one",
+        HandoffReason::Streams if streams == 0 => "decode has been busy, and the prompt would hold up its next answers",
+        HandoffReason::Streams => "the prompt would hold up other answers on decode",
+        HandoffReason::PrefillIsSooner | HandoffReason::DecodeIsSooner => "the first token would come sooner",
+        HandoffReason::Cached => "a hand-off would have moved less than a page",
+    };
+    let mut text = format!("The router {choice}, because {why}.\n");
+    if let Some(HandoffEstimate { local_seconds, handoff_seconds, stall_seconds }) = estimate {
+        let [local, handoff, stall] = [local_seconds, handoff_seconds, stall_seconds].map(time);
+        let _ = write!(
+            text,
+            "For {uncached_tokens} uncached tokens it expected {handoff} with a hand-off, and {local} without"
+        );
+        let answers = if streams == 1 { "answer" } else { "answers" };
+        text += &if streams == 0 { ".\n".into() } else { format!(", holding up {streams} {answers} for {stall}.\n") };
+    }
+    if was_tried && !reason.hands_off() {
+        text += "Decode asked for a hand-off all the same: it had other requests, and lacked too much of the prompt.\n";
     }
     text
 }

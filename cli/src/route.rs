@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_daemon::{FrontendFlags, LogFlags, SecretFlags, Shutdown};
-use baton_router::{Discover, Policy, Router, RouterConfig, Url};
+use baton_router::{Discover, HandoffPolicy, Policy, Router, RouterConfig, Url};
 use baton_server::Keys;
 
 use crate::client::parse_url;
@@ -45,6 +45,12 @@ pub struct RouterFlags {
     /// How the router chooses workers
     #[arg(long, value_enum, default_value_t)]
     policy: PolicyFlag,
+    /// When a prefill worker computes a prompt
+    #[arg(long, value_enum, value_name = "WHEN", default_value_t, env = "BATON_HANDOFF")]
+    handoff: HandoffFlag,
+    /// Switch workers between prefill and decode as the load changes
+    #[arg(long)]
+    auto_roles: bool,
     /// How long a request that has lost its worker waits for another, if none is up
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = baton_daemon::parse_seconds)]
     worker_wait_timeout: Duration,
@@ -54,7 +60,8 @@ impl RouterFlags {
     /// The router's settings, with no workers yet.
     pub fn config(&self, link_token: String, keys: Keys) -> RouterConfig {
         let (policy, worker_wait) = (self.policy.into(), self.worker_wait_timeout);
-        RouterConfig { policy, worker_wait, link_token, keys, ..RouterConfig::default() }
+        let (handoff, auto_roles) = (self.handoff.into(), self.auto_roles);
+        RouterConfig { policy, handoff, auto_roles, worker_wait, link_token, keys, ..RouterConfig::default() }
     }
 }
 
@@ -72,6 +79,24 @@ impl From<PolicyFlag> for Policy {
         match flag {
             PolicyFlag::CacheAware => Self::CacheAware,
             PolicyFlag::RoundRobin => Self::RoundRobin,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum HandoffFlag {
+    /// When measured costs say that it pays
+    #[default]
+    Auto,
+    /// Whenever the decode worker lacks a page or more of it
+    Always,
+}
+
+impl From<HandoffFlag> for HandoffPolicy {
+    fn from(flag: HandoffFlag) -> Self {
+        match flag {
+            HandoffFlag::Auto => Self::Auto,
+            HandoffFlag::Always => Self::Always,
         }
     }
 }

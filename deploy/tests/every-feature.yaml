@@ -9,6 +9,7 @@ secrets:
   hubToken: {name: keys}
 router:
   policy: round_robin
+  autoRoles: true
   service: {type: LoadBalancer, port: 80, annotations: {example.com/internal: "true"}}
   args: [--log-requests]
   env: [{name: RUST_LOG, value: info}]
@@ -33,5 +34,5 @@ worker:
 prefill: {replicas: 2, tpSize: 4, ppSize: 3, hosts: 3}
 decode:
   tpSize: 2
-  autoscaling: {enabled: true, queueDepth: 0.5}
+  autoscaling: {enabled: true, utilization: 0.65, queueDepth: 0.5}
 monitoring: {prometheusOperator: true, grafanaDashboard: true, labels: {release: prometheus}}

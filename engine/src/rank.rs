@@ -14,6 +14,7 @@ use crate::device::Loaded;
 use crate::drafter::Drafter;
 #[cfg(debug_assertions)]
 use crate::faults::Faults;
+use crate::step_times::StepTimer;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
 use crate::watchdog;
@@ -178,7 +179,7 @@ fn start_thread(
             match &order.command {
                 Command::Step { batch, streams } => {
                     let progress = progress(order.id, streams.then_some(layers), &report);
-                    backend.step(batch, progress, done(order.id, &report, &fail));
+                    backend.step(batch, progress, done(order.id, StepTimer::start(batch), &report, &fail));
                     last_rows = batch.rows();
                 }
                 Command::Draft(jobs) => match drafter.as_mut().map(|it| it.run(jobs, &*backend, last_rows)).transpose()
@@ -216,10 +217,11 @@ fn progress(id: CommandId, streamed: Option<u32>, report: &Reporter) -> LayersDo
     })
 }
 
-fn done(id: CommandId, report: &Reporter, fail: &OnFailure) -> StepDone {
+fn done(id: CommandId, timer: StepTimer, report: &Reporter, fail: &OnFailure) -> StepDone {
     let (report, fail, issued) = (Arc::clone(report), Arc::clone(fail), Instant::now());
     Box::new(move |tokens| {
         crate::telemetry::time_step(issued.elapsed());
+        timer.stop();
         match tokens {
             Ok(tokens) => report(Report::Finished(id, Outcome::Sampled(tokens))),
             Err(error) => fail(format!("in command {} (step), {error}", id.0)),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_request::{Event, Failure, Request};
+use baton_request::{Event, Failure, Phase, Request};
 use baton_server::{Events, Role};
 use futures_util::future::{BoxFuture, pending};
 use futures_util::{FutureExt, StreamExt};
@@ -49,8 +49,11 @@ impl Attempt {
                 Event::Failed(Failure::Invalid { .. }) => {}
                 Event::Failed(failure) => return Err(Interruption::Lost(failure.to_string())),
                 Event::Started(started) => {
-                    if let Some((_, prefill)) = self.route.prefill.as_ref().filter(|_| started.fallback.is_some()) {
+                    if let Some(prefill) = self.route.prefill_load.as_ref().filter(|_| started.fallback.is_some()) {
                         prefill.poll_soon();
+                    }
+                    if let Some(&(_, tail)) = started.phases.iter().find(|(phase, _)| *phase == Phase::Transfer) {
+                        self.route.decode_load.costs().observe_transfer(started.transferred_tokens as usize, tail);
                     }
                     self.route.end_prefill();
                     self.interruption = watch(&self.route, Duration::ZERO);
@@ -73,7 +76,7 @@ impl Attempt {
 fn watch(route: &Route, quiet: Duration) -> BoxFuture<'static, Interruption> {
     let lost = route.decode_load.until(Availability::is_down);
     let leaving = route.decode_load.until(|availability| availability != Availability::Serves(Role::Decode));
-    let prefill_lost = route.prefill.as_ref().map(|(_, load)| load.until(Availability::is_down));
+    let prefill_lost = route.prefill_load.as_ref().map(|load| load.until(Availability::is_down));
     let non_fatal = async move {
         if !quiet.is_zero() {
             tokio::time::sleep(quiet).await;

@@ -3,22 +3,27 @@
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
-use baton_server::WorkerClient;
+use baton_server::{Roster, WorkerClient};
+use futures_util::future::join_all;
 use tokio::sync::{Mutex, watch};
 
 use crate::registry::WorkerRegistry;
 use crate::state::RoutingState;
 use crate::worker::{WorkerHandle, WorkerOrigin};
-use crate::{Policy, RouterConfig};
+use crate::{HandoffPolicy, Policy, RouterConfig};
 
 pub(crate) struct Cluster {
     pub policy: Policy,
+    pub handoff: HandoffPolicy,
+    pub link_token: String,
     pub worker_wait: Duration,
     /// Requests that may be killing workers take this lock, so they are tried one at a time and the harmless ones get
     /// through. Its value is when a worker last accepted such a request. Their wait for a worker counts from then, so
     /// time in this queue does not use it up.
     pub quarantine: Arc<Mutex<tokio::time::Instant>>,
     pub poll_interval: Duration,
+    /// The workers that were added and removed through any router. Lock order: the registry first, and then this.
+    pub roster: watch::Sender<Roster>,
     /// Availability changes only under this lock, so a worker that was just chosen never shows an older one.
     registry: watch::Sender<WorkerRegistry>,
     /// Lock order: the registry first, and then this.
@@ -31,9 +36,12 @@ impl Cluster {
     pub fn new(config: &RouterConfig) -> Self {
         Self {
             policy: config.policy,
+            handoff: config.handoff,
+            link_token: config.link_token.clone(),
             worker_wait: config.worker_wait,
             quarantine: Arc::new(Mutex::new(tokio::time::Instant::now())),
             poll_interval: config.poll_interval,
+            roster: watch::Sender::default(),
             registry: watch::Sender::default(),
             routing: Default::default(),
             fetching_card: Mutex::new(()),
@@ -69,10 +77,43 @@ impl Cluster {
         self.edit_registry(|registry| registry.admit(link, origin).inspect(|worker| self.routing().admit(worker.slot)))
     }
 
+    /// Merges the router's roster and a worker's into each other. If that fails, the next poll tries again.
+    pub async fn exchange_roster(&self, worker: &WorkerHandle) {
+        let ours = self.roster.borrow().clone();
+        let Ok(theirs) = worker.link.exchange_roster(&ours).await else { return };
+        let theirs = theirs.signed_with(&self.link_token);
+        if theirs != ours {
+            self.roster.send_modify(|roster| roster.merge(theirs));
+            self.apply_roster();
+        }
+    }
+
+    /// Marks the registered workers as listed or not, as the roster says.
+    pub fn apply_roster(&self) {
+        self.edit_registry(|registry| {
+            for (url, role) in self.roster.borrow().listings() {
+                let worker = registry.at_url(url).map(|entry| Arc::clone(&entry.worker));
+                if let Some(worker) = worker.filter(|worker| !worker.origin.is_discovered) {
+                    registry.set_listed(&worker, role == Some(worker.origin.role));
+                    worker.poll_soon();
+                }
+            }
+        });
+    }
+
+    pub async fn refresh_all(&self) {
+        join_all(self.workers().iter().map(|worker| self.refresh(worker))).await;
+    }
+
     /// Asks a worker for its status, and for its card if the router needs it.
     pub async fn refresh(&self, worker: &WorkerHandle) {
         let asked = Instant::now();
         let answer = worker.link.status().await.map_err(|error| error.to_string());
+        // The roster comes first, so that a router that has just started never uses a worker that was removed.
+        let digest = answer.as_ref().ok().and_then(|status| status.roster_digest);
+        if digest.is_some_and(|digest| digest != self.roster.borrow().digest()) {
+            self.exchange_roster(worker).await;
+        }
         self.edit_registry(|registry| registry.record(worker, asked, answer));
 
         let card_wanted = || self.registry().card_wanted() == Some(worker.slot);

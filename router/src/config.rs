@@ -9,7 +9,7 @@ use reqwest::Url;
 
 use crate::dns::SystemResolver;
 use crate::worker::WorkerOrigin;
-use crate::{Discover, Policy, Resolver};
+use crate::{Discover, HandoffPolicy, Policy, Resolver};
 
 /// The cluster that a router serves.
 #[derive(Clone)]
@@ -24,6 +24,10 @@ pub struct RouterConfig {
     pub resolver: Arc<dyn Resolver>,
     /// How workers are chosen.
     pub policy: Policy,
+    /// When prompts are handed off.
+    pub handoff: HandoffPolicy,
+    /// Whether workers are switched between roles as the load changes.
+    pub auto_roles: bool,
     /// What the workers were given as [`baton_server::Options::link_token`].
     pub link_token: String,
     /// A second link token, which some workers may have in place of the first.
@@ -46,6 +50,8 @@ impl Default for RouterConfig {
             discover: Vec::new(),
             resolver: Arc::new(SystemResolver),
             policy: Policy::default(),
+            handoff: HandoffPolicy::default(),
+            auto_roles: false,
             link_token: String::new(),
             other_link_token: None,
             keys: Keys::default(),
@@ -83,6 +89,15 @@ impl RouterConfig {
         Ok(self.other_link_token.iter().fold(link, |link, token| link.with_token(token)))
     }
 
+    /// A link to a URL that an operator gave, or what is wrong with it.
+    pub(crate) fn checked_link(&self, url: &Url) -> Result<WorkerClient, String> {
+        let extras = url.password().or(url.query()).or(url.fragment()).is_some() || !url.username().is_empty();
+        if url.scheme() != "http" || extras {
+            return Err("a worker's URL has the form http://HOST:PORT".into());
+        }
+        self.link(url).map_err(|error| error.to_string())
+    }
+
     /// A link to each given worker, prefill workers first.
     pub(crate) fn links(&self) -> Result<Vec<(WorkerOrigin, WorkerClient)>, ConfigError> {
         if self.decode.is_empty() && self.discover.iter().all(|it| it.role != Role::Decode) {
@@ -98,15 +113,11 @@ impl RouterConfig {
             let mut shown = url.clone();
             shown.set_password(None).ok();
             let refuse = |why: &str| ConfigError::WorkerHandle { role, url: shown.to_string(), why: why.to_owned() };
-            let extras = url.password().or(url.query()).or(url.fragment()).is_some() || !url.username().is_empty();
-            if url.scheme() != "http" || extras {
-                return Err(refuse("a worker's URL has the form http://HOST:PORT"));
-            }
-            let link = self.link(url).map_err(|error| refuse(&error.to_string()))?;
+            let link = self.checked_link(url).map_err(|why| refuse(&why))?;
             if links.iter().any(|(_, other)| other.url() == link.url()) {
                 return Err(refuse("this worker is given twice"));
             }
-            links.push((WorkerOrigin { role, name: link.url().to_owned() }, link));
+            links.push((WorkerOrigin { role, name: link.url().to_owned(), is_discovered: false }, link));
         }
         Ok(links)
     }

@@ -33,7 +33,7 @@ pub(crate) struct Discovery {
 
 impl Discovery {
     pub fn new(cluster: &Arc<Cluster>, config: &RouterConfig, name: &Discover) -> Self {
-        let origin = WorkerOrigin { role: name.role, name: name.name() };
+        let origin = WorkerOrigin { role: name.role, name: name.name(), is_discovered: true };
         Self {
             cluster: Arc::clone(cluster),
             config: config.clone(),

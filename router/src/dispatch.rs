@@ -22,6 +22,7 @@ const NEW_REQUEST_WAIT: Duration = Duration::from_millis(1500);
 /// The pause between two rounds over the workers.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const MOVES: &str = "baton_router_moves_total";
+const DECISIONS: &str = "baton_router_handoff_decisions_total";
 const GIVEN_UP: &str = "baton_router_given_up_total";
 
 pub(crate) async fn generate(
@@ -113,9 +114,11 @@ impl Dispatch {
         let (label, cause) = cause.unzip();
         label.into_iter().for_each(|label| metrics::counter!(MOVES, "cause" => label).increment(1));
         let decode = route.decode_load.link().url().to_owned();
-        let prefill = route.prefill.as_ref().map(|(_, load)| load.link().url().to_owned());
-        tracing::debug!(target: REQUEST_LOG, id = self.request.id, decode, prefill, cause, "routed");
-        self.route_history.add(Hop { decode, prefill, cause });
+        let prefill = route.prefill_load.as_ref().map(|load| load.link().url().to_owned());
+        let reason = route.decision.map(|decision| decision.reason.name());
+        reason.into_iter().for_each(|reason| metrics::counter!(DECISIONS, "reason" => reason).increment(1));
+        tracing::debug!(target: REQUEST_LOG, id = self.request.id, decode, prefill, reason, cause, "routed");
+        self.route_history.add(Hop { decode, prefill, decision: route.decision, cause });
     }
 
     /// Moves the request until it has its next event.
@@ -238,10 +241,9 @@ impl Dispatch {
 
     /// A frozen worker accepts connections and never answers, so the wait ends when polling gives up on it.
     async fn offer(&mut self, route: &Route) -> Result<Events, LinkError> {
-        let prefill = route.prefill.as_ref().map(|(address, _)| *address);
         tokio::select! {
             biased;
-            answer = route.decode_load.link().generate(&self.request, prefill) => answer,
+            answer = route.decode_load.link().generate(&self.request, route.handoff) => answer,
             () = route.decode_load.until(Availability::is_down) => {
                 self.is_committed = true;
                 Err(LinkError::Unreachable("it went down before it took the request".into()))

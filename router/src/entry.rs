@@ -13,7 +13,7 @@ pub(crate) struct WorkerEntry {
     /// The status that it last reported, or why it did not answer.
     pub reported: WorkerStatus,
     pub asked: Instant,
-    /// False once its DNS record has gone. It is then treated as draining.
+    /// False once its DNS record has gone, or it has been removed. It is then treated as draining.
     pub listed: bool,
     pub effective: EffectiveStatus,
     /// Why it pairs with no worker of the other role.
@@ -47,7 +47,7 @@ impl WorkerEntry {
         self.reported.format.get("tokenizer")
     }
 
-    /// Whether it has neither a DNS record nor a request, and so can be removed.
+    /// Whether it is not listed and has no request, and so can be forgotten.
     pub fn is_unused(&self) -> bool {
         !self.listed && self.worker.load() == 0
     }
@@ -56,7 +56,7 @@ impl WorkerEntry {
         let EffectiveStatus { healthy, draining, ref error, .. } = self.effective;
         let (url, load) = (self.url().to_owned(), Some(self.worker.load()));
         let (error, mismatch) = (error.clone(), self.mismatch.clone());
-        WorkerStatus { url, healthy, draining, error, load, mismatch, ..self.reported.clone() }
+        WorkerStatus { url, healthy, draining, error, load, mismatch, roster_digest: None, ..self.reported.clone() }
     }
 
     /// Turns the result of a poll into a status. A worker in the wrong role counts as unhealthy.

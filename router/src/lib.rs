@@ -1,6 +1,8 @@
 //! Chooses workers for each request, indexes their caches and watches their health.
 //!
 //! - A request goes to one decode worker, with the address of a prefill worker of the same format if there is one.
+//! - The prompt is handed off if measured costs say that it pays. A long one is never left beside running answers.
+//! - Routers keep nothing that must outlive them: roles, the roster and the lease on switching roles are on the workers.
 //! - All requests are tokenized one way, so a decode worker with another tokenizer gets none.
 //! - A stream outlives its worker: it goes on, from its last token, on any other of the same lineage.
 //! - Load is counted only by guards, so no way of leaving can skew it.
@@ -12,12 +14,15 @@ mod attempt;
 mod cluster;
 mod coalesce;
 mod config;
+mod costs;
 mod discovery;
 mod dispatch;
 mod dns;
 mod entry;
 mod feed;
+mod handoff;
 mod index;
+mod membership;
 mod monitor;
 mod operate;
 mod pending;
@@ -25,6 +30,7 @@ mod policy;
 mod probe;
 mod registry;
 mod retries;
+mod roles;
 mod route;
 mod state;
 mod store;
@@ -47,12 +53,14 @@ pub use crate::config::{ConfigError, RouterConfig};
 use crate::discovery::Discovery;
 pub use crate::dns::{Discover, Resolver};
 use crate::entry::WorkerEntry;
+pub use crate::handoff::HandoffPolicy;
 pub use crate::policy::Policy;
 
 /// The cluster as one [`Service`].
 pub struct Router {
     cluster: Arc<Cluster>,
-    /// The tasks that watch workers and DNS names. Dropping the set ends them.
+    config: RouterConfig,
+    /// The tasks that watch workers, DNS names, the roster and the load. Dropping the set ends them.
     _watchers: JoinSet<()>,
 }
 
@@ -64,7 +72,9 @@ impl Router {
         let given = config.links()?.into_iter().filter_map(|(origin, link)| cluster.admit(link, origin));
         watchers.extend(given.map(|worker| monitor::watch(Arc::clone(&cluster), worker)));
         watchers.extend(config.discover.iter().map(|name| Discovery::new(&cluster, &config, name).follow()));
-        Ok(Self { _watchers: watchers, cluster })
+        watchers.spawn(membership::follow(Arc::clone(&cluster), config.clone()));
+        watchers.spawn(roles::follow(Arc::clone(&cluster), config.auto_roles));
+        Ok(Self { _watchers: watchers, cluster, config })
     }
 
     /// Waits until requests can be served and every known worker is healthy.
@@ -96,7 +106,7 @@ impl Service for Router {
     }
 
     async fn status(&self) -> ClusterStatus {
-        join_all(self.cluster.workers().iter().map(|worker| self.cluster.refresh(worker))).await;
+        self.cluster.refresh_all().await;
         ClusterStatus { workers: self.cluster.registry().listing().map(WorkerEntry::status).collect() }
     }
 
@@ -127,7 +137,13 @@ impl Service for Router {
     }
 
     async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
-        operate::apply(&self.cluster, operation, worker).await
+        match (operation, worker) {
+            (Operation::Add(role), Some(url)) => {
+                Ok(vec![membership::add(&self.cluster, &self.config, url, role).await?])
+            }
+            (Operation::Remove, Some(url)) => Ok(vec![membership::remove(&self.cluster, url).await?]),
+            _ => operate::apply(&self.cluster, operation, worker).await,
+        }
     }
 
     async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {

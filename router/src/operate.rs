@@ -23,18 +23,7 @@ pub(crate) async fn apply(
     if operation == Operation::Switch(Role::Prefill) && are_the_last_decoders(&chosen, &cluster.registry()) {
         return Err(Failure::invalid("new_role", "that would leave no decode worker; switch another to decode first"));
     }
-    let apply = async |worker: &Arc<WorkerHandle>| {
-        let link = &worker.link;
-        let operated = link.operate(operation).await;
-        // So that the next request is routed by it, and streams start to move.
-        cluster.refresh(worker).await;
-        let url = link.url().to_owned();
-        match operated {
-            Ok(operated) => Ok(OperationResult { url, ..operated }),
-            Err(error) => Err(format!("{url} was not changed: {error}")),
-        }
-    };
-    let outcomes: Vec<Result<OperationResult, String>> = join_all(chosen.iter().map(apply)).await;
+    let outcomes = join_all(chosen.iter().map(|worker| apply_to(cluster, worker, operation))).await;
     let changed: Vec<&str> = outcomes.iter().flatten().map(|operated| operated.url.as_str()).collect();
     let others =
         if changed.is_empty() { String::new() } else { format!("; these were changed: {}", changed.join(", ")) };
@@ -42,6 +31,22 @@ pub(crate) async fn apply(
         .into_iter()
         .map(|outcome| outcome.map_err(|failure| Failure::Unavailable(format!("{failure}{others}"))))
         .collect()
+}
+
+/// Changes one worker, or says why it was not changed.
+pub(crate) async fn apply_to(
+    cluster: &Cluster,
+    worker: &WorkerHandle,
+    operation: Operation,
+) -> Result<OperationResult, String> {
+    let operated = worker.link.operate(operation).await;
+    // So that the next request is routed by it, and streams start to move.
+    cluster.refresh(worker).await;
+    let url = worker.link.url().to_owned();
+    match operated {
+        Ok(operated) => Ok(OperationResult { url, ..operated }),
+        Err(error) => Err(format!("{url} was not changed: {error}")),
+    }
 }
 
 fn are_the_last_decoders(chosen: &[Arc<WorkerHandle>], registry: &WorkerRegistry) -> bool {

@@ -49,6 +49,20 @@ impl WorkerRegistry {
         given_as(Role::Prefill).chain(given_as(Role::Decode))
     }
 
+    /// The workers that take work.
+    pub fn serving(&self) -> impl Iterator<Item = &WorkerEntry> {
+        self.entries().filter(|entry| entry.group.is_some())
+    }
+
+    /// Whether every worker that takes work can exchange pages with every other.
+    pub fn has_one_format(&self) -> bool {
+        self.groups.len() == 1
+    }
+
+    pub fn at_url(&self, url: &str) -> Option<&WorkerEntry> {
+        self.entries().find(|entry| entry.url() == url)
+    }
+
     /// The entry in `slot`, which must be taken.
     pub fn entry(&self, slot: usize) -> &WorkerEntry {
         self.slots[slot].as_ref().expect("the slot is taken")
@@ -140,7 +154,7 @@ impl WorkerRegistry {
 
     /// Registers a worker, or returns `None` if its URL is registered already.
     pub fn admit(&mut self, link: WorkerClient, origin: WorkerOrigin) -> Option<Arc<WorkerHandle>> {
-        if self.entries().any(|entry| entry.url() == link.url()) {
+        if self.at_url(link.url()).is_some() {
             return None;
         }
         let slot = self.slots.iter().position(Option::is_none).unwrap_or_else(|| {
@@ -152,7 +166,7 @@ impl WorkerRegistry {
         Some(worker)
     }
 
-    /// Notes whether a worker has a DNS record.
+    /// Notes whether a worker is still listed, by DNS or in the roster.
     pub fn set_listed(&mut self, worker: &WorkerHandle, listed: bool) {
         if let Some(entry) = self.find_mut(worker).filter(|entry| entry.listed != listed) {
             entry.listed = listed;
@@ -161,7 +175,7 @@ impl WorkerRegistry {
         }
     }
 
-    /// Frees the slot of a worker that has neither a DNS record nor load, and says whether it did.
+    /// Frees the slot of a worker that is not listed and has no load, and says whether it did.
     pub fn remove_if_unused(&mut self, worker: &WorkerHandle) -> bool {
         let is_unused = self.slots[worker.slot].take_if(|entry| entry.is_unused()).is_some();
         if is_unused {
@@ -178,7 +192,10 @@ impl WorkerRegistry {
         let Some(entry) = self.find_mut(worker).filter(|entry| asked >= entry.asked) else { return };
         let new = entry.interpret(answer);
         let (old, new) = (std::mem::replace(&mut entry.reported, new), &entry.reported);
-        entry.asked = asked;
+        let elapsed = asked - std::mem::replace(&mut entry.asked, asked);
+        if new.healthy {
+            worker.costs().observe(new, elapsed);
+        }
         let replaced = (new.pid, &new.model, &new.format) != (old.pid, &old.model, &old.format);
         // Most polls change only counts, and reassessing takes time for every worker.
         let is_alike = (new.healthy, new.draining, new.role) == (old.healthy, old.draining, old.role)

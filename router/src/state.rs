@@ -1,4 +1,4 @@
-//! What routing decisions are made from: cached pages, pending prefixes, and when each worker was last chosen.
+//! What routing decisions are made from: cached pages, prompts in progress, and when each worker was last chosen.
 
 use std::time::Instant;
 
@@ -13,6 +13,8 @@ pub(crate) struct RoutingState {
     /// The pages that have a snapshot of the recurrent state.
     pub snapshots: PrefixIndex,
     pub pending: PendingPrefixes,
+    /// The tokens that each worker has been asked to compute, of prompts whose first token has not come.
+    pub queued_tokens: Vec<usize>,
     /// When each worker was last chosen.
     pub last_chosen: Vec<u64>,
     pub clock: u64,
@@ -22,6 +24,7 @@ impl RoutingState {
     /// Makes room for a new worker.
     pub fn admit(&mut self, slot: usize) {
         self.last_chosen.resize(self.last_chosen.len().max(slot + 1), 0);
+        self.queued_tokens.resize(self.last_chosen.len(), 0);
         self.index.grow(self.last_chosen.len());
         self.snapshots.grow(self.last_chosen.len());
     }

@@ -1,19 +1,22 @@
 //! The handle on one worker that requests and tasks share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use baton_server::{Role, WorkerClient};
 use metrics::{Counter, Gauge};
 use tokio::sync::{Notify, watch};
+
+use crate::costs::WorkerCosts;
 
 /// The flag that a worker came from. Metrics are labelled by it, so discovered workers that come and go leave no series
 /// behind.
 #[derive(Clone)]
 pub(crate) struct WorkerOrigin {
     pub role: Role,
-    /// A URL, or the name under which workers are discovered.
+    /// A URL, the name under which workers are discovered, or one name for all that `/workers` added.
     pub name: String,
+    pub is_discovered: bool,
 }
 
 impl WorkerOrigin {
@@ -30,6 +33,7 @@ pub(crate) struct WorkerHandle {
     /// A copy of the registry's view. Waiting on this one does not wake at every poll.
     pub availability: watch::Sender<Availability>,
     pub poll_requested: Notify,
+    costs: Mutex<WorkerCosts>,
     load: AtomicUsize,
     load_gauge: Gauge,
     healthy_gauge: Gauge,
@@ -58,11 +62,17 @@ impl WorkerHandle {
             origin,
             availability: watch::Sender::new(Availability::Down),
             poll_requested: Notify::new(),
+            costs: Mutex::default(),
             load: AtomicUsize::new(0),
             load_gauge: metrics::gauge!("baton_router_worker_load", &labels),
             healthy_gauge: metrics::gauge!("baton_router_worker_healthy", &labels),
             requests: metrics::counter!("baton_router_worker_requests_total", &labels),
         }
+    }
+
+    /// No other lock is taken under this one.
+    pub fn costs(&self) -> MutexGuard<'_, WorkerCosts> {
+        self.costs.lock().expect("nothing panics under this lock")
     }
 
     pub fn load(&self) -> usize {
@@ -100,6 +110,10 @@ impl LoadGuard {
 
     pub fn link(&self) -> &WorkerClient {
         &self.0.link
+    }
+
+    pub fn costs(&self) -> MutexGuard<'_, WorkerCosts> {
+        self.0.costs()
     }
 
     pub fn poll_soon(&self) {

@@ -5,9 +5,12 @@
 //! worker will dial. It also says which kinds of key the router asks its clients for, because the link bypasses the
 //! worker's own keys.
 
+mod handoff;
+mod lease;
 mod lines;
 mod operate;
 mod probe;
+mod roster;
 mod store;
 mod verify;
 
@@ -29,7 +32,10 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::handoff::Handoff;
+use self::lease::Lease;
 use self::lines::Lines;
+use self::roster::RosterCopy;
 use crate::connections::ToRouter;
 use crate::error::ApiError;
 use crate::store::ResponseStore;
@@ -52,6 +58,7 @@ const REFUSED: StatusCode = StatusCode::UNPROCESSABLE_ENTITY;
 struct GenerateCall<R> {
     request: R,
     prefill: Option<SocketAddr>,
+    local_limit: Option<usize>,
 }
 
 /// The form in which a token is sent. Any token fits in a header this way, and two digests compare in constant time.
@@ -71,6 +78,10 @@ pub(crate) fn routes(service: Arc<dyn Service>, responses: Arc<ResponseStore>, t
         .route(probe::ROUTE, post(probe::handle))
         .route(store::ROUTE, any(store::handle).with_state(responses))
         .route(verify::ROUTE, post(verify::handle))
+        .route(lease::ROUTE, post(lease::handle))
+        .route(roster::ROUTE, post(roster::handle))
+        .route_layer(Extension(Arc::<Lease>::default()))
+        .route_layer(Extension(Arc::<RosterCopy>::default()))
         .route_layer(middleware::from_fn_with_state((digest(token), keys.clone()), guard))
         .with_state(service)
 }
@@ -108,8 +119,12 @@ async fn card(State(service): State<Arc<dyn Service>>) -> Result<Json<Arc<ModelC
     model::card(&*service).await.map(Json).map_err(Refusal)
 }
 
-async fn status(State(service): State<Arc<dyn Service>>) -> Json<WorkerStatus> {
-    Json(service.status().await.workers.pop().unwrap_or_default())
+async fn status(
+    State(service): State<Arc<dyn Service>>,
+    Extension(roster): Extension<Arc<RosterCopy>>,
+) -> Json<WorkerStatus> {
+    let status = service.status().await.workers.pop().unwrap_or_default();
+    Json(WorkerStatus { roster_digest: Some(roster.digest()), ..status })
 }
 
 async fn flush_cache(State(service): State<Arc<dyn Service>>) -> Result<(), Refusal> {
@@ -121,12 +136,17 @@ async fn generate(
     Extension(share): Extension<Share>,
     body: Body,
 ) -> axum::response::Result<Response> {
-    let GenerateCall { request, prefill } =
-        serde_json::from_slice(&body::read(body, &share).await?).map_err(|error| {
-            Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
-        })?;
+    let GenerateCall { request, mut prefill, local_limit } = serde_json::from_slice(&body::read(body, &share).await?)
+        .map_err(|error| {
+        Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
+    })?;
     if let Some((peers, prefill)) = service.allowed_peers().zip(prefill) {
         peers.add_member(prefill.ip());
+    }
+    if let Some(limit) = local_limit
+        && handoff::can_compute_locally(&*service, &request, limit).await
+    {
+        prefill = None;
     }
     let generation = service.generate(request, Placement { beside: None, prefill }).await.map_err(Refusal)?;
     Ok(lines::respond(generation.events.flat_map(split_prompt_logprobs)))
@@ -261,9 +281,10 @@ impl WorkerClient {
     }
 
     /// Returns once the worker has queued the request. The events always end with `Finished` or `Failed`.
-    pub async fn generate(&self, request: &Request, prefill: Option<SocketAddr>) -> Result<Events, LinkError> {
-        let response =
-            self.send(self.client.post(self.url.clone() + GENERATE).json(&GenerateCall { request, prefill })).await?;
+    pub async fn generate(&self, request: &Request, handoff: Option<Handoff>) -> Result<Events, LinkError> {
+        let (prefill, local_limit) = (handoff.map(|it| it.prefill), handoff.and_then(|it| it.local_limit));
+        let call = GenerateCall { request, prefill, local_limit };
+        let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&call)).await?;
         let events = stream::unfold(Some((Lines::new(response), request.prompt_scoring.is_some())), |state| async {
             let (mut lines, has_scores) = state?;
             let event = next_event(&mut lines, has_scores).await;
@@ -282,6 +303,10 @@ impl WorkerClient {
 
     async fn get(&self, path: &str) -> Result<reqwest::Response, LinkError> {
         self.send(self.client.get(self.url.clone() + path).timeout(self.deadline)).await
+    }
+
+    async fn post(&self, path: &str, body: &impl Serialize) -> Result<reqwest::Response, LinkError> {
+        self.send(self.client.post(self.url.clone() + path).json(body).timeout(self.deadline)).await
     }
 
     async fn send(&self, call: reqwest::RequestBuilder) -> Result<reqwest::Response, LinkError> {

@@ -1,4 +1,4 @@
-//! Draining and role switches, as a [`Service`](crate::Service) is asked for them and reports them.
+//! Draining, role switches and changes to the list of workers, as a [`Service`](crate::Service) is asked for them and reports them.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,12 @@ pub enum Operation {
     Undrain,
     /// Serve in this role.
     Switch(Role),
+    /// Serve in this role, unless it is draining. `--auto-roles` asks for this.
+    AutoSwitch(Role),
+    /// For a router: use this worker, which was started in this role.
+    Add(Role),
+    /// For a router: move this worker's requests, and then forget it.
+    Remove,
 }
 
 /// What an [`Operation`] did to one worker.

@@ -11,6 +11,7 @@ use tokio::net::TcpListener;
 use crate::access::{self, AccessGuard, Permission};
 use crate::api::{
     self, Chat, Completions, Endpoint, Messages, Native, Responses, admin, count_tokens, generate, info, stored,
+    workers,
 };
 use crate::frontend::Frontend;
 use crate::origins::{self, OriginGuard, Origins};
@@ -89,8 +90,12 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         (load, "/v1/loads", get(info::loads)),
         (None, "/hicache/storage-backend /hicache/storage-backend/clear", any(admin::fixed_storage)),
     ];
+    let routers_own = [
+        (Some(Permission::Operate), "/workers", get(workers::list).post(workers::add)),
+        (Some(Permission::Operate), "/workers/{id}", get(workers::show).delete(workers::remove)),
+    ];
     let mut router = Router::new();
-    for (permission, paths, mut route) in table {
+    for (permission, paths, mut route) in table.into_iter().chain(routers_own.into_iter().filter(|_| link.is_none())) {
         if let Some(permission) = permission {
             let guard = AccessGuard { keys: keys.clone(), permission, is_local };
             route = route.route_layer(middleware::from_fn_with_state(guard, access::guard));

@@ -49,6 +49,8 @@ pub struct WorkerStatus {
     pub waiting: usize,
     /// The tokens of the requests in the queue.
     pub waiting_tokens: usize,
+    /// The most requests that can be running.
+    pub max_running: usize,
     /// Hand-offs in progress.
     pub rooms: usize,
     /// L1, for the layers that attend to the whole context.
@@ -61,6 +63,8 @@ pub struct WorkerStatus {
     pub host_pages: PageCounts,
     /// Its counters since it started.
     pub totals: WorkerTotals,
+    /// Its forward passes since it started.
+    pub steps: StepTotals,
     /// Output tokens a second, over the last few seconds.
     pub tokens_per_second: f64,
     /// Its QUIC address, which hand-offs and hints name.
@@ -68,6 +72,12 @@ pub struct WorkerStatus {
     /// `protocol`, `weights`, `tokenizer`, `numerics`, `kv_type` and `page_size`. Two workers can hand off only if
     /// these are equal.
     pub format: BTreeMap<String, String>,
+    /// Its `--disaggregation-min-tokens`, if it was given one. A router then leaves the choice of a hand-off to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_handoff_tokens: Option<usize>,
+    /// Over the link: the digest of its copy of the [`Roster`](crate::Roster).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub roster_digest: Option<u64>,
     /// From a router: the requests that it has in flight on this worker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load: Option<usize>,
@@ -112,6 +122,26 @@ impl WorkerTotals {
         let misses = self.computed_tokens.saturating_sub(self.output_tokens) + self.transferred_tokens;
         hits as f64 / (hits + misses).max(1) as f64
     }
+}
+
+/// How long a worker's forward passes have taken. A router works out the worker's costs from how these grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepTotals {
+    /// Steps that had only tokens of answers.
+    pub decode_steps: u64,
+    /// The time of those steps.
+    pub decode_seconds: f64,
+    /// The time of the shortest of them, which is about what a step costs however small it is.
+    pub shortest_step_seconds: f64,
+    /// Steps that had tokens of both prompts and answers.
+    pub mixed_steps: u64,
+    /// Tokens of prompts in all steps.
+    pub prompt_tokens: u64,
+    /// The time of the steps that had any, mixed steps included.
+    pub prompt_seconds: f64,
+    /// How long the step in progress has run, if it has tokens of prompts. One step can outlast many polls.
+    pub unfinished_prompt_seconds: f64,
 }
 
 /// The lineage of a worker with this `format`. The page size and the protocol are left out, because they change no

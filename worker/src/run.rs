@@ -122,6 +122,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
         url,
         peers,
         throughput,
+        min_handoff_tokens: config.min_handoff_tokens,
     });
     let status = worker.own_status().await;
     options.launch = launch_info(&flags, &config, &worker.engine, status.page_tokens());

@@ -11,12 +11,12 @@ use baton_request::{
 };
 use baton_server::{
     AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Operation, OperationResult, PageCounts, Placement,
-    RankStatus, Role, RouteHistory, Service, VerifyScope, WorkerId, WorkerProbe, WorkerStatus, WorkerTotals,
-    WorkerVerifyReport, async_trait,
+    RankStatus, Role, RouteHistory, Service, StepTotals, VerifyScope, WorkerId, WorkerProbe, WorkerStatus,
+    WorkerTotals, WorkerVerifyReport, async_trait,
 };
 use futures_util::{StreamExt, stream};
 
-use crate::role::RoleState;
+use crate::role::{RoleState, draining};
 use crate::throughput::Throughput;
 use crate::verify::Verifier;
 
@@ -37,6 +37,7 @@ pub(crate) struct WorkerService {
     pub url: String,
     pub peers: AllowedPeers,
     pub throughput: Mutex<Throughput>,
+    pub min_handoff_tokens: Option<usize>,
 }
 
 impl WorkerService {
@@ -102,7 +103,10 @@ impl WorkerService {
             running: stats.running,
             waiting: stats.waiting,
             waiting_tokens: stats.waiting_tokens,
+            max_running: self.engine.max_running(),
             totals,
+            steps: step_totals(),
+            min_handoff_tokens: self.min_handoff_tokens,
             tokens_per_second: self.throughput.lock().unwrap().read(Instant::now(), generated_tokens),
             rooms: stats.rooms,
             pages,
@@ -124,15 +128,24 @@ impl WorkerService {
     }
 }
 
+fn step_totals() -> StepTotals {
+    let times = baton_engine::step_times();
+    StepTotals {
+        decode_steps: times.decode_steps,
+        decode_seconds: times.decode_seconds,
+        shortest_step_seconds: times.shortest_step_seconds,
+        mixed_steps: times.mixed_steps,
+        prompt_tokens: times.prompt_tokens,
+        prompt_seconds: times.prompt_seconds,
+        unfinished_prompt_seconds: times.unfinished_prompt_seconds,
+    }
+}
+
 fn log_start(id: &str, Started { cached, transferred_tokens, fallback, .. }: &Started) {
     if let Some(reason) = fallback {
         tracing::warn!(id, "a hand-off failed, so the prompt was computed here: {reason}");
     }
     tracing::debug!(target: REQUEST_LOG, id, cached_tokens = cached.total(), transferred_tokens, "first token");
-}
-
-fn draining() -> Failure {
-    Failure::Unavailable("the worker is draining".into())
 }
 
 #[async_trait]
@@ -185,7 +198,9 @@ impl Service for WorkerService {
         if worker.is_some_and(|url| url.trim_end_matches('/') != self.url) {
             return Err(Failure::invalid("worker", "this is a worker, and only a router can reach another"));
         }
-        let (old, new) = self.change_role_state(|role_state| role_state.apply(operation));
+        let mut outcome = Ok(());
+        let (old, new) = self.change_role_state(|role_state| outcome = role_state.apply(operation));
+        outcome?;
         Ok(vec![OperationResult {
             url: self.url.clone(),
             old_role: old.role,

@@ -123,6 +123,8 @@ async fn no_listener_does_anything_for_a_wrong_secret_or_none() {
                 link.cache_feed().await.err(),
                 link.generate(&job, None).await.err(),
                 link.operate(Operation::Drain).await.err(),
+                link.take_lease(1).await.err(),
+                link.exchange_roster(&Default::default()).await.err(),
                 link.probe(&job.prompt, &job.namespace).await.err(),
                 link.verify(VerifyScope { memory: true, storage: false }).await.err(),
             ];

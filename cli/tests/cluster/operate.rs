@@ -1,5 +1,8 @@
 //! Draining, SIGTERM and role switches.
 
+mod roles;
+mod workers;
+
 use std::cell::Cell;
 
 use futures_util::future::join_all;

@@ -30,6 +30,8 @@ secrets:
 router:
   replicas: 2
   policy: cache_aware
+  # Switch workers between roles as the load changes. A pod stays in its pool.
+  autoRoles: false
   # What replies in progress get when a pod ends.
   drainSeconds: 120
   service: {type: ClusterIP, port: 30000, annotations: {}}
@@ -63,6 +65,8 @@ worker:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
+    # The share of the pool that its role's baton_router_role_demand should take up. 0 scales on queueDepth alone.
+    utilization: 0.7
     # The mean of baton_waiting_sequences to hold.
     queueDepth: 4
   # How long a worker may take to download and load its model.

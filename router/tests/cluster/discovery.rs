@@ -185,8 +185,8 @@ async fn churn_reuses_slots_and_leaves_no_task_or_feed_behind() {
     }
     dns.set("decode", &[]);
     until(async || all.iter().all(|worker| worker.state().cache.feeds.iter().all(|feed| feed.is_closed()))).await;
-    // What is left is each fake worker's listener, and the router's task for each name.
-    until(async || tokio::runtime::Handle::current().metrics().num_alive_tasks() == all.len() + 2).await;
+    // What is left is each fake worker's listener, and the router's tasks: one for each name, the roster and the load.
+    until(async || tokio::runtime::Handle::current().metrics().num_alive_tasks() == all.len() + 4).await;
 }
 
 #[tokio::test]

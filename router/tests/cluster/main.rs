@@ -5,4 +5,5 @@ mod discovery;
 mod health;
 mod moves;
 mod rig;
+mod roles;
 mod routing;

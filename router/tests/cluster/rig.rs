@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use baton_hicache::{EventChain, EventForm, EventId};
 use baton_request::{CacheUpdate, Event, Failure, ModelCard, PeerHint, Request};
-use baton_router::{Router, RouterConfig, Url};
+use baton_router::{HandoffPolicy, Router, RouterConfig, Url};
 use baton_server::{
-    CacheFeed, ClusterStatus, Generation, Options, PageCounts, Placement, Role, Service, WorkerStatus, async_trait,
+    CacheFeed, ClusterStatus, Generation, Operation, OperationResult, Options, PageCounts, Placement, Role, Service,
+    WorkerStatus, async_trait,
 };
 use futures_util::{StreamExt, stream};
 use tokio::net::TcpListener;
@@ -38,6 +39,8 @@ pub struct State {
     /// The requests that it got, one for each of `seen`.
     pub requests: Vec<Request>,
     pub cache: FakeCache,
+    pub operations: Vec<Operation>,
+    pub polls: usize,
 }
 
 /// A fake worker's cache. Replacing it acts as a restart: it holds nothing, counts from 0, and the old feeds end.
@@ -96,6 +99,8 @@ impl FakeWorker {
             seen: Vec::new(),
             requests: Vec::new(),
             cache: FakeCache::default(),
+            operations: Vec::new(),
+            polls: 0,
         });
         let worker = Arc::new(Self { url: url(address), state, streams: Arc::default() });
         worker.set_format("page_size", &PAGE.to_string());
@@ -199,7 +204,17 @@ impl Service for FakeWorker {
         if matches!(self.state().behaviour, Behaviour::Freezes) {
             std::future::pending::<()>().await;
         }
+        self.state().polls += 1;
         ClusterStatus { workers: vec![self.state().status.clone()] }
+    }
+
+    async fn operate(&self, operation: Operation, _: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
+        let State { status, operations, .. } = &mut *self.state();
+        operations.push(operation);
+        let Operation::AutoSwitch(new_role) = operation else { return Err(Failure::Unavailable("it is fake".into())) };
+        let old_role = std::mem::replace(&mut status.role, new_role);
+        status.switched = true;
+        Ok(vec![OperationResult { url: String::new(), old_role, new_role, draining: false }])
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {
@@ -237,6 +252,7 @@ pub fn config(prefill: &[&FakeWorker], decode: &[&FakeWorker]) -> RouterConfig {
     RouterConfig {
         prefill: urls(prefill),
         decode: urls(decode),
+        handoff: HandoffPolicy::Always,
         link_token: TOKEN.into(),
         poll_interval: Duration::from_millis(20),
         deadline: TEST_TIMEOUT,

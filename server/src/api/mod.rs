@@ -26,6 +26,7 @@ mod template_variables;
 mod tokenize;
 mod translation;
 mod unsupported;
+pub(crate) mod workers;
 
 use std::io::{self, Write};
 use std::sync::Arc;

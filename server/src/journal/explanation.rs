@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::HandoffDecision;
+
 /// One request.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Explanation {
@@ -37,6 +39,8 @@ pub struct PromptExplanation {
     pub timeline: Vec<Stage>,
     /// Where its KV came from, with no gaps. It is empty until the first token.
     pub kv: Vec<KvPart>,
+    /// Why a router did or did not hand the prompt off, if it had a prefill worker to hand it to.
+    pub handoff_decision: Option<HandoffDecision>,
     /// Tokens whose KV decode pulled from prefill.
     pub transferred_tokens: u32,
     /// Why a hand-off was given up, if one was.

@@ -3,6 +3,7 @@
 //! It keeps their tokens, within a bound, so that why a prompt missed the cache is worked out only if somebody asks.
 
 mod explanation;
+mod handoff;
 mod sources;
 mod timeline;
 
@@ -14,6 +15,7 @@ use baton_request::{Failure, Namespace, REQUEST_LOG, Started, TokenId};
 use futures_util::stream::AbortHandle;
 
 pub use self::explanation::{Explanation, KvPart, PromptExplanation, Stage};
+pub use self::handoff::{HandoffDecision, HandoffEstimate, HandoffReason};
 pub use self::timeline::{Hop, RouteHistory};
 use crate::choice::{Choice, Prompt};
 use crate::tenants::Caller;
@@ -173,6 +175,7 @@ impl PromptExplanation {
             first_token_seconds: started.map(|&(at, _)| (at - record.arrival.at).as_secs_f64()),
             timeline: timeline::of(record),
             kv,
+            handoff_decision: record.route_history.decision_before(started.map(|&(at, _)| at)),
             transferred_tokens: started.map_or(0, |(_, started)| started.transferred_tokens),
             handoff_fallback: started.and_then(|(_, started)| started.fallback.clone()),
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use baton_request::Phase;
 
-use super::{RequestRecord, Stage};
+use super::{HandoffDecision, RequestRecord, Stage};
 
 /// The most hops that are kept for one request.
 const MAX_HOPS: usize = 32;
@@ -21,6 +21,8 @@ pub struct Hop {
     pub decode: String,
     /// The URL of the prefill worker that it was told to use.
     pub prefill: Option<String>,
+    /// Why it was or was not told to use one, if there was one to use.
+    pub decision: Option<HandoffDecision>,
     /// Why the request left the worker before, if there was one.
     pub cause: Option<String>,
 }
@@ -31,6 +33,12 @@ impl RouteHistory {
         let mut hops = self.0.lock().expect("nothing panics under this lock");
         hops.truncate(MAX_HOPS - 1);
         hops.push((Instant::now(), hop));
+    }
+
+    /// The decision for the hop that gave the first token, or for the latest hop if no token has come.
+    pub(super) fn decision_before(&self, first_token: Option<Instant>) -> Option<HandoffDecision> {
+        let hops = self.0.lock().expect("nothing panics under this lock");
+        hops.iter().rfind(|&&(at, _)| first_token.is_none_or(|first| at <= first))?.1.decision
     }
 }
 

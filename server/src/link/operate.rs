@@ -20,7 +20,6 @@ pub(super) async fn handle(
 impl WorkerClient {
     /// Returns once the worker has changed.
     pub async fn operate(&self, operation: Operation) -> Result<OperationResult, LinkError> {
-        decode(self.send(self.client.post(self.url.clone() + ROUTE).json(&operation).timeout(self.deadline)).await?)
-            .await
+        decode(self.post(ROUTE, &operation).await?).await
     }
 }

@@ -154,12 +154,13 @@ pub fn server(command: &str, model: &Path, flags: &str) -> Command {
     command
 }
 
-/// `baton ARGUMENTS`, with nothing from the environment that would change it.
+/// `baton ARGUMENTS`, with nothing from the environment that would change it. A router hands every prompt off unless
+/// it is given `--handoff auto`, so that a test's path does not depend on measured times.
 pub fn baton(arguments: &str) -> Command {
     let mut command = Command::new(super::program());
     command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
     command.env_remove("BATON_ADMIN_API_KEY").env_remove("BATON_SERVER_API_KEY");
-    command.env("XDG_STATE_HOME", env!("CARGO_TARGET_TMPDIR"));
+    command.env("XDG_STATE_HOME", env!("CARGO_TARGET_TMPDIR")).env("BATON_HANDOFF", "always");
     command
 }
 

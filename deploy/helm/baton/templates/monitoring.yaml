@@ -14,6 +14,7 @@ spec:
       interval: 15s
       relabelings:
         - {targetLabel: job, replacement: {{ printf "%s/%s" .Release.Namespace .Release.Name | quote }}}
+        - {targetLabel: release, replacement: {{ quote .Release.Name }}}
         - {targetLabel: component, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]}
 ---
 apiVersion: monitoring.coreos.com/v1

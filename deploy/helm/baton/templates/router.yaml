@@ -36,6 +36,9 @@ spec:
             - --host=0.0.0.0
             - --port=30000
             - --policy={{ $router.policy }}
+            {{- if $router.autoRoles }}
+            - --auto-roles
+            {{- end }}
             {{- if include "baton.hasPrefill" . }}
             - --discover=prefill={{ include "baton.dns" (list . "prefill") }}:30001
             {{- end }}

@@ -71,12 +71,21 @@ spec:
   minReplicas: {{ $pool.autoscaling.minReplicas }}
   maxReplicas: {{ $pool.autoscaling.maxReplicas }}
   metrics:
+    {{- /* Unified workers do the work of both roles, which no one series gives. */}}
+    {{- if and $pool.autoscaling.utilization (include "baton.hasPrefill" $) }}
+    - type: External
+      external:
+        metric:
+          name: baton_router_role_demand
+          selector: {matchLabels: {release: {{ quote $.Release.Name }}, role: {{ $role }}}}
+        target: {type: AverageValue, averageValue: {{ quote $pool.autoscaling.utilization }}}
+    {{- end }}
     - type: Pods
       pods:
         metric: {name: baton_waiting_sequences}
         target: {type: AverageValue, averageValue: {{ quote $pool.autoscaling.queueDepth }}}
   behavior:
-    # An empty queue does not show how much room there is, and a worker takes its cache with it. So shrink slowly.
+    # A worker takes its cache with it, and a new one is slow to start. So shrink slowly.
     scaleDown:
       stabilizationWindowSeconds: 600
       policies: [{type: Pods, value: 1, periodSeconds: 300}]
