@@ -3,7 +3,7 @@
 
 Baton checks every tile inside the timed part. The others' bytes are checked afterwards, off the clock. The engines take
 turns for several passes, so that a noisy spell hits them all. "wire" is loopback traffic over payload: near 1 means that
-the bytes really crossed the network stack.
+the bytes really crossed the network stack. Baton's shared memory is there for scale, and crosses no network.
 
 Mooncake listens on every address, so the script always moves itself into a new network namespace that has only lo.
 
@@ -178,7 +178,7 @@ PEERS: dict[str, type[Sockets | Nixl | Mooncake]] = {
     "nixl": Nixl,
     "mooncake": Mooncake,
 }
-ENGINES = ["baton-tcp", "baton-quic", *PEERS]
+ENGINES = ["baton-tcp", "baton-quic", "baton-shm", *PEERS]
 
 
 def require(holds: bool, otherwise: str) -> None:

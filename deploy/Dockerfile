@@ -15,7 +15,7 @@ FROM ${BASE}
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates curl ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/* && install -d -o 65532 -g 65532 /cache
 COPY --from=build /baton /usr/local/bin/baton
-# Models and compiled GPU kernels are kept here.
+# Models, the CPU's packed weights and compiled GPU kernels are kept here.
 ENV XDG_CACHE_HOME=/cache
 # From 2.24 until 2.26.5, NCCL otherwise fails in a container that lacks SYS_NICE. With this it uses /dev/shm.
 ENV NCCL_CUMEM_HOST_ENABLE=0

@@ -215,7 +215,7 @@ ROWS = [
             Server(prefill_workers=1, flags=f"--transport {kind} --decode-args '{SMALL_L1}'", peer_flags=None),
             cached("transferred_tokens"),
         )
-        for kind in ("tcp", "quic")
+        for kind in ("shm", "tcp", "quic")
     ),
     *prefill_and_decode("ranks/disaggregated", Server(prefill_workers=1, peer_flags=None)),
     *prefill_and_decode("ranks/pp-2", ONE.with_flags("--pp-size 2")),

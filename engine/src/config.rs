@@ -9,6 +9,7 @@ use baton_kernels::cpu::Isa;
 use baton_models::Model;
 use baton_program::Split;
 use baton_transfer::Format;
+use baton_weight_cache::WeightCache;
 
 use crate::{CanaryMode, Intake, PeerConfig, Policies, TierConfig, Timeouts};
 
@@ -121,6 +122,10 @@ pub struct EngineConfig {
     pub ranks: RankConfig,
     /// How many workers on this host load the same model on the same kind of device, this one included.
     pub copies: usize,
+    /// In how many ways those workers pack it.
+    pub layouts: usize,
+    /// Where workers on CPUs share their packed weights, if they do.
+    pub weight_cache: Option<WeightCache>,
     /// Where to compute.
     pub device: Device,
     /// Each rank's compute threads on the CPU. By default their number follows what other workers leave of the cores.

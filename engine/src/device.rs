@@ -1,14 +1,16 @@
 //! Chooses the back end, and loads a rank's part of the model onto it.
 
+mod weights;
+
 use std::sync::Arc;
 
 use baton_hicache::{KvMemory, PerGroup};
-use baton_kernels::cpu::Cpu;
 use baton_kernels::cuda::{self, Cuda, CudaOptions, GpuMemory};
 use baton_kernels::{Backend, BackendError, Capacity};
 use baton_models::{Architecture, Model};
 use baton_program::{Program, Split};
 
+use self::weights::{Fingerprint, digest, open_cpu};
 use crate::config::{Device, DraftModel, EngineConfig, GpuConfig};
 use crate::cores::{self, SharedLease};
 use crate::drafter::{Drafter, DrafterPlan, HiddenStates};
@@ -71,7 +73,7 @@ impl Placement {
             let room = config.gpu.room(sharers, (if loads_now { free } else { total }, total), 0);
             demand.check_gpu(&program, room, config.gpu.room(1, (total, total), 0))?;
         } else if let (false, Some(memory)) = (uses_gpu, host_memory_bytes()) {
-            demand.check_host(config, memory)?;
+            demand.check_host(config, memory, config.weight_cache.as_ref())?;
         }
         Ok(Self { program, uses_gpu, limits, gpu: gpu.map(|(memory, _)| memory) })
     }
@@ -89,16 +91,17 @@ pub(crate) fn load(
     split: Split,
 ) -> Result<(Loaded, Option<String>), EngineError> {
     let Placement { program, uses_gpu, limits, gpu: _gpu } = Placement::new(model.architecture(), config, split, true)?;
-    std::thread::scope(|scope| {
-        let weights = (split.rank == config.ranks.first_rank()).then(|| scope.spawn(|| model.fingerprint()));
-        let loaded = load_backend(program, model, config, uses_gpu, limits)?;
-        Ok((loaded, weights.map(|weights| weights.join().expect("hashing does not panic")).transpose()?))
-    })
+    let (is_first, fingerprint) = (split.rank == config.ranks.first_rank(), Fingerprint::new());
+    let loaded = std::thread::scope(|scope| {
+        is_first.then(|| scope.spawn(|| digest(model, &fingerprint)));
+        load_backend(program, (model, &fingerprint), config, uses_gpu, limits)
+    })?;
+    Ok((loaded, fingerprint.into_inner().filter(|_| is_first).transpose()?))
 }
 
 fn load_backend(
     program: Program,
-    model: &Model,
+    (model, fingerprint): (&Model, &Fingerprint),
     config: &EngineConfig,
     uses_gpu: bool,
     limits: Limits,
@@ -128,7 +131,8 @@ fn load_backend(
         let (options, lease) = cores::plan(config);
         let lease = lease.map(SharedLease::new);
         let open = |program, weights: &Model, capacity| {
-            let mut cpu = Cpu::new(program, weights.checkpoint(), capacity, options)?;
+            let fingerprint = if std::ptr::eq(weights, model) { fingerprint } else { &Fingerprint::new() };
+            let mut cpu = open_cpu(program, (weights, fingerprint), capacity, options, config)?;
             if let Some(lease) = &lease {
                 cpu.share_cores(Box::new(lease.clone()));
             }

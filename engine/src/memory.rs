@@ -2,6 +2,7 @@
 
 use baton_models::Architecture;
 use baton_program::{Program, Split};
+use baton_weight_cache::WeightCache;
 use bytesize::ByteSize;
 
 use crate::limits::CPU_LIMITS;
@@ -25,13 +26,20 @@ impl<'a> Demand<'a> {
         Self { architecture, request_tokens: context_length.min(REQUEST_TOKENS), page_tokens }
     }
 
-    /// The weights of all this host's ranks, in every worker that has a copy, must fit in `memory` bytes.
-    pub fn check_host(&self, config: &EngineConfig, memory: usize) -> Result<(), EngineError> {
+    /// The weights of all this host's ranks, in every worker that has a copy, must fit in `memory` bytes. Workers of
+    /// one layout share a copy if `cache` can hold it.
+    pub fn check_host(
+        &self,
+        config: &EngineConfig,
+        memory: usize,
+        cache: Option<&WeightCache>,
+    ) -> Result<(), EngineError> {
         let (ranks, mut one_copy) = (&config.ranks, 0);
         for rank in ranks.first_rank()..ranks.first_rank() + ranks.local_ranks() {
             one_copy += self.architecture.program_with_ep(ranks.split(rank), ranks.ep)?.weight_bytes();
         }
-        self.check_copies(one_copy, config.copies, memory)
+        let is_shared = cache.is_some_and(|cache| (one_copy * config.layouts) as u64 <= cache.limit);
+        self.check_copies(one_copy, if is_shared { config.layouts } else { config.copies }, memory)
     }
 
     fn check_copies(&self, one_copy: usize, count: usize, memory: usize) -> Result<(), EngineError> {

@@ -81,8 +81,9 @@ impl Tiers {
                 let host = Arc::new(HostArena::new(layout.clone(), pages + 1)?);
                 let to_run = groups.pages_to_run(group, 1);
                 let populated = 1 + to_run.unwrap_or(POPULATED_TOKENS.div_ceil(layout.page_tokens));
-                device.populate(populated);
-                host.populate(populated);
+                // Backing memory can take as long as the rest of a restart, so the worker does not wait for it.
+                let arenas = [Arc::clone(device), host.clone()];
+                threads::spawn("kv-populate", move || arenas.iter().for_each(|arena| arena.populate(populated)));
                 if pages * layout.page_bytes() > 0 {
                     device.pin(&host)?;
                 }

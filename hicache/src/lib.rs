@@ -12,6 +12,7 @@ mod change;
 mod counts;
 mod event_id;
 mod group;
+pub mod huge_pages;
 mod independent;
 mod journal;
 mod key;

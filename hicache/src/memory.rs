@@ -1,11 +1,12 @@
 //! The memory that holds a pool's pages, as transports and tiers see it: a region and offsets, never one slice.
 
+mod host;
+
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use memmap2::{MmapMut, MmapRaw};
-
+pub use self::host::HostArena;
 use crate::trailer::{self, Verdict};
 use crate::{Layout, PageId, Span, Tag, Tier};
 
@@ -59,7 +60,7 @@ pub struct Pull {
     pub tag: Tag,
 }
 
-/// Another process's arena, mapped for reading beside one of this rank's. It stays readable if that process ends.
+/// Another process's arena, opened for reading beside one of this rank's. It stays readable if that process ends.
 pub trait PeerArena: Send + Sync {
     /// Copies tiles, and gives a verdict on each copy. It copies none if any is not in the peer's arena. It blocks, and
     /// any step issued afterwards sees the bytes.
@@ -125,7 +126,7 @@ pub trait KvMemory: Send + Sync {
     /// As for [`read`](Self::read) on the side that is copied from, and [`write`](Self::write) on the other.
     unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
         pairs.iter().try_for_each(|&(here, there)| {
-            let (here, there) = ([self.layout().page_span(here)], [host.layout.page_span(there)]);
+            let (here, there) = ([self.layout().page_span(here)], [host.layout().page_span(there)]);
             let copy = |from: &[&[u8]], to: &mut [&mut [u8]]| {
                 to[0].copy_from_slice(from[0]);
                 Ok(())
@@ -152,12 +153,12 @@ pub trait KvMemory: Send + Sync {
 
     /// What another process on this host needs for [`map_peer`](Self::map_peer).
     fn share(&self) -> io::Result<SharedArena> {
-        Err(only_on_gpus())
+        Err(is_private())
     }
 
     /// Maps an arena that has tiles of this one's size, to pull from it into this one.
     fn map_peer(self: Arc<Self>, _peer: SharedArena) -> io::Result<Box<dyn PeerArena>> {
-        Err(only_on_gpus())
+        Err(is_private())
     }
 
     /// How it can be registered with a NIC.
@@ -171,98 +172,6 @@ pub trait KvMemory: Send + Sync {
     }
 }
 
-fn only_on_gpus() -> io::Error {
-    io::Error::new(io::ErrorKind::Unsupported, "it is for workers on GPUs, and this KV pool is in host memory")
-}
-
-/// An arena in ordinary memory. It starts as zeros, and the system backs a page only once it is used.
-pub struct HostArena {
-    layout: Layout,
-    pages: usize,
-    map: MmapRaw,
-}
-
-impl HostArena {
-    /// Reserves `pages` pages, the scratch page included.
-    pub fn new(layout: Layout, pages: usize) -> io::Result<Self> {
-        let bytes = pages.checked_mul(layout.page_bytes()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let map = MmapMut::map_anon(bytes)?;
-        // Attention strides across pages, so small TLB entries are costly. The advice is only a hint.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { layout, pages, map: map.into() })
-    }
-
-    /// Its first byte, aligned for any vector. Kernels reach the pages of their step through this.
-    pub fn base(&self) -> *mut u8 {
-        self.map.as_mut_ptr()
-    }
-
-    fn start_of(&self, span: &Span) -> *mut u8 {
-        assert!(
-            span.offset.checked_add(span.len).is_some_and(|end| end <= self.map.len()),
-            "{span:?} is outside the arena"
-        );
-        self.base().wrapping_add(span.offset)
-    }
-}
-
-impl KvMemory for HostArena {
-    fn layout(&self) -> &Layout {
-        &self.layout
-    }
-
-    fn pages(&self) -> usize {
-        self.pages
-    }
-
-    unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
-        // SAFETY: the span is inside the mapping, and the caller promises that nothing writes to it.
-        let slice = |span: &Span| unsafe { std::slice::from_raw_parts(self.start_of(span).cast_const(), span.len) };
-        sink(&spans.iter().map(slice).collect::<Vec<_>>())
-    }
-
-    unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()> {
-        // SAFETY: the span is inside the mapping, and the caller promises that it has the span to itself.
-        let slice = |span: &Span| unsafe { std::slice::from_raw_parts_mut(self.start_of(span), span.len) };
-        source(&mut spans.iter().map(slice).collect::<Vec<_>>())
-    }
-
-    #[cfg(target_os = "linux")]
-    fn populate(&self, pages: usize) {
-        // Kernels before 5.14 refuse, and back each page when it is used.
-        let _ =
-            self.map.advise_range(memmap2::Advice::PopulateWrite, 0, pages.min(self.pages) * self.layout.page_bytes());
-    }
-
-    fn is_host(&self) -> bool {
-        true
-    }
-
-    fn exposure(&self) -> Exposure {
-        Exposure::Host(self.base().expose_provenance() as u64)
-    }
-}
-
-#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
-mod tests {
-    use std::os::unix::fs::FileExt;
-
-    use super::*;
-
-    #[test]
-    fn only_the_pages_that_were_populated_are_backed() {
-        let arena =
-            HostArena::new(Layout { page_tokens: 1024, head_dim: 256, layers: vec![0], heads: 0..1 }, 64).unwrap();
-        // Bit 63 of an address's word in the page map says that it is in memory.
-        let is_backed = |page| {
-            let (address, mut word) = (arena.base().addr() + arena.layout.page_offset(PageId(page)), [0; 8]);
-            let map = std::fs::File::open("/proc/self/pagemap").unwrap();
-            map.read_exact_at(&mut word, (address / 4096 * 8) as u64).unwrap();
-            u64::from_le_bytes(word) >> 63 == 1
-        };
-        assert_eq!([7, 32].map(is_backed), [false, false]);
-        arena.populate(8);
-        assert_eq!([7, 32].map(is_backed), [true, false]);
-    }
+fn is_private() -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, "this KV pool is in private memory")
 }

@@ -34,6 +34,19 @@ impl Dtype {
         })
     }
 
+    /// Whether every value that `bytes` hold is finite, and stays so in 16 bits.
+    pub(crate) fn are_finite(self, bytes: &[u8]) -> bool {
+        let largest_half = || bytes.as_chunks().0.iter().fold(0, |most, &x| most.max(u16::from_le_bytes(x) & 0x7fff));
+        match self {
+            Self::Bf16 => bf16::from_bits(largest_half()).is_finite(),
+            Self::F16 => f16::from_bits(largest_half()).is_finite(),
+            Self::F32 => {
+                let magnitudes = bytes.as_chunks().0.iter().map(|&x| u32::from_le_bytes(x) & 0x7fff_ffff);
+                bf16::from_f32(f32::from_bits(magnitudes.fold(0, u32::max))).is_finite()
+            }
+        }
+    }
+
     /// The bytes of `values`, each rounded to the nearest value of this type, ties to even.
     #[inline]
     pub fn encode(self, values: impl Iterator<Item = f32>) -> Vec<u8> {

@@ -4,6 +4,7 @@
 //! says which factors it has, and reads a row at a time. Back ends keep each code and each factor at about its stored size.
 
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 /// Inputs that are multiplied as one block. A factor holds for half a block, for whole blocks, or for all of a row.
 pub const QUANTIZED_BLOCK: usize = 32;
@@ -15,7 +16,7 @@ pub const DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -
 pub const ROUNDER: f32 = 12_582_912.0;
 
 /// What the codes of a matrix mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Codes {
     /// `code - zero`, which must fit in an `i8`.
     Integer {
@@ -25,7 +26,7 @@ pub enum Codes {
         zero: u8,
     },
     /// Four bits, which index a table.
-    Table(&'static [i8; 16]),
+    Table([i8; 16]),
     /// The bits of an FP8 E4M3 float. It has neither offsets nor factors for half a block.
     Fp8,
 }
@@ -64,7 +65,7 @@ pub fn fp8_e4m3(bits: u8) -> f32 {
 }
 
 /// The narrowest type that holds every value of a factor exactly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum FactorType {
     I8,
@@ -115,7 +116,7 @@ impl FactorType {
 }
 
 /// A number that holds for a run of a row's inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Factor {
     /// Inputs in a run: 16, a multiple of 32, or [`Factor::ROW`]. The last run of a row may be shorter.
     pub span: usize,
@@ -134,9 +135,10 @@ impl Factor {
 }
 
 /// How a matrix is quantized.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quantization {
-    /// The format's usual name, such as `Q4_K`.
+    /// The format's usual name, such as `Q4_K`. It is only for messages, so it is not serialized.
+    #[serde(skip)]
     pub name: &'static str,
     /// What its codes mean.
     pub codes: Codes,

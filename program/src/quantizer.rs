@@ -62,7 +62,7 @@ impl Quantizer {
         let (name, codes, scale) = match self {
             Self::Int8 => ("int8", Codes::Integer { bits: 8, zero: 128 }, of_block),
             Self::Int6 => ("int6", Codes::Integer { bits: 6, zero: 32 }, of_block),
-            Self::Int4 => ("int4", Codes::Table(&NONLINEAR_VALUES), of_block),
+            Self::Int4 => ("int4", Codes::Table(NONLINEAR_VALUES), of_block),
             Self::Fp8 => ("fp8", Codes::Fp8, Factor { span: Factor::ROW, kind: FactorType::F32 }),
         };
         Quantization { name, codes, scale: (scale, None), offset: None }

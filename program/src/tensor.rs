@@ -100,13 +100,25 @@ impl Tensor {
         }
     }
 
-    /// The same tensor. If it is quantized, `inspect` sees each row that is read.
-    pub(crate) fn inspected(self, inspect: impl Fn(&QuantizedRow) + Send + Sync + 'static) -> Self {
-        let Some(quantization) = self.format().quantization() else { return self };
-        Self::quantized(quantization, [self.rows, self.columns], move |row: usize, into: &mut QuantizedRow| {
-            self.read_quantized(row, into);
-            inspect(into);
-        })
+    /// The same tensor, which calls `spoil` for a weight or a scale that is not finite. Floats are checked at once, and
+    /// quantized rows as they are read.
+    pub(crate) fn checked(self, spoil: impl Fn() + Send + Sync + 'static) -> Self {
+        match self.storage {
+            Storage::Floats(dtype, ref bytes) => {
+                if !dtype.are_finite(bytes) {
+                    spoil();
+                }
+                self
+            }
+            Storage::Quantized(quantization, _) => {
+                Self::quantized(quantization, [self.rows, self.columns], move |row: usize, into: &mut QuantizedRow| {
+                    self.read_quantized(row, into);
+                    if !into.factors.iter().flatten().fold(true, |all, factor| all & factor.is_finite()) {
+                        spoil();
+                    }
+                })
+            }
+        }
     }
 
     /// Row `index` of a tensor of floats, as a matrix of `rows` rows. Nothing is copied.

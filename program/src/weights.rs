@@ -167,7 +167,7 @@ impl MatrixSpec {
 
     /// The bytes that this rank keeps of it.
     pub(crate) fn bytes(&self) -> usize {
-        let is_widened = self.is_gated && self.parts[0].kept != self.parts[1].kept;
+        let is_widened = self.is_widened(&self.parts, |part| part.kept);
         let kept = |part: &TensorRows| if is_widened { Kept::Floats } else { part.kept };
         self.parts.iter().map(|part| part.own.len() * kept(part).row_bytes(self.inputs)).sum()
     }
@@ -176,33 +176,46 @@ impl MatrixSpec {
         self.parts.iter().map(|part| part.own.len()).sum()
     }
 
-    /// Has `load` make the matrix from its parts. They may differ in format, except that a gate and an up matrix are
-    /// multiplied as one. If those differ, both become bf16.
+    /// Parts may differ in `format`, except that a gate and an up matrix are multiplied as one. If those differ, both
+    /// become bf16.
+    fn is_widened<P, F: PartialEq>(&self, parts: &[P], format: impl Fn(&P) -> F) -> bool {
+        self.is_gated && format(&parts[0]) != format(&parts[1])
+    }
+
+    /// Has `load` make the matrix from its parts.
     pub(crate) fn load<M, E: From<WeightError>>(
         &self,
         source: &dyn WeightSource,
         load: impl FnOnce(&[Tensor]) -> Result<M, E>,
     ) -> Result<M, E> {
-        // Rows are read only as they are packed, so a bad one is known afterwards.
-        let (mut parts, spoiled) = (Vec::new(), Arc::new(OnceLock::new()));
-        for (index, part) in self.parts.iter().enumerate() {
-            let spoiled = Arc::clone(&spoiled);
-            parts.push(part.read(source, Some(self.inputs))?.inspected(move |row| {
-                if !row.factors.iter().flatten().fold(true, |all, factor| all & factor.is_finite()) {
-                    _ = spoiled.set(index);
+        load_finite(&self.parts, source, Some(self.inputs), |mut parts| {
+            if self.is_widened(&parts, Tensor::format) {
+                for part in &mut parts {
+                    *part = Tensor::new(Dtype::Bf16, &[part.rows(), part.columns()], part.bytes_as(Dtype::Bf16));
                 }
-            }));
-        }
-        if self.is_gated && parts[0].format() != parts[1].format() {
-            for part in &mut parts {
-                *part = Tensor::new(Dtype::Bf16, &[part.rows(), part.columns()], part.bytes_as(Dtype::Bf16));
             }
-        }
-        let matrix = load(&parts)?;
-        match spoiled.get().map(|&index| &self.parts[index].name) {
-            Some(name) => Err(WeightError(format!("tensor {name} has a weight or a scale that is not finite")).into()),
-            None => Ok(matrix),
-        }
+            load(&parts)
+        })
+    }
+}
+
+/// Gives `load` the tensors of `parts`, and refuses any that has a weight or a scale that is not finite.
+fn load_finite<M, E: From<WeightError>>(
+    parts: &[TensorRows],
+    source: &dyn WeightSource,
+    inputs: Option<usize>,
+    load: impl FnOnce(Vec<Tensor>) -> Result<M, E>,
+) -> Result<M, E> {
+    // Quantized rows are read only as they are packed, so a bad one is known afterwards.
+    let spoiled = Arc::new(OnceLock::new());
+    let read = |(index, part): (usize, &TensorRows)| {
+        let spoiled = Arc::clone(&spoiled);
+        Ok(part.read(source, inputs)?.checked(move || _ = spoiled.set(index)))
+    };
+    let loaded = load(parts.iter().enumerate().map(read).collect::<Result<_, WeightError>>()?)?;
+    match spoiled.get().map(|&index| &parts[index].name) {
+        Some(name) => Err(WeightError(format!("tensor {name} has a weight or a scale that is not finite")).into()),
+        None => Ok(loaded),
     }
 }
 
@@ -224,10 +237,9 @@ impl VectorSpec {
     }
 
     pub(crate) fn read(&self, source: &dyn WeightSource) -> Result<Vec<f32>, WeightError> {
-        let mut values = Vec::new();
-        for part in &self.parts {
-            values.extend(part.read(source, None)?.values());
-        }
-        Ok(values.into_iter().map(|value| if self.adds_one { value + 1.0 } else { value } * self.scale).collect())
+        let adjusted = |value: f32| if self.adds_one { value + 1.0 } else { value } * self.scale;
+        load_finite(&self.parts, source, None, |parts| {
+            Ok(parts.iter().flat_map(Tensor::values).map(adjusted).collect())
+        })
     }
 }

@@ -34,10 +34,7 @@ impl TransportChoice {
         if let Some(kind) = self.only {
             return Ok(Box::new(FallbackTransport::new(vec![start(kind)?])));
         }
-        let mut transports = Vec::new();
-        if !config.memory.iter().all(|arena| arena.is_host()) {
-            transports.extend(start(TransportKind::Shm).inspect_err(|error| tracing::info!("{error}")));
-        }
+        let mut transports = Vec::from_iter(start(TransportKind::Shm).inspect_err(|error| tracing::info!("{error}")));
         match start(TransportKind::Rdma) {
             Ok(rdma) => transports.push(rdma),
             Err(error) if asks_for_rdma => return Err(error),

@@ -138,7 +138,7 @@ fn parse_ratio(text: &str) -> Result<f64, &'static str> {
 
 /// A number of bytes. A number with no unit counts in units of `bare` bytes. Without `bare` it is refused, since 64
 /// could mean anything.
-fn parse_size(text: &str, bare: Option<f64>) -> Result<u64, &'static str> {
+pub(crate) fn parse_size(text: &str, bare: Option<f64>) -> Result<u64, &'static str> {
     let bytes = match text.trim().parse::<f64>() {
         Ok(number) => bare.map(|unit| number * unit),
         Err(_) => text.trim().parse::<ByteSize>().ok().map(|size| size.as_u64() as f64),

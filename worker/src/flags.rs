@@ -16,7 +16,7 @@ use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
 use crate::role::RoleState;
-use crate::{ModelFlags, RankFlags, RoleSettings, SglangFlags, SpeculationFlags};
+use crate::{ModelFlags, RankFlags, RoleSettings, SglangFlags, SpeculationFlags, WeightCacheFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
@@ -24,6 +24,8 @@ pub struct WorkerFlags {
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub model: ModelFlags,
+    #[command(flatten)]
+    weight_cache: WeightCacheFlags,
 
     /// The address to bind
     #[arg(long, default_value = "127.0.0.1", value_parser = parse_host)]
@@ -106,6 +108,9 @@ pub struct WorkerFlags {
     /// How many workers on this host hold the same weights
     #[arg(long, hide = true, default_value_t = 1, value_parser = count(1, 1024))]
     copies: usize,
+    /// In how many ways they pack them
+    #[arg(long, hide = true, default_value_t = 1, value_parser = count(1, 1024))]
+    layouts: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -130,6 +135,12 @@ impl WorkerFlags {
     pub fn loads_same_weights(&self, other: &Self) -> bool {
         (&self.model.model_path, &self.model.quantization, self.device)
             == (&other.model.model_path, &other.model.quantization, other.device)
+    }
+
+    /// Whether a worker with `other` would map the same files of packed weights, if it loaded the same model.
+    pub fn packs_alike(&self, other: &Self) -> bool {
+        (self.ranks.sizes(), self.cpu_kernels, &self.weight_cache)
+            == (other.ranks.sizes(), other.cpu_kernels, &other.weight_cache)
     }
 
     /// Where the model's files are. If they must be downloaded, a model that would not fit is refused first.
@@ -163,6 +174,8 @@ impl WorkerFlags {
             folder,
             ranks,
             copies: self.copies,
+            layouts: self.layouts,
+            weight_cache: self.weight_cache.config(),
             device: match self.device {
                 DeviceFlag::Auto => Device::Auto,
                 DeviceFlag::Cpu => Device::Cpu,

@@ -22,7 +22,7 @@ pub(crate) struct HandoffFlags {
     /// The address that other workers reach this one at [default: the one that they dial]
     #[arg(long, value_name = "HOST", value_parser = parse_host)]
     advertise_host: Option<IpAddr>,
-    /// How KV pages travel: auto is shm between GPUs of one host, else RDMA where both ends have it, else TCP; quic is encrypted
+    /// How KV pages travel: auto is shm within one host, else RDMA where both ends have it, else TCP; quic is encrypted
     #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "quic", "rdma", "shm"])]
     transport: String,
     /// The RDMA devices to use: names, such as mlx5_0,mlx5_1, or a map by GPU, such as {"0": "mlx5_0", "1": "mlx5_1"},

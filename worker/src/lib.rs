@@ -17,6 +17,7 @@ mod sglang;
 mod speculation;
 mod throughput;
 mod verify;
+mod weight_cache;
 
 pub use baton_engine::{HostMemory, check_lone_worker, die_with_parent, own_program};
 pub use baton_server::{DEFAULT_BOOTSTRAP_PORT, Role};
@@ -27,3 +28,4 @@ pub use role::RoleSettings;
 pub use run::run;
 pub use sglang::SglangFlags;
 pub use speculation::SpeculationFlags;
+pub use weight_cache::WeightCacheFlags;

@@ -41,6 +41,11 @@ pub struct RankFlags {
 }
 
 impl RankFlags {
+    /// The tensor-, pipeline- and expert-parallel sizes.
+    pub(crate) fn sizes(&self) -> [usize; 3] {
+        [self.tp_size, self.pp_size, self.ep_size]
+    }
+
     /// Fails unless the flags fit together.
     pub fn config(&self) -> anyhow::Result<RankConfig> {
         let Self { tp_size: tp, pp_size: pp, ep_size: ep, nnodes: nodes, node_rank: node, .. } = *self;

@@ -9,8 +9,8 @@ use crate::error::{CheckpointError, Result};
 
 /// Weights in a block of a K-quant.
 const SUPER_BLOCK: usize = 256;
-const FP4: Codes = Codes::Table(&DOUBLED_FP4);
-const NONLINEAR: Codes = Codes::Table(&NONLINEAR_VALUES);
+const FP4: Codes = Codes::Table(DOUBLED_FP4);
+const NONLINEAR: Codes = Codes::Table(NONLINEAR_VALUES);
 
 /// Unpacks the bytes of one row.
 pub(super) type RowReader = fn(&[u8], &mut QuantizedRow);

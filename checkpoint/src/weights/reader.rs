@@ -71,22 +71,15 @@ impl Reader {
         })
     }
 
-    /// Refuses values that mean no number, and zero points that the config says are not there.
+    /// Refuses FP8 values that would be misread as numbers, and zero points that the config says are not there. Other
+    /// scales that are not finite are refused as the matrix loads.
     pub fn check_values(&self, parts: &Parts) -> Result<()> {
         let any = |bytes: &[u8], is_bad: fn(u8) -> bool| bytes.iter().fold(false, |any, &byte| any | is_bad(byte));
         if self.scheme.number.codes() == Codes::Fp8 && any(&self.codes, |code| code & 0x7f == 0x7f) {
             return Err(parts.codes.invalid("has a NaN"));
         }
-        let has_bad_scale = match self.scale_type {
-            FactorType::E4m3 => any(&self.scales, |bits| bits >= 0x7f),
-            kind => self.scales.chunks(kind.bytes()).any(|bytes| !decode(kind, bytes).is_finite()),
-        };
-        if has_bad_scale {
-            return Err(parts.scales.invalid("has a scale that is not finite, or a negative one in FP8"));
-        }
-        if let Some(part) = parts.global_scale.as_ref().filter(|_| self.global_scales.iter().any(|it| !it.is_finite()))
-        {
-            return Err(part.invalid("gives a scale that is not finite"));
+        if self.scale_type == FactorType::E4m3 && any(&self.scales, |bits| bits >= 0x7f) {
+            return Err(parts.scales.invalid("has a NaN or a negative scale"));
         }
         let mut zeros = vec![0.0; self.groups()];
         let has_zero_points = |row| {

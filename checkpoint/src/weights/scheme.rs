@@ -65,7 +65,7 @@ impl Number {
             Self::Int4 => Codes::Integer { bits: 4, zero: 8 },
             Self::Int8 => Codes::Integer { bits: 8, zero: 128 },
             Self::Fp8 => Codes::Fp8,
-            Self::Mxfp4 | Self::Nvfp4 => Codes::Table(&DOUBLED_FP4),
+            Self::Mxfp4 | Self::Nvfp4 => Codes::Table(DOUBLED_FP4),
         }
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use baton_kernels::cpu::Isa;
 use baton_kernels::cuda;
 use baton_transfer::rdma::{self, Port, RdmaOptions, RdmaTransport};
+use baton_weight_cache::WeightCache;
 use baton_worker::HostMemory;
 
 /// The number of the Linux capability that lifts the limit on locked memory.
@@ -18,6 +19,8 @@ pub struct Machine {
     /// Why other paths that the processor has cannot be taken.
     pub kernel_obstacles: Vec<&'static str>,
     pub memory: Option<HostMemory>,
+    /// With the bytes that it holds.
+    pub weight_cache: Option<(WeightCache, u64)>,
     pub has_nvidia_device: bool,
     /// Each GPU, or why none can be used.
     pub gpus: Result<Vec<String>, String>,
@@ -32,7 +35,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn examine() -> Self {
+    pub fn examine(weight_cache: Option<WeightCache>) -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let model = field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
         let capabilities = field("/proc/self/status", "CapEff").and_then(|bits| u64::from_str_radix(&bits, 16).ok());
@@ -43,6 +46,7 @@ impl Machine {
             kernels: Isa::available(),
             kernel_obstacles: Isa::ALL.into_iter().filter_map(Isa::obstacle).collect(),
             memory: HostMemory::read(),
+            weight_cache: weight_cache.map(|cache| (cache.clone(), cache.used_bytes().unwrap_or(0))),
             has_nvidia_device: Path::new("/dev/nvidiactl").exists(),
             gpus: gpus(),
             ports: rdma::ports(),

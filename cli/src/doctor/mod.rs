@@ -6,7 +6,8 @@ mod model;
 use baton_models::Architecture;
 use baton_program::KvType;
 use baton_transfer::rdma::Port;
-use baton_worker::QuantizationFlag;
+use baton_weight_cache::WeightCache;
+use baton_worker::{QuantizationFlag, WeightCacheFlags};
 
 use self::machine::Machine;
 use crate::{client, terminal};
@@ -27,6 +28,8 @@ pub struct Args {
     /// Count the cache as a worker with this flag keeps it: auto, int8 or fp8_e4m3
     #[arg(long, value_name = "TYPE", default_value = "auto")]
     kv_cache_dtype: KvType,
+    #[command(flatten)]
+    weight_cache: WeightCacheFlags,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
@@ -35,7 +38,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         let found = client::runtime()?.block_on(baton_models::locate_architecture(model_path))?;
         architecture = Some(found.quantized(args.quantization.name.as_deref())?.with_kv_type(args.kv_cache_dtype));
     }
-    terminal::print(&report(&Machine::examine(), architecture.as_ref()))
+    terminal::print(&report(&Machine::examine(args.weight_cache.config()), architecture.as_ref()))
 }
 
 fn report(machine: &Machine, architecture: Option<&Architecture>) -> String {
@@ -72,11 +75,16 @@ fn facts(machine: &Machine) -> Vec<Fact> {
     vec![
         ("CPU", vec![machine.cpu.clone(), format!("kernels, fastest first: {}", kernels.join(", "))]),
         ("Memory", memory),
+        ("Weight cache", vec![machine.weight_cache.as_ref().map_or("not used".into(), describe_cache)]),
         ("GPU", machine.gpus.clone().unwrap_or_else(|why| vec![format!("not used: {why}")])),
         ("RDMA", rdma),
         ("Locked memory", vec![machine.locked_memory.map_or("unlimited".into(), size)]),
         ("Open files", vec![machine.open_files.map_or("unlimited".into(), |limit| limit.to_string())]),
     ]
+}
+
+fn describe_cache((cache, used): &(WeightCache, u64)) -> String {
+    format!("{} of at most {}, in {:?}", size(*used), size(cache.limit), cache.folder)
 }
 
 fn describe(port: &Port) -> Vec<String> {
@@ -132,6 +140,7 @@ mod tests {
             kernels: vec![Isa::Portable, Isa::Avx2],
             kernel_obstacles: Vec::new(),
             memory: Some(HostMemory { total: 16 << 30, available: 3 << 29, container: None }),
+            weight_cache: None,
             has_nvidia_device: false,
             gpus: Err("the driver is too old".into()),
             ports: Vec::new(),

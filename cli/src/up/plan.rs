@@ -78,8 +78,10 @@ pub fn workers(args: &Args, matches: &ArgMatches) -> anyhow::Result<Vec<WorkerPl
         let RolePlan { role, ranks, spans_hosts, .. } = *role_plan;
         let is_copy = |other: &&RolePlan| !other.spans_hosts && other.parsed.loads_same_weights(&role_plan.parsed);
         let copies: usize = if spans_hosts { 1 } else { role_plans.iter().filter(is_copy).map(|it| it.workers).sum() };
+        let packs_otherwise = |other: &RolePlan| other.workers > 0 && !other.parsed.packs_alike(&role_plan.parsed);
+        let layouts = copies.min(1 + usize::from(role_plans.iter().any(packs_otherwise)));
         let seat = flag("seat", format!("{rank_offset}/{total_ranks}"));
-        let assigned = [seat, flag("copies", copies.to_string())];
+        let assigned = [seat, flag("copies", copies.to_string()), flag("layouts", layouts.to_string())];
         let port = assign_port(role_plan.first_port, &mut bootstrap_ports)?;
         let flags = [&assigned, &role_plan.flags[..], &[flag(BOOTSTRAP_PORT, port.to_string())]].concat();
         let files = role_plan.parsed.clone().files().map(|(name, path)| (name, path.clone())).collect();

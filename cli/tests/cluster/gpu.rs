@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Process, bits, eventually, fixture, program, prompt, sampled, server, with};
+use crate::harness::{Process, bare_command, bits, eventually, fixture, prompt, sampled, server, with};
 use crate::partial_pages::assert_forks_have_cold_bits;
 use crate::ranks_rig::Faults;
 use crate::reference::check_tiny_model;
@@ -86,7 +86,7 @@ async fn pages_evicted_from_the_gpu_come_back_from_l2_with_the_same_bits() {
 }
 
 fn decode_worker(device: &str) -> Command {
-    let mut command = Command::new(program());
+    let mut command = bare_command();
     command.args(["decode", "--port", "0", "--disaggregation-bootstrap-port", "0", "--device", device]);
     command.arg("--model-path").arg(fixture("tiny-llama3")).env_remove("RUST_LOG");
     command
@@ -144,7 +144,7 @@ fn the_kernel_benchmark_rates_every_kernel_on_each_device_and_disowns_an_emulato
     let devices = [Some(("cpu", "CPU".to_owned())), gpu("the benchmark on CUDA").map(|name| ("cuda", name))];
     for (device, name) in devices.into_iter().flatten() {
         let bench = |flags: &[&str]| {
-            let mut command = Command::new(program());
+            let mut command = bare_command();
             let output =
                 command.args(["bench", "kernels", "--small", "--device", device]).args(flags).output().unwrap();
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

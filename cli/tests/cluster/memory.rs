@@ -38,9 +38,12 @@ fn huge_checkpoint() -> tempfile::TempDir {
 #[test]
 fn a_model_that_is_larger_than_the_hosts_memory_is_refused_before_it_is_read() {
     let model = huge_checkpoint();
-    for (command, needed) in
-        [("decode", "need 5.8 TiB on this host"), ("up", "need 11.6 TiB for 2 workers on this host")]
-    {
+    for (command, needed) in [
+        ("decode", "need 5.8 TiB on this host"),
+        ("up", "need 11.6 TiB for 2 workers on this host"),
+        ("up --weight-cache-size 20TiB", "need 5.8 TiB on this host"),
+        ("up --weight-cache-size 20TiB --prefill-args '--pp-size 2'", "need 11.6 TiB for 2 workers on this host"),
+    ] {
         let said = Process::refusal(&format!("{command} --port 0 --device cpu"), model.path());
         assert!(said.contains(needed) && said.contains("hosts like this one"), "{said}");
     }

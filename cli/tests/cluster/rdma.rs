@@ -24,7 +24,7 @@ pub async fn transports_used(decode: &Api) -> Vec<&'static str> {
         || metrics.lines().filter(|line| line.starts_with("baton_transfer_reads_total{") && !line.ends_with(" 0"));
     assert!(counts().all(|line| line.contains("outcome=\"ok\"")), "{metrics}");
     let is_used = |name: &&str| counts().any(|line| line.contains(&format!("transport=\"{name}\"")));
-    ["rdma", "tcp", "quic"].into_iter().filter(is_used).collect()
+    ["shm", "rdma", "tcp", "quic"].into_iter().filter(is_used).collect()
 }
 
 /// Hands a prompt from `prefill` to `decode`, and compares the answer with one that `decode` computes alone. It is two
@@ -92,7 +92,7 @@ async fn over_verbs_a_handoff_has_the_bits_of_one_engine_and_auto_prefers_them()
 #[tokio::test]
 async fn without_verbs_auto_says_why_it_takes_tcp_and_rdma_is_refused() {
     let Some(why) = obstacle() else { return skip("this machine has RDMA") };
-    let (prefill, decode) = (Process::worker("prefill", "").await, Process::worker("decode", "").await);
+    let (prefill, decode) = (Process::worker("prefill", "--transport tcp").await, Process::worker("decode", "").await);
     decode.wait_for_log(&format!("KV pages travel over TCP: {why}")).await;
     assert_hands_off(&prefill, &decode, 1).await;
     assert_eq!(transports_used(&decode).await, ["tcp"]);

@@ -70,7 +70,8 @@ pub async fn assert_sidecars_move_over(transport: &str, splits: [&str; 2]) {
 }
 
 #[tokio::test]
-async fn sidecar_state_goes_with_its_pages_over_tcp_and_quic_between_unequal_splits() {
+async fn sidecar_state_goes_with_its_pages_over_shared_memory_tcp_and_quic_between_unequal_splits() {
+    assert_sidecars_move_over("shm", ["--tp-size 2 --pp-size 2", "--tp-size 2"]).await;
     assert_sidecars_move_over("tcp", ["--pp-size 2", "--tp-size 2"]).await;
     assert_sidecars_move_over("quic", ["--tp-size 2", "--pp-size 2"]).await;
 }

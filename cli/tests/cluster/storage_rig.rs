@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 pub use self::stores::{Kind, State, Store, disk_use};
-use crate::harness::{Api, Process, bits, eventually, fixture, program, prompt, sampled, with};
+use crate::harness::{Api, Process, bare_command, bits, eventually, fixture, prompt, sampled, with};
 
 #[path = "../../../storage/tests/storage/stores.rs"]
 mod stores;
@@ -37,7 +37,7 @@ impl Rig {
 
     /// `baton COMMAND` with no store. It has none of this process's S3 settings, only the store's.
     pub fn command(&self, name: &str) -> Command {
-        let mut command = Command::new(program());
+        let mut command = bare_command();
         command.arg(name).args("--port 0 --device cpu --threads 1 --disaggregation-bootstrap-port 0".split(' '));
         command.arg("--model-path").arg(&self.model);
         for (variable, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("AWS_")) {

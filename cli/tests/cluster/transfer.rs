@@ -167,7 +167,7 @@ async fn a_router_dials_no_address_that_a_client_gives_it() {
 
 #[test]
 fn the_benchmark_moves_the_pages_that_it_reports() {
-    for transport in ["tcp", "quic"] {
+    for transport in ["shm", "tcp", "quic"] {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_baton"));
         let output = command.args("bench transfer --mib 2 --layers 7 --json --transport".split(' ')).arg(transport);
         let report: Value = serde_json::from_slice(&output.output().unwrap().stdout).unwrap();

@@ -24,9 +24,11 @@ const PIECES: [(usize, i32, u16); 4] = [(0, 4, 0x0780), (1, 8, 0x0078), (2, 11, 
 
 /// A weight that is below its base. A panel's patches ascend, and end with [`Patch::END`].
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Patch {
     slot: u32,
-    value: u16,
+    /// Its 16 bits. The field is wider, so that a patch has no padding and can be saved as bytes.
+    value: u32,
 }
 
 impl Patch {
@@ -79,7 +81,7 @@ impl Panel {
                 let slots = (index * GROUP * WIDTH..).zip(group.as_flattened());
                 let values = slots.zip(bases.as_flattened().iter().cycle());
                 let below = values.filter(|&((_, value), &base)| value & !SIGN < base);
-                patches.extend(below.map(|((slot, &value), _)| Patch { slot: slot as u32, value }));
+                patches.extend(below.map(|((slot, &value), _)| Patch { slot: slot as u32, value: value.into() }));
             }
         }
         patches.push(Patch::END);
@@ -105,7 +107,7 @@ impl Panel {
         if short & EXCESS == 0
             && let Ok(found) = patches.binary_search_by_key(&slot, |patch| patch.slot as usize)
         {
-            return patches[found].value;
+            return patches[found].value as u16;
         }
         short + read(self.bases.wrapping_add(register % BASES * width))
     }
@@ -171,7 +173,7 @@ impl<V: Vector> Groups<V> for CompactGroups<V> {
                 let mut words = std::mem::MaybeUninit::new(group);
                 while (*self.patch).slot < end {
                     let Patch { slot, value } = *self.patch;
-                    words.as_mut_ptr().cast::<u16>().add((slot - first) as usize).write(value);
+                    words.as_mut_ptr().cast::<u16>().add((slot - first) as usize).write(value as u16);
                     self.patch = self.patch.add(1);
                 }
                 group = words.assume_init();

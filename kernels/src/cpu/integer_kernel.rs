@@ -6,7 +6,7 @@ use super::integers::Integers;
 use super::vector::Vector;
 
 /// One [`Integers`] that this machine can run.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Instructions {
     Portable,
     #[cfg(target_arch = "x86_64")]

@@ -34,10 +34,17 @@ pub struct KvCache {
 impl KvCache {
     pub fn new(group: &CacheGroup, page_tokens: usize, pages: usize) -> Result<Self, BackendError> {
         let layout = group.spec(page_tokens).layout;
-        let arena = HostArena::new(layout.clone(), pages).map_err(|error| {
+        let arena = HostArena::shareable(layout.clone(), pages).map_err(|error| {
             BackendError::OutOfMemory(format!("cannot map {pages} KV pages of {} bytes: {error}", layout.page_bytes()))
         })?;
         Ok(Self { arena: Arc::new(arena), group: group.clone() })
+    }
+
+    /// [Prepares](HostArena::prepare) the pages that `rows` are stored in. `tables` has the pages of each chunk.
+    pub fn prepare(&self, rows: &[Row], tables: &[&[PageId]]) {
+        let page_tokens = self.arena.layout().page_tokens;
+        let pages = rows.iter().filter_map(|row| tables[row.chunk as usize].get(row.position as usize / page_tokens));
+        pages.for_each(|&page| self.arena.prepare(page));
     }
 
     /// The tiles of the model's layer `layer`, which belongs to this group.

@@ -1,5 +1,6 @@
 //! Memory for weights and buffers, and the two ways that a buffer is laid out.
 
+use baton_hicache::huge_pages::HUGE_PAGE_BYTES;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::vector::LINE;
@@ -7,7 +8,6 @@ use crate::BackendError;
 
 /// Allocations share mappings of at least this size, so that only the end of a mapping leaves a huge page part empty.
 const MAPPING_BYTES: usize = 1 << 30;
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Values in a block, which is one cache line.
 pub const BLOCK: usize = LINE / size_of::<f32>();

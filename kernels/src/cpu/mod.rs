@@ -55,6 +55,7 @@ use self::integer_kernel::{Instructions, IntegerKernel};
 pub use self::isa::Isa;
 use self::kv::KvCache;
 use self::matrix::Matrix;
+pub use self::matrix::image::{Image, PackError, Packer};
 use self::memory::{BLOCK, BumpAllocator};
 use self::operands::OperandLayout;
 use self::process_group::Collectives;
@@ -97,6 +98,8 @@ pub struct Cpu {
     pool: ThreadPool,
     /// Holds the buffers and the matrices, which point into it.
     _memory: BumpAllocator,
+    /// If there is one, the matrices point into it instead.
+    _image: Option<Image>,
     buffers: Buffers,
     /// The segments of each matrix. Only one with several parts that is not gated can have more than one.
     matrices: Vec<Vec<Matrix>>,
@@ -191,6 +194,17 @@ impl Cpu {
         capacity: Capacity,
         options: CpuOptions,
     ) -> Result<Self, BackendError> {
+        Self::with_image(program, weights, capacity, options, &mut |_| Ok(None))
+    }
+
+    /// The same, but it computes from the image that `find_image` gives, if any, and packs no matrix for itself.
+    pub fn with_image(
+        program: Program,
+        weights: &dyn WeightSource,
+        capacity: Capacity,
+        options: CpuOptions,
+        find_image: &mut dyn FnMut(Packer) -> Result<Option<Image>, BackendError>,
+    ) -> Result<Self, BackendError> {
         program.check()?;
         check_limits(&program, capacity)?;
         let kernels = IsaKernels::choose(options.isa)?;
@@ -201,9 +215,13 @@ impl Cpu {
         let buffers = Buffers::new(&program, capacity.max_rows, &mut memory)?;
         let rope = |spec| Rope::new(spec, capacity.max_rows, &mut memory);
         let ropes = program.ropes.iter().map(rope).collect::<Result<_, _>>()?;
-        let matrices = program.load_matrices(weights, |spec, parts| {
-            Matrix::pack(parts, spec.is_gated, &kernels, &mut memory, &mut pool)
-        })?;
+        let image = find_image(Packer { program: &program, weights, kernels: &kernels, pool: &mut pool })?;
+        let matrices = match &image {
+            Some(image) => image.matrices(&kernels),
+            None => program.load_matrices(weights, |spec, parts| {
+                Matrix::pack(parts, spec.is_gated, &kernels, &mut memory, &mut pool)
+            })?,
+        };
         let experts = moe::Workspace::new(&program, capacity.max_rows, &mut memory)?;
         let mut vectors = program.load_vectors(weights)?;
         vectors.iter_mut().for_each(|vector| vector.resize(vector.len().next_multiple_of(BLOCK), 0.0));
@@ -217,6 +235,7 @@ impl Cpu {
             obstacle: options.isa.map_or_else(|| Isa::Amx.obstacle(), |_| None),
             pool,
             _memory: memory,
+            _image: image,
             buffers,
             matrices,
             experts,

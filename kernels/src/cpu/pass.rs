@@ -34,6 +34,7 @@ pub fn run<V: Vector>(cpu: &mut Cpu, batch: &Batch, progress: LayersDone) -> Res
     let pages = cpu.caches.iter().map(|cache| cache.arena.pages());
     cpu.capacity.validate(batch, &cpu.program, pages, cpu.sampled.len())?;
     let plan = Plan::new(batch, cpu.caches.len(), &cpu.sampled);
+    cpu.caches.iter().zip(&plan.pages).for_each(|(cache, tables)| cache.prepare(&plan.rows, tables));
     for rope in &cpu.ropes {
         // SAFETY: see the module.
         unsafe { rope.prepare(&plan.rows, &mut cpu.pool) };

@@ -5,8 +5,8 @@ use baton_program::{Codes, DOUBLED_FP4, Factor, FactorType, Quantization, Quanti
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-const FP4: Codes = Codes::Table(&DOUBLED_FP4);
-const WIDE_TABLE: Codes = Codes::Table(&[-128, -100, -80, -60, -45, -30, -20, -9, 1, 12, 25, 40, 55, 70, 90, 127]);
+const FP4: Codes = Codes::Table(DOUBLED_FP4);
+const WIDE_TABLE: Codes = Codes::Table([-128, -100, -80, -60, -45, -30, -20, -9, 1, 12, 25, 40, 55, 70, 90, 127]);
 
 type Product = (Factor, Option<Factor>);
 

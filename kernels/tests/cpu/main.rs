@@ -4,6 +4,7 @@ mod accuracy;
 #[path = "../common/mod.rs"]
 mod common;
 mod families;
+mod images;
 mod kv_types;
 mod latent;
 mod passes;

@@ -6,7 +6,7 @@ use baton_batch::{Chunk, Input, LogitsRequest, NextToken};
 use baton_hicache::PageId;
 use baton_kernels::cpu::{Cpu, CpuOptions, Isa};
 use baton_kernels::{Backend, BackendError};
-use baton_program::{Op, Program, Quantizer};
+use baton_program::{Dtype, Op, Program, Quantizer};
 
 use crate::common::Model;
 use crate::rig::on_cpu;
@@ -50,6 +50,20 @@ fn the_default_path_is_the_fastest_and_on_aarch64_that_is_neon() {
 fn sizes_and_tensors_that_do_not_fit_are_refused() {
     assert_names(open(&Model::plain([8, 8, 2, 1, 514, 10]), OPTIONS), "head_dim");
     assert_names(open(&Model::plain(SIZES).with_capacity(|capacity| capacity.max_rows = 0), OPTIONS), "above zero");
+}
+
+#[test]
+fn a_float_that_is_not_finite_is_refused_in_a_matrix_or_a_vector() {
+    for (name, len) in [("model.layers.1.mlp.up_proj.weight", SIZES[0] * SIZES[1]), ("model.norm.weight", SIZES[0])] {
+        for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
+            // The largest f32 is infinite in 16 bits.
+            for bad in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MAX] {
+                let weights = (1..=len).map(|count| if count == len { bad } else { -60000.0 }).collect();
+                let model = Model::of("llama", SIZES, 2, dtype, None).with_tensor(name, weights);
+                assert_names(open(&model, OPTIONS), &format!("{name} has a weight or a scale that is not finite"));
+            }
+        }
+    }
 }
 
 #[test]

@@ -251,18 +251,27 @@ fn a_files_text_reaches_an_error_only_as_one_short_line() {
 
 #[test]
 fn a_code_or_a_scale_that_is_no_number_is_refused_by_its_tensors_name() {
+    let refusal = |format, part, bytes: &[u8]| {
+        let model = Files::of(format).overwrite(part, bytes).open().unwrap();
+        let read = |_: &_, parts: &[Tensor]| Ok::<_, WeightError>(parts.iter().flat_map(Tensor::values).count());
+        model.architecture().whole().load_matrices(model.checkpoint(), read).unwrap_err().0
+    };
+    for (format, part, byte) in
+        [("fp8-block", "weight", 0xff), ("ct-nvfp4", "weight_scale", 0x7f), ("ct-nvfp4", "weight_scale", 0xb8)]
+    {
+        let said = refusal(format, part, &[byte]);
+        assert!(said.contains(&format!("\"{O_PROJ}.{part}\"")), "{said}");
+    }
     for (format, part, bytes) in [
-        ("fp8-block", "weight", &[0xff][..]),
-        ("fp8-block", "weight_scale_inv", &f32::INFINITY.to_le_bytes()),
+        ("fp8-block", "weight_scale_inv", &f32::INFINITY.to_le_bytes()[..]),
         ("awq", "scales", &[0, 0x7e]),
+        ("gptq-act-order", "scales", &[0, 0x7e]),
         ("ct-mxfp4", "weight_scale", &[0xff]),
-        ("ct-nvfp4", "weight_scale", &[0x7f]),
-        ("ct-nvfp4", "weight_scale", &[0xb8]),
         ("ct-nvfp4", "weight_global_scale", &[0; 4]),
         ("modelopt-nvfp4", "weight_scale_2", &f32::NAN.to_le_bytes()),
     ] {
-        let said = load(&Files::of(format).overwrite(part, bytes).open().unwrap()).unwrap_err().to_string();
-        assert!(said.contains(&format!("\"{O_PROJ}.{part}\"")), "{said}");
+        let expected = format!("tensor {O_PROJ}.weight has a weight or a scale that is not finite");
+        assert_eq!(refusal(format, part, bytes), expected, "{format}");
     }
     // Its zero points are stored less one, so under this label they are not in the middle.
     let mislabelled = Files::of("gptq-4").set("checkpoint_format", json!("gptq_v2")).open().unwrap();

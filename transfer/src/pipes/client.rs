@@ -21,7 +21,7 @@ type StripeId = (SocketAddr, usize);
 pub struct Client {
     pool: Arc<PipePool>,
     stripes: Mutex<HashMap<RoomId, HashMap<StripeId, Stripe>>>,
-    /// Counts fetches from shared memory, which take the stripes in turn.
+    /// Counts the fetches that a GPU copies, which take the stripes in turn.
     turn: AtomicUsize,
 }
 
@@ -53,13 +53,14 @@ impl Client {
     }
 
     fn split(&self, read: &Read, completion: &Arc<ReadCompletion>) -> Result<Vec<(StripeId, QueuedFetch)>, ReadError> {
-        // With shared memory one copy kernel fills the GPU, so nothing is gained by dividing its work. Whole fetches
-        // take the stripes in turn, so that one is copied while the next is requested.
-        let (mut fetches, is_shm) = (Vec::new(), self.endpoint().kind == TransportKind::Shm);
+        let mut fetches = Vec::new();
         for (group, (memory, pages)) in self.pool.config.memory.iter().zip(&read.pages).enumerate() {
+            // One copy kernel fills a GPU, so nothing is gained by dividing its work. Whole fetches take the stripes in
+            // turn, so that one is copied while the next is requested.
+            let gpu_copies = self.endpoint().kind == TransportKind::Shm && !memory.is_host();
             for (peer, runs) in read.parts(self.endpoint().kind, group, memory.layout())? {
                 let bytes = pages.len() * runs.iter().map(|run| run.len).sum::<usize>();
-                let stripes = if is_shm { 1 } else { (bytes / MIN_STRIPE_BYTES).clamp(1, MAX_STRIPES) };
+                let stripes = if gpu_copies { 1 } else { (bytes / MIN_STRIPE_BYTES).clamp(1, MAX_STRIPES) };
                 let chunks = pages.chunks(pages.len().div_ceil(stripes).clamp(1, MAX_FETCH_PAGES));
                 fetches.extend(chunks.enumerate().map(|(index, pages)| {
                     let fetch = PageFetch {
@@ -74,8 +75,11 @@ impl Client {
                         runs: runs.clone(),
                         completion: Arc::clone(completion),
                     };
-                    let stripe =
-                        if is_shm { self.turn.fetch_add(1, Ordering::Relaxed) % MAX_STRIPES } else { index % stripes };
+                    let stripe = if gpu_copies {
+                        self.turn.fetch_add(1, Ordering::Relaxed) % MAX_STRIPES
+                    } else {
+                        index % stripes
+                    };
                     ((peer, stripe), queued)
                 }));
             }

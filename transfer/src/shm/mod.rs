@@ -1,5 +1,5 @@
-//! The shared-memory transport, for workers on one host. The reader maps the holder's arenas once, and copies tiles out
-//! of them itself.
+//! The shared-memory transport, for workers on one host. The reader is given the holder's arenas once, and copies tiles
+//! out of them itself.
 //!
 //! The reader still asks permission for each fetch, on a TCP pipe, so a read succeeds only if its grant was valid
 //! throughout:

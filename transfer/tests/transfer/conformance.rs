@@ -27,6 +27,13 @@ fn on_every_transport(test: impl Fn(Setup)) {
     }
 }
 
+/// For a `test` that needs no gate, and so can use the shared memory of CPU workers too.
+fn on_every_path(test: impl Fn(Setup)) {
+    on_every_transport(&test);
+    println!("over shm between host arenas");
+    test(Setup { memory: Memory::Shareable, ..Setup::new(TransportKind::Shm) });
+}
+
 /// Runs `test` on the transports in which the holder sends the bytes, and so can leave a read waiting for them.
 fn on_every_wire(test: impl Fn(Setup)) {
     on_every_transport(|setup| {
@@ -66,7 +73,7 @@ fn assert_nothing_lands_late(holder: &Rank, reader: &Rank, gate: &Gate) {
 
 #[test]
 fn scattered_pages_of_two_groups_arrive_block_by_block_and_nothing_else_is_written() {
-    on_every_transport(|setup| {
+    on_every_path(|setup| {
         let small = |layers: Vec<u32>| Layout { page_tokens: 2, head_dim: 8, layers, heads: 0..2 };
         let setup = Setup { layouts: vec![small(vec![0, 1, 3]), small(vec![2])], pages: 1000, ..setup };
         let (holder, reader) = (setup.holding(), setup.start());
@@ -87,7 +94,7 @@ fn scattered_pages_of_two_groups_arrive_block_by_block_and_nothing_else_is_writt
 
 #[test]
 fn ranks_that_split_heads_and_layers_differently_exchange_exactly_their_tiles() {
-    on_every_transport(|setup| {
+    on_every_path(|setup| {
         let shard = |layers, heads| Setup { layouts: vec![layout(layers, heads)], ..setup.clone() };
         let holders = [shard(0..4, 0..1), shard(0..1, 1..4), shard(1..4, 1..4)].map(|shard| shard.holding());
         let (holders, pages) = (holders.each_ref(), [(3, 9), (8, 2)]);
@@ -187,7 +194,7 @@ fn a_revocation_cuts_its_readers_off_and_keeps_the_pages_until_they_have_left() 
 
 #[test]
 fn a_damaged_or_stale_tile_fails_its_read() {
-    on_every_transport(|setup| {
+    on_every_path(|setup| {
         let (holder, reader, layout) = (setup.holding(), setup.start(), &setup.layouts[0]);
         let mut flipped = contents(layout, 9);
         flipped[2 * layout.layer_bytes() + layout.tile_bytes() + 77] ^= 4;
@@ -203,7 +210,7 @@ fn a_damaged_or_stale_tile_fails_its_read() {
 
 #[test]
 fn a_peer_with_another_secret_or_none_reads_nothing() {
-    on_every_transport(|setup| {
+    on_every_path(|setup| {
         let holder = setup.holding();
         for secret in ["another cluster's secret", ""] {
             let stranger = Setup { secret, ..setup.clone() }.start();
@@ -215,7 +222,7 @@ fn a_peer_with_another_secret_or_none_reads_nothing() {
 
 #[test]
 fn what_was_not_offered_is_refused() {
-    on_every_transport(|setup| {
+    on_every_path(|setup| {
         let (holder, reader) = (setup.holding(), setup.start());
         let page = |src| read_of(src, &[&holder], &[(1, 1), (src as u32, 2)]);
         let before_a_restart = Read { export: ExportId { boot: 6, ..EXPORT }, ..page(2) };

@@ -56,6 +56,14 @@ pub fn contents(layout: &Layout, page: u32) -> Vec<u8> {
     bytes
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Memory {
+    Private,
+    Shareable,
+    /// The only kind that can be shared and also stopped at a gate.
+    LikeGpu,
+}
+
 #[derive(Clone)]
 pub struct Setup {
     pub kind: Option<TransportKind>,
@@ -65,8 +73,8 @@ pub struct Setup {
     pub timeout: Duration,
     /// Without a gate, a NIC may use the arena directly.
     pub gate: Option<Arc<Gate>>,
-    /// Whether its arenas can be shared like a GPU's, and whether it can map a peer's.
-    pub is_shareable: bool,
+    pub memory: Memory,
+    /// Whether arenas that are like a GPU's can map a peer's.
     pub has_peer_access: bool,
 }
 
@@ -80,7 +88,7 @@ impl Setup {
             secret: SECRET,
             timeout: TEST_TIMEOUT,
             gate: None,
-            is_shareable: kind == TransportKind::Shm,
+            memory: if kind == TransportKind::Shm { Memory::LikeGpu } else { Memory::Private },
             has_peer_access: true,
         }
     }
@@ -101,13 +109,14 @@ impl Setup {
     }
 
     pub fn try_start(&self) -> Result<Rank, StartError> {
-        let arena = |layout: &Layout| Arc::new(HostArena::new(layout.clone(), self.pages as usize).unwrap());
+        let new = if self.memory == Memory::Shareable { HostArena::shareable } else { HostArena::new };
+        let arena = |layout: &Layout| Arc::new(new(layout.clone(), self.pages as usize).unwrap());
         let arenas: Vec<_> = self.layouts.iter().map(arena).collect();
         let memory = arenas.iter().cloned().map(|arena| match self.gate.clone() {
             Some(gate) => Arc::new(Gated { arena, gate }) as Arc<dyn KvMemory>,
             None => arena,
         });
-        let memory = memory.map(|arena| match self.is_shareable {
+        let memory = memory.map(|arena| match self.memory == Memory::LikeGpu {
             true => Arc::new(Shareable { arena, has_peer_access: self.has_peer_access }),
             false => arena,
         });

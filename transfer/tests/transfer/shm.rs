@@ -1,4 +1,4 @@
-//! Tests that are particular to shared memory, with host arenas in place of a GPU's.
+//! Tests that are particular to shared memory, on real host arenas and on ones that stand for a GPU's.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -16,7 +16,7 @@ use crate::rig::*;
 /// The arenas that have been shared, each with the file that stands for it.
 static SHARED: Mutex<Vec<(File, Weak<dyn KvMemory>)>> = Mutex::new(Vec::new());
 
-/// An arena that can be shared. A copy from it passes through the holder's gate, if it has one, on the reader's thread.
+/// An arena that is shared as a GPU's is. A copy from it passes through the holder's gate, if it has one, on the reader's thread.
 pub struct Shareable {
     pub arena: Arc<dyn KvMemory>,
     pub has_peer_access: bool,
@@ -75,7 +75,7 @@ impl PeerArena for Mapped {
 }
 
 fn shm() -> Setup {
-    Setup::new(TransportKind::Shm)
+    Setup { memory: Memory::LikeGpu, ..Setup::new(TransportKind::Shm) }
 }
 
 fn wait_until(what: &str, holds: impl Fn() -> bool) {
@@ -144,8 +144,18 @@ fn a_pool_that_cannot_be_mapped_fails_the_read_or_under_auto_is_read_another_way
 }
 
 #[test]
-fn host_memory_is_refused_and_auto_passes_over_it() {
-    let host = Setup { is_shareable: false, ..shm() };
-    assert!(host.try_start().err().unwrap().to_string().contains("it is for workers on GPUs"));
-    assert_eq!(Setup { kind: None, ..host }.start().holder().address(TransportKind::Shm), None);
+fn private_memory_is_refused_and_auto_passes_over_it() {
+    let private = Setup { memory: Memory::Private, ..shm() };
+    assert!(private.try_start().err().unwrap().to_string().contains("this KV pool is in private memory"));
+    assert_eq!(Setup { kind: None, ..private }.start().holder().address(TransportKind::Shm), None);
+}
+
+#[test]
+fn auto_takes_shared_memory_between_host_arenas_and_divides_a_large_read() {
+    let setup = Setup { kind: None, memory: Memory::Shareable, pages: 80, ..shm() };
+    let (holder, reader) = (setup.holding(), Setup { kind: Some(TransportKind::Shm), ..setup }.start());
+    assert_eq!(holder.holder().endpoints[0].kind, TransportKind::Shm);
+    let pages = Vec::from_iter((1..79).map(|page| (page, 79 - page)));
+    reader.begin(read_of(1, &[&holder], &pages)).wait().unwrap();
+    assert!(pages.into_iter().all(|page| reader.has(page)));
 }

@@ -1,5 +1,6 @@
 //! `baton bench transfer`: this process pulls pages from a child, as a decode worker does from a prefill worker.
 
+mod memcpy;
 mod report;
 mod side;
 
@@ -136,7 +137,10 @@ fn measure(args: &Args, reader: &mut Side, holder: Holder, blocks: &[u32]) -> an
             rows.push(Row { transport, run_bytes: block as usize * layout.layer_bytes(), bytes, seconds });
         }
     }
-    let Some((device, copy_bytes_per_second)) = copy else { return Ok(report::of_host(&rows, args.json)) };
+    let Some((device, copy_bytes_per_second)) = copy else {
+        let memcpy = (rows[0].transport == TransportKind::Shm).then(|| memcpy::rates(args, bytes)).transpose()?;
+        return Ok(report::of_host(&rows[0], memcpy, args.json));
+    };
     let seconds = args.time(|| reader.check())?;
     let limits =
         GpuLimits { device, copy_bytes_per_second, check_bytes_per_second: bytes as f64 / seconds[seconds.len() / 2] };

@@ -3,6 +3,7 @@
 use baton_transfer::protocol::TransportKind;
 use serde_json::{Value, json};
 
+use super::memcpy::MemcpyRates;
 use crate::bench::EMULATOR;
 use crate::table::columns;
 
@@ -52,9 +53,15 @@ impl Row {
     }
 }
 
-/// The report for pages in host memory, which has one row.
-pub fn of_host(rows: &[Row], as_json: bool) -> String {
-    if as_json { format!("{:#}\n", rows[0].json()) } else { columns(HEADINGS, rows.iter().map(Row::cells), 1..6) }
+/// The report for pages in host memory.
+pub fn of_host(row: &Row, memcpy: Option<MemcpyRates>, as_json: bool) -> String {
+    let (mut json, mut table) = (row.json(), columns(HEADINGS, std::iter::once(row.cells()), 1..6));
+    if let Some(MemcpyRates { on_one_thread, threads, on_all_threads }) = memcpy {
+        let [one, all] = [on_one_thread, on_all_threads].map(|rate| rate / 1e9);
+        json["memcpy"] = json!({"one_thread": one, "threads": threads, "all_threads": all});
+        table += &format!("\nmemcpy moves {one:.1} GB/s on one thread, and {all:.1} GB/s on {threads}.\n");
+    }
+    if as_json { format!("{json:#}\n") } else { table }
 }
 
 pub fn of_gpu(rows: &[Row], limits: &GpuLimits, as_json: bool) -> String {

@@ -42,7 +42,7 @@ impl Side {
         let gpu = (args.device == Device::Cuda).then(|| BarePool::new(0, &layout, 2 * count)).transpose()?;
         let arena = match &gpu {
             Some(gpu) => gpu.memory(),
-            None => Arc::new(HostArena::new(layout, 2 * count).context("cannot reserve the pages; lower --mib")?),
+            None => Arc::new(HostArena::shareable(layout, 2 * count).context("cannot reserve the pages; lower --mib")?),
         };
         let config = TransportConfig {
             bind: (Ipv4Addr::LOCALHOST, 0).into(),

@@ -5,13 +5,13 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{gpu, say};
-use crate::harness::{Api, Process, baton, bits, fixture, prompt, sampled};
+use crate::harness::{Process, baton, bits, fixture, prompt};
 use crate::hints_rig::{TestNamespace, control, hinted, served};
 use crate::ranks_rig::{GEMMA, LLAMA};
+use crate::shm::{TOKENS, hand_off, reads, request};
 use crate::transfer_rig::{by, transferred};
 
 const SMALL: &str = "--max-total-tokens 1024";
-const TOKENS: u64 = 70;
 
 fn command(role: &str, flags: &str) -> Command {
     command_for(LLAMA, role, flags)
@@ -26,30 +26,6 @@ fn command_for(model: &str, role: &str, flags: &str) -> Command {
 
 async fn worker(role: &str, flags: &str) -> Process {
     Process::start(&mut command(role, flags)).await
-}
-
-fn request(seed: u32) -> Value {
-    sampled(&prompt(seed, TOKENS as usize), 3)
-}
-
-/// Has `decode` take a prompt from `prefill`, and gives the tokens that it got. The bits must be those that it computes alone.
-async fn hand_off(prefill: &Process, decode: &Process, seed: u32) -> u64 {
-    let reply = decode.generate(&by(prefill, request(seed)).await).await;
-    decode.assert_clean().await;
-    decode.flush().await;
-    let alone = decode.generate(&request(seed)).await;
-    assert_eq!((transferred(&alone), served(&alone), bits(&alone)), (0, [0; 4], bits(&reply)));
-    transferred(&reply)
-}
-
-/// Each transport and outcome that a worker has counted a read under.
-async fn reads(worker: &Api) -> Vec<String> {
-    let metrics = worker.get("/metrics").await.1;
-    let counts =
-        metrics.lines().filter(|line| line.starts_with("baton_transfer_reads_total{") && !line.ends_with(" 0"));
-    let mut kinds: Vec<_> = counts.map(|line| Vec::from_iter(line.split('"').skip(1).step_by(2)).join(" ")).collect();
-    kinds.sort();
-    kinds
 }
 
 fn is_emulated(gpu: &str) -> bool {
@@ -159,12 +135,6 @@ async fn workers_that_are_split_differently_read_each_others_ranks_across_gpus()
         let (prefill, decode) = tokio::join!(start("prefill", splits[0]), start("decode", splits[1]));
         assert_eq!(hand_off(&prefill, &decode, 1).await, TOKENS - 1, "{model}");
     }
-}
-
-#[test]
-fn a_worker_on_the_cpu_refuses_shared_memory() {
-    let said = Process::refusal("decode --port 0 --device cpu --transport shm", &fixture(LLAMA));
-    assert!(said.contains("the shm transport cannot start: it is for workers on GPUs"), "{said}");
 }
 
 #[test]

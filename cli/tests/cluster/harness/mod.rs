@@ -4,6 +4,7 @@ mod api;
 mod process;
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use api::Api;
@@ -18,6 +19,14 @@ pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 /// `ci/gpu-check` has them do.
 pub fn program() -> PathBuf {
     std::env::var_os("BATON_TEST_PROGRAM").map_or(env!("CARGO_BIN_EXE_baton").into(), PathBuf::from)
+}
+
+/// `baton` with no arguments yet. Its packed weights stay out of the user's cache folder.
+pub fn bare_command() -> Command {
+    let mut command = Command::new(program());
+    command.env("BATON_WEIGHT_CACHE_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/weights"));
+    command.env("BATON_WEIGHT_CACHE_SIZE", "2GiB");
+    command
 }
 
 pub fn read_json(path: &Path) -> Value {

@@ -153,7 +153,7 @@ fn no_integer_sum_overflows_when_every_weight_and_input_is_at_its_limit() {
     // These are on both sides of each limit of 16-bit sums.
     static TABLES: [[i8; 16]; 4] = [table(-8, 8), table(-8, 9), table(-32, 32), table(-32, 33)];
     let integers = [(4, 0), (6, 32), (7, 0), (8, 128)].map(|(bits, zero)| Codes::Integer { bits, zero });
-    for codes in TABLES.iter().map(Codes::Table).chain(integers) {
+    for codes in TABLES.into_iter().map(Codes::Table).chain(integers) {
         let scale = (Factor { span: 32, kind: FactorType::F32 }, None);
         let quantization = Quantization { name: "extreme", codes, scale, offset: None };
         let read = move |output: usize, into: &mut QuantizedRow| {

@@ -7,6 +7,7 @@
 //! Those of an [FP8](super::fp8) matrix expand to f16, or to bf16 if it is paired. Those of a
 //! [quantized](super::quantized) matrix have the same columns.
 
+pub mod image;
 mod pack;
 
 use std::slice;
@@ -27,7 +28,8 @@ use crate::reference::CHAIN;
 /// How far ahead weights are prefetched in each plane.
 const PLANE_AHEAD_BYTES: usize = 4 * LINE;
 
-/// A packed matrix. It lives as long as the [allocator](super::memory::BumpAllocator) that it was packed into.
+/// A packed matrix. It lives as long as the [allocator](super::memory::BumpAllocator) that it was packed into,
+/// or the [image] that it was read from.
 #[derive(Clone, Copy)]
 pub struct Matrix {
     data: SendPtr<u16>,
@@ -52,7 +54,7 @@ pub enum Packing {
 }
 
 /// What a cache line of a product's inputs holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub enum OperandLayout {
     /// 16 operands, as f32.
@@ -143,6 +145,11 @@ impl Matrix {
     /// The 16-bit values in a compact matrix: the stripes, with room for planes, and then the bases.
     fn compact_len(&self) -> usize {
         compact::PLANES * self.plane_bytes() / size_of::<u16>() + self.panels() * BASES * 2 * self.lanes
+    }
+
+    /// The 16-bit values in an FP8 matrix: the stripes, with room for planes.
+    fn fp8_len(&self) -> usize {
+        fp8::PLANES * self.plane_bytes() / size_of::<u16>()
     }
 
     /// A plane is an odd number of cache lines, so that the planes spread over the cache's sets.

@@ -37,42 +37,49 @@ impl Matrix {
         let kind = |part: &Tensor| (part.format().quantization(), part.format().half_type());
         let pack = |parts: &[Tensor]| {
             let outputs = if is_gated { parts[0].rows() } else { parts.iter().map(Tensor::rows).sum() };
-            let (&IsaKernels { lanes, operands, read_order, .. }, inputs) = (kernels, parts[0].columns());
-            let (data, packing) = (SendPtr(ptr::null_mut()), Packing::Bf16);
-            let matrix = Self { data, packing, lanes, read_order, operands, is_gated, inputs, outputs };
+            let matrix = Self::empty(kernels, is_gated, parts[0].columns(), outputs);
             match kind(&parts[0]) {
                 (Some(quantization), _) if quantization.codes == Codes::Fp8 => {
                     matrix.pack_fp8(quantization, parts, memory, pool)
                 }
-                (Some(quantization), _) => {
-                    let kernel = kernels.integers.for_codes(quantization.codes);
-                    matrix.pack_integers(Layout::new(quantization, inputs, kernel), parts, memory, pool)
-                }
-                (None, Dtype::F16) => Self { packing: Packing::F16, operands: OperandLayout::Plain, ..matrix }
-                    .pack_floats(parts, memory, pool),
+                (Some(quantization), _) => matrix.of_integers(quantization, kernels).pack_integers(parts, memory, pool),
+                (None, Dtype::F16) => matrix.of_f16().pack_floats(parts, memory, pool),
                 (None, _) => matrix.pack_floats(parts, memory, pool),
             }
         };
         parts.chunk_by(|first, second| kind(first) == kind(second)).map(pack).collect()
     }
 
+    /// A bf16 matrix that has no weights yet.
+    pub(super) fn empty(kernels: &IsaKernels, is_gated: bool, inputs: usize, outputs: usize) -> Self {
+        let (&IsaKernels { lanes, operands, read_order, .. }, data) = (kernels, SendPtr(ptr::null_mut()));
+        Self { data, packing: Packing::Bf16, lanes, read_order, operands, is_gated, inputs, outputs }
+    }
+
+    pub(super) fn of_f16(self) -> Self {
+        Self { packing: Packing::F16, operands: OperandLayout::Plain, ..self }
+    }
+
+    pub(super) fn of_integers(self, quantization: Quantization, kernels: &IsaKernels) -> Self {
+        let layout = Layout::new(quantization, self.inputs, kernels.integers.for_codes(quantization.codes));
+        Self { packing: Packing::Integers(layout), lanes: layout.kernel.lanes, operands: OperandLayout::Int8, ..self }
+    }
+
     fn pack_integers(
         self,
-        layout: Layout,
         parts: &[Tensor],
         memory: &mut BumpAllocator,
         pool: &mut ThreadPool,
     ) -> Result<Self, BackendError> {
-        let (packing, lanes) = (Packing::Integers(layout), layout.kernel.lanes);
-        let mut matrix = Self { packing, lanes, operands: OperandLayout::Int8, ..self };
-        matrix.data = SendPtr(memory.take::<u8>(matrix.bytes())?.0.cast());
+        let Packing::Integers(layout) = self.packing else { panic!("the matrix is not of integers") };
+        let matrix = Self { data: SendPtr(memory.take::<u8>(self.bytes())?.0.cast()), ..self };
         pool.run(matrix.panels(), PACK_PANELS, &|panels| {
             let mut row = QuantizedRow::new(layout.quantization, matrix.inputs);
             for panel in panels {
                 // SAFETY: the panel is in the matrix, and only this task has it.
                 let packed =
                     unsafe { slice::from_raw_parts_mut(matrix.quantized_panel(&layout, panel), layout.panel_bytes) };
-                for column in 0..2 * lanes {
+                for column in 0..2 * matrix.lanes {
                     if let Some((part, index)) = matrix.source(parts, panel, column) {
                         part.read_quantized(index, &mut row);
                         layout.pack(&row, column, packed);
@@ -93,7 +100,7 @@ impl Matrix {
         let (run, width) = (fp8_run(quantization), 2 * self.lanes);
         let runs = self.inputs.div_ceil(run);
         let scales = Scales { values: memory.take(self.panels() * runs * width)?, run, runs };
-        let data = memory.take(fp8::PLANES * self.plane_bytes() / size_of::<u16>())?;
+        let data = memory.take(self.fp8_len())?;
         let matrix = Self { data, packing: Packing::Fp8(scales), ..self };
         pool.run(matrix.panels(), PACK_PANELS, &|panels| {
             let mut whole = vec![0; matrix.panel_len()];
