@@ -146,7 +146,7 @@ def chat_case(source: str, chat: Json) -> Json:
     for as_text in (False, True):
         prompts = prompts or [it for content in ("", None) if (it := render(source, as_sent(chat, as_text, content)))]
     has_calls = any("tool_calls" in message for message in chat["messages"])
-    return {"body": as_sent(chat, True, None), "has_calls": has_calls, "prompts": prompts}
+    return {"body": as_sent(chat, True, None), "messages": chat["messages"], "has_calls": has_calls, "prompts": prompts}
 
 
 def answer_cases(name: str, source: str, family: Family) -> Iterator[Json]:
@@ -169,7 +169,10 @@ def answer_cases(name: str, source: str, family: Family) -> Iterator[Json]:
             parts = [REASONING if REASONING in turn else "", "", calls]
             can_be_forced = calls != CALLS[1] and name not in NOT_AS_GENERATED
             can_be_forced &= name != PADS_EMPTY_CALLS or len(calls) == 1
-            yield {"body": body, "text": turn, "parts": parts, "can_be_forced": can_be_forced}
+            # Whether the template lets the next prompt begin with this one and its answer. Baton gives a call its own id.
+            following = render(source, body | {"messages": [QUESTION, calling(calls, thinks), *history(calls)[2:]]})
+            is_kept = str(following).startswith(texts[0] + turn) and "call00000" not in turn
+            yield {"body": body, "text": turn, "parts": parts, "can_be_forced": can_be_forced, "is_kept": is_kept}
 
 
 def main() -> None:

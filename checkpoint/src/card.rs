@@ -13,11 +13,12 @@ use crate::tokenizer::{self, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, specia
 pub(crate) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TEMPLATE_JINJA: &str = "chat_template.jinja";
+const TOOL_USE_JINJA: &str = "additional_chat_templates/tool_use.jinja";
 const TEMPLATE_JSON: &str = "chat_template.json";
 
 /// Files that a checkpoint may lack.
-pub(crate) const OPTIONAL_FILES: [&str; 5] =
-    [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_JINJA, TEMPLATE_JSON];
+pub(crate) const OPTIONAL_FILES: [&str; 6] =
+    [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_JINJA, TOOL_USE_JINJA, TEMPLATE_JSON];
 
 pub(crate) fn read(folder: &Path, name: &str, vocab: usize, context_length: usize) -> Result<ModelCard> {
     let optional = |file| Object::read_optional(&folder.join(file));
@@ -40,16 +41,21 @@ pub(crate) fn read(folder: &Path, name: &str, vocab: usize, context_length: usiz
     eos_ids.sort_unstable();
     eos_ids.dedup();
 
-    let chat_template = match json::read_text(&folder.join(TEMPLATE_JINJA)) {
+    // As in transformers, a template in a file of its own hides all those in JSON files.
+    let template = |file, name| match json::read_text(&folder.join(file)) {
+        Err(CheckpointError::MissingFile { .. }) if folder.join(TEMPLATE_JINJA).exists() => Ok(None),
         Err(CheckpointError::MissingFile { .. }) => {
-            template_in(&optional(TEMPLATE_JSON)?)?.or(template_in(&tokenizer_config)?)
+            Ok(template_in(&optional(TEMPLATE_JSON)?, name)?.or(template_in(&tokenizer_config, name)?))
         }
-        text => Some(text?),
+        text => text.map(Some),
     };
     Ok(ModelCard {
         name: name.to_owned(),
         tokenizer,
-        chat_template,
+        chat_template: template(TEMPLATE_JINJA, "default")?,
+        tool_use_template: template(TOOL_USE_JINJA, "tool_use")?,
+        tool_call_parser: None,
+        reasoning_parser: None,
         special_tokens,
         eos_ids,
         vocab_size: vocab as u32,
@@ -90,7 +96,7 @@ fn token_id(path: &Path, tokenizer: &str, token: &str) -> Result<Option<TokenId>
     Ok(added.iter().find(|added| added.content == token).map(|added| added.id))
 }
 
-fn template_in(json: &Object) -> Result<Option<String>> {
+fn template_in(json: &Object, name: &str) -> Result<Option<String>> {
     #[derive(Deserialize)]
     struct Named {
         name: String,
@@ -103,8 +109,8 @@ fn template_in(json: &Object) -> Result<Option<String>> {
         Many(Vec<Named>),
     }
     Ok(json.get("chat_template")?.and_then(|templates| match templates {
-        Templates::One(template) => Some(template),
-        Templates::Many(all) => all.into_iter().find(|named| named.name == "default").map(|named| named.template),
+        Templates::One(template) => Some(template).filter(|_| name == "default"),
+        Templates::Many(all) => all.into_iter().find(|named| named.name == name).map(|named| named.template),
     }))
 }
 

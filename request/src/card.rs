@@ -15,6 +15,12 @@ pub struct ModelCard {
     pub tokenizer: String,
     /// The Jinja chat template, if the checkpoint has one.
     pub chat_template: Option<String>,
+    /// The template named `tool_use`, which takes its place in a chat that offers tools.
+    pub tool_use_template: Option<String>,
+    /// The name of the format of tool calls. Without one, the template shows the format.
+    pub tool_call_parser: Option<String>,
+    /// The same for reasoning.
+    pub reasoning_parser: Option<String>,
     /// Variables that templates use, such as `bos_token`.
     pub special_tokens: BTreeMap<String, String>,
     /// Tokens that end an answer.

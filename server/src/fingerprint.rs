@@ -9,6 +9,9 @@ pub fn system_fingerprint(card: &ModelCard, Lineage(lineage): Lineage) -> String
     // the tokenizer and the vocabulary, and a context's length only cuts an answer short.
     let ModelCard {
         chat_template,
+        tool_use_template,
+        tool_call_parser,
+        reasoning_parser,
         special_tokens,
         eos_ids,
         sampling,
@@ -17,6 +20,7 @@ pub fn system_fingerprint(card: &ModelCard, Lineage(lineage): Lineage) -> String
         vocab_size: _,
         context_length: _,
     } = card;
-    let facts = serde_json::to_vec(&(lineage, chat_template, special_tokens, eos_ids, sampling));
+    let chat = (chat_template, tool_use_template, tool_call_parser, reasoning_parser);
+    let facts = serde_json::to_vec(&(lineage, chat, special_tokens, eos_ids, sampling));
     format!("fp_{}", &blake3::hash(&facts.expect("it is plain data")).to_hex()[..16])
 }

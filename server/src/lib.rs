@@ -62,4 +62,5 @@ pub use status::{ClusterStatus, PageCounts, RankStatus, Role, StepTotals, Worker
 pub use store::{ResponseKey, ResponseRecord, StoreCall};
 pub use telemetry::install_metrics;
 pub use tenants::{TenantError, Tenants};
+pub use text::check_parsers;
 pub use verify::{VerifyReport, VerifyScope, WorkerVerifyReport};

@@ -31,7 +31,7 @@ impl Model {
         // Settings left over from training would silently cut or pad prompts.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| error.to_string())?;
         let template = match &card.chat_template {
-            Some(source) => ChatTemplate::new(source, &card.special_tokens, |it| tokenizer.token_to_id(it).is_some())
+            Some(source) => ChatTemplate::new(source, &card, &|it| tokenizer.token_to_id(it).is_some())
                 .map_err(|error| format!("the chat template of {} cannot be used: {error}", card.name)),
             None => Err(format!(
                 "{} has no chat template; use /v1/completions, or start the server with --chat-template",

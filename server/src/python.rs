@@ -139,3 +139,26 @@ pub(crate) fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs)
     options.assert_all_used()?;
     Ok(style.text(value))
 }
+
+/// Jinja's `indent`. MiniJinja's drops a last line end, and takes no text as its width.
+pub(crate) fn indent(
+    text: &str,
+    width: Option<Value>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let width = width.or(options.get("width")?).unwrap_or(Value::from(4));
+    let (first, blank) = (first.or(options.get("first")?) == Some(true), blank.or(options.get("blank")?) == Some(true));
+    options.assert_all_used()?;
+    let spaces = " ".repeat(width.as_usize().unwrap_or(0).min(MAX_INDENT));
+    let indent = width.as_str().map_or(&*spaces, |text| &text[..text.floor_char_boundary(MAX_INDENT)]);
+    // These end a line for Python's `splitlines`.
+    let line_ends = ['\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}'];
+    let mut out = String::new();
+    for (index, line) in format!("{text}\n").replace("\r\n", "\n").split_terminator(line_ends).enumerate() {
+        let is_indented = if index == 0 { first } else { blank || !line.is_empty() };
+        out.extend([if index == 0 { "" } else { "\n" }, if is_indented { indent } else { "" }, line]);
+    }
+    Ok(out)
+}

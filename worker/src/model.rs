@@ -30,6 +30,12 @@ pub struct ModelFlags {
     /// A Jinja file to use in place of the model's chat template
     #[arg(long, value_name = "FILE")]
     pub(crate) chat_template: Option<PathBuf>,
+    /// The format of tool calls, by SGLang's or vLLM's name, such as hermes [default: what the chat template shows]
+    #[arg(long, value_name = "NAME")]
+    tool_call_parser: Option<String>,
+    /// The format of reasoning, such as qwen3, or none [default: what the chat template shows]
+    #[arg(long, value_name = "NAME")]
+    reasoning_parser: Option<String>,
     /// Whose defaults a request gets for temperature, top_p and the like: the model's generation config, or OpenAI's
     #[arg(long, value_name = "WHOSE", default_value = "model", value_parser = ["model", "openai"])]
     sampling_defaults: String,
@@ -62,8 +68,10 @@ impl ModelFlags {
         if let Some(path) = &self.chat_template {
             ensure!(path.is_file(), "--chat-template takes a Jinja file, and there is none at {path:?}");
             let template = baton_checkpoint::read_text(path).context("cannot read the --chat-template")?;
-            card.chat_template = Some(template);
+            (card.chat_template, card.tool_use_template) = (Some(template), None);
         }
+        (card.tool_call_parser, card.reasoning_parser) = (self.tool_call_parser.clone(), self.reasoning_parser.clone());
+        baton_server::check_parsers(&card).map_err(anyhow::Error::msg)?;
         if self.sampling_defaults == "openai" {
             card.sampling = SamplingDefaults::default();
         }

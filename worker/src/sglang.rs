@@ -58,7 +58,6 @@ const GROUPS: &[FlagGroup] = &[
     group("random-seed=", &[], Ignored("a request's own seed fixes its answer")),
     group("stream-interval=", &["1"], Ignored("tokens are sent as soon as they are ready")),
     group("decode-log-interval= log-requests-level= log-level-http=", &[], Ignored("see --log-requests and /metrics")),
-    group("tool-call-parser= reasoning-parser=", &[], Ignored("the form is recognised from the chat template")),
     group(
         "nccl-port= enable-p2p-check enable-nccl-nvls",
         &[],

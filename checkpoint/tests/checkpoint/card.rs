@@ -17,6 +17,7 @@ fn the_template_comes_from_the_most_specific_file() {
     let named = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]);
     let folder = folder.with_json("tokenizer_config.json", json!({"chat_template": named}));
     assert_eq!(card(&folder).chat_template.unwrap(), "listed");
+    assert_eq!(card(&folder).tool_use_template.unwrap(), "tools");
     let folder = folder.with_json("chat_template.json", json!({"chat_template": "json"}));
     assert_eq!(card(&folder).chat_template.unwrap(), "json");
     assert_eq!(card(&folder.with("chat_template.jinja", "jinja")).chat_template.unwrap(), "jinja");

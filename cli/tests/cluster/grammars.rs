@@ -235,7 +235,7 @@ async fn a_grammar_that_cannot_be_used_is_a_400_that_says_why_and_harms_no_worke
         (schema_format(json!({"type": "integer", "minimum": 2, "maximum": 1})), "response_format", "nsatisfiable"),
         (schema_format(json!({"type": "array", "uniqueItems": true})), "response_format", "uniqueItems"),
         (schema_format(json!({"$ref": "other.json"})), "response_format", "other.json"),
-        (tool(json!({"properties": {"a": {"type": "array", "uniqueItems": true}}})), "tools", "uniqueItems"),
+        (tool(json!({"properties": {"a": {"items": {"uniqueItems": true}}}})), "tools", "uniqueItems"),
     ] {
         let (status, reply) = cluster.post(CHAT, &chat(1, fields)).await;
         let message = reply["error"]["message"].as_str().unwrap_or_default();
@@ -276,7 +276,8 @@ async fn schemas_as_libraries_write_them_are_taken() {
     let loose = json!({"properties": {"not": {"type": "array", "uniqueItems": true, "items": {"pattern": "^(?!x).*$"}}}, "required": ["not"]});
     let strict = json!({"function": {"name": "g", "strict": true, "parameters": place()}});
     let annotated = schema_format(json!({"properties": {"format": {"type": "string", "format": "uuid4"}}}));
-    for parameters in [draft, loose, json!({"required": ["a"]})] {
+    let unlisted = json!({"properties": {"a": {"type": "string", "pattern": r"\bfoo\b"}}, "required": ["a", "b"]});
+    for parameters in [draft, loose, unlisted, json!({"required": ["a"]})] {
         let tools = json!({"tools": [{"function": {"name": "f", "parameters": parameters}}, strict], "max_tokens": 2});
         for fields in [json!({"tool_choice": {"function": {"name": "f"}}}), json!({}), annotated.clone()] {
             server.ask(CHAT, &chat(1, with(tools.clone(), fields))).await;

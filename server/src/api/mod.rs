@@ -6,6 +6,7 @@ mod blocks;
 mod bootstrap;
 mod by_id;
 pub(crate) mod chat;
+mod chat_messages;
 mod completions;
 mod conversation;
 mod hints;

@@ -1,5 +1,6 @@
 //! Compiles grammars with llguidance. All of this runs in a grammar's process.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use baton_request::ModelCard;
@@ -9,8 +10,9 @@ use llguidance::toktrie::TokEnv;
 
 use super::matcher::Matcher;
 use super::refusal::cause;
+use super::sets::SetKeys;
 use super::tokens::GrammarTokenizer;
-use super::{gaps, lark, one_of};
+use super::{gaps, keywords, lark, one_of};
 use crate::fields::shorten;
 use crate::model::Model;
 
@@ -36,9 +38,12 @@ impl Compiler {
     }
 
     pub fn compile(&self, lark: &str) -> Result<Matcher, String> {
-        let (mut overlap, mut counts_free_names) = (None, false);
+        let (mut overlap, mut counts_free_names, mut set_names, mut has_schema) = (None, false, BTreeSet::new(), false);
         let lark = lark::map_schemas(lark, |schema| {
             overlap = one_of::narrow(schema).or(overlap.take());
+            // After the narrowing, which must keep a branch from all that the others allow as they were written.
+            keywords::rewrite(schema, &mut set_names);
+            has_schema = true;
             counts_free_names |= schema.as_object_mut().is_some_and(gaps::counts_free_names);
             gaps::close(schema);
         });
@@ -46,11 +51,17 @@ impl Compiler {
             return Err("minProperties can be enforced only up to one more than the names in required".into());
         }
         match (self.factory.create_parser(TopLevelGrammar::from_lark(lark)), overlap) {
-            (Ok(parser), _) => Matcher::new(parser),
+            (Ok(parser), _) => Matcher::new(parser, SetKeys::new(set_names)),
             (Err(error), Some(place)) if error.to_string().contains("Unsatisfiable") => Err(format!(
                 "the branches of the oneOf at {:?} overlap, so an answer could match two; make them differ, or use anyOf",
                 shorten(&place)
             )),
+            (Err(error), _)
+                if has_schema
+                    && ["regex parse error", "lookarounds"].iter().any(|it| error.to_string().contains(it)) =>
+            {
+                Err(format!("a pattern cannot be enforced: {}", cause(error)))
+            }
             (Err(error), _) => Err(cause(error)),
         }
     }

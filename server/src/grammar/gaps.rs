@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::schema::{Schema, subschemas};
+use super::schema::{Schema, add_constraints, subschemas};
 
 /// llguidance has a 29th of February in every year, a year 0, and a 60th second in every minute.
 pub(super) const DATE: &str = concat!(
@@ -40,9 +40,7 @@ fn narrow_formats(schema: &mut Schema) {
         Some("hostname") => json!({"maxLength": MAX_HOSTNAME_CHARACTERS}),
         _ => return,
     };
-    if let Value::Array(all) = schema.entry("allOf").or_insert(json!([])) {
-        all.push(constraint);
-    }
+    add_constraints(schema, vec![constraint]);
 }
 
 /// Whether a `minProperties` depends on names that the schema does not list. That cannot be enforced: an answer could

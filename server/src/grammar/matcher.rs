@@ -8,12 +8,14 @@ use llguidance::TokenParser;
 
 use super::forced;
 use super::refusal::cause;
+use super::sets::SetKeys;
 
 /// Clones share a lexer, which builds its states as masks need them and keeps them.
 #[derive(Clone)]
 pub(crate) struct Matcher {
     /// It stands after the draft.
     parser: TokenParser,
+    set_keys: Arc<SetKeys>,
     /// The mask before the draft.
     allowed: Arc<[u32]>,
     draft: Vec<GuidedToken>,
@@ -23,11 +25,13 @@ pub(crate) struct Matcher {
 
 impl Matcher {
     /// Works out the first mask.
-    pub(super) fn new(mut parser: TokenParser) -> Result<Self, String> {
+    pub(super) fn new(mut parser: TokenParser, set_keys: SetKeys) -> Result<Self, String> {
         parser.start_without_prompt();
         let compile_fuel = parser.parser.lexer_stats().total_fuel_spent as u64;
-        let allowed = guarded(|| mask(&mut parser))?;
-        Ok(Self { parser, allowed, draft: Vec::new(), compile_fuel })
+        let mut matcher =
+            Self { parser, set_keys: set_keys.into(), allowed: [].into(), draft: Vec::new(), compile_fuel };
+        matcher.allowed = guarded(|| matcher.consume(&[]))?;
+        Ok(matcher)
     }
 
     pub fn allowed(&self) -> &Arc<[u32]> {
@@ -56,7 +60,7 @@ impl Matcher {
                 self.allowed = last.allowed;
             }
             if drafted < tokens.len() {
-                self.allowed = consume(&mut self.parser, &tokens[drafted..])?;
+                self.allowed = self.consume(&tokens[drafted..])?;
             }
             Ok(())
         })
@@ -91,11 +95,29 @@ impl Matcher {
                     guessed.next().filter(fits)
                 });
                 let Some(id) = next else { break };
-                let allowed = consume(&mut self.parser, &[id])?;
+                let allowed = self.consume(&[id])?;
                 self.draft.push(GuidedToken { id, is_forced: followed.is_none(), allowed });
             }
             Ok(())
         })
+    }
+
+    /// Consumes `tokens`, and returns the mask after the last.
+    fn consume(&mut self, tokens: &[TokenId]) -> Result<Arc<[u32]>, String> {
+        let parser = &mut self.parser;
+        for &token in tokens {
+            parser.consume_token(token).and_then(|_| parser.check_stop()).map_err(cause)?;
+        }
+        let mut mask = match parser.stopped() {
+            true => parser.token_env.tok_trie().eos_token_set(),
+            false => parser.compute_mask().map_err(cause)?,
+        };
+        self.set_keys.bar_repeats(parser, &mut mask);
+        if mask.is_zero() {
+            return Err("an array with uniqueItems needs more items than can differ".into());
+        }
+        // llguidance's masks have a spare bit.
+        Ok(mask.as_slice()[..parser.token_env.tok_trie().vocab_size().div_ceil(u32::BITS as usize)].into())
     }
 
     /// Whether all that the lexer has ever done is well within llguidance's limits for one mask.
@@ -119,23 +141,6 @@ fn only_token(mask: &[u32]) -> Option<TokenId> {
     let mut words = (0..).zip(mask).filter(|(_, word)| **word != 0);
     let (at, word) = words.next()?;
     (word.is_power_of_two() && words.next().is_none()).then(|| at * u32::BITS + word.trailing_zeros())
-}
-
-/// Consumes `tokens`, and returns the mask after the last.
-fn consume(parser: &mut TokenParser, tokens: &[TokenId]) -> Result<Arc<[u32]>, String> {
-    for &token in tokens {
-        parser.consume_token(token).and_then(|_| parser.check_stop()).map_err(cause)?;
-    }
-    mask(parser)
-}
-
-fn mask(parser: &mut TokenParser) -> Result<Arc<[u32]>, String> {
-    let mask = match parser.stopped() {
-        true => parser.token_env.tok_trie().eos_token_set(),
-        false => parser.compute_mask().map_err(cause)?,
-    };
-    // llguidance's masks have a spare bit.
-    Ok(mask.as_slice()[..parser.token_env.tok_trie().vocab_size().div_ceil(u32::BITS as usize)].into())
 }
 
 /// llguidance panics on some grammars that it cannot follow.

@@ -7,19 +7,24 @@ mod forced;
 mod gaps;
 mod gemma;
 mod guide;
+mod keywords;
 mod lark;
+mod lookaround;
 mod matcher;
 mod members;
+mod negation;
 mod one_of;
 mod process;
 mod refusal;
 mod rules;
 mod schema;
+mod sets;
 mod strings;
 mod tags;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod values;
 
 use std::process::Command;
 use std::sync::{Arc, Mutex};

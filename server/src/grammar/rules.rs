@@ -1,5 +1,6 @@
 //! The Lark rules of one request's calls, while they are being written.
 
+use baton_budget::job::{self, Work};
 use serde_json::{Value, json};
 
 use super::schema::{Schema, subschemas};
@@ -13,6 +14,9 @@ pub(super) const JSON_RULE: &str = "%json ";
 /// The limit on the schemas that are visited and the text that is made of them. References can multiply both.
 const MAX_WORK: usize = 4 * MAX_GRAMMAR_BYTES;
 const WORK_PER_SCHEMA: usize = 64;
+/// Rewriting a pattern that has lookarounds can take about as long as tokenizing this much text.
+const REWRITE_WORK: Work = Work::text(32 << 10);
+const MAX_REWRITES: usize = 64;
 const TOO_LARGE: &str = "its grammar is too large";
 
 #[derive(Default)]
@@ -20,6 +24,7 @@ pub(super) struct Rules {
     pub text: String,
     names: usize,
     work: usize,
+    rewrites: usize,
 }
 
 impl Rules {
@@ -49,6 +54,12 @@ impl Rules {
     pub fn visit(&mut self, bytes: usize) -> Result<(), Refusal> {
         self.work += WORK_PER_SCHEMA + bytes;
         if self.work > MAX_WORK { Err(TOO_LARGE.into()) } else { Ok(()) }
+    }
+
+    /// Waits for a turn in which to rewrite a pattern. Returns false if the request has had its share.
+    pub fn take_rewrite(&mut self) -> bool {
+        self.rewrites += 1;
+        self.rewrites <= MAX_REWRITES && job::checkpoint(REWRITE_WORK).is_ok()
     }
 
     /// A rule for the JSON that meets `schema`, which is a part of `root`. With `only`, it has one of those types.

@@ -3,11 +3,15 @@
 use serde_json::Value;
 
 use super::gaps::DATE;
+use super::lookaround;
 use super::members::{ANY_KEYWORDS, allow_only, branches};
 use super::rules::{Refusal, Rules, bound, literal, unenforceable};
+use super::schema::LENIENT;
 use crate::tools::{Types, referenced};
 
 const MAX_DEPTH: usize = 16;
+/// The longest pattern whose lookarounds are rewritten here, outside a grammar's process.
+const MAX_REWRITTEN_BYTES: usize = 512;
 /// Keeping the closing tag out of a string costs work for each length up to its bound. A string with a higher bound than
 /// this has no `<` instead, with which every closing tag begins.
 const MAX_COUNTED_LENGTH: u32 = 256;
@@ -40,7 +44,7 @@ fn allowed(
         return Err(unenforceable("allOf"));
     }
     allow_only(schema, &[ANY_KEYWORDS], "$ref allOf anyOf oneOf const enum")?;
-    let mut parts = own_constraints(schema)?;
+    let mut parts = own_constraints(rules, schema)?;
     end = end.filter(|_| !has_high_bound(schema));
     let visited = ["anyOf", "oneOf", "enum"].map(|keyword| schema[keyword].as_array().map_or(0, Vec::len));
     rules.visit(parts.iter().map(String::len).sum::<usize>() + 16 * visited.iter().sum::<usize>())?;
@@ -65,7 +69,7 @@ fn has_high_bound(schema: &Value) -> bool {
     schema["maxLength"].as_f64().is_some_and(|most| most > f64::from(MAX_COUNTED_LENGTH))
 }
 
-fn own_constraints(schema: &Value) -> Result<Vec<String>, Refusal> {
+fn own_constraints(rules: &mut Rules, schema: &Value) -> Result<Vec<String>, Refusal> {
     let mut parts = Vec::new();
     let lists = [schema.get("const").map(std::slice::from_ref), schema["enum"].as_array().map(Vec::as_slice)];
     for values in lists.into_iter().flatten() {
@@ -80,14 +84,30 @@ fn own_constraints(schema: &Value) -> Result<Vec<String>, Refusal> {
         let character = if has_high_bound(schema) { "[^<]" } else { "(?s:.)" };
         parts.push(format!("/{character}{{{},{}}}/", least.unwrap_or(0), bound(most)));
     }
-    if let Some(pattern) = schema["pattern"].as_str() {
+    for pattern in plain_patterns(rules, schema)? {
         // A pattern may match anywhere in the string, unless it is anchored.
         let free = |is_anchored| if is_anchored { "" } else { "(?s:.*)" };
         let (before, after) = (free(pattern.contains('^') && !pattern.starts_with('[')), free(pattern.contains('$')));
-        parts.push(format!("/{before}(?:{}){after}/", llguidance::regex_to_lark(pattern, "dw")));
+        parts.push(format!("/{before}(?:{}){after}/", llguidance::regex_to_lark(&pattern, "dw")));
     }
     parts.extend(schema["format"].as_str().map(format).transpose()?);
     Ok(parts)
+}
+
+/// Patterns with no lookarounds that stand for that of `schema`.
+fn plain_patterns(rules: &mut Rules, schema: &Value) -> Result<Vec<String>, Refusal> {
+    let Some(pattern) = schema["pattern"].as_str() else { return Ok(Vec::new()) };
+    if lookaround::looks_plain(pattern) {
+        return Ok(vec![pattern.to_owned()]);
+    }
+    let can_be_afforded = pattern.len() <= MAX_REWRITTEN_BYTES && rules.take_rewrite();
+    let patterns = can_be_afforded.then(|| lookaround::as_several(pattern)).flatten();
+    patterns.or(schema.get(LENIENT).map(|_| Vec::new())).ok_or_else(|| unenforceable("pattern"))
+}
+
+/// The usual spellings of a format, if one regex has them.
+pub(super) fn format_regex(name: &str) -> Option<String> {
+    Some(format(name).ok()?.strip_prefix('/')?.strip_suffix('/')?.to_owned())
 }
 
 /// The usual spellings of a format.

@@ -133,6 +133,7 @@ fn is_cut_off_header(text: &str) -> bool {
 
 /// Gives a chat the fields that Harmony's template wants and OpenAI's clients do not send.
 pub(super) fn adapt(messages: &mut [Value], tools: &mut [Value]) {
+    messages.iter_mut().filter(|message| message["role"] == "assistant").for_each(separate_reasoning);
     // The template refuses a call that has both reasoning and content.
     for message in messages.iter_mut().filter(|message| message["tool_calls"].is_array() && message["content"] == "") {
         if let Some(reasoning) = message.get("reasoning_content").filter(|_| message["thinking"].is_null()) {
@@ -142,4 +143,18 @@ pub(super) fn adapt(messages: &mut [Value], tools: &mut [Value]) {
     for tool in tools.iter_mut().filter(|tool| tool["function"]["description"].is_null()) {
         tool["function"]["description"] = json!("");
     }
+}
+
+/// Under `separate_reasoning: false`, content has the messages of the analysis channel, which the template refuses there.
+fn separate_reasoning(message: &mut Value) {
+    let header = format!("{CHANNEL}analysis{MESSAGE}");
+    let Some(content) = message["content"].as_str().filter(|content| content.contains(&header)) else { return };
+    let content = content.replace(&format!("{START}assistant"), "");
+    let mut parts = content.split(&header);
+    let (mut rest, mut reasoning) = (parts.next().unwrap_or_default().to_owned(), Vec::new());
+    for (thought, after) in parts.map(|part| part.split_once(END).unwrap_or((part, ""))) {
+        reasoning.push(thought);
+        rest += after;
+    }
+    (message["content"], message["reasoning_content"]) = (rest.into(), reasoning.join("\n").into());
 }

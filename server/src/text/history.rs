@@ -1,11 +1,10 @@
 //! The form in which a template wants earlier calls. Most take their arguments as objects and their missing content as
 //! an empty string, but DeepSeek's own want text and null.
 
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
+use super::repairs::sample;
 use crate::python::spaced_json;
-
-const PROBE: &str = "probe_value";
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct HistoryForm {
@@ -16,29 +15,16 @@ pub(super) struct HistoryForm {
 impl HistoryForm {
     /// Finds the form by rendering a call in each. Objects are preferred, and then the shorter prompt, because a
     /// template may make a second message of empty content.
-    pub fn of(render: impl Fn(&Map<String, Value>) -> Option<String>) -> Self {
+    pub fn of(render: impl Fn(Vec<Value>) -> Option<String>) -> Self {
         let forms = [(false, false), (false, true), (true, false), (true, true)];
         let forms = forms.map(|(has_text_arguments, has_null_content)| Self { has_text_arguments, has_null_content });
         let working = forms.into_iter().filter_map(|form| {
-            let prompt = render(&form.probe()).filter(|prompt| prompt.contains(PROBE))?;
+            let (mut messages, texts) = sample("user call result");
+            form.apply(&mut messages);
+            let prompt = render(messages).filter(|prompt| prompt.contains(&texts[1]))?;
             Some((form, prompt.len()))
         });
         working.min_by_key(|(form, length)| (form.has_text_arguments, *length)).unwrap_or_default().0
-    }
-
-    fn probe(self) -> Map<String, Value> {
-        let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A"}}});
-        let tool = json!({"type": "function", "function": {"name": "f", "description": "F", "parameters": parameters}});
-        let call = json!({"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": PROBE}}});
-        let mut messages = [
-            json!({"role": "user", "content": "Go."}),
-            json!({"role": "assistant", "content": "", "tool_calls": [call]}),
-            json!({"role": "tool", "tool_call_id": "123456789", "content": "Done."}),
-        ];
-        self.apply(&mut messages);
-        let variables =
-            [("messages", json!(messages)), ("tools", json!([tool])), ("add_generation_prompt", json!(true))];
-        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
     pub fn apply(self, messages: &mut [Value]) {

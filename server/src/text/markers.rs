@@ -6,7 +6,7 @@ use super::ReasoningMode;
 use super::answer::{Answer, AnswerForm, MAX_HELD_SPACE, Reader, until};
 use super::reasoning::ReasoningTags;
 use crate::tools::pattern::{self, Miss};
-use crate::tools::{Call, CallHead, JsonScanner, ToolCall, ToolFormat, ToolSet};
+use crate::tools::{Call, CallHead, JsonScanner, ToolCall, ToolChoice, ToolFormat, ToolSet};
 
 /// A code fence. Models that learn of their tools from plain messages often put their calls in one.
 const FENCE: &str = "```json";
@@ -37,6 +37,8 @@ pub(super) struct MarkerReader {
     tools: Option<Arc<ToolSet>>,
     /// Whether calls come only at the start of the content.
     has_leading_calls: bool,
+    /// What begins a call even with no marker. A grammar would not constrain such a call, so with one there is none.
+    unmarked_head: Option<&'static str>,
     state: State,
     /// How many bytes of the text have been parsed.
     at: usize,
@@ -69,7 +71,9 @@ impl MarkerReader {
         };
         let has_leading_calls = form.has_format && (form.thinking == ReasoningMode::Never || !form.keeps_reasoning);
         let skips_space = matches!(state, State::Reasoning(_));
-        Self { tools: form.tools.clone(), has_leading_calls, state, at: 0, skips_space }
+        let is_free = |tools: &&Arc<ToolSet>| tools.choice == ToolChoice::Auto && !tools.is_strict;
+        let unmarked_head = form.tools.as_ref().filter(is_free).and_then(|tools| tools.format.unmarked_head);
+        Self { tools: form.tools.clone(), has_leading_calls, unmarked_head, state, at: 0, skips_space }
     }
 
     /// Takes what it can of the text, and gives the state that follows, or none if more text is needed.
@@ -100,10 +104,11 @@ impl MarkerReader {
                 Some(marker) => (!may_become(marker)).then_some(State::Verbatim),
             },
             State::Content => {
-                let (before, found) = until(rest, markers, has_ended);
+                let (before, found) = until(rest, &[markers, self.unmarked_head.as_slice()].concat(), has_ended);
                 answer.content += before;
                 self.at += before.len();
-                found.map(|after| State::Head(self.at + after))
+                let after = &text[..self.at + found?];
+                Some(State::Head(self.unmarked_head.and_then(|head| after.strip_suffix(head)).unwrap_or(after).len()))
             }
             State::Verbatim => {
                 answer.content += rest;
@@ -149,7 +154,10 @@ impl MarkerReader {
             }
             CallHead::Object(offset) => Some(State::Object(start + offset, start + offset, JsonScanner::default())),
             CallHead::Undecided if !has_ended => None,
-            CallHead::Undecided | CallHead::Text => Some(self.give_up(text, start, answer)),
+            CallHead::Undecided | CallHead::Text => {
+                let unmarked = self.unmarked_head.filter(|head| text[start..].starts_with(head));
+                Some(self.give_up(text, start + unmarked.map_or(0, str::len), answer))
+            }
         }
     }
 

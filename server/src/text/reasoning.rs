@@ -1,7 +1,5 @@
 //! How each family marks its reasoning.
 
-use crate::tools::HARMONY;
-
 /// The texts around a model's reasoning.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct ReasoningTags {
@@ -9,12 +7,22 @@ pub(crate) struct ReasoningTags {
     pub close: &'static str,
 }
 
-static TAGS: [ReasoningTags; 3] = [
-    ReasoningTags { open: "<think>", close: "</think>" },
-    // Gemma 4.
-    ReasoningTags { open: "<|channel>thought", close: "<channel|>" },
-    // Mistral.
-    ReasoningTags { open: "[THINK]", close: "[/THINK]" },
+const THINK: ReasoningTags = ReasoningTags { open: "<think>", close: "</think>" };
+const GEMMA4: ReasoningTags = ReasoningTags { open: "<|channel>thought", close: "<channel|>" };
+const MISTRAL: ReasoningTags = ReasoningTags { open: "[THINK]", close: "[/THINK]" };
+const KIMI: ReasoningTags = ReasoningTags { open: "◁think▷", close: "◁/think▷" };
+
+/// The values of `--reasoning-parser`.
+pub(super) const REASONING_NAMES: [(&str, ReasoningMode); 6] = [
+    (
+        "qwen3 qwen3-thinking deepseek-r1 deepseek-v3 deepseek-v4 glm45 kimi_k2 minimax step3 step3p5 olmo3",
+        ReasoningMode::Optional(&THINK),
+    ),
+    ("gemma4", ReasoningMode::Optional(&GEMMA4)),
+    ("mistral", ReasoningMode::Optional(&MISTRAL)),
+    ("kimi", ReasoningMode::Optional(&KIMI)),
+    ("gpt-oss openai_gptoss", ReasoningMode::Channels),
+    ("none", ReasoningMode::Never),
 ];
 
 /// Whether an answer begins with reasoning.
@@ -31,12 +39,10 @@ pub(crate) enum ReasoningMode {
 }
 
 impl ReasoningMode {
-    /// The mode of a chat template's model, whatever the prompt.
+    /// The mode of a model whose chat template is not Harmony's, whatever the prompt.
     pub fn of(template: &str) -> Self {
-        if HARMONY.signs.iter().all(|sign| template.contains(sign)) {
-            return Self::Channels;
-        }
-        let tags = TAGS.iter().find(|tags| template.contains(tags.open) || template.contains(tags.close));
+        let is_mentioned = |tags: &&ReasoningTags| template.contains(tags.open) || template.contains(tags.close);
+        let tags = [&THINK, &GEMMA4, &MISTRAL, &KIMI].into_iter().find(is_mentioned);
         tags.map_or(Self::Never, Self::Optional)
     }
 

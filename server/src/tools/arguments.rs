@@ -1,5 +1,7 @@
 //! Turns a call's arguments into JSON while they are being generated.
 
+pub(super) const NO_ARGUMENTS: &str = "{}";
+
 /// How far an [`ArgumentReader`] got.
 pub(crate) struct Progress {
     /// The bytes that it took. It is given the others again, with whatever follows them.
@@ -49,6 +51,20 @@ impl ArgumentReader for JsonScanner {
         let length = end.unwrap_or(text.len());
         *json += &text[..length];
         Progress { length, is_complete: end.is_some() }
+    }
+}
+
+/// Reads a JSON object. Anything else in its place, `null` or the end of the call, is a call with no arguments.
+#[derive(Default)]
+pub(super) struct JsonReader(JsonScanner);
+
+impl ArgumentReader for JsonReader {
+    fn read(&mut self, text: &str, has_ended: bool, json: &mut String) -> Progress {
+        if !json.is_empty() || text.starts_with('{') {
+            return self.0.read(text, has_ended, json);
+        }
+        *json += NO_ARGUMENTS;
+        Progress { length: if text.starts_with("null") { "null".len() } else { 0 }, is_complete: true }
     }
 }
 

@@ -1,5 +1,7 @@
 //! What describes a tool-call format. The parser and the grammar are both driven by it.
 
+use serde_json::json;
+
 /// The token on each side of a string in Gemma 4's notation. Nothing between the two is escaped.
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
@@ -13,6 +15,8 @@ pub(crate) struct ToolFormat {
     pub signs: &'static [&'static str],
     /// What comes before calls, anywhere in an answer; a grammar forces the first. With none, calls begin the answer.
     pub markers: &'static [&'static str],
+    /// The start of a head that models also write with no marker before it.
+    pub unmarked_head: Option<&'static str>,
     /// The ways to begin the first call.
     pub openings: &'static [&'static str],
     pub call: Call,
@@ -94,15 +98,27 @@ impl ToolFormat {
         texts
     }
 
-    /// Two calls with placeholders, which teach the format to a model whose template does not.
+    /// Calls with placeholders, which teach the format to a model whose template does not.
     pub fn example(&self) -> Option<String> {
-        let Call::Headed(head, Arguments::Json) = &self.call else { return None };
-        let spell = |piece: &Piece| match piece {
-            Piece::Text(text) => *text,
-            Piece::Name => "function_name",
-            Piece::Id => "0",
+        let call = ("function_name", r#"{"parameter": "value"}"#.to_owned());
+        self.write(&vec![call; if self.separator.is_some() { 2 } else { 1 }])
+    }
+
+    /// The text of calls, each a name and its arguments' JSON. `None` if the format's arguments are not JSON.
+    pub fn write(&self, calls: &[(&str, String)]) -> Option<String> {
+        let write = |(name, arguments): &(&str, String)| match &self.call {
+            Call::Object(key) => Some(format!("{{\"name\": {}, \"{key}\": {arguments}}}{}", json!(name), self.close)),
+            Call::Headed(head, Arguments::Json) => {
+                let spell = |piece: &Piece| match piece {
+                    Piece::Text(text) => *text,
+                    Piece::Name => *name,
+                    Piece::Id => "0",
+                };
+                Some(head.iter().map(spell).chain([arguments.as_str(), self.close]).collect())
+            }
+            Call::Headed(..) => None,
         };
-        let call = format!("{}{{\"parameter\": \"value\"}}{}", head.iter().map(spell).collect::<String>(), self.close);
-        Some([*self.markers.first()?, self.openings[0], &call, self.separator?, &call, self.ending].concat())
+        let calls = calls.iter().map(write).collect::<Option<Vec<_>>>()?.join(self.separator.unwrap_or("\n"));
+        Some([self.markers.first().copied().unwrap_or_default(), self.openings[0], &calls, self.ending].concat())
     }
 }

@@ -23,11 +23,36 @@ static FORMATS: [&ToolFormat; 16] = [
     &LLAMA3,
 ];
 
+/// The values of `--tool-call-parser`, and the versions of each format.
+pub(crate) const FORMAT_NAMES: [(&str, &[&ToolFormat]); 14] = [
+    ("hermes qwen qwen25", &[&HERMES]),
+    ("qwen3_coder qwen3_xml", &[&QWEN_XML]),
+    ("glm45 glm", &[&GLM47, &GLM45]),
+    ("glm47", &[&GLM47]),
+    ("deepseekv3", &[&DEEPSEEK_V3]),
+    ("deepseekv31", &[&DEEPSEEK_V31]),
+    ("deepseekv32", &[&DEEPSEEK_V32]),
+    ("deepseekv4", &[&DEEPSEEK_V4]),
+    ("kimi_k2", &[&KIMI]),
+    ("gpt-oss openai", &[&HARMONY]),
+    ("gemma4", &[&GEMMA4]),
+    ("mistral", &[&MISTRAL_WITH_IDS, &MISTRAL_NAMED, &MISTRAL]),
+    ("granite", &[&GRANITE]),
+    ("llama3 llama3_json", &[&LLAMA3]),
+];
+
 impl ToolFormat {
     /// The format that a chat template writes or asks for.
     pub fn of(template: &str) -> &'static Self {
-        let is_its = |format: &&Self| format.signs.iter().all(|sign| template.contains(sign));
-        FORMATS.into_iter().find(is_its).unwrap_or(&JSON_LINES)
+        Self::among(&FORMATS, template).unwrap_or(&JSON_LINES)
+    }
+
+    pub fn among(formats: &[&'static Self], template: &str) -> Option<&'static Self> {
+        formats.iter().copied().find(|format| format.signs.iter().all(|sign| template.contains(sign)))
+    }
+
+    pub fn is_harmony(&self) -> bool {
+        self.name == HARMONY.name
     }
 }
 
@@ -36,6 +61,7 @@ pub(crate) const JSON_LINES: ToolFormat = ToolFormat {
     name: "JSON lines",
     signs: &[],
     markers: &[],
+    unmarked_head: None,
     openings: &[""],
     call: Call::Object("arguments"),
     close: "",
@@ -103,6 +129,7 @@ const GRANITE: ToolFormat = ToolFormat {
 const QWEN_XML: ToolFormat = ToolFormat {
     name: "Qwen XML",
     signs: &["<tool_call>", "<function=", "<parameter="],
+    unmarked_head: Some("<function="),
     call: Call::Headed(
         &[Text("<function="), Name, Text(">\n")],
         Arguments::Tagged(ParameterTags {

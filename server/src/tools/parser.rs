@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::arguments::{JsonReader, NO_ARGUMENTS};
 use super::format::{Arguments, CallId};
 use super::gemma::GemmaReader;
 use super::pattern::{self, Miss};
@@ -36,12 +37,20 @@ impl ToolCall {
     /// Parses a whole object, whose keys may be in any order. Returns `None` unless it calls a tool of the request.
     pub(crate) fn parse(json: &str, tools: &ToolSet, index: usize) -> Option<Self> {
         let object: Value = serde_json::from_str(json).ok()?;
+        let tool = tools.find(object["name"].as_str()?)?;
+        // With no marker before it, an object that has a name may be just an answer.
+        let is_only_a_name = || {
+            object.as_object().is_some_and(|object| object.keys().all(|key| ["name", "type", "id"].contains(&&**key)))
+                && !(tools.format.markers.is_empty() && tool.requires_arguments())
+        };
         let arguments = match ARGUMENT_KEYS.into_iter().find_map(|key| object.get(key)) {
+            None if !is_only_a_name() => return None,
+            None | Some(Value::Null) => NO_ARGUMENTS.to_owned(),
+            Some(Value::String(json)) if ["", "null"].contains(&json.trim()) => NO_ARGUMENTS.to_owned(),
             Some(Value::String(json)) => json.clone(),
             Some(arguments) => spaced_json(arguments),
-            None => return None,
         };
-        Some(Self { arguments, ..Self::new(&tools.find(object["name"].as_str()?)?.name, tools, index) })
+        Some(Self { arguments, ..Self::new(&tool.name, tools, index) })
     }
 }
 
@@ -125,7 +134,7 @@ impl<'a> HeadScanner<'a> {
 impl Arguments {
     fn reader(&'static self, tool: &Tool) -> Box<dyn ArgumentReader> {
         match self {
-            Self::Json => Box::new(JsonScanner::default()),
+            Self::Json => Box::new(JsonReader::default()),
             Self::Tagged(tags) => Box::new(TagReader::new(tags, tool)),
             Self::Gemma => Box::new(GemmaReader::default()),
         }

@@ -71,7 +71,11 @@ pub(crate) fn head<'a, 't>(
             rest_of_head(&text[text.bytes().take(MAX_ID_BYTES).take_while(u8::is_ascii_alphanumeric).count()..])
         }
         None => match arguments {
-            Arguments::Json | Arguments::Gemma => after(text, "{").map(|_| (None, text)),
+            Arguments::Json => {
+                let starts = ["{", "null", tools.format.close].into_iter().filter(|start| !start.is_empty());
+                first_of(starts.map(|start| after(text, start))).map(|_| (None, text))
+            }
+            Arguments::Gemma => after(text, "{").map(|_| (None, text)),
             Arguments::Tagged(tags) => tags.begins_parameter_or_end(text).map(|()| (None, text)),
         },
     }

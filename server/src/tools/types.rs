@@ -1,7 +1,7 @@
 //! The JSON types that a schema allows.
 
 use percent_encoding::percent_decode_str;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 /// A schema that is deeper or larger than this is taken to allow every type.
 const MAX_DEPTH: usize = 16;
@@ -150,5 +150,15 @@ fn type_of(value: &Value) -> Types {
         Value::String(_) => Types::STRING,
         Value::Array(_) => Types::ARRAY,
         Value::Object(_) => Types::OBJECT,
+    }
+}
+
+/// Adds the names that a schema requires to its `properties`, so that `additionalProperties` does not bar them.
+pub(crate) fn list_required(schema: &mut Map<String, Value>) {
+    let required = schema.get("required").and_then(Value::as_array).cloned().unwrap_or_default();
+    for name in required.iter().filter_map(Value::as_str) {
+        if let Value::Object(properties) = schema.entry("properties").or_insert(Map::new().into()) {
+            properties.entry(name).or_insert(Map::new().into());
+        }
     }
 }

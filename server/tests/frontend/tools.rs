@@ -77,7 +77,7 @@ async fn what_only_resembles_a_call_stays_content() {
         (HERMES, r#"{"name": "f", "arguments": {}} <tool_"#),
         (PLAIN, r#" {"name": "f", "age": 3} is a person"#),
         (PLAIN, r#"Try {"name": "f", "arguments": {}}"#),
-        (PLAIN, r#"{"name": "f"}"#),
+        (PLAIN, r#"{"name": "h"}"#),
         (PLAIN, "```json\n[1]\n```"),
         (LLAMA, "{ never closed"),
     ] {

@@ -1,26 +1,14 @@
 //! Finds a constraint under which a value of one schema fails another, and that llguidance can enforce.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 
 use super::document::{All, Document, property_names, required, unions};
-use super::overlap::{KINDS, property};
+use super::overlap::property;
+use crate::grammar::negation::{BOUNDS, any_text_but, beyond};
+use crate::grammar::values::KINDS;
 
 /// The limit on nesting, within a value and within unions.
 const MAX_DEPTH: usize = 4;
-/// A bound on a kind, the bound that contradicts it, and what to add to a count for that.
-const BOUNDS: [(&str, &str, &str, i64); 8] = [
-    ("string", "minLength", "maxLength", -1),
-    ("string", "maxLength", "minLength", 1),
-    ("array", "minItems", "maxItems", -1),
-    ("array", "maxItems", "minItems", 1),
-    ("number", "minimum", "exclusiveMaximum", 0),
-    ("number", "maximum", "exclusiveMinimum", 0),
-    ("number", "exclusiveMinimum", "maximum", 0),
-    ("number", "exclusiveMaximum", "minimum", 0),
-];
-
 impl Document<'_> {
     /// A schema that leaves `own` some values, all of which fail `other`. It is `true` if they do so anyway.
     pub(super) fn exclude(&self, own: &[&Value], other: &[&Value], depth: usize) -> Option<Value> {
@@ -110,13 +98,8 @@ impl Overlap<'_> {
     }
 
     fn by_bound(&self) -> Option<Value> {
-        BOUNDS.into_iter().filter(|(kind, ..)| *kind == self.kind).find_map(|(_, keyword, opposite, step)| {
-            self.other.iter().find_map(|part| {
-                let bound = part[keyword].as_number()?;
-                let bound = if step == 0 { json!(bound) } else { json!(bound.as_u64()?.checked_add_signed(step)?) };
-                self.viable(json!({opposite: bound}))
-            })
-        })
+        let mut bounds = BOUNDS.iter().filter(|(kind, ..)| *kind == self.kind);
+        bounds.find_map(|bound| self.other.iter().find_map(|part| self.viable(beyond(bound, part)?)))
     }
 
     /// A value fails a union by failing every branch.
@@ -131,19 +114,4 @@ impl Overlap<'_> {
             self.viable(json!({"allOf": all}))
         })
     }
-}
-
-/// A regex for any text but `words`. Such a text differs from them after some prefix, or ends early.
-fn any_text_but(words: &[&str]) -> String {
-    let spell = |text: &str| text.chars().map(|c| format!("\\x{{{:x}}}", u32::from(c))).collect::<String>();
-    let mut next = BTreeMap::<&str, String>::new();
-    for word in words {
-        word.char_indices().for_each(|(at, c)| next.entry(&word[..at]).or_default().push(c));
-        next.entry(word).or_default();
-    }
-    let after = |(prefix, next): (&&str, &String)| {
-        let other = if next.is_empty() { "(?s:.)".to_owned() } else { format!("[^{}]", spell(next)) };
-        format!("{}(?:{other}(?s:.*)){}", spell(prefix), if words.contains(prefix) { "" } else { "?" })
-    };
-    format!("^(?:{})$", next.iter().map(after).collect::<Vec<_>>().join("|"))
 }

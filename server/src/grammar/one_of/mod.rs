@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use self::document::{Document, Site};
 use self::tags::Tags;
-use super::schema::LENIENT;
+use super::schema::{LENIENT, add_constraints};
 
 /// Constraints for one branch.
 struct Edit {
@@ -81,11 +81,7 @@ fn apply(schema: &mut Value, edits: Vec<Edit>) {
                 branch["$ref"] = format!("#/$defs/{name}").into();
                 copies.push((name, root, target, constraints));
             }
-            (None, Value::Object(branch)) => {
-                if let Value::Array(all) = branch.entry("allOf").or_insert(json!([])) {
-                    all.extend(constraints);
-                }
-            }
+            (None, Value::Object(branch)) => add_constraints(branch, constraints),
             (None, _) => *branch = json!({"allOf": ([vec![branch.take()], constraints].concat())}),
         }
     }

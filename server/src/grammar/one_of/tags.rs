@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::document::{Document, property_names, required};
-use super::overlap::{are_equal, property, types};
+use super::overlap::property;
+use crate::grammar::values::{are_equal, types};
 
 /// The lists of values that a schema keeps to.
 pub(super) struct Tags<'a>(Vec<Tag<'a>>);

@@ -2,11 +2,10 @@
 
 use baton_request::TokenId;
 use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
-use super::{EOS, MODEL, VOCAB_SIZE, compile, compile_schema, encode, json_format};
+use super::{EOS, MODEL, VOCAB_SIZE, compile, compile_schema, encode, json_format, random_token};
 use crate::grammar::matcher::{Matcher, allows};
 use crate::grammar::{Constraints, OutputFormat};
 use crate::text::ReasoningMode;
@@ -67,22 +66,20 @@ fn a_draft_ends_when_its_time_is_up() {
     assert_eq!(matcher.draft().len(), 3);
 }
 
-/// Mostly an allowed token that can end a value, so that answers move on.
-fn random_token(mask: &[u32], random: &mut SmallRng) -> TokenId {
-    let allowed: Vec<TokenId> = (0..VOCAB_SIZE).filter(|&id| allows(mask, id)).collect();
-    let is_mark = |id: &TokenId| MODEL.vocabulary.text(*id).contains(['"', ',', '{', '}', '[', ']', '.']);
-    let marks: Vec<TokenId> = allowed.iter().copied().filter(is_mark).collect();
-    *(if marks.is_empty() || random.random_bool(0.6) { allowed } else { marks }).choose(random).unwrap()
-}
-
 #[test]
 fn drafts_and_earlier_answers_change_no_mask() {
     let regex = ("regex", OutputFormat::Regex(r"(Dear [A-Z][a-z]{1,3}, é{2}( [a-z]{1,2}){1,3}\. ){3}".into()));
     let (schema, any, thinks) = (json_format(&cities()), json_format(&json!({})), ReasoningMode::of("<think>"));
+    let set = json!({"type": "array", "items": {"enum": ["ab", "ac", 1, 12]}, "uniqueItems": true});
+    let set = json_format(&json!({"properties": {"set": set}, "required": ["set"], "additionalProperties": false}));
     let never = ReasoningMode::Never;
-    for (format, thinking, lead) in
-        [(&schema, never, ""), (&any, never, "[{\"a\""), (&regex, never, ""), (&schema, thinks, "<think>So</think>")]
-    {
+    for (format, thinking, lead) in [
+        (&schema, never, ""),
+        (&any, never, "[{\"a\""),
+        (&regex, never, ""),
+        (&set, never, "{"),
+        (&schema, thinks, "<think>So</think>"),
+    ] {
         let constraints = Constraints { format: Some(format), thinking, tools: None };
         // Every seed's matcher shares this one's lexer.
         let (start, mut drafted) = (compile(&constraints).unwrap(), [0; 2]);

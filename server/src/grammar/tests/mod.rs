@@ -1,11 +1,15 @@
 //! Grammars on the tests' tokenizer, in this process.
 
 mod drafts;
+mod keywords;
 mod schemas;
 
 use std::sync::LazyLock;
 
 use baton_request::{ModelCard, TokenId};
+use rand::Rng;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
 
 use super::compiler::Compiler;
@@ -65,4 +69,12 @@ fn check(schema: Value, allowed: &[&str], barred: &[&str]) {
     for (texts, expected) in [(allowed, true), (barred, false)] {
         texts.iter().for_each(|text| assert_eq!(accepts(&schema, text), Ok(expected), "{text} under {schema}"));
     }
+}
+
+/// Mostly an allowed token that can end a value, so that answers move on.
+fn random_token(mask: &[u32], random: &mut SmallRng) -> TokenId {
+    let allowed: Vec<TokenId> = (0..VOCAB_SIZE).filter(|&id| allows(mask, id)).collect();
+    let is_mark = |id: &TokenId| MODEL.vocabulary.text(*id).contains(['"', ',', '{', '}', '[', ']', '.']);
+    let marks: Vec<TokenId> = allowed.iter().copied().filter(is_mark).collect();
+    *(if marks.is_empty() || random.random_bool(0.6) { allowed } else { marks }).choose(random).unwrap()
 }

@@ -2,6 +2,7 @@
 
 mod constraints;
 mod families;
+mod histories;
 mod parsing;
 mod published;
 
@@ -29,6 +30,10 @@ struct Speaker {
 impl Speaker {
     /// `special` are added to a tiny byte-level vocabulary.
     fn new(template: &str, special: &[&str]) -> Self {
+        Self::with_card(template, special, |_| {})
+    }
+
+    fn with_card(template: &str, special: &[&str], edit: impl FnOnce(&mut ModelCard)) -> Self {
         let tokenizer = include_str!("../../../../fixtures/common/tokenizer.json");
         let mut tokenizer: Value = serde_json::from_str(tokenizer).unwrap();
         let added = tokenizer["added_tokens"].as_array_mut().unwrap();
@@ -42,13 +47,18 @@ impl Speaker {
             "special_tokens": {"bos_token": "<s>", "eos_token": "</s>"}, "vocab_size": PLAIN_TOKENS + special.len(),
             "context_length": 1 << 20, "sampling": {},
         });
-        let card: ModelCard = serde_json::from_value(card).unwrap();
+        let mut card: ModelCard = serde_json::from_value(card).unwrap();
+        edit(&mut card);
         Self { model: Model::new(card.into()).unwrap(), compiler: OnceLock::new() }
     }
 
     fn ask(&self, body: &Value) -> Result<Arc<Prompt>, Failure> {
         let body = body.to_string();
         Ok(read_prompt(&mut Fields::of_body(body.as_bytes())?, &self.model, "id", None)?.into())
+    }
+
+    fn prompt(&self, body: &Value) -> Result<String, Failure> {
+        self.ask(body).map(|prompt| self.text(&prompt.request.prompt))
     }
 
     fn text(&self, tokens: &[TokenId]) -> String {

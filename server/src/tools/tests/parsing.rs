@@ -190,3 +190,38 @@ fn a_template_may_change_the_lists_in_its_namespaces() {
     let prompt = speaker.ask(&with(&request(), "tool_choice", "none")).unwrap();
     assert_eq!(speaker.text(&prompt.request.prompt), "13[2]");
 }
+
+#[test]
+fn a_call_with_absent_or_null_arguments_has_none() {
+    let read =
+        |signs: &str, text: &str| Speaker::new(&format!("{{# {signs} #}}{{{{ tools }}}}"), &[]).read(&request(), text);
+    let kimi = "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>";
+    for (signs, text) in [
+        ("<tool_call>", r#"<tool_call>{"name": "f"}</tool_call>"#),
+        ("<tool_call>", r#"<tool_call>{"name": "f", "arguments": null}</tool_call>"#),
+        ("<tool_call>", r#"<tool_call>{"arguments": "", "name": "f"}</tool_call>"#),
+        ("", r#"{"type": "function", "name": "f"}"#),
+        ("[TOOL_CALLS][ARGS]", "[TOOL_CALLS]f[ARGS]null"),
+        (kimi, &*format!("{kimi}<|tool_call_end|><|tool_calls_section_end|>")),
+    ] {
+        assert_eq!(read(signs, text), json!(["", "", [["f", {}]]]), "{text}");
+    }
+}
+
+#[test]
+fn qwen_may_leave_out_the_tag_before_a_function() {
+    let (speaker, text) =
+        (QWEN_XML.speaker(), "So:\n<function=f>\n<parameter=d>\n7\n</parameter>\n</function>\n</tool_call>");
+    assert_eq!(speaker.read(&request(), text), json!(["", "So:", [["f", {"d": 7}]]]));
+    assert_eq!(speaker.read(&request(), "a <function=g> b"), json!(["", "a <function=g> b", []]));
+    assert_eq!(speaker.read(&with(&request(), "parallel_tool_calls", false), text), json!(["", text, []]));
+}
+
+#[test]
+fn harmonys_reasoning_may_come_back_within_the_content() {
+    let speaker = Speaker::new("{# <|start|><|channel|><|message|> #}{{ tools }}{{ messages[0].content }}", &[]);
+    let text = format!("{}<|channel|>final<|message|>Yes.", HARMONY.reasoning);
+    let content = &speaker.read(&with(&request(), "separate_reasoning", false), &text)[1];
+    assert!(content.as_str().unwrap().contains("analysis"));
+    assert_eq!(speaker.prompt(&json!({"messages": [{"role": "assistant", "content": content}]})).unwrap(), "NoneYes.");
+}
