@@ -1,9 +1,11 @@
 //! HTTP to a running cluster: a [`BlockingClient`] for commands that do one thing at a time, and a [`AsyncClient`] for the rest.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use baton_server::Trust;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
@@ -25,6 +27,21 @@ pub struct Target {
     /// The API key, if the server has --api-key, --tenants or --admin-api-key. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     api_key: Option<String>,
+    #[command(flatten)]
+    trust: TrustFlag,
+}
+
+#[derive(Default, clap::Args)]
+pub struct TrustFlag {
+    /// A PEM file of the authorities, or the self-signed certificates, to accept at https URLs [default: the system's]
+    #[arg(long, value_name = "FILE", env = "BATON_SSL_CA_CERTS")]
+    ssl_ca_certs: Option<PathBuf>,
+}
+
+impl TrustFlag {
+    pub fn load(&self) -> anyhow::Result<Trust> {
+        Trust::load(self.ssl_ca_certs.as_deref()).map_err(|why| anyhow!("cannot use --ssl-ca-certs: {why}"))
+    }
 }
 
 /// An HTTP URL, or `HOST:PORT`.
@@ -118,18 +135,12 @@ pub struct AsyncClient {
 
 impl AsyncClient {
     pub fn new(target: &Target) -> anyhow::Result<AsyncClient> {
-        // This fails only if a provider is installed already.
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         // No connection is kept: nothing would notice it closing while the user types.
         let mut builder = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(0);
         if is_local(&target.url) {
             builder = builder.no_proxy();
         }
-        if target.url.scheme() == "http" {
-            // Plain HTTP must work on a machine with no certificate store.
-            builder = builder.tls_certs_only([]);
-        }
+        builder = builder.tls_backend_preconfigured(target.trust.load()?.client_config());
         if let Some(key) = target.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty()) {
             let value = HeaderValue::try_from(format!("Bearer {key}"));
             let mut value = value.ok().context("the API key has a control character")?;
@@ -195,6 +206,9 @@ impl AsyncClient {
     async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await.map_err(|error| {
             let cause = anyhow::Error::new(error).root_cause().to_string();
+            if cause.contains("certificate") {
+                return anyhow!("cannot trust {} ({cause}); --ssl-ca-certs names its authority", self.origin());
+            }
             anyhow!("nothing answers at {} ({cause}); start a cluster with `baton up`, or give --url", self.origin())
         })?;
         let status = response.status();
@@ -243,7 +257,7 @@ mod tests {
             stream.read_exact(&mut [0; 4]).unwrap();
             stream.get_mut().write_all(reply.as_bytes()).unwrap();
         });
-        BlockingClient::new(&Target { url, api_key: None }).unwrap()
+        BlockingClient::new(&Target { url, api_key: None, trust: TrustFlag::default() }).unwrap()
     }
 
     fn events(client: &BlockingClient) -> anyhow::Result<Vec<Value>> {

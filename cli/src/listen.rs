@@ -34,7 +34,7 @@ pub fn block_on(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Resul
 }
 
 /// The listener, and the URL at which this machine reaches it.
-pub async fn bind(host: IpAddr, port: u16) -> anyhow::Result<(TcpListener, String)> {
+pub async fn bind(scheme: &str, host: IpAddr, port: u16) -> anyhow::Result<(TcpListener, String)> {
     let address = SocketAddr::new(host, port);
     let listener = TcpListener::bind(address).await.map_err(|error| match error.kind() {
         io::ErrorKind::AddrInUse => anyhow!("port {port} is already in use on {host}; choose another with --port"),
@@ -44,7 +44,7 @@ pub async fn bind(host: IpAddr, port: u16) -> anyhow::Result<(TcpListener, Strin
     if host.is_unspecified() {
         local.set_ip(if host.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
-    Ok((listener, format!("http://{local}")))
+    Ok((listener, format!("{scheme}://{local}")))
 }
 
 /// Serves until the process is told to end, and then for as long as `shutdown` allows replies in progress.

@@ -96,7 +96,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let matches = baton_daemon::matches_with_config(Cli::command());
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let result = match cli.command {
         Command::Up(args) => up::run(args, matches.subcommand_matches("up").expect("the command is `up`")),

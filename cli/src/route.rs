@@ -8,21 +8,31 @@ use baton_daemon::{FrontendFlags, LogFlags, SecretFlags, Shutdown};
 use baton_router::{Discover, HandoffPolicy, Policy, Router, RouterConfig, Url};
 use baton_server::Keys;
 
-use crate::client::parse_url;
+use crate::client::{TrustFlag, parse_url};
 use crate::{listen, terminal};
 
 #[derive(clap::Args)]
+#[command(arg = baton_daemon::config_flag())]
 pub struct Args {
     /// A prefill worker; repeat it for more. With none, decode workers compute their own prompts
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     prefill: Vec<Url>,
     /// A decode worker; repeat it for more
     #[arg(long, value_name = "URL", value_parser = parse_url, required_unless_present = "discover")]
+    #[arg(alias = "worker-urls", num_args = 1..)]
     decode: Vec<Url>,
     /// Workers at every address of a DNS name, followed as they come and go: prefill=HOST:PORT or decode=HOST:PORT.
-    /// Repeat it for more
+    /// Repeat it for more, and write https://HOST:PORT for workers with TLS
     #[arg(long, value_name = "ROLE=HOST:PORT")]
     discover: Vec<Discover>,
+    #[command(flatten)]
+    trust: TrustFlag,
+    /// sglang-router's switch. Prefill workers are used whenever there are any
+    #[arg(long = "pd-disaggregation", hide = true)]
+    _pd_disaggregation: bool,
+    /// The ports that sglang-router takes after each --prefill URL. Workers report their own
+    #[arg(value_name = "BOOTSTRAP_PORT", hide = true, value_parser = parse_bootstrap_port)]
+    _bootstrap_ports: Vec<Option<u16>>,
     #[command(flatten)]
     router: RouterFlags,
     /// The address to listen on
@@ -37,6 +47,11 @@ pub struct Args {
     frontend: FrontendFlags,
     #[command(flatten)]
     log: LogFlags,
+}
+
+fn parse_bootstrap_port(text: &str) -> Result<Option<u16>, &'static str> {
+    let port = (!text.eq_ignore_ascii_case("none")).then(|| text.parse());
+    port.transpose().map_err(|_| "each worker's URL needs a --prefill or a --decode before it")
 }
 
 /// What `route` and `up` share.
@@ -110,10 +125,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let other_link_token = (given.is_empty() && options.keys.tenants.is_none()).then(|| given.link_token());
     let config = args.router.config(SecretFlags::for_keys(&options.keys, given).link_token(), options.keys.clone());
     let (prefill, decode, discover) = (args.prefill, args.decode, args.discover);
-    let config = RouterConfig { prefill, decode, discover, other_link_token, ..config };
+    let config = RouterConfig { prefill, decode, discover, other_link_token, trust: args.trust.load()?, ..config };
     listen::block_on(async {
         let shutdown = Shutdown::catch(args.frontend.drain_timeout)?;
-        let (listener, url) = listen::bind(args.host, args.port).await?;
+        let (listener, url) = listen::bind(options.scheme(), args.host, args.port).await?;
         let router = Arc::new(Router::new(config)?);
         // A closed stdout is not an error for a server.
         let _ = terminal::print(&format!("listening on {url}\n"));

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use baton_budget::{Budget, Limits};
-use baton_server::{AllowedHost, AllowedOrigin, ApiKey, ClientLimits, Keys, Options, Origins};
+use baton_server::{AllowedHost, AllowedOrigin, ApiKey, ClientLimits, Keys, Options, Origins, ServerTls, Traces};
 
 use crate::host::{host_name, raise_descriptor_limit};
 use crate::{count, parse_seconds, tenants};
@@ -21,12 +21,25 @@ pub struct FrontendFlags {
     /// The key that clients must send. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_SERVER_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     api_key: Option<String>,
-    /// File of `TENANT KEY` lines. Requests then need one of its API keys, and tenants never share cached pages
+    /// File of `TENANT KEY` lines, and of tenants' limits. Requests then need one of its API keys, and tenants never share cached pages
     #[arg(long, value_name = "FILE")]
     pub tenants: Option<PathBuf>,
     /// The only key that may flush, verify, drain or switch a role. The variable keeps it out of the list of processes
     #[arg(long, value_name = "KEY", env = "BATON_ADMIN_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     admin_api_key: Option<String>,
+    /// Serve HTTPS with this PEM chain of certificates. It and the key are read again when they change
+    #[arg(long, value_name = "FILE")]
+    ssl_certfile: Option<PathBuf>,
+    /// The certificate's private key [default: the one in --ssl-certfile]
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_keyfile: Option<PathBuf>,
+    /// Send an OpenTelemetry trace of each request
+    #[arg(long)]
+    enable_trace: bool,
+    /// The collector: HOST:PORT for gRPC, or http://HOST:PORT/v1/traces. It implies --enable-trace [default:
+    /// OTEL_EXPORTER_OTLP_ENDPOINT, or localhost:4317]
+    #[arg(long, value_name = "ENDPOINT")]
+    otlp_traces_endpoint: Option<String>,
     /// The web pages that may call the API, such as http://localhost:5173; * is any [default: none]
     #[arg(long, value_name = "ORIGIN", num_args = 1.., value_delimiter = ',')]
     cors_allowed_origins: Vec<AllowedOrigin>,
@@ -73,7 +86,12 @@ impl FrontendFlags {
             client_timeout: self.client_timeout,
             stored_response_bytes: self.response_store_size << 20,
         };
+        let tls = self.ssl_certfile.as_deref().map(|chain| ServerTls::load(chain, self.ssl_keyfile.as_deref()));
+        let endpoint = self.otlp_traces_endpoint.as_deref();
+        let traces = (self.enable_trace || endpoint.is_some()).then(|| Traces::start(endpoint));
         Ok(Options {
+            tls: tls.transpose().map_err(|why| anyhow!("cannot use --ssl-certfile and --ssl-keyfile: {why}"))?,
+            traces: traces.transpose().map_err(|why| anyhow!("cannot send traces: {why}"))?,
             keys: self.keys(host)?,
             origins: Origins {
                 pages: self.cors_allowed_origins.clone(),

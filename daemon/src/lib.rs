@@ -1,6 +1,7 @@
-//! What every serving process has, router or worker: the flags of its HTTP frontend, its log, its cluster secret, its
+//! What every serving process has, router or worker: the flags of its HTTP frontend, its config file, its log, its cluster secret, its
 //! tenants file and its shutdown. Nothing here knows of a model or an engine.
 
+mod config_file;
 mod frontend;
 mod host;
 mod logging;
@@ -9,6 +10,7 @@ mod secret;
 mod shutdown;
 mod tenants;
 
+pub use config_file::{CONFIG, config_flag, matches_with_config, parse_with_config};
 pub use frontend::FrontendFlags;
 pub use host::host_name;
 pub use logging::LogFlags;

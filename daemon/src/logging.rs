@@ -23,7 +23,7 @@ pub struct LogFlags {
     #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
     log_format: String,
     /// Log each request, by its id and never with its text
-    #[arg(long)]
+    #[arg(long, alias = "enable-log-requests")]
     log_requests: bool,
 }
 

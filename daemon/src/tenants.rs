@@ -1,10 +1,14 @@
-//! The tenants file: on each line a tenant's name and then one of its API keys.
+//! The tenants file: on each line a tenant's name, and then one of its API keys or its limits.
+
+mod limits;
 
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use baton_server::{TenantError, Tenants};
+
+use self::limits::LimitLines;
 
 const MAX_BYTES: usize = 4 << 20;
 /// The words that column titles and placeholders are made of.
@@ -27,13 +31,17 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
     ensure!(bytes.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
     // Names and keys are ASCII, so a comment may be in any encoding.
     let text = baton_text::decode_lossy(bytes).replace("\r\n", "\n").replace('\r', "\n");
-    let (mut tenants, mut keys) = (Tenants::default(), Vec::new());
+    let (mut tenants, mut keys, mut limits) = (Tenants::default(), Vec::new(), LimitLines::default());
     for (number, line) in (1..).zip(baton_text::lines(&text)) {
         let words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
-        let (name, key) = match words.take(3).collect::<Vec<_>>()[..] {
+        let (name, key) = match words.collect::<Vec<_>>()[..] {
             [] => continue,
+            [name, "limits", ref settings @ ..] => {
+                limits.add(number, name, settings).with_context(|| format!("line {number}"))?;
+                continue;
+            }
             [name, key] => (name, key),
-            _ => bail!("line {number}: expected a tenant's name, a space and one API key"),
+            _ => bail!("line {number}: expected a tenant's name, a space, and one API key or the word limits"),
         };
         ensure!(
             !is_heading(name, key),
@@ -49,6 +57,7 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
         keys.push((number, key));
     }
     ensure!(!keys.is_empty(), "it has no keys; write a tenant's name, a space and an API key on each line");
+    limits.apply(&mut tenants)?;
     Ok(tenants)
 }
 
@@ -96,6 +105,18 @@ mod tests {
     }
 
     #[test]
+    fn a_tenant_has_its_own_limits_over_the_defaults() {
+        let tenants = from_file(Path::new(&FIXTURE.replace("v1", "v2"))).unwrap();
+        assert_is_fixture(&tenants);
+        let mut all = Vec::from_iter(
+            tenants.limits().map(|(name, it)| (&**name, it.requests_per_minute, it.tokens_per_minute, it.cache_share)),
+        );
+        all.sort_by_key(|limits| limits.0);
+        let (acme, globex) = (("acme", Some(600), Some(2_000_000), Some(0.5)), ("globex", None, None, Some(0.125)));
+        assert_eq!(all, [acme, globex, ("ops@initech.test", Some(60), None, Some(0.125))]);
+    }
+
+    #[test]
     fn a_file_reads_the_same_however_it_was_saved() {
         let clean = std::fs::read_to_string(FIXTURE).unwrap();
         let windows = format!("\u{feff}{}", clean.replace('\n', " \r\n\r\n"));
@@ -120,6 +141,14 @@ mod tests {
             ("acme KEY#old", "a key has only"),
             ("first KEY0", "on line 2 too"),
             ("second KEY0", "on line 2 too"),
+            ("first limits", "expected requests-per-minute=N"),
+            ("first limits KEY", "expected requests-per-minute=N"),
+            ("first limits tokens-per-minute=KEY", "tokens-per-minute must be a whole number"),
+            ("first limits requests-per-minute=0", "requests-per-minute must be a whole number"),
+            ("first limits cache-share=0.5", "cache-share must be a percentage"),
+            ("first limits cache-share=101%", "cache-share must be a percentage"),
+            ("first limits cache-share=1% cache-share=2%", "is set on line 4 too"),
+            ("KEY limits cache-share=1%", "no line gives that tenant a key"),
         ] {
             let text = format!("# Keys\r\nfirst KEY0\r\n\r\n{line}\r\n").replace("KEY", KEY);
             let error = format!("{:#}", parse(text.as_bytes()).err().expect(line));

@@ -8,7 +8,7 @@ use baton_worker::{Role, RoleSettings, WorkerFlags};
 
 /// Run a decode worker, which generates answers. Alone, it is a complete server
 #[derive(Clone, Debug, clap::Parser)]
-#[command(name = "baton-decode", version, args_override_self = true)]
+#[command(name = "baton-decode", version, args_override_self = true, arg = baton_worker::config_flag())]
 pub struct Args {
     #[command(flatten)]
     worker: WorkerFlags,

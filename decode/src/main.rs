@@ -1,7 +1,5 @@
 //! `baton-decode`.
 
-use clap::Parser;
-
 fn main() -> std::process::ExitCode {
-    baton_decode::run(baton_decode::Args::parse())
+    baton_decode::run(baton_worker::parse_with_config())
 }

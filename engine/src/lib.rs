@@ -32,7 +32,8 @@ mod watchdog;
 pub use baton_hicache::{Change, EvictionPolicy};
 pub use baton_kernels::cpu::Isa;
 pub use baton_scheduler::{
-    CanaryMode, Counters, Intake, Policies, PrefetchPolicy, SchedulePolicy, Stats, VerifyReport, WritePolicy,
+    CanaryMode, Counters, Intake, Policies, PrefetchPolicy, PriorityPolicy, SchedulePolicy, Stats, VerifyReport,
+    WritePolicy,
 };
 pub use baton_storage::Location;
 pub use config::{Device, DraftConfig, DraftModel, EngineConfig, GpuConfig, RankConfig};

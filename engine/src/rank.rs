@@ -148,9 +148,9 @@ impl Rank {
             Command::Check(tier, pages) => self.tiers.check(*tier, pages.clone(), move |bad| finish(Outcome::Bad(bad))),
             Command::Lookup(keys) => self.tiers.stores().lookup(id.0, keys.clone(), counted(finish)),
             Command::Load(keys, pages) => self.tiers.stores().load(id.0, keys, pages, counted(finish)),
-            Command::Save(keys, pages) => {
+            Command::Save(keys, pages, owner) => {
                 let outcome = |is_bad| if is_bad { Outcome::Failed("a page was bad".into()) } else { Outcome::Done };
-                self.tiers.stores().save(id.0, keys, pages, Box::new(move |is_bad| finish(outcome(is_bad))));
+                self.tiers.stores().save(id.0, keys, pages, *owner, Box::new(move |is_bad| finish(outcome(is_bad))));
             }
             Command::Forget(keys) => {
                 self.tiers.stores().forget(keys);

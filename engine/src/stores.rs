@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_hicache::{Block, CacheGroups, HitSearch, KvMemory, Layout, PageId, PageKey, PerGroup, Question};
+use baton_hicache::{Block, CacheGroups, HitSearch, KvMemory, Layout, Owner, PageId, PageKey, PerGroup, Question};
 use baton_storage::{Counted, Location, Saved, Storage, StorageConfig, StorageError};
 
 pub(crate) struct Stores {
@@ -116,7 +116,7 @@ impl Stores {
     }
 
     /// Offers the store `blocks`, which are the last pages of the chain `keys`. `done` comes when they have been read.
-    pub fn save(&self, job: u64, keys: &[PageKey], blocks: &[Block], done: Saved) {
+    pub fn save(&self, job: u64, keys: &[PageKey], blocks: &[Block], owner: Owner, done: Saved) {
         // Each part reports 1 if its pages were good.
         let (all_good, skipped) = (MinCount::new(1, Box::new(|good| done(good == 0))), keys.len() - blocks.len());
         // Of pages that every rank of the stage holds, such as latents, only the first rank's are written.
@@ -132,7 +132,7 @@ impl Stores {
                 let first = if self.groups.is_independent(group) { from } else { 0 };
                 let keys = self.storage_keys(group, &keys[first..skipped + run.end]);
                 let saved = move |has_bad_page: bool| all_good.report(usize::from(!has_bad_page));
-                store.save(job, keys, from - first, pages, Box::new(saved));
+                store.save(job, keys, from - first, pages, owner, Box::new(saved));
             }
         }
     }
@@ -219,7 +219,7 @@ mod tests {
         }
         let location: Location = folder.path().to_str().unwrap().parse().unwrap();
         let stores = Stores::open((&location, None), &memory, &groups, &layouts, 0).unwrap();
-        assert!(!wait(|done| stores.save(0, &keys, &blocks(1, &[0, 1, 4, 5]), done)));
+        assert!(!wait(|done| stores.save(0, &keys, &blocks(1, &[0, 1, 4, 5]), Owner::default(), done)));
         assert!(stores.all().all(|(_, store)| store.flush(Duration::from_secs(60))));
 
         let lookup = |job, len: usize| wait(|done| stores.lookup(job, keys[..len].to_vec(), done));

@@ -1,4 +1,4 @@
-//! `--kv-events-config`, with SGLang's keys.
+//! `--kv-events-config`, with SGLang's and vLLM's keys.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,6 +9,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 const KEYS: &str = "publisher, endpoint, bind, replay_endpoint, buffer_steps, hwm, max_queue_size, topic and format";
+/// The key that only vLLM has.
+const VLLM_SWITCH: &str = "enable_kv_cache_events";
 const MAX_QUEUE_SIZE: usize = 1_000_000;
 const MAX_TOPIC_BYTES: usize = 255;
 
@@ -52,11 +54,21 @@ impl FromStr for EventsConfig {
     type Err = String;
 
     fn from_str(json: &str) -> Result<Self, String> {
-        let fields: Map<String, Value> =
+        let mut fields: Map<String, Value> =
             serde_json::from_str(json).map_err(|error| format!("it must be a JSON object: {error}"))?;
         let mut config = Self::default();
-        for (key, value) in fields {
-            config.set(&key, &value).map_err(|why| format!("{key:?}: {why}"))?;
+        let switch = fields.shift_remove(VLLM_SWITCH).as_ref().map(read::<bool>).transpose();
+        let switch = switch.map_err(|why| format!("{VLLM_SWITCH:?}: {why}"))?;
+        for (key, value) in &fields {
+            config.set(key, value).map_err(|why| format!("{key:?}: {why}"))?;
+        }
+        if let Some(is_on) = switch {
+            // vLLM's publisher is ZMQ by default, and it connects to any endpoint that names a host.
+            let is_set = |key| fields.get(key).is_some_and(|value| !value.is_null());
+            config.enabled = is_on && (config.enabled || !is_set("publisher"));
+            if !is_set("bind") && config.is_endpoint_given {
+                config.bind = config.endpoint.is_wildcard_or_ipc();
+            }
         }
         Ok(config)
     }
@@ -126,6 +138,11 @@ pub(crate) enum Endpoint {
 }
 
 impl Endpoint {
+    fn is_wildcard_or_ipc(&self) -> bool {
+        let Self::Tcp(address) = self else { return true };
+        address.parse::<std::net::SocketAddr>().is_ok_and(|address| address.ip().is_unspecified())
+    }
+
     /// `None` for an IPC path, or if the system chooses the port.
     fn host_and_port(&self) -> Option<(&str, u16)> {
         let Self::Tcp(address) = self else { return None };
@@ -174,6 +191,20 @@ mod tests {
         assert_eq!(config.endpoint.to_string(), "tcp://127.0.0.1:5557");
         for (written, meant) in [("tcp://*:1", "0.0.0.0:1"), ("tcp://[::1]:*", "[::1]:0"), ("tcp://:::2", "[::]:2")] {
             assert_eq!(written.parse(), Ok(Endpoint::Tcp(meant.into())));
+        }
+    }
+
+    #[test]
+    fn a_config_with_vllms_switch_means_what_it_does_there() {
+        for (rest, enabled, bind) in [
+            (r#"true, "publisher": "zmq", "endpoint": "tcp://picker:5557", "topic": "kv@pod@model""#, true, false),
+            (r#"true, "endpoint": "tcp://*:5557""#, true, true),
+            (r#"true, "endpoint": "tcp://127.0.0.1:5557", "bind": true"#, true, true),
+            (r#"true, "publisher": "null""#, false, true),
+            (r#"false, "publisher": "zmq""#, false, true),
+        ] {
+            let config: EventsConfig = format!(r#"{{"enable_kv_cache_events": {rest}}}"#).parse().unwrap();
+            assert_eq!((config.enabled, config.bind), (enabled, bind), "{rest}");
         }
     }
 

@@ -3,6 +3,7 @@
 //! A lease holds a whole page table, so that taking one for a step costs the same for any length of sequence.
 
 mod groups;
+mod shares;
 mod snapshots;
 mod sweep;
 
@@ -19,7 +20,7 @@ use crate::table::PageTable;
 use crate::tree::{NodeId, PrefixTree};
 use crate::{
     Block, CacheGroups, EvictionPolicy, Lease, PageCounts, PageId, PageKey, PageStates, PageTransition, PerGroup,
-    TREE_GROUP,
+    TREE_GROUP, TenantId,
 };
 
 /// Allocates, shares and evicts the pages of one tier, as SGLang's radix cache does. It never touches their bytes.
@@ -46,7 +47,7 @@ impl PrefixCache {
         Self {
             groups: groups.clone(),
             pool: PagePool::new(with_tree(), pages[TREE_GROUP]),
-            tree: PrefixTree::new(eviction),
+            tree: PrefixTree::new(eviction, pages[TREE_GROUP]),
             independent: groups.independent().map(independent).collect(),
             tables: Slab::new(),
             private_pages: 0,
@@ -159,7 +160,7 @@ impl PrefixCache {
 
     /// Seals the table's next pages, which are full and have their trailers. It says whether others can find them,
     /// which they cannot if the table [is tainted](Self::is_tainted).
-    pub fn seal(&mut self, lease: &Lease, keys: &[PageKey]) -> bool {
+    pub fn seal(&mut self, lease: &Lease, keys: &[PageKey], tenant: TenantId) -> bool {
         let is_sound = !self.is_tainted(lease);
         let table = &mut self.tables[lease.0];
         let first = table.sealed.len();
@@ -174,9 +175,9 @@ impl PrefixCache {
         table.duplicates.extend(known);
         self.private_pages -= new.len();
         new.clone().for_each(|(key, page)| self.pool.seal(page, key.tag()));
-        self.tree.extend(&mut table.sealed, new);
+        self.tree.extend(&mut table.sealed, new, tenant);
         for independent in &mut self.independent {
-            (first..).zip(keys).for_each(|(index, &key)| independent.seal(table, index, key));
+            (first..).zip(keys).for_each(|(index, &key)| independent.seal(table, index, key, tenant));
         }
         is_sound
     }
@@ -240,7 +241,7 @@ impl PrefixCache {
     /// It then returns the keys from the root to that page, which the caller must offer them.
     pub fn evict_saved(&mut self, pages: usize) -> Option<Vec<PageKey>> {
         while self.pool.free() < pages {
-            let victim = self.tree.victim()?;
+            let victim = self.tree.victims.first()?;
             if !self.tree[victim].saved {
                 let path = self.tree.path_to(victim);
                 path.iter().for_each(|&node| self.tree.mark_saved(node));
@@ -278,7 +279,8 @@ impl PrefixCache {
         self.pool.free()
     }
 
-    fn room(&self) -> usize {
+    /// Pages that can be had, by evicting if need be.
+    pub fn room(&self) -> usize {
         self.pool.free() + self.tree.unpinned()
     }
 

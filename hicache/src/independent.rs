@@ -3,23 +3,31 @@
 //! A table holds only those that it is told to cover. A sealed page belongs to a node of the prefix tree, but is pinned
 //! and evicted by itself. A node without its page is a tombstone in this group: it still leads to its descendants.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::pool::PagePool;
 use crate::table::PageTable;
 use crate::tree::NodeId;
-use crate::{PageCounts, PageId, PageKey};
+use crate::victims::{Place, Victims};
+use crate::{PageCounts, PageId, PageKey, TenantId};
 
 /// A node's page in this group.
 struct SealedPage {
     page: PageId,
     key: PageKey,
+    tenant: TenantId,
     pins: u32,
     /// Whether a sequence has started or ended just after it. Pages that were only passed through are evicted first.
     is_valued: bool,
     /// The logical time of its last use.
     used: u64,
+}
+
+impl SealedPage {
+    fn place(&self, node: NodeId) -> Option<Place> {
+        (self.pins == 0).then_some((self.is_valued.into(), self.used, node))
+    }
 }
 
 pub(crate) struct IndependentGroup {
@@ -29,8 +37,9 @@ pub(crate) struct IndependentGroup {
     /// The keys of the pages that have been sealed or evicted, if the group reports them.
     pub changed: Option<Vec<PageKey>>,
     sealed: HashMap<NodeId, SealedPage>,
-    /// The unpinned sealed pages, in the order of their eviction.
-    victims: BTreeSet<(bool, u64, NodeId)>,
+    pub victims: Victims,
+    /// The sealed pages under no lease.
+    unpinned: usize,
     private_pages: usize,
     clock: u64,
 }
@@ -38,7 +47,8 @@ pub(crate) struct IndependentGroup {
 impl IndependentGroup {
     pub fn new(group: usize, pages: usize, reports_changes: bool) -> Self {
         let (pool, changed) = (PagePool::new([group], pages), reports_changes.then(Vec::new));
-        Self { group, pool, changed, sealed: HashMap::new(), victims: BTreeSet::new(), private_pages: 0, clock: 0 }
+        let (sealed, victims) = (HashMap::new(), Victims::new(pages));
+        Self { group, pool, changed, sealed, victims, unpinned: 0, private_pages: 0, clock: 0 }
     }
 
     pub fn page_of(&self, node: NodeId) -> Option<PageId> {
@@ -47,19 +57,22 @@ impl IndependentGroup {
 
     /// Pages that can be had, by evicting if need be.
     pub fn room(&self) -> usize {
-        self.pool.free() + self.victims.len()
+        self.pool.free() + self.unpinned
     }
 
     pub fn counts(&self) -> PageCounts {
-        self.pool.counts(self.victims.len(), self.sealed.len() - self.victims.len() + self.private_pages)
+        self.pool.counts(self.unpinned, self.sealed.len() - self.unpinned + self.private_pages)
     }
 
     /// Makes a tombstone of a node whose page is unpinned.
     pub fn evict(&mut self, node: NodeId) {
-        if let Some(SealedPage { page, key, is_valued, used, .. }) = self.sealed.remove(&node) {
-            assert!(self.victims.remove(&(is_valued, used, node)), "a page was evicted under a lease");
-            self.pool.give_back(page);
-            self.changed.iter_mut().for_each(|changed| changed.push(key));
+        if let Some(sealed) = self.sealed.remove(&node) {
+            let holding = self.victims.of(sealed.tenant);
+            holding.order.remove(&sealed.place(node).expect("a page was evicted under a lease"));
+            holding.pages -= 1;
+            self.unpinned -= 1;
+            self.pool.give_back(sealed.page);
+            self.changed.iter_mut().for_each(|changed| changed.push(sealed.key));
         }
     }
 
@@ -122,10 +135,11 @@ impl IndependentGroup {
     }
 
     /// Gives the table's page `index` to the node that has just been sealed there, unless the node has a page.
-    pub fn seal(&mut self, table: &PageTable, index: usize, key: PageKey) {
+    pub fn seal(&mut self, table: &PageTable, index: usize, key: PageKey, tenant: TenantId) {
         let (node, page) = (table.sealed[index], table.pages[self.group][index]);
         if page.is_real() && !self.sealed.contains_key(&node) {
-            self.sealed.insert(node, SealedPage { page, key, pins: 1, is_valued: false, used: 0 });
+            self.sealed.insert(node, SealedPage { page, key, tenant, pins: 1, is_valued: false, used: 0 });
+            self.victims.of(tenant).pages += 1;
             self.private_pages -= 1;
             self.pool.seal(page, key.tag());
             self.changed.iter_mut().for_each(|changed| changed.push(key));
@@ -134,7 +148,8 @@ impl IndependentGroup {
 
     fn take(&mut self) -> PageId {
         if self.pool.free() == 0 {
-            self.evict(self.victims.first().expect("the room was counted").2);
+            let victim = self.victims.first().expect("the room was counted");
+            self.evict(victim);
         }
         self.private_pages += 1;
         self.pool.take()
@@ -143,10 +158,11 @@ impl IndependentGroup {
     /// Changes a node's page, if it has one, and keeps its place among the victims true. `change` is given the time.
     fn update(&mut self, node: NodeId, change: impl FnOnce(&mut SealedPage, u64)) -> Option<PageId> {
         let sealed = self.sealed.get_mut(&node)?;
-        self.victims.remove(&(sealed.is_valued, sealed.used, node));
+        let order = &mut self.victims.of(sealed.tenant).order;
+        self.unpinned -= usize::from(sealed.place(node).is_some_and(|place| order.remove(&place)));
         self.clock += 1;
         change(sealed, self.clock);
-        self.victims.extend((sealed.pins == 0).then_some((sealed.is_valued, sealed.used, node)));
+        self.unpinned += usize::from(sealed.place(node).is_some_and(|place| order.insert(place)));
         Some(sealed.page)
     }
 }

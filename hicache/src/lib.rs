@@ -21,9 +21,11 @@ mod memory;
 mod pool;
 mod retention;
 mod search;
+mod shares;
 mod table;
 pub mod trailer;
 mod tree;
+mod victims;
 
 pub use binding::Binding;
 pub use cache::{PrefixCache, Sweep};
@@ -38,5 +40,6 @@ pub use memory::{Exposure, GpuPlace, HostArena, KvMemory, PeerArena, Pull, Share
 pub use pool::PageCounts;
 pub use retention::{CacheGroups, CacheSpec, Retention};
 pub use search::{HitSearch, Question};
+pub use shares::{ACTIVE_PERIOD, Owner, Shares, Standing, TenantId};
 pub use table::Lease;
 pub use tree::EvictionPolicy;

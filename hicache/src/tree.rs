@@ -2,7 +2,7 @@
 //!
 //! Whoever pins a node pins its ancestors, so every unpinned node can be reached by evicting unpinned leaves.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
@@ -10,7 +10,8 @@ use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::{PageId, PageKey};
+use crate::victims::{Place, Victims};
+use crate::{PageId, PageKey, TenantId};
 
 /// Which cached page is evicted first. Ties go to the least recently used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +41,7 @@ impl NodeId {
 
 pub(crate) struct Node {
     pub key: PageKey,
+    pub tenant: TenantId,
     pub parent: Option<NodeId>,
     pub page: PageId,
     pub pins: u32,
@@ -58,15 +60,14 @@ pub(crate) struct Node {
     used: u64,
 }
 
-#[derive(Default)]
 pub(crate) struct PrefixTree {
     eviction: EvictionPolicy,
     nodes: Slab<Node>,
     /// A key covers the whole prefix, so one map finds a child of any node. It holds only slots, to fit the CPU's cache.
     by_key: HashTable<NodeId>,
     hasher: RandomState,
-    /// The unpinned leaves, in the order of their eviction.
-    victims: BTreeSet<(u32, u64, NodeId)>,
+    /// Only unpinned leaves can be evicted.
+    pub victims: Victims,
     pinned: usize,
     clock: u64,
     round: u64,
@@ -88,8 +89,9 @@ impl std::ops::Index<NodeId> for PrefixTree {
 }
 
 impl PrefixTree {
-    pub fn new(eviction: EvictionPolicy) -> Self {
-        Self { eviction, ..Self::default() }
+    pub fn new(eviction: EvictionPolicy, pool_pages: usize) -> Self {
+        let ((nodes, by_key, hasher), victims) = (Default::default(), Victims::new(pool_pages));
+        Self { eviction, nodes, by_key, hasher, victims, pinned: 0, clock: 0, round: 0, cursor: 0 }
     }
 
     pub fn pinned(&self) -> usize {
@@ -133,9 +135,12 @@ impl PrefixTree {
     }
 
     /// Adds a node for each of `pages` to the end of `path`, which is pinned. Each is pinned once.
-    pub fn extend(&mut self, path: &mut Vec<NodeId>, pages: impl Iterator<Item = (PageKey, PageId)>) {
+    pub fn extend(&mut self, path: &mut Vec<NodeId>, pages: impl Iterator<Item = (PageKey, PageId)>, tenant: TenantId) {
         let first = path.len();
-        pages.for_each(|(key, page)| path.push(self.insert(path.last().copied(), key, page)));
+        pages.for_each(|(key, page)| path.push(self.insert(path.last().copied(), key, page, tenant)));
+        let holding = self.victims.of(tenant);
+        holding.pages += path.len() - first;
+        holding.pinned += path.len() - first;
         // A loop of its own lets the processor overlap the hash table's cache misses.
         let of_node = |id: &NodeId| hash(&self.hasher, &self.nodes[id.slot()].key);
         for id in path[first..].iter().filter(|id| !self.nodes[id.slot()].condemned) {
@@ -143,7 +148,7 @@ impl PrefixTree {
         }
     }
 
-    fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId) -> NodeId {
+    fn insert(&mut self, parent: Option<NodeId>, key: PageKey, page: PageId, tenant: TenantId) -> NodeId {
         let id = NodeId::at(self.nodes.vacant_key());
         if let Some(parent) = parent.map(|parent| &mut self.nodes[parent.slot()]) {
             (parent.children, parent.last_child) = (parent.children + 1, id);
@@ -151,6 +156,7 @@ impl PrefixTree {
         let condemned = parent.is_some_and(|parent| self[parent].condemned);
         let node = Node {
             key,
+            tenant,
             parent,
             page,
             pins: 1,
@@ -168,7 +174,10 @@ impl PrefixTree {
     }
 
     pub fn pin(&mut self, id: NodeId, is_use: bool) {
-        self.pinned += usize::from(self[id].pins == 0);
+        if self[id].pins == 0 {
+            self.pinned += 1;
+            self.victims.of(self.nodes[id.slot()].tenant).pinned += 1;
+        }
         self.update(id, |node| {
             node.pins += 1;
             node.uses = node.uses.saturating_add(is_use.into());
@@ -178,7 +187,10 @@ impl PrefixTree {
 
     pub fn unpin(&mut self, id: NodeId) {
         self.update(id, |node| node.pins = node.pins.checked_sub(1).expect("a page was unpinned twice"));
-        self.pinned -= usize::from(self[id].pins == 0);
+        if self[id].pins == 0 {
+            self.pinned -= 1;
+            self.victims.of(self.nodes[id.slot()].tenant).pinned -= 1;
+        }
     }
 
     /// Makes it the most recently used.
@@ -192,17 +204,15 @@ impl PrefixTree {
         self.nodes[id.slot()].saved = true;
     }
 
-    /// The next node to be evicted.
-    pub fn victim(&self) -> Option<NodeId> {
-        self.victims.first().map(|&(.., id)| id)
-    }
-
     /// Takes out the next `count` victims, and gives each to `evicted`. There must be so many unpinned nodes.
     pub fn evict(&mut self, count: usize, mut evicted: impl FnMut(NodeId, Node)) {
         let mut listed = SmallVec::<[(u64, NodeId); 32]>::new();
         for _ in 0..count {
-            let (.., id) = self.victims.pop_first().expect("an unpinned node has an unpinned leaf below it");
+            let id = self.victims.first().expect("an unpinned node has an unpinned leaf below it");
             let node = self.nodes.remove(id.slot());
+            let holding = self.victims.of(node.tenant);
+            holding.order.pop_first();
+            holding.pages -= 1;
             listed.extend((!node.condemned).then(|| (hash(&self.hasher, &node.key), id)));
             if let Some(parent) = node.parent {
                 self.update(parent, |parent| parent.children -= 1);
@@ -260,14 +270,17 @@ impl PrefixTree {
 
     /// Changes a node, and keeps its place among the victims true.
     fn update(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        let tenant = self[id].tenant;
         if let Some(place) = self.place(id) {
-            self.victims.remove(&place);
+            self.victims.of(tenant).order.remove(&place);
         }
         change(&mut self.nodes[id.slot()]);
-        self.victims.extend(self.place(id));
+        if let Some(place) = self.place(id) {
+            self.victims.of(tenant).order.insert(place);
+        }
     }
 
-    fn place(&self, id: NodeId) -> Option<(u32, u64, NodeId)> {
+    fn place(&self, id: NodeId) -> Option<Place> {
         let node = &self[id];
         let class = match self.eviction {
             _ if node.condemned => 0,

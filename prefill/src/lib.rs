@@ -8,7 +8,7 @@ use baton_worker::{DEFAULT_BOOTSTRAP_PORT, Role, RoleSettings, WorkerFlags};
 
 /// Run a prefill worker, which computes prompts for decode workers
 #[derive(Clone, Debug, clap::Parser)]
-#[command(name = "baton-prefill", version, args_override_self = true)]
+#[command(name = "baton-prefill", version, args_override_self = true, arg = baton_worker::config_flag())]
 pub struct Args {
     #[command(flatten)]
     worker: WorkerFlags,

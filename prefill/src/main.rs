@@ -1,7 +1,5 @@
 //! `baton-prefill`.
 
-use clap::Parser;
-
 fn main() -> std::process::ExitCode {
-    baton_prefill::run(baton_prefill::Args::parse())
+    baton_prefill::run(baton_worker::parse_with_config())
 }

@@ -1,5 +1,6 @@
 //! The stream that answers a request: `Started`, any number of `Token`s, then `Finished`. `Failed` can end it anywhere.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -54,6 +55,20 @@ pub struct Started {
     pub tokens_without_snapshot: u32,
     /// How long each phase took on the worker, in the order in which the phases first began.
     pub phases: Vec<(Phase, Duration)>,
+    /// When the worker waited for each tier, counted from the start of the first phase.
+    #[serde(default)]
+    pub restores: Vec<(LowerTier, Range<Duration>)>,
+}
+
+/// A place beyond L1 that cached pages come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LowerTier {
+    /// L2.
+    Host,
+    /// Another worker's cache.
+    Peer,
+    /// L3.
+    Storage,
 }
 
 /// What a request can be doing before its first token, as its decode worker sees it.

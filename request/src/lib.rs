@@ -14,7 +14,7 @@ mod resume;
 
 pub use cache_update::CacheUpdate;
 pub use card::{ModelCard, SamplingDefaults};
-pub use event::{CachedTokens, Event, Failure, Finish, Logprob, Phase, Scored, Started};
+pub use event::{CachedTokens, Event, Failure, Finish, Logprob, LowerTier, Phase, Scored, Started};
 pub use grammar::{Accepted, Advance, Grammar, Guide, GuidedToken};
 pub use lineage::Lineage;
 pub use namespace::Namespace;

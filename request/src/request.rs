@@ -19,6 +19,12 @@ pub struct Request {
     pub client: ClientId,
     /// The part of the prefix cache that it may use.
     pub namespace: Namespace,
+    /// Its tenant's limit on each cache tier, as a fraction.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache_share: Option<f32>,
+    /// Orders it among its tenant's requests.
+    #[serde(default)]
+    pub priority: i32,
     /// The sampling parameters.
     pub sampling: Sampling,
     /// When the answer ends. Stop strings are not here: the frontend matches them, and then drops the stream.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_server::{Keys, LinkError, Role, WorkerClient};
+use baton_server::{Keys, LinkError, Role, Trust, WorkerClient};
 use reqwest::Url;
 
 use crate::dns::SystemResolver;
@@ -34,6 +34,8 @@ pub struct RouterConfig {
     pub other_link_token: Option<String>,
     /// The API keys of the router's frontend. A worker refuses a router that lacks a kind of key that the worker has.
     pub keys: Keys,
+    /// What checks the certificates of workers whose URLs start with `https`.
+    pub trust: Trust,
     /// How often a healthy worker is asked for its status, and a name is looked up.
     pub poll_interval: Duration,
     /// How long a worker has to accept a connection or to give its status.
@@ -55,6 +57,7 @@ impl Default for RouterConfig {
             link_token: String::new(),
             other_link_token: None,
             keys: Keys::default(),
+            trust: Trust::default(),
             poll_interval: Duration::from_secs(1),
             deadline: Duration::from_secs(3),
             worker_wait: Duration::from_secs(30),
@@ -85,15 +88,15 @@ pub enum ConfigError {
 
 impl RouterConfig {
     pub(crate) fn link(&self, url: &Url) -> Result<WorkerClient, LinkError> {
-        let link = WorkerClient::new(url, &self.link_token, self.deadline)?.with_keys(&self.keys);
+        let link = WorkerClient::trusting(&self.trust, url, &self.link_token, self.deadline)?.with_keys(&self.keys);
         Ok(self.other_link_token.iter().fold(link, |link, token| link.with_token(token)))
     }
 
     /// A link to a URL that an operator gave, or what is wrong with it.
     pub(crate) fn checked_link(&self, url: &Url) -> Result<WorkerClient, String> {
         let extras = url.password().or(url.query()).or(url.fragment()).is_some() || !url.username().is_empty();
-        if url.scheme() != "http" || extras {
-            return Err("a worker's URL has the form http://HOST:PORT".into());
+        if !matches!(url.scheme(), "http" | "https") || extras {
+            return Err("a worker's URL has the form http://HOST:PORT or https://HOST:PORT".into());
         }
         self.link(url).map_err(|error| error.to_string())
     }

@@ -36,7 +36,7 @@ impl Discovery {
         let origin = WorkerOrigin { role: name.role, name: name.name(), is_discovered: true };
         Self {
             cluster: Arc::clone(cluster),
-            config: config.clone(),
+            config: RouterConfig { trust: config.trust.expecting(&name.host), ..config.clone() },
             name: name.clone(),
             workers: BTreeMap::new(),
             watchers: JoinSet::new(),
@@ -91,7 +91,7 @@ impl Discovery {
     }
 
     fn link(&self, address: SocketAddr) -> Result<WorkerClient, Box<dyn std::error::Error>> {
-        Ok(self.config.link(&format!("http://{address}").parse()?)?)
+        Ok(self.config.link(&format!("{}://{address}", self.name.scheme).parse()?)?)
     }
 
     fn unlist_dead_workers(&mut self) {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use baton_server::{Role, async_trait};
 
-/// Where workers of one role are found. As text it is `ROLE=HOST:PORT`.
+/// Where workers of one role are found. As text it is `ROLE=HOST:PORT` or `ROLE=https://HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Discover {
     /// The role that they start in.
@@ -15,6 +15,8 @@ pub struct Discover {
     pub host: String,
     /// Their HTTP port.
     pub port: u16,
+    /// `http` or `https`. With `https`, each worker's certificate must be for `host`.
+    pub scheme: &'static str,
 }
 
 impl Discover {
@@ -32,12 +34,13 @@ impl FromStr for Discover {
             Some(("decode", name)) => (Role::Decode, name),
             _ => return Err("it must be prefill=HOST:PORT or decode=HOST:PORT"),
         };
+        let (scheme, name) = name.strip_prefix("https://").map_or(("http", name), |name| ("https", name));
         let (host, port) = name.rsplit_once(':').ok_or("it needs the workers' port, as in decode=HOST:30000")?;
         if host.is_empty() || !host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)) {
-            return Err("HOST must be a DNS name, with no scheme");
+            return Err("HOST must be a DNS name, with no scheme but https://");
         }
         let port = port.parse().ok().filter(|&port| port != 0).ok_or("PORT must be a number from 1 to 65535")?;
-        Ok(Self { role, host: host.to_ascii_lowercase(), port })
+        Ok(Self { role, host: host.to_ascii_lowercase(), port, scheme })
     }
 }
 

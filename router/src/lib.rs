@@ -2,7 +2,7 @@
 //!
 //! - A request goes to one decode worker, with the address of a prefill worker of the same format if there is one.
 //! - The prompt is handed off if measured costs say that it pays. A long one is never left beside running answers.
-//! - Routers keep nothing that must outlive them: roles, the roster and the lease on switching roles are on the workers.
+//! - Routers keep nothing that must outlive them: roles, the roster, stored responses and tenants' ledgers are on the workers.
 //! - All requests are tokenized one way, so a decode worker with another tokenizer gets none.
 //! - A stream outlives its worker: it goes on, from its last token, on any other of the same lineage.
 //! - Load is counted only by guards, so no way of leaving can skew it.
@@ -22,6 +22,7 @@ mod entry;
 mod feed;
 mod handoff;
 mod index;
+mod limits;
 mod membership;
 mod monitor;
 mod operate;
@@ -41,8 +42,8 @@ use std::sync::Arc;
 
 use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    ClusterStatus, Generation, LinkError, Operation, OperationResult, Placement, ResponseKey, ResponseRecord, Service,
-    StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
+    Charge, ClusterStatus, Generation, LinkError, Operation, OperationResult, OverLimit, Placement, ResponseKey,
+    ResponseRecord, Service, StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
 };
 use futures_util::future::join_all;
 pub use reqwest::Url;
@@ -148,6 +149,10 @@ impl Service for Router {
 
     async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
         store::call(&self.cluster, key, call).await
+    }
+
+    async fn charge(&self, charge: &Charge) -> Result<(), OverLimit> {
+        limits::charge(&self.cluster, charge).await
     }
 
     fn is_worker(&self) -> bool {

@@ -13,16 +13,22 @@ use crate::cluster::Cluster;
 use crate::worker::{Availability, WorkerHandle};
 
 /// The workers that keep each record, so that it outlives any one of them.
-const COPIES: usize = 2;
+pub(crate) const COPIES: usize = 2;
 
 type Outcome = Result<Option<ResponseRecord>, Failure>;
 
-pub(crate) async fn call(cluster: &Cluster, key: &ResponseKey, call: StoreCall) -> Outcome {
+/// The workers by `rank`, with those that are draining or down last.
+pub(crate) fn in_rendezvous_order(cluster: &Cluster, rank: impl Fn(&str) -> [u8; 32]) -> Vec<Arc<WorkerHandle>> {
     let mut workers = cluster.workers();
     workers.sort_by_cached_key(|worker| {
         let is_draining = *worker.availability.borrow() == Availability::Draining;
-        (worker.is_down(), is_draining, key.rank(worker.link.url()))
+        (worker.is_down(), is_draining, rank(worker.link.url()))
     });
+    workers
+}
+
+pub(crate) async fn call(cluster: &Cluster, key: &ResponseKey, call: StoreCall) -> Outcome {
+    let workers = in_rendezvous_order(cluster, |url| key.rank(url));
     let mut outcomes: Vec<Outcome> = Vec::new();
     let mut rest = &workers[..];
     while !rest.is_empty() {

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_hicache::{CacheGroups, EvictionPolicy, KeyChain, KeyRoot, Layout, PrefixCache, Retention};
+use baton_hicache::{CacheGroups, EvictionPolicy, KeyChain, KeyRoot, Layout, PrefixCache, Retention, TenantId};
 use baton_request::{Event as Output, Namespace, Request, Scored, Stop};
 use baton_scheduler::{
     Action, CanaryConfig, CanaryMode, Command, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
@@ -114,7 +114,7 @@ fn tree(pages: usize, rng: &mut SmallRng) -> [f64; 3] {
     };
     let insert = |cache: &mut PrefixCache, chain: &KeyChain| {
         let lease = cache.open(chain.keys(), CHAIN).expect("nothing is held");
-        cache.seal(&lease, chain.keys());
+        cache.seal(&lease, chain.keys(), TenantId::default());
         cache.release(lease);
         black_box((cache.take_evicted(), cache.take_transitions()));
     };

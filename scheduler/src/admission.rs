@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
-use baton_hicache::{EvictionPolicy, PrefixCache};
+use baton_hicache::{EvictionPolicy, PrefixCache, TenantId};
+use smallvec::SmallVec;
 
 use crate::cache::{CacheManager, TableRequest, Tiers};
 use crate::exports::Exports;
 use crate::ids::SeqId;
 use crate::imports::Imports;
 use crate::outbox::Outbox;
+use crate::preemption::Holdings;
 use crate::queue::Queue;
 use crate::restore::RestorePlan;
 use crate::running::RunningSequence;
 use crate::sequence::{Goal, Sequence};
-use crate::{Config, SchedulePolicy};
+use crate::{CommandId, Config, SchedulePolicy};
 
 /// Forward passes between two refreshes. Counting passes, not calls or seconds, ties it to how fast pages age.
 const REFRESH_STEPS: u64 = 32;
@@ -25,14 +27,26 @@ pub(crate) struct Admission {
     config: Arc<Config>,
     /// How many sequences in a row have been admitted ahead of the oldest.
     passed_over: usize,
+    /// The commands before this one may hold pages of the answers that were last preempted.
+    preempted_at: CommandId,
+}
+
+/// What came of one sequence's turn.
+enum Turn {
+    /// It was admitted, or others gave way to it.
+    Progress,
+    /// It gains by waiting, so another tenant may go.
+    TooEarly,
+    /// It has no room, and nobody may pass it.
+    Blocked,
 }
 
 impl Admission {
     pub fn new(config: &Arc<Config>) -> Self {
-        Self { config: Arc::clone(config), passed_over: 0 }
+        Self { config: Arc::clone(config), passed_over: 0, preempted_at: CommandId(0) }
     }
 
-    /// Gives pages to waiting sequences, in the policy's order, until one has to wait.
+    /// Gives pages to waiting sequences until one has to wait: to the tenant that holds least, in the policy's order.
     pub fn admit(
         &mut self,
         queue: &mut Queue,
@@ -41,29 +55,77 @@ impl Admission {
         cache: &mut CacheManager,
         out: &mut Outbox,
     ) {
-        while !queue.is_short_of_pages
-            && queue.running.len() < self.config.max_running
-            && let Some(id) = self.next(queue, &cache.tiers.device)
-        {
-            let (sequence, device) = (&queue.waiting()[&id], &cache.tiers.device);
-            let (plan, is_remote) = self.plan(sequence, &cache.tiers);
-            if !is_remote && plan.end() == plan.have && self.is_too_early_to_compute(id, plan.have, queue, cache) {
-                return;
+        let may_preempt = queue.tenants.are_several() || self.config.policies.priority.is_some();
+        'rounds: while !queue.is_short_of_pages && (may_preempt || queue.running.len() < self.config.max_running) {
+            for tenant in self.tenants_in_order(queue, &cache.tiers.device) {
+                match self.take_turn(tenant, queue, imports, exports, cache, out) {
+                    Turn::Progress => continue 'rounds,
+                    Turn::TooEarly => {}
+                    Turn::Blocked => return,
+                }
             }
-            let mut request = self.table_request(sequence, &plan, is_remote, exports);
-            request.spare = self.spare_pages(sequence, request.len, queue, device);
-            let can_finish = sequence.answer().is_some() || self.fits_beside_exports(request.len, queue, device);
-            let Some(lease) = can_finish.then(|| cache.open(request, out)).flatten() else { return };
-            self.passed_over = if queue.waiting().keys().next() == Some(&id) { 0 } else { self.passed_over + 1 };
-            let sequence = queue.take_waiting(id).expect("it waits");
-            let mut running = RunningSequence::new(id, sequence, lease, &cache.tiers);
-            running.start_loading((plan, is_remote), imports, exports, &mut cache.tiers, &self.config, out);
-            let is_complete = running.is_planned_export();
-            queue.running.insert(id, running);
-            if is_complete {
-                queue.remove(id, imports, cache, out);
-            }
+            return;
         }
+    }
+
+    /// The tenants that wait, by their share of the worker and then by the tokens that they have been served.
+    fn tenants_in_order(&self, queue: &Queue, device: &PrefixCache) -> SmallVec<[TenantId; 4]> {
+        let mut tenants: SmallVec<_> = queue.tenants.waiting().keys().copied().collect();
+        if tenants.len() > 1 {
+            let holdings = Holdings::new(queue, device, &self.config);
+            tenants.sort_by_cached_key(|&tenant| (holdings.share_with(tenant, 0, 0), queue.tenants.served(tenant)));
+        }
+        tenants
+    }
+
+    fn take_turn(
+        &mut self,
+        tenant: TenantId,
+        queue: &mut Queue,
+        imports: &mut Imports,
+        exports: &mut Exports,
+        cache: &mut CacheManager,
+        out: &mut Outbox,
+    ) -> Turn {
+        let id = self.next(tenant, queue, &cache.tiers.device);
+        let protected = queue.tenants.protected_pages(tenant, false, &mut cache.tiers.device);
+        let (sequence, device) = (&queue.waiting()[&id], &cache.tiers.device);
+        let (plan, is_remote) = self.plan(sequence, &cache.tiers);
+        if !is_remote && plan.end() == plan.have && self.is_too_early_to_compute(id, plan.have, queue, cache) {
+            return Turn::TooEarly;
+        }
+        let mut request = TableRequest { protected, ..self.table_request(sequence, &plan, is_remote, exports) };
+        request.spare = self.spare_pages(sequence, request.len, queue, device);
+        if sequence.answer().is_none() && !self.fits_beside_exports(request.len, queue, device) {
+            return Turn::Blocked;
+        }
+        let shortfall = cache.shortfall(&request);
+        if shortfall.is_some() || queue.running.len() >= self.config.max_running {
+            let is_settling = shortfall.is_some() && out.pending.computes_before(self.preempted_at);
+            if is_settling || !queue.tenants.are_several() && self.config.policies.priority.is_none() {
+                return Turn::Blocked;
+            }
+            let holdings = Holdings::new(queue, device, &self.config);
+            let victims = holdings.victims_for(id, tenant, request.len, shortfall.unwrap_or(0));
+            if victims.is_empty() {
+                return Turn::Blocked;
+            }
+            victims.into_iter().for_each(|victim| queue.preempt(victim, imports, cache, out));
+            self.preempted_at = out.pending.next_id();
+            return Turn::Progress;
+        }
+        let Some(lease) = cache.open(request, out) else { return Turn::Blocked };
+        let is_oldest = queue.tenants.waiting()[&tenant].first() == Some(&id);
+        self.passed_over = if is_oldest { 0 } else { self.passed_over + 1 };
+        let sequence = queue.take_waiting(id).expect("it waits");
+        let mut running = RunningSequence::new(id, sequence, lease, &cache.tiers);
+        running.start_loading((plan, is_remote), imports, exports, &mut cache.tiers, &self.config, out);
+        let is_complete = running.is_planned_export();
+        queue.start(running);
+        if is_complete {
+            queue.remove(id, imports, cache, out);
+        }
+        Turn::Progress
     }
 
     /// The waiting-prefix refresh, for when `steps` steps have been issued. Now and then it touches the cached prefixes of
@@ -80,12 +142,14 @@ impl Admission {
         }
     }
 
-    fn next(&self, queue: &Queue, device: &PrefixCache) -> Option<SeqId> {
-        if self.config.policies.order == SchedulePolicy::Fcfs || self.passed_over >= LOOKAHEAD {
-            return queue.waiting().keys().next().copied();
-        }
-        let miss = |sequence: &Sequence| std::cmp::Reverse(device.hit(sequence.skippable()));
-        queue.waiting().iter().take(LOOKAHEAD).min_by_key(|(_, sequence)| miss(sequence)).map(|(&id, _)| id)
+    /// The next sequence of a tenant that has one waiting.
+    fn next(&self, tenant: TenantId, queue: &Queue, device: &PrefixCache) -> SeqId {
+        let is_fcfs = self.config.policies.order == SchedulePolicy::Fcfs || self.passed_over >= LOOKAHEAD;
+        let ids = &queue.tenants.waiting()[&tenant];
+        let &first = ids.first().expect("it has one waiting");
+        let rivals =
+            ids.iter().copied().take(if is_fcfs { 0 } else { LOOKAHEAD }).take_while(|id| id.rank == first.rank);
+        rivals.min_by_key(|id| std::cmp::Reverse(device.hit(queue.waiting()[id].skippable()))).unwrap_or(first)
     }
 
     /// Decode-side prefix probing. Says what to restore, and whether enough is left to compute that a hand-off is worth it.
@@ -120,8 +184,8 @@ impl Admission {
             }
             _ => None,
         };
-        let (have, boundary) = (plan.have, plan.boundary);
-        TableRequest { keys, have, len, boundary, supplied: 0..end, offered, is_computed: !is_remote, spare: 0 }
+        let (have, boundary, is_computed) = (plan.have, plan.boundary, !is_remote);
+        TableRequest { keys, have, len, boundary, supplied: 0..end, offered, is_computed, spare: 0, protected: 0 }
     }
 
     /// The pages to leave, so that `newcomer` is not preempted as soon as it has its `len`. That is one for each running

@@ -4,15 +4,21 @@ mod guide;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_batch::{LogitAdjustment, SamplingParams};
-use baton_request::{CachedTokens, Event, Finish, Guide, Phase, Request, Sampling, Scored, Started, TokenId};
+use baton_request::{
+    CachedTokens, Event, Finish, Guide, LowerTier, Phase, Request, Sampling, Scored, Started, TokenId,
+};
 use smallvec::SmallVec;
 
 use crate::drafts::Drafts;
 use crate::outbox::Outbox;
 use crate::{Action, Config, RequestId, Tick};
+
+/// The most waits for tiers that an answer reports.
+const MAX_RESTORES: usize = 8;
 
 /// All that changes one token's logit.
 #[derive(Clone, Default)]
@@ -135,6 +141,15 @@ impl Answer {
         match phases.iter_mut().find(|(other, _)| *other == last) {
             Some((_, total)) => *total += time,
             None => phases.push((last, time)),
+        }
+    }
+
+    /// Notes that it has waited for `tier` during `wait`, which ends in its current phase.
+    pub fn note_restore(&mut self, tier: LowerTier, wait: Range<Tick>) {
+        let (Some(started), Some((_, since))) = (self.started.as_deref_mut(), self.phase) else { return };
+        let origin = since.saturating_sub(started.phases.iter().map(|&(_, time)| time).sum());
+        if started.restores.len() < MAX_RESTORES {
+            started.restores.push((tier, wait.start.saturating_sub(origin)..wait.end.saturating_sub(origin)));
         }
     }
 

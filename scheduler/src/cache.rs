@@ -18,6 +18,8 @@ pub(crate) use self::tiers::Tiers;
 use crate::ids::SeqId;
 use crate::outbox::Outbox;
 use crate::pending::Purpose;
+use crate::running::RunningSequence;
+use crate::tenants::Tenants;
 use crate::{Action, CanaryMode, Command, CommandId, Config, Outcome};
 
 /// The pages that a new L1 table needs.
@@ -36,6 +38,8 @@ pub(crate) struct TableRequest<'a> {
     pub is_computed: bool,
     /// Pages of each group that must be left for others.
     pub spare: usize,
+    /// Cached pages of the first group that must be left too.
+    pub protected: usize,
 }
 
 pub(crate) struct CacheManager {
@@ -61,17 +65,24 @@ impl CacheManager {
         }
     }
 
-    /// Opens an L1 table, if there is room.
-    pub fn open(&mut self, request: TableRequest<'_>, out: &mut Outbox) -> Option<Lease> {
-        let TableRequest { keys, have, len, boundary, supplied, offered, is_computed, spare } = request;
+    /// How many more pages the first group needs for a table, if any group has no room for it.
+    pub fn shortfall(&self, request: &TableRequest<'_>) -> Option<usize> {
+        let &TableRequest { keys, have, len, boundary, ref supplied, is_computed, spare, protected, .. } = request;
         let (Config { groups, chunk_tokens, .. }, device) = (&*self.config, &self.tiers.device);
         let peak = |group| match is_computed {
             true => groups.peak_pages(group, len - groups.needed(group, boundary).start, *chunk_tokens),
             false => groups.needed_among(group, boundary, supplied.clone()).len(),
         };
-        if len + spare > device.room_for(&keys[..have]) || !device.groups_have_room(|group| peak(group) + spare) {
+        let lacking = (len + spare + protected).saturating_sub(device.room_for(&keys[..have]));
+        (lacking > 0 || !device.groups_have_room(|group| peak(group) + spare)).then_some(lacking)
+    }
+
+    /// Opens an L1 table, if there is room.
+    pub fn open(&mut self, request: TableRequest<'_>, out: &mut Outbox) -> Option<Lease> {
+        if self.shortfall(&request).is_some() {
             return None;
         }
+        let TableRequest { keys, have, len, boundary, supplied, offered, .. } = request;
         // Writing back must not push out of L2 what this table is about to restore.
         self.tiers.host.touch(keys);
         let hit = self.tiers.device.hold(&keys[..have]);
@@ -85,10 +96,14 @@ impl CacheManager {
         Some(table)
     }
 
-    /// Has an L1 table hold `pages` for a step to write, in every group but a recurrent state's. Says whether there was room.
-    pub fn allocate(&mut self, table: &Lease, pages: Range<usize>, out: &mut Outbox) -> bool {
-        let missing = pages.end.saturating_sub(self.tiers.device.len(table));
-        self.backups.write_back(missing, &mut self.tiers, out)
+    /// Gives a sequence the pages for its next `rows` tokens, in every group but a recurrent state's. Says whether there was
+    /// room.
+    pub fn allocate(&mut self, running: &RunningSequence, rows: usize, tenants: &Tenants, out: &mut Outbox) -> bool {
+        let (table, pages, device) = (&running.lease, running.next_pages(rows), &mut self.tiers.device);
+        let missing = pages.end.saturating_sub(device.len(table));
+        let protected = tenants.protected_pages(running.sequence.owner.tenant, true, device);
+        (protected == 0 || missing + protected <= device.room())
+            && self.backups.write_back(missing, &mut self.tiers, out)
             && (missing == 0 || self.tiers.device.grow(table, pages.end))
             && self.tiers.device.cover_written(table, pages)
     }

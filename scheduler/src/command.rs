@@ -4,7 +4,7 @@
 //! command. Everything else finishes in any order. A command leaves out any page of a block that is the scratch page.
 
 use baton_batch::{Batch, SamplingParams};
-use baton_hicache::{Block, PageId, PageKey, PageTransition, PerGroup, Tag, Tier};
+use baton_hicache::{Block, Owner, PageId, PageKey, PageTransition, PerGroup, Tag, Tier};
 use baton_request::Scored;
 use baton_transfer::Read;
 use baton_transfer::protocol::{ExportId, RoomId};
@@ -71,7 +71,7 @@ pub enum Command {
     /// Fill these pages from L3. It counts the good ones, from the first, when nothing more will be written.
     Load(Vec<PageKey>, Vec<Block>),
     /// Offer L3 the last pages of a chain of keys. It finishes when they are no longer being read, and fails if one was bad.
-    Save(Vec<PageKey>, Vec<Block>),
+    Save(Vec<PageKey>, Vec<Block>, Owner),
     /// Remove these pages from L3. No later load finds them.
     Forget(Vec<PageKey>),
     /// Have a lookup, a load or a save finish with what it has, without waiting for L3.

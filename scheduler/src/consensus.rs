@@ -88,7 +88,7 @@ impl ConsensusChecker {
             Command::Load(keys, pages) => {
                 keys.iter().zip(pages).try_for_each(|(key, block)| self.fills(Tier::Device, block, key.tag()))
             }
-            Command::Save(keys, pages) => (keys.iter().rev().zip(pages.iter().rev()))
+            Command::Save(keys, pages, _) => (keys.iter().rev().zip(pages.iter().rev()))
                 .try_for_each(|(key, block)| self.is_sealed(Tier::Device, block, key.tag())),
             Command::Check(tier, pages) => {
                 pages.iter().try_for_each(|(block, tag)| self.has_trailer(*tier, block, *tag))

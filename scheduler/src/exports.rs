@@ -93,8 +93,8 @@ impl Exports {
         let mut staging = None;
         if in_l2 > in_l1 && in_l2 >= least {
             let (have, len, supplied) = (in_l1, in_l2, have_pages..in_l2);
-            let request =
-                TableRequest { keys, have, len, boundary, supplied, offered: None, is_computed: false, spare: 0 };
+            let (offered, is_computed, spare, protected) = (None, false, 0, 0);
+            let request = TableRequest { keys, have, len, boundary, supplied, offered, is_computed, spare, protected };
             staging = cache.open(request, out);
         }
         if staging.is_none() && in_l1 < least {

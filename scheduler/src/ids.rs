@@ -9,7 +9,11 @@ pub type Tick = Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
-/// A sequence's id and priority: a lower one goes first. Sequences are numbered as they arrive, but one that is resumed
-/// after its worker died comes before all others.
+/// A sequence's id, and its place among its tenant's: a lower one goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct SeqId(pub u64);
+pub(crate) struct SeqId {
+    /// Its priority, with the sign that puts the most urgent first.
+    pub rank: i64,
+    /// Sequences are numbered as they arrive, but one that is resumed after its worker died comes before all others.
+    pub number: u64,
+}

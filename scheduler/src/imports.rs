@@ -106,6 +106,8 @@ impl Imports {
             scoring: sequence.scoring,
             hint: sequence.sources.hint.clone(),
             id: sequence.answer().map(|answer| answer.name.clone()).unwrap_or_default(),
+            priority: sequence.priority,
+            cache_share: sequence.owner.limit,
         };
         self.open(sequence.prefill.expect("a hand-off has a peer"), ToPrefill::Claim(claim), import, out)
     }

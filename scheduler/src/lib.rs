@@ -13,7 +13,7 @@
 //!
 //! | Part | Owns |
 //! |---|---|
-//! | `Queue` | The sequences, waiting and running |
+//! | `Queue` | The sequences, waiting and running, and what each tenant has been served |
 //! | `Admission` | The choice of who runs next |
 //! | `Steps` | The forward passes in flight, and which drafts they check |
 //! | `CacheManager` | L1 and L2, with the backups and checks in flight |
@@ -38,6 +38,7 @@ mod outbox;
 mod partial;
 mod pending;
 mod policies;
+mod preemption;
 mod queue;
 mod restore;
 mod running;
@@ -45,6 +46,7 @@ mod scheduler;
 mod sequence;
 mod stats;
 mod steps;
+mod tenants;
 
 pub use command::{Command, CommandId, Divergence, Order, Outcome, PageCopy, Report};
 pub use config::{CanaryConfig, CanaryMode, Config, DraftModelConfig, Intake, SpeculationConfig};
@@ -52,6 +54,6 @@ pub use consensus::ConsensusChecker;
 pub use draft_job::{CONFIDENCE_CLASSES, DraftJob};
 pub use event::{Action, Event};
 pub use ids::{RequestId, Tick};
-pub use policies::{Policies, PrefetchPolicy, SchedulePolicy, WritePolicy};
+pub use policies::{Policies, PrefetchPolicy, PriorityPolicy, SchedulePolicy, WritePolicy};
 pub use scheduler::Scheduler;
 pub use stats::{Counters, Stats, VerifyReport};

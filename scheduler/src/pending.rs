@@ -107,6 +107,11 @@ impl PendingCommands {
         self.pending.iter().any(|(&id, pending)| id > command && is_such(pending.purpose))
     }
 
+    /// Whether a step or a check that came before `command` has yet to end.
+    pub fn computes_before(&self, command: CommandId) -> bool {
+        self.pending.iter().any(|(&id, it)| id < command && matches!(it.purpose, Purpose::Step | Purpose::Check))
+    }
+
     /// Whether a command holds pages of a table that nothing else wants, which will come back by themselves.
     pub fn is_draining(&self, is_wanted: impl Fn(Purpose, CommandId) -> bool) -> bool {
         self.pending.iter().any(|(&id, pending)| !pending.leases.is_empty() && !is_wanted(pending.purpose, id))

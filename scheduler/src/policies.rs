@@ -9,6 +9,8 @@ use baton_hicache::EvictionPolicy;
 pub struct Policies {
     /// Which waiting request is admitted next.
     pub order: SchedulePolicy,
+    /// Set if requests may have priorities.
+    pub priority: Option<PriorityPolicy>,
     /// Which page leaves L1 or L2 next.
     pub eviction: EvictionPolicy,
     /// When a page is copied to L2 and L3.
@@ -29,6 +31,15 @@ pub enum SchedulePolicy {
     Fcfs,
     /// The one with the longest prefix in L1.
     Lpm,
+}
+
+/// How priorities order one tenant's requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PriorityPolicy {
+    /// Whether a lower value is more urgent.
+    pub low_values_first: bool,
+    /// A request preempts one whose priority differs by more than this.
+    pub preemption_threshold: u32,
 }
 
 /// When a page is copied to L2 and L3.

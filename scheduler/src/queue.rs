@@ -13,6 +13,7 @@ use crate::pending::Purpose;
 use crate::restore::{Job, Wait};
 use crate::running::RunningSequence;
 use crate::sequence::Sequence;
+use crate::tenants::Tenants;
 use crate::{Command, Config, Tick};
 
 /// New requests are numbered from here. One that is resumed after its worker died is numbered below, and skips the queue.
@@ -26,11 +27,11 @@ struct Lookup {
     wait: Wait,
 }
 
-#[derive(Default)]
 pub(crate) struct Queue {
     lookups: BTreeMap<SeqId, Lookup>,
     waiting: BTreeMap<SeqId, Sequence>,
     pub running: BTreeMap<SeqId, RunningSequence>,
+    pub tenants: Tenants,
     /// True from a preemption until the running sequences have the pages that they lacked. Admission stops meanwhile,
     /// because a newcomer would take those pages.
     pub is_short_of_pages: bool,
@@ -42,11 +43,18 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
+    pub fn new(config: &Config) -> Self {
+        let (lookups, waiting, running, is_short_of_pages, waiting_tokens, waiting_expected, arrivals) =
+            Default::default();
+        let tenants = Tenants::new(config.chunk_tokens);
+        Self { lookups, waiting, running, tenants, is_short_of_pages, waiting_tokens, waiting_expected, arrivals }
+    }
+
     pub fn len(&self) -> usize {
         self.lookups.len() + self.waiting.len() + self.running.len()
     }
 
-    /// The sequences that can be admitted, in the order of their arrival.
+    /// The sequences that can be admitted, in the order of their ids.
     pub fn waiting(&self) -> &BTreeMap<SeqId, Sequence> {
         &self.waiting
     }
@@ -67,8 +75,13 @@ impl Queue {
 
     /// Adds a new sequence. L3 is asked first for the pages that L1 and L2 lack.
     pub fn push(&mut self, mut sequence: Sequence, tiers: &mut Tiers, config: &Config, out: &mut Outbox) -> SeqId {
-        let id = SeqId(self.arrivals + if sequence.admission == AdmissionClass::Failover { 0 } else { FIRST_FRESH });
+        let number = self.arrivals + if sequence.admission == AdmissionClass::Failover { 0 } else { FIRST_FRESH };
+        let sign = config.policies.priority.map_or(0, |policy| if policy.low_values_first { 1 } else { -1 });
+        let id = SeqId { rank: sign * i64::from(sequence.priority), number };
         self.arrivals += 1;
+        if let Some(shares) = self.tenants.arrive(sequence.owner, out.now) {
+            tiers.set_shares(shares);
+        }
         self.count_waiting(&sequence, usize::add);
         if config.has_storage {
             let have = tiers.hit(sequence.cacheable());
@@ -84,23 +97,36 @@ impl Queue {
             // If the pages are evicted while it waits, L3 is likely to have them.
             sequence.sources.stored_pages = have;
         }
-        sequence.enter(Phase::Queue, out.now);
-        self.waiting.insert(id, sequence);
+        self.wait(id, sequence, out.now);
         id
+    }
+
+    fn wait(&mut self, id: SeqId, mut sequence: Sequence, now: Tick) -> &mut Sequence {
+        sequence.enter(Phase::Queue, now);
+        self.tenants.start_waiting(sequence.owner.tenant, id);
+        self.waiting.entry(id).or_insert(sequence)
     }
 
     /// L3 has `found` of the pages that it was asked about.
     pub fn looked_up(&mut self, id: SeqId, found: usize, now: Tick) {
         if let Some(Lookup { mut sequence, skipped, .. }) = self.lookups.remove(&id) {
             sequence.sources.stored_pages = skipped + found;
-            sequence.enter(Phase::Queue, now);
-            self.waiting.insert(id, sequence);
+            self.wait(id, sequence, now);
         }
     }
 
     /// Takes out a waiting sequence, to run it or to forget it.
     pub fn take_waiting(&mut self, id: SeqId) -> Option<Sequence> {
-        self.waiting.remove(&id).inspect(|sequence| self.count_waiting(sequence, usize::sub))
+        let sequence = self.waiting.remove(&id)?;
+        self.count_waiting(&sequence, usize::sub);
+        self.tenants.stop_waiting(sequence.owner.tenant, id);
+        Some(sequence)
+    }
+
+    /// Adds a sequence that has been admitted.
+    pub fn start(&mut self, running: RunningSequence) {
+        self.tenants.start_running(running.sequence.owner.tenant);
+        self.running.insert(running.id, running);
     }
 
     /// A sequence that has been admitted, even if it has lost its pages since.
@@ -117,9 +143,15 @@ impl Queue {
         out: &mut Outbox,
     ) -> Option<Sequence> {
         self.requeue(id, imports, cache, out);
-        let Some(Lookup { sequence, mut wait, .. }) = self.lookups.remove(&id) else { return self.take_waiting(id) };
-        wait.cancel(imports, &mut cache.tiers, out);
-        self.count_waiting(&sequence, usize::sub);
+        let sequence = match self.lookups.remove(&id) {
+            Some(Lookup { sequence, mut wait, .. }) => {
+                wait.cancel(imports, &mut cache.tiers, out);
+                self.count_waiting(&sequence, usize::sub);
+                sequence
+            }
+            None => self.take_waiting(id)?,
+        };
+        self.tenants.leave(sequence.owner.tenant);
         Some(sequence)
     }
 
@@ -139,20 +171,15 @@ impl Queue {
         }
         cache.tiers.device.release(running.lease);
         running.sequence.rewind();
-        running.sequence.enter(Phase::Queue, out.now);
+        self.tenants.stop_running(running.sequence.owner.tenant);
         self.count_waiting(&running.sequence, usize::add);
-        Some(self.waiting.entry(id).or_insert(running.sequence))
+        Some(self.wait(id, running.sequence, out.now))
     }
 
-    /// Preempts the latest answer, and says whether there was one. An export is never preempted: it has all its pages, or
-    /// is sure to get them from other exports that end.
-    pub fn preempt(&mut self, imports: &mut Imports, cache: &mut CacheManager, out: &mut Outbox) -> bool {
-        let latest = self.running.values().rfind(|running| running.sequence.answer().is_some());
-        let Some(id) = latest.map(|running| running.id) else { return false };
+    /// Has a running answer give way.
+    pub fn preempt(&mut self, id: SeqId, imports: &mut Imports, cache: &mut CacheManager, out: &mut Outbox) {
         self.requeue(id, imports, cache, out).expect("it was running").sources.tried.clear();
         out.counters.preemptions += 1;
-        self.is_short_of_pages = true;
-        true
     }
 
     /// Whether the sequence's restore is waiting for one of `jobs`.
@@ -171,9 +198,12 @@ impl Queue {
         lookup.or_else(|| self.running.get_mut(&id)?.wait_mut())
     }
 
-    /// Whether the prompts that go before `id` fill a step of `chunk_tokens`.
+    /// Whether the prompts that its tenant has before `id` fill a step of `chunk_tokens`.
     pub fn has_backlog(&self, id: SeqId, chunk_tokens: usize) -> bool {
-        let older = self.running.range(..id).map(|(_, running)| running.backlog());
-        older.filter(|&tokens| tokens > 1).sum::<usize>() >= chunk_tokens
+        let sequence = self.waiting.get(&id).or_else(|| self.running.get(&id).map(|running| &running.sequence));
+        let tenant = sequence.or_else(|| self.lookups.get(&id).map(|it| &it.sequence)).map(|it| it.owner.tenant);
+        let older = self.running.range(..id).map(|(_, running)| running);
+        let own = older.filter(|running| Some(running.sequence.owner.tenant) == tenant);
+        own.map(RunningSequence::backlog).filter(|&tokens| tokens > 1).sum::<usize>() >= chunk_tokens
     }
 }

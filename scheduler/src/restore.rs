@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use baton_hicache::{Binding, EventForm, Lease, PageKey, Tier};
-use baton_request::PeerHint;
+use baton_request::{LowerTier, PeerHint};
 use baton_transfer::protocol::RoomId;
 
 use crate::cache::{CacheManager, Tiers};
@@ -99,6 +99,15 @@ impl RestorePlan {
                 Wait::new(Job::Store(tiers.issue_on(table, load, Purpose::Restore(id), out)), policy, tokens, out.now)
             }
         })
+    }
+
+    /// The kind of source that was asked last.
+    pub fn tier_asked(&self) -> LowerTier {
+        match self.parts.front().expect("a plan in progress has a part").0 {
+            Source::Host => LowerTier::Host,
+            Source::Peer(_) => LowerTier::Peer,
+            Source::Storage => LowerTier::Storage,
+        }
     }
 
     /// Seals the `good` pages that the source which was asked has given, and says whether that was all of them.

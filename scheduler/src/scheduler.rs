@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_hicache::{KeyChain, PageKey};
+use baton_hicache::{KeyChain, PageKey, TenantId};
 use baton_request::{AdmissionClass, CachedTokens, Failure, Guide, Namespace, Request, TokenId};
 
 use crate::admission::Admission;
@@ -49,7 +49,7 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         let config = Arc::new(config);
         Self {
-            queue: Queue::default(),
+            queue: Queue::new(&config),
             admission: Admission::new(&config),
             steps: Steps::new(&config),
             cache: CacheManager::new(&config),
@@ -67,9 +67,17 @@ impl Scheduler {
     /// Whether `request` may be submitted now: it is valid, it can fit, and the queue has room.
     pub fn check(&self, request: &Request) -> Result<(), Failure> {
         token_limit(&self.config, request)?;
-        let Config { max_running, max_queued, .. } = *self.config;
+        let Config { max_running, max_queued, policies, .. } = *self.config;
+        if request.priority != 0 && policies.priority.is_none() {
+            let message = "priority needs workers that were started with --enable-priority-scheduling";
+            return Err(Failure::invalid("priority", message));
+        }
         let is_full = match request.admission {
-            AdmissionClass::First { .. } => self.queue.len() + self.queue.expected() >= max_running + max_queued,
+            AdmissionClass::First { .. } => {
+                let places = max_running + max_queued;
+                self.queue.len() + self.queue.expected() >= places
+                    && !self.queue.tenants.is_owed_a_place(TenantId::of(&request.namespace), places)
+            }
             AdmissionClass::Migration => self.queue.len() >= max_running,
             AdmissionClass::Sibling | AdmissionClass::Failover => false,
         };

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{KeyChain, PageKey, SealedPages};
+use baton_hicache::{KeyChain, Owner, PageKey, SealedPages, TenantId};
 use baton_request::{
     AdmissionClass, CachedTokens, Namespace, PeerHint, Phase, PromptScoring, Request, Scored, Started, TokenId,
 };
@@ -24,6 +24,8 @@ pub(crate) struct Sequence {
     /// The prompt, then the answer so far.
     pub tokens: Vec<TokenId>,
     pub namespace: Arc<Namespace>,
+    pub owner: Owner,
+    pub priority: i32,
     pub chain: KeyChain,
     pub sources: Box<Sources>,
     /// The prompt tokens that still need logprobs.
@@ -80,6 +82,8 @@ impl Sequence {
         // What the prefill worker holds comes with the hand-off.
         let hint = request.hint.filter(|hint| Some(hint.peer) != prefill);
         Self {
+            owner: Owner { tenant: TenantId::of(&request.namespace), limit: request.cache_share },
+            priority: request.priority,
             namespace: Arc::new(request.namespace),
             chain,
             sources: Box::new(Sources { hint, ..Sources::default() }),

@@ -7,9 +7,10 @@ mod draft_model;
 mod pause;
 mod speculation;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use baton_hicache::TenantId;
 use baton_request::Scored;
 
 use self::batch::{BatchBuilder, StepEntry};
@@ -23,6 +24,7 @@ use crate::ids::SeqId;
 use crate::imports::Imports;
 use crate::outbox::Outbox;
 use crate::pending::Purpose;
+use crate::preemption::Holdings;
 use crate::queue::Queue;
 use crate::restore::Job;
 use crate::{Command, CommandId, Config, Tick};
@@ -119,9 +121,11 @@ impl Steps {
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
         let mut builder =
             BatchBuilder::new(out.counters.steps, queue.running.len(), (chunk_tokens, decode_budget), states);
+        let (mut allowances, mut unlimited) = (prompt_allowances(queue, previous), usize::MAX);
         for running in queue.running.values_mut().filter(|it| !it.is_loading() && !it.sequence.has_ended()) {
-            let rows = running.ready_rows(previous);
-            builder.add(running, rows, &mut cache.tiers.device);
+            let (rows, tenant) = (running.ready_rows(previous), running.sequence.owner.tenant);
+            let allowance = allowances.get_mut(&tenant).unwrap_or(&mut unlimited);
+            queue.tenants.charge(tenant, builder.add(running, rows, allowance, &mut cache.tiers.device));
         }
         let BatchBuilder { batch, entries, prompt_rows, .. } = builder;
         if entries.is_empty() {
@@ -167,7 +171,7 @@ impl Steps {
                 let rows = running.ready_rows(previous).min(chunk_tokens);
                 let fits = rows == 0
                     || running.has_room_for(rows, &cache.tiers.device)
-                    || cache.allocate(&running.lease, running.next_pages(rows), out);
+                    || cache.allocate(running, rows, &queue.tenants, out);
                 if has_snapshots && fits && rows > 0 {
                     states += usize::from(cache.tiers.device.may_need_state(&running.lease, running.next_pages(rows)));
                 }
@@ -181,10 +185,12 @@ impl Steps {
             if !self.in_flight.is_empty()
                 || are_pages_returning(queue, imports, out)
                 || self.config.groups.has_independent() && check_early(queue, cache, out)
-                || !queue.preempt(imports, cache, out)
             {
                 return None;
             }
+            let victim = Holdings::new(queue, &cache.tiers.device, &self.config).heaviest_answer()?;
+            queue.preempt(victim, imports, cache, out);
+            queue.is_short_of_pages = true;
         }
     }
 
@@ -259,6 +265,20 @@ impl Steps {
         }
         ended
     }
+}
+
+/// How many of the next step's prompt tokens each tenant gets. It is empty if there is only one.
+fn prompt_allowances(queue: &mut Queue, previous: Option<u64>) -> BTreeMap<TenantId, usize> {
+    let mut allowances = BTreeMap::new();
+    if queue.tenants.are_several() {
+        for running in queue.running.values() {
+            if let rows @ 2.. = running.ready_rows(previous) {
+                *allowances.entry(running.sequence.owner.tenant).or_default() += rows;
+            }
+        }
+        queue.tenants.divide(&mut allowances);
+    }
+    allowances
 }
 
 /// Where each sequence's chunk is among a step's rows.

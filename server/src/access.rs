@@ -82,6 +82,12 @@ impl Keys {
         kinds.into_iter().flatten()
     }
 
+    /// Who has sent a request to a route that needs no key.
+    pub(crate) fn observer(&self, headers: &HeaderMap) -> Caller {
+        let key = key_of(headers);
+        if matches(self.admin, key) { Caller::Operator } else { self.identify(key).unwrap_or(Caller::Anyone) }
+    }
+
     fn identify(&self, key: Result<&[u8], &'static str>) -> Result<Caller, &'static str> {
         if self.api.is_none() && self.tenants.is_none() || matches(self.api, key) {
             return Ok(Caller::Anyone);

@@ -1,13 +1,14 @@
 //! Accepts connections and bounds what they can hold, so that a slow or silent client hurts only itself.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use axum::http::Request;
+use axum::http::{Request, StatusCode};
 use baton_budget::{Budget, Share};
 use baton_request::ClientId;
 use futures_util::TryFutureExt;
@@ -18,15 +19,21 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
+
+use crate::error::ApiError;
+use crate::{ServerTls, body};
 
 const BACKLOG: i32 = 4096;
 /// The limit on a request's head, and on what is buffered for a client that does not read.
 const BUFFER_BYTES: usize = 64 << 10;
 /// The pause after `accept` fails, which it mostly does for lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+/// The first byte that a TLS client sends.
+const TLS_HANDSHAKE: u8 = 0x16;
 
 /// Limits on what clients may hold.
 #[derive(Clone, Copy, Debug)]
@@ -115,6 +122,7 @@ impl Drop for BodyGuard {
 /// Returns once `shutdown` has completed and the replies in progress then have ended.
 pub(crate) async fn serve(
     listener: TcpListener,
+    tls: Option<ServerTls>,
     routes: Router,
     limits: ClientLimits,
     budget: Budget,
@@ -143,6 +151,7 @@ pub(crate) async fn serve(
                 let share = budget.share(ClientId(crate::random::random()));
                 connections.spawn(serve_connection(
                     stream,
+                    tls.clone(),
                     routes.clone(),
                     Arc::new(slot),
                     share,
@@ -163,6 +172,7 @@ pub(crate) async fn serve(
 
 async fn serve_connection(
     stream: TcpStream,
+    tls: Option<ServerTls>,
     routes: Router,
     slot: Arc<IdleSlot>,
     share: Share,
@@ -172,8 +182,15 @@ async fn serve_connection(
     if let Err(error) = set_socket_options(&stream, client_timeout) {
         tracing::debug!(%error, "cannot set a connection's options");
     }
-    let (routes, evicted) = (TowerToHyperService::new(routes), Arc::clone(&slot.evicted));
-    let descriptor = stream.as_raw_fd();
+    let (descriptor, evicted) = (stream.as_raw_fd(), Arc::clone(&slot.evicted));
+    let opened = tokio::select! {
+        biased;
+        opened = tokio::time::timeout(client_timeout, open(stream, tls, routes)) => opened,
+        () = evicted.notified() => return,
+        _ = stopping.changed() => return,
+    };
+    let Ok(Ok((stream, routes))) = opened else { return };
+    let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(share.clone());
         let request_guard = Arc::new(RequestGuard(Arc::clone(&slot)));
@@ -199,8 +216,29 @@ async fn serve_connection(
     let _ = connection.await;
 }
 
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
+/// Does any handshake, and gives the routes that the client may use. Plain HTTP on a TLS port gets only an error.
+async fn open(stream: TcpStream, tls: Option<ServerTls>, routes: Router) -> io::Result<(Box<dyn Transport>, Router)> {
+    let Some(ServerTls(acceptor)) = tls else { return Ok((Box::new(stream), routes)) };
+    let mut first = [0];
+    stream.peek(&mut first).await?;
+    if first != [TLS_HANDSHAKE] {
+        let refuse = async |request: Request<Body>| {
+            body::discard(request.into_body().into_data_stream());
+            ApiError::new(StatusCode::FORBIDDEN, "this port speaks TLS, so its URL starts with https://")
+        };
+        return Ok((Box::new(stream), Router::new().fallback(refuse)));
+    }
+    let stream =
+        acceptor.accept(stream).await.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed"))?;
+    Ok((Box::new(stream), routes))
+}
+
 /// Has the kernel end a connection whose client has vanished, or has read nothing for `timeout`.
-fn set_socket_options(stream: &TcpStream, timeout: Duration) -> std::io::Result<()> {
+fn set_socket_options(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let socket = SockRef::from(stream);
     socket.set_tcp_user_timeout(Some(timeout))?;

@@ -19,15 +19,21 @@ pub(crate) struct ApiError {
     param: Option<String>,
     /// OpenAI's `code`, where it does not follow from the status.
     code: Option<&'static str>,
+    /// The `Retry-After` of a 429.
+    retry_seconds: u64,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), param: None, code: None, retry_seconds: 1 }
     }
 
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
+    }
+
+    pub fn retry_after(self, seconds: u64) -> Self {
+        Self { retry_seconds: seconds, ..self }
     }
 
     pub fn to_json(&self) -> Value {
@@ -67,7 +73,7 @@ impl From<Failure> for ApiError {
         match failure {
             Failure::Invalid { field, message } => {
                 let param = Some(field).filter(|field| !field.is_empty());
-                Self { status: StatusCode::BAD_REQUEST, message, param, code }
+                Self { param, code, ..Self::new(StatusCode::BAD_REQUEST, message) }
             }
             Failure::Overloaded(message) => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
             Failure::Unavailable(message) => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
@@ -79,7 +85,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.to_json())).into_response();
         if self.status == StatusCode::TOO_MANY_REQUESTS {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(self.retry_seconds));
         }
         response.extensions_mut().insert(self);
         response

@@ -7,7 +7,7 @@
 //! - All work for a client counts against its [`baton_budget::Share`].
 //! - With [`Tenants`], every namespace that reaches the service from a public route lies within the caller's own.
 //! - No route is reached by a web page that [`Origins`] does not allow.
-//! - Prompts, salts and API keys reach no log and no metric, and no error quotes a salt or a key.
+//! - Prompts, salts and API keys reach no log, metric or trace, and no error quotes a salt or a key.
 
 mod access;
 mod api;
@@ -20,6 +20,7 @@ mod fingerprint;
 mod frontend;
 mod grammar;
 mod journal;
+mod limits;
 mod link;
 mod model;
 mod operate;
@@ -38,7 +39,9 @@ mod store;
 mod telemetry;
 mod tenants;
 mod text;
+mod tls;
 mod tools;
+mod usage;
 mod verify;
 
 pub use access::{ApiKey, Keys};
@@ -50,6 +53,7 @@ pub use grammar::{Grammars, serve_grammars_if_asked};
 pub use journal::{
     Explanation, HandoffDecision, HandoffEstimate, HandoffReason, Hop, KvPart, PromptExplanation, RouteHistory, Stage,
 };
+pub use limits::{Charge, OverLimit, TenantLimits};
 pub use link::{Handoff, LinkError, WorkerClient};
 pub use operate::{Operation, OperationResult};
 pub use origins::{AllowedHost, AllowedOrigin, Origins};
@@ -60,7 +64,8 @@ pub use serve::{Options, serve};
 pub use service::{CacheFeed, Events, Generation, Placement, Service, WorkerId};
 pub use status::{ClusterStatus, PageCounts, RankStatus, Role, StepTotals, WorkerStatus, WorkerTotals, lineage};
 pub use store::{ResponseKey, ResponseRecord, StoreCall};
-pub use telemetry::install_metrics;
+pub use telemetry::{Traces, install_metrics};
 pub use tenants::{TenantError, Tenants};
 pub use text::check_parsers;
+pub use tls::{ServerTls, Trust};
 pub use verify::{VerifyReport, VerifyScope, WorkerVerifyReport};

@@ -1,10 +1,11 @@
-//! Both ends of the link from a router to a worker: JSON over HTTP, under `/internal/`.
+//! Both ends of the link from a router to a worker: JSON over HTTP or HTTPS, under `/internal/`.
 //!
 //! An answer is one [`Event`] a line, and a [`CacheFeed`] is one update a line. A refusal is status 422 with the
 //! [`Failure`] as its body. Every call carries a digest of the link token, because a call can name an address that the
 //! worker will dial. It also says which kinds of key the router asks its clients for, because the link bypasses the
 //! worker's own keys.
 
+mod charge;
 mod handoff;
 mod lease;
 mod lines;
@@ -38,8 +39,8 @@ use self::lines::Lines;
 use self::roster::RosterCopy;
 use crate::connections::ToRouter;
 use crate::error::ApiError;
-use crate::store::ResponseStore;
-use crate::{CacheFeed, Events, Keys, Placement, Service, WorkerStatus, body, model};
+use crate::frontend::Frontend;
+use crate::{CacheFeed, Events, Keys, Placement, Service, Trust, WorkerStatus, body, model};
 
 const CARD: &str = "/internal/card";
 const STATUS: &str = "/internal/status";
@@ -67,7 +68,8 @@ fn digest(token: &str) -> blake3::Hash {
 }
 
 /// The worker's end of the link.
-pub(crate) fn routes(service: Arc<dyn Service>, responses: Arc<ResponseStore>, token: &str, keys: &Keys) -> Router {
+pub(crate) fn routes(frontend: &Frontend, token: &str) -> Router {
+    let Frontend { service, responses, ledger, keys, .. } = frontend;
     Router::new()
         .route(CARD, get(card))
         .route(STATUS, get(status))
@@ -76,14 +78,15 @@ pub(crate) fn routes(service: Arc<dyn Service>, responses: Arc<ResponseStore>, t
         .route(CACHE_FEED, get(cache_feed))
         .route(operate::ROUTE, post(operate::handle))
         .route(probe::ROUTE, post(probe::handle))
-        .route(store::ROUTE, any(store::handle).with_state(responses))
+        .route(store::ROUTE, any(store::handle).with_state(Arc::clone(responses)))
+        .route(charge::ROUTE, post(charge::handle).with_state(Arc::clone(ledger)))
         .route(verify::ROUTE, post(verify::handle))
         .route(lease::ROUTE, post(lease::handle))
         .route(roster::ROUTE, post(roster::handle))
         .route_layer(Extension(Arc::<Lease>::default()))
         .route_layer(Extension(Arc::<RosterCopy>::default()))
         .route_layer(middleware::from_fn_with_state((digest(token), keys.clone()), guard))
-        .with_state(service)
+        .with_state(Arc::clone(service))
 }
 
 async fn guard(
@@ -190,7 +193,7 @@ pub enum LinkError {
     /// The link tokens differ.
     #[error("it refused the cluster secret; give the router and its workers the same one, and the same keys")]
     SecretRefused,
-    /// The worker has keys that the router lacks, or does not answer to the name in its URL.
+    /// The worker has keys that the router lacks, or does not answer to the name or the scheme in its URL.
     #[error("it refused the router: {0}")]
     Forbidden(String),
     /// Something else answers at that address.
@@ -221,14 +224,15 @@ pub struct WorkerClient {
 impl WorkerClient {
     /// Dials nothing yet. `deadline` bounds connecting, and every call that does not give a stream.
     pub fn new(url: &reqwest::Url, token: &str, deadline: Duration) -> Result<Self, LinkError> {
-        // An error here means that the process has a provider already, and any will do.
-        #[allow(deprecated, reason = "ring is the provider that builds with only a C compiler")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        Self::trusting(&Trust::default(), url, token, deadline)
+    }
+
+    /// The same, for a worker whose certificate is checked by `trust`, and not against the system's authorities.
+    pub fn trusting(trust: &Trust, url: &reqwest::Url, token: &str, deadline: Duration) -> Result<Self, LinkError> {
         let client = reqwest::Client::builder()
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
-            // The link is plain HTTP, so it must not wait for the system's certificates or need them.
-            .tls_certs_only([])
+            .tls_backend_preconfigured(trust.client_config())
             .connect_timeout(deadline)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)

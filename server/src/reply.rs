@@ -16,6 +16,7 @@ use crate::choice::{Choice, FinishReason, Prompt};
 use crate::frontend::Frontend;
 use crate::journal::{Arrival, JournalEntry};
 use crate::model::Model;
+use crate::usage::Meter;
 use crate::{Events, Placement, Service, WorkerId, system_fingerprint, telemetry};
 
 /// All the choices of one HTTP request. Dropping it aborts every sample.
@@ -36,6 +37,7 @@ pub(crate) struct Reply {
     fingerprint: Option<Arc<str>>,
     /// The memory of prompt logprobs and top logprobs, which can far outweigh the tokens.
     logprobs: Hold,
+    meter: Option<Meter>,
     _permits: OwnedSemaphorePermit,
 }
 
@@ -64,12 +66,14 @@ impl Reply {
         model: Arc<Model>,
         arrival: &Arrival,
         share: &Share,
+        meter: Option<Meter>,
         prompts: Vec<Prompt>,
         prefills: &[Option<SocketAddr>],
     ) -> Result<Self, Failure> {
         let samples = prompts.iter().map(|prompt| prompt.samples).sum();
         let mut reply = Self {
             _permits: frontend.acquire_permits(samples)?,
+            meter,
             model,
             choices: Vec::new(),
             service: Arc::clone(&frontend.service),
@@ -83,6 +87,7 @@ impl Reply {
         };
         for (index, mut prompt) in prompts.into_iter().enumerate() {
             prompt.request.client = share.client();
+            prompt.request.cache_share = reply.meter.as_ref().and_then(Meter::cache_share);
             let (handles, aborts) = (0..prompt.samples).map(|_| AbortHandle::new_pair()).unzip();
             reply.entries.push(frontend.journal.open(arrival, &prompt, handles));
             let admission =
@@ -134,7 +139,9 @@ impl Reply {
         let event = self.logprobs.grow(bytes).map_or_else(|failure| Some(Event::Failed(failure)), |()| event);
         match event.or_else(|| (!source.events.is_aborted()).then(cut_off)) {
             Some(Event::Started(started)) if source.siblings.is_some() => {
-                telemetry::count_started(choice.prompt.request.prompt.len(), &started, self.arrived.elapsed());
+                let (tokens, cached) = (choice.prompt.request.prompt.len(), started.cached.total());
+                telemetry::count_started(tokens, &started, self.arrived.elapsed());
+                self.meter.iter_mut().for_each(|meter| meter.count_prompt(tokens as u64, cached.into()));
                 let fingerprint: Arc<str> = system_fingerprint(&self.model.card, started.lineage).into();
                 if *self.fingerprint.get_or_insert_with(|| Arc::clone(&fingerprint)) != fingerprint {
                     let why = "a worker was lost, and the prompts reached workers with different weights or numerics";
@@ -147,6 +154,7 @@ impl Reply {
             Some(Event::Token(token)) => {
                 let now = Instant::now();
                 telemetry::count_token(source.last_token.replace(now).map(|last| now - last));
+                self.meter.iter_mut().for_each(Meter::count_token);
                 choice.push(token, &self.model.vocabulary);
             }
             Some(Event::Speculated(tokens)) => choice.speculated += tokens as usize,

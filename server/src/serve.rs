@@ -15,7 +15,7 @@ use crate::api::{
 };
 use crate::frontend::Frontend;
 use crate::origins::{self, OriginGuard, Origins};
-use crate::{ClientLimits, Keys, Service, body, connections, error, link, paths, telemetry};
+use crate::{ClientLimits, Keys, ServerTls, Service, Traces, body, connections, error, link, paths, telemetry};
 
 /// The server's settings.
 #[derive(Clone, Default)]
@@ -36,6 +36,17 @@ pub struct Options {
     pub launch: Map<String, Value>,
     /// The budget for work outside the model. A worker shares it with its frontend.
     pub budget: Budget,
+    /// With a certificate, the port speaks only TLS.
+    pub tls: Option<ServerTls>,
+    /// Where requests' spans go.
+    pub traces: Option<Traces>,
+}
+
+impl Options {
+    /// The scheme of the server's URL.
+    pub fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
 }
 
 /// Serves HTTP until `shutdown` completes, and then until the replies in progress have ended. Dropping it cuts them off.
@@ -46,18 +57,20 @@ pub async fn serve(
     shutdown: impl Future<Output = ()>,
 ) {
     let is_local = listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
-    let (limits, budget) = (options.limits, options.budget.clone());
+    let Options { limits, budget, tls, traces, .. } = options.clone();
     tokio::select! {
-        () = connections::serve(listener, routes(service, options, is_local), limits, budget, shutdown) => {}
+        () = connections::serve(listener, tls, routes(service, options, is_local), limits, budget, shutdown) => {}
         never = telemetry::run_upkeep() => never,
+    }
+    if let Some(traces) = traces {
+        traces.flush().await;
     }
 }
 
 fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router {
-    let Options { link_token, keys, origins, limits, sglang_metrics, incremental_streaming, launch, .. } = options;
-    let frontend = Frontend::new(Arc::clone(&service), launch, sglang_metrics, incremental_streaming, limits);
-    let responses = Arc::clone(&frontend.responses);
-    let link = service.is_worker().then(|| link::routes(Arc::clone(&service), responses, &link_token, &keys));
+    let Options { link_token, keys, origins, .. } = options.clone();
+    let frontend = Frontend::new(Arc::clone(&service), options);
+    let link = service.is_worker().then(|| link::routes(&frontend, &link_token));
     // SGLang's router polls a worker's load routes with no key. On Baton's router they need one, because they call
     // every worker.
     let load = (!service.is_worker()).then_some(Permission::Inspect);

@@ -10,8 +10,8 @@ use futures_util::Stream;
 use futures_util::stream::BoxStream;
 
 use crate::{
-    AllowedPeers, ClusterStatus, Operation, OperationResult, ResponseKey, ResponseRecord, Role, RouteHistory,
-    StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
+    AllowedPeers, Charge, ClusterStatus, Operation, OperationResult, OverLimit, ResponseKey, ResponseRecord, Role,
+    RouteHistory, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
 };
 
 /// The answer to one request. Dropping it aborts the request.
@@ -86,6 +86,11 @@ pub trait Service: Send + Sync + 'static {
     /// For a router: uses the responses that its workers store. A worker's own store is in its frontend.
     async fn store(&self, _key: &ResponseKey, _call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
         Ok(None)
+    }
+
+    /// For a router: charges a tenant in the ledgers of its workers. A worker's own ledger is in its frontend.
+    async fn charge(&self, _charge: &Charge) -> Result<(), OverLimit> {
+        Ok(())
     }
 
     /// What a worker holds in L1 and L2, for a router's index.

@@ -32,10 +32,15 @@ impl ResponseKey {
         Self { owner: owner.to_string(), digest: blake3::keyed_hash(owner.as_bytes(), id.as_bytes()).to_string() }
     }
 
-    /// The rank of the worker at `url` for this key, by rendezvous hashing. Every router computes the same.
+    /// The rank of the worker at `url` among those that may keep this response.
     pub fn rank(&self, url: &str) -> [u8; 32] {
-        blake3::Hasher::new().update(self.digest.as_bytes()).update(url.as_bytes()).finalize().into()
+        rendezvous_rank(&self.digest, url)
     }
+}
+
+/// Orders the workers for a key, by rendezvous hashing. Every router computes the same order.
+pub(crate) fn rendezvous_rank(key: &str, url: &str) -> [u8; 32] {
+    blake3::Hasher::new().update(key.as_bytes()).update(url.as_bytes()).finalize().into()
 }
 
 /// What to do with a key. The result is the record for `Get`, and an empty one for the others. It is `None` if there is

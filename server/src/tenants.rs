@@ -1,8 +1,4 @@
 //! Who is calling, and which namespaces are theirs.
-//!
-//! A tenant's salt is `PREFIX`, its name, `SEPARATOR`, and then the request's own salt. No name holds the separator,
-//! so the salt gives back both parts, and no request's own salt may start with the prefix unless it is wrapped so.
-//! Pages in L3 are filed under these salts: the encoding must never change.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,18 +6,20 @@ use std::sync::Arc;
 
 use baton_request::{Failure, Namespace};
 
-const PREFIX: &str = "\u{1f}baton-tenant\u{1f}";
-const SEPARATOR: char = '\u{1f}';
+use crate::TenantLimits;
+
 const MAX_NAME_BYTES: usize = 64;
 pub(crate) const MIN_KEY_BYTES: usize = 16;
 pub(crate) const MAX_KEY_BYTES: usize = 512;
 
-/// API keys, and the tenant that each belongs to.
+/// API keys, the tenant that each belongs to, and the tenants' limits.
 pub struct Tenants {
     /// Keys are kept and looked up only as digests under this secret, so the time that a look-up takes says nothing
     /// about how close a guess came.
     secret: [u8; 32],
     names: HashMap<blake3::Hash, Arc<str>>,
+    /// It has every tenant.
+    limits: HashMap<Arc<str>, TenantLimits>,
 }
 
 /// Why a key was not added. It quotes neither part, because either may be a key in the wrong place.
@@ -49,7 +47,7 @@ impl Default for Tenants {
     fn default() -> Self {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).expect("the system has a source of randomness");
-        Self { secret, names: HashMap::new() }
+        Self { secret, names: HashMap::new(), limits: HashMap::new() }
     }
 }
 
@@ -63,13 +61,23 @@ impl Tenants {
         let Entry::Vacant(slot) = self.names.entry(blake3::keyed_hash(&self.secret, key.as_bytes())) else {
             return Err(TenantError::Duplicate);
         };
-        slot.insert(name.into());
+        self.limits.entry(Arc::clone(slot.insert(name.into()))).or_default();
         Ok(())
     }
 
     /// The name of the tenant that has `key`.
     pub fn owner(&self, key: &[u8]) -> Option<&Arc<str>> {
         self.names.get(&blake3::keyed_hash(&self.secret, key))
+    }
+
+    /// Every tenant's name and limits.
+    pub fn limits(&self) -> impl Iterator<Item = (&Arc<str>, &TenantLimits)> {
+        self.limits.iter()
+    }
+
+    /// Gives each tenant the limits that `of` has for its name.
+    pub fn set_limits(&mut self, of: impl Fn(&str) -> TenantLimits) {
+        self.limits.iter_mut().for_each(|(name, limits)| *limits = of(name));
     }
 }
 
@@ -101,10 +109,10 @@ impl Caller {
     }
 
     /// Turns the namespace that a request asked for into the one that it gets.
-    pub fn confine(&self, Namespace { cache_salt, .. }: &mut Namespace) -> Result<(), Failure> {
+    pub fn confine(&self, namespace: &mut Namespace) -> Result<(), Failure> {
         match self {
-            Self::Tenant(name) => *cache_salt = format!("{PREFIX}{name}{SEPARATOR}{cache_salt}"),
-            _ if cache_salt.starts_with(PREFIX) => {
+            Self::Tenant(name) => namespace.confine_to(name),
+            _ if namespace.tenant().is_some() => {
                 return Err(Failure::invalid("cache_salt", "cache_salt starts with a prefix that is kept for tenants"));
             }
             _ => {}

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use baton_hicache::PageKey;
+use baton_hicache::{Owner, PageKey};
 use bytes::Bytes;
 use metrics::Counter;
 use tokio::sync::Notify;
@@ -86,8 +86,8 @@ impl StoreClient {
     }
 
     /// Returns whether the object was stored.
-    pub async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> bool {
-        let put = self.store.put(key, part, object, recency);
+    pub async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency, owner: Owner) -> bool {
+        let put = self.store.put(key, part, object, recency, owner);
         self.call("cannot write to storage", self.object_timeout, put).await.unwrap_or(false)
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_hicache::{KvMemory, Layout, PageId, PageKey};
+use baton_hicache::{KvMemory, Layout, Owner, PageId, PageKey};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
@@ -111,9 +111,9 @@ impl Storage {
     ///
     /// The caller holds a lease on `pages` until `done`, which comes once they are copied, or within about a second.
     /// Lookups and loads find them from the moment that this returns, unless they have to be dropped.
-    pub fn save(&self, job: u64, keys: Vec<PageKey>, from: usize, pages: Vec<PageId>, done: Saved) {
+    pub fn save(&self, job: u64, keys: Vec<PageKey>, from: usize, pages: Vec<PageId>, owner: Owner, done: Saved) {
         assert_eq!(keys.len(), from + pages.len(), "a save needs a page for each key from `from` on");
-        self.spawn_job(job, |fence| self.writer.clone().save(keys, from, pages, fence, done));
+        self.spawn_job(job, |fence| self.writer.clone().save(keys, from, pages, owner, fence, done));
     }
 
     /// Removes these pages, whoever wrote them. From the moment that this returns, no load of this rank finds the old ones.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use baton_hicache::{PageId, PageKey, trailer};
+use baton_hicache::{Owner, PageId, PageKey, trailer};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
@@ -96,6 +96,7 @@ impl Writer {
         chain: Vec<PageKey>,
         from: usize,
         pages: Vec<PageId>,
+        owner: Owner,
         fence: watch::Receiver<()>,
         done: Saved,
     ) -> impl Future<Output = ()> {
@@ -124,7 +125,7 @@ impl Writer {
                 }
             }
             let (copies, copied) = mpsc::unbounded_channel();
-            tokio::spawn(self.clone().store(already_stored, copied, began + MAX_YIELD_TO_READS));
+            tokio::spawn(self.clone().store(already_stored, copied, owner, began + MAX_YIELD_TO_READS));
             self.copy_out(pages, copies, lease, after(LEASE_TIMEOUT)).await;
         }
     }
@@ -203,6 +204,7 @@ impl Writer {
         self: Arc<Self>,
         already_stored: impl Future<Output = Option<usize>>,
         mut copied: mpsc::UnboundedReceiver<CopiedPage>,
+        owner: Owner,
         not_after: Instant,
     ) {
         let StorageContext { client, reads, .. } = &*self.context;
@@ -214,7 +216,7 @@ impl Writer {
         let _ = timeout_at(not_after, reads.subscribe().wait_for(|&reads| reads == 0)).await;
         let mut batch = Vec::new();
         while copied.recv_many(&mut batch, BATCH).await > 0 {
-            let puts: Vec<_> = batch.drain(..).map(|page| self.put(page)).collect();
+            let puts: Vec<_> = batch.drain(..).map(|page| self.put(page, owner)).collect();
             let stored: Vec<bool> = stream::iter(puts).buffer_unordered(client.concurrency()).collect().await;
             if stored.contains(&false) {
                 return;
@@ -222,10 +224,10 @@ impl Writer {
         }
     }
 
-    async fn put(&self, page: CopiedPage) -> bool {
+    async fn put(&self, page: CopiedPage, owner: Owner) -> bool {
         let StorageContext { part, client, counters, .. } = &*self.context;
         let stored = self
-            .with_permit(client.put(&page.pending_write.key, part, page.object, page.pending_write.recency()))
+            .with_permit(client.put(&page.pending_write.key, part, page.object, page.pending_write.recency(), owner))
             .await;
         if stored {
             counters.written.increment(1);

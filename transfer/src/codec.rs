@@ -91,8 +91,10 @@ mod tests {
             scoring: Some(PromptScoring { from: 1, top: 5 }),
             hint: None,
             id: "r".into(),
+            priority: -2,
+            cache_share: Some(0.5),
         });
-        let golden = [16, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 2, 1, 1, 5, 0, 1, b'r'];
+        let golden = [22, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 2, 1, 1, 5, 0, 1, b'r', 3, 1, 0, 0, 0, 63];
         assert_eq!(encode(&claim), golden);
         assert_eq!(read::<ToPrefill>(&mut &golden[..], MAX_FRAME_BYTES).unwrap(), claim);
         assert_eq!(encode(&ToDecode::Ready(Ready { pages: 2..7, layers: 4..8 })), [5, 0, 0, 0, 1, 2, 7, 4, 8]);

@@ -68,6 +68,8 @@ mod tests {
         match rng.random_range(0..8) {
             0 => codec::encode(&ToPrefill::Claim(Claim {
                 id: text(rng),
+                priority: rng.random(),
+                cache_share: rng.random::<bool>().then(|| rng.random()),
                 prompt: list(rng, number),
                 namespace: Namespace { cache_salt: text(rng), extra_key: text(rng) },
                 have_pages: number(rng),

@@ -21,7 +21,7 @@ use baton_request::{CachedTokens, Namespace, PeerHint, PromptScoring, Scored, To
 use serde::{Deserialize, Serialize};
 
 /// Changes with any change to the messages, their encoding or the page layout.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// One hand-off. Each side numbers its own rooms; the stream is what joins the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -79,6 +79,10 @@ pub struct Claim {
     pub hint: Option<PeerHint>,
     /// The request's id, for logs.
     pub id: String,
+    /// The request's [`priority`](baton_request::Request::priority).
+    pub priority: i32,
+    /// Its [`cache_share`](baton_request::Request::cache_share).
+    pub cache_share: Option<f32>,
 }
 
 /// Asks any worker for pages that it has cached. It computes nothing, so its offer may be shorter than this.

@@ -3,7 +3,8 @@
 use std::num::NonZero;
 
 use baton_engine::{
-    CanaryMode, EvictionPolicy, HostSize, Location, Policies, PrefetchPolicy, SchedulePolicy, TierConfig, WritePolicy,
+    CanaryMode, EvictionPolicy, HostSize, Location, Policies, PrefetchPolicy, PriorityPolicy, SchedulePolicy,
+    TierConfig, WritePolicy,
 };
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -50,6 +51,15 @@ pub(crate) struct CacheFlags {
         ("fcfs", SchedulePolicy::Fcfs), ("lpm", SchedulePolicy::Lpm),
     ]))]
     schedule_policy: SchedulePolicy,
+    /// Honour a request's `priority`: among one tenant's requests, a higher value runs first
+    #[arg(long)]
+    enable_priority_scheduling: bool,
+    /// A lower value runs first, as in vLLM
+    #[arg(long)]
+    schedule_low_priority_values_first: bool,
+    /// A request that has no room preempts one whose priority differs by more than this
+    #[arg(long, value_name = "DIFFERENCE", default_value_t = 10)]
+    priority_scheduling_preemption_threshold: u32,
     /// Let the cached prefixes of waiting requests age like any other
     #[arg(long)]
     disable_waiting_prefix_refresh: bool,
@@ -98,6 +108,10 @@ impl CacheFlags {
     pub fn policies(&self) -> Policies {
         Policies {
             order: self.schedule_policy,
+            priority: self.enable_priority_scheduling.then_some(PriorityPolicy {
+                low_values_first: self.schedule_low_priority_values_first,
+                preemption_threshold: self.priority_scheduling_preemption_threshold,
+            }),
             eviction: self.radix_eviction_policy,
             write: self.hicache_write_policy.unwrap_or_default(),
             prefetch: self.hicache_storage_prefetch_policy.unwrap_or_default(),

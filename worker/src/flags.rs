@@ -16,7 +16,7 @@ use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
 use crate::role::RoleState;
-use crate::{ModelFlags, RankFlags, RoleSettings, SglangFlags, SpeculationFlags, WeightCacheFlags};
+use crate::{ForeignFlags, ModelFlags, RankFlags, RoleSettings, SpeculationFlags, WeightCacheFlags};
 
 /// Every flag of a worker, in either role.
 #[derive(Clone, Debug, clap::Args)]
@@ -58,14 +58,14 @@ pub struct WorkerFlags {
     cpu_kernels: Option<Isa>,
 
     /// Tokens in a KV page [default: 16]
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, 4096), help_heading = "Scheduling")]
+    #[arg(long, alias = "block-size", value_name = "TOKENS", value_parser = count(1, 4096), help_heading = "Scheduling")]
     page_size: Option<usize>,
     /// The size of the KV pool [default: 2 GiB or one context, within a quarter of the memory; on a GPU, see
     /// --mem-fraction-static]
     #[arg(long, value_name = "TOKENS", value_parser = count(1, 1 << 30), help_heading = "Scheduling")]
     max_total_tokens: Option<usize>,
     /// Requests that hold pages at once [default: 64; on a GPU, 256]
-    #[arg(long, value_name = "COUNT", value_parser = count(1, 4096), help_heading = "Scheduling")]
+    #[arg(long, alias = "max-num-seqs", value_name = "COUNT", value_parser = count(1, 4096), help_heading = "Scheduling")]
     max_running_requests: Option<usize>,
     /// Requests that may wait beyond those; more get a 429
     #[arg(long, value_name = "COUNT", default_value_t = 4096, value_parser = count(0, 1 << 20), help_heading = "Scheduling")]
@@ -100,7 +100,7 @@ pub struct WorkerFlags {
     pub(crate) handoff: HandoffFlags,
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
-    pub sglang: SglangFlags,
+    pub foreign: ForeignFlags,
 
     /// End when standard input closes, as it does when the parent dies
     #[arg(long, hide = true)]

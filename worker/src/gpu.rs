@@ -16,7 +16,7 @@ pub(crate) struct GpuFlags {
     #[arg(long, value_name = "GPU", default_value_t = 0)]
     base_gpu_id: u16,
     /// Launch every step kernel by kernel
-    #[arg(long)]
+    #[arg(long, alias = "enforce-eager")]
     disable_cuda_graph: bool,
     /// Launch decode steps kernel by kernel
     #[arg(long)]

@@ -25,7 +25,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
     /// The most tokens in a prompt and its answer together [default: the model's limit]
-    #[arg(long, value_name = "TOKENS", value_parser = count(2, 1 << 24))]
+    #[arg(long, alias = "max-model-len", value_name = "TOKENS", value_parser = count(2, 1 << 24))]
     pub(crate) context_length: Option<usize>,
     /// A Jinja file to use in place of the model's chat template
     #[arg(long, value_name = "FILE")]

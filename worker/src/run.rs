@@ -52,7 +52,7 @@ async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> 
     let rank = spawn_args.as_ref().map_or(ranks.first_rank(), |spawn_args| spawn_args.rank);
     let name = if rank == 0 { role.role.to_string() } else { format!("{} rank {rank}", role.role) };
     flags.log.install(&name);
-    flags.sglang.check()?;
+    flags.foreign.check()?;
     flags.handoff.check_role(role.role)?;
     if flags.exit_with_stdin && spawn_args.is_none() {
         process::exit_with_stdin();
@@ -84,7 +84,7 @@ async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> 
 
 async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) -> anyhow::Result<()> {
     let began = Instant::now();
-    flags.sglang.warn();
+    flags.foreign.warn();
     SecretFlags::check_host(&secret, flags.host)?;
     let mut options = flags.frontend.options(flags.host)?;
     flags.events.check(&options.keys)?;
@@ -93,7 +93,7 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     let address = std::net::SocketAddr::new(flags.host, flags.port);
     let listener = TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address}; choose another --port or --host"))?;
-    let url = format!("http://{}", listener.local_addr()?);
+    let url = format!("{}://{}", options.scheme(), listener.local_addr()?);
 
     baton_server::install_metrics();
     let folder = flags.locate_model(role.role).await?;

@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Operation, OperationResult, Placement, ResponseKey,
-    ResponseRecord, Role, Service, StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
+    AllowedPeers, CacheFeed, Charge, ClusterStatus, Generation, Operation, OperationResult, OverLimit, Placement,
+    ResponseKey, ResponseRecord, Role, Service, StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport,
+    async_trait,
 };
 
 #[derive(Default)]
@@ -73,6 +74,13 @@ impl Service for StartupGate {
 
     async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
         self.router()?.store(key, call).await
+    }
+
+    async fn charge(&self, charge: &Charge) -> Result<(), OverLimit> {
+        match self.0.get() {
+            Some(router) => router.charge(charge).await,
+            None => Ok(()),
+        }
     }
 
     fn cache_feed(&self) -> Option<CacheFeed> {

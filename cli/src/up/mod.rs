@@ -35,7 +35,11 @@ const CONTACT_TIMEOUT: Duration = Duration::from_secs(30);
 #[command(mut_arg("disaggregation_bootstrap_port", |arg| {
     arg.help("The first worker's UDP port for hand-offs; the others take the ports after it [default: free ones]")
 }))]
+#[command(arg = baton_daemon::config_flag())]
 pub struct Args {
+    /// The model, in place of --model-path
+    #[arg(id = "model_argument", value_name = "MODEL", conflicts_with = "model_path")]
+    model: Option<String>,
     /// Prefill workers. With 0, decode workers compute their own prompts
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(..=256))]
     prefill: u16,
@@ -95,7 +99,7 @@ fn serve(args: &Args, matches: &ArgMatches, plans: Vec<WorkerPlan>) -> anyhow::R
     args.worker.log.install("router");
     listen::block_on(async {
         let shutdown = Shutdown::catch(args.worker.frontend.drain_timeout)?;
-        let (listener, url) = listen::bind(args.worker.host, args.worker.port).await?;
+        let (listener, url) = listen::bind(options.scheme(), args.worker.host, args.worker.port).await?;
         let gate = Arc::new(StartupGate::default());
         let mut workers = Vec::new();
         let cluster = async {

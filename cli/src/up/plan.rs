@@ -14,6 +14,8 @@ use super::Args;
 
 /// What the user's flags may override. Later flags win.
 const DEFAULTS: [&str; 3] = ["--host=127.0.0.1", "--port=0", "--exit-with-stdin"];
+/// Flags that are about the router's port. Workers stay on loopback, and the router writes the traces.
+const ROUTER_ONLY: [&str; 6] = ["host", "port", "ssl-certfile", "ssl-keyfile", "enable-trace", "otlp-traces-endpoint"];
 const BOOTSTRAP_PORT: &str = "disaggregation-bootstrap-port";
 
 pub struct WorkerPlan {
@@ -52,7 +54,7 @@ impl RolePlan {
         let mut flags: Vec<OsString> = DEFAULTS.map(Into::into).into();
         flags.extend(given.iter().cloned().chain(extra.into_iter().map(Into::into)));
         let (parsed, first_port) = parse(role, &flags)?;
-        parsed.sglang.check()?;
+        parsed.foreign.check()?;
         flags.insert(0, flag("served-model-name", &parsed.model.model_path));
         let ranks = parsed.ranks.config().map_err(|error| anyhow!("the {role} workers cannot start: {error}"))?;
         ensure!(ranks.node == 0, "`baton up` is for host 0; on the others, run `baton {role}` with --node-rank");
@@ -66,7 +68,8 @@ impl RolePlan {
 }
 
 pub fn workers(args: &Args, matches: &ArgMatches) -> anyhow::Result<Vec<WorkerPlan>> {
-    let given = given_worker_flags(matches);
+    let mut given = given_worker_flags(matches);
+    given.extend(args.model.iter().map(|model| flag("model-path", model)));
     let role_plans = [
         RolePlan::new(Role::Prefill, args.prefill, &given, args.prefill_args.as_deref())?,
         RolePlan::new(Role::Decode, args.decode, &given, args.decode_args.as_deref())?,
@@ -110,12 +113,12 @@ pub fn flag(name: &str, value: impl AsRef<OsStr>) -> OsString {
     word
 }
 
-/// The worker flags on the command line, but for the router's address. The environment is inherited anyway.
+/// The worker flags on the command line, but for the router's own. The environment is inherited anyway.
 fn given_worker_flags(matches: &ArgMatches) -> Vec<OsString> {
     let mut flags = Vec::new();
     for arg in WorkerFlags::augment_args(Command::new("worker")).get_arguments() {
         let (id, name) = (arg.get_id().as_str(), arg.get_long().expect("worker flags have long names"));
-        if matches.value_source(id) != Some(ValueSource::CommandLine) || matches!(name, "host" | "port") {
+        if matches.value_source(id) != Some(ValueSource::CommandLine) || ROUTER_ONLY.contains(&name) {
             continue;
         }
         if arg.get_action().takes_values() {
@@ -127,6 +130,20 @@ fn given_worker_flags(matches: &ArgMatches) -> Vec<OsString> {
     flags
 }
 
+/// Takes the flags that hold a secret out of `flags`, and gives them as variables, which other users cannot list.
+pub fn take_secrets(flags: &mut Vec<OsString>) -> Vec<(OsString, String)> {
+    let (command, mut secrets) = (WorkerFlags::augment_args(Command::new("worker")), Vec::new());
+    for arg in command.get_arguments().filter(|arg| arg.is_hide_env_values_set()) {
+        let (Some(name), Some(variable)) = (arg.get_long(), arg.get_env()) else { continue };
+        flags.retain(|word| {
+            let value = word.to_str().and_then(|word| word.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='));
+            secrets.extend(value.map(|value| (variable.to_owned(), value.to_owned())));
+            value.is_none()
+        });
+    }
+    secrets
+}
+
 /// Reads `flags` as the worker will, and gives their bootstrap port too, or 0.
 fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<(WorkerFlags, u16)> {
     let command = Command::new("worker").no_binary_name(true).args_override_self(true).disable_help_flag(true);
@@ -134,6 +151,8 @@ fn parse(role: Role, flags: &[OsString]) -> anyhow::Result<(WorkerFlags, u16)> {
         Role::Prefill => baton_prefill::Args::augment_args(command),
         Role::Decode => baton_decode::Args::augment_args(command),
     };
+    let refuse = |_: &str| Err::<PathBuf, _>("give --config to `baton up` itself");
+    let command = command.mut_arg(baton_daemon::CONFIG, |arg| arg.value_parser(refuse));
     // After a `--`, the flags that are added later would no longer be flags.
     let flags = flags.iter().map(OsString::as_os_str).chain([OsStr::new("--exit-with-stdin")]);
     let parsed = command.try_get_matches_from(flags).and_then(|matches| {
@@ -186,6 +205,16 @@ mod tests {
     }
 
     #[test]
+    fn a_vllm_command_line_reaches_workers_under_batons_names_and_with_no_secret() {
+        for mut plan in plan("some/model --max-model-len 99 --max-num-seqs 3 --api-key k --ssl-certfile c").unwrap() {
+            assert!(has(&plan, "--context-length=99") && has(&plan, "--max-running-requests=3"));
+            assert_eq!(plan.model_path, "some/model");
+            assert_eq!(take_secrets(&mut plan.flags), [("BATON_SERVER_API_KEY".into(), "k".into())]);
+            assert!(!has(&plan, "--api-key=k") && !has(&plan, "--ssl-certfile=c"));
+        }
+    }
+
+    #[test]
     fn each_worker_gets_a_bootstrap_port_of_its_own() {
         for (line, ports) in [
             ("", [0, 0, 0]),
@@ -218,6 +247,8 @@ mod tests {
             ("--decode-args \"'open\"", "unclosed quote"),
             ("--decode-args '--tp-size 3 --nnodes 2'", "must be a multiple of --nnodes 2"),
             ("--tp-size 2 --nnodes 2 --node-rank 1 --dist-init-addr 192.0.2.1:5000", "is for host 0"),
+            ("--decode-args '--config more.yaml'", "give --config to `baton up` itself"),
+            ("--gpu-memory-utilization 0.9", "give --mem-fraction-static"),
             ("--decode-args=--", "--decode-args: unexpected argument"),
         ] {
             let error = plan(line).err().expect(line).to_string();

@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, ChildStdin, Command};
 use tokio::task::JoinHandle;
 
-use super::plan::{WorkerPlan, flag};
+use super::plan::{WorkerPlan, flag, take_secrets};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ const MAX_HELD_BYTES: usize = 64 << 10;
 pub struct WorkerProcess {
     pub role: Role,
     flags: Vec<OsString>,
-    secret: Option<String>,
+    variables: Vec<(OsString, String)>,
     /// The worker ends when its stdin closes, which the system does however this process ends.
     process: Option<(Child, ChildStdin)>,
     /// Copies the running worker's log to ours.
@@ -41,13 +41,15 @@ pub struct WorkerProcess {
 impl WorkerProcess {
     pub fn new(WorkerPlan { role, mut flags, .. }: WorkerPlan, folder: &Path, secret: Option<String>) -> WorkerProcess {
         flags.push(flag("model-path", folder));
-        WorkerProcess { role, flags, secret, process: None, relay: None, has_port: false }
+        let mut variables = take_secrets(&mut flags);
+        variables.extend(secret.map(|secret| (SecretFlags::VARIABLE.into(), secret)));
+        WorkerProcess { role, flags, variables, process: None, relay: None, has_port: false }
     }
 
     fn command(&self) -> Command {
         let mut command = Command::from(own_program());
         command.arg(self.role.to_string()).args(&self.flags);
-        command.envs(self.secret.as_ref().map(|secret| (SecretFlags::VARIABLE, secret)));
+        command.envs(self.variables.iter().cloned());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // The worker gets its own process group. Ctrl-C then reaches only this process, which does not mistake the exit
         // for a crash.
@@ -160,7 +162,7 @@ mod tests {
         let mut worker = WorkerProcess {
             role: Role::Decode,
             flags: Vec::new(),
-            secret: None,
+            variables: Vec::new(),
             process,
             relay: Some(relay),
             has_port: true,

@@ -56,7 +56,7 @@ impl Rig {
             return false;
         }
         self.contents.extend(self.cache.block(lease, next).into_iter().enumerate().map(|place| (place, keys[next])));
-        self.cache.seal(lease, &keys[next..=next]);
+        self.cache.seal(lease, &keys[next..=next], TenantId::default());
         self.cache.drop_duplicates(lease);
         self.cache.release_unneeded(lease, false, &[keys.len()]);
         self.sequences[sequence].2 += 1;

@@ -69,7 +69,7 @@ impl PrefixCache {
     }
 
     pub(super) fn evict_condemned(&mut self) {
-        while self.tree.victim().is_some_and(|node| self.tree[node].condemned) {
+        while self.tree.victims.first().is_some_and(|node| self.tree[node].condemned) {
             self.evict(1);
         }
     }

@@ -19,7 +19,7 @@ pub(super) fn keys(tokens: &[u32]) -> Vec<PageKey> {
 fn compute(cache: &mut PrefixCache, tokens: &[u32]) -> Lease {
     let keys = keys(tokens);
     let lease = cache.open(&keys, keys.len()).expect("it fits");
-    cache.seal(&lease, &keys[cache.sealed(&lease)..]);
+    cache.seal(&lease, &keys[cache.sealed(&lease)..], TenantId::default());
     lease
 }
 
@@ -34,7 +34,7 @@ fn only_sealed_pages_can_be_found() {
     let keys = keys(&[1, 2, 3]);
     let lease = cache.open(&keys, 3).unwrap();
     assert_eq!(cache.probe(&keys), 0);
-    cache.seal(&lease, &keys[..2]);
+    cache.seal(&lease, &keys[..2], TenantId::default());
     assert_eq!(cache.probe(&keys), 2);
     cache.release(lease);
     assert_eq!(cache.counts(), PageCounts { total: 4, free: 2, cached: 2, held: 0 });
@@ -81,8 +81,8 @@ fn a_duplicate_page_is_given_up_only_when_nobody_else_may_be_using_it() {
     let mut cache = full_cache(4, EvictionPolicy::Lru);
     let keys = keys(&[1, 2]);
     let [first, second] = [(); 2].map(|()| cache.open(&keys, 2).unwrap());
-    cache.seal(&first, &keys);
-    cache.seal(&second, &keys);
+    cache.seal(&first, &keys, TenantId::default());
+    cache.seal(&second, &keys, TenantId::default());
     let step = cache.share(&second);
     cache.drop_duplicates(&second);
     assert_ne!(cache.pages(&first, 0..2), cache.pages(&second, 0..2));
@@ -100,8 +100,8 @@ fn one_seal_shares_the_pages_that_the_tree_has_and_adds_the_rest() {
     let keys = keys(&[1, 2, 3, 4]);
     let lease = cache.open(&keys, 4).unwrap();
     warm(&mut cache, &[1, 2]);
-    cache.seal(&lease, &keys[..1]);
-    cache.seal(&lease, &keys[1..]);
+    cache.seal(&lease, &keys[..1], TenantId::default());
+    cache.seal(&lease, &keys[1..], TenantId::default());
     assert_eq!(cache.keys(&lease), keys);
     cache.release(lease);
     assert_eq!(cache.counts(), PageCounts { total: 6, free: 2, cached: 4, held: 0 });
@@ -171,7 +171,7 @@ fn warm_sliding(cache: &mut PrefixCache, tokens: &[u32], landmarks: &[usize]) ->
     let step = |page: usize| {
         assert!(cache.cover_needed(&lease, page, 0..page + 1));
         let held = cache.group_counts().of_windows().held;
-        cache.seal(&lease, &keys[page..=page]);
+        cache.seal(&lease, &keys[page..=page], TenantId::default());
         cache.release_unneeded(&lease, false, landmarks);
         held
     };
@@ -227,7 +227,7 @@ fn a_condemned_page_and_its_descendants_vanish_at_once_and_are_freed_after_their
     cache.condemn(&longer[1]);
     assert_eq!((cache.take_evicted().len(), cache.probe(&longer), cache.probe(&keys(&[1, 6]))), (4, 1, 2));
     warm(&mut cache, &[1, 2, 5]);
-    assert!(cache.is_tainted(&user) && !cache.seal(&user, &longer[3..]));
+    assert!(cache.is_tainted(&user) && !cache.seal(&user, &longer[3..], TenantId::default()));
     cache.release(user);
     assert_eq!((cache.probe(&longer), cache.counts().cached, cache.take_evicted().len()), (3, 4, 0));
     assert_eq!(cache.audit(), [""; 0]);

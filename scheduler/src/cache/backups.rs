@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use baton_hicache::{Change, Lease, PageKey, TREE_GROUP, Tier};
+use baton_hicache::{Change, Lease, PageKey, TREE_GROUP, TenantId, Tier};
 
 use super::Tiers;
 use crate::outbox::Outbox;
@@ -18,8 +18,8 @@ pub(super) struct Backups {
     has_storage: bool,
     /// Each lease holds a chain in L1. Copies take far less time than computing what they copy, so the queue stays short.
     queue: VecDeque<Lease>,
-    /// The L2 table that is being filled, and the keys that it will gain.
-    copying: Option<(Lease, Vec<PageKey>)>,
+    /// The L2 table that is being filled, the keys that it will gain, and their tenant.
+    copying: Option<(Lease, Vec<PageKey>, TenantId)>,
     saves: BTreeMap<CommandId, Save>,
 }
 
@@ -64,9 +64,9 @@ impl Backups {
 
     /// The copy to L2 has ended. Any page that has been condemned in L1 stays out of L2.
     pub fn end_copy(&mut self, tiers: &mut Tiers, out: &mut Outbox) {
-        let (table, mut keys) = self.copying.take().expect("one copy is in flight");
+        let (table, mut keys, tenant) = self.copying.take().expect("one copy is in flight");
         keys.truncate(tiers.device.probe(&keys));
-        if tiers.host.seal(&table, &keys) {
+        if tiers.host.seal(&table, &keys, tenant) {
             out.counters.backed_up_tokens += (keys.len() * tiers.host.groups().page_tokens()) as u64;
             tiers.announce(Change::BackedUp(keys), out);
         }
@@ -102,7 +102,7 @@ impl Backups {
             && let Some(chain) = self.queue.pop_front()
         {
             let keys = if tiers.device.is_tainted(&chain) { Vec::new() } else { tiers.device.keys(&chain) };
-            let from = pages_in_host(&keys, &chain, tiers);
+            let (from, owner) = (pages_in_host(&keys, &chain, tiers), tiers.device.owner(&chain));
             let fits = tiers.host.room_for(&keys[..from]).min(keys.len());
             // L2 must not lose what is popular only because L1 has been answering for it.
             tiers.host.touch(&keys);
@@ -116,11 +116,11 @@ impl Backups {
                 }
                 let copies = tiers.copies(&keys, from..fits, &chain, &table);
                 tiers.issue_on(&chain, Command::Copy(Tier::Host, copies), Purpose::BackUp, out);
-                self.copying = Some((table, keys[from..fits].to_vec()));
+                self.copying = Some((table, keys[from..fits].to_vec(), owner.tenant));
             }
             if from < keys.len() && self.has_storage {
                 let (blocks, last) = (tiers.blocks(&chain, from..keys.len()), keys[keys.len() - 1]);
-                let command = tiers.issue_on(&chain, Command::Save(keys, blocks), Purpose::Save, out);
+                let command = tiers.issue_on(&chain, Command::Save(keys, blocks, owner), Purpose::Save, out);
                 self.saves.insert(command, Save { last, is_hurried: false });
             }
             tiers.device.release(chain);

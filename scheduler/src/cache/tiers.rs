@@ -1,8 +1,11 @@
 //! The prefix caches of L1 and L2. Every order carries their journals, so commands are issued from here.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use baton_hicache::{Block, Change, Lease, PageId, PageKey, PageStates, PrefixCache, SealedPages, Tier};
+use baton_hicache::{
+    Block, Change, Lease, PageId, PageKey, PageStates, PrefixCache, SealedPages, Shares, TenantId, Tier,
+};
 
 use super::ChildIndex;
 use crate::outbox::Outbox;
@@ -32,6 +35,12 @@ impl Tiers {
             Tier::Device => &mut self.device,
             Tier::Host => &mut self.host,
         }
+    }
+
+    pub fn set_shares(&mut self, shares: Shares) {
+        let shares = Arc::new(shares);
+        self.device.set_shares(&shares);
+        self.host.set_shares(&shares);
     }
 
     pub fn children(&self) -> Option<&ChildIndex> {
@@ -70,7 +79,7 @@ impl Tiers {
 
     /// Seals an L1 table's next pages.
     pub fn seal(&mut self, table: &Lease, pages: SealedPages, out: &mut Outbox) {
-        if !pages.keys.is_empty() && self.device.seal(table, &pages.keys) {
+        if !pages.keys.is_empty() && self.device.seal(table, &pages.keys, TenantId::of(&pages.namespace)) {
             self.children.iter_mut().for_each(|children| children.note(&pages, self.device.groups().page_tokens()));
             self.announce(Change::Sealed(pages), out);
         }

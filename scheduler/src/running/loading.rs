@@ -4,7 +4,6 @@ use baton_request::{CachedTokens, Phase};
 use baton_transfer::protocol::RoomId;
 
 use super::RunningSequence;
-use crate::Config;
 use crate::cache::{CacheManager, Tiers};
 use crate::exports::Exports;
 use crate::imports::{Imported, Imports};
@@ -12,6 +11,7 @@ use crate::outbox::Outbox;
 use crate::partial::PartialPage;
 use crate::restore::{RestorePlan, Wait};
 use crate::sequence::Goal;
+use crate::{Config, Tick};
 
 /// Cached KV on its way to a sequence's table.
 pub(super) struct Restore {
@@ -21,7 +21,7 @@ pub(super) struct Restore {
 
 enum RestoreKind {
     /// Whole pages, from the plan's first source. Afterwards the sequence is admitted again.
-    Prefix(RestorePlan),
+    Prefix { plan: RestorePlan, since: Tick },
     /// Afterwards the sequence goes on, whether the page came or not.
     PartialPage(PartialPage),
 }
@@ -91,7 +91,10 @@ impl RunningSequence {
         out: &mut Outbox,
     ) -> bool {
         match self.restore.take().expect("it is restoring").kind {
-            RestoreKind::Prefix(mut plan) => {
+            RestoreKind::Prefix { mut plan, since } => {
+                if let Goal::Generate(answer) = &mut self.sequence.goal {
+                    answer.note_restore(plan.tier_asked(), since..out.now);
+                }
                 // A hand-off that counted on the missing pages is cancelled, and claimed again with them.
                 if !plan.receive(good, &mut self.sequence, &self.lease, cache, out) {
                     return false;
@@ -140,7 +143,7 @@ impl RunningSequence {
         out: &mut Outbox,
     ) {
         let wait = plan.ask_next((self.id, &self.sequence, &self.lease), config.policies.prefetch, imports, tiers, out);
-        self.restore = wait.map(|wait| Box::new(Restore { kind: RestoreKind::Prefix(plan), wait }));
+        self.restore = wait.map(|wait| Box::new(Restore { kind: RestoreKind::Prefix { plan, since: out.now }, wait }));
     }
 
     fn restore_partial_page(&mut self, tries_storage: bool, tiers: &mut Tiers, out: &mut Outbox) {

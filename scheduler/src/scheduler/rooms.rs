@@ -65,10 +65,12 @@ impl Scheduler {
         if self.intake != Intake::Claims {
             return Err("it is not a prefill worker".into());
         }
-        let Claim { prompt, namespace, have_pages, scoring, hint, .. } = claim;
+        let Claim { prompt, namespace, have_pages, scoring, hint, priority, cache_share, .. } = claim;
         let stop = Stop { max_tokens: Some(0), ..Stop::default() };
         let request = Request { prompt, namespace, prompt_scoring: scoring, stop, hint, ..Request::default() };
         self.check(&request).map_err(|refusal| refusal.to_string())?;
+        // A worker without priorities ignores a claim's, and does not refuse it.
+        let request = Request { priority, cache_share, ..request };
         let sequence = Sequence::new(request, Goal::Export(room), None, &self.config);
         let boundary = sequence.cacheable().len();
         if self.exports.contains(room) || have_pages as usize > boundary {

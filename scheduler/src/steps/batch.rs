@@ -75,12 +75,21 @@ impl BatchBuilder {
         }
     }
 
-    /// Adds as many of a sequence's `ready_rows` as the budget allows, and the trailers that are due.
-    pub fn add(&mut self, running: &mut RunningSequence, ready_rows: usize, device: &mut PrefixCache) {
+    /// Adds as many of a sequence's `ready_rows` as the budget and its tenant's `allowance` of prompt tokens allow, and the
+    /// trailers that are due. Returns the number of rows.
+    pub fn add(
+        &mut self,
+        running: &mut RunningSequence,
+        ready_rows: usize,
+        allowance: &mut usize,
+        device: &mut PrefixCache,
+    ) -> usize {
         // A single token is a decode token, which no prompt may crowd out.
-        let budget = if ready_rows > 1 { &mut self.prompt_budget } else { &mut self.decode_budget };
-        let rows = ready_rows.min(*budget);
+        let is_prompt = ready_rows > 1;
+        let budget = if is_prompt { &mut self.prompt_budget } else { &mut self.decode_budget };
+        let rows = ready_rows.min(*budget).min(if is_prompt { *allowance } else { 1 });
         *budget -= rows;
+        *allowance -= if is_prompt { rows } else { 0 };
         self.prompt_rows += if running.has_prompt_left() { rows } else { 0 };
         let (start, mut draft) = (running.next_position(), running.take_draft(rows));
         draft.truncate(self.prompt_budget);
@@ -93,7 +102,7 @@ impl BatchBuilder {
         }
         let pages = running.take_trailer_writes(&mut self.batch.trailer_writes, device);
         if rows == 0 && pages.is_empty() {
-            return;
+            return 0;
         }
         let requests = self.batch.chunks.last().filter(|_| rows > 0).map_or(&[][..], |chunk| &chunk.logits_requests);
         let last = requests.last().map(|request| &request.next_token);
@@ -112,5 +121,6 @@ impl BatchBuilder {
             completes_export: running.is_planned_export(),
         });
         self.logits_requests += requests.len();
+        rows
     }
 }

@@ -17,5 +17,6 @@ mod seeded;
 mod snapshots;
 mod speculation;
 mod stores;
+mod tenants;
 mod tiers;
 mod windows;

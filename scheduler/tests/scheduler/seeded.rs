@@ -10,7 +10,8 @@ use baton_hicache::Retention::{self, Full, Snapshot, Window};
 use baton_hicache::{CacheGroups, EvictionPolicy, TREE_GROUP};
 use baton_request::{Namespace, PromptScoring, Request, Sampling, Stop};
 use baton_scheduler::{
-    CanaryConfig, CanaryMode, Config, Counters, Event, Intake, Policies, PrefetchPolicy, SchedulePolicy, WritePolicy,
+    CanaryConfig, CanaryMode, Config, Counters, Event, Intake, Policies, PrefetchPolicy, PriorityPolicy,
+    SchedulePolicy, WritePolicy,
 };
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -44,12 +45,28 @@ fn random_retentions(seed: u64, rng: &mut SmallRng) -> Vec<Retention> {
     [vec![Full], retentions].concat()
 }
 
+fn has_priorities(seed: u64) -> bool {
+    seed % 7 < 2
+}
+
+/// In every other seed a request belongs to one of three tenants, of which one has a limit.
+fn assign_owner(request: &mut Request, seed: u64, rng: &mut SmallRng) {
+    if seed % 2 == 1 {
+        let name = *["busy", "busy", "quiet", "capped"].choose(rng).unwrap();
+        request.namespace.confine_to(name);
+        request.cache_share = (name == "capped").then_some(0.2);
+        // The oracle tells namespaces apart by this.
+        request.sampling.sample += 2 * name.len() as u32;
+    }
+    request.priority = if has_priorities(seed) { rng.random_range(-2..3) } else { 0 };
+}
+
 fn random_cluster(seed: u64, rng: &mut SmallRng) -> Cluster {
     let page_tokens = *[1, 3, 4, 8].choose(rng).unwrap();
     let groups =
         CacheGroups::new(page_tokens, random_retentions(seed, rng)).with_snapshot_interval(rng.random_range(1..40));
     Cluster::new((0..NODES).map(|_| {
-        let config = random_config(rng, page_tokens);
+        let config = random_config(rng, page_tokens, has_priorities(seed));
         let (pages, host_pages) = (config.pages[TREE_GROUP], config.host_pages[TREE_GROUP]);
         let pools = |group| match groups.is_independent(group) {
             true => {
@@ -63,7 +80,7 @@ fn random_cluster(seed: u64, rng: &mut SmallRng) -> Cluster {
     }))
 }
 
-fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
+fn random_config(rng: &mut SmallRng, page_tokens: usize, has_priorities: bool) -> Config {
     let (has_storage, stages) = (rng.random_bool(0.4), rng.random_range(1..=2));
     Config {
         stages,
@@ -79,6 +96,8 @@ fn random_config(rng: &mut SmallRng, page_tokens: usize) -> Config {
         pauses_for_tiers: true,
         policies: Policies {
             order: *[SchedulePolicy::Fcfs, SchedulePolicy::Lpm].choose(rng).unwrap(),
+            priority: has_priorities
+                .then(|| PriorityPolicy { low_values_first: rng.random(), preemption_threshold: 1 }),
             eviction: *[EvictionPolicy::Lru, EvictionPolicy::Lfu, EvictionPolicy::Slru].choose(rng).unwrap(),
             write: *[WritePolicy::Through, WritePolicy::Selective, WritePolicy::Back].choose(rng).unwrap(),
             prefetch: *[PrefetchPolicy::BestEffort, PrefetchPolicy::Timeout, PrefetchPolicy::WaitComplete]
@@ -120,6 +139,7 @@ fn random_request(rng: &mut SmallRng) -> Request {
 
 /// One seed's run.
 struct Simulation {
+    seed: u64,
     rng: SmallRng,
     cluster: Cluster,
     clients: Vec<Client>,
@@ -154,7 +174,7 @@ impl Simulation {
         (cluster.one_sided, cluster.owners, cluster.bug) = (rng.random(), Some(Default::default()), bug);
         let fault_rate = *[0.0, 0.01, 0.03].choose(&mut rng).unwrap();
         let (flips_in_use, tally) = (rng.random_bool(0.25), Tally::default());
-        let mut this = Self { rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, tally };
+        let mut this = Self { seed, rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, tally };
         let arrival_rate = *[0.002, 0.05].choose(&mut this.rng).unwrap();
         while this.clients.len() < CLIENTS {
             if this.rng.random_bool(arrival_rate) || !this.turn(fault_rate) {
@@ -196,6 +216,7 @@ impl Simulation {
 
     fn arrive(&mut self) {
         let (mut request, (node, prefill)) = (random_request(&mut self.rng), self.route());
+        assign_owner(&mut request, self.seed, &mut self.rng);
         request.prediction = random_prediction(&request, &mut self.rng);
         request.hint = self.rng.random_bool(0.4).then(|| self.cluster.hint(self.rng.random_range(0..NODES), &request));
         self.clients.push(Client::new(&mut self.cluster, request, node, prefill));

@@ -64,7 +64,7 @@ pub fn run(command: &Command, rank: &mut FakeRank, store: &mut Store, fault: boo
             }
             Outcome::Pages(good)
         }
-        Command::Save(keys, blocks) => {
+        Command::Save(keys, blocks, _) => {
             for (key, block) in keys[keys.len() - blocks.len()..].iter().zip(blocks).take(good(blocks.len())) {
                 for place in held(block) {
                     let page = labelled(rank.page(place), key.tag());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{StatusCode, Uri, header};
+use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use baton_budget::Share;
@@ -40,13 +40,14 @@ pub(crate) async fn verify(State(frontend): State<Arc<Frontend>>, uri: Uri) -> R
     Ok(Json(frontend.service.verify(VerifyScope { memory: true, storage }).await?.into()))
 }
 
-pub(crate) async fn metrics(State(frontend): State<Arc<Frontend>>) -> impl IntoResponse {
+pub(crate) async fn metrics(State(frontend): State<Arc<Frontend>>, headers: HeaderMap) -> impl IntoResponse {
     metrics::counter!("baton_log_lines_dropped_total").absolute(baton_budget::stderr::dropped());
     let mut text = telemetry::render();
     if let Some(card) = frontend.service.card().filter(|_| frontend.sglang_metrics) {
         let worker = if frontend.service.is_worker() { frontend.service.status().await.workers.pop() } else { None };
         text += &telemetry::sglang::render(&text, &card.name, worker.as_ref());
     }
+    text += &frontend.accounts.render(&frontend.keys.observer(&headers));
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 

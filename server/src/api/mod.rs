@@ -65,6 +65,7 @@ use crate::model::Model;
 use crate::random::random;
 use crate::reply::Reply;
 use crate::tenants::Caller;
+use crate::usage::Meter;
 use crate::{ResponseRecord, Role, body};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -160,9 +161,11 @@ pub(crate) async fn generate<D: Endpoint>(
     body: Body,
 ) -> Response {
     let (id, is_routed) = (request_id(&headers), !frontend.service.is_worker());
-    let arrival = Arrival { id, route: D::ROUTE, caller, at: Instant::now(), is_routed };
+    let trace = frontend.traces.as_ref().map(|traces| traces.begin(D::ROUTE, &id, &caller, &headers));
+    let arrival = Arrival { id, route: D::ROUTE, caller, at: Instant::now(), is_routed, trace };
     let mut response = respond::<D>(&frontend, &arrival, share, body).await.unwrap_or_else(IntoResponse::into_response);
-    let (Arrival { id, at: arrived, .. }, status) = (arrival, response.status().as_u16());
+    let (Arrival { id, at: arrived, trace, .. }, status) = (arrival, response.status().as_u16());
+    trace.inspect(|trace| trace.set_status(response.status()));
     if !response.status().is_success() {
         tracing::debug!(target: REQUEST_LOG, id, route = D::ROUTE, status, "request refused");
     }
@@ -197,7 +200,11 @@ async fn respond<D: Endpoint>(
     let ParsedRequest { mut endpoint, mut prompts, bootstrap, hints, stream } = parsed.map_err(refusal::<D>)?;
     let prefills = if let Some(peers) = peers { bootstrap.resolve(peers).await? } else { Vec::new() };
     hints.attach(&mut prompts, peers).await;
-    let mut reply = Reply::start(frontend, model, arrival, &share, prompts, &prefills).await.map_err(refusal::<D>)?;
+    let tokens = prompts.iter().map(|prompt| prompt.request.prompt.len() as u64).sum();
+    let choices = prompts.iter().map(|prompt| u64::from(prompt.samples)).sum();
+    let meter = Meter::open(frontend, &arrival.caller, tokens, choices).await?;
+    let reply = Reply::start(frontend, model, arrival, &share, meter, prompts, &prefills).await;
+    let mut reply = reply.map_err(refusal::<D>)?;
     if stream {
         let advanced = reply.advance().await.map_err(refusal::<D>)?;
         return Ok(sse::respond(endpoint, reply, advanced, share, frontend.keep_alive));
@@ -228,8 +235,12 @@ fn read<D: Endpoint>(body: &[u8], context: &Context, takes_bootstrap: bool) -> R
     let Context { model, caller, .. } = context;
     let mut fields = Fields::of_body(body)?;
     let stream = fields.flag("stream")?;
+    let priority = fields.integer("priority", i32::MIN..=i32::MAX)?.unwrap_or(0);
     let (endpoint, mut prompts) = D::read(&mut fields, context)?;
-    prompts.iter_mut().try_for_each(|prompt| caller.confine(&mut prompt.request.namespace))?;
+    for Prompt { request, .. } in &mut prompts {
+        caller.confine(&mut request.namespace)?;
+        request.priority = priority;
+    }
     params::check_totals(&prompts, &model.card)?;
     let bootstrap = if takes_bootstrap { Bootstrap::read(&mut fields, &prompts)? } else { Bootstrap::default() };
     let hints = Hints::read(&mut fields, prompts.len())?;

@@ -40,7 +40,6 @@ const SETTINGS: &[(&str, &[&str])] = &[
     // SGLang.
     ("beam_width", &["1"]),
     ("max_thinking_tokens", &[]),
-    ("priority", &["0"]),
     // vLLM.
     ("guided_json", &["\"\""]),
     ("guided_regex", &[]),

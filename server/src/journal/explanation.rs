@@ -50,6 +50,9 @@ pub struct PromptExplanation {
 /// A stretch of a request's time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
+    /// Its name as a span of a trace.
+    #[serde(default)]
+    pub name: String,
     /// When it began, counted from the request's arrival.
     pub start_seconds: f64,
     /// How long it took.

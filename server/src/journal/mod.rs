@@ -18,6 +18,7 @@ pub use self::explanation::{Explanation, KvPart, PromptExplanation, Stage};
 pub use self::handoff::{HandoffDecision, HandoffEstimate, HandoffReason};
 pub use self::timeline::{Hop, RouteHistory};
 use crate::choice::{Choice, Prompt};
+use crate::telemetry::RequestTrace;
 use crate::tenants::Caller;
 
 /// The limits on records of requests that have ended.
@@ -34,6 +35,8 @@ pub(crate) struct Arrival {
     pub at: Instant,
     /// Whether this is a router.
     pub is_routed: bool,
+    /// Its span. A record gives it up as it ends.
+    pub trace: Option<RequestTrace>,
 }
 
 /// One prompt of a request. Its times and output are those of its first sample.
@@ -192,9 +195,9 @@ impl JournalEntry {
     }
 
     pub fn started(&self, started: &Started, fingerprint: Arc<str>) {
-        let Started { phases, fallback, .. } = started;
-        let started =
-            Started { prompt_scores: Vec::new(), phases: phases.clone(), fallback: fallback.clone(), ..*started };
+        let Started { phases, restores, fallback, .. } = started;
+        let (phases, restores, fallback) = (phases.clone(), restores.clone(), fallback.clone());
+        let started = Started { prompt_scores: Vec::new(), phases, restores, fallback, ..*started };
         self.edit(|record| (record.started, record.fingerprint) = (Some((Instant::now(), started)), Some(fingerprint)));
     }
 
@@ -213,6 +216,14 @@ impl JournalEntry {
             (record.ended, record.aborts) = (Some((Instant::now(), format!("{outcome}{cause}"))), Vec::new());
             (record.tokens.len(), record.arrival.clone(), record.started.as_ref().map(|&(at, _)| at))
         });
+        if let Some(trace) = self.edit(|record| record.arrival.trace.take()).filter(RequestTrace::is_sampled) {
+            let (prompt, restores) = self.edit(|record| {
+                let prompt = PromptExplanation::of(record, Vec::new());
+                let restores = timeline::restores(record, &prompt.timeline);
+                (prompt, restores)
+            });
+            trace.add_prompt(&prompt, outcome, first.started.cached, &restores);
+        }
         tracing::debug!(
             target: REQUEST_LOG,
             id = first.prompt.request.id,

@@ -1,9 +1,10 @@
 //! Builds a request's timeline. Workers report only durations, so no two clocks are compared.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use baton_request::Phase;
+use baton_request::{LowerTier, Phase};
 
 use super::{HandoffDecision, RequestRecord, Stage};
 
@@ -42,62 +43,86 @@ impl RouteHistory {
     }
 }
 
-/// Where a stage begins. It lasts until the next does.
-struct StageStart(Instant, &'static str, Option<String>, String);
+/// Where a stage begins, and its name, place, worker and description. It lasts until the next begins.
+struct StageStart(Instant, &'static str, &'static str, Option<String>, String);
 
 pub(super) fn of(record: &RequestRecord) -> Vec<Stage> {
     let hops = record.route_history.0.lock().expect("nothing panics under this lock");
     let first_token = record.started.as_ref().map(|&(at, _)| at);
     let (before, after) = hops.split_at(hops.partition_point(|&(at, _)| first_token.is_none_or(|first| at <= first)));
-    let on_decode = |at, hop: &Hop, what: &str| {
+    let on_decode = |at, name, hop: &Hop, what: &str| {
         let what = hop.cause.as_ref().map_or(what.to_owned(), |cause| format!("{what}, after {cause}"));
-        StageStart(at, "decode", Some(hop.decode.clone()), what)
+        StageStart(at, name, "decode", Some(hop.decode.clone()), what)
     };
     let frontend = if record.arrival.is_routed { "router" } else { "decode" };
-    let mut starts = vec![StageStart(record.arrival.at, frontend, None, "read and tokenize the request".into())];
+    let mut starts =
+        vec![StageStart(record.arrival.at, "tokenize", frontend, None, "read and tokenize the request".into())];
     let submit = if record.arrival.is_routed { "choose workers and send it" } else { "submit it" };
-    starts.push(StageStart(record.submitted, frontend, None, submit.into()));
+    starts.push(StageStart(record.submitted, "route", frontend, None, submit.into()));
     // The worker that gave the first token reports its own phases, so its hop needs no stage here.
     let unaccounted = &before[..before.len().saturating_sub(usize::from(first_token.is_some()))];
-    starts.extend(unaccounted.iter().map(|(at, hop)| on_decode(*at, hop, "wait for the first token")));
+    starts.extend(unaccounted.iter().map(|(at, hop)| on_decode(*at, "wait", hop, "wait for the first token")));
     if let Some((first_token, started)) = &record.started {
         let hop = before.last().map(|(_, hop)| hop);
         let decode = hop.map(|hop| hop.decode.clone());
         let mut left: Duration = started.phases.iter().map(|&(_, time)| time).sum();
         let began = |left| first_token.checked_sub(left).unwrap_or(record.submitted);
-        starts.extend(hop.filter(|hop| hop.cause.is_some()).map(|hop| on_decode(began(left), hop, "start again")));
+        starts.extend(
+            hop.filter(|hop| hop.cause.is_some()).map(|hop| on_decode(began(left), "retry", hop, "start again")),
+        );
         for &(phase, time) in &started.phases {
-            let (place, what) = describe(phase);
+            let (name, place, what) = describe(phase);
             let worker = if place == "prefill" { hop.and_then(|hop| hop.prefill.clone()) } else { decode.clone() };
-            starts.push(StageStart(began(left), place, worker, what.into()));
+            starts.push(StageStart(began(left), name, place, worker, what.into()));
             left -= time;
         }
-        starts.push(StageStart(*first_token, "decode", decode, "generate".into()));
+        starts.push(StageStart(*first_token, "decode", "decode", decode, "generate".into()));
     }
-    starts.extend(after.iter().map(|(at, hop)| on_decode(*at, hop, "go on generating")));
+    starts.extend(after.iter().map(|(at, hop)| on_decode(*at, "decode", hop, "go on generating")));
     stages(starts, record.arrival.at, record.ended.as_ref().map_or_else(Instant::now, |&(at, _)| at))
 }
 
-fn describe(phase: Phase) -> (&'static str, &'static str) {
+/// The waits for each tier, which lie within the stages of `timeline`.
+pub(super) fn restores(record: &RequestRecord, timeline: &[Stage]) -> Vec<Stage> {
+    let Some((first_token, started)) = &record.started else { return Vec::new() };
+    let phases: Duration = started.phases.iter().map(|&(_, time)| time).sum();
+    let origin = (*first_token - record.arrival.at).saturating_sub(phases);
+    let worker = timeline.iter().find(|stage| stage.name == "decode").and_then(|stage| stage.worker.clone());
+    let stage = |(tier, wait): &(LowerTier, Range<Duration>)| Stage {
+        name: match tier {
+            LowerTier::Host => "restore.l2".into(),
+            LowerTier::Peer => "restore.peer".into(),
+            LowerTier::Storage => "restore.l3".into(),
+        },
+        start_seconds: (origin + wait.start).as_secs_f64(),
+        seconds: wait.end.saturating_sub(wait.start).as_secs_f64(),
+        place: "decode".into(),
+        worker: worker.clone(),
+        what: String::new(),
+    };
+    started.restores.iter().map(stage).collect()
+}
+
+fn describe(phase: Phase) -> (&'static str, &'static str, &'static str) {
     match phase {
-        Phase::Lookup => ("decode", "ask L3 what it holds"),
-        Phase::Queue => ("decode", "wait in the queue"),
-        Phase::Restore => ("decode", "restore the cached prefix"),
-        Phase::PrefillQueue => ("prefill", "wait in the queue, and restore what is cached"),
-        Phase::Prefill => ("prefill", "compute the prompt, while pages stream to decode"),
-        Phase::Transfer => ("decode", "pull the last pages"),
-        Phase::FailedHandoff => ("prefill", "a hand-off that was given up"),
-        Phase::Compute => ("decode", "compute what is left, and the first token"),
+        Phase::Lookup => ("probe", "decode", "ask L3 what it holds"),
+        Phase::Queue => ("queue", "decode", "wait in the queue"),
+        Phase::Restore => ("restore", "decode", "restore the cached prefix"),
+        Phase::PrefillQueue => ("prefill.queue", "prefill", "wait in the queue, and restore what is cached"),
+        Phase::Prefill => ("prefill", "prefill", "compute the prompt, while pages stream to decode"),
+        Phase::Transfer => ("transfer", "decode", "pull the last pages"),
+        Phase::FailedHandoff => ("failed_handoff", "prefill", "a hand-off that was given up"),
+        Phase::Compute => ("compute", "decode", "compute what is left, and the first token"),
     }
 }
 
 fn stages(starts: Vec<StageStart>, arrived: Instant, ended: Instant) -> Vec<Stage> {
     let mut start = 0.0;
     let ends = starts.iter().skip(1).map(|stage| stage.0).chain([ended]).collect::<Vec<_>>();
-    let stage = |(StageStart(_, place, worker, what), end): (StageStart, Instant)| {
+    let stage = |(StageStart(_, name, place, worker, what), end): (StageStart, Instant)| {
         let end = (end - arrived).as_secs_f64().max(start);
         let start_seconds = std::mem::replace(&mut start, end);
-        Stage { start_seconds, seconds: end - start_seconds, place: place.into(), worker, what }
+        Stage { name: name.into(), start_seconds, seconds: end - start_seconds, place: place.into(), worker, what }
     };
     starts.into_iter().zip(ends).map(stage).collect()
 }

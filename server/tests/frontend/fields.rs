@@ -26,7 +26,7 @@ async fn templated(template: &str, text: &str) -> Rig {
 async fn a_field_that_is_not_honoured_is_refused_by_name_unless_it_asks_for_nothing() {
     let rig = Rig::saying("1").await;
     let cases = json!({
-        "priority": [5, 0], "web_search_options": [{}, null], "modalities": [["text", "audio"], ["text"]],
+        "web_search_options": [{}, null], "modalities": [["text", "audio"], ["text"]],
         "verbosity": ["low", "medium"], "return_routed_experts": [true, false], "max_thinking_tokens": [0, null],
         "guided_json": [{}, null], "prompt_logprobs": [0, null], "include_reasoning": [false, true],
         "return_tokens_as_token_ids": [true, false], "typical_p": [0.9, 1.0], "repeat_penalty": [1.1, 1],

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use baton_hicache::PageKey;
+use baton_hicache::{Owner, PageKey};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use metrics::Counter;
@@ -85,9 +85,9 @@ impl Store for Folder {
         Ok(self.blocking(move |page_dir| page_dir.read(&key, &part, max_bytes)).await?.map(Bytes::from))
     }
 
-    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> io::Result<bool> {
+    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency, owner: Owner) -> io::Result<bool> {
         let (key, part, mut quota) = (*key, part.clone(), self.quota.clone().lock_owned().await);
-        tokio::task::spawn_blocking(move || quota.put(&key, &part, &object, recency)).await?
+        tokio::task::spawn_blocking(move || quota.put(&key, &part, &object, recency, owner)).await?
     }
 
     /// Leaves the ledger's count for the next scan to lower, because a damaged object's size may not be the one that

@@ -1,6 +1,7 @@
 //! The `Store` trait, which the folder, Redis and S3 back ends implement.
 
 mod disk;
+mod eviction;
 mod folder;
 mod page_dir;
 mod quota;
@@ -11,7 +12,7 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
-use baton_hicache::PageKey;
+use baton_hicache::{Owner, PageKey};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use metrics::Counter;
@@ -54,7 +55,7 @@ pub(crate) trait Store: Send + Sync {
     async fn get(&self, key: &PageKey, part: &Part) -> io::Result<Option<Bytes>>;
 
     /// Stores all of `object` or none. Returns `false` if the store is full of more recent pages.
-    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency) -> io::Result<bool>;
+    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, recency: Recency, owner: Owner) -> io::Result<bool>;
 
     async fn remove(&self, key: &PageKey, part: &Part) -> io::Result<()>;
 

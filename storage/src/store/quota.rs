@@ -3,20 +3,20 @@
 //!
 //! The page files are the source of truth. The file `ledger` holds only the lock and a count of their bytes. The count
 //! is raised before a file grows and lowered after one is removed, so a killed worker leaves it too high, never too
-//! low. A scan of the folder corrects the count and picks the oldest eighth of the pages to evict next, so the cost of
+//! low. A scan of the folder corrects the count and picks up to an eighth of the pages to evict next, so the cost of
 //! an eviction does not grow with the folder.
 
-use std::collections::BinaryHeap;
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use baton_hicache::PageKey;
+use baton_hicache::{Owner, PageKey, TenantId};
 use metrics::Counter;
 
 use super::Recency;
 use super::disk::Disk;
+use super::eviction::{self, ScannedPage};
 use super::page_dir::{Entry, PageDir, create_private, if_found, part_path, parts_in, recency_of};
 use crate::part::Part;
 
@@ -26,9 +26,6 @@ const INCOMING: &str = "incoming";
 const BLOCK_BYTES: u64 = 4096;
 /// Kept free for the ledger, the folder's parent, and what one more name may add to the folder.
 const SLACK_BYTES: u64 = 8 * BLOCK_BYTES;
-/// A scan keeps one page in this many as an eviction victim, and at least `MIN_VICTIMS`.
-const VICTIM_SHARE: usize = 8;
-const MIN_VICTIMS: usize = 64;
 
 /// What a file of `len` bytes takes on disk.
 fn bytes_on_disk(len: u64) -> u64 {
@@ -69,8 +66,8 @@ impl LockedLedger {
 pub(super) struct FolderQuota {
     page_dir: PageDir,
     capacity_bytes: u64,
-    /// The eviction victims from the last scan, oldest last. One that has been used since is skipped.
-    victims: Vec<(Recency, Entry)>,
+    /// The eviction victims from the last scan, the next one last. One that has been used since is skipped.
+    victims: Vec<ScannedPage>,
     /// Whether this worker has scanned the folder. Each must once, since files may have been added while no worker ran.
     has_scanned: bool,
     evicted: Counter,
@@ -91,19 +88,26 @@ impl FolderQuota {
             locked => locked?,
         }
         let mut ledger = self.read_ledger(file)?;
-        self.make_room(&mut ledger, 0, 0, Recency::now()).map(drop)
+        self.make_room(&mut ledger, 0, 0, (Recency::now(), TenantId::default())).map(drop)
     }
 
-    /// Writes an object. Returns `false` if room could be made only by evicting a more recent page.
-    pub fn put(&mut self, key: &PageKey, part: &Part, object: &[u8], recency: Recency) -> io::Result<bool> {
+    /// Writes an object. Returns `false` if room could be made only by evicting a more recent page of its owner's.
+    pub fn put(
+        &mut self,
+        key: &PageKey,
+        part: &Part,
+        object: &[u8],
+        recency: Recency,
+        owner: Owner,
+    ) -> io::Result<bool> {
         let file = self.open()?;
         file.lock()?;
         let mut ledger = self.read_ledger(file)?;
         let needed = bytes_on_disk(object.len() as u64) + if Entry::of(key, part).split { BLOCK_BYTES } else { 0 };
         // A disk quota, or a lack of inodes, shows only when a write fails. Pages are then evicted for a second try.
         let mut attempt = |lacking| {
-            Ok(self.make_room(&mut ledger, needed, lacking, recency)?
-                && self.write(&mut ledger, (key, part), object, needed, recency).map(|()| true)?)
+            Ok(self.make_room(&mut ledger, needed, lacking, (recency, owner.tenant))?
+                && self.write(&mut ledger, (key, part), object, needed, (recency, owner)).map(|()| true)?)
         };
         attempt(0).or_else(|error: io::Error| match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded if attempt(2 * needed)? => Ok(true),
@@ -117,7 +121,7 @@ impl FolderQuota {
         (key, part): (&PageKey, &Part),
         object: &[u8],
         needed: u64,
-        recency: Recency,
+        (recency, owner): (Recency, Owner),
     ) -> io::Result<()> {
         let entry = Entry::of(key, part);
         let (entry_path, before) = (self.page_dir.entry_path(entry), self.measure(entry)?);
@@ -128,6 +132,7 @@ impl FolderQuota {
                 create_private(&entry_path)?;
             }
             fs::rename(&incoming, self.page_dir.object_path(key, part))?;
+            eviction::set_owner(&entry_path, owner);
             File::open(&entry_path)?.set_modified(before.map_or(recency, |(was, _)| was.max(recency)).0)
         });
         if written.is_err() {
@@ -161,13 +166,13 @@ impl FolderQuota {
         ledger: &mut LockedLedger,
         needed: u64,
         lacking: u64,
-        recency: Recency,
+        (recency, writer): (Recency, TenantId),
     ) -> io::Result<bool> {
         let overhead = bytes_on_disk(fs::metadata(&self.page_dir.path)?.len()) + SLACK_BYTES;
         let mut lacking = lacking.max((self.disk)(&self.page_dir.path).map_or(0, |disk| disk.shortfall(needed)));
         let mut at_last_scan = None;
         while lacking > 0 || ledger.used_bytes + overhead + needed > self.capacity_bytes {
-            let Some(&(listed, entry)) = self.victims.last() else {
+            let Some(&ScannedPage { entry, recency: listed, owner, .. }) = self.victims.last() else {
                 if at_last_scan == Some(ledger.used_bytes) {
                     return Ok(false);
                 }
@@ -176,7 +181,7 @@ impl FolderQuota {
                 continue;
             };
             match self.measure(entry)? {
-                Some((now, _)) if now == listed && now >= recency => return Ok(false),
+                Some((now, _)) if now == listed && now >= recency && owner.tenant == writer => return Ok(false),
                 Some((now, bytes)) if now == listed => {
                     self.victims.pop();
                     self.evict(entry)?;
@@ -206,20 +211,19 @@ impl FolderQuota {
     }
 
     fn scan(&mut self, ledger: &mut LockedLedger) -> io::Result<()> {
-        let wanted = (self.page_dir.entries()?.count() / VICTIM_SHARE).max(MIN_VICTIMS);
-        let (mut oldest, mut used_bytes) = (BinaryHeap::with_capacity(wanted + 1), 0);
+        let mut pages = Vec::new();
         for entry in self.page_dir.entries()? {
             let entry = entry?;
             let Some((recency, bytes)) = self.measure(entry)? else { continue };
-            used_bytes += bytes;
-            oldest.push((recency, entry));
-            if oldest.len() > wanted {
-                oldest.pop();
-            }
+            pages.push(ScannedPage {
+                entry,
+                recency,
+                bytes,
+                owner: eviction::owner_of(&self.page_dir.entry_path(entry)),
+            });
         }
-        self.victims = oldest.into_sorted_vec();
-        self.victims.reverse();
-        ledger.set(used_bytes)?;
+        ledger.set(pages.iter().map(|page| page.bytes).sum())?;
+        self.victims = eviction::victims(pages);
         self.has_scanned = true;
         Ok(())
     }
@@ -271,7 +275,7 @@ mod tests {
         let (key, now) = (|number: u8| PageKey::from_bytes([number; 32]), Recency::now());
         for number in 0..200 {
             let recency = now.at_depth(1_000_000_000 * (200 - usize::from(number)));
-            assert!(quota.put(&key(number), &Part::Whole, b"page", recency).unwrap());
+            assert!(quota.put(&key(number), &Part::Whole, b"page", recency, Owner::default()).unwrap());
         }
         assert_eq!(small_disk(&page_dir.path).unwrap().free_bytes, DISK_BYTES / 20);
         // The ledger takes one block.

@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use baton_hicache::PageKey;
+use baton_hicache::{Owner, PageKey};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use futures_util::stream::{BoxStream, StreamExt};
@@ -131,7 +131,7 @@ impl Store for S3 {
         }
     }
 
-    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, _: Recency) -> io::Result<bool> {
+    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, _: Recency, _: Owner) -> io::Result<bool> {
         self.bucket.put(&self.object_path(key, part), object.into()).await?;
         Ok(true)
     }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use baton_hicache::Layout;
+use baton_hicache::{Layout, Owner, TenantId};
 use baton_storage::DEFAULT_CAPACITY_BYTES;
 
 use crate::objects::hex;
@@ -67,6 +67,22 @@ fn the_least_recently_used_chain_goes_first_and_from_its_end() {
     [&used, &old, &used, &new].iter().for_each(|keys| rank.save(keys));
     assert_eq!([&old, &used, &new].map(|keys| rank.lookup(keys)), [2, 4, 4]);
     assert_eq!(rank.counter("pages_evicted"), 2);
+}
+
+#[test]
+fn a_tenant_that_floods_the_folder_leaves_another_its_share() {
+    // The flood gets what is left of 800 pages, and the quiet tenant keeps an equal share, or its limit if that is less.
+    for (quiet_pages, limit, kept) in [(200, None, 200..=200), (600, None, 340..=460), (600, Some(0.25), 140..=260)] {
+        let (store, quiet) = (folder(), Vec::from_iter((0..quiet_pages / 20).map(|at| chain(&format!("q{at}"), 20))));
+        let mut rank = with_room_for(800, &store);
+        rank.owner = Owner { tenant: TenantId(1), limit };
+        quiet.iter().for_each(|keys| rank.save(keys));
+        rank.owner = Owner { tenant: TenantId(2), limit: None };
+        (0..100).for_each(|at| rank.save(&chain(&at.to_string(), 20)));
+        let left: usize = quiet.iter().map(|keys| rank.lookup(keys)).sum();
+        assert!(kept.contains(&left), "{left} of {quiet_pages} pages under {limit:?}");
+        assert_eq!(rank.lookup(&chain("99", 20)), 20);
+    }
 }
 
 #[test]

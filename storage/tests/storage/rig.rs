@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use baton_hicache::trailer::{self, Label};
-use baton_hicache::{HostArena, KeyChain, KeyRoot, KvMemory, Layout, PageId, PageKey};
+use baton_hicache::{HostArena, KeyChain, KeyRoot, KvMemory, Layout, Owner, PageId, PageKey};
 use baton_request::Namespace;
 use baton_storage::{Location, Storage, StorageConfig, StorageError};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
@@ -67,6 +67,8 @@ fn page(layout: &Layout, key: &PageKey) -> Vec<u8> {
 pub struct Rank {
     pub storage: Storage,
     pub arena: Arena,
+    /// Whose pages it saves.
+    pub owner: Owner,
     metrics: PrometheusHandle,
     jobs: AtomicU64,
 }
@@ -103,7 +105,7 @@ impl Rank {
         let config = StorageConfig { location, capacity_bytes, memory: arena.0.clone(), model: model.clone() };
         let recorder = PrometheusBuilder::new().build_recorder();
         let storage = metrics::with_local_recorder(&recorder, || Storage::open(config))?;
-        Ok(Self { storage, arena, metrics: recorder.handle(), jobs: AtomicU64::new(0) })
+        Ok(Self { storage, arena, owner: Owner::default(), metrics: recorder.handle(), jobs: AtomicU64::new(0) })
     }
 
     /// Computes `keys` and saves them, and returns when they are stored or dropped.
@@ -121,7 +123,7 @@ impl Rank {
     /// The job's count is 1 if a page was damaged.
     pub fn start_save(&self, keys: &[PageKey]) -> Job {
         self.job(|number, done| {
-            self.storage.save(number, keys.into(), 0, ids(0, keys), Box::new(|bad| done(bad.into())))
+            self.storage.save(number, keys.into(), 0, ids(0, keys), self.owner, Box::new(|bad| done(bad.into())))
         })
     }
 

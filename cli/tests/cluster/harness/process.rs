@@ -66,7 +66,7 @@ impl Process {
         });
         let find_url = move || {
             let mut lines = BufReader::new(stdout).lines().map_while(Result::ok);
-            lines.find_map(|line| line.split_whitespace().find(|word| word.starts_with("http://")).map(str::to_owned))
+            lines.find_map(|line| Some(line.strip_prefix("listening on ")?.to_owned()))
         };
         let Some(url) = tokio::task::spawn_blocking(find_url).await.unwrap() else {
             logger.join().unwrap();
@@ -157,7 +157,7 @@ pub fn server(command: &str, model: &Path, flags: &str) -> Command {
 /// `baton ARGUMENTS`, with nothing from the environment that would change it. A router hands every prompt off unless
 /// it is given `--handoff auto`, so that a test's path does not depend on measured times.
 pub fn baton(arguments: &str) -> Command {
-    let mut command = Command::new(super::program());
+    let mut command = super::bare_command();
     command.args(shlex::split(arguments).unwrap()).env_remove("BATON_CLUSTER_SECRET").env_remove("RUST_LOG");
     command.env_remove("BATON_ADMIN_API_KEY").env_remove("BATON_SERVER_API_KEY");
     command.env("XDG_STATE_HOME", env!("CARGO_TARGET_TMPDIR")).env("BATON_HANDOFF", "always");

@@ -6,7 +6,7 @@ mod single;
 use std::io;
 
 use async_trait::async_trait;
-use baton_hicache::PageKey;
+use baton_hicache::{Owner, PageKey};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
@@ -99,7 +99,7 @@ impl<S: Servers> Store for Redis<S> {
         Ok(object.map(Bytes::from))
     }
 
-    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, _: Recency) -> io::Result<bool> {
+    async fn put(&self, key: &PageKey, part: &Part, object: Bytes, _: Recency, _: Owner) -> io::Result<bool> {
         self.ask(on_page("HSET", key).arg(part.to_string()).arg(&object[..])).await.map(|_| true)
     }
 

@@ -1,4 +1,4 @@
-//! SGLang's launch flags that Baton has no use for. Each is answered by name, so that a launch script needs no guesswork.
+//! SGLang's and vLLM's launch flags that Baton lacks. Each is answered by name, so that a launch script needs no guesswork.
 
 use anyhow::bail;
 use clap::{Arg, ArgAction, ArgMatches, Command};
@@ -83,6 +83,44 @@ const GROUPS: &[FlagGroup] = &[
         Ignored("a draft's length follows its measured gain; see --speculative-num-draft-tokens"),
     ),
     group("speculative-eagle-topk=", &["1"], Ignored("a draft is one chain of tokens")),
+    group("enable-ssl-refresh", &[], AlwaysOn),
+    group("ssl-keyfile-password=", &[], Refused("`openssl pkey -in KEY -out PLAIN` decrypts the key")),
+    group(
+        "ssl-ca-certs=",
+        &[],
+        Ignored("clients are not asked for certificates; `baton route` checks workers' with it"),
+    ),
+    // vLLM's.
+    group("enable-prefix-caching enable-chunked-prefill enable-auto-tool-choice async-scheduling", &[], AlwaysOn),
+    group(
+        "enable-prompt-tokens-details enable-request-id-headers disable-log-requests disable-log-stats",
+        &[],
+        AlwaysOn,
+    ),
+    group("no-enable-prefix-caching", &[], Refused("a request with its own cache_salt gets no hit")),
+    group("seed=", &[], Ignored("a request's own seed fixes its answer")),
+    group("swap-space=", &["0"], Ignored("--hicache-size keeps pages in host memory")),
+    group("distributed-executor-backend=", &["mp"], Ignored("ranks are processes; see --nnodes")),
+    group("compilation-config=", &[], Ignored("Baton has kernels of its own")),
+    group("uvicorn-log-level= max-log-len=", &[], Ignored("see --log-level and --log-requests")),
+    group("gpu-memory-utilization=", &[], Refused("give --mem-fraction-static, which covers only weights and KV")),
+    group("max-num-batched-tokens=", &[], Refused("give --chunked-prefill-size, which counts only prompt tokens")),
+    group("kv-cache-memory-bytes= num-gpu-blocks-override=", &[], Refused("give --max-total-tokens, in tokens")),
+    group("kv-offloading-size=", &[], Refused("give --hicache-size")),
+    group("cpu-offload-gb=", &["0"], Refused("weights stay on their device; see --quantization and --tp-size")),
+    group("enable-expert-parallel", &[], Refused("give --ep-size, equal to --tp-size")),
+    group("master-addr= master-port=", &[], Refused("give --dist-init-addr HOST:PORT")),
+    group("kv-transfer-config=", &[], Refused("run `baton prefill`, `baton decode` and `baton route`")),
+    group("speculative-config=", &[], Refused("see --speculative-algorithm and --speculative-draft-model-path")),
+    group("generation-config=", &["auto"], Refused("give --sampling-defaults openai")),
+    group("tokenizer= hf-overrides=", &[], Refused("change the files in a copy of the model's folder")),
+    group("allowed-origins=", &[], Refused("give --cors-allowed-origins")),
+    group("ssl-cert-reqs=", &["0"], Refused("clients are not asked for certificates; give them keys with --tenants")),
+    group(
+        "scheduling-policy=",
+        &["fcfs"],
+        Refused("give --enable-priority-scheduling and --schedule-low-priority-values-first"),
+    ),
 ];
 
 /// Each flag's name, what follows it in [`FlagGroup::names`], and its group.
@@ -97,9 +135,9 @@ fn flags() -> impl Iterator<Item = (&'static str, &'static str, &'static FlagGro
 
 /// Those that were given.
 #[derive(Clone, Debug)]
-pub struct SglangFlags(Vec<(&'static str, Support)>);
+pub struct ForeignFlags(Vec<(&'static str, Support)>);
 
-impl SglangFlags {
+impl ForeignFlags {
     /// Fails if any of the given flags is refused.
     pub fn check(&self) -> anyhow::Result<()> {
         let refusals = self.0.iter().filter_map(|(name, support)| match support {
@@ -121,7 +159,7 @@ impl SglangFlags {
     }
 }
 
-impl clap::FromArgMatches for SglangFlags {
+impl clap::FromArgMatches for ForeignFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = flags().filter(|&(name, values, group)| match values {
             "" => matches.get_flag(name),
@@ -137,7 +175,7 @@ impl clap::FromArgMatches for SglangFlags {
     }
 }
 
-impl clap::Args for SglangFlags {
+impl clap::Args for ForeignFlags {
     fn augment_args(command: Command) -> Command {
         command.args(flags().map(|(name, values, _)| {
             let arg = Arg::new(name).long(name).hide(true);

@@ -1,0 +1,141 @@
+//! Fair queueing among tenants, by tokens. Clients that belong to no tenant count as one.
+//!
+//! Each tenant has a count of the tokens that steps have computed for it, and the lowest count goes first. No count lags
+//! the highest by more than a few steps, so a tenant cannot save up while it is idle.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use baton_hicache::{ACTIVE_PERIOD, Owner, PrefixCache, Shares, TenantId};
+
+use crate::Tick;
+use crate::ids::SeqId;
+
+/// How many steps' worth of prompt tokens a count may lag.
+const MAX_LAG_STEPS: u64 = 4;
+
+#[derive(Default)]
+struct Tenant {
+    /// Its sequences in any state, and those of them that hold pages.
+    sequences: usize,
+    running: usize,
+    served: u64,
+    limit: Option<f32>,
+    last_arrival: Tick,
+}
+
+pub(crate) struct Tenants {
+    chunk_tokens: usize,
+    active: BTreeMap<TenantId, Tenant>,
+    /// The sequences that can be admitted, for each tenant that has any.
+    waiting: BTreeMap<TenantId, BTreeSet<SeqId>>,
+    /// The highest count.
+    level: u64,
+    /// When to look next for tenants that are no longer active.
+    next_expiry: Tick,
+    /// Whether the last step left a tenant's prompts out although it had room.
+    was_cut_short: bool,
+}
+
+impl Tenants {
+    pub fn new(chunk_tokens: usize) -> Self {
+        let (active, waiting, next_expiry) = Default::default();
+        Self { chunk_tokens, active, waiting, level: 0, next_expiry, was_cut_short: false }
+    }
+
+    /// Counts a new sequence. Returns the tiers' new shares, if the active tenants or their limits have changed.
+    pub fn arrive(&mut self, Owner { tenant, limit }: Owner, now: Tick) -> Option<Shares> {
+        let mut has_changed = self.active.get(&tenant).is_none_or(|known| known.limit != limit);
+        let state = self.active.entry(tenant).or_default();
+        (state.sequences, state.limit, state.last_arrival) = (state.sequences + 1, limit, now);
+        if now >= self.next_expiry {
+            let before = self.active.len();
+            self.active.retain(|_, it| it.sequences > 0 || now < it.last_arrival + ACTIVE_PERIOD);
+            has_changed |= self.active.len() < before;
+            self.next_expiry = now + ACTIVE_PERIOD / 60;
+        }
+        has_changed.then(|| self.active.iter().map(|(&tenant, it)| Owner { tenant, limit: it.limit }).collect())
+    }
+
+    pub fn leave(&mut self, tenant: TenantId) {
+        self.state(tenant).sequences -= 1;
+    }
+
+    fn state(&mut self, tenant: TenantId) -> &mut Tenant {
+        self.active.get_mut(&tenant).expect("a tenant with sequences is active")
+    }
+
+    pub fn start_running(&mut self, tenant: TenantId) {
+        self.state(tenant).running += 1;
+    }
+
+    pub fn stop_running(&mut self, tenant: TenantId) {
+        self.state(tenant).running -= 1;
+    }
+
+    pub fn start_waiting(&mut self, tenant: TenantId, id: SeqId) {
+        self.waiting.entry(tenant).or_default().insert(id);
+    }
+
+    pub fn stop_waiting(&mut self, tenant: TenantId, id: SeqId) {
+        if self.waiting.get_mut(&tenant).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
+            self.waiting.remove(&tenant);
+        }
+    }
+
+    pub fn waiting(&self) -> &BTreeMap<TenantId, BTreeSet<SeqId>> {
+        &self.waiting
+    }
+
+    /// Whether more than one tenant is active, so that there is anything to share.
+    pub fn are_several(&self) -> bool {
+        self.active.len() > 1
+    }
+
+    /// The cached pages of other tenants that a sequence of `tenant` must leave in L1. A tenant's only running sequence
+    /// may take any, so that everything which fits the pool can run.
+    pub fn protected_pages(&self, tenant: TenantId, is_running: bool, device: &mut PrefixCache) -> usize {
+        let has_company = self.are_several() && self.active[&tenant].running > usize::from(is_running);
+        if has_company { device.protected_from(tenant) } else { 0 }
+    }
+
+    /// Whether others have sequences, and `tenant` has less than its part of `places`.
+    pub fn is_owed_a_place(&self, tenant: TenantId, places: usize) -> bool {
+        let others = self.active.iter().filter(|&(&other, it)| other != tenant && it.sequences > 0).count();
+        others > 0 && self.active.get(&tenant).map_or(0, |own| own.sequences) < places / (others + 1)
+    }
+
+    pub fn served(&self, tenant: TenantId) -> u64 {
+        self.active[&tenant].served.max(self.floor())
+    }
+
+    fn floor(&self) -> u64 {
+        self.level.saturating_sub(MAX_LAG_STEPS * self.chunk_tokens as u64)
+    }
+
+    /// Counts `tokens` that a step computes for `tenant`.
+    #[inline]
+    pub fn charge(&mut self, tenant: TenantId, tokens: usize) {
+        let floor = self.floor();
+        let state = self.state(tenant);
+        let served = state.served.max(floor) + tokens as u64;
+        state.served = served;
+        self.level = self.level.max(served);
+    }
+
+    /// Divides a step's prompt tokens. `wanted` has what each tenant could use, and is left with what it gets.
+    ///
+    /// A tenant that is a whole step ahead is left out even if there is room, so that a short prompt does not wait for a
+    /// long step. That happens in at most every other step, which bounds what it costs.
+    pub fn divide(&mut self, wanted: &mut BTreeMap<TenantId, usize>) {
+        let mut order: Vec<_> = wanted.iter_mut().map(|(&tenant, tokens)| (self.served(tenant), tokens)).collect();
+        order.sort_by_key(|&(served, _)| served);
+        let ahead = order.first().map_or(0, |&(least, _)| least + self.chunk_tokens as u64);
+        let (mut room, may_cut) = (self.chunk_tokens, !std::mem::take(&mut self.was_cut_short));
+        for (served, tokens) in order {
+            let is_left_out = may_cut && served >= ahead && room > 0;
+            self.was_cut_short |= is_left_out;
+            *tokens = if is_left_out { 0 } else { room.min(*tokens) };
+            room -= *tokens;
+        }
+    }
+}
