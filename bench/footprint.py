@@ -94,7 +94,7 @@ def measure_first_cluster(args: argparse.Namespace, cache: str) -> None:
 
 
 def measure_restarts(args: argparse.Namespace, cache: str) -> None:
-    clusters, workers, digests = [], [], []
+    clusters, workers, digests = list[float](), list[float](), list[float]()
     for _ in range(args.starts):
         began = time.monotonic()
         with server(args, "up", cache, f"--prefill={args.prefill}"):

@@ -10,6 +10,7 @@ import select
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -27,10 +28,14 @@ ROOT = Path(__file__).resolve().parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 BATON = str(TARGET / "debug/baton")
 CHART = ROOT / "deploy/helm/baton"
-HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# It trusts nobody until a rig says so.
+TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=TLS))
 INSIDE = "BATON_RIG_INSIDE"
 TIMEOUT_SECONDS = 90
 CLIENTS = 4
+# A real model's first start includes its download.
+DOWNLOAD_SECONDS = 600
 
 Process = subprocess.Popen[bytes]
 
@@ -127,6 +132,21 @@ def listening(process: subprocess.Popen[str], seconds: float) -> str:
     line = first_line(process, seconds)
     assert line.startswith("listening on "), f"{process.args!r} printed {line!r}"
     return line.split()[-1]
+
+
+@contextmanager
+def real_cluster(baton: str, key: str) -> Iterator[str]:
+    """The URL of a cluster that was started with no flag but the port, the key and forced hand-offs."""
+    with running([baton, "up", "--port", "0", "--api-key", key, "--handoff", "always"]) as process:
+        try:
+            url = listening(process, DOWNLOAD_SECONDS)
+            # Only now, because the cluster may need a proxy to download the model.
+            forget_proxies()
+            yield url
+        finally:
+            process.terminate()
+            process.wait(TIMEOUT_SECONDS)
+    assert process.returncode == 0, f"baton up ended with {process.returncode}"
 
 
 class Rig:

@@ -26,7 +26,8 @@ class Pod:
     is_ready: bool = False
 
     def url(self) -> str:
-        return f"http://{self.ip}:{self.container['ports'][0]['containerPort']}"
+        scheme = self.container["livenessProbe"]["httpGet"]["scheme"].lower()
+        return f"{scheme}://{self.ip}:{self.container['ports'][0]['containerPort']}"
 
     def passes(self, kind: str) -> bool:
         probe = self.container[kind]
@@ -101,7 +102,8 @@ class Node:
             assert folder.is_relative_to("/run"), f"{folder} is not this rig's to write"
             if not folder.exists():
                 folder.mkdir(parents=True)
-                for item in secret["items"]:
+                every = [{"key": key, "path": key} for key in self.objects["Secret", secret["secretName"]]["data"]]
+                for item in secret.get("items", every):
                     (folder / item["path"]).write_text(self.secret(secret["secretName"], item["key"]))
 
     def await_ready(self, pod: Pod) -> None:

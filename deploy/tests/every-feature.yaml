@@ -6,6 +6,7 @@ secrets:
   apiKey: {name: keys}
   adminApiKey: {name: keys}
   tenants: {name: keys}
+  tls: {name: keys}
   hubToken: {name: keys}
 router:
   policy: round_robin
@@ -35,4 +36,4 @@ prefill: {replicas: 2, tpSize: 4, ppSize: 3, hosts: 3}
 decode:
   tpSize: 2
   autoscaling: {enabled: true, utilization: 0.65, queueDepth: 0.5}
-monitoring: {prometheusOperator: true, grafanaDashboard: true, labels: {release: prometheus}}
+monitoring: {prometheusOperator: true, tenantMetrics: true, grafanaDashboard: true, labels: {release: prometheus}}

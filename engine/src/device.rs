@@ -22,6 +22,8 @@ use crate::pools::{Paging, Pools};
 /// The default L1 of a worker on CPUs, unless one context needs more or a machine has too little.
 const CPU_POOL_BYTES: usize = 2 << 30;
 
+type OpenBackend<'a> = dyn Fn(Program, &Model, Capacity) -> Result<Box<dyn Backend>, BackendError> + 'a;
+
 /// A back end that has its weights, and no KV pool yet.
 pub(crate) struct Loaded {
     pub backend: Box<dyn Backend>,
@@ -115,7 +117,7 @@ fn load_backend(
     let own_page_bytes = paging.page_bytes(program.cache_specs(page_tokens).iter().map(|spec| &spec.layout));
     let asked_pages = config.pool_tokens.map(|tokens| tokens / page_tokens);
     let (capacity, drafting) = (limits.capacity(config), plan_drafter(&program, model, config)?);
-    let load_drafter = |open: &dyn Fn(Program, &Model, Capacity) -> Result<Box<dyn Backend>, BackendError>| {
+    let load_drafter = |open: &OpenBackend<'_>| {
         let (served, max_draft) = ((capacity, model.config().vocab), config.drafts.max_draft);
         let load = |(plan, weights)| Drafter::load(plan, served, max_draft, |program, it| open(program, weights, it));
         drafting.map(load).transpose().map_err(EngineError::Drafter)

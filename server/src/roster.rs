@@ -52,7 +52,7 @@ impl Roster {
     /// The listings that a router with this link token made.
     pub fn signed_with(mut self, token: &str) -> Self {
         self.0.retain(|url, Listing { version, signature, role }| {
-            blake3::Hash::from_hex(&signature).is_ok_and(|given| given == sign(token, url, *version, *role))
+            blake3::Hash::from_hex(signature).is_ok_and(|given| given == sign(token, url, *version, *role))
         });
         self
     }

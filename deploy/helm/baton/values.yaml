@@ -24,6 +24,8 @@ secrets:
   adminApiKey: {name: "", key: admin-api-key}
   # A file for --tenants.
   tenants: {name: "", key: tenants}
+  # Turns TLS on for the API and for the routers' link to workers. It has tls.crt, tls.key and ca.crt, as cert-manager's do.
+  tls: {name: ""}
   # For gated models.
   hubToken: {name: "", key: token}
 
@@ -96,7 +98,9 @@ decode: {}
 monitoring:
   # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
   prometheusOperator: false
+  # Has the PodMonitor send secrets.adminApiKey, which the metrics of each tenant need.
+  tenantMetrics: false
   # A ConfigMap, for Grafana's sidecar.
   grafanaDashboard: false
-  # For all three.
+  # For the PodMonitor, the PrometheusRule and the ConfigMap.
   labels: {}

@@ -56,7 +56,7 @@ impl Matcher {
                 // llguidance remembers its last mask by the number of its row, which other text may now take.
                 self.parser.invalidate_bias_cache();
             }
-            if let Some(last) = self.draft.drain(..).take(drafted).last() {
+            if let Some(last) = self.draft.drain(..).take(drafted).next_back() {
                 self.allowed = last.allowed;
             }
             if drafted < tokens.len() {

@@ -9,6 +9,7 @@ mod fields;
 mod hints;
 mod http;
 mod journal;
+mod limits;
 mod link;
 mod origins;
 mod probe;

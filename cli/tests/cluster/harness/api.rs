@@ -16,9 +16,14 @@ fn client_builder() -> reqwest::ClientBuilder {
 
 impl Api {
     pub fn new(url: String) -> Self {
-        #[allow(deprecated, reason = "no test uses TLS")]
+        #[allow(deprecated, reason = "the provider that the product uses")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         Self { url, client: client_builder().timeout(TEST_TIMEOUT).build().unwrap() }
+    }
+
+    pub fn trusting(url: &str, trust: &baton_server::Trust) -> Self {
+        let client = client_builder().tls_backend_preconfigured(trust.client_config());
+        Self { url: url.into(), client: client.timeout(TEST_TIMEOUT).build().unwrap() }
     }
 
     /// A client of the same server that sends an API key.

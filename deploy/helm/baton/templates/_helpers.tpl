@@ -84,6 +84,10 @@ capabilities: {drop: [ALL]}
 {{- if $values.secrets.tenants.name }}
 - --tenants=/run/tenants/tenants
 {{- end }}
+{{- if $values.secrets.tls.name }}
+- --ssl-certfile=/run/tls/tls.crt
+- --ssl-keyfile=/run/tls/tls.key
+{{- end }}
 {{- range (last .).args }}
 - {{ quote . }}
 {{- end }}
@@ -104,16 +108,28 @@ capabilities: {drop: [ALL]}
 {{- end }}
 {{- end }}
 
-{{- define "baton.tenantsVolume" -}}
-{{- with .Values.secrets.tenants }}{{ if .name -}}
+{{- define "baton.secretVolumes" -}}
+{{- with .Values.secrets.tenants }}{{ if .name }}
 - {name: tenants, secret: {secretName: {{ quote .name }}, items: [{key: {{ quote .key }}, path: tenants}]}}
+{{- end }}{{ end }}
+{{- with .Values.secrets.tls.name }}
+- {name: tls, secret: {secretName: {{ quote . }}}}
+{{- end }}
+{{- end }}
+
+{{- define "baton.secretMounts" -}}
+{{- range $name := list "tenants" "tls" }}{{ if (get $.Values.secrets $name).name }}
+- {name: {{ $name }}, mountPath: /run/{{ $name }}, readOnly: true}
 {{- end }}{{ end }}
 {{- end }}
 
-{{- define "baton.tenantsMount" -}}
-{{- if .Values.secrets.tenants.name -}}
-- {name: tenants, mountPath: /run/tenants, readOnly: true}
+{{- define "baton.scheme" -}}
+{{ if .Values.secrets.tls.name }}https{{ else }}http{{ end }}
 {{- end }}
+
+{{/* Takes the root and a path. */}}
+{{- define "baton.httpGet" -}}
+{path: {{ last . }}, port: http, scheme: {{ include "baton.scheme" (first .) | upper }}}
 {{- end }}
 
 {{/* Takes the root and a component. */}}

@@ -69,20 +69,20 @@ spec:
       # As process 1 with no handler it ignores SIGTERM, and so ends only when its leader has drained.
       # It is ready with its leader, so that an upgrade takes one worker's hosts at a time.
       readinessProbe:
-        exec: {command: [sh, -c, 'curl --fail --silent --noproxy "*" "http://$LEADER:30001/health"']}
+        exec: {command: [sh, -c, 'curl --fail --silent --insecure --noproxy "*" "{{ include "baton.scheme" $root }}://$LEADER:30001/health"']}
         periodSeconds: 5
         timeoutSeconds: 3
       {{- else }}
       ports:
         - {name: http, containerPort: 30001}
       startupProbe:
-        httpGet: {path: /health, port: http}
+        httpGet: {{ include "baton.httpGet" (list $root "/health") }}
         periodSeconds: 5
         timeoutSeconds: 3
         failureThreshold: {{ div $pool.startSeconds 5 }}
-      readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, timeoutSeconds: 3}
+      readinessProbe: {httpGet: {{ include "baton.httpGet" (list $root "/health") }}, periodSeconds: 5, timeoutSeconds: 3}
       # Not /health, which fails while a worker drains.
-      livenessProbe: {httpGet: {path: /metrics, port: http}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+      livenessProbe: {httpGet: {{ include "baton.httpGet" (list $root "/metrics") }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
       {{- end }}
       resources: {{ mergeOverwrite (dict "limits" $limits) $pool.resources | toJson }}
       securityContext:
@@ -91,7 +91,7 @@ spec:
         - {name: cache, mountPath: /cache}
         - {name: shm, mountPath: /dev/shm}
         - {name: tmp, mountPath: /tmp}
-        {{- include "baton.tenantsMount" $root | nindent 8 }}
+        {{- include "baton.secretMounts" $root | nindent 8 }}
         {{- range $pool.volumeMounts }}
         - {{ toJson . }}
         {{- end }}
@@ -103,7 +103,7 @@ spec:
     {{- end }}
     - {name: shm, emptyDir: {medium: Memory}}
     - {name: tmp, emptyDir: {}}
-    {{- include "baton.tenantsVolume" $root | nindent 4 }}
+    {{- include "baton.secretVolumes" $root | nindent 4 }}
     {{- range $pool.volumes }}
     - {{ toJson . }}
     {{- end }}

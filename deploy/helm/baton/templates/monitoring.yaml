@@ -12,6 +12,16 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: 15s
+      {{- with .Values.secrets.tls.name }}
+      scheme: https
+      tlsConfig:
+        ca: {secret: {name: {{ quote . }}, key: ca.crt}}
+        serverName: {{ include "baton.dns" (list $ "decode") | trimSuffix "." }}
+      {{- end }}
+      {{- if .Values.monitoring.tenantMetrics }}
+      {{- $_ := required "monitoring.tenantMetrics needs secrets.adminApiKey" .Values.secrets.adminApiKey.name }}
+      authorization: {credentials: {{ toJson .Values.secrets.adminApiKey }}}
+      {{- end }}
       relabelings:
         - {targetLabel: job, replacement: {{ printf "%s/%s" .Release.Namespace .Release.Name | quote }}}
         - {targetLabel: release, replacement: {{ quote .Release.Name }}}

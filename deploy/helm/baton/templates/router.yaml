@@ -1,4 +1,5 @@
 {{- $router := .Values.router -}}
+{{- $https := ternary "https://" "" (ne .Values.secrets.tls.name "") -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -40,9 +41,12 @@ spec:
             - --auto-roles
             {{- end }}
             {{- if include "baton.hasPrefill" . }}
-            - --discover=prefill={{ include "baton.dns" (list . "prefill") }}:30001
+            - --discover=prefill={{ $https }}{{ include "baton.dns" (list . "prefill") }}:30001
             {{- end }}
-            - --discover=decode={{ include "baton.dns" (list . "decode") }}:30001
+            - --discover=decode={{ $https }}{{ include "baton.dns" (list . "decode") }}:30001
+            {{- if $https }}
+            - --ssl-ca-certs=/run/tls/ca.crt
+            {{- end }}
             {{- include "baton.args" (list . $router) | nindent 12 }}
           env:
             {{- include "baton.keys" . | nindent 12 }}
@@ -51,15 +55,15 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 30000}
-          readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, timeoutSeconds: 3}
+          readinessProbe: {httpGet: {{ include "baton.httpGet" (list . "/health") }}, periodSeconds: 5, timeoutSeconds: 3}
           # Not /health, which fails while there is no worker.
-          livenessProbe: {httpGet: {path: /metrics, port: http}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          livenessProbe: {httpGet: {{ include "baton.httpGet" (list . "/metrics") }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
           # At SIGTERM it stops listening, so the Service must have stopped sending by then.
           lifecycle: {preStop: {sleep: {seconds: 10}}}
           resources: {{ toJson $router.resources }}
           securityContext:
             {{- include "baton.privileges" false | nindent 12 }}
           volumeMounts:
-            {{- include "baton.tenantsMount" . | nindent 12 }}
+            {{- include "baton.secretMounts" . | nindent 12 }}
       volumes:
-        {{- include "baton.tenantsVolume" . | nindent 8 }}
+        {{- include "baton.secretVolumes" . | nindent 8 }}
