@@ -32,6 +32,8 @@ pub(crate) struct Victims {
     pool_pages: usize,
     shares: Arc<Shares>,
     holdings: BTreeMap<TenantId, Holding>,
+    /// The pages that each tenant's requests are filling or are about to take. They count toward its standing.
+    unsealed: BTreeMap<TenantId, usize>,
     stale: Vec<TenantId>,
     heads: BTreeSet<Head>,
     /// The sum of the holdings' `protected`.
@@ -40,8 +42,8 @@ pub(crate) struct Victims {
 
 impl Victims {
     pub fn new(pool_pages: usize) -> Self {
-        let (shares, holdings, stale, heads) = Default::default();
-        Self { pool_pages, shares, holdings, stale, heads, protected: 0 }
+        let (shares, holdings, unsealed, stale, heads) = Default::default();
+        Self { pool_pages, shares, holdings, unsealed, stale, heads, protected: 0 }
     }
 
     pub fn shares(&self) -> &Shares {
@@ -51,6 +53,15 @@ impl Victims {
     pub fn set_shares(&mut self, shares: &Arc<Shares>) {
         self.shares = Arc::clone(shares);
         self.stale = self.holdings.keys().copied().collect();
+        self.unsealed.clear();
+    }
+
+    pub fn set_unsealed(&mut self, unsealed: BTreeMap<TenantId, usize>) {
+        let before = std::mem::take(&mut self.unsealed);
+        for tenant in before.keys().chain(unsealed.keys()).filter(|it| before.get(it) != unsealed.get(it)) {
+            self.of(*tenant);
+        }
+        self.unsealed = unsealed;
     }
 
     /// A tenant's holding, to be changed.
@@ -86,7 +97,8 @@ impl Victims {
             if let Some(head) = holding.head {
                 self.heads.remove(&head);
             }
-            let standing = self.shares.standing(tenant, holding.pages, self.pool_pages);
+            let held = holding.pages + self.unsealed.get(&tenant).unwrap_or(&0);
+            let standing = self.shares.standing(tenant, held, self.pool_pages);
             holding.head = holding.order.first().map(|&place| (place.0 > 0, standing, place));
             self.heads.extend(holding.head);
             let kept = holding.pages.min(self.shares.protected(tenant, self.pool_pages));

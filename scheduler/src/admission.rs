@@ -114,6 +114,7 @@ impl Admission {
             self.preempted_at = out.pending.next_id();
             return Turn::Progress;
         }
+        queue.count_unsealed(Some((tenant, request.len - request.have)), &mut cache.tiers.device);
         let Some(lease) = cache.open(request, out) else { return Turn::Blocked };
         let is_oldest = queue.tenants.waiting()[&tenant].first() == Some(&id);
         self.passed_over = if is_oldest { 0 } else { self.passed_over + 1 };

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Add, Sub};
 
+use baton_hicache::{PrefixCache, TenantId};
 use baton_request::{AdmissionClass, Phase};
 
 use crate::cache::{CacheManager, Tiers};
@@ -174,6 +175,13 @@ impl Queue {
         self.tenants.stop_running(running.sequence.owner.tenant);
         self.count_waiting(&running.sequence, usize::add);
         Some(self.wait(id, running.sequence, out.now))
+    }
+
+    /// Tells L1 what each tenant is filling, and the pages that a `newcomer` will take, before anything is evicted.
+    pub fn count_unsealed(&self, newcomer: Option<(TenantId, usize)>, device: &mut PrefixCache) {
+        if self.tenants.are_several() {
+            device.count_unsealed(self.running.values().map(|it| (it.sequence.owner.tenant, &it.lease)), newcomer);
+        }
     }
 
     /// Has a running answer give way.

@@ -166,6 +166,7 @@ impl Steps {
     ) -> Option<usize> {
         let (chunk_tokens, has_snapshots) = (self.config.chunk_tokens, self.config.groups.has_snapshots());
         loop {
+            queue.count_unsealed(None, &mut cache.tiers.device);
             let mut states = 0;
             let fits = queue.running.values().all(|running| {
                 let rows = running.ready_rows(previous).min(chunk_tokens);

@@ -49,10 +49,11 @@ async fn a_launch_script_works_and_each_flag_without_effect_is_warned_of_by_name
         --enable-deterministic-inference --sampling-defaults openai --log-level warning --chunked-prefill-size -1 \
         --page-size 32 --max-total-tokens 4096 --max-running-requests 8 --context-length 1024 --watchdog-timeout 600";
     let idle = "--trust-remote-code --attention-backend fa3 --cuda-graph-bs 1 2 4 --random-seed -1 --stream-interval 4 \
-        --disaggregation-transfer-backend mooncake --speculative-algorithm EAGLE --max-prefill-tokens 16384";
+        --disaggregation-transfer-backend mooncake --max-prefill-tokens 16384";
     let expected: BTreeSet<_> = idle.split(' ').filter(|word| word.starts_with("--")).collect();
+    let flags = format!("{silent} {idle} --speculative-algorithm EAGLE");
     for command in ["prefill --disaggregation-mode prefill", "decode --disaggregation-mode null", "up"] {
-        let server = Process::serving(command, &fixture("tiny-llama3"), &format!("{silent} {idle}")).await;
+        let server = Process::serving(command, &fixture("tiny-llama3"), &flags).await;
         server.generate(&request(1)).await;
         let worker = Api::new(server.workers().await[0]["url"].as_str().unwrap().into());
         let info = get(&worker, "/server_info").await;
@@ -62,6 +63,7 @@ async fn a_launch_script_works_and_each_flag_without_effect_is_warned_of_by_name
         let log = server.whole_log().await;
         let warned = log.lines().filter_map(|line| line.split_once(" has no effect: ")?.0.rsplit(' ').next());
         assert_eq!(warned.collect::<BTreeSet<_>>(), expected, "{log}");
+        assert!(log.contains("drafts come from NGRAM alone"), "{log}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! The part of a cache that keeps one tenant from pushing out another's pages.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::PrefixCache;
@@ -13,6 +14,19 @@ impl PrefixCache {
     pub fn set_shares(&mut self, shares: &Arc<Shares>) {
         self.tree.victims.set_shares(shares);
         self.independent.iter_mut().for_each(|independent| independent.victims.set_shares(shares));
+    }
+
+    /// Counts toward each tenant's share the unsealed pages of its `tables`, and the pages that a `newcomer` is about to take.
+    pub fn count_unsealed<'a>(
+        &mut self,
+        tables: impl Iterator<Item = (TenantId, &'a Lease)>,
+        newcomer: Option<(TenantId, usize)>,
+    ) {
+        let mut unsealed = BTreeMap::from_iter(newcomer);
+        for (tenant, lease) in tables {
+            *unsealed.entry(tenant).or_default() += self.len(lease) - self.sealed(lease);
+        }
+        self.tree.victims.set_unsealed(unsealed);
     }
 
     /// The owner of the table's sealed pages.

@@ -132,19 +132,23 @@ fn serve_each(mut rig: Rig<impl Backend>, requests: &[LogitsRequest]) -> Vec<Sco
 #[test]
 fn every_path_samples_as_the_reference_does_and_stays_in_range_on_any_logits() {
     const VOCAB: u32 = 1003;
-    let tables: [fn(&mut SmallRng) -> f32; 6] = [
-        |rng| rng.random_range(-0.1..0.1),
-        |rng| rng.random_range(-8.0..8.0),
-        |rng| f32::from(rng.random_range(-1_i8..=1)),
-        |rng| *[f32::NAN, BAN, f32::INFINITY, f32::MAX, 1.0, -2.0].choose(rng).unwrap(),
-        |_| 0.0,
-        |_| f32::NAN,
+    type Table = fn(&mut SmallRng) -> f32;
+    // Weights must be finite, so a large norm makes the logits overflow: some to infinity, and in the last case all to NaN.
+    let tables: [(f32, Table); 7] = [
+        (1.0, |rng| rng.random_range(-0.1..0.1)),
+        (1.0, |rng| rng.random_range(-8.0..8.0)),
+        (1.0, |rng| f32::from(rng.random_range(-1_i8..=1))),
+        (8.0, |rng| *[1e38, -1e38, 3e37, 1.0, -2.0].choose(rng).unwrap()),
+        (3e38, |rng| f32::from(rng.random_range(-1_i8..=1))),
+        (1.0, |_| 0.0),
+        (3e38, |_| 0.0),
     ];
     let mut rng = SmallRng::seed_from_u64(3);
-    for table in tables {
+    for (norm, table) in tables {
         // The table is also the head, so it shapes the logits. Token 0 is the input, and is kept ordinary.
         let values = [1.0, -0.5].into_iter().chain((2..2 * VOCAB).map(|_| table(&mut rng))).collect();
         let model = Model::plain([2, 8, 1, 1, 32, VOCAB as usize]).with_tensor("model.embed_tokens.weight", values);
+        let model = model.with_tensor("model.norm.weight", vec![norm; 2]);
         let logits_requests: Vec<_> = (0..300).map(|_| random_request(&mut rng, VOCAB)).collect();
         let reference = Rig::reference(&model.clone().with_capacity(|capacity| capacity.page_tokens = 1));
         let expected = serve_each(reference, &logits_requests);

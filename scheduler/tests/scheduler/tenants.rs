@@ -21,7 +21,8 @@ fn has_token(cluster: &Cluster, id: RequestId) -> bool {
 
 fn run_until(cluster: &mut Cluster, is_done: impl Fn(&Cluster) -> bool) {
     while !is_done(cluster) {
-        cluster.advance(cluster.lanes()[0], false);
+        // Checks come last among the lanes, and a token waits for its own.
+        cluster.advance(*cluster.lanes().last().unwrap(), false);
     }
 }
 

@@ -11,6 +11,9 @@ use serde_json::Value;
 
 use super::values::are_equal;
 
+/// A search for a number that differs from the earlier ones pads it with zeros up to this length.
+const MAX_PADDED_BYTES: usize = 24;
+
 /// The keys of a grammar's sets, as JSON.
 pub(super) struct SetKeys(Vec<String>);
 
@@ -40,7 +43,7 @@ impl SetKeys {
             mask.clone().iter_set_entries(|id| {
                 let bytes = trie.token(id as u32).get(forced..).unwrap_or_default();
                 let is_text = bytes.first().is_some_and(|&first| first != TokTrie::SPECIAL_TOKEN_MARKER);
-                if is_text && may_be_barred(bytes) && !self.can_follow(bytes, &mut text, &sets, recognizer) {
+                if is_text && may_be_barred(bytes) && !self.can_follow(bytes, true, &mut text, &sets, recognizer) {
                     mask.disallow_token(id as u32);
                 }
             });
@@ -48,19 +51,38 @@ impl SetKeys {
         });
     }
 
-    /// Whether `bytes`, which the grammar allows, repeat no item and leave a way to go on that repeats none.
-    fn can_follow(&self, bytes: &[u8], text: &mut Vec<u8>, sets: &[OpenSet], recognizer: &mut impl Recognizer) -> bool {
+    /// Whether `bytes`, which the grammar allows, repeat no item and leave a way to go on that repeats none. Without
+    /// `may_search`, they must themselves leave no doubt.
+    fn can_follow(
+        &self,
+        bytes: &[u8],
+        may_search: bool,
+        text: &mut Vec<u8>,
+        sets: &[OpenSet],
+        recognizer: &mut impl Recognizer,
+    ) -> bool {
         let (mut sets, start) = (sets.to_vec(), text.len());
         text.extend(bytes);
         let mut can = (start + 1..=text.len()).all(|end| self.read_last(&text[..end], &mut sets));
         if can && sets.iter().any(OpenSet::may_repeat) {
+            if !may_search {
+                text.truncate(start);
+                return false;
+            }
             let pushed = bytes.iter().take_while(|&&byte| recognizer.try_push_byte(byte)).count();
             let is_quoted = sets.iter().any(|set| set.is_quoted);
             let allowed = (0..TokTrie::SPECIAL_TOKEN_MARKER).filter(|&byte| recognizer.byte_allowed(byte));
             // White space between values changes nothing, so it is tried only where the grammar insists on it.
             let (spaces, others): (Vec<u8>, _) = allowed.partition(|byte| byte.is_ascii_whitespace() && !is_quoted);
             let next = if others.is_empty() { spaces } else { others };
-            can = next.into_iter().any(|byte| self.can_follow(&[byte], text, &sets, recognizer));
+            // Digits can leave a number as it is for ever, as in 1.000 or 0e999.
+            let number = sets.iter().find(|set| set.is_between_values() && set.has_item_already());
+            let is_worth_searching = |byte: u8| {
+                number.is_none_or(|set| !byte.is_ascii_digit() || byte == b'0' && set.item.len() < MAX_PADDED_BYTES)
+            };
+            can = next
+                .into_iter()
+                .any(|byte| self.can_follow(&[byte], is_worth_searching(byte), text, &sets, recognizer));
             recognizer.pop_bytes(pushed);
         }
         text.truncate(start);
@@ -101,7 +123,16 @@ impl OpenSet {
     }
 
     fn has_item_already(&self) -> bool {
-        value_of(&self.item).is_some_and(|value| self.earlier.iter().any(|(_, other)| are_equal(other, &value)))
+        self.has(&self.item)
+    }
+
+    fn has(&self, item: &[u8]) -> bool {
+        value_of(item).is_some_and(|value| self.earlier.iter().any(|(_, other)| are_equal(other, &value)))
+    }
+
+    /// Whether the item is a number that lacks a digit, and would be a repeat with a zero.
+    fn is_a_digit_from_repeat(&self) -> bool {
+        self.item.last().is_some_and(|last| b".eE+-".contains(last)) && self.has(&[&self.item[..], b"0"].concat())
     }
 
     /// The bytes after which the item would still begin as an earlier one does.
@@ -110,7 +141,8 @@ impl OpenSet {
     }
 
     fn may_repeat(&self) -> bool {
-        self.repeating_bytes().next().is_some() || self.is_between_values() && self.has_item_already()
+        self.repeating_bytes().next().is_some()
+            || self.is_between_values() && (self.has_item_already() || self.is_a_digit_from_repeat())
     }
 
     /// Returns whether the set is still open. Text that only looks like a set, as in reasoning, ends with its first bad item.

@@ -154,7 +154,8 @@ fn separate_reasoning(message: &mut Value) {
     let (mut rest, mut reasoning) = (parts.next().unwrap_or_default().to_owned(), Vec::new());
     for (thought, after) in parts.map(|part| part.split_once(END).unwrap_or((part, ""))) {
         reasoning.push(thought);
-        rest += after;
+        // The reader put a line break between the quoted message and the answer.
+        rest += after.strip_prefix('\n').filter(|_| rest.is_empty()).unwrap_or(after);
     }
     (message["content"], message["reasoning_content"]) = (rest.into(), reasoning.join("\n").into());
 }

@@ -72,7 +72,8 @@ fn the_least_recently_used_chain_goes_first_and_from_its_end() {
 #[test]
 fn a_tenant_that_floods_the_folder_leaves_another_its_share() {
     // The flood gets what is left of 800 pages, and the quiet tenant keeps an equal share, or its limit if that is less.
-    for (quiet_pages, limit, kept) in [(200, None, 200..=200), (600, None, 340..=460), (600, Some(0.25), 140..=260)] {
+    // Victims are chosen an eighth of the folder at a time, so a share holds to within 100 pages.
+    for (quiet_pages, limit, kept) in [(200, None, 200..=200), (600, None, 300..=500), (600, Some(0.25), 100..=300)] {
         let (store, quiet) = (folder(), Vec::from_iter((0..quiet_pages / 20).map(|at| chain(&format!("q{at}"), 20))));
         let mut rank = with_room_for(800, &store);
         rank.owner = Owner { tenant: TenantId(1), limit };

@@ -158,6 +158,14 @@ fn a_set_bars_only_what_would_repeat() {
     for (next, expected) in [("]", false), (" ", false), ("1", true)] {
         assert_eq!(can_write(json!({"type": "number"}), r#"{"set": [1, 1.0"#, next), expected, "{next}");
     }
+    // No exponent makes a zero differ.
+    for (next, expected) in [("e", false), ("0", true), ("1", true)] {
+        assert_eq!(can_write(json!({"type": "number"}), r#"{"set": [0, 0.0"#, next), expected, "{next}");
+    }
     let mut matcher = compile_schema(&holding_set(&json!({"type": "boolean"}), 3)).unwrap();
-    assert!(matcher.advance(&encode(r#"{"set": [true, false"#)).is_err_and(|why| why.contains("uniqueItems")));
+    matcher.advance(&encode(r#"{"set": [true, false"#)).unwrap();
+    // Only white space is left, and that has a limit.
+    let mut random = SmallRng::seed_from_u64(0);
+    let why = (0..100).find_map(|_| matcher.advance(&[random_token(matcher.allowed(), &mut random)]).err());
+    assert!(why.unwrap().contains("uniqueItems"));
 }
