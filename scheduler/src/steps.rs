@@ -273,7 +273,8 @@ fn prompt_allowances(queue: &mut Queue, previous: Option<u64>) -> BTreeMap<Tenan
     let mut allowances = BTreeMap::new();
     if queue.tenants.are_several() {
         for running in queue.running.values() {
-            if let rows @ 2.. = running.ready_rows(previous) {
+            let rows = running.ready_rows(previous);
+            if rows > 1 || !running.is_prompt_checked() {
                 *allowances.entry(running.sequence.owner.tenant).or_default() += rows;
             }
         }

@@ -12,6 +12,8 @@ use crate::ids::SeqId;
 
 /// How many steps' worth of prompt tokens a count may lag.
 const MAX_LAG_STEPS: u64 = 4;
+/// A tenant that is a whole step ahead of one that awaits a first token gets one part in so many of a step.
+const AHEAD_PART: usize = 4;
 
 #[derive(Default)]
 struct Tenant {
@@ -122,19 +124,21 @@ impl Tenants {
         self.level = self.level.max(served);
     }
 
-    /// Divides a step's prompt tokens. `wanted` has what each tenant could use, and is left with what it gets.
+    /// Divides a step's prompt tokens. `wanted` has what each tenant that awaits a first token could use, which is nothing
+    /// while its pages load. It is left with what each gets.
     ///
-    /// A tenant that is a whole step ahead is left out even if there is room, so that a short prompt does not wait for a
-    /// long step. That happens in at most every other step, which bounds what it costs.
+    /// A tenant that is a whole step ahead gets only short steps, so that another's first token does not wait for a long
+    /// one. It is left out of a step that the other has rows in, but never of two in a row, which bounds what that costs.
     pub fn divide(&mut self, wanted: &mut BTreeMap<TenantId, usize>) {
         let mut order: Vec<_> = wanted.iter_mut().map(|(&tenant, tokens)| (self.served(tenant), tokens)).collect();
         order.sort_by_key(|&(served, _)| served);
         let ahead = order.first().map_or(0, |&(least, _)| least + self.chunk_tokens as u64);
         let (mut room, may_cut) = (self.chunk_tokens, !std::mem::take(&mut self.was_cut_short));
         for (served, tokens) in order {
-            let is_left_out = may_cut && served >= ahead && room > 0;
+            let is_left_out = may_cut && served >= ahead && (1..self.chunk_tokens).contains(&room);
             self.was_cut_short |= is_left_out;
-            *tokens = if is_left_out { 0 } else { room.min(*tokens) };
+            let most = if served >= ahead { room.min(self.chunk_tokens.div_ceil(AHEAD_PART)) } else { room };
+            *tokens = if is_left_out { 0 } else { most.min(*tokens) };
             room -= *tokens;
         }
     }

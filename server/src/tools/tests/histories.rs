@@ -39,7 +39,7 @@ pub fn all() -> Vec<Value> {
         json!([user, calls(json!([first, second])), two, one]),
         json!([user, calls(json!([first])), one, again]),
         json!([user, calls(json!([first])), again]),
-        json!([user, answer, calls(json!([first])), one, say("assistant", "#done"), again]),
+        json!([user, say("assistant", "#aside"), calls(json!([first])), one, say("assistant", "#done"), again]),
         json!([user, one, again]),
         json!([user, {"role": "assistant", "function_call": first["function"]}, {"role": "function", "name": "f", "content": "#first"}]),
         json!([user, {"role": "assistant", "content": [{"type": "refusal", "refusal": "#no"}]}, again]),
@@ -47,6 +47,17 @@ pub fn all() -> Vec<Value> {
         with_arguments(json!("")),
         with_arguments(json!(null)),
     ]
+}
+
+/// Some models never write text before a call, and their templates have no place for any.
+fn shows_text_beside_calls(speaker: &Speaker) -> bool {
+    let call = json!({"id": "123456789", "function": {"name": "f", "arguments": "{}"}});
+    let messages = json!([
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "#aside", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "123456789", "content": "3"},
+    ]);
+    speaker.prompt(&with(&request(), "messages", messages)).unwrap().contains("#aside")
 }
 
 /// Why `speaker` cannot take `messages` whole, if it cannot.
@@ -57,7 +68,11 @@ pub fn fault(speaker: &Speaker, messages: &Value, shows_calls: bool) -> Option<S
     };
     let sent = messages.to_string();
     let mut texts = sent.split('#').skip(1).filter_map(|rest| rest.split(|it: char| !it.is_alphabetic()).next());
-    let is_needed = |text: &str| shows_calls || !["one", "two", "cut"].contains(&text);
+    let is_needed = |text: &str| match text {
+        "one" | "two" | "cut" => shows_calls,
+        "aside" => shows_text_beside_calls(speaker),
+        _ => true,
+    };
     let lost = texts.find(|text| is_needed(text) && !prompt.contains(&format!("#{text}")));
     lost.map(|text| format!("#{text} is lost: {messages}"))
 }
