@@ -27,9 +27,9 @@ REFINEMENTS = 3
 FIRST_RATE, PEER_FIRST_RATE = 8, 2
 
 
-def prefill(tokens: int, server: Contender, seed: int) -> Json:
+def prefill(tokens: int, server: Contender, seed: int, prompts: int = 1) -> Json:
     tokens = server.setup.tokens(tokens)
-    run = server.cold_run(f"--requests 1 --input-tokens {tokens} --output-tokens 1", seed)
+    run = server.cold_run(f"--requests {prompts} --input-tokens {tokens} --output-tokens 1", seed)
     return {"value": tokens / run["ttft"]["mean"]}
 
 

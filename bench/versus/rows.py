@@ -73,7 +73,7 @@ ROWS = {
     "prefill-1024": Row(
         "Prefill, 1,024 tokens",
         "tokens/s",
-        partial(measures.prefill, 1024),
+        partial(measures.prefill, 1024, prompts=6),
         cold(1, 1024),
         {PEER: BASICS | {"batch": [f"-ub {size}" for size in (512, 256, 1024)]}, UNIFIED: chunks(512, 256, 1024)},
         tries=2,
@@ -134,7 +134,10 @@ def headline_rows(weights: list[str]) -> dict[str, Row]:
         return replace(row, flags=row.flags | {OPENVINO: ""}, axes=axes, tuning_measure=measure, tries=1)
 
     return {
-        "prefill-1024": brief("prefill-1024", {"chunk": ["--chunk 1024", "--chunk 256"]} | kv),
+        "prefill-1024": replace(
+            brief("prefill-1024", {"chunk": ["--chunk 1024", "--chunk 256"]} | kv),
+            measure=partial(measures.prefill, 1024),
+        ),
         "decode-1": brief("decode-1", kv, streams=1),
         "decode-16": brief("decode-16", kv, streams=16),
     }

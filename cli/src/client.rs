@@ -207,7 +207,13 @@ impl AsyncClient {
         let response = request.send().await.map_err(|error| {
             let cause = anyhow::Error::new(error).root_cause().to_string();
             if cause.contains("certificate") {
-                return anyhow!("cannot trust {} ({cause}); --ssl-ca-certs names its authority", self.origin());
+                let cause = cause.replace("Other(OtherError(CaUsedAsEndEntity))", "it is self-signed");
+                let is_unknown = ["UnknownIssuer", "BadSignature", "self-signed"].iter().any(|it| cause.contains(it));
+                let advice = if is_unknown { "; --ssl-ca-certs names its authority" } else { "" };
+                return anyhow!("cannot trust {} ({cause}){advice}", self.origin());
+            }
+            if cause.contains("corrupt message") {
+                return anyhow!("{} does not speak TLS; try http://", self.origin());
             }
             anyhow!("nothing answers at {} ({cause}); start a cluster with `baton up`, or give --url", self.origin())
         })?;

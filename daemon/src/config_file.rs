@@ -4,11 +4,13 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use serde_norway::Value;
+use serde::Deserializer as _;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde_norway::{Deserializer, Mapping, Value};
 
 /// The flag's name.
 pub const CONFIG: &str = "config";
@@ -52,9 +54,39 @@ fn read(path: &Path) -> anyhow::Result<Value> {
     ensure!(file.is_file(), "it is not a regular file");
     ensure!(file.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
     let text = baton_text::decode(&std::fs::read(path)?).context("it is not UTF-8 text")?;
-    let mut settings: Value = serde_norway::from_str(&text)?;
+    let mut settings: Value = serde_norway::from_str(&text).map_err(|error| match error.location() {
+        // The library's message would quote the number, which may be a key.
+        Some(at) if error.to_string().contains("invalid type: integer") => {
+            anyhow!("line {}: put so long a number in quotes", at.line())
+        }
+        _ => error.into(),
+    })?;
+    if let Value::Mapping(settings) = &mut settings {
+        Deserializer::from_str(&text).deserialize_map(NumbersAsWritten(settings))?;
+    }
     settings.apply_merge()?;
     Ok(settings)
+}
+
+/// Reads the file again, to replace each number with its text. A name such as 3.10, or a key such as 12e7, is no number.
+struct NumbersAsWritten<'a>(&'a mut Mapping);
+
+impl<'de> Visitor<'de> for NumbersAsWritten<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("a mapping")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        while let Some(key) = map.next_key::<Value>()? {
+            match self.0.get_mut(&key) {
+                Some(value @ Value::Number(_)) => *value = Value::String(map.next_value()?),
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        Ok(())
+    }
 }
 
 fn flags(settings: Value, command: &Command, given: &ArgMatches) -> anyhow::Result<Vec<OsString>> {
@@ -71,6 +103,9 @@ fn flags(settings: Value, command: &Command, given: &ArgMatches) -> anyhow::Resu
     let (mut flags, mut seen) = (Vec::new(), HashSet::new());
     for (key, value) in settings {
         let name = key.as_str().context("a key is not a flag's name")?.trim_start_matches('-').replace('_', "-");
+        if let Some((first, _)) = name.split_once([' ', '\t', '=', ':']) {
+            bail!("a colon and a space must follow {first:?}");
+        }
         let is_named = |arg: &&Arg| {
             arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default()).any(|it| it == name)
         };
@@ -88,12 +123,16 @@ fn words_of(arg: &Arg, name: &str, value: &Value) -> anyhow::Result<Vec<String>>
     let takes_several =
         matches!(arg.get_action(), ArgAction::Append) || arg.get_num_args().is_some_and(|count| count.max_values() > 1);
     let word = |value: &Value| match value {
+        Value::String(text) if text.contains("${") => {
+            bail!("{name} names a variable, but none is expanded in this file")
+        }
         Value::String(text) => Ok(format!("--{name}={text}")),
         // A number reads the same in JSON, and a flag that takes a mapping takes it in that form.
         other => Ok(format!("--{name}={}", serde_json::to_string(other)?)),
     };
     match value {
-        Value::Null => Ok(Vec::new()),
+        // To skip it could leave a server without its keys.
+        Value::Null => bail!("{name} has no value; remove the line, or put a value that starts with # in quotes"),
         _ if !arg.get_action().takes_values() => {
             // SGLang reads YAML 1.1, which has these words too.
             let spelt = value.as_str().map(str::to_ascii_lowercase);
@@ -140,7 +179,8 @@ mod tests {
     fn a_file_gives_flags_and_the_command_line_replaces_them() {
         assert_eq!(expand(FILE, "").unwrap(), FLAGS);
         assert_eq!(expand(FILE, "other --hosts c").unwrap(), "--page-size=32 --log-requests other --hosts c");
-        assert_eq!(expand("model:\nlog-requests: No\nhosts: {a: [1]}", "").unwrap(), r#"--hosts={"a":[1]}"#);
+        assert_eq!(expand("log-requests: No\nhosts: {a: [1]}", "").unwrap(), r#"--hosts={"a":[1]}"#);
+        assert_eq!(expand("model: 3.10\npage-size: 12e7", "").unwrap(), "--model=3.10 --page-size=12e7");
         assert_eq!(expand("# Nothing\n", "").unwrap(), "");
     }
 
@@ -162,11 +202,15 @@ mod tests {
             ("model: a\nmodel: b", "duplicate entry"),
             ("page-size: [1, 2]", "takes one value"),
             ("log-requests: 3", "true or false"),
+            ("model: #secret", "model has no value"),
+            ("model: ${secret}", "none is expanded"),
+            ("model secret:", "a colon and a space must follow \"model\""),
+            ("\nmodel: 77777777777777777777777777", "line 2: put so long a number in quotes"),
             ("- a", "`flag: value`"),
             ("model: a\n  b: c", "line 2"),
         ] {
             let error = expand(file, "").unwrap_err();
-            assert!(error.contains(expected), "{error}");
+            assert!(error.contains(expected) && !error.contains("secret") && !error.contains("77777777"), "{error}");
         }
     }
 }

@@ -48,6 +48,10 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Tenants> {
             "line {number}: it reads as a heading or a placeholder, and anybody could guess such a key; start the line \
              with #, or write a real key"
         );
+        ensure!(
+            !limits::is_setting(key),
+            "line {number}: that is a limit and not a key; write the word limits before it"
+        );
         if let Err(error) = tenants.add(name, key) {
             match keys.iter().find(|&&(_, other)| error == TenantError::Duplicate && other == key) {
                 Some((first, _)) => bail!("line {number}: {error}; it is on line {first} too"),
@@ -84,6 +88,14 @@ mod tests {
 
     const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/tenants-v1.txt");
     const KEY: &str = "0123456789abcdef";
+
+    #[test]
+    fn a_limit_without_its_word_is_not_taken_for_a_key() {
+        for setting in ["requests-per-minute=600", "Tokens_Per_Minute:100000", "limits=tokens-per-minute=5"] {
+            let error = parse(format!("acme {KEY}\nacme {setting}").as_bytes()).err().unwrap().to_string();
+            assert!(error.starts_with("line 2: that is a limit"), "{error}");
+        }
+    }
 
     fn assert_is_fixture(tenants: &Tenants) {
         for (key, name) in [

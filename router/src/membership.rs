@@ -12,6 +12,7 @@ use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
 use crate::cluster::Cluster;
+use crate::operate::are_the_last_decoders;
 use crate::worker::{WorkerHandle, WorkerOrigin};
 use crate::{RouterConfig, monitor};
 
@@ -85,6 +86,9 @@ pub(crate) async fn remove(cluster: &Cluster, url: &str) -> Result<OperationResu
         let entry = registry.at_url(url).ok_or_else(|| Failure::invalid("", "the router has no worker at that URL"))?;
         if entry.worker.origin.is_discovered {
             return Err(discovered());
+        }
+        if entry.effective.healthy && are_the_last_decoders(std::slice::from_ref(&entry.worker), &registry) {
+            return Err(Failure::invalid("", "that would leave no decode worker; add another first"));
         }
         if registry.entries().all(|other| other.url() == url || !other.listed) {
             return Err(Failure::invalid(

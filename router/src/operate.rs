@@ -49,7 +49,7 @@ pub(crate) async fn apply_to(
     }
 }
 
-fn are_the_last_decoders(chosen: &[Arc<WorkerHandle>], registry: &WorkerRegistry) -> bool {
+pub(crate) fn are_the_last_decoders(chosen: &[Arc<WorkerHandle>], registry: &WorkerRegistry) -> bool {
     chosen.iter().any(|worker| registry.role(worker) == Role::Decode)
         && registry.decoders().all(|slot| chosen.iter().any(|worker| worker.slot == slot))
 }

@@ -28,7 +28,9 @@ pub(crate) fn in_rendezvous_order(cluster: &Cluster, rank: impl Fn(&str) -> [u8;
 }
 
 pub(crate) async fn call(cluster: &Cluster, key: &ResponseKey, call: StoreCall) -> Outcome {
-    let workers = in_rendezvous_order(cluster, |url| key.rank(url));
+    let mut workers = in_rendezvous_order(cluster, |url| key.rank(url));
+    // A frozen worker would hold up every read that misses.
+    workers.retain(|worker| !(matches!(call, StoreCall::Get) && worker.is_down()));
     let mut outcomes: Vec<Outcome> = Vec::new();
     let mut rest = &workers[..];
     while !rest.is_empty() {

@@ -207,6 +207,7 @@ impl Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
+        self.meter.iter_mut().filter(|_| self.failure.is_none()).for_each(Meter::count_abandoned);
         let prompts = self.choices.chunk_by(|a, b| a.prompt_index == b.prompt_index);
         self.entries.drain(..).zip(prompts).for_each(|(entry, samples)| entry.close(samples, self.failure.as_ref()));
     }

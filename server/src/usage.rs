@@ -91,7 +91,7 @@ impl Accounts {
     }
 }
 
-/// One request of a tenant. Its prompts are paid for in advance, and those that no worker has processed are refunded.
+/// One request of a tenant. Its prompts are paid for in advance, and are refunded if the server fails them.
 pub(crate) struct Meter {
     frontend: Arc<Frontend>,
     runtime: Handle,
@@ -99,6 +99,8 @@ pub(crate) struct Meter {
     choices: u64,
     /// Tokens that have been used and not charged. It is negative while prompts wait.
     balance: i64,
+    /// The tokens of its prompts that no worker has finished.
+    awaited: u64,
 }
 
 impl Meter {
@@ -116,10 +118,18 @@ impl Meter {
             let message = format!("the request has {prompt_tokens} prompt tokens, but your limit is {limit} a minute");
             return Err(Failure::invalid("", message).into());
         }
-        let held = account.choices_in_progress.fetch_add(choices, Relaxed);
-        let mut meter =
-            Self { frontend: Arc::clone(frontend), runtime: Handle::current(), account, choices, balance: 0 };
-        let refusal = if accounts.len() > 1 && held > MAX_HELD_TO_FREE * frontend.free_permits() as u64 {
+        // It is judged by its last choice.
+        let held = account.choices_in_progress.fetch_add(choices, Relaxed) + choices - 1;
+        let free = (frontend.free_permits() as u64).saturating_sub(choices - 1);
+        let mut meter = Self {
+            frontend: Arc::clone(frontend),
+            runtime: Handle::current(),
+            account,
+            choices,
+            balance: 0,
+            awaited: 0,
+        };
+        let refusal = if accounts.len() > 1 && held > MAX_HELD_TO_FREE * free {
             Some(Failure::Overloaded("the rest of --max-concurrent-requests is kept for other tenants".into()).into())
         } else if let Some(charge) = meter.account.charge(1, prompt_tokens as i64, true) {
             frontend.charge(&charge).await.err().map(|over| meter.account.refusal(over))
@@ -131,7 +141,7 @@ impl Meter {
             return Err(refusal);
         }
         meter.account.requests.fetch_add(1, Relaxed);
-        meter.balance = -(prompt_tokens as i64);
+        (meter.balance, meter.awaited) = (-(prompt_tokens as i64), prompt_tokens);
         Ok(Some(meter))
     }
 
@@ -143,6 +153,12 @@ impl Meter {
         self.account.prompt_tokens.fetch_add(tokens, Relaxed);
         self.account.cached_tokens.fetch_add(cached, Relaxed);
         self.balance += tokens as i64;
+        self.awaited -= tokens;
+    }
+
+    /// Counts the prompts that the client did not wait for, since workers may have computed nearly all of them.
+    pub fn count_abandoned(&mut self) {
+        self.count_prompt(self.awaited, 0);
     }
 
     pub fn count_token(&mut self) {

@@ -45,6 +45,12 @@ impl<'a> LimitLines<'a> {
     }
 }
 
+/// Whether `word` has a setting's name in it, however that is spelt. As a key, anybody could guess it.
+pub(super) fn is_setting(word: &str) -> bool {
+    let bare = |text: &str| text.replace(['-', '_'], "").to_lowercase();
+    [REQUESTS, TOKENS, CACHE].iter().any(|setting| bare(word).contains(&bare(setting)))
+}
+
 fn parse(setting: &str, text: &str) -> anyhow::Result<Option<f64>> {
     let value = match setting {
         REQUESTS | TOKENS | CACHE if text == "none" => return Ok(None),

@@ -206,7 +206,12 @@ async fn respond<D: Endpoint>(
     let reply = Reply::start(frontend, model, arrival, &share, meter, prompts, &prefills).await;
     let mut reply = reply.map_err(refusal::<D>)?;
     if stream {
-        let advanced = reply.advance().await.map_err(refusal::<D>)?;
+        // An early failure gets its status, unless the stream must begin first in order to stay alive.
+        let advanced = match D::KEEP_ALIVE {
+            Some(_) => tokio::time::timeout(frontend.keep_alive, reply.advance()).await.unwrap_or(Ok(None)),
+            None => reply.advance().await,
+        };
+        let advanced = advanced.map_err(refusal::<D>)?;
         return Ok(sse::respond(endpoint, reply, advanced, share, frontend.keep_alive));
     }
     while reply.advance().await.map_err(refusal::<D>)?.is_some() {}

@@ -26,7 +26,7 @@ const PAUSE_PER_BYTE: Duration = Duration::from_nanos(100);
 const UNPACED_BYTES: usize = 16 << 10;
 const IN_MEMORY: &str = "events are plain data, written to memory";
 
-/// Streams `reply`. `advanced` is the choice whose first event the caller has already applied.
+/// Streams `reply`. `advanced` is the choice whose first event the caller has already applied, if any.
 pub(super) fn respond<D: Endpoint>(
     endpoint: D,
     reply: Reply,

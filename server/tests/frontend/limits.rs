@@ -13,6 +13,7 @@ const FREE: &str = "the-key-of-the-unlimited";
 const ADMIN: &str = "the-key-of-the-operator";
 
 /// Its model says 300 tokens. It refuses a prompt that starts with 9, and is silent for ever after one that starts with 8.
+/// It never finishes one that starts with 7.
 async fn rig(limits: TenantLimits) -> Rig {
     let mut tenants = Tenants::default();
     [("limited", LIMITED), ("free", FREE)].iter().for_each(|(name, key)| tenants.add(name, key).unwrap());
@@ -23,6 +24,7 @@ async fn rig(limits: TenantLimits) -> Rig {
     let script = |request: &baton_request::Request| match request.prompt[0] {
         9 => Err(Failure::Unavailable("no worker".into())),
         8 => Ok(answer(request, &[])[..1].to_vec()),
+        7 => Ok(Vec::new()),
         _ => Ok(answer(request, &[50; 300])),
     };
     Rig::start(card(), Box::new(script), options).await
@@ -70,8 +72,25 @@ async fn prompts_and_output_count_as_tokens_and_a_prompt_that_no_worker_took_doe
 }
 
 #[tokio::test]
+async fn a_prompt_counts_though_its_client_leaves_before_the_first_token() {
+    let rig = rig(TenantLimits { tokens_per_minute: Some(200), ..Default::default() }).await;
+    let metrics = async || {
+        rig.client.get(rig.url.clone() + "/metrics").bearer_auth(LIMITED).send().await.unwrap().text().await.unwrap()
+    };
+    let until = async |line: &str| while !metrics().await.contains(line) {};
+    tokio::select! {
+        _ = complete(&rig, LIMITED, &[7; 150], 1) => unreachable!(),
+        () = until("baton_tenant_requests_total{tenant=\"limited\"} 1") => {}
+    }
+    let counted = until("baton_tenant_prompt_tokens_total{tenant=\"limited\"} 150");
+    tokio::time::timeout(std::time::Duration::from_secs(20), counted).await.unwrap();
+    assert_eq!(complete(&rig, LIMITED, &[5; 150], 1).await, 429);
+}
+
+#[tokio::test]
 async fn a_tenant_leaves_others_some_of_the_concurrent_requests() {
     let (rig, mut streams) = (rig(TenantLimits::default()).await, Vec::new());
+    assert_eq!(send(&rig, LIMITED, COMPLETIONS, json!({"prompt": [5], "n": 16})).await.status(), 429);
     for _ in 0..16 {
         streams.push(send(&rig, LIMITED, COMPLETIONS, json!({"prompt": [8], "stream": true})).await);
     }

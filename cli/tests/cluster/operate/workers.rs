@@ -54,6 +54,8 @@ async fn what_one_router_adds_and_removes_another_sees_and_so_does_a_new_one() {
     drop((first, second));
     let restarted = router(&old).await;
     until_listed(&restarted, &[(&new, "decode"), (&prefill, "prefill")]).await;
+    let last_decode = format!("/workers/{}", new.url().replace(':', "%3A").replace('/', "%2F"));
+    assert_eq!(delete(&restarted, &last_decode, ADMIN).await, 400);
     let body = sampled(&prompt(1, 50), 4);
     let reply = restarted.generate(&body).await;
     assert_eq!((transferred(&reply), &old.workers().await[0]["totals"]["output_tokens"]), (49, &json!(0)));

@@ -184,9 +184,16 @@ async fn a_stream_that_fails_ends_with_its_apis_own_event() {
 #[tokio::test]
 async fn a_silent_stream_is_kept_alive() {
     let limits = ClientLimits { client_timeout: Duration::from_secs(2), ..ClientLimits::default() };
-    let script = Box::new(|request: &_| Ok(answer(request, &[])[..1].to_vec()));
+    // It falls silent before its prompt is computed, or after.
+    let script =
+        Box::new(|request: &baton_request::Request| Ok(answer(request, &[])[..request.priority as usize].to_vec()));
     let rig = Rig::start(card(), script, Options { limits, ..Options::default() }).await;
-    let first = async |route| rig.send(route, with(&hello(), "stream", true)).await.chunk().await.unwrap().unwrap();
-    let (comment, ping) = tokio::join!(first(RESPONSES), first(MESSAGES));
+    let first = async |route, events: i32| {
+        let body = with(&with(&hello(), "stream", true), "priority", events);
+        rig.send(route, body).await.chunk().await.unwrap().unwrap()
+    };
+    let (comment, ping, early_comment, early_ping) =
+        tokio::join!(first(RESPONSES, 1), first(MESSAGES, 1), first(RESPONSES, 0), first(MESSAGES, 0));
+    assert_eq!([&early_comment, &early_ping], [&comment, &ping]);
     assert!(comment.starts_with(b": keep-alive\n\n") && ping.starts_with(b"event: ping\n"));
 }
