@@ -15,9 +15,10 @@ use smallvec::SmallVec;
 
 pub use self::sweep::Sweep;
 use crate::independent::IndependentGroup;
+use crate::node_id::NodeId;
 use crate::pool::PagePool;
 use crate::table::PageTable;
-use crate::tree::{NodeId, PrefixTree};
+use crate::tree::PrefixTree;
 use crate::{
     Block, CacheGroups, EvictionPolicy, Lease, PageCounts, PageId, PageKey, PageStates, PageTransition, PerGroup,
     TREE_GROUP, TenantId,

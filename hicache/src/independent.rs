@@ -6,9 +6,9 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use crate::node_id::NodeId;
 use crate::pool::PagePool;
 use crate::table::PageTable;
-use crate::tree::NodeId;
 use crate::victims::{Place, Victims};
 use crate::{PageCounts, PageId, PageKey, TenantId};
 

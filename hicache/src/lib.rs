@@ -18,6 +18,7 @@ mod journal;
 mod key;
 mod layout;
 mod memory;
+mod node_id;
 mod pool;
 mod retention;
 mod search;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::tree::NodeId;
+use crate::node_id::NodeId;
 use crate::{CacheGroups, MAX_GROUPS, PageId, PerGroup, TREE_GROUP};
 
 /// One holder's claim on a page table. Requests, steps, reads and exports each have their own, and no page of the table

@@ -10,6 +10,7 @@ use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
+use crate::node_id::NodeId;
 use crate::victims::{Place, Victims};
 use crate::{PageId, PageKey, TenantId};
 
@@ -23,20 +24,6 @@ pub enum EvictionPolicy {
     Lfu,
     /// Any that has been used only once.
     Slru,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct NodeId(u32);
-
-impl NodeId {
-    /// There are no more nodes than pages, whose ids have as many bits.
-    fn at(slot: usize) -> Self {
-        Self(slot as u32)
-    }
-
-    fn slot(self) -> usize {
-        self.0 as usize
-    }
 }
 
 pub(crate) struct Node {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::tree::NodeId;
+use crate::node_id::NodeId;
 use crate::{Shares, Standing, TenantId};
 
 /// A page's class, the logical time of its last use, and its node. Pages of class 0 are of no worth to anybody, so they

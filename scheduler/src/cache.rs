@@ -8,7 +8,7 @@ mod tiers;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{Lease, PageKey, Tier};
+use baton_hicache::{Lease, PageKey, TenantId, Tier};
 
 use self::backups::Backups;
 pub(crate) use self::checks::NewPages;
@@ -18,7 +18,6 @@ pub(crate) use self::tiers::Tiers;
 use crate::ids::SeqId;
 use crate::outbox::Outbox;
 use crate::pending::Purpose;
-use crate::running::RunningSequence;
 use crate::tenants::Tenants;
 use crate::{Action, CanaryMode, Command, CommandId, Config, Outcome};
 
@@ -96,12 +95,19 @@ impl CacheManager {
         Some(table)
     }
 
-    /// Gives a sequence the pages for its next `rows` tokens, in every group but a recurrent state's. Says whether there was
+    /// Gives a running sequence's `table` the `pages` that it writes next, in every group but a recurrent state's. Says whether there was
     /// room.
-    pub fn allocate(&mut self, running: &RunningSequence, rows: usize, tenants: &Tenants, out: &mut Outbox) -> bool {
-        let (table, pages, device) = (&running.lease, running.next_pages(rows), &mut self.tiers.device);
+    pub fn allocate(
+        &mut self,
+        table: &Lease,
+        pages: Range<usize>,
+        tenant: TenantId,
+        tenants: &Tenants,
+        out: &mut Outbox,
+    ) -> bool {
+        let device = &mut self.tiers.device;
         let missing = pages.end.saturating_sub(device.len(table));
-        let protected = tenants.protected_pages(running.sequence.owner.tenant, true, device);
+        let protected = tenants.protected_pages(tenant, true, device);
         (protected == 0 || missing + protected <= device.room())
             && self.backups.write_back(missing, &mut self.tiers, out)
             && (missing == 0 || self.tiers.device.grow(table, pages.end))

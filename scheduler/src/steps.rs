@@ -172,7 +172,7 @@ impl Steps {
                 let rows = running.ready_rows(previous).min(chunk_tokens);
                 let fits = rows == 0
                     || running.has_room_for(rows, &cache.tiers.device)
-                    || cache.allocate(running, rows, &queue.tenants, out);
+                    || running.allocate(rows, &queue.tenants, cache, out);
                 if has_snapshots && fits && rows > 0 {
                     states += usize::from(cache.tiers.device.may_need_state(&running.lease, running.next_pages(rows)));
                 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::rendezvous_rank;
+use crate::rendezvous::rendezvous_rank;
 
 /// A tenant's limits. The default is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -15,8 +15,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::choice::{Choice, FinishReason, Prompt};
 use crate::frontend::Frontend;
 use crate::journal::{Arrival, JournalEntry};
+use crate::meter::Meter;
 use crate::model::Model;
-use crate::usage::Meter;
 use crate::{Events, Placement, Service, WorkerId, system_fingerprint, telemetry};
 
 /// All the choices of one HTTP request. Dropping it aborts every sample.

@@ -4,8 +4,6 @@ use std::sync::Arc;
 
 use axum::routing::{any, get, post};
 use axum::{Router, middleware};
-use baton_budget::Budget;
-use serde_json::{Map, Value};
 use tokio::net::TcpListener;
 
 use crate::access::{self, AccessGuard, Permission};
@@ -14,40 +12,8 @@ use crate::api::{
     workers,
 };
 use crate::frontend::Frontend;
-use crate::origins::{self, OriginGuard, Origins};
-use crate::{ClientLimits, Keys, ServerTls, Service, Traces, body, connections, error, link, paths, telemetry};
-
-/// The server's settings.
-#[derive(Clone, Default)]
-pub struct Options {
-    /// What a router must present to use a worker's link. Both derive it from the cluster secret.
-    pub link_token: String,
-    /// The API keys.
-    pub keys: Keys,
-    /// The web pages that may call, and the names that they may use.
-    pub origins: Origins,
-    /// The limits on clients.
-    pub limits: ClientLimits,
-    /// Whether `/metrics` has SGLang's names too.
-    pub sglang_metrics: bool,
-    /// Whether each event of `/generate` has only what is new.
-    pub incremental_streaming: bool,
-    /// How the process was started, for `/server_info`.
-    pub launch: Map<String, Value>,
-    /// The budget for work outside the model. A worker shares it with its frontend.
-    pub budget: Budget,
-    /// With a certificate, the port speaks only TLS.
-    pub tls: Option<ServerTls>,
-    /// Where requests' spans go.
-    pub traces: Option<Traces>,
-}
-
-impl Options {
-    /// The scheme of the server's URL.
-    pub fn scheme(&self) -> &'static str {
-        if self.tls.is_some() { "https" } else { "http" }
-    }
-}
+use crate::origins::{self, OriginGuard};
+use crate::{Options, Service, body, connections, error, link, paths, telemetry};
 
 /// Serves HTTP until `shutdown` completes, and then until the replies in progress have ended. Dropping it cuts them off.
 pub async fn serve(

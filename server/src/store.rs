@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use bytes::Bytes;
 use serde::Deserialize;
 
+use crate::rendezvous::rendezvous_rank;
 use crate::tenants::Caller;
 
 /// Roughly what a record's key and its entries in the maps take.
@@ -36,11 +37,6 @@ impl ResponseKey {
     pub fn rank(&self, url: &str) -> [u8; 32] {
         rendezvous_rank(&self.digest, url)
     }
-}
-
-/// Orders the workers for a key, by rendezvous hashing. Every router computes the same order.
-pub(crate) fn rendezvous_rank(key: &str, url: &str) -> [u8; 32] {
-    blake3::Hasher::new().update(key.as_bytes()).update(url.as_bytes()).finalize().into()
 }
 
 /// What to do with a key. The result is the record for `Get`, and an empty one for the others. It is `None` if there is

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::PrefixCache;
 use crate::independent::IndependentGroup;
+use crate::node_id::NodeId;
 use crate::pool::PagePool;
-use crate::tree::NodeId;
 use crate::{CacheGroups, GroupCounts, HitSearch, Lease, PageId, PageKey, PerGroup};
 
 impl PrefixCache {

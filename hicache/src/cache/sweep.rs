@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::PrefixCache;
-use crate::tree::NodeId;
+use crate::node_id::NodeId;
 use crate::{Block, Lease, PageId, PageKey, PageState};
 
 /// Holding a page costs as much as its path is long, so one sweep takes pages from only so many paths.

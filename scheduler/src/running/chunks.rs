@@ -9,7 +9,10 @@ use baton_request::{PromptScoring, TokenId};
 
 use super::RunningSequence;
 use crate::answer::Answer;
+use crate::cache::CacheManager;
+use crate::outbox::Outbox;
 use crate::sequence::{Goal, Sequence};
+use crate::tenants::Tenants;
 
 /// How far a sequence will be once the steps in flight have finished.
 pub(super) struct Planned {
@@ -33,6 +36,11 @@ impl RunningSequence {
     /// Whether it has a stretch of a prompt to put in a step.
     pub fn has_prompt_left(&self) -> bool {
         self.backlog() > 1 && !self.is_prompt_checked()
+    }
+
+    /// Takes the pages for its next `rows` tokens. Says whether there was room.
+    pub fn allocate(&self, rows: usize, tenants: &Tenants, cache: &mut CacheManager, out: &mut Outbox) -> bool {
+        cache.allocate(&self.lease, self.next_pages(rows), self.sequence.owner.tenant, tenants, out)
     }
 
     /// Whether it is an answer whose tokens so far are all known and sent.

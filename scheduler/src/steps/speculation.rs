@@ -150,7 +150,7 @@ impl Speculation {
             let rows = backlog + draft.len();
             let has_pages = draft.is_empty()
                 || running.has_room_for(rows, &cache.tiers.device)
-                || cache.allocate(running, rows, &queue.tenants, out);
+                || running.allocate(rows, &queue.tenants, cache, out);
             if has_pages {
                 room -= draft.len();
                 running.plan_draft(draft);

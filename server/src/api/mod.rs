@@ -61,11 +61,11 @@ use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::frontend::Frontend;
 use crate::journal::Arrival;
+use crate::meter::Meter;
 use crate::model::Model;
 use crate::random::random;
 use crate::reply::Reply;
 use crate::tenants::Caller;
-use crate::usage::Meter;
 use crate::{ResponseRecord, Role, body};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");

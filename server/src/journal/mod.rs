@@ -4,8 +4,10 @@
 
 mod explanation;
 mod handoff;
+mod otlp;
 mod sources;
 mod timeline;
+mod traces;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,8 +19,9 @@ use futures_util::stream::AbortHandle;
 pub use self::explanation::{Explanation, KvPart, PromptExplanation, Stage};
 pub use self::handoff::{HandoffDecision, HandoffEstimate, HandoffReason};
 pub use self::timeline::{Hop, RouteHistory};
+use self::traces::RequestTrace;
+pub use self::traces::Traces;
 use crate::choice::{Choice, Prompt};
-use crate::telemetry::RequestTrace;
 use crate::tenants::Caller;
 
 /// The limits on records of requests that have ended.

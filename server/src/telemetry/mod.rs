@@ -1,9 +1,7 @@
-//! The process's Prometheus recorder, and its traces.
+//! The process's Prometheus recorder.
 
-mod otlp;
 mod requests;
 pub(crate) mod sglang;
-mod traces;
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -12,8 +10,6 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
 use self::requests::INTER_TOKEN_SECONDS;
 pub(crate) use self::requests::{count_ended, count_started, count_token};
-pub(crate) use self::traces::RequestTrace;
-pub use self::traces::Traces;
 
 const TIME_BUCKETS: &[f64] =
     &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 120.0, 300.0];

@@ -51,6 +51,21 @@ async fn batches_chunks_and_splits(model: Served<'_>, unified: &Api) {
         assert_same_bits(&cluster, &requests, &references, setup).await;
         assert!(cluster.metric("decode", "baton_handoffs_pulled_total").await > 0, "{setup}");
         assert_some_drafts_were_right_and_some_wrong(&cluster).await;
+        assert_scoring_repeats_a_rollout(&cluster).await;
+    }
+}
+
+/// An answer that is sent back within a prompt gets the logprobs that it was sampled with.
+async fn assert_scoring_repeats_a_rollout(cluster: &Api) {
+    let (start, len) = (prompt(8, 21), 30);
+    let rollout = cluster.generate(&sampled(&start, len)).await;
+    let answer: Vec<u32> = serde_json::from_value(rollout["output_ids"].clone()).unwrap();
+    let scoring = with(sampled(&[&start[..], &answer].concat(), 0), json!({"logprob_start_len": 0}));
+    let scored = cluster.generate(&scoring).await;
+    for kind in ["token", "top"] {
+        let scores = &scored["meta_info"][format!("input_{kind}_logprobs")].as_array().unwrap()[start.len()..];
+        assert_eq!(json!(scores), rollout["meta_info"][format!("output_{kind}_logprobs")]);
+        assert_eq!(scores.len(), len);
     }
 }
 
