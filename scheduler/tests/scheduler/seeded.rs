@@ -132,7 +132,7 @@ fn random_request(rng: &mut SmallRng) -> Request {
             min_tokens: 0,
         },
         prompt_scoring: rng.random_bool(0.2).then(|| PromptScoring { from: rng.random_range(1..30), top: 0 }),
-        grammar: rng.random_bool(0.2).then(any_grammar),
+        grammar: rng.random_bool(0.3).then(any_grammar),
         ..Request::default()
     }
 }
