@@ -14,6 +14,17 @@ use smallvec::SmallVec;
 
 pub use self::validate::{Limits, PoolSize};
 
+/// The most tokens that one logits request can ask the logprobs of.
+pub const MAX_ASKED_TOKENS: usize = 1024;
+
+/// Names one of the sets of weights that a back end has. The default is the set that it started with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct WeightsId(pub u32);
+
+/// Names one of the LoRA adapters that a back end has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct AdapterId(pub u32);
+
 /// The work of one step. It may have trailer writes and no chunks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
@@ -21,6 +32,8 @@ pub struct Batch {
     pub chunks: Vec<Chunk>,
     /// Pages whose trailers are written in this step, layer by layer, after the chunks' K and V are stored.
     pub trailer_writes: Vec<TrailerWrite>,
+    /// The weights that the whole step runs under. They must be installed, even if there are no chunks.
+    pub weights: WeightsId,
 }
 
 impl Batch {
@@ -55,6 +68,8 @@ pub struct Chunk {
     pub pages: Arc<PerGroup<Vec<PageId>>>,
     /// The rows whose logits are needed, in ascending order.
     pub logits_requests: LogitsRequests,
+    /// The adapter of its rows. Other chunks of the batch may have another, or none.
+    pub adapter: Option<AdapterId>,
 }
 
 /// Nearly every chunk has one logits request, which then needs no allocation.
@@ -112,6 +127,8 @@ pub struct LogitsRequest {
     pub next_token: NextToken,
     /// `Some(k)` asks for the token's logprob and the `k` likeliest tokens, all from the unadjusted logits.
     pub logprobs: Option<u32>,
+    /// With `logprobs`, asks for the logprobs of these tokens too. There are at most [`MAX_ASKED_TOKENS`], in any order.
+    pub token_ids: Option<Arc<[TokenId]>>,
 }
 
 /// Where the token of a logits request comes from.

@@ -4,7 +4,7 @@
 use baton_hicache::{PageId, PerGroup, Retention};
 use baton_request::TokenId;
 
-use crate::{Batch, Chunk, Input, NextToken, SamplingParams};
+use crate::{Batch, Chunk, Input, MAX_ASKED_TOKENS, NextToken, SamplingParams};
 
 /// What a batch must fit.
 #[derive(Clone, Debug)]
@@ -122,6 +122,9 @@ impl Chunk {
             require((request.row as usize) < self.rows(), || {
                 format!("a chunk has no row {} for a logits request", request.row)
             })?;
+            let asked = request.token_ids.as_deref().unwrap_or_default();
+            require(asked.len() <= MAX_ASKED_TOKENS, || format!("a logits request asks for {} tokens", asked.len()))?;
+            asked.iter().try_for_each(|&token| check_token(token, limits.vocab))?;
             match &request.next_token {
                 NextToken::Given(token) => check_token(*token, limits.vocab),
                 NextToken::Sampled(params) => check_params(params, limits.vocab),
@@ -179,7 +182,13 @@ mod tests {
 
     fn chunk(start: u32, rows: usize, pages: &[u32]) -> Chunk {
         let pages = PerGroup::from_iter([pages.iter().copied().map(PageId).collect()]).into();
-        Chunk { start, input: Input::Known(vec![1; rows]), pages, logits_requests: LogitsRequests::new() }
+        Chunk {
+            start,
+            input: Input::Known(vec![1; rows]),
+            pages,
+            logits_requests: LogitsRequests::new(),
+            adapter: None,
+        }
     }
 
     fn write(page: u32, rows: u32) -> TrailerWrite {
@@ -189,7 +198,7 @@ mod tests {
     #[test]
     fn a_page_that_is_written_has_one_user() {
         let verdict = |chunks: &[Chunk], trailer_writes: &[TrailerWrite]| {
-            Batch { chunks: chunks.to_vec(), trailer_writes: trailer_writes.to_vec() }
+            Batch { chunks: chunks.to_vec(), trailer_writes: trailer_writes.to_vec(), weights: Default::default() }
                 .validate(&limits())
                 .err()
                 .unwrap_or_default()
@@ -211,7 +220,10 @@ mod tests {
         let mut limits = limits();
         limits.pools[0].retention = Retention::Snapshot;
         let verdict = |chunks: &[Chunk]| {
-            Batch { chunks: chunks.to_vec(), trailer_writes: Vec::new() }.validate(&limits).err().unwrap_or_default()
+            Batch { chunks: chunks.to_vec(), trailer_writes: Vec::new(), weights: Default::default() }
+                .validate(&limits)
+                .err()
+                .unwrap_or_default()
         };
         assert_eq!(verdict(&[chunk(0, 9, &[0, 0, 1]), chunk(4, 5, &[2, 0, 3]), chunk(4, 1, &[2, 4])]), "");
         // Neither reads the entry before its live state.
@@ -234,10 +246,16 @@ mod tests {
     #[test]
     fn deferred_params_are_checked_when_they_have_arrived() {
         let deferred = DeferredParams::default();
-        let request = LogitsRequest { row: 0, next_token: NextToken::Deferred(deferred.clone()), logprobs: None };
+        let request = LogitsRequest {
+            row: 0,
+            next_token: NextToken::Deferred(deferred.clone()),
+            logprobs: None,
+            token_ids: None,
+        };
         let batch = Batch {
             chunks: vec![Chunk { logits_requests: [request].into(), ..chunk(0, 1, &[1]) }],
             trailer_writes: Vec::new(),
+            weights: Default::default(),
         };
         assert_eq!(batch.validate(&limits()), Ok(()));
         deferred.set(SamplingParams {

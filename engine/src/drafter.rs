@@ -107,7 +107,7 @@ impl Drafter {
                 self.backend.write(buffers.input, &Vec::from_iter(rows).concat())?;
             }
             let chunks = active.iter().map(|&(at, _)| self.chunk(&jobs[at], &drafts[at])).collect();
-            let batch = Batch { chunks, trailer_writes: Vec::new() };
+            let batch = Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() };
             let (mut sampled, mut end, mut next) = (step(&mut *self.backend, &batch)?.into_iter(), 0, Vec::new());
             for ((at, _), chunk) in active.into_iter().zip(&batch.chunks) {
                 end += chunk.rows();
@@ -134,10 +134,15 @@ impl Drafter {
             let tokens = Vec::from_iter(draft[first..].iter().map(|token| token.id));
             (job.start + job.tokens.len() + first, Input::Speculative { draft_len: tokens.len() as u32, tokens })
         };
-        let mut chunk =
-            Chunk { start: start as u32, input, pages: Arc::default(), logits_requests: Default::default() };
+        let mut chunk = Chunk {
+            start: start as u32,
+            input,
+            pages: Arc::default(),
+            logits_requests: Default::default(),
+            adapter: None,
+        };
         let (next_token, logprobs) = (NextToken::Sampled(SamplingParams::GREEDY), Some(self.top_logprobs));
-        let request = LogitsRequest { row: chunk.rows() as u32 - 1, next_token, logprobs };
+        let request = LogitsRequest { row: chunk.rows() as u32 - 1, next_token, logprobs, token_ids: None };
         chunk.logits_requests.extend((job.most > 0).then_some(request));
 
         // The entries of the states that the chunk starts from and ends with.

@@ -61,7 +61,12 @@ mod tests {
     fn an_answer_is_cut_off_only_if_it_is_not_read() {
         let budget = Budget::new(Limits { reply_bytes: 1 << 20, ..Limits::default() });
         let (output, mut receiver) = channel(budget.share(ClientId(1)).hold(MemoryPool::Replies));
-        let token = Event::Token(Scored { id: 1, logprob: None, top: vec![Logprob { id: 2, logprob: 0.0 }; 128] });
+        let token = Event::Token(Scored {
+            id: 1,
+            logprob: None,
+            top: vec![Logprob { id: 2, logprob: 0.0 }; 128],
+            asked: Vec::new(),
+        });
         let mut next = || match receiver.poll_next(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(event) => event,
             Poll::Pending => None,

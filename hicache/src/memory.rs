@@ -114,6 +114,19 @@ pub trait KvMemory: Send + Sync {
     /// Has the system back the first `pages` pages now, so that their first use is not slowed. It changes no byte.
     fn populate(&self, _pages: usize) {}
 
+    /// Gives its physical memory back to the system, and keeps its addresses. Releasing it twice does no harm.
+    ///
+    /// # Safety
+    /// No step, copy, check or transfer may use the arena from now until [`resume`](Self::resume) has succeeded.
+    unsafe fn release(&self) -> io::Result<()> {
+        Err(io::Error::new(io::ErrorKind::Unsupported, "this KV pool cannot give its memory back"))
+    }
+
+    /// Makes a released arena usable again. Its pages then hold anything. It does nothing to one that is not released.
+    fn resume(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Prepares `host`, which has this arena's layout, for [`copy_pages`](Self::copy_pages). A device page-locks it, for
     /// as long as this arena lives.
     fn pin(&self, _host: &Arc<HostArena>) -> io::Result<()> {

@@ -3,10 +3,12 @@
 use std::net::TcpStream;
 use std::sync::Arc;
 
-use baton_batch::{Batch, Limits, PoolSize};
+use baton_batch::{AdapterId, Batch, Limits, PoolSize, WeightsId};
 use baton_hicache::{KvMemory, PerGroup};
 use baton_program::{BufferId, Program, ProgramError, Split, WeightError};
 use baton_request::Scored;
+
+use crate::{Loader, Prepared};
 
 /// A device with one rank's program, weights, buffers and KV arenas.
 ///
@@ -19,7 +21,7 @@ pub trait Backend: Send {
     /// Says what the back end runs on, for the log.
     fn describe(&self) -> String;
 
-    /// Bytes that the matrices take, as the back end has packed them.
+    /// Bytes that the matrices of every installed set of weights take, as the back end has packed them.
     fn weight_bytes(&self) -> usize;
 
     /// Allocates an arena for each of the program's cache groups, once. `pages` are their sizes, the scratch page included.
@@ -32,6 +34,23 @@ pub trait Backend: Send {
     /// After it, every rank must be given the same batches in the same order. A step that needs a rank that has gone
     /// fails with [`BackendError::Device`].
     fn join(&mut self, ranks: ProcessGroup) -> Result<(), BackendError>;
+
+    /// What prepares further weights and adapters for this back end. It may outlive the back end.
+    fn loader(&self) -> Arc<dyn Loader>;
+
+    /// Lets later steps run under `weights`, which this back end's loader made. It fails if `id` is in use.
+    ///
+    /// This and the next three calls do no slow work, and leave the steps in flight as they are.
+    fn install_weights(&mut self, id: WeightsId, weights: Prepared) -> Result<(), BackendError>;
+
+    /// Lets the chunks of later steps have `adapter`, which this back end's loader made. It fails if `id` is in use.
+    fn install_adapter(&mut self, id: AdapterId, adapter: Prepared) -> Result<(), BackendError>;
+
+    /// Takes out a set of weights, even the first or the only one. The caller frees it by dropping it, on any thread.
+    fn remove_weights(&mut self, id: WeightsId) -> Option<Prepared>;
+
+    /// Takes out an adapter, in the same way.
+    fn remove_adapter(&mut self, id: AdapterId) -> Option<Prepared>;
 
     /// From now on, a step runs only the program's operations that have these indices, in this order. Tests and
     /// benchmarks use it to run one kernel alone.
@@ -46,8 +65,9 @@ pub trait Backend: Send {
     /// Plans `batch` on the host and runs the program over it. Steps run in the order of these calls. A back end may
     /// return before the step has run, and call back from another thread.
     ///
-    /// A batch that fails [`Batch::validate`] fails its step. In the last stage, a batch with deferred sampling
-    /// parameters blocks the call until they have come, once the rest of the pass is under way.
+    /// A batch that fails [`Batch::validate`], or names weights or an adapter that is not installed, fails its step. In
+    /// the last stage, a batch with deferred sampling parameters blocks the call until they have come, once the rest of
+    /// the pass is under way.
     fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone);
 }
 
@@ -86,7 +106,7 @@ pub(crate) fn wait_for_params(batch: &Batch, program: &Program) -> Result<(), Ba
     batch.wait_for_params(program.vocab.width()).map_err(bad_batch)
 }
 
-fn bad_batch(cause: String) -> BackendError {
+pub(crate) fn bad_batch(cause: String) -> BackendError {
     BackendError::Device(format!("a batch cannot be run: {cause}"))
 }
 

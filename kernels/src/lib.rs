@@ -8,7 +8,10 @@ mod backend;
 mod ceilings;
 pub mod cpu;
 pub mod cuda;
+#[allow(dead_code, reason = "no back end installs anything yet")]
+mod loader;
 pub mod reference;
 
 pub use backend::{Backend, BackendError, Capacity, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
 pub use ceilings::Ceilings;
+pub use loader::{FindImage, Loader, Prepared};

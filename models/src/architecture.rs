@@ -2,7 +2,7 @@
 
 use baton_checkpoint::{Object, QuantizationConfig};
 use baton_hicache::Retention;
-use baton_program::{CacheGroup, KvType, Op, Program, Quantizer, Split, SplitError};
+use baton_program::{CacheGroup, KvType, Op, Program, Quantizer, RoutesGroup, Split, SplitError};
 
 use crate::Result;
 use crate::builder::Builder;
@@ -81,6 +81,20 @@ impl Architecture {
     /// The same model, with its keys, values and latents cached as `kv_type`.
     pub fn with_kv_type(self, kv_type: KvType) -> Self {
         Self { whole: self.whole.with_kv_type(kv_type), kv_type, ..self }
+    }
+
+    /// The same model, which caches the experts that each token is routed to in a further group.
+    pub fn with_routes(self) -> Result<Self> {
+        Err(self.unsupported("routes cannot be cached".to_owned()))
+    }
+
+    /// The group that [`with_routes`](Self::with_routes) added.
+    pub fn routes(&self) -> Option<RoutesGroup> {
+        self.whole.routes()
+    }
+
+    pub(crate) fn unsupported(&self, why: String) -> baton_checkpoint::CheckpointError {
+        self.json.invalid(why)
     }
 
     /// How its keys, values and latents are cached.

@@ -107,6 +107,7 @@ impl Settings<'_> {
                 logit_bias: _,
                 choice_bias: _,
                 expert_scales: _,
+                store: _,
                 output: _,
             }) => {
                 let choice = [groups, kept_groups, top_k, renormalize.into(), (scoring == Scoring::Sigmoid).into()];

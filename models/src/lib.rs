@@ -12,13 +12,16 @@ mod config;
 mod families;
 mod fingerprint;
 mod layers;
+mod lora;
 mod model;
 mod mtp;
 mod quantization;
 mod rope;
 
 pub use architecture::Architecture;
+pub use baton_program::RoutesGroup;
 pub use config::Config;
+pub use lora::Lora;
 pub use model::{Model, locate, locate_architecture};
 pub use mtp::Mtp;
 pub use quantization::quantization_names;

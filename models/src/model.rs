@@ -79,6 +79,16 @@ impl Model {
         Self { architecture: self.architecture.with_kv_type(kv_type), ..self }
     }
 
+    /// The same model, which caches the experts that each token is routed to in a further group.
+    pub fn with_routes(self) -> Result<Self> {
+        Ok(Self { architecture: self.architecture.with_routes()?, ..self })
+    }
+
+    /// Checks that the weights of `other` can take the place of its own. An error names the first difference.
+    pub fn check_same_architecture(&self, other: &Model) -> Result<()> {
+        Err(other.architecture.unsupported("architectures cannot be compared".to_owned()))
+    }
+
     /// What it computes.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture

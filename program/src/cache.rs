@@ -20,6 +20,10 @@ pub enum CacheKind {
     IndexKeys { pool: usize },
     /// The state of a recurrent layer. The heads of its group are the value heads.
     Recurrent(RecurrentState),
+    /// The `top_k` experts of each token, in one head. Rows follow each other, and each has the ids in ascending order as
+    /// little-endian u16, and then zeros up to `4 * head_dim` bytes.
+    #[allow(missing_docs, reason = "the variant's text names it")]
+    Routes { top_k: usize },
 }
 
 /// One rank's part of a cache group: attention layers that have the same kind and heads, and keep the same tokens.

@@ -5,6 +5,7 @@
 //! - Kernels trust a program that has passed [`Program::check`].
 //! - [`WeightFormat`] alone knows how a checkpoint stores a weight.
 
+mod adapter;
 mod buffer;
 mod cache;
 mod check;
@@ -17,12 +18,14 @@ mod program;
 mod quantization;
 mod quantizer;
 mod rope;
+mod routes;
 mod split;
 mod state;
 mod tensor;
 mod value_heads;
 mod weights;
 
+pub use adapter::{AdaptedMatrix, AdaptedPart, Adapter, MAX_LORA_RANK};
 pub use buffer::{Buffer, BufferId, Columns, Precision};
 pub use cache::{CacheGroup, CacheKind};
 pub use check::ProgramError;
@@ -44,6 +47,7 @@ pub use quantization::{
 };
 pub use quantizer::{NONLINEAR_VALUES, Quantizer};
 pub use rope::{Rope, RopeId};
+pub use routes::{RouteStore, RoutesGroup};
 pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};
 pub use state::{CONVOLUTION_TAPS, RecurrentState};
 pub use tensor::Tensor;

@@ -121,12 +121,14 @@ pub struct Scored {
     pub logprob: Option<f32>,
     /// The top logprobs, likeliest first. Ties go to the lowest id.
     pub top: Vec<Logprob>,
+    /// The logprobs of the tokens that were asked for by id, in that order. They are always finite.
+    pub asked: Vec<f32>,
 }
 
 impl Scored {
     /// Its size in memory.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + size_of_val(&*self.top)
+        size_of::<Self>() + size_of_val(&*self.top) + size_of_val(&*self.asked)
     }
 }
 

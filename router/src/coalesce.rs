@@ -67,7 +67,7 @@ mod tests {
     #[tokio::test]
     async fn events_that_another_task_hands_over_one_by_one_are_ready_together_and_dropping_ends_it() {
         let (sender, mut receiver) = mpsc::channel(1);
-        let token = |id| Event::Token(Scored { id, logprob: None, top: Vec::new() });
+        let token = |id| Event::Token(Scored { id, logprob: None, top: Vec::new(), asked: Vec::new() });
         let source = tokio::spawn(async move {
             for id in 0..10 {
                 sender.send(token(id)).await.unwrap();

@@ -66,7 +66,7 @@ fn submission(id: u64, rng: &mut SmallRng) -> Event {
 }
 
 fn report(order: &Order, rng: &mut SmallRng) -> Event {
-    let token = |_| Scored { id: rng.random_range(0..VOCAB - 1), logprob: None, top: Vec::new() };
+    let token = |_| Scored { id: rng.random_range(0..VOCAB - 1), logprob: None, top: Vec::new(), asked: Vec::new() };
     let outcome = match &order.command {
         Command::Step { batch, .. } => Outcome::Sampled(batch.logits_requests().map(token).collect()),
         Command::Check(..) => Outcome::Bad(Vec::new()),

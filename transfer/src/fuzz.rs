@@ -92,8 +92,12 @@ mod tests {
             2 => codec::encode(&ToDecode::Ready(Ready { pages: 0..number(rng), layers: number(rng)..number(rng) })),
             3 => {
                 let other = |rng: &mut SmallRng| Logprob { id: number(rng), logprob: f32::from_bits(rng.random()) };
-                let scored =
-                    |rng: &mut SmallRng| Scored { id: number(rng), logprob: Some(rng.random()), top: list(rng, other) };
+                let scored = |rng: &mut SmallRng| Scored {
+                    id: number(rng),
+                    logprob: Some(rng.random()),
+                    top: list(rng, other),
+                    asked: Vec::new(),
+                };
                 codec::encode(&ToDecode::Scores(list(rng, scored)))
             }
             4 => codec::encode(&ToDecode::Revoked(text(rng))),

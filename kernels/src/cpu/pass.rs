@@ -319,7 +319,7 @@ impl<V: Vector> Pass<'_, V> {
         self.multiply(slab.len(), to, head, logits_grid.starting_at(self.cpu.program.own_vocab().start), None);
         self.all_gather(logits_grid, slab.len(), logits.width, |program, position, _| program.vocab.shard(position))?;
         let first = self.scored.len();
-        self.scored.resize(first + slab.len(), Scored { id: 0, logprob: None, top: Vec::new() });
+        self.scored.resize(first + slab.len(), Scored { id: 0, logprob: None, top: Vec::new(), asked: Vec::new() });
         let (scored, rows) = (SendPtr(self.scored[first..].as_mut_ptr()), &self.plan.rows);
         self.cpu.pool.run(slab.len(), 1, &|indices| {
             for index in indices {

@@ -39,7 +39,12 @@ pub fn sample_and_score<V: Vector>(logits: &mut [f32], request: &LogitsRequest, 
         NextToken::Sampled(params) => row.adjust_and_sample::<V>(params, position),
         NextToken::Deferred(deferred) => row.adjust_and_sample::<V>(deferred.wait(), position),
     };
-    Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(logit, max, log_total)), top }
+    Scored {
+        id: id as TokenId,
+        logprob: log_total.map(|log_total| logprob(logit, max, log_total)),
+        top,
+        asked: Vec::new(),
+    }
 }
 
 fn id_of(rank: u64) -> usize {

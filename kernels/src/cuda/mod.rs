@@ -232,6 +232,26 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn loader(&self) -> Arc<dyn crate::Loader> {
+        Arc::new(crate::loader::NoLoader)
+    }
+
+    fn install_weights(&mut self, _: baton_batch::WeightsId, _: crate::Prepared) -> Result<(), BackendError> {
+        Err(crate::loader::cannot_load())
+    }
+
+    fn install_adapter(&mut self, _: baton_batch::AdapterId, _: crate::Prepared) -> Result<(), BackendError> {
+        Err(crate::loader::cannot_load())
+    }
+
+    fn remove_weights(&mut self, _: baton_batch::WeightsId) -> Option<crate::Prepared> {
+        None
+    }
+
+    fn remove_adapter(&mut self, _: baton_batch::AdapterId) -> Option<crate::Prepared> {
+        None
+    }
+
     fn select_ops(&mut self, indices: &[usize]) {
         let steps = self.steps.as_mut().expect("the arenas are allocated before operations are selected");
         steps.set_ops(indices.iter().map(|&index| self.loaded.program.ops[index].clone()).collect());

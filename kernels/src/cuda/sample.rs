@@ -104,6 +104,7 @@ impl ResultLayout {
             id,
             logprob: alternatives.map(|_| logprob),
             top: others.by_ref().take(alternatives.unwrap_or(0) as usize).collect(),
+            asked: Vec::new(),
         };
         chosen.iter().map(pair).zip(&self.0).map(scored).collect()
     }

@@ -317,6 +317,26 @@ impl Backend for Reference {
         unreachable!("a lone rank joins no process group")
     }
 
+    fn loader(&self) -> Arc<dyn crate::Loader> {
+        Arc::new(crate::loader::NoLoader)
+    }
+
+    fn install_weights(&mut self, _: baton_batch::WeightsId, _: crate::Prepared) -> Result<(), BackendError> {
+        Err(crate::loader::cannot_load())
+    }
+
+    fn install_adapter(&mut self, _: baton_batch::AdapterId, _: crate::Prepared) -> Result<(), BackendError> {
+        Err(crate::loader::cannot_load())
+    }
+
+    fn remove_weights(&mut self, _: baton_batch::WeightsId) -> Option<crate::Prepared> {
+        None
+    }
+
+    fn remove_adapter(&mut self, _: baton_batch::AdapterId) -> Option<crate::Prepared> {
+        None
+    }
+
     fn select_ops(&mut self, indices: &[usize]) {
         self.ops = indices.iter().map(|&index| self.program.ops[index].clone()).collect();
     }

@@ -25,13 +25,15 @@ pub fn sample_and_score(logits: &[f32], request: &LogitsRequest, position: u32) 
         NextToken::Sampled(params) => sample_token(logits.clone(), params, position),
         NextToken::Deferred(deferred) => sample_token(logits.clone(), deferred.wait(), position),
     };
-    let Some(alternatives) = request.logprobs else { return Scored { id, logprob: None, top: Vec::new() } };
+    let Some(alternatives) = request.logprobs else {
+        return Scored { id, logprob: None, top: Vec::new(), asked: Vec::new() };
+    };
     let ranked = ranked(&logits);
     let max = logits[ranked[0]];
     let log_total = log_total(logits.iter().map(|&logit| weight(logit, max, LOG2_E)).sum());
     let score = |id: usize| Logprob { id: id as TokenId, logprob: logprob(logits[id], max, log_total) };
     let top = ranked.into_iter().take(alternatives as usize).map(score).collect();
-    Scored { id, logprob: Some(score(id as usize).logprob), top }
+    Scored { id, logprob: Some(score(id as usize).logprob), top, asked: Vec::new() }
 }
 
 fn sample_token(mut logits: Vec<f32>, params: &SamplingParams, position: u32) -> TokenId {

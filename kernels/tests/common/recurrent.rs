@@ -83,7 +83,7 @@ pub fn finished_states(
     let pages =
         |state| (0..rig.arenas.len()).map(|group| if group == STATE { state } else { PageId::SCRATCH }).collect();
     let trailer_writes = states.map(|state| TrailerWrite { pages: pages(state), rows: 1, tag }).collect();
-    rig.issue(&Batch { chunks: Vec::new(), trailer_writes })();
+    rig.issue(&Batch { chunks: Vec::new(), trailer_writes, weights: Default::default() })();
     assert!(rig.bytes(STATE, PageId::SCRATCH).iter().all(|&byte| byte == 0xff), "the scratch page was written");
     let page = |entry| {
         let bytes = rig.bytes(STATE, rig.page(sequence, entry)[STATE]);

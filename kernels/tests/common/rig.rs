@@ -68,7 +68,13 @@ impl<B: Backend> Rig<B> {
 
     /// In its tables, the scratch page stands for each page that none of its tokens attends to.
     pub fn chunk(&self, sequence: usize, start: usize, input: Input, requests: Vec<LogitsRequest>) -> Chunk {
-        let mut chunk = Chunk { start: start as u32, input, pages: Arc::default(), logits_requests: requests.into() };
+        let mut chunk = Chunk {
+            start: start as u32,
+            input,
+            pages: Arc::default(),
+            logits_requests: requests.into(),
+            adapter: None,
+        };
         let page_tokens = self.model.capacity.page_tokens;
         for (number, group) in self.model.program.caches.iter().enumerate() {
             let gone = (start + 1).saturating_sub(group.retention.visible_tokens()) / page_tokens;
@@ -112,12 +118,15 @@ impl<B: Backend> Rig<B> {
     }
 
     pub fn run(&mut self, chunks: Vec<Chunk>) -> Vec<Scored> {
-        self.issue(&Batch { chunks, trailer_writes: Vec::new() })()
+        self.issue(&Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() })()
     }
 
     /// Why a step of these chunks fails.
     pub fn refusal(&mut self, chunks: Vec<Chunk>) -> String {
-        self.start(&Batch { chunks, trailer_writes: Vec::new() })().0.unwrap_err().to_string()
+        self.start(&Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() })()
+            .0
+            .unwrap_err()
+            .to_string()
     }
 
     pub fn bytes(&self, group: usize, page: PageId) -> Vec<u8> {

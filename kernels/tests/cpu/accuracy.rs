@@ -121,7 +121,7 @@ fn logprobs_are_close_to_log_softmax() {
     let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
     let scored = sample::sample_and_score(
         &logits,
-        &LogitsRequest { row: 0, next_token: NextToken::Given(9), logprobs: Some(50_000) },
+        &LogitsRequest { row: 0, next_token: NextToken::Given(9), logprobs: Some(50_000), token_ids: None },
         0,
     );
     assert_close(scored.logprob.unwrap(), f64::from(logits[9]) - log_total, 4e-6);

@@ -98,7 +98,7 @@ fn finished_pages_have_the_references_bytes_and_none_of_an_earlier_owners() {
     fn finish(mut rig: Rig<impl Backend>, is_dirty: bool) -> Vec<Vec<u8>> {
         let run = |rig: &mut Rig<_>, tokens, trailer_writes| {
             let chunks = vec![rig.chunk(0, 0, Input::Known(tokens), Vec::new())];
-            rig.issue(&Batch { chunks, trailer_writes })();
+            rig.issue(&Batch { chunks, trailer_writes, weights: Default::default() })();
         };
         let (earlier, tokens) = (rig.model.tokens(64, 1), rig.model.tokens(38, 0));
         if is_dirty {

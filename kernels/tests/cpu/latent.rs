@@ -75,7 +75,11 @@ fn finished_pages_of_both_groups_have_the_references_bytes_and_are_reported_afte
     fn finish(mut rig: Rig<impl Backend>) -> Vec<Vec<u8>> {
         let chunks = vec![rig.chunk(0, 0, Input::Known(rig.model.tokens(22, 0)), Vec::new())];
         let write = |(index, rows)| TrailerWrite { pages: rig.page(0, index), rows, tag: Tag([7; 16]) };
-        let (result, progress) = rig.start(&Batch { chunks, trailer_writes: [(0, 16), (1, 6)].map(write).into() })();
+        let (result, progress) = rig.start(&Batch {
+            chunks,
+            trailer_writes: [(0, 16), (1, 6)].map(write).into(),
+            weights: Default::default(),
+        })();
         assert_eq!((result, progress), (Ok(Vec::new()), vec![1, 2, 3]));
         for (index, group) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
             let bytes = rig.bytes(group, rig.page(0, index)[group]);

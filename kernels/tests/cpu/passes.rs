@@ -25,7 +25,7 @@ pub struct Text {
 }
 
 pub fn logits_request(row: usize) -> LogitsRequest {
-    LogitsRequest { row: row as u32, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(128) }
+    LogitsRequest { row: row as u32, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(128), token_ids: None }
 }
 
 impl Text {
@@ -156,7 +156,7 @@ fn a_trailer_write_leaves_the_scratch_page_alone() {
         tag: Tag([1; 16]),
     };
     let trailer_writes = (0..20).map(write).collect();
-    rig.issue(&Batch { chunks: Vec::new(), trailer_writes })();
+    rig.issue(&Batch { chunks: Vec::new(), trailer_writes, weights: Default::default() })();
     assert!(rig.bytes(1, PageId::SCRATCH).iter().all(|&byte| byte == 0xff));
 }
 
@@ -186,8 +186,9 @@ fn a_sampled_input_is_the_token_that_the_step_before_sampled() {
 fn finished_pages(mut rig: Rig<impl Backend>, text: &Text) -> Vec<Vec<u8>> {
     let write = |(index, rows)| TrailerWrite { pages: rig.page(0, index), rows, tag: Tag([rows as u8; 16]) };
     let (writes, (chunk, _)) = ([(0, 16), (1, 5)].map(write), text.chunk(&rig, 0, 0..21, 100));
-    rig.issue(&Batch { chunks: vec![chunk], trailer_writes: writes[..1].to_vec() })();
-    let alone = rig.start(&Batch { chunks: Vec::new(), trailer_writes: writes[1..].to_vec() })();
+    rig.issue(&Batch { chunks: vec![chunk], trailer_writes: writes[..1].to_vec(), weights: Default::default() })();
+    let alone =
+        rig.start(&Batch { chunks: Vec::new(), trailer_writes: writes[1..].to_vec(), weights: Default::default() })();
     assert_eq!(alone, (Ok(Vec::new()), vec![1, 2]));
     let mut pages = Vec::new();
     for (write, group) in writes.iter().flat_map(|write| (0..2).map(move |group| (write, group))) {

@@ -75,7 +75,8 @@ fn check_texts(mut rig: Rig<Cpu>, split: Split, texts: &[Text; 2]) -> BTreeMap<(
     }
     let pages = rig.page(0, 3);
     let write = TrailerWrite { pages: pages.clone(), rows: 12, tag: Tag([7; 16]) };
-    let (result, progress) = rig.start(&Batch { chunks: Vec::new(), trailer_writes: vec![write] })();
+    let (result, progress) =
+        rig.start(&Batch { chunks: Vec::new(), trailer_writes: vec![write], weights: Default::default() })();
     assert!(result == Ok(Vec::new()) && progress.iter().map(|done| done - 1).eq(split.layers(4)));
     rig.tiles(&pages)
 }
@@ -231,7 +232,7 @@ fn a_rank_sleeps_while_it_waits_and_fails_without_announcing_a_layer_when_the_ot
                 return;
             }
             let chunks = vec![rig.chunk(0, 0, Input::Known(vec![1]), vec![logits_request(0)])];
-            let batch = Batch { chunks, trailer_writes: Vec::new() };
+            let batch = Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() };
             waiter.set(std::fs::canonicalize("/proc/thread-self/stat").unwrap()).unwrap();
             let (Err(BackendError::Device(message)), progress) = rig.start(&batch)() else {
                 panic!("the step did not fail")

@@ -102,7 +102,8 @@ fn a_program_that_would_reach_outside_its_buffers_or_weights_is_refused() {
 fn a_batch_that_reaches_outside_the_buffers_fails_its_step() {
     let mut rig = on_cpu(&Model::plain(SIZES), Isa::Portable, 1, 16);
     let good = rig.chunk(0, 0, Input::Known(vec![1, 2]), Vec::new());
-    let requests = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
+    let requests =
+        |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None, token_ids: None }];
     let cases = [
         (Chunk { input: Input::Known(vec![10]), ..good.clone() }, "token 10"),
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),

@@ -29,7 +29,7 @@ const BAN: f32 = f32::NEG_INFINITY;
 fn sampled_id(logits: &[f32], params: SamplingParams, position: u32) -> usize {
     sample::sample_and_score(
         logits,
-        &LogitsRequest { row: 0, next_token: NextToken::Sampled(params), logprobs: None },
+        &LogitsRequest { row: 0, next_token: NextToken::Sampled(params), logprobs: None, token_ids: None },
         position,
     )
     .id as usize
@@ -94,7 +94,11 @@ fn logprobs_ignore_the_sampling_parameters() {
         ..UNFILTERED
     };
     let score = |next_token| {
-        sample::sample_and_score(&ODDS.map(f32::ln), &LogitsRequest { row: 0, next_token, logprobs: Some(2) }, 0)
+        sample::sample_and_score(
+            &ODDS.map(f32::ln),
+            &LogitsRequest { row: 0, next_token, logprobs: Some(2), token_ids: None },
+            0,
+        )
     };
     assert_eq!(score(NextToken::Sampled(params)), score(NextToken::Given(2)));
 }
@@ -117,7 +121,12 @@ fn random_request(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
     };
     let next_token =
         if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(params) };
-    LogitsRequest { row: 0, next_token, logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
+    LogitsRequest {
+        row: 0,
+        next_token,
+        logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap(),
+        token_ids: None,
+    }
 }
 
 /// Serves each request from the logits of a sequence that is the one token 0. A page must hold one token.
@@ -171,7 +180,7 @@ fn a_row_with_no_usable_logit_gives_the_first_token_and_finite_logprobs() {
     for logit in [f32::NAN, BAN] {
         let scored = sample::sample_and_score(
             &[logit; 3],
-            &LogitsRequest { row: 0, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(1) },
+            &LogitsRequest { row: 0, next_token: NextToken::Sampled(UNFILTERED), logprobs: Some(1), token_ids: None },
             0,
         );
         assert_eq!((scored.id, scored.logprob, scored.top[0].logprob), (0, Some(f32::MIN), f32::MIN));

@@ -24,7 +24,11 @@ fn with_type(mut model: Model, kv_type: KvType, tokens: usize) -> Model {
 /// Runs the selected stores on `rows` tokens, finishes their page, and gives its tiles in the first group.
 fn finished_tiles(rig: &mut Rig<Cuda>, rows: usize) -> Vec<Vec<u8>> {
     let write = TrailerWrite { pages: rig.page(0, 0), rows: rows as u32, tag: Tag([7; 16]) };
-    rig.issue(&Batch { chunks: vec![rig.rows(0, 0, rows)], trailer_writes: vec![write.clone()] })();
+    rig.issue(&Batch {
+        chunks: vec![rig.rows(0, 0, rows)],
+        trailer_writes: vec![write.clone()],
+        weights: Default::default(),
+    })();
     let (page, layout) = (rig.bytes(0, write.pages[0]), rig.layout(0));
     assert_eq!(trailer::check(layout, write.tag, 0, &page), Ok(()));
     page.chunks(layout.tile_bytes()).map(|tile| tile[..layout.body_bytes()].to_vec()).collect()

@@ -76,7 +76,11 @@ fn the_indexer_selects_what_the_reference_does_among_many_ties_and_its_pages_are
     rig.backend.write(op.weights, &projected).unwrap();
     rig.select(|op| matches!(op, Op::LatentStore(_)));
     let write = TrailerWrite { pages: rig.page(0, TOKENS / 16), rows: TOKENS as u32 % 16, tag: Tag([7; 16]) };
-    rig.issue(&Batch { chunks: vec![rig.rows(0, 0, TOKENS)], trailer_writes: vec![write.clone()] })();
+    rig.issue(&Batch {
+        chunks: vec![rig.rows(0, 0, TOKENS)],
+        trailer_writes: vec![write.clone()],
+        weights: Default::default(),
+    })();
     for (group, &page) in write.pages.iter().enumerate() {
         let tile = rig.bytes(group, page);
         assert_eq!(trailer::check(rig.layout(group), write.tag, 0, &tile), Ok(()));

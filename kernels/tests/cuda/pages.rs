@@ -107,7 +107,8 @@ fn trailer_writes_with_no_chunks_write_what_the_host_would_and_touch_no_other_pa
             rows: (page_tokens - index % page_tokens) as u32,
             tag: Tag(std::array::from_fn(|at| (16 * index + at) as u8)),
         };
-        let mut batch = Batch { chunks: Vec::new(), trailer_writes: (0..11).map(write).collect() };
+        let mut batch =
+            Batch { chunks: Vec::new(), trailer_writes: (0..11).map(write).collect(), weights: Default::default() };
         // These pages have left the window.
         batch.trailer_writes[..2].iter_mut().for_each(|write| write.pages[1] = PageId::SCRATCH);
         let mut expected = Vec::new();
@@ -143,7 +144,11 @@ fn the_layers_that_progress_names_can_be_read_and_pass_their_check_before_the_st
     // The second step replays graphs.
     for sequence in 0..2 {
         let write = TrailerWrite { pages: rig.page(sequence, 0), rows: 5, tag: Tag([sequence as u8; 16]) };
-        let batch = Batch { chunks: vec![rig.rows(sequence, 0, 5)], trailer_writes: vec![write.clone()] };
+        let batch = Batch {
+            chunks: vec![rig.rows(sequence, 0, 5)],
+            trailer_writes: vec![write.clone()],
+            weights: Default::default(),
+        };
         let (arenas, (report, reports), (finish, result)) = (rig.arenas.clone(), mpsc::channel(), mpsc::channel());
         let check = move |below: u32| {
             let checked = arenas.iter().zip(&write.pages).try_for_each(|(arena, &page)| {

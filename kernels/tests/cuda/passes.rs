@@ -29,8 +29,12 @@ fn small_model() -> Model {
 fn sampled(rig: &Rig<Cuda>, sequence: usize, start: usize, input: Input) -> Chunk {
     let chunk = rig.chunk(sequence, start, input, Vec::new());
     let params = SamplingParams { temperature: 1.0, seed: sequence as u64, ..SamplingParams::GREEDY };
-    let request =
-        LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(params), logprobs: Some(0) };
+    let request = LogitsRequest {
+        row: chunk.rows() as u32 - 1,
+        next_token: NextToken::Sampled(params),
+        logprobs: Some(0),
+        token_ids: None,
+    };
     Chunk { logits_requests: [request].into(), ..chunk }
 }
 
@@ -39,7 +43,12 @@ pub fn score(rig: &mut Rig<impl Backend>, tokens: &[u32], step: usize) -> Vec<f3
     let mut logprobs = Vec::new();
     for (index, piece) in tokens[..tokens.len() - 1].chunks(step).enumerate() {
         let next = &tokens[index * step + 1..][..piece.len()];
-        let given = |(row, &token)| LogitsRequest { row, next_token: NextToken::Given(token), logprobs: Some(0) };
+        let given = |(row, &token)| LogitsRequest {
+            row,
+            next_token: NextToken::Given(token),
+            logprobs: Some(0),
+            token_ids: None,
+        };
         let chunk = rig.chunk(0, index * step, Input::Known(piece.to_vec()), (0..).zip(next).map(given).collect());
         logprobs.extend(rig.run(vec![chunk]).iter().map(|scored| scored.logprob.unwrap()));
     }
@@ -73,7 +82,7 @@ fn four_cache_groups_with_heads_of_their_own_are_close_to_the_reference_and_get_
     got.iter().zip(expected).for_each(|(&got, cpu)| assert_close(got, cpu.into(), 0.1, "mixed layers"));
     assert_eq!(rig::bits(&score(&mut rig, &tokens, 1)), rig::bits(&got));
     let write = TrailerWrite { pages: rig.page(0, 1), rows: 9, tag: Tag([9; 16]) };
-    rig.issue(&Batch { chunks: Vec::new(), trailer_writes: vec![write.clone()] })();
+    rig.issue(&Batch { chunks: Vec::new(), trailer_writes: vec![write.clone()], weights: Default::default() })();
     assert_eq!(write.pages.len(), 4);
     for (group, &page) in write.pages.iter().enumerate() {
         assert_eq!(trailer::check(rig.layout(group), write.tag, 0, &rig.bytes(group, page)), Ok(()));
@@ -237,7 +246,8 @@ fn pages_far_into_a_large_pool_give_the_bits_of_those_at_its_start() {
 fn generate(rig: &mut Rig<Cuda>, ahead: bool) -> Vec<Vec<Scored>> {
     let write = TrailerWrite { pages: rig.page(0, 0), rows: 16, tag: Tag([9; 16]) };
     let prompts = (0..2).map(|sequence| sampled(rig, sequence, 0, Input::Known(vec![sequence as u32 + 3; 13])));
-    let mut running = Some(rig.issue(&Batch { chunks: prompts.collect(), trailer_writes: Vec::new() }));
+    let mut running =
+        Some(rig.issue(&Batch { chunks: prompts.collect(), trailer_writes: Vec::new(), weights: Default::default() }));
     let mut steps: Vec<Vec<Scored>> = Vec::new();
     for position in 13..20 {
         steps.extend(running.take_if(|_| !ahead).map(|wait| wait()));
@@ -248,7 +258,7 @@ fn generate(rig: &mut Rig<Cuda>, ahead: bool) -> Vec<Vec<Scored>> {
             sampled(rig, (place + position) % 2, position, input)
         };
         let trailer_writes = if position == 15 { vec![write.clone()] } else { Vec::new() };
-        let next = rig.issue(&Batch { chunks: vec![chunk(0), chunk(1)], trailer_writes });
+        let next = rig.issue(&Batch { chunks: vec![chunk(0), chunk(1)], trailer_writes, weights: Default::default() });
         steps.extend(running.replace(next).map(|wait| wait()));
     }
     steps.extend(running.map(|wait| wait()));
@@ -281,7 +291,11 @@ fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
                 (rows == 16).then(|| TrailerWrite { pages: rig.page(0, 0), rows: 16, tag: Tag([0; 16]) });
             let chunks = vec![sampled(&rig, 0, 0, Input::Known(vec![1; rows]))];
             let before = counts().unwrap();
-            rig.issue(&Batch { chunks, trailer_writes: trailer_writes.into_iter().collect() })();
+            rig.issue(&Batch {
+                chunks,
+                trailer_writes: trailer_writes.into_iter().collect(),
+                weights: Default::default(),
+            })();
             let after = counts().unwrap();
             assert_eq!(after.synchronisations, before.synchronisations);
             assert_eq!(after.pageable_copies, before.pageable_copies);
@@ -322,7 +336,11 @@ fn a_plan_that_outgrows_its_buffers_runs_behind_a_step_in_flight_and_graphs_foll
     let mut model = Model::new([8, 8, 1, 1, 32, 2000], Dtype::Bf16, None);
     model.capacity = Capacity { max_rows: 1, max_chunks: 1, max_context: 16, ..model.capacity };
     let mut rig = on_gpu(&model, GRAPHS);
-    let usual = Batch { chunks: vec![sampled(&rig, 0, 0, Input::Known(vec![7]))], trailer_writes: Vec::new() };
+    let usual = Batch {
+        chunks: vec![sampled(&rig, 0, 0, Input::Known(vec![7]))],
+        trailer_writes: Vec::new(),
+        weights: Default::default(),
+    };
     let mut large = usual.clone();
     let NextToken::Sampled(params) = &mut large.chunks[0].logits_requests[0].next_token else { unreachable!() };
     let ban = |token| LogitAdjustment { token, penalty: 1.0, add: f32::NEG_INFINITY };

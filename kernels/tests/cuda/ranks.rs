@@ -49,12 +49,16 @@ fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
             adjustments,
             allowed: None,
         };
-        let request =
-            LogitsRequest { row: chunk.rows() as u32 - 1, next_token: NextToken::Sampled(params), logprobs: Some(3) };
+        let request = LogitsRequest {
+            row: chunk.rows() as u32 - 1,
+            next_token: NextToken::Sampled(params),
+            logprobs: Some(3),
+            token_ids: None,
+        };
         Chunk { logits_requests: [request].into(), ..chunk }
     };
     let prefill = |(sequence, start, rows)| chunk(sequence, start, known(start, rows), 0);
-    let batch = |chunks| Batch { chunks, trailer_writes: Vec::new() };
+    let batch = |chunks| Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() };
     let decode = |step: usize, adjustments| {
         let input = |index| if feeds_back { Input::SampledBy { index } } else { known(step + index as usize, 1) };
         batch((0..3).map(|at| chunk(at, [45, 9, 30][at] + step, input(at as u32), adjustments)).collect())
@@ -62,7 +66,7 @@ fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
     let usual = vec![
         batch(vec![rig.chunk(0, 0, known(0, 20), Vec::new())]),
         batch([(0, 20, 24), (1, 0, 7)].map(prefill).to_vec()),
-        Batch { chunks: Vec::new(), trailer_writes: vec![trailer_write(rig)] },
+        Batch { chunks: Vec::new(), trailer_writes: vec![trailer_write(rig)], weights: Default::default() },
         batch([(0, 44, 1), (1, 7, 2), (2, 0, 30)].map(prefill).to_vec()),
         decode(0, 0),
         decode(1, 0),

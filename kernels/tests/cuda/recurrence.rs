@@ -24,7 +24,12 @@ fn run(
     for size in sizes {
         let chunk = |sequence: usize| {
             let tokens = &rig.model.tokens(TOKENS + 1, (sequences - sequence) as u64)[start..=start + size];
-            let given = |(row, &token)| LogitsRequest { row, next_token: NextToken::Given(token), logprobs: Some(0) };
+            let given = |(row, &token)| LogitsRequest {
+                row,
+                next_token: NextToken::Given(token),
+                logprobs: Some(0),
+                token_ids: None,
+            };
             let requests = (0..).zip(&tokens[1..]).map(given).collect();
             let chunk = rig.chunk(sequence, start, Input::Known(tokens[..*size].to_vec()), requests);
             keep_snapshots(chunk, rig.model.capacity.page_tokens, stride)
@@ -56,7 +61,10 @@ fn from_the_same_inputs_the_delta_rule_gives_the_references_state_and_its_output
         };
         let mut rows = Vec::from_iter((0..TOKENS).map(row));
         let arena = HostArena::new(rig.layout(STATE).clone(), rig.arenas[STATE].pages()).unwrap();
-        let (vectors, batch) = (program.load_vectors(&model).unwrap(), Batch { chunks, trailer_writes: Vec::new() });
+        let (vectors, batch) = (
+            program.load_vectors(&model).unwrap(),
+            Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() },
+        );
         // SAFETY: the GPU has accepted the batch, for an arena of this size.
         unsafe { delta_rule::run(rule, program, &vectors, &arena, &batch, &mut Vec::from_iter(&mut rows)) };
         for (&got, &exact) in buffers[rule.output.0].iter().zip(rows.iter().flat_map(|row| &row[rule.output.0])) {

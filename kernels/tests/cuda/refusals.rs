@@ -79,7 +79,8 @@ fn a_batch_that_reaches_outside_the_buffers_fails_its_step_and_leaves_the_gpu_wo
     needs_gpu!();
     let mut rig = on_gpu(&Model::plain([8, 8, 1, 1, 32, 10]), EAGER);
     let good = rig.rows(0, 0, 2);
-    let requests = |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None }];
+    let requests =
+        |row, token| vec![LogitsRequest { row, next_token: NextToken::Given(token), logprobs: None, token_ids: None }];
     for (chunk, cause) in [
         (Chunk { input: Input::Known(vec![10]), ..good.clone() }, "token 10"),
         (Chunk { input: Input::Known(vec![0; 1025]), ..good.clone() }, "1025 rows"),

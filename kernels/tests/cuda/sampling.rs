@@ -39,7 +39,12 @@ fn random_request(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
     };
     let next_token =
         if rng.random_bool(0.1) { NextToken::Given(rng.random_range(0..vocab)) } else { NextToken::Sampled(params) };
-    LogitsRequest { row, next_token, logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap() }
+    LogitsRequest {
+        row,
+        next_token,
+        logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap(),
+        token_ids: None,
+    }
 }
 
 #[test]
@@ -84,7 +89,12 @@ fn a_prompt_is_scored_across_slabs_as_f64_scores_it() {
     let mut rig = sampler(16, &weights, 600);
     rig.backend.write(rig.buffer("normed"), &normed).unwrap();
     let mut chunks = vec![rig.rows(0, 0, 300), rig.rows(1, 9, 300)];
-    let given = |row| LogitsRequest { row, next_token: NextToken::Given(row % vocab as u32), logprobs: Some(0) };
+    let given = |row| LogitsRequest {
+        row,
+        next_token: NextToken::Given(row % vocab as u32),
+        logprobs: Some(0),
+        token_ids: None,
+    };
     chunks.iter_mut().for_each(|chunk| chunk.logits_requests = (0..300).step_by(2).map(given).collect());
     let scored = rig.run(chunks);
     assert_eq!(scored.len(), 300);

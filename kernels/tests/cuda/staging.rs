@@ -99,7 +99,11 @@ fn a_stalled_callback_holds_up_neither_steps_nor_other_transfers_and_its_error_i
         assert_eq!(entries.iter().take(2).count(), 2);
 
         let trailer_write = TrailerWrite { pages: rig.page(0, 0), rows: 1, tag: Tag([1; 16]) };
-        rig.issue(&Batch { chunks: vec![rig.rows(0, 0, 1)], trailer_writes: vec![trailer_write] })();
+        rig.issue(&Batch {
+            chunks: vec![rig.rows(0, 0, 1)],
+            trailer_writes: vec![trailer_write],
+            weights: Default::default(),
+        })();
         let finished = rig.bytes(0, rig.page(0, 0)[0]);
         common::write(&*arena, &page(3), &finished);
         assert_eq!(trailer::check(arena.layout(), Tag([1; 16]), 0, &common::read(&*arena, &page(3))), Ok(()));

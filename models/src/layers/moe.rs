@@ -189,6 +189,7 @@ pub(crate) fn route(model: &mut Builder, module: &Layer, input: BufferId, moe: &
         scale,
         expert_scales,
         output,
+        store: None,
     }));
     output
 }

@@ -1,6 +1,6 @@
 //! The two operations of a mixture of experts.
 
-use crate::{Activation, BufferId, ExpertSplit, MatrixId, VectorId};
+use crate::{Activation, BufferId, ExpertSplit, MatrixId, RouteStore, VectorId};
 
 /// The most experts in a layer.
 pub const MAX_EXPERTS: usize = 1024;
@@ -42,6 +42,8 @@ pub struct Route {
     pub expert_scales: Option<VectorId>,
     /// It is [`width`](Self::width) wide.
     pub output: BufferId,
+    /// Set if the chosen experts are cached too.
+    pub store: Option<RouteStore>,
 }
 
 impl Route {

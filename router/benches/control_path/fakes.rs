@@ -67,7 +67,10 @@ impl Service for FakeWorker {
             steps.wait_for(|&steps| steps >= sent).await.ok()?;
             // A real worker's tokens come a step apart, so each is a chunk of its own however late it is read.
             tokio::task::yield_now().await;
-            Some((Event::Token(Scored { id: TOKEN, logprob: None, top: Vec::new() }), (steps, sent + 1)))
+            Some((
+                Event::Token(Scored { id: TOKEN, logprob: None, top: Vec::new(), asked: Vec::new() }),
+                (steps, sent + 1),
+            ))
         });
         let events = stream::iter([Event::Started(Box::new(Started { token_limit, ..Default::default() }))])
             .chain(tokens.take(token_limit as usize))

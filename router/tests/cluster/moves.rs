@@ -18,7 +18,7 @@ fn begins() -> Event {
 }
 
 fn token(id: u32) -> Event {
-    Event::Token(Scored { id, logprob: None, top: Vec::new() })
+    Event::Token(Scored { id, logprob: None, top: Vec::new(), asked: Vec::new() })
 }
 
 fn dies() -> Event {

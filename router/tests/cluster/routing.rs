@@ -88,7 +88,7 @@ async fn a_worker_that_refuses_or_fails_before_any_event_passes_the_request_on()
 async fn a_router_serves_text_through_its_workers_and_does_not_serve_the_link() {
     let decode = FakeWorker::start(Decode).await;
     let started = Started { fallback: Some("prefill left".into()), ..Default::default() };
-    let token = Scored { id: 19, logprob: None, top: Vec::new() };
+    let token = Scored { id: 19, logprob: None, top: Vec::new(), asked: Vec::new() };
     decode.state().behaviour =
         Behaviour::Sends(vec![Event::Started(Box::new(started)), Event::Token(token), Event::Finished(Finish::Length)]);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

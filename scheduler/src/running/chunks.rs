@@ -142,8 +142,12 @@ impl RunningSequence {
             Some(tokens) => Input::Speculative { tokens: [tokens, draft].concat(), draft_len: draft.len() as u32 },
             None => Input::SampledBy { index: self.planned.last_sample.expect("a step is sampling it").1 },
         };
-        let request =
-            |at: usize, next_token, logprobs| LogitsRequest { row: (at - start) as u32, next_token, logprobs };
+        let request = |at: usize, next_token, logprobs| LogitsRequest {
+            row: (at - start) as u32,
+            next_token,
+            logprobs,
+            token_ids: None,
+        };
         let mut logits_requests = LogitsRequests::new();
         if let Some(PromptScoring { from, top }) = sequence.scoring {
             let positions = start.max(from as usize - 1)..end.min(sequence.prompt_len - 1);
@@ -173,7 +177,7 @@ impl RunningSequence {
             Arc::new(device.chunk_pages(&self.lease, pages.start, pages.end))
         };
         self.planned.tokens = end;
-        Chunk { start: start as u32, input, pages, logits_requests }
+        Chunk { start: start as u32, input, pages, logits_requests, adapter: None }
     }
 
     /// Adds to `writes` the pages that will be finished once its planned tokens have KV, and says which they are. A page

@@ -62,7 +62,8 @@ pub(super) struct BatchBuilder {
 impl BatchBuilder {
     /// An empty step number `step`, with room for `sequences` sequences.
     pub fn new(step: u64, sequences: usize, (prompt_budget, decode_budget): (usize, usize), states: usize) -> Self {
-        let batch = Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new() };
+        let batch =
+            Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new(), weights: Default::default() };
         Self {
             batch,
             entries: Vec::with_capacity(sequences),

@@ -20,7 +20,7 @@ pub fn next_kv(earlier: &[u64], token: TokenId) -> u64 {
 }
 
 pub fn score(kv: u64, id: TokenId) -> Scored {
-    Scored { id, logprob: Some(-((hash((kv, id)) % 1000) as f32)), top: Vec::new() }
+    Scored { id, logprob: Some(-((hash((kv, id)) % 1000) as f32)), top: Vec::new(), asked: Vec::new() }
 }
 
 /// The token depends on the sum of what is taken off the logits, and on the mask.

@@ -70,7 +70,12 @@ impl Cluster {
             while job.wants_more(&draft) {
                 let luck = hash((tail, draft.len())) % 8;
                 let id = rest.get(draft.len()).filter(|_| luck > 0).map_or(1, |&id| id);
-                draft.push(Scored { id, logprob: Some((0.3 + luck as f32 / 10.0).ln()), top: Vec::new() });
+                draft.push(Scored {
+                    id,
+                    logprob: Some((0.3 + luck as f32 / 10.0).ln()),
+                    top: Vec::new(),
+                    asked: Vec::new(),
+                });
             }
             draft
         };

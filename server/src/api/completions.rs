@@ -181,7 +181,7 @@ struct Alternatives<'a> {
 impl Serialize for Alternatives<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let bytes = |entry: &Logprob| self.vocabulary.bytes(entry.id);
-        let Scored { id, logprob, ref top } = *self.token;
+        let Scored { id, logprob, ref top, .. } = *self.token;
         let own = logprob.map(|logprob| Logprob { id, logprob });
         let entries = top.iter().chain(&own).enumerate();
         let distinct = entries.filter(|&(rank, entry)| top[..rank].iter().all(|other| bytes(other) != bytes(entry)));

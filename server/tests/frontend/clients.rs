@@ -18,7 +18,7 @@ const TOKENS: usize = 200_000;
 /// A server whose answers never end. They have `tokens` tokens at once.
 async fn endless(limits: ClientLimits, tokens: usize) -> Rig {
     let script = move |request: &Request| {
-        let token = Event::Token(Scored { id: 40, logprob: None, top: Vec::new() });
+        let token = Event::Token(Scored { id: 40, logprob: None, top: Vec::new(), asked: Vec::new() });
         Ok([answer(request, &[]).remove(0)].into_iter().chain(std::iter::repeat_n(token, tokens)).collect())
     };
     Rig::start(card(), Box::new(script), Options { limits, ..Options::default() }).await

@@ -15,7 +15,12 @@ const OUTPUT: TokenId = 40;
 fn script(request: &Request) -> Result<Vec<Event>, Failure> {
     let cached = CachedTokens { device: if request.id == "part" { 20 } else { 0 }, ..CachedTokens::default() };
     let started = Event::Started(Box::new(Started { page_tokens: 16, cached, ..Started::default() }));
-    let token = Event::Token(Scored { id: OUTPUT, logprob: request.logprobs.map(|_| -1.0), top: Vec::new() });
+    let token = Event::Token(Scored {
+        id: OUTPUT,
+        logprob: request.logprobs.map(|_| -1.0),
+        top: Vec::new(),
+        asked: Vec::new(),
+    });
     match request.id.split('-').next().unwrap() {
         "refused" => Err(Failure::Overloaded("it is full".into())),
         "queued" => Ok(Vec::new()),

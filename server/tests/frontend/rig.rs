@@ -59,6 +59,7 @@ pub fn answer(request: &Request, script: &[TokenId]) -> Vec<Event> {
         id,
         logprob: top.map(|_| logprob(id)),
         top: (40..40 + top.unwrap_or(0)).map(|id| Logprob { id, logprob: logprob(id) }).collect(),
+        asked: Vec::new(),
     };
     let prompt_scores = request.prompt_scoring.map_or(Vec::new(), |scoring| {
         request.prompt[scoring.from as usize..].iter().map(|&id| score(id, Some(scoring.top))).collect()

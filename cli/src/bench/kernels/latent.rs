@@ -146,6 +146,7 @@ pub fn measure<B: Backend>(
             input: Input::Known(positions.map(|at| ((first + at) * 7919 % VOCAB) as u32).collect()),
             pages: std::sync::Arc::new((0..groups).map(|_| pages[first / capacity.page_tokens..].to_vec()).collect()),
             logits_requests: Default::default(),
+            adapter: None,
         };
 
         // Every layer stores the first layer's latents.
@@ -154,7 +155,11 @@ pub fn measure<B: Backend>(
         for start in (0..long).step_by(chunk) {
             run_steps(
                 &mut backend,
-                &Batch { chunks: vec![chunk_of(0, start..start + chunk)], trailer_writes: Vec::new() },
+                &Batch {
+                    chunks: vec![chunk_of(0, start..start + chunk)],
+                    trailer_writes: Vec::new(),
+                    weights: Default::default(),
+                },
                 1,
             )?;
         }
@@ -163,7 +168,7 @@ pub fn measure<B: Backend>(
         for (kernel, &sizes) in kernels.into_iter().flat_map(|kernel| cases.iter().map(move |sizes| (kernel, sizes))) {
             let [sequences, tokens, context] = sizes;
             let chunks = (0..sequences).map(|at| chunk_of(at * context, context - tokens..context)).collect();
-            let batch = Batch { chunks, trailer_writes: Vec::new() };
+            let batch = Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() };
             // The buffers get a real layer's queries and selection.
             backend.select_ops(&Vec::from_iter(first_layer.clone()));
             run_steps(&mut backend, &batch, 1)?;

@@ -113,9 +113,10 @@ fn batch_of(capacity: Capacity, sequences: usize, tokens: usize, context: usize)
             input,
             pages: PerGroup::from_iter([pages, states]).into(),
             logits_requests: Default::default(),
+            adapter: None,
         }
     };
-    Batch { chunks: (0..sequences).map(chunk).collect(), trailer_writes: Vec::new() }
+    Batch { chunks: (0..sequences).map(chunk).collect(), trailer_writes: Vec::new(), weights: Default::default() }
 }
 
 /// A token takes three products with each state matrix. A chunk reads its state once, and writes it once.

@@ -37,7 +37,11 @@ impl<'a> Rig<'a> {
         rig.backend.select_ops(&Vec::from_iter((0..stores[0]).chain(stores)));
         for (sequence, start) in (0..batch).flat_map(|at| (0..context).step_by(chunk).map(move |start| (at, start))) {
             let chunks = vec![rig.chunk(sequence * context, start..start + chunk, None)];
-            run_steps(&mut *rig.backend, &Batch { chunks, trailer_writes: Vec::new() }, 1)?;
+            run_steps(
+                &mut *rig.backend,
+                &Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() },
+                1,
+            )?;
         }
         Ok(rig)
     }
@@ -51,7 +55,8 @@ impl<'a> Rig<'a> {
         };
         let chunks =
             (0..sequences).map(|at| self.chunk(at * context, context - tokens..context, temperature)).collect();
-        let (batch, workload) = (Batch { chunks, trailer_writes: Vec::new() }, self.workload);
+        let (batch, workload) =
+            (Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() }, self.workload);
         // Sampling ends its pass, and a long call needs few repeats.
         let calls = match temperature {
             Some(_) => 1,
@@ -90,13 +95,14 @@ impl<'a> Rig<'a> {
         let table = &self.pages[first / page_tokens..][..positions.end.div_ceil(page_tokens)];
         let request = |temperature| {
             let params = SamplingParams { temperature, top_p: 0.9, seed: 1, ..SamplingParams::GREEDY };
-            LogitsRequest { row: 0, next_token: NextToken::Sampled(params), logprobs: None }
+            LogitsRequest { row: 0, next_token: NextToken::Sampled(params), logprobs: None, token_ids: None }
         };
         Chunk {
             start: positions.start as u32,
             input: Input::Known(positions.map(|at| ((first + at) * 7919 % vocab) as u32).collect()),
             pages: PerGroup::from_iter([table.to_vec()]).into(),
             logits_requests: temperature.map(request).into_iter().collect(),
+            adapter: None,
         }
     }
 }

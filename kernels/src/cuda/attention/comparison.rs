@@ -35,9 +35,10 @@ pub(super) fn adopt(
         input: Input::Known(vec![0; rows]),
         pages: PerGroup::from_iter([(0..pages as u32).map(PageId).collect()]).into(),
         logits_requests: Default::default(),
+        adapter: None,
     };
     let chunks = vec![chunk(kernels.wide.queries.div_ceil(attention.group_size)), chunk(1)];
-    let batch = Batch { chunks, trailer_writes: Vec::new() };
+    let batch = Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() };
     let (rows, kv_width) = (batch.rows(), attention.kv_heads * attention.head_dim);
     let qkv = Matrix::random(stream, rows, (attention.group_size + 2) * kv_width, 1)?;
     let attended =

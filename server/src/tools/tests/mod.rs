@@ -71,7 +71,7 @@ impl Speaker {
         let mut choice = Choice::new(0, 0, 0, Arc::clone(prompt), vocabulary);
         for &id in tokens {
             if choice.finish_reason.is_none() {
-                choice.push(Scored { id, logprob: None, top: Default::default() }, vocabulary);
+                choice.push(Scored { id, logprob: None, top: Default::default(), asked: Vec::new() }, vocabulary);
             }
         }
         choice.finish(Finish::Stop(EOS).into());
