@@ -244,6 +244,19 @@ mod tests {
     }
 
     #[test]
+    fn asked_tokens_are_bounded_and_in_the_vocabulary() {
+        let verdict = |ids: Vec<TokenId>| {
+            let token_ids = Some(ids.into());
+            let request = LogitsRequest { row: 0, next_token: NextToken::Given(0), logprobs: Some(0), token_ids };
+            let chunks = vec![Chunk { logits_requests: [request].into(), ..chunk(0, 1, &[1]) }];
+            Batch { chunks, ..Batch::default() }.validate(&limits()).err().unwrap_or_default()
+        };
+        assert_eq!(verdict(vec![9; MAX_ASKED_TOKENS]), "");
+        assert_eq!(verdict(vec![9; MAX_ASKED_TOKENS + 1]), "a logits request asks for 1025 tokens");
+        assert_eq!(verdict(vec![0, 10]), "token 10 is outside a vocabulary of 10");
+    }
+
+    #[test]
     fn deferred_params_are_checked_when_they_have_arrived() {
         let deferred = DeferredParams::default();
         let request = LogitsRequest {

@@ -57,6 +57,12 @@ pub enum CheckpointError {
     UnusedTensor(String),
     #[error("tensor {name} has shape {found:?}, but config.json implies {expected:?}")]
     WrongShape { name: String, found: Vec<usize>, expected: Vec<usize> },
+    #[error("this {0} model has no routed experts, so there are no routes to return")]
+    NoExperts(&'static str),
+    #[error("the checkpoint is not of the model that is being served: {0}")]
+    OtherArchitecture(String),
+    #[error("the adapter {path:?} cannot be applied: {problem}")]
+    Adapter { path: PathBuf, problem: String },
     #[error("cannot use {path:?}: {cause}")]
     Io { path: PathBuf, cause: io::Error },
 }
@@ -80,6 +86,15 @@ impl CheckpointError {
 
     pub(crate) fn invalid(path: &Path, problem: impl ToString) -> Self {
         Self::Invalid { path: path.to_owned(), problem: one_line(&problem.to_string()) }
+    }
+
+    pub(crate) fn adapter(path: &Path, problem: impl ToString) -> Self {
+        Self::Adapter { path: path.to_owned(), problem: one_line(&problem.to_string()) }
+    }
+
+    /// Refuses a checkpoint in place of another, because of this `difference`.
+    pub fn other_architecture(difference: &str) -> Self {
+        Self::OtherArchitecture(one_line(difference))
     }
 
     /// Refuses a model that uses `what`, and says what is `supported` in its place.

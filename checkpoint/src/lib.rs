@@ -10,6 +10,7 @@ mod fingerprint;
 mod gguf;
 mod hub;
 mod json;
+mod peft;
 mod tokenizer;
 mod weights;
 
@@ -22,6 +23,7 @@ pub use error::CheckpointError;
 pub use fingerprint::Fingerprint;
 pub use hub::{ConfigCheck, Hub};
 pub use json::{Object, read_text};
+pub use peft::{LoraPair, PeftAdapter};
 pub use weights::QuantizationConfig;
 
 use gguf::Gguf;

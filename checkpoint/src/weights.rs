@@ -61,7 +61,7 @@ pub(crate) struct Entry {
 
 impl Entry {
     /// `None` unless it holds weights as floats.
-    fn float_type(&self) -> Option<Dtype> {
+    pub(crate) fn float_type(&self) -> Option<Dtype> {
         match self.dtype {
             safetensors::Dtype::BF16 => Some(Dtype::Bf16),
             safetensors::Dtype::F16 => Some(Dtype::F16),
@@ -100,6 +100,12 @@ impl Weights {
             weights.quantized = Some(Box::new(Quantized::new(config, &weights.entries)?));
         }
         Ok(weights)
+    }
+
+    /// The tensors of one file.
+    pub(crate) fn entries_of(path: &Path) -> Result<BTreeMap<String, Entry>> {
+        let mut weights = Weights { entries: BTreeMap::new(), quantized: None };
+        weights.add_shard(path).map(|()| weights.entries)
     }
 
     fn add_shard(&mut self, path: &Path) -> Result<()> {
@@ -159,7 +165,7 @@ impl Weights {
 }
 
 /// A checkpoint with a vision tower keeps its text model under one of two prefixes.
-fn in_text_model(name: String) -> String {
+pub(crate) fn in_text_model(name: String) -> String {
     let renamed = [("language_model.", ""), ("model.language_model.", "model.")]
         .into_iter()
         .find_map(|(prefix, plain)| Some(format!("{plain}{}", name.strip_prefix(prefix)?)));

@@ -8,7 +8,6 @@ mod backend;
 mod ceilings;
 pub mod cpu;
 pub mod cuda;
-#[allow(dead_code, reason = "no back end installs anything yet")]
 mod loader;
 pub mod reference;
 

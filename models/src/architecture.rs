@@ -1,6 +1,8 @@
 //! A model without its weights: a family, and a config that the family has accepted.
 
-use baton_checkpoint::{Object, QuantizationConfig};
+mod comparison;
+
+use baton_checkpoint::{CheckpointError, Object, QuantizationConfig};
 use baton_hicache::Retention;
 use baton_program::{CacheGroup, KvType, Op, Program, Quantizer, RoutesGroup, Split, SplitError};
 
@@ -85,16 +87,18 @@ impl Architecture {
 
     /// The same model, which caches the experts that each token is routed to in a further group.
     pub fn with_routes(self) -> Result<Self> {
-        Err(self.unsupported("routes cannot be cached".to_owned()))
+        let top_k = |op: &Op| if let Op::Route(route) = op { Some(route.top_k) } else { None };
+        let top_k = self.whole.ops.iter().find_map(top_k).ok_or(CheckpointError::NoExperts(self.family.model_type))?;
+        let mut groups = self.whole.caches.clone();
+        if self.routes().is_none() {
+            groups.push(RoutesGroup { group: groups.len(), top_k }.cache_group(&groups));
+        }
+        Ok(Self { whole: self.build_with_groups(Split::WHOLE, 1, &groups), ..self })
     }
 
     /// The group that [`with_routes`](Self::with_routes) added.
     pub fn routes(&self) -> Option<RoutesGroup> {
         self.whole.routes()
-    }
-
-    pub(crate) fn unsupported(&self, why: String) -> baton_checkpoint::CheckpointError {
-        self.json.invalid(why)
     }
 
     /// How its keys, values and latents are cached.
@@ -147,10 +151,14 @@ impl Architecture {
     /// The same, with an expert-parallel size of at least `ep`.
     pub fn program_with_ep(&self, split: Split, ep: usize) -> std::result::Result<Program, SplitError> {
         self.check_split(split)?;
-        let builder = build(self.family, &self.json, self.config, split, ep, &self.whole.caches);
+        Ok(self.build_with_groups(split, ep, &self.whole.caches))
+    }
+
+    fn build_with_groups(&self, split: Split, ep: usize, groups: &[CacheGroup]) -> Program {
+        let builder = build(self.family, &self.json, self.config, split, ep, groups);
         let mut program = builder.expect("the config built the whole model").finish();
         self.quantized.apply(&mut program);
-        Ok(program.with_kv_type(self.kv_type))
+        program.with_kv_type(self.kv_type)
     }
 
     /// The MTP layer of a family that may have one, as floats. Its experts may be stored otherwise than the model's.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use baton_checkpoint::Object;
 use baton_program::{
-    Buffer, BufferId, CacheGroup, Columns, KvType, MatrixId, MatrixSpec, Op, Precision, Program, Rope, RopeId, Split,
-    TensorRows, VectorId, VectorSpec,
+    Buffer, BufferId, CacheGroup, CacheKind, Columns, KvType, MatrixId, MatrixSpec, Op, Precision, Program, Rope,
+    RopeId, RouteStore, Split, TensorRows, VectorId, VectorSpec,
 };
 
 use crate::Result;
@@ -76,7 +76,14 @@ impl Builder {
         builder
     }
 
-    pub fn finish(self) -> Program {
+    pub fn finish(mut self) -> Program {
+        // The last layer routes its rows after its attention, where it would otherwise have dropped some.
+        let ops = &mut self.program.ops;
+        if let Some(cut) = ops.iter().position(|op| matches!(op, Op::KeepLogitsRows(_)))
+            && ops[cut..].iter().any(|op| matches!(op, Op::Route(_)) && op.stores())
+        {
+            ops.remove(cut);
+        }
         self.program
     }
 
@@ -169,6 +176,12 @@ impl Builder {
         let group = self.cache_group(whole);
         self.program.caches[group].layers.push(layer.number as u32);
         group
+    }
+
+    /// Puts `layer` in the group of routes, if the model has one.
+    pub fn cache_routes(&mut self, layer: &Layer) -> Option<RouteStore> {
+        let routes = self.groups.iter().find(|group| matches!(group.kind, CacheKind::Routes { .. }))?;
+        Some(RouteStore { group: self.cache(layer, routes.clone()), layer: layer.number as u32 })
     }
 
     /// The index of that group, for a layer that only reads it.

@@ -85,8 +85,14 @@ impl Model {
     }
 
     /// Checks that the weights of `other` can take the place of its own. An error names the first difference.
+    ///
+    /// Both must have been given the same `--quantization`, KV type and routes. Their floats may be of any types.
     pub fn check_same_architecture(&self, other: &Model) -> Result<()> {
-        Err(other.architecture.unsupported("architectures cannot be compared".to_owned()))
+        let difference = match self.architecture.first_difference(&other.architecture) {
+            None if have_other_tokenizers(&self.checkpoint, &other.checkpoint)? => Some("its tokenizer differs".into()),
+            difference => difference,
+        };
+        difference.map_or(Ok(()), |difference| Err(CheckpointError::other_architecture(&difference)))
     }
 
     /// What it computes.
@@ -144,6 +150,14 @@ impl Model {
             }
         }
         Ok(())
+    }
+}
+
+/// Trainers often save a model without its tokenizer, and delete old checkpoints. Then there is nothing to compare.
+fn have_other_tokenizers(own: &Checkpoint, other: &Checkpoint) -> Result<bool> {
+    match (own.tokenizer_fingerprint(), other.tokenizer_fingerprint()) {
+        (Err(CheckpointError::MissingFile { .. }), _) | (_, Err(CheckpointError::MissingFile { .. })) => Ok(false),
+        (own, other) => Ok(own? != other?),
     }
 }
 

@@ -10,7 +10,7 @@ pub const MAX_LORA_RANK: usize = 256;
 /// Low-rank updates to some matrices of one rank's [`Program`].
 ///
 /// For a row `x` with the adapter, an adapted matrix first gives `reduced = x * transpose(a)`, rounded as an operand is.
-/// Each output of an adapted part then becomes `fma(reduced[ranks] * transpose(b), scale, base)`, where `base` is the
+/// Each output of an adapted part then becomes `base + (reduced[ranks] * transpose(b)) * scale`, where `base` is the
 /// finished product with the matrix itself. Any activation or bias comes after that. Every other output is left alone.
 ///
 /// Every rank has all of A and only its own rows of B, so an adapter needs no collective.

@@ -50,8 +50,9 @@ pub struct CacheGroup {
 impl CacheGroup {
     /// The heads that the rank `split` has of this group, which is the whole model's. It has no layers yet.
     pub fn of_rank(&self, split: Split) -> Self {
-        // Every rank has all of an indexer's heads.
-        let split = if matches!(self.kind, CacheKind::IndexKeys { .. }) { Split::WHOLE } else { split };
+        // Every rank has all of an indexer's heads, and routes every token.
+        let is_replicated = matches!(self.kind, CacheKind::IndexKeys { .. } | CacheKind::Routes { .. });
+        let split = if is_replicated { Split::WHOLE } else { split };
         let (first, count) = (self.kv_heads.start, self.kv_heads.len());
         let (own, query_heads) = (split.kv_heads(count), split.heads(self.query_heads, count).len());
         Self { layers: Vec::new(), kv_heads: first + own.start as u32..first + own.end as u32, query_heads, ..*self }

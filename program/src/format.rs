@@ -35,7 +35,7 @@ impl Dtype {
     }
 
     /// Whether every value that `bytes` hold is finite, and stays so in 16 bits.
-    pub(crate) fn are_finite(self, bytes: &[u8]) -> bool {
+    pub fn are_finite(self, bytes: &[u8]) -> bool {
         let largest_half = || bytes.as_chunks().0.iter().fold(0, |most, &x| most.max(u16::from_le_bytes(x) & 0x7fff));
         match self {
             Self::Bf16 => bf16::from_bits(largest_half()).is_finite(),

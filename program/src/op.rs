@@ -88,7 +88,7 @@ pub enum Op {
     WriteStreams(WriteStreams),
     /// Makes a sharded buffer whole, on every rank of the stage.
     Gather(BufferId),
-    /// Says that no more KV will be stored, so later operations may skip the rows that have no logits request. The
+    /// Says that nothing more will be cached, so later operations may skip the rows that have no logits request. The
     /// buffers are those whose values are still needed. A back end that drops rows moves the rest to the top of these.
     KeepLogitsRows(Vec<BufferId>),
     /// Sends `input` to the next pipeline stage, and does not wait for that stage to finish an earlier step. Such
@@ -131,6 +131,17 @@ impl Op {
             | Self::Send { .. }
             | Self::Sample { .. } => None,
         }
+    }
+
+    /// Whether it writes to the cache, and so needs every row of a step.
+    pub fn stores(&self) -> bool {
+        matches!(
+            self,
+            Self::RopeStore { .. }
+                | Self::LatentStore(_)
+                | Self::DeltaRule(_)
+                | Self::Route(Route { store: Some(_), .. })
+        )
     }
 
     /// The matrix that it multiplies by, unless that depends on the rows.

@@ -9,9 +9,7 @@ impl Program {
         let ends = matches!(self.ops.last(), Some(Op::Sample { .. } | Op::Send { .. }));
         require(starts && ends, || "it does not start with its input and end with its output".to_owned())?;
         let mut after_cut = self.ops.iter().skip_while(|op| !matches!(op, Op::KeepLogitsRows(_)));
-        let stores_late =
-            after_cut.any(|op| matches!(op, Op::RopeStore { .. } | Op::LatentStore(_) | Op::DeltaRule(_)));
-        require(!stores_late, || "it stores KV after rows were dropped".to_owned())?;
+        require(!after_cut.any(Op::stores), || "it stores KV after rows were dropped".to_owned())?;
         // On a GPU, all sharded outputs pass through one staging buffer.
         self.ops.windows(2).try_for_each(|pair| {
             let Some(output) = pair[0].output() else { return Ok(()) };

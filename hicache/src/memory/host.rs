@@ -2,9 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Once};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 
@@ -23,13 +25,15 @@ pub struct HostArena {
     map: AlignedMap,
     /// The file behind `map`, or why the memory is private.
     memfd: io::Result<Memfd>,
+    /// Whether its address was given out for a NIC.
+    is_exposed: AtomicBool,
 }
 
 /// A file in memory that is sealed against every write but those through the mapping that its owner already has.
 struct Memfd {
-    file: File,
+    file: Mutex<File>,
     /// For each huge page, whether it has been asked for.
-    backed: Vec<Once>,
+    backed: Vec<Mutex<bool>>,
 }
 
 impl Memfd {
@@ -37,13 +41,41 @@ impl Memfd {
         if huge_pages::are_enabled() && !huge_pages::can_collapse() {
             return Err(io::Error::other("shared memory gets huge pages only from Linux 6.1 on"));
         }
+        let (file, map) = Self::sealed_file(bytes, |file| AlignedMap::of_file(file.as_fd(), bytes, true))?;
+        let backed = std::iter::repeat_with(Mutex::default).take(bytes.div_ceil(HUGE_PAGE_BYTES)).collect();
+        Ok((Self { file: file.into(), backed }, map))
+    }
+
+    /// A new file, which `map` maps before it is sealed.
+    fn sealed_file<T>(bytes: usize, map: impl FnOnce(&File) -> io::Result<T>) -> io::Result<(File, T)> {
         let file = File::from(rustix::fs::memfd_create("baton-kv", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         file.set_len(bytes as u64)?;
-        let map = AlignedMap::of_file(file.as_fd(), bytes, true)?;
+        let mapped = map(&file)?;
         let seals = SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         rustix::fs::fcntl_add_seals(&file, seals)?;
-        let backed = std::iter::repeat_with(Once::new).take(bytes.div_ceil(HUGE_PAGE_BYTES)).collect();
-        Ok((Self { file, backed }, map))
+        Ok((file, mapped))
+    }
+
+    /// Puts an empty file behind `map`. The seals keep even the owner from punching holes in the old one.
+    ///
+    /// # Safety
+    /// `map` must be this file's, and nothing may be using it.
+    unsafe fn replace(&self, map: &AlignedMap) -> io::Result<()> {
+        let mut own = self.file.lock().unwrap();
+        (*own, ()) = Self::sealed_file(map.bytes(), |file| {
+            let (start, len) = (map.base().cast(), map.bytes());
+            let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+            // SAFETY: it replaces only addresses that `map` owns, and the caller's promise.
+            unsafe {
+                if libc::mmap(start, len, protection, flags, file.as_raw_fd(), 0) == libc::MAP_FAILED {
+                    return Err(io::Error::last_os_error());
+                }
+                libc::madvise(start, len, libc::MADV_HUGEPAGE);
+            }
+            Ok(())
+        })?;
+        self.backed.iter().for_each(|is_backed| *is_backed.lock().unwrap() = false);
+        Ok(())
     }
 }
 
@@ -51,7 +83,7 @@ impl HostArena {
     /// Reserves `pages` pages, the scratch page included, in private memory.
     pub fn new(layout: Layout, pages: usize) -> io::Result<Self> {
         let bytes = pages.checked_mul(layout.page_bytes()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { layout, pages, map: AlignedMap::private(bytes)?, memfd: Err(is_private()) })
+        Ok(Self { layout, pages, map: AlignedMap::private(bytes)?, memfd: Err(is_private()), is_exposed: false.into() })
     }
 
     /// The same in memory that can be [shared](KvMemory::share), unless the system has none that is as fast.
@@ -76,10 +108,11 @@ impl HostArena {
     fn back_with_huge_pages(&self, Span { offset, len }: Span) {
         let Ok(memfd) = &self.memfd else { return };
         for index in offset / HUGE_PAGE_BYTES..(offset + len).div_ceil(HUGE_PAGE_BYTES) {
-            memfd.backed[index].call_once(|| {
+            let mut is_backed = memfd.backed[index].lock().unwrap();
+            if !std::mem::replace(&mut *is_backed, true) {
                 self.map.populate(index * HUGE_PAGE_BYTES, 1);
                 self.map.collapse(index);
-            });
+            }
         }
     }
 
@@ -127,13 +160,29 @@ impl KvMemory for HostArena {
         self.map.populate(0, len);
     }
 
+    /// The system backs each page again when it is next used, as in a new arena, so resuming has nothing to do.
+    unsafe fn release(&self) -> io::Result<()> {
+        if self.is_exposed.load(Relaxed) {
+            let why = "this KV pool is registered for RDMA, and a NIC would keep using its old memory";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        }
+        // SAFETY: the range is the mapping, and the caller promises that nothing uses it.
+        unsafe {
+            match &self.memfd {
+                Ok(memfd) => memfd.replace(&self.map),
+                Err(_) if libc::madvise(self.base().cast(), self.map.bytes(), libc::MADV_DONTNEED) == 0 => Ok(()),
+                Err(_) => Err(io::Error::last_os_error()),
+            }
+        }
+    }
+
     fn is_host(&self) -> bool {
         true
     }
 
     fn share(&self) -> io::Result<SharedArena> {
         let memfd = self.memfd.as_ref().map_err(|why| io::Error::new(io::ErrorKind::Unsupported, why.to_string()))?;
-        Ok(SharedArena { file: memfd.file.try_clone()?.into(), bytes: self.map.bytes() })
+        Ok(SharedArena { file: memfd.file.lock().unwrap().try_clone()?.into(), bytes: self.map.bytes() })
     }
 
     fn map_peer(self: Arc<Self>, peer: SharedArena) -> io::Result<Box<dyn PeerArena>> {
@@ -141,6 +190,7 @@ impl KvMemory for HostArena {
     }
 
     fn exposure(&self) -> Exposure {
+        self.is_exposed.store(true, Relaxed);
         // A NIC pins every page, and small pages that are pinned stay small.
         self.back_with_huge_pages(Span { offset: 0, len: self.map.bytes() });
         Exposure::Host(self.base().expose_provenance() as u64)
@@ -189,7 +239,6 @@ impl PeerArena for HostPeer {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::os::fd::AsRawFd;
 
     use memmap2::MmapOptions;
     use rustix::fs::FallocateFlags;
@@ -224,21 +273,55 @@ mod tests {
         Some((arena, shared))
     }
 
+    /// Bit 63 of an address's word in the page map says that it is in memory.
+    #[cfg(target_arch = "x86_64")]
+    fn is_backed(arena: &HostArena, page: u32) -> bool {
+        let (address, mut word) = (arena.base().addr() + arena.layout.page_offset(PageId(page)), [0; 8]);
+        let map = File::open("/proc/self/pagemap").unwrap();
+        map.read_exact_at(&mut word, (address / 4096 * 8) as u64).unwrap();
+        u64::from_le_bytes(word) >> 63 == 1
+    }
+
     #[cfg(target_arch = "x86_64")]
     #[test]
     fn only_the_pages_that_were_populated_are_backed() {
         for arena in [HostArena::new, HostArena::shareable].map(|new| new(layout(), 64).unwrap()) {
-            // Bit 63 of an address's word in the page map says that it is in memory.
-            let is_backed = |page| {
-                let (address, mut word) = (arena.base().addr() + arena.layout.page_offset(PageId(page)), [0; 8]);
-                let map = File::open("/proc/self/pagemap").unwrap();
-                map.read_exact_at(&mut word, (address / 4096 * 8) as u64).unwrap();
-                u64::from_le_bytes(word) >> 63 == 1
-            };
-            assert_eq!([7, 32].map(is_backed), [false, false]);
+            assert_eq!([7, 32].map(|page| is_backed(&arena, page)), [false, false]);
             arena.populate(8);
-            assert_eq!([7, 32].map(is_backed), [true, false]);
+            assert_eq!([7, 32].map(|page| is_backed(&arena, page)), [true, false]);
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn a_released_arena_has_no_memory_and_works_at_the_same_addresses_once_it_is_resumed() {
+        use std::os::unix::fs::MetadataExt;
+
+        for arena in [HostArena::new, HostArena::shareable].map(|new| new(layout(), 8).unwrap()) {
+            let (base, shared) = (arena.base(), || arena.share().ok().map(|shared| File::from(shared.file)));
+            for round in 1..4 {
+                edit(&arena, 5, |page| page.fill(round));
+                let mut byte = [round];
+                shared().inspect(|file| file.read_exact_at(&mut byte, 5 * layout().page_bytes() as u64).unwrap());
+                assert!(is_backed(&arena, 5) && byte == [round] && arena.base() == base);
+                // SAFETY: nothing else uses the arena.
+                unsafe { arena.release().and_then(|()| arena.release()) }.unwrap();
+                assert!(!is_backed(&arena, 5));
+                assert!(shared().is_none_or(|file| file.metadata().unwrap().blocks() == 0));
+                assert!(shared().is_none_or(|file| file.write_at(&[1], 0).is_err()));
+                arena.resume().unwrap();
+            }
+        }
+    }
+
+    #[test]
+    fn an_arena_that_a_nic_may_have_pinned_is_not_released() {
+        let arena = HostArena::shareable(layout(), 2).unwrap();
+        edit(&arena, 1, |page| page.fill(9));
+        arena.exposure();
+        // SAFETY: nothing else uses the arena.
+        assert!(unsafe { arena.release() }.unwrap_err().to_string().contains("RDMA"));
+        edit(&arena, 1, |page| assert_eq!(page[0], 9));
     }
 
     #[test]

@@ -23,6 +23,7 @@ use super::rope::Rope;
 use super::thread_pool::ThreadPool;
 use super::vector::Vector;
 use crate::BackendError;
+use crate::reference::moe::store_routes;
 use crate::reference::{RUN_TOKENS, cached};
 
 /// One cache group's arena.
@@ -195,6 +196,19 @@ impl KvLayer {
                 // SAFETY: as above.
                 unsafe { words.add(pair).write(low | high << 16) };
             }
+        }
+    }
+
+    /// Stores the `top_k` experts that start each row of `routes`.
+    ///
+    /// # Safety
+    /// `routes` must hold `rows` by row, and `pages` must hold a page of the arena for each. Nothing else may use these.
+    pub unsafe fn store_routes(&self, routes: Grid, top_k: usize, rows: &[Row], pages: &[&[PageId]]) {
+        for (index, &Row { chunk, position }) in rows.iter().enumerate() {
+            let (page, token) = (position as usize / self.page_tokens, position as usize % self.page_tokens);
+            let start = self.keys(pages[chunk as usize][page], 0).cast::<u8>().wrapping_add(token * self.token_bytes);
+            // SAFETY: the caller's promise.
+            unsafe { store_routes(routes.row(index, top_k), std::slice::from_raw_parts_mut(start, self.token_bytes)) };
         }
     }
 

@@ -11,12 +11,14 @@ mod core_share;
 mod delta_rule;
 mod fp8;
 mod gate;
+mod headroom;
 mod integer_kernel;
 mod integers;
 mod isa;
 mod kv;
 mod kv_codes;
 mod latent;
+mod lora;
 mod matmul;
 mod matrix;
 mod memory;
@@ -37,6 +39,7 @@ mod sample;
 mod streams;
 mod thread_pool;
 mod vector;
+mod weights;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 #[cfg(target_arch = "x86_64")]
@@ -44,7 +47,7 @@ mod x86_integers;
 
 use std::sync::Arc;
 
-use baton_batch::{Batch, NextToken};
+use baton_batch::{AdapterId, Batch, NextToken, WeightsId};
 use baton_hicache::{KvMemory, PerGroup};
 use baton_program::{BufferId, CacheKind, MatrixId, Op, Program, WeightSource};
 use baton_request::{Scored, TokenId};
@@ -54,18 +57,22 @@ pub use self::core_share::{Allowance, CoreShare};
 use self::integer_kernel::{Instructions, IntegerKernel};
 pub use self::isa::Isa;
 use self::kv::KvCache;
-use self::matrix::Matrix;
+use self::lora::PackedAdapter;
 pub use self::matrix::image::{Image, PackError, Packer};
-use self::memory::{BLOCK, BumpAllocator};
+use self::memory::BumpAllocator;
 use self::operands::OperandLayout;
 use self::process_group::Collectives;
 use self::read_order::ReadOrder;
 use self::rope::Rope;
 use self::thread_pool::ThreadPool;
 use self::vector::Vector;
+use self::weights::{CpuLoader, Weights};
+use crate::loader::Installed;
 use crate::reference::NUMERICS;
 use crate::reference::sample::MAX_VOCAB;
-use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, ProcessGroup, StepDone};
+use crate::{
+    Backend, BackendError, Capacity, Ceilings, FindImage, LayersDone, Loader, Prepared, ProcessGroup, StepDone,
+};
 
 /// A value's pairs fill the widest register.
 const MIN_HEAD_DIM: usize = 32;
@@ -84,7 +91,7 @@ pub struct CpuOptions {
 
 /// A back end that runs each step before it returns, and calls back on the calling thread.
 pub struct Cpu {
-    program: Program,
+    program: Arc<Program>,
     capacity: Capacity,
     /// What a step runs: the program's operations, unless some were selected.
     ops: Arc<[Op]>,
@@ -96,16 +103,14 @@ pub struct Cpu {
     /// Why the fastest path that the processor has was passed over, if none was named.
     obstacle: Option<&'static str>,
     pool: ThreadPool,
-    /// Holds the buffers and the matrices, which point into it.
+    loader: Arc<CpuLoader>,
+    weights: Installed<WeightsId, Arc<Weights>>,
+    adapters: Installed<AdapterId, Arc<PackedAdapter>>,
+    /// Holds the buffers, which point into it.
     _memory: BumpAllocator,
-    /// If there is one, the matrices point into it instead.
-    _image: Option<Image>,
     buffers: Buffers,
-    /// The segments of each matrix. Only one with several parts that is not gated can have more than one.
-    matrices: Vec<Vec<Matrix>>,
     experts: moe::Workspace,
-    /// The program's vectors, each padded with zeros to whole blocks.
-    vectors: Vec<Vec<f32>>,
+    low_ranks: lora::Workspace,
     ropes: Vec<Rope>,
     caches: Vec<KvCache>,
     partials: Vec<attention::PartialAttention>,
@@ -117,6 +122,7 @@ pub struct Cpu {
 type RunPass = fn(&mut Cpu, &Batch, LayersDone) -> Result<Vec<Scored>, BackendError>;
 
 /// The kernels of an instruction set that this machine has.
+#[derive(Clone, Copy)]
 struct IsaKernels {
     isa: Isa,
     lanes: usize,
@@ -203,43 +209,36 @@ impl Cpu {
         weights: &dyn WeightSource,
         capacity: Capacity,
         options: CpuOptions,
-        find_image: &mut dyn FnMut(Packer) -> Result<Option<Image>, BackendError>,
+        find_image: &mut FindImage<'_>,
     ) -> Result<Self, BackendError> {
         program.check()?;
         check_limits(&program, capacity)?;
         let kernels = IsaKernels::choose(options.isa)?;
         let threads = options.threads.max(1);
-        let mut pool = ThreadPool::new(threads, options.spin)
-            .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))?;
+        let (mut pool, program) = (start_threads(threads, options.spin)?, Arc::new(program));
         let mut memory = BumpAllocator::default();
         let buffers = Buffers::new(&program, capacity.max_rows, &mut memory)?;
         let rope = |spec| Rope::new(spec, capacity.max_rows, &mut memory);
         let ropes = program.ropes.iter().map(rope).collect::<Result<_, _>>()?;
-        let image = find_image(Packer { program: &program, weights, kernels: &kernels, pool: &mut pool })?;
-        let matrices = match &image {
-            Some(image) => image.matrices(&kernels),
-            None => program.load_matrices(weights, |spec, parts| {
-                Matrix::pack(parts, spec.is_gated, &kernels, &mut memory, &mut pool)
-            })?,
-        };
+        let weights =
+            Weights::load(Packer { program: &program, weights, kernels: &kernels, pool: &mut pool }, find_image)?;
         let experts = moe::Workspace::new(&program, capacity.max_rows, &mut memory)?;
-        let mut vectors = program.load_vectors(weights)?;
-        vectors.iter_mut().for_each(|vector| vector.resize(vector.len().next_multiple_of(BLOCK), 0.0));
         Ok(Self {
             ops: program.ops.as_slice().into(),
-            successors: prefetch::successors(&program.ops, matrices.len()),
+            successors: prefetch::successors(&program.ops, program.matrices.len()),
+            loader: Arc::new(CpuLoader { program: Arc::clone(&program), kernels, threads }),
             program,
             capacity,
             collectives: None,
             kernels,
             obstacle: options.isa.map_or_else(|| Isa::Amx.obstacle(), |_| None),
             pool,
+            weights: Installed::first(Arc::new(weights)),
+            adapters: Installed::none(),
             _memory: memory,
-            _image: image,
             buffers,
-            matrices,
             experts,
-            vectors,
+            low_ranks: lora::Workspace::default(),
             ropes,
             caches: Vec::new(),
             partials: Vec::new(),
@@ -278,7 +277,7 @@ impl Backend for Cpu {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.matrices.iter().flatten().map(Matrix::bytes).sum()
+        self.weights.iter().map(|weights| weights.bytes()).sum()
     }
 
     fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
@@ -294,29 +293,29 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn loader(&self) -> Arc<dyn crate::Loader> {
-        Arc::new(crate::loader::NoLoader)
+    fn loader(&self) -> Arc<dyn Loader> {
+        Arc::clone(&self.loader) as Arc<dyn Loader>
     }
 
-    fn install_weights(&mut self, _: baton_batch::WeightsId, _: crate::Prepared) -> Result<(), BackendError> {
-        Err(crate::loader::cannot_load())
+    fn install_weights(&mut self, id: WeightsId, weights: Prepared) -> Result<(), BackendError> {
+        self.weights.install(id, weights)
     }
 
-    fn install_adapter(&mut self, _: baton_batch::AdapterId, _: crate::Prepared) -> Result<(), BackendError> {
-        Err(crate::loader::cannot_load())
+    fn install_adapter(&mut self, id: AdapterId, adapter: Prepared) -> Result<(), BackendError> {
+        self.adapters.install(id, adapter)
     }
 
-    fn remove_weights(&mut self, _: baton_batch::WeightsId) -> Option<crate::Prepared> {
-        None
+    fn remove_weights(&mut self, id: WeightsId) -> Option<Prepared> {
+        self.weights.remove(id)
     }
 
-    fn remove_adapter(&mut self, _: baton_batch::AdapterId) -> Option<crate::Prepared> {
-        None
+    fn remove_adapter(&mut self, id: AdapterId) -> Option<Prepared> {
+        self.adapters.remove(id)
     }
 
     fn select_ops(&mut self, indices: &[usize]) {
         self.ops = indices.iter().map(|&index| self.program.ops[index].clone()).collect();
-        self.successors = prefetch::successors(&self.ops, self.matrices.len());
+        self.successors = prefetch::successors(&self.ops, self.program.matrices.len());
     }
 
     fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError> {
@@ -339,6 +338,11 @@ impl Backend for Cpu {
         self.sampled = scored.iter().flatten().map(|scored| scored.id).collect();
         done(scored);
     }
+}
+
+fn start_threads(threads: usize, spin: bool) -> Result<ThreadPool, BackendError> {
+    ThreadPool::new(threads, spin)
+        .map_err(|error| BackendError::Device(format!("cannot start {threads} compute threads: {error}")))
 }
 
 fn check_limits(program: &Program, capacity: Capacity) -> Result<(), BackendError> {

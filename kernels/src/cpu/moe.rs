@@ -305,7 +305,10 @@ impl Mixture<'_> {
         let bias = padded.as_ref().map(|halves| halves.each_ref().map(|half| SendPtr(half.as_ptr().cast_mut())));
         let (input, output, rows) = (stages.inputs, stages.activated.starting_at(own.start), expert.slots.len());
         // SAFETY: the caller's promise.
-        unsafe { Gemm { input, matrix, output, rows, activation: Some(self.op.activation), bias }.run::<V>(workers) };
+        unsafe {
+            Gemm { input, matrix, output, rows, activation: Some(self.op.activation), bias, updates: None }
+                .run::<V>(workers)
+        };
     }
 
     unsafe fn lay_out<V: Vector>(&self, expert: &Busy, stages: Stages, workers: &mut dyn Workers) {
@@ -327,7 +330,7 @@ impl Mixture<'_> {
         let own = self.op.split.outputs(self.program.split.position(), hidden);
         let (output, rows) = (self.results().below(expert.slots.start).starting_at(own.start), expert.slots.len());
         // SAFETY: the caller's promise.
-        unsafe { Gemm { input, matrix, output, rows, activation: None, bias: None }.run::<V>(workers) };
+        unsafe { Gemm { input, matrix, output, rows, activation: None, bias: None, updates: None }.run::<V>(workers) };
     }
 
     /// Makes this rank's columns of the output.

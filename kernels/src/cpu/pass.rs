@@ -9,30 +9,34 @@ use std::sync::Arc;
 
 use baton_batch::{Batch, LogitsRequest};
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{Activation, BufferId, Experts, MatrixId, Op, Program, VectorId};
+use baton_program::{Activation, BufferId, Experts, MatrixId, Op, Program, Route, RouteStore, VectorId};
 use baton_request::Scored;
 
 use super::attention::{self, Attention, Tile};
 use super::buffers::Buffers;
 use super::delta_rule::Recurrence;
 use super::kv::Preparation;
+use super::lora::{AdaptedRows, LowRankProducts, PackedAdapter};
 use super::matmul::Gemm;
 use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Delta, Norm, NormColumns};
 use super::operands::OperandLayout;
 use super::plan::Plan;
 use super::vector::Vector;
+use super::weights::Weights;
 use super::{Cpu, gate, latent, moe, operands, sample, streams};
 use crate::backend::wait_for_params;
 use crate::{BackendError, LayersDone};
 
 /// Runs the back end's operations over `batch` with `V`, and returns a scored token for each logits request.
-pub fn run<V: Vector>(cpu: &mut Cpu, batch: &Batch, progress: LayersDone) -> Result<Vec<Scored>, BackendError> {
+pub fn run<V: Vector>(cpu: &mut Cpu, batch: &Batch, mut progress: LayersDone) -> Result<Vec<Scored>, BackendError> {
     if cpu.program.split.ranks() > 1 && cpu.collectives.is_none() {
         return Err(BackendError::Device("this rank is not linked to the others".to_owned()));
     }
     let pages = cpu.caches.iter().map(|cache| cache.arena.pages());
     cpu.capacity.validate(batch, &cpu.program, pages, cpu.sampled.len())?;
+    let weights = &Arc::clone(cpu.weights.get(batch.weights)?);
+    let adapters: Vec<_> = cpu.adapters.of_chunks(batch)?.into_iter().map(Option::<&_>::cloned).collect();
     let plan = Plan::new(batch, cpu.caches.len(), &cpu.sampled);
     cpu.caches.iter().zip(&plan.pages).for_each(|(cache, tables)| cache.prepare(&plan.rows, tables));
     for rope in &cpu.ropes {
@@ -40,17 +44,26 @@ pub fn run<V: Vector>(cpu: &mut Cpu, batch: &Batch, progress: LayersDone) -> Res
         unsafe { rope.prepare(&plan.rows, &mut cpu.pool) };
     }
     let (ops, tiles) = (Arc::clone(&cpu.ops), cpu.caches.iter().map(|_| Vec::new()).collect());
-    let mut pass = Pass::<V> { cpu, batch, plan, progress, tiles, scored: Vec::new(), vector: PhantomData };
-    // After a failure nothing more runs, so no page gets its trailer or is announced with wrong values in it.
-    ops.iter().try_for_each(|op| pass.run(op))?;
+    let (adapted, scored) = (AdaptedRows::new(&plan.rows, &adapters), Vec::new());
+    let mut pass = Pass::<V> { cpu, weights, adapters, adapted, batch, plan, tiles, scored, vector: PhantomData };
+    for op in ops.iter() {
+        // After a failure nothing more runs, so no page gets its trailer or is announced with wrong values in it.
+        pass.run(op)?;
+        if let Some(layer) = pass.cpu.program.layer_finished_by(op) {
+            progress(layer + 1);
+        }
+    }
     Ok(pass.scored)
 }
 
 struct Pass<'a, V> {
     cpu: &'a mut Cpu,
+    weights: &'a Weights,
+    /// The adapter of each chunk.
+    adapters: Vec<Option<Arc<PackedAdapter>>>,
+    adapted: AdaptedRows,
     batch: &'a Batch,
     plan: Plan<'a>,
-    progress: LayersDone,
     /// For each cache group, attention's tiles of the plan's rows. They are made when they are first needed.
     tiles: PerGroup<Vec<Tile>>,
     scored: Vec<Scored>,
@@ -59,7 +72,8 @@ struct Pass<'a, V> {
 
 impl<V: Vector> Pass<'_, V> {
     fn run(&mut self, op: &Op) -> Result<(), BackendError> {
-        let (rows, Cpu { program, buffers, vectors, ropes, caches, pool, .. }) = (self.plan.rows.len(), &mut *self.cpu);
+        let (rows, Cpu { program, buffers, ropes, caches, pool, .. }) = (self.plan.rows.len(), &mut *self.cpu);
+        let vectors = &self.weights.vectors;
         let grid = |buffer: BufferId| buffers[buffer].grid(rows);
         let weighted = |norm: baton_program::Norm| Norm { weight: &vectors[norm.weight.0], epsilon: norm.epsilon };
         match *op {
@@ -87,24 +101,18 @@ impl<V: Vector> Pass<'_, V> {
                 let (input, output) = (grid(input), grid(output).starting_at(program.own_columns(output).start));
                 self.multiply(rows, input, matrix, output, Some(activation));
             }
-            Op::Route(ref op) => {
-                let (input, routes, logits) = (grid(op.input), grid(op.output), self.cpu.experts.logits(op));
-                self.multiply(rows, input, op.router, logits, None);
-                // SAFETY: see the module.
-                unsafe { moe::choose(op, &self.cpu.vectors, logits, routes, rows, &mut self.cpu.pool) };
-            }
+            Op::Route(ref op) => self.route(op),
             Op::Experts(ref op) => self.experts(op)?,
-            Op::RopeStore { qkv, bias, head_norms, value_norm, rope, group, layer: number } => {
+            Op::RopeStore { qkv, bias, head_norms, value_norm, rope, group, layer } => {
                 let (bias, rope) = (bias.map(|bias| &vectors[bias.0][..]), &ropes[rope.0]);
                 let preparation =
                     Preparation { bias, head_norms: head_norms.map(|norms| norms.map(weighted)), value_norm, rope };
-                let (layer, Plan { rows, pages, .. }) = (caches[group].layer(number), &self.plan);
+                let (layer, Plan { rows, pages, .. }) = (caches[group].layer(layer), &self.plan);
                 // SAFETY: see the module. A batch has the pages that it writes to itself.
                 unsafe {
                     layer.rope_and_store::<V>(grid(qkv), &preparation, rows, &pages[group], pool);
                     layer.write_trailers(&self.batch.trailer_writes, group, pool);
                 }
-                (self.progress)(number + 1);
             }
             Op::RopeQueries { queries, norm, rope, group, layer: _ } => {
                 let sizes = [rows, buffers[queries].width, program.caches[group].head_dim];
@@ -132,13 +140,12 @@ impl<V: Vector> Pass<'_, V> {
                 gate::sigmoid_gate::<V>(grid(gates), grid(output), program.own_columns(output), rows, pool);
             },
             Op::LatentStore(ref store) => {
-                let (step, _, pool) = latent::Step::new(self.cpu, &self.plan);
+                let (step, _, pool) = latent::Step::new(self.cpu, self.weights, &self.plan);
                 // SAFETY: see the module.
                 unsafe { step.store::<V>(store, &self.batch.trailer_writes, pool) };
-                (self.progress)(store.layer + 1);
             }
             Op::RotateHeads(_) | Op::HeadLinear(_) | Op::IndexTopK(_) | Op::LatentAttend(_) => {
-                let (step, scratch, pool) = latent::Step::new(self.cpu, &self.plan);
+                let (step, scratch, pool) = latent::Step::new(self.cpu, self.weights, &self.plan);
                 // SAFETY: see the module.
                 unsafe {
                     match op {
@@ -156,7 +163,6 @@ impl<V: Vector> Pass<'_, V> {
                     Recurrence { op, program, vectors, buffers, arena: &caches[op.group].arena }
                         .run::<V>(self.batch, pool)
                 };
-                (self.progress)(op.layer + 1);
             }
             // SAFETY: see the module.
             Op::ReadStreams(ref op) => unsafe { streams::read::<V>(op, buffers, vectors, rows, pool) },
@@ -185,9 +191,14 @@ impl<V: Vector> Pass<'_, V> {
 
     /// `output` starts at this rank's first column. A gated matrix has an `activation`.
     fn multiply(&mut self, rows: usize, input: Grid, matrix: MatrixId, output: Grid, activation: Option<Activation>) {
-        let Cpu { matrices, successors, buffers, pool, .. } = &mut *self.cpu;
+        let (Cpu { program, successors, buffers, low_ranks, pool, .. }, matrices) =
+            (&mut *self.cpu, &self.weights.matrices);
         let (segments, next) = (&matrices[matrix.0], &matrices[successors[matrix.0].0][0]);
         let (mut output, mut laid_out) = (output, (OperandLayout::Plain, input));
+        let products =
+            LowRankProducts { adapted: &self.adapted, matrix, spec: &program.matrices[matrix.0], input, rows };
+        // SAFETY: see the module. Adapters update only matrices that take all the plan's rows.
+        let mut updates = unsafe { products.run::<V>(low_ranks, pool) };
         // A segment's padding lands on the next one's outputs, so they run in order.
         for (index, &matrix) in segments.iter().enumerate().filter(|(_, matrix)| rows > 0 && matrix.outputs > 0) {
             pool.prefetch_when_idle(segments.get(index + 1).unwrap_or(next).streams());
@@ -197,9 +208,9 @@ impl<V: Vector> Pass<'_, V> {
                     let room = buffers.laid_out.grid(rows);
                     laid_out = (matrix.operands, operands::as_needed::<V>(input, room, rows, &matrix, pool));
                 }
-                Gemm { input: laid_out.1, matrix, output, rows, activation, bias: None }.run::<V>(pool);
+                Gemm { input: laid_out.1, matrix, output, rows, activation, bias: None, updates }.run::<V>(pool);
             }
-            output = output.after(matrix.outputs);
+            (output, updates) = (output.after(matrix.outputs), updates.map(|updates| updates.after(matrix.outputs)));
         }
     }
 
@@ -218,16 +229,32 @@ impl<V: Vector> Pass<'_, V> {
         unsafe { collectives.all_gather(grid, rows, width, &|position, row| shard(program, position, row), pool) }
     }
 
+    fn route(&mut self, op: &Route) {
+        let (rows, logits) = (self.rows(), self.cpu.experts.logits(op));
+        let [input, routes] = [op.input, op.output].map(|buffer| self.cpu.buffers[buffer].grid(rows));
+        self.multiply(rows, input, op.router, logits, None);
+        let Cpu { caches, pool, .. } = &mut *self.cpu;
+        // SAFETY: see the module. If the routes are stored, no rows have been dropped.
+        unsafe {
+            moe::choose(op, &self.weights.vectors, logits, routes, rows, pool);
+            if let Some(RouteStore { group, layer }) = op.store {
+                let layer = caches[group].layer(layer);
+                layer.store_routes(routes, op.top_k, &self.plan.rows, &self.plan.pages[group]);
+                layer.write_trailers(&self.batch.trailer_writes, group, pool);
+            }
+        }
+    }
+
     fn experts(&mut self, op: &Experts) -> Result<(), BackendError> {
-        let (rows, Cpu { program, matrices, vectors, buffers, experts, collectives, pool, .. }) =
-            (self.rows(), &mut *self.cpu);
+        let (rows, Cpu { program, buffers, experts, collectives, pool, .. }) = (self.rows(), &mut *self.cpu);
+        let Weights { matrices, vectors, .. } = self.weights;
         let mixture = moe::Mixture { op, program, matrices, vectors, buffers, workspace: experts, rows };
         // SAFETY: see the module.
         unsafe { mixture.run::<V>(pool, collectives.as_mut()) }
     }
 
     fn embed(&mut self, table: MatrixId, scale: f32, output: BufferId) -> Result<(), BackendError> {
-        let (table, output, rows) = (self.cpu.matrices[table.0][0], self.cpu.buffers[output], self.rows());
+        let (table, output, rows) = (self.weights.matrices[table.0][0], self.cpu.buffers[output], self.rows());
         let (tokens, own) = (self.plan.tokens.clone(), self.cpu.program.own_vocab());
         self.cpu.pool.run(rows, 2, &|indices| {
             for row in indices.filter(|&row| own.contains(&(tokens[row] as usize))) {
@@ -275,7 +302,7 @@ impl<V: Vector> Pass<'_, V> {
         sinks: Option<VectorId>,
         output: BufferId,
     ) {
-        let (Cpu { program, buffers, vectors, caches, pool, partials, .. }, Plan { rows, pages, .. }) =
+        let (Cpu { program, buffers, caches, pool, partials, .. }, Plan { rows, pages, .. }) =
             (&mut *self.cpu, &self.plan);
         let (layer, group_size) = (caches[group].layer(layer), program.caches[group].group_size());
         if self.tiles[group].is_empty() {
@@ -283,7 +310,7 @@ impl<V: Vector> Pass<'_, V> {
         }
         let (qkv, attended) = (buffers[qkv].grid(rows.len()), buffers[output].grid(rows.len()));
         let (tiles, pages, first_column) = (&self.tiles[group], &pages[group], program.own_columns(output).start);
-        let sinks = sinks.map(|sinks| &vectors[sinks.0][..]);
+        let sinks = sinks.map(|sinks| &self.weights.vectors[sinks.0][..]);
         let attention = Attention { layer, rows, tiles, pages, qkv, attended, first_column, group_size, scale, sinks };
         // SAFETY: see the module.
         unsafe { attention.run::<V>(partials, pool) };
@@ -298,6 +325,7 @@ impl<V: Vector> Pass<'_, V> {
                 unsafe { grid.at(to, 0).copy_from_nonoverlapping(grid.at(from, 0), grid.row_stride) };
             }
         }
+        self.adapted = AdaptedRows::new(&self.plan.rows, &self.adapters);
     }
 
     /// Serves one slab of logits requests.

@@ -25,13 +25,14 @@ const BANDS_PER_HALVING: f32 = 48.0;
 /// Serves `request` from the logits of the row at `position`. It overwrites the logits.
 pub fn sample_and_score<V: Vector>(logits: &mut [f32], request: &LogitsRequest, position: u32) -> Scored {
     let row = Logits::new::<V>(logits);
-    let (max, mut top) = (row.logits[row.best()], Vec::new());
+    let (max, mut top, mut asked) = (row.logits[row.best()], Vec::new(), Vec::new());
     let log_total = request.logprobs.map(|alternatives| {
         let log_total = log_total(row.masses::<V>(TokenFilter::all(max, LOG2_E)).iter().sum());
         let mut ranks = row.highest(alternatives as usize);
         ranks.sort_unstable_by_key(|&rank| Reverse(rank));
         let score = |id| Logprob { id: id as TokenId, logprob: logprob(row.logits[id], max, log_total) };
         top.extend(ranks.into_iter().map(id_of).map(score));
+        asked.extend(request.token_ids.iter().flat_map(|ids| &**ids).map(|&id| score(id as usize).logprob));
         log_total
     });
     let (id, logit) = match &request.next_token {
@@ -39,12 +40,7 @@ pub fn sample_and_score<V: Vector>(logits: &mut [f32], request: &LogitsRequest, 
         NextToken::Sampled(params) => row.adjust_and_sample::<V>(params, position),
         NextToken::Deferred(deferred) => row.adjust_and_sample::<V>(deferred.wait(), position),
     };
-    Scored {
-        id: id as TokenId,
-        logprob: log_total.map(|log_total| logprob(logit, max, log_total)),
-        top,
-        asked: Vec::new(),
-    }
+    Scored { id: id as TokenId, logprob: log_total.map(|log_total| logprob(logit, max, log_total)), top, asked }
 }
 
 fn id_of(rank: u64) -> usize {

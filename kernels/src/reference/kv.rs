@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | K and V | K and then V. In K, values `2i + 1` and `2i` of a key are neighbours, and such pairs go token by token. In V, values `i` and `i + head_dim / 2` are neighbours, and a token's pairs are together | Runs of 16 tokens. A run is K's scales and V's, each `[block][token]`, and then words of four codes: K's as `[value / 4][token]` and V's as `[block][token / 4][value]`. An int8 code is kept plus 128 |
 //! | Latents, or an indexer's keys | One token after another. Value `2i + 1` comes before value `2i` | The same, with a token's scales after its codes |
+//! | Routes | As [`CacheKind::Routes`] says | |
 
 use baton_batch::TrailerWrite;
 use baton_hicache::trailer::{self, Label};
@@ -13,6 +14,7 @@ use half::bf16;
 
 use super::arithmetic::cached;
 use super::kv_codes::{dequantize, quantize_block};
+use super::moe::store_routes;
 
 /// Tokens in a run of an 8-bit tile.
 pub const RUN_TOKENS: usize = 16;
@@ -30,7 +32,7 @@ pub fn code_flip(kv_type: KvType) -> u8 {
 pub(super) enum Part {
     Key,
     Value,
-    /// All that a tile of latents, or of an indexer's keys, has for it.
+    /// All that a tile of latents, of an indexer's keys or of routes has for it.
     Whole,
 }
 
@@ -80,6 +82,14 @@ impl Head<'_> {
                 set(self.value_offset(part, token, index), &[code ^ self.flip(part)]);
             }
         }
+    }
+
+    /// Sets the whole row of that token in a tile of routes.
+    pub fn write_routes(&self, pages: &[PageId], position: usize, experts: &[f32]) {
+        let (page_tokens, bytes) = (self.arena.layout().page_tokens, self.group.token_bytes());
+        let start = self.tile(pages[position / page_tokens]).wrapping_add(position % page_tokens * bytes);
+        // SAFETY: a valid batch has the pages that it writes to itself.
+        store_routes(experts, unsafe { std::slice::from_raw_parts_mut(start, bytes) });
     }
 
     /// Zeroes every byte of the tile in `page` that the rows of `write` do not use, and writes its trailer.

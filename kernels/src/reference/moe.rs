@@ -75,3 +75,9 @@ pub fn add_expert(mixture: &mut [f32], result: &[f32], bias: Option<&[f32]>, wei
         }
     }
 }
+
+/// Fills a token's `row` in a tile of routes with its `experts`, as [`route`] gave them, and then with zeros.
+pub fn store_routes(experts: &[f32], row: &mut [u8]) {
+    row.fill(0);
+    row.as_chunks_mut().0.iter_mut().zip(experts).for_each(|(id, &expert)| *id = (expert as u16).to_le_bytes());
+}

@@ -33,7 +33,8 @@ pub fn sample_and_score(logits: &[f32], request: &LogitsRequest, position: u32) 
     let log_total = log_total(logits.iter().map(|&logit| weight(logit, max, LOG2_E)).sum());
     let score = |id: usize| Logprob { id: id as TokenId, logprob: logprob(logits[id], max, log_total) };
     let top = ranked.into_iter().take(alternatives as usize).map(score).collect();
-    Scored { id, logprob: Some(score(id as usize).logprob), top, asked: Vec::new() }
+    let asked = request.token_ids.iter().flat_map(|ids| &**ids).map(|&id| score(id as usize).logprob).collect();
+    Scored { id, logprob: Some(score(id as usize).logprob), top, asked }
 }
 
 fn sample_token(mut logits: Vec<f32>, params: &SamplingParams, position: u32) -> TokenId {

@@ -35,6 +35,7 @@ pub struct Model {
     /// The expert-parallel size of its ranks.
     pub ep: usize,
     dtype: Dtype,
+    seed: u64,
     /// What a matrix may be stored as, where `None` is `dtype`. Its name chooses.
     formats: Vec<Option<Quantization>>,
     /// Tensors that are not random.
@@ -74,6 +75,18 @@ impl Model {
         });
         config.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
         let architecture = Architecture::read(Object::parse(Path::new(family), &config.to_string()).unwrap()).unwrap();
+        Self::of_architecture(architecture, dtype)
+    }
+
+    /// The model of a tiny checkpoint, with random weights. With `routes`, it must have experts.
+    pub fn of_fixture(name: &str, routes: bool) -> Option<Self> {
+        let config = baton_checkpoint::read_config(&baton_fixtures::committed(name)).unwrap();
+        let architecture = Architecture::read(config).unwrap();
+        let architecture = if routes { architecture.with_routes().ok()? } else { architecture };
+        Some(Self::of_architecture(architecture, Dtype::Bf16).with_capacity(|capacity| capacity.max_context = 64))
+    }
+
+    fn of_architecture(architecture: Architecture, dtype: Dtype) -> Self {
         let capacity = Capacity { max_rows: 1024, max_chunks: 8, max_context: 1024, page_tokens: 16 };
         let program = architecture.whole().clone();
         Self {
@@ -82,6 +95,7 @@ impl Model {
             capacity,
             ep: 1,
             dtype,
+            seed: 0,
             formats: vec![None],
             given: HashMap::new(),
         }
@@ -166,6 +180,15 @@ impl Model {
         Self { program: self.architecture.program_with_ep(split, self.ep).unwrap(), ..self.clone() }
     }
 
+    /// The same program with other weights.
+    pub fn reseeded(&self, seed: u64, dtype: Dtype) -> Self {
+        Self { seed, dtype, ..self.clone() }
+    }
+
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
     pub fn with_capacity(mut self, edit: impl FnOnce(&mut Capacity)) -> Self {
         edit(&mut self.capacity);
         self
@@ -211,12 +234,14 @@ impl Model {
 }
 
 impl WeightSource for Model {
-    /// The values depend only on the name and the shape. They lie at an odd address, as a checkpoint's may.
+    /// The values depend only on the seed, the name and the shape. They lie at an odd address, as a checkpoint's may.
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, WeightError> {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
-        let (mut rng, limit) =
-            (SmallRng::seed_from_u64(hasher.finish()), 2.0 / (*shape[1..].last().unwrap_or(&1) as f32).sqrt());
+        let (mut rng, limit) = (
+            SmallRng::seed_from_u64(hasher.finish() ^ self.seed),
+            2.0 / (*shape[1..].last().unwrap_or(&1) as f32).sqrt(),
+        );
         // Layers are alike, and experts are not.
         let (start, expert) = name.split_once(".experts.").unwrap_or((name, ""));
         let choice =
@@ -224,7 +249,12 @@ impl WeightSource for Model {
         if let Some(quantization) = self.formats[choice % self.formats.len()].filter(|_| !self.given.contains_key(name))
             && let Some(shape) = self.matrix_shape(name, shape)
         {
-            return Ok(random_quantized(quantization, shape, 2.0 / (shape[1] as f32).sqrt(), hasher.finish()));
+            return Ok(random_quantized(
+                quantization,
+                shape,
+                2.0 / (shape[1] as f32).sqrt(),
+                hasher.finish() ^ self.seed,
+            ));
         }
         let random = || (0..shape.iter().product()).map(|_: usize| rng.random_range(-limit..limit)).collect();
         let values = self.given.get(name).cloned().unwrap_or_else(random);

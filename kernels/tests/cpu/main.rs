@@ -1,6 +1,9 @@
 //! The CPU back end against the scalar reference, and the reference against exact arithmetic.
 
 mod accuracy;
+#[cfg(target_os = "linux")]
+mod adapters;
+mod checkpoints;
 #[path = "../common/mod.rs"]
 mod common;
 mod families;
@@ -14,4 +17,8 @@ mod ranks;
 mod recurrence;
 mod refusals;
 mod rig;
+#[cfg(target_os = "linux")]
+mod routes;
 mod sampling;
+#[cfg(target_os = "linux")]
+mod weights;

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use baton_batch::{Batch, Chunk, Input, LogitsRequest, NextToken, TrailerWrite};
+use baton_batch::{AdapterId, Batch, Chunk, Input, LogitsRequest, NextToken, TrailerWrite};
 use baton_hicache::{PageId, Tag, trailer};
 use baton_kernels::Backend;
+use baton_kernels::reference::Reference;
 use baton_program::Dtype;
 use baton_request::Scored;
 use rand::rngs::SmallRng;
@@ -21,7 +22,8 @@ const WIDE: [usize; 6] = [32, 24, 3, 1, 64, 40];
 /// A sequence, and what the reference makes of each of its rows.
 pub struct Text {
     tokens: Vec<u32>,
-    expected: Vec<Scored>,
+    adapter: Option<AdapterId>,
+    pub expected: Vec<Scored>,
 }
 
 pub fn logits_request(row: usize) -> LogitsRequest {
@@ -34,12 +36,16 @@ impl Text {
     }
 
     fn of(model: &Model, tokens: Vec<u32>) -> Self {
-        let mut reference = Rig::reference(model);
+        Self::on(&mut Rig::reference(model), tokens, None)
+    }
+
+    /// `reference` must have the adapter, if there is one.
+    pub fn on(reference: &mut Rig<Reference>, tokens: Vec<u32>, adapter: Option<AdapterId>) -> Self {
         let chunk =
             reference.chunk(0, 0, Input::Known(tokens.clone()), (0..tokens.len()).map(logits_request).collect());
-        let expected = reference.run(vec![chunk]);
+        let expected = reference.run(vec![Chunk { adapter, ..chunk }]);
         assert!(expected.iter().flat_map(|scored| &scored.top).all(|top| top.logprob > -1e4), "a logit is not finite");
-        Self { tokens, expected }
+        Self { tokens, adapter, expected }
     }
 
     /// The chunk of `rows` that asks for logits at every `stride`th position, and what it should yield.
@@ -53,7 +59,7 @@ impl Text {
         let wanted = rows.clone().filter(|position| position.is_multiple_of(stride));
         let logits_requests = wanted.clone().map(|position| logits_request(position - rows.start)).collect();
         let chunk = rig.chunk(sequence, rows.start, Input::Known(self.tokens[rows].to_vec()), logits_requests);
-        (chunk, wanted.map(|position| self.expected[position].clone()).collect())
+        (Chunk { adapter: self.adapter, ..chunk }, wanted.map(|position| self.expected[position].clone()).collect())
     }
 
     /// Runs the text alone, in chunks of `sizes` in turn.

@@ -24,10 +24,10 @@ const SMALL: [usize; 6] = [64, 64, 2, 1, 32, 64];
 type Hosts = fn(usize) -> usize;
 const ONE_HOST: Hosts = |_| 0;
 const A_HOST_EACH: Hosts = |rank| rank;
-const TWO_A_HOST: Hosts = |rank| rank / 2;
+pub const TWO_A_HOST: Hosts = |rank| rank / 2;
 
 /// Ranks take a connection with two addresses to be between hosts.
-fn process_groups(tp: usize, pp: usize, hosts: Hosts) -> Vec<ProcessGroup> {
+pub fn process_groups(tp: usize, pp: usize, hosts: Hosts) -> Vec<ProcessGroup> {
     let process_group =
         |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..tp * pp).map(|_| None).collect() };
     let mut process_groups: Vec<_> = (0..tp * pp).map(process_group).collect();
@@ -41,7 +41,7 @@ fn process_groups(tp: usize, pp: usize, hosts: Hosts) -> Vec<ProcessGroup> {
 }
 
 /// Runs `body` on every rank. Neighbours differ in instruction set and in threads.
-fn together<T: Send>(
+pub fn together<T: Send>(
     model: &Model,
     process_groups: Vec<ProcessGroup>,
     body: impl Fn(Rig<Cpu>, Split) -> T + Sync,

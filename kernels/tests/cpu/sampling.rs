@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_batch::{Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
+use baton_batch::{Chunk, Input, LogitAdjustment, LogitsRequest, MAX_ASKED_TOKENS, NextToken, SamplingParams};
 use baton_kernels::Backend;
 use baton_kernels::reference::sample;
 use baton_request::Scored;
@@ -125,7 +125,9 @@ fn random_request(rng: &mut SmallRng, vocab: u32) -> LogitsRequest {
         row: 0,
         next_token,
         logprobs: *[None, Some(0), Some(3), Some(128)].choose(rng).unwrap(),
-        token_ids: None,
+        token_ids: [0, 1, 40, MAX_ASKED_TOKENS]
+            .get(rng.random_range(0..8))
+            .map(|&count| (0..count).map(|_| rng.random_range(0..vocab)).collect()),
     }
 }
 
@@ -164,6 +166,15 @@ fn every_path_samples_as_the_reference_does_and_stays_in_range_on_any_logits() {
         for scored in &expected {
             assert!(scored.id < VOCAB && scored.logprob.is_none_or(f32::is_finite));
             assert!(scored.top.iter().all(|top| top.id < VOCAB && top.logprob.is_finite()));
+            assert!(scored.asked.iter().all(|logprob| logprob.is_finite()));
+        }
+        for (scored, request) in expected.iter().zip(&logits_requests) {
+            let asked = request.token_ids.as_deref().filter(|_| request.logprobs.is_some()).unwrap_or_default();
+            assert_eq!(scored.asked.len(), asked.len());
+            for (&id, &logprob) in asked.iter().zip(&scored.asked) {
+                assert!(scored.top.iter().all(|top| top.id != id || top.logprob == logprob));
+                assert!(scored.id != id || scored.logprob == Some(logprob));
+            }
         }
         for isa in paths() {
             let found = serve_each(on_cpu(&model, isa, 2, 1), &logits_requests);

@@ -63,7 +63,7 @@ const FAMILIES: &[Family] = &[
 pub(crate) struct Family {
     /// As in the config's `architectures`.
     architecture: &'static str,
-    model_type: &'static str,
+    pub model_type: &'static str,
     /// The key under which a config that also has a vision tower keeps the text model's.
     text_config: Option<&'static str>,
     pub defaults: Defaults,

@@ -174,6 +174,7 @@ pub(crate) fn route(model: &mut Builder, module: &Layer, input: BufferId, moe: &
     let [logit_bias, choice_bias, expert_scales] = [moe.logit_bias, moe.choice_bias, moe.expert_scales]
         .map(|name| name.map(|name| plain_vector(model, vec![whole(name, experts)])));
     let output = model.buffer("routes", Precision::Full, Columns::replicated(Route::width(top_k)));
+    let store = model.cache_routes(module);
     model.push(Op::Route(Route {
         input,
         router,
@@ -189,7 +190,7 @@ pub(crate) fn route(model: &mut Builder, module: &Layer, input: BufferId, moe: &
         scale,
         expert_scales,
         output,
-        store: None,
+        store,
     }));
     output
 }

@@ -6,9 +6,11 @@ mod families;
 mod gemma4;
 mod gguf;
 mod latent;
+mod lora;
 mod programs;
 mod published;
 mod quantized;
+mod replacements;
 mod sizes;
 
 use std::path::{Path, PathBuf};

@@ -2,7 +2,10 @@
 
 use super::{Checked, require};
 use crate::Precision::{Full, Operand};
-use crate::{Columns, ExpertSplit, Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Op, Program, Route};
+use crate::{
+    Columns, ExpertSplit, Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Op, Program, Route, RouteStore,
+    RoutesGroup,
+};
 
 impl Route {
     pub(super) fn check(&self, program: &Program) -> Checked {
@@ -16,6 +19,13 @@ impl Route {
         program.check_matrix(self.router, false, program.width(self.input), &Columns::replicated(self.logits()))?;
         program.check_buffer(self.output, Full, Self::width(top_k))?;
         program.check_replicated(self.output, Full)?;
+        if let Some(RouteStore { group, layer }) = self.store {
+            let (routes, cache) = (RoutesGroup { group, top_k }, &program.caches[group]);
+            let has_rows = (cache.kv_heads.len(), cache.token_bytes()) == (1, routes.token_bytes());
+            require(program.routes() == Some(routes) && has_rows && cache.layers.contains(&layer), || {
+                "the cache group does not hold this layer's routes".to_owned()
+            })?;
+        }
         let vectors = [self.logit_bias, self.choice_bias, self.expert_scales];
         vectors.into_iter().flatten().try_for_each(|vector| program.check_vector(vector, experts))
     }

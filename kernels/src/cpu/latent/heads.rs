@@ -110,7 +110,7 @@ impl Step<'_> {
                     operands.pad(index, inputs);
                 }
                 let input = operands::as_needed::<V>(operands, laid_out, rows, &matrix, alone);
-                Gemm { input, matrix, output: sums, rows, activation: None, bias: None }.run::<V>(alone);
+                Gemm { input, matrix, output: sums, rows, activation: None, bias: None, updates: None }.run::<V>(alone);
                 for (index, row) in band.enumerate() {
                     let sums = sums.row(index, outputs);
                     if is_operand {

@@ -16,6 +16,7 @@ use super::Cpu;
 use super::memory::{Aligned, Grid};
 use super::plan::Plan;
 use super::thread_pool::ThreadPool;
+use super::weights::Weights;
 
 /// Scratch memory that the threads of a job share.
 #[derive(Default)]
@@ -39,8 +40,13 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub fn new(cpu: &'a mut Cpu, plan: &'a Plan<'a>) -> (Self, &'a mut SharedScratch, &'a mut ThreadPool) {
-        let Cpu { program, buffers, matrices, vectors, ropes, caches, latent_scratch, pool, .. } = cpu;
+    pub fn new(
+        cpu: &'a mut Cpu,
+        weights: &'a Weights,
+        plan: &'a Plan<'a>,
+    ) -> (Self, &'a mut SharedScratch, &'a mut ThreadPool) {
+        let (Cpu { program, buffers, ropes, caches, latent_scratch, pool, .. }, Weights { matrices, vectors, .. }) =
+            (cpu, weights);
         (Self { program, buffers, matrices, vectors, ropes, caches, plan }, latent_scratch, pool)
     }
 

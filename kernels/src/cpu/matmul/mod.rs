@@ -16,6 +16,7 @@ use std::ops::Range;
 use std::ptr;
 
 use self::tiles::PanelPrefetcher;
+use super::lora::Updates;
 use super::matrix::{Matrix, Packing};
 use super::memory::{Grid, SendPtr};
 use super::operands::OperandLayout;
@@ -52,6 +53,8 @@ pub struct Gemm {
     pub activation: Option<Activation>,
     /// For a gated matrix, what is added to the gates and to the ups. Both are padded to whole panels.
     pub bias: Option<[SendPtr<f32>; 2]>,
+    /// What adapters add to the products, before any bias or activation.
+    pub updates: Option<Updates>,
 }
 
 impl Gemm {

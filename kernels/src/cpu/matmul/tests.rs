@@ -96,7 +96,7 @@ fn check(tensor: Tensor, weights: &[f32], product: impl Fn(&[f32], usize) -> f32
             unsafe {
                 values.chunks(inputs).take(rows).enumerate().for_each(|(row, values)| input.write(row, 0, values));
                 let input = lay_out(input, room, rows, &matrix, pool);
-                run(&Gemm { input, matrix, output, rows, activation: None, bias: None }, pool);
+                run(&Gemm { input, matrix, output, rows, activation: None, bias: None, updates: None }, pool);
                 for (row, expected) in expected[..rows].iter().enumerate() {
                     assert_eq!(&bits(output.row(row, outputs)), expected, "row {row} of {rows} on {name}");
                 }

@@ -265,9 +265,13 @@ impl Gemm {
             #[inline(always)]
             || {
                 let (output, column) = (self.output, panel * self.matrix.panel_outputs());
-                for (row, &[low, high]) in (first_row..).zip(sums) {
+                for (row, &sums) in (first_row..).zip(sums) {
                     // SAFETY: the output is padded to whole panels, and only this task has these rows of this panel.
                     unsafe {
+                        let [low, high] = match &self.updates {
+                            Some(updates) => updates.add(row, column, sums),
+                            None => sums,
+                        };
                         if let Some(activation) = self.activation {
                             let (gate, up) = match self.bias {
                                 Some([gate, up]) => (low + V::load(gate.at(column)), high + V::load(up.at(column))),

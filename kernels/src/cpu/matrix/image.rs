@@ -25,13 +25,13 @@ use crate::reference::NUMERICS;
 const LAYOUT_VERSION: u32 = 1;
 
 /// Holds the bytes of an image.
-pub struct Image(Box<dyn AsRef<[u8]> + Send>);
+pub struct Image(Box<dyn AsRef<[u8]> + Send + Sync>);
 
 impl Image {
     /// # Safety
     /// The bytes must be what a [`Packer`] wrote, and stay so, at one address that starts a cache line. Only a back end
     /// whose packer has the same [`layout`](Packer::layout) may be given them.
-    pub unsafe fn new(bytes: impl AsRef<[u8]> + Send + 'static) -> Self {
+    pub unsafe fn new(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         Self(Box::new(bytes))
     }
 

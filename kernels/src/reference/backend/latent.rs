@@ -1,13 +1,13 @@
 //! The reference's operations of latent and sparse attention.
 
-use baton_batch::Batch;
 use baton_program::{CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, RotateHeads, Rotation};
 
-use super::{Reference, Row, multiply};
+use super::matrix::multiply;
+use super::ops::{Row, Step};
 use crate::reference::kv::{Head, Part};
 use crate::reference::latent::{attend_latents, center, index_score, pool_keys, select_tokens};
 
-impl Reference {
+impl Step<'_> {
     pub(super) fn rotate_heads(&self, &RotateHeads { buffer, heads, rotation }: &RotateHeads, row: &mut Row<'_>) {
         for head in row.buffers[buffer.0].chunks_mut(self.program.width(buffer) / heads) {
             self.rotate_part(head, rotation, row.position);
@@ -41,14 +41,6 @@ impl Reference {
                     row.position,
                     &pool_keys(&Vec::from_iter(tokens), &self.vectors[bias.0]),
                 );
-            }
-        }
-    }
-
-    pub(super) fn finish_latent_pages(&self, store: &LatentStore, batch: &Batch) {
-        for CachedKey { group, .. } in store.keys() {
-            for write in batch.trailer_writes.iter().filter(|write| write.pages[group].is_real()) {
-                self.keys(group, store.layer).0.finish(write.pages[group], write);
             }
         }
     }
