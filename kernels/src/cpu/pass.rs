@@ -16,7 +16,7 @@ use super::attention::{self, Attention, Tile};
 use super::buffers::Buffers;
 use super::delta_rule::Recurrence;
 use super::kv::Preparation;
-use super::lora::{AdaptedRows, LowRankProducts, PackedAdapter};
+use super::lora::{AdaptedRows, Operands, PackedAdapter};
 use super::matmul::Gemm;
 use super::memory::{BLOCK, Grid, SendPtr};
 use super::norm::{AddNorm, Delta, Norm, NormColumns};
@@ -190,27 +190,31 @@ impl<V: Vector> Pass<'_, V> {
     }
 
     /// `output` starts at this rank's first column. A gated matrix has an `activation`.
-    fn multiply(&mut self, rows: usize, input: Grid, matrix: MatrixId, output: Grid, activation: Option<Activation>) {
+    fn multiply(&mut self, rows: usize, input: Grid, id: MatrixId, output: Grid, activation: Option<Activation>) {
         let (Cpu { program, successors, buffers, low_ranks, pool, .. }, matrices) =
             (&mut *self.cpu, &self.weights.matrices);
-        let (segments, next) = (&matrices[matrix.0], &matrices[successors[matrix.0].0][0]);
-        let (mut output, mut laid_out) = (output, (OperandLayout::Plain, input));
-        let products =
-            LowRankProducts { adapted: &self.adapted, matrix, spec: &program.matrices[matrix.0], input, rows };
-        // SAFETY: see the module. Adapters update only matrices that take all the plan's rows.
-        let mut updates = unsafe { products.run::<V>(low_ranks, pool) };
+        let (segments, next) = (&matrices[id.0], &matrices[successors[id.0].0][0]);
+        let (mut first, mut laid_out, mut low_ranks, mut updates) =
+            (0, (OperandLayout::Plain, input), Some(low_ranks), None);
         // A segment's padding lands on the next one's outputs, so they run in order.
         for (index, &matrix) in segments.iter().enumerate().filter(|(_, matrix)| rows > 0 && matrix.outputs > 0) {
             pool.prefetch_when_idle(segments.get(index + 1).unwrap_or(next).streams());
-            // SAFETY: see the module.
+            // SAFETY: see the module. Adapters update only matrices that take all the plan's rows.
             unsafe {
                 if laid_out.0 != matrix.operands {
                     let room = buffers.laid_out.grid(rows);
                     laid_out = (matrix.operands, operands::as_needed::<V>(input, room, rows, &matrix, pool));
                 }
+                // The products with A serve every segment.
+                if let Some(workspace) = low_ranks.take() {
+                    let are_paired = V::HAS_PAIRS && laid_out.0 == OperandLayout::Neighbours;
+                    let input = Operands { grid: if are_paired { laid_out.1 } else { input }, rows, are_paired };
+                    updates = self.adapted.reduce::<V>((id, &program.matrices[id.0]), input, workspace, pool);
+                }
+                let (output, updates) = (output.after(first), updates.as_ref().map(|updates| (updates, first)));
                 Gemm { input: laid_out.1, matrix, output, rows, activation, bias: None, updates }.run::<V>(pool);
             }
-            (output, updates) = (output.after(matrix.outputs), updates.map(|updates| updates.after(matrix.outputs)));
+            first += matrix.outputs;
         }
     }
 

@@ -61,6 +61,6 @@ impl Loader for CpuLoader {
 
     fn adapter(&self, adapter: &Adapter) -> Result<Prepared, BackendError> {
         adapter.check(&self.program)?;
-        Ok(Prepared::new(Arc::new(PackedAdapter::new(adapter, &self.program, self.kernels.lanes)?)))
+        Ok(Prepared::new(Arc::new(PackedAdapter::new(adapter)?)))
     }
 }

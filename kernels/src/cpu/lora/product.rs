@@ -1,7 +1,7 @@
-//! A few rows times one panel of an adapter's A or B, in the order of [`crate::reference::product`].
+//! A few rows times a register's worth of an adapter's A or B, in the order of [`crate::reference::product`].
 
 use super::pack::Panels;
-use crate::cpu::operands::pair;
+use crate::cpu::memory::BLOCK;
 use crate::cpu::prefetch::RUN_AHEAD_BYTES;
 use crate::cpu::vector::{Vector, prefetch_far};
 use crate::reference::CHAIN;
@@ -9,106 +9,94 @@ use crate::reference::CHAIN;
 /// The words of a panel's column that one chain takes.
 const CHAIN_PAIRS: usize = CHAIN / 2;
 
-/// The inputs of a product: for each pair of them, each row's two operands. With [`Vector::HAS_PAIRS`] those are one word.
-pub struct Inputs<'a, const ROWS: usize>(&'a [f32]);
+/// Some rows of operands, in blocks.
+#[derive(Clone, Copy)]
+pub struct Inputs<const ROWS: usize> {
+    pub rows: [*const f32; ROWS],
+    pub block_stride: usize,
+    /// Whether they are [two in a word](crate::cpu::operands::OperandLayout::Neighbours), and not plain.
+    pub are_paired: bool,
+}
 
-impl<'a, const ROWS: usize> Inputs<'a, ROWS> {
-    /// The room that [`new`](Self::new) needs, in values.
-    pub fn room(inputs: usize) -> usize {
-        ROWS * inputs.next_multiple_of(CHAIN)
-    }
-
-    /// Lays out `count` operands of each row, chain by chain. `chain` gives those of a row from some input on.
+impl<const ROWS: usize> Inputs<ROWS> {
+    /// Each row's products with the outputs of `matrix` from `first` on. With `PREFETCHES`, it prefetches the weights that
+    /// follow.
     ///
     /// # Safety
-    /// A whole chain must be readable at each address. What lies past the last input is not used.
+    /// The rows must cover the matrix's inputs in whole pairs. `first` must be one of its outputs, and a multiple of the lanes.
     #[inline(always)]
-    pub unsafe fn new<V: Vector>(
-        room: &'a mut [f32],
-        count: usize,
-        chain: impl Fn(usize, usize) -> *const f32,
-    ) -> Self {
-        let words = if V::HAS_PAIRS { CHAIN_PAIRS } else { CHAIN };
-        for (first, lines) in (0..count).step_by(CHAIN).zip(room.chunks_exact_mut(ROWS * words)) {
-            for (row, line) in lines.chunks_exact_mut(words).enumerate() {
-                // SAFETY: the caller's promise.
-                let mut operands = unsafe { chain(row, first).cast::<[f32; CHAIN]>().read() };
-                if count - first < CHAIN {
-                    operands[count - first..].fill(0.0);
-                }
-                if V::HAS_PAIRS {
-                    for (word, &[even, odd]) in line.iter_mut().zip(operands.as_chunks().0) {
-                        *word = pair(even, odd);
-                    }
-                } else {
-                    line.copy_from_slice(&operands);
-                }
-            }
-        }
-        Self(room)
-    }
-
-    /// Each row's products with the panel of `matrix` that starts with output `first`.
-    ///
-    /// # Safety
-    /// The matrix must be packed for `V`, and have that panel and these inputs.
-    #[inline(always)]
-    pub unsafe fn times<V: Vector>(&self, matrix: &Panels, first: usize) -> [V; ROWS] {
-        let (weights, pairs, mut totals) = (matrix.starting_at(first), matrix.pairs(), [V::splat(0.0); ROWS]);
-        for start in (0..pairs).step_by(2 * CHAIN_PAIRS) {
+    pub unsafe fn times<V: Vector, const PREFETCHES: bool>(self, matrix: &Panels, first: usize) -> [V; ROWS] {
+        let (mut weights, mut left, mut at) = (matrix.column(first).cast_const(), matrix.pairs(), 0);
+        let (second, next) =
+            if self.are_paired { (CHAIN_PAIRS, self.block_stride) } else { (self.block_stride, 2 * self.block_stride) };
+        let mut totals = [V::splat(0.0); ROWS];
+        loop {
             // SAFETY: the caller's promise.
-            let (first, second) = unsafe {
-                (self.chain::<V>(weights, start, pairs), self.chain::<V>(weights, start + CHAIN_PAIRS, pairs))
-            };
-            for row in 0..ROWS {
-                totals[row] = totals[row] + (first[row] + second[row]);
+            let mut sums = unsafe { self.chain::<V, PREFETCHES>(weights, at, left) };
+            // An empty second chain could only turn -0 into 0, and the total does that too.
+            if left > CHAIN_PAIRS {
+                let weights = weights.wrapping_add(CHAIN_PAIRS * BLOCK);
+                // SAFETY: the caller's promise.
+                let seconds = unsafe { self.chain::<V, PREFETCHES>(weights, at + second, left - CHAIN_PAIRS) };
+                for row in 0..ROWS {
+                    sums[row] = sums[row] + seconds[row];
+                }
             }
+            for row in 0..ROWS {
+                totals[row] = totals[row] + sums[row];
+            }
+            if left <= 2 * CHAIN_PAIRS {
+                return totals;
+            }
+            (weights, left, at) = (weights.wrapping_add(2 * CHAIN_PAIRS * BLOCK), left - 2 * CHAIN_PAIRS, at + next);
         }
-        totals
     }
 
-    /// The chains that start at pair `start`, of `pairs` in all.
+    /// The chains that start at word `at` of each row, where `left` pairs of inputs are left.
     ///
     /// # Safety
-    /// As for [`times`](Self::times).
+    /// The rows and the weights must have those pairs.
     #[inline(always)]
-    unsafe fn chain<V: Vector>(&self, weights: *const f32, start: usize, pairs: usize) -> [V; ROWS] {
-        let mut sums = [V::splat(0.0); ROWS];
+    unsafe fn chain<V: Vector, const PREFETCHES: bool>(self, weights: *const f32, at: usize, left: usize) -> [V; ROWS] {
         // SAFETY: the caller's promise.
         unsafe {
             // A constant count lets the compiler unroll the usual case.
-            if start + CHAIN_PAIRS <= pairs {
-                for word in 0..CHAIN_PAIRS {
-                    self.add_pair(weights, start, word, &mut sums);
-                }
+            if left >= CHAIN_PAIRS {
+                self.pairs::<V, PREFETCHES>(weights, at, CHAIN_PAIRS)
             } else {
-                for word in 0..pairs.saturating_sub(start) {
-                    self.add_pair(weights, start, word, &mut sums);
+                self.pairs::<V, PREFETCHES>(weights, at, left)
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`chain`](Self::chain), with `count` pairs.
+    #[inline(always)]
+    unsafe fn pairs<V: Vector, const PREFETCHES: bool>(
+        self,
+        weights: *const f32,
+        at: usize,
+        count: usize,
+    ) -> [V; ROWS] {
+        let mut sums = [V::splat(0.0); ROWS];
+        for pair in 0..count {
+            let weights = weights.wrapping_add(pair * BLOCK);
+            if PREFETCHES {
+                prefetch_far(weights.wrapping_byte_add(RUN_AHEAD_BYTES));
+            }
+            // SAFETY: the caller's promise.
+            unsafe {
+                let weights = V::load(weights);
+                for (sum, row) in sums.iter_mut().zip(self.rows) {
+                    *sum = if self.are_paired {
+                        weights.dot_pairs(V::splat(*row.add(at + pair)), *sum)
+                    } else {
+                        let [even, odd] = [V::splat(*row.add(at + 2 * pair)), V::splat(*row.add(at + 2 * pair + 1))];
+                        odd.mul_add(weights.low_bf16(), even.mul_add(weights.high_bf16(), *sum))
+                    };
                 }
             }
         }
         sums
-    }
-
-    /// # Safety
-    /// As for [`times`](Self::times). The panel must have pair `start + word`.
-    #[inline(always)]
-    unsafe fn add_pair<V: Vector>(&self, weights: *const f32, start: usize, word: usize, sums: &mut [V; ROWS]) {
-        let (weights, inputs) = (weights.wrapping_add((start + word) * V::LANES), self.0.as_ptr());
-        // At the end of a matrix this runs on into the next, which the step needs after the product in between.
-        prefetch_far(weights.wrapping_byte_add(RUN_AHEAD_BYTES));
-        // SAFETY: the caller's promise.
-        unsafe {
-            let weights = V::load(weights);
-            for (row, sum) in sums.iter_mut().enumerate() {
-                let at = start * ROWS + row * CHAIN_PAIRS + word;
-                *sum = if V::HAS_PAIRS {
-                    weights.dot_pairs(V::splat(*inputs.add(at)), *sum)
-                } else {
-                    let [even, odd] = [V::splat(*inputs.add(2 * at)), V::splat(*inputs.add(2 * at + 1))];
-                    odd.mul_add(weights.low_bf16(), even.mul_add(weights.high_bf16(), *sum))
-                };
-            }
-        }
     }
 }

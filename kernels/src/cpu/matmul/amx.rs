@@ -28,7 +28,7 @@ type Block = [[[Avx512; GROUP]; STRIPE / GROUP]; 2];
 /// Room for the sums of a tile.
 type Room = [MaybeUninit<[Avx512; 2]>; ROWS];
 
-impl Gemm {
+impl Gemm<'_> {
     /// # Safety
     /// As for [`Gemm::run`]. The matrix must be paired for the unit.
     pub(super) unsafe fn run_on_amx(&self, pool: &mut dyn Workers) {
@@ -44,6 +44,7 @@ impl Gemm {
                     // SAFETY: only a path that has the unit pairs a matrix for it.
                     let mut unit = unsafe { AmxUnit::new(self.rows) };
                     for item in items {
+                        self.adapter_prefetcher(item % panels, 1).step();
                         self.panel_on_amx(&mut unit, item % panels, part(tiles, bands, item / panels), &weights);
                     }
                 },
@@ -88,7 +89,7 @@ impl Gemm {
 
 /// Some rows on their way through a panel. The unit has their totals of the current run.
 struct Tile<'a> {
-    gemm: &'a Gemm,
+    gemm: &'a Gemm<'a>,
     unit: &'a mut AmxUnit,
     rows: Range<usize>,
     panel: usize,
@@ -101,7 +102,13 @@ struct Tile<'a> {
 
 impl<'a> Tile<'a> {
     #[inline(always)]
-    fn new(gemm: &'a Gemm, unit: &'a mut AmxUnit, rows: Range<usize>, panel: usize, room: &'a mut [Room; 2]) -> Self {
+    fn new(
+        gemm: &'a Gemm<'a>,
+        unit: &'a mut AmxUnit,
+        rows: Range<usize>,
+        panel: usize,
+        room: &'a mut [Room; 2],
+    ) -> Self {
         let (runs, [totals, scaled]) = (Runs::of(&gemm.matrix, panel), room);
         let scaled = &mut scaled[..if runs.has_scales() { rows.len() } else { 0 }];
         scaled.fill(MaybeUninit::zeroed());

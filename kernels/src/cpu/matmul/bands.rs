@@ -17,7 +17,7 @@ const MIN_BAND_ROWS: usize = 32;
 /// Multiplying this many rows takes as long as reading the weights.
 const BALANCED_ROWS: usize = 8;
 
-impl Gemm {
+impl Gemm<'_> {
     /// Prefetches some of the outputs of a band, which has `left` blocks to go after this one. The last blocks cover them all.
     #[inline(always)]
     pub(super) fn prefetch_outputs(&self, rows: &Range<usize>, panel: usize, left: usize) {

@@ -22,7 +22,7 @@ use crate::cpu::vector::{Vector, prefetch, unrolled};
 /// Rows that are in progress at once. Their sums and a block nearly fill the registers.
 const LIVE_ROWS: usize = 4;
 
-impl Gemm {
+impl Gemm<'_> {
     /// # Safety
     /// As for [`run`](Self::run). The matrix must have this `layout`.
     pub(super) unsafe fn run_integer(&self, layout: &Layout, pool: &mut dyn Workers) {
@@ -54,18 +54,20 @@ impl Gemm {
                 let (totals, count) = (room.as_mut_ptr().cast::<[I::V; 2]>(), rows.len());
                 let mut inputs = self.input.at(rows.start, 0).cast_const().cast::<Int8Block>();
                 let block_stride = self.input.block_stride / BLOCK;
-                let bias = f32::from(layout.kernel.bias);
+                let (bias, mut adapters) =
+                    (f32::from(layout.kernel.bias), self.adapter_prefetcher(panel, self.matrix.blocks()));
                 let mut weights = Unpacker::<I, GROUPS>::new(layout, self.matrix.quantized_panel(layout, panel));
                 // SAFETY: `run`'s caller vouches for the panel and the rows, and the room holds their totals.
                 unsafe {
                     totals.write_bytes(0, count);
                     for left in (0..self.matrix.blocks()).rev() {
                         self.prefetch_outputs(&rows, panel, left);
+                        adapters.step();
                         let block = &weights.next::<HAS_OFFSETS>();
                         Band::<I, GROUPS, HAS_OFFSETS> { block, bias, inputs, block_stride, totals }.multiply(count);
                         inputs = inputs.wrapping_add(block_stride);
                     }
-                    self.store(rows.start, panel, slice::from_raw_parts(totals, count));
+                    self.store(rows.start, panel, slice::from_raw_parts_mut(totals, count));
                 }
             },
         );

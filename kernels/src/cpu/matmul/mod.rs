@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::ptr;
 
 use self::tiles::PanelPrefetcher;
-use super::lora::Updates;
+use super::lora::{AdapterPrefetcher, Updates};
 use super::matrix::{Matrix, Packing};
 use super::memory::{Grid, SendPtr};
 use super::operands::OperandLayout;
@@ -43,7 +43,7 @@ const MAX_WIDE_BYTES: usize = 640 << 10;
 
 /// `output` = `input` times `matrix`, or the activation of the gate times the up product if it is gated.
 #[derive(Clone, Copy)]
-pub struct Gemm {
+pub struct Gemm<'a> {
     /// Operands for this matrix, laid out by block.
     pub input: Grid,
     pub matrix: Matrix,
@@ -53,14 +53,15 @@ pub struct Gemm {
     pub activation: Option<Activation>,
     /// For a gated matrix, what is added to the gates and to the ups. Both are padded to whole panels.
     pub bias: Option<[SendPtr<f32>; 2]>,
-    /// What adapters add to the products, before any bias or activation.
-    pub updates: Option<Updates>,
+    /// What adapters add to the products, before any bias or activation, and which of their outputs is this matrix's first.
+    pub updates: Option<(&'a Updates<'a>, usize)>,
 }
 
-impl Gemm {
+impl Gemm<'_> {
     /// # Safety
     /// The matrix must be packed for `V`. The grids must be distinct, hold `rows` rows of its inputs and outputs, and
     /// be used by nothing else meanwhile. Paired inputs must have [`SPARE_ROWS`](super::operands::SPARE_ROWS) more.
+    /// Any updates must have been made for these rows.
     pub unsafe fn run<V: Vector>(&self, pool: &mut dyn Workers) {
         if let Packing::Integers(layout) = &self.matrix.packing {
             // SAFETY: the caller's promise.
@@ -89,6 +90,7 @@ impl Gemm {
             while let Some(item) = items.next() {
                 let (band, panel) = (part(tiles, bands, item / panels), item % panels);
                 let rows = part(self.rows, tiles, band.start).start..part(self.rows, tiles, band.end - 1).end;
+                self.adapter_prefetcher(panel, 1).step();
                 if const { V::WIDENS_ONCE } && is_wide && panel + 1 < panels && items.next().is_some() {
                     self.two_panels::<V>(panel, rows, &weights);
                 } else {
@@ -96,6 +98,13 @@ impl Gemm {
                 }
             }
         });
+    }
+
+    /// What prefetches the adapters' weights for `panel`, in so many `steps`.
+    #[inline(always)]
+    fn adapter_prefetcher(&self, panel: usize, steps: usize) -> AdapterPrefetcher<'_> {
+        let Some((updates, first)) = self.updates else { return AdapterPrefetcher::default() };
+        AdapterPrefetcher::new(updates, first + panel * self.matrix.panel_outputs(), steps)
     }
 
     /// Each pass over the panel fetches as much of the next as it has of the work, so that memory is always busy. The

@@ -70,7 +70,7 @@ impl<V: Vector> Stripes<V> for Whole<V> {
     }
 }
 
-impl Gemm {
+impl Gemm<'_> {
     /// # Safety
     /// As for [`run`](Self::run).
     pub(super) unsafe fn run_paired<V: Vector>(&self, pool: &mut dyn Workers) {
@@ -108,6 +108,7 @@ impl Gemm {
         let (count, blocks, mut runs) = (rows.len(), self.matrix.blocks(), Runs::of(&self.matrix, panel));
         let (totals, scaled) = (firsts.wrapping_add(count), firsts.wrapping_add(2 * count));
         let (block, block_stride, scales) = (self.input.at(rows.start, 0), self.input.block_stride, [V::splat(1.0); 2]);
+        let mut adapters = self.adapter_prefetcher(panel, blocks);
         let mut band = Band { block, block_stride, rows: count, firsts, totals, scales, scaled };
         // SAFETY: `run`'s caller vouches for the panel and the rows, which are padded to whole blocks. The room holds
         // each kind of sum, and a block's first chains are written before its second read them.
@@ -116,6 +117,7 @@ impl Gemm {
             totals.write_bytes(0, count + scaled_count);
             for next in 1..blocks + 1 {
                 self.prefetch_outputs(&rows, panel, blocks - next);
+                adapters.step();
                 band.multiply::<FIRST>(&weights.stripe());
                 let second = weights.stripe();
                 if HAS_SCALES && runs.ends_before(2 * next) && next < blocks {

@@ -72,7 +72,11 @@ impl Runs {
     /// # Safety
     /// The panel must be packed for `V`, and this run must be in it.
     #[inline(always)]
-    pub unsafe fn finish<'a, V: Vector>(&mut self, totals: &'a mut [[V; 2]], scaled: &'a mut [[V; 2]]) -> &'a [[V; 2]] {
+    pub unsafe fn finish<'a, V: Vector>(
+        &mut self,
+        totals: &'a mut [[V; 2]],
+        scaled: &'a mut [[V; 2]],
+    ) -> &'a mut [[V; 2]] {
         if !self.has_scales() {
             return totals;
         }

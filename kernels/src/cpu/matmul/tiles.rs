@@ -64,7 +64,7 @@ impl PanelPrefetcher {
     }
 }
 
-impl Gemm {
+impl Gemm<'_> {
     /// `ROWS` rows from `row` on, times `panel`, whose 16-bit `weights` these are.
     pub(super) fn tile<V: Vector, const ROWS: usize>(
         &self,
@@ -260,18 +260,21 @@ impl Gemm {
 
     /// The epilogue, which is compiled once and not into every size of tile.
     #[inline(always)]
-    pub(super) fn store<V: Vector>(&self, first_row: usize, panel: usize, sums: &[[V; 2]]) {
+    pub(super) fn store<V: Vector>(&self, first_row: usize, panel: usize, sums: &mut [[V; 2]]) {
         V::compiled(
             #[inline(always)]
             || {
                 let (output, column) = (self.output, panel * self.matrix.panel_outputs());
-                for (row, &sums) in (first_row..).zip(sums) {
+                if let Some((updates, first)) = self.updates {
+                    V::compiled(
+                        #[inline(always)]
+                        // SAFETY: `run`'s caller vouches for the updates.
+                        || unsafe { updates.add(first_row, first + column, sums) },
+                    );
+                }
+                for (row, &[low, high]) in (first_row..).zip(&*sums) {
                     // SAFETY: the output is padded to whole panels, and only this task has these rows of this panel.
                     unsafe {
-                        let [low, high] = match &self.updates {
-                            Some(updates) => updates.add(row, column, sums),
-                            None => sums,
-                        };
                         if let Some(activation) = self.activation {
                             let (gate, up) = match self.bias {
                                 Some([gate, up]) => (low + V::load(gate.at(column)), high + V::load(up.at(column))),

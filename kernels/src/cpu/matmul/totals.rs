@@ -64,7 +64,7 @@ impl<V: Vector, const ROWS: usize> Totals<V, ROWS> {
 
     /// The totals, once it has taken `count` chains.
     #[inline(always)]
-    pub fn finish(&mut self, count: usize) -> &[[V; 2]] {
+    pub fn finish(&mut self, count: usize) -> &mut [[V; 2]] {
         if !count.is_multiple_of(2) {
             self.take(count, &mut Self::zeros());
         }
