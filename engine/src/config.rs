@@ -118,6 +118,10 @@ pub enum DraftModel {
 pub struct EngineConfig {
     /// The model's folder on this host.
     pub folder: PathBuf,
+    /// The `--quantization` that the model was opened with, and that later weights get too.
+    pub quantization: Option<String>,
+    /// The operator's name for its weights.
+    pub weight_version: String,
     /// How the model is divided among ranks.
     pub ranks: RankConfig,
     /// How many workers on this host load the same model on the same kind of device, this one included.

@@ -10,7 +10,8 @@ use baton_kernels::{Backend, BackendError, Capacity};
 use baton_models::{Architecture, Model};
 use baton_program::{Program, Split};
 
-use self::weights::{Fingerprint, digest, open_cpu};
+use self::weights::open_cpu;
+pub(crate) use self::weights::{Fingerprint, digest, find_image};
 use crate::config::{Device, DraftModel, EngineConfig, GpuConfig};
 use crate::cores::{self, SharedLease};
 use crate::drafter::{Drafter, DrafterPlan, HiddenStates};
@@ -27,6 +28,8 @@ type OpenBackend<'a> = dyn Fn(Program, &Model, Capacity) -> Result<Box<dyn Backe
 /// A back end that has its weights, and no KV pool yet.
 pub(crate) struct Loaded {
     pub backend: Box<dyn Backend>,
+    pub model: Arc<Model>,
+    pub uses_gpu: bool,
     /// Only the first rank has the draft model, if there is one. It has its arenas.
     pub drafter: Option<Drafter>,
     /// In the whole model.
@@ -88,7 +91,7 @@ pub fn check_fit(architecture: &Architecture, config: &EngineConfig) -> Result<(
 
 /// The first rank of each host also gives the weights' fingerprint. The others there read the same files.
 pub(crate) fn load(
-    model: &Model,
+    model: &Arc<Model>,
     config: &EngineConfig,
     split: Split,
 ) -> Result<(Loaded, Option<String>), EngineError> {
@@ -103,7 +106,7 @@ pub(crate) fn load(
 
 fn load_backend(
     program: Program,
-    (model, fingerprint): (&Model, &Fingerprint),
+    (model, fingerprint): (&Arc<Model>, &Fingerprint),
     config: &EngineConfig,
     uses_gpu: bool,
     limits: Limits,
@@ -133,7 +136,7 @@ fn load_backend(
         let (options, lease) = cores::plan(config);
         let lease = lease.map(SharedLease::new);
         let open = |program, weights: &Model, capacity| {
-            let fingerprint = if std::ptr::eq(weights, model) { fingerprint } else { &Fingerprint::new() };
+            let fingerprint = if std::ptr::eq(weights, &**model) { fingerprint } else { &Fingerprint::new() };
             let mut cpu = open_cpu(program, (weights, fingerprint), capacity, options, config)?;
             if let Some(lease) = &lease {
                 cpu.share_cores(Box::new(lease.clone()));
@@ -144,7 +147,8 @@ fn load_backend(
         (open(program, model, capacity)?, load_drafter(&open)?, pages)
     };
     let pools = paging.pools(pages, config, &limits);
-    Ok(Loaded { backend, drafter, layers: model.config().layers as u32, split, limits, paging, pools })
+    let (layers, model) = (model.config().layers as u32, Arc::clone(model));
+    Ok(Loaded { backend, model, uses_gpu, drafter, layers, split, limits, paging, pools })
 }
 
 /// The draft model of the rank that runs `served`, if it has one, and the checkpoint of its weights.

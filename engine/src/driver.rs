@@ -7,8 +7,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
-use baton_request::{CachedTokens, Failure, Guide, Namespace, REQUEST_LOG, Request, TokenId};
-use baton_scheduler::{Action, Command, Event, Intake, RequestId, Scheduler, Stats, VerifyReport};
+use baton_request::{CachedTokens, Failure, Guide, Lineage, Namespace, REQUEST_LOG, Request, TokenId};
+use baton_scheduler::{Action, Command, Event, Intake, MemoryCommand, Outcome, RequestId, Scheduler, Stats, VerifyReport};
 use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
 use tokio::sync::oneshot;
@@ -30,9 +30,9 @@ pub(crate) enum Message {
         prefill: Option<SocketAddr>,
         guide: Option<Box<dyn Guide>>,
         output: OutputSender,
-        admitted: oneshot::Sender<Result<(), Failure>>,
+        admitted: oneshot::Sender<Result<Lineage, Failure>>,
     },
-    Check(Box<Request>, oneshot::Sender<Result<(), Failure>>),
+    Check(Box<Request>, oneshot::Sender<Result<Lineage, Failure>>),
     Event(Event),
     /// The reply also says whether the worker has stalled.
     Stats(oneshot::Sender<(Stats, bool)>),
@@ -40,6 +40,7 @@ pub(crate) enum Message {
     Flush(oneshot::Sender<bool>),
     Probe(Vec<TokenId>, Namespace, oneshot::Sender<(CachedTokens, Vec<PageKey>)>),
     Verify(oneshot::Sender<VerifyReport>),
+    Memory(MemoryCommand, oneshot::Sender<Outcome>),
     Stop,
 }
 
@@ -52,8 +53,10 @@ pub(crate) struct Driver {
     /// The callers that wait for the cache verification in progress, and those that wait for the next one. Starting a
     /// verification during another would restart it.
     verifiers: [Vec<oneshot::Sender<VerifyReport>>; 2],
+    /// The caller that waits for the change to memory in progress.
+    memory_reply: Option<oneshot::Sender<Outcome>>,
     on_change: Box<dyn FnMut(Change) + Send>,
-    epoch: Instant,
+    started: Instant,
     watchdog: Watchdog,
     /// The intake that the operator has set. A stall overrides it while it lasts.
     intake: Intake,
@@ -78,8 +81,9 @@ impl Driver {
             control,
             outputs: HashMap::new(),
             verifiers: Default::default(),
+            memory_reply: None,
             on_change,
-            epoch: Instant::now(),
+            started: Instant::now(),
             watchdog,
             intake,
             is_stalled: false,
@@ -91,7 +95,7 @@ impl Driver {
     pub fn run(mut self, inbox: &Receiver<Message>, outbox: Sender<Message>) {
         loop {
             self.telemetry.publish(&self.scheduler.stats());
-            let deadline = self.scheduler.deadline().map(|tick| self.epoch + tick);
+            let deadline = self.scheduler.deadline().map(|tick| self.started + tick);
             let wakes = [deadline, self.watchdog.expires_at(), self.watchdog.stalls_at().filter(|_| !self.is_stalled)];
             let wait = wakes.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
             let first = match inbox.recv_timeout(wait.unwrap_or(Duration::MAX)) {
@@ -147,7 +151,7 @@ impl Driver {
     }
 
     fn handle(&mut self, event: Event) {
-        self.scheduler.handle(self.epoch.elapsed(), event);
+        self.scheduler.handle(self.started.elapsed(), event);
     }
 
     /// Returns whether the loop should go on. A caller may have left, so failed replies are ignored.
@@ -189,6 +193,10 @@ impl Driver {
                 self.verifiers[1].push(reply);
                 self.start_verifying();
             }
+            Message::Memory(command, reply) => {
+                assert!(self.memory_reply.replace(reply).is_none(), "memory is changed by one command at a time");
+                self.handle(Event::Memory(command));
+            }
             Message::Stop => return false,
         }
         true
@@ -217,6 +225,7 @@ impl Driver {
                 self.verifiers[0].drain(..).for_each(|reply| _ = reply.send(verdict.clone()));
                 self.start_verifying();
             }
+            Action::Done(outcome) => _ = self.memory_reply.take().map(|reply| reply.send(*outcome)),
             Action::Halt(reason) => self.supervisor.halt(&reason),
             Action::Output(id, event) => {
                 let last = event.is_last();

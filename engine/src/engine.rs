@@ -1,5 +1,7 @@
 //! Starts an engine, and is the handle to it.
 
+mod operator;
+
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,14 +11,16 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use baton_budget::Hold;
-use baton_hicache::{Change, KeyRoot};
+use baton_batch::WeightsId;
+use baton_hicache::Change;
 use baton_models::Model;
-use baton_request::{CachedTokens, Failure, Guide, Namespace, Request, TokenId};
-use baton_scheduler::{CanaryConfig, Event, Intake, RequestId, Scheduler, SpeculationConfig, Stats, VerifyReport};
+use baton_request::{CachedTokens, Failure, Guide, Lineage, Namespace, Request, TokenId};
+use baton_scheduler::{CanaryConfig, Epoch, Event, Intake, RequestId, RoutesConfig, Scheduler, SpeculationConfig, Stats, VerifyReport};
 use baton_storage::Location;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
 
+pub use self::operator::Loaded;
 use crate::config::STORAGE_TIMEOUT;
 use crate::device;
 use crate::driver::{Driver, Message, STALLED};
@@ -45,7 +49,9 @@ pub struct Engine {
     storage: Option<Arc<Stores>>,
     page_tokens: usize,
     max_running: usize,
+    /// The weights are not in it, because each hand-off names its own.
     format: Format,
+    first_weights: String,
     supervisor: Arc<RankSupervisor>,
     ranks: Vec<RankInfo>,
     next_request: AtomicU64,
@@ -57,7 +63,7 @@ impl Engine {
     ///
     /// Once another rank has connected, any failure is logged, told to the ranks, and ends the process.
     pub fn start(
-        model: &Model,
+        model: &Arc<Model>,
         config: &EngineConfig,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Result<Self, EngineError> {
@@ -67,7 +73,7 @@ impl Engine {
 
     fn lead(
         supervisor: &Arc<RankSupervisor>,
-        model: &Model,
+        model: &Arc<Model>,
         config: &EngineConfig,
         on_change: Box<dyn FnMut(Change) + Send>,
     ) -> Result<Self, EngineError> {
@@ -88,9 +94,9 @@ impl Engine {
         let speculation = SpeculationConfig { max_draft, free_rows, ignores_costs, model: draft_model };
         let (numerics, page_size) = (loaded.backend.numerics(), limits.page_tokens.to_string());
         let kv_type = model.architecture().kv_type();
-        let kv_facts =
-            [("weights", &*weights), ("numerics", &numerics), ("kv_type", kv_type.name()), ("page_size", &page_size)];
-        let format = Format::new(kv_facts.into_iter().chain([("tokenizer", &*tokenizer)]));
+        let facts = [("numerics", &*numerics), ("kv_type", kv_type.name()), ("page_size", &page_size)];
+        let format = Format::new(facts.into_iter().chain([("tokenizer", &*tokenizer)]));
+        let epoch = operator::epoch(&format, WeightsId::default(), &weights, config.weight_version.clone());
         let (rank, members, pools) = rendezvous.start(loaded, config, kv_type, &weights)?;
         let limits = Limits { max_running: paging.max_running(&pools, limits.max_running), ..limits };
 
@@ -98,7 +104,7 @@ impl Engine {
         let control = config.peers.start_control(&format, move |event| _ = from_peers.send(Message::Event(event)))?;
         let control = Arc::new(control);
         let scheduler =
-            scheduler(model, config, (&limits, &paging, &pools), speculation, KeyRoot::new(kv_facts), &members);
+            scheduler(model, config, (&limits, &paging, &pools), speculation, epoch, &members);
         let storage = rank.stores().cloned();
         let watchdog = Watchdog::new(config.timeouts, members.len());
         let driver = Driver::new(
@@ -120,6 +126,7 @@ impl Engine {
             page_tokens: limits.page_tokens,
             max_running: limits.max_running,
             format,
+            first_weights: weights,
             supervisor: Arc::clone(supervisor),
             ranks: members.into_iter().map(|member| member.info).collect(),
             next_request: AtomicU64::new(0),
@@ -128,27 +135,26 @@ impl Engine {
 
     /// Whether a request would be queued now.
     pub async fn check(&self, request: Request) -> Result<(), Failure> {
-        self.ask(|reply| Message::Check(Box::new(request), reply)).await?
+        self.ask(|reply| Message::Check(Box::new(request), reply)).await?.map(drop)
     }
 
     /// Queues a request. If `prefill` is given, that worker computes what the cache lacks of the prompt. Events
-    /// count in `unread` until they are taken.
+    /// count in `unread` until they are taken. It also gives the lineage that the answer begins with.
     pub async fn submit(
         &self,
         mut request: Request,
         prefill: Option<SocketAddr>,
         guide: Option<Box<dyn Guide>>,
         unread: Hold,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<(Answer, Lineage), Failure> {
         // The prefill worker can use a hint that names this one.
         request.hint.take_if(|hint| hint.peer == self.control_address && prefill.is_none());
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
         let (output, events) = output::channel(unread);
         // Made first, so that the request is aborted even if this future is dropped.
         let answer = Answer { id, events, inbox: self.inbox.clone() };
-        self.ask(|admitted| Message::Submit { id, request: Box::new(request), prefill, guide, output, admitted })
-            .await??;
-        Ok(answer)
+        let submit = |admitted| Message::Submit { id, request: Box::new(request), prefill, guide, output, admitted };
+        Ok((answer, self.ask(submit).await??))
     }
 
     /// How things stand, from the scheduler itself, and whether requests are making progress.
@@ -202,6 +208,11 @@ impl Engine {
     /// What a peer must match.
     pub fn format(&self) -> &Format {
         &self.format
+    }
+
+    /// The digest of the weights that it started with.
+    pub fn first_weights(&self) -> &str {
+        &self.first_weights
     }
 
     /// The most requests that it runs at once: the configured limit, or its device's.
@@ -261,12 +272,13 @@ fn scheduler(
     config: &EngineConfig,
     (limits, paging, pools): (&Limits, &Paging, &Pools),
     speculation: SpeculationConfig,
-    key_root: KeyRoot,
+    epoch: Epoch,
     members: &[ReadyRank],
 ) -> Scheduler {
     let sweep_pages = (SWEEP_BYTES / paging.page_bytes(paging.layouts.iter())).clamp(1, MAX_SWEEP_PAGES);
     Scheduler::new(baton_scheduler::Config {
-        key_root,
+        epoch,
+        routes: model.architecture().routes().map(|it| RoutesConfig { group: it.group, top_k: it.top_k }),
         vocab_size: model.config().vocab as u32,
         context_length: config.context_length as u32,
         layers: model.config().layers as u32,

@@ -1,18 +1,22 @@
-//! Why an engine cannot start.
+//! Why an engine cannot start, or cannot load further weights.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use baton_checkpoint::CheckpointError;
 use baton_kernels::BackendError;
 use baton_transfer::Mismatch;
 
-/// Why an engine cannot start.
+/// Why an engine cannot start, or cannot load further weights.
 #[derive(Debug, thiserror::Error)]
 pub enum EngineError {
     /// The model cannot be read.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
+    /// A checkpoint or an adapter was being written.
+    #[error("the files at {0:?} changed while they were read; ask again once they are written")]
+    StillChanging(PathBuf),
     /// The model cannot be divided among so many ranks.
     #[error(transparent)]
     Split(#[from] baton_program::SplitError),

@@ -17,7 +17,8 @@
 //!
 //! `N` and `M` count the sealed pages of the tier in `LAYER`'s group, the oldest seal first.
 //!
-//! While the folder has a file named `slow`, every rank that uses the folder sleeps for 20 ms before each step.
+//! While the folder has a file named `slow`, every rank that uses the folder sleeps for 20 ms before each step. While it
+//! has one named `hold`, no update is read, and with one named `cramped`, a rank has room for one set of weights.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -32,6 +33,21 @@ use baton_scheduler::{Command, Order};
 type Place = (usize, usize, PageId);
 
 const L1: usize = 0;
+
+fn has_file(name: &str) -> bool {
+    std::env::var_os("BATON_FAULTS").is_some_and(|folder| PathBuf::from(folder).join(name).exists())
+}
+
+pub(crate) fn hold_loading() {
+    has_file("hold").then(|| tracing::warn!("injected fault: hold"));
+    while has_file("hold") {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub(crate) fn is_cramped() -> bool {
+    has_file("cramped")
+}
 
 pub(crate) struct Faults {
     file: PathBuf,

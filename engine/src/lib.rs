@@ -16,6 +16,7 @@ mod error;
 mod faults;
 mod gpu;
 mod limits;
+mod loading;
 mod memory;
 mod output;
 mod peers;
@@ -29,16 +30,17 @@ mod threads;
 mod tiers;
 mod watchdog;
 
+pub use baton_batch::{AdapterId, WeightsId};
 pub use baton_hicache::{Change, EvictionPolicy};
 pub use baton_kernels::cpu::Isa;
 pub use baton_scheduler::{
-    CanaryMode, Counters, Intake, Policies, PrefetchPolicy, PriorityPolicy, SchedulePolicy, Stats, VerifyReport,
+    Adapter, CanaryMode, Catalog, Counters, Epoch, Intake, Loadable, Policies, PrefetchPolicy, PriorityPolicy, SchedulePolicy, Stats, VerifyReport,
     WritePolicy,
 };
 pub use baton_storage::Location;
 pub use config::{Device, DraftConfig, DraftModel, EngineConfig, GpuConfig, RankConfig};
 pub use device::check_fit;
-pub use engine::{Answer, Engine};
+pub use engine::{Answer, Engine, Loaded};
 pub use error::EngineError;
 pub use memory::{HostMemory, check_lone_worker};
 pub use peers::PeerConfig;

@@ -26,6 +26,11 @@ impl<'a> Demand<'a> {
         Self { architecture, request_tokens: context_length.min(REQUEST_TOKENS), page_tokens }
     }
 
+    /// For a check of a host's memory, in which the cache's sizes affect only the advice.
+    pub fn of_weights(architecture: &'a Architecture) -> Self {
+        Self::new(architecture, architecture.config().context_length, CPU_LIMITS.page_tokens)
+    }
+
     /// The weights of all this host's ranks, in every worker that has a copy, must fit in `memory` bytes. Workers of
     /// one layout share a copy if `cache` can hold it.
     pub fn check_host(
@@ -105,8 +110,7 @@ fn size(bytes: usize) -> ByteSize {
 
 /// Whether one worker with one rank has room for its weights in `memory` bytes of a host.
 pub fn check_lone_worker(architecture: &Architecture, memory: usize) -> Result<(), EngineError> {
-    let demand = Demand::new(architecture, architecture.config().context_length, CPU_LIMITS.page_tokens);
-    demand.check_copies(architecture.whole().weight_bytes(), 1, memory)
+    Demand::of_weights(architecture).check_copies(architecture.whole().weight_bytes(), 1, memory)
 }
 
 /// A host's memory, in bytes.

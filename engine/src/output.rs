@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use baton_budget::Hold;
-use baton_request::{Event, Scored};
+use baton_request::Event;
 use tokio::sync::mpsc;
 
 pub(crate) struct OutputSender {
@@ -29,11 +29,7 @@ impl OutputSender {
     /// Returns false if the client's budget is spent. The client then gets a failure in place of `event`, and the
     /// caller must abort the request.
     pub fn send(&self, event: Event) -> bool {
-        let bytes = match &event {
-            Event::Started(started) => started.prompt_scores.iter().map(Scored::bytes).sum(),
-            Event::Token(token) => token.bytes(),
-            Event::Speculated(_) | Event::Finished(_) | Event::Failed(_) => 0,
-        };
+        let bytes = event.bytes();
         let refusal = self.memory.grow(bytes).err();
         let fits = refusal.is_none();
         let _ = self.events.send(refusal.map_or((event, bytes), |failure| (Event::Failed(failure), 0)));
@@ -53,7 +49,7 @@ mod tests {
     use std::task::Waker;
 
     use baton_budget::{Budget, Limits, MemoryPool};
-    use baton_request::{ClientId, Failure, Logprob};
+    use baton_request::{ClientId, Failure, Logprob, Scored};
 
     use super::*;
 

@@ -1,19 +1,24 @@
 //! A rank: it carries out commands and reports, and decides nothing.
 
+mod memory;
+
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use baton_kernels::{Backend, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
+use baton_program::RoutesGroup;
 use baton_scheduler::{Command, CommandId, ConsensusChecker, Divergence, Order, Outcome, Report};
 use baton_transfer::protocol::Holder;
-use baton_transfer::{ReadError, Transport};
+use baton_transfer::ReadError;
 use serde::{Deserialize, Serialize};
 
+use self::memory::{BackendCall, RankMemory};
 use crate::device::Loaded;
 use crate::drafter::Drafter;
 #[cfg(debug_assertions)]
 use crate::faults::Faults;
+use crate::loading::RankLoader;
 use crate::step_times::StepTimer;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
@@ -41,14 +46,22 @@ pub(crate) struct ReadyRank {
     pub info: RankInfo,
 }
 
+/// Work for the `rank` thread.
+enum Job {
+    /// A step or a draft.
+    Order(Arc<Order>),
+    Call(BackendCall),
+}
+
 pub(crate) struct Rank {
     /// The queue to the `rank` thread. The scheduler's limit on steps in flight bounds it.
-    steps: mpsc::Sender<Arc<Order>>,
+    jobs: mpsc::Sender<Job>,
     /// The steps that have yet to be sent their deferred sampling parameters.
     incomplete: HashMap<CommandId, Arc<Order>>,
     /// None once the rank has diverged.
     checker: Option<ConsensusChecker>,
-    transport: Box<dyn Transport>,
+    memory: RankMemory,
+    routes: Option<RoutesGroup>,
     tiers: Tiers,
     report: Reporter,
     #[cfg(debug_assertions)]
@@ -66,6 +79,7 @@ impl Rank {
         fail: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(Self, ReadyRank), EngineError> {
         let memory = loaded.allocate()?;
+        let (loader, routes) = (RankLoader::new(&loaded, config), loaded.model.architecture().routes());
         let Loaded { mut backend, drafter, layers, split, paging, pools, .. } = loaded;
         let (transport, holder) = config.peers.start_transport(&memory)?;
         let tiers =
@@ -77,12 +91,13 @@ impl Rank {
         let info = RankInfo { node, pid: std::process::id(), device: backend.describe() };
         let report: Reporter = Arc::new(report);
         let rank = Self {
-            steps: start_thread(backend, drafter, layers, Arc::clone(&report), Arc::new(fail)),
+            jobs: start_thread(backend, drafter, layers, Arc::clone(&report), Arc::new(fail)),
             incomplete: HashMap::new(),
             checker: Some(ConsensusChecker::new(paging.groups)),
             #[cfg(debug_assertions)]
-            faults: Faults::from_environment(split.rank, [memory, tiers.host.clone()]),
-            transport,
+            faults: Faults::from_environment(split.rank, [memory.clone(), tiers.host.clone()]),
+            memory: RankMemory::new(split.rank, loader, memory, config.peers.clone(), transport),
+            routes,
             tiers,
             report,
         };
@@ -118,9 +133,9 @@ impl Rank {
         match &order.command {
             Command::Step { batch, .. } => {
                 self.incomplete.extend(batch.deferred_params().next().map(|_| (id, Arc::clone(&order))));
-                self.steps.send(order).expect("the rank thread outlives its rank");
+                self.queue(Job::Order(order));
             }
-            Command::Draft(_) => self.steps.send(order).expect("the rank thread outlives its rank"),
+            Command::Draft(_) => self.queue(Job::Order(order)),
             Command::SamplingParams(step, all_params) => {
                 let step = self.incomplete.remove(step).expect("a step is sent its sampling parameters once");
                 let Command::Step { batch, .. } = &step.command else {
@@ -130,15 +145,15 @@ impl Rank {
                 finish(Outcome::Done);
             }
             Command::Grant(export, pages) => {
-                self.transport.grant(*export, pages.clone());
+                self.memory.transport().grant(*export, pages.clone());
                 finish(Outcome::Done);
             }
-            Command::Revoke(export) => self.transport.revoke(*export, Box::new(move || finish(Outcome::Done))),
+            Command::Revoke(export) => self.memory.transport().revoke(*export, Box::new(move || finish(Outcome::Done))),
             Command::Read(read) => {
-                self.transport.read(read.clone(), Box::new(move |result| finish(read_outcome(result))))
+                self.memory.transport().read(read.clone(), Box::new(move |result| finish(read_outcome(result))))
             }
             Command::Fence(room) => {
-                self.transport.fence(*room);
+                self.memory.transport().fence(*room);
                 finish(Outcome::Done);
             }
             Command::Copy(to, pages) => self.tiers.copy(*to, pages.clone(), counted(finish)),
@@ -160,7 +175,20 @@ impl Rank {
                 self.tiers.stores().fence(job.0);
                 finish(Outcome::Done);
             }
+            Command::Experts { pages, tokens } => {
+                let routes = self.routes.expect("only a model that caches its routes is asked for them");
+                let start = self.tiers.read_experts(routes, pages.clone(), *tokens, move |it| finish(Outcome::Experts(it)));
+                self.queue(Job::Call(Box::new(|_| start())));
+            }
+            Command::Memory(command) => {
+                let jobs = self.jobs.clone();
+                self.memory.run(command.clone(), move |call| _ = jobs.send(Job::Call(call)), Box::new(finish));
+            }
         }
+    }
+
+    fn queue(&self, job: Job) {
+        self.jobs.send(job).expect("the rank thread outlives its rank");
     }
 }
 
@@ -170,12 +198,19 @@ fn start_thread(
     layers: u32,
     report: Reporter,
     fail: OnFailure,
-) -> mpsc::Sender<Arc<Order>> {
-    let (steps, queue) = mpsc::channel::<Arc<Order>>();
+) -> mpsc::Sender<Job> {
+    let (jobs, queue) = mpsc::channel();
     let busy = Arc::clone(&report);
     let run = move || {
         let mut last_rows = 0;
-        for order in queue {
+        for job in queue {
+            let order = match job {
+                Job::Order(order) => order,
+                Job::Call(call) => {
+                    call(&mut *backend);
+                    continue;
+                }
+            };
             match &order.command {
                 Command::Step { batch, streams } => {
                     let progress = progress(order.id, streams.then_some(layers), &report);
@@ -193,7 +228,7 @@ fn start_thread(
     };
     let thread = threads::spawn("rank", run);
     watchdog::watch(thread, move || busy(Report::Busy));
-    steps
+    jobs
 }
 
 fn counted(finish: impl FnOnce(Outcome) + Send + 'static) -> Box<dyn FnOnce(usize) + Send> {

@@ -2,11 +2,13 @@
 
 mod arenas;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use baton_hicache::{Block, CacheGroups, HostArena, KvMemory, Layout, PerGroup, Tag, Tier};
+use baton_hicache::{Block, CacheGroups, HostArena, KvMemory, Layout, PageId, PerGroup, Tag, Tier};
 use baton_kernels::BackendError;
+use baton_program::RoutesGroup;
 use baton_scheduler::PageCopy;
 use baton_storage::Location;
 
@@ -133,6 +135,18 @@ impl Tiers {
         };
         let queue = if tier == Tier::Device { &self.checks } else { &self.background };
         queue.send(Box::new(job)).expect("a copy thread outlives its queue");
+    }
+
+    /// A call that starts to read the routed experts of the first `tokens` tokens in `pages`, for `done`.
+    pub fn read_experts<Done: FnOnce(BTreeMap<u32, Vec<u16>>) + Send + 'static>(
+        &self,
+        routes: RoutesGroup,
+        pages: Vec<PageId>,
+        tokens: usize,
+        done: Done,
+    ) -> impl FnOnce() + Send + use<Done> {
+        let (queue, job) = (self.restores.clone(), move |arenas: &Arenas| done(arenas.experts(routes, &pages, tokens)));
+        move || queue.send(Box::new(job)).expect("a copy thread outlives its queue")
     }
 
     pub fn stores(&self) -> &Arc<Stores> {

@@ -1,7 +1,9 @@
 //! A batch of events, as SGLang 1.0.1 encodes it. The order of fields is part of the format.
 
+use std::sync::Arc;
+
 use baton_hicache::Tier;
-use baton_request::TokenId;
+use baton_request::{Namespace, TokenId};
 use serde::Serialize;
 
 /// The most that SGLang's router takes in one event.
@@ -20,6 +22,8 @@ enum Event {
         medium: &'static str,
         #[serde(skip_serializing_if = "String::is_empty")]
         cache_salt: String,
+        #[serde(skip_serializing_if = "String::is_empty")]
+        lora_name: String,
     },
     BlockRemoved {
         block_hashes: Vec<i64>,
@@ -33,7 +37,7 @@ pub(crate) struct Block {
     pub id: i64,
     pub parent: Option<i64>,
     pub tokens: Box<[TokenId]>,
-    pub cache_salt: std::sync::Arc<str>,
+    pub namespace: Arc<Namespace>,
 }
 
 /// SGLang's `KVEventBatch`. An event that continues the one before it is merged into that one.
@@ -59,7 +63,8 @@ impl EventBatch {
                 block_size: block.tokens.len(),
                 lora_id: (),
                 medium: medium_of(tier),
-                cache_salt: block.cache_salt.to_string(),
+                cache_salt: block.namespace.cache_salt.clone(),
+                lora_name: block.namespace.adapter.clone(),
             }),
         }
     }

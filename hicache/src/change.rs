@@ -5,7 +5,7 @@ use std::sync::Arc;
 use baton_request::{Namespace, TokenId};
 use serde::{Deserialize, Serialize};
 
-use crate::PageKey;
+use crate::{KeyRoot, PageKey};
 
 /// A tier that belongs to one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +19,8 @@ pub enum Tier {
 /// Consecutive whole pages of one sequence, with all that is needed to derive their event ids.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SealedPages {
+    /// The root of their keys.
+    pub root: KeyRoot,
     /// The namespace that the pages belong to.
     pub namespace: Arc<Namespace>,
     /// The page before the first, which is in L1.
@@ -40,6 +42,8 @@ pub enum Change {
     Evicted(Tier, Vec<PageKey>),
     /// Whether a tier now has the snapshot after each of these pages. A snapshot also leaves with its page.
     Snapshots(Tier, Vec<(PageKey, bool)>),
+    /// New requests can use only the pages under these roots, because the weights or the adapters have changed.
+    Roots(Vec<KeyRoot>),
     /// Both tiers are empty.
     Flushed,
 }

@@ -47,30 +47,34 @@ pub struct EventChain {
     link: Option<Digest>,
     /// What turns a default id into a dynamo one.
     namespace: Option<Digest>,
+    /// An adapter's pages have the dynamo id in either form, so that they are not taken for the base model's.
+    has_adapter: bool,
     id: Option<EventId>,
 }
 
 impl EventChain {
     /// The start of any sequence in `namespace`.
     pub fn new(namespace: &Namespace) -> Self {
-        let Namespace { cache_salt, extra_key } = namespace;
+        let Namespace { cache_salt, extra_key, adapter } = namespace;
         let link = (!cache_salt.is_empty()).then(|| sha256(&[b"sglang-cache-salt-v1\0", cache_salt.as_bytes()]));
+        let has_adapter = !adapter.is_empty();
+        let adapter = if has_adapter { frame(adapter) } else { Vec::new() };
         let namespace = (*namespace != Namespace::default())
-            .then(|| sha256(&[b"sglang-kv-event-namespace-v1", &frame(extra_key), &frame(cache_salt)]));
-        Self { link, namespace, id: None }
+            .then(|| sha256(&[b"sglang-kv-event-namespace-v1", &frame(extra_key), &frame(cache_salt), &adapter]));
+        Self { link, namespace, has_adapter, id: None }
     }
 
     /// The end of the page that follows this place and holds `tokens`.
     pub fn child(&self, tokens: &[TokenId]) -> Self {
         let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         let digest = sha256(&[self.link.as_ref().map_or(&[], |link| link), &bytes]);
-        Self { link: Some(digest), namespace: self.namespace, id: Some(EventId::of(&digest)) }
+        Self { link: Some(digest), id: Some(EventId::of(&digest)), ..*self }
     }
 
     /// The id of the page that ends here. The start of a sequence has none.
     pub fn id(&self, form: EventForm) -> Option<EventId> {
-        self.id.map(|id| match (form, &self.namespace) {
-            (EventForm::Dynamo, Some(namespace)) => EventId::of(&sha256(&[namespace, &id.0.to_be_bytes()])),
+        self.id.map(|id| match (form == EventForm::Dynamo || self.has_adapter, &self.namespace) {
+            (true, Some(namespace)) => EventId::of(&sha256(&[namespace, &id.0.to_be_bytes()])),
             _ => id,
         })
     }
@@ -112,7 +116,7 @@ pub(crate) mod tests {
 
     pub fn namespace(case: &Value) -> Namespace {
         let text = |name| field::<Option<String>>(case, name).unwrap_or_default();
-        Namespace { cache_salt: text("cache_salt"), extra_key: text("extra_key") }
+        Namespace { cache_salt: text("cache_salt"), extra_key: text("extra_key"), ..Namespace::default() }
     }
 
     pub const FORMS: [(EventForm, &str); 2] = [(EventForm::Default, "default"), (EventForm::Dynamo, "dynamo")];

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 /// A digest of everything but the tokens and the namespace that decides a page's bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct KeyRoot([u8; 32]);
 
 impl KeyRoot {
@@ -16,6 +16,15 @@ impl KeyRoot {
             frame(&mut hasher, name);
             frame(&mut hasher, value);
         }
+        Self(hasher.finalize().into())
+    }
+
+    /// The root of the same weights with an adapter. The name is in it so that a page has only one id in KV events.
+    pub fn with_adapter(&self, name: &str, digest: &str) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key("baton adapter key root v1");
+        hasher.update(&self.0);
+        frame(&mut hasher, name);
+        frame(&mut hasher, digest);
         Self(hasher.finalize().into())
     }
 }
@@ -65,7 +74,7 @@ pub struct KeyChain {
 }
 
 impl KeyChain {
-    /// A chain with no pages yet.
+    /// A chain with no pages yet. `root` must cover the namespace's adapter.
     pub fn new(root: &KeyRoot, namespace: &Namespace, page_tokens: usize) -> Self {
         let mut hasher = blake3::Hasher::new_keyed(&root.0);
         frame(&mut hasher, &namespace.cache_salt);
@@ -111,7 +120,7 @@ mod tests {
     use super::*;
 
     fn chain(weights: &str, cache_salt: &str, extra_key: &str, tokens: &[TokenId]) -> KeyChain {
-        let namespace = Namespace { cache_salt: cache_salt.into(), extra_key: extra_key.into() };
+        let namespace = Namespace { cache_salt: cache_salt.into(), extra_key: extra_key.into(), ..Namespace::default() };
         let mut chain = KeyChain::new(&KeyRoot::new([("weights", weights)]), &namespace, 2);
         chain.extend(tokens);
         chain

@@ -1,4 +1,5 @@
-//! The stream that answers a request: `Started`, any number of `Token`s, then `Finished`. `Failed` can end it anywhere.
+//! The stream that answers a request: `Started`, any number of `Token`s, then `Finished`. `Failed` can end it anywhere, and
+//! so can an abort.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -19,6 +20,10 @@ pub enum Event {
     Token(Scored),
     /// So many of the tokens before this took no step of their own, because a draft was right.
     Speculated(u32),
+    /// The tokens after this come from other weights than those before, because of an update during a pause.
+    Switched(Box<WeightVersion>),
+    /// One layer's routed experts, if they were asked for. All layers come just before `Finished`.
+    Experts(Box<RoutedExperts>),
     /// The answer is complete.
     Finished(Finish),
     /// The answer will not be completed.
@@ -30,6 +35,40 @@ impl Event {
     pub fn is_last(&self) -> bool {
         matches!(self, Self::Finished(_) | Self::Failed(_))
     }
+
+    /// The size in memory of its logprobs or experts.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Started(started) => started.prompt_scores.iter().map(Scored::bytes).sum(),
+            Self::Token(token) => token.bytes(),
+            Self::Experts(experts) => size_of_val(&*experts.ids),
+            Self::Speculated(_) | Self::Switched(_) | Self::Finished(_) | Self::Failed(_) => 0,
+        }
+    }
+}
+
+/// The weights that tokens come from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WeightVersion {
+    /// Their lineage, with the request's adapter.
+    pub lineage: Lineage,
+    /// The operator's name for them.
+    pub label: String,
+}
+
+/// The experts that one layer chose for the prompt's tokens, and for all of the answer's but the last.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RoutedExperts {
+    /// The layer.
+    pub layer: u32,
+    /// The model's number of layers, those without experts included.
+    pub layers: u32,
+    /// Whether no later layer has experts.
+    pub is_last: bool,
+    /// How many experts a token has.
+    pub top_k: u32,
+    /// Each token's experts, ascending.
+    pub ids: Vec<u16>,
 }
 
 /// Where the prompt's KV came from.
@@ -45,9 +84,15 @@ pub struct Started {
     pub prompt_scores: Vec<Scored>,
     /// The most tokens that the answer will have.
     pub token_limit: u32,
-    /// The lineage of the worker that answers.
+    /// The lineage of the answer's first token.
     pub lineage: Lineage,
-    /// That worker's page size.
+    /// The operator's name for its weights.
+    #[serde(default)]
+    pub weight_version: String,
+    /// Whether the weights were updated while it waited in a paused worker.
+    #[serde(default)]
+    pub follows_update: bool,
+    /// The worker's page size.
     pub page_tokens: u32,
     /// Whether a tier or a peer supplied fewer pages than the lookup had promised.
     pub restore_fell_short: bool,
@@ -122,6 +167,7 @@ pub struct Scored {
     /// The top logprobs, likeliest first. Ties go to the lowest id.
     pub top: Vec<Logprob>,
     /// The logprobs of the tokens that were asked for by id, in that order. They are always finite.
+    #[serde(default)]
     pub asked: Vec<f32>,
 }
 
@@ -148,6 +194,8 @@ pub enum Finish {
     Stop(TokenId),
     /// It reached its token limit.
     Length,
+    /// The operator ended every request.
+    Abort,
 }
 
 /// Why a request was refused or given up.
@@ -173,6 +221,11 @@ impl Failure {
     /// A request that is at fault in `field`.
     pub fn invalid(field: &str, message: impl Into<String>) -> Self {
         Self::Invalid { field: field.to_owned(), message: message.into() }
+    }
+
+    /// A request that names an adapter which is not loaded.
+    pub fn no_adapter(name: &str) -> Self {
+        Self::invalid("lora_path", format!("no adapter named {name:?} is loaded; /v1/models lists them"))
     }
 
     /// A request that does not fit in `limit` tokens. The message goes on with `rest`, after the word "tokens".

@@ -15,6 +15,9 @@ pub struct Namespace {
     pub cache_salt: String,
     /// The request's `extra_key`.
     pub extra_key: String,
+    /// The name of the request's LoRA adapter.
+    #[serde(default)]
+    pub adapter: String,
 }
 
 impl Namespace {

@@ -6,6 +6,8 @@ use crate::{Failure, Grammar, Lineage, Namespace, TokenId};
 
 /// The most alternatives that a request may ask for at one position.
 pub const MAX_TOP_LOGPROBS: u32 = 128;
+/// The most tokens that a request may ask the logprobs of by id.
+pub const MAX_ASKED_TOKENS: usize = 1024;
 
 /// One sample of one prompt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,6 +37,12 @@ pub struct Request {
     pub logprobs: Option<u32>,
     /// Asks for the logprobs of prompt tokens.
     pub prompt_scoring: Option<PromptScoring>,
+    /// Tokens whose logprobs are given too, wherever an output token's or a prompt token's is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub asked_tokens: Vec<TokenId>,
+    /// Asks for [`Event::Experts`](crate::Event::Experts).
+    #[serde(default)]
+    pub wants_experts: bool,
     /// A worker that may hold some of the prompt's KV. It can only save time: the answer is the same without it.
     pub hint: Option<PeerHint>,
     /// Tokens that the answer is likely to repeat, to draft from. They too can only save time.
@@ -48,7 +56,10 @@ pub struct Request {
     pub admission: AdmissionClass,
     /// From a router: the fingerprint of the tokenizer that made the prompt. A worker with another must refuse.
     pub tokenizer: Option<String>,
-    /// Once an answer or a sibling sample has begun, a worker of another lineage must refuse.
+    /// From a router: the last change to the cluster that the worker said it had. One that has lost it since must refuse.
+    #[serde(default)]
+    pub revision: u64,
+    /// Once an answer or a sibling sample has begun, a worker that does not have this lineage must refuse.
     pub lineage: Option<Lineage>,
     /// The output so far, if the answer is resumed on another worker. [`follow`](Self::follow) sets it.
     pub resume: Option<Resume>,
@@ -180,6 +191,9 @@ impl Request {
         known_tokens("prediction", self.prediction.iter().copied(), vocab_size)?;
         known_tokens("stop_token_ids", self.stop.ids.iter().copied(), vocab_size)?;
         known_tokens("logit_bias", self.sampling.logit_bias.iter().map(|&(id, _)| id), vocab_size)?;
+        let (asked, limit) = (self.asked_tokens.len(), format!("at most {MAX_ASKED_TOKENS} tokens"));
+        require("token_ids_logprob", asked, asked <= MAX_ASKED_TOKENS, &limit)?;
+        known_tokens("token_ids_logprob", self.asked_tokens.iter().copied(), vocab_size)?;
         let top = self.logprobs.max(self.prompt_scoring.map(|scoring| scoring.top)).unwrap_or(0);
         let most = MAX_TOP_LOGPROBS.min(vocab_size);
         require("top_logprobs", top, top <= most, &format!("at most {most}"))?;

@@ -14,6 +14,7 @@ impl Request {
                 self.prompt_scoring = None;
             }
             (Event::Token(token), Some(resume)) => resume.output.push(token.id),
+            (Event::Switched(version), _) => self.lineage = Some(version.lineage),
             _ => {}
         }
         true

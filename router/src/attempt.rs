@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use baton_request::{Event, Failure, Phase, Request};
-use baton_server::{Events, Role};
+use baton_request::{Event, Failure, Lineage, Phase, Request};
+use baton_server::{Events, Generation, Role};
 use futures_util::future::{BoxFuture, pending};
 use futures_util::{FutureExt, StreamExt};
 
@@ -27,13 +27,15 @@ pub(crate) enum Interruption {
 /// A request that a decode worker has queued.
 pub(crate) struct Attempt {
     pub route: Route,
+    /// The lineage that the worker admitted it under.
+    pub lineage: Option<Lineage>,
     events: Events,
     interruption: BoxFuture<'static, Interruption>,
 }
 
 impl Attempt {
-    pub fn new(route: Route, events: Events) -> Self {
-        Self { interruption: watch(&route, Duration::ZERO), route, events: coalesce(events) }
+    pub fn new(route: Route, Generation { events, lineage, .. }: Generation) -> Self {
+        Self { interruption: watch(&route, Duration::ZERO), route, lineage, events: coalesce(events) }
     }
 
     /// The next event for the client. It is recorded in `request` too, so that the answer can be resumed.

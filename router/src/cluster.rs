@@ -3,7 +3,7 @@
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
-use baton_server::{Roster, WorkerClient};
+use baton_server::{ClusterRecord, Roster, WorkerClient};
 use futures_util::future::join_all;
 use tokio::sync::{Mutex, watch};
 
@@ -24,6 +24,8 @@ pub(crate) struct Cluster {
     pub poll_interval: Duration,
     /// The workers that were added and removed through any router. Lock order: the registry first, and then this.
     pub roster: watch::Sender<Roster>,
+    /// Held while this router makes a change to every worker.
+    pub changing: Mutex<()>,
     /// Availability changes only under this lock, so a worker that was just chosen never shows an older one.
     registry: watch::Sender<WorkerRegistry>,
     /// Lock order: the registry first, and then this.
@@ -42,6 +44,7 @@ impl Cluster {
             quarantine: Arc::new(Mutex::new(tokio::time::Instant::now())),
             poll_interval: config.poll_interval,
             roster: watch::Sender::default(),
+            changing: Mutex::new(()),
             registry: watch::Sender::default(),
             routing: Default::default(),
             fetching_card: Mutex::new(()),
@@ -101,6 +104,13 @@ impl Cluster {
         });
     }
 
+    /// Takes `record` if it is later than the router's own.
+    pub fn adopt(&self, record: ClusterRecord) {
+        if self.edit_registry(|registry| registry.adopt(record)) {
+            self.workers().iter().for_each(|worker| worker.poll_soon());
+        }
+    }
+
     pub async fn refresh_all(&self) {
         join_all(self.workers().iter().map(|worker| self.refresh(worker))).await;
     }
@@ -114,7 +124,14 @@ impl Cluster {
         if digest.is_some_and(|digest| digest != self.roster.borrow().digest()) {
             self.exchange_roster(worker).await;
         }
-        self.edit_registry(|registry| registry.record(worker, asked, answer));
+        let revision = answer.as_ref().map_or(0, |status| status.revision);
+        if revision > self.registry().record.revision
+            && let Ok(record) = worker.link.record().await
+            && record.is_signed_with(&self.link_token)
+        {
+            self.adopt(record);
+        }
+        self.edit_registry(|registry| registry.record_poll(worker, asked, answer));
 
         let card_wanted = || self.registry().card_wanted() == Some(worker.slot);
         if !card_wanted() {
@@ -125,7 +142,7 @@ impl Cluster {
             let card = worker.link.card().await;
             self.edit_registry(|registry| match card {
                 Ok(card) => registry.set_served_model(worker, card),
-                Err(error) => registry.record(worker, Instant::now(), Err(error.to_string())),
+                Err(error) => registry.record_poll(worker, Instant::now(), Err(error.to_string())),
             });
         }
     }

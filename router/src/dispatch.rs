@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_request::{AdmissionClass, Event, Failure, REQUEST_LOG, Request};
-use baton_server::{Events, Generation, Hop, LinkError, RouteHistory, WorkerId};
+use baton_server::{Generation, Hop, LinkError, RouteHistory, WorkerId};
 use futures_util::{StreamExt, stream};
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinSet;
@@ -36,6 +36,7 @@ pub(crate) async fn generate(
         count_hint(if ours { "kept" } else { "dropped" });
         ours
     });
+    check_adapter(&cluster, &request).await?;
     request.tokenizer = cluster.registry().tokenizer();
     let (is_committed, retries) = (request.admission == AdmissionClass::Sibling, Retries::default());
     let route_history = RouteHistory::default();
@@ -52,8 +53,25 @@ pub(crate) async fn generate(
     let attempt = dispatch.submit(None).await?;
     dispatch.record(&attempt, None);
     let (worker, route_history) = (WorkerId(attempt.route.decode), dispatch.route_history.clone());
+    let lineage = attempt.lineage;
     let events = stream::unfold(Some((dispatch, attempt)), |state| async { Some(next(state?).await) });
-    Ok(Generation { events: events.fuse().boxed(), worker, route_history })
+    Ok(Generation { events: events.fuse().boxed(), worker, route_history, lineage })
+}
+
+/// Refuses a new request for an adapter that no worker has. One may have loaded it since it was last polled.
+async fn check_adapter(cluster: &Cluster, request: &Request) -> Result<(), Failure> {
+    let adapter = &request.namespace.adapter;
+    let is_lacking = || {
+        let registry = cluster.registry();
+        registry.health().is_ok() && registry.adapters().all(|name| name != adapter)
+    };
+    if !adapter.is_empty() && request.lineage.is_none() && is_lacking() {
+        cluster.refresh_all().await;
+        if is_lacking() {
+            return Err(Failure::no_adapter(adapter));
+        }
+    }
+    Ok(())
 }
 
 type State = (Dispatch, Attempt);
@@ -215,10 +233,10 @@ impl Dispatch {
         while let Some(route) = self.route(&tried) {
             tried.push(route.decode);
             match self.offer(&route).await {
-                Ok(events) => {
+                Ok(generation) => {
                     (self.is_committed, self.beside) = (true, None);
                     self.quarantine_turn.iter_mut().for_each(|accepted| **accepted = Instant::now());
-                    return Ok(Attempt::new(route, events));
+                    return Ok(Attempt::new(route, generation));
                 }
                 Err(LinkError::Refused(refusal @ Failure::Invalid { .. })) if self.request.resume.is_none() => {
                     return Err(refusal);
@@ -240,7 +258,7 @@ impl Dispatch {
     }
 
     /// A frozen worker accepts connections and never answers, so the wait ends when polling gives up on it.
-    async fn offer(&mut self, route: &Route) -> Result<Events, LinkError> {
+    async fn offer(&mut self, route: &Route) -> Result<Generation, LinkError> {
         tokio::select! {
             biased;
             answer = route.decode_load.link().generate(&self.request, route.handoff) => answer,
@@ -261,6 +279,7 @@ impl Dispatch {
         // A draining worker still takes the siblings of its own requests, if no other worker will.
         let stay_anyway = || Route::beside(&self.cluster, beside?, WorkerRegistry::is_up);
         let mut route = stay().or_else(choose).or_else(stay_anyway)?;
+        self.request.revision = self.cluster.registry().entry(route.decode).reported.revision;
         if !self.client_hinted {
             self.request.hint = route.hint.take().inspect(|_| count_hint("made"));
         }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_server::{Role, WorkerStatus};
+use baton_request::Lineage;
+use baton_server::{ClusterRecord, Role, WorkerStatus};
 
 use crate::worker::{Availability, WorkerHandle};
 
@@ -15,6 +16,10 @@ pub(crate) struct WorkerEntry {
     pub asked: Instant,
     /// False once its DNS record has gone, or it has been removed. It is then treated as draining.
     pub listed: bool,
+    /// Whether it is up, but lacks a change that was made to the cluster. It then gets no requests.
+    pub is_behind: bool,
+    /// Why it last failed to catch up.
+    pub obstacle: Option<String>,
     pub effective: EffectiveStatus,
     /// Why it pairs with no worker of the other role.
     pub mismatch: Option<String>,
@@ -36,7 +41,7 @@ impl WorkerEntry {
         let (role, error) = (worker.origin.role, Some("it has not answered yet".to_owned()));
         let reported = WorkerStatus { role, error: error.clone(), ..Default::default() };
         let effective = EffectiveStatus { role, error, ..EffectiveStatus::default() };
-        Self { worker, reported, asked: Instant::now(), listed: true, effective, mismatch: None, group: None }
+        Self { worker, reported, asked: Instant::now(), listed: true, is_behind: false, obstacle: None, effective, mismatch: None, group: None }
     }
 
     pub fn url(&self) -> &str {
@@ -56,7 +61,27 @@ impl WorkerEntry {
         let EffectiveStatus { healthy, draining, ref error, .. } = self.effective;
         let (url, load) = (self.url().to_owned(), Some(self.worker.load()));
         let (error, mismatch) = (error.clone(), self.mismatch.clone());
-        WorkerStatus { url, healthy, draining, error, load, mismatch, roster_digest: None, ..self.reported.clone() }
+        let (roster_digest, revision, is_reserved, other_lineages) = Default::default();
+        let reported = WorkerStatus { roster_digest, revision, is_reserved, other_lineages, ..self.reported.clone() };
+        WorkerStatus { url, healthy, draining, error, load, mismatch, ..reported }
+    }
+
+    /// Whether it can run a request that names `adapter`, under `pinned` if that is given. `own` is its format's lineage.
+    pub fn can_run(&self, adapter: &str, pinned: Option<Lineage>, own: Lineage) -> bool {
+        match pinned {
+            Some(pinned) => pinned == own || self.reported.other_lineages.contains(&pinned),
+            None => adapter.is_empty() || self.reported.adapters.contains_key(adapter),
+        }
+    }
+
+    /// Works out whether it is behind `record`, which the router took at `adopted`, and says whether that has changed. One
+    /// that lacks only the last change is not behind while it is making that change, or may be.
+    pub fn compare(&mut self, record: &ClusterRecord, adopted: Option<Instant>) -> bool {
+        let WorkerStatus { healthy, revision, is_reserved, ref architecture, .. } = self.reported;
+        let is_changing = revision == record.parent && (is_reserved || Some(self.asked) < adopted);
+        let is_behind = healthy && *architecture == record.architecture && revision < record.revision && !is_changing;
+        self.worker.is_behind.send_if_modified(|was| std::mem::replace(was, is_behind) != is_behind);
+        std::mem::replace(&mut self.is_behind, is_behind) != is_behind
     }
 
     /// Turns the result of a poll into a status. A worker in the wrong role counts as unhealthy.
@@ -81,6 +106,11 @@ impl WorkerEntry {
         if let Some(ours) = served.filter(|ours| healthy && role == Role::Decode && ours.as_ref() != self.tokenizer()) {
             let (theirs, ours) = (shown(self.tokenizer()), shown(ours.as_ref()));
             new.error = Some(format!("its tokenizer is {theirs}, but this router serves tokenizer {ours}"));
+            new.healthy = false;
+        }
+        if self.is_behind {
+            let failed = |why| format!("it cannot take the cluster's weights and adapters: {why}");
+            new.error = Some(self.obstacle.as_ref().map_or("it is taking the cluster's weights and adapters".into(), failed));
             new.healthy = false;
         }
         if new == self.effective {

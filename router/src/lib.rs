@@ -2,7 +2,9 @@
 //!
 //! - A request goes to one decode worker, with the address of a prefill worker of the same format if there is one.
 //! - The prompt is handed off if measured costs say that it pays. A long one is never left beside running answers.
-//! - Routers keep nothing that must outlive them: roles, the roster, stored responses and tenants' ledgers are on the workers.
+//! - Routers keep nothing that must outlive them: roles, the roster, the record of changes, stored responses and tenants'
+//!   ledgers are on the workers.
+//! - A worker that lacks a change to the cluster's weights, adapters, memory or pausing gets no request until it has caught up.
 //! - All requests are tokenized one way, so a decode worker with another tokenizer gets none.
 //! - A stream outlives its worker: it goes on, from its last token, on any other of the same lineage.
 //! - Load is counted only by guards, so no way of leaving can skew it.
@@ -11,6 +13,7 @@
 //! - A hint that reaches a worker names one of this router's own workers.
 
 mod attempt;
+mod changes;
 mod cluster;
 mod coalesce;
 mod config;
@@ -38,12 +41,13 @@ mod store;
 mod verify;
 mod worker;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
+use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    Charge, ClusterStatus, Generation, LinkError, Operation, OperationResult, OverLimit, Placement, ResponseKey,
-    ResponseRecord, Service, StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport, async_trait,
+    Charge, ClusterStatus, Generation, LinkError, ModelChange, Operation, OperationResult, OverLimit, Placement, ResponseKey,
+    ResponseRecord, Service, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport, async_trait,
 };
 use futures_util::future::join_all;
 pub use reqwest::Url;
@@ -101,9 +105,8 @@ impl Service for Router {
         dispatch::generate(Arc::clone(&self.cluster), request, placement.beside).await
     }
 
-    fn lineage(&self, WorkerId(slot): WorkerId) -> Option<Lineage> {
-        let registry = self.cluster.registry();
-        registry.is_up(slot).then(|| baton_server::lineage(&registry.entry(slot).reported.format))
+    fn adapters(&self) -> BTreeSet<String> {
+        self.cluster.registry().adapters().cloned().collect()
     }
 
     async fn status(&self) -> ClusterStatus {
@@ -145,6 +148,10 @@ impl Service for Router {
             (Operation::Remove, Some(url)) => Ok(vec![membership::remove(&self.cluster, url).await?]),
             _ => operate::apply(&self.cluster, operation, worker).await,
         }
+    }
+
+    async fn change(&self, change: ModelChange) -> Result<usize, Failure> {
+        changes::make(Arc::clone(&self.cluster), change).await
     }
 
     async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {

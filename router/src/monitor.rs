@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::cluster::Cluster;
 use crate::worker::WorkerHandle;
-use crate::{Policy, feed};
+use crate::{Policy, changes, feed};
 
 /// How often a worker is polled while it is down. It is also the least time between any two polls of a worker.
 const EAGER_INTERVAL: Duration = Duration::from_millis(25);
@@ -19,6 +19,7 @@ pub(crate) async fn watch(cluster: Arc<Cluster>, worker: Arc<WorkerHandle>) {
     loop {
         tokio::select! {
             () = poll(&cluster, &worker) => {}
+            never = changes::follow(&cluster, &worker) => match never {},
             never = feed::follow(&cluster, &worker), if cluster.policy == Policy::CacheAware => match never {},
         }
         // The feed has taken its pages out of the index, so the slot is clean for the next worker.

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_request::{Failure, Lineage, ModelCard};
-use baton_server::{Role, WorkerClient, WorkerStatus, lineage};
+use baton_request::{Failure, Lineage, ModelCard, Request};
+use baton_server::{ClusterRecord, Role, WorkerClient, WorkerStatus};
 
 use crate::entry::WorkerEntry;
 use crate::worker::{Availability, WorkerHandle, WorkerOrigin};
@@ -16,6 +16,9 @@ pub(crate) struct WorkerRegistry {
     slots: Vec<Option<WorkerEntry>>,
     groups: Vec<FormatGroup>,
     served: Option<ServedModel>,
+    /// The latest record of the changes that routers have made, and when this router took it.
+    pub record: ClusterRecord,
+    adopted: Option<Instant>,
     /// The current format mismatches, kept so that each is logged once.
     mismatches: BTreeSet<String>,
     /// Set when the workers are being ended on purpose, so that their exits are not logged.
@@ -109,7 +112,7 @@ impl WorkerRegistry {
             let otherwise = match (entry.effective.draining, &self.served) {
                 (true, _) => "it is draining",
                 (false, None) => "its model is being fetched",
-                (false, Some(_)) => "its weights or numerics are not those that began the answer",
+                (false, Some(_)) => "it lacks the request's adapter, or its weights or numerics are not those that began the answer",
             };
             format!("{}: {}", entry.url(), entry.effective.error.as_deref().unwrap_or(otherwise))
         });
@@ -120,18 +123,24 @@ impl WorkerRegistry {
 
     /// The decode workers that can take a request.
     pub fn decoders(&self) -> impl Iterator<Item = usize> {
-        self.decoders_of(None)
+        self.groups.iter().flat_map(|group| &group.decode).copied()
     }
 
-    /// The decode workers that can take a request, of one lineage or of any.
-    pub fn decoders_of(&self, lineage: Option<Lineage>) -> impl Iterator<Item = usize> {
-        let matching = self.groups.iter().filter(move |group| lineage.is_none_or(|lineage| lineage == group.lineage));
-        matching.flat_map(|group| &group.decode).copied()
+    /// Whether a worker that takes work has the weights and the adapter that `request` needs.
+    pub fn can_run(&self, worker: usize, request: &Request) -> bool {
+        let (adapter, pinned) = (&request.namespace.adapter, request.lineage);
+        self.group(worker).is_some_and(|group| self.entry(worker).can_run(adapter, pinned, group.lineage))
     }
 
-    /// The prefill workers that can hand off to `decode`.
-    pub fn prefill_partners(&self, decode: usize) -> impl Iterator<Item = usize> {
-        self.group(decode).into_iter().flat_map(|group| &group.prefill).copied()
+    /// The prefill workers that can hand `request` off to `decode`.
+    pub fn prefill_partners(&self, decode: usize, request: &Request) -> impl Iterator<Item = usize> {
+        let partners = self.group(decode).into_iter().flat_map(|group| &group.prefill).copied();
+        partners.filter(|&prefill| self.can_run(prefill, request))
+    }
+
+    /// The names of the adapters that any decode worker has.
+    pub fn adapters(&self) -> impl Iterator<Item = &String> {
+        self.decoders().flat_map(|worker| self.entry(worker).reported.adapters.keys())
     }
 
     /// The workers of either role whose pages `worker` can use, itself included.
@@ -187,8 +196,27 @@ impl WorkerRegistry {
         is_unused
     }
 
+    /// Takes `record` if it is later than its own, and says whether it was.
+    pub fn adopt(&mut self, record: ClusterRecord) -> bool {
+        let is_later = record.revision > self.record.revision;
+        if is_later {
+            (self.record, self.adopted) = (record, Some(Instant::now()));
+            self.slots.iter_mut().flatten().for_each(|entry| _ = entry.compare(&self.record, self.adopted));
+            self.reassess();
+        }
+        is_later
+    }
+
+    /// Notes why a worker cannot catch up, or that nothing keeps it from that.
+    pub fn set_obstacle(&mut self, worker: &WorkerHandle, obstacle: Option<String>) {
+        if let Some(entry) = self.find_mut(worker).filter(|entry| entry.obstacle != obstacle) {
+            entry.obstacle = obstacle;
+            self.reassess();
+        }
+    }
+
     /// Records the result of a poll that began at `asked`, unless a later poll has been recorded.
-    pub fn record(&mut self, worker: &WorkerHandle, asked: Instant, answer: Result<WorkerStatus, String>) {
+    pub fn record_poll(&mut self, worker: &WorkerHandle, asked: Instant, answer: Result<WorkerStatus, String>) {
         let Some(entry) = self.find_mut(worker).filter(|entry| asked >= entry.asked) else { return };
         let new = entry.interpret(answer);
         let (old, new) = (std::mem::replace(&mut entry.reported, new), &entry.reported);
@@ -196,14 +224,15 @@ impl WorkerRegistry {
         if new.healthy {
             worker.costs().observe(new, elapsed);
         }
-        let replaced = (new.pid, &new.model, &new.format) != (old.pid, &old.model, &old.format);
+        let replaced = (new.pid, &new.model, new.format.get("tokenizer")) != (old.pid, &old.model, old.format.get("tokenizer"));
         // Most polls change only counts, and reassessing takes time for every worker.
         let is_alike = (new.healthy, new.draining, new.role) == (old.healthy, old.draining, old.role)
-            && (&new.error, &new.format) == (&old.error, &old.format);
+            && (&new.error, &new.format, new.revision) == (&old.error, &old.format, old.revision);
         if replaced || !new.healthy || new.draining {
             self.invalidate_card_from(worker.slot);
         }
-        if !is_alike {
+        let entry = self.slots[worker.slot].as_mut().expect("it was found");
+        if entry.compare(&self.record, self.adopted) || !is_alike {
             self.reassess();
         }
     }
@@ -250,7 +279,7 @@ impl WorkerRegistry {
             *group = (effective.healthy && !effective.draining).then(|| {
                 let place = *places.entry(&reported.format).or_insert_with(|| {
                     let (page_tokens, lineage) =
-                        (Some(reported.page_tokens()).filter(|&it| it > 0), lineage(&reported.format));
+                        (Some(reported.page_tokens()).filter(|&it| it > 0), Lineage::of(&reported.format));
                     self.groups.push(FormatGroup { page_tokens, lineage, prefill: Vec::new(), decode: Vec::new() });
                     self.groups.len() - 1
                 });
@@ -275,7 +304,9 @@ impl WorkerRegistry {
             };
             prefill_partners.is_empty().then(|| entry.describe_mismatch(self.entry(*stranger)))
         };
-        let found: Vec<_> = self.entries().map(mismatch).collect();
+        // Formats differ for a moment while an update passes from worker to worker.
+        let is_settled = self.serving().all(|it| it.reported.revision == self.record.revision || it.reported.architecture != self.record.architecture);
+        let found: Vec<_> = self.entries().map(|entry| mismatch(entry).filter(|_| is_settled)).collect();
         let logged = std::mem::replace(&mut self.mismatches, found.iter().flatten().cloned().collect());
         for mismatch in self.mismatches.difference(&logged) {
             tracing::warn!("no hand-off is possible, and decode will compute its own prompts: {mismatch}");

@@ -58,18 +58,18 @@ pub(crate) struct Requirements<'a> {
 }
 
 impl Requirements<'_> {
-    /// The decode workers of the request's lineage whose pool can hold it. If there are none, the smaller ones are
+    /// The decode workers with the request's lineage and adapter whose pool can hold it. If there are none, the smaller ones are
     /// returned: each will refuse with the reason, or shorten an answer that has no limit of its own. A migrating
     /// request takes neither a smaller worker nor one with a queue.
     pub fn decoders(&self, registry: &WorkerRegistry) -> Vec<usize> {
-        let Request { prompt, stop, lineage: pinned, resume, admission, .. } = self.request;
+        let Request { prompt, stop, resume, admission, .. } = self.request;
         let (reported, is_migration) =
             (|worker| &registry.entry(worker).reported, *admission == AdmissionClass::Migration);
         let limit = resume.as_ref().map(|resume| resume.token_limit).or(stop.max_tokens).unwrap_or(0);
         // The last token needs no KV.
         let tokens = prompt.len() + (limit as usize).saturating_sub(1);
         let fits = |&worker: &usize| reported(worker).pages.total * registry.page_tokens(worker).unwrap_or(0) >= tokens;
-        let (large, small): (Vec<_>, Vec<_>) = registry.decoders_of(*pinned).partition(fits);
+        let (large, small): (Vec<_>, Vec<_>) = registry.decoders().filter(|&it| registry.can_run(it, self.request)).partition(fits);
         let mut decoders = if large.is_empty() && !is_migration { small } else { large };
         decoders.retain(|&worker| !(self.tried.contains(&worker) || is_migration && reported(worker).waiting > 0));
         decoders
@@ -185,9 +185,9 @@ impl Route {
         };
         let best = |candidates: Vec<Candidate>| cluster.policy.choose(prompt.tokens, &candidates);
         let decoders = requirements.decoders(&registry).into_iter();
-        let has_no_partner = |worker| registry.prefill_partners(worker).next().is_none();
+        let has_no_partner = |worker| registry.prefill_partners(worker, requirements.request).next().is_none();
         let decode = best(decoders.map(|worker| candidate(worker, has_no_partner(worker))).collect())?;
-        let partners = registry.prefill_partners(decode).filter(|_| requirements.prefill);
+        let partners = registry.prefill_partners(decode, requirements.request).filter(|_| requirements.prefill);
         let partner = best(partners.map(|worker| candidate(worker, true)).collect());
 
         let survey = Survey { registry: &registry, prompt, cached };

@@ -32,6 +32,8 @@ pub(crate) struct WorkerHandle {
     pub origin: WorkerOrigin,
     /// A copy of the registry's view. Waiting on this one does not wake at every poll.
     pub availability: watch::Sender<Availability>,
+    /// The same, of whether it is up but lacks a change to the cluster.
+    pub is_behind: watch::Sender<bool>,
     pub poll_requested: Notify,
     costs: Mutex<WorkerCosts>,
     load: AtomicUsize,
@@ -61,6 +63,7 @@ impl WorkerHandle {
             link,
             origin,
             availability: watch::Sender::new(Availability::Down),
+            is_behind: watch::Sender::new(false),
             poll_requested: Notify::new(),
             costs: Mutex::default(),
             load: AtomicUsize::new(0),

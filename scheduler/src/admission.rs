@@ -6,6 +6,7 @@ use baton_hicache::{EvictionPolicy, PrefixCache, TenantId};
 use smallvec::SmallVec;
 
 use crate::cache::{CacheManager, TableRequest, Tiers};
+use crate::catalog::Variants;
 use crate::exports::Exports;
 use crate::ids::SeqId;
 use crate::imports::Imports;
@@ -49,16 +50,17 @@ impl Admission {
     /// Gives pages to waiting sequences until one has to wait: to the tenant that holds least, in the policy's order.
     pub fn admit(
         &mut self,
+        variants: &Variants,
         queue: &mut Queue,
         imports: &mut Imports,
         exports: &mut Exports,
         cache: &mut CacheManager,
         out: &mut Outbox,
     ) {
-        let may_preempt = queue.tenants.are_several() || self.config.policies.priority.is_some();
-        'rounds: while !queue.is_short_of_pages && (may_preempt || queue.running.len() < self.config.max_running) {
+        'rounds: while !queue.is_short_of_pages && (self.may_preempt(queue) || queue.running.len() < self.config.max_running) {
             for tenant in self.tenants_in_order(queue, &cache.tiers.device) {
-                match self.take_turn(tenant, queue, imports, exports, cache, out) {
+                let Some(id) = self.next(tenant, variants, queue, &cache.tiers.device) else { continue };
+                match self.take_turn((tenant, id), queue, imports, exports, cache, out) {
                     Turn::Progress => continue 'rounds,
                     Turn::TooEarly => {}
                     Turn::Blocked => return,
@@ -66,6 +68,11 @@ impl Admission {
             }
             return;
         }
+    }
+
+    /// Whether a waiting sequence can ever take a running one's place.
+    fn may_preempt(&self, queue: &Queue) -> bool {
+        queue.tenants.are_several() || self.config.policies.priority.is_some()
     }
 
     /// The tenants that wait, by their share of the worker and then by the tokens that they have been served.
@@ -80,14 +87,13 @@ impl Admission {
 
     fn take_turn(
         &mut self,
-        tenant: TenantId,
+        (tenant, id): (TenantId, SeqId),
         queue: &mut Queue,
         imports: &mut Imports,
         exports: &mut Exports,
         cache: &mut CacheManager,
         out: &mut Outbox,
     ) -> Turn {
-        let id = self.next(tenant, queue, &cache.tiers.device);
         let protected = queue.tenants.protected_pages(tenant, false, &mut cache.tiers.device);
         let (sequence, device) = (&queue.waiting()[&id], &cache.tiers.device);
         let (plan, is_remote) = self.plan(sequence, &cache.tiers);
@@ -102,7 +108,7 @@ impl Admission {
         let shortfall = cache.shortfall(&request);
         if shortfall.is_some() || queue.running.len() >= self.config.max_running {
             let is_settling = shortfall.is_some() && out.pending.computes_before(self.preempted_at);
-            if is_settling || !queue.tenants.are_several() && self.config.policies.priority.is_none() {
+            if is_settling || !self.may_preempt(queue) {
                 return Turn::Blocked;
             }
             let holdings = Holdings::new(queue, device, &self.config);
@@ -118,7 +124,8 @@ impl Admission {
         let Some(lease) = cache.open(request, out) else { return Turn::Blocked };
         let is_oldest = queue.tenants.waiting()[&tenant].first() == Some(&id);
         self.passed_over = if is_oldest { 0 } else { self.passed_over + 1 };
-        let sequence = queue.take_waiting(id).expect("it waits");
+        let mut sequence = queue.take_waiting(id).expect("it waits");
+        sequence.sources.tenant_tokens = if is_remote { queue.tenants.report(tenant) } else { 0 };
         let mut running = RunningSequence::new(id, sequence, lease, &cache.tiers);
         running.start_loading((plan, is_remote), imports, exports, &mut cache.tiers, &self.config, out);
         let is_complete = running.is_planned_export();
@@ -143,14 +150,14 @@ impl Admission {
         }
     }
 
-    /// The next sequence of a tenant that has one waiting.
-    fn next(&self, tenant: TenantId, queue: &Queue, device: &PrefixCache) -> SeqId {
+    /// The next of a tenant's waiting sequences, among those that the ranks can run.
+    fn next(&self, tenant: TenantId, variants: &Variants, queue: &Queue, device: &PrefixCache) -> Option<SeqId> {
         let is_fcfs = self.config.policies.order == SchedulePolicy::Fcfs || self.passed_over >= LOOKAHEAD;
-        let ids = &queue.tenants.waiting()[&tenant];
-        let &first = ids.first().expect("it has one waiting");
-        let rivals =
-            ids.iter().copied().take(if is_fcfs { 0 } else { LOOKAHEAD }).take_while(|id| id.rank == first.rank);
-        rivals.min_by_key(|id| std::cmp::Reverse(device.hit(queue.waiting()[id].skippable()))).unwrap_or(first)
+        let ids = queue.tenants.waiting()[&tenant].iter().copied();
+        let ids = ids.filter(|id| variants.can_run(&queue.waiting()[id].variant));
+        let first = ids.clone().next()?;
+        let rivals = ids.take(if is_fcfs { 0 } else { LOOKAHEAD }).take_while(|id| id.rank == first.rank);
+        rivals.min_by_key(|id| std::cmp::Reverse(device.hit(queue.waiting()[id].skippable()))).or(Some(first))
     }
 
     /// Decode-side prefix probing. Says what to restore, and whether enough is left to compute that a hand-off is worth it.

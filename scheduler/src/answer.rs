@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use baton_batch::{LogitAdjustment, SamplingParams};
 use baton_request::{
-    CachedTokens, Event, Finish, Guide, LowerTier, Phase, Request, Sampling, Scored, Started, TokenId,
+    CachedTokens, Event, Finish, Guide, LowerTier, Phase, PromptScoring, Request, Sampling, Scored, Started, TokenId, WeightVersion,
 };
 use smallvec::SmallVec;
 
+use crate::catalog::Variant;
 use crate::drafts::Drafts;
 use crate::outbox::Outbox;
 use crate::{Action, Config, RequestId, Tick};
@@ -33,6 +34,13 @@ pub(crate) struct Answer {
     /// The id that its client knows it by.
     pub name: String,
     pub logprobs: Option<u32>,
+    /// The prompt logprobs that were asked for.
+    scoring: Option<PromptScoring>,
+    pub wants_experts: bool,
+    /// Whether another worker has sent its first event.
+    is_resumed: bool,
+    /// The weights of its next token, if its client has heard of others.
+    switched: Option<Box<WeightVersion>>,
     /// What is known of the prompt, until it is sent with the first token.
     pub started: Option<Box<Started>>,
     /// Whether `started` has its cached tokens. After a preemption, a sequence finds pages that it computed itself.
@@ -48,8 +56,8 @@ pub(crate) struct Answer {
     len: usize,
     /// Tokens that wait for a check of the pages that they were sampled from.
     unsent: Vec<Scored>,
-    /// Its last event, once that is known.
-    last: Option<Event>,
+    /// How it ends, once that is known.
+    last: Option<Finish>,
     token_stats: BTreeMap<TokenId, TokenStats>,
     pub is_guided: bool,
     /// The grammar's state. None while another thread computes its next mask.
@@ -72,6 +80,7 @@ impl Answer {
         request: &Request,
         max_tokens: usize,
         guide: Option<Box<dyn Guide>>,
+        variant: &Variant,
         config: &Config,
     ) -> Self {
         let mut token_stats = BTreeMap::<TokenId, TokenStats>::new();
@@ -85,12 +94,17 @@ impl Answer {
             request.stop.ids.iter().for_each(|&token| _ = token_stats.entry(token).or_default());
         }
         let (token_limit, page_tokens) = (max_tokens as u32, config.page_tokens() as u32);
+        let (lineage, weight_version) = (variant.lineage(), variant.epoch.label.clone());
         let mut answer = Self {
             id,
             name: request.id.clone(),
             phase: None,
             logprobs: request.logprobs,
-            started: Some(Box::new(Started { token_limit, page_tokens, ..Started::default() })),
+            scoring: request.prompt_scoring,
+            wants_experts: request.wants_experts,
+            is_resumed: request.resume.is_some(),
+            switched: None,
+            started: Some(Box::new(Started { token_limit, page_tokens, lineage, weight_version, ..Started::default() })),
             counted: false,
             sampling: request.sampling.clone(),
             stop_ids: BTreeSet::from_iter(&request.stop.ids).into_iter().copied().collect(),
@@ -118,6 +132,16 @@ impl Answer {
             self.token_stats.entry(token).or_default().in_output += 1;
         }
         self.len += 1;
+    }
+
+    /// Notes that its next token comes from `variant`. Gives the prompt logprobs that must then be computed afresh.
+    pub fn switch_to(&mut self, variant: &Variant) -> Option<PromptScoring> {
+        let version = WeightVersion { lineage: variant.lineage(), label: variant.epoch.label.clone() };
+        self.switched = (self.started.is_none() || self.is_resumed).then(|| Box::new(version.clone()));
+        let started = self.started.as_mut()?;
+        (started.lineage, started.weight_version, started.follows_update) = (version.lineage, version.label, true);
+        (started.prompt_scores, started.transferred_tokens, self.counted) = (Vec::new(), 0, false);
+        self.scoring
     }
 
     /// Notes what was found in the cache by the first worker to compute the prompt.
@@ -264,7 +288,7 @@ impl Answer {
             self.count(token.id);
             self.unsent.push(token);
         }
-        self.last = stop.or((!self.allows(self.len)).then_some(Finish::Length)).map(Event::Finished);
+        self.last = stop.or((!self.allows(self.len)).then_some(Finish::Length));
     }
 
     /// Forgets the tokens that have not been sent, and says how many it has left.
@@ -289,6 +313,9 @@ impl Answer {
                 .into_iter()
                 .for_each(|started| out.push(Action::Output(self.id, Event::Started(started))));
         }
+        if let Some(version) = self.switched.take() {
+            out.push(Action::Output(self.id, Event::Switched(version)));
+        }
         if self.is_guided && self.last.is_none() && !self.unsent.is_empty() {
             self.unguided.extend(self.unsent.iter().map(|token| token.id));
             out.unguided.push(self.id);
@@ -303,8 +330,8 @@ impl Answer {
         }
     }
 
-    /// Sends its last event.
-    pub fn finish(&mut self, out: &mut Outbox) {
-        out.push(Action::Output(self.id, self.last.clone().expect("the answer has ended")));
+    /// How it has ended, if it has.
+    pub fn finish(&self) -> Option<Finish> {
+        self.last
     }
 }

@@ -1,15 +1,19 @@
 //! The numbered commands that every rank gets, and the reports that come back.
 //!
-//! Ranks have no policy and no clock. Each runs its steps and drafts in order, and carries out a `Grant` before it starts any later
+//! Ranks have no policy and no clock. Each runs its steps, drafts and unloads in order, and carries out a `Grant` before it starts any later
 //! command. Everything else finishes in any order. A command leaves out any page of a block that is the scratch page.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use baton_batch::{Batch, SamplingParams};
 use baton_hicache::{Block, Owner, PageId, PageKey, PageTransition, PerGroup, Tag, Tier};
 use baton_request::Scored;
 use baton_transfer::Read;
-use baton_transfer::protocol::{ExportId, RoomId};
+use baton_transfer::protocol::{ExportId, Holder, RoomId};
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::Loadable;
 use crate::draft_job::DraftJob;
 
 /// A command's place in the stream.
@@ -85,6 +89,28 @@ pub enum Command {
         /// The tag that the page must have.
         tag: Tag,
     },
+    /// Read routed experts, as the steps before this command have stored them.
+    Experts {
+        /// A sequence's pages in their cache group.
+        pages: Vec<PageId>,
+        /// How many of its tokens to read.
+        tokens: usize,
+    },
+    /// Change what the ranks have in memory.
+    Memory(MemoryCommand),
+}
+
+/// A change to what the ranks have in memory. Steps go on meanwhile.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MemoryCommand {
+    /// Load the checkpoint or the adapter at this path.
+    Load(Loadable, PathBuf),
+    /// Free it, if it is loaded.
+    Unload(Loadable),
+    /// Give L1's memory back to the system, and stop serving pages. No page may be cached or held.
+    ReleasePool,
+    /// Take that memory again, and serve pages at new addresses.
+    ResumePool,
 }
 
 impl Command {
@@ -105,6 +131,8 @@ impl Command {
             Self::Forget(_) => "forget",
             Self::Cancel(_) => "cancel",
             Self::Duplicate { .. } => "duplicate",
+            Self::Experts { .. } => "experts",
+            Self::Memory(_) => "memory",
         }
     }
 }
@@ -144,10 +172,21 @@ pub enum Outcome {
     Drafted(Vec<Vec<Scored>>),
     /// What a copy, a lookup or a load counted.
     Pages(usize),
-    /// Why a read or a save failed.
+    /// Why a read, a save or a change to memory failed.
     Failed(String),
     /// The pages that failed a check, by their place in the command, and why.
     Bad(Vec<(usize, String)>),
+    /// Each token's routed experts, by layer.
+    Experts(BTreeMap<u32, Vec<u16>>),
+    /// A checkpoint or an adapter is sound.
+    Loaded {
+        /// Its digest.
+        digest: String,
+        /// Whether there was room for it. If not, some ranks may hold their part of it all the same.
+        fits: bool,
+    },
+    /// Where the ranks now serve pages, by rank.
+    Holders(BTreeMap<usize, Holder>),
 }
 
 impl Outcome {
@@ -164,6 +203,13 @@ impl Outcome {
             (Self::Sampled(one), Self::Sampled(other)) if one.iter().zip(&other).any(|(a, b)| a.id != b.id) => {
                 return None;
             }
+            (Self::Experts(one), Self::Experts(other)) => Self::Experts(one.into_iter().chain(other).collect()),
+            (Self::Holders(one), Self::Holders(other)) => Self::Holders(one.into_iter().chain(other).collect()),
+            (Self::Loaded { digest, fits }, Self::Loaded { digest: other, fits: also }) => match digest == other {
+                true => Self::Loaded { digest, fits: fits && also },
+                false => Self::Failed("the ranks found different files at that path".into()),
+            },
+            (Self::Loaded { .. } | Self::Holders(_), failed @ Self::Failed(_)) => failed,
             (Self::Done, outcome) | (outcome, _) => outcome,
         })
     }

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use baton_hicache::{CacheGroups, KeyRoot, TREE_GROUP};
+use baton_hicache::{CacheGroups, TREE_GROUP};
 use baton_request::{Failure, Request};
 use baton_transfer::protocol::Holder;
 
-use crate::Policies;
+use crate::{Epoch, Policies};
 
 /// A worker's limits and identity.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The root of every page key.
-    pub key_root: KeyRoot,
+    /// The weights that the ranks start with, until an [`Event::Serve`](crate::Event::Serve).
+    pub epoch: Epoch,
     /// The model's vocabulary size.
     pub vocab_size: u32,
     /// The most tokens in a sequence.
@@ -21,6 +21,8 @@ pub struct Config {
     pub layers: u32,
     /// The model's cache groups, and the tokens in a page.
     pub groups: CacheGroups,
+    /// Set if a group holds the experts that each token was routed to.
+    pub routes: Option<RoutesConfig>,
     /// Each group's pages in L1, without the scratch page. A group needs at least its [`CacheGroups::peak_pages`].
     pub pages: Vec<usize>,
     /// Each group's pages in L2, which may be none.
@@ -61,6 +63,15 @@ pub struct Config {
     pub min_handoff_tokens: usize,
     /// How long a hand-off may wait for bytes, for a release or for a verdict.
     pub handoff_timeout: Duration,
+}
+
+/// Where routed experts are cached.
+#[derive(Clone, Copy, Debug)]
+pub struct RoutesConfig {
+    /// Their cache group, which keeps every page.
+    pub group: usize,
+    /// How many experts a token has in a layer.
+    pub top_k: usize,
 }
 
 /// What peers may ask of a worker.
@@ -146,6 +157,10 @@ impl Config {
 /// Checks `request` against the model and the pool, and gives the most tokens that its answer may have.
 pub(crate) fn token_limit(config: &Config, request: &Request) -> Result<usize, Failure> {
     request.validate(config.vocab_size, config.context_length)?;
+    if request.wants_experts && config.routes.is_none() {
+        let message = "return_routed_experts needs workers that were started with --enable-return-routed-experts";
+        return Err(Failure::invalid("return_routed_experts", message));
+    }
     let (prompt, pool) = (request.prompt.len(), config.pool_tokens());
     // The last token of an answer needs no KV.
     let most = (pool + 1).saturating_sub(prompt);

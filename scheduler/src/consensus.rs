@@ -93,7 +93,11 @@ impl ConsensusChecker {
             Command::Check(tier, pages) => {
                 pages.iter().try_for_each(|(block, tag)| self.has_trailer(*tier, block, *tag))
             }
+            Command::Experts { pages, .. } => {
+                pages.iter().try_for_each(|&page| self.reads(self.groups.all().end - 1, page))
+            }
             Command::SamplingParams(..)
+            | Command::Memory(_)
             | Command::Draft(_)
             | Command::Revoke(_)
             | Command::Fence(_)

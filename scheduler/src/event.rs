@@ -7,7 +7,7 @@ use baton_hicache::Change;
 use baton_request::{Advance, Failure, Guide, Request};
 use baton_transfer::protocol::{RoomId, ToDecode, ToPrefill};
 
-use crate::{Intake, Order, Report, RequestId, VerifyReport};
+use crate::{Catalog, Intake, MemoryCommand, Order, Outcome, Report, RequestId, VerifyReport};
 
 /// Something that happened.
 #[derive(Debug)]
@@ -35,6 +35,16 @@ pub enum Event {
     FromDecode(RoomId, ToPrefill),
     /// The worker has changed its role or its state.
     Intake(Intake),
+    /// Serve these weights and adapters, which the ranks must have unless the catalog says otherwise.
+    Serve(Box<Catalog>),
+    /// Have the ranks do this. An [`Action::Done`] answers it, and only then may another follow.
+    Memory(MemoryCommand),
+    /// Whether to stop admitting sequences and issuing steps. What is in flight goes on.
+    Pause(bool),
+    /// Take every sequence's pages away.
+    Retract,
+    /// End every answer.
+    AbortAll,
     /// Check every cached page, and audit the page states. One [`Action::Verified`] answers all who have asked by then.
     Verify,
     /// [`Scheduler::deadline`](crate::Scheduler::deadline) may have passed.
@@ -62,6 +72,8 @@ pub enum Action {
     Damaged(String),
     /// A verification has ended.
     Verified(VerifyReport),
+    /// How an [`Event::Memory`] ended on all ranks.
+    Done(Box<Outcome>),
     /// End the worker, for this reason. Nothing follows it.
     Halt(String),
 }

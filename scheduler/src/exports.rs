@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use baton_hicache::{Lease, PageKey, PrefixCache, Tier};
 use baton_request::{CachedTokens, Scored};
-use baton_transfer::protocol::{ExportId, Fetch, Offer, Ready, RoomId, ToDecode};
+use baton_transfer::protocol::{ExportId, Fetch, Holder, Offer, Ready, RoomId, ToDecode};
 
 use crate::cache::{CacheManager, TableRequest, Tiers};
 use crate::ids::SeqId;
@@ -14,8 +14,8 @@ use crate::outbox::Outbox;
 use crate::pending::Purpose;
 use crate::{Action, Command, Config, Tick};
 
-/// With the most alternatives, this many scores take about a megabyte.
-const SCORES_IN_A_MESSAGE: usize = 1024;
+/// With the most alternatives and asked tokens, this many scores take about a megabyte.
+const SCORES_IN_A_MESSAGE: usize = 256;
 
 struct Export {
     /// The sequence that computes the pages. None for a fetch.
@@ -44,12 +44,14 @@ struct Granted {
 
 pub(crate) struct Exports {
     config: Arc<Config>,
+    /// Where the ranks serve pages.
+    pub holders: Vec<Holder>,
     rooms: BTreeMap<RoomId, Export>,
 }
 
 impl Exports {
     pub fn new(config: &Arc<Config>) -> Self {
-        Self { config: Arc::clone(config), rooms: BTreeMap::new() }
+        Self { config: Arc::clone(config), holders: config.ranks.clone(), rooms: BTreeMap::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -139,7 +141,7 @@ impl Exports {
         let export = self.rooms.get_mut(&room).expect("a room's sequence ends with it");
         let offer = Offer {
             export: ExportId { boot: self.config.boot, room },
-            holders: self.config.ranks.clone(),
+            holders: self.holders.clone(),
             pages: tiers.device.needed_pages(&table, export.boundary, export.have_pages..to_compute.end),
             cached,
             tokens_without_snapshot,

@@ -108,6 +108,9 @@ impl Imports {
             id: sequence.answer().map(|answer| answer.name.clone()).unwrap_or_default(),
             priority: sequence.priority,
             cache_share: sequence.owner.limit,
+            lineage: sequence.variant.lineage(),
+            asked_tokens: sequence.asked_tokens.as_deref().unwrap_or_default().to_vec(),
+            tenant_tokens: sequence.sources.tenant_tokens,
         };
         self.open(sequence.prefill.expect("a hand-off has a peer"), ToPrefill::Claim(claim), import, out)
     }

@@ -7,6 +7,8 @@
 //! - Every rank gets the same numbered [`Order`]s, and a command ends when all have reported. Each rank puts them through
 //!   its own [`ConsensusChecker`] first.
 //! - Nothing that a sequence computes is shared, and no first token is sent, until the pages that it read have been checked.
+//! - A step runs under one set of weights, and no page or answer mixes two. An answer that a pause lets change its weights is
+//!   computed again under the new ones.
 //! - Whatever goes wrong with a tier, a peer or a hand-off, the worker computes the prompt itself, and the answer is the same.
 //!
 //! [`Scheduler`] only routes events. Each of its parts owns its state, and is lent to the calls that need it:
@@ -14,6 +16,7 @@
 //! | Part | Owns |
 //! |---|---|
 //! | `Queue` | The sequences, waiting and running, and what each tenant has been served |
+//! | `Variants` | The weights and adapters that the ranks have |
 //! | `Admission` | The choice of who runs next |
 //! | `Steps` | The forward passes in flight, and which drafts they check |
 //! | `CacheManager` | L1 and L2, with the backups and checks in flight |
@@ -25,6 +28,7 @@ mod admission;
 mod answer;
 mod cache;
 mod canary;
+mod catalog;
 mod command;
 mod config;
 mod consensus;
@@ -48,8 +52,9 @@ mod stats;
 mod steps;
 mod tenants;
 
-pub use command::{Command, CommandId, Divergence, Order, Outcome, PageCopy, Report};
-pub use config::{CanaryConfig, CanaryMode, Config, DraftModelConfig, Intake, SpeculationConfig};
+pub use catalog::{Adapter, Catalog, Epoch, Loadable};
+pub use command::{Command, CommandId, Divergence, MemoryCommand, Order, Outcome, PageCopy, Report};
+pub use config::{CanaryConfig, CanaryMode, Config, DraftModelConfig, Intake, RoutesConfig, SpeculationConfig};
 pub use consensus::ConsensusChecker;
 pub use draft_job::{CONFIDENCE_CLASSES, DraftJob};
 pub use event::{Action, Event};

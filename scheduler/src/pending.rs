@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use baton_hicache::{CacheGroups, Lease, Tier};
+use baton_request::Finish;
 use baton_transfer::protocol::{Holder, RoomId};
 
 use crate::consensus::explain;
 use crate::ids::SeqId;
-use crate::{CommandId, Order, Outcome, Report};
+use crate::{CommandId, Order, Outcome, Report, RequestId};
 
 /// What a command was issued for.
 #[derive(Clone, Copy)]
@@ -26,6 +27,12 @@ pub(crate) enum Purpose {
     Save,
     Sweep,
     Check,
+    /// To read the routed experts of an answer that has ended so.
+    Experts(RequestId, Finish),
+    /// For an [`Event::Memory`](crate::Event::Memory).
+    Memory,
+    /// To free what is retired.
+    Unload,
     /// Nothing waits for it.
     None,
 }
@@ -100,6 +107,11 @@ impl PendingCommands {
             return 0;
         }
         self.pending.get(&step).and_then(|pending| pending.layers.iter().copied().min()).unwrap_or(FINISHED)
+    }
+
+    /// How many commands for such a purpose have yet to end.
+    pub fn count(&self, is_such: impl Fn(Purpose) -> bool) -> usize {
+        self.pending.values().filter(|pending| is_such(pending.purpose)).count()
     }
 
     /// Whether a command that came after `command`, for such a purpose, has yet to end.

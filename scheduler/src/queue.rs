@@ -60,6 +60,23 @@ impl Queue {
         &self.waiting
     }
 
+    /// Every sequence, in any state.
+    pub fn sequences(&self) -> impl Iterator<Item = (SeqId, &Sequence)> {
+        let running = self.running.iter().map(|(&id, running)| (id, &running.sequence));
+        let lookups = self.lookups.iter().map(|(&id, lookup)| (id, &lookup.sequence));
+        running.chain(self.waiting.iter().map(|(&id, sequence)| (id, sequence))).chain(lookups)
+    }
+
+    pub fn get(&self, id: SeqId) -> Option<&Sequence> {
+        let sequence = self.waiting.get(&id).or_else(|| self.running.get(&id).map(|running| &running.sequence));
+        sequence.or_else(|| self.lookups.get(&id).map(|lookup| &lookup.sequence))
+    }
+
+    /// A sequence that holds no pages. Its number of tokens must stay as it is.
+    pub fn stopped_mut(&mut self, id: SeqId) -> Option<&mut Sequence> {
+        self.waiting.get_mut(&id).or_else(|| self.lookups.get_mut(&id).map(|lookup| &mut lookup.sequence))
+    }
+
     /// How many more sequences have been promised a place.
     pub fn expected(&self) -> usize {
         self.waiting_expected + self.running.values().map(|running| running.sequence.expected()).sum::<usize>()
@@ -208,8 +225,7 @@ impl Queue {
 
     /// Whether the prompts that its tenant has before `id` fill a step of `chunk_tokens`.
     pub fn has_backlog(&self, id: SeqId, chunk_tokens: usize) -> bool {
-        let sequence = self.waiting.get(&id).or_else(|| self.running.get(&id).map(|running| &running.sequence));
-        let tenant = sequence.or_else(|| self.lookups.get(&id).map(|it| &it.sequence)).map(|it| it.owner.tenant);
+        let tenant = self.get(id).map(|sequence| sequence.owner.tenant);
         let older = self.running.range(..id).map(|(_, running)| running);
         let own = older.filter(|running| Some(running.sequence.owner.tenant) == tenant);
         own.map(RunningSequence::backlog).filter(|&tokens| tokens > 1).sum::<usize>() >= chunk_tokens

@@ -151,7 +151,7 @@ impl RestorePlan {
 
 /// Hint translation: how many pages after the `have` that were matched the hint covers, in either form of event id.
 fn hinted_pages(sequence: &Sequence, keys: &[PageKey], have: usize, hint: &PeerHint, config: &Config) -> usize {
-    let (root, page_tokens) = (&config.key_root, config.page_tokens());
+    let (root, page_tokens) = (&sequence.root, config.page_tokens());
     let (prefix, suffix) = sequence.tokens[..keys.len() * page_tokens].split_at(have * page_tokens);
     let covered = |form| {
         let parent = keys[..have].last().copied();

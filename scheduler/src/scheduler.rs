@@ -1,7 +1,9 @@
 //! The scheduler's interface. It routes each event to the part that it concerns, and then plans.
 //!
-//! What spans several parts is in `reports`, for events from the ranks, and in `rooms`, for events from peers.
+//! What spans several parts is in `reports`, for events from the ranks, in `rooms`, for events from peers, and in `operator`.
 
+mod finish;
+mod operator;
 mod reports;
 mod rooms;
 
@@ -10,25 +12,28 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_hicache::{KeyChain, PageKey, TenantId};
-use baton_request::{AdmissionClass, CachedTokens, Failure, Guide, Namespace, Request, TokenId};
+use baton_request::{AdmissionClass, CachedTokens, Failure, Guide, Lineage, Namespace, Request, TokenId};
 
 use crate::admission::Admission;
 use crate::answer::Answer;
 use crate::cache::{CacheManager, Tiers};
 use crate::canary::Canary;
+use crate::catalog::{Variant, Variants};
 use crate::config::token_limit;
 use crate::exports::Exports;
 use crate::ids::SeqId;
 use crate::imports::Imports;
 use crate::outbox::Outbox;
+use crate::pending::Purpose;
 use crate::queue::Queue;
 use crate::sequence::{Goal, Sequence};
 use crate::steps::Steps;
-use crate::{Action, Config, Event, Intake, RequestId, Stats, Tick};
+use crate::{Action, Catalog, Command, Config, Event, Intake, Loadable, RequestId, Stats, Tick};
 
 /// One worker's scheduler. Give it events with [`handle`](Self::handle), then [`poll`](Self::poll) until it has no action.
 pub struct Scheduler {
     config: Arc<Config>,
+    variants: Variants,
     queue: Queue,
     admission: Admission,
     steps: Steps,
@@ -40,6 +45,7 @@ pub struct Scheduler {
     /// The sequence of each answer that has not ended.
     requests: HashMap<RequestId, SeqId>,
     intake: Intake,
+    is_paused: bool,
     /// Whether anything has happened since the last planning.
     has_changed: bool,
 }
@@ -49,6 +55,7 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         let config = Arc::new(config);
         Self {
+            variants: Variants::new(Catalog::new(config.epoch.clone())),
             queue: Queue::new(&config),
             admission: Admission::new(&config),
             steps: Steps::new(&config),
@@ -59,14 +66,17 @@ impl Scheduler {
             out: Outbox::new(&config),
             requests: HashMap::new(),
             intake: config.intake,
+            is_paused: false,
             has_changed: false,
             config,
         }
     }
 
-    /// Whether `request` may be submitted now: it is valid, it can fit, and the queue has room.
-    pub fn check(&self, request: &Request) -> Result<(), Failure> {
+    /// Whether `request` may be submitted now: it is valid, it can fit, and the queue has room. Gives the lineage that it
+    /// would have.
+    pub fn check(&self, request: &Request) -> Result<Lineage, Failure> {
         token_limit(&self.config, request)?;
+        let lineage = self.variant_of(request)?.lineage();
         let Config { max_running, max_queued, policies, .. } = *self.config;
         if request.priority != 0 && policies.priority.is_none() {
             let message = "priority needs workers that were started with --enable-priority-scheduling";
@@ -87,7 +97,13 @@ impl Scheduler {
                  (--max-queued-requests)"
             )));
         }
-        Ok(())
+        Ok(lineage)
+    }
+
+    fn variant_of(&self, Request { namespace, lineage, .. }: &Request) -> Result<Variant, Failure> {
+        let Some(lineage) = lineage else { return self.variants.current(&namespace.adapter) };
+        let gone = || Failure::Unavailable("the answer was begun with other weights or numerics".into());
+        self.variants.of_lineage(&namespace.adapter, *lineage).ok_or_else(gone)
     }
 
     /// Takes an event that happened at `now`.
@@ -102,6 +118,11 @@ impl Scheduler {
             Event::FromPrefill(room, message) => self.on_prefill_message(room, message),
             Event::FromDecode(room, message) => self.on_decode_message(room, message),
             Event::Intake(intake) => self.set_intake(intake),
+            Event::Serve(catalog) => self.serve(*catalog),
+            Event::Memory(it) => _ = self.cache.tiers.issue(Command::Memory(it), Purpose::Memory, &mut self.out),
+            Event::Pause(is_paused) => self.set_paused(is_paused),
+            Event::Retract => self.retract(),
+            Event::AbortAll => self.abort_all(),
             Event::Verify => self.canary.request(),
             Event::Timeout => {
                 self.expire_waits(now);
@@ -127,15 +148,17 @@ impl Scheduler {
     /// How much of `prompt` L1 and L2 each hold, and the keys to ask L3 for. It changes nothing.
     pub fn probe(&self, prompt: &[TokenId], namespace: &Namespace) -> (CachedTokens, Vec<PageKey>) {
         let (Tiers { device, host, .. }, page_tokens) = (&self.cache.tiers, self.config.page_tokens());
-        let mut chain = KeyChain::new(&self.config.key_root, namespace, page_tokens);
+        let Ok(variant) = self.variants.current(&namespace.adapter) else { return Default::default() };
+        let mut chain = KeyChain::new(&variant.root(), namespace, page_tokens);
         chain.extend(prompt);
         let [device, host] = [device, host].map(|tier| (tier.hit(chain.keys()) * page_tokens) as u32);
         (CachedTokens { device, host, ..CachedTokens::default() }, chain.keys().to_vec())
     }
 
-    /// Empties L1 and L2, unless something is in progress.
+    /// Empties L1 and L2, unless something is in progress. Requests that cannot be admitted are not in progress.
     pub fn flush(&mut self) -> bool {
-        let is_clean = self.stats().is_clean();
+        let (stats, is_stopped) = (self.stats(), self.is_paused || !self.variants.catalog.has_pool);
+        let is_clean = Stats { requests: if is_stopped { stats.running } else { stats.requests }, ..stats }.is_clean();
         if is_clean {
             self.cache.tiers.flush(&mut self.out);
         }
@@ -151,6 +174,9 @@ impl Scheduler {
             running: self.queue.running.len(),
             waiting: self.queue.len() - self.queue.running.len(),
             waiting_tokens: self.queue.waiting_tokens(),
+            steps: self.steps.in_flight(),
+            retired: self.variants.retired().filter(|it| matches!(it, Loadable::Weights(_))).count(),
+            unloading: self.out.pending.count(|purpose| matches!(purpose, Purpose::Unload)),
             pages: device.counts(),
             group_pages: device.group_counts(),
             host_pages: host.counts(),
@@ -163,10 +189,10 @@ impl Scheduler {
         if self.cache.take_condemned() {
             self.abandon_tainted();
         }
-        let Self { queue, admission, steps, cache, imports, exports, canary, out, requests, .. } = self;
+        let Self { variants, queue, admission, steps, cache, imports, exports, canary, out, requests, .. } = self;
         let mut has_retried = false;
-        loop {
-            admission.admit(queue, imports, exports, cache, out);
+        while !self.is_paused {
+            admission.admit(variants, queue, imports, exports, cache, out);
             let before = (out.counters.preemptions, queue.is_short_of_pages);
             let is_planned = steps.plan(queue, imports, cache, out);
             // What was preempted may fit now. If not, exports have the room, and their end is an event.
@@ -188,12 +214,14 @@ impl Scheduler {
         steps.send_deferred(queue, imports, cache, out);
         canary.poll(&mut cache.tiers, out);
         cache.tiers.announce_rest(out);
+        self.unload_unused();
     }
 
     fn submit(&mut self, id: RequestId, request: Request, prefill: Option<SocketAddr>, guide: Option<Box<dyn Guide>>) {
         let limit = token_limit(&self.config, &request).expect("the request was checked");
-        let answer = Answer::new(id, &request, limit, guide, &self.config);
-        let sequence = Sequence::new(request, Goal::Generate(Box::new(answer)), prefill, &self.config);
+        let variant = self.variant_of(&request).expect("the request was checked");
+        let answer = Answer::new(id, &request, limit, guide, &variant, &self.config);
+        let sequence = Sequence::new(request, variant, Goal::Generate(Box::new(answer)), prefill, &self.config);
         self.requests.insert(id, self.queue.push(sequence, &mut self.cache.tiers, &self.config, &mut self.out));
     }
 

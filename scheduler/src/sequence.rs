@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_hicache::{KeyChain, Owner, PageKey, SealedPages, TenantId};
+use baton_hicache::{KeyChain, KeyRoot, Owner, PageKey, SealedPages, TenantId};
 use baton_request::{
     AdmissionClass, CachedTokens, Namespace, PeerHint, Phase, PromptScoring, Request, Scored, Started, TokenId,
 };
 use baton_transfer::protocol::RoomId;
 
 use crate::answer::Answer;
-use crate::{Config, Tick};
+use crate::catalog::Variant;
+use crate::{Config, Epoch, Tick};
 
 /// What a sequence is computed for.
 pub(crate) enum Goal {
@@ -26,10 +27,15 @@ pub(crate) struct Sequence {
     pub namespace: Arc<Namespace>,
     pub owner: Owner,
     pub priority: i32,
+    pub variant: Variant,
+    /// The root of `chain`, which follows from `variant`.
+    pub root: KeyRoot,
     pub chain: KeyChain,
     pub sources: Box<Sources>,
     /// The prompt tokens that still need logprobs.
     pub scoring: Option<PromptScoring>,
+    /// The tokens whose logprobs go with each one that it is given.
+    pub asked_tokens: Option<Arc<[TokenId]>>,
     pub goal: Goal,
     pub admission: AdmissionClass,
     /// The prefill worker that computes the prompt, until that has been done or has failed.
@@ -58,6 +64,8 @@ pub(crate) struct Sources {
     pub tried: Vec<Source>,
     /// The tokens that each source has given.
     pub restored: CachedTokens,
+    /// What its claim tells the prefill worker of its tenant: see [`Tenants::report`](crate::tenants::Tenants::report).
+    pub tenant_tokens: u32,
 }
 
 impl Sources {
@@ -75,8 +83,9 @@ impl Sources {
 }
 
 impl Sequence {
-    pub fn new(request: Request, goal: Goal, prefill: Option<SocketAddr>, config: &Config) -> Self {
-        let mut chain = KeyChain::new(&config.key_root, &request.namespace, config.page_tokens());
+    pub fn new(request: Request, variant: Variant, goal: Goal, prefill: Option<SocketAddr>, config: &Config) -> Self {
+        let root = variant.root();
+        let mut chain = KeyChain::new(&root, &request.namespace, config.page_tokens());
         let tokens = request.tokens();
         chain.extend(&tokens);
         // What the prefill worker holds comes with the hand-off.
@@ -85,7 +94,10 @@ impl Sequence {
             owner: Owner { tenant: TenantId::of(&request.namespace), limit: request.cache_share },
             priority: request.priority,
             namespace: Arc::new(request.namespace),
+            variant,
+            root,
             chain,
+            asked_tokens: (!request.asked_tokens.is_empty()).then(|| request.asked_tokens.into()),
             sources: Box::new(Sources { hint, ..Sources::default() }),
             scoring: request.prompt_scoring.filter(|scoring| (scoring.from as usize) < request.prompt.len()),
             goal,
@@ -95,6 +107,17 @@ impl Sequence {
             page_tokens: config.page_tokens(),
             tokens,
         }
+    }
+
+    /// Has an answer that holds no pages go on under `epoch`. It keeps the tokens that it has sent, and nothing else.
+    pub fn switch_to(&mut self, epoch: &Arc<Epoch>) {
+        let Goal::Generate(answer) = &mut self.goal else { unreachable!("an export's peer chooses its weights") };
+        self.variant.epoch = Arc::clone(epoch);
+        self.scoring = answer.switch_to(&self.variant).filter(|scoring| (scoring.from as usize) < self.prompt_len);
+        self.root = self.variant.root();
+        self.chain = KeyChain::new(&self.root, &self.namespace, self.page_tokens);
+        self.chain.extend(&self.tokens);
+        *self.sources = Sources::default();
     }
 
     /// How many more sequences of its request, samples or prompts, have yet to be submitted here.
@@ -139,6 +162,7 @@ impl Sequence {
         let whole = self.wanted().len() / self.page_tokens;
         let (start, end, keys) = (pages.start.min(whole), pages.end.min(whole), self.chain.keys());
         SealedPages {
+            root: self.root,
             namespace: Arc::clone(&self.namespace),
             parent: keys[..start].last().copied(),
             keys: keys[start..end].to_vec(),

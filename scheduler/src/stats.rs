@@ -15,6 +15,12 @@ pub struct Stats {
     pub waiting: usize,
     /// The tokens of the waiting sequences.
     pub waiting_tokens: usize,
+    /// Forward passes in flight.
+    pub steps: usize,
+    /// Sets of weights that have left the catalog, and that sequences still use.
+    pub retired: usize,
+    /// Sets of weights and adapters that nothing uses, and that the ranks have yet to free.
+    pub unloading: usize,
     /// L1's pages in each cache group.
     pub group_pages: GroupCounts,
     /// L1's pages in the first group. No other group's page is held unless one of these is.

@@ -10,6 +10,7 @@ mod speculation;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use baton_batch::WeightsId;
 use baton_hicache::TenantId;
 use baton_request::Scored;
 
@@ -27,6 +28,7 @@ use crate::pending::Purpose;
 use crate::preemption::Holdings;
 use crate::queue::Queue;
 use crate::restore::Job;
+use crate::running::RunningSequence;
 use crate::{Command, CommandId, Config, Tick};
 
 /// A step that has been issued.
@@ -52,6 +54,8 @@ pub(crate) struct Steps {
     speculation: Speculation,
     /// When the oldest step stops waiting for grammar masks.
     mask_deadline: Option<Tick>,
+    /// The weights of the last step.
+    weights: WeightsId,
 }
 
 impl Steps {
@@ -62,7 +66,17 @@ impl Steps {
             pause: Pause::default(),
             speculation: Speculation::new(config),
             mask_deadline: None,
+            weights: WeightsId::default(),
         }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    /// Forgets what the next step was waiting for, because it will not be planned for a while.
+    pub fn stop_waiting(&mut self) {
+        (self.pause.deadline, self.speculation.deadline) = (None, None);
     }
 
     /// When a step stops waiting for a tier, a draft or a mask.
@@ -119,11 +133,13 @@ impl Steps {
         }
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
+        let Some(weights) = self.next_weights(queue, previous) else { return false };
+        let ready_rows = |it: &RunningSequence| if it.sequence.variant.epoch.id == weights { it.ready_rows(previous) } else { 0 };
         let mut builder =
-            BatchBuilder::new(out.counters.steps, queue.running.len(), (chunk_tokens, decode_budget), states);
-        let (mut allowances, mut unlimited) = (prompt_allowances(queue, previous), usize::MAX);
+            BatchBuilder::new((out.counters.steps, weights), queue.running.len(), (chunk_tokens, decode_budget), states);
+        let (mut allowances, mut unlimited) = (prompt_allowances(queue, ready_rows, out.now), usize::MAX);
         for running in queue.running.values_mut().filter(|it| !it.is_loading() && !it.sequence.has_ended()) {
-            let (rows, tenant) = (running.ready_rows(previous), running.sequence.owner.tenant);
+            let (rows, tenant) = (ready_rows(running), running.sequence.owner.tenant);
             let allowance = allowances.get_mut(&tenant).unwrap_or(&mut unlimited);
             queue.tenants.charge(tenant, builder.add(running, rows, allowance, &mut cache.tiers.device));
         }
@@ -132,6 +148,7 @@ impl Steps {
             return false;
         }
         let draft_rows: usize = entries.iter().map(|entry| entry.draft.len()).sum();
+        self.weights = weights;
         out.counters.steps += 1;
         out.counters.mixed_steps += u64::from(prompt_rows > 0 && batch.rows() > prompt_rows);
         out.counters.computed_tokens += (batch.rows() - draft_rows) as u64;
@@ -152,6 +169,17 @@ impl Steps {
         self.pause.issued(command, has_prompt, out.now);
         self.speculation.step_issued();
         true
+    }
+
+    /// The weights of the next step, unless nothing runs. While sequences have several, those that have work take turns.
+    fn next_weights(&self, queue: &Queue, previous: Option<u64>) -> Option<WeightsId> {
+        let weights_of = |running: &RunningSequence| running.sequence.variant.epoch.id;
+        let first = weights_of(queue.running.values().next()?);
+        if queue.running.values().all(|running| weights_of(running) == first) {
+            return Some(first);
+        }
+        let ready = queue.running.values().filter(|it| it.ready_rows(previous) > 0 && !it.sequence.has_ended());
+        ready.map(weights_of).min_by_key(|&weights| (weights <= self.weights, weights)).or(Some(first))
     }
 
     /// Grows every table for its next tokens, preempting if it must. Fails if pages that are on their way back should
@@ -269,16 +297,16 @@ impl Steps {
 }
 
 /// How many of the next step's prompt tokens each tenant gets. It is empty if there is only one.
-fn prompt_allowances(queue: &mut Queue, previous: Option<u64>) -> BTreeMap<TenantId, usize> {
+fn prompt_allowances(queue: &mut Queue, ready_rows: impl Fn(&RunningSequence) -> usize, now: Tick) -> BTreeMap<TenantId, usize> {
     let mut allowances = BTreeMap::new();
     if queue.tenants.are_several() {
         for running in queue.running.values() {
-            let rows = running.ready_rows(previous);
+            let rows = ready_rows(running);
             if rows > 1 || !running.is_prompt_checked() {
                 *allowances.entry(running.sequence.owner.tenant).or_default() += rows;
             }
         }
-        queue.tenants.divide(&mut allowances);
+        queue.tenants.divide(&mut allowances, now);
     }
     allowances
 }

@@ -1,7 +1,8 @@
 //! Fair queueing among tenants, by tokens. Clients that belong to no tenant count as one.
 //!
 //! Each tenant has a count of the tokens that steps have computed for it, and the lowest count goes first. No count lags
-//! the highest by more than a few steps, so a tenant cannot save up while it is idle.
+//! the highest by more than a few steps, so a tenant cannot save up while it is idle. A prefill worker also counts what
+//! decode workers report, so a tenant's answers weigh on its next prompts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,6 +15,8 @@ use crate::ids::SeqId;
 const MAX_LAG_STEPS: u64 = 4;
 /// A tenant that is a whole step ahead of one that awaits a first token gets one part in so many of a step.
 const AHEAD_PART: usize = 4;
+/// A tenant that has sent a request this lately counts as awaiting a first token, because it may send another at any time.
+const RECENT: Tick = Tick::from_secs(2);
 
 #[derive(Default)]
 struct Tenant {
@@ -21,6 +24,8 @@ struct Tenant {
     sequences: usize,
     running: usize,
     served: u64,
+    /// The part of that count which no prefill worker has been told of.
+    unreported: u64,
     limit: Option<f32>,
     last_arrival: Tick,
 }
@@ -120,8 +125,13 @@ impl Tenants {
         let floor = self.floor();
         let state = self.state(tenant);
         let served = state.served.max(floor) + tokens as u64;
-        state.served = served;
+        (state.served, state.unreported) = (served, state.unreported + tokens as u64);
         self.level = self.level.max(served);
+    }
+
+    /// The tokens that were counted for `tenant` since this was last asked.
+    pub fn report(&mut self, tenant: TenantId) -> u32 {
+        std::mem::take(&mut self.state(tenant).unreported).try_into().unwrap_or(u32::MAX)
     }
 
     /// Divides a step's prompt tokens. `wanted` has what each tenant that awaits a first token could use, which is nothing
@@ -129,13 +139,15 @@ impl Tenants {
     ///
     /// A tenant that is a whole step ahead gets only short steps, so that another's first token does not wait for a long
     /// one. It is left out of a step that the other has rows in, but never of two in a row, which bounds what that costs.
-    pub fn divide(&mut self, wanted: &mut BTreeMap<TenantId, usize>) {
+    pub fn divide(&mut self, wanted: &mut BTreeMap<TenantId, usize>, now: Tick) {
         let mut order: Vec<_> = wanted.iter_mut().map(|(&tenant, tokens)| (self.served(tenant), tokens)).collect();
         order.sort_by_key(|&(served, _)| served);
-        let ahead = order.first().map_or(0, |&(least, _)| least + self.chunk_tokens as u64);
+        let recent = self.active.iter().filter(|(_, it)| now < it.last_arrival + RECENT).map(|(&it, _)| self.served(it));
+        let least = order.first().map_or(0, |&(least, _)| least);
+        let [ahead, cut_at] = [recent.fold(least, u64::min), least].map(|least| least + self.chunk_tokens as u64);
         let (mut room, may_cut) = (self.chunk_tokens, !std::mem::take(&mut self.was_cut_short));
         for (served, tokens) in order {
-            let is_left_out = may_cut && served >= ahead && (1..self.chunk_tokens).contains(&room);
+            let is_left_out = may_cut && served >= cut_at && (1..self.chunk_tokens).contains(&room);
             self.was_cut_short |= is_left_out;
             let most = if served >= ahead { room.min(self.chunk_tokens.div_ceil(AHEAD_PART)) } else { room };
             *tokens = if is_left_out { 0 } else { most.min(*tokens) };

@@ -36,7 +36,7 @@ pub struct Keys {
     /// The tenants' keys. With these or an `api` key, only `/health`, `/metrics` and a worker's load routes need no
     /// key.
     pub tenants: Option<Arc<Tenants>>,
-    /// The admin key. If there is one, only it may flush, verify, drain or switch a role.
+    /// The admin key. If there is one, only it may flush or operate.
     pub admin: Option<ApiKey>,
 }
 
@@ -52,7 +52,7 @@ pub(crate) enum Permission {
     AbortOwn,
     /// To flush the cache. Every client may, unless there is an admin key or there are tenants.
     Flush,
-    /// To verify, drain or switch a role. Only the operator may.
+    /// To verify, drain, switch a role, or change what is served. Only the operator may.
     Operate,
 }
 

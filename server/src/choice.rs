@@ -1,10 +1,14 @@
 //! One sample's answer so far: its tokens, its text, and how much of the text is final.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_request::{Finish, Request, Scored, Started, TokenId};
+use baton_request::{Finish, Lineage, Request, Scored, Started, TokenId, WeightVersion};
+use serde::Serialize;
 
+use crate::experts::{Experts, ExpertsView};
+use crate::fingerprint;
 use crate::text::{AnswerForm, Detokenizer, OutputParser, StopScanner, StopString, Vocabulary};
 use crate::tools::ToolCall;
 
@@ -14,6 +18,8 @@ pub(crate) struct Prompt {
     pub request: Request,
     pub samples: u32,
     pub text: TextOptions,
+    /// The first token whose routed experts are wanted, if any are.
+    pub experts_from: usize,
 }
 
 #[derive(Clone, Default)]
@@ -33,7 +39,7 @@ pub(crate) enum FinishReason {
     StopToken(TokenId),
     StopString(String),
     Length,
-    /// It was ended by `/abort_request`.
+    /// It was ended by `/abort_request`, or by the operator.
     Abort,
 }
 
@@ -53,6 +59,7 @@ impl From<Finish> for FinishReason {
         match finish {
             Finish::Stop(id) => Self::StopToken(id),
             Finish::Length => Self::Length,
+            Finish::Abort => Self::Abort,
         }
     }
 }
@@ -80,6 +87,14 @@ pub(crate) struct Cursor {
     pub ended: bool,
 }
 
+/// The tokens of an answer that come from one version of the weights.
+#[derive(Serialize)]
+pub(crate) struct VersionSpan<'a> {
+    version: &'a str,
+    start: usize,
+    end: usize,
+}
+
 pub(crate) struct Choice {
     /// The index among all the choices of the reply.
     pub index: usize,
@@ -87,8 +102,15 @@ pub(crate) struct Choice {
     pub prompt: Arc<Prompt>,
     /// The first sample's `Started`, which all samples share because the prompt is processed once.
     pub started: Arc<Started>,
-    /// The reply's `system_fingerprint`, or `None` if it was aborted before any prompt had been processed.
+    /// Its `system_fingerprint`, or `None` if it was aborted before its prompt had been processed.
     pub fingerprint: Option<Arc<str>>,
+    /// Each version of the weights that it has run under, with the index of its first token.
+    versions: Vec<(usize, WeightVersion)>,
+    /// Whether an update came between its arrival and its end.
+    pub saw_update: bool,
+    pub experts: Experts,
+    /// Whether it has ended, and its routed experts are yet to come.
+    pub awaits_experts: bool,
     /// The seed with which a request for one sample gets this answer. It is signed, as SGLang's and OpenAI's are.
     pub seed: i64,
     pub tokens: Vec<Scored>,
@@ -126,6 +148,10 @@ impl Choice {
             prompt_index,
             started: Arc::default(),
             fingerprint: None,
+            versions: Vec::new(),
+            saw_update: false,
+            experts: Experts::default(),
+            awaits_experts: false,
             seed: prompt.request.sampling.seed_of_sample(sample) as i64,
             tokens: Vec::new(),
             speculated: 0,
@@ -139,6 +165,58 @@ impl Choice {
             detokenizer: Detokenizer::new(strips_space),
             scanner: StopScanner::new(Arc::clone(&prompt.text.stops)),
             prompt,
+        }
+    }
+
+    /// Notes the weights of its first token.
+    pub fn begin(&mut self, started: &Started, fingerprint: Arc<str>) {
+        self.versions = vec![(0, WeightVersion { lineage: started.lineage, label: started.weight_version.clone() })];
+        (self.fingerprint, self.saw_update) = (Some(fingerprint), started.follows_update);
+    }
+
+    /// Notes the weights of the tokens that follow.
+    pub fn switch(&mut self, version: WeightVersion) {
+        let tokens = self.tokens.len();
+        if self.lineage() != Some(version.lineage) {
+            self.fingerprint = self.fingerprint.take().map(|it| fingerprint::after_switch(&it, tokens, version.lineage).into());
+        }
+        if self.versions.last().is_none_or(|(_, last)| *last != version) {
+            self.versions.retain(|&(start, _)| start < tokens);
+            self.versions.push((tokens, version));
+            self.saw_update = true;
+        }
+    }
+
+    /// The lineage of its latest token.
+    pub fn lineage(&self) -> Option<Lineage> {
+        self.versions.last().map(|(_, version)| version.lineage)
+    }
+
+    /// The name of the weights of its latest token.
+    pub fn weight_version(&self) -> Option<&str> {
+        self.versions.last().map(|(_, version)| &*version.label)
+    }
+
+    pub fn weight_versions(&self) -> Vec<VersionSpan<'_>> {
+        let ends = self.versions.iter().skip(1).map(|&(start, _)| start).chain([self.tokens.len()]);
+        self.versions.iter().zip(ends).map(|((start, it), end)| VersionSpan { version: &it.label, start: *start, end }).collect()
+    }
+
+    /// The number of tokens that went through the model: the prompt's and the answer's, but for the last.
+    pub fn routed_tokens(&self) -> usize {
+        self.prompt.request.prompt.len() + self.tokens.len() - 1
+    }
+
+    /// Their experts, if those were asked for and have come.
+    pub fn routed_experts(&self) -> Option<ExpertsView<'_>> {
+        self.finish_reason.as_ref().and_then(|_| self.experts.view(self.prompt.experts_from..self.routed_tokens()))
+    }
+
+    /// The name of its model, where the base model's is `base`.
+    pub fn model_name<'a>(&self, base: &'a str) -> Cow<'a, str> {
+        match &*self.prompt.request.namespace.adapter {
+            "" => base.into(),
+            adapter => format!("{base}:{adapter}").into(),
         }
     }
 

@@ -22,5 +22,14 @@ pub fn system_fingerprint(card: &ModelCard, Lineage(lineage): Lineage) -> String
     } = card;
     let chat = (chat_template, tool_use_template, tool_call_parser, reasoning_parser);
     let facts = serde_json::to_vec(&(lineage, chat, special_tokens, eos_ids, sampling));
-    format!("fp_{}", &blake3::hash(&facts.expect("it is plain data")).to_hex()[..16])
+    of_bytes(&facts.expect("it is plain data"))
+}
+
+/// The fingerprint of an answer that began under `before`, and went on under `lineage` after so many `tokens`.
+pub(crate) fn after_switch(before: &str, tokens: usize, Lineage(lineage): Lineage) -> String {
+    of_bytes(format!("{before} {tokens} {lineage}").as_bytes())
+}
+
+fn of_bytes(facts: &[u8]) -> String {
+    format!("fp_{}", &blake3::hash(facts).to_hex()[..16])
 }

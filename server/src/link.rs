@@ -5,6 +5,7 @@
 //! worker will dial. It also says which kinds of key the router asks its clients for, because the link bypasses the
 //! worker's own keys.
 
+mod change;
 mod charge;
 mod handoff;
 mod lease;
@@ -28,11 +29,13 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use axum::{Extension, Json, Router};
 use baton_budget::Share;
-use baton_request::{Event, Failure, ModelCard, Request, Started};
+use baton_request::{Event, Failure, Lineage, ModelCard, Request, Started};
 use futures_util::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use self::change::Participant;
+pub use self::change::RESERVATION_TERM;
 pub use self::handoff::Handoff;
 use self::lease::Lease;
 use self::lines::Lines;
@@ -40,7 +43,7 @@ use self::roster::RosterCopy;
 use crate::connections::ToRouter;
 use crate::error::ApiError;
 use crate::frontend::Frontend;
-use crate::{CacheFeed, Events, Keys, Placement, Service, Trust, WorkerStatus, body, model};
+use crate::{CacheFeed, Generation, Keys, Placement, Service, Trust, WorkerStatus, body, model};
 
 const CARD: &str = "/internal/card";
 const STATUS: &str = "/internal/status";
@@ -48,6 +51,8 @@ const GENERATE: &str = "/internal/generate";
 const FLUSH_CACHE: &str = "/internal/flush_cache";
 const CACHE_FEED: &str = "/internal/cache_feed";
 const TOKEN_HEADER: &str = "x-baton-link";
+/// The lineage that an answer begins with.
+const LINEAGE_HEADER: &str = "x-baton-lineage";
 const KEYS_HEADER: &str = "x-baton-keys";
 /// How long an idle connection is kept. It is well under the worker's own idle timeout, so a call never races that
 /// close.
@@ -83,6 +88,8 @@ pub(crate) fn routes(frontend: &Frontend, token: &str) -> Router {
         .route(verify::ROUTE, post(verify::handle))
         .route(lease::ROUTE, post(lease::handle))
         .route(roster::ROUTE, post(roster::handle))
+        .route(change::ROUTE, get(change::record).post(change::handle))
+        .route_layer(Extension(Arc::<Participant>::default()))
         .route_layer(Extension(Arc::<Lease>::default()))
         .route_layer(Extension(Arc::<RosterCopy>::default()))
         .route_layer(middleware::from_fn_with_state((digest(token), keys.clone()), guard))
@@ -125,9 +132,12 @@ async fn card(State(service): State<Arc<dyn Service>>) -> Result<Json<Arc<ModelC
 async fn status(
     State(service): State<Arc<dyn Service>>,
     Extension(roster): Extension<Arc<RosterCopy>>,
+    Extension(participant): Extension<Arc<Participant>>,
 ) -> Json<WorkerStatus> {
+    // Read first, so that the status is never older than the revision.
+    let (revision, is_reserved) = participant.revision();
     let status = service.status().await.workers.pop().unwrap_or_default();
-    Json(WorkerStatus { roster_digest: Some(roster.digest()), ..status })
+    Json(WorkerStatus { roster_digest: Some(roster.digest()), revision, is_reserved, ..status })
 }
 
 async fn flush_cache(State(service): State<Arc<dyn Service>>) -> Result<(), Refusal> {
@@ -136,13 +146,17 @@ async fn flush_cache(State(service): State<Arc<dyn Service>>) -> Result<(), Refu
 
 async fn generate(
     State(service): State<Arc<dyn Service>>,
+    Extension(participant): Extension<Arc<Participant>>,
     Extension(share): Extension<Share>,
     body: Body,
 ) -> axum::response::Result<Response> {
-    let GenerateCall { request, mut prefill, local_limit } = serde_json::from_slice(&body::read(body, &share).await?)
+    let GenerateCall::<Request> { request, mut prefill, local_limit } = serde_json::from_slice(&body::read(body, &share).await?)
         .map_err(|error| {
         Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
     })?;
+    if participant.revision().0 < request.revision {
+        return Err(Refusal(Failure::Unavailable("it has restarted, and lacks the cluster's changes".into())).into());
+    }
     if let Some((peers, prefill)) = service.allowed_peers().zip(prefill) {
         peers.add_member(prefill.ip());
     }
@@ -152,7 +166,8 @@ async fn generate(
         prefill = None;
     }
     let generation = service.generate(request, Placement { beside: None, prefill }).await.map_err(Refusal)?;
-    Ok(lines::respond(generation.events.flat_map(split_prompt_logprobs)))
+    let lineage = generation.lineage.map(|Lineage(lineage)| [(LINEAGE_HEADER, lineage)]);
+    Ok((lineage, lines::respond(generation.events.flat_map(split_prompt_logprobs))).into_response())
 }
 
 /// Sends the prompt logprobs ahead of `Started`, one `Token` each. As one line they could take a second to write, and
@@ -285,10 +300,11 @@ impl WorkerClient {
     }
 
     /// Returns once the worker has queued the request. The events always end with `Finished` or `Failed`.
-    pub async fn generate(&self, request: &Request, handoff: Option<Handoff>) -> Result<Events, LinkError> {
+    pub async fn generate(&self, request: &Request, handoff: Option<Handoff>) -> Result<Generation, LinkError> {
         let (prefill, local_limit) = (handoff.map(|it| it.prefill), handoff.and_then(|it| it.local_limit));
         let call = GenerateCall { request, prefill, local_limit };
         let response = self.send(self.client.post(self.url.clone() + GENERATE).json(&call)).await?;
+        let lineage = response.headers().get(LINEAGE_HEADER).and_then(|it| it.to_str().ok()?.parse().ok()).map(Lineage);
         let events = stream::unfold(Some((Lines::new(response), request.prompt_scoring.is_some())), |state| async {
             let (mut lines, has_scores) = state?;
             let event = next_event(&mut lines, has_scores).await;
@@ -296,7 +312,7 @@ impl WorkerClient {
             let ended = event.is_last();
             Some((event, (!ended).then_some((lines, false))))
         });
-        Ok(events.fuse().boxed())
+        Ok(Generation { lineage, ..Generation::of(events.fuse().boxed()) })
     }
 
     /// The worker's KV events, from a snapshot until the connection breaks.
@@ -311,6 +327,21 @@ impl WorkerClient {
 
     async fn post(&self, path: &str, body: &impl Serialize) -> Result<reqwest::Response, LinkError> {
         self.send(self.client.post(self.url.clone() + path).json(body).timeout(self.deadline)).await
+    }
+
+    /// A call that may take any time. It fails if the worker stops answering status polls.
+    async fn post_patiently<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T, LinkError> {
+        let watch = async {
+            loop {
+                self.status().await?;
+                tokio::time::sleep(self.deadline).await;
+            }
+        };
+        let call = async { decode(self.send(self.client.post(self.url.clone() + path).json(body)).await?).await };
+        tokio::select! {
+            reply = call => reply,
+            failure = watch => failure,
+        }
     }
 
     async fn send(&self, call: reqwest::RequestBuilder) -> Result<reqwest::Response, LinkError> {

@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 
 use crate::access::{self, AccessGuard, Permission};
 use crate::api::{
-    self, Chat, Completions, Endpoint, Messages, Native, Responses, admin, count_tokens, generate, info, stored,
+    self, Chat, Completions, Endpoint, Messages, Native, Responses, admin, changes, count_tokens, generate, info, stored,
     workers,
 };
 use crate::frontend::Frontend;
@@ -58,6 +58,7 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         (Some(Permission::Inspect), "/explain", get(api::explain)),
         (Some(Permission::Inspect), "/server_info /get_server_info", get(info::server_info)),
         (Some(Permission::Inspect), "/model_info /get_model_info", get(info::model_info)),
+        (Some(Permission::Inspect), "/get_weight_version /weight_version", get(info::get_weight_version)),
         (Some(Permission::AbortOwn), "/abort_request", post(api::abort)),
         (Some(Permission::Flush), "/flush_cache", get(admin::flush_cache).post(admin::flush_cache)),
         (Some(Permission::Operate), "/verify", post(admin::verify)),
@@ -68,13 +69,16 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         (load, "/get_load", get(info::get_load)),
         (load, "/v1/loads", get(info::loads)),
         (None, "/hicache/storage-backend /hicache/storage-backend/clear", any(admin::fixed_storage)),
+        (None, "/update_weights_from_tensor /update_weights_from_distributed", any(changes::only_from_disk)),
+        (None, "/init_weights_update_group /update_weights_from_ipc", any(changes::only_from_disk)),
     ];
+    let table = table.into_iter().chain(changes::routes().map(|(paths, route)| (Some(Permission::Operate), paths, route)));
     let routers_own = [
         (Some(Permission::Operate), "/workers", get(workers::list).post(workers::add)),
         (Some(Permission::Operate), "/workers/{id}", get(workers::show).delete(workers::remove)),
     ];
     let mut router = Router::new();
-    for (permission, paths, mut route) in table.into_iter().chain(routers_own.into_iter().filter(|_| link.is_none())) {
+    for (permission, paths, mut route) in table.chain(routers_own.into_iter().filter(|_| link.is_none())) {
         if let Some(permission) = permission {
             let guard = AccessGuard { keys: keys.clone(), permission, is_local };
             route = route.route_layer(middleware::from_fn_with_state(guard, access::guard));

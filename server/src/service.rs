@@ -1,16 +1,17 @@
 //! What the frontend needs of whatever is behind it.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use baton_request::{CacheUpdate, Event, Failure, Lineage, ModelCard, Namespace, Request, TokenId};
-use futures_util::Stream;
-use futures_util::stream::BoxStream;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, Stream, StreamExt};
 
 use crate::{
-    AllowedPeers, Charge, ClusterStatus, Operation, OperationResult, OverLimit, ResponseKey, ResponseRecord, Role,
+    AllowedPeers, Charge, ClusterStatus, ModelChange, Operation, OperationResult, OverLimit, ResponseKey, ResponseRecord, Role,
     RouteHistory, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
 };
 
@@ -42,6 +43,15 @@ pub struct Generation {
     pub worker: WorkerId,
     /// The workers that a router has sent it to.
     pub route_history: RouteHistory,
+    /// The lineage that it was admitted under, if its worker has said.
+    pub lineage: Option<Lineage>,
+}
+
+impl Generation {
+    /// An answer of which nothing else is known.
+    pub fn of(events: Events) -> Self {
+        Self { events, worker: WorkerId::default(), route_history: RouteHistory::default(), lineage: None }
+    }
 }
 
 /// A tokenized request in, a stream of tokens out. A worker implements it with its engine, a router with the cluster.
@@ -54,9 +64,9 @@ pub trait Service: Send + Sync + 'static {
     /// Returns once the request is in a queue.
     async fn generate(&self, request: Request, placement: Placement) -> Result<Generation, Failure>;
 
-    /// For a router: the last known lineage of a worker that has a [`Generation`] in progress.
-    fn lineage(&self, _worker: WorkerId) -> Option<Lineage> {
-        None
+    /// The names of the adapters that requests can use, as far as it knows.
+    fn adapters(&self) -> BTreeSet<String> {
+        BTreeSet::new()
     }
 
     /// Every worker as it is now. A worker lists only itself.
@@ -81,6 +91,16 @@ pub trait Service: Send + Sync + 'static {
     /// Drains a worker or changes its role. A router takes the URL of one of its workers, or none for all.
     async fn operate(&self, _operation: Operation, _worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         Err(Failure::Unavailable("this service has no worker to operate on".into()))
+    }
+
+    /// Makes `change` on a worker, or on all of a router's. Gives the number of requests that are paused afterwards.
+    async fn change(&self, _change: ModelChange) -> Result<usize, Failure> {
+        Err(Failure::Unavailable("this service has no model to change".into()))
+    }
+
+    /// For a worker: loads what `change` needs, so that making it is quick and will not fail. Gives the digest of that.
+    async fn prepare(&self, _change: ModelChange) -> Result<Option<String>, Failure> {
+        Err(Failure::Unavailable("this service has no model to change".into()))
     }
 
     /// For a router: uses the responses that its workers store. A worker's own store is in its frontend.
@@ -113,4 +133,15 @@ pub trait Service: Send + Sync + 'static {
     fn is_worker(&self) -> bool {
         true
     }
+}
+
+/// The answer to a request that goes to `worker` if it can. The request is submitted when the answer is first polled.
+pub(crate) fn beside(service: Arc<dyn Service>, request: Request, worker: WorkerId) -> Events {
+    let submit = async move {
+        match service.generate(request, Placement { beside: Some(worker), prefill: None }).await {
+            Ok(generation) => generation.events,
+            Err(failure) => stream::iter([Event::Failed(failure)]).boxed(),
+        }
+    };
+    submit.flatten_stream().boxed()
 }

@@ -7,6 +7,8 @@ use std::net::SocketAddr;
 use baton_request::Lineage;
 use serde::{Deserialize, Serialize};
 
+use crate::{Memory, Source};
+
 /// The workers behind one address.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ClusterStatus {
@@ -37,6 +39,18 @@ pub struct WorkerStatus {
     pub model: String,
     /// The `system_fingerprint` of its own replies.
     pub system_fingerprint: String,
+    /// The name of the weights that new requests get.
+    pub weight_version: String,
+    /// Where those weights came from.
+    pub model_path: String,
+    /// Its model's layers and widths, which no update changes.
+    pub architecture: String,
+    /// Its LoRA adapters, by name.
+    pub adapters: BTreeMap<String, Source>,
+    /// Whether it is paused.
+    pub paused: bool,
+    /// The memory that it has given back.
+    pub released: Memory,
     /// The device that it computes on.
     pub device: String,
     /// Its processes, by rank. The first is the one that serves.
@@ -78,12 +92,25 @@ pub struct WorkerStatus {
     /// Over the link: the digest of its copy of the [`Roster`](crate::Roster).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub roster_digest: Option<u64>,
+    /// Over the link: the revision of its [`ClusterRecord`](crate::ClusterRecord).
+    #[serde(skip_serializing_if = "is_default")]
+    pub revision: u64,
+    /// Over the link: whether a router has reserved it for a change.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_reserved: bool,
+    /// For routers: the lineages that it can go on with an answer under, beside that of its `format`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub other_lineages: Vec<Lineage>,
     /// From a router: the requests that it has in flight on this worker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load: Option<usize>,
     /// From a router: the field, with both values, that keeps this worker from pairing with any of the other role.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mismatch: Option<String>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl WorkerStatus {
@@ -142,14 +169,6 @@ pub struct StepTotals {
     pub prompt_seconds: f64,
     /// How long the step in progress has run, if it has tokens of prompts. One step can outlast many polls.
     pub unfinished_prompt_seconds: f64,
-}
-
-/// The lineage of a worker with this `format`. The page size and the protocol are left out, because they change no
-/// answer.
-pub fn lineage(format: &BTreeMap<String, String>) -> Lineage {
-    let facts = ["weights", "tokenizer", "numerics", "kv_type"].map(|name| format.get(name));
-    let digest = blake3::hash(format!("{facts:?}").as_bytes());
-    Lineage(u64::from_le_bytes(*digest.as_bytes().first_chunk().expect("a digest has 32 bytes")))
 }
 
 /// One rank of a worker.

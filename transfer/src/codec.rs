@@ -76,7 +76,7 @@ fn decode<T: DeserializeOwned, const DECODED: usize>(body: &[u8]) -> io::Result<
 
 #[cfg(test)]
 mod tests {
-    use baton_request::{Namespace, PromptScoring};
+    use baton_request::{Lineage, Namespace, PromptScoring};
 
     use super::*;
     use crate::protocol::{Claim, Ready, ToDecode, ToPrefill};
@@ -86,15 +86,18 @@ mod tests {
     fn messages_keep_their_bytes() {
         let claim = ToPrefill::Claim(Claim {
             prompt: vec![1, 300],
-            namespace: Namespace { cache_salt: "s".into(), extra_key: String::new() },
+            namespace: Namespace { cache_salt: "s".into(), extra_key: String::new(), adapter: "a".into() },
             have_pages: 2,
             scoring: Some(PromptScoring { from: 1, top: 5 }),
             hint: None,
             id: "r".into(),
             priority: -2,
             cache_share: Some(0.5),
+            lineage: Lineage(9),
+            asked_tokens: vec![4],
+            tenant_tokens: 8,
         });
-        let golden = [22, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 2, 1, 1, 5, 0, 1, b'r', 3, 1, 0, 0, 0, 63];
+        let golden = [28, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 1, b'a', 2, 1, 1, 5, 0, 1, b'r', 3, 1, 0, 0, 0, 63, 9, 1, 4, 8];
         assert_eq!(encode(&claim), golden);
         assert_eq!(read::<ToPrefill>(&mut &golden[..], MAX_FRAME_BYTES).unwrap(), claim);
         assert_eq!(encode(&ToDecode::Ready(Ready { pages: 2..7, layers: 4..8 })), [5, 0, 0, 0, 1, 2, 7, 4, 8]);

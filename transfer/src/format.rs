@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Named facts: the protocol version, weights, tokenizer, numerics, KV type and page size. It is a map of strings, so
+/// Named facts, such as the protocol version, tokenizer, numerics, KV type and page size. It is a map of strings, so
 /// any two versions of Baton can compare theirs and name the difference.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Format(BTreeMap<String, String>);

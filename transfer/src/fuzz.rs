@@ -71,7 +71,10 @@ mod tests {
                 priority: rng.random(),
                 cache_share: rng.random::<bool>().then(|| rng.random()),
                 prompt: list(rng, number),
-                namespace: Namespace { cache_salt: text(rng), extra_key: text(rng) },
+                namespace: Namespace { cache_salt: text(rng), extra_key: text(rng), adapter: text(rng) },
+                lineage: baton_request::Lineage(rng.random()),
+                asked_tokens: list(rng, number),
+                tenant_tokens: number(rng),
                 have_pages: number(rng),
                 scoring: rng.random::<bool>().then(|| PromptScoring { from: number(rng), top: number(rng) }),
                 hint: rng.random::<bool>().then(|| PeerHint {
@@ -96,7 +99,7 @@ mod tests {
                     id: number(rng),
                     logprob: Some(rng.random()),
                     top: list(rng, other),
-                    asked: Vec::new(),
+                    asked: list(rng, Rng::random),
                 };
                 codec::encode(&ToDecode::Scores(list(rng, scored)))
             }

@@ -17,11 +17,11 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use baton_hicache::{Layout, PageId, PageKey, PerGroup};
-use baton_request::{CachedTokens, Namespace, PeerHint, PromptScoring, Scored, TokenId};
+use baton_request::{CachedTokens, Lineage, Namespace, PeerHint, PromptScoring, Scored, TokenId};
 use serde::{Deserialize, Serialize};
 
 /// Changes with any change to the messages, their encoding or the page layout.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// One hand-off. Each side numbers its own rooms; the stream is what joins the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -83,6 +83,12 @@ pub struct Claim {
     pub priority: i32,
     /// Its [`cache_share`](baton_request::Request::cache_share).
     pub cache_share: Option<f32>,
+    /// The weights and the adapter that must compute it.
+    pub lineage: Lineage,
+    /// The request's [`asked_tokens`](baton_request::Request::asked_tokens).
+    pub asked_tokens: Vec<TokenId>,
+    /// The tokens that decode has computed for the request's tenant since that tenant's last claim.
+    pub tenant_tokens: u32,
 }
 
 /// Asks any worker for pages that it has cached. It computes nothing, so its offer may be shorter than this.

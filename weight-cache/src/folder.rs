@@ -75,6 +75,12 @@ impl<'a> Folder<'a> {
         if fs::symlink_metadata(&path).is_ok_and(|named| named.ino() == inode) { fs::remove_file(path) } else { Ok(()) }
     }
 
+    /// Removes the file of `key`, if there is one that nobody has mapped.
+    pub fn remove_if_idle(&self, key: Key) -> io::Result<()> {
+        let path = self.cache.path(key);
+        if open_for_reading(&path).is_ok_and(|file| !is_locked(&file)) { fs::remove_file(path) } else { Ok(()) }
+    }
+
     /// Whether a live worker is writing the file of `key`. It is an error if that worker has stalled.
     pub fn is_being_written(&self, key: Key) -> io::Result<bool> {
         let Ok(file) = open_for_reading(&self.partial_path(key)) else { return Ok(false) };

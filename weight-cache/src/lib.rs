@@ -83,6 +83,11 @@ impl WeightCache {
         }
     }
 
+    /// Removes the file of `key`, unless a worker has it mapped.
+    pub fn evict(&self, key: Key) -> io::Result<()> {
+        Folder::lock(self)?.remove_if_idle(key)
+    }
+
     /// The file that has, or would have, the weights of `key`.
     pub fn path(&self, key: Key) -> PathBuf {
         self.folder.join(format!("{}.{}", key.0, folder::WHOLE))

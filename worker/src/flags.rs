@@ -15,6 +15,7 @@ use crate::cache::CacheFlags;
 use crate::events::EventFlags;
 use crate::gpu::GpuFlags;
 use crate::handoff::HandoffFlags;
+use crate::lora::LoraFlags;
 use crate::role::RoleState;
 use crate::{ForeignFlags, ModelFlags, RankFlags, RoleSettings, SpeculationFlags, WeightCacheFlags};
 
@@ -24,6 +25,8 @@ pub struct WorkerFlags {
     #[command(flatten)]
     #[allow(missing_docs, reason = "a doc comment would become the command's help")]
     pub model: ModelFlags,
+    #[command(flatten)]
+    pub(crate) lora: LoraFlags,
     #[command(flatten)]
     weight_cache: WeightCacheFlags,
 
@@ -172,6 +175,8 @@ impl WorkerFlags {
         ensure!(steps <= most, "--steps-in-flight {steps} is too many: with --pp-size {} the most is {most}", ranks.pp);
         Ok(EngineConfig {
             folder,
+            quantization: self.model.quantization.name.clone(),
+            weight_version: self.model.weight_version.clone(),
             ranks,
             copies: self.copies,
             layouts: self.layouts,

@@ -39,7 +39,12 @@ const GROUPS: &[FlagGroup] = &[
     group("torchao-config=", &[], Refused("give --quantization int8, int4 or fp8")),
     group("dp-size= dp= data-parallel-size=", &["1"], Refused("start more workers behind `baton route`")),
     group("enable-dp-attention", &[], Refused("attention is split by heads; start more workers behind `baton route`")),
-    group("enable-lora lora-paths=...", &[], Refused("there is no LoRA")),
+    group("enable-lora enable-memory-saver", &[], AlwaysOn),
+    group(
+        "max-loras-per-batch= max-loaded-loras= max-lora-rank= lora-target-modules=... lora-backend= lora-eviction-policy=",
+        &[],
+        Ignored("every adapter that is loaded stays in memory, and any of them may share a batch"),
+    ),
     group("is-embedding enable-multimodal", &[], Refused("only text is generated, from text")),
     group("skip-tokenizer-init", &[], Ignored("token ids are taken anyway, and replies have text too")),
     group("allow-auto-truncate", &[], Refused("a prompt that does not fit gets a 400, and is never cut")),

@@ -8,6 +8,8 @@ mod flags;
 mod foreign;
 mod gpu;
 mod handoff;
+mod live;
+mod lora;
 mod model;
 mod process;
 mod ranks;

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use baton_daemon::count;
 use baton_models::Model;
 use baton_program::{KvType, Quantizer};
-use baton_request::{ModelCard, SamplingDefaults};
+use baton_request::{Failure, ModelCard, SamplingDefaults};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
 /// The model.
@@ -24,6 +24,12 @@ pub struct ModelFlags {
     /// The name that clients see [default: the model path]
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
+    /// The name of the weights, which every reply gives, until an update
+    #[arg(long, value_name = "NAME", default_value = "default", value_parser = parse_version)]
+    pub(crate) weight_version: String,
+    /// Cache the experts that each token is routed to, so that requests can ask for them with return_routed_experts
+    #[arg(long)]
+    enable_return_routed_experts: bool,
     /// The most tokens in a prompt and its answer together [default: the model's limit]
     #[arg(long, alias = "max-model-len", value_name = "TOKENS", value_parser = count(2, 1 << 24))]
     pub(crate) context_length: Option<usize>,
@@ -56,10 +62,18 @@ fn quantizations() -> PossibleValuesParser {
     PossibleValuesParser::new(baton_models::quantization_names().map(value))
 }
 
+fn parse_version(text: &str) -> Result<String, Failure> {
+    baton_server::check_version("it", text).map(|()| text.to_owned())
+}
+
 impl ModelFlags {
     /// The model in `folder`, as these flags would have it.
     pub fn open(&self, folder: &Path) -> anyhow::Result<Model> {
-        Ok(Model::open(folder)?.quantized(self.quantization.name.as_deref())?.with_kv_type(self.kv_cache_dtype))
+        let model = Model::open(folder)?.quantized(self.quantization.name.as_deref())?.with_kv_type(self.kv_cache_dtype);
+        match self.enable_return_routed_experts {
+            true => model.with_routes().context("--enable-return-routed-experts cannot be used"),
+            false => Ok(model),
+        }
     }
 
     pub(crate) fn card(&self, model: &Model, context_length: usize) -> anyhow::Result<ModelCard> {

@@ -8,11 +8,13 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use baton_daemon::{SecretFlags, Shutdown};
 use baton_engine::{Engine, EngineConfig, Follower, RankSpawnArgs};
+use baton_models::Config;
 use baton_server::Grammars;
 use baton_transfer::ClusterSecret;
 use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
+use crate::live::LiveModel;
 use crate::role::RoleState;
 use crate::service::WorkerService;
 use crate::verify::Verifier;
@@ -73,7 +75,7 @@ async fn run_rank(flags: WorkerFlags, role: RoleSettings) -> anyhow::Result<()> 
             Some(spawn_args) => spawn_args.folder().to_owned(),
             None => flags.locate_model(role.role).await?,
         };
-        let model = flags.model.open(&folder)?;
+        let model = Arc::new(flags.model.open(&folder)?);
         let mut config = flags.engine_config(&role, model.architecture(), folder, secret)?;
         flags.speculation.add_draft_model(&mut config, &model, rank).await?;
         anyhow::Ok(follower.start(&model, config)?)
@@ -98,15 +100,21 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
     baton_server::install_metrics();
     let folder = flags.locate_model(role.role).await?;
     let publisher = flags.events.publisher().await?;
-    let model = flags.model.open(&folder)?;
+    let model = Arc::new(flags.model.open(&folder)?);
     let mut config = flags.engine_config(&role, model.architecture(), folder, secret)?;
     flags.speculation.add_draft_model(&mut config, &model, 0).await?;
     let card = Arc::new(flags.model.card(&model, config.context_length)?);
-    let engine = Engine::start(&model, &config, publisher.on_change())?;
-    drop(model);
+    let engine = Arc::new(Engine::start(&model, &config, publisher.on_change())?);
+    let Config { layers, hidden, intermediate, vocab, .. } = *model.config();
+    let architecture = format!("{layers} layers, {hidden} by {intermediate}, {vocab} tokens");
+    let path = config.folder.to_string_lossy().into_owned();
+    let live = Arc::new(LiveModel::new(Arc::clone(&engine), path, config.weight_version.clone()));
+    for (name, load) in flags.lora.loads() {
+        Arc::clone(&live).change(load).await.with_context(|| format!("cannot load the adapter {name:?}"))?;
+    }
     let peers = flags.handoff.allowed_peers();
     let verifier = Verifier::new(flags.cache.tiers().storage);
-    let (lineage, role_state) = (baton_server::lineage(engine.format().fields()), RoleState::new(role.role).into());
+    let role_state = RoleState::new(role.role).into();
     let grammars = Arc::new(Grammars::new(Arc::clone(&card), baton_engine::own_program));
     let budget = options.budget.clone();
     let throughput = Mutex::default();
@@ -117,7 +125,8 @@ async fn serve(flags: WorkerFlags, role: RoleSettings, secret: ClusterSecret) ->
         card,
         grammars,
         budget,
-        lineage,
+        live,
+        architecture,
         role_state,
         url,
         peers,

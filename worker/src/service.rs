@@ -1,5 +1,6 @@
 //! The frontend's [`Service`], answered by this worker's engine.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -7,15 +8,16 @@ use baton_budget::{Budget, MemoryPool};
 use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
 use baton_request::{
-    AdmissionClass, Event, Failure, Lineage, ModelCard, Namespace, REQUEST_LOG, Request, Started, TokenId,
+    AdmissionClass, Event, Failure, ModelCard, Namespace, REQUEST_LOG, Request, Started, TokenId,
 };
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Operation, OperationResult, PageCounts, Placement,
-    RankStatus, Role, RouteHistory, Service, StepTotals, VerifyScope, WorkerId, WorkerProbe, WorkerStatus,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Memory, ModelChange, Operation, OperationResult, PageCounts, Placement,
+    RankStatus, Role, Service, StepTotals, VerifyScope, WorkerProbe, WorkerStatus,
     WorkerTotals, WorkerVerifyReport, async_trait,
 };
 use futures_util::{StreamExt, stream};
 
+use crate::live::{LiveModel, Served};
 use crate::role::{RoleState, draining};
 use crate::throughput::Throughput;
 use crate::verify::Verifier;
@@ -26,13 +28,14 @@ const FLUSH_TRIES: u32 = 50;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct WorkerService {
-    pub engine: Engine,
+    pub engine: Arc<Engine>,
     pub publisher: Publisher,
     pub verifier: Verifier,
     pub card: Arc<ModelCard>,
     pub grammars: Arc<Grammars>,
     pub budget: Budget,
-    pub lineage: Lineage,
+    pub live: Arc<LiveModel>,
+    pub architecture: String,
     pub role_state: Mutex<RoleState>,
     pub url: String,
     pub peers: AllowedPeers,
@@ -81,7 +84,16 @@ impl WorkerService {
             transferred_tokens: stats.counters.imported_tokens,
             transferred_bytes: baton_engine::bytes_read(),
         };
+        let Served { catalog, weights, adapters, is_paused } = self.live.served().clone();
+        let lineage = catalog.epoch.lineage;
         WorkerStatus {
+            weight_version: catalog.epoch.label.clone(),
+            model_path: weights.path,
+            architecture: self.architecture.clone(),
+            adapters,
+            paused: is_paused,
+            released: Memory { weights: !catalog.has_weights, kv_cache: !catalog.has_pool },
+            other_lineages: catalog.lineages().filter(|&other| other != lineage).collect(),
             url: self.url.clone(),
             role: role_state.role,
             switched: role_state.is_switched(),
@@ -90,7 +102,7 @@ impl WorkerService {
             healthy: error.is_none(),
             error,
             model: self.card.name.clone(),
-            system_fingerprint: baton_server::system_fingerprint(&self.card, self.lineage),
+            system_fingerprint: baton_server::system_fingerprint(&self.card, lineage),
             device: self.engine.ranks()[0].device.clone(),
             ranks: self
                 .engine
@@ -114,7 +126,7 @@ impl WorkerService {
             snapshot_pages,
             host_pages,
             control: Some(self.engine.control_address()),
-            format: self.engine.format().fields().clone(),
+            format: self.engine.format_with(&weights.digest.unwrap_or_default()).fields().clone(),
             ..WorkerStatus::default()
         }
     }
@@ -161,10 +173,6 @@ impl Service for WorkerService {
         if request.tokenizer.as_ref().is_some_and(|used| Some(used) != self.engine.format().fields().get("tokenizer")) {
             return Err(Failure::Unavailable("the prompt was made with another tokenizer".into()));
         }
-        let lineage = self.lineage;
-        if request.lineage.is_some_and(|pinned| pinned != lineage) {
-            return Err(Failure::Unavailable("the answer was begun with other weights or numerics".into()));
-        }
         let id = request.id.clone();
         let (share, mut guide) = (self.budget.share(request.client), None);
         let (cancelled, cancel_on_drop) = tokio::sync::oneshot::channel();
@@ -172,16 +180,26 @@ impl Service for WorkerService {
             self.engine.check(request.clone()).await?;
             guide = Some(self.grammars.guide(grammar, &request, share.clone(), cancelled).await?);
         }
-        let mut answer = self.engine.submit(request, placement.prefill, guide, share.hold(MemoryPool::Replies)).await?;
-        let events = stream::poll_fn(move |context| answer.poll_next(context)).map(move |mut event| {
+        let (mut answer, lineage) = self.engine.submit(request, placement.prefill, guide, share.hold(MemoryPool::Replies)).await?;
+        let events = stream::poll_fn(move |context| answer.poll_next(context)).inspect(move |event| {
             let _ = &cancel_on_drop;
-            if let Event::Started(started) = &mut event {
-                started.lineage = lineage;
+            if let Event::Started(started) = event {
                 log_start(&id, started);
             }
-            event
         });
-        Ok(Generation { events: events.boxed(), worker: WorkerId::default(), route_history: RouteHistory::default() })
+        Ok(Generation { lineage: Some(lineage), ..Generation::of(events.boxed()) })
+    }
+
+    fn adapters(&self) -> BTreeSet<String> {
+        self.live.served().adapters.keys().cloned().collect()
+    }
+
+    async fn change(&self, change: ModelChange) -> Result<usize, Failure> {
+        Arc::clone(&self.live).change(change).await
+    }
+
+    async fn prepare(&self, change: ModelChange) -> Result<Option<String>, Failure> {
+        Arc::clone(&self.live).prepare(change).await
     }
 
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {

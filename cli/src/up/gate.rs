@@ -1,12 +1,13 @@
 //! Answers "starting" on the router's port until there is a router, which needs the ports that workers choose.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
-use baton_request::{Failure, Lineage, ModelCard, Namespace, Request, TokenId};
+use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, Charge, ClusterStatus, Generation, Operation, OperationResult, OverLimit, Placement,
-    ResponseKey, ResponseRecord, Role, Service, StoreCall, VerifyScope, WorkerId, WorkerProbe, WorkerVerifyReport,
+    AllowedPeers, CacheFeed, Charge, ClusterStatus, Generation, ModelChange, Operation, OperationResult, OverLimit, Placement,
+    ResponseKey, ResponseRecord, Role, Service, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
     async_trait,
 };
 
@@ -41,8 +42,8 @@ impl Service for StartupGate {
         self.router()?.generate(request, placement).await
     }
 
-    fn lineage(&self, worker: WorkerId) -> Option<Lineage> {
-        self.0.get()?.lineage(worker)
+    fn adapters(&self) -> BTreeSet<String> {
+        self.0.get().map(Router::adapters).unwrap_or_default()
     }
 
     async fn status(&self) -> ClusterStatus {
@@ -70,6 +71,14 @@ impl Service for StartupGate {
 
     async fn operate(&self, operation: Operation, worker: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         self.router()?.operate(operation, worker).await
+    }
+
+    async fn change(&self, change: ModelChange) -> Result<usize, Failure> {
+        self.router()?.change(change).await
+    }
+
+    async fn prepare(&self, change: ModelChange) -> Result<Option<String>, Failure> {
+        self.router()?.prepare(change).await
     }
 
     async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {

@@ -37,32 +37,40 @@ pub(crate) fn open_cpu(
     // The packed weights and the KV pool are files. One that outgrows `ulimit -f` must be an error, as a full disk is.
     // SAFETY: ignoring a signal runs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    Cpu::with_image(program, model.checkpoint(), capacity, options, &mut |packer| {
-        let Some(cache) = &config.weight_cache else { return Ok(None) };
-        let fingerprint = digest(model, fingerprint).as_ref().map_err(|error| WeightError(error.to_string()))?;
-        match shared_image(cache, fingerprint, packer) {
-            Ok(image) => Ok(Some(image)),
-            Err(PackError::Backend(error)) => Err(error),
-            Err(PackError::Io(error)) => {
-                tracing::warn!("this worker keeps its own copy of the weights, not one in {:?}: {error}", cache.folder);
-                check_own_copies(model, capacity, config).map(|()| None)
-            }
+    let image = &mut |packer: Packer| find_image(packer, (model, fingerprint), config, &mut None);
+    Cpu::with_image(program, model.checkpoint(), capacity, options, image)
+}
+
+/// The host's copy of what `packer` would write, whose `key` it sets. It is `None` if the rank must keep its own.
+pub(crate) fn find_image(
+    packer: Packer,
+    (model, fingerprint): (&Model, &Fingerprint),
+    config: &EngineConfig,
+    key: &mut Option<Key>,
+) -> Result<Option<Image>, BackendError> {
+    let Some(cache) = &config.weight_cache else { return Ok(None) };
+    let fingerprint = digest(model, fingerprint).as_ref().map_err(|error| WeightError(error.to_string()))?;
+    match shared_image(cache, *key.insert(Key::of(&[fingerprint, &packer.layout()])), packer) {
+        Ok(image) => Ok(Some(image)),
+        Err(PackError::Backend(error)) => Err(error),
+        Err(PackError::Io(error)) => {
+            tracing::warn!("this worker keeps its own copy of the weights, not one in {:?}: {error}", cache.folder);
+            check_own_copies(model, config).map(|()| None)
         }
-    })
+    }
 }
 
 /// The check before loading counted on the workers sharing one copy.
-fn check_own_copies(model: &Model, capacity: Capacity, config: &EngineConfig) -> Result<(), BackendError> {
-    let demand = Demand::new(model.architecture(), capacity.max_context, capacity.page_tokens);
+fn check_own_copies(model: &Model, config: &EngineConfig) -> Result<(), BackendError> {
+    let demand = Demand::of_weights(model.architecture());
     match host_memory_bytes().map(|memory| demand.check_host(config, memory, None)) {
         Some(Err(error @ EngineError::TooLarge(_))) => Err(BackendError::Unsupported(error.to_string())),
         _ => Ok(()),
     }
 }
 
-fn shared_image(cache: &WeightCache, fingerprint: &str, mut packer: Packer) -> Result<Image, PackError> {
-    let (key, began) = (Key::of(&[fingerprint, &packer.layout()]), Instant::now());
-    let path = cache.path(key);
+fn shared_image(cache: &WeightCache, key: Key, mut packer: Packer) -> Result<Image, PackError> {
+    let (path, began) = (cache.path(key), Instant::now());
     let weights = match cache.entry(key, packer.estimated_bytes() as u64)? {
         Entry::Occupied(weights) => weights,
         Entry::Vacant(mut writer) => {

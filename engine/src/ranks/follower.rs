@@ -75,7 +75,7 @@ impl Follower {
 
     /// Spawns this host's other ranks if this is its first, loads the rank's shard of the model, and returns once the
     /// rank takes orders. It must be called once, inside a tokio runtime.
-    pub fn start(&mut self, model: &Model, mut config: EngineConfig) -> Result<(), EngineError> {
+    pub fn start(&mut self, model: &Arc<Model>, mut config: EngineConfig) -> Result<(), EngineError> {
         let (state, listener) = (&self.state, self.listener.take().expect("a rank starts once"));
         let split = config.ranks.split(state.rank);
         model.architecture().check_split(split)?;

@@ -1,8 +1,10 @@
 //! Copies pages between a rank's L1 and L2 arenas, and checks them against their trailers.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_hicache::{Block, HostArena, KvMemory, PageId, PerGroup, Tag, Tier};
+use baton_program::RoutesGroup;
 use baton_scheduler::PageCopy;
 
 /// Pages are copied and checked in batches of about this size: enough to keep a GPU's copy engine busy, and little
@@ -65,6 +67,29 @@ impl Arenas {
         }
         let fault = self.check(Tier::Device, [(to, tag)]).remove(0);
         fault.inspect(|damage| tracing::error!("a page failed its check within L1: {damage}")).is_none()
+    }
+
+    /// The routed experts of the first `tokens` tokens in `pages`, for each layer that this rank holds.
+    pub fn experts(&self, routes: RoutesGroup, pages: &[PageId], tokens: usize) -> BTreeMap<u32, Vec<u16>> {
+        let (device, _) = &self.0[routes.group];
+        let (layout, mut left) = (device.layout(), tokens);
+        let mut by_layer = BTreeMap::from_iter(layout.layers.iter().map(|&layer| (layer, Vec::new())));
+        let mut gather = |pages: &[&[u8]]| {
+            for page in pages {
+                let rows = left.min(layout.page_tokens);
+                for (ids, tile) in by_layer.values_mut().zip(page.chunks_exact(layout.tile_bytes())) {
+                    ids.extend((0..rows).flat_map(|row| routes.experts(tile, row)));
+                }
+                left -= rows;
+            }
+            Ok(())
+        };
+        if layout.page_bytes() > 0 {
+            let spans = Vec::from_iter(pages.iter().map(|&page| layout.page_span(page)));
+            // SAFETY: the command's lease holds the pages, and their sequence has had its last step.
+            unsafe { device.read(&spans, &mut gather) }.unwrap_or_else(|error| panic!("a read failed: {error}"));
+        }
+        by_layer
     }
 
     /// What is wrong with each of `pages`, if anything is. Each arena checks its part of all of them in one call.

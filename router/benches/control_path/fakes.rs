@@ -75,7 +75,7 @@ impl Service for FakeWorker {
         let events = stream::iter([Event::Started(Box::new(Started { token_limit, ..Default::default() }))])
             .chain(tokens.take(token_limit as usize))
             .chain(stream::iter([Event::Finished(Finish::Length)]));
-        Ok(Generation { events: events.boxed(), worker: Default::default(), route_history: Default::default() })
+        Ok(Generation::of(events.boxed()))
     }
 
     async fn status(&self) -> ClusterStatus {

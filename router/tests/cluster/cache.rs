@@ -107,7 +107,7 @@ async fn a_holder_with_other_weights_is_never_hinted() {
 async fn pages_held_or_being_computed_in_one_namespace_steer_no_request_of_another() {
     let spaces = [("", ""), ("a", ""), ("b", ""), ("", "a"), ("a", "x"), ("a", "y"), ("ax", "")];
     let within = |(salt, extra): (&str, &str)| Request {
-        namespace: Namespace { cache_salt: salt.into(), extra_key: extra.into() },
+        namespace: Namespace { cache_salt: salt.into(), extra_key: extra.into(), ..Namespace::default() },
         ..document(0)
     };
     for owner in spaces {

@@ -197,10 +197,10 @@ impl Service for FakeWorker {
             Behaviour::Freezes => std::future::pending().await,
         };
         if let Some(Event::Started(started)) = events.first_mut() {
-            started.lineage = baton_server::lineage(&self.state().status.format);
+            started.lineage = baton_request::Lineage::of(&self.state().status.format);
         }
         let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &open);
-        Ok(Generation { events: events.boxed(), worker: Default::default(), route_history: Default::default() })
+        Ok(Generation::of(events.boxed()))
     }
 
     async fn status(&self) -> ClusterStatus {

@@ -142,11 +142,11 @@ impl RunningSequence {
             Some(tokens) => Input::Speculative { tokens: [tokens, draft].concat(), draft_len: draft.len() as u32 },
             None => Input::SampledBy { index: self.planned.last_sample.expect("a step is sampling it").1 },
         };
-        let request = |at: usize, next_token, logprobs| LogitsRequest {
+        let request = |at: usize, next_token, logprobs: Option<u32>| LogitsRequest {
             row: (at - start) as u32,
             next_token,
             logprobs,
-            token_ids: None,
+            token_ids: logprobs.and_then(|_| sequence.asked_tokens.clone()),
         };
         let mut logits_requests = LogitsRequests::new();
         if let Some(PromptScoring { from, top }) = sequence.scoring {
@@ -177,7 +177,8 @@ impl RunningSequence {
             Arc::new(device.chunk_pages(&self.lease, pages.start, pages.end))
         };
         self.planned.tokens = end;
-        Chunk { start: start as u32, input, pages, logits_requests, adapter: None }
+        let adapter = sequence.variant.adapter.as_ref().map(|adapter| adapter.id);
+        Chunk { start: start as u32, input, pages, logits_requests, adapter }
     }
 
     /// Adds to `writes` the pages that will be finished once its planned tokens have KV, and says which they are. A page

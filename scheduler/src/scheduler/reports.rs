@@ -7,7 +7,7 @@ use crate::ids::SeqId;
 use crate::pending::{PendingCommand, Purpose};
 use crate::restore::Job;
 use crate::sequence::Goal;
-use crate::{CommandId, Outcome, PrefetchPolicy, Report, Tick};
+use crate::{Action, CommandId, Outcome, PrefetchPolicy, Report, Tick};
 
 const BAD_PAGE: &str = "a cached page was bad";
 
@@ -47,7 +47,17 @@ impl Scheduler {
             Purpose::Save => cache.saved(command, &outcome, out),
             Purpose::Sweep => canary.checked(outcome.bad_pages(), cache, out),
             Purpose::Check => self.checked(command, &outcome.bad_pages()),
-            Purpose::Restore(_) | Purpose::None => {}
+            Purpose::Experts(request, finish) => {
+                let Outcome::Experts(by_layer) = outcome else { panic!("a read of experts ended with {outcome:?}") };
+                self.send_experts(request, by_layer, finish);
+            }
+            Purpose::Memory => {
+                if let Outcome::Holders(holders) = &outcome {
+                    exports.holders = holders.values().cloned().collect();
+                }
+                out.push(Action::Done(Box::new(outcome)));
+            }
+            Purpose::Restore(_) | Purpose::Unload | Purpose::None => {}
         }
     }
 
@@ -76,9 +86,9 @@ impl Scheduler {
 
     /// Ends a running sequence that has nothing left to do.
     fn complete(&mut self, id: SeqId) {
-        match &mut self.queue.running.get_mut(&id).expect("it runs").sequence.goal {
-            Goal::Generate(answer) => answer.finish(&mut self.out),
-            &mut Goal::Export(room) if self.exports.is_released(room) => self.close_export(room, ToDecode::Intact),
+        match &self.queue.running[&id].sequence.goal {
+            Goal::Generate(answer) => return self.finish(id, answer.finish().expect("the answer has ended")),
+            &Goal::Export(room) if self.exports.is_released(room) => self.close_export(room, ToDecode::Intact),
             Goal::Export(_) => {}
         }
         self.remove(id);

@@ -15,8 +15,12 @@ impl Scheduler {
     pub(super) fn set_intake(&mut self, intake: Intake) {
         self.intake = intake;
         if intake == Intake::Stalled {
-            self.exports.rooms().into_iter().for_each(|room| self.refuse(room, STALLED.into()));
+            self.refuse_all(STALLED);
         }
+    }
+
+    pub(super) fn refuse_all(&mut self, reason: &str) {
+        self.exports.rooms().into_iter().for_each(|room| self.refuse(room, reason.into()));
     }
 
     pub(super) fn on_prefill_message(&mut self, room: RoomId, message: ToDecode) {
@@ -54,6 +58,7 @@ impl Scheduler {
 
     fn closed_because(&self) -> Option<&'static str> {
         match self.intake {
+            _ if !self.variants.catalog.has_pool => Some("it has released its memory"),
             Intake::Claims | Intake::Fetches => None,
             Intake::Draining => Some("it is draining"),
             Intake::Stalled => Some(STALLED),
@@ -65,18 +70,26 @@ impl Scheduler {
         if self.intake != Intake::Claims {
             return Err("it is not a prefill worker".into());
         }
-        let Claim { prompt, namespace, have_pages, scoring, hint, priority, cache_share, .. } = claim;
-        let stop = Stop { max_tokens: Some(0), ..Stop::default() };
-        let request = Request { prompt, namespace, prompt_scoring: scoring, stop, hint, ..Request::default() };
+        let Claim { prompt, namespace, have_pages, scoring, hint, priority, cache_share, asked_tokens, .. } = claim;
+        let variant = self.variants.of_lineage(&namespace.adapter, claim.lineage).ok_or("the workers differ in weights")?;
+        // Claims on the old weights would keep new ones waiting for their place.
+        if !self.variants.catalog.has_weights {
+            return Err("it has no weights at present".into());
+        }
+        let (stop, lineage) = (Stop { max_tokens: Some(0), ..Stop::default() }, Some(claim.lineage));
+        let request =
+            Request { prompt, namespace, prompt_scoring: scoring, asked_tokens, stop, hint, lineage, ..Request::default() };
         self.check(&request).map_err(|refusal| refusal.to_string())?;
         // A worker without priorities ignores a claim's, and does not refuse it.
         let request = Request { priority, cache_share, ..request };
-        let sequence = Sequence::new(request, Goal::Export(room), None, &self.config);
+        let sequence = Sequence::new(request, variant, Goal::Export(room), None, &self.config);
         let boundary = sequence.cacheable().len();
         if self.exports.contains(room) || have_pages as usize > boundary {
             return Err("the claim broke the protocol".into());
         }
+        let tenant = sequence.owner.tenant;
         let id = self.queue.push(sequence, &mut self.cache.tiers, &self.config, &mut self.out);
+        self.queue.tenants.charge(tenant, claim.tenant_tokens as usize);
         self.exports.open(room, Some(id), have_pages as usize, boundary);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_batch::{Batch, NextToken};
+use baton_batch::{Batch, NextToken, WeightsId};
 use baton_hicache::{Lease, PrefixCache};
 use baton_request::TokenId;
 use baton_transfer::protocol::RoomId;
@@ -60,10 +60,10 @@ pub(super) struct BatchBuilder {
 }
 
 impl BatchBuilder {
-    /// An empty step number `step`, with room for `sequences` sequences.
-    pub fn new(step: u64, sequences: usize, (prompt_budget, decode_budget): (usize, usize), states: usize) -> Self {
+    /// An empty step number `step` under `weights`, with room for `sequences` sequences.
+    pub fn new((step, weights): (u64, WeightsId), sequences: usize, (prompt_budget, decode_budget): (usize, usize), states: usize) -> Self {
         let batch =
-            Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new(), weights: Default::default() };
+            Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new(), weights };
         Self {
             batch,
             entries: Vec::with_capacity(sequences),

@@ -1,6 +1,6 @@
 //! Clients with a router's part: each follows its answer, and takes it to another node when it has to.
 
-use baton_request::{AdmissionClass, Event as Output, Request};
+use baton_request::{AdmissionClass, Event as Output, Finish, Request};
 use baton_scheduler::{Event, RequestId};
 
 use crate::cluster::Cluster;
@@ -18,13 +18,16 @@ pub struct Client {
     has_left: bool,
     /// Whether a page that it may have been reading went bad. That alone can spoil an answer.
     pub is_exposed: bool,
+    /// Whether its node was paused at an update, and whether its node aborted every request.
+    pub may_switch: bool,
+    pub may_be_aborted: bool,
 }
 
 impl Client {
     pub fn new(cluster: &mut Cluster, request: Request, node: usize, prefill: Option<usize>) -> Self {
         let id = cluster.submit(node, &request, prefill);
-        let (read, heard, has_left, is_exposed) = Default::default();
-        Self { asked: request.clone(), request, node: Some(node), id, read, heard, has_left, is_exposed }
+        let (read, heard, has_left, is_exposed, may_switch, may_be_aborted) = Default::default();
+        Self { asked: request.clone(), request, node: Some(node), id, read, heard, has_left, is_exposed, may_switch, may_be_aborted }
     }
 
     /// Reads all but the last `lost` events that its node has sent.
@@ -52,6 +55,8 @@ impl Client {
         self.request.admission = AdmissionClass::Failover;
         match self.request.finish() {
             Some(finish) => self.heard.push(Output::Finished(finish)),
+            // The node no longer has the weights that began the answer.
+            None if cluster.nodes[node].scheduler.check(&self.request).is_err() => self.has_left = true,
             None => (self.id, self.node, self.read) = (cluster.submit(node, &self.request, prefill), Some(node), 0),
         }
         cluster.handle(old, Event::Abort(old_id));
@@ -59,10 +64,13 @@ impl Client {
     }
 
     pub fn assert_answered(&self) {
+        let has_switched = self.heard.iter().any(|event| matches!(event, Output::Switched(_)));
+        assert!(self.may_switch || !has_switched, "an answer mixes two versions unasked");
+        let is_aborted = self.may_be_aborted && self.heard.last() == Some(&Output::Finished(Finish::Abort));
         if self.is_exposed {
             assert!(self.has_left || matches!(self.heard.last(), Some(Output::Finished(_))), "it did not finish");
         } else {
-            crate::model::assert_answer(&self.heard, &self.asked, self.has_left);
+            crate::model::assert_answer(&self.heard, &self.asked, self.has_left || is_aborted);
         }
     }
 }

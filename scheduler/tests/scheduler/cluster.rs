@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_batch::{Batch, DeferredParams};
-use baton_hicache::{CacheGroups, EventChain, EventForm, EventId, KeyRoot, Layout, PageKey, Retention, Tag};
+use baton_hicache::{CacheGroups, EventChain, EventForm, EventId, Layout, PageKey, Retention, Tag};
 use baton_request::{Guide, PeerHint, Request};
 use baton_scheduler::{
-    Action, CanaryConfig, Command, CommandId, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId, Tick,
+    Action, CanaryConfig, Command, CommandId, Config, Event, Intake, MemoryCommand, Order, Outcome, Policies, Report, RequestId, Tick,
     VerifyReport,
 };
 use baton_transfer::Read;
@@ -31,7 +31,8 @@ fn address(node: usize) -> SocketAddr {
 pub fn config(ranks: usize, page_tokens: usize, pages: usize) -> Config {
     let layout = Layout { page_tokens, head_dim: 1, layers: (0..LAYERS).collect(), heads: 0..1 };
     Config {
-        key_root: KeyRoot::new([]),
+        epoch: crate::updates::epoch(0, 0),
+        routes: None,
         vocab_size: VOCAB,
         context_length: 1000,
         layers: LAYERS,
@@ -215,6 +216,7 @@ impl Cluster {
                     Command::Check(..) if self.bug == Some(Bug::SkipChecks) => outcome = Outcome::Bad(Vec::new()),
                     Command::Draft(jobs) if rank == 0 => outcome = self.draft(node, jobs),
                     Command::Draft(_) | Command::Step { .. } => {}
+                    Command::Memory(command) => outcome = crate::updates::run(command, &mut self.nodes[node].ranks[rank]),
                     Command::Fence(_) | Command::Cancel(_) | Command::SamplingParams(..) => {}
                     command => {
                         outcome =
@@ -290,6 +292,7 @@ impl Cluster {
                 }
                 Action::Damaged(_) => {}
                 Action::Verified(report) => self.nodes[node].report = Some(report),
+                Action::Done(_) => self.nodes[node].operator.has_loaded = true,
                 Action::Halt(reason) => self.nodes[node].halted = Some(reason),
                 Action::Open(room, peer) => {
                     self.opened += 1;
@@ -358,7 +361,7 @@ impl Cluster {
                 (_, Command::Step { .. }) => {
                     (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(order.clone(), at)))
                 }
-                (_, Command::Grant(..) | Command::Revoke(_) | Command::Draft(_)) => {
+                (_, Command::Grant(..) | Command::Revoke(_) | Command::Draft(_) | Command::Memory(MemoryCommand::Unload(_))) => {
                     self.push(in_order, Work::Finish(order.clone()))
                 }
                 _ => self.push(Lane::Transfer(node, rank, order.id), Work::Finish(order.clone())),

@@ -22,9 +22,10 @@ pub struct Truth(HashMap<Tag, Vec<u64>>);
 impl Truth {
     pub fn learn(&mut self, change: &Change) {
         let Change::Sealed(pages) = change else { return };
+        let lineage = crate::updates::lineage_under(pages.root);
         let mut kv = pages.parent.map_or_else(Vec::new, |parent| self.0[&parent.tag()].clone());
         for (key, tokens) in pages.keys.iter().zip(pages.tokens.chunks(pages.tokens.len() / pages.keys.len())) {
-            tokens.iter().for_each(|&token| kv.push(model::next_kv(&kv, token)));
+            tokens.iter().for_each(|&token| kv.push(model::next_kv(&kv, token, lineage)));
             self.0.entry(key.tag()).or_insert_with(|| kv.clone());
         }
     }

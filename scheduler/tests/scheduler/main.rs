@@ -19,4 +19,5 @@ mod speculation;
 mod stores;
 mod tenants;
 mod tiers;
+mod updates;
 mod windows;

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use baton_batch::SamplingParams;
-use baton_request::{Accepted, Advance, Event, Finish, Guide, GuidedToken, Request, Scored, TokenId};
+use baton_request::{Accepted, Advance, Event, Finish, Guide, GuidedToken, Lineage, Request, Scored, TokenId};
 
 pub const VOCAB: u32 = 12;
 pub const LAYERS: u32 = 3;
@@ -15,8 +15,8 @@ pub fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-pub fn next_kv(earlier: &[u64], token: TokenId) -> u64 {
-    hash((earlier, token))
+pub fn next_kv(earlier: &[u64], token: TokenId, Lineage(weights): Lineage) -> u64 {
+    hash((earlier, token)) ^ weights
 }
 
 pub fn score(kv: u64, id: TokenId) -> Scored {
@@ -90,22 +90,32 @@ impl Guide for Hashing {
 
 /// The right answer to `request`.
 pub fn answer(request: &Request) -> Vec<TokenId> {
-    oracle(request).1.iter().map(|token| token.id).collect()
+    oracle(request, &[]).1.iter().map(|token| token.id).collect()
 }
 
-/// The prompt's scores and the answer, with no cache and no scheduler.
-fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
+fn kv_of(tokens: impl Iterator<Item = TokenId>, lineage: Lineage) -> Vec<u64> {
     let mut kv = Vec::new();
-    request.prompt.iter().for_each(|&token| kv.push(next_kv(&kv, token)));
+    tokens.for_each(|token| kv.push(next_kv(&kv, token, lineage)));
+    kv
+}
+
+/// The prompt's scores and the answer, with no cache and no scheduler. `versions` has each lineage with its first token.
+fn oracle(request: &Request, versions: &[(usize, Lineage)]) -> (Vec<Scored>, Vec<Scored>) {
+    let mut lineage = versions.first().map_or(Lineage(0), |&(_, lineage)| lineage);
+    let mut kv = kv_of(request.prompt.iter().copied(), lineage);
     let from = request.prompt_scoring.map_or(usize::MAX, |scoring| scoring.from as usize);
     let scores = (from..request.prompt.len()).map(|at| score(kv[at - 1], request.prompt[at])).collect();
-    let (mut answer, mut guide) = (Vec::new(), Hashing::after(&[]));
+    let (mut answer, mut guide) = (Vec::<Scored>::new(), Hashing::after(&[]));
     for index in 0..request.stop.max_tokens.unwrap() {
+        for &(_, next) in versions.iter().skip(1).filter(|&&(first, _)| first == index as usize) {
+            lineage = next;
+            kv = kv_of(request.prompt.iter().copied().chain(answer.iter().map(|token| token.id)), lineage);
+        }
         let (penalty, mask) =
             (index * request.sampling.frequency_penalty as u32, request.grammar.as_ref().map(|_| &guide.mask));
         let token = sample(*kv.last().unwrap(), request.sampling.seed, penalty, mask);
         guide.push(token.id);
-        kv.push(next_kv(&kv, token.id));
+        kv.push(next_kv(&kv, token.id, lineage));
         answer.push(token);
         if request.stop.ids.contains(&answer[index as usize].id) {
             break;
@@ -116,13 +126,23 @@ fn oracle(request: &Request) -> (Vec<Scored>, Vec<Scored>) {
 
 /// Checks that `events` are all of the oracle's answer or, if it was `aborted`, a prefix of it.
 pub fn assert_answer(events: &[Event], request: &Request, aborted: bool) {
-    let (scores, answer) = oracle(request);
+    let (mut versions, mut rest) = (Vec::new(), Vec::new());
+    for event in events {
+        match event {
+            Event::Started(started) => versions.push((0, started.lineage)),
+            Event::Switched(version) => versions.push((rest.len() - 1, version.lineage)),
+            _ => {}
+        }
+        rest.extend((!matches!(event, Event::Switched(_))).then_some(event));
+    }
+    let (scores, answer) = oracle(request, &versions);
     let stop = answer.last().filter(|last| request.stop.ids.contains(&last.id)).map(|last| Finish::Stop(last.id));
     assert!(aborted || matches!(events.last(), Some(Event::Finished(_))), "it did not finish: {events:?}");
-    for (at, event) in events.iter().enumerate() {
+    for (at, event) in rest.into_iter().enumerate() {
         match event {
             Event::Started(started) if at == 0 => assert_eq!(started.prompt_scores, scores, "a wrong answer"),
             Event::Token(token) => assert_eq!(Some(token), answer.get(at - 1), "a wrong answer"),
+            Event::Finished(Finish::Abort) => assert!(aborted, "nobody aborted it"),
             Event::Finished(finish) => assert_eq!((at, *finish), (answer.len() + 1, stop.unwrap_or(Finish::Length))),
             _ => panic!("{event:?} is out of place"),
         }

@@ -6,6 +6,7 @@ use baton_hicache::{Change, PageId, PageKey};
 use baton_scheduler::{Config, Scheduler, VerifyReport};
 
 use crate::rank::FakeRank;
+use crate::updates::Operator;
 
 pub struct Node {
     pub scheduler: Scheduler,
@@ -13,6 +14,7 @@ pub struct Node {
     pub ranks: Vec<FakeRank>,
     /// What each slot of its draft model holds.
     pub draft_slots: HashMap<usize, Vec<u32>>,
+    pub operator: Operator,
     /// Why it stopped.
     pub halted: Option<String>,
     /// The pages that steps have named since it was last idle, by cache group.
@@ -31,6 +33,7 @@ impl Node {
         let (halted, in_use, report, announced, announced_snapshots) = Default::default();
         Self {
             scheduler,
+            operator: Operator::new(&config),
             config,
             ranks,
             draft_slots: HashMap::new(),
@@ -64,6 +67,7 @@ impl Node {
                     _ = if is_held { snapshots.insert(key) } else { snapshots.remove(&key) };
                 }
             }
+            Change::Roots(_) => {}
             Change::Flushed => (self.announced, self.announced_snapshots) = Default::default(),
         }
     }

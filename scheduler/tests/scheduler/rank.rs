@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use baton_batch::{Batch, Input, Limits, NextToken, PoolSize, SamplingParams};
 use baton_hicache::{Block, CacheGroups, PageId, PerGroup, Retention, TREE_GROUP, Tag, Tier};
-use baton_request::Scored;
-use baton_scheduler::ConsensusChecker;
+use baton_request::{Lineage, Scored};
+use baton_scheduler::{ConsensusChecker, Loadable};
 use baton_transfer::protocol::ExportId;
 
 use crate::model;
@@ -50,6 +50,8 @@ pub struct FakeRank {
     /// The whole pages that have their trailers, by tier and group.
     pub finished: BTreeSet<(usize, usize, PageId)>,
     pub groups: CacheGroups,
+    /// The version of each set of weights and each adapter that it has.
+    pub loaded: Vec<(Loadable, u64)>,
 }
 
 /// The pages that a block holds, with their groups.
@@ -69,6 +71,7 @@ impl FakeRank {
             last_rows: Vec::new(),
             finished,
             groups: groups.clone(),
+            loaded: vec![(Loadable::Weights(Default::default()), 0)],
         }
     }
 
@@ -78,6 +81,10 @@ impl FakeRank {
             Retention::Snapshot => page.saturating_sub(1),
             retention => page.saturating_sub((retention.visible_tokens() - 1).div_ceil(self.groups.page_tokens())),
         }
+    }
+
+    fn version_of(&self, loadable: Loadable) -> u64 {
+        self.loaded.iter().find(|(it, _)| *it == loadable).expect("a step names what is not loaded").1
     }
 
     /// A page of L1.
@@ -113,7 +120,10 @@ impl FakeRank {
         let (vocab, last_sampled) = (model::VOCAB as usize, self.last_sampled.len());
         batch.validate(&Limits { max_rows: 1000, max_context: 1000, vocab, pools, last_sampled }).unwrap();
         self.last_rows.clear();
+        let weights = Lineage(self.version_of(Loadable::Weights(batch.weights)));
         for chunk in &batch.chunks {
+            let adapter = chunk.adapter.map(|id| self.version_of(Loadable::Adapter(id)).to_string());
+            let lineage = adapter.map_or(weights, |digest| weights.with_adapter(&digest));
             let tokens = match chunk.input {
                 Input::Known(ref tokens) | Input::Speculative { ref tokens, .. } => tokens.clone(),
                 Input::SampledBy { index } => vec![self.last_sampled[index as usize].id],
@@ -141,7 +151,7 @@ impl FakeRank {
                 }
             }
             for (at, &token) in (start..).zip(&tokens) {
-                kv.push(model::next_kv(&kv, token));
+                kv.push(model::next_kv(&kv, token, lineage));
                 self.last_rows.push((at, token));
                 let written =
                     groups.all().filter(|&group| !groups.is_snapshot(group) || at < start + chunk.kept_rows());

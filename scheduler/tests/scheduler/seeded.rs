@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use baton_hicache::Retention::{self, Full, Snapshot, Window};
 use baton_hicache::{CacheGroups, EvictionPolicy, TREE_GROUP};
-use baton_request::{Namespace, PromptScoring, Request, Sampling, Stop};
+use baton_request::{Event as Output, Namespace, PromptScoring, Request, Sampling, Stop};
 use baton_scheduler::{
     CanaryConfig, CanaryMode, Config, Counters, Event, Intake, Policies, PrefetchPolicy, PriorityPolicy,
     SchedulePolicy, WritePolicy,
@@ -23,6 +23,7 @@ use crate::crashes::Bug;
 use crate::deferred::any_grammar;
 use crate::model::{VOCAB, hash};
 use crate::speculation::{random_prediction, random_speculation};
+use crate::updates::{ADAPTER, Stage, VERSIONS};
 
 const NODES: usize = 3;
 const CLIENTS: usize = 16;
@@ -47,6 +48,10 @@ fn random_retentions(seed: u64, rng: &mut SmallRng) -> Vec<Retention> {
 
 fn has_priorities(seed: u64) -> bool {
     seed % 7 < 2
+}
+
+fn has_updates(seed: u64) -> bool {
+    seed % 11 < 4
 }
 
 /// In every other seed a request belongs to one of three tenants, of which one has a limit.
@@ -149,6 +154,8 @@ struct Simulation {
     flips_in_use: bool,
     /// A node whose ranks and rooms stand still, and for how many more turns.
     frozen: Option<(usize, u32)>,
+    /// The version of the weights that every node is brought to.
+    version: u64,
     tally: Tally,
 }
 
@@ -162,6 +169,9 @@ struct Tally {
     resumed: u64,
     /// Bits that flipped in pages at rest, and in pages that answers were reading.
     flips: [u64; 2],
+    /// Nodes that crashed in the middle of an update, and answers that went on under other weights.
+    interrupted_updates: u64,
+    switched: u64,
     turns: u64,
     /// Of the order in which lanes ran, and of what each client heard.
     digest: u64,
@@ -174,7 +184,7 @@ impl Simulation {
         (cluster.one_sided, cluster.owners, cluster.bug) = (rng.random(), Some(Default::default()), bug);
         let fault_rate = *[0.0, 0.01, 0.03].choose(&mut rng).unwrap();
         let (flips_in_use, tally) = (rng.random_bool(0.25), Tally::default());
-        let mut this = Self { seed, rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, tally };
+        let mut this = Self { seed, rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, version: 0, tally };
         let arrival_rate = *[0.002, 0.05].choose(&mut this.rng).unwrap();
         while this.clients.len() < CLIENTS {
             if this.rng.random_bool(arrival_rate) || !this.turn(fault_rate) {
@@ -189,7 +199,8 @@ impl Simulation {
         }
         // The faults stop, and from here on no deadline passes: nothing may be left waiting for one.
         this.frozen = None;
-        while this.turn(0.0) {}
+        (0..NODES).for_each(|node| this.cluster.set_paused(node, false));
+        while this.turn(0.0) || (0..NODES).any(|node| this.cluster.operate(node, this.version, false)) {}
         this.check()
     }
 
@@ -219,21 +230,60 @@ impl Simulation {
         assign_owner(&mut request, self.seed, &mut self.rng);
         request.prediction = random_prediction(&request, &mut self.rng);
         request.hint = self.rng.random_bool(0.4).then(|| self.cluster.hint(self.rng.random_range(0..NODES), &request));
+        if !self.cluster.nodes[node].operator.catalog.adapters.is_empty() && self.rng.random() {
+            request.namespace.adapter = ADAPTER.into();
+        }
         self.clients.push(Client::new(&mut self.cluster, request, node, prefill));
     }
 
+    /// Now and then takes a node's update a stage further, begins another, pauses a node, or kills one that is updating.
+    fn operate(&mut self) {
+        let node = self.rng.random_range(0..NODES);
+        let (operator, roll) = (&self.cluster.nodes[node].operator, self.rng.random_range(0..400));
+        let at_node = self.clients.iter_mut().filter(|client| client.node == Some(node));
+        match roll {
+            0..2 => self.version = self.rng.random_range(0..VERSIONS),
+            2..4 if operator.stage == Stage::Settled => {
+                self.cluster.set_paused(node, true);
+                match self.rng.random_range(0..5) {
+                    0 => {
+                        at_node.for_each(|client| client.may_be_aborted = true);
+                        self.cluster.handle(node, Event::AbortAll);
+                    }
+                    1 | 2 => self.cluster.handle(node, Event::Retract),
+                    _ => {}
+                }
+            }
+            4..10 => self.cluster.set_paused(node, false),
+            10..18 if operator.stage != Stage::Settled => {
+                self.tally.interrupted_updates += 1;
+                self.crash(node);
+            }
+            18..100 => {
+                at_node.for_each(|client| client.may_switch |= operator.is_paused);
+                self.cluster.operate(node, self.version, self.rng.random_bool(0.3));
+            }
+            _ => {}
+        }
+    }
+
+    fn crash(&mut self, node: usize) {
+        self.tally.crashes += 1;
+        self.tally.counters.push(self.cluster.nodes[node].scheduler.stats().counters);
+        self.cluster.crash(node);
+        self.move_clients(node);
+    }
+
     fn misbehave(&mut self) {
+        if has_updates(self.seed) {
+            self.operate();
+        }
         if !self.rng.random_bool(2.0 * self.fault_rate) {
             return;
         }
         let node = self.rng.random_range(0..NODES);
         match self.rng.random_range(0..48) {
-            0 => {
-                self.tally.crashes += 1;
-                self.tally.counters.push(self.cluster.nodes[node].scheduler.stats().counters);
-                self.cluster.crash(node);
-                self.move_clients(node);
-            }
+            0 => self.crash(node),
             1 => self.move_clients(node),
             2 | 3 => self.frozen = Some((node, self.rng.random_range(0..200))),
             4..8 => {
@@ -269,21 +319,23 @@ impl Simulation {
     }
 
     fn check(self) -> Tally {
-        let Self { mut cluster, mut clients, mut tally, fault_rate, .. } = self;
+        let Self { mut cluster, mut clients, mut tally, fault_rate, seed, version, .. } = self;
         for client in &mut clients {
             client.listen(&cluster, 0);
             client.assert_answered();
+            tally.switched += u64::from(client.heard.iter().any(|event| matches!(event, Output::Switched(_))));
             tally.digest = hash((tally.digest, format!("{:?}", client.heard.first()), client.heard.len()));
         }
         cluster.assert_clean();
         for node in 0..NODES {
+            cluster.assert_settled(node, version);
             if tally.flips != [0; 2] {
                 cluster.verify(node);
             }
             assert_eq!(cluster.verify(node).faults, [""; 0]);
         }
         tally.counters.extend(cluster.nodes.iter().map(|node| node.scheduler.stats().counters));
-        assert!(fault_rate > 0.0 || tally.counters.iter().all(|counters| counters.failed_imports == 0));
+        assert!(fault_rate > 0.0 || has_updates(seed) || tally.counters.iter().all(|counters| counters.failed_imports == 0));
         tally
     }
 }
@@ -299,12 +351,14 @@ fn seeds() -> Range<u64> {
 fn every_answer_equals_the_oracles_and_every_page_comes_back() {
     let run = |seed| {
         let failed = |_| panic!("seed {seed} failed; BATON_SEEDS={seed}..{} replays it", seed + 1);
-        let Tally { counters, crashes, resumed, flips, .. } =
+        let Tally { counters, crashes, resumed, flips, interrupted_updates, switched, .. } =
             catch_unwind(|| Simulation::run(seed, None)).unwrap_or_else(failed);
         let sum = |count: fn(&Counters) -> u64| counters.iter().map(count).sum::<u64>();
         [
             ("crashes", crashes),
             ("resumed answers", resumed),
+            ("crashes in an update", interrupted_updates),
+            ("answers that switched weights", switched),
             ("flips at rest", flips[0]),
             ("flips in use", flips[1]),
             ("masks that missed their step", sum(|it| it.late_masks)),

@@ -139,3 +139,19 @@ fn a_priority_takes_nothing_from_another_tenant_and_is_refused_unless_it_is_enab
     let refusal = Cluster::new([config(1, 4, 99)]).nodes[0].scheduler.check(&urgent).unwrap_err();
     assert!(refusal.to_string().contains("--enable-priority-scheduling"));
 }
+
+#[test]
+fn a_prefill_worker_counts_a_tenants_answers_against_its_next_prompts() {
+    let mut cluster = crate::directed::pair(400);
+    let submit = |cluster: &mut Cluster, request: Request| cluster.submit(1, &request, Some(0));
+    submit(&mut cluster, of("flood", 0, 8, 300));
+    (1..4).for_each(|salt| _ = submit(&mut cluster, of("quiet", salt, 40, 1)));
+    cluster.run(|_| true);
+    let before = cluster.batches.len();
+    let [_, _, quiet] = [of("flood", 1, 40, 1), of("flood", 2, 40, 1), of("quiet", 4, 33, 1)].map(|it| submit(&mut cluster, it));
+    cluster.run(|lane| matches!(lane, crate::cluster::Lane::Room(..)));
+    run_until(&mut cluster, |cluster| has_token(cluster, quiet));
+    let prefill_steps = cluster.batches[before..].iter().filter(|(node, _)| *node == 0);
+    let rows = Vec::from_iter(prefill_steps.map(|(_, batch)| batch.rows()).take(3));
+    assert_eq!(rows, [4, 16, 16]);
+}

@@ -31,8 +31,10 @@ impl Endpoint for Chat {
 
     fn read(fields: &mut Fields, Context { model, id, .. }: &Context) -> Result<(Self, Vec<Prompt>), Failure> {
         let id = &read_id(fields, id)?;
-        let meta = ResponseMeta::read(fields, format!("chatcmpl-{id}"), &model.card)?;
-        Ok((Self(meta), vec![read_prompt(fields, model, id, None)?]))
+        let mut meta = ResponseMeta::read(fields, format!("chatcmpl-{id}"), &model.card)?;
+        let prompt = read_prompt(fields, model, id, None)?;
+        meta.has_several_choices = prompt.samples > 1;
+        Ok((Self(meta), vec![prompt]))
     }
 
     fn rename(field: &str) -> Option<&'static str> {
@@ -91,7 +93,7 @@ struct ChoiceView<'a> {
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
     #[serde(flatten)]
-    extras: Extras,
+    extras: Extras<'a>,
 }
 
 #[derive(Serialize)]

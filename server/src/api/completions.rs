@@ -35,7 +35,8 @@ impl Endpoint for Completions {
 
     fn read(fields: &mut Fields, Context { model, id, .. }: &Context) -> Result<(Self, Vec<Prompt>), Failure> {
         let id = &read_id(fields, id)?;
-        let meta = ResponseMeta::read(fields, format!("cmpl-{id}"), &model.card)?;
+        fields.refuse(&["input_ids"])?;
+        let mut meta = ResponseMeta::read(fields, format!("cmpl-{id}"), &model.card)?;
         let mut params = read_params(fields, &NAMES, &model.card)?;
         let echo = fields.flag("echo")?;
         params.logprobs = fields.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?;
@@ -44,6 +45,7 @@ impl Endpoint for Completions {
         let add_special_tokens = fields.get("add_special_tokens")?.unwrap_or(true);
         let (inputs, _) = Input::read(fields, "prompt")?;
         check_choices(inputs.len() * params.samples as usize)?;
+        meta.has_several_choices = inputs.len() > 1 || params.samples > 1;
         let (mut prompts, mut echoes) = (Vec::new(), Vec::new());
         for input in inputs {
             let prompt = params.prompt(id, input.tokens(model, add_special_tokens)?, &model.card)?;
@@ -140,7 +142,7 @@ struct ChoiceView<'a> {
     logprobs: Option<Logprobs<'a>>,
     finish_reason: Option<&'static str>,
     #[serde(flatten)]
-    extras: Extras,
+    extras: Extras<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [TokenId]>,
 }

@@ -1,4 +1,4 @@
-//! Turns a chat's messages into its prompt.
+//! Turns a chat's messages into its prompt, unless `input_ids` gives that.
 
 use baton_request::{Failure, TokenId};
 use serde_json::{Map, Value};
@@ -26,6 +26,12 @@ pub(super) fn read(fields: &mut Fields, model: &Model) -> Result<Conversation, F
     let template = model.template.as_ref().map_err(invalid)?;
     let (tool_set, written) = ToolSet::read(fields, template.for_tools().tool_format)?.unzip();
     let mut tools = tool_set.filter(|tool_set| tool_set.choice != ToolChoice::None);
+    if let Some(tokens) = fields.get::<Vec<TokenId>>("input_ids")? {
+        let known = tokens.iter().copied().filter(|&id| id < model.card.vocab_size);
+        let bytes = Vec::from_iter(known.flat_map(|id| model.vocabulary.bytes(id)).copied());
+        let thinking = template.reasoning.after(&String::from_utf8_lossy(&bytes));
+        return Ok(Conversation { tokens, thinking, tools, continues: false });
+    }
     let (mut messages, mut offered) = (chat_messages::read(fields)?, written.filter(|_| tools.is_some()));
     let template = if tools.is_some() { template.for_tools() } else { template };
     let is_about_tools = |message: &Value| message["role"] == "tool" || message["tool_calls"][0].is_object();

@@ -1,5 +1,6 @@
 //! The routes that say what is served and how loaded it is, in OpenAI's and SGLang's shapes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -13,38 +14,49 @@ use serde_json::{Value, json};
 use crate::error::ApiError;
 use crate::fields::shorten;
 use crate::frontend::Frontend;
-use crate::{WorkerStatus, model};
+use crate::{Service, WorkerStatus, model};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub(crate) async fn models(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {
     let card = model::card(&*frontend.service).await?;
-    let (name, data) = (&card.name, [describe(&card)]);
-    Ok(Json(json!({"object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name})))
+    let data = describe_all(&card, &*frontend.service);
+    let [first, last] = [&data[0], &data[data.len() - 1]].map(|model| &model["id"]);
+    Ok(Json(json!({"object": "list", "data": data, "has_more": false, "first_id": first, "last_id": last})))
 }
 
 /// `/v1/models/{id}`. The slash in a hub name may be escaped or not.
 pub(crate) async fn model(State(frontend): State<Arc<Frontend>>, uri: Uri) -> Result<Json<Value>, ApiError> {
     let card = model::card(&*frontend.service).await?;
     let id = percent_decode_str(uri.path().trim_start_matches("/v1/models/")).decode_utf8_lossy();
-    if id.trim_matches('/') != card.name.trim_matches('/') {
+    let is_named = |model: &Value| model["id"].as_str().is_some_and(|it| it.trim_matches('/') == id.trim_matches('/'));
+    describe_all(&card, &*frontend.service).into_iter().find(is_named).map(Json).ok_or_else(|| {
         let message = format!("there is no model {:?}; this server has {:?}", shorten(&id), card.name);
-        return Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"));
-    }
-    Ok(Json(describe(&card)))
+        ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found")
+    })
+}
+
+/// The model, and then the model with each adapter.
+fn describe_all(card: &ModelCard, service: &dyn Service) -> Vec<Value> {
+    let adapted = |name| {
+        let mut model = describe(card, &format!("{}:{name}", card.name));
+        model["parent"] = json!(card.name);
+        model
+    };
+    [describe(card, &card.name)].into_iter().chain(service.adapters().into_iter().map(adapted)).collect()
 }
 
 /// The model, with OpenAI's fields, then vLLM's, then Anthropic's.
-fn describe(card: &ModelCard) -> Value {
+fn describe(card: &ModelCard, id: &str) -> Value {
     json!({
-        "id": card.name,
+        "id": id,
         "object": "model",
         "created": 0,
         "owned_by": "baton",
         "root": card.name,
         "max_model_len": card.context_length,
         "type": "model",
-        "display_name": card.name,
+        "display_name": id,
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
         "max_input_tokens": card.context_length,
@@ -54,7 +66,24 @@ fn describe(card: &ModelCard) -> Value {
 pub(crate) async fn model_info(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {
     let card = model::card(&*frontend.service).await?;
     let path = frontend.launch.get("model_path").cloned().unwrap_or_else(|| json!(card.name));
-    Ok(Json(json!({"model_path": path, "tokenizer_path": path, "served_model_name": card.name, "is_generation": true})))
+    Ok(Json(json!({
+        "model_path": path,
+        "tokenizer_path": path,
+        "served_model_name": card.name,
+        "is_generation": true,
+        "weight_version": weight_version(&*frontend.service).await,
+    })))
+}
+
+pub(crate) async fn get_weight_version(State(frontend): State<Arc<Frontend>>) -> Json<Value> {
+    Json(json!({"weight_version": weight_version(&*frontend.service).await}))
+}
+
+/// The name of the weights that new requests get, if the healthy workers agree on one.
+pub(super) async fn weight_version(service: &dyn Service) -> Option<String> {
+    let workers = service.status().await.workers.into_iter().filter(|worker| worker.healthy);
+    let mut versions = BTreeSet::from_iter(workers.map(|worker| worker.weight_version));
+    versions.pop_first().filter(|_| versions.is_empty())
 }
 
 pub(crate) async fn server_info(State(frontend): State<Arc<Frontend>>) -> Result<Json<Value>, ApiError> {

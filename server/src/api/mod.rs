@@ -1,10 +1,12 @@
 //! The handlers of the public routes. Those that generate share [`generate`], and differ only in their JSON, which
 //! an [`Endpoint`] reads and writes.
 
+mod adapters;
 pub(crate) mod admin;
 mod blocks;
 mod bootstrap;
 mod by_id;
+pub(crate) mod changes;
 pub(crate) mod chat;
 mod chat_messages;
 mod completions;
@@ -43,9 +45,11 @@ use baton_budget::job::Work;
 use baton_request::{Failure, REQUEST_LOG};
 use serde::Serialize;
 
+pub use self::adapters::check_adapter_name;
 use self::bootstrap::Bootstrap;
 pub use self::bootstrap::DEFAULT_BOOTSTRAP_PORT;
 pub(crate) use self::by_id::{abort, explain};
+pub use self::changes::check_version;
 pub(crate) use self::chat::Chat;
 pub(crate) use self::completions::Completions;
 use self::hints::Hints;
@@ -237,14 +241,18 @@ struct ParsedRequest<D> {
 }
 
 fn read<D: Endpoint>(body: &[u8], context: &Context, takes_bootstrap: bool) -> Result<ParsedRequest<D>, Failure> {
-    let Context { model, caller, .. } = context;
+    let Context { model, caller, frontend, .. } = context;
     let mut fields = Fields::of_body(body)?;
     let stream = fields.flag("stream")?;
     let priority = fields.integer("priority", i32::MIN..=i32::MAX)?.unwrap_or(0);
     let (endpoint, mut prompts) = D::read(&mut fields, context)?;
-    for Prompt { request, .. } in &mut prompts {
+    let adapters = adapters::read(&mut fields, &model.card.name, &*frontend.service, prompts.len())?;
+    let wants_experts = fields.flag("return_routed_experts")?;
+    let first_routed = fields.integer("routed_experts_start_len", 0..=u32::MAX)?.unwrap_or(0) as usize;
+    for (Prompt { request, experts_from, .. }, adapter) in prompts.iter_mut().zip(adapters) {
         caller.confine(&mut request.namespace)?;
-        request.priority = priority;
+        (request.priority, request.namespace.adapter) = (priority, adapter);
+        (request.wants_experts, *experts_from) = (wants_experts, first_routed);
     }
     params::check_totals(&prompts, &model.card)?;
     let bootstrap = if takes_bootstrap { Bootstrap::read(&mut fields, &prompts)? } else { Bootstrap::default() };

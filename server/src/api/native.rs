@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 use std::time::Instant;
 
-use baton_request::{CachedTokens, Failure, MAX_TOP_LOGPROBS, Scored, TokenId};
+use baton_request::{CachedTokens, Failure, MAX_ASKED_TOKENS, MAX_TOP_LOGPROBS, Scored, TokenId};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 use super::output::Lazy;
 use super::params::{FieldNames, Input, MAX_CHOICES, Params, check_choices, namespace};
 use super::{Context, Endpoint, Streaming, check_id, rename_prompt, sse, to_f64, unsupported};
-use crate::choice::{Choice, Cursor, FinishReason, Prompt};
+use crate::choice::{Choice, Cursor, FinishReason, Prompt, VersionSpan};
 use crate::error::ApiError;
+use crate::experts::ExpertsView;
 use crate::fields::Fields;
 use crate::model::Model;
 use crate::text::Vocabulary;
@@ -35,6 +36,7 @@ pub(crate) struct Native {
     arrived: Instant,
     /// Whether each event has only what is new.
     is_incremental: bool,
+    returns_token_ids: bool,
 }
 
 impl Endpoint for Native {
@@ -45,6 +47,7 @@ impl Endpoint for Native {
         Context { model, id, frontend, .. }: &Context,
     ) -> Result<(Self, Vec<Prompt>), Failure> {
         let arrived = Instant::now();
+        let asked_tokens = fields.get::<&RawValue>("token_ids_logprob")?;
         unsupported::refuse(fields)?;
         unsupported::refuse_misplaced(fields, SAMPLING_PARAMS, "belongs in sampling_params")?;
         unsupported::refuse_misplaced(
@@ -59,7 +62,8 @@ impl Endpoint for Native {
             _ => return Err(Failure::invalid("text", "give either text or input_ids")),
         };
         let (inputs, batch) = Input::read(fields, name)?;
-        let params = read_params(fields, model, inputs.len())?;
+        let mut params = read_params(fields, model, inputs.len())?;
+        asked_tokens.into_iter().try_for_each(|raw| read_asked_tokens(raw, &mut params))?;
         let choices = params.iter().map(|params| params.samples as usize).sum();
         check_choices(choices)?;
         let ids: Vec<Option<String>> = per_prompt(fields, "rid", inputs.len())?;
@@ -70,8 +74,8 @@ impl Endpoint for Native {
         let mut prompts: Vec<_> = prompts.collect::<Result<_, _>>().map_err(|failure| rename_prompt(failure, name))?;
         prompts.iter_mut().for_each(|prompt| prompt.request.counts_drafts = true);
         let score_from = params.iter().map(|params| params.score_from).collect();
-        let is_incremental = frontend.incremental_streaming;
-        Ok((Self { many: batch || choices > 1, with_text, score_from, arrived, is_incremental }, prompts))
+        let (is_incremental, returns_token_ids) = (frontend.incremental_streaming, fields.flag("return_token_ids")?);
+        Ok((Self { many: batch || choices > 1, with_text, score_from, arrived, is_incremental, returns_token_ids }, prompts))
     }
 
     fn rename(field: &str) -> Option<&'static str> {
@@ -152,6 +156,25 @@ fn read_params(fields: &mut Fields, model: &Model, prompts: usize) -> Result<Vec
     Ok(all)
 }
 
+/// Reads `token_ids_logprob`: one list of tokens for the whole batch, or a list with one for each prompt.
+fn read_asked_tokens(raw: &RawValue, all: &mut [Params]) -> Result<(), Failure> {
+    const NAME: &str = "token_ids_logprob";
+    let mut fields = Fields::default();
+    fields.set(NAME, raw);
+    let is_nested = raw.get().strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['[', 'n']));
+    let lists = match is_nested {
+        true => per_prompt(&mut fields, NAME, all.len())?,
+        false => vec![Some(fields.list(NAME, MAX_ASKED_TOKENS)?); all.len()],
+    };
+    for (params, tokens) in all.iter_mut().zip(lists) {
+        params.asked_tokens = tokens.unwrap_or_default();
+        if params.logprobs.is_none() && !params.asked_tokens.is_empty() {
+            return Err(Failure::invalid(NAME, format!("{NAME} needs return_logprob")));
+        }
+    }
+    Ok(())
+}
+
 fn read_sampling_params(raw: &RawValue, model: &Model) -> Result<Params, Failure> {
     let mut fields = Fields::of_value("sampling_params", raw)?;
     let params = Params::read(&mut fields, &NAMES, &model.card)?;
@@ -173,6 +196,8 @@ enum Whole<'a> {
 struct Output<'a> {
     text: &'a str,
     output_ids: Vec<TokenId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [TokenId]>,
     meta_info: MetaInfo<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
@@ -182,6 +207,8 @@ struct Output<'a> {
 struct MetaInfo<'a> {
     id: &'a str,
     system_fingerprint: Option<&'a str>,
+    weight_version: Option<&'a str>,
+    weight_versions: Vec<VersionSpan<'a>>,
     seed: i64,
     finish_reason: Option<Value>,
     prompt_tokens: usize,
@@ -195,6 +222,8 @@ struct MetaInfo<'a> {
     e2e_latency: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     spec_accept_length: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<ExpertsView<'a>>,
     #[serde(flatten)]
     logprobs: Option<Logprobs<'a>>,
 }
@@ -211,6 +240,10 @@ struct Logprobs<'a> {
     input_top_logprobs: Option<Lazy<'a, Option<Vec<Triple<'a>>>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     output_top_logprobs: Option<Lazy<'a, Vec<Triple<'a>>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_token_ids_logprobs: Option<Lazy<'a, Option<Vec<Triple<'a>>>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output_token_ids_logprobs: Option<Lazy<'a, Vec<Triple<'a>>>>,
 }
 
 impl Native {
@@ -221,11 +254,14 @@ impl Native {
             FinishReason::StopToken(id) => json!({"type": "stop", "matched": id}),
             FinishReason::StopString(text) => json!({"type": "stop", "matched": text}),
             FinishReason::Length => json!({"type": "length", "length": choice.tokens.len()}),
-            FinishReason::Abort => json!({"type": "abort", "message": "aborted by /abort_request"}),
+            FinishReason::Abort => json!({"type": "abort", "message": "the request was aborted"}),
         });
         let meta_info = MetaInfo {
             id: &request.id,
             system_fingerprint: choice.fingerprint.as_deref(),
+            weight_version: choice.weight_version(),
+            weight_versions: choice.weight_versions(),
+            routed_experts: choice.routed_experts(),
             seed: choice.seed,
             e2e_latency: finish_reason.is_some().then(|| self.arrived.elapsed().as_secs_f64()),
             spec_accept_length: finish_reason.is_some().then(|| choice.tokens_per_step()),
@@ -239,7 +275,8 @@ impl Native {
             logprobs: request.logprobs.map(|top| self.logprobs(vocabulary, choice, sent, top > 0)),
         };
         let output_ids = choice.tokens[sent.tokens..].iter().map(|token| token.id).collect();
-        Output { text: &choice.text()[sent.text_bytes..], output_ids, meta_info, index: None }
+        let prompt_token_ids = (self.returns_token_ids && sent == Cursor::default()).then_some(&*request.prompt);
+        Output { text: &choice.text()[sent.text_bytes..], output_ids, prompt_token_ids, meta_info, index: None }
     }
 
     fn logprobs<'a>(
@@ -253,6 +290,8 @@ impl Native {
         let triple = move |id, logprob: Option<f32>| (logprob.map(to_f64), id, with_text.then(|| vocabulary.text(id)));
         let own = |token: &Scored| triple(token.id, token.logprob);
         let top = move |token: &Scored| token.top.iter().map(|other| triple(other.id, Some(other.logprob))).collect();
+        let ids = &choice.prompt.request.asked_tokens;
+        let asked = move |token: &Scored| ids.iter().zip(&token.asked).map(|(&id, &it)| triple(id, Some(it))).collect();
         let has_prompt = sent == Cursor::default();
         // Nothing predicts the first token, so its entry is made here.
         let has_first = has_prompt && self.score_from[choice.prompt_index] == Some(0);
@@ -266,6 +305,9 @@ impl Native {
             input_top_logprobs: with_top
                 .then(|| Lazy::new(first.into_iter().map(|_| None).chain(input.iter().map(top).map(Some)))),
             output_top_logprobs: with_top.then(|| Lazy::new(output.iter().map(top))),
+            input_token_ids_logprobs: (!ids.is_empty())
+                .then(|| Lazy::new(first.into_iter().map(|_| None).chain(input.iter().map(asked).map(Some)))),
+            output_token_ids_logprobs: (!ids.is_empty()).then(|| Lazy::new(output.iter().map(asked))),
         }
     }
 }

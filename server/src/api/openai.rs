@@ -1,5 +1,6 @@
 //! What OpenAI's routes have in common.
 
+use std::borrow::Cow;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use baton_request::{Failure, ModelCard, TokenId};
@@ -8,7 +9,8 @@ use serde::Serialize;
 use super::check_id;
 use super::output::Lazy;
 use super::params::{FieldNames, Params, namespace};
-use crate::choice::{Choice, Cursor, FinishReason};
+use crate::choice::{Choice, Cursor, FinishReason, VersionSpan};
+use crate::experts::ExpertsView;
 use crate::fields::{Fields, unsupported};
 
 pub(super) fn read_params(fields: &mut Fields, names: &FieldNames, card: &ModelCard) -> Result<Params, Failure> {
@@ -43,6 +45,7 @@ pub(super) struct ResponseMeta {
     /// Whether each event has its choice's usage so far.
     continuous_usage: bool,
     pub returns_token_ids: bool,
+    pub has_several_choices: bool,
 }
 
 #[derive(Serialize)]
@@ -50,8 +53,12 @@ pub(super) struct Envelope<'a, Choices> {
     id: &'a str,
     object: &'static str,
     created: u64,
-    model: &'a str,
+    model: Cow<'a, str>,
     system_fingerprint: Option<&'a str>,
+    metadata: Metadata<'a>,
+    /// Only if there is one choice. Otherwise each has its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sglext: Option<Extension<'a>>,
     choices: Choices,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Option<Usage>>,
@@ -60,9 +67,26 @@ pub(super) struct Envelope<'a, Choices> {
     pub prompt_token_ids: Option<&'a [TokenId]>,
 }
 
+/// The weights of the first choice.
+#[derive(Serialize)]
+struct Metadata<'a> {
+    weight_version: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<Vec<VersionSpan<'a>>>,
+}
+
+#[derive(Serialize)]
+struct Extension<'a> {
+    routed_experts: ExpertsView<'a>,
+}
+
 /// What a choice has beside OpenAI's own fields.
 #[derive(Serialize)]
-pub(super) struct Extras {
+pub(super) struct Extras<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<Vec<VersionSpan<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sglext: Option<Extension<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     seed: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,7 +95,6 @@ pub(super) struct Extras {
 
 impl ResponseMeta {
     pub fn read(fields: &mut Fields, id: String, card: &ModelCard) -> Result<Self, Failure> {
-        fields.refuse(&["input_ids"])?;
         let mut stream_options = fields.object("stream_options")?;
         stream_options.refuse(&["include_internal_content"])?;
         Ok(Self {
@@ -81,13 +104,14 @@ impl ResponseMeta {
             include_usage: stream_options.flag("include_usage")?,
             continuous_usage: stream_options.flag("continuous_usage_stats")?,
             returns_token_ids: fields.flag("return_token_ids")?,
+            has_several_choices: false,
         })
     }
 
     /// The extra fields of a choice's part after `sent`.
-    pub fn extras(&self, choice: &Choice, sent: Cursor) -> Extras {
+    pub fn extras<'a>(&self, choice: &'a Choice, sent: Cursor) -> Extras<'a> {
         let ids = || choice.tokens[sent.tokens..].iter().map(|token| token.id).collect();
-        Extras { seed: (sent == Cursor::default()).then_some(choice.seed), token_ids: self.returns_token_ids.then(ids) }
+        Extras { weight_versions: changed_versions(choice), sglext: extension(choice).filter(|_| self.has_several_choices), seed: (sent == Cursor::default()).then_some(choice.seed), token_ids: self.returns_token_ids.then(ids) }
     }
 
     /// The prompt's token ids, if they were asked for and nothing has been sent yet.
@@ -104,7 +128,7 @@ impl ResponseMeta {
     }
 
     pub fn last_event<'a>(&'a self, object: &'static str, choices: &'a [Choice]) -> Option<Envelope<'a, [(); 0]>> {
-        self.include_usage.then(|| self.wrap(object, choices, [], Some(Some(Usage::of(choices)))))
+        self.include_usage.then(|| Envelope { sglext: None, ..self.wrap(object, choices, [], Some(Some(Usage::of(choices)))) })
     }
 
     pub fn whole<'a, C>(
@@ -125,8 +149,29 @@ impl ResponseMeta {
     ) -> Envelope<'a, C> {
         let (Self { id, created, model, .. }, prompt_token_ids) = (self, None);
         let system_fingerprint = choices.iter().find_map(|choice| choice.fingerprint.as_deref());
-        Envelope { id, object, created: *created, model, system_fingerprint, choices: views, usage, prompt_token_ids }
+        let first = &choices[0];
+        let weight_version = choices.iter().find_map(Choice::weight_version);
+        Envelope {
+            id,
+            object,
+            created: *created,
+            model: first.model_name(model),
+            system_fingerprint,
+            metadata: Metadata { weight_version, weight_versions: changed_versions(first) },
+            sglext: extension(first).filter(|_| !self.has_several_choices),
+            choices: views,
+            usage,
+            prompt_token_ids,
+        }
     }
+}
+
+fn changed_versions(choice: &Choice) -> Option<Vec<VersionSpan<'_>>> {
+    choice.saw_update.then(|| choice.weight_versions())
+}
+
+fn extension(choice: &Choice) -> Option<Extension<'_>> {
+    choice.routed_experts().map(|routed_experts| Extension { routed_experts })
 }
 
 #[derive(Serialize)]

@@ -6,6 +6,7 @@ use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use baton_budget::Share;
+use baton_request::Request;
 use futures_util::stream;
 use serde::{Serialize, Serializer};
 
@@ -35,8 +36,9 @@ impl<T: Serialize> Serialize for Lazy<'_, T> {
 /// About how much JSON it takes to bring a client from `sent` up to date with `choice`.
 pub(super) fn estimate(choice: &Choice, sent: Cursor) -> usize {
     let scores = if sent == Cursor::default() { choice.started.prompt_scores.len() } else { 0 };
-    let token_bytes = choice.prompt.request.logprobs.map_or(TOKEN_BYTES, |top| LOGPROB_BYTES * (1 + top as usize));
-    (scores + choice.tokens.len() - sent.tokens) * token_bytes
+    let Request { logprobs, asked_tokens, .. } = &choice.prompt.request;
+    let token_bytes = logprobs.map_or(TOKEN_BYTES, |top| LOGPROB_BYTES * (1 + top as usize + asked_tokens.len()));
+    (scores + choice.tokens.len() - sent.tokens) * token_bytes + choice.routed_experts().map_or(0, |it| it.bytes())
 }
 
 /// A reply of about `bytes`.

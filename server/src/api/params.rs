@@ -45,6 +45,8 @@ pub(super) struct Params {
     pub logprobs: Option<u32>,
     /// The first prompt position whose logprob is wanted.
     pub score_from: Option<u32>,
+    /// The tokens whose logprobs are wanted wherever any is.
+    pub asked_tokens: Vec<TokenId>,
     format: Option<Arc<(&'static str, OutputFormat)>>,
     grammar: Option<Grammar>,
     sampling: Sampling,
@@ -72,6 +74,7 @@ impl Params {
             namespace: Namespace::default(),
             logprobs: None,
             score_from: None,
+            asked_tokens: Vec::new(),
             sampling: read_sampling(fields, card)?,
             seed: seed.map(|seed| seed as u64),
             stop: Stop { max_tokens: stop.max_tokens.or(n_predict.flatten()), ..stop },
@@ -107,12 +110,13 @@ impl Params {
             stop: Stop { max_tokens: self.stop.max_tokens.or(default), ..self.stop.clone() },
             logprobs: self.logprobs,
             prompt_scoring: from.zip(self.logprobs).map(|(from, top)| PromptScoring { from, top }),
+            asked_tokens: self.asked_tokens.clone(),
             ..Request::default()
         };
         // Whatever `ignore_eos` says, nothing else can follow the end of a grammar.
         request.stop.ids.extend(card.eos_ids.iter().filter(|_| self.grammar.is_some()));
         request.validate(card.vocab_size, card.context_length)?;
-        Ok(Prompt { request, samples: self.samples, text: self.text.clone() })
+        Ok(Prompt { request, samples: self.samples, text: self.text.clone(), experts_from: 0 })
     }
 }
 
@@ -177,7 +181,7 @@ pub(super) fn namespace(cache_salt: Option<&RawValue>, extra_key: Option<&RawVal
         let text = text.map_err(|_| Failure::invalid(name, format!("{name} must be a string of Unicode text")))?;
         at_most(name, text.len(), MAX_SALT_BYTES, "bytes").map(|()| text)
     };
-    Ok(Namespace { cache_salt: text("cache_salt", cache_salt)?, extra_key: text("extra_key", extra_key)? })
+    Ok(Namespace { cache_salt: text("cache_salt", cache_salt)?, extra_key: text("extra_key", extra_key)?, ..Namespace::default() })
 }
 
 /// A prompt as it was sent.
@@ -216,7 +220,7 @@ pub(super) fn check_totals(prompts: &[Prompt], card: &ModelCard) -> Result<(), F
         let length = request.prompt.len();
         let output = request.stop.max_tokens.map_or(card.context_length as usize - length, |most| most as usize);
         let scored = request.prompt_scoring.map_or(0, |scoring| length - scoring.from as usize);
-        let top = request.logprobs.unwrap_or(0) as usize;
+        let top = request.logprobs.unwrap_or(0) as usize + request.asked_tokens.len();
         // Each sample repeats the prompt's scores, even if they have no alternatives.
         *samples as usize * (output * top + scored * top.max(1))
     };

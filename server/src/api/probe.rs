@@ -9,13 +9,13 @@ use baton_budget::Share;
 use baton_request::{Failure, Request, Stop};
 
 use super::params::namespace;
-use super::{conversation, media, rename_prompt, run_off_thread};
+use super::{adapters, conversation, media, rename_prompt, run_off_thread};
 use crate::error::ApiError;
 use crate::fields::Fields;
 use crate::frontend::Frontend;
 use crate::model::Model;
 use crate::tenants::Caller;
-use crate::{ClusterProbe, body};
+use crate::{ClusterProbe, Service, body};
 
 pub(crate) async fn probe(
     State(frontend): State<Arc<Frontend>>,
@@ -25,17 +25,19 @@ pub(crate) async fn probe(
 ) -> Result<Json<ClusterProbe>, ApiError> {
     let body = body::read(body, &share).await?;
     let model = frontend.model.get(&*frontend.service).await?;
+    let service = Arc::clone(&frontend.service);
     let Request { prompt, namespace, .. } =
-        run_off_thread(&share, body.len(), move || read(&body, &model, &caller)).await??;
+        run_off_thread(&share, body.len(), move || read(&body, &model, &caller, &*service)).await??;
     let prompt_tokens = prompt.len();
     Ok(Json(ClusterProbe { prompt_tokens, workers: frontend.service.probe(prompt, namespace).await? }))
 }
 
-fn read(body: &[u8], model: &Model, caller: &Caller) -> Result<Request, Failure> {
+fn read(body: &[u8], model: &Model, caller: &Caller, service: &dyn Service) -> Result<Request, Failure> {
     let mut fields = Fields::of_body(body)?;
     media::refuse(&mut fields)?;
     let mut namespace = namespace(fields.get("cache_salt")?, fields.get("extra_key")?)?;
     caller.confine(&mut namespace)?;
+    namespace.adapter = adapters::read(&mut fields, &model.card.name, service, 1)?.remove(0);
     let mut given = ["text", "input_ids", "messages"].into_iter().filter(|name| fields.peek(name).is_some());
     let (Some(name), None) = (given.next(), given.next()) else {
         return Err(Failure::invalid("text", "give one of text, input_ids and messages"));

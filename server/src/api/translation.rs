@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use super::media::{self, TEXT_ONLY};
 use super::{Context, Endpoint, chat, conversation, refusal, run_off_thread, unsupported};
 use crate::body;
-use crate::choice::Prompt;
+use crate::choice::{Choice, Prompt};
 use crate::error::ApiError;
 use crate::fields::{Fields, shorten};
 use crate::frontend::Frontend;
@@ -59,9 +59,22 @@ impl ChatBody {
     pub fn prompt(&self, rest: &Fields, model: &Model, id: &str) -> Result<Prompt, Failure> {
         let mut fields = self.over(rest);
         // The reply has no place for what these ask for.
-        fields.refuse(&["logprobs", "return_token_ids", "input_ids"])?;
+        fields.refuse(&["logprobs", "return_routed_experts"])?;
         unsupported::refuse_settings(&mut fields, &[("n", &["1"]), ("top_logprobs", &["0"])])?;
         chat::read_prompt(&mut fields, model, id, self.max_tokens)
+    }
+}
+
+/// Adds to a reply the fields that no such API has. They say how to replay `choice`, and what its tokens were.
+pub(super) fn add_replay_fields(reply: &mut Value, choice: &Choice, has_token_ids: bool) {
+    (reply["system_fingerprint"], reply["seed"]) = (json!(choice.fingerprint), json!(choice.seed));
+    reply["weight_version"] = json!(choice.weight_version());
+    if choice.saw_update {
+        reply["weight_versions"] = json!(choice.weight_versions());
+    }
+    if has_token_ids {
+        reply["prompt_token_ids"] = json!(choice.prompt.request.prompt);
+        reply["token_ids"] = choice.tokens.iter().map(|token| token.id).collect();
     }
 }
 

@@ -15,11 +15,11 @@ const SWITCHES: &[&str] = &[
     // SGLang.
     "input_embeds positional_embed_overrides",
     "choice custom_logit_processor custom_params ebnf stop_regex structural_tag watermark",
-    "lora_id lora_path require_reasoning session_params task token_ids_logprob use_remaining_context",
+    "lora_id require_reasoning session_params task token_ids_logprob use_remaining_context",
     "return_bytes return_cached_tokens_details return_entropy return_hidden_states return_indexer_topk",
     "return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_flat_raw_top_logprobs",
     "return_input_ids_in_sglext return_meta_info return_output_ids_in_sglext return_prompt_token_ids",
-    "return_routed_experts return_sampling_mask return_spec_tokens_details",
+    "return_sampling_mask return_spec_tokens_details",
     // vLLM.
     "allowed_token_ids bad_words chat_template guided_choice guided_grammar",
     "logits_processors logprob_token_ids prompt_embeds prompt_logprobs repetition_detection",

@@ -34,7 +34,7 @@ pub(super) struct GrammarCache {
     idle: VecDeque<(blake3::Hash, GrammarProcess)>,
 }
 
-pub(super) fn key(Namespace { cache_salt, extra_key }: &Namespace, grammar: &Grammar) -> blake3::Hash {
+pub(super) fn key(Namespace { cache_salt, extra_key, adapter: _ }: &Namespace, grammar: &Grammar) -> blake3::Hash {
     let mut hasher = blake3::Hasher::new();
     for part in [cache_salt, extra_key, &*grammar.lark] {
         hasher.update(&part.len().to_ne_bytes()).update(part.as_bytes());

@@ -200,7 +200,8 @@ impl JournalEntry {
     pub fn started(&self, started: &Started, fingerprint: Arc<str>) {
         let Started { phases, restores, fallback, .. } = started;
         let (phases, restores, fallback) = (phases.clone(), restores.clone(), fallback.clone());
-        let started = Started { prompt_scores: Vec::new(), phases, restores, fallback, ..*started };
+        let weight_version = started.weight_version.clone();
+        let started = Started { prompt_scores: Vec::new(), phases, restores, fallback, weight_version, ..*started };
         self.edit(|record| (record.started, record.fingerprint) = (Some((Instant::now(), started)), Some(fingerprint)));
     }
 

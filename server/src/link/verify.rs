@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 
-use super::{LinkError, Refusal, WorkerClient, decode};
+use super::{LinkError, Refusal, WorkerClient};
 use crate::{Service, VerifyScope, WorkerVerifyReport};
 
 pub(super) const ROUTE: &str = "/internal/verify";
@@ -18,19 +18,8 @@ pub(super) async fn handle(
 }
 
 impl WorkerClient {
-    /// Has the worker check `scope`. The time grows with the cache, so there is no deadline: the call fails if the
-    /// worker stops answering status polls.
+    /// Has the worker check `scope`. The time grows with the cache.
     pub async fn verify(&self, scope: VerifyScope) -> Result<WorkerVerifyReport, LinkError> {
-        let watch = async {
-            loop {
-                self.status().await?;
-                tokio::time::sleep(self.deadline).await;
-            }
-        };
-        let call = async { decode(self.send(self.client.post(self.url.clone() + ROUTE).json(&scope)).await?).await };
-        tokio::select! {
-            report = call => report,
-            failure = watch => failure,
-        }
+        self.post_patiently(ROUTE, &scope).await
     }
 }

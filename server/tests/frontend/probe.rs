@@ -45,7 +45,7 @@ async fn a_probe_needs_one_prompt_that_the_model_could_take() {
 async fn a_probe_crosses_the_link_unchanged_and_only_with_the_secret() {
     let rig = Rig::saying("").await;
     let link = |token| WorkerClient::new(&rig.url.parse().unwrap(), token, TEST_TIMEOUT).unwrap();
-    let namespace = Namespace { cache_salt: "\u{1f}é".into(), extra_key: "k".into() };
+    let namespace = Namespace { cache_salt: "\u{1f}é".into(), extra_key: "k".into(), ..Namespace::default() };
     assert!(matches!(link("").probe(&[4, 5], &namespace).await, Err(LinkError::SecretRefused)));
     assert_eq!(link(LINK_TOKEN).probe(&[4, 5], &namespace).await.unwrap(), HELD);
     assert_eq!((rig.last_request().prompt, rig.last_request().namespace), (vec![4, 5], namespace));

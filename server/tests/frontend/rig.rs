@@ -111,7 +111,7 @@ impl Service for FakeService {
         self.open.send_modify(|open| *open += 1);
         let guard = OpenStream(self.open.clone());
         let events = stream::iter(events).chain(stream::pending()).inspect(move |_| _ = &guard);
-        Ok(Generation { events: events.boxed(), worker: WORKER, route_history: Default::default() })
+        Ok(Generation { worker: WORKER, ..Generation::of(events.boxed()) })
     }
 
     async fn status(&self) -> ClusterStatus {

@@ -40,7 +40,7 @@ pub fn split(model: &Layout, tp: u32, pp: u32) -> Vec<Layout> {
 /// The keys of a sequence's first pages, under numerics that no back end has.
 pub fn chain(salt: &str, pages: usize) -> Vec<PageKey> {
     let root = KeyRoot::new([("weights", "none"), ("numerics", "made up")]);
-    let mut chain = KeyChain::new(&root, &Namespace { cache_salt: salt.into(), extra_key: String::new() }, 2);
+    let mut chain = KeyChain::new(&root, &Namespace { cache_salt: salt.into(), ..Namespace::default() }, 2);
     chain.extend(&(0..2 * pages as u32).collect::<Vec<_>>());
     chain.keys().to_vec()
 }

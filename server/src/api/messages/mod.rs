@@ -12,7 +12,7 @@ use self::request::signature;
 use super::blocks::{BlockCursor, Step};
 use super::openai::finish_reason;
 use super::sse::write_named;
-use super::translation::{ChatBody, Translated};
+use super::translation::{ChatBody, Translated, add_replay_fields};
 use super::{Context, Endpoint};
 use crate::choice::{Block, Choice, Cursor, FinishReason, Prompt};
 use crate::error::ApiError;
@@ -26,6 +26,7 @@ pub(crate) struct Messages {
     max_tokens: Option<u32>,
     /// Whether reasoning is sent only inside its signature.
     omits_thinking: bool,
+    returns_token_ids: bool,
     sent: BlockCursor,
 }
 
@@ -33,7 +34,8 @@ impl Translated for Messages {
     fn translate(fields: &mut Fields, Context { model, id, .. }: &Context) -> Result<(Self, ChatBody), Failure> {
         let (chat, omits_thinking) = request::translate(fields)?;
         let (id, model) = (format!("msg_{id}"), model.card.name.clone());
-        Ok((Self { id, model, max_tokens: chat.max_tokens, omits_thinking, sent: BlockCursor::default() }, chat))
+        let (returns_token_ids, sent) = (fields.flag("return_token_ids")?, BlockCursor::default());
+        Ok((Self { id, model, max_tokens: chat.max_tokens, omits_thinking, returns_token_ids, sent }, chat))
     }
 
     fn counted(input_tokens: usize) -> Value {
@@ -103,7 +105,9 @@ impl Endpoint for Messages {
         }
         let (stop_reason, stop_sequence) = self.stop(&choices[0]);
         let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
-        write_named("message_delta", json!({"delta": delta, "usage": usage(&choices[0], true)}), out)?;
+        let mut event = json!({"delta": delta, "usage": usage(&choices[0], true)});
+        add_replay_fields(&mut event, &choices[0], self.returns_token_ids);
+        write_named("message_delta", event, out)?;
         write_named("message_stop", json!({}), out)
     }
 
@@ -117,18 +121,18 @@ impl Messages {
     fn message(&self, choice: &Choice, is_whole: bool) -> Value {
         let blocks = if is_whole { &choice.blocks[..] } else { &[] };
         let (stop_reason, stop_sequence) = if is_whole { self.stop(choice) } else { (None, None) };
-        json!({
+        let mut message = json!({
             "id": self.id,
             "type": "message",
             "role": "assistant",
-            "model": self.model,
+            "model": choice.model_name(&self.model),
             "content": blocks.iter().map(|block| self.block(choice, block, true)).collect::<Value>(),
             "stop_reason": stop_reason,
             "stop_sequence": stop_sequence,
             "usage": usage(choice, is_whole),
-            "system_fingerprint": choice.fingerprint,
-            "seed": choice.seed,
-        })
+        });
+        add_replay_fields(&mut message, choice, is_whole && self.returns_token_ids);
+        message
     }
 
     /// A block when it is whole, or else as a stream begins it.

@@ -18,7 +18,7 @@ use self::tools::Declared;
 use super::blocks::{BlockCursor, Step};
 use super::openai::{finish_reason, unix_seconds};
 use super::stored::Record;
-use super::translation::{ChatBody, Translated};
+use super::translation::{ChatBody, Translated, add_replay_fields};
 use super::{Context, Endpoint, random_id, rename_prompt, run_off_thread, sse};
 use crate::choice::{Block, Choice, Cursor, Prompt};
 use crate::error::ApiError;
@@ -37,6 +37,7 @@ pub(crate) struct Responses {
     asked: Arc<Asked>,
     /// Whether the response will be stored, and once it has ended, whether it was.
     is_stored: bool,
+    returns_token_ids: bool,
     key: ResponseKey,
     frontend: Arc<Frontend>,
     share: Share,
@@ -66,6 +67,7 @@ impl Translated for Responses {
             created_at: unix_seconds(),
             model: context.model.card.name.clone(),
             is_stored: asked.messages.is_some(),
+            returns_token_ids: fields.flag("return_token_ids")?,
             asked: Arc::new(asked),
             frontend: Arc::clone(&context.frontend),
             share: context.share.clone(),
@@ -167,11 +169,11 @@ impl Responses {
         let sampling = &choice.prompt.request.sampling;
         // As an f64, 0.7 would be printed with the f32's rounding error.
         let short = |number: f32| number.to_string().parse::<f64>().ok();
-        json!({
+        let mut response = json!({
             "id": format!("resp_{}", self.id),
             "object": "response",
             "created_at": self.created_at,
-            "model": self.model,
+            "model": choice.model_name(&self.model),
             "status": "in_progress",
             "error": null,
             "incomplete_details": null,
@@ -180,9 +182,9 @@ impl Responses {
             "store": self.is_stored,
             "temperature": short(sampling.temperature),
             "top_p": short(sampling.top_p),
-            "system_fingerprint": choice.fingerprint,
-            "seed": choice.seed,
-        })
+        });
+        add_replay_fields(&mut response, choice, self.returns_token_ids && choice.finish_reason.is_some());
+        response
     }
 
     /// The same, once the answer has ended.

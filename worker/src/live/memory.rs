@@ -1,0 +1,41 @@
+//! Gives a worker's memory back to the system, for a trainer on the same device, and takes it again.
+
+use baton_engine::Loadable;
+use baton_server::Memory;
+
+use super::{LiveModel, POLL_INTERVAL, Served};
+
+impl LiveModel {
+    /// Requests in progress are retracted, and wait with any new ones until the memory is back.
+    pub(super) async fn release(&self, asked: Memory) -> Result<(), String> {
+        let catalog = self.served().catalog.clone();
+        let (weights, pool) = (asked.weights && catalog.has_weights, asked.kv_cache && catalog.has_pool);
+        if !weights && !pool {
+            return Ok(());
+        }
+        self.publish(|Served { catalog, .. }| {
+            catalog.former_epoch.take_if(|_| weights);
+            (catalog.has_weights, catalog.has_pool) = (catalog.has_weights && !weights, catalog.has_pool && !pool);
+        });
+        self.engine.retract();
+        self.until(|stats| stats.running + stats.steps + stats.unloading == 0).await;
+        if weights {
+            self.engine.unload(Loadable::Weights(catalog.epoch.id)).await;
+        }
+        if pool {
+            while !self.engine.flush().await.map_err(|stopped| stopped.to_string())? {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+            self.engine.release_pool().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn resume_pool(&self, asked: Memory) -> Result<(), String> {
+        if asked.kv_cache && !self.served().catalog.has_pool {
+            self.engine.resume_pool().await?;
+            self.publish(|served| served.catalog.has_pool = true);
+        }
+        Ok(())
+    }
+}
