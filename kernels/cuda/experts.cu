@@ -6,6 +6,19 @@
 
 constexpr int THREADS = 256;
 
+// One layer's tiles in the cache group of routes. A token has `ids` places: its experts in ascending order, and then zeros.
+struct RouteTiles {
+    const Plan* plan;
+    char* first_tile;
+    u32 group, page_bytes, page_tokens, ids;
+
+    INLINE unsigned short* of_row(u32 index) const {
+        const Row& row = plan->row(index);
+        char* tile = first_tile + u64(row.page[group]) * page_bytes;
+        return reinterpret_cast<unsigned short*>(tile) + row.position % page_tokens * ids;
+    }
+};
+
 // As in moe.rs. Pointers to what a layer lacks are null.
 struct Router {
     const float* logits;
@@ -17,6 +30,7 @@ struct Router {
     u32 experts, top_k, groups, kept_groups;
     u32 is_sigmoid, renormalize, has_shared_gate;
     float scale;
+    RouteTiles store;
 };
 
 // NaN becomes the lowest value, and zero loses its sign.
@@ -97,6 +111,7 @@ KERNEL __launch_bounds__(32) route(const Router router) {
         routes[top_k + place] = __fdividef(own, total) * router.scale * factor;
     }
     if (lane == 0) routes[2 * top_k] = router.has_shared_gate ? logistic(logits[experts]) : 1.0f;
+    if (lane < router.store.ids) router.store.of_row(blockIdx.x)[lane < top_k ? place : lane] = lane < top_k ? chosen : 0;
 }
 
 // One block sorts the slots of this rank's experts by expert, and cuts them into `tile_count` tiles. A slot's place among

@@ -19,6 +19,7 @@ struct alignas(16) LogitsRequest {
     u64 random, least_weight;
     u32 adjustments;   // in words from the plan's start
     u32 allowed;  // the same, or NONE
+    u32 asked, asked_count;  // the place of the ids whose logprobs go after the alternatives
 };
 
 struct alignas(16) LogitAdjustment {
@@ -225,7 +226,8 @@ INLINE double logarithm(double x) {
     return fma(double(int(exponent)), 0.6931471805599453, fma(series, z * z * z, 2.0 * z));
 }
 
-INLINE void score(Logits logits, u32 token, u32 alternatives, float* logprob, Scored* top) {
+INLINE void score(Logits logits, u32 token, u32 alternatives, const u32* asked, u32 asked_count, float* logprob,
+                  Scored* top) {
     __shared__ u64 ranks[MAX_TOP];
     __shared__ u32 found;
     if (threadIdx.x == 0) found = 0;
@@ -237,10 +239,13 @@ INLINE void score(Logits logits, u32 token, u32 alternatives, float* logprob, Sc
         if (rank(logit, id) >= least_rank) ranks[atomicAdd(&found, 1)] = rank(logit, id);
     });
     total = block_reduce<THREADS>(total, [](u64 a, u64 b) { return a + b; });
-    if (threadIdx.x >= max(alternatives, 1u)) return;
+    if (threadIdx.x >= max(max(alternatives, asked_count), 1u)) return;
     const float log_total = float(logarithm(double(total) * (1.0 / FULL_WEIGHT)));
     const auto logprob_of = [&](u32 id) { return fmaxf(logits[id] - best - log_total, -LARGEST); };
     if (threadIdx.x == 0) *logprob = logprob_of(token);
+    for (u32 i = threadIdx.x; i < asked_count; i += THREADS) {
+        reinterpret_cast<float*>(top + alternatives)[i] = logprob_of(asked[i]);
+    }
     if (threadIdx.x < alternatives) {
         const u64 own = ranks[threadIdx.x];
         u32 place = 0;
@@ -280,5 +285,6 @@ KERNEL __launch_bounds__(THREADS) sample_and_score(Plan* plan, u32 section, u32 
     }
     if (threadIdx.x == 0) results[index] = {token, 0.0f};
     if (request.alternatives == NONE) return;
-    score({logits, nullptr}, token, request.alternatives, &results[index].logprob, results + request.top);
+    score({logits, nullptr}, token, request.alternatives, plan->at<u32>(request.asked), request.asked_count,
+          &results[index].logprob, results + request.top);
 }

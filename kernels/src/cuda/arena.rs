@@ -43,6 +43,11 @@ impl DeviceArena {
         self.memory.address()
     }
 
+    /// Fails while the arena is released.
+    pub fn require_memory(&self) -> Result<()> {
+        self.memory.require_backing()
+    }
+
     /// Whether the rank holds no layer of its group.
     fn is_empty(&self) -> bool {
         self.layout.page_bytes() == 0
@@ -59,15 +64,26 @@ impl KvMemory for DeviceArena {
     }
 
     unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
+        self.require_memory()?;
         self.staging.read(spans, sink)
     }
 
     unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()> {
+        self.require_memory()?;
         self.staging.write(spans, source)
     }
 
     unsafe fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
+        self.require_memory()?;
         self.tiles.check(spans)
+    }
+
+    unsafe fn release(&self) -> io::Result<()> {
+        self.memory.release()
+    }
+
+    fn resume(&self) -> io::Result<()> {
+        Ok(self.memory.resume()?)
     }
 
     fn pin(&self, host: &Arc<HostArena>) -> io::Result<()> {
@@ -82,6 +98,7 @@ impl KvMemory for DeviceArena {
 
     unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
         assert!(*host.layout() == self.layout, "the arenas differ in layout");
+        self.require_memory()?;
         // SAFETY: the caller's promise.
         if self.is_empty() { Ok(()) } else { unsafe { self.staging.copy_pages(host, pairs, to) } }
     }
@@ -118,6 +135,7 @@ struct MappedPeer {
 
 impl PeerArena for MappedPeer {
     unsafe fn pull(&self, pulls: &[Pull]) -> io::Result<Vec<Verdict>> {
+        self.own.require_memory()?;
         self.own.tiles.pull(&self.mapping, pulls)
     }
 }

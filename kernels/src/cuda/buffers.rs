@@ -3,8 +3,8 @@
 use baton_program::{BufferId, Dtype, Op, Precision, Program};
 
 use super::driver::{Address, DeviceMemory, Result, Stream};
-use super::matmul::{Matmul, READ_ROWS_MULTIPLE};
-use super::weights::{Matrix, ROW_MULTIPLE};
+use super::matmul::READ_ROWS_MULTIPLE;
+use super::weights::ROW_MULTIPLE;
 
 /// Logits are made for this many rows at a time, so that scoring a prompt needs no more memory than decoding does.
 const SLAB_ROWS: usize = 256;
@@ -23,18 +23,10 @@ pub(super) struct Buffers {
     /// The rows whose logits are being made, and those logits, padded to a multiple of 8. Both hold one slab.
     pub head_input: BufferId,
     pub logits: BufferId,
-    /// This rank's gates of a row and then its ups, if the GEMM cannot apply an activation itself.
-    pub gate_up: Option<BufferId>,
 }
 
 impl Buffers {
-    pub fn new(
-        stream: &Stream,
-        program: &Program,
-        matrices: &[Matrix],
-        max_rows: usize,
-        matmul: &Matmul,
-    ) -> Result<Self> {
+    pub fn new(stream: &Stream, program: &Program, max_rows: usize) -> Result<Self> {
         let mut all = Vec::new();
         let mut add = |rows: usize, edges: Vec<usize>, dtype: Dtype| -> Result<BufferId> {
             let bytes = rows.next_multiple_of(READ_ROWS_MULTIPLE) * edges[edges.len() - 1] * dtype.bytes();
@@ -50,16 +42,7 @@ impl Buffers {
         let head_input = add(slab_rows, vec![0, head_width.unwrap_or(ROW_MULTIPLE)], Dtype::Bf16)?;
         let vocab = program.vocab.edges().iter().map(|edge| edge.next_multiple_of(ROW_MULTIPLE));
         let logits = add(slab_rows, vocab.collect(), Dtype::F32)?;
-        let widest_gated = program.ops.iter().filter_map(|op| match *op {
-            Op::GatedLinear { matrix, output, activation, .. }
-                if !matmul.can_gate(&matrices[matrix.0], max_rows, activation) =>
-            {
-                Some(program.own_columns(output).len())
-            }
-            _ => None,
-        });
-        let gate_up = widest_gated.max().map(|width| add(max_rows, vec![0, 2 * width], Dtype::Bf16)).transpose()?;
-        Ok(Self { all, head_input, logits, gate_up })
+        Ok(Self { all, head_input, logits })
     }
 
     pub fn address(&self, buffer: BufferId) -> Address {

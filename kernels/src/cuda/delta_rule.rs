@@ -4,7 +4,7 @@ use baton_batch::Batch;
 use baton_program::{CacheKind, ColumnsFrom, DeltaRule, OutputGate, RecurrentState, VectorId};
 
 use super::compiler::Source;
-use super::driver::{Address, Kernel, Parameter, Result, Stream};
+use super::driver::{Address, DeviceMemory, Kernel, Parameter, Result, Stream};
 use super::gpu::Gpu;
 use super::group::KvGroup;
 use super::pages::KvLayer;
@@ -90,13 +90,13 @@ impl Recurrence {
     pub fn launch(
         &self,
         stream: &Stream,
-        loaded: &DeviceProgram,
+        (loaded, vectors): (&DeviceProgram, &[DeviceMemory]),
         op: &DeltaRule,
         layer: &KvLayer<'_>,
         (plan, rows): (Address, usize),
         output: Address,
     ) -> Result<()> {
-        let DeviceProgram { program, capacity, buffers, vectors, .. } = loaded;
+        let DeviceProgram { program, capacity, buffers, .. } = loaded;
         let input = |ColumnsFrom { buffer, first }| Input {
             first: buffers.address(buffer).plus(2 * first),
             pitch: buffers.width(buffer) as u64,

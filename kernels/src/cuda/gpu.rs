@@ -17,6 +17,7 @@ const EARLY_STARTS_IN_GRAPHS: (i32, i32) = (12, 3);
 const INSTALL_DRIVER: &str = "install NVIDIA's driver, release 525 or later; in a container, run with `--gpus all`";
 
 /// An open GPU, and the way to compile for it.
+#[derive(Clone)]
 pub(super) struct Gpu {
     pub context: Arc<Context>,
     target: Target,

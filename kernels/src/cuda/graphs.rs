@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use baton_batch::{Batch, Chunk};
+use baton_batch::{Batch, Chunk, WeightsId};
 use baton_program::Op;
 
 use super::CudaOptions;
@@ -46,11 +46,21 @@ fn bucket(rows: usize, least_step: usize) -> usize {
     rows.next_multiple_of(least_step.max(rows.next_power_of_two() / 8))
 }
 
+/// All that a graph's launches depend on.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct GraphKey {
+    pub weights: WeightsId,
+    /// Which adapters the rows have is in the plan.
+    pub is_adapted: bool,
+    mode: GraphMode,
+    rows: usize,
+    piece: usize,
+}
+
 pub(super) struct Graphs {
     /// Capture has a stream to itself, so the one that runs steps is never in a state in which waiting is an error.
     recorder: Stream,
-    /// The graphs, by mode, rows and piece.
-    captured: HashMap<(GraphMode, usize, usize), Graph>,
+    captured: HashMap<GraphKey, Graph>,
 }
 
 impl Graphs {
@@ -66,7 +76,8 @@ impl Graphs {
         if mode == GraphMode::Eager || operations.is_empty() {
             return pass.run(operations);
         }
-        let key = (mode, pass.rows, piece);
+        let key =
+            GraphKey { weights: pass.weights_id, is_adapted: pass.adapters.is_some(), mode, rows: pass.rows, piece };
         if let Some(graph) = self.captured.get(&key) {
             return pass.stream.replay(graph);
         }
@@ -79,10 +90,10 @@ impl Graphs {
         Ok(())
     }
 
-    /// Drops the graphs. Call it when the operations, or an address that they use, have changed. The driver keeps a
+    /// Drops the graphs that are stale, because the operations or an address that they use have changed. The driver keeps a
     /// graph until it has run.
-    pub fn forget(&mut self) {
-        self.captured.clear();
+    pub fn forget(&mut self, is_stale: impl Fn(&GraphKey) -> bool) {
+        self.captured.retain(|key, _| !is_stale(key));
     }
 }
 

@@ -44,6 +44,10 @@ impl KvGroup {
 
     pub fn token_bytes(&self) -> TokenBytes {
         let scales = match self.kv_type {
+            // Routes have no K and V. Whole tokens follow each other, as scales do.
+            _ if matches!(self.kind, CacheKind::Routes { .. }) => {
+                return TokenBytes { row: 0, scales: self.layout.body_bytes() / self.layout.page_tokens };
+            }
             KvType::Bf16 => return TokenBytes::unscaled(&self.layout),
             _ if self.holds_kv() => 2 * self.head_dim.div_ceil(SCALE_BLOCK),
             _ => (2 * self.head_dim).div_ceil(SCALE_BLOCK),

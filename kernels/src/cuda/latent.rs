@@ -4,11 +4,11 @@ use baton_batch::Batch;
 use baton_program::{CacheGroup, CacheKind, HeadLinear, KeyShape, Op, Program};
 
 use super::compiler::{Source, files};
-use super::driver::{Context, DeviceMemory, Kernel, Result, Stream};
+use super::driver::{Context, DeviceMemory, Kernel, Result};
 use super::gpu::Gpu;
 use super::group::type_define;
 use super::plan::{NONE, Plan, Section};
-use super::weights::{Matrix, ROW_MULTIPLE};
+use super::weights::ROW_MULTIPLE;
 use crate::{BackendError, Capacity};
 
 /// Threads in a block of every kernel but `select_tokens`, and in one of that.
@@ -113,20 +113,12 @@ pub(super) enum Readers {
 pub(super) struct Latent {
     pub rotate_heads: Kernel,
     pub head_linear: Kernel,
-    /// The address of each of the program's matrices.
-    pub matrices: DeviceMemory,
     /// For each cache group of latents or of an indexer's keys, the kernel that stores them and those that read them.
     pub groups: Vec<Option<(Kernel, Readers)>>,
 }
 
 impl Latent {
-    pub fn new(
-        gpu: &Gpu,
-        stream: &Stream,
-        program: &Program,
-        matrices: &[Matrix],
-        capacity: Capacity,
-    ) -> Result<Option<Self>> {
+    pub fn new(gpu: &Gpu, program: &Program, capacity: Capacity) -> Result<Option<Self>> {
         let sources = sources(program, capacity.page_tokens);
         let mut modules = gpu.load_all_for_pass(&sources)?;
         let Some(heads) = modules.pop() else { return Ok(None) };
@@ -157,13 +149,10 @@ impl Latent {
             };
             Ok(Some((kernel(c"store_key")?, readers)))
         };
-        let addresses = matrices.iter().map(|matrix| matrix.memory.address().0);
         Ok(Some(Self {
             groups: program.caches.iter().map(load).collect::<Result<_>>()?,
             rotate_heads: heads.kernel(c"rotate_heads", THREADS, 0)?,
             head_linear: heads.kernel(c"head_linear", THREADS, 0)?,
-            matrices: stream
-                .constant(addresses.flat_map(|address| [address as u32, (address >> 32) as u32]), "the weights")?,
         }))
     }
 

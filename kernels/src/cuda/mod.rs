@@ -6,6 +6,7 @@
 //!   products.
 //! - Ranks only copy values to each other, through NCCL, so a split changes no bit in that mode.
 
+mod adapters;
 mod arena;
 mod attention;
 mod bare_pool;
@@ -22,6 +23,7 @@ mod group;
 mod latent;
 mod library;
 mod limits;
+mod loader;
 mod matmul;
 mod moe;
 mod nccl;
@@ -29,21 +31,24 @@ mod nvrtc;
 mod packing;
 mod pages;
 mod pass;
+mod pieces;
 mod plan;
 mod program;
 mod ranks;
 mod regions;
+mod resident;
 mod sample;
 mod staging;
 mod steps;
 mod stream_pool;
 mod streams;
 mod tiles;
+mod weight_set;
 mod weights;
 
 use std::sync::Arc;
 
-use baton_batch::Batch;
+use baton_batch::{AdapterId, Batch, WeightsId};
 use baton_hicache::{KvMemory, PerGroup};
 use baton_program::{BufferId, Program, Quantization, WeightSource};
 
@@ -52,13 +57,16 @@ use self::compiler::Target;
 use self::driver::Stream;
 use self::gpu::Gpu;
 pub use self::gpu::absence;
+use self::graphs::GraphKey;
 use self::group::KvGroup;
+use self::loader::DeviceLoader;
 use self::nccl::Nccl;
 use self::packing::Packing;
 use self::program::DeviceProgram;
 use self::ranks::NcclCollectives;
-use self::steps::Steps;
-use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, ProcessGroup, StepDone};
+use self::steps::{DeviceModel, Steps};
+use crate::loader::Installed;
+use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, Loader, Prepared, ProcessGroup, StepDone};
 
 /// Raised by any change to the kernels that changes a bit of their results, or the order of the values in a tile.
 const NUMERICS_VERSION: u32 = 2;
@@ -121,7 +129,7 @@ pub fn compile(
     limits::check(program, capacity)?;
     let groups = Vec::from_iter(program.caches.iter().map(|group| KvGroup::new(group, capacity.page_tokens, 0)));
     let kv_groups = || group::distinct(&groups).filter(|group| group.holds_kv());
-    [program::source(), sample::source(program.vocab.width())]
+    [program::source(), adapters::source(), sample::source(program.vocab.width())]
         .into_iter()
         .chain(matmul::sources(generation))
         .chain(streams::source(program))
@@ -146,7 +154,8 @@ pub struct Cuda {
     /// Set once the arenas exist. It is dropped first, so that the steps in flight, and the graphs, end before anything
     /// that they use.
     steps: Option<Steps>,
-    loaded: DeviceProgram,
+    model: DeviceModel,
+    loader: Arc<DeviceLoader>,
     stream: Stream,
     gpu: Gpu,
     options: CudaOptions,
@@ -168,8 +177,11 @@ impl Cuda {
             Nccl::get()?;
         }
         let stream = Stream::new(&gpu.context, false)?;
-        let loaded = DeviceProgram::load(&gpu, &stream, program, weights, capacity, options.deterministic)?;
-        Ok(Self { steps: None, loaded, stream, gpu, options })
+        let loaded = DeviceProgram::load(&gpu, &stream, program, capacity, options.deterministic)?;
+        let kernels = (loaded.matmul.matrix_kernels(&gpu), capacity.max_rows);
+        let (loader, first) = DeviceLoader::new(&gpu, &stream, &loaded.program, weights, kernels)?;
+        let model = DeviceModel { loaded, weights: Installed::first(first), adapters: Installed::none() };
+        Ok(Self { steps: None, model, loader: Arc::new(loader), stream, gpu, options })
     }
 
     /// The GPU's free and total bytes. Beside the arenas, attention's workspace, staging and graphs are yet to come out
@@ -185,7 +197,13 @@ impl Cuda {
 
     /// The first `rows` rows of the last slab of logits. Each is padded to a multiple of 8.
     pub fn read_logits(&self, rows: usize) -> Result<Vec<f32>, BackendError> {
-        self.read(self.loaded.buffers.logits, rows)
+        self.read(self.model.loaded.buffers.logits, rows)
+    }
+
+    fn forget_graphs(&mut self, is_stale: impl Fn(&GraphKey) -> bool) {
+        if let Some(steps) = &mut self.steps {
+            steps.graphs.forget(is_stale);
+        }
     }
 
     /// The stream, ready for the calling thread.
@@ -202,24 +220,29 @@ impl Backend for Cuda {
 
     fn describe(&self) -> String {
         let attention = self.steps.as_ref().map(|steps| format!(", {} attention", steps.attention.describe()));
-        format!("{}, {} matmuls{}", self.gpu.description, self.loaded.matmul.describe(), attention.unwrap_or_default())
+        format!(
+            "{}, {} matmuls{}",
+            self.gpu.description,
+            self.model.loaded.matmul.describe(),
+            attention.unwrap_or_default()
+        )
     }
 
     fn weight_bytes(&self) -> usize {
-        self.loaded.matrices.iter().map(|matrix| matrix.memory.bytes).sum()
+        self.model.weights.iter().map(|set| set.matrix_bytes()).sum()
     }
 
     fn allocate_kv(&mut self, pages: &[usize]) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
-        let DeviceProgram { program, capacity, .. } = &self.loaded;
+        let DeviceProgram { program, capacity, .. } = &self.model.loaded;
         assert!(self.steps.is_none() && pages.len() == program.caches.len(), "each group gets one arena");
         let group = |(group, &pages)| KvGroup::new(group, capacity.page_tokens, pages);
         let groups: Vec<_> = program.caches.iter().zip(pages).map(group).collect();
-        let steps = Steps::new(&self.gpu, self.bound()?, &self.loaded, &groups, self.options)?;
+        let steps = Steps::new(&self.gpu, self.bound()?, &self.model.loaded, &groups, self.options)?;
         Ok(self.steps.insert(steps).pages.memories())
     }
 
     fn join(&mut self, ranks: ProcessGroup) -> Result<(), BackendError> {
-        let Capacity { max_rows, max_chunks, max_context, .. } = self.loaded.capacity;
+        let Capacity { max_rows, max_chunks, max_context, .. } = self.model.loaded.capacity;
         let CudaOptions { decode_graphs, prefill_graphs, .. } = self.options;
         let settings = format!(
             "{}, decode graphs {decode_graphs}, prefill graphs {prefill_graphs}, {max_rows} tokens and {max_chunks} \
@@ -227,46 +250,52 @@ impl Backend for Cuda {
             self.numerics()
         );
         let steps = self.steps.as_ref().expect("the arenas are allocated before a rank joins");
-        self.loaded.collectives =
+        self.model.loaded.collectives =
             Some(NcclCollectives::join(self.bound()?, &ranks, &settings, &steps.completion.aborter)?);
         Ok(())
     }
 
-    fn loader(&self) -> Arc<dyn crate::Loader> {
-        Arc::new(crate::loader::NoLoader)
+    fn loader(&self) -> Arc<dyn Loader> {
+        self.loader.clone()
     }
 
-    fn install_weights(&mut self, _: baton_batch::WeightsId, _: crate::Prepared) -> Result<(), BackendError> {
-        Err(crate::loader::cannot_load())
+    fn install_weights(&mut self, id: WeightsId, weights: Prepared) -> Result<(), BackendError> {
+        resident::install(&mut self.model.weights, &self.stream, id, weights)
     }
 
-    fn install_adapter(&mut self, _: baton_batch::AdapterId, _: crate::Prepared) -> Result<(), BackendError> {
-        Err(crate::loader::cannot_load())
+    fn install_adapter(&mut self, id: AdapterId, adapter: Prepared) -> Result<(), BackendError> {
+        resident::install(&mut self.model.adapters, &self.stream, id, adapter)
     }
 
-    fn remove_weights(&mut self, _: baton_batch::WeightsId) -> Option<crate::Prepared> {
-        None
+    fn remove_weights(&mut self, id: WeightsId) -> Option<Prepared> {
+        self.forget_graphs(|graph| graph.weights == id);
+        resident::remove(&mut self.model.weights, &self.stream, id)
     }
 
-    fn remove_adapter(&mut self, _: baton_batch::AdapterId) -> Option<crate::Prepared> {
-        None
+    fn remove_adapter(&mut self, id: AdapterId) -> Option<Prepared> {
+        let removed = resident::remove(&mut self.model.adapters, &self.stream, id);
+        // Graphs hold no adapter's address, but they do hold that of the workspace, which goes with the last adapter.
+        if self.model.adapters.iter().next().is_none() {
+            self.forget_graphs(|graph| graph.is_adapted);
+        }
+        removed
     }
 
     fn select_ops(&mut self, indices: &[usize]) {
         let steps = self.steps.as_mut().expect("the arenas are allocated before operations are selected");
-        steps.set_ops(indices.iter().map(|&index| self.loaded.program.ops[index].clone()).collect());
+        steps.set_ops(indices.iter().map(|&index| self.model.loaded.program.ops[index].clone()).collect());
     }
 
     fn read(&self, buffer: BufferId, rows: usize) -> Result<Vec<f32>, BackendError> {
-        self.loaded.buffers.read(self.bound()?, buffer, rows)
+        self.model.loaded.buffers.read(self.bound()?, buffer, rows)
     }
 
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<(), BackendError> {
-        self.loaded.buffers.write(self.bound()?, buffer, values)
+        self.model.loaded.buffers.write(self.bound()?, buffer, values)
     }
 
     fn step(&mut self, batch: &Batch, progress: LayersDone, done: StepDone) {
         let steps = self.steps.as_mut().expect("the arenas are allocated before the first step");
-        steps.step(&self.loaded, &self.stream, batch, progress, done);
+        steps.step(&self.model, &self.stream, batch, progress, done);
     }
 }

@@ -9,6 +9,7 @@ use super::driver::{Address, DeviceMemory, Kernel, Parameter, Result, Stream};
 use super::gpu::Gpu;
 use super::matmul::{Epilogue, Gating, Gemm, Job, Quantized, Tiling};
 use super::nccl::Communicator;
+use super::pages::KvLayer;
 use super::weights::{Matrix, ROW_MULTIPLE};
 
 const THREADS: usize = 256;
@@ -43,9 +44,29 @@ struct Router {
     sizes: [u32; 4],
     flags: [u32; 3],
     scale: f32,
+    store: RouteTiles,
 }
 
 impl Parameter for Router {}
+
+/// Where a router caches its choices, as in experts.cu.
+#[repr(C)]
+pub(super) struct RouteTiles {
+    plan: Address,
+    first_tile: Address,
+    /// The group, the bytes and the tokens of a page, and the ids that a token has room for.
+    sizes: [u32; 4],
+}
+
+impl RouteTiles {
+    pub const NONE: Self = Self { plan: Address::NULL, first_tile: Address::NULL, sizes: [0; 4] };
+
+    pub fn new(plan: Address, layer: &KvLayer<'_>) -> Self {
+        let (layout, ids) = (&layer.group.layout, layer.group.token_bytes().scales / size_of::<u16>());
+        let sizes = [layer.index, layout.page_bytes(), layout.page_tokens, ids].map(|x| x as u32);
+        Self { plan, first_tile: layer.address(), sizes }
+    }
+}
 
 /// As in experts.cu.
 #[repr(C)]
@@ -73,6 +94,7 @@ pub(super) struct Operands<'a> {
     pub rows: usize,
     /// All of the program's.
     pub matrices: &'a [Matrix],
+    pub tables: &'a ExpertTables,
     pub quantized: &'a Quantized,
 }
 
@@ -91,12 +113,27 @@ impl Table {
             if tables.iter().any(|table| packing(table.example) == packing(example)) {
                 continue;
             }
-            let address =
-                |&id: &MatrixId| if packing(id) == packing(example) { matrices[id.0].memory.address().0 } else { 0 };
-            let words = ids.iter().map(address).flat_map(|address| [address as u32, (address >> 32) as u32]);
-            tables.push(Self { example, addresses: stream.constant(words, "the weights")? });
+            let address = |&id: &MatrixId| {
+                if packing(id) == packing(example) { matrices[id.0].memory.address() } else { Address::NULL }
+            };
+            tables.push(Self { example, addresses: stream.addresses(ids.iter().map(address))? });
         }
         Ok(tables)
+    }
+}
+
+/// Where one set of weights has its experts, by the first expert's gate and up matrix, and by its down matrix.
+pub(super) struct ExpertTables(HashMap<usize, Vec<Table>>);
+
+impl ExpertTables {
+    pub fn new(stream: &Stream, program: &Program, matrices: &[Matrix]) -> Result<Self> {
+        let mut tables = HashMap::new();
+        for op in mixtures(program).filter(|op| !op.matrices.is_empty()) {
+            for ids in [0, 1].map(|which| Vec::from_iter(op.matrices.iter().map(|ids| ids[which]))) {
+                tables.insert(ids[0].0, Table::for_each_format(stream, &ids, matrices)?);
+            }
+        }
+        Ok(Self(tables))
     }
 }
 
@@ -114,19 +151,11 @@ pub(super) struct Moe {
     /// By slot: bf16 activations, and f32 results.
     activated: DeviceMemory,
     results: DeviceMemory,
-    /// By the first expert's gate and up matrix, and by its down matrix.
-    tables: HashMap<usize, Vec<Table>>,
 }
 
 impl Moe {
     /// `None` for a program that has no experts.
-    pub fn new(
-        gpu: &Gpu,
-        stream: &Stream,
-        program: &Program,
-        matrices: &[Matrix],
-        max_rows: usize,
-    ) -> Result<Option<Self>> {
+    pub fn new(gpu: &Gpu, program: &Program, max_rows: usize) -> Result<Option<Self>> {
         let mixtures: Vec<_> = mixtures(program).collect();
         let most = |size: &dyn Fn(&Experts) -> usize| mixtures.iter().map(|op| size(op)).max().unwrap_or(0);
         if mixtures.is_empty() {
@@ -134,12 +163,6 @@ impl Moe {
         }
         let module = gpu.load_for_pass(&source())?;
         let allocate = |bytes| DeviceMemory::new(&gpu.context, bytes, "the experts' activations");
-        let mut tables = HashMap::new();
-        for op in mixtures.iter().filter(|op| !op.matrices.is_empty()) {
-            for ids in [0, 1].map(|which| Vec::from_iter(op.matrices.iter().map(|ids| ids[which]))) {
-                tables.insert(ids[0].0, Table::for_each_format(stream, &ids, matrices)?);
-            }
-        }
         Ok(Some(Self {
             route: module.kernel(c"route", 32, 0)?,
             sort: module.kernel(c"sort_slots", THREADS, 0)?,
@@ -151,7 +174,6 @@ impl Moe {
             tiles: allocate(TILE_BYTES * most(&|op| most_tiles(op, max_rows, &TILINGS[0])))?,
             activated: allocate(2 * max_rows * most(&|op| op.top_k * op.intermediate))?,
             results: allocate(4 * max_rows * most(&|op| op.top_k * program.width(op.output)))?,
-            tables,
         }))
     }
 
@@ -162,6 +184,7 @@ impl Moe {
         op: &Route,
         vector: impl Fn(Option<VectorId>) -> Address,
         routes: Address,
+        store: RouteTiles,
         rows: usize,
     ) -> Result<()> {
         let router = Router {
@@ -174,6 +197,7 @@ impl Moe {
             sizes: [op.experts, op.top_k, op.groups, op.kept_groups].map(|x| x as u32),
             flags: [op.scoring == Scoring::Sigmoid, op.renormalize, op.has_shared_gate].map(u32::from),
             scale: op.scale,
+            store,
         };
         self.route.launch(stream, (rows, 1), [&router])
     }
@@ -184,7 +208,7 @@ impl Moe {
         stream: &Stream,
         program: &Program,
         op: &Experts,
-        Operands { input, routes, biases, shared, output, rows, matrices, quantized }: Operands<'_>,
+        Operands { input, routes, biases, shared, output, rows, matrices, tables, quantized }: Operands<'_>,
         stage: Option<&Communicator>,
     ) -> Result<()> {
         let (position, slots, hidden) = (program.split.position(), rows * op.top_k, program.width(op.output));
@@ -209,7 +233,7 @@ impl Moe {
             }
             let (output, biases) =
                 (to.address().plus(columns.start * value_bytes), if is_gated { biases[0] } else { Address::NULL });
-            let tables = op.matrices.first().map(|ids| &self.tables[&ids[usize::from(!is_gated)].0]);
+            let tables = op.matrices.first().map(|ids| &tables.0[&ids[usize::from(!is_gated)].0]);
             for Table { example, addresses } in tables.into_iter().flatten() {
                 let (matrix, matrices) = (&matrices[example.0], addresses.address());
                 if let Some(packing) = matrix.packing() {

@@ -90,8 +90,17 @@ impl Pages {
         self.arenas.iter().map(|arena| arena.clone() as Arc<dyn KvMemory>).collect()
     }
 
+    /// Fails while an arena is released.
+    pub fn require_memory(&self) -> Result<()> {
+        self.arenas.iter().try_for_each(|arena| arena.require_memory())
+    }
+
     pub fn layer_count(&self) -> usize {
-        self.groups.iter().map(|group| group.layout.layers.len()).sum()
+        self.groups
+            .iter()
+            .filter(|group| !matches!(group.kind, CacheKind::Routes { .. }))
+            .map(|group| group.layout.layers.len())
+            .sum()
     }
 
     /// The model's layer `layer`, which is in group `index`.

@@ -1,22 +1,24 @@
 //! Launches the kernels of each operation.
 
 mod latent;
+mod linear;
 
-use baton_program::{
-    Activation, BufferId, Combine, Delta, Dtype, Experts, MatrixId, Norm, Op, RopeId, Route, VectorId,
-};
+use baton_batch::WeightsId;
+use baton_program::{BufferId, Combine, Delta, Experts, MatrixId, Norm, Op, RopeId, Route, VectorId};
 
+use super::adapters::StepAdapters;
 use super::attention::{Attention, Operands};
 use super::delta_rule::Recurrence;
 use super::driver::{Address, Result, Stream};
-use super::matmul::{Epilogue, Gating, Gemm};
-use super::moe::{self, Moe};
+use super::matmul::{Epilogue, Gemm};
+use super::moe::{self, Moe, RouteTiles};
 use super::pages::{Pages, Qkv};
 use super::plan::{Plan, Section};
 use super::program::{DeviceProgram, ROW_THREADS};
 use super::ranks::{AllGatherer, NcclCollectives};
 use super::sample;
 use super::streams::StreamKernels;
+use super::weight_set::WeightSet;
 use super::weights::ROW_MULTIPLE;
 
 /// Which steps a pass's launches must suit.
@@ -31,6 +33,10 @@ pub(super) enum LaunchScope<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {
     pub loaded: &'a DeviceProgram,
+    pub weights_id: WeightsId,
+    pub weights: &'a WeightSet,
+    /// Set if any chunk of the step has an adapter.
+    pub adapters: Option<StepAdapters<'a>>,
     pub pages: &'a Pages,
     pub attention: &'a Attention,
     pub recurrences: &'a [Option<Recurrence>],
@@ -65,9 +71,9 @@ impl Pass<'_> {
                     [&from, &pitch, &count, &weight, &epsilon, &first, &kept, &to, &output_pitch],
                 )
             }
-            Op::Linear { input, matrix, output } => self.multiply(input, matrix, output, rows, None),
+            Op::Linear { input, matrix, output } => self.linear(matrix, &self.gemm(input, matrix, output)),
             Op::GatedLinear { input, matrix, activation, output } => {
-                self.gated_linear(input, matrix, activation, output)
+                self.gated_linear(matrix, self.gemm(input, matrix, output), activation)
             }
             Op::Route(ref op) => self.route(op),
             Op::Experts(ref op) => self.experts(op),
@@ -122,7 +128,7 @@ impl Pass<'_> {
                 let (kernel, layer) = (self.recurrences[op.group].as_ref(), self.pages.layer(op.group, op.layer));
                 kernel.expect("the program was checked").launch(
                     stream,
-                    self.loaded,
+                    (self.loaded, &self.weights.vectors),
                     op,
                     &layer,
                     (self.plan, rows),
@@ -130,7 +136,7 @@ impl Pass<'_> {
                 )
             }
             Op::ReadStreams(ref op) => {
-                self.streams().read(stream, op, &self.loaded.buffers, &self.loaded.vectors, rows)
+                self.streams().read(stream, op, &self.loaded.buffers, &self.weights.vectors, rows)
             }
             Op::WriteStreams(ref op) => self.streams().write(stream, op, &self.loaded.buffers, rows),
             Op::Gather(buffer) => self.all_gather(buffer, rows),
@@ -174,7 +180,7 @@ impl Pass<'_> {
 
     /// The vector's address, or null if there is none.
     fn vector(&self, vector: Option<VectorId>) -> Address {
-        vector.map_or(Address::NULL, |vector| self.loaded.vectors[vector.0].address())
+        vector.map_or(Address::NULL, |vector| self.weights.vectors[vector.0].address())
     }
 
     /// A norm's weights, which are null if there is none, and its epsilon.
@@ -222,8 +228,9 @@ impl Pass<'_> {
     }
 
     fn embed(&self, table: MatrixId, scale: f32, output: BufferId) -> Result<()> {
-        let DeviceProgram { program, matrices, matmul, results, embed, .. } = self.loaded;
-        let embed = matrices[table.0].packing().map_or(embed, |packing| &matmul.quantized.of(packing).embed);
+        let DeviceProgram { program, results, embed, .. } = self.loaded;
+        let WeightSet { matrices, kernels, .. } = self.weights;
+        let embed = matrices[table.0].packing().map_or(embed, |packing| &kernels.quantized.of(packing).embed);
         let (own, table, address) = (program.own_vocab(), matrices[table.0].memory.address(), self.address(output));
         let [first, tokens, width] = [own.start, own.len(), program.width(output)].map(|x| x as u32);
         embed.launch(
@@ -238,44 +245,17 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// With an `activation`, the product applies it to its gates.
-    fn multiply(
-        &self,
-        input: BufferId,
-        matrix: MatrixId,
-        output: BufferId,
-        rows: usize,
-        activation: Option<Activation>,
-    ) -> Result<()> {
-        let plain = if self.loaded.buffers.dtype(output) == Dtype::F32 { Epilogue::F32 } else { Epilogue::Bf16 };
-        let (matrix, epilogue) = (&self.loaded.matrices[matrix.0], activation.map_or(plain, Epilogue::Gated));
-        let (input, output) = (self.address(input), self.output(output));
-        self.loaded.matmul.multiply(self.stream, &Gemm { matrix, rows, input, output, epilogue })
-    }
-
-    fn gated_linear(&self, input: BufferId, matrix: MatrixId, activation: Activation, output: BufferId) -> Result<()> {
-        let can_gate = self.loaded.matmul.can_gate(&self.loaded.matrices[matrix.0], self.rows, activation);
-        let Some(gate_up) = self.loaded.buffers.gate_up.filter(|_| !can_gate) else {
-            return self.multiply(input, matrix, output, self.rows, Some(activation));
-        };
-        self.multiply(input, matrix, gate_up, self.rows, None)?;
-        let width = self.loaded.program.own_columns(output).len();
-        let grid = (self.rows, width.div_ceil(ROW_MULTIPLE * ROW_THREADS));
-        let (from, to) = (self.address(gate_up), self.output(output));
-        self.loaded.activate.launch(self.stream, grid, [&from, &to, &(width as u32), &Gating::from(activation)])
-    }
-
     fn moe(&self) -> &Moe {
         self.loaded.moe.as_ref().expect("a program that routes has experts")
     }
 
     fn route(&self, op: &Route) -> Result<()> {
         let (matrix, input, output) =
-            (&self.loaded.matrices[op.router.0], self.address(op.input), self.moe().logits.address());
-        self.loaded
-            .matmul
-            .multiply(self.stream, &Gemm { matrix, rows: self.rows, input, output, epilogue: Epilogue::F32 })?;
-        self.moe().route(self.stream, op, |vector| self.vector(vector), self.address(op.output), self.rows)
+            (&self.weights.matrices[op.router.0], self.address(op.input), self.moe().logits.address());
+        self.multiply(&Gemm { matrix, rows: self.rows, input, output, epilogue: Epilogue::F32 })?;
+        let store =
+            op.store.map_or(RouteTiles::NONE, |it| RouteTiles::new(self.plan, &self.pages.layer(it.group, it.layer)));
+        self.moe().route(self.stream, op, |vector| self.vector(vector), self.address(op.output), store, self.rows)
     }
 
     fn experts(&self, op: &Experts) -> Result<()> {
@@ -286,8 +266,9 @@ impl Pass<'_> {
             shared: op.shared.map_or(Address::NULL, |shared| self.address(shared)),
             output: self.output(op.output),
             rows: self.rows,
-            matrices: &self.loaded.matrices,
-            quantized: &self.loaded.matmul.quantized,
+            matrices: &self.weights.matrices,
+            tables: &self.weights.experts,
+            quantized: &self.weights.kernels.quantized,
         };
         let stage = (self.loaded.program.split.tp > 1).then(|| self.collectives().stage());
         self.moe().run(self.stream, &self.loaded.program, op, operands, stage)
@@ -302,7 +283,7 @@ impl Pass<'_> {
         for first in (0..requests).step_by(slab_rows) {
             let (rows, first) = (slab_rows.min(requests - first), first as u32);
             gather_logits_rows.launch(self.stream, (rows, 1), [&plan, &section, &words, &first, &from, &to, &width])?;
-            self.multiply(buffers.head_input, head, buffers.logits, rows, None)?;
+            self.multiply(&Gemm { rows, ..self.gemm(buffers.head_input, head, buffers.logits) })?;
             self.all_gather(buffers.logits, rows)?;
             if let Some(cap) = soft_cap {
                 let vocab = buffers.width(buffers.logits);

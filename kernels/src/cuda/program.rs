@@ -1,6 +1,6 @@
-//! A program on the device: its weights, its buffers, and every kernel that does not touch the KV cache.
+//! A program on the device: its buffers, and every kernel that does not touch the KV cache.
 
-use baton_program::{Program, WeightSource};
+use baton_program::Program;
 
 use super::buffers::Buffers;
 use super::compiler::{Source, files};
@@ -10,10 +10,8 @@ use super::latent::Latent;
 use super::matmul::Matmul;
 use super::moe::Moe;
 use super::ranks::{AllGatherer, NcclCollectives};
-use super::regions::Regions;
 use super::sample;
 use super::streams::StreamKernels;
-use super::weights::Matrix;
 use crate::Capacity;
 
 /// Threads in a block of any kernel of rows.cu.
@@ -24,13 +22,11 @@ pub(super) fn source() -> Source {
     Source { name: "rows", text, defines: Vec::new() }
 }
 
-/// All that a pass needs apart from the KV cache.
+/// All that a pass needs apart from the weights and the KV cache.
 pub(super) struct DeviceProgram {
     pub program: Program,
     pub capacity: Capacity,
-    pub matrices: Vec<Matrix>,
-    /// The program's vectors, and its RoPEs' frequencies, as f32.
-    pub vectors: Vec<DeviceMemory>,
+    /// The frequencies of the program's RoPEs, as f32.
     pub ropes: Vec<DeviceMemory>,
     pub buffers: Buffers,
     /// The scored tokens of the last step that had logits requests.
@@ -58,25 +54,11 @@ pub(super) struct DeviceProgram {
 }
 
 impl DeviceProgram {
-    pub fn load(
-        gpu: &Gpu,
-        stream: &Stream,
-        program: Program,
-        weights: &dyn WeightSource,
-        capacity: Capacity,
-        deterministic: bool,
-    ) -> Result<Self> {
-        let (mut matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
+    pub fn load(gpu: &Gpu, stream: &Stream, program: Program, capacity: Capacity, deterministic: bool) -> Result<Self> {
+        let (matmul, rows) = (Matmul::new(gpu, stream, deterministic)?, gpu.load_for_pass(&source())?);
         let row_kernel = |name| rows.kernel(name, ROW_THREADS, 0);
-        let mut regions = Regions::default();
-        let matrices =
-            program.load_matrices(weights, |spec, parts| Matrix::load(stream, &mut regions, parts, spec.is_gated))?;
-        matmul.prepare(gpu, &program, &matrices, capacity.max_rows)?;
-        let (buffers, tp) = (Buffers::new(stream, &program, &matrices, capacity.max_rows, &matmul)?, program.split.tp);
+        let (buffers, tp) = (Buffers::new(stream, &program, capacity.max_rows)?, program.split.tp);
         let gatherer = (tp > 1).then(|| AllGatherer::new(stream, &buffers, tp, row_kernel(c"interleave")?));
-        let upload = |vectors: &[Vec<f32>]| -> Result<Vec<_>> {
-            vectors.iter().map(|values| stream.constant(values.iter().map(|x| x.to_bits()), "the weights")).collect()
-        };
         let vocab = program.vocab.width();
         Ok(Self {
             buffers,
@@ -98,11 +80,9 @@ impl DeviceProgram {
                 sample::threads(vocab),
                 0,
             )?,
-            latent: Latent::new(gpu, stream, &program, &matrices, capacity)?,
-            moe: Moe::new(gpu, stream, &program, &matrices, capacity.max_rows)?,
-            matrices,
-            vectors: upload(&program.load_vectors(weights)?)?,
-            ropes: upload(&Vec::from_iter(program.ropes.iter().map(|rope| rope.frequencies.clone())))?,
+            latent: Latent::new(gpu, &program, capacity)?,
+            moe: Moe::new(gpu, &program, capacity.max_rows)?,
+            ropes: stream.vectors(program.ropes.iter().map(|rope| &rope.frequencies))?,
             program,
             capacity,
         })

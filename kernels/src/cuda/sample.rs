@@ -1,9 +1,9 @@
 //! The host's side of the sampler in sample.cu: what a step's logits requests ask for, and what comes back.
 //!
-//! Results are (token, logprob) pairs: one for each logits request, then the top logprobs (alternatives) of each
-//! request that has any.
+//! Results are (token, logprob) pairs: one for each logits request, then the extras of each request. Those are its
+//! top logprobs (alternatives), and then the logprobs of the tokens that it asks for by id, two to a pair.
 
-use baton_batch::{Batch, NextToken, SamplingParams};
+use baton_batch::{Batch, LogitsRequest, MAX_ASKED_TOKENS, NextToken, SamplingParams};
 use baton_request::{Logprob, MAX_TOP_LOGPROBS, Scored};
 
 use super::compiler::Source;
@@ -31,30 +31,50 @@ pub(super) fn source(vocab: usize) -> Source {
 
 /// The most that a step's results can take.
 pub(super) fn most_result_bytes(max_rows: usize) -> usize {
-    max_rows * (1 + MAX_TOP_LOGPROBS as usize) * PAIR_BYTES
+    max_rows * (1 + MAX_TOP_LOGPROBS as usize + MAX_ASKED_TOKENS / 2) * PAIR_BYTES
 }
 
-/// For each logits request of a step, how many alternatives it has, if it has a logprob.
+/// What a logits request gets beside its own token's logprob.
+#[derive(Clone, Copy)]
+struct Extras {
+    alternatives: usize,
+    asked: usize,
+}
+
+impl Extras {
+    fn of(request: &LogitsRequest, vocab: usize) -> Option<Self> {
+        let alternatives = vocab.min(request.logprobs?.min(MAX_TOP_LOGPROBS) as usize);
+        Some(Self { alternatives, asked: request.token_ids.as_ref().map_or(0, |ids| ids.len()) })
+    }
+
+    fn pairs(self) -> usize {
+        self.alternatives + self.asked.div_ceil(2)
+    }
+}
+
+/// The extras of each logits request of a step, if it has a logprob.
 #[derive(Default)]
-pub(super) struct ResultLayout(Vec<Option<u32>>);
+pub(super) struct ResultLayout(Vec<Option<Extras>>);
 
 /// Adds the logits requests of `batch` to its plan.
 pub(super) fn plan(plan: &mut Plan, batch: &Batch, vocab: usize) -> ResultLayout {
-    let most = MAX_TOP_LOGPROBS.min(vocab as u32);
-    let top_counts: Vec<_> =
-        batch.logits_requests().map(|request| request.logprobs.map(|count| count.min(most))).collect();
-    let mut records: Vec<[u32; RECORD_WORDS]> = Vec::with_capacity(top_counts.len());
-    let mut top = top_counts.len() as u32;
+    let extras = Vec::from_iter(batch.logits_requests().map(|request| Extras::of(request, vocab)));
+    let mut records: Vec<[u32; RECORD_WORDS]> = Vec::with_capacity(extras.len());
+    let mut top = extras.len() as u32;
+    // The rows of a prompt all ask for the same tokens, so the plan has those once.
+    let (mut asked, mut asked_place): (&[u32], _) = (&[], 0);
     for (index, chunk) in batch.chunks.iter().enumerate() {
         for request in &chunk.logits_requests {
-            let alternatives = top_counts[records.len()];
+            let own = extras[records.len()];
             let mut record = [0; RECORD_WORDS];
-            record[..4].copy_from_slice(&[
-                plan.qo_indptr[index] + request.row,
-                NONE,
-                alternatives.unwrap_or(NONE),
-                top,
-            ]);
+            let alternatives = own.map_or(NONE, |own| own.alternatives as u32);
+            record[..4].copy_from_slice(&[plan.qo_indptr[index] + request.row, NONE, alternatives, top]);
+            if let Some(ids) = own.and(request.token_ids.as_deref()) {
+                if ids != asked {
+                    (asked, asked_place) = (ids, plan.append(ids.iter().copied()));
+                }
+                record[14..].copy_from_slice(&[asked_place, ids.len() as u32]);
+            }
             let mut sample =
                 |params| record[4..14].copy_from_slice(&plan_params(plan, params, chunk.start + request.row));
             match &request.next_token {
@@ -62,12 +82,12 @@ pub(super) fn plan(plan: &mut Plan, batch: &Batch, vocab: usize) -> ResultLayout
                 NextToken::Sampled(params) => sample(params),
                 NextToken::Deferred(deferred) => sample(deferred.wait()),
             }
-            top += alternatives.unwrap_or(0);
+            top += own.map_or(0, Extras::pairs) as u32;
             records.push(record);
         }
     }
     plan.set(Section::Logits, &records);
-    ResultLayout(top_counts)
+    ResultLayout(extras)
 }
 
 fn plan_params(plan: &mut Plan, params: &SamplingParams, position: u32) -> [u32; 10] {
@@ -90,7 +110,7 @@ fn plan_params(plan: &mut Plan, params: &SamplingParams, position: u32) -> [u32;
 
 impl ResultLayout {
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|alternatives| 1 + alternatives.unwrap_or(0) as usize).sum::<usize>() * PAIR_BYTES
+        self.0.iter().map(|extras| 1 + extras.map_or(0, Extras::pairs)).sum::<usize>() * PAIR_BYTES
     }
 
     pub fn read(&self, results: &[u8]) -> Vec<Scored> {
@@ -98,13 +118,13 @@ impl ResultLayout {
             id: u32::from_le_bytes([a, b, c, d]),
             logprob: f32::from_le_bytes([e, f, g, h]),
         };
-        let (chosen, others) = results.as_chunks().0.split_at(self.0.len());
-        let mut others = others.iter().map(pair);
-        let scored = |(Logprob { id, logprob }, alternatives): (Logprob, &Option<u32>)| Scored {
-            id,
-            logprob: alternatives.map(|_| logprob),
-            top: others.by_ref().take(alternatives.unwrap_or(0) as usize).collect(),
-            asked: Vec::new(),
+        let (chosen, mut others) = results.as_chunks().0.split_at(self.0.len());
+        let scored = |(Logprob { id, logprob }, extras): (Logprob, &Option<Extras>)| {
+            let Some(extras) = extras else { return Scored { id, logprob: None, top: Vec::new(), asked: Vec::new() } };
+            let own = others.split_off(..extras.pairs()).expect("the results have this layout");
+            let (top, asked) = own.split_at(extras.alternatives);
+            let asked = asked.as_flattened().as_chunks().0[..extras.asked].iter().copied().map(f32::from_le_bytes);
+            Scored { id, logprob: Some(logprob), top: top.iter().map(pair).collect(), asked: asked.collect() }
         };
         chosen.iter().map(pair).zip(&self.0).map(scored).collect()
     }

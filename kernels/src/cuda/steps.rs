@@ -3,12 +3,13 @@
 //! A step with deferred sampling parameters has a second upload, of its logits requests alone. The host waits for the
 //! parameters while the device runs the rest.
 
-use baton_batch::Batch;
-use baton_program::{DeltaRule, LatentStore, Op};
+use baton_batch::{AdapterId, Batch, WeightsId};
+use baton_program::Op;
 
 use super::CudaOptions;
+use super::adapters::{self, AdapterKernels, DeviceAdapter, StepAdapters};
 use super::attention::Attention;
-use super::completion::{Completion, IssuedStep, ProgressEvents, StepSlot};
+use super::completion::{Completion, IssuedStep, StepSlot};
 use super::delta_rule::Recurrence;
 use super::driver::{DeviceMemory, PinnedMemory, Result, Stream};
 use super::gpu::Gpu;
@@ -16,22 +17,44 @@ use super::graphs::{GraphMode, Graphs};
 use super::group::KvGroup;
 use super::pages::Pages;
 use super::pass::{LaunchScope, Pass};
+use super::pieces::{TrailerWriter, run_in_pieces};
 use super::plan::Plan;
 use super::program::DeviceProgram;
+use super::resident::Resident;
 use super::sample::{self, ResultLayout};
+use super::weight_set::WeightSet;
 use super::{delta_rule, tiles};
 use crate::backend::wait_for_params;
-use crate::{LAYER_BLOCKS, LayersDone, StepDone};
+use crate::loader::Installed;
+use crate::{LayersDone, StepDone};
 
 /// The graphs that a decode step is replayed from: the first alone, or with deferred sampling parameters the other two.
 const FULL_PASS: usize = 0;
 const ALL_BUT_SAMPLING: usize = 1;
 const DEFERRED_SAMPLING: usize = 2;
 
+/// All that a step may run with.
+pub(super) struct DeviceModel {
+    pub loaded: DeviceProgram,
+    pub weights: Installed<WeightsId, Resident<WeightSet>>,
+    pub adapters: Installed<AdapterId, Resident<DeviceAdapter>>,
+}
+
+/// How one step is launched, and with what.
+#[derive(Clone, Copy)]
+struct Planned<'a> {
+    mode: GraphMode,
+    loaded: &'a DeviceProgram,
+    weights_id: WeightsId,
+    weights: &'a WeightSet,
+    /// If it has adapters: their kernels, and the place of their rows in the plan.
+    adapters: Option<(&'a AdapterKernels, usize)>,
+}
+
 pub(super) struct Steps {
     /// It is dropped first, so that the steps in flight end before anything that they use is freed.
     pub completion: Completion,
-    graphs: Graphs,
+    pub graphs: Graphs,
     options: CudaOptions,
     /// What a step runs: the program's operations, unless some were selected.
     ops: Vec<Op>,
@@ -85,21 +108,14 @@ impl Steps {
     }
 
     pub fn set_ops(&mut self, ops: Vec<Op>) {
-        self.graphs.forget();
+        self.graphs.forget(|_| true);
         self.ops = ops;
     }
 
-    pub fn step(
-        &mut self,
-        loaded: &DeviceProgram,
-        stream: &Stream,
-        batch: &Batch,
-        progress: LayersDone,
-        done: StepDone,
-    ) {
-        let planned = self.plan(batch, loaded);
+    pub fn step(&mut self, model: &DeviceModel, stream: &Stream, batch: &Batch, progress: LayersDone, done: StepDone) {
+        let planned = self.plan(batch, model);
         let mut slot = self.completion.slot();
-        let result_layout = planned.and_then(|mode| self.issue(loaded, stream, batch, mode, &mut slot));
+        let result_layout = planned.and_then(|planned| self.issue(planned, stream, batch, &mut slot));
         if result_layout.is_err() {
             // No event covers the copies that did start, and the slot is about to be used again.
             let _ = stream.wait();
@@ -108,33 +124,34 @@ impl Steps {
     }
 
     /// Plans all but the logits requests.
-    fn plan(
-        &mut self,
-        batch: &Batch,
-        DeviceProgram { program, capacity, latent, .. }: &DeviceProgram,
-    ) -> Result<GraphMode> {
+    fn plan<'a>(&mut self, batch: &Batch, model: &'a DeviceModel) -> Result<Planned<'a>> {
+        let DeviceProgram { program, capacity, latent, .. } = &model.loaded;
+        let (weights, adapters) = (model.weights.get(batch.weights)?, model.adapters.of_chunks(batch)?);
         let groups = &self.pages.groups;
+        self.pages.require_memory()?;
         capacity.validate(batch, program, groups.iter().map(|group| group.pages), self.last_sampled)?;
         // The first stage of several never sees the sampled tokens.
         self.last_sampled = if program.split.pp == 1 { batch.logits_requests().count() } else { 0 };
         let (mode, rows) = GraphMode::of(batch, capacity.max_rows, &self.options);
         self.plan.start(batch, rows, groups);
+        let kernels = adapters.iter().flatten().next().map(|adapter| &*adapter.kernels);
+        let adapters = kernels.map(|kernels| (kernels, adapters::plan(&mut self.plan, &adapters)));
         tiles::plan_trailer_writes(&mut self.plan, batch);
         latent.iter().for_each(|latent| latent.plan(&mut self.plan, batch, capacity.page_tokens));
         delta_rule::plan(&mut self.plan, batch, groups);
         let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
         self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
-        Ok(mode)
+        Ok(Planned { mode, loaded: &model.loaded, weights_id: batch.weights, weights, adapters })
     }
 
     fn issue(
         &mut self,
-        loaded: &DeviceProgram,
+        planned: Planned<'_>,
         stream: &Stream,
         batch: &Batch,
-        mode: GraphMode,
         slot: &mut StepSlot,
     ) -> Result<ResultLayout> {
+        let Planned { mode, loaded, .. } = planned;
         let (program, rows) = (&loaded.program, self.padded_rows());
         let wants_logits = program.split.next().is_none() && batch.logits_requests().next().is_some();
         let is_deferred = wants_logits && batch.deferred_params().next().is_some();
@@ -145,15 +162,10 @@ impl Steps {
         };
         stream.context.bind()?;
         self.upload(stream, &mut slot.plans[0])?;
-        self.launch(loaded, stream, mode, |graphs, pass, operations| {
+        self.launch(planned, stream, |graphs, pass, operations| {
             let (receive, own, send) = split_at_stage_ends(if rows > 0 { operations } else { &[] });
             let own = &own[..own.len() - usize::from(is_deferred)];
-            let mut trailers = TrailerWriter {
-                pass,
-                write_count: batch.trailer_writes.len(),
-                below: 0,
-                progress_events: &mut slot.progress_events,
-            };
+            let mut trailers = TrailerWriter::new(pass, batch.trailer_writes.len(), &mut slot.progress_events);
             pass.run(receive)?;
             if mode == GraphMode::Full {
                 graphs.run(&pass, mode, if is_deferred { ALL_BUT_SAMPLING } else { FULL_PASS }, own)?;
@@ -169,7 +181,7 @@ impl Steps {
             self.plan.start(batch, rows, &self.pages.groups);
             (result_layout, self.record_bytes) = (sample::plan(&mut self.plan, batch, program.vocab.width()), 0);
             self.upload(stream, &mut slot.plans[1])?;
-            self.launch(loaded, stream, mode, |graphs, pass, operations| {
+            self.launch(planned, stream, |graphs, pass, operations| {
                 let sampling = &operations[operations.len() - 1..];
                 if mode == GraphMode::Full {
                     graphs.run(&pass, mode, DEFERRED_SAMPLING, sampling)
@@ -192,15 +204,17 @@ impl Steps {
     /// Has `run` launch some of the model's operations, on the plan that was uploaded last.
     fn launch(
         &mut self,
-        loaded: &DeviceProgram,
+        Planned { mode, loaded, weights_id, weights, adapters }: Planned<'_>,
         stream: &Stream,
-        mode: GraphMode,
         run: impl FnOnce(&mut Graphs, Pass<'_>, &[Op]) -> Result<()>,
     ) -> Result<()> {
         let (plan, rows) = (self.device_plan.address(), self.padded_rows());
         let scope = if mode == GraphMode::Full { LaunchScope::AnyDecode } else { LaunchScope::Only(&self.plan) };
         let pass = Pass {
             loaded,
+            weights_id,
+            weights,
+            adapters: adapters.map(|(kernels, at)| StepAdapters { kernels, tiles: plan.plus(at), rows }),
             pages: &self.pages,
             attention: &self.attention,
             recurrences: &self.recurrences,
@@ -222,7 +236,7 @@ impl Steps {
         assert!(self.record_bytes <= self.record_room, "attention planned more records than it allowed for");
         if common + self.record_room > self.device_plan.bytes {
             stream.wait()?;
-            self.graphs.forget();
+            self.graphs.forget(|_| true);
             self.device_plan = DeviceMemory::new(&stream.context, 2 * common + self.record_room, "a step's plan")?;
         }
         let pinned = match pinned {
@@ -241,63 +255,4 @@ fn split_at_stage_ends(operations: &[Op]) -> (&[Op], &[Op], &[Op]) {
         operations.split_at(operations.iter().take_while(|op| matches!(op, Op::Receive { .. })).count());
     let (own, send) = rest.split_at(rest.iter().take_while(|op| !matches!(op, Op::Send { .. })).count());
     (receive, own, send)
-}
-
-/// Runs a pass in pieces that each end where the launches depend on the batch, and writes trailers between the pieces.
-fn run_in_pieces(
-    graphs: &mut Graphs,
-    mode: GraphMode,
-    operations: &[Op],
-    wants_logits: bool,
-    trailers: &mut TrailerWriter<'_>,
-) -> Result<()> {
-    let pass = trailers.pass;
-    let block = (pass.pages.layer_count() as u32).div_ceil(LAYER_BLOCKS);
-    let ends_piece =
-        |x: &Op| matches!(x, Op::Attend { .. } | Op::LatentAttend(_) | Op::KeepLogitsRows(_) | Op::Sample { .. });
-    let mut stored = 0;
-    for (index, piece) in operations.split_inclusive(ends_piece).enumerate() {
-        let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
-        graphs.run(&pass, mode, index, fixed)?;
-        for operation in fixed {
-            if let Op::RopeStore { layer, .. }
-            | Op::LatentStore(LatentStore { layer, .. })
-            | Op::DeltaRule(DeltaRule { layer, .. }) = operation
-            {
-                stored = stored.max(layer + 1);
-            }
-        }
-        let is_all_stored = matches!(end, [Op::KeepLogitsRows(_)]);
-        if is_all_stored || stored >= trailers.below + block {
-            trailers.report_below(stored)?;
-        }
-        if is_all_stored && !wants_logits {
-            break;
-        }
-        pass.run(end)?;
-    }
-    trailers.report_below(stored)
-}
-
-/// Writes a step's trailers, lowest layers first.
-struct TrailerWriter<'a> {
-    pass: Pass<'a>,
-    write_count: usize,
-    below: u32,
-    progress_events: &'a mut ProgressEvents,
-}
-
-impl TrailerWriter<'_> {
-    fn write_below(&mut self, layer: u32) -> Result<()> {
-        let first = std::mem::replace(&mut self.below, layer);
-        self.pass.pages.write_trailers(self.pass.stream, self.pass.plan, self.write_count, first..layer)
-    }
-
-    fn report_below(&mut self, layer: u32) -> Result<()> {
-        if layer == self.below {
-            return Ok(());
-        }
-        self.write_below(layer)?;
-        if self.write_count > 0 { self.progress_events.record(self.pass.stream, layer) } else { Ok(()) }
-    }
 }

@@ -69,6 +69,7 @@ impl<T> Drop for Loan<'_, T> {
 
 impl From<BackendError> for io::Error {
     fn from(error: BackendError) -> Self {
-        Self::other(error)
+        let is_shortage = matches!(error, BackendError::OutOfMemory(_));
+        Self::new(if is_shortage { io::ErrorKind::OutOfMemory } else { io::ErrorKind::Other }, error)
     }
 }

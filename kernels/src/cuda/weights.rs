@@ -39,6 +39,7 @@ pub(super) struct Segment {
 
 impl Matrix {
     /// The rows of each of `parts` come after those of the one before. If it `is_gated`, they are the gates and the ups.
+    /// Nothing is left queued on `stream`.
     pub fn load(stream: &Stream, regions: &mut Regions, parts: &[Tensor], is_gated: bool) -> Result<Self> {
         let outputs = parts.iter().map(Tensor::rows).sum::<usize>().next_multiple_of(ROW_MULTIPLE);
         // Parts of which this rank has no rows count too, so that every rank multiplies in the same way.
@@ -85,7 +86,9 @@ impl Matrix {
                 filled += bytes.len();
             }
         }
-        stream.zero(memory.address().plus(filled), memory.bytes - filled)?;
+        if filled < memory.bytes {
+            stream.upload(memory.address().plus(filled), &vec![0; memory.bytes - filled])?;
+        }
         Ok(Self { memory: memory.into(), outputs, inputs, segments: Vec::new(), interleaves_gates: false })
     }
 

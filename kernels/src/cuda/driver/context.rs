@@ -8,6 +8,7 @@ use baton_hicache::GpuPlace;
 use cudarc::driver::sys;
 
 use super::{Handle, Result, check};
+use crate::BackendError;
 
 /// One GPU's primary context.
 pub(in crate::cuda) struct Context {
@@ -54,6 +55,19 @@ impl Context {
         self.bind()?;
         call!(cuMemGetInfo_v2(&mut free, &mut total))?;
         Ok((free, total))
+    }
+
+    /// Adds the sizes to an `error` that came of too little memory for `bytes`. `purpose` completes "bytes for".
+    pub(super) fn explain_shortage(&self, error: BackendError, bytes: usize, purpose: &str) -> BackendError {
+        match (&error, self.memory()) {
+            (BackendError::OutOfMemory(_), Ok((free, _))) => BackendError::OutOfMemory(format!(
+                "{} has {} MiB free, and cannot give {} MiB for {purpose}",
+                self.name,
+                free >> 20,
+                bytes.div_ceil(1 << 20)
+            )),
+            _ => error,
+        }
     }
 
     /// A device attribute. One that the driver does not know counts as 0.

@@ -21,6 +21,11 @@ impl Address {
     pub fn plus(self, bytes: usize) -> Self {
         Self(self.0 + bytes as u64)
     }
+
+    /// As a pointer lies in memory.
+    pub fn words(self) -> [u32; 2] {
+        [self.0 as u32, (self.0 >> 32) as u32]
+    }
 }
 
 /// Device memory. It starts uninitialised.
@@ -35,15 +40,8 @@ impl DeviceMemory {
     /// `purpose` completes "bytes for" in the error.
     pub fn new(context: &Arc<Context>, bytes: usize, purpose: &str) -> Result<Self> {
         let mut raw = 0;
-        call!(cuMemAlloc_v2(&mut raw, bytes.max(1))).map_err(|error| match (&error, context.memory()) {
-            (BackendError::OutOfMemory(_), Ok((free, _))) => BackendError::OutOfMemory(format!(
-                "{} has {} MiB free, and cannot give {} MiB for {purpose}",
-                context.name,
-                free >> 20,
-                bytes.div_ceil(1 << 20)
-            )),
-            _ => error,
-        })?;
+        call!(cuMemAlloc_v2(&mut raw, bytes.max(1)))
+            .map_err(|error| context.explain_shortage(error, bytes, purpose))?;
         Ok(Self { context: context.clone(), raw: Address(raw), bytes })
     }
 

@@ -89,6 +89,16 @@ impl Stream {
         Ok(memory)
     }
 
+    /// Allocates a copy of each of `vectors`.
+    pub fn vectors<'a>(&self, vectors: impl IntoIterator<Item = &'a Vec<f32>>) -> Result<Vec<DeviceMemory>> {
+        vectors.into_iter().map(|values| self.constant(values.iter().map(|x| x.to_bits()), "the weights")).collect()
+    }
+
+    /// Allocates a table of `addresses`.
+    pub fn addresses(&self, addresses: impl Iterator<Item = Address>) -> Result<DeviceMemory> {
+        self.constant(addresses.flat_map(Address::words), "the weights")
+    }
+
     pub fn record(&self, event: &Event) -> Result<()> {
         call!(cuEventRecord(event.raw.0, self.raw.0))
     }

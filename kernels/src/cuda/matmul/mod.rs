@@ -5,15 +5,16 @@ mod cublas;
 mod expansion;
 mod mma;
 mod quantized;
+mod sets;
 mod tiling;
 mod wgmma;
 
-use baton_program::{Activation, Op, Program};
+use baton_program::Activation;
 
 pub(super) use self::cublas::Cublas;
-use self::expansion::Expansion;
 use self::mma::Mma;
 pub(super) use self::quantized::{Job, Quantized, source as quantized_source};
+pub(super) use self::sets::{MatrixKernels, SetKernels};
 pub(super) use self::tiling::Tiling;
 pub(super) use self::wgmma::READ_ROWS_MULTIPLE;
 use self::wgmma::Wgmma;
@@ -42,7 +43,7 @@ pub(super) enum Epilogue {
     Bf16,
     F32,
     /// The matrix is gates and then ups, and each gate's activation times its up is stored. Unless the matrix is packed,
-    /// both are first rounded to bf16. Only a [`Matmul`] that [`can_gate`](Matmul::can_gate) takes it.
+    /// both are first rounded to bf16. It is only for where [`SetKernels::can_gate`] holds.
     Gated(Activation),
 }
 
@@ -81,9 +82,6 @@ pub(super) struct Matmul {
     wgmma: Option<Wgmma>,
     /// `None` in deterministic mode.
     cublas: Option<Cublas>,
-    pub quantized: Quantized,
-    /// `None` in deterministic mode too.
-    expansion: Option<Expansion>,
 }
 
 impl Matmul {
@@ -92,31 +90,12 @@ impl Matmul {
         let mma = Mma::new(gpu)?;
         let wgmma = (gpu.context.generation == HOPPER).then(|| Wgmma::new(gpu, stream, &mma)).transpose();
         let wgmma = wgmma.inspect_err(|error| tracing::warn!("matrix products fall back from wgmma: {error}"));
-        Ok(Self { mma, wgmma: wgmma.unwrap_or(None), cublas, quantized: Quantized::default(), expansion: None })
+        Ok(Self { mma, wgmma: wgmma.unwrap_or(None), cublas })
     }
 
-    /// Gets ready for those of the program's `matrices` that are packed.
-    pub fn prepare(&mut self, gpu: &Gpu, program: &Program, matrices: &[Matrix], max_rows: usize) -> Result<()> {
-        self.quantized = Quantized::new(gpu, matrices)?;
-        if self.cublas.is_some() {
-            // The output matrix is left out, since logits are made for few rows at a time.
-            let ids = program.ops.iter().filter(|op| !matches!(op, Op::Sample { .. })).filter_map(Op::matrix);
-            self.expansion = Expansion::new(gpu, ids.map(|id| &matrices[id.0]), max_rows)?;
-        }
-        Ok(())
-    }
-
-    /// If this holds for some number of rows, it does for fewer.
-    pub fn can_gate(&self, matrix: &Matrix, rows: usize, activation: Activation) -> bool {
-        if matrix.segments.is_empty() {
-            self.wgmma.is_some() && !matches!(activation, Activation::Clamped { .. })
-        } else {
-            self.expansion_for(matrix, rows).is_none()
-        }
-    }
-
-    fn expansion_for(&self, matrix: &Matrix, rows: usize) -> Option<(&Expansion, &Cublas)> {
-        self.expansion.as_ref().zip(self.cublas.as_ref()).filter(|_| Expansion::suits(matrix, rows))
+    /// What gets each set of weights ready for these products.
+    pub fn matrix_kernels(&self, gpu: &Gpu) -> MatrixKernels {
+        MatrixKernels::new(gpu, self.wgmma.is_some(), self.cublas.is_some())
     }
 
     pub fn describe(&self) -> &'static str {
@@ -128,18 +107,23 @@ impl Matmul {
         }
     }
 
-    pub fn multiply(&self, stream: &Stream, product: &Gemm<'_>) -> Result<()> {
-        if let Some((expansion, cublas)) = self.expansion_for(product.matrix, product.rows) {
-            return expansion.multiply(stream, &self.quantized, cublas, product);
-        }
-        if !product.matrix.segments.is_empty() {
-            return self.quantized.multiply(stream, product);
-        }
+    /// `set` is that of the product's matrix.
+    pub fn multiply(&self, stream: &Stream, set: &SetKernels, product: &Gemm<'_>) -> Result<()> {
         let is_ahead = product.rows <= MOST_ROWS_AHEAD_OF_CUBLAS || matches!(product.epilogue, Epilogue::Gated(_));
-        match (&self.wgmma, &self.cublas) {
-            (Some(wgmma), cublas) if is_ahead || cublas.is_none() => wgmma.multiply(stream, product),
-            (_, Some(cublas)) => cublas.multiply(stream, product),
-            (_, None) => self.mma.multiply(stream, product),
+        let suits_cublas = product.matrix.segments.is_empty() && !(is_ahead && self.wgmma.is_some());
+        match (&self.cublas, set.expansion_for(product.matrix, product.rows)) {
+            (Some(cublas), Some(expansion)) => expansion.multiply(stream, &set.quantized, cublas, product),
+            (Some(cublas), None) if suits_cublas => cublas.multiply(stream, product),
+            _ => self.multiply_invariantly(stream, set, product),
+        }
+    }
+
+    /// With our own kernels, in either mode. Of a packed matrix that interleaves its gates, they stay interleaved.
+    pub fn multiply_invariantly(&self, stream: &Stream, set: &SetKernels, product: &Gemm<'_>) -> Result<()> {
+        match &self.wgmma {
+            _ if !product.matrix.segments.is_empty() => set.quantized.multiply(stream, product),
+            Some(wgmma) => wgmma.multiply(stream, product),
+            None => self.mma.multiply(stream, product),
         }
     }
 }

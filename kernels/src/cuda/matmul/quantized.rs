@@ -90,7 +90,7 @@ impl Job {
             Epilogue::F32 => (1, Activation::Silu, matrix.outputs as u32),
             Epilogue::Gated(activation) => (GATED, activation, matrix.outputs as u32 / 2),
         };
-        assert_eq!(matrix.interleaves_gates, epilogue == GATED);
+        assert!(matrix.interleaves_gates || epilogue != GATED);
         Self {
             matrix: matrix.memory.address(),
             matrices: Address::NULL,
@@ -121,6 +121,7 @@ impl Job {
 }
 
 /// The kernels for one format.
+#[derive(Clone)]
 pub(in crate::cuda) struct FormatKernels {
     packing: Packing,
     products: Vec<(BlockShape, Kernel)>,
@@ -163,20 +164,23 @@ impl FormatKernels {
 }
 
 /// The kernels for every format of a model's packed matrices.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(in crate::cuda) struct Quantized(Vec<FormatKernels>);
 
 impl Quantized {
-    pub fn new(gpu: &Gpu, matrices: &[Matrix]) -> Result<Self> {
+    /// Loads the formats of `matrices` that it lacks.
+    pub fn add_formats(&mut self, gpu: &Gpu, matrices: &[Matrix]) -> Result<()> {
         let mut packings = Vec::new();
         for segment in matrices.iter().flat_map(|matrix| &matrix.segments) {
-            if !packings.contains(&segment.packing) {
+            if !packings.contains(&segment.packing) && self.0.iter().all(|it| it.packing != segment.packing) {
                 packings.push(segment.packing);
             }
         }
         let modules = gpu.load_all_for_pass(&Vec::from_iter(packings.iter().copied().map(source)))?;
-        let kernels = packings.into_iter().zip(&modules).map(|(packing, module)| FormatKernels::new(packing, module));
-        kernels.collect::<Result<_>>().map(Self)
+        for (packing, module) in packings.into_iter().zip(&modules) {
+            self.0.push(FormatKernels::new(packing, module)?);
+        }
+        Ok(())
     }
 
     pub fn of(&self, packing: Packing) -> &FormatKernels {
@@ -189,7 +193,7 @@ impl Quantized {
             let job = Job {
                 matrix: segment.address,
                 output: product.output.plus(segment.first * product.epilogue.value_bytes()),
-                outputs: (segment.rows >> usize::from(product.matrix.interleaves_gates)) as u32,
+                outputs: (segment.rows >> usize::from(matches!(product.epilogue, Epilogue::Gated(_)))) as u32,
                 ..Job::new(product)
             };
             self.of(segment.packing).multiply(stream, job)?;

@@ -165,7 +165,7 @@ impl TiledKernel {
                 Epilogue::F32 => 1,
                 Epilogue::Gated(Activation::Silu) => 2,
                 Epilogue::Gated(Activation::GeluTanh) => 3,
-                Epilogue::Gated(Activation::Clamped { .. }) => unreachable!("`Matmul::can_gate` excludes it"),
+                Epilogue::Gated(Activation::Clamped { .. }) => unreachable!("`SetKernels::can_gate` excludes it"),
             },
             tile_rows: tile_rows as u32,
             stages: (lines / (slab_lines * tiling.slabs())) as u32,

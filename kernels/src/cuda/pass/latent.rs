@@ -78,8 +78,9 @@ impl Pass<'_> {
     }
 
     pub(super) fn head_linear(&self, &HeadLinear { input, first, heads, output }: &HeadLinear) -> Result<()> {
-        let (Latent { head_linear, matrices, .. }, matrix) = (self.latent(), &self.loaded.matrices[first.0]);
-        let (from, to, matrices) = (self.address(input), self.output(output), matrices.address().plus(8 * first.0));
+        let (head_linear, matrix) = (&self.latent().head_linear, &self.weights.matrices[first.0]);
+        let addresses = self.weights.addresses.as_ref().expect("a set has them for a program that has this operation");
+        let (from, to, matrices) = (self.address(input), self.output(output), addresses.address().plus(8 * first.0));
         let width = self.loaded.buffers.width(input);
         if let Some(packing) = matrix.packing() {
             let job = Job {
@@ -91,7 +92,7 @@ impl Pass<'_> {
                 head_output_pitch: matrix.outputs as u32,
                 ..Job::new(&Gemm { matrix, rows: self.rows, input: from, output: to, epilogue: Epilogue::Bf16 })
             };
-            return self.loaded.matmul.quantized.of(packing).multiply(self.stream, job);
+            return self.weights.kernels.quantized.of(packing).multiply(self.stream, job);
         }
         let [head_units, input_units, output_units] =
             [width / heads, matrix.inputs, matrix.outputs].map(|x| (x / ROW_MULTIPLE) as u32);
