@@ -38,8 +38,8 @@ struct alignas(16) RowTiles {
 
 // blockIdx.y spreads the tiles over blocks, and blockIdx.x the rows of A, 16 at a time. The warps take turns at the inputs,
 // 32 at a time, and their sums are added from the first.
-KERNEL __launch_bounds__(THREADS) shrink(const RowTiles* tiles, u32 matrix, const uint4* input, u32 input_units,
-                                         u32* reduced, u32 reduced_units) {
+KERNEL __launch_bounds__(THREADS, 2) shrink(const RowTiles* tiles, u32 matrix, const uint4* input, u32 input_units,
+                                            u32* reduced, u32 reduced_units) {
     constexpr int AHEAD = 4;
     __shared__ float2 of_warp[WARPS][4][32];
     let_next_kernel_start();
@@ -130,7 +130,7 @@ INLINE void add_part(const RowTile& tile, const Part& part, const uint4* reduced
         if (group + 8 * half >= tile.count || row < product.first_row || row >= product.end_row || unit >= product.units) continue;
         Eight x = product.load(row, unit);
         UNROLL for (int i = 0; i < 8; i++) {
-            if (8 * unit + i - part.first_output < part.outputs) x.v[i] = fmaf(sums[i / 2][2 * half + i % 2], part.scale, x.v[i]);
+            if (8 * unit + i - part.first_output < part.outputs) x.v[i] += sums[i / 2][2 * half + i % 2] * part.scale;
         }
         product.store(row, unit, x);
     }
@@ -138,8 +138,8 @@ INLINE void add_part(const RowTile& tile, const Part& part, const uint4* reduced
 
 // blockIdx.y spreads the tiles over blocks, and a warp has 32 outputs. Parts may start anywhere, so one thread adds all those
 // that share a unit.
-KERNEL __launch_bounds__(THREADS) expand(const RowTiles* tiles, u32 matrix, const uint4* reduced, u32 reduced_units,
-                                         const Product product) {
+KERNEL __launch_bounds__(THREADS, 2) expand(const RowTiles* tiles, u32 matrix, const uint4* reduced, u32 reduced_units,
+                                            const Product product) {
     let_next_kernel_start();
     await_earlier_kernels();
     const u32 first = blockIdx.x * THREADS + threadIdx.x / 32 * 32;

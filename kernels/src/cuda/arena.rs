@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use baton_hicache::trailer::Verdict;
@@ -21,6 +22,8 @@ pub(super) struct DeviceArena {
     pub tiles: Tiles,
     staging: Staging,
     memory: PoolMemory,
+    /// Whether its address was given out for a NIC.
+    is_exposed: AtomicBool,
     pinned_hosts: Mutex<Vec<RegisteredArena>>,
 }
 
@@ -35,6 +38,7 @@ impl DeviceArena {
             tiles: Tiles::new(kernels, stream, layout, memory.address(), pages)?,
             staging: Staging::new(context, kernels.mover.clone(), memory.address(), pages, layout.page_bytes())?,
             memory,
+            is_exposed: AtomicBool::new(false),
             pinned_hosts: Mutex::default(),
         })
     }
@@ -79,6 +83,10 @@ impl KvMemory for DeviceArena {
     }
 
     unsafe fn release(&self) -> io::Result<()> {
+        if self.is_exposed.load(Ordering::Relaxed) {
+            let why = "this KV pool is registered for GPUDirect RDMA, and a NIC would keep using its old memory";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        }
         self.memory.release()
     }
 
@@ -117,6 +125,7 @@ impl KvMemory for DeviceArena {
 
     fn exposure(&self) -> Exposure {
         if !self.is_empty() && self.context.admits_nics() {
+            self.is_exposed.store(true, Ordering::Relaxed);
             Exposure::Device { address: self.address().0, dma_buf: self.memory.dma_buf(&self.context) }
         } else {
             Exposure::Staged

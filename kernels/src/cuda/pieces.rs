@@ -1,23 +1,12 @@
 //! Runs a pass piece by piece, and announces its layers as their trailers are written.
 
-use baton_program::{DeltaRule, LatentStore, Op, Program, Route};
+use baton_program::Op;
 
 use super::completion::ProgressEvents;
 use super::driver::Result;
 use super::graphs::{GraphMode, Graphs};
 use super::pass::Pass;
 use crate::LAYER_BLOCKS;
-
-/// The layer whose last tile `op` stores. Routes come after K and V.
-fn finished_layer(program: &Program, op: &Op) -> Option<u32> {
-    match *op {
-        Op::RopeStore { layer, .. }
-        | Op::LatentStore(LatentStore { layer, .. })
-        | Op::DeltaRule(DeltaRule { layer, .. }) => Some(layer).filter(|&layer| !program.stores_routes_in(layer)),
-        Op::Route(Route { store, .. }) => store.map(|store| store.layer),
-        _ => None,
-    }
-}
 
 /// Runs a pass in pieces that each end where the launches depend on the batch, and writes trailers between the pieces.
 pub(super) fn run_in_pieces(
@@ -37,7 +26,7 @@ pub(super) fn run_in_pieces(
         graphs.run(&pass, mode, index, fixed)?;
         stored = fixed
             .iter()
-            .filter_map(|op| finished_layer(&pass.loaded.program, op))
+            .filter_map(|op| pass.loaded.program.layer_finished_by(op))
             .fold(stored, |stored, layer| stored.max(layer + 1));
         let is_all_stored = matches!(end, [Op::KeepLogitsRows(_)]);
         if is_all_stored || stored >= trailers.below + block {

@@ -66,6 +66,21 @@ fn no_kernel_for_quantized_weights_spills_and_their_products_use_tensor_cores_an
 }
 
 #[test]
+fn no_kernel_for_adapters_or_cached_routes_spills_and_adapters_use_tensor_cores() {
+    needs_gpu!();
+    let model = Model::of_fixture("tiny-qwen3_moe", true).unwrap();
+    for generation in [80, 90] {
+        let cubins = cuda::compile(&model.program, model.capacity, generation).unwrap();
+        for (name, cubin) in cubins.iter().filter(|(name, _)| ["adapters", "experts", "tiles"].contains(name)) {
+            let usage = dump("--dump-resource-usage", cubin);
+            assert!(is_in_registers(&usage), "{name}.cu for sm_{generation}: {usage}");
+        }
+        let code = dump("--dump-sass", &cubins.iter().find(|(name, _)| *name == "adapters").unwrap().1);
+        assert_eq!(code.split("Function : ").filter(|code| code.contains("HMMA.16816.F32.BF16")).count(), 2);
+    }
+}
+
+#[test]
 fn no_kernel_for_8_bit_kv_spills() {
     needs_gpu!();
     let of_heads = |head_dim| Model::of("llama", [4096, 14336, 32, 8, head_dim, 128_256], 1, Dtype::Bf16, None);

@@ -15,7 +15,7 @@ use crate::common::{Model, Rig};
 use crate::rig::{self, BF16_ERROR, EAGER, assert_close, bits, exact_norm, on_gpu, random, widen};
 
 /// Tensor cores truncate as they add, so a sum can be off by more than rounding to nearest would leave it.
-const SUM_ERROR: f64 = 4e-6;
+pub const SUM_ERROR: f64 = 4e-6;
 
 /// One layer with one small head, and room for `rows` rows.
 pub fn one_layer(family: &str, [hidden, intermediate]: [usize; 2], rows: usize, extra: Value) -> Model {

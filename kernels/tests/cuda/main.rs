@@ -10,6 +10,7 @@ macro_rules! needs_gpu {
     };
 }
 
+mod adapters;
 mod attention;
 #[path = "../common/mod.rs"]
 mod common;
@@ -23,8 +24,11 @@ mod quantized;
 mod ranks;
 mod recurrence;
 mod refusals;
+mod release;
 mod rig;
+mod routes;
 mod sampling;
 mod staging;
 mod streams;
 mod tiles;
+mod weight_sets;

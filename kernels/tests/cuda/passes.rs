@@ -26,7 +26,7 @@ fn small_model() -> Model {
 }
 
 /// A chunk whose last row is sampled.
-fn sampled(rig: &Rig<Cuda>, sequence: usize, start: usize, input: Input) -> Chunk {
+pub fn sampled(rig: &Rig<Cuda>, sequence: usize, start: usize, input: Input) -> Chunk {
     let chunk = rig.chunk(sequence, start, input, Vec::new());
     let params = SamplingParams { temperature: 1.0, seed: sequence as u64, ..SamplingParams::GREEDY };
     let request = LogitsRequest {

@@ -5,7 +5,9 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Barrier, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use baton_batch::{Batch, Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams, TrailerWrite};
+use baton_batch::{
+    AdapterId, Batch, Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams, TrailerWrite, WeightsId,
+};
 use baton_hicache::{Tag, trailer};
 use baton_kernels::cuda::{self, Cuda, CudaOptions};
 use baton_kernels::{Backend, Capacity, ProcessGroup};
@@ -13,28 +15,45 @@ use baton_program::{Dtype, Split};
 use baton_request::Scored;
 use serde_json::json;
 
+use crate::adapters::{ADAPTERS, with_adapters};
 use crate::common::{Model, QUANTIZATIONS, Rig};
 use crate::rig::{self, EAGER, GRAPHS, counts, on_gpu};
+use crate::weight_sets;
 
 /// Its first and last layers have a window.
 const GEMMA: &str = "gemma3_text";
+const ROLLOUTS: &str = " for rollouts";
 
 /// No width divides evenly, and three ranks have two, one and three of the query heads. A `family` that starts with
-/// "quantized " has matrices of several formats.
+/// "quantized " has matrices of several formats. One that ends with " for rollouts" runs under a second set of weights,
+/// with an adapter for two of its three sequences. A tiny checkpoint's model caches its routes.
 fn rank_of(family: &str, split: Split, options: CudaOptions) -> Rig<Cuda> {
+    let (family, has_rollouts) = family.strip_suffix(ROLLOUTS).map_or((family, false), |it| (it, true));
     let formats =
         [Some(QUANTIZATIONS[6]), Some(QUANTIZATIONS[7]), None, Some(QUANTIZATIONS[6]), Some(QUANTIZATIONS[13])];
     let (family, formats) = family.strip_prefix("quantized ").map_or((family, vec![None]), |it| (it, formats.into()));
     let types = ["sliding_attention", "full_attention", "sliding_attention"];
     let extra = if family == GEMMA { json!({"layer_types": types, "sliding_window": 21}) } else { json!({}) };
-    let mut model = Model::with(family, [72, 104, 6, 2, 32, 101], 3, Dtype::Bf16, extra).with_formats(formats);
+    let mut model = if family.starts_with("tiny-") {
+        Model::of_fixture(family, true).unwrap()
+    } else {
+        Model::with(family, [72, 104, 6, 2, 32, 101], 3, Dtype::Bf16, extra).with_formats(formats)
+    };
     model.capacity = Capacity { max_rows: 64, max_chunks: 3, max_context: 64, page_tokens: 16 };
-    on_gpu(&model.of_rank(split), options)
+    let model = model.of_rank(split);
+    if !has_rollouts {
+        return on_gpu(&model, options);
+    }
+    // Each split starts with other weights, so a step that used those would differ from the lone rank's.
+    let mut rig = with_adapters(on_gpu(&model.reseeded(1 + split.ranks() as u64, Dtype::Bf16), options));
+    drop(rig.backend.remove_weights(WeightsId::default()));
+    weight_sets::install(&mut rig, WeightsId::default(), &model);
+    rig
 }
 
 /// Prefills with and without logits requests, decodes, and last a plan that outgrows its buffer. Graphs of each kind
 /// are replayed. With `feeds_back`, a decode takes its tokens from the step before.
-fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
+fn script(rig: &Rig<Cuda>, feeds_back: bool, adapters: [Option<AdapterId>; 3]) -> (Vec<Batch>, Vec<Batch>) {
     let known = |start, rows| Input::Known((start..start + rows).map(|at| (37 * at + rows) as u32 % 101).collect());
     let chunk = |sequence: usize, start, input, adjustments| {
         let chunk = rig.chunk(sequence, start, input, Vec::new());
@@ -55,7 +74,7 @@ fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
             logprobs: Some(3),
             token_ids: None,
         };
-        Chunk { logits_requests: [request].into(), ..chunk }
+        Chunk { logits_requests: [request].into(), adapter: adapters[sequence], ..chunk }
     };
     let prefill = |(sequence, start, rows)| chunk(sequence, start, known(start, rows), 0);
     let batch = |chunks| Batch { chunks, trailer_writes: Vec::new(), weights: Default::default() };
@@ -64,7 +83,7 @@ fn script(rig: &Rig<Cuda>, feeds_back: bool) -> (Vec<Batch>, Vec<Batch>) {
         batch((0..3).map(|at| chunk(at, [45, 9, 30][at] + step, input(at as u32), adjustments)).collect())
     };
     let usual = vec![
-        batch(vec![rig.chunk(0, 0, known(0, 20), Vec::new())]),
+        batch(vec![Chunk { adapter: adapters[0], ..rig.chunk(0, 0, known(0, 20), Vec::new()) }]),
         batch([(0, 20, 24), (1, 0, 7)].map(prefill).to_vec()),
         Batch { chunks: Vec::new(), trailer_writes: vec![trailer_write(rig)], weights: Default::default() },
         batch([(0, 44, 1), (1, 7, 2), (2, 0, 30)].map(prefill).to_vec()),
@@ -90,7 +109,8 @@ fn run_rank(family: &str, process_group: ProcessGroup, options: CudaOptions, fee
     if process_group.split.ranks() > 1 {
         rig.backend.join(process_group).unwrap();
     }
-    let ((usual, large), before) = (script(&rig, feeds_back), counts());
+    let adapters = if family.ends_with(ROLLOUTS) { ADAPTERS } else { [None; 3] };
+    let ((usual, large), before) = (script(&rig, feeds_back, adapters), counts());
     let mut steps = Vec::from_iter(usual.iter().map(|batch| rig.issue(batch)));
     if let Some((before, after)) = before.zip(counts()) {
         assert_eq!(after.synchronisations, before.synchronisations, "a step waited for the device");
@@ -187,6 +207,14 @@ fn quantized_weights_give_the_bits_of_a_lone_rank_when_split() {
 }
 
 #[test]
+fn installed_weights_adapters_and_cached_routes_give_the_bits_of_a_lone_rank_when_split() {
+    needs_gpu!();
+    assert_bits_of_a_lone_rank("qwen2 for rollouts", &[(3, 1, GRAPHS)], true);
+    assert_bits_of_a_lone_rank("quantized olmo2 for rollouts", &[(2, 2, GRAPHS)], false);
+    assert_bits_of_a_lone_rank("tiny-qwen3_moe for rollouts", &[(2, 2, GRAPHS)], false);
+}
+
+#[test]
 fn with_cublas_the_ranks_of_a_stage_still_sample_the_same_tokens() {
     needs_gpu!();
     let ranks = run(GEMMA, 3, 1, CudaOptions { deterministic: false, ..GRAPHS }, true);
@@ -224,7 +252,7 @@ fn a_step_that_waits_in_nccl_fails_when_nccl_reports_that_its_network_has() {
     let ranks = on_ranks(2, 1, |process_group, ordinal| {
         let (rank, mut rig) =
             (process_group.split.rank, rank_of(GEMMA, process_group.split, CudaOptions { ordinal, ..EAGER }));
-        let batch = script(&rig, false).0.remove(0);
+        let batch = script(&rig, false, [None; 3]).0.remove(0);
         rig.backend.join(process_group).unwrap();
         if rank == 1 {
             // It holds the other up, and then lets its GPU go.

@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use baton_hicache::Layout;
 use baton_kernels::BackendError;
-use baton_kernels::cuda::{self, Cuda, CudaOptions};
+use baton_kernels::cuda::{self, BarePool, Cuda, CudaOptions};
 use half::bf16;
 use rand::Rng;
 use rand::rngs::SmallRng;
@@ -45,6 +46,17 @@ pub struct Counts {
     pub pageable_copies: u64,
 }
 
+impl Counts {
+    pub fn since(self, before: Self) -> Self {
+        Self {
+            launches: self.launches - before.launches,
+            graph_launches: self.graph_launches - before.graph_launches,
+            synchronisations: self.synchronisations - before.synchronisations,
+            pageable_copies: self.pageable_copies - before.pageable_copies,
+        }
+    }
+}
+
 /// `None` on a real GPU.
 pub fn counts() -> Option<Counts> {
     // SAFETY: the driver is there, and the emulator declares the function so.
@@ -64,6 +76,39 @@ pub fn last_failure() -> String {
 pub fn take_turn() -> Option<MutexGuard<'static, ()>> {
     static GPU: Mutex<()> = Mutex::new(());
     counts().is_none().then(|| GPU.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// The emulated GPU that tests of memory take turns on. Other tests keep to GPU 0, and ranks to the last four.
+const UNSHARED_GPU: usize = 1;
+
+/// Options for a GPU whose free memory nothing else changes. Only the emulator has one.
+pub fn gpu_to_itself() -> Option<(MutexGuard<'static, ()>, CudaOptions)> {
+    static GPU: Mutex<()> = Mutex::new(());
+    has_gpu().then_some(())?;
+    if counts().is_none() {
+        say_skipped("other processes may change a real GPU's free memory");
+        return None;
+    }
+    Some((GPU.lock().unwrap_or_else(PoisonError::into_inner), CudaOptions { ordinal: UNSHARED_GPU, ..GRAPHS }))
+}
+
+pub fn free_bytes(rig: &Rig<Cuda>) -> usize {
+    rig.backend.memory().unwrap().0
+}
+
+/// Takes all the free memory of [`gpu_to_itself`], which `rig` is on, but for about `left` bytes.
+pub fn take_all_but(rig: &Rig<Cuda>, left: usize) -> BarePool {
+    /// What the emulator rounds a pool up to.
+    const ROUNDING: usize = 64 << 10;
+    let layout = Layout { page_tokens: 16, head_dim: 32, layers: vec![0], heads: 0..1 };
+    let pool = |bytes: usize| BarePool::new(UNSHARED_GPU, &layout, bytes / layout.page_bytes()).unwrap();
+    // A pool comes with buffers, which are as large for any pool of a few MiB or more.
+    let (free, trial) = (free_bytes(rig), 8 << 20);
+    let buffers = {
+        let _trial = pool(trial);
+        free - free_bytes(rig) - trial
+    };
+    pool((free - buffers - left) / ROUNDING * ROUNDING)
 }
 
 /// Values between -1 and 1 that bf16 holds exactly.

@@ -1,6 +1,6 @@
 //! Sampling against its definition, from the very logits that the device had.
 
-use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
+use baton_batch::{LogitAdjustment, LogitsRequest, MAX_ASKED_TOKENS, NextToken, SamplingParams};
 use baton_kernels::Backend;
 use baton_kernels::cuda::Cuda;
 use baton_kernels::reference;
@@ -43,7 +43,9 @@ fn random_request(rng: &mut SmallRng, row: u32, vocab: u32) -> LogitsRequest {
         row,
         next_token,
         logprobs: *[None, None, Some(0), Some(3), Some(128)].choose(rng).unwrap(),
-        token_ids: None,
+        token_ids: [1, 3, 200, MAX_ASKED_TOKENS]
+            .get(rng.random_range(0..8))
+            .map(|&count| (0..count).map(|_| rng.random_range(0..vocab)).collect()),
     }
 }
 
@@ -76,6 +78,34 @@ fn every_kind_of_logits_request_gives_the_bits_of_the_reference_even_from_ties_i
                 reference::sample::sample_and_score(&logits[..vocab], request, 7 + request.row),
                 "{vocab}, {}",
                 request.row
+            );
+        }
+    }
+}
+
+#[test]
+fn an_asked_token_has_the_bits_of_its_own_logprob_and_of_the_top_logprobs_when_a_full_step_asks_for_the_most() {
+    needs_gpu!();
+    let (mut rng, vocab, rows) = (SmallRng::seed_from_u64(3), 150, 20);
+    let mut rig = sampler(8, &rig::random(&mut rng, vocab * 8), rows);
+    rig.backend.write(rig.buffer("normed"), &rig::random(&mut rng, rows * 8)).unwrap();
+    let (mut chunk, ids) = (rig.rows(0, 0, rows), (0..vocab as u32).cycle().take(MAX_ASKED_TOKENS));
+    let token_ids = Some(ids.collect());
+    let request = |row| LogitsRequest {
+        row,
+        next_token: NextToken::Given(row),
+        logprobs: Some(128),
+        token_ids: Clone::clone(&token_ids),
+    };
+    chunk.logits_requests = (0..rows as u32).map(request).collect();
+    for scored in rig.run(vec![chunk]) {
+        assert_eq!((scored.asked.len(), scored.top.len()), (MAX_ASKED_TOKENS, 128));
+        for (id, logprob) in
+            scored.top.iter().map(|it| (it.id, it.logprob)).chain([(scored.id, scored.logprob.unwrap())])
+        {
+            assert!(
+                scored.asked[id as usize..].iter().step_by(vocab).all(|x| x.to_bits() == logprob.to_bits()),
+                "{id}"
             );
         }
     }
