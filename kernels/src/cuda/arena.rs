@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use baton_hicache::trailer::Verdict;
@@ -21,6 +22,8 @@ pub(super) struct DeviceArena {
     pub tiles: Tiles,
     staging: Staging,
     memory: PoolMemory,
+    /// Whether its address was given out for a NIC.
+    is_exposed: AtomicBool,
     pinned_hosts: Mutex<Vec<RegisteredArena>>,
 }
 
@@ -35,12 +38,18 @@ impl DeviceArena {
             tiles: Tiles::new(kernels, stream, layout, memory.address(), pages)?,
             staging: Staging::new(context, kernels.mover.clone(), memory.address(), pages, layout.page_bytes())?,
             memory,
+            is_exposed: AtomicBool::new(false),
             pinned_hosts: Mutex::default(),
         })
     }
 
     pub fn address(&self) -> Address {
         self.memory.address()
+    }
+
+    /// Fails while the arena is released.
+    pub fn require_memory(&self) -> Result<()> {
+        self.memory.require_backing()
     }
 
     /// Whether the rank holds no layer of its group.
@@ -59,15 +68,30 @@ impl KvMemory for DeviceArena {
     }
 
     unsafe fn read(&self, spans: &[Span], sink: &mut Sink<'_>) -> io::Result<()> {
+        self.require_memory()?;
         self.staging.read(spans, sink)
     }
 
     unsafe fn write(&self, spans: &[Span], source: &mut Source<'_>) -> io::Result<()> {
+        self.require_memory()?;
         self.staging.write(spans, source)
     }
 
     unsafe fn check(&self, spans: &[(Span, Tag)]) -> io::Result<Vec<Verdict>> {
+        self.require_memory()?;
         self.tiles.check(spans)
+    }
+
+    unsafe fn release(&self) -> io::Result<()> {
+        if self.is_exposed.load(Ordering::Relaxed) {
+            let why = "this KV pool is registered for GPUDirect RDMA, and a NIC would keep using its old memory";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        }
+        self.memory.release()
+    }
+
+    fn resume(&self) -> io::Result<()> {
+        Ok(self.memory.resume()?)
     }
 
     fn pin(&self, host: &Arc<HostArena>) -> io::Result<()> {
@@ -82,6 +106,7 @@ impl KvMemory for DeviceArena {
 
     unsafe fn copy_pages(&self, host: &HostArena, pairs: &[(PageId, PageId)], to: Tier) -> io::Result<()> {
         assert!(*host.layout() == self.layout, "the arenas differ in layout");
+        self.require_memory()?;
         // SAFETY: the caller's promise.
         if self.is_empty() { Ok(()) } else { unsafe { self.staging.copy_pages(host, pairs, to) } }
     }
@@ -100,6 +125,7 @@ impl KvMemory for DeviceArena {
 
     fn exposure(&self) -> Exposure {
         if !self.is_empty() && self.context.admits_nics() {
+            self.is_exposed.store(true, Ordering::Relaxed);
             Exposure::Device { address: self.address().0, dma_buf: self.memory.dma_buf(&self.context) }
         } else {
             Exposure::Staged
@@ -118,6 +144,7 @@ struct MappedPeer {
 
 impl PeerArena for MappedPeer {
     unsafe fn pull(&self, pulls: &[Pull]) -> io::Result<Vec<Verdict>> {
+        self.own.require_memory()?;
         self.own.tiles.pull(&self.mapping, pulls)
     }
 }
