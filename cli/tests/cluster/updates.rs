@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::gpu::gpu;
-use crate::harness::{Api, Process, bits, copy_of, eventually, fixture, pid, prompt, sampled, with};
+use crate::harness::{Process, bits, copy_of, eventually, fixture, pid, prompt, sampled, with};
 use crate::updates_rig::{Switches, UPDATE, Versions, assert_same, begin, call, long_answer, version_of};
 
 const TINY: &str = "tiny-llama3";
@@ -136,12 +136,12 @@ async fn with_room_for_one_set_of_weights_old_answers_end_first_and_new_requests
     let old = begin(&cluster, long_answer()).await;
     let new = async {
         cluster.assert_logged("no room for two sets", 2).await;
-        let new = cluster.open_stream("/generate", &long_answer());
         let hurry = async {
             eventually("it waits", async || cluster.workers().await[1]["waiting"] == 1).await;
             switches.set("slow", false);
         };
-        Api::events(tokio::join!(new, hurry).0).await.pop().unwrap()
+        let body = long_answer();
+        tokio::join!(cluster.generate(&body), hurry).0
     };
     let (_, new) = tokio::join!(versions.update(&cluster, 1), new);
     assert_same(&old.await.unwrap(), &references[0][0]);

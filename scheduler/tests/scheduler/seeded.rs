@@ -51,7 +51,7 @@ fn has_priorities(seed: u64) -> bool {
 }
 
 fn has_updates(seed: u64) -> bool {
-    seed % 11 < 4
+    seed % 11 < 5
 }
 
 /// In every other seed a request belongs to one of three tenants, of which one has a limit.
@@ -243,7 +243,8 @@ impl Simulation {
         let at_node = self.clients.iter_mut().filter(|client| client.node == Some(node));
         match roll {
             0..2 => self.version = self.rng.random_range(0..VERSIONS),
-            2..4 if operator.stage == Stage::Settled => {
+            2..5 if operator.stage == Stage::Settled => {
+                self.version = self.rng.random_range(0..VERSIONS);
                 self.cluster.set_paused(node, true);
                 match self.rng.random_range(0..5) {
                     0 => {
@@ -254,12 +255,12 @@ impl Simulation {
                     _ => {}
                 }
             }
-            4..10 => self.cluster.set_paused(node, false),
-            10..18 if operator.stage != Stage::Settled => {
+            5..10 => self.cluster.set_paused(node, false),
+            10..14 if operator.stage != Stage::Settled => {
                 self.tally.interrupted_updates += 1;
                 self.crash(node);
             }
-            18..100 => {
+            18..250 => {
                 at_node.for_each(|client| client.may_switch |= operator.is_paused);
                 self.cluster.operate(node, self.version, self.rng.random_bool(0.3));
             }

@@ -95,7 +95,7 @@ fn a_full_queue_refuses_only_the_tenant_that_fills_it() {
     let mut cluster = Cluster::new([Config { max_queued: 4, ..config(1, 4, 400) }]);
     (0..8).for_each(|salt| _ = cluster.submit(0, &of("flood", salt, 9, 9), None));
     let check = |tenant| cluster.nodes[0].scheduler.check(&of(tenant, 9, 9, 9));
-    assert!(matches!((check("flood"), check("quiet")), (Err(Failure::Overloaded(_)), Ok(()))));
+    assert!(matches!((check("flood"), check("quiet")), (Err(Failure::Overloaded(_)), Ok(_))));
 }
 
 fn with_priorities(low_values_first: bool) -> Cluster {

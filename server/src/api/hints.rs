@@ -128,7 +128,7 @@ mod tests {
     async fn chosen(hosts: &[&str], allowed: Option<&AllowedPeers>) -> Option<String> {
         let fetches = hosts.iter().map(|&host| Fetch { host: host.into(), port: 9, ids: vec![1] }).collect();
         let text = TextOptions::default();
-        let mut prompts = [Prompt { request: Request::default(), samples: 1, text }];
+        let mut prompts = [Prompt { request: Request::default(), samples: 1, text, experts_from: 0 }];
         Hints(vec![fetches]).attach(&mut prompts, allowed).await;
         prompts[0].request.hint.as_ref().map(|hint| hint.peer.to_string())
     }

@@ -63,7 +63,7 @@ async fn a_client_that_says_nothing_or_reads_nothing_is_cut_off_and_one_that_wai
         loud.until_open(1).await;
     }
     assert_eq!(
-        slow_router.take(TOKENS).filter(|event| ready(matches!(event, Event::Token(_)))).count().await,
+        slow_router.events.take(TOKENS).filter(|event| ready(matches!(event, Event::Token(_)))).count().await,
         TOKENS - 1
     );
     quiet.until_open(1).await;

@@ -21,7 +21,7 @@ async fn requests_events_and_the_card_cross_unchanged() {
     let rig = Rig::new(card(), move |request| Ok(answer(request, &script))).await;
     let (link, prefill) = (link(&rig, LINK_TOKEN), Some("127.0.0.1:9".parse().unwrap()));
     let handoff = prefill.map(|prefill| baton_server::Handoff { prefill, local_limit: None });
-    let events: Vec<Event> = link.generate(&request, handoff).await.unwrap().collect().await;
+    let events: Vec<Event> = link.generate(&request, handoff).await.unwrap().events.collect().await;
     assert!(events == expected);
     assert_eq!((rig.last_request(), rig.seen()[0].1.prefill), (request, prefill));
     assert_eq!(link.card().await.unwrap(), card());

@@ -19,16 +19,22 @@ impl LiveModel {
         });
         self.engine.retract();
         self.until(|stats| stats.running + stats.steps + stats.unloading == 0).await;
+        if pool && let Err(why) = self.release_pool().await {
+            self.engine.resume_pool().await?;
+            self.publish(|served| (served.catalog.has_weights, served.catalog.has_pool) = (catalog.has_weights, true));
+            return Err(why);
+        }
         if weights {
             self.engine.unload(Loadable::Weights(catalog.epoch.id)).await;
         }
-        if pool {
-            while !self.engine.flush().await.map_err(|stopped| stopped.to_string())? {
-                tokio::time::sleep(POLL_INTERVAL).await;
-            }
-            self.engine.release_pool().await?;
-        }
         Ok(())
+    }
+
+    async fn release_pool(&self) -> Result<(), String> {
+        while !self.engine.flush().await.map_err(|stopped| stopped.to_string())? {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        self.engine.release_pool().await
     }
 
     pub(super) async fn resume_pool(&self, asked: Memory) -> Result<(), String> {
