@@ -116,6 +116,11 @@ NATIVE_TOP_20: Json = {
     "theirs": {"logprobs": 20},
     "shows": "top_logprobs",
 }
+CHOSEN_100: Json = {
+    "ours": {"return_logprob": True, "token_ids_logprob": list(range(100))},
+    "theirs": None,
+    "shows": "token_ids_logprobs",
+}
 ECHO: Json = {"fields": {"echo": True, "logprobs": 5}, "theirs": None, "shows": "token_logprobs"}
 # llama-server refuses `ignore_eos` with a grammar.
 MAY_END: Json = {"ignore_eos": False}
@@ -161,6 +166,7 @@ ROWS = [
     ),
     feature("logprobs/top-20", ONE, STREAM, **TOP_20),
     feature("logprobs/top-20-generate", ONE, NATIVE, **NATIVE_TOP_20),
+    feature("logprobs/100-chosen", ONE, NATIVE, **CHOSEN_100),
     feature("logprobs/top-20-16-streams", MANY, STREAMS, **TOP_20),
     feature("logprobs/prompt-32-x8", ONE, prefill(32, requests=8), **ECHO),
     feature("logprobs/prompt-1024", ONE, prefill(1024), **ECHO),

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use baton_hicache::{Change, PageKey};
 use baton_request::{CachedTokens, Failure, Guide, Lineage, Namespace, REQUEST_LOG, Request, TokenId};
-use baton_scheduler::{Action, Command, Event, Intake, MemoryCommand, Outcome, RequestId, Scheduler, Stats, VerifyReport};
+use baton_scheduler::{
+    Action, Command, Event, Intake, MemoryCommand, Outcome, RequestId, Scheduler, Stats, VerifyReport,
+};
 use baton_transfer::Control;
 use baton_transfer::protocol::ToPrefill;
 use tokio::sync::oneshot;

@@ -10,12 +10,14 @@ use std::sync::mpsc::{self, Sender};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use baton_budget::Hold;
 use baton_batch::WeightsId;
+use baton_budget::Hold;
 use baton_hicache::Change;
 use baton_models::Model;
 use baton_request::{CachedTokens, Failure, Guide, Lineage, Namespace, Request, TokenId};
-use baton_scheduler::{CanaryConfig, Epoch, Event, Intake, RequestId, RoutesConfig, Scheduler, SpeculationConfig, Stats, VerifyReport};
+use baton_scheduler::{
+    CanaryConfig, Epoch, Event, Intake, RequestId, RoutesConfig, Scheduler, SpeculationConfig, Stats, VerifyReport,
+};
 use baton_storage::Location;
 use baton_transfer::{Control, Format};
 use tokio::sync::oneshot;
@@ -103,8 +105,7 @@ impl Engine {
         let from_peers = inbox.clone();
         let control = config.peers.start_control(&format, move |event| _ = from_peers.send(Message::Event(event)))?;
         let control = Arc::new(control);
-        let scheduler =
-            scheduler(model, config, (&limits, &paging, &pools), speculation, epoch, &members);
+        let scheduler = scheduler(model, config, (&limits, &paging, &pools), speculation, epoch, &members);
         let storage = rank.stores().cloned();
         let watchdog = Watchdog::new(config.timeouts, members.len());
         let driver = Driver::new(

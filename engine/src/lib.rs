@@ -34,8 +34,8 @@ pub use baton_batch::{AdapterId, WeightsId};
 pub use baton_hicache::{Change, EvictionPolicy};
 pub use baton_kernels::cpu::Isa;
 pub use baton_scheduler::{
-    Adapter, CanaryMode, Catalog, Counters, Epoch, Intake, Loadable, Policies, PrefetchPolicy, PriorityPolicy, SchedulePolicy, Stats, VerifyReport,
-    WritePolicy,
+    Adapter, CanaryMode, Catalog, Counters, Epoch, Intake, Loadable, Policies, PrefetchPolicy, PriorityPolicy,
+    SchedulePolicy, Stats, VerifyReport, WritePolicy,
 };
 pub use baton_storage::Location;
 pub use config::{Device, DraftConfig, DraftModel, EngineConfig, GpuConfig, RankConfig};

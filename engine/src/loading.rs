@@ -69,7 +69,8 @@ impl RankLoader {
         let (fingerprint, mut key) = (Fingerprint::new(), None);
         let prepared = std::thread::scope(|scope| {
             scope.spawn(|| device::digest(&model, &fingerprint));
-            let find_image = &mut |packer: Packer| device::find_image(packer, (&model, &fingerprint), &self.config, &mut key);
+            let find_image =
+                &mut |packer: Packer| device::find_image(packer, (&model, &fingerprint), &self.config, &mut key);
             self.has_room().then(|| self.backend.weights(model.checkpoint(), find_image))
         });
         let digest = fingerprint.into_inner().expect("the digest has ended")?;

@@ -9,8 +9,8 @@ use std::time::Instant;
 use baton_kernels::{Backend, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
 use baton_program::RoutesGroup;
 use baton_scheduler::{Command, CommandId, ConsensusChecker, Divergence, Order, Outcome, Report};
-use baton_transfer::protocol::Holder;
 use baton_transfer::ReadError;
+use baton_transfer::protocol::Holder;
 use serde::{Deserialize, Serialize};
 
 use self::memory::{BackendCall, RankMemory};
@@ -177,7 +177,8 @@ impl Rank {
             }
             Command::Experts { pages, tokens } => {
                 let routes = self.routes.expect("only a model that caches its routes is asked for them");
-                let start = self.tiers.read_experts(routes, pages.clone(), *tokens, move |it| finish(Outcome::Experts(it)));
+                let start =
+                    self.tiers.read_experts(routes, pages.clone(), *tokens, move |it| finish(Outcome::Experts(it)));
                 self.queue(Job::Call(Box::new(|_| start())));
             }
             Command::Memory(command) => {

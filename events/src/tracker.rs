@@ -157,7 +157,8 @@ impl PageTracker {
             }
         };
         let (root, is_announced) = (pages.root, self.roots.as_ref().is_none_or(|roots| roots.contains(&pages.root)));
-        for (depth, (key, tokens)) in (first_depth..).zip(pages.keys.iter().zip(pages.tokens.chunks_exact(page_tokens))) {
+        for (depth, (key, tokens)) in (first_depth..).zip(pages.keys.iter().zip(pages.tokens.chunks_exact(page_tokens)))
+        {
             let page = self.pages.entry(*key).or_insert_with(|| {
                 let chain = parent.child(tokens);
                 let id = |form| chain.id(form).expect("a child ends a page");

@@ -120,7 +120,8 @@ mod tests {
     use super::*;
 
     fn chain(weights: &str, cache_salt: &str, extra_key: &str, tokens: &[TokenId]) -> KeyChain {
-        let namespace = Namespace { cache_salt: cache_salt.into(), extra_key: extra_key.into(), ..Namespace::default() };
+        let namespace =
+            Namespace { cache_salt: cache_salt.into(), extra_key: extra_key.into(), ..Namespace::default() };
         let mut chain = KeyChain::new(&KeyRoot::new([("weights", weights)]), &namespace, 2);
         chain.extend(tokens);
         chain

@@ -14,12 +14,15 @@ mod resume;
 
 pub use cache_update::CacheUpdate;
 pub use card::{ModelCard, SamplingDefaults};
-pub use event::{CachedTokens, Event, Failure, Finish, Logprob, LowerTier, Phase, RoutedExperts, Scored, Started, WeightVersion};
+pub use event::{
+    CachedTokens, Event, Failure, Finish, Logprob, LowerTier, Phase, RoutedExperts, Scored, Started, WeightVersion,
+};
 pub use grammar::{Accepted, Advance, Grammar, Guide, GuidedToken};
 pub use lineage::Lineage;
 pub use namespace::Namespace;
 pub use request::{
-    AdmissionClass, ClientId, MAX_ASKED_TOKENS, MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Resume, Sampling, Stop,
+    AdmissionClass, ClientId, MAX_ASKED_TOKENS, MAX_TOP_LOGPROBS, PeerHint, PromptScoring, Request, Resume, Sampling,
+    Stop,
 };
 
 /// An index into the model's vocabulary.

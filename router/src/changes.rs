@@ -77,7 +77,10 @@ impl<'a> Attempt<'a> {
     }
 
     /// Gives the workers that are ready, and the digest of what they have loaded. One that has died is left out.
-    async fn prepare(&self, change: &ModelChange) -> Result<(Vec<&(Arc<WorkerHandle>, WorkerStatus)>, Option<String>), Failure> {
+    async fn prepare(
+        &self,
+        change: &ModelChange,
+    ) -> Result<(Vec<&(Arc<WorkerHandle>, WorkerStatus)>, Option<String>), Failure> {
         let prepare = self.workers.iter().map(|(it, _)| it.link.prepare(self.id, self.record.revision, change.clone()));
         let (mut prepared, mut digests) = (Vec::new(), Vec::new());
         for (member, outcome) in self.workers.iter().zip(join_all(prepare).await) {
@@ -92,7 +95,9 @@ impl<'a> Attempt<'a> {
         }
         if let Some(other) = digests.iter().position(|digest| *digest != digests[0]) {
             let [one, other] = [0, other].map(|at| prepared[at].0.link.url());
-            return Err(unchanged(format!("{one} and {other} find different files at that path, or load them differently")));
+            return Err(unchanged(format!(
+                "{one} and {other} find different files at that path, or load them differently"
+            )));
         }
         Ok((prepared, digests.pop().ok_or_else(|| unchanged("none answered".into()))?))
     }
@@ -113,7 +118,9 @@ impl<'a> Attempt<'a> {
                 match outcome {
                     Ok(requests) => *paused_requests.get_or_insert(0) += requests,
                     // It has died or restarted since it prepared.
-                    Err(LinkError::Unreachable(_) | LinkError::Lost(_) | LinkError::Refused(Failure::Unavailable(_))) => {}
+                    Err(
+                        LinkError::Unreachable(_) | LinkError::Lost(_) | LinkError::Refused(Failure::Unavailable(_)),
+                    ) => {}
                     Err(error) => failures.push(format!("{} failed: {error}", worker.link.url())),
                 }
             }
@@ -140,7 +147,8 @@ pub(crate) async fn follow(cluster: &Cluster, worker: &WorkerHandle) -> Infallib
         let _ = is_behind.wait_for(|&is_behind| is_behind).await;
         let record = cluster.registry().record.clone();
         let (revision, outcome) = (record.revision, worker.link.catch_up(record).await);
-        let refusal = if let Err(LinkError::Refused(why @ Failure::Invalid { .. })) = &outcome { Some(why) } else { None };
+        let refusal =
+            if let Err(LinkError::Refused(why @ Failure::Invalid { .. })) = &outcome { Some(why) } else { None };
         cluster.edit_registry(|registry| registry.set_obstacle(worker, refusal.map(Failure::to_string)));
         cluster.refresh(worker).await;
         if outcome.is_err() {

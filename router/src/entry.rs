@@ -41,7 +41,17 @@ impl WorkerEntry {
         let (role, error) = (worker.origin.role, Some("it has not answered yet".to_owned()));
         let reported = WorkerStatus { role, error: error.clone(), ..Default::default() };
         let effective = EffectiveStatus { role, error, ..EffectiveStatus::default() };
-        Self { worker, reported, asked: Instant::now(), listed: true, is_behind: false, obstacle: None, effective, mismatch: None, group: None }
+        Self {
+            worker,
+            reported,
+            asked: Instant::now(),
+            listed: true,
+            is_behind: false,
+            obstacle: None,
+            effective,
+            mismatch: None,
+            group: None,
+        }
     }
 
     pub fn url(&self) -> &str {
@@ -110,7 +120,8 @@ impl WorkerEntry {
         }
         if self.is_behind {
             let failed = |why| format!("it cannot take the cluster's weights and adapters: {why}");
-            new.error = Some(self.obstacle.as_ref().map_or("it is taking the cluster's weights and adapters".into(), failed));
+            new.error =
+                Some(self.obstacle.as_ref().map_or("it is taking the cluster's weights and adapters".into(), failed));
             new.healthy = false;
         }
         if new == self.effective {

@@ -46,8 +46,8 @@ use std::sync::Arc;
 
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_server::{
-    Charge, ClusterStatus, Generation, LinkError, ModelChange, Operation, OperationResult, OverLimit, Placement, ResponseKey,
-    ResponseRecord, Service, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport, async_trait,
+    Charge, ClusterStatus, Generation, LinkError, ModelChange, Operation, OperationResult, OverLimit, Placement,
+    ResponseKey, ResponseRecord, Service, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport, async_trait,
 };
 use futures_util::future::join_all;
 pub use reqwest::Url;

@@ -112,7 +112,9 @@ impl WorkerRegistry {
             let otherwise = match (entry.effective.draining, &self.served) {
                 (true, _) => "it is draining",
                 (false, None) => "its model is being fetched",
-                (false, Some(_)) => "it lacks the request's adapter, or its weights or numerics are not those that began the answer",
+                (false, Some(_)) => {
+                    "it lacks the request's adapter, or its weights or numerics are not those that began the answer"
+                }
             };
             format!("{}: {}", entry.url(), entry.effective.error.as_deref().unwrap_or(otherwise))
         });
@@ -224,7 +226,8 @@ impl WorkerRegistry {
         if new.healthy {
             worker.costs().observe(new, elapsed);
         }
-        let replaced = (new.pid, &new.model, new.format.get("tokenizer")) != (old.pid, &old.model, old.format.get("tokenizer"));
+        let replaced =
+            (new.pid, &new.model, new.format.get("tokenizer")) != (old.pid, &old.model, old.format.get("tokenizer"));
         // Most polls change only counts, and reassessing takes time for every worker.
         let is_alike = (new.healthy, new.draining, new.role) == (old.healthy, old.draining, old.role)
             && (&new.error, &new.format, new.revision) == (&old.error, &old.format, old.revision);
@@ -305,7 +308,9 @@ impl WorkerRegistry {
             prefill_partners.is_empty().then(|| entry.describe_mismatch(self.entry(*stranger)))
         };
         // Formats differ for a moment while an update passes from worker to worker.
-        let is_settled = self.serving().all(|it| it.reported.revision == self.record.revision || it.reported.architecture != self.record.architecture);
+        let is_settled = self.serving().all(|it| {
+            it.reported.revision == self.record.revision || it.reported.architecture != self.record.architecture
+        });
         let found: Vec<_> = self.entries().map(|entry| mismatch(entry).filter(|_| is_settled)).collect();
         let logged = std::mem::replace(&mut self.mismatches, found.iter().flatten().cloned().collect());
         for mismatch in self.mismatches.difference(&logged) {

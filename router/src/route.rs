@@ -69,7 +69,8 @@ impl Requirements<'_> {
         // The last token needs no KV.
         let tokens = prompt.len() + (limit as usize).saturating_sub(1);
         let fits = |&worker: &usize| reported(worker).pages.total * registry.page_tokens(worker).unwrap_or(0) >= tokens;
-        let (large, small): (Vec<_>, Vec<_>) = registry.decoders().filter(|&it| registry.can_run(it, self.request)).partition(fits);
+        let (large, small): (Vec<_>, Vec<_>) =
+            registry.decoders().filter(|&it| registry.can_run(it, self.request)).partition(fits);
         let mut decoders = if large.is_empty() && !is_migration { small } else { large };
         decoders.retain(|&worker| !(self.tried.contains(&worker) || is_migration && reported(worker).waiting > 0));
         decoders

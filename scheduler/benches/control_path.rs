@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use baton_hicache::{CacheGroups, EvictionPolicy, KeyChain, KeyRoot, Layout, PrefixCache, Retention, TenantId};
 use baton_request::{Event as Output, Namespace, Request, Scored, Stop};
-use baton_scheduler::{Epoch, 
-    Action, CanaryConfig, CanaryMode, Command, Config, Event, Intake, Order, Outcome, Policies, Report, RequestId,
-    Scheduler, SpeculationConfig, Tick,
+use baton_scheduler::{
+    Action, CanaryConfig, CanaryMode, Command, Config, Epoch, Event, Intake, Order, Outcome, Policies, Report,
+    RequestId, Scheduler, SpeculationConfig, Tick,
 };
 use baton_transfer::protocol::Holder;
 use rand::rngs::SmallRng;
@@ -29,7 +29,12 @@ const CHAIN: usize = 32;
 fn config() -> Config {
     let layout = Layout { page_tokens: PAGE_TOKENS, head_dim: 128, layers: (0..32).collect(), heads: 0..8 };
     Config {
-        epoch: Epoch { id: Default::default(), root: KeyRoot::new([]), lineage: Default::default(), label: String::new() },
+        epoch: Epoch {
+            id: Default::default(),
+            root: KeyRoot::new([]),
+            lineage: Default::default(),
+            label: String::new(),
+        },
         routes: None,
         vocab_size: VOCAB,
         context_length: 8192,

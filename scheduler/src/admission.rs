@@ -57,7 +57,9 @@ impl Admission {
         cache: &mut CacheManager,
         out: &mut Outbox,
     ) {
-        'rounds: while !queue.is_short_of_pages && (self.may_preempt(queue) || queue.running.len() < self.config.max_running) {
+        'rounds: while !queue.is_short_of_pages
+            && (self.may_preempt(queue) || queue.running.len() < self.config.max_running)
+        {
             for tenant in self.tenants_in_order(queue, &cache.tiers.device) {
                 let Some(id) = self.next(tenant, variants, queue, &cache.tiers.device) else { continue };
                 match self.take_turn((tenant, id), queue, imports, exports, cache, out) {

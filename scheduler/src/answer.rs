@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use baton_batch::{LogitAdjustment, SamplingParams};
 use baton_request::{
-    CachedTokens, Event, Finish, Guide, LowerTier, Phase, PromptScoring, Request, Sampling, Scored, Started, TokenId, WeightVersion,
+    CachedTokens, Event, Finish, Guide, LowerTier, Phase, PromptScoring, Request, Sampling, Scored, Started, TokenId,
+    WeightVersion,
 };
 use smallvec::SmallVec;
 
@@ -104,7 +105,13 @@ impl Answer {
             wants_experts: request.wants_experts,
             is_resumed: request.resume.is_some(),
             switched: None,
-            started: Some(Box::new(Started { token_limit, page_tokens, lineage, weight_version, ..Started::default() })),
+            started: Some(Box::new(Started {
+                token_limit,
+                page_tokens,
+                lineage,
+                weight_version,
+                ..Started::default()
+            })),
             counted: false,
             sampling: request.sampling.clone(),
             stop_ids: BTreeSet::from_iter(&request.stop.ids).into_iter().copied().collect(),

@@ -134,9 +134,14 @@ impl Steps {
         // Answers that all went in one step would leave every stage but one idle.
         let decode_budget = queue.running.len().div_ceil(stages.min(steps_in_flight));
         let Some(weights) = self.next_weights(queue, previous) else { return false };
-        let ready_rows = |it: &RunningSequence| if it.sequence.variant.epoch.id == weights { it.ready_rows(previous) } else { 0 };
-        let mut builder =
-            BatchBuilder::new((out.counters.steps, weights), queue.running.len(), (chunk_tokens, decode_budget), states);
+        let ready_rows =
+            |it: &RunningSequence| if it.sequence.variant.epoch.id == weights { it.ready_rows(previous) } else { 0 };
+        let mut builder = BatchBuilder::new(
+            (out.counters.steps, weights),
+            queue.running.len(),
+            (chunk_tokens, decode_budget),
+            states,
+        );
         let (mut allowances, mut unlimited) = (prompt_allowances(queue, ready_rows, out.now), usize::MAX);
         for running in queue.running.values_mut().filter(|it| !it.is_loading() && !it.sequence.has_ended()) {
             let (rows, tenant) = (ready_rows(running), running.sequence.owner.tenant);
@@ -297,7 +302,11 @@ impl Steps {
 }
 
 /// How many of the next step's prompt tokens each tenant gets. It is empty if there is only one.
-fn prompt_allowances(queue: &mut Queue, ready_rows: impl Fn(&RunningSequence) -> usize, now: Tick) -> BTreeMap<TenantId, usize> {
+fn prompt_allowances(
+    queue: &mut Queue,
+    ready_rows: impl Fn(&RunningSequence) -> usize,
+    now: Tick,
+) -> BTreeMap<TenantId, usize> {
     let mut allowances = BTreeMap::new();
     if queue.tenants.are_several() {
         for running in queue.running.values() {

@@ -142,7 +142,8 @@ impl Tenants {
     pub fn divide(&mut self, wanted: &mut BTreeMap<TenantId, usize>, now: Tick) {
         let mut order: Vec<_> = wanted.iter_mut().map(|(&tenant, tokens)| (self.served(tenant), tokens)).collect();
         order.sort_by_key(|&(served, _)| served);
-        let recent = self.active.iter().filter(|(_, it)| now < it.last_arrival + RECENT).map(|(&it, _)| self.served(it));
+        let recent =
+            self.active.iter().filter(|(_, it)| now < it.last_arrival + RECENT).map(|(&it, _)| self.served(it));
         let least = order.first().map_or(0, |&(least, _)| least);
         let [ahead, cut_at] = [recent.fold(least, u64::min), least].map(|least| least + self.chunk_tokens as u64);
         let (mut room, may_cut) = (self.chunk_tokens, !std::mem::take(&mut self.was_cut_short));

@@ -178,7 +178,8 @@ impl Choice {
     pub fn switch(&mut self, version: WeightVersion) {
         let tokens = self.tokens.len();
         if self.lineage() != Some(version.lineage) {
-            self.fingerprint = self.fingerprint.take().map(|it| fingerprint::after_switch(&it, tokens, version.lineage).into());
+            self.fingerprint =
+                self.fingerprint.take().map(|it| fingerprint::after_switch(&it, tokens, version.lineage).into());
         }
         if self.versions.last().is_none_or(|(_, last)| *last != version) {
             self.versions.retain(|&(start, _)| start < tokens);
@@ -199,7 +200,11 @@ impl Choice {
 
     pub fn weight_versions(&self) -> Vec<VersionSpan<'_>> {
         let ends = self.versions.iter().skip(1).map(|&(start, _)| start).chain([self.tokens.len()]);
-        self.versions.iter().zip(ends).map(|((start, it), end)| VersionSpan { version: &it.label, start: *start, end }).collect()
+        self.versions
+            .iter()
+            .zip(ends)
+            .map(|((start, it), end)| VersionSpan { version: &it.label, start: *start, end })
+            .collect()
     }
 
     /// The number of tokens that went through the model: the prompt's and the answer's, but for the last.

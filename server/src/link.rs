@@ -150,10 +150,10 @@ async fn generate(
     Extension(share): Extension<Share>,
     body: Body,
 ) -> axum::response::Result<Response> {
-    let GenerateCall::<Request> { request, mut prefill, local_limit } = serde_json::from_slice(&body::read(body, &share).await?)
-        .map_err(|error| {
-        Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
-    })?;
+    let GenerateCall::<Request> { request, mut prefill, local_limit } =
+        serde_json::from_slice(&body::read(body, &share).await?).map_err(|error| {
+            Refusal(Failure::Unavailable(format!("the job cannot be read; is the router the same version? {error}")))
+        })?;
     if participant.revision().0 < request.revision {
         return Err(Refusal(Failure::Unavailable("it has restarted, and lacks the cluster's changes".into())).into());
     }

@@ -93,7 +93,10 @@ impl ClusterRecord {
 
     fn sign(&self, token: &str) -> blake3::Hash {
         let unsigned = serde_json::to_vec(&Self { signature: String::new(), ..self.clone() });
-        blake3::keyed_hash(&blake3::derive_key("baton cluster record", token.as_bytes()), &unsigned.expect("it is plain data"))
+        blake3::keyed_hash(
+            &blake3::derive_key("baton cluster record", token.as_bytes()),
+            &unsigned.expect("it is plain data"),
+        )
     }
 }
 
@@ -122,7 +125,8 @@ mod tests {
             ModelChange::Pause(PauseMode::Abort),
         ];
         let launched = [worker(&["kept", "gone"])];
-        let record = changes.iter().fold(ClusterRecord::default(), |it, change| it.after(change, &launched, "token", 5));
+        let record =
+            changes.iter().fold(ClusterRecord::default(), |it, change| it.after(change, &launched, "token", 5));
         assert_eq!((record.parent, record.revision), (9, 10));
         let expected = [
             weights("second"),

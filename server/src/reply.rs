@@ -125,7 +125,8 @@ impl Reply {
         self.entries[index].sent(first.route_history);
         let events = Abortable::new(first.events, aborts.remove(0));
         self.streams.push(
-            ChoiceStream { choice, events, worker: first.worker, siblings: Some(aborts), last_token: None }.into_future(),
+            ChoiceStream { choice, events, worker: first.worker, siblings: Some(aborts), last_token: None }
+                .into_future(),
         );
         Ok(())
     }

@@ -8,8 +8,8 @@ use tokio::net::TcpListener;
 
 use crate::access::{self, AccessGuard, Permission};
 use crate::api::{
-    self, Chat, Completions, Endpoint, Messages, Native, Responses, admin, changes, count_tokens, generate, info, stored,
-    workers,
+    self, Chat, Completions, Endpoint, Messages, Native, Responses, admin, changes, count_tokens, generate, info,
+    stored, workers,
 };
 use crate::frontend::Frontend;
 use crate::origins::{self, OriginGuard};
@@ -72,7 +72,8 @@ fn routes(service: Arc<dyn Service>, options: Options, is_local: bool) -> Router
         (None, "/update_weights_from_tensor /update_weights_from_distributed", any(changes::only_from_disk)),
         (None, "/init_weights_update_group /update_weights_from_ipc", any(changes::only_from_disk)),
     ];
-    let table = table.into_iter().chain(changes::routes().map(|(paths, route)| (Some(Permission::Operate), paths, route)));
+    let table =
+        table.into_iter().chain(changes::routes().map(|(paths, route)| (Some(Permission::Operate), paths, route)));
     let routers_own = [
         (Some(Permission::Operate), "/workers", get(workers::list).post(workers::add)),
         (Some(Permission::Operate), "/workers/{id}", get(workers::show).delete(workers::remove)),

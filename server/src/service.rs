@@ -11,8 +11,8 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt};
 
 use crate::{
-    AllowedPeers, Charge, ClusterStatus, ModelChange, Operation, OperationResult, OverLimit, ResponseKey, ResponseRecord, Role,
-    RouteHistory, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
+    AllowedPeers, Charge, ClusterStatus, ModelChange, Operation, OperationResult, OverLimit, ResponseKey,
+    ResponseRecord, Role, RouteHistory, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
 };
 
 /// The answer to one request. Dropping it aborts the request.

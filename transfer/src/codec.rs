@@ -97,7 +97,10 @@ mod tests {
             asked_tokens: vec![4],
             tenant_tokens: 8,
         });
-        let golden = [28, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 1, b'a', 2, 1, 1, 5, 0, 1, b'r', 3, 1, 0, 0, 0, 63, 9, 1, 4, 8];
+        let golden = [
+            28, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 1, b'a', 2, 1, 1, 5, 0, 1, b'r', 3, 1, 0, 0, 0, 63, 9, 1, 4,
+            8,
+        ];
         assert_eq!(encode(&claim), golden);
         assert_eq!(read::<ToPrefill>(&mut &golden[..], MAX_FRAME_BYTES).unwrap(), claim);
         assert_eq!(encode(&ToDecode::Ready(Ready { pages: 2..7, layers: 4..8 })), [5, 0, 0, 0, 1, 2, 7, 4, 8]);

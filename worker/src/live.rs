@@ -99,7 +99,9 @@ impl LiveModel {
         let Served { catalog, weights, adapters, .. } = self.served().clone();
         let (loadable, source) = match change {
             ModelChange::Weights { source, .. } => (Some(staging.next_weights()), source),
-            ModelChange::Resume(Memory { weights: true, .. }) if !catalog.has_weights => (Some(staging.next_weights()), &weights),
+            ModelChange::Resume(Memory { weights: true, .. }) if !catalog.has_weights => {
+                (Some(staging.next_weights()), &weights)
+            }
             ModelChange::LoadAdapter(name, _) if adapters.len() >= MAX_ADAPTERS && !adapters.contains_key(name) => {
                 return Err(format!("{MAX_ADAPTERS} adapters are loaded, which is the most; unload one first"));
             }
@@ -130,7 +132,9 @@ impl LiveModel {
         let Loaded { digest, fits } = self.engine.load(loadable, Path::new(path)).await?;
         if expected.as_ref().is_some_and(|expected| *expected != digest) {
             self.engine.unload(loadable).await;
-            return Err(format!("the files at {path:?} are not those that were loaded from there; load them as an update"));
+            return Err(format!(
+                "the files at {path:?} are not those that were loaded from there; load them as an update"
+            ));
         }
         tracing::info!("read {path:?} in {:.2} s", began.elapsed().as_secs_f32());
         Ok(Staged { loadable, source: Source { path: path.clone(), digest: Some(digest) }, fits })
@@ -166,7 +170,13 @@ impl LiveModel {
         Ok(())
     }
 
-    async fn switch_weights(&self, staged: Staged, version: String, aborts: bool, staging: &mut Staging) -> Result<(), String> {
+    async fn switch_weights(
+        &self,
+        staged: Staged,
+        version: String,
+        aborts: bool,
+        staging: &mut Staging,
+    ) -> Result<(), String> {
         let before = self.served().clone();
         self.serve_weights(&staged, version.clone());
         aborts.then(|| self.engine.abort_all());
@@ -254,6 +264,8 @@ impl Staging {
     }
 }
 
-async fn in_task<T: Send + 'static>(work: impl Future<Output = Result<T, String>> + Send + 'static) -> Result<T, Failure> {
+async fn in_task<T: Send + 'static>(
+    work: impl Future<Output = Result<T, String>> + Send + 'static,
+) -> Result<T, Failure> {
     tokio::spawn(work).await.expect("a panic ends the worker").map_err(|why| Failure::invalid("", why))
 }

@@ -11,7 +11,9 @@ pub(crate) struct LoraFlags {
 
 impl LoraFlags {
     pub fn loads(&self) -> impl Iterator<Item = (&str, ModelChange)> {
-        let load = |name: &String, path: &String| ModelChange::LoadAdapter(name.clone(), Source { path: path.clone(), digest: None });
+        let load = |name: &String, path: &String| {
+            ModelChange::LoadAdapter(name.clone(), Source { path: path.clone(), digest: None })
+        };
         self.lora_paths.iter().map(move |(name, path)| (name.as_str(), load(name, path)))
     }
 }

@@ -69,7 +69,8 @@ fn parse_version(text: &str) -> Result<String, Failure> {
 impl ModelFlags {
     /// The model in `folder`, as these flags would have it.
     pub fn open(&self, folder: &Path) -> anyhow::Result<Model> {
-        let model = Model::open(folder)?.quantized(self.quantization.name.as_deref())?.with_kv_type(self.kv_cache_dtype);
+        let model =
+            Model::open(folder)?.quantized(self.quantization.name.as_deref())?.with_kv_type(self.kv_cache_dtype);
         match self.enable_return_routed_experts {
             true => model.with_routes().context("--enable-return-routed-experts cannot be used"),
             false => Ok(model),

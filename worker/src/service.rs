@@ -7,13 +7,11 @@ use std::time::{Duration, Instant};
 use baton_budget::{Budget, MemoryPool};
 use baton_engine::{Counters, Engine, RankInfo};
 use baton_events::Publisher;
-use baton_request::{
-    AdmissionClass, Event, Failure, ModelCard, Namespace, REQUEST_LOG, Request, Started, TokenId,
-};
+use baton_request::{AdmissionClass, Event, Failure, ModelCard, Namespace, REQUEST_LOG, Request, Started, TokenId};
 use baton_server::{
-    AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Memory, ModelChange, Operation, OperationResult, PageCounts, Placement,
-    RankStatus, Role, Service, StepTotals, VerifyScope, WorkerProbe, WorkerStatus,
-    WorkerTotals, WorkerVerifyReport, async_trait,
+    AllowedPeers, CacheFeed, ClusterStatus, Generation, Grammars, Memory, ModelChange, Operation, OperationResult,
+    PageCounts, Placement, RankStatus, Role, Service, StepTotals, VerifyScope, WorkerProbe, WorkerStatus, WorkerTotals,
+    WorkerVerifyReport, async_trait,
 };
 use futures_util::{StreamExt, stream};
 
@@ -180,7 +178,8 @@ impl Service for WorkerService {
             self.engine.check(request.clone()).await?;
             guide = Some(self.grammars.guide(grammar, &request, share.clone(), cancelled).await?);
         }
-        let (mut answer, lineage) = self.engine.submit(request, placement.prefill, guide, share.hold(MemoryPool::Replies)).await?;
+        let (mut answer, lineage) =
+            self.engine.submit(request, placement.prefill, guide, share.hold(MemoryPool::Replies)).await?;
         let events = stream::poll_fn(move |context| answer.poll_next(context)).inspect(move |event| {
             let _ = &cancel_on_drop;
             if let Event::Started(started) = event {

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use baton_request::{Failure, ModelCard, Namespace, Request, TokenId};
 use baton_router::Router;
 use baton_server::{
-    AllowedPeers, CacheFeed, Charge, ClusterStatus, Generation, ModelChange, Operation, OperationResult, OverLimit, Placement,
-    ResponseKey, ResponseRecord, Role, Service, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
+    AllowedPeers, CacheFeed, Charge, ClusterStatus, Generation, ModelChange, Operation, OperationResult, OverLimit,
+    Placement, ResponseKey, ResponseRecord, Role, Service, StoreCall, VerifyScope, WorkerProbe, WorkerVerifyReport,
     async_trait,
 };
 

@@ -14,11 +14,12 @@ use crate::updates_rig::{Versions, assert_same, call};
 /// Adapters of several ranks and targets for the tiny Llama.
 fn adapters() -> (tempfile::TempDir, [PathBuf; 3]) {
     let folder = tempfile::tempdir().unwrap();
-    let paths = [(1, 8, PROJECTIONS), (2, 16, PROJECTIONS), (3, 4, &["q_proj", "v_proj"])].map(|(seed, rank, targets)| {
-        let path = folder.path().join(seed.to_string());
-        SeededLora::new(seed, rank, targets).write(&fixture("tiny-llama3"), &path);
-        path
-    });
+    let paths =
+        [(1, 8, PROJECTIONS), (2, 16, PROJECTIONS), (3, 4, &["q_proj", "v_proj"])].map(|(seed, rank, targets)| {
+            let path = folder.path().join(seed.to_string());
+            SeededLora::new(seed, rank, targets).write(&fixture("tiny-llama3"), &path);
+            path
+        });
     (folder, paths)
 }
 
@@ -37,7 +38,9 @@ async fn assert_same_bits_everywhere(format: &str, split: &str) {
     let mut references = Vec::new();
     for name in ["", "a", "b", "c"] {
         let reply = alone.generate(&using(name)).await;
-        assert!(references.iter().all(|(_, other)| bits(other) != bits(&reply)) && reply["meta_info"]["cached_tokens"] == 0);
+        assert!(
+            references.iter().all(|(_, other)| bits(other) != bits(&reply)) && reply["meta_info"]["cached_tokens"] == 0
+        );
         references.push((name, reply));
     }
     let cluster = Process::up(&format!("{format} {split} --lora-paths a={a} b={b}")).await;
@@ -50,7 +53,12 @@ async fn assert_same_bits_everywhere(format: &str, split: &str) {
     join_all(references.iter().map(ask)).await;
     let batch = json!({"input_ids": vec![prompt(1, 50); 4], "lora_path": [null, "a", "b", "c"]});
     let replies = cluster.generate(&with(using(""), batch)).await;
-    replies.as_array().unwrap().iter().zip(&references).for_each(|(reply, (_, reference))| assert_same(reply, reference));
+    replies
+        .as_array()
+        .unwrap()
+        .iter()
+        .zip(&references)
+        .for_each(|(reply, (_, reference))| assert_same(reply, reference));
 }
 
 #[tokio::test]
@@ -80,7 +88,8 @@ async fn two_adapters_under_one_name_never_share_a_page_and_one_outlives_an_upda
 
     versions.update(&cluster, 1).await;
     restart(&cluster, &cluster.workers().await[1], libc::SIGKILL).await;
-    let references = versions.references(&format!("--lora-paths policy={}", paths[0].display()), &[using("policy")]).await;
+    let references =
+        versions.references(&format!("--lora-paths policy={}", paths[0].display()), &[using("policy")]).await;
     assert_same(&cluster.generate(&using("policy")).await, &references[1][0]);
 
     call(&cluster, "/unload_lora_adapter", json!({"lora_name": "policy"})).await;
@@ -97,7 +106,8 @@ async fn a_router_sends_an_adapters_requests_to_the_workers_that_hold_it_however
     let (plain, holder) = tokio::join!(start(), start());
     let router = Process::router(&[], &[&plain, &holder]).await;
     load(&holder, "poet", &paths[0]).await;
-    let chat = json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0, "logprobs": true});
+    let chat =
+        json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "temperature": 0, "logprobs": true});
     let ask = async |server: &Api, names: Value| server.ask("/v1/chat/completions", &with(chat.clone(), names)).await;
     let adapted = ask(&holder, json!({"lora_path": "poet"})).await;
     for model in ["tiny:poet", "poet", "default:poet", "tiny:poet"] {

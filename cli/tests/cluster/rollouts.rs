@@ -24,7 +24,11 @@ async fn every_api_takes_tokens_and_gives_the_same_ones_back() {
         ("/v1/messages", json!({"messages": messages, "max_tokens": 6}), "/token_ids"),
     ] {
         let reply = cluster.ask(route, &with(common.clone(), body)).await;
-        assert_eq!((&reply["prompt_token_ids"], reply.pointer(output)), (&json!(input), Some(&native["output_ids"])), "{route}");
+        assert_eq!(
+            (&reply["prompt_token_ids"], reply.pointer(output)),
+            (&json!(input), Some(&native["output_ids"])),
+            "{route}"
+        );
     }
 }
 
@@ -62,7 +66,8 @@ fn routed(reply: &Value) -> Vec<i32> {
 async fn assert_experts_are_whole(name: &str, device: &str, split: &str) {
     let (model, body) = (fixture(name), with(sampled(&prompt(1, 50), 20), json!({"return_routed_experts": true})));
     let config = read_json(&model.join("config.json"));
-    let [layers, top_k] = ["num_hidden_layers", "num_experts_per_tok"].map(|key| config[key].as_u64().unwrap() as usize);
+    let [layers, top_k] =
+        ["num_hidden_layers", "num_experts_per_tok"].map(|key| config[key].as_u64().unwrap() as usize);
     let unified = Process::serving("decode", &model, &format!("{ROUTES} {device}")).await;
     let reference = unified.generate(&body).await;
     let (expected, width) = (routed(&reference), layers * top_k);
@@ -74,7 +79,10 @@ async fn assert_experts_are_whole(name: &str, device: &str, split: &str) {
     let handed_off = cluster.generate(&body).await;
     cluster.assert_clean().await;
     let hit = cluster.generate(&body).await;
-    assert_eq!((&handed_off["meta_info"]["transferred_tokens"], &hit["meta_info"]["cached_tokens"]), (&json!(49), &json!(48)));
+    assert_eq!(
+        (&handed_off["meta_info"]["transferred_tokens"], &hit["meta_info"]["cached_tokens"]),
+        (&json!(49), &json!(48))
+    );
     for reply in [handed_off, hit] {
         assert_eq!((routed(&reply), bits(&reply)), (expected.clone(), bits(&reference)));
     }

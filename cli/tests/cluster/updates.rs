@@ -162,7 +162,8 @@ async fn an_answer_that_a_pause_lets_span_an_update_says_where_and_goes_on_as_a_
         assert_eq!(versions.update(&cluster, 1).await["num_paused_requests"], 1);
         call(&cluster, "/continue_generation", json!({})).await;
         let reply = answer.await.unwrap();
-        let (meta, at) = (&reply["meta_info"], reply["meta_info"]["weight_versions"][1]["start"].as_u64().unwrap() as usize);
+        let (meta, at) =
+            (&reply["meta_info"], reply["meta_info"]["weight_versions"][1]["start"].as_u64().unwrap() as usize);
         let spans = json!([{"version": "0", "start": 0, "end": at}, {"version": "1", "start": at, "end": 200}]);
         assert_eq!((&meta["weight_versions"], &meta["weight_version"]), (&spans, &json!("1")));
         let logprobs = |reply: &Value| reply["meta_info"]["output_token_logprobs"].as_array().unwrap().clone();
@@ -206,7 +207,10 @@ async fn a_pause_without_an_update_changes_no_bit_and_an_abort_returns_the_token
         call(&cluster, "/pause_generation", json!({"mode": "abort"})).await
     };
     let (queued, _) = tokio::join!(cluster.generate(&samples), abort_again);
-    assert!(queued.as_array().unwrap().iter().all(|it| it["meta_info"]["finish_reason"]["type"] == "abort"), "{queued}");
+    assert!(
+        queued.as_array().unwrap().iter().all(|it| it["meta_info"]["finish_reason"]["type"] == "abort"),
+        "{queued}"
+    );
     cluster.assert_clean().await;
 }
 

@@ -86,7 +86,9 @@ async fn router(workers: &[Worker; 3]) -> Process {
 
 #[tokio::test]
 async fn a_worker_that_dies_at_any_stage_of_an_update_comes_back_on_the_new_weights() {
-    for (stage, victim) in [("before", 1), ("loading", 0), ("loading", 1), ("prepared", 0), ("committing", 1), ("after", 0)] {
+    for (stage, victim) in
+        [("before", 1), ("loading", 0), ("loading", 1), ("prepared", 0), ("committing", 1), ("after", 0)]
+    {
         let mut rig = Rig::start().await;
         match stage {
             "before" | "after" => {
@@ -118,12 +120,16 @@ async fn another_router_finishes_an_update_that_any_worker_has_committed_and_no_
     let mut rig = Rig::start().await;
     let update = rig.begin(1, 2).await;
     let (status, refusal) = rig.routers[1].post(UPDATE, &rig.versions.body(2)).await;
-    assert!(status == 400 && refusal["message"].as_str().unwrap().contains("another change is in progress"), "{refusal}");
+    assert!(
+        status == 400 && refusal["message"].as_str().unwrap().contains("another change is in progress"),
+        "{refusal}"
+    );
     Process::signal(rig.routers[0].pid(), libc::SIGKILL);
     assert_eq!(update.await.unwrap(), None);
     rig.workers[2].switches.set("hold", false);
     let relabel = json!({"new_version": "0"});
-    eventually("the reservations end", async || rig.routers[1].post("/update_weight_version", &relabel).await.0 == 200).await;
+    eventually("the reservations end", async || rig.routers[1].post("/update_weight_version", &relabel).await.0 == 200)
+        .await;
     rig.assert_ends_on(&rig.routers[1], 0).await;
 
     // The prefill worker has no room for both sets, so its commit is held in a second loading.
@@ -150,10 +156,12 @@ async fn a_worker_that_cannot_load_the_clusters_weights_serves_nothing_until_the
     let mut rig = Rig::start().await;
     rig.versions.update(&rig.routers[0], 1).await;
     call(&rig.routers[0], "/pause_generation", json!({})).await;
-    std::fs::copy(rig.versions.paths[2].join("model.safetensors"), rig.versions.paths[1].join("model.safetensors")).unwrap();
+    std::fs::copy(rig.versions.paths[2].join("model.safetensors"), rig.versions.paths[1].join("model.safetensors"))
+        .unwrap();
     rig.workers[1].signal(libc::SIGKILL);
     rig.workers[1].restart(&rig.versions).await;
-    let is_out = |it: &Value| it["healthy"] == false && it["error"].as_str().unwrap().contains("are not those that were loaded");
+    let is_out =
+        |it: &Value| it["healthy"] == false && it["error"].as_str().unwrap().contains("are not those that were loaded");
     eventually("it says why", async || is_out(&rig.routers[0].workers().await[1])).await;
     rig.versions.update(&rig.routers[1], 2).await;
     eventually("it is paused too", async || rig.routers[0].workers().await[1]["paused"] == true).await;

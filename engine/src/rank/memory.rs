@@ -57,7 +57,13 @@ impl RankMemory {
         }
     }
 
-    fn load(&self, loadable: Loadable, path: PathBuf, queue: impl FnOnce(BackendCall) + Send + 'static, finish: Finish) {
+    fn load(
+        &self,
+        loadable: Loadable,
+        path: PathBuf,
+        queue: impl FnOnce(BackendCall) + Send + 'static,
+        finish: Finish,
+    ) {
         let loader = Arc::clone(&self.loader);
         threads::spawn("load", move || match loader.read(loadable, &path) {
             Err(error) => finish(failed(error)),
@@ -97,7 +103,8 @@ impl RankMemory {
     }
 
     fn resume_pool(&mut self, finish: Finish) {
-        let (rank, arenas, peers, (started, next)) = (self.rank, self.arenas.clone(), self.peers.clone(), mpsc::channel());
+        let (rank, arenas, peers, (started, next)) =
+            (self.rank, self.arenas.clone(), self.peers.clone(), mpsc::channel());
         let old = (self.transport.take(), self.next_transport.replace(next));
         let resume = move || -> Result<Holder, Box<dyn std::error::Error>> {
             drop(old);

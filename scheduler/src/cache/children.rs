@@ -58,7 +58,16 @@ mod tests {
 
     fn note(children: &mut ChildIndex, number: u32, token: TokenId) {
         let (namespace, keys) = (Default::default(), vec![parent(u32::MAX)]);
-        children.note(&SealedPages { root: baton_hicache::KeyRoot::new([]), namespace, parent: Some(parent(number)), keys, tokens: vec![token; 2] }, 2);
+        children.note(
+            &SealedPages {
+                root: baton_hicache::KeyRoot::new([]),
+                namespace,
+                parent: Some(parent(number)),
+                keys,
+                tokens: vec![token; 2],
+            },
+            2,
+        );
     }
 
     fn first_tokens(children: &ChildIndex, number: u32) -> Vec<TokenId> {

@@ -71,14 +71,23 @@ impl Scheduler {
             return Err("it is not a prefill worker".into());
         }
         let Claim { prompt, namespace, have_pages, scoring, hint, priority, cache_share, asked_tokens, .. } = claim;
-        let variant = self.variants.of_lineage(&namespace.adapter, claim.lineage).ok_or("the workers differ in weights")?;
+        let variant =
+            self.variants.of_lineage(&namespace.adapter, claim.lineage).ok_or("the workers differ in weights")?;
         // Claims on the old weights would keep new ones waiting for their place.
         if !self.variants.catalog.has_weights {
             return Err("it has no weights at present".into());
         }
         let (stop, lineage) = (Stop { max_tokens: Some(0), ..Stop::default() }, Some(claim.lineage));
-        let request =
-            Request { prompt, namespace, prompt_scoring: scoring, asked_tokens, stop, hint, lineage, ..Request::default() };
+        let request = Request {
+            prompt,
+            namespace,
+            prompt_scoring: scoring,
+            asked_tokens,
+            stop,
+            hint,
+            lineage,
+            ..Request::default()
+        };
         self.check(&request).map_err(|refusal| refusal.to_string())?;
         // A worker without priorities ignores a claim's, and does not refuse it.
         let request = Request { priority, cache_share, ..request };

@@ -61,9 +61,13 @@ pub(super) struct BatchBuilder {
 
 impl BatchBuilder {
     /// An empty step number `step` under `weights`, with room for `sequences` sequences.
-    pub fn new((step, weights): (u64, WeightsId), sequences: usize, (prompt_budget, decode_budget): (usize, usize), states: usize) -> Self {
-        let batch =
-            Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new(), weights };
+    pub fn new(
+        (step, weights): (u64, WeightsId),
+        sequences: usize,
+        (prompt_budget, decode_budget): (usize, usize),
+        states: usize,
+    ) -> Self {
+        let batch = Batch { chunks: Vec::with_capacity(sequences), trailer_writes: Vec::new(), weights };
         Self {
             batch,
             entries: Vec::with_capacity(sequences),

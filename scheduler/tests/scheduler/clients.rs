@@ -27,7 +27,18 @@ impl Client {
     pub fn new(cluster: &mut Cluster, request: Request, node: usize, prefill: Option<usize>) -> Self {
         let id = cluster.submit(node, &request, prefill);
         let (read, heard, has_left, is_exposed, may_switch, may_be_aborted) = Default::default();
-        Self { asked: request.clone(), request, node: Some(node), id, read, heard, has_left, is_exposed, may_switch, may_be_aborted }
+        Self {
+            asked: request.clone(),
+            request,
+            node: Some(node),
+            id,
+            read,
+            heard,
+            has_left,
+            is_exposed,
+            may_switch,
+            may_be_aborted,
+        }
     }
 
     /// Reads all but the last `lost` events that its node has sent.

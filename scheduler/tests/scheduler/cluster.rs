@@ -9,8 +9,8 @@ use baton_batch::{Batch, DeferredParams};
 use baton_hicache::{CacheGroups, EventChain, EventForm, EventId, Layout, PageKey, Retention, Tag};
 use baton_request::{Guide, PeerHint, Request};
 use baton_scheduler::{
-    Action, CanaryConfig, Command, CommandId, Config, Event, Intake, MemoryCommand, Order, Outcome, Policies, Report, RequestId, Tick,
-    VerifyReport,
+    Action, CanaryConfig, Command, CommandId, Config, Event, Intake, MemoryCommand, Order, Outcome, Policies, Report,
+    RequestId, Tick, VerifyReport,
 };
 use baton_transfer::Read;
 use baton_transfer::protocol::{Endpoint, Holder, RoomId, ToDecode, ToPrefill, TransportKind};
@@ -216,7 +216,9 @@ impl Cluster {
                     Command::Check(..) if self.bug == Some(Bug::SkipChecks) => outcome = Outcome::Bad(Vec::new()),
                     Command::Draft(jobs) if rank == 0 => outcome = self.draft(node, jobs),
                     Command::Draft(_) | Command::Step { .. } => {}
-                    Command::Memory(command) => outcome = crate::updates::run(command, &mut self.nodes[node].ranks[rank]),
+                    Command::Memory(command) => {
+                        outcome = crate::updates::run(command, &mut self.nodes[node].ranks[rank])
+                    }
                     Command::Fence(_) | Command::Cancel(_) | Command::SamplingParams(..) => {}
                     command => {
                         outcome =
@@ -361,9 +363,13 @@ impl Cluster {
                 (_, Command::Step { .. }) => {
                     (0..LAYERS).for_each(|at| self.push(in_order, Work::Layer(order.clone(), at)))
                 }
-                (_, Command::Grant(..) | Command::Revoke(_) | Command::Draft(_) | Command::Memory(MemoryCommand::Unload(_))) => {
-                    self.push(in_order, Work::Finish(order.clone()))
-                }
+                (
+                    _,
+                    Command::Grant(..)
+                    | Command::Revoke(_)
+                    | Command::Draft(_)
+                    | Command::Memory(MemoryCommand::Unload(_)),
+                ) => self.push(in_order, Work::Finish(order.clone())),
                 _ => self.push(Lane::Transfer(node, rank, order.id), Work::Finish(order.clone())),
             }
         }

@@ -184,7 +184,8 @@ impl Simulation {
         (cluster.one_sided, cluster.owners, cluster.bug) = (rng.random(), Some(Default::default()), bug);
         let fault_rate = *[0.0, 0.01, 0.03].choose(&mut rng).unwrap();
         let (flips_in_use, tally) = (rng.random_bool(0.25), Tally::default());
-        let mut this = Self { seed, rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, version: 0, tally };
+        let mut this =
+            Self { seed, rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, version: 0, tally };
         let arrival_rate = *[0.002, 0.05].choose(&mut this.rng).unwrap();
         while this.clients.len() < CLIENTS {
             if this.rng.random_bool(arrival_rate) || !this.turn(fault_rate) {
@@ -336,7 +337,9 @@ impl Simulation {
             assert_eq!(cluster.verify(node).faults, [""; 0]);
         }
         tally.counters.extend(cluster.nodes.iter().map(|node| node.scheduler.stats().counters));
-        assert!(fault_rate > 0.0 || has_updates(seed) || tally.counters.iter().all(|counters| counters.failed_imports == 0));
+        assert!(
+            fault_rate > 0.0 || has_updates(seed) || tally.counters.iter().all(|counters| counters.failed_imports == 0)
+        );
         tally
     }
 }

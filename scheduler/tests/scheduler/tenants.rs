@@ -148,7 +148,8 @@ fn a_prefill_worker_counts_a_tenants_answers_against_its_next_prompts() {
     (1..4).for_each(|salt| _ = submit(&mut cluster, of("quiet", salt, 40, 1)));
     cluster.run(|_| true);
     let before = cluster.batches.len();
-    let [_, _, quiet] = [of("flood", 1, 40, 1), of("flood", 2, 40, 1), of("quiet", 4, 33, 1)].map(|it| submit(&mut cluster, it));
+    let [_, _, quiet] =
+        [of("flood", 1, 40, 1), of("flood", 2, 40, 1), of("quiet", 4, 33, 1)].map(|it| submit(&mut cluster, it));
     cluster.run(|lane| matches!(lane, crate::cluster::Lane::Room(..)));
     run_until(&mut cluster, |cluster| has_token(cluster, quiet));
     let prefill_steps = cluster.batches[before..].iter().filter(|(node, _)| *node == 0);

@@ -23,7 +23,9 @@ pub fn epoch(id: u32, version: u64) -> Epoch {
 pub fn lineage_under(root: KeyRoot) -> Lineage {
     let variants = (0..VERSIONS).map(|version| epoch(0, version)).flat_map(|Epoch { root, lineage, .. }| {
         let digests = (0..VERSIONS).map(|version| version.to_string());
-        [(root, lineage)].into_iter().chain(digests.map(move |it| (root.with_adapter(ADAPTER, &it), lineage.with_adapter(&it))))
+        [(root, lineage)]
+            .into_iter()
+            .chain(digests.map(move |it| (root.with_adapter(ADAPTER, &it), lineage.with_adapter(&it))))
     });
     variants.into_iter().find(|&(other, _)| other == root).unwrap().1
 }
@@ -135,7 +137,8 @@ impl Cluster {
     pub fn assert_settled(&self, node: usize, version: u64) {
         let Operator { catalog, stage, .. } = &self.nodes[node].operator;
         assert_eq!((*stage, catalog.epoch.lineage), (Stage::Settled, Lineage(version)));
-        let named = 1 + catalog.adapters.len() + catalog.former_epoch.iter().len() + catalog.former_adapter.iter().len();
+        let named =
+            1 + catalog.adapters.len() + catalog.former_epoch.iter().len() + catalog.former_adapter.iter().len();
         self.nodes[node].ranks.iter().for_each(|rank| assert_eq!(rank.loaded.len(), named, "{:?}", rank.loaded));
     }
 

@@ -14,7 +14,12 @@ pub fn check_adapter_name(field: &str, name: &str) -> Result<(), Failure> {
 }
 
 /// The adapter of each of so many `prompts`, which is empty for none. As in SGLang, `model` wins over `lora_path`.
-pub(super) fn read(fields: &mut Fields, base: &str, service: &dyn Service, prompts: usize) -> Result<Vec<String>, Failure> {
+pub(super) fn read(
+    fields: &mut Fields,
+    base: &str,
+    service: &dyn Service,
+    prompts: usize,
+) -> Result<Vec<String>, Failure> {
     let by_path: Vec<Option<String>> = per_prompt(fields, "lora_path", prompts)?;
     let model: Option<String> = fields.peek("model").and_then(|json| serde_json::from_str(json).ok());
     let by_model = model.as_deref().filter(|&model| model != base).and_then(|model| named_by(model, base, service));

@@ -75,7 +75,10 @@ impl Endpoint for Native {
         prompts.iter_mut().for_each(|prompt| prompt.request.counts_drafts = true);
         let score_from = params.iter().map(|params| params.score_from).collect();
         let (is_incremental, returns_token_ids) = (frontend.incremental_streaming, fields.flag("return_token_ids")?);
-        Ok((Self { many: batch || choices > 1, with_text, score_from, arrived, is_incremental, returns_token_ids }, prompts))
+        Ok((
+            Self { many: batch || choices > 1, with_text, score_from, arrived, is_incremental, returns_token_ids },
+            prompts,
+        ))
     }
 
     fn rename(field: &str) -> Option<&'static str> {

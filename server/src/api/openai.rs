@@ -111,7 +111,12 @@ impl ResponseMeta {
     /// The extra fields of a choice's part after `sent`.
     pub fn extras<'a>(&self, choice: &'a Choice, sent: Cursor) -> Extras<'a> {
         let ids = || choice.tokens[sent.tokens..].iter().map(|token| token.id).collect();
-        Extras { weight_versions: changed_versions(choice), sglext: extension(choice).filter(|_| self.has_several_choices), seed: (sent == Cursor::default()).then_some(choice.seed), token_ids: self.returns_token_ids.then(ids) }
+        Extras {
+            weight_versions: changed_versions(choice),
+            sglext: extension(choice).filter(|_| self.has_several_choices),
+            seed: (sent == Cursor::default()).then_some(choice.seed),
+            token_ids: self.returns_token_ids.then(ids),
+        }
     }
 
     /// The prompt's token ids, if they were asked for and nothing has been sent yet.
@@ -128,7 +133,8 @@ impl ResponseMeta {
     }
 
     pub fn last_event<'a>(&'a self, object: &'static str, choices: &'a [Choice]) -> Option<Envelope<'a, [(); 0]>> {
-        self.include_usage.then(|| Envelope { sglext: None, ..self.wrap(object, choices, [], Some(Some(Usage::of(choices)))) })
+        self.include_usage
+            .then(|| Envelope { sglext: None, ..self.wrap(object, choices, [], Some(Some(Usage::of(choices)))) })
     }
 
     pub fn whole<'a, C>(

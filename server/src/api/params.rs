@@ -181,7 +181,11 @@ pub(super) fn namespace(cache_salt: Option<&RawValue>, extra_key: Option<&RawVal
         let text = text.map_err(|_| Failure::invalid(name, format!("{name} must be a string of Unicode text")))?;
         at_most(name, text.len(), MAX_SALT_BYTES, "bytes").map(|()| text)
     };
-    Ok(Namespace { cache_salt: text("cache_salt", cache_salt)?, extra_key: text("extra_key", extra_key)?, ..Namespace::default() })
+    Ok(Namespace {
+        cache_salt: text("cache_salt", cache_salt)?,
+        extra_key: text("extra_key", extra_key)?,
+        ..Namespace::default()
+    })
 }
 
 /// A prompt as it was sent.

@@ -198,7 +198,9 @@ impl<D: Endpoint> EventWriter<D> {
         let choice = &self.reply.choices[index];
         let (sent, now) = (self.sent[index], choice.cursor());
         let shows_tokens = self.endpoint.streaming() != Streaming::Text || choice.has_logprobs();
-        if choice.awaits_experts || sent == (Cursor { tokens: if shows_tokens { now.tokens } else { sent.tokens }, ..now }) {
+        if choice.awaits_experts
+            || sent == (Cursor { tokens: if shows_tokens { now.tokens } else { sent.tokens }, ..now })
+        {
             return;
         }
         let mut bytes = output::estimate(choice, if self.is_cumulative() { Cursor::default() } else { sent });

@@ -22,7 +22,11 @@ pub const RESERVATION_TERM: Duration = Duration::from_secs(5);
 #[derive(Serialize, Deserialize)]
 pub(super) enum Call {
     /// `revision` is the latest that the router knows.
-    Prepare { attempt: u64, revision: u64, change: ModelChange },
+    Prepare {
+        attempt: u64,
+        revision: u64,
+        change: ModelChange,
+    },
     Renew(u64),
     Abandon(u64),
     Commit(u64, ModelChange, ClusterRecord),

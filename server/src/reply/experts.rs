@@ -43,7 +43,8 @@ pub(super) fn fetch(service: &Arc<dyn Service>, choice: &Choice, worker: WorkerI
         Event::Failed(_) => !is_aborted,
         _ => true,
     };
-    let events = beside(Arc::clone(service), request, worker).take_until(timeout).take_while(move |it| ready(is_sound(it)));
+    let events =
+        beside(Arc::clone(service), request, worker).take_until(timeout).take_while(move |it| ready(is_sound(it)));
     let events = events.filter(|event| ready(matches!(event, Event::Experts(_)) || event.is_last()));
     Some(events.chain(stream::iter([Event::Finished(Finish::Length)])).boxed())
 }

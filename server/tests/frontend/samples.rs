@@ -35,7 +35,10 @@ async fn every_sampling_field_reaches_the_service_on_every_route() {
         let (request, placement) = rig.seen().pop().unwrap();
         assert_eq!(request.sampling, sampling);
         assert_eq!(request.stop, Stop { max_tokens: Some(7), min_tokens: 1, ids: vec![8, EOS] });
-        assert_eq!(request.namespace, Namespace { cache_salt: "s".into(), extra_key: "k".into(), ..Namespace::default() });
+        assert_eq!(
+            request.namespace,
+            Namespace { cache_salt: "s".into(), extra_key: "k".into(), ..Namespace::default() }
+        );
         assert_eq!(placement, Placement::default());
     }
 }

@@ -27,7 +27,11 @@ async fn namespace(rig: &Rig, route: &str, key: &str, cache_salt: &str, extra_ke
 #[tokio::test]
 async fn the_salt_that_a_tenants_pages_are_stored_under_never_changes() {
     let rig = Rig::with_tenants(&[("a", KEY), ("a", "a-second-key-of-tenant-a")]).await;
-    let expected = Namespace { cache_salt: "\u{1f}baton-tenant\u{1f}a\u{1f}é".into(), extra_key: "k".into(), ..Namespace::default() };
+    let expected = Namespace {
+        cache_salt: "\u{1f}baton-tenant\u{1f}a\u{1f}é".into(),
+        extra_key: "k".into(),
+        ..Namespace::default()
+    };
     for route in ROUTES {
         for key in [KEY, "a-second-key-of-tenant-a"] {
             assert!(namespace(&rig, route, key, "é", "k").await.unwrap() == expected, "{route}");
