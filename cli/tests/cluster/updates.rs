@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use crate::gpu::gpu;
-use crate::harness::{Api, Process, bits, copy_of, eventually, fixture, pid, prompt, sampled, with};
+use crate::harness::{Process, bits, copy_of, eventually, fixture, pid, prompt, sampled, with};
 use crate::updates_rig::{Switches, UPDATE, Versions, assert_same, begin, call, long_answer, version_of};
 
 const TINY: &str = "tiny-llama3";
@@ -136,12 +136,12 @@ async fn with_room_for_one_set_of_weights_old_answers_end_first_and_new_requests
     let old = begin(&cluster, long_answer()).await;
     let new = async {
         cluster.assert_logged("no room for two sets", 2).await;
-        let new = cluster.open_stream("/generate", &long_answer());
         let hurry = async {
             eventually("it waits", async || cluster.workers().await[1]["waiting"] == 1).await;
             switches.set("slow", false);
         };
-        Api::events(tokio::join!(new, hurry).0).await.pop().unwrap()
+        let body = long_answer();
+        tokio::join!(cluster.generate(&body), hurry).0
     };
     let (_, new) = tokio::join!(versions.update(&cluster, 1), new);
     assert_same(&old.await.unwrap(), &references[0][0]);
@@ -162,7 +162,8 @@ async fn an_answer_that_a_pause_lets_span_an_update_says_where_and_goes_on_as_a_
         assert_eq!(versions.update(&cluster, 1).await["num_paused_requests"], 1);
         call(&cluster, "/continue_generation", json!({})).await;
         let reply = answer.await.unwrap();
-        let (meta, at) = (&reply["meta_info"], reply["meta_info"]["weight_versions"][1]["start"].as_u64().unwrap() as usize);
+        let (meta, at) =
+            (&reply["meta_info"], reply["meta_info"]["weight_versions"][1]["start"].as_u64().unwrap() as usize);
         let spans = json!([{"version": "0", "start": 0, "end": at}, {"version": "1", "start": at, "end": 200}]);
         assert_eq!((&meta["weight_versions"], &meta["weight_version"]), (&spans, &json!("1")));
         let logprobs = |reply: &Value| reply["meta_info"]["output_token_logprobs"].as_array().unwrap().clone();
@@ -206,7 +207,10 @@ async fn a_pause_without_an_update_changes_no_bit_and_an_abort_returns_the_token
         call(&cluster, "/pause_generation", json!({"mode": "abort"})).await
     };
     let (queued, _) = tokio::join!(cluster.generate(&samples), abort_again);
-    assert!(queued.as_array().unwrap().iter().all(|it| it["meta_info"]["finish_reason"]["type"] == "abort"), "{queued}");
+    assert!(
+        queued.as_array().unwrap().iter().all(|it| it["meta_info"]["finish_reason"]["type"] == "abort"),
+        "{queued}"
+    );
     cluster.assert_clean().await;
 }
 

@@ -51,7 +51,7 @@ fn has_priorities(seed: u64) -> bool {
 }
 
 fn has_updates(seed: u64) -> bool {
-    seed % 11 < 4
+    seed % 11 < 5
 }
 
 /// In every other seed a request belongs to one of three tenants, of which one has a limit.
@@ -184,7 +184,8 @@ impl Simulation {
         (cluster.one_sided, cluster.owners, cluster.bug) = (rng.random(), Some(Default::default()), bug);
         let fault_rate = *[0.0, 0.01, 0.03].choose(&mut rng).unwrap();
         let (flips_in_use, tally) = (rng.random_bool(0.25), Tally::default());
-        let mut this = Self { seed, rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, version: 0, tally };
+        let mut this =
+            Self { seed, rng, cluster, clients: Vec::new(), fault_rate, flips_in_use, frozen: None, version: 0, tally };
         let arrival_rate = *[0.002, 0.05].choose(&mut this.rng).unwrap();
         while this.clients.len() < CLIENTS {
             if this.rng.random_bool(arrival_rate) || !this.turn(fault_rate) {
@@ -243,7 +244,8 @@ impl Simulation {
         let at_node = self.clients.iter_mut().filter(|client| client.node == Some(node));
         match roll {
             0..2 => self.version = self.rng.random_range(0..VERSIONS),
-            2..4 if operator.stage == Stage::Settled => {
+            2..5 if operator.stage == Stage::Settled => {
+                self.version = self.rng.random_range(0..VERSIONS);
                 self.cluster.set_paused(node, true);
                 match self.rng.random_range(0..5) {
                     0 => {
@@ -254,12 +256,12 @@ impl Simulation {
                     _ => {}
                 }
             }
-            4..10 => self.cluster.set_paused(node, false),
-            10..18 if operator.stage != Stage::Settled => {
+            5..10 => self.cluster.set_paused(node, false),
+            10..14 if operator.stage != Stage::Settled => {
                 self.tally.interrupted_updates += 1;
                 self.crash(node);
             }
-            18..100 => {
+            18..250 => {
                 at_node.for_each(|client| client.may_switch |= operator.is_paused);
                 self.cluster.operate(node, self.version, self.rng.random_bool(0.3));
             }
@@ -335,7 +337,9 @@ impl Simulation {
             assert_eq!(cluster.verify(node).faults, [""; 0]);
         }
         tally.counters.extend(cluster.nodes.iter().map(|node| node.scheduler.stats().counters));
-        assert!(fault_rate > 0.0 || has_updates(seed) || tally.counters.iter().all(|counters| counters.failed_imports == 0));
+        assert!(
+            fault_rate > 0.0 || has_updates(seed) || tally.counters.iter().all(|counters| counters.failed_imports == 0)
+        );
         tally
     }
 }

@@ -95,7 +95,7 @@ fn a_full_queue_refuses_only_the_tenant_that_fills_it() {
     let mut cluster = Cluster::new([Config { max_queued: 4, ..config(1, 4, 400) }]);
     (0..8).for_each(|salt| _ = cluster.submit(0, &of("flood", salt, 9, 9), None));
     let check = |tenant| cluster.nodes[0].scheduler.check(&of(tenant, 9, 9, 9));
-    assert!(matches!((check("flood"), check("quiet")), (Err(Failure::Overloaded(_)), Ok(()))));
+    assert!(matches!((check("flood"), check("quiet")), (Err(Failure::Overloaded(_)), Ok(_))));
 }
 
 fn with_priorities(low_values_first: bool) -> Cluster {
@@ -148,7 +148,8 @@ fn a_prefill_worker_counts_a_tenants_answers_against_its_next_prompts() {
     (1..4).for_each(|salt| _ = submit(&mut cluster, of("quiet", salt, 40, 1)));
     cluster.run(|_| true);
     let before = cluster.batches.len();
-    let [_, _, quiet] = [of("flood", 1, 40, 1), of("flood", 2, 40, 1), of("quiet", 4, 33, 1)].map(|it| submit(&mut cluster, it));
+    let [_, _, quiet] =
+        [of("flood", 1, 40, 1), of("flood", 2, 40, 1), of("quiet", 4, 33, 1)].map(|it| submit(&mut cluster, it));
     cluster.run(|lane| matches!(lane, crate::cluster::Lane::Room(..)));
     run_until(&mut cluster, |cluster| has_token(cluster, quiet));
     let prefill_steps = cluster.batches[before..].iter().filter(|(node, _)| *node == 0);
