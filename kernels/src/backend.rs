@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use baton_batch::{AdapterId, Batch, Limits, PoolSize, WeightsId};
 use baton_hicache::{KvMemory, PerGroup};
-use baton_program::{BufferId, Program, ProgramError, Split, WeightError};
+use baton_program::{BufferId, Program, Split};
 use baton_request::Scored;
 
-use crate::{Loader, Prepared};
+use crate::error::bad_batch;
+use crate::{BackendError, Loader, Prepared};
 
 /// A device with one rank's program, weights, buffers and KV arenas.
 ///
@@ -106,10 +107,6 @@ pub(crate) fn wait_for_params(batch: &Batch, program: &Program) -> Result<(), Ba
     batch.wait_for_params(program.vocab.width()).map_err(bad_batch)
 }
 
-pub(crate) fn bad_batch(cause: String) -> BackendError {
-    BackendError::Device(format!("a batch cannot be run: {cause}"))
-}
-
 /// The ranks that run one model together.
 #[derive(Debug)]
 pub struct ProcessGroup {
@@ -118,26 +115,6 @@ pub struct ProcessGroup {
     /// By rank: a connected, authenticated, blocking stream with nothing unread to every rank but this one. The back end
     /// has them to itself, and may close those that it does not need.
     pub links: Vec<Option<TcpStream>>,
-}
-
-/// Why a back end cannot start or go on.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BackendError {
-    /// The device cannot run this model, or is not there.
-    #[error("{0}")]
-    Unsupported(String),
-    /// The weights, the buffers or the pool do not fit.
-    #[error("out of memory: {0}")]
-    OutOfMemory(String),
-    /// The device failed. The worker cannot go on.
-    #[error("{0}")]
-    Device(String),
-    /// A tensor cannot be read.
-    #[error(transparent)]
-    Weights(#[from] WeightError),
-    /// The program fails its check.
-    #[error(transparent)]
-    Program(#[from] ProgramError),
 }
 
 /// Called when a step has finished. On every rank of the last stage it gets the same scored token for each logits

@@ -8,9 +8,14 @@ mod backend;
 mod ceilings;
 pub mod cpu;
 pub mod cuda;
+mod error;
 mod loader;
 pub mod reference;
 
-pub use backend::{Backend, BackendError, Capacity, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
+pub use backend::{Backend, Capacity, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
 pub use ceilings::Ceilings;
-pub use loader::{FindImage, Loader, Prepared};
+pub use error::BackendError;
+pub use loader::{Loader, Prepared};
+
+/// Gives the CPU back end an image of its packed matrices, or `None` to have it pack them into its own memory.
+pub type FindImage<'a> = dyn FnMut(cpu::Packer) -> Result<Option<cpu::Image>, BackendError> + 'a;

@@ -9,11 +9,8 @@ use baton_batch::{AdapterId, Batch, WeightsId};
 use baton_program::{Adapter, WeightSource};
 
 use crate::BackendError;
-use crate::backend::bad_batch;
-use crate::cpu::{Image, Packer};
-
-/// Gives the CPU back end an image of its packed matrices, or `None` to have it pack them into its own memory.
-pub type FindImage<'a> = dyn FnMut(Packer) -> Result<Option<Image>, BackendError> + 'a;
+pub(crate) use crate::FindImage;
+use crate::error::bad_batch;
 
 /// Does the slow work of loading for one back end, on any thread, while that back end runs steps. If the result does not
 /// fit in memory, the error is [`BackendError::OutOfMemory`], and the back end is unharmed.
@@ -80,22 +77,5 @@ impl<T: Any + Send> Installed<AdapterId, T> {
     /// The adapter of each chunk of `batch`.
     pub fn of_chunks(&self, batch: &Batch) -> Result<Vec<Option<&T>>, BackendError> {
         batch.chunks.iter().map(|chunk| chunk.adapter.map(|id| self.get(id)).transpose()).collect()
-    }
-}
-
-/// The loader of a back end that keeps its first weights.
-pub(crate) struct NoLoader;
-
-pub(crate) fn cannot_load() -> BackendError {
-    BackendError::Unsupported("this back end cannot load further weights or adapters".to_owned())
-}
-
-impl Loader for NoLoader {
-    fn weights(&self, _: &dyn WeightSource, _: &mut FindImage<'_>) -> Result<Prepared, BackendError> {
-        Err(cannot_load())
-    }
-
-    fn adapter(&self, _: &Adapter) -> Result<Prepared, BackendError> {
-        Err(cannot_load())
     }
 }

@@ -37,7 +37,7 @@ pub use op::latent::{
     CachedKey, HeadLinear, IndexTopK, KeyShape, LatentAttend, LatentStore, MAX_KEY_WIDTH, MAX_POOL, RANK_MULTIPLE,
     RotateHeads, Rotation,
 };
-pub use op::moe::{Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Route, Scoring};
+pub use op::moe::{Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Route, RouteStore, Scoring};
 pub use op::streams::{ReadStreams, STREAM_WEIGHTS, STREAMS, StreamMixing, WriteStreams};
 pub use op::{Activation, Combine, Delta, Norm, Op};
 pub use program::Program;
@@ -47,7 +47,7 @@ pub use quantization::{
 };
 pub use quantizer::{NONLINEAR_VALUES, Quantizer};
 pub use rope::{Rope, RopeId};
-pub use routes::{RouteStore, RoutesGroup};
+pub use routes::RoutesGroup;
 pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};
 pub use state::{CONVOLUTION_TAPS, RecurrentState};
 pub use tensor::Tensor;

@@ -7,18 +7,6 @@ use crate::{CacheGroup, CacheKind, KvType, Op, Program, Route};
 /// A token's row is a multiple of this many bytes, because a GPU moves each half of a row 16 bytes at a time.
 const ROW_MULTIPLE: usize = 32;
 
-/// Where a [`Route`] stores the experts that it chose.
-///
-/// It stores them for every row of the step. Then it finishes the layer's tile of each page that has a trailer write.
-/// Only after that is the layer announced as done, so the operation that stores the layer's KV does not announce it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RouteStore {
-    /// The cache group, which is of [`CacheKind::Routes`].
-    pub group: usize,
-    /// The model's layer.
-    pub layer: u32,
-}
-
 /// A model's group of [`CacheKind::Routes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RoutesGroup {

@@ -1,6 +1,6 @@
 //! The two operations of a mixture of experts.
 
-use crate::{Activation, BufferId, ExpertSplit, MatrixId, RouteStore, VectorId};
+use crate::{Activation, BufferId, ExpertSplit, MatrixId, VectorId};
 
 /// The most experts in a layer.
 pub const MAX_EXPERTS: usize = 1024;
@@ -56,6 +56,18 @@ impl Route {
     pub fn logits(&self) -> usize {
         self.experts + usize::from(self.has_shared_gate)
     }
+}
+
+/// Where a [`Route`] stores the experts that it chose.
+///
+/// It stores them for every row of the step. Then it finishes the layer's tile of each page that has a trailer write.
+/// Only after that is the layer announced as done, so the operation that stores the layer's KV does not announce it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RouteStore {
+    /// The cache group, which is of [`CacheKind::Routes`](crate::CacheKind::Routes).
+    pub group: usize,
+    /// The model's layer.
+    pub layer: u32,
 }
 
 /// How a router's logits become scores.
