@@ -9,6 +9,9 @@ use baton_program::{AdaptedMatrix, AdaptedPart, Adapter, Dtype, MatrixId, Matrix
 use crate::layers::HEAD;
 use crate::{Architecture, Result};
 
+/// PEFT names modules as transformers does, which renames some as it loads a checkpoint. Its name is first, and then the stored one.
+const RENAMED: [(&str, &str); 2] = [(".forget_gate.", "."), (".mlp.", ".block_sparse_moe.")];
+
 /// An adapter that has been checked against its base model. It is all in memory.
 #[derive(Debug)]
 pub struct Lora {
@@ -20,7 +23,11 @@ impl Lora {
     /// Reads the folder `path`, and refuses by name any option or tensor that would not be applied to `base`.
     pub fn open(path: &Path, base: &Architecture) -> Result<Self> {
         let targets = targets(base.whole());
-        let adapter = PeftAdapter::open(path, &|name| targets.get(name).copied().unwrap_or(Err(why_unknown(name))))?;
+        let adapter = PeftAdapter::open(path, &|name| {
+            let mut names = [name.to_owned()].into_iter().chain(RENAMED.map(|(own, stored)| name.replace(own, stored)));
+            let (stored, &shape) = names.find_map(|name| targets.get_key_value(&*name)).ok_or(why_unknown(name))?;
+            Ok((stored.to_string(), shape?))
+        })?;
         Ok(Self { digest: adapter.digest(), adapter })
     }
 

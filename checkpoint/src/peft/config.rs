@@ -129,7 +129,9 @@ pub fn refusal(json: &Object) -> Option<String> {
             ),
             "use_dora" => (is_off, "DoRA is not supported"),
             "alora_invocation_tokens" => (is_off, "aLoRA is not supported"),
-            "target_parameters" => (is_off, "LoRA on experts is not supported"),
+            "target_parameters" => {
+                (is_off, "LoRA on experts is not supported; PEFT may add it if the MLP's projections are targets")
+            }
             key => (is_off || APPLIED.contains(&key) || WITHOUT_EFFECT.contains(&key), "that is not supported"),
         };
         (!is_accepted).then(|| format!("it has {key} = {value}, and {why}"))

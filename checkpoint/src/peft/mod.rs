@@ -38,12 +38,12 @@ pub struct PeftAdapter {
     pub pairs: BTreeMap<String, LoraPair>,
 }
 
-/// The outputs and the inputs of the base model's tensor of some name, or why it takes no adapter.
-type ShapeOf<'a> = dyn Fn(&str) -> std::result::Result<[usize; 2], &'static str> + 'a;
+/// From the name of a module's weight, the base checkpoint's name for it with its outputs and inputs, or why it takes no adapter.
+type FindTarget<'a> = dyn Fn(&str) -> std::result::Result<(String, [usize; 2]), &'static str> + 'a;
 
 impl PeftAdapter {
     /// Reads `folder`, and refuses by name any option or tensor that would not be applied.
-    pub fn open(folder: &Path, shape_of: &ShapeOf<'_>) -> Result<Self> {
+    pub fn open(folder: &Path, find_target: &FindTarget<'_>) -> Result<Self> {
         let refuse = |problem: String| CheckpointError::adapter(folder, problem);
         if !folder.is_dir() {
             return Err(refuse("there is no such folder".to_owned()));
@@ -64,8 +64,8 @@ impl PeftAdapter {
             let module = module.ok_or_else(|| {
                 refuse(format!("tensor {name} is not of the form {PREFIX}MODULE{} or {}", ENDINGS[0], ENDINGS[1]))
             })?;
-            let base = in_text_model(format!("{module}.weight"));
-            let shape = shape_of(&base).map_err(|why| refuse(format!("tensor {name} is for {why}")))?;
+            let target = find_target(&in_text_model(format!("{module}.weight")));
+            let (base, shape) = target.map_err(|why| refuse(format!("tensor {name} is for {why}")))?;
             if name.ends_with(ENDINGS[1]) {
                 files.entry(module, ENDINGS[0])?;
             } else if pairs.insert(base.clone(), files.pair(module, shape)?).is_some() {

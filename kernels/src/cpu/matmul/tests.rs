@@ -31,7 +31,7 @@ struct Path {
     name: String,
     kernels: IsaKernels,
     lay_out: unsafe fn(Grid, Grid, usize, &Matrix, &mut dyn Workers) -> Grid,
-    run: unsafe fn(&Gemm, &mut dyn Workers),
+    run: unsafe fn(&Gemm<'static>, &mut dyn Workers),
 }
 
 impl Path {
