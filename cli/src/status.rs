@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_server::{ClusterStatus, WorkerStatus};
+use baton_server::{ClusterStatus, Memory, WorkerStatus};
 
 use crate::client::{BlockingClient, Target};
 use crate::table::{columns, one_line};
@@ -49,6 +49,8 @@ pub fn state(worker: &WorkerStatus) -> &'static str {
         (false, _) => "down",
         _ if worker.draining && worker.requests + worker.rooms == 0 => "drained",
         _ if worker.draining => "draining",
+        _ if worker.released != Memory::default() => "released",
+        _ if worker.paused => "paused",
         (true, Some(_)) => "mismatch",
         (true, None) => "healthy",
     }

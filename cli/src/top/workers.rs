@@ -73,7 +73,7 @@ pub fn table(workers: &[WorkerStatus], recent: &Activity, width: usize) -> Vec<L
     let row = |worker: &WorkerStatus| {
         let color = match state(worker) {
             "healthy" => Color::Green,
-            "draining" | "drained" => Color::Yellow,
+            "draining" | "drained" | "paused" | "released" => Color::Yellow,
             _ => Color::Red,
         };
         let mut line = Line::from(vec![

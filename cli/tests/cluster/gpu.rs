@@ -1,6 +1,7 @@
 //! `--device cuda` on real processes. `BATON_TEST_GPU` names the GPU that must be there; `ci/with-cuda-sim` sets it.
 
 mod shm;
+mod training;
 
 use std::io::Write;
 use std::process::Command;

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use baton_hicache::{HostArena, KvMemory, PageId, PerGroup, Tag};
 use baton_request::Request;
 use baton_server::{LinkError, Operation, VerifyScope, WorkerClient};
-use baton_transfer::protocol::{Claim, RoomId, ToDecode, ToPrefill, TransportKind};
+use baton_transfer::protocol::{RoomId, ToDecode, ToPrefill, TransportKind};
 use baton_transfer::{
-    ClusterSecret, Control, Format, Incoming, PageRead, QuicConfig, Read, ReadError, TransportChoice, TransportConfig,
+    ClusterSecret, Control, Incoming, PageRead, QuicConfig, Read, ReadError, TransportChoice, TransportConfig,
 };
 use serde_json::{Value, json};
 
 use crate::harness::{Api, Process, TEST_TIMEOUT, baton, fixture, prompt};
 use crate::hints_rig::{TestNamespace, control, hinted, served};
-use crate::transfer_rig::{PROMPT_TOKENS, control_address, request, transferred};
+use crate::transfer_rig::{PROMPT_TOKENS, as_peer, control_address, request, transferred};
 
 const SECRET: &str = "this cluster's secret";
 const WRONG: &str = "another cluster's secret";
@@ -150,13 +150,12 @@ async fn an_offered_page_is_read_only_with_the_secret() {
     let (secret, _file) = file_flag("--cluster-secret-file", SECRET);
     for kind in [TransportKind::Tcp, TransportKind::Quic] {
         let prefill = Process::worker("prefill", &format!("{secret} --transport {kind}")).await;
-        let format = prefill.workers().await.remove(0)["format"].take();
-        let format = Format::new(format.as_object().unwrap().iter().map(|(name, it)| (&**name, it.as_str().unwrap())));
+        let (format, claim) = as_peer(&prefill, prompt(1, 17)).await;
         let (bind, (sender, mut inbox)) = (([127, 0, 0, 1], 0).into(), tokio::sync::mpsc::unbounded_channel());
         let config = QuicConfig { bind, secret: ClusterSecret::new(SECRET), format, idle_timeout: TEST_TIMEOUT };
         let member = Control::start(config, move |message| drop(sender.send(message))).unwrap();
         member.open(RoomId(0), control_address(&prefill).await);
-        member.to_prefill(RoomId(0), ToPrefill::Claim(Claim { prompt: prompt(1, 17), ..Claim::default() }));
+        member.to_prefill(RoomId(0), ToPrefill::Claim(claim));
         let Some(Incoming::FromPrefill(_, ToDecode::Offer(offer))) = inbox.recv().await else { panic!("no offer") };
 
         for text in ["", WRONG, SECRET] {

@@ -6,7 +6,6 @@ use baton_fixtures::{PROJECTIONS, SeededLora};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::gpu::gpu;
 use crate::harness::{Api, Process, bits, fixture, prompt, read_json, sampled, with};
 use crate::survival_rig::restart;
 use crate::updates_rig::{Versions, assert_same, call};
@@ -31,7 +30,7 @@ async fn load(server: &Api, name: &str, path: &PathBuf) -> Value {
     call(server, "/load_lora_adapter", json!({"lora_name": name, "lora_path": path, "pinned": true})).await
 }
 
-async fn assert_same_bits_everywhere(format: &str, split: &str) {
+pub async fn assert_same_bits_everywhere(format: &str, split: &str) {
     let (_folder, paths) = adapters();
     let [a, b, c] = paths.each_ref().map(|path| path.display());
     let alone = Process::worker("decode", &format!("{format} --lora-paths a={a} b={b} c={c}")).await;
@@ -65,12 +64,6 @@ async fn assert_same_bits_everywhere(format: &str, split: &str) {
 async fn an_adapter_has_the_same_bits_alone_beside_others_across_a_handoff_and_under_ranks() {
     assert_same_bits_everywhere("", "--chunked-prefill-size 24").await;
     assert_same_bits_everywhere("--quantization int4", "--tp-size 2 --pp-size 2").await;
-}
-
-#[tokio::test]
-async fn an_adapter_has_the_same_bits_everywhere_on_a_gpu() {
-    let Some(_) = gpu("LoRA on CUDA") else { return };
-    assert_same_bits_everywhere("--device cuda --enable-deterministic-inference --max-total-tokens 1024", "").await;
 }
 
 #[tokio::test]

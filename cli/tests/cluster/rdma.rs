@@ -68,6 +68,23 @@ async fn over_verbs_sidecar_state_goes_with_its_pages() {
 }
 
 #[tokio::test]
+async fn over_verbs_a_pool_that_was_released_is_registered_afresh() {
+    if !has_verbs() {
+        return;
+    }
+    let flags = format!("{SMALL} --transport rdma");
+    let (prefill, decode) = (Process::worker("prefill", &flags).await, Process::worker("decode", &flags).await);
+    assert_hands_off(&prefill, &decode, 1).await;
+    for route in ["/release_memory_occupation", "/resume_memory_occupation"] {
+        for worker in [&prefill, &decode] {
+            worker.ask(route, &serde_json::json!({"tags": ["kv_cache"]})).await;
+        }
+    }
+    assert_hands_off(&prefill, &decode, 2).await;
+    assert_eq!(transports_used(&decode).await, ["rdma"]);
+}
+
+#[tokio::test]
 async fn over_verbs_a_handoff_has_the_bits_of_one_engine_and_auto_prefers_them() {
     if !has_verbs() {
         return;

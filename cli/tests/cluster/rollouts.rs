@@ -3,7 +3,6 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::gpu::gpu;
 use crate::harness::{Process, bits, fixture, prompt, read_json, sampled, with};
 use crate::updates_rig::{Switches, begin, call};
 
@@ -63,7 +62,7 @@ fn routed(reply: &Value) -> Vec<i32> {
     experts(&reply["meta_info"]["routed_experts"])
 }
 
-async fn assert_experts_are_whole(name: &str, device: &str, split: &str) {
+pub async fn assert_experts_are_whole(name: &str, device: &str, split: &str) {
     let (model, body) = (fixture(name), with(sampled(&prompt(1, 50), 20), json!({"return_routed_experts": true})));
     let config = read_json(&model.join("config.json"));
     let [layers, top_k] =
@@ -106,13 +105,6 @@ async fn routed_experts_are_whole_across_a_handoff_after_a_cache_hit_and_under_r
     assert_experts_are_whole("tiny-qwen3_moe", "", "--tp-size 2 --pp-size 2 --ep-size 2").await;
     assert_experts_are_whole("tiny-deepseek_v32", "", "--chunked-prefill-size 20").await;
     assert_experts_are_whole("tiny-qwen3_next", "", "").await;
-}
-
-#[tokio::test]
-async fn routed_experts_are_whole_on_a_gpu() {
-    let Some(_) = gpu("routed experts on CUDA") else { return };
-    let device = "--device cuda --enable-deterministic-inference --max-total-tokens 1024";
-    assert_experts_are_whole("tiny-qwen3_moe", device, "").await;
 }
 
 #[tokio::test]

@@ -75,7 +75,7 @@ async fn server_info_gives_the_devices_limit_on_running_requests_when_no_flag_se
 
 #[test]
 fn flags_that_would_mislead_are_all_refused_at_once_by_name() {
-    let flags = "--torchao-config int8wo --dp-size 2 --lora-paths a b --disable-radix-cache \
+    let flags = "--torchao-config int8wo --dp-size 2 --is-embedding --disable-radix-cache \
         --hicache-storage-backend mooncake --allow-auto-truncate";
     let refusal = |arguments: &str| Process::refusal(&format!("{arguments} --port 0"), &fixture("tiny-llama3"));
     for arguments in [format!("prefill {flags}"), format!("up {flags}"), format!("up --decode-args='{flags}'")] {

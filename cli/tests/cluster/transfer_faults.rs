@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use baton_hicache::{HostArena, KvMemory, PageId, PerGroup, Tag};
-use baton_transfer::protocol::{Claim, Holder, Offer, RoomId, ToDecode, ToPrefill, TransportKind};
+use baton_transfer::protocol::{Holder, Offer, RoomId, ToDecode, ToPrefill, TransportKind};
 use baton_transfer::{
-    ClusterSecret, Control, Format, Incoming, PageRead, QuicConfig, Read, ReadError, TransportChoice, TransportConfig,
+    ClusterSecret, Control, Incoming, PageRead, QuicConfig, Read, ReadError, TransportChoice, TransportConfig,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -119,14 +119,12 @@ async fn one_connection_serves_every_handoff_and_is_replaced_unnoticed_when_it_i
 
 /// Claims a prompt as a decode worker does. The offer stands while the channel lives.
 async fn claim(prefill: &Process) -> (Control, Offer) {
-    let status = prefill.workers().await.remove(0);
-    let facts = status["format"].as_object().unwrap().iter().map(|(name, value)| (&**name, value.as_str().unwrap()));
+    let (format, claim) = as_peer(prefill, prompt(9, 17)).await;
     let (bind, secret) = (([127, 0, 0, 1], 0).into(), ClusterSecret::default());
     let (sender, mut inbox) = tokio::sync::mpsc::unbounded_channel();
-    let config = QuicConfig { bind, secret, format: Format::new(facts), idle_timeout: TEST_TIMEOUT };
+    let config = QuicConfig { bind, secret, format, idle_timeout: TEST_TIMEOUT };
     let control = Control::start(config, move |message| drop(sender.send(message))).unwrap();
     control.open(RoomId(0), control_address(prefill).await);
-    let claim = Claim { prompt: prompt(9, 17), ..Claim::default() };
     control.to_prefill(RoomId(0), ToPrefill::Claim(claim));
     match inbox.recv().await {
         Some(Incoming::FromPrefill(_, ToDecode::Offer(offer))) => (control, *offer),

@@ -1,8 +1,12 @@
 //! A prefill worker and a decode worker whose pages pass through a relay that can hold, cut or alter them.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
+use baton_request::Lineage;
+use baton_transfer::Format;
+use baton_transfer::protocol::Claim;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -17,6 +21,15 @@ const RELAY_HOST: &str = "127.0.0.2";
 /// check.
 const FAULT_AT: usize = 150_000;
 pub const PROMPT_TOKENS: u64 = 200;
+
+/// The format that a peer of `prefill` presents, and its claim on `prompt`.
+pub async fn as_peer(prefill: &Process, prompt: Vec<u32>) -> (Format, Claim) {
+    let mut facts: BTreeMap<String, String> =
+        serde_json::from_value(prefill.workers().await[0]["format"].take()).unwrap();
+    let claim = Claim { prompt, lineage: Lineage::of(&facts), ..Claim::default() };
+    facts.remove("weights");
+    (Format::new(facts.iter().map(|(name, value)| (&**name, &**value))), claim)
+}
 
 pub fn request(seed: u32) -> Value {
     sampled(&prompt(seed, PROMPT_TOKENS as usize), 8)

@@ -5,12 +5,10 @@ use std::cell::Cell;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::gpu::gpu;
 use crate::harness::{Process, bits, copy_of, eventually, fixture, pid, prompt, sampled, with};
 use crate::updates_rig::{Switches, UPDATE, Versions, assert_same, begin, call, long_answer, version_of};
 
 const TINY: &str = "tiny-llama3";
-const CUDA: &str = "--device cuda --enable-deterministic-inference";
 
 fn cached(reply: &Value) -> u64 {
     reply["meta_info"]["cached_tokens"].as_u64().unwrap()
@@ -55,7 +53,7 @@ async fn under_load_every_answer_has_the_bits_of_a_fresh_server_on_its_version_a
     assert!(!cluster.log().contains("WARN"), "{}", cluster.log());
 }
 
-async fn assert_updates(name: &str, split: &str, format: &str) {
+pub async fn assert_updates(name: &str, split: &str, format: &str) {
     let (versions, body) = (Versions::of(name, 2), sampled(&prompt(1, 50), 8));
     let references = versions.references(format, std::slice::from_ref(&body)).await;
     assert_ne!(bits(&references[0][0]), bits(&references[1][0]));
@@ -77,12 +75,6 @@ async fn an_update_and_a_release_work_under_any_ranks_and_format() {
     assert_updates(TINY, "--tp-size 2 --pp-size 2", "--quantization int8").await;
     assert_updates("tiny-qwen3_next", "--tp-size 2 --ep-size 2 --transport quic", "--kv-cache-dtype int8").await;
     assert_updates("tiny-gemma3", "--transport tcp --weight-cache-size 0", "").await;
-}
-
-#[tokio::test]
-async fn an_update_and_a_release_work_on_a_gpu() {
-    let Some(_) = gpu("updates on CUDA") else { return };
-    assert_updates(TINY, "--max-total-tokens 1024", CUDA).await;
 }
 
 #[tokio::test]
