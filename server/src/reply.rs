@@ -155,7 +155,13 @@ impl Reply {
             Some(Event::Switched(version)) => choice.switch(*version),
             Some(Event::Experts(layer)) => choice.experts.add(*layer),
             Some(Event::Failed(failure)) => return Err(self.failure.insert(failure).clone()),
-            _ if choice.awaits_experts => choice.awaits_experts = false,
+            _ if choice.awaits_experts => {
+                choice.awaits_experts = false;
+                if choice.routed_experts().is_none() && !matches!(choice.finish_reason, Some(FinishReason::Abort)) {
+                    let why = "no worker gave the routed experts under the weights that made the answer";
+                    return Err(self.failure.insert(Failure::Unavailable(why.into())).clone());
+                }
+            }
             end @ (Some(Event::Finished(Finish::Abort)) | None) => {
                 choice.finish(FinishReason::Abort);
                 // Siblings that have yet to be submitted end with it.

@@ -27,7 +27,7 @@ async fn a_field_that_is_not_honoured_is_refused_by_name_unless_it_asks_for_noth
     let rig = Rig::saying("1").await;
     let cases = json!({
         "web_search_options": [{}, null], "modalities": [["text", "audio"], ["text"]],
-        "verbosity": ["low", "medium"], "return_routed_experts": [true, false], "max_thinking_tokens": [0, null],
+        "verbosity": ["low", "medium"], "return_hidden_states": [true, false], "max_thinking_tokens": [0, null],
         "guided_json": [{}, null], "prompt_logprobs": [0, null], "include_reasoning": [false, true],
         "return_tokens_as_token_ids": [true, false], "typical_p": [0.9, 1.0], "repeat_penalty": [1.1, 1],
         "mirostat": [2, 0], "dry_multiplier": [0.8, 0.0], "n_probs": [3, 0], "samplers": [[], null],
@@ -39,8 +39,10 @@ async fn a_field_that_is_not_honoured_is_refused_by_name_unless_it_asks_for_noth
             rig.whole(route, &with(&body(), field, values[1].clone())).await;
         }
     }
+    assert_eq!(rig.refused(COMPLETIONS, with(&body(), "input_ids", [5]), 400).await["param"], "input_ids");
+    // A worker of an older release does not know the field, and sends no experts.
+    rig.refused(GENERATE, with(&body(), "return_routed_experts", true), 503).await;
     for route in [CHAT, COMPLETIONS] {
-        assert_eq!(rig.refused(route, with(&body(), "input_ids", [5]), 400).await["param"], "input_ids");
         rig.whole(route, &merged(&json!({"user": "u", "store": true, "cache_prompt": true, "mirostat_tau": 5}))).await;
         rig.whole(route, &merged(&json!({"repeat_penalty": 1.0, "repeat_last_n": 64}))).await;
     }

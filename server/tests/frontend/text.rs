@@ -170,7 +170,7 @@ async fn generate_reports_triples_from_logprob_start_len_and_where_the_prompt_ca
         "transferred_tokens": 4, "input_token_logprobs": [], "input_top_logprobs": [],
         "output_token_logprobs": [triple(one), triple(EOS)], "output_token_logprobs_length": 2,
         "output_top_logprobs": [[triple(40)], [triple(40)]],
-        "spec_accept_length": 1.0,
+        "spec_accept_length": 1.0, "weight_version": "", "weight_versions": [{"version": "", "start": 0, "end": 2}],
         "seed": -7, "system_fingerprint": baton_server::system_fingerprint(&card(), Default::default()),
     });
     assert_eq!(whole, json!({"text": "1", "output_ids": [one, EOS], "meta_info": meta}));
