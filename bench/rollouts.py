@@ -131,7 +131,6 @@ def updates(args: argparse.Namespace, checkpoints: Checkpoints, cache: Path) -> 
             "up",
             f"--weight-cache-dir={cache}",
             "--max-total-tokens=2048",
-            NO_DRAFTS,
         ) as url:
             starts.append(time.perf_counter() - began)
             idle.append(update(url, checkpoints.next()))

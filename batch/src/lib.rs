@@ -14,9 +14,6 @@ use smallvec::SmallVec;
 
 pub use self::validate::{Limits, PoolSize};
 
-/// The most tokens that one logits request can ask the logprobs of.
-pub const MAX_ASKED_TOKENS: usize = 1024;
-
 /// Names one of the sets of weights that a back end has. The default is the set that it started with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct WeightsId(pub u32);
@@ -127,7 +124,7 @@ pub struct LogitsRequest {
     pub next_token: NextToken,
     /// `Some(k)` asks for the token's logprob and the `k` likeliest tokens, all from the unadjusted logits.
     pub logprobs: Option<u32>,
-    /// With `logprobs`, asks for the logprobs of these tokens too. There are at most [`MAX_ASKED_TOKENS`], in any order.
+    /// With `logprobs`, asks for the logprobs of these tokens too. There are at most [`baton_request::MAX_ASKED_TOKENS`], in any order.
     pub token_ids: Option<Arc<[TokenId]>>,
 }
 

@@ -2,9 +2,9 @@
 //! spoil every request on the device.
 
 use baton_hicache::{PageId, PerGroup, Retention};
-use baton_request::TokenId;
+use baton_request::{MAX_ASKED_TOKENS, TokenId};
 
-use crate::{Batch, Chunk, Input, MAX_ASKED_TOKENS, NextToken, SamplingParams};
+use crate::{Batch, Chunk, Input, NextToken, SamplingParams};
 
 /// What a batch must fit.
 #[derive(Clone, Debug)]

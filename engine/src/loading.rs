@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use baton_batch::WeightsId;
+use baton_budget::release_free_memory;
 use baton_kernels::cpu::Packer;
 use baton_kernels::{BackendError, Loader, Prepared};
 use baton_models::{Lora, Model};
@@ -57,6 +58,7 @@ impl RankLoader {
             Loadable::Weights(id) => self.read_weights(id, path),
             Loadable::Adapter(_) => self.read_adapter(path),
         };
+        release_free_memory();
         if stamps(path) == before { read } else { Err(EngineError::StillChanging(path.to_owned())) }
     }
 
@@ -107,6 +109,7 @@ impl RankLoader {
     /// Frees what the back end has given up. An update's packed file goes too, or training would fill the weight cache.
     pub fn free(&self, loadable: Loadable, prepared: Option<Prepared>) {
         drop(prepared);
+        release_free_memory();
         let Loadable::Weights(id) = loadable else { return };
         let key = self.weights.lock().unwrap().remove(&id).flatten();
         if let Some(Err(error)) = self.config.weight_cache.as_ref().zip(key).map(|(cache, key)| cache.evict(key)) {

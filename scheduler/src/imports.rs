@@ -112,7 +112,7 @@ impl Imports {
             asked_tokens: sequence.asked_tokens.as_deref().unwrap_or_default().to_vec(),
             tenant_tokens: sequence.sources.tenant_tokens,
         };
-        self.open(sequence.prefill.expect("a hand-off has a peer"), ToPrefill::Claim(claim), import, out)
+        self.open(sequence.prefill.expect("a hand-off has a peer"), ToPrefill::Claim(Box::new(claim)), import, out)
     }
 
     /// Asks `peer` for those of `keys` that come after the table's sealed pages.

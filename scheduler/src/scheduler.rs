@@ -191,7 +191,10 @@ impl Scheduler {
         }
         let Self { variants, queue, admission, steps, cache, imports, exports, canary, out, requests, .. } = self;
         let mut has_retried = false;
-        while !self.is_paused {
+        loop {
+            if self.is_paused {
+                break;
+            }
             admission.admit(variants, queue, imports, exports, cache, out);
             let before = (out.counters.preemptions, queue.is_short_of_pages);
             let is_planned = steps.plan(queue, imports, cache, out);

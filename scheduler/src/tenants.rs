@@ -63,8 +63,13 @@ impl Tenants {
         has_changed.then(|| self.active.iter().map(|(&tenant, it)| Owner { tenant, limit: it.limit }).collect())
     }
 
+    /// A tenant that has nothing in progress has nothing to report, or work from long ago would hold up its next prompt.
     pub fn leave(&mut self, tenant: TenantId) {
-        self.state(tenant).sequences -= 1;
+        let state = self.state(tenant);
+        state.sequences -= 1;
+        if state.sequences == 0 {
+            state.unreported = 0;
+        }
     }
 
     fn state(&mut self, tenant: TenantId) -> &mut Tenant {
@@ -129,6 +134,13 @@ impl Tenants {
         self.level = self.level.max(served);
     }
 
+    /// Counts `tokens` that a decode worker has reported. They are in the past, so they first use up the tenant's lag.
+    pub fn charge_reported(&mut self, tenant: TenantId, tokens: u32) {
+        let state = self.state(tenant);
+        state.served += u64::from(tokens);
+        self.level = self.level.max(self.active[&tenant].served);
+    }
+
     /// The tokens that were counted for `tenant` since this was last asked.
     pub fn report(&mut self, tenant: TenantId) -> u32 {
         std::mem::take(&mut self.state(tenant).unreported).try_into().unwrap_or(u32::MAX)
@@ -154,5 +166,47 @@ impl Tenants {
             *tokens = if is_left_out { 0 } else { most.min(*tokens) };
             room -= *tokens;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEP: usize = 512;
+
+    fn two_tenants() -> (Tenants, [TenantId; 2]) {
+        let (mut tenants, ids) = (Tenants::new(STEP), [TenantId(1), TenantId(2)]);
+        for tenant in ids {
+            tenants.arrive(Owner { tenant, limit: None }, Tick::ZERO);
+        }
+        (tenants, ids)
+    }
+
+    #[test]
+    fn only_the_work_of_a_tenant_that_has_stayed_busy_is_reported() {
+        let (mut tenants, ids) = two_tenants();
+        tenants.arrive(Owner { tenant: ids[0], limit: None }, Tick::ZERO);
+        for tenant in ids {
+            tenants.charge(tenant, 900);
+            tenants.leave(tenant);
+        }
+        assert_eq!(ids.map(|tenant| tenants.report(tenant)), [900, 0]);
+        assert_eq!(tenants.report(ids[0]), 0);
+    }
+
+    #[test]
+    fn a_report_puts_a_tenant_behind_another_only_if_it_has_had_more() {
+        let (mut tenants, [quiet, flood]) = two_tenants();
+        tenants.charge(flood, 100 * STEP);
+        let first_in_a_step = |tenants: &mut Tenants| {
+            let mut wanted = BTreeMap::from([(quiet, STEP), (flood, STEP)]);
+            tenants.divide(&mut wanted, Tick::ZERO);
+            wanted.into_iter().max_by_key(|&(_, tokens)| tokens).unwrap().0
+        };
+        tenants.charge_reported(quiet, 50 * STEP as u32);
+        assert_eq!(first_in_a_step(&mut tenants), quiet);
+        tenants.charge_reported(quiet, 60 * STEP as u32);
+        assert_eq!(first_in_a_step(&mut tenants), flood);
     }
 }

@@ -84,7 +84,7 @@ mod tests {
     /// If this fails, the wire format has changed: raise `protocol::VERSION`.
     #[test]
     fn messages_keep_their_bytes() {
-        let claim = ToPrefill::Claim(Claim {
+        let claim = ToPrefill::Claim(Box::new(Claim {
             prompt: vec![1, 300],
             namespace: Namespace { cache_salt: "s".into(), extra_key: String::new(), adapter: "a".into() },
             have_pages: 2,
@@ -96,7 +96,7 @@ mod tests {
             lineage: Lineage(9),
             asked_tokens: vec![4],
             tenant_tokens: 8,
-        });
+        }));
         let golden = [
             28, 0, 0, 0, 0, 2, 1, 251, 44, 1, 1, b's', 0, 1, b'a', 2, 1, 1, 5, 0, 1, b'r', 3, 1, 0, 0, 0, 63, 9, 1, 4,
             8,

@@ -66,7 +66,7 @@ mod tests {
         let export = ExportId { boot: rng.random(), room: RoomId(number(rng).into()) };
         let pages = list(rng, |rng| PageId(number(rng)));
         match rng.random_range(0..8) {
-            0 => codec::encode(&ToPrefill::Claim(Claim {
+            0 => codec::encode(&ToPrefill::Claim(Box::new(Claim {
                 id: text(rng),
                 priority: rng.random(),
                 cache_share: rng.random::<bool>().then(|| rng.random()),
@@ -81,7 +81,7 @@ mod tests {
                     peer: (rng.random::<[u8; 4]>(), rng.random()).into(),
                     ids: list(rng, Rng::random),
                 }),
-            })),
+            }))),
             1 => {
                 let (holders, pages) = (list(rng, holder), PerGroup::from_iter([pages]));
                 codec::encode(&ToDecode::Offer(Box::new(Offer {

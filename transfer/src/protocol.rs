@@ -40,7 +40,7 @@ pub struct ExportId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToPrefill {
     /// Opens the room.
-    Claim(Claim),
+    Claim(Box<Claim>),
     /// Every read has completed.
     Release,
     /// Ends the room: decode no longer wants the pages.

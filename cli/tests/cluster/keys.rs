@@ -155,7 +155,7 @@ async fn an_offered_page_is_read_only_with_the_secret() {
         let config = QuicConfig { bind, secret: ClusterSecret::new(SECRET), format, idle_timeout: TEST_TIMEOUT };
         let member = Control::start(config, move |message| drop(sender.send(message))).unwrap();
         member.open(RoomId(0), control_address(&prefill).await);
-        member.to_prefill(RoomId(0), ToPrefill::Claim(claim));
+        member.to_prefill(RoomId(0), ToPrefill::Claim(Box::new(claim)));
         let Some(Incoming::FromPrefill(_, ToDecode::Offer(offer))) = inbox.recv().await else { panic!("no offer") };
 
         for text in ["", WRONG, SECRET] {

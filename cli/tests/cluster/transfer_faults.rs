@@ -125,7 +125,7 @@ async fn claim(prefill: &Process) -> (Control, Offer) {
     let config = QuicConfig { bind, secret, format, idle_timeout: TEST_TIMEOUT };
     let control = Control::start(config, move |message| drop(sender.send(message))).unwrap();
     control.open(RoomId(0), control_address(prefill).await);
-    control.to_prefill(RoomId(0), ToPrefill::Claim(claim));
+    control.to_prefill(RoomId(0), ToPrefill::Claim(Box::new(claim)));
     match inbox.recv().await {
         Some(Incoming::FromPrefill(_, ToDecode::Offer(offer))) => (control, *offer),
         other => panic!("{other:?}"),

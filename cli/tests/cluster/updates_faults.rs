@@ -69,7 +69,7 @@ impl Rig {
     /// Checks that `router` gives only answers of `version` until every worker is on it, and afterwards.
     async fn assert_ends_on(&self, router: &Api, version: usize) {
         eventually("every worker is on one version", async || {
-            let is_there = |it: &Value| it["healthy"] == true && it["weight_version"] == version.to_string();
+            let is_there = |it: &Value| it["healthy"] == true && it["weight_version"] == *version.to_string();
             let is_settled = router.workers().await.iter().all(is_there);
             let reply = router.generate(&body()).await;
             assert_eq!(version_of(&reply), version);

@@ -3,8 +3,8 @@
 //! Results are (token, logprob) pairs: one for each logits request, then the extras of each request. Those are its
 //! top logprobs (alternatives), and then the logprobs of the tokens that it asks for by id, two to a pair.
 
-use baton_batch::{Batch, LogitsRequest, MAX_ASKED_TOKENS, NextToken, SamplingParams};
-use baton_request::{Logprob, MAX_TOP_LOGPROBS, Scored};
+use baton_batch::{Batch, LogitsRequest, NextToken, SamplingParams};
+use baton_request::{Logprob, MAX_ASKED_TOKENS, MAX_TOP_LOGPROBS, Scored};
 
 use super::compiler::Source;
 use super::plan::{NONE, Plan, Section};

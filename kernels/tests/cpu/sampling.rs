@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use baton_batch::{Chunk, Input, LogitAdjustment, LogitsRequest, MAX_ASKED_TOKENS, NextToken, SamplingParams};
+use baton_batch::{Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_kernels::Backend;
 use baton_kernels::reference::sample;
-use baton_request::Scored;
+use baton_request::{MAX_ASKED_TOKENS, Scored};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};

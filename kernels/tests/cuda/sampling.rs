@@ -1,10 +1,11 @@
 //! Sampling against its definition, from the very logits that the device had.
 
-use baton_batch::{LogitAdjustment, LogitsRequest, MAX_ASKED_TOKENS, NextToken, SamplingParams};
+use baton_batch::{LogitAdjustment, LogitsRequest, NextToken, SamplingParams};
 use baton_kernels::Backend;
 use baton_kernels::cuda::Cuda;
 use baton_kernels::reference;
 use baton_program::Op;
+use baton_request::MAX_ASKED_TOKENS;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};

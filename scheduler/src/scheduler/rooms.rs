@@ -34,7 +34,7 @@ impl Scheduler {
                 self.refuse(room, reason.into());
             }
             ToPrefill::Claim(claim) => {
-                if let Err(refusal) = self.claim(room, claim) {
+                if let Err(refusal) = self.claim(room, *claim) {
                     self.refuse(room, refusal);
                 }
             }
@@ -98,7 +98,7 @@ impl Scheduler {
         }
         let tenant = sequence.owner.tenant;
         let id = self.queue.push(sequence, &mut self.cache.tiers, &self.config, &mut self.out);
-        self.queue.tenants.charge(tenant, claim.tenant_tokens as usize);
+        self.queue.tenants.charge_reported(tenant, claim.tenant_tokens);
         self.exports.open(room, Some(id), have_pages as usize, boundary);
         Ok(())
     }

@@ -48,7 +48,7 @@ fn short_idle_timeout() -> QuicConfig {
 }
 
 fn claim(token: u32) -> ToPrefill {
-    ToPrefill::Claim(Claim { prompt: vec![token; 3], ..Claim::default() })
+    ToPrefill::Claim(Box::new(Claim { prompt: vec![token; 3], ..Claim::default() }))
 }
 
 impl Worker {
