@@ -24,7 +24,7 @@ TOPICS = "rain bees Rome chess bread Mars tides jazz gold owls sleep maps wind t
 QUESTIONS = [
     f"{opening} {topic}."
     for topic in TOPICS.split()
-    for opening in ("Tell me about", "Describe")
+    for opening in ("Write a short sentence about", "Give me a few words on")
 ]
 WANTED_TOKENS, MAX_TOKENS = 12, 32
 # PPO's limit on how far a token's probability may be from the one that it was sampled with.
@@ -80,7 +80,9 @@ def loss_of(model: Any, group: Any) -> tuple[Any, float]:
     inputs = torch.cat(
         [torch.tensor(prompt).expand(len(choices), -1), tokens[:, :-1]], dim=1
     )
-    logits = model(inputs, logits_to_keep=tokens.shape[1]).logits
+    # The cluster has the weights in bf16. Without this, the trainer would see steps that are too small for those to show.
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(inputs, logits_to_keep=tokens.shape[1]).logits.float()
     drift = (
         logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0] - sampled
     ) * mask
@@ -129,7 +131,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--questions", type=int, default=4, help="in a step")
     parser.add_argument("--samples", type=int, default=8, help="of each question")
-    parser.add_argument("--learning-rate", type=float, default=2e-5)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
     args = parser.parse_args()
 
     folder = (args.folder or Path(tempfile.mkdtemp(prefix="grpo-"))).resolve()
