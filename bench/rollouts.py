@@ -61,9 +61,7 @@ class Checkpoints:
     """Copies of a model, each with a weight of its own changed, so that none has been packed before."""
 
     def __init__(self, model: Path, folder: Path) -> None:
-        self.folders = [
-            shutil.copytree(model, folder / name) for name in ("even", "odd")
-        ]
+        self.folders = [shutil.copytree(model, folder / name) for name in ("even", "odd")]
         self.numbers = itertools.count(1)
 
     def next(self) -> Path:
@@ -77,9 +75,7 @@ class Checkpoints:
 
 
 def update(url: str, checkpoint: Path) -> float:
-    return seconds_of(
-        lambda: call(f"{url}/update_weights_from_disk", {"model_path": str(checkpoint)})
-    )
+    return seconds_of(lambda: call(f"{url}/update_weights_from_disk", {"model_path": str(checkpoint)}))
 
 
 @contextlib.contextmanager
@@ -96,14 +92,8 @@ def token_times(url: str, tokens: int) -> Iterator[list[float]]:
                 "ignore_eos": True,
                 "logprobs": 0,
             }
-            with HTTP.open(
-                f"{url}/v1/completions", json.dumps(body | {"stream": True}).encode()
-            ) as events:
-                times.extend(
-                    time.perf_counter()
-                    for line in events
-                    if line.startswith(b"data: {")
-                )
+            with HTTP.open(f"{url}/v1/completions", json.dumps(body | {"stream": True}).encode()) as events:
+                times.extend(time.perf_counter() for line in events if line.startswith(b"data: {"))
 
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(stream)
@@ -119,7 +109,7 @@ def longest_gap(times: list[float]) -> float:
 
 
 def updates(args: argparse.Namespace, checkpoints: Checkpoints, cache: Path) -> str:
-    starts, idle, busy, gaps, usual_gaps = [], [], [], [], []
+    starts, firsts, idle, busy, gaps, usual_gaps = [], [], [], [], [], []
     for _ in range(args.rounds):
         shutil.rmtree(cache, ignore_errors=True)
         model, began = (
@@ -133,6 +123,9 @@ def updates(args: argparse.Namespace, checkpoints: Checkpoints, cache: Path) -> 
             "--max-total-tokens=2048",
         ) as url:
             starts.append(time.perf_counter() - began)
+            # The first two need new memory, which a virtual machine is slow to give. A start reuses the last round's.
+            firsts.append(update(url, checkpoints.next()))
+            update(url, checkpoints.next())
             idle.append(update(url, checkpoints.next()))
             with token_times(url, 24) as times:
                 time.sleep(max(1, idle[-1]))
@@ -145,30 +138,24 @@ def updates(args: argparse.Namespace, checkpoints: Checkpoints, cache: Path) -> 
             gaps.append(longest_gap(times))
     header = [
         "A cold start, s",
-        "An update, s",
+        "The first update, s",
+        "The third, s",
         "Beside a stream, s",
         "Longest gap, ms",
         "With no update, ms",
     ]
-    medians = [figure(statistics.median(it)) for it in (starts, idle, busy)]
-    return markdown(
-        header, [medians + [figure(1e3 * max(it)) for it in (gaps, usual_gaps)]]
-    )
+    medians = [figure(statistics.median(it)) for it in (starts, firsts, idle, busy)]
+    return markdown(header, [medians + [figure(1e3 * max(it)) for it in (gaps, usual_gaps)]])
 
 
 def memory(args: argparse.Namespace, checkpoints: Checkpoints, cache: Path) -> str:
     def share(process: Path) -> int:
         lines = (process / "smaps_rollup").read_text().splitlines()
-        return (
-            next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-            << 10
-        )
+        return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) << 10
 
     rows = []
     shutil.rmtree(cache, ignore_errors=True)
-    with server(
-        args, "up", f"--weight-cache-dir={cache}", "--max-total-tokens=512"
-    ) as url:
+    with server(args, "up", f"--weight-cache-dir={cache}", "--max-total-tokens=512") as url:
         for count in range(1, 101):
             update(url, checkpoints.next())
             call(
@@ -187,30 +174,20 @@ def memory(args: argparse.Namespace, checkpoints: Checkpoints, cache: Path) -> s
     return markdown(["Updates", "All processes, MB", "The weight cache, MB"], rows)
 
 
-def adapter_tensors(
-    model: Path, seed: int
-) -> Iterator[tuple[int, tuple[str, ...], str, list[int], bytes]]:
+def adapter_tensors(model: Path, seed: int) -> Iterator[tuple[int, tuple[str, ...], str, list[int], bytes]]:
     """Each tensor's layer, projection, letter, shape and values. Those are in f16, of either sign, from 2^-8 to 2^-7."""
     config, chooser = (
         json.loads((model / "config.json").read_text()),
         random.Random(seed),
     )
-    config["kv_size"] = (
-        config["hidden_size"]
-        // config["num_attention_heads"]
-        * config["num_key_value_heads"]
-    )
-    for layer, projection in itertools.product(
-        range(config["num_hidden_layers"]), PROJECTIONS
-    ):
+    config["kv_size"] = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
+    for layer, projection in itertools.product(range(config["num_hidden_layers"]), PROJECTIONS):
         for letter, shape in (
             ("A", [RANK, config[projection[3]]]),
             ("B", [config[projection[2]], RANK]),
         ):
             values = bytearray(chooser.randbytes(2 * shape[0] * shape[1]))
-            values[1::2] = values[1::2].translate(
-                bytes(byte & 0x83 | 0x1C for byte in range(256))
-            )
+            values[1::2] = values[1::2].translate(bytes(byte & 0x83 | 0x1C for byte in range(256)))
             yield layer, projection, letter, shape, bytes(values)
 
 
@@ -223,17 +200,11 @@ def write_peft(model: Path, seed: int, folder: Path) -> Path:
             "shape": shape,
             "data_offsets": [len(data), len(data) + len(values)],
         }
-        header[
-            f"base_model.model.model.layers.{layer}.{module}.lora_{letter}.weight"
-        ] = place
+        header[f"base_model.model.model.layers.{layer}.{module}.lora_{letter}.weight"] = place
         data += values
     folder.mkdir()
-    (folder / "adapter_config.json").write_text(
-        json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK})
-    )
-    (folder / "adapter_model.safetensors").write_bytes(
-        framed(json.dumps(header)) + data
-    )
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+    (folder / "adapter_model.safetensors").write_bytes(framed(json.dumps(header)) + data)
     return folder
 
 
@@ -248,24 +219,13 @@ def write_gguf(model: Path, seed: int, path: Path) -> Path:
         "general.type": "adapter",
         "adapter.type": "lora",
     }
-    keys = b"".join(
-        framed(key) + struct.pack("<I", 8) + framed(text) for key, text in texts.items()
-    )
+    keys = b"".join(framed(key) + struct.pack("<I", 8) + framed(text) for key, text in texts.items())
     listing, data = [], bytearray()
-    for layer, (_, name, *_), letter, (rows, columns), values in adapter_tensors(
-        model, seed
-    ):
+    for layer, (_, name, *_), letter, (rows, columns), values in adapter_tensors(model, seed):
         place = struct.pack("<IQQIQ", 2, columns, rows, 1, len(data))
-        listing.append(
-            framed(f"blk.{layer}.{name}.weight.lora_{letter.lower()}") + place
-        )
+        listing.append(framed(f"blk.{layer}.{name}.weight.lora_{letter.lower()}") + place)
         data += values
-    header = (
-        b"GGUF"
-        + struct.pack("<IQQ", 3, len(listing), len(texts))
-        + keys
-        + b"".join(listing)
-    )
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(listing), len(texts)) + keys + b"".join(listing)
     path.write_bytes(header + bytes(-len(header) % 32) + data)
     return path
 
@@ -278,35 +238,23 @@ def rate(url: str, streams: int, fields: Callable[[int], dict[str, Any]]) -> flo
             "ignore_eos": True,
             "temperature": 0,
         }
-        reply = json.loads(
-            call(f"{url}/v1/completions", body | fields(stream % ADAPTERS))
-        )
+        reply = json.loads(call(f"{url}/v1/completions", body | fields(stream % ADAPTERS)))
         assert reply["usage"]["completion_tokens"] == ANSWER_TOKENS
 
     with ThreadPoolExecutor(streams) as pool:
-        return (
-            streams
-            * ANSWER_TOKENS
-            / seconds_of(lambda: list(pool.map(answer, range(streams))))
-        )
+        return streams * ANSWER_TOKENS / seconds_of(lambda: list(pool.map(answer, range(streams))))
 
 
 def adapters(args: argparse.Namespace, model: Path, folder: Path) -> str:
-    paths = [
-        f"{at}={write_peft(model, at, folder / f'peft-{at}')}" for at in range(ADAPTERS)
-    ]
-    ggufs = [
-        f"{write_gguf(model, at, folder / f'{at}.gguf')}" for at in range(ADAPTERS)
-    ]
+    paths = [f"{at}={write_peft(model, at, folder / f'peft-{at}')}" for at in range(ADAPTERS)]
+    ggufs = [f"{write_gguf(model, at, folder / f'{at}.gguf')}" for at in range(ADAPTERS)]
     rows = []
     for weights in "bf16", "Q4_0":
         gguf = gguf_path(args.gguf_folder, Path(args.model_path).name, weights)
         if weights != "bf16" and not gguf.exists():
             print(f"skipped {weights}: there is no {gguf}")
             continue
-        base = argparse.Namespace(
-            baton=args.baton, model_path=model if weights == "bf16" else gguf
-        )
+        base = argparse.Namespace(baton=args.baton, model_path=model if weights == "bf16" else gguf)
         peer_flags = [
             "-m",
             str(gguf),
@@ -319,9 +267,7 @@ def adapters(args: argparse.Namespace, model: Path, folder: Path) -> str:
             "--lora-init-without-apply",
         ]
         with contextlib.ExitStack() as stack:
-            url = stack.enter_context(
-                server(base, "up", "--lora-paths", *paths)
-            )
+            url = stack.enter_context(server(base, "up", "--lora-paths", *paths))
             peer = args.llama_server and stack.enter_context(
                 llama_server(args.llama_server, *peer_flags, "--lora", ",".join(ggufs))
             )
@@ -351,9 +297,7 @@ def adapters(args: argparse.Namespace, model: Path, folder: Path) -> str:
                         rate(
                             peer,
                             streams,
-                            lambda at: (
-                                LLAMA_GREEDY | {"lora": [{"id": at, "scale": 1}]}
-                            ),
+                            lambda at: LLAMA_GREEDY | {"lora": [{"id": at, "scale": 1}]},
                         )
                         for _ in range(2)
                     )
@@ -381,9 +325,7 @@ def main() -> None:
         default=["update", "memory", "lora"],
     )
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument(
-        "--llama-server", metavar="PROGRAM", help="without it, only Baton is measured"
-    )
+    parser.add_argument("--llama-server", metavar="PROGRAM", help="without it, only Baton is measured")
     parser.add_argument(
         "--gguf-folder",
         type=Path,

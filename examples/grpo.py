@@ -49,15 +49,11 @@ def roll_out(url: str, question: str, samples: int, seed: int) -> Any:
         "max_tokens": MAX_TOKENS,
     }
     asked = {"logprobs": True, "return_token_ids": True}
-    return post(
-        f"{url}/v1/chat/completions", {"messages": messages, **sampling, **asked}
-    )
+    return post(f"{url}/v1/chat/completions", {"messages": messages, **sampling, **asked})
 
 
 def reward(choice: Any) -> float:
-    return 1 - abs(len(choice["token_ids"]) - WANTED_TOKENS) / (
-        MAX_TOKENS - WANTED_TOKENS
-    )
+    return 1 - abs(len(choice["token_ids"]) - WANTED_TOKENS) / (MAX_TOKENS - WANTED_TOKENS)
 
 
 def loss_of(model: Any, group: Any) -> tuple[Any, float]:
@@ -65,44 +61,27 @@ def loss_of(model: Any, group: Any) -> tuple[Any, float]:
     choices, prompt = group["choices"], group["prompt_token_ids"]
 
     def padded(rows: list[list[Any]]) -> Any:
-        return torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(row) for row in rows], batch_first=True
-        )
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
 
     tokens = padded([choice["token_ids"] for choice in choices])
     mask = padded([[1.0] * len(choice["token_ids"]) for choice in choices])
-    sampled = padded(
-        [
-            [entry["logprob"] for entry in choice["logprobs"]["content"]]
-            for choice in choices
-        ]
-    )
-    inputs = torch.cat(
-        [torch.tensor(prompt).expand(len(choices), -1), tokens[:, :-1]], dim=1
-    )
+    sampled = padded([[entry["logprob"] for entry in choice["logprobs"]["content"]] for choice in choices])
+    inputs = torch.cat([torch.tensor(prompt).expand(len(choices), -1), tokens[:, :-1]], dim=1)
     # The cluster has the weights in bf16. Without this, the trainer would see steps that are too small for those to show.
     with torch.autocast("cpu", torch.bfloat16):
         logits = model(inputs, logits_to_keep=tokens.shape[1]).logits.float()
-    drift = (
-        logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0] - sampled
-    ) * mask
+    drift = (logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0] - sampled) * mask
 
     rewards = torch.tensor([reward(choice) for choice in choices])
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None]
-    gains = torch.minimum(
-        drift.exp() * advantages, drift.exp().clamp(1 - CLIP, 1 + CLIP) * advantages
-    )
-    return -((gains * mask).sum(1) / mask.sum(1)).mean(), float(
-        drift.detach().abs().sum() / mask.sum()
-    )
+    gains = torch.minimum(drift.exp() * advantages, drift.exp().clamp(1 - CLIP, 1 + CLIP) * advantages)
+    return -((gains * mask).sum(1) / mask.sum(1)).mean(), float(drift.detach().abs().sum() / mask.sum())
 
 
 def publish(url: str, model: Any, folder: Path, step: int) -> float:
     """Has the cluster serve the model, and gives the seconds that took. A worker that restarts reads the files again."""
     path = folder / str(step)
-    model.save_pretrained(
-        path, state_dict={k: v.bfloat16() for k, v in model.named_parameters()}
-    )
+    model.save_pretrained(path, state_dict={k: v.bfloat16() for k, v in model.named_parameters()})
     began = time.monotonic()
     post(
         f"{url}/update_weights_from_disk",
@@ -114,9 +93,7 @@ def publish(url: str, model: Any, folder: Path, step: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
         "--url",
         default="http://127.0.0.1:30000",
@@ -136,19 +113,12 @@ def main() -> None:
 
     folder = (args.folder or Path(tempfile.mkdtemp(prefix="grpo-"))).resolve()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), lr=args.learning_rate, weight_decay=0
-    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate, weight_decay=0)
     chooser = random.Random(0)
-    print(
-        "| Step | Mean reward | Mean tokens | Logprobs differ by | Update, s |\n|---|---|---|---|---|"
-    )
+    print("| Step | Mean reward | Mean tokens | Logprobs differ by | Update, s |\n|---|---|---|---|---|")
     for step in range(args.steps):
         seconds = publish(args.url, model, folder, step)
-        groups = [
-            roll_out(args.url, it, args.samples, step)
-            for it in chooser.sample(QUESTIONS, args.questions)
-        ]
+        groups = [roll_out(args.url, it, args.samples, step) for it in chooser.sample(QUESTIONS, args.questions)]
         assert all(group["metadata"]["weight_version"] == str(step) for group in groups)
         drift = 0.0
         for group in groups:

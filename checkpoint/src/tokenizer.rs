@@ -26,6 +26,17 @@ const BOS_CLASSES: [&str; 4] = ["LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTo
 const NO_BOS_CLASS: &str = "Qwen2Tokenizer";
 const TOKEN_FLAGS: [&str; 5] = ["single_word", "lstrip", "rstrip", "normalized", "special"];
 
+/// The tokens of the tokenizer `text`, by id. A Unigram model lists them, and the others map them to their ids.
+pub(crate) fn tokens(folder: &Path, text: &str) -> Result<BTreeMap<u64, String>> {
+    let json: Value = json::parse(&folder.join(TOKENIZER), text)?;
+    let vocab = &json["model"]["vocab"];
+    let mapped = vocab.as_object().into_iter().flatten().map(|(token, id)| (id.as_u64(), Some(token.as_str())));
+    let listed = (0..).zip(vocab.as_array().into_iter().flatten()).map(|(id, it)| (Some(id), it[0].as_str()));
+    let added =
+        json["added_tokens"].as_array().into_iter().flatten().map(|it| (it["id"].as_u64(), it["content"].as_str()));
+    Ok(mapped.chain(listed).chain(added).filter_map(|(id, token)| Some((id?, token?.to_owned()))).collect())
+}
+
 pub(crate) fn read(folder: &Path) -> Result<String> {
     let (path, config) = (folder.join(TOKENIZER), Object::read_optional(&folder.join(TOKENIZER_CONFIG))?);
     if config.get("split_special_tokens")? == Some(true) {

@@ -89,7 +89,9 @@ impl Model {
     /// Both must have been given the same `--quantization`, KV type and routes. Their floats may be of any types.
     pub fn check_same_architecture(&self, other: &Model) -> Result<()> {
         let difference = match self.architecture.first_difference(&other.architecture) {
-            None if have_other_tokenizers(&self.checkpoint, &other.checkpoint)? => Some("its tokenizer differs".into()),
+            None if have_other_tokenizers(&self.checkpoint, &other.checkpoint)? => {
+                Some("its tokenizer has other tokens".into())
+            }
             difference => difference,
         };
         difference.map_or(Ok(()), |difference| Err(CheckpointError::other_architecture(&difference)))
@@ -155,7 +157,7 @@ impl Model {
 
 /// Trainers often save a model without its tokenizer, and delete old checkpoints. Then there is nothing to compare.
 fn have_other_tokenizers(own: &Checkpoint, other: &Checkpoint) -> Result<bool> {
-    match (own.tokenizer_fingerprint(), other.tokenizer_fingerprint()) {
+    match (own.tokens(), other.tokens()) {
         (Err(CheckpointError::MissingFile { .. }), _) | (_, Err(CheckpointError::MissingFile { .. })) => Ok(false),
         (own, other) => Ok(own? != other?),
     }

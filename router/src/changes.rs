@@ -68,6 +68,10 @@ impl<'a> Attempt<'a> {
     }
 
     async fn run(&self, mut change: ModelChange) -> Result<usize, Failure> {
+        let weights = Vec::from_iter(self.workers.iter().map(|(_, status)| status.format.get("weights")));
+        if matches!(change, ModelChange::Version { .. }) && weights.iter().any(|it| *it != weights[0]) {
+            return Err(unchanged("they have different weights, which one version cannot name".into()));
+        }
         let (prepared, digest) = self.prepare(&change).await?;
         change.source_mut().into_iter().for_each(|source| source.digest.clone_from(&digest));
         let statuses = Vec::from_iter(self.workers.iter().map(|(_, status)| status.clone()));
@@ -131,7 +135,8 @@ impl<'a> Attempt<'a> {
         // A worker that was lost may have committed, so the change stands even if none has said so.
         self.cluster.adopt(record);
         failures.iter().for_each(|failure| tracing::error!("{failure}; it gets no requests until it has caught up"));
-        Ok(paused_requests.unwrap_or(0))
+        let why = "every worker was lost while it made the change; each gets it when it is back";
+        paused_requests.ok_or_else(|| Failure::Unavailable(why.into()))
     }
 }
 

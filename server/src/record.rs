@@ -21,6 +21,8 @@ pub struct ClusterRecord {
     pub architecture: String,
     weights: Option<Source>,
     version: Option<String>,
+    /// The digest of the weights that `version` was given to. No others get that name.
+    named: Option<String>,
     adapters: Option<BTreeMap<String, Source>>,
     is_paused: bool,
     released: Memory,
@@ -44,10 +46,12 @@ impl ClusterRecord {
         };
         match change.clone() {
             ModelChange::Weights { source, version, pauses, .. } => {
-                (next.weights, next.version) = (Some(source), version);
+                (next.named, next.weights, next.version) = (source.digest.clone(), Some(source), version);
                 (next.is_paused, next.released.weights) = (next.is_paused || pauses, false);
             }
-            ModelChange::Version { version, .. } => next.version = Some(version),
+            ModelChange::Version { version, .. } => {
+                (next.version, next.named) = (Some(version), workers[0].format.get("weights").cloned());
+            }
             ModelChange::LoadAdapter(name, source) => {
                 next.adapters.get_or_insert_with(common_adapters).insert(name, source);
             }
@@ -67,7 +71,8 @@ impl ClusterRecord {
     /// The changes that bring `worker` in line with it.
     pub fn changes_for(&self, worker: &WorkerStatus) -> Vec<ModelChange> {
         let mut changes = Vec::new();
-        match (self.weights.clone(), self.version.clone()) {
+        let digest = self.weights.as_ref().map_or(worker.format.get("weights"), |source| source.digest.as_ref());
+        match (self.weights.clone(), self.version.clone().filter(|_| digest == self.named.as_ref())) {
             (Some(source), version) if source.digest.as_ref() != worker.format.get("weights") || version.is_none() => {
                 changes.push(ModelChange::Weights { source, version, aborts: false, pauses: false });
             }
@@ -137,6 +142,15 @@ mod tests {
             ModelChange::Pause(PauseMode::InPlace),
         ];
         assert_eq!(record.changes_for(&launched[0]), expected);
+    }
+
+    #[test]
+    fn a_version_is_given_only_to_the_weights_that_it_named() {
+        let on = |digest: &str| WorkerStatus { format: [("weights".into(), digest.into())].into(), ..worker(&[]) };
+        let rename = ModelChange::Version { version: "7".into(), aborts: false };
+        let record = ClusterRecord::default().after(&rename, &[on("trained")], "token", 1);
+        assert!(record.changes_for(&on("trained")).contains(&rename));
+        assert!(!record.changes_for(&on("base")).contains(&rename));
     }
 
     #[test]

@@ -133,7 +133,7 @@ impl LiveModel {
         if expected.as_ref().is_some_and(|expected| *expected != digest) {
             self.engine.unload(loadable).await;
             return Err(format!(
-                "the files at {path:?} are not those that were loaded from there; load them as an update"
+                "the files at {path:?} are not those that were loaded from there, or --quantization differs; load them as an update"
             ));
         }
         tracing::info!("read {path:?} in {:.2} s", began.elapsed().as_secs_f32());

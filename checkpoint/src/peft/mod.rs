@@ -59,7 +59,9 @@ impl PeftAdapter {
         let files =
             Files { folder, config: LoraConfig::read(&json)?, entries: Weights::entries_of(&folder.join(TENSORS))? };
         let mut pairs = BTreeMap::new();
-        for name in files.entries.keys() {
+        // PEFT saves the base's matrix beside an adapter on an embedding. That adapter is the better thing to refuse.
+        let (copies, own): (Vec<_>, Vec<_>) = files.entries.keys().partition(|name| name.contains(".base_layer."));
+        for name in own.into_iter().chain(copies) {
             let module = ENDINGS.iter().find_map(|ending| name.strip_prefix(PREFIX)?.strip_suffix(ending));
             let module = module.ok_or_else(|| {
                 refuse(format!("tensor {name} is not of the form {PREFIX}MODULE{} or {}", ENDINGS[0], ENDINGS[1]))

@@ -232,6 +232,31 @@ async fn every_api_gives_the_weight_version_and_only_the_operator_changes_anythi
 }
 
 #[tokio::test]
+async fn a_release_frees_the_weights_that_an_answer_from_before_an_update_is_on() {
+    let (versions, switches, cache) = (Versions::of(TINY, 2), Switches::new(), tempfile::tempdir().unwrap());
+    let flags = format!("--weight-cache-dir {}", cache.path().display());
+    for is_paused in [false, true] {
+        let worker = switches.serving("decode", &versions.paths[0], &flags).await;
+        let is_mapped =
+            || std::fs::read_to_string(format!("/proc/{}/maps", worker.pid())).unwrap().contains(".weights");
+        switches.set("slow", true);
+        let old = begin(&worker, long_answer()).await;
+        versions.update(&worker, 1).await;
+        if is_paused {
+            call(&worker, "/pause_generation", json!({"mode": "in_place"})).await;
+        }
+        assert!(is_mapped());
+        switches.set("slow", false);
+        call(&worker, "/release_memory_occupation", json!({})).await;
+        assert!(!is_mapped());
+        call(&worker, "/resume_memory_occupation", json!({})).await;
+        call(&worker, "/continue_generation", json!({})).await;
+        let spans = old.await.unwrap()["meta_info"]["weight_versions"].as_array().unwrap().len();
+        assert_eq!(spans, 1 + usize::from(is_paused));
+    }
+}
+
+#[tokio::test]
 async fn a_hundred_updates_leave_no_mapping_thread_or_packed_file_behind() {
     let (versions, cache) = (Versions::of(TINY, 5), tempfile::tempdir().unwrap());
     let worker = Process::worker("decode", &format!("--weight-cache-dir {}", cache.path().display())).await;

@@ -1,8 +1,9 @@
 //! Workers and routers that die in the middle of an update.
 
+use baton_fixtures::{PROJECTIONS, SeededLora};
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Process, eventually, prompt, sampled};
+use crate::harness::{Api, Process, eventually, prompt, sampled, with};
 use crate::updates_rig::{Switches, UPDATE, Versions, assert_same, call, version_of};
 
 /// A worker that can be held in its loading, and started again at its address.
@@ -168,4 +169,25 @@ async fn a_worker_that_cannot_load_the_clusters_weights_serves_nothing_until_the
     rig.routers[0].wait_for_workers().await;
     call(&rig.routers[0], "/continue_generation", json!({})).await;
     rig.assert_ends_on(&rig.routers[0], 2).await;
+}
+
+#[tokio::test]
+async fn a_worker_that_cannot_catch_up_serves_nothing_until_a_change_mends_that_and_then_lacks_nothing() {
+    let (versions, folder) = (Versions::of("tiny-llama3", 3), tempfile::tempdir().unwrap());
+    SeededLora::new(1, 8, PROJECTIONS).write(&versions.paths[0], folder.path());
+    let mut worker = Worker::start("decode", &versions).await;
+    let router = Process::router(&[], &[&worker.process]).await;
+    versions.update(&router, 1).await;
+    call(&router, "/load_lora_adapter", json!({"lora_name": "poet", "lora_path": folder.path()})).await;
+    worker.signal(libc::SIGKILL);
+    std::fs::remove_dir_all(&versions.paths[1]).unwrap();
+    worker.restart(&versions).await;
+
+    let succeeds = async |route: &str, body: Value| {
+        eventually("the change is made", async || router.post(route, &body).await.0 == 200).await;
+    };
+    succeeds("/continue_generation", json!({})).await;
+    assert_eq!(router.workers().await[0]["healthy"], false);
+    succeeds(UPDATE, versions.body(2)).await;
+    assert_eq!(version_of(&router.generate(&with(body(), json!({"lora_path": "poet"}))).await), 2);
 }

@@ -79,9 +79,13 @@ fn another_tokenizer_is_refused_and_a_checkpoint_that_has_none_is_accepted() {
     let (folder, own) = (tempfile::tempdir().unwrap(), open("tiny-llama3"));
     let (other, path) = (retrained("tiny-llama3", json!({}), folder.path()), folder.path().join("tokenizer.json"));
     let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    // transformers writes the rules in its own form when it saves a tokenizer.
+    tokenizer["post_processor"] = json!({"type": "Sequence", "processors": []});
+    fs::write(&path, tokenizer.to_string()).unwrap();
+    own.check_same_architecture(&other).unwrap();
     tokenizer["added_tokens"][0]["content"] = "<other>".into();
     fs::write(&path, tokenizer.to_string()).unwrap();
-    assert_refused(own.check_same_architecture(&other), "its tokenizer differs");
+    assert_refused(own.check_same_architecture(&other), "its tokenizer has other tokens");
     fs::remove_file(path).unwrap();
     own.check_same_architecture(&other).unwrap();
 }

@@ -1,5 +1,7 @@
 //! What the operator does to a worker: new weights and adapters, pauses, and the release of its memory.
 
+use std::sync::Arc;
+
 use baton_hicache::Change;
 use baton_request::Finish;
 
@@ -7,7 +9,7 @@ use super::Scheduler;
 use crate::ids::SeqId;
 use crate::pending::Purpose;
 use crate::sequence::Goal;
-use crate::{Catalog, Command, MemoryCommand};
+use crate::{Catalog, Command, Epoch, MemoryCommand};
 
 impl Scheduler {
     /// Answers that a pause or a release has stopped go on under the new weights. All others keep theirs.
@@ -18,20 +20,28 @@ impl Scheduler {
             self.cache.tiers.announce(Change::Roots(catalog.roots()), &mut self.out);
         }
         let is_stopped = self.is_paused || !old.has_pool;
+        if catalog.epoch == old.epoch && is_stopped && old.has_weights && !catalog.has_weights {
+            // The weights are being released, and older ones must go too.
+            self.move_answers(&catalog.epoch, |epoch| epoch.id != catalog.epoch.id);
+        }
         if catalog.epoch == old.epoch || !is_stopped && old.has_weights {
             return;
         }
         // A new name for the same weights moves no answer off older ones, unless those must make room.
         let moves_all = is_stopped && (catalog.epoch.lineage != old.epoch.lineage || !catalog.has_weights);
-        for id in self.open_answers() {
-            if moves_all || self.queue.get(id).is_some_and(|sequence| sequence.variant.epoch.id == old.epoch.id) {
-                self.requeue(id);
-                self.queue.stopped_mut(id).expect("it waits").switch_to(&catalog.epoch);
-            }
-        }
+        self.move_answers(&catalog.epoch, |epoch| moves_all || epoch.id == old.epoch.id);
         // A paused export would keep the old weights in the place that the new ones need.
         if !catalog.has_weights {
             self.refuse_all("its weights are being replaced");
+        }
+    }
+
+    fn move_answers(&mut self, to: &Arc<Epoch>, is_left: impl Fn(&Epoch) -> bool) {
+        for id in self.open_answers() {
+            if self.queue.get(id).is_some_and(|sequence| is_left(&sequence.variant.epoch)) {
+                self.requeue(id);
+                self.queue.stopped_mut(id).expect("it waits").switch_to(to);
+            }
         }
     }
 

@@ -101,7 +101,12 @@ impl Participant {
                     return Err(conflict());
                 }
                 let paused_requests = service.change(change).await?;
-                *self.standing() = Standing { record, reservation: None };
+                // A worker that was behind has more to do. If it cannot, it stays behind, and its router finds out why.
+                let is_next = self.revision().0 == record.parent;
+                let is_in_line = is_next || follow(&record, service).await.is_ok();
+                let mut standing = self.standing();
+                standing.reservation = None;
+                is_in_line.then(|| standing.record = record);
                 return Ok(Reply { paused_requests, ..Reply::default() });
             }
             Call::CatchUp(record) => self.catch_up(record, service).await?,
@@ -125,12 +130,19 @@ impl Participant {
             (_, true) => return Err(conflict()),
             _ => self.standing().reservation = None,
         }
-        for change in record.changes_for(&service.status().await.workers.pop().unwrap_or_default()) {
-            service.change(change).await?;
-        }
+        follow(&record, service).await?;
         self.standing().record = record;
         Ok(())
     }
+}
+
+/// Makes the changes that the worker lacks, if `record` binds it.
+async fn follow(record: &ClusterRecord, service: &dyn Service) -> Result<(), Failure> {
+    let worker = service.status().await.workers.pop().filter(|it| it.architecture == record.architecture);
+    for change in worker.map(|it| record.changes_for(&it)).unwrap_or_default() {
+        service.change(change).await?;
+    }
+    Ok(())
 }
 
 pub(super) async fn record(Extension(participant): Extension<Arc<Participant>>) -> Json<ClusterRecord> {

@@ -13,12 +13,18 @@ impl LiveModel {
         if !weights && !pool {
             return Ok(());
         }
+        if weights {
+            // Answers on older weights end first. If they are stopped, the scheduler moves them to the current ones.
+            self.publish(|served| served.catalog.former_epoch = None);
+            let is_stopped = self.served().is_paused || !catalog.has_pool;
+            self.until(|stats| is_stopped || stats.retired == 0).await;
+        }
         self.publish(|Served { catalog, .. }| {
-            catalog.former_epoch.take_if(|_| weights);
             (catalog.has_weights, catalog.has_pool) = (catalog.has_weights && !weights, catalog.has_pool && !pool);
         });
         self.engine.retract();
-        self.until(|stats| stats.running + stats.steps + stats.unloading == 0).await;
+        self.until(|stats| stats.running + stats.steps + stats.unloading == 0 && (!weights || stats.retired == 0))
+            .await;
         if pool && let Err(why) = self.release_pool().await {
             self.engine.resume_pool().await?;
             self.publish(|served| (served.catalog.has_weights, served.catalog.has_pool) = (catalog.has_weights, true));
