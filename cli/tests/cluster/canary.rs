@@ -1,8 +1,8 @@
 //! The canary and `baton verify` find cached pages that have gone bad, in any tier, layer and rank.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::harness::{Process, baton, bits, eventually, pid, prompt, sampled};
+use crate::harness::{Process, baton, bits, eventually, pid, prompt, sampled, with};
 use crate::hints_rig::{served, until_held};
 use crate::ranks_rig::{Faults, GEMMA, LLAMA};
 
@@ -56,7 +56,8 @@ async fn the_default_sweep_drops_a_bad_page_while_another_request_runs_and_raise
         let cold = worker.generate(&body).await;
         worker.assert_clean().await;
         faults.inject(0, "flip L1 3 2");
-        let other = worker.open_stream("/generate", &sampled(&prompt(2, 4), 100)).await;
+        // With `raise`, the worker may stop before it has begun to reply.
+        let other = worker.try_open("/generate", &with(sampled(&prompt(2, 4), 100), json!({"stream": true}))).await;
         worker.wait_for_log("a page cached in L1 is bad: in page 3 of cache group 0, the tile of layer 3").await;
         if flags.is_empty() {
             drop(other);
