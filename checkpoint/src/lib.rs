@@ -14,7 +14,7 @@ mod peft;
 mod tokenizer;
 mod weights;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use baton_program::{Tensor, WeightError, WeightFormat, WeightSource};
@@ -169,8 +169,8 @@ impl Checkpoint {
         }
     }
 
-    /// The text of each token. Saving a tokenizer again keeps this, though it may write the rules in another form.
-    pub fn tokens(&self) -> Result<BTreeMap<u64, String>, CheckpointError> {
+    /// The id and text of each token. Saving a tokenizer again keeps this, though it may write the rules in another form.
+    pub fn tokens(&self) -> Result<BTreeSet<(u64, String)>, CheckpointError> {
         match &self.0 {
             Files::Safetensors(_, folder) => tokenizer::tokens(folder, &tokenizer::read(folder)?),
             Files::Gguf(gguf) => tokenizer::tokens(Path::new(""), &gguf.tokenizer()?),

@@ -5,7 +5,7 @@
 
 mod tiktoken;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use baton_request::TokenId;
@@ -26,8 +26,8 @@ const BOS_CLASSES: [&str; 4] = ["LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTo
 const NO_BOS_CLASS: &str = "Qwen2Tokenizer";
 const TOKEN_FLAGS: [&str; 5] = ["single_word", "lstrip", "rstrip", "normalized", "special"];
 
-/// The tokens of the tokenizer `text`, by id. A Unigram model lists them, and the others map them to their ids.
-pub(crate) fn tokens(folder: &Path, text: &str) -> Result<BTreeMap<u64, String>> {
+/// The tokens of the tokenizer `text`, with their ids. A Unigram model lists them, and the others map them to their ids.
+pub(crate) fn tokens(folder: &Path, text: &str) -> Result<BTreeSet<(u64, String)>> {
     let json: Value = json::parse(&folder.join(TOKENIZER), text)?;
     let vocab = &json["model"]["vocab"];
     let mapped = vocab.as_object().into_iter().flatten().map(|(token, id)| (id.as_u64(), Some(token.as_str())));

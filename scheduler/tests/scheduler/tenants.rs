@@ -144,9 +144,10 @@ fn a_priority_takes_nothing_from_another_tenant_and_is_refused_unless_it_is_enab
 fn a_prefill_worker_counts_a_tenants_answers_against_its_next_prompts() {
     let mut cluster = crate::directed::pair(400);
     let submit = |cluster: &mut Cluster, request: Request| cluster.submit(1, &request, Some(0));
-    submit(&mut cluster, of("flood", 0, 8, 300));
     (1..4).for_each(|salt| _ = submit(&mut cluster, of("quiet", salt, 40, 1)));
     cluster.run(|_| true);
+    let answer = submit(&mut cluster, of("flood", 0, 8, 900));
+    run_until(&mut cluster, |cluster| cluster.outputs.get(&answer).is_some_and(|outputs| outputs.len() > 300));
     let before = cluster.batches.len();
     let [_, _, quiet] =
         [of("flood", 1, 40, 1), of("flood", 2, 40, 1), of("quiet", 4, 33, 1)].map(|it| submit(&mut cluster, it));
