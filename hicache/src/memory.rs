@@ -117,7 +117,8 @@ pub trait KvMemory: Send + Sync {
     /// Gives its physical memory back to the system, and keeps its addresses. Releasing it twice does no harm.
     ///
     /// A process that it was [shared](Self::share) with keeps the old memory, and sees no later page in it. So the caller
-    /// must have every such peer let go, and ask again. An arena that a NIC [can reach](Self::exposure) is refused.
+    /// must have every such peer let go, and ask again. The same goes for a NIC that [can reach](Self::exposure) it, which
+    /// must register it again. A GPU's arena that a NIC can reach is refused.
     ///
     /// # Safety
     /// No step, copy, check or transfer may use the arena from now until [`resume`](Self::resume) has succeeded.

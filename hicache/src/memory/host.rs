@@ -4,8 +4,6 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{MemfdFlags, SealFlags};
@@ -25,8 +23,6 @@ pub struct HostArena {
     map: AlignedMap,
     /// The file behind `map`, or why the memory is private.
     memfd: io::Result<Memfd>,
-    /// Whether its address was given out for a NIC.
-    is_exposed: AtomicBool,
 }
 
 /// A file in memory that is sealed against every write but those through the mapping that its owner already has.
@@ -83,7 +79,7 @@ impl HostArena {
     /// Reserves `pages` pages, the scratch page included, in private memory.
     pub fn new(layout: Layout, pages: usize) -> io::Result<Self> {
         let bytes = pages.checked_mul(layout.page_bytes()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { layout, pages, map: AlignedMap::private(bytes)?, memfd: Err(is_private()), is_exposed: false.into() })
+        Ok(Self { layout, pages, map: AlignedMap::private(bytes)?, memfd: Err(is_private()) })
     }
 
     /// The same in memory that can be [shared](KvMemory::share), unless the system has none that is as fast.
@@ -162,10 +158,6 @@ impl KvMemory for HostArena {
 
     /// The system backs each page again when it is next used, as in a new arena, so resuming has nothing to do.
     unsafe fn release(&self) -> io::Result<()> {
-        if self.is_exposed.load(Relaxed) {
-            let why = "this KV pool is registered for RDMA, and a NIC would keep using its old memory";
-            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
-        }
         // SAFETY: the range is the mapping, and the caller promises that nothing uses it.
         unsafe {
             match &self.memfd {
@@ -190,7 +182,6 @@ impl KvMemory for HostArena {
     }
 
     fn exposure(&self) -> Exposure {
-        self.is_exposed.store(true, Relaxed);
         // A NIC pins every page, and small pages that are pinned stay small.
         self.back_with_huge_pages(Span { offset: 0, len: self.map.bytes() });
         Exposure::Host(self.base().expose_provenance() as u64)
@@ -312,16 +303,6 @@ mod tests {
                 arena.resume().unwrap();
             }
         }
-    }
-
-    #[test]
-    fn an_arena_that_a_nic_may_have_pinned_is_not_released() {
-        let arena = HostArena::shareable(layout(), 2).unwrap();
-        edit(&arena, 1, |page| page.fill(9));
-        arena.exposure();
-        // SAFETY: nothing else uses the arena.
-        assert!(unsafe { arena.release() }.unwrap_err().to_string().contains("RDMA"));
-        edit(&arena, 1, |page| assert_eq!(page[0], 9));
     }
 
     #[test]
