@@ -1,4 +1,4 @@
-"""Starts Baton's servers and llama-server for a benchmark, and talks to them."""
+"""Starts Baton's servers and its peers' for a benchmark, and talks to them."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -84,16 +84,20 @@ def server(args: argparse.Namespace, command: str, *flags: str, log: IO[bytes] |
             stop(process)
 
 
+def llama_server(program: str, *flags: str) -> AbstractContextManager[str]:
+    """Runs llama-server with a thread for each core, and gives its URL."""
+    return peer_server([program, *flags, *f"-t {THREADS} -tb {THREADS} --no-webui".split()])
+
+
 @contextmanager
-def llama_server(program: str, *flags: str) -> Iterator[str]:
-    """Runs llama-server on loopback with a thread for each core, and gives its URL."""
+def peer_server(command: list[str], env: dict[str, str] | None = None, seconds: float = TIMEOUT_SECONDS) -> Iterator[str]:
+    """Runs another project's server on loopback, and gives its URL. It has `seconds` to start."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    command = [program, *flags, *f"-t {THREADS} -tb {THREADS} --no-webui --host 127.0.0.1 --port {port}".split()]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    url, command = f"http://127.0.0.1:{port}", [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:
         try:
-            deadline = time.monotonic() + TIMEOUT_SECONDS
+            deadline = time.monotonic() + seconds
             while not is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)

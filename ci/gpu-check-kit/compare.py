@@ -16,7 +16,6 @@ Call = Callable[[int], object]
 DECODE_SHARE_OF_COPY = 0.85
 PREFILL_FLOPS = 500e12
 COMPARED = ("matmuls", "gated_mlp", "decode_attention", "prefill_attention")
-SHOWN = (*COMPARED, "layer")
 CALLS = 16
 ROUNDS = 5
 SKIPPED = 77
@@ -95,7 +94,7 @@ class Peer:
 
 def rate(case: Json, seconds: float) -> str:
     """Decode is bound by memory, and prefill by arithmetic."""
-    if case["tokens"] == 1:
+    if case["tokens"] == 1 or not case["flops"]:
         return f"{case['bytes'] / seconds / 1e9:.0f} GB/s"
     return f"{case['flops'] / seconds / 1e12:.0f} TFLOP/s"
 
@@ -117,11 +116,9 @@ def show_targets(report: Json) -> None:
 
 def show_rates(report: Json, deterministic: Json | None, peer: Peer | None) -> bool:
     """Gives whether PyTorch ran every case that it was given."""
-    row, is_whole = "{:<18}{:>10}{:>7}{:>8}{:>17}{:>17}{:>17}".format, True
+    row, is_whole = "{:<24}{:>10}{:>7}{:>8}{:>17}{:>17}{:>17}".format, True
     print(row("KERNEL", "SEQUENCES", "TOKENS", "CONTEXT", "BATON", "DETERMINISTIC", "PYTORCH"))
     for index, case in enumerate(report["kernels"]):
-        if case["name"] not in SHOWN:
-            continue
         invariant = rate(case, deterministic["kernels"][index]["seconds"]) if deterministic else "-"
         try:
             theirs = rate(case, peer.seconds(case)) if peer and case["name"] in COMPARED else "-"
@@ -132,15 +129,28 @@ def show_rates(report: Json, deterministic: Json | None, peer: Peer | None) -> b
     return is_whole
 
 
+def show_formats(report: Json, quantized: list[Path]) -> None:
+    """Shows how many times as fast as bf16 each format multiplies."""
+    reports = {path.stem: json.loads(text)["kernels"] for path in quantized if (text := path.read_text())}
+    row = ("{:<24}{:>10}{:>7}" + "{:>17}" * len(reports)).format
+    print(row("SPEED OVER BF16", "SEQUENCES", "TOKENS", *map(str.upper, reports)))
+    for index, case in enumerate(report["kernels"]):
+        if case["name"] in ("matmuls", "gated_mlp"):
+            ratios = (f"{case['seconds'] / cases[index]['seconds']:.2f}" for cases in reports.values())
+            print(row(case["name"], case["sequences"], case["tokens"], *ratios))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rates", type=Path)
     parser.add_argument("deterministic_rates", type=Path, help="empty if that run failed")
+    parser.add_argument("quantized_rates", type=Path, nargs="*", help="each is named after its format")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="where PyTorch computes")
     args = parser.parse_args()
     report = json.loads(args.rates.read_text())
     deterministic = json.loads(args.deterministic_rates.read_text() or "null")
     show_targets(report)
+    show_formats(report, args.quantized_rates)
     try:
         peer = Peer(args.device, report["shape"])
     except ImportError as error:

@@ -1,4 +1,5 @@
-"""Serves a Llama of the 8B shape with random weights: checks its logprobs and its bits, and measures its speed.
+"""Serves a Llama of the 8B shape with random weights: checks its logprobs and its bits, and measures its speed beside
+any peer that is installed.
 
 ci/gpu-check packs bench/servers.py beside it.
 """
@@ -20,9 +21,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from servers import TOKEN_IDS, bench_serve, call, server
+from peers import PEERS
+from servers import TOKEN_IDS, DidNotStart, bench_serve, call, figure, markdown, server
 
 Json = dict[str, Any]
+Rates = dict[str, float]
 
 SHAPE = {
     "hidden_size": 4096,
@@ -42,6 +45,9 @@ STREAMS = (1, 16, 64, 256)
 STREAM_PROMPT_TOKENS = 512
 # Requests, how many at once, and the tokens of a prompt and of an answer.
 MIXED_LOAD = (256, 64, 1024, 128)
+WARM_UP_LOAD = (64, 64, 512, 8)
+# A trial on the CPU divides the loads by this.
+TRIAL_SCALE = 32
 ONE_STREAM_SHARE = 0.8
 DETERMINISTIC_COST = 0.15
 SKIPPED = 77
@@ -107,7 +113,7 @@ class Cluster:
         load = f"--requests={requests} --concurrency={streams} --input-tokens={prompt_tokens} --output-tokens={tokens}"
         run: Json = bench_serve(self.baton, self.url, *load.split())["runs"][0]
         if run["failed"]:
-            sys.exit(f"{run['failed']} of {run['sent']} requests failed: {run['failures']}")
+            raise ChildProcessError(f"{run['failed']} of {run['sent']} requests failed: {run['failures']}")
         return run
 
 
@@ -127,20 +133,51 @@ def show_error(name: str, logprobs: list[float], exact: list[float]) -> float:
     return statistics.mean(errors)
 
 
-def show_speed(served: Cluster) -> dict[str, float]:
-    """Gives the tokens in a second under each load."""
+def show_speed(served: Cluster, scale: int) -> Rates:
+    """Gives the tokens in a second under each load, whose sizes are all divided by `scale`."""
+
+    def bench(*sizes: int) -> Json:
+        return served.bench(*(max(size // scale, min(size, 2)) for size in sizes))
+
+    bench(*WARM_UP_LOAD)
     rates = {}
     for tokens in PREFILL_TOKENS:
-        seconds = served.bench(5, 1, tokens, 1)["ttft"]["p50"]
+        seconds = bench(5, 1, tokens, 1)["ttft"]["p50"]
         rates[f"prefill of {tokens} tokens"] = tokens / seconds
         print(f"  prefill of {tokens} tokens: {1e3 * seconds:.1f} ms, {tokens / seconds:.0f} tokens/s")
     for streams in STREAMS:
-        seconds = served.bench(streams, streams, STREAM_PROMPT_TOKENS, 256)["itl"]["p50"]
+        seconds = bench(streams, streams, STREAM_PROMPT_TOKENS, 256)["itl"]["p50"]
         rates[f"decode of {streams} streams"] = streams / seconds
         print(f"  decode of {streams} streams: {1e3 * seconds:.2f} ms a token, {streams / seconds:.0f} tokens/s")
-    rates["mixed load"] = served.bench(*MIXED_LOAD)["output_tokens_per_second"]
+    rates["mixed load"] = bench(*MIXED_LOAD)["output_tokens_per_second"]
     print(f"  mixed load: {rates['mixed load']:.0f} tokens/s of answers")
     return rates
+
+
+def peer_speeds(args: argparse.Namespace, folder: Path, scale: int) -> dict[str, Rates]:
+    """Leaves out a peer that is not installed, or that fails, and says so."""
+    speeds = {}
+    for peer in PEERS:
+        if not (version := peer.version()):
+            print(f"SKIPPED {peer.name}, which {peer.python()} does not have; {peer.package.upper()}_PYTHON names another")
+            continue
+        try:
+            with peer.server(folder, args.tp_size) as url:
+                print(f"{peer.name} {version}")
+                speeds[f"{peer.name} {version}"] = show_speed(Cluster(args.baton, url), scale)
+        except (DidNotStart, ChildProcessError) as error:
+            print(f"SKIPPED {peer.name} {version}, which failed: {error}")
+    return speeds
+
+
+def show_table(own: dict[str, Rates], peers: dict[str, Rates]) -> None:
+    def row(load: str) -> list[str]:
+        best = max((rates[load] for rates in peers.values()), default=None)
+        ratio = [f"{own['Baton'][load] / best:.2f}"] if best else []
+        return [load, *(figure(rates[load]) for rates in (own | peers).values()), *ratio]
+
+    header = ["Tokens/s", *own, *peers, *(["Baton over the best peer"] if peers else [])]
+    print(markdown(header, [row(load) for load in own["Baton"]]))
 
 
 def show_handoffs(served: Cluster) -> None:
@@ -157,13 +194,13 @@ def weight_bytes(shape: Json) -> int:
     return int(2 * hidden * (shape["num_hidden_layers"] * layer + shape["vocab_size"]))
 
 
-def show_targets(default: dict[str, float], deterministic: dict[str, float], kernel_rates: Path) -> None:
+def show_targets(default: Rates, deterministic: Rates, kernel_rates: Path, tp_size: int) -> None:
     def verdict(is_met: bool) -> str:
         return "met" if is_met else "MISSED"
 
     if kernel_rates.exists():
         copy = json.loads(kernel_rates.read_text())["limits"]["bytes_per_second"]
-        share = default["decode of 1 streams"] * weight_bytes(SHAPE) / copy
+        share = default["decode of 1 streams"] * weight_bytes(SHAPE) / tp_size / copy
         target = f"the H100 target of {ONE_STREAM_SHARE:.0%} is {verdict(share >= ONE_STREAM_SHARE)}"
         print(f"one stream: {share:.1%} of the rate at which a copy would read the weights; {target}")
     cost, load = max((1 - deterministic[load] / rate, load) for load, rate in default.items())
@@ -200,8 +237,9 @@ def main() -> int:
     parser.add_argument("fixture", type=Path, help="a model to take the tokenizer of")
     parser.add_argument("kernel_rates", type=Path, help="from `baton bench kernels --json`, if it has run")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu takes a small shape, as a trial")
+    parser.add_argument("--tp-size", type=int, default=1, help="for the servers whose speeds are compared")
     args = parser.parse_args()
-    shape = SHAPE if args.device == "cuda" else SMALL_SHAPE
+    shape, scale = (SHAPE, 1) if args.device == "cuda" else (SMALL_SHAPE, TRIAL_SCALE)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
@@ -211,23 +249,26 @@ def main() -> int:
             return SKIPPED
         add_tokenizer(folder, args.fixture, shape["vocab_size"])
         bound = show_error("transformers in bf16", rounded, exact)
-        errors, speeds = [], []
-        for mode in ("", DETERMINISTIC):
-            with cluster(args, folder, f"--prefill 0 {mode}".strip()) as served:
+        errors, speeds = [], {}
+        for column, mode in (("Baton", ""), ("Deterministic", DETERMINISTIC)):
+            with cluster(args, folder, f"--prefill 0 --tp-size {args.tp_size} {mode}".strip()) as served:
                 errors.append(show_error("Baton", served.prompt_logprobs(), exact))
-                if args.device == "cuda":
-                    speeds.append(show_speed(served))
+                speeds[column] = show_speed(served, scale)
                 alone = [served.sample(seed) for seed in range(1, 13) if mode]
         for transport in ("shm", "tcp") if args.device == "cuda" else ():
             with cluster(args, folder, f"--transport {transport}") as served:
                 show_handoffs(served)
         with cluster(args, folder, f"--decode 2 --chunked-prefill-size 1000 {DETERMINISTIC}") as served:
             is_same = check_bits(served, alone)
-    if speeds:
-        show_targets(speeds[0], speeds[1], args.kernel_rates)
+        peers = peer_speeds(args, folder, scale)
     is_close = max(errors) <= bound
     if not is_close:
         print("FAILED: Baton is further from float32 than transformers in bf16 is")
+    if args.device == "cuda":
+        show_targets(speeds["Baton"], speeds["Deterministic"], args.kernel_rates, args.tp_size)
+    else:
+        print("This was a trial with smaller loads, so the rates mean nothing.")
+    show_table(speeds, peers)
     return 0 if is_same and is_close else 1
 
 

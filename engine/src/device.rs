@@ -8,7 +8,7 @@ use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cuda::{self, Cuda, CudaOptions, GpuMemory};
 use baton_kernels::{Backend, BackendError, Capacity};
 use baton_models::{Architecture, Model};
-use baton_program::{Program, Split};
+use baton_program::{Parallelism, Program, Split};
 
 use self::weights::open_cpu;
 pub(crate) use self::weights::{Fingerprint, digest, find_image};
@@ -37,15 +37,36 @@ pub(crate) struct Loaded {
     pub split: Split,
     pub limits: Limits,
     pub paging: Paging,
-    /// What this rank has room for, until all ranks have agreed.
-    pub pools: Pools,
+    /// What a page of L1 costs this rank.
+    own_page_bytes: usize,
 }
 
 impl Loaded {
-    /// Allocates L1: each group's pool, and its scratch page.
-    pub fn allocate(&mut self) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
-        self.backend.allocate_kv(&self.pools.device.iter().map(|pages| pages + 1).collect::<Vec<_>>())
+    /// The pools that this rank has room for. It is asked once the rank has joined the others, since NCCL takes GPU memory.
+    pub fn affordable_pools(&self, config: &EngineConfig) -> Result<Pools, EngineError> {
+        let Self { backend, drafter, limits, paging, own_page_bytes, .. } = self;
+        let pages = match config.pool_tokens {
+            Some(tokens) => tokens / limits.page_tokens,
+            None if self.uses_gpu => {
+                let (GpuMemory { free, total, .. }, sharers) = measure_gpu(config, self.split)?;
+                let weight_bytes = backend.weight_bytes() + drafter.as_ref().map_or(0, Drafter::weight_bytes);
+                config.gpu.pool_pages(sharers, (free, total), weight_bytes, *own_page_bytes)?
+            }
+            None => cpu_pool_pages(config, limits, paging, *own_page_bytes),
+        };
+        Ok(paging.pools(pages, config, limits))
     }
+
+    /// Allocates L1: each group's pool, and its scratch page. Then the back end is warmed up.
+    pub fn allocate(&mut self, pools: &Pools) -> Result<PerGroup<Arc<dyn KvMemory>>, BackendError> {
+        let memory = self.backend.allocate_kv(&pools.device.iter().map(|pages| pages + 1).collect::<Vec<_>>())?;
+        self.backend.warm_up().map(|()| memory)
+    }
+}
+
+/// How the ranks of a stage divide their work. They add partial sums only where no bits are promised.
+pub(crate) fn parallelism(config: &EngineConfig, uses_gpu: bool) -> Parallelism {
+    Parallelism { ep: config.ranks.ep, all_reduces: uses_gpu && !config.gpu.deterministic }
 }
 
 /// A rank's part of a model, and the device that has room for its weights.
@@ -67,7 +88,7 @@ impl Placement {
     ) -> Result<Self, EngineError> {
         let uses_gpu = uses_gpu(config.device);
         let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
-        let mut program = architecture.program_with_ep(split, config.ranks.ep)?;
+        let mut program = architecture.program_with(split, parallelism(config, uses_gpu))?;
         if let Some(DraftModel::Mtp) = config.drafts.model {
             program = program.with_all_hidden_states();
         }
@@ -118,20 +139,15 @@ fn load_backend(
     }
     let paging = Paging::of(&model.architecture().whole().cache_specs(page_tokens), config);
     let own_page_bytes = paging.page_bytes(program.cache_specs(page_tokens).iter().map(|spec| &spec.layout));
-    let asked_pages = config.pool_tokens.map(|tokens| tokens / page_tokens);
     let (capacity, drafting) = (limits.capacity(config), plan_drafter(&program, model, config)?);
     let load_drafter = |open: &OpenBackend<'_>| {
         let (served, max_draft) = ((capacity, model.config().vocab), config.drafts.max_draft);
         let load = |(plan, weights)| Drafter::load(plan, served, max_draft, |program, it| open(program, weights, it));
         drafting.map(load).transpose().map_err(EngineError::Drafter)
     };
-    let (backend, drafter, pages): (Box<dyn Backend>, _, _) = if uses_gpu {
-        let (gpu, sharers) = open_gpu(program, model, config, capacity)?;
-        let drafter = load_drafter(&|program, weights, it| Ok(Box::new(open_gpu(program, weights, config, it)?.0)))?;
-        let weight_bytes = gpu.weight_bytes() + drafter.as_ref().map_or(0, Drafter::weight_bytes);
-        let default = || config.gpu.pool_pages(sharers, gpu.memory()?, weight_bytes, own_page_bytes);
-        let pages = asked_pages.map_or_else(default, Ok)?;
-        (Box::new(gpu), drafter, pages)
+    let (backend, drafter) = if uses_gpu {
+        let open = |program, weights: &Model, capacity| open_gpu(program, weights, config, capacity);
+        (open(program, model, capacity)?, load_drafter(&open)?)
     } else {
         let (options, lease) = cores::plan(config);
         let lease = lease.map(SharedLease::new);
@@ -143,12 +159,10 @@ fn load_backend(
             }
             Ok(Box::new(cpu) as Box<dyn Backend>)
         };
-        let pages = asked_pages.unwrap_or_else(|| cpu_pool_pages(config, &limits, &paging, own_page_bytes));
-        (open(program, model, capacity)?, load_drafter(&open)?, pages)
+        (open(program, model, capacity)?, load_drafter(&open)?)
     };
-    let pools = paging.pools(pages, config, &limits);
     let (layers, model) = (model.config().layers as u32, Arc::clone(model));
-    Ok(Loaded { backend, model, uses_gpu, drafter, layers, split, limits, paging, pools })
+    Ok(Loaded { backend, model, uses_gpu, drafter, layers, split, limits, paging, own_page_bytes })
 }
 
 /// The draft model of the rank that runs `served`, if it has one, and the checkpoint of its weights.
@@ -187,17 +201,16 @@ fn measure_gpu(config: &EngineConfig, split: Split) -> Result<(GpuMemory, usize)
     Ok((GpuMemory::measure(ordinal)?, sharers))
 }
 
-/// Also gives how many ranks of all workers share its GPU.
 fn open_gpu(
     program: Program,
     model: &Model,
     config: &EngineConfig,
     capacity: Capacity,
-) -> Result<(Cuda, usize), BackendError> {
+) -> Result<Box<dyn Backend>, BackendError> {
     let GpuConfig { deterministic, decode_graphs, prefill_graphs, .. } = config.gpu;
-    let opened = place(config, program.split).and_then(|(ordinal, sharers)| {
+    let opened = place(config, program.split).and_then(|(ordinal, _)| {
         let options = CudaOptions { ordinal, deterministic, decode_graphs, prefill_graphs };
-        Ok((Cuda::new(program, model.checkpoint(), capacity, options)?, sharers))
+        Ok(Box::new(Cuda::new(program, model.checkpoint(), capacity, options)?) as Box<dyn Backend>)
     });
     opened.map_err(|error| match error {
         BackendError::Unsupported(reason) if config.device == Device::Auto => {

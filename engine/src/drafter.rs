@@ -73,6 +73,7 @@ impl Drafter {
         let capacity = Capacity { max_rows, max_chunks: slots, max_context: context_tokens, page_tokens: PAGE_TOKENS };
         let mut backend = open(program, capacity)?;
         backend.allocate_kv(&Vec::from_iter(slot_pages.iter().map(|pages| 1 + slots * pages)))?;
+        backend.warm_up()?;
         Ok(Self {
             backend,
             config: DraftModelConfig { is_mtp, slots, context_tokens, max_rows },

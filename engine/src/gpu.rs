@@ -6,7 +6,7 @@ use crate::{EngineError, GpuConfig};
 
 /// For the weights and L1 of all the workers on a GPU. The rest is for their activations and workspaces.
 const DEFAULT_FRACTION: f64 = 0.85;
-/// Attention's workspace, staging buffers, graphs and NCCL's buffers are allocated after L1.
+/// Attention's workspace, staging buffers and graphs are allocated after L1.
 const LATER_BYTES: usize = 1 << 30;
 
 impl GpuConfig {

@@ -5,6 +5,7 @@ use baton_program::{Program, Split};
 use baton_weight_cache::WeightCache;
 use bytesize::ByteSize;
 
+use crate::device::parallelism;
 use crate::limits::CPU_LIMITS;
 use crate::{EngineConfig, EngineError};
 
@@ -41,7 +42,7 @@ impl<'a> Demand<'a> {
     ) -> Result<(), EngineError> {
         let (ranks, mut one_copy) = (&config.ranks, 0);
         for rank in ranks.first_rank()..ranks.first_rank() + ranks.local_ranks() {
-            one_copy += self.architecture.program_with_ep(ranks.split(rank), ranks.ep)?.weight_bytes();
+            one_copy += self.architecture.program_with(ranks.split(rank), parallelism(config, false))?.weight_bytes();
         }
         let is_shared = cache.is_some_and(|cache| (one_copy * config.layouts) as u64 <= cache.limit);
         self.check_copies(one_copy, if is_shared { config.layouts } else { config.copies }, memory)

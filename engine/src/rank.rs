@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use baton_kernels::{Backend, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
+use baton_kernels::{Backend, LAYER_BLOCKS, LayersDone, StepDone};
 use baton_program::RoutesGroup;
 use baton_scheduler::{Command, CommandId, ConsensusChecker, Divergence, Order, Outcome, Report};
 use baton_transfer::ReadError;
@@ -19,6 +19,7 @@ use crate::drafter::Drafter;
 #[cfg(debug_assertions)]
 use crate::faults::Faults;
 use crate::loading::RankLoader;
+use crate::pools::Pools;
 use crate::step_times::StepTimer;
 use crate::stores::Stores;
 use crate::tiers::Tiers;
@@ -69,24 +70,21 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    /// Allocates the pools, binds the KV ports, joins the process group that `connect` gives, if any, and starts the `rank` thread,
-    /// which ends when the rank is dropped. `fail` is told why a step has failed, and must end the worker.
+    /// Allocates the pools, binds the KV ports, and starts the `rank` thread, which ends when the rank is dropped.
+    /// `fail` is told why a step has failed, and must end the worker.
     pub fn start(
         mut loaded: Loaded,
         config: &EngineConfig,
-        connect: impl FnOnce() -> Result<Option<ProcessGroup>, EngineError>,
+        pools: &Pools,
         report: impl Fn(Report) + Send + Sync + 'static,
         fail: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(Self, ReadyRank), EngineError> {
-        let memory = loaded.allocate()?;
+        let memory = loaded.allocate(pools)?;
         let (loader, routes) = (RankLoader::new(&loaded, config), loaded.model.architecture().routes());
-        let Loaded { mut backend, drafter, layers, split, paging, pools, .. } = loaded;
+        let Loaded { backend, drafter, layers, split, paging, .. } = loaded;
         let (transport, holder) = config.peers.start_transport(&memory)?;
         let tiers =
             Tiers::start(&config.tiers, &memory, &paging.groups, &paging.layouts, &pools.host, split.position())?;
-        if let Some(group) = connect()? {
-            backend.join(group)?;
-        }
         let node = split.rank / config.ranks.local_ranks();
         let info = RankInfo { node, pid: std::process::id(), device: backend.describe() };
         let report: Reporter = Arc::new(report);

@@ -230,29 +230,40 @@ KERNEL __launch_bounds__(THREADS) clear(uint4* to, u32 width) {
     for (u32 at = threadIdx.x; at < width; at += THREADS) to[u64(blockIdx.x) * width + at] = make_uint4(0, 0, 0, 0);
 }
 
-// Makes the `count` columns of a row's mixture from `first` on. Widths and columns count eight values. `biases` and `shared`
-// may be null.
-KERNEL __launch_bounds__(THREADS) mix(const float* routes, u32 routes_pitch, u32 top_k, const Eight* results,
-                                      const Eight* biases, const Eight* shared, u32 width, u32 first, u32 count,
-                                      Eight* output) {
+// As in moe.rs. Widths and columns count eight values. `biases` and `shared` may be null.
+struct Mixture {
+    const float* routes;
+    const Eight *results, *biases, *shared;
+    void* output;
+    u32 routes_pitch, top_k, width, first, count;
+    // Only these experts have results.
+    u32 first_expert, experts;
+    u32 is_bf16;
+};
+
+// Makes the `count` columns of a row's mixture from `first` on.
+KERNEL __launch_bounds__(THREADS) mix(const Mixture m) {
     let_next_kernel_start();
     await_earlier_kernels();
     const u64 row = blockIdx.x;
     const u32 at = blockIdx.y * THREADS + threadIdx.x;
-    if (at >= count) return;
-    routes += row * routes_pitch;
+    if (at >= m.count) return;
+    const float* routes = m.routes + row * m.routes_pitch;
     Eight sum = {};
-    for (u32 choice = 0; choice < top_k; choice++) {
-        Eight result = results[(row * top_k + choice) * width + first + at];
-        if (biases) {
-            const Eight bias = biases[u32(routes[choice]) * width + first + at];
-            UNROLL for (int i = 0; i < 8; i++) result.v[i] += bias.v[i];
-        }
-        UNROLL for (int i = 0; i < 8; i++) sum.v[i] = fmaf(result.v[i], routes[top_k + choice], sum.v[i]);
+    for (u32 choice = 0; choice < m.top_k; choice++) {
+        const u32 expert = u32(routes[choice]);
+        if (expert - m.first_expert >= m.experts) continue;
+        Eight result = m.results[(row * m.top_k + choice) * m.width + m.first + at];
+        if (m.biases) result = plus(result, m.biases[expert * m.width + m.first + at]);
+        UNROLL for (int i = 0; i < 8; i++) sum.v[i] = fmaf(result.v[i], routes[m.top_k + choice], sum.v[i]);
     }
-    if (shared) {
-        const Eight result = shared[row * width + first + at];
-        UNROLL for (int i = 0; i < 8; i++) sum.v[i] = fmaf(result.v[i], routes[2 * top_k], sum.v[i]);
+    if (m.shared) {
+        const Eight result = m.shared[row * m.width + m.first + at];
+        UNROLL for (int i = 0; i < 8; i++) sum.v[i] = fmaf(result.v[i], routes[2 * m.top_k], sum.v[i]);
     }
-    output[row * count + at] = sum;
+    if (m.is_bf16) {
+        store_eight(static_cast<bf16*>(m.output) + 8 * (row * m.count + at), sum);
+    } else {
+        static_cast<Eight*>(m.output)[row * m.count + at] = sum;
+    }
 }

@@ -1,5 +1,5 @@
 // Latent attention (MLA) in its absorbed form, dense or sparse, with mma.sync. It is compiled after keys.cuh. The host
-// also defines SPLITS.
+// also defines SPLITS, and the STAGES of keys that shared memory holds: with two, one is filled while the other is used.
 //
 // A block takes 16 heads of one row. The row's keys are cut into at most SPLITS splits, by their number alone, and the
 // splits' states merge from left to right. So it changes no bit whether one block or many compute them.
@@ -7,7 +7,8 @@
 constexpr int RANK = NORMED, HEAD_TILES = (HEADS + 15) / 16;
 // Keys that are in shared memory at once. Each warp scores eight, and then mixes every fourth 16 values of all.
 constexpr int KEYS = 32, GROUPS = (RANK / 16 + 3) / 4;
-constexpr int FEWEST_SPLIT_KEYS = 128;
+// A split's state takes as many bytes as 30 keys. So only short rows have short splits, which they need to spread out.
+constexpr int FEWEST_SPLIT_KEYS = 128, USUAL_SPLIT_KEYS = 512, SHORT_SPLITS = 16;
 // Rows in shared memory are an odd number of units apart, so that ldmatrix meets no bank twice.
 constexpr int PITCH = 16 * (UNITS + 1);
 constexpr float NO_SCORE = -3.0e38f;
@@ -25,16 +26,18 @@ struct Arguments {
 };
 
 // One thread's part of attention over some keys, for heads lane / 4 and lane / 4 + 8. Sums are relative to 2^top.
-struct State {
-    float top[2] = {NO_SCORE, NO_SCORE}, sum[2] = {}, mixed[2 * GROUPS][4] = {};
+// It has COUNT of the warp's GROUPS groups of values, from `first_group` on.
+template <int COUNT>
+struct Partial {
+    float top[2] = {NO_SCORE, NO_SCORE}, sum[2] = {}, mixed[2 * COUNT][4] = {};
 
-    INLINE void merge(const State& next) {
+    INLINE void merge(const Partial& next) {
         UNROLL for (int half = 0; half < 2; half++) {
             const float most = fmaxf(top[half], next.top[half]);
             const float old = fast_exp2(top[half] - most), share = fast_exp2(next.top[half] - most);
             top[half] = most;
             sum[half] = fmaf(next.sum[half], share, sum[half] * old);
-            UNROLL for (int i = 0; i < 2 * GROUPS; i++) {
+            UNROLL for (int i = 0; i < 2 * COUNT; i++) {
                 UNROLL for (int r = 2 * half; r < 2 * half + 2; r++) mixed[i][r] = fmaf(next.mixed[i][r], share, mixed[i][r] * old);
             }
         }
@@ -42,27 +45,29 @@ struct State {
 
     // Calls `move` with each value and its place in the workspace.
     template <typename Move>
-    INLINE void each(const Arguments& a, u32 split, Move move) {
+    INLINE void each(const Arguments& a, u32 split, u32 first_group, Move move) {
         float* slot = a.partials + (u64(blockIdx.x) * SPLITS + split) * (4 + 8 * GROUPS) * THREADS + threadIdx.x;
         UNROLL for (int half = 0; half < 2; half++) {
             move(top[half], slot[half * THREADS]);
             move(sum[half], slot[(2 + half) * THREADS]);
         }
-        UNROLL for (int i = 0; i < 8 * GROUPS; i++) move(mixed[i / 4][i % 4], slot[(4 + i) * THREADS]);
+        UNROLL for (int i = 0; i < 8 * COUNT; i++) move(mixed[i / 4][i % 4], slot[(4 + 8 * first_group + i) * THREADS]);
     }
 
-    INLINE void write(const Arguments& a) const {
+    INLINE void write(const Arguments& a, u32 first_group) const {
         UNROLL for (int half = 0; half < 2; half++) {
             const u32 head = blockIdx.x % HEAD_TILES * 16 + 8 * half + threadIdx.x % 32 / 4;
             u32* output = a.output + (u64(blockIdx.x / HEAD_TILES) * HEADS + head) * (RANK / 2) + threadIdx.x % 4;
             const float scale = 1.0f / sum[half];
-            UNROLL for (int i = 0; i < 2 * GROUPS; i++) {
-                const u32 unit = 2 * (i / 2 * 4 + threadIdx.x / 32) + i % 2;
+            UNROLL for (int i = 0; i < 2 * COUNT; i++) {
+                const u32 unit = 2 * ((first_group + i / 2) * 4 + threadIdx.x / 32) + i % 2;
                 if (head < HEADS && unit < RANK / 8) output[4 * unit] = pack(mixed[i][2 * half] * scale, mixed[i][2 * half + 1] * scale);
             }
         }
     }
 };
+
+using State = Partial<GROUPS>;
 
 // The keys that this block's row attends to. A row of padding has none.
 struct Keys {
@@ -74,7 +79,8 @@ struct Keys {
         selected = a.selection ? a.selection + u64(row) * a.selection_pitch + 1 : nullptr;
         table = a.layer.table(row);
         count = table == NONE ? 0 : selected ? u32(selected[-1]) : a.layer.plan->row(row).position + 1;
-        split_keys = max((count + SPLITS * KEYS - 1) / (SPLITS * KEYS) * KEYS, u32(FEWEST_SPLIT_KEYS));
+        const auto share = [&](u32 splits) { return (count + splits * KEYS - 1) / (splits * KEYS) * KEYS; };
+        split_keys = max(share(SPLITS), min(max(share(SHORT_SPLITS), u32(FEWEST_SPLIT_KEYS)), u32(USUAL_SPLIT_KEYS)));
     }
 
     INLINE u32 splits() const { return (count + split_keys - 1) / split_keys; }
@@ -114,28 +120,40 @@ INLINE void expand_key(uint4* to, const uint4* token, const unsigned char* scale
     }
 }
 
+// Where a stage starts in dynamic shared memory, after the queries.
+INLINE u32 stage_offset(u32 first_key) { return (16 + first_key / KEYS % STAGES * KEYS) * PITCH; }
+
+// Starts to bring in the keys from `first` on. Those past `end` are zeros or repeat the last, since a weight of zero would
+// not hide a NaN.
+INLINE void load_keys(const Arguments& a, const Keys& keys, u32 first, u32 end) {
+    const u32 own = first + threadIdx.x / 4, index = min(own, end - 1), to = stage_offset(first) + threadIdx.x / 4 * PITCH;
+    const u32 position = keys.selected ? u32(keys.selected[index]) : index;
+    const uint4* token = a.layer.token(keys.table, position);
+    if constexpr (HAS_CODES) {
+        expand_key(reinterpret_cast<uint4*>(dynamic_bytes + to), token, a.layer.scales(keys.table, position));
+    } else {
+        for (u32 unit = threadIdx.x % 4; unit < UNITS; unit += 4) {
+            copy_async(dynamic_shared() + to + 16 * unit, token + unit_offset(unit), own < end);
+        }
+    }
+}
+
 INLINE State attend_split(const Arguments& a, const Keys& keys, u32 split) {
     __shared__ float2 scores[16][KEYS / 2 + 4];
-    const u32 queries = dynamic_shared(), tile = queries + 16 * PITCH;
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, end = min(keys.count, (split + 1) * keys.split_keys);
-    State state;
-    for (u32 first = split * keys.split_keys; first < end; first += KEYS) {
-        // Keys past the end are zeros or repeat the last, since a weight of zero would not hide a NaN.
-        const u32 own = first + threadIdx.x / 4, index = min(own, end - 1);
-        const u32 position = keys.selected ? u32(keys.selected[index]) : index;
-        const uint4* token = a.layer.token(keys.table, position);
-        if constexpr (HAS_CODES) {
-            expand_key(reinterpret_cast<uint4*>(dynamic_bytes + (16 + threadIdx.x / 4) * PITCH), token,
-                       a.layer.scales(keys.table, position));
-        } else {
-            for (u32 unit = threadIdx.x % 4; unit < UNITS; unit += 4) {
-                copy_async(tile + threadIdx.x / 4 * PITCH + 16 * unit, token + unit_offset(unit), own < end);
-            }
-        }
+    const u32 queries = dynamic_shared(), start = split * keys.split_keys;
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, end = min(keys.count, start + keys.split_keys);
+    const auto load = [&](u32 first) {
+        if (first < end) load_keys(a, keys, first, end);
         commit_copies();
-        await_copies<0>();
+    };
+    State state;
+    if (STAGES > 1) load(start);
+    for (u32 first = start; first < end; first += KEYS) {
+        load(first + (STAGES - 1) * KEYS);
+        await_copies<STAGES - 1>();
         __syncthreads();
 
+        const u32 tile = queries + stage_offset(first);
         float products[2][4] = {};
         UNROLL for (int d = 0; d < WIDTH / 32; d++) {
             u32 k[4], q[4];
@@ -188,7 +206,7 @@ INLINE State attend_split(const Arguments& a, const Keys& keys, u32 split) {
     return state;
 }
 
-// With one block in y, it goes through all the splits. With SPLITS, each takes one, and merge_splits follows.
+// With one block in y, it goes through all the splits. Several share them out, and merge_splits follows.
 KERNEL __launch_bounds__(THREADS) attend(const Arguments a) {
     let_next_kernel_start();
     await_earlier_kernels();
@@ -198,22 +216,26 @@ KERNEL __launch_bounds__(THREADS) attend(const Arguments a) {
     State total;
     for (u32 split = blockIdx.y; split < keys.splits(); split += gridDim.y) {
         State state = attend_split(a, keys, split);
-        if (gridDim.y > 1) return state.each(a, split, [](float& own, float& kept) { kept = own; });
-        total.merge(state);
+        if (gridDim.y > 1) {
+            state.each(a, split, 0, [](float& own, float& kept) { kept = own; });
+        } else {
+            total.merge(state);
+        }
     }
-    total.write(a);
+    if (gridDim.y == 1) total.write(a, 0);
 }
 
+// blockIdx.y is the group of values.
 KERNEL __launch_bounds__(THREADS) merge_splits(const Arguments a) {
     let_next_kernel_start();
     await_earlier_kernels();
     const Keys keys(a);
     if (keys.count == 0) return;
-    State total;
-    for (u32 split = 0; split < keys.splits(); split++) {
-        State state;
-        state.each(a, split, [](float& own, float& kept) { own = kept; });
+    Partial<1> total;
+    _Pragma("unroll 4") for (u32 split = 0; split < keys.splits(); split++) {
+        Partial<1> state;
+        state.each(a, split, blockIdx.y, [](float& own, float& kept) { own = kept; });
         total.merge(state);
     }
-    total.write(a);
+    total.write(a, blockIdx.y);
 }

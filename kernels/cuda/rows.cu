@@ -14,10 +14,21 @@ INLINE float norm_scale(float squares, u32 width, float epsilon) {
     return fast_rsqrt(block_reduce<THREADS>(squares, [](float a, float b) { return a + b; }) / width + epsilon);
 }
 
+// What is added to the residual, as ranks' shards of `shard` eights: first every row of one shard, then of the next.
+struct Delta {
+    const void* values;
+    u32 shard, is_bf16;
+
+    INLINE Eight load(u32 at) const {
+        const u64 index = (u64(at / shard) * gridDim.x + blockIdx.x) * shard + at % shard;
+        return is_bf16 ? load_eight(static_cast<const bf16*>(values) + 8 * index) : static_cast<const Eight*>(values)[index];
+    }
+};
+
 // Fused residual add and RMS norm. It has six parts, each left out if its pointer is null: delta += bias; the RMS norm of
 // delta, times delta_weight, stands for delta; residual += delta * factor, or = if `replaces`; that sum is multiplied by
 // sum_scale's one value; output = residual; and output is that residual's RMS norm instead, times weight.
-KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* delta, const Eight* bias,
+KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Delta delta, const Eight* bias,
                                                const Eight* delta_weight, float delta_epsilon, float factor,
                                                u32 replaces, const float* sum_scale, const Eight* weight, float epsilon,
                                                bf16* output, u32 width) {
@@ -26,7 +37,7 @@ KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* del
     await_earlier_kernels();
     const u64 row = u64(blockIdx.x) * (width / 8);
     const auto load_delta = [&](u32 at) {
-        Eight x = delta[row + at];
+        Eight x = delta.load(at);
         if (bias) x = plus(x, bias[at]);
         return x;
     };
@@ -39,7 +50,7 @@ KERNEL __launch_bounds__(THREADS) add_and_norm(Eight* residual, const Eight* del
     for (u32 at = threadIdx.x; at < width / 8; at += THREADS) {
         Eight x = {};
         if (!replaces) x = residual[row + at];
-        if (delta) {
+        if (delta.values) {
             Eight change = load_delta(at);
             if (delta_weight) change = weighted(change, delta_scale, delta_weight[at]);
             UNROLL for (int i = 0; i < 8; i++) x.v[i] = (x.v[i] + change.v[i] * factor) * sum_factor;

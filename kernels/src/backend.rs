@@ -36,6 +36,12 @@ pub trait Backend: Send {
     /// fails with [`BackendError::Device`].
     fn join(&mut self, ranks: ProcessGroup) -> Result<(), BackendError>;
 
+    /// Does what would otherwise slow the first steps down. It may be called once, when the rank has joined and has its
+    /// arenas. All ranks must then call it.
+    fn warm_up(&mut self) -> Result<(), BackendError> {
+        Ok(())
+    }
+
     /// What prepares further weights and adapters for this back end. It may outlive the back end.
     fn loader(&self) -> Arc<dyn Loader>;
 

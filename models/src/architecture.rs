@@ -4,7 +4,7 @@ mod comparison;
 
 use baton_checkpoint::{CheckpointError, Object, QuantizationConfig};
 use baton_hicache::Retention;
-use baton_program::{CacheGroup, KvType, Op, Program, Quantizer, RoutesGroup, Split, SplitError};
+use baton_program::{CacheGroup, KvType, Op, Parallelism, Program, Quantizer, RoutesGroup, Split, SplitError};
 
 use crate::Result;
 use crate::builder::Builder;
@@ -50,14 +50,14 @@ impl Architecture {
     }
 
     fn new(family: &'static Family, json: Object, config: Config) -> Result<Self> {
-        let mut builder = build(family, &json, config, Split::WHOLE, 1, &[])?;
+        let mut builder = build(family, &json, config, Split::WHOLE, Parallelism::default(), &[])?;
         let (passed_over, mtp) = (std::mem::take(&mut builder.passed_over), builder.mtp.take());
         let mut whole = builder.finish();
         // The first group must keep the whole context, even if no layer does.
         let full = whole.caches.iter().position(|group| group.retention == Retention::Full);
         if full != Some(0) {
             let first = full.map_or(Heads::of(&config).cache(Retention::Full), |full| whole.caches[full].clone());
-            whole = build(family, &json, config, Split::WHOLE, 1, &[first])?.finish();
+            whole = build(family, &json, config, Split::WHOLE, Parallelism::default(), &[first])?.finish();
         }
         Ok(Self { family, json, config, whole, passed_over, mtp, quantized: Quantized::No, kv_type: KvType::Bf16 })
     }
@@ -93,7 +93,7 @@ impl Architecture {
         if self.routes().is_none() {
             groups.push(RoutesGroup { group: groups.len(), top_k }.cache_group(&groups));
         }
-        Ok(Self { whole: self.build_with_groups(Split::WHOLE, 1, &groups), ..self })
+        Ok(Self { whole: self.build_with_groups(Split::WHOLE, Parallelism::default(), &groups), ..self })
     }
 
     /// The group that [`with_routes`](Self::with_routes) added.
@@ -145,17 +145,17 @@ impl Architecture {
 
     /// The program of the rank `split`.
     pub fn program(&self, split: Split) -> std::result::Result<Program, SplitError> {
-        self.program_with_ep(split, 1)
+        self.program_with(split, Parallelism::default())
     }
 
-    /// The same, with an expert-parallel size of at least `ep`.
-    pub fn program_with_ep(&self, split: Split, ep: usize) -> std::result::Result<Program, SplitError> {
+    /// The same, if the ranks of a stage divide their work as `parallelism` says.
+    pub fn program_with(&self, split: Split, parallelism: Parallelism) -> std::result::Result<Program, SplitError> {
         self.check_split(split)?;
-        Ok(self.build_with_groups(split, ep, &self.whole.caches))
+        Ok(self.build_with_groups(split, parallelism, &self.whole.caches))
     }
 
-    fn build_with_groups(&self, split: Split, ep: usize, groups: &[CacheGroup]) -> Program {
-        let builder = build(self.family, &self.json, self.config, split, ep, groups);
+    fn build_with_groups(&self, split: Split, parallelism: Parallelism, groups: &[CacheGroup]) -> Program {
+        let builder = build(self.family, &self.json, self.config, split, parallelism, groups);
         let mut program = builder.expect("the config built the whole model").finish();
         self.quantized.apply(&mut program);
         program.with_kv_type(self.kv_type)
@@ -163,7 +163,8 @@ impl Architecture {
 
     /// The MTP layer of a family that may have one, as floats. Its experts may be stored otherwise than the model's.
     pub(crate) fn build_mtp(&self, has_fused_experts: bool) -> Result<Mtp> {
-        let mut builder = Builder::new(Config { has_fused_experts, ..self.config }, Split::WHOLE, 1, &[]);
+        let mut builder =
+            Builder::new(Config { has_fused_experts, ..self.config }, Split::WHOLE, Parallelism::default(), &[]);
         builder.builds_mtp = true;
         (self.family.build)(&self.json, &mut builder)?;
         Ok(Mtp { input: hidden_input(&mut builder), program: builder.finish().with_all_hidden_states() })
@@ -175,10 +176,10 @@ fn build(
     json: &Object,
     config: Config,
     split: Split,
-    ep: usize,
+    parallelism: Parallelism,
     groups: &[CacheGroup],
 ) -> Result<Builder> {
-    let mut builder = Builder::new(config, split, ep, groups);
+    let mut builder = Builder::new(config, split, parallelism, groups);
     (family.build)(json, &mut builder)?;
     Ok(builder)
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use baton_checkpoint::Object;
 use baton_program::{
-    Buffer, BufferId, CacheGroup, CacheKind, Columns, KvType, MatrixId, MatrixSpec, Op, Precision, Program, Rope,
-    RopeId, RouteStore, Split, TensorRows, VectorId, VectorSpec,
+    Buffer, BufferId, CacheGroup, CacheKind, Columns, KvType, MatrixId, MatrixSpec, Op, Parallelism, Precision,
+    Program, Rope, RopeId, RouteStore, Split, TensorRows, VectorId, VectorSpec,
 };
 
 use crate::Result;
@@ -16,8 +16,7 @@ use crate::mtp::MtpNames;
 pub(crate) struct Builder {
     pub config: Config,
     pub split: Split,
-    /// The expert-parallel size that was asked for.
-    pub ep: usize,
+    pub parallelism: Parallelism,
     /// The last layer that stores anything in the cache. After it, only rows with logits requests matter.
     pub last_storing_layer: usize,
     /// The last pipeline stage starts no later than this layer.
@@ -55,7 +54,7 @@ impl Layer {
 
 impl Builder {
     /// `groups` are the whole model's cache groups. The program has each, even if none of its layers is in it.
-    pub fn new(config: Config, split: Split, ep: usize, groups: &[CacheGroup]) -> Self {
+    pub fn new(config: Config, split: Split, parallelism: Parallelism, groups: &[CacheGroup]) -> Self {
         let vocab = Columns::sharded(split, |rank| rank.outputs(config.vocab));
         let (buffers, matrices, vectors, ropes, caches, ops) = Default::default();
         let program = Program { split, vocab, buffers, matrices, vectors, ropes, caches, ops };
@@ -68,7 +67,7 @@ impl Builder {
             last_storing_layer,
             config,
             split,
-            ep,
+            parallelism,
             program,
             groups: Vec::new(),
         };
@@ -127,6 +126,11 @@ impl Builder {
         }
     }
 
+    /// Whether the stage has several ranks, which add up partial sums.
+    pub fn all_reduces(&self) -> bool {
+        self.parallelism.all_reduces && self.split.tp > 1
+    }
+
     /// Says that `buffers` too are needed after the last layer has dropped the rows that have no logits request.
     pub fn keep_logits_rows_of(&mut self, buffers: impl IntoIterator<Item = BufferId>) {
         if let Some(Op::KeepLogitsRows(kept)) =
@@ -144,6 +148,11 @@ impl Builder {
     /// The residual stream.
     pub fn residual(&mut self) -> BufferId {
         self.buffer("residual", Precision::Full, Columns::replicated(self.config.hidden))
+    }
+
+    /// How exactly `buffer` keeps its values.
+    pub fn precision(&self, buffer: BufferId) -> Precision {
+        self.program.buffers[buffer.0].precision
     }
 
     /// Values in a whole row of `buffer`.

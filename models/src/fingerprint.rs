@@ -117,6 +117,7 @@ impl Settings<'_> {
             Op::Experts(Experts {
                 activation,
                 input: _,
+                is_partial: _,
                 routes: _,
                 top_k: _,
                 split: _,
@@ -195,7 +196,11 @@ impl Settings<'_> {
             Op::WriteStreams(WriteStreams { input: _, weights: _, streams: _ }) => {}
             Op::DeltaRule(rule) => self.note_delta_rule(rule),
             Op::Linear { input: _, matrix: _, output: _ } => {}
-            Op::Receive { output: _ } | Op::Send { input: _ } | Op::Gather(_) | Op::KeepLogitsRows(_) => {}
+            Op::Receive { output: _ }
+            | Op::Send { input: _ }
+            | Op::Gather(_)
+            | Op::AllReduce(_)
+            | Op::KeepLogitsRows(_) => {}
         }
     }
 

@@ -58,12 +58,12 @@ impl Lora {
                 parts.push(None);
                 continue;
             };
-            let (found, expected) = (vec![b.rows(), a.columns()], vec![rows.rows, spec.inputs]);
+            let (found, expected) = (vec![b.rows(), a.columns()], vec![rows.rows, rows.all_inputs(spec.inputs)]);
             if found != expected {
                 return Err(CheckpointError::WrongShape { name: rows.name.clone(), found, expected });
             }
             let ranks = ranks_of.entry(&rows.name).or_insert_with(|| {
-                stacked.extend_from_slice(&a.bytes_as(Dtype::Bf16));
+                stacked.extend_from_slice(&rows.own_inputs(a.clone(), spec.inputs).bytes_as(Dtype::Bf16));
                 rank += a.rows();
                 rank - a.rows()..rank
             });

@@ -13,7 +13,7 @@ pub const MAX_LORA_RANK: usize = 256;
 /// Each output of an adapted part then becomes `base + (reduced[ranks] * transpose(b)) * scale`, where `base` is the
 /// finished product with the matrix itself. Any activation or bias comes after that. Every other output is left alone.
 ///
-/// Every rank has all of A and only its own rows of B, so an adapter needs no collective.
+/// A rank has its own inputs of A and its own rows of B, so an adapter needs no collective.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Adapter {
     /// Ascending by matrix. A pipeline stage may have none.

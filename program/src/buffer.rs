@@ -22,7 +22,7 @@ pub struct Buffer {
 /// How exactly a buffer keeps its values. This is part of a back end's numerics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
-    /// f32 on every back end: the residual stream, and what is added to it.
+    /// f32 on every back end: the residual stream, and what is added to it unless ranks all-reduce that.
     Full,
     /// The output of a matrix product that is transformed further, such as Q, K and V. It is f32 on a CPU and bf16 on a GPU.
     Intermediate,

@@ -69,7 +69,8 @@ impl Program {
                 self.check_replicated(residual, Full)?;
                 if let Some(Delta { buffer, bias, norm, combine, .. }) = delta {
                     require(buffer != residual, || "the residual is added to itself".to_owned())?;
-                    self.check_buffer(buffer, Full, width)?;
+                    let is_reduced = self.ops.contains(&Op::AllReduce(buffer));
+                    self.check_buffer(buffer, if is_reduced { Intermediate } else { Full }, width)?;
                     bias.into_iter().try_for_each(|bias| self.check_vector(bias, width))?;
                     if let Combine::AddThenScale(factor) = combine {
                         self.check_vector(factor, 1)?;
@@ -156,6 +157,10 @@ impl Program {
             Op::WriteStreams(ref write) => write.check(self),
             Op::Gather(buffer) => {
                 require(self.buffers[buffer.0].columns.is_sharded(), || "nothing is sharded".to_owned())
+            }
+            Op::AllReduce(buffer) => {
+                require(self.split.tp > 1, || "the stage has one rank".to_owned())?;
+                self.check_replicated(buffer, Intermediate)
             }
             Op::KeepLogitsRows(ref buffers) => {
                 let has_operand = buffers.iter().any(|buffer| self.buffers[buffer.0].precision == Operand);

@@ -48,9 +48,10 @@ pub use quantization::{
 pub use quantizer::{NONLINEAR_VALUES, Quantizer};
 pub use rope::{Rope, RopeId};
 pub use routes::RoutesGroup;
-pub use split::{ExpertSplit, SHARD_MULTIPLE, Split, SplitError};
+pub use split::{ExpertSplit, Parallelism, SHARD_MULTIPLE, Split, SplitError};
 pub use state::{CONVOLUTION_TAPS, RecurrentState};
 pub use tensor::Tensor;
 pub use weights::{
-    Kept, MatrixId, MatrixSpec, Stacking, TensorRows, Transposed, VectorId, VectorSpec, WeightError, WeightSource,
+    InputShard, Kept, MatrixId, MatrixSpec, Stacking, TensorRows, Transposed, VectorId, VectorSpec, WeightError,
+    WeightSource,
 };

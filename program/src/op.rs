@@ -16,7 +16,7 @@ use crate::{BufferId, MatrixId, RopeId, VectorId};
 /// One operation, over every row of a step. Operations are coarse: what a kernel can fuse is a field, not another operation.
 ///
 /// An operation whose output buffer is sharded writes only this rank's columns, and a [`Gather`](Op::Gather) follows it.
-/// Ranks only copy values to each other. They never add floats, so the split changes no bit.
+/// Unless a program has an [`AllReduce`](Op::AllReduce), ranks only copy values to each other, so the split changes no bit.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each variant's text names its fields")]
 pub enum Op {
@@ -88,6 +88,8 @@ pub enum Op {
     WriteStreams(WriteStreams),
     /// Makes a sharded buffer whole, on every rank of the stage.
     Gather(BufferId),
+    /// Adds up the ranks' partial sums in a buffer, and gives every rank of the stage the same total. Only CUDA runs it.
+    AllReduce(BufferId),
     /// Says that nothing more will be cached, so later operations may skip the rows that have no logits request. The
     /// buffers are those whose values are still needed. A back end that drops rows moves the rest to the top of these.
     KeepLogitsRows(Vec<BufferId>),
@@ -127,6 +129,7 @@ impl Op {
             | Self::LatentStore(_)
             | Self::RotateHeads(_)
             | Self::Gather(_)
+            | Self::AllReduce(_)
             | Self::KeepLogitsRows(_)
             | Self::Send { .. }
             | Self::Sample { .. } => None,
@@ -168,7 +171,7 @@ pub struct Norm {
 /// What attention or an MLP adds to the residual stream: `buffer` plus `bias`, after `norm`, times `scale`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Delta {
-    /// The addition may overwrite it.
+    /// The addition may overwrite it. Its precision is full, unless it was all-reduced.
     pub buffer: BufferId,
     /// Added first.
     pub bias: Option<VectorId>,

@@ -1,7 +1,7 @@
 //! Checks the order of a program's operations, where back ends rely on it.
 
 use crate::check::{Checked, require};
-use crate::{Op, Program};
+use crate::{Experts, Op, Program};
 
 impl Program {
     pub(crate) fn check_order(&self) -> Checked {
@@ -17,7 +17,21 @@ impl Program {
                 matches!(pair, [Op::Attend { .. }, Op::SigmoidGate { output: gated, .. }] if *gated == output);
             let buffer = &self.buffers[output.0];
             let is_whole = !buffer.columns.is_sharded() || pair[1] == Op::Gather(output);
-            require(is_gated || is_whole, || format!("{} is not gathered at once", buffer.name))
+            require(is_gated || is_whole, || format!("{} is not gathered at once", buffer.name))?;
+            let is_used = match pair[1] {
+                Op::AllReduce(reduced) => reduced == output,
+                Op::Experts(Experts { is_partial, shared, .. }) => is_partial && shared == Some(output),
+                _ => false,
+            };
+            require(is_used || !self.gives_partial_sums(&pair[0]), || format!("{} is not all-reduced", buffer.name))
         })
+    }
+
+    fn gives_partial_sums(&self, op: &Op) -> bool {
+        match *op {
+            Op::Linear { matrix, .. } => self.matrices[matrix.0].parts.iter().any(|part| part.input_shard.is_some()),
+            Op::Experts(Experts { is_partial, .. }) => is_partial,
+            _ => false,
+        }
     }
 }

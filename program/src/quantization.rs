@@ -167,6 +167,18 @@ impl Quantization {
         (columns * self.codes.bits()).div_ceil(8) + factors.sum::<usize>()
     }
 
+    /// The format of a row's columns from `first` on, which starts a block. A run that `first` cuts becomes several
+    /// shorter ones with the same value, so no weight changes.
+    pub(crate) fn starting_at(self, first: usize) -> Self {
+        assert!(first.is_multiple_of(QUANTIZED_BLOCK), "column {first} is inside a block");
+        let cut = |factor: Factor| match factor.span {
+            span if span == Factor::ROW || first.is_multiple_of(span) => factor,
+            span => Factor { span: 1 << (span | first).trailing_zeros(), ..factor },
+        };
+        let cut_both = |(fine, coarse): (Factor, Option<Factor>)| (cut(fine), coarse.map(cut));
+        Self { scale: cut_both(self.scale), offset: self.offset.map(cut_both), ..self }
+    }
+
     /// Whether back ends take it. Only fine factors hold for half a block, and an offset's only if the scale's does.
     pub fn is_valid(self) -> bool {
         let is_whole = |factor: Factor| factor.span > 0 && factor.span.is_multiple_of(QUANTIZED_BLOCK);
@@ -205,6 +217,19 @@ impl QuantizedRow {
     /// How it is quantized.
     pub fn quantization(&self) -> Quantization {
         self.quantization
+    }
+
+    /// Takes the weights of `whole` from column `first` on. Its format must be [that of those](Quantization::starting_at).
+    pub(crate) fn copy_columns(&mut self, whole: &Self, first: usize) {
+        let count = self.codes.len();
+        self.codes.copy_from_slice(&whole.codes[first..][..count]);
+        let factors = self.quantization.factors().into_iter().zip(whole.quantization.factors());
+        for ((own, of_whole), (values, all)) in factors.zip(self.factors.iter_mut().zip(&whole.factors)) {
+            let Some((own, of_whole)) = own.zip(of_whole) else { continue };
+            for (run, value) in values.iter_mut().enumerate() {
+                *value = all[(first + run * own.span) / of_whole.span];
+            }
+        }
     }
 
     /// The scale of the weight in `column`.

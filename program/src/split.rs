@@ -21,6 +21,22 @@ pub struct Split {
     pub rank: usize,
 }
 
+/// How the ranks of a stage divide their work. Every rank must be given the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parallelism {
+    /// The least expert-parallel size.
+    pub ep: usize,
+    /// Whether they share out the inputs of the matrix that ends attention or an MLP, and all-reduce its partial sums.
+    /// That takes one collective where gathers take two, but the bits then depend on the split.
+    pub all_reduces: bool,
+}
+
+impl Default for Parallelism {
+    fn default() -> Self {
+        Self { ep: 1, all_reduces: false }
+    }
+}
+
 /// Why a model cannot be divided as asked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]

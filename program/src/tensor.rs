@@ -84,6 +84,27 @@ impl Tensor {
         Self::new(dtype, &[rows.len(), self.columns], bytes.slice(rows.start * row_bytes..rows.end * row_bytes))
     }
 
+    /// Some of its columns. Floats are copied. Of a quantized tensor, the first must start a block.
+    pub fn slice_columns(&self, columns: Range<usize>) -> Self {
+        let shape = [self.rows, columns.len()];
+        match self.storage {
+            Storage::Floats(dtype, ref bytes) => {
+                let kept = columns.start * dtype.bytes()..columns.end * dtype.bytes();
+                let rows = Vec::from_iter(bytes.chunks(self.columns * dtype.bytes()).map(|row| &row[kept.clone()]));
+                Self::new(dtype, &shape, rows.concat().into())
+            }
+            Storage::Quantized(quantization, _) => {
+                let whole = self.clone();
+                let read = move |row: usize, into: &mut QuantizedRow| {
+                    let mut all = QuantizedRow::new(quantization, whole.columns);
+                    whole.read_quantized(row, &mut all);
+                    into.copy_columns(&all, columns.start);
+                };
+                Self::quantized(quantization.starting_at(columns.start), shape, read)
+            }
+        }
+    }
+
     /// The matrix of `count` rows whose row `r` is this one's row `source(r)`. Floats are copied.
     pub fn select_rows(&self, count: usize, source: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
         match self.storage {
@@ -217,6 +238,21 @@ impl fmt::Debug for Tensor {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn some_columns_of_a_quantized_tensor_keep_their_weights_though_they_start_inside_a_run() {
+        let values = (0..3 * 768).map(|at| (at * at % 97) as f32 * (1 + at / 32 % 5) as f32 - 40.0);
+        let floats = Tensor::from_values(Dtype::F32, &[3, 768], values);
+        for whole in
+            crate::Quantizer::NAMED.map(|quantizer| quantizer.apply(floats.clone())).into_iter().chain([floats])
+        {
+            let weights: Vec<f32> = whole.values().collect();
+            for columns in [0..40, 96..416, 384..768, 512..760] {
+                let expected = weights.chunks(768).flat_map(|row| &row[columns.clone()]).copied();
+                assert!(whole.slice_columns(columns.clone()).values().eq(expected), "{whole:?}, {columns:?}");
+            }
+        }
+    }
 
     #[test]
     fn every_way_of_reading_some_rows_gives_the_same_weights() {

@@ -33,6 +33,8 @@ pub struct TensorRows {
     pub rows: usize,
     /// The rows that this rank loads. The others are never read.
     pub own: Range<usize>,
+    /// Set if this rank keeps only some columns of those rows.
+    pub input_shard: Option<InputShard>,
     /// Set if the tensor holds many such matrices or vectors.
     pub stacking: Option<Stacking>,
     /// Set for a vector that is stored with several dimensions. Its rows are then the tensor's values, in their order.
@@ -41,6 +43,15 @@ pub struct TensorRows {
     pub transposed: Option<Transposed>,
     /// How they are kept in memory.
     pub kept: Kept,
+}
+
+/// Where a rank's [inputs](MatrixSpec::inputs) are among those of a matrix whose ranks share out its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InputShard {
+    /// Its first. It is a multiple of [`SHARD_MULTIPLE`](crate::SHARD_MULTIPLE).
+    pub first: usize,
+    /// How many the whole matrix has.
+    pub all: usize,
 }
 
 /// How some rows of a matrix are kept in memory.
@@ -91,7 +102,21 @@ pub struct Stacking {
 impl TensorRows {
     /// The rows `own` of a tensor that is one matrix or vector of `rows` rows.
     pub fn new(name: impl Into<String>, rows: usize, own: Range<usize>) -> Self {
-        Self { name: name.into(), rows, own, stacking: None, stored_shape: None, transposed: None, kept: Kept::Floats }
+        let (input_shard, stacking, stored_shape, transposed) = Default::default();
+        Self { name: name.into(), rows, own, input_shard, stacking, stored_shape, transposed, kept: Kept::Floats }
+    }
+
+    /// The inputs of the whole matrix, if this rank has `inputs`.
+    pub fn all_inputs(&self, inputs: usize) -> usize {
+        self.input_shard.map_or(inputs, |shard| shard.all)
+    }
+
+    /// This rank's `inputs` columns of `whole`, which has one for each input of the whole matrix.
+    pub fn own_inputs(&self, whole: Tensor, inputs: usize) -> Tensor {
+        match self.input_shard {
+            Some(InputShard { first, .. }) => whole.slice_columns(first..first + inputs),
+            None => whole,
+        }
     }
 
     /// The same rows, which are never quantized as they are loaded.
@@ -112,6 +137,7 @@ impl TensorRows {
         if let Some(shape) = &self.stored_shape {
             return shape.clone();
         }
+        let inputs = inputs.map(|inputs| self.all_inputs(inputs));
         let is_transposed = self.stacking.is_some_and(|stacking| stacking.transposed.is_some());
         let entry = if is_transposed { [inputs, Some(self.rows)] } else { [Some(self.rows), inputs] };
         self.stacking.map(|stacking| stacking.count).into_iter().chain(entry.into_iter().flatten()).collect()
@@ -119,7 +145,9 @@ impl TensorRows {
 
     fn read(&self, source: &dyn WeightSource, inputs: Option<usize>) -> Result<Tensor, WeightError> {
         let stored = self.read_stored(source, inputs)?;
-        Ok(if let Kept::Quantized(quantizer) = self.kept { quantizer.apply(stored) } else { stored })
+        // Whole rows are quantized, so that the weights are those of a lone rank.
+        let kept = if let Kept::Quantized(quantizer) = self.kept { quantizer.apply(stored) } else { stored };
+        Ok(self.own_inputs(kept, inputs.unwrap_or(1)))
     }
 
     fn read_stored(&self, source: &dyn WeightSource, inputs: Option<usize>) -> Result<Tensor, WeightError> {
@@ -137,18 +165,19 @@ impl TensorRows {
             }
             Some(Stacking { index, transposed: None, .. }) => tensor.entry(index, self.rows).slice(own),
             Some(Stacking { index, transposed: Some((offset, step)), .. }) => {
-                tensor.entry(index, inputs.unwrap_or(1)).columns_as_rows(own.map(|row| offset + step * row))
+                let inputs = self.all_inputs(inputs.unwrap_or(1));
+                tensor.entry(index, inputs).columns_as_rows(own.map(|row| offset + step * row))
             }
         })
     }
 }
 
-/// A matrix, `[outputs, inputs]`. Ranks share out its outputs, and each has every input.
+/// A rank's shard of a matrix, `[outputs, inputs]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MatrixSpec {
     /// The outputs of each part come after those of the part before.
     pub parts: Vec<TensorRows>,
-    /// Columns of each part.
+    /// Columns that this rank has of each part.
     pub inputs: usize,
     /// Whether the parts are a gate matrix and an up matrix, which give one output together.
     pub is_gated: bool,

@@ -37,7 +37,7 @@ async fn assert_recorded_bits(cluster: &Api, name: &str) {
 }
 
 macro_rules! tests {
-    ($family:ident, $name:literal, $cuda:expr) => {
+    ($family:ident, $name:literal) => {
         mod $family {
             use super::*;
 
@@ -77,7 +77,7 @@ async fn further_checkpoints_agree_with_transformers() {
     };
     let mut listed = Vec::new();
     macro_rules! list {
-        ($family:ident, $name:literal, $cuda:expr) => {
+        ($family:ident, $name:literal) => {
             listed.extend($name.strip_prefix("tiny-").map(|name| folder.join(name)))
         };
     }

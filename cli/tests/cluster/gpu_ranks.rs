@@ -1,6 +1,4 @@
-//! Families, ranks and the canary with `--device cuda`, on real processes.
-
-mod families;
+//! Ranks and the canary with `--device cuda`, on real processes.
 
 use serde_json::{Value, json};
 
@@ -11,10 +9,10 @@ use crate::harness::{Process, bits, eventually, fixture, prompt, sampled};
 use crate::ranks_rig::{self, Faults, GEMMA, LLAMA, end_of, pids};
 use crate::same_bits::{assert_same_bits, references};
 
-const SMALL: &str = "--device cuda --max-total-tokens 2048 --chunked-prefill-size 256 --max-running-requests 4";
+pub const SMALL: &str = "--device cuda --max-total-tokens 2048 --chunked-prefill-size 256 --max-running-requests 4";
 
 /// Whether there are two GPUs. If not, it says that the test is skipped.
-fn has_two_gpus(test: &str) -> bool {
+pub fn has_two_gpus(test: &str) -> bool {
     let Some(_) = gpu(test) else { return false };
     let has_two = baton_kernels::cuda::gpu_count() >= 2;
     if !has_two {

@@ -15,6 +15,8 @@ mod explain;
 mod families;
 mod flips;
 mod gpu;
+mod gpu_families;
+mod gpu_formats;
 mod gpu_ranks;
 mod grammars;
 mod handoff;

@@ -4,7 +4,8 @@ use std::io::Write;
 
 use baton_transfer::rdma::{RdmaOptions, RdmaTransport};
 
-use crate::harness::{Api, Process, bits, fixture, prompt, sampled};
+use crate::harness::{Api, Process, bits, eventually, fixture, prompt, sampled};
+use crate::ranks_rig::Faults;
 use crate::sidecars::assert_sidecars_move_over;
 
 /// Why this build cannot use RDMA on this machine.
@@ -104,6 +105,39 @@ async fn over_verbs_a_handoff_has_the_bits_of_one_engine_and_auto_prefers_them()
     assert!(refusal.contains("there is no RDMA device \"absent0\""), "{refusal}");
     let report = doctor();
     assert!(report.contains("pages can travel over"), "{report}");
+}
+
+#[tokio::test]
+async fn over_verbs_a_link_that_drops_during_a_handoff_changes_no_bit_and_is_used_again_once_it_is_back() {
+    // Only a guest's own link may be taken down.
+    let Ok(link) = std::env::var("BATON_TEST_RDMA_LINK") else { return skip("BATON_TEST_RDMA_LINK names no link") };
+    let (device, interface) = link.split_once('/').unwrap();
+    let set_link = |state| {
+        assert!(std::process::Command::new("ip").args(["link", "set", interface, state]).status().unwrap().success());
+    };
+    let flags = format!("{SMALL} --transport rdma --disaggregation-ib-device {device}");
+    let (prefill, faults) = Faults::throttled("prefill", &format!("{flags} --chunked-prefill-size 16")).await;
+    let decode = Process::worker("decode", &flags).await;
+    let (router, body) = (Process::router(&[&prefill], &[&decode]).await, sampled(&prompt(1, 150), 8));
+    let reads = async |outcome: &str| {
+        let (metrics, outcome) = (decode.get("/metrics").await.1, format!("outcome=\"{outcome}\""));
+        let is_count = |line: &&str| line.starts_with("baton_transfer_reads_total{") && line.contains(&outcome);
+        metrics.lines().filter(is_count).any(|line| !line.ends_with(" 0"))
+    };
+    let drop_link = async {
+        eventually("the first pages have crossed", async || reads("ok").await).await;
+        faults.inject(0, "stall 2000");
+        set_link("down");
+    };
+    let (interrupted, ()) = tokio::join!(router.generate(&body), drop_link);
+    set_link("up");
+    let meta = &interrupted["meta_info"];
+    eprintln!("META {meta}");
+    assert!(meta["handoff_fallback"].is_string() && meta["transferred_tokens"].as_u64() < Some(149), "{meta}");
+    router.assert_clean().await;
+    decode.flush().await;
+    assert_eq!(bits(&interrupted), bits(&decode.generate(&body).await));
+    assert_hands_off(&prefill, &decode, 2).await;
 }
 
 #[tokio::test]

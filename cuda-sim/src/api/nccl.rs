@@ -1,4 +1,4 @@
-//! NCCL: blocking communicators, all-gather, integer sums, send and receive. Groups are not modelled.
+//! NCCL: blocking communicators, all-gather, sums, send and receive. Groups are not modelled.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::hash::{BuildHasher, RandomState};
@@ -119,7 +119,7 @@ fn submit(device: &mut Device, communicator: Handle, stream: Handle, operation: 
     let Payload { bytes, from, to, .. } = payload;
     let is_captured = device.capture_status(stream)?.is_some();
     let own = device.communicators.get(communicator)?;
-    let (call, is_first) = (own.call(operation, payload, is_captured)?, own.is_first(operation));
+    let (call, is_first) = (own.call(operation, payload, is_captured)?, own.is_first(operation, payload));
     match operation {
         Operation::SendTo(_) => device.memory.check(from, bytes)?,
         Operation::ReceiveFrom(_) => device.memory.check(to, bytes)?,
@@ -135,8 +135,8 @@ fn submit(device: &mut Device, communicator: Handle, stream: Handle, operation: 
         }
     }
     if is_first {
-        // NCCL connects to a peer when it first needs to, and the host waits for that.
-        device.refuse_in_capture(stream, "a communicator's first call of a kind")?;
+        // NCCL connects for an algorithm when it first needs to, and the host waits for that.
+        device.refuse_in_capture(stream, "a communicator's first call of a kind and size")?;
         count(|counts| &mut counts.synchronisations);
     }
     device.submit(stream, Work::Nccl(call))
@@ -167,7 +167,11 @@ extern "C" fn ncclAllReduce(
 ) -> Status {
     with_context(|device| {
         let payload = payload(from, to, count, data_type)?;
-        ensure!(reduction == SUM && payload.data_type == "u32", NotSupported, "only sums of u32 are modelled");
+        ensure!(
+            reduction == SUM && matches!(payload.data_type, "u32" | "bf16"),
+            NotSupported,
+            "only sums of u32 and bf16 are modelled"
+        );
         submit(device, communicator, stream, Operation::Sum, payload)
     })
     .into()

@@ -12,11 +12,16 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use half::bf16;
+
 use crate::fault::{Fault, Result, ensure, fault};
 use crate::memory::Memory;
 
 /// NCCL waits for ever for a rank that has died, or that never comes. The emulator gives up after this long.
 const FOR_EVER: Duration = Duration::from_secs(60);
+
+/// NCCL's algorithm for a collective depends on its size. Here there is one for each side of this.
+const LARGE_BYTES: usize = 8 << 10;
 
 /// One rank's end of a communicator.
 pub struct Communicator {
@@ -25,13 +30,13 @@ pub struct Communicator {
     links: Arc<[Option<UnixStream>]>,
     /// How many captured calls involved each rank.
     captured: Vec<u64>,
-    used: HashSet<Operation>,
+    used: HashSet<(Operation, bool)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Operation {
     AllGather,
-    /// A sum of 32-bit integers.
+    /// A sum of u32 or of bf16.
     Sum,
     SendTo(usize),
     ReceiveFrom(usize),
@@ -111,9 +116,10 @@ impl Communicator {
         Arc::strong_count(&self.links) > 1
     }
 
-    /// Records a use of `operation`, and returns whether it is the first.
-    pub fn is_first(&mut self, operation: Operation) -> bool {
-        self.used.insert(operation)
+    /// Records a use of `operation`, and returns whether it is the first of its algorithm.
+    pub fn is_first(&mut self, operation: Operation, payload: Payload) -> bool {
+        let is_collective = matches!(operation, Operation::AllGather | Operation::Sum);
+        self.used.insert((operation, is_collective && payload.bytes >= LARGE_BYTES))
     }
 
     pub fn call(&mut self, operation: Operation, payload: Payload, is_captured: bool) -> Result<Call> {
@@ -149,6 +155,9 @@ impl Call {
             Operation::SendTo(peer) => return self.send(peer, memory.bytes(from, bytes)?),
             Operation::ReceiveFrom(peer) => self.receive(peer)?,
             Operation::AllGather => self.swap_with_all(memory.bytes(from, bytes)?)?.concat(),
+            Operation::Sum if self.payload.data_type == "bf16" => {
+                sum_of_bf16(&self.swap_with_all(memory.bytes(from, bytes)?)?)
+            }
             Operation::Sum => {
                 let all = self.swap_with_all(memory.bytes(from, bytes)?)?;
                 let words = |at: usize| all.iter().map(move |bytes| u32::from_le_bytes(bytes.as_chunks().0[at]));
@@ -181,6 +190,16 @@ impl Call {
         };
         (0..self.links.len()).map(swap).collect()
     }
+}
+
+/// As round a ring, a sum starts at a rank that depends on its place, and is rounded at each rank.
+fn sum_of_bf16(all: &[Vec<u8>]) -> Vec<u8> {
+    let count = all[0].len() / 2;
+    let sum = |at: usize| {
+        let ring = all.iter().cycle().skip(at * all.len() / count).take(all.len());
+        ring.map(|bytes| bf16::from_le_bytes(bytes.as_chunks().0[at])).fold(bf16::ZERO, |sum, term| sum + term)
+    };
+    (0..count).flat_map(|at| sum(at).to_le_bytes()).collect()
 }
 
 fn gone(peer: usize) -> Fault {

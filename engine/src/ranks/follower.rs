@@ -13,7 +13,6 @@ use super::link::{LinkLoss, RankLink, RankLinkReader, RankMessage};
 use super::listener::{HANDSHAKE_TIMEOUT, Hello, RankListener, send_hello};
 use super::settings;
 use crate::device;
-use crate::pools::Pools;
 use crate::rank::Rank;
 use crate::{EngineConfig, EngineError, RankConfig, threads};
 
@@ -25,7 +24,8 @@ pub struct Follower {
     listener: Option<RankListener>,
     /// This host's address, as the leader's host reaches it.
     host: IpAddr,
-    plan: mpsc::Receiver<(Pools, Vec<SocketAddr>)>,
+    /// The leader's `Listeners`, and then its `Pools`.
+    plan: mpsc::Receiver<RankMessage>,
     /// Hands the started rank to the thread that receives orders.
     started: mpsc::Sender<Rank>,
 }
@@ -93,17 +93,18 @@ impl Follower {
         let (mut loaded, weights) = device::load(model, &config, split)?;
         let (numerics, kv_type) = (loaded.backend.numerics(), model.architecture().kv_type());
         let settings = settings(&config, &loaded.limits, &numerics, kv_type, weights.as_deref());
-        state.link.send(&RankMessage::Loaded { settings, pools: loaded.pools.clone() });
-        let Ok((pools, listeners)) = self.plan.recv() else { super::park_until_exit() };
-        loaded.pools = pools;
+        state.link.send(&RankMessage::Loaded(settings));
+        let Ok(RankMessage::Listeners(listeners)) = self.plan.recv() else { super::park_until_exit() };
+        loaded.backend.join(listener.form_process_group(split, &listeners)?)?;
+        state.link.send(&RankMessage::Pools(loaded.affordable_pools(&config)?));
+        let Ok(RankMessage::Pools(pools)) = self.plan.recv() else { super::park_until_exit() };
         let reporter = Arc::clone(state);
         let report = move |report| {
             // Counters go first, so that whoever sees the result sees them too.
             reporter.send_counters();
             reporter.link.send(&RankMessage::Report(report));
         };
-        let (rank, member) =
-            Rank::start(loaded, &config, || listener.form_process_group(split, &listeners).map(Some), report, fail)?;
+        let (rank, member) = Rank::start(loaded, &config, &pools, report, fail)?;
         tracing::info!("following the leader, on {}", member.info.device);
         let _ = self.started.send(rank);
         state.link.send(&RankMessage::Ready(Box::new(member)));
@@ -136,7 +137,7 @@ impl FollowerState {
     fn receive_orders(
         &self,
         mut incoming: RankLinkReader,
-        planned: &mpsc::Sender<(Pools, Vec<SocketAddr>)>,
+        planned: &mpsc::Sender<RankMessage>,
         own: &mpsc::Receiver<Rank>,
     ) {
         let mut rank: Option<Rank> = None;
@@ -149,7 +150,7 @@ impl FollowerState {
                     rank.iter_mut().for_each(|rank| rank.expect(next));
                     self.send_counters();
                 }
-                (Ok(RankMessage::Plan { pools, listeners }), None) => _ = planned.send((pools, listeners)),
+                (Ok(plan @ (RankMessage::Listeners(_) | RankMessage::Pools(_))), None) => _ = planned.send(plan),
                 (Ok(RankMessage::Shutdown { reason: Some(reason), silent_rank }), _) => {
                     self.exit_with_failure(&reason, silent_rank)
                 }

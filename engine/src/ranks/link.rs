@@ -28,14 +28,12 @@ pub(super) enum RankMessage {
     },
     /// From either end. The leader's heartbeat carries the id of its next order.
     Heartbeat(CommandId),
-    Loaded {
-        settings: Format,
-        pools: Pools,
-    },
-    Plan {
-        pools: Pools,
-        listeners: Vec<SocketAddr>,
-    },
+    /// A follower's settings.
+    Loaded(Format),
+    /// Where each rank listens.
+    Listeners(Vec<SocketAddr>),
+    /// From a follower, the pools that it has room for. From the leader, those that every rank has.
+    Pools(Pools),
     Ready(Box<ReadyRank>),
     Order(Arc<Order>),
     Report(Report),

@@ -3,9 +3,11 @@
 //!
 //! ```text
 //! follower  Hello::ToLeader  its rank, its version and the split
-//! follower  Loaded           its weights are on its device; carries its settings and the pools that it has room for
-//! leader    Plan             the pool sizes for all ranks, and where each rank listens
+//! follower  Loaded           its weights are on its device; carries its settings
+//! leader    Listeners        where each rank listens
 //! ranks     Hello::ToPeer    one more connection between every two ranks, for the process group
+//! follower  Pools            the pools that it has room for, now that its collectives have taken their memory
+//! leader    Pools            the pool sizes for all ranks
 //! follower  Ready
 //! leader    Order ...        each follower answers with Report and Counters
 //! leader    Shutdown

@@ -26,7 +26,7 @@ pub(crate) struct Rendezvous {
     listener: Option<RankListener>,
     /// The address of each rank's listener.
     listeners: Vec<SocketAddr>,
-    /// Each rank sends `Loaded` and then `Ready`.
+    /// Each rank sends `Loaded`, `Pools` and then `Ready`.
     answers: mpsc::Receiver<(usize, RankMessage)>,
     report: Reporter,
 }
@@ -66,8 +66,8 @@ impl Rendezvous {
         Ok(rendezvous)
     }
 
-    /// Checks that all ranks have the same settings, shrinks the pools to what every rank has room for, and starts rank
-    /// 0. Returns that rank, a description of every rank, and the pool sizes.
+    /// Checks that all ranks have the same settings, joins them, shrinks the pools to what every rank has room for, and
+    /// starts rank 0. Returns that rank, a description of every rank, and the pool sizes.
     pub fn start(
         self,
         mut loaded: Loaded,
@@ -78,24 +78,25 @@ impl Rendezvous {
         let Self { supervisor, listener, listeners, answers, report } = self;
         let others = listeners.len().saturating_sub(1);
         for (rank, answer) in answers.iter().take(others) {
-            let RankMessage::Loaded { settings: theirs, pools } = answer else { supervisor.unexpected_message(rank) };
+            let RankMessage::Loaded(theirs) = answer else { supervisor.unexpected_message(rank) };
             let weights = rank.is_multiple_of(config.ranks.local_ranks()).then_some(weights);
             let own = settings(config, &loaded.limits, &loaded.backend.numerics(), kv_type, weights);
             own.check(&theirs).map_err(|mismatch| EngineError::RankMismatch { rank, mismatch })?;
-            loaded.pools.cut_to(&pools);
         }
-        let pools = loaded.pools.clone();
-        let plan = RankMessage::Plan { pools: pools.clone(), listeners: listeners.clone() };
-        supervisor.links.read().unwrap().iter().for_each(|link| link.send(&plan));
-        let (split, failing) = (config.ranks.split(0), Arc::clone(&supervisor));
-        let form_process_group = || listener.map(|listener| listener.form_process_group(split, &listeners)).transpose();
-        let (own, member) = Rank::start(
-            loaded,
-            config,
-            form_process_group,
-            move |message| report(0, message),
-            move |why| failing.fail(0, why),
-        )?;
+        let tell_all = |message| supervisor.links.read().unwrap().iter().for_each(|link| link.send(&message));
+        if let Some(listener) = listener {
+            tell_all(RankMessage::Listeners(listeners.clone()));
+            loaded.backend.join(listener.form_process_group(config.ranks.split(0), &listeners)?)?;
+        }
+        let mut pools = loaded.affordable_pools(config)?;
+        for (rank, answer) in answers.iter().take(others) {
+            let RankMessage::Pools(theirs) = answer else { supervisor.unexpected_message(rank) };
+            pools.cut_to(&theirs);
+        }
+        tell_all(RankMessage::Pools(pools.clone()));
+        let failing = Arc::clone(&supervisor);
+        let (own, member) =
+            Rank::start(loaded, config, &pools, move |message| report(0, message), move |why| failing.fail(0, why))?;
         let mut members = BTreeMap::from([(0, member)]);
         for (rank, answer) in answers.iter().take(others) {
             let RankMessage::Ready(member) = answer else { supervisor.unexpected_message(rank) };

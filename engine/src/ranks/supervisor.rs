@@ -43,7 +43,9 @@ impl RankSupervisor {
                 Ok(RankMessage::Counters(counters)) => counters.into_iter().for_each(CounterDelta::add),
                 Ok(RankMessage::Heartbeat(_)) => {}
                 Ok(RankMessage::Failed(reason)) => self.fail(rank, reason),
-                Ok(answer @ (RankMessage::Loaded { .. } | RankMessage::Ready(_))) => _ = answered.send((rank, answer)),
+                Ok(answer @ (RankMessage::Loaded(_) | RankMessage::Pools(_) | RankMessage::Ready(_))) => {
+                    _ = answered.send((rank, answer))
+                }
                 Ok(_) => break LinkLoss::unexpected_message(),
                 Err(loss) => break loss,
             }

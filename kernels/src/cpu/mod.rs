@@ -356,6 +356,8 @@ fn check_limits(program: &Program, capacity: Capacity) -> Result<(), BackendErro
     } else if let Some(kv_type) = kv_types.find(|it| !capacity.page_tokens.is_multiple_of(it.page_multiple())) {
         let (multiple, page_tokens) = (kv_type.page_multiple(), capacity.page_tokens);
         format!("a page size that is a multiple of {multiple} for KV in {kv_type}, but it is {page_tokens}")
+    } else if program.ops.iter().any(|op| matches!(op, Op::AllReduce(_))) {
+        "ranks that gather their shards, and add no partial sums".to_owned()
     } else if vocab >= MAX_VOCAB {
         format!("a vocabulary below {MAX_VOCAB}, but it has {vocab} tokens")
     } else {

@@ -174,6 +174,7 @@ impl<V: Vector> Pass<'_, V> {
                     program.buffers[buffer.0].columns.shard(position)
                 })?;
             }
+            Op::AllReduce(_) => unreachable!("such a program is refused"),
             Op::KeepLogitsRows(ref buffers) => self.keep_logits_rows(buffers),
             Op::Send { input } => self.send(input)?,
             Op::Sample { input, head, soft_cap } => {

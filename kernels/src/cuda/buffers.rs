@@ -7,7 +7,7 @@ use super::matmul::READ_ROWS_MULTIPLE;
 use super::weights::ROW_MULTIPLE;
 
 /// Logits are made for this many rows at a time, so that scoring a prompt needs no more memory than decoding does.
-const SLAB_ROWS: usize = 256;
+pub(super) const SLAB_ROWS: usize = 256;
 
 struct Rows {
     memory: DeviceMemory,

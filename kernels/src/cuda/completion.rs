@@ -64,13 +64,18 @@ impl StepAborter {
 }
 
 pub(super) struct Completion {
-    pub aborter: StepAborter,
     free: Receiver<StepSlot>,
     running: Option<(Sender<IssuedStep>, JoinHandle<()>)>,
 }
 
 impl Completion {
-    pub fn start(context: &Arc<Context>, slots: usize, plan_bytes: usize, result_bytes: usize) -> Result<Self> {
+    pub fn start(
+        context: &Arc<Context>,
+        slots: usize,
+        plan_bytes: usize,
+        result_bytes: usize,
+        awaited: StepAborter,
+    ) -> Result<Self> {
         let ((release, free), (issued, steps)) = (channel(), channel::<IssuedStep>());
         for _ in 0..slots {
             let (plan, results) = (PinnedMemory::new(context, plan_bytes)?, PinnedMemory::new(context, result_bytes)?);
@@ -81,8 +86,7 @@ impl Completion {
                 finished: Event::new(context)?,
             });
         }
-        let (context, aborter) = (context.clone(), StepAborter::default());
-        let awaited = aborter.clone();
+        let context = context.clone();
         let complete = move || {
             for IssuedStep { mut slot, result_layout, mut progress, done } in steps {
                 *awaited.0.lock().unwrap() = Some(done);
@@ -96,7 +100,7 @@ impl Completion {
         };
         let thread = thread::Builder::new().name("cuda-completion".to_owned()).spawn(complete);
         let thread = thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))?;
-        Ok(Self { aborter, free, running: Some((issued, thread)) })
+        Ok(Self { free, running: Some((issued, thread)) })
     }
 
     /// Takes a free slot. It waits only if every slot has a step that has not finished.

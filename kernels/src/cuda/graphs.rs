@@ -9,7 +9,7 @@ use baton_program::Op;
 use super::CudaOptions;
 use super::driver::{Graph, Result, Stream};
 use super::pass::Pass;
-use crate::BackendError;
+use crate::{BackendError, Capacity};
 
 /// Past this many tokens a kernel takes far longer than its launch, and padding would cost more than a graph saves.
 const MOST_PIECEWISE_ROWS: usize = 1024;
@@ -28,8 +28,20 @@ pub(super) enum GraphMode {
 impl GraphMode {
     /// The mode for `batch`, and the rows to pad it to.
     pub fn of(batch: &Batch, max_rows: usize, options: &CudaOptions) -> (Self, usize) {
-        let rows = batch.rows();
-        let is_decode = batch.chunks.iter().all(Chunk::is_decode);
+        Self::of_rows(batch.rows(), batch.chunks.iter().all(Chunk::is_decode), max_rows, options)
+    }
+
+    /// The mode and the padded rows of every step that has graphs, but for decodes whose drafts outnumber all requests.
+    pub fn buckets(Capacity { max_rows, max_chunks, .. }: Capacity, options: &CudaOptions) -> Vec<(Self, usize)> {
+        let of = |is_decode| move |rows| Self::of_rows(rows, is_decode, max_rows, options);
+        let (decodes, others) = (1..=max_chunks.min(max_rows), 1..=MOST_PIECEWISE_ROWS.min(max_rows));
+        let mut buckets = Vec::from_iter(decodes.map(of(true)).chain(others.map(of(false))));
+        buckets.retain(|(mode, _)| *mode != Self::Eager);
+        buckets.dedup();
+        buckets
+    }
+
+    fn of_rows(rows: usize, is_decode: bool, max_rows: usize, options: &CudaOptions) -> (Self, usize) {
         let (mode, padded) = match rows {
             0 => (Self::Eager, 0),
             1..=8 if is_decode && options.decode_graphs => (Self::Full, rows.next_power_of_two()),
@@ -57,6 +69,12 @@ pub(super) struct GraphKey {
     piece: usize,
 }
 
+impl GraphKey {
+    fn new(pass: &Pass<'_>, mode: GraphMode, piece: usize) -> Self {
+        Self { weights: pass.weights_id, is_adapted: pass.adapters.is_some(), mode, rows: pass.rows, piece }
+    }
+}
+
 pub(super) struct Graphs {
     /// Capture has a stream to itself, so the one that runs steps is never in a state in which waiting is an error.
     recorder: Stream,
@@ -70,23 +88,27 @@ impl Graphs {
 
     /// Runs `operations`, which are piece number `piece` of the pass.
     ///
-    /// The first time, it launches them one by one, which lets cuBLAS and the driver load what they need, and captures
+    /// If they have no graph yet, it launches them one by one, which lets cuBLAS load what it needs, and captures
     /// them while the device is busy with that.
     pub fn run(&mut self, pass: &Pass<'_>, mode: GraphMode, piece: usize, operations: &[Op]) -> Result<()> {
         if mode == GraphMode::Eager || operations.is_empty() {
             return pass.run(operations);
         }
-        let key =
-            GraphKey { weights: pass.weights_id, is_adapted: pass.adapters.is_some(), mode, rows: pass.rows, piece };
-        if let Some(graph) = self.captured.get(&key) {
+        if let Some(graph) = self.captured.get(&GraphKey::new(pass, mode, piece)) {
             return pass.stream.replay(graph);
         }
         pass.run(operations)?;
+        self.capture(pass, mode, piece, operations)
+    }
+
+    /// Makes the graph that [`run`](Self::run) will replay, and runs nothing. cuBLAS must have seen its products before.
+    pub fn capture(&mut self, pass: &Pass<'_>, mode: GraphMode, piece: usize, operations: &[Op]) -> Result<()> {
         let graph = self.recorder.capture(|| Pass { stream: &self.recorder, ..*pass }.run(operations));
         let graph = graph.map_err(|error| {
             BackendError::Device(format!("cannot make a CUDA graph ({error}); --disable-cuda-graph runs without them"))
         })?;
-        self.captured.insert(key, graph);
+        pass.stream.prepare(&graph)?;
+        self.captured.insert(GraphKey::new(pass, mode, piece), graph);
         Ok(())
     }
 

@@ -20,8 +20,12 @@ const TILE_KEYS: usize = 32;
 pub(super) const TILE_ROWS: usize = 16;
 /// The shared memory that a block of attention has for its scores, up to where its dynamic shared memory may start.
 const SCORE_BYTES: usize = 3 << 10;
+/// What sm_86 and sm_89 allow a block. On an H100, two such blocks share an SM.
+const MOST_STAGED_BYTES: usize = 99 << 10;
+/// The values of a head that a block of `merge_splits` takes.
+const GROUP_VALUES: usize = 64;
 /// The most splits that a row's keys are cut into. It is part of the numerics.
-pub(super) const SPLITS: usize = 16;
+pub(super) const SPLITS: usize = 64;
 /// A step with more tiles of heads than this fills the GPU without running their splits side by side.
 pub(super) const MOST_SPLIT_TILES: usize = 128;
 /// The indexer scores as many rows at a time as have their scores fit in this.
@@ -42,7 +46,12 @@ fn group_source(group: &CacheGroup, page_tokens: usize) -> Option<Source> {
     let sizes = [("WIDTH", width), ("NORMED", normed), ("POOL", pool), ("HEADS", heads)];
     let defines = sizes
         .into_iter()
-        .chain([("PAGE_TOKENS", page_tokens), ("SPLITS", SPLITS), type_define(group.kv_type)])
+        .chain([
+            ("PAGE_TOKENS", page_tokens),
+            ("SPLITS", SPLITS),
+            ("STAGES", stages(width)),
+            type_define(group.kv_type),
+        ])
         .collect();
     Some(match group.kind {
         CacheKind::Latent { .. } => {
@@ -80,9 +89,18 @@ pub(super) fn unmet_need(program: &Program) -> Option<String> {
     program.caches.iter().find_map(of_group).or_else(|| program.ops.iter().find_map(of_op))
 }
 
+/// How many tiles of keys a block of attention holds.
+fn stages(width: usize) -> usize {
+    if shared_bytes(width, 2) + SCORE_BYTES <= MOST_STAGED_BYTES { 2 } else { 1 }
+}
+
+fn shared_bytes(width: usize, stages: usize) -> usize {
+    (TILE_HEADS + stages * TILE_KEYS) * (2 * width + 16)
+}
+
 /// The dynamic shared memory of a block of attention.
 fn attend_shared_bytes(width: usize) -> usize {
-    (TILE_HEADS + TILE_KEYS) * (2 * width + 16)
+    shared_bytes(width, stages(width))
 }
 
 /// Refuses latents that are too wide for the shared memory of this GPU.
@@ -105,7 +123,7 @@ pub(super) fn check_fit(context: &Context, program: &Program) -> Result<()> {
 
 /// The kernels that read one cache group, with their workspace.
 pub(super) enum Readers {
-    Latents { attend: Kernel, merge: Kernel, partials: DeviceMemory },
+    Latents { attend: Kernel, merge: Kernel, groups: usize, partials: DeviceMemory },
     IndexKeys { pool: Kernel, score: Kernel, select: Kernel, orders: DeviceMemory, slab_rows: usize, most_keys: usize },
 }
 
@@ -130,10 +148,12 @@ impl Latent {
             let kernel = |name| module.kernel(name, THREADS, 0);
             let readers = if let CacheKind::Latent { .. } = group.kind {
                 let tiles = MOST_SPLIT_TILES.min(capacity.max_rows * group.query_heads.div_ceil(TILE_HEADS));
+                let groups = normed.div_ceil(GROUP_VALUES);
                 Readers::Latents {
+                    groups,
                     attend: module.kernel(c"attend", THREADS, attend_shared_bytes(width))?,
                     merge: kernel(c"merge_splits")?,
-                    partials: workspace(tiles * SPLITS * THREADS * (4 + 8 * normed.div_ceil(64)))?,
+                    partials: workspace(tiles * SPLITS * THREADS * (4 + 8 * groups))?,
                 }
             } else {
                 let most_keys = capacity.max_context.div_ceil(pool);

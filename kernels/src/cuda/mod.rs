@@ -4,7 +4,7 @@
 //! - A step is planned on the host, uploaded once and queued. The host does not wait for it.
 //! - Attention, norms and sampling give a token the same bits in any batch. In deterministic mode, so do matrix
 //!   products.
-//! - Ranks only copy values to each other, through NCCL, so a split changes no bit in that mode.
+//! - Ranks work through NCCL. In that mode they only copy values to each other, so a split changes no bit.
 
 mod adapters;
 mod arena;
@@ -54,10 +54,11 @@ use baton_program::{BufferId, Program, Quantization, WeightSource};
 
 pub use self::bare_pool::BarePool;
 use self::compiler::Target;
+use self::completion::StepAborter;
 use self::driver::Stream;
 use self::gpu::Gpu;
 pub use self::gpu::absence;
-use self::graphs::GraphKey;
+use self::graphs::{GraphKey, GraphMode};
 use self::group::KvGroup;
 use self::loader::DeviceLoader;
 use self::nccl::Nccl;
@@ -69,7 +70,7 @@ use crate::loader::Installed;
 use crate::{Backend, BackendError, Capacity, Ceilings, LayersDone, Loader, Prepared, ProcessGroup, StepDone};
 
 /// Raised by any change to the kernels that changes a bit of their results, or the order of the values in a tile.
-const NUMERICS_VERSION: u32 = 2;
+const NUMERICS_VERSION: u32 = 3;
 
 /// How to use a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,10 +160,12 @@ pub struct Cuda {
     stream: Stream,
     gpu: Gpu,
     options: CudaOptions,
+    aborter: StepAborter,
 }
 
 impl Cuda {
-    /// Opens the GPU, compiles what is not in the cache, allocates a step's buffers, and loads the weights.
+    /// Opens the GPU, compiles what is not in the cache, allocates a step's buffers, loads the weights, and warms
+    /// cuBLAS up.
     pub fn new(
         program: Program,
         weights: &dyn WeightSource,
@@ -180,12 +183,13 @@ impl Cuda {
         let loaded = DeviceProgram::load(&gpu, &stream, program, capacity, options.deterministic)?;
         let kernels = (loaded.matmul.matrix_kernels(&gpu), capacity.max_rows);
         let (loader, first) = DeviceLoader::new(&gpu, &stream, &loaded.program, weights, kernels)?;
+        let bucket_rows = Vec::from_iter(GraphMode::buckets(capacity, &options).into_iter().map(|(_, rows)| rows));
+        loaded.matmul.warm_up(&stream, &loaded.program, &first, &bucket_rows)?;
         let model = DeviceModel { loaded, weights: Installed::first(first), adapters: Installed::none() };
-        Ok(Self { steps: None, model, loader: Arc::new(loader), stream, gpu, options })
+        Ok(Self { steps: None, model, loader: Arc::new(loader), stream, gpu, options, aborter: StepAborter::default() })
     }
 
-    /// The GPU's free and total bytes. Beside the arenas, attention's workspace, staging and graphs are yet to come out
-    /// of what is free before [`allocate_kv`](Backend::allocate_kv): leave them 1 GiB.
+    /// The GPU's free and total bytes.
     pub fn memory(&self) -> Result<(usize, usize), BackendError> {
         self.gpu.context.memory()
     }
@@ -237,7 +241,8 @@ impl Backend for Cuda {
         assert!(self.steps.is_none() && pages.len() == program.caches.len(), "each group gets one arena");
         let group = |(group, &pages)| KvGroup::new(group, capacity.page_tokens, pages);
         let groups: Vec<_> = program.caches.iter().zip(pages).map(group).collect();
-        let steps = Steps::new(&self.gpu, self.bound()?, &self.model.loaded, &groups, self.options)?;
+        let steps =
+            Steps::new(&self.gpu, self.bound()?, &self.model.loaded, &groups, self.options, self.aborter.clone())?;
         Ok(self.steps.insert(steps).pages.memories())
     }
 
@@ -249,10 +254,16 @@ impl Backend for Cuda {
              requests in a step, context {max_context}",
             self.numerics()
         );
-        let steps = self.steps.as_ref().expect("the arenas are allocated before a rank joins");
-        self.model.loaded.collectives =
-            Some(NcclCollectives::join(self.bound()?, &ranks, &settings, &steps.completion.aborter)?);
+        let collectives = NcclCollectives::join(self.bound()?, &ranks, &settings, &self.aborter)?;
+        collectives.warm_up(&self.stream, &self.model.loaded.program, max_rows)?;
+        self.model.loaded.collectives = Some(collectives);
         Ok(())
+    }
+
+    fn warm_up(&mut self) -> Result<(), BackendError> {
+        self.bound()?;
+        let steps = self.steps.as_mut().expect("the arenas are allocated before the warm-up");
+        steps.capture_graphs(&self.model, &self.stream)
     }
 
     fn loader(&self) -> Arc<dyn Loader> {

@@ -83,6 +83,19 @@ struct Grouped {
 
 impl Parameter for Grouped {}
 
+/// As in experts.cu.
+#[repr(C)]
+struct Mixture {
+    routes: Address,
+    results: Address,
+    biases: Address,
+    shared: Address,
+    output: Address,
+    sizes: [u32; 8],
+}
+
+impl Parameter for Mixture {}
+
 /// The addresses of one [`Experts`] operation's buffers and vectors. What it lacks is null.
 pub(super) struct Operands<'a> {
     pub input: Address,
@@ -172,7 +185,7 @@ impl Moe {
             logits: allocate(4 * max_rows * most(&|op| (op.split.all_experts() + 1).next_multiple_of(ROW_MULTIPLE)))?,
             sorted: allocate(4 * max_rows * most(&|op| op.top_k))?,
             tiles: allocate(TILE_BYTES * most(&|op| most_tiles(op, max_rows, &TILINGS[0])))?,
-            activated: allocate(2 * max_rows * most(&|op| op.top_k * op.intermediate))?,
+            activated: allocate(2 * max_rows * most(&|op| op.top_k * kept_intermediate(op, program.split.position())))?,
             results: allocate(4 * max_rows * most(&|op| op.top_k * program.width(op.output)))?,
         }))
     }
@@ -227,7 +240,8 @@ impl Moe {
 
         // Each value that ranks exchange has one owner, and is zero on the others.
         let product = |is_gated: bool, input, inputs: usize, to: &DeviceMemory, width: usize, is_exchanged: bool| {
-            let (value_bytes, columns) = (if is_gated { 2 } else { 4 }, op.split.outputs(position, width));
+            let value_bytes = if is_gated { 2 } else { 4 };
+            let columns = if op.is_partial { 0..width } else { op.split.outputs(position, width) };
             if is_exchanged {
                 self.clear.launch(stream, (slots, 1), [&to.address(), &((width * value_bytes / 16) as u32)])?;
             }
@@ -258,33 +272,26 @@ impl Moe {
                 self.products[choice].launch(stream, (blocks, tile_count), [&job])?;
             }
             let stage = stage.filter(|_| is_exchanged);
-            stage.map_or(Ok(()), |stage| stage.all_reduce(stream, to.address(), slots * width * value_bytes / 4))
+            stage.map_or(Ok(()), |stage| stage.merge_words(stream, to.address(), slots * width * value_bytes / 4))
         };
-        product(
-            true,
-            input,
-            program.width(op.input),
-            &self.activated,
-            op.intermediate,
-            op.split.ranks_per_expert() > 1,
-        )?;
-        product(
-            false,
-            self.activated.address(),
-            op.intermediate,
-            &self.results,
-            hidden,
-            op.split.is_expert_parallel(),
-        )?;
+        let (inner, exchanges) = (kept_intermediate(op, position), !op.is_partial);
+        let is_sharded = op.split.ranks_per_expert() > 1;
+        product(true, input, program.width(op.input), &self.activated, inner, exchanges && is_sharded)?;
+        let is_spread = op.split.is_expert_parallel();
+        product(false, self.activated.address(), inner, &self.results, hidden, exchanges && is_spread)?;
 
-        let columns = program.own_columns(op.output);
+        let (columns, mixed) =
+            (program.own_columns(op.output), if op.is_partial { own } else { 0..op.split.all_experts() });
         let [width, first, count] = [hidden, columns.start, columns.len()].map(|x| (x / 8) as u32);
-        self.mix.launch(
-            stream,
-            (rows, (count as usize).div_ceil(THREADS)),
-            [&routes, &pitch, &top_k, &self.results.address(), &biases[1], &shared, &width, &first, &count, &output],
-        )
+        let sizes = [pitch, top_k, width, first, count, mixed.start as u32, mixed.len() as u32, op.is_partial.into()];
+        let mixture = Mixture { routes, results: self.results.address(), biases: biases[1], shared, output, sizes };
+        self.mix.launch(stream, (rows, (count as usize).div_ceil(THREADS)), [&mixture])
     }
+}
+
+/// How many of an expert's activations the rank at `position` needs.
+fn kept_intermediate(op: &Experts, position: usize) -> usize {
+    if op.is_partial { op.split.outputs(position, op.intermediate).len() } else { op.intermediate }
 }
 
 /// The most tiles that this rank's experts can have in a step of `rows` rows. Each busy expert has at most one that is not full.

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
-use cudarc::nccl::sys::ncclDataType_t::{self, ncclUint32};
+use cudarc::nccl::sys::ncclDataType_t::{self, ncclBfloat16, ncclUint32};
 use cudarc::nccl::sys::{ncclComm_t, ncclRedOp_t, ncclUniqueId};
 
 use super::completion::StepAborter;
@@ -81,7 +81,8 @@ impl Nccl {
     }
 }
 
-/// Some ranks, each on a GPU of its own. Its calls are queued on a stream, and move 32-bit words whatever those hold.
+/// Some ranks, each on a GPU of its own. Its calls are queued on a stream. Those that take `words` move 32 bits whatever
+/// those hold.
 ///
 /// Graphs that hold its calls must be dropped before it, or NCCL waits for them for ever.
 pub(super) struct Communicator {
@@ -128,8 +129,13 @@ impl Communicator {
     }
 
     /// Adds the ranks' words as integers, in place. Where all ranks but one have zero, that is an exact copy.
-    pub fn all_reduce(&self, stream: &Stream, at: Address, words: usize) -> Result<()> {
+    pub fn merge_words(&self, stream: &Stream, at: Address, words: usize) -> Result<()> {
         call!(self.nccl, ncclAllReduce(at, at, words, ncclUint32, ncclRedOp_t::ncclSum, self.raw, stream.raw()))
+    }
+
+    /// Adds the ranks' `values` of bf16, in place. NCCL chooses the order, and gives every rank the same bits.
+    pub fn all_reduce(&self, stream: &Stream, at: Address, values: usize) -> Result<()> {
+        call!(self.nccl, ncclAllReduce(at, at, values, ncclBfloat16, ncclRedOp_t::ncclSum, self.raw, stream.raw()))
     }
 
     /// The stream goes on only once `rank` is receiving.

@@ -4,12 +4,12 @@ mod latent;
 mod linear;
 
 use baton_batch::WeightsId;
-use baton_program::{BufferId, Combine, Delta, Experts, MatrixId, Norm, Op, RopeId, Route, VectorId};
+use baton_program::{BufferId, Combine, Delta, Dtype, Experts, MatrixId, Norm, Op, RopeId, Route, VectorId};
 
 use super::adapters::StepAdapters;
 use super::attention::{Attention, Operands};
 use super::delta_rule::Recurrence;
-use super::driver::{Address, Result, Stream};
+use super::driver::{Address, Parameter, Result, Stream};
 use super::matmul::{Epilogue, Gemm};
 use super::moe::{self, Moe, RouteTiles};
 use super::pages::{Pages, Qkv};
@@ -47,9 +47,33 @@ pub(super) struct Pass<'a> {
     pub scope: LaunchScope<'a>,
 }
 
+/// `Delta` in rows.cu.
+#[repr(C)]
+struct DeltaRows {
+    values: Address,
+    shard: u32,
+    is_bf16: u32,
+}
+
+impl Parameter for DeltaRows {}
+
 impl Pass<'_> {
-    pub fn run(&self, ops: &[Op]) -> Result<()> {
-        ops.iter().try_for_each(|op| self.launch(op))
+    pub fn run(&self, mut ops: &[Op]) -> Result<()> {
+        loop {
+            ops = match (ops, &self.loaded.gatherer) {
+                ([], _) => return Ok(()),
+                // The addition reads even shards as NCCL leaves them, which saves a kernel and a pass over memory.
+                (
+                    &[Op::Gather(buffer), Op::AddNorm { residual, delta: Some(delta), norm, output }, ref rest @ ..],
+                    Some(gatherer),
+                ) if delta.buffer == buffer && gatherer.is_even(buffer) => {
+                    let shards = gatherer.gather_shards(self.collectives().stage(), self.stream, buffer, self.rows)?;
+                    self.add_and_norm(residual, Some(delta), Some(shards), norm, output)?;
+                    rest
+                }
+                ([op, rest @ ..], _) => self.launch(op).map(|()| rest)?,
+            };
+        }
     }
 
     fn launch(&self, op: &Op) -> Result<()> {
@@ -58,7 +82,7 @@ impl Pass<'_> {
         match *op {
             Op::Embed { table, scale, output } => self.embed(table, scale, output),
             Op::Receive { output } => self.collectives().receive(stream, self.address(output), rows * width(output)),
-            Op::AddNorm { residual, delta, norm, output } => self.add_and_norm(residual, delta, norm, output),
+            Op::AddNorm { residual, delta, norm, output } => self.add_and_norm(residual, delta, None, norm, output),
             Op::NormColumns { input, ref columns, norm, ref kept, output, at } => {
                 let (from, to) = (self.address(input).plus(2 * columns.start), self.address(output).plus(2 * at));
                 let [pitch, count, first, kept, output_pitch] =
@@ -140,6 +164,9 @@ impl Pass<'_> {
             }
             Op::WriteStreams(ref op) => self.streams().write(stream, op, &self.loaded.buffers, rows),
             Op::Gather(buffer) => self.all_gather(buffer, rows),
+            Op::AllReduce(buffer) => {
+                self.collectives().stage().all_reduce(stream, self.address(buffer), rows * width(buffer))
+            }
             Op::KeepLogitsRows(_) => Ok(()),
             Op::Send { input } => self.collectives().send(stream, self.address(input), rows * width(input)),
             Op::Sample { input, head, soft_cap } => self.sample(input, head, soft_cap),
@@ -167,7 +194,7 @@ impl Pass<'_> {
 
     fn all_gather(&self, buffer: BufferId, rows: usize) -> Result<()> {
         let Some(gatherer) = &self.loaded.gatherer else { return Ok(()) };
-        gatherer.all_gather(self.collectives(), self.stream, &self.loaded.buffers, buffer, rows)
+        gatherer.gather(self.collectives().stage(), self.stream, buffer, self.address(buffer), rows)
     }
 
     fn streams(&self) -> &StreamKernels {
@@ -203,22 +230,29 @@ impl Pass<'_> {
         }
     }
 
+    /// With `shards`, the delta is there, and not in its buffer.
     fn add_and_norm(
         &self,
         residual: BufferId,
         delta: Option<Delta>,
+        shards: Option<Address>,
         norm: Option<Norm>,
         output: Option<BufferId>,
     ) -> Result<()> {
         let address = |buffer: Option<BufferId>| buffer.map_or(Address::NULL, |buffer| self.address(buffer));
-        let (values, bias) = (address(delta.map(|it| it.buffer)), self.vector(delta.and_then(|it| it.bias)));
+        let (buffers, bias) = (&self.loaded.buffers, self.vector(delta.and_then(|it| it.bias)));
+        let values = DeltaRows {
+            values: shards.unwrap_or(address(delta.map(|it| it.buffer))),
+            shard: (buffers.width(residual) / ROW_MULTIPLE / shards.map_or(1, |_| self.loaded.program.split.tp)) as u32,
+            is_bf16: delta.is_some_and(|it| buffers.dtype(it.buffer) == Dtype::Bf16).into(),
+        };
         let (first, factor) = (self.norm(delta.and_then(|it| it.norm)), delta.map_or(1.0, |it| it.scale));
         let (replaces, sum_scale) = match delta.map_or(Combine::Add, |it| it.combine) {
             Combine::Add => (0_u32, Address::NULL),
             Combine::AddThenScale(factor) => (0, self.vector(Some(factor))),
             Combine::Replace => (1, Address::NULL),
         };
-        let (sum, width) = (self.address(residual), self.loaded.buffers.width(residual) as u32);
+        let (sum, width) = (self.address(residual), buffers.width(residual) as u32);
         let (last, to) = (self.norm(norm), address(output));
         self.loaded.add_and_norm.launch(
             self.stream,
@@ -240,7 +274,7 @@ impl Pass<'_> {
         )?;
         // The host cannot say which rank has a row, since its token may still be on the device.
         if program.split.tp > 1 {
-            self.collectives().stage().all_reduce(self.stream, address, self.rows * program.width(output))?;
+            self.collectives().stage().merge_words(self.stream, address, self.rows * program.width(output))?;
         }
         Ok(())
     }

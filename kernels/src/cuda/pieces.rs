@@ -8,7 +8,16 @@ use super::graphs::{GraphMode, Graphs};
 use super::pass::Pass;
 use crate::LAYER_BLOCKS;
 
-/// Runs a pass in pieces that each end where the launches depend on the batch, and writes trailers between the pieces.
+/// Cuts a pass after each operation whose launches depend on the batch. Gives what a graph can hold of each piece, and
+/// that operation.
+pub(super) fn pieces(operations: &[Op]) -> impl Iterator<Item = (&[Op], &[Op])> {
+    let ends_piece =
+        |x: &Op| matches!(x, Op::Attend { .. } | Op::LatentAttend(_) | Op::KeepLogitsRows(_) | Op::Sample { .. });
+    let cut = operations.split_inclusive(ends_piece);
+    cut.map(move |piece| piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece))))
+}
+
+/// Runs a pass in its [`pieces`], and writes trailers between them.
 pub(super) fn run_in_pieces(
     graphs: &mut Graphs,
     mode: GraphMode,
@@ -18,11 +27,8 @@ pub(super) fn run_in_pieces(
 ) -> Result<()> {
     let pass = trailers.pass;
     let block = (pass.pages.layer_count() as u32).div_ceil(LAYER_BLOCKS);
-    let ends_piece =
-        |x: &Op| matches!(x, Op::Attend { .. } | Op::LatentAttend(_) | Op::KeepLogitsRows(_) | Op::Sample { .. });
     let mut stored = 0;
-    for (index, piece) in operations.split_inclusive(ends_piece).enumerate() {
-        let (fixed, end) = piece.split_at(piece.len() - usize::from(piece.last().is_some_and(ends_piece)));
+    for (index, (fixed, end)) in pieces(operations).enumerate() {
         graphs.run(&pass, mode, index, fixed)?;
         stored = fixed
             .iter()

@@ -1,13 +1,15 @@
-//! Collectives over NCCL: all-gather among the tensor-parallel ranks of a stage, and send and receive of the residual
-//! between pipeline stages.
+//! Collectives over NCCL: all-gather and all-reduce among the tensor-parallel ranks of a stage, and send and receive of
+//! the residual between pipeline stages.
 //!
 //! Every call is queued on the step's own stream, so all ranks make theirs in one order and none needs an NCCL group.
 //! The ranks of a stage must also capture and replay the same graphs, so nothing that chooses a graph may depend on a
 //! rank's shard. Sends and receives stay out of graphs, so different stages need not choose the same graphs.
 
 use std::io::{self, Read, Write};
+use std::iter::successors;
+use std::ops::RangeInclusive;
 
-use baton_program::{BufferId, Split};
+use baton_program::{BufferId, Op, Program, Split};
 
 use super::buffers::Buffers;
 use super::completion::StepAborter;
@@ -18,6 +20,9 @@ use crate::{BackendError, ProcessGroup};
 const WORD_BYTES: usize = 4;
 /// What `interleave` in rows.cu moves at a time.
 const UNIT_BYTES: usize = 16;
+/// The calls that warm NCCL up grow fourfold from this size, to that of a full step's residual or logits.
+const FIRST_WARM_UP_BYTES: usize = 1 << 10;
+const LAST_WARM_UP_BYTES: RangeInclusive<usize> = 1 << 20..=256 << 20;
 const SETTINGS_BYTES: usize = 256;
 
 /// How the rows of one buffer are divided among the ranks of a stage.
@@ -26,6 +31,7 @@ struct ShardLayout {
     /// In units of [`UNIT_BYTES`]: where each rank's columns start, and where the last one's end.
     edges: DeviceMemory,
     widest_units: usize,
+    is_even: bool,
 }
 
 /// Makes a buffer whole from the shards of a stage.
@@ -48,8 +54,9 @@ impl AllGatherer {
             let edges: Vec<_> = buffers.edge_bytes(buffer).map(|edge| edge / UNIT_BYTES).collect();
             let widest_units = edges.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
             bytes = bytes.max(buffers.rows(buffer) * widest_units * UNIT_BYTES);
+            let is_even = edges[ranks] == ranks * widest_units;
             let edges = stream.constant(edges.iter().map(|&edge| edge as u32), "the ranks' shards")?;
-            shard_layouts.push(ShardLayout { buffer, edges, widest_units });
+            shard_layouts.push(ShardLayout { buffer, edges, widest_units, is_even });
         }
         let allocate = |bytes| stream.zeroed(bytes, "the ranks' shards");
         Ok(Self { own: allocate(bytes)?, all: allocate(ranks * bytes)?, shard_layouts, interleave, ranks })
@@ -60,28 +67,39 @@ impl AllGatherer {
         self.own.address()
     }
 
-    pub fn all_gather(
+    /// Whether the ranks have equal shards of `buffer`.
+    pub fn is_even(&self, buffer: BufferId) -> bool {
+        self.layout(buffer).is_even
+    }
+
+    /// Gives the address of every rank's `rows` of `buffer`, one rank after another. They stay until the next gather.
+    pub fn gather_shards(
         &self,
-        collectives: &NcclCollectives,
+        stage: &Communicator,
         stream: &Stream,
-        buffers: &Buffers,
         buffer: BufferId,
         rows: usize,
+    ) -> Result<Address> {
+        let (all, words) = (self.all.address(), rows * self.layout(buffer).widest_units * UNIT_BYTES / WORD_BYTES);
+        stage.all_gather(stream, self.own(), all, words).map(|()| all)
+    }
+
+    /// Fills `rows` whole rows of `buffer`, which is at `whole`.
+    pub fn gather(
+        &self,
+        stage: &Communicator,
+        stream: &Stream,
+        buffer: BufferId,
+        whole: Address,
+        rows: usize,
     ) -> Result<()> {
-        let shards = self
-            .shard_layouts
-            .iter()
-            .find(|shards| shards.buffer == buffer)
-            .expect("only a divided buffer is gathered");
-        let (all, widest) = (self.all.address(), shards.widest_units as u32);
-        collectives.stage().all_gather(
-            stream,
-            self.own(),
-            all,
-            rows * shards.widest_units * UNIT_BYTES / WORD_BYTES,
-        )?;
-        let (edges, whole) = (shards.edges.address(), buffers.address(buffer));
+        let (all, layout) = (self.gather_shards(stage, stream, buffer, rows)?, self.layout(buffer));
+        let (edges, widest) = (layout.edges.address(), layout.widest_units as u32);
         self.interleave.launch(stream, (rows, self.ranks), [&all, &edges, &widest, &whole])
+    }
+
+    fn layout(&self, buffer: BufferId) -> &ShardLayout {
+        self.shard_layouts.iter().find(|it| it.buffer == buffer).expect("only a divided buffer is gathered")
     }
 }
 
@@ -102,19 +120,26 @@ impl NcclCollectives {
         let stage = connect(stream, process_group, split.peers().map(|peer| peer.rank).collect(), aborter)?;
         let pipeline =
             connect(stream, process_group, (split.position()..split.ranks()).step_by(split.tp).collect(), aborter)?;
-        let collectives = Self { split, stage, pipeline };
-        collectives.warm_up(stream)?;
-        Ok(collectives)
+        Ok(Self { split, stage, pipeline })
     }
 
-    /// NCCL connects ranks at their first call of a kind, and the host waits for that. So the first calls are made
-    /// here, and not in a step.
-    fn warm_up(&self, stream: &Stream) -> Result<()> {
-        let words = stream.zeroed(self.split.tp * WORD_BYTES, "NCCL's first calls")?;
-        let at = words.address();
+    /// NCCL picks an algorithm by a call's kind and size. It connects and allocates when it first uses one, and the host
+    /// waits for that. So calls of all the sizes that a step of `max_rows` may have are made here.
+    pub fn warm_up(&self, stream: &Stream, program: &Program, max_rows: usize) -> Result<()> {
+        let residual = program.ops[0].output().expect("a pass starts by filling its residual");
+        let step_bytes = WORD_BYTES * max_rows * program.width(residual).max(program.vocab.width());
+        let most = step_bytes.clamp(*LAST_WARM_UP_BYTES.start(), *LAST_WARM_UP_BYTES.end());
+        let memory = stream.zeroed(most, "NCCL's first calls")?;
+        let (at, all_reduces) = (memory.address(), program.ops.iter().any(|op| matches!(op, Op::AllReduce(_))));
         if let Some(stage) = &self.stage {
-            stage.all_gather(stream, at.plus(self.split.position() * WORD_BYTES), at, 1)?;
-            stage.all_reduce(stream, at, 1)?;
+            for bytes in successors(Some(FIRST_WARM_UP_BYTES), |&bytes| (bytes < most).then(|| most.min(4 * bytes))) {
+                let own_words = bytes / WORD_BYTES / self.split.tp;
+                stage.all_gather(stream, at.plus(self.split.position() * own_words * WORD_BYTES), at, own_words)?;
+                stage.merge_words(stream, at, bytes / WORD_BYTES)?;
+                if all_reduces {
+                    stage.all_reduce(stream, at, bytes / size_of::<u16>())?;
+                }
+            }
         }
         if self.split.previous().is_some() {
             self.receive(stream, at, 1)?;

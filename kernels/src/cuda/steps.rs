@@ -9,7 +9,7 @@ use baton_program::Op;
 use super::CudaOptions;
 use super::adapters::{self, AdapterKernels, DeviceAdapter, StepAdapters};
 use super::attention::Attention;
-use super::completion::{Completion, IssuedStep, StepSlot};
+use super::completion::{Completion, IssuedStep, StepAborter, StepSlot};
 use super::delta_rule::Recurrence;
 use super::driver::{DeviceMemory, PinnedMemory, Result, Stream};
 use super::gpu::Gpu;
@@ -17,7 +17,7 @@ use super::graphs::{GraphMode, Graphs};
 use super::group::KvGroup;
 use super::pages::Pages;
 use super::pass::{LaunchScope, Pass};
-use super::pieces::{TrailerWriter, run_in_pieces};
+use super::pieces::{TrailerWriter, pieces, run_in_pieces};
 use super::plan::Plan;
 use super::program::DeviceProgram;
 use super::resident::Resident;
@@ -44,6 +44,8 @@ pub(super) struct DeviceModel {
 #[derive(Clone, Copy)]
 struct Planned<'a> {
     mode: GraphMode,
+    /// Padding included.
+    rows: usize,
     loaded: &'a DeviceProgram,
     weights_id: WeightsId,
     weights: &'a WeightSet,
@@ -79,6 +81,7 @@ impl Steps {
         loaded: &DeviceProgram,
         groups: &[KvGroup],
         options: CudaOptions,
+        aborter: StepAborter,
     ) -> Result<Self> {
         let DeviceProgram { program, capacity, .. } = loaded;
         let attention = Attention::new(gpu, stream, *capacity, groups)?;
@@ -92,6 +95,7 @@ impl Steps {
                 slots,
                 plan_bytes,
                 sample::most_result_bytes(capacity.max_rows),
+                aborter,
             )?,
             graphs: Graphs::new(Stream::new(&gpu.context, false)?),
             options,
@@ -110,6 +114,25 @@ impl Steps {
     pub fn set_ops(&mut self, ops: Vec<Op>) {
         self.graphs.forget(|_| true);
         self.ops = ops;
+    }
+
+    /// Captures the graphs of the usual steps under the first weights, so that no request waits for one, and a GPU that
+    /// has no room for them says so at once.
+    pub fn capture_graphs(&mut self, model: &DeviceModel, stream: &Stream) -> Result<()> {
+        let (loaded, weights_id) = (&model.loaded, WeightsId::default());
+        let weights = model.weights.get(weights_id)?;
+        for (mode, rows) in GraphMode::buckets(loaded.capacity, &self.options) {
+            let planned = Planned { mode, rows, loaded, weights_id, weights, adapters: None };
+            self.launch(planned, stream, |graphs, pass, operations| {
+                let (_, own, _) = split_at_stage_ends(operations);
+                if mode == GraphMode::Full {
+                    return graphs.capture(&pass, mode, FULL_PASS, own);
+                }
+                let mut captured = pieces(own).enumerate().filter(|(_, (fixed, _))| !fixed.is_empty());
+                captured.try_for_each(|(index, (fixed, _))| graphs.capture(&pass, mode, index, fixed))
+            })?;
+        }
+        stream.wait()
     }
 
     pub fn step(&mut self, model: &DeviceModel, stream: &Stream, batch: &Batch, progress: LayersDone, done: StepDone) {
@@ -141,7 +164,7 @@ impl Steps {
         delta_rule::plan(&mut self.plan, batch, groups);
         let used = groups.iter().enumerate().filter(|(_, group)| !group.layout.layers.is_empty());
         self.record_bytes = used.map(|(index, group)| self.attention.plan(&mut self.plan, batch, index, group)).sum();
-        Ok(Planned { mode, loaded: &model.loaded, weights_id: batch.weights, weights, adapters })
+        Ok(Planned { mode, rows, loaded: &model.loaded, weights_id: batch.weights, weights, adapters })
     }
 
     fn issue(
@@ -151,8 +174,8 @@ impl Steps {
         batch: &Batch,
         slot: &mut StepSlot,
     ) -> Result<ResultLayout> {
-        let Planned { mode, loaded, .. } = planned;
-        let (program, rows) = (&loaded.program, self.padded_rows());
+        let Planned { mode, rows, loaded, .. } = planned;
+        let program = &loaded.program;
         let wants_logits = program.split.next().is_none() && batch.logits_requests().next().is_some();
         let is_deferred = wants_logits && batch.deferred_params().next().is_some();
         let mut result_layout = if wants_logits && !is_deferred {
@@ -197,18 +220,14 @@ impl Steps {
         stream.record(&slot.finished).map(|()| result_layout)
     }
 
-    fn padded_rows(&self) -> usize {
-        self.plan.qo_indptr.last().map_or(0, |&rows| rows as usize)
-    }
-
     /// Has `run` launch some of the model's operations, on the plan that was uploaded last.
     fn launch(
         &mut self,
-        Planned { mode, loaded, weights_id, weights, adapters }: Planned<'_>,
+        Planned { mode, rows, loaded, weights_id, weights, adapters }: Planned<'_>,
         stream: &Stream,
         run: impl FnOnce(&mut Graphs, Pass<'_>, &[Op]) -> Result<()>,
     ) -> Result<()> {
-        let (plan, rows) = (self.device_plan.address(), self.padded_rows());
+        let plan = self.device_plan.address();
         let scope = if mode == GraphMode::Full { LaunchScope::AnyDecode } else { LaunchScope::Only(&self.plan) };
         let pass = Pass {
             loaded,

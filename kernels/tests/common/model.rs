@@ -9,8 +9,8 @@ use baton_checkpoint::Object;
 use baton_kernels::Capacity;
 use baton_models::{Architecture, Config};
 use baton_program::{
-    Buffer, BufferId, CacheGroup, Dtype, MatrixId, Op, Program, Quantization, RopeId, Split, Tensor, TensorRows,
-    VectorId, WeightError, WeightSource,
+    Buffer, BufferId, CacheGroup, Dtype, MatrixId, Op, Parallelism, Program, Quantization, RopeId, Split, Tensor,
+    TensorRows, VectorId, WeightError, WeightSource,
 };
 use bytes::Bytes;
 use rand::rngs::SmallRng;
@@ -32,8 +32,7 @@ pub struct Model {
     /// A test may edit it, or the capacity, before it makes a rig.
     pub program: Program,
     pub capacity: Capacity,
-    /// The expert-parallel size of its ranks.
-    pub ep: usize,
+    pub parallelism: Parallelism,
     dtype: Dtype,
     seed: u64,
     /// What a matrix may be stored as, where `None` is `dtype`. Its name chooses.
@@ -93,7 +92,7 @@ impl Model {
             architecture: architecture.into(),
             program,
             capacity,
-            ep: 1,
+            parallelism: Parallelism::default(),
             dtype,
             seed: 0,
             formats: vec![None],
@@ -177,7 +176,7 @@ impl Model {
 
     /// One rank's part of the model.
     pub fn of_rank(&self, split: Split) -> Self {
-        Self { program: self.architecture.program_with_ep(split, self.ep).unwrap(), ..self.clone() }
+        Self { program: self.architecture.program_with(split, self.parallelism).unwrap(), ..self.clone() }
     }
 
     /// The same program with other weights.

@@ -127,7 +127,7 @@ fn quantized_weights_give_the_same_logits_under_any_split() {
         let mut model = model.with_formats(QUANTIZATIONS.map(Some));
         let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
         for (tp, ep, pp) in [(2, 1, 2), (3, 1, 1), (4, 2, 1)] {
-            model.ep = ep;
+            model.parallelism.ep = ep;
             together(&model, process_groups(tp, pp, TWO_A_HOST), |rig, split| check_texts(rig, split, &texts));
         }
     }
@@ -141,7 +141,7 @@ fn experts_give_the_same_logits_under_any_tp_and_ep() {
         let mut model = Model::with("mixtral", [100, intermediate, 4, 2, 32, 128], 4, Dtype::Bf16, extra);
         let texts = [0, 1].map(|seed| Text::new(&model, 60, seed));
         for (tp, ep, pp) in [(2, 1, 1), (2, 2, 2), (3, 1, 1), (4, 2, 1), (4, 4, 1)] {
-            model.ep = ep;
+            model.parallelism.ep = ep;
             together(&model, process_groups(tp, pp, TWO_A_HOST), |rig, split| check_texts(rig, split, &texts));
         }
     }

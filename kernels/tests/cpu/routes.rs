@@ -65,7 +65,7 @@ fn every_family_with_experts_keeps_its_bits_and_stores_the_same_routes_on_every_
             assert!(finished_routes(on_cpu(&model, isa, 2, 16), &text, &name) == whole, "{name} on {isa}");
         }
         for (tp, ep, pp) in [(2, 1, 1), (2, 2, 2), (1, 1, 2)] {
-            model.ep = ep;
+            model.parallelism.ep = ep;
             let case = format!("{name}, TP {tp}, EP {ep}, PP {pp}");
             let ranks =
                 together(&model, process_groups(tp, pp, TWO_A_HOST), |rig, _| finished_routes(rig, &text, &case));

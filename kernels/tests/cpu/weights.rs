@@ -73,7 +73,7 @@ fn each_rank_of_any_split_loads_its_own_part_of_a_further_set() {
     let models = [first.clone(), first.reseeded(1, Dtype::Bf16)];
     let texts = texts_of(&models);
     for (tp, ep, pp) in [(2, 1, 2), (4, 2, 1)] {
-        first.ep = ep;
+        first.parallelism.ep = ep;
         together(&first, process_groups(tp, pp, TWO_A_HOST), |rig, split| {
             check_in_turn(rig, &models, &texts, &format!("{split:?}"));
         });

@@ -9,9 +9,9 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
-use crate::common::{Model, Rig};
+use crate::common::{Model, Rig, write};
 use crate::passes::score;
-use crate::rig::{self, EAGER, GRAPHS, assert_close, on_gpu};
+use crate::rig::{self, EAGER, GRAPHS, assert_close, on_gpu, random, widen};
 
 fn short(model: Model) -> Model {
     model.with_capacity(|capacity| (capacity.max_rows, capacity.max_context) = (300, 304))
@@ -38,6 +38,47 @@ fn latent_attention_is_close_to_the_reference_and_has_the_same_bits_for_any_chun
             let got = score(&mut on_gpu(&model, GRAPHS), &tokens, step);
             assert_eq!(rig::bits(&got), rig::bits(&whole), "{sizes:?} in steps of {step}");
         }
+    }
+}
+
+/// The lengths have splits of the usual size, and the most splits.
+#[test]
+fn a_long_latent_decode_matches_f64_with_the_same_bits_whether_its_splits_run_side_by_side_or_in_turn() {
+    needs_gpu!();
+    const WIDTH: usize = 64;
+    let model = short(Model::latent("deepseek_v3", [1, 32, 8, 32, 8], 1, Dtype::Bf16, json!({})));
+    let model = model.with_capacity(|capacity| capacity.max_context = 33_008);
+    let (mut rig, mut rng) = (on_gpu(&model, EAGER), SmallRng::seed_from_u64(0));
+    let Some(&Op::LatentAttend(op)) = model.program.ops.iter().find(|op| matches!(op, Op::LatentAttend(_))) else {
+        panic!()
+    };
+    let keys = random(&mut rng, model.capacity.max_context * WIDTH);
+    for (index, page) in keys.chunks(16 * WIDTH).enumerate() {
+        let halves = (0..2).flat_map(|half| page.chunks(WIDTH / 2).skip(half).step_by(2)).flatten().copied();
+        let (span, mut bytes) = (rig.layout(0).page_span(rig.page(0, index)[0]), Dtype::Bf16.encode(halves));
+        bytes.resize(rig.layout(0).page_bytes(), 0);
+        write(&*rig.arenas[0], &[span], &bytes);
+    }
+    // A sharp query, so that a split that was missed or counted twice shows.
+    let query = Vec::from_iter(random(&mut rng, WIDTH).into_iter().map(|x| 8.0 * x));
+    rig.backend.write(op.absorbed, &query[..32]).unwrap();
+    rig.backend.write(op.queries, &[&[0.0; 8], &query[32..]].concat()).unwrap();
+    rig.select(|op| matches!(op, Op::LatentAttend(_)));
+    for length in [9_001, 33_001] {
+        let mut attend = |others: usize| {
+            let chunks = [rig.rows(0, length - 1, 1)].into_iter().chain((others > 0).then(|| rig.rows(1, 0, others)));
+            rig.run(chunks.collect());
+            rig.backend.read(op.output, 1).unwrap()
+        };
+        let got = attend(0);
+        assert_eq!(rig::bits(&attend(130)), rig::bits(&got), "{length}");
+        let (mut total, mut mixed, query) = (0.0, [0.0; 32], widen(&query));
+        for key in keys.chunks(WIDTH).take(length).map(widen) {
+            let weight = (key.iter().zip(&query).map(|(k, q)| k * q).sum::<f64>() * f64::from(op.scale)).exp();
+            total += weight;
+            mixed.iter_mut().zip(key).for_each(|(sum, value)| *sum += weight * value);
+        }
+        got.into_iter().zip(mixed).for_each(|(got, sum)| assert_close(got, sum / total, 2.0 * rig::BF16_ERROR, length));
     }
 }
 

@@ -307,6 +307,23 @@ fn issuing_a_step_never_waits_for_the_device_and_a_decode_step_is_one_graph() {
 }
 
 #[test]
+fn after_a_warm_up_the_first_step_of_each_size_replays_graphs_and_equals_eager() {
+    needs_gpu!();
+    for deterministic in [true, false] {
+        let model = small_model().with_capacity(|capacity| capacity.max_rows = 48);
+        let [mut eager, mut graphs] =
+            [EAGER, GRAPHS].map(|options| on_gpu(&model, CudaOptions { deterministic, ..options }));
+        graphs.backend.warm_up().unwrap();
+        // No step is padded, since that changes cuBLAS's bits.
+        for (sequences, rows) in [(1, 16), (2, 24), (1, 1), (4, 1)] {
+            let chunk = |sequence| sampled(&eager, sequence, 0, Input::Known(model.tokens(rows, sequence as u64)));
+            let chunks = Vec::from_iter((0..sequences).map(chunk));
+            assert_ne!(compare_with_eager(&mut eager, &mut graphs, &chunks), Some(false), "{sequences} of {rows}");
+        }
+    }
+}
+
+#[test]
 fn deferred_sampling_parameters_give_the_same_tokens_and_cost_a_decode_step_one_more_graph_and_no_wait() {
     needs_gpu!();
     for (options, rows) in [(EAGER, 1), (GRAPHS, 1), (GRAPHS, 5)] {

@@ -1,20 +1,23 @@
-//! Models split over NCCL, with a thread and a GPU for each rank.
+//! Models split over NCCL, with a process and a GPU for each rank.
 
-use std::collections::BTreeMap;
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Barrier, Mutex, PoisonError, mpsc};
+mod processes;
+
+use std::io::{Read, Write};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use baton_batch::{
     AdapterId, Batch, Chunk, Input, LogitAdjustment, LogitsRequest, NextToken, SamplingParams, TrailerWrite, WeightsId,
 };
 use baton_hicache::{Tag, trailer};
-use baton_kernels::cuda::{self, Cuda, CudaOptions};
+use baton_kernels::cuda::{Cuda, CudaOptions};
 use baton_kernels::{Backend, Capacity, ProcessGroup};
 use baton_program::{Dtype, Split};
 use baton_request::Scored;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use self::processes::{on_ranks, serve_if_rank};
 use crate::adapters::{ADAPTERS, with_adapters};
 use crate::common::{Model, QUANTIZATIONS, Rig};
 use crate::rig::{self, EAGER, GRAPHS, counts, on_gpu};
@@ -23,6 +26,27 @@ use crate::weight_sets;
 /// Its first and last layers have a window.
 const GEMMA: &str = "gemma3_text";
 const ROLLOUTS: &str = " for rollouts";
+
+/// How the ranks run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+enum Mode {
+    /// Deterministic, kernel by kernel.
+    Eager,
+    /// Deterministic, with graphs.
+    Graphs,
+    /// With cuBLAS, graphs and all-reduces.
+    Default,
+}
+
+impl Mode {
+    fn on(self, ordinal: usize) -> CudaOptions {
+        CudaOptions {
+            ordinal,
+            deterministic: self != Self::Default,
+            ..if self == Self::Eager { EAGER } else { GRAPHS }
+        }
+    }
+}
 
 /// No width divides evenly, and three ranks have two, one and three of the query heads. A `family` that starts with
 /// "quantized " has matrices of several formats. One that ends with " for rollouts" runs under a second set of weights,
@@ -33,13 +57,19 @@ fn rank_of(family: &str, split: Split, options: CudaOptions) -> Rig<Cuda> {
         [Some(QUANTIZATIONS[6]), Some(QUANTIZATIONS[7]), None, Some(QUANTIZATIONS[6]), Some(QUANTIZATIONS[13])];
     let (family, formats) = family.strip_prefix("quantized ").map_or((family, vec![None]), |it| (it, formats.into()));
     let types = ["sliding_attention", "full_attention", "sliding_attention"];
-    let extra = if family == GEMMA { json!({"layer_types": types, "sliding_window": 21}) } else { json!({}) };
+    let extra = match family {
+        GEMMA => json!({"layer_types": types, "sliding_window": 21}),
+        // Every expert is chosen, so that rounding cannot change the choice.
+        _ if !options.deterministic => json!({"num_local_experts": 5, "num_experts_per_tok": 5}),
+        _ => json!({}),
+    };
     let mut model = if family.starts_with("tiny-") {
         Model::of_fixture(family, true).unwrap()
     } else {
         Model::with(family, [72, 104, 6, 2, 32, 101], 3, Dtype::Bf16, extra).with_formats(formats)
     };
     model.capacity = Capacity { max_rows: 64, max_chunks: 3, max_context: 64, page_tokens: 16 };
+    model.parallelism.all_reduces = !options.deterministic;
     let model = model.of_rank(split);
     if !has_rollouts {
         return on_gpu(&model, options);
@@ -98,17 +128,20 @@ fn trailer_write(rig: &Rig<Cuda>) -> TrailerWrite {
 }
 
 /// What a rank has made.
+#[derive(Serialize, Deserialize)]
 struct Outcome {
     scored: Vec<Vec<Scored>>,
     /// The tiles of the page whose trailers were written, by layer and KV head.
-    tiles: BTreeMap<(u32, u32), Vec<u8>>,
+    tiles: Vec<((u32, u32), Vec<u8>)>,
 }
 
-fn run_rank(family: &str, process_group: ProcessGroup, options: CudaOptions, feeds_back: bool) -> Outcome {
-    let mut rig = rank_of(family, process_group.split, options);
+fn run_rank((family, mode, feeds_back): (String, Mode, bool), process_group: ProcessGroup, ordinal: usize) -> Outcome {
+    let options = mode.on(ordinal);
+    let mut rig = rank_of(&family, process_group.split, options);
     if process_group.split.ranks() > 1 {
         rig.backend.join(process_group).unwrap();
     }
+    rig.backend.warm_up().unwrap();
     let adapters = if family.ends_with(ROLLOUTS) { ADAPTERS } else { [None; 3] };
     let ((usual, large), before) = (script(&rig, feeds_back, adapters), counts());
     let mut steps = Vec::from_iter(usual.iter().map(|batch| rig.issue(batch)));
@@ -121,52 +154,25 @@ fn run_rank(family: &str, process_group: ProcessGroup, options: CudaOptions, fee
     for (group, &page) in trailer_write.pages.iter().enumerate() {
         assert_eq!(trailer::check(rig.layout(group), trailer_write.tag, 0, &rig.bytes(group, page)), Ok(()));
     }
-    let tiles = rig.tiles(&trailer_write.pages);
+    let tiles = rig.tiles(&trailer_write.pages).into_iter().collect();
     drop(rig);
     assert!(!rig::last_failure().contains("communicator"), "{}", rig::last_failure());
     Outcome { scored, tiles }
 }
 
-/// Runs `rank` for each rank, with its GPU. `None` if there are too few GPUs.
-fn on_ranks<T: Send>(tp: usize, pp: usize, rank: impl Fn(ProcessGroup, usize) -> T + Sync) -> Option<Vec<T>> {
-    // Ranks of two process groups that waited on each other's GPUs would wait for ever. Other tests keep to GPU 0.
-    static GPUS: Mutex<()> = Mutex::new(());
-    let (_turn, ranks) = (GPUS.lock().unwrap_or_else(PoisonError::into_inner), tp * pp);
-    let Some(first) = cuda::gpu_count().checked_sub(ranks) else {
-        rig::say_skipped(&format!("TP {tp} with PP {pp} needs {ranks} GPUs"));
-        return None;
-    };
-    let process_group =
-        |rank| ProcessGroup { split: Split { tp, pp, rank }, links: (0..ranks).map(|_| None).collect() };
-    let (mut process_groups, listener) =
-        (Vec::from_iter((0..ranks).map(process_group)), TcpListener::bind("127.0.0.1:0").unwrap());
-    for (one, other) in (0..ranks).flat_map(|one| (0..one).map(move |other| (one, other))) {
-        process_groups[one].links[other] = Some(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-        process_groups[other].links[one] = Some(listener.accept().unwrap().0);
-    }
-    let rank = &rank;
-    Some(std::thread::scope(|scope| {
-        let threads =
-            Vec::from_iter(process_groups.into_iter().zip(first..).map(|x| scope.spawn(move || rank(x.0, x.1))));
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    }))
+fn run(family: &str, (tp, pp, mode): (usize, usize, Mode), feeds_back: bool) -> Vec<Outcome> {
+    serve_if_rank(run_rank);
+    on_ranks(tp, pp, (family, mode, feeds_back))
 }
 
-fn run(family: &str, tp: usize, pp: usize, options: CudaOptions, feeds_back: bool) -> Vec<Outcome> {
-    on_ranks(tp, pp, |process_group, ordinal| {
-        run_rank(family, process_group, CudaOptions { ordinal, ..options }, feeds_back)
-    })
-    .unwrap_or_default()
-}
-
-fn assert_bits_of_a_lone_rank(family: &str, splits: &[(usize, usize, CudaOptions)], feeds_back: bool) {
-    let lone = run(family, 1, 1, EAGER, feeds_back).remove(0);
+fn assert_bits_of_a_lone_rank(family: &str, splits: &[(usize, usize, Mode)], feeds_back: bool) {
+    let lone = run(family, (1, 1, Mode::Eager), feeds_back).remove(0);
     let logprobs = Vec::from_iter(lone.scored.iter().flatten().map(|scored| scored.logprob.unwrap()));
     assert!(logprobs.len() == 17 && logprobs.iter().all(|x| (-20.0..0.0).contains(x)), "{logprobs:?}");
-    for &(tp, pp, options) in splits {
-        for (rank, Outcome { scored, tiles }) in run(family, tp, pp, options, feeds_back).into_iter().enumerate() {
+    for &(tp, pp, mode) in splits {
+        for (rank, Outcome { scored, tiles }) in run(family, (tp, pp, mode), feeds_back).into_iter().enumerate() {
             let context = format!("{family}, rank {rank} of TP {tp} with PP {pp}");
-            assert!(!tiles.is_empty() && tiles.iter().all(|(label, tile)| *tile == lone.tiles[label]), "{context}");
+            assert!(!tiles.is_empty() && tiles.iter().all(|tile| lone.tiles.contains(tile)), "{context}");
             let expected = if rank / tp == pp - 1 { lone.scored.clone() } else { vec![Vec::new(); scored.len()] };
             assert_eq!(scored, expected, "{context}");
         }
@@ -176,70 +182,92 @@ fn assert_bits_of_a_lone_rank(family: &str, splits: &[(usize, usize, CudaOptions
 #[test]
 fn tensor_parallel_ranks_give_the_bits_of_a_lone_rank_with_uneven_shards_and_a_shared_kv_head() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank(GEMMA, &[(1, 1, GRAPHS), (2, 1, EAGER), (2, 1, GRAPHS), (3, 1, GRAPHS)], true);
+    assert_bits_of_a_lone_rank(
+        GEMMA,
+        &[(1, 1, Mode::Graphs), (2, 1, Mode::Eager), (2, 1, Mode::Graphs), (3, 1, Mode::Graphs)],
+        true,
+    );
 }
 
 #[test]
 fn pipeline_stages_give_the_bits_of_a_lone_rank_though_a_group_has_no_layers() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank(GEMMA, &[(1, 2, EAGER), (1, 3, GRAPHS), (2, 2, GRAPHS)], false);
+    assert_bits_of_a_lone_rank(GEMMA, &[(1, 2, Mode::Eager), (1, 3, Mode::Graphs), (2, 2, Mode::Graphs)], false);
 }
 
 #[test]
 fn biases_and_norms_over_all_heads_give_the_bits_of_a_lone_rank_when_split() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank("qwen2", &[(3, 1, GRAPHS)], true);
-    assert_bits_of_a_lone_rank("olmo2", &[(3, 1, GRAPHS), (2, 2, EAGER)], false);
+    assert_bits_of_a_lone_rank("qwen2", &[(3, 1, Mode::Graphs)], true);
+    assert_bits_of_a_lone_rank("olmo2", &[(3, 1, Mode::Graphs), (2, 2, Mode::Eager)], false);
 }
 
 /// Two ranks share out each expert's outputs. The experts are too narrow for three, so those share out the experts.
 #[test]
 fn experts_give_the_bits_of_a_lone_rank_when_split() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank("qwen3_moe", &[(1, 1, GRAPHS), (2, 1, EAGER), (3, 1, GRAPHS)], true);
+    assert_bits_of_a_lone_rank("qwen3_moe", &[(1, 1, Mode::Graphs), (2, 1, Mode::Eager), (3, 1, Mode::Graphs)], true);
 }
 
 #[test]
 fn quantized_weights_give_the_bits_of_a_lone_rank_when_split() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank("quantized qwen2", &[(3, 1, GRAPHS)], true);
-    assert_bits_of_a_lone_rank("quantized qwen3_moe", &[(2, 1, EAGER), (3, 1, GRAPHS)], true);
+    assert_bits_of_a_lone_rank("quantized qwen2", &[(3, 1, Mode::Graphs)], true);
+    assert_bits_of_a_lone_rank("quantized qwen3_moe", &[(2, 1, Mode::Eager), (3, 1, Mode::Graphs)], true);
 }
 
 #[test]
 fn installed_weights_adapters_and_cached_routes_give_the_bits_of_a_lone_rank_when_split() {
     needs_gpu!();
-    assert_bits_of_a_lone_rank("qwen2 for rollouts", &[(3, 1, GRAPHS)], true);
-    assert_bits_of_a_lone_rank("quantized olmo2 for rollouts", &[(2, 2, GRAPHS)], false);
-    assert_bits_of_a_lone_rank("tiny-qwen3_moe for rollouts", &[(2, 2, GRAPHS)], false);
+    assert_bits_of_a_lone_rank("qwen2 for rollouts", &[(3, 1, Mode::Graphs)], true);
+    assert_bits_of_a_lone_rank("quantized olmo2 for rollouts", &[(2, 2, Mode::Graphs)], false);
+    assert_bits_of_a_lone_rank("tiny-qwen3_moe for rollouts", &[(2, 2, Mode::Graphs)], false);
+}
+
+/// The ranks of a stage must sample the same tokens, with logprobs that differ from a lone rank's only by rounding.
+fn assert_close_to_a_lone_rank(family: &str, tp: usize) {
+    let likeliest =
+        |rank: &Outcome| Vec::from_iter(rank.scored.iter().flatten().flat_map(|it| &it.top).map(|it| it.logprob));
+    let lone = likeliest(&run(family, (1, 1, Mode::Default), false)[0]);
+    let ranks = run(family, (tp, 1, Mode::Default), false);
+    ranks.windows(2).for_each(|pair| assert_eq!(pair[0].scored, pair[1].scored, "{family}"));
+    let Some(split) = ranks.first().map(likeliest) else { return };
+    let errors = Vec::from_iter(split.iter().zip(&lone).map(|(split, lone)| (split - lone).abs()));
+    let (mean, worst) = (errors.iter().sum::<f32>() / 51.0, errors.iter().copied().fold(0.0, f32::max));
+    assert!(errors.len() == 51 && mean > 0.0 && mean < 0.02 && worst < 0.1, "{family}, TP {tp}: {errors:?}");
 }
 
 #[test]
-fn with_cublas_the_ranks_of_a_stage_still_sample_the_same_tokens() {
+fn all_reduced_layers_are_close_to_a_lone_rank_with_any_formats_and_adapters() {
     needs_gpu!();
-    let ranks = run(GEMMA, 3, 1, CudaOptions { deterministic: false, ..GRAPHS }, true);
-    ranks.windows(2).for_each(|pair| assert_eq!(pair[0].scored, pair[1].scored));
+    assert_close_to_a_lone_rank(GEMMA, 3);
+    assert_close_to_a_lone_rank("quantized qwen2 for rollouts", 3);
+}
+
+/// gpt-oss's ranks have terms of every expert, and its experts have biases. Qwen's three have whole experts.
+#[test]
+fn all_reduced_experts_are_close_to_a_lone_rank() {
+    needs_gpu!();
+    assert_close_to_a_lone_rank("gpt_oss", 3);
+    assert_close_to_a_lone_rank("qwen3_moe", 3);
+    assert_close_to_a_lone_rank("quantized qwen3_moe", 2);
 }
 
 #[test]
 fn ranks_with_different_flags_all_refuse_to_join_and_so_does_one_whose_peer_has_left() {
     needs_gpu!();
-    let join = |process_group: ProcessGroup, options| {
-        rank_of(GEMMA, process_group.split, options).backend.join(process_group).unwrap_err().to_string()
-    };
-    let differing = on_ranks(3, 1, |process_group, ordinal| {
-        let decode_graphs = process_group.split.rank != 2;
-        join(process_group, CudaOptions { ordinal, decode_graphs, ..GRAPHS })
+    serve_if_rank(|leaver: Option<usize>, process_group, ordinal| {
+        let (split, decode_graphs) = (process_group.split, process_group.split.rank != 2);
+        let join =
+            || rank_of(GEMMA, split, CudaOptions { ordinal, decode_graphs, ..GRAPHS }).backend.join(process_group);
+        (leaver != Some(split.rank)).then(|| join().unwrap_err().to_string())
     });
-    for error in differing.into_iter().flatten() {
+    for error in on_ranks::<String>(3, 1, None::<usize>) {
         assert!(error.contains("decode graphs true") && error.contains("decode graphs false"), "{error}");
     }
-    on_ranks(1, 2, |process_group, ordinal| {
-        if process_group.split.rank == 0 {
-            let error = join(process_group, CudaOptions { ordinal, ..GRAPHS });
-            assert!(error.contains("rank 1 left"), "{error}");
-        }
-    });
+    for error in on_ranks::<Option<String>>(1, 2, Some(1)).into_iter().flatten() {
+        assert!(error.contains("rank 1 left"), "{error}");
+    }
 }
 
 #[test]
@@ -248,26 +276,25 @@ fn a_step_that_waits_in_nccl_fails_when_nccl_reports_that_its_network_has() {
     // SAFETY: the driver is there, and the emulator declares the function so.
     let found = unsafe { cudarc::driver::sys::culib().get::<extern "C" fn(i32)>(b"batonSimFailNetwork") };
     let Ok(&fail_network) = found.as_deref() else { return rig::say_skipped("only the emulator fails on demand") };
-    let has_failed = Barrier::new(2);
-    let ranks = on_ranks(2, 1, |process_group, ordinal| {
-        let (rank, mut rig) =
-            (process_group.split.rank, rank_of(GEMMA, process_group.split, CudaOptions { ordinal, ..EAGER }));
+    serve_if_rank(|(), process_group, ordinal| {
+        let (rank, mut rig) = (process_group.split.rank, rank_of(GEMMA, process_group.split, Mode::Eager.on(ordinal)));
         let batch = script(&rig, false, [None; 3]).0.remove(0);
+        let mut link = process_group.links[1 - rank].as_ref().unwrap().try_clone().unwrap();
         rig.backend.join(process_group).unwrap();
         if rank == 1 {
             // It holds the other up, and then lets its GPU go.
-            has_failed.wait();
+            link.read_exact(&mut [0]).unwrap();
             rig.backend.step(&batch, Box::new(|_| ()), Box::new(drop));
-            return Ok(Ok(Vec::new()));
+            return String::new();
         }
         let (finish, result) = mpsc::channel();
         rig.backend.step(&batch, Box::new(|_| ()), Box::new(move |scored| finish.send(scored).unwrap()));
         fail_network(1);
         let result = result.recv_timeout(Duration::from_secs(60));
         fail_network(0);
-        has_failed.wait();
-        result
+        link.write_all(&[0]).unwrap();
+        result.unwrap().unwrap_err().to_string()
     });
-    let error = ranks.unwrap().remove(0).unwrap().unwrap_err().to_string();
+    let error = on_ranks::<String>(2, 1, ()).remove(0);
     assert!(error.contains("NCCL has failed: remote error"), "{error}");
 }

@@ -9,7 +9,7 @@ use baton_program::{
     OutputGate, Precision, RecurrentState, Split, TensorRows, VectorSpec,
 };
 
-use super::linear::{Output, project_out, project_replicated};
+use super::linear::{Inner, Output, project_replicated};
 use super::norm::RmsNorm;
 use crate::Result;
 use crate::builder::{Builder, Layer};
@@ -140,7 +140,8 @@ pub(crate) fn delta_net(model: &mut Builder, module: &Layer, input: BufferId, ne
         retention: Retention::Snapshot,
     };
     let columns = Columns::sharded(split, |rank| times(rank.kv_heads(value_heads), state.value_dim));
-    let (output, heads_per_key) = (model.buffer("attended", Precision::Operand, columns), value_heads / key_heads);
+    let attended = Inner::new(model, "attended", columns);
+    let (output, heads_per_key) = (attended.buffer, value_heads / key_heads);
     let op = DeltaRule {
         qkv,
         heads_per_key,
@@ -156,7 +157,7 @@ pub(crate) fn delta_net(model: &mut Builder, module: &Layer, input: BufferId, ne
         output,
     };
     model.push_and_gather(Op::DeltaRule(op), output);
-    let output = project_out(model, &module.name(out), output);
+    let output = attended.project_out(model, &module.name(out));
     if module.number + 1 == model.config.layers {
         let residual = model.residual();
         model.push(Op::KeepLogitsRows(vec![residual, output.buffer]));

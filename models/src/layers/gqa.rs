@@ -7,7 +7,7 @@ use baton_program::{
     BufferId, CacheGroup, CacheKind, Columns, KvType, MatrixSpec, Op, Precision, RopeId, Split, TensorRows, VectorSpec,
 };
 
-use super::linear::{Output, project_out};
+use super::linear::{Inner, Output};
 use super::norm::RmsNorm;
 use crate::builder::{Builder, Layer};
 use crate::config::Config;
@@ -130,7 +130,7 @@ pub(crate) fn gqa(model: &mut Builder, module: &Layer, input: BufferId, attentio
     }
 
     let columns = Columns::sharded(split, |rank| heads.values(rank.heads(heads.query, heads.kv)));
-    let output = model.buffer("attended", Precision::Operand, columns);
+    let attended @ Inner { buffer: output, .. } = Inner::new(model, "attended", columns);
     let (group, scale) = (model.cache_group(heads.cache(retention)), scale.unwrap_or(default_scale(heads.size as f32)));
     let sinks =
         sinks.then(|| model.plain_vector(module.name("sinks"), heads.query, split.heads(heads.query, heads.kv)));
@@ -141,7 +141,7 @@ pub(crate) fn gqa(model: &mut Builder, module: &Layer, input: BufferId, attentio
     model.push_and_gather(last, output);
     let hidden = model.config.hidden;
     let bias = output_bias.then(|| model.plain_vector(module.name("o_proj.bias"), hidden, 0..hidden));
-    Output { bias, ..project_out(model, &module.name("o_proj"), output) }
+    Output { bias, ..attended.project_out(model, &module.name("o_proj")) }
 }
 
 /// Computes Q alone, for a layer that reads the K and V of the layer `source`.

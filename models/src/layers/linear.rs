@@ -1,6 +1,9 @@
 //! The product that ends attention or an MLP, and what it adds to the residual stream.
 
-use baton_program::{BufferId, Columns, Combine, Delta, MatrixSpec, Op, Precision, TensorRows, VectorId};
+use baton_program::{
+    BufferId, Columns, Combine, Delta, InputShard, MatrixId, MatrixSpec, Op, Precision, SHARD_MULTIPLE, TensorRows,
+    VectorId,
+};
 
 use super::norm::RmsNorm;
 use crate::builder::Builder;
@@ -36,12 +39,17 @@ impl Output {
 
     /// Its sum with `other`, which must have another buffer, as one output.
     pub fn plus(self, model: &mut Builder, other: Self) -> Self {
-        let sum = model.buffer("sum", Precision::Full, Columns::replicated(model.config.hidden));
-        for output in [Self { combine: Combine::Replace, ..self }, other] {
-            let delta = Some(output.load(model));
-            model.push(Op::AddNorm { residual: sum, delta, norm: None, output: None });
-        }
+        let (sum, delta) = (self.into_full(model), Some(other.load(model)));
+        model.push(Op::AddNorm { residual: sum, delta, norm: None, output: None });
         Self::of(sum)
+    }
+
+    /// Its finished values, in a buffer of full precision.
+    pub(super) fn into_full(self, model: &mut Builder) -> BufferId {
+        let sum = model.buffer("sum", Precision::Full, Columns::replicated(model.config.hidden));
+        let delta = Some(Self { combine: Combine::Replace, ..self }.load(model));
+        model.push(Op::AddNorm { residual: sum, delta, norm: None, output: None });
+        sum
     }
 
     /// Adds its norm's weights to the program.
@@ -51,14 +59,67 @@ impl Output {
     }
 }
 
-/// Multiplies `input` by the module `name`, back to the width of the residual stream.
-pub(super) fn project_out(model: &mut Builder, name: &str, input: BufferId) -> Output {
-    let (hidden, split) = (model.config.hidden, model.split);
-    let parts = vec![TensorRows::new(format!("{name}.weight"), hidden, split.outputs(hidden))];
-    let matrix = model.matrix(MatrixSpec { parts, inputs: model.width(input), is_gated: false });
-    let output = model.buffer("delta", Precision::Full, Columns::sharded(split, |rank| rank.outputs(hidden)));
-    model.push_and_gather(Op::Linear { input, matrix, output }, output);
-    Output::of(output)
+/// The values inside attention or an MLP, which the last matrix takes back to the width of the residual stream.
+///
+/// If the ranks all-reduce, each keeps its own columns, and has those inputs of that matrix. Otherwise they gather the
+/// columns, and share out its outputs.
+#[derive(Clone, Copy)]
+pub(super) struct Inner {
+    pub buffer: BufferId,
+    input_shard: Option<InputShard>,
+}
+
+impl Inner {
+    /// Each rank computes its shard of `columns`.
+    pub fn new(model: &mut Builder, name: &'static str, columns: Columns) -> Self {
+        // A shard of a quantized matrix cannot start inside a block.
+        let starts = &columns.edges()[..columns.edges().len() - 1];
+        if !(model.all_reduces() && columns.is_sharded() && starts.iter().all(|it| it.is_multiple_of(SHARD_MULTIPLE))) {
+            return Self::whole(model.buffer(name, Precision::Operand, columns));
+        }
+        let own = columns.shard(model.split.position());
+        Self {
+            buffer: model.buffer(name, Precision::Operand, Columns::replicated(own.len())),
+            input_shard: Some(InputShard { first: own.start, all: columns.width() }),
+        }
+    }
+
+    /// Every rank has all of `buffer`.
+    pub fn whole(buffer: BufferId) -> Self {
+        Self { buffer, input_shard: None }
+    }
+
+    /// Multiplies it by the module `name`.
+    pub fn project_out(self, model: &mut Builder, name: &str) -> Output {
+        let (input, matrix, hidden) = (self.buffer, self.matrix(model, name), model.config.hidden);
+        if self.input_shard.is_some() {
+            let output = model.buffer("delta", Precision::Intermediate, Columns::replicated(hidden));
+            model.push(Op::Linear { input, matrix, output });
+            model.push(Op::AllReduce(output));
+            return Output::of(output);
+        }
+        let output = model.buffer("delta", Precision::Full, Columns::sharded(model.split, |rank| rank.outputs(hidden)));
+        model.push_and_gather(Op::Linear { input, matrix, output }, output);
+        Output::of(output)
+    }
+
+    /// This rank's term of that product, for an all-reduce that comes later. It may have none.
+    pub fn project_partly(self, model: &mut Builder, name: &str) -> Option<BufferId> {
+        if self.input_shard.is_none() {
+            return Some(self.project_out(model, name).buffer).filter(|_| model.split.position() == 0);
+        }
+        let matrix = self.matrix(model, name);
+        let output = model.buffer("partial_delta", Precision::Full, Columns::replicated(model.config.hidden));
+        model.push(Op::Linear { input: self.buffer, matrix, output });
+        Some(output)
+    }
+
+    fn matrix(self, model: &mut Builder, name: &str) -> MatrixId {
+        let (Self { buffer, input_shard }, hidden) = (self, model.config.hidden);
+        let own = if input_shard.is_some() { 0..hidden } else { model.split.outputs(hidden) };
+        let parts = vec![TensorRows { input_shard, ..TensorRows::new(format!("{name}.weight"), hidden, own) }];
+        model.matrix(MatrixSpec { parts, inputs: model.width(buffer), is_gated: false })
+    }
 }
 
 /// Multiplies `input` by `parts` into the buffer `name`, which no other rank needs.

@@ -12,7 +12,7 @@ use baton_program::{
 
 use super::gqa::default_scale;
 use super::indexer::Indexer;
-use super::linear::{Output, project_out, project_replicated};
+use super::linear::{Inner, Output, project_replicated};
 use super::moe::size;
 use super::norm::RmsNorm;
 use crate::Result;
@@ -144,8 +144,7 @@ pub(crate) fn mla(
         model.push(Op::KeepLogitsRows([vec![residual, queries], of_indexer].concat()));
     }
     top_k.into_iter().for_each(|op| model.push(Op::IndexTopK(op)));
-    let attended = attend(model, module, mla, (queries, selection), group);
-    project_out(model, &module.name("o_proj"), attended)
+    attend(model, module, mla, (queries, selection), group).project_out(model, &module.name("o_proj"))
 }
 
 /// Takes rotated queries, and any selection, to every head's value.
@@ -155,7 +154,7 @@ fn attend(
     mla: &Mla,
     (queries, selection): (BufferId, Option<BufferId>),
     group: usize,
-) -> BufferId {
+) -> Inner {
     let (&Mla { rank, nope_dim, rope_dim, value_dim, rope, .. }, all_heads) = (mla, model.config.heads);
     let (own, name) = (model.split.heads(all_heads, 1), module.name("kv_b_proj.weight"));
     let (heads, head_rows) = (own.len(), nope_dim + value_dim);
@@ -189,7 +188,7 @@ fn attend(
         let own = peer.heads(all_heads, 1);
         own.start * value_dim..own.end * value_dim
     });
-    let output = model.buffer("attended", Precision::Operand, columns);
+    let attended @ Inner { buffer: output, .. } = Inner::new(model, "attended", columns);
     model.push_and_gather(Op::HeadLinear(HeadLinear { input: mixed, first, heads, output }), output);
-    output
+    attended
 }

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use baton_checkpoint::{CheckpointError, Object};
 use baton_program::{
-    Activation, BufferId, Columns, ExpertSplit, Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, MatrixSpec, Op,
-    Precision, Route, Scoring, Stacking, TensorRows, VectorId, VectorSpec,
+    Activation, BufferId, Columns, ExpertSplit, Experts, InputShard, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K,
+    MatrixSpec, Op, Precision, Route, Scoring, Stacking, TensorRows, VectorId, VectorSpec,
 };
 
 use super::linear::Output;
-use super::mlp::sized_mlp;
+use super::mlp::activated;
 use crate::Result;
 use crate::builder::{Builder, Layer};
 use crate::config::Config;
@@ -199,10 +199,14 @@ pub(crate) fn route(model: &mut Builder, module: &Layer, input: BufferId, moe: &
 /// beside it.
 pub(crate) fn experts(model: &mut Builder, module: &Layer, input: BufferId, routes: BufferId, moe: &Moe) -> Output {
     let (&Moe { experts, top_k, intermediate, activation, .. }, hidden, rank) = (moe, model.config.hidden, model.split);
-    let shared = moe
-        .shared
-        .map(|shared| sized_mlp(model, &module.module(shared.module), input, shared.intermediate, activation).buffer);
-    let split = ExpertSplit::new(rank.tp, model.ep, experts, intermediate);
+    let is_partial = model.all_reduces();
+    let shared = moe.shared.and_then(|shared| {
+        let module = module.module(shared.module);
+        let (inner, down) =
+            (activated(model, &module, input, shared.intermediate, activation), module.name("down_proj"));
+        if is_partial { inner.project_partly(model, &down) } else { Some(inner.project_out(model, &down).buffer) }
+    });
+    let split = ExpertSplit::new(rank.tp, model.parallelism.ep, experts, intermediate);
     let tensors = match moe.tensors {
         _ if moe.is_separate => SEPARATE,
         ExpertTensors::Separate(_) if model.config.has_fused_experts => ExpertTensors::Fused(FUSED),
@@ -210,11 +214,14 @@ pub(crate) fn experts(model: &mut Builder, module: &Layer, input: BufferId, rout
     };
     let names = Names { module, tensors, experts, intermediate, hidden };
     let [inner, outer] = [intermediate, hidden].map(|width| split.outputs(rank.position(), width));
+    let (outer, inputs) = if is_partial { (0..hidden, inner.len()) } else { (outer, intermediate) };
+    let input_shard = (inputs < intermediate).then_some(InputShard { first: inner.start, all: intermediate });
     let own = split.experts(rank.position());
     let mut matrices = Vec::new();
     for expert in own.clone() {
         let gate_up = MatrixSpec { parts: names.gate_up(expert, &inner).into(), inputs: hidden, is_gated: true };
-        let down = MatrixSpec { parts: vec![names.down(expert, &outer)], inputs: intermediate, is_gated: false };
+        let parts = vec![TensorRows { input_shard, ..names.down(expert, &outer) }];
+        let down = MatrixSpec { parts, inputs, is_gated: false };
         matrices.push([gate_up, down].map(|spec| model.matrix(spec)));
     }
     let biases = matches!(moe.tensors, ExpertTensors::Interleaved).then(|| {
@@ -223,11 +230,21 @@ pub(crate) fn experts(model: &mut Builder, module: &Layer, input: BufferId, rout
         let bias = |rows: TensorRows| TensorRows { name: name(&rows.name), ..rows };
         let gate_up = own.flat_map(|expert| names.gate_up(expert, &inner)).map(bias).collect();
         let down = (0..experts).map(|expert| bias(names.down(expert, &(0..hidden)))).collect();
-        [gate_up, down].map(|parts| plain_vector(model, parts))
+        // Of the ranks that have terms of an expert's result, only the first adds its bias.
+        let scale = if is_partial && inner.start > 0 { 0.0 } else { 1.0 };
+        [plain_vector(model, gate_up), model.vector(VectorSpec { parts: down, adds_one: false, scale })]
     });
-    let output = model.buffer("mixed", Precision::Full, Columns::sharded(rank, |rank| rank.outputs(hidden)));
-    let op = Experts { input, routes, top_k, split, intermediate, matrices, biases, activation, shared, output };
+    let output = if is_partial {
+        model.buffer("mixed", Precision::Intermediate, Columns::replicated(hidden))
+    } else {
+        model.buffer("mixed", Precision::Full, Columns::sharded(rank, |rank| rank.outputs(hidden)))
+    };
+    let op =
+        Experts { input, routes, top_k, split, intermediate, is_partial, matrices, biases, activation, shared, output };
     model.push_and_gather(Op::Experts(op), output);
+    if is_partial {
+        model.push(Op::AllReduce(output));
+    }
     Output::of(output)
 }
 

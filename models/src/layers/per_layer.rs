@@ -3,7 +3,7 @@
 use baton_program::{BufferId, Columns, MatrixSpec, Norm, Op, Precision, TensorRows};
 
 use super::gqa::project;
-use super::linear::{Output, project_out};
+use super::linear::{Inner, Output};
 use super::norm::RmsNorm;
 use super::residual::Residual;
 use crate::builder::{Builder, Layer};
@@ -52,6 +52,6 @@ impl PerLayerInputs {
         let output = model.buffer("per_layer_gated", Precision::Operand, Columns::replicated(size));
         project(model, input, vec![TensorRows::new(layer.name("per_layer_input_gate.weight"), size, 0..size)], gates);
         model.push(Op::PerLayerInput { gates, projected, norm, embedded, at: layer.number * size, output });
-        project_out(model, &layer.name("per_layer_projection"), output)
+        Inner::whole(output).project_out(model, &layer.name("per_layer_projection"))
     }
 }

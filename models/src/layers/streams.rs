@@ -74,11 +74,9 @@ impl Streams {
         let is_plain =
             matches!(output, Output { bias: None, norm: None, scale: 1.0, combine: Combine::Add, buffer: _ });
         assert!(is_plain, "the streams take a block's output as it is");
-        model.push(Op::WriteStreams(WriteStreams {
-            input: output.buffer,
-            weights: Some(self.weights),
-            streams: self.streams,
-        }));
+        let input =
+            if model.precision(output.buffer) == Precision::Full { output.buffer } else { output.into_full(model) };
+        model.push(Op::WriteStreams(WriteStreams { input, weights: Some(self.weights), streams: self.streams }));
     }
 
     /// Ends their mean as [`Residual::sample`] does. An earlier pipeline stage sends them all on instead.

@@ -1,7 +1,7 @@
 //! Checks the operations of a mixture of experts.
 
 use super::{Checked, require};
-use crate::Precision::{Full, Operand};
+use crate::Precision::{Full, Intermediate, Operand};
 use crate::{
     Columns, ExpertSplit, Experts, MAX_EXPERTS, MAX_GROUPS_OF_EXPERTS, MAX_TOP_K, Op, Program, Route, RouteStore,
     RoutesGroup,
@@ -33,7 +33,7 @@ impl Route {
 
 impl Experts {
     pub(super) fn check(&self, program: &Program) -> Checked {
-        let (&Self { top_k, split, intermediate, output, .. }, position) = (self, program.split.position());
+        let (&Self { top_k, split, intermediate, is_partial, output, .. }, position) = (self, program.split.position());
         let mut routers = program.ops.iter().filter_map(|op| match op {
             Op::Route(route) if route.output == self.routes => Some((route.experts, route.top_k)),
             _ => None,
@@ -42,17 +42,19 @@ impl Experts {
         let is_routed = routers.next() == Some(expected) && routers.all(|router| router == expected);
         require(is_routed, || "the routes are not for these experts".to_owned())?;
         program.check_precision(self.input, Operand)?;
-        program.check_precision(output, Full)?;
+        program.check_precision(output, if is_partial { Intermediate } else { Full })?;
         let (hidden, own) = (program.width(output), program.own_columns(output));
         let is_split_so = split == ExpertSplit::new(program.split.tp, split.ep(), split.all_experts(), intermediate)
             && self.matrices.len() == split.experts(position).len()
-            && own == program.split.outputs(hidden);
+            && own == if is_partial { 0..hidden } else { program.split.outputs(hidden) };
         require(is_split_so, || "the experts are not this rank's".to_owned())?;
         let [inner, outer] =
             [intermediate, hidden].map(|width| Columns::replicated(split.outputs(position, width).len()));
+        let (down_inputs, outer) =
+            if is_partial { (inner.width(), Columns::replicated(hidden)) } else { (intermediate, outer) };
         for &[gate_up, down] in &self.matrices {
             program.check_matrix(gate_up, true, program.width(self.input), &inner)?;
-            program.check_matrix(down, false, intermediate, &outer)?;
+            program.check_matrix(down, false, down_inputs, &outer)?;
         }
         if let Some([gate_up, down]) = self.biases {
             program.check_vector(gate_up, self.matrices.len() * 2 * inner.width())?;

@@ -82,7 +82,8 @@ pub enum Scoring {
 /// Runs each row of `input` through the gated MLPs that its `routes` name, and adds their results times their weights, in
 /// ascending order of expert. The shared expert's comes last.
 ///
-/// The ranks copy what they have computed to each other inside the operation, before anything is added.
+/// Unless it [is partial](Self::is_partial), the ranks copy what they have computed to each other inside the operation,
+/// before anything is added.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Experts {
     /// The experts' input.
@@ -95,13 +96,16 @@ pub struct Experts {
     pub split: ExpertSplit,
     /// The width inside an expert.
     pub intermediate: usize,
+    /// Whether this rank's down matrices have only the inputs that it computes itself, and every output. It then mixes
+    /// only its own results, and an all-reduce follows.
+    pub is_partial: bool,
     /// For each of this rank's experts, its gate and up matrices as one, and its down matrix.
     pub matrices: Vec<[MatrixId; 2]>,
     /// First, for each of this rank's experts, its gate biases and then its up biases. Second, every expert's down biases.
     pub biases: Option<[VectorId; 2]>,
     /// Combines a gate and its up.
     pub activation: Activation,
-    /// The shared expert's result.
+    /// The shared expert's result, or this rank's part of that sum.
     pub shared: Option<BufferId>,
     /// The mixture.
     pub output: BufferId,

@@ -116,6 +116,11 @@ impl Stream {
         made.map(|()| Graph { context: self.context.clone(), raw: Handle(raw) })
     }
 
+    /// Does the allocating and the copying that the first replay of `graph` would otherwise do.
+    pub fn prepare(&self, graph: &Graph) -> Result<()> {
+        call!(cuGraphUpload(graph.raw.0, self.raw.0))
+    }
+
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         call!(cuGraphLaunch(graph.raw.0, self.raw.0))
     }

@@ -7,6 +7,7 @@ mod mma;
 mod quantized;
 mod sets;
 mod tiling;
+mod warm_up;
 mod wgmma;
 
 use baton_program::Activation;
@@ -109,13 +110,19 @@ impl Matmul {
 
     /// `set` is that of the product's matrix.
     pub fn multiply(&self, stream: &Stream, set: &SetKernels, product: &Gemm<'_>) -> Result<()> {
-        let is_ahead = product.rows <= MOST_ROWS_AHEAD_OF_CUBLAS || matches!(product.epilogue, Epilogue::Gated(_));
-        let suits_cublas = product.matrix.segments.is_empty() && !(is_ahead && self.wgmma.is_some());
-        match (&self.cublas, set.expansion_for(product.matrix, product.rows)) {
+        let &Gemm { matrix, rows, epilogue, .. } = product;
+        match (self.cublas_for(set, matrix, rows, epilogue), set.expansion_for(matrix, rows)) {
             (Some(cublas), Some(expansion)) => expansion.multiply(stream, &set.quantized, cublas, product),
-            (Some(cublas), None) if suits_cublas => cublas.multiply(stream, product),
-            _ => self.multiply_invariantly(stream, set, product),
+            (Some(cublas), None) => cublas.multiply(stream, product),
+            (None, _) => self.multiply_invariantly(stream, set, product),
         }
+    }
+
+    /// cuBLAS, if it is to make such a product.
+    fn cublas_for(&self, set: &SetKernels, matrix: &Matrix, rows: usize, epilogue: Epilogue) -> Option<&Cublas> {
+        let is_ahead = rows <= MOST_ROWS_AHEAD_OF_CUBLAS || matches!(epilogue, Epilogue::Gated(_));
+        let suits_floats = matrix.segments.is_empty() && !(is_ahead && self.wgmma.is_some());
+        self.cublas.as_ref().filter(|_| suits_floats || set.expansion_for(matrix, rows).is_some())
     }
 
     /// With our own kernels, in either mode. Of a packed matrix that interleaves its gates, they stay interleaved.

@@ -14,6 +14,8 @@ use crate::cuda::weights::ROW_MULTIPLE;
 /// Keys that a block of `score_keys` takes at a time, and how many of its blocks an SM should get.
 const SCORED_KEYS: usize = 64;
 const SCORING_BLOCKS_PER_SM: usize = 8;
+/// Twice as many blocks of `attend` as an SM holds, so that long rows and short ones even out.
+const ATTENDING_BLOCKS_PER_SM: usize = 4;
 
 /// `Layer` in keys.cuh.
 #[repr(C)]
@@ -146,7 +148,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn latent_attend(&self, op: &LatentAttend) -> Result<()> {
-        let Readers::Latents { attend, merge, partials } = &self.group_kernels(op.group).1 else {
+        let Readers::Latents { attend, merge, groups, partials } = &self.group_kernels(op.group).1 else {
             unreachable!("the program was checked")
         };
         let (heads, buffers) = (self.loaded.program.caches[op.group].query_heads, &self.loaded.buffers);
@@ -166,8 +168,9 @@ impl Pass<'_> {
         if tiles > MOST_SPLIT_TILES {
             return attend.launch(self.stream, (tiles, 1), [&arguments]);
         }
-        attend.launch(self.stream, (tiles, SPLITS), [&arguments])?;
-        merge.launch(self.stream, (tiles, 1), [&arguments])
+        let blocks = (ATTENDING_BLOCKS_PER_SM * self.stream.context.multiprocessors).div_ceil(tiles);
+        attend.launch(self.stream, (tiles, blocks.clamp(2, SPLITS)), [&arguments])?;
+        merge.launch(self.stream, (tiles, *groups), [&arguments])
     }
 
     fn latent(&self) -> &Latent {

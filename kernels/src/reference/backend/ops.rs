@@ -147,7 +147,9 @@ impl Step<'_> {
                 streams::write(&input, weights.as_deref(), &mut buffers[op.streams.0]);
             }
             Op::DeltaRule(_) => unreachable!("it takes a whole chunk at a time"),
-            Op::Receive { .. } | Op::Send { .. } | Op::Gather(_) => unreachable!("a lone rank has no collectives"),
+            Op::Receive { .. } | Op::Send { .. } | Op::Gather(_) | Op::AllReduce(_) => {
+                unreachable!("a lone rank has no collectives")
+            }
         }
         None
     }

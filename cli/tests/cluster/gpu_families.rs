@@ -1,25 +1,30 @@
 //! Each listed family with `--device cuda`. The prompts are short, because the emulator is slow.
 
+use std::path::Path;
+
 use serde_json::Value;
 
-use super::{SMALL, has_two_gpus};
-use crate::families::list::{Cuda, for_each_family};
+use crate::families::list::for_each_family;
 use crate::gpu::gpu;
+use crate::gpu_ranks::{SMALL, has_two_gpus};
 use crate::harness::{Process, fixture, prompt, sampled};
 use crate::reference::{Cases, check_checkpoint};
 use crate::same_bits::{assert_same_bits, references};
 use crate::speculation::{ALWAYS, NONE, coin_tosses};
 
-async fn check(name: &str, cuda: Cuda) {
+/// In default mode. Two ranks that all-reduce compute the prompts, if there are two GPUs, and a lone one the next token.
+pub async fn assert_agrees_with_transformers(model: &Path) {
+    let split = if has_two_gpus("all-reduces") { "--prefill-args '--tp-size 2'" } else { "" };
+    let cluster = Process::serving("up", model, &format!("{SMALL} --disaggregation-min-tokens 1 {split}")).await;
+    check_checkpoint(&cluster, model, Cases::Short).await;
+}
+
+async fn check(name: &str) {
     let Some(_) = gpu(&format!("{name} on CUDA")) else { return };
     let model = fixture(name);
-    if let Cuda::Refuses(reason) = cuda {
-        let said = Process::refusal(&format!("decode --port 0 {SMALL}"), &model);
-        return assert!(said.contains(reason) && !said.contains("panicked"), "{said}");
-    }
-    let serve = async |command: &str, flags: &str| Process::serving(command, &model, &format!("{SMALL} {flags}")).await;
-    check_checkpoint(&*serve("up", "--disaggregation-min-tokens 1").await, &model, Cases::Short).await;
+    assert_agrees_with_transformers(&model).await;
 
+    let serve = async |command: &str, flags: &str| Process::serving(command, &model, &format!("{SMALL} {flags}")).await;
     // The first prompt is longer than any window or sparse selection. The second is its start.
     let requests: [Value; 2] = [sampled(&prompt(0, 70), 3), coin_tosses(&prompt(0, 18), 8)];
     let eager = "--enable-deterministic-inference --disable-cuda-graph --steps-in-flight 1";
@@ -36,13 +41,13 @@ async fn check(name: &str, cuda: Cuda) {
 }
 
 macro_rules! tests {
-    ($family:ident, $name:literal, $cuda:expr) => {
+    ($family:ident, $name:literal) => {
         mod $family {
             use super::*;
 
             #[tokio::test]
             async fn agrees_with_transformers_and_is_deterministic() {
-                check($name, $cuda).await;
+                check($name).await;
             }
         }
     };
