@@ -65,8 +65,8 @@ pub async fn locate_gguf(model_path: &str) -> Result<Option<Checkpoint>, Checkpo
 }
 
 /// `None` if there is nothing at `model_path`, so that it may be a hub name.
-fn local_path(model_path: &str) -> Result<Option<PathBuf>, CheckpointError> {
-    let path = Path::new(model_path);
+fn local_path(model_path: impl AsRef<Path>) -> Result<Option<PathBuf>, CheckpointError> {
+    let path = model_path.as_ref();
     if let Some(file) = gguf::files::find(path)? {
         return Ok(Some(file));
     } else if path.exists() && !path.is_dir() {
@@ -88,11 +88,9 @@ pub fn resolve_links(path: &Path) -> std::io::Result<PathBuf> {
 
 /// The `config.json` in `folder`, or the one that a GGUF file stands for.
 pub fn read_config(folder: &Path) -> Result<Object, CheckpointError> {
-    if let Some(file) = gguf::files::find(folder)? {
-        return Ok(Gguf::open(&file)?.config);
-    }
-    if !folder.is_dir() {
-        return Err(CheckpointError::NoFolder(folder.to_owned()));
+    let found = local_path(folder)?.ok_or_else(|| CheckpointError::NoFolder(folder.to_owned()))?;
+    if !found.is_dir() {
+        return Ok(Gguf::open(&found)?.config);
     }
     let config = Object::read(&folder.join(card::CONFIG)).map_err(|error| match error {
         CheckpointError::MissingFile { .. } => weights::foreign_format_in(folder).unwrap_or(error),

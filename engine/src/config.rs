@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use baton_kernels::cpu::Isa;
 use baton_models::Model;
-use baton_program::Split;
+use baton_program::{Parallelism, Split};
 use baton_transfer::Format;
 use baton_weight_cache::WeightCache;
 
@@ -178,4 +178,11 @@ pub struct EngineConfig {
     pub min_handoff_tokens: Option<usize>,
     /// The ports, transport and secret for talking to other workers.
     pub peers: PeerConfig,
+}
+
+impl EngineConfig {
+    /// How the ranks of a stage divide their work. They add partial sums only where no bits are promised.
+    pub(crate) fn parallelism(&self, uses_gpu: bool) -> Parallelism {
+        Parallelism { ep: self.ranks.ep, all_reduces: uses_gpu && !self.gpu.deterministic }
+    }
 }

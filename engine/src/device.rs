@@ -8,7 +8,7 @@ use baton_hicache::{KvMemory, PerGroup};
 use baton_kernels::cuda::{self, Cuda, CudaOptions, GpuMemory};
 use baton_kernels::{Backend, BackendError, Capacity};
 use baton_models::{Architecture, Model};
-use baton_program::{Parallelism, Program, Split};
+use baton_program::{Program, Split};
 
 use self::weights::open_cpu;
 pub(crate) use self::weights::{Fingerprint, digest, find_image};
@@ -64,11 +64,6 @@ impl Loaded {
     }
 }
 
-/// How the ranks of a stage divide their work. They add partial sums only where no bits are promised.
-pub(crate) fn parallelism(config: &EngineConfig, uses_gpu: bool) -> Parallelism {
-    Parallelism { ep: config.ranks.ep, all_reduces: uses_gpu && !config.gpu.deterministic }
-}
-
 /// A rank's part of a model, and the device that has room for its weights.
 struct Placement {
     program: Program,
@@ -88,7 +83,7 @@ impl Placement {
     ) -> Result<Self, EngineError> {
         let uses_gpu = uses_gpu(config.device);
         let limits = if uses_gpu { GPU_LIMITS } else { CPU_LIMITS }.overridden_by(config, split);
-        let mut program = architecture.program_with(split, parallelism(config, uses_gpu))?;
+        let mut program = architecture.program_with(split, config.parallelism(uses_gpu))?;
         if let Some(DraftModel::Mtp) = config.drafts.model {
             program = program.with_all_hidden_states();
         }

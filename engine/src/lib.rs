@@ -32,6 +32,7 @@ mod watchdog;
 
 pub use baton_batch::{AdapterId, WeightsId};
 pub use baton_hicache::{Change, EvictionPolicy};
+pub use baton_kernels::HostMemory;
 pub use baton_kernels::cpu::Isa;
 pub use baton_scheduler::{
     Adapter, CanaryMode, Catalog, Counters, Epoch, Intake, Loadable, Policies, PrefetchPolicy, PriorityPolicy,
@@ -42,7 +43,7 @@ pub use config::{Device, DraftConfig, DraftModel, EngineConfig, GpuConfig, RankC
 pub use device::check_fit;
 pub use engine::{Answer, Engine, Loaded};
 pub use error::EngineError;
-pub use memory::{HostMemory, check_lone_worker};
+pub use memory::check_lone_worker;
 pub use peers::PeerConfig;
 pub use rank::RankInfo;
 pub use ranks::{Follower, RankSpawnArgs, die_with_parent, own_program};

@@ -87,8 +87,8 @@ impl RankLoader {
     fn read_adapter(&self, path: &Path) -> Result<Read, EngineError> {
         let architecture = self.base.architecture();
         let lora = Lora::open(path, architecture)?;
-        let adapter = lora
-            .for_program(&architecture.program_with(self.split, device::parallelism(&self.config, self.uses_gpu))?)?;
+        let adapter =
+            lora.for_program(&architecture.program_with(self.split, self.config.parallelism(self.uses_gpu))?)?;
         Ok(Read { digest: lora.digest().to_owned(), prepared: Some(self.backend.adapter(&adapter)?) })
     }
 

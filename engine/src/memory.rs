@@ -1,11 +1,11 @@
 //! Refuses a model whose weights do not fit in memory, before any are read, and finds a split that does fit.
 
+use baton_kernels::HostMemory;
 use baton_models::Architecture;
 use baton_program::{Program, Split};
 use baton_weight_cache::WeightCache;
 use bytesize::ByteSize;
 
-use crate::device::parallelism;
 use crate::limits::CPU_LIMITS;
 use crate::{EngineConfig, EngineError};
 
@@ -42,7 +42,7 @@ impl<'a> Demand<'a> {
     ) -> Result<(), EngineError> {
         let (ranks, mut one_copy) = (&config.ranks, 0);
         for rank in ranks.first_rank()..ranks.first_rank() + ranks.local_ranks() {
-            one_copy += self.architecture.program_with(ranks.split(rank), parallelism(config, false))?.weight_bytes();
+            one_copy += self.architecture.program_with(ranks.split(rank), config.parallelism(false))?.weight_bytes();
         }
         let is_shared = cache.is_some_and(|cache| (one_copy * config.layouts) as u64 <= cache.limit);
         self.check_copies(one_copy, if is_shared { config.layouts } else { config.copies }, memory)
@@ -112,38 +112,6 @@ fn size(bytes: usize) -> ByteSize {
 /// Whether one worker with one rank has room for its weights in `memory` bytes of a host.
 pub fn check_lone_worker(architecture: &Architecture, memory: usize) -> Result<(), EngineError> {
     Demand::of_weights(architecture).check_copies(architecture.whole().weight_bytes(), 1, memory)
-}
-
-/// A host's memory, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct HostMemory {
-    /// What the machine has.
-    pub total: usize,
-    /// What it could give a new process now.
-    pub available: usize,
-    /// The container's limit, if that is lower than the total.
-    pub container: Option<usize>,
-}
-
-impl HostMemory {
-    /// Unknown outside Linux.
-    pub fn read() -> Option<Self> {
-        let machine = std::fs::read_to_string("/proc/meminfo").ok()?;
-        let field = |name| {
-            let kibibytes = machine.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?;
-            Some(kibibytes.parse::<usize>().ok()? << 10)
-        };
-        let total = field("MemTotal:")?;
-        let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-        let limits = files.into_iter().filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
-        let container = limits.filter(|&limit| limit < total).min();
-        Some(Self { total, available: field("MemAvailable:").unwrap_or(total), container })
-    }
-
-    /// The most that this process could have.
-    pub fn limit(self) -> usize {
-        self.container.unwrap_or(self.total)
-    }
 }
 
 pub(crate) fn host_memory_bytes() -> Option<usize> {

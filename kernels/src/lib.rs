@@ -9,12 +9,14 @@ mod ceilings;
 pub mod cpu;
 pub mod cuda;
 mod error;
+mod host_memory;
 mod loader;
 pub mod reference;
 
 pub use backend::{Backend, Capacity, LAYER_BLOCKS, LayersDone, ProcessGroup, StepDone};
 pub use ceilings::Ceilings;
 pub use error::BackendError;
+pub use host_memory::HostMemory;
 pub use loader::{Loader, Prepared};
 
 /// Gives the CPU back end an image of its packed matrices, or `None` to have it pack them into its own memory.

@@ -44,6 +44,8 @@ pub(crate) struct Answer {
     switched: Option<Box<WeightVersion>>,
     /// What is known of the prompt, until it is sent with the first token.
     pub started: Option<Box<Started>>,
+    /// When it was sent.
+    pub started_at: Option<Tick>,
     /// Whether `started` has its cached tokens. After a preemption, a sequence finds pages that it computed itself.
     counted: bool,
     /// Its current phase and when that began, until its first token.
@@ -112,6 +114,7 @@ impl Answer {
                 weight_version,
                 ..Started::default()
             })),
+            started_at: None,
             counted: false,
             sampling: request.sampling.clone(),
             stop_ids: BTreeSet::from_iter(&request.stop.ids).into_iter().copied().collect(),
@@ -315,6 +318,7 @@ impl Answer {
     pub fn send(&mut self, out: &mut Outbox) {
         if self.started.is_some() {
             self.enter(Phase::Compute, out.now);
+            self.started_at = Some(out.now);
             self.started
                 .take()
                 .into_iter()

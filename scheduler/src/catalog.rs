@@ -1,14 +1,20 @@
 //! The weights and adapters that the ranks have, and which of them a sequence runs under.
 //!
 //! A sequence keeps its variant until it ends, unless an update comes during a pause. What leaves the catalog is retired:
-//! it stays on the ranks until no sequence has it.
+//! it stays on the ranks until no sequence has it, and none is on its way.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_batch::{AdapterId, WeightsId};
 use baton_hicache::KeyRoot;
 use baton_request::{Failure, Lineage};
 use serde::{Deserialize, Serialize};
+
+use crate::Tick;
+
+/// How long a request that follows from an answer may take to arrive.
+const FOLLOW_UP_WAIT: Duration = Duration::from_secs(1);
 
 /// One set of weights.
 #[derive(Clone, Debug, PartialEq)]
@@ -78,6 +84,10 @@ impl Variant {
         self.adapter.as_ref().map_or(lineage, |adapter| lineage.with_adapter(&adapter.digest))
     }
 
+    fn ids(&self) -> (WeightsId, Option<AdapterId>) {
+        (self.epoch.id, self.adapter.as_ref().map(|adapter| adapter.id))
+    }
+
     pub fn uses(&self, loadable: Loadable) -> bool {
         match loadable {
             Loadable::Weights(id) => self.epoch.id == id,
@@ -124,11 +134,13 @@ pub(crate) struct Variants {
     pub catalog: Catalog,
     retired_epochs: Vec<Arc<Epoch>>,
     retired_adapters: Vec<Arc<Adapter>>,
+    /// The variants of answers that have ended, and until when other requests may follow them.
+    awaited: Vec<(Variant, Tick)>,
 }
 
 impl Variants {
     pub fn new(catalog: Catalog) -> Self {
-        Self { catalog, retired_epochs: Vec::new(), retired_adapters: Vec::new() }
+        Self { catalog, retired_epochs: Vec::new(), retired_adapters: Vec::new(), awaited: Vec::new() }
     }
 
     /// Takes `catalog` in place of its own, and returns that one.
@@ -165,6 +177,24 @@ impl Variants {
     pub fn retired(&self) -> impl Iterator<Item = Loadable> {
         let epochs = self.retired_epochs.iter().map(|epoch| Loadable::Weights(epoch.id));
         epochs.chain(self.retired_adapters.iter().map(|adapter| Loadable::Adapter(adapter.id)))
+    }
+
+    /// A request may have been sent for `variant` at `sent`: a further sample, or a question about an answer's experts.
+    pub fn expect(&mut self, variant: Variant, sent: Tick) {
+        let until = sent + FOLLOW_UP_WAIT;
+        match self.awaited.iter_mut().find(|(other, _)| other.ids() == variant.ids()) {
+            Some((_, other)) => *other = until.max(*other),
+            None => self.awaited.push((variant, until)),
+        }
+    }
+
+    pub fn stop_expecting(&mut self, up_to: Tick) {
+        self.awaited.retain(|&(_, until)| until > up_to);
+    }
+
+    /// Until when a request that uses `loadable` may arrive.
+    pub fn expected_until(&self, loadable: Loadable) -> Option<Tick> {
+        self.awaited.iter().filter(|(variant, _)| variant.uses(loadable)).map(|&(_, until)| until).max()
     }
 
     /// The ranks have been told to unload something that was retired.

@@ -142,7 +142,9 @@ impl Scheduler {
     /// When to send [`Event::Timeout`].
     pub fn deadline(&self) -> Option<Tick> {
         let rooms = self.imports.deadlines().chain(self.exports.deadlines()).map(|(_, deadline)| deadline);
-        rooms.chain(self.queue.waits().filter_map(|(_, wait)| wait.deadline)).chain(self.steps.deadlines()).min()
+        let waits = self.queue.waits().filter_map(|(_, wait)| wait.deadline);
+        let unloads = self.variants.retired().filter_map(|loadable| self.variants.expected_until(loadable));
+        rooms.chain(waits).chain(self.steps.deadlines()).chain(unloads).min()
     }
 
     /// How much of `prompt` L1 and L2 each hold, and the keys to ask L3 for. It changes nothing.
@@ -231,6 +233,11 @@ impl Scheduler {
     fn abort(&mut self, request: RequestId) {
         if let Some(&id) = self.requests.get(&request) {
             self.out.counters.aborts += 1;
+            if let Some(sequence) =
+                self.queue.get(id).filter(|it| it.answer().is_some_and(|answer| answer.wants_experts))
+            {
+                self.variants.expect(sequence.variant.clone(), self.out.now);
+            }
             self.remove(id);
         }
     }
@@ -257,8 +264,13 @@ impl Scheduler {
     /// Forgets a sequence, unless it has gone already.
     fn remove(&mut self, id: SeqId) {
         let sequence = self.queue.remove(id, &mut self.imports, &mut self.cache, &mut self.out);
-        if let Some(answer) = sequence.as_ref().and_then(Sequence::answer) {
-            self.requests.remove(&answer.id);
+        let Some((sequence, answer)) = sequence.as_ref().and_then(|it| Some((it, it.answer()?))) else { return };
+        self.requests.remove(&answer.id);
+        // A prompt's other samples are sent when its first has a token.
+        if let Some(started_at) =
+            answer.started_at.filter(|_| sequence.admission != AdmissionClass::First { others: 0 })
+        {
+            self.variants.expect(sequence.variant.clone(), started_at);
         }
     }
 }

@@ -103,6 +103,9 @@ pub trait Service: Send + Sync + 'static {
         Err(Failure::Unavailable("this service has no model to change".into()))
     }
 
+    /// For a worker: frees what it has prepared for a change that will not be made.
+    async fn discard(&self) {}
+
     /// For a router: uses the responses that its workers store. A worker's own store is in its frontend.
     async fn store(&self, _key: &ResponseKey, _call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
         Ok(None)

@@ -82,6 +82,13 @@ impl LiveModel {
         .await
     }
 
+    /// Frees what was prepared.
+    pub async fn discard(&self) {
+        if let Some(staged) = self.staging.lock().await.staged.take() {
+            self.engine.unload(staged.loadable).await;
+        }
+    }
+
     /// Makes `change`, and gives the number of requests that are paused afterwards.
     pub async fn change(self: Arc<Self>, change: ModelChange) -> Result<usize, Failure> {
         in_task(async move {

@@ -201,6 +201,10 @@ impl Service for WorkerService {
         Arc::clone(&self.live).prepare(change).await
     }
 
+    async fn discard(&self) {
+        self.live.discard().await;
+    }
+
     async fn probe(&self, prompt: Vec<TokenId>, namespace: Namespace) -> Result<Vec<WorkerProbe>, Failure> {
         let cached_tokens = Some(self.engine.probe(prompt, namespace).await?.into());
         Ok(vec![WorkerProbe { url: self.url.clone(), role: self.role_state().role, cached_tokens, error: None }])

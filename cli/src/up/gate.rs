@@ -81,6 +81,8 @@ impl Service for StartupGate {
         self.router()?.prepare(change).await
     }
 
+    async fn discard(&self) {}
+
     async fn store(&self, key: &ResponseKey, call: StoreCall) -> Result<Option<ResponseRecord>, Failure> {
         self.router()?.store(key, call).await
     }

@@ -91,6 +91,7 @@ async fn a_bad_partial_or_mismatched_checkpoint_changes_no_worker() {
         (json!({"model_path": other_rope.path()}), "rms_norm_eps"),
         (json!({"model_path": fixture("tiny-qwen3")}), "model type"),
         (json!({"model_path": cut.path().join("absent")}), "there is no folder or file"),
+        (json!({"model_path": other_rope.path().join("model.safetensors")}), "give the folder"),
         (json!({"model_path": fixture(TINY), "weight_version": "a\nb"}), "weight_version"),
         (json!({"model_path": fixture(TINY), "files": ["delta"]}), "files"),
         (json!({}), "model_path is required"),
@@ -225,6 +226,8 @@ async fn every_api_gives_the_weight_version_and_only_the_operator_changes_anythi
         ("/v1/completions", json!({"prompt": "Hi"}), "/metadata/weight_version"),
         ("/v1/chat/completions", json!({"messages": messages, "max_tokens": 2}), "/metadata/weight_version"),
         ("/v1/responses", json!({"input": "Hi", "max_output_tokens": 2}), "/weight_version"),
+        ("/v1/responses", json!({"input_ids": [5, 6], "max_output_tokens": 2}), "/weight_version"),
+        ("/v1/messages", json!({"input_ids": [5, 6], "max_tokens": 2}), "/weight_version"),
         ("/v1/messages", json!({"messages": messages, "max_tokens": 2}), "/weight_version"),
     ] {
         assert_eq!(client.ask(route, &body).await.pointer(pointer), Some(&json!("step-7")), "{route}");
@@ -254,6 +257,26 @@ async fn a_release_frees_the_weights_that_an_answer_from_before_an_update_is_on(
         let spans = old.await.unwrap()["meta_info"]["weight_versions"].as_array().unwrap().len();
         assert_eq!(spans, 1 + usize::from(is_paused));
     }
+}
+
+#[tokio::test]
+async fn workers_with_different_weights_get_no_one_name_and_free_an_update_that_was_refused() {
+    let (versions, caches) = (Versions::of(TINY, 2), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    let start = async |at: usize, flags| {
+        let flags = format!("--served-model-name m --weight-cache-dir {} {flags}", caches[at].path().display());
+        Process::serving("decode", &versions.paths[0], &flags).await
+    };
+    let (plain, quantized) = tokio::join!(start(0, ""), start(1, "--quantization int8"));
+    let router = Process::router(&[], &[&plain, &quantized]).await;
+    for (route, body, cause) in [
+        ("/update_weight_version", json!({"new_version": "1"}), "different weights"),
+        (UPDATE, json!({"model_path": versions.paths[1]}), "load them differently"),
+    ] {
+        let (status, reply) = router.post(route, &body).await;
+        assert!(status == 400 && reply["message"].as_str().unwrap().contains(cause), "{reply}");
+    }
+    let packed = |cache: &tempfile::TempDir| std::fs::read_dir(cache.path()).unwrap().count();
+    eventually("each has only its first weights", async || caches.iter().all(|cache| packed(cache) == 1)).await;
 }
 
 #[tokio::test]

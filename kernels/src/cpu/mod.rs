@@ -11,7 +11,6 @@ mod core_share;
 mod delta_rule;
 mod fp8;
 mod gate;
-mod headroom;
 mod integer_kernel;
 mod integers;
 mod isa;

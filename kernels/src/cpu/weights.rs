@@ -7,7 +7,8 @@ use baton_program::{Adapter, Program, WeightSource};
 use super::lora::PackedAdapter;
 use super::matrix::Matrix;
 use super::memory::{BLOCK, BumpAllocator};
-use super::{Image, IsaKernels, Packer, headroom, start_threads};
+use super::{Image, IsaKernels, Packer, start_threads};
+use crate::HostMemory;
 use crate::{BackendError, FindImage, Loader, Prepared};
 
 /// The matrices and vectors of one checkpoint. Dropping it unmaps them.
@@ -53,7 +54,7 @@ impl Loader for CpuLoader {
         let (program, pool) = (&*self.program, &mut start_threads(self.threads, false)?);
         let packer = Packer { program, weights: source, kernels: &self.kernels, pool };
         let weights = Weights::load(packer, &mut |packer| match image(packer)? {
-            None => headroom::check("the weights", program.weight_bytes()).map(|()| None),
+            None => HostMemory::require_room("the weights", program.weight_bytes()).map(|()| None),
             found => Ok(found),
         })?;
         Ok(Prepared::new(Arc::new(weights)))

@@ -15,6 +15,7 @@ mod ceilings;
 mod compiler;
 mod completion;
 mod crc;
+mod cublas_warm_up;
 mod delta_rule;
 mod driver;
 mod gpu;
@@ -184,7 +185,7 @@ impl Cuda {
         let kernels = (loaded.matmul.matrix_kernels(&gpu), capacity.max_rows);
         let (loader, first) = DeviceLoader::new(&gpu, &stream, &loaded.program, weights, kernels)?;
         let bucket_rows = Vec::from_iter(GraphMode::buckets(capacity, &options).into_iter().map(|(_, rows)| rows));
-        loaded.matmul.warm_up(&stream, &loaded.program, &first, &bucket_rows)?;
+        cublas_warm_up::run(&stream, &loaded, &first, &bucket_rows)?;
         let model = DeviceModel { loaded, weights: Installed::first(first), adapters: Installed::none() };
         Ok(Self { steps: None, model, loader: Arc::new(loader), stream, gpu, options, aborter: StepAborter::default() })
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use baton_request::{Event, Failure};
 use baton_router::{Router, RouterConfig};
 use baton_server::Role::{Decode, Prefill};
-use baton_server::{Placement, Service, WorkerId};
+use baton_server::{ModelChange, Placement, Service, WorkerId};
 use futures_util::StreamExt;
 use tokio::net::TcpSocket;
 
@@ -26,6 +26,13 @@ async fn a_router_is_unhealthy_until_a_worker_listens_and_then_joins_it_unaided(
     serve(socket.listen(16).unwrap(), FakeWorker::start(Decode).await);
     until(async || router.health().await.is_ok()).await;
     started(&router, request(0, 9)).await;
+}
+
+#[tokio::test]
+async fn a_change_that_no_worker_lived_to_commit_is_not_reported_as_made() {
+    let router = ready(config(&[], &[&*FakeWorker::start(Decode).await])).await;
+    let outcome = router.change(ModelChange::Continue).await;
+    assert!(matches!(&outcome, Err(Failure::Unavailable(why)) if why.contains("every worker was lost")), "{outcome:?}");
 }
 
 #[tokio::test]

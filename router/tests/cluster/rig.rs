@@ -211,6 +211,11 @@ impl Service for FakeWorker {
         ClusterStatus { workers: vec![self.state().status.clone()] }
     }
 
+    /// Its commit then fails, as that of a worker that has restarted does.
+    async fn prepare(&self, _: baton_server::ModelChange) -> Result<Option<String>, Failure> {
+        Ok(None)
+    }
+
     async fn operate(&self, operation: Operation, _: Option<&str>) -> Result<Vec<OperationResult>, Failure> {
         let State { status, operations, .. } = &mut *self.state();
         operations.push(operation);

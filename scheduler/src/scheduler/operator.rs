@@ -9,7 +9,7 @@ use super::Scheduler;
 use crate::ids::SeqId;
 use crate::pending::Purpose;
 use crate::sequence::Goal;
-use crate::{Catalog, Command, Epoch, MemoryCommand};
+use crate::{Catalog, Command, Epoch, MemoryCommand, Tick};
 
 impl Scheduler {
     /// Answers that a pause or a release has stopped go on under the new weights. All others keep theirs.
@@ -75,7 +75,13 @@ impl Scheduler {
 
     /// Has the ranks unload what is retired and no longer used. They do so after the steps that are in flight.
     pub(super) fn unload_unused(&mut self) {
-        let is_unused = |&loadable: &_| self.queue.sequences().all(|(_, sequence)| !sequence.variant.uses(loadable));
+        // A request that reached a stopped worker would keep its weights there for as long as the worker is stopped.
+        let is_stopped = self.is_paused || !self.variants.catalog.has_pool;
+        self.variants.stop_expecting(if is_stopped { Tick::MAX } else { self.out.now });
+        let is_unused = |&loadable: &_| {
+            self.variants.expected_until(loadable).is_none()
+                && self.queue.sequences().all(|(_, sequence)| !sequence.variant.uses(loadable))
+        };
         for loadable in Vec::from_iter(self.variants.retired().filter(is_unused)) {
             self.variants.forget(loadable);
             self.cache.tiers.issue(Command::Memory(MemoryCommand::Unload(loadable)), Purpose::Unload, &mut self.out);

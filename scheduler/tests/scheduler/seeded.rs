@@ -198,10 +198,13 @@ impl Simulation {
                 this.misbehave();
             }
         }
-        // The faults stop, and from here on no deadline passes: nothing may be left waiting for one.
+        // The faults stop, and from here on only retired weights may be left waiting for a deadline.
         this.frozen = None;
         (0..NODES).for_each(|node| this.cluster.set_paused(node, false));
-        while this.turn(0.0) || (0..NODES).any(|node| this.cluster.operate(node, this.version, false)) {}
+        while this.turn(0.0)
+            || (0..NODES).any(|node| this.cluster.operate(node, this.version, false))
+            || this.cluster.wait_for_follow_ups()
+        {}
         this.check()
     }
 

@@ -1,10 +1,11 @@
 //! Updates of weights and adapters: a worker's part in them for the simulator, and particular orders of events.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_batch::{AdapterId, WeightsId};
 use baton_hicache::KeyRoot;
-use baton_request::{Event as Output, Finish, Lineage, Request};
+use baton_request::{AdmissionClass, Event as Output, Finish, Lineage, Request};
 use baton_scheduler::{Adapter, Catalog, Config, Epoch, Event, Loadable, MemoryCommand, Outcome, RequestId};
 
 use crate::cluster::{Cluster, config};
@@ -133,13 +134,26 @@ impl Cluster {
         self.handle(node, Event::Pause(is_paused));
     }
 
-    /// Checks that an idle node serves `version`, and that its ranks hold nothing but what its catalog names.
-    pub fn assert_settled(&self, node: usize, version: u64) {
+    /// Whether the ranks of an idle node hold more than its catalog names, or it has yet to load what that names.
+    fn is_unsettled(&self, node: usize) -> bool {
         let Operator { catalog, stage, .. } = &self.nodes[node].operator;
-        assert_eq!((*stage, catalog.epoch.lineage), (Stage::Settled, Lineage(version)));
         let named =
             1 + catalog.adapters.len() + catalog.former_epoch.iter().len() + catalog.former_adapter.iter().len();
-        self.nodes[node].ranks.iter().for_each(|rank| assert_eq!(rank.loaded.len(), named, "{:?}", rank.loaded));
+        *stage != Stage::Settled || self.nodes[node].ranks.iter().any(|rank| rank.loaded.len() != named)
+    }
+
+    /// Lets a second pass if an unsettled node waits no longer than that, and says whether it did.
+    pub fn wait_for_follow_ups(&mut self) -> bool {
+        let second = Duration::from_secs(1);
+        let is_near = |node: usize| self.nodes[node].scheduler.deadline().is_some_and(|it| it <= self.now + second);
+        let waits = (0..self.nodes.len()).any(|node| self.is_unsettled(node) && is_near(node));
+        waits.then(|| self.pass_time(second)).is_some()
+    }
+
+    /// Checks that an idle node serves `version`, and that its ranks hold nothing but what its catalog names.
+    pub fn assert_settled(&self, node: usize, version: u64) {
+        assert_eq!(self.nodes[node].operator.version(), version);
+        assert!(!self.is_unsettled(node), "{:?}", self.nodes[node].ranks[0].loaded);
     }
 
     /// Loads `version` on a node that has room for it, and runs no step meanwhile.
@@ -179,6 +193,25 @@ fn answers_on_two_versions_take_turns_and_the_old_pages_return_with_the_old_weig
     assert_eq!(seen, [(0, 0), (1, 0), (0, 12)]);
     [old, new, again].into_iter().for_each(|id| cluster.assert_answer(id, &request, false));
     cluster.assert_settled(0, 0);
+}
+
+#[test]
+fn weights_that_must_make_room_wait_a_second_for_the_siblings_of_an_answer_that_has_ended_unless_there_is_a_pause() {
+    for (others, is_paused, waits) in [(1, false, true), (1, true, false), (0, false, false)] {
+        let mut cluster = Cluster::new([config(1, 4, 100)]);
+        let first = Request { admission: AdmissionClass::First { others }, ..request(0, 13, 1) };
+        cluster.submit(0, &first, None);
+        cluster.run(|_| true);
+        cluster.set_paused(0, is_paused);
+        assert!(cluster.operate(0, 1, true));
+        cluster.run(|_| true);
+        let sibling = Request { admission: AdmissionClass::Sibling, lineage: Some(Lineage(0)), ..first };
+        assert_eq!(cluster.nodes[0].scheduler.check(&sibling).is_ok(), waits);
+        assert_eq!(cluster.nodes[0].scheduler.deadline().is_some(), waits);
+        cluster.pass_time(Duration::from_secs(1));
+        cluster.run(|_| true);
+        assert!(cluster.nodes[0].scheduler.check(&sibling).is_err() && cluster.operate(0, 1, true));
+    }
 }
 
 #[test]

@@ -93,7 +93,11 @@ impl Participant {
                 let mut standing = self.standing();
                 standing.is_for(attempt).then(|| standing.reserve(attempt));
             }
-            Call::Abandon(attempt) => _ = self.standing().reservation.take_if(|(holder, _)| *holder == attempt),
+            Call::Abandon(attempt) if self.standing().is_for(attempt) => {
+                service.discard().await;
+                self.standing().reservation.take_if(|(holder, _)| *holder == attempt);
+            }
+            Call::Abandon(_) => {}
             Call::Commit(attempt, change, record) => {
                 let _alone = self.changing.lock().await;
                 // It may have restarted since it prepared, or have been taken over after a long freeze.
@@ -175,7 +179,7 @@ impl WorkerClient {
         self.post(ROUTE, &Call::Renew(attempt)).await.map(drop)
     }
 
-    /// Ends the reservation, if `attempt` still has it.
+    /// Ends the reservation and frees what was prepared, if `attempt` still has it.
     pub async fn abandon(&self, attempt: u64) -> Result<(), LinkError> {
         self.post(ROUTE, &Call::Abandon(attempt)).await.map(drop)
     }

@@ -10,7 +10,7 @@ use baton_hicache::huge_pages::AlignedMap;
 use baton_program::{AdaptedMatrix, AdaptedPart, Adapter, MatrixId, Tensor};
 
 use crate::BackendError;
-use crate::cpu::headroom;
+use crate::HostMemory;
 use crate::cpu::memory::{BLOCK, SendPtr};
 use crate::cpu::operands::pair;
 use crate::cpu::vector::prefetch;
@@ -91,7 +91,7 @@ impl PackedAdapter {
         let of_a: usize = stacks.iter().map(|stack| words(stack.ranks, stack.matrix.a.columns())).sum();
         let parts = adapter.matrices.iter().flat_map(|matrix| &matrix.parts).flatten();
         let bytes = (of_a + parts.map(|part| words(part.b.rows(), part.b.columns())).sum::<usize>()) * size_of::<f32>();
-        headroom::check("the adapter", bytes)?;
+        HostMemory::require_room("the adapter", bytes)?;
         let memory = AlignedMap::private(bytes)
             .map_err(|error| BackendError::OutOfMemory(format!("cannot map an adapter of {bytes} bytes: {error}")))?;
         // The As are together, so that a prefetch runs on into what is read next.

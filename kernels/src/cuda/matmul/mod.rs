@@ -7,7 +7,6 @@ mod mma;
 mod quantized;
 mod sets;
 mod tiling;
-mod warm_up;
 mod wgmma;
 
 use baton_program::Activation;
@@ -119,7 +118,7 @@ impl Matmul {
     }
 
     /// cuBLAS, if it is to make such a product.
-    fn cublas_for(&self, set: &SetKernels, matrix: &Matrix, rows: usize, epilogue: Epilogue) -> Option<&Cublas> {
+    pub fn cublas_for(&self, set: &SetKernels, matrix: &Matrix, rows: usize, epilogue: Epilogue) -> Option<&Cublas> {
         let is_ahead = rows <= MOST_ROWS_AHEAD_OF_CUBLAS || matches!(epilogue, Epilogue::Gated(_));
         let suits_floats = matrix.segments.is_empty() && !(is_ahead && self.wgmma.is_some());
         self.cublas.as_ref().filter(|_| suits_floats || set.expansion_for(matrix, rows).is_some())

@@ -67,10 +67,11 @@ fn read_messages(fields: &mut Fields, chat: &mut ChatBody) -> Result<(), Failure
     if !system.is_empty() {
         history.push("system", &system);
     }
-    let messages = fields.tree("messages")?.filter(|list| list[0].is_object());
-    let messages =
-        messages.ok_or_else(|| Failure::invalid("messages", "messages must be a list of at least one message"))?;
-    for_each("messages", &messages, |message| read_message(message, &mut history))?;
+    match fields.tree("messages")?.filter(|list| list[0].is_object()) {
+        Some(messages) => for_each("messages", &messages, |message| read_message(message, &mut history))?,
+        None if fields.peek("input_ids").is_some() => {}
+        None => return Err(Failure::invalid("messages", "messages must be a list of at least one message")),
+    }
     // A final message of the assistant's is the start of the answer.
     let is_prefill =
         history.ends_with_assistant() && history.messages.last().is_some_and(|it| it["tool_calls"].is_null());

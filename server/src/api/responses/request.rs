@@ -68,7 +68,7 @@ pub(super) fn translate(fields: &mut Fields, previous: Option<&[u8]>) -> Result<
     if let Some(instructions) = fields.get::<String>("instructions")?.filter(|text| !text.is_empty()) {
         history.messages.insert(0, json!({"role": "system", "content": instructions}));
     }
-    if history.messages.is_empty() {
+    if history.messages.is_empty() && fields.peek("input_ids").is_none() {
         return Err(Failure::invalid("input", "input must be a string, or a list of at least one item"));
     }
     chat.set("messages", history.messages)?;
