@@ -1,6 +1,7 @@
 """Starts SGLang and vLLM, where they are installed, to serve the same model as Baton."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import AbstractContextManager
@@ -39,6 +40,8 @@ class Peer:
     def version(self) -> str | None:
         """None if it is not installed."""
         program = f"import importlib.metadata as it; print(it.version('{self.package}'))"
+        if not shutil.which(self.python()):
+            return None
         found = subprocess.run([self.python(), "-c", program], capture_output=True, text=True, check=False)
         return found.stdout.strip() or None
 

@@ -260,15 +260,17 @@ def main() -> int:
                 show_handoffs(served)
         with cluster(args, folder, f"--decode 2 --chunked-prefill-size 1000 {DETERMINISTIC}") as served:
             is_same = check_bits(served, alone)
-        peers = peer_speeds(args, folder, scale)
-    is_close = max(errors) <= bound
-    if not is_close:
-        print("FAILED: Baton is further from float32 than transformers in bf16 is")
-    if args.device == "cuda":
-        show_targets(speeds["Baton"], speeds["Deterministic"], args.kernel_rates, args.tp_size)
-    else:
-        print("This was a trial with smaller loads, so the rates mean nothing.")
-    show_table(speeds, peers)
+        is_close = max(errors) <= bound
+        if not is_close:
+            print("FAILED: Baton is further from float32 than transformers in bf16 is")
+        if args.device == "cuda":
+            show_targets(speeds["Baton"], speeds["Deterministic"], args.kernel_rates, args.tp_size)
+        else:
+            print("This was a trial with smaller loads, so the rates mean nothing.")
+        # A peer may use up the stage's time.
+        show_table(speeds, {})
+        if peers := peer_speeds(args, folder, scale):
+            show_table(speeds, peers)
     return 0 if is_same and is_close else 1
 
 

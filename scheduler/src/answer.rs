@@ -44,8 +44,8 @@ pub(crate) struct Answer {
     switched: Option<Box<WeightVersion>>,
     /// What is known of the prompt, until it is sent with the first token.
     pub started: Option<Box<Started>>,
-    /// When it was sent.
-    pub started_at: Option<Tick>,
+    /// When it was sent, if this is a prompt's first sample. Any others are sent for then.
+    pub first_sample_at: Option<Tick>,
     /// Whether `started` has its cached tokens. After a preemption, a sequence finds pages that it computed itself.
     counted: bool,
     /// Its current phase and when that began, until its first token.
@@ -114,7 +114,7 @@ impl Answer {
                 weight_version,
                 ..Started::default()
             })),
-            started_at: None,
+            first_sample_at: None,
             counted: false,
             sampling: request.sampling.clone(),
             stop_ids: BTreeSet::from_iter(&request.stop.ids).into_iter().copied().collect(),
@@ -318,7 +318,7 @@ impl Answer {
     pub fn send(&mut self, out: &mut Outbox) {
         if self.started.is_some() {
             self.enter(Phase::Compute, out.now);
-            self.started_at = Some(out.now);
+            self.first_sample_at = (self.sampling.sample == 0).then_some(out.now);
             self.started
                 .take()
                 .into_iter()

@@ -266,11 +266,9 @@ impl Scheduler {
         let sequence = self.queue.remove(id, &mut self.imports, &mut self.cache, &mut self.out);
         let Some((sequence, answer)) = sequence.as_ref().and_then(|it| Some((it, it.answer()?))) else { return };
         self.requests.remove(&answer.id);
-        // A prompt's other samples are sent when its first has a token.
-        if let Some(started_at) =
-            answer.started_at.filter(|_| sequence.admission != AdmissionClass::First { others: 0 })
-        {
-            self.variants.expect(sequence.variant.clone(), started_at);
+        let is_alone = sequence.admission == AdmissionClass::First { others: 0 };
+        if let Some(sent) = answer.first_sample_at.filter(|_| !is_alone) {
+            self.variants.expect(sequence.variant.clone(), sent);
         }
     }
 }

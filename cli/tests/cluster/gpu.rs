@@ -13,6 +13,7 @@ use crate::partial_pages::assert_forks_have_cold_bits;
 use crate::ranks_rig::Faults;
 use crate::reference::check_tiny_model;
 use crate::same_bits::{assert_same_bits, assert_same_bits_after_preemption, references};
+use crate::speculation::{ALWAYS, NONE, coin_tosses, drafting_with};
 
 /// Prints to stderr directly, because the test runner would capture `eprintln!`.
 pub fn say(line: &str) {
@@ -83,6 +84,23 @@ async fn pages_evicted_from_the_gpu_come_back_from_l2_with_the_same_bits() {
             assert!(bits(&reply) == cold, "{setup}");
         }
         cluster.assert_clean().await;
+    }
+}
+
+#[tokio::test]
+async fn a_draft_model_and_an_mtp_layer_change_no_bit_with_kv_in_8_bits_across_a_handoff() {
+    let Some(_) = gpu("drafters and 8-bit KV on CUDA") else { return };
+    let (llama, requests) = (fixture("tiny-llama3"), [sampled(&prompt(0, 34), 6), coin_tosses(&prompt(1, 3), 6)]);
+    let mtp = format!("{ALWAYS} --speculative-algorithm standalone");
+    for (model, kv_type, drafting) in
+        [(&llama, "int8", drafting_with(&llama)), (&fixture("mtp/glm4_moe"), "fp8_e4m3", mtp)]
+    {
+        let mode = format!("{} --enable-deterministic-inference --kv-cache-dtype {kv_type}", crate::gpu_ranks::SMALL);
+        let references =
+            references(&*Process::serving("decode", model, &format!("{mode} {NONE}")).await, &requests).await;
+        let cluster = Process::serving("up", model, &format!("{mode} {drafting} --disaggregation-min-tokens 1")).await;
+        assert_same_bits(&cluster, &requests, &references, kv_type).await;
+        assert!(cluster.metric("decode", "baton_draft_tokens_total").await > 0, "{kv_type}");
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::families::list::for_each_format;
 use crate::gpu::gpu;
 use crate::gpu_families::assert_agrees_with_transformers;
-use crate::gpu_ranks::SMALL;
+use crate::gpu_ranks::{SMALL, has_two_gpus};
 use crate::harness::{Process, fixture, prompt, sampled, with};
 
 macro_rules! tests {
@@ -33,7 +33,8 @@ async fn gguf() {
         let scored = &reply["meta_info"]["input_token_logprobs"].as_array().unwrap()[1..];
         Vec::from_iter(scored.iter().map(|it| it[0].as_f64().unwrap()))
     };
-    let (on_cpu, on_gpu) = (logprobs("--device cpu").await, logprobs(SMALL).await);
+    let split = format!("{SMALL} --tp-size {}", 1 + usize::from(has_two_gpus("GGUF on two GPUs")));
+    let (on_cpu, on_gpu) = (logprobs("--device cpu").await, logprobs(&split).await);
     let mean = on_cpu.iter().zip(&on_gpu).map(|(cpu, gpu)| (cpu - gpu).abs()).sum::<f64>() / 39.0;
     assert!(on_gpu.len() == 39 && mean < 0.04, "the logprobs differ by {mean} on average");
 }

@@ -132,12 +132,28 @@ async fn over_verbs_a_link_that_drops_during_a_handoff_changes_no_bit_and_is_use
     let (interrupted, ()) = tokio::join!(router.generate(&body), drop_link);
     set_link("up");
     let meta = &interrupted["meta_info"];
-    eprintln!("META {meta}");
-    assert!(meta["handoff_fallback"].is_string() && meta["transferred_tokens"].as_u64() < Some(149), "{meta}");
+    assert!(meta["handoff_fallback"].as_str().is_some_and(|why| why.contains("the KV link failed")), "{meta}");
     router.assert_clean().await;
     decode.flush().await;
     assert_eq!(bits(&interrupted), bits(&decode.generate(&body).await));
     assert_hands_off(&prefill, &decode, 2).await;
+}
+
+/// The GPU check runs it with a program that has RDMA, which this one may lack.
+#[tokio::test]
+async fn between_gpus_a_handoff_has_the_bits_of_one_engine() {
+    if std::env::var_os("BATON_TEST_GPU_RDMA").is_none() {
+        return skip("it needs a GPU and an RDMA device, and BATON_TEST_GPU_RDMA does not promise them");
+    }
+    let flags = format!("{} --enable-deterministic-inference --transport rdma", crate::gpu_ranks::SMALL);
+    let prefill = Process::worker("prefill", &flags).await;
+    let decode =
+        Process::worker("decode", &format!("{flags} --base-gpu-id {}", baton_kernels::cuda::gpu_count() - 1)).await;
+    assert_hands_off(&prefill, &decode, 1).await;
+    assert_eq!(transports_used(&decode).await, ["rdma"]);
+    if !decode.log().contains("zero-copy") {
+        crate::gpu::say("NOT TESTED GPUDirect: the NIC cannot map the GPU's memory, so the pages were staged");
+    }
 }
 
 #[tokio::test]

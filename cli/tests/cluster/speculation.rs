@@ -27,7 +27,7 @@ pub async fn assert_some_drafts_were_right_and_some_wrong(cluster: &Api) {
     assert!(0 < accepted && accepted < drafted, "{accepted} of {drafted} draft tokens were accepted");
 }
 
-fn drafting_with(model: &Path) -> String {
+pub fn drafting_with(model: &Path) -> String {
     format!("{ALWAYS} --speculative-draft-model-path '{}'", model.display())
 }
 

@@ -232,6 +232,7 @@ async fn every_api_gives_the_weight_version_and_only_the_operator_changes_anythi
     ] {
         assert_eq!(client.ask(route, &body).await.pointer(pointer), Some(&json!("step-7")), "{route}");
     }
+    assert_eq!(client.post("/v1/messages", &json!({"input_ids": [5], "messages": [5], "max_tokens": 2})).await.0, 400);
 }
 
 #[tokio::test]

@@ -54,6 +54,14 @@ impl StepAborter {
         self.call_back(Err(error));
     }
 
+    /// Gives the result of `wait`, or a failure that comes first. No step may be in flight.
+    pub fn unless_failed(&self, wait: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        let ((finish, finished), this) = (channel(), self.clone());
+        *self.0.lock().unwrap() = Some(Box::new(move |result| _ = finish.send(result)));
+        spawn("cuda-wait", move || this.call_back(wait().map(|()| Vec::new())))?;
+        finished.recv().expect("the callback is kept until it is called").map(drop)
+    }
+
     /// Only the first call for a step has any effect.
     fn call_back(&self, result: Result<Vec<Scored>>) {
         let done = self.0.lock().unwrap().take();
@@ -61,6 +69,11 @@ impl StepAborter {
             done(result);
         }
     }
+}
+
+pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
+    thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))
 }
 
 pub(super) struct Completion {
@@ -98,8 +111,7 @@ impl Completion {
                 awaited.call_back(result);
             }
         };
-        let thread = thread::Builder::new().name("cuda-completion".to_owned()).spawn(complete);
-        let thread = thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))?;
+        let thread = spawn("cuda-completion", complete)?;
         Ok(Self { free, running: Some((issued, thread)) })
     }
 
@@ -137,5 +149,23 @@ impl Drop for Completion {
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_ends_a_wait_that_the_device_never_would() {
+        let (aborter, (_never, hung)) = (StepAborter::default(), channel::<()>());
+        assert_eq!(aborter.unless_failed(|| Ok(())), Ok(()));
+        let (watcher, failure) = (aborter.clone(), || BackendError::Device("the network is down".to_owned()));
+        let outcome = aborter.unless_failed(move || {
+            watcher.fail(failure());
+            _ = hung.recv();
+            Ok(())
+        });
+        assert_eq!(outcome, Err(failure()));
     }
 }

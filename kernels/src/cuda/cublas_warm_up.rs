@@ -1,4 +1,4 @@
-//! Shows cuBLAS each product that a graph will hold. It loads a kernel when it first picks one, which takes time and memory.
+//! Shows cuBLAS the products that steps will have. It loads a kernel when it first picks one, which takes time and memory.
 
 use baton_program::{Op, Precision};
 
@@ -29,7 +29,7 @@ pub(super) fn run(
             }
             _ => Epilogue::F32,
         };
-        // Logits are made a slab at a time, and only a graph of decodes holds them.
+        // Logits are made a slab at a time.
         let most_rows = if matches!(op, Op::Sample { .. }) { SLAB_ROWS } else { usize::MAX };
         for rows in all_rows.iter().map(|&rows| rows.min(most_rows)) {
             let (epilogue, segments) = (epilogue_at(rows), Vec::from_iter(matrix.segments.iter().map(|it| it.rows)));

@@ -184,8 +184,8 @@ impl Cuda {
         let loaded = DeviceProgram::load(&gpu, &stream, program, capacity, options.deterministic)?;
         let kernels = (loaded.matmul.matrix_kernels(&gpu), capacity.max_rows);
         let (loader, first) = DeviceLoader::new(&gpu, &stream, &loaded.program, weights, kernels)?;
-        let bucket_rows = Vec::from_iter(GraphMode::buckets(capacity, &options).into_iter().map(|(_, rows)| rows));
-        cublas_warm_up::run(&stream, &loaded, &first, &bucket_rows)?;
+        let bucket_rows = GraphMode::buckets(capacity, &options).into_iter().map(|(_, rows)| rows);
+        cublas_warm_up::run(&stream, &loaded, &first, &Vec::from_iter(bucket_rows.chain([capacity.max_rows])))?;
         let model = DeviceModel { loaded, weights: Installed::first(first), adapters: Installed::none() };
         Ok(Self { steps: None, model, loader: Arc::new(loader), stream, gpu, options, aborter: StepAborter::default() })
     }
@@ -256,7 +256,7 @@ impl Backend for Cuda {
             self.numerics()
         );
         let collectives = NcclCollectives::join(self.bound()?, &ranks, &settings, &self.aborter)?;
-        collectives.warm_up(&self.stream, &self.model.loaded.program, max_rows)?;
+        let collectives = collectives.warmed_up(&self.stream, &self.model.loaded.program, max_rows, &self.aborter)?;
         self.model.loaded.collectives = Some(collectives);
         Ok(())
     }

@@ -4,14 +4,14 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr::null_mut;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, LazyLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::ncclDataType_t::{self, ncclBfloat16, ncclUint32};
 use cudarc::nccl::sys::{ncclComm_t, ncclRedOp_t, ncclUniqueId};
 
-use super::completion::StepAborter;
+use super::completion::{StepAborter, spawn};
 use super::driver::{Address, Context, Result, Stream};
 use super::library::functions;
 use crate::BackendError;
@@ -117,9 +117,7 @@ impl Communicator {
                 }
             }
         };
-        let thread = thread::Builder::new().name("nccl-watcher".to_owned()).spawn(watch);
-        let thread = thread.map_err(|error| BackendError::Device(format!("cannot start a thread: {error}")))?;
-        communicator.watcher = Some((stop, thread));
+        communicator.watcher = Some((stop, spawn("nccl-watcher", watch)?));
         Ok(communicator)
     }
 

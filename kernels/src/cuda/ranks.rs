@@ -13,7 +13,7 @@ use baton_program::{BufferId, Op, Program, Split};
 
 use super::buffers::Buffers;
 use super::completion::StepAborter;
-use super::driver::{Address, DeviceMemory, Kernel, Result, Stream};
+use super::driver::{Address, DeviceMemory, Event, Kernel, Result, Stream};
 use super::nccl::{Communicator, Id, Nccl};
 use crate::{BackendError, ProcessGroup};
 
@@ -125,12 +125,22 @@ impl NcclCollectives {
 
     /// NCCL picks an algorithm by a call's kind and size. It connects and allocates when it first uses one, and the host
     /// waits for that. So calls of all the sizes that a step of `max_rows` may have are made here.
-    pub fn warm_up(&self, stream: &Stream, program: &Program, max_rows: usize) -> Result<()> {
+    pub fn warmed_up(self, stream: &Stream, program: &Program, max_rows: usize, aborter: &StepAborter) -> Result<Self> {
         let residual = program.ops[0].output().expect("a pass starts by filling its residual");
         let step_bytes = WORD_BYTES * max_rows * program.width(residual).max(program.vocab.width());
         let most = step_bytes.clamp(*LAST_WARM_UP_BYTES.start(), *LAST_WARM_UP_BYTES.end());
         let memory = stream.zeroed(most, "NCCL's first calls")?;
-        let (at, all_reduces) = (memory.address(), program.ops.iter().any(|op| matches!(op, Op::AllReduce(_))));
+        let all_reduces = program.ops.iter().any(|op| matches!(op, Op::AllReduce(_)));
+        let (context, finished) = (stream.context.clone(), Event::new(&stream.context)?);
+        let queued = self.queue_first_calls(stream, &memory, all_reduces).and_then(|()| stream.record(&finished));
+        // A failure drops the communicators before the memory, whose freeing would wait for their kernels.
+        let collectives = self;
+        queued.and_then(|()| aborter.unless_failed(move || context.bind().and_then(|()| finished.wait())))?;
+        Ok(collectives)
+    }
+
+    fn queue_first_calls(&self, stream: &Stream, memory: &DeviceMemory, all_reduces: bool) -> Result<()> {
+        let (at, most) = (memory.address(), memory.bytes);
         if let Some(stage) = &self.stage {
             for bytes in successors(Some(FIRST_WARM_UP_BYTES), |&bytes| (bytes < most).then(|| most.min(4 * bytes))) {
                 let own_words = bytes / WORD_BYTES / self.split.tp;
@@ -147,7 +157,7 @@ impl NcclCollectives {
         if self.split.next().is_some() {
             self.send(stream, at, 1)?;
         }
-        stream.wait()
+        Ok(())
     }
 
     pub fn stage(&self) -> &Communicator {

@@ -59,10 +59,12 @@ impl Process {
         let log = Arc::new(Mutex::new(String::new()));
         let lines = Arc::clone(&log);
         let logger = std::thread::spawn(move || {
-            BufReader::new(stderr)
-                .lines()
-                .map_while(Result::ok)
-                .for_each(|line| *lines.lock().unwrap() += &(line + "\n"));
+            // A test that is stopped from outside prints nothing as it ends.
+            let echoes = std::env::var_os("BATON_TEST_ECHO_LOGS").is_some();
+            for line in BufReader::new(stderr).lines().map_while(Result::ok) {
+                echoes.then(|| eprintln!("| {line}"));
+                *lines.lock().unwrap() += &(line + "\n");
+            }
         });
         let find_url = move || {
             let mut lines = BufReader::new(stdout).lines().map_while(Result::ok);

@@ -67,10 +67,12 @@ fn read_messages(fields: &mut Fields, chat: &mut ChatBody) -> Result<(), Failure
     if !system.is_empty() {
         history.push("system", &system);
     }
-    match fields.tree("messages")?.filter(|list| list[0].is_object()) {
-        Some(messages) => for_each("messages", &messages, |message| read_message(message, &mut history))?,
+    match fields.tree("messages")?.filter(|list| list.as_array().is_none_or(|list| !list.is_empty())) {
+        Some(messages) if messages[0].is_object() => {
+            for_each("messages", &messages, |it| read_message(it, &mut history))?
+        }
         None if fields.peek("input_ids").is_some() => {}
-        None => return Err(Failure::invalid("messages", "messages must be a list of at least one message")),
+        _ => return Err(Failure::invalid("messages", "messages must be a list of at least one message")),
     }
     // A final message of the assistant's is the start of the answer.
     let is_prefill =
