@@ -64,11 +64,16 @@ async fn newly_busy(cluster: &Process, role: &str) -> usize {
 
 #[tokio::test]
 async fn long_prompts_turn_a_decode_worker_to_prefill_and_its_streams_move_with_their_bits() {
-    let cluster = Process::up("--prefill 1 --decode 2 --auto-roles --handoff auto").await;
     let prompts = (0..4).map(|seed| with(mixed(seed, 1), json!({"prompt": prompt(seed, 1500), "n": 1})));
-    let streams = (0..4).map(|seed| with(long(), json!({"n": 1, "seed": seed})));
-    let is_switched = async || newly_busy(&cluster, "prefill").await == 1;
-    under_load(&cluster, &Vec::from_iter(prompts.chain(streams)), is_switched).await;
-    assert_eq!(counted(&cluster, "baton_router_role_switches_total").await, 1);
-    assert!(moves(&cluster, "leaving").await > 0);
+    let bodies = Vec::from_iter(prompts.chain((0..4).map(|seed| with(long(), json!({"n": 1, "seed": seed})))));
+    // The least busy worker is switched. Now and then it has no stream at that moment, and so none to move.
+    for _ in 0..3 {
+        let cluster = Process::up("--prefill 1 --decode 2 --auto-roles --handoff auto").await;
+        under_load(&cluster, &bodies, async || newly_busy(&cluster, "prefill").await == 1).await;
+        assert_eq!(counted(&cluster, "baton_router_role_switches_total").await, 1);
+        if moves(&cluster, "leaving").await > 0 {
+            return;
+        }
+    }
+    panic!("no switch moved a stream");
 }
