@@ -119,13 +119,8 @@ async fn over_verbs_a_link_that_drops_during_a_handoff_changes_no_bit_and_is_use
     let (prefill, faults) = Faults::throttled("prefill", &format!("{flags} --chunked-prefill-size 16")).await;
     let decode = Process::worker("decode", &flags).await;
     let (router, body) = (Process::router(&[&prefill], &[&decode]).await, sampled(&prompt(1, 150), 8));
-    let reads = async |outcome: &str| {
-        let (metrics, outcome) = (decode.get("/metrics").await.1, format!("outcome=\"{outcome}\""));
-        let is_count = |line: &&str| line.starts_with("baton_transfer_reads_total{") && line.contains(&outcome);
-        metrics.lines().filter(is_count).any(|line| !line.ends_with(" 0"))
-    };
     let drop_link = async {
-        eventually("the first pages have crossed", async || reads("ok").await).await;
+        eventually("the first pages have crossed", async || transports_used(&decode).await == ["rdma"]).await;
         faults.inject(0, "stall 2000");
         set_link("down");
     };

@@ -9,6 +9,8 @@ use crate::BackendError;
 
 /// The generation with wgmma and TMA. Later ones have other instructions.
 pub(super) const HOPPER: u32 = 90;
+/// The shared memory that every supported GPU allows a block. sm_86 and sm_89 allow no more.
+pub(super) const PORTABLE_SHARED_BYTES: usize = 99 << 10;
 
 /// The text of these files of `kernels/cuda/`, one after another.
 macro_rules! files {

@@ -3,7 +3,7 @@
 use baton_batch::Batch;
 use baton_program::{CacheGroup, CacheKind, HeadLinear, KeyShape, Op, Program};
 
-use super::compiler::{Source, files};
+use super::compiler::{PORTABLE_SHARED_BYTES, Source, files};
 use super::driver::{Context, DeviceMemory, Kernel, Result};
 use super::gpu::Gpu;
 use super::group::type_define;
@@ -20,8 +20,6 @@ const TILE_KEYS: usize = 32;
 pub(super) const TILE_ROWS: usize = 16;
 /// The shared memory that a block of attention has for its scores, up to where its dynamic shared memory may start.
 const SCORE_BYTES: usize = 3 << 10;
-/// What sm_86 and sm_89 allow a block. On an H100, two such blocks share an SM.
-const MOST_STAGED_BYTES: usize = 99 << 10;
 /// The values of a head that a block of `merge_splits` takes.
 const GROUP_VALUES: usize = 64;
 /// The most splits that a row's keys are cut into. It is part of the numerics.
@@ -89,9 +87,9 @@ pub(super) fn unmet_need(program: &Program) -> Option<String> {
     program.caches.iter().find_map(of_group).or_else(|| program.ops.iter().find_map(of_op))
 }
 
-/// How many tiles of keys a block of attention holds.
+/// How many tiles of keys a block of attention holds. On an H100, two such blocks share an SM.
 fn stages(width: usize) -> usize {
-    if shared_bytes(width, 2) + SCORE_BYTES <= MOST_STAGED_BYTES { 2 } else { 1 }
+    if shared_bytes(width, 2) + SCORE_BYTES <= PORTABLE_SHARED_BYTES { 2 } else { 1 }
 }
 
 fn shared_bytes(width: usize, stages: usize) -> usize {

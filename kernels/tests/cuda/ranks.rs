@@ -224,6 +224,13 @@ fn installed_weights_adapters_and_cached_routes_give_the_bits_of_a_lone_rank_whe
     assert_bits_of_a_lone_rank("tiny-qwen3_moe for rollouts", &[(2, 2, Mode::Graphs)], false);
 }
 
+#[test]
+fn with_cublas_the_ranks_of_a_stage_still_sample_the_same_tokens() {
+    needs_gpu!();
+    let ranks = run(GEMMA, (3, 1, Mode::Default), true);
+    ranks.windows(2).for_each(|pair| assert_eq!(pair[0].scored, pair[1].scored));
+}
+
 /// The ranks of a stage must sample the same tokens, with logprobs that differ from a lone rank's only by rounding.
 fn assert_close_to_a_lone_rank(family: &str, tp: usize) {
     let likeliest =

@@ -6,14 +6,12 @@ use std::sync::Arc;
 use baton_program::Activation;
 
 use super::{Epilogue, Gating, Gemm};
-use crate::cuda::compiler::{Source, files};
+use crate::cuda::compiler::{PORTABLE_SHARED_BYTES, Source, files};
 use crate::cuda::driver::{Address, Kernel, Module, Parameter, Result, Stream};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::packing::{Packing, SLAB, STRIP};
 use crate::cuda::weights::Matrix;
 
-/// What sm_86 and sm_89 allow a block.
-const MOST_SHARED_BYTES: usize = 99 << 10;
 /// The most tiles of tokens that neighbouring blocks take the same weights through.
 const MOST_BAND: usize = 16;
 pub(super) const EXPAND_WARPS: usize = 4;
@@ -42,7 +40,7 @@ impl BlockShape {
     /// How many stages it has, and their bytes. Of the widest formats, `matmul_32` cannot hold even two.
     fn stages(self, packing: Packing) -> (usize, usize) {
         let bytes = self.teams * (2 * SLAB * self.tokens + self.strips * packing.record_bytes());
-        let stages = (MOST_SHARED_BYTES / bytes).clamp(2, 4);
+        let stages = (PORTABLE_SHARED_BYTES / bytes).clamp(2, 4);
         (stages, stages * bytes)
     }
 }
@@ -131,7 +129,7 @@ pub(in crate::cuda) struct FormatKernels {
 
 impl FormatKernels {
     fn new(packing: Packing, module: &Arc<Module>) -> Result<Self> {
-        let shapes = SHAPES.into_iter().filter(|shape| shape.stages(packing).1 <= MOST_SHARED_BYTES);
+        let shapes = SHAPES.into_iter().filter(|shape| shape.stages(packing).1 <= PORTABLE_SHARED_BYTES);
         let product =
             |shape: BlockShape| Ok((shape, module.kernel(shape.name, shape.threads, shape.stages(packing).1)?));
         Ok(Self {
